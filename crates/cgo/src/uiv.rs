@@ -1,0 +1,89 @@
+//! UIV+, the updatable tweakable split-domain cipher under CGO. It knows nothing of hops.
+//!
+//! A cell is a 16-byte left part `L` and a right part `R`. The key is `KB | KU | KS | KP`.
+//!
+//! ```text
+//! encrypt:  m = POLYVAL(KU, tweak | R)     L' = AES(KB, L ^ m) ^ m     R' = R ^ stream(L')
+//! stream(x) = AES(KS, h), AES(KS, h + 1), ...   h = POLYVAL(KP, x), its last six bits cleared
+//! update(x):  the next key and nonce are stream(x) from block 31 on
+//! ```
+
+mod portable;
+
+use crate::{CELL_LEN, KeySize};
+
+pub(crate) const BLOCK_LEN: usize = 16;
+pub(crate) type Block = [u8; BLOCK_LEN];
+pub(crate) type Cell = [u8; CELL_LEN];
+
+const RIGHT_LEN: usize = CELL_LEN - BLOCK_LEN;
+/// How many blocks of a stream cover the right part. An update takes those that follow.
+const RIGHT_BLOCKS: usize = RIGHT_LEN.div_ceil(BLOCK_LEN);
+/// Makes room for the counter in the last byte of a stream's first block, so that it never carries.
+const COUNTER_MASK: u8 = 0xC0;
+
+/// The length of `KB | KU | KS | KP`.
+pub(crate) const fn key_len(aes_key_len: usize) -> usize {
+    2 * (aes_key_len + BLOCK_LEN)
+}
+
+#[inline]
+pub(crate) fn left(cell: &Cell) -> &Block {
+    &cell.as_chunks().0[0]
+}
+
+/// Each holder of a key uses it one way only, and so keeps only one schedule of `KB`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Operation {
+    Encrypt,
+    Decrypt,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Tweak<'a> {
+    pub(crate) previous_tag: &'a Block,
+    pub(crate) command: u8,
+}
+
+/// A keyed cipher. It wipes itself when dropped, and no call leaves secrets on the stack.
+pub(crate) trait Uiv: Send + Sync {
+    /// Encrypts or decrypts in place, as chosen in [`new`].
+    fn apply(&self, tweak: Tweak<'_>, cell: &mut Cell);
+
+    /// Overwrites the key, all that was derived from it, and `nonce` with their successors.
+    fn update(&mut self, input: &Block, nonce: &mut Block);
+}
+
+/// `key` must be [`key_len`] bytes long.
+pub(crate) fn new(path: CodePath, size: KeySize, operation: Operation, key: &[u8]) -> Box<dyn Uiv> {
+    match path.0 {
+        Path::Portable => portable::new(size, operation, key),
+    }
+}
+
+/// An implementation of the cipher that this CPU can run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct CodePath(Path);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Path {
+    Portable,
+}
+
+impl CodePath {
+    /// Every path that this CPU can run, fastest first.
+    pub fn available() -> impl Iterator<Item = Self> {
+        [Self(Path::Portable)].into_iter()
+    }
+
+    pub(crate) fn fastest() -> Self {
+        Self::available().next().unwrap_or(Self(Path::Portable))
+    }
+
+    /// `"vaes"`, `"aes-ni"` or `"portable"`.
+    pub fn name(self) -> &'static str {
+        match self.0 {
+            Path::Portable => "portable",
+        }
+    }
+}
