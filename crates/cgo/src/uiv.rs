@@ -9,6 +9,8 @@
 //! ```
 
 mod portable;
+#[cfg(target_arch = "x86_64")]
+mod x86;
 
 use crate::{CELL_LEN, KeySize};
 
@@ -58,6 +60,8 @@ pub(crate) trait Uiv: Send + Sync {
 pub(crate) fn new(path: CodePath, size: KeySize, operation: Operation, key: &[u8]) -> Box<dyn Uiv> {
     match path.0 {
         Path::Portable => portable::new(size, operation, key),
+        #[cfg(target_arch = "x86_64")]
+        Path::X86(instructions) => instructions.cipher(size, operation, key),
     }
 }
 
@@ -68,12 +72,18 @@ pub struct CodePath(Path);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Path {
     Portable,
+    #[cfg(target_arch = "x86_64")]
+    X86(x86::Instructions),
 }
 
 impl CodePath {
     /// Every path that this CPU can run, fastest first.
     pub fn available() -> impl Iterator<Item = Self> {
-        [Self(Path::Portable)].into_iter()
+        #[cfg(target_arch = "x86_64")]
+        let vector = x86::Instructions::detect().map(Path::X86);
+        #[cfg(not(target_arch = "x86_64"))]
+        let vector = std::iter::empty();
+        vector.chain([Path::Portable]).map(Self)
     }
 
     pub(crate) fn fastest() -> Self {
@@ -84,6 +94,8 @@ impl CodePath {
     pub fn name(self) -> &'static str {
         match self.0 {
             Path::Portable => "portable",
+            #[cfg(target_arch = "x86_64")]
+            Path::X86(instructions) => instructions.name(),
         }
     }
 }

@@ -1,0 +1,141 @@
+//! UIV+ on x86-64 vector instructions. All of the crate's `unsafe` is in this module.
+//!
+//! The two kernels differ in how they sweep a cell's 32 blocks: [`aes_ni`] one at a time, [`vaes`]
+//! four. They share the work on single blocks, in [`keys`] and [`field`]. No branch or address
+//! depends on a secret.
+
+#![allow(unsafe_code)]
+
+mod aes_ni;
+mod field;
+mod keys;
+mod vaes;
+
+use std::arch::x86_64::{__m128i, _mm_loadu_si128, _mm_setzero_si128, _mm_storeu_si128};
+
+use zeroize::{Zeroize, zeroize_stack};
+
+use super::{Block, Cell, Operation, Tweak, Uiv};
+use crate::KeySize;
+
+/// Covers whatever the compiler spills in a kernel's frame and its red zone. Unoptimised code
+/// keeps every temporary there, and debug assertions are the only sign of it that we can see.
+const STACK_LEN: usize = if cfg!(debug_assertions) { 32 * 1024 } else { 512 };
+
+/// A set of instructions. Holding one proves that this CPU has them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Instructions(Width);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Width {
+    OneBlock,
+    FourBlocks,
+}
+
+impl Instructions {
+    /// Fastest first.
+    pub(super) fn detect() -> impl Iterator<Item = Self> {
+        let one = is_x86_feature_detected!("aes")
+            && is_x86_feature_detected!("pclmulqdq")
+            && is_x86_feature_detected!("sse4.1");
+        let four = one
+            && is_x86_feature_detected!("avx512f")
+            && is_x86_feature_detected!("avx512bw")
+            && is_x86_feature_detected!("avx512vl")
+            && is_x86_feature_detected!("vaes")
+            && is_x86_feature_detected!("vpclmulqdq");
+        [(four, Width::FourBlocks), (one, Width::OneBlock)]
+            .into_iter()
+            .filter_map(|(present, width)| present.then_some(Self(width)))
+    }
+
+    pub(super) fn name(self) -> &'static str {
+        match self.0 {
+            Width::OneBlock => "aes-ni",
+            Width::FourBlocks => "vaes",
+        }
+    }
+
+    pub(super) fn cipher(self, size: KeySize, operation: Operation, key: &[u8]) -> Box<dyn Uiv> {
+        match (size, operation) {
+            (KeySize::Aes128, Operation::Encrypt) => self.sized::<11, false>(key),
+            (KeySize::Aes128, Operation::Decrypt) => self.sized::<11, true>(key),
+            (KeySize::Aes256, Operation::Encrypt) => self.sized::<15, false>(key),
+            (KeySize::Aes256, Operation::Decrypt) => self.sized::<15, true>(key),
+        }
+    }
+
+    fn sized<const ROUND_KEYS: usize, const DECRYPT: bool>(self, key: &[u8]) -> Box<dyn Uiv> {
+        // SAFETY: `detect` made `self` only after finding every feature of the matching kernel.
+        unsafe {
+            match self.0 {
+                Width::OneBlock => Checked::<aes_ni::AesNi<ROUND_KEYS, DECRYPT>>::boxed(key),
+                Width::FourBlocks => Checked::<vaes::Vaes<ROUND_KEYS, DECRYPT>>::boxed(key),
+            }
+        }
+    }
+}
+
+/// The cipher on one set of instructions.
+///
+/// Each `unsafe` method requires that the CPU has them. It is never inlined, so that the caller
+/// can wipe its frame, and it clears the vector registers before it returns.
+trait Kernel: Zeroize + Send + Sync + 'static {
+    fn unkeyed() -> Self;
+    unsafe fn load(&mut self, key: &[Block]);
+    unsafe fn apply(&self, tweak: Tweak<'_>, cell: &mut Cell);
+    unsafe fn update(&mut self, input: &Block, nonce: &mut Block);
+}
+
+/// A kernel that this CPU can run.
+struct Checked<K: Kernel>(K);
+
+impl<K: Kernel> Checked<K> {
+    /// # Safety
+    /// The CPU must have `K`'s instructions.
+    unsafe fn boxed(key: &[u8]) -> Box<dyn Uiv> {
+        let mut cipher = Box::new(Self(K::unkeyed()));
+        // SAFETY: our caller has checked the CPU.
+        unsafe { cipher.0.load(key.as_chunks().0) };
+        zeroize_stack::<STACK_LEN>();
+        cipher
+    }
+}
+
+impl<K: Kernel> Uiv for Checked<K> {
+    fn apply(&self, tweak: Tweak<'_>, cell: &mut Cell) {
+        // SAFETY: `boxed` is the only constructor, and its caller checked the CPU.
+        unsafe { self.0.apply(tweak, cell) };
+        zeroize_stack::<STACK_LEN>();
+    }
+
+    fn update(&mut self, input: &Block, nonce: &mut Block) {
+        // SAFETY: `boxed` is the only constructor, and its caller checked the CPU.
+        unsafe { self.0.update(input, nonce) };
+        zeroize_stack::<STACK_LEN>();
+    }
+}
+
+impl<K: Kernel> Drop for Checked<K> {
+    fn drop(&mut self) {
+        self.0.zeroize();
+    }
+}
+
+#[inline(always)]
+fn zero() -> __m128i {
+    // SAFETY: every x86-64 CPU has SSE2.
+    unsafe { _mm_setzero_si128() }
+}
+
+#[inline(always)]
+fn load(block: &Block) -> __m128i {
+    // SAFETY: a block is 16 readable bytes, and the load needs no alignment.
+    unsafe { _mm_loadu_si128(block.as_ptr().cast()) }
+}
+
+#[inline(always)]
+fn store(block: &mut Block, value: __m128i) {
+    // SAFETY: a block is 16 writable bytes, and the store needs no alignment.
+    unsafe { _mm_storeu_si128(block.as_mut_ptr().cast(), value) }
+}
