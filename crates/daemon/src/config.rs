@@ -1,0 +1,161 @@
+//! What the options mean: a checked configuration, as plain data.
+//!
+//! Names, defaults and limits are those of tor's manual page.
+
+pub(crate) mod directory;
+pub(crate) mod log;
+pub(crate) mod service;
+pub(crate) mod socks;
+pub(crate) mod socks_policy;
+#[cfg(test)]
+mod tests;
+mod unsupported;
+mod value;
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use crate::logging::Log;
+use crate::torrc::{self, Report, Settings, Sources};
+use directory::Network;
+use service::Service;
+use socks::SocksPort;
+use socks_policy::SocksPolicy;
+
+const DEFAULT_LONG_LIVED_PORTS: [u16; 12] =
+    [21, 22, 706, 1863, 5050, 5190, 5222, 5223, 6523, 6667, 6697, 8300];
+const MIN_CIRCUIT_DIRTINESS: Duration = Duration::from_secs(10);
+const MAX_CIRCUIT_DIRTINESS: Duration = Duration::from_secs(30 * 24 * 60 * 60);
+
+/// Every implemented option, with defaults filled in. All paths are absolute.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Config {
+    pub data_directory: PathBuf,
+    pub cache_directory: PathBuf,
+    pub pid_file: Option<PathBuf>,
+    /// Empty if there is no `Log` line: the console is used then.
+    pub logs: Vec<Log>,
+    /// Whether addresses are scrubbed from the log.
+    pub safe_logging: bool,
+    pub disable_debugger_attachment: bool,
+    pub disable_network: bool,
+    pub network: Network,
+
+    pub socks_ports: Vec<SocksPort>,
+    pub socks_policy: SocksPolicy,
+    pub socks_timeout: Duration,
+    /// Refuse requests that name an IP address: the application may have leaked a DNS query.
+    pub safe_socks: bool,
+    pub client_reject_internal_addresses: bool,
+
+    pub max_circuit_dirtiness: Duration,
+    /// The timeout to use until one has been learnt.
+    pub circuit_build_timeout: Option<Duration>,
+    pub long_lived_ports: Vec<u16>,
+    pub enforce_distinct_subnets: bool,
+    /// `None` is `auto`: pad when the relay supports it.
+    pub connection_padding: Option<bool>,
+    pub reduced_connection_padding: bool,
+    pub client_use_ipv4: bool,
+    pub client_use_ipv6: bool,
+
+    pub services: Vec<Service>,
+}
+
+impl Config {
+    /// Returns `None` if the report holds any error.
+    pub(crate) fn load(sources: &Sources, report: &mut Report) -> Option<Self> {
+        let mut settings = torrc::read(sources, report);
+        let config = Self::take_from(&mut settings, report);
+        // An option that nothing took is one that nothing implements.
+        for setting in settings.into_rest() {
+            unsupported::judge(&setting, report);
+        }
+        report.errors().is_empty().then_some(config)
+    }
+
+    fn take_from(settings: &mut Settings, report: &mut Report) -> Self {
+        let network = Network::take_from(settings, report);
+        let public = !network.testing;
+        let socks_ports = socks::take_from(settings, report);
+        let socks_policy = SocksPolicy::take_from(settings, report);
+        let services = service::take_from(settings, report);
+        let logs = log::take_from(settings, report);
+        let (client_use_ipv4, client_use_ipv6) = address_families(settings, report);
+        let max_circuit_dirtiness = max_circuit_dirtiness(settings, report);
+
+        let mut path = |name| value::path(&settings.take_one(name)?, report);
+        let (data, cache, pid_file) =
+            (path("DataDirectory"), path("CacheDirectory"), path("PidFile"));
+        let data_directory = data.unwrap_or_else(default_data_directory);
+
+        let socks_timeout = settings.parse("SocksTimeout", report, value::positive_interval);
+        let build_timeout = settings.parse("CircuitBuildTimeout", report, value::interval);
+        let long_lived_ports = settings.parse("LongLivedPorts", report, value::ports);
+        let connection_padding = settings.parse("ConnectionPadding", report, value::auto_flag);
+        let safe_logging = settings.parse("SafeLogging", report, safe_logging);
+        let mut flag = |name, default| settings.parse(name, report, value::flag).unwrap_or(default);
+
+        Self {
+            cache_directory: cache.unwrap_or_else(|| data_directory.clone()),
+            data_directory,
+            pid_file,
+            logs,
+            safe_logging: safe_logging.unwrap_or(true),
+            disable_debugger_attachment: flag("DisableDebuggerAttachment", true),
+            disable_network: flag("DisableNetwork", false),
+            network,
+            socks_ports,
+            socks_policy,
+            socks_timeout: socks_timeout.unwrap_or(Duration::from_secs(120)),
+            safe_socks: flag("SafeSocks", false),
+            client_reject_internal_addresses: flag("ClientRejectInternalAddresses", public),
+            max_circuit_dirtiness,
+            circuit_build_timeout: build_timeout.filter(|timeout| !timeout.is_zero()),
+            long_lived_ports: long_lived_ports.unwrap_or(DEFAULT_LONG_LIVED_PORTS.to_vec()),
+            enforce_distinct_subnets: flag("EnforceDistinctSubnets", public),
+            connection_padding: connection_padding.flatten(),
+            reduced_connection_padding: flag("ReducedConnectionPadding", false),
+            client_use_ipv4,
+            client_use_ipv6,
+            services,
+        }
+    }
+}
+
+fn default_data_directory() -> PathBuf {
+    match std::env::home_dir() {
+        Some(home) if home != Path::new("/") && home.is_absolute() => home.join(".tor"),
+        _ => PathBuf::from("/var/lib/tor"),
+    }
+}
+
+/// `relay` scrubs only what a relay logs, and we are a client.
+fn safe_logging(text: &str) -> Result<bool, String> {
+    if text.eq_ignore_ascii_case("relay") {
+        return Ok(false);
+    }
+    value::flag(text).map_err(|_| format!("{} is not 0, 1 or relay", torrc::quote(text)))
+}
+
+fn address_families(settings: &mut Settings, report: &mut Report) -> (bool, bool) {
+    let ipv4 = settings.parse("ClientUseIPv4", report, value::flag).unwrap_or(true);
+    let Some(setting) = settings.take_one("ClientUseIPv6") else { return (ipv4, true) };
+    let ipv6 = setting.parse(report, value::flag).unwrap_or(true);
+    if !ipv4 && !ipv6 {
+        report.refuse(&setting, "with ClientUseIPv4 also 0 no relay can be reached; set one to 1");
+    }
+    (ipv4, ipv6)
+}
+
+fn max_circuit_dirtiness(settings: &mut Settings, report: &mut Report) -> Duration {
+    let configured = settings.take_one("MaxCircuitDirtiness").and_then(|setting| {
+        let wanted = setting.parse(report, value::interval)?;
+        let allowed = wanted.clamp(MIN_CIRCUIT_DIRTINESS, MAX_CIRCUIT_DIRTINESS);
+        if allowed != wanted {
+            report.warn(&setting, format!("out of range; using {} seconds", allowed.as_secs()));
+        }
+        Some(allowed)
+    });
+    configured.unwrap_or(Duration::from_secs(600))
+}

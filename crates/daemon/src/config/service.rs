@@ -1,0 +1,196 @@
+//! Onion services: each `HiddenServiceDir` and the options below it.
+
+use std::collections::HashSet;
+use std::fs;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::path::{Path, PathBuf};
+
+use super::{unsupported, value};
+use crate::torrc::{Origin, Report, Setting, Settings, quote};
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Service {
+    pub directory: PathBuf,
+    pub directory_group_readable: bool,
+    /// Never empty. Where a virtual port is listed more than once, each stream picks at random.
+    pub ports: Vec<ServicePort>,
+    pub introduction_points: u8,
+    /// Streams open at once on one circuit. `None` is no limit.
+    pub max_streams: Option<u16>,
+    pub max_streams_close_circuit: bool,
+    /// Whether a request for an unlisted port leaves its circuit open.
+    pub allow_unknown_ports: bool,
+    /// Whether each backend connection starts with a HAProxy line that names its circuit.
+    pub export_circuit_id: bool,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct ServicePort {
+    pub virtual_port: u16,
+    pub target: Target,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Target {
+    Tcp(SocketAddr),
+    /// Left unresolved, so that a backend whose name appears later does not stop the daemon.
+    Host(String, u16),
+    Unix(PathBuf),
+}
+
+pub(super) fn take_from(settings: &mut Settings, report: &mut Report) -> Vec<Service> {
+    let lines = settings.take_all("HiddenServiceDir");
+    let mut services = Vec::new();
+    let mut directories: Vec<(PathBuf, &Origin)> = Vec::new();
+    for block in lines.chunk_by(|_, next| next.name != "HiddenServiceDir") {
+        let Some((head, options)) =
+            block.split_first().filter(|(s, _)| s.name == "HiddenServiceDir")
+        else {
+            for stray in block {
+                report.refuse(stray, "no HiddenServiceDir comes before this; put one above it");
+            }
+            continue;
+        };
+        let directory = value::path(head, report);
+        if let Some(directory) = &directory {
+            let resolved = directory.canonicalize().unwrap_or_else(|_| directory.clone());
+            if let Some((_, first)) = directories.iter().find(|(known, _)| *known == resolved) {
+                let fix = "put all its ports under one HiddenServiceDir, or use another directory";
+                report.refuse(head, format!("this directory is already used in {first}; {fix}"));
+            }
+            directories.push((resolved, &head.origin));
+            if let Err(cause) = check_contents(directory) {
+                report.refuse(head, cause);
+            }
+        }
+        if !options.iter().any(|option| option.name == "HiddenServicePort") {
+            report.refuse(head, "the service has no port; add a HiddenServicePort line below it");
+        }
+        services.push(service(directory.unwrap_or_default(), options, report));
+    }
+    services
+}
+
+/// Two of tor's settings live in the directory rather than the torrc.
+fn check_contents(directory: &Path) -> Result<(), String> {
+    let clients = directory.join("authorized_clients");
+    let is_key = |entry: fs::DirEntry| entry.path().extension().is_some_and(|end| end == "auth");
+    let has_keys = match fs::read_dir(&clients) {
+        Ok(entries) => entries.into_iter().any(|entry| entry.map_or(true, is_key)),
+        Err(_) if !clients.exists() => false,
+        Err(error) => return Err(format!("cannot list {clients:?}: {error}; check its owner")),
+    };
+    if has_keys {
+        return Err(format!(
+            "{clients:?} holds client keys, but client authorisation is not implemented and \
+             anyone could connect; keep this service on tor"
+        ));
+    }
+    if directory.join("onion_service_non_anonymous").exists() {
+        return Err("this key served a single onion service, so its location is known; \
+                    use a new directory for an anonymous one"
+            .into());
+    }
+    Ok(())
+}
+
+fn service(directory: PathBuf, options: &[Setting], report: &mut Report) -> Service {
+    let mut service = Service {
+        directory,
+        directory_group_readable: false,
+        ports: Vec::new(),
+        introduction_points: 3,
+        max_streams: None,
+        max_streams_close_circuit: false,
+        allow_unknown_ports: false,
+        export_circuit_id: false,
+    };
+    let mut seen = HashSet::new();
+    for option in options {
+        if !seen.insert(option.name) && option.name != "HiddenServicePort" {
+            report.warn(option, "given more than once for this service; the last value is used");
+        }
+        if option.parse(report, |text| service.set(option.name, text)) == Some(false) {
+            unsupported::judge(option, report);
+        }
+    }
+    service
+}
+
+impl Service {
+    /// Returns whether the option is implemented.
+    fn set(&mut self, name: &str, text: &str) -> Result<bool, String> {
+        match name {
+            "HiddenServicePort" => self.ports.push(port(text)?),
+            "HiddenServiceVersion" => match text {
+                "3" => {}
+                "2" => return Err("version 2 is gone from the network; remove this line".into()),
+                _ => return Err(format!("{} is not 3, the only version", quote(text))),
+            },
+            "HiddenServiceNumIntroductionPoints" => {
+                self.introduction_points = value::number(text, 3..=20)?;
+            }
+            "HiddenServiceMaxStreams" => {
+                self.max_streams = Some(value::number(text, 0..=u16::MAX)?).filter(|&max| max > 0);
+            }
+            "HiddenServiceMaxStreamsCloseCircuit" => {
+                self.max_streams_close_circuit = value::flag(text)?;
+            }
+            "HiddenServiceAllowUnknownPorts" => self.allow_unknown_ports = value::flag(text)?,
+            "HiddenServiceDirGroupReadable" => self.directory_group_readable = value::flag(text)?,
+            "HiddenServiceExportCircuitID" => {
+                self.export_circuit_id = match text.to_ascii_lowercase().as_str() {
+                    "haproxy" => true,
+                    "none" => false,
+                    _ => return Err(format!("{} is not haproxy or none", quote(text))),
+                };
+            }
+            _ => return Ok(false),
+        }
+        Ok(true)
+    }
+}
+
+/// `VIRTPORT [PORT | HOST[:PORT] | unix:PATH]`
+fn port(text: &str) -> Result<ServicePort, String> {
+    let (virtual_port, text) = value::first_word(text);
+    let virtual_port = value::port(virtual_port)?;
+    let (target, rest) = match text.strip_prefix("unix:") {
+        Some(path) => value::socket_path(path).map(|(path, rest)| (Target::Unix(path), rest))?,
+        None => {
+            let (word, rest) = value::first_word(text);
+            (tcp_target(word, virtual_port)?, rest)
+        }
+    };
+    if !rest.is_empty() {
+        let fix = "write one target a line, and a path with spaces as unix:\"PATH\"";
+        return Err(format!("{} follows the target; {fix}", quote(rest)));
+    }
+    Ok(ServicePort { virtual_port, target })
+}
+
+fn tcp_target(text: &str, virtual_port: u16) -> Result<Target, String> {
+    if text.bytes().all(|byte| byte.is_ascii_digit()) {
+        let port = if text.is_empty() { virtual_port } else { value::port(text)? };
+        return Ok(Target::Tcp((Ipv4Addr::LOCALHOST, port).into()));
+    }
+    let wrong = || format!("{} is not PORT, HOST:PORT, [IPV6]:PORT or unix:PATH", quote(text));
+    if text.contains('/') {
+        return Err(wrong());
+    }
+    let (host, port) = value::host_and_port(text);
+    let port = port.map_or(Ok(virtual_port), value::port)?;
+    match host.parse::<IpAddr>() {
+        Ok(ip) => Ok(Target::Tcp((ip, port).into())),
+        Err(_) if is_host_name(host) => Ok(Target::Host(host.to_owned(), port)),
+        Err(_) => Err(wrong()),
+    }
+}
+
+/// A name that ends in a number is a mistyped address, and must not be sent to a resolver.
+fn is_host_name(text: &str) -> bool {
+    let mut labels = text.strip_suffix('.').unwrap_or(text).split('.');
+    let allowed = |byte: u8| byte.is_ascii_alphanumeric() || byte == b'-' || byte == b'_';
+    labels.clone().all(|label| !label.is_empty() && label.bytes().all(allowed))
+        && labels.next_back().is_some_and(|last| last.bytes().any(|b| b.is_ascii_alphabetic()))
+}

@@ -1,0 +1,65 @@
+//! A corpus of torrc files as people write them, each with the verdict that it should get.
+
+use std::fs;
+use std::io::{self, Write};
+use std::path::Path;
+
+use crate::config::Config;
+use crate::torrc::{Report, Sources};
+
+/// Valid files that ask for something not yet implemented, and exactly what is refused in each.
+const NOT_YET_IMPLEMENTED: [(&str, &[&str]); 2] = [
+    ("onionspray-style.ok.torrc", &["HiddenServiceSingleHopMode", "HiddenServiceNonAnonymousMode"]),
+    ("whonix-style.ok.torrc", &["TransPort", "DNSPort", "HTTPTunnelPort"]),
+];
+
+fn install(from: &Path, to: &Path, root: &Path) {
+    if from.is_dir() {
+        fs::create_dir(to).unwrap();
+        for entry in fs::read_dir(from).unwrap().map(Result::unwrap) {
+            install(&entry.path(), &to.join(entry.file_name()), root);
+        }
+    } else if from.exists() {
+        let text = fs::read_to_string(from).unwrap();
+        fs::write(to, text.replace("@DIR@", root.to_str().unwrap())).unwrap();
+    }
+}
+
+fn errors(corpus: &Path, file: &str) -> Vec<String> {
+    let dir = tempfile::tempdir().unwrap();
+    for name in [file, &format!("{}.d", file.split('.').next().unwrap())] {
+        install(&corpus.join(name), &dir.path().join(name), dir.path());
+    }
+    let (defaults, torrc) = (Some("/dev/null".into()), Some(dir.path().join(file)));
+    let mut report = Report::default();
+    let config = Config::load(&Sources { defaults, torrc, ..Sources::default() }, &mut report);
+    assert_eq!(config.is_some(), report.errors().is_empty());
+    report.errors()
+}
+
+#[test]
+fn every_sample_gets_its_verdict() {
+    let corpus = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../../shared/torrc");
+    let Ok(table) = fs::read_to_string(corpus.join("expected.tsv")) else {
+        assert!(std::env::var_os("CI").is_none(), "CI needs the samples in {corpus:?}");
+        // Unlike `eprintln!`, this is not hidden by the test harness.
+        return writeln!(io::stderr(), "skipped: no torrc samples in {corpus:?}").unwrap();
+    };
+    let rows: Vec<Vec<&str>> = table.lines().skip(1).map(|row| row.split('\t').collect()).collect();
+    let is_sample = |entry: &fs::DirEntry| entry.path().extension() == Some("torrc".as_ref());
+    assert_eq!(rows.len(), fs::read_dir(&corpus).unwrap().flatten().filter(is_sample).count());
+
+    for row in rows {
+        let (file, line) = (row[0], row[2]);
+        let expected: Vec<String> = if file.ends_with(".bad.torrc") {
+            vec![format!("{file} line {line}: ")]
+        } else {
+            let exception = NOT_YET_IMPLEMENTED.iter().find(|(name, _)| *name == file);
+            let options = exception.map_or(&[][..], |(_, options)| options);
+            options.iter().map(|option| format!("{option}: not implemented")).collect()
+        };
+        let errors = errors(&corpus, file);
+        let matches = errors.iter().zip(&expected).all(|(error, part)| error.contains(part));
+        assert!(matches && errors.len() == expected.len(), "{file}: {errors:#?}");
+    }
+}

@@ -1,0 +1,121 @@
+//! Keeps the data directory private, and to one daemon at a time.
+
+use std::fs::{self, DirBuilder, File, Metadata, OpenOptions, Permissions};
+use std::io::ErrorKind;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
+use std::path::Path;
+
+use anyhow::{Context, bail, ensure};
+use rustix::fs::FlockOperation;
+use rustix::io::Errno;
+
+const PRIVATE_MODE: u32 = 0o700;
+
+/// Checks a directory without changing anything. One that does not exist yet passes.
+pub(crate) fn check(path: &Path) -> anyhow::Result<Option<Metadata>> {
+    let metadata = match fs::metadata(path) {
+        Ok(metadata) => metadata,
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
+        Err(error) => bail!("Cannot examine {path:?}: {error}. Check the directories above it."),
+    };
+    ensure!(metadata.is_dir(), "{path:?} is not a directory. Move it away, or use another path.");
+    check_owner(path, metadata.uid(), rustix::process::geteuid().as_raw())?;
+    Ok(Some(metadata))
+}
+
+fn check_owner(path: &Path, owner: u32, user: u32) -> anyhow::Result<()> {
+    ensure!(
+        owner == user,
+        "{path:?} belongs to user {owner}, but Tearless runs as user {user}. \
+         Run it as the owner, or run: chown -R {user} {}",
+        shell_word(path)
+    );
+    Ok(())
+}
+
+/// Creates the directory, or closes an existing one to other users and returns a warning.
+pub(crate) fn make_private(path: &Path) -> anyhow::Result<Option<String>> {
+    let Some(metadata) = check(path)? else {
+        // Parents are not created: a missing one is often a volume that is not mounted, and
+        // starting afresh there would mean new guards.
+        return match DirBuilder::new().mode(PRIVATE_MODE).create(path) {
+            Ok(()) => Ok(None),
+            Err(error) => bail!(
+                "Cannot create {path:?}: {error}. Check the path, or run: \
+                 install -d -m 700 -o {} {}",
+                rustix::process::geteuid().as_raw(),
+                shell_word(path)
+            ),
+        };
+    };
+    let mode = metadata.mode() & 0o777;
+    if mode == PRIVATE_MODE {
+        return Ok(None);
+    }
+    if let Err(error) = fs::set_permissions(path, Permissions::from_mode(PRIVATE_MODE)) {
+        let fix = format!("chmod 700 {}", shell_word(path));
+        bail!("{path:?} has mode {mode:03o}, and changing it failed: {error}. Run: {fix}");
+    }
+    Ok(Some(format!("{path:?} had mode {mode:03o}; it is now 700, for its owner alone.")))
+}
+
+fn shell_word(path: &Path) -> String {
+    format!("'{}'", path.to_string_lossy().replace('\'', r"'\''"))
+}
+
+/// Holds a data directory until dropped, or until the process ends in any way.
+#[derive(Debug)]
+pub(crate) struct Lock {
+    _file: File,
+}
+
+impl Lock {
+    /// Uses `flock` on `lock`, as tor does, so that each excludes the other.
+    pub(crate) fn take(directory: &Path) -> anyhow::Result<Self> {
+        let path = directory.join("lock");
+        let file =
+            OpenOptions::new().write(true).create(true).truncate(false).mode(0o600).open(&path);
+        let file = file.with_context(|| format!("Cannot open {path:?}; check who owns it"))?;
+        match rustix::fs::flock(&file, FlockOperation::NonBlockingLockExclusive) {
+            Ok(()) => Ok(Self { _file: file }),
+            Err(Errno::WOULDBLOCK) => bail!(
+                "Another Tearless or tor is using the data directory {directory:?}. \
+                 Stop it, or give this one its own DataDirectory."
+            ),
+            Err(error) => bail!("Cannot lock {path:?}: {error}. Use a local file system."),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_directory_is_created_private_and_an_open_one_is_closed() {
+        let root = tempfile::tempdir().unwrap();
+        let path = root.path().join("data");
+        let mode = || fs::metadata(&path).unwrap().mode() & 0o777;
+        assert!(check(&path).unwrap().is_none() && !path.exists());
+        assert_eq!((make_private(&path).unwrap(), mode()), (None, 0o700));
+
+        fs::set_permissions(&path, Permissions::from_mode(0o755)).unwrap();
+        assert!(make_private(&path).unwrap().unwrap().contains("755"));
+        assert_eq!(mode(), 0o700);
+    }
+
+    #[test]
+    fn a_wrong_owner_is_reported_with_both_ids_and_the_fix() {
+        let error = check_owner(Path::new("/it's here"), 107, 1000).unwrap_err().to_string();
+        assert!(error.contains("user 107") && error.ends_with(r"chown -R 1000 '/it'\''s here'"));
+    }
+
+    #[test]
+    fn a_second_lock_fails_until_the_first_is_dropped() {
+        let dir = tempfile::tempdir().unwrap();
+        let first = Lock::take(dir.path()).unwrap();
+        assert!(Lock::take(dir.path()).unwrap_err().to_string().contains("Another Tearless"));
+        drop(first);
+        assert!(Lock::take(dir.path()).is_ok());
+    }
+}

@@ -1,0 +1,180 @@
+//! tor's log, fed by `tracing`.
+//!
+//! In our crates `error!`, `warn!`, `info!`, `debug!` and `trace!` are tor's err, warn, notice,
+//! info and debug.
+
+mod sink;
+
+use std::fmt::{self, Write};
+use std::ops::RangeInclusive;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use tracing::field::{Field, Visit};
+use tracing::level_filters::LevelFilter;
+use tracing::{Event, Level, Metadata, Subscriber};
+use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
+
+pub(crate) use sink::Sink;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Severity {
+    Debug,
+    Info,
+    Notice,
+    Warn,
+    Err,
+}
+
+impl Severity {
+    pub(crate) const ALL: [Self; 5] =
+        [Self::Debug, Self::Info, Self::Notice, Self::Warn, Self::Err];
+
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Debug => "debug",
+            Self::Info => "info",
+            Self::Notice => "notice",
+            Self::Warn => "warn",
+            Self::Err => "err",
+        }
+    }
+
+    /// Libraries rank lower: their news is not for the operator, and their errors are not fatal.
+    fn of(metadata: &Metadata<'_>) -> Option<Self> {
+        match (metadata.target().starts_with("tearless"), *metadata.level()) {
+            (true, Level::ERROR) => Some(Self::Err),
+            (_, Level::ERROR | Level::WARN) => Some(Self::Warn),
+            (true, Level::INFO) => Some(Self::Notice),
+            (true, Level::DEBUG) | (false, Level::INFO) => Some(Self::Info),
+            (true, _) | (false, Level::DEBUG) => Some(Self::Debug),
+            (false, _) => None,
+        }
+    }
+}
+
+/// One `Log` line.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Log {
+    pub severities: RangeInclusive<Severity>,
+    pub destination: Destination,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Destination {
+    Stdout,
+    Stderr,
+    Syslog,
+    File(PathBuf),
+}
+
+/// A subscriber that writes each event to the sinks that want it.
+pub(crate) fn subscriber(sinks: Arc<[Sink]>) -> impl Subscriber + Send + Sync {
+    tracing_subscriber::registry().with(TorLog { sinks })
+}
+
+struct TorLog {
+    sinks: Arc<[Sink]>,
+}
+
+impl TorLog {
+    fn wants(&self, severity: Severity) -> bool {
+        self.sinks.iter().any(|sink| sink.wants(severity))
+    }
+}
+
+impl<S: Subscriber> Layer<S> for TorLog {
+    // `tracing` caches this answer for each call site.
+    fn enabled(&self, metadata: &Metadata<'_>, _: Context<'_, S>) -> bool {
+        !metadata.is_span() && Severity::of(metadata).is_some_and(|severity| self.wants(severity))
+    }
+
+    fn max_level_hint(&self) -> Option<LevelFilter> {
+        Some(match Severity::ALL.into_iter().find(|&severity| self.wants(severity)) {
+            Some(Severity::Debug) => LevelFilter::TRACE,
+            Some(Severity::Info) => LevelFilter::DEBUG,
+            Some(Severity::Notice) => LevelFilter::INFO,
+            Some(Severity::Warn) => LevelFilter::WARN,
+            Some(Severity::Err) => LevelFilter::ERROR,
+            None => LevelFilter::OFF,
+        })
+    }
+
+    fn on_event(&self, event: &Event<'_>, _: Context<'_, S>) {
+        let Some(severity) = Severity::of(event.metadata()) else { return };
+        let mut text = EventText::default();
+        event.record(&mut text);
+        let text = text.message + &text.fields;
+        for sink in self.sinks.iter() {
+            sink.write(severity, text.trim_start());
+        }
+    }
+}
+
+#[derive(Default)]
+struct EventText {
+    message: String,
+    fields: String,
+}
+
+impl Visit for EventText {
+    fn record_debug(&mut self, field: &Field, value: &dyn fmt::Debug) {
+        // A value that fails to format leaves the rest of the line worth having.
+        let _ = match field.name() {
+            "message" => write!(self.message, "{value:?}"),
+            name => write!(self.fields, " {name}={value:?}"),
+        };
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tracing::{debug, error, info, trace, warn};
+
+    use super::*;
+
+    /// The lines that `events` logs, without their times.
+    fn logged(severities: RangeInclusive<Severity>, events: impl FnOnce()) -> Vec<String> {
+        let dir = tempfile::tempdir().unwrap();
+        let path = dir.path().join("log");
+        let sink = Sink::open(&Log { severities, destination: Destination::File(path.clone()) });
+        tracing::subscriber::with_default(subscriber([sink.unwrap()].into()), events);
+        let text = std::fs::read_to_string(path).unwrap();
+        text.lines().map(|line| line["Dec 25 09:56:01.123 ".len()..].to_owned()).collect()
+    }
+
+    // One test, because `tracing` keeps its maximum level and call-site cache for the process.
+    #[test]
+    fn events_map_to_tors_severities_and_unwanted_ones_are_not_evaluated() {
+        let everything = logged(Severity::Debug..=Severity::Err, || {
+            error!("a");
+            warn!("b");
+            info!(port = 80, "c");
+            debug!("d");
+            trace!("e");
+            error!(target: "tor_guardmgr", "f");
+            warn!(target: "tor_guardmgr", "g");
+            info!(target: "tor_guardmgr", "h");
+            debug!(target: "tor_guardmgr", "i");
+            trace!(target: "tor_guardmgr", "j");
+        });
+        assert_eq!(
+            everything.join(" "),
+            "[err] a [warn] b [notice] c port=80 [info] d [debug] e \
+             [warn] f [warn] g [info] h [debug] i"
+        );
+
+        let mut evaluated = 0;
+        let mut count = || {
+            evaluated += 1;
+            evaluated
+        };
+        let some = logged(Severity::Notice..=Severity::Warn, || {
+            error!("{}", count());
+            debug!("{}", count());
+            info!(target: "rustls", "{}", count());
+            info!("{}", count());
+        });
+        assert_eq!(some, ["[notice] 1"]);
+    }
+}

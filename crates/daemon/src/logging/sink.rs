@@ -1,0 +1,142 @@
+//! An open log destination, and the format of a line.
+
+use std::fs::{File, OpenOptions};
+use std::io::{self, Write};
+use std::ops::RangeInclusive;
+use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::net::UnixDatagram;
+use std::path::PathBuf;
+
+use anyhow::Context;
+use chrono::{Local, NaiveDateTime};
+
+use super::{Destination, Log, Severity};
+
+const SYSLOG_SOCKET: &str = "/dev/log";
+const SYSLOG_FACILITY_DAEMON: u8 = 3 << 3;
+
+pub(crate) struct Sink {
+    severities: RangeInclusive<Severity>,
+    output: Output,
+}
+
+enum Output {
+    Stdout,
+    Stderr,
+    File(File),
+    /// Unconnected, so that logging resumes when the syslog daemon restarts.
+    Syslog(UnixDatagram, PathBuf),
+}
+
+impl Sink {
+    pub(crate) fn stdout(lowest: Severity) -> Self {
+        Self { severities: lowest..=Severity::Err, output: Output::Stdout }
+    }
+
+    pub(crate) fn open(log: &Log) -> anyhow::Result<Self> {
+        let output = match &log.destination {
+            Destination::Stdout => Output::Stdout,
+            Destination::Stderr => Output::Stderr,
+            Destination::Syslog => syslog(SYSLOG_SOCKET.into()).context("Cannot open syslog")?,
+            Destination::File(path) => {
+                let file = OpenOptions::new().append(true).create(true).mode(0o640).open(path);
+                Output::File(file.with_context(|| {
+                    format!(
+                        "Cannot open the log {path:?}; its directory must exist and be writable"
+                    )
+                })?)
+            }
+        };
+        Ok(Self { severities: log.severities.clone(), output })
+    }
+
+    pub(crate) fn wants(&self, severity: Severity) -> bool {
+        self.severities.contains(&severity)
+    }
+
+    pub(crate) fn is_console(&self) -> bool {
+        matches!(self.output, Output::Stdout | Output::Stderr)
+    }
+
+    /// Writes one line, if this sink wants its severity.
+    pub(crate) fn write(&self, severity: Severity, text: &str) {
+        if !self.wants(severity) {
+            return;
+        }
+        let line = || line(Local::now().naive_local(), severity, text);
+        // Controllers close our stdout once we have started, and disks fill up. Neither is a
+        // reason to take a service down.
+        let _ = match &self.output {
+            Output::Stdout => io::stdout().write_all(line().as_bytes()),
+            Output::Stderr => io::stderr().write_all(line().as_bytes()),
+            Output::File(file) => (&*file).write_all(line().as_bytes()),
+            Output::Syslog(socket, path) => {
+                socket.send_to(syslog_record(severity, text).as_bytes(), path).map(drop)
+            }
+        };
+    }
+}
+
+fn syslog(path: PathBuf) -> io::Result<Output> {
+    let socket = UnixDatagram::unbound()?;
+    socket.set_nonblocking(true)?;
+    Ok(Output::Syslog(socket, path))
+}
+
+fn line(time: NaiveDateTime, severity: Severity, text: &str) -> String {
+    format!("{} [{}] {}\n", time.format("%b %d %H:%M:%S%.3f"), severity.name(), printable(text))
+}
+
+/// Has tor's tag, so that an operator's filters keep matching.
+fn syslog_record(severity: Severity, text: &str) -> String {
+    let level = match severity {
+        Severity::Err => 3,
+        Severity::Warn => 4,
+        Severity::Notice => 5,
+        Severity::Info => 6,
+        Severity::Debug => 7,
+    };
+    format!("<{}>Tor[{}]: {}", SYSLOG_FACILITY_DAEMON | level, std::process::id(), printable(text))
+}
+
+/// Text from a peer or a file must not forge a line, drive a terminal or reorder what is shown.
+fn printable(text: &str) -> String {
+    let mut shown = String::with_capacity(text.len());
+    for c in text.chars() {
+        if c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}') {
+            shown.extend(c.escape_default());
+        } else {
+            shown.push(c);
+        }
+    }
+    shown
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_line_has_tors_format_and_stays_one_line() {
+        let time = "2026-03-05T09:06:01.007".parse().unwrap();
+        assert_eq!(
+            line(time, Severity::Notice, "caf\u{e9}\n\x1b[2J\u{202e}"),
+            "Mar 05 09:06:01.007 [notice] caf\u{e9}\\n\\u{1b}[2J\\u{202e}\n"
+        );
+    }
+
+    #[test]
+    fn syslog_gets_the_priority_and_may_start_late() {
+        let dir = tempfile::tempdir().unwrap();
+        let path = dir.path().join("log");
+        let output = syslog(path.clone()).unwrap();
+        let sink = Sink { severities: Severity::Notice..=Severity::Err, output };
+        sink.write(Severity::Err, "nobody is listening");
+        let daemon = UnixDatagram::bind(path).unwrap();
+        daemon.set_nonblocking(true).unwrap();
+        sink.write(Severity::Warn, "hello");
+        let mut record = [0; 64];
+        let length = daemon.recv(&mut record).unwrap();
+        assert_eq!(&record[..length], format!("<28>Tor[{}]: hello", std::process::id()).as_bytes());
+    }
+}

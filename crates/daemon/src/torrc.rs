@@ -1,0 +1,110 @@
+//! Reads torrc files and command-line options into one list of settings.
+//!
+//! This module knows tor's syntax (`doc/torrc_format.txt`), the names of the options and which
+//! source overrides which. What a value means is left to [`crate::config`].
+
+mod encoding;
+mod include;
+mod names;
+mod report;
+mod settings;
+mod syntax;
+
+use std::io::{self, ErrorKind};
+use std::path::{Path, PathBuf};
+
+pub(crate) use names::Kind;
+pub(crate) use report::{Origin, Report, quote};
+pub(crate) use settings::{Setting, Settings};
+pub(crate) use syntax::{CURLY_QUOTES, Entry, unquote};
+
+use crate::logging::Severity;
+
+const SYSTEM_TORRC: &str = "/etc/tor/torrc";
+const SYSTEM_DEFAULTS: &str = "/etc/tor/torrc-defaults";
+
+/// Where the options come from. A file that is `None` is looked for where tor looks.
+#[derive(Debug, Default)]
+pub(crate) struct Sources {
+    pub defaults: Option<PathBuf>,
+    /// `-` is standard input.
+    pub torrc: Option<PathBuf>,
+    pub ignore_missing_torrc: bool,
+    pub command_line: Vec<Entry>,
+}
+
+/// Reads as much as can be read, so that the report lists every mistake at once.
+pub(crate) fn read(sources: &Sources, report: &mut Report) -> Settings {
+    let mut settings = Settings::default();
+    settings.overlay(read_defaults(sources, report), report);
+    settings.overlay(read_torrc(sources, report), report);
+    settings.overlay(sources.command_line.clone(), report);
+    settings
+}
+
+fn read_defaults(sources: &Sources, report: &mut Report) -> Vec<Entry> {
+    let path = expand_home(sources.defaults.as_deref().unwrap_or(Path::new(SYSTEM_DEFAULTS)));
+    read_if_present(&path, report).unwrap_or_else(|| {
+        if sources.defaults.is_some() {
+            report.note(Severity::Warn, format!("The defaults file {path:?} does not exist."));
+        }
+        Vec::new()
+    })
+}
+
+fn read_torrc(sources: &Sources, report: &mut Report) -> Vec<Entry> {
+    let path = match &sources.torrc {
+        Some(path) if path == Path::new("-") => return read_standard_input(report),
+        Some(path) => expand_home(path),
+        None => [PathBuf::from(SYSTEM_TORRC), expand_home(Path::new("~/.torrc"))]
+            .into_iter()
+            .find(|path| path.is_file())
+            .unwrap_or_else(|| SYSTEM_TORRC.into()),
+    };
+    read_if_present(&path, report).unwrap_or_else(|| {
+        if sources.torrc.is_none() || sources.ignore_missing_torrc {
+            report.note(Severity::Notice, format!("There is no {path:?}; using the defaults."));
+        } else {
+            let fix = "correct the path, or add --ignore-missing-torrc";
+            report.error(&Origin::CommandLine, format!("{path:?} does not exist; {fix}"));
+        }
+        Vec::new()
+    })
+}
+
+/// A file that exists but cannot be read is an error even where a missing one is not: running
+/// without it would drop whatever protection it asks for.
+fn read_if_present(path: &Path, report: &mut Report) -> Option<Vec<Entry>> {
+    match encoding::read_file(path) {
+        Ok(bytes) => {
+            report.note(Severity::Notice, format!("Read configuration file {path:?}."));
+            Some(include::expand(path, &bytes, report))
+        }
+        Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => {
+            None
+        }
+        Err(error) => {
+            report.error(&Origin::File(path.into()), format!("cannot be read: {error}"));
+            Some(Vec::new())
+        }
+    }
+}
+
+fn read_standard_input(report: &mut Report) -> Vec<Entry> {
+    let name = Path::new("<stdin>");
+    match encoding::read_all(io::stdin().lock()) {
+        Ok(bytes) => include::expand(name, &bytes, report),
+        Err(error) => {
+            report.error(&Origin::File(name.into()), format!("cannot be read: {error}"));
+            Vec::new()
+        }
+    }
+}
+
+/// Replaces a leading `~` with the home directory.
+pub(crate) fn expand_home(path: &Path) -> PathBuf {
+    match (path.strip_prefix("~"), std::env::home_dir()) {
+        (Ok(rest), Some(home)) => home.join(rest),
+        _ => path.to_owned(),
+    }
+}

@@ -1,0 +1,126 @@
+//! The settings in force once each source has been laid over the one before.
+
+use std::collections::HashSet;
+
+use super::{Entry, Kind, Origin, Report, names, quote};
+use crate::logging::Severity;
+
+/// A known option and its value, which is never empty.
+#[derive(Clone, Debug)]
+pub(crate) struct Setting {
+    pub name: &'static str,
+    pub kind: Kind,
+    pub value: Vec<u8>,
+    pub origin: Origin,
+}
+
+impl Setting {
+    /// Parses the value as text. A failure goes to the report.
+    pub(crate) fn parse<T>(
+        &self,
+        report: &mut Report,
+        parse: impl FnOnce(&str) -> Result<T, String>,
+    ) -> Option<T> {
+        let text = str::from_utf8(&self.value);
+        let text = text.map_err(|_| "the value is not UTF-8; save the file as UTF-8".to_owned());
+        text.and_then(parse).map_err(|cause| report.refuse(self, cause)).ok()
+    }
+
+    /// The name under which settings replace one another.
+    fn slot(&self) -> &'static str {
+        if self.kind == Kind::Service { "HiddenServiceDir" } else { self.name }
+    }
+}
+
+/// Settings in the order written. Each is handed out once.
+#[derive(Debug, Default)]
+pub(crate) struct Settings {
+    settings: Vec<Setting>,
+    cleared: HashSet<&'static str>,
+}
+
+impl Settings {
+    /// Applies one source. Its first line for a list replaces the list so far, unless it has `+`.
+    pub(super) fn overlay(&mut self, entries: Vec<Entry>, report: &mut Report) {
+        let mut seen = HashSet::new();
+        for Entry { key, value, origin } in entries {
+            let bare_key = key.strip_prefix(['+', '/']).unwrap_or(&key);
+            let Some((name, kind)) = resolve(bare_key, &origin, report) else { continue };
+            let setting = Setting { name, kind, value, origin };
+            let slot = setting.slot();
+            let is_list = matches!(kind, Kind::List | Kind::Service | Kind::Obsolete);
+
+            if key.starts_with('/') {
+                self.remove(slot);
+                self.cleared.insert(slot);
+            } else if setting.value.is_empty() {
+                if kind == Kind::Service {
+                    // Skipping an empty HiddenServiceDir would give its ports to the service above.
+                    report.refuse(&setting, "there is no value; add one, or remove the line");
+                } else if is_list {
+                    report.warn(&setting, "there is no value; skipping the line");
+                } else {
+                    report.warn(&setting, "there is no value; using the default");
+                    self.remove(slot);
+                }
+            } else {
+                let first = seen.insert(slot);
+                if !is_list && !first {
+                    report.warn(&setting, "given more than once; the last value is used");
+                }
+                if !is_list || (first && !key.starts_with('+')) {
+                    self.remove(slot);
+                }
+                self.settings.push(setting);
+            }
+        }
+    }
+
+    fn remove(&mut self, slot: &str) {
+        self.settings.retain(|setting| setting.slot() != slot);
+    }
+
+    /// Every line of a list. `HiddenServiceDir` gives the options of the services too.
+    pub(crate) fn take_all(&mut self, name: &str) -> Vec<Setting> {
+        debug_assert_eq!(names::find(name).map(|(name, _)| name), Some(name));
+        self.settings.extract_if(.., |setting| setting.slot() == name).collect()
+    }
+
+    pub(crate) fn take_one(&mut self, name: &str) -> Option<Setting> {
+        self.take_all(name).pop()
+    }
+
+    /// Takes and parses an option that has one value.
+    pub(crate) fn parse<T>(
+        &mut self,
+        name: &str,
+        report: &mut Report,
+        parse: impl FnOnce(&str) -> Result<T, String>,
+    ) -> Option<T> {
+        self.take_one(name)?.parse(report, parse)
+    }
+
+    /// Whether any source had `/name`.
+    pub(crate) fn was_cleared(&self, name: &str) -> bool {
+        self.cleared.contains(name)
+    }
+
+    pub(crate) fn into_rest(self) -> Vec<Setting> {
+        self.settings
+    }
+}
+
+fn resolve(key: &str, origin: &Origin, report: &mut Report) -> Option<(&'static str, Kind)> {
+    if let Some(option) = names::find(key) {
+        return Some(option);
+    }
+    let option = names::find_abbreviated(key);
+    match option {
+        Some((name, _)) => report.note(
+            Severity::Warn,
+            format!("In {origin}: reading {} as {name}; write the name in full.", quote(key)),
+        ),
+        None => report.error(origin, names::explain_unknown(key)),
+    }
+    option
+}
