@@ -1,1 +1,32 @@
-//! Tearless: lab.
+//! Private Tor networks on loopback, and what it takes to use one: client and service daemons,
+//! a SOCKS client and small backends. The tests and `tearless demo` are built from these.
+//!
+//! Linux only. `docs/lab.md` describes the networks.
+
+mod daemon;
+mod delay;
+mod endpoint;
+mod network;
+mod ports;
+mod process;
+mod record;
+mod scratch;
+mod server;
+mod socks;
+mod stock;
+mod torrc;
+pub mod web;
+
+pub use daemon::{Daemon, Program, onion_address};
+pub use delay::DelayedLinks;
+pub use endpoint::Endpoint;
+pub use network::{Consensus, Network, Plan, Running, up};
+pub use ports::Ports;
+pub use process::log_tail;
+pub use record::down;
+pub use scratch::Scratch;
+pub use server::Server;
+pub use socket2::Socket;
+pub use socks::{Socks, SocksError};
+pub use stock::StockTor;
+pub use torrc::quote;

@@ -1,0 +1,150 @@
+//! A client or onion service on a private network, run by either implementation.
+
+use std::fs::{self, DirBuilder};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, ExitStatus};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+
+use crate::process::{Group, POLL_INTERVAL, Process};
+use crate::{Endpoint, Ports, Socks, StockTor, torrc};
+
+const BOOTSTRAP_PATIENCE: Duration = Duration::from_secs(180);
+
+/// What runs a daemon. Both take the same flags and torrc.
+#[derive(Clone, Debug)]
+pub enum Program {
+    /// Unmodified tor.
+    Stock(StockTor),
+    /// The `tearless` executable at this path.
+    Tearless(PathBuf),
+}
+
+/// A running daemon. It is killed on drop, or when this process dies.
+#[derive(Debug)]
+pub struct Daemon {
+    process: Process,
+    socks_port: Ports,
+    _group: Group,
+}
+
+impl Daemon {
+    /// [`spawn`](Self::spawn)s a daemon and waits until it has bootstrapped.
+    pub fn start(program: &Program, network: &str, home: &Path, lines: &[String]) -> Result<Self> {
+        let mut daemon = Self::spawn(program, network, home, lines)?;
+        daemon.wait_for_log("Bootstrapped 100%", BOOTSTRAP_PATIENCE)?;
+        Ok(daemon)
+    }
+
+    /// Starts a daemon whose torrc is `network` (see [`Network::torrc`](crate::Network::torrc)),
+    /// a free SocksPort with extended errors, and `lines`.
+    ///
+    /// `home` holds `torrc`, `log` and, unless `lines` name another, the DataDirectory `data`.
+    /// Using a home again keeps the data and moves the log to `log.previous`.
+    pub fn spawn(program: &Program, network: &str, home: &Path, lines: &[String]) -> Result<Self> {
+        ensure!(
+            network.lines().any(|line| line.starts_with("DirAuthority ")),
+            "without DirAuthority lines a daemon would join the public Tor network"
+        );
+        DirBuilder::new()
+            .recursive(true)
+            .mode(0o700)
+            .create(home)
+            .with_context(|| format!("cannot create {}", home.display()))?;
+        let socks_port = Ports::anywhere(1)?;
+        let mut all = vec![
+            network.trim_end().to_owned(),
+            format!("SocksPort {} ExtendedErrors", Endpoint::Tcp(socks_port.first())),
+        ];
+        if !lines.iter().any(|line| line.starts_with("DataDirectory ")) {
+            all.push(format!("DataDirectory {}", torrc::quote(&home.join("data"))));
+        }
+        all.extend_from_slice(lines);
+        torrc::write(&home.join("torrc"), &all)?;
+
+        let log = home.join("log");
+        if log.exists() {
+            fs::rename(&log, home.join("log.previous"))?;
+        }
+        let executable = match program {
+            Program::Stock(stock) => stock.tor(),
+            Program::Tearless(path) => path,
+        };
+        let group = Group::new()?;
+        let process = group.spawn(&mut command(executable, home), &log)?;
+        Ok(Self { process, socks_port, _group: group })
+    }
+
+    /// Its SocksPort.
+    pub fn socks(&self) -> Socks {
+        Socks::new(Endpoint::Tcp(self.socks_port.first()))
+    }
+
+    /// All that it has written to standard output and standard error.
+    pub fn log(&self) -> String {
+        String::from_utf8_lossy(&fs::read(self.process.log()).unwrap_or_default()).into_owned()
+    }
+
+    /// Waits for `text` to appear in the log. Fails early if the daemon ends.
+    pub fn wait_for_log(&mut self, text: &str, patience: Duration) -> Result<()> {
+        let deadline = Instant::now() + patience;
+        while !self.log().contains(text) {
+            self.process.check_running()?;
+            ensure!(
+                Instant::now() < deadline,
+                "no {text:?} within {patience:?}; {}",
+                self.process.last_words()
+            );
+            thread::sleep(POLL_INTERVAL);
+        }
+        Ok(())
+    }
+
+    /// Its resident memory, less the pages of mapped files, which come and go with the page cache.
+    pub fn resident_bytes(&self) -> Result<u64> {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.process.id()))?;
+        let field = status.lines().find_map(|line| line.strip_prefix("RssAnon:"));
+        let kibibytes = field.context("the daemon has ended")?.trim_end_matches("kB").trim();
+        Ok(kibibytes.parse::<u64>()? << 10)
+    }
+
+    /// Waits for it to end by itself.
+    pub fn wait(&mut self, patience: Duration) -> Result<ExitStatus> {
+        self.process.wait(patience)
+    }
+
+    /// Sends SIGTERM and waits for it to end.
+    pub fn stop(mut self) -> Result<ExitStatus> {
+        self.process.terminate()
+    }
+}
+
+/// Runs `executable` on `home/torrc` alone, whatever defaults the machine has.
+pub(crate) fn command(executable: &Path, home: &Path) -> Command {
+    let mut command = Command::new(executable);
+    command.args(["--defaults-torrc", "/dev/null", "-f"]).arg(home.join("torrc"));
+    command
+}
+
+/// The `.onion` name that a daemon has written in a HiddenServiceDir.
+pub fn onion_address(service_directory: &Path) -> Result<String> {
+    let file = service_directory.join("hostname");
+    let name = fs::read_to_string(&file);
+    Ok(name.with_context(|| format!("cannot read {}", file.display()))?.trim_end().to_owned())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_daemon_starts_without_private_authorities() {
+        let home = tempfile::tempdir().unwrap();
+        let program = Program::Tearless("/bin/true".into());
+        let error = Daemon::spawn(&program, "TestingTorNetwork 1", home.path(), &[]).unwrap_err();
+        assert!(error.to_string().contains("public Tor network"));
+    }
+}

@@ -1,0 +1,181 @@
+//! Bringing nodes from nothing to a network that clients can use.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, anyhow, bail};
+use rustix::process::Signal;
+
+use super::node::{Node, Role};
+use super::options::{self, FirstVote};
+use super::{Consensus, Plan};
+use crate::process::{Group, POLL_INTERVAL, Process};
+use crate::{StockTor, daemon};
+
+const STEP_PATIENCE: Duration = Duration::from_secs(180);
+const NUDGE_INTERVAL: Duration = Duration::from_secs(15);
+
+pub(super) fn nodes_directory(root: &Path) -> PathBuf {
+    root.join("nodes")
+}
+
+/// The nodes of one network and their processes.
+#[derive(Debug)]
+pub(super) struct Nodes {
+    tor: StockTor,
+    plan: Plan,
+    nodes: Vec<Node>,
+    network_torrc: String,
+    /// By index in `nodes`.
+    processes: Vec<Option<Process>>,
+    companions: Vec<Process>,
+    group: Group,
+}
+
+impl Nodes {
+    /// Makes the nodes' directories and keys.
+    pub(super) fn create(tor: &StockTor, plan: &Plan, root: &Path, base_port: u16) -> Result<Self> {
+        let directory = nodes_directory(root);
+        let nodes = Node::all(plan, &directory, base_port);
+        let group = Group::new()?;
+        thread::scope(|scope| {
+            let makers: Vec<_> =
+                nodes.iter().map(|node| scope.spawn(|| node.make_keys(tor, &group))).collect();
+            makers.into_iter().try_for_each(|maker| {
+                maker.join().unwrap_or_else(|_| Err(anyhow!("a key-making thread panicked")))
+            })
+        })?;
+        options::write_shared_files(plan, &nodes, &directory)?;
+
+        let mut network_torrc = "TestingTorNetwork 1\n".to_owned();
+        for authority in nodes.iter().filter(|node| is_authority(node)) {
+            network_torrc += &(authority.authority_line()? + "\n");
+        }
+        Ok(Self {
+            tor: tor.clone(),
+            plan: plan.clone(),
+            processes: nodes.iter().map(|_| None).collect(),
+            nodes,
+            network_torrc,
+            companions: Vec::new(),
+            group,
+        })
+    }
+
+    /// Runs `command` for as long as the nodes run.
+    pub(super) fn accompany(&mut self, command: &mut Command, log: &Path) -> Result<()> {
+        self.companions.push(self.group.spawn(command, log)?);
+        Ok(())
+    }
+
+    pub(super) fn launch(&mut self) -> Result<()> {
+        let count = self.nodes.len();
+        let is_relay = |node: &Node| !is_authority(node);
+
+        // The first consensus stands for a whole voting interval, so it must miss nobody.
+        let postponed = FirstVote::postponed();
+        self.start(is_authority, postponed)?;
+        self.wait("start", |node| is_relay(node) || node.fetch("/tor/keys/authority").is_ok())?;
+        self.start(is_relay, postponed)?;
+        self.wait("learn of every node", |node| {
+            let descriptors = || node.fetch("/tor/server/all").unwrap_or_default();
+            is_relay(node) || descriptors().matches("\nrouter-signature\n").count() == count
+        })?;
+
+        // A reload could bring the vote forward too, but the shared random protocol would stand
+        // still until the postponed time. A restart resets it, and keeps the descriptors.
+        for process in self.processes_of(is_authority) {
+            process.terminate()?;
+        }
+        options::seed_shared_random(self.nodes.iter().filter(|node| is_authority(node)))?;
+        self.start(is_authority, FirstVote::soon())?;
+        self.wait("agree on a consensus", |node| is_relay(node) || node.has_directory(count))?;
+
+        self.nudge(is_relay)?;
+        self.wait("download the directory", |node| node.has_directory(count))
+    }
+
+    fn start(&mut self, which: impl Fn(&Node) -> bool, vote: FirstVote) -> Result<()> {
+        for (node, slot) in self.nodes.iter().zip(&mut self.processes) {
+            if which(node) {
+                options::write_torrc(&self.plan, node, &self.network_torrc, vote)?;
+                let mut command = daemon::command(self.tor.tor(), &node.home);
+                *slot = Some(self.group.spawn(&mut command, &node.home.join("log"))?);
+            }
+        }
+        Ok(())
+    }
+
+    /// Downloads that failed are retried at ever longer intervals. A reload retries them now.
+    fn nudge(&mut self, which: impl Fn(&Node) -> bool) -> Result<()> {
+        self.processes_of(which).try_for_each(|process| process.signal(Signal::HUP))
+    }
+
+    fn processes_of(
+        &mut self,
+        which: impl Fn(&Node) -> bool,
+    ) -> impl Iterator<Item = &mut Process> {
+        let pairs = self.nodes.iter().zip(&mut self.processes);
+        pairs.filter(move |(node, _)| which(node)).filter_map(|(_, slot)| slot.as_mut())
+    }
+
+    fn wait(&mut self, goal: &str, reached: impl Fn(&Node) -> bool) -> Result<()> {
+        let began = Instant::now();
+        let mut nudged = began;
+        loop {
+            for process in self.processes.iter_mut().flatten().chain(&mut self.companions) {
+                process.check_running()?;
+            }
+            let Some(late) = self.nodes.iter().find(|node| !reached(node)) else { return Ok(()) };
+            if began.elapsed() > STEP_PATIENCE {
+                let log = late.home.join("log");
+                bail!(
+                    "{} did not {goal} within {STEP_PATIENCE:?}; {} ends with:\n{}",
+                    late.nickname,
+                    log.display(),
+                    crate::log_tail(&log, 12)
+                );
+            }
+            if nudged.elapsed() > NUDGE_INTERVAL {
+                // An authority that has not yet set up its signal handlers would die of this.
+                self.nudge(|node| !reached(node) && is_listening(node))?;
+                nudged = Instant::now();
+            }
+            thread::sleep(2 * POLL_INTERVAL);
+        }
+    }
+
+    pub(super) fn network_torrc(&self) -> &str {
+        &self.network_torrc
+    }
+
+    pub(super) fn or_ports(&self) -> Vec<u16> {
+        self.nodes.iter().map(|node| node.or_port).collect()
+    }
+
+    pub(super) fn consensus(&self) -> Result<Consensus> {
+        self.nodes[0].fetch("/tor/status-vote/current/consensus-microdesc").map(Consensus::from)
+    }
+
+    pub(super) fn process_ids(&self) -> impl Iterator<Item = u32> {
+        self.processes.iter().flatten().chain(&self.companions).map(Process::id)
+    }
+
+    pub(super) fn leave_running(self) {
+        self.processes
+            .into_iter()
+            .flatten()
+            .chain(self.companions)
+            .for_each(Process::leave_running);
+    }
+}
+
+fn is_authority(node: &Node) -> bool {
+    node.role == Role::Authority
+}
+
+fn is_listening(node: &Node) -> bool {
+    !is_authority(node) || node.fetch("/tor/keys/authority").is_ok()
+}

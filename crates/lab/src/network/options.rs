@@ -1,0 +1,173 @@
+//! The torrc of each node, and the files that it names.
+
+use std::collections::BTreeMap;
+use std::net::{Ipv4Addr, SocketAddrV4};
+use std::path::Path;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use anyhow::Result;
+use data_encoding::BASE64;
+
+use super::node::{Node, Role};
+use super::plan::{AUTHORITIES, Plan};
+use crate::torrc::{self, quote};
+
+const BANDWIDTHS: &str = "bandwidths";
+const RESOLV_CONF: &str = "resolv.conf";
+
+/// When authorities that have no consensus try to make one.
+#[derive(Clone, Copy)]
+pub(super) struct FirstVote {
+    every: u64,
+    offset: u64,
+}
+
+impl FirstVote {
+    /// As late as tor allows, which is longer than a start may take.
+    pub(super) fn postponed() -> Self {
+        Self::after(1790, 1800)
+    }
+
+    /// Time to start up, and then the four seconds that voting takes.
+    pub(super) fn soon() -> Self {
+        Self::after(7, 10)
+    }
+
+    fn after(seconds: u64, every: u64) -> Self {
+        Self { every, offset: (unix_time() + seconds) % every }
+    }
+}
+
+fn unix_time() -> u64 {
+    SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs()
+}
+
+/// Writes the files that all of `nodes` share into `directory`.
+pub(super) fn write_shared_files(plan: &Plan, nodes: &[Node], directory: &Path) -> Result<()> {
+    // New relays have carried no traffic. Equal measurements make them all Fast, and equally used.
+    let mut bandwidths = vec![unix_time().to_string()];
+    for node in nodes {
+        bandwidths.push(format!("node_id=${} bw=10000", node.fingerprint()?));
+    }
+    torrc::write(&directory.join(BANDWIDTHS), &bandwidths)?;
+
+    // One of our own ports, on which nothing answers UDP.
+    let silent = SocketAddrV4::new(Ipv4Addr::LOCALHOST, nodes[0].or_port);
+    let resolver = plan.resolver.unwrap_or(silent);
+    torrc::write(&directory.join(RESOLV_CONF), &[format!("nameserver {resolver}")])
+}
+
+/// Makes `authorities` remember two agreed shared random values when they next start. Left to
+/// themselves they would need two whole time periods.
+pub(super) fn seed_shared_random<'a>(authorities: impl Iterator<Item = &'a Node>) -> Result<()> {
+    let stamp = |time| {
+        let text = humantime::format_rfc3339_seconds(time).to_string();
+        text.trim_end_matches('Z').replace('T', " ")
+    };
+    let value = || format!("{AUTHORITIES} {}", BASE64.encode(&rand::random::<[u8; 32]>()));
+    let (now, margin) = (SystemTime::now(), Duration::from_secs(600));
+    let state = [
+        "Version 1".to_owned(),
+        format!("ValidAfter {}", stamp(now - margin)),
+        format!("ValidUntil {}", stamp(now + margin)),
+        format!("SharedRandPreviousValue {}", value()),
+        format!("SharedRandCurrentValue {}", value()),
+    ];
+    for authority in authorities {
+        torrc::write(&authority.home.join("sr-state"), &state)?;
+    }
+    Ok(())
+}
+
+/// Writes `node`'s torrc, where `network` is what every member of the network is told.
+pub(super) fn write_torrc(plan: &Plan, node: &Node, network: &str, vote: FirstVote) -> Result<()> {
+    let shared = |file| quote(&node.home.with_file_name(file));
+    let mut lines = vec![
+        network.trim_end().to_owned(),
+        format!("Nickname {}", node.nickname),
+        format!("DataDirectory {}", quote(&node.home)),
+        format!("ServerDNSResolvConfFile {}", shared(RESOLV_CONF)),
+        EVERY_NODE.to_owned(),
+    ];
+    if plan.delay.is_zero() {
+        lines.push(format!("ORPort 127.0.0.1:{}", node.or_port));
+    } else {
+        lines.push(format!("ORPort 127.0.0.1:{} NoListen", node.or_port));
+        lines.push(format!("ORPort 127.0.0.1:{} NoAdvertise", node.or_port + 1));
+    }
+    lines.push(if node.role == Role::Exit { EXIT } else { "ExitRelay 0" }.to_owned());
+    if node.role == Role::Authority {
+        lines.extend([
+            AUTHORITY.to_owned(),
+            format!("DirPort 127.0.0.1:{}", node.dir_port()),
+            format!("V3BandwidthsFile {}", shared(BANDWIDTHS)),
+            format!("ConsensusParams {}", consensus_params(plan)),
+            // tor wants the offset to be within the ordinary interval as well.
+            format!("V3AuthVotingInterval {}", u64::from(plan.vote_interval).max(vote.every)),
+            format!("TestingV3AuthInitialVotingInterval {}", vote.every),
+            format!("TestingV3AuthVotingStartOffset {}", vote.offset),
+        ]);
+    }
+    lines.extend_from_slice(&plan.node_lines);
+    torrc::write(&node.home.join("torrc"), &lines)
+}
+
+fn consensus_params(plan: &Plan) -> String {
+    // On a test network tor works the period out from the voting interval and ignores
+    // hsdir_interval. Other implementations go by the parameter, so it must say the same.
+    let defaults = ["cc_alg=2".to_owned(), format!("hsdir_interval={}", plan.period_minutes())];
+    let last_by_name: BTreeMap<_, _> = defaults
+        .iter()
+        .chain(&plan.consensus_params)
+        .map(|entry| (entry.split('=').next(), entry.as_str()))
+        .collect();
+    last_by_name.into_values().collect::<Vec<_>>().join(" ")
+}
+
+const EVERY_NODE: &str = "\
+Address 127.0.0.1
+AddressDisableIPv6 1
+AssumeReachable 1
+ContactInfo lab
+SocksPort 0
+NumCPUs 1
+SafeLogging 0
+GeoIPFile /dev/null
+GeoIPv6File /dev/null
+ServerDNSDetectHijacking 0";
+
+/// A microdescriptor lists only the ports that are open to nearly every address, so the policy has
+/// to accept the internet. The source address is what confines the exit: Linux routes no packet
+/// from 127.0.0.1 off the machine. The rejections cover the machine's other addresses.
+const EXIT: &str = "\
+ExitRelay 1
+IPv6Exit 0
+OutboundBindAddressExit 127.0.0.1
+ExitPolicyRejectLocalInterfaces 1
+ExitPolicy accept 127.0.0.0/8:*, reject private:*, accept *4:*";
+
+/// Flags are given at once, where the public network wants days of uptime.
+const AUTHORITY: &str = "\
+AuthoritativeDirectory 1
+V3AuthoritativeDirectory 1
+AuthDirTestReachability 0
+AuthDirVoteStableGuaranteeMinUptime 0
+AuthDirVoteStableGuaranteeMTBF 0
+TestingDirAuthVoteGuard *
+TestingDirAuthVoteHSDir *
+TestingV3AuthInitialVoteDelay 2
+TestingV3AuthInitialDistDelay 2
+V3AuthVoteDelay 4
+V3AuthDistDelay 4";
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_plans_parameters_replace_the_defaults() {
+        let extra = vec!["cc_alg=0".to_owned()];
+        let plan = Plan { vote_interval: 20, consensus_params: extra, ..Plan::default() };
+        assert_eq!(consensus_params(&plan), "cc_alg=0 hsdir_interval=8");
+    }
+}

@@ -1,0 +1,182 @@
+//! Child processes that cannot outlive this one by accident.
+
+use std::fs::{self, File};
+use std::io::Write;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, ExitStatus, Stdio};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail};
+use rustix::process::{Pid, Signal, kill_process};
+
+pub(crate) const POLL_INTERVAL: Duration = Duration::from_millis(100);
+const EXIT_PATIENCE: Duration = Duration::from_secs(10);
+
+/// A shell that runs a script once this process has gone, unless it is dismissed first.
+///
+/// It waits on a pipe, which the kernel closes however we end. That covers what destructors and
+/// signal handlers cannot: SIGKILL, aborts, and values held in statics.
+#[derive(Debug)]
+pub(crate) struct Watchdog(Child);
+
+impl Watchdog {
+    /// `script` sees `argument` as `$1`.
+    pub(crate) fn start(script: &str, argument: &Path) -> Result<Self> {
+        let shell = Command::new("/bin/sh")
+            .args(["-c", &format!("read -r _ || {{ {script}; }}"), "lab-watchdog"])
+            .arg(argument)
+            .stdin(Stdio::piped())
+            .stdout(Stdio::null())
+            .stderr(Stdio::null())
+            // Out of the terminal's foreground group, or Ctrl-C would end it along with us.
+            .process_group(0)
+            .spawn();
+        Ok(Self(shell.context("cannot run /bin/sh")?))
+    }
+
+    fn dismiss(&mut self) {
+        if let Some(mut pipe) = self.0.stdin.take() {
+            let _ = pipe.write_all(b"\n");
+        }
+        let _ = self.0.wait();
+    }
+}
+
+impl Drop for Watchdog {
+    fn drop(&mut self) {
+        self.dismiss();
+    }
+}
+
+/// A process group that is killed if this process ends while the value is alive.
+#[derive(Debug)]
+pub(crate) struct Group(Watchdog);
+
+impl Group {
+    pub(crate) fn new() -> Result<Self> {
+        // The watchdog leads the group and signals it as "my own", so no stale id is ever used.
+        Watchdog::start("kill -s KILL 0", Path::new("")).map(Self)
+    }
+
+    /// Starts `command` in the group, appending all its output to `log`.
+    pub(crate) fn spawn(&self, command: &mut Command, log: &Path) -> Result<Process> {
+        let output = File::options().create(true).append(true).open(log);
+        let output = output.with_context(|| format!("cannot write {}", log.display()))?;
+        let child = command
+            .stdin(Stdio::null())
+            .stdout(output.try_clone()?)
+            .stderr(output)
+            .process_group(Pid::from_child(&self.0.0).as_raw_pid())
+            .spawn()
+            .with_context(|| format!("cannot run {}", command.get_program().display()))?;
+        Ok(Process { child, log: log.to_owned(), kill_on_drop: true })
+    }
+}
+
+/// A child that is killed and reaped on drop.
+#[derive(Debug)]
+pub(crate) struct Process {
+    child: Child,
+    log: PathBuf,
+    kill_on_drop: bool,
+}
+
+impl Process {
+    pub(crate) fn id(&self) -> u32 {
+        self.child.id()
+    }
+
+    pub(crate) fn log(&self) -> &Path {
+        &self.log
+    }
+
+    /// Fails, quoting the log, if the process has ended.
+    pub(crate) fn check_running(&mut self) -> Result<()> {
+        match self.child.try_wait()? {
+            None => Ok(()),
+            Some(status) => bail!("a process ended ({status}); {}", self.last_words()),
+        }
+    }
+
+    pub(crate) fn last_words(&self) -> String {
+        format!("{} ends with:\n{}", self.log.display(), log_tail(&self.log, 12))
+    }
+
+    pub(crate) fn signal(&mut self, signal: Signal) -> Result<()> {
+        // Once reaped, the id may be someone else's.
+        if self.child.try_wait()?.is_none() {
+            kill_process(Pid::from_child(&self.child), signal)?;
+        }
+        Ok(())
+    }
+
+    pub(crate) fn wait(&mut self, patience: Duration) -> Result<ExitStatus> {
+        let deadline = Instant::now() + patience;
+        loop {
+            if let Some(status) = self.child.try_wait()? {
+                return Ok(status);
+            }
+            if Instant::now() > deadline {
+                bail!("a process did not end within {patience:?}; {}", self.last_words());
+            }
+            thread::sleep(POLL_INTERVAL / 10);
+        }
+    }
+
+    /// Asks the process to save its state and end, and waits for that.
+    pub(crate) fn terminate(&mut self) -> Result<ExitStatus> {
+        self.signal(Signal::TERM)?;
+        self.wait(EXIT_PATIENCE)
+    }
+
+    pub(crate) fn leave_running(mut self) {
+        self.kill_on_drop = false;
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        if self.kill_on_drop {
+            let _ = self.child.kill();
+            let _ = self.child.wait();
+        }
+    }
+}
+
+/// The last `count` lines of a log file, or nothing if it cannot be read.
+pub fn log_tail(log: &Path, count: usize) -> String {
+    let bytes = fs::read(log).unwrap_or_default();
+    let text = String::from_utf8_lossy(&bytes);
+    let lines: Vec<_> = text.lines().collect();
+    lines[lines.len().saturating_sub(count)..].join("\n")
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::process::ExitStatusExt;
+
+    use super::*;
+
+    #[test]
+    fn a_group_is_killed_when_its_owners_pipe_closes() {
+        let directory = tempfile::tempdir().unwrap();
+        let mut group = Group::new().unwrap();
+        let mut sleeper =
+            group.spawn(Command::new("sleep").arg("600"), &directory.path().join("log")).unwrap();
+        drop(group.0.0.stdin.take());
+        assert_eq!(sleeper.wait(EXIT_PATIENCE).unwrap().signal(), Some(Signal::KILL.as_raw()));
+    }
+
+    #[test]
+    fn an_early_exit_is_reported_with_the_log() {
+        let directory = tempfile::tempdir().unwrap();
+        let group = Group::new().unwrap();
+        let mut failing = group
+            .spawn(Command::new("sh").args(["-c", "echo bad >&2"]), &directory.path().join("log"))
+            .unwrap();
+        failing.wait(EXIT_PATIENCE).unwrap();
+        assert!(failing.check_running().unwrap_err().to_string().ends_with("\nbad"));
+    }
+}
