@@ -1,1 +1,22 @@
-//! Tearless: proto.
+//! Tor's protocols as state machines: cells, link and circuit handshakes, hop ciphers, flow
+//! control, and the messages and descriptors of onion services.
+//!
+//! Nothing here does I/O. Time and randomness are arguments, so tests run in virtual time.
+
+pub mod cell;
+pub mod cipher;
+pub mod circuit;
+mod crypto;
+pub mod flow;
+pub mod handshake;
+pub mod link;
+pub mod onion;
+mod params;
+pub mod relay;
+mod target;
+mod violation;
+
+pub use crypto::X25519Secret;
+pub use params::Params;
+pub use target::{Capabilities, LinkSpecifiers, RelayIdentity, Target};
+pub use violation::Violation;

@@ -1,0 +1,195 @@
+//! The cipher of one hop, tor1 or Counter Galois Onion, and how a handshake's output keys it.
+
+pub mod tor1;
+
+use std::fmt;
+
+use subtle::ConstantTimeEq;
+use tearless_cgo::{ClientBackward, ClientForward, KeySize, RelayBackward, RelayForward};
+use zeroize::Zeroizing;
+
+use crate::cell::Cell;
+use crate::crypto::Secret;
+use crate::relay::Format;
+
+/// Enough key material for any [`Suite`].
+pub const KEY_MATERIAL_LEN: usize = 180;
+
+/// What a handshake yields.
+pub struct KeyMaterial(pub(crate) Secret<KEY_MATERIAL_LEN>);
+
+impl From<[u8; KEY_MATERIAL_LEN]> for KeyMaterial {
+    fn from(bytes: [u8; KEY_MATERIAL_LEN]) -> Self {
+        Self(Zeroizing::new(bytes))
+    }
+}
+
+/// A hop's cipher.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Suite {
+    /// tor1 with a relay.
+    Tor1,
+    /// tor1 between a client and a service.
+    Tor1Onion,
+    /// Counter Galois Onion with AES-128.
+    Cgo,
+}
+
+impl Suite {
+    /// The layout of relay messages under this cipher.
+    pub fn format(self) -> Format {
+        match self {
+            Self::Tor1 | Self::Tor1Onion => Format::V0,
+            Self::Cgo => Format::V1,
+        }
+    }
+}
+
+impl fmt::Display for Suite {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Tor1 | Self::Tor1Onion => "tor1",
+            Self::Cgo => "CGO",
+        })
+    }
+}
+
+/// Which end of a hop we are. A service is the responder of the hop that it shares with a client.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Side {
+    /// The end that began the handshake.
+    Initiator,
+    /// The end that answered it.
+    Responder,
+}
+
+/// What a SENDME quotes to prove that a cell arrived.
+#[derive(Clone, Copy)]
+pub enum SendmeTag {
+    /// From a tor1 hop.
+    Tor1(tor1::Tag),
+    /// From a CGO hop.
+    Cgo(tearless_cgo::Tag),
+}
+
+impl SendmeTag {
+    /// The tag as it is sent.
+    pub fn as_bytes(&self) -> &[u8] {
+        match self {
+            Self::Tor1(tag) => tag,
+            Self::Cgo(tag) => tag,
+        }
+    }
+
+    pub(crate) fn matches(&self, quoted: &[u8]) -> bool {
+        self.as_bytes().ct_eq(quoted).into()
+    }
+}
+
+/// One end's keys for one hop.
+pub struct HopKeys {
+    /// For cells that leave this end.
+    pub sender: Sender,
+    /// For cells that reach it.
+    pub receiver: Receiver,
+    /// KH, which binds ESTABLISH_INTRO to this hop.
+    pub binding: Zeroizing<[u8; 20]>,
+}
+
+/// The outgoing direction of a hop.
+pub struct Sender(Outgoing);
+
+enum Outgoing {
+    Tor1(tor1::Layer),
+    Client(Box<ClientForward>),
+    Relay(Box<RelayBackward>),
+}
+
+/// The incoming direction of a hop.
+pub struct Receiver(Incoming);
+
+enum Incoming {
+    Tor1(tor1::Layer),
+    Client(Box<ClientBackward>),
+    Relay(Box<RelayForward>),
+}
+
+impl HopKeys {
+    /// Cuts `material` into the keys of `suite`.
+    pub fn new(suite: Suite, side: Side, material: &KeyMaterial) -> Self {
+        let rest = &mut &material.0[..];
+        let tor1 = |forward, backward| match side {
+            Side::Initiator => (Outgoing::Tor1(forward), Incoming::Tor1(backward)),
+            Side::Responder => (Outgoing::Tor1(backward), Incoming::Tor1(forward)),
+        };
+        let (outgoing, incoming) = match suite {
+            Suite::Tor1 => {
+                let (df, db, kf, kb) = (cut(rest), cut(rest), cut(rest), cut(rest));
+                tor1(tor1::Layer::relay(df, kf), tor1::Layer::relay(db, kb))
+            }
+            Suite::Tor1Onion => {
+                let (df, db, kf, kb) = (cut(rest), cut(rest), cut(rest), cut(rest));
+                tor1(tor1::Layer::onion(df, kf), tor1::Layer::onion(db, kb))
+            }
+            Suite::Cgo => {
+                const SIZE: KeySize = KeySize::Aes128;
+                const STATE: usize = SIZE.state_len();
+                const FITS: &str = "the state has the length that its key size asks for";
+                let (forward, backward) = (cut::<STATE>(rest), cut::<STATE>(rest));
+                match side {
+                    Side::Initiator => (
+                        Outgoing::Client(ClientForward::new(SIZE, forward).expect(FITS).into()),
+                        Incoming::Client(ClientBackward::new(SIZE, backward).expect(FITS).into()),
+                    ),
+                    Side::Responder => (
+                        Outgoing::Relay(RelayBackward::new(SIZE, backward).expect(FITS).into()),
+                        Incoming::Relay(RelayForward::new(SIZE, forward).expect(FITS).into()),
+                    ),
+                }
+            }
+        };
+        let binding = Zeroizing::new(*cut(rest));
+        Self { sender: Sender(outgoing), receiver: Receiver(incoming), binding }
+    }
+}
+
+fn cut<'a, const N: usize>(rest: &mut &'a [u8]) -> &'a [u8; N] {
+    let (key, tail) = rest.split_first_chunk().expect("the material covers every suite");
+    *rest = tail;
+    key
+}
+
+impl Sender {
+    /// Seals a message for the other end of this hop.
+    pub fn originate(&mut self, cell: &mut Cell) -> SendmeTag {
+        let (command, payload) = (cell.command.0, &mut cell.payload);
+        match &mut self.0 {
+            Outgoing::Tor1(layer) => SendmeTag::Tor1(layer.originate(payload)),
+            Outgoing::Client(layer) => SendmeTag::Cgo(layer.originate(command, payload)),
+            Outgoing::Relay(layer) => SendmeTag::Cgo(layer.originate(command, payload)),
+        }
+    }
+
+    /// Adds this layer to a cell that was sealed for, or by, a farther hop.
+    pub fn pass(&mut self, cell: &mut Cell) {
+        let (command, payload) = (cell.command.0, &mut cell.payload);
+        match &mut self.0 {
+            Outgoing::Tor1(layer) => layer.pass(payload),
+            Outgoing::Client(layer) => layer.pass(command, payload),
+            Outgoing::Relay(layer) => layer.pass(command, payload),
+        }
+    }
+}
+
+impl Receiver {
+    /// Removes this layer, and returns the tag if the other end of this hop sealed the cell.
+    pub fn receive(&mut self, cell: &mut Cell) -> Option<SendmeTag> {
+        let (command, payload) = (cell.command.0, &mut cell.payload);
+        match &mut self.0 {
+            Incoming::Tor1(layer) => layer.receive(payload).map(SendmeTag::Tor1),
+            Incoming::Client(layer) => layer.receive(command, payload).map(SendmeTag::Cgo),
+            Incoming::Relay(layer) => layer.receive(command, payload).map(SendmeTag::Cgo),
+        }
+    }
+}

@@ -1,0 +1,357 @@
+//! A circuit that ends here, as a state machine: cells go in, and cells and events come out.
+//!
+//! Only the last hop may speak, and only in answer to something. Every other cell is a
+//! [`Violation`], because a relay or peer can use ignored cells to signal to an accomplice.
+
+mod streams;
+
+use std::collections::VecDeque;
+use std::fmt;
+use std::sync::Arc;
+use std::time::Instant;
+
+use rand::CryptoRng;
+
+use crate::cell::{Cell, LinkCommand};
+use crate::cipher::{HopKeys, SendmeTag, Side, Suite};
+use crate::flow::{CircuitFlow, FlowParams};
+use crate::handshake::{Agreement, Handshake, Pending};
+use crate::onion::PendingRendezvous;
+use crate::relay::{Command, Format, Message, StreamId};
+use crate::{Target, Violation};
+pub use streams::{Progress, Streams};
+
+/// A peer that makes us owe more replies than this is not reading them.
+const MAX_QUEUED_MESSAGES: usize = 8192;
+/// The random bytes in a tor1 cell that a SENDME will quote. Without them, a peer that knows the
+/// file could compute the digest without reading the cell.
+const UNPREDICTABLE_BYTES: usize = 16;
+
+/// Something that the circuit's user must hear of.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Event {
+    /// The handshake in progress succeeded, and its hop is now the last.
+    HopAdded,
+    /// A message allowed by [`Circuit::request`], or an INTRODUCE2.
+    Message(Command, Vec<u8>),
+    /// The client asks for a stream to this port.
+    StreamRequested(StreamId, u16),
+}
+
+/// Why the circuit could not do as its user asked.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum UsageError {
+    /// The call does not fit the circuit's state.
+    #[error("the circuit is not in a state to do that")]
+    WrongState,
+    /// The message does not fit in a cell.
+    #[error("the message is too long for a cell")]
+    TooLong,
+    /// The relay's onion key is missing or degenerate.
+    #[error("the relay's onion key is unusable")]
+    BadOnionKey,
+    /// No stream id is free.
+    #[error("the circuit has too many streams")]
+    TooManyStreams,
+}
+
+/// How one hop is protected.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct HopInfo {
+    /// The handshake that keyed it.
+    pub handshake: Handshake,
+    /// Its cipher.
+    pub suite: Suite,
+    /// Whether it has congestion control rather than fixed windows.
+    pub congestion_control: bool,
+}
+
+impl fmt::Display for HopInfo {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}", self.handshake, self.suite)
+    }
+}
+
+struct Hop {
+    info: HopInfo,
+    keys: HopKeys,
+}
+
+/// The handshake whose answer would add a hop.
+enum Awaited {
+    Relay(Pending),
+    Service(PendingRendezvous),
+}
+
+/// A message that is not subject to flow control, waiting for its turn on the link.
+struct Queued {
+    hop: usize,
+    command: Command,
+    stream: Option<StreamId>,
+    body: Vec<u8>,
+}
+
+/// A circuit, at the end that built it.
+pub struct Circuit {
+    params: Arc<FlowParams>,
+    hops: Vec<Hop>,
+    handshake: Option<Box<Awaited>>,
+    reply: Option<Command>,
+    takes_introductions: bool,
+    flow: CircuitFlow,
+    streams: Streams,
+    queue: VecDeque<Queued>,
+    events: VecDeque<Event>,
+    link_blocked: bool,
+}
+
+impl Circuit {
+    /// A circuit without hops.
+    pub fn new(params: Arc<FlowParams>) -> Self {
+        Self {
+            flow: CircuitFlow::new(&params, None, false),
+            streams: Streams::new(params.clone(), false, false),
+            params,
+            hops: Vec::new(),
+            handshake: None,
+            reply: None,
+            takes_introductions: false,
+            queue: VecDeque::new(),
+            events: VecDeque::new(),
+            link_blocked: false,
+        }
+    }
+
+    /// Starts the handshake with the first hop, and returns the cell to send to it.
+    pub fn create(&mut self, first: &Target, rng: &mut impl CryptoRng) -> Result<Cell, UsageError> {
+        if !self.hops.is_empty() {
+            return Err(UsageError::WrongState);
+        }
+        let body = self.start_handshake(first, rng)?;
+        let fast = first.onion_key.is_none();
+        Ok(Cell::new(if fast { LinkCommand::CREATE_FAST } else { LinkCommand::CREATE2 }, &body))
+    }
+
+    /// Asks the last hop to extend the circuit to `next`.
+    pub fn extend(&mut self, next: &Target, rng: &mut impl CryptoRng) -> Result<(), UsageError> {
+        if next.onion_key.is_none() {
+            return Err(UsageError::BadOnionKey);
+        }
+        let create = self.start_handshake(next, rng)?;
+        self.send(Command::Extend2, [next.specifiers.as_bytes(), &create].concat())
+    }
+
+    fn start_handshake(
+        &mut self,
+        target: &Target,
+        rng: &mut impl CryptoRng,
+    ) -> Result<Vec<u8>, UsageError> {
+        if self.handshake.is_some() || !self.streams.is_empty() {
+            return Err(UsageError::WrongState);
+        }
+        let (pending, body) =
+            Pending::start(target, &self.params, rng).map_err(|_| UsageError::BadOnionKey)?;
+        self.handshake = Some(Box::new(Awaited::Relay(pending)));
+        Ok(body)
+    }
+
+    /// Lets the last hop deliver the service's answer to this introduction, and to no earlier one.
+    pub fn await_rendezvous(&mut self, pending: PendingRendezvous) {
+        self.handshake = Some(Box::new(Awaited::Service(pending)));
+    }
+
+    /// Adds a hop whose handshake ran elsewhere. As its responder we accept streams from it.
+    pub fn add_hop(&mut self, agreement: &Agreement, side: Side) {
+        let Agreement { handshake, suite, sendme_increment, ref material } = *agreement;
+        let congestion_control = sendme_increment.is_some();
+        self.flow =
+            CircuitFlow::new(&self.params, sendme_increment, handshake == Handshake::HsNtor);
+        self.streams =
+            Streams::new(self.params.clone(), congestion_control, side == Side::Responder);
+        let info = HopInfo { handshake, suite, congestion_control };
+        self.hops.push(Hop { info, keys: HopKeys::new(suite, side, material) });
+    }
+
+    /// Queues a message for the last hop.
+    pub fn send(&mut self, command: Command, body: Vec<u8>) -> Result<(), UsageError> {
+        let last = self.hops.last().ok_or(UsageError::WrongState)?;
+        if body.len() > last.info.suite.format().capacity(command) {
+            return Err(UsageError::TooLong);
+        }
+        self.queue.push_back(Queued { hop: self.hops.len() - 1, command, stream: None, body });
+        Ok(())
+    }
+
+    /// Queues a message for the last hop, and allows it one `reply`.
+    pub fn request(
+        &mut self,
+        command: Command,
+        body: Vec<u8>,
+        reply: Command,
+    ) -> Result<(), UsageError> {
+        self.send(command, body)?;
+        self.reply = Some(reply);
+        Ok(())
+    }
+
+    /// How each hop is protected, nearest first.
+    pub fn hops(&self) -> impl Iterator<Item = HopInfo> {
+        self.hops.iter().map(|hop| hop.info)
+    }
+
+    /// The secret that binds ESTABLISH_INTRO to the last hop.
+    pub fn binding(&self) -> Option<&[u8; 20]> {
+        self.hops.last().map(|hop| &*hop.keys.binding)
+    }
+
+    /// The streams to and from the last hop.
+    pub fn streams(&mut self) -> &mut Streams {
+        &mut self.streams
+    }
+
+    /// Tells congestion control whether our own link is holding cells back.
+    pub fn set_link_blocked(&mut self, blocked: bool) {
+        self.link_blocked = blocked;
+    }
+
+    /// Wipes the keys. What streams have received stays readable.
+    pub fn close(&mut self) {
+        self.hops.clear();
+        self.handshake = None;
+        self.queue.clear();
+    }
+
+    /// The next thing that happened.
+    pub fn poll_event(&mut self) -> Option<Event> {
+        self.events.pop_front()
+    }
+
+    /// Takes in a cell from the link. After an error the circuit must be destroyed.
+    pub fn receive(&mut self, cell: &mut Cell, now: Instant) -> Result<(), Violation> {
+        if self.hops.is_empty() {
+            return self.receive_created(cell);
+        }
+        // RELAY_EARLY towards the origin has been used to mark circuits.
+        if cell.command != LinkCommand::RELAY {
+            return Err(Violation::UnexpectedCell(cell.command.0));
+        }
+        let mut hops = self.hops.iter_mut();
+        let (format, tag) = hops
+            .find_map(|hop| Some((hop.info.suite.format(), hop.keys.receiver.receive(cell)?)))
+            .ok_or(Violation::Unrecognised)?;
+        let from_last_hop = hops.len() == 0;
+        let message = format.decode(&cell.payload)?;
+        if !from_last_hop {
+            return Err(Violation::Unsolicited(message.command));
+        }
+        if self.queue.len() + self.streams.queued_messages() > MAX_QUEUED_MESSAGES {
+            return Err(Violation::Overflow);
+        }
+        self.receive_message(message, tag, now)
+    }
+
+    fn receive_created(&mut self, cell: &Cell) -> Result<(), Violation> {
+        match (self.handshake.take().map(|awaited| *awaited), cell.command) {
+            (Some(Awaited::Relay(pending @ Pending::Fast(_))), LinkCommand::CREATED_FAST)
+            | (
+                Some(Awaited::Relay(pending @ (Pending::Ntor(_) | Pending::NtorV3(..)))),
+                LinkCommand::CREATED2,
+            ) => self.complete(&pending.finish(&cell.payload, &self.params)?),
+            _ => return Err(Violation::UnexpectedCell(cell.command.0)),
+        }
+        Ok(())
+    }
+
+    fn receive_message(
+        &mut self,
+        message: Message<'_>,
+        tag: SendmeTag,
+        now: Instant,
+    ) -> Result<(), Violation> {
+        let Message { command, stream, body } = message;
+        if let Some(stream) = stream {
+            if command == Command::Data
+                && let Some(body) = self.flow.received_data(tag)
+            {
+                let hop = self.hops.len() - 1;
+                self.queue.push_back(Queued { hop, command: Command::Sendme, stream: None, body });
+            }
+            self.events.extend(self.streams.receive(stream, command, body, now)?);
+            return Ok(());
+        }
+        match command {
+            Command::Sendme => self.flow.received_sendme(body, now, self.link_blocked)?,
+            Command::Extended2 | Command::Rendezvous2 => {
+                let agreement = match (self.handshake.take().map(|awaited| *awaited), command) {
+                    (Some(Awaited::Relay(pending)), Command::Extended2) => {
+                        pending.finish(body, &self.params)?
+                    }
+                    (Some(Awaited::Service(pending)), Command::Rendezvous2) => {
+                        pending.finish(body)?
+                    }
+                    _ => return Err(Violation::Unsolicited(command)),
+                };
+                self.complete(&agreement);
+            }
+            Command::Introduce2 if self.takes_introductions => {
+                self.events.push_back(Event::Message(command, body.to_vec()));
+            }
+            _ if self.reply == Some(command) => {
+                self.reply = None;
+                self.takes_introductions |= command == Command::IntroEstablished;
+                self.events.push_back(Event::Message(command, body.to_vec()));
+            }
+            _ => return Err(Violation::Unsolicited(command)),
+        }
+        Ok(())
+    }
+
+    fn complete(&mut self, agreement: &Agreement) {
+        self.add_hop(agreement, Side::Initiator);
+        self.events.push_back(Event::HopAdded);
+    }
+
+    /// The next cell to send, if any may be sent. Cells must reach the link in this order.
+    pub fn poll_transmit(&mut self, now: Instant, rng: &mut impl CryptoRng) -> Option<Cell> {
+        let last = self.hops.len().checked_sub(1)?;
+        let queued = self.queue.pop_front().or_else(|| {
+            let (stream, command, body) = self.streams.next_message()?;
+            Some(Queued { hop: last, command, stream: Some(stream), body })
+        });
+        if let Some(Queued { hop, command, stream, body }) = queued {
+            return Some(self.seal(hop, Message { command, stream, body: &body }, rng).0);
+        }
+        if !self.flow.can_send() {
+            return None;
+        }
+        let format = self.hops[last].info.suite.format();
+        let mut capacity = format.capacity(Command::Data);
+        if format == Format::V0 && self.flow.next_is_quoted() {
+            capacity -= Format::GAP + UNPREDICTABLE_BYTES;
+        }
+        let mut data = [0; crate::cell::PAYLOAD_LEN];
+        let (stream, len) = self.streams.next_data(&mut data[..capacity], now)?;
+        let message = Message { command: Command::Data, stream: Some(stream), body: &data[..len] };
+        let (cell, tag) = self.seal(last, message, rng);
+        self.flow.sent_data(tag, now);
+        Some(cell)
+    }
+
+    fn seal(
+        &mut self,
+        hop: usize,
+        message: Message<'_>,
+        rng: &mut impl CryptoRng,
+    ) -> (Cell, SendmeTag) {
+        // CGO authenticates the link command, and a rendezvous point turns RELAY_EARLY into RELAY,
+        // so nothing but EXTEND2 is sent early.
+        let early = message.command == Command::Extend2;
+        let command = if early { LinkCommand::RELAY_EARLY } else { LinkCommand::RELAY };
+        let payload = self.hops[hop].info.suite.format().encode(message, rng);
+        let mut cell = Cell { command, payload };
+        let tag = self.hops[hop].keys.sender.originate(&mut cell);
+        self.hops[..hop].iter_mut().rev().for_each(|hop| hop.keys.sender.pass(&mut cell));
+        (cell, tag)
+    }
+}

@@ -1,0 +1,397 @@
+//! The streams of a circuit: their buffers, their turns, and their lives (tor-spec, section 6).
+//!
+//! END closes both directions. A stream that we ended stays half-closed for a while, so that cells
+//! already on their way are told apart from unsolicited ones.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::io::Read;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::{Event, UsageError};
+use crate::Violation;
+use crate::flow::{FlowParams, Permit, StreamFlow};
+use crate::relay::{Begin, Command, EndReason, Format, StreamId};
+
+/// What a writer may queue ahead of the circuit.
+const OUTBOUND_BYTES: usize = 32 * 1024;
+/// How long cells may follow our END.
+const HALF_CLOSED: Duration = Duration::from_secs(120);
+/// The streams that one circuit may have in use; each costs a service a socket.
+const MAX_IN_USE: usize = 4096;
+
+/// How far a stream has come.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Progress {
+    /// Requested, and not yet answered.
+    Waiting,
+    /// Carrying data.
+    Open,
+    /// Over. What was received can still be read.
+    Ended(EndReason),
+}
+
+/// The streams of one circuit.
+pub struct Streams {
+    params: Arc<FlowParams>,
+    congestion_control: bool,
+    accepts_requests: bool,
+    all: BTreeMap<StreamId, Stream>,
+    in_use: usize,
+    last_id: u16,
+    messages: VecDeque<(StreamId, Command, Vec<u8>)>,
+    /// Streams with data, in the order of their turns, and those that wait for their rate.
+    turns: VecDeque<StreamId>,
+    paced: Vec<StreamId>,
+    paced_until: Option<Instant>,
+    half_closed: VecDeque<(Instant, StreamId)>,
+    changed: Vec<StreamId>,
+    unread_bytes: usize,
+}
+
+struct Stream {
+    /// The message that will answer our request.
+    awaits: Option<Command>,
+    answered: bool,
+    end: Option<End>,
+    /// Set by `finish`: END follows once `outbound` is empty.
+    finishing: Option<EndReason>,
+    /// Set once the user has let go: when the stream is forgotten.
+    released: Option<Instant>,
+    flow: StreamFlow,
+    inbound: VecDeque<u8>,
+    outbound: VecDeque<u8>,
+    has_turn: bool,
+}
+
+#[derive(Clone, Copy)]
+enum End {
+    Sent(EndReason),
+    Received(EndReason),
+}
+
+impl Streams {
+    pub(super) fn new(
+        params: Arc<FlowParams>,
+        congestion_control: bool,
+        accepts_requests: bool,
+    ) -> Self {
+        Self {
+            params,
+            congestion_control,
+            accepts_requests,
+            all: BTreeMap::new(),
+            in_use: 0,
+            last_id: 0,
+            messages: VecDeque::new(),
+            turns: VecDeque::new(),
+            paced: Vec::new(),
+            paced_until: None,
+            half_closed: VecDeque::new(),
+            changed: Vec::new(),
+            unread_bytes: 0,
+        }
+    }
+
+    /// Opens a stream with BEGIN, BEGIN_DIR or RESOLVE. The body of RESOLVED is read as data.
+    pub fn open(&mut self, command: Command, body: Vec<u8>) -> Result<StreamId, UsageError> {
+        if self.accepts_requests {
+            return Err(UsageError::WrongState);
+        }
+        if body.len() > Format::V1.capacity(command) {
+            return Err(UsageError::TooLong);
+        }
+        let id = (1..=u16::MAX)
+            .filter_map(|step| StreamId::new(self.last_id.wrapping_add(step)))
+            .find(|id| !self.all.contains_key(id))
+            .filter(|_| self.in_use < MAX_IN_USE)
+            .ok_or(UsageError::TooManyStreams)?;
+        self.last_id = id.get();
+        let lookup = command == Command::Resolve;
+        self.insert(id, Some(if lookup { Command::Resolved } else { Command::Connected }));
+        self.messages.push_back((id, command, body));
+        Ok(id)
+    }
+
+    fn insert(&mut self, id: StreamId, awaits: Option<Command>) {
+        self.in_use += 1;
+        let stream = Stream {
+            awaits,
+            answered: false,
+            end: None,
+            finishing: None,
+            released: None,
+            flow: StreamFlow::new(&self.params, self.congestion_control),
+            inbound: VecDeque::new(),
+            outbound: VecDeque::new(),
+            has_turn: false,
+        };
+        self.all.insert(id, stream);
+    }
+
+    /// Grants a stream that the peer requested.
+    pub fn accept(&mut self, id: StreamId) {
+        if let Some(stream) = self.all.get_mut(&id)
+            && stream.end.is_none()
+            && !std::mem::replace(&mut stream.answered, true)
+        {
+            self.messages.push_back((id, Command::Connected, Vec::new()));
+        }
+    }
+
+    /// How far the stream has come.
+    pub fn progress(&self, id: StreamId) -> Progress {
+        match self.all.get(&id).map(|stream| (stream.end, stream.answered)) {
+            Some((Some(End::Sent(reason) | End::Received(reason)), _)) => Progress::Ended(reason),
+            Some((None, true)) => Progress::Open,
+            Some((None, false)) => Progress::Waiting,
+            None => Progress::Ended(EndReason::MISC),
+        }
+    }
+
+    /// Whether the request for the stream was granted, even if it has ended since.
+    pub fn was_answered(&self, id: StreamId) -> bool {
+        self.all.get(&id).is_some_and(|stream| stream.answered)
+    }
+
+    /// Moves received bytes into `buffer`, and returns their number.
+    pub fn read(&mut self, id: StreamId, buffer: &mut [u8]) -> usize {
+        let Some(stream) = self.all.get_mut(&id) else { return 0 };
+        let len = take(&mut stream.inbound, buffer);
+        self.unread_bytes -= len;
+        if stream.inbound.is_empty() {
+            stream.inbound.shrink_to(OUTBOUND_BYTES);
+        }
+        stream.signal(id, &mut self.messages);
+        len
+    }
+
+    /// Queues as much of `data` as there is room for, and returns how much that was.
+    pub fn write(&mut self, id: StreamId, data: &[u8]) -> usize {
+        let Some(stream) = self.all.get_mut(&id) else { return 0 };
+        if stream.end.is_some() || stream.finishing.is_some() {
+            return 0;
+        }
+        let len = data.len().min(OUTBOUND_BYTES - stream.outbound.len());
+        stream.outbound.extend(&data[..len]);
+        stream.take_turn(id, &mut self.turns);
+        len
+    }
+
+    /// Ends the stream once all that was written has been sent.
+    pub fn finish(&mut self, id: StreamId, reason: EndReason) {
+        let Some(stream) = self.all.get_mut(&id) else { return };
+        stream.finishing.get_or_insert(reason);
+        if stream.outbound.is_empty() {
+            stream.send_end(id, reason, &mut self.messages);
+            self.changed.push(id);
+        }
+    }
+
+    /// Gives the stream up, with whatever is unread or unsent, and ends it if it has not ended.
+    pub fn release(&mut self, id: StreamId, reason: EndReason, now: Instant) {
+        let Some(stream) = self.all.get_mut(&id).filter(|stream| stream.released.is_none()) else {
+            return;
+        };
+        self.in_use -= 1;
+        self.unread_bytes -= std::mem::take(&mut stream.inbound).len();
+        stream.outbound = VecDeque::new();
+        stream.send_end(id, reason, &mut self.messages);
+        if matches!(stream.end, Some(End::Received(_))) {
+            self.all.remove(&id);
+        } else {
+            stream.released = Some(now + HALF_CLOSED);
+            self.half_closed.push_back((now + HALF_CLOSED, id));
+        }
+    }
+
+    /// Drops all unread data, to free memory on a circuit that is being destroyed.
+    pub fn discard_unread(&mut self) {
+        for stream in self.all.values_mut().filter(|stream| !stream.inbound.is_empty()) {
+            stream.inbound = VecDeque::new();
+            // Without its END the reader sees a failure, not a short but complete stream.
+            stream.end = None;
+        }
+        self.unread_bytes = 0;
+    }
+
+    /// The bytes that wait for a reader, over all streams.
+    pub fn unread_bytes(&self) -> usize {
+        self.unread_bytes
+    }
+
+    /// Whether no stream is left, not even a half-closed one.
+    pub fn is_empty(&self) -> bool {
+        self.all.is_empty()
+    }
+
+    /// The streams whose readers or writers may have something new to do.
+    pub fn drain_changed(&mut self) -> impl Iterator<Item = StreamId> {
+        self.changed.drain(..)
+    }
+
+    /// The messages other than DATA that wait to be sent.
+    pub fn queued_messages(&self) -> usize {
+        self.messages.len()
+    }
+
+    /// When [`Self::handle_timeout`] next has work.
+    pub fn poll_timeout(&self) -> Option<Instant> {
+        self.half_closed.front().map(|entry| entry.0).into_iter().chain(self.paced_until).min()
+    }
+
+    /// Forgets old half-closed streams, and gives paced ones another turn.
+    pub fn handle_timeout(&mut self, now: Instant) {
+        while let Some(&(until, id)) = self.half_closed.front().filter(|entry| entry.0 <= now) {
+            self.half_closed.pop_front();
+            if self.all.get(&id).is_some_and(|stream| stream.released == Some(until)) {
+                self.all.remove(&id);
+            }
+        }
+        if self.paced_until.take_if(|until| *until <= now).is_some() {
+            self.turns.extend(self.paced.drain(..));
+        }
+    }
+
+    pub(super) fn receive(
+        &mut self,
+        id: StreamId,
+        command: Command,
+        body: &[u8],
+        now: Instant,
+    ) -> Result<Option<Event>, Violation> {
+        if command == Command::Begin {
+            return self.receive_begin(id, body, now);
+        }
+        let unsolicited = Violation::Unsolicited(command);
+        let stream = self.all.get_mut(&id).ok_or(unsolicited)?;
+        let mut data = &[][..];
+        match command {
+            _ if matches!(stream.end, Some(End::Received(_))) => return Err(unsolicited),
+            // An empty cell carries nothing but its timing.
+            Command::Data if stream.awaits.is_none() && !body.is_empty() => {
+                stream.flow.received_data()?;
+                data = body;
+            }
+            Command::Connected | Command::Resolved if stream.awaits == Some(command) => {
+                stream.awaits = None;
+                stream.answered = true;
+                if command == Command::Resolved {
+                    data = body;
+                    stream.end = Some(End::Received(EndReason::DONE));
+                }
+            }
+            Command::End => {
+                let reason = body.first().map_or(EndReason::MISC, |&reason| EndReason(reason));
+                stream.end = Some(End::Received(reason));
+                stream.outbound = VecDeque::new();
+            }
+            Command::Sendme | Command::Xoff | Command::Xon => {
+                stream.flow.received_signal(command, body, now)?;
+                stream.take_turn(id, &mut self.turns);
+            }
+            _ => return Err(unsolicited),
+        }
+        if stream.released.is_none() {
+            stream.inbound.extend(data);
+            self.unread_bytes += data.len();
+            stream.signal(id, &mut self.messages);
+            if self.changed.last() != Some(&id) {
+                self.changed.push(id);
+            }
+        } else if matches!(stream.end, Some(End::Received(_))) {
+            self.all.remove(&id);
+        }
+        Ok(None)
+    }
+
+    fn receive_begin(
+        &mut self,
+        id: StreamId,
+        body: &[u8],
+        now: Instant,
+    ) -> Result<Option<Event>, Violation> {
+        let in_use = self.all.get(&id).is_some_and(|stream| stream.released.is_none());
+        if !self.accepts_requests || in_use {
+            return Err(Violation::Unsolicited(Command::Begin));
+        }
+        // More than there are ids means that the peer is cycling them to grow the list.
+        if self.half_closed.len() > u16::MAX.into() {
+            return Err(Violation::Overflow);
+        }
+        let port = Begin::parse_port(body)?;
+        self.insert(id, None);
+        if self.in_use > MAX_IN_USE {
+            self.release(id, EndReason::RESOURCE_LIMIT, now);
+            return Ok(None);
+        }
+        Ok(Some(Event::StreamRequested(id, port)))
+    }
+
+    pub(super) fn next_message(&mut self) -> Option<(StreamId, Command, Vec<u8>)> {
+        self.messages.pop_front()
+    }
+
+    /// Fills `cell` from the stream whose turn it is.
+    pub(super) fn next_data(&mut self, cell: &mut [u8], now: Instant) -> Option<(StreamId, usize)> {
+        loop {
+            let id = self.turns.pop_front()?;
+            let Some(stream) = self.all.get_mut(&id) else { continue };
+            stream.has_turn = false;
+            match stream.flow.permit(now) {
+                _ if stream.outbound.is_empty() => continue,
+                Permit::Blocked => continue,
+                Permit::At(time) => {
+                    stream.has_turn = true;
+                    self.paced.push(id);
+                    self.paced_until = Some(self.paced_until.map_or(time, |other| other.min(time)));
+                    continue;
+                }
+                Permit::Now => {}
+            }
+            let was_over_half = stream.outbound.len() > OUTBOUND_BYTES / 2;
+            let len = take(&mut stream.outbound, cell);
+            stream.flow.sent_data(len, now);
+            stream.take_turn(id, &mut self.turns);
+            if let Some(reason) = stream.finishing.filter(|_| stream.outbound.is_empty()) {
+                stream.send_end(id, reason, &mut self.messages);
+                self.changed.push(id);
+            } else if was_over_half && stream.outbound.len() <= OUTBOUND_BYTES / 2 {
+                self.changed.push(id);
+            }
+            return Some((id, len));
+        }
+    }
+}
+
+type Messages = VecDeque<(StreamId, Command, Vec<u8>)>;
+
+impl Stream {
+    fn take_turn(&mut self, id: StreamId, turns: &mut VecDeque<StreamId>) {
+        if !self.outbound.is_empty() && !std::mem::replace(&mut self.has_turn, true) {
+            turns.push_back(id);
+        }
+    }
+
+    fn signal(&mut self, id: StreamId, messages: &mut Messages) {
+        while self.end.is_none()
+            && let Some((command, body)) = self.flow.next_signal(self.inbound.len())
+        {
+            messages.push_back((id, command, body.to_vec()));
+        }
+    }
+
+    fn send_end(&mut self, id: StreamId, reason: EndReason, messages: &mut Messages) {
+        if self.end.is_none() {
+            self.end = Some(End::Sent(reason));
+            self.flow.ended();
+            messages.push_back((id, Command::End, vec![reason.0]));
+        }
+    }
+}
+
+/// Moves bytes from the front of `queue`, which may lie in two pieces, into `buffer`.
+fn take(queue: &mut VecDeque<u8>, buffer: &mut [u8]) -> usize {
+    let len = buffer.len().min(queue.len());
+    queue.read_exact(&mut buffer[..len]).map_or(0, |()| len)
+}

@@ -1,0 +1,59 @@
+//! Flow control: how much a circuit and each of its streams may have in flight
+//! (tor-spec, section 7, and proposal 324).
+
+mod circuit;
+mod stream;
+mod vegas;
+
+pub(crate) use circuit::CircuitFlow;
+pub(crate) use stream::{Permit, StreamFlow};
+use vegas::VegasParams;
+
+use crate::Params;
+
+/// The consensus parameters of flow control.
+#[derive(Clone, Debug)]
+pub struct FlowParams {
+    enabled: bool,
+    increment: u8,
+    window: u32,
+    xoff_cells: u32,
+    /// The fewest cells that can justify an XOFF or XON from a peer of any kind.
+    signal_cells: u32,
+    to_relay: VegasParams,
+    to_onion: VegasParams,
+}
+
+impl FlowParams {
+    /// Reads the parameters, with tor's defaults and limits.
+    pub fn new(params: &Params) -> Self {
+        let xoff_cells = params.get("cc_xoff_client", 500, 1..=10_000);
+        Self {
+            enabled: params.get("cc_alg", 2, 0..=3) != 0,
+            increment: params.get("cc_sendme_inc", 31, 1..=254) as u8,
+            window: params.get("circwindow", 1000, 100..=1000),
+            xoff_cells,
+            signal_cells: xoff_cells
+                .min(params.get("cc_xoff_exit", 500, 1..=10_000))
+                .min(params.get("cc_xon_rate", 500, 1..=5000)),
+            to_relay: VegasParams::new(params, "exit", [186, 248, 186, 310, 600]),
+            to_onion: VegasParams::new(params, "onion", [186, 372, 248, 434, 475]),
+        }
+    }
+
+    /// The cells between SENDMEs, unless the network has turned congestion control off.
+    pub fn increment(&self) -> Option<u8> {
+        self.enabled.then_some(self.increment)
+    }
+
+    /// Whether a peer's increment is close enough to ours. An unusual one would mark the circuit.
+    pub fn accepts(&self, increment: u8) -> bool {
+        increment != 0 && increment.abs_diff(self.increment) <= 1
+    }
+}
+
+impl Default for FlowParams {
+    fn default() -> Self {
+        Self::new(&Params::default())
+    }
+}

@@ -1,0 +1,69 @@
+//! Link padding, which keeps routers' flow records from showing when a link was idle
+//! (padding-spec, section 2).
+
+use std::time::Duration;
+
+use rand::{Rng, RngExt};
+
+use crate::Params;
+use crate::cell::{Cell, LinkCommand};
+
+/// How much padding the user wants.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum PaddingLevel {
+    /// Both ends pad.
+    #[default]
+    Normal,
+    /// Only we pad, and less often.
+    Reduced,
+    /// Neither end pads.
+    Off,
+}
+
+/// When a link pads, and how long it is kept without circuits.
+#[derive(Clone, Copy, Debug)]
+pub struct Padding {
+    level: PaddingLevel,
+    low_ms: u32,
+    high_ms: u32,
+    unused_seconds: u32,
+}
+
+impl Padding {
+    /// The schedule that the consensus sets for `level`.
+    pub fn new(level: PaddingLevel, params: &Params) -> Self {
+        let range = |(low_name, low), (high_name, high)| {
+            let low = params.get(low_name, low, 0..=60_000);
+            (low, params.get(high_name, high, low..=60_000))
+        };
+        let (low_ms, high_ms) = match level {
+            PaddingLevel::Normal => range(("nf_ito_low", 1500), ("nf_ito_high", 9500)),
+            PaddingLevel::Reduced => {
+                range(("nf_ito_low_reduced", 9000), ("nf_ito_high_reduced", 14_000))
+            }
+            PaddingLevel::Off => (0, 0),
+        };
+        let unused = params.get("nf_conntimeout_clients", 1800, 60..=86_400);
+        let unused_seconds = if level == PaddingLevel::Reduced { unused / 2 } else { unused };
+        Self { level, low_ms, high_ms, unused_seconds }
+    }
+
+    /// The cell that asks the relay not to pad, if it is wanted and link `version` has it.
+    pub fn negotiation(&self, version: u16) -> Option<Cell> {
+        const STOP: [u8; 2] = [0, 1];
+        (self.level != PaddingLevel::Normal && version >= 5)
+            .then(|| Cell::new(LinkCommand::PADDING_NEGOTIATE, &STOP))
+    }
+
+    /// How long the link may now be silent before a padding cell, if it pads at all.
+    pub fn next_silence(&self, rng: &mut impl Rng) -> Option<Duration> {
+        // With the larger of two draws at each end, the first to fire is about uniform.
+        let mut draw = || rng.random_range(self.low_ms..=self.high_ms);
+        (self.high_ms > 0).then(|| Duration::from_millis(draw().max(draw()).into()))
+    }
+
+    /// How long to keep a padded link after its last circuit, so that its end says little.
+    pub fn linger(&self, rng: &mut impl Rng) -> Duration {
+        Duration::from_secs(rng.random_range(self.unused_seconds..=2 * self.unused_seconds).into())
+    }
+}

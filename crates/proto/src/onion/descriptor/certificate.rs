@@ -1,0 +1,61 @@
+//! The Ed25519 certificates inside a descriptor (cert-spec).
+
+use std::time::{Duration, SystemTime};
+
+use tor_cert::{CertType, CertifiedKey, Ed25519Cert};
+use tor_checkable::{SelfSigned, TimeBound};
+use tor_llcrypto::pk::ed25519::{Ed25519PublicKey, Ed25519SigningKey};
+
+use super::DescriptorError;
+use super::items::{self, Item};
+
+const LABEL: &str = "ED25519 CERT";
+const LIFETIME: Duration = Duration::from_secs(54 * 3600);
+
+/// The keyword of the item that holds a kind of certificate, and that kind.
+#[derive(Clone, Copy)]
+pub(super) struct Kind(&'static str, CertType);
+
+impl Kind {
+    pub(super) const SIGNING: Self =
+        Self("descriptor-signing-key-cert", CertType::HS_BLINDED_ID_V_SIGNING);
+    pub(super) const AUTH: Self = Self("auth-key", CertType::HS_IP_V_SIGNING);
+    pub(super) const ENCRYPTION: Self = Self("enc-key-cert", CertType::HS_IP_CC_SIGNING);
+
+    /// The item in which `signer` certifies `subject`.
+    pub(super) fn issue(
+        self,
+        subject: [u8; 32],
+        signer: &(impl Ed25519PublicKey + Ed25519SigningKey),
+        now: SystemTime,
+    ) -> String {
+        let certificate = Ed25519Cert::builder()
+            .cert_type(self.1)
+            .expiration(now + LIFETIME)
+            .signing_key(signer.public_key().into())
+            .cert_key(CertifiedKey::Ed25519(subject.into()))
+            .encode_and_sign(signer)
+            .expect("every field is set, and the signer is the one named");
+        items::with_object(self.0, LABEL, &certificate)
+    }
+
+    /// The key that `signer` certified in `items`, and when that expires.
+    pub(super) fn check(
+        self,
+        items: &[Item<'_>],
+        signer: &[u8; 32],
+        now: SystemTime,
+    ) -> Result<([u8; 32], SystemTime), DescriptorError> {
+        let certificate = items::required(items, self.0, |item| {
+            let certificate = Ed25519Cert::decode(&item.object(LABEL)?).ok()?;
+            (certificate.peek_cert_type() == self.1).then_some(certificate)
+        })?;
+        let certificate = (certificate.should_be_signed_with(&(*signer).into()).ok())
+            .and_then(|certificate| certificate.check_signature().ok())
+            .ok_or(DescriptorError::Forged)?
+            .if_valid_at(&now)
+            .map_err(|_| DescriptorError::Expired)?;
+        let subject = certificate.subject_key().as_ed25519();
+        Ok(((*subject.ok_or(DescriptorError::Malformed(self.0))?).into(), certificate.expiry()))
+    }
+}

@@ -1,0 +1,127 @@
+//! A descriptor's innermost layer: what the service offers, and its introduction points
+//! (rend-spec-v3, section 2.5.2.2).
+
+use std::time::SystemTime;
+
+use data_encoding::BASE64;
+use tor_llcrypto::pk::ed25519::Keypair;
+use tor_llcrypto::pk::keymanip::convert_curve25519_to_ed25519_public;
+use tor_protover::{ProtoKind, Protocols};
+
+use super::DescriptorError;
+use super::certificate::Kind;
+use super::items::{self, Item};
+use crate::handshake::Features;
+use crate::{Capabilities, LinkSpecifiers};
+
+const MAX_POINTS: usize = 20;
+const POINT: &str = "introduction-point";
+
+/// What a client may ask of a service.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Offer {
+    /// The cells between SENDMEs, if it has congestion control.
+    pub sendme_increment: Option<u8>,
+    /// Whether it has Counter Galois Onion.
+    pub cgo: bool,
+}
+
+impl Offer {
+    pub(crate) fn best(self) -> Features {
+        Features::best(self.sendme_increment.is_some(), self.cgo)
+    }
+}
+
+/// A relay that passes requests on to a service.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct IntroductionPoint {
+    /// The relay.
+    pub specifiers: LinkSpecifiers,
+    /// Its ntor key.
+    pub onion_key: [u8; 32],
+    /// Names the service's circuit there.
+    pub auth_key: [u8; 32],
+    /// The service's X25519 key for requests through this point.
+    pub encryption_key: [u8; 32],
+}
+
+pub(super) fn encode(
+    offer: Offer,
+    points: &[IntroductionPoint],
+    signing: &Keypair,
+    now: SystemTime,
+) -> Result<String, DescriptorError> {
+    let mut lines = vec!["create2-formats 2".to_owned()];
+    lines.extend(offer.sendme_increment.map(|cells| format!("flow-control 1-2 {cells}")));
+    lines.extend(offer.cgo.then(|| "proto Relay=5-6".to_owned()));
+    for point in points {
+        let as_ed25519 = convert_curve25519_to_ed25519_public(&point.encryption_key.into(), 0)
+            .ok_or(DescriptorError::Malformed("enc-key"))?;
+        lines.extend([
+            format!("{POINT} {}", BASE64.encode(point.specifiers.as_bytes())),
+            format!("onion-key ntor {}", BASE64.encode(&point.onion_key)),
+            Kind::AUTH.issue(point.auth_key, signing, now),
+            format!("enc-key ntor {}", BASE64.encode(&point.encryption_key)),
+            Kind::ENCRYPTION.issue(as_ed25519.to_bytes(), signing, now),
+        ]);
+    }
+    Ok(lines.join("\n") + "\n")
+}
+
+pub(super) fn decode(
+    text: &str,
+    signing_key: &[u8; 32],
+    now: SystemTime,
+) -> Result<(Offer, Vec<IntroductionPoint>), DescriptorError> {
+    let items = items::split(text)?;
+    let header_len = items.iter().take_while(|item| item.keyword != POINT).count();
+    let (header, rest) = items.split_at(header_len);
+    items::required(header, "create2-formats", |item| item.arguments().find(|&kind| kind == "2"))?;
+    if items::optional(header, "intro-auth-required")?.is_some() {
+        return Err(DescriptorError::Malformed("intro-auth-required"));
+    }
+    // As in tor, a bad introduction point costs only itself.
+    let points = (rest.chunk_by(|_, next| next.keyword != POINT))
+        .take(MAX_POINTS)
+        .filter_map(|items| decode_point(items, signing_key, now).ok());
+    Ok((decode_offer(header)?, points.collect()))
+}
+
+fn decode_offer(header: &[Item<'_>]) -> Result<Offer, DescriptorError> {
+    let mut offer = Offer::default();
+    if let Some(item) = items::optional(header, "flow-control")? {
+        let versions = item.arguments().next().unwrap_or_default();
+        let versions = Protocols::from_kind_and_versions(ProtoKind::FlowCtrl, versions).ok();
+        let (versions, increment) = (versions
+            .zip(item.parsed::<u8>(1).filter(|&cells| cells != 0)))
+        .ok_or(DescriptorError::Malformed("flow-control"))?;
+        let offered = Capabilities::from(&versions).congestion_control;
+        offer.sendme_increment = offered.then_some(increment);
+    }
+    if let Some(item) = items::optional(header, "proto")? {
+        let protocols = item.arguments().collect::<Vec<_>>().join(" ").parse::<Protocols>();
+        let protocols = protocols.map_err(|_| DescriptorError::Malformed("proto"))?;
+        offer.cgo = Capabilities::from(&protocols).cgo;
+    }
+    Ok(offer)
+}
+
+fn decode_point(
+    items: &[Item<'_>],
+    signing_key: &[u8; 32],
+    now: SystemTime,
+) -> Result<IntroductionPoint, DescriptorError> {
+    let ntor_key = |keyword| {
+        let of_ntor = items.iter().filter(|item| item.arguments().next() == Some("ntor"));
+        items::required(of_ntor, keyword, |item| item.decoded(1))
+    };
+    Kind::ENCRYPTION.check(items, signing_key, now)?;
+    Ok(IntroductionPoint {
+        specifiers: items::required(items, POINT, |item| {
+            LinkSpecifiers::parse(&item.decoded::<Vec<u8>>(0)?).ok()
+        })?,
+        onion_key: ntor_key("onion-key")?,
+        auth_key: Kind::AUTH.check(items, signing_key, now)?.0,
+        encryption_key: ntor_key("enc-key")?,
+    })
+}

@@ -1,0 +1,142 @@
+//! Onion service descriptors: a signed wrapper around two encrypted layers
+//! (rend-spec-v3, sections 2.4 and 2.5).
+
+mod certificate;
+mod inner;
+mod items;
+mod layer;
+
+use std::time::{Duration, SystemTime};
+
+use data_encoding::{BASE64, BASE64_NOPAD};
+use rand::{CryptoRng, RngExt};
+use tor_llcrypto::pk::ed25519::{PublicKey, Signature};
+
+use super::{Blinded, BlindedSecret};
+use crate::X25519Secret;
+use certificate::Kind;
+pub use inner::{IntroductionPoint, Offer};
+use layer::Layer;
+
+const SIGNATURE_PREFIX: &[u8] = b"Tor onion service descriptor sig v3";
+const MESSAGE: &str = "MESSAGE";
+/// The middle layer is padded to a multiple of this, to hide the number of introduction points.
+const PADDING_UNIT: usize = 10_000;
+/// Decoy entries hide whether the service restricts who may read the inner layer.
+const DECOY_CLIENTS: usize = 16;
+
+/// Why a descriptor cannot be used.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum DescriptorError {
+    /// The named item is missing, repeated or unreadable.
+    #[error("the descriptor has no usable {0}")]
+    Malformed(&'static str),
+    /// The service's key did not sign it.
+    #[error("the descriptor is not signed by the service")]
+    Forged,
+    /// Its certificate is out of date.
+    #[error("the descriptor has expired")]
+    Expired,
+    /// It is authentic, but only the service's authorised clients can read it.
+    #[error("the service requires client authorisation")]
+    Restricted,
+    /// It is longer than directories accept.
+    #[error("the descriptor is too large")]
+    TooLarge,
+}
+
+/// How to reach a service during one time period.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Descriptor {
+    /// A later descriptor for the same period has a higher number.
+    pub revision: u64,
+    /// What a client may ask for.
+    pub offer: Offer,
+    /// Where to ask.
+    pub introduction_points: Vec<IntroductionPoint>,
+}
+
+impl Descriptor {
+    /// The longest text that directories store.
+    pub const MAX_LEN: usize = 50_000;
+    /// How long directories and clients keep our descriptors.
+    pub const LIFETIME: Duration = Duration::from_secs(180 * 60);
+
+    /// Encrypts and signs the descriptor.
+    pub fn encode(
+        &self,
+        keys: &BlindedSecret,
+        now: SystemTime,
+        rng: &mut impl CryptoRng,
+    ) -> Result<String, DescriptorError> {
+        let inner = inner::encode(self.offer, &self.introduction_points, &keys.signing, now)?;
+        let inner = Layer::inner(&keys.public, self.revision).seal(inner.into_bytes(), rng);
+        let middle = Layer::middle(&keys.public, self.revision).seal(middle_text(&inner, rng), rng);
+
+        let mut text = format!(
+            "hs-descriptor 3\ndescriptor-lifetime {}\n{}\nrevision-counter {}\n{}\n",
+            Self::LIFETIME.as_secs() / 60,
+            Kind::SIGNING.issue(keys.signing.verifying_key().to_bytes(), &keys.blinded, now),
+            self.revision,
+            items::with_object("superencrypted", MESSAGE, &middle),
+        );
+        let signature = keys.signing.sign(&[SIGNATURE_PREFIX, text.as_bytes()].concat());
+        text += &format!("signature {}\n", BASE64_NOPAD.encode(&signature.to_bytes()));
+        if text.len() < Self::MAX_LEN { Ok(text) } else { Err(DescriptorError::TooLarge) }
+    }
+
+    /// Verifies and decrypts the descriptor of `blinded`, and says until when it may be kept.
+    pub fn decode(
+        text: &str,
+        blinded: &Blinded,
+        now: SystemTime,
+    ) -> Result<(Self, SystemTime), DescriptorError> {
+        if text.len() > Self::MAX_LEN {
+            return Err(DescriptorError::TooLarge);
+        }
+        let outer = items::split(text)?;
+        items::required(outer.first(), "hs-descriptor", |item| {
+            (item.parsed(0) == Some(3)).then_some(())
+        })?;
+        // The signature must come last, so that it covers every other item.
+        let (signed_len, signature) = items::required(outer.last(), "signature", |item| {
+            Some((item.offset, Signature::from_bytes(&item.decoded(0)?)))
+        })?;
+        let (signing_key, certified_until) =
+            Kind::SIGNING.check(&outer, blinded.id.as_ref(), now)?;
+        let signed = [SIGNATURE_PREFIX, &text.as_bytes()[..signed_len]].concat();
+        PublicKey::from_bytes(&signing_key)
+            .and_then(|key| key.verify(&signed, &signature))
+            .map_err(|_| DescriptorError::Forged)?;
+
+        let revision = items::required(&outer, "revision-counter", |item| item.parsed(0))?;
+        let minutes = items::required(&outer, "descriptor-lifetime", |item| {
+            item.parsed(0).filter(|minutes: &u64| (1..=720).contains(minutes))
+        })?;
+        let middle = items::required(&outer, "superencrypted", |item| {
+            Layer::middle(blinded, revision).open(&item.object(MESSAGE)?)
+        })?;
+        let inner =
+            items::required(&items::split(&middle)?, "encrypted", |item| item.object(MESSAGE))?;
+        let inner =
+            Layer::inner(blinded, revision).open(&inner).ok_or(DescriptorError::Restricted)?;
+        let (offer, introduction_points) = inner::decode(&inner, &signing_key, now)?;
+        let expires = certified_until.min(now + Duration::from_secs(minutes * 60));
+        Ok((Self { revision, offer, introduction_points }, expires))
+    }
+}
+
+fn middle_text(inner: &[u8], rng: &mut impl CryptoRng) -> Vec<u8> {
+    let unused_key = BASE64.encode(X25519Secret::generate(rng).public());
+    let mut text = format!("desc-auth-type x25519\ndesc-auth-ephemeral-key {unused_key}\n");
+    for _ in 0..DECOY_CLIENTS {
+        let [id, iv, cookie] =
+            [8, 16, 16].map(|len| BASE64_NOPAD.encode(&rng.random::<[u8; 16]>()[..len]));
+        text += &format!("auth-client {id} {iv} {cookie}\n");
+    }
+    text += &items::with_object("encrypted", MESSAGE, inner);
+    let mut padded = text.into_bytes();
+    padded.resize(padded.len().next_multiple_of(PADDING_UNIT), 0);
+    padded
+}

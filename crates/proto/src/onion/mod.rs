@@ -1,0 +1,12 @@
+//! Onion services (rend-spec-v3): descriptors, introduction and rendezvous.
+
+mod descriptor;
+mod establish;
+mod hs_ntor;
+mod introduce;
+mod period;
+
+pub use descriptor::{Descriptor, DescriptorError, IntroductionPoint, Offer};
+pub use establish::{establish_intro, parse_introduce_ack};
+pub use introduce::{Cookie, Introduction, PendingRendezvous, RendezvousPoint, Sealed};
+pub use period::{Blinded, BlindedSecret, Subcredential};

@@ -1,0 +1,82 @@
+//! A service's keys for one time period (rend-spec-v3, sections 2.1 and 2.2, and appendix F).
+
+use std::time::{Duration, SystemTime};
+
+use rand::CryptoRng;
+use tor_hscrypto::ope::AesOpeKey;
+use tor_hscrypto::pk::{HsBlindId, HsId, HsIdKey, HsIdKeypair};
+use tor_hscrypto::time::TimePeriod;
+use tor_llcrypto::pk::ed25519::{ExpandedKeypair, Keypair};
+use zeroize::Zeroizing;
+
+use crate::crypto::join_secret;
+
+/// Shows that its holder knows a service's address. It changes with every period.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Subcredential(pub(super) [u8; 32]);
+
+/// What anyone who knows the address can derive for a period.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Blinded {
+    /// The blinded key, under which directories file the descriptor.
+    pub id: HsBlindId,
+    /// The key to the descriptor and to introductions.
+    pub subcredential: Subcredential,
+}
+
+impl Blinded {
+    /// Returns `None` if the address does not hold a usable key.
+    pub fn new(address: HsId, period: TimePeriod) -> Option<Self> {
+        let (key, subcredential) =
+            HsIdKey::try_from(address).ok()?.compute_blinded_key(period).ok()?;
+        Some(Self { id: key.id(), subcredential: Subcredential(subcredential.into()) })
+    }
+}
+
+/// What only the service can derive for a period.
+pub struct BlindedSecret {
+    pub(super) public: Blinded,
+    pub(super) blinded: ExpandedKeypair,
+    /// The short-term key that signs this period's descriptors.
+    pub(super) signing: Keypair,
+    counter_key: AesOpeKey,
+    counter_epoch: SystemTime,
+}
+
+impl BlindedSecret {
+    /// Returns `None` if the key or the period is degenerate.
+    pub fn new(
+        identity: &HsIdKeypair,
+        period: TimePeriod,
+        rng: &mut impl CryptoRng,
+    ) -> Option<Self> {
+        let (key, blinded, subcredential) = identity.compute_blinded_key(period).ok()?;
+        let blinded = ExpandedKeypair::from(blinded);
+        // tor hashes its label with the terminating NUL. Matching it makes our counters continue
+        // tor's, so that directories accept our descriptor in place of the one that tor left.
+        let secret = Zeroizing::new(blinded.to_secret_key_bytes());
+        let counter_key = AesOpeKey::from_secret(&join_secret(&[&[0], &secret[..]]));
+        // Counting starts with the shared random value that the period uses.
+        let offset = Duration::from_secs(period.epoch_offset_in_sec().into());
+        Some(Self {
+            public: Blinded { id: key.id(), subcredential: Subcredential(subcredential.into()) },
+            blinded,
+            signing: Keypair::generate(rng),
+            counter_key,
+            counter_epoch: period.range().ok()?.start.checked_sub(offset)?,
+        })
+    }
+
+    /// The public half.
+    pub fn public(&self) -> &Blinded {
+        &self.public
+    }
+
+    /// A revision counter that rises every second, without showing our clock to directories.
+    pub fn revision(&self, now: SystemTime) -> u64 {
+        // The cost is linear in the input, which a wrong clock could make huge.
+        const MAX_SECONDS: u64 = 1 << 22;
+        let seconds = now.duration_since(self.counter_epoch).unwrap_or_default().as_secs();
+        self.counter_key.encrypt((seconds.min(MAX_SECONDS) as u32).into())
+    }
+}
