@@ -5,7 +5,7 @@
 
 mod direction;
 
-use crate::uiv::{Cell, Operation, left};
+use crate::uiv::{Cell, Operation};
 use crate::{CodePath, KeyLengthError, KeySize, Tag};
 use direction::Direction;
 
@@ -60,16 +60,15 @@ impl ClientForward {
     ///
     /// `command` is that of the link cell which will carry it: 3 (RELAY) or 9 (RELAY_EARLY).
     /// Each nearer hop's [`pass`](Self::pass) follows, from far to near.
+    #[inline]
     pub fn originate(&mut self, command: u8, cell: &mut Cell) -> Tag {
-        self.0.write_nonce(cell);
-        self.0.transform(command, cell);
-        self.0.update();
-        *left(cell)
+        self.0.originate(command, cell)
     }
 
     /// Adds this hop's layer to a cell for a farther hop.
+    #[inline]
     pub fn pass(&mut self, command: u8, cell: &mut Cell) {
-        self.0.transform(command, cell);
+        self.0.pass(command, cell);
     }
 }
 
@@ -79,6 +78,7 @@ impl ClientBackward {
     ///
     /// Try the hops from near to far. If none recognises the cell, the circuit cannot recover.
     #[must_use]
+    #[inline]
     pub fn receive(&mut self, command: u8, cell: &mut Cell) -> Option<Tag> {
         self.0.receive(command, cell)
     }
@@ -88,6 +88,7 @@ impl RelayForward {
     /// Removes this hop's layer. If the cell is for this hop, replaces the keys and returns the
     /// tag; the message is then in `cell[16..]`. Otherwise the cell is ready for the next hop.
     #[must_use]
+    #[inline]
     pub fn receive(&mut self, command: u8, cell: &mut Cell) -> Option<Tag> {
         self.0.receive(command, cell)
     }
@@ -95,15 +96,14 @@ impl RelayForward {
 
 impl RelayBackward {
     /// Addresses the message in `cell[16..]` to the client, and replaces the keys.
+    #[inline]
     pub fn originate(&mut self, command: u8, cell: &mut Cell) -> Tag {
-        self.0.write_nonce(cell);
-        self.0.transform(command, cell);
-        self.0.update();
-        *left(cell)
+        self.0.originate(command, cell)
     }
 
     /// Adds this hop's layer to a cell from a farther hop.
+    #[inline]
     pub fn pass(&mut self, command: u8, cell: &mut Cell) {
-        self.0.transform(command, cell);
+        self.0.pass(command, cell);
     }
 }

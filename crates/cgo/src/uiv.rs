@@ -17,6 +17,7 @@ use crate::{CELL_LEN, KeySize};
 pub(crate) const BLOCK_LEN: usize = 16;
 pub(crate) type Block = [u8; BLOCK_LEN];
 pub(crate) type Cell = [u8; CELL_LEN];
+pub(crate) type Right = [u8; RIGHT_LEN];
 
 const RIGHT_LEN: usize = CELL_LEN - BLOCK_LEN;
 /// How many blocks of a stream cover the right part. An update takes those that follow.
@@ -24,14 +25,19 @@ const RIGHT_BLOCKS: usize = RIGHT_LEN.div_ceil(BLOCK_LEN);
 /// Makes room for the counter in the last byte of a stream's first block, so that it never carries.
 const COUNTER_MASK: u8 = 0xC0;
 
+/// How much stack to wipe when the code is unoptimised, and so keeps every temporary there. Debug
+/// assertions are the only sign of such a build that the code can see.
+const UNOPTIMISED_STACK_LEN: usize = 32 * 1024;
+
 /// The length of `KB | KU | KS | KP`.
 pub(crate) const fn key_len(aes_key_len: usize) -> usize {
     2 * (aes_key_len + BLOCK_LEN)
 }
 
 #[inline]
-pub(crate) fn left(cell: &Cell) -> &Block {
-    &cell.as_chunks().0[0]
+pub(crate) fn split(cell: &mut Cell) -> (&mut Block, &mut Right) {
+    let (left, right) = cell.split_first_chunk_mut().expect("a cell is longer than a block");
+    (left, right.try_into().expect("the right part is the rest of the cell"))
 }
 
 /// Each holder of a key uses it one way only, and so keeps only one schedule of `KB`.
@@ -47,13 +53,22 @@ pub(crate) struct Tweak<'a> {
     pub(crate) command: u8,
 }
 
-/// A keyed cipher. It wipes itself when dropped, and no call leaves secrets on the stack.
+/// A keyed cipher. It wipes itself when dropped.
 pub(crate) trait Uiv: Send + Sync {
     /// Encrypts or decrypts in place, as chosen in [`new`].
-    fn apply(&self, tweak: Tweak<'_>, cell: &mut Cell);
+    fn apply(&mut self, tweak: Tweak<'_>, left: &mut Block, right: &mut Right);
 
     /// Overwrites the key, all that was derived from it, and `nonce` with their successors.
-    fn update(&mut self, input: &Block, nonce: &mut Block);
+    ///
+    /// The paper's update takes an input of its own. In every role that is the enciphered left
+    /// part of the cell just processed, so the successors come from the last [`apply`]'s stream.
+    ///
+    /// [`apply`]: Self::apply
+    fn update(&mut self, nonce: &mut Block);
+
+    /// Clears the secrets that the calls above left on the stack and in vector registers. The
+    /// function that made those calls must end with this one, which reuses their stack.
+    fn wipe_traces(&self);
 }
 
 /// `key` must be [`key_len`] bytes long.

@@ -1,9 +1,14 @@
 //! The state of one direction of one hop: a key, a nonce and the previous tag.
 
+#[cfg(test)]
+mod forward_secrecy;
+#[cfg(test)]
+mod known_answers;
+
 use subtle::ConstantTimeEq;
 use zeroize::ZeroizeOnDrop;
 
-use crate::uiv::{self, BLOCK_LEN, Block, Cell, Operation, Tweak, Uiv, left};
+use crate::uiv::{self, BLOCK_LEN, Block, Cell, Operation, Right, Tweak, Uiv, split};
 use crate::{CodePath, KeyLengthError, KeySize, Tag};
 
 /// Secrets stay on the heap, so moving a role leaves no copy of them behind.
@@ -37,38 +42,42 @@ impl Direction {
         Ok(Self { cipher: uiv::new(path, size, operation, key), operation, chain })
     }
 
-    #[inline]
-    pub(super) fn write_nonce(&self, cell: &mut Cell) {
-        cell[..BLOCK_LEN].copy_from_slice(&self.chain.nonce);
+    pub(super) fn originate(&mut self, command: u8, cell: &mut Cell) -> Tag {
+        let (left, right) = split(cell);
+        *left = self.chain.nonce;
+        self.transform(command, left, right);
+        self.cipher.update(&mut self.chain.nonce);
+        self.cipher.wipe_traces();
+        *left
     }
 
-    #[inline]
-    pub(super) fn transform(&mut self, command: u8, cell: &mut Cell) {
-        let before = *left(cell);
-        self.cipher.apply(Tweak { previous_tag: &self.chain.previous_tag, command }, cell);
+    pub(super) fn pass(&mut self, command: u8, cell: &mut Cell) {
+        let (left, right) = split(cell);
+        self.transform(command, left, right);
+        self.cipher.wipe_traces();
+    }
+
+    pub(super) fn receive(&mut self, command: u8, cell: &mut Cell) -> Option<Tag> {
+        let (left, right) = split(cell);
+        let tag = *left;
+        self.transform(command, left, right);
+        // As one integer, because `subtle` pays for an optimisation barrier on each slice element.
+        let nonce = u128::from_ne_bytes(self.chain.nonce);
+        let recognised = bool::from(u128::from_ne_bytes(*left).ct_eq(&nonce));
+        if recognised {
+            self.cipher.update(&mut self.chain.nonce);
+        }
+        self.cipher.wipe_traces();
+        recognised.then_some(tag)
+    }
+
+    #[inline(always)]
+    fn transform(&mut self, command: u8, left: &mut Block, right: &mut Right) {
+        let before = *left;
+        self.cipher.apply(Tweak { previous_tag: &self.chain.previous_tag, command }, left, right);
         self.chain.previous_tag = match self.operation {
-            Operation::Encrypt => *left(cell),
+            Operation::Encrypt => *left,
             Operation::Decrypt => before,
         };
-    }
-
-    /// Replaces the key and nonce after a cell that began or ended at this hop. In all four such
-    /// steps, the value that the paper passes to the update equals the tag just recorded.
-    #[inline]
-    pub(super) fn update(&mut self) {
-        let Chain { nonce, previous_tag } = &mut *self.chain;
-        self.cipher.update(previous_tag, nonce);
-    }
-
-    #[inline]
-    pub(super) fn receive(&mut self, command: u8, cell: &mut Cell) -> Option<Tag> {
-        let tag = *left(cell);
-        self.transform(command, cell);
-        // As one integer, because `subtle` pays for an optimisation barrier on each slice element.
-        let found = u128::from_ne_bytes(*left(cell));
-        bool::from(found.ct_eq(&u128::from_ne_bytes(self.chain.nonce))).then(|| {
-            self.update();
-            tag
-        })
     }
 }

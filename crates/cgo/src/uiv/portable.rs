@@ -9,15 +9,18 @@ use polyval::universal_hash::UniversalHash;
 use zeroize::{Zeroizing, zeroize_stack};
 
 use super::{
-    BLOCK_LEN, Block, COUNTER_MASK, Cell, Operation, RIGHT_BLOCKS, Tweak, Uiv, key_len, left,
+    BLOCK_LEN, Block, COUNTER_MASK, Operation, RIGHT_BLOCKS, Right, Tweak, UNOPTIMISED_STACK_LEN,
+    Uiv, key_len,
 };
 use crate::{CELL_LEN, KeySize};
 
 /// Covers the deepest call below, the libraries' frames included. They build key schedules on the
 /// stack and return them by value, so wiping named variables would miss copies.
-const STACK_LEN: usize = 8192;
+const STACK_LEN: usize = if cfg!(debug_assertions) { UNOPTIMISED_STACK_LEN } else { 8192 };
 
 pub(super) fn new(size: KeySize, operation: Operation, key: &[u8]) -> Box<dyn Uiv> {
+    // The unused part of a schedule is moved to the heap with whatever the stack held there.
+    zeroize_stack::<STACK_LEN>();
     let cipher = match (size, operation) {
         (KeySize::Aes128, Operation::Encrypt) => Keys::<Encrypt<Aes128Enc>, Aes128Enc>::boxed(key),
         (KeySize::Aes128, Operation::Decrypt) => Keys::<Decrypt<Aes128Dec>, Aes128Enc>::boxed(key),
@@ -75,6 +78,8 @@ struct Keys<L, S> {
     tweak_hash_key: Zeroizing<Block>,
     stream_cipher: S,
     counter_hash_key: Zeroizing<Block>,
+    /// The first counter block of the last cell's stream.
+    stream_start: Zeroizing<u128>,
 }
 
 // The `inline(never)` methods keep their temporaries in frames that `zeroize_stack` then reuses.
@@ -93,70 +98,75 @@ impl<L: LeftCipher, S: Aes + BlockCipherEncrypt> Keys<L, S> {
             tweak_hash_key: Zeroizing::new(*ku),
             stream_cipher: S::keyed(ks),
             counter_hash_key: Zeroizing::new(*kp),
+            stream_start: Zeroizing::new(0),
         }
     }
 
     #[inline(never)]
-    fn transform(&self, tweak: Tweak<'_>, cell: &mut Cell) {
+    fn transform(&mut self, tweak: Tweak<'_>, left: &mut Block, right: &mut Right) {
         match L::OPERATION {
             Operation::Encrypt => {
-                self.transform_left(tweak, cell);
-                self.transform_right(cell);
+                self.transform_left(tweak, left, right);
+                self.transform_right(left, right);
             }
             Operation::Decrypt => {
-                self.transform_right(cell);
-                self.transform_left(tweak, cell);
+                self.transform_right(left, right);
+                self.transform_left(tweak, left, right);
             }
         }
     }
 
-    fn transform_left(&self, tweak: Tweak<'_>, cell: &mut Cell) {
+    fn transform_left(&self, tweak: Tweak<'_>, left: &mut Block, right: &Right) {
         let mut hashed = [0; (CELL_LEN + 1).next_multiple_of(BLOCK_LEN)];
         hashed[..BLOCK_LEN].copy_from_slice(tweak.previous_tag);
         hashed[BLOCK_LEN] = tweak.command;
-        hashed[BLOCK_LEN + 1..=CELL_LEN].copy_from_slice(&cell[BLOCK_LEN..]);
+        hashed[BLOCK_LEN + 1..=CELL_LEN].copy_from_slice(right);
         let mask = polyval(&self.tweak_hash_key, &hashed);
 
-        let block = &mut cell.as_chunks_mut().0[0];
-        xor(block, &mask);
-        self.left_cipher.apply(block);
-        xor(block, &mask);
+        xor(left, &mask);
+        self.left_cipher.apply(left);
+        xor(left, &mask);
     }
 
-    fn transform_right(&self, cell: &mut Cell) {
+    fn transform_right(&mut self, left: &Block, right: &mut Right) {
+        let mut start = polyval(&self.counter_hash_key, left);
+        start[BLOCK_LEN - 1] &= COUNTER_MASK;
+        *self.stream_start = u128::from_be_bytes(start);
         let mut stream = [[0; BLOCK_LEN]; RIGHT_BLOCKS];
-        self.stream(left(cell), 0, &mut stream);
-        xor(&mut cell[BLOCK_LEN..], stream.as_flattened());
+        self.stream(0, &mut stream);
+        xor(right, stream.as_flattened());
     }
 
     #[inline(never)]
-    fn replace(&mut self, input: &Block, nonce: &mut Block) {
-        let key_blocks = key_len(S::key_size()) / BLOCK_LEN;
-        let mut next = [[0; BLOCK_LEN]; key_len(32) / BLOCK_LEN + 1];
-        self.stream(input, RIGHT_BLOCKS as u8, &mut next[..=key_blocks]);
-        *self = Self::new(next[..key_blocks].as_flattened());
-        *nonce = next[key_blocks];
+    fn replace(&mut self, key: &[u8]) {
+        *self = Self::new(key);
     }
 
-    fn stream(&self, input: &Block, first: u8, blocks: &mut [Block]) {
-        let mut start = polyval(&self.counter_hash_key, input);
-        start[BLOCK_LEN - 1] &= COUNTER_MASK;
-        let start = u128::from_be_bytes(start);
+    #[inline(never)]
+    fn stream(&self, first: u8, blocks: &mut [Block]) {
         for (block, counter) in blocks.iter_mut().zip(first..) {
-            *block = (start | u128::from(counter)).to_be_bytes();
+            *block = (*self.stream_start | u128::from(counter)).to_be_bytes();
         }
         self.stream_cipher.encrypt_blocks(Array::cast_slice_from_core_mut(blocks));
     }
 }
 
 impl<L: LeftCipher, S: Aes + BlockCipherEncrypt> Uiv for Keys<L, S> {
-    fn apply(&self, tweak: Tweak<'_>, cell: &mut Cell) {
-        self.transform(tweak, cell);
-        zeroize_stack::<STACK_LEN>();
+    fn apply(&mut self, tweak: Tweak<'_>, left: &mut Block, right: &mut Right) {
+        self.transform(tweak, left, right);
     }
 
-    fn update(&mut self, input: &Block, nonce: &mut Block) {
-        self.replace(input, nonce);
+    fn update(&mut self, nonce: &mut Block) {
+        let key_blocks = key_len(S::key_size()) / BLOCK_LEN;
+        let mut next = Zeroizing::new([[0; BLOCK_LEN]; key_len(32) / BLOCK_LEN + 1]);
+        self.stream(RIGHT_BLOCKS as u8, &mut next[..=key_blocks]);
+        // As in `new`: old keys on the stack must not ride into the new schedules.
+        zeroize_stack::<STACK_LEN>();
+        self.replace(next[..key_blocks].as_flattened());
+        *nonce = next[key_blocks];
+    }
+
+    fn wipe_traces(&self) {
         zeroize_stack::<STACK_LEN>();
     }
 }

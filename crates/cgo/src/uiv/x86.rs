@@ -1,26 +1,21 @@
 //! UIV+ on x86-64 vector instructions. All of the crate's `unsafe` is in this module.
 //!
 //! The two kernels differ in how they sweep a cell's 32 blocks: [`aes_ni`] one at a time, [`vaes`]
-//! four. They share the work on single blocks, in [`keys`] and [`field`]. No branch or address
-//! depends on a secret.
+//! four. They share the round keys in [`aes`]. No branch or address depends on a secret.
 
 #![allow(unsafe_code)]
 
+mod aes;
 mod aes_ni;
 mod field;
-mod keys;
 mod vaes;
 
 use std::arch::x86_64::{__m128i, _mm_loadu_si128, _mm_setzero_si128, _mm_storeu_si128};
 
 use zeroize::{Zeroize, zeroize_stack};
 
-use super::{Block, Cell, Operation, Tweak, Uiv};
+use super::{Block, Operation, Right, Tweak, UNOPTIMISED_STACK_LEN, Uiv};
 use crate::KeySize;
-
-/// Covers whatever the compiler spills in a kernel's frame and its red zone. Unoptimised code
-/// keeps every temporary there, and debug assertions are the only sign of it that we can see.
-const STACK_LEN: usize = if cfg!(debug_assertions) { 32 * 1024 } else { 512 };
 
 /// A set of instructions. Holding one proves that this CPU has them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -42,6 +37,7 @@ impl Instructions {
             && is_x86_feature_detected!("avx512f")
             && is_x86_feature_detected!("avx512bw")
             && is_x86_feature_detected!("avx512vl")
+            && is_x86_feature_detected!("avx512vbmi")
             && is_x86_feature_detected!("vaes")
             && is_x86_feature_detected!("vpclmulqdq");
         [(four, Width::FourBlocks), (one, Width::OneBlock)]
@@ -78,13 +74,19 @@ impl Instructions {
 
 /// The cipher on one set of instructions.
 ///
-/// Each `unsafe` method requires that the CPU has them. It is never inlined, so that the caller
-/// can wipe its frame, and it clears the vector registers before it returns.
-trait Kernel: Zeroize + Send + Sync + 'static {
-    fn unkeyed() -> Self;
+/// Each `unsafe` method requires that the CPU has them. Those that touch keys are never inlined,
+/// so that what they spill lies below the caller's frame.
+///
+/// # Safety
+/// All zeros must be a valid value of the type.
+unsafe trait Kernel: Zeroize + Send + Sync + 'static {
     unsafe fn load(&mut self, key: &[Block]);
-    unsafe fn apply(&self, tweak: Tweak<'_>, cell: &mut Cell);
-    unsafe fn update(&mut self, input: &Block, nonce: &mut Block);
+    unsafe fn apply(&mut self, tweak: Tweak<'_>, left: &mut Block, right: &mut Right);
+    unsafe fn update(&mut self, nonce: &mut Block);
+
+    /// Clears the vector registers, which the next signal would save to memory, and the stack
+    /// below the caller's frame.
+    unsafe fn wipe();
 }
 
 /// A kernel that this CPU can run.
@@ -94,25 +96,32 @@ impl<K: Kernel> Checked<K> {
     /// # Safety
     /// The CPU must have `K`'s instructions.
     unsafe fn boxed(key: &[u8]) -> Box<dyn Uiv> {
-        let mut cipher = Box::new(Self(K::unkeyed()));
+        // SAFETY: `Kernel` promises that all zeros are valid.
+        let mut cipher = Box::new(Self(unsafe { std::mem::zeroed::<K>() }));
         // SAFETY: our caller has checked the CPU.
         unsafe { cipher.0.load(key.as_chunks().0) };
-        zeroize_stack::<STACK_LEN>();
+        cipher.wipe_traces();
         cipher
     }
 }
 
 impl<K: Kernel> Uiv for Checked<K> {
-    fn apply(&self, tweak: Tweak<'_>, cell: &mut Cell) {
+    fn apply(&mut self, tweak: Tweak<'_>, left: &mut Block, right: &mut Right) {
         // SAFETY: `boxed` is the only constructor, and its caller checked the CPU.
-        unsafe { self.0.apply(tweak, cell) };
-        zeroize_stack::<STACK_LEN>();
+        unsafe { self.0.apply(tweak, left, right) };
     }
 
-    fn update(&mut self, input: &Block, nonce: &mut Block) {
+    fn update(&mut self, nonce: &mut Block) {
         // SAFETY: `boxed` is the only constructor, and its caller checked the CPU.
-        unsafe { self.0.update(input, nonce) };
-        zeroize_stack::<STACK_LEN>();
+        unsafe { self.0.update(nonce) };
+    }
+
+    fn wipe_traces(&self) {
+        // SAFETY: `boxed` is the only constructor, and its caller checked the CPU.
+        unsafe { K::wipe() };
+        if cfg!(debug_assertions) {
+            zeroize_stack::<UNOPTIMISED_STACK_LEN>();
+        }
     }
 }
 

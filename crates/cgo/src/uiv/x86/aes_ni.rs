@@ -5,11 +5,10 @@ use std::arch::x86_64::*;
 
 use zeroize::Zeroize;
 
+use super::aes::{KeyBlocks, Schedules};
 use super::field::{SWAP_HALVES, multiply, reduce, square};
-use super::keys::{KeyBlocks, Keys};
 use super::{Kernel, load, store, zero};
-use crate::CELL_LEN;
-use crate::uiv::{BLOCK_LEN, Block, Cell, Tweak, left};
+use crate::uiv::{BLOCK_LEN, Block, COUNTER_MASK, RIGHT_BLOCKS, RIGHT_LEN, Right, Tweak};
 
 /// Blocks in flight at once. More would not fit the registers, and each power of `KU` has to be
 /// computed afresh at every update.
@@ -17,45 +16,69 @@ const GROUP: usize = 8;
 
 #[derive(Zeroize)]
 pub(super) struct AesNi<const ROUND_KEYS: usize, const DECRYPT: bool> {
-    keys: Keys<ROUND_KEYS, DECRYPT>,
+    schedules: Schedules<ROUND_KEYS>,
+    /// `KP`.
+    counter_hash_key: __m128i,
+    /// The first counter block of the last cell's stream, with the first round key added. Its
+    /// counter bits were zero, so XOR with a [`counter`] gives any later block in the same form.
+    stream_start: __m128i,
     /// `KU^8` down to `KU^1`: the factor for each block of a group.
     powers: [__m128i; GROUP],
     /// Each power's [`sum_halves`].
     power_sums: [__m128i; GROUP],
 }
 
-impl<const ROUND_KEYS: usize, const DECRYPT: bool> Kernel for AesNi<ROUND_KEYS, DECRYPT> {
-    fn unkeyed() -> Self {
-        Self { keys: Keys::unkeyed(), powers: [zero(); GROUP], power_sums: [zero(); GROUP] }
-    }
-
+// SAFETY: every field is plain integers.
+unsafe impl<const ROUND_KEYS: usize, const DECRYPT: bool> Kernel for AesNi<ROUND_KEYS, DECRYPT> {
     #[inline(never)]
     #[target_feature(enable = "aes,pclmulqdq,sse4.1")]
     unsafe fn load(&mut self, key: &[Block]) {
-        self.set(&Keys::<ROUND_KEYS, DECRYPT>::read(key));
-        clear_registers();
+        self.set(&std::array::from_fn(|i| key.get(i).map_or(zero(), load)));
     }
 
     #[inline(never)]
     #[target_feature(enable = "aes,pclmulqdq,sse4.1")]
-    unsafe fn apply(&self, tweak: Tweak<'_>, cell: &mut Cell) {
-        let input = load(left(cell));
+    unsafe fn apply(&mut self, tweak: Tweak<'_>, left: &mut Block, right: &mut Right) {
+        let input = load(left);
         if DECRYPT {
-            self.transform_right(input, cell);
+            self.transform_right(input, right);
         }
-        let output = self.keys.transform_left(input, self.hash(tweak, cell));
-        store(block_at_mut(cell, 0), output);
+        let mask = self.hash(tweak, right);
+        let output = match DECRYPT {
+            true => self.schedules.decrypt_left(input, mask),
+            false => self.schedules.encrypt_left(input, mask),
+        };
+        store(left, output);
         if !DECRYPT {
-            self.transform_right(output, cell);
+            self.transform_right(output, right);
         }
-        clear_registers();
     }
 
     #[inline(never)]
     #[target_feature(enable = "aes,pclmulqdq,sse4.1")]
-    unsafe fn update(&mut self, input: &Block, nonce: &mut Block) {
-        self.set(&self.keys.successor(input, nonce));
-        clear_registers();
+    unsafe fn update(&mut self, nonce: &mut Block) {
+        let next: KeyBlocks = self.stream(RIGHT_BLOCKS);
+        store(nonce, next[Schedules::<ROUND_KEYS>::NONCE]);
+        self.set(&next);
+    }
+
+    #[inline(always)]
+    unsafe fn wipe() {
+        // SAFETY: it writes registers that the clobber list names, and stack that it has reserved.
+        // Without `nostack` the compiler keeps nothing below the stack pointer.
+        unsafe {
+            asm!(
+                "sub rsp, 768",
+                ".irp n, 0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15",
+                "pxor xmm\\n, xmm\\n",
+                "movups [rsp + 48 * \\n], xmm0",
+                "movups [rsp + 48 * \\n + 16], xmm0",
+                "movups [rsp + 48 * \\n + 32], xmm0",
+                ".endr",
+                "add rsp, 768",
+                clobber_abi("sysv64"),
+            );
+        }
     }
 }
 
@@ -63,28 +86,29 @@ impl<const ROUND_KEYS: usize, const DECRYPT: bool> AesNi<ROUND_KEYS, DECRYPT> {
     #[inline]
     #[target_feature(enable = "aes,pclmulqdq,sse4.1")]
     fn set(&mut self, key: &KeyBlocks) {
-        let h1 = Keys::<ROUND_KEYS, DECRYPT>::tweak_hash_key(key);
+        let h1 = key[Schedules::<ROUND_KEYS>::KU];
         let h2 = square(h1);
         let (h3, h4) = (multiply(h1, h2), square(h2));
         self.powers = [square(h4), multiply(h3, h4), square(h3), multiply(h1, h4), h4, h3, h2, h1];
         for (sum, &power) in self.power_sums.iter_mut().zip(&self.powers) {
             *sum = sum_halves(power);
         }
-        self.keys.set(key);
+        self.schedules.expand(key);
+        self.counter_hash_key = key[Schedules::<ROUND_KEYS>::KP];
+        self.stream_start = zero();
     }
 
-    /// POLYVAL over the tweak and the right part. The command byte comes between them, so every
-    /// hashed block starts one byte before a block of the cell.
+    /// POLYVAL over the tweak and the right part.
     #[inline]
     #[target_feature(enable = "pclmulqdq,sse4.1")]
-    fn hash(&self, tweak: Tweak<'_>, cell: &Cell) -> __m128i {
-        let mut first = hashed_blocks(cell, 0);
+    fn hash(&self, tweak: Tweak<'_>, right: &Right) -> __m128i {
+        let mut first = hashed_blocks(right, 0);
         first[0] = load(tweak.previous_tag);
-        first[1] = _mm_insert_epi8::<0>(first[1], tweak.command.into());
+        first[1] = _mm_insert_epi8::<0>(_mm_slli_si128::<1>(first[1]), tweak.command.into());
         let hash = self.absorb(zero(), first);
-        let hash = self.absorb(hash, hashed_blocks(cell, GROUP));
-        let hash = self.absorb(hash, hashed_blocks(cell, 2 * GROUP));
-        let mut last = hashed_blocks(cell, 3 * GROUP);
+        let hash = self.absorb(hash, hashed_blocks(right, GROUP));
+        let hash = self.absorb(hash, hashed_blocks(right, 2 * GROUP));
+        let mut last = hashed_blocks(right, 3 * GROUP);
         last[GROUP - 1] = _mm_srli_si128::<2>(last[GROUP - 1]);
         self.absorb(hash, last)
     }
@@ -107,39 +131,67 @@ impl<const ROUND_KEYS: usize, const DECRYPT: bool> AesNi<ROUND_KEYS, DECRYPT> {
 
     #[inline]
     #[target_feature(enable = "aes,pclmulqdq,sse4.1")]
-    fn transform_right(&self, left: __m128i, cell: &mut Cell) {
-        let start = self.keys.stream_start(left);
-        // The 13-byte tail is handled as the cell's last 16 bytes. Its first three overlap the
-        // block before, whose store comes later and so wins.
-        let tail = load(block_at(cell, CELL_LEN - BLOCK_LEN));
+    fn transform_right(&mut self, left: __m128i, right: &mut Right) {
+        let hash = multiply(left, self.counter_hash_key);
+        let start = _mm_andnot_si128(counter(usize::from(!COUNTER_MASK)), hash);
+        self.stream_start = _mm_xor_si128(start, self.schedules.stream(0));
+
+        let (blocks, _) = right.as_chunks_mut();
         for first in [0, GROUP, 2 * GROUP] {
-            xor_blocks(cell, first + 1, &self.keys.stream_blocks::<GROUP>(start, first));
+            xor_blocks(&mut blocks[first..], &self.stream::<GROUP>(first));
         }
-        let [whole @ .., partial] = self.keys.stream_blocks::<{ GROUP - 1 }>(start, 3 * GROUP);
-        let overlapped = _mm_xor_si128(load(block_at(cell, 30 * BLOCK_LEN)), whole[GROUP - 3]);
-        xor_blocks(cell, 3 * GROUP + 1, &whole[..GROUP - 3]);
-        let tail = _mm_xor_si128(tail, _mm_slli_si128::<3>(partial));
-        store(block_at_mut(cell, CELL_LEN - BLOCK_LEN), tail);
-        store(block_at_mut(cell, 30 * BLOCK_LEN), overlapped);
+        let [whole @ .., partial] = self.stream::<{ GROUP - 1 }>(3 * GROUP);
+        // The 13-byte tail is handled as the last 16 bytes, which overlap the block before it. Both
+        // are read before either is written, and agree on the three bytes that they share.
+        let end = load(block_at(right, RIGHT_LEN - BLOCK_LEN));
+        let end = _mm_xor_si128(end, _mm_alignr_epi8::<13>(partial, whole[GROUP - 3]));
+        xor_blocks(&mut right.as_chunks_mut().0[3 * GROUP..], &whole);
+        store(&mut right.as_rchunks_mut().1[RIGHT_BLOCKS - 2], end);
+    }
+
+    /// `COUNT` blocks of the stream, from block `first`.
+    #[inline]
+    #[target_feature(enable = "aes")]
+    fn stream<const COUNT: usize>(&self, first: usize) -> [__m128i; COUNT] {
+        let mut blocks = [self.stream_start; COUNT];
+        for (i, block) in blocks.iter_mut().enumerate() {
+            *block = _mm_xor_si128(*block, counter(first + i));
+        }
+        for round in 1..ROUND_KEYS - 1 {
+            for block in &mut blocks {
+                *block = _mm_aesenc_si128(*block, self.schedules.stream(round));
+            }
+        }
+        for block in &mut blocks {
+            *block = _mm_aesenclast_si128(*block, self.schedules.stream(ROUND_KEYS - 1));
+        }
+        blocks
     }
 }
 
-/// The hashed blocks from `first` on. Those at either end would lie outside the cell, so they are
-/// moved inside it, for the caller to correct.
+/// The hashed blocks from `first` on, which the tweak has moved up by its length. Those at the ends
+/// would reach outside the right part, so they are read from inside it, for the caller to correct.
 #[inline(always)]
-fn hashed_blocks(cell: &Cell, first: usize) -> [__m128i; GROUP] {
+fn hashed_blocks(right: &Right, first: usize) -> [__m128i; GROUP] {
     let mut blocks = [zero(); GROUP];
     for (i, block) in blocks.iter_mut().enumerate() {
-        let offset = ((first + i) * BLOCK_LEN).saturating_sub(1).min(CELL_LEN - BLOCK_LEN);
-        *block = load(block_at(cell, offset));
+        let offset = ((first + i) * BLOCK_LEN).saturating_sub(BLOCK_LEN + 1);
+        *block = load(block_at(right, offset.min(RIGHT_LEN - BLOCK_LEN)));
     }
     blocks
 }
 
+/// A block that is zero but for its last byte.
 #[inline]
 #[target_feature(enable = "sse2")]
-fn xor_blocks(cell: &mut Cell, first: usize, stream: &[__m128i]) {
-    for (block, &stream) in cell.as_chunks_mut().0[first..].iter_mut().zip(stream) {
+fn counter(value: usize) -> __m128i {
+    _mm_set_epi64x((value as i64) << 56, 0)
+}
+
+#[inline]
+#[target_feature(enable = "sse2")]
+fn xor_blocks(blocks: &mut [Block], stream: &[__m128i]) {
+    for (block, &stream) in blocks.iter_mut().zip(stream) {
         store(block, _mm_xor_si128(load(block), stream));
     }
 }
@@ -151,26 +203,6 @@ fn sum_halves(value: __m128i) -> __m128i {
 }
 
 #[inline(always)]
-fn block_at(cell: &Cell, offset: usize) -> &Block {
-    &cell[offset..].as_chunks().0[0]
-}
-
-#[inline(always)]
-fn block_at_mut(cell: &mut Cell, offset: usize) -> &mut Block {
-    &mut cell[offset..].as_chunks_mut().0[0]
-}
-
-/// Otherwise the next signal or context switch would save old keys to memory.
-#[inline(always)]
-fn clear_registers() {
-    // SAFETY: it writes only registers that the clobber list names.
-    unsafe {
-        asm!(
-            ".irp n, 0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15",
-            "pxor xmm\\n, xmm\\n",
-            ".endr",
-            clobber_abi("sysv64"),
-            options(nostack, preserves_flags),
-        );
-    }
+fn block_at(right: &Right, offset: usize) -> &Block {
+    &right[offset..].as_chunks().0[0]
 }
