@@ -43,7 +43,10 @@ impl StockTor {
         let name = tor.display();
         let output = Command::new(&found.tor).arg("--version").output();
         let output = output.with_context(|| format!("cannot run {name}"))?;
-        let version = parse_version(&String::from_utf8_lossy(&output.stdout))
+        let banner = String::from_utf8_lossy(&output.stdout);
+        // Installed in tor's place, we answer as tor does.
+        ensure!(!banner.contains("Tearless"), "{name} is Tearless, not tor");
+        let version = parse_version(&banner)
             .with_context(|| format!("{name} does not report a version as tor does"))?;
         ensure!(version >= OLDEST_VERSION, "{name} is older than 0.4.9");
         ensure!(found.gencert().is_file(), "there is no tor-gencert beside {name}");
