@@ -1,0 +1,108 @@
+//! Using a Debian package without installing it. That needs no privileges and runs none of the
+//! package's scripts: installing tor would start a daemon on the public network.
+
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+
+/// Unpacks `package`, and the libraries for it that the machine lacks, under `root`. Each of
+/// `programs` can then be run as `root/bin/NAME`, which `works` confirms.
+pub fn unpack(
+    package: &str,
+    programs: &[&str],
+    root: &Path,
+    works: impl Fn() -> bool,
+) -> Result<()> {
+    eprintln!("xtask: unpacking Debian's {package} into {}", root.display());
+    let attempt = |apt_options: &[String]| {
+        extract(package, root, apt_options)?;
+        programs.iter().try_for_each(|program| write_launcher(program, root))?;
+        ensure!(works(), "the {package} that apt offers is too old, or does not run");
+        Ok(())
+    };
+    attempt(&[]).or_else(|_: anyhow::Error| {
+        // The machine's package lists may be absent or stale, and may not be ours to refresh.
+        let (lists, cache) = (root.join("apt/lists"), root.join("apt/cache"));
+        fs::create_dir_all(lists.join("partial"))?;
+        fs::create_dir_all(cache.join("archives/partial"))?;
+        let private = [
+            format!("-oDir::State::Lists={}", lists.display()),
+            format!("-oDir::Cache={}", cache.display()),
+        ];
+        // One unreachable source fails the update, though the others may be all that is needed.
+        if let Err(error) = output(Command::new("apt-get").args(&private).arg("update")) {
+            eprintln!("xtask: {error:#}");
+        }
+        attempt(&private)
+    })
+}
+
+fn extract(package: &str, root: &Path, apt_options: &[String]) -> Result<()> {
+    let downloads = root.join("downloads");
+    if downloads.exists() {
+        fs::remove_dir_all(&downloads)?;
+    }
+    fs::create_dir_all(&downloads)?;
+    let apt = || {
+        let mut command = Command::new("apt-get");
+        command.args(apt_options).env("LC_ALL", "C").current_dir(&downloads);
+        command
+    };
+    let plan = output(apt().args(["install", "--simulate", "--no-install-recommends", package]))?;
+    output(apt().args(["download", package]).args(missing_libraries(&plan)))?;
+    for archive in fs::read_dir(&downloads)? {
+        output(Command::new("dpkg").arg("-x").arg(archive?.path()).arg(root.join("files")))?;
+    }
+    Ok(fs::remove_dir_all(&downloads)?)
+}
+
+/// The libraries in a simulated installation. The C library must match the machine's loader, so
+/// it is never replaced.
+fn missing_libraries(plan: &str) -> impl Iterator<Item = &str> {
+    plan.lines()
+        .filter_map(|line| line.strip_prefix("Inst ")?.split(' ').next())
+        .filter(|name| name.starts_with("lib") || name.starts_with("zlib"))
+        .filter(|name| !name.starts_with("libc6") && !name.starts_with("libc-"))
+}
+
+/// A script sets the library path, so that it applies to this program alone.
+fn write_launcher(program: &str, root: &Path) -> Result<()> {
+    let script = format!(
+        r#"#!/bin/sh
+files="${{0%/*}}/../files"
+for directory in "$files"/lib/*-linux-* "$files"/usr/lib/*-linux-*; do
+    [ -d "$directory" ] && export LD_LIBRARY_PATH="$directory${{LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}}"
+done
+exec "$files/usr/bin/{program}" "$@"
+"#
+    );
+    let launcher = root.join("bin").join(program);
+    fs::create_dir_all(root.join("bin"))?;
+    fs::write(&launcher, script)?;
+    Ok(fs::set_permissions(&launcher, Permissions::from_mode(0o755))?)
+}
+
+fn output(command: &mut Command) -> Result<String> {
+    let output = command.output().with_context(|| format!("cannot run {command:?}"))?;
+    let complaint = String::from_utf8_lossy(&output.stderr);
+    ensure!(output.status.success(), "{command:?} failed:\n{}", complaint.trim_end());
+    Ok(String::from_utf8_lossy(&output.stdout).into_owned())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_libraries_other_than_libc_are_taken_from_a_plan() {
+        let plan = "Reading package lists...\n\
+                    Inst libc6 [2.36-8] (2.36-9 Debian:12/stable [amd64])\n\
+                    Inst libevent-2.1-7 (2.1.12-stable-8 Debian:12/stable [amd64])\n\
+                    Inst runit-helper (2.15.2 Debian:12/stable [all])\n\
+                    Conf libevent-2.1-7 (2.1.12-stable-8 Debian:12/stable [amd64])\n";
+        assert_eq!(missing_libraries(plan).collect::<Vec<_>>(), ["libevent-2.1-7"]);
+    }
+}

@@ -1,0 +1,102 @@
+//! `cargo xtask`: the project's test and benchmark commands.
+
+mod debian;
+mod namespace;
+mod tools;
+
+use std::env;
+use std::path::Path;
+use std::process::{Command, ExitCode};
+
+use anyhow::{Context, Result, ensure};
+
+const USAGE: &str = "\
+usage: cargo xtask test [CARGO TEST ARGUMENTS]   run every test, fetching stock tor if need be
+       cargo xtask bench NAME [--json]           run one benchmark beside its peers
+       cargo xtask stock-tor                     only fetch stock tor, and print its path";
+
+/// Tests on a network mostly wait, and the longest takes minutes however many cores there are.
+const TEST_THREADS: &str = "48";
+
+fn main() -> ExitCode {
+    let arguments: Vec<String> = env::args().skip(1).collect();
+    let outcome = match arguments.split_first().map(|(task, rest)| (task.as_str(), rest)) {
+        Some(("test", rest)) => test(rest),
+        Some(("bench", rest @ [_, ..])) => bench(rest),
+        Some(("stock-tor", [])) => tools::tor().map(|tor| println!("{}", tor.display())),
+        Some((namespace::ENTER, rest)) => namespace::enter(rest),
+        _ => {
+            eprintln!("{USAGE}");
+            return ExitCode::from(2);
+        }
+    };
+    outcome.map_or_else(
+        |error| {
+            eprintln!("xtask: {error:#}");
+            ExitCode::FAILURE
+        },
+        |()| ExitCode::SUCCESS,
+    )
+}
+
+fn test(arguments: &[String]) -> Result<()> {
+    let tor = tools::tor()?;
+    let path = tools::path_with_curl()?;
+
+    let for_cargo = || arguments.iter().take_while(|argument| *argument != "--");
+    let chooses_packages = for_cargo()
+        .any(|a| a.starts_with("-p") || a.starts_with("--package") || a == "--workspace");
+    let scope = (!chooses_packages).then_some("--workspace");
+
+    // There is no registry inside the namespace, so everything is downloaded and built first.
+    let build_arguments = for_cargo().filter(|a| !["--doc", "--no-run"].contains(&a.as_str()));
+    run(cargo(None).args(["test", "--no-run"]).args(scope).args(build_arguments))?;
+
+    let wrapper = namespace::wrapper()?;
+    if wrapper.is_none() {
+        eprintln!("xtask: cannot make a network namespace; tests will use the machine's loopback");
+    }
+    let mut tests = cargo(wrapper);
+    tests.arg("test").args(scope).args(arguments);
+    tests.env("CARGO_NET_OFFLINE", "true").env("TEARLESS_TOR", tor).env("PATH", path);
+    if env::var_os("RUST_TEST_THREADS").is_none() {
+        tests.env("RUST_TEST_THREADS", TEST_THREADS);
+    }
+    run(&mut tests)
+}
+
+fn bench(arguments: &[String]) -> Result<()> {
+    run(cargo(None).args(["run", "--release", "--package", "tearless-bench", "--"]).args(arguments))
+}
+
+fn workspace_root() -> &'static Path {
+    let xtask = Path::new(env!("CARGO_MANIFEST_DIR"));
+    xtask.parent().unwrap_or(xtask)
+}
+
+/// The cargo that started us, as the last argument of `wrapper` if there is one.
+fn cargo(wrapper: Option<Command>) -> Command {
+    let cargo = env::var_os("CARGO").unwrap_or_else(|| "cargo".into());
+    let mut command = match wrapper {
+        Some(mut wrapper) => {
+            wrapper.arg(cargo);
+            wrapper
+        }
+        None => Command::new(cargo),
+    };
+    // Some build scripts watch these, and would run again after every plain `cargo build`.
+    for (name, _) in env::vars_os() {
+        let text = name.to_string_lossy();
+        if text.starts_with("CARGO_PKG_") || text.starts_with("CARGO_MANIFEST_") {
+            command.env_remove(&name);
+        }
+    }
+    command.current_dir(workspace_root());
+    command
+}
+
+fn run(command: &mut Command) -> Result<()> {
+    let status = command.status().context("cannot run cargo")?;
+    ensure!(status.success(), "cargo failed ({status})");
+    Ok(())
+}
