@@ -1,0 +1,52 @@
+//! Our client through stock exits, which here reach only loopback.
+
+use std::sync::mpsc;
+
+use tearless_lab::{Endpoint, Server, SocksError, web};
+
+use crate::harness::Implementation::Ours;
+use crate::harness::traffic::MB;
+use crate::harness::{PATIENCE, Scene, Stream, dns, fetch};
+
+const HOST_UNREACHABLE: u8 = 0x04;
+
+fn port_of(server: &Server) -> u16 {
+    let Endpoint::Tcp(port) = server.endpoint() else { unreachable!() };
+    *port
+}
+
+#[test]
+fn streams_reach_a_host_by_address_and_by_name() {
+    let scene = Scene::shared();
+    let site = web::serve(Endpoint::Tcp(0), "beyond the exit").unwrap();
+    let client = scene.daemon(Ours, "client", &[]);
+    for host in ["127.0.0.1", dns::LOOPBACK_NAME] {
+        assert_eq!(fetch(&client.socks(), host, port_of(&site)), "beyond the exit");
+    }
+}
+
+#[test]
+fn an_exit_stream_carries_many_windows_each_way() {
+    for scene in [Scene::shared(), Scene::fixed_windows()] {
+        let (accept, accepted) = mpsc::channel();
+        let server = Server::start(Endpoint::Tcp(0), move |end| drop(accept.send(end))).unwrap();
+        let client = scene.daemon(Ours, "client", &[]);
+        let application =
+            client.socks().connect_within(PATIENCE, "127.0.0.1", port_of(&server)).unwrap();
+        let backend = accepted.recv_timeout(PATIENCE).unwrap();
+        backend.set_read_timeout(Some(PATIENCE)).unwrap();
+        Stream { application, backend }.assert_carries(2 * MB);
+    }
+}
+
+#[test]
+fn names_and_addresses_are_resolved_at_the_exit() {
+    let scene = Scene::shared();
+    let client = scene.daemon(Ours, "client", &[]);
+    let (name, address) = dns::LISTED;
+
+    assert_eq!(client.socks().resolve(name).unwrap(), address);
+    assert_eq!(client.socks().resolve_ptr(address).unwrap(), name);
+    let unknown = client.socks().resolve("unknown.example");
+    assert!(matches!(unknown, Err(SocksError::Refused(HOST_UNREACHABLE))), "{unknown:?}");
+}

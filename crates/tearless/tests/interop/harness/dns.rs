@@ -1,0 +1,63 @@
+//! The DNS server that the shared network's exits ask (RFC 1035).
+
+use std::net::{Ipv4Addr, SocketAddrV4, UdpSocket};
+use std::thread;
+
+/// Resolves to 127.0.0.1.
+pub const LOOPBACK_NAME: &str = "here.example";
+/// This name and address resolve to each other. Exits refuse reverse lookups of private
+/// addresses, so it is one reserved for documentation. Nothing connects to it.
+pub const LISTED: (&str, Ipv4Addr) = ("listed.example", Ipv4Addr::new(192, 0, 2, 7));
+
+const HEADER_LENGTH: usize = 12;
+const A: u8 = 1;
+const PTR: u8 = 12;
+const NO_SUCH_NAME: u8 = 3;
+
+/// Answers queries for as long as the tests run.
+pub fn start() -> SocketAddrV4 {
+    let socket = UdpSocket::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
+    let port = socket.local_addr().unwrap().port();
+    thread::spawn(move || {
+        let mut query = [0; 512];
+        while let Ok((length, asker)) = socket.recv_from(&mut query) {
+            if let Some(response) = respond(&query[..length]) {
+                let _ = socket.send_to(&response, asker);
+            }
+        }
+    });
+    SocketAddrV4::new(Ipv4Addr::LOCALHOST, port)
+}
+
+fn respond(query: &[u8]) -> Option<Vec<u8>> {
+    let name_length = query.get(HEADER_LENGTH..)?.iter().position(|byte| *byte == 0)? + 1;
+    let question = query.get(HEADER_LENGTH..HEADER_LENGTH + name_length + 4)?;
+    let (name, kind) = (&question[..name_length], question[name_length + 1]);
+
+    let [a, b, c, d] = LISTED.1.octets();
+    let zone = [
+        (LOOPBACK_NAME.to_owned(), A, Ipv4Addr::LOCALHOST.octets().to_vec()),
+        (LISTED.0.to_owned(), A, vec![a, b, c, d]),
+        (format!("{d}.{c}.{b}.{a}.in-addr.arpa"), PTR, encode(LISTED.0)),
+    ];
+    // tor randomises the case of a name, and wants the question back as it asked it.
+    let record = zone.iter().find(|(known, ..)| encode(known).eq_ignore_ascii_case(name));
+    let answer = record.filter(|(_, known, _)| *known == kind);
+
+    let status = if record.is_some() { 0 } else { NO_SUCH_NAME };
+    let mut response = vec![query[0], query[1], 0x85, 0x80 | status];
+    response.extend([0, 1, 0, answer.is_some().into(), 0, 0, 0, 0]);
+    response.extend(question);
+    if let Some((.., data)) = answer {
+        let (same_name, internet, one_minute) = ([0xc0, 12], [0, 1], [0, 0, 0, 60]);
+        let length = u16::try_from(data.len()).ok()?.to_be_bytes();
+        response
+            .extend([&same_name[..], &[0, kind], &internet, &one_minute, &length, data].concat());
+    }
+    Some(response)
+}
+
+fn encode(name: &str) -> Vec<u8> {
+    let labels = name.split('.').chain([""]);
+    labels.flat_map(|label| [label.len() as u8].into_iter().chain(label.bytes())).collect()
+}

@@ -1,0 +1,122 @@
+//! A network, and a directory for one test's daemons.
+
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, OnceLock};
+use std::{env, fs, thread};
+
+use tearless_lab::{
+    Daemon, Endpoint, Network, Plan, Program, Scratch, Socks, StockTor, log_tail, quote, web,
+};
+
+use super::{PATIENCE, dns};
+
+pub const TEARLESS: &str = env!("CARGO_BIN_EXE_tearless");
+const LOG_TAIL_LINES: usize = 30;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Implementation {
+    Stock,
+    Ours,
+}
+
+impl Implementation {
+    pub fn program(self) -> Program {
+        match self {
+            Self::Stock => Program::Stock(stock_tor().clone()),
+            Self::Ours => Program::Tearless(TEARLESS.into()),
+        }
+    }
+}
+
+fn stock_tor() -> &'static StockTor {
+    static TOR: OnceLock<StockTor> = OnceLock::new();
+    TOR.get_or_init(|| StockTor::find().unwrap())
+}
+
+/// A failure to start is kept too, so that the tests that wait do not each try again.
+type Started = Result<Arc<Network>, String>;
+
+fn start(plan: &Plan) -> Started {
+    Network::start(stock_tor(), plan).map(Arc::new).map_err(|error| format!("{error:#}"))
+}
+
+/// Where one test takes place. If the test fails, this prints and saves its daemons' logs.
+pub struct Scene {
+    pub network: Arc<Network>,
+    directory: Scratch,
+}
+
+impl Scene {
+    /// On the network that most tests share: congestion control, and exits that ask [`dns`].
+    pub fn shared() -> Self {
+        static NETWORK: OnceLock<Started> = OnceLock::new();
+        let plan = || Plan { resolver: Some(dns::start()), ..Plan::default() };
+        Self::on(NETWORK.get_or_init(|| start(&plan())))
+    }
+
+    /// On a shared network whose consensus turns congestion control off.
+    pub fn fixed_windows() -> Self {
+        static NETWORK: OnceLock<Started> = OnceLock::new();
+        let plan = || Plan { consensus_params: vec!["cc_alg=0".into()], ..Plan::default() };
+        Self::on(NETWORK.get_or_init(|| start(&plan())))
+    }
+
+    /// On a network of its own.
+    pub fn private(plan: &Plan) -> Self {
+        Self::on(&start(plan))
+    }
+
+    fn on(started: &Started) -> Self {
+        let network = started.clone().unwrap_or_else(|error| panic!("no network: {error}"));
+        Self { network, directory: Scratch::new().unwrap() }
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.directory.path().join(name)
+    }
+
+    /// A bootstrapped daemon. Starting the same `name` again keeps its DataDirectory.
+    pub fn daemon(&self, implementation: Implementation, name: &str, lines: &[String]) -> Daemon {
+        let mut lines = lines.to_vec();
+        if let Ok(severity) = env::var("TEARLESS_TEST_LOG") {
+            lines.push(format!("Log {severity} stdout"));
+        }
+        Daemon::start(&implementation.program(), self.network.torrc(), &self.path(name), &lines)
+            .unwrap_or_else(|error| panic!("{name} ({implementation:?}) did not start: {error:#}"))
+    }
+}
+
+impl Drop for Scene {
+    fn drop(&mut self) {
+        if !thread::panicking() {
+            return;
+        }
+        let test = thread::current().name().unwrap_or("unnamed").replace("::", "-");
+        let saved = Path::new(env!("CARGO_TARGET_TMPDIR")).join("interop").join(test);
+        let _ = fs::remove_dir_all(&saved);
+        let _ = fs::create_dir_all(&saved);
+        let parents = [self.directory.path().to_owned(), self.network.directory().join("nodes")];
+        for home in parents.iter().flat_map(fs::read_dir).flatten().flatten() {
+            for file in ["log.previous", "log"] {
+                let log = home.path().join(file);
+                let name = format!("{}.{file}", home.file_name().display());
+                if fs::copy(&log, saved.join(&name)).is_ok() && log.starts_with(&parents[0]) {
+                    eprintln!("---- {name} ends with:\n{}", log_tail(&log, LOG_TAIL_LINES));
+                }
+            }
+        }
+        eprintln!("---- whole logs, the relays' too, are in {}", saved.display());
+    }
+}
+
+/// The torrc lines for an onion service that keeps its keys in `directory`.
+pub fn host(directory: &Path, ports: &[(u16, &Endpoint)]) -> Vec<String> {
+    let ports = ports.iter().map(|(port, target)| format!("HiddenServicePort {port} {target}"));
+    [format!("HiddenServiceDir {}", quote(directory))].into_iter().chain(ports).collect()
+}
+
+/// The page at `host` and `port`, allowing time for a descriptor to be published.
+#[track_caller]
+pub fn fetch(socks: &Socks, host: &str, port: u16) -> String {
+    web::get(socks.connect_within(PATIENCE, host, port).unwrap(), host, "/").unwrap()
+}

@@ -1,0 +1,50 @@
+//! The ways in and out: several services and ports, TCP and Unix sockets, SOCKS5 and SOCKS4a.
+
+use tearless_lab::{Endpoint, Socks, onion_address, web};
+
+use crate::harness::Implementation::{Ours, Stock};
+use crate::harness::{Scene, fetch, host};
+
+#[test]
+fn each_port_of_each_service_leads_to_its_own_target() {
+    let scene = Scene::shared();
+    let routes = [
+        ("shop", 80, Endpoint::Tcp(0)),
+        ("shop", 8080, Endpoint::Unix(scene.path("shop.sock"))),
+        ("blog", 80, Endpoint::Unix(scene.path("blog.sock"))),
+        ("blog", 443, Endpoint::Tcp(0)),
+    ]
+    .map(|(name, port, target)| {
+        (name, port, web::serve(target, &format!("{name}:{port}")).unwrap())
+    });
+    let lines = ["shop", "blog"].map(|service| {
+        let own = routes.iter().filter(|(name, ..)| *name == service);
+        let ports: Vec<_> = own.map(|(_, port, site)| (*port, site.endpoint())).collect();
+        host(&scene.path(service), &ports)
+    });
+    let _service = scene.daemon(Ours, "service", &lines.concat());
+    let client = scene.daemon(Stock, "client", &[]);
+
+    for (name, port, _) in &routes {
+        let address = onion_address(&scene.path(name)).unwrap();
+        assert_eq!(fetch(&client.socks(), &address, *port), format!("{name}:{port}"));
+    }
+}
+
+#[test]
+fn socks5_and_socks4a_work_on_tcp_and_unix_sockets() {
+    let scene = Scene::shared();
+    let site = web::serve(Endpoint::Tcp(0), "hello").unwrap();
+    let keys = scene.path("keys");
+    let _service = scene.daemon(Stock, "service", &host(&keys, &[(80, site.endpoint())]));
+    let address = onion_address(&keys).unwrap();
+    let unix = Endpoint::Unix(scene.path("socks.sock"));
+    let client = scene.daemon(Ours, "client", &[format!("SocksPort {unix}")]);
+
+    for socks in [client.socks(), Socks::new(unix)] {
+        assert_eq!(fetch(&socks, &address, 80), "hello");
+        assert_eq!(fetch(&socks, &format!("www.{address}"), 80), "hello");
+        let stream = socks.connect_4a(&address, 80).unwrap();
+        assert_eq!(web::get(stream, &address, "/").unwrap(), "hello");
+    }
+}

@@ -1,0 +1,57 @@
+//! Data arrives intact: in bulk and on many streams, with and without congestion control.
+
+use std::io::{self, Write};
+use std::thread;
+
+use crate::harness::traffic::{MB, payload, receive};
+use crate::harness::{Implementation, Pair, Scene, for_each_pairing};
+
+const STREAMS: usize = 100;
+
+for_each_pairing!(twenty_megabytes_each_way);
+fn twenty_megabytes_each_way(client: Implementation, service: Implementation) {
+    let scene = Scene::shared();
+    Pair::start(&scene, client, service).open().assert_carries(20 * MB);
+}
+
+for_each_pairing!(a_hundred_streams_at_once);
+fn a_hundred_streams_at_once(client: Implementation, service: Implementation) {
+    let scene = Scene::shared();
+    echo_on_many_streams(&Pair::start(&scene, client, service), 20_000);
+}
+
+for_each_pairing!(with_fixed_windows);
+fn with_fixed_windows(client: Implementation, service: Implementation) {
+    let scene = Scene::fixed_windows();
+    let consensus = scene.network.consensus().unwrap();
+    assert!(consensus.values("params").any(|params| params.contains("cc_alg=0")));
+
+    let pair = Pair::start(&scene, client, service);
+    pair.open().assert_carries(3 * MB);
+    // Together these are several circuit windows, though none fills its own stream's window.
+    echo_on_many_streams(&pair, 15_000);
+}
+
+fn echo_on_many_streams(pair: &Pair, length: usize) {
+    // The descriptor is known after this, so every request below must succeed at its first try.
+    let _first = pair.open();
+    let (socks, address) = (&pair.socks, &pair.address);
+    let applications: Vec<_> = thread::scope(|scope| {
+        let requests: Vec<_> =
+            (0..STREAMS).map(|_| scope.spawn(|| socks.connect(address, Pair::PORT))).collect();
+        requests.into_iter().map(|request| request.join().unwrap().unwrap()).collect()
+    });
+    for _ in 0..STREAMS {
+        let backend = pair.accept();
+        thread::spawn(move || io::copy(&mut &backend, &mut &backend));
+    }
+    thread::scope(|scope| {
+        for mut application in &applications {
+            scope.spawn(move || {
+                let data = payload(length);
+                application.write_all(&data).unwrap();
+                receive(application, &data).unwrap();
+            });
+        }
+    });
+}
