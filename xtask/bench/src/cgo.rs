@@ -1,0 +1,156 @@
+//! The cost of one cell at one hop, in each role, for our ciphers and Arti's.
+//!
+//! Short batches of every case take turns, so that a busy machine slows all of them alike, and the
+//! median batch is reported, so that interruptions drop out.
+
+pub mod hop;
+
+use std::hint::black_box;
+use std::time::{Duration, Instant};
+
+use rand::Rng;
+use tearless_cgo::{CELL_LEN, CodePath, KeySize};
+
+use crate::report::{Report, Row};
+use hop::{Hop, KEY_STREAM_LEN, RELAY};
+
+const BATCH_CELLS: usize = 128;
+const BATCHES: usize = 301;
+
+#[derive(Clone, Copy)]
+enum Role {
+    RelayPassForward,
+    RelayPassBackward,
+    ClientOriginate,
+    ClientReceive,
+    RelayOriginate,
+    RelayReceive,
+    ClientPass,
+}
+
+const ROLES: [(&str, Role); 7] = [
+    ("forward", Role::RelayPassForward),
+    ("backward", Role::RelayPassBackward),
+    ("originate", Role::ClientOriginate),
+    ("receive", Role::ClientReceive),
+    ("relay-originate", Role::RelayOriginate),
+    ("relay-receive", Role::RelayReceive),
+    ("client-pass", Role::ClientPass),
+];
+
+/// Measures every role with CGO on each code path, with CGO and AES-256, and with tor1.
+pub fn run() -> Report {
+    let mut keys = [0; KEY_STREAM_LEN];
+    rand::rng().fill_bytes(&mut keys);
+    let paths: Vec<_> = CodePath::available().collect();
+    let ours = |path, size| hop::our_cgo(path, size, &keys);
+
+    let mut pairs = Vec::new();
+    add(&mut pairs, "", || ours(paths[0], KeySize::Aes128), || hop::arti_cgo_128(&keys));
+    add(&mut pairs, "aes256/", || ours(paths[0], KeySize::Aes256), || hop::arti_cgo_256(&keys));
+    for &path in &paths[1..] {
+        let prefix = format!("{}/", path.name());
+        add(&mut pairs, &prefix, || ours(path, KeySize::Aes128), || hop::arti_cgo_128(&keys));
+    }
+    add(&mut pairs, "tor1/", || hop::our_tor1(&keys), || hop::arti_tor1(&keys));
+
+    for _ in 0..BATCHES {
+        for pair in &mut pairs {
+            pair.ours.sample();
+            pair.peer.sample();
+        }
+    }
+    let rows = pairs.into_iter().map(|Pair { name, ours, peer }| Row {
+        name,
+        ours: ours.median_per_cell(),
+        peer: peer.median_per_cell(),
+        unit: "ns/cell",
+    });
+    let method = format!(
+        "The median of {BATCHES} interleaved batches of {BATCH_CELLS} cells. The peer is Arti's \
+         tor-proto.\nUnless a row says otherwise: CGO, AES-128, our {} path.",
+        paths[0].name()
+    );
+    Report { method, rows: rows.collect() }
+}
+
+struct Pair {
+    name: String,
+    ours: Case,
+    peer: Case,
+}
+
+fn add<A: Hop + 'static, B: Hop + 'static>(
+    pairs: &mut Vec<Pair>,
+    prefix: &str,
+    ours: impl Fn() -> A,
+    peer: impl Fn() -> B,
+) {
+    pairs.extend(ROLES.map(|(name, role)| Pair {
+        name: format!("{prefix}{name}"),
+        ours: Case::new(ours(), role),
+        peer: Case::new(peer(), role),
+    }));
+}
+
+/// One implementation in one role.
+struct Case {
+    batch: Box<dyn FnMut() -> Duration>,
+    samples: Vec<Duration>,
+}
+
+impl Case {
+    fn new<H: Hop + 'static>(mut hop: H, role: Role) -> Self {
+        let mut cells: Vec<_> = (0..BATCH_CELLS).map(|_| Box::new([0; CELL_LEN]).into()).collect();
+        let batch = Box::new(move || batch(&mut hop, role, &mut cells));
+        Self { batch, samples: Vec::with_capacity(BATCHES) }
+    }
+
+    fn sample(&mut self) {
+        // The case before this one has had the caches and the branch predictor.
+        (self.batch)();
+        self.samples.push((self.batch)());
+    }
+
+    fn median_per_cell(mut self) -> f64 {
+        self.samples.sort_unstable();
+        self.samples[self.samples.len() / 2].as_nanos() as f64 / BATCH_CELLS as f64
+    }
+}
+
+/// Times one role on fresh cells. The assertions keep a row from measuring the wrong branch.
+fn batch<H: Hop>(hop: &mut H, role: Role, cells: &mut [H::Cell]) -> Duration {
+    let mut rng = rand::rng();
+    for cell in &mut *cells {
+        rng.fill_bytes(H::bytes(cell));
+    }
+    match role {
+        Role::RelayPassForward => {
+            time(cells, |cell| assert!(hop.relay_receive(RELAY, cell).is_none()))
+        }
+        Role::RelayPassBackward => time(cells, |cell| hop.relay_pass(RELAY, cell)),
+        Role::ClientPass => time(cells, |cell| hop.client_pass(RELAY, cell)),
+        Role::ClientOriginate => time(cells, |cell| hop.client_originate(RELAY, cell)),
+        Role::RelayOriginate => time(cells, |cell| hop.relay_originate(RELAY, cell)),
+        Role::ClientReceive => {
+            for cell in &mut *cells {
+                hop.relay_originate(RELAY, cell);
+            }
+            time(cells, |cell| hop.client_receive(RELAY, cell).expect("the relay sent this cell"))
+        }
+        Role::RelayReceive => {
+            for cell in &mut *cells {
+                hop.client_originate(RELAY, cell);
+            }
+            time(cells, |cell| hop.relay_receive(RELAY, cell).expect("the client sent this cell"))
+        }
+    }
+}
+
+fn time<C, T>(cells: &mut [C], mut step: impl FnMut(&mut C) -> T) -> Duration {
+    let start = Instant::now();
+    for cell in cells {
+        black_box(step(black_box(cell)));
+    }
+    start.elapsed()
+}

@@ -1,0 +1,4 @@
+//! Benchmarks of Tearless beside its peers, and the adapters that let tests compare the two.
+
+pub mod cgo;
+pub mod report;

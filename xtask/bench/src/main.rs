@@ -1,0 +1,37 @@
+//! Runs one benchmark and prints its rows.
+
+use std::io::{self, Write};
+
+use clap::{Parser, Subcommand};
+use tearless_bench::cgo;
+
+/// Measure Tearless beside its peers.
+#[derive(Parser)]
+struct Arguments {
+    #[command(subcommand)]
+    benchmark: Benchmark,
+    /// Print the rows as JSON
+    #[arg(long, global = true)]
+    json: bool,
+}
+
+#[derive(Subcommand)]
+enum Benchmark {
+    /// Relay cell encryption, per cell, beside Arti's tor-proto
+    Cgo,
+}
+
+fn main() -> io::Result<()> {
+    let arguments = Arguments::parse();
+    if cfg!(debug_assertions) {
+        eprintln!("warning: this is a debug build, so the figures mean little; add --release");
+    }
+    let report = match arguments.benchmark {
+        Benchmark::Cgo => cgo::run(),
+    };
+    if arguments.json {
+        writeln!(io::stdout(), "{}", serde_json::to_string(&report)?)
+    } else {
+        write!(io::stdout(), "{report}")
+    }
+}
