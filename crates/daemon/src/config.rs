@@ -47,9 +47,12 @@ pub(crate) struct Config {
     /// Refuse requests that name an IP address: the application may have leaked a DNS query.
     pub safe_socks: bool,
     pub client_reject_internal_addresses: bool,
+    pub client_dns_reject_internal_addresses: bool,
+    /// In bytes.
+    pub max_mem_in_queues: Option<u64>,
 
     pub max_circuit_dirtiness: Duration,
-    /// The timeout to use until one has been learnt.
+    /// `None` is the default.
     pub circuit_build_timeout: Option<Duration>,
     pub long_lived_ports: Vec<u16>,
     pub enforce_distinct_subnets: bool,
@@ -93,6 +96,7 @@ impl Config {
         let build_timeout = settings.parse("CircuitBuildTimeout", report, value::interval);
         let long_lived_ports = settings.parse("LongLivedPorts", report, value::ports);
         let connection_padding = settings.parse("ConnectionPadding", report, value::auto_flag);
+        let max_mem_in_queues = settings.parse("MaxMemInQueues", report, value::size);
         let safe_logging = settings.parse("SafeLogging", report, safe_logging);
         let mut flag = |name, default| settings.parse(name, report, value::flag).unwrap_or(default);
 
@@ -110,6 +114,8 @@ impl Config {
             socks_timeout: socks_timeout.unwrap_or(Duration::from_secs(120)),
             safe_socks: flag("SafeSocks", false),
             client_reject_internal_addresses: flag("ClientRejectInternalAddresses", public),
+            client_dns_reject_internal_addresses: flag("ClientDNSRejectInternalAddresses", public),
+            max_mem_in_queues: max_mem_in_queues.filter(|&bytes| bytes != 0),
             max_circuit_dirtiness,
             circuit_build_timeout: build_timeout.filter(|timeout| !timeout.is_zero()),
             long_lived_ports: long_lived_ports.unwrap_or(DEFAULT_LONG_LIVED_PORTS.to_vec()),

@@ -9,7 +9,8 @@ use anyhow::{Context, bail, ensure};
 use rustix::fs::FlockOperation;
 use rustix::io::Errno;
 
-const PRIVATE_MODE: u32 = 0o700;
+pub(crate) const PRIVATE_MODE: u32 = 0o700;
+pub(crate) const GROUP_READABLE_MODE: u32 = 0o750;
 
 /// Checks a directory without changing anything. One that does not exist yet passes.
 pub(crate) fn check(path: &Path) -> anyhow::Result<Option<Metadata>> {
@@ -33,30 +34,30 @@ fn check_owner(path: &Path, owner: u32, user: u32) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// Creates the directory, or closes an existing one to other users and returns a warning.
-pub(crate) fn make_private(path: &Path) -> anyhow::Result<Option<String>> {
+/// Creates the directory, or gives an existing one the `wanted` mode and returns a warning.
+pub(crate) fn make_private(path: &Path, wanted: u32) -> anyhow::Result<Option<String>> {
     let Some(metadata) = check(path)? else {
         // Parents are not created: a missing one is often a volume that is not mounted, and
         // starting afresh there would mean new guards.
-        return match DirBuilder::new().mode(PRIVATE_MODE).create(path) {
+        return match DirBuilder::new().mode(wanted).create(path) {
             Ok(()) => Ok(None),
             Err(error) => bail!(
                 "Cannot create {path:?}: {error}. Check the path, or run: \
-                 install -d -m 700 -o {} {}",
+                 install -d -m {wanted:o} -o {} {}",
                 rustix::process::geteuid().as_raw(),
                 shell_word(path)
             ),
         };
     };
     let mode = metadata.mode() & 0o777;
-    if mode == PRIVATE_MODE {
+    if mode == wanted {
         return Ok(None);
     }
-    if let Err(error) = fs::set_permissions(path, Permissions::from_mode(PRIVATE_MODE)) {
-        let fix = format!("chmod 700 {}", shell_word(path));
+    if let Err(error) = fs::set_permissions(path, Permissions::from_mode(wanted)) {
+        let fix = format!("chmod {wanted:o} {}", shell_word(path));
         bail!("{path:?} has mode {mode:03o}, and changing it failed: {error}. Run: {fix}");
     }
-    Ok(Some(format!("{path:?} had mode {mode:03o}; it is now 700, for its owner alone.")))
+    Ok(Some(format!("{path:?} had mode {mode:03o}; it is now {wanted:o}.")))
 }
 
 fn shell_word(path: &Path) -> String {
@@ -97,10 +98,10 @@ mod tests {
         let path = root.path().join("data");
         let mode = || fs::metadata(&path).unwrap().mode() & 0o777;
         assert!(check(&path).unwrap().is_none() && !path.exists());
-        assert_eq!((make_private(&path).unwrap(), mode()), (None, 0o700));
+        assert_eq!((make_private(&path).unwrap(, PRIVATE_MODE), mode()), (None, 0o700));
 
         fs::set_permissions(&path, Permissions::from_mode(0o755)).unwrap();
-        assert!(make_private(&path).unwrap().unwrap().contains("755"));
+        assert!(make_private(&path).unwrap().unwrap().contains("755"), PRIVATE_MODE);
         assert_eq!(mode(), 0o700);
     }
 

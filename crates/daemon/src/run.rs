@@ -1,8 +1,77 @@
-//! Starts the roles that the configuration asks for.
+//! Starts the roles that the configuration asks for, and stops them on a signal.
 
-use crate::config::Config;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, bail};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tearless_client::Client;
+use tearless_net::Network;
+use tearless_service::Service;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::task::JoinSet;
+
+use crate::config::{self, Config};
+use crate::data_directory::{GROUP_READABLE_MODE, PRIVATE_MODE, make_private};
+use crate::listen::Socket;
+use crate::roles;
 
 /// Runs until shutdown. The logs are open and the data directory is locked.
-pub(crate) fn run(_config: Config) -> anyhow::Result<()> {
-    anyhow::bail!("this build can check a configuration but cannot run one")
+pub(crate) fn run(config: Config) -> anyhow::Result<()> {
+    let _unscrubbed = (!config.safe_logging).then(safelog::disable_safe_logging).transpose()?;
+    // Every stream takes a descriptor, and the usual soft limit is 1024.
+    let limit = getrlimit(Resource::Nofile);
+    let _kept_as_it_was = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
+
+    let runtime = tokio::runtime::Runtime::new().context("Cannot start threads")?;
+    let outcome = runtime.block_on(serve(config));
+    runtime.shutdown_timeout(Duration::from_secs(1));
+    outcome
+}
+
+async fn serve(config: Config) -> anyhow::Result<()> {
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut hangup = signal(SignalKind::hangup())?;
+
+    // Whatever can fail does so before anything is dialled.
+    let services: Vec<_> = config.services.iter().map(open_service).collect::<Result<_, _>>()?;
+    let network = Network::new(roles::network(&config))?;
+    let mut tasks = JoinSet::new();
+    if config.disable_network {
+        tracing::info!("DisableNetwork is set: no connection will be made or accepted.");
+    } else {
+        let client = Client::new(network.clone(), roles::client(&config));
+        let policy = Arc::new(config.socks_policy);
+        for (index, port) in config.socks_ports.iter().enumerate() {
+            let flags = roles::listener(index, port);
+            tasks.spawn(Socket::open(port).await?.serve(client.clone(), flags, policy.clone()));
+        }
+        for service in services {
+            tasks.spawn(service.run(network.clone()));
+        }
+        tasks.spawn(network.clone().run());
+    }
+
+    loop {
+        tokio::select! {
+            _ = interrupt.recv() => break,
+            _ = terminate.recv() => break,
+            _ = hangup.recv() => tracing::warn!("Ignoring SIGHUP: restart to apply a new torrc."),
+            // These tasks never end. Exiting lets a supervisor restart what would be silently dead.
+            Some(ended) = tasks.join_next() => bail!("A part of the daemon stopped: {ended:?}"),
+        }
+    }
+    tracing::info!("Caught a signal; exiting cleanly.");
+    tasks.shutdown().await;
+    network.save();
+    Ok(())
+}
+
+fn open_service(service: &config::service::Service) -> anyhow::Result<Service> {
+    let mode = if service.directory_group_readable { GROUP_READABLE_MODE } else { PRIVATE_MODE };
+    if let Some(warning) = make_private(&service.directory, mode)? {
+        tracing::warn!("{warning}");
+    }
+    Ok(Service::open(roles::service(service))?)
 }

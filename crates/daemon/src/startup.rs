@@ -9,7 +9,7 @@ use anyhow::{Context, bail};
 
 use crate::command_line::CommandLine;
 use crate::config::Config;
-use crate::data_directory::{self, Lock};
+use crate::data_directory::{self, Lock, PRIVATE_MODE};
 use crate::logging::{self, Severity, Sink};
 use crate::pid_file::PidFile;
 use crate::run;
@@ -72,7 +72,7 @@ fn serve(config: Config, log: &mut StartupLog) -> anyhow::Result<()> {
             .context("Cannot keep debuggers out; set DisableDebuggerAttachment 0 to run anyway")?;
     }
     for directory in [&config.data_directory, &config.cache_directory] {
-        if let Some(warning) = data_directory::make_private(directory)? {
+        if let Some(warning) = data_directory::make_private(directory, PRIVATE_MODE)? {
             log.write(Severity::Warn, &warning);
         }
     }

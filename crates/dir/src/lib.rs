@@ -1,1 +1,18 @@
-//! Tearless: dir.
+//! The network as we know it: the verified directory and its cache, guards, vanguards, paths and
+//! the hash ring. It touches files but no sockets; `tearless-net` fetches what it asks for.
+//!
+//! Document formats, weights and the guard algorithm come from Arti's crates.
+
+mod authorities;
+mod download;
+pub mod file;
+mod guards;
+mod path;
+mod vanguards;
+mod view;
+
+pub use authorities::{Authorities, directory_server};
+pub use download::{Directory, DirectoryError, Request};
+pub use guards::{GuardAttempt, Guards, GuardsError};
+pub use path::{AddressFamilies, ExitNeed, Path, PathError, PathRules, Paths, Purpose};
+pub use view::{View, is_internal};

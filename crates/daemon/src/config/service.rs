@@ -18,8 +18,6 @@ pub(crate) struct Service {
     /// Streams open at once on one circuit. `None` is no limit.
     pub max_streams: Option<u16>,
     pub max_streams_close_circuit: bool,
-    /// Whether a request for an unlisted port leaves its circuit open.
-    pub allow_unknown_ports: bool,
     /// Whether each backend connection starts with a HAProxy line that names its circuit.
     pub export_circuit_id: bool,
 }
@@ -102,7 +100,6 @@ fn service(directory: PathBuf, options: &[Setting], report: &mut Report) -> Serv
         introduction_points: 3,
         max_streams: None,
         max_streams_close_circuit: false,
-        allow_unknown_ports: false,
         export_circuit_id: false,
     };
     let mut seen = HashSet::new();
@@ -136,7 +133,9 @@ impl Service {
             "HiddenServiceMaxStreamsCloseCircuit" => {
                 self.max_streams_close_circuit = value::flag(text)?;
             }
-            "HiddenServiceAllowUnknownPorts" => self.allow_unknown_ports = value::flag(text)?,
+            // An unlisted port never costs the circuit. Whatever its manual says, that is what
+            // tor does by default, and browsers that try HTTPS first rely on it.
+            "HiddenServiceAllowUnknownPorts" => drop(value::flag(text)?),
             "HiddenServiceDirGroupReadable" => self.directory_group_readable = value::flag(text)?,
             "HiddenServiceExportCircuitID" => {
                 self.export_circuit_id = match text.to_ascii_lowercase().as_str() {

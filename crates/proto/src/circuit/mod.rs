@@ -23,6 +23,7 @@ pub use streams::{Progress, Streams};
 
 /// A peer that makes us owe more replies than this is not reading them.
 const MAX_QUEUED_MESSAGES: usize = 8192;
+const MAX_QUEUED_INTRODUCTIONS: usize = 1024;
 /// The random bytes in a tor1 cell that a SENDME will quote. Without them, a peer that knows the
 /// file could compute the digest without reading the cell.
 const UNPREDICTABLE_BYTES: usize = 16;
@@ -222,6 +223,11 @@ impl Circuit {
         self.queue.clear();
     }
 
+    /// Whether [`Self::poll_event`] has something.
+    pub fn has_events(&self) -> bool {
+        !self.events.is_empty()
+    }
+
     /// The next thing that happened.
     pub fn poll_event(&mut self) -> Option<Event> {
         self.events.pop_front()
@@ -295,7 +301,10 @@ impl Circuit {
                 self.complete(&agreement);
             }
             Command::Introduce2 if self.takes_introductions => {
-                self.events.push_back(Event::Message(command, body.to_vec()));
+                // Nothing slows a flood of these, and it must not cost us the circuit.
+                if self.events.len() < MAX_QUEUED_INTRODUCTIONS {
+                    self.events.push_back(Event::Message(command, body.to_vec()));
+                }
             }
             _ if self.reply == Some(command) => {
                 self.reply = None;

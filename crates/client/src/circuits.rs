@@ -1,0 +1,126 @@
+//! The circuits that may take new streams, and those being built for streams that wait.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use futures::FutureExt;
+use futures::future::{BoxFuture, WeakShared};
+use tearless_dir::ExitNeed;
+use tearless_net::{Circuit, Network, lock};
+use tokio::time::{Instant, timeout_at};
+use tor_hscrypto::pk::HsId;
+
+use crate::failure::Failure;
+use crate::isolation::Token;
+
+/// Where a circuit must lead.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Goal {
+    Onion(HsId),
+    Exit(ExitNeed),
+}
+
+#[derive(Clone)]
+pub(crate) struct Circuits {
+    network: Network,
+    max_dirtiness: Duration,
+    table: Arc<Mutex<Table>>,
+}
+
+#[derive(Default)]
+struct Table {
+    ready: HashMap<Token, Vec<Ready>>,
+    /// The waiting streams own these, so a build stops when the last of them gives up.
+    building: Vec<(Token, Goal, WeakShared<BoxFuture<'static, Result<Circuit, Failure>>>)>,
+}
+
+struct Ready {
+    goal: Goal,
+    circuit: Circuit,
+    until: Instant,
+}
+
+impl Circuits {
+    pub(crate) fn new(network: Network, max_dirtiness: Duration) -> Self {
+        Self { network, max_dirtiness, table: Arc::default() }
+    }
+
+    /// An open circuit that a stream with `token` may use to reach `goal`.
+    pub(crate) fn find(&self, token: Token, goal: Goal) -> Option<Circuit> {
+        self.find_in(&mut lock(&self.table), token, goal)
+    }
+
+    fn find_in(&self, table: &mut Table, token: Token, goal: Goal) -> Option<Circuit> {
+        let now = Instant::now();
+        let ready = table.ready.get_mut(&token)?.iter_mut().find(|ready| {
+            let leads_there = match (ready.goal, goal) {
+                (Goal::Exit(_), Goal::Exit(need)) => self.network.exit_allows(&ready.circuit, need),
+                (held, wanted) => held == wanted,
+            };
+            leads_there && now < ready.until && !ready.circuit.is_closed()
+        })?;
+        // As in tor, an onion circuit ages from its last stream and an exit circuit from its first.
+        if token.keep_alive || matches!(goal, Goal::Onion(_)) {
+            ready.until = now + self.max_dirtiness;
+        }
+        Some(ready.circuit.clone())
+    }
+
+    /// The same, made by `build` unless one is open or another stream is already making it.
+    pub(crate) async fn find_or_build(
+        &self,
+        token: Token,
+        goal: Goal,
+        build: impl Future<Output = Result<Circuit, Failure>> + Send + 'static,
+    ) -> Result<Circuit, Failure> {
+        let building = {
+            let mut table = lock(&self.table);
+            if let Some(circuit) = self.find_in(&mut table, token, goal) {
+                return Ok(circuit);
+            }
+            table
+                .building
+                .retain(|entry| entry.2.upgrade().is_some_and(|build| build.peek().is_none()));
+            let same = table.building.iter().filter(|entry| (entry.0, entry.1) == (token, goal));
+            same.filter_map(|entry| entry.2.upgrade()).next().unwrap_or_else(|| {
+                let circuits = self.clone();
+                let build = async move { Ok(circuits.insert(token, goal, build.await?)) };
+                let build = build.boxed().shared();
+                table.building.extend(build.downgrade().map(|weak| (token, goal, weak)));
+                build
+            })
+        };
+        building.await
+    }
+
+    /// Gives `circuit` no more streams. Those that it has go on.
+    pub(crate) fn retire(&self, token: Token, circuit: &Circuit) {
+        let mut table = lock(&self.table);
+        let Some(list) = table.ready.get_mut(&token) else { return };
+        list.retain(|ready| ready.circuit != *circuit);
+        if list.is_empty() {
+            table.ready.remove(&token);
+        }
+    }
+
+    fn insert(&self, token: Token, goal: Goal, circuit: Circuit) -> Circuit {
+        let until = Instant::now() + self.max_dirtiness;
+        let ready = Ready { goal, circuit: circuit.clone(), until };
+        lock(&self.table).ready.entry(token).or_default().push(ready);
+        tokio::spawn(self.clone().retire_when_due(token, circuit.clone()));
+        circuit
+    }
+
+    async fn retire_when_due(self, token: Token, circuit: Circuit) {
+        let due = || {
+            let table = lock(&self.table);
+            let ready = table.ready.get(&token)?.iter().find(|ready| ready.circuit == circuit)?;
+            (Instant::now() < ready.until).then_some(ready.until)
+        };
+        while let Some(until) = due()
+            && timeout_at(until, circuit.closed()).await.is_err()
+        {}
+        self.retire(token, &circuit);
+    }
+}

@@ -1,0 +1,119 @@
+//! What the host in a SOCKS request means (address-spec).
+
+use std::net::IpAddr;
+
+use tor_hscrypto::pk::HsId;
+
+use crate::failure::Failure;
+
+/// A host. It has no `Debug`, so that it cannot slip into a log.
+#[derive(Clone, PartialEq, Eq)]
+pub(crate) enum Destination {
+    Onion(HsId),
+    Name(String),
+    Address(IpAddr),
+}
+
+impl Destination {
+    pub(crate) fn parse(host: &str) -> Result<Self, Failure> {
+        let bare = host.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')).unwrap_or(host);
+        if let Ok(address) = bare.parse() {
+            return Ok(Self::Address(address));
+        }
+        let name = host.strip_suffix('.').unwrap_or(host).to_ascii_lowercase();
+        let mut labels = name.rsplit('.');
+        match labels.next() {
+            // A bad onion name must fail here, and never be shown to an exit.
+            Some("onion") => {
+                let address = format!("{}.onion", labels.next().unwrap_or_default());
+                address.parse().map(Self::Onion).map_err(|_| Failure::BadOnionAddress)
+            }
+            Some("exit" | "noconnect") => {
+                Err(Failure::NotAllowed("tor's special names are not supported"))
+            }
+            _ if name.split('.').all(is_label) => Ok(Self::Name(name)),
+            _ => Err(Failure::BadName),
+        }
+    }
+
+    /// Whether it can only mean something on a local network.
+    pub(crate) fn is_internal(&self) -> bool {
+        match self {
+            Self::Onion(_) => false,
+            Self::Name(name) => matches!(name.rsplit('.').next(), Some("local" | "localhost")),
+            Self::Address(address) => tearless_dir::is_internal(*address),
+        }
+    }
+}
+
+fn is_label(label: &str) -> bool {
+    let allowed = |byte: u8| byte.is_ascii_alphanumeric() || matches!(byte, b'-' | b'_');
+    (1..=63).contains(&label.len()) && label.bytes().all(allowed)
+}
+
+/// The name whose PTR record names `address`.
+pub(crate) fn reverse_name(address: IpAddr) -> String {
+    match address {
+        IpAddr::V4(ip) => {
+            let [a, b, c, d] = ip.octets();
+            format!("{d}.{c}.{b}.{a}.in-addr.arpa")
+        }
+        IpAddr::V6(ip) => {
+            let nibbles = |byte: &u8| format!("{:x}.{:x}.", byte & 15, byte >> 4);
+            ip.octets().iter().rev().map(nibbles).collect::<String>() + "ip6.arpa"
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    /// The example in the address specification.
+    const ONION: &str = "pg6mmjiyjmcrsslvykfwnntlaru7p5svn6y2ymmju6nubxndf4pscryd.onion";
+
+    #[test]
+    fn an_onion_address_may_have_a_subdomain_capitals_or_a_final_dot() {
+        let expected = Ok(Destination::Onion(ONION.parse().unwrap()));
+        for host in
+            [ONION.into(), format!("a.b.{ONION}"), ONION.to_uppercase(), format!("{ONION}.")]
+        {
+            assert!(Destination::parse(&host) == expected, "{host}");
+        }
+        let mistyped = ONION.replacen('p', "q", 1);
+        assert_eq!(Destination::parse(&mistyped).err(), Some(Failure::BadOnionAddress));
+    }
+
+    #[test]
+    fn local_destinations_are_recognised_in_every_spelling() {
+        for host in ["127.0.0.1", "[::1]", "::ffff:10.0.0.1", "fe80::1", "LocalHost.", "nas.local"]
+        {
+            assert!(Destination::parse(host).unwrap().is_internal(), "{host}");
+        }
+        for host in ["192.0.2.1", "2001:db8::1", "local.example"] {
+            assert!(!Destination::parse(host).unwrap().is_internal(), "{host}");
+        }
+    }
+
+    #[test]
+    fn reverse_names_run_backwards() {
+        assert_eq!(reverse_name([192, 0, 2, 1].into()), "1.2.0.192.in-addr.arpa");
+        let name = reverse_name("2001:db8::ab".parse().unwrap());
+        assert!(name.starts_with("b.a.0.0.") && name.ends_with(".8.b.d.0.1.0.0.2.ip6.arpa"));
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+        #[test]
+        fn no_onion_name_or_stray_byte_reaches_an_exit(host in "[a-cA.:\\x00 é]{0,8}(\\.[oO]nion)?\\.{0,2}") {
+            if let Ok(Destination::Name(name)) = Destination::parse(&host) {
+                prop_assert!(!name.contains("onion"));
+                prop_assert!(name.bytes().all(|byte| byte.is_ascii_lowercase() || byte == b'.'));
+            }
+        }
+    }
+}

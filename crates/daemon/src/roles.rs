@@ -1,0 +1,117 @@
+//! Turns the torrc's options into the settings of the network, the client and the services.
+
+use tearless_dir::{AddressFamilies, Authorities, PathRules, directory_server};
+use tearless_proto::RelayIdentity;
+use tearless_proto::link::PaddingLevel;
+use tearless_proto::relay::IpPreference;
+use tearless_service::Backend;
+
+use crate::config::Config;
+use crate::config::directory::{DirServer, Network};
+use crate::config::service::{Service, Target};
+use crate::config::socks::SocksPort;
+
+pub(crate) fn network(config: &Config) -> tearless_net::Config {
+    let defaults =
+        tearless_net::Config::new(authorities(&config.network), config.data_directory.clone());
+    let memory_limit = config.max_mem_in_queues.and_then(|bytes| bytes.try_into().ok());
+    tearless_net::Config {
+        cache_directory: config.cache_directory.clone(),
+        families: AddressFamilies { ipv4: config.client_use_ipv4, ipv6: config.client_use_ipv6 },
+        rules: PathRules {
+            allow_shared_subnets: !config.enforce_distinct_subnets,
+            long_lived_ports: config.long_lived_ports.iter().copied().collect(),
+        },
+        padding: match (config.connection_padding, config.reduced_connection_padding) {
+            (Some(false), _) => PaddingLevel::Off,
+            (_, true) => PaddingLevel::Reduced,
+            _ => PaddingLevel::Normal,
+        },
+        build_timeout: config.circuit_build_timeout.unwrap_or(defaults.build_timeout),
+        memory_limit: memory_limit.unwrap_or(defaults.memory_limit),
+        ..defaults
+    }
+}
+
+/// With any `DirAuthority` line, nothing of the public network is left.
+fn authorities(network: &Network) -> Authorities {
+    let server = |server: &DirServer| {
+        directory_server(
+            &server.or_addresses,
+            RelayIdentity { rsa: server.rsa_identity, ed25519: None },
+        )
+    };
+    let fallbacks = network.fallbacks.iter().map(server).collect();
+    if network.authorities.is_empty() {
+        let public = Authorities::public();
+        return if network.use_default_fallbacks {
+            public
+        } else {
+            Authorities { fallbacks, ..public }
+        };
+    }
+    let voting = || network.authorities.iter().filter(|authority| authority.v3_identity.is_some());
+    Authorities {
+        signers: voting().filter_map(|authority| authority.v3_identity).collect(),
+        servers: voting().map(|authority| server(&authority.server)).collect(),
+        fallbacks,
+        testing: network.testing,
+    }
+}
+
+pub(crate) fn client(config: &Config) -> tearless_client::Config {
+    tearless_client::Config {
+        timeout: config.socks_timeout,
+        max_dirtiness: config.max_circuit_dirtiness,
+        safe_socks: config.safe_socks,
+        reject_internal_addresses: config.client_reject_internal_addresses,
+        reject_internal_answers: config.client_dns_reject_internal_addresses,
+    }
+}
+
+/// The flags of the `index`th `SocksPort`.
+pub(crate) fn listener(index: usize, port: &SocksPort) -> tearless_client::Listener {
+    let own_group = (1 << u32::BITS) + index as u64;
+    tearless_client::Listener {
+        isolation: tearless_client::Isolation {
+            group: port.session_group.map_or(own_group, u64::from),
+            client_address: port.isolation.client_addr,
+            credentials: port.isolation.socks_auth,
+            protocol: port.isolation.client_protocol,
+            port: port.isolation.dest_port,
+            host: port.isolation.dest_addr,
+            keep_alive: port.keep_alive_isolate_socks_auth,
+        },
+        extended_errors: port.extended_errors,
+        onions: port.onion_traffic,
+        names: port.dns_request,
+        addresses: match (port.ipv4_traffic, port.ipv6_traffic) {
+            (true, true) if port.prefer_ipv6 => Some(IpPreference::Ipv6First),
+            (true, true) => Some(IpPreference::Ipv4First),
+            (true, false) => Some(IpPreference::Ipv4Only),
+            (false, true) => Some(IpPreference::Ipv6Only),
+            (false, false) => None,
+        },
+    }
+}
+
+pub(crate) fn service(service: &Service) -> tearless_service::Config {
+    let backend = |target: &Target| match target {
+        Target::Tcp(address) => Backend::Tcp(*address),
+        Target::Host(name, port) => Backend::Host(name.clone(), *port),
+        Target::Unix(path) => Backend::Unix(path.clone()),
+    };
+    tearless_service::Config {
+        directory: service.directory.clone(),
+        group_readable: service.directory_group_readable,
+        ports: service
+            .ports
+            .iter()
+            .map(|port| (port.virtual_port, backend(&port.target)))
+            .collect(),
+        introduction_points: service.introduction_points.into(),
+        max_streams: service.max_streams.map(usize::from),
+        max_streams_close_circuit: service.max_streams_close_circuit,
+        export_circuit_id: service.export_circuit_id,
+    }
+}

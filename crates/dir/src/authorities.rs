@@ -1,0 +1,108 @@
+//! Whom we trust to describe the network, and whom we ask before we know it (dir-spec, 5.1).
+
+use std::net::SocketAddr;
+
+use rand::Rng;
+use rand::seq::IndexedRandom;
+use tearless_proto::{Capabilities, LinkSpecifiers, RelayIdentity, Target};
+use tor_dircommon::authority::AuthorityContacts;
+use tor_dircommon::fallback::FallbackListBuilder;
+use tor_linkspec::{HasAddrs, HasRelayIdsLegacy};
+use tor_llcrypto::pk::rsa::RsaIdentity;
+
+use crate::AddressFamilies;
+
+/// The ORPorts and relay identities of the public network's authorities, as of tor 0.4.9.
+const PUBLIC_AUTHORITIES: [(&str, &str); 9] = [
+    ("128.31.0.39:9201", "1A25C6358DB91342AA51720A5038B72742732498"),
+    ("217.196.147.77:443", "FAA4BCA4A6AC0FB4CA2F8AD5A11D9E122BA894F6"),
+    ("45.66.35.11:443", "7EA6EAD6FD83083C538F44038BBFA077587DD755"),
+    ("131.188.40.189:443", "F2044413DAC2E02E3D6BCF4735A19BCA1DE97281"),
+    ("193.23.244.244:443", "7BE683E65D48141321C5ED92F075C55364AC7123"),
+    ("171.25.193.9:80", "BD6A829255CB08E66FBE7D3748363586E46B3810"),
+    ("199.58.81.140:443", "74A910646BCEEFBCD2E874FC1DC997430F968145"),
+    ("204.13.164.118:443", "24E2F139121D4394C54B5BCC368B3B411857C413"),
+    ("216.218.219.41:443", "E3E42D35F801C9D5AB23584E0025D56FE2B33396"),
+];
+
+/// Authorities are few, so they are asked only when this many fallbacks have failed.
+const FALLBACK_TRIES: u32 = 3;
+
+/// The roots of one network.
+#[derive(Clone, Debug)]
+pub struct Authorities {
+    /// The keys of which more than half must have signed a consensus.
+    pub signers: Vec<[u8; 20]>,
+    /// The authorities, as directory servers.
+    pub servers: Vec<Target>,
+    /// Relays that are asked first, to spare the authorities.
+    pub fallbacks: Vec<Target>,
+    /// `TestingTorNetwork`: relays may have private addresses, and a period lasts 24 votes.
+    pub testing: bool,
+}
+
+impl Authorities {
+    /// The public Tor network.
+    pub fn public() -> Self {
+        let contacts = AuthorityContacts::builder().build().expect("the defaults are valid");
+        let fallbacks = FallbackListBuilder::default().build().expect("the defaults are valid");
+        let servers = PUBLIC_AUTHORITIES.iter().filter_map(|(address, rsa)| {
+            let identity =
+                RelayIdentity { rsa: RsaIdentity::from_hex(rsa)?.to_bytes(), ed25519: None };
+            Some(directory_server(&[address.parse().ok()?], identity))
+        });
+        let fallbacks = fallbacks.iter().map(|relay| {
+            let (rsa, ed25519) = (relay.rsa_identity().to_bytes(), (*relay.ed_identity()).into());
+            let addresses: Vec<_> = relay.addrs().collect();
+            directory_server(&addresses, RelayIdentity { rsa, ed25519: Some(ed25519) })
+        });
+        Self {
+            signers: contacts.v3idents().iter().map(RsaIdentity::to_bytes).collect(),
+            servers: servers.collect(),
+            fallbacks: fallbacks.collect(),
+            testing: false,
+        }
+    }
+
+    /// A server to bootstrap from, after `failures` others have failed.
+    pub fn pick_source(
+        &self,
+        failures: u32,
+        families: AddressFamilies,
+        rng: &mut impl Rng,
+    ) -> Option<Target> {
+        let mut pick = |list: &[Target]| {
+            let reachable = |target: &&Target| families.usable(target).next().is_some();
+            let list: Vec<_> = list.iter().filter(reachable).collect();
+            list.choose(rng).map(|&target| target.clone())
+        };
+        if failures % (FALLBACK_TRIES + 1) == FALLBACK_TRIES {
+            pick(&self.servers).or_else(|| pick(&self.fallbacks))
+        } else {
+            pick(&self.fallbacks).or_else(|| pick(&self.servers))
+        }
+    }
+}
+
+/// A relay of which we know only enough to ask it for the directory.
+pub fn directory_server(addresses: &[SocketAddr], identity: RelayIdentity) -> Target {
+    let specifiers = LinkSpecifiers::new(addresses, identity);
+    Target { specifiers, onion_key: None, capabilities: Capabilities::default() }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_public_network_asks_fallbacks_before_authorities() {
+        let public = Authorities::public();
+        assert_eq!((public.signers.len(), public.servers.len()), (9, 9));
+        assert!(public.fallbacks.len() >= 100);
+        let is_authority = |failures| {
+            let source = public.pick_source(failures, AddressFamilies::default(), &mut rand::rng());
+            public.servers.contains(&source.unwrap())
+        };
+        assert_eq!([0, 1, 2, 3, 4].map(is_authority), [false, false, false, true, false]);
+    }
+}

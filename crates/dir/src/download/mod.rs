@@ -1,0 +1,292 @@
+//! Keeps the directory current: says what to fetch and when, and checks what comes back
+//! (dir-spec, section 5).
+
+mod cache;
+mod microdescriptors;
+mod request;
+mod trust;
+
+use std::collections::HashSet;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use rand::{Rng, RngExt};
+use tearless_proto::Params;
+use tor_checkable::TimeBound;
+use tor_consdiff::DiffSizeStrictness;
+use tor_llcrypto::d::Sha3_256;
+use tor_netdir::{MdReceiver, PartialNetDir};
+use tor_netdoc::doc::authcert::AuthCertKeyIds;
+use tor_netdoc::doc::microdesc::MdDigest;
+use tor_netdoc::doc::netstatus::{Lifetime, MdConsensus, NetParams};
+
+use crate::view::is_reasonably_live;
+use crate::{Authorities, View};
+use cache::{Cache, Entry};
+use request::Kind;
+pub use request::Request;
+use trust::{Trust, Verdict};
+
+/// The protocols that we speak as a client.
+const SUPPORTED: &str = "Cons=1-2 Desc=1-4 DirCache=1-2 FlowCtrl=1-2 HSDir=2 HSIntro=4-5 \
+    HSRend=1-2 Link=4-5 Microdesc=1-3 Relay=1-6";
+const MICRODESCRIPTORS_PER_REQUEST: usize = 500;
+
+/// Why a directory server's answer was refused.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum DirectoryError {
+    /// It does not parse.
+    #[error("the document is malformed")]
+    Malformed,
+    /// It lacks valid signatures from more than half of the authorities.
+    #[error("the consensus is not signed by a majority of the authorities")]
+    Forged,
+    /// A diff did not lead to the consensus that it promised.
+    #[error("the consensus diff does not apply")]
+    BadDiff,
+    /// It is no newer than ours. Accepting it would let a cache turn back time.
+    #[error("the server has no newer consensus")]
+    NotNewer,
+    /// It is more than a day from being valid.
+    #[error("the consensus is not valid at this time; check this computer's clock")]
+    Untimely,
+    /// The authorities require protocols that we lack.
+    #[error("the network requires {0}, which this version lacks; upgrade Tearless")]
+    Obsolete(String),
+    /// None of what was asked for is in it.
+    #[error("the server lacks the documents asked for")]
+    Incomplete,
+}
+
+/// The documents that we hold, and those that we still need.
+pub struct Directory {
+    signers: Vec<[u8; 20]>,
+    testing: bool,
+    cache: Cache,
+    trust: Trust,
+    consensus: Option<Accepted>,
+    /// A consensus that waits for certificates.
+    unverified: Option<(String, Vec<AuthCertKeyIds>)>,
+    /// The accepted consensus, for as long as some of its microdescriptors are missing.
+    partial: Option<PartialNetDir>,
+    partial_changed: bool,
+    uncached: String,
+    view: Option<Arc<View>>,
+}
+
+struct Accepted {
+    text: String,
+    /// The digest by which diffs name it; `None` once a diff from it has failed.
+    diff_base: Option<[u8; 32]>,
+    lifetime: Lifetime,
+    refresh_at: SystemTime,
+    params: Params,
+    listed: HashSet<MdDigest>,
+}
+
+impl Directory {
+    /// Starts from whatever in `cache_directory` still verifies.
+    pub fn open(
+        authorities: &Authorities,
+        cache_directory: &Path,
+        now: SystemTime,
+        rng: &mut impl Rng,
+    ) -> Self {
+        let mut directory = Self {
+            signers: authorities.signers.clone(),
+            testing: authorities.testing,
+            cache: Cache(cache_directory.to_owned()),
+            trust: Trust::new(&authorities.signers),
+            consensus: None,
+            unverified: None,
+            partial: None,
+            partial_changed: false,
+            uncached: String::new(),
+            view: None,
+        };
+        directory.trust.add_certificates(&directory.cache.read(Entry::Certificates), now);
+        if let Err(error) = directory.consider(directory.cache.read(Entry::Consensus), now, rng) {
+            tracing::debug!("No usable consensus is cached: {error}.");
+        }
+        directory
+    }
+
+    /// What to fetch now. With nothing, ask again at [`Self::refresh_at`].
+    pub fn requests(&self, now: SystemTime) -> Vec<Request> {
+        if let Some((_, wanted)) = &self.unverified {
+            return vec![Request::certificates(wanted)];
+        }
+        let missing = self.partial.iter().flat_map(|partial| partial.missing_microdescs());
+        let mut missing: Vec<MdDigest> = missing.copied().collect();
+        missing.sort_unstable();
+        let batches = missing.chunks(MICRODESCRIPTORS_PER_REQUEST).map(Request::microdescriptors);
+        let consensus = (self.refresh_at() <= now).then(|| {
+            let held = self.consensus.as_ref();
+            // Caches compare with the start of a consensus's life, so ask from just after ours.
+            let since = held.map(|held| held.lifetime.valid_after() + Duration::from_secs(1));
+            Request::consensus(&self.signers, since, held.and_then(|held| held.diff_base.as_ref()))
+        });
+        batches.chain(consensus).collect()
+    }
+
+    /// When to look for the next consensus.
+    pub fn refresh_at(&self) -> SystemTime {
+        self.consensus.as_ref().map_or(SystemTime::UNIX_EPOCH, |held| held.refresh_at)
+    }
+
+    /// The time between consensuses, if we hold one.
+    pub fn voting_interval(&self) -> Option<Duration> {
+        self.consensus.as_ref().map(|held| held.lifetime.voting_period())
+    }
+
+    /// Takes in the answer to `request`.
+    pub fn receive(
+        &mut self,
+        request: &Request,
+        body: Vec<u8>,
+        now: SystemTime,
+        rng: &mut impl Rng,
+    ) -> Result<(), DirectoryError> {
+        let text = String::from_utf8(body).map_err(|_| DirectoryError::Malformed)?;
+        let consensus = match request.kind {
+            Kind::Microdescriptors => return self.receive_microdescriptors(&text),
+            Kind::Consensus if tor_consdiff::looks_like_diff(&text) => self.apply_diff(&text)?,
+            Kind::Consensus => text,
+            Kind::Certificates => {
+                self.trust.add_certificates(&text, now);
+                self.cache.write(Entry::Certificates, self.trust.certificate_texts());
+                self.unverified.take().ok_or(DirectoryError::Incomplete)?.0
+            }
+        };
+        self.consider(consensus, now, rng)?;
+        match (&self.unverified, &self.consensus) {
+            (Some(_), _) if request.kind == Kind::Certificates => {
+                return Err(DirectoryError::Incomplete);
+            }
+            (None, Some(held)) => self.cache.write(Entry::Consensus, [held.text.as_str()]),
+            _ => {}
+        }
+        Ok(())
+    }
+
+    /// Forgets a consensus that its server could not back with certificates: it may be forged.
+    pub fn server_failed(&mut self) {
+        self.unverified = None;
+    }
+
+    /// A new view, if what has arrived since the last call makes one that is complete enough.
+    pub fn take_view(&mut self) -> Option<Arc<View>> {
+        let held = self.consensus.as_ref().filter(|_| self.partial_changed)?;
+        self.partial_changed = false;
+        if !self.uncached.is_empty() {
+            let all = self.cache.read(Entry::Microdescriptors);
+            let mut wanted = held.listed.clone();
+            let both = microdescriptors::split(&all).chain(microdescriptors::split(&self.uncached));
+            let kept = both.filter(|(hash, _)| wanted.remove(hash)).map(|(_, text)| text);
+            self.cache.write(Entry::Microdescriptors, kept);
+            self.uncached = String::new();
+        }
+        let complete = self.partial.take_if(|partial| partial.n_missing() == 0);
+        let netdir = complete.or_else(|| self.partial.clone())?.unwrap_if_sufficient().ok()?;
+        self.view = Some(Arc::new(View::new(netdir, held.params.clone(), self.testing)));
+        self.view.clone()
+    }
+
+    fn receive_microdescriptors(&mut self, text: &str) -> Result<(), DirectoryError> {
+        let Some(partial) = &mut self.partial else { return Ok(()) };
+        let added = microdescriptors::add(partial, text);
+        if added.is_empty() {
+            return Err(DirectoryError::Incomplete);
+        }
+        self.uncached.extend(added);
+        self.partial_changed = true;
+        Ok(())
+    }
+
+    fn apply_diff(&mut self, diff: &str) -> Result<String, DirectoryError> {
+        let held = self.consensus.as_mut().ok_or(DirectoryError::BadDiff)?;
+        let result = held.diff_base.and_then(|base| {
+            let strictness = DiffSizeStrictness::Apply;
+            let result = tor_consdiff::apply_diff(&held.text, diff, Some(base), strictness).ok()?;
+            result.check_digest().is_ok().then(|| result.to_string())
+        });
+        if result.is_none() {
+            held.diff_base = None;
+        }
+        tracing::debug!("Received a consensus diff; it applies: {}.", result.is_some());
+        result.ok_or(DirectoryError::BadDiff)
+    }
+
+    fn consider(
+        &mut self,
+        text: String,
+        now: SystemTime,
+        rng: &mut impl Rng,
+    ) -> Result<(), DirectoryError> {
+        let (signed, _, consensus) =
+            MdConsensus::parse(&text).map_err(|_| DirectoryError::Malformed)?;
+        let diff_base = Some(<Sha3_256 as digest::Digest>::digest(signed).into());
+        // Its time is checked below, with the tolerance that clients have.
+        let consensus = match self.trust.judge(consensus.dangerously_assume_timely(), now)? {
+            Verdict::Authentic(consensus) => *consensus,
+            Verdict::Needs(certificates) => {
+                self.unverified = Some((text, certificates));
+                return Ok(());
+            }
+        };
+        let lifetime = consensus.lifetime().clone();
+        if !is_reasonably_live(&lifetime, now) {
+            return Err(DirectoryError::Untimely);
+        }
+        let held_since = self.consensus.as_ref().map(|held| held.lifetime.valid_after());
+        if held_since >= Some(lifetime.valid_after()) {
+            return Err(DirectoryError::NotNewer);
+        }
+        let supported = SUPPORTED.parse().expect("the list is well formed");
+        let lacking =
+            consensus.client_protocol_status().required_protocols().difference(&supported);
+        if !lacking.is_empty() {
+            return Err(DirectoryError::Obsolete(lacking.to_string()));
+        }
+
+        self.consensus = Some(Accepted {
+            text,
+            diff_base,
+            refresh_at: refresh_time(&lifetime, rng),
+            params: consensus.params().iter().map(|(name, &value)| (name, value)).collect(),
+            listed: consensus.relays().iter().map(|relay| *relay.md_digest()).collect(),
+            lifetime,
+        });
+        self.start_view(consensus);
+        Ok(())
+    }
+
+    /// Begins a view of `consensus` with the microdescriptors that we already have.
+    fn start_view(&mut self, consensus: MdConsensus) {
+        let mut overrides = NetParams::new();
+        if self.testing {
+            // On a test network tor ignores this parameter, and makes a period last 24 votes.
+            let minutes = 24 * consensus.lifetime().voting_period().as_secs() / 60;
+            overrides.set("hsdir_interval".into(), minutes.try_into().unwrap_or(i32::MAX));
+        }
+        let mut partial = PartialNetDir::new(consensus, Some(&overrides));
+        if let Some(view) = &self.view {
+            partial.fill_from_previous_netdir(view.netdir.clone());
+        }
+        if partial.n_missing() > 0 {
+            microdescriptors::add(&mut partial, &self.cache.read(Entry::Microdescriptors));
+            microdescriptors::add(&mut partial, &self.uncached);
+        }
+        self.partial = Some(partial);
+        self.partial_changed = true;
+    }
+}
+
+/// A random time late in the consensus's life, by when caches have its successor (dir-spec, 5.1).
+fn refresh_time(lifetime: &Lifetime, rng: &mut impl Rng) -> SystemTime {
+    let earliest = lifetime.fresh_until() + lifetime.voting_period() * 3 / 4;
+    let remaining = lifetime.valid_until().duration_since(earliest).unwrap_or_default();
+    earliest + rng.random_range(Duration::ZERO..=remaining * 7 / 8)
+}

@@ -1,0 +1,71 @@
+//! Decides whether a consensus is the authorities' (dir-spec, sections 3.1 and 3.4.1).
+
+use std::time::SystemTime;
+
+use tor_checkable::{ExternallySigned, SelfSigned, TimeBound};
+use tor_llcrypto::pk::rsa::RsaIdentity;
+use tor_netdoc::doc::authcert::{AuthCert, AuthCertKeyIds};
+use tor_netdoc::doc::netstatus::{MdConsensus, UnvalidatedMdConsensus};
+
+use super::DirectoryError;
+
+/// The authorities' identities, and the signing keys that they have certified.
+pub(super) struct Trust {
+    signers: Vec<RsaIdentity>,
+    certificates: Vec<(AuthCert, String)>,
+}
+
+/// What became of a consensus.
+pub(super) enum Verdict {
+    Authentic(Box<MdConsensus>),
+    /// It cannot be judged without these certificates.
+    Needs(Vec<AuthCertKeyIds>),
+}
+
+impl Trust {
+    pub(super) fn new(signers: &[[u8; 20]]) -> Self {
+        let mut signers: Vec<RsaIdentity> = signers.iter().map(|&key| key.into()).collect();
+        signers.sort();
+        signers.dedup();
+        Self { signers, certificates: Vec::new() }
+    }
+
+    /// Keeps those certificates in `text` that an authority signed. Anyone can make a certificate,
+    /// and the signature check counts whatever it is given, so no other may get in.
+    pub(super) fn add_certificates(&mut self, text: &str, now: SystemTime) {
+        for unchecked in AuthCert::parse_multiple(text).into_iter().flatten().flatten() {
+            let source = unchecked.within(text).unwrap_or_default().to_owned();
+            let checked = unchecked.check_signature().ok();
+            if let Some(certificate) = checked.and_then(|cert| cert.if_valid_at(&now).ok())
+                && self.signers.contains(certificate.id_fingerprint())
+            {
+                self.certificates.retain(|(known, _)| known.key_ids() != certificate.key_ids());
+                self.certificates.push((certificate, source));
+            }
+        }
+    }
+
+    pub(super) fn certificate_texts(&self) -> impl Iterator<Item = &str> {
+        self.certificates.iter().map(|(_, text)| text.as_str())
+    }
+
+    pub(super) fn judge(
+        &mut self,
+        consensus: UnvalidatedMdConsensus,
+        now: SystemTime,
+    ) -> Result<Verdict, DirectoryError> {
+        let consensus = consensus.set_n_authorities(self.signers.len());
+        if !consensus.authorities_are_correct(&self.signers.iter().collect::<Vec<_>>()) {
+            return Err(DirectoryError::Forged);
+        }
+        self.certificates.retain(|(certificate, _)| now <= certificate.expires());
+        let certificates: Vec<_> = self.certificates.iter().map(|entry| entry.0.clone()).collect();
+        if let Err(mut missing) = consensus.key_is_correct(&certificates) {
+            missing.retain(|ids| self.signers.contains(&ids.id_fingerprint));
+            missing.truncate(2 * self.signers.len());
+            return Ok(Verdict::Needs(missing));
+        }
+        let consensus = consensus.check_signature(&certificates);
+        Ok(Verdict::Authentic(Box::new(consensus.map_err(|_| DirectoryError::Forged)?)))
+    }
+}

@@ -1,0 +1,198 @@
+//! Entry guards (guard-spec): the adapter around `tor-guardmgr`.
+
+mod feed;
+mod storage;
+
+use std::path::Path;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use tearless_proto::{RelayIdentity, Target};
+use tor_dircommon::fallback::FallbackList;
+use tor_guardmgr::bridge::BridgeConfig;
+use tor_guardmgr::{
+    ExternalActivity, GuardFilter, GuardMgr, GuardMgrConfig, GuardMonitor, GuardRestriction,
+    GuardUsable, GuardUsageBuilder, GuardUsageKind,
+};
+use tor_linkspec::{HasAddrs, HasRelayIds, RelayId, RelayIds};
+use tor_netdir::{NetDirProvider, Relay};
+use tor_rtcompat::tokio::TokioRustlsRuntime;
+
+use crate::view::target;
+use crate::{AddressFamilies, PathError, View, directory_server};
+use feed::Feed;
+use storage::Storage;
+
+/// This many guards failing in a row, as many as are primary, suggests that we were offline.
+const OUTAGE_FAILURES: u32 = 3;
+
+/// Why the guards could not be loaded or saved.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct GuardsError(String);
+
+/// The relays through which we enter the network.
+#[derive(Clone)]
+pub struct Guards(Arc<Inner>);
+
+struct Inner {
+    algorithm: GuardMgr<TokioRustlsRuntime>,
+    feed: Arc<Feed>,
+    storage: Storage,
+    outage: Mutex<Outage>,
+}
+
+/// `tor-guardmgr` notices outages through a clock that only Arti's own links set, so we do.
+#[derive(Default)]
+struct Outage {
+    failures: u32,
+    /// Whether the primary guards have had their second chance since the failures began.
+    rechecked: bool,
+}
+
+/// We pick bootstrap sources ourselves, because `DirAuthority` lines lack Ed25519 identities.
+#[derive(Default)]
+struct NoFallbacks(FallbackList);
+
+impl AsRef<FallbackList> for NoFallbacks {
+    fn as_ref(&self) -> &FallbackList {
+        &self.0
+    }
+}
+
+impl AsRef<[BridgeConfig]> for NoFallbacks {
+    fn as_ref(&self) -> &[BridgeConfig] {
+        &[]
+    }
+}
+
+impl GuardMgrConfig for NoFallbacks {
+    fn bridges_enabled(&self) -> bool {
+        false
+    }
+}
+
+impl Guards {
+    /// Loads the guards kept in `directory`. Must be called inside a tokio runtime.
+    pub fn open(directory: &Path, families: AddressFamilies) -> Result<Self, GuardsError> {
+        let failed =
+            |error: &dyn std::error::Error| GuardsError(format!("Cannot set up guards: {error}"));
+        // Arti's runtime wants a TLS provider, though the guard algorithm opens no connection.
+        let _already_set = rustls::crypto::aws_lc_rs::default_provider().install_default();
+        let runtime = TokioRustlsRuntime::current().map_err(|error| failed(&error))?;
+        let storage = Storage::open(directory)?;
+        let algorithm = GuardMgr::new(runtime, storage.clone(), &NoFallbacks::default())
+            .map_err(|error| failed(&error))?;
+        if families != AddressFamilies::default() {
+            let patterns = [(families.ipv4, "0.0.0.0/0:*"), (families.ipv6, "[::]/0:*")];
+            let allowed = patterns.into_iter().filter(|pattern| pattern.0);
+            let mut filter = GuardFilter::unfiltered();
+            filter.push_reachable_addresses(allowed.filter_map(|pattern| pattern.1.parse().ok()));
+            algorithm.set_filter(filter);
+        }
+        let feed = Arc::new(Feed::default());
+        let provider: Arc<dyn NetDirProvider> = feed.clone();
+        algorithm.install_netdir_provider(&provider).map_err(|error| failed(&error))?;
+        Ok(Self(Arc::new(Inner { algorithm, feed, storage, outage: Mutex::default() })))
+    }
+
+    /// Takes in a new view of the network.
+    pub fn update(&self, view: Arc<View>) {
+        self.0.feed.publish(view);
+    }
+
+    /// Writes the guards to disk, if they have changed.
+    pub fn save(&self) -> Result<(), GuardsError> {
+        let stored = self.0.algorithm.store_persistent_state();
+        stored.map_err(|error| GuardsError(format!("Cannot save the guards: {error}")))?;
+        self.0.storage.flush()
+    }
+
+    /// The guard for a circuit that may not use any of `avoid`.
+    pub(crate) fn pick<'a>(
+        &self,
+        view: &'a View,
+        avoid: impl IntoIterator<Item = Relay<'a>>,
+    ) -> Result<(Relay<'a>, GuardAttempt), PathError> {
+        let avoid = avoid.into_iter().map(|relay| RelayId::from(*relay.id())).collect();
+        let mut usage = GuardUsageBuilder::new();
+        usage.restrictions().push(GuardRestriction::AvoidAllIds(avoid));
+        let (guard, attempt) = self.select(&usage).ok_or(PathError::NoGuard)?;
+        Ok((guard.get_relay(&view.netdir).ok_or(PathError::NoGuard)?, attempt))
+    }
+
+    /// A guard to ask for the directory. It needs no view, so that a client returning after weeks
+    /// shows itself to no new relay.
+    pub fn pick_for_directory(&self, view: Option<&View>) -> Option<(Target, GuardAttempt)> {
+        let (guard, attempt) =
+            self.select(GuardUsageBuilder::new().kind(GuardUsageKind::OneHopDirectory))?;
+        if let Some(relay) = view.and_then(|view| guard.get_relay(&view.netdir)) {
+            return Some((target(&relay), attempt));
+        }
+        let ed25519 = guard.ed_identity().map(|&key| key.into());
+        let identity = RelayIdentity { rsa: guard.rsa_identity()?.to_bytes(), ed25519 };
+        Some((directory_server(&guard.addrs().collect::<Vec<_>>(), identity), attempt))
+    }
+
+    /// Records whether a guard gave useful directory information.
+    pub fn note_directory_result(&self, guard: &RelayIdentity, useful: bool) {
+        let mut ids = RelayIds::builder();
+        ids.rsa_identity(guard.rsa.into());
+        if let Some(key) = guard.ed25519 {
+            ids.ed_identity(key.into());
+        }
+        let Ok(ids) = ids.build() else { return };
+        match useful {
+            true => self.0.algorithm.note_external_success(&ids, ExternalActivity::DirCache),
+            false => self.0.algorithm.note_external_failure(&ids, ExternalActivity::DirCache),
+        }
+    }
+
+    fn select(&self, usage: &GuardUsageBuilder) -> Option<(tor_guardmgr::FirstHop, GuardAttempt)> {
+        let Ok((guard, monitor, usable)) = self.0.algorithm.select_guard(usage.build().ok()?)
+        else {
+            // With every guard marked down, the fault is most likely ours: start over from the top.
+            let mut outage = self.outage();
+            if outage.failures > 0 {
+                self.0.algorithm.mark_all_guards_retriable();
+                *outage = Outage::default();
+            }
+            return None;
+        };
+        Some((guard, GuardAttempt { guards: self.clone(), monitor, usable }))
+    }
+
+    fn outage(&self) -> MutexGuard<'_, Outage> {
+        self.0.outage.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// One try at reaching a guard. Dropping it says nothing about the guard.
+pub struct GuardAttempt {
+    guards: Guards,
+    monitor: GuardMonitor,
+    usable: GuardUsable,
+}
+
+impl GuardAttempt {
+    /// The guard could not be reached.
+    pub fn failed(self) {
+        self.guards.outage().failures += 1;
+        self.monitor.failed();
+    }
+
+    /// The guard was reached. Returns whether the circuit may be used, which it may not while a
+    /// better guard might work: an outage must not move us to new guards.
+    pub async fn succeeded(self) -> bool {
+        {
+            let mut outage = self.guards.outage();
+            let recheck = outage.failures >= OUTAGE_FAILURES && !outage.rechecked;
+            *outage = Outage { failures: 0, rechecked: recheck };
+            if recheck {
+                self.guards.0.algorithm.mark_all_guards_retriable();
+                return false;
+            }
+        }
+        self.monitor.succeeded();
+        self.usable.await.unwrap_or(false)
+    }
+}

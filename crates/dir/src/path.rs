@@ -1,0 +1,212 @@
+//! Chooses the relays of a circuit (path-spec, section 2.2, and proposal 333).
+
+use std::collections::HashSet;
+use std::net::SocketAddr;
+use std::sync::{Mutex, PoisonError};
+use std::time::SystemTime;
+
+use rand::Rng;
+use tearless_proto::{RelayIdentity, Target};
+use tor_netdir::{FamilyRules, Relay, SubnetConfig};
+use tor_relay_selection::{
+    LowLevelRelayPredicate, RelayExclusion, RelaySelectionConfig, RelaySelector, RelayUsage,
+    TargetPort,
+};
+
+use crate::vanguards::Vanguards;
+use crate::view::{excluding, identity, target};
+use crate::{GuardAttempt, Guards, View};
+
+/// The kinds of address at which we may dial a relay.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub struct AddressFamilies {
+    pub ipv4: bool,
+    pub ipv6: bool,
+}
+
+impl Default for AddressFamilies {
+    fn default() -> Self {
+        Self { ipv4: true, ipv6: true }
+    }
+}
+
+impl AddressFamilies {
+    /// The addresses of `target` that may be dialled, IPv4 first.
+    pub fn usable(self, target: &Target) -> impl Iterator<Item = SocketAddr> {
+        let addresses = target.specifiers.addresses().iter().copied();
+        addresses.filter(move |address| if address.is_ipv4() { self.ipv4 } else { self.ipv6 })
+    }
+}
+
+/// The user's say in choosing paths.
+#[derive(Clone, Debug, Default)]
+pub struct PathRules {
+    /// Lets two relays of an exit circuit be in the same IPv4 /16 or IPv6 /32.
+    pub allow_shared_subnets: bool,
+    /// Ports whose streams need relays with the Stable flag.
+    pub long_lived_ports: HashSet<u16>,
+}
+
+/// What an exit must allow.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub enum ExitNeed {
+    /// Name lookups only.
+    Lookup,
+    Ipv4(u16),
+    Ipv6(u16),
+}
+
+/// What a circuit is for.
+#[derive(Clone, Copy, Debug)]
+pub enum Purpose<'a> {
+    /// Guard, middle, exit.
+    Exit(ExitNeed),
+    /// Guard, vanguard, and a rendezvous point of our choice.
+    Rendezvous,
+    /// Guard, vanguard, middle, and this relay, which someone else may have chosen.
+    Onion(&'a Target),
+}
+
+/// The relays of a circuit, nearest first.
+pub struct Path {
+    /// The relays.
+    pub hops: Vec<Target>,
+    /// Must be told whether the first was reached.
+    pub guard: GuardAttempt,
+}
+
+/// Why no path could be chosen.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum PathError {
+    /// Every guard is down, which usually means that our own network is.
+    #[error("no guard is reachable")]
+    NoGuard,
+    /// The consensus lists no relay for the named position.
+    #[error("no relay is suitable as {0}")]
+    NoRelay(&'static str),
+}
+
+/// The state that path selection keeps.
+pub struct Paths {
+    rules: PathRules,
+    guards: Guards,
+    vanguards: Mutex<Vanguards>,
+}
+
+impl Paths {
+    /// Chooses paths that start at `guards`.
+    pub fn new(rules: PathRules, guards: Guards) -> Self {
+        Self { rules, guards, vanguards: Mutex::default() }
+    }
+
+    /// The guards.
+    pub fn guards(&self) -> &Guards {
+        &self.guards
+    }
+
+    /// Chooses a path for `purpose`.
+    pub fn pick(
+        &self,
+        view: &View,
+        purpose: Purpose<'_>,
+        now: SystemTime,
+        rng: &mut impl Rng,
+    ) -> Result<Path, PathError> {
+        match purpose {
+            Purpose::Exit(need) => self.pick_exit(view, need, rng),
+            Purpose::Rendezvous => self.pick_onion(view, None, now, rng),
+            Purpose::Onion(last) => self.pick_onion(view, Some(last), now, rng),
+        }
+    }
+
+    /// Whether the exit of an existing circuit also meets `need`.
+    pub fn exit_allows(&self, view: &View, exit: &RelayIdentity, need: ExitNeed) -> bool {
+        let usage = self.exit_usage(need);
+        view.find(exit).is_some_and(|relay| usage.low_level_predicate_permits_relay(&relay))
+    }
+
+    fn config(&self) -> RelaySelectionConfig<'_> {
+        let subnet_config = match self.rules.allow_shared_subnets {
+            true => SubnetConfig::no_addresses_match(),
+            false => SubnetConfig::default(),
+        };
+        RelaySelectionConfig { long_lived_ports: &self.rules.long_lived_ports, subnet_config }
+    }
+
+    fn exit_usage(&self, need: ExitNeed) -> RelayUsage {
+        let port = match need {
+            ExitNeed::Lookup => return RelayUsage::any_exit(&self.config()),
+            ExitNeed::Ipv4(port) => TargetPort::ipv4(port),
+            ExitNeed::Ipv6(port) => TargetPort::ipv6(port),
+        };
+        RelayUsage::exit_to_all_ports(&self.config(), vec![port])
+    }
+
+    /// No two relays may share a family or a subnet.
+    fn pick_exit(
+        &self,
+        view: &View,
+        need: ExitNeed,
+        rng: &mut impl Rng,
+    ) -> Result<Path, PathError> {
+        let families = FamilyRules::from(view.netdir.params());
+        let kin_of = |relays| {
+            RelayExclusion::exclude_relays_in_same_family(&self.config(), relays, families)
+        };
+        let usage = self.exit_usage(need);
+        let exit = select(view, "an exit", usage.clone(), kin_of(Vec::new()), rng)?;
+
+        let unrelated = kin_of(vec![exit.clone()]);
+        let kin = (view.netdir.relays())
+            .filter(|relay| !unrelated.low_level_predicate_permits_relay(relay));
+        let (guard, attempt) = self.guards.pick(view, kin)?;
+
+        let usage = RelayUsage::middle_relay(Some(&usage));
+        let exclusion = kin_of(vec![guard.clone(), exit.clone()]);
+        let middle = select(view, "a middle hop", usage, exclusion, rng)?;
+        Ok(Path { hops: [guard, middle, exit].iter().map(target).collect(), guard: attempt })
+    }
+
+    /// Families and subnets are ignored, and the guard may be the last hop: a peer who picks the
+    /// last hop could otherwise find the guard by seeing which choices we avoid.
+    fn pick_onion(
+        &self,
+        view: &View,
+        last: Option<&Target>,
+        now: SystemTime,
+        rng: &mut impl Rng,
+    ) -> Result<Path, PathError> {
+        let (guard, attempt) = self.guards.pick(view, [])?;
+        // A relay will not extend to itself, or to the one before it.
+        let mut taken = vec![identity(&guard)];
+        taken.extend(last.map(Target::identity));
+        let vanguard = (self.vanguards.lock().unwrap_or_else(PoisonError::into_inner))
+            .pick(view, excluding(taken.clone()), now, rng)
+            .ok_or(PathError::NoRelay("a vanguard"))?;
+        taken.push(identity(&vanguard));
+        let usage = match last {
+            Some(_) => RelayUsage::middle_relay(None),
+            None => RelayUsage::new_rend_point(),
+        };
+        let third = select(view, "a third hop", usage, excluding(taken), rng)?;
+        let hops = [guard, vanguard, third].iter().map(target).chain(last.cloned()).collect();
+        Ok(Path { hops, guard: attempt })
+    }
+}
+
+fn select<'a>(
+    view: &'a View,
+    position: &'static str,
+    usage: RelayUsage,
+    exclusion: RelayExclusion<'a>,
+    rng: &mut impl Rng,
+) -> Result<Relay<'a>, PathError> {
+    let selector = RelaySelector::new(usage, exclusion);
+    selector.select_relay(rng, &view.netdir).0.ok_or(PathError::NoRelay(position))
+}
+
+#[cfg(test)]
+mod tests;

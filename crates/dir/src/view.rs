@@ -1,0 +1,170 @@
+//! One verified consensus with its microdescriptors, and the questions asked of it.
+
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use rand::Rng;
+use tearless_proto::flow::FlowParams;
+use tearless_proto::{Capabilities, LinkSpecifiers, Params, RelayIdentity, Target};
+use tor_hscrypto::pk::HsBlindId;
+use tor_hscrypto::time::TimePeriod;
+use tor_linkspec::{CircTarget, HasAddrs, RelayIdSet};
+use tor_llcrypto::pk::ed25519::Ed25519Identity;
+use tor_llcrypto::pk::rsa::RsaIdentity;
+use tor_netdir::{NetDir, Relay};
+use tor_netdoc::doc::netstatus::Lifetime;
+use tor_relay_selection::{RelayExclusion, RelaySelector, RelayUsage};
+
+/// How far outside its stated life a consensus is still "reasonably live".
+const TOLERANCE: Duration = Duration::from_secs(24 * 3600);
+
+pub(crate) fn is_reasonably_live(lifetime: &Lifetime, now: SystemTime) -> bool {
+    lifetime.valid_after() <= now + TOLERANCE && now <= lifetime.valid_until() + TOLERANCE
+}
+
+/// The network at one moment.
+pub struct View {
+    pub(crate) netdir: Arc<NetDir>,
+    params: Params,
+    flow: Arc<FlowParams>,
+    testing: bool,
+}
+
+impl View {
+    pub(crate) fn new(netdir: NetDir, params: Params, testing: bool) -> Self {
+        Self { netdir: Arc::new(netdir), flow: Arc::new(FlowParams::new(&params)), params, testing }
+    }
+
+    /// The consensus parameters.
+    pub fn params(&self) -> &Params {
+        &self.params
+    }
+
+    /// Those that govern flow control.
+    pub fn flow(&self) -> &Arc<FlowParams> {
+        &self.flow
+    }
+
+    /// When the consensus took effect.
+    pub fn valid_after(&self) -> SystemTime {
+        self.netdir.lifetime().valid_after()
+    }
+
+    /// Whether it is recent enough to build circuits from.
+    pub fn is_usable(&self, now: SystemTime) -> bool {
+        is_reasonably_live(self.netdir.lifetime(), now)
+    }
+
+    /// Every relay of which we know enough to use it.
+    pub fn relays(&self) -> impl Iterator<Item = Target> {
+        self.netdir.relays().map(|relay| target(&relay))
+    }
+
+    /// The relay with this identity, if it is listed.
+    pub fn relay(&self, identity: &RelayIdentity) -> Option<Target> {
+        self.find(identity).map(|relay| target(&relay))
+    }
+
+    /// Whether the consensus has dropped the relay, as opposed to lacking its microdescriptor.
+    pub fn has_dropped(&self, identity: &RelayIdentity) -> bool {
+        let rsa = RsaIdentity::from(identity.rsa);
+        self.netdir.weight_by_rsa_id(&rsa, tor_netdir::WeightRole::Unweighted).is_none()
+    }
+
+    pub(crate) fn find(&self, identity: &RelayIdentity) -> Option<Relay<'_>> {
+        let relay = self.netdir.by_id(&RsaIdentity::from(identity.rsa))?;
+        identity.is_proven_by(&self::identity(&relay)).then_some(relay)
+    }
+
+    /// The relay that a peer named as an introduction or rendezvous point, unless it is at an
+    /// address where no relay can be.
+    pub fn named_by_peer(
+        &self,
+        specifiers: &LinkSpecifiers,
+        onion_key: [u8; 32],
+    ) -> Option<Target> {
+        let plausible = |address: &SocketAddr| {
+            address.port() != 0 && (self.testing || !is_internal(address.ip()))
+        };
+        let listed = self.find(specifiers.identity());
+        specifiers.addresses().iter().all(plausible).then(|| Target {
+            specifiers: specifiers.clone(),
+            onion_key: Some(onion_key),
+            capabilities: listed.map(|relay| relay.protovers().into()).unwrap_or_default(),
+        })
+    }
+
+    /// A relay fit to be an introduction point, other than those in `taken`.
+    pub fn pick_introduction_point(
+        &self,
+        taken: impl IntoIterator<Item = RelayIdentity>,
+        rng: &mut impl Rng,
+    ) -> Option<Target> {
+        let selector = RelaySelector::new(RelayUsage::new_intro_point(), excluding(taken));
+        selector.select_relay(rng, &self.netdir).0.map(|relay| target(&relay))
+    }
+
+    /// The time period for which clients fetch descriptors.
+    pub fn time_period(&self) -> TimePeriod {
+        self.netdir.hs_time_period()
+    }
+
+    /// The periods for which services publish: that one, and the one before or after it, for
+    /// clients whose consensus is older or newer than ours.
+    pub fn publication_periods(&self) -> Vec<TimePeriod> {
+        self.netdir.hs_all_time_periods().iter().map(|ring| ring.time_period()).collect()
+    }
+
+    /// The directories to ask for a descriptor of [`Self::time_period`], in random order.
+    pub fn directories_to_ask(&self, id: HsBlindId, rng: &mut impl Rng) -> Vec<Target> {
+        let relays = self.netdir.hs_dirs_download(id, self.time_period(), rng);
+        relays.iter().flatten().map(target).collect()
+    }
+
+    /// The directories that must hold a descriptor of one of [`Self::publication_periods`].
+    pub fn directories_to_fill(&self, id: HsBlindId, period: TimePeriod) -> Vec<Target> {
+        let relays = self.netdir.hs_dirs_upload(id, period);
+        relays.into_iter().flatten().map(|relay| target(&relay)).collect()
+    }
+}
+
+pub(crate) fn identity(relay: &Relay<'_>) -> RelayIdentity {
+    RelayIdentity { rsa: relay.rsa_id().to_bytes(), ed25519: Some((*relay.id()).into()) }
+}
+
+pub(crate) fn target(relay: &Relay<'_>) -> Target {
+    Target {
+        specifiers: LinkSpecifiers::new(&relay.addrs().collect::<Vec<_>>(), identity(relay)),
+        onion_key: Some(relay.ntor_onion_key().to_bytes()),
+        capabilities: Capabilities::from(relay.protovers()),
+    }
+}
+
+/// Rules out every relay that has one of these keys.
+pub(crate) fn excluding<'a>(relays: impl IntoIterator<Item = RelayIdentity>) -> RelayExclusion<'a> {
+    let mut ids = RelayIdSet::new();
+    for relay in relays {
+        ids.insert(RsaIdentity::from(relay.rsa));
+        ids.extend(relay.ed25519.map(Ed25519Identity::from));
+    }
+    RelayExclusion::exclude_identities(ids)
+}
+
+/// Whether the address can only mean something on a local network.
+pub fn is_internal(address: IpAddr) -> bool {
+    match address.to_canonical() {
+        IpAddr::V4(ip) => {
+            let shared = matches!(ip.octets(), [100, 64..128, ..]);
+            ip.is_private()
+                || ip.is_loopback()
+                || ip.is_link_local()
+                || ip.octets()[0] == 0
+                || shared
+        }
+        IpAddr::V6(ip) => {
+            let link_or_site = ip.segments()[0] & 0xff80 == 0xfe80;
+            ip.is_loopback() || ip.is_unspecified() || ip.is_unique_local() || link_or_site
+        }
+    }
+}

@@ -1,0 +1,113 @@
+//! One limit on the data that waits for readers, over all circuits.
+//!
+//! Flow control bounds each stream, but a peer can open many. Past the limit, the circuits whose
+//! data has waited longest are destroyed, which spares those whose readers keep up.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex, Weak};
+
+use crate::lock;
+
+/// Something that holds memory and can be made to give it all up.
+pub(crate) trait Sheddable: Send + Sync {
+    fn shed(&self);
+}
+
+pub(crate) struct Budget {
+    limit: usize,
+    used: AtomicUsize,
+    next_ticket: AtomicU64,
+    /// Those who hold data, in the order in which they last went from none to some.
+    holders: Mutex<BTreeMap<u64, Weak<dyn Sheddable>>>,
+}
+
+impl Budget {
+    pub(crate) fn new(limit: usize) -> Arc<Self> {
+        Arc::new(Self { limit, used: 0.into(), next_ticket: 0.into(), holders: Mutex::default() })
+    }
+
+    /// Sheds holders until the budget is met. The caller must hold none of their locks.
+    pub(crate) fn enforce(&self) {
+        while self.used.load(Ordering::Relaxed) > self.limit {
+            let Some((_, oldest)) = lock(&self.holders).pop_first() else { return };
+            if let Some(holder) = oldest.upgrade() {
+                tracing::debug!(
+                    "Over the memory limit: dropping the circuit with the oldest data."
+                );
+                holder.shed();
+            }
+        }
+    }
+}
+
+/// One holder's share of the budget.
+pub(crate) struct Account {
+    budget: Arc<Budget>,
+    holder: Weak<dyn Sheddable>,
+    bytes: usize,
+    ticket: Option<u64>,
+}
+
+impl Account {
+    /// Holdings below this are left out, so that a circuit that keeps up takes no shared lock.
+    const NEGLIGIBLE: usize = 64 * 1024;
+
+    pub(crate) fn new(budget: Arc<Budget>, holder: Weak<dyn Sheddable>) -> Self {
+        Self { budget, holder, bytes: 0, ticket: None }
+    }
+
+    pub(crate) fn set(&mut self, bytes: usize) {
+        let bytes = if bytes < Self::NEGLIGIBLE { 0 } else { bytes };
+        if bytes == self.bytes {
+            return;
+        }
+        let Budget { used, next_ticket, holders, .. } = &*self.budget;
+        used.fetch_add(bytes.wrapping_sub(self.bytes), Ordering::Relaxed);
+        self.bytes = bytes;
+        if let Some(ticket) = self.ticket.take_if(|_| bytes == 0) {
+            lock(holders).remove(&ticket);
+        } else if self.ticket.is_none() {
+            let ticket = *self.ticket.insert(next_ticket.fetch_add(1, Ordering::Relaxed));
+            lock(holders).insert(ticket, self.holder.clone());
+        }
+    }
+}
+
+impl Drop for Account {
+    fn drop(&mut self) {
+        self.set(0);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    struct Holder(Mutex<Account>);
+
+    impl Sheddable for Holder {
+        fn shed(&self) {
+            lock(&self.0).set(0);
+        }
+    }
+
+    #[test]
+    fn the_oldest_data_goes_first_and_only_until_the_limit_is_met() {
+        const MB: usize = 1 << 20;
+        let budget = Budget::new(5 * MB);
+        let holders = [(); 3].map(|()| {
+            Arc::new_cyclic(|me: &Weak<Holder>| {
+                Holder(Account::new(budget.clone(), me.clone()).into())
+            })
+        });
+        // The first holder's reader catches up, so its later data is the newest.
+        for (index, bytes) in [(0, MB), (1, 2 * MB), (2, 2 * MB), (0, 0), (0, 2 * MB)] {
+            lock(&holders[index].0).set(bytes);
+            budget.enforce();
+        }
+        assert_eq!(holders.each_ref().map(|holder| lock(&holder.0).bytes), [2 * MB, 0, 2 * MB]);
+        drop(holders);
+        assert_eq!(budget.used.load(Ordering::Relaxed), 0);
+    }
+}

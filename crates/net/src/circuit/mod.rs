@@ -1,0 +1,224 @@
+//! A handle on a circuit.
+
+mod stream;
+mod task;
+
+use std::sync::Arc;
+
+use tearless_proto::Target;
+use tearless_proto::cipher::Side;
+use tearless_proto::circuit::{self, Event, HopInfo, UsageError};
+use tearless_proto::flow::FlowParams;
+use tearless_proto::handshake::Agreement;
+use tearless_proto::onion::PendingRendezvous;
+use tearless_proto::relay::{Answer, Begin, Command, EndReason};
+use tokio::sync::Notify;
+
+use crate::budget::Budget;
+use crate::link::Link;
+use crate::{Error, lock};
+pub use stream::Stream;
+use task::Shared;
+
+/// A circuit that ends here. It closes once every clone and every stream is gone.
+#[derive(Clone)]
+pub struct Circuit(Arc<Handle>);
+
+struct Handle {
+    shared: Arc<Shared>,
+    path: Vec<Target>,
+}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        let mut state = lock(&self.shared.state);
+        state.abandoned = true;
+        while let Some(event) = state.circuit.poll_event() {
+            if let Event::StreamRequested(id, _) = event {
+                state.circuit.streams().release(id, EndReason::DONE, crate::now());
+            }
+        }
+        self.shared.wake.notify_one();
+    }
+}
+
+impl Circuit {
+    /// Makes the first hop of `path` over `link`.
+    pub(crate) async fn create(
+        link: &Arc<Link>,
+        path: Vec<Target>,
+        params: Arc<FlowParams>,
+        budget: Arc<Budget>,
+    ) -> Result<Self, Error> {
+        let mut circuit = circuit::Circuit::new(params);
+        let create =
+            circuit.create(path.first().ok_or(UsageError::WrongState)?, &mut rand::rng())?;
+        let wake = Arc::new(Notify::new());
+        let port = link.open(wake.clone(), path.len() > 1)?;
+        let shared = Shared::spawn(circuit, create, port, wake, budget);
+        let circuit = Self(Arc::new(Handle { shared, path }));
+        circuit.hop_added().await?;
+        Ok(circuit)
+    }
+
+    /// Makes the rest of the hops.
+    pub(crate) async fn extend_to_end(&self) -> Result<(), Error> {
+        for next in self.path().iter().skip(1) {
+            self.act(|circuit| circuit.extend(next, &mut rand::rng()))?;
+            self.hop_added().await?;
+        }
+        Ok(())
+    }
+
+    /// The relays, nearest first.
+    pub fn path(&self) -> &[Target] {
+        &self.0.path
+    }
+
+    /// How each hop is protected, nearest first. It is empty once the circuit has ended.
+    pub fn hops(&self) -> Vec<HopInfo> {
+        lock(&self.0.shared.state).circuit.hops().collect()
+    }
+
+    /// The same, for a log line.
+    pub fn describe(&self) -> String {
+        self.hops().iter().map(HopInfo::to_string).collect::<Vec<_>>().join(", ")
+    }
+
+    /// Whether the circuit has ended.
+    pub fn is_closed(&self) -> bool {
+        lock(&self.0.shared.state).end.is_some()
+    }
+
+    /// Waits for the circuit to end, and says why it did.
+    pub async fn closed(&self) -> Error {
+        self.0.shared.until(&self.0.shared.news, |state| state.end.clone()).await
+    }
+
+    /// Destroys the circuit now, with its streams.
+    pub fn close(&self) {
+        self.0.shared.end(Error::Closed);
+    }
+
+    /// Sends a message to the last hop, and returns the body of its `reply`.
+    pub async fn request(
+        &self,
+        command: Command,
+        body: Vec<u8>,
+        reply: Command,
+    ) -> Result<Vec<u8>, Error> {
+        self.act(|circuit| circuit.request(command, body, reply))?;
+        self.next_message(reply).await
+    }
+
+    /// Makes the last hop an introduction point. `body` makes ESTABLISH_INTRO from the hop's secret.
+    pub async fn establish_introduction(
+        &self,
+        body: impl FnOnce(&[u8; 20]) -> Vec<u8>,
+    ) -> Result<(), Error> {
+        let body = self.act(|circuit| circuit.binding().map(body).ok_or(UsageError::WrongState))?;
+        self.request(Command::EstablishIntro, body, Command::IntroEstablished).await.map(drop)
+    }
+
+    /// The body of the next INTRODUCE2.
+    pub async fn next_introduction(&self) -> Result<Vec<u8>, Error> {
+        self.next_message(Command::Introduce2).await
+    }
+
+    /// As a client, lets the service answer `pending`. Follow with [`Self::hop_added`].
+    pub fn await_rendezvous(&self, pending: PendingRendezvous) -> Result<(), Error> {
+        self.act(|circuit| {
+            circuit.await_rendezvous(pending);
+            Ok(())
+        })
+    }
+
+    /// Waits until the handshake in progress has added its hop.
+    pub async fn hop_added(&self) -> Result<(), Error> {
+        self.next_event(|event| (event == Event::HopAdded).then_some(())).await
+    }
+
+    /// As a service, sends `rendezvous1` and starts to accept the client's streams.
+    pub fn join_client(&self, rendezvous1: Vec<u8>, agreement: &Agreement) -> Result<(), Error> {
+        self.act(|circuit| {
+            circuit.send(Command::Rendezvous1, rendezvous1)?;
+            circuit.add_hop(agreement, Side::Responder);
+            Ok(())
+        })
+    }
+
+    /// The client's next request, and the port that it names. Dropping the stream refuses it.
+    pub async fn next_stream(&self) -> Result<(Stream, u16), Error> {
+        let (id, port) = self
+            .next_event(|event| match event {
+                Event::StreamRequested(id, port) => Some((id, port)),
+                _ => None,
+            })
+            .await?;
+        Ok((Stream::new(self.clone(), id, EndReason::DONE), port))
+    }
+
+    /// Opens a stream through an exit, or to an onion service.
+    pub async fn connect(&self, begin: Begin<'_>) -> Result<Stream, Error> {
+        let stream = self.open(Command::Begin, begin.encode())?;
+        stream.answered().await?;
+        Ok(stream)
+    }
+
+    /// Opens a stream to the last hop's directory. It can be written to at once.
+    pub(crate) fn connect_to_directory(&self) -> Result<Stream, Error> {
+        self.open(Command::BeginDir, Vec::new())
+    }
+
+    /// Asks the exit to look up `name`.
+    pub async fn resolve(&self, name: &str) -> Result<Vec<Answer>, Error> {
+        let stream = self.open(Command::Resolve, [name.as_bytes(), &[0]].concat())?;
+        stream.answered().await?;
+        let mut body = [0; tearless_proto::cell::PAYLOAD_LEN];
+        let len = stream.read(&mut body).await?;
+        Ok(Answer::parse_all(&body[..len])?)
+    }
+
+    fn open(&self, command: Command, body: Vec<u8>) -> Result<Stream, Error> {
+        let id = self.act(|circuit| circuit.streams().open(command, body))?;
+        // Any reason more exact than this would tell the other end about the application.
+        Ok(Stream::new(self.clone(), id, EndReason::MISC))
+    }
+
+    /// Changes the state of a live circuit, and lets its task send what results.
+    fn act<T>(
+        &self,
+        change: impl FnOnce(&mut circuit::Circuit) -> Result<T, UsageError>,
+    ) -> Result<T, Error> {
+        let mut state = lock(&self.0.shared.state);
+        if let Some(error) = &state.end {
+            return Err(error.clone());
+        }
+        self.0.shared.wake.notify_one();
+        Ok(change(&mut state.circuit)?)
+    }
+
+    async fn next_message(&self, wanted: Command) -> Result<Vec<u8>, Error> {
+        self.next_event(|event| match event {
+            Event::Message(command, body) if command == wanted => Some(body),
+            _ => None,
+        })
+        .await
+    }
+
+    /// The next event, which must be one that `accept` takes.
+    async fn next_event<T>(&self, accept: impl FnOnce(Event) -> Option<T>) -> Result<T, Error> {
+        let shared = &self.0.shared;
+        let event = shared.until(&shared.news, |state| {
+            state.circuit.poll_event().map(Ok).or_else(|| state.end.clone().map(Err))
+        });
+        Ok(accept(event.await?).ok_or(UsageError::WrongState)?)
+    }
+}
+
+/// Handles are equal if they are on the same circuit.
+impl PartialEq for Circuit {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}

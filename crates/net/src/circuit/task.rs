@@ -1,0 +1,172 @@
+//! The task that owns a circuit. It alone runs the ciphers, so cells are sealed in the order in
+//! which they reach the wire; handles and streams only queue bytes and messages for it.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, Weak};
+use std::time::Instant;
+
+use tearless_proto::cell::Cell;
+use tearless_proto::circuit;
+use tearless_proto::relay::StreamId;
+use tokio::sync::Notify;
+
+use crate::budget::{Account, Budget, Sheddable};
+use crate::link::Port;
+use crate::{Error, lock, now};
+
+/// What the task shares with the circuit's handles and streams.
+pub(super) struct Shared {
+    pub(super) state: Mutex<State>,
+    /// Rouses the task.
+    pub(super) wake: Arc<Notify>,
+    /// Rouses those who wait for an event or for the end.
+    pub(super) news: Notify,
+}
+
+pub(super) struct State {
+    pub(super) circuit: circuit::Circuit,
+    pub(super) end: Option<Error>,
+    /// Set when the last handle is gone.
+    pub(super) abandoned: bool,
+    pub(super) streams: HashMap<StreamId, Arc<Notify>>,
+    account: Account,
+}
+
+impl State {
+    /// Charges the budget for what now waits for readers.
+    pub(super) fn settle_account(&mut self) {
+        self.account.set(self.circuit.streams().unread_bytes());
+    }
+}
+
+impl Shared {
+    /// Starts the task of `circuit`, beginning with its CREATE cell.
+    pub(super) fn spawn(
+        circuit: circuit::Circuit,
+        create: Cell,
+        port: Port,
+        wake: Arc<Notify>,
+        budget: Arc<Budget>,
+    ) -> Arc<Self> {
+        let shared = Arc::new_cyclic(|me: &Weak<Self>| {
+            let account = Account::new(budget.clone(), me.clone());
+            let streams = HashMap::new();
+            let state = State { circuit, end: None, abandoned: false, streams, account };
+            Self { state: Mutex::new(state), wake, news: Notify::new() }
+        });
+        port.send(&mut vec![create]);
+        tokio::spawn(Task { shared: shared.clone(), port, budget }.run());
+        shared
+    }
+
+    /// Ends the circuit, unless it has ended already.
+    pub(super) fn end(&self, error: Error) {
+        let mut state = lock(&self.state);
+        state.end.get_or_insert(error);
+        state.circuit.close();
+        state.streams.values().for_each(|stream| stream.notify_waiters());
+        self.news.notify_waiters();
+        self.wake.notify_one();
+    }
+
+    /// Waits on `signal` until `check` has a result.
+    pub(super) async fn until<T>(
+        &self,
+        signal: &Notify,
+        mut check: impl FnMut(&mut State) -> Option<T>,
+    ) -> T {
+        tokio::task::coop::consume_budget().await;
+        loop {
+            let signalled = signal.notified();
+            if let Some(result) = check(&mut lock(&self.state)) {
+                return result;
+            }
+            signalled.await;
+        }
+    }
+}
+
+impl Sheddable for Shared {
+    fn shed(&self) {
+        self.end(Error::Overloaded);
+        let mut state = lock(&self.state);
+        state.circuit.streams().discard_unread();
+        state.settle_account();
+    }
+}
+
+struct Task {
+    shared: Arc<Shared>,
+    port: Port,
+    budget: Arc<Budget>,
+}
+
+impl Task {
+    async fn run(self) {
+        let (mut inbox, mut outbox) = (Vec::new(), Vec::new());
+        let error = loop {
+            let deadline = match self.turn(&mut inbox, &mut outbox) {
+                Ok(deadline) => deadline,
+                Err(error) => break error,
+            };
+            self.port.send(&mut outbox);
+            self.budget.enforce();
+            tokio::task::coop::consume_budget().await;
+            let woken = self.shared.wake.notified();
+            match deadline {
+                Some(deadline) => drop(tokio::time::timeout_at(deadline.into(), woken).await),
+                None => woken.await,
+            }
+        };
+        if let Error::Violation(violation) = error {
+            tracing::debug!("Closing a circuit: {violation}.");
+        }
+        self.shared.end(error);
+    }
+
+    /// Takes in one batch of cells and seals another. Returns when a timer next runs out.
+    fn turn(
+        &self,
+        inbox: &mut Vec<Cell>,
+        outbox: &mut Vec<Cell>,
+    ) -> Result<Option<Instant>, Error> {
+        let link = self.port.collect(inbox);
+        let (state, now) = (&mut *lock(&self.shared.state), now());
+        if let Some(error) = &state.end {
+            return Err(error.clone());
+        }
+        let circuit = &mut state.circuit;
+        circuit.set_link_blocked(link.room == 0);
+        circuit.streams().handle_timeout(now);
+        inbox.iter_mut().try_for_each(|cell| circuit.receive(cell, now))?;
+        inbox.clear();
+        if let Some(error) = link.end {
+            return Err(error);
+        }
+        // DESTROY overtakes queued cells, so a circuit waits until its last END has had its time.
+        if state.abandoned && circuit.streams().is_empty() {
+            return Err(Error::Closed);
+        }
+
+        let rng = &mut rand::rng();
+        outbox.extend(std::iter::from_fn(|| circuit.poll_transmit(now, rng)).take(link.room));
+        if outbox.len() == link.room && link.room > 0 {
+            self.shared.wake.notify_one();
+        }
+        let changed = circuit.streams().drain_changed();
+        changed.filter_map(|id| state.streams.get(&id)).for_each(|stream| stream.notify_waiters());
+        if circuit.has_events() {
+            self.shared.news.notify_waiters();
+        }
+        let deadline = circuit.streams().poll_timeout();
+        state.settle_account();
+        Ok(deadline)
+    }
+}
+
+/// However the task ends, nobody is left waiting for it.
+impl Drop for Task {
+    fn drop(&mut self) {
+        self.shared.end(Error::Closed);
+    }
+}

@@ -1,0 +1,154 @@
+//! Fetches what the directory asks for, from a guard or, at first, from a fallback or authority.
+
+use std::time::{Duration, SystemTime};
+
+use futures::{StreamExt, stream};
+use tearless_dir::{Authorities, Directory, DirectoryError, GuardAttempt, Request};
+use tearless_proto::Target;
+use tokio::time::timeout;
+
+use crate::{Backoff, Circuit, Error, Network, bootstrap, http};
+
+/// Several times the public network's largest document.
+const MAX_DOCUMENT_BYTES: usize = 16 << 20;
+const PARALLEL_REQUESTS: usize = 4;
+/// Ends a download that trickles.
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(5 * 60);
+/// The schedule is in wall-clock time, which a suspend moves without moving our timers.
+const LONGEST_SLEEP: Duration = Duration::from_secs(60);
+
+#[derive(Debug, thiserror::Error)]
+enum Failure {
+    #[error("no directory server can be dialled")]
+    NoServer,
+    #[error("a better guard may be reachable")]
+    Superseded,
+    #[error(transparent)]
+    Network(#[from] Error),
+    #[error(transparent)]
+    Document(#[from] DirectoryError),
+}
+
+pub(crate) struct Downloader {
+    network: Network,
+    authorities: Authorities,
+    directory: Directory,
+    /// The circuit to a server that has not failed us, kept while there is more to fetch.
+    circuit: Option<Circuit>,
+    failures: u32,
+}
+
+impl Downloader {
+    pub(crate) fn new(network: Network, authorities: Authorities, directory: Directory) -> Self {
+        Self { network, authorities, directory, circuit: None, failures: 0 }
+    }
+
+    /// Keeps the network's view current, for ever.
+    pub(crate) async fn run(mut self) {
+        let mut backoff = None;
+        loop {
+            if let Some(view) = off_reactor(|| self.directory.take_view()) {
+                self.network.set_view(view);
+            }
+            let now = SystemTime::now();
+            let requests = self.directory.requests(now);
+            let until_refresh = self.directory.refresh_at().duration_since(now).ok();
+            if requests.is_empty() {
+                (self.circuit, self.failures, backoff) = (None, 0, None);
+                tokio::time::sleep(until_refresh.unwrap_or_default().min(LONGEST_SLEEP)).await;
+                continue;
+            }
+            let Err(failure) = self.fetch(requests).await else { continue };
+            self.report(&failure);
+            self.directory.server_failed();
+            self.failures += 1;
+            if let Some(view) = off_reactor(|| self.directory.take_view()) {
+                self.network.set_view(view);
+            }
+            // Without a directory nothing works, so we press harder.
+            let longest = match self.directory.voting_interval() {
+                Some(interval) if self.network.usable_view().is_some() => interval / 6,
+                _ => Duration::from_secs(10),
+            };
+            let backoff = backoff.get_or_insert(Backoff::new(Duration::from_millis(200), longest));
+            tokio::time::sleep(backoff.pause().min(until_refresh.unwrap_or(longest))).await;
+        }
+    }
+
+    fn report(&self, failure: &Failure) {
+        use DirectoryError::{Forged, Obsolete, Untimely};
+        let serious = matches!(failure, Failure::Document(Forged | Obsolete(_) | Untimely));
+        let stuck = self.network.usable_view().is_none() && self.failures >= 3;
+        if (serious || stuck) && (self.failures + 1).is_power_of_two() {
+            tracing::warn!("Cannot fetch the directory: {failure}. Trying again.");
+        } else {
+            tracing::debug!("A directory request failed: {failure}.");
+        }
+    }
+
+    async fn fetch(&mut self, requests: Vec<Request>) -> Result<(), Failure> {
+        let circuit = match self.circuit.take().filter(|circuit| !circuit.is_closed()) {
+            Some(circuit) => circuit,
+            None => self.connect().await?,
+        };
+        let bootstrap = self.network.bootstrap();
+        let mut replies = stream::iter(requests)
+            .map(async |request| {
+                bootstrap.reach(request.bootstrap_step());
+                let mut headers = request.headers.clone();
+                headers.push(("Accept-Encoding", "x-zstd, deflate, identity".into()));
+                let reply = http::get(&circuit, &request.path, &headers, MAX_DOCUMENT_BYTES);
+                let reply = timeout(REQUEST_TIMEOUT, reply).await.unwrap_or(Err(Error::Timeout));
+                (request, reply)
+            })
+            .buffered(PARALLEL_REQUESTS);
+        // One missing document must not keep the others from being taken in.
+        let mut outcome = Ok(());
+        while let Some((request, reply)) = replies.next().await {
+            let lost = reply.as_ref().is_err_and(|error| !matches!(error, Error::Status(_)));
+            let directory = &mut self.directory;
+            outcome = outcome.and(reply.map_err(Failure::from).and_then(|body| {
+                let receive =
+                    || directory.receive(&request, body, SystemTime::now(), &mut rand::rng());
+                Ok(off_reactor(receive)?)
+            }));
+            if lost {
+                break;
+            }
+        }
+        drop(replies);
+        if let Some(server) = circuit.path().first() {
+            self.network.guards().note_directory_result(server.identity(), outcome.is_ok());
+        }
+        self.circuit = outcome.is_ok().then_some(circuit);
+        outcome
+    }
+
+    async fn connect(&self) -> Result<Circuit, Failure> {
+        let (server, attempt) = self.pick_server().ok_or(Failure::NoServer)?;
+        self.network.bootstrap().reach(bootstrap::CONNECTING);
+        let circuit = self.network.enter(vec![server], attempt).await?;
+        self.network.bootstrap().reach(bootstrap::CONNECTED);
+        circuit.ok_or(Failure::Superseded)
+    }
+
+    fn pick_server(&self) -> Option<(Target, Option<GuardAttempt>)> {
+        let view = self.network.usable_view();
+        // Guards remembered from long ago may all be gone, so they take turns with the fallbacks.
+        let guards_turn = view.is_some() || self.failures < 3 || self.failures.is_multiple_of(3);
+        let guard = guards_turn.then(|| self.network.guards().pick_for_directory(view.as_deref()));
+        if let Some((guard, attempt)) = guard.flatten() {
+            return Some((guard, Some(attempt)));
+        }
+        let families = self.network.families();
+        Some((self.authorities.pick_source(self.failures, families, &mut rand::rng())?, None))
+    }
+}
+
+/// Runs work that parses megabytes or waits for the disk, without holding up circuits.
+pub(crate) fn off_reactor<T>(work: impl FnOnce() -> T) -> T {
+    match tokio::runtime::Handle::current().runtime_flavor() {
+        tokio::runtime::RuntimeFlavor::MultiThread => tokio::task::block_in_place(work),
+        _ => work(),
+    }
+}

@@ -1,0 +1,247 @@
+//! Our presence on one Tor network: its directory, our guards, and circuits built from them.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use tearless_dir::{
+    AddressFamilies, Authorities, Directory, ExitNeed, GuardAttempt, Guards, GuardsError, Path,
+    PathError, PathRules, Paths, Purpose, View,
+};
+use tearless_proto::circuit::UsageError;
+use tearless_proto::link::{Padding, PaddingLevel};
+use tearless_proto::{Params, Target};
+use tokio::sync::{Notify, watch};
+use tokio::time::{sleep, timeout};
+
+use crate::bootstrap::{self, Bootstrap};
+use crate::budget::Budget;
+use crate::download::{Downloader, off_reactor};
+use crate::link::Links;
+use crate::{Backoff, Circuit, Error};
+
+const RETRY: (Duration, Duration) = (Duration::from_millis(20), Duration::from_secs(2));
+/// The least time between two writes of the guard file.
+const SAVE_INTERVAL: Duration = Duration::from_secs(10);
+
+/// How to join a network.
+#[derive(Clone, Debug)]
+pub struct Config {
+    /// Which network.
+    pub authorities: Authorities,
+    /// Where guards are kept. It must exist, and belong to this process alone.
+    pub data_directory: PathBuf,
+    /// Where the directory is cached. It must exist.
+    pub cache_directory: PathBuf,
+    /// How relays may be dialled.
+    pub families: AddressFamilies,
+    /// How paths are chosen.
+    pub rules: PathRules,
+    /// How links are padded.
+    pub padding: PaddingLevel,
+    /// How long the hops of a circuit may take.
+    pub build_timeout: Duration,
+    /// The most data that may wait for readers, over all circuits.
+    pub memory_limit: usize,
+}
+
+impl Config {
+    /// The defaults, with all files in `directory`.
+    pub fn new(authorities: Authorities, directory: PathBuf) -> Self {
+        Self {
+            authorities,
+            cache_directory: directory.clone(),
+            data_directory: directory,
+            families: AddressFamilies::default(),
+            rules: PathRules::default(),
+            padding: PaddingLevel::default(),
+            build_timeout: Duration::from_secs(60),
+            memory_limit: 512 << 20,
+        }
+    }
+}
+
+/// A handle on the network, shared by the client and every service.
+#[derive(Clone)]
+pub struct Network(Arc<Inner>);
+
+struct Inner {
+    config: Config,
+    view: watch::Sender<Option<Arc<View>>>,
+    paths: Paths,
+    guards_changed: Notify,
+    links: Links,
+    budget: Arc<Budget>,
+    bootstrap: Bootstrap,
+}
+
+impl Network {
+    /// Loads the guards. Nothing is dialled until [`Self::run`] runs.
+    pub fn new(config: Config) -> Result<Self, GuardsError> {
+        let guards = Guards::open(&config.data_directory, config.families)?;
+        Ok(Self(Arc::new(Inner {
+            view: watch::Sender::new(None),
+            paths: Paths::new(config.rules.clone(), guards),
+            guards_changed: Notify::new(),
+            links: Links::new(config.families),
+            budget: Budget::new(config.memory_limit),
+            bootstrap: Bootstrap::default(),
+            config,
+        })))
+    }
+
+    /// Bootstraps, and then keeps the directory current and the guards saved. Never returns.
+    pub async fn run(self) {
+        self.0.bootstrap.reach(bootstrap::STARTING);
+        let Config { authorities, cache_directory, .. } = &self.0.config;
+        let directory = off_reactor(|| {
+            Directory::open(authorities, cache_directory, SystemTime::now(), &mut rand::rng())
+        });
+        let downloader = Downloader::new(self.clone(), authorities.clone(), directory);
+        tokio::join!(downloader.run(), self.prove_circuits_work(), self.keep_guards_saved());
+    }
+
+    async fn prove_circuits_work(&self) {
+        let mut backoff = Backoff::new(RETRY.0, 5 * RETRY.1);
+        while !self.0.bootstrap.is_done()
+            && let Err(error) = self.circuit(Purpose::Rendezvous).await
+        {
+            tracing::debug!("The first circuit failed: {error}.");
+            backoff.wait().await;
+        }
+    }
+
+    async fn keep_guards_saved(&self) {
+        loop {
+            self.0.guards_changed.notified().await;
+            // The guard algorithm takes in a report in a task of its own.
+            sleep(Duration::from_millis(100)).await;
+            off_reactor(|| self.save());
+            sleep(SAVE_INTERVAL).await;
+        }
+    }
+
+    /// Writes the guards to disk now.
+    pub fn save(&self) {
+        if let Err(error) = self.guards().save() {
+            tracing::warn!("{error}");
+        }
+    }
+
+    /// The current view, once there is one that is recent enough.
+    pub async fn view(&self) -> Arc<View> {
+        self.view_where(|_| true).await
+    }
+
+    /// The first usable view other than `known`.
+    pub async fn view_after(&self, known: &Arc<View>) -> Arc<View> {
+        self.view_where(|view| !Arc::ptr_eq(view, known)).await
+    }
+
+    async fn view_where(&self, wanted: impl Fn(&Arc<View>) -> bool) -> Arc<View> {
+        let mut views = self.0.view.subscribe();
+        loop {
+            if let Some(view) = self.usable_view().filter(&wanted) {
+                return view;
+            }
+            // A view can also become usable because the clock is corrected.
+            let _unchanged = timeout(Duration::from_secs(60), views.changed()).await;
+        }
+    }
+
+    /// How long the hops of a circuit may take, and so any one exchange over it.
+    pub fn build_timeout(&self) -> Duration {
+        self.0.config.build_timeout
+    }
+
+    /// Whether the exit of `circuit` meets `need`.
+    pub fn exit_allows(&self, circuit: &Circuit, need: ExitNeed) -> bool {
+        (self.usable_view().zip(circuit.path().last()))
+            .is_some_and(|(view, exit)| self.0.paths.exit_allows(&view, exit.identity(), need))
+    }
+
+    /// Builds one circuit. It waits for as long as there is no directory or no guard, so an error
+    /// is about the relays beyond the guard.
+    pub async fn circuit(&self, purpose: Purpose<'_>) -> Result<Circuit, Error> {
+        let mut backoff = Backoff::new(RETRY.0, RETRY.1);
+        let circuit = loop {
+            let view = self.view().await;
+            let path = self.0.paths.pick(&view, purpose, SystemTime::now(), &mut rand::rng());
+            match path {
+                Ok(Path { hops, guard }) => match self.enter(hops, Some(guard)).await {
+                    Ok(Some(circuit)) => break circuit,
+                    Ok(None) => {}
+                    Err(error) => tracing::debug!("A guard failed: {error}."),
+                },
+                Err(PathError::NoGuard) => {}
+                Err(error) => return Err(error.into()),
+            }
+            backoff.wait().await;
+        };
+        self.0.bootstrap.reach(bootstrap::BUILDING);
+        timeout(self.build_timeout(), circuit.extend_to_end()).await??;
+        self.0.bootstrap.reach(bootstrap::DONE);
+        Ok(circuit)
+    }
+
+    /// Builds a circuit through exactly these relays, bypassing guards and path rules. That gives
+    /// up anonymity: it is for testing and measuring relays.
+    pub async fn circuit_through(&self, hops: Vec<Target>) -> Result<Circuit, Error> {
+        let circuit = self.first_hop(hops).await?;
+        timeout(self.build_timeout(), circuit.extend_to_end()).await??;
+        Ok(circuit)
+    }
+
+    /// Makes the first hop, and tells `guard` how that went. `None` means that it worked but may
+    /// not be used.
+    pub(crate) async fn enter(
+        &self,
+        hops: Vec<Target>,
+        guard: Option<GuardAttempt>,
+    ) -> Result<Option<Circuit>, Error> {
+        let result = self.first_hop(hops).await;
+        let Some(guard) = guard else { return result.map(Some) };
+        self.0.guards_changed.notify_one();
+        match result {
+            Ok(circuit) => Ok(guard.succeeded().await.then_some(circuit)),
+            Err(error) => {
+                guard.failed();
+                Err(error)
+            }
+        }
+    }
+
+    async fn first_hop(&self, hops: Vec<Target>) -> Result<Circuit, Error> {
+        let view = self.0.view.borrow().clone();
+        let defaults = Params::default();
+        let params = view.as_deref().map_or(&defaults, View::params);
+        let padding = Padding::new(self.0.config.padding, params);
+        let link = self.0.links.get(hops.first().ok_or(UsageError::WrongState)?, padding).await?;
+        let flow = view.map(|view| view.flow().clone()).unwrap_or_default();
+        timeout(self.build_timeout(), Circuit::create(&link, hops, flow, self.0.budget.clone()))
+            .await?
+    }
+
+    pub(crate) fn usable_view(&self) -> Option<Arc<View>> {
+        self.0.view.borrow().clone().filter(|view| view.is_usable(SystemTime::now()))
+    }
+
+    pub(crate) fn set_view(&self, view: Arc<View>) {
+        self.guards().update(view.clone());
+        self.0.guards_changed.notify_one();
+        self.0.bootstrap.reach(bootstrap::ENOUGH_DIRECTORY);
+        self.0.view.send_replace(Some(view));
+    }
+
+    pub(crate) fn guards(&self) -> &Guards {
+        self.0.paths.guards()
+    }
+
+    pub(crate) fn families(&self) -> AddressFamilies {
+        self.0.config.families
+    }
+
+    pub(crate) fn bootstrap(&self) -> &Bootstrap {
+        &self.0.bootstrap
+    }
+}
