@@ -98,10 +98,10 @@ mod tests {
         let path = root.path().join("data");
         let mode = || fs::metadata(&path).unwrap().mode() & 0o777;
         assert!(check(&path).unwrap().is_none() && !path.exists());
-        assert_eq!((make_private(&path).unwrap(, PRIVATE_MODE), mode()), (None, 0o700));
+        assert_eq!((make_private(&path, PRIVATE_MODE).unwrap(), mode()), (None, 0o700));
 
         fs::set_permissions(&path, Permissions::from_mode(0o755)).unwrap();
-        assert!(make_private(&path).unwrap().unwrap().contains("755"), PRIVATE_MODE);
+        assert!(make_private(&path, PRIVATE_MODE).unwrap().unwrap().contains("755"));
         assert_eq!(mode(), 0o700);
     }
 

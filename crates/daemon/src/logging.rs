@@ -44,9 +44,9 @@ impl Severity {
     fn of(metadata: &Metadata<'_>) -> Option<Self> {
         match (metadata.target().starts_with("tearless"), *metadata.level()) {
             (true, Level::ERROR) => Some(Self::Err),
-            (_, Level::ERROR | Level::WARN) => Some(Self::Warn),
+            (true, Level::WARN) | (false, Level::ERROR) => Some(Self::Warn),
             (true, Level::INFO) => Some(Self::Notice),
-            (true, Level::DEBUG) | (false, Level::INFO) => Some(Self::Info),
+            (true, Level::DEBUG) | (false, Level::WARN | Level::INFO) => Some(Self::Info),
             (true, _) | (false, Level::DEBUG) => Some(Self::Debug),
             (false, _) => None,
         }
@@ -161,7 +161,7 @@ mod tests {
         assert_eq!(
             everything.join(" "),
             "[err] a [warn] b [notice] c port=80 [info] d [debug] e \
-             [warn] f [warn] g [info] h [debug] i"
+             [warn] f [info] g [info] h [debug] i"
         );
 
         let mut evaluated = 0;

@@ -2,7 +2,7 @@
 
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use rand::Rng;
 use tearless_proto::flow::FlowParams;
@@ -114,6 +114,17 @@ impl View {
     /// clients whose consensus is older or newer than ours.
     pub fn publication_periods(&self) -> Vec<TimePeriod> {
         self.netdir.hs_all_time_periods().iter().map(|ring| ring.time_period()).collect()
+    }
+
+    /// How long ago the shared random run of `period` began, counted as tor counts it: in whole
+    /// votes back from the consensus, which on a test network may be off the hour.
+    pub fn shared_random_age(&self, period: TimePeriod, now: SystemTime) -> Duration {
+        let seconds =
+            |time: SystemTime| time.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
+        let vote = self.netdir.lifetime().voting_period().as_secs().max(1);
+        let on_the_hour = period.interval_num() * 60 * u64::from(period.length().as_minutes());
+        let start = on_the_hour + seconds(self.valid_after()) % vote;
+        Duration::from_secs(seconds(now).saturating_sub(start))
     }
 
     /// The directories to ask for a descriptor of [`Self::time_period`], in random order.

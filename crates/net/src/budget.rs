@@ -1,7 +1,7 @@
-//! One limit on the data that waits for readers, over all circuits.
+//! One limit on the stream data that waits to be read or sent, over all circuits.
 //!
 //! Flow control bounds each stream, but a peer can open many. Past the limit, the circuits whose
-//! data has waited longest are destroyed, which spares those whose readers keep up.
+//! data has waited longest are destroyed, which spares those that keep up.
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};

@@ -1,17 +1,20 @@
 //! Fetches what the directory asks for, from a guard or, at first, from a fallback or authority.
 
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use futures::{StreamExt, stream};
-use tearless_dir::{Authorities, Directory, DirectoryError, GuardAttempt, Request};
+use tearless_dir::{Authorities, Directory, DirectoryError, GuardAttempt, Request, View};
 use tearless_proto::Target;
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 
 use crate::{Backoff, Circuit, Error, Network, bootstrap, http};
 
 /// Several times the public network's largest document.
 const MAX_DOCUMENT_BYTES: usize = 16 << 20;
 const PARALLEL_REQUESTS: usize = 4;
+/// After this many failures without a view, one that lacks a guard is better than none.
+const DESPERATE_FAILURES: u32 = 8;
 /// Ends a download that trickles.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(5 * 60);
 /// The schedule is in wall-clock time, which a suspend moves without moving our timers.
@@ -29,10 +32,25 @@ enum Failure {
     Document(#[from] DirectoryError),
 }
 
+impl Failure {
+    /// Whether an honest, working server could have caused it, by being behind or because of
+    /// our clock. Holding that against guards would walk us through all of them.
+    fn is_innocent(&self) -> bool {
+        use DirectoryError::{Incomplete, NotNewer, Obsolete, Untimely};
+        matches!(
+            self,
+            Self::Network(Error::Status(_))
+                | Self::Document(Incomplete | NotNewer | Obsolete(_) | Untimely)
+        )
+    }
+}
+
 pub(crate) struct Downloader {
     network: Network,
     authorities: Authorities,
     directory: Directory,
+    /// A view that is not in use yet, because it lacks one of our guards.
+    withheld: Option<Arc<View>>,
     /// The circuit to a server that has not failed us, kept while there is more to fetch.
     circuit: Option<Circuit>,
     failures: u32,
@@ -40,39 +58,54 @@ pub(crate) struct Downloader {
 
 impl Downloader {
     pub(crate) fn new(network: Network, authorities: Authorities, directory: Directory) -> Self {
-        Self { network, authorities, directory, circuit: None, failures: 0 }
+        Self { network, authorities, directory, withheld: None, circuit: None, failures: 0 }
     }
 
     /// Keeps the network's view current, for ever.
     pub(crate) async fn run(mut self) {
-        let mut backoff = None;
         loop {
-            if let Some(view) = off_reactor(|| self.directory.take_view()) {
-                self.network.set_view(view);
-            }
+            self.offer_view();
             let now = SystemTime::now();
             let requests = self.directory.requests(now);
             let until_refresh = self.directory.refresh_at().duration_since(now).ok();
             if requests.is_empty() {
-                (self.circuit, self.failures, backoff) = (None, 0, None);
-                tokio::time::sleep(until_refresh.unwrap_or_default().min(LONGEST_SLEEP)).await;
-                continue;
+                (self.circuit, self.failures) = (None, 0);
+                sleep(until_refresh.unwrap_or_default().min(LONGEST_SLEEP)).await;
+            } else if let Err(failure) = self.fetch(requests).await {
+                self.report(&failure);
+                self.offer_view();
+                sleep(self.pause(&failure).min(until_refresh.unwrap_or(Duration::MAX))).await;
+                self.failures += 1;
             }
-            let Err(failure) = self.fetch(requests).await else { continue };
-            self.report(&failure);
-            self.directory.server_failed();
-            self.failures += 1;
-            if let Some(view) = off_reactor(|| self.directory.take_view()) {
-                self.network.set_view(view);
-            }
-            // Without a directory nothing works, so we press harder.
-            let longest = match self.directory.voting_interval() {
-                Some(interval) if self.network.usable_view().is_some() => interval / 6,
-                _ => Duration::from_secs(10),
-            };
-            let backoff = backoff.get_or_insert(Backoff::new(Duration::from_millis(200), longest));
-            tokio::time::sleep(backoff.pause().min(until_refresh.unwrap_or(longest))).await;
         }
+    }
+
+    fn offer_view(&mut self) {
+        if let Some(view) = off_reactor(|| self.directory.take_view()) {
+            self.withheld = Some(view);
+        }
+        let desperate = self.failures >= DESPERATE_FAILURES && self.network.usable_view().is_none();
+        let guards = self.network.guards();
+        if let Some(view) = self.withheld.take_if(|view| desperate || guards.are_described_by(view))
+        {
+            self.network.set_view(view);
+        }
+    }
+
+    fn pause(&self, failure: &Failure) -> Duration {
+        use DirectoryError::{Obsolete, Untimely};
+        let soon = Duration::from_millis(200);
+        let interval =
+            self.directory.voting_interval().filter(|_| self.network.usable_view().is_some());
+        let (first, longest) = match (failure, interval) {
+            // Each try downloads a whole consensus, and only the operator can make one succeed.
+            (Failure::Document(Obsolete(_) | Untimely), _) => (10 * soon, Duration::from_secs(600)),
+            (_, Some(interval)) if failure.is_innocent() => (interval / 100, interval / 6),
+            (_, Some(interval)) => (soon, interval / 6),
+            // Without a directory nothing works, so we press harder.
+            (_, None) => (soon, Duration::from_secs(10)),
+        };
+        Backoff::new(first.saturating_mul(2u32.saturating_pow(self.failures)), longest).pause()
     }
 
     fn report(&self, failure: &Failure) {
@@ -105,19 +138,27 @@ impl Downloader {
         // One missing document must not keep the others from being taken in.
         let mut outcome = Ok(());
         while let Some((request, reply)) = replies.next().await {
-            let lost = reply.as_ref().is_err_and(|error| !matches!(error, Error::Status(_)));
-            let directory = &mut self.directory;
-            outcome = outcome.and(reply.map_err(Failure::from).and_then(|body| {
-                let receive =
-                    || directory.receive(&request, body, SystemTime::now(), &mut rand::rng());
-                Ok(off_reactor(receive)?)
-            }));
-            if lost {
+            let result = match reply {
+                Ok(body) => {
+                    let (now, directory) = (SystemTime::now(), &mut self.directory);
+                    off_reactor(|| directory.receive(&request, body, now, &mut rand::rng()))
+                        .map_err(Failure::from)
+                }
+                Err(error) => {
+                    self.directory.request_failed(&request);
+                    Err(error.into())
+                }
+            };
+            if result.as_ref().is_err_and(|failure| !failure.is_innocent()) {
+                outcome = result;
                 break;
             }
+            outcome = outcome.and(result);
         }
         drop(replies);
-        if let Some(server) = circuit.path().first() {
+        if let Some(server) = circuit.path().first()
+            && !outcome.as_ref().is_err_and(Failure::is_innocent)
+        {
             self.network.guards().note_directory_result(server.identity(), outcome.is_ok());
         }
         self.circuit = outcome.is_ok().then_some(circuit);

@@ -27,6 +27,12 @@ pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
+/// Randomness for keys, straight from the system. A generator in our memory could be run backwards
+/// by whoever seizes it, to recover keys that we have wiped.
+pub fn key_rng() -> impl rand::CryptoRng {
+    rand::rand_core::UnwrapErr(rand::rngs::SysRng)
+}
+
 /// The monotonic time for the state machines. It follows tokio's clock, which tests can pause.
 fn now() -> std::time::Instant {
     tokio::time::Instant::now().into_std()

@@ -12,7 +12,7 @@ use tearless_proto::circuit::UsageError;
 use tearless_proto::link::{Padding, PaddingLevel};
 use tearless_proto::{Params, Target};
 use tokio::sync::{Notify, watch};
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
 use crate::bootstrap::{self, Bootstrap};
 use crate::budget::Budget;
@@ -23,6 +23,13 @@ use crate::{Backoff, Circuit, Error};
 const RETRY: (Duration, Duration) = (Duration::from_millis(20), Duration::from_secs(2));
 /// The least time between two writes of the guard file.
 const SAVE_INTERVAL: Duration = Duration::from_secs(10);
+
+/// Whether a failed first hop shows that the relay is down.
+#[derive(PartialEq)]
+enum Blame {
+    Relay,
+    Nobody,
+}
 
 /// How to join a network.
 #[derive(Clone, Debug)]
@@ -41,7 +48,7 @@ pub struct Config {
     pub padding: PaddingLevel,
     /// How long the hops of a circuit may take.
     pub build_timeout: Duration,
-    /// The most data that may wait for readers, over all circuits.
+    /// The most stream data that may be queued, over all circuits.
     pub memory_limit: usize,
 }
 
@@ -187,7 +194,7 @@ impl Network {
     /// Builds a circuit through exactly these relays, bypassing guards and path rules. That gives
     /// up anonymity: it is for testing and measuring relays.
     pub async fn circuit_through(&self, hops: Vec<Target>) -> Result<Circuit, Error> {
-        let circuit = self.first_hop(hops).await?;
+        let circuit = self.first_hop(hops).await.map_err(|(error, _)| error)?;
         timeout(self.build_timeout(), circuit.extend_to_end()).await??;
         Ok(circuit)
     }
@@ -200,26 +207,47 @@ impl Network {
         guard: Option<GuardAttempt>,
     ) -> Result<Option<Circuit>, Error> {
         let result = self.first_hop(hops).await;
-        let Some(guard) = guard else { return result.map(Some) };
+        let Some(guard) = guard else { return result.map(Some).map_err(|(error, _)| error) };
         self.0.guards_changed.notify_one();
         match result {
             Ok(circuit) => Ok(guard.succeeded().await.then_some(circuit)),
-            Err(error) => {
-                guard.failed();
+            Err((error, blame)) => {
+                if blame == Blame::Relay {
+                    guard.failed();
+                }
                 Err(error)
             }
         }
     }
 
-    async fn first_hop(&self, hops: Vec<Target>) -> Result<Circuit, Error> {
+    async fn first_hop(&self, hops: Vec<Target>) -> Result<Circuit, (Error, Blame)> {
         let view = self.0.view.borrow().clone();
         let defaults = Params::default();
-        let params = view.as_deref().map_or(&defaults, View::params);
-        let padding = Padding::new(self.0.config.padding, params);
-        let link = self.0.links.get(hops.first().ok_or(UsageError::WrongState)?, padding).await?;
+        let padding =
+            Padding::new(self.0.config.padding, view.as_deref().map_or(&defaults, View::params));
+        let first = hops.first().ok_or((UsageError::WrongState.into(), Blame::Nobody))?;
+        let began = Instant::now();
+        let link = self.0.links.get(first, padding).await.map_err(|error| (error, Blame::Relay))?;
+
         let flow = view.map(|view| view.flow().clone()).unwrap_or_default();
-        timeout(self.build_timeout(), Circuit::create(&link, hops, flow, self.0.budget.clone()))
-            .await?
+        let create = Circuit::create(&link, hops, flow, self.0.budget.clone());
+        timeout(self.build_timeout(), create).await.unwrap_or(Err(Error::Timeout)).map_err(
+            |error| {
+                if error == Error::Timeout {
+                    self.0.links.retire(&link);
+                }
+                let blame = match error {
+                    // A busy guard turns circuits away, and strangers can make us keep it busy.
+                    Error::Destroyed => Blame::Nobody,
+                    // An old link can die at our end, of a new address for one. The next dial decides.
+                    Error::Timeout | Error::Link(_) | Error::Closed if link.opened < began => {
+                        Blame::Nobody
+                    }
+                    _ => Blame::Relay,
+                };
+                (error, blame)
+            },
+        )
     }
 
     pub(crate) fn usable_view(&self) -> Option<Arc<View>> {

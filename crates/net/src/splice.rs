@@ -13,6 +13,8 @@ const CHUNK: usize = 16 * 1024;
 /// Closing it with input unread would reset it, and lose the data that we last wrote.
 const LINGER: Duration = Duration::from_secs(30);
 const LINGER_BYTES: u64 = 1 << 20;
+/// How long the socket may refuse what is left of a stream that has ended.
+const STALL: Duration = Duration::from_secs(5 * 60);
 
 /// Copies both ways, each at the pace of its reader, until both are done.
 ///
@@ -37,7 +39,12 @@ pub async fn splice(socket: impl AsyncRead + AsyncWrite, stream: &Stream) {
         let mut chunk = vec![0; CHUNK];
         while let Ok(len @ 1..) = stream.read(&mut chunk).await {
             // A socket that refuses writes will end the other direction, once that is read out.
-            let _closed = writer.write_all(&chunk[..len]).await;
+            let mut write = pin!(writer.write_all(&chunk[..len]));
+            while timeout(STALL, &mut write).await.is_err() {
+                if stream.has_ended() {
+                    return;
+                }
+            }
         }
         let _closed = writer.shutdown().await;
     });

@@ -3,31 +3,85 @@
 use std::io;
 use std::net::SocketAddr;
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use rand::seq::IteratorRandom;
-use tearless_net::{Stream, splice};
+use tearless_net::{Backoff, Stream, lock, splice};
 use tearless_proto::relay::EndReason;
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
-use tokio::net::{TcpStream, UnixStream};
-use tokio::time::timeout;
+use tokio::net::{TcpStream, UnixStream, lookup_host};
+use tokio::time::{sleep, timeout};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(60);
+const LOOKUP_INTERVAL: Duration = Duration::from_secs(5 * 60);
 
 /// Where a port's streams go.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Backend {
     /// A TCP address.
     Tcp(SocketAddr),
-    /// A host name, resolved for each stream, and a port.
+    /// A host name and a port.
     Host(String, u16),
     /// A Unix socket.
     Unix(PathBuf),
 }
 
-pub(crate) fn choose(ports: &[(u16, Backend)], port: u16) -> Option<&Backend> {
-    ports.iter().filter(|entry| entry.0 == port).map(|entry| &entry.1).choose(&mut rand::rng())
+/// A backend with its name resolved. A name that does not resolve yet has no addresses.
+#[derive(Clone, Debug)]
+pub(crate) enum Socket {
+    Tcp(Vec<SocketAddr>),
+    Unix(PathBuf),
+}
+
+/// A service's ports.
+pub(crate) struct Ports(Vec<(u16, Backend, Mutex<Socket>)>);
+
+impl Ports {
+    pub(crate) fn new(ports: &[(u16, Backend)]) -> Self {
+        let socket = |backend: &Backend| match backend {
+            Backend::Tcp(address) => Socket::Tcp(vec![*address]),
+            Backend::Host(..) => Socket::Tcp(Vec::new()),
+            Backend::Unix(path) => Socket::Unix(path.clone()),
+        };
+        Self(
+            ports
+                .iter()
+                .map(|(port, backend)| (*port, backend.clone(), socket(backend).into()))
+                .collect(),
+        )
+    }
+
+    pub(crate) fn choose(&self, port: u16) -> Option<Socket> {
+        let listed = self.0.iter().filter(|entry| entry.0 == port);
+        listed.choose(&mut rand::rng()).map(|entry| lock(&entry.2).clone())
+    }
+
+    /// Looks names up by the clock alone. If a visitor could cause a lookup, it could send a
+    /// pattern of them, and whoever sees DNS traffic would learn where the service is.
+    pub(crate) async fn keep_resolved(&self) {
+        let mut retry = Backoff::new(Duration::from_secs(1), Duration::from_secs(30));
+        let mut warned = false;
+        loop {
+            let mut failed = false;
+            for (_, backend, socket) in &self.0 {
+                let Backend::Host(name, port) = backend else { continue };
+                match lookup_host((&name[..], *port)).await {
+                    Ok(addresses) => *lock(socket) = Socket::Tcp(addresses.collect()),
+                    Err(error) => {
+                        if !warned {
+                            tracing::warn!(
+                                "Cannot resolve the backend {name:?}: {error}. Trying again."
+                            );
+                        }
+                        failed = true;
+                    }
+                }
+            }
+            warned = failed;
+            sleep(if failed { retry.pause() } else { LOOKUP_INTERVAL }).await;
+        }
+    }
 }
 
 /// tor's PROXY line, which passes a circuit's number off as the client's address.
@@ -36,21 +90,16 @@ pub(crate) fn haproxy_line(circuit: u32, port: u16) -> String {
     format!("PROXY TCP6 fc00:dead:beef:4dad::{high:x}:{low:x} ::1 {low} {port}\r\n")
 }
 
-impl Backend {
+impl Socket {
     /// Connects `stream` to this backend, which hears `preamble` first.
     pub(crate) async fn serve(self, stream: Arc<Stream>, preamble: Option<String>) {
-        let tcp = |socket: TcpStream| socket.set_nodelay(true).map(|()| socket);
         let result = match &self {
-            Self::Tcp(address) => {
-                join(async { tcp(TcpStream::connect(address).await?) }, &stream, preamble).await
-            }
-            Self::Host(name, port) => {
-                join(
-                    async { tcp(TcpStream::connect((&name[..], *port)).await?) },
-                    &stream,
-                    preamble,
-                )
-                .await
+            Self::Tcp(addresses) => {
+                let connect = async {
+                    let socket = TcpStream::connect(&addresses[..]).await?;
+                    socket.set_nodelay(true).map(|()| socket)
+                };
+                join(connect, &stream, preamble).await
             }
             Self::Unix(path) => join(UnixStream::connect(path), &stream, preamble).await,
         };

@@ -8,6 +8,7 @@ use std::io::{self, ErrorKind};
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
+use rand::RngExt;
 use safelog::DisplayRedacted;
 use tearless_dir::file;
 use tor_hscrypto::pk::{HsId, HsIdKey, HsIdKeypair};
@@ -115,7 +116,7 @@ fn write(path: &Path, contents: &[u8], mode: u32) -> Result<(), KeyError> {
 
 /// A new secret key file. tor stores the scalar clamped and unreduced (RFC 8032, section 5.1.5).
 fn generate() -> Zeroizing<Vec<u8>> {
-    let seed = Zeroizing::new(rand::random::<[u8; 32]>());
+    let seed = Zeroizing::new(tearless_net::key_rng().random::<[u8; 32]>());
     let mut key = Zeroizing::new(<[u8; 64]>::from(<Sha512 as digest::Digest>::digest(&seed[..])));
     key[0] &= 0b1111_1000;
     key[31] = key[31] & 0b0011_1111 | 0b0100_0000;

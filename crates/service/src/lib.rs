@@ -51,6 +51,7 @@ struct Running {
     identity: keys::Identity,
     network: Network,
     admission: admission::Admission,
+    ports: backend::Ports,
 }
 
 impl Service {
@@ -63,12 +64,13 @@ impl Service {
     /// Hosts the service on `network`. Never returns.
     pub async fn run(self, network: Network) {
         let Self { config, identity } = self;
-        let service =
-            Arc::new(Running { config, identity, network, admission: Default::default() });
+        let (admission, ports) = (Default::default(), backend::Ports::new(&config.ports));
+        let service = Arc::new(Running { config, identity, network, admission, ports });
         let (listing, listed) = watch::channel(None);
         tokio::join!(
             introduction::keep_open(&service, listing),
-            publish::keep_published(&service, listed)
+            publish::keep_published(&service, listed),
+            service.ports.keep_resolved(),
         );
     }
 }

@@ -56,7 +56,11 @@ pub(crate) async fn keep_published(
 
         let known_or_new = |period| {
             periods.iter().find(|known| known.period == period).cloned().or_else(|| {
-                let keys = BlindedSecret::new(&service.identity.keypair, period, &mut rand::rng())?;
+                let keys = BlindedSecret::new(
+                    &service.identity.keypair,
+                    period,
+                    &mut tearless_net::key_rng(),
+                )?;
                 Some(Arc::new(Period { period, keys, announced: false.into() }))
             })
         };
@@ -116,16 +120,16 @@ async fn upload(
 ) -> Result<(), Failure> {
     let network = &service.network;
     // The directory's onion key may have changed since this task began.
-    let directory =
-        network.view().await.relay(directory.identity()).unwrap_or_else(|| directory.clone());
+    let view = network.view().await;
+    let directory = view.relay(directory.identity()).unwrap_or_else(|| directory.clone());
     let circuit = network.circuit(Purpose::Onion(&directory)).await?;
 
     let Some(Listing { offer, points }) = listing.borrow_and_update().clone() else {
         return Ok(());
     };
     let now = SystemTime::now();
-    let descriptor =
-        Descriptor { revision: period.keys.revision(now), offer, introduction_points: points };
+    let revision = period.keys.revision(view.shared_random_age(period.period, now));
+    let descriptor = Descriptor { revision, offer, introduction_points: points };
     let text = descriptor.encode(&period.keys, now, &mut rand::rng())?;
     let posted = timeout(network.build_timeout(), http::post(&circuit, "/tor/hs/3/publish", &text));
     Ok(posted.await.map_err(Error::from)??)

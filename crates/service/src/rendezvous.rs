@@ -15,6 +15,10 @@ use crate::{Running, backend};
 /// Numbers circuits for `HiddenServiceExportCircuitID`, across all services.
 static NEXT_CIRCUIT: AtomicU32 = AtomicU32::new(1);
 
+/// An ended stream holds its socket until the backend has read it out. Uncounted, such streams
+/// would be a way around `HiddenServiceMaxStreams`.
+const SOCKETS_PER_STREAM: usize = 4;
+
 /// Serves one client until its circuit ends.
 pub(crate) async fn meet(
     service: Arc<Running>,
@@ -45,7 +49,7 @@ async fn join(
     let place = &introduction.rendezvous;
     let relay = view.named_by_peer(&place.specifiers, place.onion_key);
     let relay = relay.ok_or(Violation::Malformed("rendezvous point"))?;
-    let (agreement, reply) = introduction.answer(offer, &mut rand::rng())?;
+    let (agreement, reply) = introduction.answer(offer, &mut tearless_net::key_rng())?;
 
     // Few tries, because each is a circuit that a stranger can make us build.
     let mut retries = view.params().get("hs_service_max_rdv_failures", 2, 1..=10) - 1;
@@ -68,8 +72,9 @@ async fn take_streams(service: &Arc<Running>, circuit: &Circuit) {
     while let Ok((stream, port)) = circuit.next_stream().await {
         let stream = Arc::new(stream);
         if let Some(limit) = config.max_streams {
-            open.retain(|other| other.upgrade().is_some_and(|other| !other.has_ended()));
-            if open.len() >= limit {
+            open.retain(|other| other.strong_count() > 0);
+            let live = open.iter().filter_map(Weak::upgrade).filter(|other| !other.has_ended());
+            if live.count() >= limit || open.len() >= SOCKETS_PER_STREAM * limit {
                 tracing::debug!("{service} refused a stream beyond HiddenServiceMaxStreams.");
                 if config.max_streams_close_circuit {
                     return;
@@ -78,9 +83,9 @@ async fn take_streams(service: &Arc<Running>, circuit: &Circuit) {
             }
             open.push(Arc::downgrade(&stream));
         }
-        if let Some(backend) = backend::choose(&config.ports, port) {
+        if let Some(backend) = service.ports.choose(port) {
             let preamble = config.export_circuit_id.then(|| backend::haproxy_line(number, port));
-            tokio::spawn(backend.clone().serve(stream, preamble));
+            tokio::spawn(backend.serve(stream, preamble));
         }
     }
 }

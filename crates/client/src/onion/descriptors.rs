@@ -9,13 +9,17 @@ use data_encoding::BASE64_NOPAD;
 use tearless_dir::{Purpose, View};
 use tearless_net::{Backoff, Error, Network, http, lock};
 use tearless_proto::Target;
-use tearless_proto::onion::{Blinded, Descriptor, DescriptorError, Offer};
-use tokio::time::timeout;
+use tearless_proto::onion::{Blinded, Descriptor, DescriptorError, IntroductionPoint, Offer};
+use tokio::time::{Instant, timeout};
 use tor_hscrypto::pk::HsId;
 
 use crate::failure::Failure;
 
 const MAX_SERVICES: usize = 1024;
+/// How long an introduction point that failed is tried last.
+const SUSPICION: Duration = Duration::from_secs(120);
+/// The first and the longest pause between two fruitless rounds of the directories.
+const REQUERY: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(60));
 
 /// A verified descriptor.
 pub(super) struct Known {
@@ -24,79 +28,130 @@ pub(super) struct Known {
     expires: SystemTime,
 }
 
+/// What we know of one service.
+#[derive(Default)]
+pub(super) struct Record {
+    held: Option<Arc<Known>>,
+    /// Introduction points that failed, by authentication key, and when.
+    suspects: HashMap<[u8; 32], Instant>,
+    /// Set after the directories had nothing better: when to ask again, and why there is no
+    /// descriptor meanwhile. Each round is six circuits that a web page can make us build.
+    pause: Option<(Instant, Backoff, Failure)>,
+}
+
 /// Locked during a fetch, so that streams to one service share it.
-type Slot = Arc<tokio::sync::Mutex<Option<Arc<Known>>>>;
+pub(super) type Slot = Arc<tokio::sync::Mutex<Record>>;
 
 #[derive(Default)]
 pub(crate) struct Descriptors(Mutex<HashMap<HsId, Slot>>);
 
 impl Descriptors {
-    /// A current descriptor that is `useful`, from the cache or else from the directories.
-    /// `None` means that the service has one, but not a useful one.
-    pub(super) async fn get(
-        &self,
-        network: &Network,
-        address: HsId,
-        useful: impl Fn(&Descriptor) -> bool,
-    ) -> Result<Option<Arc<Known>>, Failure> {
-        let slot = self.slot(address);
-        let mut held = slot.lock().await;
-        let mut backoff = Backoff::new(Duration::from_millis(500), Duration::from_secs(10));
-        loop {
-            let view = network.view().await;
-            let blinded =
-                Blinded::new(address, view.time_period()).ok_or(Failure::BadOnionAddress)?;
-            held.take_if(|known| known.blinded != blinded || known.expires <= SystemTime::now());
-            let usable =
-                |held: &Option<Arc<Known>>| held.clone().filter(|known| useful(&known.descriptor));
-            if let Some(known) = usable(&held) {
-                return Ok(Some(known));
-            }
-
-            let mut verdict = None;
-            let directories = view.directories_to_ask(blinded.id, &mut rand::rng());
-            for directory in directories {
-                match fetch(network, &view, &directory, blinded).await {
-                    Ok(known) => {
-                        // A directory must not be able to bring back an older descriptor.
-                        let revision = known.descriptor.revision;
-                        if held.as_ref().is_none_or(|held| held.descriptor.revision <= revision) {
-                            *held = Some(Arc::new(known));
-                        }
-                        if let Some(known) = usable(&held) {
-                            return Ok(Some(known));
-                        }
-                    }
-                    Err(failure @ Failure::BadDescriptor(DescriptorError::Restricted)) => {
-                        return Err(failure);
-                    }
-                    Err(failure @ Failure::BadDescriptor(_)) => verdict = Some(failure),
-                    Err(Failure::Network(Error::Status(_))) => {
-                        verdict.get_or_insert(Failure::NoDescriptor);
-                    }
-                    Err(failure) => tracing::debug!("A descriptor fetch failed: {failure}."),
-                }
-            }
-            match verdict {
-                _ if held.is_some() => return Ok(None),
-                Some(failure) => return Err(failure),
-                // No directory answered at all, which says nothing about the service.
-                None => backoff.wait().await,
-            }
-        }
-    }
-
-    fn slot(&self, address: HsId) -> Slot {
+    pub(super) fn slot(&self, address: HsId) -> Slot {
         let mut slots = lock(&self.0);
         if slots.len() >= MAX_SERVICES && !slots.contains_key(&address) {
             let expiry =
-                |slot: &Slot| Some(slot.try_lock().ok()?.as_ref().map(|known| known.expires));
+                |slot: &Slot| Some(slot.try_lock().ok()?.held.as_ref().map(|known| known.expires));
             let idle = slots.iter().filter_map(|(address, slot)| Some((expiry(slot)?, *address)));
             if let Some((_, soonest)) = idle.min_by_key(|entry| entry.0) {
                 slots.remove(&soonest);
             }
         }
         slots.entry(address).or_default().clone()
+    }
+}
+
+impl Record {
+    pub(super) fn is_suspect(&self, point: &IntroductionPoint) -> bool {
+        self.suspects.get(&point.auth_key).is_some_and(|at| at.elapsed() < SUSPICION)
+    }
+
+    pub(super) fn note_attempt(&mut self, point: &IntroductionPoint, worked: bool) {
+        self.suspects.retain(|key, at| *key != point.auth_key && at.elapsed() < SUSPICION);
+        if worked {
+            self.pause = None;
+        } else {
+            self.suspects.insert(point.auth_key, Instant::now());
+        }
+    }
+
+    /// The descriptor that we hold, if it lists a point that has not failed lately.
+    fn promising(&self) -> Option<Arc<Known>> {
+        let points = &self.held.as_ref()?.descriptor.introduction_points;
+        self.held.clone().filter(|_| !points.iter().all(|point| self.is_suspect(point)))
+    }
+
+    /// The best current descriptor. When all points of ours have failed, the service may have
+    /// moved on, so the directories are asked again.
+    pub(super) async fn descriptor(
+        &mut self,
+        network: &Network,
+        address: HsId,
+    ) -> Result<Arc<Known>, Failure> {
+        let new_backoff = || Backoff::new(REQUERY.0, REQUERY.1);
+        let mut unanswered = new_backoff();
+        loop {
+            let view = network.view().await;
+            let blinded =
+                Blinded::new(address, view.time_period()).ok_or(Failure::BadOnionAddress)?;
+            let outdated = |known: &mut Arc<Known>| {
+                known.blinded != blinded || known.expires <= SystemTime::now()
+            };
+            if self.held.take_if(outdated).is_some() {
+                self.pause = None;
+            }
+            if let Some(known) = self.promising() {
+                return Ok(known);
+            }
+            if let Some((_, _, failure)) =
+                self.pause.as_ref().filter(|pause| Instant::now() < pause.0)
+            {
+                return self.held.clone().ok_or_else(|| failure.clone());
+            }
+            match self.ask_directories(network, &view, blinded).await {
+                Ok(known) => return Ok(known),
+                // No directory answered at all, which says nothing about the service.
+                Err(None) if self.held.is_none() => unanswered.wait().await,
+                Err(failure) => {
+                    let mut backoff = self.pause.take().map_or_else(new_backoff, |pause| pause.1);
+                    let until = Instant::now() + backoff.pause();
+                    self.pause = Some((until, backoff, failure.unwrap_or(Failure::NoDescriptor)));
+                }
+            }
+        }
+    }
+
+    /// Asks one directory after another until it has a promising descriptor.
+    async fn ask_directories(
+        &mut self,
+        network: &Network,
+        view: &View,
+        blinded: Blinded,
+    ) -> Result<Arc<Known>, Option<Failure>> {
+        let mut verdict = None;
+        let directories = view.directories_to_ask(blinded.id, &mut rand::rng());
+        for directory in directories {
+            match fetch(network, view, &directory, blinded).await {
+                Ok(known) => {
+                    // A directory must not be able to bring back an older descriptor.
+                    let revision = known.descriptor.revision;
+                    if self.held.as_ref().is_none_or(|held| held.descriptor.revision <= revision) {
+                        self.held = Some(Arc::new(known));
+                    }
+                    if let Some(known) = self.promising() {
+                        return Ok(known);
+                    }
+                }
+                Err(failure @ Failure::BadDescriptor(DescriptorError::Restricted)) => {
+                    return Err(Some(failure));
+                }
+                Err(failure @ Failure::BadDescriptor(_)) => verdict = Some(failure),
+                Err(Failure::Network(Error::Status(_))) => {
+                    verdict = verdict.or(Some(Failure::NoDescriptor))
+                }
+                Err(failure) => tracing::debug!("A descriptor fetch failed: {failure}."),
+            }
+        }
+        Err(verdict)
     }
 }
 

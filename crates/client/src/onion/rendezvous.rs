@@ -15,7 +15,7 @@ use tearless_proto::relay::Command;
 use tokio::time::timeout;
 use tor_hscrypto::pk::HsId;
 
-use super::descriptors::{Descriptors, Known};
+use super::descriptors::{Descriptors, Known, Record};
 use crate::failure::Failure;
 
 /// A point that may have failed through no fault of its own gets a second try.
@@ -41,18 +41,19 @@ pub(super) async fn meet(
     descriptors: &Descriptors,
     address: HsId,
 ) -> Result<Circuit, Failure> {
+    let slot = descriptors.slot(address);
     let mut tries = HashMap::new();
     let mut meeting = None;
     let mut failure = Failure::IntroductionFailed;
     let mut backoff = Backoff::new(Duration::from_millis(20), Duration::from_secs(2));
     loop {
-        // When no point is left, the service may have moved on: the directories are asked again.
-        let has_a_point = |descriptor: &Descriptor| next_point(descriptor, &tries).is_some();
-        let Some(known) = descriptors.get(network, address, has_a_point).await? else {
-            return Err(failure);
-        };
-        let point = next_point(&known.descriptor, &tries).ok_or(Failure::IntroductionFailed)?;
-        let setback = match introduce(network, &known, point, &mut meeting).await {
+        let mut record = slot.lock().await;
+        let known = record.descriptor(network, address).await?;
+        let point = next_point(&known.descriptor, &tries, &record).ok_or(failure)?;
+        drop(record);
+        let outcome = introduce(network, &known, point, &mut meeting).await;
+        slot.lock().await.note_attempt(point, outcome.is_ok());
+        let setback = match outcome {
             Ok(circuit) => return Ok(circuit),
             Err(setback) => setback,
         };
@@ -75,11 +76,13 @@ pub(super) async fn meet(
 fn next_point<'a>(
     descriptor: &'a Descriptor,
     tries: &HashMap<[u8; 32], u8>,
+    record: &Record,
 ) -> Option<&'a IntroductionPoint> {
     let tried = |point: &&IntroductionPoint| tries.get(&point.auth_key).copied().unwrap_or(0);
     let mut points: Vec<_> = descriptor.introduction_points.iter().collect();
     points.shuffle(&mut rand::rng());
-    points.into_iter().filter(|point| tried(point) < TRIES_PER_POINT).min_by_key(tried)
+    points.retain(|point| tried(point) < TRIES_PER_POINT);
+    points.into_iter().min_by_key(|point| (tried(point), record.is_suspect(point)))
 }
 
 /// One try. It leaves in `spare` a meeting of which the service cannot have heard.
@@ -104,7 +107,7 @@ async fn introduce(
 
     let (subcredential, offer) = (&known.blinded.subcredential, known.descriptor.offer);
     let (pending, request) =
-        PendingRendezvous::new(point, subcredential, offer, place, &mut rand::rng())
+        PendingRendezvous::new(point, subcredential, offer, place, &mut tearless_net::key_rng())
             .map_err(|_| Setback::Refused)?;
     let circuit = circuit.clone();
     circuit.await_rendezvous(pending).map_err(Setback::Rendezvous)?;

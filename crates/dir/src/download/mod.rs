@@ -163,6 +163,7 @@ impl Directory {
         self.consider(consensus, now, rng)?;
         match (&self.unverified, &self.consensus) {
             (Some(_), _) if request.kind == Kind::Certificates => {
+                self.request_failed(request);
                 return Err(DirectoryError::Incomplete);
             }
             (None, Some(held)) => self.cache.write(Entry::Consensus, [held.text.as_str()]),
@@ -171,9 +172,10 @@ impl Directory {
         Ok(())
     }
 
-    /// Forgets a consensus that its server could not back with certificates: it may be forged.
-    pub fn server_failed(&mut self) {
-        self.unverified = None;
+    /// Notes that `request` got no answer. A consensus that its server cannot back with
+    /// certificates is forgotten: it may be forged.
+    pub fn request_failed(&mut self, request: &Request) {
+        self.unverified.take_if(|_| request.kind == Kind::Certificates);
     }
 
     /// A new view, if what has arrived since the last call makes one that is complete enough.

@@ -3,8 +3,10 @@
 mod feed;
 mod storage;
 
+use std::collections::HashSet;
 use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
 
 use tearless_proto::{RelayIdentity, Target};
 use tor_dircommon::fallback::FallbackList;
@@ -23,7 +25,9 @@ use feed::Feed;
 use storage::Storage;
 
 /// This many guards failing in a row, as many as are primary, suggests that we were offline.
-const OUTAGE_FAILURES: u32 = 3;
+const OUTAGE_GUARDS: usize = 3;
+/// Each recheck of guards that are really down stalls circuits, so there are few.
+const RECHECK_INTERVAL: Duration = Duration::from_secs(10 * 60);
 
 /// Why the guards could not be loaded or saved.
 #[derive(Debug, thiserror::Error)]
@@ -44,9 +48,9 @@ struct Inner {
 /// `tor-guardmgr` notices outages through a clock that only Arti's own links set, so we do.
 #[derive(Default)]
 struct Outage {
-    failures: u32,
-    /// Whether the primary guards have had their second chance since the failures began.
-    rechecked: bool,
+    /// The guards that have failed since one last worked.
+    failed: HashSet<RelayIds>,
+    last_recheck: Option<Instant>,
 }
 
 /// We pick bootstrap sources ourselves, because `DirAuthority` lines lack Ed25519 identities.
@@ -100,6 +104,11 @@ impl Guards {
         self.0.feed.publish(view);
     }
 
+    /// Whether `view` describes our primary guards. One that does not would move us to others.
+    pub fn are_described_by(&self, view: &View) -> bool {
+        self.0.algorithm.netdir_is_sufficient(&view.netdir)
+    }
+
     /// Writes the guards to disk, if they have changed.
     pub fn save(&self) -> Result<(), GuardsError> {
         let stored = self.0.algorithm.store_persistent_state();
@@ -151,14 +160,13 @@ impl Guards {
         let Ok((guard, monitor, usable)) = self.0.algorithm.select_guard(usage.build().ok()?)
         else {
             // With every guard marked down, the fault is most likely ours: start over from the top.
-            let mut outage = self.outage();
-            if outage.failures > 0 {
+            if !std::mem::take(&mut self.outage().failed).is_empty() {
                 self.0.algorithm.mark_all_guards_retriable();
-                *outage = Outage::default();
             }
             return None;
         };
-        Some((guard, GuardAttempt { guards: self.clone(), monitor, usable }))
+        let ids = RelayIds::from_relay_ids(&guard);
+        Some((guard, GuardAttempt { guards: self.clone(), ids, monitor, usable }))
     }
 
     fn outage(&self) -> MutexGuard<'_, Outage> {
@@ -169,6 +177,7 @@ impl Guards {
 /// One try at reaching a guard. Dropping it says nothing about the guard.
 pub struct GuardAttempt {
     guards: Guards,
+    ids: RelayIds,
     monitor: GuardMonitor,
     usable: GuardUsable,
 }
@@ -176,7 +185,7 @@ pub struct GuardAttempt {
 impl GuardAttempt {
     /// The guard could not be reached.
     pub fn failed(self) {
-        self.guards.outage().failures += 1;
+        self.guards.outage().failed.insert(self.ids);
         self.monitor.failed();
     }
 
@@ -185,9 +194,10 @@ impl GuardAttempt {
     pub async fn succeeded(self) -> bool {
         {
             let mut outage = self.guards.outage();
-            let recheck = outage.failures >= OUTAGE_FAILURES && !outage.rechecked;
-            *outage = Outage { failures: 0, rechecked: recheck };
-            if recheck {
+            let was_offline = std::mem::take(&mut outage.failed).len() >= OUTAGE_GUARDS;
+            if was_offline && outage.last_recheck.is_none_or(|at| at.elapsed() >= RECHECK_INTERVAL)
+            {
+                outage.last_recheck = Some(Instant::now());
                 self.guards.0.algorithm.mark_all_guards_retriable();
                 return false;
             }

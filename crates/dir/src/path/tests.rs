@@ -1,1 +1,189 @@
+//! Path selection on Arti's made-up network of 40 relays: ten each of middles, exits, guards and
+//! guard-exits, in families of two and in five subnets.
 
+use std::collections::HashSet;
+use std::time::{Duration, SystemTime};
+
+use tearless_proto::Params;
+use tempfile::TempDir;
+use tor_netdir::testnet;
+use tor_netdoc::types::relay_flags::RelayFlag;
+
+use super::*;
+
+/// The network, with the relays in `unstable` no longer fit to be vanguards.
+fn view(unstable: &HashSet<u8>) -> std::sync::Arc<View> {
+    let netdir = testnet::construct_custom_netdir(|index, relay, _| {
+        if unstable.contains(&(index as u8)) {
+            relay.rs.set_flags(RelayFlag::Running | RelayFlag::Valid | RelayFlag::Fast);
+        }
+    });
+    View::new(netdir.unwrap().unwrap_if_sufficient().unwrap(), Params::default(), true).into()
+}
+
+async fn open(directory: &TempDir, view: &std::sync::Arc<View>) -> Paths {
+    let guards = Guards::open(directory.path(), AddressFamilies::default()).unwrap();
+    guards.update(view.clone());
+    settle().await;
+    Paths::new(PathRules::default(), guards)
+}
+
+/// Lets the guard algorithm's tasks take in what they were told.
+async fn settle() {
+    for _ in 0..10 {
+        tokio::task::yield_now().await;
+    }
+}
+
+fn pick(paths: &Paths, view: &View, purpose: Purpose<'_>) -> Path {
+    paths.pick(view, purpose, SystemTime::now(), &mut rand::rng()).unwrap()
+}
+
+/// The test network numbers its relays in every byte of their identities.
+fn numbers(path: &Path) -> Vec<u8> {
+    path.hops.iter().map(|hop| hop.identity().rsa[0]).collect()
+}
+
+async fn use_guard(paths: &Paths, view: &View) -> u8 {
+    let path = pick(paths, view, Purpose::Rendezvous);
+    let guard = numbers(&path)[0];
+    assert!(path.guard.succeeded().await);
+    settle().await;
+    guard
+}
+
+#[tokio::test]
+async fn exit_paths_share_no_family_or_subnet() {
+    let (directory, view) = (TempDir::new().unwrap(), view(&HashSet::new()));
+    let paths = open(&directory, &view).await;
+    for _ in 0..300 {
+        let path = pick(&paths, &view, Purpose::Exit(ExitNeed::Ipv4(25)));
+        let numbers = numbers(&path);
+        let distinct = |of: fn(&u8) -> u8| numbers.iter().map(of).collect::<HashSet<_>>().len();
+        assert_eq!(
+            (distinct(|number| number / 2), distinct(|number| number % 5)),
+            (3, 3),
+            "{numbers:?}"
+        );
+        // Of the exits, only those with even numbers allow more than the web.
+        assert!(numbers[0] >= 20 && numbers[2] / 10 % 2 == 1 && numbers[2] % 2 == 0, "{numbers:?}");
+        assert!(!paths.exit_allows(&view, path.hops[2].identity(), ExitNeed::Ipv6(25)));
+    }
+}
+
+#[tokio::test]
+async fn a_peer_who_picks_the_last_hop_moves_neither_guard_nor_vanguards() {
+    let (directory, view) = (TempDir::new().unwrap(), view(&HashSet::new()));
+    let paths = open(&directory, &view).await;
+    let guard = use_guard(&paths, &view).await;
+    let mut vanguards = HashSet::new();
+    for last in view.relays().collect::<Vec<_>>().iter().cycle().take(400) {
+        let path = pick(&paths, &view, Purpose::Onion(last));
+        let numbers = numbers(&path);
+        assert_eq!((numbers[0], &path.hops[3]), (guard, last));
+        assert!(numbers.windows(3).all(|run| run.iter().collect::<HashSet<_>>().len() == 3));
+        vanguards.insert(numbers[1]);
+    }
+    assert!((3..=4).contains(&vanguards.len()), "{vanguards:?}");
+}
+
+#[test]
+fn vanguards_retire_with_age_or_with_their_flags() {
+    let (stable, start) = (view(&HashSet::new()), SystemTime::now());
+    let mut vanguards = Vanguards::default();
+    let mut members = |view: &View, hours: u64| -> HashSet<u8> {
+        let now = start + Duration::from_secs(hours * 3600);
+        let mut pick = || vanguards.pick(view, excluding([]), now, &mut rand::rng()).unwrap();
+        (0..200).map(|_| identity(&pick()).rsa[0]).collect()
+    };
+    let first = members(&stable, 0);
+    assert_eq!((first.len(), &members(&stable, 23)), (4, &first));
+    let second = members(&view(&first), 23);
+    assert!(second.len() == 4 && second.is_disjoint(&first));
+    // Each new set is random, so it takes several to be sure of seeing a difference.
+    assert!((1..=5).any(|turn| members(&stable, turn * 14 * 24) != second));
+}
+
+#[tokio::test]
+async fn guards_survive_a_restart() {
+    let (directory, view) = (TempDir::new().unwrap(), view(&HashSet::new()));
+    let mut seen = HashSet::new();
+    for _ in 0..6 {
+        let paths = open(&directory, &view).await;
+        seen.insert(use_guard(&paths, &view).await);
+        paths.guards().save().unwrap();
+    }
+    assert_eq!(seen.len(), 1);
+}
+
+#[tokio::test]
+async fn an_outage_of_any_length_ends_at_the_same_guard() {
+    for failures in [3, 4, 7, 19, 50] {
+        let (directory, view) = (TempDir::new().unwrap(), view(&HashSet::new()));
+        let paths = open(&directory, &view).await;
+        let guard = use_guard(&paths, &view).await;
+        let attempt =
+            || paths.pick(&view, Purpose::Rendezvous, SystemTime::now(), &mut rand::rng());
+        for _ in 0..failures {
+            attempt().into_iter().for_each(|path| path.guard.failed());
+            settle().await;
+        }
+        let used = loop {
+            let Ok(path) = attempt() else { continue };
+            let tried = numbers(&path)[0];
+            if path.guard.succeeded().await {
+                break tried;
+            }
+            settle().await;
+        };
+        assert_eq!(used, guard, "after {failures} failures");
+    }
+}
+
+#[tokio::test]
+async fn many_circuits_failing_at_one_guard_are_no_outage() {
+    let (directory, view) = (TempDir::new().unwrap(), view(&HashSet::new()));
+    let paths = open(&directory, &view).await;
+    let dead = use_guard(&paths, &view).await;
+    let waiting = [(); 5].map(|()| pick(&paths, &view, Purpose::Rendezvous));
+    waiting.into_iter().for_each(|path| path.guard.failed());
+    settle().await;
+    for _ in 0..3 {
+        assert_ne!(use_guard(&paths, &view).await, dead);
+    }
+}
+
+#[tokio::test]
+async fn guards_that_are_really_down_are_left() {
+    let (directory, view) = (TempDir::new().unwrap(), view(&HashSet::new()));
+    let paths = open(&directory, &view).await;
+    let mut down = HashSet::new();
+    for _ in 0..20 {
+        let path = pick(&paths, &view, Purpose::Rendezvous);
+        let guard = numbers(&path)[0];
+        if down.len() < 3 || down.contains(&guard) {
+            down.insert(guard);
+            path.guard.failed();
+        } else if path.guard.succeeded().await {
+            return;
+        }
+        settle().await;
+    }
+    panic!("no working guard was accepted");
+}
+
+#[tokio::test]
+async fn a_damaged_guard_file_is_set_aside_and_a_later_format_is_left_alone() {
+    let directory = TempDir::new().unwrap();
+    let path = directory.path().join("tearless-guards.json");
+    let open = || Guards::open(directory.path(), AddressFamilies::default());
+    for damaged in [r#"{"version":1,"sta"#, r#"{"version":1,"state":7}"#, "[]"] {
+        std::fs::write(&path, damaged).unwrap();
+        assert!(open().is_ok());
+        assert_eq!(std::fs::read_to_string(path.with_added_extension("damaged")).unwrap(), damaged);
+    }
+    std::fs::write(&path, r#"{"version":2}"#).unwrap();
+    assert!(
+        open().is_err_and(|error| error.to_string().contains("later Tearless")) && path.exists()
+    );
+}

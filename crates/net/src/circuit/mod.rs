@@ -16,7 +16,7 @@ use tokio::sync::Notify;
 
 use crate::budget::Budget;
 use crate::link::Link;
-use crate::{Error, lock};
+use crate::{Error, key_rng, lock};
 pub use stream::Stream;
 use task::Shared;
 
@@ -51,8 +51,7 @@ impl Circuit {
         budget: Arc<Budget>,
     ) -> Result<Self, Error> {
         let mut circuit = circuit::Circuit::new(params);
-        let create =
-            circuit.create(path.first().ok_or(UsageError::WrongState)?, &mut rand::rng())?;
+        let create = circuit.create(path.first().ok_or(UsageError::WrongState)?, &mut key_rng())?;
         let wake = Arc::new(Notify::new());
         let port = link.open(wake.clone(), path.len() > 1)?;
         let shared = Shared::spawn(circuit, create, port, wake, budget);
@@ -64,7 +63,7 @@ impl Circuit {
     /// Makes the rest of the hops.
     pub(crate) async fn extend_to_end(&self) -> Result<(), Error> {
         for next in self.path().iter().skip(1) {
-            self.act(|circuit| circuit.extend(next, &mut rand::rng()))?;
+            self.act(|circuit| circuit.extend(next, &mut key_rng()))?;
             self.hop_added().await?;
         }
         Ok(())

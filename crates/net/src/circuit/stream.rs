@@ -37,10 +37,11 @@ impl Stream {
         self.act(|streams| streams.finish(self.id, reason));
     }
 
-    /// Whether either side has ended the stream.
+    /// Whether either side has ended the stream, or its circuit is gone.
     pub fn has_ended(&self) -> bool {
         let mut state = lock(&self.circuit.0.shared.state);
-        matches!(state.circuit.streams().progress(self.id), Progress::Ended(_))
+        state.end.is_some()
+            || matches!(state.circuit.streams().progress(self.id), Progress::Ended(_))
     }
 
     /// Waits for the other end to grant our request.

@@ -33,9 +33,9 @@ pub(super) struct State {
 }
 
 impl State {
-    /// Charges the budget for what now waits for readers.
+    /// Charges the budget for what the streams now hold.
     pub(super) fn settle_account(&mut self) {
-        self.account.set(self.circuit.streams().unread_bytes());
+        self.account.set(self.circuit.streams().memory());
     }
 }
 
@@ -90,7 +90,7 @@ impl Sheddable for Shared {
     fn shed(&self) {
         self.end(Error::Overloaded);
         let mut state = lock(&self.state);
-        state.circuit.streams().discard_unread();
+        state.circuit.streams().discard_all();
         state.settle_account();
     }
 }

@@ -34,6 +34,13 @@ impl Links {
         Self { families, all: Mutex::default() }
     }
 
+    /// Gives `link` no more circuits. Those that it has go on.
+    pub(crate) fn retire(&self, link: &Arc<Link>) {
+        lock(&self.all).retain(
+            |_, other| !matches!(other.peek(), Some(Ok(other)) if Arc::ptr_eq(other, link)),
+        );
+    }
+
     /// The link to `relay`, opened if need be.
     pub(crate) async fn get(&self, relay: &Target, padding: Padding) -> Result<Arc<Link>, Error> {
         let identity = *relay.identity();

@@ -30,6 +30,7 @@ const DIRECTORY_LINGER: Duration = Duration::from_secs(3 * 60);
 pub(crate) struct Link {
     /// What the relay proved.
     identity: RelayIdentity,
+    pub(crate) opened: Instant,
     state: Mutex<State>,
     has_cells: Notify,
     has_user_traffic: Notify,
@@ -59,6 +60,7 @@ impl Link {
         let state = State { queues, last_traffic: now, last_circuit: now, carries_users: false };
         let link = Arc::new(Self {
             identity: established.identity,
+            opened: now,
             state: Mutex::new(state),
             has_cells: Notify::new(),
             has_user_traffic: Notify::new(),

@@ -1,1 +1,108 @@
+//! A link in virtual time, with the test as the relay.
 
+use rustls::pki_types::{CertificateDer, PrivatePkcs8KeyDer};
+use rustls::sign::{CertifiedKey, SingleCertAndKey};
+use tearless_proto::Params;
+use tearless_proto::link::PaddingLevel;
+use tokio::io::DuplexStream;
+use tokio::time::timeout;
+use tor_cert::x509::TlsKeyAndCert;
+
+use super::*;
+
+fn start(version: u16, level: PaddingLevel) -> (Arc<Link>, DuplexStream) {
+    let (ours, theirs) = tokio::io::duplex(1 << 16);
+    let identity = RelayIdentity { rsa: [1; 20], ed25519: None };
+    let established = Established { version, identity, peer_time: None, reply: Vec::new() };
+    (Link::start(ours, Vec::new(), &established, Padding::new(level, &Params::default())), theirs)
+}
+
+/// The command of the next cell and the silence before it, or `None` if the link closed.
+async fn next(relay: &mut DuplexStream) -> Option<(LinkCommand, Duration)> {
+    let (mut cell, since) = ([0; 514], Instant::now());
+    relay.read_exact(&mut cell).await.ok()?;
+    Some((LinkCommand(cell[4]), since.elapsed()))
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_idle_link_is_padded_as_the_user_asked() {
+    let cases = [
+        (5, PaddingLevel::Normal, false, 1500..=9500),
+        (5, PaddingLevel::Reduced, true, 9000..=14_000),
+        (4, PaddingLevel::Reduced, false, 9000..=14_000),
+        (5, PaddingLevel::Off, true, 300_000..=300_000),
+    ];
+    for (version, level, negotiates, silences) in cases {
+        let (link, mut relay) = start(version, level);
+        let _circuit = link.open(Arc::default(), true).unwrap();
+        if negotiates {
+            assert_eq!(next(&mut relay).await.unwrap().0, LinkCommand::PADDING_NEGOTIATE);
+        }
+        for _ in 0..50 {
+            let (command, silence) = next(&mut relay).await.unwrap();
+            assert!(command == LinkCommand::PADDING && silences.contains(&silence.as_millis()));
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_busy_link_is_not_padded() {
+    let (link, mut relay) = start(5, PaddingLevel::Normal);
+    let circuit = link.open(Arc::default(), true).unwrap();
+    for _ in 0..100 {
+        circuit.send(&mut vec![Cell::new(LinkCommand::RELAY, &[])]);
+        assert_eq!(next(&mut relay).await.unwrap().0, LinkCommand::RELAY);
+        tokio::time::sleep(Duration::from_secs(1)).await;
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_unused_link_closes_by_itself() {
+    for (for_users, minutes) in [(false, 3..=10), (true, 30..=60)] {
+        let (link, mut relay) = start(5, PaddingLevel::Normal);
+        drop(link.open(Arc::default(), for_users));
+        let since = Instant::now();
+        assert_eq!(next(&mut relay).await.unwrap().0, LinkCommand::DESTROY);
+        while next(&mut relay).await.is_some() {}
+        assert!(minutes.contains(&(since.elapsed().as_secs() / 60)) && !link.is_open());
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn circuits_hear_when_their_link_dies() {
+    let (link, relay) = start(5, PaddingLevel::Normal);
+    let wake = Arc::new(Notify::new());
+    let circuit = link.open(wake.clone(), true).unwrap();
+    drop(relay);
+    timeout(Duration::from_secs(1), wake.notified()).await.unwrap();
+    assert!(matches!(circuit.collect(&mut Vec::new()).end, Some(Error::Link(_))));
+}
+
+/// Anyone can copy a relay's certificate and replay its CERTS cell; only the key tells them apart.
+#[tokio::test]
+async fn a_copied_tls_certificate_is_refused() {
+    let create =
+        || TlsKeyAndCert::create(&mut rand::rng(), std::time::SystemTime::now(), "a.net", "b.net");
+    let (relay, impostor) = (create().unwrap(), create().unwrap());
+    for version in [&rustls::version::TLS12, &rustls::version::TLS13] {
+        for (holder, accepted) in [(&relay, true), (&impostor, false)] {
+            let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
+            let key = PrivatePkcs8KeyDer::from(holder.private_key_pkcs8_der().unwrap().to_vec());
+            let key = provider.key_provider.load_private_key(key.into()).unwrap();
+            let certificate = CertificateDer::from(relay.certificates_der()[0].to_vec());
+            let config = rustls::ServerConfig::builder_with_provider(provider)
+                .with_protocol_versions(&[version])
+                .unwrap()
+                .with_no_client_auth()
+                .with_cert_resolver(Arc::new(SingleCertAndKey::from(CertifiedKey::new(
+                    vec![certificate],
+                    key,
+                ))));
+            let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+            let acceptor = tokio_rustls::TlsAcceptor::from(Arc::new(config));
+            let serve = async { acceptor.accept(listener.accept().await?.0).await };
+            let (result, _) = tokio::join!(tls::connect(listener.local_addr().unwrap()), serve);
+            assert_eq!(result.is_ok(), accepted, "{version:?}");
+        }
+    }
+}

@@ -32,9 +32,14 @@ static CONFIG: LazyLock<Arc<ClientConfig>> = LazyLock::new(|| {
 pub(super) async fn connect(address: SocketAddr) -> io::Result<(TlsStream<TcpStream>, Vec<u8>)> {
     let socket = TcpStream::connect(address).await?;
     socket.set_nodelay(true)?;
-    // Cells that wait in the kernel cannot be overtaken by a quieter circuit's.
     #[cfg(target_os = "linux")]
-    socket2::SockRef::from(&socket).set_tcp_notsent_lowat(64 * 1024)?;
+    {
+        let socket = socket2::SockRef::from(&socket);
+        // Cells that wait in the kernel cannot be overtaken by a quieter circuit's.
+        socket.set_tcp_notsent_lowat(64 * 1024)?;
+        // With this, padding reveals a dead path in a minute, not a quarter of an hour.
+        socket.set_tcp_user_timeout(Some(std::time::Duration::from_secs(60)))?;
+    }
 
     let stream = TlsConnector::from(CONFIG.clone()).connect(random_name(), socket).await?;
     let certificate = stream.get_ref().1.peer_certificates().and_then(<[_]>::first);

@@ -29,6 +29,8 @@ pub enum Progress {
     Open,
     /// Over. What was received can still be read.
     Ended(EndReason),
+    /// Forgotten, with whatever it held.
+    Unknown,
 }
 
 /// The streams of one circuit.
@@ -46,7 +48,8 @@ pub struct Streams {
     paced_until: Option<Instant>,
     half_closed: VecDeque<(Instant, StreamId)>,
     changed: Vec<StreamId>,
-    unread_bytes: usize,
+    /// In both directions, over all streams.
+    buffered: usize,
 }
 
 struct Stream {
@@ -89,7 +92,7 @@ impl Streams {
             paced_until: None,
             half_closed: VecDeque::new(),
             changed: Vec::new(),
-            unread_bytes: 0,
+            buffered: 0,
         }
     }
 
@@ -145,7 +148,7 @@ impl Streams {
             Some((Some(End::Sent(reason) | End::Received(reason)), _)) => Progress::Ended(reason),
             Some((None, true)) => Progress::Open,
             Some((None, false)) => Progress::Waiting,
-            None => Progress::Ended(EndReason::MISC),
+            None => Progress::Unknown,
         }
     }
 
@@ -158,7 +161,7 @@ impl Streams {
     pub fn read(&mut self, id: StreamId, buffer: &mut [u8]) -> usize {
         let Some(stream) = self.all.get_mut(&id) else { return 0 };
         let len = take(&mut stream.inbound, buffer);
-        self.unread_bytes -= len;
+        self.buffered -= len;
         if stream.inbound.is_empty() {
             stream.inbound.shrink_to(OUTBOUND_BYTES);
         }
@@ -174,6 +177,7 @@ impl Streams {
         }
         let len = data.len().min(OUTBOUND_BYTES - stream.outbound.len());
         stream.outbound.extend(&data[..len]);
+        self.buffered += len;
         stream.take_turn(id, &mut self.turns);
         len
     }
@@ -194,8 +198,8 @@ impl Streams {
             return;
         };
         self.in_use -= 1;
-        self.unread_bytes -= std::mem::take(&mut stream.inbound).len();
-        stream.outbound = VecDeque::new();
+        self.buffered -= std::mem::take(&mut stream.inbound).len();
+        self.buffered -= std::mem::take(&mut stream.outbound).len();
         stream.send_end(id, reason, &mut self.messages);
         if matches!(stream.end, Some(End::Received(_))) {
             self.all.remove(&id);
@@ -205,19 +209,19 @@ impl Streams {
         }
     }
 
-    /// Drops all unread data, to free memory on a circuit that is being destroyed.
-    pub fn discard_unread(&mut self) {
-        for stream in self.all.values_mut().filter(|stream| !stream.inbound.is_empty()) {
-            stream.inbound = VecDeque::new();
-            // Without its END the reader sees a failure, not a short but complete stream.
-            stream.end = None;
-        }
-        self.unread_bytes = 0;
+    /// Drops every stream with its data, to free memory on a circuit that is being destroyed.
+    pub fn discard_all(&mut self) {
+        *self = Self::new(self.params.clone(), self.congestion_control, self.accepts_requests);
     }
 
-    /// The bytes that wait for a reader, over all streams.
-    pub fn unread_bytes(&self) -> usize {
-        self.unread_bytes
+    /// The bytes that wait to be read or sent, over all streams.
+    pub fn buffered_bytes(&self) -> usize {
+        self.buffered
+    }
+
+    /// That, and what it takes to remember half-closed streams.
+    pub fn memory(&self) -> usize {
+        self.buffered + self.half_closed.len() * size_of::<Stream>()
     }
 
     /// Whether no stream is left, not even a half-closed one.
@@ -284,7 +288,7 @@ impl Streams {
             Command::End => {
                 let reason = body.first().map_or(EndReason::MISC, |&reason| EndReason(reason));
                 stream.end = Some(End::Received(reason));
-                stream.outbound = VecDeque::new();
+                self.buffered -= std::mem::take(&mut stream.outbound).len();
             }
             Command::Sendme | Command::Xoff | Command::Xon => {
                 stream.flow.received_signal(command, body, now)?;
@@ -294,7 +298,7 @@ impl Streams {
         }
         if stream.released.is_none() {
             stream.inbound.extend(data);
-            self.unread_bytes += data.len();
+            self.buffered += data.len();
             stream.signal(id, &mut self.messages);
             if self.changed.last() != Some(&id) {
                 self.changed.push(id);
@@ -351,6 +355,7 @@ impl Streams {
             }
             let was_over_half = stream.outbound.len() > OUTBOUND_BYTES / 2;
             let len = take(&mut stream.outbound, cell);
+            self.buffered -= len;
             stream.flow.sent_data(len, now);
             stream.take_turn(id, &mut self.turns);
             if let Some(reason) = stream.finishing.filter(|_| stream.outbound.is_empty()) {

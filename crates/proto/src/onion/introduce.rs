@@ -186,7 +186,9 @@ impl Introduction {
         let xy = secret.agree(&self.transcript.x)?;
         let (material, proof) = self.transcript.rendezvous(secret.public(), &xy);
         let mut body = [&self.rendezvous.cookie.0[..], secret.public(), &proof].concat();
-        body.resize_with(RENDEZVOUS_LEN, || rng.random());
+        let padding_from = body.len();
+        body.resize(RENDEZVOUS_LEN, 0);
+        rng.fill_bytes(&mut body[padding_from..]);
         Ok((agreement(self.features, offer, material), body))
     }
 }

@@ -1,6 +1,6 @@
 //! A service's keys for one time period (rend-spec-v3, sections 2.1 and 2.2, and appendix F).
 
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use rand::CryptoRng;
 use tor_hscrypto::ope::AesOpeKey;
@@ -40,7 +40,6 @@ pub struct BlindedSecret {
     /// The short-term key that signs this period's descriptors.
     pub(super) signing: Keypair,
     counter_key: AesOpeKey,
-    counter_epoch: SystemTime,
 }
 
 impl BlindedSecret {
@@ -56,14 +55,11 @@ impl BlindedSecret {
         // tor's, so that directories accept our descriptor in place of the one that tor left.
         let secret = Zeroizing::new(blinded.to_secret_key_bytes());
         let counter_key = AesOpeKey::from_secret(&join_secret(&[&[0], &secret[..]]));
-        // Counting starts with the shared random value that the period uses.
-        let offset = Duration::from_secs(period.epoch_offset_in_sec().into());
         Some(Self {
             public: Blinded { id: key.id(), subcredential: Subcredential(subcredential.into()) },
             blinded,
             signing: Keypair::generate(rng),
             counter_key,
-            counter_epoch: period.range().ok()?.start.checked_sub(offset)?,
         })
     }
 
@@ -72,11 +68,11 @@ impl BlindedSecret {
         &self.public
     }
 
-    /// A revision counter that rises every second, without showing our clock to directories.
-    pub fn revision(&self, now: SystemTime) -> u64 {
+    /// The revision counter at this `age` of the period's shared random value. It rises every
+    /// second, without showing our clock to directories.
+    pub fn revision(&self, age: Duration) -> u64 {
         // The cost is linear in the input, which a wrong clock could make huge.
         const MAX_SECONDS: u64 = 1 << 22;
-        let seconds = now.duration_since(self.counter_epoch).unwrap_or_default().as_secs();
-        self.counter_key.encrypt((seconds.min(MAX_SECONDS) as u32).into())
+        self.counter_key.encrypt((age.as_secs().min(MAX_SECONDS) as u32).into())
     }
 }

@@ -49,7 +49,7 @@ impl Point {
         offer: Offer,
         keeper: mpsc::Sender<([u8; 32], News)>,
     ) -> Option<(Self, IntroductionPoint)> {
-        let rng = &mut rand::rng();
+        let rng = &mut tearless_net::key_rng();
         let (auth_key, encryption_key) = (Keypair::generate(rng), X25519Secret::generate(rng));
         let entry = IntroductionPoint {
             specifiers: relay.specifiers.clone(),

@@ -2,12 +2,14 @@
 //! and a service whose streams the test holds at both ends.
 
 pub mod dns;
+mod observer;
 mod pair;
 mod scene;
 pub mod traffic;
 
 use std::time::Duration;
 
+pub use observer::Observer;
 pub use pair::{Pair, Stream};
 pub use scene::{Implementation, Scene, TEARLESS, fetch, host};
 

@@ -1,18 +1,21 @@
 //! Tearless against unmodified tor, on private networks of stock relays.
 //!
-//! The tests know a daemon only as its users do: by torrc, SOCKS, files and log. Run them with
+//! Most know a daemon only as its users do: by torrc, SOCKS, files and log. Run them with
 //! `cargo xtask test`, which finds tor; `docs/lab.md` says how to look into a failure.
 
 #![allow(clippy::unwrap_used, reason = "a failure anywhere here is a failed test")]
 
 mod back_pressure;
+mod ciphers;
 mod closing;
 mod exits;
+mod forgeries;
 mod harness;
 mod isolation;
 mod lab;
 mod listeners;
 mod migration;
+mod publishing;
 mod refusals;
 mod restarts;
 mod rotation;

@@ -20,7 +20,7 @@ fn our_service_is_reachable_across_a_period_and_a_shared_random_change() {
     let keys = scene.path("keys");
     let _service = scene.daemon(Ours, "service", &host(&keys, &[(80, site.endpoint())]));
     let address = onion_address(&keys).unwrap();
-    let regular = scene.daemon(Ours, "regular", &[]);
+    let regular = scene.daemon(Ours, "regular", &["Log info stdout".into()]);
 
     let mut visits = 0;
     let mut visit = || {
@@ -62,4 +62,7 @@ fn our_service_is_reachable_across_a_period_and_a_shared_random_change() {
     visit();
     thread::sleep(expired.saturating_duration_since(Instant::now()));
     visit();
+
+    let log = regular.log();
+    assert!(log.contains("consensus diff; it applies: true") && !log.contains("it applies: false"));
 }

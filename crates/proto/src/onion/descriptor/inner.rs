@@ -125,3 +125,61 @@ fn decode_point(
         encryption_key: ntor_key("enc-key")?,
     })
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+    use crate::RelayIdentity;
+
+    /// A service signs whatever it likes, so this layer is hostile input too.
+    fn decode_edited(
+        edit: impl FnOnce(String) -> String,
+    ) -> Result<(Offer, usize), DescriptorError> {
+        let (signing, now) = (Keypair::from_bytes(&[1; 32]), SystemTime::UNIX_EPOCH);
+        let identity = RelayIdentity { rsa: [1; 20], ed25519: None };
+        let specifiers = LinkSpecifiers::new(&[([192, 0, 2, 1], 1).into()], identity);
+        let mut base_point = [0; 32];
+        base_point[0] = 9;
+        let point = IntroductionPoint {
+            specifiers,
+            onion_key: [2; 32],
+            auth_key: [3; 32],
+            encryption_key: base_point,
+        };
+        let offer = Offer { sendme_increment: Some(31), cgo: true };
+        let text = edit(encode(offer, &[point.clone(), point], &signing, now)?);
+        decode(&text, signing.verifying_key().as_bytes(), now)
+            .map(|(offer, points)| (offer, points.len()))
+    }
+
+    #[test]
+    fn unknown_lines_are_skipped_and_a_bad_point_costs_only_itself() {
+        let (offer, points) = decode_edited(|text| text).unwrap();
+        assert_eq!((offer.best(), points), (Features::Cgo, 2));
+        let unknown =
+            |text: String| text.replace("\nonion-key", "\nnew 1\nonion-key other x\nonion-key");
+        assert_eq!(decode_edited(unknown), Ok((offer, 2)));
+        assert_eq!(
+            decode_edited(|text| text.replacen("enc-key ntor ", "enc-key ntor !", 1)),
+            Ok((offer, 1))
+        );
+        let older = decode_edited(|text| text.replace("flow-control 1-2", "flow-control 1"));
+        assert_eq!(older.unwrap().0.best(), Features::Plain);
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+        #[test]
+        fn no_edit_adds_a_point(at: prop::sample::Index, insert in "(-----(BEGIN|END) |[\n 0é=]|introduction-point){1,3}") {
+            let result = decode_edited(|mut text| {
+                text.insert_str(at.index(text.len()), &insert);
+                text
+            });
+            prop_assert!(result.map_or(0, |(_, points)| points) <= 2);
+        }
+    }
+}

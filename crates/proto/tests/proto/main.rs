@@ -1,0 +1,12 @@
+//! The protocol core against honest and hostile peers, in memory.
+
+#![allow(clippy::unwrap_used, reason = "a failure anywhere here is a failed test")]
+
+mod building;
+mod descriptors;
+mod link;
+mod parsers;
+mod peers;
+mod rendezvous;
+mod streams;
+mod tagging;
