@@ -92,6 +92,16 @@ impl RelayForward {
     pub fn receive(&mut self, command: u8, cell: &mut Cell) -> Option<Tag> {
         self.0.receive(command, cell)
     }
+
+    /// [`receive`](Self::receive) on each command and cell in turn, but quicker.
+    ///
+    /// It stops after the first cell that is for this hop, and returns that cell's index and tag.
+    /// The later cells are untouched, and belong in the next call.
+    #[must_use]
+    #[inline]
+    pub fn receive_batch(&mut self, cells: &mut [(u8, &mut Cell)]) -> Option<(usize, Tag)> {
+        self.0.receive_batch(cells)
+    }
 }
 
 impl RelayBackward {
@@ -105,5 +115,11 @@ impl RelayBackward {
     #[inline]
     pub fn pass(&mut self, command: u8, cell: &mut Cell) {
         self.0.pass(command, cell);
+    }
+
+    /// [`pass`](Self::pass) on each command and cell in turn, but quicker.
+    #[inline]
+    pub fn pass_batch(&mut self, cells: &mut [(u8, &mut Cell)]) {
+        self.0.pass_batch(cells);
     }
 }

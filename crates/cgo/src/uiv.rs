@@ -58,6 +58,20 @@ pub(crate) trait Uiv: Send + Sync {
     /// Encrypts or decrypts in place, as chosen in [`new`].
     fn apply(&mut self, tweak: Tweak<'_>, left: &mut Block, right: &mut Right);
 
+    /// Enciphers as many of `cells` as it can overlap, perhaps none, and returns how many. Each
+    /// comes with its command, and its new left part becomes `previous_tag`.
+    ///
+    /// It stops before a cell whose left part would come out as `stop_at`. It wipes its own
+    /// traces, and an update must not follow it directly.
+    fn pipeline(
+        &mut self,
+        _previous_tag: &mut Block,
+        _stop_at: Option<&Block>,
+        _cells: &mut [(u8, &mut Cell)],
+    ) -> usize {
+        0
+    }
+
     /// Overwrites the key, all that was derived from it, and `nonce` with their successors.
     ///
     /// The paper's update takes an input of its own. In every role that is the enciphered left

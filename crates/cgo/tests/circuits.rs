@@ -228,3 +228,77 @@ fn a_role_can_change_threads_and_prints_no_secret() {
     let printed = std::thread::spawn(move || format!("{role:?}")).join().unwrap();
     assert_eq!(printed, "ClientBackward { .. }");
 }
+
+/// A state, and the same on the portable path, which takes cells one at a time.
+fn with_reference<R>(path: CodePath, load: impl Fn(CodePath) -> R) -> (R, R) {
+    (load(path), load(CodePath::available().last().expect("the portable path")))
+}
+
+fn random_cells(rng: &mut StdRng) -> Vec<(u8, Cell)> {
+    let len = rng.random_range(0..12);
+    let cell = |_| {
+        let mut cell = [0; CELL_LEN];
+        rng.fill_bytes(&mut cell);
+        (if rng.random() { RELAY } else { RELAY_EARLY }, cell)
+    };
+    (0..len).map(cell).collect()
+}
+
+fn as_batch(cells: &mut [(u8, Cell)]) -> Vec<(u8, &mut Cell)> {
+    cells.iter_mut().map(|(command, cell)| (*command, cell)).collect()
+}
+
+#[test]
+fn passing_a_batch_equals_passing_its_cells_in_turn() {
+    for (path, size) in CodePath::available().flat_map(|path| SIZES.map(|size| (path, size))) {
+        let mut rng = StdRng::seed_from_u64(7);
+        let state: Vec<u8> = (0..size.state_len()).map(|_| rng.random()).collect();
+        let (mut relay, mut reference) =
+            with_reference(path, |path| RelayBackward::with_path(path, size, &state).unwrap());
+        for _ in 0..60 {
+            let mut cells = random_cells(&mut rng);
+            let mut expected = cells.clone();
+            relay.pass_batch(&mut as_batch(&mut cells));
+            for (command, cell) in &mut expected {
+                reference.pass(*command, cell);
+            }
+            assert_eq!(cells, expected, "{path:?} {size:?}");
+
+            if rng.random() {
+                let tag = relay.originate(RELAY, &mut [0; CELL_LEN]);
+                assert_eq!(tag, reference.originate(RELAY, &mut [0; CELL_LEN]));
+            }
+        }
+    }
+}
+
+#[test]
+fn receiving_a_batch_stops_after_each_cell_for_this_hop() {
+    for (path, size) in CodePath::available().flat_map(|path| SIZES.map(|size| (path, size))) {
+        let mut rng = StdRng::seed_from_u64(8);
+        let state: Vec<u8> = (0..size.state_len()).map(|_| rng.random()).collect();
+        let mut client = ClientForward::new(size, &state).unwrap();
+        let (mut relay, mut reference) =
+            with_reference(path, |path| RelayForward::with_path(path, size, &state).unwrap());
+        for _ in 0..100 {
+            let mut cells = random_cells(&mut rng);
+            for (command, cell) in &mut cells {
+                if rng.random_ratio(1, 5) {
+                    client.originate(*command, cell);
+                } else {
+                    client.pass(*command, cell);
+                }
+            }
+            loop {
+                let mut expected = cells.clone();
+                let first = expected.iter_mut().enumerate().find_map(|(i, (command, cell))| {
+                    reference.receive(*command, cell).map(|tag| (i, tag))
+                });
+                assert_eq!(relay.receive_batch(&mut as_batch(&mut cells)), first);
+                assert_eq!(cells, expected, "{path:?} {size:?}");
+                let Some((index, _)) = first else { break };
+                cells.drain(..=index);
+            }
+        }
+    }
+}

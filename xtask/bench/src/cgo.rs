@@ -12,9 +12,9 @@ use rand::Rng;
 use tearless_cgo::{CELL_LEN, CodePath, KeySize};
 
 use crate::report::{Report, Row};
-use hop::{Hop, KEY_STREAM_LEN, RELAY};
+use hop::{CALL_CELLS, Hop, KEY_STREAM_LEN, RELAY};
 
-const BATCH_CELLS: usize = 128;
+const BATCH_CELLS: usize = 4 * CALL_CELLS;
 const BATCHES: usize = 301;
 
 #[derive(Clone, Copy)]
@@ -26,9 +26,11 @@ enum Role {
     RelayOriginate,
     RelayReceive,
     ClientPass,
+    RelayBatchForward,
+    RelayBatchBackward,
 }
 
-const ROLES: [(&str, Role); 7] = [
+const ROLES: [(&str, Role); 9] = [
     ("forward", Role::RelayPassForward),
     ("backward", Role::RelayPassBackward),
     ("originate", Role::ClientOriginate),
@@ -36,6 +38,8 @@ const ROLES: [(&str, Role); 7] = [
     ("relay-originate", Role::RelayOriginate),
     ("relay-receive", Role::RelayReceive),
     ("client-pass", Role::ClientPass),
+    ("forward-batch", Role::RelayBatchForward),
+    ("backward-batch", Role::RelayBatchBackward),
 ];
 
 /// Measures every role with CGO on each code path, with CGO and AES-256, and with tor1.
@@ -68,7 +72,8 @@ pub fn run() -> Report {
     });
     let method = format!(
         "The median of {BATCHES} interleaved batches of {BATCH_CELLS} cells. The peer is Arti's \
-         tor-proto.\nUnless a row says otherwise: CGO, AES-128, our {} path.",
+         tor-proto.\nUnless a row says otherwise: CGO, AES-128, our {} path, one cell a call.\n\
+         In the -batch rows our CGO takes {CALL_CELLS} cells a call; the others have no such call.",
         paths[0].name()
     );
     Report { method, rows: rows.collect() }
@@ -129,6 +134,12 @@ fn batch<H: Hop>(hop: &mut H, role: Role, cells: &mut [H::Cell]) -> Duration {
             time(cells, |cell| assert!(hop.relay_receive(RELAY, cell).is_none()))
         }
         Role::RelayPassBackward => time(cells, |cell| hop.relay_pass(RELAY, cell)),
+        Role::RelayBatchForward => time(cells.as_chunks_mut().0, |cells| {
+            assert!(hop.relay_receive_batch(RELAY, cells).is_none());
+        }),
+        Role::RelayBatchBackward => {
+            time(cells.as_chunks_mut().0, |cells| hop.relay_pass_batch(RELAY, cells))
+        }
         Role::ClientPass => time(cells, |cell| hop.client_pass(RELAY, cell)),
         Role::ClientOriginate => time(cells, |cell| hop.client_originate(RELAY, cell)),
         Role::RelayOriginate => time(cells, |cell| hop.relay_originate(RELAY, cell)),

@@ -71,6 +71,28 @@ impl Direction {
         recognised.then_some(tag)
     }
 
+    pub(super) fn pass_batch(&mut self, mut cells: &mut [(u8, &mut Cell)]) {
+        loop {
+            let done = self.cipher.pipeline(&mut self.chain.previous_tag, None, cells);
+            let Some(((command, cell), rest)) = cells[done..].split_first_mut() else { return };
+            self.pass(*command, cell);
+            cells = rest;
+        }
+    }
+
+    pub(super) fn receive_batch(&mut self, cells: &mut [(u8, &mut Cell)]) -> Option<(usize, Tag)> {
+        let mut index = 0;
+        loop {
+            let Chain { nonce, previous_tag } = &mut *self.chain;
+            index += self.cipher.pipeline(previous_tag, Some(nonce), &mut cells[index..]);
+            let (command, cell) = cells.get_mut(index)?;
+            if let Some(tag) = self.receive(*command, cell) {
+                return Some((index, tag));
+            }
+            index += 1;
+        }
+    }
+
     #[inline(always)]
     fn transform(&mut self, command: u8, left: &mut Block, right: &mut Right) {
         let before = *left;

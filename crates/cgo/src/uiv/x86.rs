@@ -14,7 +14,7 @@ use std::arch::x86_64::{__m128i, _mm_loadu_si128, _mm_setzero_si128, _mm_storeu_
 
 use zeroize::{Zeroize, zeroize_stack};
 
-use super::{Block, Operation, Right, Tweak, UNOPTIMISED_STACK_LEN, Uiv};
+use super::{Block, Cell, Operation, Right, Tweak, UNOPTIMISED_STACK_LEN, Uiv};
 use crate::KeySize;
 
 /// A set of instructions. Holding one proves that this CPU has them.
@@ -84,6 +84,20 @@ unsafe trait Kernel: Zeroize + Send + Sync + 'static {
     unsafe fn apply(&mut self, tweak: Tweak<'_>, left: &mut Block, right: &mut Right);
     unsafe fn update(&mut self, nonce: &mut Block);
 
+    /// Whether [`pipeline`](Self::pipeline) may be called now.
+    fn can_pipeline(&self) -> bool {
+        false
+    }
+
+    unsafe fn pipeline(
+        &mut self,
+        _: &mut Block,
+        _: Option<&Block>,
+        _: &mut [(u8, &mut Cell)],
+    ) -> usize {
+        0
+    }
+
     /// Clears the vector registers, which the next signal would save to memory, and the stack
     /// below the caller's frame.
     unsafe fn wipe();
@@ -109,6 +123,21 @@ impl<K: Kernel> Uiv for Checked<K> {
     fn apply(&mut self, tweak: Tweak<'_>, left: &mut Block, right: &mut Right) {
         // SAFETY: `boxed` is the only constructor, and its caller checked the CPU.
         unsafe { self.0.apply(tweak, left, right) };
+    }
+
+    fn pipeline(
+        &mut self,
+        previous_tag: &mut Block,
+        stop_at: Option<&Block>,
+        cells: &mut [(u8, &mut Cell)],
+    ) -> usize {
+        if !self.0.can_pipeline() {
+            return 0;
+        }
+        // SAFETY: `boxed` is the only constructor, and its caller checked the CPU.
+        let done = unsafe { self.0.pipeline(previous_tag, stop_at, cells) };
+        self.wipe_traces();
+        done
     }
 
     fn update(&mut self, nonce: &mut Block) {

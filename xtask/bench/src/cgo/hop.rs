@@ -16,13 +16,16 @@ use tor_proto::bench_utils::{
 /// The link command of an ordinary relay cell.
 pub const RELAY: u8 = 3;
 
+/// How many cells a batch call gets: about those of one full TLS record.
+pub const CALL_CELLS: usize = 32;
+
 /// Enough for the longest key layout: two AES-256 states and the 20-byte circuit binding.
 pub const KEY_STREAM_LEN: usize = 2 * KeySize::Aes256.state_len() + 20;
 
 /// A handshake's output, from which each cipher takes a prefix.
 pub type KeyStream = [u8; KEY_STREAM_LEN];
 
-/// A client's and a relay's layers for the same hop. Each method is one role on one cell.
+/// A client's and a relay's layers for the same hop. Each method is one role.
 pub trait Hop {
     /// The implementation's own cell type, so that no conversion is timed.
     type Cell: From<Box<[u8; CELL_LEN]>> + 'static;
@@ -43,6 +46,22 @@ pub trait Hop {
     fn relay_pass(&mut self, command: u8, cell: &mut Self::Cell);
     /// The relay unwraps a forward cell.
     fn relay_receive(&mut self, command: u8, cell: &mut Self::Cell) -> Option<Self::Tag>;
+
+    /// [`relay_pass`](Self::relay_pass) on several cells, in one call where there is one.
+    fn relay_pass_batch(&mut self, command: u8, cells: &mut [Self::Cell; CALL_CELLS]) {
+        for cell in cells {
+            self.relay_pass(command, cell);
+        }
+    }
+
+    /// The same for [`relay_receive`](Self::relay_receive), up to the first cell for this hop.
+    fn relay_receive_batch(
+        &mut self,
+        command: u8,
+        cells: &mut [Self::Cell; CALL_CELLS],
+    ) -> Option<Self::Tag> {
+        cells.iter_mut().find_map(|cell| self.relay_receive(command, cell))
+    }
 }
 
 /// Our CGO.
@@ -133,6 +152,19 @@ impl Hop for OurCgo {
 
     fn relay_receive(&mut self, command: u8, cell: &mut Self::Cell) -> Option<Self::Tag> {
         self.relay_forward.receive(command, cell)
+    }
+
+    fn relay_pass_batch(&mut self, command: u8, cells: &mut [Self::Cell; CALL_CELLS]) {
+        self.relay_backward.pass_batch(&mut cells.each_mut().map(|cell| (command, &mut **cell)));
+    }
+
+    fn relay_receive_batch(
+        &mut self,
+        command: u8,
+        cells: &mut [Self::Cell; CALL_CELLS],
+    ) -> Option<Self::Tag> {
+        let mut batch = cells.each_mut().map(|cell| (command, &mut **cell));
+        self.relay_forward.receive_batch(&mut batch).map(|(_, tag)| tag)
     }
 }
 

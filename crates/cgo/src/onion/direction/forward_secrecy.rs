@@ -169,6 +169,12 @@ mod memory {
                 direction.pass(RELAY, &mut cell);
             }
             old.extend(stored_secrets(&direction));
+            // A path may hold some powers only in registers at first. A much used twin stores them.
+            let mut twin = setting.direction(&material);
+            for _ in 0..3 {
+                twin.pass(RELAY, &mut [1; CELL_LEN]);
+            }
+            old.extend(stored_secrets(&twin));
 
             // The message is all zeros, so the right part comes out as the bare key stream.
             cell.fill(0);
@@ -204,6 +210,21 @@ mod memory {
                 secrets.extend(stored_secrets(&direction));
                 assert_eq!(stack.count(&secrets), 0, "{setting:?}");
             }
+        }
+    }
+
+    #[test]
+    fn batches_leave_no_key_on_the_stack() {
+        for setting in Setting::all() {
+            let mut direction = setting.direction(&setting.material());
+            let mut cells = [[0; CELL_LEN]; 6];
+            let mut batch = cells.each_mut().map(|cell| (RELAY, cell));
+
+            let mut stack = Region::stack_of(|| direction.pass_batch(&mut batch));
+            assert_eq!(stack.count(&stored_secrets(&direction)), 0, "{setting:?}");
+            let mut stack =
+                Region::stack_of(|| assert_eq!(direction.receive_batch(&mut batch), None));
+            assert_eq!(stack.count(&stored_secrets(&direction)), 0, "{setting:?}");
         }
     }
 

@@ -1,8 +1,20 @@
 //! The kernel for VAES and VPCLMULQDQ with AVX-512. A whole cell fits in eight registers, and so
 //! never goes through the stack.
+//!
+//! At the ends of a circuit a key serves one cell, and in the middle it serves very many. So a
+//! key's first cell builds no tables and prepares the successor, while later cells use tables and
+//! leave the successor to the update. That reveals only whether an update came between two cells.
+//!
+//! # Inlining
+//! A real call would pass the cell and the keys through the stack. The larger steps are therefore
+//! `inline(always)`, which rules out declaring their CPU features. They are `unsafe` instead, and
+//! require only that the CPU has the kernel's features.
 
+mod barrier;
 mod polyval;
+mod right;
 mod schedule;
+mod stream;
 
 use std::arch::asm;
 use std::arch::x86_64::*;
@@ -11,85 +23,131 @@ use zeroize::Zeroize;
 
 use super::aes::{KeyBlocks, Schedules};
 use super::{Kernel, load, store, zero};
-use crate::uiv::{Block, COUNTER_MASK, RIGHT_LEN, Right, Tweak};
-use polyval::{Factor, Powers};
-
-const TWEAK_LEN: usize = 17;
-const VECTOR_LEN: usize = 64;
-const VECTORS: usize = RIGHT_LEN.div_ceil(VECTOR_LEN);
-/// The bytes of the last vector that are inside the right part.
-const TAIL: __mmask64 = (1 << (RIGHT_LEN % VECTOR_LEN)) - 1;
-
-/// A right part, with zeros after its end.
-type Vectors = [__m512i; VECTORS];
+use crate::uiv::{Block, Cell, Right, Tweak, split};
+use barrier::{opaque, pin_block};
+use polyval::{AllPowers, Factor, FewPowers, Squares, Sum, add3};
+use stream::Stream;
 
 #[derive(Zeroize)]
 pub(super) struct Vaes<const ROUND_KEYS: usize, const DECRYPT: bool> {
-    /// From `KU`.
-    tweak_hash_key: Powers,
-    /// From `KP`.
-    counter_hash_key: Factor,
-    schedules: Schedules<ROUND_KEYS>,
-    /// The rest of the last cell's stream. It costs little beside the cell's own blocks, and
-    /// would otherwise head the long chain of an update.
-    successor: KeyBlocks,
+    /// The key in use, and room to prepare its successor while it is still needed.
+    keys: [Key<ROUND_KEYS>; 2],
+    /// Which of `keys` is in use.
+    second_in_use: bool,
+    /// How many cells it has served, up to two.
+    uses: u8,
+    /// Zero until its second cell.
+    tables: Tables,
 }
 
-// SAFETY: every field is plain integers.
+#[derive(Zeroize)]
+#[repr(align(64))]
+struct Key<const ROUND_KEYS: usize> {
+    schedules: Schedules<ROUND_KEYS>,
+    /// From `KU`.
+    tweak_hash_key: Squares,
+    /// `KP`.
+    counter_hash_key: __m128i,
+    nonce: __m128i,
+}
+
+#[derive(Zeroize)]
+struct Tables {
+    tweak_hash_key: AllPowers,
+    counter_hash_key: Factor,
+    /// The last cell's [`stream::start`], from which an update gets the successor.
+    stream_start: __m128i,
+}
+
+// SAFETY: all zeros are valid for integers and for `bool`, and there are no other fields.
 unsafe impl<const ROUND_KEYS: usize, const DECRYPT: bool> Kernel for Vaes<ROUND_KEYS, DECRYPT> {
     #[inline(never)]
     #[target_feature(enable = "avx512f,avx512bw,avx512vl,avx512vbmi,vaes,vpclmulqdq")]
     unsafe fn load(&mut self, key: &[Block]) {
-        for (slot, block) in self.successor.iter_mut().zip(key) {
-            *slot = load(block);
-        }
-        // SAFETY: `update` asks no more of the CPU than this function does.
-        unsafe { self.update(&mut Block::default()) };
+        let blocks = std::array::from_fn(|i| key.get(i).map_or(zero(), load));
+        // SAFETY: this function has the kernel's features.
+        unsafe { self.keys[0].set(blocks) };
     }
 
+    #[inline(always)]
+    unsafe fn apply(&mut self, tweak: Tweak<'_>, left: &mut Block, right: &mut Right) {
+        // SAFETY: our caller has checked the CPU.
+        unsafe {
+            if self.uses == 0 {
+                self.uses = 1;
+                return self.apply_first(tweak, left, right);
+            }
+            if self.uses == 1 {
+                self.uses = 2;
+                self.build_tables();
+            }
+            self.apply_with_tables(tweak, left, right);
+        }
+    }
+
+    #[inline(always)]
+    fn can_pipeline(&self) -> bool {
+        !DECRYPT && self.uses == 2
+    }
+
+    /// A cell's stream has to wait for its left part, and would keep the CPU from looking further
+    /// ahead. So it is put off until the next cell's left part is under way.
     #[inline(never)]
     #[target_feature(enable = "avx512f,avx512bw,avx512vl,avx512vbmi,vaes,vpclmulqdq")]
-    unsafe fn apply(&mut self, tweak: Tweak<'_>, left: &mut Block, right: &mut Right) {
-        self.tweak_hash_key.prepare();
-        let input = load(left);
-        let mut vectors = load_right(right);
-        if DECRYPT {
-            self.transform_right(_mm512_broadcast_i32x4(input), &mut vectors);
-        }
-        let mut hashed = prepend(tweak, &vectors);
-        if !DECRYPT {
-            // Loading again is quicker than shifting, while memory still holds what is hashed.
-            let (shifted, _) = right[VECTOR_LEN - TWEAK_LEN..].as_chunks();
-            for (vector, bytes) in hashed[1..].iter_mut().zip(shifted) {
-                *vector = load_vector(bytes);
+    unsafe fn pipeline(
+        &mut self,
+        previous_tag: &mut Block,
+        stop_at: Option<&Block>,
+        cells: &mut [(u8, &mut Cell)],
+    ) -> usize {
+        let (keys, tables) = (&self.keys[usize::from(self.second_in_use)].schedules, &self.tables);
+        let mut tag = load(previous_tag);
+        let mut waiting = None;
+        let mut done = 0;
+        for (command, cell) in cells {
+            // Otherwise the compiler would hoist the keys out of the loop, and onto the stack.
+            let (keys, tables) = std::hint::black_box((keys, tables));
+            let (left, right) = split(cell);
+            let hashed = right::load_after_tweak(tag, *command, right);
+            // SAFETY: this function has the kernel's features.
+            let output = encrypt_left(keys, left, unsafe { tables.tweak_hash_key.hash(&hashed) });
+            if stop_at.is_some_and(|nonce| equal(lanes(output)[0], load(nonce))) {
+                break;
             }
+            if let Some((output, right)) = waiting.replace((output, right)) {
+                // SAFETY: as above.
+                unsafe { add_stream(keys, tables.counter_hash_key, output, right) };
+            }
+            tag = lanes(output)[0];
+            store(left, tag);
+            done += 1;
         }
-        // SAFETY: this function's features include those that `hash` needs.
-        let mask = unsafe { self.tweak_hash_key.hash(&hashed) };
-        if DECRYPT {
-            store(left, self.schedules.decrypt_left(input, lanes(mask)[0]));
-        } else {
-            let output = self.encrypt_left(_mm512_broadcast_i32x4(input), mask);
-            store(left, lanes(output)[0]);
-            self.transform_right(output, &mut vectors);
+        if let Some((output, right)) = waiting {
+            // SAFETY: as above.
+            unsafe { add_stream(keys, tables.counter_hash_key, output, right) };
         }
-        store_right(right, &vectors);
+        store(previous_tag, tag);
+        done
     }
 
     #[inline(never)]
     #[target_feature(enable = "avx512f,avx512bw,avx512vl,avx512vbmi,vaes,vpclmulqdq")]
     unsafe fn update(&mut self, nonce: &mut Block) {
-        let key = &self.successor;
-        store(nonce, key[Schedules::<ROUND_KEYS>::NONCE]);
-        self.tweak_hash_key.set(_mm512_broadcast_i32x4(key[Schedules::<ROUND_KEYS>::KU]));
-        self.counter_hash_key.set(_mm512_broadcast_i32x4(key[Schedules::<ROUND_KEYS>::KP]));
-        if Schedules::<ROUND_KEYS>::AES_KEY_BLOCKS == 1 {
-            let (kb, ks) = (key[Schedules::<ROUND_KEYS>::KB], key[Schedules::<ROUND_KEYS>::KS]);
-            schedule::expand_128(&mut self.schedules, kb, ks);
-        } else {
-            self.schedules.expand(key);
+        debug_assert!(self.uses > 0, "the successor comes from a cell's stream");
+        let (old, new) = in_order(&mut self.keys, self.second_in_use);
+        // SAFETY: this function has the kernel's features, and all zeros are valid in every field.
+        unsafe {
+            if self.uses == 2 {
+                let start = _mm512_broadcast_i32x4(self.tables.stream_start);
+                let no_cell = &mut [_mm512_setzero_si512(); _];
+                new.set(Stream::new(&old.schedules, start).finish(no_cell));
+                self.tables.zeroize();
+            }
+            store(nonce, new.nonce);
+            *old = std::mem::zeroed();
         }
-        self.successor = [zero(); _];
+        self.second_in_use = !self.second_in_use;
+        self.uses = 0;
     }
 
     #[inline(always)]
@@ -123,119 +181,161 @@ unsafe impl<const ROUND_KEYS: usize, const DECRYPT: bool> Kernel for Vaes<ROUND_
 }
 
 impl<const ROUND_KEYS: usize, const DECRYPT: bool> Vaes<ROUND_KEYS, DECRYPT> {
-    /// [`Schedules::encrypt_left`] in all four lanes, so that the result can start the stream.
-    #[inline]
-    #[target_feature(enable = "avx512f,vaes")]
-    fn encrypt_left(&self, left: __m512i, mask: __m512i) -> __m512i {
-        let key = |round| _mm512_broadcast_i32x4(self.schedules.left(round));
-        let mut state = _mm512_xor_si512(_mm512_xor_si512(left, key(0)), mask);
-        for round in 1..ROUND_KEYS - 1 {
-            state = _mm512_aesenc_epi128(state, key(round));
-        }
-        _mm512_aesenclast_epi128(state, _mm512_xor_si512(key(ROUND_KEYS - 1), mask))
-    }
-
-    /// The bytes after the end stay zero, as the hash needs them.
-    #[inline]
-    #[target_feature(enable = "avx512f,avx512bw,vaes,vpclmulqdq")]
-    fn transform_right(&mut self, left: __m512i, right: &mut Vectors) {
-        let key = |round: usize| _mm512_broadcast_i32x4(self.schedules.stream(round));
-        let counter_bits = last_bytes([i64::from(!COUNTER_MASK); 4]);
-        let start = _mm512_andnot_si512(counter_bits, self.counter_hash_key.times(left));
-
-        // The tenth vector reaches the end of an AES-256 successor. For AES-128 it is dead code.
-        let mut stream = [_mm512_xor_si512(start, key(0)); VECTORS + 2];
-        for (vector, first) in stream.iter_mut().zip((0..).step_by(4)) {
-            let counters = last_bytes([first, first + 1, first + 2, first + 3]);
-            *vector = _mm512_xor_si512(*vector, counters);
-        }
-        for round in 1..ROUND_KEYS - 1 {
-            for vector in &mut stream {
-                *vector = _mm512_aesenc_epi128(*vector, key(round));
+    #[inline(never)]
+    #[target_feature(enable = "avx512f,avx512bw,avx512vl,avx512vbmi,vaes,vpclmulqdq")]
+    fn apply_first(&mut self, tweak: Tweak<'_>, left: &mut Block, right: &mut Right) {
+        let (key, next) = in_order(&mut self.keys, self.second_in_use);
+        let keys = &key.schedules;
+        let counter_hash_key = Factor::new(opaque(_mm512_broadcast_i32x4(key.counter_hash_key)));
+        let previous_tag = load(tweak.previous_tag);
+        // SAFETY: this function has the kernel's features.
+        unsafe {
+            if DECRYPT {
+                // AES and multiplication have separate units. The stream therefore runs beside
+                // the powers, and the successor's round keys beside the hash.
+                let input = load(left);
+                let counter = counter_hash_key.times(_mm512_broadcast_i32x4(input));
+                let mut stream = Stream::new(keys, stream::start(keys, counter));
+                // The first products are the stream's, since it has furthest to go.
+                stream.advance(0);
+                let powers = FewPowers::new(
+                    &key.tweak_hash_key,
+                    #[inline(always)]
+                    || stream.advance(2),
+                );
+                let mut vectors = right::load(right);
+                let successor = stream.finish(&mut vectors);
+                right::store(right, &vectors);
+                let hashed = right::after_tweak(previous_tag, tweak.command, &vectors);
+                // The AES-256 expansion is a real call, so it waits until the registers are free.
+                let inlined = Schedules::<ROUND_KEYS>::AES_KEY_BLOCKS == 1;
+                let mask = powers.hash(
+                    &hashed,
+                    #[inline(always)]
+                    || {
+                        if inlined {
+                            next.set(successor)
+                        }
+                    },
+                );
+                store(left, keys.decrypt_left(input, lanes(mask.total())[0]));
+                if !inlined {
+                    next.set(successor);
+                }
+            } else {
+                let powers = FewPowers::new(&key.tweak_hash_key, || {});
+                let hashed = right::load_after_tweak(previous_tag, tweak.command, right);
+                let output = encrypt_left(keys, left, powers.hash(&hashed, || {}));
+                store(left, lanes(output)[0]);
+                next.set(add_stream(keys, counter_hash_key, output, right).1);
             }
         }
-        // The last round ends in an XOR, so the data rides on its key.
-        for (i, vector) in stream.iter_mut().enumerate() {
-            let data = right.get(i).copied().unwrap_or(_mm512_setzero_si512());
-            *vector =
-                _mm512_aesenclast_epi128(*vector, _mm512_xor_si512(key(ROUND_KEYS - 1), data));
-        }
+    }
 
-        // The last lane of the right part is past its end, and so holds bare stream: block 31.
-        let [.., tail, next, after] = stream;
-        self.successor[0] = _mm512_extracti32x4_epi32::<3>(tail);
-        self.successor[1..5].copy_from_slice(&lanes(next));
-        if Schedules::<ROUND_KEYS>::NONCE >= 5 {
-            self.successor[5..].copy_from_slice(&lanes(after)[..2]);
+    #[inline(never)]
+    #[target_feature(enable = "avx512f,avx512bw,avx512vl,avx512vbmi,vaes,vpclmulqdq")]
+    fn build_tables(&mut self) {
+        let key = &self.keys[usize::from(self.second_in_use)];
+        self.tables.tweak_hash_key.set(&key.tweak_hash_key);
+        self.tables.counter_hash_key = Factor::new(_mm512_broadcast_i32x4(key.counter_hash_key));
+    }
+
+    #[inline(never)]
+    #[target_feature(enable = "avx512f,avx512bw,avx512vl,avx512vbmi,vaes,vpclmulqdq")]
+    fn apply_with_tables(&mut self, tweak: Tweak<'_>, left: &mut Block, right: &mut Right) {
+        let keys = &self.keys[usize::from(self.second_in_use)].schedules;
+        let Tables { tweak_hash_key, counter_hash_key, stream_start } = &mut self.tables;
+        let previous_tag = load(tweak.previous_tag);
+        // SAFETY: this function has the kernel's features.
+        unsafe {
+            if DECRYPT {
+                let input = load(left);
+                let counter = counter_hash_key.times(_mm512_broadcast_i32x4(input));
+                let start = stream::start(keys, counter);
+                *stream_start = lanes(start)[0];
+                let mut vectors = right::load(right);
+                Stream::new(keys, start).finish(&mut vectors);
+                right::store(right, &vectors);
+                let hashed = right::after_tweak(previous_tag, tweak.command, &vectors);
+                let mask = tweak_hash_key.hash(&hashed);
+                store(left, keys.decrypt_left(input, lanes(mask.total())[0]));
+            } else {
+                let hashed = right::load_after_tweak(previous_tag, tweak.command, right);
+                let output = encrypt_left(keys, left, tweak_hash_key.hash(&hashed));
+                store(left, lanes(output)[0]);
+                *stream_start = add_stream(keys, *counter_hash_key, output, right).0;
+            }
         }
-        right.copy_from_slice(&stream[..VECTORS]);
-        right[VECTORS - 1] = _mm512_maskz_mov_epi8(TAIL, tail);
     }
 }
 
-/// Four blocks that are zero but for their last bytes.
+impl<const ROUND_KEYS: usize> Key<ROUND_KEYS> {
+    /// Derives everything from `blocks`, at this very place in the code.
+    #[inline(always)]
+    unsafe fn set(&mut self, mut blocks: KeyBlocks) {
+        // SAFETY: our caller has checked the CPU.
+        unsafe {
+            self.tweak_hash_key = Squares::new(pin_block(blocks[Schedules::<ROUND_KEYS>::KU]));
+            self.counter_hash_key = blocks[Schedules::<ROUND_KEYS>::KP];
+            self.nonce = blocks[Schedules::<ROUND_KEYS>::NONCE];
+            blocks[Schedules::<ROUND_KEYS>::KB] = pin_block(blocks[Schedules::<ROUND_KEYS>::KB]);
+            schedule::expand(&mut self.schedules, &blocks);
+        }
+        barrier::pin_stores();
+    }
+}
+
+/// The key in use, then the other.
+#[inline(always)]
+fn in_order<K>([first, second]: &mut [K; 2], second_in_use: bool) -> (&mut K, &mut K) {
+    if second_in_use { (second, first) } else { (first, second) }
+}
+
+/// [`Schedules::encrypt_left`] in all four lanes, so that the result can start the stream.
 #[inline]
-#[target_feature(enable = "avx512f")]
-fn last_bytes([a, b, c, d]: [i64; 4]) -> __m512i {
-    _mm512_setr_epi64(0, a << 56, 0, b << 56, 0, c << 56, 0, d << 56)
+#[target_feature(enable = "avx512f,vaes")]
+fn encrypt_left<const ROUND_KEYS: usize>(
+    keys: &Schedules<ROUND_KEYS>,
+    left: &Block,
+    mask: Sum,
+) -> __m512i {
+    let key = |round| _mm512_broadcast_i32x4(keys.left(round));
+    let whitened = opaque(_mm512_xor_si512(_mm512_broadcast_i32x4(load(left)), key(0)));
+    let mut state = add3(whitened, mask.early, mask.late);
+    for round in 1..ROUND_KEYS - 1 {
+        state = _mm512_aesenc_epi128(state, key(round));
+    }
+    _mm512_aesenclast_epi128(state, add3(key(ROUND_KEYS - 1), mask.early, mask.late))
+}
+
+/// Adds the stream of `left`, which is in all four lanes. Returns its start and the successor.
+#[inline(always)]
+unsafe fn add_stream<const ROUND_KEYS: usize>(
+    keys: &Schedules<ROUND_KEYS>,
+    counter_hash_key: Factor,
+    left: __m512i,
+    right: &mut Right,
+) -> (__m128i, KeyBlocks) {
+    // SAFETY: our caller has checked the CPU.
+    unsafe {
+        let start = stream::start(keys, counter_hash_key.times(left));
+        let mut vectors = right::load(right);
+        let successor = Stream::new(keys, start).finish(&mut vectors);
+        right::store(right, &vectors);
+        (lanes(start)[0], successor)
+    }
+}
+
+/// In constant time: one instruction tests all the bits.
+#[inline]
+#[target_feature(enable = "sse4.1")]
+fn equal(a: __m128i, b: __m128i) -> bool {
+    let difference = _mm_xor_si128(a, b);
+    _mm_testz_si128(difference, difference) == 1
 }
 
 #[inline(always)]
 fn lanes(vector: __m512i) -> [__m128i; 4] {
     // SAFETY: both types are 64 bytes of plain integers.
     unsafe { std::mem::transmute(vector) }
-}
-
-/// What the tweak hash reads: the tweak, then the right part.
-#[inline]
-#[target_feature(enable = "avx512f,avx512vbmi")]
-fn prepend(tweak: Tweak<'_>, right: &Vectors) -> Vectors {
-    let first = shift_in(_mm512_set1_epi8(tweak.command.cast_signed()), right[0]);
-    let mut hashed = [_mm512_inserti32x4::<0>(first, load(tweak.previous_tag)); VECTORS];
-    for i in 1..VECTORS {
-        hashed[i] = shift_in(right[i - 1], right[i]);
-    }
-    hashed
-}
-
-/// The last 17 bytes of `previous`, then the first 47 of `current`: the tweak comes first in the
-/// hash, and moves the right part up by its length.
-#[inline]
-#[target_feature(enable = "avx512f,avx512vbmi")]
-fn shift_in(previous: __m512i, current: __m512i) -> __m512i {
-    let [a, b, c, d, e, f, g, h] = [0, 1, 2, 3, 4, 5, 6, 7].map(|word| {
-        0x0706_0504_0302_0100 + 0x0101_0101_0101_0101 * (8 * word + (VECTOR_LEN - TWEAK_LEN) as i64)
-    });
-    _mm512_permutex2var_epi8(previous, _mm512_setr_epi64(a, b, c, d, e, f, g, h), current)
-}
-
-#[inline]
-#[target_feature(enable = "avx512f,avx512bw")]
-fn load_right(right: &Right) -> Vectors {
-    let (whole, tail) = right.as_chunks::<VECTOR_LEN>();
-    // SAFETY: the mask selects exactly the bytes of `tail`, and the others are not touched.
-    let mut vectors = [unsafe { _mm512_maskz_loadu_epi8(TAIL, tail.as_ptr().cast()) }; VECTORS];
-    for (vector, bytes) in vectors.iter_mut().zip(whole) {
-        *vector = load_vector(bytes);
-    }
-    vectors
-}
-
-#[inline]
-#[target_feature(enable = "avx512f")]
-fn load_vector(bytes: &[u8; VECTOR_LEN]) -> __m512i {
-    // SAFETY: `bytes` is 64 readable bytes, and the load needs no alignment.
-    unsafe { _mm512_loadu_si512(bytes.as_ptr().cast()) }
-}
-
-#[inline]
-#[target_feature(enable = "avx512f,avx512bw")]
-fn store_right(right: &mut Right, vectors: &Vectors) {
-    let (whole, tail) = right.as_chunks_mut::<VECTOR_LEN>();
-    for (&vector, bytes) in vectors.iter().zip(whole) {
-        // SAFETY: `bytes` is 64 writable bytes, and the store needs no alignment.
-        unsafe { _mm512_storeu_si512(bytes.as_mut_ptr().cast(), vector) };
-    }
-    // SAFETY: the mask selects exactly the bytes of `tail`, and the others are not touched.
-    unsafe { _mm512_mask_storeu_epi8(tail.as_mut_ptr().cast(), TAIL, vectors[VECTORS - 1]) };
 }

@@ -1,125 +1,170 @@
 //! POLYVAL on four blocks at once. Carry-less multiplication is the scarcest instruction in the
-//! kernel, so each choice here spends others to save it.
+//! kernel, so each choice here spends others to save it. `H` is the hash key.
 
 use std::arch::x86_64::*;
 
 use zeroize::Zeroize;
 
-use super::{VECTORS, Vectors};
-use crate::uiv::x86::field::{MODULUS_MIDDLE, SWAP_HALVES};
+use super::barrier::{pin, pin_block};
+use super::right::{VECTORS, Vectors};
+use crate::uiv::x86::field::{self, MODULUS_MIDDLE, SWAP_HALVES};
 
-/// How many vectors of powers a new key gets.
-const SHORT: usize = 2;
-
-/// The key for hashing 32 blocks.
-///
-/// With all 32 powers a hash needs one reduction, but they cost more than they save on a key that
-/// hashes once, as at the ends of a circuit. So a key starts with a short table, which grows when
-/// the key is used a second time. That reveals only that no update came between.
-#[derive(Zeroize)]
-pub(super) struct Powers {
-    /// `powers[i]` has the key to the powers `4i + 4` down to `4i + 1`.
-    powers: Vectors,
-    /// Each power's [`sum_halves`].
-    sums: Vectors,
-    /// How many hashes this key has made, up to two.
-    uses: u8,
+/// A result in all four lanes, short of its last addition. One three-way XOR can then both finish
+/// it and add something else.
+#[derive(Clone, Copy)]
+pub(super) struct Sum {
+    pub(super) early: __m512i,
+    pub(super) late: __m512i,
 }
 
-impl Powers {
-    /// `key` is in all four lanes.
-    #[inline]
-    #[target_feature(enable = "avx512f,vpclmulqdq")]
-    pub(super) fn set(&mut self, key: __m512i) {
-        let low = _mm512_clmulepi64_epi128::<0x00>(key, key);
-        let square = _mm512_xor_si512(_mm512_clmulepi64_epi128::<0x11>(key, key), fold(fold(low)));
-        let two_two_one = _mm512_mask_mov_epi64(key, 0b1111, square);
-        let two_one_one = _mm512_mask_mov_epi64(key, 0b11, square);
-        let four_three_two = multiply(two_two_one, two_one_one);
-        self.put(0, _mm512_mask_mov_epi64(key, 0b11_1111, four_three_two));
-        self.double::<1>();
-        if self.uses > 1 {
-            self.powers[SHORT..].fill(_mm512_setzero_si512());
-            self.sums[SHORT..].fill(_mm512_setzero_si512());
-        }
-        self.uses = 0;
-    }
-
-    /// Returns the hash in all four lanes.
-    ///
-    /// # Safety
-    /// The CPU must have AVX-512F and VPCLMULQDQ. Declaring that would rule out `inline(always)`,
-    /// and a real call would pass the whole cell through the stack.
-    #[inline(always)]
-    pub(super) unsafe fn hash(&mut self, data: &Vectors) -> __m512i {
-        // SAFETY: these functions need only what our caller has checked.
-        unsafe {
-            if self.uses == 0 {
-                self.uses = 1;
-                return sum_lanes(self.horner::<SHORT>(data));
-            }
-            sum_lanes(self.horner::<VECTORS>(data))
-        }
-    }
-
-    /// Must come before each [`hash`](Self::hash). It is apart so that it can run before the cell
-    /// fills the registers.
-    #[inline]
-    #[target_feature(enable = "avx512f,vpclmulqdq")]
-    pub(super) fn prepare(&mut self) {
-        if self.uses == 1 {
-            self.uses = 2;
-            self.double::<2>();
-            self.double::<4>();
-        }
-    }
-
-    /// Each lane's share of the hash, from the first `KNOWN` vectors of the table.
-    #[inline]
-    #[target_feature(enable = "avx512f,vpclmulqdq")]
-    fn horner<const KNOWN: usize>(&self, data: &Vectors) -> __m512i {
-        let (step, step_sum) =
-            (first_lane(self.powers[KNOWN - 1]), first_lane(self.sums[KNOWN - 1]));
-        let (groups, _) = data.as_chunks::<KNOWN>();
-        let mut hash = self.group(&groups[0]).reduce();
-        for group in &groups[1..] {
-            hash = self.group(group).add(Karatsuba::of(hash, step, step_sum)).reduce();
-        }
-        hash
-    }
-
-    #[inline]
-    #[target_feature(enable = "avx512f,vpclmulqdq")]
-    fn group<const LEN: usize>(&self, data: &[__m512i; LEN]) -> Karatsuba {
-        let term = |i: usize| Karatsuba::of(data[LEN - 1 - i], self.powers[i], self.sums[i]);
-        // The first vector comes last, because the previous tag in it may still be on its way.
-        let mut sum = term(0);
-        for i in 1..LEN {
-            sum = sum.add(term(i));
-        }
-        sum
-    }
-
-    /// The highest power so far, times all of them, doubles the table.
-    #[inline]
-    #[target_feature(enable = "avx512f,vpclmulqdq")]
-    fn double<const KNOWN: usize>(&mut self) {
-        let highest = first_lane(self.powers[KNOWN - 1]);
-        for i in 0..KNOWN {
-            self.put(KNOWN + i, multiply(self.powers[i], highest));
-        }
-    }
-
+impl Sum {
     #[inline]
     #[target_feature(enable = "avx512f")]
-    fn put(&mut self, index: usize, powers: __m512i) {
-        self.powers[index] = powers;
-        self.sums[index] = sum_halves(powers);
+    pub(super) fn total(self) -> __m512i {
+        _mm512_xor_si512(self.early, self.late)
+    }
+}
+
+/// `H`, `H^2` and `H^4`. All other powers wait for these, so they are computed as soon as `H` is.
+#[derive(Zeroize)]
+pub(super) struct Squares([__m128i; 3]);
+
+impl Squares {
+    #[inline]
+    #[target_feature(enable = "avx512f,pclmulqdq")]
+    pub(super) fn new(key: __m128i) -> Self {
+        let second = field::square(key);
+        Self([key, second, pin_block(field::square(second))])
+    }
+
+    /// Each in all four lanes.
+    #[inline]
+    #[target_feature(enable = "avx512f")]
+    fn spread(&self) -> [__m512i; 3] {
+        self.0.map(|power| pin(_mm512_broadcast_i32x4(power)))
+    }
+}
+
+/// Enough powers of `H` to hash 32 blocks in three steps of Horner's rule. For a key that hashes
+/// once, more would cost more than they save.
+pub(super) struct FewPowers {
+    /// `H^4` in all lanes, which moves a vector one place along.
+    one_place: Multiplier,
+    /// `H^8` in all lanes.
+    two_places: Multiplier,
+    /// `H^4` down to `H^1`: the factors of the last vector.
+    last: Multiplier,
+    /// `H^12` down to `H^9`.
+    third_last: Multiplier,
+}
+
+impl FewPowers {
+    /// The products mostly wait for each other, so `meanwhile` is
+    /// called three times between them.
+    ///
+    /// # Safety
+    /// See [the kernel](super#inlining).
+    #[inline(always)]
+    pub(super) unsafe fn new(squares: &Squares, mut meanwhile: impl FnMut()) -> Self {
+        // SAFETY: our caller has checked the CPU.
+        unsafe {
+            let [key, second, fourth] = squares.spread();
+            meanwhile();
+            let eighth = pin(square(pin(fourth)));
+            meanwhile();
+            let last = pin(first_four(key, pin(second)));
+            meanwhile();
+            let two_places = Multiplier::new(eighth);
+            let third_last = pin(two_places.times(pin(last)).reduce());
+            Self {
+                one_place: Multiplier::new(fourth),
+                two_places,
+                last: Multiplier::new(last),
+                third_last: Multiplier::new(third_last),
+            }
+        }
+    }
+
+    /// `meanwhile` is called before the last step.
+    ///
+    /// # Safety
+    /// See [the kernel](super#inlining).
+    #[inline(always)]
+    pub(super) unsafe fn hash(&self, data: &Vectors, meanwhile: impl FnOnce()) -> Sum {
+        let Self { one_place, two_places, last, third_last } = *self;
+        // SAFETY: our caller has checked the CPU.
+        unsafe {
+            let three_places = Multiplier::new(first_lane(third_last.value));
+            let front = one_place.times(data[1]).add(two_places.times(data[0]));
+            let front = pin(_mm512_xor_si512(front.reduce(), data[2]));
+            let back = pin(_mm512_xor_si512(one_place.times(data[6]).reduce(), data[7]));
+            let middle = one_place.times(data[4]).add(two_places.times(data[3]));
+            let front = middle.add(three_places.times(front));
+            let front = pin(_mm512_xor_si512(front.reduce(), data[5]));
+            meanwhile();
+            sum_lanes(last.times(back).add(third_last.times(front)).reduce())
+        }
+    }
+}
+
+/// All 32 powers of `H`, with which a hash needs one reduction. They are in the order of the
+/// blocks that they multiply: `H^32` down to `H^1`.
+#[derive(Zeroize)]
+pub(super) struct AllPowers([Multiplier; VECTORS]);
+
+impl AllPowers {
+    #[inline]
+    #[target_feature(enable = "avx512f,vpclmulqdq")]
+    pub(super) fn set(&mut self, squares: &Squares) {
+        let [key, second, _] = squares.spread();
+        self.0[VECTORS - 1] = Multiplier::new(first_four(key, second));
+        // The highest power so far, times all of them, doubles the table.
+        for known in [1, 2, 4] {
+            let highest = Multiplier::new(first_lane(self.0[VECTORS - known].value));
+            for i in VECTORS - known..VECTORS {
+                self.0[i - known] = Multiplier::new(highest.times(self.0[i].value).reduce());
+            }
+        }
+    }
+
+    /// # Safety
+    /// See [the kernel](super#inlining).
+    #[inline(always)]
+    pub(super) unsafe fn hash(&self, data: &Vectors) -> Sum {
+        // SAFETY: our caller has checked the CPU.
+        unsafe {
+            // The low products come first, so that their fold is done by the time the others are.
+            let zero = _mm512_setzero_si512();
+            let low = self.accumulate(zero, data, |term| term.low);
+            let from_low = pin(_mm512_xor_si512(low, fold(low)));
+            let high = self.accumulate(zero, data, |term| term.high);
+            let middle = self.accumulate(_mm512_xor_si512(from_low, high), data, |term| term.sums);
+            sum_lanes(_mm512_xor_si512(high, fold(middle)))
+        }
+    }
+
+    /// Adds one part of each vector's product to `sum`. The other parts are dead code.
+    #[inline(always)]
+    unsafe fn accumulate(
+        &self,
+        mut sum: __m512i,
+        data: &Vectors,
+        part: impl Fn(Karatsuba) -> __m512i,
+    ) -> __m512i {
+        // The first vector comes last, because the previous tag in it may still be on its way.
+        for (i, j) in [(1, 2), (3, 4), (5, 6), (7, 0)] {
+            // SAFETY: our caller has checked the CPU.
+            unsafe {
+                let (a, b) = (self.0[i].times(data[i]), self.0[j].times(data[j]));
+                sum = pin(add3(sum, part(a), part(b)));
+            }
+        }
+        sum
     }
 }
 
 /// The key for hashing one block, in all four lanes.
-#[derive(Zeroize)]
+#[derive(Clone, Copy, Zeroize)]
 pub(super) struct Factor {
     value: __m512i,
     /// `value / x^64`, which saves each product one of its two folds.
@@ -129,23 +174,49 @@ pub(super) struct Factor {
 impl Factor {
     #[inline]
     #[target_feature(enable = "avx512f,vpclmulqdq")]
-    pub(super) fn set(&mut self, value: __m512i) {
-        self.value = value;
-        self.folded = fold(value);
+    pub(super) fn new(value: __m512i) -> Self {
+        Self { value, folded: fold(value) }
     }
 
     #[inline]
     #[target_feature(enable = "avx512f,vpclmulqdq")]
-    pub(super) fn times(&self, other: __m512i) -> __m512i {
+    pub(super) fn times(self, other: __m512i) -> Sum {
         let low = _mm512_xor_si512(
-            _mm512_clmulepi64_epi128::<0x00>(other, self.folded),
             _mm512_clmulepi64_epi128::<0x01>(other, self.value),
+            _mm512_clmulepi64_epi128::<0x00>(other, self.folded),
         );
-        let high = _mm512_xor_si512(
-            _mm512_clmulepi64_epi128::<0x10>(other, self.folded),
+        let early = add3(
             _mm512_clmulepi64_epi128::<0x11>(other, self.value),
+            _mm512_clmulepi64_epi128::<0x10>(other, self.folded),
+            _mm512_shuffle_epi32::<SWAP_HALVES>(low),
         );
-        _mm512_xor_si512(high, fold(low))
+        Sum { early, late: modulus_multiple(low) }
+    }
+}
+
+/// An element in each lane, ready to multiply others.
+#[derive(Clone, Copy, Zeroize)]
+struct Multiplier {
+    value: __m512i,
+    /// The [`sum_halves`] of `value`.
+    sum: __m512i,
+}
+
+impl Multiplier {
+    #[inline]
+    #[target_feature(enable = "avx512f")]
+    fn new(value: __m512i) -> Self {
+        Self { value, sum: sum_halves(value) }
+    }
+
+    #[inline]
+    #[target_feature(enable = "avx512f,vpclmulqdq")]
+    fn times(self, other: __m512i) -> Karatsuba {
+        Karatsuba {
+            low: _mm512_clmulepi64_epi128::<0x00>(other, self.value),
+            high: _mm512_clmulepi64_epi128::<0x11>(other, self.value),
+            sums: _mm512_clmulepi64_epi128::<0x00>(sum_halves(other), self.sum),
+        }
     }
 }
 
@@ -158,16 +229,6 @@ struct Karatsuba {
 }
 
 impl Karatsuba {
-    #[inline]
-    #[target_feature(enable = "avx512f,vpclmulqdq")]
-    fn of(a: __m512i, b: __m512i, b_sum: __m512i) -> Self {
-        Self {
-            low: _mm512_clmulepi64_epi128::<0x00>(a, b),
-            high: _mm512_clmulepi64_epi128::<0x11>(a, b),
-            sums: _mm512_clmulepi64_epi128::<0x00>(sum_halves(a), b_sum),
-        }
-    }
-
     #[inline]
     #[target_feature(enable = "avx512f")]
     fn add(self, other: Self) -> Self {
@@ -186,30 +247,53 @@ impl Karatsuba {
     }
 }
 
+/// In characteristic 2 the middle terms of a square cancel.
 #[inline]
 #[target_feature(enable = "avx512f,vpclmulqdq")]
-fn multiply(a: __m512i, b: __m512i) -> __m512i {
-    Karatsuba::of(a, b, sum_halves(b)).reduce()
+fn square(value: __m512i) -> __m512i {
+    let low = _mm512_clmulepi64_epi128::<0x00>(value, value);
+    _mm512_xor_si512(_mm512_clmulepi64_epi128::<0x11>(value, value), fold(fold(low)))
 }
 
-/// Leaves the sum in every lane. Three shuffles side by side are quicker than two in turn.
+/// `H^4` down to `H^1`, from `H` and `H^2` in all lanes.
+#[inline]
+#[target_feature(enable = "avx512f,vpclmulqdq")]
+fn first_four(key: __m512i, square: __m512i) -> __m512i {
+    let two_two_one = _mm512_mask_mov_epi64(key, 0b1111, square);
+    let two_one_one = _mm512_mask_mov_epi64(key, 0b11, square);
+    _mm512_mask_mov_epi64(key, 0b11_1111, Multiplier::new(two_one_one).times(two_two_one).reduce())
+}
+
+/// Three shuffles side by side are quicker than two in turn.
 #[inline]
 #[target_feature(enable = "avx512f")]
-fn sum_lanes(lanes: __m512i) -> __m512i {
-    let others = _mm512_xor_si512(
-        _mm512_shuffle_i64x2::<0b01_00_11_10>(lanes, lanes),
-        _mm512_shuffle_i64x2::<0b00_01_10_11>(lanes, lanes),
-    );
-    let pair = _mm512_xor_si512(lanes, _mm512_shuffle_i64x2::<0b10_11_00_01>(lanes, lanes));
-    _mm512_xor_si512(pair, others)
+fn sum_lanes(lanes: __m512i) -> Sum {
+    Sum {
+        early: _mm512_xor_si512(lanes, _mm512_shuffle_i64x2::<0b10_11_00_01>(lanes, lanes)),
+        late: _mm512_xor_si512(
+            _mm512_shuffle_i64x2::<0b01_00_11_10>(lanes, lanes),
+            _mm512_shuffle_i64x2::<0b00_01_10_11>(lanes, lanes),
+        ),
+    }
 }
 
 /// Divides each lane by x^64, as in the one-block code.
 #[inline]
 #[target_feature(enable = "avx512f,vpclmulqdq")]
 fn fold(value: __m512i) -> __m512i {
-    let multiple = _mm512_clmulepi64_epi128::<0x00>(value, _mm512_set1_epi64(MODULUS_MIDDLE));
-    _mm512_xor_si512(_mm512_shuffle_epi32::<SWAP_HALVES>(value), multiple)
+    _mm512_xor_si512(_mm512_shuffle_epi32::<SWAP_HALVES>(value), modulus_multiple(value))
+}
+
+#[inline]
+#[target_feature(enable = "avx512f,vpclmulqdq")]
+fn modulus_multiple(value: __m512i) -> __m512i {
+    _mm512_clmulepi64_epi128::<0x00>(value, _mm512_set1_epi64(MODULUS_MIDDLE))
+}
+
+#[inline]
+#[target_feature(enable = "avx512f")]
+pub(super) fn add3(a: __m512i, b: __m512i, c: __m512i) -> __m512i {
+    _mm512_ternarylogic_epi64::<0x96>(a, b, c)
 }
 
 #[inline]

@@ -13,29 +13,50 @@
 
 use std::arch::x86_64::*;
 
-use crate::uiv::x86::aes::{ROUND_CONSTANTS, Schedules};
+use crate::uiv::x86::aes::{KeyBlocks, ROUND_CONSTANTS, Schedules};
 
-#[inline]
-#[target_feature(enable = "avx512f,avx512vl,vaes")]
-pub(super) fn expand_128<const ROUND_KEYS: usize>(
+/// [`Schedules::expand`], by the shortcut above for AES-128.
+///
+/// # Safety
+/// See [the kernel](super#inlining).
+#[inline(always)]
+pub(super) unsafe fn expand<const ROUND_KEYS: usize>(
+    schedules: &mut Schedules<ROUND_KEYS>,
+    key: &KeyBlocks,
+) {
+    let (left, stream) = (key[Schedules::<ROUND_KEYS>::KB], key[Schedules::<ROUND_KEYS>::KS]);
+    // SAFETY: our caller has checked the CPU.
+    unsafe {
+        if Schedules::<ROUND_KEYS>::AES_KEY_BLOCKS == 1 {
+            expand_128(schedules, left, stream);
+        } else {
+            schedules.expand(key);
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn expand_128<const ROUND_KEYS: usize>(
     schedules: &mut Schedules<ROUND_KEYS>,
     left: __m128i,
     stream: __m128i,
 ) {
-    let keys = _mm256_set_m128i(stream, left);
-    schedules.0[0] = halves(keys);
+    // SAFETY: our caller has checked the CPU.
+    unsafe {
+        let keys = _mm256_set_m128i(stream, left);
+        schedules.0[0] = halves(keys);
 
-    // The second line, solved for the words of three imaginary rounds before the first.
-    let d0 = _mm256_shuffle_epi32::<0xFF>(keys);
-    let d1 = _mm256_xor_si256(d0, _mm256_shuffle_epi32::<0xAA>(keys));
-    let b = _mm256_shuffle_epi32::<0x55>(keys);
-    let d2 = _mm256_xor_si256(d0, b);
-    let d3 = _mm256_xor_si256(d1, _mm256_xor_si256(b, _mm256_shuffle_epi32::<0x00>(keys)));
+        // The second line, solved for the words of three imaginary rounds before the first.
+        let d0 = _mm256_shuffle_epi32::<0xFF>(keys);
+        let d1 = _mm256_xor_si256(d0, _mm256_shuffle_epi32::<0xAA>(keys));
+        let b = _mm256_shuffle_epi32::<0x55>(keys);
+        let d2 = _mm256_xor_si256(d0, b);
+        let d3 = _mm256_xor_si256(d1, _mm256_xor_si256(b, _mm256_shuffle_epi32::<0x00>(keys)));
 
-    let mut unrotated = [rotate(d3, 3), rotate(d2, 2), rotate(d1, 1), d0];
-    let mut previous = d0;
-    let mut pairs = [pair(d1, d2), pair(d0, d1)];
-    macro_rules! rounds {
+        let mut unrotated = [rotate(d3, 3), rotate(d2, 2), rotate(d1, 1), d0];
+        let mut previous = d0;
+        let mut pairs = [pair(d1, d2), pair(d0, d1)];
+        macro_rules! rounds {
         ($($round:literal)*) => {$(
             let constant = ROUND_CONSTANTS[$round - 1].rotate_left(8 * $round);
             let addend = _mm256_xor_si256(unrotated[0], _mm256_set1_epi32(constant));
@@ -49,8 +70,9 @@ pub(super) fn expand_128<const ROUND_KEYS: usize>(
             (previous, pairs) = (word, [pairs[1], newest]);
         )*};
     }
-    rounds!(1 2 3 4 5 6 7 8 9 10);
-    let _ = (unrotated, previous, pairs);
+        rounds!(1 2 3 4 5 6 7 8 9 10);
+        let _ = (unrotated, previous, pairs);
+    }
 }
 
 /// `d[r]^d[r-1], d[r]`, twice. Those of rounds `r` and `r-2` add up to a round key.
