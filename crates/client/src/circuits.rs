@@ -46,6 +46,10 @@ impl Circuits {
         Self { network, max_dirtiness, table: Arc::default() }
     }
 
+    pub(crate) fn all(&self) -> Vec<Circuit> {
+        lock(&self.table).ready.values().flatten().map(|ready| ready.circuit.clone()).collect()
+    }
+
     /// An open circuit that a stream with `token` may use to reach `goal`.
     pub(crate) fn find(&self, token: Token, goal: Goal) -> Option<Circuit> {
         self.find_in(&mut lock(&self.table), token, goal)

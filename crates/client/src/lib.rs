@@ -13,7 +13,7 @@ mod socks;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tearless_net::Network;
+use tearless_net::{Circuit, Network};
 
 pub use isolation::Isolation;
 pub use socks::Listener;
@@ -49,5 +49,10 @@ impl Client {
     pub fn new(network: Network, config: Config) -> Self {
         let circuits = circuits::Circuits::new(network.clone(), config.max_dirtiness);
         Self(Arc::new(Inner { network, config, circuits, descriptors: Default::default() }))
+    }
+
+    /// The circuits that may take new streams.
+    pub fn circuits(&self) -> Vec<Circuit> {
+        self.0.circuits.all()
     }
 }

@@ -72,7 +72,7 @@ impl Authorities {
         rng: &mut impl Rng,
     ) -> Option<Target> {
         let mut pick = |list: &[Target]| {
-            let reachable = |target: &&Target| families.usable(target).next().is_some();
+            let reachable = |target: &&Target| families.usable(&target.specifiers).next().is_some();
             let list: Vec<_> = list.iter().filter(reachable).collect();
             list.choose(rng).map(|&target| target.clone())
         };

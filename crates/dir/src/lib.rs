@@ -4,6 +4,8 @@
 //! Document formats, weights and the guard algorithm come from Arti's crates.
 
 mod authorities;
+mod clock;
+mod documents;
 mod download;
 pub mod file;
 mod guards;
@@ -12,7 +14,9 @@ mod vanguards;
 mod view;
 
 pub use authorities::{Authorities, directory_server};
-pub use download::{Directory, DirectoryError, Request};
+pub use clock::Clock;
+pub use documents::{Certificate, Documents};
+pub use download::{Directory, DirectoryError, Request, Use};
 pub use guards::{GuardAttempt, Guards, GuardsError};
 pub use path::{AddressFamilies, ExitNeed, Path, PathError, PathRules, Paths, Purpose};
 pub use view::{View, is_internal};

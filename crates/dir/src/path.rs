@@ -6,7 +6,7 @@ use std::sync::{Mutex, PoisonError};
 use std::time::SystemTime;
 
 use rand::Rng;
-use tearless_proto::{RelayIdentity, Target};
+use tearless_proto::{LinkSpecifiers, RelayIdentity, Target};
 use tor_netdir::{FamilyRules, Relay, SubnetConfig};
 use tor_relay_selection::{
     LowLevelRelayPredicate, RelayExclusion, RelaySelectionConfig, RelaySelector, RelayUsage,
@@ -32,9 +32,9 @@ impl Default for AddressFamilies {
 }
 
 impl AddressFamilies {
-    /// The addresses of `target` that may be dialled, IPv4 first.
-    pub fn usable(self, target: &Target) -> impl Iterator<Item = SocketAddr> {
-        let addresses = target.specifiers.addresses().iter().copied();
+    /// The addresses of `relay` that may be dialled.
+    pub fn usable(self, relay: &LinkSpecifiers) -> impl Iterator<Item = SocketAddr> {
+        let addresses = relay.addresses().iter().copied();
         addresses.filter(move |address| if address.is_ipv4() { self.ipv4 } else { self.ipv6 })
     }
 }

@@ -16,6 +16,8 @@ use tor_netdir::{NetDir, Relay};
 use tor_netdoc::doc::netstatus::Lifetime;
 use tor_relay_selection::{RelayExclusion, RelaySelector, RelayUsage};
 
+use crate::Documents;
+
 /// How far outside its stated life a consensus is still "reasonably live".
 const TOLERANCE: Duration = Duration::from_secs(24 * 3600);
 
@@ -28,12 +30,24 @@ pub struct View {
     pub(crate) netdir: Arc<NetDir>,
     params: Params,
     flow: Arc<FlowParams>,
+    documents: Option<Arc<Documents>>,
     testing: bool,
 }
 
 impl View {
-    pub(crate) fn new(netdir: NetDir, params: Params, testing: bool) -> Self {
-        Self { netdir: Arc::new(netdir), flow: Arc::new(FlowParams::new(&params)), params, testing }
+    pub(crate) fn new(
+        netdir: NetDir,
+        params: Params,
+        documents: Option<Documents>,
+        testing: bool,
+    ) -> Self {
+        let (flow, documents) = (Arc::new(FlowParams::new(&params)), documents.map(Arc::new));
+        Self { netdir: Arc::new(netdir), flow, params, documents, testing }
+    }
+
+    /// The documents behind it, if the directory is kept for a cache.
+    pub fn documents(&self) -> Option<&Arc<Documents>> {
+        self.documents.as_ref()
     }
 
     /// The consensus parameters.

@@ -1,4 +1,4 @@
-//! One limit on the stream data that waits to be read or sent, over all circuits.
+//! One limit on the data that waits to be read or sent, in all streams and links.
 //!
 //! Flow control bounds each stream, but a peer can open many. Past the limit, the circuits whose
 //! data has waited longest are destroyed, which spares those that keep up.
@@ -9,9 +9,10 @@ use std::sync::{Arc, Mutex, Weak};
 
 use crate::lock;
 
-/// Something that holds memory and can be made to give it all up.
+/// Something that holds memory for circuits.
 pub(crate) trait Sheddable: Send + Sync {
-    fn shed(&self);
+    /// Destroys one of them, and says whether that freed anything.
+    fn shed(&self) -> bool;
 }
 
 pub(crate) struct Budget {
@@ -30,12 +31,13 @@ impl Budget {
     /// Sheds holders until the budget is met. The caller must hold none of their locks.
     pub(crate) fn enforce(&self) {
         while self.used.load(Ordering::Relaxed) > self.limit {
-            let Some((_, oldest)) = lock(&self.holders).pop_first() else { return };
-            if let Some(holder) = oldest.upgrade() {
-                tracing::debug!(
-                    "Over the memory limit: dropping the circuit with the oldest data."
-                );
-                holder.shed();
+            let oldest = lock(&self.holders)
+                .first_key_value()
+                .map(|(ticket, holder)| (*ticket, holder.clone()));
+            let Some((ticket, holder)) = oldest else { return };
+            tracing::debug!("Over the memory limit: dropping the circuit with the oldest data.");
+            if !holder.upgrade().is_some_and(|holder| holder.shed()) {
+                lock(&self.holders).remove(&ticket);
             }
         }
     }
@@ -87,8 +89,9 @@ mod tests {
     struct Holder(Mutex<Account>);
 
     impl Sheddable for Holder {
-        fn shed(&self) {
+        fn shed(&self) -> bool {
             lock(&self.0).set(0);
+            true
         }
     }
 

@@ -1,14 +1,15 @@
 //! Fetches what the directory asks for, from a guard or, at first, from a fallback or authority.
 
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use futures::{StreamExt, stream};
+use rand::seq::IndexedRandom;
 use tearless_dir::{Authorities, Directory, DirectoryError, GuardAttempt, Request, View};
 use tearless_proto::Target;
 use tokio::time::{sleep, timeout};
 
-use crate::{Backoff, Circuit, Error, Network, bootstrap, http};
+use crate::{Backoff, Circuit, Config, Error, Network, bootstrap, http, off_reactor};
 
 /// Several times the public network's largest document.
 const MAX_DOCUMENT_BYTES: usize = 16 << 20;
@@ -65,7 +66,7 @@ impl Downloader {
     pub(crate) async fn run(mut self) {
         loop {
             self.offer_view();
-            let now = SystemTime::now();
+            let now = self.network.now();
             let requests = self.directory.requests(now);
             let until_refresh = self.directory.refresh_at().duration_since(now).ok();
             if requests.is_empty() {
@@ -140,7 +141,7 @@ impl Downloader {
         while let Some((request, reply)) = replies.next().await {
             let result = match reply {
                 Ok(body) => {
-                    let (now, directory) = (SystemTime::now(), &mut self.directory);
+                    let (now, directory) = (self.network.now(), &mut self.directory);
                     off_reactor(|| directory.receive(&request, body, now, &mut rand::rng()))
                         .map_err(Failure::from)
                 }
@@ -174,6 +175,11 @@ impl Downloader {
     }
 
     fn pick_server(&self) -> Option<(Target, Option<GuardAttempt>)> {
+        let Config { families, directory_cache, .. } = *self.network.config();
+        // A relay has no need to hide, and other caches would only pass on what it is to pass on.
+        if directory_cache {
+            return Some((self.authorities.servers.choose(&mut rand::rng())?.clone(), None));
+        }
         let view = self.network.usable_view();
         // Guards remembered from long ago may all be gone, so they take turns with the fallbacks.
         let guards_turn = view.is_some() || self.failures < 3 || self.failures.is_multiple_of(3);
@@ -181,15 +187,6 @@ impl Downloader {
         if let Some((guard, attempt)) = guard.flatten() {
             return Some((guard, Some(attempt)));
         }
-        let families = self.network.families();
         Some((self.authorities.pick_source(self.failures, families, &mut rand::rng())?, None))
-    }
-}
-
-/// Runs work that parses megabytes or waits for the disk, without holding up circuits.
-pub(crate) fn off_reactor<T>(work: impl FnOnce() -> T) -> T {
-    match tokio::runtime::Handle::current().runtime_flavor() {
-        tokio::runtime::RuntimeFlavor::MultiThread => tokio::task::block_in_place(work),
-        _ => work(),
     }
 }

@@ -9,18 +9,22 @@ mod budget;
 mod circuit;
 mod download;
 mod error;
+mod host;
 pub mod http;
-mod link;
+pub mod link;
 mod network;
 mod splice;
+mod throttle;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use backoff::Backoff;
 pub use circuit::{Circuit, Stream};
 pub use error::Error;
+pub use host::{Connection, Duplex, Host, Incoming, Transport};
 pub use network::{Config, Network};
 pub use splice::splice;
+pub use throttle::{Bandwidth, Throttle};
 
 /// Locks `mutex` even if a panic poisoned it, so that one failed task takes no other with it.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -34,6 +38,14 @@ pub fn key_rng() -> impl rand::CryptoRng {
 }
 
 /// The monotonic time for the state machines. It follows tokio's clock, which tests can pause.
-fn now() -> std::time::Instant {
+pub fn now() -> std::time::Instant {
     tokio::time::Instant::now().into_std()
+}
+
+/// Runs work that computes for long or waits for the disk, without holding up circuits.
+pub fn off_reactor<T>(work: impl FnOnce() -> T) -> T {
+    match tokio::runtime::Handle::current().runtime_flavor() {
+        tokio::runtime::RuntimeFlavor::MultiThread => tokio::task::block_in_place(work),
+        _ => work(),
+    }
 }

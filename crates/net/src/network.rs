@@ -1,12 +1,12 @@
 //! Our presence on one Tor network: its directory, our guards, and circuits built from them.
 
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::{Duration, SystemTime};
 
 use tearless_dir::{
     AddressFamilies, Authorities, Directory, ExitNeed, GuardAttempt, Guards, GuardsError, Path,
-    PathError, PathRules, Paths, Purpose, View,
+    PathError, PathRules, Paths, Purpose, Use, View,
 };
 use tearless_proto::circuit::UsageError;
 use tearless_proto::link::{Padding, PaddingLevel};
@@ -16,9 +16,9 @@ use tokio::time::{Instant, sleep, timeout};
 
 use crate::bootstrap::{self, Bootstrap};
 use crate::budget::Budget;
-use crate::download::{Downloader, off_reactor};
-use crate::link::Links;
-use crate::{Backoff, Circuit, Error};
+use crate::download::Downloader;
+use crate::link::{Links, Surroundings, Switch};
+use crate::{Backoff, Bandwidth, Circuit, Error, Host, Throttle, off_reactor};
 
 const RETRY: (Duration, Duration) = (Duration::from_millis(20), Duration::from_secs(2));
 /// The least time between two writes of the guard file.
@@ -48,8 +48,14 @@ pub struct Config {
     pub padding: PaddingLevel,
     /// How long the hops of a circuit may take.
     pub build_timeout: Duration,
-    /// The most stream data that may be queued, over all circuits.
+    /// The most data that may be queued, over all streams and links.
     pub memory_limit: usize,
+    /// The most that all links together may read, and the most that they may write.
+    pub bandwidth: Option<Bandwidth>,
+    /// Whether a relay serves the directory that we fetch.
+    pub directory_cache: bool,
+    /// The clock and the sockets.
+    pub host: Host,
 }
 
 impl Config {
@@ -64,6 +70,9 @@ impl Config {
             padding: PaddingLevel::default(),
             build_timeout: Duration::from_secs(60),
             memory_limit: 512 << 20,
+            bandwidth: None,
+            directory_cache: false,
+            host: Host::default(),
         }
     }
 }
@@ -78,20 +87,27 @@ struct Inner {
     paths: Paths,
     guards_changed: Notify,
     links: Links,
-    budget: Arc<Budget>,
+    surroundings: Arc<Surroundings>,
     bootstrap: Bootstrap,
 }
 
 impl Network {
     /// Loads the guards. Nothing is dialled until [`Self::run`] runs.
     pub fn new(config: Config) -> Result<Self, GuardsError> {
-        let guards = Guards::open(&config.data_directory, config.families)?;
+        let guards = Guards::open(&config.data_directory, config.families, config.host.clock)?;
+        let surroundings = Arc::new(Surroundings {
+            host: config.host.clone(),
+            families: config.families,
+            budget: Budget::new(config.memory_limit),
+            reading: config.bandwidth.map(Throttle::new),
+            writing: config.bandwidth.map(Throttle::new),
+        });
         Ok(Self(Arc::new(Inner {
             view: watch::Sender::new(None),
             paths: Paths::new(config.rules.clone(), guards),
             guards_changed: Notify::new(),
-            links: Links::new(config.families),
-            budget: Budget::new(config.memory_limit),
+            links: Links::new(surroundings.clone(), None),
+            surroundings,
             bootstrap: Bootstrap::default(),
             config,
         })))
@@ -101,8 +117,9 @@ impl Network {
     pub async fn run(self) {
         self.0.bootstrap.reach(bootstrap::STARTING);
         let Config { authorities, cache_directory, .. } = &self.0.config;
+        let kept_for = if self.0.config.directory_cache { Use::Cache } else { Use::Client };
         let directory = off_reactor(|| {
-            Directory::open(authorities, cache_directory, SystemTime::now(), &mut rand::rng())
+            Directory::open(authorities, kept_for, cache_directory, self.now(), &mut rand::rng())
         });
         let downloader = Downloader::new(self.clone(), authorities.clone(), directory);
         tokio::join!(downloader.run(), self.prove_circuits_work(), self.keep_guards_saved());
@@ -126,6 +143,21 @@ impl Network {
             off_reactor(|| self.save());
             sleep(SAVE_INTERVAL).await;
         }
+    }
+
+    /// The settings.
+    pub fn config(&self) -> &Config {
+        &self.0.config
+    }
+
+    /// The time of day.
+    pub fn now(&self) -> SystemTime {
+        self.0.config.host.clock.now()
+    }
+
+    /// Links on which `relay` proves its identity. They share our limits, but never our circuits.
+    pub fn links_for(&self, relay: Weak<dyn Switch>) -> Links {
+        Links::new(self.0.surroundings.clone(), Some(relay))
     }
 
     /// Writes the guards to disk now.
@@ -173,7 +205,7 @@ impl Network {
         let mut backoff = Backoff::new(RETRY.0, RETRY.1);
         let circuit = loop {
             let view = self.view().await;
-            let path = self.0.paths.pick(&view, purpose, SystemTime::now(), &mut rand::rng());
+            let path = self.0.paths.pick(&view, purpose, self.now(), &mut rand::rng());
             match path {
                 Ok(Path { hops, guard }) => match self.enter(hops, Some(guard)).await {
                     Ok(Some(circuit)) => break circuit,
@@ -227,10 +259,15 @@ impl Network {
             Padding::new(self.0.config.padding, view.as_deref().map_or(&defaults, View::params));
         let first = hops.first().ok_or((UsageError::WrongState.into(), Blame::Nobody))?;
         let began = Instant::now();
-        let link = self.0.links.get(first, padding).await.map_err(|error| (error, Blame::Relay))?;
+        let link = self
+            .0
+            .links
+            .get(&first.specifiers, padding)
+            .await
+            .map_err(|error| (error, Blame::Relay))?;
 
         let flow = view.map(|view| view.flow().clone()).unwrap_or_default();
-        let create = Circuit::create(&link, hops, flow, self.0.budget.clone());
+        let create = Circuit::create(&link, hops, flow, self.0.surroundings.budget.clone());
         timeout(self.build_timeout(), create).await.unwrap_or(Err(Error::Timeout)).map_err(
             |error| {
                 if error == Error::Timeout {
@@ -250,8 +287,9 @@ impl Network {
         )
     }
 
-    pub(crate) fn usable_view(&self) -> Option<Arc<View>> {
-        self.0.view.borrow().clone().filter(|view| view.is_usable(SystemTime::now()))
+    /// The current view, if there is one that is recent enough.
+    pub fn usable_view(&self) -> Option<Arc<View>> {
+        self.0.view.borrow().clone().filter(|view| view.is_usable(self.now()))
     }
 
     pub(crate) fn set_view(&self, view: Arc<View>) {
@@ -263,10 +301,6 @@ impl Network {
 
     pub(crate) fn guards(&self) -> &Guards {
         self.0.paths.guards()
-    }
-
-    pub(crate) fn families(&self) -> AddressFamilies {
-        self.0.config.families
     }
 
     pub(crate) fn bootstrap(&self) -> &Bootstrap {

@@ -26,6 +26,7 @@ impl LinkCommand {
     pub const VPADDING: Self = Self(128);
     pub const CERTS: Self = Self(129);
     pub const AUTH_CHALLENGE: Self = Self(130);
+    pub const AUTHENTICATE: Self = Self(131);
 
     fn has_variable_length(self) -> bool {
         self == Self::VERSIONS || self.0 >= 128

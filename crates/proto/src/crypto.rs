@@ -21,9 +21,12 @@ pub struct X25519Secret {
 impl X25519Secret {
     /// A fresh key pair.
     pub fn generate(rng: &mut impl CryptoRng) -> Self {
-        let bytes = random_secret::<32>(rng);
-        let secret =
-            PrivateKey::from_private_key(&X25519, &*bytes).expect("any 32 bytes are a key");
+        Self::from_bytes(&random_secret(rng))
+    }
+
+    /// The key pair with this secret half.
+    pub fn from_bytes(bytes: &[u8; 32]) -> Self {
+        let secret = PrivateKey::from_private_key(&X25519, bytes).expect("any 32 bytes are a key");
         let mut public = [0; 32];
         public.copy_from_slice(secret.compute_public_key().expect("X25519 is total").as_ref());
         Self { secret, public }

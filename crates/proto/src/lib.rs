@@ -7,6 +7,7 @@ pub mod cell;
 pub mod cipher;
 pub mod circuit;
 mod crypto;
+pub mod document;
 pub mod flow;
 pub mod handshake;
 pub mod link;

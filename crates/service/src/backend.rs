@@ -7,10 +7,10 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use rand::seq::IteratorRandom;
-use tearless_net::{Backoff, Stream, lock, splice};
+use tearless_net::{Backoff, Host, Stream, lock, splice};
 use tearless_proto::relay::EndReason;
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
-use tokio::net::{TcpStream, UnixStream, lookup_host};
+use tokio::net::{UnixStream, lookup_host};
 use tokio::time::{sleep, timeout};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(60);
@@ -92,12 +92,18 @@ pub(crate) fn haproxy_line(circuit: u32, port: u16) -> String {
 
 impl Socket {
     /// Connects `stream` to this backend, which hears `preamble` first.
-    pub(crate) async fn serve(self, stream: Arc<Stream>, preamble: Option<String>) {
+    pub(crate) async fn serve(self, host: Host, stream: Arc<Stream>, preamble: Option<String>) {
         let result = match &self {
             Self::Tcp(addresses) => {
                 let connect = async {
-                    let socket = TcpStream::connect(&addresses[..]).await?;
-                    socket.set_nodelay(true).map(|()| socket)
+                    let mut result = Err(io::Error::other("its name has not resolved yet"));
+                    for &address in addresses {
+                        result = host.transport.connect(address).await;
+                        if result.is_ok() {
+                            break;
+                        }
+                    }
+                    result
                 };
                 join(connect, &stream, preamble).await
             }

@@ -7,7 +7,7 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use tearless_dir::Purpose;
 use tearless_net::{Backoff, Error, http};
@@ -127,7 +127,7 @@ async fn upload(
     let Some(Listing { offer, points }) = listing.borrow_and_update().clone() else {
         return Ok(());
     };
-    let now = SystemTime::now();
+    let now = network.now();
     let revision = period.keys.revision(view.shared_random_age(period.period, now));
     let descriptor = Descriptor { revision, offer, introduction_points: points };
     let text = descriptor.encode(&period.keys, now, &mut rand::rng())?;

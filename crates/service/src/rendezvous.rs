@@ -85,7 +85,7 @@ async fn take_streams(service: &Arc<Running>, circuit: &Circuit) {
         }
         if let Some(backend) = service.ports.choose(port) {
             let preamble = config.export_circuit_id.then(|| backend::haproxy_line(number, port));
-            tokio::spawn(backend.serve(stream, preamble));
+            tokio::spawn(backend.serve(service.network.config().host.clone(), stream, preamble));
         }
     }
 }

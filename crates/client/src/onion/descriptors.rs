@@ -93,9 +93,8 @@ impl Record {
             let view = network.view().await;
             let blinded =
                 Blinded::new(address, view.time_period()).ok_or(Failure::BadOnionAddress)?;
-            let outdated = |known: &mut Arc<Known>| {
-                known.blinded != blinded || known.expires <= SystemTime::now()
-            };
+            let outdated =
+                |known: &mut Arc<Known>| known.blinded != blinded || known.expires <= network.now();
             if self.held.take_if(outdated).is_some() {
                 self.pause = None;
             }
@@ -167,7 +166,7 @@ async fn fetch(
         timeout(network.build_timeout(), http::get(&circuit, &path, &[], Descriptor::MAX_LEN));
     let body = reply.await.map_err(Error::from)??;
     let text = str::from_utf8(&body).map_err(|_| DescriptorError::Malformed("text"));
-    let decoded = text.and_then(|text| Descriptor::decode(text, &blinded, SystemTime::now()));
+    let decoded = text.and_then(|text| Descriptor::decode(text, &blinded, network.now()));
     let (mut descriptor, expires) = decoded.map_err(Failure::BadDescriptor)?;
 
     let flow = view.flow();

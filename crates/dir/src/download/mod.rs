@@ -22,7 +22,7 @@ use tor_netdoc::doc::microdesc::MdDigest;
 use tor_netdoc::doc::netstatus::{Lifetime, MdConsensus, NetParams};
 
 use crate::view::is_reasonably_live;
-use crate::{Authorities, View};
+use crate::{Authorities, Documents, View};
 use cache::{Cache, Entry};
 use request::Kind;
 pub use request::Request;
@@ -60,10 +60,21 @@ pub enum DirectoryError {
     Incomplete,
 }
 
+/// What the directory is kept for.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Use {
+    /// Choosing paths.
+    #[default]
+    Client,
+    /// Serving it too. It is fetched earlier, and its texts are kept.
+    Cache,
+}
+
 /// The documents that we hold, and those that we still need.
 pub struct Directory {
     signers: Vec<[u8; 20]>,
     testing: bool,
+    kept_for: Use,
     cache: Cache,
     trust: Trust,
     consensus: Option<Accepted>,
@@ -84,12 +95,14 @@ struct Accepted {
     refresh_at: SystemTime,
     params: Params,
     listed: HashSet<MdDigest>,
+    listed_before: HashSet<MdDigest>,
 }
 
 impl Directory {
     /// Starts from whatever in `cache_directory` still verifies.
     pub fn open(
         authorities: &Authorities,
+        kept_for: Use,
         cache_directory: &Path,
         now: SystemTime,
         rng: &mut impl Rng,
@@ -97,6 +110,7 @@ impl Directory {
         let mut directory = Self {
             signers: authorities.signers.clone(),
             testing: authorities.testing,
+            kept_for,
             cache: Cache(cache_directory.to_owned()),
             trust: Trust::new(&authorities.signers),
             consensus: None,
@@ -182,17 +196,32 @@ impl Directory {
     pub fn take_view(&mut self) -> Option<Arc<View>> {
         let held = self.consensus.as_ref().filter(|_| self.partial_changed)?;
         self.partial_changed = false;
-        if !self.uncached.is_empty() {
-            let all = self.cache.read(Entry::Microdescriptors);
+        let serving = self.kept_for == Use::Cache;
+        let mut documents = None;
+        if serving || !self.uncached.is_empty() {
+            let (all, new) =
+                (self.cache.read(Entry::Microdescriptors), std::mem::take(&mut self.uncached));
+            // Clients may still hold the consensus before, so a cache goes on serving what that lists.
             let mut wanted = held.listed.clone();
-            let both = microdescriptors::split(&all).chain(microdescriptors::split(&self.uncached));
-            let kept = both.filter(|(hash, _)| wanted.remove(hash)).map(|(_, text)| text);
-            self.cache.write(Entry::Microdescriptors, kept);
-            self.uncached = String::new();
+            wanted.extend(&held.listed_before);
+            let both = microdescriptors::split(&all).chain(microdescriptors::split(&new));
+            let kept: Vec<_> = both.filter(|(hash, _)| wanted.remove(hash)).collect();
+            if !new.is_empty() {
+                self.cache.write(Entry::Microdescriptors, kept.iter().map(|entry| entry.1));
+            }
+            documents = serving.then(|| Documents {
+                consensus: held.text.clone(),
+                valid_after: held.lifetime.valid_after(),
+                certificates: self.trust.certificates(),
+                microdescriptors: kept
+                    .iter()
+                    .map(|(hash, text)| (*hash, text.as_bytes().into()))
+                    .collect(),
+            });
         }
         let complete = self.partial.take_if(|partial| partial.n_missing() == 0);
         let netdir = complete.or_else(|| self.partial.clone())?.unwrap_if_sufficient().ok()?;
-        self.view = Some(Arc::new(View::new(netdir, held.params.clone(), self.testing)));
+        self.view = Some(Arc::new(View::new(netdir, held.params.clone(), documents, self.testing)));
         self.view.clone()
     }
 
@@ -253,10 +282,12 @@ impl Directory {
             return Err(DirectoryError::Obsolete(lacking.to_string()));
         }
 
+        let before = self.consensus.take().filter(|_| self.kept_for == Use::Cache);
         self.consensus = Some(Accepted {
+            listed_before: before.map(|before| before.listed).unwrap_or_default(),
             text,
             diff_base,
-            refresh_at: refresh_time(&lifetime, rng),
+            refresh_at: refresh_time(&lifetime, self.kept_for, rng),
             params: consensus.params().iter().map(|(name, &value)| (name, value)).collect(),
             listed: consensus.relays().iter().map(|relay| *relay.md_digest()).collect(),
             lifetime,
@@ -286,8 +317,13 @@ impl Directory {
     }
 }
 
-/// A random time late in the consensus's life, by when caches have its successor (dir-spec, 5.1).
-fn refresh_time(lifetime: &Lifetime, rng: &mut impl Rng) -> SystemTime {
+/// A cache fetches soon after the next consensus is out, and a client by when caches have it
+/// (dir-spec, sections 4.1 and 5.1).
+fn refresh_time(lifetime: &Lifetime, kept_for: Use, rng: &mut impl Rng) -> SystemTime {
+    if kept_for == Use::Cache {
+        let interval = lifetime.voting_period();
+        return lifetime.fresh_until() + rng.random_range(interval / 20..=interval / 2);
+    }
     let earliest = lifetime.fresh_until() + lifetime.voting_period() * 3 / 4;
     let remaining = lifetime.valid_until().duration_since(earliest).unwrap_or_default();
     earliest + rng.random_range(Duration::ZERO..=remaining * 7 / 8)

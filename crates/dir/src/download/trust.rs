@@ -8,6 +8,7 @@ use tor_netdoc::doc::authcert::{AuthCert, AuthCertKeyIds};
 use tor_netdoc::doc::netstatus::{MdConsensus, UnvalidatedMdConsensus};
 
 use super::DirectoryError;
+use crate::Certificate;
 
 /// The authorities' identities, and the signing keys that they have certified.
 pub(super) struct Trust {
@@ -47,6 +48,15 @@ impl Trust {
 
     pub(super) fn certificate_texts(&self) -> impl Iterator<Item = &str> {
         self.certificates.iter().map(|(_, text)| text.as_str())
+    }
+
+    pub(super) fn certificates(&self) -> Vec<Certificate> {
+        let served = |(certificate, text): &(AuthCert, String)| Certificate {
+            authority: certificate.key_ids().id_fingerprint.to_bytes(),
+            signing_key: certificate.key_ids().sk_fingerprint.to_bytes(),
+            text: text.as_bytes().into(),
+        };
+        self.certificates.iter().map(served).collect()
     }
 
     pub(super) fn judge(

@@ -10,10 +10,9 @@ use tor_netdir::params::NetParameters;
 use tor_netdir::{DirEvent, Error, NetDir, NetDirProvider, Timeliness};
 use tor_netdoc::doc::netstatus::ProtoStatuses;
 
-use crate::View;
+use crate::{Clock, View};
 
-#[derive(Default)]
-pub(super) struct Feed(Mutex<State>);
+pub(super) struct Feed(Mutex<State>, Clock);
 
 #[derive(Default)]
 struct State {
@@ -22,6 +21,10 @@ struct State {
 }
 
 impl Feed {
+    pub(super) fn new(clock: Clock) -> Self {
+        Self(Mutex::default(), clock)
+    }
+
     pub(super) fn publish(&self, view: Arc<View>) {
         let mut state = self.state();
         state.view = Some(view);
@@ -39,7 +42,7 @@ impl Feed {
 impl NetDirProvider for Feed {
     fn netdir(&self, timeliness: Timeliness) -> Result<Arc<NetDir>, Error> {
         let view = self.state().view.clone().ok_or(Error::NoInfo)?;
-        let acceptable = timeliness == Timeliness::Unchecked || view.is_usable(SystemTime::now());
+        let acceptable = timeliness == Timeliness::Unchecked || view.is_usable(self.1.now());
         acceptable.then(|| view.netdir.clone()).ok_or(Error::DirExpired)
     }
 

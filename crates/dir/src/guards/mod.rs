@@ -6,9 +6,10 @@ mod storage;
 use std::collections::HashSet;
 use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use tearless_proto::{RelayIdentity, Target};
+use tokio::time::Instant;
 use tor_dircommon::fallback::FallbackList;
 use tor_guardmgr::bridge::BridgeConfig;
 use tor_guardmgr::{
@@ -18,9 +19,11 @@ use tor_guardmgr::{
 use tor_linkspec::{HasAddrs, HasRelayIds, RelayId, RelayIds};
 use tor_netdir::{NetDirProvider, Relay};
 use tor_rtcompat::tokio::TokioRustlsRuntime;
+use tor_rtcompat::{CompoundRuntime, RuntimeSubstExt};
 
+use crate::clock::GuardClock;
 use crate::view::target;
-use crate::{AddressFamilies, PathError, View, directory_server};
+use crate::{AddressFamilies, Clock, PathError, View, directory_server};
 use feed::Feed;
 use storage::Storage;
 
@@ -28,6 +31,9 @@ use storage::Storage;
 const OUTAGE_GUARDS: usize = 3;
 /// Each recheck of guards that are really down stalls circuits, so there are few.
 const RECHECK_INTERVAL: Duration = Duration::from_secs(10 * 60);
+
+type Tokio = TokioRustlsRuntime;
+type Runtime = CompoundRuntime<Tokio, GuardClock, Tokio, Tokio, Tokio, Tokio, Tokio>;
 
 /// Why the guards could not be loaded or saved.
 #[derive(Debug, thiserror::Error)]
@@ -39,7 +45,7 @@ pub struct GuardsError(String);
 pub struct Guards(Arc<Inner>);
 
 struct Inner {
-    algorithm: GuardMgr<TokioRustlsRuntime>,
+    algorithm: GuardMgr<Runtime>,
     feed: Arc<Feed>,
     storage: Storage,
     outage: Mutex<Outage>,
@@ -77,15 +83,23 @@ impl GuardMgrConfig for NoFallbacks {
 
 impl Guards {
     /// Loads the guards kept in `directory`. Must be called inside a tokio runtime.
-    pub fn open(directory: &Path, families: AddressFamilies) -> Result<Self, GuardsError> {
+    pub fn open(
+        directory: &Path,
+        families: AddressFamilies,
+        clock: Clock,
+    ) -> Result<Self, GuardsError> {
         let failed =
             |error: &dyn std::error::Error| GuardsError(format!("Cannot set up guards: {error}"));
         // Arti's runtime wants a TLS provider, though the guard algorithm opens no connection.
         let _already_set = rustls::crypto::aws_lc_rs::default_provider().install_default();
         let runtime = TokioRustlsRuntime::current().map_err(|error| failed(&error))?;
         let storage = Storage::open(directory)?;
-        let algorithm = GuardMgr::new(runtime, storage.clone(), &NoFallbacks::default())
-            .map_err(|error| failed(&error))?;
+        let algorithm = GuardMgr::new(
+            runtime.with_sleep_provider(GuardClock(clock)),
+            storage.clone(),
+            &NoFallbacks::default(),
+        )
+        .map_err(|error| failed(&error))?;
         if families != AddressFamilies::default() {
             let patterns = [(families.ipv4, "0.0.0.0/0:*"), (families.ipv6, "[::]/0:*")];
             let allowed = patterns.into_iter().filter(|pattern| pattern.0);
@@ -93,7 +107,7 @@ impl Guards {
             filter.push_reachable_addresses(allowed.filter_map(|pattern| pattern.1.parse().ok()));
             algorithm.set_filter(filter);
         }
-        let feed = Arc::new(Feed::default());
+        let feed = Arc::new(Feed::new(clock));
         let provider: Arc<dyn NetDirProvider> = feed.clone();
         algorithm.install_netdir_provider(&provider).map_err(|error| failed(&error))?;
         Ok(Self(Arc::new(Inner { algorithm, feed, storage, outage: Mutex::default() })))

@@ -18,11 +18,13 @@ fn view(unstable: &HashSet<u8>) -> std::sync::Arc<View> {
             relay.rs.set_flags(RelayFlag::Running | RelayFlag::Valid | RelayFlag::Fast);
         }
     });
-    View::new(netdir.unwrap().unwrap_if_sufficient().unwrap(), Params::default(), true).into()
+    View::new(netdir.unwrap().unwrap_if_sufficient().unwrap(), Params::default(), None, true).into()
 }
 
 async fn open(directory: &TempDir, view: &std::sync::Arc<View>) -> Paths {
-    let guards = Guards::open(directory.path(), AddressFamilies::default()).unwrap();
+    let guards =
+        Guards::open(directory.path(), AddressFamilies::default(), crate::Clock::default())
+            .unwrap();
     guards.update(view.clone());
     settle().await;
     Paths::new(PathRules::default(), guards)
@@ -176,7 +178,8 @@ async fn guards_that_are_really_down_are_left() {
 async fn a_damaged_guard_file_is_set_aside_and_a_later_format_is_left_alone() {
     let directory = TempDir::new().unwrap();
     let path = directory.path().join("tearless-guards.json");
-    let open = || Guards::open(directory.path(), AddressFamilies::default());
+    let open =
+        || Guards::open(directory.path(), AddressFamilies::default(), crate::Clock::default());
     for damaged in [r#"{"version":1,"sta"#, r#"{"version":1,"state":7}"#, "[]"] {
         std::fs::write(&path, damaged).unwrap();
         assert!(open().is_ok());

@@ -12,7 +12,6 @@ use tearless_proto::flow::FlowParams;
 use tearless_proto::handshake::Agreement;
 use tearless_proto::onion::PendingRendezvous;
 use tearless_proto::relay::{Answer, Begin, Command, EndReason};
-use tokio::sync::Notify;
 
 use crate::budget::Budget;
 use crate::link::Link;
@@ -52,9 +51,10 @@ impl Circuit {
     ) -> Result<Self, Error> {
         let mut circuit = circuit::Circuit::new(params);
         let create = circuit.create(path.first().ok_or(UsageError::WrongState)?, &mut key_rng())?;
-        let wake = Arc::new(Notify::new());
-        let port = link.open(wake.clone(), path.len() > 1)?;
-        let shared = Shared::spawn(circuit, create, port, wake, budget);
+        if path.len() > 1 {
+            link.note_user_traffic();
+        }
+        let shared = Shared::spawn(circuit, create, link.open()?, budget);
         let circuit = Self(Arc::new(Handle { shared, path }));
         circuit.hop_added().await?;
         Ok(circuit)

@@ -45,14 +45,13 @@ impl Shared {
         circuit: circuit::Circuit,
         create: Cell,
         port: Port,
-        wake: Arc<Notify>,
         budget: Arc<Budget>,
     ) -> Arc<Self> {
         let shared = Arc::new_cyclic(|me: &Weak<Self>| {
             let account = Account::new(budget.clone(), me.clone());
             let streams = HashMap::new();
             let state = State { circuit, end: None, abandoned: false, streams, account };
-            Self { state: Mutex::new(state), wake, news: Notify::new() }
+            Self { state: Mutex::new(state), wake: port.wake().clone(), news: Notify::new() }
         });
         port.send(&mut vec![create]);
         tokio::spawn(Task { shared: shared.clone(), port, budget }.run());
@@ -87,11 +86,12 @@ impl Shared {
 }
 
 impl Sheddable for Shared {
-    fn shed(&self) {
+    fn shed(&self) -> bool {
         self.end(Error::Overloaded);
         let mut state = lock(&self.state);
         state.circuit.streams().discard_all();
         state.settle_account();
+        true
     }
 }
 

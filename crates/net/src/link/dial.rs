@@ -1,37 +1,37 @@
-//! Opens links, and shares each among all circuits that start at its relay.
+//! Opens links, and shares each among all circuits that go to its relay.
 
 use std::collections::HashMap;
 use std::net::SocketAddr;
-use std::sync::{Arc, Mutex};
-use std::time::{Duration, SystemTime};
+use std::sync::{Arc, Mutex, Weak};
+use std::time::Duration;
 
 use futures::FutureExt;
 use futures::future::{BoxFuture, Shared};
-use tearless_dir::AddressFamilies;
-use tearless_proto::link::{Established, Initiator, Padding};
-use tearless_proto::{RelayIdentity, Target, Violation};
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tearless_proto::link::Padding;
+use tearless_proto::{LinkSpecifiers, RelayIdentity};
 use tokio::time::timeout;
 
-use super::{Link, tls};
-use crate::{Error, lock};
+use super::{Link, Surroundings, Switch, handshake};
+use crate::{Connection, Error, lock};
 
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(20);
-/// Far more than the certificates take; only padding could make a handshake longer.
-const MAX_HANDSHAKE_BYTES: usize = 128 * 1024;
-const TOLERATED_SKEW: Duration = Duration::from_secs(3600);
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(20);
+/// Anyone can ask a relay to dial, so there is a limit to the attempts in progress.
+const MAX_DIALLING: usize = 512;
 
 type Dialling = Shared<BoxFuture<'static, Result<Arc<Link>, Error>>>;
 
-/// The open and opening links, by RSA identity.
-pub(crate) struct Links {
-    families: AddressFamilies,
-    all: Mutex<HashMap<[u8; 20], Dialling>>,
+/// The links that a client or a relay has dialled.
+pub struct Links {
+    surroundings: Arc<Surroundings>,
+    relay: Option<Weak<dyn Switch>>,
+    /// By address too: otherwise a client could have a relay dial through its proxy, and everyone
+    /// else's circuits would follow.
+    all: Mutex<HashMap<(RelayIdentity, SocketAddr), Dialling>>,
 }
 
 impl Links {
-    pub(crate) fn new(families: AddressFamilies) -> Self {
-        Self { families, all: Mutex::default() }
+    pub(crate) fn new(surroundings: Arc<Surroundings>, relay: Option<Weak<dyn Switch>>) -> Self {
+        Self { surroundings, relay, all: Mutex::default() }
     }
 
     /// Gives `link` no more circuits. Those that it has go on.
@@ -42,90 +42,87 @@ impl Links {
     }
 
     /// The link to `relay`, opened if need be.
-    pub(crate) async fn get(&self, relay: &Target, padding: Padding) -> Result<Arc<Link>, Error> {
-        let identity = *relay.identity();
+    pub async fn get(&self, relay: &LinkSpecifiers, padding: Padding) -> Result<Arc<Link>, Error> {
+        let mut addresses: Vec<_> = self.surroundings.families.usable(relay).collect();
+        addresses.sort_by_key(SocketAddr::is_ipv6);
+        // A relay that tried further addresses could be made to open a link for each false first one.
+        addresses.truncate(if self.relay.is_some() { 1 } else { 2 });
+        let first = *addresses
+            .first()
+            .ok_or_else(|| Error::Link("it has no address that we may use".into()))?;
+        let key = (*relay.identity(), first);
+
         let dialling = {
             let mut all = lock(&self.all);
-            all.retain(|_, dialling| match dialling.peek() {
-                Some(result) => result.as_ref().is_ok_and(|link| link.is_open()),
-                None => true,
-            });
-            let entry = all.entry(identity.rsa).or_insert_with(|| {
-                let addresses = self.families.usable(relay).collect();
-                let dialling = dial(addresses, identity, padding).boxed().shared();
-                // The attempt runs to its end even if every circuit that wanted it gives up.
-                tokio::spawn(dialling.clone());
+            let is_alive = |dialling: &Dialling| {
                 dialling
-            });
-            entry.clone()
+                    .peek()
+                    .is_none_or(|result| result.as_ref().is_ok_and(|link| link.is_open()))
+            };
+            match all.get(&key).filter(|dialling| is_alive(dialling)) {
+                Some(dialling) => dialling.clone(),
+                None => {
+                    all.retain(|_, dialling| is_alive(dialling));
+                    if all.values().filter(|dialling| dialling.peek().is_none()).count()
+                        >= MAX_DIALLING
+                    {
+                        return Err(Error::Overloaded);
+                    }
+                    let dialling = dial(
+                        self.surroundings.clone(),
+                        self.relay.clone(),
+                        addresses,
+                        key.0,
+                        padding,
+                    );
+                    let dialling = dialling.boxed().shared();
+                    // The attempt runs to its end even if every circuit that wanted it gives up.
+                    tokio::spawn(dialling.clone());
+                    all.insert(key, dialling.clone());
+                    dialling
+                }
+            }
         };
-        let link = dialling.await?;
-        if identity.is_proven_by(&link.identity) {
-            Ok(link)
-        } else {
-            Err(Violation::WrongIdentity.into())
-        }
+        dialling.await
+    }
+
+    /// As a relay, answers a connection from `peer`. Such a link carries only the circuits that
+    /// its peer starts.
+    pub async fn accept(
+        &self,
+        connection: Connection,
+        peer: SocketAddr,
+        padding: Padding,
+    ) -> Result<Arc<Link>, Error> {
+        let relay = self.relay.clone().ok_or(Error::Closed)?;
+        timeout(
+            HANDSHAKE_TIMEOUT,
+            handshake::respond(&self.surroundings, relay, connection, peer, padding),
+        )
+        .await?
     }
 }
 
 async fn dial(
+    surroundings: Arc<Surroundings>,
+    relay: Option<Weak<dyn Switch>>,
     addresses: Vec<SocketAddr>,
     identity: RelayIdentity,
     padding: Padding,
 ) -> Result<Arc<Link>, Error> {
     let mut first_failure = None;
     for address in addresses {
-        let attempt = async {
-            let (mut stream, certificate) = tls::connect(address).await?;
-            let initiator = Initiator::new(identity, address.ip(), certificate);
-            let (established, surplus) = handshake(&mut stream, initiator).await?;
-            warn_of_skew(&established);
-            Ok(Link::start(stream, surplus, &established, padding))
-        };
-        match timeout(CONNECT_TIMEOUT, attempt).await.unwrap_or(Err(Error::Timeout)) {
+        let attempt = handshake::initiate(&surroundings, relay.clone(), address, identity, padding);
+        match timeout(HANDSHAKE_TIMEOUT, attempt).await.unwrap_or(Err(Error::Timeout)) {
             Ok(link) => return Ok(link),
             Err(error) => {
-                if matches!(error, Error::Violation(_)) {
+                // A relay dials where strangers tell it to, and they must not fill its log.
+                if matches!(error, Error::Violation(_)) && relay.is_none() {
                     tracing::warn!("Refusing the relay at {address}: {error}.");
                 }
                 first_failure.get_or_insert(error);
             }
         }
     }
-    Err(first_failure.unwrap_or_else(|| Error::Link("it has no address that we may use".into())))
-}
-
-/// Runs the link handshake, and returns with it any bytes that followed.
-async fn handshake(
-    stream: &mut (impl AsyncRead + AsyncWrite + Unpin),
-    mut initiator: Initiator,
-) -> Result<(Established, Vec<u8>), Error> {
-    stream.write_all(&Initiator::HELLO).await?;
-    stream.flush().await?;
-    let (mut received, mut consumed) = (Vec::with_capacity(4096), 0);
-    while received.len() < MAX_HANDSHAKE_BYTES {
-        if stream.read_buf(&mut received).await? == 0 {
-            return Err(Error::Link("it was closed during the handshake".into()));
-        }
-        let mut rest = &received[consumed..];
-        if let Some(established) = initiator.receive(&mut rest, SystemTime::now())? {
-            stream.write_all(&established.reply).await?;
-            stream.flush().await?;
-            return Ok((established, rest.to_vec()));
-        }
-        consumed = received.len() - rest.len();
-    }
-    Err(Violation::Overflow.into())
-}
-
-fn warn_of_skew(link: &Established) {
-    let Some(theirs) = link.peer_time else { return };
-    let (skew, direction) = match SystemTime::now().duration_since(theirs) {
-        Ok(skew) => (skew, "ahead of"),
-        Err(behind) => (behind.duration(), "behind"),
-    };
-    if skew > TOLERATED_SKEW {
-        let minutes = skew.as_secs() / 60;
-        tracing::warn!("Our clock is {minutes} minutes {direction} a relay's. Check the time.");
-    }
+    Err(first_failure.unwrap_or(Error::Closed))
 }

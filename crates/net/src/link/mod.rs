@@ -1,46 +1,89 @@
-//! A link to a relay: the task that moves its cells, pads it, and closes it when it is unused.
+//! A link: the task that moves its cells, pads it, and closes it when it is unused.
 
 mod dial;
+mod handshake;
+mod port;
 mod queues;
 mod tls;
 
 use std::convert::Infallible;
-use std::sync::{Arc, Mutex};
+use std::net::SocketAddr;
+use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
+use tearless_dir::AddressFamilies;
 use tearless_proto::RelayIdentity;
 use tearless_proto::cell::{Cell, Frame, LinkCommand};
-use tearless_proto::link::{Established, Padding};
+use tearless_proto::link::Padding;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep_until};
 
-use crate::{Error, lock};
-pub(crate) use dial::Links;
-use queues::{Queues, Status};
+use crate::budget::{Account, Budget, Sheddable};
+use crate::{Error, Host, Throttle, lock};
+pub use dial::Links;
+pub use port::Port;
+use queues::Queues;
+pub use queues::Status;
+pub use tls::RelayCredentials;
 
-const READ_BYTES: usize = 64 * 1024;
-/// Two TLS records.
-const WRITE_BYTES: usize = 30 * 1024;
+const READ_BYTES: usize = 32 * 1024;
+/// Four TLS records.
+const WRITE_BYTES: usize = 60 * 1024;
+/// Under a bandwidth limit, a link chooses its cells this many times a second, so that a quiet
+/// circuit never waits long behind a choice already made.
+const THROTTLED_WRITES: u64 = 50;
 /// The longest silence on a link that is not padded, so that firewalls keep it.
 const KEEPALIVE: Duration = Duration::from_secs(5 * 60);
-/// How long a link that only fetched the directory outlives its circuits.
-const DIRECTORY_LINGER: Duration = Duration::from_secs(3 * 60);
+/// How long a link that is not padded outlives its circuits.
+const SHORT_LINGER: Duration = Duration::from_secs(3 * 60);
 
-pub(crate) struct Link {
-    /// What the relay proved.
-    identity: RelayIdentity,
+/// The relay behind a link.
+pub trait Switch: Send + Sync {
+    /// What it shows on new links.
+    fn credentials(&self) -> Arc<RelayCredentials>;
+
+    /// Takes a circuit that the peer began with `create`. It must not wait.
+    fn take_circuit(self: Arc<Self>, port: Port, create: Cell);
+}
+
+/// What all links of a daemon share.
+pub(crate) struct Surroundings {
+    pub(crate) host: Host,
+    pub(crate) families: AddressFamilies,
+    pub(crate) budget: Arc<Budget>,
+    pub(crate) reading: Option<Throttle>,
+    pub(crate) writing: Option<Throttle>,
+}
+
+/// Who is at the other end of a link.
+#[derive(Clone, Copy, Debug)]
+pub struct Peer {
+    /// Its address.
+    pub address: SocketAddr,
+    /// What it proved. A client proves nothing.
+    pub identity: Option<RelayIdentity>,
+    version: u16,
+    was_dialled: bool,
+}
+
+/// A TLS connection that carries cells.
+pub struct Link {
+    peer: Peer,
     pub(crate) opened: Instant,
+    surroundings: Arc<Surroundings>,
     state: Mutex<State>,
     has_cells: Notify,
     has_user_traffic: Notify,
+    has_ended: Notify,
 }
 
 struct State {
     queues: Queues,
+    account: Account,
     last_traffic: Instant,
     last_circuit: Instant,
-    /// Whether it has carried a circuit of more than one hop. Only such links are padded.
+    /// Whether it has carried a client's circuit of more than one hop. Only such links are padded.
     carries_users: bool,
 }
 
@@ -49,94 +92,140 @@ impl Link {
     fn start(
         stream: impl AsyncRead + AsyncWrite + Send + 'static,
         surplus: Vec<u8>,
-        established: &Established,
+        peer: Peer,
         padding: Padding,
+        surroundings: Arc<Surroundings>,
+        relay: Option<Weak<dyn Switch>>,
     ) -> Arc<Self> {
         let now = Instant::now();
-        let mut queues = Queues::new(now.into_std());
-        if let Some(cell) = padding.negotiation(established.version) {
+        let mut queues = Queues::new(now.into_std(), peer.was_dialled, relay.is_some());
+        if let Some(cell) = padding.negotiation(peer.version).filter(|_| relay.is_none()) {
             queues.send_urgent(Frame { circuit: 0, command: cell.command, body: &cell.payload });
         }
-        let state = State { queues, last_traffic: now, last_circuit: now, carries_users: false };
-        let link = Arc::new(Self {
-            identity: established.identity,
-            opened: now,
-            state: Mutex::new(state),
-            has_cells: Notify::new(),
-            has_user_traffic: Notify::new(),
+        let link = Arc::new_cyclic(|me: &Weak<Self>| {
+            let account = Account::new(surroundings.budget.clone(), me.clone());
+            let state = State {
+                queues,
+                account,
+                last_traffic: now,
+                last_circuit: now,
+                carries_users: false,
+            };
+            let [has_cells, has_user_traffic, has_ended] = Default::default();
+            Self {
+                peer,
+                opened: now,
+                surroundings,
+                state: state.into(),
+                has_cells,
+                has_user_traffic,
+                has_ended,
+            }
         });
         let running = Running(link.clone());
         tokio::spawn(async move {
             let link = &running.0;
             let (reader, writer) = tokio::io::split(stream);
             let Err(error) = tokio::select! {
-                result = link.read(reader, surplus) => result,
+                result = link.read(reader, surplus, relay) => result,
                 result = link.write(writer) => result,
                 result = link.watch_idleness(padding) => result,
             };
             tracing::debug!("A link ended: {error}.");
-            lock(&link.state).queues.fail(error);
+            link.change_queues(|queues| queues.fail(error));
         });
         link
+    }
+
+    /// Who is at the other end.
+    pub fn peer(&self) -> &Peer {
+        &self.peer
     }
 
     fn is_open(&self) -> bool {
         lock(&self.state).queues.failure.is_none()
     }
 
-    /// Makes room for a circuit, whose task `wake` rouses.
-    pub(crate) fn open(
-        self: &Arc<Self>,
-        wake: Arc<Notify>,
-        for_users: bool,
-    ) -> Result<Port, Error> {
-        let mut state = lock(&self.state);
-        if for_users && !std::mem::replace(&mut state.carries_users, true) {
+    /// Waits for the link to end.
+    pub async fn closed(&self) {
+        let ended = self.has_ended.notified();
+        if self.is_open() {
+            ended.await;
+        }
+    }
+
+    /// Makes room for a circuit that we begin.
+    pub fn open(self: &Arc<Self>) -> Result<Port, Error> {
+        let (circuit, wake) = lock(&self.state).queues.open()?;
+        Ok(Port { link: self.clone(), circuit, wake })
+    }
+
+    /// Starts padding: the link carries a client's circuit of more than one hop.
+    pub fn note_user_traffic(&self) {
+        if !std::mem::replace(&mut lock(&self.state).carries_users, true) {
             self.has_user_traffic.notify_one();
         }
-        Ok(Port { circuit: state.queues.open(wake)?, link: self.clone() })
+    }
+
+    fn change_queues<T>(&self, change: impl FnOnce(&mut Queues) -> T) -> T {
+        let state = &mut *lock(&self.state);
+        let result = change(&mut state.queues);
+        state.account.set(state.queues.memory());
+        result
     }
 
     async fn read(
-        &self,
+        self: &Arc<Self>,
         mut reader: impl AsyncRead + Unpin,
         mut buffer: Vec<u8>,
+        relay: Option<Weak<dyn Switch>>,
     ) -> Result<Infallible, Error> {
         loop {
             let mut rest = &buffer[..];
-            {
+            let requests = {
                 let mut state = lock(&self.state);
                 state.last_traffic = Instant::now();
                 while let Some((frame, tail)) = Frame::split(rest) {
                     state.queues.deliver(frame)?;
                     rest = tail;
                 }
+                std::mem::take(&mut state.queues.requests)
+            };
+            for (circuit, wake, create) in requests {
+                let relay = relay.as_ref().and_then(Weak::upgrade).ok_or(Error::Closed)?;
+                relay.take_circuit(Port { link: self.clone(), circuit, wake }, create);
             }
             buffer.drain(..buffer.len() - rest.len());
             buffer.reserve(READ_BYTES);
-            if reader.read_buf(&mut buffer).await? == 0 {
-                return Err(Error::Link("the relay closed it".into()));
+            let len = reader.read_buf(&mut buffer).await?;
+            if len == 0 {
+                return Err(Error::Link("the peer closed it".into()));
+            }
+            if let Some(throttle) = &self.surroundings.reading {
+                throttle.take(len).await;
             }
         }
     }
 
     async fn write(&self, mut writer: impl AsyncWrite + Unpin) -> Result<Infallible, Error> {
+        let throttle = self.surroundings.writing.as_ref();
+        let limit = throttle.map_or(u64::MAX, |throttle| throttle.rate() / THROTTLED_WRITES);
+        let limit = limit.clamp(1, WRITE_BYTES as u64) as usize;
         let mut buffer = Vec::new();
         loop {
             buffer.clear();
-            {
-                let (mut state, now) = (lock(&self.state), Instant::now());
-                state.queues.fill(&mut buffer, WRITE_BYTES, now.into_std());
-                if !buffer.is_empty() {
-                    state.last_traffic = now;
-                }
-            }
+            let now = Instant::now();
+            self.change_queues(|queues| queues.fill(&mut buffer, limit, now.into_std()));
             if buffer.is_empty() {
                 self.has_cells.notified().await;
-            } else {
-                writer.write_all(&buffer).await?;
-                writer.flush().await?;
+                continue;
             }
+            lock(&self.state).last_traffic = now;
+            if let Some(throttle) = throttle {
+                throttle.take(buffer.len()).await;
+            }
+            writer.write_all(&buffer).await?;
+            writer.flush().await?;
         }
     }
 
@@ -146,12 +235,13 @@ impl Link {
         loop {
             let (since, silence) = {
                 let mut state = lock(&self.state);
-                let linger = if state.carries_users { user_linger } else { DIRECTORY_LINGER };
+                let linger = if state.carries_users { user_linger } else { SHORT_LINGER };
                 if !state.queues.has_circuits() && state.last_circuit.elapsed() >= linger {
                     state.queues.fail(Error::Closed);
                     return Err(Error::Closed);
                 }
-                let padded = padding.next_silence(&mut rand::rng()).filter(|_| state.carries_users);
+                let pads = state.carries_users && !state.queues.padding_declined;
+                let padded = padding.next_silence(&mut rand::rng()).filter(|_| pads);
                 (state.last_traffic, padded.unwrap_or(KEEPALIVE))
             };
             tokio::select! {
@@ -172,42 +262,19 @@ impl Link {
     }
 }
 
+impl Sheddable for Link {
+    fn shed(&self) -> bool {
+        self.change_queues(Queues::shed_oldest)
+    }
+}
+
 /// Ends the link's circuits however its task ends, so that a panic strands none.
 struct Running(Arc<Link>);
 
 impl Drop for Running {
     fn drop(&mut self) {
-        lock(&self.0.state).queues.fail(Error::Closed);
-    }
-}
-
-/// One circuit's place on a link. Dropping it destroys the circuit.
-pub(crate) struct Port {
-    link: Arc<Link>,
-    circuit: u32,
-}
-
-impl Port {
-    /// Swaps the cells that have arrived for the empty `inbox`.
-    pub(crate) fn collect(&self, inbox: &mut Vec<Cell>) -> Status {
-        lock(&self.link.state).queues.collect(self.circuit, inbox)
-    }
-
-    /// Queues all of `cells`.
-    pub(crate) fn send(&self, cells: &mut Vec<Cell>) {
-        if !cells.is_empty() {
-            lock(&self.link.state).queues.send(self.circuit, cells);
-            self.link.has_cells.notify_one();
-        }
-    }
-}
-
-impl Drop for Port {
-    fn drop(&mut self) {
-        let mut state = lock(&self.link.state);
-        state.queues.close(self.circuit);
-        state.last_circuit = Instant::now();
-        self.link.has_cells.notify_one();
+        self.0.change_queues(|queues| queues.fail(Error::Closed));
+        self.0.has_ended.notify_waiters();
     }
 }
 

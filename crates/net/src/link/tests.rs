@@ -12,9 +12,30 @@ use super::*;
 
 fn start(version: u16, level: PaddingLevel) -> (Arc<Link>, DuplexStream) {
     let (ours, theirs) = tokio::io::duplex(1 << 16);
-    let identity = RelayIdentity { rsa: [1; 20], ed25519: None };
-    let established = Established { version, identity, peer_time: None, reply: Vec::new() };
-    (Link::start(ours, Vec::new(), &established, Padding::new(level, &Params::default())), theirs)
+    let peer =
+        Peer { address: ([192, 0, 2, 1], 1).into(), identity: None, version, was_dialled: true };
+    let (host, families, budget) =
+        (Host::default(), AddressFamilies::default(), Budget::new(1 << 30));
+    let surroundings =
+        Arc::new(Surroundings { host, families, budget, reading: None, writing: None });
+    (
+        Link::start(
+            ours,
+            Vec::new(),
+            peer,
+            Padding::new(level, &Params::default()),
+            surroundings,
+            None,
+        ),
+        theirs,
+    )
+}
+
+fn open(link: &Arc<Link>, for_users: bool) -> Port {
+    if for_users {
+        link.note_user_traffic();
+    }
+    link.open().unwrap()
 }
 
 /// The command of the next cell and the silence before it, or `None` if the link closed.
@@ -34,7 +55,7 @@ async fn an_idle_link_is_padded_as_the_user_asked() {
     ];
     for (version, level, negotiates, silences) in cases {
         let (link, mut relay) = start(version, level);
-        let _circuit = link.open(Arc::default(), true).unwrap();
+        let _circuit = open(&link, true);
         if negotiates {
             assert_eq!(next(&mut relay).await.unwrap().0, LinkCommand::PADDING_NEGOTIATE);
         }
@@ -48,7 +69,7 @@ async fn an_idle_link_is_padded_as_the_user_asked() {
 #[tokio::test(start_paused = true)]
 async fn a_busy_link_is_not_padded() {
     let (link, mut relay) = start(5, PaddingLevel::Normal);
-    let circuit = link.open(Arc::default(), true).unwrap();
+    let circuit = open(&link, true);
     for _ in 0..100 {
         circuit.send(&mut vec![Cell::new(LinkCommand::RELAY, &[])]);
         assert_eq!(next(&mut relay).await.unwrap().0, LinkCommand::RELAY);
@@ -60,7 +81,7 @@ async fn a_busy_link_is_not_padded() {
 async fn an_unused_link_closes_by_itself() {
     for (for_users, minutes) in [(false, 3..=10), (true, 30..=60)] {
         let (link, mut relay) = start(5, PaddingLevel::Normal);
-        drop(link.open(Arc::default(), for_users));
+        drop(open(&link, for_users));
         let since = Instant::now();
         assert_eq!(next(&mut relay).await.unwrap().0, LinkCommand::DESTROY);
         while next(&mut relay).await.is_some() {}
@@ -71,10 +92,9 @@ async fn an_unused_link_closes_by_itself() {
 #[tokio::test(start_paused = true)]
 async fn circuits_hear_when_their_link_dies() {
     let (link, relay) = start(5, PaddingLevel::Normal);
-    let wake = Arc::new(Notify::new());
-    let circuit = link.open(wake.clone(), true).unwrap();
+    let circuit = open(&link, true);
     drop(relay);
-    timeout(Duration::from_secs(1), wake.notified()).await.unwrap();
+    timeout(Duration::from_secs(1), circuit.wake().notified()).await.unwrap();
     assert!(matches!(circuit.collect(&mut Vec::new()).end, Some(Error::Link(_))));
 }
 
@@ -101,7 +121,8 @@ async fn a_copied_tls_certificate_is_refused() {
             let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
             let acceptor = tokio_rustls::TlsAcceptor::from(Arc::new(config));
             let serve = async { acceptor.accept(listener.accept().await?.0).await };
-            let (result, _) = tokio::join!(tls::connect(listener.local_addr().unwrap()), serve);
+            let connection = Host::default().transport.dial(listener.local_addr().unwrap()).await;
+            let (result, _) = tokio::join!(tls::connect(connection.unwrap()), serve);
             assert_eq!(result.is_ok(), accepted, "{version:?}");
         }
     }

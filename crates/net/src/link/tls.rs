@@ -1,17 +1,19 @@
-//! TLS to a relay (tor-spec, section 2).
+//! TLS between a client or relay and a relay (tor-spec, section 2).
 
 use std::io;
-use std::net::SocketAddr;
 use std::sync::{Arc, LazyLock};
 
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::client::{ClientConfig, Resumption};
 use rustls::crypto::{WebPkiSupportedAlgorithms, verify_tls12_signature, verify_tls13_signature};
-use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
+use rustls::pki_types::{CertificateDer, PrivatePkcs8KeyDer, ServerName, UnixTime};
+use rustls::server::{NoServerSessionStorage, ServerConfig};
 use rustls::{DigitallySignedStruct, Error, SignatureScheme};
-use tokio::net::TcpStream;
-use tokio_rustls::TlsConnector;
+use tearless_proto::link::{Credentials, random_host};
 use tokio_rustls::client::TlsStream;
+use tokio_rustls::{TlsAcceptor, TlsConnector};
+
+use crate::Connection;
 
 static CONFIG: LazyLock<Arc<ClientConfig>> = LazyLock::new(|| {
     let provider = rustls::crypto::aws_lc_rs::default_provider();
@@ -27,32 +29,37 @@ static CONFIG: LazyLock<Arc<ClientConfig>> = LazyLock::new(|| {
     Arc::new(config)
 });
 
-/// Connects, and returns the certificate whose key the peer proved that it holds. Whose
+/// Starts TLS, and returns the certificate whose key the peer proved that it holds. Whose
 /// certificate that is remains for the link handshake to establish.
-pub(super) async fn connect(address: SocketAddr) -> io::Result<(TlsStream<TcpStream>, Vec<u8>)> {
-    let socket = TcpStream::connect(address).await?;
-    socket.set_nodelay(true)?;
-    #[cfg(target_os = "linux")]
-    {
-        let socket = socket2::SockRef::from(&socket);
-        // Cells that wait in the kernel cannot be overtaken by a quieter circuit's.
-        socket.set_tcp_notsent_lowat(64 * 1024)?;
-        // With this, padding reveals a dead path in a minute, not a quarter of an hour.
-        socket.set_tcp_user_timeout(Some(std::time::Duration::from_secs(60)))?;
-    }
-
-    let stream = TlsConnector::from(CONFIG.clone()).connect(random_name(), socket).await?;
+pub(super) async fn connect(
+    connection: Connection,
+) -> io::Result<(TlsStream<Connection>, Vec<u8>)> {
+    let name =
+        ServerName::try_from(random_host("com", &mut rand::rng())).map_err(io::Error::other)?;
+    let stream = TlsConnector::from(CONFIG.clone()).connect(name, connection).await?;
     let certificate = stream.get_ref().1.peer_certificates().and_then(<[_]>::first);
     let certificate = certificate.ok_or_else(|| io::Error::other("no TLS certificate"))?.to_vec();
     Ok((stream, certificate))
 }
 
-/// A server name of the form that tor makes up.
-fn random_name() -> ServerName<'static> {
-    const BASE32: &[u8; 32] = b"abcdefghijklmnopqrstuvwxyz234567";
-    let letter = |_| char::from(BASE32[rand::random_range(0..BASE32.len())]);
-    let label: String = (0..rand::random_range(4..=25)).map(letter).collect();
-    ServerName::try_from(format!("www.{label}.com")).expect("the name is well formed")
+/// A relay's TLS key, with the certificates that tie it to the relay's identities.
+pub struct RelayCredentials {
+    pub(super) link: Arc<Credentials>,
+    pub(super) acceptor: TlsAcceptor,
+}
+
+impl RelayCredentials {
+    /// `link` must certify `certificate`, whose key is the PKCS #8 document `key`.
+    pub fn new(link: Credentials, certificate: &[u8], key: &[u8]) -> Result<Self, Error> {
+        let key = PrivatePkcs8KeyDer::from(key.to_vec());
+        let mut config = ServerConfig::builder_with_provider(CONFIG.crypto_provider().clone())
+            .with_safe_default_protocol_versions()?
+            .with_no_client_auth()
+            .with_single_cert(vec![certificate.to_vec().into()], key.into())?;
+        config.session_storage = Arc::new(NoServerSessionStorage {});
+        config.send_tls13_tickets = 0;
+        Ok(Self { link: Arc::new(link), acceptor: Arc::new(config).into() })
+    }
 }
 
 /// Accepts any certificate, but only from a peer that holds its key.

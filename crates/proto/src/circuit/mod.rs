@@ -1,8 +1,11 @@
-//! A circuit that ends here, as a state machine: cells go in, and cells and events come out.
+//! Circuits as state machines: cells go in, and cells and events come out. [`RelayHop`] is a
+//! relay's part, and [`Circuit`] that of the end which built it.
 //!
-//! Only the last hop may speak, and only in answer to something. Every other cell is a
+//! There, only the last hop may speak, and only in answer to something. Every other cell is a
 //! [`Violation`], because a relay or peer can use ignored cells to signal to an accomplice.
 
+mod edge;
+mod relay_hop;
 mod streams;
 
 use std::collections::VecDeque;
@@ -14,19 +17,17 @@ use rand::CryptoRng;
 
 use crate::cell::{Cell, LinkCommand};
 use crate::cipher::{HopKeys, SendmeTag, Side, Suite};
-use crate::flow::{CircuitFlow, FlowParams};
+use crate::flow::FlowParams;
 use crate::handshake::{Agreement, Handshake, Pending};
 use crate::onion::PendingRendezvous;
-use crate::relay::{Command, Format, Message, StreamId};
+use crate::relay::{Command, Message, StreamId};
 use crate::{Target, Violation};
+use edge::Edge;
+pub use relay_hop::{Inbound, RelayHop};
+use streams::Accepts;
 pub use streams::{Progress, Streams};
 
-/// A peer that makes us owe more replies than this is not reading them.
-const MAX_QUEUED_MESSAGES: usize = 8192;
 const MAX_QUEUED_INTRODUCTIONS: usize = 1024;
-/// The random bytes in a tor1 cell that a SENDME will quote. Without them, a peer that knows the
-/// file could compute the digest without reading the cell.
-const UNPREDICTABLE_BYTES: usize = 16;
 
 /// Something that the circuit's user must hear of.
 #[derive(Debug, PartialEq, Eq)]
@@ -89,7 +90,6 @@ enum Awaited {
 struct Queued {
     hop: usize,
     command: Command,
-    stream: Option<StreamId>,
     body: Vec<u8>,
 }
 
@@ -100,19 +100,16 @@ pub struct Circuit {
     handshake: Option<Box<Awaited>>,
     reply: Option<Command>,
     takes_introductions: bool,
-    flow: CircuitFlow,
-    streams: Streams,
+    edge: Edge,
     queue: VecDeque<Queued>,
     events: VecDeque<Event>,
-    link_blocked: bool,
 }
 
 impl Circuit {
     /// A circuit without hops.
     pub fn new(params: Arc<FlowParams>) -> Self {
         Self {
-            flow: CircuitFlow::new(&params, None, false),
-            streams: Streams::new(params.clone(), false, false),
+            edge: Edge::new(&params, None, false, Accepts::Nothing),
             params,
             hops: Vec::new(),
             handshake: None,
@@ -120,7 +117,6 @@ impl Circuit {
             takes_introductions: false,
             queue: VecDeque::new(),
             events: VecDeque::new(),
-            link_blocked: false,
         }
     }
 
@@ -148,7 +144,7 @@ impl Circuit {
         target: &Target,
         rng: &mut impl CryptoRng,
     ) -> Result<Vec<u8>, UsageError> {
-        if self.handshake.is_some() || !self.streams.is_empty() {
+        if self.handshake.is_some() || !self.edge.streams.is_empty() {
             return Err(UsageError::WrongState);
         }
         let (pending, body) =
@@ -166,10 +162,9 @@ impl Circuit {
     pub fn add_hop(&mut self, agreement: &Agreement, side: Side) {
         let Agreement { handshake, suite, sendme_increment, ref material } = *agreement;
         let congestion_control = sendme_increment.is_some();
-        self.flow =
-            CircuitFlow::new(&self.params, sendme_increment, handshake == Handshake::HsNtor);
-        self.streams =
-            Streams::new(self.params.clone(), congestion_control, side == Side::Responder);
+        let accepts = if side == Side::Responder { Accepts::Ports } else { Accepts::Nothing };
+        self.edge =
+            Edge::new(&self.params, sendme_increment, handshake == Handshake::HsNtor, accepts);
         let info = HopInfo { handshake, suite, congestion_control };
         self.hops.push(Hop { info, keys: HopKeys::new(suite, side, material) });
     }
@@ -180,7 +175,7 @@ impl Circuit {
         if body.len() > last.info.suite.format().capacity(command) {
             return Err(UsageError::TooLong);
         }
-        self.queue.push_back(Queued { hop: self.hops.len() - 1, command, stream: None, body });
+        self.queue.push_back(Queued { hop: self.hops.len() - 1, command, body });
         Ok(())
     }
 
@@ -208,12 +203,12 @@ impl Circuit {
 
     /// The streams to and from the last hop.
     pub fn streams(&mut self) -> &mut Streams {
-        &mut self.streams
+        &mut self.edge.streams
     }
 
     /// Tells congestion control whether our own link is holding cells back.
     pub fn set_link_blocked(&mut self, blocked: bool) {
-        self.link_blocked = blocked;
+        self.edge.link_blocked = blocked;
     }
 
     /// Wipes the keys. What streams have received stays readable.
@@ -251,10 +246,11 @@ impl Circuit {
         if !from_last_hop {
             return Err(Violation::Unsolicited(message.command));
         }
-        if self.queue.len() + self.streams.queued_messages() > MAX_QUEUED_MESSAGES {
-            return Err(Violation::Overflow);
+        if Edge::handles(&message) {
+            self.events.extend(self.edge.receive(message, tag, now)?);
+            return Ok(());
         }
-        self.receive_message(message, tag, now)
+        self.receive_message(message.command, message.body)
     }
 
     fn receive_created(&mut self, cell: &Cell) -> Result<(), Violation> {
@@ -269,25 +265,8 @@ impl Circuit {
         Ok(())
     }
 
-    fn receive_message(
-        &mut self,
-        message: Message<'_>,
-        tag: SendmeTag,
-        now: Instant,
-    ) -> Result<(), Violation> {
-        let Message { command, stream, body } = message;
-        if let Some(stream) = stream {
-            if command == Command::Data
-                && let Some(body) = self.flow.received_data(tag)
-            {
-                let hop = self.hops.len() - 1;
-                self.queue.push_back(Queued { hop, command: Command::Sendme, stream: None, body });
-            }
-            self.events.extend(self.streams.receive(stream, command, body, now)?);
-            return Ok(());
-        }
+    fn receive_message(&mut self, command: Command, body: &[u8]) -> Result<(), Violation> {
         match command {
-            Command::Sendme => self.flow.received_sendme(body, now, self.link_blocked)?,
             Command::Extended2 | Command::Rendezvous2 => {
                 let agreement = match (self.handshake.take().map(|awaited| *awaited), command) {
                     (Some(Awaited::Relay(pending)), Command::Extended2) => {
@@ -323,44 +302,24 @@ impl Circuit {
 
     /// The next cell to send, if any may be sent. Cells must reach the link in this order.
     pub fn poll_transmit(&mut self, now: Instant, rng: &mut impl CryptoRng) -> Option<Cell> {
-        let last = self.hops.len().checked_sub(1)?;
-        let queued = self.queue.pop_front().or_else(|| {
-            let (stream, command, body) = self.streams.next_message()?;
-            Some(Queued { hop: last, command, stream: Some(stream), body })
-        });
-        if let Some(Queued { hop, command, stream, body }) = queued {
-            return Some(self.seal(hop, Message { command, stream, body: &body }, rng).0);
+        let format = self.hops.last()?.info.suite.format();
+        if let Some(Queued { hop, command, body }) = self.queue.pop_front() {
+            let message = Message { command, stream: None, body: &body };
+            return Some(seal(&mut self.hops[..=hop], message, rng).0);
         }
-        if !self.flow.can_send() {
-            return None;
-        }
-        let format = self.hops[last].info.suite.format();
-        let mut capacity = format.capacity(Command::Data);
-        if format == Format::V0 && self.flow.next_is_quoted() {
-            capacity -= Format::GAP + UNPREDICTABLE_BYTES;
-        }
-        let mut data = [0; crate::cell::PAYLOAD_LEN];
-        let (stream, len) = self.streams.next_data(&mut data[..capacity], now)?;
-        let message = Message { command: Command::Data, stream: Some(stream), body: &data[..len] };
-        let (cell, tag) = self.seal(last, message, rng);
-        self.flow.sent_data(tag, now);
-        Some(cell)
+        self.edge.poll_transmit(format, now, |message| seal(&mut self.hops, message, rng))
     }
+}
 
-    fn seal(
-        &mut self,
-        hop: usize,
-        message: Message<'_>,
-        rng: &mut impl CryptoRng,
-    ) -> (Cell, SendmeTag) {
-        // CGO authenticates the link command, and a rendezvous point turns RELAY_EARLY into RELAY,
-        // so nothing but EXTEND2 is sent early.
-        let early = message.command == Command::Extend2;
-        let command = if early { LinkCommand::RELAY_EARLY } else { LinkCommand::RELAY };
-        let payload = self.hops[hop].info.suite.format().encode(message, rng);
-        let mut cell = Cell { command, payload };
-        let tag = self.hops[hop].keys.sender.originate(&mut cell);
-        self.hops[..hop].iter_mut().rev().for_each(|hop| hop.keys.sender.pass(&mut cell));
-        (cell, tag)
-    }
+/// Seals `message` for the last of `hops`, of which there must be one.
+fn seal(hops: &mut [Hop], message: Message<'_>, rng: &mut impl CryptoRng) -> (Cell, SendmeTag) {
+    let (target, nearer) = hops.split_last_mut().expect("a message is for a hop");
+    // CGO authenticates the link command, and a rendezvous point turns RELAY_EARLY into RELAY,
+    // so nothing but EXTEND2 is sent early.
+    let early = message.command == Command::Extend2;
+    let command = if early { LinkCommand::RELAY_EARLY } else { LinkCommand::RELAY };
+    let mut cell = Cell { command, payload: target.info.suite.format().encode(message, rng) };
+    let tag = target.keys.sender.originate(&mut cell);
+    nearer.iter_mut().rev().for_each(|hop| hop.keys.sender.pass(&mut cell));
+    (cell, tag)
 }

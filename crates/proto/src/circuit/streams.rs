@@ -33,11 +33,21 @@ pub enum Progress {
     Unknown,
 }
 
+/// Which streams the peer may open.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Accepts {
+    Nothing,
+    /// Those to an onion service's ports.
+    Ports,
+    /// Those to a relay's directory. Requests for an exit are refused.
+    Directory,
+}
+
 /// The streams of one circuit.
 pub struct Streams {
     params: Arc<FlowParams>,
     congestion_control: bool,
-    accepts_requests: bool,
+    accepts: Accepts,
     all: BTreeMap<StreamId, Stream>,
     in_use: usize,
     last_id: u16,
@@ -74,15 +84,11 @@ enum End {
 }
 
 impl Streams {
-    pub(super) fn new(
-        params: Arc<FlowParams>,
-        congestion_control: bool,
-        accepts_requests: bool,
-    ) -> Self {
+    pub(super) fn new(params: Arc<FlowParams>, congestion_control: bool, accepts: Accepts) -> Self {
         Self {
             params,
             congestion_control,
-            accepts_requests,
+            accepts,
             all: BTreeMap::new(),
             in_use: 0,
             last_id: 0,
@@ -98,7 +104,7 @@ impl Streams {
 
     /// Opens a stream with BEGIN, BEGIN_DIR or RESOLVE. The body of RESOLVED is read as data.
     pub fn open(&mut self, command: Command, body: Vec<u8>) -> Result<StreamId, UsageError> {
-        if self.accepts_requests {
+        if self.accepts != Accepts::Nothing {
             return Err(UsageError::WrongState);
         }
         if body.len() > Format::V1.capacity(command) {
@@ -211,7 +217,7 @@ impl Streams {
 
     /// Drops every stream with its data, to free memory on a circuit that is being destroyed.
     pub fn discard_all(&mut self) {
-        *self = Self::new(self.params.clone(), self.congestion_control, self.accepts_requests);
+        *self = Self::new(self.params.clone(), self.congestion_control, self.accepts);
     }
 
     /// The bytes that wait to be read or sent, over all streams.
@@ -264,8 +270,8 @@ impl Streams {
         body: &[u8],
         now: Instant,
     ) -> Result<Option<Event>, Violation> {
-        if command == Command::Begin {
-            return self.receive_begin(id, body, now);
+        if matches!(command, Command::Begin | Command::BeginDir | Command::Resolve) {
+            return self.receive_request(id, command, body, now);
         }
         let unsolicited = Violation::Unsolicited(command);
         let stream = self.all.get_mut(&id).ok_or(unsolicited)?;
@@ -309,27 +315,28 @@ impl Streams {
         Ok(None)
     }
 
-    fn receive_begin(
+    fn receive_request(
         &mut self,
         id: StreamId,
+        command: Command,
         body: &[u8],
         now: Instant,
     ) -> Result<Option<Event>, Violation> {
         let in_use = self.all.get(&id).is_some_and(|stream| stream.released.is_none());
-        if !self.accepts_requests || in_use {
-            return Err(Violation::Unsolicited(Command::Begin));
-        }
+        let port = match (self.accepts, command) {
+            (Accepts::Ports, Command::Begin) if !in_use => Ok(Begin::parse_port(body)?),
+            (Accepts::Directory, Command::BeginDir) if !in_use => Ok(0),
+            (Accepts::Directory, _) if !in_use => Err(EndReason::EXIT_POLICY),
+            _ => return Err(Violation::Unsolicited(command)),
+        };
         // More than there are ids means that the peer is cycling them to grow the list.
         if self.half_closed.len() > u16::MAX.into() {
             return Err(Violation::Overflow);
         }
-        let port = Begin::parse_port(body)?;
         self.insert(id, None);
-        if self.in_use > MAX_IN_USE {
-            self.release(id, EndReason::RESOURCE_LIMIT, now);
-            return Ok(None);
-        }
-        Ok(Some(Event::StreamRequested(id, port)))
+        let port = if self.in_use > MAX_IN_USE { Err(EndReason::RESOURCE_LIMIT) } else { port };
+        let port = port.inspect_err(|&reason| self.release(id, reason, now));
+        Ok(port.ok().map(|port| Event::StreamRequested(id, port)))
     }
 
     pub(super) fn next_message(&mut self) -> Option<(StreamId, Command, Vec<u8>)> {

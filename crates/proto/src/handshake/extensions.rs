@@ -57,7 +57,7 @@ pub(crate) fn take_list<'a>(reader: &mut Reader<'a>) -> tor_bytes::Result<Vec<(u
     (0..reader.take_u8()?).map(|_| Ok((reader.take_u8()?, take_short(reader)?))).collect()
 }
 
-fn find<'a>(extensions: &[(u8, &'a [u8])], kind: u8) -> Option<&'a [u8]> {
+pub(crate) fn find<'a>(extensions: &[(u8, &'a [u8])], kind: u8) -> Option<&'a [u8]> {
     extensions.iter().find(|extension| extension.0 == kind).map(|extension| extension.1)
 }
 
@@ -71,4 +71,16 @@ pub(super) fn parse_reply(message: &[u8]) -> Result<Option<u8>, Violation> {
         Some(&[increment]) => Ok(Some(increment)),
         Some(_) => Err(Violation::Malformed("ntor-v3 reply")),
     }
+}
+
+/// What a client's ntor-v3 message asks for.
+pub(super) fn parse_request(message: &[u8]) -> Result<Features, Violation> {
+    if message.is_empty() {
+        return Ok(Features::Plain);
+    }
+    Features::requested(&parse("ntor-v3 request", message, take_list)?)
+}
+
+pub(super) fn encode_reply(sendme_increment: Option<u8>) -> Vec<u8> {
+    sendme_increment.map_or(vec![0], |cells| vec![1, CONGESTION_REPLY, 1, cells])
 }

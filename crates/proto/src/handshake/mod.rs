@@ -5,6 +5,7 @@ pub(crate) mod extensions;
 mod fast;
 pub mod ntor;
 pub mod ntor_v3;
+mod responder;
 
 use std::fmt;
 
@@ -15,6 +16,10 @@ use crate::flow::FlowParams;
 use crate::violation::{parse, take_long};
 use crate::{Target, Violation};
 pub use extensions::Features;
+pub use responder::{answer_create, extended_body, parse_extend};
+
+const NTOR: u16 = 2;
+const NTOR_V3: u16 = 3;
 
 /// How a hop's keys were agreed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -76,11 +81,11 @@ impl Pending {
                 let features = Features::best(congestion_control, offered.cgo);
                 let (client, data) =
                     ntor_v3::Client::new(&identity, onion_key, &features.encode(), rng)?;
-                (Self::NtorV3(client, features), 3u16, data)
+                (Self::NtorV3(client, features), NTOR_V3, data)
             }
             None => {
                 let (client, data) = ntor::Client::new(&target.identity().rsa, onion_key, rng);
-                (Self::Ntor(client), 2, data)
+                (Self::Ntor(client), NTOR, data)
             }
         };
         let len = data.len() as u16;

@@ -3,23 +3,44 @@
 use std::collections::BTreeMap;
 use std::time::SystemTime;
 
-use aws_lc_rs::digest::{SHA256, digest};
 use tor_cert::rsa::RsaCrosscert;
 use tor_cert::{CertType, Ed25519Cert};
 use tor_checkable::{ExternallySigned, SelfSigned, TimeBound};
 use tor_llcrypto::pk::ed25519::Ed25519Identity;
 use tor_llcrypto::util::x509_extract_rsa_subject_kludge;
 
+use super::credentials::{Party, sha256};
 use crate::violation::{parse, take_long};
 use crate::{RelayIdentity, Violation};
 
-/// Follows the chain RSA identity, Ed25519 identity, signing key, TLS certificate, and returns
-/// the identities that it proves.
+/// What a chain of certificates shows.
+#[derive(Clone, Copy)]
+pub(super) struct Proven {
+    pub(super) identity: RelayIdentity,
+    pub(super) party: Party,
+    /// What the last certificate certifies.
+    pub(super) subject: [u8; 32],
+}
+
+/// Checks the certificates of a relay that we dialled, and that showed `tls_certificate`.
 pub(super) fn verify_responder(
     cell: &[u8],
     tls_certificate: &[u8],
     now: SystemTime,
-) -> Result<RelayIdentity, Violation> {
+) -> Result<Proven, Violation> {
+    let proven = verify(cell, CertType::SIGNING_V_TLS_CERT, now)?;
+    (proven.subject == sha256(tls_certificate))
+        .then_some(proven)
+        .ok_or(Violation::BadCertificate("link"))
+}
+
+/// Checks those of a relay that dialled us. It has yet to show that it holds the last key.
+pub(super) fn verify_initiator(cell: &[u8], now: SystemTime) -> Result<Proven, Violation> {
+    verify(cell, CertType::SIGNING_V_LINK_AUTH, now)
+}
+
+/// Follows the chain from the RSA identity through the Ed25519 one and the signing key to `last`.
+fn verify(cell: &[u8], last: CertType, now: SystemTime) -> Result<Proven, Violation> {
     let certs = split(cell)?;
     let find = |kind: CertType| certs.get(&kind.into()).copied().unwrap_or_default();
     let ed25519_cert = |kind, name, signer: Option<&Ed25519Identity>| {
@@ -42,10 +63,9 @@ pub(super) fn verify_responder(
         return Err(Violation::BadCertificate("signing"));
     };
 
-    let link = ed25519_cert(CertType::SIGNING_V_TLS_CERT, "link", Some(signing_key))?;
-    if link.subject_key().as_bytes() != digest(&SHA256, tls_certificate).as_ref() {
-        return Err(Violation::BadCertificate("link"));
-    }
+    let link = ed25519_cert(last, "link", Some(signing_key))?;
+    let subject =
+        link.subject_key().as_bytes().try_into().map_err(|_| Violation::BadCertificate("link"))?;
 
     // The X.509 certificate only carries the RSA key; the cross-certificate is the proof.
     let rsa = x509_extract_rsa_subject_kludge(find(CertType::RSA_ID_X509))
@@ -60,7 +80,12 @@ pub(super) fn verify_responder(
     if !cross.subject_key_matches(identity) {
         return Err(Violation::BadCertificate("cross"));
     }
-    Ok(RelayIdentity { rsa: rsa.to_rsa_identity().to_bytes(), ed25519: Some((*identity).into()) })
+    let ed25519 = (*identity).into();
+    Ok(Proven {
+        identity: RelayIdentity { rsa: rsa.to_rsa_identity().to_bytes(), ed25519: Some(ed25519) },
+        party: Party { rsa_sha256: sha256(&rsa.to_der()), ed25519 },
+        subject,
+    })
 }
 
 fn split(cell: &[u8]) -> Result<BTreeMap<u8, &[u8]>, Violation> {

@@ -1,29 +1,41 @@
-//! The link handshake of a client, which does not identify itself (tor-spec, section 4).
+//! The link handshake of the side that dialled (tor-spec, section 4).
 
 use std::net::IpAddr;
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use super::certs;
-use crate::cell::{Frame, LinkCommand};
+use super::certs::{self, Proven};
+use super::credentials::{METHOD, Transcript};
+use super::{Credentials, greeting};
+use crate::cell::LinkCommand;
 use crate::violation::parse;
 use crate::{RelayIdentity, Violation};
-
-const VERSIONS: [u16; 2] = [4, 5];
 
 /// The handshake that follows TLS, from the side that dialled.
 pub struct Initiator {
     expected: RelayIdentity,
     address: IpAddr,
     tls_certificate: Vec<u8>,
+    authentication: Option<Authentication>,
+    transcript: Transcript,
     stage: Stage,
+}
+
+/// What a relay needs to prove who it is. A client stays anonymous.
+pub struct Authentication {
+    /// Its certificates and key.
+    pub credentials: Arc<Credentials>,
+    /// What TLS exported for [`Credentials::exporter_context`].
+    pub tls_secret: [u8; 32],
+    /// Fresh random bytes.
+    pub nonce: [u8; 24],
 }
 
 #[derive(Clone, Copy)]
 enum Stage {
     Versions,
     Certs { version: u16 },
-    Challenge { version: u16, identity: RelayIdentity },
-    Netinfo { version: u16, identity: RelayIdentity },
+    Netinfo { version: u16, peer: Proven, challenged: bool },
 }
 
 /// A link whose peer has proven its identity.
@@ -41,11 +53,25 @@ pub struct Established {
 
 impl Initiator {
     /// The bytes to send first: a VERSIONS cell.
-    pub const HELLO: [u8; 9] = [0, 0, 7, 0, 4, 0, VERSIONS[0] as u8, 0, VERSIONS[1] as u8];
+    pub const HELLO: [u8; 9] = greeting::VERSIONS_CELL;
 
     /// Expects the relay at `address`, which showed `tls_certificate`, to prove `expected`.
     pub fn new(expected: RelayIdentity, address: IpAddr, tls_certificate: Vec<u8>) -> Self {
-        Self { expected, address, tls_certificate, stage: Stage::Versions }
+        let mut transcript = Transcript::new();
+        transcript.initiator.update(&Self::HELLO);
+        Self {
+            expected,
+            address,
+            tls_certificate,
+            authentication: None,
+            transcript,
+            stage: Stage::Versions,
+        }
+    }
+
+    /// Makes this the handshake of a relay.
+    pub fn authenticate(&mut self, authentication: Authentication) {
+        self.authentication = Some(authentication);
     }
 
     /// Takes the handshake's whole cells off the front of `input`, and leaves the rest.
@@ -54,60 +80,66 @@ impl Initiator {
         input: &mut &[u8],
         now: SystemTime,
     ) -> Result<Option<Established>, Violation> {
-        loop {
-            let split = match self.stage {
-                Stage::Versions => Frame::split_first(input),
-                _ => Frame::split(input),
-            };
-            let Some((frame, rest)) = split else { return Ok(None) };
-            *input = rest;
+        while let Some((frame, bytes)) =
+            greeting::take_frame(input, matches!(self.stage, Stage::Versions))
+        {
+            if !matches!(self.stage, Stage::Netinfo { challenged: true, .. }) {
+                self.transcript.responder.update(bytes);
+            }
             self.stage = match (self.stage, frame.command) {
                 (stage, LinkCommand::VPADDING) => stage,
                 (Stage::Versions, LinkCommand::VERSIONS) => {
-                    Stage::Certs { version: best_version(frame.body)? }
+                    Stage::Certs { version: greeting::best_version(frame.body)? }
                 }
                 (Stage::Certs { version }, LinkCommand::CERTS) => {
-                    let identity = certs::verify_responder(frame.body, &self.tls_certificate, now)?;
-                    if !self.expected.is_proven_by(&identity) {
+                    let peer = certs::verify_responder(frame.body, &self.tls_certificate, now)?;
+                    if !self.expected.is_proven_by(&peer.identity) {
                         return Err(Violation::WrongIdentity);
                     }
-                    Stage::Challenge { version, identity }
-                }
-                (Stage::Challenge { version, identity }, LinkCommand::AUTH_CHALLENGE) => {
-                    Stage::Netinfo { version, identity }
+                    Stage::Netinfo { version, peer, challenged: false }
                 }
                 (
-                    Stage::Challenge { version, identity } | Stage::Netinfo { version, identity },
-                    LinkCommand::NETINFO,
-                ) => {
+                    Stage::Netinfo { version, peer, challenged: false },
+                    LinkCommand::AUTH_CHALLENGE,
+                ) => Stage::Netinfo { version, peer, challenged: true },
+                (Stage::Netinfo { version, peer, challenged }, LinkCommand::NETINFO)
+                    if challenged || self.authentication.is_none() =>
+                {
                     let seconds = parse("NETINFO cell", frame.body, |reader| reader.take_u32())?;
                     let peer_time = (seconds != 0)
                         .then(|| SystemTime::UNIX_EPOCH + Duration::from_secs(seconds.into()));
-                    let reply = self.netinfo();
-                    return Ok(Some(Established { version, identity, peer_time, reply }));
+                    let reply = self.reply(&peer, now);
+                    return Ok(Some(Established {
+                        version,
+                        identity: peer.identity,
+                        peer_time,
+                        reply,
+                    }));
                 }
                 (_, command) => return Err(Violation::UnexpectedCell(command.0)),
             };
         }
+        Ok(None)
     }
 
-    /// A client's NETINFO gives neither its time nor its address: both would identify it.
-    fn netinfo(&self) -> Vec<u8> {
-        let address = match self.address {
-            IpAddr::V4(ip) => [&[4, 4][..], &ip.octets()].concat(),
-            IpAddr::V6(ip) => [&[6, 16][..], &ip.octets()].concat(),
+    fn reply(&mut self, peer: &Proven, now: SystemTime) -> Vec<u8> {
+        let mut out = Vec::new();
+        let Some(Authentication { credentials, tls_secret, nonce }) = &self.authentication else {
+            greeting::write_netinfo(&mut out, self.address, None);
+            return out;
         };
-        let body = [&[0; 4][..], &address, &[0]].concat();
-        let mut cell = Vec::new();
-        Frame { circuit: 0, command: LinkCommand::NETINFO, body: &body }.write(&mut cell);
-        cell
+        greeting::write(&mut out, LinkCommand::CERTS, &credentials.as_initiator);
+        self.transcript.initiator.update(&out);
+        let mut proof = self.transcript.authenticator(
+            [credentials.party, peer.party],
+            &self.tls_certificate,
+            tls_secret,
+        );
+        proof.extend(nonce);
+        proof.extend(credentials.auth_key.sign(&proof).to_bytes());
+        let body = [&METHOD[..], &(proof.len() as u16).to_be_bytes(), &proof].concat();
+        greeting::write(&mut out, LinkCommand::AUTHENTICATE, &body);
+        greeting::write_netinfo(&mut out, self.address, Some((now, &credentials.addresses)));
+        out
     }
-}
-
-fn best_version(offered: &[u8]) -> Result<u16, Violation> {
-    let (versions, []) = offered.as_chunks() else {
-        return Err(Violation::Malformed("VERSIONS cell"));
-    };
-    let versions = versions.iter().map(|&bytes| u16::from_be_bytes(bytes));
-    versions.filter(|version| VERSIONS.contains(version)).max().ok_or(Violation::NoCommonVersion)
 }

@@ -1,8 +1,13 @@
 //! What happens on a link apart from its circuits: the opening handshake, and padding.
 
 mod certs;
+mod credentials;
+mod greeting;
 mod initiator;
 mod padding;
+mod responder;
 
-pub use initiator::{Established, Initiator};
+pub use credentials::{Credentials, EXPORTER_LABEL, certify, random_host};
+pub use initiator::{Authentication, Established, Initiator};
 pub use padding::{Padding, PaddingLevel};
+pub use responder::{Accepted, Responder};

@@ -8,6 +8,9 @@ use rand::{Rng, RngExt};
 use crate::Params;
 use crate::cell::{Cell, LinkCommand};
 
+/// The version and command of a PADDING_NEGOTIATE cell that turns padding off.
+const STOP: [u8; 2] = [0, 1];
+
 /// How much padding the user wants.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum PaddingLevel {
@@ -50,9 +53,13 @@ impl Padding {
 
     /// The cell that asks the relay not to pad, if it is wanted and link `version` has it.
     pub fn negotiation(&self, version: u16) -> Option<Cell> {
-        const STOP: [u8; 2] = [0, 1];
         (self.level != PaddingLevel::Normal && version >= 5)
             .then(|| Cell::new(LinkCommand::PADDING_NEGOTIATE, &STOP))
+    }
+
+    /// Whether the body of a client's PADDING_NEGOTIATE asks us not to pad.
+    pub fn is_declined_by(negotiation: &[u8]) -> bool {
+        negotiation.starts_with(&STOP)
     }
 
     /// How long the link may now be silent before a padding cell, if it pads at all.

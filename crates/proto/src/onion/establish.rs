@@ -1,24 +1,94 @@
 //! What services and clients say to an introduction point itself (rend-spec-v3, 3.1 and 3.2).
 
-use tor_llcrypto::pk::ed25519::Keypair;
+use tor_llcrypto::pk::ed25519::{Keypair, PublicKey, Signature};
 
 use crate::Violation;
-use crate::crypto::onion_mac;
-use crate::violation::parse;
+use crate::crypto::{authenticate, onion_mac};
+use crate::handshake::extensions;
+use crate::violation::{parse, take_long};
 
 /// The type and length that precede an Ed25519 authentication key.
 pub(super) const AUTH_KEY_HEADER: [u8; 3] = [2, 0, 32];
+const SIGNATURE_PREFIX: &[u8] = b"Tor establish-intro cell v1";
+const RATE_LIMIT_EXTENSION: u8 = 1;
+const RATE: u8 = 1;
+const BURST: u8 = 2;
+
+/// How many introductions a service wants passed on. Either at 0 means no limit.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub struct RateLimit {
+    pub per_second: u64,
+    pub burst: u64,
+}
 
 /// The body of ESTABLISH_INTRO, for the circuit whose last hop shares `binding` with us.
-pub fn establish_intro(auth_key: &Keypair, binding: &[u8; 20]) -> Vec<u8> {
-    let no_extensions = [0];
-    let public = auth_key.verifying_key();
-    let mut body = [&AUTH_KEY_HEADER[..], public.as_bytes(), &no_extensions].concat();
+pub fn establish_intro(
+    auth_key: &Keypair,
+    binding: &[u8; 20],
+    limit: Option<RateLimit>,
+) -> Vec<u8> {
+    let mut body = [&AUTH_KEY_HEADER[..], auth_key.verifying_key().as_bytes()].concat();
+    body.push(limit.is_some().into());
+    if let Some(RateLimit { per_second, burst }) = limit {
+        body.extend(
+            [
+                &[RATE_LIMIT_EXTENSION, 19, 2, RATE][..],
+                &per_second.to_be_bytes(),
+                &[BURST],
+                &burst.to_be_bytes(),
+            ]
+            .concat(),
+        );
+    }
     body.extend(onion_mac(binding, &body));
-    let signature = auth_key.sign(&[&b"Tor establish-intro cell v1"[..], &body].concat());
+    let signature = auth_key.sign(&[SIGNATURE_PREFIX, &body].concat());
     body.extend([0, 64]);
     body.extend(signature.to_bytes());
     body
+}
+
+/// Checks an ESTABLISH_INTRO that came over the hop with this `binding`, and returns the key
+/// that it proves with the limit that it asks for.
+pub fn verify_establish_intro(
+    body: &[u8],
+    binding: &[u8; 20],
+) -> Result<([u8; 32], Option<RateLimit>), Violation> {
+    let (header, auth_key, list, mac_at, mac, signature) = parse("ESTABLISH_INTRO", body, |r| {
+        Ok((
+            r.take(3)?,
+            r.extract()?,
+            extensions::take_list(r)?,
+            r.consumed(),
+            r.take(32)?,
+            take_long(r)?,
+        ))
+    })?;
+    let signature = (signature.try_into().ok().filter(|_| header == AUTH_KEY_HEADER))
+        .ok_or(Violation::Malformed("ESTABLISH_INTRO"))?;
+    authenticate(&onion_mac(binding, &body[..mac_at]), mac)?;
+    let signed = [SIGNATURE_PREFIX, &body[..mac_at + mac.len()]].concat();
+    PublicKey::from_bytes(&auth_key)
+        .and_then(|key| key.verify(&signed, &Signature::from_bytes(signature)))
+        .map_err(|_| Violation::BadHandshake)?;
+    Ok((auth_key, extensions::find(&list, RATE_LIMIT_EXTENSION).and_then(parse_limit)))
+}
+
+/// As in tor, an extension that makes no sense is ignored.
+fn parse_limit(extension: &[u8]) -> Option<RateLimit> {
+    let mut limit = RateLimit { per_second: 0, burst: 0 };
+    let read = parse("rate limit", extension, |reader| {
+        for _ in 0..reader.take_u8()? {
+            match (reader.take_u8()?, reader.take_u64()?) {
+                (RATE, value) => limit.per_second = value,
+                (BURST, value) => limit.burst = value,
+                _ => {}
+            }
+        }
+        Ok(())
+    });
+    let sensible = limit.burst == 0 || (limit.per_second..=i32::MAX as u64).contains(&limit.burst);
+    (read.is_ok() && sensible).then_some(limit)
 }
 
 /// The status in INTRODUCE_ACK: 0 if the request was passed on to the service.

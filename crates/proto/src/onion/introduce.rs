@@ -103,7 +103,7 @@ fn agreement(features: Features, offer: Offer, material: KeyMaterial) -> Agreeme
     }
 }
 
-/// An INTRODUCE2 message, parsed as far as is possible without public-key work.
+/// An INTRODUCE1 or INTRODUCE2 message, parsed as far as is possible without public-key work.
 pub struct Sealed<'a> {
     auth_key: [u8; 32],
     client_key: [u8; 32],
@@ -113,10 +113,11 @@ pub struct Sealed<'a> {
 }
 
 impl<'a> Sealed<'a> {
-    /// Splits the body of INTRODUCE2.
+    /// Splits the body, which is the same in both.
     pub fn parse(body: &'a [u8]) -> Result<Self, Violation> {
         let malformed = Violation::Malformed("INTRODUCE2");
-        let (authenticated, mac) = body.split_last_chunk::<MAC_LEN>().ok_or(malformed)?;
+        let parts = body.split_last_chunk::<MAC_LEN>().filter(|_| body.len() <= INTRODUCE_LEN);
+        let (authenticated, mac) = parts.ok_or(malformed)?;
         let (legacy, header, sealed) = parse("INTRODUCE2", authenticated, |reader| {
             let (legacy, header, auth_key) = (reader.take(20)?, reader.take(3)?, reader.extract()?);
             extensions::take_list(reader)?;
@@ -124,6 +125,11 @@ impl<'a> Sealed<'a> {
             Ok((legacy, header, Self { auth_key, client_key, ciphertext, authenticated, mac }))
         })?;
         (legacy == LEGACY_KEY_ID && header == AUTH_KEY_HEADER).then_some(sealed).ok_or(malformed)
+    }
+
+    /// The key that names the service's circuit at the introduction point.
+    pub fn auth_key(&self) -> &[u8; 32] {
+        &self.auth_key
     }
 
     /// The client's one-time key. The MAC covers it, so it identifies a replay.

@@ -6,7 +6,7 @@ mod hs_ntor;
 mod introduce;
 mod period;
 
-pub use descriptor::{Descriptor, DescriptorError, IntroductionPoint, Offer};
-pub use establish::{establish_intro, parse_introduce_ack};
+pub use descriptor::{Descriptor, DescriptorError, Envelope, IntroductionPoint, Offer};
+pub use establish::{RateLimit, establish_intro, parse_introduce_ack, verify_establish_intro};
 pub use introduce::{Cookie, Introduction, PendingRendezvous, RendezvousPoint, Sealed};
 pub use period::{Blinded, BlindedSecret, Subcredential};

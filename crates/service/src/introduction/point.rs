@@ -109,8 +109,8 @@ impl Point {
         let network = &self.service.network;
         let attempt = async {
             let circuit = network.circuit(Purpose::Onion(&self.relay)).await?;
-            let request =
-                circuit.establish_introduction(|binding| establish_intro(&self.auth_key, binding));
+            let request = circuit
+                .establish_introduction(|binding| establish_intro(&self.auth_key, binding, None));
             timeout(network.build_timeout(), request).await??;
             Ok::<_, Error>(circuit)
         };

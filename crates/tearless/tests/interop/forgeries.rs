@@ -2,7 +2,7 @@
 
 use std::time::{Duration, SystemTime};
 
-use tearless_dir::{Authorities, Directory, DirectoryError};
+use tearless_dir::{Authorities, Directory, DirectoryError, Use};
 use tearless_lab::Daemon;
 use tearless_net::Error;
 use tearless_proto::{LinkSpecifiers, RelayIdentity, Target, Violation};
@@ -61,7 +61,7 @@ fn bootstrap(
 ) -> Result<(), DirectoryError> {
     let (cache, rng) = (tempfile::tempdir().unwrap(), &mut rand::rng());
     let circuit = observer.circuit(&observer.authorities.servers[..1]).unwrap();
-    let mut directory = Directory::open(authorities, cache.path(), now, rng);
+    let mut directory = Directory::open(authorities, Use::Client, cache.path(), now, rng);
     while directory.take_view().is_none() {
         let request = directory.requests(now).remove(0);
         let path = match request.path.split_once("consensus-microdesc") {
@@ -116,7 +116,8 @@ fn a_cached_consensus_is_verified_again_and_cannot_be_replayed() {
     let scene = Scene::shared();
     let observer = Observer::join(&scene);
     let (cache, rng) = (scene.path("observer"), &mut rand::rng());
-    let mut directory = Directory::open(&observer.authorities, &cache, SystemTime::now(), rng);
+    let mut directory =
+        Directory::open(&observer.authorities, Use::Client, &cache, SystemTime::now(), rng);
     assert!(directory.take_view().is_some());
 
     let path = cache.join("tearless-consensus");
@@ -126,6 +127,7 @@ fn a_cached_consensus_is_verified_again_and_cannot_be_replayed() {
     assert_eq!(directory.receive(&request, same.into(), due, rng), Err(DirectoryError::NotNewer));
 
     std::fs::write(&path, cached.replacen("w Bandwidth=", "w Bandwidth=9", 1)).unwrap();
-    let mut directory = Directory::open(&observer.authorities, &cache, SystemTime::now(), rng);
+    let mut directory =
+        Directory::open(&observer.authorities, Use::Client, &cache, SystemTime::now(), rng);
     assert!(directory.take_view().is_none());
 }

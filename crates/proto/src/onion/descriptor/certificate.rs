@@ -8,6 +8,8 @@ use tor_llcrypto::pk::ed25519::{Ed25519PublicKey, Ed25519SigningKey};
 
 use super::DescriptorError;
 use super::items::{self, Item};
+use crate::document;
+use crate::link::certify;
 
 const LABEL: &str = "ED25519 CERT";
 const LIFETIME: Duration = Duration::from_secs(54 * 3600);
@@ -29,14 +31,18 @@ impl Kind {
         signer: &(impl Ed25519PublicKey + Ed25519SigningKey),
         now: SystemTime,
     ) -> String {
-        let certificate = Ed25519Cert::builder()
-            .cert_type(self.1)
-            .expiration(now + LIFETIME)
-            .signing_key(signer.public_key().into())
-            .cert_key(CertifiedKey::Ed25519(subject.into()))
-            .encode_and_sign(signer)
-            .expect("every field is set, and the signer is the one named");
-        items::with_object(self.0, LABEL, &certificate)
+        let certificate =
+            certify(self.1, CertifiedKey::Ed25519(subject.into()), signer, now + LIFETIME)
+                .expect("every field is set, and the signer is the one named");
+        document::with_object(self.0, LABEL, &certificate)
+    }
+
+    /// The key that the certificate in `items` names as its signer, unchecked.
+    pub(super) fn signer(self, items: &[Item<'_>]) -> Result<[u8; 32], DescriptorError> {
+        items::required(items, self.0, |item| {
+            let certificate = Ed25519Cert::decode(&item.object(LABEL)?).ok()?;
+            Some((*certificate.should_have_signing_key().ok()?.peek_signing_key()).into())
+        })
     }
 
     /// The key that `signer` certified in `items`, and when that expires.

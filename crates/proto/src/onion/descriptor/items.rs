@@ -1,7 +1,7 @@
 //! Tor's document format: lines of a keyword and arguments, each with an optional object
 //! (dir-spec, section 1.2).
 
-use data_encoding::{BASE64, BASE64_NOPAD};
+use data_encoding::BASE64_NOPAD;
 
 use super::DescriptorError;
 
@@ -87,10 +87,4 @@ impl<'a> Item<'a> {
 
 fn decode(base64: &str) -> Option<Vec<u8>> {
     BASE64_NOPAD.decode(base64.trim_end_matches('=').as_bytes()).ok()
-}
-
-/// An item that is only a keyword and an object, without the final newline.
-pub(super) fn with_object(keyword: &str, label: &str, bytes: &[u8]) -> String {
-    let lines: String = bytes.chunks(48).map(|line| BASE64.encode(line) + "\n").collect();
-    format!("{keyword}\n-----BEGIN {label}-----\n{lines}-----END {label}-----")
 }

@@ -13,7 +13,7 @@ use rand::{CryptoRng, RngExt};
 use tor_llcrypto::pk::ed25519::{PublicKey, Signature};
 
 use super::{Blinded, BlindedSecret};
-use crate::X25519Secret;
+use crate::{X25519Secret, document};
 use certificate::Kind;
 pub use inner::{IntroductionPoint, Offer};
 use layer::Layer;
@@ -79,7 +79,7 @@ impl Descriptor {
             Self::LIFETIME.as_secs() / 60,
             Kind::SIGNING.issue(keys.signing.verifying_key().to_bytes(), &keys.blinded, now),
             self.revision,
-            items::with_object("superencrypted", MESSAGE, &middle),
+            document::with_object("superencrypted", MESSAGE, &middle),
         );
         let signature = keys.signing.sign(&[SIGNATURE_PREFIX, text.as_bytes()].concat());
         text += &format!("signature {}\n", BASE64_NOPAD.encode(&signature.to_bytes()));
@@ -92,7 +92,40 @@ impl Descriptor {
         blinded: &Blinded,
         now: SystemTime,
     ) -> Result<(Self, SystemTime), DescriptorError> {
-        if text.len() > Self::MAX_LEN {
+        let Envelope { blinded_id, revision, expires, signing_key, sealed } =
+            Envelope::verify(text, now)?;
+        if blinded_id != *blinded.id.as_ref() {
+            return Err(DescriptorError::Forged);
+        }
+        let middle = Layer::middle(blinded, revision)
+            .open(&sealed)
+            .ok_or(DescriptorError::Malformed("superencrypted"))?;
+        let inner =
+            items::required(&items::split(&middle)?, "encrypted", |item| item.object(MESSAGE))?;
+        let inner =
+            Layer::inner(blinded, revision).open(&inner).ok_or(DescriptorError::Restricted)?;
+        let (offer, introduction_points) = inner::decode(&inner, &signing_key, now)?;
+        Ok((Self { revision, offer, introduction_points }, expires))
+    }
+}
+
+/// What a directory can check of a descriptor, not knowing the service's address.
+#[derive(Debug)]
+pub struct Envelope {
+    /// The blinded key that signed it, and under which it is filed.
+    pub blinded_id: [u8; 32],
+    /// A later descriptor under the same key has a higher number.
+    pub revision: u64,
+    /// Until when it may be kept.
+    pub expires: SystemTime,
+    signing_key: [u8; 32],
+    sealed: Vec<u8>,
+}
+
+impl Envelope {
+    /// Checks the outer layer and its signatures.
+    pub fn verify(text: &str, now: SystemTime) -> Result<Self, DescriptorError> {
+        if text.len() > Descriptor::MAX_LEN {
             return Err(DescriptorError::TooLarge);
         }
         let outer = items::split(text)?;
@@ -103,8 +136,8 @@ impl Descriptor {
         let (signed_len, signature) = items::required(outer.last(), "signature", |item| {
             Some((item.offset, Signature::from_bytes(&item.decoded(0)?)))
         })?;
-        let (signing_key, certified_until) =
-            Kind::SIGNING.check(&outer, blinded.id.as_ref(), now)?;
+        let blinded_id = Kind::SIGNING.signer(&outer)?;
+        let (signing_key, certified_until) = Kind::SIGNING.check(&outer, &blinded_id, now)?;
         let signed = [SIGNATURE_PREFIX, &text.as_bytes()[..signed_len]].concat();
         PublicKey::from_bytes(&signing_key)
             .and_then(|key| key.verify(&signed, &signature))
@@ -114,16 +147,9 @@ impl Descriptor {
         let minutes = items::required(&outer, "descriptor-lifetime", |item| {
             item.parsed(0).filter(|minutes: &u64| (1..=720).contains(minutes))
         })?;
-        let middle = items::required(&outer, "superencrypted", |item| {
-            Layer::middle(blinded, revision).open(&item.object(MESSAGE)?)
-        })?;
-        let inner =
-            items::required(&items::split(&middle)?, "encrypted", |item| item.object(MESSAGE))?;
-        let inner =
-            Layer::inner(blinded, revision).open(&inner).ok_or(DescriptorError::Restricted)?;
-        let (offer, introduction_points) = inner::decode(&inner, &signing_key, now)?;
+        let sealed = items::required(&outer, "superencrypted", |item| item.object(MESSAGE))?;
         let expires = certified_until.min(now + Duration::from_secs(minutes * 60));
-        Ok((Self { revision, offer, introduction_points }, expires))
+        Ok(Self { blinded_id, revision, expires, signing_key, sealed })
     }
 }
 
@@ -135,7 +161,7 @@ fn middle_text(inner: &[u8], rng: &mut impl CryptoRng) -> Vec<u8> {
             [8, 16, 16].map(|len| BASE64_NOPAD.encode(&rng.random::<[u8; 16]>()[..len]));
         text += &format!("auth-client {id} {iv} {cookie}\n");
     }
-    text += &items::with_object("encrypted", MESSAGE, inner);
+    text += &document::with_object("encrypted", MESSAGE, inner);
     let mut padded = text.into_bytes();
     padded.resize(padded.len().next_multiple_of(PADDING_UNIT), 0);
     padded

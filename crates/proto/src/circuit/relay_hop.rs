@@ -1,0 +1,138 @@
+//! A relay's part in someone else's circuit: one layer of its cipher (tor-spec, section 5.5).
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use rand::CryptoRng;
+
+use super::edge::Edge;
+use super::streams::Accepts;
+use super::{Event, Streams, UsageError};
+use crate::Violation;
+use crate::cell::{Cell, LinkCommand};
+use crate::cipher::{HopKeys, SendmeTag, Side, Suite};
+use crate::flow::FlowParams;
+use crate::handshake::Agreement;
+use crate::relay::{Command, Message, StreamId};
+
+/// Only RELAY_EARLY can extend a circuit, so this bounds its length. An endless circuit would
+/// multiply an attacker's bandwidth.
+const MAX_EARLY_CELLS: u8 = 8;
+
+/// What a cell from the circuit's origin turned out to be.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Inbound<'a> {
+    /// It is for a later hop, and has lost our layer.
+    Pass,
+    /// It concerned a stream, or was padding.
+    Handled,
+    /// It opened a stream to our directory.
+    DirectoryStream(StreamId),
+    /// It is a request to the relay itself.
+    Request(Command, &'a [u8]),
+}
+
+/// One hop of a circuit, at the relay.
+pub struct RelayHop {
+    suite: Suite,
+    keys: HopKeys,
+    early_cells: u8,
+    params: Arc<FlowParams>,
+    sendme_increment: Option<u8>,
+    /// Most circuits only pass through, and never need one.
+    edge: Option<Box<Edge>>,
+}
+
+impl RelayHop {
+    /// The hop that a handshake agreed on.
+    pub fn new(agreement: &Agreement, params: Arc<FlowParams>) -> Self {
+        let Agreement { suite, sendme_increment, ref material, .. } = *agreement;
+        let keys = HopKeys::new(suite, Side::Responder, material);
+        Self { suite, keys, early_cells: 0, params, sendme_increment, edge: None }
+    }
+
+    /// The secret that binds ESTABLISH_INTRO to this hop.
+    pub fn binding(&self) -> &[u8; 20] {
+        &self.keys.binding
+    }
+
+    /// The directory streams, once there has been one.
+    pub fn streams(&mut self) -> Option<&mut Streams> {
+        self.edge.as_mut().map(|edge| &mut edge.streams)
+    }
+
+    /// Takes in a cell from the origin's side. After an error the circuit must be destroyed.
+    pub fn receive<'a>(
+        &mut self,
+        cell: &'a mut Cell,
+        now: Instant,
+    ) -> Result<Inbound<'a>, Violation> {
+        let link_command = cell.command;
+        match link_command {
+            LinkCommand::RELAY => {}
+            LinkCommand::RELAY_EARLY if self.early_cells < MAX_EARLY_CELLS => self.early_cells += 1,
+            other => return Err(Violation::UnexpectedCell(other.0)),
+        }
+        let Some(tag) = self.keys.receiver.receive(cell) else { return Ok(Inbound::Pass) };
+        let message = self.suite.format().decode(&cell.payload)?;
+        if Edge::handles(&message) {
+            let new = || {
+                Box::new(Edge::new(&self.params, self.sendme_increment, false, Accepts::Directory))
+            };
+            return Ok(match self.edge.get_or_insert_with(new).receive(message, tag, now)? {
+                Some(Event::StreamRequested(stream, _)) => Inbound::DirectoryStream(stream),
+                _ => Inbound::Handled,
+            });
+        }
+        match message.command {
+            Command::Drop => Ok(Inbound::Handled),
+            Command::Extend2 if link_command != LinkCommand::RELAY_EARLY => {
+                Err(Violation::Unsolicited(Command::Extend2))
+            }
+            command => Ok(Inbound::Request(command, message.body)),
+        }
+    }
+
+    /// Adds our layer to a cell on its way to the origin.
+    pub fn pass_back(&mut self, cell: &mut Cell) -> Result<(), Violation> {
+        // RELAY_EARLY towards the origin has been used to mark circuits.
+        if cell.command != LinkCommand::RELAY {
+            return Err(Violation::UnexpectedCell(cell.command.0));
+        }
+        self.keys.sender.pass(cell);
+        Ok(())
+    }
+
+    /// Seals a message of our own for the origin.
+    pub fn originate(
+        &mut self,
+        command: Command,
+        body: &[u8],
+        rng: &mut impl CryptoRng,
+    ) -> Result<Cell, UsageError> {
+        if body.len() > self.suite.format().capacity(command) {
+            return Err(UsageError::TooLong);
+        }
+        Ok(seal(self.suite, &mut self.keys, Message { command, stream: None, body }, rng).0)
+    }
+
+    /// The next cell of the directory streams, if any may be sent.
+    pub fn poll_transmit(&mut self, now: Instant, rng: &mut impl CryptoRng) -> Option<Cell> {
+        let (suite, keys) = (self.suite, &mut self.keys);
+        self.edge
+            .as_mut()?
+            .poll_transmit(suite.format(), now, |message| seal(suite, keys, message, rng))
+    }
+}
+
+fn seal(
+    suite: Suite,
+    keys: &mut HopKeys,
+    message: Message<'_>,
+    rng: &mut impl CryptoRng,
+) -> (Cell, SendmeTag) {
+    let mut cell =
+        Cell { command: LinkCommand::RELAY, payload: suite.format().encode(message, rng) };
+    let tag = keys.sender.originate(&mut cell);
+    (cell, tag)
+}
