@@ -5,7 +5,8 @@ mod forward_secrecy;
 #[cfg(test)]
 mod known_answers;
 
-use subtle::ConstantTimeEq;
+use std::hint::black_box;
+
 use zeroize::ZeroizeOnDrop;
 
 use crate::uiv::{self, BLOCK_LEN, Block, Cell, Operation, Right, Tweak, Uiv, split};
@@ -44,26 +45,28 @@ impl Direction {
 
     pub(super) fn originate(&mut self, command: u8, cell: &mut Cell) -> Tag {
         let (left, right) = split(cell);
-        *left = self.chain.nonce;
-        self.transform(command, left, right);
-        self.cipher.update(&mut self.chain.nonce);
+        // The nonce is transformed where it lies, since a copy first would delay the whole cell.
+        let Chain { nonce, previous_tag } = &mut *self.chain;
+        transform(&mut *self.cipher, self.operation, previous_tag, command, nonce, right);
+        *left = *nonce;
+        self.cipher.update(nonce);
         self.cipher.wipe_traces();
         *left
     }
 
     pub(super) fn pass(&mut self, command: u8, cell: &mut Cell) {
         let (left, right) = split(cell);
-        self.transform(command, left, right);
+        let previous_tag = &mut self.chain.previous_tag;
+        transform(&mut *self.cipher, self.operation, previous_tag, command, left, right);
         self.cipher.wipe_traces();
     }
 
     pub(super) fn receive(&mut self, command: u8, cell: &mut Cell) -> Option<Tag> {
         let (left, right) = split(cell);
         let tag = *left;
-        self.transform(command, left, right);
-        // As one integer, because `subtle` pays for an optimisation barrier on each slice element.
-        let nonce = u128::from_ne_bytes(self.chain.nonce);
-        let recognised = bool::from(u128::from_ne_bytes(*left).ct_eq(&nonce));
+        let previous_tag = &mut self.chain.previous_tag;
+        transform(&mut *self.cipher, self.operation, previous_tag, command, left, right);
+        let recognised = equal(left, &self.chain.nonce);
         if recognised {
             self.cipher.update(&mut self.chain.nonce);
         }
@@ -92,14 +95,29 @@ impl Direction {
             index += 1;
         }
     }
+}
 
-    #[inline(always)]
-    fn transform(&mut self, command: u8, left: &mut Block, right: &mut Right) {
-        let before = *left;
-        self.cipher.apply(Tweak { previous_tag: &self.chain.previous_tag, command }, left, right);
-        self.chain.previous_tag = match self.operation {
-            Operation::Encrypt => *left,
-            Operation::Decrypt => before,
-        };
-    }
+#[inline(always)]
+fn transform(
+    cipher: &mut dyn Uiv,
+    operation: Operation,
+    previous_tag: &mut Block,
+    command: u8,
+    left: &mut Block,
+    right: &mut Right,
+) {
+    let before = *left;
+    cipher.apply(Tweak { previous_tag, command }, left, right);
+    *previous_tag = match operation {
+        Operation::Encrypt => *left,
+        Operation::Decrypt => before,
+    };
+}
+
+/// In constant time: all the bits are folded into one, and a barrier keeps the caller's branch from
+/// being merged into the folding. `subtle` does the same, but its barrier is a call.
+#[inline(always)]
+fn equal(a: &Block, b: &Block) -> bool {
+    let difference = u128::from_ne_bytes(*a) ^ u128::from_ne_bytes(*b);
+    black_box((difference | difference.wrapping_neg()) >> 127 == 0)
 }

@@ -11,7 +11,7 @@ pub(super) const SWAP_HALVES: i32 = 0b01_00_11_10;
 /// Divides by x^64, by first adding the multiple of the modulus that clears the low half.
 #[inline]
 #[target_feature(enable = "pclmulqdq")]
-fn fold(value: __m128i) -> __m128i {
+pub(super) fn fold(value: __m128i) -> __m128i {
     let multiple = _mm_clmulepi64_si128::<0x00>(value, _mm_set1_epi64x(MODULUS_MIDDLE));
     _mm_xor_si128(_mm_shuffle_epi32::<SWAP_HALVES>(value), multiple)
 }

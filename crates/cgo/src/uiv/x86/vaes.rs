@@ -46,15 +46,14 @@ struct Key<const ROUND_KEYS: usize> {
     schedules: Schedules<ROUND_KEYS>,
     /// From `KU`.
     tweak_hash_key: Squares,
-    /// `KP`.
-    counter_hash_key: __m128i,
+    /// From `KP`.
+    counter_hash_key: Factor,
     nonce: __m128i,
 }
 
 #[derive(Zeroize)]
 struct Tables {
     tweak_hash_key: AllPowers,
-    counter_hash_key: Factor,
     /// The last cell's [`stream::start`], from which an update gets the successor.
     stream_start: __m128i,
 }
@@ -73,15 +72,11 @@ unsafe impl<const ROUND_KEYS: usize, const DECRYPT: bool> Kernel for Vaes<ROUND_
     unsafe fn apply(&mut self, tweak: Tweak<'_>, left: &mut Block, right: &mut Right) {
         // SAFETY: our caller has checked the CPU.
         unsafe {
-            if self.uses == 0 {
-                self.uses = 1;
-                return self.apply_first(tweak, left, right);
+            match self.uses {
+                0 => self.apply_first(tweak, left, right),
+                1 => self.apply_second(tweak, left, right),
+                _ => self.apply_with_tables(tweak, left, right),
             }
-            if self.uses == 1 {
-                self.uses = 2;
-                self.build_tables();
-            }
-            self.apply_with_tables(tweak, left, right);
         }
     }
 
@@ -100,13 +95,14 @@ unsafe impl<const ROUND_KEYS: usize, const DECRYPT: bool> Kernel for Vaes<ROUND_
         stop_at: Option<&Block>,
         cells: &mut [(u8, &mut Cell)],
     ) -> usize {
-        let (keys, tables) = (&self.keys[usize::from(self.second_in_use)].schedules, &self.tables);
+        let (key, tables) = (&self.keys[usize::from(self.second_in_use)], &self.tables);
         let mut tag = load(previous_tag);
         let mut waiting = None;
         let mut done = 0;
         for (command, cell) in cells {
             // Otherwise the compiler would hoist the keys out of the loop, and onto the stack.
-            let (keys, tables) = std::hint::black_box((keys, tables));
+            let (key, tables) = std::hint::black_box((key, tables));
+            let keys = &key.schedules;
             let (left, right) = split(cell);
             let hashed = right::load_after_tweak(tag, *command, right);
             // SAFETY: this function has the kernel's features.
@@ -116,7 +112,7 @@ unsafe impl<const ROUND_KEYS: usize, const DECRYPT: bool> Kernel for Vaes<ROUND_
             }
             if let Some((output, right)) = waiting.replace((output, right)) {
                 // SAFETY: as above.
-                unsafe { add_stream(keys, tables.counter_hash_key, output, right) };
+                unsafe { add_stream(key, output, right) };
             }
             tag = lanes(output)[0];
             store(left, tag);
@@ -124,7 +120,7 @@ unsafe impl<const ROUND_KEYS: usize, const DECRYPT: bool> Kernel for Vaes<ROUND_
         }
         if let Some((output, right)) = waiting {
             // SAFETY: as above.
-            unsafe { add_stream(keys, tables.counter_hash_key, output, right) };
+            unsafe { add_stream(key, output, right) };
         }
         store(previous_tag, tag);
         done
@@ -184,9 +180,9 @@ impl<const ROUND_KEYS: usize, const DECRYPT: bool> Vaes<ROUND_KEYS, DECRYPT> {
     #[inline(never)]
     #[target_feature(enable = "avx512f,avx512bw,avx512vl,avx512vbmi,vaes,vpclmulqdq")]
     fn apply_first(&mut self, tweak: Tweak<'_>, left: &mut Block, right: &mut Right) {
+        self.uses = 1;
         let (key, next) = in_order(&mut self.keys, self.second_in_use);
         let keys = &key.schedules;
-        let counter_hash_key = Factor::new(opaque(_mm512_broadcast_i32x4(key.counter_hash_key)));
         let previous_tag = load(tweak.previous_tag);
         // SAFETY: this function has the kernel's features.
         unsafe {
@@ -194,7 +190,7 @@ impl<const ROUND_KEYS: usize, const DECRYPT: bool> Vaes<ROUND_KEYS, DECRYPT> {
                 // AES and multiplication have separate units. The stream therefore runs beside
                 // the powers, and the successor's round keys beside the hash.
                 let input = load(left);
-                let counter = counter_hash_key.times(_mm512_broadcast_i32x4(input));
+                let counter = key.counter_hash_key.times(_mm512_broadcast_i32x4(input));
                 let mut stream = Stream::new(keys, stream::start(keys, counter));
                 // The first products are the stream's, since it has furthest to go.
                 stream.advance(0);
@@ -227,30 +223,32 @@ impl<const ROUND_KEYS: usize, const DECRYPT: bool> Vaes<ROUND_KEYS, DECRYPT> {
                 let hashed = right::load_after_tweak(previous_tag, tweak.command, right);
                 let output = encrypt_left(keys, left, powers.hash(&hashed, || {}));
                 store(left, lanes(output)[0]);
-                next.set(add_stream(keys, counter_hash_key, output, right).1);
+                next.set(add_stream(key, output, right).1);
             }
         }
     }
 
     #[inline(never)]
     #[target_feature(enable = "avx512f,avx512bw,avx512vl,avx512vbmi,vaes,vpclmulqdq")]
-    fn build_tables(&mut self) {
+    fn apply_second(&mut self, tweak: Tweak<'_>, left: &mut Block, right: &mut Right) {
+        self.uses = 2;
         let key = &self.keys[usize::from(self.second_in_use)];
         self.tables.tweak_hash_key.set(&key.tweak_hash_key);
-        self.tables.counter_hash_key = Factor::new(_mm512_broadcast_i32x4(key.counter_hash_key));
+        self.apply_with_tables(tweak, left, right);
     }
 
     #[inline(never)]
     #[target_feature(enable = "avx512f,avx512bw,avx512vl,avx512vbmi,vaes,vpclmulqdq")]
     fn apply_with_tables(&mut self, tweak: Tweak<'_>, left: &mut Block, right: &mut Right) {
-        let keys = &self.keys[usize::from(self.second_in_use)].schedules;
-        let Tables { tweak_hash_key, counter_hash_key, stream_start } = &mut self.tables;
+        let key = &self.keys[usize::from(self.second_in_use)];
+        let keys = &key.schedules;
+        let Tables { tweak_hash_key, stream_start } = &mut self.tables;
         let previous_tag = load(tweak.previous_tag);
         // SAFETY: this function has the kernel's features.
         unsafe {
             if DECRYPT {
                 let input = load(left);
-                let counter = counter_hash_key.times(_mm512_broadcast_i32x4(input));
+                let counter = key.counter_hash_key.times(_mm512_broadcast_i32x4(input));
                 let start = stream::start(keys, counter);
                 *stream_start = lanes(start)[0];
                 let mut vectors = right::load(right);
@@ -263,7 +261,7 @@ impl<const ROUND_KEYS: usize, const DECRYPT: bool> Vaes<ROUND_KEYS, DECRYPT> {
                 let hashed = right::load_after_tweak(previous_tag, tweak.command, right);
                 let output = encrypt_left(keys, left, tweak_hash_key.hash(&hashed));
                 store(left, lanes(output)[0]);
-                *stream_start = add_stream(keys, *counter_hash_key, output, right).0;
+                *stream_start = add_stream(key, output, right).0;
             }
         }
     }
@@ -276,7 +274,7 @@ impl<const ROUND_KEYS: usize> Key<ROUND_KEYS> {
         // SAFETY: our caller has checked the CPU.
         unsafe {
             self.tweak_hash_key = Squares::new(pin_block(blocks[Schedules::<ROUND_KEYS>::KU]));
-            self.counter_hash_key = blocks[Schedules::<ROUND_KEYS>::KP];
+            self.counter_hash_key = Factor::new(blocks[Schedules::<ROUND_KEYS>::KP]);
             self.nonce = blocks[Schedules::<ROUND_KEYS>::NONCE];
             blocks[Schedules::<ROUND_KEYS>::KB] = pin_block(blocks[Schedules::<ROUND_KEYS>::KB]);
             schedule::expand(&mut self.schedules, &blocks);
@@ -311,16 +309,15 @@ fn encrypt_left<const ROUND_KEYS: usize>(
 /// Adds the stream of `left`, which is in all four lanes. Returns its start and the successor.
 #[inline(always)]
 unsafe fn add_stream<const ROUND_KEYS: usize>(
-    keys: &Schedules<ROUND_KEYS>,
-    counter_hash_key: Factor,
+    key: &Key<ROUND_KEYS>,
     left: __m512i,
     right: &mut Right,
 ) -> (__m128i, KeyBlocks) {
     // SAFETY: our caller has checked the CPU.
     unsafe {
-        let start = stream::start(keys, counter_hash_key.times(left));
+        let start = stream::start(&key.schedules, key.counter_hash_key.times(left));
         let mut vectors = right::load(right);
-        let successor = Stream::new(keys, start).finish(&mut vectors);
+        let successor = Stream::new(&key.schedules, start).finish(&mut vectors);
         right::store(right, &vectors);
         (lanes(start)[0], successor)
     }

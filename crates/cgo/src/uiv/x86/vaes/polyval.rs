@@ -5,7 +5,7 @@ use std::arch::x86_64::*;
 
 use zeroize::Zeroize;
 
-use super::barrier::{pin, pin_block};
+use super::barrier::{opaque, pin, pin_block};
 use super::right::{VECTORS, Vectors};
 use crate::uiv::x86::field::{self, MODULUS_MIDDLE, SWAP_HALVES};
 
@@ -163,31 +163,33 @@ impl AllPowers {
     }
 }
 
-/// The key for hashing one block, in all four lanes.
-#[derive(Clone, Copy, Zeroize)]
+/// The key for hashing one block.
+#[derive(Zeroize)]
 pub(super) struct Factor {
-    value: __m512i,
+    value: __m128i,
     /// `value / x^64`, which saves each product one of its two folds.
-    folded: __m512i,
+    folded: __m128i,
 }
 
 impl Factor {
     #[inline]
-    #[target_feature(enable = "avx512f,vpclmulqdq")]
-    pub(super) fn new(value: __m512i) -> Self {
-        Self { value, folded: fold(value) }
+    #[target_feature(enable = "pclmulqdq")]
+    pub(super) fn new(value: __m128i) -> Self {
+        Self { value, folded: field::fold(value) }
     }
 
     #[inline]
     #[target_feature(enable = "avx512f,vpclmulqdq")]
-    pub(super) fn times(self, other: __m512i) -> Sum {
+    pub(super) fn times(&self, other: __m512i) -> Sum {
+        let value = opaque(_mm512_broadcast_i32x4(self.value));
+        let folded = opaque(_mm512_broadcast_i32x4(self.folded));
         let low = _mm512_xor_si512(
-            _mm512_clmulepi64_epi128::<0x01>(other, self.value),
-            _mm512_clmulepi64_epi128::<0x00>(other, self.folded),
+            _mm512_clmulepi64_epi128::<0x01>(other, value),
+            _mm512_clmulepi64_epi128::<0x00>(other, folded),
         );
         let early = add3(
-            _mm512_clmulepi64_epi128::<0x11>(other, self.value),
-            _mm512_clmulepi64_epi128::<0x10>(other, self.folded),
+            _mm512_clmulepi64_epi128::<0x11>(other, value),
+            _mm512_clmulepi64_epi128::<0x10>(other, folded),
             _mm512_shuffle_epi32::<SWAP_HALVES>(low),
         );
         Sum { early, late: modulus_multiple(low) }

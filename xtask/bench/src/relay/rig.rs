@@ -1,0 +1,87 @@
+//! What surrounds the relay under test: a private network of stock tor, and a client in it.
+
+use std::fs;
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use data_encoding::HEXUPPER_PERMISSIVE;
+use tearless_dir::{Authorities, directory_server};
+use tearless_lab::{Plan, Scratch, StockTor};
+use tearless_net::Config;
+use tearless_proto::{RelayIdentity, Target};
+use tokio::time::timeout;
+
+/// Every circuit comes from one address, which tor would take for an attack.
+pub const NO_FLOOD_LIMITS: [&str; 2] = ["DoSCircuitCreationEnabled 0", "DoSConnectionEnabled 0"];
+const BOOTSTRAP_PATIENCE: Duration = Duration::from_secs(60);
+
+pub struct Rig {
+    pub client: tearless_net::Network,
+    /// Two of each, so that the relay has four links to spread over its threads.
+    pub guards: [Target; 2],
+    pub exits: [Target; 2],
+    pub network: tearless_lab::Network,
+    _client_directory: Scratch,
+}
+
+impl Rig {
+    pub async fn start(tor: &StockTor) -> Result<Self> {
+        let mut node_lines = NO_FLOOD_LIMITS.map(String::from).to_vec();
+        // The relay under test joins after the consensus is made.
+        node_lines.push("RefuseUnknownExits 0".into());
+        let plan = Plan { relays: 5, node_lines, ..Plan::default() };
+        let network = tearless_lab::Network::start(tor, &plan)?;
+
+        let directory = Scratch::new()?;
+        let authorities = authorities(network.torrc()).context("cannot read the network's torrc")?;
+        let client = tearless_net::Network::new(Config::new(authorities, directory.path().into()))?;
+        tokio::spawn(client.clone().run());
+        let nodes = network.directory().join("nodes");
+        let [guard0, guard1, exit0, exit1] = ["relay0", "relay1", "exit0", "exit1"]
+            .map(|nickname| listed(&client, nodes.join(nickname)));
+        let (guards, exits) = ([guard0.await?, guard1.await?], [exit0.await?, exit1.await?]);
+        Ok(Self { client, guards, exits, network, _client_directory: directory })
+    }
+}
+
+/// The node with this data directory, once the client has its microdescriptor.
+async fn listed(client: &tearless_net::Network, data: impl AsRef<Path>) -> Result<Target> {
+    let rsa = fingerprint(data.as_ref())?;
+    let found = timeout(BOOTSTRAP_PATIENCE, async {
+        let mut view = client.view().await;
+        loop {
+            if let Some(relay) = view.relays().find(|relay| relay.identity().rsa == rsa) {
+                return relay;
+            }
+            view = client.view_after(&view).await;
+        }
+    });
+    found.await.context("the client did not get the network's directory")
+}
+
+/// The RSA fingerprint that a relay has written in its data directory.
+pub fn fingerprint(data: &Path) -> Result<[u8; 20]> {
+    digest(&last_word(&data.join("fingerprint"))?).context("the fingerprint file is malformed")
+}
+
+pub fn last_word(file: &Path) -> Result<String> {
+    let text = fs::read_to_string(file).with_context(|| format!("cannot read {file:?}"))?;
+    Ok(text.split_whitespace().last().unwrap_or_default().to_owned())
+}
+
+fn digest(hex: &str) -> Option<[u8; 20]> {
+    HEXUPPER_PERMISSIVE.decode(hex.as_bytes()).ok()?.try_into().ok()
+}
+
+fn authorities(torrc: &str) -> Option<Authorities> {
+    let authority = |line: &str| {
+        let field = |name| line.split(' ').find_map(|word| word.strip_prefix(name));
+        let address = ([127, 0, 0, 1], field("orport=")?.parse().ok()?).into();
+        let identity = RelayIdentity { rsa: digest(line.rsplit(' ').next()?)?, ed25519: None };
+        Some((digest(field("v3ident=")?)?, directory_server(&[address], identity)))
+    };
+    let lines = torrc.lines().filter(|line| line.starts_with("DirAuthority "));
+    let (signers, servers) = lines.map(authority).collect::<Option<_>>()?;
+    Some(Authorities { signers, servers, fallbacks: Vec::new(), testing: true })
+}

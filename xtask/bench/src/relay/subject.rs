@@ -1,0 +1,107 @@
+//! The relay under test, in a process of its own. Both programs get the same torrc.
+
+use std::fs;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use data_encoding::BASE64_NOPAD;
+use tearless_lab::{Daemon, Ports, Program, Scratch, log_tail, quote};
+use tearless_proto::{Capabilities, LinkSpecifiers, RelayIdentity, Target};
+
+use super::rig::{self, NO_FLOOD_LIMITS, Rig};
+
+/// `secret_onion_key_ntor` is a header, the secret key and the public key, of 32 bytes each.
+const ONION_PUBLIC_KEY: std::ops::Range<usize> = 64..96;
+
+pub struct Subject {
+    pub target: Target,
+    name: &'static str,
+    process_id: u32,
+    daemon: Daemon,
+    home: Scratch,
+    _port: Ports,
+}
+
+impl Subject {
+    /// Returns once the relay has bootstrapped.
+    pub fn start(rig: &Rig, program: &Program, threads: usize) -> Result<Self> {
+        let (home, port) = (Scratch::new()?, Ports::anywhere(1)?);
+        let address = SocketAddr::from((Ipv4Addr::LOCALHOST, port.first()));
+        let pid_file = home.path().join("pid");
+        let mut lines = vec![
+            format!("ORPort {address}"),
+            format!("NumCPUs {threads}"),
+            format!("PidFile {}", quote(&pid_file)),
+        ];
+        let fixed = [
+            "Address 127.0.0.1",
+            "AddressDisableIPv6 1",
+            "AssumeReachable 1",
+            "ExitRelay 0",
+            "ServerDNSDetectHijacking 0",
+            // Lets a profiler attach.
+            "DisableDebuggerAttachment 0",
+        ];
+        lines.extend(fixed.into_iter().chain(NO_FLOOD_LIMITS).map(String::from));
+        let daemon = Daemon::start(program, rig.network.torrc(), home.path(), &lines)?;
+        Ok(Self {
+            target: target(address, &home.path().join("data"))?,
+            name: if matches!(program, Program::Stock(_)) { "stock tor" } else { "Tearless" },
+            process_id: rig::last_word(&pid_file)?.parse()?,
+            daemon,
+            home,
+            _port: port,
+        })
+    }
+
+    /// User and system time of all its threads, those that have ended too.
+    pub fn cpu_time(&self) -> Result<Duration> {
+        let stat = fs::read_to_string(format!("/proc/{}/stat", self.process_id))?;
+        let ticks = cpu_ticks(&stat).context("cannot read the relay's CPU time")?;
+        Ok(Duration::from_secs_f64(ticks as f64 / rustix::param::clock_ticks_per_second() as f64))
+    }
+
+    pub fn resident_bytes(&self) -> Result<u64> {
+        self.daemon.resident_bytes()
+    }
+
+    /// A message that says which relay `failure` happened with.
+    pub fn blame(&self, failure: &str) -> String {
+        let log = log_tail(&self.home.path().join("log"), 10);
+        format!("{failure} with {} as the middle relay, whose log ends:\n{log}", self.name)
+    }
+}
+
+/// The relay is in no consensus, so its files stand in for a microdescriptor.
+fn target(address: SocketAddr, data: &Path) -> Result<Target> {
+    let ed25519 = rig::last_word(&data.join("fingerprint-ed25519"))?;
+    let ed25519 = BASE64_NOPAD.decode(ed25519.as_bytes())?.as_slice().try_into()?;
+    let identity = RelayIdentity { rsa: rig::fingerprint(data)?, ed25519: Some(ed25519) };
+    let file = data.join("keys/secret_onion_key_ntor");
+    let keys = fs::read(&file).with_context(|| format!("cannot read {file:?}"))?;
+    let onion_key = keys.get(ONION_PUBLIC_KEY).context("the onion key file is too short")?;
+    Ok(Target {
+        specifiers: LinkSpecifiers::new(&[address], identity),
+        onion_key: Some(onion_key.try_into()?),
+        capabilities: Capabilities { ntor_v3: true, congestion_control: true, cgo: true },
+    })
+}
+
+/// `utime` plus `stime`: fields 14 and 15 in proc_pid_stat(5), where the name is field 2.
+fn cpu_ticks(stat: &str) -> Option<u64> {
+    let mut fields = stat.rsplit_once(')')?.1.split_whitespace().skip(11);
+    Some(fields.next()?.parse::<u64>().ok()? + fields.next()?.parse::<u64>().ok()?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn cpu_time_is_user_plus_system_whatever_the_name() {
+        let stat = "7 (a) b) S 1 7 7 0 -1 4194560 900 0 3 0 120 45 8 9 20 0 3";
+        assert_eq!(cpu_ticks(stat), Some(165));
+    }
+}
