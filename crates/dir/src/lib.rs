@@ -9,6 +9,7 @@ mod documents;
 mod download;
 pub mod file;
 mod guards;
+pub mod key_file;
 mod path;
 mod vanguards;
 mod view;

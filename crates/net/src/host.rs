@@ -104,7 +104,7 @@ fn tune_for_link(socket: TcpStream) -> io::Result<Connection> {
     {
         let socket = socket2::SockRef::from(&socket);
         // Cells that wait in the kernel cannot be overtaken by a quieter circuit's.
-        socket.set_tcp_notsent_lowat(64 * 1024)?;
+        socket.set_tcp_notsent_lowat(32 * 1024)?;
         // With this, padding reveals a dead path in a minute, not a quarter of an hour.
         socket.set_tcp_user_timeout(Some(std::time::Duration::from_secs(60)))?;
     }

@@ -1,1 +1,204 @@
-//! The relay.
+//! A Tor relay that is neither an exit nor a bridge.
+//!
+//! `listen` takes links, and `circuit` runs one task for each circuit on them. Such a task passes
+//! cells on, or is an `introduction` point, a `rendezvous` point, or a way to the `directory`.
+//! `keys` and `publish` keep the relay's identity, and make it known.
+
+mod addresses;
+mod circuit;
+mod directory;
+mod introduction;
+mod keys;
+mod listen;
+mod publish;
+mod rendezvous;
+
+use std::io;
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::sync::{Arc, Weak};
+
+use tearless_dir::key_file::KeyError;
+use tearless_dir::{Documents, View};
+use tearless_net::link::{Links, Port, RelayCredentials, Switch};
+use tearless_net::{Incoming, Network, off_reactor};
+use tearless_proto::cell::Cell;
+use tearless_proto::link::{Padding, PaddingLevel};
+use tearless_proto::{Capabilities, LinkSpecifiers, Params, RelayIdentity, Target};
+use tokio::sync::Semaphore;
+
+/// The circuit handshakes that may wait for a core. Later ones are turned away.
+const MAX_PENDING_HANDSHAKES: usize = 2048;
+
+/// A relay's part of the torrc.
+#[derive(Clone)]
+pub struct Config {
+    /// One to 19 letters and digits.
+    pub nickname: String,
+    /// How to reach its operator.
+    pub contact: Option<String>,
+    /// Where it listens.
+    pub listen: Vec<SocketAddr>,
+    /// Where others reach it, an IPv4 address first. Port 0 stands for the one listened on.
+    pub advertise: Vec<SocketAddr>,
+    /// Holds `keys/` and the fingerprint files. It must exist.
+    pub data_directory: PathBuf,
+    /// Lets clients extend circuits to private addresses, and so probe the relay's own network.
+    pub extend_to_private_addresses: bool,
+    /// The links that one IP address may have to us.
+    pub max_links_per_address: usize,
+    /// The circuits that one IP address may have begun.
+    pub max_circuits_per_address: usize,
+    /// The size of the store of onion descriptors.
+    pub descriptor_cache_bytes: usize,
+    /// Makes it the front of a directory authority, which neither fetches nor publishes.
+    pub authority: Option<Arc<dyn Authority>>,
+}
+
+impl Config {
+    /// The defaults for a relay at `address`.
+    pub fn new(nickname: impl Into<String>, address: SocketAddr, data_directory: PathBuf) -> Self {
+        Self {
+            nickname: nickname.into(),
+            contact: None,
+            listen: vec![address],
+            advertise: vec![address],
+            data_directory,
+            extend_to_private_addresses: false,
+            max_links_per_address: 256,
+            max_circuits_per_address: 32_768,
+            descriptor_cache_bytes: 64 << 20,
+            authority: None,
+        }
+    }
+}
+
+/// What a directory authority adds to a relay.
+pub trait Authority: Send + Sync {
+    /// The directory that it has made.
+    fn documents(&self) -> Option<Arc<Documents>>;
+
+    /// Takes a relay's descriptor, and says whether it is acceptable.
+    fn receive_descriptor(&self, text: &str) -> bool;
+}
+
+/// Why a relay cannot start.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum RelayError {
+    /// Its keys are unusable.
+    #[error(transparent)]
+    Keys(#[from] KeyError),
+    /// An ORPort cannot be opened.
+    #[error("Cannot listen on {0}: {1}. Stop what uses that port, or choose another ORPort.")]
+    Listen(SocketAddr, io::Error),
+    /// The configuration cannot work.
+    #[error("The relay {0}.")]
+    Config(&'static str),
+}
+
+/// A relay whose keys are loaded and whose ports are open.
+pub struct Relay {
+    running: Arc<Running>,
+    listeners: Vec<Incoming>,
+}
+
+/// What the tasks of a relay share.
+struct Running {
+    config: Config,
+    network: Network,
+    keys: keys::Keys,
+    links: Links,
+    pending_handshakes: Arc<Semaphore>,
+    circuits_per_address: addresses::Counter,
+    introductions: introduction::Points,
+    rendezvous: rendezvous::Waiting,
+    directory: directory::Directory,
+}
+
+impl Relay {
+    /// Loads or makes the keys, and opens the ports.
+    pub async fn open(mut config: Config, network: Network) -> Result<Self, RelayError> {
+        let name = config.nickname.as_bytes();
+        if !(1..=19).contains(&name.len()) || !name.iter().all(u8::is_ascii_alphanumeric) {
+            return Err(RelayError::Config("needs a nickname of 1 to 19 letters and digits"));
+        }
+        if !config.advertise.first().is_some_and(SocketAddr::is_ipv4) || config.listen.is_empty() {
+            return Err(RelayError::Config("needs an IPv4 address and a port"));
+        }
+        let mut listeners = Vec::new();
+        for &address in &config.listen {
+            let opened = network.config().host.transport.listen(address).await;
+            let (incoming, bound) = opened.map_err(|error| RelayError::Listen(address, error))?;
+            tracing::info!("Opened OR listener connection (ready) on {bound}");
+            let automatic =
+                |other: &&mut SocketAddr| other.port() == 0 && other.is_ipv4() == bound.is_ipv4();
+            config
+                .advertise
+                .iter_mut()
+                .filter(automatic)
+                .for_each(|other| other.set_port(bound.port()));
+            listeners.push(incoming);
+        }
+        let keys = off_reactor(|| keys::Keys::open(&config, network.now()))?;
+        let running = Arc::new_cyclic(|me: &Weak<Running>| Running {
+            links: network.links_for(me.clone()),
+            pending_handshakes: Arc::new(Semaphore::new(MAX_PENDING_HANDSHAKES)),
+            circuits_per_address: addresses::Counter::new(config.max_circuits_per_address),
+            introductions: Default::default(),
+            rendezvous: Default::default(),
+            directory: directory::Directory::new(config.descriptor_cache_bytes),
+            config,
+            network,
+            keys,
+        });
+        Ok(Self { running, listeners })
+    }
+
+    /// Who the relay is.
+    pub fn identity(&self) -> RelayIdentity {
+        self.running.keys.identity.public
+    }
+
+    /// How to make it a hop, until its onion key rotates.
+    pub fn target(&self) -> Target {
+        Target {
+            specifiers: LinkSpecifiers::new(&self.running.config.advertise, self.identity()),
+            onion_key: Some(*self.running.keys.onion().current().public()),
+            capabilities: Capabilities { ntor_v3: true, congestion_control: true, cgo: true },
+        }
+    }
+
+    /// Relays. Never returns.
+    pub async fn run(self) {
+        let Self { running, listeners } = self;
+        tokio::join!(listen::take_links(&running, listeners), publish::keep_current(&running));
+    }
+}
+
+impl Running {
+    /// Reads the consensus parameters, or the defaults while there is no consensus.
+    fn with_params<T>(&self, read: impl FnOnce(&Params) -> T) -> T {
+        read(self.network.usable_view().as_deref().map_or(&Params::default(), View::params))
+    }
+
+    fn padding(&self) -> Padding {
+        self.with_params(|params| Padding::new(PaddingLevel::Normal, params))
+    }
+}
+
+impl Switch for Running {
+    fn credentials(&self) -> Arc<RelayCredentials> {
+        self.keys.credentials()
+    }
+
+    fn take_circuit(self: Arc<Self>, port: Port, create: Cell) {
+        // Dropping the port destroys the circuit.
+        let counted = self.circuits_per_address.admit(port.link().peer().address.ip());
+        if let (Some(counted), Ok(pending)) =
+            (counted, self.pending_handshakes.clone().try_acquire_owned())
+        {
+            tokio::spawn(circuit::run(self, port, Box::new(create), counted, pending));
+        }
+    }
+}

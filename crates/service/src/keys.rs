@@ -4,50 +4,17 @@
 //! one, and a key that does not match its public half or its `hostname` is never used.
 
 use std::fs::{self, DirBuilder};
-use std::io::{self, ErrorKind};
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use rand::RngExt;
 use safelog::DisplayRedacted;
 use tearless_dir::file;
+use tearless_dir::key_file::{self, KeyError, read, write};
 use tor_hscrypto::pk::{HsId, HsIdKey, HsIdKeypair};
-use tor_llcrypto::d::Sha512;
-use tor_llcrypto::pk::ed25519::ExpandedKeypair;
-use zeroize::Zeroizing;
 
 const SECRET: &str = "hs_ed25519_secret_key";
 const PUBLIC: &str = "hs_ed25519_public_key";
 const HOSTNAME: &str = "hostname";
-const SECRET_HEADER: &[u8; 32] = b"== ed25519v1-secret: type0 ==\0\0\0";
-const PUBLIC_HEADER: &[u8; 32] = b"== ed25519v1-public: type0 ==\0\0\0";
-
-/// Why a service's keys cannot be used. No file has been replaced.
-#[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
-pub enum KeyError {
-    /// A file exists and cannot be read.
-    #[error("Cannot read {0:?}: {1}. Check its owner and mode.")]
-    Read(PathBuf, io::Error),
-    /// A file cannot be written.
-    #[error("Cannot write {0:?}: {1}. Check the directory's owner and the free space.")]
-    Write(PathBuf, io::Error),
-    /// The secret key file is not one.
-    #[error("{0:?} is damaged: it is not tor's 96-byte secret key file. Restore it from a backup.")]
-    Damaged(PathBuf),
-    /// The first file is missing, though the second shows that it existed.
-    #[error(
-        "{0:?} is missing, but {1:?} shows that this service had a key. Restore the key from a \
-         backup, or use an empty directory to get a new address."
-    )]
-    Missing(PathBuf, PathBuf),
-    /// The second file does not belong to the secret key in the first.
-    #[error(
-        "{0:?} does not match {1:?}, so one of them is damaged or from another service. Restore \
-         both from a backup; if you are sure of the secret key, delete the other file."
-    )]
-    Mismatch(PathBuf, PathBuf),
-}
 
 pub(crate) struct Identity {
     pub(crate) keypair: HsIdKeypair,
@@ -59,20 +26,12 @@ impl Identity {
         let [secret_path, public_path, hostname_path] =
             [SECRET, PUBLIC, HOSTNAME].map(|name| directory.join(name));
         let (public, hostname) = (read(&public_path)?, read(&hostname_path)?);
-        let secret = match read(&secret_path)? {
-            Some(secret) => secret,
-            None if public.is_some() => return Err(KeyError::Missing(secret_path, public_path)),
-            None if hostname.is_some() => {
-                return Err(KeyError::Missing(secret_path, hostname_path));
-            }
-            None => {
-                let secret = generate();
-                write(&secret_path, &secret, file::PRIVATE)?;
-                secret
-            }
-        };
-        let keypair = parse(&secret).ok_or_else(|| KeyError::Damaged(secret_path.clone()))?;
-        let public_file = [&PUBLIC_HEADER[..], keypair.public().as_bytes()].concat();
+        let generate = || key_file::generate_ed25519(&mut tearless_net::key_rng());
+        let secret =
+            key_file::read_or_create(&secret_path, &[&public_path, &hostname_path], generate)?;
+        let keypair = key_file::parse_ed25519(&secret)
+            .ok_or_else(|| KeyError::Damaged(secret_path.clone()))?;
+        let public_file = key_file::public_ed25519(&keypair);
         let keypair = HsIdKeypair::from(keypair);
         let address = HsIdKey::from(&keypair).id();
         let name = address.display_unredacted().to_string();
@@ -98,36 +57,6 @@ impl Identity {
         created.map_err(|error| KeyError::Write(clients, error))?;
         Ok(Self { keypair, address })
     }
-}
-
-/// The file's contents, or `None` if nothing has its name. A link to nowhere is an error: its
-/// target may be on a volume that is not mounted yet.
-fn read(path: &Path) -> Result<Option<Zeroizing<Vec<u8>>>, KeyError> {
-    match fs::read(path) {
-        Ok(bytes) => Ok(Some(Zeroizing::new(bytes))),
-        Err(error) if error.kind() == ErrorKind::NotFound && !path.is_symlink() => Ok(None),
-        Err(error) => Err(KeyError::Read(path.to_owned(), error)),
-    }
-}
-
-fn write(path: &Path, contents: &[u8], mode: u32) -> Result<(), KeyError> {
-    file::replace(path, contents, mode).map_err(|error| KeyError::Write(path.to_owned(), error))
-}
-
-/// A new secret key file. tor stores the scalar clamped and unreduced (RFC 8032, section 5.1.5).
-fn generate() -> Zeroizing<Vec<u8>> {
-    let seed = Zeroizing::new(tearless_net::key_rng().random::<[u8; 32]>());
-    let mut key = Zeroizing::new(<[u8; 64]>::from(<Sha512 as digest::Digest>::digest(&seed[..])));
-    key[0] &= 0b1111_1000;
-    key[31] = key[31] & 0b0011_1111 | 0b0100_0000;
-    Zeroizing::new([&SECRET_HEADER[..], &key[..]].concat())
-}
-
-fn parse(file: &[u8]) -> Option<ExpandedKeypair> {
-    let key = Zeroizing::new(<[u8; 64]>::try_from(file.strip_prefix(SECRET_HEADER)?).ok()?);
-    let keypair = ExpandedKeypair::from_secret_key_bytes(*key)?;
-    // A block of zeros, which a crash can leave, is the key that everyone knows.
-    (key[..32] != [0; 32]).then_some(keypair)
 }
 
 #[cfg(test)]

@@ -18,7 +18,7 @@ use tearless_net::Network;
 use tokio::sync::watch;
 
 pub use backend::Backend;
-pub use keys::KeyError;
+pub use tearless_dir::key_file::KeyError;
 
 /// One service's part of the torrc.
 #[derive(Clone, Debug)]

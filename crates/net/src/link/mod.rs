@@ -8,6 +8,7 @@ mod tls;
 
 use std::convert::Infallible;
 use std::net::SocketAddr;
+use std::ops::RangeInclusive;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
@@ -28,11 +29,10 @@ pub use queues::Status;
 pub use tls::RelayCredentials;
 
 const READ_BYTES: usize = 32 * 1024;
-/// Four TLS records.
-const WRITE_BYTES: usize = 60 * 1024;
-/// Under a bandwidth limit, a link chooses its cells this many times a second, so that a quiet
-/// circuit never waits long behind a choice already made.
-const THROTTLED_WRITES: u64 = 50;
+/// A link takes at once what it can write in about this time, and at most four TLS records.
+/// Cells that it has taken can no longer be overtaken by a quieter circuit's.
+const WRITE_TIME: Duration = Duration::from_millis(20);
+const WRITE_BYTES: RangeInclusive<usize> = 1024..=60 * 1024;
 /// The longest silence on a link that is not padded, so that firewalls keep it.
 const KEEPALIVE: Duration = Duration::from_secs(5 * 60);
 /// How long a link that is not padded outlives its circuits.
@@ -209,8 +209,7 @@ impl Link {
 
     async fn write(&self, mut writer: impl AsyncWrite + Unpin) -> Result<Infallible, Error> {
         let throttle = self.surroundings.writing.as_ref();
-        let limit = throttle.map_or(u64::MAX, |throttle| throttle.rate() / THROTTLED_WRITES);
-        let limit = limit.clamp(1, WRITE_BYTES as u64) as usize;
+        let mut limit = *WRITE_BYTES.start();
         let mut buffer = Vec::new();
         loop {
             buffer.clear();
@@ -226,6 +225,8 @@ impl Link {
             }
             writer.write_all(&buffer).await?;
             writer.flush().await?;
+            let fits = buffer.len() as f64 * WRITE_TIME.div_duration_f64(now.elapsed());
+            limit = (fits as usize).min(2 * limit).clamp(*WRITE_BYTES.start(), *WRITE_BYTES.end());
         }
     }
 

@@ -2,11 +2,13 @@
 
 #![allow(clippy::unwrap_used, reason = "a failure anywhere here is a failed test")]
 
+mod authentication;
 mod building;
 mod descriptors;
 mod link;
 mod parsers;
 mod peers;
+mod relaying;
 mod rendezvous;
 mod streams;
 mod tagging;

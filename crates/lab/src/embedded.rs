@@ -1,0 +1,200 @@
+//! A whole network as tasks of one runtime: a small authority and relays of our own, on real
+//! sockets or, with [`Memory`], in memory and in virtual time.
+
+mod authority;
+mod consensus;
+mod memory;
+
+use std::fs::DirBuilder;
+use std::net::SocketAddr;
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use data_encoding::HEXUPPER;
+use futures::future::try_join_all;
+use tearless_dir::{Authorities, directory_server};
+use tearless_net::{Host, Network};
+use tearless_proto::{RelayIdentity, Target};
+use tearless_relay::{Authority as _, Relay};
+use tokio::task::JoinSet;
+use tokio::time::timeout;
+
+use authority::Authority;
+pub use memory::{Memory, Wire};
+
+const START_PATIENCE: Duration = Duration::from_secs(120);
+
+/// Where a node is. The two differ if a proxy stands in front of it.
+#[derive(Clone, Copy, Debug)]
+#[allow(missing_docs)]
+pub struct Place {
+    pub advertise: SocketAddr,
+    pub listen: SocketAddr,
+}
+
+/// The shape of a network.
+#[derive(Clone, Debug)]
+pub struct Layout {
+    /// Gets a directory for each node.
+    pub directory: PathBuf,
+    /// The authority, which carries no circuits but those to its directory.
+    pub authority: Place,
+    /// The relays.
+    pub relays: Vec<Place>,
+    /// The time between consensuses. A time period lasts 24 of them.
+    pub vote_interval: Duration,
+    /// Consensus parameters.
+    pub params: Vec<(String, i32)>,
+}
+
+/// A running network. It stops taking links when dropped.
+pub struct Embedded {
+    authority: Arc<Authority>,
+    authorities: Authorities,
+    torrc: String,
+    relays: Vec<Node>,
+    _tasks: JoinSet<()>,
+}
+
+/// A running relay. It stops taking links and publishing when dropped.
+pub struct Node {
+    /// How to make it a hop.
+    pub target: Target,
+    network: Network,
+    _tasks: JoinSet<()>,
+}
+
+/// All that a node is started with.
+#[allow(missing_docs)]
+pub struct Settings {
+    pub network: tearless_net::Config,
+    pub relay: tearless_relay::Config,
+}
+
+impl Node {
+    /// Starts a relay.
+    pub async fn start(settings: Settings) -> Result<Self> {
+        let network = Network::new(settings.network)?;
+        let relay = Relay::open(settings.relay, network.clone()).await?;
+        let (target, mut tasks) = (relay.target(), JoinSet::new());
+        tasks.spawn(relay.run());
+        tasks.spawn(network.clone().run());
+        Ok(Self { target, network, _tasks: tasks })
+    }
+}
+
+impl Settings {
+    /// Those of a lab's node, which takes its nickname from `directory`.
+    pub fn new(
+        host: Host,
+        authorities: Authorities,
+        directory: &Path,
+        place: Place,
+    ) -> Result<Self> {
+        let created = DirBuilder::new().recursive(true).mode(0o700).create(directory);
+        created.with_context(|| format!("cannot create {}", directory.display()))?;
+        let nickname = directory.file_name().unwrap_or_default().to_string_lossy();
+        let network = tearless_net::Config::new(authorities, directory.to_owned());
+        let relay = tearless_relay::Config {
+            listen: vec![place.listen],
+            extend_to_private_addresses: true,
+            // On loopback, every node and client has the same address.
+            max_links_per_address: 10_000,
+            ..tearless_relay::Config::new(nickname, place.advertise, directory.to_owned())
+        };
+        Ok(Self { network: tearless_net::Config { host, directory_cache: true, ..network }, relay })
+    }
+}
+
+impl Embedded {
+    /// Returns once every relay is in the consensus and serves the directory.
+    pub async fn start(host: Host, layout: &Layout) -> Result<Self> {
+        Self::start_with(host, layout, |_| {}).await
+    }
+
+    /// The same, after `adjust` has had its say on each relay's settings.
+    pub async fn start_with(
+        host: Host,
+        layout: &Layout,
+        adjust: impl Fn(&mut Settings),
+    ) -> Result<Self> {
+        let seconds = layout.vote_interval.as_secs();
+        ensure!(
+            seconds >= 20 && seconds.is_multiple_of(5),
+            "the vote interval must be a multiple of 5 seconds, from 20"
+        );
+        let authority = Arc::new(Authority::new(layout, host.clock)?);
+        let mut authorities = Authorities {
+            signers: vec![authority.signer()],
+            servers: Vec::new(),
+            fallbacks: Vec::new(),
+            testing: true,
+        };
+
+        let Settings { network, relay: mut front } = Settings::new(
+            host.clone(),
+            authorities.clone(),
+            &layout.directory.join("auth0"),
+            layout.authority,
+        )?;
+        front.authority = Some(authority.clone());
+        let network = Network::new(network)?;
+        let front = Relay::open(front, network.clone()).await?;
+        let (address, rsa) = (layout.authority.advertise, front.identity().rsa);
+        authorities
+            .servers
+            .push(directory_server(&[address], RelayIdentity { rsa, ed25519: None }));
+        // The line must name a DirPort, though clients ask over the ORPort.
+        let torrc = format!(
+            "TestingTorNetwork 1\nDirAuthority auth0 orport={} no-v2 v3ident={} {address} {}\n",
+            address.port(),
+            HEXUPPER.encode(&authority.signer()),
+            HEXUPPER.encode(&rsa),
+        );
+        let mut tasks = JoinSet::new();
+        tasks.spawn(front.run());
+        tasks.spawn(authority.clone().keep_voting(network, layout.relays.len()));
+
+        let mut starts = Vec::new();
+        for (index, &place) in layout.relays.iter().enumerate() {
+            let directory = layout.directory.join(format!("relay{index}"));
+            let mut settings = Settings::new(host.clone(), authorities.clone(), &directory, place)?;
+            adjust(&mut settings);
+            starts.push(tokio::spawn(Node::start(settings)));
+        }
+        let relays: Vec<Node> = try_join_all(starts).await?.into_iter().collect::<Result<_>>()?;
+        for relay in &relays {
+            let view = timeout(START_PATIENCE, relay.network.view())
+                .await
+                .context("a relay got no consensus")?;
+            ensure!(
+                view.relays().count() == relays.len(),
+                "the authority cannot reach every relay"
+            );
+        }
+        Ok(Self { authority, authorities, torrc, relays, _tasks: tasks })
+    }
+
+    /// The torrc lines with which a client or service joins.
+    pub fn torrc(&self) -> &str {
+        &self.torrc
+    }
+
+    /// The same, for one in this process.
+    pub fn authorities(&self) -> &Authorities {
+        &self.authorities
+    }
+
+    /// The current consensus.
+    pub fn consensus(&self) -> String {
+        self.authority.documents().map(|documents| documents.consensus.clone()).unwrap_or_default()
+    }
+
+    /// The relays, which a test may stop or add to.
+    pub fn relays(&mut self) -> &mut Vec<Node> {
+        &mut self.relays
+    }
+}

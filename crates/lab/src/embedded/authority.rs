@@ -1,0 +1,178 @@
+//! A directory authority for a network of its own. It has no peers, so it does not vote: at each
+//! interval it signs a consensus of the relays that it can reach.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use anyhow::{Context, Result};
+use futures::future::join_all;
+use tearless_dir::{Certificate, Clock, Documents};
+use tearless_net::{Network, key_rng, lock};
+use tearless_proto::{Capabilities, LinkSpecifiers, RelayIdentity, Target};
+use tokio::sync::watch;
+use tokio::time::{sleep, timeout};
+use tor_checkable::{SelfSigned, TimeBound};
+use tor_llcrypto::pk::rsa::KeyPair;
+use tor_netdoc::doc::authcert::AuthCert;
+use tor_netdoc::doc::routerdesc::RouterDesc;
+
+use super::Layout;
+use super::consensus::{Draft, Listed};
+
+const DAY: Duration = Duration::from_secs(24 * 3600);
+const MAX_RELAYS: usize = 1000;
+/// A shared random value, like a time period, lasts this many votes.
+const VOTES_PER_RUN: u64 = 24;
+
+pub(super) struct Authority {
+    layout: Layout,
+    clock: Clock,
+    signing_key: KeyPair,
+    certificate: Certificate,
+    /// By RSA identity, which is the order of a consensus.
+    relays: watch::Sender<BTreeMap<[u8; 20], Listed>>,
+    documents: Mutex<Option<Arc<Documents>>>,
+}
+
+impl Authority {
+    /// Makes keys that last as long as this process.
+    pub(super) fn new(layout: &Layout, clock: Clock) -> Result<Self> {
+        let (identity, signing_key) =
+            (KeyPair::generate(&mut key_rng())?, KeyPair::generate(&mut key_rng())?);
+        let now = clock.now();
+        let certificate = AuthCert::new_base(&identity, &signing_key, now - DAY, now + 3650 * DAY)?;
+        let fingerprint = |key: &KeyPair| key.to_public_key().to_rsa_identity().to_bytes();
+        let certificate = Certificate {
+            authority: fingerprint(&identity),
+            signing_key: fingerprint(&signing_key),
+            text: certificate.encode_sign(&identity)?.as_str().as_bytes().into(),
+        };
+        Ok(Self {
+            layout: layout.clone(),
+            clock,
+            signing_key,
+            certificate,
+            relays: Default::default(),
+            documents: Mutex::default(),
+        })
+    }
+
+    pub(super) fn signer(&self) -> [u8; 20] {
+        self.certificate.authority
+    }
+
+    /// Signs the first consensus as soon as `expected` relays are known, and one each interval after.
+    pub(super) async fn keep_voting(self: Arc<Self>, network: Network, expected: usize) {
+        let _never_closed =
+            self.relays.subscribe().wait_for(|relays| relays.len() >= expected).await.map(drop);
+        let interval = self.layout.vote_interval.as_secs();
+        let mut shared_random = BTreeMap::new();
+        loop {
+            let running = self.reachable(&network).await;
+            let vote = self.clock.now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs()
+                / interval;
+            let run = vote / VOTES_PER_RUN;
+            shared_random = shared_random.split_off(&(run - 1));
+            let draft = Draft {
+                layout: &self.layout,
+                valid_after: UNIX_EPOCH + Duration::from_secs(vote * interval),
+                shared_random: [run - 1, run]
+                    .map(|run| *shared_random.entry(run).or_insert_with(rand::random)),
+                relays: &running,
+            };
+            if let Err(error) = self.publish(&draft) {
+                tracing::warn!("The authority made no consensus: {error:#}.");
+            }
+            let next = draft.valid_after + self.layout.vote_interval;
+            sleep(next.duration_since(self.clock.now()).unwrap_or_default()).await;
+        }
+    }
+
+    /// The relays that complete a handshake with the keys in their descriptors.
+    async fn reachable(&self, network: &Network) -> Vec<Listed> {
+        let now = self.clock.now();
+        self.relays.send_modify(|relays| relays.retain(|_, relay| now < relay.published + DAY));
+        let known: Vec<Listed> = self.relays.borrow().values().cloned().collect();
+        let patience =
+            (self.layout.vote_interval / 4).clamp(Duration::from_secs(15), Duration::from_secs(60));
+        let probes = known.into_iter().map(async |relay| {
+            let circuit =
+                timeout(patience, network.circuit_through(vec![relay.target.clone()])).await;
+            matches!(circuit, Ok(Ok(_))).then_some(relay)
+        });
+        join_all(probes).await.into_iter().flatten().collect()
+    }
+
+    fn publish(&self, draft: &Draft<'_>) -> Result<()> {
+        let consensus =
+            draft.sign(&self.certificate, &self.signing_key).context("the key cannot sign")?;
+        let mut documents = lock(&self.documents);
+        // Caches that are a consensus behind still ask for its microdescriptors.
+        let mut microdescriptors =
+            documents.as_ref().map(|old| old.microdescriptors.clone()).unwrap_or_default();
+        if microdescriptors.len() > 4 * MAX_RELAYS {
+            microdescriptors.clear();
+        }
+        microdescriptors.extend(draft.relays.iter().map(Listed::microdescriptor));
+        let certificates = vec![self.certificate.clone()];
+        *documents = Some(Arc::new(Documents {
+            consensus,
+            valid_after: draft.valid_after,
+            certificates,
+            microdescriptors,
+        }));
+        Ok(())
+    }
+}
+
+impl tearless_relay::Authority for Authority {
+    fn documents(&self) -> Option<Arc<Documents>> {
+        lock(&self.documents).clone()
+    }
+
+    fn receive_descriptor(&self, text: &str) -> bool {
+        let Some(relay) = verify(text, self.clock.now()) else { return false };
+        let identity = *relay.target.identity();
+        self.relays.send_if_modified(|relays| {
+            let acceptable = match relays.get(&identity.rsa) {
+                Some(known) => {
+                    *known.target.identity() == identity && known.published <= relay.published
+                }
+                None => {
+                    relays.len() < MAX_RELAYS
+                        && relays
+                            .values()
+                            .all(|known| known.target.identity().ed25519 != identity.ed25519)
+                }
+            };
+            if acceptable {
+                relays.insert(identity.rsa, relay);
+            }
+            acceptable
+        })
+    }
+}
+
+fn verify(text: &str, now: SystemTime) -> Option<Listed> {
+    let descriptor =
+        RouterDesc::parse(text).ok()?.check_signature().ok()?.if_valid_at(&now).ok()?;
+    let identity = RelayIdentity {
+        rsa: descriptor.rsa_identity().to_bytes(),
+        ed25519: Some((*descriptor.ed_identity()).into()),
+    };
+    let addresses: Vec<_> = descriptor.or_ports().collect();
+    // The authority dials what a descriptor names, and a lab must not reach beyond the machine.
+    let is_local =
+        addresses.first()?.is_ipv4() && addresses.iter().all(|address| address.ip().is_loopback());
+    is_local.then(|| Listed {
+        nickname: descriptor.router.nickname.to_string(),
+        published: descriptor.published(),
+        protocols: descriptor.protocols().to_string(),
+        target: Target {
+            specifiers: LinkSpecifiers::new(&addresses, identity),
+            onion_key: Some(descriptor.ntor_onion_key().to_bytes()),
+            capabilities: Capabilities::from(descriptor.protocols()),
+        },
+    })
+}

@@ -1,0 +1,104 @@
+//! Writes a microdescriptor consensus and its microdescriptors (dir-spec, sections 3.3 to 3.9).
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use data_encoding::{BASE64, BASE64_NOPAD, HEXUPPER};
+use digest::Digest;
+use tearless_dir::Certificate;
+use tearless_proto::Target;
+use tearless_proto::document::{object, time};
+use tor_llcrypto::d::{Sha1, Sha256};
+use tor_llcrypto::pk::rsa::KeyPair;
+
+use super::Layout;
+
+/// Every relay gets all of these. None is an exit.
+const FLAGS: &str = "Fast Guard HSDir Running Stable V2Dir Valid";
+const CLIENT_PROTOCOLS: &str = "Cons=2 Desc=2 FlowCtrl=1 Link=4 Microdesc=2 Relay=2";
+const RELAY_PROTOCOLS: &str = "Cons=2 Desc=2 DirCache=2 FlowCtrl=1-2 HSDir=2 HSIntro=4-5 HSRend=2 Link=4-5 LinkAuth=3 Microdesc=2 Relay=2-4";
+/// With all relays alike, every position weighs them alike.
+const WEIGHTS: &str = "Wbd Wbe Wbg Wbm Wdb Web Wed Wee Weg Wem Wgb Wgd Wgg Wgm Wmb Wmd Wme Wmg Wmm";
+
+/// What the authority keeps of a relay's descriptor.
+#[derive(Clone)]
+pub(super) struct Listed {
+    pub(super) nickname: String,
+    pub(super) published: SystemTime,
+    pub(super) protocols: String,
+    pub(super) target: Target,
+}
+
+impl Listed {
+    /// With its digest.
+    pub(super) fn microdescriptor(&self) -> ([u8; 32], Arc<[u8]>) {
+        let keys = [self.target.onion_key, self.target.identity().ed25519];
+        let [onion_key, identity] = keys.map(|key| BASE64_NOPAD.encode(&key.unwrap_or_default()));
+        let text = format!("onion-key\nntor-onion-key {onion_key}\nid ed25519 {identity}\n");
+        (Sha256::digest(&text).into(), text.as_bytes().into())
+    }
+
+    fn entry(&self) -> Option<String> {
+        let (address, others) = self.target.specifiers.addresses().split_first()?;
+        let others: String = others.iter().map(|other| format!("a {other}\n")).collect();
+        Some(format!(
+            "r {} {} 2038-01-01 00:00:00 {} {} 0\n{others}m {}\ns {FLAGS}\npr {}\nw Bandwidth=10000\n",
+            self.nickname,
+            BASE64_NOPAD.encode(&self.target.identity().rsa),
+            address.ip(),
+            address.port(),
+            BASE64_NOPAD.encode(&self.microdescriptor().0),
+            self.protocols,
+        ))
+    }
+}
+
+/// A consensus before it is signed.
+pub(super) struct Draft<'a> {
+    pub(super) layout: &'a Layout,
+    pub(super) valid_after: SystemTime,
+    /// The previous value, and the current one.
+    pub(super) shared_random: [[u8; 32]; 2],
+    /// In the order of their RSA identities.
+    pub(super) relays: &'a [Listed],
+}
+
+impl Draft<'_> {
+    pub(super) fn sign(&self, certificate: &Certificate, key: &KeyPair) -> Option<String> {
+        let interval = self.layout.vote_interval;
+        let [valid_after, fresh_until, valid_until] =
+            [0, 1, 3].map(|votes| time(self.valid_after + interval * votes));
+        let [previous, current] = self.shared_random.map(|value| BASE64.encode(&value));
+        let [authority, signing_key] =
+            [certificate.authority, certificate.signing_key].map(|id| HEXUPPER.encode(&id));
+        let (host, port) =
+            (self.layout.authority.advertise.ip(), self.layout.authority.advertise.port());
+
+        // tor works a test network's period out from the interval; others read this parameter.
+        let mut params = BTreeMap::from([
+            ("cc_alg", 2),
+            ("hsdir_interval", i32::try_from(interval.as_secs() * 24 / 60).ok()?),
+        ]);
+        params.extend(self.layout.params.iter().map(|(name, value)| (name.as_str(), *value)));
+        let params: String =
+            params.iter().map(|(name, value)| format!(" {name}={value}")).collect();
+        let entries: String = self.relays.iter().filter_map(Listed::entry).collect();
+        let weights: String = WEIGHTS.split(' ').map(|name| format!(" {name}=10000")).collect();
+        // There is no vote, so its digest is that of the entries.
+        let vote = HEXUPPER.encode(&Sha1::digest(&entries));
+
+        let signed = format!(
+            "network-status-version 3 microdesc\nvote-status consensus\nconsensus-method 35\n\
+             valid-after {valid_after}\nfresh-until {fresh_until}\nvalid-until {valid_until}\n\
+             voting-delay 2 2\nknown-flags {FLAGS}\n\
+             required-client-protocols {CLIENT_PROTOCOLS}\nrequired-relay-protocols {RELAY_PROTOCOLS}\n\
+             params{params}\n\
+             shared-rand-previous-value 1 {previous}\nshared-rand-current-value 1 {current}\n\
+             dir-source auth0 {authority} {host} {host} {port} {port}\ncontact lab\nvote-digest {vote}\n\
+             {entries}directory-footer\nbandwidth-weights{weights}\ndirectory-signature "
+        );
+        let signature = object("SIGNATURE", &key.sign(&Sha256::digest(&signed)).ok()?);
+        Some(format!("{signed}sha256 {authority} {signing_key}\n{signature}\n"))
+    }
+}

@@ -1,0 +1,140 @@
+//! A network of hosts in memory. On a runtime whose clock is paused, it runs in virtual time.
+
+use std::collections::HashMap;
+use std::io::{self, ErrorKind};
+use std::net::{IpAddr, SocketAddr};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, SystemTime};
+
+use futures::future::{BoxFuture, ready};
+use futures::{FutureExt, StreamExt};
+use tearless_dir::Clock;
+use tearless_net::{Bandwidth, Connection, Host, Incoming, Throttle, Transport, lock};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, duplex, split};
+use tokio::sync::mpsc;
+use tokio::task::JoinSet;
+use tokio::time::{Instant, sleep_until};
+
+/// What a connection holds at each end, like a socket's buffer.
+const BUFFER: usize = 8 * 1024;
+/// Beyond this many writes in transit, the sender feels back-pressure.
+const IN_TRANSIT: usize = 64;
+
+/// How a host is connected.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Wire {
+    /// The one-way latency of each connection that it dials.
+    pub delay: Duration,
+    /// The bytes a second that each such connection carries, each way.
+    pub rate: Option<u64>,
+}
+
+/// The hosts, and the connections between them.
+#[derive(Clone, Debug)]
+pub struct Memory {
+    clock: Clock,
+    state: Arc<Mutex<State>>,
+}
+
+#[derive(Debug, Default)]
+struct State {
+    listeners: HashMap<SocketAddr, mpsc::Sender<(Connection, SocketAddr)>>,
+    /// The tasks that carry bytes, by the two hosts that they join.
+    connections: HashMap<(IpAddr, IpAddr), JoinSet<()>>,
+    /// Counts how often each host was switched off. A host's sockets work for one count.
+    lives: HashMap<IpAddr, u32>,
+}
+
+#[derive(Debug)]
+struct Sockets {
+    state: Arc<Mutex<State>>,
+    address: IpAddr,
+    life: u32,
+    wire: Wire,
+}
+
+impl Memory {
+    /// An empty network, whose time of day starts at `now`.
+    pub fn new(now: SystemTime) -> Self {
+        Self { clock: Clock::virtual_from(now), state: Arc::default() }
+    }
+
+    /// A host with this address. Nothing that it dials leaves memory.
+    pub fn host(&self, address: IpAddr, wire: Wire) -> Host {
+        let life = *lock(&self.state).lives.entry(address).or_default();
+        Host {
+            clock: self.clock,
+            transport: Arc::new(Sockets { state: self.state.clone(), address, life, wire }),
+        }
+    }
+
+    /// Cuts the host's connections and listeners, for good. [`Self::host`] can make it anew.
+    pub fn switch_off(&self, address: IpAddr) {
+        let mut state = lock(&self.state);
+        *state.lives.entry(address).or_default() += 1;
+        state.listeners.retain(|listener, _| listener.ip() != address);
+        state.connections.retain(|&(near, far), _| near != address && far != address);
+    }
+}
+
+impl Transport for Sockets {
+    fn dial(&self, address: SocketAddr) -> BoxFuture<'static, io::Result<Connection>> {
+        let mut state = lock(&self.state);
+        let ((near, near_wire), (far, far_wire)) = (duplex(BUFFER), duplex(BUFFER));
+        let listener =
+            state.listeners.get(&address).filter(|_| state.lives[&self.address] == self.life);
+        if listener.is_none_or(|listener| {
+            listener.try_send((Box::new(far), (self.address, 1).into())).is_err()
+        }) {
+            return ready(Err(ErrorKind::ConnectionRefused.into())).boxed();
+        }
+        let ((from_near, to_near), (from_far, to_far)) = (split(near_wire), split(far_wire));
+        let tasks = state.connections.entry((self.address, address.ip())).or_default();
+        while tasks.try_join_next().is_some() {}
+        tasks.spawn(carry(from_near, to_far, self.wire));
+        tasks.spawn(carry(from_far, to_near, self.wire));
+        ready(Ok(Box::new(near) as Connection)).boxed()
+    }
+
+    fn listen(
+        &self,
+        address: SocketAddr,
+    ) -> BoxFuture<'static, io::Result<(Incoming, SocketAddr)>> {
+        let mut state = lock(&self.state);
+        if state.listeners.get(&address).is_some_and(|listener| !listener.is_closed()) {
+            return ready(Err(ErrorKind::AddrInUse.into())).boxed();
+        }
+        let (sender, mut receiver) = mpsc::channel(1024);
+        state.listeners.insert(address, sender);
+        let incoming = futures::stream::poll_fn(move |context| receiver.poll_recv(context)).map(Ok);
+        ready(Ok((incoming.boxed(), address))).boxed()
+    }
+}
+
+async fn carry(mut from: impl AsyncRead + Unpin, mut to: impl AsyncWrite + Unpin, wire: Wire) {
+    let (depart, mut arrive) = mpsc::channel(IN_TRANSIT);
+    let throttle = wire.rate.map(|rate| Throttle::new(Bandwidth { rate, burst: 0 }));
+    let send = async move {
+        let mut buffer = vec![0; BUFFER];
+        while let Ok(len @ 1..) = from.read(&mut buffer).await {
+            if let Some(throttle) = &throttle {
+                throttle.take(len).await;
+            }
+            if depart.send((Instant::now() + wire.delay, buffer[..len].to_vec())).await.is_err() {
+                break;
+            }
+        }
+    };
+    let receive = async move {
+        while let Some((due, bytes)) = arrive.recv().await {
+            if due > Instant::now() {
+                sleep_until(due).await;
+            }
+            if to.write_all(&bytes).await.is_err() {
+                break;
+            }
+        }
+        let _closed = to.shutdown().await;
+    };
+    tokio::join!(send, receive);
+}

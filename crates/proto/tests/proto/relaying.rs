@@ -1,0 +1,137 @@
+//! A relay's end of a hop, against clients that cheat.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+use tearless_proto::cell::{Cell, LinkCommand};
+use tearless_proto::cipher::{HopKeys, Side, Suite};
+use tearless_proto::circuit::{Circuit, Inbound, RelayHop};
+use tearless_proto::flow::FlowParams;
+use tearless_proto::handshake::{answer_create, parse_extend};
+use tearless_proto::onion::{RateLimit, establish_intro, verify_establish_intro};
+use tearless_proto::relay::{Command, Format, Message};
+use tearless_proto::{Capabilities, Params, Target, Violation, X25519Secret};
+use tor_llcrypto::pk::ed25519::Keypair;
+
+use crate::peers::{agreement, rng, specifiers};
+
+const EVERYTHING: Capabilities =
+    Capabilities { ntor_v3: true, congestion_control: true, cgo: true };
+
+fn key(number: u8) -> X25519Secret {
+    X25519Secret::from_bytes(&[number; 32])
+}
+
+/// A client's CREATE for onion key number `onion_key`, or for none.
+fn create(onion_key: Option<u8>, capabilities: Capabilities) -> (Circuit, Cell) {
+    let onion_key = onion_key.map(|number| *key(number).public());
+    let mut circuit = Circuit::new(Arc::default());
+    let cell =
+        circuit.create(&Target { specifiers: specifiers(1), onion_key, capabilities }, &mut rng(1));
+    (circuit, cell.unwrap())
+}
+
+/// Relay 1, whose current onion key is number 1 and whose previous one is number 2.
+fn answer(create: &Cell, params: &FlowParams) -> Result<(Suite, Cell), Violation> {
+    let (agreement, reply) =
+        answer_create(create, specifiers(1).identity(), &[key(1), key(2)], params, &mut rng(2))?;
+    Ok((agreement.suite, reply))
+}
+
+#[test]
+fn every_handshake_works_with_the_current_and_the_previous_onion_key() {
+    for onion_key in [None, Some(1), Some(2)] {
+        for capabilities in
+            [Capabilities::default(), Capabilities { cgo: false, ..EVERYTHING }, EVERYTHING]
+        {
+            let (mut circuit, cell) = create(onion_key, capabilities);
+            let (suite, mut reply) = answer(&cell, &FlowParams::default()).unwrap();
+            circuit.receive(&mut reply, Instant::now()).unwrap();
+            assert_eq!(circuit.hops().next().unwrap().suite, suite);
+            assert_eq!(suite == Suite::Cgo, capabilities.cgo && onion_key.is_some());
+        }
+    }
+}
+
+#[test]
+fn a_relay_refuses_a_foreign_key_tap_and_cgo_without_congestion_control() {
+    let refusal = |cell: &Cell, params| answer(cell, &params).err();
+    assert_eq!(
+        refusal(&create(Some(3), EVERYTHING).1, FlowParams::default()),
+        Some(Violation::BadHandshake)
+    );
+    let tap = Cell::new(LinkCommand::CREATE2, &[0, 0, 0, 186]);
+    assert_eq!(refusal(&tap, FlowParams::default()), Some(Violation::Malformed("CREATE2")));
+    let without = FlowParams::new(&Params::from_iter([("cc_alg", 0)]));
+    assert_eq!(refusal(&create(Some(1), EVERYTHING).1, without), Some(Violation::BadNegotiation));
+}
+
+#[test]
+fn extending_needs_relay_early_and_there_are_only_eight() {
+    let agreement = agreement(Suite::Cgo, Some(31), 1);
+    let ends = || {
+        (
+            HopKeys::new(Suite::Cgo, Side::Initiator, &agreement.material),
+            RelayHop::new(&agreement, Arc::default()),
+        )
+    };
+    let extend = |(client, relay): &mut (HopKeys, RelayHop), command| {
+        let message = Message { command: Command::Extend2, stream: None, body: &[] };
+        let mut cell = Cell { command, payload: Format::V1.encode(message, &mut rng(1)) };
+        client.sender.originate(&mut cell);
+        relay
+            .receive(&mut cell, Instant::now())
+            .map(|inbound| inbound == Inbound::Request(Command::Extend2, &[]))
+    };
+    assert_eq!(
+        extend(&mut ends(), LinkCommand::RELAY),
+        Err(Violation::Unsolicited(Command::Extend2))
+    );
+    let mut hop = ends();
+    (0..8).for_each(|_| assert_eq!(extend(&mut hop, LinkCommand::RELAY_EARLY), Ok(true)));
+    assert_eq!(extend(&mut hop, LinkCommand::RELAY_EARLY), Err(Violation::UnexpectedCell(9)));
+    assert!(hop.1.pass_back(&mut Cell::new(LinkCommand::RELAY_EARLY, &[])).is_err());
+}
+
+#[test]
+fn establish_intro_cannot_be_replayed_on_another_circuit() {
+    let auth_key = Keypair::from_bytes(&[1; 32]);
+    let limit = |per_second, burst| Some(RateLimit { per_second, burst });
+    for (asked, heeded) in [(None, None), (limit(5, 10), limit(5, 10)), (limit(10, 5), None)] {
+        let body = establish_intro(&auth_key, &[1; 20], asked);
+        assert_eq!(
+            verify_establish_intro(&body, &[1; 20]),
+            Ok((auth_key.verifying_key().to_bytes(), heeded))
+        );
+        assert_eq!(verify_establish_intro(&body, &[2; 20]), Err(Violation::BadHandshake));
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+    #[test]
+    fn a_damaged_establish_intro_is_refused(at: prop::sample::Index, flip in 1..=255u8) {
+        let limit = Some(RateLimit { per_second: 1, burst: 2 });
+        let mut body = establish_intro(&Keypair::from_bytes(&[1; 32]), &[1; 20], limit);
+        *at.get_mut(&mut body) ^= flip;
+        prop_assert!(verify_establish_intro(&body, &[1; 20]).is_err());
+    }
+
+    #[test]
+    fn a_damaged_ntor_v3_request_is_refused(at in 0..4 + 135usize, flip in 1..=255u8) {
+        let mut cell = create(Some(1), EVERYTHING).1;
+        cell.payload[at] ^= flip;
+        prop_assert!(answer(&cell, &FlowParams::default()).is_err());
+    }
+
+    #[test]
+    fn extend_passes_on_exactly_the_handshake(kind in 0..5u8, len: u8, data in prop::collection::vec(any::<u8>(), 0..300)) {
+        let body = [specifiers(1).as_bytes(), &[0, kind, 0, len], &data].concat();
+        let expected = data.get(..len.into()).filter(|_| kind >= 2).map(|data| [&[0, kind, 0, len], data].concat());
+        let passed_on = parse_extend(&body).ok().map(|(_, cell)| cell.payload);
+        prop_assert_eq!(passed_on, expected.map(|body| Cell::new(LinkCommand::CREATE2, &body).payload));
+    }
+}

@@ -1,0 +1,72 @@
+//! Limits what one IP address may hold.
+
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::net::{IpAddr, Ipv6Addr};
+use std::sync::{Arc, Mutex};
+
+use tearless_net::lock;
+
+type Counts = Arc<Mutex<HashMap<IpAddr, usize>>>;
+
+pub(crate) struct Counter {
+    limit: usize,
+    counts: Counts,
+}
+
+/// One thing that an address holds, until this is dropped.
+pub(crate) struct Counted {
+    address: IpAddr,
+    counts: Counts,
+}
+
+impl Counter {
+    pub(crate) fn new(limit: usize) -> Self {
+        Self { limit, counts: Counts::default() }
+    }
+
+    /// `None` if the address is at its limit.
+    pub(crate) fn admit(&self, address: IpAddr) -> Option<Counted> {
+        let address = match address.to_canonical() {
+            // One subscriber has a whole /64.
+            IpAddr::V6(ip) => Ipv6Addr::from_bits(ip.to_bits() >> 64 << 64).into(),
+            ipv4 => ipv4,
+        };
+        let mut counts = lock(&self.counts);
+        (counts.get(&address).copied().unwrap_or(0) < self.limit).then(|| {
+            *counts.entry(address).or_default() += 1;
+            Counted { address, counts: self.counts.clone() }
+        })
+    }
+}
+
+impl Drop for Counted {
+    fn drop(&mut self) {
+        if let Entry::Occupied(mut count) = lock(&self.counts).entry(self.address) {
+            *count.get_mut() -= 1;
+            if *count.get() == 0 {
+                count.remove();
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_address_counts_once_however_it_is_spelt() {
+        let counter = Counter::new(1);
+        let admit = |address: &str| counter.admit(address.parse().unwrap());
+        let held = ["192.0.2.1", "192.0.2.2", "2001:db8::1", "2001:db8:0:1::1"]
+            .map(|address| admit(address).unwrap());
+        assert!(
+            ["192.0.2.1", "::ffff:192.0.2.2", "2001:db8::ffff"]
+                .iter()
+                .all(|address| admit(address).is_none())
+        );
+        drop(held);
+        assert!(lock(&counter.counts).is_empty() && admit("192.0.2.1").is_some());
+    }
+}

@@ -1,0 +1,298 @@
+//! The task of one circuit through this relay (tor-spec, section 5).
+//!
+//! It holds the circuit's keys and its place on up to two links, and moves cells between those in
+//! batches. It never waits for a link: a circuit whose cells pile up is destroyed.
+
+mod extend;
+mod requests;
+
+use std::future::pending;
+use std::sync::Arc;
+use std::time::Instant;
+
+use futures::future::BoxFuture;
+use tearless_net::link::Port;
+use tearless_net::{Error, key_rng, now};
+use tearless_proto::Violation;
+use tearless_proto::cell::{Cell, LinkCommand};
+use tearless_proto::circuit::{Inbound, RelayHop};
+use tearless_proto::handshake::{answer_create, extended_body};
+use tearless_proto::relay::Command;
+use tokio::sync::{OwnedSemaphorePermit, oneshot};
+
+use crate::Running;
+use crate::addresses::Counted;
+use crate::directory::Exchanges;
+use crate::introduction::Requests;
+use crate::rendezvous::{Appointment, Arrival};
+
+/// Our hop of a circuit, and the link on which it reaches us.
+pub(crate) struct Side {
+    port: Port,
+    hop: RelayHop,
+    inbox: Vec<Cell>,
+    outbox: Vec<Cell>,
+    _counted: Counted,
+}
+
+enum Role {
+    Undecided,
+    Dialling(BoxFuture<'static, Result<Port, Error>>),
+    /// The next relay has yet to answer CREATE2.
+    Extending(Port),
+    Forwarding(Port),
+    /// A service's circuit to its introduction point.
+    Introducing(Requests),
+    /// A client's, which has made its one request.
+    Introduced,
+    /// A client's circuit to its rendezvous point.
+    Waiting(Appointment),
+    /// The same, joined to the service's.
+    Joined(Box<Side>),
+}
+
+/// Why a task stops.
+enum End {
+    Failed(Error),
+    Refused(&'static str),
+    /// A service's circuit goes on in the task of the client that it came to meet.
+    Handover(oneshot::Sender<Arrival>, Vec<u8>),
+}
+
+impl<E: Into<Error>> From<E> for End {
+    fn from(error: E) -> Self {
+        Self::Failed(error.into())
+    }
+}
+
+struct Circuit {
+    relay: Arc<Running>,
+    origin: Side,
+    role: Role,
+    /// Cells for the next relay, and cells from it.
+    onward: Vec<Cell>,
+    exchanges: Exchanges,
+    max_queued: usize,
+    /// The room on the origin's link at the last turn.
+    room: usize,
+}
+
+pub(crate) async fn run(
+    relay: Arc<Running>,
+    port: Port,
+    create: Box<Cell>,
+    counted: Counted,
+    pending: OwnedSemaphorePermit,
+) {
+    let Some(mut circuit) = Circuit::create(relay, port, *create, counted) else { return };
+    drop(pending);
+    let end = loop {
+        let result = match circuit.turn() {
+            Ok(deadline) => circuit.wait(deadline).await,
+            Err(end) => Err(end),
+        };
+        if let Err(end) = result {
+            break end;
+        }
+    };
+    match end {
+        End::Handover(client, handshake) => {
+            drop(client.send((Box::new(circuit.origin), handshake)))
+        }
+        End::Refused(why) => tracing::debug!("Refusing a circuit's request: {why}."),
+        End::Failed(error @ (Error::Violation(_) | Error::Overloaded)) => {
+            tracing::debug!("Closing a circuit: {error}.")
+        }
+        End::Failed(_) => {}
+    }
+}
+
+impl Side {
+    fn say(&mut self, command: Command, body: &[u8]) -> Result<(), End> {
+        self.outbox.push(self.hop.originate(command, body, &mut rand::rng())?);
+        Ok(())
+    }
+
+    /// Adds our layer to all of `cells`, and queues them for this side's origin.
+    fn pass_back(&mut self, cells: &mut Vec<Cell>, max_queued: usize) -> Result<(), End> {
+        // Our own messages were sealed earlier, so they must leave earlier.
+        send(&self.port, &mut self.outbox, max_queued)?;
+        cells.iter_mut().try_for_each(|cell| self.hop.pass_back(cell))?;
+        send(&self.port, cells, max_queued)
+    }
+}
+
+fn send(port: &Port, cells: &mut Vec<Cell>, max_queued: usize) -> Result<(), End> {
+    if port.send(cells) > max_queued { Err(Error::Overloaded.into()) } else { Ok(()) }
+}
+
+/// Joins two circuits: each sees only RELAY cells, or their ends would disagree under CGO.
+fn make_plain(cells: &mut [Cell]) {
+    cells.iter_mut().for_each(|cell| cell.command = LinkCommand::RELAY);
+}
+
+impl Circuit {
+    fn create(relay: Arc<Running>, port: Port, create: Cell, counted: Counted) -> Option<Self> {
+        let flow = relay.network.usable_view().map(|view| view.flow().clone()).unwrap_or_default();
+        let (identity, onion) = (&relay.keys.identity.public, relay.keys.onion());
+        let (agreement, created) =
+            answer_create(&create, identity, onion.all(), &flow, &mut key_rng())
+                .inspect_err(|violation| tracing::debug!("Refusing a circuit: {violation}."))
+                .ok()?;
+        port.send(&mut vec![created]);
+        let max_queued = relay
+            .with_params(|params| params.get("circ_max_cell_queue_size", 2500, 1000..=u32::MAX));
+        let hop = RelayHop::new(&agreement, flow);
+        Some(Self {
+            origin: Side { port, hop, inbox: Vec::new(), outbox: Vec::new(), _counted: counted },
+            role: Role::Undecided,
+            onward: Vec::new(),
+            exchanges: Exchanges::default(),
+            max_queued: max_queued as usize,
+            room: 0,
+            relay,
+        })
+    }
+
+    /// Moves one batch each way. Returns when a stream's timer next runs out.
+    fn turn(&mut self) -> Result<Option<Instant>, End> {
+        let now = now();
+        let status = self.origin.port.collect(&mut self.origin.inbox);
+        self.room = status.room;
+        self.pass_onward(now)?;
+        if let Some(error) = status.end {
+            return Err(error.into());
+        }
+        self.pass_back(now)?;
+        let Side { port, hop, outbox, .. } = &mut self.origin;
+        let deadline = self.exchanges.serve(&self.relay, port, hop, outbox, self.room, now);
+        send(port, outbox, self.max_queued)?;
+        // There are thousands of quiet circuits, and they have no use for buffers.
+        for buffer in [&mut self.origin.inbox, &mut self.origin.outbox, &mut self.onward] {
+            if !(8..=1024).contains(&buffer.capacity()) {
+                *buffer = Vec::new();
+            }
+        }
+        Ok(deadline)
+    }
+
+    /// Takes our layer off the origin's cells, and acts on them or passes them on.
+    fn pass_onward(&mut self, now: Instant) -> Result<(), End> {
+        let mut cells = std::mem::take(&mut self.origin.inbox);
+        // Cells that pass are gathered at the front, where in the usual case they already are.
+        let mut passing = 0;
+        for index in 0..cells.len() {
+            match self.origin.hop.receive(&mut cells[index], now)? {
+                Inbound::Pass if matches!(self.role, Role::Forwarding(_) | Role::Joined(_)) => {
+                    if passing != index {
+                        cells.swap(passing, index);
+                    }
+                    passing += 1;
+                }
+                Inbound::Pass => return Err(Violation::Unrecognised.into()),
+                Inbound::Handled => {}
+                Inbound::DirectoryStream(stream) => self.exchanges.open(stream)?,
+                Inbound::Request(command, body) => {
+                    if let Err(end) = self.answer(command, body) {
+                        self.origin.inbox = cells.split_off(index + 1);
+                        return Err(end);
+                    }
+                }
+            }
+        }
+        cells.truncate(passing);
+        match &mut self.role {
+            Role::Forwarding(next) => send(next, &mut cells, self.max_queued)?,
+            Role::Joined(service) => {
+                make_plain(&mut cells);
+                service.pass_back(&mut cells, self.max_queued)?;
+            }
+            _ => {}
+        }
+        self.origin.inbox = cells;
+        Ok(())
+    }
+
+    /// Passes what came from the far side back to the origin.
+    fn pass_back(&mut self, now: Instant) -> Result<(), End> {
+        let end = match &mut self.role {
+            Role::Extending(next) | Role::Forwarding(next) => next.collect(&mut self.onward).end,
+            Role::Joined(service) => {
+                let end = service.port.collect(&mut self.onward).end;
+                // Cells that came right behind RENDEZVOUS1 were handed over with the circuit.
+                self.onward.splice(..0, std::mem::take(&mut service.inbox));
+                let mut violation = None;
+                self.onward.retain_mut(|cell| match service.hop.receive(cell, now) {
+                    Ok(Inbound::Pass) => true,
+                    Ok(Inbound::Handled) if service.hop.streams().is_none() => false,
+                    other => {
+                        violation.get_or_insert(
+                            other.err().unwrap_or(Violation::UnexpectedCell(LinkCommand::RELAY.0)),
+                        );
+                        false
+                    }
+                });
+                violation.map_or(Ok(()), Err)?;
+                make_plain(&mut self.onward);
+                end
+            }
+            _ => return Ok(()),
+        };
+        if !self.onward.is_empty() && matches!(self.role, Role::Extending(_)) {
+            self.origin.say(Command::Extended2, extended_body(&self.onward.remove(0))?)?;
+            if let Role::Extending(next) = std::mem::replace(&mut self.role, Role::Undecided) {
+                self.role = Role::Forwarding(next);
+            }
+            let from =
+                if self.origin.port.link().peer().identity.is_some() { "relay" } else { "client" };
+            tracing::debug!("Relaying a circuit from a {from}.");
+        }
+        self.origin.pass_back(&mut self.onward, self.max_queued)?;
+        end.map_or(Ok(()), |error| Err(error.into()))
+    }
+
+    /// Waits until there is something to do.
+    async fn wait(&mut self, deadline: Option<Instant>) -> Result<(), End> {
+        tokio::task::coop::consume_budget().await;
+        let wake = self.origin.port.wake().clone();
+        let timer = async {
+            match deadline {
+                Some(deadline) => Box::pin(tokio::time::sleep_until(deadline.into())).await,
+                None => pending().await,
+            }
+        };
+        tokio::select! {
+            () = wake.notified() => Ok(()),
+            () = timer => Ok(()),
+            result = self.wait_for_role() => result,
+        }
+    }
+
+    async fn wait_for_role(&mut self) -> Result<(), End> {
+        match &mut self.role {
+            Role::Dialling(dial) => self.role = Role::Extending(dial.await?),
+            Role::Extending(next) | Role::Forwarding(next) => next.wake().notified().await,
+            Role::Joined(service) => service.port.wake().notified().await,
+            // Requests wait for room, so that a flood is refused rather than queued.
+            Role::Introducing(requests) if self.room > 0 => {
+                let mut batch = Vec::new();
+                if requests.receiver.recv_many(&mut batch, self.room).await == 0 {
+                    return Err(End::Refused("a later circuit has taken its introduction point"));
+                }
+                batch
+                    .iter()
+                    .try_for_each(|request| self.origin.say(Command::Introduce2, request))?;
+                send(&self.origin.port, &mut self.origin.outbox, self.max_queued)?;
+            }
+            Role::Waiting(appointment) => {
+                let (service, handshake) =
+                    (&mut appointment.arrival).await.map_err(|_| Error::Closed)?;
+                self.origin.say(Command::Rendezvous2, &handshake)?;
+                self.role = Role::Joined(service);
+                tracing::debug!("Joined a rendezvous.");
+            }
+            Role::Undecided | Role::Introducing(_) | Role::Introduced => pending().await,
+        }
+        Ok(())
+    }
+}

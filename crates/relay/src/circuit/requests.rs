@@ -1,0 +1,81 @@
+//! What a circuit's origin can ask the relay to become.
+
+use futures::FutureExt;
+use tearless_proto::Violation;
+use tearless_proto::handshake::parse_extend;
+use tearless_proto::onion::verify_establish_intro;
+use tearless_proto::relay::Command;
+
+use super::{Circuit, End, Role, extend};
+use crate::introduction::Status;
+
+impl Circuit {
+    /// A circuit takes one role, and keeps it.
+    pub(super) fn answer(&mut self, command: Command, body: &[u8]) -> Result<(), End> {
+        if !matches!(self.role, Role::Undecided) {
+            return Err(Violation::Unsolicited(command).into());
+        }
+        let relay = &self.relay;
+        let previous = self.origin.port.link().peer().identity;
+        self.role = match command {
+            Command::Extend2 => {
+                let (next, create) = parse_extend(body)?;
+                let (ourselves, private) =
+                    (&relay.keys.identity.public, relay.config.extend_to_private_addresses);
+                if let Some(objection) =
+                    extend::objection(&next, ourselves, previous.as_ref(), private)
+                {
+                    return Err(End::Refused(objection));
+                }
+                if previous.is_none() {
+                    self.origin.port.link().note_user_traffic();
+                }
+                let relay = relay.clone();
+                let dial = async move {
+                    let port = relay.links.get(&next, relay.padding()).await?.open()?;
+                    port.send(&mut vec![create]);
+                    Ok(port)
+                };
+                Role::Dialling(dial.boxed())
+            }
+            Command::EstablishIntro => {
+                let (auth_key, limit) = verify_establish_intro(body, self.origin.hop.binding())?;
+                let requests = relay
+                    .with_params(|params| relay.introductions.establish(auth_key, limit, params));
+                self.origin.say(Command::IntroEstablished, &[0])?;
+                tracing::debug!("Became an introduction point.");
+                Role::Introducing(requests)
+            }
+            // One request a circuit, and none straight from a client, makes a flood cost circuits.
+            Command::Introduce1 if previous.is_some() => {
+                let status = relay.introductions.introduce(body);
+                self.origin.say(Command::IntroduceAck, &[0, status as u8, 0])?;
+                if status == Status::PassedOn {
+                    tracing::debug!("Passed on an introduction.");
+                }
+                Role::Introduced
+            }
+            Command::EstablishRendezvous => {
+                let cookie =
+                    body.try_into().map_err(|_| Violation::Malformed("ESTABLISH_RENDEZVOUS"))?;
+                let appointment = relay
+                    .rendezvous
+                    .establish(cookie)
+                    .ok_or(End::Refused("the cookie is in use"))?;
+                self.origin.say(Command::RendezvousEstablished, &[])?;
+                Role::Waiting(appointment)
+            }
+            Command::Rendezvous1 => {
+                let (cookie, handshake) =
+                    body.split_first_chunk().ok_or(Violation::Malformed("RENDEZVOUS1"))?;
+                let client = relay
+                    .rendezvous
+                    .claim(cookie)
+                    .ok_or(End::Refused("no client has that cookie"))?;
+                return Err(End::Handover(client, handshake.to_vec()));
+            }
+            _ => return Err(Violation::Unsolicited(command).into()),
+        };
+        Ok(())
+    }
+}

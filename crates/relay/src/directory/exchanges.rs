@@ -1,0 +1,112 @@
+//! The directory streams of one circuit: each reads a request, and writes the reply.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Instant;
+
+use tearless_net::link::Port;
+use tearless_proto::Violation;
+use tearless_proto::cell::Cell;
+use tearless_proto::circuit::{Progress, RelayHop, Streams};
+use tearless_proto::relay::{EndReason, StreamId};
+
+use super::request;
+use crate::Running;
+
+/// More than a client that is fetching every microdescriptor has open.
+const MAX_OPEN: usize = 256;
+
+#[derive(Default)]
+pub(crate) struct Exchanges {
+    open: Vec<Exchange>,
+    held: usize,
+}
+
+struct Exchange {
+    stream: StreamId,
+    request: Vec<u8>,
+    /// The parts still to be written, which all readers of a document share.
+    reply: Option<VecDeque<Arc<[u8]>>>,
+    written: usize,
+}
+
+impl Exchanges {
+    pub(crate) fn open(&mut self, stream: StreamId) -> Result<(), Violation> {
+        self.open.push(Exchange { stream, request: Vec::new(), reply: None, written: 0 });
+        if self.open.len() <= MAX_OPEN { Ok(()) } else { Err(Violation::Overflow) }
+    }
+
+    /// Advances every exchange, and seals up to `room` cells. Returns when a timer next runs out.
+    pub(crate) fn serve(
+        &mut self,
+        relay: &Running,
+        port: &Port,
+        hop: &mut RelayHop,
+        outbox: &mut Vec<Cell>,
+        room: usize,
+        now: Instant,
+    ) -> Option<Instant> {
+        let streams = hop.streams()?;
+        streams.handle_timeout(now);
+        let anonymous = port.link().peer().identity.is_some();
+        self.open.retain_mut(|exchange| exchange.advance(relay, streams, anonymous, now));
+
+        let (before, rng) = (outbox.len(), &mut rand::rng());
+        outbox.extend(std::iter::from_fn(|| hop.poll_transmit(now, rng)).take(room));
+        if outbox.len() > before {
+            // That has made room in the streams.
+            port.wake().notify_one();
+        }
+        let streams = hop.streams()?;
+        streams.drain_changed().for_each(drop);
+        let held = streams.memory() + self.open.iter().map(Exchange::memory).sum::<usize>();
+        if std::mem::replace(&mut self.held, held) != held {
+            port.hold(held);
+        }
+        streams.poll_timeout()
+    }
+}
+
+impl Exchange {
+    fn memory(&self) -> usize {
+        self.request.len()
+            + self.reply.as_ref().map_or(0, |parts| parts.len() * size_of::<Arc<[u8]>>())
+    }
+
+    /// Returns whether there is more to do.
+    fn advance(
+        &mut self,
+        relay: &Running,
+        streams: &mut Streams,
+        anonymous: bool,
+        now: Instant,
+    ) -> bool {
+        if matches!(streams.progress(self.stream), Progress::Ended(_) | Progress::Unknown) {
+            streams.release(self.stream, EndReason::DONE, now);
+            return false;
+        }
+        streams.accept(self.stream);
+        let mut chunk = [0; 4096];
+        let before = self.request.len();
+        while let len @ 1.. = streams.read(self.stream, &mut chunk) {
+            self.request.extend(self.reply.is_none().then_some(&chunk[..len]).unwrap_or_default());
+        }
+        if self.request.len() > before
+            && let Some(request) = request::parse(&self.request)
+        {
+            self.reply = Some(relay.directory.answer(relay, request, anonymous));
+            self.request = Vec::new();
+        }
+        let Some(parts) = &mut self.reply else { return true };
+        while let Some(part) = parts.front() {
+            self.written += streams.write(self.stream, &part[self.written..]);
+            if self.written < part.len() {
+                return true;
+            }
+            self.written = 0;
+            parts.pop_front();
+        }
+        streams.finish(self.stream, EndReason::DONE);
+        true
+    }
+}

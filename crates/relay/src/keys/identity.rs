@@ -1,0 +1,77 @@
+//! A relay's long-term keys, in tor's files. As for a service, a missing or damaged one is never
+//! replaced: authorities remember which two identities go together.
+
+use std::path::Path;
+
+use data_encoding::{BASE64_NOPAD, HEXUPPER};
+use rsa::RsaPrivateKey;
+use rsa::pkcs1::{DecodeRsaPrivateKey, EncodeRsaPrivateKey, LineEnding};
+use tearless_dir::file::PRIVATE;
+use tearless_dir::key_file::{self, KeyError, read, read_or_create, write};
+use tearless_net::key_rng;
+use tearless_proto::RelayIdentity;
+use tor_llcrypto::pk::ed25519::ExpandedKeypair;
+use tor_llcrypto::pk::rsa::KeyPair;
+use zeroize::Zeroizing;
+
+pub(crate) struct Identity {
+    pub(crate) public: RelayIdentity,
+    pub(crate) rsa: KeyPair,
+    pub(crate) ed25519: ExpandedKeypair,
+    /// For a handshake that no longer exists. Authorities still demand it in descriptors.
+    pub(crate) tap: KeyPair,
+}
+
+impl Identity {
+    pub(super) fn open(
+        data_directory: &Path,
+        keys: &Path,
+        nickname: &str,
+    ) -> Result<Self, KeyError> {
+        let fingerprints =
+            ["fingerprint", "fingerprint-ed25519"].map(|name| data_directory.join(name));
+        let [secret_path, public_path] =
+            ["secret", "public"].map(|half| keys.join(format!("ed25519_master_id_{half}_key")));
+
+        let rsa =
+            rsa_key(&keys.join("secret_id_key"), &[&fingerprints[0], &secret_path, &public_path])?;
+        let generate = || key_file::generate_ed25519(&mut key_rng());
+        let secret = read_or_create(&secret_path, &[&public_path, &fingerprints[1]], generate)?;
+        let ed25519 = key_file::parse_ed25519(&secret)
+            .ok_or_else(|| KeyError::Damaged(secret_path.clone()))?;
+        let public_file = key_file::public_ed25519(&ed25519);
+        match read(&public_path)? {
+            Some(found) if *found != public_file => {
+                return Err(KeyError::Mismatch(secret_path, public_path));
+            }
+            Some(_) => {}
+            None => write(&public_path, &public_file, PRIVATE)?,
+        }
+
+        let (fingerprint, key) =
+            (rsa.to_public_key().to_rsa_identity().to_bytes(), ed25519.public().to_bytes());
+        for (path, text) in
+            fingerprints.iter().zip([HEXUPPER.encode(&fingerprint), BASE64_NOPAD.encode(&key)])
+        {
+            write(path, format!("{nickname} {text}\n").as_bytes(), PRIVATE)?;
+        }
+        let tap = rsa_key(&keys.join("secret_onion_key"), &[])?;
+        Ok(Self {
+            public: RelayIdentity { rsa: fingerprint, ed25519: Some(key) },
+            rsa,
+            ed25519,
+            tap,
+        })
+    }
+}
+
+fn rsa_key(path: &Path, witnesses: &[&Path]) -> Result<KeyPair, KeyError> {
+    let file = read_or_create(path, witnesses, || {
+        let key = KeyPair::generate(&mut key_rng()).expect("the size and exponent are fixed");
+        let pem = key.as_key().to_pkcs1_pem(LineEnding::LF).expect("a new key can be encoded");
+        Zeroizing::new(pem.as_bytes().to_vec())
+    })?;
+    let key = str::from_utf8(&file).ok().and_then(|pem| RsaPrivateKey::from_pkcs1_pem(pem).ok());
+    let key = key.map(KeyPair::from).filter(|key| key.to_public_key().bits() == 1024);
+    key.ok_or_else(|| KeyError::Damaged(path.to_owned()))
+}

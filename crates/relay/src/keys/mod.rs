@@ -1,0 +1,94 @@
+//! A relay's keys: identities for life, onion keys for weeks, and link keys for days.
+
+mod identity;
+mod onion;
+
+use std::fs::DirBuilder;
+use std::os::unix::fs::DirBuilderExt;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, SystemTime};
+
+use tearless_dir::key_file::KeyError;
+use tearless_net::link::RelayCredentials;
+use tearless_net::{key_rng, lock};
+use tearless_proto::Params;
+use tearless_proto::link::{Credentials, random_host};
+use tor_cert::x509::TlsKeyAndCert;
+
+use crate::{Config, RelayError};
+pub(crate) use identity::Identity;
+pub(crate) use onion::OnionKeys;
+
+/// Link keys are kept in memory only, and replaced well before their certificates' month is up.
+const LINK_KEY_LIFE: Duration = Duration::from_secs(10 * 24 * 3600);
+
+pub(crate) struct Keys {
+    pub(crate) identity: Identity,
+    directory: PathBuf,
+    onion: Mutex<Arc<OnionKeys>>,
+    /// With when they were made.
+    link: Mutex<(Arc<RelayCredentials>, SystemTime)>,
+}
+
+impl Keys {
+    pub(crate) fn open(config: &Config, now: SystemTime) -> Result<Self, RelayError> {
+        let directory = config.data_directory.join("keys");
+        let created = DirBuilder::new().recursive(true).mode(0o700).create(&directory);
+        created.map_err(|error| KeyError::Write(directory.clone(), error))?;
+        let identity = Identity::open(&config.data_directory, &directory, &config.nickname)?;
+        let onion = Arc::new(OnionKeys::open(&directory, now)?).into();
+        let link = (link_credentials(&identity, config, now)?, now).into();
+        Ok(Self { identity, directory, onion, link })
+    }
+
+    pub(crate) fn onion(&self) -> Arc<OnionKeys> {
+        lock(&self.onion).clone()
+    }
+
+    pub(crate) fn credentials(&self) -> Arc<RelayCredentials> {
+        lock(&self.link).0.clone()
+    }
+
+    /// Replaces the keys that are due.
+    pub(crate) fn renew(
+        &self,
+        config: &Config,
+        params: &Params,
+        now: SystemTime,
+    ) -> Result<(), RelayError> {
+        let made = lock(&self.link).1;
+        if now >= made + LINK_KEY_LIFE {
+            let credentials = link_credentials(&self.identity, config, now)?;
+            *lock(&self.link) = (credentials, now);
+        }
+        if let Some(keys) = self.onion().renew(&self.directory, params, now)? {
+            *lock(&self.onion) = Arc::new(keys);
+        }
+        Ok(())
+    }
+}
+
+fn link_credentials(
+    identity: &Identity,
+    config: &Config,
+    now: SystemTime,
+) -> Result<Arc<RelayCredentials>, RelayError> {
+    let rng = &mut key_rng();
+    let mut make = || {
+        let (issuer, subject) = (random_host("com", rng), random_host("net", rng));
+        let tls = TlsKeyAndCert::create(rng, now, &issuer, &subject).ok()?;
+        let certificate = *tls.certificates_der().first()?;
+        let addresses = config.advertise.iter().map(|address| address.ip()).collect();
+        let identities = (&identity.rsa, &identity.ed25519);
+        let link = Credentials::new(
+            identities,
+            addresses,
+            certificate.to_vec(),
+            (now, tls.expiration()),
+            rng,
+        )?;
+        RelayCredentials::new(link, certificate, &tls.private_key_pkcs8_der().ok()?).ok()
+    };
+    make().map(Arc::new).ok_or(RelayError::Config("cannot make its certificates; check the clock"))
+}

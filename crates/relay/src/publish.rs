@@ -1,0 +1,157 @@
+//! The relay's descriptor, and its upload to the authorities (dir-spec, section 2.1).
+
+use std::time::{Duration, SystemTime};
+
+use data_encoding::{BASE64_NOPAD, HEXUPPER};
+use digest::Digest;
+use futures::future::join_all;
+use tearless_net::{Backoff, Bandwidth, Error, http, key_rng, off_reactor};
+use tearless_proto::Target;
+use tearless_proto::document::{object, time, with_object};
+use tearless_proto::link::certify;
+use tokio::time::{Instant, sleep, timeout};
+use tor_cert::{CertType, CertifiedKey, Ed25519Cert};
+use tor_llcrypto::d::{Sha1, Sha256};
+use tor_llcrypto::pk::ed25519::Keypair;
+
+use crate::Running;
+
+const PROTOCOLS: &str = "Cons=1-2 Desc=1-4 DirCache=1-2 FlowCtrl=1-2 HSDir=2 HSIntro=4-5 HSRend=1-2 \
+    Link=4-5 LinkAuth=3 Microdesc=1-3 Relay=2-6";
+/// Authorities drop a descriptor after a day.
+const RENEWAL: Duration = Duration::from_secs(18 * 3600);
+const CERTIFICATE_LIFE: Duration = Duration::from_secs(30 * 24 * 3600);
+/// How often we look whether a key is due, or the consensus lacks us.
+const CHECK_INTERVAL: Duration = Duration::from_secs(5 * 60);
+/// What tor announces when it has no limit.
+const UNLIMITED: Bandwidth = Bandwidth { rate: 1 << 30, burst: 1 << 30 };
+
+/// Keeps the keys fresh, and the authorities told.
+pub(crate) async fn keep_current(relay: &Running) {
+    let started = Instant::now();
+    let mut published: Option<(Instant, [u8; 32])> = None;
+    loop {
+        let renew = |params: &_| relay.keys.renew(&relay.config, params, relay.network.now());
+        if let Err(error) = off_reactor(|| relay.with_params(renew)) {
+            tracing::warn!("Cannot renew the relay's keys. {error}");
+        }
+        let onion_key = *relay.keys.onion().current().public();
+        let unlisted = relay
+            .network
+            .usable_view()
+            .is_none_or(|view| view.has_dropped(&relay.keys.identity.public));
+        let outdated =
+            published.is_none_or(|(at, key)| key != onion_key || at.elapsed() >= RENEWAL);
+        if (outdated || unlisted)
+            && relay.config.authority.is_none()
+            && let Some(text) = descriptor(relay, started.elapsed(), relay.network.now())
+        {
+            let servers = &relay.network.config().authorities.servers;
+            let uploads =
+                servers.iter().map(|server| timeout(CHECK_INTERVAL, upload(relay, server, &text)));
+            let accepted =
+                join_all(uploads).await.into_iter().filter(|result| *result == Ok(true)).count();
+            // With a majority the relay is listed; the others fetch its descriptor from them.
+            if 2 * accepted > servers.len() {
+                published = Some((Instant::now(), onion_key));
+            }
+            if outdated {
+                tracing::info!(
+                    "{accepted} of {} authorities took the relay's descriptor.",
+                    servers.len()
+                );
+            }
+        }
+        sleep(CHECK_INTERVAL).await;
+    }
+}
+
+/// Tries until the authority answers, and returns whether it said yes.
+async fn upload(relay: &Running, authority: &Target, text: &str) -> bool {
+    let mut backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(30));
+    loop {
+        let attempt = async {
+            http::post(
+                &relay.network.circuit_through(vec![authority.clone()]).await?,
+                "/tor/",
+                text,
+            )
+            .await
+        };
+        match attempt.await {
+            Ok(()) => return true,
+            Err(Error::Status(400)) => return false,
+            Err(error) => {
+                tracing::debug!("An authority did not take the relay's descriptor: {error}.")
+            }
+        }
+        backoff.wait().await;
+    }
+}
+
+/// `None` if a key cannot sign.
+fn descriptor(relay: &Running, uptime: Duration, now: SystemTime) -> Option<String> {
+    let (config, identity, onion) = (&relay.config, &relay.keys.identity, relay.keys.onion());
+    let (address, others) = config.advertise.split_first()?;
+    let Bandwidth { rate, burst } = relay.network.config().bandwidth.unwrap_or(UNLIMITED);
+    let (master, expires) = (identity.ed25519.public(), now + CERTIFICATE_LIFE);
+
+    let signing = Keypair::generate(&mut key_rng());
+    let subject = CertifiedKey::Ed25519(signing.verifying_key().into());
+    let identity_cert = certify(CertType::IDENTITY_V_SIGNING, subject, &identity.ed25519, expires)?;
+    // These two prove that the onion keys are ours, and not copied from a relay that we mean to mimic.
+    let tap_cert =
+        identity.tap.sign(&[&identity.public.rsa[..], master.as_bytes()].concat()).ok()?;
+    let (ntor_signer, sign) = &onion.signer;
+    let mut ntor_cert = Ed25519Cert::builder();
+    ntor_cert
+        .cert_type(CertType::NTOR_CC_IDENTITY)
+        .expiration(expires)
+        .cert_key(CertifiedKey::Ed25519(master.into()));
+    let ntor_cert = ntor_cert.encode_and_sign(ntor_signer).ok()?;
+
+    let fingerprint: Vec<_> =
+        identity.public.rsa.chunks(2).map(|pair| HEXUPPER.encode(pair)).collect();
+    let mut lines = vec![
+        format!("router {} {} {} 0 0", config.nickname, address.ip(), address.port()),
+        with_object("identity-ed25519", "ED25519 CERT", &identity_cert),
+        format!("master-key-ed25519 {}", BASE64_NOPAD.encode(master.as_bytes())),
+    ];
+    lines.extend(
+        others.iter().find(|other| other.is_ipv6()).map(|other| format!("or-address {other}")),
+    );
+    lines.extend([
+        format!("platform Tearless {}", env!("CARGO_PKG_VERSION")),
+        format!("proto {PROTOCOLS}"),
+        format!("published {}", time(now)),
+        format!("fingerprint {}", fingerprint.join(" ")),
+        format!("uptime {}", uptime.as_secs()),
+        format!("bandwidth {} {} 0", rate.min(UNLIMITED.rate), burst.min(UNLIMITED.burst)),
+        with_object("onion-key", "RSA PUBLIC KEY", &identity.tap.to_public_key().to_der()),
+        with_object("signing-key", "RSA PUBLIC KEY", &identity.rsa.to_public_key().to_der()),
+        with_object("onion-key-crosscert", "CROSSCERT", &tap_cert),
+        with_object(&format!("ntor-onion-key-crosscert {sign}"), "ED25519 CERT", &ntor_cert),
+        "hidden-service-dir".into(),
+    ]);
+    // A line break in it would let the text become items of the descriptor.
+    lines.extend(
+        config
+            .contact
+            .iter()
+            .map(|text| format!("contact {}", text.replace(char::is_control, " "))),
+    );
+    lines.extend([
+        format!("ntor-onion-key {}", BASE64_NOPAD.encode(onion.current().public())),
+        "reject *:*".into(),
+        "tunnelled-dir-server".into(),
+        "router-sig-ed25519 ".into(),
+    ]);
+    let mut text = lines.join("\n");
+    let digest = Sha256::new_with_prefix("Tor router descriptor signature v1")
+        .chain_update(&text)
+        .finalize();
+    text +=
+        &format!("{}\nrouter-signature\n", BASE64_NOPAD.encode(&signing.sign(&digest).to_bytes()));
+    let signature = identity.rsa.sign(&Sha1::digest(&text)).ok()?;
+    Some(format!("{text}{}\n", object("SIGNATURE", &signature)))
+}
