@@ -2,8 +2,10 @@
 //!
 //! Names, defaults and limits are those of tor's manual page.
 
+pub(crate) mod bandwidth;
 pub(crate) mod directory;
 pub(crate) mod log;
+pub(crate) mod relay;
 pub(crate) mod service;
 pub(crate) mod socks;
 pub(crate) mod socks_policy;
@@ -17,13 +19,16 @@ use std::time::Duration;
 
 use crate::logging::Log;
 use crate::torrc::{self, Report, Settings, Sources};
+use bandwidth::Bandwidth;
 use directory::Network;
+use relay::Relay;
 use service::Service;
 use socks::SocksPort;
 use socks_policy::SocksPolicy;
 
 const DEFAULT_LONG_LIVED_PORTS: [u16; 12] =
     [21, 22, 706, 1863, 5050, 5190, 5222, 5223, 6523, 6667, 6697, 8300];
+const MAX_THREADS: usize = 1024;
 const MIN_CIRCUIT_DIRTINESS: Duration = Duration::from_secs(10);
 const MAX_CIRCUIT_DIRTINESS: Duration = Duration::from_secs(30 * 24 * 60 * 60);
 
@@ -39,7 +44,10 @@ pub(crate) struct Config {
     pub safe_logging: bool,
     pub disable_debugger_attachment: bool,
     pub disable_network: bool,
+    /// `None` is one for each core.
+    pub worker_threads: Option<usize>,
     pub network: Network,
+    pub bandwidth: Option<Bandwidth>,
 
     pub socks_ports: Vec<SocksPort>,
     pub socks_policy: SocksPolicy,
@@ -63,6 +71,7 @@ pub(crate) struct Config {
     pub client_use_ipv6: bool,
 
     pub services: Vec<Service>,
+    pub relay: Option<Relay>,
 }
 
 impl Config {
@@ -83,6 +92,8 @@ impl Config {
         let socks_ports = socks::take_from(settings, report);
         let socks_policy = SocksPolicy::take_from(settings, report);
         let services = service::take_from(settings, report);
+        let relay = Relay::take_from(settings, report, &network);
+        let bandwidth = bandwidth::take_from(settings, report, relay.is_some());
         let logs = log::take_from(settings, report);
         let (client_use_ipv4, client_use_ipv6) = address_families(settings, report);
         let max_circuit_dirtiness = max_circuit_dirtiness(settings, report);
@@ -97,7 +108,10 @@ impl Config {
         let long_lived_ports = settings.parse("LongLivedPorts", report, value::ports);
         let connection_padding = settings.parse("ConnectionPadding", report, value::auto_flag);
         let max_mem_in_queues = settings.parse("MaxMemInQueues", report, value::size);
-        let safe_logging = settings.parse("SafeLogging", report, safe_logging);
+        let safe_logging =
+            settings.parse("SafeLogging", report, |text| safe_logging(text, relay.is_some()));
+        let threads =
+            settings.parse("NumCPUs", report, |text| value::number(text, 0..=MAX_THREADS));
         let mut flag = |name, default| settings.parse(name, report, value::flag).unwrap_or(default);
 
         Self {
@@ -108,7 +122,9 @@ impl Config {
             safe_logging: safe_logging.unwrap_or(true),
             disable_debugger_attachment: flag("DisableDebuggerAttachment", true),
             disable_network: flag("DisableNetwork", false),
+            worker_threads: threads.filter(|&threads| threads != 0),
             network,
+            bandwidth,
             socks_ports,
             socks_policy,
             socks_timeout: socks_timeout.unwrap_or(Duration::from_secs(120)),
@@ -125,6 +141,7 @@ impl Config {
             client_use_ipv4,
             client_use_ipv6,
             services,
+            relay,
         }
     }
 }
@@ -136,10 +153,10 @@ fn default_data_directory() -> PathBuf {
     }
 }
 
-/// `relay` scrubs only what a relay logs, and we are a client.
-fn safe_logging(text: &str) -> Result<bool, String> {
+/// `relay` asks to scrub what a relay logs. Scrubbing is one switch for the whole process.
+fn safe_logging(text: &str, is_relay: bool) -> Result<bool, String> {
     if text.eq_ignore_ascii_case("relay") {
-        return Ok(false);
+        return Ok(is_relay);
     }
     value::flag(text).map_err(|_| format!("{} is not 0, 1 or relay", torrc::quote(text)))
 }

@@ -1,5 +1,7 @@
-//! Turns the torrc's options into the settings of the network, the client and the services.
+//! Turns the torrc's options into the settings of the network, the client, the services and the
+//! relay.
 
+use anyhow::Context;
 use tearless_dir::{AddressFamilies, Authorities, PathRules, directory_server};
 use tearless_proto::RelayIdentity;
 use tearless_proto::link::PaddingLevel;
@@ -8,6 +10,7 @@ use tearless_service::Backend;
 
 use crate::config::Config;
 use crate::config::directory::{DirServer, Network};
+use crate::config::relay::Relay;
 use crate::config::service::{Service, Target};
 use crate::config::socks::SocksPort;
 
@@ -29,6 +32,10 @@ pub(crate) fn network(config: &Config) -> tearless_net::Config {
         },
         build_timeout: config.circuit_build_timeout.unwrap_or(defaults.build_timeout),
         memory_limit: memory_limit.unwrap_or(defaults.memory_limit),
+        bandwidth: config
+            .bandwidth
+            .map(|limit| tearless_net::Bandwidth { rate: limit.rate, burst: limit.burst }),
+        directory_cache: config.relay.is_some(),
         ..defaults
     }
 }
@@ -114,4 +121,26 @@ pub(crate) fn service(service: &Service) -> tearless_service::Config {
         max_streams_close_circuit: service.max_streams_close_circuit,
         export_circuit_id: service.export_circuit_id,
     }
+}
+
+pub(crate) fn relay(config: &Config, relay: &Relay) -> anyhow::Result<tearless_relay::Config> {
+    let ipv4 = *relay.advertise.first().context("No ORPort is advertised")?;
+    let defaults =
+        tearless_relay::Config::new(relay.nickname.clone(), ipv4, config.data_directory.clone());
+    Ok(tearless_relay::Config {
+        contact: relay.contact.clone(),
+        listen: relay.listen.clone(),
+        advertise: relay.advertise.clone(),
+        extend_to_private_addresses: relay.extend_to_private_addresses,
+        max_links_per_address: relay
+            .max_links_per_address
+            .unwrap_or(defaults.max_links_per_address),
+        max_circuits_per_address: relay
+            .max_circuits_per_address
+            .unwrap_or(defaults.max_circuits_per_address),
+        descriptor_cache_bytes: relay
+            .descriptor_cache_bytes
+            .unwrap_or(defaults.descriptor_cache_bytes),
+        ..defaults
+    })
 }

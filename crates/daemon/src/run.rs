@@ -7,7 +7,9 @@ use anyhow::{Context, bail};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tearless_client::Client;
 use tearless_net::Network;
+use tearless_relay::Relay;
 use tearless_service::Service;
+use tokio::runtime::{self, Runtime};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::task::JoinSet;
 
@@ -23,10 +25,18 @@ pub(crate) fn run(config: Config) -> anyhow::Result<()> {
     let limit = getrlimit(Resource::Nofile);
     let _kept_as_it_was = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
 
-    let runtime = tokio::runtime::Runtime::new().context("Cannot start threads")?;
+    let runtime = runtime(&config).context("Cannot start threads")?;
     let outcome = runtime.block_on(serve(config));
     runtime.shutdown_timeout(Duration::from_secs(1));
     outcome
+}
+
+pub(crate) fn runtime(config: &Config) -> std::io::Result<Runtime> {
+    let mut builder = runtime::Builder::new_multi_thread();
+    if let Some(threads) = config.worker_threads {
+        builder.worker_threads(threads);
+    }
+    builder.enable_all().build()
 }
 
 async fn serve(config: Config) -> anyhow::Result<()> {
@@ -41,6 +51,10 @@ async fn serve(config: Config) -> anyhow::Result<()> {
     if config.disable_network {
         tracing::info!("DisableNetwork is set: no connection will be made or accepted.");
     } else {
+        let relay = match &config.relay {
+            Some(relay) => Some(Relay::open(roles::relay(&config, relay)?, network.clone()).await?),
+            None => None,
+        };
         let client = Client::new(network.clone(), roles::client(&config));
         let policy = Arc::new(config.socks_policy);
         for (index, port) in config.socks_ports.iter().enumerate() {
@@ -49,6 +63,9 @@ async fn serve(config: Config) -> anyhow::Result<()> {
         }
         for service in services {
             tasks.spawn(service.run(network.clone()));
+        }
+        if let Some(relay) = relay {
+            tasks.spawn(relay.run());
         }
         tasks.spawn(network.clone().run());
     }

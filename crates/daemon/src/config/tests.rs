@@ -1,6 +1,7 @@
 //! Whole configurations, from text to [`Config`].
 
 mod properties;
+mod relay;
 mod samples;
 
 use std::fs;

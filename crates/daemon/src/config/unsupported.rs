@@ -52,11 +52,12 @@ const REFUSED: &[Rule] = &[
     rule("User", &[], "the daemon would keep the privileges of the user who starts it"),
     rule("Sandbox", &["0"], "the daemon would run without a sandbox"),
     rule("DisableAllSwap", &["0"], "keys could be written to swap"),
+    rule("BridgeRelay ExitRelay", &["0"], "the relay that you expect would not run"),
+    rule("DirPort ExtORPort", &["0"], "nothing would answer on this port"),
     rule(
-        "ORPort DirPort ExtORPort BridgeRelay ExitRelay AuthoritativeDirectory \
-         V3AuthoritativeDirectory BridgeAuthoritativeDir",
+        "AuthoritativeDirectory V3AuthoritativeDirectory BridgeAuthoritativeDir",
         &["0"],
-        "the relay that you expect would not run",
+        "the authority that you expect would not run",
     ),
     rule(
         "TransPort NATDPort DNSPort HTTPTunnelPort",
@@ -103,7 +104,10 @@ const WARNED: &[Rule] = &[
         &[],
         "the daemon outlives the program that started it",
     ),
-    rule("BandwidthRate BandwidthBurst", &[], "bandwidth is not limited"),
+    rule("PerConnBWRate PerConnBWBurst", &["0"], "one link may use all the bandwidth"),
+    rule("MaxAdvertisedBandwidth", &[], "a relay may advertise more"),
+    rule("DirCache", &["1"], "a relay always serves the directory"),
+    rule("DirPolicy", &[], "a relay serves the directory to everyone"),
     rule("UseEntryGuards", &["1"], "guards are always used"),
     rule(
         "NumEntryGuards NumPrimaryGuards NumDirectoryGuards GuardLifetime",
@@ -122,10 +126,10 @@ const WARNED: &[Rule] = &[
 ];
 
 pub(super) fn judge(setting: &Setting, report: &mut Report) {
-    let text = String::from_utf8_lossy(&setting.value);
-    if let Err(cause) = check_form(setting.kind, &text) {
-        return report.refuse(setting, cause);
+    if !is_well_formed(setting, report) {
+        return;
     }
+    let text = String::from_utf8_lossy(&setting.value);
     // Flags or a unit may follow a 0. Where `auto` is no port, it leaves the choice to the daemon.
     let word = value::first_word(&text).0;
     let leaves_choice = setting.kind == Kind::AutoFlag && word.eq_ignore_ascii_case("auto");
@@ -148,6 +152,11 @@ pub(super) fn judge(setting: &Setting, report: &mut Report) {
 }
 
 /// A malformed value is a mistake even where it has no effect, and tor would not start with it.
+pub(super) fn is_well_formed(setting: &Setting, report: &mut Report) -> bool {
+    let verdict = check_form(setting.kind, &String::from_utf8_lossy(&setting.value));
+    verdict.map_err(|cause| report.refuse(setting, cause)).is_ok()
+}
+
 fn check_form(kind: Kind, text: &str) -> Result<(), String> {
     match kind {
         Kind::Flag => value::flag(text).map(drop),
@@ -190,7 +199,7 @@ mod tests {
                 assert_eq!(verdict(&format!("{name} {harmless}")).0, "");
             }
         }
-        assert!(verdict("ORPort auto").0.contains("not implemented"));
+        assert!(verdict("DirPort auto").0.contains("not implemented"));
         assert_eq!(verdict("ExitRelay auto").0, "");
     }
 

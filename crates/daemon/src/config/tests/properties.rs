@@ -10,7 +10,8 @@ use proptest::test_runner::RngSeed;
 use super::{AUTHORITY, accepted, load};
 
 const KEYS: &str = "SocksPort +SocksPort /SocksPort SocksPolicy Log DirAuthority FallbackDir \
-    HiddenServiceDir HiddenServicePort LongLivedPorts SocksTimeout MaxMemInQueues PidFile + / é";
+    HiddenServiceDir HiddenServicePort LongLivedPorts SocksTimeout MaxMemInQueues PidFile + / é \
+    ORPort Address ExitPolicy Nickname ContactInfo BandwidthRate BandwidthBurst";
 const FRAGMENTS: &[&str] = &[
     " ",
     " ",
