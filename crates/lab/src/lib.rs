@@ -5,6 +5,7 @@
 
 mod daemon;
 mod delay;
+pub mod embedded;
 mod endpoint;
 mod network;
 mod ports;
@@ -18,9 +19,9 @@ mod torrc;
 pub mod web;
 
 pub use daemon::{Daemon, Program, onion_address};
-pub use delay::DelayedLinks;
+pub use delay::{DelayedLinks, LinkShape};
 pub use endpoint::Endpoint;
-pub use network::{Consensus, Network, Plan, Running, up};
+pub use network::{Consensus, Network, Plan, Running, Software, reside, up};
 pub use ports::Ports;
 pub use process::log_tail;
 pub use record::down;

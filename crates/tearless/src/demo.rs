@@ -1,14 +1,20 @@
-//! `tearless demo`: host a page on a private network and fetch it.
+//! `tearless demo`: host a page on a private network, fetch it, and show the way that it came.
 
-use std::env;
+mod visitor;
+
 use std::io::{self, Write};
 use std::time::{Duration, Instant};
+use std::{env, thread};
 
 use anyhow::{Context, Result, ensure};
 use tearless_lab::{
-    Daemon, Endpoint, Network, Plan, Program, Scratch, StockTor, log_tail, onion_address, quote,
-    web,
+    Consensus, Daemon, Endpoint, Network, Plan, Program, Scratch, Software, log_tail,
+    onion_address, quote, web,
 };
+use tearless_net::Circuit;
+
+use self::visitor::Visitor;
+use crate::software::Choice;
 
 const PAGE: &str =
     "<!doctype html>\n<title>Tearless</title>\n<h1>Hello from an onion service</h1>\n";
@@ -17,22 +23,28 @@ const PUBLISH_PATIENCE: Duration = Duration::from_secs(120);
 /// Host a page as an onion service on a private network, and fetch it
 #[derive(Debug, clap::Args)]
 pub struct Args {
-    /// Run the network's authorities and relays on unmodified tor
+    #[command(flatten)]
+    software: Choice,
+    /// Stay up until Ctrl-C, and print a curl line that fetches the page
     #[arg(long)]
-    tor: bool,
+    keep: bool,
 }
 
 /// Runs the demonstration. Its processes and files go away however it ends.
 pub fn run(args: Args) -> Result<()> {
-    ensure!(args.tor, "only networks of stock tor exist so far; add --tor");
-    let tor = StockTor::find()?;
+    let software = args.software.find()?;
     let ourselves = Program::Tearless(env::current_exe()?);
     let scratch = Scratch::new()?;
     let [service_home, client_home, keys] =
         ["service", "client", "keys"].map(|name| scratch.path().join(name));
 
-    let network = step("Starting a private network of stock tor on loopback", || {
-        Network::start(&tor, &Plan::default())
+    let members = match software {
+        Software::Ours => "Tearless relays",
+        Software::Stock(_) => "stock tor",
+        Software::Mixed { .. } => "stock tor and Tearless relays",
+    };
+    let network = step(&format!("Starting a private network of {members} on loopback"), || {
+        Network::start_on(&software, &Plan::default())
     })?;
     let site = web::serve(Endpoint::Tcp(0), PAGE)?;
     let _service = step(&format!("Hosting {} as an onion service", site.endpoint()), || {
@@ -43,20 +55,51 @@ pub fn run(args: Args) -> Result<()> {
         Daemon::start(&ourselves, network.torrc(), &service_home, &lines)
     })?;
     let address = onion_address(&keys)?;
-    let client = step("Starting a client", || {
-        Daemon::start(&ourselves, network.torrc(), &client_home, &[])
-    })?;
+    let visitor =
+        step("Starting a client", || Visitor::start(network.authorities(), &client_home))?;
     let page = step(&format!("Fetching http://{address}/"), || {
-        web::get(client.socks().connect_within(PUBLISH_PATIENCE, &address, 80)?, &address, "/")
+        web::get(visitor.socks.connect_within(PUBLISH_PATIENCE, &address, 80)?, &address, "/")
     })
     .with_context(|| {
-        let [service, client] =
-            [&service_home, &client_home].map(|home| log_tail(&home.join("log"), 10));
-        format!("cannot fetch the page.\nThe service logged:\n{service}\nThe client:\n{client}")
+        let log = log_tail(&service_home.join("log"), 10);
+        format!("cannot fetch the page. The service logged:\n{log}\nThe client was told")
     })?;
     ensure!(page == PAGE, "the page arrived changed: {page:?}");
-    print!("\n{page}");
+    print!("\n{page}\n{}", describe(&visitor.circuit()?, &network.consensus()?));
+
+    if args.keep {
+        println!("\nEverything stays up until Ctrl-C. In another terminal, try:\n");
+        println!("  curl --socks5-hostname {} http://{address}/", visitor.socks.proxy());
+        loop {
+            thread::park();
+        }
+    }
     Ok(())
+}
+
+/// A table of the hops of a client's circuit to an onion service.
+fn describe(circuit: &Circuit, consensus: &Consensus) -> String {
+    let row = |[role, name, address, handshake, cipher]: [&str; 5]| {
+        format!("  {role:<12}{name:<10}{address:<17}{handshake:<11}{cipher}\n")
+    };
+    let mut table = "It came over this circuit:\n\n".to_owned();
+    table += &row(["HOP", "RELAY", "ADDRESS", "HANDSHAKE", "CIPHER"]);
+    let path = circuit.path();
+    for (index, hop) in circuit.hops().iter().enumerate() {
+        let relay = path.get(index);
+        let role = match relay {
+            None => "service",
+            Some(_) if index == 0 => "guard",
+            Some(_) if index + 1 == path.len() => "rendezvous",
+            Some(_) => "middle",
+        };
+        let name = relay.and_then(|relay| consensus.nickname(&relay.identity().rsa));
+        let address = relay.and_then(|relay| relay.specifiers.addresses().first());
+        let address = address.map_or("hidden".to_owned(), ToString::to_string);
+        let (handshake, cipher) = (hop.handshake.to_string(), hop.suite.to_string());
+        table += &row([role, name.unwrap_or("-"), &address, &handshake, &cipher]);
+    }
+    table
 }
 
 fn step<T>(title: &str, work: impl FnOnce() -> Result<T>) -> Result<T> {

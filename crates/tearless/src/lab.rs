@@ -1,14 +1,18 @@
 //! `tearless lab`: start and end a private network.
 
 use std::net::SocketAddrV4;
+use std::num::NonZeroU64;
 use std::path::PathBuf;
 use std::process::Command;
 use std::time::{Duration, Instant};
-use std::{env, thread};
+use std::{env, io};
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use serde_json::json;
-use tearless_lab::{DelayedLinks, Plan, StockTor};
+use tearless_lab::Plan;
+use tracing_subscriber::filter::LevelFilter;
+
+use crate::software::Choice;
 
 /// Run a private Tor network on loopback
 #[derive(Debug, clap::Args)]
@@ -29,34 +33,45 @@ enum Action {
         #[arg(long)]
         json: bool,
     },
-    /// The process that `up` leaves in front of the nodes' ports
+    /// The process that `up` leaves behind, for our nodes and the links' proxies
     #[command(hide = true)]
-    Delay { milliseconds: u64, ports: Vec<u16> },
+    Reside { log: LevelFilter, job: String },
 }
 
 #[derive(Debug, clap::Args)]
 struct Up {
     /// Where to keep network.torrc, and the nodes' keys and logs
     dir: PathBuf,
-    /// Run the authorities and relays on unmodified tor
-    #[arg(long)]
-    tor: bool,
+    #[command(flatten)]
+    software: Choice,
     /// The lowest port, of three for each node [default: any that are free]
     #[arg(long, value_name = "PORT")]
     base_port: Option<u16>,
-    /// Relays besides the three authorities; two of them are exits
+    /// Relays besides the authorities; with --tor or --mixed, two are exits
     #[arg(long, value_name = "N", default_value_t = Plan::default().relays)]
     relays: u16,
     /// One-way latency of every link
     #[arg(long, value_name = "MS", default_value_t = 0)]
     #[arg(value_parser = clap::value_parser!(u64).range(..=2000))]
     delay_ms: u64,
+    /// Up to this much more latency, at random; bytes stay in order
+    #[arg(long, value_name = "MS", default_value_t = 0)]
+    #[arg(value_parser = clap::value_parser!(u64).range(..=2000))]
+    jitter_ms: u64,
+    /// The most kilobits per second, each way on every link [default: no cap]
+    #[arg(long, value_name = "KBIT/S")]
+    #[arg(value_parser = clap::value_parser!(u64).range(64..=100_000_000))]
+    bandwidth_kbit: Option<u64>,
     /// Seconds between consensuses; an onion service time period is 24 of these
     #[arg(long, value_name = "SECONDS", default_value_t = Plan::default().vote_interval)]
     vote_interval: u32,
     /// The loopback DNS server that exits ask [default: none, so lookups fail]
     #[arg(long, value_name = "ADDRESS:PORT")]
     resolver: Option<SocketAddrV4>,
+    /// What a network of ours writes to DIR/nodes/log: error, warn, info or debug
+    #[arg(long, value_name = "LEVEL", default_value_t = LevelFilter::WARN)]
+    #[arg(conflicts_with_all = ["tor", "mixed"])]
+    log: LevelFilter,
     /// Report as JSON
     #[arg(long)]
     json: bool,
@@ -71,34 +86,34 @@ pub fn run(args: Args) -> Result<()> {
             if json {
                 println!("{}", json!({ "ended": ended }));
             } else {
-                println!("Ended {ended} processes.");
+                println!("Ended {ended} process{}.", if ended == 1 { "" } else { "es" });
             }
             Ok(())
         }
-        Action::Delay { milliseconds, ports } => {
-            let _links = DelayedLinks::start(Duration::from_millis(milliseconds), &ports)?;
-            loop {
-                thread::park();
-            }
+        Action::Reside { log, job } => {
+            let lines = tracing_subscriber::fmt().with_ansi(false).with_writer(io::stderr);
+            lines.with_max_level(log).init();
+            match tearless_lab::reside(&job)? {}
         }
     }
 }
 
 fn up(args: Up) -> Result<()> {
-    ensure!(args.tor, "only networks of stock tor exist so far; add --tor");
     let plan = Plan {
         relays: args.relays,
         base_port: args.base_port,
         delay: Duration::from_millis(args.delay_ms),
+        jitter: Duration::from_millis(args.jitter_ms),
+        bandwidth: args.bandwidth_kbit.and_then(|kilobits| NonZeroU64::new(kilobits * 1000 / 8)),
         vote_interval: args.vote_interval,
         resolver: args.resolver,
         ..Plan::default()
     };
-    let mut delayer = Command::new(env::current_exe()?);
-    delayer.args(["lab", "delay"]);
+    let mut resident = Command::new(env::current_exe()?);
+    resident.args(["lab", "reside", &args.log.to_string()]);
 
     let began = Instant::now();
-    let running = tearless_lab::up(&StockTor::find()?, &plan, &args.dir, delayer)?;
+    let running = tearless_lab::up(&args.software.find()?, &plan, &args.dir, resident)?;
     let seconds = began.elapsed().as_secs_f64();
     if args.json {
         let report = json!({
@@ -109,7 +124,7 @@ fn up(args: Up) -> Result<()> {
         });
         println!("{report}");
     } else {
-        println!("{} nodes are running, after {seconds:.0} s.", running.nodes);
+        println!("{} nodes are running, after {seconds:.1} s.", running.nodes);
         println!("To join, add to a torrc:  %include {}", tearless_lab::quote(&running.torrc));
         println!("To end them:              tearless lab down {}", args.dir.display());
     }

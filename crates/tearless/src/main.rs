@@ -2,6 +2,7 @@
 
 mod demo;
 mod lab;
+mod software;
 
 use std::ffi::OsString;
 use std::io::{self, Write};

@@ -2,10 +2,12 @@
 
 use std::time::UNIX_EPOCH;
 
+use data_encoding::BASE64_NOPAD;
+
 /// What a node needs to be fit for every position but the exit.
 const WANTED_FLAGS: [&str; 7] = ["Fast", "Guard", "HSDir", "Running", "Stable", "V2Dir", "Valid"];
 
-/// The text of a consensus.
+/// The text of a consensus or a vote.
 #[derive(Clone, Debug)]
 pub struct Consensus(String);
 
@@ -19,6 +21,20 @@ impl Consensus {
     /// What follows `keyword` on each line that starts with it.
     pub fn values<'a>(&'a self, keyword: &'a str) -> impl Iterator<Item = &'a str> {
         self.0.lines().filter_map(move |line| line.strip_prefix(keyword)?.strip_prefix(' '))
+    }
+
+    /// The nickname of the relay whose RSA identity has the digest `rsa`.
+    pub fn nickname(&self, rsa: &[u8; 20]) -> Option<&str> {
+        let identity = BASE64_NOPAD.encode(rsa);
+        let mut entries = self.values("r").filter_map(|entry| entry.split_once(' '));
+        entries.find(|(_, rest)| rest.starts_with(&identity)).map(|(nickname, _)| nickname)
+    }
+
+    /// The flags of the relay called `nickname`, if it is listed.
+    pub fn flags(&self, nickname: &str) -> Option<Vec<&str>> {
+        let (_, entry) = self.0.split_once(&format!("\nr {nickname} "))?;
+        let mut lines = entry.lines().map(|line| line.split(' ').collect::<Vec<_>>());
+        lines.find_map(|words| Some(words.strip_prefix(&["s"])?.to_vec()))
     }
 
     /// The number of the onion service time period, as tor counts it on a test network.

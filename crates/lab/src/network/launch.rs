@@ -1,4 +1,4 @@
-//! Bringing nodes from nothing to a network that clients can use.
+//! Bringing nodes that are processes from nothing to a network that clients can use.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow, bail};
 use rustix::process::Signal;
+use tearless_dir::Authorities;
 
 use super::node::{Node, Role};
 use super::options::{self, FirstVote};
@@ -25,9 +26,12 @@ pub(super) fn nodes_directory(root: &Path) -> PathBuf {
 #[derive(Debug)]
 pub(super) struct Nodes {
     tor: StockTor,
+    /// In a mixed network, what runs our relays.
+    tearless: Option<PathBuf>,
     plan: Plan,
     nodes: Vec<Node>,
     network_torrc: String,
+    authorities: Authorities,
     /// By index in `nodes`.
     processes: Vec<Option<Process>>,
     companions: Vec<Process>,
@@ -36,9 +40,14 @@ pub(super) struct Nodes {
 
 impl Nodes {
     /// Makes the nodes' directories and keys.
-    pub(super) fn create(tor: &StockTor, plan: &Plan, root: &Path, base_port: u16) -> Result<Self> {
-        let directory = nodes_directory(root);
-        let nodes = Node::all(plan, &directory, base_port);
+    pub(super) fn create(
+        tor: &StockTor,
+        tearless: Option<&Path>,
+        plan: &Plan,
+        root: &Path,
+        base_port: u16,
+    ) -> Result<Self> {
+        let nodes = Node::all(plan, &nodes_directory(root), base_port, tearless.is_some());
         let group = Group::new()?;
         thread::scope(|scope| {
             let makers: Vec<_> =
@@ -47,18 +56,24 @@ impl Nodes {
                 maker.join().unwrap_or_else(|_| Err(anyhow!("a key-making thread panicked")))
             })
         })?;
-        options::write_shared_files(plan, &nodes, &directory)?;
+        options::write_resolv_conf(plan, &nodes)?;
 
         let mut network_torrc = "TestingTorNetwork 1\n".to_owned();
+        let (mut signers, mut servers) = (Vec::new(), Vec::new());
         for authority in nodes.iter().filter(|node| is_authority(node)) {
             network_torrc += &(authority.authority_line()? + "\n");
+            let (signer, server) = authority.signer_and_server()?;
+            signers.push(signer);
+            servers.push(server);
         }
         Ok(Self {
             tor: tor.clone(),
+            tearless: tearless.map(Path::to_owned),
             plan: plan.clone(),
             processes: nodes.iter().map(|_| None).collect(),
             nodes,
             network_torrc,
+            authorities: Authorities { signers, servers, fallbacks: Vec::new(), testing: true },
             companions: Vec::new(),
             group,
         })
@@ -76,6 +91,7 @@ impl Nodes {
 
         // The first consensus stands for a whole voting interval, so it must miss nobody.
         let postponed = FirstVote::postponed();
+        self.seed_shared_random()?;
         self.start(is_authority, postponed)?;
         self.wait("start", |node| is_relay(node) || node.fetch("/tor/keys/authority").is_ok())?;
         self.start(is_relay, postponed)?;
@@ -83,34 +99,62 @@ impl Nodes {
             let descriptors = || node.fetch("/tor/server/all").unwrap_or_default();
             is_relay(node) || descriptors().matches("\nrouter-signature\n").count() == count
         })?;
+        options::write_bandwidths(&self.nodes)?;
 
-        // A reload could bring the vote forward too, but the shared random protocol would stand
-        // still until the postponed time. A restart resets it, and keeps the descriptors.
+        let listed = self.nodes.iter().filter(|node| node.role != Role::Stray);
+        let listed = listed.map(Node::fingerprint).collect::<Result<Vec<_>>>()?;
+        if self.plan.test_reachability {
+            self.wait("reach every node", |node| is_relay(node) || node.has_reached(&listed))?;
+            self.reload_to_vote()?;
+        } else {
+            self.restart_to_vote()?;
+        }
+        let is_ready = |node: &Node| node.role == Role::Stray || node.has_directory(listed.len());
+        self.wait("agree on a consensus", |node| is_relay(node) || is_ready(node))?;
+
+        self.nudge(is_relay)?;
+        self.wait("download the directory", is_ready)
+    }
+
+    /// A restart keeps the descriptors, and resets the shared random protocol, which would
+    /// otherwise stand still until the postponed time.
+    fn restart_to_vote(&mut self) -> Result<()> {
         for process in self.processes_of(is_authority) {
             process.terminate()?;
         }
-        options::seed_shared_random(self.nodes.iter().filter(|node| is_authority(node)))?;
-        self.start(is_authority, FirstVote::soon())?;
-        self.wait("agree on a consensus", |node| is_relay(node) || node.has_directory(count))?;
+        self.seed_shared_random()?;
+        self.start(is_authority, FirstVote::soon())
+    }
 
-        self.nudge(is_relay)?;
-        self.wait("download the directory", |node| node.has_directory(count))
+    /// A restart would forget which nodes were reached, and take 20 minutes to test them again.
+    fn reload_to_vote(&mut self) -> Result<()> {
+        let vote = FirstVote::soon();
+        for authority in self.nodes.iter().filter(|node| is_authority(node)) {
+            options::write_torrc(&self.plan, authority, &self.network_torrc, vote)?;
+        }
+        self.nudge(is_authority)
+    }
+
+    fn seed_shared_random(&self) -> Result<()> {
+        options::seed_shared_random(self.nodes.iter().filter(|node| is_authority(node)))
     }
 
     fn start(&mut self, which: impl Fn(&Node) -> bool, vote: FirstVote) -> Result<()> {
         for (node, slot) in self.nodes.iter().zip(&mut self.processes) {
             if which(node) {
                 options::write_torrc(&self.plan, node, &self.network_torrc, vote)?;
-                let mut command = daemon::command(self.tor.tor(), &node.home);
+                let ours = self.tearless.as_deref().filter(|_| !node.is_stock());
+                let mut command = daemon::command(ours.unwrap_or(self.tor.tor()), &node.home);
                 *slot = Some(self.group.spawn(&mut command, &node.home.join("log"))?);
             }
         }
         Ok(())
     }
 
-    /// Downloads that failed are retried at ever longer intervals. A reload retries them now.
+    /// tor retries failed downloads at ever longer intervals. A reload retries them now.
     fn nudge(&mut self, which: impl Fn(&Node) -> bool) -> Result<()> {
-        self.processes_of(which).try_for_each(|process| process.signal(Signal::HUP))
+        self.processes_of(|node| node.is_stock() && which(node))
+            .try_for_each(|process| process.signal(Signal::HUP))
     }
 
     fn processes_of(
@@ -151,12 +195,23 @@ impl Nodes {
         &self.network_torrc
     }
 
+    pub(super) fn authorities(&self) -> &Authorities {
+        &self.authorities
+    }
+
     pub(super) fn or_ports(&self) -> Vec<u16> {
         self.nodes.iter().map(|node| node.or_port).collect()
     }
 
     pub(super) fn consensus(&self) -> Result<Consensus> {
         self.nodes[0].fetch("/tor/status-vote/current/consensus-microdesc").map(Consensus::from)
+    }
+
+    pub(super) fn votes(&self) -> Result<Vec<Consensus>> {
+        let authorities = self.nodes.iter().filter(|node| is_authority(node));
+        authorities
+            .map(|node| Ok(node.fetch("/tor/status-vote/current/authority")?.into()))
+            .collect()
     }
 
     pub(super) fn process_ids(&self) -> impl Iterator<Item = u32> {

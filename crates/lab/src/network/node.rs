@@ -1,12 +1,16 @@
 //! One authority or relay: its name, ports, directory and keys.
 
 use std::fs::{self, DirBuilder};
+use std::net::Ipv4Addr;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use data_encoding::HEXUPPER_PERMISSIVE;
+use tearless_dir::directory_server;
+use tearless_proto::{RelayIdentity, Target};
 
 use super::Consensus;
 use super::plan::{AUTHORITIES, EXITS, PORTS_PER_NODE, Plan};
@@ -21,6 +25,10 @@ pub(super) enum Role {
     Authority,
     Relay,
     Exit,
+    /// A relay of ours.
+    Ours,
+    /// A relay of ours that nobody can connect to.
+    Stray,
 }
 
 #[derive(Debug)]
@@ -35,11 +43,14 @@ pub(super) struct Node {
 
 impl Node {
     /// The nodes of `plan`, authorities first.
-    pub(super) fn all(plan: &Plan, directory: &Path, base_port: u16) -> Vec<Self> {
+    pub(super) fn all(plan: &Plan, directory: &Path, base_port: u16, mixed: bool) -> Vec<Self> {
+        let ours = if mixed { (plan.relays - EXITS).div_ceil(2) } else { 0 };
         let kinds = [
             (Role::Authority, "auth", AUTHORITIES),
-            (Role::Relay, "relay", plan.relays - EXITS),
+            (Role::Relay, "relay", plan.relays - EXITS - ours),
             (Role::Exit, "exit", EXITS),
+            (Role::Ours, "ours", ours),
+            (Role::Stray, "stray", plan.stray_relay.into()),
         ];
         let named = kinds.into_iter().flat_map(|(role, prefix, count)| {
             (0..count).map(move |number| (role, format!("{prefix}{number}")))
@@ -55,12 +66,17 @@ impl Node {
             .collect()
     }
 
+    pub(super) fn is_stock(&self) -> bool {
+        !matches!(self.role, Role::Ours | Role::Stray)
+    }
+
     /// Only authorities listen here.
     pub(super) fn dir_port(&self) -> u16 {
         self.or_port + 2
     }
 
     /// Every torrc names the authorities by their keys, so those must exist before any node runs.
+    /// Our relays make theirs when they start.
     pub(super) fn make_keys(&self, tor: &StockTor, group: &Group) -> Result<()> {
         let keys = self.home.join("keys");
         DirBuilder::new()
@@ -68,6 +84,9 @@ impl Node {
             .mode(0o700)
             .create(&keys)
             .with_context(|| format!("cannot create {}", keys.display()))?;
+        if !self.is_stock() {
+            return Ok(());
+        }
         let run = |command: &mut Command| {
             let mut process = group.spawn(command, &self.home.join("keys.log"))?;
             let succeeded = process.wait(KEY_PATIENCE)?.success();
@@ -93,20 +112,36 @@ impl Node {
     pub(super) fn fingerprint(&self) -> Result<String> {
         let line = self.read("fingerprint");
         let fingerprint = line.split_whitespace().nth(1).map(str::to_owned);
-        fingerprint.with_context(|| format!("tor wrote no fingerprint in {}", self.home.display()))
+        fingerprint.with_context(|| format!("there is no fingerprint in {}", self.home.display()))
+    }
+
+    fn voting_identity(&self) -> Result<String> {
+        let certificate = self.read("keys/authority_certificate");
+        let identity = certificate.lines().find_map(|line| line.strip_prefix("fingerprint "));
+        identity
+            .map(str::to_owned)
+            .with_context(|| format!("tor-gencert wrote no certificate in {}", self.home.display()))
+    }
+
+    /// The key with which this authority votes, and the way to its directory.
+    pub(super) fn signer_and_server(&self) -> Result<([u8; 20], Target)> {
+        let digest = |hex: String| {
+            let bytes = HEXUPPER_PERMISSIVE.decode(hex.as_bytes()).ok();
+            (bytes.and_then(|bytes| <[u8; 20]>::try_from(bytes).ok()))
+                .with_context(|| format!("{hex:?} in {} is no fingerprint", self.home.display()))
+        };
+        let identity = RelayIdentity { rsa: digest(self.fingerprint()?)?, ed25519: None };
+        let address = (Ipv4Addr::LOCALHOST, self.or_port).into();
+        Ok((digest(self.voting_identity()?)?, directory_server(&[address], identity)))
     }
 
     /// The line by which others know this authority.
     pub(super) fn authority_line(&self) -> Result<String> {
-        let certificate = self.read("keys/authority_certificate");
-        let voting_identity =
-            certificate.lines().find_map(|line| line.strip_prefix("fingerprint ")).with_context(
-                || format!("tor-gencert wrote no certificate in {}", self.home.display()),
-            )?;
         Ok(format!(
-            "DirAuthority {} orport={} v3ident={voting_identity} 127.0.0.1:{} {}",
+            "DirAuthority {} orport={} v3ident={} 127.0.0.1:{} {}",
             self.nickname,
             self.or_port,
+            self.voting_identity()?,
             self.dir_port(),
             self.fingerprint()?
         ))
@@ -121,9 +156,21 @@ impl Node {
 
     /// Whether a client could bootstrap from this node alone.
     pub(super) fn has_directory(&self, nodes: usize) -> bool {
-        let microdescriptors = self.read("cached-microdescs") + &self.read("cached-microdescs.new");
-        Consensus::from(self.read("cached-microdesc-consensus")).is_complete(nodes)
+        let (consensus, microdescriptors) = if self.is_stock() {
+            let journal = self.read("cached-microdescs.new");
+            (self.read("cached-microdesc-consensus"), self.read("cached-microdescs") + &journal)
+        } else {
+            (self.read("tearless-consensus"), self.read("tearless-microdescs"))
+        };
+        Consensus::from(consensus).is_complete(nodes)
             && microdescriptors.matches("\nntor-onion-key ").count() >= nodes
+    }
+
+    /// Whether this authority has connected to each of the others with `fingerprints`.
+    pub(super) fn has_reached(&self, fingerprints: &[String]) -> bool {
+        let (log, own) = (self.read("log"), self.fingerprint().unwrap_or_default());
+        let mut others = fingerprints.iter().filter(|fingerprint| **fingerprint != own);
+        others.all(|other| log.contains(&format!("Found router ${other}")))
     }
 
     fn read(&self, file: &str) -> String {

@@ -1,8 +1,6 @@
 //! The torrc of each node, and the files that it names.
 
-use std::collections::BTreeMap;
 use std::net::{Ipv4Addr, SocketAddrV4};
-use std::path::Path;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use anyhow::Result;
@@ -42,19 +40,21 @@ fn unix_time() -> u64 {
     SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs()
 }
 
-/// Writes the files that all of `nodes` share into `directory`.
-pub(super) fn write_shared_files(plan: &Plan, nodes: &[Node], directory: &Path) -> Result<()> {
-    // New relays have carried no traffic. Equal measurements make them all Fast, and equally used.
-    let mut bandwidths = vec![unix_time().to_string()];
+/// New relays have carried no traffic. Equal measurements make them all Fast, and equally used.
+/// Authorities read the file each time that they vote.
+pub(super) fn write_bandwidths(nodes: &[Node]) -> Result<()> {
+    let mut lines = vec![unix_time().to_string()];
     for node in nodes {
-        bandwidths.push(format!("node_id=${} bw=10000", node.fingerprint()?));
+        lines.push(format!("node_id=${} bw=10000", node.fingerprint()?));
     }
-    torrc::write(&directory.join(BANDWIDTHS), &bandwidths)?;
+    torrc::write(&nodes[0].home.with_file_name(BANDWIDTHS), &lines)
+}
 
+pub(super) fn write_resolv_conf(plan: &Plan, nodes: &[Node]) -> Result<()> {
     // One of our own ports, on which nothing answers UDP.
     let silent = SocketAddrV4::new(Ipv4Addr::LOCALHOST, nodes[0].or_port);
     let resolver = plan.resolver.unwrap_or(silent);
-    torrc::write(&directory.join(RESOLV_CONF), &[format!("nameserver {resolver}")])
+    torrc::write(&nodes[0].home.with_file_name(RESOLV_CONF), &[format!("nameserver {resolver}")])
 }
 
 /// Makes `authorities` remember two agreed shared random values when they next start. Left to
@@ -86,50 +86,49 @@ pub(super) fn write_torrc(plan: &Plan, node: &Node, network: &str, vote: FirstVo
         network.trim_end().to_owned(),
         format!("Nickname {}", node.nickname),
         format!("DataDirectory {}", quote(&node.home)),
-        format!("ServerDNSResolvConfFile {}", shared(RESOLV_CONF)),
         EVERY_NODE.to_owned(),
     ];
-    if plan.delay.is_zero() {
+    if plan.link().is_none() && node.role != Role::Stray {
         lines.push(format!("ORPort 127.0.0.1:{}", node.or_port));
     } else {
         lines.push(format!("ORPort 127.0.0.1:{} NoListen", node.or_port));
         lines.push(format!("ORPort 127.0.0.1:{} NoAdvertise", node.or_port + 1));
     }
-    lines.push(if node.role == Role::Exit { EXIT } else { "ExitRelay 0" }.to_owned());
+    if node.is_stock() {
+        lines.extend([
+            STOCK_NODE.to_owned(),
+            format!("ServerDNSResolvConfFile {}", shared(RESOLV_CONF)),
+            if node.role == Role::Exit { EXIT } else { "ExitRelay 0" }.to_owned(),
+        ]);
+        lines.extend_from_slice(&plan.node_lines);
+    }
     if node.role == Role::Authority {
+        let params = plan.params()?.into_iter().map(|(name, value)| format!("{name}={value}"));
+        lines.push(if plan.test_reachability { TESTING } else { TRUSTING }.to_owned());
         lines.extend([
             AUTHORITY.to_owned(),
             format!("DirPort 127.0.0.1:{}", node.dir_port()),
             format!("V3BandwidthsFile {}", shared(BANDWIDTHS)),
-            format!("ConsensusParams {}", consensus_params(plan)),
+            format!("ConsensusParams {}", params.collect::<Vec<_>>().join(" ")),
             // tor wants the offset to be within the ordinary interval as well.
             format!("V3AuthVotingInterval {}", u64::from(plan.vote_interval).max(vote.every)),
             format!("TestingV3AuthInitialVotingInterval {}", vote.every),
             format!("TestingV3AuthVotingStartOffset {}", vote.offset),
         ]);
     }
-    lines.extend_from_slice(&plan.node_lines);
+    let its_own = plan.lines_by_node.iter().filter(|(nickname, _)| *nickname == node.nickname);
+    lines.extend(its_own.map(|(_, line)| line.clone()));
     torrc::write(&node.home.join("torrc"), &lines)
-}
-
-fn consensus_params(plan: &Plan) -> String {
-    // On a test network tor works the period out from the voting interval and ignores
-    // hsdir_interval. Other implementations go by the parameter, so it must say the same.
-    let defaults = ["cc_alg=2".to_owned(), format!("hsdir_interval={}", plan.period_minutes())];
-    let last_by_name: BTreeMap<_, _> = defaults
-        .iter()
-        .chain(&plan.consensus_params)
-        .map(|entry| (entry.split('=').next(), entry.as_str()))
-        .collect();
-    last_by_name.into_values().collect::<Vec<_>>().join(" ")
 }
 
 const EVERY_NODE: &str = "\
 Address 127.0.0.1
+SocksPort 0";
+
+const STOCK_NODE: &str = "\
 AddressDisableIPv6 1
 AssumeReachable 1
 ContactInfo lab
-SocksPort 0
 NumCPUs 1
 SafeLogging 0
 GeoIPFile /dev/null
@@ -146,11 +145,17 @@ OutboundBindAddressExit 127.0.0.1
 ExitPolicyRejectLocalInterfaces 1
 ExitPolicy accept 127.0.0.0/8:*, reject private:*, accept *4:*";
 
+const TRUSTING: &str = "AuthDirTestReachability 0";
+
+/// Until it votes, an authority shows whom it has reached only in its log.
+const TESTING: &str = "\
+AuthDirTestReachability 1
+Log [dirserv]info notice stdout";
+
 /// Flags are given at once, where the public network wants days of uptime.
 const AUTHORITY: &str = "\
 AuthoritativeDirectory 1
 V3AuthoritativeDirectory 1
-AuthDirTestReachability 0
 AuthDirVoteStableGuaranteeMinUptime 0
 AuthDirVoteStableGuaranteeMTBF 0
 TestingDirAuthVoteGuard *
@@ -159,15 +164,3 @@ TestingV3AuthInitialVoteDelay 2
 TestingV3AuthInitialDistDelay 2
 V3AuthVoteDelay 4
 V3AuthDistDelay 4";
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_plans_parameters_replace_the_defaults() {
-        let extra = vec!["cc_alg=0".to_owned()];
-        let plan = Plan { vote_interval: 20, consensus_params: extra, ..Plan::default() };
-        assert_eq!(consensus_params(&plan), "cc_alg=0 hsdir_interval=8");
-    }
-}

@@ -1,11 +1,15 @@
 //! What kind of network to start.
 
+use std::collections::BTreeMap;
 use std::net::SocketAddrV4;
+use std::num::NonZeroU64;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize};
 
-use crate::Ports;
+use crate::{LinkShape, Ports, StockTor};
 
 pub(super) const AUTHORITIES: u16 = 3;
 pub(super) const EXITS: u16 = 2;
@@ -16,23 +20,62 @@ const VOTES_PER_PERIOD: u32 = 24;
 const FEWEST_RELAYS: u16 = 5;
 const MOST_RELAYS: u16 = 200;
 
-/// The settings of a network.
+/// What runs a network's nodes.
 #[derive(Clone, Debug)]
+pub enum Software {
+    /// Our authority and our relays, all in one process. None is an exit.
+    Ours,
+    /// Three authorities and the relays, each a process of stock tor. Two relays are exits.
+    Stock(StockTor),
+    /// The same, but half of the other relays, rounded up, are daemons of ours.
+    Mixed {
+        /// Runs the authorities and the stock relays.
+        tor: StockTor,
+        /// The `tearless` executable.
+        tearless: PathBuf,
+    },
+}
+
+impl Software {
+    /// The executables, if each node is a process.
+    pub(super) fn processes(&self) -> Option<(&StockTor, Option<&Path>)> {
+        match self {
+            Self::Ours => None,
+            Self::Stock(tor) => Some((tor, None)),
+            Self::Mixed { tor, tearless } => Some((tor, Some(tearless))),
+        }
+    }
+}
+
+/// The settings of a network.
+#[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct Plan {
-    /// Relays besides the three authorities. Two of them are exits.
+    /// Relays besides the authorities.
     pub relays: u16,
     /// The lowest of the ports, three for each node. `None` takes any that are free.
     pub base_port: Option<u16>,
     /// One-way latency of every link.
     pub delay: Duration,
+    /// Up to this much more latency, at random.
+    pub jitter: Duration,
+    /// The most bytes per second, each way on every link.
+    pub bandwidth: Option<NonZeroU64>,
     /// Seconds from one consensus to the next.
     pub vote_interval: u32,
     /// The loopback DNS server that exits ask. With `None`, no lookup gets an answer.
     pub resolver: Option<SocketAddrV4>,
     /// `name=value` entries for the consensus, such as `cc_alg=0`.
     pub consensus_params: Vec<String>,
-    /// More torrc lines for every node.
+    /// More torrc lines for every stock node.
     pub node_lines: Vec<String>,
+    /// More torrc lines for single nodes, each with the node's nickname.
+    pub lines_by_node: Vec<(String, String)>,
+    /// Whether stock authorities vote Running only for nodes that they have connected to. Shared
+    /// random values then stay as they are for the first half hour.
+    pub test_reachability: bool,
+    /// In a mixed network that tests reachability, adds a relay of ours that must fail the test.
+    /// It is called `stray0`, and advertises a port on which nothing listens.
+    pub stray_relay: bool,
 }
 
 impl Default for Plan {
@@ -41,27 +84,50 @@ impl Default for Plan {
             relays: 9,
             base_port: None,
             delay: Duration::ZERO,
+            jitter: Duration::ZERO,
+            bandwidth: None,
             vote_interval: 3600,
             resolver: None,
             consensus_params: Vec::new(),
             node_lines: Vec::new(),
+            lines_by_node: Vec::new(),
+            test_reachability: false,
+            stray_relay: false,
         }
     }
 }
 
 impl Plan {
-    pub(super) fn node_count(&self) -> u16 {
-        AUTHORITIES + self.relays
+    pub(super) fn node_count(&self, software: &Software) -> u16 {
+        let authorities = if matches!(software, Software::Ours) { 1 } else { AUTHORITIES };
+        authorities + self.relays + u16::from(self.stray_relay)
     }
 
-    pub(super) fn period_minutes(&self) -> u32 {
-        self.vote_interval * VOTES_PER_PERIOD / 60
+    /// What the links' proxies are to do, if they are needed.
+    pub(super) fn link(&self) -> Option<LinkShape> {
+        let shape = LinkShape { delay: self.delay, jitter: self.jitter, bandwidth: self.bandwidth };
+        (shape != LinkShape::default()).then_some(shape)
+    }
+
+    /// The parameters of the consensus.
+    pub(super) fn params(&self) -> Result<BTreeMap<String, i32>> {
+        // On a test network tor works the period out from the voting interval and ignores
+        // hsdir_interval. Other implementations go by the parameter, so it must say the same.
+        let period_minutes = self.vote_interval * VOTES_PER_PERIOD / 60;
+        let defaults = ["cc_alg=2".to_owned(), format!("hsdir_interval={period_minutes}")];
+        let parse = |entry: &String| {
+            (entry.split_once('='))
+                .and_then(|(name, value)| Some((name.to_owned(), value.parse().ok()?)))
+                .with_context(|| format!("the consensus parameter {entry:?} is not NAME=INTEGER"))
+        };
+        defaults.iter().chain(&self.consensus_params).map(parse).collect()
     }
 
     /// Checks the plan, and then takes the ports that it needs.
-    pub(super) fn claim_ports(&self) -> Result<Ports> {
+    pub(super) fn claim_ports(&self, software: &Software) -> Result<Ports> {
         self.check()?;
-        let count = self.node_count() * PORTS_PER_NODE;
+        self.check_fit(software)?;
+        let count = self.node_count(software) * PORTS_PER_NODE;
         match self.base_port {
             Some(first) => Ports::starting_at(first, count).with_context(|| {
                 format!("the network needs {count} free ports from {first} up; choose another base")
@@ -88,6 +154,26 @@ impl Plan {
         }
         Ok(())
     }
+
+    fn check_fit(&self, software: &Software) -> Result<()> {
+        if matches!(software, Software::Ours) {
+            ensure!(
+                self.resolver.is_none(),
+                "a resolver is for exits, and only stock tor has those; add --tor or --mixed"
+            );
+            ensure!(
+                self.node_lines.is_empty() && self.lines_by_node.is_empty(),
+                "the nodes of a network of ours have no torrc to add lines to"
+            );
+            ensure!(!self.test_reachability, "only stock authorities can test reachability");
+        }
+        let is_tested = self.test_reachability && matches!(software, Software::Mixed { .. });
+        ensure!(
+            !self.stray_relay || is_tested && self.link().is_none(),
+            "a stray relay needs a mixed network that tests reachability and has plain links"
+        );
+        Ok(())
+    }
 }
 
 #[cfg(test)]
@@ -99,6 +185,17 @@ mod tests {
         let works = |vote_interval| Plan { vote_interval, ..Plan::default() }.check().is_ok();
         assert!([20, 25, 60, 3600].into_iter().all(works));
         assert!(![0, 15, 24, 35, 7200].into_iter().any(works));
+    }
+
+    #[test]
+    fn a_plans_parameters_replace_the_defaults() {
+        let params = |entry: &str| {
+            Plan { vote_interval: 20, consensus_params: vec![entry.into()], ..Plan::default() }
+                .params()
+        };
+        let expected = [("cc_alg".to_owned(), 0), ("hsdir_interval".to_owned(), 8)];
+        assert_eq!(params("cc_alg=0").unwrap(), expected.into());
+        assert!(params("cc_alg=fast").is_err());
     }
 
     #[test]

@@ -1,15 +1,19 @@
 //! `tearless lab` and `tearless demo`, as typed.
 
+use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpListener;
 use std::path::Path;
-use std::process::{Command, Output};
+use std::process::{Child, Command, Output, Stdio};
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
-use tearless_lab::{Daemon, Scratch};
+use rustix::process::{Pid, Signal, kill_process};
+use tearless_lab::{Daemon, Endpoint, Scratch};
 
 use crate::harness::Implementation::Stock;
 use crate::harness::{PATIENCE, TEARLESS};
+
+const GREETING: &str = "Hello from an onion service";
 
 fn lab(arguments: &[&str], directory: &Path) -> Command {
     let mut command = Command::new(TEARLESS);
@@ -31,12 +35,31 @@ fn assert_fails_naming(command: &mut Command, cause: &str) {
     assert!(!output.status.success() && message.contains(cause), "{message}");
 }
 
-/// How many processes run on a torrc under `directory`.
-fn nodes_in(directory: &Path) -> usize {
+/// How many processes run on a torrc under `directory`, or were left behind in it by `up`.
+fn processes_in(directory: &Path) -> usize {
     let torrc_under = format!("\0-f\0{}/", directory.display());
-    let processes = fs::read_dir("/proc").unwrap().flatten();
-    let arguments = processes.flat_map(|entry| fs::read_to_string(entry.path().join("cmdline")));
-    arguments.filter(|line| line.contains(&torrc_under) && line.ends_with("/torrc\0")).count()
+    let belongs = |process: &fs::DirEntry| {
+        let line = fs::read_to_string(process.path().join("cmdline")).unwrap_or_default();
+        let is_inside = fs::read_link(process.path().join("cwd")).is_ok_and(|cwd| cwd == directory);
+        line.contains(&torrc_under) && line.ends_with("/torrc\0") || is_inside
+    };
+    fs::read_dir("/proc").unwrap().flatten().filter(belongs).count()
+}
+
+/// What Ctrl-C does.
+fn interrupt(mut child: Child) {
+    kill_process(Pid::from_child(&child), Signal::INT).unwrap();
+    assert!(!child.wait().unwrap().success());
+}
+
+/// How long the node at `port` takes to hang up on what is not TLS.
+fn time_to_hang_up(port: u16) -> Duration {
+    let mut connection = Endpoint::Tcp(port).connect().unwrap();
+    connection.set_read_timeout(Some(PATIENCE)).unwrap();
+    let began = Instant::now();
+    connection.write_all(b"this is not a ClientHello").unwrap();
+    let _reset_or_end = connection.read_to_end(&mut Vec::new());
+    began.elapsed()
 }
 
 #[track_caller]
@@ -58,23 +81,38 @@ impl Drop for Down<'_> {
 }
 
 #[test]
-fn up_leaves_a_usable_network_and_down_ends_it() {
+fn up_leaves_a_network_of_ours_and_down_ends_it() {
+    up_and_down(&[], Some("/no/tor"), 6, 1);
+}
+
+#[test]
+fn up_leaves_a_mixed_network_and_down_ends_it() {
+    up_and_down(&["--mixed"], None, 8, 9);
+}
+
+/// `tor` overrides `TEARLESS_TOR`.
+fn up_and_down(kind: &[&str], tor: Option<&str>, nodes: u16, processes: usize) {
     let scratch = Scratch::new().unwrap();
     let root = scratch.path().join("a network");
     let _down = Down(&root);
-    let up = ["up", "--tor", "--relays", "5", "--delay-ms", "5", "--json"];
-    let report: serde_json::Value = serde_json::from_str(&succeeds(&mut lab(&up, &root))).unwrap();
-    assert_eq!(report["nodes"], 8);
-    assert_eq!(nodes_in(&root), 8);
+    let links = ["--delay-ms", "20", "--jitter-ms", "5", "--bandwidth-kbit", "8000"];
+    let mut up = lab(&[&["up", "--relays", "5", "--json"], kind, &links].concat(), &root);
+    up.envs(tor.map(|tor| ("TEARLESS_TOR", tor)));
+    let report: serde_json::Value = serde_json::from_str(&succeeds(&mut up)).unwrap();
+    assert_eq!(report["nodes"], nodes);
+    assert_eq!(processes_in(&root), processes);
+    let base_port: u16 = report["base_port"].as_u64().unwrap().try_into().unwrap();
+    for port in (0..nodes).map(|node| base_port + 3 * node) {
+        assert!(time_to_hang_up(port) >= Duration::from_millis(20));
+    }
 
     let network = fs::read_to_string(root.join("network.torrc")).unwrap();
     Daemon::start(&Stock.program(), &network, &scratch.path().join("client"), &[]).unwrap();
-    assert_fails_naming(&mut lab(&up, &root), "is running");
+    assert_fails_naming(&mut up, "is running");
 
     succeeds(&mut lab(&["down"], &root));
-    assert_eq!(nodes_in(&root), 0);
-    let delayed_port = report["base_port"].as_u64().unwrap().try_into().unwrap();
-    assert!(TcpListener::bind(("127.0.0.1", delayed_port)).is_ok());
+    assert_eq!(processes_in(&root), 0);
+    assert!(Endpoint::Tcp(base_port).connect().is_err());
 }
 
 #[test]
@@ -82,33 +120,91 @@ fn a_start_that_is_killed_leaves_no_node_running() {
     let scratch = Scratch::new().unwrap();
     let _down = Down(scratch.path());
     let mut up = lab(&["up", "--tor", "--relays", "5"], scratch.path()).spawn().unwrap();
-    eventually(|| nodes_in(scratch.path()) > 0);
+    eventually(|| processes_in(scratch.path()) > 0);
     up.kill().unwrap();
     up.wait().unwrap();
-    eventually(|| nodes_in(scratch.path()) == 0);
+    eventually(|| processes_in(scratch.path()) == 0);
+}
+
+#[test]
+fn an_interrupted_start_of_ours_leaves_no_process() {
+    let scratch = Scratch::new().unwrap();
+    let _down = Down(scratch.path());
+    // The delay makes the start last long enough to be interrupted.
+    let slow = ["up", "--relays", "5", "--delay-ms", "2000"];
+    let up = lab(&slow, scratch.path()).spawn().unwrap();
+    eventually(|| processes_in(scratch.path()) > 0);
+    interrupt(up);
+    eventually(|| processes_in(scratch.path()) == 0);
 }
 
 #[test]
 fn what_prevents_a_start_is_named() {
     let scratch = Scratch::new().unwrap();
     let root = scratch.path();
-    assert_fails_naming(&mut lab(&["up"], root), "--tor");
     assert_fails_naming(&mut lab(&["down"], root), "no network");
-    assert_fails_naming(lab(&["up", "--tor"], root).env("TEARLESS_TOR", "/no/tor"), "/no/tor");
+    assert_fails_naming(&mut lab(&["up", "--tor", "--mixed"], root), "--mixed");
+    assert_fails_naming(&mut lab(&["up", "--resolver", "127.0.0.1:5353"], root), "exits");
     assert_fails_naming(lab(&["up", "--tor"], root).env("TEARLESS_TOR", TEARLESS), "not tor");
+    for kind in ["--tor", "--mixed"] {
+        assert_fails_naming(lab(&["up", kind], root).env("TEARLESS_TOR", "/no/tor"), "/no/tor");
+    }
 
     let busy = TcpListener::bind("127.0.0.1:0").unwrap();
     let port = busy.local_addr().unwrap().port().to_string();
-    let mut on_busy_port = lab(&["up", "--tor", "--base-port", &port], root);
-    assert_fails_naming(&mut on_busy_port, &format!("port {port}"));
+    for kind in [&[][..], &["--tor"]] {
+        let mut on_busy_port = lab(&[&["up", "--base-port", &port], kind].concat(), root);
+        assert_fails_naming(&mut on_busy_port, &format!("port {port}"));
+    }
+    assert_eq!(processes_in(root), 0);
+}
+
+fn demo(arguments: &[&str], temporary: &Path) -> Command {
+    let mut command = Command::new(TEARLESS);
+    command.arg("demo").args(arguments).env("TMPDIR", temporary);
+    command
+}
+
+#[track_caller]
+fn assert_shows_page_and_circuit(shown: &str) {
+    assert!(shown.contains(".onion/") && shown.contains(GREETING), "{shown}");
+    let rows = shown.lines().skip_while(|line| !line.contains("CIPHER")).skip(1);
+    let hops: Vec<_> = (rows.take_while(|row| !row.is_empty()))
+        .map(|row| row.split_whitespace().collect::<Vec<_>>())
+        .map(|cells| (cells[0], cells[1] != "-", cells[3], cells[4]))
+        .collect();
+    let relay = |role| (role, true, "ntor-v3", "CGO");
+    let service = ("service", false, "hs-ntor", "CGO");
+    assert_eq!(hops, [relay("guard"), relay("middle"), relay("rendezvous"), service], "{shown}");
+}
+
+fn is_clean(directory: &Path) -> bool {
+    processes_in(directory) == 0 && fs::read_dir(directory).unwrap().count() == 0
 }
 
 #[test]
-fn the_demo_fetches_its_page_and_cleans_up() {
+fn the_demo_needs_no_tor_and_cleans_up() {
     let scratch = Scratch::new().unwrap();
-    let shown =
-        succeeds(Command::new(TEARLESS).args(["demo", "--tor"]).env("TMPDIR", scratch.path()));
-    assert!(shown.contains(".onion/") && shown.contains("Hello from an onion service"), "{shown}");
-    assert_eq!(nodes_in(scratch.path()), 0);
-    assert_eq!(fs::read_dir(scratch.path()).unwrap().count(), 0);
+    let shown = succeeds(demo(&[], scratch.path()).env("TEARLESS_TOR", "/no/tor"));
+    assert_shows_page_and_circuit(&shown);
+    assert!(is_clean(scratch.path()));
+}
+
+#[test]
+fn the_demo_on_stock_tor_stays_up_if_asked_and_cleans_up_when_interrupted() {
+    let scratch = Scratch::new().unwrap();
+    let mut demo = demo(&["--tor", "--keep"], scratch.path());
+    let mut running = demo.stdout(Stdio::piped()).spawn().unwrap();
+    let mut lines = BufReader::new(running.stdout.take().unwrap()).lines().map(Result::unwrap);
+    let mut shown = String::new();
+    let curl = lines.find(|line| {
+        shown += &format!("{line}\n");
+        line.contains("curl ")
+    });
+    let fetched = curl.map(|line| Command::new("sh").args(["-c", &line]).output());
+    interrupt(running);
+
+    assert_shows_page_and_circuit(&shown);
+    assert!(String::from_utf8_lossy(&fetched.unwrap().unwrap().stdout).contains(GREETING));
+    eventually(|| is_clean(scratch.path()));
 }

@@ -1,4 +1,4 @@
-//! Tearless against unmodified tor, on private networks of stock relays.
+//! Tearless against unmodified tor, on private networks of its relays and of ours.
 //!
 //! Most know a daemon only as its users do: by torrc, SOCKS, files and log. Run them with
 //! `cargo xtask test`, which finds tor; `docs/lab.md` says how to look into a failure.
@@ -15,8 +15,11 @@ mod isolation;
 mod lab;
 mod listeners;
 mod migration;
+mod mixed_network;
+mod our_network;
 mod publishing;
 mod refusals;
+mod relay_identity;
 mod restarts;
 mod rotation;
 mod transfers;

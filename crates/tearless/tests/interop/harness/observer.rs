@@ -3,11 +3,12 @@
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use data_encoding::{BASE64_NOPAD, HEXUPPER_PERMISSIVE};
-use tearless_dir::{Authorities, View, directory_server};
+use data_encoding::BASE64_NOPAD;
+use tearless_dir::{Authorities, View};
 use tearless_net::{Circuit, Config, Error, Network, http};
-use tearless_proto::onion::{Blinded, Descriptor};
-use tearless_proto::{RelayIdentity, Target};
+use tearless_proto::Target;
+use tearless_proto::onion::{Blinded, Descriptor, parse_introduce_ack};
+use tearless_proto::relay::Command;
 use tokio::runtime::Runtime;
 use tor_hscrypto::time::TimePeriod;
 
@@ -23,7 +24,7 @@ pub struct Observer {
 impl Observer {
     /// Bootstraps on the scene's network.
     pub fn join(scene: &Scene) -> Self {
-        let authorities = authorities(scene.network.torrc());
+        let authorities = scene.network.authorities().clone();
         let directory = scene.path("observer");
         std::fs::create_dir_all(&directory).unwrap();
         let runtime = Runtime::new().unwrap();
@@ -46,6 +47,13 @@ impl Observer {
         Ok(String::from_utf8(body).unwrap())
     }
 
+    /// Sends INTRODUCE1 to the circuit's last hop, and returns the status in its answer.
+    pub fn introduce(&self, circuit: &Circuit, request: Vec<u8>) -> u16 {
+        let reply = circuit.request(Command::Introduce1, request, Command::IntroduceAck);
+        let reply = self.runtime.block_on(async { tokio::time::timeout(PATIENCE, reply).await });
+        parse_introduce_ack(&reply.unwrap().unwrap()).unwrap()
+    }
+
     /// The text of a service's descriptor at each of its directories that has one.
     pub fn descriptor_texts(&self, blinded: &Blinded, period: TimePeriod) -> Vec<String> {
         let path = format!("/tor/hs/3/{}", BASE64_NOPAD.encode(blinded.id.as_ref()));
@@ -64,21 +72,4 @@ impl Observer {
             |text: &String| Descriptor::decode(text, &blinded, SystemTime::now()).unwrap().0;
         self.descriptor_texts(&blinded, period).iter().map(decode).collect()
     }
-}
-
-/// Reads the lab's `DirAuthority` lines.
-fn authorities(torrc: &str) -> Authorities {
-    let digest =
-        |hex: &str| HEXUPPER_PERMISSIVE.decode(hex.as_bytes()).unwrap().try_into().unwrap();
-    let lines = torrc.lines().filter(|line| line.starts_with("DirAuthority"));
-    let (signers, servers) = lines
-        .map(|line| {
-            let field = |name| line.split(' ').find_map(|word| word.strip_prefix(name)).unwrap();
-            let address = ([127, 0, 0, 1], field("orport=").parse().unwrap()).into();
-            let identity =
-                RelayIdentity { rsa: digest(line.rsplit(' ').next().unwrap()), ed25519: None };
-            (digest(field("v3ident=")), directory_server(&[address], identity))
-        })
-        .unzip();
-    Authorities { signers, servers, fallbacks: Vec::new(), testing: true }
 }

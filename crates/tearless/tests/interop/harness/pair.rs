@@ -8,6 +8,9 @@ use tearless_lab::{Daemon, Endpoint, Server, Socket, Socks, onion_address};
 use super::traffic::assert_arrives;
 use super::{Implementation, PATIENCE, Scene, host};
 
+/// What runs a client or service, and more lines for its torrc.
+type Side<'a> = (Implementation, &'a [&'a str]);
+
 /// The two ends of one stream.
 pub struct Stream {
     pub application: Socket,
@@ -48,21 +51,25 @@ impl Pair {
         service: Implementation,
         options: &[&str],
     ) -> Self {
-        Self::assemble(scene, client, service, options, Endpoint::Tcp(0), None)
+        Self::start_with_both(scene, (client, &[]), (service, options))
+    }
+
+    /// Each side has torrc lines of its own.
+    pub fn start_with_both(scene: &Scene, client: Side, service: Side) -> Self {
+        Self::assemble(scene, client, service, Endpoint::Tcp(0), None)
     }
 
     /// Both the SocksPort and the backend are Unix sockets.
     pub fn start_on_unix(scene: &Scene, client: Implementation, service: Implementation) -> Self {
         let [backend, socks] =
             ["backend.sock", "socks.sock"].map(|n| Endpoint::Unix(scene.path(n)));
-        Self::assemble(scene, client, service, &[], backend, Some(socks))
+        Self::assemble(scene, (client, &[]), (service, &[]), backend, Some(socks))
     }
 
     fn assemble(
         scene: &Scene,
-        client: Implementation,
-        service: Implementation,
-        options: &[&str],
+        (client, client_options): Side,
+        (service, service_options): Side,
         backend: Endpoint,
         socks_port: Option<Endpoint>,
     ) -> Self {
@@ -75,9 +82,10 @@ impl Pair {
         .unwrap();
         let keys = scene.path("keys");
         let mut lines = host(&keys, &[(Self::PORT, backend.endpoint())]);
-        lines.extend(options.iter().map(|line| line.to_string()));
+        lines.extend(service_options.iter().map(|line| line.to_string()));
         let service = scene.daemon(service, "service", &lines);
-        let lines: Vec<_> = socks_port.iter().map(|port| format!("SocksPort {port}")).collect();
+        let mut lines: Vec<_> = client_options.iter().map(|line| line.to_string()).collect();
+        lines.extend(socks_port.iter().map(|port| format!("SocksPort {port}")));
         let client = scene.daemon(client, "client", &lines);
         let socks = socks_port.map_or_else(|| client.socks(), Socks::new);
         let address = onion_address(&keys).unwrap();

@@ -5,7 +5,8 @@ use std::sync::{Arc, OnceLock};
 use std::{env, fs, thread};
 
 use tearless_lab::{
-    Daemon, Endpoint, Network, Plan, Program, Scratch, Socks, StockTor, log_tail, quote, web,
+    Daemon, Endpoint, Network, Plan, Program, Scratch, Socks, Software, StockTor, log_tail, quote,
+    web,
 };
 
 use super::{PATIENCE, dns};
@@ -37,7 +38,11 @@ fn stock_tor() -> &'static StockTor {
 type Started = Result<Arc<Network>, String>;
 
 fn start(plan: &Plan) -> Started {
-    Network::start(stock_tor(), plan).map(Arc::new).map_err(|error| format!("{error:#}"))
+    start_on(&Software::Stock(stock_tor().clone()), plan)
+}
+
+fn start_on(software: &Software, plan: &Plan) -> Started {
+    Network::start_on(software, plan).map(Arc::new).map_err(|error| format!("{error:#}"))
 }
 
 /// Where one test takes place. If the test fails, this prints and saves its daemons' logs.
@@ -59,6 +64,22 @@ impl Scene {
         static NETWORK: OnceLock<Started> = OnceLock::new();
         let plan = || Plan { consensus_params: vec!["cc_alg=0".into()], ..Plan::default() };
         Self::on(NETWORK.get_or_init(|| start(&plan())))
+    }
+
+    /// On a shared network of our authority and our relays, with this congestion control.
+    pub fn ours(congestion_control: bool) -> Self {
+        static NETWORKS: [OnceLock<Started>; 2] = [const { OnceLock::new() }; 2];
+        let consensus_params = Vec::from_iter((!congestion_control).then(|| "cc_alg=0".into()));
+        let plan = Plan { consensus_params, ..Plan::default() };
+        let network = &NETWORKS[usize::from(congestion_control)];
+        Self::on(network.get_or_init(|| start_on(&Software::Ours, &plan)))
+    }
+
+    /// On the one mixed network, which `plan` describes.
+    pub fn mixed(plan: fn() -> Plan) -> Self {
+        static NETWORK: OnceLock<Started> = OnceLock::new();
+        let software = Software::Mixed { tor: stock_tor().clone(), tearless: TEARLESS.into() };
+        Self::on(NETWORK.get_or_init(|| start_on(&software, &plan())))
     }
 
     /// On a network of its own.

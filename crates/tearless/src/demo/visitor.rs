@@ -1,0 +1,77 @@
+//! The demo's client. It runs in this process, so that its circuits can be shown.
+
+use std::fs;
+use std::net::Ipv4Addr;
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use tearless_client::{Client, Isolation, Listener};
+use tearless_dir::Authorities;
+use tearless_lab::{Endpoint, Socks};
+use tearless_net::{Circuit, Network};
+use tokio::net::TcpListener;
+use tokio::runtime::Runtime;
+use tokio::time::{sleep, timeout};
+
+const PATIENCE: Duration = Duration::from_secs(120);
+/// Accepting fails while descriptors are short, which takes time to pass.
+const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+
+/// A client with a SOCKS port for onion addresses. It ends on drop.
+pub struct Visitor {
+    client: Client,
+    pub socks: Socks,
+    _runtime: Runtime,
+}
+
+impl Visitor {
+    /// Returns once it has the directory, which it keeps in `home`.
+    pub fn start(authorities: &Authorities, home: &Path) -> Result<Self> {
+        fs::create_dir(home).with_context(|| format!("cannot create {}", home.display()))?;
+        let runtime = Runtime::new()?;
+        let (client, port) = runtime.block_on(async {
+            let network =
+                Network::new(tearless_net::Config::new(authorities.clone(), home.to_owned()))?;
+            tokio::spawn(network.clone().run());
+            timeout(PATIENCE, network.view()).await.context("the client got no directory")?;
+            let config = tearless_client::Config {
+                timeout: PATIENCE,
+                max_dirtiness: Duration::from_secs(600),
+                safe_socks: false,
+                reject_internal_addresses: true,
+                reject_internal_answers: true,
+            };
+            let client = Client::new(network, config);
+            let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
+            let port = listener.local_addr()?.port();
+            tokio::spawn(accept(listener, client.clone()));
+            anyhow::Ok((client, port))
+        })?;
+        Ok(Self { client, socks: Socks::new(Endpoint::Tcp(port)), _runtime: runtime })
+    }
+
+    /// The circuit that leads to the service that it visited.
+    pub fn circuit(&self) -> Result<Circuit> {
+        let open = self.client.circuits().into_iter().find(|circuit| !circuit.is_closed());
+        open.context("the circuit closed before it could be shown")
+    }
+}
+
+async fn accept(listener: TcpListener, client: Client) {
+    let flags = Listener {
+        isolation: Isolation { credentials: true, ..Isolation::default() },
+        extended_errors: false,
+        onions: true,
+        names: false,
+        addresses: None,
+    };
+    loop {
+        let Ok((socket, peer)) = listener.accept().await else {
+            sleep(ACCEPT_PAUSE).await;
+            continue;
+        };
+        let client = client.clone();
+        tokio::spawn(async move { client.serve(socket, &flags, Some(peer.ip())).await });
+    }
+}
