@@ -6,12 +6,16 @@
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, Weak};
+use std::time::Instant;
 
 use crate::lock;
 
 /// Something that holds memory for circuits.
 pub(crate) trait Sheddable: Send + Sync {
-    /// Destroys one of them, and says whether that freed anything.
+    /// About when its oldest data came.
+    fn oldest(&self) -> Option<Instant>;
+
+    /// Destroys the circuit with that data, and says whether that freed anything.
     fn shed(&self) -> bool;
 }
 
@@ -19,7 +23,7 @@ pub(crate) struct Budget {
     limit: usize,
     used: AtomicUsize,
     next_ticket: AtomicU64,
-    /// Those who hold data, in the order in which they last went from none to some.
+    /// Those who hold data, by ticket.
     holders: Mutex<BTreeMap<u64, Weak<dyn Sheddable>>>,
 }
 
@@ -31,14 +35,15 @@ impl Budget {
     /// Sheds holders until the budget is met. The caller must hold none of their locks.
     pub(crate) fn enforce(&self) {
         while self.used.load(Ordering::Relaxed) > self.limit {
-            let oldest = lock(&self.holders)
-                .first_key_value()
-                .map(|(ticket, holder)| (*ticket, holder.clone()));
-            let Some((ticket, holder)) = oldest else { return };
-            tracing::debug!("Over the memory limit: dropping the circuit with the oldest data.");
-            if !holder.upgrade().is_some_and(|holder| holder.shed()) {
-                lock(&self.holders).remove(&ticket);
+            let holders: Vec<_> = lock(&self.holders).values().filter_map(Weak::upgrade).collect();
+            let oldest = holders
+                .iter()
+                .filter_map(|holder| Some((holder.oldest()?, holder)))
+                .min_by_key(|entry| entry.0);
+            if !oldest.is_some_and(|(_, holder)| holder.shed()) {
+                return;
             }
+            tracing::debug!("Over the memory limit: dropped the circuit with the oldest data.");
         }
     }
 }
@@ -48,7 +53,8 @@ pub(crate) struct Account {
     budget: Arc<Budget>,
     holder: Weak<dyn Sheddable>,
     bytes: usize,
-    ticket: Option<u64>,
+    /// While it holds data: its key among the holders, and since when.
+    ticket: Option<(u64, Instant)>,
 }
 
 impl Account {
@@ -59,6 +65,11 @@ impl Account {
         Self { budget, holder, bytes: 0, ticket: None }
     }
 
+    /// When the holder last went from no data to some.
+    pub(crate) fn since(&self) -> Option<Instant> {
+        self.ticket.map(|(_, since)| since)
+    }
+
     pub(crate) fn set(&mut self, bytes: usize) {
         let bytes = if bytes < Self::NEGLIGIBLE { 0 } else { bytes };
         if bytes == self.bytes {
@@ -67,10 +78,11 @@ impl Account {
         let Budget { used, next_ticket, holders, .. } = &*self.budget;
         used.fetch_add(bytes.wrapping_sub(self.bytes), Ordering::Relaxed);
         self.bytes = bytes;
-        if let Some(ticket) = self.ticket.take_if(|_| bytes == 0) {
+        if let Some((ticket, _)) = self.ticket.take_if(|_| bytes == 0) {
             lock(holders).remove(&ticket);
         } else if self.ticket.is_none() {
-            let ticket = *self.ticket.insert(next_ticket.fetch_add(1, Ordering::Relaxed));
+            let ticket = next_ticket.fetch_add(1, Ordering::Relaxed);
+            self.ticket = Some((ticket, crate::now()));
             lock(holders).insert(ticket, self.holder.clone());
         }
     }
@@ -89,6 +101,10 @@ mod tests {
     struct Holder(Mutex<Account>);
 
     impl Sheddable for Holder {
+        fn oldest(&self) -> Option<Instant> {
+            lock(&self.0).since()
+        }
+
         fn shed(&self) -> bool {
             lock(&self.0).set(0);
             true

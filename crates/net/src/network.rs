@@ -106,7 +106,7 @@ impl Network {
             view: watch::Sender::new(None),
             paths: Paths::new(config.rules.clone(), guards),
             guards_changed: Notify::new(),
-            links: Links::new(surroundings.clone(), None),
+            links: Links::new(surroundings.clone(), None, usize::MAX),
             surroundings,
             bootstrap: Bootstrap::default(),
             config,
@@ -155,9 +155,10 @@ impl Network {
         self.0.config.host.clock.now()
     }
 
-    /// Links on which `relay` proves its identity. They share our limits, but never our circuits.
-    pub fn links_for(&self, relay: Weak<dyn Switch>) -> Links {
-        Links::new(self.0.surroundings.clone(), Some(relay))
+    /// Up to `capacity` links on which `relay` proves its identity. They share our limits, but
+    /// never our circuits.
+    pub fn links_for(&self, relay: Weak<dyn Switch>, capacity: usize) -> Links {
+        Links::new(self.0.surroundings.clone(), Some(relay), capacity)
     }
 
     /// Writes the guards to disk now.

@@ -6,6 +6,7 @@ use std::net::{IpAddr, Ipv6Addr};
 use std::sync::{Arc, Mutex};
 
 use tearless_net::lock;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 type Counts = Arc<Mutex<HashMap<IpAddr, usize>>>;
 
@@ -51,9 +52,35 @@ impl Drop for Counted {
     }
 }
 
+/// A limit on work in progress, of which one address can take only a share.
+pub(crate) struct Pending {
+    total: Arc<Semaphore>,
+    shares: Counter,
+}
+
+/// One piece of such work, until this is dropped.
+pub(crate) type Turn = (Counted, OwnedSemaphorePermit);
+
+impl Pending {
+    pub(crate) fn new((total, share): (usize, usize)) -> Self {
+        Self { total: Arc::new(Semaphore::new(total)), shares: Counter::new(share) }
+    }
+
+    pub(crate) fn admit(&self, address: IpAddr) -> Option<Turn> {
+        Some((self.shares.admit(address)?, self.total.clone().try_acquire_owned().ok()?))
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn one_address_leaves_turns_for_others() {
+        let pending = Pending::new((3, 2));
+        let turns = [1, 1, 1, 2, 3].map(|host| pending.admit([192, 0, 2, host].into()));
+        assert_eq!(turns.each_ref().map(Option::is_some), [true, true, false, true, false]);
+    }
 
     #[test]
     fn an_address_counts_once_however_it_is_spelt() {

@@ -25,10 +25,13 @@ use tearless_net::{Incoming, Network, off_reactor};
 use tearless_proto::cell::Cell;
 use tearless_proto::link::{Padding, PaddingLevel};
 use tearless_proto::{Capabilities, LinkSpecifiers, Params, RelayIdentity, Target};
-use tokio::sync::Semaphore;
 
-/// The circuit handshakes that may wait for a core. Later ones are turned away.
-const MAX_PENDING_HANDSHAKES: usize = 2048;
+/// The circuit handshakes that may wait for a core, in all and from one address.
+const MAX_PENDING_HANDSHAKES: (usize, usize) = (8192, 1024);
+/// The links to relays that the consensus does not list. Anyone can have us dial one.
+const MAX_UNLISTED_LINKS: usize = 256;
+/// A listed relay speaks for many clients, and may begin this many times the circuits of one.
+const LISTED_RELAY_FACTOR: usize = 8;
 
 /// A relay's part of the torrc.
 #[derive(Clone)]
@@ -109,8 +112,10 @@ struct Running {
     network: Network,
     keys: keys::Keys,
     links: Links,
-    pending_handshakes: Arc<Semaphore>,
-    circuits_per_address: addresses::Counter,
+    unlisted_links: Links,
+    pending_handshakes: addresses::Pending,
+    circuits_of_clients: addresses::Counter,
+    circuits_of_relays: addresses::Counter,
     introductions: introduction::Points,
     rendezvous: rendezvous::Waiting,
     directory: directory::Directory,
@@ -142,9 +147,13 @@ impl Relay {
         }
         let keys = off_reactor(|| keys::Keys::open(&config, network.now()))?;
         let running = Arc::new_cyclic(|me: &Weak<Running>| Running {
-            links: network.links_for(me.clone()),
-            pending_handshakes: Arc::new(Semaphore::new(MAX_PENDING_HANDSHAKES)),
-            circuits_per_address: addresses::Counter::new(config.max_circuits_per_address),
+            links: network.links_for(me.clone(), usize::MAX),
+            unlisted_links: network.links_for(me.clone(), MAX_UNLISTED_LINKS),
+            pending_handshakes: addresses::Pending::new(MAX_PENDING_HANDSHAKES),
+            circuits_of_clients: addresses::Counter::new(config.max_circuits_per_address),
+            circuits_of_relays: addresses::Counter::new(
+                config.max_circuits_per_address.saturating_mul(LISTED_RELAY_FACTOR),
+            ),
             introductions: Default::default(),
             rendezvous: Default::default(),
             directory: directory::Directory::new(config.descriptor_cache_bytes),
@@ -182,6 +191,12 @@ impl Running {
         read(self.network.usable_view().as_deref().map_or(&Params::default(), View::params))
     }
 
+    /// Whether the consensus has this relay, at an address that `matches`.
+    fn is_listed(&self, relay: &RelayIdentity, matches: impl Fn(&SocketAddr) -> bool) -> bool {
+        let listed = self.network.usable_view().and_then(|view| view.relay(relay));
+        listed.is_some_and(|listed| listed.specifiers.addresses().iter().any(matches))
+    }
+
     fn padding(&self) -> Padding {
         self.with_params(|params| Padding::new(PaddingLevel::Normal, params))
     }
@@ -193,10 +208,15 @@ impl Switch for Running {
     }
 
     fn take_circuit(self: Arc<Self>, port: Port, create: Cell) {
+        let peer = port.link().peer();
+        let from_a_relay =
+            peer.identity.is_some_and(|identity| self.is_listed(&identity, |_| true));
+        let circuits =
+            if from_a_relay { &self.circuits_of_relays } else { &self.circuits_of_clients };
+        let address = peer.address.ip();
         // Dropping the port destroys the circuit.
-        let counted = self.circuits_per_address.admit(port.link().peer().address.ip());
-        if let (Some(counted), Ok(pending)) =
-            (counted, self.pending_handshakes.clone().try_acquire_owned())
+        if let Some((counted, pending)) =
+            circuits.admit(address).zip(self.pending_handshakes.admit(address))
         {
             tokio::spawn(circuit::run(self, port, Box::new(create), counted, pending));
         }

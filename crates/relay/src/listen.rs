@@ -5,27 +5,25 @@ use std::time::Duration;
 
 use futures::StreamExt;
 use tearless_net::Incoming;
-use tokio::sync::Semaphore;
 
 use crate::Running;
-use crate::addresses::Counter;
+use crate::addresses::{Counter, Pending};
 
 /// The link handshakes that may be in progress, from all addresses together.
-const MAX_PENDING: usize = 1024;
+const MAX_PENDING: usize = 4096;
 /// Accepting fails when descriptors run out, and retrying at once would spin.
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_millis(250);
 
 pub(crate) async fn take_links(relay: &Arc<Running>, listeners: Vec<Incoming>) {
     let per_address = Counter::new(relay.config.max_links_per_address);
-    let pending = Arc::new(Semaphore::new(MAX_PENDING));
+    let pending = Pending::new((MAX_PENDING, (relay.config.max_links_per_address / 8).max(8)));
     let mut incoming = futures::stream::select_all(listeners);
     while let Some(accepted) = incoming.next().await {
         let Ok((connection, peer)) = accepted else {
             tokio::time::sleep(PAUSE_AFTER_FAILURE).await;
             continue;
         };
-        let (Some(counted), Ok(pending)) =
-            (per_address.admit(peer.ip()), pending.clone().try_acquire_owned())
+        let Some((counted, pending)) = per_address.admit(peer.ip()).zip(pending.admit(peer.ip()))
         else {
             continue;
         };

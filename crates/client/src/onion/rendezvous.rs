@@ -12,7 +12,7 @@ use tearless_proto::onion::{
     Cookie, Descriptor, IntroductionPoint, PendingRendezvous, RendezvousPoint, parse_introduce_ack,
 };
 use tearless_proto::relay::Command;
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
 use tor_hscrypto::pk::HsId;
 
 use super::descriptors::{Descriptors, Known, Record};
@@ -20,6 +20,9 @@ use crate::failure::Failure;
 
 /// A point that may have failed through no fault of its own gets a second try.
 const TRIES_PER_POINT: u8 = 2;
+/// How long we go on although every point has failed: a service that has just lost its guard is
+/// back at the same points within seconds.
+const PERSISTENCE: Duration = Duration::from_secs(10);
 
 /// A circuit to a relay that waits for the service on our behalf.
 struct Meeting {
@@ -42,13 +45,17 @@ pub(super) async fn meet(
     address: HsId,
 ) -> Result<Circuit, Failure> {
     let slot = descriptors.slot(address);
-    let mut tries = HashMap::new();
+    let (mut tries, began) = (HashMap::new(), Instant::now());
     let mut meeting = None;
     let mut failure = Failure::IntroductionFailed;
     let mut backoff = Backoff::new(Duration::from_millis(20), Duration::from_secs(2));
     loop {
         let mut record = slot.lock().await;
         let known = record.descriptor(network, address).await?;
+        if began.elapsed() < PERSISTENCE && next_point(&known.descriptor, &tries, &record).is_none()
+        {
+            tries.clear();
+        }
         let point = next_point(&known.descriptor, &tries, &record).ok_or(failure)?;
         drop(record);
         let outcome = introduce(network, &known, point, &mut meeting).await;

@@ -86,6 +86,10 @@ impl Shared {
 }
 
 impl Sheddable for Shared {
+    fn oldest(&self) -> Option<Instant> {
+        lock(&self.state).account.since()
+    }
+
     fn shed(&self) -> bool {
         self.end(Error::Overloaded);
         let mut state = lock(&self.state);

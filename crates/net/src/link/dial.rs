@@ -15,8 +15,6 @@ use super::{Link, Surroundings, Switch, handshake};
 use crate::{Connection, Error, lock};
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(20);
-/// Anyone can ask a relay to dial, so there is a limit to the attempts in progress.
-const MAX_DIALLING: usize = 512;
 
 type Dialling = Shared<BoxFuture<'static, Result<Arc<Link>, Error>>>;
 
@@ -24,14 +22,19 @@ type Dialling = Shared<BoxFuture<'static, Result<Arc<Link>, Error>>>;
 pub struct Links {
     surroundings: Arc<Surroundings>,
     relay: Option<Weak<dyn Switch>>,
+    capacity: usize,
     /// By address too: otherwise a client could have a relay dial through its proxy, and everyone
     /// else's circuits would follow.
     all: Mutex<HashMap<(RelayIdentity, SocketAddr), Dialling>>,
 }
 
 impl Links {
-    pub(crate) fn new(surroundings: Arc<Surroundings>, relay: Option<Weak<dyn Switch>>) -> Self {
-        Self { surroundings, relay, all: Mutex::default() }
+    pub(crate) fn new(
+        surroundings: Arc<Surroundings>,
+        relay: Option<Weak<dyn Switch>>,
+        capacity: usize,
+    ) -> Self {
+        Self { surroundings, relay, capacity, all: Mutex::default() }
     }
 
     /// Gives `link` no more circuits. Those that it has go on.
@@ -43,7 +46,10 @@ impl Links {
 
     /// The link to `relay`, opened if need be.
     pub async fn get(&self, relay: &LinkSpecifiers, padding: Padding) -> Result<Arc<Link>, Error> {
-        let mut addresses: Vec<_> = self.surroundings.families.usable(relay).collect();
+        // The choice of families is a client's; a relay goes where it is asked to.
+        let families =
+            if self.relay.is_some() { Default::default() } else { self.surroundings.families };
+        let mut addresses: Vec<_> = families.usable(relay).collect();
         addresses.sort_by_key(SocketAddr::is_ipv6);
         // A relay that tried further addresses could be made to open a link for each false first one.
         addresses.truncate(if self.relay.is_some() { 1 } else { 2 });
@@ -63,9 +69,7 @@ impl Links {
                 Some(dialling) => dialling.clone(),
                 None => {
                     all.retain(|_, dialling| is_alive(dialling));
-                    if all.values().filter(|dialling| dialling.peek().is_none()).count()
-                        >= MAX_DIALLING
-                    {
+                    if all.len() >= self.capacity {
                         return Err(Error::Overloaded);
                     }
                     let dialling = dial(

@@ -264,6 +264,10 @@ impl Link {
 }
 
 impl Sheddable for Link {
+    fn oldest(&self) -> Option<std::time::Instant> {
+        lock(&self.state).queues.oldest()
+    }
+
     fn shed(&self) -> bool {
         self.change_queues(Queues::shed_oldest)
     }

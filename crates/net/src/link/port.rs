@@ -27,7 +27,7 @@ impl Port {
         &self.wake
     }
 
-    /// Swaps the cells that have arrived for the empty `inbox`.
+    /// Moves the cells that have arrived to the empty `inbox`.
     pub fn collect(&self, inbox: &mut Vec<Cell>) -> Status {
         lock(&self.link.state).queues.collect(self.circuit, inbox)
     }

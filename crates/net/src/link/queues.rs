@@ -19,8 +19,8 @@ const INBOX_CELLS: usize = 10_000;
 const OUTBOX_CELLS: usize = 256;
 /// How many cells a circuit sends before the choice is made again.
 const TURN_CELLS: usize = 8;
-/// A peer that is owed this much in DESTROY cells is not reading.
-const MAX_URGENT_BYTES: usize = 16 << 20;
+/// A peer that is owed this many DESTROY cells is not reading.
+const MAX_OWED: usize = 1 << 17;
 const TOP_BIT: u32 = 1 << 31;
 const ACTIVITY_HALF_LIFE: Duration = Duration::from_secs(30);
 
@@ -28,8 +28,9 @@ pub(super) struct Queues {
     circuits: HashMap<u32, Slot>,
     /// Circuits with cells to send, quietest first.
     turns: BinaryHeap<Reverse<(u64, u32)>>,
-    /// Cells that belong to no open circuit, which go before all others.
+    /// Cells for the link itself, and then the circuits to destroy, go before all others.
     urgent: Vec<u8>,
+    owed: VecDeque<u32>,
     started: Instant,
     /// The top bit of the ids that we choose. The side that dialled sets it.
     own_half: u32,
@@ -42,23 +43,28 @@ pub(super) struct Queues {
     pub(super) failure: Option<Error>,
 }
 
+/// Its buffers travel with their cells and are freed with them, so an idle circuit has none.
 #[derive(Default)]
 struct Slot {
     inbox: Vec<Cell>,
+    /// The size of the last batch, which is a good guess at the next.
+    last_batch: usize,
     outbox: VecDeque<Cell>,
     /// log2 of the cells sent, each doubled for every half-life from the link's start to its
     /// sending. That orders circuits as a decaying count would, with nothing to update as time passes.
     activity: f64,
-    /// What the circuit holds elsewhere, and since when it has held anything at all.
+    /// What the circuit holds elsewhere.
     held: usize,
+    /// About when its oldest data came, and how many cells must leave before that time is renewed.
     holding_since: Option<Instant>,
+    old_cells: usize,
     end: Option<Error>,
     wake: Arc<Notify>,
 }
 
 impl Slot {
     fn memory(&self) -> usize {
-        self.held + self.outbox.len() * size_of::<Cell>()
+        self.held + self.outbox.capacity() * size_of::<Cell>()
     }
 
     fn start_holding(&mut self, now: Instant) {
@@ -91,6 +97,7 @@ impl Queues {
             circuits: HashMap::new(),
             turns: BinaryHeap::new(),
             urgent: Vec::new(),
+            owed: VecDeque::new(),
             started: now,
             own_half: if we_dialled { TOP_BIT } else { 0 },
             takes_circuits,
@@ -106,7 +113,7 @@ impl Queues {
     }
 
     pub(super) fn memory(&self) -> usize {
-        self.memory + self.urgent.len()
+        self.memory
     }
 
     /// Adds a circuit, and returns its id with what rouses its task.
@@ -127,12 +134,21 @@ impl Queues {
         let Some(slot) = self.circuits.remove(&circuit) else { return };
         self.memory -= slot.memory();
         if slot.end != Some(Error::Destroyed) && self.failure.is_none() {
-            self.send_urgent(Frame { circuit, command: LinkCommand::DESTROY, body: &[] });
+            self.owed.push_back(circuit);
         }
         // Turns of closed circuits would pile up on a link that does not drain.
         if self.turns.len() > 2 * self.circuits.len() + 64 {
             self.turns.retain(|Reverse((_, circuit))| self.circuits.contains_key(circuit));
         }
+    }
+
+    /// About when the oldest data came.
+    pub(super) fn oldest(&self) -> Option<Instant> {
+        self.circuits
+            .values()
+            .filter(|slot| slot.memory() > 0)
+            .filter_map(|slot| slot.holding_since)
+            .min()
     }
 
     /// Ends the circuit whose data has waited longest, if any has data.
@@ -154,19 +170,17 @@ impl Queues {
         for slot in self.circuits.values_mut() {
             slot.end(error.clone());
         }
-        (self.memory, self.urgent) = (0, Vec::new());
+        (self.memory, self.owed) = (0, VecDeque::new());
         self.failure.get_or_insert(error);
     }
 
-    /// Swaps the circuit's received cells for the empty `inbox`.
+    /// Moves the circuit's received cells to the empty `inbox`.
     pub(super) fn collect(&mut self, circuit: u32, inbox: &mut Vec<Cell>) -> Status {
         let Some(slot) = self.circuits.get_mut(&circuit) else {
             return Status { room: 0, end: Some(Error::Closed) };
         };
-        std::mem::swap(&mut slot.inbox, inbox);
-        if !worth_keeping(slot.inbox.capacity()) {
-            slot.inbox = Vec::new();
-        }
+        slot.last_batch = slot.inbox.len();
+        *inbox = std::mem::take(&mut slot.inbox);
         Status { room: OUTBOX_CELLS.saturating_sub(slot.outbox.len()), end: slot.end.clone() }
     }
 
@@ -176,13 +190,16 @@ impl Queues {
             cells.clear();
             return 0;
         };
-        if slot.outbox.is_empty() && !cells.is_empty() {
+        slot.start_holding(now);
+        let before = slot.memory();
+        if !slot.outbox.is_empty() {
+            slot.outbox.extend(cells.drain(..));
+        } else if !cells.is_empty() {
             // Floats that are not negative order as their bits do.
             self.turns.push(Reverse((slot.activity.to_bits(), circuit)));
+            (slot.old_cells, slot.outbox) = (cells.len(), std::mem::take(cells).into());
         }
-        slot.start_holding(now);
-        self.memory += size_of_val(&cells[..]);
-        slot.outbox.extend(cells.drain(..));
+        self.memory += slot.memory() - before;
         slot.outbox.len()
     }
 
@@ -200,7 +217,7 @@ impl Queues {
         if !self.takes_circuits || circuit == 0 || circuit & TOP_BIT == self.own_half {
             return Err(Violation::UnexpectedCell(command.0));
         }
-        if self.urgent.len() > MAX_URGENT_BYTES {
+        if self.owed.len() > MAX_OWED {
             return Err(Violation::Overflow);
         }
         // As in tor, a request for an id that is in use is dropped.
@@ -237,6 +254,7 @@ impl Queues {
         let slot = self.circuits.get_mut(&frame.circuit);
         let Some(slot) = slot.filter(|slot| slot.end.is_none()) else { return Ok(()) };
         if slot.inbox.is_empty() {
+            slot.inbox.reserve_exact(slot.last_batch.clamp(1, OUTBOX_CELLS));
             slot.wake.notify_one();
         }
         if frame.command == LinkCommand::DESTROY {
@@ -253,6 +271,11 @@ impl Queues {
     /// Appends cells to `out` until it holds about `limit` bytes or none are left.
     pub(super) fn fill(&mut self, out: &mut Vec<u8>, limit: usize, now: Instant) {
         out.append(&mut self.urgent);
+        while out.len() < limit
+            && let Some(circuit) = self.owed.pop_front()
+        {
+            Frame { circuit, command: LinkCommand::DESTROY, body: &[] }.write(out);
+        }
         let age = now.duration_since(self.started).div_duration_f64(ACTIVITY_HALF_LIFE);
         while out.len() < limit
             && let Some(Reverse((_, circuit))) = self.turns.pop()
@@ -264,12 +287,15 @@ impl Queues {
             for cell in slot.outbox.drain(..count) {
                 Frame { circuit, command: cell.command, body: &cell.payload }.write(out);
             }
-            self.memory -= count * size_of::<Cell>();
+            slot.old_cells = slot.old_cells.saturating_sub(count);
+            if slot.old_cells == 0 {
+                (slot.holding_since, slot.old_cells) = (Some(now), slot.outbox.len());
+            }
             slot.activity = age + ((slot.activity - age).exp2() + count as f64).log2();
             if !slot.outbox.is_empty() {
                 self.turns.push(Reverse((slot.activity.to_bits(), circuit)));
-            } else if !worth_keeping(slot.outbox.capacity()) {
-                slot.outbox = VecDeque::new();
+            } else {
+                self.memory -= std::mem::take(&mut slot.outbox).capacity() * size_of::<Cell>();
             }
             if before > OUTBOX_CELLS / 2 && slot.outbox.len() <= OUTBOX_CELLS / 2 {
                 slot.wake.notify_one();
@@ -278,86 +304,5 @@ impl Queues {
     }
 }
 
-/// Whether an empty buffer for this many cells is reused. Small ones belong to quiet circuits, of
-/// which there are thousands, and large ones are left from a burst.
-fn worth_keeping(capacity: usize) -> bool {
-    (TURN_CELLS + 1..=2 * OUTBOX_CELLS).contains(&capacity)
-}
-
 #[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn cells(count: usize) -> Vec<Cell> {
-        vec![Cell::new(LinkCommand::RELAY, &[]); count]
-    }
-
-    fn next_sender(queues: &mut Queues, now: Instant) -> u32 {
-        let mut out = Vec::new();
-        queues.fill(&mut out, 1, now);
-        Frame::split(&out).unwrap().0.circuit
-    }
-
-    #[test]
-    fn the_circuit_that_sent_least_lately_goes_first() {
-        let start = Instant::now();
-        let mut queues = Queues::new(start, true, false);
-        let [bulk, quiet] = [(); 2].map(|()| queues.open().unwrap().0);
-        queues.send(bulk, &mut cells(200), start);
-        queues.fill(&mut Vec::new(), 50_000, start);
-        queues.send(quiet, &mut cells(1), start);
-        assert_eq!(next_sender(&mut queues, start), quiet);
-        queues.fill(&mut Vec::new(), usize::MAX, start);
-
-        // Ten minutes on, two recent cells outweigh two hundred old ones.
-        let later = start + Duration::from_secs(600);
-        queues.send(quiet, &mut cells(2), start);
-        queues.fill(&mut Vec::new(), usize::MAX, later);
-        queues.send(quiet, &mut cells(1), start);
-        queues.send(bulk, &mut cells(1), start);
-        assert_eq!(next_sender(&mut queues, later), bulk);
-    }
-
-    #[test]
-    fn a_circuit_that_falls_behind_is_dropped_alone() {
-        let mut queues = Queues::new(Instant::now(), true, false);
-        let [slow, other] = [(); 2].map(|()| queues.open().unwrap().0);
-        for circuit in std::iter::repeat_n(slow, INBOX_CELLS + 5).chain([other]) {
-            queues.deliver(Frame { circuit, command: LinkCommand::RELAY, body: &[] }).unwrap();
-        }
-        let mut inbox = Vec::new();
-        assert_eq!(
-            (queues.collect(slow, &mut inbox).end, inbox.len()),
-            (Some(Error::Overloaded), 0)
-        );
-        assert_eq!((queues.collect(other, &mut inbox).end, inbox.len()), (None, 1));
-    }
-
-    #[test]
-    fn the_circuit_whose_cells_waited_longest_is_shed_first() {
-        let start = Instant::now();
-        let mut queues = Queues::new(start, true, false);
-        let [idle, old, new] = [(); 3].map(|()| queues.open().unwrap().0);
-        queues.send(old, &mut cells(10), start);
-        queues.hold(new, 100_000, start + Duration::from_secs(1));
-        let shed = |queues: &mut Queues| {
-            queues.shed_oldest();
-            (
-                [idle, old, new].map(|id| queues.collect(id, &mut Vec::new()).end.is_some()),
-                queues.memory(),
-            )
-        };
-        assert_eq!(shed(&mut queues), ([false, true, false], 100_000));
-        assert_eq!(shed(&mut queues), ([false, true, true], 0));
-        assert!(!queues.shed_oldest());
-    }
-
-    #[test]
-    fn only_a_relay_takes_circuits_and_only_with_the_peers_ids() {
-        let create = |circuit| Frame { circuit, command: LinkCommand::CREATE2, body: &[] };
-        assert!(Queues::new(Instant::now(), true, false).deliver(create(1)).is_err());
-        let mut relay = Queues::new(Instant::now(), false, true);
-        let accepted = [0, 1, TOP_BIT | 1, TOP_BIT | 1].map(|id| relay.deliver(create(id)).is_ok());
-        assert_eq!((accepted, relay.requests.len()), ([false, false, true, true], 1));
-    }
-}
+mod tests;

@@ -8,7 +8,7 @@ use subtle::ConstantTimeEq;
 use tearless_cgo::{ClientBackward, ClientForward, KeySize, RelayBackward, RelayForward};
 use zeroize::Zeroizing;
 
-use crate::cell::Cell;
+use crate::cell::{Cell, Payload};
 use crate::crypto::Secret;
 use crate::relay::Format;
 
@@ -171,6 +171,16 @@ impl Sender {
         }
     }
 
+    /// [`Self::pass`] on each cell.
+    pub fn pass_all(&mut self, mut cells: &mut [Cell]) {
+        if let Outgoing::Relay(layer) = &mut self.0 {
+            let batches;
+            (batches, cells) = cells.as_chunks_mut();
+            batches.iter_mut().for_each(|batch| layer.pass_batch(&mut as_batch(batch)));
+        }
+        cells.iter_mut().for_each(|cell| self.pass(cell));
+    }
+
     /// Adds this layer to a cell that was sealed for, or by, a farther hop.
     pub fn pass(&mut self, cell: &mut Cell) {
         let (command, payload) = (cell.command.0, &mut cell.payload);
@@ -182,7 +192,28 @@ impl Sender {
     }
 }
 
+/// The cells that go to CGO in one call, which lets it overlap their work.
+const BATCH: usize = 8;
+
+fn as_batch(cells: &mut [Cell; BATCH]) -> [(u8, &mut Payload); BATCH] {
+    cells.each_mut().map(|cell| (cell.command.0, &mut cell.payload))
+}
+
 impl Receiver {
+    /// [`Self::receive`] on each cell, up to the first that has a tag: returns its index with that.
+    pub fn receive_until_recognised(&mut self, cells: &mut [Cell]) -> Option<(usize, SendmeTag)> {
+        let mut done = 0;
+        if let Incoming::Relay(layer) = &mut self.0 {
+            for batch in cells.as_chunks_mut().0 {
+                if let Some((index, tag)) = layer.receive_batch(&mut as_batch(batch)) {
+                    return Some((done + index, SendmeTag::Cgo(tag)));
+                }
+                done += BATCH;
+            }
+        }
+        (done..cells.len()).find_map(|index| Some((index, self.receive(&mut cells[index])?)))
+    }
+
     /// Removes this layer, and returns the tag if the other end of this hop sealed the cell.
     pub fn receive(&mut self, cell: &mut Cell) -> Option<SendmeTag> {
         let (command, payload) = (cell.command.0, &mut cell.payload);

@@ -19,11 +19,9 @@ use crate::relay::{Command, Message, StreamId};
 /// multiply an attacker's bandwidth.
 const MAX_EARLY_CELLS: u8 = 8;
 
-/// What a cell from the circuit's origin turned out to be.
+/// What a cell for this hop turned out to be.
 #[derive(Debug, PartialEq, Eq)]
 pub enum Inbound<'a> {
-    /// It is for a later hop, and has lost our layer.
-    Pass,
     /// It concerned a stream, or was padding.
     Handled,
     /// It opened a stream to our directory.
@@ -61,19 +59,36 @@ impl RelayHop {
         self.edge.as_mut().map(|edge| &mut edge.streams)
     }
 
-    /// Takes in a cell from the origin's side. After an error the circuit must be destroyed.
+    /// Takes in cells from the origin's side, up to the first that is for us. Returns how many
+    /// came before that one: they have lost our layer, and are for a later hop. After an error the
+    /// circuit must be destroyed.
     pub fn receive<'a>(
         &mut self,
-        cell: &'a mut Cell,
+        cells: &'a mut [Cell],
+        now: Instant,
+    ) -> Result<(usize, Option<Inbound<'a>>), Violation> {
+        let ours = self.keys.receiver.receive_until_recognised(cells);
+        for cell in &cells[..ours.map_or(cells.len(), |(index, _)| index + 1)] {
+            match cell.command {
+                LinkCommand::RELAY => {}
+                LinkCommand::RELAY_EARLY if self.early_cells < MAX_EARLY_CELLS => {
+                    self.early_cells += 1
+                }
+                other => return Err(Violation::UnexpectedCell(other.0)),
+            }
+        }
+        match ours {
+            Some((index, tag)) => Ok((index, Some(self.interpret(&cells[index], tag, now)?))),
+            None => Ok((cells.len(), None)),
+        }
+    }
+
+    fn interpret<'a>(
+        &mut self,
+        cell: &'a Cell,
+        tag: SendmeTag,
         now: Instant,
     ) -> Result<Inbound<'a>, Violation> {
-        let link_command = cell.command;
-        match link_command {
-            LinkCommand::RELAY => {}
-            LinkCommand::RELAY_EARLY if self.early_cells < MAX_EARLY_CELLS => self.early_cells += 1,
-            other => return Err(Violation::UnexpectedCell(other.0)),
-        }
-        let Some(tag) = self.keys.receiver.receive(cell) else { return Ok(Inbound::Pass) };
         let message = self.suite.format().decode(&cell.payload)?;
         if Edge::handles(&message) {
             let new = || {
@@ -86,20 +101,20 @@ impl RelayHop {
         }
         match message.command {
             Command::Drop => Ok(Inbound::Handled),
-            Command::Extend2 if link_command != LinkCommand::RELAY_EARLY => {
+            Command::Extend2 if cell.command != LinkCommand::RELAY_EARLY => {
                 Err(Violation::Unsolicited(Command::Extend2))
             }
             command => Ok(Inbound::Request(command, message.body)),
         }
     }
 
-    /// Adds our layer to a cell on its way to the origin.
-    pub fn pass_back(&mut self, cell: &mut Cell) -> Result<(), Violation> {
+    /// Adds our layer to cells on their way to the origin.
+    pub fn pass_back(&mut self, cells: &mut [Cell]) -> Result<(), Violation> {
         // RELAY_EARLY towards the origin has been used to mark circuits.
-        if cell.command != LinkCommand::RELAY {
+        if let Some(cell) = cells.iter().find(|cell| cell.command != LinkCommand::RELAY) {
             return Err(Violation::UnexpectedCell(cell.command.0));
         }
-        self.keys.sender.pass(cell);
+        self.keys.sender.pass_all(cells);
         Ok(())
     }
 

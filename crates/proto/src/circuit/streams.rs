@@ -335,8 +335,19 @@ impl Streams {
         }
         self.insert(id, None);
         let port = if self.in_use > MAX_IN_USE { Err(EndReason::RESOURCE_LIMIT) } else { port };
-        let port = port.inspect_err(|&reason| self.release(id, reason, now));
-        Ok(port.ok().map(|port| Event::StreamRequested(id, port)))
+        let reason = match port {
+            Ok(port) => return Ok(Some(Event::StreamRequested(id, port))),
+            Err(reason) => reason,
+        };
+        self.release(id, reason, now);
+        // tor tests a circuit with a BEGIN that must be refused, and blames its guard unless the
+        // refusal repeats the address, with a time to live.
+        if let Some(address) = Begin::parse_ipv4(body).filter(|_| reason == EndReason::EXIT_POLICY)
+            && let Some((_, _, end)) = self.messages.back_mut()
+        {
+            end.extend(address.octets().into_iter().chain(300u32.to_be_bytes()));
+        }
+        Ok(None)
     }
 
     pub(super) fn next_message(&mut self) -> Option<(StreamId, Command, Vec<u8>)> {

@@ -1,7 +1,7 @@
 //! The bodies of the messages that open and close streams (tor-spec, sections 6.2 to 6.4).
 
 use std::fmt;
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr};
 
 use crate::Violation;
 use crate::violation::{parse, take_short};
@@ -43,6 +43,11 @@ impl Begin<'_> {
         };
         body.extend(flags.to_be_bytes());
         body
+    }
+
+    /// The host in a BEGIN message, if that is an IPv4 address.
+    pub(crate) fn parse_ipv4(body: &[u8]) -> Option<Ipv4Addr> {
+        str::from_utf8(body.split(|&byte| byte == b':').next()?).ok()?.parse().ok()
     }
 
     /// The port in a BEGIN message, which is all that an onion service heeds.

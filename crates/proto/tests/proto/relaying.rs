@@ -81,9 +81,10 @@ fn extending_needs_relay_early_and_there_are_only_eight() {
         let message = Message { command: Command::Extend2, stream: None, body: &[] };
         let mut cell = Cell { command, payload: Format::V1.encode(message, &mut rng(1)) };
         client.sender.originate(&mut cell);
+        let expected = (0, Some(Inbound::Request(Command::Extend2, &[])));
         relay
-            .receive(&mut cell, Instant::now())
-            .map(|inbound| inbound == Inbound::Request(Command::Extend2, &[]))
+            .receive(std::slice::from_mut(&mut cell), Instant::now())
+            .map(|inbound| inbound == expected)
     };
     assert_eq!(
         extend(&mut ends(), LinkCommand::RELAY),
@@ -92,7 +93,53 @@ fn extending_needs_relay_early_and_there_are_only_eight() {
     let mut hop = ends();
     (0..8).for_each(|_| assert_eq!(extend(&mut hop, LinkCommand::RELAY_EARLY), Ok(true)));
     assert_eq!(extend(&mut hop, LinkCommand::RELAY_EARLY), Err(Violation::UnexpectedCell(9)));
-    assert!(hop.1.pass_back(&mut Cell::new(LinkCommand::RELAY_EARLY, &[])).is_err());
+    assert!(hop.1.pass_back(&mut [Cell::new(LinkCommand::RELAY_EARLY, &[])]).is_err());
+}
+
+#[test]
+fn a_relay_finds_its_own_cell_anywhere_in_a_batch() {
+    for (suite, ours) in
+        [Suite::Tor1, Suite::Cgo].into_iter().flat_map(|suite| (0..20).map(move |at| (suite, at)))
+    {
+        let agreement = agreement(suite, Some(31), 1);
+        let mut client = HopKeys::new(suite, Side::Initiator, &agreement.material).sender;
+        let mut relay = RelayHop::new(&agreement, Arc::default());
+        let mut cells: [Cell; 20] = std::array::from_fn(|index| {
+            let mut cell = Cell::new(LinkCommand::RELAY, &[index as u8 + 1; 509]);
+            if index == ours {
+                let padding = Message { command: Command::Drop, stream: None, body: &[] };
+                cell.payload = suite.format().encode(padding, &mut rng(1));
+                client.originate(&mut cell);
+            } else {
+                client.pass(&mut cell);
+            }
+            cell
+        });
+        assert_eq!(relay.receive(&mut cells, Instant::now()), Ok((ours, Some(Inbound::Handled))));
+        assert_eq!(relay.receive(&mut cells[ours + 1..], Instant::now()), Ok((19 - ours, None)));
+        assert!(
+            (0..20).all(|index| index == ours || cells[index].payload == [index as u8 + 1; 509])
+        );
+    }
+}
+
+#[test]
+fn a_refused_begin_repeats_the_address_as_tors_probe_expects() {
+    let agreement = agreement(Suite::Cgo, Some(31), 1);
+    let mut client = HopKeys::new(Suite::Cgo, Side::Initiator, &agreement.material);
+    let (mut relay, now) = (RelayHop::new(&agreement, Arc::default()), Instant::now());
+    let probe = Message {
+        command: Command::Begin,
+        stream: Some(std::num::NonZeroU16::MIN),
+        body: b"0.1.2.3:25\0",
+    };
+    let mut cells =
+        [Cell { command: LinkCommand::RELAY, payload: Format::V1.encode(probe, &mut rng(1)) }];
+    client.sender.originate(&mut cells[0]);
+    assert_eq!(relay.receive(&mut cells, now), Ok((0, Some(Inbound::Handled))));
+    let mut reply = relay.poll_transmit(now, &mut rng(1)).unwrap();
+    client.receiver.receive(&mut reply).unwrap();
+    assert_eq!(Format::V1.decode(&reply.payload).unwrap().body, [4, 0, 1, 2, 3, 0, 0, 1, 44]);
 }
 
 #[test]

@@ -1,33 +1,36 @@
 //! Whether a circuit may be extended as its origin asks (tor-spec, section 5.1.2).
 
+use std::net::SocketAddr;
+
 use tearless_dir::is_internal;
 use tearless_proto::{LinkSpecifiers, RelayIdentity};
 
-/// Why `next` may not follow us on a circuit that came from `previous`, if it may not.
-pub(super) fn objection(
+/// The address at which to dial `next` for a circuit that came from `previous`, or why not to.
+pub(super) fn choose_address(
     next: &LinkSpecifiers,
     ourselves: &RelayIdentity,
     previous: Option<&RelayIdentity>,
     allow_private: bool,
-) -> Option<&'static str> {
+) -> Result<SocketAddr, &'static str> {
     let wanted = next.identity();
     let is = |relay: &RelayIdentity| {
         relay.rsa == wanted.rsa || (wanted.ed25519.is_some() && relay.ed25519 == wanted.ed25519)
     };
-    let addresses = || next.addresses().iter();
     if wanted.rsa == [0; 20] {
-        Some("it names no relay")
-    } else if is(ourselves) || previous.is_some_and(is) {
-        Some("it would loop")
-    } else if addresses().any(|address| {
-        address.port() == 0 || address.ip().is_unspecified() || address.ip().is_multicast()
-    }) {
-        Some("no relay can be at that address")
-    } else if !allow_private && addresses().any(|address| is_internal(address.ip())) {
-        Some("the address is private")
-    } else {
-        None
+        return Err("it names no relay");
     }
+    if is(ourselves) || previous.is_some_and(is) {
+        return Err("it would loop");
+    }
+    let acceptable = |address: &SocketAddr| {
+        let ip = address.ip().to_canonical();
+        address.port() != 0
+            && !ip.is_unspecified()
+            && !ip.is_multicast()
+            && (allow_private || !is_internal(ip))
+    };
+    let addresses = next.addresses().iter().copied().filter(acceptable);
+    addresses.min_by_key(SocketAddr::is_ipv6).ok_or("it names no address that we may dial")
 }
 
 #[cfg(test)]
@@ -40,7 +43,7 @@ mod tests {
             |rsa, ed25519| RelayIdentity { rsa: [rsa; 20], ed25519: Some([ed25519; 32]) };
         let allowed = |address: &str, next, private| {
             let next = LinkSpecifiers::new(&[address.parse().unwrap()], next);
-            objection(&next, &identity(1, 1), Some(&identity(2, 2)), private).is_none()
+            choose_address(&next, &identity(1, 1), Some(&identity(2, 2)), private).is_ok()
         };
         assert!(
             allowed("192.0.2.1:1", identity(3, 3), false)

@@ -7,6 +7,7 @@ mod extend;
 mod requests;
 
 use std::future::pending;
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -18,10 +19,10 @@ use tearless_proto::cell::{Cell, LinkCommand};
 use tearless_proto::circuit::{Inbound, RelayHop};
 use tearless_proto::handshake::{answer_create, extended_body};
 use tearless_proto::relay::Command;
-use tokio::sync::{OwnedSemaphorePermit, oneshot};
+use tokio::sync::oneshot;
 
 use crate::Running;
-use crate::addresses::Counted;
+use crate::addresses::{Counted, Turn};
 use crate::directory::Exchanges;
 use crate::introduction::Requests;
 use crate::rendezvous::{Appointment, Arrival};
@@ -30,7 +31,8 @@ use crate::rendezvous::{Appointment, Arrival};
 pub(crate) struct Side {
     port: Port,
     hop: RelayHop,
-    inbox: Vec<Cell>,
+    /// Cells that came right behind RENDEZVOUS1, and are handed over with the circuit.
+    early: Vec<Cell>,
     outbox: Vec<Cell>,
     _counted: Counted,
 }
@@ -43,8 +45,6 @@ enum Role {
     Forwarding(Port),
     /// A service's circuit to its introduction point.
     Introducing(Requests),
-    /// A client's, which has made its one request.
-    Introduced,
     /// A client's circuit to its rendezvous point.
     Waiting(Appointment),
     /// The same, joined to the service's.
@@ -69,8 +69,8 @@ struct Circuit {
     relay: Arc<Running>,
     origin: Side,
     role: Role,
-    /// Cells for the next relay, and cells from it.
-    onward: Vec<Cell>,
+    /// Whether it has made its one INTRODUCE1.
+    introduced: bool,
     exchanges: Exchanges,
     max_queued: usize,
     /// The room on the origin's link at the last turn.
@@ -82,7 +82,7 @@ pub(crate) async fn run(
     port: Port,
     create: Box<Cell>,
     counted: Counted,
-    pending: OwnedSemaphorePermit,
+    pending: Turn,
 ) {
     let Some(mut circuit) = Circuit::create(relay, port, *create, counted) else { return };
     drop(pending);
@@ -117,13 +117,20 @@ impl Side {
     fn pass_back(&mut self, cells: &mut Vec<Cell>, max_queued: usize) -> Result<(), End> {
         // Our own messages were sealed earlier, so they must leave earlier.
         send(&self.port, &mut self.outbox, max_queued)?;
-        cells.iter_mut().try_for_each(|cell| self.hop.pass_back(cell))?;
+        self.hop.pass_back(cells)?;
         send(&self.port, cells, max_queued)
     }
 }
 
 fn send(port: &Port, cells: &mut Vec<Cell>, max_queued: usize) -> Result<(), End> {
     if port.send(cells) > max_queued { Err(Error::Overloaded.into()) } else { Ok(()) }
+}
+
+/// Moves the cells in `run` down to `to`, over cells that are done with.
+fn move_down(cells: &mut [Cell], run: Range<usize>, to: usize) {
+    if to < run.start {
+        run.zip(to..).for_each(|(from, to)| cells.swap(from, to));
+    }
 }
 
 /// Joins two circuits: each sees only RELAY cells, or their ends would disagree under CGO.
@@ -144,9 +151,9 @@ impl Circuit {
             .with_params(|params| params.get("circ_max_cell_queue_size", 2500, 1000..=u32::MAX));
         let hop = RelayHop::new(&agreement, flow);
         Some(Self {
-            origin: Side { port, hop, inbox: Vec::new(), outbox: Vec::new(), _counted: counted },
+            origin: Side { port, hop, early: Vec::new(), outbox: Vec::new(), _counted: counted },
             role: Role::Undecided,
-            onward: Vec::new(),
+            introduced: false,
             exchanges: Exchanges::default(),
             max_queued: max_queued as usize,
             room: 0,
@@ -157,9 +164,10 @@ impl Circuit {
     /// Moves one batch each way. Returns when a stream's timer next runs out.
     fn turn(&mut self) -> Result<Option<Instant>, End> {
         let now = now();
-        let status = self.origin.port.collect(&mut self.origin.inbox);
+        let mut cells = Vec::new();
+        let status = self.origin.port.collect(&mut cells);
         self.room = status.room;
-        self.pass_onward(now)?;
+        self.pass_onward(cells, now)?;
         if let Some(error) = status.end {
             return Err(error.into());
         }
@@ -167,38 +175,32 @@ impl Circuit {
         let Side { port, hop, outbox, .. } = &mut self.origin;
         let deadline = self.exchanges.serve(&self.relay, port, hop, outbox, self.room, now);
         send(port, outbox, self.max_queued)?;
-        // There are thousands of quiet circuits, and they have no use for buffers.
-        for buffer in [&mut self.origin.inbox, &mut self.origin.outbox, &mut self.onward] {
-            if !(8..=1024).contains(&buffer.capacity()) {
-                *buffer = Vec::new();
-            }
-        }
+        *outbox = Vec::new();
         Ok(deadline)
     }
 
     /// Takes our layer off the origin's cells, and acts on them or passes them on.
-    fn pass_onward(&mut self, now: Instant) -> Result<(), End> {
-        let mut cells = std::mem::take(&mut self.origin.inbox);
+    fn pass_onward(&mut self, mut cells: Vec<Cell>, now: Instant) -> Result<(), End> {
         // Cells that pass are gathered at the front, where in the usual case they already are.
-        let mut passing = 0;
-        for index in 0..cells.len() {
-            match self.origin.hop.receive(&mut cells[index], now)? {
-                Inbound::Pass if matches!(self.role, Role::Forwarding(_) | Role::Joined(_)) => {
-                    if passing != index {
-                        cells.swap(passing, index);
-                    }
-                    passing += 1;
-                }
-                Inbound::Pass => return Err(Violation::Unrecognised.into()),
-                Inbound::Handled => {}
-                Inbound::DirectoryStream(stream) => self.exchanges.open(stream)?,
-                Inbound::Request(command, body) => {
+        let (mut passing, mut seen) = (0, 0);
+        while seen < cells.len() {
+            let (count, ours) = self.origin.hop.receive(&mut cells[seen..], now)?;
+            if count > 0 && !matches!(self.role, Role::Forwarding(_) | Role::Joined(_)) {
+                return Err(Violation::Unrecognised.into());
+            }
+            let next = seen + count + usize::from(ours.is_some());
+            match ours {
+                None | Some(Inbound::Handled) => {}
+                Some(Inbound::DirectoryStream(stream)) => self.exchanges.open(stream)?,
+                Some(Inbound::Request(command, body)) => {
                     if let Err(end) = self.answer(command, body) {
-                        self.origin.inbox = cells.split_off(index + 1);
+                        self.origin.early = cells.split_off(next);
                         return Err(end);
                     }
                 }
             }
+            move_down(&mut cells, seen..seen + count, passing);
+            (passing, seen) = (passing + count, next);
         }
         cells.truncate(passing);
         match &mut self.role {
@@ -209,37 +211,37 @@ impl Circuit {
             }
             _ => {}
         }
-        self.origin.inbox = cells;
         Ok(())
     }
 
     /// Passes what came from the far side back to the origin.
     fn pass_back(&mut self, now: Instant) -> Result<(), End> {
+        let mut cells = Vec::new();
         let end = match &mut self.role {
-            Role::Extending(next) | Role::Forwarding(next) => next.collect(&mut self.onward).end,
+            Role::Extending(next) | Role::Forwarding(next) => next.collect(&mut cells).end,
             Role::Joined(service) => {
-                let end = service.port.collect(&mut self.onward).end;
-                // Cells that came right behind RENDEZVOUS1 were handed over with the circuit.
-                self.onward.splice(..0, std::mem::take(&mut service.inbox));
-                let mut violation = None;
-                self.onward.retain_mut(|cell| match service.hop.receive(cell, now) {
-                    Ok(Inbound::Pass) => true,
-                    Ok(Inbound::Handled) if service.hop.streams().is_none() => false,
-                    other => {
-                        violation.get_or_insert(
-                            other.err().unwrap_or(Violation::UnexpectedCell(LinkCommand::RELAY.0)),
-                        );
-                        false
+                let end = service.port.collect(&mut cells).end;
+                cells.splice(..0, std::mem::take(&mut service.early));
+                let (mut passing, mut seen) = (0, 0);
+                while seen < cells.len() {
+                    let (count, ours) = service.hop.receive(&mut cells[seen..], now)?;
+                    // A service has nothing more to ask of its rendezvous point.
+                    if ours.is_some_and(|ours| ours != Inbound::Handled)
+                        || service.hop.streams().is_some()
+                    {
+                        return Err(Violation::UnexpectedCell(LinkCommand::RELAY.0).into());
                     }
-                });
-                violation.map_or(Ok(()), Err)?;
-                make_plain(&mut self.onward);
+                    move_down(&mut cells, seen..seen + count, passing);
+                    (passing, seen) = (passing + count, seen + count + 1);
+                }
+                cells.truncate(passing);
+                make_plain(&mut cells);
                 end
             }
             _ => return Ok(()),
         };
-        if !self.onward.is_empty() && matches!(self.role, Role::Extending(_)) {
-            self.origin.say(Command::Extended2, extended_body(&self.onward.remove(0))?)?;
+        if !cells.is_empty() && matches!(self.role, Role::Extending(_)) {
+            self.origin.say(Command::Extended2, extended_body(&cells.remove(0))?)?;
             if let Role::Extending(next) = std::mem::replace(&mut self.role, Role::Undecided) {
                 self.role = Role::Forwarding(next);
             }
@@ -247,7 +249,7 @@ impl Circuit {
                 if self.origin.port.link().peer().identity.is_some() { "relay" } else { "client" };
             tracing::debug!("Relaying a circuit from a {from}.");
         }
-        self.origin.pass_back(&mut self.onward, self.max_queued)?;
+        self.origin.pass_back(&mut cells, self.max_queued)?;
         end.map_or(Ok(()), |error| Err(error.into()))
     }
 
@@ -291,7 +293,7 @@ impl Circuit {
                 self.role = Role::Joined(service);
                 tracing::debug!("Joined a rendezvous.");
             }
-            Role::Undecided | Role::Introducing(_) | Role::Introduced => pending().await,
+            Role::Undecided | Role::Introducing(_) => pending().await,
         }
         Ok(())
     }

@@ -1,10 +1,10 @@
 //! What a circuit's origin can ask the relay to become.
 
 use futures::FutureExt;
-use tearless_proto::Violation;
 use tearless_proto::handshake::parse_extend;
 use tearless_proto::onion::verify_establish_intro;
 use tearless_proto::relay::Command;
+use tearless_proto::{LinkSpecifiers, Violation};
 
 use super::{Circuit, End, Role, extend};
 use crate::introduction::Status;
@@ -22,17 +22,17 @@ impl Circuit {
                 let (next, create) = parse_extend(body)?;
                 let (ourselves, private) =
                     (&relay.keys.identity.public, relay.config.extend_to_private_addresses);
-                if let Some(objection) =
-                    extend::objection(&next, ourselves, previous.as_ref(), private)
-                {
-                    return Err(End::Refused(objection));
-                }
+                let address = extend::choose_address(&next, ourselves, previous.as_ref(), private)
+                    .map_err(End::Refused)?;
+                let next = LinkSpecifiers::new(&[address], *next.identity());
                 if previous.is_none() {
                     self.origin.port.link().note_user_traffic();
                 }
                 let relay = relay.clone();
                 let dial = async move {
-                    let port = relay.links.get(&next, relay.padding()).await?.open()?;
+                    let listed = relay.is_listed(next.identity(), |listed| *listed == address);
+                    let links = if listed { &relay.links } else { &relay.unlisted_links };
+                    let port = links.get(&next, relay.padding()).await?.open()?;
                     port.send(&mut vec![create]);
                     Ok(port)
                 };
@@ -47,13 +47,15 @@ impl Circuit {
                 Role::Introducing(requests)
             }
             // One request a circuit, and none straight from a client, makes a flood cost circuits.
-            Command::Introduce1 if previous.is_some() => {
+            Command::Introduce1 if previous.is_some() && !self.introduced => {
+                self.introduced = true;
                 let status = relay.introductions.introduce(body);
                 self.origin.say(Command::IntroduceAck, &[0, status as u8, 0])?;
                 if status == Status::PassedOn {
                     tracing::debug!("Passed on an introduction.");
                 }
-                Role::Introduced
+                // After a refusal, tor extends the same circuit to another introduction point.
+                Role::Undecided
             }
             Command::EstablishRendezvous => {
                 let cookie =
