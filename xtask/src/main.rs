@@ -66,7 +66,27 @@ fn test(arguments: &[String]) -> Result<()> {
 }
 
 fn bench(arguments: &[String]) -> Result<()> {
-    run(cargo(None).args(["run", "--release", "--package", "tearless-bench", "--"]).args(arguments))
+    let packages = ["--release", "--package", "tearless-bench"];
+    if !arguments.iter().any(|argument| argument == "relay") {
+        return run(cargo(None).arg("run").args(packages).arg("--").args(arguments));
+    }
+    // This one runs a network, with stock tor and the `tearless` that is built beside it.
+    let tor = tools::tor()?;
+    run(cargo(None).arg("build").args(packages).args(["--package", "tearless"]))?;
+    let xtask = env::current_exe()?;
+    let target = xtask.ancestors().nth(2).context("cannot find the target directory")?;
+    let program = target.join("release/tearless-bench");
+    let mut benchmark = match namespace::wrapper()? {
+        Some(mut wrapper) => {
+            wrapper.arg(&program);
+            wrapper
+        }
+        None => Command::new(&program),
+    };
+    let status = benchmark.args(arguments).env("TEARLESS_TOR", tor).status();
+    let status = status.with_context(|| format!("cannot run {}", program.display()))?;
+    ensure!(status.success(), "the benchmark failed ({status})");
+    Ok(())
 }
 
 fn workspace_root() -> &'static Path {

@@ -1,4 +1,5 @@
 //! Benchmarks of Tearless beside its peers, and the adapters that let tests compare the two.
 
 pub mod cgo;
+pub mod relay;
 pub mod report;

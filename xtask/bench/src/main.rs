@@ -1,9 +1,10 @@
 //! Runs one benchmark and prints its rows.
 
+use std::env;
 use std::io::{self, Write};
 
 use clap::{Parser, Subcommand};
-use tearless_bench::cgo;
+use tearless_bench::{cgo, relay};
 
 /// Measure Tearless beside its peers.
 #[derive(Parser)]
@@ -19,19 +20,23 @@ struct Arguments {
 enum Benchmark {
     /// Relay cell encryption, per cell, beside Arti's tor-proto
     Cgo,
+    /// One middle relay's CPU, memory and throughput, beside stock tor's
+    Relay,
 }
 
-fn main() -> io::Result<()> {
+fn main() -> anyhow::Result<()> {
     let arguments = Arguments::parse();
     if cfg!(debug_assertions) {
         eprintln!("warning: this is a debug build, so the figures mean little; add --release");
     }
     let report = match arguments.benchmark {
         Benchmark::Cgo => cgo::run(),
+        Benchmark::Relay => relay::run(&env::current_exe()?.with_file_name("tearless"))?,
     };
     if arguments.json {
-        writeln!(io::stdout(), "{}", serde_json::to_string(&report)?)
+        writeln!(io::stdout(), "{}", serde_json::to_string(&report)?)?;
     } else {
-        write!(io::stdout(), "{report}")
+        write!(io::stdout(), "{report}")?;
     }
+    Ok(())
 }

@@ -42,9 +42,10 @@ pub fn run(tearless: &Path) -> Result<Report> {
     );
     let tor = StockTor::find()?;
     let programs = [Program::Tearless(tearless.to_owned()), Program::Stock(tor.clone())];
+    eprintln!("Starting a private network of stock tor.");
+    let network = rig::start_network(&tor)?;
     let rows = Runtime::new()?.block_on(async {
-        eprintln!("Starting a private network of stock tor.");
-        let rig = Rig::start(&tor).await?;
+        let rig = Rig::join(&network).await?;
         let mut rows = forwarding(&rig, &programs).await?;
         rows.push(handshakes(&rig, &programs).await?);
         rows.extend(memory(&rig, &programs).await?);

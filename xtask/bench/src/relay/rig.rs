@@ -6,10 +6,9 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use data_encoding::HEXUPPER_PERMISSIVE;
-use tearless_dir::{Authorities, directory_server};
 use tearless_lab::{Plan, Scratch, StockTor};
 use tearless_net::Config;
-use tearless_proto::{RelayIdentity, Target};
+use tearless_proto::Target;
 use tokio::time::timeout;
 
 /// Every circuit comes from one address, which tor would take for an attack.
@@ -21,27 +20,36 @@ pub struct Rig {
     /// Two of each, so that the relay has four links to spread over its threads.
     pub guards: [Target; 2],
     pub exits: [Target; 2],
-    pub network: tearless_lab::Network,
+    /// The lines with which a relay joins.
+    pub torrc: String,
     _client_directory: Scratch,
 }
 
-impl Rig {
-    pub async fn start(tor: &StockTor) -> Result<Self> {
-        let mut node_lines = NO_FLOOD_LIMITS.map(String::from).to_vec();
-        // The relay under test joins after the consensus is made.
-        node_lines.push("RefuseUnknownExits 0".into());
-        let plan = Plan { relays: 5, node_lines, ..Plan::default() };
-        let network = tearless_lab::Network::start(tor, &plan)?;
+pub fn start_network(tor: &StockTor) -> Result<tearless_lab::Network> {
+    let mut node_lines = NO_FLOOD_LIMITS.map(String::from).to_vec();
+    // The relay under test joins after the consensus is made.
+    node_lines.push("RefuseUnknownExits 0".into());
+    let plan = Plan { relays: 5, node_lines, ..Plan::default() };
+    tearless_lab::Network::start(tor, &plan)
+}
 
+impl Rig {
+    pub async fn join(network: &tearless_lab::Network) -> Result<Self> {
         let directory = Scratch::new()?;
-        let authorities = authorities(network.torrc()).context("cannot read the network's torrc")?;
+        let authorities = network.authorities().clone();
         let client = tearless_net::Network::new(Config::new(authorities, directory.path().into()))?;
         tokio::spawn(client.clone().run());
         let nodes = network.directory().join("nodes");
         let [guard0, guard1, exit0, exit1] = ["relay0", "relay1", "exit0", "exit1"]
             .map(|nickname| listed(&client, nodes.join(nickname)));
         let (guards, exits) = ([guard0.await?, guard1.await?], [exit0.await?, exit1.await?]);
-        Ok(Self { client, guards, exits, network, _client_directory: directory })
+        Ok(Self {
+            client,
+            guards,
+            exits,
+            torrc: network.torrc().to_owned(),
+            _client_directory: directory,
+        })
     }
 }
 
@@ -72,16 +80,4 @@ pub fn last_word(file: &Path) -> Result<String> {
 
 fn digest(hex: &str) -> Option<[u8; 20]> {
     HEXUPPER_PERMISSIVE.decode(hex.as_bytes()).ok()?.try_into().ok()
-}
-
-fn authorities(torrc: &str) -> Option<Authorities> {
-    let authority = |line: &str| {
-        let field = |name| line.split(' ').find_map(|word| word.strip_prefix(name));
-        let address = ([127, 0, 0, 1], field("orport=")?.parse().ok()?).into();
-        let identity = RelayIdentity { rsa: digest(line.rsplit(' ').next()?)?, ed25519: None };
-        Some((digest(field("v3ident=")?)?, directory_server(&[address], identity)))
-    };
-    let lines = torrc.lines().filter(|line| line.starts_with("DirAuthority "));
-    let (signers, servers) = lines.map(authority).collect::<Option<_>>()?;
-    Some(Authorities { signers, servers, fallbacks: Vec::new(), testing: true })
 }

@@ -45,7 +45,7 @@ impl Subject {
             "DisableDebuggerAttachment 0",
         ];
         lines.extend(fixed.into_iter().chain(NO_FLOOD_LIMITS).map(String::from));
-        let daemon = Daemon::start(program, rig.network.torrc(), home.path(), &lines)?;
+        let daemon = Daemon::start(program, &rig.torrc, home.path(), &lines)?;
         Ok(Self {
             target: target(address, &home.path().join("data"))?,
             name: if matches!(program, Program::Stock(_)) { "stock tor" } else { "Tearless" },
