@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use std::{fs, thread};
 
 use anyhow::{Context, Result, ensure};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde::{Deserialize, Serialize};
 
 use super::launch::{Nodes, nodes_directory};
@@ -88,6 +89,10 @@ pub fn up(software: &Software, plan: &Plan, root: &Path, mut resident: Command) 
 
 /// Does the `job` that [`up`] gave this process, until the process is ended.
 pub fn reside(job: &str) -> Result<Infallible> {
+    // This one process holds both ends of every link, more than the usual 1024 descriptors.
+    let limit = getrlimit(Resource::Nofile);
+    let _kept_as_it_was = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
+
     match serde_json::from_str(job).context("only `lab up` can run this command")? {
         Job::Links { shape, ports } => hold(DelayedLinks::start(shape, &ports)?),
         Job::Network { plan, base_port } => {
