@@ -30,7 +30,7 @@ impl SleepProvider for GuardClock {
 
     fn sleep(&self, duration: Duration) -> Sleep {
         // It tidies up every second, which would be most of the work of a virtual week.
-        let least = if self.0.0.is_some() { Duration::from_secs(120) } else { Duration::ZERO };
+        let least = if self.0.0.is_some() { Duration::from_secs(600) } else { Duration::ZERO };
         tokio::time::sleep(duration.max(least))
     }
 
