@@ -28,11 +28,13 @@ pub(crate) struct Circuits {
     table: Arc<Mutex<Table>>,
 }
 
+type Build = WeakShared<BoxFuture<'static, Result<Circuit, Failure>>>;
+
 #[derive(Default)]
 struct Table {
     ready: HashMap<Token, Vec<Ready>>,
     /// The waiting streams own these, so a build stops when the last of them gives up.
-    building: Vec<(Token, Goal, WeakShared<BoxFuture<'static, Result<Circuit, Failure>>>)>,
+    building: Vec<(Token, Goal, Build)>,
 }
 
 struct Ready {

@@ -68,7 +68,10 @@ async fn exit_paths_share_no_family_or_subnet() {
             "{numbers:?}"
         );
         // Of the exits, only those with even numbers allow more than the web.
-        assert!(numbers[0] >= 20 && numbers[2] / 10 % 2 == 1 && numbers[2] % 2 == 0, "{numbers:?}");
+        assert!(
+            numbers[0] >= 20 && numbers[2] / 10 % 2 == 1 && numbers[2].is_multiple_of(2),
+            "{numbers:?}"
+        );
         assert!(!paths.exit_allows(&view, path.hops[2].identity(), ExitNeed::Ipv6(25)));
     }
 }

@@ -89,7 +89,9 @@ impl Exchange {
         let mut chunk = [0; 4096];
         let before = self.request.len();
         while let len @ 1.. = streams.read(self.stream, &mut chunk) {
-            self.request.extend(self.reply.is_none().then_some(&chunk[..len]).unwrap_or_default());
+            if self.reply.is_none() {
+                self.request.extend(&chunk[..len]);
+            }
         }
         if self.request.len() > before
             && let Some(request) = request::parse(&self.request)

@@ -1,4 +1,3 @@
-
 use super::*;
 
 fn cells(count: usize) -> Vec<Cell> {

@@ -1,0 +1,8 @@
+//! Whole networks of our relays, clients and services, in memory and in virtual time.
+
+#![allow(clippy::unwrap_used, reason = "a failure anywhere here is a failed test")]
+
+mod queues;
+mod requests;
+mod week;
+mod world;

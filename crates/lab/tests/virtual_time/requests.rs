@@ -1,0 +1,153 @@
+//! What relays grant and refuse.
+
+use std::time::Duration;
+
+use tearless_lab::embedded::Wire;
+use tearless_net::{Circuit, Error, Network, http};
+use tearless_proto::Target;
+use tearless_proto::onion::{RateLimit, establish_intro};
+use tearless_proto::relay::{Begin, Command, EndReason, IpPreference};
+use tor_llcrypto::pk::ed25519::Keypair;
+
+use crate::world::World;
+
+async fn through(network: &Network, hops: &[&Target]) -> Result<Circuit, Error> {
+    network.circuit_through(hops.iter().copied().cloned().collect()).await
+}
+
+async fn start() -> (World, Network, [Target; 3]) {
+    let mut world = World::start(4, &[], |_| {}).await;
+    let network = world.visitor(Wire::default()).await.network;
+    let targets = world.targets();
+    (world, network, targets)
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_circuit_can_neither_loop_back_nor_outgrow_nine_hops() {
+    let (_world, network, [a, b, c]) = start().await;
+    let ring: Vec<_> = [&a, &b, &c].into_iter().cycle().take(10).collect();
+    assert_eq!(
+        through(&network, &ring[..9]).await.unwrap().describe(),
+        ["ntor-v3/CGO"; 9].join(", ")
+    );
+    for hops in [&ring[..], &[&a, &a], &[&a, &b, &a]] {
+        assert_eq!(through(&network, hops).await.err(), Some(Error::Destroyed));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_relay_is_no_exit() {
+    let (_world, network, [a, b, _]) = start().await;
+    let circuit = through(&network, &[&a, &b]).await.unwrap();
+    let refused = Some(Error::Ended(EndReason::EXIT_POLICY));
+    let begin = Begin { host: "127.0.1.0", port: 9001, preference: IpPreference::Ipv4Only };
+    assert_eq!(circuit.connect(begin).await.err(), refused);
+    assert_eq!(circuit.resolve("example.com").await.err(), refused);
+}
+
+#[tokio::test(start_paused = true)]
+async fn onion_descriptors_are_checked_and_only_for_those_who_come_anonymously() {
+    let (_world, network, [a, b, _]) = start().await;
+    let (direct, anonymous) =
+        (through(&network, &[&b]).await.unwrap(), through(&network, &[&a, &b]).await.unwrap());
+    let path = format!("/tor/hs/3/{}", "A".repeat(43));
+    assert_eq!(http::get(&direct, &path, &[], 100).await, Err(Error::Status(503)));
+    assert_eq!(http::get(&anonymous, &path, &[], 100).await, Err(Error::Status(404)));
+    assert_eq!(
+        http::post(&anonymous, "/tor/hs/3/publish", "hs-descriptor 3\n").await,
+        Err(Error::Status(400))
+    );
+    assert_eq!(http::post(&anonymous, "/tor/", "router").await, Err(Error::Status(400)));
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_introduction_point_keeps_to_the_services_rate() {
+    let (_world, network, [a, b, _]) = start().await;
+    let (auth_key, limit) =
+        (Keypair::from_bytes(&[1; 32]), Some(RateLimit { per_second: 1, burst: 3 }));
+    let establish = async || {
+        let circuit = through(&network, &[&a, &b]).await.unwrap();
+        circuit
+            .establish_introduction(|binding| establish_intro(&auth_key, binding, limit))
+            .await
+            .unwrap();
+        circuit
+    };
+    let request =
+        [&[0; 20][..], &[2, 0, 32], auth_key.verifying_key().as_bytes(), &[0; 200]].concat();
+    let ask = async |circuit: &Circuit, body: &[u8]| {
+        circuit
+            .request(Command::Introduce1, body.to_vec(), Command::IntroduceAck)
+            .await
+            .map(|ack| ack[1])
+    };
+    let introduce =
+        async |body: &[u8]| ask(&through(&network, &[&a, &b]).await.unwrap(), body).await.unwrap();
+
+    assert_eq!(introduce(&request).await, 1, "no service is there yet");
+    let (replaced, service) = (establish().await, establish().await);
+    assert_eq!(replaced.closed().await, Error::Destroyed);
+    let mut statuses = Vec::new();
+    for pause in [0, 0, 0, 0, 1, 0] {
+        tokio::time::sleep(Duration::from_secs(pause)).await;
+        statuses.push(introduce(&request).await);
+    }
+    assert_eq!(statuses, [0, 0, 0, 1, 0, 1]);
+    assert_eq!(service.next_introduction().await, Ok(request.clone()));
+    assert_eq!(introduce(&request[..60]).await, 2);
+
+    let (twice, direct) =
+        (through(&network, &[&a, &b]).await.unwrap(), through(&network, &[&b]).await.unwrap());
+    assert!(ask(&twice, &request).await.is_ok());
+    assert_eq!(
+        [ask(&twice, &request).await, ask(&direct, &request).await],
+        [Err(Error::Destroyed), Err(Error::Destroyed)]
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_waiting_client_cannot_be_displaced() {
+    let (_world, network, [a, b, _]) = start().await;
+    let ask = async |command| {
+        let circuit = through(&network, &[&a, &b]).await?;
+        circuit.request(command, vec![5; 20], Command::RendezvousEstablished).await.map(|_| circuit)
+    };
+    assert_eq!(ask(Command::Rendezvous1).await.err(), Some(Error::Destroyed));
+    let first = ask(Command::EstablishRendezvous).await.unwrap();
+    assert_eq!(ask(Command::EstablishRendezvous).await.err(), Some(Error::Destroyed));
+    assert!(!first.is_closed());
+    first.close();
+    tokio::time::sleep(Duration::from_secs(1)).await;
+    assert!(ask(Command::EstablishRendezvous).await.is_ok());
+}
+
+#[tokio::test(start_paused = true)]
+async fn one_address_cannot_take_all_links_or_circuits() {
+    let mut world = World::start(4, &[], |settings| {
+        (settings.relay.max_links_per_address, settings.relay.max_circuits_per_address) = (3, 20);
+    })
+    .await;
+    let [relay] = world.targets();
+    let (greedy, other) = (
+        world.visitor(Wire::default()).await.network,
+        world.visitor(Wire::default()).await.network,
+    );
+    tokio::time::sleep(Duration::from_secs(10)).await;
+    let mut held = Vec::new();
+    while let Ok(circuit) = through(&greedy, &[&relay]).await {
+        held.push(circuit);
+        assert!(held.len() <= 20);
+    }
+    assert!(held.len() == 20 && through(&other, &[&relay]).await.is_ok());
+
+    // A connection that is kept says nothing until TLS begins; one that is refused ends at once.
+    let host = world.memory.host([127, 3, 0, 1].into(), Wire::default());
+    let (mut connections, mut kept) = (Vec::new(), Vec::new());
+    for _ in 0..5 {
+        let mut connection = host.transport.dial(relay.specifiers.addresses()[0]).await.unwrap();
+        let read = tokio::io::AsyncReadExt::read_u8(&mut connection);
+        kept.push(tokio::time::timeout(Duration::from_secs(1), read).await.is_err());
+        connections.push(connection);
+    }
+    assert_eq!(kept, [true, true, true, false, false]);
+}

@@ -1,0 +1,178 @@
+//! A network in memory, and the clients and services on it.
+
+use std::net::{IpAddr, SocketAddr};
+use std::path::PathBuf;
+use std::time::{Duration, SystemTime};
+
+use futures::StreamExt;
+use tearless_client::{Client, Isolation, Listener};
+use tearless_lab::embedded::{Embedded, Layout, Memory, Place, Settings, Wire};
+use tearless_net::{Config, Connection, Network};
+use tearless_proto::Target;
+use tearless_service::{Backend, Service};
+use tempfile::TempDir;
+use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream};
+use tokio::task::JoinSet;
+
+pub const HOUR: Duration = Duration::from_secs(3600);
+/// The service's ports: one sends back what it gets, and one sends without end.
+pub const ECHO: u16 = 7;
+pub const SOURCE: u16 = 19;
+
+pub struct World {
+    pub memory: Memory,
+    pub embedded: Embedded,
+    directory: TempDir,
+    hosts: u16,
+}
+
+/// A client. Dropping it ends its downloads of the directory.
+pub struct Visitor {
+    pub network: Network,
+    client: Client,
+    _tasks: JoinSet<()>,
+}
+
+pub fn relay_place(number: u8) -> Place {
+    let address = SocketAddr::from(([127, 0, 1, number], 9001));
+    Place { advertise: address, listen: address }
+}
+
+impl World {
+    pub async fn start(relays: u8, params: &[(&str, i32)], adjust: impl Fn(&mut Settings)) -> Self {
+        // The guard file is synced often, which on a disk would be most of the time taken.
+        let directory = TempDir::new_in("/dev/shm").or_else(|_| TempDir::new()).unwrap();
+        let memory = Memory::new(SystemTime::now());
+        let layout = Layout {
+            directory: directory.path().to_owned(),
+            authority: relay_place(250),
+            relays: (0..relays).map(relay_place).collect(),
+            vote_interval: HOUR,
+            params: params.iter().map(|&(name, value)| (name.into(), value)).collect(),
+        };
+        let host = memory.host(layout.authority.listen.ip(), Wire::default());
+        let on_its_own_host = |settings: &mut Settings| {
+            settings.network.host = memory.host(settings.relay.listen[0].ip(), Wire::default());
+            adjust(settings);
+        };
+        let embedded = Embedded::start_with(host, &layout, on_its_own_host).await.unwrap();
+        Self { memory, embedded, directory, hosts: 0 }
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.directory.path().join(name)
+    }
+
+    pub fn targets<const N: usize>(&mut self) -> [Target; N] {
+        std::array::from_fn(|index| self.embedded.relays()[index].target.clone())
+    }
+
+    /// A bootstrapped client on a new host.
+    pub async fn visitor(&mut self, wire: Wire) -> Visitor {
+        self.hosts += 1;
+        let ([high, low], directory) =
+            (self.hosts.to_be_bytes(), self.path(&format!("host{}", self.hosts)));
+        std::fs::create_dir(&directory).unwrap();
+        let host = self.memory.host(IpAddr::from([127, 2, high, low]), wire);
+        let network = Network::new(Config {
+            host,
+            ..Config::new(self.embedded.authorities().clone(), directory)
+        })
+        .unwrap();
+        let mut tasks = JoinSet::new();
+        tasks.spawn(network.clone().run());
+        tokio::time::timeout(HOUR, network.view()).await.unwrap();
+        let config = tearless_client::Config {
+            timeout: Duration::from_secs(120),
+            max_dirtiness: Duration::from_secs(600),
+            safe_socks: false,
+            reject_internal_addresses: true,
+            reject_internal_answers: true,
+        };
+        Visitor { client: Client::new(network.clone(), config), network, _tasks: tasks }
+    }
+
+    /// Hosts a service for as long as the test runs, and returns its address once it is published.
+    pub async fn service(&mut self) -> String {
+        let visitor = self.visitor(Wire::default()).await;
+        let mut ports = Vec::new();
+        for port in [ECHO, SOURCE] {
+            let address = SocketAddr::from(([127, 0, 0, 1], port));
+            let (incoming, _) =
+                visitor.network.config().host.transport.listen(address).await.unwrap();
+            tokio::spawn(incoming.for_each(move |accepted| async move {
+                tokio::spawn(serve(port, accepted.unwrap().0));
+            }));
+            ports.push((port, Backend::Tcp(address)));
+        }
+        let directory = self.path("service");
+        std::fs::create_dir(&directory).unwrap();
+        let config = tearless_service::Config {
+            directory: directory.clone(),
+            group_readable: false,
+            ports,
+            introduction_points: 3,
+            max_streams: None,
+            max_streams_close_circuit: false,
+            export_circuit_id: false,
+        };
+        let service = Service::open(config).unwrap();
+        tokio::spawn(async move {
+            let visitor = visitor;
+            service.run(visitor.network.clone()).await;
+        });
+        tokio::time::sleep(Duration::from_secs(30)).await;
+        std::fs::read_to_string(directory.join("hostname")).unwrap().trim().to_owned()
+    }
+}
+
+async fn serve(port: u16, connection: Connection) -> std::io::Result<u64> {
+    let (mut reader, mut writer) = tokio::io::split(connection);
+    match port {
+        ECHO => tokio::io::copy(&mut reader, &mut writer).await,
+        _ => tokio::io::copy(&mut tokio::io::repeat(7), &mut writer).await,
+    }
+}
+
+impl Visitor {
+    /// A stream on a circuit of its own, or the SOCKS reply that refused it.
+    pub async fn connect(&self, address: &str, port: u16) -> Result<DuplexStream, u8> {
+        let (mut ours, theirs) = tokio::io::duplex(4096);
+        let isolation = Isolation { group: rand::random(), ..Isolation::default() };
+        let listener = Listener {
+            isolation,
+            extended_errors: true,
+            onions: true,
+            names: false,
+            addresses: None,
+        };
+        let client = self.client.clone();
+        tokio::spawn(async move { client.serve(theirs, &listener, None).await });
+        let request =
+            [&[5, 1, 0, 5, 1, 0, 3, address.len() as u8], address.as_bytes(), &port.to_be_bytes()];
+        ours.write_all(&request.concat()).await.unwrap();
+        let mut replies = [0; 12];
+        ours.read_exact(&mut replies).await.unwrap();
+        if replies[3] == 0 { Ok(ours) } else { Err(replies[3]) }
+    }
+}
+
+/// How long a byte takes to come back from [`ECHO`].
+pub async fn round_trip(stream: &mut DuplexStream) -> Duration {
+    let (start, byte) = (tokio::time::Instant::now(), rand::random());
+    stream.write_u8(byte).await.unwrap();
+    assert_eq!(stream.read_u8().await.unwrap(), byte);
+    start.elapsed()
+}
+
+/// The bytes that arrive within `time`, and whether the stream lasted that long.
+pub async fn download(stream: &mut DuplexStream, time: Duration) -> (usize, bool) {
+    let (mut total, mut buffer) = (0, [0; 4096]);
+    let read = async {
+        while let len @ 1.. = stream.read(&mut buffer).await.unwrap() {
+            total += len;
+        }
+    };
+    let lasted = tokio::time::timeout(time, read).await.is_err();
+    (total, lasted)
+}
