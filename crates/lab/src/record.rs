@@ -21,10 +21,11 @@ fn identity(pid: Pid) -> Option<String> {
     let pid = pid.as_raw_pid();
     let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?;
     let stat = fs::read_to_string(format!("/proc/{pid}/stat")).ok()?;
-    // proc_pid_stat(5): the name may hold anything, so count from its end. Fields 3 and 22.
+    // proc_pid_stat(5): the name may hold anything, so count from its end. Fields 3, 20, 22.
     let mut fields = stat.rsplit_once(')')?.1.split_whitespace();
-    let (state, start_time) = (fields.next()?, fields.nth(18)?);
-    (state != "Z").then(|| format!("{pid} {start_time} {}", boot.trim()))
+    let (state, threads, start_time) = (fields.next()?, fields.nth(16)?, fields.nth(1)?);
+    // The state is the first thread's, and the sockets stay open until the last has gone.
+    (state != "Z" || threads != "1").then(|| format!("{pid} {start_time} {}", boot.trim()))
 }
 
 pub(crate) fn write(root: &Path, ids: impl IntoIterator<Item = u32>) -> Result<()> {

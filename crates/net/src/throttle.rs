@@ -31,11 +31,6 @@ impl Throttle {
         Self { rate, burst: time_for(burst, rate), full_at: Mutex::new(Instant::now()) }
     }
 
-    /// The rate a second.
-    pub fn rate(&self) -> u64 {
-        self.rate
-    }
-
     /// Takes `amount`, and waits until the bucket has covered it. Users are served in turn.
     pub async fn take(&self, amount: usize) {
         let (now, full_at) = (Instant::now(), {
