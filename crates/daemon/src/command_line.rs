@@ -3,10 +3,13 @@
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
 
+use zeroize::Zeroizing;
+
+use crate::control::HashedPassword;
 use crate::logging::Severity;
 use crate::torrc::{Entry, Origin, Report, Sources, quote};
 
-const UNIMPLEMENTED_FLAGS: &str = "--hash-password --dump-config --list-fingerprint --keygen \
+const UNIMPLEMENTED_FLAGS: &str = "--dump-config --list-fingerprint --keygen \
     --keygen-family --key-expiration --format --newpass --no-passphrase --passphrase-fd \
     --list-modules --library-versions --list-torrc-options --list-deprecated-options";
 
@@ -14,6 +17,8 @@ const UNIMPLEMENTED_FLAGS: &str = "--hash-password --dump-config --list-fingerpr
 pub(crate) struct CommandLine {
     pub sources: Sources,
     pub verify_config: bool,
+    /// What `--hash-password` is to print.
+    pub hashed_password: Option<HashedPassword>,
     /// The lowest severity shown on the console. `None` is `--quiet`.
     pub console: Option<Severity>,
 }
@@ -27,6 +32,7 @@ impl CommandLine {
         let mut parsed = Self {
             sources: Sources::default(),
             verify_config: false,
+            hashed_password: None,
             console: Some(Severity::Notice),
         };
         let mut arguments = arguments.into_iter();
@@ -60,6 +66,17 @@ impl CommandLine {
                 self.sources.ignore_missing_torrc = true;
             }
             "--verify-config" => self.verify_config = true,
+            "--hash-password" => {
+                let password = Zeroizing::new(value()?.into_vec());
+                self.hashed_password = Some(HashedPassword::new(&password));
+                // The rest of a password must be neither dropped nor echoed as an unknown option.
+                if rest.any(|next| next != "--quiet" && next != "--hush") {
+                    rest.for_each(drop);
+                    return Err(format!(
+                        "{flag} comes last, with one password; put that in quotes"
+                    ));
+                }
+            }
             "--quiet" => self.console = None,
             "--hush" => self.console = self.console.and(Some(Severity::Warn)),
             _ if UNIMPLEMENTED_FLAGS.split_whitespace().any(|known| known == flag) => {
@@ -111,7 +128,8 @@ mod tests {
             ("--SocksPort=0", "a space after"),
             ("/etc/tor/torrc", "put -f before"),
             ("-f a -f b", "%include"),
-            ("--hash-password secret", "not implemented"),
+            ("--newpass secret", "not implemented"),
+            ("--hash-password my secret words", "in quotes"),
         ] {
             let (_, errors) = parse(line);
             assert!(errors.contains(fix) && !errors.contains("secret"), "{errors}");

@@ -3,7 +3,9 @@
 //! Names, defaults and limits are those of tor's manual page.
 
 pub(crate) mod bandwidth;
+pub(crate) mod control;
 pub(crate) mod directory;
+pub(crate) mod listen;
 pub(crate) mod log;
 pub(crate) mod relay;
 pub(crate) mod service;
@@ -20,6 +22,7 @@ use std::time::Duration;
 use crate::logging::Log;
 use crate::torrc::{self, Report, Settings, Sources};
 use bandwidth::Bandwidth;
+use control::Control;
 use directory::Network;
 use relay::Relay;
 use service::Service;
@@ -48,6 +51,7 @@ pub(crate) struct Config {
     pub worker_threads: Option<usize>,
     pub network: Network,
     pub bandwidth: Option<Bandwidth>,
+    pub control: Control,
 
     pub socks_ports: Vec<SocksPort>,
     pub socks_policy: SocksPolicy,
@@ -98,10 +102,10 @@ impl Config {
         let (client_use_ipv4, client_use_ipv6) = address_families(settings, report);
         let max_circuit_dirtiness = max_circuit_dirtiness(settings, report);
 
+        let data_directory = data_directory(settings, report);
+        let control = Control::take_from(settings, report, &data_directory);
         let mut path = |name| value::path(&settings.take_one(name)?, report);
-        let (data, cache, pid_file) =
-            (path("DataDirectory"), path("CacheDirectory"), path("PidFile"));
-        let data_directory = data.unwrap_or_else(default_data_directory);
+        let (cache, pid_file) = (path("CacheDirectory"), path("PidFile"));
 
         let socks_timeout = settings.parse("SocksTimeout", report, value::positive_interval);
         let build_timeout = settings.parse("CircuitBuildTimeout", report, value::interval);
@@ -125,6 +129,7 @@ impl Config {
             worker_threads: threads.filter(|&threads| threads != 0),
             network,
             bandwidth,
+            control,
             socks_ports,
             socks_policy,
             socks_timeout: socks_timeout.unwrap_or(Duration::from_secs(120)),
@@ -144,6 +149,11 @@ impl Config {
             relay,
         }
     }
+}
+
+pub(crate) fn data_directory(settings: &mut Settings, report: &mut Report) -> PathBuf {
+    let named = settings.take_one("DataDirectory");
+    named.and_then(|setting| value::path(&setting, report)).unwrap_or_else(default_data_directory)
 }
 
 fn default_data_directory() -> PathBuf {

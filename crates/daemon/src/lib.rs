@@ -2,8 +2,10 @@
 
 mod command_line;
 mod config;
+mod control;
 mod data_directory;
 mod listen;
+mod locate;
 mod logging;
 mod pid_file;
 mod roles;
@@ -11,4 +13,10 @@ mod run;
 mod startup;
 mod torrc;
 
+pub use control::client::Controller;
+pub use locate::data_directory;
 pub use startup::start;
+
+/// The release of tor whose protocol and options we follow, by which tools pick features, and then
+/// our own. stem allows no space inside the brackets.
+pub const VERSION: &str = concat!("0.4.9.11 (Tearless-", env!("CARGO_PKG_VERSION"), ")");

@@ -1,86 +1,122 @@
-//! Opens each `SocksPort`, and hands its connections to the client.
+//! Opens each `SocksPort` and `ControlPort`, and accepts their connections.
 
 use std::fs::{self, DirBuilder, Permissions};
 use std::io;
 use std::net::IpAddr;
 use std::os::unix::fs::{DirBuilderExt, FileTypeExt, MetadataExt, PermissionsExt};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use tearless_client::{Client, Listener};
 use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::net::{TcpListener, UnixListener};
+use tokio::net::{TcpListener, TcpStream, UnixListener, UnixStream};
 
-use crate::config::socks::{Listen, SocksPort};
+use crate::config::listen::{Access, Listen};
 use crate::config::socks_policy::SocksPolicy;
 
 /// Accepting fails when descriptors run out, and retrying at once would spin.
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_millis(250);
 
-pub(crate) enum Socket {
+pub(crate) struct Socket {
+    /// `Socks` or `Control`, as in tor's log and in the name of the option.
+    kind: &'static str,
+    bound: Listen,
+    acceptor: Acceptor,
+}
+
+enum Acceptor {
     Tcp(TcpListener),
-    Unix(UnixListener, PathBuf),
+    Unix(UnixListener),
+}
+
+pub(crate) enum Accepted {
+    Tcp(TcpStream, IpAddr),
+    Unix(UnixStream),
 }
 
 impl Socket {
-    pub(crate) async fn open(port: &SocksPort) -> anyhow::Result<Self> {
-        const ADVICE: &str = "Is another Tearless or tor running? Stop it, or change SocksPort";
-        let (socket, name) = match &port.listen {
+    pub(crate) async fn open(
+        kind: &'static str,
+        listen: &Listen,
+        access: Access,
+    ) -> anyhow::Result<Self> {
+        let advice = format!("Is another Tearless or tor running? Stop it, or change {kind}Port");
+        tracing::info!("Opening {kind} listener on {listen}");
+        let (acceptor, bound) = match listen {
             Listen::Tcp(address) => {
                 let listener = TcpListener::bind(address).await;
                 let listener =
-                    listener.with_context(|| format!("Cannot listen on {address}. {ADVICE}"))?;
+                    listener.with_context(|| format!("Cannot listen on {address}. {advice}"))?;
                 let bound = listener.local_addr()?;
-                if address.port() == 0 {
-                    tracing::info!("Socks listener listening on port {}.", bound.port());
+                if listen.is_auto() {
+                    tracing::info!("{kind} listener listening on port {}.", bound.port());
                 }
-                (Self::Tcp(listener), bound.to_string())
+                (Acceptor::Tcp(listener), Listen::Tcp(bound))
             }
             Listen::Unix(path) => {
-                guard_directory(path, port)?;
-                let listener = bind_unix(path, port);
+                guard_directory(path, kind, access)?;
+                let listener = bind_unix(path, access);
                 let listener =
-                    listener.with_context(|| format!("Cannot listen on {path:?}. {ADVICE}"))?;
-                (Self::Unix(listener, path.clone()), path.display().to_string())
+                    listener.with_context(|| format!("Cannot listen on {path:?}. {advice}"))?;
+                (Acceptor::Unix(listener), listen.clone())
             }
         };
-        tracing::info!("Opened Socks listener connection (ready) on {name}");
-        Ok(socket)
+        tracing::info!("Opened {kind} listener connection (ready) on {bound}");
+        Ok(Self { kind, bound, acceptor })
     }
 
-    /// Accepts connections for ever.
-    pub(crate) async fn serve(self, client: Client, flags: Listener, policy: Arc<SocksPolicy>) {
+    /// Its address, with the port that `auto` became.
+    pub(crate) fn bound(&self) -> &Listen {
+        &self.bound
+    }
+
+    /// Waits for a connection, through any failures.
+    pub(crate) async fn accept(&self) -> Accepted {
         let mut warned = false;
         loop {
-            let accepted = match &self {
-                Self::Tcp(listener) => listener.accept().await.map(|(socket, peer)| {
-                    let peer = peer.ip().to_canonical();
-                    if !policy.permits(peer) {
-                        tracing::info!("SocksPolicy refuses {}.", safelog::sensitive(peer));
-                    } else if socket.set_nodelay(true).is_ok() {
-                        spawn(&client, socket, flags, Some(peer));
-                    }
+            let accepted = match &self.acceptor {
+                Acceptor::Tcp(listener) => listener.accept().await.map(|(socket, peer)| {
+                    let _already_closed = socket.set_nodelay(true);
+                    Accepted::Tcp(socket, peer.ip().to_canonical())
                 }),
-                Self::Unix(listener, _) => {
-                    listener.accept().await.map(|(socket, _)| spawn(&client, socket, flags, None))
+                Acceptor::Unix(listener) => {
+                    listener.accept().await.map(|(socket, _)| Accepted::Unix(socket))
                 }
             };
-            if let Err(error) = &accepted {
-                if !warned {
-                    tracing::warn!("Cannot accept a SOCKS connection: {error}.");
-                }
-                tokio::time::sleep(PAUSE_AFTER_FAILURE).await;
+            match accepted {
+                Ok(accepted) => return accepted,
+                Err(_) if warned => {}
+                Err(error) => tracing::warn!("Cannot accept a {} connection: {error}.", self.kind),
             }
-            warned = accepted.is_err();
+            warned = true;
+            tokio::time::sleep(PAUSE_AFTER_FAILURE).await;
+        }
+    }
+
+    /// Hands connections to the client for ever.
+    pub(crate) async fn serve_socks(
+        self,
+        client: Client,
+        flags: Listener,
+        policy: Arc<SocksPolicy>,
+    ) {
+        loop {
+            match self.accept().await {
+                Accepted::Tcp(_, peer) if !policy.permits(peer) => {
+                    tracing::info!("SocksPolicy refuses {}.", safelog::sensitive(peer));
+                }
+                Accepted::Tcp(socket, peer) => spawn(&client, socket, flags, Some(peer)),
+                Accepted::Unix(socket) => spawn(&client, socket, flags, None),
+            }
         }
     }
 }
 
 impl Drop for Socket {
     fn drop(&mut self) {
-        if let Self::Unix(_, path) = self {
+        if let Listen::Unix(path) = &self.bound {
             let _already_gone = fs::remove_file(path);
         }
     }
@@ -101,31 +137,31 @@ fn spawn(
 }
 
 /// Some systems ignore a socket's own mode, so as in tor its directory must keep strangers out.
-fn guard_directory(socket: &Path, port: &SocksPort) -> anyhow::Result<()> {
-    let Some(directory) = socket.parent().filter(|_| !port.world_writable) else { return Ok(()) };
-    let mode = if port.group_writable { 0o750 } else { 0o700 };
+fn guard_directory(socket: &Path, kind: &str, access: Access) -> anyhow::Result<()> {
+    let Some(directory) = socket.parent().filter(|_| !access.world_writable) else { return Ok(()) };
+    let mode = if access.group_writable { 0o750 } else { 0o700 };
     if !directory.exists() {
         let created = DirBuilder::new().mode(mode).create(directory);
-        created.with_context(|| format!("Cannot create {directory:?} for the SocksPort"))?;
+        created.with_context(|| format!("Cannot create {directory:?} for the {kind}Port"))?;
     }
     let found = fs::metadata(directory)?.mode() & 0o777;
-    let forbidden = if port.relax_dir_mode_check { 0o022 } else { !mode };
+    let forbidden = if access.relax_dir_mode_check { 0o022 } else { !mode };
     ensure!(
         found & forbidden == 0,
-        "{directory:?} holds a SocksPort but has mode {found:o}. Give it mode {mode:o}, or add \
-         WorldWritable to that SocksPort."
+        "{directory:?} holds a {kind}Port but has mode {found:o}. Give it mode {mode:o}, or add \
+         WorldWritable to that {kind}Port."
     );
     Ok(())
 }
 
-fn bind_unix(path: &Path, port: &SocksPort) -> io::Result<UnixListener> {
+fn bind_unix(path: &Path, access: Access) -> io::Result<UnixListener> {
     // A socket that nobody answers on is left from a crash. Anything else is not ours to remove.
     let is_socket = fs::symlink_metadata(path).is_ok_and(|meta| meta.file_type().is_socket());
     if is_socket && std::os::unix::net::UnixStream::connect(path).is_err() {
         fs::remove_file(path)?;
     }
     let listener = UnixListener::bind(path)?;
-    let mode = match (port.world_writable, port.group_writable) {
+    let mode = match (access.world_writable, access.group_writable) {
         (true, _) => 0o666,
         (_, true) => 0o660,
         _ => 0o600,

@@ -15,7 +15,8 @@ use tracing::level_filters::LevelFilter;
 use tracing::{Event, Level, Metadata, Subscriber};
 use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
 
-pub(crate) use sink::Sink;
+use crate::control::Events;
+pub(crate) use sink::{Sink, printable};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Severity {
@@ -68,18 +69,23 @@ pub(crate) enum Destination {
     File(PathBuf),
 }
 
-/// A subscriber that writes each event to the sinks that want it.
-pub(crate) fn subscriber(sinks: Arc<[Sink]>) -> impl Subscriber + Send + Sync {
-    tracing_subscriber::registry().with(TorLog { sinks })
+/// A subscriber that writes each event to the sinks and the controllers that want it.
+pub(crate) fn subscriber(
+    sinks: Arc<[Sink]>,
+    events: Option<Events>,
+) -> impl Subscriber + Send + Sync {
+    tracing_subscriber::registry().with(TorLog { sinks, events })
 }
 
 struct TorLog {
     sinks: Arc<[Sink]>,
+    events: Option<Events>,
 }
 
 impl TorLog {
     fn wants(&self, severity: Severity) -> bool {
         self.sinks.iter().any(|sink| sink.wants(severity))
+            || (self.events.is_some() && Events::carries(severity))
     }
 }
 
@@ -107,6 +113,9 @@ impl<S: Subscriber> Layer<S> for TorLog {
         let text = text.message + &text.fields;
         for sink in self.sinks.iter() {
             sink.write(severity, text.trim_start());
+        }
+        if let Some(events) = &self.events {
+            events.log(severity, text.trim_start());
         }
     }
 }
@@ -138,7 +147,7 @@ mod tests {
         let dir = tempfile::tempdir().unwrap();
         let path = dir.path().join("log");
         let sink = Sink::open(&Log { severities, destination: Destination::File(path.clone()) });
-        tracing::subscriber::with_default(subscriber([sink.unwrap()].into()), events);
+        tracing::subscriber::with_default(subscriber([sink.unwrap()].into(), None), events);
         let text = std::fs::read_to_string(path).unwrap();
         text.lines().map(|line| line["Dec 25 09:56:01.123 ".len()..].to_owned()).collect()
     }

@@ -1,5 +1,6 @@
 //! Starts the roles that the configuration asks for, and stops them on a signal.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,22 +12,24 @@ use tearless_relay::Relay;
 use tearless_service::Service;
 use tokio::runtime::{self, Runtime};
 use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::Notify;
 use tokio::task::JoinSet;
 
 use crate::config::{self, Config};
+use crate::control::{ControlPorts, Daemon, Events, PassesOff};
 use crate::data_directory::{GROUP_READABLE_MODE, PRIVATE_MODE, make_private};
 use crate::listen::Socket;
 use crate::roles;
 
 /// Runs until shutdown. The logs are open and the data directory is locked.
-pub(crate) fn run(config: Config) -> anyhow::Result<()> {
+pub(crate) fn run(config: Config, torrc: Option<PathBuf>, events: Events) -> anyhow::Result<()> {
     let _unscrubbed = (!config.safe_logging).then(safelog::disable_safe_logging).transpose()?;
     // Every stream takes a descriptor, and the usual soft limit is 1024.
     let limit = getrlimit(Resource::Nofile);
     let _kept_as_it_was = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
 
     let runtime = runtime(&config).context("Cannot start threads")?;
-    let outcome = runtime.block_on(serve(config));
+    let outcome = runtime.block_on(serve(config, torrc, events));
     runtime.shutdown_timeout(Duration::from_secs(1));
     outcome
 }
@@ -39,7 +42,7 @@ pub(crate) fn runtime(config: &Config) -> std::io::Result<Runtime> {
     builder.enable_all().build()
 }
 
-async fn serve(config: Config) -> anyhow::Result<()> {
+async fn serve(config: Config, torrc: Option<PathBuf>, events: Events) -> anyhow::Result<()> {
     let mut interrupt = signal(SignalKind::interrupt())?;
     let mut terminate = signal(SignalKind::terminate())?;
     let mut hangup = signal(SignalKind::hangup())?;
@@ -47,9 +50,22 @@ async fn serve(config: Config) -> anyhow::Result<()> {
     // Whatever can fail does so before anything is dialled.
     let services: Vec<_> = config.services.iter().map(open_service).collect::<Result<_, _>>()?;
     let network = Network::new(roles::network(&config))?;
+    let mut socks = Vec::new();
+    for port in config.socks_ports.iter().filter(|_| !config.disable_network) {
+        socks.push((Socket::open("Socks", &port.listen, port.access).await?, port));
+    }
+    let shutdown = Arc::new(Notify::new());
+    let daemon = Daemon {
+        torrc,
+        socks_listeners: socks.iter().map(|(socket, _)| socket.bound().clone()).collect(),
+        passes: Arc::new(PassesOff),
+        events,
+        shutdown: shutdown.clone(),
+    };
     let mut tasks = JoinSet::new();
+    let _control_files = ControlPorts::open(&config.control, daemon).await?.serve(&mut tasks);
     if config.disable_network {
-        tracing::info!("DisableNetwork is set: no connection will be made or accepted.");
+        tracing::info!("DisableNetwork is set: only controllers can connect.");
     } else {
         let relay = match &config.relay {
             Some(relay) => Some(Relay::open(roles::relay(&config, relay)?, network.clone()).await?),
@@ -57,9 +73,9 @@ async fn serve(config: Config) -> anyhow::Result<()> {
         };
         let client = Client::new(network.clone(), roles::client(&config));
         let policy = Arc::new(config.socks_policy);
-        for (index, port) in config.socks_ports.iter().enumerate() {
+        for (index, (socket, port)) in socks.into_iter().enumerate() {
             let flags = roles::listener(index, port);
-            tasks.spawn(Socket::open(port).await?.serve(client.clone(), flags, policy.clone()));
+            tasks.spawn(socket.serve_socks(client.clone(), flags, policy.clone()));
         }
         for service in services {
             tasks.spawn(service.run(network.clone()));
@@ -74,6 +90,7 @@ async fn serve(config: Config) -> anyhow::Result<()> {
         tokio::select! {
             _ = interrupt.recv() => break,
             _ = terminate.recv() => break,
+            () = shutdown.notified() => break,
             _ = hangup.recv() => tracing::warn!("Ignoring SIGHUP: restart to apply a new torrc."),
             // These tasks never end. Exiting lets a supervisor restart what would be silently dead.
             Some(ended) = tasks.join_next() => bail!("A part of the daemon stopped: {ended:?}"),

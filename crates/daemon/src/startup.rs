@@ -2,6 +2,7 @@
 
 use std::ffi::OsString;
 use std::io::{self, Write};
+use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::Arc;
 
@@ -9,6 +10,7 @@ use anyhow::{Context, bail};
 
 use crate::command_line::CommandLine;
 use crate::config::Config;
+use crate::control::Events;
 use crate::data_directory::{self, Lock, PRIVATE_MODE};
 use crate::logging::{self, Severity, Sink};
 use crate::pid_file::PidFile;
@@ -20,11 +22,19 @@ use crate::torrc::Report;
 pub fn start(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
     let mut report = Report::default();
     let command_line = CommandLine::parse(arguments, &mut report);
+    if let Some(hash) = command_line.hashed_password.as_ref().filter(|_| report.errors().is_empty())
+    {
+        return writeln!(io::stdout(), "{hash}").map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS);
+    }
     let mut log = StartupLog::new(command_line.console);
     log.write(Severity::Notice, &format!("Tearless {} is starting.", env!("CARGO_PKG_VERSION")));
 
     let outcome = configure(&command_line, report, &mut log).and_then(|config| {
-        if command_line.verify_config { verify(&config, &log) } else { serve(config, &mut log) }
+        if command_line.verify_config {
+            verify(&config, &log)
+        } else {
+            serve(config, command_line.sources.torrc_path(), &mut log)
+        }
     });
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
@@ -64,7 +74,7 @@ fn verify(config: &Config, log: &StartupLog) -> anyhow::Result<()> {
     Ok(())
 }
 
-fn serve(config: Config, log: &mut StartupLog) -> anyhow::Result<()> {
+fn serve(config: Config, torrc: Option<PathBuf>, log: &mut StartupLog) -> anyhow::Result<()> {
     #[cfg(target_os = "linux")]
     if config.disable_debugger_attachment {
         use rustix::process::{DumpableBehavior, set_dumpable_behavior};
@@ -79,10 +89,12 @@ fn serve(config: Config, log: &mut StartupLog) -> anyhow::Result<()> {
     // The lock comes first, so that a second daemon leaves the first one's files alone.
     let _lock = Lock::take(&config.data_directory)?;
     let sinks = log.open(&config)?;
-    tracing::subscriber::set_global_default(logging::subscriber(sinks))
+    let events = Events::default();
+    let for_controllers = (!config.control.ports.is_empty()).then(|| events.clone());
+    tracing::subscriber::set_global_default(logging::subscriber(sinks, for_controllers))
         .context("Cannot start logging")?;
     let _pid_file = config.pid_file.as_deref().map(PidFile::write).transpose()?;
-    run::run(config)
+    run::run(config, torrc, events)
 }
 
 /// Messages about starting and failing go to the console, where the operator is looking, and to

@@ -33,6 +33,20 @@ pub(crate) struct Sources {
     pub command_line: Vec<Entry>,
 }
 
+impl Sources {
+    /// Where the torrc is looked for. `None` is standard input.
+    pub(crate) fn torrc_path(&self) -> Option<PathBuf> {
+        Some(match &self.torrc {
+            Some(path) if path == Path::new("-") => return None,
+            Some(path) => expand_home(path),
+            None => [PathBuf::from(SYSTEM_TORRC), expand_home(Path::new("~/.torrc"))]
+                .into_iter()
+                .find(|path| path.is_file())
+                .unwrap_or_else(|| SYSTEM_TORRC.into()),
+        })
+    }
+}
+
 /// Reads as much as can be read, so that the report lists every mistake at once.
 pub(crate) fn read(sources: &Sources, report: &mut Report) -> Settings {
     let mut settings = Settings::default();
@@ -53,14 +67,7 @@ fn read_defaults(sources: &Sources, report: &mut Report) -> Vec<Entry> {
 }
 
 fn read_torrc(sources: &Sources, report: &mut Report) -> Vec<Entry> {
-    let path = match &sources.torrc {
-        Some(path) if path == Path::new("-") => return read_standard_input(report),
-        Some(path) => expand_home(path),
-        None => [PathBuf::from(SYSTEM_TORRC), expand_home(Path::new("~/.torrc"))]
-            .into_iter()
-            .find(|path| path.is_file())
-            .unwrap_or_else(|| SYSTEM_TORRC.into()),
-    };
+    let Some(path) = sources.torrc_path() else { return read_standard_input(report) };
     read_if_present(&path, report).unwrap_or_else(|| {
         if sources.torrc.is_none() || sources.ignore_missing_torrc {
             report.note(Severity::Notice, format!("There is no {path:?}; using the defaults."));

@@ -1,14 +1,11 @@
 //! `SocksPort` lines: where to listen, and how to treat the streams that arrive there.
 
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
-use std::path::PathBuf;
-
+use super::listen::{Access, LOOPBACK, Listen};
 use super::value;
 use crate::logging::Severity;
-use crate::torrc::{Report, Settings, quote};
+use crate::torrc::{Report, Settings};
 
 const DEFAULT_PORT: u16 = 9050;
-const LOOPBACK: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct SocksPort {
@@ -24,17 +21,7 @@ pub(crate) struct SocksPort {
     pub ipv4_traffic: bool,
     pub ipv6_traffic: bool,
     pub prefer_ipv6: bool,
-    /// This and the next two are set only for Unix sockets.
-    pub group_writable: bool,
-    pub world_writable: bool,
-    pub relax_dir_mode_check: bool,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub(crate) enum Listen {
-    /// Port 0 is `auto`: the system picks one.
-    Tcp(SocketAddr),
-    Unix(PathBuf),
+    pub access: Access,
 }
 
 /// Streams that differ in a property that is set here never share a circuit.
@@ -68,22 +55,19 @@ pub(super) fn take_from(settings: &mut Settings, report: &mut Report) -> Vec<Soc
             disabled_by = Some(setting);
             continue;
         };
-        let is_auto = matches!(port.listen, Listen::Tcp(address) if address.port() == 0);
-        if !is_auto && ports.iter().any(|other| other.listen == port.listen) {
+        if !port.listen.is_auto() && ports.iter().any(|other| other.listen == port.listen) {
             report.refuse(setting, "another SocksPort line has this address; remove one");
         }
-        match port.listen {
-            Listen::Tcp(address) if !address.ip().to_canonical().is_loopback() => report.warn(
+        if let Some(ip) = port.listen.exposed_ip() {
+            report.warn(
                 setting,
                 format!(
-                    "other machines may reach {}, and SOCKS is neither authenticated nor \
-                     encrypted; listen on 127.0.0.1, or limit access with SocksPolicy",
-                    address.ip()
+                    "other machines may reach {ip}, and SOCKS is neither authenticated nor \
+                     encrypted; listen on 127.0.0.1, or limit access with SocksPolicy"
                 ),
-            ),
-            Listen::Tcp(_) => {}
-            Listen::Unix(_) => port.group_writable |= group_writable,
+            );
         }
+        port.access.group_writable |= group_writable && matches!(port.listen, Listen::Unix(_));
         ports.push(port);
     }
     if let Some(setting) = disabled_by.filter(|_| !ports.is_empty()) {
@@ -94,35 +78,13 @@ pub(super) fn take_from(settings: &mut Settings, report: &mut Report) -> Vec<Soc
 
 /// `None` is `SocksPort 0`.
 fn parse(text: &str, idle_flags: &mut Vec<String>) -> Result<Option<SocksPort>, String> {
-    let (address, flags) = value::first_word(text);
-    let (listen, flags) = match text.strip_prefix("unix:") {
-        _ if address == "0" || address == "unix:0" => return Ok(None),
-        Some(path) => value::socket_path(path).map(|(path, flags)| (Listen::Unix(path), flags))?,
-        None => (Listen::Tcp(tcp_address(address)?), flags),
-    };
+    let Some((listen, flags)) = Listen::parse(text)? else { return Ok(None) };
     let mut port = SocksPort::new(listen);
     for flag in flags.split_ascii_whitespace() {
         port.set(flag, idle_flags)?;
     }
     port.check()?;
     Ok(Some(port))
-}
-
-fn tcp_address(text: &str) -> Result<SocketAddr, String> {
-    let (ip, port) = match value::host_and_port(text) {
-        (host, Some(port)) if host.eq_ignore_ascii_case("localhost") => (LOOPBACK, port),
-        (host, Some(port)) => {
-            (host.parse().map_err(|_| format!("{} is not an IP address", quote(host)))?, port)
-        }
-        (host, None) if host.parse::<IpAddr>().is_ok() => {
-            return Err(
-                "the port is missing; write ADDRESS:PORT, or [ADDRESS]:PORT for IPv6".into()
-            );
-        }
-        (port, None) => (LOOPBACK, port),
-    };
-    let port = if port.eq_ignore_ascii_case("auto") { 0 } else { value::port(port)? };
-    Ok((ip, port).into())
 }
 
 impl SocksPort {
@@ -144,9 +106,7 @@ impl SocksPort {
             ipv4_traffic: true,
             ipv6_traffic: true,
             prefer_ipv6: false,
-            group_writable: false,
-            world_writable: false,
-            relax_dir_mode_check: false,
+            access: Access::default(),
         }
     }
 
@@ -175,9 +135,6 @@ impl SocksPort {
             "ipv4traffic" => &mut self.ipv4_traffic,
             "ipv6traffic" => &mut self.ipv6_traffic,
             "preferipv6" => &mut self.prefer_ipv6,
-            "groupwritable" => &mut self.group_writable,
-            "worldwritable" => &mut self.world_writable,
-            "relaxdirmodecheck" => &mut self.relax_dir_mode_check,
             "oniontrafficonly" if on => {
                 (self.dns_request, self.ipv4_traffic, self.ipv6_traffic) = (false, false, false);
                 return Ok(());
@@ -187,8 +144,7 @@ impl SocksPort {
                 idle_flags.push(flag.to_owned());
                 return Ok(());
             }
-            // tor only warns, but a misspelt isolation flag would link what should be apart.
-            _ => return Err(format!("unknown flag {}; correct or remove it", quote(flag))),
+            _ => return self.access.set(flag),
         };
         *field = on;
         Ok(())
@@ -196,15 +152,12 @@ impl SocksPort {
 
     fn check(&self) -> Result<(), &'static str> {
         let exit_traffic = self.ipv4_traffic || self.ipv6_traffic;
-        let socket_flags = self.group_writable || self.world_writable || self.relax_dir_mode_check;
         if !exit_traffic && !self.onion_traffic {
             Err("the flags forbid IPv4, IPv6 and onion traffic alike; allow one")
-        } else if socket_flags && matches!(self.listen, Listen::Tcp(_)) {
-            Err("GroupWritable, WorldWritable and RelaxDirModeCheck need a unix: address")
         } else if self.keep_alive_isolate_socks_auth && !self.isolation.socks_auth {
             Err("KeepAliveIsolateSOCKSAuth contradicts NoIsolateSOCKSAuth; remove one")
         } else {
-            Ok(())
+            self.access.check(&self.listen)
         }
     }
 }

@@ -1,5 +1,6 @@
 //! Whole configurations, from text to [`Config`].
 
+mod control;
 mod properties;
 mod relay;
 mod samples;
@@ -7,8 +8,9 @@ mod samples;
 use std::fs;
 use std::net::SocketAddr;
 
+use super::listen::Listen;
 use super::service::Target;
-use super::socks::{Isolation, Listen};
+use super::socks::Isolation;
 use super::*;
 use crate::command_line::CommandLine;
 use crate::logging::{Destination, Severity};
@@ -134,7 +136,7 @@ fn socks_ports_take_addresses_and_flags() {
     assert!(ports[1].onion_traffic && !ports[1].dns_request);
     assert!(!ports[1].ipv4_traffic && !ports[1].ipv6_traffic);
     assert_eq!(ports[2].listen, Listen::Unix("/run/a b".into()));
-    assert!(ports[2].world_writable && !ports[2].group_writable);
+    assert!(ports[2].access.world_writable && !ports[2].access.group_writable);
 }
 
 #[test]

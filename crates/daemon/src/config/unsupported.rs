@@ -89,7 +89,6 @@ const REFUSED: &[Rule] = &[
 ];
 
 const WARNED: &[Rule] = &[
-    rule("ControlPort ControlSocket", &["0"], "no controller can connect"),
     rule("MetricsPort", &["0"], "no metrics are served"),
     rule(
         "HiddenServicePoWDefensesEnabled HiddenServicePoWQueueRate HiddenServicePoWQueueBurst",

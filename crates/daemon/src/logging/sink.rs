@@ -100,7 +100,7 @@ fn syslog_record(severity: Severity, text: &str) -> String {
 }
 
 /// Text from a peer or a file must not forge a line, drive a terminal or reorder what is shown.
-fn printable(text: &str) -> String {
+pub(crate) fn printable(text: &str) -> String {
     let mut shown = String::with_capacity(text.len());
     for c in text.chars() {
         if c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}') {

@@ -11,7 +11,8 @@ use super::{AUTHORITY, accepted, load};
 
 const KEYS: &str = "SocksPort +SocksPort /SocksPort SocksPolicy Log DirAuthority FallbackDir \
     HiddenServiceDir HiddenServicePort LongLivedPorts SocksTimeout MaxMemInQueues PidFile + / é \
-    ORPort Address ExitPolicy Nickname ContactInfo BandwidthRate BandwidthBurst";
+    ORPort Address ExitPolicy Nickname ContactInfo BandwidthRate BandwidthBurst ControlPort \
+    ControlSocket HashedControlPassword CookieAuthFile";
 const FRAGMENTS: &[&str] = &[
     " ",
     " ",

@@ -1,0 +1,58 @@
+//! The files by which controllers find the daemon: its cookie, and the list of its ports.
+
+use std::fs;
+use std::net::SocketAddr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+
+use anyhow::{Context, ensure};
+use tearless_dir::file;
+
+use crate::config::control::SharedFile;
+use crate::config::listen::Listen;
+
+const GROUP_READABLE: u32 = 0o640;
+
+/// Files that are removed on drop, so that none points to a daemon that has gone.
+#[derive(Default)]
+pub(crate) struct Published(Vec<PathBuf>);
+
+impl Published {
+    pub(super) fn write(
+        &mut self,
+        option: &str,
+        SharedFile { path, group_readable }: &SharedFile,
+        contents: &[u8],
+    ) -> anyhow::Result<()> {
+        // Renaming over a device such as /dev/null would destroy it.
+        ensure!(path.is_file() || !path.exists(), "{path:?} is not a file; change {option}");
+        let mode = if *group_readable { GROUP_READABLE } else { file::PRIVATE };
+        file::replace(path, contents, mode).with_context(|| {
+            format!("Cannot write the {option} {path:?}; its directory must exist and be writable")
+        })?;
+        self.0.push(path.clone());
+        Ok(())
+    }
+}
+
+impl Drop for Published {
+    fn drop(&mut self) {
+        for path in &self.0 {
+            let _already_gone = fs::remove_file(path);
+        }
+    }
+}
+
+/// The contents of `ControlPortWriteToFile`.
+pub(super) fn list_ports(listeners: &[Listen]) -> Vec<u8> {
+    let line = |listener: &Listen| match listener {
+        Listen::Tcp(address) => format!("PORT={address}\n").into_bytes(),
+        Listen::Unix(path) => [b"UNIX_PORT=", path.as_os_str().as_bytes(), b"\n"].concat(),
+    };
+    listeners.iter().flat_map(line).collect()
+}
+
+/// The TCP ports in such a list.
+pub(super) fn tcp_ports(list: &str) -> impl Iterator<Item = SocketAddr> {
+    list.lines().filter_map(|line| line.strip_prefix("PORT=")?.parse().ok())
+}

@@ -1,0 +1,76 @@
+//! Replies and events as they go on the wire (control-spec, sections 2.3 and 4).
+//!
+//! All text is escaped here, so nothing that a user or a peer wrote can start a line of its own.
+
+use std::fmt;
+
+use crate::logging::printable;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Code {
+    Ok = 250,
+    Protocol = 500,
+    UnknownCommand = 510,
+    Syntax = 512,
+    BadArgument = 513,
+    AuthenticationRequired = 514,
+    BadAuthentication = 515,
+    Failed = 551,
+    UnknownEntity = 552,
+    Event = 650,
+}
+
+#[derive(Debug)]
+pub(super) struct Reply {
+    code: Code,
+    leading: Vec<Line>,
+    last: String,
+}
+
+#[derive(Debug)]
+pub(super) enum Line {
+    Text(String),
+    /// A heading, and the lines of data under it.
+    Data(String, Vec<String>),
+}
+
+impl Reply {
+    pub(super) fn new(code: Code, text: impl Into<String>) -> Self {
+        Self { code, leading: Vec::new(), last: text.into() }
+    }
+
+    pub(super) fn ok() -> Self {
+        Self::new(Code::Ok, "OK")
+    }
+
+    /// Puts `lines` in front of the last.
+    pub(super) fn after(mut self, lines: impl IntoIterator<Item = Line>) -> Self {
+        self.leading.extend(lines);
+        self
+    }
+}
+
+/// tor's words for a name that it does not know.
+pub(super) fn unrecognized(what: &str, name: &str) -> String {
+    format!("Unrecognized {what} {}", crate::torrc::quote(name))
+}
+
+impl fmt::Display for Reply {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let code = self.code as u16;
+        for line in &self.leading {
+            match line {
+                Line::Text(text) => write!(f, "{code}-{}\r\n", printable(text))?,
+                Line::Data(heading, data) => {
+                    write!(f, "{code}+{}\r\n", printable(heading))?;
+                    for text in data {
+                        let stuffing = if text.starts_with('.') { "." } else { "" };
+                        write!(f, "{stuffing}{}\r\n", printable(text))?;
+                    }
+                    f.write_str(".\r\n")?;
+                }
+            }
+        }
+        write!(f, "{code} {}\r\n", printable(&self.last))
+    }
+}

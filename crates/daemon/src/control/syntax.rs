@@ -1,0 +1,88 @@
+//! The parts of a command: its keyword, words and quoted strings (control-spec, section 2).
+
+use data_encoding::HEXUPPER_PERMISSIVE;
+use zeroize::Zeroizing;
+
+use super::reply::{Code, Reply};
+
+/// Keeps the reply to one command small.
+const MAX_WORDS: usize = 1024;
+
+/// It has no `Debug`, because arguments can be secret.
+pub(super) struct Command<'a> {
+    /// In upper case, with its `+` if it has one.
+    pub keyword: String,
+    pub arguments: &'a [u8],
+}
+
+#[derive(Debug, PartialEq)]
+pub(super) enum BadString {
+    NotHex,
+    /// There is no closing quote, or there is something after the string.
+    Malformed,
+}
+
+impl<'a> Command<'a> {
+    pub(super) fn parse(bytes: &'a [u8]) -> Self {
+        let line = bytes.split(|&byte| byte == b'\n').next().unwrap_or_default();
+        let (keyword, arguments) = first_word(line);
+        Self { keyword: String::from_utf8_lossy(keyword).to_ascii_uppercase(), arguments }
+    }
+
+    /// The arguments of a command that takes no quoted string.
+    pub(super) fn words(&self) -> Result<Vec<&'a str>, Reply> {
+        let text =
+            str::from_utf8(self.arguments).map_err(|_| self.misused("they are not UTF-8"))?;
+        let words: Vec<_> = text.split_ascii_whitespace().take(MAX_WORDS + 1).collect();
+        if words.len() > MAX_WORDS { Err(self.misused("there are too many")) } else { Ok(words) }
+    }
+
+    /// The same, for a command whose arguments are those that `names` describes.
+    pub(super) fn exactly<const N: usize>(&self, names: [&str; N]) -> Result<[&'a str; N], Reply> {
+        let wanted = |_| self.misused(&format!("give {}", names.join(" and ")));
+        self.words()?.try_into().map_err(wanted)
+    }
+
+    pub(super) fn misused(&self, cause: &str) -> Reply {
+        Reply::new(Code::Syntax, format!("Bad arguments to {}: {cause}", self.keyword))
+    }
+}
+
+/// Splits off the first word, and trims the rest.
+pub(super) fn first_word(text: &[u8]) -> (&[u8], &[u8]) {
+    let end = text.iter().position(u8::is_ascii_whitespace).unwrap_or(text.len());
+    let (word, rest) = text.split_at(end);
+    (word, rest.trim_ascii())
+}
+
+/// Decodes `text`, all of which is one string: in hex, or in quotes, where a backslash makes the
+/// next byte stand for itself.
+pub(super) fn hex_or_quoted(text: &[u8]) -> Result<Zeroizing<Vec<u8>>, BadString> {
+    let Some(mut rest) = text.strip_prefix(b"\"") else {
+        if text.iter().any(u8::is_ascii_whitespace) {
+            return Err(BadString::Malformed);
+        }
+        return HEXUPPER_PERMISSIVE.decode(text).map(Into::into).map_err(|_| BadString::NotHex);
+    };
+    let mut value = Zeroizing::new(Vec::with_capacity(rest.len()));
+    loop {
+        match rest {
+            [b'"'] => return Ok(value),
+            [] | [b'"', ..] => return Err(BadString::Malformed),
+            [b'\\', byte, after @ ..] | [byte, after @ ..] => {
+                value.push(*byte);
+                rest = after;
+            }
+        }
+    }
+}
+
+/// Encodes a string for a reply, with C's escapes as tor does (section 2.1.1).
+pub(super) fn quoted(bytes: &[u8]) -> String {
+    let escape = |&byte: &u8| match byte {
+        b'"' | b'\\' => format!("\\{}", char::from(byte)),
+        b' '..=b'~' => char::from(byte).to_string(),
+        _ => format!("\\{byte:03o}"),
+    };
+    format!("\"{}\"", bytes.iter().map(escape).collect::<String>())
+}

@@ -1,0 +1,141 @@
+//! Each defence, against the attack that it stops. The clock is virtual.
+
+use std::time::Duration;
+
+use data_encoding::HEXUPPER;
+use tokio::io::{AsyncBufReadExt, BufReader};
+
+use super::*;
+use crate::logging::Severity;
+
+const GRANT: &str = "ONIONPASS_GRANT 7 30\r\n";
+
+#[tokio::test]
+async fn nothing_runs_before_authentication_and_a_refusal_ends_the_connection() {
+    let port = Port::locked();
+    for (opening, codes) in [
+        (GRANT, "514"),
+        ("SETEVENTS NOTICE\r\n", "514"),
+        ("\r\n", "514"),
+        ("+AUTHENTICATE\r\n.\r\n", "514"),
+        ("PROTOCOLINFO\r\nPROTOCOLINFO\r\n", "250 514"),
+        ("AUTHCHALLENGE SAFECOOKIE 00\r\nAUTHCHALLENGE SAFECOOKIE 00\r\n", "250 514"),
+        ("AUTHENTICATE\r\n", "515"),
+        ("AUTHENTICATE \"open\"\r\n", "515"),
+        (&format!("AUTHENTICATE {}\r\n", "00".repeat(32)), "515"),
+        ("AUTHENTICATE sesame\r\n", "551"),
+        ("AUTHENTICATE \"sesame\r\n", "512"),
+    ] {
+        assert_eq!(port.codes(&format!("{opening}{LOGIN}{GRANT}")).await, codes, "{opening}");
+    }
+    assert!(port.services.done().is_empty());
+}
+
+#[tokio::test]
+async fn the_cookie_opens_the_port_and_a_part_of_it_does_not() {
+    let port = Port::locked();
+    let cookie = HEXUPPER.encode(port.server.credentials.cookie.as_ref().unwrap().0.as_bytes());
+    assert_eq!(port.codes(&format!("AUTHENTICATE {cookie}\r\n")).await, "250");
+    assert_eq!(port.codes(&format!("AUTHENTICATE {}\r\n", &cookie[..62])).await, "515");
+    let downgrade = format!("AUTHCHALLENGE SAFECOOKIE 00\r\nAUTHENTICATE {cookie}\r\n");
+    assert_eq!(port.codes(&downgrade).await, "250 515");
+}
+
+#[tokio::test]
+async fn a_safe_cookie_proof_can_be_neither_reflected_nor_replayed() {
+    let port = Port::locked();
+    let (cookie, _) = port.server.credentials.cookie.as_ref().unwrap();
+    let challenge = async || {
+        let (mut stream, mut reply) = (BufReader::new(port.connect().0), String::new());
+        stream.write_all(b"AUTHCHALLENGE SAFECOOKIE \"n\"\r\n").await.unwrap();
+        stream.read_line(&mut reply).await.unwrap();
+        let nonce = reply.trim_end().rsplit('=').next().unwrap();
+        (stream.into_inner(), cookie.proofs(b"n", &HEXUPPER.decode(nonce.as_bytes()).unwrap()))
+    };
+    let answer = async |stream, proof: &[u8]| {
+        finish(stream, &format!("AUTHENTICATE {}\r\n", HEXUPPER.encode(proof))).await
+    };
+    let (stream, first) = challenge().await;
+    assert_eq!(answer(stream, first.controller.as_ref()).await, "250 OK\r\n");
+    assert!(answer(challenge().await.0, first.controller.as_ref()).await.starts_with("515"));
+    let (stream, proofs) = challenge().await;
+    assert!(answer(stream, proofs.server.as_ref()).await.starts_with("515"));
+}
+
+#[tokio::test]
+async fn a_web_page_cannot_post_commands_even_to_a_port_without_credentials() {
+    let port = Port::open();
+    let body = format!("AUTHENTICATE\r\n{GRANT}");
+    assert_eq!(port.codes(&format!("POST / HTTP/1.1\r\nHost: a\r\n\r\n{body}")).await, "514");
+    assert!(port.services.done().is_empty());
+    assert_eq!(port.codes(&body).await, "250 250");
+}
+
+#[tokio::test]
+async fn an_endless_command_is_cut_off_and_sooner_before_authentication() {
+    let port = Port::locked();
+    let long = format!("GETINFO{}version\r\n", " ".repeat(reader::SHORT_COMMAND_BYTES));
+    assert_eq!(port.codes(&long).await, "500");
+    assert_eq!(port.codes(&format!("{LOGIN}{long}")).await, "250 250");
+    let line = "a".repeat(connection::MAX_COMMAND_BYTES + 1);
+    let data = format!("+A\n{}", format!("{}\n", &line[..1023]).repeat(1024));
+    for endless in [line, data] {
+        assert_eq!(port.codes(&format!("{LOGIN}{endless}\r\n.\r\n{GRANT}")).await, "250 500");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_stranger_cannot_linger_by_trickling_but_a_controller_may_idle() {
+    let port = Port::locked();
+    let (controller, _) = port.subscribe("").await;
+    let (mut stranger, task) = port.connect();
+    for _ in 0..10 {
+        let _may_be_cut_off = stranger.write_all(b"A").await;
+        tokio::time::sleep(Duration::from_secs(10)).await;
+    }
+    assert!(task.is_finished());
+    assert_eq!(finish(controller, GRANT).await, "250 OK\r\n");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_controller_that_stops_reading_events_is_dropped_and_no_other() {
+    let port = Port::locked();
+    let (_stalled, task) = port.subscribe("NOTICE").await;
+    let (bystander, _) = port.subscribe("WARN").await;
+    for _ in 0..2 * events::MAX_QUEUED {
+        port.server.daemon.events.log(Severity::Notice, "something happened");
+        tokio::task::yield_now().await;
+    }
+    assert!(task.is_finished());
+    assert_eq!(finish(bystander, GRANT).await, "250 OK\r\n");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_controller_that_stops_reading_replies_is_dropped() {
+    let (mut stalled, task) = Port::locked().subscribe("").await;
+    assert!(stalled.write_all("GETINFO info/names\r\n".repeat(10_000).as_bytes()).await.is_err());
+    task.await.unwrap();
+}
+
+#[tokio::test]
+async fn text_from_elsewhere_cannot_forge_a_line() {
+    let port = Port::locked();
+    let (stream, _) = port.subscribe("WARN").await;
+    port.server.daemon.events.log(Severity::Warn, "peer said\r\n650 SIGNAL RELOAD");
+    assert_eq!(
+        finish(stream, "ONIONPASS_GRANT 2 1\r\nGETINFO config-file\r\n").await,
+        "650 WARN peer said\\r\\n650 SIGNAL RELOAD\r\n551 full\\r\\n250 OK\r\n\
+         250-config-file=/etc/a\\r\\n250 b\r\n250 OK\r\n"
+    );
+    assert!(port.say("PROTOCOLINFO\r\n").await.contains(r#" COOKIEFILE="/a\"\012""#));
+}
+
+#[tokio::test]
+async fn the_data_of_an_unknown_command_is_not_run() {
+    let port = Port::locked();
+    assert_eq!(
+        port.codes(&format!("{LOGIN}+NEW\r\n{GRANT}..\r\n.\r\nQUIT\r\n")).await,
+        "250 510 250"
+    );
+    assert!(port.services.done().is_empty());
+}

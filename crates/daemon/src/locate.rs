@@ -1,0 +1,61 @@
+//! What a torrc says about where a daemon keeps its files and can be reached.
+//!
+//! Only the options in question are judged. The others may be overridden on the daemon's command
+//! line, or name directories that only its user can read.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::ensure;
+
+use crate::config::{self, control::Control};
+use crate::torrc::{self, Report, Settings, Sources};
+
+/// The `DataDirectory` of a daemon started with this `-f` and `--defaults-torrc`. A file that is
+/// `None` is looked for where the daemon looks.
+pub fn data_directory(torrc: Option<&Path>, defaults: Option<&Path>) -> anyhow::Result<PathBuf> {
+    read(torrc, defaults, config::data_directory)
+}
+
+pub(crate) fn control(torrc: Option<&Path>, defaults: Option<&Path>) -> anyhow::Result<Control> {
+    read(torrc, defaults, |settings, report| {
+        let data = config::data_directory(settings, report);
+        Control::take_from(settings, report, &data)
+    })
+}
+
+fn read<T>(
+    torrc: Option<&Path>,
+    defaults: Option<&Path>,
+    take: impl FnOnce(&mut Settings, &mut Report) -> T,
+) -> anyhow::Result<T> {
+    let (torrc, defaults) = (torrc.map(Into::into), defaults.map(Into::into));
+    let sources = Sources { torrc, defaults, ..Sources::default() };
+    if let Some(path) = sources.torrc_path().filter(|_| sources.torrc.is_some()) {
+        ensure!(path.try_exists().unwrap_or(true), "{path:?} does not exist; correct the path");
+    }
+    let mut report = Report::default();
+    let taken = take(&mut torrc::read(&sources, &mut report), &mut report);
+    let errors = report.errors();
+    ensure!(errors.is_empty(), "the configuration has mistakes:\n{}", errors.join("\n"));
+    Ok(taken)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use super::*;
+
+    #[test]
+    fn the_torrc_overrides_the_defaults_and_other_options_are_not_judged() {
+        let dir = tempfile::tempdir().unwrap();
+        let (torrc, defaults) = (dir.path().join("torrc"), dir.path().join("defaults"));
+        let found = || data_directory(Some(&torrc), Some(&defaults)).map_err(|e| e.to_string());
+        fs::write(&defaults, "DataDirectory /first\nUser tor").unwrap();
+        assert!(found().unwrap_err().contains("does not exist"));
+        fs::write(&torrc, "").unwrap();
+        assert_eq!(found(), Ok("/first".into()));
+        fs::write(&torrc, "DataDirectory /second").unwrap();
+        assert_eq!(found(), Ok("/second".into()));
+    }
+}
