@@ -53,7 +53,8 @@ impl StockTor {
         Ok(found)
     }
 
-    pub(crate) fn tor(&self) -> &Path {
+    /// The executable.
+    pub fn tor(&self) -> &Path {
         &self.tor
     }
 

@@ -2,6 +2,7 @@
 
 mod demo;
 mod lab;
+mod pass;
 mod software;
 
 use std::ffi::OsString;
@@ -9,9 +10,7 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
-
-/// The release whose protocol and options we follow. Tools pick features by this number.
-const TOR_VERSION: &str = "0.4.9.11";
+use tearless_daemon::VERSION;
 
 const USAGE: &str = "\
 tearless [-f FILE] [--defaults-torrc FILE] [--OPTION VALUE]... [--verify-config]
@@ -26,6 +25,7 @@ Without a command, Tearless runs as a daemon and takes tor's flags:
   +OPTION VALUE           Add to an option's list rather than replace it
   /OPTION                 Remove an option
   --verify-config         Check the configuration and exit
+  --hash-password WORD    Print a value for HashedControlPassword and exit
   --hush, --quiet         Show only warnings, or nothing, unless a Log line says otherwise
   --version               Print the version";
 
@@ -41,6 +41,7 @@ struct Cli {
 enum Command {
     Demo(demo::Args),
     Lab(lab::Args),
+    Pass(pass::Args),
 }
 
 fn main() -> ExitCode {
@@ -52,6 +53,7 @@ fn main() -> ExitCode {
         match Cli::parse().command {
             Command::Demo(args) => demo::run(args),
             Command::Lab(args) => lab::run(args),
+            Command::Pass(args) => pass::run(args),
         }
     } else if has("--help") || has("-h") {
         Cli::command().print_help().map_err(Into::into)
@@ -69,12 +71,12 @@ fn main() -> ExitCode {
     }
 }
 
-/// stem parses the first line, and allows no space inside the brackets.
+/// stem parses the first line.
 fn print_version() -> io::Result<()> {
     let ours = env!("CARGO_PKG_VERSION");
     writeln!(
         io::stdout(),
-        "Tor version {TOR_VERSION} (Tearless-{ours}).\n\
+        "Tor version {VERSION}.\n\
          This is Tearless {ours}, an independent implementation, not the Tor Project's tor."
     )
 }

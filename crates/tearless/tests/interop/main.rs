@@ -8,6 +8,7 @@
 mod back_pressure;
 mod ciphers;
 mod closing;
+mod control;
 mod exits;
 mod forgeries;
 mod harness;

@@ -1,0 +1,98 @@
+//! `tearless pass`: manage Onion Pass in a running daemon.
+
+use std::io::{self, Write};
+use std::net::Ipv6Addr;
+use std::path::PathBuf;
+
+use anyhow::Result;
+use tearless_daemon::Controller;
+
+/// The first half of every source address that `HiddenServiceExportCircuitID haproxy` makes up.
+const CIRCUIT_PREFIX: [u16; 4] = [0xfc00, 0xdead, 0xbeef, 0x4dad];
+
+/// Manage Onion Pass
+#[derive(Debug, clap::Args)]
+#[command(
+    after_help = "If the control port wants a password, put it in TEARLESS_CONTROL_PASSWORD."
+)]
+pub struct Args {
+    #[command(subcommand)]
+    action: Action,
+    /// The daemon's torrc [default: /etc/tor/torrc, ~/.torrc]
+    #[arg(short = 'f', long = "torrc-file", value_name = "TORRC", global = true)]
+    torrc: Option<PathBuf>,
+    /// The file that the daemon reads first [default: /etc/tor/torrc-defaults]
+    #[arg(long, value_name = "FILE", global = true)]
+    defaults_torrc: Option<PathBuf>,
+}
+
+#[derive(Debug, clap::Subcommand)]
+enum Action {
+    /// Let the visitor on a circuit have passes
+    Grant {
+        /// The circuit's number, or the source address from its PROXY line
+        #[arg(value_parser = circuit)]
+        circuit: u32,
+        /// How many passes, from 1 to 100
+        count: u32,
+    },
+    /// Make a service issue its passes under a new key
+    Rotate {
+        /// The service's onion address
+        address: String,
+    },
+}
+
+pub fn run(args: Args) -> Result<()> {
+    let connect = || Controller::connect(args.torrc.as_deref(), args.defaults_torrc.as_deref());
+    match &args.action {
+        Action::Grant { circuit, count } => {
+            connect()?.grant_passes(*circuit, *count)?;
+            let passes = if *count == 1 { "pass" } else { "passes" };
+            writeln!(io::stdout(), "Granted {count} {passes} to circuit {circuit}.")?;
+        }
+        Action::Rotate { address } => {
+            connect()?.rotate_pass_key(address)?;
+            writeln!(io::stdout(), "Rotated the pass key of {address}.")?;
+        }
+    }
+    Ok(())
+}
+
+fn circuit(text: &str) -> Result<u32, &'static str> {
+    let from_address = || {
+        let address: Ipv6Addr = text.parse().ok()?;
+        address.segments().starts_with(&CIRCUIT_PREFIX).then(|| address.to_bits() as u32)
+    };
+    let circuit = text.parse().ok().or_else(from_address);
+    circuit.ok_or("give a number, or an address that starts with fc00:dead:beef:4dad:")
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::circuit;
+
+    #[test]
+    fn an_address_that_names_no_circuit_is_refused() {
+        for text in ["::1", "2001:db8::d3", "127.0.0.1", "4294967296", "d3", ""] {
+            assert!(circuit(text).is_err(), "{text}");
+        }
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig {
+            rng_seed: RngSeed::Fixed(1),
+            failure_persistence: None,
+            ..ProptestConfig::default()
+        })]
+
+        #[test]
+        fn a_number_and_its_source_address_name_the_same_circuit(id: u32) {
+            let address = format!("fc00:dead:beef:4dad::{:x}:{:x}", id >> 16, id & 0xffff);
+            prop_assert_eq!((circuit(&address), circuit(&id.to_string())), (Ok(id), Ok(id)));
+        }
+    }
+}
