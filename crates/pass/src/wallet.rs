@@ -1,0 +1,180 @@
+//! A client's passes, and its memory of each service's keys.
+//!
+//! A service could tag a visitor with a key that it shows to nobody else. So a pass is spent only
+//! while the descriptor lists its key, is thrown away once new keys have displaced that key, and
+//! stays unused while keys come faster than an honest operator would make them.
+
+mod encoding;
+
+use std::time::SystemTime;
+
+use crate::published::{DAY, HOUR, MAX_LIFE, seconds};
+use crate::{BadKeys, DEFAULT_BATCH, Earned, Pass, PublishedKey, PublishedKeys, ServiceId};
+
+/// Leaves room for the two keys of a first visit and three rotations by hand.
+const MAX_NEW_KEYS_A_DAY: usize = 5;
+const REMEMBERED_KEYS: usize = 8;
+/// With fewer under the current key, it is time to top up.
+const LOW: usize = DEFAULT_BATCH / 3;
+
+/// The passes for every service. Only a deposit makes it remember a service.
+#[derive(Default)]
+pub struct Wallet {
+    /// In order of arrival.
+    accounts: Vec<Account>,
+}
+
+/// What a wallet holds for one service.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Balance {
+    /// The service.
+    pub service: ServiceId,
+    /// Its unexpired passes.
+    pub count: usize,
+    /// When the last of them expires.
+    pub expires: SystemTime,
+}
+
+struct Account {
+    service: ServiceId,
+    /// The oldest first.
+    holdings: Vec<Holding>,
+}
+
+/// A key that was seen, and any passes under it. With another expiry time it is another key.
+struct Holding {
+    key: PublishedKey,
+    /// Rounded down to the hour, so that a stored wallet does not time a visit.
+    first_seen: u64,
+    passes: Vec<Pass>,
+}
+
+impl Wallet {
+    /// The most services that it remembers.
+    pub const MAX_SERVICES: usize = 256;
+    /// The most passes that it holds for one service.
+    pub const MAX_PASSES: usize = 200;
+
+    /// How many passes to earn from the service whose descriptor has `keys`: a batch if few are left
+    /// under the current key, as after a rotation, and otherwise none. This may change the wallet.
+    pub fn wanted(
+        &mut self,
+        service: ServiceId,
+        keys: &PublishedKeys,
+        now: SystemTime,
+    ) -> Result<usize, BadKeys> {
+        let account =
+            self.account(service).map(|account| account.observe(keys, now)).transpose()?;
+        let current = keys.current(now)?;
+        let holding = account.and_then(|account| account.holding(current));
+        Ok(if holding.is_some_and(|held| held.passes.len() >= LOW) { 0 } else { DEFAULT_BATCH })
+    }
+
+    /// Adds a batch. Beyond [`Self::MAX_PASSES`], the oldest passes go.
+    pub fn deposit(&mut self, earned: Earned, now: SystemTime) {
+        self.prune(now);
+        let Earned { service, key, keys, passes } = earned;
+        if self.account(service).is_none() {
+            if self.accounts.len() == Self::MAX_SERVICES {
+                // The newest makes room, so a page that embeds many onions cannot flush the rest.
+                let empty = self.accounts.iter().position(|account| account.count() == 0);
+                self.accounts.remove(empty.unwrap_or(Self::MAX_SERVICES - 1));
+            }
+            self.accounts.push(Account { service, holdings: Vec::new() });
+        }
+        let Some(Ok(account)) = self.account(service).map(|a| a.observe(&keys, now)) else {
+            return;
+        };
+        if let Some(holding) = account.holding(&key) {
+            holding.passes.extend(passes);
+        }
+        let mut excess = account.count().saturating_sub(Self::MAX_PASSES);
+        for holding in &mut account.holdings {
+            excess -= holding.passes.drain(..excess.min(holding.passes.len())).count();
+        }
+    }
+
+    /// Removes a pass under a key that `keys` lists, the older key first. The wallet may change even
+    /// if there is none.
+    pub fn take(
+        &mut self,
+        service: ServiceId,
+        keys: &PublishedKeys,
+        now: SystemTime,
+    ) -> Option<Pass> {
+        let account = self.account(service)?.observe(keys, now).ok()?;
+        // A key's last hour goes unused: a late pass would be wasted, and betray a slow clock.
+        let mut usable = keys.0.iter().rev().filter(|key| seconds(now) + HOUR < key.expires);
+        usable.find_map(|key| account.holding(key)?.passes.pop())
+    }
+
+    /// The services for which it holds unexpired passes.
+    pub fn list(&self, now: SystemTime) -> Vec<Balance> {
+        let balance = |account: &Account| {
+            let held = account.holdings.iter().filter(|h| h.is_live(now) && !h.passes.is_empty());
+            let expires = held.clone().map(|holding| holding.key.expires()).max()?;
+            let count = held.map(|holding| holding.passes.len()).sum();
+            Some(Balance { service: account.service, count, expires })
+        };
+        self.accounts.iter().filter_map(balance).collect()
+    }
+
+    /// Drops expired keys with their passes, and forgets services that have no key left.
+    pub fn prune(&mut self, now: SystemTime) {
+        self.accounts.retain_mut(|account| {
+            account.holdings.retain(|holding| holding.is_live(now));
+            !account.holdings.is_empty()
+        });
+    }
+
+    /// Removes every trace of one service, or of all, and returns how many passes went.
+    pub fn forget(&mut self, service: Option<ServiceId>) -> usize {
+        let chosen = |account: &mut Account| service.is_none_or(|one| one == account.service);
+        self.accounts.extract_if(.., chosen).map(|account| account.count()).sum()
+    }
+
+    /// Whether it remembers no service.
+    pub fn is_empty(&self) -> bool {
+        self.accounts.is_empty()
+    }
+
+    fn account(&mut self, service: ServiceId) -> Option<&mut Account> {
+        self.accounts.iter_mut().find(|account| account.service == service)
+    }
+}
+
+impl Account {
+    /// Notes a descriptor's keys, and gives the account back unless they are churning.
+    fn observe(&mut self, keys: &PublishedKeys, now: SystemTime) -> Result<&mut Self, BadKeys> {
+        let now = seconds(now);
+        for &key in keys.0.iter().rev().filter(|key| now < key.expires) {
+            if self.holding(&key).is_some() {
+                continue;
+            }
+            // Only a new key displaces passes. A stale descriptor, with known keys, costs none.
+            let unlisted = |holding: &Holding| !keys.0.contains(&holding.key);
+            self.holdings.iter_mut().filter(|h| unlisted(h)).for_each(|h| h.passes.clear());
+            if self.holdings.len() == REMEMBERED_KEYS {
+                self.holdings.remove(self.holdings.iter().position(unlisted).unwrap_or(0));
+            }
+            self.holdings.push(Holding { key, first_seen: now - now % HOUR, passes: Vec::new() });
+        }
+        let recent = self.holdings.iter().filter(|holding| now.abs_diff(holding.first_seen) < DAY);
+        if recent.count() > MAX_NEW_KEYS_A_DAY { Err(BadKeys::Churning) } else { Ok(self) }
+    }
+
+    fn holding(&mut self, key: &PublishedKey) -> Option<&mut Holding> {
+        self.holdings.iter_mut().find(|holding| holding.key == *key)
+    }
+
+    fn count(&self) -> usize {
+        self.holdings.iter().map(|holding| holding.passes.len()).sum()
+    }
+}
+
+impl Holding {
+    /// The second bound keeps a far-off expiry time from pinning a service in the wallet.
+    fn is_live(&self, now: SystemTime) -> bool {
+        seconds(now) < self.key.expires.min(self.first_seen.saturating_add(MAX_LIFE + HOUR))
+    }
+}
