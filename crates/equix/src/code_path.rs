@@ -10,11 +10,14 @@
 pub struct CodePath(Instructions);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Instructions {
+pub(crate) enum Instructions {
     #[cfg(target_arch = "x86_64")]
     Avx512,
     #[cfg(target_arch = "x86_64")]
     Avx2,
+    /// What every x86-64 has. It differs from `Portable` in that the solver compiles.
+    #[cfg(target_arch = "x86_64")]
+    Sse2,
     Portable,
 }
 
@@ -26,7 +29,11 @@ impl CodePath {
             use std::arch::is_x86_feature_detected as has;
             let avx2 = has!("avx2") && has!("bmi1") && has!("bmi2");
             let avx512 = avx2 && has!("avx512f") && has!("avx512dq") && has!("avx512vl");
-            [avx512.then_some(Instructions::Avx512), avx2.then_some(Instructions::Avx2)]
+            [
+                avx512.then_some(Instructions::Avx512),
+                avx2.then_some(Instructions::Avx2),
+                Some(Instructions::Sse2),
+            ]
         };
         #[cfg(not(target_arch = "x86_64"))]
         let vector = [None];
@@ -40,12 +47,19 @@ impl CodePath {
             Instructions::Avx512 => "avx512",
             #[cfg(target_arch = "x86_64")]
             Instructions::Avx2 => "avx2",
+            #[cfg(target_arch = "x86_64")]
+            Instructions::Sse2 => "sse2",
             Instructions::Portable => "portable",
         }
     }
 
     pub(crate) fn fastest() -> Self {
         Self::available().next().unwrap_or(Self(Instructions::Portable))
+    }
+
+    #[cfg(target_arch = "x86_64")]
+    pub(crate) fn instructions(self) -> Instructions {
+        self.0
     }
 
     /// Calls `work`. As much of it as is inlined may use this path's instructions.
@@ -58,7 +72,7 @@ impl CodePath {
             // SAFETY: as above.
             #[cfg(target_arch = "x86_64")]
             Instructions::Avx2 => unsafe { with_avx2(work) },
-            Instructions::Portable => work(),
+            _ => work(),
         }
     }
 }

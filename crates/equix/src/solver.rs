@@ -17,8 +17,12 @@ const QUAD_BITS: u32 = 2 * PAIR_BITS;
 const MAX_SOLUTIONS: usize = 16;
 
 /// Solves challenges, one at a time, in under 2 MiB that it keeps between them.
+///
+/// On x86-64 it compiles each challenge's hash function. Elsewhere, and from the first time that
+/// the system refuses it executable memory, it interprets them.
 pub struct Solver {
     path: CodePath,
+    may_compile: bool,
     matcher: Matcher,
     /// The hashes, and once those are paired, the quads.
     hashes_or_quads: Vec<u64>,
@@ -38,6 +42,7 @@ impl Solver {
     pub fn on(path: CodePath) -> Self {
         Self {
             path,
+            may_compile: true,
             matcher: Matcher::new(),
             hashes_or_quads: vec![0; CAPACITY],
             pair_sums: vec![0; CAPACITY],
@@ -50,7 +55,8 @@ impl Solver {
     pub fn solve(&mut self, challenge: &[u8]) -> &[Solution] {
         self.solutions.clear();
         if let Ok(function) = HashX::on(self.path, challenge) {
-            function.hash_positions(self.hashes_or_quads[..INDICES].as_chunks_mut().0);
+            let (hashes, _) = self.hashes_or_quads[..INDICES].as_chunks_mut();
+            function.hash_positions(hashes, &mut self.may_compile);
             self.search();
         }
         &self.solutions

@@ -1,0 +1,75 @@
+//! Compiled code against the interpreter, and the solver on systems that restrict such code.
+
+use crate::hashx::{HashX, Lanes};
+use crate::{CodePath, code_path::Instructions};
+
+fn portable() -> CodePath {
+    CodePath::available().last().unwrap()
+}
+
+/// The hashes of the first 1,024 inputs, and whether compiled code made them.
+fn hashes(path: CodePath, seed: u32, mut compile: bool) -> (Vec<Lanes>, bool) {
+    let mut hashes = vec![Lanes::default(); 128];
+    HashX::on(path, &seed.to_le_bytes()).unwrap().hash_positions(&mut hashes, &mut compile);
+    (hashes, compile)
+}
+
+#[test]
+fn every_path_agrees_with_the_portable_one_compiled_and_interpreted() {
+    for seed in 0..200 {
+        let (expected, _) = hashes(portable(), seed, false);
+        for path in CodePath::available() {
+            for compile in [false, true] {
+                let (hashes, compiled) = hashes(path, seed, compile);
+                assert_eq!(compiled, compile && path.instructions() != Instructions::Portable);
+                assert!(hashes == expected, "seed {seed} on {path:?}, compiled: {compiled}");
+            }
+        }
+    }
+}
+
+#[cfg(target_os = "linux")]
+mod restricted {
+    use libc::{PROT_EXEC, PROT_WRITE};
+    use seccompiler::{
+        BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter,
+        SeccompRule, TargetArch,
+    };
+
+    use super::*;
+    use crate::{Solver, verify};
+
+    /// Runs `work` on a thread to which the kernel refuses memory with all of `protection`.
+    fn refusing<T: Send>(protection: i32, work: impl FnOnce() -> T + Send) -> T {
+        let (bits, width) = (protection as u64, SeccompCmpArgLen::Dword);
+        let condition = SeccompCondition::new(2, width, SeccompCmpOp::MaskedEq(bits), bits);
+        let rule = SeccompRule::new(vec![condition.unwrap()]).unwrap();
+        let rules = [libc::SYS_mmap, libc::SYS_mprotect].map(|call| (call, vec![rule.clone()]));
+        let (allow, refuse) = (SeccompAction::Allow, SeccompAction::Errno(libc::EACCES as u32));
+        let filter = SeccompFilter::new(rules.into(), allow, refuse, TargetArch::x86_64).unwrap();
+        let filter = BpfProgram::try_from(filter).unwrap();
+        std::thread::scope(|scope| {
+            let thread = scope.spawn(|| {
+                seccompiler::apply_filter(&filter).unwrap();
+                work()
+            });
+            thread.join().unwrap()
+        })
+    }
+
+    #[test]
+    fn compiling_needs_no_memory_that_is_both_writable_and_executable() {
+        let outcome = refusing(PROT_WRITE | PROT_EXEC, || hashes(CodePath::fastest(), 0, true));
+        assert!(outcome == (hashes(portable(), 0, false).0, true));
+    }
+
+    #[test]
+    fn without_executable_memory_the_interpreter_finds_the_same_solutions() {
+        let (compiled, solutions) = refusing(PROT_EXEC, || {
+            (hashes(CodePath::fastest(), 0, true).1, Solver::new().solve(b"").to_vec())
+        });
+        assert!(!compiled);
+        assert_eq!(solutions, Solver::new().solve(b""));
+        assert_eq!(verify(b"", &solutions[0]), Ok(()));
+    }
+}
