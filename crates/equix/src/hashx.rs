@@ -46,7 +46,8 @@ impl HashX {
         Self::on(CodePath::fastest(), seed)
     }
 
-    pub(crate) fn on(path: CodePath, seed: &[u8]) -> Result<Self, Error> {
+    /// [`new`](Self::new) on a chosen path, for tests and benchmarks.
+    pub fn on(path: CodePath, seed: &[u8]) -> Result<Self, Error> {
         let (generator_key, key) = keys(seed);
         let program = path.run(
             #[inline(always)]
