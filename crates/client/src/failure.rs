@@ -23,6 +23,8 @@ pub(crate) enum Failure {
     IntroductionTimedOut,
     #[error("the service did not come to the rendezvous")]
     RendezvousFailed,
+    #[error("the service wants more work than we can do in time")]
+    TooMuchWork,
     #[error(transparent)]
     Network(#[from] Error),
 }
@@ -43,7 +45,7 @@ impl Failure {
             Self::BadDescriptor(_) => (S::HOST_UNREACHABLE, S::HS_DESC_INVALID),
             Self::IntroductionFailed => (S::HOST_UNREACHABLE, S::HS_INTRO_FAILED),
             Self::IntroductionTimedOut => (S::TTL_EXPIRED, S::HS_INTRO_TIMEOUT),
-            Self::RendezvousFailed => (S::TTL_EXPIRED, S::HS_REND_FAILED),
+            Self::RendezvousFailed | Self::TooMuchWork => (S::TTL_EXPIRED, S::HS_REND_FAILED),
         };
         if extended { exact } else { plain }
     }

@@ -9,14 +9,23 @@ mod failure;
 mod isolation;
 mod onion;
 mod socks;
+mod solver;
+pub mod wallet;
 
-use std::sync::Arc;
-use std::time::Duration;
+use std::collections::HashSet;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, SystemTime};
 
-use tearless_net::{Circuit, Network};
+use tearless_net::{Circuit, Network, off_reactor};
+use tor_hscrypto::pk::HsId;
 
 pub use isolation::Isolation;
 pub use socks::Listener;
+use solver::Solver;
+use wallet::Wallet;
+
+/// How often an idle wallet forgets what has expired.
+const PRUNE_INTERVAL: Duration = Duration::from_secs(3600);
 
 /// What holds for every listener.
 #[derive(Clone, Debug)]
@@ -31,6 +40,53 @@ pub struct Config {
     pub reject_internal_addresses: bool,
     /// Disbelieves an exit that resolves a name to a private address.
     pub reject_internal_answers: bool,
+    /// How Onion Passes are earned, kept and spent.
+    pub passes: PassConfig,
+    /// The most threads that solve proofs of work.
+    pub threads: usize,
+}
+
+/// tor's defaults, on one thread.
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            timeout: Duration::from_secs(120),
+            max_dirtiness: Duration::from_secs(600),
+            safe_socks: false,
+            reject_internal_addresses: true,
+            reject_internal_answers: true,
+            passes: PassConfig::default(),
+            threads: 1,
+        }
+    }
+}
+
+/// When a pass is spent.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Spending {
+    /// None is, and none is earned.
+    Never,
+    /// When the service suggests an effort, or has left a try unanswered.
+    UnderLoad,
+    /// On every connection.
+    Always,
+}
+
+/// The `OnionPass` options.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct PassConfig {
+    /// When a pass is spent.
+    pub spending: Spending,
+    /// Whether the wallet is a file in the DataDirectory, or in memory only.
+    pub on_disk: bool,
+    /// How many passes to ask for at once.
+    pub batch: usize,
+}
+
+impl Default for PassConfig {
+    fn default() -> Self {
+        Self { spending: Spending::UnderLoad, on_disk: true, batch: tearless_pass::DEFAULT_BATCH }
+    }
 }
 
 /// The state that all SOCKS connections share.
@@ -42,13 +98,43 @@ struct Inner {
     config: Config,
     circuits: circuits::Circuits,
     descriptors: onion::Descriptors,
+    solver: Solver,
+    earner: Solver,
+    wallet: Arc<Wallet>,
+    /// The services for whose passes `earner` has a puzzle.
+    working_for: Mutex<HashSet<HsId>>,
+}
+
+impl Inner {
+    /// The wallet waits for the disk, so it is used on a thread that may.
+    async fn with_wallet<T: Send + 'static>(
+        &self,
+        act: impl FnOnce(&Wallet, SystemTime) -> T + Send + 'static,
+    ) -> Option<T> {
+        let (wallet, now) = (self.wallet.clone(), self.network.now());
+        tokio::task::spawn_blocking(move || act(&wallet, now)).await.ok()
+    }
 }
 
 impl Client {
     /// A client on `network`.
     pub fn new(network: Network, config: Config) -> Self {
         let circuits = circuits::Circuits::new(network.clone(), config.max_dirtiness);
-        Self(Arc::new(Inner { network, config, circuits, descriptors: Default::default() }))
+        let directory = config.passes.on_disk.then_some(network.config().data_directory.as_path());
+        let wallet = off_reactor(|| Wallet::open(directory, network.now())).into();
+        let (solver, earner) = (Solver::for_connecting(config.threads), Solver::for_earning());
+        let (descriptors, working_for) = Default::default();
+        let inner =
+            Inner { network, config, circuits, descriptors, solver, earner, wallet, working_for };
+        Self(inner.into())
+    }
+
+    /// Erases expired passes from the wallet, and with them the record of visits. Never returns.
+    pub async fn keep_wallet_pruned(self) {
+        loop {
+            tokio::time::sleep(PRUNE_INTERVAL).await;
+            self.0.with_wallet(Wallet::prune).await;
+        }
     }
 
     /// The circuits that may take new streams.

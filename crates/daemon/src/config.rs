@@ -4,6 +4,7 @@
 
 pub(crate) mod bandwidth;
 pub(crate) mod control;
+mod defences;
 pub(crate) mod directory;
 pub(crate) mod listen;
 pub(crate) mod log;
@@ -60,6 +61,7 @@ pub(crate) struct Config {
     pub safe_socks: bool,
     pub client_reject_internal_addresses: bool,
     pub client_dns_reject_internal_addresses: bool,
+    pub passes: tearless_client::PassConfig,
     /// In bytes.
     pub max_mem_in_queues: Option<u64>,
 
@@ -95,6 +97,7 @@ impl Config {
         let public = !network.testing;
         let socks_ports = socks::take_from(settings, report);
         let socks_policy = SocksPolicy::take_from(settings, report);
+        let passes = defences::take_client_passes(settings, report);
         let services = service::take_from(settings, report);
         let relay = Relay::take_from(settings, report, &network);
         let bandwidth = bandwidth::take_from(settings, report, relay.is_some());
@@ -136,6 +139,7 @@ impl Config {
             safe_socks: flag("SafeSocks", false),
             client_reject_internal_addresses: flag("ClientRejectInternalAddresses", public),
             client_dns_reject_internal_addresses: flag("ClientDNSRejectInternalAddresses", public),
+            passes,
             max_mem_in_queues: max_mem_in_queues.filter(|&bytes| bytes != 0),
             max_circuit_dirtiness,
             circuit_build_timeout: build_timeout.filter(|timeout| !timeout.is_zero()),

@@ -33,7 +33,8 @@ use authentication::Credentials;
 use cookie::Cookie;
 pub(crate) use events::Events;
 use files::Published;
-pub(crate) use onion_pass::{Passes, PassesOff};
+pub(crate) use onion_pass::Passes;
+pub use onion_pass::parse_address;
 pub(crate) use password::HashedPassword;
 
 /// For each listener, so that strangers who fill a TCP port leave a private socket usable.

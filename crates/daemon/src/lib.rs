@@ -14,6 +14,7 @@ mod startup;
 mod torrc;
 
 pub use control::client::Controller;
+pub use control::parse_address;
 pub use locate::data_directory;
 pub use startup::start;
 

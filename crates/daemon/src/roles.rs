@@ -73,7 +73,14 @@ pub(crate) fn client(config: &Config) -> tearless_client::Config {
         safe_socks: config.safe_socks,
         reject_internal_addresses: config.client_reject_internal_addresses,
         reject_internal_answers: config.client_dns_reject_internal_addresses,
+        passes: config.passes,
+        threads: threads(config),
     }
+}
+
+fn threads(config: &Config) -> usize {
+    let cores = || std::thread::available_parallelism().map_or(1, usize::from);
+    config.worker_threads.unwrap_or_else(cores)
 }
 
 /// The flags of the `index`th `SocksPort`.
@@ -102,7 +109,7 @@ pub(crate) fn listener(index: usize, port: &SocksPort) -> tearless_client::Liste
     }
 }
 
-pub(crate) fn service(service: &Service) -> tearless_service::Config {
+pub(crate) fn service(config: &Config, service: &Service) -> tearless_service::Config {
     let backend = |target: &Target| match target {
         Target::Tcp(address) => Backend::Tcp(*address),
         Target::Host(name, port) => Backend::Host(name.clone(), *port),
@@ -120,6 +127,10 @@ pub(crate) fn service(service: &Service) -> tearless_service::Config {
         max_streams: service.max_streams.map(usize::from),
         max_streams_close_circuit: service.max_streams_close_circuit,
         export_circuit_id: service.export_circuit_id,
+        introduction_limit: service.defences.introduction_limit(),
+        proof_of_work: service.defences.proof_of_work(),
+        passes: service.defences.passes(),
+        threads: threads(config),
     }
 }
 

@@ -16,7 +16,7 @@ use tokio::sync::Notify;
 use tokio::task::JoinSet;
 
 use crate::config::{self, Config};
-use crate::control::{ControlPorts, Daemon, Events, PassesOff};
+use crate::control::{ControlPorts, Daemon, Events};
 use crate::data_directory::{GROUP_READABLE_MODE, PRIVATE_MODE, make_private};
 use crate::listen::Socket;
 use crate::roles;
@@ -48,8 +48,14 @@ async fn serve(config: Config, torrc: Option<PathBuf>, events: Events) -> anyhow
     let mut hangup = signal(SignalKind::hangup())?;
 
     // Whatever can fail does so before anything is dialled.
-    let services: Vec<_> = config.services.iter().map(open_service).collect::<Result<_, _>>()?;
     let network = Network::new(roles::network(&config))?;
+    let services = config.services.iter().map(|service| open_service(&config, service, &network));
+    let services: Vec<_> = services.collect::<Result<_, _>>()?;
+    let issuers: Vec<_> = services.iter().filter_map(Service::passes).collect();
+    let mut tasks = JoinSet::new();
+    for issuer in &issuers {
+        tasks.spawn(events.clone().follow_passes(issuer.address(), issuer.events()));
+    }
     let mut socks = Vec::new();
     for port in config.socks_ports.iter().filter(|_| !config.disable_network) {
         socks.push((Socket::open("Socks", &port.listen, port.access).await?, port));
@@ -58,11 +64,10 @@ async fn serve(config: Config, torrc: Option<PathBuf>, events: Events) -> anyhow
     let daemon = Daemon {
         torrc,
         socks_listeners: socks.iter().map(|(socket, _)| socket.bound().clone()).collect(),
-        passes: Arc::new(PassesOff),
+        passes: Arc::new(issuers),
         events,
         shutdown: shutdown.clone(),
     };
-    let mut tasks = JoinSet::new();
     let _control_files = ControlPorts::open(&config.control, daemon).await?.serve(&mut tasks);
     if config.disable_network {
         tracing::info!("DisableNetwork is set: only controllers can connect.");
@@ -77,8 +82,9 @@ async fn serve(config: Config, torrc: Option<PathBuf>, events: Events) -> anyhow
             let flags = roles::listener(index, port);
             tasks.spawn(socket.serve_socks(client.clone(), flags, policy.clone()));
         }
+        tasks.spawn(client.keep_wallet_pruned());
         for service in services {
-            tasks.spawn(service.run(network.clone()));
+            tasks.spawn(service.run());
         }
         if let Some(relay) = relay {
             tasks.spawn(relay.run());
@@ -102,10 +108,14 @@ async fn serve(config: Config, torrc: Option<PathBuf>, events: Events) -> anyhow
     Ok(())
 }
 
-fn open_service(service: &config::service::Service) -> anyhow::Result<Service> {
+fn open_service(
+    config: &Config,
+    service: &config::service::Service,
+    network: &Network,
+) -> anyhow::Result<Service> {
     let mode = if service.directory_group_readable { GROUP_READABLE_MODE } else { PRIVATE_MODE };
     if let Some(warning) = make_private(&service.directory, mode)? {
         tracing::warn!("{warning}");
     }
-    Ok(Service::open(roles::service(service))?)
+    Ok(Service::open(roles::service(config, service), network.clone())?)
 }

@@ -105,10 +105,26 @@ impl Daemon {
 
     /// Its resident memory, less the pages of mapped files, which come and go with the page cache.
     pub fn resident_bytes(&self) -> Result<u64> {
+        self.memory("RssAnon:")
+    }
+
+    /// The most memory that it has had resident, mapped files included.
+    pub fn peak_resident_bytes(&self) -> Result<u64> {
+        self.memory("VmHWM:")
+    }
+
+    fn memory(&self, field: &str) -> Result<u64> {
         let status = fs::read_to_string(format!("/proc/{}/status", self.process.id()))?;
-        let field = status.lines().find_map(|line| line.strip_prefix("RssAnon:"));
+        let field = status.lines().find_map(|line| line.strip_prefix(field));
         let kibibytes = field.context("the daemon has ended")?.trim_end_matches("kB").trim();
         Ok(kibibytes.parse::<u64>()? << 10)
+    }
+
+    /// User and system time of all its threads, those that have ended too.
+    pub fn cpu_time(&self) -> Result<Duration> {
+        let stat = fs::read_to_string(format!("/proc/{}/stat", self.process.id()))?;
+        let ticks = cpu_ticks(&stat).context("cannot read the daemon's CPU time")?;
+        Ok(Duration::from_secs_f64(ticks as f64 / rustix::param::clock_ticks_per_second() as f64))
     }
 
     /// Waits for it to end by itself.
@@ -120,6 +136,12 @@ impl Daemon {
     pub fn stop(mut self) -> Result<ExitStatus> {
         self.process.terminate()
     }
+}
+
+/// `utime` plus `stime`: fields 14 and 15 in proc_pid_stat(5), where the name is field 2.
+fn cpu_ticks(stat: &str) -> Option<u64> {
+    let mut fields = stat.rsplit_once(')')?.1.split_whitespace().skip(11);
+    Some(fields.next()?.parse::<u64>().ok()? + fields.next()?.parse::<u64>().ok()?)
 }
 
 /// Runs `executable` on `home/torrc` alone, whatever defaults the machine has.
@@ -139,6 +161,12 @@ pub fn onion_address(service_directory: &Path) -> Result<String> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn cpu_time_is_user_plus_system_whatever_the_name() {
+        let stat = "7 (a) b) S 1 7 7 0 -1 4194560 900 0 3 0 120 45 8 9 20 0 3";
+        assert_eq!(cpu_ticks(stat), Some(165));
+    }
 
     #[test]
     fn no_daemon_starts_without_private_authorities() {

@@ -55,7 +55,7 @@ pub struct Embedded {
     authority: Arc<Authority>,
     authorities: Authorities,
     torrc: String,
-    relays: Vec<Node>,
+    pub(crate) relays: Vec<Node>,
     _tasks: JoinSet<()>,
 }
 
@@ -63,6 +63,7 @@ pub struct Embedded {
 pub struct Node {
     /// How to make it a hop.
     pub target: Target,
+    pub(crate) introductions: tearless_relay::Points,
     network: Network,
     _tasks: JoinSet<()>,
 }
@@ -79,10 +80,11 @@ impl Node {
     pub async fn start(settings: Settings) -> Result<Self> {
         let network = Network::new(settings.network)?;
         let relay = Relay::open(settings.relay, network.clone()).await?;
-        let (target, mut tasks) = (relay.target(), JoinSet::new());
+        let (target, introductions, mut tasks) =
+            (relay.target(), relay.introductions(), JoinSet::new());
         tasks.spawn(relay.run());
         tasks.spawn(network.clone().run());
-        Ok(Self { target, network, _tasks: tasks })
+        Ok(Self { target, introductions, network, _tasks: tasks })
     }
 }
 

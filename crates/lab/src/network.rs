@@ -75,6 +75,14 @@ impl Network {
         }
     }
 
+    /// The relays that are tasks of this process.
+    pub(crate) fn embedded_relays(&self) -> &[crate::embedded::Node] {
+        match &self.members {
+            Members::Tasks(tasks) => &tasks.embedded().relays,
+            Members::Processes { .. } => &[],
+        }
+    }
+
     /// Holds `nodes/NICKNAME/`. A node that is a process has its `torrc` and `log` there.
     pub fn directory(&self) -> &Path {
         self.directory.path()

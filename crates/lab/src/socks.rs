@@ -47,17 +47,23 @@ type Result<T> = std::result::Result<T, SocksError>;
 pub struct Socks {
     proxy: Endpoint,
     credentials: Option<(String, String)>,
+    timeout: Duration,
 }
 
 impl Socks {
     /// Makes requests without credentials.
     pub fn new(proxy: Endpoint) -> Self {
-        Self { proxy, credentials: None }
+        Self { proxy, credentials: None, timeout: IO_TIMEOUT }
     }
 
     /// The same proxy with SOCKS5 credentials, by which tor isolates streams.
     pub fn with_credentials(&self, username: &str, password: &str) -> Self {
-        Self { proxy: self.proxy.clone(), credentials: Some((username.into(), password.into())) }
+        Self { credentials: Some((username.into(), password.into())), ..self.clone() }
+    }
+
+    /// The same, but its sockets time out after this much silence.
+    pub fn with_timeout(self, timeout: Duration) -> Self {
+        Self { timeout, ..self }
     }
 
     /// Where the proxy listens.
@@ -116,8 +122,8 @@ impl Socks {
 
     fn dial(&self) -> io::Result<Socket> {
         let socket = self.proxy.connect()?;
-        socket.set_read_timeout(Some(IO_TIMEOUT))?;
-        socket.set_write_timeout(Some(IO_TIMEOUT))?;
+        socket.set_read_timeout(Some(self.timeout))?;
+        socket.set_write_timeout(Some(self.timeout))?;
         Ok(socket)
     }
 

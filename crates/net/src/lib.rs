@@ -3,6 +3,7 @@
 //! One task owns each link, and one each circuit. Cells move between them in batches through
 //! bounded queues, and a link never waits for a circuit. Start with [`Network`].
 
+mod background;
 mod backoff;
 mod bootstrap;
 mod budget;
@@ -18,6 +19,7 @@ mod throttle;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+pub use background::{Priority, in_background};
 pub use backoff::Backoff;
 pub use circuit::{Circuit, Stream};
 pub use error::Error;

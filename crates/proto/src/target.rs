@@ -14,7 +14,7 @@ const RSA_ID: u8 = 2;
 const ED25519_ID: u8 = 3;
 
 /// Link specifiers and an ntor-v3 handshake must share one EXTEND2 message.
-const MAX_SPECIFIERS_LEN: usize = 256;
+const MAX_SPECIFIERS_LEN: usize = 224;
 
 /// A relay's identity keys.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -27,8 +27,8 @@ struct Point {
 }
 
 /// The services that wait here, by authentication key.
-#[derive(Default)]
-pub(crate) struct Points(Arc<Mutex<HashMap<[u8; 32], Point>>>);
+#[derive(Clone, Default)]
+pub struct Points(Arc<Mutex<HashMap<[u8; 32], Point>>>);
 
 /// The requests for one service's circuit. They end if a later circuit takes its key.
 pub(crate) struct Requests {
@@ -59,7 +59,12 @@ impl Points {
             .map(|limit| Throttle::new(Bandwidth { rate: limit.per_second, burst: limit.burst }));
         let (requests, receiver) = mpsc::channel(MAX_WAITING);
         lock(&self.0).insert(auth_key, Point { requests, limit });
-        Requests { receiver, auth_key, points: Self(self.0.clone()) }
+        Requests { receiver, auth_key, points: self.clone() }
+    }
+
+    /// Takes a request as if a circuit had brought it, and returns whether it is passed on.
+    pub fn pass_on(&self, body: &[u8]) -> bool {
+        self.introduce(body) == Status::PassedOn
     }
 
     pub(crate) fn introduce(&self, body: &[u8]) -> Status {

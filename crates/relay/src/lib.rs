@@ -26,6 +26,9 @@ use tearless_proto::cell::Cell;
 use tearless_proto::link::{Padding, PaddingLevel};
 use tearless_proto::{Capabilities, LinkSpecifiers, Params, RelayIdentity, Target};
 
+#[doc(hidden)]
+pub use introduction::Points;
+
 /// The circuit handshakes that may wait for a core, in all and from one address.
 const MAX_PENDING_HANDSHAKES: (usize, usize) = (8192, 1024);
 /// The links to relays that the consensus does not list. Anyone can have us dial one.
@@ -176,6 +179,12 @@ impl Relay {
             onion_key: Some(*self.running.keys.onion().current().public()),
             capabilities: Capabilities { ntor_v3: true, congestion_control: true, cgo: true },
         }
+    }
+
+    /// Its introduction points, for a lab that runs the relay in its own process.
+    #[doc(hidden)]
+    pub fn introductions(&self) -> Points {
+        self.running.introductions.clone()
     }
 
     /// Relays. Never returns.

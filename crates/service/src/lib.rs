@@ -2,12 +2,13 @@
 //!
 //! `introduction` keeps introduction points open, `publish` lists them with the directories,
 //! `admission` checks each request that comes through them, `rendezvous` goes to meet the client,
-//! and `backend` joins its streams to the local server.
+//! and `backend` joins its streams to the local server. `passes` issues Onion Passes.
 
 mod admission;
 mod backend;
 mod introduction;
 mod keys;
+mod passes;
 mod publish;
 mod rendezvous;
 
@@ -15,9 +16,16 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use tearless_net::Network;
+use tearless_proto::onion::{Defences, RateLimit};
 use tokio::sync::watch;
 
+use admission::Admission;
+pub use admission::LaunchRate;
+#[doc(hidden)]
+pub use admission::inbox::{Inbox, Lane};
 pub use backend::Backend;
+pub use passes::store::StoreError;
+pub use passes::{Earning, GrantError, PassConfig, PassEvent, Passes};
 pub use tearless_dir::key_file::KeyError;
 
 /// One service's part of the torrc.
@@ -37,37 +45,86 @@ pub struct Config {
     pub max_streams_close_circuit: bool,
     /// Whether backends are told each stream's circuit, in a HAProxy line.
     pub export_circuit_id: bool,
+    /// The limit that introduction points are asked to keep to.
+    pub introduction_limit: Option<RateLimit>,
+    /// If set, proofs of work have priority, and rendezvous circuits are launched at this rate.
+    pub proof_of_work: Option<LaunchRate>,
+    /// If set, Onion Passes are issued and accepted.
+    pub passes: Option<PassConfig>,
+    /// The most threads that check requests.
+    pub threads: usize,
+}
+
+/// Why a service cannot start.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum OpenError {
+    /// Its identity is unusable.
+    #[error(transparent)]
+    Identity(#[from] KeyError),
+    /// Its pass keys are.
+    #[error(transparent)]
+    Passes(#[from] StoreError),
 }
 
 /// A service whose keys are loaded.
-pub struct Service {
-    config: Config,
-    identity: keys::Identity,
-}
+pub struct Service(Arc<Running>);
 
 /// What the tasks of a running service share.
 struct Running {
     config: Config,
     identity: keys::Identity,
     network: Network,
-    admission: admission::Admission,
+    admission: Arc<Admission>,
+    passes: Option<Passes>,
+    /// What the descriptors should say of both.
+    defences: watch::Sender<Defences>,
     ports: backend::Ports,
 }
 
 impl Service {
     /// Loads the service's keys, or makes them if its directory has never held any.
-    pub fn open(config: Config) -> Result<Self, KeyError> {
+    pub fn open(config: Config, network: Network) -> Result<Self, OpenError> {
         let identity = keys::Identity::load_or_create(&config.directory, config.group_readable)?;
-        Ok(Self { config, identity })
+        let (defences, clock) = (watch::Sender::default(), network.config().host.clock);
+        let open = |passes| {
+            Passes::open(&config.directory, identity.address, passes, defences.clone(), clock)
+        };
+        let passes = config.passes.clone().map(open).transpose()?;
+        let store = passes.as_ref().map(Passes::store);
+        let admission = Admission::new(config.proof_of_work, store, config.threads.max(1), clock);
+        let ports = backend::Ports::new(&config.ports);
+        Ok(Self(Arc::new(Running {
+            config,
+            identity,
+            network,
+            admission,
+            passes,
+            defences,
+            ports,
+        })))
     }
 
-    /// Hosts the service on `network`. Never returns.
-    pub async fn run(self, network: Network) {
-        let Self { config, identity } = self;
-        let (admission, ports) = (Default::default(), backend::Ports::new(&config.ports));
-        let service = Arc::new(Running { config, identity, network, admission, ports });
+    /// Its passes, if it has them on.
+    pub fn passes(&self) -> Option<Passes> {
+        self.0.passes.clone()
+    }
+
+    /// Hosts the service. Never returns.
+    pub async fn run(self) {
+        let Self(service) = self;
         let (listing, listed) = watch::channel(None);
+        let meet = |request, launch| {
+            tokio::spawn(rendezvous::meet(service.clone(), request, launch));
+        };
+        let rotate = async {
+            if let Some(passes) = &service.passes {
+                passes.keep_rotating().await;
+            }
+        };
         tokio::join!(
+            admission::keep_launching(&service.admission, &service.defences, &service, meet),
+            rotate,
             introduction::keep_open(&service, listing),
             publish::keep_published(&service, listed),
             service.ports.keep_resolved(),

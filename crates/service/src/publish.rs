@@ -12,7 +12,7 @@ use std::time::Duration;
 use tearless_dir::Purpose;
 use tearless_net::{Backoff, Error, http};
 use tearless_proto::Target;
-use tearless_proto::onion::{Blinded, BlindedSecret, Descriptor, DescriptorError};
+use tearless_proto::onion::{Blinded, BlindedSecret, Defences, Descriptor, DescriptorError};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
@@ -52,7 +52,7 @@ pub(crate) async fn keep_published(
         let now = view.time_period();
         let nearby = [Some(now), now.prev(), now.next()].into_iter().flatten();
         let blinded = nearby.filter_map(|period| Blinded::new(service.identity.address, period));
-        service.admission.accept_periods(blinded.map(|keys| keys.subcredential).collect());
+        service.admission.accept_periods(blinded.collect());
 
         let known_or_new = |period| {
             periods.iter().find(|known| known.period == period).cloned().or_else(|| {
@@ -96,9 +96,12 @@ async fn keep_filled(
     directory: Target,
     mut listing: watch::Receiver<Option<Listing>>,
 ) {
+    let mut defences = service.defences.subscribe();
     while listing.wait_for(Option::is_some).await.is_ok() {
         let mut backoff = Backoff::new(2 * TICK, Duration::from_secs(5 * 60));
-        while let Err(failure) = upload(&service, &period, &directory, &mut listing).await {
+        while let Err(failure) =
+            upload(&service, &period, &directory, &mut listing, &mut defences).await
+        {
             tracing::debug!("{service} failed to upload a descriptor: {failure}.");
             backoff.wait().await;
         }
@@ -108,7 +111,11 @@ async fn keep_filled(
         }
         sleep(TICK).await;
         let renewal = Duration::from_secs(60 * rand::random_range(RENEWAL_MINUTES));
-        let _unchanged = timeout(renewal, listing.changed()).await;
+        tokio::select! {
+            _ = listing.changed() => {}
+            _ = defences.changed() => {}
+            () = sleep(renewal) => {}
+        }
     }
 }
 
@@ -117,6 +124,7 @@ async fn upload(
     period: &Period,
     directory: &Target,
     listing: &mut watch::Receiver<Option<Listing>>,
+    defences: &mut watch::Receiver<Defences>,
 ) -> Result<(), Failure> {
     let network = &service.network;
     // The directory's onion key may have changed since this task began.
@@ -129,7 +137,8 @@ async fn upload(
     };
     let now = network.now();
     let revision = period.keys.revision(view.shared_random_age(period.period, now));
-    let descriptor = Descriptor { revision, offer, introduction_points: points };
+    let defences = defences.borrow_and_update().clone();
+    let descriptor = Descriptor { revision, offer, defences, introduction_points: points };
     let text = descriptor.encode(&period.keys, now, &mut rand::rng())?;
     let posted = timeout(network.build_timeout(), http::post(&circuit, "/tor/hs/3/publish", &text));
     Ok(posted.await.map_err(Error::from)??)

@@ -1,26 +1,27 @@
 //! `tearless demo`: host a page on a private network, fetch it, and show the way that it came.
-
-mod visitor;
+//! Then flood a service, without its defences and with them.
 
 use std::io::{self, Write};
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
 use anyhow::{Context, Result, ensure};
+use tearless_lab::flood::{Experiment, Kind};
 use tearless_lab::{
-    Consensus, Daemon, Endpoint, Network, Plan, Program, Scratch, Software, log_tail,
+    Consensus, Daemon, Endpoint, Network, Plan, Program, Scratch, Software, Visitor, log_tail,
     onion_address, quote, web,
 };
 use tearless_net::Circuit;
 
-use self::visitor::Visitor;
 use crate::software::Choice;
 
 const PAGE: &str =
     "<!doctype html>\n<title>Tearless</title>\n<h1>Hello from an onion service</h1>\n";
 const PUBLISH_PATIENCE: Duration = Duration::from_secs(120);
+const FLOOD_RATE: u32 = 10_000;
+const FLOOD_PATIENCE: Duration = Duration::from_secs(8);
 
-/// Host a page as an onion service on a private network, and fetch it
+/// Host a page as an onion service on a private network, fetch it, and show who gets in during a flood
 #[derive(Debug, clap::Args)]
 pub struct Args {
     #[command(flatten)]
@@ -28,6 +29,9 @@ pub struct Args {
     /// Stay up until Ctrl-C, and print a curl line that fetches the page
     #[arg(long)]
     keep: bool,
+    /// Leave out the floods
+    #[arg(long)]
+    no_flood: bool,
 }
 
 /// Runs the demonstration. Its processes and files go away however it ends.
@@ -67,12 +71,42 @@ pub fn run(args: Args) -> Result<()> {
     ensure!(page == PAGE, "the page arrived changed: {page:?}");
     print!("\n{page}\n{}", describe(&visitor.circuit()?, &network.consensus()?));
 
+    if !args.no_flood {
+        show_floods()?;
+    }
     if args.keep {
         println!("\nEverything stays up until Ctrl-C. In another terminal, try:\n");
         println!("  curl --socks5-hostname {} http://{address}/", visitor.socks.proxy());
         loop {
             thread::park();
         }
+    }
+    Ok(())
+}
+
+/// Each flood has a network and a service of its own.
+fn show_floods() -> Result<()> {
+    println!(
+        "\nNow a service on one core gets {FLOOD_RATE} junk requests a second. Visitors wait {} s for \
+         the page.\n`work` visitors have no passes, and `pass` visitors have been there before.",
+        FLOOD_PATIENCE.as_secs()
+    );
+    for (defence, title) in [(false, "defence off"), (true, "proof of work and Onion Pass on")] {
+        let experiment = Experiment {
+            kind: Kind::Plain,
+            rate: FLOOD_RATE,
+            seconds: 5,
+            visits: 20,
+            patience: FLOOD_PATIENCE,
+            wait_for_raise: Duration::ZERO,
+            defence,
+            delay: Duration::ZERO,
+            tearless: env::current_exe()?,
+            tor: None,
+            stock_service: false,
+        };
+        let outcome = step(&format!("\nFlooding, with {title}"), || experiment.run(&|_| {}))?;
+        print!("\n{}", outcome.visitors_table());
     }
     Ok(())
 }

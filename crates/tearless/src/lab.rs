@@ -1,4 +1,6 @@
-//! `tearless lab`: start and end a private network.
+//! `tearless lab`: start and end a private network, or run an experiment on one.
+
+mod flood;
 
 use std::net::SocketAddrV4;
 use std::num::NonZeroU64;
@@ -33,6 +35,8 @@ enum Action {
         #[arg(long)]
         json: bool,
     },
+    /// Flood a service on a network of its own, and count the visitors who still get in
+    Flood(flood::Args),
     /// The process that `up` leaves behind, for our nodes and the links' proxies
     #[command(hide = true)]
     Reside { log: LevelFilter, job: String },
@@ -81,6 +85,7 @@ struct Up {
 pub fn run(args: Args) -> Result<()> {
     match args.action {
         Action::Up(args) => up(args),
+        Action::Flood(args) => flood::run(args),
         Action::Down { dir, json } => {
             let ended = tearless_lab::down(&dir)?;
             if json {

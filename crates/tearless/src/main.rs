@@ -1,6 +1,7 @@
 //! The command line. Anything that is not one of our commands is tor's syntax, for the daemon.
 
 mod demo;
+mod equix;
 mod lab;
 mod pass;
 mod software;
@@ -40,6 +41,7 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     Demo(demo::Args),
+    Equix(equix::Args),
     Lab(lab::Args),
     Pass(pass::Args),
 }
@@ -52,6 +54,7 @@ fn main() -> ExitCode {
     let outcome = if first.is_some_and(|name| name == "help" || Command::has_subcommand(name)) {
         match Cli::parse().command {
             Command::Demo(args) => demo::run(args),
+            Command::Equix(args) => equix::run(args),
             Command::Lab(args) => lab::run(args),
             Command::Pass(args) => pass::run(args),
         }

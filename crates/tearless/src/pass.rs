@@ -1,11 +1,16 @@
-//! `tearless pass`: manage Onion Pass in a running daemon.
+//! `tearless pass`: manage a service's passes in a running daemon, and a client's wallet.
 
 use std::io::{self, Write};
 use std::net::Ipv6Addr;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 use anyhow::Result;
+use safelog::DisplayRedacted;
+use serde_json::json;
+use tearless_client::wallet;
 use tearless_daemon::Controller;
+use tor_hscrypto::pk::HsId;
 
 /// The first half of every source address that `HiddenServiceExportCircuitID haproxy` makes up.
 const CIRCUIT_PREFIX: [u16; 4] = [0xfc00, 0xdead, 0xbeef, 0x4dad];
@@ -41,22 +46,69 @@ enum Action {
         /// The service's onion address
         address: String,
     },
+    /// Show the passes in the wallet; no daemon needs to run
+    List {
+        /// Report as JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Erase the wallet, which is a record of the sites that gave you passes
+    Forget {
+        /// Erase only this service
+        #[arg(value_parser = onion_address)]
+        address: Option<HsId>,
+    },
 }
 
 pub fn run(args: Args) -> Result<()> {
     let connect = || Controller::connect(args.torrc.as_deref(), args.defaults_torrc.as_deref());
+    let data =
+        || tearless_daemon::data_directory(args.torrc.as_deref(), args.defaults_torrc.as_deref());
     match &args.action {
         Action::Grant { circuit, count } => {
             connect()?.grant_passes(*circuit, *count)?;
-            let passes = if *count == 1 { "pass" } else { "passes" };
-            writeln!(io::stdout(), "Granted {count} {passes} to circuit {circuit}.")?;
+            writeln!(io::stdout(), "Granted {} to circuit {circuit}.", passes(*count as usize))?;
         }
         Action::Rotate { address } => {
             connect()?.rotate_pass_key(address)?;
             writeln!(io::stdout(), "Rotated the pass key of {address}.")?;
         }
+        Action::List { json } => list(&data()?, *json)?,
+        Action::Forget { address } => {
+            let count = wallet::forget(&data()?, *address)?;
+            writeln!(io::stdout(), "Erased {}.", passes(count))?;
+        }
     }
     Ok(())
+}
+
+fn passes(count: usize) -> String {
+    format!("{count} pass{}", if count == 1 { "" } else { "es" })
+}
+
+fn list(data_directory: &Path, as_json: bool) -> Result<()> {
+    let entries = wallet::list(data_directory, SystemTime::now())?;
+    let rows = entries.iter().map(|entry| {
+        let expires = humantime::format_rfc3339_seconds(entry.expires).to_string();
+        (entry.address.display_unredacted().to_string(), entry.count, expires)
+    });
+    let mut out = io::stdout();
+    if as_json {
+        let row = |(address, count, expires)| json!({ "address": address, "count": count, "expires": expires });
+        writeln!(out, "{}", rows.map(row).collect::<serde_json::Value>())?;
+    } else if entries.is_empty() {
+        writeln!(out, "The wallet in {} holds no passes.", data_directory.display())?;
+    } else {
+        writeln!(out, "{:<62}  {:>5}  EXPIRES", "ADDRESS", "COUNT")?;
+        for (address, count, expires) in rows {
+            writeln!(out, "{address}  {count:>5}  {expires}")?;
+        }
+    }
+    Ok(())
+}
+
+fn onion_address(text: &str) -> Result<HsId, &'static str> {
+    tearless_daemon::parse_address(text).ok_or("that is not an onion address")
 }
 
 fn circuit(text: &str) -> Result<u32, &'static str> {

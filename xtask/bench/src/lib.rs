@@ -1,5 +1,6 @@
 //! Benchmarks of Tearless beside its peers, and the adapters that let tests compare the two.
 
 pub mod cgo;
+pub mod equix;
 pub mod relay;
 pub mod report;

@@ -4,7 +4,7 @@ use std::env;
 use std::io::{self, Write};
 
 use clap::{Parser, Subcommand};
-use tearless_bench::{cgo, relay};
+use tearless_bench::{cgo, equix, relay};
 
 /// Measure Tearless beside its peers.
 #[derive(Parser)]
@@ -20,6 +20,8 @@ struct Arguments {
 enum Benchmark {
     /// Relay cell encryption, per cell, beside Arti's tor-proto
     Cgo,
+    /// Checking and solving the proof of work, beside Arti's equix
+    Equix,
     /// One middle relay's CPU, memory and throughput, beside stock tor's
     Relay,
 }
@@ -31,6 +33,7 @@ fn main() -> anyhow::Result<()> {
     }
     let report = match arguments.benchmark {
         Benchmark::Cgo => cgo::run(),
+        Benchmark::Equix => equix::run(),
         Benchmark::Relay => relay::run(&env::current_exe()?.with_file_name("tearless"))?,
     };
     if arguments.json {

@@ -20,6 +20,15 @@ const MAX_SERVICES: usize = 1024;
 const SUSPICION: Duration = Duration::from_secs(120);
 /// The first and the longest pause between two fruitless rounds of the directories.
 const REQUERY: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(60));
+/// How old a descriptor may be while it asks for effort, or while its seed has expired. The flood
+/// may be over, and then our work or pass would go for nothing.
+const FRESH_UNDER_LOAD: Duration = Duration::from_secs(60);
+/// The same, after the service has left a request unanswered.
+pub(super) const FRESH_AFTER_SILENCE: Duration = Duration::from_secs(2);
+/// How long a connection waits for a newer descriptor than one that it could use.
+const REFRESH_PATIENCE: Duration = Duration::from_secs(5);
+/// How long work is tried first after a pass went unanswered.
+const PASS_LANE_DOUBT: Duration = Duration::from_secs(60);
 
 /// A verified descriptor.
 pub(super) struct Known {
@@ -32,6 +41,9 @@ pub(super) struct Known {
 #[derive(Default)]
 pub(super) struct Record {
     held: Option<Arc<Known>>,
+    /// When we last asked a directory.
+    asked: Option<Instant>,
+    lost_pass: Option<Instant>,
     /// Introduction points that failed, by authentication key, and when.
     suspects: HashMap<[u8; 32], Instant>,
     /// Set after the directories had nothing better: when to ask again, and why there is no
@@ -74,6 +86,23 @@ impl Record {
         }
     }
 
+    pub(super) fn pass_lane_works(&self) -> bool {
+        self.lost_pass.is_none_or(|at| at.elapsed() >= PASS_LANE_DOUBT)
+    }
+
+    pub(super) fn note_lost_pass(&mut self) {
+        self.lost_pass = Some(Instant::now());
+    }
+
+    /// Whether the defences in the descriptor that we hold may be out of date.
+    fn is_stale(&self, after_silence: bool, now: SystemTime) -> bool {
+        let (Some(held), Some(asked)) = (&self.held, self.asked) else { return false };
+        let pow = held.descriptor.defences.pow;
+        let under_load = pow.is_some_and(|pow| pow.suggested_effort > 0 || pow.expires <= now);
+        (after_silence && asked.elapsed() >= FRESH_AFTER_SILENCE)
+            || (under_load && asked.elapsed() >= FRESH_UNDER_LOAD)
+    }
+
     /// The descriptor that we hold, if it lists a point that has not failed lately.
     fn promising(&self) -> Option<Arc<Known>> {
         let points = &self.held.as_ref()?.descriptor.introduction_points;
@@ -86,6 +115,7 @@ impl Record {
         &mut self,
         network: &Network,
         address: HsId,
+        after_silence: bool,
     ) -> Result<Arc<Known>, Failure> {
         let new_backoff = || Backoff::new(REQUERY.0, REQUERY.1);
         let mut unanswered = new_backoff();
@@ -97,6 +127,11 @@ impl Record {
                 |known: &mut Arc<Known>| known.blinded != blinded || known.expires <= network.now();
             if self.held.take_if(outdated).is_some() {
                 self.pause = None;
+            }
+            if self.promising().is_some() && self.is_stale(after_silence, network.now()) {
+                let refresh = self.ask_directories(network, &view, blinded);
+                let _ours_will_do = timeout(REFRESH_PATIENCE, refresh).await;
+                self.asked = Some(Instant::now());
             }
             if let Some(known) = self.promising() {
                 return Ok(known);
@@ -126,6 +161,7 @@ impl Record {
         view: &View,
         blinded: Blinded,
     ) -> Result<Arc<Known>, Option<Failure>> {
+        self.asked = Some(Instant::now());
         let mut verdict = None;
         let directories = view.directories_to_ask(blinded.id, &mut rand::rng());
         for directory in directories {

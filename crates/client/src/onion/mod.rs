@@ -1,7 +1,9 @@
 //! Streams to onion services.
 
 mod descriptors;
+mod earn;
 mod rendezvous;
+mod tickets;
 
 use tearless_net::{Error, Stream};
 use tearless_proto::relay::{Begin, IpPreference};
@@ -33,8 +35,9 @@ impl Client {
         }
         let client = self.0.clone();
         let build = async move {
-            let circuit = rendezvous::meet(&client.network, &client.descriptors, address).await?;
+            let (circuit, known) = rendezvous::meet(&client, address).await?;
             tracing::debug!("Reached an onion service over {}.", circuit.describe());
+            earn::start(client, address, &circuit, known);
             Ok(circuit)
         };
         Ok(circuits.find_or_build(token, goal, build).await?.connect(begin).await?)

@@ -1,21 +1,31 @@
 //! Meets a service: one introduction point after another, until the service comes to our
 //! rendezvous point (rend-spec-v3, sections 3.2 and 4).
+//!
+//! A flooded service drops requests without a word. So silence soon brings another try, with a
+//! better ticket, while the earlier ones stay open in case the service is only slow.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 use std::time::Duration;
 
+use futures::future::BoxFuture;
+use futures::stream::FuturesUnordered;
+use futures::{FutureExt, StreamExt};
 use rand::seq::SliceRandom;
 use tearless_dir::Purpose;
 use tearless_net::{Backoff, Circuit, Error, Network};
 use tearless_proto::circuit::UsageError;
 use tearless_proto::onion::{
-    Cookie, Descriptor, IntroductionPoint, PendingRendezvous, RendezvousPoint, parse_introduce_ack,
+    Cookie, Defences, IntroductionPoint, PendingRendezvous, RendezvousPoint, parse_introduce_ack,
 };
 use tearless_proto::relay::Command;
-use tokio::time::{Instant, timeout};
+use tokio::sync::mpsc;
+use tokio::time::{Instant, sleep, timeout};
 use tor_hscrypto::pk::HsId;
 
-use super::descriptors::{Descriptors, Known, Record};
+use super::descriptors::{Known, Record};
+use super::tickets::Tickets;
+use crate::Inner;
 use crate::failure::Failure;
 
 /// A point that may have failed through no fault of its own gets a second try.
@@ -23,6 +33,11 @@ const TRIES_PER_POINT: u8 = 2;
 /// How long we go on although every point has failed: a service that has just lost its guard is
 /// back at the same points within seconds.
 const PERSISTENCE: Duration = Duration::from_secs(10);
+/// The least wait for a service with defences. On a slow network it is a multiple of the time that
+/// our own circuits took, since the service must build one like them.
+const SILENCE: Duration = Duration::from_secs(2);
+const SILENCE_IN_BUILD_TIMES: u32 = 3;
+const MAX_SILENCES: u32 = 16;
 
 /// A circuit to a relay that waits for the service on our behalf.
 struct Meeting {
@@ -34,118 +49,194 @@ struct Meeting {
 enum Setback {
     /// The point does not know the service, or is unusable. Asking again would not help.
     Refused,
+    /// A service with defences has the request, and may yet answer it on this circuit.
+    Silence(Circuit),
+    TooMuchWork,
     Introduction(Error),
     Rendezvous(Error),
 }
 
-/// Builds a circuit whose last hop is the service at `address`.
-pub(super) async fn meet(
-    network: &Network,
-    descriptors: &Descriptors,
+/// A circuit to a service, and the descriptor that led there.
+pub(super) type Met = (Circuit, Arc<Known>);
+
+/// The tries of one connection.
+struct Approach<'a> {
+    client: &'a Inner,
     address: HsId,
-) -> Result<Circuit, Failure> {
-    let slot = descriptors.slot(address);
-    let (mut tries, began) = (HashMap::new(), Instant::now());
-    let mut meeting = None;
-    let mut failure = Failure::IntroductionFailed;
-    let mut backoff = Backoff::new(Duration::from_millis(20), Duration::from_secs(2));
+    tickets: Tickets,
+    /// A meeting of which the service cannot have heard.
+    spare: Option<Meeting>,
+    /// For each point by its authentication key, its failures and the silences after it.
+    tries: HashMap<[u8; 32], (u8, u8)>,
+}
+
+/// Builds a circuit whose last hop is the service at `address`.
+pub(super) async fn meet(client: &Inner, address: HsId) -> Result<Met, Failure> {
+    let (tickets, tries) = Default::default();
+    let approach = Approach { client, address, tickets, spare: None, tries };
+    let (unanswered, mut handed_over) = mpsc::channel(MAX_SILENCES as usize);
+    let mut open = FuturesUnordered::<BoxFuture<'_, Option<Met>>>::new();
+    let mut tries = std::pin::pin!(approach.keep_trying(unanswered));
     loop {
-        let mut record = slot.lock().await;
-        let known = record.descriptor(network, address).await?;
-        if began.elapsed() < PERSISTENCE && next_point(&known.descriptor, &tries, &record).is_none()
-        {
-            tries.clear();
-        }
-        let point = next_point(&known.descriptor, &tries, &record).ok_or(failure)?;
-        drop(record);
-        let outcome = introduce(network, &known, point, &mut meeting).await;
-        slot.lock().await.note_attempt(point, outcome.is_ok());
-        let setback = match outcome {
-            Ok(circuit) => return Ok(circuit),
-            Err(setback) => setback,
-        };
-        if let Setback::Introduction(error) | Setback::Rendezvous(error) = &setback {
-            tracing::debug!("An attempt to reach an onion service failed: {error}.");
-        }
-        let cost;
-        (cost, failure) = match setback {
-            Setback::Refused => (TRIES_PER_POINT, Failure::IntroductionFailed),
-            Setback::Introduction(Error::Timeout) => (1, Failure::IntroductionTimedOut),
-            Setback::Introduction(_) => (1, Failure::IntroductionFailed),
-            Setback::Rendezvous(_) => (1, Failure::RendezvousFailed),
-        };
-        *tries.entry(point.auth_key).or_default() += cost;
-        backoff.wait().await;
-    }
-}
-
-/// One of the least tried points, at random.
-fn next_point<'a>(
-    descriptor: &'a Descriptor,
-    tries: &HashMap<[u8; 32], u8>,
-    record: &Record,
-) -> Option<&'a IntroductionPoint> {
-    let tried = |point: &&IntroductionPoint| tries.get(&point.auth_key).copied().unwrap_or(0);
-    let mut points: Vec<_> = descriptor.introduction_points.iter().collect();
-    points.shuffle(&mut rand::rng());
-    points.retain(|point| tried(point) < TRIES_PER_POINT);
-    points.into_iter().min_by_key(|point| (tried(point), record.is_suspect(point)))
-}
-
-/// One try. It leaves in `spare` a meeting of which the service cannot have heard.
-async fn introduce(
-    network: &Network,
-    known: &Known,
-    point: &IntroductionPoint,
-    spare: &mut Option<Meeting>,
-) -> Result<Circuit, Setback> {
-    let relay = network.view().await.named_by_peer(&point.specifiers, point.onion_key);
-    let relay = relay.ok_or(Setback::Refused)?;
-    let reusable = spare.take().filter(|meeting| !meeting.circuit.is_closed());
-    let meeting = async {
-        match reusable {
-            Some(meeting) => Ok(meeting),
-            None => Meeting::establish(network).await,
-        }
-    };
-    let (meeting, introduction) = tokio::join!(meeting, network.circuit(Purpose::Onion(&relay)));
-    let Meeting { circuit, point: place } = spare.insert(meeting.map_err(Setback::Rendezvous)?);
-    let introduction = introduction.map_err(Setback::Introduction)?;
-
-    let (subcredential, offer) = (&known.blinded.subcredential, known.descriptor.offer);
-    let (pending, request) =
-        PendingRendezvous::new(point, subcredential, offer, place, &mut tearless_net::key_rng())
-            .map_err(|_| Setback::Refused)?;
-    let circuit = circuit.clone();
-    circuit.await_rendezvous(pending).map_err(Setback::Rendezvous)?;
-    let told = spare.take();
-
-    // The service's answer may overtake the acknowledgement, or arrive although that is lost.
-    let patience = network.build_timeout() / 2;
-    let refusal = async move {
-        let reply = introduction.request(Command::Introduce1, request, Command::IntroduceAck);
-        let reply = timeout(patience, reply).await.unwrap_or(Err(Error::Timeout));
-        drop(introduction);
-        match reply.and_then(|body| Ok(parse_introduce_ack(&body)?)) {
-            Ok(0) => {
-                tokio::time::sleep(patience).await;
-                Setback::Rendezvous(Error::Timeout)
+        tokio::select! {
+            outcome = &mut tries => return outcome,
+            Some(answer) = open.next() => {
+                if let Some(met) = answer {
+                    return Ok(met);
+                }
             }
-            Ok(_) => Setback::Refused,
-            Err(error) => Setback::Introduction(error),
+            Some(met) = handed_over.recv() => open.push(late_answer(&client.network, met).boxed()),
         }
-    };
-    let setback = tokio::select! {
-        joined = circuit.hop_added() => match joined {
-            Ok(()) => return Ok(circuit),
-            Err(error) => Setback::Rendezvous(error),
-        },
-        setback = refusal => setback,
-    };
-    if matches!(setback, Setback::Refused) {
-        *spare = told;
     }
-    Err(setback)
+}
+
+async fn late_answer(network: &Network, met: Met) -> Option<Met> {
+    matches!(timeout(network.build_timeout() / 2, met.0.hop_added()).await, Ok(Ok(())))
+        .then_some(met)
+}
+
+impl Approach<'_> {
+    async fn keep_trying(mut self, unanswered: mpsc::Sender<Met>) -> Result<Met, Failure> {
+        let (network, began) = (&self.client.network, Instant::now());
+        let slot = self.client.descriptors.slot(self.address);
+        let mut failure = Failure::IntroductionFailed;
+        let mut backoff = Backoff::new(Duration::from_millis(20), Duration::from_secs(2));
+        loop {
+            let mut record = slot.lock().await;
+            let known =
+                record.descriptor(network, self.address, self.tickets.silences() > 0).await?;
+            if began.elapsed() < PERSISTENCE && self.next_point(&known, &record).is_none() {
+                self.tries.clear();
+            }
+            let point = self.next_point(&known, &record).ok_or(failure)?;
+            let pass_lane_works = record.pass_lane_works();
+            drop(record);
+
+            let outcome = self.introduce(&known, point, pass_lane_works).await;
+            let mut record = slot.lock().await;
+            match &outcome {
+                Err(Setback::Silence(_)) if self.tickets.showed_pass() => record.note_lost_pass(),
+                Err(Setback::Silence(_) | Setback::TooMuchWork) => {}
+                _ => record.note_attempt(point, outcome.is_ok()),
+            }
+            drop(record);
+            if let Err(Setback::Introduction(error) | Setback::Rendezvous(error)) = &outcome {
+                tracing::debug!("An attempt to reach an onion service failed: {error}.");
+            }
+            let (failures, silences) = self.tries.entry(point.auth_key).or_default();
+            let cost;
+            (cost, failure) = match outcome {
+                Ok(circuit) => return Ok((circuit, known)),
+                Err(Setback::TooMuchWork) => return Err(Failure::TooMuchWork),
+                Err(Setback::Silence(circuit)) => {
+                    tracing::debug!("An onion service has not answered yet; trying again.");
+                    self.tickets.note_silence();
+                    if self.tickets.silences() == MAX_SILENCES {
+                        return Err(Failure::RendezvousFailed);
+                    }
+                    let _has_room = unanswered.try_send((circuit, known.clone()));
+                    *silences += 1;
+                    failure = Failure::RendezvousFailed;
+                    continue;
+                }
+                Err(Setback::Refused) => (TRIES_PER_POINT, Failure::IntroductionFailed),
+                Err(Setback::Introduction(Error::Timeout)) => (1, Failure::IntroductionTimedOut),
+                Err(Setback::Introduction(_)) => (1, Failure::IntroductionFailed),
+                Err(Setback::Rendezvous(_)) => (1, Failure::RendezvousFailed),
+            };
+            *failures += cost;
+            backoff.wait().await;
+        }
+    }
+
+    /// One of the least tried points, at random.
+    fn next_point<'a>(&self, known: &'a Known, record: &Record) -> Option<&'a IntroductionPoint> {
+        let tried = |point: &IntroductionPoint| {
+            self.tries.get(&point.auth_key).copied().unwrap_or_default()
+        };
+        let mut points: Vec<_> = known.descriptor.introduction_points.iter().collect();
+        points.shuffle(&mut rand::rng());
+        points.retain(|point| tried(point).0 < TRIES_PER_POINT);
+        points.into_iter().min_by_key(|point| (tried(point), record.is_suspect(point)))
+    }
+
+    /// One try. Its ticket is made while its circuits are built.
+    async fn introduce(
+        &mut self,
+        known: &Known,
+        point: &IntroductionPoint,
+        pass_lane_works: bool,
+    ) -> Result<Circuit, Setback> {
+        let network = &self.client.network;
+        let relay = network.view().await.named_by_peer(&point.specifiers, point.onion_key);
+        let relay = relay.ok_or(Setback::Refused)?;
+        let reusable = self.spare.take().filter(|meeting| !meeting.circuit.is_closed());
+        let meeting = async {
+            match reusable {
+                Some(meeting) => Ok(meeting),
+                None => Meeting::establish(network).await,
+            }
+        };
+        let began = Instant::now();
+        let circuits = async {
+            (tokio::join!(meeting, network.circuit(Purpose::Onion(&relay))), began.elapsed())
+        };
+        let ticket = self.tickets.prepare(self.client, self.address, known, pass_lane_works);
+        let (((meeting, introduction), build_time), ticket) = tokio::join!(circuits, ticket);
+        let ticket = ticket.ok_or(Setback::TooMuchWork)?;
+        let (meeting, introduction) = match (meeting, introduction) {
+            (Ok(meeting), Ok(introduction)) => (meeting, introduction),
+            (Ok(meeting), Err(error)) => {
+                self.tickets.keep(ticket);
+                self.spare = Some(meeting);
+                return Err(Setback::Introduction(error));
+            }
+            (Err(error), _) => {
+                self.tickets.keep(ticket);
+                return Err(Setback::Rendezvous(error));
+            }
+        };
+
+        let (subcredential, offer) = (&known.blinded.subcredential, known.descriptor.offer);
+        let (place, rng) = (&meeting.point, &mut tearless_net::key_rng());
+        let (pending, request) =
+            PendingRendezvous::new(point, subcredential, offer, place, ticket, rng)
+                .map_err(|_| Setback::Refused)?;
+        let circuit = meeting.circuit.clone();
+        circuit.await_rendezvous(pending).map_err(Setback::Rendezvous)?;
+
+        // The service's answer may overtake the acknowledgement, or arrive although that is lost.
+        let patience = network.build_timeout() / 2;
+        let refusal = async {
+            let reply = introduction.request(Command::Introduce1, request, Command::IntroduceAck);
+            let reply = timeout(patience, reply).await.unwrap_or(Err(Error::Timeout));
+            drop(introduction);
+            match reply.and_then(|body| Ok(parse_introduce_ack(&body)?)) {
+                // Without defences there is no better ticket, and haste would only add to the load.
+                Ok(0) if known.descriptor.defences == Defences::default() => {
+                    sleep(patience).await;
+                    Setback::Rendezvous(Error::Timeout)
+                }
+                Ok(0) => {
+                    sleep(SILENCE.max(SILENCE_IN_BUILD_TIMES * build_time).min(patience)).await;
+                    Setback::Silence(circuit.clone())
+                }
+                Ok(_) => Setback::Refused,
+                Err(error) => Setback::Introduction(error),
+            }
+        };
+        let setback = tokio::select! {
+            joined = circuit.hop_added() => match joined {
+                Ok(()) => return Ok(meeting.circuit),
+                Err(error) => Setback::Rendezvous(error),
+            },
+            setback = refusal => setback,
+        };
+        if matches!(setback, Setback::Refused) {
+            self.spare = Some(meeting);
+        }
+        Err(setback)
+    }
 }
 
 impl Meeting {

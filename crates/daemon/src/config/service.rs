@@ -5,6 +5,7 @@ use std::fs;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 
+use super::defences::Defences;
 use super::{unsupported, value};
 use crate::torrc::{Origin, Report, Setting, Settings, quote};
 
@@ -20,6 +21,7 @@ pub(crate) struct Service {
     pub max_streams_close_circuit: bool,
     /// Whether each backend connection starts with a HAProxy line that names its circuit.
     pub export_circuit_id: bool,
+    pub defences: Defences,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -101,6 +103,7 @@ fn service(directory: PathBuf, options: &[Setting], report: &mut Report) -> Serv
         max_streams: None,
         max_streams_close_circuit: false,
         export_circuit_id: false,
+        defences: Defences::default(),
     };
     let mut seen = HashSet::new();
     for option in options {
@@ -111,6 +114,7 @@ fn service(directory: PathBuf, options: &[Setting], report: &mut Report) -> Serv
             unsupported::judge(option, report);
         }
     }
+    service.defences.check(options, service.export_circuit_id, report);
     service
 }
 
@@ -144,7 +148,7 @@ impl Service {
                     _ => return Err(format!("{} is not haproxy or none", quote(text))),
                 };
             }
-            _ => return Ok(false),
+            _ => return self.defences.set(name, text),
         }
         Ok(true)
     }

@@ -83,19 +83,11 @@ const REFUSED: &[Rule] = &[
     ),
     rule("HiddenServiceOnionBalanceInstance", &["0"], "visitors of the front address would fail"),
     rule("HiddenServiceAuthorizeClient", &[], "anyone could connect to the service"),
-    rule("HiddenServiceOnionPass", &["0"], "no visitor would get a pass to use in a flood"),
-    rule("OnionPass", &["0", "auto"], "no pass would be spent"),
     rule("PostQuantum", &["0", "auto"], "connections would have no post-quantum protection"),
 ];
 
 const WARNED: &[Rule] = &[
     rule("MetricsPort", &["0"], "no metrics are served"),
-    rule(
-        "HiddenServicePoWDefensesEnabled HiddenServicePoWQueueRate HiddenServicePoWQueueBurst",
-        &["0"],
-        "the service has no proof-of-work defence against floods",
-    ),
-    rule("HiddenServiceEnableIntroDoSDefense", &["0"], "introduction points set no rate limit"),
     rule("ClientOnionAuthDir", &[], "services that need a client key cannot be reached"),
     rule("RunAsDaemon", &["0"], "the daemon stays in the foreground"),
     rule(

@@ -67,7 +67,7 @@ impl<'a> Session<'a> {
             "SETEVENTS" => self.subscription.choose(&command.words()?)?,
             "SIGNAL" => return Ok((Reply::ok(), self.signal(command)?)),
             "ONIONPASS_GRANT" => onion_pass::grant(command, &*daemon.passes)?,
-            "ONIONPASS_ROTATE" => onion_pass::rotate(command, &*daemon.passes).await?,
+            "ONIONPASS_ROTATE" => onion_pass::rotate(command, &*daemon.passes)?,
             other => return Err(Reply::new(Code::UnknownCommand, unrecognized("command", other))),
         };
         Ok((reply, Then::Continue))

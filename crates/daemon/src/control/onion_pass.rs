@@ -1,9 +1,10 @@
 //! ONIONPASS_GRANT, ONIONPASS_ROTATE and the ONIONPASS event, which are Tearless's own.
 
 use std::ops::RangeInclusive;
-use std::pin::Pin;
 
 use safelog::DisplayRedacted;
+use tearless_service::{GrantError, PassEvent};
+use tokio::sync::broadcast::{self, error::RecvError};
 use tor_hscrypto::pk::HsId;
 
 use super::Events;
@@ -12,9 +13,6 @@ use super::syntax::Command;
 
 const COUNTS: RangeInclusive<u32> = 1..=100;
 
-/// Ends once the new key is in use.
-pub(crate) type Rotation<'a> = Pin<Box<dyn Future<Output = Result<(), Refusal>> + Send + 'a>>;
-
 /// The daemon's onion services, as issuers of passes.
 pub(crate) trait Passes: Send + Sync {
     /// Lets the visitor on `circuit`, as `HiddenServiceExportCircuitID` numbers them, have `count`
@@ -22,11 +20,10 @@ pub(crate) trait Passes: Send + Sync {
     fn grant(&self, circuit: u32, count: u32) -> Result<(), Refusal>;
 
     /// Makes the service at `address` issue under a new key.
-    fn rotate(&self, address: HsId) -> Rotation<'_>;
+    fn rotate(&self, address: HsId) -> Result<(), Refusal>;
 }
 
 #[derive(Debug)]
-#[cfg_attr(not(test), allow(dead_code, reason = "no service issues passes"))]
 pub(crate) enum Refusal {
     UnknownCircuit,
     UnknownService,
@@ -35,29 +32,46 @@ pub(crate) enum Refusal {
     Failed(String),
 }
 
-#[cfg_attr(not(test), allow(dead_code, reason = "no service issues passes"))]
-pub(crate) enum PassEvent {
-    Issued { circuit: u32, count: u32 },
-    Rotated,
-}
-
-/// A daemon none of whose services issues passes.
-pub(crate) struct PassesOff;
-
-impl Passes for PassesOff {
-    fn grant(&self, _: u32, _: u32) -> Result<(), Refusal> {
-        Err(Refusal::NotEnabled)
+/// The services that have passes on.
+impl Passes for Vec<tearless_service::Passes> {
+    fn grant(&self, circuit: u32, count: u32) -> Result<(), Refusal> {
+        let mut outcomes = self.iter().map(|issuer| issuer.grant(circuit, count));
+        match outcomes.find(|outcome| *outcome != Err(GrantError::UnknownCircuit)) {
+            None if self.is_empty() => Err(Refusal::NotEnabled),
+            None => Err(Refusal::UnknownCircuit),
+            Some(outcome) => {
+                outcome.map_err(|error| Refusal::Failed(format!("Not granted: {error}")))
+            }
+        }
     }
 
-    fn rotate(&self, _: HsId) -> Rotation<'_> {
-        Box::pin(async { Err(Refusal::NotEnabled) })
+    fn rotate(&self, address: HsId) -> Result<(), Refusal> {
+        match self.iter().find(|issuer| issuer.address() == address) {
+            None if self.is_empty() => Err(Refusal::NotEnabled),
+            None => Err(Refusal::UnknownService),
+            Some(issuer) => issuer.rotate().map_err(|error| Refusal::Failed(error.to_string())),
+        }
     }
 }
 
 impl Events {
+    /// Reports all that one service does with passes, for as long as it exists.
+    pub(crate) async fn follow_passes(
+        self,
+        address: HsId,
+        mut events: broadcast::Receiver<PassEvent>,
+    ) {
+        loop {
+            match events.recv().await {
+                Ok(event) => self.onion_pass(address, event),
+                Err(RecvError::Lagged(_)) => {}
+                Err(RecvError::Closed) => return,
+            }
+        }
+    }
+
     /// Reports what the service at `address` has done.
-    #[cfg_attr(not(test), allow(dead_code, reason = "no service issues passes"))]
-    pub(crate) fn onion_pass(&self, address: HsId, event: PassEvent) {
+    pub(super) fn onion_pass(&self, address: HsId, event: PassEvent) {
         let address = bare(address);
         let text = match event {
             PassEvent::Issued { circuit, count } => {
@@ -78,17 +92,19 @@ pub(super) fn grant(command: &Command<'_>, passes: &dyn Passes) -> Result<Reply,
     reply(passes.grant(circuit, count), "application")
 }
 
-pub(super) async fn rotate(command: &Command<'_>, passes: &dyn Passes) -> Result<Reply, Reply> {
+pub(super) fn rotate(command: &Command<'_>, passes: &dyn Passes) -> Result<Reply, Reply> {
     let [address] = command.exactly(["one onion address"])?;
     let address = parse_address(address);
     let address = address.ok_or_else(|| command.misused("that is not an onion address"))?;
-    reply(passes.rotate(address).await, "pow or application")
+    reply(passes.rotate(address), "pow or application")
 }
 
 fn reply(outcome: Result<(), Refusal>, modes: &str) -> Result<Reply, Reply> {
     outcome.map(|()| Reply::ok()).map_err(|refusal| match refusal {
         Refusal::UnknownCircuit => Reply::new(Code::UnknownEntity, "No visitor has that circuit"),
-        Refusal::UnknownService => Reply::new(Code::UnknownEntity, "No service has that address"),
+        Refusal::UnknownService => {
+            Reply::new(Code::UnknownEntity, "No service with passes has that address")
+        }
         Refusal::NotEnabled => Reply::new(
             Code::Failed,
             format!("Passes are not enabled; set HiddenServiceOnionPass to {modes}"),
@@ -97,8 +113,8 @@ fn reply(outcome: Result<(), Refusal>, modes: &str) -> Result<Reply, Reply> {
     })
 }
 
-/// With or without `.onion`, in any letter case.
-pub(super) fn parse_address(text: &str) -> Option<HsId> {
+/// Reads an onion address, with or without `.onion`, in any letter case.
+pub fn parse_address(text: &str) -> Option<HsId> {
     let text = text.to_ascii_lowercase();
     format!("{}.onion", text.strip_suffix(".onion").unwrap_or(&text)).parse().ok()
 }

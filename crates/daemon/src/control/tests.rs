@@ -10,7 +10,7 @@ use std::sync::Mutex;
 use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream};
 use tor_hscrypto::pk::HsId;
 
-use super::onion_pass::{Refusal, Rotation};
+use super::onion_pass::Refusal;
 use super::*;
 
 const ADDRESS: &str = "pg6mmjiyjmcrsslvykfwnntlaru7p5svn6y2ymmju6nubxndf4pscryd";
@@ -38,14 +38,12 @@ impl Passes for Services {
         Ok(())
     }
 
-    fn rotate(&self, address: HsId) -> Rotation<'_> {
-        Box::pin(async move {
-            if onion_pass::bare(address) != ADDRESS {
-                return Err(Refusal::UnknownService);
-            }
-            self.0.lock().unwrap().push("rotated".into());
-            Ok(())
-        })
+    fn rotate(&self, address: HsId) -> Result<(), Refusal> {
+        if onion_pass::bare(address) != ADDRESS {
+            return Err(Refusal::UnknownService);
+        }
+        self.0.lock().unwrap().push("rotated".into());
+        Ok(())
     }
 }
 

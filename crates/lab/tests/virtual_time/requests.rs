@@ -93,7 +93,7 @@ async fn an_introduction_point_keeps_to_the_services_rate() {
         statuses.push(introduce(&request).await);
     }
     assert_eq!(statuses, [0, 0, 0, 1, 0, 1]);
-    assert_eq!(service.next_introduction().await, Ok(request.clone()));
+    assert_eq!(service.next_introductions().await, Ok(vec![request.clone(); 4]));
     assert_eq!(introduce(&request[..60]).await, 2);
 
     let (twice, direct) =

@@ -82,13 +82,7 @@ impl World {
         let mut tasks = JoinSet::new();
         tasks.spawn(network.clone().run());
         tokio::time::timeout(HOUR, network.view()).await.unwrap();
-        let config = tearless_client::Config {
-            timeout: Duration::from_secs(120),
-            max_dirtiness: Duration::from_secs(600),
-            safe_socks: false,
-            reject_internal_addresses: true,
-            reject_internal_answers: true,
-        };
+        let config = tearless_client::Config::default();
         Visitor { client: Client::new(network.clone(), config), network, _tasks: tasks }
     }
 
@@ -115,11 +109,15 @@ impl World {
             max_streams: None,
             max_streams_close_circuit: false,
             export_circuit_id: false,
+            introduction_limit: None,
+            proof_of_work: None,
+            passes: None,
+            threads: 1,
         };
-        let service = Service::open(config).unwrap();
+        let service = Service::open(config, visitor.network.clone()).unwrap();
         tokio::spawn(async move {
-            let visitor = visitor;
-            service.run(visitor.network.clone()).await;
+            let _visitor = visitor;
+            service.run().await;
         });
         tokio::time::sleep(Duration::from_secs(30)).await;
         std::fs::read_to_string(directory.join("hostname")).unwrap().trim().to_owned()

@@ -119,9 +119,43 @@ impl Circuit {
         self.request(Command::EstablishIntro, body, Command::IntroEstablished).await.map(drop)
     }
 
-    /// The body of the next INTRODUCE2.
-    pub async fn next_introduction(&self) -> Result<Vec<u8>, Error> {
-        self.next_message(Command::Introduce2).await
+    /// The bodies of all the INTRODUCE2 messages that wait, once there is one.
+    pub async fn next_introductions(&self) -> Result<Vec<Vec<u8>>, Error> {
+        let mut bodies = vec![self.next_message(Command::Introduce2).await?];
+        let circuit = &mut lock(&self.0.shared.state).circuit;
+        while let Some(Event::Message(Command::Introduce2, body)) = circuit.poll_event() {
+            bodies.push(body);
+        }
+        Ok(bodies)
+    }
+
+    /// As a client, sends the parts of a request for passes, and lets the service reply.
+    pub fn request_passes(&self, bodies: Vec<Vec<u8>>) -> Result<(), Error> {
+        self.act(|circuit| {
+            circuit.take_tokens(Some(Command::Token2));
+            bodies.into_iter().try_for_each(|body| circuit.send(Command::Token1, body))
+        })
+    }
+
+    /// As a service, sends the parts of a reply.
+    pub fn reply_about_passes(&self, bodies: Vec<Vec<u8>>) -> Result<(), Error> {
+        self.act(|circuit| {
+            bodies.into_iter().try_for_each(|body| circuit.send(Command::Token2, body))
+        })
+    }
+
+    /// The next part of a request for passes, or of a reply.
+    pub async fn next_token(&self) -> Result<Vec<u8>, Error> {
+        let shared = &self.0.shared;
+        let next = shared.until(&shared.news, |state| {
+            state.end.clone().map(Err).or_else(|| state.circuit.poll_token().map(Ok))
+        });
+        next.await
+    }
+
+    /// Makes any further such message a violation.
+    pub fn stop_taking_tokens(&self) {
+        lock(&self.0.shared.state).circuit.take_tokens(None);
     }
 
     /// As a client, lets the service answer `pending`. Follow with [`Self::hop_added`].
@@ -137,9 +171,16 @@ impl Circuit {
         self.next_event(|event| (event == Event::HopAdded).then_some(())).await
     }
 
-    /// As a service, sends `rendezvous1` and starts to accept the client's streams.
-    pub fn join_client(&self, rendezvous1: Vec<u8>, agreement: &Agreement) -> Result<(), Error> {
+    /// As a service, sends `rendezvous1` and starts to accept the client's streams, and its
+    /// requests for passes if the service `issues_passes`.
+    pub fn join_client(
+        &self,
+        rendezvous1: Vec<u8>,
+        agreement: &Agreement,
+        issues_passes: bool,
+    ) -> Result<(), Error> {
         self.act(|circuit| {
+            circuit.take_tokens(issues_passes.then_some(Command::Token1));
             circuit.send(Command::Rendezvous1, rendezvous1)?;
             circuit.add_hop(agreement, Side::Responder);
             Ok(())

@@ -27,7 +27,9 @@ pub use relay_hop::{Inbound, RelayHop};
 use streams::Accepts;
 pub use streams::{Progress, Streams};
 
-const MAX_QUEUED_INTRODUCTIONS: usize = 1024;
+const MAX_QUEUED_INTRODUCTIONS: usize = 2048;
+/// Two of the longest messages about passes. Nothing slows these, and each side waits its turn.
+const MAX_QUEUED_TOKENS: usize = 14;
 
 /// Something that the circuit's user must hear of.
 #[derive(Debug, PartialEq, Eq)]
@@ -100,6 +102,8 @@ pub struct Circuit {
     handshake: Option<Box<Awaited>>,
     reply: Option<Command>,
     takes_introductions: bool,
+    takes_tokens: Option<Command>,
+    tokens: VecDeque<Vec<u8>>,
     edge: Edge,
     queue: VecDeque<Queued>,
     events: VecDeque<Event>,
@@ -115,6 +119,8 @@ impl Circuit {
             handshake: None,
             reply: None,
             takes_introductions: false,
+            takes_tokens: None,
+            tokens: VecDeque::new(),
             queue: VecDeque::new(),
             events: VecDeque::new(),
         }
@@ -191,6 +197,17 @@ impl Circuit {
         Ok(())
     }
 
+    /// Lets the other end of an onion circuit send TOKEN1 or TOKEN2, or from now on neither.
+    pub fn take_tokens(&mut self, command: Option<Command>) {
+        self.takes_tokens = command;
+    }
+
+    /// The body of the next such message. They queue apart from events, since streams go on
+    /// while passes are issued.
+    pub fn poll_token(&mut self) -> Option<Vec<u8>> {
+        self.tokens.pop_front()
+    }
+
     /// How each hop is protected, nearest first.
     pub fn hops(&self) -> impl Iterator<Item = HopInfo> {
         self.hops.iter().map(|hop| hop.info)
@@ -218,9 +235,9 @@ impl Circuit {
         self.queue.clear();
     }
 
-    /// Whether [`Self::poll_event`] has something.
+    /// Whether [`Self::poll_event`] or [`Self::poll_token`] has something.
     pub fn has_events(&self) -> bool {
-        !self.events.is_empty()
+        !self.events.is_empty() || !self.tokens.is_empty()
     }
 
     /// The next thing that happened.
@@ -284,6 +301,12 @@ impl Circuit {
                 if self.events.len() < MAX_QUEUED_INTRODUCTIONS {
                     self.events.push_back(Event::Message(command, body.to_vec()));
                 }
+            }
+            _ if self.takes_tokens == Some(command) => {
+                if self.tokens.len() == MAX_QUEUED_TOKENS {
+                    return Err(Violation::Overflow);
+                }
+                self.tokens.push_back(body.to_vec());
             }
             _ if self.reply == Some(command) => {
                 self.reply = None;

@@ -7,6 +7,7 @@ use crate::violation::{parse, take_short};
 
 const CONGESTION_REQUEST: u8 = 1;
 const CONGESTION_REPLY: u8 = 2;
+pub(crate) const PROOF_OF_WORK: u8 = 2;
 const SUBPROTOCOL_REQUEST: u8 = 3;
 /// `Relay=6`, the only subprotocol that may be demanded.
 const CGO: [u8; 2] = [2, 6];
@@ -32,13 +33,13 @@ impl Features {
         }
     }
 
-    /// The counted list of extensions that asks for this.
-    pub(crate) fn encode(self) -> Vec<u8> {
-        match self {
-            Self::Plain => vec![0],
-            Self::CongestionControl => vec![1, CONGESTION_REQUEST, 0],
-            Self::Cgo => vec![2, CONGESTION_REQUEST, 0, SUBPROTOCOL_REQUEST, 2, CGO[0], CGO[1]],
-        }
+    /// The counted list of extensions that asks for this, and carries the `others`.
+    pub(crate) fn encode<'a>(self, others: impl IntoIterator<Item = (u8, &'a [u8])>) -> Vec<u8> {
+        let mut list = Vec::from_iter(others);
+        list.extend((self >= Self::CongestionControl).then_some((CONGESTION_REQUEST, &[][..])));
+        list.extend((self == Self::Cgo).then_some((SUBPROTOCOL_REQUEST, &CGO[..])));
+        list.sort_unstable();
+        encode_list(&list)
     }
 
     /// What `extensions` ask for. Unknown ones are ignored, but not an unknown demand.
@@ -50,6 +51,16 @@ impl Features {
             Some(_) => Err(Violation::BadNegotiation),
         }
     }
+}
+
+/// Writes a counted list of `type | length | body`. No body may be over 255 bytes.
+pub(crate) fn encode_list(extensions: &[(u8, &[u8])]) -> Vec<u8> {
+    let mut list = vec![extensions.len() as u8];
+    for (kind, body) in extensions {
+        list.extend([*kind, body.len() as u8]);
+        list.extend(*body);
+    }
+    list
 }
 
 /// Reads a counted list of `type | length | body`.

@@ -80,7 +80,7 @@ impl Pending {
                 let congestion_control = offered.congestion_control && params.increment().is_some();
                 let features = Features::best(congestion_control, offered.cgo);
                 let (client, data) =
-                    ntor_v3::Client::new(&identity, onion_key, &features.encode(), rng)?;
+                    ntor_v3::Client::new(&identity, onion_key, &features.encode([]), rng)?;
                 (Self::NtorV3(client, features), NTOR_V3, data)
             }
             None => {

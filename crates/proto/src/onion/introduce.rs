@@ -1,13 +1,15 @@
 //! A client's request to meet, and the service's answer (rend-spec-v3, sections 3.2 to 4.2).
 
 use rand::{CryptoRng, RngExt};
+use tearless_pass::Pass;
+use tor_hscrypto::pk::HsBlindId;
 use zeroize::Zeroizing;
 
 use super::establish::AUTH_KEY_HEADER;
 use super::hs_ntor::Transcript;
-use super::{IntroductionPoint, Offer, Subcredential};
+use super::{Blinded, IntroductionPoint, Offer, Proof, Subcredential};
 use crate::cipher::{KeyMaterial, Suite};
-use crate::crypto::{aes256_ctr, authenticate, onion_mac};
+use crate::crypto::{Secret, aes256_ctr, authenticate, onion_mac};
 use crate::handshake::{Agreement, Features, Handshake, extensions};
 use crate::violation::parse;
 use crate::{LinkSpecifiers, Violation, X25519Secret};
@@ -18,6 +20,9 @@ const INTRODUCE_LEN: usize = 490;
 const RENDEZVOUS_LEN: usize = 168;
 const LEGACY_KEY_ID: [u8; 20] = [0; 20];
 const NTOR_KEY_HEADER: [u8; 3] = [1, 0, 32];
+/// All that comes before the outer extensions.
+const HEADER_LEN: usize = 55;
+const PASS_EXTENSION: u8 = 225;
 const MAC_LEN: usize = 32;
 const ZERO_IV: [u8; 16] = [0; 16];
 
@@ -43,6 +48,72 @@ pub struct RendezvousPoint {
     pub cookie: Cookie,
 }
 
+/// What a client shows to be served in a flood.
+pub enum Ticket {
+    /// Nothing, which is an effort of 0.
+    None,
+    /// A proof of work, which travels encrypted.
+    Work(Proof),
+    /// An Onion Pass, which travels outside the encryption so that it can be checked first.
+    Pass(Pass),
+}
+
+/// A client's one-time key for one introduction point. Two requests under one key would give away
+/// what both say, so only a benchmark or a lab has reason to use this directly.
+#[doc(hidden)]
+pub struct Sealer {
+    secret: X25519Secret,
+    transcript: Transcript,
+    keys: Secret<64>,
+}
+
+impl Sealer {
+    pub fn new(
+        point: &IntroductionPoint,
+        subcredential: &Subcredential,
+        rng: &mut impl CryptoRng,
+    ) -> Result<Self, Violation> {
+        let secret = X25519Secret::generate(rng);
+        let (auth_key, b) = (point.auth_key, point.encryption_key);
+        let transcript = Transcript { auth_key, b, x: *secret.public(), xb: secret.agree(&b)? };
+        Ok(Self { keys: transcript.introduction_keys(subcredential), secret, transcript })
+    }
+
+    /// The body of INTRODUCE1.
+    pub fn seal(&self, offer: Offer, rendezvous: &RendezvousPoint, ticket: Ticket) -> Vec<u8> {
+        let Transcript { auth_key, x, .. } = &self.transcript;
+        let (proof, pass) = match ticket {
+            Ticket::None => (None, None),
+            Ticket::Work(proof) => (Some(proof.encode()), None),
+            Ticket::Pass(pass) => (None, Some(pass)),
+        };
+        let outer_len = 1 + pass.as_ref().map_or(0, |_| 2 + tearless_pass::EXTENSION_LEN);
+
+        let mut secret = Vec::with_capacity(INTRODUCE_LEN);
+        secret.extend(rendezvous.cookie.0);
+        secret
+            .extend(offer.best().encode(proof.as_deref().map(|p| (extensions::PROOF_OF_WORK, p))));
+        secret.extend(NTOR_KEY_HEADER);
+        secret.extend(rendezvous.onion_key);
+        secret.extend(rendezvous.specifiers.as_bytes());
+        // Link specifiers are capped, so this never cuts anything off.
+        secret.resize(INTRODUCE_LEN - HEADER_LEN - outer_len - x.len() - MAC_LEN, 0);
+        aes256_ctr(&self.keys[..32], &ZERO_IV, &mut secret);
+
+        let mut body = Vec::with_capacity(INTRODUCE_LEN);
+        body.extend(LEGACY_KEY_ID);
+        body.extend(AUTH_KEY_HEADER);
+        body.extend(auth_key);
+        let shown = pass.map(|pass| pass.present(&[&body, x, &secret]));
+        let outer = shown.as_ref().map(|shown| (PASS_EXTENSION, &shown[..]));
+        body.extend(extensions::encode_list(outer.as_slice()));
+        body.extend(x);
+        body.extend(secret);
+        body.extend(onion_mac(&self.keys[32..], &body));
+        body
+    }
+}
+
 /// A client's half of the handshake, which awaits RENDEZVOUS2.
 pub struct PendingRendezvous {
     secret: X25519Secret,
@@ -58,31 +129,13 @@ impl PendingRendezvous {
         subcredential: &Subcredential,
         offer: Offer,
         rendezvous: &RendezvousPoint,
+        ticket: Ticket,
         rng: &mut impl CryptoRng,
     ) -> Result<(Self, Vec<u8>), Violation> {
-        let secret = X25519Secret::generate(rng);
-        let (auth_key, b) = (point.auth_key, point.encryption_key);
-        let transcript = Transcript { auth_key, b, x: *secret.public(), xb: secret.agree(&b)? };
-        let features = offer.best();
-
-        let no_extensions = [0];
-        let mut body =
-            [&LEGACY_KEY_ID[..], &AUTH_KEY_HEADER, &auth_key, &no_extensions, &transcript.x]
-                .concat();
-        let secret_from = body.len();
-        body.reserve_exact(INTRODUCE_LEN);
-        body.extend(rendezvous.cookie.0);
-        body.extend(features.encode());
-        body.extend(NTOR_KEY_HEADER);
-        body.extend(rendezvous.onion_key);
-        body.extend(rendezvous.specifiers.as_bytes());
-        // Link specifiers are capped, so this never cuts anything off.
-        body.resize(INTRODUCE_LEN - MAC_LEN, 0);
-
-        let keys = transcript.introduction_keys(subcredential);
-        aes256_ctr(&keys[..32], &ZERO_IV, &mut body[secret_from..]);
-        body.extend(onion_mac(&keys[32..], &body));
-        Ok((Self { secret, transcript, features, offer }, body))
+        let sealer = Sealer::new(point, subcredential, rng)?;
+        let body = sealer.seal(offer, rendezvous, ticket);
+        let Sealer { secret, transcript, .. } = sealer;
+        Ok((Self { secret, transcript, features: offer.best(), offer }, body))
     }
 
     /// Checks the body of RENDEZVOUS2, which only the service can have made.
@@ -103,13 +156,19 @@ fn agreement(features: Features, offer: Offer, material: KeyMaterial) -> Agreeme
     }
 }
 
+/// Tells a request from all others: the start of its MAC, which covers every other byte.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct RequestId([u8; 16]);
+
 /// An INTRODUCE1 or INTRODUCE2 message, parsed as far as is possible without public-key work.
 pub struct Sealed<'a> {
+    header: &'a [u8],
     auth_key: [u8; 32],
+    pass: Option<&'a [u8]>,
     client_key: [u8; 32],
     ciphertext: &'a [u8],
     authenticated: &'a [u8],
-    mac: &'a [u8],
+    mac: &'a [u8; MAC_LEN],
 }
 
 impl<'a> Sealed<'a> {
@@ -118,13 +177,16 @@ impl<'a> Sealed<'a> {
         let malformed = Violation::Malformed("INTRODUCE2");
         let parts = body.split_last_chunk::<MAC_LEN>().filter(|_| body.len() <= INTRODUCE_LEN);
         let (authenticated, mac) = parts.ok_or(malformed)?;
-        let (legacy, header, sealed) = parse("INTRODUCE2", authenticated, |reader| {
-            let (legacy, header, auth_key) = (reader.take(20)?, reader.take(3)?, reader.extract()?);
-            extensions::take_list(reader)?;
+        let (legacy, kind, sealed) = parse("INTRODUCE2", authenticated, |reader| {
+            let header = reader.peek(HEADER_LEN)?;
+            let (legacy, kind, auth_key) = (reader.take(20)?, reader.take(3)?, reader.extract()?);
+            let pass = extensions::find(&extensions::take_list(reader)?, PASS_EXTENSION);
             let (client_key, ciphertext) = (reader.extract()?, reader.take_rest());
-            Ok((legacy, header, Self { auth_key, client_key, ciphertext, authenticated, mac }))
+            let sealed =
+                Self { header, auth_key, pass, client_key, ciphertext, authenticated, mac };
+            Ok((legacy, kind, sealed))
         })?;
-        (legacy == LEGACY_KEY_ID && header == AUTH_KEY_HEADER).then_some(sealed).ok_or(malformed)
+        (legacy == LEGACY_KEY_ID && kind == AUTH_KEY_HEADER).then_some(sealed).ok_or(malformed)
     }
 
     /// The key that names the service's circuit at the introduction point.
@@ -132,25 +194,34 @@ impl<'a> Sealed<'a> {
         &self.auth_key
     }
 
-    /// The client's one-time key. The MAC covers it, so it identifies a replay.
-    pub fn client_key(&self) -> &[u8; 32] {
-        &self.client_key
+    /// What a replay of it would have too. Until the request is opened, anyone can have set it.
+    pub fn id(&self) -> RequestId {
+        RequestId(std::array::from_fn(|index| self.mac[index]))
     }
 
-    /// Decrypts a request for the introduction point with these keys, made in any of the periods
-    /// of `subcredentials`.
+    /// The body of the extension that shows a pass, if there is one.
+    pub fn pass(&self) -> Option<&'a [u8]> {
+        self.pass
+    }
+
+    /// What that pass must have been shown for.
+    pub fn covered_by_pass(&self) -> [&[u8]; 3] {
+        [self.header, &self.client_key, self.ciphertext]
+    }
+
+    /// Decrypts a request for the introduction point with these keys, made in any of `periods`.
     pub fn open(
         &self,
         auth_key: &[u8; 32],
         encryption_key: &X25519Secret,
-        subcredentials: &[Subcredential],
+        periods: &[Blinded],
     ) -> Result<Introduction, Violation> {
         authenticate(auth_key, &self.auth_key)?;
         let (b, x) = (*encryption_key.public(), self.client_key);
         let transcript = Transcript { auth_key: *auth_key, b, x, xb: encryption_key.agree(&x)? };
-        let keys = (subcredentials.iter())
-            .map(|subcredential| transcript.introduction_keys(subcredential))
-            .find(|keys| {
+        let (blinded_id, keys) = (periods.iter())
+            .map(|period| (period.id, transcript.introduction_keys(&period.subcredential)))
+            .find(|(_, keys)| {
                 authenticate(&onion_mac(&keys[32..], self.authenticated), self.mac).is_ok()
             })
             .ok_or(Violation::BadHandshake)?;
@@ -164,8 +235,14 @@ impl<'a> Sealed<'a> {
             return Err(Violation::Malformed("INTRODUCE2"));
         }
         let specifiers = LinkSpecifiers::parse(rest)?;
-        let rendezvous = RendezvousPoint { specifiers, onion_key, cookie: Cookie(cookie) };
-        Ok(Introduction { rendezvous, features: Features::requested(&list)?, transcript })
+        let proof = extensions::find(&list, extensions::PROOF_OF_WORK);
+        Ok(Introduction {
+            rendezvous: RendezvousPoint { specifiers, onion_key, cookie: Cookie(cookie) },
+            proof: proof.map_or(Ok(None), Proof::parse)?,
+            blinded_id,
+            features: Features::requested(&list)?,
+            transcript,
+        })
     }
 }
 
@@ -173,6 +250,10 @@ impl<'a> Sealed<'a> {
 pub struct Introduction {
     /// Where the client waits.
     pub rendezvous: RendezvousPoint,
+    /// Its proof of work, unchecked.
+    pub proof: Option<Proof>,
+    /// The key of the descriptor that the client used, which that work must cover.
+    pub blinded_id: HsBlindId,
     features: Features,
     transcript: Transcript,
 }

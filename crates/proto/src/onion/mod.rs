@@ -5,8 +5,12 @@ mod establish;
 mod hs_ntor;
 mod introduce;
 mod period;
+mod pow;
 
-pub use descriptor::{Descriptor, DescriptorError, Envelope, IntroductionPoint, Offer};
+pub use descriptor::{Defences, Descriptor, DescriptorError, Envelope, IntroductionPoint, Offer};
 pub use establish::{RateLimit, establish_intro, parse_introduce_ack, verify_establish_intro};
-pub use introduce::{Cookie, Introduction, PendingRendezvous, RendezvousPoint, Sealed};
+pub use introduce::{
+    Cookie, Introduction, PendingRendezvous, RendezvousPoint, RequestId, Sealed, Sealer, Ticket,
+};
 pub use period::{Blinded, BlindedSecret, Subcredential};
+pub use pow::{BadWork, MAX_EFFORT, PowParams, Proof, Puzzle, Seed, Work};

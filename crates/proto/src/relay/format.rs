@@ -38,17 +38,19 @@ pub enum Command {
     IntroduceAck = 40,
     Xoff = 43,
     Xon = 44,
+    Token1 = 226,
+    Token2 = 227,
 }
 
 impl Command {
     fn from_byte(byte: u8) -> Option<Self> {
         use Command::*;
         #[rustfmt::skip]
-        const ALL: [Command; 23] = [
+        const ALL: [Command; 25] = [
             Data, Sendme, Begin, End, Connected, Truncated, Drop, Resolve, Resolved, BeginDir,
             Extend2, Extended2, EstablishIntro, EstablishRendezvous, Introduce1, Introduce2,
             Rendezvous1, Rendezvous2, IntroEstablished, RendezvousEstablished, IntroduceAck, Xoff,
-            Xon,
+            Xon, Token1, Token2,
         ];
         ALL.into_iter().find(|&command| command as u8 == byte)
     }

@@ -153,5 +153,5 @@ fn a_flood_of_introductions_is_dropped_without_costing_the_circuit() {
     puppet.circuit.request(Command::EstablishIntro, Vec::new(), Command::IntroEstablished).unwrap();
     puppet.say(Command::IntroEstablished, 0, &[0]).unwrap();
     (0..5000).for_each(|_| puppet.say(Command::Introduce2, 0, &[0; 490]).unwrap());
-    assert_eq!(std::iter::from_fn(|| puppet.circuit.poll_event()).count(), 1024);
+    assert_eq!(std::iter::from_fn(|| puppet.circuit.poll_event()).count(), 2048);
 }

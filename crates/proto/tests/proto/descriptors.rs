@@ -11,6 +11,7 @@ pub fn descriptor(points: u8) -> Descriptor {
     Descriptor {
         revision: 42,
         offer: Offer { sendme_increment: Some(31), cgo: true },
+        defences: Default::default(),
         introduction_points,
     }
 }

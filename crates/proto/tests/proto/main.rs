@@ -8,6 +8,7 @@ mod descriptors;
 mod link;
 mod parsers;
 mod peers;
+mod proof_of_work;
 mod relaying;
 mod rendezvous;
 mod streams;

@@ -8,7 +8,7 @@ use proptest::sample::{Index, select};
 use proptest::test_runner::RngSeed;
 use tearless_proto::cell::{Frame, LinkCommand};
 use tearless_proto::cipher::{Side, Suite};
-use tearless_proto::onion::{BlindedSecret, Descriptor, Offer};
+use tearless_proto::onion::{BlindedSecret, Descriptor, Offer, Proof, Work};
 use tearless_proto::relay::{Answer, Begin, Command, Format, IpPreference, Message, StreamId};
 use tearless_proto::{LinkSpecifiers, RelayIdentity};
 
@@ -40,6 +40,16 @@ proptest! {
         frame.write(&mut bytes);
         prop_assert_eq!(Frame::split(&bytes), Some((frame, &[][..])));
         prop_assert_eq!(Frame::split(&bytes[..cut.index(bytes.len())]), None);
+    }
+
+    #[test]
+    fn a_proof_of_work_is_read_whole_or_not_at_all(effort: u32, seed_head: [u8; 4], work: [u8; 32], damage in damage()) {
+        let proof = Proof { effort, seed_head, work: Work::from_bytes(&work).unwrap() };
+        prop_assert_eq!((proof.work.to_bytes(), Proof::parse(&proof.encode())), (work, Ok(Some(proof))));
+        let bytes = damaged(&proof.encode(), damage);
+        if let Ok(Some(proof)) = Proof::parse(&bytes) {
+            prop_assert_eq!(proof.encode(), bytes);
+        }
     }
 
     #[test]

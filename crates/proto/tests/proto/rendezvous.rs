@@ -4,7 +4,7 @@ use tearless_proto::Violation;
 use tearless_proto::cipher::{HopKeys, Side, Suite};
 use tearless_proto::circuit::Event;
 use tearless_proto::handshake::Agreement;
-use tearless_proto::onion::{Cookie, Offer, PendingRendezvous, RendezvousPoint, Sealed};
+use tearless_proto::onion::{Cookie, Offer, PendingRendezvous, RendezvousPoint, Sealed, Ticket};
 use tearless_proto::relay::Command;
 
 use crate::peers::{Puppet, introduction_point, rng, service_keys, specifiers};
@@ -18,7 +18,8 @@ pub fn introduce(offer: Offer, point: u8, seed: u64) -> (Puppet, Vec<u8>) {
     let subcredential = service_keys(1, 1).public().subcredential;
     let point = introduction_point(point).0;
     let (pending, request) =
-        PendingRendezvous::new(&point, &subcredential, offer, &place, &mut rng(seed)).unwrap();
+        PendingRendezvous::new(&point, &subcredential, offer, &place, Ticket::None, &mut rng(seed))
+            .unwrap();
     let mut client = Puppet::new(&[Suite::Cgo], Some(31), Side::Initiator);
     client.circuit.await_rendezvous(pending);
     (client, request)
@@ -27,7 +28,7 @@ pub fn introduce(offer: Offer, point: u8, seed: u64) -> (Puppet, Vec<u8>) {
 /// The service's keys, and what the rendezvous point passes on.
 pub fn answer(request: &[u8], offer: Offer, point: u8) -> Result<(Agreement, Vec<u8>), Violation> {
     let (point, secret) = introduction_point(point);
-    let periods = [0, 1].map(|period| service_keys(1, period).public().subcredential);
+    let periods = [0, 1].map(|period| *service_keys(1, period).public());
     let introduction = Sealed::parse(request)?.open(&point.auth_key, &secret, &periods)?;
     let (agreement, reply) = introduction.answer(offer, &mut rng(7))?;
     assert!(reply.len() == 168 && reply[..20] == [5; 20]);

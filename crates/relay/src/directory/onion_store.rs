@@ -87,8 +87,12 @@ mod tests {
         let (identity, rng) =
             (ExpandedKeypair::from(&Keypair::from_bytes(&[service; 32])).into(), &mut rand::rng());
         let keys = BlindedSecret::new(&identity, TimePeriod::from_parts(1440, 1, 0), rng).unwrap();
-        let descriptor =
-            Descriptor { revision, offer: Offer::default(), introduction_points: Vec::new() };
+        let descriptor = Descriptor {
+            revision,
+            offer: Offer::default(),
+            defences: Default::default(),
+            introduction_points: Vec::new(),
+        };
         let text = descriptor.encode(&keys, now, rng).unwrap();
         let envelope = Envelope::verify(&text, now).unwrap();
         store.insert(&envelope, text.as_bytes(), now).then_some(envelope.blinded_id)

@@ -11,8 +11,8 @@ use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep_until, timeout, timeout_at};
 use tor_llcrypto::pk::ed25519::Keypair;
 
+use crate::Running;
 use crate::admission::Gate;
-use crate::{Running, rendezvous};
 
 /// How often in a row a listed point's circuit is rebuilt before the point is given up.
 const MAX_RETRIES: u32 = 3;
@@ -32,8 +32,7 @@ pub(super) struct Point {
     service: Arc<Running>,
     relay: Target,
     auth_key: Keypair,
-    gate: Gate,
-    offer: Offer,
+    gate: Arc<Gate>,
     max_requests: usize,
     expires: Instant,
     worn_out: bool,
@@ -65,14 +64,13 @@ impl Point {
         };
         let lifetime = draw("lifetime", 18 * 3600, 24 * 3600, u32::MAX);
         let point = Self {
-            gate: Gate::new(entry.auth_key, encryption_key),
+            gate: Gate::new(entry.auth_key, encryption_key, offer).into(),
             max_requests: draw("introduce2", 16_384, 32_768, 1 << 20) as usize,
             expires: Instant::now() + Duration::from_secs(lifetime.into()),
             worn_out: false,
             service,
             relay,
             auth_key,
-            offer,
             keeper,
         };
         Some((point, entry))
@@ -106,11 +104,11 @@ impl Point {
     }
 
     async fn establish(&self) -> Option<Circuit> {
-        let network = &self.service.network;
+        let (network, limit) = (&self.service.network, self.service.config.introduction_limit);
         let attempt = async {
             let circuit = network.circuit(Purpose::Onion(&self.relay)).await?;
             let request = circuit
-                .establish_introduction(|binding| establish_intro(&self.auth_key, binding, None));
+                .establish_introduction(|binding| establish_intro(&self.auth_key, binding, limit));
             timeout(network.build_timeout(), request).await??;
             Ok::<_, Error>(circuit)
         };
@@ -121,7 +119,7 @@ impl Point {
     async fn serve(&mut self, circuit: &Circuit) -> Result<(), Error> {
         while !self.worn_out {
             tokio::select! {
-                request = circuit.next_introduction() => self.take(&request?),
+                requests = circuit.next_introductions() => self.service.admission.submit(&self.gate, requests?),
                 () = sleep_until(self.expires) => {}
             }
             self.worn_out =
@@ -130,25 +128,11 @@ impl Point {
         self.tell(News::WornOut).await;
         let closes = Instant::now() + Descriptor::LIFETIME;
         while self.gate.count() < self.max_requests + SURPLUS_REQUESTS
-            && let Ok(request) = timeout_at(closes, circuit.next_introduction()).await
+            && let Ok(requests) = timeout_at(closes, circuit.next_introductions()).await
         {
-            self.take(&request?);
+            self.service.admission.submit(&self.gate, requests?);
         }
         Ok(())
-    }
-
-    fn take(&mut self, request: &[u8]) {
-        match self.service.admission.admit(&mut self.gate, request) {
-            Ok((introduction, permit)) => {
-                tokio::spawn(rendezvous::meet(
-                    self.service.clone(),
-                    introduction,
-                    self.offer,
-                    permit,
-                ));
-            }
-            Err(refusal) => tracing::trace!("Dropping an introduction: {refusal}."),
-        }
     }
 
     async fn tell(&self, news: News) {

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use tearless_net::key_rng;
-use tearless_proto::onion::{Blinded, Cookie, PendingRendezvous, RendezvousPoint};
+use tearless_proto::onion::{Blinded, Cookie, PendingRendezvous, RendezvousPoint, Ticket};
 
 use crate::harness::Implementation::{self, Ours, Stock};
 use crate::harness::traffic::MB;
@@ -81,7 +81,14 @@ fn introductions_passed(options: &[&str]) -> (u64, Duration) {
             cookie: Cookie::random(&mut key_rng()),
         };
         let (subcredential, offer) = (&blinded.subcredential, descriptor.offer);
-        let request = PendingRendezvous::new(point, subcredential, offer, &meeting, &mut key_rng());
+        let request = PendingRendezvous::new(
+            point,
+            subcredential,
+            offer,
+            &meeting,
+            Ticket::None,
+            &mut key_rng(),
+        );
         (observer.circuit(&[other.clone(), relay.clone()]).unwrap(), request.unwrap().1)
     };
     let prepared: Vec<_> = (0..REQUESTS).map(prepare).collect();

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use data_encoding::BASE64_NOPAD;
-use tearless_lab::{Daemon, Ports, Program, Scratch, log_tail, quote};
+use tearless_lab::{Daemon, Ports, Program, Scratch, log_tail};
 use tearless_proto::{Capabilities, LinkSpecifiers, RelayIdentity, Target};
 
 use super::rig::{self, NO_FLOOD_LIMITS, Rig};
@@ -18,7 +18,6 @@ const ONION_PUBLIC_KEY: std::ops::Range<usize> = 64..96;
 pub struct Subject {
     pub target: Target,
     name: &'static str,
-    process_id: u32,
     daemon: Daemon,
     home: Scratch,
     _port: Ports,
@@ -29,12 +28,7 @@ impl Subject {
     pub fn start(rig: &Rig, program: &Program, threads: usize) -> Result<Self> {
         let (home, port) = (Scratch::new()?, Ports::anywhere(1)?);
         let address = SocketAddr::from((Ipv4Addr::LOCALHOST, port.first()));
-        let pid_file = home.path().join("pid");
-        let mut lines = vec![
-            format!("ORPort {address}"),
-            format!("NumCPUs {threads}"),
-            format!("PidFile {}", quote(&pid_file)),
-        ];
+        let mut lines = vec![format!("ORPort {address}"), format!("NumCPUs {threads}")];
         let fixed = [
             "Address 127.0.0.1",
             "AddressDisableIPv6 1",
@@ -49,18 +43,14 @@ impl Subject {
         Ok(Self {
             target: target(address, &home.path().join("data"))?,
             name: if matches!(program, Program::Stock(_)) { "stock tor" } else { "Tearless" },
-            process_id: rig::last_word(&pid_file)?.parse()?,
             daemon,
             home,
             _port: port,
         })
     }
 
-    /// User and system time of all its threads, those that have ended too.
     pub fn cpu_time(&self) -> Result<Duration> {
-        let stat = fs::read_to_string(format!("/proc/{}/stat", self.process_id))?;
-        let ticks = cpu_ticks(&stat).context("cannot read the relay's CPU time")?;
-        Ok(Duration::from_secs_f64(ticks as f64 / rustix::param::clock_ticks_per_second() as f64))
+        self.daemon.cpu_time()
     }
 
     pub fn resident_bytes(&self) -> Result<u64> {
@@ -87,21 +77,4 @@ fn target(address: SocketAddr, data: &Path) -> Result<Target> {
         onion_key: Some(onion_key.try_into()?),
         capabilities: Capabilities { ntor_v3: true, congestion_control: true, cgo: true },
     })
-}
-
-/// `utime` plus `stime`: fields 14 and 15 in proc_pid_stat(5), where the name is field 2.
-fn cpu_ticks(stat: &str) -> Option<u64> {
-    let mut fields = stat.rsplit_once(')')?.1.split_whitespace().skip(11);
-    Some(fields.next()?.parse::<u64>().ok()? + fields.next()?.parse::<u64>().ok()?)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn cpu_time_is_user_plus_system_whatever_the_name() {
-        let stat = "7 (a) b) S 1 7 7 0 -1 4194560 900 0 3 0 120 45 8 9 20 0 3";
-        assert_eq!(cpu_ticks(stat), Some(165));
-    }
 }

@@ -3,8 +3,8 @@
 use std::pin::pin;
 use std::task::{Context, Waker};
 
-use super::onion_pass::PassEvent;
 use super::*;
+use tearless_service::PassEvent;
 
 #[tokio::test]
 async fn passes_are_granted_within_bounds_and_refusals_have_their_codes() {

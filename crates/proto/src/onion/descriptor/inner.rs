@@ -8,9 +8,9 @@ use tor_llcrypto::pk::ed25519::Keypair;
 use tor_llcrypto::pk::keymanip::convert_curve25519_to_ed25519_public;
 use tor_protover::{ProtoKind, Protocols};
 
-use super::DescriptorError;
 use super::certificate::Kind;
 use super::items::{self, Item};
+use super::{Defences, Descriptor, DescriptorError};
 use crate::handshake::Features;
 use crate::{Capabilities, LinkSpecifiers};
 
@@ -46,15 +46,15 @@ pub struct IntroductionPoint {
 }
 
 pub(super) fn encode(
-    offer: Offer,
-    points: &[IntroductionPoint],
+    Descriptor { offer, defences, introduction_points, .. }: &Descriptor,
     signing: &Keypair,
     now: SystemTime,
 ) -> Result<String, DescriptorError> {
     let mut lines = vec!["create2-formats 2".to_owned()];
     lines.extend(offer.sendme_increment.map(|cells| format!("flow-control 1-2 {cells}")));
     lines.extend(offer.cgo.then(|| "proto Relay=5-6".to_owned()));
-    for point in points {
+    lines.extend(defences.encode());
+    for point in introduction_points {
         let as_ed25519 = convert_curve25519_to_ed25519_public(&point.encryption_key.into(), 0)
             .ok_or(DescriptorError::Malformed("enc-key"))?;
         lines.extend([
@@ -70,9 +70,10 @@ pub(super) fn encode(
 
 pub(super) fn decode(
     text: &str,
+    revision: u64,
     signing_key: &[u8; 32],
     now: SystemTime,
-) -> Result<(Offer, Vec<IntroductionPoint>), DescriptorError> {
+) -> Result<Descriptor, DescriptorError> {
     let items = items::split(text)?;
     let header_len = items.iter().take_while(|item| item.keyword != POINT).count();
     let (header, rest) = items.split_at(header_len);
@@ -84,7 +85,8 @@ pub(super) fn decode(
     let points = (rest.chunk_by(|_, next| next.keyword != POINT))
         .take(MAX_POINTS)
         .filter_map(|items| decode_point(items, signing_key, now).ok());
-    Ok((decode_offer(header)?, points.collect()))
+    let (offer, defences) = (decode_offer(header)?, Defences::decode(header)?);
+    Ok(Descriptor { revision, offer, defences, introduction_points: points.collect() })
 }
 
 fn decode_offer(header: &[Item<'_>]) -> Result<Offer, DescriptorError> {
@@ -150,9 +152,11 @@ mod tests {
             encryption_key: base_point,
         };
         let offer = Offer { sendme_increment: Some(31), cgo: true };
-        let text = edit(encode(offer, &[point.clone(), point], &signing, now)?);
-        decode(&text, signing.verifying_key().as_bytes(), now)
-            .map(|(offer, points)| (offer, points.len()))
+        let (defences, introduction_points) = (Defences::default(), vec![point; 2]);
+        let descriptor = Descriptor { revision: 0, offer, defences, introduction_points };
+        let text = edit(encode(&descriptor, &signing, now)?);
+        decode(&text, 0, signing.verifying_key().as_bytes(), now)
+            .map(|descriptor| (descriptor.offer, descriptor.introduction_points.len()))
     }
 
     #[test]

@@ -2,6 +2,7 @@
 //! (rend-spec-v3, sections 2.4 and 2.5).
 
 mod certificate;
+mod defences;
 mod inner;
 mod items;
 mod layer;
@@ -15,6 +16,7 @@ use tor_llcrypto::pk::ed25519::{PublicKey, Signature};
 use super::{Blinded, BlindedSecret};
 use crate::{X25519Secret, document};
 use certificate::Kind;
+pub use defences::Defences;
 pub use inner::{IntroductionPoint, Offer};
 use layer::Layer;
 
@@ -53,6 +55,8 @@ pub struct Descriptor {
     pub revision: u64,
     /// What a client may ask for.
     pub offer: Offer,
+    /// How to get in during a flood.
+    pub defences: Defences,
     /// Where to ask.
     pub introduction_points: Vec<IntroductionPoint>,
 }
@@ -70,7 +74,7 @@ impl Descriptor {
         now: SystemTime,
         rng: &mut impl CryptoRng,
     ) -> Result<String, DescriptorError> {
-        let inner = inner::encode(self.offer, &self.introduction_points, &keys.signing, now)?;
+        let inner = inner::encode(self, &keys.signing, now)?;
         let inner = Layer::inner(&keys.public, self.revision).seal(inner.into_bytes(), rng);
         let middle = Layer::middle(&keys.public, self.revision).seal(middle_text(&inner, rng), rng);
 
@@ -104,8 +108,7 @@ impl Descriptor {
             items::required(&items::split(&middle)?, "encrypted", |item| item.object(MESSAGE))?;
         let inner =
             Layer::inner(blinded, revision).open(&inner).ok_or(DescriptorError::Restricted)?;
-        let (offer, introduction_points) = inner::decode(&inner, &signing_key, now)?;
-        Ok((Self { revision, offer, introduction_points }, expires))
+        Ok((inner::decode(&inner, revision, &signing_key, now)?, expires))
     }
 }
 

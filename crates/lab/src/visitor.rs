@@ -1,4 +1,4 @@
-//! The demo's client. It runs in this process, so that its circuits can be shown.
+//! A client that runs in this process, so that its circuits can be shown and used.
 
 use std::fs;
 use std::net::Ipv4Addr;
@@ -6,23 +6,26 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use tearless_client::{Client, Isolation, Listener};
+use tearless_client::{Client, Isolation, Listener, PassConfig, Spending};
 use tearless_dir::Authorities;
-use tearless_lab::{Endpoint, Socks};
 use tearless_net::{Circuit, Network};
 use tokio::net::TcpListener;
 use tokio::runtime::Runtime;
 use tokio::time::{sleep, timeout};
 
+use crate::{Endpoint, Socks};
+
 const PATIENCE: Duration = Duration::from_secs(120);
 /// Accepting fails while descriptors are short, which takes time to pass.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
-/// A client with a SOCKS port for onion addresses. It ends on drop.
+/// A client with a SOCKS port for onion addresses. It has no wallet, and ends on drop.
 pub struct Visitor {
     client: Client,
+    network: Network,
+    /// Its SOCKS port.
     pub socks: Socks,
-    _runtime: Runtime,
+    runtime: Runtime,
 }
 
 impl Visitor {
@@ -30,25 +33,30 @@ impl Visitor {
     pub fn start(authorities: &Authorities, home: &Path) -> Result<Self> {
         fs::create_dir(home).with_context(|| format!("cannot create {}", home.display()))?;
         let runtime = Runtime::new()?;
-        let (client, port) = runtime.block_on(async {
+        let (client, network, port) = runtime.block_on(async {
             let network =
                 Network::new(tearless_net::Config::new(authorities.clone(), home.to_owned()))?;
             tokio::spawn(network.clone().run());
             timeout(PATIENCE, network.view()).await.context("the client got no directory")?;
-            let config = tearless_client::Config {
-                timeout: PATIENCE,
-                max_dirtiness: Duration::from_secs(600),
-                safe_socks: false,
-                reject_internal_addresses: true,
-                reject_internal_answers: true,
-            };
-            let client = Client::new(network, config);
+            let passes =
+                PassConfig { spending: Spending::Never, on_disk: false, ..Default::default() };
+            let config = tearless_client::Config { passes, ..Default::default() };
+            let client = Client::new(network.clone(), config);
             let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
             let port = listener.local_addr()?.port();
             tokio::spawn(accept(listener, client.clone()));
-            anyhow::Ok((client, port))
+            anyhow::Ok((client, network, port))
         })?;
-        Ok(Self { client, socks: Socks::new(Endpoint::Tcp(port)), _runtime: runtime })
+        Ok(Self { client, network, socks: Socks::new(Endpoint::Tcp(port)), runtime })
+    }
+
+    pub(crate) fn network(&self) -> &Network {
+        &self.network
+    }
+
+    /// Runs `task` on the client's runtime.
+    pub(crate) fn block_on<T>(&self, task: impl Future<Output = T>) -> T {
+        self.runtime.block_on(task)
     }
 
     /// The circuit that leads to the service that it visited.

@@ -1,0 +1,198 @@
+//! Earns passes in the background, on a circuit that is open anyway (Onion Pass, section III-D).
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tearless_net::{Circuit, Error, Priority, in_background, key_rng, lock};
+use tearless_pass::{
+    BadBatch, BadKeys, Batch, MAX_BATCH, Malformed, PublishedKeys, Reassembly, Refusal, Reply,
+    Request,
+};
+use tearless_proto::onion::{MAX_EFFORT, Puzzle};
+use tokio::time::{sleep, timeout};
+use tor_hscrypto::pk::HsId;
+
+use super::descriptors::Known;
+use crate::wallet::service_id;
+use crate::{Inner, Spending};
+
+/// Lets the stream that the circuit was built for go first.
+const HEAD_START: Duration = Duration::from_millis(500);
+/// How many enquiries one circuit makes, whatever the service answers.
+const MAX_ROUNDS: usize = 8;
+/// How often a wait for the application's approval checks that the circuit is still in use.
+const CHECK_INTERVAL: Duration = Duration::from_secs(60);
+
+#[derive(Debug, thiserror::Error)]
+enum Stop {
+    #[error(transparent)]
+    Network(#[from] Error),
+    #[error(transparent)]
+    Malformed(#[from] Malformed),
+    #[error(transparent)]
+    Refused(#[from] Refusal),
+    #[error(transparent)]
+    BadKeys(#[from] BadKeys),
+    #[error(transparent)]
+    BadBatch(#[from] BadBatch),
+    #[error("{0}")]
+    Other(&'static str),
+}
+
+const NO_THREAD: Stop = Stop::Other("no thread could be started");
+
+/// Tops up the wallet over `circuit`, if the service in `known` has passes and we are short of them.
+pub(super) fn start(client: Arc<Inner>, address: HsId, circuit: &Circuit, known: Arc<Known>) {
+    let keys = known.descriptor.defences.pass_keys.clone();
+    if keys.is_empty() || client.config.passes.spending == Spending::Never {
+        return;
+    }
+    let circuit = circuit.clone();
+    tokio::spawn(async move {
+        sleep(HEAD_START).await;
+        let earner = Earner { client: &client, address, circuit: &circuit };
+        let outcome = tokio::select! {
+            outcome = earner.top_up(keys) => outcome,
+            error = circuit.closed() => Err(error.into()),
+        };
+        circuit.stop_taking_tokens();
+        match outcome {
+            Ok(()) => {}
+            Err(Stop::BadBatch(error)) => tracing::warn!("Discarded a batch of passes: {error}."),
+            Err(stop) => {
+                tracing::debug!("Earning no more passes on this circuit: {stop}.");
+                if matches!(stop, Stop::Malformed(_)) {
+                    circuit.close();
+                }
+            }
+        }
+    });
+}
+
+struct Earner<'a> {
+    client: &'a Arc<Inner>,
+    address: HsId,
+    circuit: &'a Circuit,
+}
+
+/// Keeps other circuits from working for the same service's passes meanwhile.
+struct Working<'a>(&'a Earner<'a>);
+
+impl Drop for Working<'_> {
+    fn drop(&mut self) {
+        lock(&self.0.client.working_for).remove(&self.0.address);
+    }
+}
+
+impl Earner<'_> {
+    async fn top_up(&self, mut keys: PublishedKeys) -> Result<(), Stop> {
+        let (network, mut count) = (&self.client.network, self.client.config.passes.batch);
+        for _ in 0..MAX_ROUNDS {
+            let (address, listed) = (self.address, keys.clone());
+            let wanted =
+                self.client.with_wallet(move |wallet, now| wallet.wanted(address, &listed, now));
+            if wanted.await.ok_or(NO_THREAD)?? == 0 {
+                break;
+            }
+            let mut enquiry = Request::enquiry(keys.current(network.now())?.id(), count);
+            enquiry.push_approval = true;
+            let mut terms = self.ask(enquiry).await?;
+            if terms == (Reply::Approval { granted: 0 }) {
+                terms = self.approval().await?;
+            }
+            match terms {
+                Reply::Approval { granted } => {
+                    self.collect(&keys, MAX_BATCH.min(granted.into()), None).await?;
+                }
+                Reply::Price { effort, quote } if effort <= MAX_EFFORT => {
+                    if !lock(&self.client.working_for).insert(self.address) {
+                        break;
+                    }
+                    let _working = Working(self);
+                    self.collect(&keys, count, Some((quote, effort))).await?;
+                }
+                Reply::Price { effort, .. } => {
+                    count = count * MAX_EFFORT as usize / effort as usize;
+                    if count == 0 {
+                        return Err(Stop::Other("even one pass would take too much work"));
+                    }
+                }
+                Reply::Refused(Refusal::CircuitCap) if count > 1 => count /= 2,
+                Reply::Refused(Refusal::OldKey) => keys = self.newer_keys().await?,
+                Reply::Refused(refusal) => return Err(refusal.into()),
+                Reply::Issued(_) => return Err(Malformed::Contents.into()),
+            }
+        }
+        Ok(())
+    }
+
+    /// Only a descriptor can tell us a key. One sent on this circuit could be for us alone.
+    async fn newer_keys(&self) -> Result<PublishedKeys, Stop> {
+        sleep(super::descriptors::FRESH_AFTER_SILENCE).await;
+        let slot = self.client.descriptors.slot(self.address);
+        let known = slot.lock().await.descriptor(&self.client.network, self.address, true).await;
+        Ok(known.map_err(|_| Refusal::OldKey)?.descriptor.defences.pass_keys.clone())
+    }
+
+    /// Gets one batch, which is approved or else has this quote and price. If the terms have
+    /// changed meanwhile, the next round learns the new ones.
+    async fn collect(
+        &self,
+        keys: &PublishedKeys,
+        count: usize,
+        price: Option<([u8; 32], u32)>,
+    ) -> Result<(), Stop> {
+        let (service, keys, now) =
+            (service_id(self.address), keys.clone(), self.client.network.now());
+        let blind = move || Batch::new(service, &keys, count, now, &mut key_rng());
+        let batch = in_background(Priority::Lowest, blind).await.ok_or(NO_THREAD)??;
+        let mut request = batch.request();
+        if let Some((quote, effort)) = price {
+            let work =
+                self.client.earner.solve(Puzzle::for_passes(quote, request.digest(), effort));
+            let work = work.await.ok_or(Stop::Other("the work took too long"))?;
+            request = request.with_answer(work.to_bytes());
+        }
+        let evaluations = match self.ask(request).await? {
+            Reply::Issued(evaluations) => evaluations,
+            Reply::Refused(refusal) if refusal != Refusal::OldKey => return Err(refusal.into()),
+            _ => return Ok(()),
+        };
+        let unblind = in_background(Priority::Lowest, move || batch.finish(&evaluations));
+        let earned = unblind.await.ok_or(NO_THREAD)??;
+        let stored = self.client.with_wallet(|wallet, now| wallet.deposit(earned, now));
+        if stored.await != Some(true) {
+            return Err(Stop::Other("the wallet cannot be written"));
+        }
+        tracing::debug!("Earned {count} passes.");
+        Ok(())
+    }
+
+    async fn ask(&self, request: Request) -> Result<Reply, Stop> {
+        self.circuit.request_passes(request.encode())?;
+        let reply = async { self.rest_of_reply(self.circuit.next_token().await?).await };
+        // Not an early end: a reply that came after we had stopped listening would end the circuit.
+        timeout(10 * self.client.network.build_timeout(), reply).await.map_err(Error::from)?
+    }
+
+    /// Waits for the application to grant passes, for as long as the circuit takes new streams.
+    async fn approval(&self) -> Result<Reply, Stop> {
+        while self.client.circuits.all().contains(self.circuit) {
+            if let Ok(first) = timeout(CHECK_INTERVAL, self.circuit.next_token()).await {
+                let reply = timeout(CHECK_INTERVAL, self.rest_of_reply(first?)).await;
+                return reply.map_err(|_| Malformed::Unfinished)?;
+            }
+        }
+        Err(Stop::Other("the site granted none"))
+    }
+
+    async fn rest_of_reply(&self, mut body: Vec<u8>) -> Result<Reply, Stop> {
+        let mut parts = Reassembly::default();
+        loop {
+            if let Some(reply) = parts.reply(&body)? {
+                return Ok(reply);
+            }
+            body = self.circuit.next_token().await?;
+        }
+    }
+}

@@ -1,0 +1,145 @@
+//! The defences against floods of introductions: a service's, and a client's use of passes.
+
+use tearless_client::Spending;
+use tearless_pass::{MAX_BATCH, Policy};
+use tearless_proto::onion::{MAX_EFFORT, RateLimit};
+use tearless_service::{Earning, LaunchRate, PassConfig};
+
+use super::value;
+use crate::torrc::{Report, Setting, Settings, quote};
+
+const TORS_MAX: u32 = i32::MAX as u32;
+
+/// One service's options. Each limit is kept whether or not its defence is on, as in tor.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Defences {
+    limits_introductions: bool,
+    introduction_limit: RateLimit,
+    /// `None` if the torrc does not say.
+    wants_work: Option<bool>,
+    launch_rate: LaunchRate,
+    issues_passes: bool,
+    passes: PassConfig,
+}
+
+impl Default for Defences {
+    fn default() -> Self {
+        Self {
+            limits_introductions: false,
+            introduction_limit: RateLimit { per_second: 25, burst: 200 },
+            wants_work: None,
+            launch_rate: LaunchRate { per_second: 250, burst: 2500 },
+            issues_passes: false,
+            passes: PassConfig::new(Earning::Work),
+        }
+    }
+}
+
+impl Defences {
+    pub(crate) fn introduction_limit(&self) -> Option<RateLimit> {
+        self.limits_introductions.then_some(self.introduction_limit)
+    }
+
+    /// Passes bring work with them, or a flood would shut out everyone who has none yet.
+    pub(crate) fn proof_of_work(&self) -> Option<LaunchRate> {
+        self.wants_work.unwrap_or(self.issues_passes).then_some(self.launch_rate)
+    }
+
+    pub(crate) fn passes(&self) -> Option<PassConfig> {
+        self.issues_passes.then(|| self.passes.clone())
+    }
+
+    /// Returns whether the option is one of these.
+    pub(super) fn set(&mut self, name: &str, text: &str) -> Result<bool, String> {
+        let (count, passes) = (|least| value::number(text, least..=TORS_MAX), &mut self.passes);
+        match name.trim_start_matches("HiddenService") {
+            "EnableIntroDoSDefense" => self.limits_introductions = value::flag(text)?,
+            "EnableIntroDoSRatePerSec" => self.introduction_limit.per_second = count(0)?.into(),
+            "EnableIntroDoSBurstPerSec" => self.introduction_limit.burst = count(0)?.into(),
+            "PoWDefensesEnabled" => self.wants_work = Some(value::flag(text)?),
+            "PoWQueueRate" => self.launch_rate.per_second = count(0)?,
+            "PoWQueueBurst" => self.launch_rate.burst = count(0)?,
+            "OnionPass" => {
+                (self.issues_passes, passes.earning) = match text.to_ascii_lowercase().as_str() {
+                    "0" => (false, Earning::Work),
+                    "pow" => (true, Earning::Work),
+                    "application" => (true, Earning::Application),
+                    _ => return Err(format!("{} is not 0, pow or application", quote(text))),
+                };
+            }
+            "OnionPassPrice" => passes.price = value::number(text, 0..=MAX_EFFORT)?,
+            "OnionPassPerCircuit" => passes.per_circuit = count(1)?,
+            "OnionPassPerHour" => passes.per_hour = count(MAX_BATCH as u32)?,
+            "OnionPassPerKey" => {
+                passes.rotation.max_issued = value::number(text, 100..=Policy::MAX_ISSUED)?;
+            }
+            "OnionPassKeyPeriod" => {
+                passes.rotation.period = value::interval(text)?;
+                if !(Policy::MIN_PERIOD..=Policy::MAX_PERIOD).contains(&passes.rotation.period) {
+                    return Err("visitors accept only keys with a period of 1 to 30 days".into());
+                }
+            }
+            _ => return Ok(false),
+        }
+        Ok(true)
+    }
+
+    /// Checks the service's `options` against each other.
+    pub(super) fn check(&self, options: &[Setting], exports_circuits: bool, report: &mut Report) {
+        let last = |prefix: &str| options.iter().rfind(|option| option.name.starts_with(prefix));
+        let limit = self.introduction_limit().map(|limit| (limit.per_second, limit.burst));
+        let rate = self.proof_of_work().map(|rate| (rate.per_second.into(), rate.burst.into()));
+        for (prefix, pair) in
+            [("HiddenServiceEnableIntroDoS", limit), ("HiddenServicePoWQueue", rate)]
+        {
+            if let Some(((rate, burst), option)) = pair.zip(last(prefix))
+                && burst < rate
+            {
+                report.refuse(
+                    option,
+                    format!("the burst, {burst}, is below the rate, {rate}; raise it"),
+                );
+            }
+        }
+        let mode = options.iter().rfind(|option| option.name == "HiddenServiceOnionPass");
+        match (self.passes(), mode, last("HiddenServiceOnionPass")) {
+            (Some(passes), Some(mode), _)
+                if passes.earning == Earning::Application && !exports_circuits =>
+            {
+                let fix = "add HiddenServiceExportCircuitID haproxy";
+                report.refuse(mode, format!("the site could not tell whom to grant passes; {fix}"));
+            }
+            (None, None, Some(option)) => {
+                report
+                    .warn(option, "passes are off; add HiddenServiceOnionPass pow or application");
+            }
+            _ => {}
+        }
+    }
+}
+
+/// A client's `OnionPass` options.
+pub(super) fn take_client_passes(
+    settings: &mut Settings,
+    report: &mut Report,
+) -> tearless_client::PassConfig {
+    let spending = settings.parse("OnionPass", report, |text| match &*text.to_ascii_lowercase() {
+        "auto" => Ok(Spending::UnderLoad),
+        "always" => Ok(Spending::Always),
+        "0" => Ok(Spending::Never),
+        _ => Err(format!("{} is not auto, always or 0", quote(text))),
+    });
+    let on_disk =
+        settings.parse("OnionPassWallet", report, |text| match &*text.to_ascii_lowercase() {
+            "disk" => Ok(true),
+            "memory" => Ok(false),
+            _ => Err(format!("{} is not disk or memory", quote(text))),
+        });
+    let batch = settings.parse("OnionPassBatch", report, |text| value::number(text, 1..=MAX_BATCH));
+    let defaults = tearless_client::PassConfig::default();
+    tearless_client::PassConfig {
+        spending: spending.unwrap_or(defaults.spending),
+        on_disk: on_disk.unwrap_or(defaults.on_disk),
+        batch: batch.unwrap_or(defaults.batch),
+    }
+}

@@ -1,0 +1,96 @@
+//! Follows the service's descriptor at its directories, as an attacker would.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use data_encoding::BASE64_NOPAD;
+use futures::future::join_all;
+use tearless_dir::Purpose;
+use tearless_net::{Circuit, Network, http};
+use tearless_proto::Target;
+use tearless_proto::onion::{Blinded, Descriptor};
+use tokio::sync::watch;
+use tokio::time::{sleep, timeout};
+use tor_hscrypto::pk::HsId;
+
+use crate::Visitor;
+
+const INTERVAL: Duration = Duration::from_millis(500);
+const FETCH_PATIENCE: Duration = Duration::from_secs(5);
+
+/// The newest descriptor.
+pub(super) struct Published {
+    pub(super) blinded: Blinded,
+    pub(super) descriptor: Descriptor,
+    /// The lowest that any directory suggests, which is what a new visitor is sure of.
+    effort: u32,
+}
+
+pub(super) struct Watch(watch::Receiver<Arc<Published>>);
+
+impl Watch {
+    /// Returns once every directory that a client would ask has the descriptor.
+    pub(super) fn start(observer: &Visitor, address: &str, patience: Duration) -> Result<Self> {
+        let (network, address) = (observer.network().clone(), address.parse()?);
+        let mut directories = Directories { network, address, open: Vec::new() };
+        observer.block_on(async {
+            let first = timeout(patience, directories.next()).await;
+            let (sender, receiver) =
+                watch::channel(first.context("the service published nothing")?);
+            tokio::spawn(async move { while sender.send(directories.next().await).is_ok() {} });
+            Ok(Self(receiver))
+        })
+    }
+
+    pub(super) fn current(&self) -> Arc<Published> {
+        self.0.borrow().clone()
+    }
+
+    pub(super) fn effort(&self) -> u32 {
+        self.0.borrow().effort
+    }
+}
+
+struct Directories {
+    network: Network,
+    address: HsId,
+    open: Vec<(Target, Circuit)>,
+}
+
+impl Directories {
+    async fn next(&mut self) -> Arc<Published> {
+        loop {
+            sleep(INTERVAL).await;
+            if let Ok(Some(published)) = timeout(FETCH_PATIENCE, self.ask_all()).await {
+                return published.into();
+            }
+        }
+    }
+
+    async fn ask_all(&mut self) -> Option<Published> {
+        let (network, view) = (&self.network, self.network.view().await);
+        let blinded = Blinded::new(self.address, view.time_period())?;
+        let directories = view.directories_to_ask(blinded.id, &mut rand::rng());
+        self.open.retain(|(relay, circuit)| directories.contains(relay) && !circuit.is_closed());
+        for relay in directories {
+            if self.open.iter().all(|open| open.0 != relay) {
+                let circuit = network.circuit(Purpose::Onion(&relay)).await.ok()?;
+                self.open.push((relay, circuit));
+            }
+        }
+        let path = format!("/tor/hs/3/{}", BASE64_NOPAD.encode(blinded.id.as_ref()));
+        let fetch = async |circuit: Circuit| {
+            let body = http::get(&circuit, &path, &[], Descriptor::MAX_LEN).await.ok()?;
+            let decoded = Descriptor::decode(str::from_utf8(&body).ok()?, &blinded, network.now());
+            decoded.ok().map(|decoded| decoded.0).filter(|it| !it.introduction_points.is_empty())
+        };
+        let circuits: Vec<_> = self.open.iter().map(|open| open.1.clone()).collect();
+        let all = join_all(circuits.into_iter().map(fetch)).await;
+        let all: Vec<Descriptor> = all.into_iter().collect::<Option<_>>()?;
+        let effort =
+            all.iter().map(|it| it.defences.pow.map_or(0, |pow| pow.suggested_effort)).min()?;
+        let descriptor = all.into_iter().max_by_key(|descriptor| descriptor.revision)?;
+        Some(Published { blinded, descriptor, effort })
+    }
+}

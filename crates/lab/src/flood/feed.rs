@@ -1,0 +1,97 @@
+//! Hands requests to the lab's introduction points at a steady rate. From there on they share the
+//! queue and the circuit that real visitors' requests take.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::mpsc::{self, SyncSender};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use tearless_pass::Pass;
+use tearless_proto::onion::Proof;
+
+use super::descriptors::Watch;
+use super::requests::{Prepared, Source};
+use super::stage::Stage;
+use super::{Experiment, Kind};
+
+const STEP: Duration = Duration::from_millis(1);
+/// A lab that falls further behind than this offers less, rather than a burst.
+const MAX_DEBT: Duration = Duration::from_millis(20);
+
+#[derive(Default)]
+pub(super) struct Counters {
+    offered: AtomicU64,
+    delivered: AtomicU64,
+}
+
+impl Counters {
+    /// The requests that introduction points were given, and those that they passed on.
+    pub(super) fn read(&self) -> (u64, u64) {
+        let delivered = self.delivered.load(Relaxed);
+        (self.offered.load(Relaxed), delivered)
+    }
+}
+
+/// Floods until it is `over`.
+pub(super) fn feed(
+    experiment: &Experiment,
+    stage: &Stage,
+    hoard: Vec<Pass>,
+    counters: &Counters,
+    over: &AtomicBool,
+) -> Result<()> {
+    let (kind, nodes) = (experiment.kind, stage.network.embedded_relays());
+    let relays = nodes.iter().map(|node| node.target.clone()).collect();
+    let mut source = Source { kind, relays, hoard, spent: Vec::new() };
+    let mut prepared = Prepared::new(stage.descriptors.current(), kind)?;
+    let interval = Duration::from_secs(1) / experiment.rate;
+    thread::scope(|scope| {
+        let (paid, proofs) = mpsc::sync_channel(1024);
+        if let Kind::Paid(cores) = kind {
+            scope.spawn(move || pay(&stage.descriptors, cores, &paid, over));
+        }
+        let (mut due, mut turn) = (Instant::now(), 0);
+        while !over.load(Relaxed) {
+            thread::sleep(STEP);
+            let published = stage.descriptors.current();
+            if !prepared.suits(&published) {
+                prepared = Prepared::new(published, kind)?;
+            }
+            let now = Instant::now();
+            due = due.max(now - MAX_DEBT.max(interval));
+            let points = &prepared.published.descriptor.introduction_points;
+            while due <= now {
+                let proof = proofs.try_recv().ok();
+                if proof.is_none() && matches!(kind, Kind::Paid(_)) {
+                    break;
+                }
+                (due, turn) = (due + interval, (turn + 1) % points.len());
+                let request = source.request(&prepared, turn, proof)?;
+                let relay = points[turn].specifiers.identity().rsa;
+                let node = nodes.iter().find(|node| node.target.identity().rsa == relay);
+                counters.offered.fetch_add(1, Relaxed);
+                if node.is_some_and(|node| node.introductions.pass_on(&request)) {
+                    counters.delivered.fetch_add(1, Relaxed);
+                }
+            }
+        }
+        Ok(())
+    })
+}
+
+/// Makes proofs at the suggested effort, working for this share of the time.
+fn pay(descriptors: &Watch, cores: f64, paid: &SyncSender<Proof>, over: &AtomicBool) {
+    let solver = &mut tearless_equix::Solver::new();
+    while !over.load(Relaxed) {
+        let (puzzle, proof) = descriptors.current().puzzle(descriptors.effort().max(1));
+        let began = Instant::now();
+        if let Some(work) = puzzle.attempt(solver, rand::random())
+            && paid.send(proof(work)).is_err()
+        {
+            return;
+        }
+        thread::sleep(began.elapsed().mul_f64(1.0 / cores - 1.0).min(Duration::from_secs(1)));
+    }
+}

@@ -1,0 +1,120 @@
+//! Everything that is running before a flood begins.
+
+use std::thread;
+use std::time::{Duration, Instant, SystemTime};
+
+use anyhow::{Context, Result, ensure};
+use tearless_pass::{MAX_BATCH, Pass};
+
+use super::cores::Cores;
+use super::descriptors::Watch;
+use super::{Class, Experiment, Kind, hoard};
+use crate::process::POLL_INTERVAL;
+use crate::{
+    Daemon, Endpoint, Network, Plan, Program, Scratch, Server, Socks, Software, Visitor,
+    onion_address, quote, web,
+};
+
+pub(super) const PAGE: &str = "<!doctype html>\n<title>Tearless</title>\n<h1>Still here</h1>\n";
+const PATIENCE: Duration = Duration::from_secs(120);
+/// Lets pass holders, and a hoarder, fill their wallets without a long wait. Spending is as ever.
+const FREE_PASSES: [&str; 4] = [
+    "HiddenServiceOnionPass pow",
+    "HiddenServiceOnionPassPrice 0",
+    "HiddenServiceOnionPassPerCircuit 10000000",
+    "HiddenServiceOnionPassPerHour 100000000",
+];
+
+/// The fields are dropped in order: clients first, and the network last.
+pub(super) struct Stage {
+    pub(super) address: String,
+    pub(super) hoard: Vec<Pass>,
+    pub(super) descriptors: Watch,
+    clients: Vec<(Class, Daemon)>,
+    _observer: Visitor,
+    pub(super) service: Daemon,
+    _site: Server,
+    pub(super) network: Network,
+    _homes: Scratch,
+}
+
+impl Stage {
+    pub(super) fn set(experiment: &Experiment, progress: &dyn Fn(&str)) -> Result<Self> {
+        let cores = Cores::divide()?;
+        if cores.are_shared() {
+            progress("There is only one core, so the service shares it with the rest of the lab");
+        }
+        progress("Starting a private network, a service and its visitors");
+        let plan = Plan { delay: experiment.delay, ..Plan::default() };
+        let (network, homes) = (Network::start_on(&Software::Ours, &plan)?, Scratch::new()?);
+        let home = |name: &str| homes.path().join(name);
+        let ours = Program::Tearless(experiment.tearless.clone());
+        let stock = experiment.tor.clone().map(Program::Stock);
+
+        let site = web::serve(Endpoint::Tcp(0), PAGE)?;
+        let mut lines = vec![
+            format!("HiddenServiceDir {}", quote(&home("keys"))),
+            format!("HiddenServicePort 80 {}", site.endpoint()),
+            format!("HiddenServicePoWDefensesEnabled {}", u8::from(experiment.defence)),
+        ];
+        lines.extend(FREE_PASSES.map(String::from).into_iter().filter(|_| experiment.has_passes()));
+        let program = match experiment.stock_service {
+            true => stock.as_ref().context("a stock service needs tor")?,
+            false => &ours,
+        };
+        let service = cores
+            .for_service(|| Daemon::start(program, network.torrc(), &home("service"), &lines))?;
+        let address = onion_address(&home("keys"))?;
+
+        let holder = ["OnionPass always".to_owned(), format!("OnionPassBatch {MAX_BATCH}")];
+        let clients = [
+            experiment.has_passes().then_some((Class::Pass, &ours, &holder[..])),
+            Some((Class::Work, &ours, &["OnionPass 0".to_owned()][..])),
+            stock.as_ref().map(|stock| (Class::Stock, stock, &[][..])),
+        ]
+        .map(|client| {
+            let (class, program, lines) = client?;
+            let daemon = Daemon::start(program, network.torrc(), &home(class.name()), lines);
+            Some(daemon.map(|daemon| (class, daemon)))
+        });
+        let clients = clients.into_iter().flatten().collect::<Result<Vec<_>>>()?;
+        let observer = Visitor::start(network.authorities(), &home("observer"))?;
+        let descriptors = Watch::start(&observer, &address, PATIENCE)?;
+
+        if let Some((class, holder)) = clients.iter().find(|client| client.0 == Class::Pass) {
+            progress("Earning passes");
+            let _open = holder.socks().connect_within(PATIENCE, &address, 80)?;
+            let (data, deadline) = (home(class.name()).join("data"), Instant::now() + PATIENCE);
+            while tearless_client::wallet::list(&data, SystemTime::now())?.is_empty() {
+                ensure!(Instant::now() < deadline, "the pass holder earned no passes");
+                thread::sleep(POLL_INTERVAL);
+            }
+        }
+        let mut hoard = Vec::new();
+        if let Kind::HoardedPass(count) = experiment.kind {
+            progress(&format!("Hoarding {count} passes"));
+            let keys = &descriptors.current().descriptor.defences.pass_keys;
+            hoard = hoard::buy(&observer, &address, keys, count as usize)?;
+        }
+        let (_observer, _site, _homes) = (observer, site, homes);
+        Ok(Self {
+            address,
+            hoard,
+            descriptors,
+            clients,
+            _observer,
+            service,
+            _site,
+            network,
+            _homes,
+        })
+    }
+
+    pub(super) fn classes(&self) -> impl Iterator<Item = Class> {
+        self.clients.iter().map(|client| client.0)
+    }
+
+    pub(super) fn socks(&self, class: Class) -> Option<Socks> {
+        self.clients.iter().find(|client| client.0 == class).map(|client| client.1.socks())
+    }
+}

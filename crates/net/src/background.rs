@@ -1,0 +1,56 @@
+//! Long computations that strangers can cause, kept below the priority of open circuits.
+
+use std::thread;
+
+/// How far a computation stands back.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Priority {
+    /// Someone waits for it. Against a busy thread it gets a tenth of a core, so it cannot starve.
+    Low = 10,
+    /// Nobody does.
+    Lowest = 19,
+}
+
+/// Starts `work` at once on a thread of its own. The result is `None` if that panics, or if the
+/// system has no thread to give. Dropping the future does not stop the work.
+pub fn in_background<T: Send + 'static>(
+    priority: Priority,
+    work: impl FnOnce() -> T + Send + 'static,
+) -> impl Future<Output = Option<T>> {
+    // A thread cannot win its priority back, so tokio's own only waits. That it waits keeps a
+    // paused clock from running ahead of the work.
+    let runtime = tokio::runtime::Handle::current();
+    let waiter = tokio::task::spawn_blocking(move || {
+        let worker = thread::Builder::new().name("background".into()).spawn(move || {
+            // Elsewhere the call would lower the whole process.
+            if cfg!(target_os = "linux") {
+                let _runs_as_it_is = rustix::process::nice(priority as i32);
+            }
+            let _same_clock = runtime.enter();
+            work()
+        });
+        worker.ok()?.join().ok()
+    });
+    async { waiter.await.ok().flatten() }
+}
+
+#[cfg(all(test, target_os = "linux"))]
+mod tests {
+    use rustix::process::getpriority_process;
+
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn only_the_work_stands_back_and_virtual_time_waits_for_it() {
+        let niceness = || getpriority_process(None).unwrap();
+        let before = niceness();
+        let slow = move || {
+            thread::sleep(std::time::Duration::from_millis(20));
+            niceness()
+        };
+        let second = std::time::Duration::from_secs(1);
+        let inside = tokio::time::timeout(second, in_background(Priority::Low, slow)).await;
+        assert_eq!(inside, Ok(Some((before + 10).min(19))));
+        assert_eq!(tokio::task::spawn_blocking(niceness).await.unwrap(), before);
+    }
+}

@@ -1,0 +1,170 @@
+//! Decides which INTRODUCE2 messages earn a rendezvous, and in what order.
+//!
+//! ```text
+//! parse -+- has a pass -> spent? -> inbox -> check pass -> decrypt ----> queue -+
+//!        +- otherwise ------------> inbox -> decrypt -> check Equi-X --> queue -+-> launch
+//!        network threads            | low-priority threads               | one task
+//! ```
+
+mod check;
+mod counts;
+mod effort;
+pub(crate) mod inbox;
+mod launch;
+mod queue;
+mod replay;
+mod seeds;
+
+use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::time::{Duration, Instant};
+
+use tearless_dir::Clock;
+use tearless_net::{Priority, in_background, key_rng, lock};
+use tearless_pass::Claim;
+use tearless_proto::onion::{Blinded, Introduction, RequestId};
+use tokio::sync::Notify;
+
+use crate::passes::store::{Spend, Store};
+use counts::{Counts, Fate};
+use inbox::Inbox;
+use launch::Launches;
+pub(crate) use launch::{Launch, keep_launching};
+pub use queue::LaunchRate;
+pub(crate) use replay::Gate;
+use seeds::Seeds;
+
+/// How long a thread with nothing to check waits for more, which saves starting another.
+const LINGER: Duration = Duration::from_millis(5);
+/// The requests that wait for each thread before one more is worth waking.
+const BACKLOG_PER_THREAD: usize = 8;
+
+/// What all of a service's introduction points share.
+pub(crate) struct Admission {
+    clock: Clock,
+    periods: Mutex<Arc<[Blinded]>>,
+    /// Set if proofs of work count.
+    seeds: Option<Mutex<Seeds>>,
+    /// Set if passes do.
+    passes: Option<Store>,
+    max_threads: usize,
+    unchecked: Mutex<Backlog>,
+    has_unchecked: Condvar,
+    launches: Mutex<Launches>,
+    /// Rouses the task that launches.
+    wake: Notify,
+    counts: Counts,
+}
+
+#[derive(Default)]
+struct Backlog {
+    inbox: Inbox<Unchecked>,
+    threads: usize,
+    idle_threads: usize,
+}
+
+/// A request that has had no public-key work.
+struct Unchecked {
+    gate: Arc<Gate>,
+    body: Vec<u8>,
+    pass: Option<Claim>,
+}
+
+/// A request that has passed every check.
+pub(crate) struct Admitted {
+    pub(crate) gate: Arc<Gate>,
+    id: RequestId,
+    pub(crate) introduction: Introduction,
+    /// If it showed a pass, the client must hear nothing until that is on disk as spent.
+    pub(crate) spend: Option<Spend>,
+}
+
+impl Admission {
+    /// With a `rate`, proofs of work count and launches keep to it.
+    pub(crate) fn new(
+        rate: Option<LaunchRate>,
+        passes: Option<Store>,
+        max_threads: usize,
+        clock: Clock,
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            clock,
+            periods: Mutex::default(),
+            seeds: rate.map(|_| Seeds::new(clock.now(), &mut key_rng()).into()),
+            passes,
+            max_threads,
+            unchecked: Mutex::default(),
+            has_unchecked: Condvar::new(),
+            launches: Launches::new(rate.unwrap_or(LaunchRate { per_second: 0, burst: 0 })).into(),
+            wake: Notify::new(),
+            counts: Counts::default(),
+        })
+    }
+
+    /// Sets the time periods whose descriptors clients may be holding, likeliest first.
+    pub(crate) fn accept_periods(&self, periods: Arc<[Blinded]>) {
+        *lock(&self.periods) = periods;
+    }
+
+    /// Takes the requests that came through `gate`. It never waits, and uses no public key.
+    pub(crate) fn submit(self: &Arc<Self>, gate: &Arc<Gate>, bodies: Vec<Vec<u8>>) {
+        let (now, rng) = (self.clock.now(), &mut rand::rng());
+        let mut backlog = lock(&self.unchecked);
+        for body in bodies {
+            match self.screen(gate, body, now) {
+                Ok((lane, request)) => {
+                    if backlog.inbox.push(lane, request, rng).is_some() {
+                        self.counts.add(lane, Fate::Shed);
+                    }
+                }
+                Err((lane, fate)) => self.counts.add(lane, fate),
+            }
+        }
+        let needed = backlog.inbox.len().div_ceil(BACKLOG_PER_THREAD).min(self.max_threads);
+        if backlog.idle_threads > 0 && needed > backlog.threads - backlog.idle_threads {
+            self.has_unchecked.notify_one();
+        } else if needed > backlog.threads {
+            backlog.threads += 1;
+            tokio::spawn(self.clone().lend_thread());
+        }
+    }
+
+    async fn lend_thread(self: Arc<Self>) {
+        self.wake.notify_one();
+        let admission = self.clone();
+        if in_background(Priority::Low, move || admission.check_all()).await.is_none() {
+            lock(&self.unchecked).threads -= 1;
+        }
+    }
+
+    /// Returns when the inbox has been empty for a moment.
+    fn check_all(&self) {
+        let rng = &mut rand::rng();
+        let mut backlog = lock(&self.unchecked);
+        loop {
+            if let Some((lane, request)) = backlog.inbox.take(rng) {
+                drop(backlog);
+                let began = Instant::now();
+                match self.check(request) {
+                    Ok((effort, request)) => self.enqueue(lane, effort, request),
+                    Err(fate) => self.counts.add(lane, fate),
+                }
+                let cost = began.elapsed();
+                backlog = lock(&self.unchecked);
+                backlog.inbox.charge(lane, cost);
+                continue;
+            }
+            backlog.idle_threads += 1;
+            let waited = self.has_unchecked.wait_timeout(backlog, LINGER);
+            let (woken, wait) = waited.unwrap_or_else(PoisonError::into_inner);
+            backlog = woken;
+            backlog.idle_threads -= 1;
+            if wait.timed_out() && backlog.inbox.len() == 0 {
+                backlog.threads -= 1;
+                return;
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests;

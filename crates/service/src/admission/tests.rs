@@ -1,0 +1,275 @@
+//! Each check, against the attack that it stops.
+
+use std::time::SystemTime;
+
+use tearless_equix::Solver;
+use tearless_pass::{Batch, Pass, Policy, ServiceId};
+use tearless_proto::onion::{
+    Cookie, Defences, IntroductionPoint, Offer, PendingRendezvous, Proof, Puzzle, RendezvousPoint,
+    Ticket,
+};
+use tearless_proto::{LinkSpecifiers, RelayIdentity, X25519Secret};
+use tempfile::TempDir;
+use tokio::sync::watch;
+use tor_hscrypto::time::TimePeriod;
+
+use super::inbox::Lane;
+use super::*;
+use crate::keys::Identity;
+
+/// Where the body of the pass extension is.
+const PASS: std::ops::Range<usize> = 58..58 + tearless_pass::EXTENSION_LEN;
+
+struct Fixture {
+    admission: Arc<Admission>,
+    gates: [Arc<Gate>; 2],
+    periods: [Blinded; 2],
+    service: ServiceId,
+    store: Store,
+    directory: TempDir,
+}
+
+impl Fixture {
+    fn new() -> Self {
+        Self::open(tempfile::tempdir().unwrap())
+    }
+
+    fn open(directory: TempDir) -> Self {
+        let address = Identity::load_or_create(directory.path(), false).unwrap().address;
+        let period = |number| TimePeriod::from_parts(1440, number, 43_200);
+        let periods = [1, 2].map(|number| Blinded::new(address, period(number)).unwrap());
+        let (service, now) = (ServiceId(*address.as_ref()), SystemTime::now());
+        let store = Store::open(directory.path(), service, Policy::default(), now).unwrap();
+        let rate = LaunchRate { per_second: 250, burst: 2500 };
+        let admission =
+            Admission::new(Some(rate), Some(store.clone()), 2, Clock::virtual_from(now));
+        admission.accept_periods([periods[0]].into());
+        let gates = [7, 8].map(|key| {
+            Arc::new(Gate::new([key; 32], X25519Secret::from_bytes(&[key; 32]), Offer::default()))
+        });
+        Self { admission, gates, periods, service, store, directory }
+    }
+
+    fn request_with(&self, gate: usize, period: usize, cookie: Cookie, ticket: Ticket) -> Vec<u8> {
+        let identity = RelayIdentity { rsa: [1; 20], ed25519: None };
+        let specifiers = LinkSpecifiers::new(&[([192, 0, 2, 1], 443).into()], identity);
+        let point = IntroductionPoint {
+            specifiers: specifiers.clone(),
+            onion_key: [9; 32],
+            auth_key: self.gates[gate].auth_key,
+            encryption_key: *self.gates[gate].encryption_key.public(),
+        };
+        let place = RendezvousPoint { specifiers, onion_key: [9; 32], cookie };
+        let (subcredential, rng) = (&self.periods[period].subcredential, &mut rand::rng());
+        PendingRendezvous::new(&point, subcredential, Offer::default(), &place, ticket, rng)
+            .unwrap()
+            .1
+    }
+
+    fn request(&self, ticket: Ticket) -> Vec<u8> {
+        self.request_with(0, 0, Cookie::random(&mut rand::rng()), ticket)
+    }
+
+    fn proof(&self, period: usize, effort: u32) -> Proof {
+        let seed = lock(self.admission.seeds.as_ref().unwrap()).current().0;
+        let puzzle = Puzzle::for_introduction(&self.periods[period].id, &seed, effort);
+        let solver = &mut Solver::new();
+        let work = (0..).find_map(|_| puzzle.attempt(solver, rand::random())).unwrap();
+        Proof { effort, seed_head: seed.head(), work }
+    }
+
+    fn pass(&self) -> Pass {
+        let (keys, now) = (self.store.published().borrow().clone(), SystemTime::now());
+        let batch = Batch::new(self.service, &keys, 1, now, &mut rand::rng()).unwrap();
+        let evaluations = self.store.issue(&batch.request(), now).unwrap();
+        batch.finish(&evaluations).unwrap().passes.remove(0)
+    }
+
+    /// One pass, shown on two requests. A wallet cannot do that, but a copy of its file can.
+    fn pass_twice(&self) -> [Pass; 2] {
+        let (keys, now) = (self.store.published().borrow().clone(), SystemTime::now());
+        let seed = rand::random();
+        [(); 2].map(|()| {
+            let rng = &mut <rand::rngs::StdRng as rand::SeedableRng>::from_seed(seed);
+            let batch = Batch::new(self.service, &keys, 1, now, rng).unwrap();
+            let evaluations = self.store.issue(&batch.request(), now).unwrap();
+            batch.finish(&evaluations).unwrap().passes.remove(0)
+        })
+    }
+
+    fn screen(&self, gate: usize, body: &[u8]) -> Result<(Lane, Unchecked), Fate> {
+        let now = self.admission.clock.now();
+        self.admission.screen(&self.gates[gate], body.to_vec(), now).map_err(|(_, fate)| fate)
+    }
+
+    /// The lane and effort with which the request is launched.
+    fn send(&self, body: &[u8]) -> Result<(Lane, u32), Fate> {
+        let (lane, request) = self.screen(0, body)?;
+        let (effort, request) = self.admission.check(request)?;
+        self.admission.enqueue(lane, effort, request);
+        self.admission.next_launch(0).map(|_| (lane, effort)).map_err(|_| Fate::Queued)
+    }
+}
+
+const PLAIN: Result<(Lane, u32), Fate> = Ok((Lane::Work, 0));
+const BY_PASS: Result<(Lane, u32), Fate> = Ok((Lane::Pass, 0));
+
+#[tokio::test(start_paused = true)]
+async fn a_replay_is_refused_even_after_its_cookie_is_forgotten() {
+    let service = Fixture::new();
+    let request = service.request(Ticket::None);
+    assert_eq!(service.send(&request), PLAIN);
+    for _ in 0..2 {
+        tokio::time::advance(Duration::from_secs(3600)).await;
+        assert_eq!(service.send(&service.request(Ticket::None)), PLAIN);
+    }
+    assert_eq!(service.send(&request), Err(Fate::Replayed));
+}
+
+#[tokio::test]
+async fn copies_that_are_checked_before_any_is_launched_earn_one_rendezvous() {
+    let service = Fixture::new();
+    let request = service.request(Ticket::None);
+    for _ in 0..3 {
+        let checked = service.admission.check(service.screen(0, &request).unwrap().1).unwrap();
+        service.admission.enqueue(Lane::Work, 0, checked.1);
+    }
+    assert_eq!(std::iter::from_fn(|| service.admission.next_launch(0).ok()).count(), 1);
+}
+
+#[tokio::test]
+async fn an_altered_copy_neither_passes_nor_shuts_out_the_original() {
+    let service = Fixture::new();
+    let request = service.request(Ticket::Work(service.proof(0, 1)));
+    for at in 0..request.len() {
+        let mut altered = request.clone();
+        altered[at] ^= 0x80;
+        assert_eq!(service.send(&altered), Err(Fate::Invalid), "byte {at}");
+    }
+    assert_eq!(service.send(&request), Ok((Lane::Work, 1)));
+}
+
+#[tokio::test]
+async fn one_cookie_earns_one_rendezvous() {
+    let service = Fixture::new();
+    let send = || service.send(&service.request_with(0, 0, Cookie([1; 20]), Ticket::None));
+    assert_eq!([send(), send()], [PLAIN, Err(Fate::Queued)]);
+}
+
+#[tokio::test]
+async fn a_request_counts_only_in_an_accepted_period_and_its_work_only_in_its_own() {
+    let service = Fixture::new();
+    let request = |proof| service.request_with(0, 1, Cookie([1; 20]), Ticket::Work(proof));
+    let (foreign, own) = (request(service.proof(0, 1)), request(service.proof(1, 1)));
+    assert_eq!(service.send(&own), Err(Fate::Invalid));
+    service.admission.accept_periods(service.periods.into());
+    assert_eq!(
+        [service.send(&foreign), service.send(&own)],
+        [Err(Fate::Forged), Ok((Lane::Work, 1))]
+    );
+}
+
+#[tokio::test]
+async fn a_proof_counts_once_and_for_no_more_than_its_effort() {
+    let service = Fixture::new();
+    let send = |proof| service.send(&service.request(Ticket::Work(proof)));
+    let proof = service.proof(0, 3);
+    // A failed proof records nothing, or anyone who guessed a nonce could burn it.
+    assert_eq!(send(Proof { effort: 4, ..proof }), Err(Fate::Forged));
+    assert_eq!([send(proof), send(proof)], [Ok((Lane::Work, 3)), Err(Fate::Replayed)]);
+    let seed_head = proof.seed_head.map(|byte| !byte);
+    assert_eq!(send(Proof { seed_head, ..proof }), PLAIN);
+}
+
+#[tokio::test]
+async fn a_pass_is_refused_if_it_is_forged_lifted_foreign_or_spent() {
+    let (service, other) = (Fixture::new(), Fixture::new());
+    let request = service.request(Ticket::Pass(service.pass()));
+    assert_eq!(request.len(), 490);
+    for at in PASS.skip(8) {
+        let mut forged = request.clone();
+        forged[at] ^= 1;
+        assert_eq!(service.send(&forged), Err(Fate::Forged), "byte {at}");
+    }
+    // An introduction point moves the pass to a request of its own.
+    let mut lifted = service.request(Ticket::Pass(service.pass()));
+    lifted[PASS].copy_from_slice(&request[PASS]);
+    assert_eq!(service.send(&lifted), Err(Fate::Forged));
+    assert_eq!(service.send(&service.request(Ticket::Pass(other.pass()))), Err(Fate::Expired));
+
+    assert_eq!(service.send(&request), BY_PASS);
+    assert_eq!(service.screen(0, &request).err(), Some(Fate::Replayed));
+}
+
+#[tokio::test]
+async fn a_pass_raced_on_two_introduction_points_has_one_winner() {
+    let service = Fixture::new();
+    for _ in 0..20 {
+        let mut gates = 0..;
+        let screened = service.pass_twice().map(|pass| {
+            let (gate, cookie) = (gates.next().unwrap(), Cookie::random(&mut rand::rng()));
+            service
+                .screen(gate, &service.request_with(gate, 0, cookie, Ticket::Pass(pass)))
+                .unwrap()
+                .1
+        });
+        let mut fates = std::thread::scope(|scope| {
+            let threads = screened.map(|request| scope.spawn(|| service.admission.check(request)));
+            threads.map(|thread| thread.join().unwrap().err())
+        });
+        fates.sort_by_key(Option::is_some);
+        assert_eq!(fates, [None, Some(Fate::Replayed)]);
+    }
+}
+
+#[tokio::test]
+async fn a_pass_stays_spent_after_a_crash_and_an_unspent_one_stays_good() {
+    let service = Fixture::new();
+    let ([first, again], unspent) = (service.pass_twice(), service.pass());
+    let request = service.screen(0, &service.request(Ticket::Pass(first))).unwrap().1;
+    service.admission.check(request).unwrap().1.spend.unwrap().stored().await.unwrap();
+
+    let Fixture { admission, store, directory, .. } = service;
+    std::mem::forget((admission, store));
+    let service = Fixture::open(directory);
+    let send = |pass| service.send(&service.request(Ticket::Pass(pass)));
+    assert_eq!([send(again), send(unspent)], [Err(Fate::Replayed), BY_PASS]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_pass_outlives_one_rotation_but_not_its_key() {
+    let service = Fixture::new();
+    let [early, late] = [(); 2].map(|()| service.request(Ticket::Pass(service.pass())));
+    service.store.rotate(SystemTime::now()).unwrap();
+    assert_eq!(service.send(&early), BY_PASS);
+    tokio::time::advance(Duration::from_secs(15 * 24 * 3600)).await;
+    assert_eq!(service.send(&late), Err(Fate::Expired));
+}
+
+#[tokio::test(start_paused = true)]
+async fn junk_is_shed_around_a_pass_and_raises_the_effort_only_while_it_lasts() {
+    let service = Fixture::new();
+    let (defences, launched) = (watch::Sender::new(Defences::default()), Mutex::new(Vec::new()));
+    let launch = |request: Admitted, _| lock(&launched).push(request.spend.is_some());
+    let effort = || defences.borrow().pow.unwrap().suggested_effort;
+    let mut junk = service.request(Ticket::None);
+    junk[200] ^= 1;
+    let flood = async {
+        for second in 0..5 {
+            let mut bodies = vec![junk.clone(); if second == 0 { 20_000 } else { 300 }];
+            bodies.insert(150, service.request(Ticket::Pass(service.pass())));
+            service.admission.submit(&service.gates[0], bodies);
+            tokio::time::sleep(Duration::from_secs(1)).await;
+        }
+        let during = effort();
+        tokio::time::sleep(Duration::from_secs(30)).await;
+        (during, effort())
+    };
+    tokio::select! {
+        () = keep_launching(&service.admission, &defences, &"", launch) => unreachable!(),
+        efforts = flood => assert_eq!(efforts, (8, 0)),
+    }
+    let tally = service.admission.counts.tally();
+    assert_eq!((tally.of(Lane::Work, Fate::Shed), tally.junk(Lane::Work)), (20_000 - 2048, 21_200));
+    assert_eq!((&*lock(&launched), service.gates[0].count()), (&vec![true; 5], 5));
+}

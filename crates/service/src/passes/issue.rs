@@ -1,0 +1,124 @@
+//! Answers one client's requests for passes, on its rendezvous circuit.
+
+use std::convert::Infallible;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use tearless_net::{Circuit, Error, Priority, in_background, lock, now};
+use tearless_pass::{Malformed, Reassembly, Refusal, Reply, Request};
+use tokio::sync::Notify;
+use tokio::time::timeout;
+
+use super::terms::{Account, Terms};
+use super::{PassEvent, Passes};
+use crate::Running;
+
+/// How long the rest of a request may take once it has begun.
+const PATIENCE: Duration = Duration::from_secs(30);
+/// The requests on one circuit that may come to nothing. Each costs us a reply.
+const MAX_FRUITLESS: u32 = 16;
+
+#[derive(Debug, thiserror::Error)]
+enum End {
+    #[error(transparent)]
+    Network(#[from] Error),
+    #[error(transparent)]
+    Malformed(#[from] Malformed),
+    #[error("the peer keeps asking for passes that it has not earned")]
+    Pestering,
+}
+
+/// One open circuit, as the application can reach it.
+#[derive(Default)]
+pub(super) struct Visit {
+    pub(super) account: Mutex<Account>,
+    pub(super) has_grant: Notify,
+}
+
+/// Keeps a circuit's visit known under its number.
+struct Listed<'a>(&'a Passes, u32);
+
+impl Drop for Listed<'_> {
+    fn drop(&mut self) {
+        lock(&self.0.0.visits).remove(&self.1);
+    }
+}
+
+impl Passes {
+    /// Returns when the circuit has ended, or when the client has earned its end.
+    pub(crate) async fn serve(&self, service: &Running, circuit: &Circuit, number: u32) {
+        let visit = Arc::new(Visit::default());
+        lock(&self.0.visits).insert(number, visit.clone());
+        let _listed = Listed(self, number);
+        let Err(end) = self.answer_all(service, circuit, number, &visit).await;
+        tracing::trace!("{service} stops issuing passes on a circuit: {end}.");
+    }
+
+    async fn answer_all(
+        &self,
+        service: &Running,
+        circuit: &Circuit,
+        number: u32,
+        visit: &Visit,
+    ) -> Result<Infallible, End> {
+        let (mut fruitless, mut owes_approval) = (0, false);
+        loop {
+            let first = tokio::select! {
+                first = circuit.next_token() => first?,
+                () = visit.has_grant.notified(), if owes_approval => {
+                    let approval = lock(&visit.account).approval(&self.0.config);
+                    if approval != (Reply::Approval { granted: 0 }) {
+                        circuit.reply_about_passes(approval.encode())?;
+                        owes_approval = false;
+                    }
+                    continue;
+                }
+            };
+            let request = timeout(PATIENCE, rest_of_request(circuit, first)).await;
+            let request = request.map_err(|_| Malformed::Unfinished)??;
+            let (count, push) = (request.count() as u32, request.push_approval);
+            let reply = self.answer(service, visit, request).await;
+            owes_approval = push && reply == Reply::Approval { granted: 0 };
+            if matches!(reply, Reply::Issued(_)) {
+                fruitless = 0;
+                let _unheard = self.0.events.send(PassEvent::Issued { circuit: number, count });
+            } else if fruitless == MAX_FRUITLESS {
+                return Err(End::Pestering);
+            } else {
+                fruitless += 1;
+            }
+            circuit.reply_about_passes(reply.encode())?;
+        }
+    }
+
+    async fn answer(&self, service: &Running, visit: &Visit, request: Request) -> Reply {
+        let (shared, time) = (self.0.clone(), service.network.now());
+        if let Err(refusal) = shared.store.check_key(&request, time) {
+            return Reply::Refused(refusal);
+        }
+        let settled = {
+            let suggested_effort =
+                shared.defences.borrow().pow.map_or(0, |pow| pow.suggested_effort);
+            let (config, demand) = (&shared.config, &mut *lock(&shared.demand));
+            let terms = Terms { config, demand, suggested_effort, now: now() };
+            lock(&visit.account).settle(&request, terms, &mut rand::rng())
+        };
+        if let Err(reply) = settled {
+            return reply;
+        }
+        let _turn = self.0.evaluating.lock().await;
+        let issue = move || shared.store.issue(&request, time);
+        let issued = in_background(Priority::Low, issue).await;
+        issued.unwrap_or(Err(Refusal::Unavailable)).map_or_else(Reply::Refused, Reply::Issued)
+    }
+}
+
+async fn rest_of_request(circuit: &Circuit, mut body: Vec<u8>) -> Result<Request, End> {
+    let mut parts = Reassembly::default();
+    loop {
+        if let Some(request) = parts.request(&body)? {
+            return Ok(request);
+        }
+        body = circuit.next_token().await?;
+    }
+}

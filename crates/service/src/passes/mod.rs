@@ -1,0 +1,180 @@
+//! A service's Onion Passes: `store` keeps the keys and what is spent, `terms` says what earns
+//! passes, and `issue` answers a client. `admission` redeems them.
+
+mod issue;
+pub(crate) mod store;
+mod terms;
+
+use std::collections::HashMap;
+use std::path::Path;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, SystemTime};
+
+use tearless_dir::Clock;
+use tearless_net::{lock, off_reactor};
+use tearless_pass::{Policy, ServiceId};
+use tearless_proto::onion::Defences;
+use tokio::sync::{broadcast, watch};
+use tokio::time::timeout;
+use tor_hscrypto::pk::HsId;
+
+use issue::Visit;
+use store::{Store, StoreError};
+use terms::Demand;
+
+const UPKEEP_INTERVAL: Duration = Duration::from_secs(60);
+
+/// What earns passes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Earning {
+    /// A proof of work.
+    Work,
+    /// The site's word, through [`Passes::grant`].
+    Application,
+}
+
+/// The `HiddenServiceOnionPass` options.
+#[derive(Clone, Debug, PartialEq)]
+pub struct PassConfig {
+    /// What earns passes.
+    pub earning: Earning,
+    /// The effort that one pass costs while the service is calm and few are issued.
+    pub price: u32,
+    /// The most that are issued on one circuit.
+    pub per_circuit: u32,
+    /// The most that are issued within an hour.
+    pub per_hour: u32,
+    /// When a new key takes over.
+    pub rotation: Policy,
+}
+
+impl PassConfig {
+    /// The defaults. At `per_hour`, a key is used up about when it is due for its age.
+    pub fn new(earning: Earning) -> Self {
+        Self { earning, price: 30, per_circuit: 100, per_hour: 6000, rotation: Policy::default() }
+    }
+}
+
+/// Something that a controller may want to hear of.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PassEvent {
+    /// A client has collected passes.
+    Issued {
+        /// The circuit's number, as backends are told it.
+        circuit: u32,
+        /// How many.
+        count: u32,
+    },
+    /// A new key has taken over.
+    Rotated,
+}
+
+/// Why passes were not granted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum GrantError {
+    /// The circuit is not one of this service's, or has closed.
+    #[error("no open circuit has that number")]
+    UnknownCircuit,
+    /// The service does not leave it to the application.
+    #[error("that circuit's service has HiddenServiceOnionPass pow, not application")]
+    EarnedByWork,
+    /// The circuit has room for only this many.
+    #[error("HiddenServiceOnionPassPerCircuit allows that circuit {0} more")]
+    OverCap(u32),
+}
+
+/// A handle on the passes of one service.
+#[derive(Clone)]
+pub struct Passes(Arc<Shared>);
+
+struct Shared {
+    address: HsId,
+    config: PassConfig,
+    clock: Clock,
+    store: Store,
+    defences: watch::Sender<Defences>,
+    demand: Mutex<Demand>,
+    /// The open circuits, by number.
+    visits: Mutex<HashMap<u32, Arc<Visit>>>,
+    /// Keeps issuing to one thread.
+    evaluating: tokio::sync::Mutex<()>,
+    events: broadcast::Sender<PassEvent>,
+}
+
+impl Passes {
+    /// Loads the keys in `directory`, or makes one, and lists them in `defences`.
+    pub(crate) fn open(
+        directory: &Path,
+        address: HsId,
+        config: PassConfig,
+        defences: watch::Sender<Defences>,
+        clock: Clock,
+    ) -> Result<Self, StoreError> {
+        let store =
+            Store::open(directory, ServiceId(*address.as_ref()), config.rotation, clock.now())?;
+        defences.send_modify(|defences| defences.pass_keys = store.published().borrow().clone());
+        let (demand, visits, evaluating) = Default::default();
+        let events = broadcast::Sender::new(1024);
+        let shared =
+            Shared { address, config, clock, store, defences, demand, visits, evaluating, events };
+        Ok(Self(shared.into()))
+    }
+
+    /// The service.
+    pub fn address(&self) -> HsId {
+        self.0.address
+    }
+
+    /// Lets the client on a circuit collect `count` more passes.
+    pub fn grant(&self, circuit: u32, count: u32) -> Result<(), GrantError> {
+        let visit =
+            lock(&self.0.visits).get(&circuit).cloned().ok_or(GrantError::UnknownCircuit)?;
+        if self.0.config.earning != Earning::Application {
+            return Err(GrantError::EarnedByWork);
+        }
+        let mut account = lock(&visit.account);
+        let room = account.room(&self.0.config);
+        if count > room {
+            return Err(GrantError::OverCap(room));
+        }
+        account.granted += count;
+        visit.has_grant.notify_one();
+        Ok(())
+    }
+
+    /// Makes a new key now. Passes under the one that it replaces stay good; older ones do not.
+    pub fn rotate(&self) -> Result<(), StoreError> {
+        off_reactor(|| self.0.store.rotate(self.now()))
+    }
+
+    /// What happens from now on.
+    pub fn events(&self) -> broadcast::Receiver<PassEvent> {
+        self.0.events.subscribe()
+    }
+
+    pub(crate) fn store(&self) -> Store {
+        self.0.store.clone()
+    }
+
+    /// Rotates keys when they are due, and keeps the descriptor's list current. Never returns.
+    pub(crate) async fn keep_rotating(&self) {
+        let mut published = self.0.store.published();
+        loop {
+            let keys = published.borrow_and_update().clone();
+            self.0.defences.send_if_modified(|defences| {
+                let old = std::mem::replace(&mut defences.pass_keys, keys.clone());
+                if keys.current(self.now()).is_ok_and(|key| Ok(key) != old.current(self.now())) {
+                    let _unheard = self.0.events.send(PassEvent::Rotated);
+                }
+                old != keys
+            });
+            if timeout(UPKEEP_INTERVAL, published.changed()).await.is_err() {
+                off_reactor(|| self.0.store.maintain(self.now()));
+            }
+        }
+    }
+
+    fn now(&self) -> SystemTime {
+        self.0.clock.now()
+    }
+}

@@ -1,0 +1,237 @@
+//! One service's pass keys and spent passes, on disk.
+//!
+//! The keys are in one file, and each has a log of its spent passes. A log is made before its key is
+//! stored, and a key is stored before it is published. So a key without a sound log has lost records
+//! and is closed, and a log without a key is rubbish.
+
+mod log;
+#[cfg(test)]
+mod tests;
+
+use std::fs::{self, DirBuilder, File, Permissions};
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::SystemTime;
+
+use tearless_dir::file;
+use tearless_net::key_rng;
+use tearless_pass::{
+    Claim, Evaluations, KeyId, KeyRing, Policy, PublishedKeys, Refusal, Rejection, Request,
+    ServiceId, Unreadable, Verified,
+};
+use tokio::sync::watch;
+use tracing::warn;
+use zeroize::Zeroizing;
+
+use log::Log;
+
+const DIRECTORY: &str = "onion_pass";
+const KEYS: &str = "keys";
+
+/// Why the keys cannot be loaded or changed.
+#[derive(Debug, thiserror::Error)]
+pub enum StoreError {
+    /// The file system refused.
+    #[error("Cannot use {0:?}: {1}. Check its owner, and the free space on its disk.")]
+    Io(PathBuf, io::Error),
+    /// The files were left as they are.
+    #[error("{0:?} has format {1}, from a later Tearless. Run that version again.")]
+    Later(PathBuf, u32),
+}
+
+/// A handle on the store, for any number of threads. The methods that say so wait for the disk.
+#[derive(Clone)]
+pub(crate) struct Store(Arc<Inner>);
+
+struct Inner {
+    directory: PathBuf,
+    /// Replaced as a whole, and never locked while the disk is busy.
+    keys: Mutex<Arc<Keys>>,
+    /// Held while the keys change. It says whether the last try at upkeep failed.
+    changing: Mutex<bool>,
+    published: watch::Sender<PublishedKeys>,
+}
+
+struct Keys {
+    ring: KeyRing,
+    logs: Vec<Arc<Log>>,
+}
+
+/// A pass that is spent in memory, and is yet to be on disk.
+#[must_use = "after a crash the pass could be used again"]
+pub(crate) struct Spend {
+    store: Store,
+    log: Arc<Log>,
+    position: u64,
+    now: SystemTime,
+}
+
+impl Store {
+    /// Loads the store in a HiddenServiceDir, or starts one. Waits for the disk.
+    pub(crate) fn open(
+        service_directory: &Path,
+        service: ServiceId,
+        policy: Policy,
+        now: SystemTime,
+    ) -> Result<Self, StoreError> {
+        let directory = service_directory.join(DIRECTORY);
+        (DirBuilder::new().recursive(true).mode(0o700).create(&directory))
+            .and_then(|()| fs::set_permissions(&directory, Permissions::from_mode(0o700)))
+            .and_then(|()| File::open(service_directory)?.sync_all())
+            .map_err(|error| StoreError::Io(directory.clone(), error))?;
+        let keys = Arc::new(Keys::load(&directory, service, policy)?).into();
+        let (changing, published) = Default::default();
+        let store = Self(Arc::new(Inner { directory, keys, changing, published }));
+        store.maintain(now);
+        Ok(store)
+    }
+
+    /// The keys for the descriptor, now and whenever they change.
+    pub(crate) fn published(&self) -> watch::Receiver<PublishedKeys> {
+        self.0.published.subscribe()
+    }
+
+    /// Rotates if that is due, and deletes dead keys. Call it every minute or so. Waits for the disk.
+    pub(crate) fn maintain(&self, now: SystemTime) {
+        let mut failing = self.0.changing.lock().unwrap_or_else(PoisonError::into_inner);
+        let result = self.change(now, |ring| ring.maintain(now, &mut key_rng()));
+        if let (Err(error), false) = (&result, *failing) {
+            warn!("{error} The onion service gets no new pass key until then.");
+        }
+        *failing = result.is_err();
+    }
+
+    /// Rotates now. Waits for the disk.
+    pub(crate) fn rotate(&self, now: SystemTime) -> Result<(), StoreError> {
+        let _changing = self.0.changing.lock().unwrap_or_else(PoisonError::into_inner);
+        self.change(now, |ring| {
+            ring.rotate(now, &mut key_rng());
+            true
+        })
+    }
+
+    /// Whether the key that `request` names still issues. Cheap.
+    pub(crate) fn check_key(&self, request: &Request, now: SystemTime) -> Result<(), Refusal> {
+        self.keys().ring.check_key(request, now)
+    }
+
+    /// Evaluates a request that has been paid for, and counts it on disk. Waits for the disk.
+    pub(crate) fn issue(&self, request: &Request, now: SystemTime) -> Result<Evaluations, Refusal> {
+        let keys = self.keys();
+        let evaluations = keys.ring.issue(request, now, &mut key_rng())?;
+        let counted = keys.log(request.key()).is_some_and(|log| log.commit());
+        self.maintain(now);
+        counted.then_some(evaluations).ok_or(Refusal::Unavailable)
+    }
+
+    /// Refuses dead keys and spent passes. Cheap. [`Claim::verify`] comes next, then [`Self::spend`].
+    pub(crate) fn screen(&self, extension: &[u8], now: SystemTime) -> Result<Claim, Rejection> {
+        self.keys().ring.screen(extension, now)
+    }
+
+    /// Decides at once whether this is the pass's first use. Needs no runtime.
+    pub(crate) fn spend(&self, pass: Verified, now: SystemTime) -> Result<Spend, Rejection> {
+        let keys = self.keys();
+        let (key, fingerprint) = keys.ring.record(pass)?;
+        let log = keys.log(key).ok_or(Rejection::DeadKey)?.clone();
+        Ok(Spend { store: self.clone(), position: log.append(fingerprint), log, now })
+    }
+
+    fn keys(&self) -> Arc<Keys> {
+        self.0.keys.lock().unwrap_or_else(PoisonError::into_inner).clone()
+    }
+
+    /// Edits a copy of the ring, which takes over once it is stored. The caller holds `changing`.
+    fn change(
+        &self,
+        now: SystemTime,
+        edit: impl FnOnce(&mut KeyRing) -> bool,
+    ) -> Result<(), StoreError> {
+        let (directory, old) = (&self.0.directory, self.keys());
+        // This takes along spends that nobody waited for. A broken log's file goes first, which
+        // keeps its key closed after a restart even if the ring cannot be stored.
+        let sound: Vec<_> = old.logs.iter().filter(|log| log.commit()).cloned().collect();
+        log::delete_all_but(directory, &sound);
+
+        let mut ring = old.ring.clone();
+        let mut result = Ok(());
+        if edit(&mut ring) {
+            result = old.replace(directory, ring).map(|new| {
+                log::delete_all_but(directory, &new.logs);
+                *self.0.keys.lock().unwrap_or_else(PoisonError::into_inner) = Arc::new(new);
+            });
+        }
+        let listed = self.keys().ring.published(now);
+        if *self.0.published.borrow() != listed {
+            self.0.published.send_replace(listed);
+        }
+        result
+    }
+}
+
+impl Spend {
+    /// Waits until the spend is on disk, and only then may the visitor be answered. Writing starts
+    /// at the first poll, so join this with building the circuit. All who wait share one write.
+    pub(crate) async fn stored(self) -> Result<(), Rejection> {
+        let Self { store, log, position, now } = self;
+        let turn = log.turn.clone().lock_owned().await;
+        if !log.has_committed(position) {
+            let log = log.clone();
+            // Unlike a thread of our own, a blocking task holds a paused clock still.
+            let write = tokio::task::spawn_blocking(move || {
+                if !log.commit() {
+                    store.maintain(now);
+                }
+                drop(turn);
+            });
+            write.await.map_err(|_| Rejection::DeadKey)?;
+        }
+        log.has_committed(position).then_some(()).ok_or(Rejection::DeadKey)
+    }
+}
+
+impl Keys {
+    fn load(directory: &Path, service: ServiceId, policy: Policy) -> Result<Self, StoreError> {
+        let path = directory.join(KEYS);
+        let none = Self { ring: KeyRing::new(service, policy), logs: Vec::new() };
+        let bytes = match fs::read(&path) {
+            Ok(bytes) => Zeroizing::new(bytes),
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(none),
+            Err(error) => return Err(StoreError::Io(path, error)),
+        };
+        let mut logs = Vec::new();
+        let ring = KeyRing::decode(service, policy, &bytes, |key| {
+            Log::open(directory, key).map(|log| logs.push(Arc::new(log))).is_some()
+        });
+        match ring {
+            Ok(ring) => Ok(Self { ring, logs }),
+            Err(Unreadable::Later(version)) => Err(StoreError::Later(path, version)),
+            Err(Unreadable::Damaged) => {
+                warn!(
+                    "{path:?} is damaged, or belongs to another address. Making a new pass key; \
+                     visitors will have to earn new passes."
+                );
+                Ok(none)
+            }
+        }
+    }
+
+    /// Stores `ring`, after giving its new key a log.
+    fn replace(&self, directory: &Path, ring: KeyRing) -> Result<Self, StoreError> {
+        let logs = ring.keys().map(|key| match self.log(key.id()) {
+            Some(log) => Ok(log.clone()),
+            None => Log::create(directory, key).map(Arc::new),
+        });
+        let logs = logs.collect::<io::Result<_>>();
+        let logs = logs.map_err(|error| StoreError::Io(directory.into(), error))?;
+        let path = directory.join(KEYS);
+        let stored = file::replace(&path, &ring.encode(), file::PRIVATE);
+        stored.map(|()| Self { ring, logs }).map_err(|error| StoreError::Io(path, error))
+    }
+
+    fn log(&self, key: KeyId) -> Option<&Arc<Log>> {
+        self.logs.iter().find(|log| log.key.id() == key)
+    }
+}

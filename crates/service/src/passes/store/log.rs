@@ -1,0 +1,198 @@
+//! The spent passes of one key: a header, then 8 bytes for each.
+//!
+//! A commit appends records and syncs, then counts them in the header and syncs again. That tells a
+//! crash from damage. Whatever lies past the count was never acknowledged and is overwritten, while
+//! a record that is missing or wrong within the count closes the key.
+
+use std::fs::{self, File};
+use std::io::{self, ErrorKind, Read};
+use std::mem;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::sync::{Arc, Mutex, PoisonError};
+
+use tearless_dir::file;
+use tearless_pass::{Fingerprint, Key};
+use tracing::warn;
+
+const PREFIX: &str = "spent-";
+const FIRST_LINE: &[u8] = b"tearless-pass-spent 1\n";
+/// It lies within one disk sector, so it is rewritten whole or not at all.
+const HEADER_LEN: usize = FIRST_LINE.len() + 32;
+const RECORD_LEN: usize = 8;
+
+pub(super) struct Log {
+    pub(super) key: Arc<Key>,
+    /// Tasks queue here, so that only one at a time takes up a thread.
+    pub(super) turn: Arc<tokio::sync::Mutex<()>>,
+    path: PathBuf,
+    pending: Mutex<Pending>,
+    /// `None` once a write has failed: what a failed sync left on disk cannot be known.
+    writer: Mutex<Option<Writer>>,
+    committed: AtomicU64,
+}
+
+struct Pending {
+    records: Vec<[u8; RECORD_LEN]>,
+    /// These and all before them.
+    total: u64,
+}
+
+struct Writer {
+    file: File,
+    header: Header,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Header {
+    issued: u64,
+    records: u64,
+    /// The CRC-32 of those records.
+    checksum: u32,
+}
+
+impl Log {
+    pub(super) fn create(directory: &Path, key: &Arc<Key>) -> io::Result<Self> {
+        let path = path(directory, key);
+        file::replace(&path, &Header::default().encode(key), file::PRIVATE)?;
+        Self::load(path, key)
+    }
+
+    /// Restores the key's count and spent passes, or says in the log why it cannot.
+    pub(super) fn open(directory: &Path, key: &Arc<Key>) -> Option<Self> {
+        let path = path(directory, key);
+        Self::load(path.clone(), key).inspect_err(|error| report("read", &path, error)).ok()
+    }
+
+    fn load(path: PathBuf, key: &Arc<Key>) -> io::Result<Self> {
+        let mut file = File::options().read(true).write(true).open(&path)?;
+        let header = restore(&mut file, key).map_err(|error| match error.kind() {
+            ErrorKind::UnexpectedEof => io::Error::other("it is truncated"),
+            _ => error,
+        })?;
+        Ok(Self {
+            key: key.clone(),
+            turn: Arc::default(),
+            path,
+            pending: Pending { records: Vec::new(), total: header.records }.into(),
+            writer: Some(Writer { file, header }).into(),
+            committed: header.records.into(),
+        })
+    }
+
+    /// Queues a record for the next commit, and returns its position.
+    pub(super) fn append(&self, pass: Fingerprint) -> u64 {
+        let mut pending = self.pending.lock().unwrap_or_else(PoisonError::into_inner);
+        pending.records.push(pass.0.to_be_bytes());
+        pending.total += 1;
+        pending.total
+    }
+
+    pub(super) fn has_committed(&self, position: u64) -> bool {
+        self.committed.load(SeqCst) >= position
+    }
+
+    /// Puts the queued records and the key's count on disk, or closes the key and returns false.
+    pub(super) fn commit(&self) -> bool {
+        let mut slot = self.writer.lock().unwrap_or_else(PoisonError::into_inner);
+        let Some(mut writer) = slot.take() else { return false };
+        let records =
+            mem::take(&mut self.pending.lock().unwrap_or_else(PoisonError::into_inner).records);
+        if let Err(error) = writer.write(&self.key, &records) {
+            self.key.close();
+            report("write", &self.path, &error);
+            return false;
+        }
+        self.committed.store(writer.header.records, SeqCst);
+        *slot = Some(writer);
+        true
+    }
+
+    /// Sends all further writes to a device that is always full.
+    #[cfg(test)]
+    pub(super) fn fill_disk(&self) {
+        let full = File::options().write(true).open("/dev/full").unwrap();
+        self.writer.lock().unwrap().as_mut().unwrap().file = full;
+    }
+}
+
+impl Writer {
+    fn write(&mut self, key: &Key, records: &[[u8; RECORD_LEN]]) -> io::Result<()> {
+        let (Self { file, header }, issued) = (self, key.issued());
+        if !records.is_empty() {
+            let end = HEADER_LEN as u64 + header.records * RECORD_LEN as u64;
+            file.write_all_at(records.as_flattened(), end)?;
+            file.sync_data()?;
+            header.records += records.len() as u64;
+            header.checksum = extend(header.checksum, records);
+        } else if header.issued == issued {
+            return Ok(());
+        }
+        header.issued = issued;
+        file.write_all_at(&header.encode(key), 0)?;
+        file.sync_data()
+    }
+}
+
+impl Header {
+    fn encode(&self, key: &Key) -> Vec<u8> {
+        let counts = [self.issued, self.records].map(u64::to_be_bytes);
+        let mut bytes =
+            [FIRST_LINE, &key.id().0, counts.as_flattened(), &self.checksum.to_be_bytes()].concat();
+        bytes.extend(crc32fast::hash(&bytes).to_be_bytes());
+        bytes
+    }
+
+    fn parse(bytes: &[u8], key: &Key) -> Option<Self> {
+        let (issued, rest) = bytes.get(FIRST_LINE.len() + 8..)?.split_first_chunk()?;
+        let (records, rest) = rest.split_first_chunk()?;
+        let [issued, records] = [*issued, *records].map(u64::from_be_bytes);
+        let header = Self { issued, records, checksum: u32::from_be_bytes(*rest.first_chunk()?) };
+        (header.encode(key) == bytes && records <= Key::MAX_SPENT as u64).then_some(header)
+    }
+}
+
+/// Reads a piece at a time, so that starting takes no more memory than running.
+fn restore(file: &mut File, key: &Key) -> io::Result<Header> {
+    let damaged = || io::Error::other("it is damaged");
+    let mut bytes = [0; HEADER_LEN];
+    file.read_exact(&mut bytes)?;
+    let header = Header::parse(&bytes, key).ok_or_else(damaged)?;
+    let (mut piece, mut left, mut checksum) = (Vec::new(), header.records as usize, 0);
+    while left > 0 {
+        piece.resize(left.min(8192), [0; RECORD_LEN]);
+        file.read_exact(piece.as_flattened_mut())?;
+        piece.iter().for_each(|&record| key.restore_spent(Fingerprint(u64::from_be_bytes(record))));
+        (left, checksum) = (left - piece.len(), extend(checksum, &piece));
+    }
+    key.restore_issued(header.issued);
+    (checksum == header.checksum).then_some(header).ok_or_else(damaged)
+}
+
+fn extend(checksum: u32, records: &[[u8; RECORD_LEN]]) -> u32 {
+    let mut hasher = crc32fast::Hasher::new_with_initial(checksum);
+    hasher.update(records.as_flattened());
+    hasher.finalize()
+}
+
+fn path(directory: &Path, key: &Key) -> PathBuf {
+    directory.join(format!("{PREFIX}{:016x}", u64::from_be_bytes(key.id().0)))
+}
+
+fn report(action: &str, path: &Path, error: &io::Error) {
+    warn!(
+        "Cannot {action} the record of spent passes {path:?}: {error}. So that none is used twice, \
+         that key's passes are refused and visitors will earn new ones. Check the disk."
+    );
+}
+
+/// What cannot be deleted is harmless, and is tried again the next time.
+pub(super) fn delete_all_but(directory: &Path, kept: &[Arc<Log>]) {
+    for entry in fs::read_dir(directory).into_iter().flatten().flatten() {
+        let is_log = entry.file_name().to_string_lossy().starts_with(PREFIX);
+        if is_log && kept.iter().all(|log| log.path != entry.path()) {
+            let _ = fs::remove_file(entry.path());
+        }
+    }
+}

@@ -1,0 +1,215 @@
+//! The store does nothing when it is dropped, so each reopening here is as after `kill -9`.
+
+use std::time::{Duration, UNIX_EPOCH};
+
+use tearless_pass::{Batch, EXTENSION_LEN};
+use tempfile::TempDir;
+
+use super::*;
+
+const SERVICE: ServiceId = ServiceId([1; 32]);
+const POLICY: Policy = Policy { period: Duration::from_secs(7 * 86_400), max_issued: 100 };
+
+type Extension = [u8; EXTENSION_LEN];
+
+fn day(days: u64) -> SystemTime {
+    UNIX_EPOCH + Duration::from_secs(1_800_000_000 + 86_400 * days)
+}
+
+fn open(home: &TempDir) -> Store {
+    Store::open(home.path(), SERVICE, POLICY, day(0)).unwrap()
+}
+
+fn fresh() -> (TempDir, Store) {
+    // Hundreds of reopenings are quick only where syncing is free.
+    let home = tempfile::tempdir_in("/dev/shm").or_else(|_| tempfile::tempdir()).unwrap();
+    let store = open(&home);
+    (home, store)
+}
+
+fn listed(store: &Store) -> PublishedKeys {
+    store.published().borrow().clone()
+}
+
+fn batch(store: &Store, count: usize) -> Batch {
+    Batch::new(SERVICE, &listed(store), count, day(0), &mut rand::rng()).unwrap()
+}
+
+fn earn<const N: usize>(store: &Store) -> [Extension; N] {
+    let batch = batch(store, N);
+    let evaluations = store.issue(&batch.request(), day(0)).unwrap();
+    let mut passes = batch.finish(&evaluations).unwrap().passes;
+    [(); N].map(|()| passes.pop().unwrap().present(&[]))
+}
+
+fn spend(store: &Store, pass: &Extension) -> Result<Spend, Rejection> {
+    store.spend(store.screen(pass, day(0))?.verify(&[])?, day(0))
+}
+
+async fn redeem(store: &Store, pass: &Extension) -> Result<(), Rejection> {
+    spend(store, pass)?.stored().await
+}
+
+/// The key file, then the logs.
+fn files(home: &TempDir) -> Vec<PathBuf> {
+    let entries = fs::read_dir(home.path().join(DIRECTORY)).unwrap();
+    let mut paths: Vec<_> = entries.map(|entry| entry.unwrap().path()).collect();
+    paths.sort();
+    paths
+}
+
+#[tokio::test(start_paused = true)]
+async fn keys_and_spent_passes_survive_a_crash() {
+    let (home, store) = fresh();
+    let [old_spent, old] = earn(&store);
+    store.rotate(day(0)).unwrap();
+    let [spent, unspent] = earn(&store);
+    for pass in [old_spent, spent] {
+        let in_no_time = tokio::time::timeout(Duration::from_millis(1), redeem(&store, &pass));
+        assert_eq!(in_no_time.await, Ok(Ok(())));
+    }
+    let reopened = open(&home);
+    assert_eq!(listed(&reopened), listed(&store));
+    for pass in [old_spent, spent] {
+        assert_eq!(redeem(&reopened, &pass).await, Err(Rejection::Spent));
+    }
+    for pass in [old, unspent] {
+        assert_eq!(redeem(&reopened, &pass).await, Ok(()));
+    }
+    let mode = |path: &Path| fs::metadata(path).unwrap().permissions().mode() & 0o777;
+    assert_eq!(files(&home).iter().map(|path| mode(path)).collect::<Vec<_>>(), [0o600; 3]);
+    assert_eq!(mode(&home.path().join(DIRECTORY)), 0o700);
+}
+
+#[test]
+fn restarting_does_not_reset_the_count_that_rotates_a_key() {
+    let (home, store) = fresh();
+    earn::<99>(&store);
+    let store = open(&home);
+    let (request, published) = (batch(&store, 1).request(), store.published());
+    assert_eq!(store.check_key(&request, day(0)), Ok(()));
+    earn::<1>(&store);
+    assert!(published.has_changed().unwrap());
+    assert_eq!(store.check_key(&request, day(0)), Err(Refusal::OldKey));
+}
+
+#[tokio::test]
+async fn one_write_stores_every_spend_that_is_waiting() {
+    let (home, store) = fresh();
+    let passes = earn::<20>(&store);
+    let mut spends: Vec<_> = passes.iter().map(|pass| spend(&store, pass).unwrap()).collect();
+    spends.remove(0).stored().await.unwrap();
+    let reopened = open(&home);
+    assert!(passes.iter().all(|pass| spend(&reopened, pass).err() == Some(Rejection::Spent)));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn passes_raced_from_many_threads_are_each_stored_once() {
+    let (home, store) = fresh();
+    let passes = earn::<40>(&store);
+    let mut racers = tokio::task::JoinSet::new();
+    for pass in passes.into_iter().flat_map(|pass| [pass; 3]) {
+        let store = store.clone();
+        racers.spawn(async move { redeem(&store, &pass).await });
+    }
+    store.rotate(day(0)).unwrap();
+    assert_eq!(racers.join_all().await.iter().flatten().count(), passes.len());
+    let reopened = open(&home);
+    assert!(passes.iter().all(|pass| spend(&reopened, pass).err() == Some(Rejection::Spent)));
+}
+
+#[tokio::test]
+async fn a_torn_last_record_loses_nothing_that_was_acknowledged() {
+    for torn in 1..20 {
+        let (home, store) = fresh();
+        let ([before, after], log) = (earn(&store), files(&home).remove(1));
+        redeem(&store, &before).await.unwrap();
+        fs::write(&log, [fs::read(&log).unwrap(), vec![0xee; torn]].concat()).unwrap();
+        assert_eq!(redeem(&open(&home), &after).await, Ok(()));
+        for pass in [before, after] {
+            assert_eq!(redeem(&open(&home), &pass).await, Err(Rejection::Spent));
+        }
+    }
+}
+
+#[tokio::test]
+async fn any_truncation_flipped_bit_or_missing_file_fails_closed_and_a_new_key_takes_over() {
+    let (home, store) = fresh();
+    let passes = earn::<3>(&store);
+    for pass in &passes[1..] {
+        redeem(&store, pass).await.unwrap();
+    }
+    let originals: Vec<_> = files(&home).into_iter().map(|p| (fs::read(&p).unwrap(), p)).collect();
+    for (bytes, path) in &originals {
+        let truncated = (0..bytes.len()).map(|len| Some(bytes[..len].to_vec()));
+        let flipped = (0..8 * bytes.len()).map(|bit| {
+            let mut bytes = bytes.clone();
+            bytes[bit / 8] ^= 1 << (bit % 8);
+            Some(bytes)
+        });
+        for damaged in truncated.chain(flipped).chain([None]) {
+            originals.iter().for_each(|(bytes, path)| fs::write(path, bytes).unwrap());
+            damaged.map_or_else(|| fs::remove_file(path), |bytes| fs::write(path, bytes)).unwrap();
+            let store = open(&home);
+            assert_eq!(passes.map(|p| spend(&store, &p).err()), [Some(Rejection::DeadKey); 3]);
+            assert!(listed(&store).current(day(0)).is_ok() && files(&home).len() == 2);
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_failed_write_admits_nobody_and_closes_only_that_key() {
+    let (home, store) = fresh();
+    let [previous] = earn(&store);
+    store.rotate(day(0)).unwrap();
+    let [first, second, third] = earn(&store);
+    store.keys().logs[0].fill_disk();
+    for spend in [first, second].map(|pass| spend(&store, &pass).unwrap()) {
+        assert_eq!(spend.stored().await, Err(Rejection::DeadKey));
+    }
+    let [new] = earn(&store);
+    for store in [store, open(&home)] {
+        assert_eq!(spend(&store, &third).err(), Some(Rejection::DeadKey));
+        assert!([previous, new].iter().all(|pass| store.screen(pass, day(0)).is_ok()));
+    }
+}
+
+#[test]
+fn a_batch_that_cannot_be_counted_is_withheld_and_a_key_that_cannot_be_stored_is_not_used() {
+    let (home, store) = fresh();
+    let ([pass], before) = (earn(&store), listed(&store));
+    let obstacle = home.path().join(DIRECTORY).join("keys.tmp");
+    fs::create_dir(&obstacle).unwrap();
+    assert!(store.rotate(day(0)).is_err());
+    assert_eq!(listed(&store), before);
+
+    store.keys().logs[0].fill_disk();
+    assert_eq!(store.issue(&batch(&store, 1).request(), day(0)), Err(Refusal::Unavailable));
+    assert!(listed(&store).is_empty());
+    assert_eq!(spend(&open(&home), &pass).err(), Some(Rejection::DeadKey));
+
+    fs::remove_dir(&obstacle).unwrap();
+    store.maintain(day(0));
+    assert!(spend(&store, &earn::<1>(&store)[0]).is_ok());
+}
+
+#[test]
+fn an_expired_keys_log_is_deleted() {
+    let (home, store) = fresh();
+    let log = files(&home).remove(1);
+    store.maintain(day(7));
+    assert!(log.exists());
+    store.maintain(day(14));
+    assert!(!log.exists() && files(&home).len() == 3);
+}
+
+#[test]
+fn files_of_a_later_version_are_left_alone() {
+    let (home, _) = fresh();
+    let paths = files(&home);
+    fs::write(&paths[0], "tearless-pass-keys 2\n").unwrap();
+    let error = Store::open(home.path(), SERVICE, POLICY, day(0)).err();
+    assert!(matches!(error, Some(StoreError::Later(_, 2))));
+    assert_eq!(files(&home), paths);
+    assert_eq!(fs::read(&paths[0]).unwrap(), b"tearless-pass-keys 2\n");
+}

@@ -1,0 +1,129 @@
+//! `tearless lab flood`: measure who gets in while the lab floods a service of its own.
+
+use std::io::{self, Write};
+use std::path::PathBuf;
+use std::time::Duration;
+use std::{env, fs};
+
+use anyhow::{Context, Result};
+use clap::{ValueEnum, value_parser};
+use tearless_lab::StockTor;
+use tearless_lab::flood::{Experiment, Kind};
+
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    /// What the flood is made of
+    #[arg(long, value_enum, default_value_t = Requests::Plain)]
+    kind: Requests,
+    /// Requests a second
+    #[arg(long, value_name = "N", default_value_t = 5000)]
+    rate: u32,
+    /// The time over which visits begin; the flood goes on until the last has ended
+    #[arg(long, value_name = "N", default_value_t = 20)]
+    seconds: u32,
+    /// What runs the service
+    #[arg(long, value_enum, default_value_t = Service::Tearless)]
+    service: Service,
+    /// Whether the service has proof of work on, and with Tearless passes too
+    #[arg(long, value_enum, default_value_t = Defence::On)]
+    defence: Defence,
+    /// Visits by each class of visitor
+    #[arg(long, value_name = "N", default_value_t = 50)]
+    #[arg(value_parser = value_parser!(u32).range(50..=1000))]
+    visits: u32,
+    /// How long stock visitors wait for a raised effort; tor needs about 300
+    #[arg(long, value_name = "SECONDS", default_value_t = 15)]
+    wait_for_raise: u64,
+    /// With --kind paid, the share of one core that makes proofs
+    #[arg(long, value_name = "SHARE", default_value_t = 0.5)]
+    cores: f64,
+    /// With --kind hoarded-pass, how many passes are bought beforehand
+    #[arg(long, value_name = "N", default_value_t = 30_000)]
+    #[arg(value_parser = value_parser!(u32).range(1..=500_000))]
+    hoard: u32,
+    /// One-way latency of every link
+    #[arg(long, value_name = "MS", default_value_t = 0)]
+    #[arg(value_parser = value_parser!(u64).range(..=25))]
+    delay_ms: u64,
+    /// Where to draw service over time
+    #[arg(long, value_name = "FILE", default_value = "flood.svg")]
+    svg: PathBuf,
+    /// Report as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+enum Requests {
+    /// Well-formed requests with no proof
+    Plain,
+    /// They decrypt, and fail only at Equi-X
+    BadProof,
+    /// Valid proofs, as many as --cores can make
+    Paid,
+    /// Passes that the service never issued
+    ForgedPass,
+    /// Real passes, and then spent ones
+    HoardedPass,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
+enum Service {
+    Tearless,
+    Tor,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
+enum Defence {
+    On,
+    Off,
+}
+
+fn name(value: impl ValueEnum) -> String {
+    value.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default()
+}
+
+pub fn run(args: Args) -> Result<()> {
+    let progress = |line: &str| drop(writeln!(io::stderr(), "{line}"));
+    let stock_service = args.service == Service::Tor;
+    let tor = match StockTor::find() {
+        Err(error) if stock_service => return Err(error),
+        found => found.inspect_err(|error| progress(&format!("No stock visitors: {error:#}"))).ok(),
+    };
+    let experiment = Experiment {
+        kind: match args.kind {
+            Requests::Plain => Kind::Plain,
+            Requests::BadProof => Kind::BadProof,
+            Requests::Paid => Kind::Paid(args.cores),
+            Requests::ForgedPass => Kind::ForgedPass,
+            Requests::HoardedPass => Kind::HoardedPass(args.hoard),
+        },
+        rate: args.rate,
+        seconds: args.seconds,
+        visits: args.visits,
+        patience: Duration::from_secs(30),
+        wait_for_raise: Duration::from_secs(args.wait_for_raise),
+        defence: args.defence == Defence::On,
+        delay: Duration::from_millis(args.delay_ms),
+        tearless: env::current_exe()?,
+        tor,
+        stock_service,
+    };
+    let outcome = experiment.run(&progress)?;
+
+    let (kind, service, defence) = (name(args.kind), name(args.service), name(args.defence));
+    let amount = match args.kind {
+        Requests::Paid => format!("from {} of a core", args.cores),
+        _ => format!("at {} a second", args.rate),
+    };
+    let title = format!("A {kind} flood {amount} against {service}, defence {defence}");
+    if args.json {
+        writeln!(io::stdout(), "{}", outcome.json())?;
+    } else {
+        write!(io::stdout(), "\n{title}:\n\n{outcome}\n")?;
+    }
+    let svg = args.svg.display();
+    fs::write(&args.svg, outcome.plot(&title)?).with_context(|| format!("cannot write {svg}"))?;
+    progress(&format!("Drew service over time in {svg}"));
+    Ok(())
+}
