@@ -4,11 +4,11 @@
 //! in 10^12 when the set is full; nothing can make it accept a spent one. Clients choose nonces, but
 //! without the key they cannot aim at one bucket or at another client's pass.
 //!
-//! A table slot takes 9 bytes and a table is at least 7/16 full, so a pass takes at most 21 bytes.
+//! A table slot takes 8 bytes and a table is at least 3/8 full, so a pass takes under 22 bytes.
 //! The tables double one at a time, so growth adds little to that and pauses only briefly.
 
-use std::collections::HashSet;
-use std::hash::{BuildHasherDefault, Hasher};
+use std::mem;
+use std::num::NonZeroU64;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
@@ -23,8 +23,6 @@ const TABLES: usize = 256;
 /// Stands for a spent pass, in memory and in storage. It means something only under its key.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Fingerprint(pub u64);
-
-type Table = HashSet<u64, BuildHasherDefault<AlreadyHashed>>;
 
 pub(crate) struct SpentSet {
     key: Zeroizing<[u8; 16]>,
@@ -43,18 +41,18 @@ impl SpentSet {
     }
 
     pub(crate) fn contains(&self, pass: Fingerprint) -> bool {
-        self.table(pass).contains(&pass.0)
+        self.table(pass).contains(pass)
     }
 
     /// Succeeds at most once for each pass. A full set forgets nothing and takes nothing.
     pub(crate) fn insert(&self, pass: Fingerprint) -> Result<(), Rejection> {
         let mut table = self.table(pass);
-        if table.contains(&pass.0) {
+        if table.contains(pass) {
             return Err(Rejection::Spent);
         }
         let reserved = self.room.fetch_update(Relaxed, Relaxed, |room| room.checked_sub(1));
         reserved.map_err(|_| Rejection::DeadKey)?;
-        table.insert(pass.0);
+        table.insert(pass);
         Ok(())
     }
 
@@ -62,26 +60,54 @@ impl SpentSet {
         self.room.load(Relaxed) == 0
     }
 
-    /// The middle bits choose the table, because the table itself uses both ends.
+    /// The top bits choose the table, and the bottom bits the slot.
     fn table(&self, pass: Fingerprint) -> MutexGuard<'_, Table> {
-        self.tables[(pass.0 >> 32) as usize % TABLES].lock().unwrap_or_else(PoisonError::into_inner)
+        self.tables[(pass.0 >> 56) as usize % TABLES].lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
+/// Open addressing with linear probing. Refusing a replayed pass is nearly all waiting for memory,
+/// and this misses the cache once where the standard table, with its control bytes, misses twice.
 #[derive(Default)]
-struct AlreadyHashed(u64);
+struct Table {
+    /// None, or a power of two of which at most 3/4 are taken.
+    slots: Box<[Option<NonZeroU64>]>,
+    len: usize,
+}
 
-impl Hasher for AlreadyHashed {
-    fn write(&mut self, bytes: &[u8]) {
-        self.0 = bytes.iter().fold(self.0, |hash, &byte| hash << 8 | u64::from(byte));
+impl Table {
+    fn contains(&self, pass: Fingerprint) -> bool {
+        self.len > 0 && self.slots[self.find(Self::entry(pass))].is_some()
     }
 
-    fn write_u64(&mut self, hash: u64) {
-        self.0 = hash;
+    /// The pass must be new.
+    fn insert(&mut self, pass: Fingerprint) {
+        self.len += 1;
+        if 4 * self.len > 3 * self.slots.len() {
+            let larger = vec![None; (2 * self.slots.len()).max(4)].into();
+            let old = mem::replace(&mut self.slots, larger);
+            old.into_iter().flatten().for_each(|entry| self.place(entry));
+        }
+        self.place(Self::entry(pass));
     }
 
-    fn finish(&self) -> u64 {
-        self.0
+    fn place(&mut self, entry: NonZeroU64) {
+        self.slots[self.find(entry)] = Some(entry);
+    }
+
+    /// The slot that holds `entry`, or the free one where it belongs.
+    fn find(&self, entry: NonZeroU64) -> usize {
+        let mask = self.slots.len() - 1;
+        let mut index = entry.get() as usize & mask;
+        while self.slots[index].is_some_and(|other| other != entry) {
+            index = (index + 1) & mask;
+        }
+        index
+    }
+
+    /// Zero marks a free slot, so it collides with one.
+    fn entry(pass: Fingerprint) -> NonZeroU64 {
+        NonZeroU64::new(pass.0).unwrap_or(NonZeroU64::MIN)
     }
 }
 
@@ -99,9 +125,8 @@ mod tests {
         set.fingerprint(&nonce)
     }
 
-    /// The standard table has a power of two of slots, a control byte for each, and 16 more.
     fn bytes(table: &Table) -> usize {
-        if table.capacity() == 0 { 0 } else { table.capacity().next_power_of_two() * 9 + 16 }
+        size_of_val(&*table.slots)
     }
 
     #[test]
@@ -116,10 +141,19 @@ mod tests {
             let after = bytes(&set.table(pass));
             if after != before && number > 5000 {
                 assert!(total + after <= 32 * number, "{} bytes for {number}", total + after);
-                assert!(set.table(pass).len() < number / 100, "one step moved too much");
+                assert!(set.table(pass).len < number / 100, "one step moved too much");
             }
             total += after - before;
         }
+        assert!((1..400_000).all(|number| set.contains(pass(&set, number)) == (number < 300_000)));
+    }
+
+    #[test]
+    fn zero_and_fingerprints_that_share_the_last_slot_are_remembered() {
+        let set = set(1, 100);
+        let passes = (0..50).map(|number| number << 16 | 0xffff).chain([0]).map(Fingerprint);
+        assert!(passes.clone().all(|pass| set.insert(pass).is_ok()));
+        assert!(passes.clone().all(|pass| set.insert(pass) == Err(Rejection::Spent)));
     }
 
     #[test]
@@ -134,8 +168,8 @@ mod tests {
     #[test]
     fn nonces_that_crowd_one_table_under_one_key_spread_under_another() {
         let (guessed, real) = (set(1, 0), set(2, 100));
-        let crowding = (0..).filter(|&number| (pass(&guessed, number).0 >> 32) as u8 == 0);
+        let crowding = (0..).filter(|&number| pass(&guessed, number).0 >> 56 == 0);
         crowding.take(100).for_each(|number| real.insert(pass(&real, number)).unwrap());
-        assert!(real.tables.iter().all(|table| table.lock().unwrap().len() < 6));
+        assert!(real.tables.iter().all(|table| table.lock().unwrap().len < 6));
     }
 }
