@@ -129,6 +129,15 @@ mod tests {
     }
 
     #[tokio::test(start_paused = true)]
+    async fn work_stops_when_nobody_waits_for_it() {
+        let solver = frugal();
+        assert!(timeout(Duration::from_secs(1), solver.solve(puzzle(u32::MAX))).await.is_err());
+        tokio::time::sleep(Duration::from_secs(4)).await;
+        let unused = std::iter::repeat_with(|| solver.budget.try_take_one()).take_while(|&it| it);
+        assert_eq!((unused.count(), solver.threads.available_permits()), (100, 2));
+    }
+
+    #[tokio::test(start_paused = true)]
     async fn an_absurd_effort_does_not_hold_up_an_honest_one() {
         let solver = Solver { patience: Duration::from_secs(600), ..frugal() };
         tokio::select! {

@@ -23,6 +23,7 @@ const FIRST_STREAM_PATIENCE: Duration = Duration::from_secs(30);
 
 /// Serves one client until its circuit ends.
 pub(crate) async fn meet(service: Arc<Running>, request: Admitted, mut launch: Launch) {
+    let effort = request.spend.is_none().then_some(request.effort);
     let joined = tokio::select! {
         // The client does not wait for longer than this.
         joined = timeout(service.network.build_timeout(), Box::pin(join(&service, request))) => {
@@ -45,7 +46,7 @@ pub(crate) async fn meet(service: Arc<Running>, request: Admitted, mut launch: L
         // First, so that the circuit can be granted passes before a backend hears of it.
         biased;
         () = issue => {}
-        () = take_streams(&service, &circuit, number) => {}
+        () = take_streams(&service, &circuit, number, effort) => {}
     }
     circuit.close();
 }
@@ -81,12 +82,13 @@ async fn join(service: &Running, request: Admitted) -> Result<Circuit, Error> {
 }
 
 /// Returns when the circuit has ended, or when the client has earned its end. A stream that is
-/// dropped here is refused.
-async fn take_streams(service: &Arc<Running>, circuit: &Circuit, number: u32) {
+/// dropped here is refused. `effort` is `None` if the client showed a pass.
+async fn take_streams(service: &Arc<Running>, circuit: &Circuit, number: u32, effort: Option<u32>) {
     let config = &service.config;
     let mut open: Vec<Weak<Stream>> = Vec::new();
     let Ok(Ok(first)) = timeout(FIRST_STREAM_PATIENCE, circuit.next_stream()).await else { return };
-    tracing::debug!("{service} met a client over {}.", circuit.describe());
+    let ticket = || effort.map_or("a pass".into(), |effort| format!("an effort of {effort}"));
+    tracing::debug!("{service} met a client with {} over {}.", ticket(), circuit.describe());
     let mut first = Some(first);
     while let Ok((stream, port)) = match first.take() {
         Some(first) => Ok(first),

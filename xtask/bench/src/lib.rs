@@ -2,5 +2,6 @@
 
 pub mod cgo;
 pub mod equix;
+pub mod pass;
 pub mod relay;
 pub mod report;

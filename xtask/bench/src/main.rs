@@ -2,9 +2,10 @@
 
 use std::env;
 use std::io::{self, Write};
+use std::path::PathBuf;
 
 use clap::{Parser, Subcommand};
-use tearless_bench::{cgo, equix, relay};
+use tearless_bench::{cgo, equix, pass, relay};
 
 /// Measure Tearless beside its peers.
 #[derive(Parser)]
@@ -22,6 +23,12 @@ enum Benchmark {
     Cgo,
     /// Checking and solving the proof of work, beside Arti's equix
     Equix,
+    /// Issuing and checking passes, beside the Onion Pass paper and the bare VOPRF
+    Pass {
+        /// Also draw the cost of each batch size, as SVG
+        #[arg(long, value_name = "FILE")]
+        plot: Option<PathBuf>,
+    },
     /// One middle relay's CPU, memory and throughput, beside stock tor's
     Relay,
 }
@@ -34,6 +41,7 @@ fn main() -> anyhow::Result<()> {
     let report = match arguments.benchmark {
         Benchmark::Cgo => cgo::run(),
         Benchmark::Equix => equix::run(),
+        Benchmark::Pass { plot } => pass::run(plot.as_deref())?,
         Benchmark::Relay => relay::run(&env::current_exe()?.with_file_name("tearless"))?,
     };
     if arguments.json {

@@ -7,6 +7,7 @@ mod memory;
 mod plot;
 mod rendezvous;
 mod samples;
+mod shedding;
 
 use std::hint::black_box;
 use std::path::Path;
@@ -56,7 +57,7 @@ pub fn run(plot: Option<&Path>) -> Result<Report> {
 
     let (mut issuing, mut redeeming) = (SIZES.map(Issuing::new), Redeeming::default());
     let replayed = service.spend_for_replay()?;
-    let mut rendezvous = Samples::default();
+    let (mut rendezvous, mut shed) = Default::default();
     for _ in 0..ROUNDS {
         for batch in &mut issuing {
             let passes = batch.sample(&service)?;
@@ -65,6 +66,7 @@ pub fn run(plot: Option<&Path>) -> Result<Report> {
             }
         }
         rendezvous::sample(&mut rendezvous)?;
+        shedding::sample(&mut shed)?;
     }
     if let Some(path) = plot {
         plot::draw(path, &issuing).with_context(|| format!("cannot draw {path:?}"))?;
@@ -72,7 +74,8 @@ pub fn run(plot: Option<&Path>) -> Result<Report> {
 
     let Redeeming { present, verify, check, forged, spent, evaluate } = &redeeming;
     let usual = issuing.iter().find(|batch| batch.size == DEFAULT_BATCH).context("no such size")?;
-    let beside_voprf = [("check", check), ("refuse-forged", forged), ("refuse-spent", spent)];
+    let beside_voprf =
+        [("check", check), ("refuse-forged", forged), ("refuse-spent", spent), ("shed", &shed)];
     let beside_paper = [
         ("table-1/rendezvous", &rendezvous, 1, paper::RENDEZVOUS),
         ("table-1/validate", check, 1, paper::VALIDATE),
@@ -99,7 +102,7 @@ pub fn run(plot: Option<&Path>) -> Result<Report> {
     }
     let method = format!(
         "Thread CPU time: the median of {ROUNDS} interleaved rounds, with ten million passes spent.\n\
-         The peer of check and refuse-* is voprf's bare evaluation; of spent-*, a hash set of \
+         The peer of check, refuse-* and shed is voprf's bare evaluation; of spent-*, a hash set of \
          nonces;\nof table-*, the paper's mean on its own machine; of figure-5, our batch of one.\n\
          Our table-1/rendezvous counts only the handshakes."
     );

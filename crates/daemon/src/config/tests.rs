@@ -1,6 +1,7 @@
 //! Whole configurations, from text to [`Config`].
 
 mod control;
+mod defences;
 mod properties;
 mod relay;
 mod samples;

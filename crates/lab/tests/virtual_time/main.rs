@@ -2,6 +2,7 @@
 
 #![allow(clippy::unwrap_used, reason = "a failure anywhere here is a failed test")]
 
+mod issuing;
 mod queues;
 mod requests;
 mod week;

@@ -29,7 +29,7 @@ pub struct World {
 /// A client. Dropping it ends its downloads of the directory.
 pub struct Visitor {
     pub network: Network,
-    client: Client,
+    pub client: Client,
     _tasks: JoinSet<()>,
 }
 
@@ -69,6 +69,10 @@ impl World {
 
     /// A bootstrapped client on a new host.
     pub async fn visitor(&mut self, wire: Wire) -> Visitor {
+        self.visitor_with(wire, tearless_client::Config::default()).await
+    }
+
+    pub async fn visitor_with(&mut self, wire: Wire, config: tearless_client::Config) -> Visitor {
         self.hosts += 1;
         let ([high, low], directory) =
             (self.hosts.to_be_bytes(), self.path(&format!("host{}", self.hosts)));
@@ -82,12 +86,18 @@ impl World {
         let mut tasks = JoinSet::new();
         tasks.spawn(network.clone().run());
         tokio::time::timeout(HOUR, network.view()).await.unwrap();
-        let config = tearless_client::Config::default();
         Visitor { client: Client::new(network.clone(), config), network, _tasks: tasks }
     }
 
     /// Hosts a service for as long as the test runs, and returns its address once it is published.
     pub async fn service(&mut self) -> String {
+        self.service_with(|_| {}).await
+    }
+
+    pub async fn service_with(
+        &mut self,
+        adjust: impl FnOnce(&mut tearless_service::Config),
+    ) -> String {
         let visitor = self.visitor(Wire::default()).await;
         let mut ports = Vec::new();
         for port in [ECHO, SOURCE] {
@@ -101,7 +111,7 @@ impl World {
         }
         let directory = self.path("service");
         std::fs::create_dir(&directory).unwrap();
-        let config = tearless_service::Config {
+        let mut config = tearless_service::Config {
             directory: directory.clone(),
             group_readable: false,
             ports,
@@ -114,6 +124,7 @@ impl World {
             passes: None,
             threads: 1,
         };
+        adjust(&mut config);
         let service = Service::open(config, visitor.network.clone()).unwrap();
         tokio::spawn(async move {
             let _visitor = visitor;

@@ -40,8 +40,8 @@ impl Admission {
         Ok((lane, Unchecked { gate: gate.clone(), body, pass }))
     }
 
-    /// The public-key work. Returns with the request the effort that it has proved.
-    pub(super) fn check(&self, request: Unchecked) -> Result<(u32, Admitted), Fate> {
+    /// The public-key work.
+    pub(super) fn check(&self, request: Unchecked) -> Result<Admitted, Fate> {
         let Unchecked { gate, body, pass } = request;
         let sealed = Sealed::parse(&body).map_err(|_| Fate::Invalid)?;
         if gate.has_served(&sealed.id()) {
@@ -59,7 +59,7 @@ impl Admission {
         let introduction = introduction.map_err(|_| Fate::Invalid)?;
         // The pass lane has no order, or work could crowd passes out of it.
         let effort = if spend.is_some() { 0 } else { self.proven_effort(&introduction)? };
-        Ok((effort, Admitted { id: sealed.id(), gate, introduction, spend }))
+        Ok(Admitted { id: sealed.id(), gate, introduction, effort, spend })
     }
 
     /// A proof that is only out of date counts as none: its client may have a slow clock, and a

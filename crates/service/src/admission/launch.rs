@@ -62,9 +62,9 @@ impl Drop for Launch {
 }
 
 impl Admission {
-    pub(super) fn enqueue(&self, lane: Lane, effort: u32, request: Admitted) {
+    pub(super) fn enqueue(&self, lane: Lane, request: Admitted) {
         self.counts.add(lane, Fate::Queued);
-        if lock(&self.launches).queue.push(lane, effort, (lane, request), now()) {
+        if lock(&self.launches).queue.push(lane, request.effort, (lane, request), now()) {
             self.wake.notify_one();
         }
     }

@@ -74,6 +74,8 @@ pub(crate) struct Admitted {
     pub(crate) gate: Arc<Gate>,
     id: RequestId,
     pub(crate) introduction: Introduction,
+    /// What its proof of work has shown.
+    pub(crate) effort: u32,
     /// If it showed a pass, the client must hear nothing until that is on disk as spent.
     pub(crate) spend: Option<Spend>,
 }
@@ -145,7 +147,7 @@ impl Admission {
                 drop(backlog);
                 let began = Instant::now();
                 match self.check(request) {
-                    Ok((effort, request)) => self.enqueue(lane, effort, request),
+                    Ok(request) => self.enqueue(lane, request),
                     Err(fate) => self.counts.add(lane, fate),
                 }
                 let cost = began.elapsed();

@@ -105,9 +105,11 @@ impl Fixture {
     /// The lane and effort with which the request is launched.
     fn send(&self, body: &[u8]) -> Result<(Lane, u32), Fate> {
         let (lane, request) = self.screen(0, body)?;
-        let (effort, request) = self.admission.check(request)?;
-        self.admission.enqueue(lane, effort, request);
-        self.admission.next_launch(0).map(|_| (lane, effort)).map_err(|_| Fate::Queued)
+        self.admission.enqueue(lane, self.admission.check(request)?);
+        self.admission
+            .next_launch(0)
+            .map(|launched| (lane, launched.0.effort))
+            .map_err(|_| Fate::Queued)
     }
 }
 
@@ -132,7 +134,7 @@ async fn copies_that_are_checked_before_any_is_launched_earn_one_rendezvous() {
     let request = service.request(Ticket::None);
     for _ in 0..3 {
         let checked = service.admission.check(service.screen(0, &request).unwrap().1).unwrap();
-        service.admission.enqueue(Lane::Work, 0, checked.1);
+        service.admission.enqueue(Lane::Work, checked);
     }
     assert_eq!(std::iter::from_fn(|| service.admission.next_launch(0).ok()).count(), 1);
 }
@@ -227,7 +229,7 @@ async fn a_pass_stays_spent_after_a_crash_and_an_unspent_one_stays_good() {
     let service = Fixture::new();
     let ([first, again], unspent) = (service.pass_twice(), service.pass());
     let request = service.screen(0, &service.request(Ticket::Pass(first))).unwrap().1;
-    service.admission.check(request).unwrap().1.spend.unwrap().stored().await.unwrap();
+    service.admission.check(request).unwrap().spend.unwrap().stored().await.unwrap();
 
     let Fixture { admission, store, directory, .. } = service;
     std::mem::forget((admission, store));

@@ -7,7 +7,8 @@ mod pair;
 mod scene;
 pub mod traffic;
 
-use std::time::Duration;
+use std::thread;
+use std::time::{Duration, Instant};
 
 pub use observer::Observer;
 pub use pair::{Pair, Stream};
@@ -15,6 +16,15 @@ pub use scene::{Implementation, Scene, TEARLESS, fetch, host};
 
 /// How long anything may take. Every test runs at once, on what may be two cores.
 pub const PATIENCE: Duration = Duration::from_secs(150);
+
+#[track_caller]
+pub fn eventually(condition: impl Fn() -> bool) {
+    let deadline = Instant::now() + PATIENCE;
+    while !condition() {
+        assert!(Instant::now() < deadline, "waited in vain");
+        thread::sleep(Duration::from_millis(200));
+    }
+}
 
 /// Makes a module of three tests from `fn(client, service)`: one for each pairing with Tearless.
 macro_rules! for_each_pairing {

@@ -1,17 +1,17 @@
 //! `tearless lab` and `tearless demo`, as typed.
 
+use std::fs;
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpListener;
 use std::path::Path;
 use std::process::{Child, Command, Output, Stdio};
 use std::time::{Duration, Instant};
-use std::{fs, thread};
 
 use rustix::process::{Pid, Signal, kill_process};
 use tearless_lab::{Daemon, Endpoint, Scratch};
 
 use crate::harness::Implementation::Stock;
-use crate::harness::{PATIENCE, TEARLESS};
+use crate::harness::{PATIENCE, TEARLESS, eventually};
 
 const GREETING: &str = "Hello from an onion service";
 
@@ -60,15 +60,6 @@ fn time_to_hang_up(port: u16) -> Duration {
     connection.write_all(b"this is not a ClientHello").unwrap();
     let _reset_or_end = connection.read_to_end(&mut Vec::new());
     began.elapsed()
-}
-
-#[track_caller]
-fn eventually(condition: impl Fn() -> bool) {
-    let deadline = Instant::now() + PATIENCE;
-    while !condition() {
-        assert!(Instant::now() < deadline, "waited in vain");
-        thread::sleep(Duration::from_millis(200));
-    }
 }
 
 /// Ends a network that a failed test would leave running.
@@ -161,7 +152,7 @@ fn what_prevents_a_start_is_named() {
 
 fn demo(arguments: &[&str], temporary: &Path) -> Command {
     let mut command = Command::new(TEARLESS);
-    command.arg("demo").args(arguments).env("TMPDIR", temporary);
+    command.args(["demo", "--no-flood"]).args(arguments).env("TMPDIR", temporary);
     command
 }
 

@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use tearless_proto::handshake::ntor_v3;
 use tearless_proto::onion::{
-    Blinded, Cookie, IntroductionPoint, Offer, PendingRendezvous, RendezvousPoint, Sealed,
+    Blinded, Cookie, IntroductionPoint, Offer, PendingRendezvous, RendezvousPoint, Sealed, Ticket,
 };
 use tearless_proto::{LinkSpecifiers, RelayIdentity, X25519Secret};
 use tor_hscrypto::time::TimePeriod;
@@ -26,19 +26,20 @@ pub(super) fn sample(samples: &mut Samples) -> Result<()> {
     let (identity, key) = (identity.to_bytes(), *secret.public());
     let period =
         TimePeriod::new(Duration::from_secs(86_400), std::time::UNIX_EPOCH, Duration::ZERO);
-    let subcredential = Blinded::new(identity.into(), period?).context("no key")?.subcredential;
+    let blinded = Blinded::new(identity.into(), period?).context("no key")?;
     let relay = RelayIdentity { rsa: [1; 20], ed25519: Some(identity) };
     let specifiers = LinkSpecifiers::new(&[([127, 0, 0, 1], 1).into()], relay);
     let place = RendezvousPoint { specifiers, onion_key: key, cookie: Cookie::random(rng) };
     let specifiers = place.specifiers.clone();
     let point =
         IntroductionPoint { specifiers, onion_key: key, auth_key: identity, encryption_key: key };
-    let (_, request) = PendingRendezvous::new(&point, &subcredential, OFFER, &place, rng)?;
+    let (_, request) =
+        PendingRendezvous::new(&point, &blinded.subcredential, OFFER, &place, Ticket::None, rng)?;
 
     // The relays' halves come in between, and are not the service's cost.
     let mut service = Samples::default();
     service.time(1, || {
-        Sealed::parse(&request)?.open(&identity, &secret, &[subcredential])?.answer(OFFER, rng)
+        Sealed::parse(&request)?.open(&identity, &secret, &[blinded])?.answer(OFFER, rng)
     })?;
     for _ in 0..HOPS {
         let (client, create) =

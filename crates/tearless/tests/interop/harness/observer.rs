@@ -5,9 +5,11 @@ use std::time::SystemTime;
 
 use data_encoding::BASE64_NOPAD;
 use tearless_dir::{Authorities, View};
-use tearless_net::{Circuit, Config, Error, Network, http};
+use tearless_net::{Circuit, Config, Error, Network, http, key_rng};
 use tearless_proto::Target;
-use tearless_proto::onion::{Blinded, Descriptor, parse_introduce_ack};
+use tearless_proto::onion::{
+    Blinded, Cookie, Descriptor, PendingRendezvous, RendezvousPoint, Ticket, parse_introduce_ack,
+};
 use tearless_proto::relay::Command;
 use tokio::runtime::Runtime;
 use tor_hscrypto::time::TimePeriod;
@@ -52,6 +54,29 @@ impl Observer {
         let reply = circuit.request(Command::Introduce1, request, Command::IntroduceAck);
         let reply = self.runtime.block_on(async { tokio::time::timeout(PATIENCE, reply).await });
         parse_introduce_ack(&reply.unwrap().unwrap()).unwrap()
+    }
+
+    /// Requests with no ticket for one of a service's introduction points, each with a circuit to it.
+    pub fn plain_requests(&self, address: &str, count: u64) -> Vec<(Circuit, Vec<u8>)> {
+        let period = self.view.time_period();
+        let blinded = Blinded::new(address.parse().unwrap(), period).unwrap();
+        let descriptor = self.descriptors(address, period).remove(0);
+        let point = &descriptor.introduction_points[0];
+        let relay = self.view.named_by_peer(&point.specifiers, point.onion_key).unwrap();
+        let other = self.view.relays().find(|other| other.identity() != relay.identity()).unwrap();
+        let prepare = |_| {
+            let meeting = RendezvousPoint {
+                specifiers: other.specifiers.clone(),
+                onion_key: other.onion_key.unwrap(),
+                cookie: Cookie::random(&mut key_rng()),
+            };
+            let (subcredential, offer, rng) =
+                (&blinded.subcredential, descriptor.offer, &mut key_rng());
+            let request =
+                PendingRendezvous::new(point, subcredential, offer, &meeting, Ticket::None, rng);
+            (self.circuit(&[other.clone(), relay.clone()]).unwrap(), request.unwrap().1)
+        };
+        (0..count).map(prepare).collect()
     }
 
     /// The text of a service's descriptor at each of its directories that has one.

@@ -1,0 +1,98 @@
+//! Clients that abuse the issuing of passes, on a real circuit to the service.
+
+use std::time::Duration;
+
+use tearless_client::Spending;
+use tearless_lab::embedded::Wire;
+use tearless_net::{Circuit, Error};
+use tearless_pass::{KeyId, Reassembly, Refusal, Reply, Request};
+use tearless_service::{Earning, PassConfig};
+use tokio::io::DuplexStream;
+use tokio::time::timeout;
+
+use crate::world::{ECHO, World, round_trip};
+
+/// A circuit that has a stream open, and on which the client asks for nothing by itself.
+async fn visit(world: &mut World, address: &str) -> (Circuit, DuplexStream) {
+    let mut config = tearless_client::Config::default();
+    config.passes.spending = Spending::Never;
+    let visitor = world.visitor_with(Wire::default(), config).await;
+    let stream = visitor.connect(address, ECHO).await.unwrap();
+    (visitor.client.circuits().remove(0), stream)
+}
+
+async fn is_closed_within(circuit: &Circuit, seconds: u64) -> bool {
+    timeout(Duration::from_secs(seconds), circuit.closed()).await == Ok(Error::Destroyed)
+}
+
+/// The first part of a request that has this length in all.
+fn first_part(total: u16) -> Vec<u8> {
+    [&total.to_be_bytes()[..], &[0; 486]].concat()
+}
+
+fn enquiry() -> Vec<Vec<u8>> {
+    Request::enquiry(KeyId([0; 8]), 30).encode()
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_oversized_unfinished_or_endless_request_costs_only_its_circuit() {
+    let mut world = World::start(6, &[], |_| {}).await;
+    let passes = Some(PassConfig::new(Earning::Work));
+    let address = world.service_with(|config| config.passes = passes).await;
+    let (_, mut bystander) = visit(&mut world, &address).await;
+
+    let (oversized, _stream) = visit(&mut world, &address).await;
+    oversized.request_passes(vec![first_part(4000)]).unwrap();
+    assert!(is_closed_within(&oversized, 1).await);
+
+    let (unfinished, _stream) = visit(&mut world, &address).await;
+    unfinished.request_passes(vec![first_part(1000)]).unwrap();
+    assert!(!is_closed_within(&unfinished, 25).await && is_closed_within(&unfinished, 10).await);
+
+    let (hasty, _stream) = visit(&mut world, &address).await;
+    hasty.request_passes(vec![enquiry(); 100].concat()).unwrap();
+    assert!(is_closed_within(&hasty, 1).await);
+
+    let (pestering, _stream) = visit(&mut world, &address).await;
+    let mut replies = 0;
+    while pestering.request_passes(enquiry()).is_ok()
+        && let Ok(body) = pestering.next_token().await
+    {
+        assert_eq!(Reassembly::default().reply(&body), Ok(Some(Reply::Refused(Refusal::OldKey))));
+        replies += 1;
+        assert!(replies <= 16);
+    }
+    assert_eq!(replies, 16);
+    round_trip(&mut bystander).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_service_without_passes_takes_a_request_for_them_as_a_violation() {
+    let mut world = World::start(6, &[], |_| {}).await;
+    let address = world.service().await;
+    let (circuit, _stream) = visit(&mut world, &address).await;
+    circuit.request_passes(enquiry()).unwrap();
+    assert!(is_closed_within(&circuit, 1).await);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_wallet_is_topped_up_when_low_and_when_the_key_has_changed() {
+    let mut world = World::start(6, &[], |_| {}).await;
+    let mut passes = PassConfig { price: 0, ..PassConfig::new(Earning::Work) };
+    passes.rotation.period = 24 * crate::world::HOUR;
+    let address = world.service_with(|config| config.passes = Some(passes)).await;
+    let mut config = tearless_client::Config::default();
+    config.passes.spending = Spending::Always;
+    let visitor = world.visitor_with(Wire::default(), config).await;
+    let count_after_a_visit = async || {
+        let _stream = visitor.connect(&address, ECHO).await.unwrap();
+        tokio::time::sleep(Duration::from_secs(10)).await;
+        let (directory, now) = (&visitor.network.config().data_directory, visitor.network.now());
+        tearless_client::wallet::list(directory, now).unwrap()[0].count
+    };
+    for expected in (10..=30).rev().chain([39, 38]) {
+        assert_eq!(count_after_a_visit().await, expected);
+    }
+    tokio::time::sleep(25 * crate::world::HOUR).await;
+    assert_eq!(count_after_a_visit().await, 37 + 30);
+}

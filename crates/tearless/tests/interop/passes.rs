@@ -1,0 +1,194 @@
+//! Onion Pass through stock relays, as operators and visitors use it.
+
+use std::io::{BufRead, BufReader, Read, Write};
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+use std::process::{Child, Command, Stdio};
+use std::time::Duration;
+use std::{fs, thread};
+
+use serde_json::Value;
+use tearless_lab::{Daemon, Endpoint, Ports, Socks, onion_address, web};
+
+use crate::harness::Implementation::{Ours, Stock};
+use crate::harness::{PATIENCE, Pair, Scene, TEARLESS, eventually, fetch, host};
+
+const BY_PASS: &str = "met a client with a pass";
+
+fn lines(lines: &[&str]) -> Vec<String> {
+    lines.iter().map(|line| line.to_string()).collect()
+}
+
+/// Runs `tearless pass` on the torrc of the daemon called `name`.
+#[track_caller]
+fn pass(scene: &Scene, name: &str, arguments: &[&str]) -> Result<String, String> {
+    let mut command = Command::new(TEARLESS);
+    command.arg("pass").args(arguments).args(["--defaults-torrc", "/dev/null", "-f"]);
+    let output = command.arg(scene.path(name).join("torrc")).output().unwrap();
+    let text = |bytes| String::from_utf8(bytes).unwrap();
+    if output.status.success() { Ok(text(output.stdout)) } else { Err(text(output.stderr)) }
+}
+
+fn wallet(scene: &Scene) -> Value {
+    serde_json::from_str(&pass(scene, "client", &["list", "--json"]).unwrap()).unwrap()
+}
+
+fn count(scene: &Scene) -> u64 {
+    wallet(scene)[0]["count"].as_u64().unwrap_or(0)
+}
+
+fn on_a_new_circuit(client: &Daemon) -> Socks {
+    client.socks().with_credentials(&rand::random::<u64>().to_string(), "-")
+}
+
+#[test]
+fn passes_are_earned_and_spent_once_whoever_is_killed() {
+    let scene = Scene::shared();
+    let (site, keys) = (web::serve(Endpoint::Tcp(0), "hello").unwrap(), scene.path("keys"));
+    let options =
+        ["HiddenServiceOnionPass pow", "HiddenServiceOnionPassPrice 1", "Log info stdout"];
+    let service_lines = [host(&keys, &[(80, site.endpoint())]), lines(&options)].concat();
+    let start_client =
+        || scene.daemon(Ours, "client", &lines(&["OnionPass always", "Log info stdout"]));
+    let (service, client) = (scene.daemon(Ours, "service", &service_lines), start_client());
+    let address = onion_address(&keys).unwrap();
+    let visit =
+        |client: &Daemon| assert_eq!(fetch(&on_a_new_circuit(client), &address, 80), "hello");
+
+    visit(&client);
+    eventually(|| count(&scene) == 30);
+    assert_eq!(wallet(&scene)[0]["address"], *address);
+    assert!(wallet(&scene)[0]["expires"].as_str().unwrap().ends_with(":00:00Z"));
+    let file = scene.path("client").join("data/tearless-wallet");
+    assert_eq!(file.metadata().unwrap().permissions().mode() & 0o777, 0o600);
+    let before = fs::read(&file).unwrap();
+    // On a slow machine a try with work can overtake the one with the pass.
+    eventually(|| {
+        visit(&client);
+        service.log().contains(BY_PASS)
+    });
+    assert!(!client.log().contains(address.trim_end_matches(".onion")));
+
+    // Both die without warning, and the wallet goes back to what it was.
+    drop((service, client));
+    assert!(count(&scene) < 30);
+    fs::write(&file, before).unwrap();
+    let service = scene.daemon(Ours, "service", &service_lines);
+    // A stock client gets in as ever, and shows that the new descriptor is out.
+    visit(&scene.daemon(Stock, "stock", &[]));
+    visit(&start_client());
+    assert!(count(&scene) < 30 && !service.log().contains(BY_PASS), "a spent pass was accepted");
+    // The key has survived, so the passes that were never spent are good.
+    eventually(|| {
+        visit(&start_client());
+        service.log().contains(BY_PASS)
+    });
+
+    assert!(pass(&scene, "client", &["forget"]).unwrap().starts_with("Erased "));
+    assert!(wallet(&scene) == serde_json::json!([]) && !file.exists());
+}
+
+#[test]
+fn a_wallet_in_memory_works_and_leaves_no_file() {
+    let scene = Scene::shared();
+    let client = ["OnionPass always", "OnionPassWallet memory", "Log info stdout"];
+    let service =
+        ["HiddenServiceOnionPass pow", "HiddenServiceOnionPassPrice 0", "Log info stdout"];
+    let mut pair = Pair::start_with_both(&scene, (Ours, &client), (Ours, &service));
+    let _stream = pair.open();
+    pair.client.wait_for_log("Earned 30 passes", PATIENCE).unwrap();
+    eventually(|| {
+        pair.join(pair.connect(&on_a_new_circuit(&pair.client))).assert_carries(100);
+        pair.service.log().contains(BY_PASS)
+    });
+    assert!(!scene.path("client").join("data/tearless-wallet").exists());
+}
+
+#[test]
+fn a_stock_service_is_sent_nothing_new() {
+    let scene = Scene::shared();
+    let service = ["HiddenServicePoWDefensesEnabled 1", "ProtocolWarnings 1"];
+    let pair = Pair::start_with_both(&scene, (Ours, &["OnionPass always"]), (Stock, &service));
+    let stream = pair.open();
+    // Well past the time at which a client starts to ask for passes.
+    thread::sleep(Duration::from_secs(5));
+    stream.assert_carries(100);
+    assert!(!pair.service.log().contains("unknown relay command"));
+    assert_eq!(count(&scene), 0);
+}
+
+/// The example site, which ends on drop.
+struct Site(Child);
+
+impl Site {
+    fn start(control: u16, cookie: &Path) -> (Self, Endpoint) {
+        let program = Path::new(TEARLESS).with_file_name("examples/members_site");
+        let mut command = Command::new(&program);
+        command.args(["127.0.0.1:0", &format!("127.0.0.1:{control}")]).arg(cookie);
+        let child = command.env("MEMBERS_PASSWORD", "sesame").stdout(Stdio::piped()).spawn();
+        let mut site = Self(child.expect("`cargo build --examples` makes the site"));
+        let line = BufReader::new(site.0.stdout.as_mut().unwrap()).lines().next().unwrap().unwrap();
+        (site, Endpoint::Tcp(line.rsplit(':').next().unwrap().parse().unwrap()))
+    }
+}
+
+impl Drop for Site {
+    fn drop(&mut self) {
+        let _ = self.0.kill();
+        let _ = self.0.wait();
+    }
+}
+
+/// The status of the answer.
+fn log_in(socks: &Socks, address: &str, password: &str) -> String {
+    let mut stream = socks.connect_within(PATIENCE, address, 80).unwrap();
+    let form = format!("password={password}");
+    write!(stream, "POST / HTTP/1.0\r\nContent-Length: {}\r\n\r\n{form}", form.len()).unwrap();
+    let mut answer = String::new();
+    stream.read_to_string(&mut answer).unwrap();
+    answer.split(' ').nth(1).unwrap().to_owned()
+}
+
+#[test]
+fn a_site_grants_passes_at_login_and_again_under_a_new_key() {
+    let scene = Scene::shared();
+    let (control, keys) = (Ports::anywhere(1).unwrap(), scene.path("keys"));
+    let cookie = scene.path("service").join("data/control_auth_cookie");
+    let (_site, endpoint) = Site::start(control.first(), &cookie);
+    let options = [
+        "HiddenServiceOnionPass application",
+        "HiddenServiceExportCircuitID haproxy",
+        &format!("ControlPort {}", control.first()),
+        "CookieAuthentication 1",
+    ];
+    let _service =
+        scene.daemon(Ours, "service", &[host(&keys, &[(80, &endpoint)]), lines(&options)].concat());
+    let address = onion_address(&keys).unwrap();
+    // Its batch size is not what it gets, and it spends nothing while the service is calm.
+    let client = scene.daemon(Ours, "client", &lines(&["OnionPassBatch 50"]));
+
+    assert_eq!(log_in(&client.socks(), &address, "wrong"), "403");
+    thread::sleep(Duration::from_secs(3));
+    assert_eq!(count(&scene), 0);
+    // The client may have needed several circuits, but it keeps only the one that won.
+    let grant =
+        |circuit: u32, count| pass(&scene, "service", &["grant", &circuit.to_string(), count]);
+    let circuit = (1..50).find(|&circuit| grant(circuit, "4").is_ok()).unwrap();
+    eventually(|| count(&scene) == 4);
+    assert!(grant(circuit, "97").unwrap_err().contains("allows that circuit 96 more"));
+    assert!(grant(1000, "1").unwrap_err().contains("No visitor has that circuit"));
+    assert_eq!(log_in(&client.socks(), &address, "sesame"), "200");
+    eventually(|| count(&scene) == 34);
+
+    pass(&scene, "service", &["rotate", &address]).unwrap();
+    drop(client);
+    // A restart fetches the descriptor anew. Passes under the old key stay.
+    eventually(|| {
+        let client = scene.daemon(Ours, "client", &[]);
+        assert_eq!(log_in(&client.socks(), &address, "sesame"), "200");
+        (0..20).any(|_| {
+            thread::sleep(Duration::from_secs(1));
+            count(&scene) > 50
+        })
+    });
+}
