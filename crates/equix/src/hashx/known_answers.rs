@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use super::program::{Instruction, Opcode, Program};
-use super::{HashX, LANES, generator, keys, stream};
+use super::{HashX, generator, keys, stream};
 use crate::known_answers::{bytes, for_each_vector};
 
 fn integer(value: &Value) -> u64 {
@@ -21,8 +21,8 @@ fn assert_matches(function: Option<HashX>, vector: &Value) {
     let in_lane = |lane: usize| &hashes[lane % hashes.len()];
     let outputs =
         function.hash_lanes(&std::array::from_fn(|lane| integer(&in_lane(lane)["input"])));
-    for lane in 0..LANES {
-        assert_eq!(outputs[lane].to_le_bytes(), bytes(&in_lane(lane)["output"])[..8]);
+    for (lane, output) in outputs.into_iter().enumerate() {
+        assert_eq!(output.to_le_bytes(), bytes(&in_lane(lane)["output"])[..8]);
     }
 }
 

@@ -118,7 +118,8 @@ mod tests {
 
         let all =
             (0..list.len()).flat_map(|left| (left..list.len()).map(move |right| (left, right)));
-        let expected: Vec<_> = all.filter(|&(l, r)| (list[l] + list[r]) % 32768 == 0).collect();
+        let expected: Vec<_> =
+            all.filter(|&(l, r)| (list[l] + list[r]).is_multiple_of(32768)).collect();
         assert_eq!((count, found), (expected.len(), expected));
     }
 }
