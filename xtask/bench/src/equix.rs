@@ -1,8 +1,8 @@
 //! The cost of checking and of solving Equi-X, for our crate and Arti's.
 //!
-//! Every contender takes its turn at the same short batch of challenges, so that a busy machine
-//! slows all of them alike, and the median batch is reported. No challenge comes twice in a turn
-//! or in two batches: a branch predictor that had learnt its program would flatter the result.
+//! Short batches of every contender take turns, so that a busy machine slows all of them alike, and
+//! the median batch is reported. None meets a challenge twice: a branch predictor that had learnt
+//! its program would flatter the result.
 
 use std::hint::black_box;
 
@@ -31,12 +31,12 @@ pub fn run() -> Report {
     let valid: Vec<Vec<_>> = (0..BATCHES)
         .map(|_| (0..BATCH_CHECKS).map(|_| valid_proof(&mut solver)).collect())
         .collect();
-    for valid in &valid {
-        // One challenge's solution is well ordered, but wrong, for another.
-        let invalid: Vec<_> = valid.iter().map(|&(_, solution)| (challenge(), solution)).collect();
+    let spacing = BATCHES / (ours.len() + peers.len());
+    for batch in 0..BATCHES {
         let unsolved = [(); BATCH_SOLVES].map(|()| challenge());
-        for contender in ours.iter_mut().chain(&mut peers) {
-            contender.sample(valid, &invalid, &unsolved);
+        for (turn, contender) in ours.iter_mut().chain(&mut peers).enumerate() {
+            // Proofs are too dear to make for each contender, but can reach each at another time.
+            contender.sample(&valid[(batch + turn * spacing) % BATCHES], &unsolved);
         }
     }
 
@@ -118,12 +118,14 @@ impl Contender {
     }
 
     /// The assertions keep a row from measuring the wrong verdict.
-    fn sample(&mut self, valid: &[Proof], invalid: &[Proof], unsolved: &[Challenge]) {
+    fn sample(&mut self, valid: &[Proof], unsolved: &[Challenge]) {
+        // One challenge's solution is well ordered, but wrong, for another.
+        let invalid: Vec<_> = valid.iter().map(|&(_, solution)| (challenge(), solution)).collect();
         // The contender before this one has had the caches.
         black_box((self.accepts)(&(challenge(), valid[0].1)));
         let [verify, reject, solve] = &mut self.samples;
         verify.push(time(valid, |proof| assert!((self.accepts)(proof))));
-        reject.push(time(invalid, |proof| assert!(!(self.accepts)(proof))));
+        reject.push(time(&invalid, |proof| assert!(!(self.accepts)(proof))));
         solve.push(time(unsolved, |challenge| self.solutions += (self.count_solutions)(challenge)));
     }
 
