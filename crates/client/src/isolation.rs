@@ -3,7 +3,10 @@
 use std::net::IpAddr;
 
 use aws_lc_rs::digest::{Context, SHA256};
+use tor_hscrypto::pk::HsId;
 use tor_socksproto::{SocksAuth, SocksRequest};
+
+use crate::destination::Destination;
 
 /// The differences that keep a listener's streams apart.
 #[derive(Clone, Copy, Debug, Default)]
@@ -30,6 +33,25 @@ pub(crate) struct Token {
     /// A hash, so that credentials and destinations do not outlive their streams in memory.
     digest: [u8; 32],
     pub(crate) keep_alive: bool,
+}
+
+/// Whether an onion service is the site that the user asked for, or one that another site embeds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Party {
+    First,
+    Third,
+}
+
+impl Party {
+    /// Tor Browser gives the site in the address bar as the SOCKS username. With a username that
+    /// is no site's name, nothing is known to be embedded.
+    pub(crate) fn of(request: &SocksRequest, service: HsId) -> Self {
+        let SocksAuth::Username(user, _) = request.auth() else { return Self::First };
+        match str::from_utf8(user).ok().filter(|user| user.contains('.')).map(Destination::parse) {
+            Some(Ok(site)) if site != Destination::Onion(service) => Self::Third,
+            _ => Self::First,
+        }
+    }
 }
 
 impl Isolation {

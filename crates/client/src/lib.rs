@@ -20,6 +20,7 @@ use tearless_net::{Circuit, Network, off_reactor};
 use tor_hscrypto::pk::HsId;
 
 pub use isolation::Isolation;
+use isolation::Party;
 pub use socks::Listener;
 use solver::Solver;
 use wallet::Wallet;
@@ -99,6 +100,7 @@ struct Inner {
     circuits: circuits::Circuits,
     descriptors: onion::Descriptors,
     solver: Solver,
+    /// For what the user has not asked for.
     earner: Solver,
     wallet: Arc<Wallet>,
     /// The services for whose passes `earner` has a puzzle.
@@ -106,6 +108,12 @@ struct Inner {
 }
 
 impl Inner {
+    /// A page could otherwise read and write the wallet through onions that it embeds, as a cookie
+    /// that every site shares.
+    fn spending(&self, party: Party) -> Spending {
+        if party == Party::First { self.config.passes.spending } else { Spending::Never }
+    }
+
     /// The wallet waits for the disk, so it is used on a thread that may.
     async fn with_wallet<T: Send + 'static>(
         &self,

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::net::IpAddr;
+use std::time::Duration;
 
 use tearless_net::{Error, Stream, splice};
 use tearless_proto::relay::{Answer, Begin, IpPreference};
@@ -14,11 +15,13 @@ use tor_socksproto::{
 
 use crate::destination::{Destination, reverse_name};
 use crate::failure::Failure;
-use crate::isolation::Token;
+use crate::isolation::{Party, Token};
 use crate::{Client, Isolation};
 
 /// What an application may send ahead of our reply before we stop reading.
 const EARLY_BYTES: usize = 16 * 1024;
+/// How long we go on connecting, and working, for an application that has sent its last byte.
+const HALF_CLOSED_PATIENCE: Duration = Duration::from_secs(30);
 /// SOCKS 5's "command not supported", with an empty address.
 const UNSUPPORTED_COMMAND: [u8; 10] = [5, 7, 0, 1, 0, 0, 0, 0, 0, 0];
 const NOT_AN_HTTP_PROXY: &str = "HTTP/1.0 501 Tor is not an HTTP Proxy\r\n\
@@ -90,7 +93,11 @@ impl Client {
         if let Destination::Onion(address) = destination {
             forbid(!listener.onions, "this SocksPort does not allow onion addresses")?;
             forbid(!connecting, "an onion address has no IP address")?;
-            return self.connect_to_onion(token, address, port).await.map(Outcome::Connected);
+            let party = Party::of(request, address);
+            return self
+                .connect_to_onion(token, address, port, party)
+                .await
+                .map(Outcome::Connected);
         }
         let preference = listener
             .addresses
@@ -191,12 +198,16 @@ async fn negotiate(
     Err(io::Error::other(error))
 }
 
-/// Collects what the application sends early, and returns if it leaves with nothing to deliver.
+/// Collects what the application sends early, and returns if it leaves.
 async fn hang_up(socket: &mut (impl AsyncRead + Unpin), early: &mut Vec<u8>) -> io::Error {
     while early.len() < EARLY_BYTES {
         match socket.read_buf(early).await {
             Ok(0) if early.is_empty() => return io::ErrorKind::UnexpectedEof.into(),
-            Ok(0) => break,
+            // It may only have closed its sending half, but it may also be gone.
+            Ok(0) => {
+                tokio::time::sleep(HALF_CLOSED_PATIENCE).await;
+                return io::ErrorKind::TimedOut.into();
+            }
             Ok(_) => {}
             Err(error) => return error,
         }

@@ -48,7 +48,7 @@ impl Solver {
         Self::new(Priority::Low, threads.clamp(1, MAX_THREADS), budget, Duration::from_secs(60))
     }
 
-    /// For passes: half a minute of one core at once, and a twentieth of a core for ever.
+    /// For passes, and for onions that a page embeds: half a minute of one core at once, and a twentieth of a core for ever.
     pub(crate) fn for_earning() -> Self {
         let budget = Bandwidth { rate: 50, burst: 30_000 };
         Self::new(Priority::Lowest, 1, budget, Duration::from_secs(300))

@@ -110,6 +110,12 @@ impl Wallet {
         self.change(now, |passes| passes.take(service_id(address), keys, now))?
     }
 
+    /// Whether it has any pass for the service.
+    pub(crate) fn holds(&self, address: HsId, now: SystemTime) -> bool {
+        let balances = self.change(now, |passes| passes.list(now)).unwrap_or_default();
+        balances.iter().any(|balance| balance.service == service_id(address))
+    }
+
     /// How many passes to earn now, or why this service's keys are not to be used.
     pub(crate) fn wanted(
         &self,

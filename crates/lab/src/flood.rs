@@ -31,6 +31,7 @@ use stage::Stage;
 const MAX_RATE: u32 = 1_000_000;
 const MAX_SECONDS: u32 = 900;
 const SAMPLE_INTERVAL: Duration = Duration::from_millis(250);
+const DOWNLOAD_INTERVAL: Duration = Duration::from_secs(1);
 const PROGRESS_INTERVAL: Duration = Duration::from_secs(5);
 
 /// What a flood is made of.
@@ -114,13 +115,19 @@ impl Experiment {
     fn flood(&self, mut stage: Stage, progress: &(dyn Fn(&str) + Sync)) -> Result<Outcome> {
         progress("Timing visits with no flood");
         let calm_median = visits::calm_median(&stage)?;
+        let calm_download = visits::calm_open_circuit_median(&stage);
+        let passes_before = stage.passes_held()?;
         let hoard = std::mem::take(&mut stage.hoard);
         let (stage, counters, over) = (&stage, Counters::default(), AtomicBool::new(false));
         let (began, cpu_before) = (Instant::now(), stage.service.cpu_time()?);
-        let (mut samples, mut raised_after) = (Vec::new(), None);
+        let (mut samples, mut raised_after, mut download) = (Vec::new(), None, None);
 
+        let mut ended = Default::default();
         let visits = thread::scope(|scope| {
             let feeder = scope.spawn(|| feed::feed(self, stage, hoard, &counters, &over));
+            let is_over = || over.load(Relaxed);
+            let downloads =
+                scope.spawn(move || visits::open_circuit_median(stage, DOWNLOAD_INTERVAL, is_over));
             let visit = |class| scope.spawn(move || visits::throughout(self, stage, class, began));
             let (mut waiting, now): (Vec<_>, Vec<_>) =
                 stage.classes().partition(|&class| class == Class::Stock && self.defence);
@@ -148,21 +155,33 @@ impl Experiment {
             over.store(true, Relaxed);
             let panicked = |_| anyhow!("a thread of the lab panicked");
             feeder.join().map_err(panicked)??;
+            ended = (began.elapsed(), stage.service.cpu_time()?);
+            download = downloads.join().map_err(panicked)?;
             visitors
                 .into_iter()
                 .map(|class| class.join().map_err(panicked))
                 .collect::<Result<Vec<_>>>()
         })?;
-        let (lasted, cpu) = (began.elapsed(), stage.service.cpu_time()? - cpu_before);
+        let (lasted, cpu) = (ended.0, ended.1 - cpu_before);
 
         progress("Timing the recovery");
-        let recovery = visits::recovery(stage);
+        let recovery = visits::recovery(stage, began + lasted);
         let (offered, delivered) = counters.read();
         Ok(Outcome {
             lasted,
             offered,
             delivered,
             calm_median,
+            open_circuit: [calm_download, download],
+            passes_spent: self
+                .has_passes()
+                .then_some(passes_before.saturating_sub(stage.passes_held()?)),
+            hoard_ran_out: match self.kind {
+                Kind::HoardedPass(count) => {
+                    samples.iter().find(|it| it.offered > count.into()).map(|it| it.at)
+                }
+                _ => None,
+            },
             raised_after,
             recovery,
             cpu,

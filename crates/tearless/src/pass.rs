@@ -76,7 +76,11 @@ pub fn run(args: Args) -> Result<()> {
         Action::List { json } => list(&data()?, *json)?,
         Action::Forget { address } => {
             let count = wallet::forget(&data()?, *address)?;
-            writeln!(io::stdout(), "Erased {}.", passes(count))?;
+            writeln!(
+                io::stdout(),
+                "Erased {} from the disk. A wallet in memory lasts until its daemon stops.",
+                passes(count)
+            )?;
         }
     }
     Ok(())

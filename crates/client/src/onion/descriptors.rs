@@ -13,6 +13,7 @@ use tearless_proto::onion::{Blinded, Descriptor, DescriptorError, IntroductionPo
 use tokio::time::{Instant, timeout};
 use tor_hscrypto::pk::HsId;
 
+use super::tickets::Unanswered;
 use crate::failure::Failure;
 
 const MAX_SERVICES: usize = 1024;
@@ -27,8 +28,6 @@ const FRESH_UNDER_LOAD: Duration = Duration::from_secs(60);
 pub(super) const FRESH_AFTER_SILENCE: Duration = Duration::from_secs(2);
 /// How long a connection waits for a newer descriptor than one that it could use.
 const REFRESH_PATIENCE: Duration = Duration::from_secs(5);
-/// How long work is tried first after a pass went unanswered.
-const PASS_LANE_DOUBT: Duration = Duration::from_secs(60);
 
 /// A verified descriptor.
 pub(super) struct Known {
@@ -43,7 +42,7 @@ pub(super) struct Record {
     held: Option<Arc<Known>>,
     /// When we last asked a directory.
     asked: Option<Instant>,
-    lost_pass: Option<Instant>,
+    pub(super) unanswered: Unanswered,
     /// Introduction points that failed, by authentication key, and when.
     suspects: HashMap<[u8; 32], Instant>,
     /// Set after the directories had nothing better: when to ask again, and why there is no
@@ -77,21 +76,13 @@ impl Record {
         self.suspects.get(&point.auth_key).is_some_and(|at| at.elapsed() < SUSPICION)
     }
 
-    pub(super) fn note_attempt(&mut self, point: &IntroductionPoint, worked: bool) {
-        self.suspects.retain(|key, at| *key != point.auth_key && at.elapsed() < SUSPICION);
+    pub(super) fn note_attempt(&mut self, auth_key: &[u8; 32], worked: bool) {
+        self.suspects.retain(|key, at| key != auth_key && at.elapsed() < SUSPICION);
         if worked {
             self.pause = None;
         } else {
-            self.suspects.insert(point.auth_key, Instant::now());
+            self.suspects.insert(*auth_key, Instant::now());
         }
-    }
-
-    pub(super) fn pass_lane_works(&self) -> bool {
-        self.lost_pass.is_none_or(|at| at.elapsed() >= PASS_LANE_DOUBT)
-    }
-
-    pub(super) fn note_lost_pass(&mut self) {
-        self.lost_pass = Some(Instant::now());
     }
 
     /// Whether the defences in the descriptor that we hold may be out of date.

@@ -13,11 +13,13 @@ use tokio::time::{sleep, timeout};
 use tor_hscrypto::pk::HsId;
 
 use super::descriptors::Known;
+use crate::Inner;
 use crate::wallet::service_id;
-use crate::{Inner, Spending};
 
 /// Lets the stream that the circuit was built for go first.
 const HEAD_START: Duration = Duration::from_millis(500);
+/// The most effort for one batch. It buys a pass even while the highest effort is suggested.
+const MAX_PRICE: u32 = MAX_EFFORT + MAX_EFFORT / 2;
 /// How many enquiries one circuit makes, whatever the service answers.
 const MAX_ROUNDS: usize = 8;
 /// How often a wait for the application's approval checks that the circuit is still in use.
@@ -35,6 +37,8 @@ enum Stop {
     BadKeys(#[from] BadKeys),
     #[error(transparent)]
     BadBatch(#[from] BadBatch),
+    #[error("the site granted none")]
+    NotGranted,
     #[error("{0}")]
     Other(&'static str),
 }
@@ -44,7 +48,7 @@ const NO_THREAD: Stop = Stop::Other("no thread could be started");
 /// Tops up the wallet over `circuit`, if the service in `known` has passes and we are short of them.
 pub(super) fn start(client: Arc<Inner>, address: HsId, circuit: &Circuit, known: Arc<Known>) {
     let keys = known.descriptor.defences.pass_keys.clone();
-    if keys.is_empty() || client.config.passes.spending == Spending::Never {
+    if keys.is_empty() {
         return;
     }
     let circuit = circuit.clone();
@@ -55,7 +59,10 @@ pub(super) fn start(client: Arc<Inner>, address: HsId, circuit: &Circuit, known:
             outcome = earner.top_up(keys) => outcome,
             error = circuit.closed() => Err(error.into()),
         };
-        circuit.stop_taking_tokens();
+        // A reply that is still owed must not cost the streams their circuit.
+        if !matches!(outcome, Err(Stop::NotGranted | Stop::Network(_))) {
+            circuit.stop_taking_tokens();
+        }
         match outcome {
             Ok(()) => {}
             Err(Stop::BadBatch(error)) => tracing::warn!("Discarded a batch of passes: {error}."),
@@ -104,7 +111,7 @@ impl Earner<'_> {
                 Reply::Approval { granted } => {
                     self.collect(&keys, MAX_BATCH.min(granted.into()), None).await?;
                 }
-                Reply::Price { effort, quote } if effort <= MAX_EFFORT => {
+                Reply::Price { effort, quote } if effort <= MAX_PRICE => {
                     if !lock(&self.client.working_for).insert(self.address) {
                         break;
                     }
@@ -112,7 +119,7 @@ impl Earner<'_> {
                     self.collect(&keys, count, Some((quote, effort))).await?;
                 }
                 Reply::Price { effort, .. } => {
-                    count = count * MAX_EFFORT as usize / effort as usize;
+                    count = count * MAX_PRICE as usize / effort as usize;
                     if count == 0 {
                         return Err(Stop::Other("even one pass would take too much work"));
                     }
@@ -171,8 +178,7 @@ impl Earner<'_> {
     async fn ask(&self, request: Request) -> Result<Reply, Stop> {
         self.circuit.request_passes(request.encode())?;
         let reply = async { self.rest_of_reply(self.circuit.next_token().await?).await };
-        // Not an early end: a reply that came after we had stopped listening would end the circuit.
-        timeout(10 * self.client.network.build_timeout(), reply).await.map_err(Error::from)?
+        timeout(self.client.network.build_timeout(), reply).await.map_err(Error::from)?
     }
 
     /// Waits for the application to grant passes, for as long as the circuit takes new streams.
@@ -183,7 +189,7 @@ impl Earner<'_> {
                 return reply.map_err(|_| Malformed::Unfinished)?;
             }
         }
-        Err(Stop::Other("the site granted none"))
+        Err(Stop::NotGranted)
     }
 
     async fn rest_of_reply(&self, mut body: Vec<u8>) -> Result<Reply, Stop> {

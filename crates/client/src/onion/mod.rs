@@ -10,10 +10,10 @@ use tearless_proto::relay::{Begin, IpPreference};
 use tokio::time::timeout;
 use tor_hscrypto::pk::HsId;
 
-use crate::Client;
 use crate::circuits::Goal;
 use crate::failure::Failure;
-use crate::isolation::Token;
+use crate::isolation::{Party, Token};
+use crate::{Client, Spending};
 pub(crate) use descriptors::Descriptors;
 
 impl Client {
@@ -22,6 +22,7 @@ impl Client {
         token: Token,
         address: HsId,
         port: u16,
+        party: Party,
     ) -> Result<Stream, Failure> {
         let begin = Begin { host: "", port, preference: IpPreference::default() };
         let (circuits, goal) = (&self.0.circuits, Goal::Onion(address));
@@ -35,9 +36,12 @@ impl Client {
         }
         let client = self.0.clone();
         let build = async move {
-            let (circuit, known) = rendezvous::meet(&client, address).await?;
+            let visit = tickets::Visit { client: &client, address, party };
+            let rendezvous::Met { circuit, known, .. } = rendezvous::meet(visit).await?;
             tracing::debug!("Reached an onion service over {}.", circuit.describe());
-            earn::start(client, address, &circuit, known);
+            if client.spending(party) != Spending::Never {
+                earn::start(client, address, &circuit, known);
+            }
             Ok(circuit)
         };
         Ok(circuits.find_or_build(token, goal, build).await?.connect(begin).await?)

@@ -21,11 +21,9 @@ use tearless_proto::onion::{
 use tearless_proto::relay::Command;
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep, timeout};
-use tor_hscrypto::pk::HsId;
 
-use super::descriptors::{Known, Record};
-use super::tickets::Tickets;
-use crate::Inner;
+use super::descriptors::{Known, Record, Slot};
+use super::tickets::{Tickets, TooMuchWork, Visit};
 use crate::failure::Failure;
 
 /// A point that may have failed through no fault of its own gets a second try.
@@ -56,13 +54,17 @@ enum Setback {
     Rendezvous(Error),
 }
 
-/// A circuit to a service, and the descriptor that led there.
-pub(super) type Met = (Circuit, Arc<Known>);
+/// A circuit to a service, and how we got it.
+pub(super) struct Met {
+    pub(super) circuit: Circuit,
+    pub(super) known: Arc<Known>,
+    by_pass: bool,
+}
 
 /// The tries of one connection.
 struct Approach<'a> {
-    client: &'a Inner,
-    address: HsId,
+    visit: Visit<'a>,
+    slot: Slot,
     tickets: Tickets,
     /// A meeting of which the service cannot have heard.
     spare: Option<Meeting>,
@@ -70,54 +72,68 @@ struct Approach<'a> {
     tries: HashMap<[u8; 32], (u8, u8)>,
 }
 
-/// Builds a circuit whose last hop is the service at `address`.
-pub(super) async fn meet(client: &Inner, address: HsId) -> Result<Met, Failure> {
-    let (tickets, tries) = Default::default();
-    let approach = Approach { client, address, tickets, spare: None, tries };
+/// Builds a circuit whose last hop is the service.
+pub(super) async fn meet(visit: Visit<'_>) -> Result<Met, Failure> {
+    let slot = visit.client.descriptors.slot(visit.address);
+    let passes = slot.lock().await.unanswered.clone();
+    let tickets = Tickets::new(visit.client.spending(visit.party), passes.clone());
+    let approach = Approach { visit, slot, tickets, spare: None, tries: HashMap::new() };
     let (unanswered, mut handed_over) = mpsc::channel(MAX_SILENCES as usize);
     let mut open = FuturesUnordered::<BoxFuture<'_, Option<Met>>>::new();
     let mut tries = std::pin::pin!(approach.keep_trying(unanswered));
-    loop {
+    let met = loop {
         tokio::select! {
-            outcome = &mut tries => return outcome,
+            outcome = &mut tries => break outcome?,
             Some(answer) = open.next() => {
                 if let Some(met) = answer {
-                    return Ok(met);
+                    break met;
                 }
             }
-            Some(met) = handed_over.recv() => open.push(late_answer(&client.network, met).boxed()),
+            Some(met) = handed_over.recv() => {
+                open.push(late_answer(&visit.client.network, met).boxed());
+            }
         }
+    };
+    if met.by_pass {
+        passes.note_answer();
     }
+    Ok(met)
 }
 
 async fn late_answer(network: &Network, met: Met) -> Option<Met> {
-    matches!(timeout(network.build_timeout() / 2, met.0.hop_added()).await, Ok(Ok(())))
-        .then_some(met)
+    let answer = timeout(network.build_timeout() / 2, met.circuit.hop_added()).await;
+    matches!(answer, Ok(Ok(()))).then_some(met)
 }
 
 impl Approach<'_> {
     async fn keep_trying(mut self, unanswered: mpsc::Sender<Met>) -> Result<Met, Failure> {
-        let (network, began) = (&self.client.network, Instant::now());
-        let slot = self.client.descriptors.slot(self.address);
+        let (network, slot, began) =
+            (&self.visit.client.network, self.slot.clone(), Instant::now());
         let mut failure = Failure::IntroductionFailed;
         let mut backoff = Backoff::new(Duration::from_millis(20), Duration::from_secs(2));
         loop {
             let mut record = slot.lock().await;
             let known =
-                record.descriptor(network, self.address, self.tickets.silences() > 0).await?;
+                record.descriptor(network, self.visit.address, self.tickets.silences() > 0).await?;
             if began.elapsed() < PERSISTENCE && self.next_point(&known, &record).is_none() {
                 self.tries.clear();
             }
             let point = self.next_point(&known, &record).ok_or(failure)?;
-            let pass_lane_works = record.pass_lane_works();
             drop(record);
 
-            let outcome = self.introduce(&known, point, pass_lane_works).await;
+            let outcome = self.introduce(&known, point).await;
+            let met = |circuit| Met {
+                circuit,
+                known: known.clone(),
+                by_pass: self.tickets.showed_pass(),
+            };
             let mut record = slot.lock().await;
-            match &outcome {
-                Err(Setback::Silence(_)) if self.tickets.showed_pass() => record.note_lost_pass(),
-                Err(Setback::Silence(_) | Setback::TooMuchWork) => {}
-                _ => record.note_attempt(point, outcome.is_ok()),
+            // In a flood every point is silent. One is to blame only if another then works.
+            if outcome.is_ok() {
+                self.tries.keys().for_each(|auth_key| record.note_attempt(auth_key, false));
+            }
+            if !matches!(outcome, Err(Setback::Silence(_) | Setback::TooMuchWork)) {
+                record.note_attempt(&point.auth_key, outcome.is_ok());
             }
             drop(record);
             if let Err(Setback::Introduction(error) | Setback::Rendezvous(error)) = &outcome {
@@ -126,15 +142,15 @@ impl Approach<'_> {
             let (failures, silences) = self.tries.entry(point.auth_key).or_default();
             let cost;
             (cost, failure) = match outcome {
-                Ok(circuit) => return Ok((circuit, known)),
+                Ok(circuit) => return Ok(met(circuit)),
                 Err(Setback::TooMuchWork) => return Err(Failure::TooMuchWork),
                 Err(Setback::Silence(circuit)) => {
                     tracing::debug!("An onion service has not answered yet; trying again.");
+                    let _has_room = unanswered.try_send(met(circuit));
                     self.tickets.note_silence();
                     if self.tickets.silences() == MAX_SILENCES {
                         return Err(Failure::RendezvousFailed);
                     }
-                    let _has_room = unanswered.try_send((circuit, known.clone()));
                     *silences += 1;
                     failure = Failure::RendezvousFailed;
                     continue;
@@ -160,14 +176,13 @@ impl Approach<'_> {
         points.into_iter().min_by_key(|point| (tried(point), record.is_suspect(point)))
     }
 
-    /// One try. Its ticket is made while its circuits are built.
+    /// One try. Its work is done while its circuits are built.
     async fn introduce(
         &mut self,
         known: &Known,
         point: &IntroductionPoint,
-        pass_lane_works: bool,
     ) -> Result<Circuit, Setback> {
-        let network = &self.client.network;
+        let network = &self.visit.client.network;
         let relay = network.view().await.named_by_peer(&point.specifiers, point.onion_key);
         let relay = relay.ok_or(Setback::Refused)?;
         let reusable = self.spare.take().filter(|meeting| !meeting.circuit.is_closed());
@@ -181,20 +196,20 @@ impl Approach<'_> {
         let circuits = async {
             (tokio::join!(meeting, network.circuit(Purpose::Onion(&relay))), began.elapsed())
         };
-        let ticket = self.tickets.prepare(self.client, self.address, known, pass_lane_works);
-        let (((meeting, introduction), build_time), ticket) = tokio::join!(circuits, ticket);
-        let ticket = ticket.ok_or(Setback::TooMuchWork)?;
-        let (meeting, introduction) = match (meeting, introduction) {
-            (Ok(meeting), Ok(introduction)) => (meeting, introduction),
-            (Ok(meeting), Err(error)) => {
-                self.tickets.keep(ticket);
+        let work = self.tickets.prepare(self.visit, known);
+        let (((meeting, introduction), build_time), ticket) = tokio::join!(circuits, work);
+        let ticket = ticket.map_err(|TooMuchWork| Setback::TooMuchWork)?;
+        let meeting = meeting.map_err(Setback::Rendezvous)?;
+        let introduction = match introduction {
+            Ok(introduction) => introduction,
+            Err(error) => {
                 self.spare = Some(meeting);
                 return Err(Setback::Introduction(error));
             }
-            (Err(error), _) => {
-                self.tickets.keep(ticket);
-                return Err(Setback::Rendezvous(error));
-            }
+        };
+        let ticket = match ticket {
+            Some(ticket) => ticket,
+            None => self.tickets.take_pass(self.visit, known).await,
         };
 
         let (subcredential, offer) = (&known.blinded.subcredential, known.descriptor.offer);

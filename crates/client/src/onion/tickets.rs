@@ -1,17 +1,44 @@
 //! What to show a service at each try of one connection: nothing, work or a pass.
 
-use tearless_pass::Pass;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use tearless_net::lock;
 use tearless_proto::onion::{MAX_EFFORT, Proof, Puzzle, Ticket};
+use tokio::time::Instant;
 use tor_hscrypto::pk::HsId;
 
 use super::descriptors::Known;
+use crate::isolation::Party;
 use crate::{Inner, Spending};
 
 /// Where tor's clients start when they try again, and from where they raise the effort more slowly.
 const RETRY_EFFORT: u32 = 8;
 const DOUBLE_UNTIL: u32 = 1000;
-/// A hostile introduction point, or a flood of forged passes, can cost a connection no more.
-const MAX_PASSES: u8 = 2;
+const MAX_PASSES_A_CONNECTION: u8 = 2;
+/// How many passes may go unanswered at one service within this time.
+const MAX_UNANSWERED: (usize, Duration) = (3, Duration::from_secs(60));
+
+/// When each pass was sent that one service has not answered. Counting from the sending covers
+/// every way to lose one: a flood, a hostile introduction point, and an application that hangs up.
+#[derive(Clone, Default)]
+pub(super) struct Unanswered(Arc<Mutex<Vec<Instant>>>);
+
+impl Unanswered {
+    fn has_room(&self) -> bool {
+        let mut sent = lock(&self.0);
+        sent.retain(|at| at.elapsed() < MAX_UNANSWERED.1);
+        sent.len() < MAX_UNANSWERED.0
+    }
+
+    fn note_sent(&self) {
+        lock(&self.0).push(Instant::now());
+    }
+
+    pub(super) fn note_answer(&self) {
+        lock(&self.0).pop();
+    }
+}
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Choice {
@@ -20,18 +47,29 @@ enum Choice {
 }
 
 /// What one connection has shown so far.
-#[derive(Default)]
 pub(super) struct Tickets {
+    spending: Spending,
+    unanswered: Unanswered,
     /// The least effort for the next try.
     effort: u32,
     last: Option<Choice>,
     passes_shown: u8,
     silences: u32,
-    /// A pass that has left the wallet but was never sent.
-    unsent: Option<Pass>,
+}
+
+/// Who is visiting which service.
+#[derive(Clone, Copy)]
+pub(super) struct Visit<'a> {
+    pub(super) client: &'a Inner,
+    pub(super) address: HsId,
+    pub(super) party: Party,
 }
 
 impl Tickets {
+    pub(super) fn new(spending: Spending, unanswered: Unanswered) -> Self {
+        Self { spending, unanswered, effort: 0, last: None, passes_shown: 0, silences: 0 }
+    }
+
     /// The tries that an introduction point passed on, and that the service did not answer.
     pub(super) fn silences(&self) -> u32 {
         self.silences
@@ -41,70 +79,67 @@ impl Tickets {
         self.last == Some(Choice::Pass)
     }
 
-    /// `pass_lane_works` is false while passes have lately gone unanswered at this service.
-    fn choose(&self, spending: Spending, suggested: Option<u32>, pass_lane_works: bool) -> Choice {
-        let wanted = match spending {
+    fn wants_pass(&self, suggested: Option<u32>) -> bool {
+        let wanted = match self.spending {
             Spending::Never => false,
             Spending::UnderLoad => suggested > Some(0) || self.silences > 0,
             Spending::Always => true,
         };
-        // Once work has failed twice, a pass is worth another try whatever happened before.
-        let promising = (pass_lane_works && self.passes_shown == 0) || self.silences > 2;
-        if wanted && promising && !self.showed_pass() && self.passes_shown < MAX_PASSES {
-            return Choice::Pass;
+        // A second pass only once work has failed twice.
+        let is_due = self.passes_shown == 0
+            || (self.passes_shown < MAX_PASSES_A_CONNECTION && self.silences > 2);
+        wanted && is_due && !self.showed_pass() && self.unanswered.has_room()
+    }
+
+    fn effort(&self, suggested: Option<u32>) -> u32 {
+        suggested.map_or(0, |suggested| suggested.max(self.effort).min(MAX_EFFORT))
+    }
+
+    fn note(&mut self, choice: Choice) {
+        self.last = Some(choice);
+        if choice == Choice::Pass {
+            self.passes_shown += 1;
+            self.unanswered.note_sent();
         }
-        self.work(suggested)
     }
 
-    fn work(&self, suggested: Option<u32>) -> Choice {
-        Choice::Effort(suggested.map_or(0, |suggested| suggested.max(self.effort).min(MAX_EFFORT)))
-    }
-
-    /// The ticket for the next try, or `None` if the work for it took too long.
+    /// Does the work for the next try, which may overlap with building its circuits. `Ok(None)`
+    /// means that a pass is to go instead: [`Self::take_pass`] once it can be sent.
     pub(super) async fn prepare(
         &mut self,
-        client: &Inner,
-        address: HsId,
+        visit: Visit<'_>,
         known: &Known,
-        pass_lane_works: bool,
-    ) -> Option<Ticket> {
-        let defences = &known.descriptor.defences;
+    ) -> Result<Option<Ticket>, TooMuchWork> {
+        let (Visit { client, address, party }, defences) = (visit, &known.descriptor.defences);
         let suggested = defences.pow.map(|pow| pow.suggested_effort);
-        let mut choice = self.choose(client.config.passes.spending, suggested, pass_lane_works);
-        if choice == Choice::Pass {
-            let pass = match self.unsent.take() {
-                Some(pass) => Some(pass),
-                None if defences.pass_keys.is_empty() => None,
-                None => {
-                    let keys = defences.pass_keys.clone();
-                    client
-                        .with_wallet(move |wallet, now| wallet.take(address, &keys, now))
-                        .await
-                        .flatten()
-                }
-            };
-            if let Some(pass) = pass {
-                self.last = Some(choice);
-                self.passes_shown += 1;
-                return Some(Ticket::Pass(pass));
-            }
-            choice = self.work(suggested);
+        if !defences.pass_keys.is_empty()
+            && self.wants_pass(suggested)
+            && client.with_wallet(move |wallet, now| wallet.holds(address, now)).await == Some(true)
+        {
+            return Ok(None);
         }
-        self.last = Some(choice);
-        let (Choice::Effort(effort @ 1..), Some(pow)) = (choice, defences.pow) else {
-            return Some(Ticket::None);
-        };
-        let puzzle = Puzzle::for_introduction(&known.blinded.id, &pow.seed, effort);
-        let work = client.solver.solve(puzzle).await?;
-        Some(Ticket::Work(Proof { effort, seed_head: pow.seed.head(), work }))
+        let effort = self.effort(suggested);
+        self.note(Choice::Effort(effort));
+        let Some(pow) = defences.pow.filter(|_| effort > 0) else { return Ok(Some(Ticket::None)) };
+        // What a page embeds must not use up the budget of the sites that the user asks for.
+        let solver = if party == Party::First { &client.solver } else { &client.earner };
+        let work =
+            solver.solve(Puzzle::for_introduction(&known.blinded.id, &pow.seed, effort)).await;
+        let proof = Proof { effort, seed_head: pow.seed.head(), work: work.ok_or(TooMuchWork)? };
+        Ok(Some(Ticket::Work(proof)))
     }
 
-    /// Takes back a ticket that was not sent after all.
-    pub(super) fn keep(&mut self, ticket: Ticket) {
-        if let Ticket::Pass(pass) = ticket {
-            (self.unsent, self.last) = (Some(pass), None);
-            self.passes_shown -= 1;
+    /// If the wallet has none to give after all, the try goes without, and the next with work.
+    pub(super) async fn take_pass(&mut self, visit: Visit<'_>, known: &Known) -> Ticket {
+        // Other connections may have sent theirs while our circuits were built.
+        if !self.unanswered.has_room() {
+            self.note(Choice::Effort(0));
+            return Ticket::None;
         }
+        self.note(Choice::Pass);
+        let (address, keys) = (visit.address, known.descriptor.defences.pass_keys.clone());
+        let pass = visit.client.with_wallet(move |wallet, now| wallet.take(address, &keys, now));
+        pass.await.flatten().map_or(Ticket::None, Ticket::Pass)
     }
 
     /// The last try was passed on, and has had no answer.
@@ -117,6 +152,9 @@ impl Tickets {
     }
 }
 
+/// The solver's time ran out.
+pub(super) struct TooMuchWork;
+
 #[cfg(test)]
 mod tests {
     use Choice::{Effort, Pass};
@@ -124,40 +162,54 @@ mod tests {
     use super::*;
 
     /// The first tries of a connection that is never answered, with a full wallet.
-    fn tries<const N: usize>(
+    fn tries_at<const N: usize>(
+        service: &Unanswered,
         spending: Spending,
         suggested: Option<u32>,
-        lane: bool,
     ) -> [Choice; N] {
-        let mut tickets = Tickets::default();
+        let mut tickets = Tickets::new(spending, service.clone());
         [(); N].map(|()| {
-            let choice = tickets.choose(spending, suggested, lane);
-            tickets.last = Some(choice);
-            tickets.passes_shown += u8::from(choice == Pass);
+            let choice = if tickets.wants_pass(suggested) {
+                Pass
+            } else {
+                Effort(tickets.effort(suggested))
+            };
+            tickets.note(choice);
             tickets.note_silence();
             choice
         })
     }
 
+    fn tries<const N: usize>(spending: Spending, suggested: Option<u32>) -> [Choice; N] {
+        tries_at(&Unanswered::default(), spending, suggested)
+    }
+
     #[test]
     fn silence_raises_the_effort_as_far_as_the_cap_which_no_suggestion_passes() {
-        assert_eq!(tries(Spending::Never, Some(0), true), [0, 8, 16, 32].map(Effort));
-        assert_eq!(tries(Spending::Never, Some(999), true), [999, 1998, 2997].map(Effort));
-        assert_eq!(tries(Spending::Never, Some(u32::MAX), true), [Effort(MAX_EFFORT); 3]);
-        assert_eq!(tries(Spending::Never, None, true), [Effort(0); 3]);
+        assert_eq!(tries(Spending::Never, Some(0)), [0, 8, 16, 32].map(Effort));
+        assert_eq!(tries(Spending::Never, Some(999)), [999, 1998, 2997].map(Effort));
+        assert_eq!(tries(Spending::Never, Some(u32::MAX)), [Effort(MAX_EFFORT); 3]);
+        assert_eq!(tries(Spending::Never, None), [Effort(0); 3]);
     }
 
     #[test]
     fn passes_go_under_load_or_after_silence_and_work_follows_each() {
-        assert_eq!(tries(Spending::UnderLoad, Some(0), true), [Effort(0), Pass, Effort(8)]);
-        assert_eq!(tries(Spending::UnderLoad, Some(9), true), [Pass, Effort(9), Effort(18)]);
-        assert_eq!(tries(Spending::Always, Some(0), true), [Pass, Effort(0), Effort(8), Pass]);
+        assert_eq!(tries(Spending::UnderLoad, Some(0)), [Effort(0), Pass, Effort(8)]);
+        assert_eq!(tries(Spending::UnderLoad, Some(9)), [Pass, Effort(9), Effort(18)]);
+        assert_eq!(tries(Spending::Always, Some(0)), [Pass, Effort(0), Effort(8), Pass]);
     }
 
-    #[test]
-    fn a_flooded_pass_lane_cannot_drain_the_wallet() {
-        let all: [_; 30] = tries(Spending::Always, Some(9), true);
-        assert_eq!(all.iter().filter(|&&choice| choice == Pass).count(), 2);
-        assert_eq!(tries(Spending::Always, Some(9), false), [9, 18, 36].map(Effort));
+    #[tokio::test(start_paused = true)]
+    async fn a_flooded_pass_lane_cannot_drain_the_wallet() {
+        let service = Unanswered::default();
+        let passes = || {
+            let all: [_; 30] = tries_at(&service, Spending::Always, Some(9));
+            all.iter().filter(|&&choice| choice == Pass).count()
+        };
+        assert_eq!([passes(), passes(), passes()], [2, 1, 0]);
+        service.note_answer();
+        assert_eq!([passes(), passes()], [1, 0]);
+        tokio::time::advance(MAX_UNANSWERED.1).await;
+        assert_eq!(passes(), 2);
     }
 }

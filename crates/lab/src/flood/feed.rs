@@ -20,6 +20,9 @@ const STEP: Duration = Duration::from_millis(1);
 /// A lab that falls further behind than this offers less, rather than a burst.
 const MAX_DEBT: Duration = Duration::from_millis(20);
 
+/// The different requests for each point, where copies will do.
+const CYCLE: usize = 1024;
+
 #[derive(Default)]
 pub(super) struct Counters {
     offered: AtomicU64,
@@ -52,12 +55,17 @@ pub(super) fn feed(
         if let Kind::Paid(cores) = kind {
             scope.spawn(move || pay(&stage.descriptors, cores, &paid, over));
         }
-        let (mut due, mut turn) = (Instant::now(), 0);
+        // Our service remembers nothing of a request that fails, so it checks a copy all over
+        // again. Sending copies leaves the lab's core for carrying them.
+        let repeats = !experiment.stock_service
+            && experiment.defence
+            && matches!(kind, Kind::BadProof | Kind::ForgedPass);
+        let (mut due, mut turn, mut made) = (Instant::now(), 0, Vec::new());
         while !over.load(Relaxed) {
             thread::sleep(STEP);
             let published = stage.descriptors.current();
             if !prepared.suits(&published) {
-                prepared = Prepared::new(published, kind)?;
+                (prepared, turn, made) = (Prepared::new(published, kind)?, 0, Vec::new());
             }
             let now = Instant::now();
             due = due.max(now - MAX_DEBT.max(interval));
@@ -67,12 +75,20 @@ pub(super) fn feed(
                 if proof.is_none() && matches!(kind, Kind::Paid(_)) {
                     break;
                 }
-                (due, turn) = (due + interval, (turn + 1) % points.len());
-                let request = source.request(&prepared, turn, proof)?;
-                let relay = points[turn].specifiers.identity().rsa;
+                let fresh;
+                let request = match made.get(turn) {
+                    Some(request) => request,
+                    None => {
+                        fresh = source.request(&prepared, turn % points.len(), proof)?;
+                        made.extend(repeats.then(|| fresh.clone()));
+                        &fresh
+                    }
+                };
+                let relay = points[turn % points.len()].specifiers.identity().rsa;
+                (due, turn) = (due + interval, (turn + 1) % (CYCLE * points.len()));
                 let node = nodes.iter().find(|node| node.target.identity().rsa == relay);
                 counters.offered.fetch_add(1, Relaxed);
-                if node.is_some_and(|node| node.introductions.pass_on(&request)) {
+                if node.is_some_and(|node| node.introductions.pass_on(request)) {
                     counters.delivered.fetch_add(1, Relaxed);
                 }
             }

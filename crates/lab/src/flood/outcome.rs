@@ -52,6 +52,11 @@ pub struct Outcome {
     pub(super) offered: u64,
     pub(super) delivered: u64,
     pub(super) calm_median: Duration,
+    /// The median download on an open circuit, before the flood and during it.
+    pub(super) open_circuit: [Option<Duration>; 2],
+    /// The fall in the pass holders' wallet.
+    pub(super) passes_spent: Option<usize>,
+    pub(super) hoard_ran_out: Option<Duration>,
     pub(super) raised_after: Option<Duration>,
     pub(super) recovery: Option<Duration>,
     pub(super) cpu: Duration,
@@ -122,6 +127,12 @@ impl Outcome {
             "offered_per_s": self.per_second(self.offered),
             "delivered_per_s": self.per_second(self.delivered),
             "calm_median_ms": milliseconds(self.calm_median),
+            "open_circuit": {
+                "calm_ms": self.open_circuit[0].map(milliseconds),
+                "flood_ms": self.open_circuit[1].map(milliseconds),
+            },
+            "passes_spent": self.passes_spent,
+            "hoard_ran_out_s": self.hoard_ran_out.map(seconds),
             "raised_after_s": self.raised_after.map(seconds),
             "highest_effort": self.samples.iter().map(|sample| sample.effort).max(),
             "recovery_s": self.recovery.map(seconds),
@@ -155,6 +166,15 @@ impl fmt::Display for Outcome {
         let lasted = self.lasted.as_secs();
         writeln!(f, "  Flood          {offered} a second for {lasted} s, {delivered} passed on")?;
         writeln!(f, "  Calm median    {:.1} ms", milliseconds(self.calm_median))?;
+        if let [Some(calm), Some(flood)] = self.open_circuit.map(|time| time.map(milliseconds)) {
+            writeln!(f, "  Open circuit   {flood:.1} ms a download, against {calm:.1} when calm")?;
+        }
+        if let Some(count) = self.passes_spent {
+            writeln!(f, "  Passes spent   {count}")?;
+        }
+        if self.hoard_ran_out.is_some() {
+            writeln!(f, "  Hoard ran out  {}", after(self.hoard_ran_out, ""))?;
+        }
         writeln!(f, "  Effort raised  {}", after(self.raised_after, "not during the flood"))?;
         writeln!(f, "  Recovered      {}", after(self.recovery, "not within 30 s"))?;
         let (cpu, memory) = (self.cpu_microseconds(), self.peak_mebibytes());
@@ -176,6 +196,9 @@ mod tests {
             offered: 1000,
             delivered: 500,
             calm_median: ms(7),
+            open_circuit: [None; 2],
+            passes_spent: None,
+            hoard_ran_out: None,
             raised_after: None,
             recovery: Some(ms(300)),
             cpu: ms(25),

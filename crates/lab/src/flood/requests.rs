@@ -1,4 +1,4 @@
-//! Makes the requests of a flood. No two are alike, so no replay cache stops them early.
+//! Makes the requests of a flood. None may be one that a replay cache stops early.
 //!
 //! They share a few client keys, which makes them cheap for the lab. Neither service keeps a
 //! Diffie-Hellman result, so each costs it as much as a real client's.

@@ -16,6 +16,8 @@ use crate::{
 };
 
 pub(super) const PAGE: &str = "<!doctype html>\n<title>Tearless</title>\n<h1>Still here</h1>\n";
+/// The port of a larger page, which is fetched over one circuit that stays open.
+pub(super) const DOWNLOAD: (u16, usize) = (81, 200_000);
 const PATIENCE: Duration = Duration::from_secs(120);
 /// Lets pass holders, and a hoarder, fill their wallets without a long wait. Spending is as ever.
 const FREE_PASSES: [&str; 4] = [
@@ -33,9 +35,10 @@ pub(super) struct Stage {
     clients: Vec<(Class, Daemon)>,
     _observer: Visitor,
     pub(super) service: Daemon,
-    _site: Server,
+    _sites: [Server; 2],
     pub(super) network: Network,
-    _homes: Scratch,
+    _service_home: Scratch,
+    client_homes: Scratch,
 }
 
 impl Stage {
@@ -52,9 +55,11 @@ impl Stage {
         let stock = experiment.tor.clone().map(Program::Stock);
 
         let site = web::serve(Endpoint::Tcp(0), PAGE)?;
+        let download = web::serve(Endpoint::Tcp(0), &"x".repeat(DOWNLOAD.1))?;
         let mut lines = vec![
             format!("HiddenServiceDir {}", quote(&home("keys"))),
             format!("HiddenServicePort 80 {}", site.endpoint()),
+            format!("HiddenServicePort {} {}", DOWNLOAD.0, download.endpoint()),
             format!("HiddenServicePoWDefensesEnabled {}", u8::from(experiment.defence)),
         ];
         lines.extend(FREE_PASSES.map(String::from).into_iter().filter(|_| experiment.has_passes()));
@@ -66,6 +71,9 @@ impl Stage {
             .for_service(|| Daemon::start(program, network.torrc(), &home("service"), &lines))?;
         let address = onion_address(&home("keys"))?;
 
+        // Real visitors do not share a disk with the service, or with each other.
+        let client_homes = Scratch::in_memory()?;
+        let home = |name: &str| client_homes.path().join(name);
         let holder = ["OnionPass always".to_owned(), format!("OnionPassBatch {MAX_BATCH}")];
         let clients = [
             experiment.has_passes().then_some((Class::Pass, &ours, &holder[..])),
@@ -81,33 +89,41 @@ impl Stage {
         let observer = Visitor::start(network.authorities(), &home("observer"))?;
         let descriptors = Watch::start(&observer, &address, PATIENCE)?;
 
-        if let Some((class, holder)) = clients.iter().find(|client| client.0 == Class::Pass) {
-            progress("Earning passes");
-            let _open = holder.socks().connect_within(PATIENCE, &address, 80)?;
-            let (data, deadline) = (home(class.name()).join("data"), Instant::now() + PATIENCE);
-            while tearless_client::wallet::list(&data, SystemTime::now())?.is_empty() {
-                ensure!(Instant::now() < deadline, "the pass holder earned no passes");
-                thread::sleep(POLL_INTERVAL);
-            }
-        }
         let mut hoard = Vec::new();
         if let Kind::HoardedPass(count) = experiment.kind {
             progress(&format!("Hoarding {count} passes"));
             let keys = &descriptors.current().descriptor.defences.pass_keys;
             hoard = hoard::buy(&observer, &address, keys, count as usize)?;
         }
-        let (_observer, _site, _homes) = (observer, site, homes);
-        Ok(Self {
+        let stage = Self {
             address,
             hoard,
             descriptors,
             clients,
-            _observer,
+            _observer: observer,
             service,
-            _site,
+            _sites: [site, download],
             network,
-            _homes,
-        })
+            _service_home: homes,
+            client_homes,
+        };
+        if let Some(holder) = stage.socks(Class::Pass) {
+            progress("Earning passes");
+            let _open = holder.connect_within(PATIENCE, &stage.address, 80)?;
+            let deadline = Instant::now() + PATIENCE;
+            while stage.passes_held()? == 0 {
+                ensure!(Instant::now() < deadline, "the pass holder earned no passes");
+                thread::sleep(POLL_INTERVAL);
+            }
+        }
+        Ok(stage)
+    }
+
+    /// By the visitors of that class.
+    pub(super) fn passes_held(&self) -> Result<usize> {
+        let data = self.client_homes.path().join(Class::Pass.name()).join("data");
+        let entries = tearless_client::wallet::list(&data, SystemTime::now())?;
+        Ok(entries.iter().map(|entry| entry.count).sum())
     }
 
     pub(super) fn classes(&self) -> impl Iterator<Item = Class> {

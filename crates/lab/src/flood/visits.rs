@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 
 use super::outcome::{Visit, median};
-use super::stage::{PAGE, Stage};
+use super::stage::{DOWNLOAD, PAGE, Stage};
 use super::{Class, Experiment};
 use crate::web;
 
@@ -37,6 +37,39 @@ pub(super) fn calm_median(stage: &Stage) -> Result<Duration> {
     times.context("the service fails its visitors even with no flood")
 }
 
+/// How long the larger page takes on a circuit that is open, after the first call has opened it.
+fn download(stage: &Stage) -> Option<Duration> {
+    let (socks, began) =
+        (stage.socks(Class::Work)?.with_timeout(RECOVERY_PATIENCE), Instant::now());
+    let page =
+        web::get(socks.connect(&stage.address, DOWNLOAD.0).ok()?, &stage.address, "/").ok()?;
+    (page.len() == DOWNLOAD.1).then(|| began.elapsed())
+}
+
+/// The median of such downloads, one after each pause, until it is `over`. One that
+/// fails counts as all the time that it was given.
+pub(super) fn open_circuit_median(
+    stage: &Stage,
+    pause: Duration,
+    over: impl Fn() -> bool,
+) -> Option<Duration> {
+    let next = || {
+        // In short steps, so that the end of the flood is not missed.
+        let until = Instant::now() + pause;
+        while Instant::now() < until && !over() {
+            thread::sleep(CALM_PAUSE / 10);
+        }
+        (!over()).then(|| download(stage).unwrap_or(RECOVERY_PATIENCE))
+    };
+    median(std::iter::from_fn(next).collect())
+}
+
+pub(super) fn calm_open_circuit_median(stage: &Stage) -> Option<Duration> {
+    download(stage)?;
+    let until = Instant::now() + CALM_PAUSE * CALM_VISITS as u32 / 2;
+    open_circuit_median(stage, CALM_PAUSE, || until <= Instant::now())
+}
+
 /// Begins the class's visits at even steps, whatever became of those before, and waits for all.
 pub(super) fn throughout(
     experiment: &Experiment,
@@ -58,9 +91,9 @@ pub(super) fn throughout(
     })
 }
 
-/// The time from now until the first of a run of quick visits has its page.
-pub(super) fn recovery(stage: &Stage) -> Option<Duration> {
-    let (began, mut run) = (Instant::now(), Vec::new());
+/// The time from the flood's end until the first of a run of quick visits has its page.
+pub(super) fn recovery(stage: &Stage, began: Instant) -> Option<Duration> {
+    let mut run = Vec::new();
     while run.len() < RECOVERED.0 && began.elapsed() < RECOVERY_PATIENCE {
         match visit(stage, Class::Work, RECOVERED.1) {
             Some(_) => run.push(began.elapsed()),

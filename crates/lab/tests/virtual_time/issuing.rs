@@ -1,4 +1,4 @@
-//! Clients that abuse the issuing of passes, on a real circuit to the service.
+//! Earning passes, honestly and not, on real circuits to a service.
 
 use std::time::Duration;
 
@@ -10,7 +10,7 @@ use tearless_service::{Earning, PassConfig};
 use tokio::io::DuplexStream;
 use tokio::time::timeout;
 
-use crate::world::{ECHO, World, round_trip};
+use crate::world::{ECHO, Visitor, World, round_trip};
 
 /// A circuit that has a stream open, and on which the client asks for nothing by itself.
 async fn visit(world: &mut World, address: &str) -> (Circuit, DuplexStream) {
@@ -86,13 +86,33 @@ async fn a_wallet_is_topped_up_when_low_and_when_the_key_has_changed() {
     let visitor = world.visitor_with(Wire::default(), config).await;
     let count_after_a_visit = async || {
         let _stream = visitor.connect(&address, ECHO).await.unwrap();
-        tokio::time::sleep(Duration::from_secs(10)).await;
-        let (directory, now) = (&visitor.network.config().data_directory, visitor.network.now());
-        tearless_client::wallet::list(directory, now).unwrap()[0].count
+        passes_held(&visitor).await
     };
     for expected in (10..=30).rev().chain([39, 38]) {
         assert_eq!(count_after_a_visit().await, expected);
     }
     tokio::time::sleep(25 * crate::world::HOUR).await;
     assert_eq!(count_after_a_visit().await, 37 + 30);
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_onion_that_another_site_embeds_neither_fills_the_wallet_nor_sees_it() {
+    let mut world = World::start(6, &[], |_| {}).await;
+    let passes = PassConfig { price: 0, ..PassConfig::new(Earning::Work) };
+    let address = world.service_with(|config| config.passes = Some(passes)).await;
+    let mut config = tearless_client::Config::default();
+    config.passes.spending = Spending::Always;
+    let visitor = world.visitor_with(Wire::default(), config).await;
+    let (site, elsewhere) = (address.as_str(), "tracker.example");
+    for (address_bar, expected) in [(elsewhere, 0), (site, 30), (elsewhere, 30), (site, 29)] {
+        let _stream = visitor.connect_as(address_bar, &address, ECHO).await.unwrap();
+        assert_eq!(passes_held(&visitor).await, expected);
+    }
+}
+
+/// After time for earning.
+async fn passes_held(visitor: &Visitor) -> usize {
+    tokio::time::sleep(Duration::from_secs(10)).await;
+    let (directory, now) = (&visitor.network.config().data_directory, visitor.network.now());
+    tearless_client::wallet::list(directory, now).unwrap().iter().map(|entry| entry.count).sum()
 }

@@ -146,6 +146,16 @@ async fn serve(port: u16, connection: Connection) -> std::io::Result<u64> {
 impl Visitor {
     /// A stream on a circuit of its own, or the SOCKS reply that refused it.
     pub async fn connect(&self, address: &str, port: u16) -> Result<DuplexStream, u8> {
+        self.connect_as("nobody", address, port).await
+    }
+
+    /// The same, with this SOCKS username.
+    pub async fn connect_as(
+        &self,
+        user: &str,
+        address: &str,
+        port: u16,
+    ) -> Result<DuplexStream, u8> {
         let (mut ours, theirs) = tokio::io::duplex(4096);
         let isolation = Isolation { group: rand::random(), ..Isolation::default() };
         let listener = Listener {
@@ -157,12 +167,17 @@ impl Visitor {
         };
         let client = self.client.clone();
         tokio::spawn(async move { client.serve(theirs, &listener, None).await });
-        let request =
-            [&[5, 1, 0, 5, 1, 0, 3, address.len() as u8], address.as_bytes(), &port.to_be_bytes()];
+        let request = [
+            &[5, 1, 2, 1, user.len() as u8],
+            user.as_bytes(),
+            &[1, b'-', 5, 1, 0, 3, address.len() as u8],
+            address.as_bytes(),
+            &port.to_be_bytes(),
+        ];
         ours.write_all(&request.concat()).await.unwrap();
-        let mut replies = [0; 12];
+        let mut replies = [0; 14];
         ours.read_exact(&mut replies).await.unwrap();
-        if replies[3] == 0 { Ok(ours) } else { Err(replies[3]) }
+        if replies[5] == 0 { Ok(ours) } else { Err(replies[5]) }
     }
 }
 

@@ -65,8 +65,9 @@ impl Admission {
     /// A proof that is only out of date counts as none: its client may have a slow clock, and a
     /// calm service can serve it.
     fn proven_effort(&self, introduction: &Introduction) -> Result<u32, Fate> {
-        let proof = introduction.proof.filter(|proof| proof.effort > 0);
-        let Some((seeds, proof)) = self.seeds.as_ref().zip(proof) else { return Ok(0) };
+        let Some((seeds, proof)) = self.seeds.as_ref().zip(introduction.proof) else {
+            return Ok(0);
+        };
         let seed = |record| match lock(seeds).standing(&proof, record) {
             Standing::Fresh(seed) => Ok(Some(seed)),
             Standing::Worthless => Ok(None),

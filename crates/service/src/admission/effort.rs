@@ -8,7 +8,7 @@ use std::collections::VecDeque;
 use tearless_proto::onion::MAX_EFFORT;
 
 /// The least effort above 0, which is also where tor's clients start when they try again.
-const FLOOR: u32 = 8;
+pub(super) const FLOOR: u32 = 8;
 /// Pressure counts if it lasts for most of this many seconds.
 const WINDOW: usize = 5;
 /// The seconds without pressure before the effort starts to fall.

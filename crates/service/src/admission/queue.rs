@@ -15,9 +15,13 @@ const SLOTS: usize = 1024;
 /// When slots are short, a circuit that has taken this long gives way. Otherwise requests that
 /// name a silent rendezvous point would hold them all. The slots then turn over 256 times a second.
 const GRACE: Duration = Duration::from_secs(4);
-/// Requests below the suggested effort get no more slots than these, as in tor. That leaves the
-/// CPU and the guard to open circuits.
-const SLOTS_FOR_LOW_EFFORT: usize = 16;
+/// While there is too little room, requests below the suggested effort get one launch in this many.
+/// That leaves the CPU and the guard to open circuits, and spares the introduction points, which
+/// wear out by the requests that are served.
+const LOW_EFFORT_SHARE: u32 = 8;
+/// How long after the last shortage they are held back. Junk raises the suggestion too, and is no
+/// reason to keep anyone waiting.
+const CONTENTION_MEMORY: Duration = Duration::from_secs(10);
 /// A request that waits this long shows that its effort is not enough.
 const OVERDUE: Duration = Duration::from_secs(1);
 /// The rate by which demand is judged if none is set.
@@ -53,7 +57,10 @@ pub(super) struct Queue<T> {
     capacity: usize,
     lanes: [BTreeMap<Rank, (Instant, T)>; 2],
     last_served: Lane,
-    suggested: u32,
+    /// Requests with less effort are being held back.
+    threshold: u32,
+    contended_until: Instant,
+    next_low_effort: Instant,
     /// Numbers requests and slots, in the order of time.
     serial: u64,
     building: BTreeMap<Slot, Instant>,
@@ -80,7 +87,9 @@ impl<T> Queue<T> {
             capacity: servable.clamp(4096, 16_384),
             lanes: Default::default(),
             last_served: Lane::Work,
-            suggested: 0,
+            threshold: 0,
+            contended_until: now,
+            next_low_effort: now,
             serial: 0,
             building: BTreeMap::new(),
             full_at: now,
@@ -107,10 +116,11 @@ impl<T> Queue<T> {
     }
 
     pub(super) fn next(&mut self, suggested: u32, now: Instant) -> Step<T> {
-        // What was held back must not all go when the suggestion falls. A trickle would add up to
-        // a burst, and raise it again.
-        let held_below = std::mem::replace(&mut self.suggested, suggested);
-        if suggested < held_below {
+        // What was held back must not all go when the threshold falls. A trickle would add up to
+        // a burst, and raise the effort again.
+        let threshold = if now < self.contended_until { suggested } else { 0 };
+        let held_below = std::mem::replace(&mut self.threshold, threshold);
+        if threshold < held_below {
             let work = &mut self.lanes[Lane::Work as usize];
             work.retain(|(effort, _), (since, _)| effort.0 >= held_below || now < *since + OVERDUE);
         }
@@ -125,13 +135,13 @@ impl<T> Queue<T> {
             Lane::Work => [Lane::Pass, Lane::Work],
             Lane::Pass => [Lane::Work, Lane::Pass],
         };
-        let low_effort_may_go = self.building.len() < SLOTS_FOR_LOW_EFFORT;
+        let best = self.lanes[Lane::Work as usize].first_key_value();
+        let is_low = best.is_some_and(|((effort, _), _)| effort.0 < threshold);
+        let held_until = Some(self.next_low_effort).filter(|&until| is_low && now < until);
         let ready = order.into_iter().find(|&lane| {
-            self.lanes[lane as usize].first_key_value().is_some_and(|((effort, _), _)| {
-                lane == Lane::Pass || effort.0 >= suggested || low_effort_may_go
-            })
+            !self.lanes[lane as usize].is_empty() && (lane == Lane::Pass || held_until.is_none())
         });
-        let Some(lane) = ready else { return Step::Wait(None) };
+        let Some(lane) = ready else { return Step::Wait(held_until) };
 
         let slowest = self.building.first_key_value().filter(|_| self.building.len() >= SLOTS);
         let slowest = slowest.map(|(&slot, &since)| (slot, since + GRACE));
@@ -143,9 +153,16 @@ impl<T> Queue<T> {
             return Step::Wait(possible);
         }
 
-        let Some((_, (_, request))) = self.lanes[lane as usize].pop_first() else {
-            return Step::Wait(None);
-        };
+        // Behind a hoard, the oldest pass is one whose holder has given up.
+        let waiting = &mut self.lanes[lane as usize];
+        let is_overdue = waiting.first_key_value().is_some_and(|(_, (at, _))| *at + OVERDUE <= now);
+        let newest_first = lane == Lane::Pass && is_overdue;
+        let next = if newest_first { waiting.pop_last() } else { waiting.pop_first() };
+        let Some((_, (_, request))) = next else { return Step::Wait(None) };
+        if lane == Lane::Work && is_low {
+            let rate = if self.rate.per_second == 0 { USUAL_RATE } else { self.rate.per_second };
+            self.next_low_effort = now + Duration::from_secs(1) * LOW_EFFORT_SHARE / rate;
+        }
         let displaced = slowest.map(|slowest| slowest.0).inspect(|&slot| self.release(slot));
         self.serial += 1;
         self.building.insert(Slot(self.serial), now);
@@ -180,7 +197,8 @@ impl<T> Queue<T> {
             room = left.unwrap_or(0);
             left.is_none()
         });
-        overdue.max(surplus.map(|(effort, _)| effort))
+        let not_enough = overdue.max(surplus.map(|(effort, _)| effort));
+        not_enough.inspect(|_| self.contended_until = now + CONTENTION_MEMORY)
     }
 
     /// Whether nothing waits.
@@ -244,13 +262,35 @@ mod tests {
     }
 
     #[test]
-    fn low_effort_takes_few_slots_and_a_hung_circuit_gives_way() {
+    fn behind_a_hoard_the_newest_pass_goes_first() {
+        let start = Instant::now();
+        let mut queue = Queue::new(LaunchRate { per_second: 1, burst: 1 }, start);
+        (0..100).for_each(|name| _ = queue.push(Lane::Pass, 0, name, start));
+        assert_eq!(drain(&mut queue, 0, start, false), [0]);
+        queue.push(Lane::Pass, 0, 777, start + OVERDUE);
+        assert_eq!(drain(&mut queue, 0, start + OVERDUE, false), [777]);
+    }
+
+    #[test]
+    fn low_effort_is_held_back_only_while_room_is_short() {
         let start = Instant::now();
         let mut queue = Queue::new(TORS, start);
-        (0..100).for_each(|_| _ = queue.push(Lane::Work, 7, 0, start));
-        assert_eq!(drain(&mut queue, 8, start, true).len(), SLOTS_FOR_LOW_EFFORT);
-        (0..SLOTS).for_each(|_| _ = queue.push(Lane::Work, 8, 0, start));
-        assert_eq!(drain(&mut queue, 8, start, true).len(), SLOTS - SLOTS_FOR_LOW_EFFORT);
+        let mut launched = |count, at| {
+            (0..count).for_each(|_| _ = queue.push(Lane::Work, 7, 0, at));
+            queue.clearing_effort(at);
+            let steps = (0..1000).map(|step| at + Duration::from_millis(step));
+            steps.map(|now| drain(&mut queue, 8, now, false).len()).sum::<usize>()
+        };
+        assert_eq!([launched(200, start), launched(300, start + OVERDUE)], [200, 32]);
+        assert_eq!(launched(200, start + OVERDUE + CONTENTION_MEMORY), 200);
+    }
+
+    #[test]
+    fn a_hung_circuit_gives_way_when_slots_are_short() {
+        let start = Instant::now();
+        let mut queue = Queue::new(TORS, start);
+        (0..2 * SLOTS).for_each(|_| _ = queue.push(Lane::Work, 8, 0, start));
+        assert_eq!(drain(&mut queue, 8, start, true).len(), SLOTS);
 
         queue.push(Lane::Pass, 0, 1, start);
         assert_eq!(queue.next(8, start), Step::Wait(Some(start + GRACE)));

@@ -10,10 +10,14 @@ use std::time::{Duration, SystemTime};
 use rand::{CryptoRng, RngExt};
 use tearless_proto::onion::{Proof, Seed};
 
+use super::effort::FLOOR;
+
 /// As in tor.
 const LIFETIME_SECONDS: RangeInclusive<u64> = 105 * 60..=120 * 60;
 /// How long a seed outlives its expiry, for slow solvers and slow clocks.
 const OVERLAP: Duration = Duration::from_secs(10 * 60);
+/// How long before its expiry a seed is replaced, so that clients who then ask find the next.
+const LEAD: Duration = Duration::from_secs(2 * 60);
 /// What fits a table of 2^20 places, at 9 bytes each.
 const MAX_NONCES: usize = 900_000;
 
@@ -36,7 +40,7 @@ pub(super) struct Seeds {
 pub(super) enum Standing {
     Fresh(Seed),
     Replayed,
-    /// Its seed is unknown or too old, or can remember no more nonces.
+    /// Its seed is unknown or too old, or has no room for so little effort.
     Worthless,
 }
 
@@ -63,7 +67,7 @@ impl Seeds {
     pub(super) fn rotate_if_due(&mut self, now: SystemTime, rng: &mut impl CryptoRng) {
         let Generation { seed, expires, ref nonces } = self.current;
         let clock_went_back = now + Duration::from_secs(2 * LIFETIME_SECONDS.end()) < expires;
-        if expires <= now || clock_went_back || nonces.len() >= self.max_nonces / 2 {
+        if expires <= now + LEAD || clock_went_back || nonces.len() >= self.max_nonces / 2 {
             let mut next = Generation::new(now, rng);
             while next.seed.head() == seed.head() {
                 next.seed = Seed(rng.random());
@@ -84,7 +88,11 @@ impl Seeds {
         if generation.nonces.contains(&nonce) {
             return Standing::Replayed;
         }
-        if generation.nonces.len() >= self.max_nonces {
+        // Cheap proofs must not be able to fill the set, and so void everyone's work. Past half, the
+        // least effort that counts doubles with each twentieth.
+        let len = generation.nonces.len();
+        let least = FLOOR << (20 * len / self.max_nonces).saturating_sub(10);
+        if proof.effort < least || len >= self.max_nonces {
             return Standing::Worthless;
         }
         if record {
@@ -102,7 +110,7 @@ mod tests {
 
     fn proof(seed: Seed, nonce: u128) -> Proof {
         let work = Work { nonce: nonce.to_le_bytes(), solution: [0; 16] };
-        Proof { effort: 1, seed_head: seed.head(), work }
+        Proof { effort: FLOOR, seed_head: seed.head(), work }
     }
 
     #[test]
@@ -113,9 +121,9 @@ mod tests {
         assert!(LIFETIME_SECONDS.contains(&expires.duration_since(start).unwrap().as_secs()));
         assert_eq!(seeds.standing(&proof(old, 1), true), Standing::Fresh(old));
 
-        seeds.rotate_if_due(expires - Duration::from_secs(1), rng);
+        seeds.rotate_if_due(expires - LEAD - Duration::from_secs(1), rng);
         assert_eq!(seeds.current().0, old);
-        seeds.rotate_if_due(expires, rng);
+        seeds.rotate_if_due(expires - LEAD, rng);
         assert_ne!(seeds.current().0, old);
         assert_eq!(seeds.standing(&proof(old, 1), true), Standing::Replayed);
         assert_eq!(seeds.standing(&proof(old, 2), false), Standing::Fresh(old));
@@ -124,16 +132,19 @@ mod tests {
     }
 
     #[test]
-    fn a_full_set_credits_nothing_and_brings_on_a_new_seed() {
+    fn cheap_proofs_cannot_fill_the_set_and_a_full_one_credits_nothing() {
         let (now, rng) = (SystemTime::now(), &mut rand::rng());
         let mut seeds = Seeds { max_nonces: 100, ..Seeds::new(now, rng) };
-        let old = seeds.current().0;
-        let fresh =
-            |nonce: &u128| seeds.standing(&proof(old, *nonce), true) == Standing::Fresh(old);
-        assert_eq!((0..1000).filter(fresh).count(), 100);
+        let (old, mut nonces) = (seeds.current().0, 0..);
+        let credited = [7, 8, 64, 10_000, u32::MAX].map(|effort| {
+            let proofs =
+                nonces.by_ref().take(200).map(|nonce| Proof { effort, ..proof(old, nonce) });
+            proofs.filter(|proof| seeds.standing(proof, true) == Standing::Fresh(old)).count()
+        });
+        assert_eq!(credited, [0, 55, 15, 30, 0]);
         seeds.rotate_if_due(now, rng);
         let new = seeds.current().0;
         assert_eq!(seeds.standing(&proof(new, 0), true), Standing::Fresh(new));
-        assert_eq!(seeds.standing(&proof(old, 0), true), Standing::Replayed);
+        assert_eq!(seeds.standing(&proof(old, 200), true), Standing::Replayed);
     }
 }

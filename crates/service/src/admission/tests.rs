@@ -142,13 +142,13 @@ async fn copies_that_are_checked_before_any_is_launched_earn_one_rendezvous() {
 #[tokio::test]
 async fn an_altered_copy_neither_passes_nor_shuts_out_the_original() {
     let service = Fixture::new();
-    let request = service.request(Ticket::Work(service.proof(0, 1)));
+    let request = service.request(Ticket::Work(service.proof(0, 8)));
     for at in 0..request.len() {
         let mut altered = request.clone();
         altered[at] ^= 0x80;
         assert_eq!(service.send(&altered), Err(Fate::Invalid), "byte {at}");
     }
-    assert_eq!(service.send(&request), Ok((Lane::Work, 1)));
+    assert_eq!(service.send(&request), Ok((Lane::Work, 8)));
 }
 
 #[tokio::test]
@@ -162,12 +162,12 @@ async fn one_cookie_earns_one_rendezvous() {
 async fn a_request_counts_only_in_an_accepted_period_and_its_work_only_in_its_own() {
     let service = Fixture::new();
     let request = |proof| service.request_with(0, 1, Cookie([1; 20]), Ticket::Work(proof));
-    let (foreign, own) = (request(service.proof(0, 1)), request(service.proof(1, 1)));
+    let (foreign, own) = (request(service.proof(0, 8)), request(service.proof(1, 8)));
     assert_eq!(service.send(&own), Err(Fate::Invalid));
     service.admission.accept_periods(service.periods.into());
     assert_eq!(
         [service.send(&foreign), service.send(&own)],
-        [Err(Fate::Forged), Ok((Lane::Work, 1))]
+        [Err(Fate::Forged), Ok((Lane::Work, 8))]
     );
 }
 
@@ -175,10 +175,10 @@ async fn a_request_counts_only_in_an_accepted_period_and_its_work_only_in_its_ow
 async fn a_proof_counts_once_and_for_no_more_than_its_effort() {
     let service = Fixture::new();
     let send = |proof| service.send(&service.request(Ticket::Work(proof)));
-    let proof = service.proof(0, 3);
+    let proof = service.proof(0, 9);
     // A failed proof records nothing, or anyone who guessed a nonce could burn it.
-    assert_eq!(send(Proof { effort: 4, ..proof }), Err(Fate::Forged));
-    assert_eq!([send(proof), send(proof)], [Ok((Lane::Work, 3)), Err(Fate::Replayed)]);
+    assert_eq!(send(Proof { effort: 10, ..proof }), Err(Fate::Forged));
+    assert_eq!([send(proof), send(proof)], [Ok((Lane::Work, 9)), Err(Fate::Replayed)]);
     let seed_head = proof.seed_head.map(|byte| !byte);
     assert_eq!(send(Proof { seed_head, ..proof }), PLAIN);
 }

@@ -106,8 +106,11 @@ impl Passes {
         if let Err(reply) = settled {
             return reply;
         }
-        let _turn = self.0.evaluating.lock().await;
-        let issue = move || shared.store.issue(&request, time);
+        let turn = self.0.evaluating.clone().lock_owned().await;
+        let issue = move || {
+            let _until_done_even_if_the_circuit_closes = turn;
+            shared.store.issue(&request, time)
+        };
         let issued = in_background(Priority::Low, issue).await;
         issued.unwrap_or(Err(Refusal::Unavailable)).map_or_else(Reply::Refused, Reply::Issued)
     }

@@ -97,7 +97,7 @@ struct Shared {
     /// The open circuits, by number.
     visits: Mutex<HashMap<u32, Arc<Visit>>>,
     /// Keeps issuing to one thread.
-    evaluating: tokio::sync::Mutex<()>,
+    evaluating: Arc<tokio::sync::Mutex<()>>,
     events: broadcast::Sender<PassEvent>,
 }
 
@@ -169,7 +169,9 @@ impl Passes {
                 old != keys
             });
             if timeout(UPKEEP_INTERVAL, published.changed()).await.is_err() {
-                off_reactor(|| self.0.store.maintain(self.now()));
+                // Not in this task, which also launches circuits.
+                let (store, now) = (self.store(), self.now());
+                let _done = tokio::task::spawn_blocking(move || store.maintain(now)).await;
             }
         }
     }

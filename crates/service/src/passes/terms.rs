@@ -93,7 +93,8 @@ impl Account {
             Earning::Work => {
                 let effort = terms.price(count);
                 // Or a buyer could gather quotes while they are cheap, and pay them all later.
-                let stands = |quote: &Quote| count <= quote.count && effort / 2 <= quote.effort;
+                let stands =
+                    |quote: &Quote| count <= quote.count && effort - effort / 5 <= quote.effort;
                 let answered = !request.is_enquiry() && !request.answer().is_empty();
                 let Some(quote) = quote.filter(|quote| answered && stands(quote)) else {
                     let id = rng.random();

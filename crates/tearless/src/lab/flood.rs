@@ -10,6 +10,9 @@ use clap::{ValueEnum, value_parser};
 use tearless_lab::StockTor;
 use tearless_lab::flood::{Experiment, Kind};
 
+/// Buying so many takes two minutes.
+const MAX_HOARD: u32 = 500_000;
+
 #[derive(Debug, clap::Args)]
 pub struct Args {
     /// What the flood is made of
@@ -37,10 +40,9 @@ pub struct Args {
     /// With --kind paid, the share of one core that makes proofs
     #[arg(long, value_name = "SHARE", default_value_t = 0.5)]
     cores: f64,
-    /// With --kind hoarded-pass, how many passes are bought beforehand
-    #[arg(long, value_name = "N", default_value_t = 30_000)]
-    #[arg(value_parser = value_parser!(u32).range(1..=500_000))]
-    hoard: u32,
+    /// With --kind hoarded-pass, the passes bought beforehand [default: enough, up to 500000]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=MAX_HOARD.into()))]
+    hoard: Option<u32>,
     /// One-way latency of every link
     #[arg(long, value_name = "MS", default_value_t = 0)]
     #[arg(value_parser = value_parser!(u64).range(..=25))]
@@ -96,7 +98,13 @@ pub fn run(args: Args) -> Result<()> {
             Requests::BadProof => Kind::BadProof,
             Requests::Paid => Kind::Paid(args.cores),
             Requests::ForgedPass => Kind::ForgedPass,
-            Requests::HoardedPass => Kind::HoardedPass(args.hoard),
+            Requests::HoardedPass => {
+                // Stock visitors start late, and the last visit takes a while.
+                let seconds =
+                    u64::from(args.seconds).saturating_add(args.wait_for_raise.saturating_add(5));
+                let enough = seconds.saturating_mul(args.rate.into()).min(MAX_HOARD.into());
+                Kind::HoardedPass(args.hoard.unwrap_or(enough as u32))
+            }
         },
         rate: args.rate,
         seconds: args.seconds,
@@ -109,6 +117,11 @@ pub fn run(args: Args) -> Result<()> {
         tor,
         stock_service,
     };
+    if stock_service && experiment.defence && args.wait_for_raise < 300 {
+        progress(
+            "tor raises its effort after 300 s. To count stock visitors from then on, add --wait-for-raise 330",
+        );
+    }
     let outcome = experiment.run(&progress)?;
 
     let (kind, service, defence) = (name(args.kind), name(args.service), name(args.defence));
