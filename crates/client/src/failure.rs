@@ -25,6 +25,10 @@ pub(crate) enum Failure {
     RendezvousFailed,
     #[error("the service wants more work than we can do in time")]
     TooMuchWork,
+    #[error(
+        "the onion service lacks the post-quantum upgrade, which the PostQuantum option requires"
+    )]
+    NotPostQuantum,
     #[error(transparent)]
     Network(#[from] Error),
 }
@@ -34,7 +38,7 @@ impl Failure {
     pub(crate) fn status(&self, extended: bool) -> SocksStatus {
         use SocksStatus as S;
         let (plain, exact) = match self {
-            Self::NotAllowed(_) => return S::NOT_ALLOWED,
+            Self::NotAllowed(_) | Self::NotPostQuantum => return S::NOT_ALLOWED,
             Self::BadName => return S::GENERAL_FAILURE,
             Self::Network(error) => return network_status(error),
             Self::BadOnionAddress => (S::GENERAL_FAILURE, S::HS_BAD_ADDRESS),

@@ -20,6 +20,8 @@ mod value;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use tearless_net::PostQuantum;
+
 use crate::logging::Log;
 use crate::torrc::{self, Report, Settings, Sources};
 use bandwidth::Bandwidth;
@@ -69,6 +71,7 @@ pub(crate) struct Config {
     /// `None` is the default.
     pub circuit_build_timeout: Option<Duration>,
     pub long_lived_ports: Vec<u16>,
+    pub post_quantum: PostQuantum,
     pub enforce_distinct_subnets: bool,
     /// `None` is `auto`: pad when the relay supports it.
     pub connection_padding: Option<bool>,
@@ -97,6 +100,7 @@ impl Config {
         let public = !network.testing;
         let socks_ports = socks::take_from(settings, report);
         let socks_policy = SocksPolicy::take_from(settings, report);
+        let post_quantum = settings.parse("PostQuantum", report, post_quantum).unwrap_or_default();
         let passes = defences::take_client_passes(settings, report);
         let services = service::take_from(settings, report);
         let relay = Relay::take_from(settings, report, &network);
@@ -144,6 +148,7 @@ impl Config {
             max_circuit_dirtiness,
             circuit_build_timeout: build_timeout.filter(|timeout| !timeout.is_zero()),
             long_lived_ports: long_lived_ports.unwrap_or(DEFAULT_LONG_LIVED_PORTS.to_vec()),
+            post_quantum,
             enforce_distinct_subnets: flag("EnforceDistinctSubnets", public),
             connection_padding: connection_padding.flatten(),
             reduced_connection_padding: flag("ReducedConnectionPadding", false),
@@ -173,6 +178,16 @@ fn safe_logging(text: &str, is_relay: bool) -> Result<bool, String> {
         return Ok(is_relay);
     }
     value::flag(text).map_err(|_| format!("{} is not 0, 1 or relay", torrc::quote(text)))
+}
+
+fn post_quantum(text: &str) -> Result<PostQuantum, String> {
+    match &*text.to_ascii_lowercase() {
+        "0" => Ok(PostQuantum::Off),
+        "auto" => Ok(PostQuantum::Auto),
+        "required" => Ok(PostQuantum::Required),
+        "strict" => Ok(PostQuantum::Strict),
+        _ => Err(format!("{} is not auto, 0, required or strict", torrc::quote(text))),
+    }
 }
 
 fn address_families(settings: &mut Settings, report: &mut Report) -> (bool, bool) {

@@ -30,6 +30,7 @@ pub(crate) fn network(config: &Config) -> tearless_net::Config {
             (_, true) => PaddingLevel::Reduced,
             _ => PaddingLevel::Normal,
         },
+        post_quantum: config.post_quantum,
         build_timeout: config.circuit_build_timeout.unwrap_or(defaults.build_timeout),
         memory_limit: memory_limit.unwrap_or(defaults.memory_limit),
         bandwidth: config

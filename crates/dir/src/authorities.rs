@@ -87,7 +87,7 @@ impl Authorities {
 /// A relay of which we know only enough to ask it for the directory.
 pub fn directory_server(addresses: &[SocketAddr], identity: RelayIdentity) -> Target {
     let specifiers = LinkSpecifiers::new(addresses, identity);
-    Target { specifiers, onion_key: None, capabilities: Capabilities::default() }
+    Target { specifiers, onion_key: None, kem_key: None, capabilities: Capabilities::default() }
 }
 
 #[cfg(test)]

@@ -105,6 +105,7 @@ impl View {
         specifiers.addresses().iter().all(plausible).then(|| Target {
             specifiers: specifiers.clone(),
             onion_key: Some(onion_key),
+            kem_key: None,
             capabilities: listed.map(|relay| relay.protovers().into()).unwrap_or_default(),
         })
     }
@@ -162,6 +163,7 @@ pub(crate) fn target(relay: &Relay<'_>) -> Target {
     Target {
         specifiers: LinkSpecifiers::new(&relay.addrs().collect::<Vec<_>>(), identity(relay)),
         onion_key: Some(relay.ntor_onion_key().to_bytes()),
+        kem_key: None,
         capabilities: Capabilities::from(relay.protovers()),
     }
 }

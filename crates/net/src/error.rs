@@ -23,6 +23,9 @@ pub enum Error {
     /// No path could be chosen.
     #[error(transparent)]
     Path(#[from] PathError),
+    /// `PostQuantum strict` rules out a relay of the path.
+    #[error("PostQuantum is strict, and a relay has no post-quantum key that the authority lists")]
+    NotPostQuantum,
     /// A relay or the peer destroyed the circuit.
     #[error("the circuit was destroyed")]
     Destroyed,

@@ -14,6 +14,7 @@ mod host;
 pub mod http;
 pub mod link;
 mod network;
+mod post_quantum;
 mod splice;
 mod throttle;
 
@@ -25,6 +26,7 @@ pub use circuit::{Circuit, Stream};
 pub use error::Error;
 pub use host::{Connection, Duplex, Host, Incoming, Transport};
 pub use network::{Config, Network};
+pub use post_quantum::PostQuantum;
 pub use splice::splice;
 pub use throttle::{Bandwidth, Throttle};
 

@@ -1,7 +1,7 @@
 //! Our presence on one Tor network: its directory, our guards, and circuits built from them.
 
 use std::path::PathBuf;
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, SystemTime};
 
 use tearless_dir::{
@@ -16,9 +16,10 @@ use tokio::time::{Instant, sleep, timeout};
 
 use crate::bootstrap::{self, Bootstrap};
 use crate::budget::Budget;
+use crate::circuit::Roster;
 use crate::download::Downloader;
 use crate::link::{Links, Surroundings, Switch};
-use crate::{Backoff, Bandwidth, Circuit, Error, Host, Throttle, off_reactor};
+use crate::{Backoff, Bandwidth, Circuit, Error, Host, PostQuantum, Throttle, lock, off_reactor};
 
 const RETRY: (Duration, Duration) = (Duration::from_millis(20), Duration::from_secs(2));
 /// The least time between two writes of the guard file.
@@ -46,6 +47,8 @@ pub struct Config {
     pub rules: PathRules,
     /// How links are padded.
     pub padding: PaddingLevel,
+    /// What is asked of hops, clients and services.
+    pub post_quantum: PostQuantum,
     /// How long the hops of a circuit may take.
     pub build_timeout: Duration,
     /// The most data that may be queued, over all streams and links.
@@ -68,6 +71,7 @@ impl Config {
             families: AddressFamilies::default(),
             rules: PathRules::default(),
             padding: PaddingLevel::default(),
+            post_quantum: PostQuantum::default(),
             build_timeout: Duration::from_secs(60),
             memory_limit: 512 << 20,
             bandwidth: None,
@@ -89,6 +93,7 @@ struct Inner {
     links: Links,
     surroundings: Arc<Surroundings>,
     bootstrap: Bootstrap,
+    circuits: Mutex<Roster>,
 }
 
 impl Network {
@@ -109,6 +114,7 @@ impl Network {
             links: Links::new(surroundings.clone(), None, usize::MAX),
             surroundings,
             bootstrap: Bootstrap::default(),
+            circuits: Mutex::default(),
             config,
         })))
     }
@@ -194,6 +200,11 @@ impl Network {
         self.0.config.build_timeout
     }
 
+    /// The open circuits that end here, oldest first, each with a number of its own.
+    pub fn circuits(&self) -> Vec<(u64, Circuit)> {
+        lock(&self.0.circuits).open()
+    }
+
     /// Whether the exit of `circuit` meets `need`.
     pub fn exit_allows(&self, circuit: &Circuit, need: ExitNeed) -> bool {
         (self.usable_view().zip(circuit.path().last()))
@@ -208,11 +219,14 @@ impl Network {
             let view = self.view().await;
             let path = self.0.paths.pick(&view, purpose, self.now(), &mut rand::rng());
             match path {
-                Ok(Path { hops, guard }) => match self.enter(hops, Some(guard)).await {
-                    Ok(Some(circuit)) => break circuit,
-                    Ok(None) => {}
-                    Err(error) => tracing::debug!("A guard failed: {error}."),
-                },
+                Ok(Path { mut hops, guard }) => {
+                    self.0.config.post_quantum.apply(&mut hops)?;
+                    match self.enter(hops, Some(guard)).await {
+                        Ok(Some(circuit)) => break circuit,
+                        Ok(None) => {}
+                        Err(error) => tracing::debug!("A guard failed: {error}."),
+                    }
+                }
                 Err(PathError::NoGuard) => {}
                 Err(error) => return Err(error.into()),
             }
@@ -253,7 +267,8 @@ impl Network {
         }
     }
 
-    async fn first_hop(&self, hops: Vec<Target>) -> Result<Circuit, (Error, Blame)> {
+    async fn first_hop(&self, mut hops: Vec<Target>) -> Result<Circuit, (Error, Blame)> {
+        self.0.config.post_quantum.apply(&mut hops).map_err(|error| (error, Blame::Nobody))?;
         let view = self.0.view.borrow().clone();
         let defaults = Params::default();
         let padding =
@@ -269,23 +284,22 @@ impl Network {
 
         let flow = view.map(|view| view.flow().clone()).unwrap_or_default();
         let create = Circuit::create(&link, hops, flow, self.0.surroundings.budget.clone());
-        timeout(self.build_timeout(), create).await.unwrap_or(Err(Error::Timeout)).map_err(
-            |error| {
-                if error == Error::Timeout {
-                    self.0.links.retire(&link);
+        let created = timeout(self.build_timeout(), create).await.unwrap_or(Err(Error::Timeout));
+        created.inspect(|circuit| lock(&self.0.circuits).add(circuit)).map_err(|error| {
+            if error == Error::Timeout {
+                self.0.links.retire(&link);
+            }
+            let blame = match error {
+                // A busy guard turns circuits away, and strangers can make us keep it busy.
+                Error::Destroyed => Blame::Nobody,
+                // An old link can die at our end, of a new address for one. The next dial decides.
+                Error::Timeout | Error::Link(_) | Error::Closed if link.opened < began => {
+                    Blame::Nobody
                 }
-                let blame = match error {
-                    // A busy guard turns circuits away, and strangers can make us keep it busy.
-                    Error::Destroyed => Blame::Nobody,
-                    // An old link can die at our end, of a new address for one. The next dial decides.
-                    Error::Timeout | Error::Link(_) | Error::Closed if link.opened < began => {
-                        Blame::Nobody
-                    }
-                    _ => Blame::Relay,
-                };
-                (error, blame)
-            },
-        )
+                _ => Blame::Relay,
+            };
+            (error, blame)
+        })
     }
 
     /// The current view, if there is one that is recent enough.

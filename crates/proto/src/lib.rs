@@ -10,6 +10,7 @@ mod crypto;
 pub mod document;
 pub mod flow;
 pub mod handshake;
+mod kem;
 pub mod link;
 pub mod onion;
 mod params;
@@ -18,6 +19,7 @@ mod target;
 mod violation;
 
 pub use crypto::X25519Secret;
+pub use kem::{KemKey, KemSecret};
 pub use params::Params;
 pub use target::{Capabilities, LinkSpecifiers, RelayIdentity, Target};
 pub use violation::Violation;

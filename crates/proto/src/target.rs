@@ -5,8 +5,8 @@ use std::net::{IpAddr, SocketAddr};
 use tor_bytes::Reader;
 use tor_protover::{Protocols, named};
 
-use crate::Violation;
 use crate::violation::{parse, take_short};
+use crate::{KemKey, Violation};
 
 const IPV4: u8 = 0;
 const IPV6: u8 = 1;
@@ -114,12 +114,20 @@ impl LinkSpecifiers {
 /// The optional protocols that a relay offers.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Capabilities {
-    /// The ntor-v3 handshake, through which the other two are asked for.
+    /// The ntor-v3 handshake, through which the others are asked for.
     pub ntor_v3: bool,
     /// Congestion control.
     pub congestion_control: bool,
     /// Counter Galois Onion.
     pub cgo: bool,
+    /// Our post-quantum upgrade, which needs all of those.
+    pub post_quantum: bool,
+}
+
+impl Capabilities {
+    /// Those of our own relays.
+    pub const ALL: Self =
+        Self { ntor_v3: true, congestion_control: true, cgo: true, post_quantum: true };
 }
 
 impl From<&Protocols> for Capabilities {
@@ -129,6 +137,7 @@ impl From<&Protocols> for Capabilities {
             ntor_v3: has(named::RELAY_NTORV3),
             congestion_control: has(named::FLOWCTRL_CC),
             cgo: has(named::RELAY_NEGOTIATE_SUBPROTO) && has(named::RELAY_CRYPT_CGO),
+            post_quantum: protocols.supports_subver("PqUpgrade", 1),
         }
     }
 }
@@ -140,6 +149,8 @@ pub struct Target {
     pub specifiers: LinkSpecifiers,
     /// Its ntor key. Without one it can only be a first hop, secured by the link alone.
     pub onion_key: Option<[u8; 32]>,
+    /// Its ML-KEM onion key. With one, the hop is upgraded and proves that it holds it, or fails.
+    pub kem_key: Option<KemKey>,
     /// What may be asked of it.
     pub capabilities: Capabilities,
 }

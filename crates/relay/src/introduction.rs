@@ -10,7 +10,7 @@ use tokio::sync::mpsc;
 
 /// The requests that may wait for a service. Refusing more keeps a flood from filling its circuit,
 /// which would cost it the circuit.
-const MAX_WAITING: usize = 256;
+const MAX_WAITING: usize = 1024;
 
 /// The status in INTRODUCE_ACK.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

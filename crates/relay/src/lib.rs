@@ -21,7 +21,7 @@ use std::sync::{Arc, Weak};
 use tearless_dir::key_file::KeyError;
 use tearless_dir::{Documents, View};
 use tearless_net::link::{Links, Port, RelayCredentials, Switch};
-use tearless_net::{Incoming, Network, off_reactor};
+use tearless_net::{Incoming, Network, PostQuantum, off_reactor};
 use tearless_proto::cell::Cell;
 use tearless_proto::link::{Padding, PaddingLevel};
 use tearless_proto::{Capabilities, LinkSpecifiers, Params, RelayIdentity, Target};
@@ -177,7 +177,11 @@ impl Relay {
         Target {
             specifiers: LinkSpecifiers::new(&self.running.config.advertise, self.identity()),
             onion_key: Some(*self.running.keys.onion().current().public()),
-            capabilities: Capabilities { ntor_v3: true, congestion_control: true, cgo: true },
+            kem_key: None,
+            capabilities: Capabilities {
+                post_quantum: self.running.upgrades(),
+                ..Capabilities::ALL
+            },
         }
     }
 
@@ -204,6 +208,11 @@ impl Running {
     fn is_listed(&self, relay: &RelayIdentity, matches: impl Fn(&SocketAddr) -> bool) -> bool {
         let listed = self.network.usable_view().and_then(|view| view.relay(relay));
         listed.is_some_and(|listed| listed.specifiers.addresses().iter().any(matches))
+    }
+
+    /// Whether the relay advertises the post-quantum upgrade.
+    fn upgrades(&self) -> bool {
+        self.network.config().post_quantum != PostQuantum::Off
     }
 
     fn padding(&self) -> Padding {

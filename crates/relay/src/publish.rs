@@ -122,7 +122,7 @@ fn descriptor(relay: &Running, uptime: Duration, now: SystemTime) -> Option<Stri
     );
     lines.extend([
         format!("platform Tearless {}", env!("CARGO_PKG_VERSION")),
-        format!("proto {PROTOCOLS}"),
+        format!("proto {PROTOCOLS}{}", if relay.upgrades() { " PqUpgrade=1" } else { "" }),
         format!("published {}", time(now)),
         format!("fingerprint {}", fingerprint.join(" ")),
         format!("uptime {}", uptime.as_secs()),

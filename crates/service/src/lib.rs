@@ -92,7 +92,13 @@ impl Service {
         };
         let passes = config.passes.clone().map(open).transpose()?;
         let store = passes.as_ref().map(Passes::store);
-        let admission = Admission::new(config.proof_of_work, store, config.threads.max(1), clock);
+        let admission = Admission::new(
+            config.proof_of_work,
+            store,
+            network.config().post_quantum,
+            config.threads.max(1),
+            clock,
+        );
         let ports = backend::Ports::new(&config.ports);
         Ok(Self(Arc::new(Running {
             config,

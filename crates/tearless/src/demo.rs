@@ -114,7 +114,7 @@ fn show_floods() -> Result<()> {
 /// A table of the hops of a client's circuit to an onion service.
 fn describe(circuit: &Circuit, consensus: &Consensus) -> String {
     let row = |[role, name, address, handshake, cipher]: [&str; 5]| {
-        format!("  {role:<12}{name:<10}{address:<17}{handshake:<11}{cipher}\n")
+        format!("  {role:<12}{name:<10}{address:<17}{handshake:<16}{cipher}\n")
     };
     let mut table = "It came over this circuit:\n\n".to_owned();
     table += &row(["HOP", "RELAY", "ADDRESS", "HANDSHAKE", "CIPHER"]);
@@ -130,7 +130,7 @@ fn describe(circuit: &Circuit, consensus: &Consensus) -> String {
         let name = relay.and_then(|relay| consensus.nickname(&relay.identity().rsa));
         let address = relay.and_then(|relay| relay.specifiers.addresses().first());
         let address = address.map_or("hidden".to_owned(), ToString::to_string);
-        let (handshake, cipher) = (hop.handshake.to_string(), hop.suite.to_string());
+        let (handshake, cipher) = (hop.key_exchange(), hop.suite.to_string());
         table += &row([role, name.unwrap_or("-"), &address, &handshake, &cipher]);
     }
     table

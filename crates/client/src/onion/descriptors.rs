@@ -7,7 +7,7 @@ use std::time::{Duration, SystemTime};
 
 use data_encoding::BASE64_NOPAD;
 use tearless_dir::{Purpose, View};
-use tearless_net::{Backoff, Error, Network, http, lock};
+use tearless_net::{Backoff, Error, Network, PostQuantum, http, lock};
 use tearless_proto::Target;
 use tearless_proto::onion::{Blinded, Descriptor, DescriptorError, IntroductionPoint, Offer};
 use tokio::time::{Instant, timeout};
@@ -196,6 +196,7 @@ async fn fetch(
     let decoded = text.and_then(|text| Descriptor::decode(text, &blinded, network.now()));
     let (mut descriptor, expires) = decoded.map_err(Failure::BadDescriptor)?;
 
+    descriptor.offer.post_quantum &= network.config().post_quantum != PostQuantum::Off;
     let flow = view.flow();
     if flow.increment().is_none() {
         descriptor.offer = Offer::default();

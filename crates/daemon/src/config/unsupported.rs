@@ -83,7 +83,6 @@ const REFUSED: &[Rule] = &[
     ),
     rule("HiddenServiceOnionBalanceInstance", &["0"], "visitors of the front address would fail"),
     rule("HiddenServiceAuthorizeClient", &[], "anyone could connect to the service"),
-    rule("PostQuantum", &["0", "auto"], "connections would have no post-quantum protection"),
 ];
 
 const WARNED: &[Rule] = &[

@@ -172,6 +172,7 @@ fn verify(text: &str, now: SystemTime) -> Option<Listed> {
         target: Target {
             specifiers: LinkSpecifiers::new(&addresses, identity),
             onion_key: Some(descriptor.ntor_onion_key().to_bytes()),
+            kem_key: None,
             capabilities: Capabilities::from(descriptor.protocols()),
         },
     })

@@ -28,7 +28,7 @@ async fn a_circuit_can_neither_loop_back_nor_outgrow_nine_hops() {
     let ring: Vec<_> = [&a, &b, &c].into_iter().cycle().take(10).collect();
     assert_eq!(
         through(&network, &ring[..9]).await.unwrap().describe(),
-        ["ntor-v3/CGO"; 9].join(", ")
+        ["ntor-v3+ML-KEM/CGO-256"; 9].join(", ")
     );
     for hops in [&ring[..], &[&a, &a], &[&a, &b, &a]] {
         assert_eq!(through(&network, hops).await.err(), Some(Error::Destroyed));

@@ -1,5 +1,6 @@
 //! A handle on a circuit.
 
+mod roster;
 mod stream;
 mod task;
 
@@ -16,6 +17,7 @@ use tearless_proto::relay::{Answer, Begin, Command, EndReason};
 use crate::budget::Budget;
 use crate::link::Link;
 use crate::{Error, key_rng, lock};
+pub(crate) use roster::Roster;
 pub use stream::Stream;
 use task::Shared;
 

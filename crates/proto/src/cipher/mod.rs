@@ -13,7 +13,7 @@ use crate::crypto::Secret;
 use crate::relay::Format;
 
 /// Enough key material for any [`Suite`].
-pub const KEY_MATERIAL_LEN: usize = 180;
+pub const KEY_MATERIAL_LEN: usize = 244;
 
 /// What a handshake yields.
 pub struct KeyMaterial(pub(crate) Secret<KEY_MATERIAL_LEN>);
@@ -34,6 +34,8 @@ pub enum Suite {
     Tor1Onion,
     /// Counter Galois Onion with AES-128.
     Cgo,
+    /// The same with AES-256, which follows the post-quantum upgrade.
+    Cgo256,
 }
 
 impl Suite {
@@ -41,7 +43,7 @@ impl Suite {
     pub fn format(self) -> Format {
         match self {
             Self::Tor1 | Self::Tor1Onion => Format::V0,
-            Self::Cgo => Format::V1,
+            Self::Cgo | Self::Cgo256 => Format::V1,
         }
     }
 }
@@ -51,6 +53,7 @@ impl fmt::Display for Suite {
         f.write_str(match self {
             Self::Tor1 | Self::Tor1Onion => "tor1",
             Self::Cgo => "CGO",
+            Self::Cgo256 => "CGO-256",
         })
     }
 }
@@ -132,19 +135,20 @@ impl HopKeys {
                 let (df, db, kf, kb) = (cut(rest), cut(rest), cut(rest), cut(rest));
                 tor1(tor1::Layer::onion(df, kf), tor1::Layer::onion(db, kb))
             }
-            Suite::Cgo => {
-                const SIZE: KeySize = KeySize::Aes128;
-                const STATE: usize = SIZE.state_len();
+            Suite::Cgo | Suite::Cgo256 => {
                 const FITS: &str = "the state has the length that its key size asks for";
-                let (forward, backward) = (cut::<STATE>(rest), cut::<STATE>(rest));
+                let size = if suite == Suite::Cgo { KeySize::Aes128 } else { KeySize::Aes256 };
+                let states;
+                (states, *rest) = rest.split_at(2 * size.state_len());
+                let (forward, backward) = states.split_at(size.state_len());
                 match side {
                     Side::Initiator => (
-                        Outgoing::Client(ClientForward::new(SIZE, forward).expect(FITS).into()),
-                        Incoming::Client(ClientBackward::new(SIZE, backward).expect(FITS).into()),
+                        Outgoing::Client(ClientForward::new(size, forward).expect(FITS).into()),
+                        Incoming::Client(ClientBackward::new(size, backward).expect(FITS).into()),
                     ),
                     Side::Responder => (
-                        Outgoing::Relay(RelayBackward::new(SIZE, backward).expect(FITS).into()),
-                        Incoming::Relay(RelayForward::new(SIZE, forward).expect(FITS).into()),
+                        Outgoing::Relay(RelayBackward::new(size, backward).expect(FITS).into()),
+                        Incoming::Relay(RelayForward::new(size, forward).expect(FITS).into()),
                     ),
                 }
             }

@@ -16,9 +16,9 @@ use std::time::Instant;
 use rand::CryptoRng;
 
 use crate::cell::{Cell, LinkCommand};
-use crate::cipher::{HopKeys, SendmeTag, Side, Suite};
+use crate::cipher::{HopKeys, Sender, SendmeTag, Side, Suite};
 use crate::flow::FlowParams;
-use crate::handshake::{Agreement, Handshake, Pending};
+use crate::handshake::{Agreement, Handshake, Pending, Protection, Upgraded, Upgrading};
 use crate::onion::PendingRendezvous;
 use crate::relay::{Command, Message, StreamId};
 use crate::{Target, Violation};
@@ -65,15 +65,29 @@ pub enum UsageError {
 pub struct HopInfo {
     /// The handshake that keyed it.
     pub handshake: Handshake,
+    /// Whether the post-quantum upgrade followed.
+    pub protection: Protection,
     /// Its cipher.
     pub suite: Suite,
     /// Whether it has congestion control rather than fixed windows.
     pub congestion_control: bool,
 }
 
+impl HopInfo {
+    /// The handshake and its upgrade, in one word.
+    pub fn key_exchange(&self) -> String {
+        let upgrade = match self.protection {
+            Protection::Classical => "",
+            Protection::Hybrid => "+ML-KEM",
+            Protection::Authenticated => "+ML-KEM-auth",
+        };
+        format!("{}{upgrade}", self.handshake)
+    }
+}
+
 impl fmt::Display for HopInfo {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}/{}", self.handshake, self.suite)
+        write!(f, "{}/{}", self.key_exchange(), self.suite)
     }
 }
 
@@ -93,6 +107,8 @@ struct Queued {
     hop: usize,
     command: Command,
     body: Vec<u8>,
+    /// The hop's key for all that follows it.
+    rekey: Option<Box<Sender>>,
 }
 
 /// A circuit, at the end that built it.
@@ -100,6 +116,8 @@ pub struct Circuit {
     params: Arc<FlowParams>,
     hops: Vec<Hop>,
     handshake: Option<Box<Awaited>>,
+    /// While set, the last hop carries nothing else in either direction.
+    upgrading: Option<Box<Upgrading>>,
     reply: Option<Command>,
     takes_introductions: bool,
     takes_tokens: Option<Command>,
@@ -117,6 +135,7 @@ impl Circuit {
             params,
             hops: Vec::new(),
             handshake: None,
+            upgrading: None,
             reply: None,
             takes_introductions: false,
             takes_tokens: None,
@@ -150,7 +169,7 @@ impl Circuit {
         target: &Target,
         rng: &mut impl CryptoRng,
     ) -> Result<Vec<u8>, UsageError> {
-        if self.handshake.is_some() || !self.edge.streams.is_empty() {
+        if self.handshake.is_some() || self.upgrading.is_some() || !self.edge.streams.is_empty() {
             return Err(UsageError::WrongState);
         }
         let (pending, body) =
@@ -166,22 +185,31 @@ impl Circuit {
 
     /// Adds a hop whose handshake ran elsewhere. As its responder we accept streams from it.
     pub fn add_hop(&mut self, agreement: &Agreement, side: Side) {
-        let Agreement { handshake, suite, sendme_increment, ref material } = *agreement;
+        let Agreement { handshake, suite, sendme_increment, ref material, .. } = *agreement;
         let congestion_control = sendme_increment.is_some();
         let accepts = if side == Side::Responder { Accepts::Ports } else { Accepts::Nothing };
         self.edge =
             Edge::new(&self.params, sendme_increment, handshake == Handshake::HsNtor, accepts);
-        let info = HopInfo { handshake, suite, congestion_control };
+        let info =
+            HopInfo { handshake, protection: Protection::Classical, suite, congestion_control };
         self.hops.push(Hop { info, keys: HopKeys::new(suite, side, material) });
+        self.upgrading = Upgrading::start(agreement);
+        let key = self.upgrading.as_ref().map(|upgrading| upgrading.key()).unwrap_or_default();
+        key.into_iter().for_each(|body| self.enqueue(Command::KemKey, body));
+    }
+
+    fn enqueue(&mut self, command: Command, body: Vec<u8>) {
+        self.queue.push_back(Queued { hop: self.hops.len() - 1, command, body, rekey: None });
     }
 
     /// Queues a message for the last hop.
     pub fn send(&mut self, command: Command, body: Vec<u8>) -> Result<(), UsageError> {
-        let last = self.hops.last().ok_or(UsageError::WrongState)?;
+        let last = self.hops.last().filter(|_| self.upgrading.is_none());
+        let last = last.ok_or(UsageError::WrongState)?;
         if body.len() > last.info.suite.format().capacity(command) {
             return Err(UsageError::TooLong);
         }
-        self.queue.push_back(Queued { hop: self.hops.len() - 1, command, body });
+        self.enqueue(command, body);
         Ok(())
     }
 
@@ -231,7 +259,7 @@ impl Circuit {
     /// Wipes the keys. What streams have received stays readable.
     pub fn close(&mut self) {
         self.hops.clear();
-        self.handshake = None;
+        (self.handshake, self.upgrading) = (None, None);
         self.queue.clear();
     }
 
@@ -262,6 +290,10 @@ impl Circuit {
         let message = format.decode(&cell.payload)?;
         if !from_last_hop {
             return Err(Violation::Unsolicited(message.command));
+        }
+        if let Some(upgrading) = &mut self.upgrading {
+            let upgraded = upgrading.receive(message.command, message.body)?;
+            return upgraded.map_or(Ok(()), |upgraded| self.rekey(upgraded));
         }
         if Edge::handles(&message) {
             self.events.extend(self.edge.receive(message, tag, now)?);
@@ -320,15 +352,42 @@ impl Circuit {
 
     fn complete(&mut self, agreement: &Agreement) {
         self.add_hop(agreement, Side::Initiator);
-        self.events.push_back(Event::HopAdded);
+        self.events.extend(self.upgrading.is_none().then_some(Event::HopAdded));
+    }
+
+    fn rekey(&mut self, upgraded: Upgraded) -> Result<(), Violation> {
+        let Upgraded { material, side, protection, ciphertext } = upgraded;
+        // A ciphertext for a key that we have not finished sending cannot be honest.
+        if side == Side::Responder && !self.queue.is_empty() {
+            return Err(Violation::Unsolicited(Command::KemCiphertext));
+        }
+        ciphertext.into_iter().for_each(|body| self.enqueue(Command::KemCiphertext, body));
+        let hop = self.hops.last_mut().ok_or(Violation::Unrecognised)?;
+        let HopKeys { sender, receiver, binding } = HopKeys::new(Suite::Cgo256, side, &material);
+        (hop.keys.receiver, hop.keys.binding) = (receiver, binding);
+        (hop.info.suite, hop.info.protection) = (Suite::Cgo256, protection);
+        match self.queue.back_mut() {
+            Some(last) => last.rekey = Some(sender.into()),
+            None => hop.keys.sender = sender,
+        }
+        self.upgrading = None;
+        self.events.extend((side == Side::Initiator).then_some(Event::HopAdded));
+        Ok(())
     }
 
     /// The next cell to send, if any may be sent. Cells must reach the link in this order.
     pub fn poll_transmit(&mut self, now: Instant, rng: &mut impl CryptoRng) -> Option<Cell> {
         let format = self.hops.last()?.info.suite.format();
-        if let Some(Queued { hop, command, body }) = self.queue.pop_front() {
+        if let Some(Queued { hop, command, body, rekey }) = self.queue.pop_front() {
             let message = Message { command, stream: None, body: &body };
-            return Some(seal(&mut self.hops[..=hop], message, rng).0);
+            let (cell, _) = seal(&mut self.hops[..=hop], message, rng);
+            if let Some(sender) = rekey {
+                self.hops[hop].keys.sender = *sender;
+            }
+            return Some(cell);
+        }
+        if self.upgrading.is_some() {
+            return None;
         }
         self.edge.poll_transmit(format, now, |message| seal(&mut self.hops, message, rng))
     }

@@ -12,7 +12,7 @@ use crate::Violation;
 use crate::cell::{Cell, LinkCommand};
 use crate::cipher::{HopKeys, SendmeTag, Side, Suite};
 use crate::flow::FlowParams;
-use crate::handshake::Agreement;
+use crate::handshake::{Agreement, Upgrading};
 use crate::relay::{Command, Message, StreamId};
 
 /// Only RELAY_EARLY can extend a circuit, so this bounds its length. An endless circuit would
@@ -34,6 +34,7 @@ pub enum Inbound<'a> {
 pub struct RelayHop {
     suite: Suite,
     keys: HopKeys,
+    upgrading: Option<Box<Upgrading>>,
     early_cells: u8,
     params: Arc<FlowParams>,
     sendme_increment: Option<u8>,
@@ -46,7 +47,21 @@ impl RelayHop {
     pub fn new(agreement: &Agreement, params: Arc<FlowParams>) -> Self {
         let Agreement { suite, sendme_increment, ref material, .. } = *agreement;
         let keys = HopKeys::new(suite, Side::Responder, material);
-        Self { suite, keys, early_cells: 0, params, sendme_increment, edge: None }
+        let upgrading = Upgrading::start(agreement);
+        Self { suite, keys, upgrading, early_cells: 0, params, sendme_increment, edge: None }
+    }
+
+    /// The cells that go right behind CREATED2: the fresh key of an upgrade, or none.
+    pub fn greeting(&mut self, rng: &mut impl CryptoRng) -> Vec<Cell> {
+        let key = self.upgrading.as_ref().map(|upgrading| upgrading.key()).unwrap_or_default();
+        let messages =
+            key.iter().map(|body| Message { command: Command::KemKey, stream: None, body });
+        messages.map(|message| seal(self.suite, &mut self.keys, message, rng).0).collect()
+    }
+
+    /// Whether it still waits for the origin's part of an upgrade.
+    pub fn is_upgrading(&self) -> bool {
+        self.upgrading.is_some()
     }
 
     /// The secret that binds ESTABLISH_INTRO to this hop.
@@ -90,6 +105,13 @@ impl RelayHop {
         now: Instant,
     ) -> Result<Inbound<'a>, Violation> {
         let message = self.suite.format().decode(&cell.payload)?;
+        if let Some(upgrading) = &mut self.upgrading {
+            if let Some(upgraded) = upgrading.receive(message.command, message.body)? {
+                (self.suite, self.upgrading) = (Suite::Cgo256, None);
+                self.keys = HopKeys::new(self.suite, Side::Responder, &upgraded.material);
+            }
+            return Ok(Inbound::Handled);
+        }
         if Edge::handles(&message) {
             let new = || {
                 Box::new(Edge::new(&self.params, self.sendme_increment, false, Accepts::Directory))

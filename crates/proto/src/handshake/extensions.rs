@@ -1,4 +1,5 @@
-//! The extensions that ask for congestion control and CGO, in ntor-v3 and in INTRODUCE1 alike.
+//! The extensions that ask for congestion control, CGO and the post-quantum upgrade, in ntor-v3
+//! and in INTRODUCE1 alike.
 
 use tor_bytes::Reader;
 
@@ -9,6 +10,8 @@ const CONGESTION_REQUEST: u8 = 1;
 const CONGESTION_REPLY: u8 = 2;
 pub(crate) const PROOF_OF_WORK: u8 = 2;
 const SUBPROTOCOL_REQUEST: u8 = 3;
+/// Both the request and its acceptance. A request may name an ML-KEM onion key.
+const UPGRADE: u8 = 224;
 /// `Relay=6`, the only subprotocol that may be demanded.
 const CGO: [u8; 2] = [2, 6];
 
@@ -21,35 +24,46 @@ pub enum Features {
     CongestionControl,
     /// CGO with congestion control.
     Cgo,
+    /// That, and then the post-quantum upgrade.
+    PostQuantum,
 }
 
 impl Features {
     /// The most that can be asked of a peer with these abilities.
-    pub fn best(congestion_control: bool, cgo: bool) -> Self {
-        match (congestion_control, cgo) {
-            (false, _) => Self::Plain,
-            (true, false) => Self::CongestionControl,
-            (true, true) => Self::Cgo,
+    pub fn best(congestion_control: bool, cgo: bool, post_quantum: bool) -> Self {
+        match (congestion_control, cgo, post_quantum) {
+            (false, ..) => Self::Plain,
+            (true, false, _) => Self::CongestionControl,
+            (true, true, false) => Self::Cgo,
+            (true, true, true) => Self::PostQuantum,
         }
     }
 
-    /// The counted list of extensions that asks for this, and carries the `others`.
-    pub(crate) fn encode<'a>(self, others: impl IntoIterator<Item = (u8, &'a [u8])>) -> Vec<u8> {
-        let mut list = Vec::from_iter(others);
-        list.extend((self >= Self::CongestionControl).then_some((CONGESTION_REQUEST, &[][..])));
-        list.extend((self == Self::Cgo).then_some((SUBPROTOCOL_REQUEST, &CGO[..])));
-        list.sort_unstable();
-        encode_list(&list)
+    /// The counted list of extensions that asks for this, perhaps with a proof of work. `kem_key`
+    /// is empty, or the id of the key that the upgrade is to prove.
+    pub(crate) fn encode(self, proof: Option<&[u8]>, kem_key: &[u8]) -> Vec<u8> {
+        let list = [
+            (self >= Self::CongestionControl).then_some((CONGESTION_REQUEST, &[][..])),
+            proof.map(|proof| (PROOF_OF_WORK, proof)),
+            (self >= Self::Cgo).then_some((SUBPROTOCOL_REQUEST, &CGO[..])),
+            (self == Self::PostQuantum).then_some((UPGRADE, kem_key)),
+        ];
+        encode_list(&list.into_iter().flatten().collect::<Vec<_>>())
     }
 
-    /// What `extensions` ask for. Unknown ones are ignored, but not an unknown demand.
-    pub(crate) fn requested(extensions: &[(u8, &[u8])]) -> Result<Self, Violation> {
+    /// What `extensions` ask for, and the id of the ML-KEM onion key that they name, which may be
+    /// empty. Unknown ones are ignored, but not an unknown demand.
+    pub(crate) fn requested<'a>(
+        extensions: &[(u8, &'a [u8])],
+    ) -> Result<(Self, &'a [u8]), Violation> {
         let congestion_control = find(extensions, CONGESTION_REQUEST).is_some();
-        match find(extensions, SUBPROTOCOL_REQUEST) {
-            None | Some([]) => Ok(Self::best(congestion_control, false)),
-            Some(demand) if demand == CGO && congestion_control => Ok(Self::Cgo),
-            Some(_) => Err(Violation::BadNegotiation),
-        }
+        let upgrade = find(extensions, UPGRADE);
+        let cgo = match find(extensions, SUBPROTOCOL_REQUEST) {
+            None | Some([]) if upgrade.is_none() => false,
+            Some(demand) if demand == CGO && congestion_control => true,
+            _ => return Err(Violation::BadNegotiation),
+        };
+        Ok((Self::best(congestion_control, cgo, upgrade.is_some()), upgrade.unwrap_or_default()))
     }
 }
 
@@ -72,26 +86,33 @@ pub(crate) fn find<'a>(extensions: &[(u8, &'a [u8])], kind: u8) -> Option<&'a [u
     extensions.iter().find(|extension| extension.0 == kind).map(|extension| extension.1)
 }
 
-/// The SENDME increment in a relay's ntor-v3 reply, if it granted congestion control.
-pub(super) fn parse_reply(message: &[u8]) -> Result<Option<u8>, Violation> {
-    if message.is_empty() {
-        return Ok(None);
-    }
-    match find(&parse("ntor-v3 reply", message, take_list)?, CONGESTION_REPLY) {
-        None => Ok(None),
-        Some(&[increment]) => Ok(Some(increment)),
-        Some(_) => Err(Violation::Malformed("ntor-v3 reply")),
-    }
+/// An ntor-v3 message. An empty one has no extensions.
+fn parse_message(message: &[u8]) -> Result<Vec<(u8, &[u8])>, Violation> {
+    if message.is_empty() { Ok(Vec::new()) } else { parse("ntor-v3 message", message, take_list) }
 }
 
-/// What a client's ntor-v3 message asks for.
-pub(super) fn parse_request(message: &[u8]) -> Result<Features, Violation> {
-    if message.is_empty() {
-        return Ok(Features::Plain);
-    }
-    Features::requested(&parse("ntor-v3 request", message, take_list)?)
+/// The SENDME increment in a relay's ntor-v3 reply, if it granted congestion control, and whether
+/// it accepted the upgrade.
+pub(super) fn parse_reply(message: &[u8]) -> Result<(Option<u8>, bool), Violation> {
+    let list = parse_message(message)?;
+    let increment = match find(&list, CONGESTION_REPLY) {
+        None => None,
+        Some(&[increment]) => Some(increment),
+        Some(_) => return Err(Violation::Malformed("ntor-v3 message")),
+    };
+    Ok((increment, find(&list, UPGRADE).is_some()))
 }
 
-pub(super) fn encode_reply(sendme_increment: Option<u8>) -> Vec<u8> {
-    sendme_increment.map_or(vec![0], |cells| vec![1, CONGESTION_REPLY, 1, cells])
+/// [`Features::requested`] by a client's ntor-v3 message.
+pub(super) fn parse_request(message: &[u8]) -> Result<(Features, &[u8]), Violation> {
+    Features::requested(&parse_message(message)?)
+}
+
+pub(super) fn encode_reply(sendme_increment: Option<u8>, upgrades: bool) -> Vec<u8> {
+    let increment = sendme_increment.as_slice();
+    let list = [
+        sendme_increment.map(|_| (CONGESTION_REPLY, increment)),
+        upgrades.then_some((UPGRADE, &[][..])),
+    ];
+    encode_list(&list.into_iter().flatten().collect::<Vec<_>>())
 }

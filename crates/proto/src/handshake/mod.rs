@@ -6,6 +6,7 @@ mod fast;
 pub mod ntor;
 pub mod ntor_v3;
 mod responder;
+mod upgrade;
 
 use std::fmt;
 
@@ -14,9 +15,11 @@ use rand::CryptoRng;
 use crate::cipher::{KeyMaterial, Suite};
 use crate::flow::FlowParams;
 use crate::violation::{parse, take_long};
-use crate::{Target, Violation};
+use crate::{KemKey, Target, Violation};
 pub use extensions::Features;
-pub use responder::{answer_create, extended_body, parse_extend};
+pub use responder::{OnionKeys, answer_create, extended_body, parse_extend};
+pub use upgrade::{Protection, Upgrade};
+pub(crate) use upgrade::{Upgraded, Upgrading};
 
 const NTOR: u16 = 2;
 const NTOR_V3: u16 = 3;
@@ -53,13 +56,21 @@ pub struct Agreement {
     pub sendme_increment: Option<u8>,
     /// The keys.
     pub material: KeyMaterial,
+    /// If set, those keys carry nothing but the post-quantum upgrade, which replaces them.
+    pub upgrade: Option<Upgrade>,
+}
+
+impl Agreement {
+    fn tor1(handshake: Handshake, material: KeyMaterial) -> Self {
+        Self { handshake, suite: Suite::Tor1, sendme_increment: None, material, upgrade: None }
+    }
 }
 
 /// A handshake that awaits the relay's answer.
 pub(crate) enum Pending {
     Fast(fast::Client),
     Ntor(ntor::Client),
-    NtorV3(ntor_v3::Client, Features),
+    NtorV3(ntor_v3::Client, Features, Option<KemKey>),
 }
 
 impl Pending {
@@ -70,18 +81,24 @@ impl Pending {
         params: &FlowParams,
         rng: &mut impl CryptoRng,
     ) -> Result<(Self, Vec<u8>), Violation> {
+        let offered = target.capabilities;
+        let identity = target.onion_key.and(target.identity().ed25519).filter(|_| offered.ntor_v3);
+        let congestion_control =
+            identity.is_some() && offered.congestion_control && params.increment().is_some();
+        let features = Features::best(congestion_control, offered.cgo, offered.post_quantum);
+        if target.kem_key.is_some() && features != Features::PostQuantum {
+            return Err(Violation::BadNegotiation);
+        }
         let Some(onion_key) = &target.onion_key else {
             let (client, body) = fast::Client::new(rng);
             return Ok((Self::Fast(client), body));
         };
-        let offered = target.capabilities;
-        let (pending, kind, data) = match target.identity().ed25519.filter(|_| offered.ntor_v3) {
+        let (pending, kind, data) = match identity {
             Some(identity) => {
-                let congestion_control = offered.congestion_control && params.increment().is_some();
-                let features = Features::best(congestion_control, offered.cgo);
-                let (client, data) =
-                    ntor_v3::Client::new(&identity, onion_key, &features.encode([]), rng)?;
-                (Self::NtorV3(client, features), NTOR_V3, data)
+                let kem_key = target.kem_key.as_ref().map(KemKey::id);
+                let message = features.encode(None, kem_key.as_slice().as_flattened());
+                let (client, data) = ntor_v3::Client::new(&identity, onion_key, &message, rng)?;
+                (Self::NtorV3(client, features, target.kem_key.clone()), NTOR_V3, data)
             }
             None => {
                 let (client, data) = ntor::Client::new(&target.identity().rsa, onion_key, rng);
@@ -95,29 +112,31 @@ impl Pending {
     /// Checks the body of CREATED_FAST, CREATED2 or EXTENDED2.
     pub(crate) fn finish(self, body: &[u8], params: &FlowParams) -> Result<Agreement, Violation> {
         let reply = || parse("CREATED2", body, take_long);
-        let tor1 = |handshake, material| Agreement {
-            handshake,
-            suite: Suite::Tor1,
-            sendme_increment: None,
-            material,
-        };
         match self {
-            Self::Fast(client) => Ok(tor1(Handshake::Fast, client.finish(body)?)),
-            Self::Ntor(client) => Ok(tor1(Handshake::Ntor, client.finish(reply()?)?)),
-            Self::NtorV3(client, asked) => {
+            Self::Fast(client) => Ok(Agreement::tor1(Handshake::Fast, client.finish(body)?)),
+            Self::Ntor(client) => Ok(Agreement::tor1(Handshake::Ntor, client.finish(reply()?)?)),
+            Self::NtorV3(client, asked, kem_key) => {
                 let (material, message) = client.finish(reply()?)?;
-                let sendme_increment = extensions::parse_reply(&message)?;
+                let (sendme_increment, upgrades) = extensions::parse_reply(&message)?;
                 // CGO is not acknowledged and needs congestion control, so only a plain request
                 // for congestion control may be declined.
                 let acceptable = match sendme_increment {
                     Some(increment) => asked != Features::Plain && params.accepts(increment),
-                    None => asked != Features::Cgo,
+                    None => asked < Features::Cgo,
                 };
-                if !acceptable {
+                // An upgrade that was advertised is not up to the relay any more.
+                if !acceptable || upgrades != (asked == Features::PostQuantum) {
                     return Err(Violation::BadNegotiation);
                 }
-                let suite = if asked == Features::Cgo { Suite::Cgo } else { Suite::Tor1 };
-                Ok(Agreement { handshake: Handshake::NtorV3, suite, sendme_increment, material })
+                let suite = if asked >= Features::Cgo { Suite::Cgo } else { Suite::Tor1 };
+                let upgrade = upgrades.then_some(Upgrade::Initiate(kem_key));
+                Ok(Agreement {
+                    handshake: Handshake::NtorV3,
+                    suite,
+                    sendme_increment,
+                    material,
+                    upgrade,
+                })
             }
         }
     }

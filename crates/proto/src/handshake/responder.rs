@@ -1,32 +1,38 @@
 //! A relay's answer to CREATE_FAST and CREATE2, and what it makes of EXTEND2 (tor-spec, 5.1).
 
+use std::sync::Arc;
+
 use rand::CryptoRng;
 
-use super::{Agreement, Features, Handshake, NTOR, NTOR_V3, extensions, fast, ntor, ntor_v3};
+use super::{
+    Agreement, Features, Handshake, NTOR, NTOR_V3, Upgrade, extensions, fast, ntor, ntor_v3,
+};
 use crate::cell::{Cell, LinkCommand, PAYLOAD_LEN};
 use crate::cipher::Suite;
 use crate::flow::FlowParams;
 use crate::violation::{parse, take_long};
-use crate::{LinkSpecifiers, RelayIdentity, Violation, X25519Secret};
+use crate::{KemSecret, LinkSpecifiers, RelayIdentity, Violation, X25519Secret};
 
-/// Answers `create` as the relay with this identity. Clients may know any of `onion_keys`.
+/// A relay's medium-term keys. Clients may know any of them.
+#[derive(Clone, Copy)]
+#[allow(missing_docs)]
+pub struct OnionKeys<'a> {
+    pub ntor: &'a [X25519Secret],
+    pub kem: &'a [Arc<KemSecret>],
+}
+
+/// Answers `create` as the relay with this identity.
 pub fn answer_create(
     create: &Cell,
     identity: &RelayIdentity,
-    onion_keys: &[X25519Secret],
+    onion_keys: OnionKeys<'_>,
     params: &FlowParams,
     rng: &mut impl CryptoRng,
 ) -> Result<(Agreement, Cell), Violation> {
-    let agreement = |handshake, material| Agreement {
-        handshake,
-        suite: Suite::Tor1,
-        sendme_increment: None,
-        material,
-    };
     if create.command == LinkCommand::CREATE_FAST {
         let (material, reply) = fast::respond(&create.payload[..20], rng);
         return Ok((
-            agreement(Handshake::Fast, material),
+            Agreement::tor1(Handshake::Fast, material),
             Cell::new(LinkCommand::CREATED_FAST, &reply),
         ));
     }
@@ -34,27 +40,43 @@ pub fn answer_create(
     // Both handshakes name the onion key just after the identity.
     let onion_key = |at: usize| {
         let named = |key: &&X25519Secret| data.get(at..at + 32) == Some(key.public());
-        onion_keys.iter().find(named).ok_or(Violation::BadHandshake)
+        onion_keys.ntor.iter().find(named).ok_or(Violation::BadHandshake)
     };
     let (agreement, reply) = match (kind, identity.ed25519) {
         (NTOR, _) => {
             let (material, reply) = ntor::respond(&identity.rsa, onion_key(20)?, data, rng)?;
-            (agreement(Handshake::Ntor, material), reply)
+            (Agreement::tor1(Handshake::Ntor, material), reply)
         }
         (NTOR_V3, Some(ed25519)) => {
-            let (mut features, mut sendme_increment) = (Features::Plain, None);
+            let (mut features, mut sendme_increment, mut upgrade) = (Features::Plain, None, None);
             let negotiate = |message: &[u8]| {
-                features = extensions::parse_request(message)?;
+                let kem_key;
+                (features, kem_key) = extensions::parse_request(message)?;
                 sendme_increment = params.increment().filter(|_| features != Features::Plain);
-                if features == Features::Cgo && sendme_increment.is_none() {
+                if features >= Features::Cgo && sendme_increment.is_none() {
                     return Err(Violation::BadNegotiation);
                 }
-                Ok(extensions::encode_reply(sendme_increment))
+                let named = (!kem_key.is_empty()).then(|| {
+                    let held = onion_keys.kem.iter().find(|held| held.public().id() == kem_key);
+                    held.cloned().ok_or(Violation::BadHandshake)
+                });
+                upgrade = (features == Features::PostQuantum)
+                    .then_some(Upgrade::Respond(named.transpose()?));
+                Ok(extensions::encode_reply(sendme_increment, upgrade.is_some()))
             };
             let (material, reply) =
                 ntor_v3::respond(&ed25519, onion_key(32)?, data, negotiate, rng)?;
-            let suite = if features == Features::Cgo { Suite::Cgo } else { Suite::Tor1 };
-            (Agreement { handshake: Handshake::NtorV3, suite, sendme_increment, material }, reply)
+            let suite = if features >= Features::Cgo { Suite::Cgo } else { Suite::Tor1 };
+            (
+                Agreement {
+                    handshake: Handshake::NtorV3,
+                    suite,
+                    sendme_increment,
+                    material,
+                    upgrade,
+                },
+                reply,
+            )
         }
         _ => return Err(Violation::Malformed("CREATE2")),
     };

@@ -10,7 +10,7 @@ use super::hs_ntor::Transcript;
 use super::{Blinded, IntroductionPoint, Offer, Proof, Subcredential};
 use crate::cipher::{KeyMaterial, Suite};
 use crate::crypto::{Secret, aes256_ctr, authenticate, onion_mac};
-use crate::handshake::{Agreement, Features, Handshake, extensions};
+use crate::handshake::{Agreement, Features, Handshake, Upgrade, extensions};
 use crate::violation::parse;
 use crate::{LinkSpecifiers, Violation, X25519Secret};
 
@@ -91,8 +91,7 @@ impl Sealer {
 
         let mut secret = Vec::with_capacity(INTRODUCE_LEN);
         secret.extend(rendezvous.cookie.0);
-        secret
-            .extend(offer.best().encode(proof.as_deref().map(|p| (extensions::PROOF_OF_WORK, p))));
+        secret.extend(offer.best().encode(proof.as_deref(), &[]));
         secret.extend(NTOR_KEY_HEADER);
         secret.extend(rendezvous.onion_key);
         secret.extend(rendezvous.specifiers.as_bytes());
@@ -143,16 +142,17 @@ impl PendingRendezvous {
         let (y, proof) = parse("RENDEZVOUS2", reply, |r| Ok((r.extract()?, r.take(MAC_LEN)?)))?;
         let (material, expected) = self.transcript.rendezvous(&y, &self.secret.agree(&y)?);
         authenticate(&expected, proof)?;
-        Ok(agreement(self.features, self.offer, material))
+        Ok(agreement(self.features, self.offer, material, Upgrade::Initiate(None)))
     }
 }
 
-fn agreement(features: Features, offer: Offer, material: KeyMaterial) -> Agreement {
+fn agreement(features: Features, offer: Offer, material: KeyMaterial, role: Upgrade) -> Agreement {
     Agreement {
         handshake: Handshake::HsNtor,
-        suite: if features == Features::Cgo { Suite::Cgo } else { Suite::Tor1Onion },
+        suite: if features >= Features::Cgo { Suite::Cgo } else { Suite::Tor1Onion },
         sendme_increment: offer.sendme_increment.filter(|_| features != Features::Plain),
         material,
+        upgrade: (features == Features::PostQuantum).then_some(role),
     }
 }
 
@@ -236,11 +236,15 @@ impl<'a> Sealed<'a> {
         }
         let specifiers = LinkSpecifiers::parse(rest)?;
         let proof = extensions::find(&list, extensions::PROOF_OF_WORK);
+        // A service has no ML-KEM onion key to name.
+        let (features, []) = Features::requested(&list)? else {
+            return Err(Violation::BadNegotiation);
+        };
         Ok(Introduction {
             rendezvous: RendezvousPoint { specifiers, onion_key, cookie: Cookie(cookie) },
             proof: proof.map_or(Ok(None), Proof::parse)?,
             blinded_id,
-            features: Features::requested(&list)?,
+            features,
             transcript,
         })
     }
@@ -259,6 +263,11 @@ pub struct Introduction {
 }
 
 impl Introduction {
+    /// Whether it asks for the post-quantum upgrade.
+    pub fn is_post_quantum(&self) -> bool {
+        self.features == Features::PostQuantum
+    }
+
     /// Completes the handshake, and returns the body of RENDEZVOUS1. The client may have asked
     /// for no more than `offer`.
     pub fn answer(
@@ -276,6 +285,6 @@ impl Introduction {
         let padding_from = body.len();
         body.resize(RENDEZVOUS_LEN, 0);
         rng.fill_bytes(&mut body[padding_from..]);
-        Ok((agreement(self.features, offer, material), body))
+        Ok((agreement(self.features, offer, material, Upgrade::Respond(None)), body))
     }
 }

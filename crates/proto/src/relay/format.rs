@@ -38,6 +38,8 @@ pub enum Command {
     IntroduceAck = 40,
     Xoff = 43,
     Xon = 44,
+    KemKey = 224,
+    KemCiphertext = 225,
     Token1 = 226,
     Token2 = 227,
 }
@@ -46,11 +48,11 @@ impl Command {
     fn from_byte(byte: u8) -> Option<Self> {
         use Command::*;
         #[rustfmt::skip]
-        const ALL: [Command; 25] = [
+        const ALL: [Command; 27] = [
             Data, Sendme, Begin, End, Connected, Truncated, Drop, Resolve, Resolved, BeginDir,
             Extend2, Extended2, EstablishIntro, EstablishRendezvous, Introduce1, Introduce2,
             Rendezvous1, Rendezvous2, IntroEstablished, RendezvousEstablished, IntroduceAck, Xoff,
-            Xon, Token1, Token2,
+            Xon, KemKey, KemCiphertext, Token1, Token2,
         ];
         ALL.into_iter().find(|&command| command as u8 == byte)
     }

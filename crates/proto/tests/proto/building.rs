@@ -10,12 +10,20 @@ use tearless_proto::{Capabilities, Target, Violation, X25519Secret};
 use crate::peers::{Puppet, rng, specifiers};
 
 const EVERYTHING: Capabilities =
-    Capabilities { ntor_v3: true, congestion_control: true, cgo: true };
+    Capabilities { ntor_v3: true, congestion_control: true, cgo: true, post_quantum: false };
 const GRANTED: &[u8] = &[1, 2, 1, 31];
 
 fn relay(capabilities: Capabilities) -> (Target, X25519Secret) {
     let key = X25519Secret::generate(&mut rng(1));
-    (Target { specifiers: specifiers(1), onion_key: Some(*key.public()), capabilities }, key)
+    (
+        Target {
+            specifiers: specifiers(1),
+            onion_key: Some(*key.public()),
+            kem_key: None,
+            capabilities,
+        },
+        key,
+    )
 }
 
 /// Answers the body of CREATE2, and says what its extensions asked for.

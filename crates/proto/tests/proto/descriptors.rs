@@ -10,7 +10,7 @@ pub fn descriptor(points: u8) -> Descriptor {
     let introduction_points = (1..=points).map(|number| introduction_point(number).0).collect();
     Descriptor {
         revision: 42,
-        offer: Offer { sendme_increment: Some(31), cgo: true },
+        offer: Offer { sendme_increment: Some(31), cgo: true, post_quantum: false },
         defences: Default::default(),
         introduction_points,
     }

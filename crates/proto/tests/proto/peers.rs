@@ -56,7 +56,13 @@ pub fn material(seed: u8) -> KeyMaterial {
 }
 
 pub fn agreement(suite: Suite, sendme_increment: Option<u8>, seed: u8) -> Agreement {
-    Agreement { handshake: Handshake::HsNtor, suite, sendme_increment, material: material(seed) }
+    Agreement {
+        handshake: Handshake::HsNtor,
+        suite,
+        sendme_increment,
+        material: material(seed),
+        upgrade: None,
+    }
 }
 
 /// A message that a [`Puppet`] received.

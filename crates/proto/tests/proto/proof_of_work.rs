@@ -91,7 +91,8 @@ fn a_proof_travels_encrypted_and_names_its_period() {
         RendezvousPoint { specifiers: specifiers(9), onion_key: [9; 32], cookie: Cookie([5; 20]) };
     let work = Work { nonce: [1; 16], solution: [2; 16] };
     let proof = Proof { effort: 77, seed_head: [3; 4], work };
-    let (offer, ticket) = (Offer { sendme_increment: Some(31), cgo: true }, Ticket::Work(proof));
+    let (offer, ticket) =
+        (Offer { sendme_increment: Some(31), cgo: true, post_quantum: false }, Ticket::Work(proof));
     let subcredential = &periods[1].subcredential;
     let (_, body) =
         PendingRendezvous::new(&point, subcredential, offer, &place, ticket, &mut rng(1)).unwrap();

@@ -9,7 +9,7 @@ use tearless_proto::cell::{Cell, LinkCommand};
 use tearless_proto::cipher::{HopKeys, Side, Suite};
 use tearless_proto::circuit::{Circuit, Inbound, RelayHop};
 use tearless_proto::flow::FlowParams;
-use tearless_proto::handshake::{answer_create, parse_extend};
+use tearless_proto::handshake::{OnionKeys, answer_create, parse_extend};
 use tearless_proto::onion::{RateLimit, establish_intro, verify_establish_intro};
 use tearless_proto::relay::{Command, Format, Message};
 use tearless_proto::{Capabilities, Params, Target, Violation, X25519Secret};
@@ -18,7 +18,7 @@ use tor_llcrypto::pk::ed25519::Keypair;
 use crate::peers::{agreement, rng, specifiers};
 
 const EVERYTHING: Capabilities =
-    Capabilities { ntor_v3: true, congestion_control: true, cgo: true };
+    Capabilities { ntor_v3: true, congestion_control: true, cgo: true, post_quantum: false };
 
 fn key(number: u8) -> X25519Secret {
     X25519Secret::from_bytes(&[number; 32])
@@ -28,15 +28,22 @@ fn key(number: u8) -> X25519Secret {
 fn create(onion_key: Option<u8>, capabilities: Capabilities) -> (Circuit, Cell) {
     let onion_key = onion_key.map(|number| *key(number).public());
     let mut circuit = Circuit::new(Arc::default());
-    let cell =
-        circuit.create(&Target { specifiers: specifiers(1), onion_key, capabilities }, &mut rng(1));
+    let cell = circuit.create(
+        &Target { specifiers: specifiers(1), onion_key, kem_key: None, capabilities },
+        &mut rng(1),
+    );
     (circuit, cell.unwrap())
 }
 
 /// Relay 1, whose current onion key is number 1 and whose previous one is number 2.
 fn answer(create: &Cell, params: &FlowParams) -> Result<(Suite, Cell), Violation> {
-    let (agreement, reply) =
-        answer_create(create, specifiers(1).identity(), &[key(1), key(2)], params, &mut rng(2))?;
+    let (agreement, reply) = answer_create(
+        create,
+        specifiers(1).identity(),
+        OnionKeys { ntor: &[key(1), key(2)], kem: &[] },
+        params,
+        &mut rng(2),
+    )?;
     Ok((agreement.suite, reply))
 }
 

@@ -9,7 +9,7 @@ use tearless_proto::relay::Command;
 
 use crate::peers::{Puppet, introduction_point, rng, service_keys, specifiers};
 
-const EVERYTHING: Offer = Offer { sendme_increment: Some(31), cgo: true };
+const EVERYTHING: Offer = Offer { sendme_increment: Some(31), cgo: true, post_quantum: false };
 
 /// A client that has introduced itself at point number `point`, and its request.
 pub fn introduce(offer: Offer, point: u8, seed: u64) -> (Puppet, Vec<u8>) {
@@ -41,7 +41,7 @@ fn both_ends_agree_on_the_best_that_the_descriptor_offers() {
     let cases = [
         (EVERYTHING, Suite::Cgo),
         (Offer { cgo: false, ..EVERYTHING }, Suite::Tor1Onion),
-        (Offer { sendme_increment: None, cgo: true }, Suite::Tor1Onion),
+        (Offer { sendme_increment: None, cgo: true, post_quantum: false }, Suite::Tor1Onion),
     ];
     for (offer, suite) in cases {
         let (mut client, request) = introduce(offer, 1, 1);

@@ -9,7 +9,7 @@ mod requests;
 use std::future::pending;
 use std::ops::Range;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use futures::future::BoxFuture;
 use tearless_net::link::Port;
@@ -17,7 +17,7 @@ use tearless_net::{Error, key_rng, now};
 use tearless_proto::Violation;
 use tearless_proto::cell::{Cell, LinkCommand};
 use tearless_proto::circuit::{Inbound, RelayHop};
-use tearless_proto::handshake::{answer_create, extended_body};
+use tearless_proto::handshake::{OnionKeys, answer_create, extended_body};
 use tearless_proto::relay::Command;
 use tokio::sync::oneshot;
 
@@ -26,6 +26,11 @@ use crate::addresses::{Counted, Turn};
 use crate::directory::Exchanges;
 use crate::introduction::Requests;
 use crate::rendezvous::{Appointment, Arrival};
+
+/// How long an origin may take over its part of the post-quantum upgrade, and about what that holds
+/// meanwhile: a key pair and a ciphertext.
+const UPGRADE_PATIENCE: Duration = Duration::from_secs(30);
+const UPGRADE_BYTES: usize = 8192;
 
 /// Our hop of a circuit, and the link on which it reaches us.
 pub(crate) struct Side {
@@ -69,6 +74,8 @@ struct Circuit {
     relay: Arc<Running>,
     origin: Side,
     role: Role,
+    /// Set until the hop is upgraded, if it is to be.
+    upgrade_by: Option<Instant>,
     /// Whether it has made its one INTRODUCE1.
     introduced: bool,
     exchanges: Exchanges,
@@ -142,17 +149,27 @@ impl Circuit {
     fn create(relay: Arc<Running>, port: Port, create: Cell, counted: Counted) -> Option<Self> {
         let flow = relay.network.usable_view().map(|view| view.flow().clone()).unwrap_or_default();
         let (identity, onion) = (&relay.keys.identity.public, relay.keys.onion());
-        let (agreement, created) =
-            answer_create(&create, identity, onion.all(), &flow, &mut key_rng())
-                .inspect_err(|violation| tracing::debug!("Refusing a circuit: {violation}."))
-                .ok()?;
-        port.send(&mut vec![created]);
+        let (agreement, created) = answer_create(
+            &create,
+            identity,
+            OnionKeys { ntor: onion.all(), kem: &[] },
+            &flow,
+            &mut key_rng(),
+        )
+        .inspect_err(|violation| tracing::debug!("Refusing a circuit: {violation}."))
+        .ok()?;
+        let mut hop = RelayHop::new(&agreement, flow);
+        port.send(&mut std::iter::once(created).chain(hop.greeting(&mut rand::rng())).collect());
+        let upgrade_by = hop.is_upgrading().then(|| now() + UPGRADE_PATIENCE);
+        if upgrade_by.is_some() {
+            port.hold(UPGRADE_BYTES);
+        }
         let max_queued = relay
             .with_params(|params| params.get("circ_max_cell_queue_size", 2500, 1000..=u32::MAX));
-        let hop = RelayHop::new(&agreement, flow);
         Some(Self {
             origin: Side { port, hop, early: Vec::new(), outbox: Vec::new(), _counted: counted },
             role: Role::Undecided,
+            upgrade_by,
             introduced: false,
             exchanges: Exchanges::default(),
             max_queued: max_queued as usize,
@@ -161,15 +178,23 @@ impl Circuit {
         })
     }
 
-    /// Moves one batch each way. Returns when a stream's timer next runs out.
+    /// Moves one batch each way. Returns when a timer next runs out.
     fn turn(&mut self) -> Result<Option<Instant>, End> {
         let now = now();
         let mut cells = Vec::new();
         let status = self.origin.port.collect(&mut cells);
         self.room = status.room;
-        self.pass_onward(cells, now)?;
+        let passed = self.pass_onward(cells, now);
+        // Before anything else, since the ciphertext may have come along with a handover.
+        if self.upgrade_by.take_if(|_| !self.origin.hop.is_upgrading()).is_some() {
+            self.origin.port.hold(0);
+        }
+        passed?;
         if let Some(error) = status.end {
             return Err(error.into());
+        }
+        if let Some(deadline) = self.upgrade_by {
+            return if now < deadline { Ok(Some(deadline)) } else { Err(Error::Timeout.into()) };
         }
         self.pass_back(now)?;
         let Side { port, hop, outbox, .. } = &mut self.origin;

@@ -57,6 +57,9 @@ impl Admission {
         let periods = lock(&self.periods).clone();
         let introduction = sealed.open(&gate.auth_key, &gate.encryption_key, &periods);
         let introduction = introduction.map_err(|_| Fate::Invalid)?;
+        if self.refuses_classical && !introduction.is_post_quantum() {
+            return Err(Fate::Classical);
+        }
         // The pass lane has no order, or work could crowd passes out of it.
         let effort = if spend.is_some() { 0 } else { self.proven_effort(&introduction)? };
         Ok(Admitted { id: sealed.id(), gate, introduction, effort, spend })

@@ -18,6 +18,8 @@ pub(super) enum Fate {
     Replayed,
     /// Its pass is under a key that is gone.
     Expired,
+    /// It does not ask for the post-quantum upgrade, which is required.
+    Classical,
     /// It passed every check.
     Queued,
     /// It was queued, and then got a circuit.
@@ -66,7 +68,7 @@ impl Tally {
         self.junk(Lane::Pass) + self.junk(Lane::Work) + waiting
     }
 
-    fn both(&self, fate: Fate) -> u64 {
+    pub(super) fn both(&self, fate: Fate) -> u64 {
         self.of(Lane::Pass, fate) + self.of(Lane::Work, fate)
     }
 }

@@ -107,6 +107,8 @@ pub(crate) async fn keep_launching(
     let mut controller = Controller::new();
     let [mut at_tick, mut at_report] = [Tally::default(); 2];
     let [mut tick, mut report] = [Instant::now(); 2];
+    // How many classical requests the log has heard of, and when it may hear again.
+    let mut warned = (0, tick);
     loop {
         if tick <= Instant::now() {
             tick = Instant::now() + TICK;
@@ -129,6 +131,14 @@ pub(crate) async fn keep_launching(
                 let (seed, expires) = seeds.current();
                 let params = PowParams { seed, suggested_effort, expires };
                 defences.send_if_modified(|defences| defences.pow.replace(params) != Some(params));
+            }
+            if tally.both(Fate::Classical) > warned.0 && warned.1 <= Instant::now() {
+                let count = tally.both(Fate::Classical) - warned.0;
+                warned = (warned.0 + count, Instant::now() + REPORT_INTERVAL);
+                tracing::info!(
+                    "{service} refused {count} requests without the post-quantum upgrade, which \
+                     its PostQuantum option requires. Stock tor and Tor Browser do not have it."
+                );
             }
             if report <= Instant::now() {
                 report = Instant::now() + REPORT_INTERVAL;

@@ -19,7 +19,7 @@ use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use tearless_dir::Clock;
-use tearless_net::{Priority, in_background, key_rng, lock};
+use tearless_net::{PostQuantum, Priority, in_background, key_rng, lock};
 use tearless_pass::Claim;
 use tearless_proto::onion::{Blinded, Introduction, RequestId};
 use tokio::sync::Notify;
@@ -46,6 +46,7 @@ pub(crate) struct Admission {
     seeds: Option<Mutex<Seeds>>,
     /// Set if passes do.
     passes: Option<Store>,
+    refuses_classical: bool,
     max_threads: usize,
     unchecked: Mutex<Backlog>,
     has_unchecked: Condvar,
@@ -85,6 +86,7 @@ impl Admission {
     pub(crate) fn new(
         rate: Option<LaunchRate>,
         passes: Option<Store>,
+        post_quantum: PostQuantum,
         max_threads: usize,
         clock: Clock,
     ) -> Arc<Self> {
@@ -93,6 +95,7 @@ impl Admission {
             periods: Mutex::default(),
             seeds: rate.map(|_| Seeds::new(clock.now(), &mut key_rng()).into()),
             passes,
+            refuses_classical: post_quantum >= PostQuantum::Required,
             max_threads,
             unchecked: Mutex::default(),
             has_unchecked: Condvar::new(),

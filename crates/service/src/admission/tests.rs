@@ -41,8 +41,13 @@ impl Fixture {
         let (service, now) = (ServiceId(*address.as_ref()), SystemTime::now());
         let store = Store::open(directory.path(), service, Policy::default(), now).unwrap();
         let rate = LaunchRate { per_second: 250, burst: 2500 };
-        let admission =
-            Admission::new(Some(rate), Some(store.clone()), 2, Clock::virtual_from(now));
+        let admission = Admission::new(
+            Some(rate),
+            Some(store.clone()),
+            PostQuantum::Auto,
+            2,
+            Clock::virtual_from(now),
+        );
         admission.accept_periods([periods[0]].into());
         let gates = [7, 8].map(|key| {
             Arc::new(Gate::new([key; 32], X25519Secret::from_bytes(&[key; 32]), Offer::default()))

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tearless_dir::View;
-use tearless_net::Backoff;
+use tearless_net::{Backoff, PostQuantum};
 use tearless_proto::onion::{IntroductionPoint, Offer};
 use tokio::sync::{mpsc, watch};
 use tokio::task::{AbortHandle, JoinSet};
@@ -103,7 +103,9 @@ async fn until(time: Option<Instant>) {
 impl Keeper<'_> {
     fn offer(&self) -> Offer {
         let sendme_increment = self.view.flow().increment();
-        Offer { sendme_increment, cgo: sendme_increment.is_some() }
+        let cgo = sendme_increment.is_some();
+        let post_quantum = cgo && self.service.network.config().post_quantum != PostQuantum::Off;
+        Offer { sendme_increment, cgo, post_quantum }
     }
 
     fn hear(&mut self, auth_key: &[u8; 32], news: News) {

@@ -46,9 +46,9 @@ fn onion_circuits_use_cgo_wherever_it_is_offered(client: Implementation, service
         [scene.daemon(service, "service", &lines), scene.daemon(client, "client", &log(client))];
     assert_eq!(fetch(&daemons[1].socks(), &onion_address(&keys).unwrap(), 80), "hello");
 
-    let end_to_end = if client == service { "CGO" } else { "tor1" };
+    let end_to_end = if client == service { "+ML-KEM/CGO-256" } else { "/tor1" };
     for ((side, relays), daemon) in [(service, 4), (client, 3)].into_iter().zip(daemons) {
-        let expected = format!(" over {}hs-ntor/{end_to_end}.", "ntor-v3/CGO, ".repeat(relays));
+        let expected = format!(" over {}hs-ntor{end_to_end}.", "ntor-v3/CGO, ".repeat(relays));
         assert_eq!(daemon.log().contains(&expected), side == Ours, "{expected}");
     }
 }

@@ -157,15 +157,15 @@ fn demo(arguments: &[&str], temporary: &Path) -> Command {
 }
 
 #[track_caller]
-fn assert_shows_page_and_circuit(shown: &str) {
+fn assert_shows_page_and_circuit(shown: &str, relays: (&str, &str)) {
     assert!(shown.contains(".onion/") && shown.contains(GREETING), "{shown}");
     let rows = shown.lines().skip_while(|line| !line.contains("CIPHER")).skip(1);
     let hops: Vec<_> = (rows.take_while(|row| !row.is_empty()))
         .map(|row| row.split_whitespace().collect::<Vec<_>>())
         .map(|cells| (cells[0], cells[1] != "-", cells[3], cells[4]))
         .collect();
-    let relay = |role| (role, true, "ntor-v3", "CGO");
-    let service = ("service", false, "hs-ntor", "CGO");
+    let relay = |role| (role, true, relays.0, relays.1);
+    let service = ("service", false, "hs-ntor+ML-KEM", "CGO-256");
     assert_eq!(hops, [relay("guard"), relay("middle"), relay("rendezvous"), service], "{shown}");
 }
 
@@ -177,7 +177,7 @@ fn is_clean(directory: &Path) -> bool {
 fn the_demo_needs_no_tor_and_cleans_up() {
     let scratch = Scratch::new().unwrap();
     let shown = succeeds(demo(&[], scratch.path()).env("TEARLESS_TOR", "/no/tor"));
-    assert_shows_page_and_circuit(&shown);
+    assert_shows_page_and_circuit(&shown, ("ntor-v3+ML-KEM", "CGO-256"));
     assert!(is_clean(scratch.path()));
 }
 
@@ -195,7 +195,7 @@ fn the_demo_on_stock_tor_stays_up_if_asked_and_cleans_up_when_interrupted() {
     let fetched = curl.map(|line| Command::new("sh").args(["-c", &line]).output());
     interrupt(running);
 
-    assert_shows_page_and_circuit(&shown);
+    assert_shows_page_and_circuit(&shown, ("ntor-v3", "CGO"));
     assert!(String::from_utf8_lossy(&fetched.unwrap().unwrap().stdout).contains(GREETING));
     eventually(|| is_clean(scratch.path()));
 }

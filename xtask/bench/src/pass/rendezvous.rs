@@ -17,7 +17,7 @@ use super::samples::Samples;
 
 /// A guard, a vanguard, a middle relay and the rendezvous point.
 const HOPS: usize = 4;
-const OFFER: Offer = Offer { sendme_increment: Some(31), cgo: true };
+const OFFER: Offer = Offer { sendme_increment: Some(31), cgo: true, post_quantum: false };
 
 /// Times the service's half of hs-ntor, and of ntor-v3 with each hop.
 pub(super) fn sample(samples: &mut Samples) -> Result<()> {

@@ -75,6 +75,8 @@ fn target(address: SocketAddr, data: &Path) -> Result<Target> {
     Ok(Target {
         specifiers: LinkSpecifiers::new(&[address], identity),
         onion_key: Some(onion_key.try_into()?),
-        capabilities: Capabilities { ntor_v3: true, congestion_control: true, cgo: true },
+        kem_key: None,
+        // Both relays get the same handshake.
+        capabilities: Capabilities { post_quantum: false, ..Capabilities::ALL },
     })
 }

@@ -15,6 +15,7 @@ use crate::handshake::Features;
 use crate::{Capabilities, LinkSpecifiers};
 
 const MAX_POINTS: usize = 20;
+const UPGRADE: &str = "pq-upgrade";
 const POINT: &str = "introduction-point";
 
 /// What a client may ask of a service.
@@ -24,11 +25,18 @@ pub struct Offer {
     pub sendme_increment: Option<u8>,
     /// Whether it has Counter Galois Onion.
     pub cgo: bool,
+    /// Whether it has the post-quantum upgrade, which needs both of those.
+    pub post_quantum: bool,
 }
 
 impl Offer {
+    /// Whether a client that takes all of it gets the upgrade.
+    pub fn upgrades(self) -> bool {
+        self.best() == Features::PostQuantum
+    }
+
     pub(crate) fn best(self) -> Features {
-        Features::best(self.sendme_increment.is_some(), self.cgo)
+        Features::best(self.sendme_increment.is_some(), self.cgo, self.post_quantum)
     }
 }
 
@@ -53,6 +61,7 @@ pub(super) fn encode(
     let mut lines = vec!["create2-formats 2".to_owned()];
     lines.extend(offer.sendme_increment.map(|cells| format!("flow-control 1-2 {cells}")));
     lines.extend(offer.cgo.then(|| "proto Relay=5-6".to_owned()));
+    lines.extend(offer.post_quantum.then(|| format!("{UPGRADE} 1")));
     lines.extend(defences.encode());
     for point in introduction_points {
         let as_ed25519 = convert_curve25519_to_ed25519_public(&point.encryption_key.into(), 0)
@@ -105,6 +114,8 @@ fn decode_offer(header: &[Item<'_>]) -> Result<Offer, DescriptorError> {
         let protocols = protocols.map_err(|_| DescriptorError::Malformed("proto"))?;
         offer.cgo = Capabilities::from(&protocols).cgo;
     }
+    let mut versions = items::optional(header, UPGRADE)?.into_iter().flat_map(Item::arguments);
+    offer.post_quantum = versions.any(|version| version == "1");
     Ok(offer)
 }
 
@@ -151,7 +162,7 @@ mod tests {
             auth_key: [3; 32],
             encryption_key: base_point,
         };
-        let offer = Offer { sendme_increment: Some(31), cgo: true };
+        let offer = Offer { sendme_increment: Some(31), cgo: true, post_quantum: true };
         let (defences, introduction_points) = (Defences::default(), vec![point; 2]);
         let descriptor = Descriptor { revision: 0, offer, defences, introduction_points };
         let text = edit(encode(&descriptor, &signing, now)?);
@@ -162,7 +173,9 @@ mod tests {
     #[test]
     fn unknown_lines_are_skipped_and_a_bad_point_costs_only_itself() {
         let (offer, points) = decode_edited(|text| text).unwrap();
-        assert_eq!((offer.best(), points), (Features::Cgo, 2));
+        assert_eq!((offer.best(), points), (Features::PostQuantum, 2));
+        let later = decode_edited(|text| text.replace("pq-upgrade 1", "pq-upgrade 2 11"));
+        assert_eq!(later.unwrap().0.best(), Features::Cgo);
         let unknown =
             |text: String| text.replace("\nonion-key", "\nnew 1\nonion-key other x\nonion-key");
         assert_eq!(decode_edited(unknown), Ok((offer, 2)));
