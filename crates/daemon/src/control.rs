@@ -45,6 +45,8 @@ pub(crate) struct Daemon {
     /// `None` if it came from standard input.
     pub torrc: Option<PathBuf>,
     pub socks_listeners: Vec<Listen>,
+    /// The open circuits, each with its number.
+    pub circuits: Box<dyn Fn() -> Vec<(u64, tearless_net::Circuit)> + Send + Sync>,
     pub passes: Arc<dyn Passes>,
     pub events: Events,
     /// Notified when a controller asks the daemon to exit.

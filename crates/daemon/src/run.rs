@@ -61,9 +61,11 @@ async fn serve(config: Config, torrc: Option<PathBuf>, events: Events) -> anyhow
         socks.push((Socket::open("Socks", &port.listen, port.access).await?, port));
     }
     let shutdown = Arc::new(Notify::new());
+    let reported = network.clone();
     let daemon = Daemon {
         torrc,
         socks_listeners: socks.iter().map(|(socket, _)| socket.bound().clone()).collect(),
+        circuits: Box::new(move || reported.circuits()),
         passes: Arc::new(issuers),
         events,
         shutdown: shutdown.clone(),

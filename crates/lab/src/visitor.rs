@@ -2,12 +2,10 @@
 
 use std::fs;
 use std::net::Ipv4Addr;
-use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use tearless_client::{Client, Isolation, Listener, PassConfig, Spending};
-use tearless_dir::Authorities;
 use tearless_net::{Circuit, Network};
 use tokio::net::TcpListener;
 use tokio::runtime::Runtime;
@@ -29,13 +27,13 @@ pub struct Visitor {
 }
 
 impl Visitor {
-    /// Returns once it has the directory, which it keeps in `home`.
-    pub fn start(authorities: &Authorities, home: &Path) -> Result<Self> {
+    /// Returns once it has the directory, which it keeps in a data directory that it creates.
+    pub fn start(config: tearless_net::Config) -> Result<Self> {
+        let home = &config.data_directory;
         fs::create_dir(home).with_context(|| format!("cannot create {}", home.display()))?;
         let runtime = Runtime::new()?;
         let (client, network, port) = runtime.block_on(async {
-            let network =
-                Network::new(tearless_net::Config::new(authorities.clone(), home.to_owned()))?;
+            let network = Network::new(config)?;
             tokio::spawn(network.clone().run());
             timeout(PATIENCE, network.view()).await.context("the client got no directory")?;
             let passes =
@@ -50,12 +48,13 @@ impl Visitor {
         Ok(Self { client, network, socks: Socks::new(Endpoint::Tcp(port)), runtime })
     }
 
-    pub(crate) fn network(&self) -> &Network {
+    /// Its place on the network.
+    pub fn network(&self) -> &Network {
         &self.network
     }
 
     /// Runs `task` on the client's runtime.
-    pub(crate) fn block_on<T>(&self, task: impl Future<Output = T>) -> T {
+    pub fn block_on<T>(&self, task: impl Future<Output = T>) -> T {
         self.runtime.block_on(task)
     }
 

@@ -55,6 +55,25 @@ pub struct Config {
     pub threads: usize,
 }
 
+impl Config {
+    /// tor's defaults, on one thread.
+    pub fn new(directory: PathBuf, ports: Vec<(u16, Backend)>) -> Self {
+        Self {
+            directory,
+            group_readable: false,
+            ports,
+            introduction_points: 3,
+            max_streams: None,
+            max_streams_close_circuit: false,
+            export_circuit_id: false,
+            introduction_limit: None,
+            proof_of_work: None,
+            passes: None,
+            threads: 1,
+        }
+    }
+}
+
 /// Why a service cannot start.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]

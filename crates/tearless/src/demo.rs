@@ -59,8 +59,9 @@ pub fn run(args: Args) -> Result<()> {
         Daemon::start(&ourselves, network.torrc(), &service_home, &lines)
     })?;
     let address = onion_address(&keys)?;
-    let visitor =
-        step("Starting a client", || Visitor::start(network.authorities(), &client_home))?;
+    let visitor = step("Starting a client", || {
+        Visitor::start(tearless_net::Config::new(network.authorities().clone(), client_home))
+    })?;
     let page = step(&format!("Fetching http://{address}/"), || {
         web::get(visitor.socks.connect_within(PUBLISH_PATIENCE, &address, 80)?, &address, "/")
     })

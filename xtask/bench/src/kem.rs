@@ -4,11 +4,13 @@
 //! Times are the thread's CPU time, and the median round is reported.
 
 mod circuits;
+mod network;
 mod onion;
 mod operations;
 mod paper;
 mod plot;
 mod schemes;
+mod upgrade;
 
 use std::path::Path;
 
@@ -27,11 +29,17 @@ pub fn run(plot: Option<&Path>) -> Result<Report> {
     let mut rows = operations::size_rows(&costs);
     rows.extend(operations::time_rows(&costs));
     rows.extend(circuits::rows()?);
+    rows.extend(upgrade::rows()?);
+    rows.extend(network::rows()?);
     let method = format!(
         "Thread CPU time: the median of {ROUNDS} interleaved rounds.\n\
          The peer of table-* is the QSOR paper's mean on its own machine, where it gives one; for \
-         ML-KEM-512, its Kyber512.\n{}",
-        paper::NOT_RUN
+         ML-KEM-512, its Kyber512.\n{}\n\
+         The peer of hop-cpu, build and connect is the same without our upgrade. The last two are \
+         medians of {}, in wall time, at {:?} a link.",
+        paper::NOT_RUN,
+        network::SAMPLES,
+        network::DELAY
     );
     Ok(Report { method, rows })
 }

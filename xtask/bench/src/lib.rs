@@ -2,6 +2,8 @@
 
 pub mod cgo;
 pub mod equix;
+pub mod kem;
 pub mod pass;
 pub mod relay;
 pub mod report;
+mod samples;

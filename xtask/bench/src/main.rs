@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 
 use clap::{Parser, Subcommand};
-use tearless_bench::{cgo, equix, pass, relay};
+use tearless_bench::{cgo, equix, kem, pass, relay};
 
 /// Measure Tearless beside its peers.
 #[derive(Parser)]
@@ -23,6 +23,12 @@ enum Benchmark {
     Cgo,
     /// Checking and solving the proof of work, beside Arti's equix
     Equix,
+    /// Key encapsulation and three-layer onions, beside the QSOR paper
+    Kem {
+        /// Also draw the cost of each scheme, as SVG
+        #[arg(long, value_name = "FILE")]
+        plot: Option<PathBuf>,
+    },
     /// Issuing and checking passes, beside the Onion Pass paper and the bare VOPRF
     Pass {
         /// Also draw the cost of each batch size, as SVG
@@ -41,6 +47,7 @@ fn main() -> anyhow::Result<()> {
     let report = match arguments.benchmark {
         Benchmark::Cgo => cgo::run(),
         Benchmark::Equix => equix::run(),
+        Benchmark::Kem { plot } => kem::run(plot.as_deref())?,
         Benchmark::Pass { plot } => pass::run(plot.as_deref())?,
         Benchmark::Relay => relay::run(&env::current_exe()?.with_file_name("tearless"))?,
     };

@@ -6,7 +6,6 @@
 mod memory;
 mod plot;
 mod rendezvous;
-mod samples;
 mod shedding;
 
 use std::hint::black_box;
@@ -22,7 +21,7 @@ use tearless_pass::{
 use voprf::{Ristretto255, VoprfServer};
 
 use crate::report::{Report, Row};
-use samples::Samples;
+use crate::samples::Samples;
 
 const ROUNDS: usize = 101;
 /// The passes that a round spends.

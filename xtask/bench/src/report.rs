@@ -21,7 +21,7 @@ pub struct Row {
     pub name: String,
     /// Its cost in Tearless.
     pub ours: f64,
-    /// Its cost in the peer.
+    /// Its cost in the peer, or NaN (null in JSON) if the peer has no such figure.
     pub peer: f64,
     /// The unit of both costs.
     pub unit: &'static str,
@@ -33,7 +33,9 @@ impl fmt::Display for Report {
         writeln!(f, "{}\n", self.method)?;
         writeln!(f, "{:width$} {:>9} {:>9} {:>10}  unit", "row", "ours", "peer", "peer/ours")?;
         for Row { name, ours, peer, unit } in &self.rows {
-            writeln!(f, "{name:width$} {ours:9.1} {peer:9.1} {:10.1}  {unit}", peer / ours)?;
+            let [peer, ratio] = [*peer, peer / ours]
+                .map(|figure| if figure.is_nan() { "-".into() } else { format!("{figure:.1}") });
+            writeln!(f, "{name:width$} {ours:9.1} {peer:>9} {ratio:>10}  {unit}")?;
         }
         Ok(())
     }

@@ -31,8 +31,12 @@ impl Samples {
 
     /// The median, in microseconds.
     pub(crate) fn micros(&self) -> f64 {
-        let mut sorted = self.0.clone();
-        sorted.sort_by(f64::total_cmp);
-        sorted[sorted.len() / 2]
+        median(self.0.clone())
     }
+}
+
+/// There must be a value.
+pub(crate) fn median(mut values: Vec<f64>) -> f64 {
+    values.sort_by(f64::total_cmp);
+    values[values.len() / 2]
 }

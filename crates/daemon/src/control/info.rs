@@ -2,6 +2,9 @@
 
 use std::os::unix::ffi::OsStrExt;
 
+use data_encoding::HEXUPPER;
+use tearless_net::Circuit;
+
 use super::reply::{Code, Line, Reply, unrecognized};
 use super::{Server, commands, events, syntax};
 use crate::config::listen::Listen;
@@ -27,6 +30,9 @@ const KEYS: &[Key] = &[
     }),
     ("net/listeners/control", "Where controllers are accepted.", |server| {
         listeners(&server.listeners)
+    }),
+    ("circuit-status", "The open circuits, with each hop's handshake and cipher.", |server| {
+        Value::Lines((server.daemon.circuits)().iter().map(circuit_status).collect())
     }),
     ("events/names", "What SETEVENTS accepts.", |_| Value::Text(events::NAMES.join(" "))),
     ("features/names", "What USEFEATURE accepts.", |_| Value::Text(commands::FEATURES.join(" "))),
@@ -58,6 +64,16 @@ fn config_file(server: &Server) -> Value {
         return Value::Missing("The torrc came from standard input");
     };
     Value::Text(std::path::absolute(path).as_ref().unwrap_or(path).display().to_string())
+}
+
+/// As tor gives it (section 4.1.1), with one field of our own.
+fn circuit_status((number, circuit): &(u64, Circuit)) -> String {
+    let hops: Vec<_> = circuit.hops().iter().map(ToString::to_string).collect();
+    let state = if hops.len() < circuit.path().len() { "EXTENDED" } else { "BUILT" };
+    let relays = circuit.path().iter().take(hops.len());
+    let relays: Vec<_> =
+        relays.map(|relay| format!("${}", HEXUPPER.encode(&relay.identity().rsa))).collect();
+    format!("{number} {state} {} HOP_CRYPTO={}", relays.join(","), hops.join(","))
 }
 
 fn listeners(all: &[Listen]) -> Value {

@@ -51,6 +51,7 @@ fn daemon(services: &Arc<Services>) -> Daemon {
     Daemon {
         torrc: Some("/etc/a\r\n250 b".into()),
         socks_listeners: vec![Listen::Tcp(([127, 0, 0, 1], 9050).into())],
+        circuits: Box::new(Vec::new),
         passes: services.clone(),
         events: Events::default(),
         shutdown: Arc::default(),

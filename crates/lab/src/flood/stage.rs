@@ -86,7 +86,10 @@ impl Stage {
             Some(daemon.map(|daemon| (class, daemon)))
         });
         let clients = clients.into_iter().flatten().collect::<Result<Vec<_>>>()?;
-        let observer = Visitor::start(network.authorities(), &home("observer"))?;
+        let observer = Visitor::start(tearless_net::Config::new(
+            network.authorities().clone(),
+            home("observer"),
+        ))?;
         let descriptors = Watch::start(&observer, &address, PATIENCE)?;
 
         let mut hoard = Vec::new();

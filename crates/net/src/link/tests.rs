@@ -127,3 +127,29 @@ async fn a_copied_tls_certificate_is_refused() {
         }
     }
 }
+
+#[tokio::test]
+async fn tls_prefers_the_hybrid_group_and_a_peer_without_it_costs_no_round_trip() {
+    use rustls::NamedGroup::{X25519, X25519MLKEM768};
+    let relay =
+        TlsKeyAndCert::create(&mut rand::rng(), std::time::SystemTime::now(), "a.net", "b.net")
+            .unwrap();
+    for (offered, expected) in
+        [(&[X25519, X25519MLKEM768][..], X25519MLKEM768), (&[X25519], X25519)]
+    {
+        let mut provider = rustls::crypto::aws_lc_rs::default_provider();
+        provider.kx_groups.retain(|group| offered.contains(&group.name()));
+        let key = PrivatePkcs8KeyDer::from(relay.private_key_pkcs8_der().unwrap().to_vec());
+        let config = rustls::ServerConfig::builder_with_provider(provider.into())
+            .with_safe_default_protocol_versions()
+            .unwrap()
+            .with_no_client_auth()
+            .with_single_cert(vec![relay.certificates_der()[0].to_vec().into()], key.into());
+        let (ours, theirs) = tokio::io::duplex(1 << 16);
+        let accept = tokio_rustls::TlsAcceptor::from(Arc::new(config.unwrap())).accept(theirs);
+        let (connected, _accepted) = tokio::join!(tls::connect(Box::new(ours)), accept);
+        let (_, session) = connected.unwrap().0.into_inner();
+        assert_eq!(session.negotiated_key_exchange_group().unwrap().name(), expected);
+        assert_eq!(session.handshake_kind(), Some(rustls::HandshakeKind::Full));
+    }
+}

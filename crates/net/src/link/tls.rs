@@ -5,10 +5,11 @@ use std::sync::{Arc, LazyLock};
 
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::client::{ClientConfig, Resumption};
+use rustls::crypto::aws_lc_rs::kx_group::{SECP256R1, X25519, X25519MLKEM768};
 use rustls::crypto::{WebPkiSupportedAlgorithms, verify_tls12_signature, verify_tls13_signature};
 use rustls::pki_types::{CertificateDer, PrivatePkcs8KeyDer, ServerName, UnixTime};
 use rustls::server::{NoServerSessionStorage, ServerConfig};
-use rustls::{DigitallySignedStruct, Error, NamedGroup, SignatureScheme};
+use rustls::{DigitallySignedStruct, Error, SignatureScheme};
 use tearless_proto::link::{Credentials, random_host};
 use tokio_rustls::client::TlsStream;
 use tokio_rustls::{TlsAcceptor, TlsConnector};
@@ -17,8 +18,8 @@ use crate::Connection;
 
 static CONFIG: LazyLock<Arc<ClientConfig>> = LazyLock::new(|| {
     let mut provider = rustls::crypto::aws_lc_rs::default_provider();
-    // Stock tor has this group only with OpenSSL 3.5, and otherwise takes X25519 from the same hello.
-    provider.kx_groups.sort_by_key(|group| group.name() != NamedGroup::X25519MLKEM768);
+    // The hello has shares for the first two. Stock tor has the first only with OpenSSL 3.5.
+    provider.kx_groups = vec![X25519MLKEM768, X25519, SECP256R1];
     let verifier = Arc::new(KeyHolder(provider.signature_verification_algorithms));
     let mut config = ClientConfig::builder_with_provider(Arc::new(provider))
         .with_safe_default_protocol_versions()

@@ -13,3 +13,4 @@ mod relaying;
 mod rendezvous;
 mod streams;
 mod tagging;
+mod upgrading;

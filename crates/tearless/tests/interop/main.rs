@@ -20,6 +20,7 @@ mod migration;
 mod mixed_network;
 mod our_network;
 mod passes;
+mod post_quantum;
 mod proof_of_work;
 mod publishing;
 mod refusals;

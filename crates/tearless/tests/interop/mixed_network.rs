@@ -11,7 +11,7 @@ use tearless_lab::Plan;
 
 use crate::harness::Implementation::Stock;
 use crate::harness::traffic::{MB, assert_arrives};
-use crate::harness::{Pair, Scene};
+use crate::harness::{Observer, Pair, Scene};
 
 const OURS: [&str; 4] = ["ours0", "ours1", "ours2", CAPPED];
 const CAPPED: &str = "ours3";
@@ -195,4 +195,23 @@ fn bandwidth_rate_caps_what_a_relay_carries() {
     assert_arrives(&stream.backend, &stream.application, 7 * CAP);
     // The burst covers one of the seven seconds.
     assert!(began.elapsed() >= Duration::from_secs(6), "{:?}", began.elapsed());
+}
+
+#[test]
+fn our_relays_are_upgraded_wherever_they_stand_among_stock_ones() {
+    let turn = Turn::take();
+    let observer = Observer::join(&turn.scene);
+    let (ours, stock): (Vec<_>, Vec<_>) =
+        observer.view.relays().partition(|relay| relay.capabilities.post_quantum);
+    assert_eq!(ours.len(), OURS.len(), "stock authorities must pass PqUpgrade on");
+    for mix in 0..16 {
+        let hops = (0..4).map(|at| match mix >> at & 1 {
+            0 => (stock[at].clone(), "ntor-v3/CGO"),
+            _ => (ours[at].clone(), "ntor-v3+ML-KEM/CGO-256"),
+        });
+        let (hops, expected): (Vec<_>, Vec<_>) = hops.unzip();
+        let circuit = observer.circuit(&hops).unwrap();
+        assert_eq!(circuit.describe(), expected.join(", "));
+        assert!(observer.get(&circuit, "/tor/keys/all").unwrap().contains("dir-key-certificate"));
+    }
 }

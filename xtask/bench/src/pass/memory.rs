@@ -8,9 +8,9 @@ use anyhow::{Context, Result, ensure};
 use rand::RngExt;
 use tearless_pass::{Fingerprint, Key};
 
-use super::samples::cpu_micros;
 use super::{CHECKED, REPLAYED, ROUNDS, row};
 use crate::report::Row;
+use crate::samples::cpu_micros;
 
 /// With those that the other rows spend, this makes ten million.
 const SPENT: usize = 10_000_000 - ROUNDS * CHECKED - REPLAYED;

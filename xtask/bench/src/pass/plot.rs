@@ -6,8 +6,8 @@ use anyhow::Result;
 use plotters::prelude::*;
 use tearless_pass::DEFAULT_BATCH;
 
-use super::samples::Samples;
 use super::{Issuing, paper};
+use crate::samples::Samples;
 
 const FONT: &str = "sans-serif";
 

@@ -13,7 +13,7 @@ use tearless_proto::{LinkSpecifiers, RelayIdentity, X25519Secret};
 use tor_hscrypto::time::TimePeriod;
 use tor_llcrypto::pk::ed25519::Keypair;
 
-use super::samples::Samples;
+use crate::samples::Samples;
 
 /// A guard, a vanguard, a middle relay and the rendezvous point.
 const HOPS: usize = 4;

@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 use tearless_proto::onion::Sealed;
 use tearless_service::{Inbox, Lane};
 
-use super::samples::Samples;
+use crate::samples::Samples;
 
 const REQUESTS: usize = 5000;
 

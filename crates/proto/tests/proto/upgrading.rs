@@ -1,0 +1,244 @@
+//! The post-quantum upgrade, between honest ends and against each way to spoil it.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use tearless_proto::cell::{Cell, LinkCommand};
+use tearless_proto::cipher::{HopKeys, Side, Suite};
+use tearless_proto::circuit::{Circuit, Event, Inbound, RelayHop, UsageError};
+use tearless_proto::handshake::{OnionKeys, Upgrade, answer_create, ntor_v3};
+use tearless_proto::onion::Offer;
+use tearless_proto::relay::Command;
+use tearless_proto::{Capabilities, KemKey, KemSecret, Target, Violation, X25519Secret};
+
+use crate::peers::{Puppet, agreement, rng, specifiers};
+use crate::rendezvous::{answer, introduce};
+
+const OFFER: Offer = Offer { sendme_increment: Some(31), cgo: true, post_quantum: true };
+
+fn ntor_key() -> X25519Secret {
+    X25519Secret::generate(&mut rng(1))
+}
+
+fn create(kem_key: Option<KemKey>) -> (Circuit, Cell) {
+    let (onion_key, capabilities) = (Some(*ntor_key().public()), Capabilities::ALL);
+    let target = Target { specifiers: specifiers(1), onion_key, kem_key, capabilities };
+    let mut circuit = Circuit::new(Arc::default());
+    let cell = circuit.create(&target, &mut rng(2)).unwrap();
+    (circuit, cell)
+}
+
+fn drain(circuit: &mut Circuit) -> Vec<Cell> {
+    std::iter::from_fn(|| circuit.poll_transmit(Instant::now(), &mut rand::rng())).collect()
+}
+
+type Edit<T> = fn(&mut Vec<T>);
+
+/// Dropped, reordered, duplicated and altered.
+fn faults<T: Clone + AsMut<[u8]>>() -> [Edit<T>; 7] {
+    [
+        |parts| drop(parts.remove(0)),
+        |parts| drop(parts.remove(2)),
+        |parts| parts.swap(0, 1),
+        |parts| parts.swap(1, 2),
+        |parts| parts.insert(1, parts[0].clone()),
+        |parts| parts.insert(3, parts[2].clone()),
+        |parts| parts[1].as_mut()[100] ^= 1,
+    ]
+}
+
+/// Makes a hop and sends one request and its reply over it. `on_the_wire` has its way with the
+/// cells of the key and with those of the ciphertext.
+fn exchange(
+    listed: Option<&KemSecret>,
+    held: &[Arc<KemSecret>],
+    on_the_wire: [Edit<[u8; 509]>; 2],
+) -> Result<String, Violation> {
+    let edited = |cells: Vec<Cell>, edit: Edit<[u8; 509]>| {
+        let mut payloads = cells.iter().map(|cell| cell.payload).collect();
+        edit(&mut payloads);
+        payloads.into_iter().map(|payload| Cell::new(LinkCommand::RELAY, &payload))
+    };
+    let (now, rng) = (Instant::now(), &mut rng(3));
+    let (mut client, create) = create(listed.map(|pair| pair.public().clone()));
+    let keys = OnionKeys { ntor: &[ntor_key()], kem: held };
+    let (agreement, mut created) =
+        answer_create(&create, specifiers(1).identity(), keys, &Default::default(), rng)?;
+    let mut relay = RelayHop::new(&agreement, Arc::default());
+    client.receive(&mut created, now)?;
+    for mut cell in edited(relay.greeting(rng), on_the_wire[0]) {
+        client.receive(&mut cell, now)?;
+    }
+    let (request, reply) = (Command::EstablishRendezvous, Command::RendezvousEstablished);
+    if client.poll_event() != Some(Event::HopAdded) {
+        assert_eq!(client.request(request, vec![5; 20], reply), Err(UsageError::WrongState));
+        return Err(Violation::Malformed("key, which never came"));
+    }
+    client.request(request, vec![5; 20], reply).unwrap();
+
+    let mut cells: Vec<_> = edited(drain(&mut client), on_the_wire[1]).collect();
+    let mut heard = false;
+    for cell in cells.chunks_mut(1) {
+        let inbound = relay.receive(cell, now)?.1.ok_or(Violation::Unrecognised)?;
+        heard = inbound == Inbound::Request(request, &[5; 20]);
+    }
+    assert!(heard && !relay.is_upgrading() && client.binding() == Some(relay.binding()));
+    client.receive(&mut relay.originate(reply, &[], rng).unwrap(), now)?;
+    Ok(client.hops().map(|hop| hop.to_string()).collect())
+}
+
+const FAITHFUL: [Edit<[u8; 509]>; 2] = [|_| {}, |_| {}];
+
+#[test]
+fn a_hop_is_upgraded_in_three_cells_each_way_and_in_two_more_it_proves_its_onion_key() {
+    let counts: [Edit<_>; 2] =
+        [|key| assert_eq!(key.len(), 3), |rest| assert_eq!(rest.len(), 3 + 1)];
+    assert_eq!(exchange(None, &[], counts).unwrap(), "ntor-v3+ML-KEM/CGO-256");
+    let held = [(); 2].map(|()| Arc::new(KemSecret::generate()));
+    for listed in &held {
+        let counts: [Edit<_>; 2] = [counts[0], |rest| assert_eq!(rest.len(), 5 + 1)];
+        assert_eq!(exchange(Some(listed), &held, counts).unwrap(), "ntor-v3+ML-KEM-auth/CGO-256");
+    }
+}
+
+#[test]
+fn a_relay_with_only_anothers_classical_keys_fails_the_handshake() {
+    let own = [Arc::new(KemSecret::generate())];
+    assert_eq!(
+        exchange(Some(&KemSecret::generate()), &own, FAITHFUL),
+        Err(Violation::BadHandshake)
+    );
+}
+
+#[test]
+fn a_fragment_that_is_dropped_reordered_duplicated_or_altered_on_the_wire_ends_the_circuit() {
+    for (number, fault) in faults().into_iter().enumerate() {
+        assert!(exchange(None, &[], [fault, FAITHFUL[1]]).is_err(), "fault {number} in the key");
+        assert!(
+            exchange(None, &[], [FAITHFUL[0], fault]).is_err(),
+            "fault {number} in the ciphertext"
+        );
+    }
+}
+
+/// One end of an upgrade, and a peer that holds the classical keys, as a quantum computer would.
+fn facing(side: Side) -> Puppet {
+    let (mut puppet, mut agreement) = (Puppet::without_hops(), agreement(Suite::Cgo, Some(31), 1));
+    let (upgrade, other) = match side {
+        Side::Initiator => (Upgrade::Initiate(None), Side::Responder),
+        Side::Responder => (Upgrade::Respond(None), Side::Initiator),
+    };
+    agreement.upgrade = Some(upgrade);
+    puppet.circuit.add_hop(&agreement, side);
+    puppet.hops.push((Suite::Cgo, HopKeys::new(Suite::Cgo, other, &agreement.material)));
+    puppet
+}
+
+/// Passes the fragments between two such ends, and then a stream's first cell.
+fn relay_fragments(edits: [Edit<Vec<u8>>; 2]) -> Result<(), Violation> {
+    let (mut client, mut service) = (facing(Side::Initiator), facing(Side::Responder));
+    let mut key = service.listen().into_iter().map(|heard| heard.body).collect();
+    edits[0](&mut key);
+    key.iter().try_for_each(|body| client.say(Command::KemKey, 0, body))?;
+    let mut ciphertext: Vec<_> = client.listen().into_iter().map(|heard| heard.body).collect();
+    client.circuit.streams().open(Command::Begin, b":80\0".to_vec()).unwrap();
+    if ciphertext.is_empty() {
+        assert!(
+            drain(&mut client.circuit).is_empty(),
+            "a stream went out under the classical keys"
+        );
+        return Err(Violation::Malformed("key, which never came"));
+    }
+    edits[1](&mut ciphertext);
+    ciphertext.iter().try_for_each(|body| service.say(Command::KemCiphertext, 0, body))?;
+    service.circuit.receive(&mut drain(&mut client.circuit)[0], service.now)
+}
+
+#[test]
+fn so_does_one_that_is_spoilt_inside_the_classical_encryption() {
+    assert_eq!(relay_fragments([|_| {}, |_| {}]), Ok(()));
+    let mut all: Vec<Edit<Vec<u8>>> = faults().into();
+    all[5] = |parts| parts.push(parts[2].clone());
+    for (number, fault) in all.into_iter().enumerate() {
+        assert!(relay_fragments([fault, |_| {}]).is_err(), "fault {number} in the key");
+        assert!(relay_fragments([|_| {}, fault]).is_err(), "fault {number} in the ciphertext");
+    }
+}
+
+#[test]
+fn a_key_with_a_coefficient_out_of_range_is_refused() {
+    let invalid: Edit<Vec<u8>> = |parts| parts[0][1..4].fill(0xff);
+    assert_eq!(relay_fragments([invalid, |_| {}]), Err(Violation::Malformed("ML-KEM key")));
+}
+
+#[test]
+fn nothing_else_is_taken_under_the_classical_keys() {
+    for (side, command, stream) in [
+        (Side::Responder, Command::Begin, 1),
+        (Side::Responder, Command::KemKey, 0),
+        (Side::Initiator, Command::Connected, 1),
+        (Side::Initiator, Command::KemCiphertext, 0),
+    ] {
+        assert_eq!(
+            facing(side).say(command, stream, b":80\0"),
+            Err(Violation::Unsolicited(command))
+        );
+    }
+}
+
+#[test]
+fn a_stripped_request_is_no_way_back_to_a_classical_hop() {
+    let respond = |create: &Cell, reply: &[u8]| {
+        let data = &create.payload[4..][..create.payload[3].into()];
+        let (_, reply) =
+            ntor_v3::respond(&[1; 32], &ntor_key(), data, |_| Ok(reply.to_vec()), &mut rng(4))?;
+        Ok(Cell::new(LinkCommand::CREATED2, &[&[0, reply.len() as u8][..], &reply].concat()))
+    };
+    // On the way: the request's last two bytes, just before its MAC, are cut out.
+    let (_, mut cell) = create(None);
+    cell.payload[3] -= 2;
+    let end = 4 + usize::from(cell.payload[3]);
+    cell.payload.copy_within(end - 30..end + 2, end - 32);
+    assert_eq!(respond(&cell, &[0]).err(), Some(Violation::BadHandshake));
+
+    // By a relay that answers as if it had not been asked.
+    let (mut client, cell) = create(None);
+    let mut created = respond(&cell, &[1, 2, 1, 31]).unwrap();
+    assert_eq!(client.receive(&mut created, Instant::now()), Err(Violation::BadNegotiation));
+}
+
+#[test]
+fn a_client_and_a_service_upgrade_before_any_stream_or_not_at_all() {
+    let meet = |honest: bool| {
+        let (mut client, request) = introduce(OFFER, 1, 1);
+        let (mut agreement, reply) = answer(&request, OFFER, 1).unwrap();
+        client.say(Command::Rendezvous2, 0, &reply).unwrap();
+        assert_eq!(client.circuit.poll_event(), None);
+        agreement.upgrade.take_if(|_| !honest);
+        let mut service = Circuit::new(Arc::default());
+        service.add_hop(&agreement, Side::Responder);
+        if !honest {
+            service.send(Command::Token2, Vec::new()).unwrap();
+        }
+        for mut cell in drain(&mut service) {
+            client.hops[0].1.sender.pass(&mut cell);
+            client.circuit.receive(&mut cell, client.now)?;
+        }
+        assert_eq!(client.circuit.poll_event(), Some(Event::HopAdded));
+        client.circuit.streams().open(Command::Begin, b":80\0".to_vec()).unwrap();
+        for mut cell in drain(&mut client.circuit) {
+            client.hops[0].1.receiver.receive(&mut cell);
+            service.receive(&mut cell, client.now)?;
+        }
+        assert!(matches!(service.poll_event(), Some(Event::StreamRequested(_, 80))));
+        Ok(service.hops().map(|hop| hop.to_string()).collect::<String>())
+    };
+    assert_eq!(meet(true).as_deref(), Ok("hs-ntor+ML-KEM/CGO-256"));
+    assert_eq!(meet(false), Err(Violation::Unsolicited(Command::Token2)));
+
+    let classical = Offer { post_quantum: false, ..OFFER };
+    assert_eq!(
+        answer(&introduce(OFFER, 1, 1).1, classical, 1).err(),
+        Some(Violation::BadNegotiation)
+    );
+}

@@ -1,0 +1,73 @@
+//! The CPU time of making one hop, for both ends together, with our upgrade and without.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use anyhow::{Result, ensure};
+use tearless_net::key_rng;
+use tearless_proto::circuit::{Circuit, Event, RelayHop};
+use tearless_proto::handshake::{OnionKeys, answer_create};
+use tearless_proto::{
+    Capabilities, KemSecret, LinkSpecifiers, RelayIdentity, Target, X25519Secret,
+};
+
+use super::ROUNDS;
+use crate::report::Row;
+use crate::samples::Samples;
+
+const HOPS_A_ROUND: usize = 20;
+
+/// Beside the classical hop.
+pub(super) fn rows() -> Result<Vec<Row>> {
+    let (ntor, kem) = ([X25519Secret::generate(&mut key_rng())], [Arc::new(KemSecret::generate())]);
+    let identity = RelayIdentity { rsa: [1; 20], ed25519: Some([2; 32]) };
+    let upgraded = Target {
+        specifiers: LinkSpecifiers::new(&[([127, 0, 0, 1], 1).into()], identity),
+        onion_key: Some(*ntor[0].public()),
+        kem_key: None,
+        capabilities: Capabilities::ALL,
+    };
+    let capabilities = Capabilities { post_quantum: false, ..Capabilities::ALL };
+    let mut cases = [
+        (Target { capabilities, ..upgraded.clone() }, 0),
+        (upgraded.clone(), 6),
+        (Target { kem_key: Some(kem[0].public().clone()), ..upgraded }, 8),
+    ]
+    .map(|(target, cells)| (target, cells, Samples::default()));
+    for _ in 0..ROUNDS {
+        for (target, cells, samples) in &mut cases {
+            let hop = |_| {
+                ensure!(make_hop(target, OnionKeys { ntor: &ntor, kem: &kem })? == *cells);
+                Ok(())
+            };
+            samples.time(HOPS_A_ROUND, || (0..HOPS_A_ROUND).try_for_each(hop))?;
+        }
+    }
+    let [classical, upgraded, strict] = cases.map(|(.., samples)| samples.micros());
+    let row = |(name, ours): (&str, f64)| Row {
+        name: name.into(),
+        ours,
+        peer: classical,
+        unit: "µs/hop",
+    };
+    Ok([("hop-cpu/upgraded", upgraded), ("hop-cpu/strict", strict)].map(row).into())
+}
+
+/// Runs until both ends have their final keys, and returns the cells beyond CREATE2 and CREATED2.
+fn make_hop(target: &Target, keys: OnionKeys<'_>) -> Result<usize> {
+    let (now, params, rng) = (Instant::now(), Arc::default(), &mut rand::rng());
+    let mut client = Circuit::new(Arc::clone(&params));
+    let create = client.create(target, &mut key_rng())?;
+    let (agreement, mut created) =
+        answer_create(&create, target.identity(), keys, &params, &mut key_rng())?;
+    let mut relay = RelayHop::new(&agreement, params);
+    client.receive(&mut created, now)?;
+    let mut key = relay.greeting(rng);
+    key.iter_mut().try_for_each(|cell| client.receive(cell, now))?;
+    let mut ciphertext: Vec<_> = std::iter::from_fn(|| client.poll_transmit(now, rng)).collect();
+    ciphertext.chunks_mut(1).try_for_each(|cell| relay.receive(cell, now).map(drop))?;
+    ensure!(
+        client.poll_event() == Some(Event::HopAdded) && client.binding() == Some(relay.binding())
+    );
+    Ok(key.len() + ciphertext.len())
+}
