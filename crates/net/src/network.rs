@@ -1,6 +1,8 @@
 //! Our presence on one Tor network: its directory, our guards, and circuits built from them.
 
 use std::path::PathBuf;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, SystemTime};
 
@@ -94,6 +96,7 @@ struct Inner {
     surroundings: Arc<Surroundings>,
     bootstrap: Bootstrap,
     circuits: Mutex<Roster>,
+    has_complained: AtomicBool,
 }
 
 impl Network {
@@ -115,6 +118,7 @@ impl Network {
             surroundings,
             bootstrap: Bootstrap::default(),
             circuits: Mutex::default(),
+            has_complained: false.into(),
             config,
         })))
     }
@@ -220,7 +224,11 @@ impl Network {
             let path = self.0.paths.pick(&view, purpose, self.now(), &mut rand::rng());
             match path {
                 Ok(Path { mut hops, guard }) => {
-                    self.0.config.post_quantum.apply(&mut hops)?;
+                    self.0
+                        .config
+                        .post_quantum
+                        .apply(&mut hops)
+                        .inspect_err(|error| self.complain(error))?;
                     match self.enter(hops, Some(guard)).await {
                         Ok(Some(circuit)) => break circuit,
                         Ok(None) => {}
@@ -236,6 +244,13 @@ impl Network {
         timeout(self.build_timeout(), circuit.extend_to_end()).await??;
         self.0.bootstrap.reach(bootstrap::DONE);
         Ok(circuit)
+    }
+
+    /// Warns once for each view.
+    fn complain(&self, error: &Error) {
+        if !self.0.has_complained.swap(true, Relaxed) {
+            tracing::warn!("Cannot build a circuit: {error}.");
+        }
     }
 
     /// Builds a circuit through exactly these relays, bypassing guards and path rules. That gives
@@ -311,7 +326,18 @@ impl Network {
         self.guards().update(view.clone());
         self.0.guards_changed.notify_one();
         self.0.bootstrap.reach(bootstrap::ENOUGH_DIRECTORY);
-        self.0.view.send_replace(Some(view));
+        self.0.has_complained.store(false, Relaxed);
+        let allows_upgrade = |view: &View| view.flow().increment().is_some();
+        let (allowed, before) = (allows_upgrade(&view), self.0.view.send_replace(Some(view)));
+        if !allowed
+            && before.as_deref().is_none_or(allows_upgrade)
+            && self.0.config.post_quantum != PostQuantum::Off
+        {
+            tracing::warn!(
+                "The consensus turns congestion control off, and with it the post-quantum upgrade. \
+                 Connections are classical, or fail if PostQuantum requires otherwise."
+            );
+        }
     }
 
     pub(crate) fn guards(&self) -> &Guards {

@@ -33,6 +33,8 @@ const REFRESH_PATIENCE: Duration = Duration::from_secs(5);
 pub(super) struct Known {
     pub(super) blinded: Blinded,
     pub(super) descriptor: Descriptor,
+    /// Whether `PostQuantum` rules it out. Another directory, or a later descriptor, may do better.
+    pub(super) is_too_weak: bool,
     expires: SystemTime,
 }
 
@@ -94,10 +96,12 @@ impl Record {
             || (under_load && asked.elapsed() >= FRESH_UNDER_LOAD)
     }
 
-    /// The descriptor that we hold, if it lists a point that has not failed lately.
+    /// The descriptor that we hold, if we may use it and it lists a point that has not failed lately.
     fn promising(&self) -> Option<Arc<Known>> {
         let points = &self.held.as_ref()?.descriptor.introduction_points;
-        self.held.clone().filter(|_| !points.iter().all(|point| self.is_suspect(point)))
+        self.held
+            .clone()
+            .filter(|held| !held.is_too_weak && !points.iter().all(|point| self.is_suspect(point)))
     }
 
     /// The best current descriptor. When all points of ours have failed, the service may have
@@ -203,5 +207,7 @@ async fn fetch(
     } else if descriptor.offer.sendme_increment.is_some_and(|cells| !flow.accepts(cells)) {
         return Err(Failure::BadDescriptor(DescriptorError::Malformed("flow-control")));
     }
-    Ok(Known { blinded, descriptor, expires })
+    let is_too_weak =
+        network.config().post_quantum >= PostQuantum::Required && !descriptor.offer.upgrades();
+    Ok(Known { blinded, descriptor, is_too_weak, expires })
 }

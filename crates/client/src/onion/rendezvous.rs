@@ -13,7 +13,7 @@ use futures::stream::FuturesUnordered;
 use futures::{FutureExt, StreamExt};
 use rand::seq::SliceRandom;
 use tearless_dir::Purpose;
-use tearless_net::{Backoff, Circuit, Error, Network, PostQuantum};
+use tearless_net::{Backoff, Circuit, Error, Network};
 use tearless_proto::circuit::UsageError;
 use tearless_proto::onion::{
     Cookie, Defences, IntroductionPoint, PendingRendezvous, RendezvousPoint, parse_introduce_ack,
@@ -115,9 +115,7 @@ impl Approach<'_> {
             let mut record = slot.lock().await;
             let known =
                 record.descriptor(network, self.visit.address, self.tickets.silences() > 0).await?;
-            if network.config().post_quantum >= PostQuantum::Required
-                && !known.descriptor.offer.upgrades()
-            {
+            if known.is_too_weak {
                 tracing::warn!("Refused to connect: {}.", Failure::NotPostQuantum);
                 return Err(Failure::NotPostQuantum);
             }

@@ -147,7 +147,7 @@ impl Tickets {
         self.silences += 1;
         if let Some(Choice::Effort(effort)) = self.last {
             let more = if effort < DOUBLE_UNTIL { effort } else { effort / 2 };
-            self.effort = (effort + more).max(RETRY_EFFORT);
+            self.effort = (effort + more).max(RETRY_EFFORT).max(self.effort);
         }
     }
 }

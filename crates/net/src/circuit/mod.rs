@@ -162,10 +162,7 @@ impl Circuit {
 
     /// As a client, lets the service answer `pending`. Follow with [`Self::hop_added`].
     pub fn await_rendezvous(&self, pending: PendingRendezvous) -> Result<(), Error> {
-        self.act(|circuit| {
-            circuit.await_rendezvous(pending);
-            Ok(())
-        })
+        self.act(|circuit| circuit.await_rendezvous(pending))
     }
 
     /// Waits until the handshake in progress has added its hop.

@@ -119,6 +119,7 @@ pub struct Circuit {
     /// While set, the last hop carries nothing else in either direction.
     upgrading: Option<Box<Upgrading>>,
     reply: Option<Command>,
+    has_met: bool,
     takes_introductions: bool,
     takes_tokens: Option<Command>,
     tokens: VecDeque<Vec<u8>>,
@@ -137,6 +138,7 @@ impl Circuit {
             handshake: None,
             upgrading: None,
             reply: None,
+            has_met: false,
             takes_introductions: false,
             takes_tokens: None,
             tokens: VecDeque::new(),
@@ -179,8 +181,13 @@ impl Circuit {
     }
 
     /// Lets the last hop deliver the service's answer to this introduction, and to no earlier one.
-    pub fn await_rendezvous(&mut self, pending: PendingRendezvous) {
+    /// It is too late for that once a service has answered.
+    pub fn await_rendezvous(&mut self, pending: PendingRendezvous) -> Result<(), UsageError> {
+        if self.has_met {
+            return Err(UsageError::WrongState);
+        }
         self.handshake = Some(Box::new(Awaited::Service(pending)));
+        Ok(())
     }
 
     /// Adds a hop whose handshake ran elsewhere. As its responder we accept streams from it.
@@ -322,6 +329,7 @@ impl Circuit {
                         pending.finish(body, &self.params)?
                     }
                     (Some(Awaited::Service(pending)), Command::Rendezvous2) => {
+                        self.has_met = true;
                         pending.finish(body)?
                     }
                     _ => return Err(Violation::Unsolicited(command)),

@@ -2,7 +2,7 @@
 
 use tearless_proto::Violation;
 use tearless_proto::cipher::{HopKeys, Side, Suite};
-use tearless_proto::circuit::Event;
+use tearless_proto::circuit::{Event, UsageError};
 use tearless_proto::handshake::Agreement;
 use tearless_proto::onion::{Cookie, Offer, PendingRendezvous, RendezvousPoint, Sealed, Ticket};
 use tearless_proto::relay::Command;
@@ -11,17 +11,20 @@ use crate::peers::{Puppet, introduction_point, rng, service_keys, specifiers};
 
 const EVERYTHING: Offer = Offer { sendme_increment: Some(31), cgo: true, post_quantum: false };
 
-/// A client that has introduced itself at point number `point`, and its request.
-pub fn introduce(offer: Offer, point: u8, seed: u64) -> (Puppet, Vec<u8>) {
+fn request(offer: Offer, point: u8, seed: u64) -> (PendingRendezvous, Vec<u8>) {
     let place =
         RendezvousPoint { specifiers: specifiers(9), onion_key: [9; 32], cookie: Cookie([5; 20]) };
     let subcredential = service_keys(1, 1).public().subcredential;
     let point = introduction_point(point).0;
-    let (pending, request) =
-        PendingRendezvous::new(&point, &subcredential, offer, &place, Ticket::None, &mut rng(seed))
-            .unwrap();
+    PendingRendezvous::new(&point, &subcredential, offer, &place, Ticket::None, &mut rng(seed))
+        .unwrap()
+}
+
+/// A client that has introduced itself at point number `point`, and its request.
+pub fn introduce(offer: Offer, point: u8, seed: u64) -> (Puppet, Vec<u8>) {
+    let (pending, request) = request(offer, point, seed);
     let mut client = Puppet::new(&[Suite::Cgo], Some(31), Side::Initiator);
-    client.circuit.await_rendezvous(pending);
+    client.circuit.await_rendezvous(pending).unwrap();
     (client, request)
 }
 
@@ -83,4 +86,16 @@ fn a_service_grants_nothing_that_it_did_not_offer() {
     let request = introduce(EVERYTHING, 1, 1).1;
     assert_eq!(answer(&request, Offer::default(), 1).err(), Some(Violation::BadNegotiation));
     assert_eq!(answer(&request, EVERYTHING, 2).err(), Some(Violation::BadHandshake));
+}
+
+/// A service that runs its own introduction point can refuse a request there and answer it anyway.
+#[test]
+fn a_circuit_on_which_a_service_has_answered_takes_no_second_introduction() {
+    let offer = Offer { post_quantum: true, ..EVERYTHING };
+    let (mut client, first) = introduce(offer, 1, 1);
+    client.say(Command::Rendezvous2, 0, &answer(&first, offer, 1).unwrap().1).unwrap();
+    assert_eq!(
+        client.circuit.await_rendezvous(request(offer, 1, 2).0),
+        Err(UsageError::WrongState)
+    );
 }

@@ -54,6 +54,16 @@ fn exchange(
     held: &[Arc<KemSecret>],
     on_the_wire: [Edit<[u8; 509]>; 2],
 ) -> Result<String, Violation> {
+    exchange_or_lie(listed, held, None, on_the_wire)
+}
+
+/// With `lies_with`, the relay accepts the key that is named and then uses that one instead.
+fn exchange_or_lie(
+    listed: Option<&KemSecret>,
+    held: &[Arc<KemSecret>],
+    lies_with: Option<Arc<KemSecret>>,
+    on_the_wire: [Edit<[u8; 509]>; 2],
+) -> Result<String, Violation> {
     let edited = |cells: Vec<Cell>, edit: Edit<[u8; 509]>| {
         let mut payloads = cells.iter().map(|cell| cell.payload).collect();
         edit(&mut payloads);
@@ -62,8 +72,11 @@ fn exchange(
     let (now, rng) = (Instant::now(), &mut rng(3));
     let (mut client, create) = create(listed.map(|pair| pair.public().clone()));
     let keys = OnionKeys { ntor: &[ntor_key()], kem: held };
-    let (agreement, mut created) =
+    let (mut agreement, mut created) =
         answer_create(&create, specifiers(1).identity(), keys, &Default::default(), rng)?;
+    if let Some(own) = lies_with {
+        agreement.upgrade = Some(Upgrade::Respond(Some(own)));
+    }
     let mut relay = RelayHop::new(&agreement, Arc::default());
     client.receive(&mut created, now)?;
     for mut cell in edited(relay.greeting(rng), on_the_wire[0]) {
@@ -103,11 +116,11 @@ fn a_hop_is_upgraded_in_three_cells_each_way_and_in_two_more_it_proves_its_onion
 
 #[test]
 fn a_relay_with_only_anothers_classical_keys_fails_the_handshake() {
-    let own = [Arc::new(KemSecret::generate())];
-    assert_eq!(
-        exchange(Some(&KemSecret::generate()), &own, FAITHFUL),
-        Err(Violation::BadHandshake)
-    );
+    let [real, own] = [(); 2].map(|()| [Arc::new(KemSecret::generate())]);
+    assert_eq!(exchange(Some(&real[0]), &own, FAITHFUL), Err(Violation::BadHandshake));
+    // If it claims the key all the same, it cannot read the first request, or answer it.
+    let lie = exchange_or_lie(Some(&real[0]), &real, Some(own[0].clone()), FAITHFUL);
+    assert_eq!(lie, Err(Violation::Unrecognised));
 }
 
 #[test]
