@@ -4,6 +4,7 @@
 //! Nothing here does I/O. Time and randomness are arguments, so tests run in virtual time.
 
 pub mod cell;
+pub mod certified;
 pub mod cipher;
 pub mod circuit;
 mod crypto;

@@ -4,6 +4,7 @@
 
 mod authentication;
 mod building;
+mod certified;
 mod descriptors;
 mod link;
 mod parsers;

@@ -1,0 +1,12 @@
+//! The chain from a pinned authority to each relay's ML-KEM onion key, with no classical link in
+//! it. `docs/post-quantum-keys.md` specifies it.
+//!
+//! A value of these types has been verified, or signed here. Its time is for the caller to check.
+
+mod certificate;
+mod list;
+mod signature;
+
+pub use certificate::RelayCertificate;
+pub use list::KeyList;
+pub use signature::{MlDsaId, MlDsaSecret};
