@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 
 use rand::Rng;
 use rand::seq::IndexedRandom;
+use tearless_proto::certified::MlDsaId;
 use tearless_proto::{Capabilities, LinkSpecifiers, RelayIdentity, Target};
 use tor_dircommon::authority::AuthorityContacts;
 use tor_dircommon::fallback::FallbackListBuilder;
@@ -33,6 +34,8 @@ const FALLBACK_TRIES: u32 = 3;
 pub struct Authorities {
     /// The keys of which more than half must have signed a consensus.
     pub signers: Vec<[u8; 20]>,
+    /// The ML-DSA key of the authority that lists the relays' post-quantum keys, if one does.
+    pub pin: Option<MlDsaId>,
     /// The authorities, as directory servers.
     pub servers: Vec<Target>,
     /// Relays that are asked first, to spare the authorities.
@@ -58,6 +61,7 @@ impl Authorities {
         });
         Self {
             signers: contacts.v3idents().iter().map(RsaIdentity::to_bytes).collect(),
+            pin: None,
             servers: servers.collect(),
             fallbacks: fallbacks.collect(),
             testing: false,

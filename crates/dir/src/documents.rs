@@ -4,7 +4,10 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::SystemTime;
 
+use tearless_proto::certified::KeyList;
+
 /// A consensus, and everything that it refers to.
+#[derive(Clone)]
 pub struct Documents {
     /// The microdescriptor consensus.
     pub consensus: String,
@@ -14,6 +17,9 @@ pub struct Documents {
     pub certificates: Vec<Certificate>,
     /// Microdescriptors, by their SHA-256 digests.
     pub microdescriptors: HashMap<[u8; 32], Arc<[u8]>>,
+    /// The pinned authority's list for this consensus. Then that for the one before, which a client
+    /// may have fetched just before we moved on.
+    pub key_lists: Vec<KeyList>,
 }
 
 /// An authority's certificate.

@@ -27,6 +27,12 @@ pub enum KeyError {
     /// The secret key file is not one.
     #[error("{0:?} is damaged: it is not a key file of tor's. Restore it from a backup.")]
     Damaged(PathBuf),
+    /// A key file in a format of our own is not one that this version reads.
+    #[error(
+        "{0:?} is damaged, or from a later version of Tearless. Restore it from a backup, or \
+         run that version."
+    )]
+    Unrecognised(PathBuf),
     /// The first file is missing, though the second shows that it existed.
     #[error(
         "{0:?} is missing, but {1:?} shows that there was a key. Restore the key from a \

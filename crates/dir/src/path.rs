@@ -14,7 +14,7 @@ use tor_relay_selection::{
 };
 
 use crate::vanguards::Vanguards;
-use crate::view::{excluding, identity, target};
+use crate::view::{excluding, identity};
 use crate::{GuardAttempt, Guards, View};
 
 /// The kinds of address at which we may dial a relay.
@@ -167,7 +167,10 @@ impl Paths {
         let usage = RelayUsage::middle_relay(Some(&usage));
         let exclusion = kin_of(vec![guard.clone(), exit.clone()]);
         let middle = select(view, "a middle hop", usage, exclusion, rng)?;
-        Ok(Path { hops: [guard, middle, exit].iter().map(target).collect(), guard: attempt })
+        Ok(Path {
+            hops: [guard, middle, exit].map(|relay| view.target(&relay)).into(),
+            guard: attempt,
+        })
     }
 
     /// Families and subnets are ignored, and the guard may be the last hop: a peer who picks the
@@ -192,7 +195,8 @@ impl Paths {
             None => RelayUsage::new_rend_point(),
         };
         let third = select(view, "a third hop", usage, excluding(taken), rng)?;
-        let hops = [guard, vanguard, third].iter().map(target).chain(last.cloned()).collect();
+        let ours = [guard, vanguard, third].map(|relay| view.target(&relay));
+        let hops = ours.into_iter().chain(last.cloned()).collect();
         Ok(Path { hops, guard: attempt })
     }
 }

@@ -17,12 +17,17 @@ use tor_netdoc::doc::netstatus::Lifetime;
 use tor_relay_selection::{RelayExclusion, RelaySelector, RelayUsage};
 
 use crate::Documents;
+use crate::download::KemKeys;
 
 /// How far outside its stated life a consensus is still "reasonably live".
 const TOLERANCE: Duration = Duration::from_secs(24 * 3600);
 
 pub(crate) fn is_reasonably_live(lifetime: &Lifetime, now: SystemTime) -> bool {
-    lifetime.valid_after() <= now + TOLERANCE && now <= lifetime.valid_until() + TOLERANCE
+    lifetime.valid_after() <= now + TOLERANCE && now <= usable_until(lifetime)
+}
+
+pub(crate) fn usable_until(lifetime: &Lifetime) -> SystemTime {
+    lifetime.valid_until() + TOLERANCE
 }
 
 /// The network at one moment.
@@ -30,6 +35,8 @@ pub struct View {
     pub(crate) netdir: Arc<NetDir>,
     params: Params,
     flow: Arc<FlowParams>,
+    /// Those whose certificates last for as long as the view can be used.
+    kem_keys: KemKeys,
     documents: Option<Arc<Documents>>,
     testing: bool,
 }
@@ -38,11 +45,12 @@ impl View {
     pub(crate) fn new(
         netdir: NetDir,
         params: Params,
+        kem_keys: KemKeys,
         documents: Option<Documents>,
         testing: bool,
     ) -> Self {
         let (flow, documents) = (Arc::new(FlowParams::new(&params)), documents.map(Arc::new));
-        Self { netdir: Arc::new(netdir), flow, params, documents, testing }
+        Self { netdir: Arc::new(netdir), flow, params, kem_keys, documents, testing }
     }
 
     /// The documents behind it, if the directory is kept for a cache.
@@ -72,12 +80,12 @@ impl View {
 
     /// Every relay of which we know enough to use it.
     pub fn relays(&self) -> impl Iterator<Item = Target> {
-        self.netdir.relays().map(|relay| target(&relay))
+        self.netdir.relays().map(|relay| self.target(&relay))
     }
 
     /// The relay with this identity, if it is listed.
     pub fn relay(&self, identity: &RelayIdentity) -> Option<Target> {
-        self.find(identity).map(|relay| target(&relay))
+        self.find(identity).map(|relay| self.target(&relay))
     }
 
     /// Whether the consensus has dropped the relay, as opposed to lacking its microdescriptor.
@@ -89,6 +97,15 @@ impl View {
     pub(crate) fn find(&self, identity: &RelayIdentity) -> Option<Relay<'_>> {
         let relay = self.netdir.by_id(&RsaIdentity::from(identity.rsa))?;
         identity.is_proven_by(&self::identity(&relay)).then_some(relay)
+    }
+
+    pub(crate) fn target(&self, relay: &Relay<'_>) -> Target {
+        Target {
+            specifiers: LinkSpecifiers::new(&relay.addrs().collect::<Vec<_>>(), identity(relay)),
+            onion_key: Some(relay.ntor_onion_key().to_bytes()),
+            kem_key: self.kem_keys.get(&identity(relay)).cloned(),
+            capabilities: Capabilities::from(relay.protovers()),
+        }
     }
 
     /// The relay that a peer named as an introduction or rendezvous point, unless it is at an
@@ -105,7 +122,7 @@ impl View {
         specifiers.addresses().iter().all(plausible).then(|| Target {
             specifiers: specifiers.clone(),
             onion_key: Some(onion_key),
-            kem_key: None,
+            kem_key: listed.as_ref().and_then(|relay| self.kem_keys.get(&identity(relay)).cloned()),
             capabilities: listed.map(|relay| relay.protovers().into()).unwrap_or_default(),
         })
     }
@@ -117,7 +134,7 @@ impl View {
         rng: &mut impl Rng,
     ) -> Option<Target> {
         let selector = RelaySelector::new(RelayUsage::new_intro_point(), excluding(taken));
-        selector.select_relay(rng, &self.netdir).0.map(|relay| target(&relay))
+        selector.select_relay(rng, &self.netdir).0.map(|relay| self.target(&relay))
     }
 
     /// The time period for which clients fetch descriptors.
@@ -145,27 +162,18 @@ impl View {
     /// The directories to ask for a descriptor of [`Self::time_period`], in random order.
     pub fn directories_to_ask(&self, id: HsBlindId, rng: &mut impl Rng) -> Vec<Target> {
         let relays = self.netdir.hs_dirs_download(id, self.time_period(), rng);
-        relays.iter().flatten().map(target).collect()
+        relays.iter().flatten().map(|relay| self.target(relay)).collect()
     }
 
     /// The directories that must hold a descriptor of one of [`Self::publication_periods`].
     pub fn directories_to_fill(&self, id: HsBlindId, period: TimePeriod) -> Vec<Target> {
         let relays = self.netdir.hs_dirs_upload(id, period);
-        relays.into_iter().flatten().map(|relay| target(&relay)).collect()
+        relays.into_iter().flatten().map(|relay| self.target(&relay)).collect()
     }
 }
 
 pub(crate) fn identity(relay: &Relay<'_>) -> RelayIdentity {
     RelayIdentity { rsa: relay.rsa_id().to_bytes(), ed25519: Some((*relay.id()).into()) }
-}
-
-pub(crate) fn target(relay: &Relay<'_>) -> Target {
-    Target {
-        specifiers: LinkSpecifiers::new(&relay.addrs().collect::<Vec<_>>(), identity(relay)),
-        onion_key: Some(relay.ntor_onion_key().to_bytes()),
-        kem_key: None,
-        capabilities: Capabilities::from(relay.protovers()),
-    }
 }
 
 /// Rules out every relay that has one of these keys.

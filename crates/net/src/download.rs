@@ -110,8 +110,9 @@ impl Downloader {
     }
 
     fn report(&self, failure: &Failure) {
-        use DirectoryError::{Forged, Obsolete, Untimely};
-        let serious = matches!(failure, Failure::Document(Forged | Obsolete(_) | Untimely));
+        use DirectoryError::{Forged, Obsolete, Unlisted, Untimely};
+        let serious =
+            matches!(failure, Failure::Document(Forged | Unlisted | Obsolete(_) | Untimely));
         let stuck = self.network.usable_view().is_none() && self.failures >= 3;
         if (serious || stuck) && (self.failures + 1).is_power_of_two() {
             tracing::warn!("Cannot fetch the directory: {failure}. Trying again.");
@@ -147,7 +148,9 @@ impl Downloader {
                 }
                 Err(error) => {
                     self.directory.request_failed(&request);
-                    Err(error.into())
+                    // Being behind is no excuse for lacking the list of a consensus just served.
+                    let withheld = request.is_for_key_list() && matches!(error, Error::Status(_));
+                    Err(if withheld { DirectoryError::Unlisted.into() } else { error.into() })
                 }
             };
             if result.as_ref().is_err_and(|failure| !failure.is_innocent()) {

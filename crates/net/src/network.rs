@@ -127,7 +127,11 @@ impl Network {
     pub async fn run(self) {
         self.0.bootstrap.reach(bootstrap::STARTING);
         let Config { authorities, cache_directory, .. } = &self.0.config;
-        let kept_for = if self.0.config.directory_cache { Use::Cache } else { Use::Client };
+        let kept_for = match self.0.config.post_quantum {
+            _ if self.0.config.directory_cache => Use::Cache,
+            PostQuantum::Strict => Use::StrictClient,
+            _ => Use::Client,
+        };
         let directory = off_reactor(|| {
             Directory::open(authorities, kept_for, cache_directory, self.now(), &mut rand::rng())
         });

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use crate::file;
 
 /// The first line of every file. A file with another is ignored, and downloaded again.
-const HEADER: &str = "tearless-cache 1\n";
+const HEADER: &[u8] = b"tearless-cache 1\n";
 
 /// The files have their own names, so that tor can use the same directory again.
 #[derive(Clone, Copy)]
@@ -14,6 +14,7 @@ pub(super) enum Entry {
     Consensus,
     Certificates,
     Microdescriptors,
+    KeyList,
 }
 
 pub(super) struct Cache(pub(super) PathBuf);
@@ -24,21 +25,27 @@ impl Cache {
             Entry::Consensus => "tearless-consensus",
             Entry::Certificates => "tearless-certs",
             Entry::Microdescriptors => "tearless-microdescs",
+            Entry::KeyList => "tearless-key-list",
         })
     }
 
     /// The entry's text, which is empty if there is none that can be read.
     pub(super) fn read(&self, entry: Entry) -> String {
-        let mut text = fs::read_to_string(self.path(entry)).unwrap_or_default();
-        text.drain(..if text.starts_with(HEADER) { HEADER.len() } else { text.len() });
-        text
+        String::from_utf8(self.read_bytes(entry)).unwrap_or_default()
+    }
+
+    pub(super) fn read_bytes(&self, entry: Entry) -> Vec<u8> {
+        let mut bytes = fs::read(self.path(entry)).unwrap_or_default();
+        bytes.drain(..if bytes.starts_with(HEADER) { HEADER.len() } else { bytes.len() });
+        bytes
     }
 
     /// A failure costs only a download at the next start, so it is logged and no more.
-    pub(super) fn write<'a>(&self, entry: Entry, documents: impl IntoIterator<Item = &'a str>) {
-        let text: String = [HEADER].into_iter().chain(documents).collect();
+    pub(super) fn write(&self, entry: Entry, documents: impl IntoIterator<Item: AsRef<[u8]>>) {
+        let mut bytes = HEADER.to_vec();
+        documents.into_iter().for_each(|document| bytes.extend_from_slice(document.as_ref()));
         let path = self.path(entry);
-        if let Err(error) = file::replace(&path, text.as_bytes(), file::PRIVATE) {
+        if let Err(error) = file::replace(&path, &bytes, file::PRIVATE) {
             tracing::warn!("Cannot cache the directory in {path:?}: {error}.");
         }
     }

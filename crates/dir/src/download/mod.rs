@@ -2,6 +2,7 @@
 //! (dir-spec, section 5).
 
 mod cache;
+mod key_list;
 mod microdescriptors;
 mod request;
 mod trust;
@@ -13,17 +14,18 @@ use std::time::{Duration, SystemTime};
 
 use rand::{Rng, RngExt};
 use tearless_proto::Params;
+use tearless_proto::certified::KeyList;
 use tor_checkable::TimeBound;
 use tor_consdiff::DiffSizeStrictness;
-use tor_llcrypto::d::Sha3_256;
 use tor_netdir::{MdReceiver, PartialNetDir};
-use tor_netdoc::doc::authcert::AuthCertKeyIds;
 use tor_netdoc::doc::microdesc::MdDigest;
 use tor_netdoc::doc::netstatus::{Lifetime, MdConsensus, NetParams};
 
-use crate::view::is_reasonably_live;
+use crate::view::{is_reasonably_live, usable_until};
 use crate::{Authorities, Documents, View};
 use cache::{Cache, Entry};
+pub(crate) use key_list::KemKeys;
+use key_list::Pinned;
 use request::Kind;
 pub use request::Request;
 use trust::{Trust, Verdict};
@@ -43,6 +45,12 @@ pub enum DirectoryError {
     /// It lacks valid signatures from more than half of the authorities.
     #[error("the consensus is not signed by a majority of the authorities")]
     Forged,
+    /// The pinned ML-DSA key has not signed a list for it, or the server withholds that.
+    #[error(
+        "the consensus comes without a list signed by the pinned post-quantum key; if every \
+         server fails so, check mldsa= on the DirAuthority line"
+    )]
+    Unlisted,
     /// A diff did not lead to the consensus that it promised.
     #[error("the consensus diff does not apply")]
     BadDiff,
@@ -66,7 +74,10 @@ pub enum Use {
     /// Choosing paths.
     #[default]
     Client,
-    /// Serving it too. It is fetched earlier, and its texts are kept.
+    /// The same, believing only what the pinned ML-DSA key vouches for. Without a pin, no relay
+    /// has an ML-KEM key.
+    StrictClient,
+    /// Serving it too. It is fetched earlier, and its texts are kept. With a pin, it is strict.
     Cache,
 }
 
@@ -77,9 +88,10 @@ pub struct Directory {
     kept_for: Use,
     cache: Cache,
     trust: Trust,
+    pinned: Option<Pinned>,
     consensus: Option<Accepted>,
-    /// A consensus that waits for certificates.
-    unverified: Option<(String, Vec<AuthCertKeyIds>)>,
+    /// A consensus that waits for its key list or for certificates, and the request for them.
+    unverified: Option<(String, Request)>,
     /// The accepted consensus, for as long as some of its microdescriptors are missing.
     partial: Option<PartialNetDir>,
     partial_changed: bool,
@@ -96,6 +108,9 @@ struct Accepted {
     params: Params,
     listed: HashSet<MdDigest>,
     listed_before: HashSet<MdDigest>,
+    /// Its own list, and in a cache the one before. Empty unless a pin is in force.
+    key_lists: Vec<KeyList>,
+    kem_keys: KemKeys,
 }
 
 impl Directory {
@@ -113,6 +128,7 @@ impl Directory {
             kept_for,
             cache: Cache(cache_directory.to_owned()),
             trust: Trust::new(&authorities.signers),
+            pinned: authorities.pin.filter(|_| kept_for != Use::Client).map(Pinned::new),
             consensus: None,
             unverified: None,
             partial: None,
@@ -121,16 +137,23 @@ impl Directory {
             view: None,
         };
         directory.trust.add_certificates(&directory.cache.read(Entry::Certificates), now);
+        if let Some(pinned) = &mut directory.pinned
+            && pinned.add(&directory.cache.read_bytes(Entry::KeyList)).is_err()
+        {
+            tracing::debug!("No usable key list is cached.");
+        }
         if let Err(error) = directory.consider(directory.cache.read(Entry::Consensus), now, rng) {
             tracing::debug!("No usable consensus is cached: {error}.");
         }
+        // Servers keep no old lists, and must not be blamed for lacking this one.
+        directory.unverified.take_if(|(_, request)| request.is_for_key_list());
         directory
     }
 
     /// What to fetch now. With nothing, ask again at [`Self::refresh_at`].
     pub fn requests(&self, now: SystemTime) -> Vec<Request> {
-        if let Some((_, wanted)) = &self.unverified {
-            return vec![Request::certificates(wanted)];
+        if let Some((_, request)) = &self.unverified {
+            return vec![request.clone()];
         }
         let missing = self.partial.iter().flat_map(|partial| partial.missing_microdescs());
         let mut missing: Vec<MdDigest> = missing.copied().collect();
@@ -163,33 +186,50 @@ impl Directory {
         now: SystemTime,
         rng: &mut impl Rng,
     ) -> Result<(), DirectoryError> {
-        let text = String::from_utf8(body).map_err(|_| DirectoryError::Malformed)?;
+        // A consensus gets one chance to be backed, so that a forged one cannot hold us up.
+        let waiting = self.unverified.take_if(|(_, awaited)| awaited.kind == request.kind);
+        let waiting = waiting.map(|(text, _)| text).ok_or(DirectoryError::Incomplete);
+        let text = |body| String::from_utf8(body).map_err(|_| DirectoryError::Malformed);
         let consensus = match request.kind {
-            Kind::Microdescriptors => return self.receive_microdescriptors(&text),
-            Kind::Consensus if tor_consdiff::looks_like_diff(&text) => self.apply_diff(&text)?,
-            Kind::Consensus => text,
+            Kind::Microdescriptors => return self.receive_microdescriptors(&text(body)?),
+            Kind::Consensus => match text(body)? {
+                diff if tor_consdiff::looks_like_diff(&diff) => self.apply_diff(&diff)?,
+                whole => whole,
+            },
             Kind::Certificates => {
-                self.trust.add_certificates(&text, now);
+                self.trust.add_certificates(&text(body)?, now);
                 self.cache.write(Entry::Certificates, self.trust.certificate_texts());
-                self.unverified.take().ok_or(DirectoryError::Incomplete)?.0
+                waiting?
+            }
+            Kind::KeyList => {
+                self.pinned.as_mut().ok_or(DirectoryError::Unlisted)?.add(&body)?;
+                waiting?
             }
         };
         self.consider(consensus, now, rng)?;
         match (&self.unverified, &self.consensus) {
-            (Some(_), _) if request.kind == Kind::Certificates => {
+            (Some((_, awaited)), _) if awaited.kind == request.kind => {
                 self.request_failed(request);
-                return Err(DirectoryError::Incomplete);
+                return Err(match request.kind {
+                    Kind::KeyList => DirectoryError::Unlisted,
+                    _ => DirectoryError::Incomplete,
+                });
             }
-            (None, Some(held)) => self.cache.write(Entry::Consensus, [held.text.as_str()]),
+            (None, Some(held)) => {
+                if let Some(list) = held.key_lists.first() {
+                    self.cache.write(Entry::KeyList, [list.encoded()]);
+                }
+                self.cache.write(Entry::Consensus, [&held.text]);
+            }
             _ => {}
         }
         Ok(())
     }
 
     /// Notes that `request` got no answer. A consensus that its server cannot back with
-    /// certificates is forgotten: it may be forged.
+    /// certificates or a key list is forgotten: it may be forged.
     pub fn request_failed(&mut self, request: &Request) {
-        self.unverified.take_if(|_| request.kind == Kind::Certificates);
+        self.unverified.take_if(|(_, awaited)| awaited.kind == request.kind);
     }
 
     /// A new view, if what has arrived since the last call makes one that is complete enough.
@@ -217,11 +257,13 @@ impl Directory {
                     .iter()
                     .map(|(hash, text)| (*hash, text.as_bytes().into()))
                     .collect(),
+                key_lists: held.key_lists.clone(),
             });
         }
         let complete = self.partial.take_if(|partial| partial.n_missing() == 0);
         let netdir = complete.or_else(|| self.partial.clone())?.unwrap_if_sufficient().ok()?;
-        self.view = Some(Arc::new(View::new(netdir, held.params.clone(), documents, self.testing)));
+        let (params, kem_keys) = (held.params.clone(), held.kem_keys.clone());
+        self.view = Some(Arc::new(View::new(netdir, params, kem_keys, documents, self.testing)));
         self.view.clone()
     }
 
@@ -258,12 +300,19 @@ impl Directory {
     ) -> Result<(), DirectoryError> {
         let (signed, _, consensus) =
             MdConsensus::parse(&text).map_err(|_| DirectoryError::Malformed)?;
-        let diff_base = Some(<Sha3_256 as digest::Digest>::digest(signed).into());
+        // Diffs and key lists name a consensus alike.
+        let digest = KeyList::digest_of(signed);
+        // This comes first: until it passes, nothing that the consensus says may have any effect.
+        let key_list = self.pinned.as_ref().and_then(|pinned| pinned.list_for(&digest));
+        if self.pinned.is_some() && key_list.is_none() {
+            self.unverified = Some((text, Request::key_list(&digest)));
+            return Ok(());
+        }
         // Its time is checked below, with the tolerance that clients have.
         let consensus = match self.trust.judge(consensus.dangerously_assume_timely(), now)? {
             Verdict::Authentic(consensus) => *consensus,
             Verdict::Needs(certificates) => {
-                self.unverified = Some((text, certificates));
+                self.unverified = Some((text, Request::certificates(&certificates)));
                 return Ok(());
             }
         };
@@ -283,10 +332,14 @@ impl Directory {
         }
 
         let before = self.consensus.take().filter(|_| self.kept_for == Use::Cache);
+        let list_before = before.as_ref().and_then(|before| before.key_lists.first().cloned());
+        let kem_keys = |list| key_list::kem_keys(list, usable_until(&lifetime));
         self.consensus = Some(Accepted {
+            kem_keys: key_list.as_ref().map(kem_keys).unwrap_or_default(),
+            key_lists: key_list.into_iter().chain(list_before).collect(),
             listed_before: before.map(|before| before.listed).unwrap_or_default(),
             text,
-            diff_base,
+            diff_base: Some(digest),
             refresh_at: refresh_time(&lifetime, self.kept_for, rng),
             params: consensus.params().iter().map(|(name, &value)| (name, value)).collect(),
             listed: consensus.relays().iter().map(|relay| *relay.md_digest()).collect(),

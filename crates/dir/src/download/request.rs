@@ -21,6 +21,7 @@ pub(super) enum Kind {
     Consensus,
     Certificates,
     Microdescriptors,
+    KeyList,
 }
 
 impl Request {
@@ -56,11 +57,23 @@ impl Request {
         Self { kind: Kind::Microdescriptors, path, headers: Vec::new() }
     }
 
+    pub(super) fn key_list(consensus: &[u8; 32]) -> Self {
+        let path = format!("/tor/post-quantum/keys/{}", HEXUPPER.encode(consensus));
+        Self { kind: Kind::KeyList, path, headers: Vec::new() }
+    }
+
+    /// Whether it asks for the list that must back the consensus that the server has just sent.
+    pub fn is_for_key_list(&self) -> bool {
+        self.kind == Kind::KeyList
+    }
+
     /// The step of bootstrapping that this is: tor's percentage, tag and summary.
     pub fn bootstrap_step(&self) -> (u8, &'static str, &'static str) {
         match self.kind {
             Kind::Consensus => (25, "requesting_status", "Asking for networkstatus consensus"),
-            Kind::Certificates => (40, "loading_keys", "Loading authority key certs"),
+            Kind::Certificates | Kind::KeyList => {
+                (40, "loading_keys", "Loading authority key certs")
+            }
             Kind::Microdescriptors => {
                 (45, "requesting_descriptors", "Asking for relay descriptors")
             }

@@ -22,7 +22,6 @@ use tor_rtcompat::tokio::TokioRustlsRuntime;
 use tor_rtcompat::{CompoundRuntime, RuntimeSubstExt};
 
 use crate::clock::GuardClock;
-use crate::view::target;
 use crate::{AddressFamilies, Clock, PathError, View, directory_server};
 use feed::Feed;
 use storage::Storage;
@@ -148,8 +147,10 @@ impl Guards {
     pub fn pick_for_directory(&self, view: Option<&View>) -> Option<(Target, GuardAttempt)> {
         let (guard, attempt) =
             self.select(GuardUsageBuilder::new().kind(GuardUsageKind::OneHopDirectory))?;
-        if let Some(relay) = view.and_then(|view| guard.get_relay(&view.netdir)) {
-            return Some((target(&relay), attempt));
+        if let Some(view) = view
+            && let Some(relay) = guard.get_relay(&view.netdir)
+        {
+            return Some((view.target(&relay), attempt));
         }
         let ed25519 = guard.ed_identity().map(|&key| key.into());
         let identity = RelayIdentity { rsa: guard.rsa_identity()?.to_bytes(), ed25519 };

@@ -18,7 +18,8 @@ fn view(unstable: &HashSet<u8>) -> std::sync::Arc<View> {
             relay.rs.set_flags(RelayFlag::Running | RelayFlag::Valid | RelayFlag::Fast);
         }
     });
-    View::new(netdir.unwrap().unwrap_if_sufficient().unwrap(), Params::default(), None, true).into()
+    let netdir = netdir.unwrap().unwrap_if_sufficient().unwrap();
+    View::new(netdir, Params::default(), Default::default(), None, true).into()
 }
 
 async fn open(directory: &TempDir, view: &std::sync::Arc<View>) -> Paths {
