@@ -174,10 +174,11 @@ impl Relay {
 
     /// How to make it a hop, until its onion key rotates.
     pub fn target(&self) -> Target {
+        let onion = self.running.keys.onion();
         Target {
             specifiers: LinkSpecifiers::new(&self.running.config.advertise, self.identity()),
-            onion_key: Some(*self.running.keys.onion().current().public()),
-            kem_key: None,
+            onion_key: Some(*onion.current().public()),
+            kem_key: self.running.upgrades().then(|| onion.current_kem().clone()),
             capabilities: Capabilities {
                 post_quantum: self.running.upgrades(),
                 ..Capabilities::ALL

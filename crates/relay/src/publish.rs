@@ -7,6 +7,7 @@ use digest::Digest;
 use futures::future::join_all;
 use tearless_net::{Backoff, Bandwidth, Error, http, key_rng, off_reactor};
 use tearless_proto::Target;
+use tearless_proto::certified::RelayCertificate;
 use tearless_proto::document::{object, time, with_object};
 use tearless_proto::link::certify;
 use tokio::time::{Instant, sleep, timeout};
@@ -21,6 +22,8 @@ const PROTOCOLS: &str = "Cons=1-2 Desc=1-4 DirCache=1-2 FlowCtrl=1-2 HSDir=2 HSI
 /// Authorities drop a descriptor after a day.
 const RENEWAL: Duration = Duration::from_secs(18 * 3600);
 const CERTIFICATE_LIFE: Duration = Duration::from_secs(30 * 24 * 3600);
+/// Longer than the descriptor, and then the last consensus that lists it, can be in use.
+const KEM_CERTIFICATE_LIFE: Duration = Duration::from_secs(7 * 24 * 3600);
 /// How often we look whether a key is due, or the consensus lacks us.
 const CHECK_INTERVAL: Duration = Duration::from_secs(5 * 60);
 /// What tor announces when it has no limit.
@@ -144,9 +147,15 @@ fn descriptor(relay: &Running, uptime: Duration, now: SystemTime) -> Option<Stri
         format!("ntor-onion-key {}", BASE64_NOPAD.encode(onion.current().public())),
         "reject *:*".into(),
         "tunnelled-dir-server".into(),
-        "router-sig-ed25519 ".into(),
     ]);
-    let mut text = lines.join("\n");
+    let mut text = lines.join("\n") + "\n";
+    if relay.upgrades() {
+        let (kem, life) = (onion.current_kem(), now..now + KEM_CERTIFICATE_LIFE);
+        let certificate =
+            RelayCertificate::sign(&identity.public, kem, life, &text, &identity.ml_dsa)?;
+        text += &format!("{}\n", certificate.item());
+    }
+    text += "router-sig-ed25519 ";
     let digest = Sha256::new_with_prefix("Tor router descriptor signature v1")
         .chain_update(&text)
         .finalize();

@@ -152,7 +152,7 @@ impl Circuit {
         let (agreement, created) = answer_create(
             &create,
             identity,
-            OnionKeys { ntor: onion.all(), kem: &[] },
+            OnionKeys { ntor: onion.all(), kem: onion.all_kem() },
             &flow,
             &mut key_rng(),
         )

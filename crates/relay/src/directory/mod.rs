@@ -106,6 +106,11 @@ impl Directory {
                     .filter_map(|digest| documents.microdescriptors.get(digest).cloned())
                     .collect())
             }
+            Request::KeyList(digest) => {
+                let documents = documents()?;
+                let list = documents.key_lists.iter().find(|list| *list.consensus() == digest);
+                Ok(vec![list.ok_or(404u16)?.encoded().clone()])
+            }
             Request::StoreRelayDescriptor(text) => authority
                 .is_some_and(|authority| authority.receive_descriptor(text))
                 .then(Vec::new)

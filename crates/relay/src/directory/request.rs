@@ -16,6 +16,8 @@ pub(super) enum Request<'a> {
     /// Those with these authorities and, where given, signing keys. With none named, all.
     Certificates(Vec<([u8; 20], Option<[u8; 20]>)>),
     Microdescriptors(Vec<[u8; 32]>),
+    /// The list of post-quantum keys for the consensus with this digest.
+    KeyList([u8; 32]),
     OnionDescriptor([u8; 32]),
     StoreOnionDescriptor(&'a str),
     StoreRelayDescriptor(&'a str),
@@ -80,6 +82,8 @@ fn parse_get(path: &str, since: Option<SystemTime>, deflate: bool) -> Option<Req
             None => Some((hex(entry)?, None)),
         };
         list.split('+').map(entry).collect::<Option<_>>().map(Request::Certificates)
+    } else if let Some(digest) = path.strip_prefix("post-quantum/keys/") {
+        HEXUPPER_PERMISSIVE.decode(digest.as_bytes()).ok()?.try_into().ok().map(Request::KeyList)
     } else if path == "keys/all" {
         Some(Request::Certificates(Vec::new()))
     } else {
@@ -114,6 +118,7 @@ mod tests {
             let cases = [
                 (format!("GET /tor/hs/3/{digest} HTTP/1.0\r\n\r\n"), Request::OnionDescriptor(id)),
                 (format!("GET /tor/micro/d/{digest}-{digest}.z HTTP/1.0\r\n\r\n"), Request::Microdescriptors(vec![id])),
+                (format!("GET /tor/post-quantum/keys/{} HTTP/1.0\r\n\r\n", HEXUPPER_PERMISSIVE.encode(&id)), Request::KeyList(id)),
                 (format!("POST /tor/ HTTP/1.0\r\ncontent-length: {}\r\n\r\n{body}", body.len()), Request::StoreRelayDescriptor(&body)),
             ];
             for (text, request) in cases {

@@ -1,5 +1,5 @@
-//! A relay's long-term keys, in tor's files. As for a service, a missing or damaged one is never
-//! replaced: authorities remember which two identities go together.
+//! A relay's long-term keys, the classical ones in tor's files. As for a service, a missing or
+//! damaged one is never replaced: authorities remember which identities go together.
 
 use std::path::Path;
 
@@ -10,14 +10,18 @@ use tearless_dir::file::PRIVATE;
 use tearless_dir::key_file::{self, KeyError, read, read_or_create, write};
 use tearless_net::key_rng;
 use tearless_proto::RelayIdentity;
+use tearless_proto::certified::MlDsaSecret;
 use tor_llcrypto::pk::ed25519::ExpandedKeypair;
 use tor_llcrypto::pk::rsa::KeyPair;
 use zeroize::Zeroizing;
+
+use super::post_quantum;
 
 pub(crate) struct Identity {
     pub(crate) public: RelayIdentity,
     pub(crate) rsa: KeyPair,
     pub(crate) ed25519: ExpandedKeypair,
+    pub(crate) ml_dsa: MlDsaSecret,
     /// For a handshake that no longer exists. Authorities still demand it in descriptors.
     pub(crate) tap: KeyPair,
 }
@@ -60,6 +64,7 @@ impl Identity {
             public: RelayIdentity { rsa: fingerprint, ed25519: Some(key) },
             rsa,
             ed25519,
+            ml_dsa: post_quantum::open_identity(keys)?,
             tap,
         })
     }

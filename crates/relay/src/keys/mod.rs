@@ -2,6 +2,7 @@
 
 mod identity;
 mod onion;
+mod post_quantum;
 
 use std::fs::DirBuilder;
 use std::os::unix::fs::DirBuilderExt;

@@ -1,19 +1,24 @@
-//! A relay's ntor keys. They rotate, so that one seized later opens no old handshake to a forger,
-//! and the last one stays valid for a while, because clients learn of the new one slowly.
+//! A relay's ntor and ML-KEM onion keys. They rotate together, so that one seized later opens no
+//! old handshake to a forger, and the last ones stay valid for a while, because clients learn of
+//! the new ones slowly.
 
 use std::fs::{self, File};
+use std::io::ErrorKind;
 use std::path::Path;
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use rand::RngExt;
 use tearless_dir::file::PRIVATE;
 use tearless_dir::key_file::{KeyError, read, write};
 use tearless_net::key_rng;
-use tearless_proto::{Params, X25519Secret};
+use tearless_proto::{KemKey, KemSecret, Params, X25519Secret};
 use tor_llcrypto::pk::curve25519::StaticSecret;
 use tor_llcrypto::pk::ed25519::ExpandedKeypair;
 use tor_llcrypto::pk::keymanip::convert_curve25519_to_ed25519_private;
 use zeroize::Zeroizing;
+
+use super::post_quantum::{CURRENT_KEM, PREVIOUS_KEM, create_kem, load_kem};
 
 const CURRENT: &str = "secret_onion_key_ntor";
 const PREVIOUS: &str = "secret_onion_key_ntor.old";
@@ -23,6 +28,8 @@ const DAY: Duration = Duration::from_secs(24 * 3600);
 pub(crate) struct OnionKeys {
     /// The current key, and then perhaps the previous one.
     keys: Vec<X25519Secret>,
+    /// The same, for ML-KEM.
+    kem: Vec<Arc<KemSecret>>,
     /// The current key as a signing key, with the sign of its point, to certify the identity.
     pub(crate) signer: (ExpandedKeypair, u8),
     /// When the current key was made, which its file's time records.
@@ -40,11 +47,22 @@ impl OnionKeys {
         let signer = convert_curve25519_to_ed25519_private(&StaticSecret::from(*secret))
             .ok_or(KeyError::Damaged(path))?;
         let secrets = [Some(secret), load(&directory.join(PREVIOUS))?].into_iter().flatten();
-        Ok(Self {
-            keys: secrets.map(|secret| X25519Secret::from_bytes(&secret)).collect(),
-            signer,
-            since,
-        })
+        let keys: Vec<_> = secrets.map(|secret| X25519Secret::from_bytes(&secret)).collect();
+
+        let (path, previous) =
+            (directory.join(CURRENT_KEM), load_kem(&directory.join(PREVIOUS_KEM))?);
+        // A rotation copies both keys and replaces the ntor key. Its last step is here, so that
+        // one that was cut short is finished.
+        let ntor_rotated = matches!(&keys[..], [new, old] if new.public() != old.public());
+        let is_retired = |key: &KemSecret| {
+            ntor_rotated && previous.as_ref().is_some_and(|old| old.public() == key.public())
+        };
+        let current = match load_kem(&path)? {
+            Some(key) if !is_retired(&key) => key,
+            _ => create_kem(&path)?,
+        };
+        let kem = [current].into_iter().chain(previous).map(Arc::new).collect();
+        Ok(Self { keys, kem, signer, since })
     }
 
     pub(crate) fn current(&self) -> &X25519Secret {
@@ -55,7 +73,15 @@ impl OnionKeys {
         &self.keys
     }
 
-    /// Rotates the key, or deletes the previous one, if that is due. Returns the keys if they changed.
+    pub(crate) fn current_kem(&self) -> &KemKey {
+        self.kem[0].public()
+    }
+
+    pub(crate) fn all_kem(&self) -> &[Arc<KemSecret>] {
+        &self.kem
+    }
+
+    /// Rotates the keys, or deletes the previous ones, if that is due. Returns them if they changed.
     pub(super) fn renew(
         &self,
         directory: &Path,
@@ -64,19 +90,35 @@ impl OnionKeys {
     ) -> Result<Option<Self>, KeyError> {
         let rotation = params.get("onion-key-rotation-days", 28, 1..=90);
         let grace = params.get("onion-key-grace-period-days", 7, 1..=rotation);
-        let (current, previous) = (directory.join(CURRENT), directory.join(PREVIOUS));
         if now >= self.since + DAY * rotation {
-            // A copy, so that a failure at any step leaves the published key on disk.
-            if let Some(file) = read(&current)? {
-                write(&previous, &file, PRIVATE)?;
+            self.retire(directory, now)?;
+        } else if now >= self.since + DAY * grace && (self.keys.len() > 1 || self.kem.len() > 1) {
+            for path in [PREVIOUS_KEM, PREVIOUS].map(|name| directory.join(name)) {
+                if let Err(error) = fs::remove_file(&path)
+                    && error.kind() != ErrorKind::NotFound
+                {
+                    return Err(KeyError::Write(path, error));
+                }
             }
-            create(&current, now)?;
-        } else if now >= self.since + DAY * grace && self.keys.len() > 1 {
-            fs::remove_file(&previous).map_err(|error| KeyError::Write(previous, error))?;
         } else {
             return Ok(None);
         }
         Self::open(directory, now).map(Some)
+    }
+
+    fn retire(&self, directory: &Path, now: SystemTime) -> Result<(), KeyError> {
+        let on_disk = load(&directory.join(CURRENT))?.map(|key| X25519Secret::from_bytes(&key));
+        // An earlier try got this far, and a second would overwrite the published keys.
+        if on_disk.is_some_and(|key| key.public() != self.current().public()) {
+            return Ok(());
+        }
+        // Copies, so that a failure at any step leaves the published keys on disk.
+        for (current, previous) in [(CURRENT, PREVIOUS), (CURRENT_KEM, PREVIOUS_KEM)] {
+            if let Some(file) = read(&directory.join(current))? {
+                write(&directory.join(previous), &file, PRIVATE)?;
+            }
+        }
+        create(&directory.join(CURRENT), now).map(drop)
     }
 }
 
@@ -115,16 +157,32 @@ mod tests {
     #[test]
     fn a_key_rotates_after_four_weeks_and_lingers_for_one_across_restarts() {
         let (directory, start) = (tempfile::tempdir().unwrap(), SystemTime::now());
-        let keys_on = |day: u32| -> Vec<[u8; 32]> {
+        let keys_on = |day: u32| -> Vec<([u8; 32], KemKey)> {
             let (directory, now) = (directory.path(), start + DAY * day);
             let keys = OnionKeys::open(directory, now).unwrap();
             let keys = keys.renew(directory, &Params::default(), now).unwrap().unwrap_or(keys);
-            keys.all().iter().map(|key| *key.public()).collect()
+            assert_eq!(keys.all().len(), keys.all_kem().len());
+            let both = keys.all().iter().zip(keys.all_kem());
+            both.map(|(ntor, kem)| (*ntor.public(), kem.public().clone())).collect()
         };
         let first = keys_on(0);
         assert_eq!((first.len(), &keys_on(27)), (1, &first));
         let both = keys_on(28);
-        assert!(both[0] != first[0] && both[1..] == first && keys_on(34) == both);
+        assert!(both[0].0 != first[0].0 && both[0].1 != first[0].1);
+        assert!(both[1..] == first && keys_on(34) == both);
         assert!(keys_on(35) == both[..1] && !directory.path().join(PREVIOUS).exists());
+        assert!(!directory.path().join(PREVIOUS_KEM).exists());
+    }
+
+    #[test]
+    fn a_rotation_that_was_cut_short_is_finished_and_keeps_the_published_keys() {
+        let (directory, start) = (tempfile::tempdir().unwrap(), SystemTime::now());
+        let (directory, due) = (directory.path(), start + DAY * 28);
+        let old = OnionKeys::open(directory, start).unwrap();
+        old.retire(directory, due).unwrap();
+        let new = old.renew(directory, &Params::default(), due).unwrap().unwrap();
+        assert_ne!(new.current_kem(), old.current_kem());
+        assert_eq!(new.all_kem()[1].public(), old.current_kem());
+        assert_eq!(new.all()[1].public(), old.current().public());
     }
 }
