@@ -4,6 +4,7 @@
 mod authority;
 mod consensus;
 mod memory;
+mod pins;
 
 use std::fs::DirBuilder;
 use std::net::SocketAddr;
@@ -15,7 +16,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use data_encoding::HEXUPPER;
 use futures::future::try_join_all;
-use tearless_dir::{Authorities, directory_server};
+use tearless_dir::{Authorities, Documents, directory_server};
 use tearless_net::{Host, Network};
 use tearless_proto::{RelayIdentity, Target};
 use tearless_relay::{Authority as _, Relay};
@@ -131,6 +132,7 @@ impl Embedded {
         let authority = Arc::new(Authority::new(layout, host.clock)?);
         let mut authorities = Authorities {
             signers: vec![authority.signer()],
+            pin: Some(authority.pin()),
             servers: Vec::new(),
             fallbacks: Vec::new(),
             testing: true,
@@ -151,9 +153,10 @@ impl Embedded {
             .push(directory_server(&[address], RelayIdentity { rsa, ed25519: None }));
         // The line must name a DirPort, though clients ask over the ORPort.
         let torrc = format!(
-            "TestingTorNetwork 1\nDirAuthority auth0 orport={} no-v2 v3ident={} {address} {}\n",
+            "TestingTorNetwork 1\nDirAuthority auth0 orport={} no-v2 v3ident={} mldsa={} {address} {}\n",
             address.port(),
             HEXUPPER.encode(&authority.signer()),
+            HEXUPPER.encode(&authority.pin().0),
             HEXUPPER.encode(&rsa),
         );
         let mut tasks = JoinSet::new();
@@ -190,9 +193,14 @@ impl Embedded {
         &self.authorities
     }
 
+    /// All that the authority serves.
+    pub fn documents(&self) -> Option<Arc<Documents>> {
+        self.authority.documents()
+    }
+
     /// The current consensus.
     pub fn consensus(&self) -> String {
-        self.authority.documents().map(|documents| documents.consensus.clone()).unwrap_or_default()
+        self.documents().map(|documents| documents.consensus.clone()).unwrap_or_default()
     }
 
     /// The relays, which a test may stop or add to.

@@ -1,5 +1,6 @@
 //! A directory authority for a network of its own. It has no peers, so it does not vote: at each
-//! interval it signs a consensus of the relays that it can reach.
+//! interval it signs a consensus of the relays that it can reach, and the list of their
+//! post-quantum keys.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
@@ -9,6 +10,7 @@ use anyhow::{Context, Result};
 use futures::future::join_all;
 use tearless_dir::{Certificate, Clock, Documents};
 use tearless_net::{Network, key_rng, lock};
+use tearless_proto::certified::{KeyList, MlDsaId, MlDsaSecret, RelayCertificate};
 use tearless_proto::{Capabilities, LinkSpecifiers, RelayIdentity, Target};
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
@@ -19,6 +21,7 @@ use tor_netdoc::doc::routerdesc::RouterDesc;
 
 use super::Layout;
 use super::consensus::{Draft, Listed};
+use super::pins::Pins;
 
 const DAY: Duration = Duration::from_secs(24 * 3600);
 const MAX_RELAYS: usize = 1000;
@@ -30,6 +33,8 @@ pub(super) struct Authority {
     clock: Clock,
     signing_key: KeyPair,
     certificate: Certificate,
+    ml_dsa: MlDsaSecret,
+    pins: Mutex<Pins>,
     /// By RSA identity, which is the order of a consensus.
     relays: watch::Sender<BTreeMap<[u8; 20], Listed>>,
     documents: Mutex<Option<Arc<Documents>>>,
@@ -53,6 +58,8 @@ impl Authority {
             clock,
             signing_key,
             certificate,
+            ml_dsa: MlDsaSecret::generate(&mut key_rng()),
+            pins: Mutex::default(),
             relays: Default::default(),
             documents: Mutex::default(),
         })
@@ -60,6 +67,10 @@ impl Authority {
 
     pub(super) fn signer(&self) -> [u8; 20] {
         self.certificate.authority
+    }
+
+    pub(super) fn pin(&self) -> MlDsaId {
+        self.ml_dsa.id()
     }
 
     /// Signs the first consensus as soon as `expected` relays are known, and one each interval after.
@@ -105,9 +116,14 @@ impl Authority {
     }
 
     fn publish(&self, draft: &Draft<'_>) -> Result<()> {
-        let consensus =
+        let (consensus, digest) =
             draft.sign(&self.certificate, &self.signing_key).context("the key cannot sign")?;
+        let certified: Vec<_> =
+            draft.relays.iter().filter_map(|relay| relay.certificate.clone()).collect();
+        let list = KeyList::sign(digest, &certified, &self.ml_dsa)
+            .context("the ML-DSA key cannot sign")?;
         let mut documents = lock(&self.documents);
+        let list_before = documents.as_ref().and_then(|old| old.key_lists.first().cloned());
         // Caches that are a consensus behind still ask for its microdescriptors.
         let mut microdescriptors =
             documents.as_ref().map(|old| old.microdescriptors.clone()).unwrap_or_default();
@@ -121,6 +137,7 @@ impl Authority {
             valid_after: draft.valid_after,
             certificates,
             microdescriptors,
+            key_lists: [list].into_iter().chain(list_before).collect(),
         }));
         Ok(())
     }
@@ -132,10 +149,11 @@ impl tearless_relay::Authority for Authority {
     }
 
     fn receive_descriptor(&self, text: &str) -> bool {
-        let Some(relay) = verify(text, self.clock.now()) else { return false };
+        let now = self.clock.now();
+        let Some(relay) = verify(text, now) else { return false };
         let identity = *relay.target.identity();
         self.relays.send_if_modified(|relays| {
-            let acceptable = match relays.get(&identity.rsa) {
+            let fits = match relays.get(&identity.rsa) {
                 Some(known) => {
                     *known.target.identity() == identity && known.published <= relay.published
                 }
@@ -146,6 +164,8 @@ impl tearless_relay::Authority for Authority {
                             .all(|known| known.target.identity().ed25519 != identity.ed25519)
                 }
             };
+            let acceptable =
+                fits && lock(&self.pins).admit(&identity, relay.certificate.as_ref(), now);
             if acceptable {
                 relays.insert(identity.rsa, relay);
             }
@@ -161,6 +181,11 @@ fn verify(text: &str, now: SystemTime) -> Option<Listed> {
         rsa: descriptor.rsa_identity().to_bytes(),
         ed25519: Some((*descriptor.ed_identity()).into()),
     };
+    let certificate = RelayCertificate::in_descriptor(text).ok()?;
+    let life = certificate.as_ref().map(RelayCertificate::life);
+    if life.is_some_and(|life| life.start != descriptor.published() || life.end <= now) {
+        return None;
+    }
     let addresses: Vec<_> = descriptor.or_ports().collect();
     // The authority dials what a descriptor names, and a lab must not reach beyond the machine.
     let is_local =
@@ -169,6 +194,7 @@ fn verify(text: &str, now: SystemTime) -> Option<Listed> {
         nickname: descriptor.router.nickname.to_string(),
         published: descriptor.published(),
         protocols: descriptor.protocols().to_string(),
+        certificate,
         target: Target {
             specifiers: LinkSpecifiers::new(&addresses, identity),
             onion_key: Some(descriptor.ntor_onion_key().to_bytes()),

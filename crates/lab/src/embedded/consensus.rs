@@ -8,6 +8,7 @@ use data_encoding::{BASE64, BASE64_NOPAD, HEXUPPER};
 use digest::Digest;
 use tearless_dir::Certificate;
 use tearless_proto::Target;
+use tearless_proto::certified::{KeyList, RelayCertificate};
 use tearless_proto::document::{object, time};
 use tor_llcrypto::d::{Sha1, Sha256};
 use tor_llcrypto::pk::rsa::KeyPair;
@@ -28,6 +29,7 @@ pub(super) struct Listed {
     pub(super) published: SystemTime,
     pub(super) protocols: String,
     pub(super) target: Target,
+    pub(super) certificate: Option<RelayCertificate>,
 }
 
 impl Listed {
@@ -65,7 +67,12 @@ pub(super) struct Draft<'a> {
 }
 
 impl Draft<'_> {
-    pub(super) fn sign(&self, certificate: &Certificate, key: &KeyPair) -> Option<String> {
+    /// The consensus, and the digest by which its key list names it.
+    pub(super) fn sign(
+        &self,
+        certificate: &Certificate,
+        key: &KeyPair,
+    ) -> Option<(String, [u8; 32])> {
         let interval = self.layout.vote_interval;
         let [valid_after, fresh_until, valid_until] =
             [0, 1, 3].map(|votes| time(self.valid_after + interval * votes));
@@ -99,6 +106,7 @@ impl Draft<'_> {
              {entries}directory-footer\nbandwidth-weights{weights}\ndirectory-signature "
         );
         let signature = object("SIGNATURE", &key.sign(&Sha256::digest(&signed)).ok()?);
-        Some(format!("{signed}sha256 {authority} {signing_key}\n{signature}\n"))
+        let text = format!("{signed}sha256 {authority} {signing_key}\n{signature}\n");
+        Some((text, KeyList::digest_of(&signed)))
     }
 }

@@ -73,7 +73,13 @@ impl Nodes {
             processes: nodes.iter().map(|_| None).collect(),
             nodes,
             network_torrc,
-            authorities: Authorities { signers, servers, fallbacks: Vec::new(), testing: true },
+            authorities: Authorities {
+                signers,
+                pin: None,
+                servers,
+                fallbacks: Vec::new(),
+                testing: true,
+            },
             companions: Vec::new(),
             group,
         })
