@@ -100,7 +100,9 @@ impl Config {
         let public = !network.testing;
         let socks_ports = socks::take_from(settings, report);
         let socks_policy = SocksPolicy::take_from(settings, report);
-        let post_quantum = settings.parse("PostQuantum", report, post_quantum).unwrap_or_default();
+        let post_quantum = settings
+            .parse("PostQuantum", report, |text| post_quantum(text, &network))
+            .unwrap_or_default();
         let passes = defences::take_client_passes(settings, report);
         let services = service::take_from(settings, report);
         let relay = Relay::take_from(settings, report, &network);
@@ -180,11 +182,16 @@ fn safe_logging(text: &str, is_relay: bool) -> Result<bool, String> {
     value::flag(text).map_err(|_| format!("{} is not 0, 1 or relay", torrc::quote(text)))
 }
 
-fn post_quantum(text: &str) -> Result<PostQuantum, String> {
+fn post_quantum(text: &str, network: &Network) -> Result<PostQuantum, String> {
     match &*text.to_ascii_lowercase() {
         "0" => Ok(PostQuantum::Off),
         "auto" => Ok(PostQuantum::Auto),
         "required" => Ok(PostQuantum::Required),
+        "strict" if network.pin().is_none() => {
+            Err("strict needs an authority that lists the relays' post-quantum keys, pinned with \
+             mldsa= on its DirAuthority line, and the public Tor network has none; use required"
+                .to_owned())
+        }
         "strict" => Ok(PostQuantum::Strict),
         _ => Err(format!("{} is not auto, 0, required or strict", torrc::quote(text))),
     }

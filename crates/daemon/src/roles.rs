@@ -61,6 +61,7 @@ fn authorities(network: &Network) -> Authorities {
     let voting = || network.authorities.iter().filter(|authority| authority.v3_identity.is_some());
     Authorities {
         signers: voting().filter_map(|authority| authority.v3_identity).collect(),
+        pin: network.pin(),
         servers: voting().map(|authority| server(&authority.server)).collect(),
         fallbacks,
         testing: network.testing,

@@ -2,6 +2,8 @@
 
 use std::net::{IpAddr, SocketAddr, SocketAddrV6};
 
+use tearless_proto::certified::MlDsaId;
+
 use super::value;
 use crate::torrc::{Report, Settings, quote};
 
@@ -24,6 +26,8 @@ pub(crate) struct Authority {
     pub nickname: Option<String>,
     /// The key that certifies its consensus signatures. A bridge authority has none.
     pub v3_identity: Option<Fingerprint>,
+    /// The key that signs its lists of post-quantum keys. At most one authority has one.
+    pub pin: Option<MlDsaId>,
     pub server: DirServer,
 }
 
@@ -36,6 +40,10 @@ pub(crate) struct DirServer {
 }
 
 impl Network {
+    pub(crate) fn pin(&self) -> Option<MlDsaId> {
+        self.authorities.iter().find_map(|authority| authority.pin)
+    }
+
     pub(super) fn take_from(settings: &mut Settings, report: &mut Report) -> Self {
         let lines = settings.take_all("DirAuthority");
         let authorities: Vec<_> = lines.iter().filter_map(|s| s.parse(report, authority)).collect();
@@ -47,6 +55,11 @@ impl Network {
         let testing = settings.take_one("TestingTorNetwork");
         let testing = testing.filter(|setting| setting.parse(report, value::flag) == Some(true));
 
+        if let Some(last) = lines.last()
+            && authorities.iter().filter(|authority| authority.pin.is_some()).count() > 1
+        {
+            report.refuse(last, "only one authority can be pinned; keep mldsa= on one line");
+        }
         match (lines.first(), &testing) {
             (None, Some(testing)) => report.refuse(
                 testing,
@@ -118,11 +131,12 @@ fn authority(text: &str) -> Result<Authority, String> {
     let mut words = text.split_ascii_whitespace().peekable();
     let nickname = words.next_if(|word| word.bytes().all(|byte| byte.is_ascii_alphanumeric()));
     let mut or_ports = OrPorts::default();
-    let mut v3_identity = None;
+    let (mut v3_identity, mut pin) = (None, None);
     while let Some(flag) = words.next_if(|word| !word.starts_with(|c: char| c.is_ascii_digit())) {
         let (key, argument) = flag.split_once('=').unwrap_or((flag, ""));
         match key.to_ascii_lowercase().as_str() {
             "v3ident" => v3_identity = Some(fingerprint(argument)?),
+            "mldsa" => pin = Some(ml_dsa_id(argument)?),
             // Obsolete, or of use only to relays, bridge users and other authorities.
             "bridge" | "hs" | "no-hs" | "no-v2" | "v1" | "upload" | "download" | "vote" => {}
             key => or_ports.set(key, argument)?,
@@ -130,7 +144,7 @@ fn authority(text: &str) -> Result<Authority, String> {
     }
     let address = words.next().ok_or("the line must end with address:dirport and a fingerprint")?;
     let server = or_ports.server(address, fingerprint(&words.collect::<String>())?)?;
-    Ok(Authority { nickname: nickname.map(str::to_owned), v3_identity, server })
+    Ok(Authority { nickname: nickname.map(str::to_owned), v3_identity, pin, server })
 }
 
 /// `address[:dirport] orport=PORT id=FINGERPRINT [flags]`, in any order.
@@ -151,6 +165,14 @@ fn fallback(text: &str) -> Result<DirServer, String> {
         address.ok_or("the address is missing; start the line with it")?,
         identity.ok_or("the identity is missing; add id=FINGERPRINT")?,
     )
+}
+
+fn ml_dsa_id(text: &str) -> Result<MlDsaId, String> {
+    let bytes = data_encoding::HEXUPPER_PERMISSIVE.decode(text.as_bytes()).ok();
+    let id = bytes.and_then(|bytes| bytes.try_into().ok()).map(MlDsaId);
+    id.ok_or_else(|| {
+        format!("{} is not 64 hex digits; copy mldsa= from network.torrc", quote(text))
+    })
 }
 
 fn fingerprint(text: &str) -> Result<Fingerprint, String> {

@@ -53,6 +53,23 @@ fn an_empty_torrc_gives_tors_defaults() {
 }
 
 #[test]
+fn strict_needs_exactly_one_pinned_authority() {
+    let pinned = |hex: &str| AUTHORITY.replace("no-v2", &format!("mldsa={hex}"));
+    let good = pinned(&"cC".repeat(32));
+    let config = accepted(format!("{good}\nPostQuantum strict"));
+    assert_eq!(crate::roles::network(&config).authorities.pin.unwrap().0, [0xcc; 32]);
+    for (network, advice) in [
+        (String::new(), "use required"),
+        (AUTHORITY.to_owned(), "use required"),
+        (pinned("cc"), "64 hex digits"),
+        (format!("{good}\n{good}"), "only one authority"),
+    ] {
+        let errors = load(format!("{network}\nPostQuantum strict")).1.errors();
+        assert!(errors.concat().contains(advice), "{errors:?}");
+    }
+}
+
+#[test]
 fn later_sources_replace_lists_unless_they_append() {
     let ports = |torrc: &str, arguments: &[&str]| -> Vec<u16> {
         let config = load_layers("SocksPort 1\nSocksPort 2", torrc.as_bytes(), arguments).0;
