@@ -5,5 +5,6 @@
 mod issuing;
 mod queues;
 mod requests;
+mod strict;
 mod week;
 mod world;

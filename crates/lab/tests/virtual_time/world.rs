@@ -7,7 +7,7 @@ use std::time::{Duration, SystemTime};
 use futures::StreamExt;
 use tearless_client::{Client, Isolation, Listener};
 use tearless_lab::embedded::{Embedded, Layout, Memory, Place, Settings, Wire};
-use tearless_net::{Config, Connection, Network};
+use tearless_net::{Config, Connection, Network, PostQuantum};
 use tearless_proto::Target;
 use tearless_service::{Backend, Service};
 use tempfile::TempDir;
@@ -22,6 +22,8 @@ pub const SOURCE: u16 = 19;
 pub struct World {
     pub memory: Memory,
     pub embedded: Embedded,
+    /// The setting of the visitors and services that are made from now on.
+    pub post_quantum: PostQuantum,
     directory: TempDir,
     hosts: u16,
 }
@@ -56,7 +58,7 @@ impl World {
             adjust(settings);
         };
         let embedded = Embedded::start_with(host, &layout, on_its_own_host).await.unwrap();
-        Self { memory, embedded, directory, hosts: 0 }
+        Self { memory, embedded, post_quantum: PostQuantum::default(), directory, hosts: 0 }
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
@@ -73,20 +75,23 @@ impl World {
     }
 
     pub async fn visitor_with(&mut self, wire: Wire, config: tearless_client::Config) -> Visitor {
+        let visitor = Visitor::start(self.new_host(wire), config);
+        tokio::time::timeout(HOUR, visitor.network.view()).await.unwrap();
+        visitor
+    }
+
+    /// The settings for a client on a new host.
+    pub fn new_host(&mut self, wire: Wire) -> Config {
         self.hosts += 1;
         let ([high, low], directory) =
             (self.hosts.to_be_bytes(), self.path(&format!("host{}", self.hosts)));
         std::fs::create_dir(&directory).unwrap();
         let host = self.memory.host(IpAddr::from([127, 2, high, low]), wire);
-        let network = Network::new(Config {
+        Config {
             host,
+            post_quantum: self.post_quantum,
             ..Config::new(self.embedded.authorities().clone(), directory)
-        })
-        .unwrap();
-        let mut tasks = JoinSet::new();
-        tasks.spawn(network.clone().run());
-        tokio::time::timeout(HOUR, network.view()).await.unwrap();
-        Visitor { client: Client::new(network.clone(), config), network, _tasks: tasks }
+        }
     }
 
     /// Hosts a service for as long as the test runs, and returns its address once it is published.
@@ -144,6 +149,13 @@ async fn serve(port: u16, connection: Connection) -> std::io::Result<u64> {
 }
 
 impl Visitor {
+    /// One that has yet to bootstrap.
+    pub fn start(network: Config, client: tearless_client::Config) -> Self {
+        let (network, mut tasks) = (Network::new(network).unwrap(), JoinSet::new());
+        tasks.spawn(network.clone().run());
+        Self { client: Client::new(network.clone(), client), network, _tasks: tasks }
+    }
+
     /// A stream on a circuit of its own, or the SOCKS reply that refused it.
     pub async fn connect(&self, address: &str, port: u16) -> Result<DuplexStream, u8> {
         self.connect_as("nobody", address, port).await

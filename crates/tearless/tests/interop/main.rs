@@ -27,4 +27,5 @@ mod refusals;
 mod relay_identity;
 mod restarts;
 mod rotation;
+mod strict;
 mod transfers;
