@@ -175,6 +175,12 @@ impl Network {
         Links::new(self.0.surroundings.clone(), Some(relay), capacity)
     }
 
+    /// The links that carry our own circuits, for tests that write their own cells.
+    #[doc(hidden)]
+    pub fn links(&self) -> &Links {
+        &self.0.links
+    }
+
     /// Writes the guards to disk now.
     pub fn save(&self) {
         if let Err(error) = self.guards().save() {

@@ -6,5 +6,6 @@ mod issuing;
 mod queues;
 mod requests;
 mod strict;
+mod upgrade;
 mod week;
 mod world;

@@ -116,19 +116,7 @@ impl World {
         }
         let directory = self.path("service");
         std::fs::create_dir(&directory).unwrap();
-        let mut config = tearless_service::Config {
-            directory: directory.clone(),
-            group_readable: false,
-            ports,
-            introduction_points: 3,
-            max_streams: None,
-            max_streams_close_circuit: false,
-            export_circuit_id: false,
-            introduction_limit: None,
-            proof_of_work: None,
-            passes: None,
-            threads: 1,
-        };
+        let mut config = tearless_service::Config::new(directory.clone(), ports);
         adjust(&mut config);
         let service = Service::open(config, visitor.network.clone()).unwrap();
         tokio::spawn(async move {

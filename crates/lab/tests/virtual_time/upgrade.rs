@@ -1,0 +1,91 @@
+//! What the post-quantum upgrade costs in flights, and what becomes of one that is never finished.
+
+use std::time::Duration;
+
+use futures::future::join_all;
+use tearless_dir::Purpose;
+use tearless_lab::embedded::Wire;
+use tearless_net::link::Port;
+use tearless_net::{Error, PostQuantum, key_rng};
+use tearless_proto::circuit::Circuit;
+use tearless_proto::link::{Padding, PaddingLevel};
+use tearless_proto::relay::Command;
+use tearless_proto::{Params, Target};
+use tokio::time::{Instant, sleep, timeout};
+
+use crate::world::{ECHO, World};
+
+const DELAY: Duration = Duration::from_millis(100);
+
+/// Only the client's own links are slow, so the time that a step takes counts its flights.
+#[tokio::test(start_paused = true)]
+async fn the_upgrade_adds_no_flight_to_a_circuit_or_to_an_onion_connection() {
+    let mut world = World::start(6, &[], |_| {}).await;
+    let address = world.service().await;
+    let (mut flights, mut shown) = (Vec::new(), Vec::new());
+    for mode in [PostQuantum::Off, PostQuantum::Auto, PostQuantum::Strict] {
+        world.post_quantum = mode;
+        let visitor = world.visitor(Wire { delay: DELAY, rate: None }).await;
+        // This opens the link and fetches the descriptor.
+        let _first = visitor.connect(&address, ECHO).await.unwrap();
+
+        let began = Instant::now();
+        let circuit = visitor.network.circuit(Purpose::Rendezvous).await.unwrap();
+        let cookie = rand::random::<[u8; 20]>().to_vec();
+        circuit
+            .request(Command::EstablishRendezvous, cookie, Command::RendezvousEstablished)
+            .await
+            .unwrap();
+        let built = began.elapsed();
+        let _second = visitor.connect(&address, ECHO).await.unwrap();
+        flights.push(
+            [built, began.elapsed() - built].map(|time| time.as_millis() / DELAY.as_millis()),
+        );
+        let hops = visitor.client.circuits().remove(0).hops();
+        shown.push(format!("{} {}", hops[0], hops[3]));
+    }
+    // Three hops and a request; then four hops, the introduction and the stream.
+    assert_eq!(flights, [[8, 12]; 3]);
+    let expected = [
+        "ntor-v3/CGO hs-ntor/CGO",
+        "ntor-v3+ML-KEM/CGO-256 hs-ntor+ML-KEM/CGO-256",
+        "ntor-v3+ML-KEM-auth/CGO-256 hs-ntor+ML-KEM/CGO-256",
+    ];
+    assert_eq!(shown, expected);
+}
+
+async fn destroyed(port: &Port) {
+    while port.collect(&mut Vec::new()).end != Some(Error::Destroyed) {
+        port.wake().notified().await;
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn half_finished_upgrades_hold_bounded_memory_and_time_out() {
+    const CIRCUITS: usize = 400;
+    const LIMIT: usize = 1 << 20;
+    let mut world = World::start(4, &[], |settings| settings.network.memory_limit = LIMIT).await;
+    let [relay]: [Target; 1] = world.targets();
+    let visitor = world.visitor(Wire::default()).await;
+    let padding = Padding::new(PaddingLevel::Off, &Params::default());
+    let link = visitor.network.links().get(&relay.specifiers, padding).await.unwrap();
+
+    // Each asks for the upgrade, and never sends its ciphertext.
+    let mut ports = Vec::new();
+    for _ in 0..CIRCUITS {
+        let port = link.open().unwrap();
+        port.send(&mut vec![
+            Circuit::new(Default::default()).create(&relay, &mut key_rng()).unwrap(),
+        ]);
+        ports.push(port);
+        sleep(Duration::from_millis(1)).await;
+    }
+    let open_after = async |seconds| {
+        let waits = ports.iter().map(|port| timeout(Duration::from_secs(seconds), destroyed(port)));
+        join_all(waits).await.iter().filter(|ended| ended.is_err()).count()
+    };
+    let held = open_after(1).await;
+    assert!((1..=LIMIT / 8192).contains(&held), "{held} were kept");
+    assert_eq!([open_after(25).await, open_after(5).await], [held, 0]);
+    assert!(visitor.network.circuit_through(vec![relay]).await.is_ok());
+}
