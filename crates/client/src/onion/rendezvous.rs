@@ -28,12 +28,16 @@ use crate::failure::Failure;
 
 /// A point that may have failed through no fault of its own gets a second try.
 const TRIES_PER_POINT: u8 = 2;
-/// How long we go on although every point has failed: a service that has just lost its guard is
+/// How long we go on although every point has refused: a service that has just lost its guard is
 /// back at the same points within seconds.
 const PERSISTENCE: Duration = Duration::from_secs(10);
-/// The least wait for a service with defences. On a slow network it is a multiple of the time that
-/// our own circuits took, since the service must build one like them.
-const SILENCE: Duration = Duration::from_secs(2);
+/// The same, once a circuit of ours has failed. That may be any relay's fault, and says little
+/// about the service.
+const PERSISTENCE_PAST_RELAYS: Duration = Duration::from_secs(40);
+/// The least wait for a service with defences, and for one without, where there is no better ticket
+/// and haste only adds to the load. On a slow network it is a multiple of the time that our own
+/// circuits took, since the service must build one like them.
+const SILENCE: [Duration; 2] = [Duration::from_secs(2), Duration::from_secs(8)];
 const SILENCE_IN_BUILD_TIMES: u32 = 3;
 const MAX_SILENCES: u32 = 16;
 
@@ -47,7 +51,7 @@ struct Meeting {
 enum Setback {
     /// The point does not know the service, or is unusable. Asking again would not help.
     Refused,
-    /// A service with defences has the request, and may yet answer it on this circuit.
+    /// The service has the request, and may yet answer it on this circuit.
     Silence(Circuit),
     TooMuchWork,
     Introduction(Error),
@@ -109,6 +113,7 @@ impl Approach<'_> {
     async fn keep_trying(mut self, unanswered: mpsc::Sender<Met>) -> Result<Met, Failure> {
         let (network, slot, began) =
             (&self.visit.client.network, self.slot.clone(), Instant::now());
+        let mut persistence = PERSISTENCE;
         let mut failure = Failure::IntroductionFailed;
         let mut backoff = Backoff::new(Duration::from_millis(20), Duration::from_secs(2));
         loop {
@@ -119,7 +124,7 @@ impl Approach<'_> {
                 tracing::warn!("Refused to connect: {}.", Failure::NotPostQuantum);
                 return Err(Failure::NotPostQuantum);
             }
-            if began.elapsed() < PERSISTENCE && self.next_point(&known, &record).is_none() {
+            if began.elapsed() < persistence && self.next_point(&known, &record).is_none() {
                 self.tries.clear();
             }
             let point = self.next_point(&known, &record).ok_or(failure)?;
@@ -142,6 +147,7 @@ impl Approach<'_> {
             drop(record);
             if let Err(Setback::Introduction(error) | Setback::Rendezvous(error)) = &outcome {
                 tracing::debug!("An attempt to reach an onion service failed: {error}.");
+                persistence = PERSISTENCE_PAST_RELAYS;
             }
             let (failures, silences) = self.tries.entry(point.auth_key).or_default();
             let cost;
@@ -231,13 +237,10 @@ impl Approach<'_> {
             let reply = timeout(patience, reply).await.unwrap_or(Err(Error::Timeout));
             drop(introduction);
             match reply.and_then(|body| Ok(parse_introduce_ack(&body)?)) {
-                // Without defences there is no better ticket, and haste would only add to the load.
-                Ok(0) if known.descriptor.defences == Defences::default() => {
-                    sleep(patience).await;
-                    Setback::Rendezvous(Error::Timeout)
-                }
                 Ok(0) => {
-                    sleep(SILENCE.max(SILENCE_IN_BUILD_TIMES * build_time).min(patience)).await;
+                    let least =
+                        SILENCE[usize::from(known.descriptor.defences == Defences::default())];
+                    sleep(least.max(SILENCE_IN_BUILD_TIMES * build_time).min(patience)).await;
                     Setback::Silence(circuit.clone())
                 }
                 Ok(_) => Setback::Refused,
