@@ -124,6 +124,11 @@ impl Downloader {
     async fn fetch(&mut self, requests: Vec<Request>) -> Result<(), Failure> {
         let circuit = match self.circuit.take().filter(|circuit| !circuit.is_closed()) {
             Some(circuit) => circuit,
+            // Only the server that gave us a consensus may be asked, and blamed, for its key list.
+            None if requests.iter().any(Request::is_for_key_list) => {
+                requests.iter().for_each(|request| self.directory.request_failed(request));
+                return Err(Error::Closed.into());
+            }
             None => self.connect().await?,
         };
         let bootstrap = self.network.bootstrap();
@@ -160,7 +165,9 @@ impl Downloader {
             outcome = outcome.and(result);
         }
         drop(replies);
-        if let Some(server) = circuit.path().first()
+        let is_unproven =
+            self.directory.requests(self.network.now()).iter().any(Request::is_for_key_list);
+        if let Some(server) = circuit.path().first().filter(|_| !is_unproven)
             && !outcome.as_ref().is_err_and(Failure::is_innocent)
         {
             self.network.guards().note_directory_result(server.identity(), outcome.is_ok());

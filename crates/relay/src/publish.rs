@@ -58,7 +58,12 @@ pub(crate) async fn keep_current(relay: &Running) {
             if 2 * accepted > servers.len() {
                 published = Some((Instant::now(), onion_key));
             }
-            if outdated {
+            if outdated && accepted == 0 {
+                tracing::warn!(
+                    "No authority took the relay's descriptor. If they can be reached, check the \
+                     clock, and that keys/ still has every identity key that they have seen."
+                );
+            } else if outdated {
                 tracing::info!(
                     "{accepted} of {} authorities took the relay's descriptor.",
                     servers.len()

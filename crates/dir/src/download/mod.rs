@@ -309,7 +309,12 @@ impl Directory {
             return Ok(());
         }
         // Its time is checked below, with the tolerance that clients have.
-        let consensus = match self.trust.judge(consensus.dangerously_assume_timely(), now)? {
+        let verdict = self.trust.judge(consensus.dangerously_assume_timely(), now);
+        // The list shows that the consensus is genuine, so it may be a certificate that is not.
+        if verdict.is_err() && key_list.is_some() {
+            self.trust.forget_certificates();
+        }
+        let consensus = match verdict? {
             Verdict::Authentic(consensus) => *consensus,
             Verdict::Needs(certificates) => {
                 self.unverified = Some((text, Request::certificates(&certificates)));

@@ -10,6 +10,10 @@ use tor_netdoc::doc::netstatus::{MdConsensus, UnvalidatedMdConsensus};
 use super::DirectoryError;
 use crate::Certificate;
 
+/// An authority has two signing keys while it changes them. Whoever can forge its certificates must
+/// not be able to make us keep many.
+const CERTIFICATES_PER_AUTHORITY: usize = 4;
+
 /// The authorities' identities, and the signing keys that they have certified.
 pub(super) struct Trust {
     signers: Vec<RsaIdentity>,
@@ -34,16 +38,30 @@ impl Trust {
     /// Keeps those certificates in `text` that an authority signed. Anyone can make a certificate,
     /// and the signature check counts whatever it is given, so no other may get in.
     pub(super) fn add_certificates(&mut self, text: &str, now: SystemTime) {
-        for unchecked in AuthCert::parse_multiple(text).into_iter().flatten().flatten() {
+        let offered = AuthCert::parse_multiple(text).into_iter().flatten().flatten();
+        for unchecked in offered.take(CERTIFICATES_PER_AUTHORITY * self.signers.len()) {
             let source = unchecked.within(text).unwrap_or_default().to_owned();
             let checked = unchecked.check_signature().ok();
             if let Some(certificate) = checked.and_then(|cert| cert.if_valid_at(&now).ok())
                 && self.signers.contains(certificate.id_fingerprint())
             {
                 self.certificates.retain(|(known, _)| known.key_ids() != certificate.key_ids());
+                let of_same = |known: &(AuthCert, String)| {
+                    known.0.id_fingerprint() == certificate.id_fingerprint()
+                };
+                if self.certificates.iter().filter(|known| of_same(known)).count()
+                    == CERTIFICATES_PER_AUTHORITY
+                    && let Some(oldest) = self.certificates.iter().position(of_same)
+                {
+                    self.certificates.remove(oldest);
+                }
                 self.certificates.push((certificate, source));
             }
         }
+    }
+
+    pub(super) fn forget_certificates(&mut self) {
+        self.certificates.clear();
     }
 
     pub(super) fn certificate_texts(&self) -> impl Iterator<Item = &str> {

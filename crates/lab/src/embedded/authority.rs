@@ -150,7 +150,9 @@ impl tearless_relay::Authority for Authority {
 
     fn receive_descriptor(&self, text: &str) -> bool {
         let now = self.clock.now();
-        let Some(relay) = verify(text, now) else { return false };
+        let Some(relay) = verify(text, now).filter(|relay| now < relay.published + DAY) else {
+            return false;
+        };
         let identity = *relay.target.identity();
         self.relays.send_if_modified(|relays| {
             let fits = match relays.get(&identity.rsa) {

@@ -1,5 +1,6 @@
 //! Everything that is running before a flood begins.
 
+use std::fs::File;
 use std::thread;
 use std::time::{Duration, Instant, SystemTime};
 
@@ -50,6 +51,8 @@ impl Stage {
         progress("Starting a private network, a service and its visitors");
         let plan = Plan { delay: experiment.delay, ..Plan::default() };
         let (network, homes) = (Network::start_on(&Software::Ours, &plan)?, Scratch::new()?);
+        // The service syncs each spent pass, and must not wait behind a build that has just ended.
+        rustix::fs::syncfs(File::open(homes.path())?)?;
         let home = |name: &str| homes.path().join(name);
         let ours = Program::Tearless(experiment.tearless.clone());
         let stock = experiment.tor.clone().map(Program::Stock);
