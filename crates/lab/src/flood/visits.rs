@@ -78,8 +78,10 @@ pub(super) fn throughout(
     flood: Instant,
 ) -> Vec<Visit> {
     let step = Duration::from_secs(experiment.seconds.into()) / experiment.visits.max(1);
-    // The classes are out of step, or they would always slow each other down.
-    let first = Instant::now() + step * (class as u32 + 1) / 4;
+    // The classes stay out of step, even one that starts late. They share the lab's cores, and
+    // would otherwise slow each other down at every visit.
+    let missed = flood.elapsed().div_duration_f64(step).ceil() as u32;
+    let first = flood + step * missed + step * class as u32 / 4;
     thread::scope(|scope| {
         let begin = |number| {
             thread::sleep((first + step * number).saturating_duration_since(Instant::now()));
