@@ -33,6 +33,7 @@ impl Outcome {
     fn draw_visits(&self, area: &Area<'_>) -> Result<()> {
         let limit = self.patience.as_secs_f64() * 1e3;
         let mut chart = frame(area)
+            .margin_right(70)
             .build_cartesian_2d(0.0..self.lasted.as_secs_f64(), (1.0..40.0 * limit).log_scale())?;
         let mut mesh = chart.configure_mesh();
         mesh.max_light_lines(0).label_style(FONT).y_label_formatter(&|ms| format!("{ms:.0}"));
@@ -74,6 +75,7 @@ impl Outcome {
         let top_effort = efforts.clone().fold(10.0, |top, (_, effort)| effort.max(top));
         let time = 0.0..self.lasted.as_secs_f64();
         let mut chart = frame(area)
+            .right_y_label_area_size(60)
             .build_cartesian_2d(time.clone(), 0.0..1.2 * top)?
             .set_secondary_coord(time, 0.0..1.5 * top_effort);
         let whole = |value: &f64| format!("{value:.0}");
@@ -97,7 +99,7 @@ impl Outcome {
 
 fn frame<'a, 'b>(area: &'a Area<'b>) -> ChartBuilder<'a, 'static, SVGBackend<'b>> {
     let mut builder = ChartBuilder::on(area);
-    builder.margin(10).x_label_area_size(40).y_label_area_size(80).right_y_label_area_size(60);
+    builder.margin(10).x_label_area_size(40).y_label_area_size(80);
     builder
 }
 
