@@ -118,7 +118,6 @@ pub(crate) fn service(config: &Config, service: &Service) -> tearless_service::C
         Target::Unix(path) => Backend::Unix(path.clone()),
     };
     tearless_service::Config {
-        directory: service.directory.clone(),
         group_readable: service.directory_group_readable,
         ports: service
             .ports
@@ -133,6 +132,7 @@ pub(crate) fn service(config: &Config, service: &Service) -> tearless_service::C
         proof_of_work: service.defences.proof_of_work(),
         passes: service.defences.passes(),
         threads: threads(config),
+        ..tearless_service::Config::new(service.directory.clone(), Vec::new())
     }
 }
 

@@ -32,7 +32,7 @@ pub use tearless_dir::key_file::KeyError;
 #[derive(Clone, Debug)]
 pub struct Config {
     /// Holds its keys, in tor's files. It must exist.
-    pub directory: PathBuf,
+    pub directory: Option<PathBuf>,
     /// Whether the directory's group may read the `hostname` file.
     pub group_readable: bool,
     /// The ports that it offers. A stream to a port that is listed twice picks at random.
@@ -59,7 +59,7 @@ impl Config {
     /// tor's defaults, on one thread.
     pub fn new(directory: PathBuf, ports: Vec<(u16, Backend)>) -> Self {
         Self {
-            directory,
+            directory: Some(directory),
             group_readable: false,
             ports,
             introduction_points: 3,
@@ -104,11 +104,11 @@ struct Running {
 impl Service {
     /// Loads the service's keys, or makes them if its directory has never held any.
     pub fn open(config: Config, network: Network) -> Result<Self, OpenError> {
-        let identity = keys::Identity::load_or_create(&config.directory, config.group_readable)?;
+        let directory = config.directory.clone().unwrap_or_default();
+        let identity = keys::Identity::load_or_create(&directory, config.group_readable)?;
         let (defences, clock) = (watch::Sender::default(), network.config().host.clock);
-        let open = |passes| {
-            Passes::open(&config.directory, identity.address, passes, defences.clone(), clock)
-        };
+        let open =
+            |passes| Passes::open(&directory, identity.address, passes, defences.clone(), clock);
         let passes = config.passes.clone().map(open).transpose()?;
         let store = passes.as_ref().map(Passes::store);
         let admission = Admission::new(
@@ -160,6 +160,6 @@ impl Service {
 /// Names the service in the log. Its directory does that without giving its address away.
 impl std::fmt::Display for Running {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "The onion service in {:?}", self.config.directory)
+        write!(f, "The onion service in {:?}", self.config.directory.clone().unwrap_or_default())
     }
 }

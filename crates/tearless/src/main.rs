@@ -2,9 +2,13 @@
 
 mod demo;
 mod equix;
+mod key;
 mod lab;
 mod pass;
+mod probe;
+mod serve;
 mod software;
+mod status;
 
 use std::ffi::OsString;
 use std::io::{self, Write};
@@ -42,8 +46,12 @@ struct Cli {
 enum Command {
     Demo(demo::Args),
     Equix(equix::Args),
+    Key(key::Args),
     Lab(lab::Args),
     Pass(pass::Args),
+    Probe(probe::Args),
+    Serve(serve::Args),
+    Status(status::Args),
 }
 
 fn main() -> ExitCode {
@@ -55,8 +63,12 @@ fn main() -> ExitCode {
         match Cli::parse().command {
             Command::Demo(args) => demo::run(args),
             Command::Equix(args) => equix::run(args),
+            Command::Key(args) => key::run(args),
             Command::Lab(args) => lab::run(args),
             Command::Pass(args) => pass::run(args),
+            Command::Probe(args) => return probe::run(args),
+            Command::Serve(args) => return serve::run(args),
+            Command::Status(args) => return status::run(args),
         }
     } else if has("--help") || has("-h") {
         Cli::command().print_help().map_err(Into::into)

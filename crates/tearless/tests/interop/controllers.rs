@@ -1,0 +1,1 @@
+//! The tools that drive tor, and those that watch it.

@@ -1,0 +1,1 @@
+//! What an operator does: starting, reloading, keys and private services.
