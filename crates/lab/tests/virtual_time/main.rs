@@ -5,6 +5,7 @@
 mod issuing;
 mod queues;
 mod requests;
+mod shortcuts;
 mod strict;
 mod upgrade;
 mod week;

@@ -1,0 +1,1 @@
+//! What each shortcut of the performance analysis does.
