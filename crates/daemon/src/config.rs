@@ -2,20 +2,31 @@
 //!
 //! Names, defaults and limits are those of tor's manual page.
 
+mod authorized_clients;
 pub(crate) mod bandwidth;
+pub(crate) mod client_keys;
 pub(crate) mod control;
+pub(crate) mod current;
 mod defences;
 pub(crate) mod directory;
+mod key_files;
+pub mod key_text;
 pub(crate) mod listen;
 pub(crate) mod log;
+pub(crate) mod metrics;
+mod onionbalance;
+pub(crate) mod process;
 pub(crate) mod relay;
 pub(crate) mod service;
+pub(crate) mod single_onion;
 pub(crate) mod socks;
 pub(crate) mod socks_policy;
 #[cfg(test)]
 mod tests;
+mod transition;
 mod unsupported;
 mod value;
+pub(crate) mod view;
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -23,10 +34,13 @@ use std::time::Duration;
 use tearless_net::PostQuantum;
 
 use crate::logging::Log;
-use crate::torrc::{self, Report, Settings, Sources};
+use crate::torrc::{self, Report, Settings};
 use bandwidth::Bandwidth;
+use client_keys::ClientKeys;
 use control::Control;
 use directory::Network;
+use metrics::Metrics;
+use process::Process;
 use relay::Relay;
 use service::Service;
 use socks::SocksPort;
@@ -43,18 +57,20 @@ const MAX_CIRCUIT_DIRTINESS: Duration = Duration::from_secs(30 * 24 * 60 * 60);
 pub(crate) struct Config {
     pub data_directory: PathBuf,
     pub cache_directory: PathBuf,
-    pub pid_file: Option<PathBuf>,
+    pub process: Process,
+    /// The daemon exits when this process does.
+    pub owning_process: Option<u32>,
     /// Empty if there is no `Log` line: the console is used then.
     pub logs: Vec<Log>,
     /// Whether addresses are scrubbed from the log.
     pub safe_logging: bool,
-    pub disable_debugger_attachment: bool,
     pub disable_network: bool,
     /// `None` is one for each core.
     pub worker_threads: Option<usize>,
     pub network: Network,
     pub bandwidth: Option<Bandwidth>,
     pub control: Control,
+    pub metrics: Metrics,
 
     pub socks_ports: Vec<SocksPort>,
     pub socks_policy: SocksPolicy,
@@ -64,12 +80,15 @@ pub(crate) struct Config {
     pub client_reject_internal_addresses: bool,
     pub client_dns_reject_internal_addresses: bool,
     pub passes: tearless_client::PassConfig,
+    pub client_keys: ClientKeys,
+    pub parallel_introductions: bool,
     /// In bytes.
     pub max_mem_in_queues: Option<u64>,
 
     pub max_circuit_dirtiness: Duration,
     /// `None` is the default.
     pub circuit_build_timeout: Option<Duration>,
+    pub learn_circuit_build_timeout: bool,
     pub long_lived_ports: Vec<u16>,
     pub post_quantum: PostQuantum,
     pub enforce_distinct_subnets: bool,
@@ -80,13 +99,16 @@ pub(crate) struct Config {
     pub client_use_ipv6: bool,
 
     pub services: Vec<Service>,
+    /// Whether the services give up their own anonymity for shorter circuits.
+    pub single_onion: bool,
     pub relay: Option<Relay>,
 }
 
 impl Config {
-    /// Returns `None` if the report holds any error.
-    pub(crate) fn load(sources: &Sources, report: &mut Report) -> Option<Self> {
-        let mut settings = torrc::read(sources, report);
+    /// Reads the key files that `settings` lead to as well. Returns `None` if the report holds
+    /// any error.
+    pub(crate) fn interpret(settings: &Settings, report: &mut Report) -> Option<Self> {
+        let mut settings = settings.clone();
         let config = Self::take_from(&mut settings, report);
         // An option that nothing took is one that nothing implements.
         for setting in settings.into_rest() {
@@ -99,12 +121,15 @@ impl Config {
         let network = Network::take_from(settings, report);
         let public = !network.testing;
         let socks_ports = socks::take_from(settings, report);
-        let socks_policy = SocksPolicy::take_from(settings, report);
+        let socks_policy = SocksPolicy::take_from(settings, "SocksPolicy", report);
+        let single_onion = single_onion::take_from(settings, report, !socks_ports.is_empty());
+        let client_keys = ClientKeys::take_from(settings, report);
+        let metrics = Metrics::take_from(settings, report);
         let post_quantum = settings
             .parse("PostQuantum", report, |text| post_quantum(text, &network))
             .unwrap_or_default();
         let passes = defences::take_client_passes(settings, report);
-        let services = service::take_from(settings, report);
+        let services = service::take_from(settings, report, single_onion);
         let relay = Relay::take_from(settings, report, &network);
         let bandwidth = bandwidth::take_from(settings, report, relay.is_some());
         let logs = log::take_from(settings, report);
@@ -113,8 +138,9 @@ impl Config {
 
         let data_directory = data_directory(settings, report);
         let control = Control::take_from(settings, report, &data_directory);
-        let mut path = |name| value::path(&settings.take_one(name)?, report);
-        let (cache, pid_file) = (path("CacheDirectory"), path("PidFile"));
+        let cache = settings.take_one("CacheDirectory").and_then(|line| value::path(&line, report));
+        let process = Process::take_from(settings, report);
+        let owning_process = settings.parse("__OwningControllerProcess", report, process::id);
 
         let socks_timeout = settings.parse("SocksTimeout", report, value::positive_interval);
         let build_timeout = settings.parse("CircuitBuildTimeout", report, value::interval);
@@ -130,15 +156,16 @@ impl Config {
         Self {
             cache_directory: cache.unwrap_or_else(|| data_directory.clone()),
             data_directory,
-            pid_file,
+            process,
+            owning_process,
             logs,
             safe_logging: safe_logging.unwrap_or(true),
-            disable_debugger_attachment: flag("DisableDebuggerAttachment", true),
             disable_network: flag("DisableNetwork", false),
             worker_threads: threads.filter(|&threads| threads != 0),
             network,
             bandwidth,
             control,
+            metrics,
             socks_ports,
             socks_policy,
             socks_timeout: socks_timeout.unwrap_or(Duration::from_secs(120)),
@@ -146,9 +173,12 @@ impl Config {
             client_reject_internal_addresses: flag("ClientRejectInternalAddresses", public),
             client_dns_reject_internal_addresses: flag("ClientDNSRejectInternalAddresses", public),
             passes,
+            client_keys,
+            parallel_introductions: flag("ParallelIntroductions", false),
             max_mem_in_queues: max_mem_in_queues.filter(|&bytes| bytes != 0),
             max_circuit_dirtiness,
             circuit_build_timeout: build_timeout.filter(|timeout| !timeout.is_zero()),
+            learn_circuit_build_timeout: flag("LearnCircuitBuildTimeout", true),
             long_lived_ports: long_lived_ports.unwrap_or(DEFAULT_LONG_LIVED_PORTS.to_vec()),
             post_quantum,
             enforce_distinct_subnets: flag("EnforceDistinctSubnets", public),
@@ -157,6 +187,7 @@ impl Config {
             client_use_ipv4,
             client_use_ipv6,
             services,
+            single_onion,
             relay,
         }
     }
@@ -164,11 +195,13 @@ impl Config {
 
 pub(crate) fn data_directory(settings: &mut Settings, report: &mut Report) -> PathBuf {
     let named = settings.take_one("DataDirectory");
-    named.and_then(|setting| value::path(&setting, report)).unwrap_or_else(default_data_directory)
+    named.and_then(|line| value::path(&line, report)).unwrap_or_else(|| default_directory(settings))
 }
 
-fn default_data_directory() -> PathBuf {
-    match std::env::home_dir() {
+fn default_directory(settings: &Settings) -> PathBuf {
+    let user = settings.lines("User").last().map(|line| String::from_utf8_lossy(&line.value));
+    let account = user.and_then(|name| process::account(&name).ok());
+    match account.map(|account| account.dir).or_else(std::env::home_dir) {
         Some(home) if home != Path::new("/") && home.is_absolute() => home.join(".tor"),
         _ => PathBuf::from("/var/lib/tor"),
     }

@@ -1,4 +1,4 @@
-//! Keeps the data directory private, and to one daemon at a time.
+//! Keeps the data directory and the services' directories private, and to one daemon at a time.
 
 use std::fs::{self, DirBuilder, File, Metadata, OpenOptions, Permissions};
 use std::io::ErrorKind;
@@ -8,9 +8,16 @@ use std::path::Path;
 use anyhow::{Context, bail, ensure};
 use rustix::fs::FlockOperation;
 use rustix::io::Errno;
+use tearless_dir::file;
+
+use crate::config::service::Service;
+use crate::config::{Config, single_onion};
 
 pub(crate) const PRIVATE_MODE: u32 = 0o700;
 pub(crate) const GROUP_READABLE_MODE: u32 = 0o750;
+pub(crate) const SECRET_KEY: &str = "hs_ed25519_secret_key";
+/// What a backup that root restored most often leaves unreadable.
+const NEEDED_FILES: [&str; 4] = [SECRET_KEY, "hs_ed25519_public_key", "hostname", "lock"];
 
 /// Checks a directory without changing anything. One that does not exist yet passes.
 pub(crate) fn check(path: &Path) -> anyhow::Result<Option<Metadata>> {
@@ -21,7 +28,27 @@ pub(crate) fn check(path: &Path) -> anyhow::Result<Option<Metadata>> {
     };
     ensure!(metadata.is_dir(), "{path:?} is not a directory. Move it away, or use another path.");
     check_owner(path, metadata.uid(), rustix::process::geteuid().as_raw())?;
+    for file in NEEDED_FILES.map(|name| path.join(name)) {
+        if let Some(cause) = why_unreadable(&file) {
+            bail!(cause);
+        }
+    }
     Ok(Some(metadata))
+}
+
+/// If it is the owner or the mode of `path` that keeps us from reading it, says so with the fix.
+pub(crate) fn why_unreadable(path: &Path) -> Option<String> {
+    let metadata = fs::metadata(path).ok()?;
+    let is_denied = rustix::fs::access(path, rustix::fs::Access::READ_OK) == Err(Errno::ACCESS);
+    let user = rustix::process::geteuid().as_raw();
+    is_denied.then(|| match check_owner(path, metadata.uid(), user) {
+        Err(error) => error.to_string(),
+        Ok(()) => format!(
+            "{path:?} has mode {:03o}, so its owner, user {user}, cannot read it. Run: chmod u+rX {}",
+            metadata.mode() & 0o777,
+            shell_word(path)
+        ),
+    })
 }
 
 fn check_owner(path: &Path, owner: u32, user: u32) -> anyhow::Result<()> {
@@ -60,7 +87,27 @@ pub(crate) fn make_private(path: &Path, wanted: u32) -> anyhow::Result<Option<St
     Ok(Some(format!("{path:?} had mode {mode:03o}; it is now {wanted:o}.")))
 }
 
-fn shell_word(path: &Path) -> String {
+/// Makes a service's directory ready for its keys.
+pub(crate) fn prepare_service(config: &Config, service: &Service) -> anyhow::Result<()> {
+    let mode = if service.directory_group_readable { GROUP_READABLE_MODE } else { PRIVATE_MODE };
+    if let Some(warning) = make_private(&service.directory, mode)? {
+        tracing::warn!("{warning}");
+    }
+    let secret = service.directory.join(SECRET_KEY);
+    if fs::metadata(&secret).is_ok_and(|found| found.mode() & 0o077 != 0) {
+        let fix = format!("chmod 600 {}", shell_word(&secret));
+        tracing::warn!("The mode of {secret:?} lets others read it. Run: {fix}");
+    }
+    // The mark comes before the key, so that no crash leaves a key that passes for anonymous.
+    let marker = service.directory.join(single_onion::MARKER);
+    if config.single_onion && !marker.exists() {
+        file::replace(&marker, b"", file::PRIVATE)
+            .with_context(|| format!("Cannot write {marker:?}; check the free space"))?;
+    }
+    Ok(())
+}
+
+pub(crate) fn shell_word(path: &Path) -> String {
     format!("'{}'", path.to_string_lossy().replace('\'', r"'\''"))
 }
 

@@ -8,8 +8,9 @@ mod sink;
 use std::fmt::{self, Write};
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
+use tearless_net::lock;
 use tracing::field::{Field, Visit};
 use tracing::level_filters::LevelFilter;
 use tracing::{Event, Level, Metadata, Subscriber};
@@ -65,26 +66,66 @@ pub(crate) struct Log {
 pub(crate) enum Destination {
     Stdout,
     Stderr,
-    Syslog,
+    /// With the `SyslogIdentityTag`.
+    Syslog(Option<String>),
     File(PathBuf),
 }
 
-/// A subscriber that writes each event to the sinks and the controllers that want it.
-pub(crate) fn subscriber(
-    sinks: Arc<[Sink]>,
-    events: Option<Events>,
-) -> impl Subscriber + Send + Sync {
-    tracing_subscriber::registry().with(TorLog { sinks, events })
+/// The open logs, which can be exchanged while the daemon runs.
+#[derive(Clone, Default)]
+pub(crate) struct Logs {
+    sinks: Arc<Mutex<Arc<[Sink]>>>,
+    /// The lowest severity on standard output when there is no `Log` line. `None` is `--quiet`.
+    console: Option<Severity>,
+}
+
+impl Logs {
+    pub(crate) fn new(console: Option<Severity>) -> Self {
+        Self { sinks: Arc::default(), console }
+    }
+
+    /// Opens `logs`, without using them yet.
+    pub(crate) fn open(&self, logs: &[Log]) -> anyhow::Result<Arc<[Sink]>> {
+        if logs.is_empty() {
+            return Ok(self.console.map(Sink::stdout).into_iter().collect());
+        }
+        logs.iter().map(Sink::open).collect()
+    }
+
+    pub(crate) fn switch_to(&self, sinks: Arc<[Sink]>) {
+        *lock(&self.sinks) = sinks;
+        tracing::callsite::rebuild_interest_cache();
+    }
+
+    pub(crate) fn sinks(&self) -> Arc<[Sink]> {
+        lock(&self.sinks).clone()
+    }
+
+    /// A subscriber that writes each event to the logs and the controllers that want it.
+    pub(crate) fn subscriber(self, events: Option<Events>) -> impl Subscriber + Send + Sync {
+        tracing_subscriber::registry().with(TorLog { logs: self, events })
+    }
+}
+
+/// Logs at a severity that is not known until now.
+pub(crate) fn write(severity: Severity, text: &str) {
+    match severity {
+        Severity::Debug => tracing::trace!("{text}"),
+        Severity::Info => tracing::debug!("{text}"),
+        Severity::Notice => tracing::info!("{text}"),
+        Severity::Warn => tracing::warn!("{text}"),
+        Severity::Err => tracing::error!("{text}"),
+    }
 }
 
 struct TorLog {
-    sinks: Arc<[Sink]>,
+    logs: Logs,
     events: Option<Events>,
 }
 
 impl TorLog {
     fn wants(&self, severity: Severity) -> bool {
-        self.sinks.iter().any(|sink| sink.wants(severity))
+        self.logs.sinks().iter().any(|sink| sink.wants(severity))
             || (self.events.is_some() && Events::carries(severity))
     }
 }
@@ -111,7 +152,7 @@ impl<S: Subscriber> Layer<S> for TorLog {
         let mut text = EventText::default();
         event.record(&mut text);
         let text = text.message + &text.fields;
-        for sink in self.sinks.iter() {
+        for sink in self.logs.sinks().iter() {
             sink.write(severity, text.trim_start());
         }
         if let Some(events) = &self.events {
@@ -146,8 +187,9 @@ mod tests {
     fn logged(severities: RangeInclusive<Severity>, events: impl FnOnce()) -> Vec<String> {
         let dir = tempfile::tempdir().unwrap();
         let path = dir.path().join("log");
-        let sink = Sink::open(&Log { severities, destination: Destination::File(path.clone()) });
-        tracing::subscriber::with_default(subscriber([sink.unwrap()].into(), None), events);
+        let (logs, destination) = (Logs::default(), Destination::File(path.clone()));
+        logs.switch_to(logs.open(&[Log { severities, destination }]).unwrap());
+        tracing::subscriber::with_default(logs.subscriber(None), events);
         let text = std::fs::read_to_string(path).unwrap();
         text.lines().map(|line| line["Dec 25 09:56:01.123 ".len()..].to_owned()).collect()
     }

@@ -1,58 +1,62 @@
-//! From the command line to a running daemon: configuration, directories, logs and the PID file.
+//! From the command line to a running daemon: configuration, user, directories, logs and PID file.
+
+mod detach;
+pub(crate) mod supervisor;
+mod user;
 
 use std::ffi::OsString;
 use std::io::{self, Write};
-use std::path::PathBuf;
 use std::process::ExitCode;
-use std::sync::Arc;
 
-use anyhow::{Context, bail};
+use anyhow::Context;
 
 use crate::command_line::CommandLine;
 use crate::config::Config;
+use crate::config::current::Current;
+use crate::config::view::View;
 use crate::control::Events;
 use crate::data_directory::{self, Lock, PRIVATE_MODE};
-use crate::logging::{self, Severity, Sink};
+use crate::logging::{Logs, Severity, Sink};
 use crate::pid_file::PidFile;
 use crate::run;
-use crate::torrc::Report;
+use crate::torrc::{self, Report, Sources};
 
 /// Runs the daemon with tor's command-line `arguments` (without the program's name) until it
 /// shuts down. Any failure has been logged by the time this returns.
 pub fn start(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
+    let arguments: Vec<_> = arguments.into_iter().collect();
     let mut report = Report::default();
-    let command_line = CommandLine::parse(arguments, &mut report);
+    let command_line = CommandLine::parse(arguments.iter().cloned(), &mut report);
     if let Some(hash) = command_line.hashed_password.as_ref().filter(|_| report.errors().is_empty())
     {
         return writeln!(io::stdout(), "{hash}").map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS);
     }
     let mut log = StartupLog::new(command_line.console);
-    log.write(Severity::Notice, &format!("Tearless {} is starting.", env!("CARGO_PKG_VERSION")));
-
-    let outcome = configure(&command_line, report, &mut log).and_then(|config| {
-        if command_line.verify_config {
-            verify(&config, &log)
-        } else {
-            serve(config, command_line.sources.torrc_path(), &mut log)
-        }
-    });
-    match outcome {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            log.write(Severity::Err, &format!("{error:#}"));
-            ExitCode::FAILURE
-        }
-    }
+    launch(command_line, &arguments, report, &mut log).unwrap_or_else(|error| {
+        log.write(Severity::Err, &format!("{error:#}"));
+        ExitCode::FAILURE
+    })
 }
 
-fn configure(
-    command_line: &CommandLine,
+fn launch(
+    CommandLine { sources, verify_config, .. }: CommandLine,
+    arguments: &[OsString],
     mut report: Report,
     log: &mut StartupLog,
-) -> anyhow::Result<Config> {
+) -> anyhow::Result<ExitCode> {
     // After a mistake on the command line we cannot be sure which files were meant.
-    let understood = report.errors().is_empty();
-    let config = understood.then(|| Config::load(&command_line.sources, &mut report)).flatten();
+    let settings = report.errors().is_empty().then(|| torrc::read(&sources, &mut report));
+    // Who runs the daemon decides which key files it can read, so they are read again below.
+    let plan = settings.as_ref().and_then(|all| Config::interpret(all, &mut report.clone()));
+    if let Some(plan) = &plan {
+        if plan.process.run_as_daemon && !verify_config && !detach::resume() {
+            return detach::start_copy(arguments, sources.piped.get().map_or(&[], |text| text));
+        }
+        user::switch(plan)?;
+    }
+    let view = settings.and_then(|settings| View::new(settings, &mut report));
+
+    log.write(Severity::Notice, &format!("Tearless {} is starting.", env!("CARGO_PKG_VERSION")));
     for (severity, text) in report.notes() {
         log.write(*severity, text);
     }
@@ -60,13 +64,20 @@ fn configure(
         log.write(Severity::Warn, &error);
     }
     // stem looks for these last three words, and then shows the warning before them instead.
-    let Some(config) = config else { bail!("The configuration was refused; see warnings above.") };
-    Ok(config)
+    let view = plan.and(view).context("The configuration was refused; see warnings above.")?;
+    if verify_config {
+        verify(&view.config, log)?;
+    } else {
+        serve(sources, view, &report, log)?;
+    }
+    Ok(ExitCode::SUCCESS)
 }
 
 fn verify(config: &Config, log: &StartupLog) -> anyhow::Result<()> {
-    data_directory::check(&config.data_directory)?;
-    data_directory::check(&config.cache_directory)?;
+    let services = config.services.iter().map(|service| &service.directory);
+    for directory in [&config.data_directory, &config.cache_directory].into_iter().chain(services) {
+        data_directory::check(directory)?;
+    }
     if log.console_level.is_some() {
         // Scripts match tor's words. The exit code carries the verdict if stdout is closed.
         let _ = writeln!(io::stdout(), "Configuration was valid");
@@ -74,9 +85,15 @@ fn verify(config: &Config, log: &StartupLog) -> anyhow::Result<()> {
     Ok(())
 }
 
-fn serve(config: Config, torrc: Option<PathBuf>, log: &mut StartupLog) -> anyhow::Result<()> {
+fn serve(
+    sources: Sources,
+    view: View,
+    report: &Report,
+    log: &mut StartupLog,
+) -> anyhow::Result<()> {
+    let config = view.config.clone();
     #[cfg(target_os = "linux")]
-    if config.disable_debugger_attachment {
+    if config.process.disable_debugger_attachment {
         use rustix::process::{DumpableBehavior, set_dumpable_behavior};
         set_dumpable_behavior(DumpableBehavior::NotDumpable)
             .context("Cannot keep debuggers out; set DisableDebuggerAttachment 0 to run anyway")?;
@@ -88,13 +105,13 @@ fn serve(config: Config, torrc: Option<PathBuf>, log: &mut StartupLog) -> anyhow
     }
     // The lock comes first, so that a second daemon leaves the first one's files alone.
     let _lock = Lock::take(&config.data_directory)?;
-    let sinks = log.open(&config)?;
+    log.open(&config)?;
     let events = Events::default();
-    let for_controllers = (!config.control.ports.is_empty()).then(|| events.clone());
-    tracing::subscriber::set_global_default(logging::subscriber(sinks, for_controllers))
+    tracing::subscriber::set_global_default(log.logs.clone().subscriber(Some(events.clone())))
         .context("Cannot start logging")?;
-    let _pid_file = config.pid_file.as_deref().map(PidFile::write).transpose()?;
-    run::run(config, torrc, events)
+    let _pid_file = config.process.pid_file.as_deref().map(PidFile::write).transpose()?;
+    let current = Current::new(sources, view, report, log.logs.clone());
+    run::run((*current.config()).clone(), current.torrc_path(), events)
 }
 
 /// Messages about starting and failing go to the console, where the operator is looking, and to
@@ -102,12 +119,12 @@ fn serve(config: Config, torrc: Option<PathBuf>, log: &mut StartupLog) -> anyhow
 struct StartupLog {
     console_level: Option<Severity>,
     backlog: Vec<(Severity, String)>,
-    sinks: Arc<[Sink]>,
+    logs: Logs,
 }
 
 impl StartupLog {
     fn new(console_level: Option<Severity>) -> Self {
-        Self { console_level, backlog: Vec::new(), sinks: Arc::new([]) }
+        Self { console_level, backlog: Vec::new(), logs: Logs::new(console_level) }
     }
 
     fn write(&mut self, severity: Severity, text: &str) {
@@ -120,20 +137,16 @@ impl StartupLog {
 
     fn write_to_sinks(&self, severity: Severity, text: &str) {
         let shown = self.console_level.is_some_and(|lowest| severity >= lowest);
-        for sink in self.sinks.iter().filter(|sink| !(shown && sink.is_console())) {
+        for sink in self.logs.sinks().iter().filter(|sink| !(shown && sink.is_console())) {
             sink.write(severity, text);
         }
     }
 
-    fn open(&mut self, config: &Config) -> anyhow::Result<Arc<[Sink]>> {
-        self.sinks = if config.logs.is_empty() {
-            self.console_level.map(Sink::stdout).into_iter().collect()
-        } else {
-            config.logs.iter().map(Sink::open).collect::<Result<_, _>>()?
-        };
+    fn open(&mut self, config: &Config) -> anyhow::Result<()> {
+        self.logs.switch_to(self.logs.open(&config.logs)?);
         for (severity, text) in std::mem::take(&mut self.backlog) {
             self.write_to_sinks(severity, &text);
         }
-        Ok(self.sinks.clone())
+        Ok(())
     }
 }

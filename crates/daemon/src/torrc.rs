@@ -5,18 +5,21 @@
 
 mod encoding;
 mod include;
-mod names;
+pub(crate) mod names;
 mod report;
+pub(crate) mod save;
 mod settings;
 mod syntax;
 
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
+pub(crate) use encoding::normalise;
 pub(crate) use names::Kind;
 pub(crate) use report::{Origin, Report, quote};
 pub(crate) use settings::{Setting, Settings};
-pub(crate) use syntax::{CURLY_QUOTES, Entry, unquote};
+pub(crate) use syntax::{CURLY_QUOTES, Entry, needs_quotes, unquote};
 
 use crate::logging::Severity;
 
@@ -31,9 +34,15 @@ pub(crate) struct Sources {
     pub torrc: Option<PathBuf>,
     pub ignore_missing_torrc: bool,
     pub command_line: Vec<Entry>,
+    /// What standard input held, once it has been read.
+    pub piped: OnceLock<Vec<u8>>,
 }
 
 impl Sources {
+    pub(crate) fn defaults_path(&self) -> PathBuf {
+        expand_home(self.defaults.as_deref().unwrap_or(Path::new(SYSTEM_DEFAULTS)))
+    }
+
     /// Where the torrc is looked for. `None` is standard input.
     pub(crate) fn torrc_path(&self) -> Option<PathBuf> {
         Some(match &self.torrc {
@@ -51,13 +60,14 @@ impl Sources {
 pub(crate) fn read(sources: &Sources, report: &mut Report) -> Settings {
     let mut settings = Settings::default();
     settings.overlay(read_defaults(sources, report), report);
+    settings.mark_inherited();
     settings.overlay(read_torrc(sources, report), report);
     settings.overlay(sources.command_line.clone(), report);
     settings
 }
 
 fn read_defaults(sources: &Sources, report: &mut Report) -> Vec<Entry> {
-    let path = expand_home(sources.defaults.as_deref().unwrap_or(Path::new(SYSTEM_DEFAULTS)));
+    let path = sources.defaults_path();
     read_if_present(&path, report).unwrap_or_else(|| {
         if sources.defaults.is_some() {
             report.note(Severity::Warn, format!("The defaults file {path:?} does not exist."));
@@ -67,7 +77,7 @@ fn read_defaults(sources: &Sources, report: &mut Report) -> Vec<Entry> {
 }
 
 fn read_torrc(sources: &Sources, report: &mut Report) -> Vec<Entry> {
-    let Some(path) = sources.torrc_path() else { return read_standard_input(report) };
+    let Some(path) = sources.torrc_path() else { return read_standard_input(sources, report) };
     read_if_present(&path, report).unwrap_or_else(|| {
         if sources.torrc.is_none() || sources.ignore_missing_torrc {
             report.note(Severity::Notice, format!("There is no {path:?}; using the defaults."));
@@ -97,15 +107,21 @@ fn read_if_present(path: &Path, report: &mut Report) -> Option<Vec<Entry>> {
     }
 }
 
-fn read_standard_input(report: &mut Report) -> Vec<Entry> {
+fn read_standard_input(sources: &Sources, report: &mut Report) -> Vec<Entry> {
     let name = Path::new("<stdin>");
     match encoding::read_all(io::stdin().lock()) {
-        Ok(bytes) => include::expand(name, &bytes, report),
+        Ok(bytes) => include::expand(name, sources.piped.get_or_init(|| bytes), report),
         Err(error) => {
             report.error(&Origin::File(name.into()), format!("cannot be read: {error}"));
             Vec::new()
         }
     }
+}
+
+/// The entries of one file in a torrc's syntax. `%include` lines are left as they are.
+pub(crate) fn entries(path: &Path, report: &mut Report) -> Result<Vec<Entry>, String> {
+    let bytes = encoding::read_file(path).map_err(|error| format!("cannot be read: {error}"))?;
+    Ok(syntax::parse(path, &normalise(&bytes)?, report))
 }
 
 /// Replaces a leading `~` with the home directory.

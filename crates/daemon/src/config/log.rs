@@ -7,9 +7,12 @@ use crate::logging::{Destination, Log, Severity};
 use crate::torrc::{Report, Settings, quote, unquote};
 
 pub(super) fn take_from(settings: &mut Settings, report: &mut Report) -> Vec<Log> {
+    let tag = settings.parse("SyslogIdentityTag", report, syslog_tag);
     let mut logs = Vec::new();
     for setting in settings.take_all("Log") {
-        let Some((log, has_domains)) = setting.parse(report, log) else { continue };
+        let Some((log, has_domains)) = setting.parse(report, |text| log(text, &tag)) else {
+            continue;
+        };
         if has_domains {
             report.warn(&setting, "there are no log domains; ranges that name one are skipped");
         }
@@ -23,7 +26,7 @@ pub(super) fn take_from(settings: &mut Settings, report: &mut Report) -> Vec<Log
 
 /// Also says whether a range was skipped for naming domains. Widening such a range to everything
 /// would log more than the user agreed to.
-fn log(mut text: &str) -> Result<(Log, bool), String> {
+fn log(mut text: &str, tag: &Option<String>) -> Result<(Log, bool), String> {
     let mut severities = None;
     let mut has_domains = false;
     let destination = loop {
@@ -37,7 +40,7 @@ fn log(mut text: &str) -> Result<(Log, bool), String> {
         match word.to_ascii_lowercase().as_str() {
             "" | "stdout" => break Destination::Stdout,
             "stderr" => break Destination::Stderr,
-            "syslog" => break Destination::Syslog,
+            "syslog" => break Destination::Syslog(tag.clone()),
             "file" => break file(std::mem::take(&mut text))?,
             _ if domains != "*" => has_domains = range(word).map(|_| true)?,
             _ if severities.is_none() => severities = Some(range(word)?),
@@ -51,6 +54,13 @@ fn log(mut text: &str) -> Result<(Log, bool), String> {
         .or(has_domains.then_some(Severity::Notice..=Severity::Err))
         .ok_or("the severity is missing; write, for example, Log notice stdout")?;
     Ok((Log { severities, destination }, has_domains))
+}
+
+fn syslog_tag(text: &str) -> Result<String, String> {
+    if !text.bytes().all(|byte| byte.is_ascii_graphic() && !b":[]".contains(&byte)) {
+        return Err(format!("{} is not one word of ASCII without : [ or ]", quote(text)));
+    }
+    Ok(text.to_owned())
 }
 
 fn file(text: &str) -> Result<Destination, String> {

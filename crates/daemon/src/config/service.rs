@@ -1,12 +1,13 @@
 //! Onion services: each `HiddenServiceDir` and the options below it.
 
 use std::collections::HashSet;
-use std::fs;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
+
+use tor_hscrypto::pk::HsId;
 
 use super::defences::Defences;
-use super::{unsupported, value};
+use super::{authorized_clients, onionbalance, single_onion, unsupported, value};
 use crate::torrc::{Origin, Report, Setting, Settings, quote};
 
 #[derive(Clone, Debug, PartialEq)]
@@ -22,6 +23,10 @@ pub(crate) struct Service {
     /// Whether each backend connection starts with a HAProxy line that names its circuit.
     pub export_circuit_id: bool,
     pub defences: Defences,
+    /// `None` lets everyone in, and an empty list nobody.
+    pub authorized_clients: Option<Vec<[u8; 32]>>,
+    /// The Onionbalance addresses that this service is an instance of.
+    pub frontends: Vec<HsId>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -38,7 +43,11 @@ pub(crate) enum Target {
     Unix(PathBuf),
 }
 
-pub(super) fn take_from(settings: &mut Settings, report: &mut Report) -> Vec<Service> {
+pub(super) fn take_from(
+    settings: &mut Settings,
+    report: &mut Report,
+    is_single_onion: bool,
+) -> Vec<Service> {
     let lines = settings.take_all("HiddenServiceDir");
     let mut services = Vec::new();
     let mut directories: Vec<(PathBuf, &Origin)> = Vec::new();
@@ -59,44 +68,30 @@ pub(super) fn take_from(settings: &mut Settings, report: &mut Report) -> Vec<Ser
                 report.refuse(head, format!("this directory is already used in {first}; {fix}"));
             }
             directories.push((resolved, &head.origin));
-            if let Err(cause) = check_contents(directory) {
+            if let Err(cause) = single_onion::check_directory(directory, is_single_onion) {
                 report.refuse(head, cause);
             }
         }
         if !options.iter().any(|option| option.name == "HiddenServicePort") {
             report.refuse(head, "the service has no port; add a HiddenServicePort line below it");
         }
-        services.push(service(directory.unwrap_or_default(), options, report));
+        let mut service = service(options, report);
+        if let Some(directory) = directory {
+            let mut warn = |text| report.warn(head, text);
+            service.authorized_clients = authorized_clients::read(&directory, &mut warn);
+            service.frontends = onionbalance::frontends(&directory, options, report);
+            if service.authorized_clients.is_some() || !service.frontends.is_empty() {
+                report.refuse(head, "client authorisation and Onionbalance are not implemented");
+            }
+            services.push(Service { directory, ..service });
+        }
     }
     services
 }
 
-/// Two of tor's settings live in the directory rather than the torrc.
-fn check_contents(directory: &Path) -> Result<(), String> {
-    let clients = directory.join("authorized_clients");
-    let is_key = |entry: fs::DirEntry| entry.path().extension().is_some_and(|end| end == "auth");
-    let has_keys = match fs::read_dir(&clients) {
-        Ok(entries) => entries.into_iter().any(|entry| entry.map_or(true, is_key)),
-        Err(_) if !clients.exists() => false,
-        Err(error) => return Err(format!("cannot list {clients:?}: {error}; check its owner")),
-    };
-    if has_keys {
-        return Err(format!(
-            "{clients:?} holds client keys, but client authorisation is not implemented and \
-             anyone could connect; keep this service on tor"
-        ));
-    }
-    if directory.join("onion_service_non_anonymous").exists() {
-        return Err("this key served a single onion service, so its location is known; \
-                    use a new directory for an anonymous one"
-            .into());
-    }
-    Ok(())
-}
-
-fn service(directory: PathBuf, options: &[Setting], report: &mut Report) -> Service {
+fn service(options: &[Setting], report: &mut Report) -> Service {
     let mut service = Service {
-        directory,
+        directory: PathBuf::new(),
         directory_group_readable: false,
         ports: Vec::new(),
         introduction_points: 3,
@@ -104,6 +99,8 @@ fn service(directory: PathBuf, options: &[Setting], report: &mut Report) -> Serv
         max_streams_close_circuit: false,
         export_circuit_id: false,
         defences: Defences::default(),
+        authorized_clients: None,
+        frontends: Vec::new(),
     };
     let mut seen = HashSet::new();
     for option in options {
@@ -140,6 +137,7 @@ impl Service {
             // An unlisted port never costs the circuit. Whatever its manual says, that is what
             // tor does by default, and browsers that try HTTPS first rely on it.
             "HiddenServiceAllowUnknownPorts" => drop(value::flag(text)?),
+            "HiddenServiceOnionBalanceInstance" => drop(value::flag(text)?),
             "HiddenServiceDirGroupReadable" => self.directory_group_readable = value::flag(text)?,
             "HiddenServiceExportCircuitID" => {
                 self.export_circuit_id = match text.to_ascii_lowercase().as_str() {

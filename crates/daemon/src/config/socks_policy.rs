@@ -1,4 +1,4 @@
-//! `SocksPolicy`: which addresses may use the SOCKS listeners.
+//! `SocksPolicy`: which addresses may use the SOCKS listeners. `MetricsPortPolicy` has its syntax.
 
 use std::net::IpAddr;
 
@@ -23,20 +23,24 @@ struct Rule {
 }
 
 impl SocksPolicy {
-    pub(super) fn take_from(settings: &mut Settings, report: &mut Report) -> Self {
+    pub(super) fn take_from(settings: &mut Settings, name: &str, report: &mut Report) -> Self {
         let line = |text: &str| -> Result<Vec<Rule>, String> {
             text.split(',').map(str::trim_ascii).filter(|item| !item.is_empty()).map(rule).collect()
         };
-        let lines = settings.take_all("SocksPolicy");
+        let lines = settings.take_all(name);
         Self { rules: lines.iter().filter_map(|s| s.parse(report, line)).flatten().collect() }
     }
 
     /// The first rule that matches decides. With none, the address is accepted, as in tor.
     pub(crate) fn permits(&self, address: IpAddr) -> bool {
+        self.verdict(address).unwrap_or(true)
+    }
+
+    pub(super) fn verdict(&self, address: IpAddr) -> Option<bool> {
         // A listener on `[::]` sees IPv4 peers as mapped addresses.
         let address = address.to_canonical();
         let matches = |rule: &&Rule| rule.networks.iter().any(|net| net.contains(&address));
-        self.rules.iter().find(matches).is_none_or(|rule| rule.accept)
+        self.rules.iter().find(matches).map(|rule| rule.accept)
     }
 }
 

@@ -15,6 +15,7 @@ use super::socks::Isolation;
 use super::*;
 use crate::command_line::CommandLine;
 use crate::logging::{Destination, Severity};
+use crate::torrc::Sources;
 
 const AUTHORITY: &str = "DirAuthority test orport=5000 no-v2 ipv6=[::1]:5001 \
     v3ident=aaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaa 127.0.0.1:7000 \
@@ -26,7 +27,11 @@ fn load_layers(defaults: &str, torrc: &[u8], arguments: &[&str]) -> (Option<Conf
     let mut sources = CommandLine::parse(arguments.iter().map(Into::into), &mut report).sources;
     fs::write(sources.defaults.insert(dir.path().join("defaults")), defaults).unwrap();
     fs::write(sources.torrc.insert(dir.path().join("torrc")), torrc).unwrap();
-    (Config::load(&sources, &mut report), report)
+    (load_from(&sources, &mut report), report)
+}
+
+fn load_from(sources: &Sources, report: &mut Report) -> Option<Config> {
+    Config::interpret(&torrc::read(sources, report), report)
 }
 
 pub(super) fn load(torrc: impl AsRef<[u8]>) -> (Option<Config>, Report) {
@@ -101,7 +106,7 @@ fn services_are_replaced_as_one_list() {
 
 #[test]
 fn only_the_value_in_force_is_refused() {
-    assert!(load_layers("User tor\nUseBridges 1", b"UseBridges 0", &["/User"]).0.is_some());
+    assert!(load_layers("Sandbox 1\nUseBridges 1", b"UseBridges 0", &["/Sandbox"]).0.is_some());
     assert!(load_layers("UseBridges 0", b"", &["UseBridges", "1"]).0.is_none());
     assert!(load("ORPort 9001\nORPort 0").0.is_none());
 }
@@ -110,8 +115,8 @@ fn only_the_value_in_force_is_refused() {
 fn a_missing_torrc_is_an_error_unless_waived() {
     for ignore_missing_torrc in [false, true] {
         let (defaults, torrc) = (Some("/dev/null".into()), Some("/dev/null/absent".into()));
-        let sources = Sources { defaults, torrc, ignore_missing_torrc, command_line: Vec::new() };
-        assert_eq!(Config::load(&sources, &mut Report::default()).is_some(), ignore_missing_torrc);
+        let sources = Sources { defaults, torrc, ignore_missing_torrc, ..Sources::default() };
+        assert_eq!(load_from(&sources, &mut Report::default()).is_some(), ignore_missing_torrc);
     }
 }
 
@@ -220,16 +225,6 @@ fn service_options_stay_with_their_service() {
 }
 
 #[test]
-fn a_private_service_is_not_opened_to_everyone() {
-    let dir = tempfile::tempdir().unwrap();
-    let torrc = format!("HiddenServiceDir {}\nHiddenServicePort 80", dir.path().display());
-    fs::create_dir(dir.path().join("authorized_clients")).unwrap();
-    assert!(load(&torrc).0.is_some());
-    fs::write(dir.path().join("authorized_clients/alice.auth"), "").unwrap();
-    assert!(load(&torrc).1.errors()[0].contains("anyone could connect"));
-}
-
-#[test]
 fn log_lines_take_ranges_and_destinations() {
     let logs = accepted("Log NOTICE\nLog info-warn file /a b\nLog [circ]debug err syslog").logs;
     let log = |severities, destination| Log { severities, destination };
@@ -238,7 +233,7 @@ fn log_lines_take_ranges_and_destinations() {
         [
             log(Severity::Notice..=Severity::Err, Destination::Stdout),
             log(Severity::Info..=Severity::Warn, Destination::File("/a b".into())),
-            log(Severity::Err..=Severity::Err, Destination::Syslog),
+            log(Severity::Err..=Severity::Err, Destination::Syslog(None)),
         ]
     );
 }

@@ -49,7 +49,6 @@ const REFUSED: &[Rule] = &[
         &["0"],
         "connections would go to addresses and ports that you ruled out",
     ),
-    rule("User", &[], "the daemon would keep the privileges of the user who starts it"),
     rule("Sandbox", &["0"], "the daemon would run without a sandbox"),
     rule("DisableAllSwap", &["0"], "keys could be written to swap"),
     rule("BridgeRelay ExitRelay", &["0"], "the relay that you expect would not run"),
@@ -58,11 +57,6 @@ const REFUSED: &[Rule] = &[
         "AuthoritativeDirectory V3AuthoritativeDirectory BridgeAuthoritativeDir",
         &["0"],
         "the authority that you expect would not run",
-    ),
-    rule(
-        "TransPort NATDPort DNSPort HTTPTunnelPort",
-        &["0"],
-        "applications sent to this port could go around Tor",
     ),
     rule("MapAddress", &[], "streams would go to the address that you meant to replace"),
     rule("RejectPlaintextPorts", &[], "exits could read what is sent to these ports"),
@@ -76,24 +70,16 @@ const REFUSED: &[Rule] = &[
     ),
     rule("__AllDirActionsPrivate", &["0"], "directory requests would not be anonymous"),
     rule("__LeaveStreamsUnattached", &["0"], "streams would not wait for your controller"),
-    rule(
-        "HiddenServiceSingleHopMode HiddenServiceNonAnonymousMode",
-        &["0"],
-        "keys meant for a known location would pass for anonymous ones",
-    ),
-    rule("HiddenServiceOnionBalanceInstance", &["0"], "visitors of the front address would fail"),
     rule("HiddenServiceAuthorizeClient", &[], "anyone could connect to the service"),
 ];
 
 const WARNED: &[Rule] = &[
-    rule("MetricsPort", &["0"], "no metrics are served"),
-    rule("ClientOnionAuthDir", &[], "services that need a client key cannot be reached"),
-    rule("RunAsDaemon", &["0"], "the daemon stays in the foreground"),
     rule(
-        "__OwningControllerProcess __OwningControllerFD",
-        &[],
-        "the daemon outlives the program that started it",
+        "TransPort NATDPort DNSPort HTTPTunnelPort",
+        &["0"],
+        "nothing answers on this port; send its applications to a SocksPort",
     ),
+    rule("__OwningControllerFD", &[], "nothing is read from that descriptor"),
     rule("PerConnBWRate PerConnBWBurst", &["0"], "one link may use all the bandwidth"),
     rule("MaxAdvertisedBandwidth", &[], "a relay may advertise more"),
     rule("DirCache", &["1"], "a relay always serves the directory"),
@@ -154,10 +140,11 @@ fn check_form(kind: Kind, text: &str) -> Result<(), String> {
         Kind::Interval => value::interval(text).map(drop),
         Kind::Milliseconds => value::milliseconds(text).map(drop),
         Kind::Size => value::size(text).map(drop),
-        Kind::Number => {
+        Kind::Number | Kind::Fraction => {
             text.parse::<f64>().map(drop).map_err(|_| format!("{} is not a number", quote(text)))
         }
-        Kind::Text | Kind::List | Kind::Service | Kind::Obsolete => Ok(()),
+        Kind::Text | Kind::Path | Kind::Commas | Kind::Relays => Ok(()),
+        Kind::List | Kind::Service | Kind::Obsolete => Ok(()),
     }
 }
 

@@ -25,7 +25,11 @@ enum Output {
     Stderr,
     File(File),
     /// Unconnected, so that logging resumes when the syslog daemon restarts.
-    Syslog(UnixDatagram, PathBuf),
+    Syslog {
+        socket: UnixDatagram,
+        path: PathBuf,
+        tag: String,
+    },
 }
 
 impl Sink {
@@ -37,7 +41,9 @@ impl Sink {
         let output = match &log.destination {
             Destination::Stdout => Output::Stdout,
             Destination::Stderr => Output::Stderr,
-            Destination::Syslog => syslog(SYSLOG_SOCKET.into()).context("Cannot open syslog")?,
+            Destination::Syslog(tag) => {
+                syslog(SYSLOG_SOCKET.into(), tag.as_deref()).context("Cannot open syslog")?
+            }
             Destination::File(path) => {
                 let file = OpenOptions::new().append(true).create(true).mode(0o640).open(path);
                 Output::File(file.with_context(|| {
@@ -70,25 +76,26 @@ impl Sink {
             Output::Stdout => io::stdout().write_all(line().as_bytes()),
             Output::Stderr => io::stderr().write_all(line().as_bytes()),
             Output::File(file) => (&*file).write_all(line().as_bytes()),
-            Output::Syslog(socket, path) => {
-                socket.send_to(syslog_record(severity, text).as_bytes(), path).map(drop)
+            Output::Syslog { socket, path, tag } => {
+                socket.send_to(syslog_record(tag, severity, text).as_bytes(), path).map(drop)
             }
         };
     }
 }
 
-fn syslog(path: PathBuf) -> io::Result<Output> {
+/// Has tor's tag, so that an operator's filters keep matching.
+fn syslog(path: PathBuf, instance: Option<&str>) -> io::Result<Output> {
     let socket = UnixDatagram::unbound()?;
     socket.set_nonblocking(true)?;
-    Ok(Output::Syslog(socket, path))
+    let tag = instance.map_or("Tor".to_owned(), |instance| format!("Tor-{instance}"));
+    Ok(Output::Syslog { socket, path, tag })
 }
 
 fn line(time: NaiveDateTime, severity: Severity, text: &str) -> String {
     format!("{} [{}] {}\n", time.format("%b %d %H:%M:%S%.3f"), severity.name(), printable(text))
 }
 
-/// Has tor's tag, so that an operator's filters keep matching.
-fn syslog_record(severity: Severity, text: &str) -> String {
+fn syslog_record(tag: &str, severity: Severity, text: &str) -> String {
     let level = match severity {
         Severity::Err => 3,
         Severity::Warn => 4,
@@ -96,7 +103,12 @@ fn syslog_record(severity: Severity, text: &str) -> String {
         Severity::Info => 6,
         Severity::Debug => 7,
     };
-    format!("<{}>Tor[{}]: {}", SYSLOG_FACILITY_DAEMON | level, std::process::id(), printable(text))
+    format!(
+        "<{}>{tag}[{}]: {}",
+        SYSLOG_FACILITY_DAEMON | level,
+        std::process::id(),
+        printable(text)
+    )
 }
 
 /// Text from a peer or a file must not forge a line, drive a terminal or reorder what is shown.
@@ -129,7 +141,7 @@ mod tests {
     fn syslog_gets_the_priority_and_may_start_late() {
         let dir = tempfile::tempdir().unwrap();
         let path = dir.path().join("log");
-        let output = syslog(path.clone()).unwrap();
+        let output = syslog(path.clone(), Some("shop")).unwrap();
         let sink = Sink { severities: Severity::Notice..=Severity::Err, output };
         sink.write(Severity::Err, "nobody is listening");
         let daemon = UnixDatagram::bind(path).unwrap();
@@ -137,6 +149,9 @@ mod tests {
         sink.write(Severity::Warn, "hello");
         let mut record = [0; 64];
         let length = daemon.recv(&mut record).unwrap();
-        assert_eq!(&record[..length], format!("<28>Tor[{}]: hello", std::process::id()).as_bytes());
+        assert_eq!(
+            &record[..length],
+            format!("<28>Tor-shop[{}]: hello", std::process::id()).as_bytes()
+        );
     }
 }

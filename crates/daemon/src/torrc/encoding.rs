@@ -24,7 +24,7 @@ pub(super) fn read_all(source: impl Read) -> io::Result<Vec<u8>> {
     Ok(bytes)
 }
 
-pub(super) fn normalise(bytes: &[u8]) -> Result<Vec<u8>, &'static str> {
+pub(crate) fn normalise(bytes: &[u8]) -> Result<Vec<u8>, &'static str> {
     let decoded = match bytes {
         [0xff, 0xfe, ..] | [1..=0x7f, 0, ..] => from_utf16(bytes, u16::from_le_bytes)?,
         [0xfe, 0xff, ..] | [0, 1..=0x7f, ..] => from_utf16(bytes, u16::from_be_bytes)?,

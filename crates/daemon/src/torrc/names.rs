@@ -10,10 +10,16 @@ pub(crate) enum Kind {
     Flag,
     AutoFlag,
     Number,
+    Fraction,
     Interval,
     Milliseconds,
     Size,
     Text,
+    Path,
+    /// Items with commas between them.
+    Commas,
+    /// The same, where the items are relays.
+    Relays,
     /// May be given many times.
     List,
     /// Belongs to the `HiddenServiceDir` above it. Together these options form one list.
@@ -22,17 +28,24 @@ pub(crate) enum Kind {
     Obsolete,
 }
 
+impl Kind {
+    /// The name under which settings of the option `name` replace one another.
+    pub(crate) fn slot(self, name: &'static str) -> &'static str {
+        if self == Self::Service { "HiddenServiceDir" } else { name }
+    }
+}
+
 static OPTIONS: LazyLock<Vec<(&str, Kind)>> = LazyLock::new(|| {
     use Kind::*;
-    let kinds =
-        [Flag, AutoFlag, Number, Interval, Milliseconds, Size, Text, List, Service, Obsolete];
+    let numbers = [Flag, AutoFlag, Number, Fraction, Interval, Milliseconds, Size];
+    let kinds = numbers.into_iter().chain([Text, Path, Commas, Relays, List, Service, Obsolete]);
     let section = |kind: Kind| {
         let heading = format!("[{kind:?}]");
         let words = include_str!("names.txt").split_whitespace();
         let names = words.skip_while(move |word| *word != heading).skip(1);
         names.take_while(|word| !word.starts_with('[')).map(move |name| (name, kind))
     };
-    kinds.into_iter().flat_map(section).collect()
+    kinds.flat_map(section).collect()
 });
 
 const ALIASES: &[(&str, &str)] = &[
@@ -73,8 +86,12 @@ const ALIASES: &[(&str, &str)] = &[
     ("VirtualAddrNetwork", "VirtualAddrNetworkIPv4"),
 ];
 
+pub(crate) fn all() -> impl Iterator<Item = (&'static str, Kind)> {
+    OPTIONS.iter().copied()
+}
+
 /// Finds an option by its name or an alias, in any letter case.
-pub(super) fn find(key: &str) -> Option<(&'static str, Kind)> {
+pub(crate) fn find(key: &str) -> Option<(&'static str, Kind)> {
     let alias = ALIASES.iter().find(|(alias, _)| alias.eq_ignore_ascii_case(key));
     let key = alias.map_or(key, |(_, name)| name).to_ascii_lowercase();
     let key = match key.strip_suffix("downloadschedule") {

@@ -15,6 +15,7 @@ pub(crate) enum Origin {
     /// Physical lines count from 1. A continued entry has the number of its first line.
     Line(Arc<Path>, usize),
     CommandLine,
+    Controller,
 }
 
 impl Display for Origin {
@@ -23,12 +24,13 @@ impl Display for Origin {
             Self::File(file) => write!(f, "{}", file.display()),
             Self::Line(file, line) => write!(f, "{} line {line}", file.display()),
             Self::CommandLine => f.write_str("the command line"),
+            Self::Controller => f.write_str("a controller's command"),
         }
     }
 }
 
 /// Messages are collected rather than logged, as the configuration says where the log goes.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub(crate) struct Report {
     errors: Vec<(Origin, String)>,
     notes: Vec<(Severity, String)>,

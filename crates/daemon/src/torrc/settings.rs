@@ -1,8 +1,8 @@
 //! The settings in force once each source has been laid over the one before.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 
-use super::{Entry, Kind, Origin, Report, names, quote};
+use super::{Entry, Kind, Origin, Report, names, quote, syntax};
 use crate::logging::Severity;
 
 /// A known option and its value, which is never empty.
@@ -12,6 +12,8 @@ pub(crate) struct Setting {
     pub kind: Kind,
     pub value: Vec<u8>,
     pub origin: Origin,
+    /// Never saved to the torrc: a launcher gives it again at each start.
+    pub transient: bool,
 }
 
 impl Setting {
@@ -27,26 +29,30 @@ impl Setting {
     }
 
     /// The name under which settings replace one another.
-    fn slot(&self) -> &'static str {
-        if self.kind == Kind::Service { "HiddenServiceDir" } else { self.name }
+    pub(crate) fn slot(&self) -> &'static str {
+        self.kind.slot(self.name)
     }
 }
 
 /// Settings in the order written. Each is handed out once.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub(crate) struct Settings {
     settings: Vec<Setting>,
+    /// What the defaults file alone says.
+    inherited: Vec<Setting>,
     cleared: HashSet<&'static str>,
 }
 
 impl Settings {
     /// Applies one source. Its first line for a list replaces the list so far, unless it has `+`.
-    pub(super) fn overlay(&mut self, entries: Vec<Entry>, report: &mut Report) {
+    pub(crate) fn overlay(&mut self, entries: Vec<Entry>, report: &mut Report) {
         let mut seen = HashSet::new();
         for Entry { key, value, origin } in entries {
             let bare_key = key.strip_prefix(['+', '/']).unwrap_or(&key);
             let Some((name, kind)) = resolve(bare_key, &origin, report) else { continue };
-            let setting = Setting { name, kind, value, origin };
+            let transient = bare_key.starts_with("__")
+                || (origin == Origin::CommandLine && key.starts_with('+'));
+            let setting = Setting { name, kind, value, origin, transient };
             let slot = setting.slot();
             let is_list = matches!(kind, Kind::List | Kind::Service | Kind::Obsolete);
 
@@ -74,6 +80,42 @@ impl Settings {
                 self.settings.push(setting);
             }
         }
+    }
+
+    /// Notes that all settings so far are from the defaults file.
+    pub(super) fn mark_inherited(&mut self) {
+        self.inherited = self.settings.clone();
+    }
+
+    /// Makes it as if no source had mentioned `slot`.
+    pub(crate) fn forget(&mut self, slot: &str) {
+        self.remove(slot);
+        self.cleared.remove(slot);
+    }
+
+    /// The lines of `slot`, which stay where they are.
+    pub(crate) fn lines(&self, slot: &str) -> impl Iterator<Item = &Setting> {
+        self.settings.iter().filter(move |setting| setting.slot() == slot)
+    }
+
+    /// The lines of a torrc that, with the same defaults file, gives these settings.
+    pub(crate) fn to_torrc(&self) -> Vec<String> {
+        let mentioned = self.settings.iter().chain(&self.inherited).map(Setting::slot);
+        let slots: BTreeSet<_> = mentioned.chain(self.cleared.iter().copied()).collect();
+        let mut torrc = Vec::new();
+        for slot in slots {
+            let written = |settings: &[Setting]| -> Vec<String> {
+                let kept = settings.iter().filter(|s| s.slot() == slot && !s.transient);
+                kept.map(|setting| syntax::write(setting.name, &setting.value)).collect()
+            };
+            let lines = written(&self.settings);
+            if lines.is_empty() && self.lines(slot).next().is_none() {
+                torrc.push(format!("/{slot}"));
+            } else if lines != written(&self.inherited) {
+                torrc.extend(lines);
+            }
+        }
+        torrc
     }
 
     fn remove(&mut self, slot: &str) {

@@ -96,6 +96,21 @@ pub(crate) fn unquote(text: &[u8]) -> Result<(Vec<u8>, &[u8]), String> {
     }
 }
 
+/// Whether `value` would not be read back as it is from a line without quotes.
+pub(crate) fn needs_quotes(value: &[u8]) -> bool {
+    matches!(value, [b'"' | b' ', ..] | [.., b'\\' | b' '])
+        || value.iter().any(|&byte| byte == b'#' || !matches!(byte, b' '..=b'~'))
+}
+
+/// One line, whatever `value` holds.
+pub(super) fn write(key: &str, value: &[u8]) -> String {
+    if needs_quotes(value) {
+        format!("{key} \"{}\"", value.escape_ascii())
+    } else {
+        format!("{key} {}", String::from_utf8_lossy(value))
+    }
+}
+
 /// `text` is what follows a backslash.
 fn escape(text: &[u8]) -> Result<(u8, &[u8]), String> {
     let number =

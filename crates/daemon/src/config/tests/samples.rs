@@ -4,14 +4,8 @@ use std::fs;
 use std::io::{self, Write};
 use std::path::Path;
 
-use crate::config::Config;
+use super::load_from;
 use crate::torrc::{Report, Sources};
-
-/// Valid files that ask for something not yet implemented, and exactly what is refused in each.
-const NOT_YET_IMPLEMENTED: [(&str, &[&str]); 2] = [
-    ("onionspray-style.ok.torrc", &["HiddenServiceSingleHopMode", "HiddenServiceNonAnonymousMode"]),
-    ("whonix-style.ok.torrc", &["TransPort", "DNSPort", "HTTPTunnelPort"]),
-];
 
 fn install(from: &Path, to: &Path, root: &Path) {
     if from.is_dir() {
@@ -32,7 +26,7 @@ fn errors(corpus: &Path, file: &str) -> Vec<String> {
     }
     let (defaults, torrc) = (Some("/dev/null".into()), Some(dir.path().join(file)));
     let mut report = Report::default();
-    let config = Config::load(&Sources { defaults, torrc, ..Sources::default() }, &mut report);
+    let config = load_from(&Sources { defaults, torrc, ..Sources::default() }, &mut report);
     assert_eq!(config.is_some(), report.errors().is_empty());
     report.errors()
 }
@@ -51,13 +45,8 @@ fn every_sample_gets_its_verdict() {
 
     for row in rows {
         let (file, line) = (row[0], row[2]);
-        let expected: Vec<String> = if file.ends_with(".bad.torrc") {
-            vec![format!("{file} line {line}: ")]
-        } else {
-            let exception = NOT_YET_IMPLEMENTED.iter().find(|(name, _)| *name == file);
-            let options = exception.map_or(&[][..], |(_, options)| options);
-            options.iter().map(|option| format!("{option}: not implemented")).collect()
-        };
+        let is_bad = file.ends_with(".bad.torrc");
+        let expected = Vec::from_iter(is_bad.then(|| format!("{file} line {line}: ")));
         let errors = errors(&corpus, file);
         let matches = errors.iter().zip(&expected).all(|(error, part)| error.contains(part));
         assert!(matches && errors.len() == expected.len(), "{file}: {errors:#?}");

@@ -1,0 +1,181 @@
+//! The configuration in force, and the way to the next one.
+//!
+//! A [`Candidate`] has passed every check but has changed nothing. The daemon applies it, and only
+//! then commits it, so a mistake at any step leaves the old configuration whole.
+
+use std::fmt;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
+
+use tearless_net::lock;
+
+use super::view::{Pair, View};
+use super::{Config, transition};
+use crate::logging::{self, Logs, Severity, Sink};
+use crate::torrc::{self, Entry, Report, Settings, Sources, save};
+
+#[derive(Clone)]
+pub(crate) struct Current(Arc<Shared>);
+
+struct Shared {
+    sources: Sources,
+    logs: Logs,
+    view: Mutex<Arc<View>>,
+    /// What was said about the configuration in force. A controller's change repeats none of it.
+    notes: Mutex<Vec<(Severity, String)>>,
+    /// Held while `SafeLogging` is off.
+    unscrubbed: Mutex<Option<safelog::Guard>>,
+}
+
+pub(crate) struct Candidate {
+    view: View,
+    /// `None` if the `Log` lines are as they were.
+    sinks: Option<Arc<[Sink]>>,
+    notes: Vec<(Severity, String)>,
+    is_reload: bool,
+}
+
+impl Candidate {
+    pub(crate) fn config(&self) -> &Arc<Config> {
+        &self.view.config
+    }
+}
+
+/// Why there is no candidate: a sentence for each mistake.
+#[derive(Debug)]
+pub(crate) enum Refusal {
+    Invalid(Vec<String>),
+    NeedsRestart(Vec<String>),
+}
+
+impl Refusal {
+    fn mistakes(&self) -> &[String] {
+        let (Self::Invalid(mistakes) | Self::NeedsRestart(mistakes)) = self;
+        mistakes
+    }
+}
+
+impl fmt::Display for Refusal {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.mistakes().join(" "))
+    }
+}
+
+impl Current {
+    /// `logs` are open already, and what `report` says about `view` has been logged.
+    pub(crate) fn new(sources: Sources, view: View, report: &Report, logs: Logs) -> Self {
+        let unscrubbed = unscrub(&view.config).into();
+        let (view, notes) = (Arc::new(view).into(), report.notes().to_vec().into());
+        Self(Arc::new(Shared { sources, logs, view, notes, unscrubbed }))
+    }
+
+    /// From the torrc at `path` alone, with no log.
+    #[cfg(test)]
+    pub(crate) fn from_file(path: &std::path::Path) -> Self {
+        let (defaults, torrc) = (Some(path.with_extension("defaults")), Some(path.to_owned()));
+        let (sources, mut report) =
+            (Sources { defaults, torrc, ..Sources::default() }, Report::default());
+        let view = View::new(torrc::read(&sources, &mut report), &mut report);
+        let view = view.unwrap_or_else(|| panic!("{:#?}", report.errors()));
+        Self::new(sources, view, &report, Logs::default())
+    }
+
+    pub(crate) fn view(&self) -> Arc<View> {
+        lock(&self.0.view).clone()
+    }
+
+    pub(crate) fn config(&self) -> Arc<Config> {
+        self.view().config.clone()
+    }
+
+    /// `None` if it came from standard input.
+    pub(crate) fn torrc_path(&self) -> Option<PathBuf> {
+        self.0.sources.torrc_path()
+    }
+
+    pub(crate) fn defaults_path(&self) -> PathBuf {
+        self.0.sources.defaults_path()
+    }
+
+    /// Whether the torrc can be written anew without losing what it includes.
+    pub(crate) fn can_save(&self) -> bool {
+        self.torrc_path().is_some_and(|path| !save::has_includes(&path))
+    }
+
+    /// Reads the torrc and the key files again, and logs any mistakes. The logs are reopened even
+    /// then, as that is what logrotate sends SIGHUP for.
+    pub(crate) fn reload(&self) -> Result<Candidate, Refusal> {
+        let running = self.view();
+        match self.0.logs.open(&running.config.logs) {
+            Ok(sinks) => self.0.logs.switch_to(sinks),
+            Err(error) => tracing::warn!("Keeping the logs that are open: {error:#}"),
+        }
+        let mut report = Report::default();
+        let rereads = running.config.process.reload_torrc_on_sighup && self.torrc_path().is_some();
+        let settings = if rereads {
+            torrc::read(&self.0.sources, &mut report)
+        } else {
+            running.settings.clone()
+        };
+        self.propose(settings, report, true).inspect_err(|refusal| {
+            refusal.mistakes().iter().for_each(|mistake| tracing::warn!("{mistake}"));
+        })
+    }
+
+    /// The running configuration without the slots in `unset`, and then with `entries`.
+    pub(crate) fn change(&self, unset: &[&str], entries: Vec<Entry>) -> Result<Candidate, Refusal> {
+        let (mut settings, mut report) = (self.view().settings.clone(), Report::default());
+        unset.iter().for_each(|slot| settings.forget(slot));
+        settings.overlay(entries, &mut report);
+        self.propose(settings, report, false)
+    }
+
+    fn propose(
+        &self,
+        settings: Settings,
+        mut report: Report,
+        is_reload: bool,
+    ) -> Result<Candidate, Refusal> {
+        let running = self.view();
+        let view = View::new(settings, &mut report);
+        let mut view = view.ok_or_else(|| Refusal::Invalid(report.errors()))?;
+        transition::check(&running, &view, &mut report);
+        if !report.errors().is_empty() {
+            return Err(Refusal::NeedsRestart(report.errors()));
+        }
+        transition::keep_private(&running, &mut view, &mut report);
+        let logs = Some(&view.config.logs).filter(|logs| **logs != running.config.logs);
+        let sinks = logs.map(|logs| self.0.logs.open(logs)).transpose();
+        let sinks = sinks.map_err(|error| Refusal::Invalid(vec![format!("{error:#}")]))?;
+        Ok(Candidate { view, sinks, notes: report.notes().to_vec(), is_reload })
+    }
+
+    /// Returns the lines of a CONF_CHANGED event.
+    pub(crate) fn commit(&self, candidate: Candidate) -> Vec<String> {
+        let Candidate { view, sinks, notes, is_reload } = candidate;
+        if let Some(sinks) = sinks {
+            self.0.logs.switch_to(sinks);
+        }
+        *lock(&self.0.unscrubbed) = unscrub(&view.config);
+        let said = std::mem::replace(&mut *lock(&self.0.notes), notes.clone());
+        for (severity, text) in notes.iter().filter(|note| is_reload || !said.contains(note)) {
+            logging::write(*severity, text);
+        }
+        let changes = view.changes_since(&self.view());
+        *lock(&self.0.view) = view.into();
+        changes.iter().map(reply_line).collect()
+    }
+}
+
+fn unscrub(config: &Config) -> Option<safelog::Guard> {
+    (!config.safe_logging).then(safelog::disable_safe_logging)?.ok()
+}
+
+/// `Key=value`, or `Key` if it has none.
+pub(crate) fn reply_line((name, value): &Pair) -> String {
+    match value {
+        Some(value) if torrc::needs_quotes(value) => format!("{name}=\"{}\"", value.escape_ascii()),
+        Some(value) => format!("{name}={}", String::from_utf8_lossy(value)),
+        None => (*name).to_owned(),
+    }
+}

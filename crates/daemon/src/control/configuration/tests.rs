@@ -1,0 +1,196 @@
+//! The expected replies are those of tor 0.4.9.
+
+use std::fs;
+use std::path::PathBuf;
+
+use proptest::collection::vec;
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+use tempfile::TempDir;
+
+use super::*;
+use crate::control::syntax::quoted;
+
+struct Rig {
+    dir: TempDir,
+    torrc: PathBuf,
+    current: Current,
+}
+
+impl Rig {
+    fn new(defaults: &str, text: &str) -> Self {
+        let dir = tempfile::tempdir().unwrap();
+        let torrc = dir.path().join("torrc");
+        fs::write(torrc.with_extension("defaults"), defaults).unwrap();
+        fs::write(&torrc, text).unwrap();
+        Self { dir, current: Current::from_file(&torrc), torrc }
+    }
+
+    /// The reply with `|` between its lines. For a change that works, the event's lines instead.
+    fn ask(&self, line: impl AsRef<[u8]>) -> String {
+        let command = Command::parse(line.as_ref());
+        let reply = match command.keyword.as_str() {
+            "GETCONF" => get(&command, &self.current),
+            "SAVECONF" => save(&command, &self.current),
+            _ => match change(&command, &self.current) {
+                Ok(candidate) => return self.current.commit(candidate).join("|"),
+                Err(refusal) => Err(refusal),
+            },
+        };
+        reply.unwrap_or_else(|refusal| refusal).to_string().trim_end().replace("\r\n", "|")
+    }
+
+    fn assert_saves_what_it_runs(&self) {
+        assert_eq!(self.ask("SAVECONF"), "250 OK");
+        let saved = Current::from_file(&self.torrc);
+        assert_eq!(saved.view().changes_since(&self.current.view()), []);
+        assert_eq!(saved.config(), self.current.config());
+    }
+}
+
+#[test]
+fn getconf_gives_values_in_base_units_and_defaults() {
+    let rig = Rig::new(
+        "SocksPort 1\nSocksPort 2",
+        "MaxCircuitDirtiness 2 minutes\nContactInfo \"a # b\"\nBandwidthRate 1 MB\n\
+         HiddenServiceDir /s\nHiddenServicePort 80 8080",
+    );
+    for (keys, reply) in [
+        ("", "250 OK"),
+        ("maxcircuitdirtiness", "250 MaxCircuitDirtiness=120"),
+        ("CONTACTINFO log", "250-ContactInfo=\"a # b\"|250 Log"),
+        ("bandwidthrate bandwidthburst", "250-BandwidthRate=1048576|250 BandwidthBurst=1073741824"),
+        ("SocksPortLines __SocksPort", "250-SocksPort=1|250-SocksPort=2|250 __SocksPort"),
+        ("orport exitrelay usebridges", "250-ORPort|250-ExitRelay=auto|250 UseBridges=0"),
+        ("__owningcontrollerprocess", "250 __OwningControllerProcess"),
+        ("hiddenserviceoptions", "250-HiddenServiceDir=/s|250 HiddenServicePort=80 8080"),
+        ("hiddenserviceport", "250 HiddenServicePort=80 8080"),
+        (
+            "a log b",
+            "552-Unrecognized configuration key \"a\"|552 Unrecognized configuration key \"b\"",
+        ),
+    ] {
+        assert_eq!(rig.ask(format!("GETCONF {keys}")), reply);
+    }
+}
+
+#[test]
+fn every_listed_option_answers_and_no_default_is_a_change() {
+    let rig = Rig::new("", "");
+    for line in names() {
+        let name = line.split(' ').next().unwrap();
+        let reply = rig.ask(format!("GETCONF {}", name.to_lowercase()));
+        assert!(reply.starts_with(&format!("250 {}", name.trim_end_matches("Lines"))), "{reply}");
+    }
+    let stated = Rig::new("", &defaults().join("\n"));
+    assert_eq!(stated.current.view().changes_since(&rig.current.view()), []);
+    // Stating tor's gigabyte a second makes a limit of it.
+    let stated = crate::config::Config { bandwidth: None, ..(*stated.current.config()).clone() };
+    assert_eq!(stated, *rig.current.config());
+}
+
+#[test]
+fn a_bare_key_is_zero_to_setconf_and_the_default_to_resetconf() {
+    let rig = Rig::new("", "__OwningControllerProcess 7 launcher\nSocksPort 1");
+    assert_eq!(rig.current.config().owning_process, Some(7));
+    for (command, event) in [
+        ("SETCONF MaxCircuitDirtiness", "MaxCircuitDirtiness=10"),
+        ("RESETCONF maxcircuitdirtiness", "MaxCircuitDirtiness=600"),
+        (
+            "SETCONF SocksPort=2 socksport=\"3 IsolateDestAddr\"",
+            "SocksPort=2|SocksPort=3 IsolateDestAddr",
+        ),
+        (
+            "SETCONF HiddenServiceDir=/s HiddenServicePort=22",
+            "HiddenServiceDir=/s|HiddenServicePort=22",
+        ),
+        ("RESETCONF HiddenServiceOptions", "HiddenServiceOptions"),
+        ("RESETCONF __OwningControllerProcess", "__OwningControllerProcess"),
+        ("SETCONF", ""),
+    ] {
+        assert_eq!(rig.ask(command), event);
+    }
+    assert_eq!(rig.current.config().owning_process, None);
+}
+
+#[test]
+fn a_refused_command_changes_nothing() {
+    let rig = Rig::new("", "");
+    let before = rig.current.config();
+    for (arguments, reply) in [
+        ("foo=1", "552 Unrecognized option: Unknown option 'foo'.  Failing."),
+        ("%include=/dev/null", "552 "),
+        ("SocksTimeout=x", "513 Unacceptable option value: "),
+        ("UseBridges=1", "513 "),
+        ("HiddenServicePort=23", "513 "),
+        ("ControlPort=0.0.0.0:9051", "513 "),
+        ("DataDirectory=/elsewhere", "553 Transition not allowed: "),
+        ("ContactInfo=\"open", "512 Bad arguments to SETCONF"),
+        ("ContactInfo=\"a\"b", "512 "),
+        ("ContactInfo=a\0b", "512 "),
+    ] {
+        let answer = rig.ask(format!("SETCONF SafeSocks=1 {arguments}"));
+        assert!(answer.starts_with(reply), "{answer}");
+        assert_eq!(rig.current.config(), before);
+    }
+}
+
+#[test]
+fn saveconf_keeps_the_written_torrc_and_overrides_the_defaults_file() {
+    let written = "# mine\nHiddenServiceDir /s\nHiddenServicePort 80\n+SocksPort 2";
+    let rig = Rig::new("SocksPort 1\nSafeSocks 1\nCookieAuthentication 1", written);
+    rig.ask("RESETCONF SafeSocks");
+    rig.assert_saves_what_it_runs();
+    rig.assert_saves_what_it_runs();
+    let copy = |n| fs::read_to_string(rig.dir.path().join(format!("torrc.orig.{n}"))).ok();
+    assert_eq!([copy(1), copy(2)], [Some(written.into()), None]);
+
+    rig.ask("SETCONF __OwningControllerProcess=7");
+    let lines = "HiddenServiceDir /s|HiddenServicePort 80|/SafeSocks|SocksPort 1|SocksPort 2";
+    assert_eq!(text(&rig.current).join("|"), lines);
+}
+
+#[test]
+fn saveconf_drops_an_include_only_when_forced() {
+    let rig = Rig::new("", "%include /dev/null");
+    assert_eq!(rig.ask("SAVECONF"), "551 Unable to write configuration to disk.");
+    assert_eq!(fs::read_to_string(&rig.torrc).unwrap(), "%include /dev/null");
+    assert_eq!(rig.ask("SAVECONF FORCE"), "250 OK");
+    assert!(rig.current.can_save());
+}
+
+#[test]
+fn a_value_cannot_add_a_line_to_a_reply_or_the_torrc() {
+    let rig = Rig::new("", "");
+    rig.ask(r#"SETCONF ContactInfo="x\r\n250 OK\nSafeSocks 1""#);
+    assert_eq!(rig.ask("GETCONF ContactInfo"), r#"250 ContactInfo="x\r\n250 OK\nSafeSocks 1""#);
+    rig.assert_saves_what_it_runs();
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        cases: 100,
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..ProptestConfig::default()
+    })]
+
+    #[test]
+    fn any_value_survives_the_torrc(value in prop_oneof![
+        vec(1..=255u8, 1..12),
+        vec(prop::sample::select(&b" \"\\#a"[..]), 1..5),
+    ]) {
+        let rig = Rig::new("", "");
+        rig.ask(format!("SETCONF BridgePassword={}", quoted(&value)));
+        fs::write(&rig.torrc, text(&rig.current).join("\n") + "\nSafeSocks 0").unwrap();
+        let read = Current::from_file(&rig.torrc).view().option("BridgePassword", Kind::Text);
+        prop_assert_eq!(read, [("BridgePassword", Some(value))]);
+    }
+
+    #[test]
+    fn any_arguments_are_split_or_refused(bytes in vec(prop::sample::select(&b" =\"\\a0\0\xff"[..]), 0..12)) {
+        for (key, value) in assignments(&bytes).unwrap_or_default() {
+            prop_assert!(!key.contains([' ', '=']) && !value.contains(&0));
+        }
+    }
+}
