@@ -8,6 +8,7 @@ use futures::FutureExt;
 use futures::future::{BoxFuture, WeakShared};
 use tearless_dir::ExitNeed;
 use tearless_net::{Circuit, Network, lock};
+use tokio::sync::oneshot;
 use tokio::time::{Instant, timeout_at};
 use tor_hscrypto::pk::HsId;
 
@@ -24,7 +25,6 @@ pub(crate) enum Goal {
 #[derive(Clone)]
 pub(crate) struct Circuits {
     network: Network,
-    max_dirtiness: Duration,
     table: Arc<Mutex<Table>>,
 }
 
@@ -32,6 +32,9 @@ type Build = WeakShared<BoxFuture<'static, Result<Circuit, Failure>>>;
 
 #[derive(Default)]
 struct Table {
+    max_dirtiness: Duration,
+    /// Rises whenever circuits are retired wholesale, so that those being built are too.
+    era: u64,
     ready: HashMap<Token, Vec<Ready>>,
     /// The waiting streams own these, so a build stops when the last of them gives up.
     building: Vec<(Token, Goal, Build)>,
@@ -41,11 +44,17 @@ struct Ready {
     goal: Goal,
     circuit: Circuit,
     until: Instant,
+    /// Dropping it ends the task that watches the circuit, which would keep it open.
+    _kept: oneshot::Sender<()>,
 }
 
 impl Circuits {
     pub(crate) fn new(network: Network, max_dirtiness: Duration) -> Self {
-        Self { network, max_dirtiness, table: Arc::default() }
+        Self { network, table: Arc::new(Table { max_dirtiness, ..Table::default() }.into()) }
+    }
+
+    pub(crate) fn set_max_dirtiness(&self, max_dirtiness: Duration) {
+        lock(&self.table).max_dirtiness = max_dirtiness;
     }
 
     pub(crate) fn all(&self) -> Vec<Circuit> {
@@ -68,7 +77,7 @@ impl Circuits {
         })?;
         // As in tor, an onion circuit ages from its last stream and an exit circuit from its first.
         if token.keep_alive || matches!(goal, Goal::Onion(_)) {
-            ready.until = now + self.max_dirtiness;
+            ready.until = now + table.max_dirtiness;
         }
         Some(ready.circuit.clone())
     }
@@ -90,8 +99,8 @@ impl Circuits {
                 .retain(|entry| entry.2.upgrade().is_some_and(|build| build.peek().is_none()));
             let same = table.building.iter().filter(|entry| (entry.0, entry.1) == (token, goal));
             same.filter_map(|entry| entry.2.upgrade()).next().unwrap_or_else(|| {
-                let circuits = self.clone();
-                let build = async move { Ok(circuits.insert(token, goal, build.await?)) };
+                let (circuits, era) = (self.clone(), table.era);
+                let build = async move { Ok(circuits.insert(era, token, goal, build.await?)) };
                 let build = build.boxed().shared();
                 table.building.extend(build.downgrade().map(|weak| (token, goal, weak)));
                 build
@@ -110,11 +119,27 @@ impl Circuits {
         }
     }
 
-    fn insert(&self, token: Token, goal: Goal, circuit: Circuit) -> Circuit {
-        let until = Instant::now() + self.max_dirtiness;
-        let ready = Ready { goal, circuit: circuit.clone(), until };
-        lock(&self.table).ready.entry(token).or_default().push(ready);
-        tokio::spawn(self.clone().retire_when_due(token, circuit.clone()));
+    /// The same for every circuit whose goal is `unwanted`, and for all that are being built.
+    pub(crate) fn retire_where(&self, unwanted: impl Fn(Goal) -> bool) {
+        let mut table = lock(&self.table);
+        table.era += 1;
+        table.building.clear();
+        table.ready.retain(|_, list| {
+            list.retain(|ready| !unwanted(ready.goal));
+            !list.is_empty()
+        });
+    }
+
+    fn insert(&self, era: u64, token: Token, goal: Goal, circuit: Circuit) -> Circuit {
+        let mut table = lock(&self.table);
+        if table.era == era {
+            let (until, (kept, retired)) =
+                (Instant::now() + table.max_dirtiness, oneshot::channel());
+            let ready = Ready { goal, circuit: circuit.clone(), until, _kept: kept };
+            table.ready.entry(token).or_default().push(ready);
+            let due = self.clone().retire_when_due(token, circuit.clone());
+            tokio::spawn(futures::future::select(Box::pin(due), retired).map(drop));
+        }
         circuit
     }
 

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use tearless_dir::{ExitNeed, Purpose};
-use tearless_net::{Backoff, Circuit, Error, Stream};
+use tearless_net::{Backoff, Circuit, Error, Role, Stream};
 use tearless_proto::relay::{Answer, Begin, EndReason, IpPreference};
 use tokio::time::timeout;
 
@@ -59,7 +59,8 @@ impl Client {
         let mut refusals = 0;
         loop {
             let network = self.0.network.clone();
-            let build = async move { Ok(network.circuit(Purpose::Exit(need)).await?) };
+            let build =
+                async move { Ok(network.circuit_for(Role::Exit, Purpose::Exit(need)).await?) };
             match self.0.circuits.find_or_build(token, Goal::Exit(need), build).await {
                 Err(failure @ Failure::Network(Error::Path(_))) => return Err(failure),
                 Err(failure) => tracing::debug!("An exit circuit failed: {failure}."),

@@ -34,6 +34,16 @@ pub(crate) enum Failure {
 }
 
 impl Failure {
+    /// The nearest reason for which a stream can end.
+    pub(crate) fn end_reason(&self) -> EndReason {
+        match self {
+            Self::Network(Error::Ended(reason)) => *reason,
+            Self::NoDescriptor => EndReason::RESOLVE_FAILED,
+            _ if self.status(false) == SocksStatus::TTL_EXPIRED => EndReason::TIMEOUT,
+            _ => EndReason::MISC,
+        }
+    }
+
     /// The reply code. tor's `extended` codes confuse applications that did not ask for them.
     pub(crate) fn status(&self, extended: bool) -> SocksStatus {
         use SocksStatus as S;
@@ -45,6 +55,9 @@ impl Failure {
             Self::NoDescriptor => (S::HOST_UNREACHABLE, S::HS_DESC_NOT_FOUND),
             Self::BadDescriptor(DescriptorError::Restricted) => {
                 (S::GENERAL_FAILURE, S::HS_MISSING_CLIENT_AUTH)
+            }
+            Self::BadDescriptor(DescriptorError::WrongKey) => {
+                (S::GENERAL_FAILURE, S::HS_WRONG_CLIENT_AUTH)
             }
             Self::BadDescriptor(_) => (S::HOST_UNREACHABLE, S::HS_DESC_INVALID),
             Self::IntroductionFailed => (S::HOST_UNREACHABLE, S::HS_INTRO_FAILED),

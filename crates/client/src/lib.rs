@@ -10,17 +10,22 @@ mod isolation;
 mod onion;
 mod socks;
 mod solver;
+mod streams;
 pub mod wallet;
 
 use std::collections::HashSet;
+use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
 
-use tearless_net::{Circuit, Network, off_reactor};
+use tearless_net::events::StreamChange;
+use tearless_net::{Circuit, Meter, Network, lock, off_reactor};
+use tearless_proto::onion::ClientKey;
 use tor_hscrypto::pk::HsId;
 
 pub use isolation::Isolation;
 use isolation::Party;
+pub use onion::VisitError;
 pub use socks::Listener;
 use solver::Solver;
 use wallet::Wallet;
@@ -96,7 +101,10 @@ pub struct Client(Arc<Inner>);
 
 struct Inner {
     network: Network,
-    config: Config,
+    config: Mutex<Config>,
+    streams: streams::Streams,
+    meter: Meter,
+    visits: AtomicU64,
     circuits: circuits::Circuits,
     descriptors: onion::Descriptors,
     solver: Solver,
@@ -108,10 +116,14 @@ struct Inner {
 }
 
 impl Inner {
+    fn config(&self) -> Config {
+        lock(&self.config).clone()
+    }
+
     /// A page could otherwise read and write the wallet through onions that it embeds, as a cookie
     /// that every site shares.
     fn spending(&self, party: Party) -> Spending {
-        if party == Party::First { self.config.passes.spending } else { Spending::Never }
+        if party == Party::First { self.config().passes.spending } else { Spending::Never }
     }
 
     /// The wallet waits for the disk, so it is used on a thread that may.
@@ -131,10 +143,45 @@ impl Client {
         let directory = config.passes.on_disk.then_some(network.config().data_directory.as_path());
         let wallet = off_reactor(|| Wallet::open(directory, network.now())).into();
         let (solver, earner) = (Solver::for_connecting(config.threads), Solver::for_earning());
-        let (descriptors, working_for) = Default::default();
-        let inner =
-            Inner { network, config, circuits, descriptors, solver, earner, wallet, working_for };
-        Self(inner.into())
+        network.expect_visits();
+        Self(Arc::new(Inner {
+            network,
+            config: config.into(),
+            streams: Default::default(),
+            meter: Meter::default(),
+            visits: AtomicU64::new(0),
+            circuits,
+            descriptors: Default::default(),
+            solver,
+            earner,
+            wallet,
+            working_for: Mutex::default(),
+        }))
+    }
+
+    /// Applies `config` to the requests that come from now on. The threads and the wallet's place
+    /// stay as they are.
+    pub fn reconfigure(&self, config: Config) {
+        self.0.circuits.set_max_dirtiness(config.max_dirtiness);
+        *lock(&self.0.config) = config;
+    }
+
+    /// Sets or removes our key to a private service. New streams use nothing that the old one got us.
+    pub fn set_key(&self, address: HsId, key: Option<ClientKey>) {
+        if self.0.descriptors.set_key(address, key) {
+            self.0.circuits.retire_where(|goal| goal == circuits::Goal::Onion(address));
+        }
+    }
+
+    /// Lets no new stream share a circuit or a descriptor with an earlier one.
+    pub fn new_identity(&self) {
+        self.0.descriptors.forget_all();
+        self.0.circuits.retire_where(|_| true);
+    }
+
+    /// The SOCKS requests that have not ended, oldest first.
+    pub fn streams(&self) -> Vec<StreamChange> {
+        self.0.streams.all()
     }
 
     /// Erases expired passes from the wallet, and with them the record of visits. Never returns.

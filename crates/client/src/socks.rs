@@ -55,14 +55,20 @@ impl Client {
         listener: &Listener,
         peer: Option<IpAddr>,
     ) -> io::Result<()> {
-        let limit = self.0.config.timeout;
+        let limit = self.0.config().timeout;
         let (request, mut early) = timeout(limit, negotiate(&mut socket)).await??;
         let token = listener.isolation.token(&request, peer);
+        let listed = self.0.streams.list(&self.0.network, &request);
         let outcome = tokio::select! {
             outcome = timeout(limit, self.perform(&request, listener, token)) => outcome,
             error = hang_up(&mut socket, &mut early) => return Err(error),
         };
         let outcome = outcome.unwrap_or(Err(Error::Timeout.into()));
+        match &outcome {
+            Ok(Outcome::Connected(stream)) => listed.succeeded(Some(stream.circuit().id())),
+            Ok(Outcome::Resolved(_)) => listed.succeeded(None),
+            Err(failure) => listed.failed(failure.end_reason()),
+        }
         let reply = match &outcome {
             Ok(Outcome::Connected(_)) => request.reply(SocksStatus::SUCCEEDED, None),
             Ok(Outcome::Resolved(answer)) => request.reply(SocksStatus::SUCCEEDED, Some(answer)),
@@ -75,7 +81,7 @@ impl Client {
         if let Ok(Outcome::Connected(stream)) = outcome {
             // A stream that has ended already may still hold an answer.
             let _ended = stream.write_all(&std::mem::take(&mut early)).await;
-            splice(socket, &stream).await;
+            splice(socket, &stream, &self.0.meter).await;
         }
         Ok(())
     }
@@ -87,7 +93,7 @@ impl Client {
         token: Token,
     ) -> Result<Outcome, Failure> {
         let destination = Destination::parse(&request.addr().to_string())?;
-        let config = &self.0.config;
+        let config = self.0.config();
         let (command, port) = (request.command(), request.port());
         let connecting = command == SocksCmd::CONNECT;
         if let Destination::Onion(address) = destination {

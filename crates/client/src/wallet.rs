@@ -10,9 +10,10 @@ mod tests;
 
 use std::io;
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 use std::time::{Duration, SystemTime};
 
+use tearless_net::lock;
 use tearless_pass::{BadKeys, Earned, Pass, PublishedKeys, ServiceId, Wallet as Passes};
 use tor_hscrypto::pk::HsId;
 use tracing::warn;
@@ -139,19 +140,19 @@ impl Wallet {
 
     /// Returns what `edit` does only once its effect is stored.
     fn change<T>(&self, now: SystemTime, edit: impl FnOnce(&mut Passes) -> T) -> Option<T> {
-        let result = self.place.lock().unwrap_or_else(PoisonError::into_inner).change(|passes| {
+        let result = lock(&self.place).change(|passes| {
             passes.prune(now);
             edit(passes)
         });
         if let (Err(error), false) = (&result, self.failed_lately(now)) {
-            *self.failed.lock().unwrap_or_else(PoisonError::into_inner) = Some(now);
+            *lock(&self.failed) = Some(now);
             warn!("{error} No pass can be stored or spent until then.");
         }
         result.ok()
     }
 
     fn failed_lately(&self, now: SystemTime) -> bool {
-        let failed = *self.failed.lock().unwrap_or_else(PoisonError::into_inner);
+        let failed = *lock(&self.failed);
         failed.is_some_and(|failed| (failed..failed + QUIET).contains(&now))
     }
 }

@@ -73,7 +73,11 @@ pub fn generate_ed25519(rng: &mut impl CryptoRng) -> Zeroizing<Vec<u8>> {
 
 /// The key in a secret key file.
 pub fn parse_ed25519(file: &[u8]) -> Option<ExpandedKeypair> {
-    let key = Zeroizing::new(<[u8; 64]>::try_from(file.strip_prefix(SECRET_HEADER)?).ok()?);
+    expanded_ed25519(file.strip_prefix(SECRET_HEADER)?.try_into().ok()?)
+}
+
+/// The key with this scalar and hash prefix.
+pub fn expanded_ed25519(key: &[u8; 64]) -> Option<ExpandedKeypair> {
     let keypair = ExpandedKeypair::from_secret_key_bytes(*key)?;
     // A block of zeros, which a crash can leave, is the key that everyone knows.
     (key[..32] != [0; 32]).then_some(keypair)

@@ -1,6 +1,9 @@
 //! The `Bootstrapped N%` lines that tools wait for (control-spec, section 5).
 
-use std::sync::atomic::{AtomicU8, Ordering};
+use std::sync::Mutex;
+
+use crate::events::{Journal, Kind};
+use crate::lock;
 
 /// tor's percentage, tag and summary of a step.
 pub(crate) type Step = (u8, &'static str, &'static str);
@@ -13,19 +16,41 @@ pub(crate) const ENOUGH_DIRECTORY: Step =
 pub(crate) const BUILDING: Step = (95, "circuit_create", "Establishing a Tor circuit");
 pub(crate) const DONE: Step = (100, "done", "Done");
 
-/// One more than the highest percentage reported.
-#[derive(Default)]
-pub(crate) struct Bootstrap(AtomicU8);
+/// How far bootstrapping is, in tor's terms.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub struct Phase {
+    pub percent: u8,
+    pub tag: &'static str,
+    pub summary: &'static str,
+}
+
+pub(crate) struct Bootstrap {
+    furthest: Mutex<Option<Step>>,
+    journal: Journal,
+}
 
 impl Bootstrap {
-    /// Logs `step`, unless we have been that far before.
-    pub(crate) fn reach(&self, (percent, tag, summary): Step) {
-        if self.0.fetch_max(percent + 1, Ordering::Relaxed) <= percent {
+    pub(crate) fn new(journal: Journal) -> Self {
+        Self { furthest: Mutex::default(), journal }
+    }
+
+    /// Reports `step`, unless we have been that far before.
+    pub(crate) fn reach(&self, step @ (percent, tag, summary): Step) {
+        let mut furthest = lock(&self.furthest);
+        if furthest.is_none_or(|furthest| furthest.0 < percent) {
+            *furthest = Some(step);
             tracing::info!("Bootstrapped {percent}% ({tag}): {summary}");
+            self.journal.emit(|| Kind::Bootstrap(Phase { percent, tag, summary }));
         }
     }
 
+    pub(crate) fn phase(&self) -> Phase {
+        let (percent, tag, summary) = lock(&self.furthest).unwrap_or(STARTING);
+        Phase { percent, tag, summary }
+    }
+
     pub(crate) fn is_done(&self) -> bool {
-        self.0.load(Ordering::Relaxed) > DONE.0
+        self.phase().percent == DONE.0
     }
 }

@@ -9,7 +9,7 @@ use tearless_dir::{Authorities, Directory, DirectoryError, GuardAttempt, Request
 use tearless_proto::Target;
 use tokio::time::{sleep, timeout};
 
-use crate::{Backoff, Circuit, Config, Error, Network, bootstrap, http, off_reactor};
+use crate::{Backoff, Circuit, Config, Error, Network, Role, bootstrap, http, off_reactor};
 
 /// Several times the public network's largest document.
 const MAX_DOCUMENT_BYTES: usize = 16 << 20;
@@ -179,7 +179,8 @@ impl Downloader {
     async fn connect(&self) -> Result<Circuit, Failure> {
         let (server, attempt) = self.pick_server().ok_or(Failure::NoServer)?;
         self.network.bootstrap().reach(bootstrap::CONNECTING);
-        let circuit = self.network.enter(vec![server], attempt).await?;
+        let circuit = self.network.enter(Role::Directory, vec![server], attempt).await?;
+        circuit.iter().for_each(Circuit::note_built);
         self.network.bootstrap().reach(bootstrap::CONNECTED);
         circuit.ok_or(Failure::Superseded)
     }

@@ -10,25 +10,37 @@ mod budget;
 mod circuit;
 mod download;
 mod error;
+pub mod events;
 mod host;
 pub mod http;
 pub mod link;
+mod meter;
 mod network;
+mod patience;
+mod pool;
 mod post_quantum;
+mod race;
 mod splice;
 mod throttle;
+mod transfer;
+mod tuning;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use background::{Priority, in_background};
 pub use backoff::Backoff;
-pub use circuit::{Circuit, Stream};
+pub use bootstrap::Phase;
+pub use circuit::{Circuit, Role, Stream};
 pub use error::Error;
 pub use host::{Connection, Duplex, Host, Incoming, Transport};
+pub use meter::{Meter, Traffic};
 pub use network::{Config, Network};
 pub use post_quantum::PostQuantum;
+pub use race::{Pace, Race};
 pub use splice::splice;
 pub use throttle::{Bandwidth, Throttle};
+pub use transfer::Shelf;
+pub use tuning::Tuning;
 
 /// Locks `mutex` even if a panic poisoned it, so that one failed task takes no other with it.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

@@ -1,5 +1,7 @@
 //! Our presence on one Tor network: its directory, our guards, and circuits built from them.
 
+mod build;
+
 use std::path::PathBuf;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -7,32 +9,29 @@ use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, SystemTime};
 
 use tearless_dir::{
-    AddressFamilies, Authorities, Directory, ExitNeed, GuardAttempt, Guards, GuardsError, Path,
-    PathError, PathRules, Paths, Purpose, Use, View,
+    AddressFamilies, Authorities, Directory, ExitNeed, Guards, GuardsError, PathRules, Paths,
+    Purpose, Use, View,
 };
-use tearless_proto::circuit::UsageError;
-use tearless_proto::link::{Padding, PaddingLevel};
-use tearless_proto::{Params, Target};
-use tokio::sync::{Notify, watch};
-use tokio::time::{Instant, sleep, timeout};
+use tearless_proto::link::PaddingLevel;
+use tokio::sync::{Notify, broadcast, watch};
+use tokio::time::{sleep, timeout};
 
 use crate::bootstrap::{self, Bootstrap};
 use crate::budget::Budget;
 use crate::circuit::Roster;
 use crate::download::Downloader;
+use crate::events::{Event, Journal, Kind};
 use crate::link::{Links, Surroundings, Switch};
-use crate::{Backoff, Bandwidth, Circuit, Error, Host, PostQuantum, Throttle, lock, off_reactor};
+use crate::patience::RoundTrips;
+use crate::pool::Pool;
+use crate::{
+    Backoff, Bandwidth, Circuit, Host, Meter, Phase, PostQuantum, Throttle, Traffic, Tuning, lock,
+    off_reactor,
+};
 
 const RETRY: (Duration, Duration) = (Duration::from_millis(20), Duration::from_secs(2));
 /// The least time between two writes of the guard file.
 const SAVE_INTERVAL: Duration = Duration::from_secs(10);
-
-/// Whether a failed first hop shows that the relay is down.
-#[derive(PartialEq)]
-enum Blame {
-    Relay,
-    Nobody,
-}
 
 /// How to join a network.
 #[derive(Clone, Debug)]
@@ -59,6 +58,11 @@ pub struct Config {
     pub bandwidth: Option<Bandwidth>,
     /// Whether a relay serves the directory that we fetch.
     pub directory_cache: bool,
+    /// Which shortcuts are taken.
+    pub tuning: Tuning,
+    /// Whether services give up their anonymity, and go straight to their introduction and
+    /// rendezvous points.
+    pub single_onion: bool,
     /// The clock and the sockets.
     pub host: Host,
 }
@@ -78,6 +82,8 @@ impl Config {
             memory_limit: 512 << 20,
             bandwidth: None,
             directory_cache: false,
+            tuning: Tuning::default(),
+            single_onion: false,
             host: Host::default(),
         }
     }
@@ -96,6 +102,9 @@ struct Inner {
     surroundings: Arc<Surroundings>,
     bootstrap: Bootstrap,
     circuits: Mutex<Roster>,
+    pool: Pool,
+    round_trips: Mutex<RoundTrips>,
+    journal: Journal,
     has_complained: AtomicBool,
 }
 
@@ -109,14 +118,20 @@ impl Network {
             budget: Budget::new(config.memory_limit),
             reading: config.bandwidth.map(Throttle::new),
             writing: config.bandwidth.map(Throttle::new),
+            meter: Meter::default(),
+            offline: watch::Sender::new(false),
         });
+        let journal = Journal::default();
         Ok(Self(Arc::new(Inner {
             view: watch::Sender::new(None),
             paths: Paths::new(config.rules.clone(), guards),
             guards_changed: Notify::new(),
             links: Links::new(surroundings.clone(), None, usize::MAX),
             surroundings,
-            bootstrap: Bootstrap::default(),
+            bootstrap: Bootstrap::new(journal.clone()),
+            pool: Pool::default(),
+            round_trips: Mutex::default(),
+            journal,
             circuits: Mutex::default(),
             has_complained: false.into(),
             config,
@@ -136,7 +151,12 @@ impl Network {
             Directory::open(authorities, kept_for, cache_directory, self.now(), &mut rand::rng())
         });
         let downloader = Downloader::new(self.clone(), authorities.clone(), directory);
-        tokio::join!(downloader.run(), self.prove_circuits_work(), self.keep_guards_saved());
+        tokio::join!(
+            downloader.run(),
+            self.0.pool.keep_filled(&self),
+            self.prove_circuits_work(),
+            self.keep_guards_saved()
+        );
     }
 
     async fn prove_circuits_work(&self) {
@@ -181,6 +201,11 @@ impl Network {
         &self.0.links
     }
 
+    /// Closes every link, and makes dialling wait until this is undone.
+    pub fn set_offline(&self, offline: bool) {
+        self.0.surroundings.offline.send_replace(offline);
+    }
+
     /// Writes the guards to disk now.
     pub fn save(&self) {
         if let Err(error) = self.guards().save() {
@@ -214,6 +239,43 @@ impl Network {
         self.0.config.build_timeout
     }
 
+    /// How long round trips through `hops` relays in all may take, going by those seen so far.
+    pub fn patience(&self, hops: u32) -> Duration {
+        lock(&self.0.round_trips).patience(hops)
+    }
+
+    /// The same, if timeouts are learned: when to make another try.
+    pub fn overdue_after(&self, hops: u32) -> Option<Duration> {
+        self.0.config.tuning.learned_timeouts.then(|| self.patience(hops))
+    }
+
+    /// Keeps spare circuits ready for the next hour, though none has been asked for.
+    pub fn expect_visits(&self) {
+        if self.0.config.tuning.pool && !self.0.config.single_onion {
+            self.0.pool.expect_demand();
+        }
+    }
+
+    /// What happens from now on.
+    pub fn events(&self) -> broadcast::Receiver<Event> {
+        self.0.journal.subscribe()
+    }
+
+    /// Tells listeners, if there are any, of something that has just happened.
+    pub fn emit(&self, kind: impl FnOnce() -> Kind) {
+        self.0.journal.emit(kind);
+    }
+
+    /// How far bootstrapping is.
+    pub fn phase(&self) -> Phase {
+        self.0.bootstrap.phase()
+    }
+
+    /// The bytes of cells that all links have carried.
+    pub fn traffic(&self) -> Traffic {
+        self.0.surroundings.meter.traffic()
+    }
+
     /// The open circuits that end here, oldest first, each with a number of its own.
     pub fn circuits(&self) -> Vec<(u64, Circuit)> {
         lock(&self.0.circuits).open()
@@ -223,108 +285,6 @@ impl Network {
     pub fn exit_allows(&self, circuit: &Circuit, need: ExitNeed) -> bool {
         (self.usable_view().zip(circuit.path().last()))
             .is_some_and(|(view, exit)| self.0.paths.exit_allows(&view, exit.identity(), need))
-    }
-
-    /// Builds one circuit. It waits for as long as there is no directory or no guard, so an error
-    /// is about the relays beyond the guard.
-    pub async fn circuit(&self, purpose: Purpose<'_>) -> Result<Circuit, Error> {
-        let mut backoff = Backoff::new(RETRY.0, RETRY.1);
-        let circuit = loop {
-            let view = self.view().await;
-            let path = self.0.paths.pick(&view, purpose, self.now(), &mut rand::rng());
-            match path {
-                Ok(Path { mut hops, guard }) => {
-                    self.0
-                        .config
-                        .post_quantum
-                        .apply(&mut hops)
-                        .inspect_err(|error| self.complain(error))?;
-                    match self.enter(hops, Some(guard)).await {
-                        Ok(Some(circuit)) => break circuit,
-                        Ok(None) => {}
-                        Err(error) => tracing::debug!("A guard failed: {error}."),
-                    }
-                }
-                Err(PathError::NoGuard) => {}
-                Err(error) => return Err(error.into()),
-            }
-            backoff.wait().await;
-        };
-        self.0.bootstrap.reach(bootstrap::BUILDING);
-        timeout(self.build_timeout(), circuit.extend_to_end()).await??;
-        self.0.bootstrap.reach(bootstrap::DONE);
-        Ok(circuit)
-    }
-
-    /// Warns once for each view.
-    fn complain(&self, error: &Error) {
-        if !self.0.has_complained.swap(true, Relaxed) {
-            tracing::warn!("Cannot build a circuit: {error}.");
-        }
-    }
-
-    /// Builds a circuit through exactly these relays, bypassing guards and path rules. That gives
-    /// up anonymity: it is for testing and measuring relays.
-    pub async fn circuit_through(&self, hops: Vec<Target>) -> Result<Circuit, Error> {
-        let circuit = self.first_hop(hops).await.map_err(|(error, _)| error)?;
-        timeout(self.build_timeout(), circuit.extend_to_end()).await??;
-        Ok(circuit)
-    }
-
-    /// Makes the first hop, and tells `guard` how that went. `None` means that it worked but may
-    /// not be used.
-    pub(crate) async fn enter(
-        &self,
-        hops: Vec<Target>,
-        guard: Option<GuardAttempt>,
-    ) -> Result<Option<Circuit>, Error> {
-        let result = self.first_hop(hops).await;
-        let Some(guard) = guard else { return result.map(Some).map_err(|(error, _)| error) };
-        self.0.guards_changed.notify_one();
-        match result {
-            Ok(circuit) => Ok(guard.succeeded().await.then_some(circuit)),
-            Err((error, blame)) => {
-                if blame == Blame::Relay {
-                    guard.failed();
-                }
-                Err(error)
-            }
-        }
-    }
-
-    async fn first_hop(&self, mut hops: Vec<Target>) -> Result<Circuit, (Error, Blame)> {
-        self.0.config.post_quantum.apply(&mut hops).map_err(|error| (error, Blame::Nobody))?;
-        let view = self.0.view.borrow().clone();
-        let defaults = Params::default();
-        let padding =
-            Padding::new(self.0.config.padding, view.as_deref().map_or(&defaults, View::params));
-        let first = hops.first().ok_or((UsageError::WrongState.into(), Blame::Nobody))?;
-        let began = Instant::now();
-        let link = self
-            .0
-            .links
-            .get(&first.specifiers, padding)
-            .await
-            .map_err(|error| (error, Blame::Relay))?;
-
-        let flow = view.map(|view| view.flow().clone()).unwrap_or_default();
-        let create = Circuit::create(&link, hops, flow, self.0.surroundings.budget.clone());
-        let created = timeout(self.build_timeout(), create).await.unwrap_or(Err(Error::Timeout));
-        created.inspect(|circuit| lock(&self.0.circuits).add(circuit)).map_err(|error| {
-            if error == Error::Timeout {
-                self.0.links.retire(&link);
-            }
-            let blame = match error {
-                // A busy guard turns circuits away, and strangers can make us keep it busy.
-                Error::Destroyed => Blame::Nobody,
-                // An old link can die at our end, of a new address for one. The next dial decides.
-                Error::Timeout | Error::Link(_) | Error::Closed if link.opened < began => {
-                    Blame::Nobody
-                }
-                _ => Blame::Relay,
-            };
-            (error, blame)
-        })
     }
 
     /// The current view, if there is one that is recent enough.

@@ -58,6 +58,11 @@ impl KeyRing {
         Self { service, policy: Policy { period, max_issued }, keys: Vec::new() }
     }
 
+    /// Rotates by `policy` from now on.
+    pub fn set_policy(&mut self, policy: Policy) {
+        self.policy = Self::new(self.service, policy).policy;
+    }
+
     /// Its keys, the newest first.
     pub fn keys(&self) -> impl Iterator<Item = &Arc<Key>> {
         self.keys.iter()

@@ -7,13 +7,16 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use rand::seq::IteratorRandom;
-use tearless_net::{Backoff, Host, Stream, lock, splice};
+use tearless_net::{Backoff, Connection, Stream, lock, splice};
 use tearless_proto::relay::EndReason;
-use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
+use tokio::io::AsyncWriteExt;
 use tokio::net::{UnixStream, lookup_host};
 use tokio::time::{sleep, timeout};
 
+use crate::Running;
+
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(60);
+const UNRESOLVED: &str = "its name has not resolved yet";
 const LOOKUP_INTERVAL: Duration = Duration::from_secs(5 * 60);
 
 /// Where a port's streams go.
@@ -29,32 +32,47 @@ pub enum Backend {
 
 /// A backend with its name resolved. A name that does not resolve yet has no addresses.
 #[derive(Clone, Debug)]
-pub(crate) enum Socket {
+enum Socket {
     Tcp(Vec<SocketAddr>),
     Unix(PathBuf),
 }
 
 /// A service's ports.
-pub(crate) struct Ports(Vec<(u16, Backend, Mutex<Socket>)>);
+pub(crate) struct Ports(Vec<Arc<Port>>);
+
+pub(crate) struct Port {
+    number: u16,
+    backend: Backend,
+    socket: Mutex<Socket>,
+    /// Why the last try to connect failed, if it did.
+    failure: Mutex<Option<String>>,
+}
 
 impl Ports {
     pub(crate) fn new(ports: &[(u16, Backend)]) -> Self {
-        let socket = |backend: &Backend| match backend {
-            Backend::Tcp(address) => Socket::Tcp(vec![*address]),
-            Backend::Host(..) => Socket::Tcp(Vec::new()),
-            Backend::Unix(path) => Socket::Unix(path.clone()),
+        let port = |(number, backend): &(u16, Backend)| {
+            let socket = match backend {
+                Backend::Tcp(address) => Socket::Tcp(vec![*address]),
+                Backend::Host(..) => Socket::Tcp(Vec::new()),
+                Backend::Unix(path) => Socket::Unix(path.clone()),
+            };
+            let (backend, socket) = (backend.clone(), socket.into());
+            Arc::new(Port { number: *number, backend, socket, failure: Mutex::default() })
         };
-        Self(
-            ports
-                .iter()
-                .map(|(port, backend)| (*port, backend.clone(), socket(backend).into()))
-                .collect(),
-        )
+        Self(ports.iter().map(port).collect())
     }
 
-    pub(crate) fn choose(&self, port: u16) -> Option<Socket> {
-        let listed = self.0.iter().filter(|entry| entry.0 == port);
-        listed.choose(&mut rand::rng()).map(|entry| lock(&entry.2).clone())
+    pub(crate) fn choose(&self, number: u16) -> Option<Arc<Port>> {
+        self.0.iter().filter(|port| port.number == number).choose(&mut rand::rng()).cloned()
+    }
+
+    pub(crate) fn report(&self) -> Vec<(u16, Backend, Option<String>)> {
+        let report = |port: &Arc<Port>| {
+            let is_unresolved = matches!(&*lock(&port.socket), Socket::Tcp(all) if all.is_empty());
+            let failure = is_unresolved.then(|| UNRESOLVED.into()).or(lock(&port.failure).clone());
+            (port.number, port.backend.clone(), failure)
+        };
+        self.0.iter().map(report).collect()
     }
 
     /// Looks names up by the clock alone. If a visitor could cause a lookup, it could send a
@@ -64,7 +82,7 @@ impl Ports {
         let mut warned = false;
         loop {
             let mut failed = false;
-            for (_, backend, socket) in &self.0 {
+            for Port { backend, socket, .. } in self.0.iter().map(Arc::as_ref) {
                 let Backend::Host(name, port) = backend else { continue };
                 match lookup_host((&name[..], *port)).await {
                     Ok(addresses) => *lock(socket) = Socket::Tcp(addresses.collect()),
@@ -90,41 +108,47 @@ pub(crate) fn haproxy_line(circuit: u32, port: u16) -> String {
     format!("PROXY TCP6 fc00:dead:beef:4dad::{high:x}:{low:x} ::1 {low} {port}\r\n")
 }
 
-impl Socket {
+impl Port {
     /// Connects `stream` to this backend, which hears `preamble` first.
-    pub(crate) async fn serve(self, host: Host, stream: Arc<Stream>, preamble: Option<String>) {
-        let result = match &self {
-            Self::Tcp(addresses) => {
-                let connect = async {
-                    let mut result = Err(io::Error::other("its name has not resolved yet"));
-                    for &address in addresses {
-                        result = host.transport.connect(address).await;
-                        if result.is_ok() {
-                            break;
-                        }
-                    }
-                    result
-                };
-                join(connect, &stream, preamble).await
-            }
-            Self::Unix(path) => join(UnixStream::connect(path), &stream, preamble).await,
+    pub(crate) async fn serve(
+        self: Arc<Self>,
+        service: Arc<Running>,
+        stream: Arc<Stream>,
+        preamble: Option<String>,
+    ) {
+        let connect = async {
+            let mut socket = timeout(CONNECT_TIMEOUT, self.connect(&service)).await??;
+            socket.write_all(preamble.unwrap_or_default().as_bytes()).await?;
+            io::Result::Ok(socket)
         };
-        if let Err(error) = result {
-            tracing::debug!("Cannot reach the backend {self:?}: {error}.");
-            // One reason for every cause, so that a visitor learns nothing about this machine.
-            stream.refuse(EndReason::CONNECT_REFUSED);
+        let connected = connect.await;
+        *lock(&self.failure) = connected.as_ref().err().map(io::Error::to_string);
+        match connected {
+            Ok(socket) => {
+                stream.accept();
+                splice(socket, &stream, &service.health.meter).await;
+            }
+            Err(error) => {
+                tracing::debug!("Cannot reach the backend {:?}: {error}.", self.backend);
+                // One reason for every cause, so that a visitor learns nothing about this machine.
+                stream.refuse(EndReason::CONNECT_REFUSED);
+            }
         }
     }
-}
 
-async fn join<S: AsyncRead + AsyncWrite + Unpin>(
-    connect: impl Future<Output = io::Result<S>>,
-    stream: &Stream,
-    preamble: Option<String>,
-) -> io::Result<()> {
-    let mut socket = timeout(CONNECT_TIMEOUT, connect).await??;
-    socket.write_all(preamble.unwrap_or_default().as_bytes()).await?;
-    stream.accept();
-    splice(socket, stream).await;
-    Ok(())
+    async fn connect(&self, service: &Running) -> io::Result<Connection> {
+        let socket = lock(&self.socket).clone();
+        let addresses = match socket {
+            Socket::Tcp(addresses) => addresses,
+            Socket::Unix(path) => return Ok(Box::new(UnixStream::connect(path).await?)),
+        };
+        let mut result = Err(io::Error::other(UNRESOLVED));
+        for address in addresses {
+            result = service.network.config().host.transport.connect(address).await;
+            if result.is_ok() {
+                break;
+            }
+        }
+        result
+    }
 }

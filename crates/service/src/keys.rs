@@ -22,6 +22,11 @@ pub(crate) struct Identity {
 }
 
 impl Identity {
+    pub(crate) fn from_secret(key: &[u8; 64]) -> Option<Self> {
+        let keypair = HsIdKeypair::from(key_file::expanded_ed25519(key)?);
+        Some(Self { address: HsIdKey::from(&keypair).id(), keypair })
+    }
+
     pub(crate) fn load_or_create(directory: &Path, group_readable: bool) -> Result<Self, KeyError> {
         let [secret_path, public_path, hostname_path] =
             [SECRET, PUBLIC, HOSTNAME].map(|name| directory.join(name));

@@ -6,73 +6,34 @@
 
 mod admission;
 mod backend;
+mod config;
 mod introduction;
 mod keys;
 mod passes;
 mod publish;
 mod rendezvous;
+mod setup;
+mod status;
 
-use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use tearless_net::Network;
-use tearless_proto::onion::{Defences, RateLimit};
-use tokio::sync::watch;
+use tearless_net::events::{Kind, ServiceStep};
+use tearless_proto::onion::Defences;
+use tokio::sync::{Notify, watch};
+use tor_hscrypto::pk::HsId;
 
-use admission::Admission;
 pub use admission::LaunchRate;
 #[doc(hidden)]
 pub use admission::inbox::{Inbox, Lane};
 pub use backend::Backend;
+pub use config::Config;
 pub use passes::store::StoreError;
 pub use passes::{Earning, GrantError, PassConfig, PassEvent, Passes};
+use setup::Setup;
+pub use status::{Count, LaneCounts, Requests, Status};
 pub use tearless_dir::key_file::KeyError;
-
-/// One service's part of the torrc.
-#[derive(Clone, Debug)]
-pub struct Config {
-    /// Holds its keys, in tor's files. It must exist.
-    pub directory: Option<PathBuf>,
-    /// Whether the directory's group may read the `hostname` file.
-    pub group_readable: bool,
-    /// The ports that it offers. A stream to a port that is listed twice picks at random.
-    pub ports: Vec<(u16, Backend)>,
-    /// How many introduction points it keeps.
-    pub introduction_points: usize,
-    /// The streams that one circuit may have open.
-    pub max_streams: Option<usize>,
-    /// Whether one more than that ends the circuit, or is only refused.
-    pub max_streams_close_circuit: bool,
-    /// Whether backends are told each stream's circuit, in a HAProxy line.
-    pub export_circuit_id: bool,
-    /// The limit that introduction points are asked to keep to.
-    pub introduction_limit: Option<RateLimit>,
-    /// If set, proofs of work have priority, and rendezvous circuits are launched at this rate.
-    pub proof_of_work: Option<LaunchRate>,
-    /// If set, Onion Passes are issued and accepted.
-    pub passes: Option<PassConfig>,
-    /// The most threads that check requests.
-    pub threads: usize,
-}
-
-impl Config {
-    /// tor's defaults, on one thread.
-    pub fn new(directory: PathBuf, ports: Vec<(u16, Backend)>) -> Self {
-        Self {
-            directory: Some(directory),
-            group_readable: false,
-            ports,
-            introduction_points: 3,
-            max_streams: None,
-            max_streams_close_circuit: false,
-            export_circuit_id: false,
-            introduction_limit: None,
-            proof_of_work: None,
-            passes: None,
-            threads: 1,
-        }
-    }
-}
 
 /// Why a service cannot start.
 #[derive(Debug, thiserror::Error)]
@@ -84,82 +45,149 @@ pub enum OpenError {
     /// Its pass keys are.
     #[error(transparent)]
     Passes(#[from] StoreError),
+    /// The key that it was given is degenerate, or it has neither a key nor a directory.
+    #[error("the service has no usable key")]
+    NoKey,
+    /// Its descriptor would be longer than directories accept.
+    #[error(
+        "an onion service's descriptor has room for {0} authorised clients beside its \
+         introduction points; remove some, or split them over two services"
+    )]
+    TooManyClients(usize),
 }
 
-/// A service whose keys are loaded.
+/// A handle on a service whose keys are loaded.
+#[derive(Clone)]
 pub struct Service(Arc<Running>);
 
 /// What the tasks of a running service share.
 struct Running {
-    config: Config,
     identity: keys::Identity,
     network: Network,
-    admission: Arc<Admission>,
-    passes: Option<Passes>,
-    /// What the descriptors should say of both.
+    setup: watch::Sender<Arc<Setup>>,
+    /// What the descriptors should say of proofs of work and passes.
     defences: watch::Sender<Defences>,
-    ports: backend::Ports,
+    health: status::Health,
+    is_hosted: AtomicBool,
+    dismiss_visitors: Notify,
 }
 
 impl Service {
     /// Loads the service's keys, or makes them if its directory has never held any.
     pub fn open(config: Config, network: Network) -> Result<Self, OpenError> {
-        let directory = config.directory.clone().unwrap_or_default();
-        let identity = keys::Identity::load_or_create(&directory, config.group_readable)?;
-        let (defences, clock) = (watch::Sender::default(), network.config().host.clock);
-        let open =
-            |passes| Passes::open(&directory, identity.address, passes, defences.clone(), clock);
-        let passes = config.passes.clone().map(open).transpose()?;
-        let store = passes.as_ref().map(Passes::store);
-        let admission = Admission::new(
-            config.proof_of_work,
-            store,
-            network.config().post_quantum,
-            config.threads.max(1),
-            clock,
-        );
-        let ports = backend::Ports::new(&config.ports);
+        let directory = config.directory.as_ref().ok_or(OpenError::NoKey)?;
+        let identity = keys::Identity::load_or_create(directory, config.group_readable)?;
+        Self::new(identity, config, network)
+    }
+
+    /// A service with this expanded Ed25519 key, which writes nothing to disk.
+    pub fn ephemeral(key: &[u8; 64], config: Config, network: Network) -> Result<Self, OpenError> {
+        let identity = keys::Identity::from_secret(key).ok_or(OpenError::NoKey)?;
+        Self::new(identity, Config { directory: None, ..config }, network)
+    }
+
+    fn new(identity: keys::Identity, config: Config, network: Network) -> Result<Self, OpenError> {
+        let defences = watch::Sender::default();
+        let setup = Setup::new(config, None, identity.address, &network, &defences)?;
         Ok(Self(Arc::new(Running {
-            config,
             identity,
             network,
-            admission,
-            passes,
+            setup: watch::Sender::new(setup.into()),
             defences,
-            ports,
+            health: Default::default(),
+            is_hosted: false.into(),
+            dismiss_visitors: Notify::new(),
         })))
+    }
+
+    /// Applies all of `config` but its directory, or on an error nothing. Open circuits stay, and
+    /// their new streams follow the new ports and limits.
+    pub fn reconfigure(&self, config: Config) -> Result<(), OpenError> {
+        let (Running { identity, network, defences, .. }, old) = (&*self.0, self.0.setup());
+        let config = Config { directory: old.config.directory.clone(), ..config };
+        if config == old.config {
+            return Ok(());
+        }
+        if let Some(directory) = &config.directory
+            && config.group_readable != old.config.group_readable
+        {
+            keys::Identity::load_or_create(directory, config.group_readable)?;
+        }
+        let new = Setup::new(config, Some(&old), identity.address, network, defences)?;
+        self.0.setup.send_replace(new.into());
+        Ok(())
+    }
+
+    /// Its address.
+    pub fn address(&self) -> HsId {
+        self.0.identity.address
     }
 
     /// Its passes, if it has them on.
     pub fn passes(&self) -> Option<Passes> {
-        self.0.passes.clone()
+        self.0.setup().passes().cloned()
     }
 
-    /// Hosts the service. Never returns.
+    /// How it is doing.
+    pub fn status(&self) -> Status {
+        self.0.health.status(&self.0.setup(), &self.0.defences.borrow())
+    }
+
+    /// Ends every visitor's circuit.
+    pub fn close_circuits(&self) {
+        self.0.dismiss_visitors.notify_waiters();
+    }
+
+    /// Hosts the service. Never returns. Dropping it leaves only the circuits that are open.
     pub async fn run(self) {
         let Self(service) = self;
+        let _hosted = Hosted::begin(&service);
         let (listing, listed) = watch::channel(None);
-        let meet = |request, launch| {
-            tokio::spawn(rendezvous::meet(service.clone(), request, launch));
-        };
-        let rotate = async {
-            if let Some(passes) = &service.passes {
-                passes.keep_rotating().await;
-            }
-        };
         tokio::join!(
-            admission::keep_launching(&service.admission, &service.defences, &service, meet),
-            rotate,
+            service.follow_setup(),
             introduction::keep_open(&service, listing),
             publish::keep_published(&service, listed),
-            service.ports.keep_resolved(),
         );
+    }
+}
+
+struct Hosted<'a>(&'a Running);
+
+impl<'a> Hosted<'a> {
+    fn begin(service: &'a Running) -> Self {
+        service.is_hosted.store(true, Ordering::Relaxed);
+        Self(service)
+    }
+}
+
+impl Drop for Hosted<'_> {
+    fn drop(&mut self) {
+        self.0.is_hosted.store(false, Ordering::Relaxed);
+        self.0.health.go_down();
+    }
+}
+
+impl Running {
+    fn setup(&self) -> Arc<Setup> {
+        self.setup.borrow().clone()
+    }
+
+    fn report(&self, step: ServiceStep) {
+        self.network.emit(|| Kind::Service(self.identity.address, step));
+    }
+
+    /// A service that has been removed must leave its files to any that takes its place.
+    fn issues_passes(&self) -> bool {
+        self.is_hosted.load(Ordering::Relaxed) && self.setup().passes().is_some()
     }
 }
 
 /// Names the service in the log. Its directory does that without giving its address away.
 impl std::fmt::Display for Running {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "The onion service in {:?}", self.config.directory.clone().unwrap_or_default())
+        match &self.setup().config.directory {
+            Some(directory) => write!(f, "The onion service in {directory:?}"),
+            None => f.write_str("A controller's onion service"),
+        }
     }
 }

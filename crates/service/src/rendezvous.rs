@@ -1,19 +1,17 @@
 //! Meets an admitted client at its rendezvous point, and takes its streams (rend-spec-v3, 4.2).
 
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use tearless_dir::Purpose;
-use tearless_net::{Circuit, Error, Stream};
-use tearless_proto::Violation;
-use tokio::time::timeout;
+use tearless_net::events::ServiceStep;
+use tearless_net::{Circuit, Error, Network, Race, Role, Stream};
+use tearless_proto::{Target, Violation};
+use tokio::time::{Instant, timeout};
 
 use crate::admission::{Admitted, Launch};
 use crate::{Running, backend};
-
-/// Numbers circuits for `HiddenServiceExportCircuitID`, across all services.
-static NEXT_CIRCUIT: AtomicU32 = AtomicU32::new(1);
 
 /// An ended stream holds its socket until the backend has read it out. Uncounted, such streams
 /// would be a way around `HiddenServiceMaxStreams`.
@@ -22,36 +20,81 @@ const SOCKETS_PER_STREAM: usize = 4;
 const FIRST_STREAM_PATIENCE: Duration = Duration::from_secs(30);
 
 /// Serves one client until its circuit ends.
-pub(crate) async fn meet(service: Arc<Running>, request: Admitted, mut launch: Launch) {
-    let effort = request.spend.is_none().then_some(request.effort);
-    let joined = tokio::select! {
-        // The client does not wait for longer than this.
-        joined = timeout(service.network.build_timeout(), Box::pin(join(&service, request))) => {
-            joined.unwrap_or(Err(Error::Timeout))
-        }
-        () = launch.displaced() => Err(Error::Timeout),
-    };
-    drop(launch);
-    // A flood can cause any number of failures, so they are not for an operator's log.
-    let log = |error: &Error| tracing::trace!("{service} failed to meet a client: {error}.");
-    let Ok(circuit) = joined.inspect_err(log) else { return };
-    let number = NEXT_CIRCUIT.fetch_add(1, Ordering::Relaxed);
+pub(crate) async fn meet(service: Arc<Running>, request: Admitted, launch: Launch) {
+    let (effort, health) = (request.spend.is_none().then_some(request.effort), &service.health);
+    let Some(circuit) = Box::pin(arrive(&service, request, launch)).await else { return };
+    // The PROXY line has room for no more.
+    let number = circuit.id() as u32;
+    let passes = service.setup().issuer().cloned();
     let issue = async {
-        match &service.passes {
+        match &passes {
             Some(passes) => Box::pin(passes.serve(&service, &circuit, number)).await,
             None => std::future::pending().await,
         }
     };
+    health.open_circuits.fetch_add(1, Relaxed);
     tokio::select! {
         // First, so that the circuit can be granted passes before a backend hears of it.
         biased;
         () = issue => {}
         () = take_streams(&service, &circuit, number, effort) => {}
+        () = service.dismiss_visitors.notified() => {}
     }
+    health.open_circuits.fetch_sub(1, Relaxed);
     circuit.close();
 }
 
-async fn join(service: &Running, request: Admitted) -> Result<Circuit, Error> {
+async fn arrive(service: &Running, request: Admitted, mut launch: Launch) -> Option<Circuit> {
+    let (cookie, began) = (request.introduction.rendezvous.cookie, Instant::now());
+    request.gate.commit(request.id).then_some(())?;
+    service.report(ServiceStep::Introduced(request.id, cookie));
+    service.health.launched.fetch_add(1, Relaxed);
+    // The client does not wait for longer than this.
+    let join = timeout(service.network.build_timeout(), join(service, request, launch.is_calm()));
+    let joined = tokio::select! {
+        joined = join => joined.unwrap_or(Err(Error::Timeout)),
+        () = launch.displaced() => Err(Error::Timeout),
+    };
+    service.report(match &joined {
+        Ok(_) => ServiceStep::RendezvousCircuitOpen(cookie, began.elapsed()),
+        Err(error) => {
+            // A flood can cause any number of failures, so they are not for an operator's log.
+            tracing::trace!("{service} failed to meet a client: {error}.");
+            service.health.failed.fetch_add(1, Relaxed);
+            ServiceStep::RendezvousFailed(cookie)
+        }
+    });
+    joined.ok()
+}
+
+/// Tries up to `paths`, each when the one before has failed or, if `may_overlap`, is overdue.
+async fn reach(
+    network: &Network,
+    relay: &Target,
+    mut paths: u32,
+    may_overlap: bool,
+) -> Result<Circuit, Error> {
+    let (mut race, mut last_error, mut running) = (Race::new(network), Error::Timeout, 0);
+    while let Some(outcome) = race
+        .next(|pace| {
+            paths = paths.checked_sub(1).filter(|_| may_overlap || running == 0)?;
+            running += 1;
+            Some(async move {
+                network.try_circuit(Role::ServiceRendezvous, Purpose::Onion(relay), &pace).await
+            })
+        })
+        .await
+    {
+        running -= 1;
+        match outcome {
+            Ok(circuit) => return Ok(circuit),
+            Err(error) => last_error = error,
+        }
+    }
+    Err(last_error)
+}
+
+async fn join(service: &Running, request: Admitted, is_calm: bool) -> Result<Circuit, Error> {
     let Admitted { gate, introduction, spend, .. } = request;
     let view = service.network.view().await;
     let place = &introduction.rendezvous;
@@ -60,15 +103,8 @@ async fn join(service: &Running, request: Admitted) -> Result<Circuit, Error> {
     let (agreement, reply) = introduction.answer(gate.offer, &mut tearless_net::key_rng())?;
 
     // Few tries, because each is a circuit that a stranger can make us build.
-    let mut retries = view.params().get("hs_service_max_rdv_failures", 2, 1..=10) - 1;
-    let build = async {
-        loop {
-            match service.network.circuit(Purpose::Onion(&relay)).await {
-                Err(_) if retries > 0 => retries -= 1,
-                result => break result,
-            }
-        }
-    };
+    let paths = view.params().get("hs_service_max_rdv_failures", 2, 1..=10);
+    let build = reach(&service.network, &relay, paths, is_calm);
     // If a crash undoes the spend, the pass has not yet let anyone in.
     let store = async {
         match spend {
@@ -77,14 +113,14 @@ async fn join(service: &Running, request: Admitted) -> Result<Circuit, Error> {
         }
     };
     let (circuit, ()) = tokio::try_join!(build, store)?;
-    circuit.join_client(reply, &agreement, service.passes.is_some())?;
+    circuit.assign_to(service.identity.address);
+    circuit.join_client(reply, &agreement, service.setup().issuer().is_some())?;
     Ok(circuit)
 }
 
 /// Returns when the circuit has ended, or when the client has earned its end. A stream that is
 /// dropped here is refused. `effort` is `None` if the client showed a pass.
 async fn take_streams(service: &Arc<Running>, circuit: &Circuit, number: u32, effort: Option<u32>) {
-    let config = &service.config;
     let mut open: Vec<Weak<Stream>> = Vec::new();
     let Ok(Ok(first)) = timeout(FIRST_STREAM_PATIENCE, circuit.next_stream()).await else { return };
     let ticket = || effort.map_or("a pass".into(), |effort| format!("an effort of {effort}"));
@@ -94,7 +130,8 @@ async fn take_streams(service: &Arc<Running>, circuit: &Circuit, number: u32, ef
         Some(first) => Ok(first),
         None => circuit.next_stream().await,
     } {
-        let stream = Arc::new(stream);
+        let (stream, setup) = (Arc::new(stream), service.setup());
+        let config = &setup.config;
         if let Some(limit) = config.max_streams {
             open.retain(|other| other.strong_count() > 0);
             let live = open.iter().filter_map(Weak::upgrade).filter(|other| !other.has_ended());
@@ -107,9 +144,9 @@ async fn take_streams(service: &Arc<Running>, circuit: &Circuit, number: u32, ef
             }
             open.push(Arc::downgrade(&stream));
         }
-        if let Some(backend) = service.ports.choose(port) {
+        if let Some(backend) = setup.ports.choose(port) {
             let preamble = config.export_circuit_id.then(|| backend::haproxy_line(number, port));
-            tokio::spawn(backend.serve(service.network.config().host.clone(), stream, preamble));
+            tokio::spawn(backend.serve(service.clone(), stream, preamble));
         }
     }
 }

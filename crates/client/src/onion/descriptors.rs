@@ -5,12 +5,14 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
 
-use data_encoding::BASE64_NOPAD;
-use tearless_dir::{Purpose, View};
-use tearless_net::{Backoff, Error, Network, PostQuantum, http, lock};
-use tearless_proto::Target;
-use tearless_proto::onion::{Blinded, Descriptor, DescriptorError, IntroductionPoint, Offer};
-use tokio::time::{Instant, timeout};
+use tearless_dir::View;
+use tearless_net::events::TransferStep;
+use tearless_net::{Backoff, Error, Network, Pace, PostQuantum, Race, Shelf, lock};
+use tearless_proto::onion::{
+    Blinded, ClientKey, Descriptor, DescriptorError, IntroductionPoint, Offer,
+};
+use tearless_proto::{RelayIdentity, Target};
+use tokio::time::{Instant, sleep_until, timeout};
 use tor_hscrypto::pk::HsId;
 
 use super::tickets::Unanswered;
@@ -19,8 +21,13 @@ use crate::failure::Failure;
 const MAX_SERVICES: usize = 1024;
 /// How long an introduction point that failed is tried last.
 const SUSPICION: Duration = Duration::from_secs(120);
-/// The first and the longest pause between two fruitless rounds of the directories.
-const REQUERY: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(60));
+/// The pause between two fruitless rounds of the directories. Within these bounds it is a quarter of
+/// the time since the first, so a service that comes late is found at most a quarter later.
+const REQUERY: (Duration, Duration) = (Duration::from_millis(500), Duration::from_secs(60));
+/// tor's pause.
+const SLOW_REQUERY: Duration = Duration::from_secs(15 * 60);
+/// A request waits for a pause that ends this soon, and does not fail.
+const WORTH_WAITING: Duration = Duration::from_secs(2);
 /// How old a descriptor may be while it asks for effort, or while its seed has expired. The flood
 /// may be over, and then our work or pass would go for nothing.
 const FRESH_UNDER_LOAD: Duration = Duration::from_secs(60);
@@ -28,6 +35,8 @@ const FRESH_UNDER_LOAD: Duration = Duration::from_secs(60);
 pub(super) const FRESH_AFTER_SILENCE: Duration = Duration::from_secs(2);
 /// How long a connection waits for a newer descriptor than one that it could use.
 const REFRESH_PATIENCE: Duration = Duration::from_secs(5);
+/// Once one has said no, the other directories get the time for two whole fetches.
+const STRAGGLER_HOPS: u32 = 36;
 
 /// A verified descriptor.
 pub(super) struct Known {
@@ -47,20 +56,33 @@ pub(super) struct Record {
     pub(super) unanswered: Unanswered,
     /// Introduction points that failed, by authentication key, and when.
     suspects: HashMap<[u8; 32], Instant>,
-    /// Set after the directories had nothing better: when to ask again, and why there is no
-    /// descriptor meanwhile. Each round is six circuits that a web page can make us build.
-    pause: Option<(Instant, Backoff, Failure)>,
+    pause: Option<Pause>,
+    key: Option<ClientKey>,
+}
+
+/// Follows a round in which the directories had nothing better. Each round is six circuits that a
+/// web page can make us build.
+struct Pause {
+    /// When the first such round in a row ended.
+    since: Instant,
+    until: Instant,
+    /// Why there is no descriptor meanwhile.
+    failure: Failure,
 }
 
 /// Locked during a fetch, so that streams to one service share it.
 pub(super) type Slot = Arc<tokio::sync::Mutex<Record>>;
 
 #[derive(Default)]
-pub(crate) struct Descriptors(Mutex<HashMap<HsId, Slot>>);
+pub(crate) struct Descriptors {
+    slots: Mutex<HashMap<HsId, Slot>>,
+    /// Locked only under `slots`.
+    keys: Mutex<HashMap<HsId, ClientKey>>,
+}
 
 impl Descriptors {
     pub(super) fn slot(&self, address: HsId) -> Slot {
-        let mut slots = lock(&self.0);
+        let mut slots = lock(&self.slots);
         if slots.len() >= MAX_SERVICES && !slots.contains_key(&address) {
             let expiry =
                 |slot: &Slot| Some(slot.try_lock().ok()?.held.as_ref().map(|known| known.expires));
@@ -69,7 +91,27 @@ impl Descriptors {
                 slots.remove(&soonest);
             }
         }
-        slots.entry(address).or_default().clone()
+        let new = || Record { key: lock(&self.keys).get(&address).cloned(), ..Record::default() };
+        slots.entry(address).or_insert_with(|| Arc::new(new().into())).clone()
+    }
+
+    /// Returns whether that is a change.
+    pub(crate) fn set_key(&self, address: HsId, key: Option<ClientKey>) -> bool {
+        let (mut slots, mut keys) = (lock(&self.slots), lock(&self.keys));
+        let has_changed = keys.remove(&address) != key;
+        keys.extend(key.map(|key| (address, key)));
+        if has_changed {
+            slots.remove(&address);
+        }
+        has_changed
+    }
+
+    pub(super) fn forget(&self, address: HsId) {
+        lock(&self.slots).remove(&address);
+    }
+
+    pub(crate) fn forget_all(&self) {
+        lock(&self.slots).clear();
     }
 }
 
@@ -112,8 +154,7 @@ impl Record {
         address: HsId,
         after_silence: bool,
     ) -> Result<Arc<Known>, Failure> {
-        let new_backoff = || Backoff::new(REQUERY.0, REQUERY.1);
-        let mut unanswered = new_backoff();
+        let (mut unanswered, mut has_asked) = (Backoff::new(REQUERY.0, REQUERY.1), false);
         loop {
             let view = network.view().await;
             let blinded =
@@ -123,44 +164,91 @@ impl Record {
             if self.held.take_if(outdated).is_some() {
                 self.pause = None;
             }
+            let search = Search { network, view: &view, address, blinded };
+            let responsible = || view.directories_to_ask(blinded.id, &mut rand::rng());
             if self.promising().is_some() && self.is_stale(after_silence, network.now()) {
-                let refresh = self.ask_directories(network, &view, blinded);
+                let refresh = self.ask_directories(search, responsible());
                 let _ours_will_do = timeout(REFRESH_PATIENCE, refresh).await;
                 self.asked = Some(Instant::now());
             }
             if let Some(known) = self.promising() {
                 return Ok(known);
             }
-            if let Some((_, _, failure)) =
-                self.pause.as_ref().filter(|pause| Instant::now() < pause.0)
-            {
-                return self.held.clone().ok_or_else(|| failure.clone());
+            if let Some(pause) = self.pause.as_ref().filter(|pause| Instant::now() < pause.until) {
+                if has_asked || self.held.is_some() || Instant::now() + WORTH_WAITING < pause.until
+                {
+                    return self.held.clone().ok_or_else(|| pause.failure.clone());
+                }
+                sleep_until(pause.until).await;
             }
-            match self.ask_directories(network, &view, blinded).await {
+            match self.ask_directories(search, responsible()).await {
                 Ok(known) => return Ok(known),
                 // No directory answered at all, which says nothing about the service.
                 Err(None) if self.held.is_none() => unanswered.wait().await,
                 Err(failure) => {
-                    let mut backoff = self.pause.take().map_or_else(new_backoff, |pause| pause.1);
-                    let until = Instant::now() + backoff.pause();
-                    self.pause = Some((until, backoff, failure.unwrap_or(Failure::NoDescriptor)));
+                    has_asked = true;
+                    self.pause_after(failure.unwrap_or(Failure::NoDescriptor), network);
                 }
             }
         }
     }
 
-    /// Asks one directory after another until it has a promising descriptor.
-    async fn ask_directories(
+    fn pause_after(&mut self, failure: Failure, network: &Network) {
+        let now = Instant::now();
+        let since = self.pause.as_ref().map_or(now, |pause| pause.since);
+        let length = match network.config().tuning.early_retry {
+            true => ((now - since) / 4).clamp(REQUERY.0, REQUERY.1),
+            false => SLOW_REQUERY,
+        };
+        self.pause = Some(Pause { since, until: now + length, failure });
+    }
+
+    /// Asks `servers`, or else the responsible directories, whatever we hold.
+    pub(super) async fn refresh(
         &mut self,
         network: &Network,
-        view: &View,
-        blinded: Blinded,
+        address: HsId,
+        servers: &[RelayIdentity],
+    ) {
+        let view = network.view().await;
+        let Some(blinded) = Blinded::new(address, view.time_period()) else { return };
+        let directories = match servers {
+            [] => view.directories_to_ask(blinded.id, &mut rand::rng()),
+            _ => servers.iter().filter_map(|server| view.relay(server)).collect(),
+        };
+        self.held.take_if(|known| known.blinded != blinded);
+        let search = Search { network, view: &view, address, blinded };
+        let _events_tell = self.ask_directories(search, directories).await;
+    }
+
+    /// Asks one directory after another until it has a promising descriptor. One that is overdue
+    /// does not hold up the next.
+    async fn ask_directories(
+        &mut self,
+        search: Search<'_>,
+        directories: Vec<Target>,
     ) -> Result<Arc<Known>, Option<Failure>> {
         self.asked = Some(Instant::now());
-        let mut verdict = None;
-        let directories = view.directories_to_ask(blinded.id, &mut rand::rng());
-        for directory in directories {
-            match fetch(network, view, &directory, blinded).await {
+        let (network, key, mut verdict) = (search.network, self.key.clone(), None);
+        let (mut directories, mut race) = (directories.into_iter(), Race::new(network));
+        let mut outstanding = 0;
+        loop {
+            let next = race.next(|pace| {
+                let may_ask = outstanding == 0 || network.config().tuning.second_point;
+                let directory = may_ask.then(|| directories.next())??;
+                outstanding += 1;
+                Some(fetch(search, key.as_ref(), directory, pace))
+            });
+            let outcome = match network.overdue_after(STRAGGLER_HOPS).filter(|_| verdict.is_some())
+            {
+                Some(patience) => {
+                    timeout(patience.max(REFRESH_PATIENCE), next).await.ok().flatten()
+                }
+                None => next.await,
+            };
+            let Some(outcome) = outcome else { return Err(verdict) };
+            outstanding -= 1;
+            match outcome {
                 Ok(known) => {
                     // A directory must not be able to bring back an older descriptor.
                     let revision = known.descriptor.revision;
@@ -171,8 +259,13 @@ impl Record {
                         return Ok(known);
                     }
                 }
-                Err(failure @ Failure::BadDescriptor(DescriptorError::Restricted)) => {
-                    return Err(Some(failure));
+                Err(Failure::BadDescriptor(
+                    error @ (DescriptorError::Restricted | DescriptorError::WrongKey),
+                )) => {
+                    tracing::info!(
+                        "Cannot reach an onion service: {error}. See ClientOnionAuthDir."
+                    );
+                    return Err(Some(Failure::BadDescriptor(error)));
                 }
                 Err(failure @ Failure::BadDescriptor(_)) => verdict = Some(failure),
                 Err(Failure::Network(Error::Status(_))) => {
@@ -181,23 +274,35 @@ impl Record {
                 Err(failure) => tracing::debug!("A descriptor fetch failed: {failure}."),
             }
         }
-        Err(verdict)
     }
 }
 
-async fn fetch(
-    network: &Network,
-    view: &View,
-    directory: &Target,
+/// The descriptor that is sought.
+#[derive(Clone, Copy)]
+struct Search<'a> {
+    network: &'a Network,
+    view: &'a View,
+    address: HsId,
     blinded: Blinded,
+}
+
+async fn fetch(
+    Search { network, view, address, blinded }: Search<'_>,
+    key: Option<&ClientKey>,
+    directory: Target,
+    pace: Pace,
 ) -> Result<Known, Failure> {
-    let circuit = network.circuit(Purpose::Onion(directory)).await?;
-    let path = format!("/tor/hs/3/{}", BASE64_NOPAD.encode(blinded.id.as_ref()));
-    let reply =
-        timeout(network.build_timeout(), http::get(&circuit, &path, &[], Descriptor::MAX_LEN));
-    let body = reply.await.map_err(Error::from)??;
-    let text = str::from_utf8(&body).map_err(|_| DescriptorError::Malformed("text"));
-    let decoded = text.and_then(|text| Descriptor::decode(text, &blinded, network.now()));
+    let shelf =
+        Shelf { network, address: Some(address), blinded_id: blinded.id, directory: &directory };
+    let body = shelf.fetch(&pace).await?;
+    let text = str::from_utf8(&body).unwrap_or_default();
+    let decoded = Descriptor::decode_with(key, text, &blinded, network.now());
+    shelf.report(match decoded {
+        Ok(_) | Err(DescriptorError::Restricted | DescriptorError::WrongKey) => {
+            TransferStep::Received(text.into())
+        }
+        Err(_) => TransferStep::Invalid,
+    });
     let (mut descriptor, expires) = decoded.map_err(Failure::BadDescriptor)?;
 
     descriptor.offer.post_quantum &= network.config().post_quantum != PostQuantum::Off;

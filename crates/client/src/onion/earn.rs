@@ -93,7 +93,7 @@ impl Drop for Working<'_> {
 
 impl Earner<'_> {
     async fn top_up(&self, mut keys: PublishedKeys) -> Result<(), Stop> {
-        let (network, mut count) = (&self.client.network, self.client.config.passes.batch);
+        let (network, mut count) = (&self.client.network, self.client.config().passes.batch);
         for _ in 0..MAX_ROUNDS {
             let (address, listed) = (self.address, keys.clone());
             let wanted =

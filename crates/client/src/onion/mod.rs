@@ -1,11 +1,17 @@
 //! Streams to onion services.
 
+mod approaches;
 mod descriptors;
 mod earn;
 mod rendezvous;
 mod tickets;
+mod visit;
 
-use tearless_net::{Error, Stream};
+use std::sync::Arc;
+
+use tearless_net::events::Stage;
+use tearless_net::{Circuit, Error, Stream};
+use tearless_proto::RelayIdentity;
 use tearless_proto::relay::{Begin, IpPreference};
 use tokio::time::timeout;
 use tor_hscrypto::pk::HsId;
@@ -15,6 +21,8 @@ use crate::failure::Failure;
 use crate::isolation::{Party, Token};
 use crate::{Client, Spending};
 pub(crate) use descriptors::Descriptors;
+use visit::Visit;
+pub use visit::VisitError;
 
 impl Client {
     pub(crate) async fn connect_to_onion(
@@ -24,26 +32,59 @@ impl Client {
         port: u16,
         party: Party,
     ) -> Result<Stream, Failure> {
-        let begin = Begin { host: "", port, preference: IpPreference::default() };
         let (circuits, goal) = (&self.0.circuits, Goal::Onion(address));
 
         // A circuit from earlier may have died unnoticed, so its failure is not the last word.
         if let Some(circuit) = circuits.find(token, goal) {
-            match timeout(self.0.network.build_timeout() / 2, circuit.connect(begin)).await {
+            match timeout(self.0.network.build_timeout() / 2, circuit.connect(begin(port))).await {
                 Ok(result @ (Ok(_) | Err(Error::Ended(_)))) => return Ok(result?),
                 _ => circuits.retire(token, &circuit),
             }
         }
-        let client = self.0.clone();
-        let build = async move {
-            let visit = tickets::Visit { client: &client, address, party };
-            let rendezvous::Met { circuit, known, .. } = rendezvous::meet(visit).await?;
-            tracing::debug!("Reached an onion service over {}.", circuit.describe());
-            if client.spending(party) != Spending::Never {
-                earn::start(client, address, &circuit, known);
-            }
-            Ok(circuit)
+        let visit = Arc::new(Visit::new(self.0.clone(), address, party));
+        let connect = async {
+            let circuit = circuits.find_or_build(token, goal, reach(visit.clone())).await?;
+            Ok(circuit.connect(begin(port)).await?)
         };
-        Ok(circuits.find_or_build(token, goal, build).await?.connect(begin).await?)
+        let outcome = connect.await;
+        visit.end(&outcome);
+        outcome
     }
+
+    /// Opens a stream to a service, on a new circuit that nothing else will use.
+    pub async fn visit(&self, address: HsId, port: u16) -> Result<Stream, VisitError> {
+        let visit = Arc::new(Visit::new(self.0.clone(), address, Party::First));
+        let connect = async { Ok(reach(visit.clone()).await?.connect(begin(port)).await?) };
+        let outcome = timeout(self.0.config().timeout, connect).await;
+        let outcome = outcome.unwrap_or(Err(Error::Timeout.into()));
+        let stage = visit.end(&outcome);
+        outcome.map_err(|failure| VisitError { stage, reason: failure.to_string() })
+    }
+
+    /// Makes the next visit fetch the service's descriptor.
+    pub async fn forget_descriptor(&self, address: HsId) {
+        self.0.descriptors.forget(address);
+    }
+
+    /// Fetches the service's descriptor now, from one of `servers` or else from one of its
+    /// directories. Events tell what came of it.
+    pub async fn fetch_descriptor(&self, address: HsId, servers: Vec<RelayIdentity>) {
+        let slot = self.0.descriptors.slot(address);
+        slot.lock().await.refresh(&self.0.network, address, &servers).await;
+    }
+}
+
+fn begin(port: u16) -> Begin<'static> {
+    Begin { host: "", port, preference: IpPreference::default() }
+}
+
+async fn reach(visit: Arc<Visit>) -> Result<Circuit, Failure> {
+    visit.begin();
+    let rendezvous::Met { circuit, known, .. } = rendezvous::meet(&visit).await?;
+    tracing::debug!("Reached an onion service over {}.", circuit.describe());
+    visit.reach(Stage::Stream);
+    if visit.client.spending(visit.party) != Spending::Never {
+        earn::start(visit.client.clone(), visit.address, &circuit, known);
+    }
+    Ok(circuit)
 }

@@ -8,22 +8,23 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures::future::BoxFuture;
+use futures::future::{BoxFuture, MaybeDone, maybe_done};
 use futures::stream::FuturesUnordered;
 use futures::{FutureExt, StreamExt};
 use rand::seq::SliceRandom;
-use tearless_dir::Purpose;
-use tearless_net::{Backoff, Circuit, Error, Network};
-use tearless_proto::circuit::UsageError;
+use tearless_net::events::{Stage, VisitStep};
+use tearless_net::{Backoff, Circuit, Error};
 use tearless_proto::onion::{
-    Cookie, Defences, IntroductionPoint, PendingRendezvous, RendezvousPoint, parse_introduce_ack,
+    Cookie, Defences, IntroductionPoint, PendingRendezvous, Sealed, parse_introduce_ack,
 };
 use tearless_proto::relay::Command;
 use tokio::sync::mpsc;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, sleep, sleep_until, timeout};
 
+use super::approaches::{Meeting, reach_a_point};
 use super::descriptors::{Known, Record, Slot};
-use super::tickets::{Tickets, TooMuchWork, Visit};
+use super::tickets::{Tickets, TooMuchWork};
+use super::visit::Visit;
 use crate::failure::Failure;
 
 /// A point that may have failed through no fault of its own gets a second try.
@@ -35,24 +36,21 @@ const PERSISTENCE: Duration = Duration::from_secs(10);
 /// about the service.
 const PERSISTENCE_PAST_RELAYS: Duration = Duration::from_secs(40);
 /// The least wait for a service with defences, and for one without, where there is no better ticket
-/// and haste only adds to the load. On a slow network it is a multiple of the time that our own
-/// circuits took, since the service must build one like them.
+/// and haste only adds to the load. The first wait is always the short one.
 const SILENCE: [Duration; 2] = [Duration::from_secs(2), Duration::from_secs(8)];
-const SILENCE_IN_BUILD_TIMES: u32 = 3;
+/// On a slow network it is the time for a whole circuit, since the service may have to build one.
+const SILENCE_HOPS: u32 = 1 + 2 + 3 + 4;
 const MAX_SILENCES: u32 = 16;
-
-/// A circuit to a relay that waits for the service on our behalf.
-struct Meeting {
-    circuit: Circuit,
-    point: RendezvousPoint,
-}
+const INTRODUCTION_HOPS: u32 = 4;
 
 /// How one try went wrong.
 enum Setback {
     /// The point does not know the service, or is unusable. Asking again would not help.
     Refused,
-    /// The service has the request, and may yet answer it on this circuit.
-    Silence(Circuit),
+    /// The service has the request, and may yet answer it.
+    Silence(Pending),
+    /// The point has not said so yet, and may still pass the request on.
+    Overdue(Pending),
     TooMuchWork,
     Introduction(Error),
     Rendezvous(Error),
@@ -62,26 +60,43 @@ enum Setback {
 pub(super) struct Met {
     pub(super) circuit: Circuit,
     pub(super) known: Arc<Known>,
+    cookie: Cookie,
     by_pass: bool,
+}
+
+/// A try that the service may still answer.
+struct Pending {
+    met: Met,
+    /// Closing it could destroy a request that is still on its way.
+    _introduction: Option<Circuit>,
 }
 
 /// The tries of one connection.
 struct Approach<'a> {
-    visit: Visit<'a>,
+    visit: &'a Visit,
     slot: Slot,
     tickets: Tickets,
-    /// A meeting of which the service cannot have heard.
-    spare: Option<Meeting>,
+    /// A meeting of which the service cannot have heard, or the setting up of one.
+    spare: MaybeDone<BoxFuture<'a, Result<Meeting, Error>>>,
     /// For each point by its authentication key, its failures and the silences after it.
     tries: HashMap<[u8; 32], (u8, u8)>,
+    /// The acknowledgements that were overdue. Each gives the next more time.
+    overdue: u32,
 }
 
 /// Builds a circuit whose last hop is the service.
-pub(super) async fn meet(visit: Visit<'_>) -> Result<Met, Failure> {
+pub(super) async fn meet(visit: &Visit) -> Result<Met, Failure> {
     let slot = visit.client.descriptors.slot(visit.address);
     let passes = slot.lock().await.unanswered.clone();
     let tickets = Tickets::new(visit.client.spending(visit.party), passes.clone());
-    let approach = Approach { visit, slot, tickets, spare: None, tries: HashMap::new() };
+    let approach = Approach {
+        visit,
+        slot,
+        tickets,
+        spare: MaybeDone::Gone,
+        tries: HashMap::new(),
+        overdue: 0,
+    };
     let (unanswered, mut handed_over) = mpsc::channel(MAX_SILENCES as usize);
     let mut open = FuturesUnordered::<BoxFuture<'_, Option<Met>>>::new();
     let mut tries = std::pin::pin!(approach.keep_trying(unanswered));
@@ -93,70 +108,72 @@ pub(super) async fn meet(visit: Visit<'_>) -> Result<Met, Failure> {
                     break met;
                 }
             }
-            Some(met) = handed_over.recv() => {
-                open.push(late_answer(&visit.client.network, met).boxed());
-            }
+            Some(pending) = handed_over.recv() => open.push(late_answer(visit, pending).boxed()),
         }
     };
     if met.by_pass {
         passes.note_answer();
     }
+    visit.report(VisitStep::Joined(met.cookie));
     Ok(met)
 }
 
-async fn late_answer(network: &Network, met: Met) -> Option<Met> {
-    let answer = timeout(network.build_timeout() / 2, met.circuit.hop_added()).await;
+async fn late_answer(visit: &Visit, Pending { met, _introduction }: Pending) -> Option<Met> {
+    let answer = timeout(visit.client.network.build_timeout() / 2, met.circuit.hop_added()).await;
     matches!(answer, Ok(Ok(()))).then_some(met)
 }
 
 impl Approach<'_> {
-    async fn keep_trying(mut self, unanswered: mpsc::Sender<Met>) -> Result<Met, Failure> {
-        let (network, slot, began) =
-            (&self.visit.client.network, self.slot.clone(), Instant::now());
+    async fn keep_trying(mut self, unanswered: mpsc::Sender<Pending>) -> Result<Met, Failure> {
+        let (slot, began) = (self.slot.clone(), Instant::now());
         let mut persistence = PERSISTENCE;
         let mut failure = Failure::IntroductionFailed;
         let mut backoff = Backoff::new(Duration::from_millis(20), Duration::from_secs(2));
         loop {
-            let mut record = slot.lock().await;
-            let known =
-                record.descriptor(network, self.visit.address, self.tickets.silences() > 0).await?;
-            if known.is_too_weak {
-                tracing::warn!("Refused to connect: {}.", Failure::NotPostQuantum);
-                return Err(Failure::NotPostQuantum);
-            }
-            if began.elapsed() < persistence && self.next_point(&known, &record).is_none() {
+            let known = self.descriptor().await?;
+            let record = slot.lock().await;
+            if began.elapsed() < persistence && self.candidates(&known, &record).is_empty() {
                 self.tries.clear();
             }
-            let point = self.next_point(&known, &record).ok_or(failure)?;
+            let candidates = self.candidates(&known, &record);
             drop(record);
-
-            let outcome = self.introduce(&known, point).await;
-            let met = |circuit| Met {
-                circuit,
-                known: known.clone(),
-                by_pass: self.tickets.showed_pass(),
+            let Some(&(mut point)) = candidates.first() else {
+                self.visit.reach(Stage::Introduction);
+                return Err(failure);
             };
+
+            let outcome = self.introduce(&known, &candidates, &mut point).await;
             let mut record = slot.lock().await;
             // In a flood every point is silent. One is to blame only if another then works.
             if outcome.is_ok() {
-                self.tries.keys().for_each(|auth_key| record.note_attempt(auth_key, false));
+                let overtaken = candidates.iter().map(|point| &point.auth_key).take(1);
+                let tried = self.tries.keys().chain(overtaken);
+                tried.for_each(|auth_key| record.note_attempt(auth_key, false));
             }
-            if !matches!(outcome, Err(Setback::Silence(_) | Setback::TooMuchWork)) {
+            if !matches!(
+                outcome,
+                Err(Setback::Silence(_) | Setback::Overdue(_) | Setback::TooMuchWork)
+            ) {
                 record.note_attempt(&point.auth_key, outcome.is_ok());
             }
             drop(record);
-            if let Err(Setback::Introduction(error) | Setback::Rendezvous(error)) = &outcome {
-                tracing::debug!("An attempt to reach an onion service failed: {error}.");
+            let setback = match outcome {
+                Ok(met) => return Ok(met),
+                Err(setback) => setback,
+            };
+            self.visit.set_back(setback.stage(), &setback);
+            if matches!(
+                setback,
+                Setback::Introduction(_) | Setback::Rendezvous(_) | Setback::Overdue(_)
+            ) {
                 persistence = PERSISTENCE_PAST_RELAYS;
             }
             let (failures, silences) = self.tries.entry(point.auth_key).or_default();
             let cost;
-            (cost, failure) = match outcome {
-                Ok(circuit) => return Ok(met(circuit)),
-                Err(Setback::TooMuchWork) => return Err(Failure::TooMuchWork),
-                Err(Setback::Silence(circuit)) => {
-                    tracing::debug!("An onion service has not answered yet; trying again.");
-                    let _has_room = unanswered.try_send(met(circuit));
+            (cost, failure) = match setback {
+                Setback::TooMuchWork => return Err(Failure::TooMuchWork),
+                Setback::Silence(pending) => {
+                    let _has_room = unanswered.try_send(pending);
                     self.tickets.note_silence();
                     if self.tickets.silences() == MAX_SILENCES {
                         return Err(Failure::RendezvousFailed);
@@ -165,114 +182,191 @@ impl Approach<'_> {
                     failure = Failure::RendezvousFailed;
                     continue;
                 }
-                Err(Setback::Refused) => (TRIES_PER_POINT, Failure::IntroductionFailed),
-                Err(Setback::Introduction(Error::Timeout)) => (1, Failure::IntroductionTimedOut),
-                Err(Setback::Introduction(_)) => (1, Failure::IntroductionFailed),
-                Err(Setback::Rendezvous(_)) => (1, Failure::RendezvousFailed),
+                Setback::Overdue(pending) => {
+                    let _has_room = unanswered.try_send(pending);
+                    self.overdue += 1;
+                    (1, Failure::IntroductionTimedOut)
+                }
+                Setback::Refused => (TRIES_PER_POINT, Failure::IntroductionFailed),
+                Setback::Introduction(Error::Timeout) => (1, Failure::IntroductionTimedOut),
+                Setback::Introduction(_) => (1, Failure::IntroductionFailed),
+                Setback::Rendezvous(_) => (1, Failure::RendezvousFailed),
             };
             *failures += cost;
             backoff.wait().await;
         }
     }
 
-    /// One of the least tried points, at random.
-    fn next_point<'a>(&self, known: &'a Known, record: &Record) -> Option<&'a IntroductionPoint> {
+    /// The descriptor to use. If it must be fetched, the meeting is set up meanwhile.
+    async fn descriptor(&mut self) -> Result<Arc<Known>, Failure> {
+        let (visit, network) = (self.visit, &self.visit.client.network);
+        visit.reach(Stage::Descriptor);
+        if matches!(self.spare, MaybeDone::Gone) {
+            self.spare = maybe_done(Meeting::establish(visit).boxed());
+        }
+        let fetch = async {
+            let mut record = self.slot.lock().await;
+            record.descriptor(network, visit.address, self.tickets.silences() > 0).await
+        };
+        let prepare = async {
+            (&mut self.spare).await;
+            std::future::pending().await
+        };
+        let known = tokio::select! {
+            biased;
+            known = fetch => known?,
+            never = prepare, if network.config().tuning.early_rendezvous => never,
+        };
+        if known.is_too_weak {
+            tracing::warn!("Refused to connect: {}.", Failure::NotPostQuantum);
+            return Err(Failure::NotPostQuantum);
+        }
+        visit.report(VisitStep::DescriptorReady);
+        Ok(known)
+    }
+
+    /// The points that are worth a try: the least tried first, and otherwise at random.
+    fn candidates<'k>(&self, known: &'k Known, record: &Record) -> Vec<&'k IntroductionPoint> {
         let tried = |point: &IntroductionPoint| {
             self.tries.get(&point.auth_key).copied().unwrap_or_default()
         };
         let mut points: Vec<_> = known.descriptor.introduction_points.iter().collect();
         points.shuffle(&mut rand::rng());
         points.retain(|point| tried(point).0 < TRIES_PER_POINT);
-        points.into_iter().min_by_key(|point| (tried(point), record.is_suspect(point)))
+        points.sort_by_key(|point| (tried(point), record.is_suspect(point)));
+        points
     }
 
-    /// One try. Its work is done while its circuits are built.
-    async fn introduce(
+    /// One try, through whichever of `candidates` it leaves in `point`. Its work is done while its
+    /// circuits are built.
+    async fn introduce<'k>(
         &mut self,
-        known: &Known,
-        point: &IntroductionPoint,
-    ) -> Result<Circuit, Setback> {
-        let network = &self.visit.client.network;
-        let relay = network.view().await.named_by_peer(&point.specifiers, point.onion_key);
-        let relay = relay.ok_or(Setback::Refused)?;
-        let reusable = self.spare.take().filter(|meeting| !meeting.circuit.is_closed());
-        let meeting = async {
-            match reusable {
-                Some(meeting) => Ok(meeting),
-                None => Meeting::establish(network).await,
-            }
-        };
+        known: &Arc<Known>,
+        candidates: &[&'k IntroductionPoint],
+        point: &mut &'k IntroductionPoint,
+    ) -> Result<Met, Setback> {
+        let (visit, network) = (self.visit, &self.visit.client.network);
         let began = Instant::now();
-        let circuits = async {
-            (tokio::join!(meeting, network.circuit(Purpose::Onion(&relay))), began.elapsed())
+        visit.reach(Stage::Rendezvous);
+        let spare = &mut self.spare;
+        let meeting = async {
+            (&mut *spare).await;
+            let meeting = match std::pin::Pin::new(spare).take_output() {
+                Some(Ok(meeting)) if meeting.circuit.is_closed() => Meeting::establish(visit).await,
+                outcome => outcome.unwrap_or(Err(Error::Closed)),
+            };
+            meeting.inspect(|_| visit.pass(Stage::Rendezvous, Stage::Introduction))
         };
-        let work = self.tickets.prepare(self.visit, known);
-        let (((meeting, introduction), build_time), ticket) = tokio::join!(circuits, work);
+        let work = self.tickets.prepare(visit, known);
+        let (meeting, (reached, introduction), ticket) =
+            tokio::join!(meeting, reach_a_point(visit, candidates), work);
+        *point = reached;
         let ticket = ticket.map_err(|TooMuchWork| Setback::TooMuchWork)?;
         let meeting = meeting.map_err(Setback::Rendezvous)?;
         let introduction = match introduction {
             Ok(introduction) => introduction,
             Err(error) => {
-                self.spare = Some(meeting);
-                return Err(Setback::Introduction(error));
+                self.spare = MaybeDone::Done(Ok(meeting));
+                return Err(error.map_or(Setback::Refused, Setback::Introduction));
             }
         };
+        visit.reach(Stage::Introduction);
+        if !network.config().tuning.event_driven {
+            // A loop that runs once a second is at a random point of its second when we begin.
+            let first_tick = began + Duration::from_millis(rand::random_range(0..1000));
+            let missed = first_tick.elapsed().as_secs_f32().ceil();
+            sleep_until(first_tick + Duration::from_secs_f32(missed)).await;
+        }
         let ticket = match ticket {
             Some(ticket) => ticket,
-            None => self.tickets.take_pass(self.visit, known).await,
+            None => self.tickets.take_pass(visit, known).await,
         };
 
         let (subcredential, offer) = (&known.blinded.subcredential, known.descriptor.offer);
         let (place, rng) = (&meeting.point, &mut tearless_net::key_rng());
         let (pending, request) =
-            PendingRendezvous::new(point, subcredential, offer, place, ticket, rng)
+            PendingRendezvous::new(reached, subcredential, offer, place, ticket, rng)
                 .map_err(|_| Setback::Refused)?;
-        let circuit = meeting.circuit.clone();
-        circuit.await_rendezvous(pending).map_err(Setback::Rendezvous)?;
+        meeting.circuit.await_rendezvous(pending).map_err(Setback::Rendezvous)?;
+        let met = || Met {
+            circuit: meeting.circuit.clone(),
+            known: known.clone(),
+            cookie: place.cookie,
+            by_pass: self.tickets.showed_pass(),
+        };
 
         // The service's answer may overtake the acknowledgement, or arrive although that is lost.
-        let patience = network.build_timeout() / 2;
-        let refusal = async {
-            let reply = introduction.request(Command::Introduce1, request, Command::IntroduceAck);
-            let reply = timeout(patience, reply).await.unwrap_or(Err(Error::Timeout));
-            drop(introduction);
-            match reply.and_then(|body| Ok(parse_introduce_ack(&body)?)) {
-                Ok(0) => {
-                    let least =
-                        SILENCE[usize::from(known.descriptor.defences == Defences::default())];
-                    sleep(least.max(SILENCE_IN_BUILD_TIMES * build_time).min(patience)).await;
-                    Setback::Silence(circuit.clone())
-                }
-                Ok(_) => Setback::Refused,
-                Err(error) => Setback::Introduction(error),
-            }
-        };
         let setback = tokio::select! {
-            joined = circuit.hop_added() => match joined {
-                Ok(()) => return Ok(meeting.circuit),
+            joined = meeting.circuit.hop_added() => match joined {
+                Ok(()) => return Ok(met()),
                 Err(error) => Setback::Rendezvous(error),
             },
-            setback = refusal => setback,
+            setback = send(visit, introduction, request, met(), (self.overdue, self.tickets.silences())) => setback,
         };
         if matches!(setback, Setback::Refused) {
-            self.spare = Some(meeting);
+            self.spare = MaybeDone::Done(Ok(meeting));
         }
         Err(setback)
     }
 }
 
-impl Meeting {
-    async fn establish(network: &Network) -> Result<Self, Error> {
-        let circuit = network.circuit(Purpose::Rendezvous).await?;
-        let relay = circuit.path().last().ok_or(UsageError::WrongState)?;
-        let point = RendezvousPoint {
-            specifiers: relay.specifiers.clone(),
-            onion_key: relay.onion_key.ok_or(UsageError::BadOnionKey)?,
-            cookie: Cookie::random(&mut rand::rng()),
-        };
-        let (command, reply) = (Command::EstablishRendezvous, Command::RendezvousEstablished);
-        let established = circuit.request(command, point.cookie.0.to_vec(), reply);
-        timeout(network.build_timeout(), established).await??;
-        Ok(Self { circuit, point })
+/// Sends INTRODUCE1, and returns when it is time for another try. The counts are of earlier tries.
+async fn send(
+    visit: &Visit,
+    introduction: Circuit,
+    request: Vec<u8>,
+    met: Met,
+    (overdue, silences): (u32, u32),
+) -> Setback {
+    let network = &visit.client.network;
+    let Ok(id) = Sealed::parse(&request).map(|sealed| sealed.id()) else {
+        return Setback::Refused;
+    };
+    let (limit, is_eager) = (network.build_timeout() / 2, network.config().tuning.second_point);
+    let learned = network.overdue_after(INTRODUCTION_HOPS).filter(|_| is_eager);
+    let patience = learned.map_or(limit, |learned| (learned * (1 + overdue)).min(limit));
+
+    visit.report(VisitStep::IntroduceSent(id, met.cookie));
+    let reply = introduction.request(Command::Introduce1, request, Command::IntroduceAck);
+    let Ok(reply) = timeout(patience, reply).await else {
+        if patience == limit {
+            return Setback::Introduction(Error::Timeout);
+        }
+        return Setback::Overdue(Pending { met, _introduction: Some(introduction) });
+    };
+    drop(introduction);
+    match reply.and_then(|body| Ok(parse_introduce_ack(&body)?)) {
+        Ok(0) => {}
+        Ok(_) => return Setback::Refused,
+        Err(error) => return Setback::Introduction(error),
+    }
+    visit.report(VisitStep::IntroduceAcknowledged(id));
+    visit.reach(Stage::Answer);
+    let is_hasty = met.known.descriptor.defences != Defences::default()
+        || (learned.is_some() && silences == 0);
+    sleep(SILENCE[usize::from(!is_hasty)].max(network.patience(SILENCE_HOPS)).min(limit)).await;
+    Setback::Silence(Pending { met, _introduction: None })
+}
+
+impl Setback {
+    fn stage(&self) -> Stage {
+        match self {
+            Self::Refused | Self::Overdue(_) | Self::Introduction(_) => Stage::Introduction,
+            Self::Silence(_) => Stage::Answer,
+            Self::TooMuchWork => Stage::Work,
+            Self::Rendezvous(_) => Stage::Rendezvous,
+        }
+    }
+}
+
+impl std::fmt::Display for Setback {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Refused => f.write_str("the introduction point does not know the service"),
+            Self::Silence(_) => f.write_str("the service has not answered yet"),
+            Self::Overdue(_) => f.write_str("the introduction point has not answered yet"),
+            Self::TooMuchWork => Failure::TooMuchWork.fmt(f),
+            Self::Introduction(error) | Self::Rendezvous(error) => error.fmt(f),
+        }
     }
 }

@@ -3,14 +3,15 @@
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use tearless_net::events::{Stage, VisitStep};
 use tearless_net::lock;
 use tearless_proto::onion::{MAX_EFFORT, Proof, Puzzle, Ticket};
 use tokio::time::Instant;
-use tor_hscrypto::pk::HsId;
 
 use super::descriptors::Known;
+use super::visit::Visit;
+use crate::Spending;
 use crate::isolation::Party;
-use crate::{Inner, Spending};
 
 /// Where tor's clients start when they try again, and from where they raise the effort more slowly.
 const RETRY_EFFORT: u32 = 8;
@@ -57,14 +58,6 @@ pub(super) struct Tickets {
     silences: u32,
 }
 
-/// Who is visiting which service.
-#[derive(Clone, Copy)]
-pub(super) struct Visit<'a> {
-    pub(super) client: &'a Inner,
-    pub(super) address: HsId,
-    pub(super) party: Party,
-}
-
 impl Tickets {
     pub(super) fn new(spending: Spending, unanswered: Unanswered) -> Self {
         Self { spending, unanswered, effort: 0, last: None, passes_shown: 0, silences: 0 }
@@ -107,10 +100,11 @@ impl Tickets {
     /// means that a pass is to go instead: [`Self::take_pass`] once it can be sent.
     pub(super) async fn prepare(
         &mut self,
-        visit: Visit<'_>,
+        visit: &Visit,
         known: &Known,
     ) -> Result<Option<Ticket>, TooMuchWork> {
-        let (Visit { client, address, party }, defences) = (visit, &known.descriptor.defences);
+        let (&Visit { ref client, address, party, .. }, defences) =
+            (visit, &known.descriptor.defences);
         let suggested = defences.pow.map(|pow| pow.suggested_effort);
         if !defences.pass_keys.is_empty()
             && self.wants_pass(suggested)
@@ -123,14 +117,16 @@ impl Tickets {
         let Some(pow) = defences.pow.filter(|_| effort > 0) else { return Ok(Some(Ticket::None)) };
         // What a page embeds must not use up the budget of the sites that the user asks for.
         let solver = if party == Party::First { &client.solver } else { &client.earner };
+        visit.reach(Stage::Work);
         let work =
             solver.solve(Puzzle::for_introduction(&known.blinded.id, &pow.seed, effort)).await;
         let proof = Proof { effort, seed_head: pow.seed.head(), work: work.ok_or(TooMuchWork)? };
+        visit.report(VisitStep::WorkDone(effort));
         Ok(Some(Ticket::Work(proof)))
     }
 
     /// If the wallet has none to give after all, the try goes without, and the next with work.
-    pub(super) async fn take_pass(&mut self, visit: Visit<'_>, known: &Known) -> Ticket {
+    pub(super) async fn take_pass(&mut self, visit: &Visit, known: &Known) -> Ticket {
         // Other connections may have sent theirs while our circuits were built.
         if !self.unanswered.has_room() {
             self.note(Choice::Effort(0));

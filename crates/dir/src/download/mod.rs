@@ -150,6 +150,16 @@ impl Directory {
         directory
     }
 
+    /// The consensus in a cache, as its text. It is empty if there is none.
+    pub fn cached_consensus(cache_directory: &Path) -> String {
+        Cache(cache_directory.to_owned()).read(Entry::Consensus)
+    }
+
+    /// The same for microdescriptors.
+    pub fn cached_microdescriptors(cache_directory: &Path) -> String {
+        Cache(cache_directory.to_owned()).read(Entry::Microdescriptors)
+    }
+
     /// What to fetch now. With nothing, ask again at [`Self::refresh_at`].
     pub fn requests(&self, now: SystemTime) -> Vec<Request> {
         if let Some((_, request)) = &self.unverified {

@@ -1,5 +1,6 @@
 //! A handle on a circuit.
 
+mod record;
 mod roster;
 mod stream;
 mod task;
@@ -13,10 +14,15 @@ use tearless_proto::flow::FlowParams;
 use tearless_proto::handshake::Agreement;
 use tearless_proto::onion::PendingRendezvous;
 use tearless_proto::relay::{Answer, Begin, Command, EndReason};
+use tor_hscrypto::pk::HsId;
 
 use crate::budget::Budget;
+use crate::events::CircuitStatus;
 use crate::link::Link;
 use crate::{Error, key_rng, lock};
+pub(crate) use record::Plan;
+use record::Record;
+pub use record::Role;
 pub(crate) use roster::Roster;
 pub use stream::Stream;
 use task::Shared;
@@ -27,7 +33,6 @@ pub struct Circuit(Arc<Handle>);
 
 struct Handle {
     shared: Arc<Shared>,
-    path: Vec<Target>,
 }
 
 impl Drop for Handle {
@@ -44,36 +49,76 @@ impl Drop for Handle {
 }
 
 impl Circuit {
-    /// Makes the first hop of `path` over `link`.
+    /// Makes the first hop of `plan` over `link`.
     pub(crate) async fn create(
         link: &Arc<Link>,
-        path: Vec<Target>,
+        plan: Plan,
         params: Arc<FlowParams>,
         budget: Arc<Budget>,
     ) -> Result<Self, Error> {
         let mut circuit = circuit::Circuit::new(params);
-        let create = circuit.create(path.first().ok_or(UsageError::WrongState)?, &mut key_rng())?;
-        if path.len() > 1 {
+        let create =
+            circuit.create(plan.path.first().ok_or(UsageError::WrongState)?, &mut key_rng())?;
+        if plan.path.len() > 1 {
             link.note_user_traffic();
         }
-        let shared = Shared::spawn(circuit, create, link.open()?, budget);
-        let circuit = Self(Arc::new(Handle { shared, path }));
+        let port = link.open()?;
+        let shared = Shared::spawn(circuit, Record::new(plan), create, port, budget);
+        let circuit = Self(Arc::new(Handle { shared }));
         circuit.hop_added().await?;
+        circuit.record().report(CircuitStatus::Extended);
         Ok(circuit)
     }
 
-    /// Makes the rest of the hops.
-    pub(crate) async fn extend_to_end(&self) -> Result<(), Error> {
-        for next in self.path().iter().skip(1) {
-            self.act(|circuit| circuit.extend(next, &mut key_rng()))?;
-            self.hop_added().await?;
-        }
+    /// Makes the next hop of the path.
+    pub(crate) async fn extend(&self, next: &Target) -> Result<(), Error> {
+        self.act(|circuit| circuit.extend(next, &mut key_rng()))?;
+        self.hop_added().await?;
+        self.record().report(CircuitStatus::Extended);
         Ok(())
+    }
+
+    pub(crate) fn note_built(&self) {
+        self.record().report(CircuitStatus::Built);
+    }
+
+    /// Gives a spare its use. `path` begins with the spare's own.
+    pub(crate) fn repurpose(&self, role: Role, path: Vec<Target>) {
+        self.record().repurpose(role, path);
+    }
+
+    fn record(&self) -> &Record {
+        &self.0.shared.record
+    }
+
+    /// A number that no other circuit of this process has.
+    pub fn id(&self) -> u64 {
+        self.record().id
+    }
+
+    /// What it is for.
+    pub fn role(&self) -> Role {
+        self.record().role()
+    }
+
+    /// The service of ours that it belongs to.
+    pub fn service(&self) -> Option<HsId> {
+        self.record().service.get().copied()
+    }
+
+    /// Marks it as that service's.
+    pub fn assign_to(&self, service: HsId) {
+        self.record().service.get_or_init(|| service);
+    }
+
+    /// Whether it has every hop of its path.
+    pub fn is_built(&self) -> bool {
+        self.record().is_built()
     }
 
     /// The relays, nearest first.
     pub fn path(&self) -> &[Target] {
-        &self.0.path
+        self.record().path()
     }
 
     /// How each hop is protected, nearest first. It is empty once the circuit has ended.

@@ -27,6 +27,11 @@ impl Stream {
         Self { circuit, id, changed, reason }
     }
 
+    /// The circuit that carries it.
+    pub fn circuit(&self) -> &Circuit {
+        &self.circuit
+    }
+
     /// Grants the client's request.
     pub fn accept(&self) {
         self.act(|streams| streams.accept(self.id));

@@ -10,6 +10,7 @@ use tearless_proto::circuit;
 use tearless_proto::relay::StreamId;
 use tokio::sync::Notify;
 
+use super::Record;
 use crate::budget::{Account, Budget, Sheddable};
 use crate::link::Port;
 use crate::{Error, lock, now};
@@ -21,6 +22,7 @@ pub(super) struct Shared {
     pub(super) wake: Arc<Notify>,
     /// Rouses those who wait for an event or for the end.
     pub(super) news: Notify,
+    pub(super) record: Record,
 }
 
 pub(super) struct State {
@@ -43,6 +45,7 @@ impl Shared {
     /// Starts the task of `circuit`, beginning with its CREATE cell.
     pub(super) fn spawn(
         circuit: circuit::Circuit,
+        record: Record,
         create: Cell,
         port: Port,
         budget: Arc<Budget>,
@@ -51,7 +54,12 @@ impl Shared {
             let account = Account::new(budget.clone(), me.clone());
             let streams = HashMap::new();
             let state = State { circuit, end: None, abandoned: false, streams, account };
-            Self { state: Mutex::new(state), wake: port.wake().clone(), news: Notify::new() }
+            Self {
+                state: Mutex::new(state),
+                wake: port.wake().clone(),
+                news: Notify::new(),
+                record,
+            }
         });
         port.send(&mut vec![create]);
         tokio::spawn(Task { shared: shared.clone(), port, budget }.run());
@@ -61,7 +69,10 @@ impl Shared {
     /// Ends the circuit, unless it has ended already.
     pub(super) fn end(&self, error: Error) {
         let mut state = lock(&self.state);
-        state.end.get_or_insert(error);
+        if state.end.is_none() {
+            self.record.report_end(&error);
+            state.end = Some(error);
+        }
         state.circuit.close();
         state.streams.values().for_each(|stream| stream.notify_waiters());
         self.news.notify_waiters();

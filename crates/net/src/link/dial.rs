@@ -46,6 +46,7 @@ impl Links {
 
     /// The link to `relay`, opened if need be.
     pub async fn get(&self, relay: &LinkSpecifiers, padding: Padding) -> Result<Arc<Link>, Error> {
+        drop(self.surroundings.offline.subscribe().wait_for(|offline| !offline).await);
         // The choice of families is a client's; a relay goes where it is asked to.
         let families =
             if self.relay.is_some() { Default::default() } else { self.surroundings.families };

@@ -17,11 +17,11 @@ use tearless_proto::RelayIdentity;
 use tearless_proto::cell::{Cell, Frame, LinkCommand};
 use tearless_proto::link::Padding;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
-use tokio::sync::Notify;
+use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, sleep_until};
 
 use crate::budget::{Account, Budget, Sheddable};
-use crate::{Error, Host, Throttle, lock};
+use crate::{Error, Host, Meter, Throttle, lock};
 pub use dial::Links;
 pub use port::Port;
 use queues::Queues;
@@ -54,6 +54,9 @@ pub(crate) struct Surroundings {
     pub(crate) budget: Arc<Budget>,
     pub(crate) reading: Option<Throttle>,
     pub(crate) writing: Option<Throttle>,
+    pub(crate) meter: Meter,
+    /// While true, there are no links.
+    pub(crate) offline: watch::Sender<bool>,
 }
 
 /// Who is at the other end of a link.
@@ -126,11 +129,13 @@ impl Link {
         tokio::spawn(async move {
             let link = &running.0;
             let (reader, writer) = tokio::io::split(stream);
+            let mut offline = link.surroundings.offline.subscribe();
             let Err(error) = tokio::select! {
-                result = link.read(reader, surplus, relay) => result,
-                result = link.write(writer) => result,
-                result = link.watch_idleness(padding) => result,
-            };
+            _ = offline.wait_for(|&offline| offline) => Err(Error::Closed),
+                            result = link.read(reader, surplus, relay) => result,
+                            result = link.write(writer) => result,
+                            result = link.watch_idleness(padding) => result,
+                        };
             tracing::debug!("A link ended: {error}.");
             link.change_queues(|queues| queues.fail(error));
         });
@@ -201,6 +206,7 @@ impl Link {
             if len == 0 {
                 return Err(Error::Link("the peer closed it".into()));
             }
+            self.surroundings.meter.note_read(len);
             if let Some(throttle) = &self.surroundings.reading {
                 throttle.take(len).await;
             }
@@ -225,6 +231,7 @@ impl Link {
             }
             writer.write_all(&buffer).await?;
             writer.flush().await?;
+            self.surroundings.meter.note_written(buffer.len());
             let fits = buffer.len() as f64 * WRITE_TIME.div_duration_f64(now.elapsed());
             limit = (fits as usize).min(2 * limit).clamp(*WRITE_BYTES.start(), *WRITE_BYTES.end());
         }

@@ -16,8 +16,15 @@ fn start(version: u16, level: PaddingLevel) -> (Arc<Link>, DuplexStream) {
         Peer { address: ([192, 0, 2, 1], 1).into(), identity: None, version, was_dialled: true };
     let (host, families, budget) =
         (Host::default(), AddressFamilies::default(), Budget::new(1 << 30));
-    let surroundings =
-        Arc::new(Surroundings { host, families, budget, reading: None, writing: None });
+    let surroundings = Arc::new(Surroundings {
+        host,
+        families,
+        budget,
+        reading: None,
+        writing: None,
+        meter: Default::default(),
+        offline: Default::default(),
+    });
     (
         Link::start(
             ours,

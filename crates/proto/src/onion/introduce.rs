@@ -158,7 +158,7 @@ fn agreement(features: Features, offer: Offer, material: KeyMaterial, role: Upgr
 
 /// Tells a request from all others: the start of its MAC, which covers every other byte.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct RequestId([u8; 16]);
+pub struct RequestId(pub [u8; 16]);
 
 /// An INTRODUCE1 or INTRODUCE2 message, parsed as far as is possible without public-key work.
 pub struct Sealed<'a> {

@@ -7,7 +7,10 @@ mod introduce;
 mod period;
 mod pow;
 
-pub use descriptor::{Defences, Descriptor, DescriptorError, Envelope, IntroductionPoint, Offer};
+pub use descriptor::{
+    ClientKey, ClientPublicKey, Defences, Descriptor, DescriptorError, Envelope, IntroductionPoint,
+    Offer, Publication,
+};
 pub use establish::{RateLimit, establish_intro, parse_introduce_ack, verify_establish_intro};
 pub use introduce::{
     Cookie, Introduction, PendingRendezvous, RendezvousPoint, RequestId, Sealed, Sealer, Ticket,

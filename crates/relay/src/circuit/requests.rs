@@ -1,8 +1,9 @@
 //! What a circuit's origin can ask the relay to become.
 
 use futures::FutureExt;
+use tearless_net::events::{Kind, RelayStep};
 use tearless_proto::handshake::parse_extend;
-use tearless_proto::onion::verify_establish_intro;
+use tearless_proto::onion::{Cookie, Sealed, verify_establish_intro};
 use tearless_proto::relay::Command;
 use tearless_proto::{LinkSpecifiers, Violation};
 
@@ -16,6 +17,7 @@ impl Circuit {
             return Err(Violation::Unsolicited(command).into());
         }
         let relay = &self.relay;
+        let report = |step| relay.network.emit(|| Kind::Relay(step));
         let previous = self.origin.port.link().peer().identity;
         self.role = match command {
             Command::Extend2 => {
@@ -51,7 +53,10 @@ impl Circuit {
                 self.introduced = true;
                 let status = relay.introductions.introduce(body);
                 self.origin.say(Command::IntroduceAck, &[0, status as u8, 0])?;
-                if status == Status::PassedOn {
+                if status == Status::PassedOn
+                    && let Ok(request) = Sealed::parse(body)
+                {
+                    report(RelayStep::Introduced(request.id()));
                     tracing::debug!("Passed on an introduction.");
                 }
                 // After a refusal, tor extends the same circuit to another introduction point.
@@ -65,6 +70,7 @@ impl Circuit {
                     .establish(cookie)
                     .ok_or(End::Refused("the cookie is in use"))?;
                 self.origin.say(Command::RendezvousEstablished, &[])?;
+                report(RelayStep::RendezvousEstablished(Cookie(cookie)));
                 Role::Waiting(appointment)
             }
             Command::Rendezvous1 => {
@@ -74,6 +80,7 @@ impl Circuit {
                     .rendezvous
                     .claim(cookie)
                     .ok_or(End::Refused("no client has that cookie"))?;
+                report(RelayStep::Joined(Cookie(*cookie)));
                 return Err(End::Handover(client, handshake.to_vec()));
             }
             _ => return Err(Violation::Unsolicited(command).into()),

@@ -5,6 +5,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::inbox::Lane;
+use crate::LaneCounts;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Fate {
@@ -55,6 +56,12 @@ impl Tally {
 
     pub(super) fn of(&self, lane: Lane, fate: Fate) -> u64 {
         self.0[lane as usize][fate as usize]
+    }
+
+    pub(super) fn lane(&self, lane: Lane) -> LaneCounts {
+        let [shed, invalid, forged, replayed, expired, classical, queued, launched] =
+            self.0[lane as usize];
+        LaneCounts { shed, invalid, forged, replayed, expired, classical, queued, launched }
     }
 
     /// The lane's requests that never reached the queue.

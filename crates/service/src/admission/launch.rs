@@ -23,6 +23,7 @@ const REPORT_INTERVAL: Duration = Duration::from_secs(60);
 /// This much junk in a second is a flood. Effort does not stop junk, but a suggestion above 0 tells
 /// clients to spend their passes.
 const JUNK_FLOOD: u64 = 250;
+const CALM_LAUNCHES: usize = 32;
 
 pub(super) struct Launches {
     queue: Queue<(Lane, Admitted)>,
@@ -46,6 +47,13 @@ pub(crate) struct Launch {
 }
 
 impl Launch {
+    /// Whether there is room for a rival circuit. Under load, lateness is of our own making, and more
+    /// circuits would add to it.
+    pub(crate) fn is_calm(&self) -> bool {
+        let launches = lock(&self.admission.launches);
+        launches.queue.is_empty() && launches.building.len() <= CALM_LAUNCHES
+    }
+
     /// Returns if the circuit has taken too long, and its slot has gone to another.
     pub(crate) async fn displaced(&mut self) {
         let _never_sent = (&mut self.displaced).await;
@@ -62,6 +70,11 @@ impl Drop for Launch {
 }
 
 impl Admission {
+    /// The checked requests that wait.
+    pub(crate) fn queued(&self) -> usize {
+        lock(&self.launches).queue.len()
+    }
+
     pub(super) fn enqueue(&self, lane: Lane, request: Admitted) {
         self.counts.add(lane, Fate::Queued);
         if lock(&self.launches).queue.push(lane, request.effort, (lane, request), now()) {

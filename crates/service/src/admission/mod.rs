@@ -24,9 +24,10 @@ use tearless_pass::Claim;
 use tearless_proto::onion::{Blinded, Introduction, RequestId};
 use tokio::sync::Notify;
 
+use crate::Requests;
 use crate::passes::store::{Spend, Store};
 use counts::{Counts, Fate};
-use inbox::Inbox;
+use inbox::{Inbox, Lane};
 use launch::Launches;
 pub(crate) use launch::{Launch, keep_launching};
 pub use queue::LaunchRate;
@@ -73,7 +74,7 @@ struct Unchecked {
 /// A request that has passed every check.
 pub(crate) struct Admitted {
     pub(crate) gate: Arc<Gate>,
-    id: RequestId,
+    pub(crate) id: RequestId,
     pub(crate) introduction: Introduction,
     /// What its proof of work has shown.
     pub(crate) effort: u32,
@@ -108,6 +109,12 @@ impl Admission {
     /// Sets the time periods whose descriptors clients may be holding, likeliest first.
     pub(crate) fn accept_periods(&self, periods: Arc<[Blinded]>) {
         *lock(&self.periods) = periods;
+    }
+
+    /// What has become of all requests so far.
+    pub(crate) fn requests(&self) -> Requests {
+        let tally = self.counts.tally();
+        Requests { pass: tally.lane(Lane::Pass), work: tally.lane(Lane::Work) }
     }
 
     /// Takes the requests that came through `gate`. It never waits, and uses no public key.

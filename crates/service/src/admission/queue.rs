@@ -202,6 +202,10 @@ impl<T> Queue<T> {
     }
 
     /// Whether nothing waits.
+    pub(super) fn len(&self) -> usize {
+        self.lanes.iter().map(BTreeMap::len).sum()
+    }
+
     pub(super) fn is_empty(&self) -> bool {
         self.lanes.iter().all(BTreeMap::is_empty)
     }

@@ -12,22 +12,73 @@ use tearless_net::lock;
 use tearless_proto::X25519Secret;
 use tearless_proto::onion::{Cookie, Offer, RequestId};
 
+use crate::introduction::kept::Kept;
+
 const COOKIE_MEMORY: Duration = Duration::from_secs(5 * 60);
 const MAX_COOKIES: usize = 100_000;
 
 /// The keys of one introduction point, and every request through it that has been served.
 pub(crate) struct Gate {
-    pub(super) auth_key: [u8; 32],
+    pub(crate) auth_key: [u8; 32],
     pub(super) encryption_key: X25519Secret,
     /// What the descriptors that list the point offer.
     pub(crate) offer: Offer,
     /// Never trimmed: the point is replaced, with its keys, before this grows large.
     served: Mutex<HashSet<RequestId>>,
+    file: Mutex<Keeping>,
+}
+
+/// Whether a point could come back after a restart.
+#[derive(Default)]
+enum Keeping {
+    #[default]
+    No,
+    In(Kept),
+    /// It serves nobody any more.
+    Shut,
 }
 
 impl Gate {
     pub(crate) fn new(auth_key: [u8; 32], encryption_key: X25519Secret, offer: Offer) -> Self {
-        Self { auth_key, encryption_key, offer, served: Mutex::default() }
+        Self { auth_key, encryption_key, offer, served: Mutex::default(), file: Mutex::default() }
+    }
+
+    /// From now on, adds served requests to `file`, which has these already.
+    pub(crate) fn keep(&self, file: Kept, served: Vec<RequestId>) {
+        lock(&self.served).extend(served);
+        *lock(&self.file) = Keeping::In(file);
+    }
+
+    /// Returns whether `request` may be served: no restart will then accept it again.
+    pub(crate) fn commit(&self, request: RequestId) -> bool {
+        let mut keeping = lock(&self.file);
+        if let Keeping::In(file) = &mut *keeping
+            && let Err(error) = file.record(request)
+        {
+            tracing::warn!(
+                "Cannot record a request to an introduction point: {error}. Check the disk."
+            );
+            *keeping = if file.delete().is_ok() { Keeping::No } else { Keeping::Shut };
+        }
+        !matches!(*keeping, Keeping::Shut)
+    }
+
+    pub(crate) fn is_shut(&self) -> bool {
+        matches!(*lock(&self.file), Keeping::Shut)
+    }
+
+    /// Serves no more, and leaves the point for the next run. Waits for the disk.
+    pub(crate) fn shut(&self) {
+        if let Keeping::In(file) = std::mem::replace(&mut *lock(&self.file), Keeping::Shut) {
+            let _then_it_lasts_until_a_reboot = file.close();
+        }
+    }
+
+    /// Serves no more, for good.
+    pub(crate) fn destroy(&self) {
+        if let Keeping::In(file) = std::mem::replace(&mut *lock(&self.file), Keeping::Shut) {
+            let _then_it_is_still_complete = file.delete();
+        }
     }
 
     /// How many requests have been served.

@@ -2,158 +2,88 @@
 //!
 //! Both time periods' descriptors list the same points, so a change of period needs no new circuit.
 
+pub(crate) mod kept;
+mod members;
 mod point;
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use tearless_dir::View;
-use tearless_net::{Backoff, PostQuantum};
-use tearless_proto::onion::{IntroductionPoint, Offer};
+use tearless_net::Backoff;
+use tearless_net::events::ServiceStep;
+use tearless_proto::onion::{ClientPublicKey, IntroductionPoint, Offer};
 use tokio::sync::{mpsc, watch};
-use tokio::task::{AbortHandle, JoinSet};
 use tokio::time::{Instant, sleep_until};
 
 use crate::Running;
-use point::{News, Point};
+use members::Members;
 
 /// How long to wait for a full set of points before listing those that there are.
-const SETTLE: Duration = Duration::from_secs(5);
+const SETTLE: Duration = Duration::from_secs(2);
+/// How long tor used to want a set unchanged.
+const OLD_SETTLE: Duration = Duration::from_secs(30);
+/// How often the pool hears that a service which has had no visitor still expects one.
+const EXPECT_VISITS: Duration = Duration::from_secs(30 * 60);
 
 /// What the descriptors should say. It always has an introduction point.
 #[derive(Clone, PartialEq)]
 pub(crate) struct Listing {
     pub(crate) offer: Offer,
     pub(crate) points: Vec<IntroductionPoint>,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-enum Stage {
-    Opening,
-    Listed,
-    /// Open only for clients who hold an older descriptor.
-    Retired,
-}
-
-struct Member {
-    entry: IntroductionPoint,
-    offer: Offer,
-    stage: Stage,
-    task: AbortHandle,
-}
-
-struct Keeper<'a> {
-    service: &'a Arc<Running>,
-    view: Arc<View>,
-    /// Oldest first.
-    members: Vec<Member>,
-    tasks: JoinSet<()>,
-    news: mpsc::Sender<([u8; 32], News)>,
+    /// Who may learn of these points. It travels with them, so that no upload can pair new points
+    /// with a client who has been shut out.
+    pub(crate) audience: Option<Arc<[ClientPublicKey]>>,
 }
 
 pub(crate) async fn keep_open(service: &Arc<Running>, listing: watch::Sender<Option<Listing>>) {
-    let (news, mut inbox) = mpsc::channel(16);
-    let view = service.network.view().await;
-    let mut keeper = Keeper { service, view, members: Vec::new(), tasks: JoinSet::new(), news };
-    let new_backoff = || Backoff::new(Duration::from_millis(250), Duration::from_secs(10));
+    let (network, (news, mut inbox)) = (&service.network, mpsc::channel(16));
+    let mut setups = service.setup.subscribe();
+    let mut members = Members::new(service, network.view().await, news);
+    service.report(ServiceStep::Began);
+    members.restore();
+    let new_backoff = || Backoff::new(Duration::from_millis(250), Duration::from_secs(5));
     let mut backoff = new_backoff();
-    let (mut launch_at, mut list_at) = (None, None);
+    let mut launch_at = None;
+    // A listing that waits to be published, and until when.
+    let mut waiting: Option<(Listing, Instant)> = None;
     loop {
-        keeper.retire_unfit();
-        if launch_at.is_none() {
-            keeper.launch_missing();
-        }
-        let wanted = keeper.listing().filter(|wanted| listing.borrow().as_ref() != Some(wanted));
-        match wanted {
-            Some(wanted)
-                if wanted.points.len() < service.config.introduction_points
-                    && Instant::now() < *list_at.get_or_insert(Instant::now() + SETTLE) => {}
-            Some(wanted) => {
-                tracing::debug!("{service} lists {} introduction points.", wanted.points.len());
-                listing.send_replace(Some(wanted));
-                list_at = None;
-            }
-            None => list_at = None,
+        network.expect_visits();
+        members.setup = setups.borrow_and_update().clone();
+        members.review();
+        let overdue_at = if launch_at.is_none() { members.launch_missing() } else { None };
+
+        let wanted = members.listing().filter(|wanted| listing.borrow().as_ref() != Some(wanted));
+        waiting = wanted.map(|wanted| {
+            let now = Instant::now();
+            let due = match waiting.take() {
+                Some((same, due)) if same == wanted => due,
+                _ if !network.config().tuning.prompt_publication => now + OLD_SETTLE,
+                _ if wanted.points.len() >= members.setup.config.introduction_points => now,
+                earlier => earlier.map_or(now + SETTLE, |(_, due)| due),
+            };
+            (wanted, due)
+        });
+        if let Some((due, _)) = waiting.take_if(|(_, due)| *due <= Instant::now()) {
+            tracing::debug!("{service} lists {} introduction points.", due.points.len());
+            service.report(ServiceStep::Listed(due.points.len()));
+            listing.send_replace(Some(due));
         }
 
+        let timers = [launch_at, overdue_at, waiting.as_ref().map(|waiting| waiting.1)];
+        let wake = timers.into_iter().flatten().fold(Instant::now() + EXPECT_VISITS, Instant::min);
         tokio::select! {
-            view = service.network.view_after(&keeper.view) => keeper.view = view,
+            view = network.view_after(&members.view) => members.view = view,
+            _ = setups.changed() => {}
             Some((auth_key, news)) = inbox.recv() => {
-                keeper.hear(&auth_key, news);
+                members.hear(&auth_key, news);
                 backoff = new_backoff();
             }
-            Some(ended) = keeper.tasks.join_next_with_id() => {
-                let task = ended.map_or_else(|error| error.id(), |(id, ())| id);
-                keeper.members.retain(|member| member.task.id() != task);
-                launch_at.get_or_insert_with(|| Instant::now() + backoff.pause());
+            Some(ended) = members.tasks.join_next_with_id() => {
+                if members.remove(ended.map_or_else(|error| error.id(), |(id, ())| id)) {
+                    launch_at.get_or_insert_with(|| Instant::now() + backoff.pause());
+                }
             }
-            () = until(launch_at) => launch_at = None,
-            () = until(list_at) => {}
+            () = sleep_until(wake) => drop(launch_at.take_if(|at| *at <= wake)),
         }
-    }
-}
-
-async fn until(time: Option<Instant>) {
-    match time {
-        Some(time) => sleep_until(time).await,
-        None => std::future::pending().await,
-    }
-}
-
-impl Keeper<'_> {
-    fn offer(&self) -> Offer {
-        let sendme_increment = self.view.flow().increment();
-        let cgo = sendme_increment.is_some();
-        let post_quantum = cgo && self.service.network.config().post_quantum != PostQuantum::Off;
-        Offer { sendme_increment, cgo, post_quantum }
-    }
-
-    fn hear(&mut self, auth_key: &[u8; 32], news: News) {
-        for member in self.members.iter_mut().filter(|member| member.entry.auth_key == *auth_key) {
-            member.stage = match (member.stage, news) {
-                (Stage::Opening, News::Established) => Stage::Listed,
-                _ => Stage::Retired,
-            };
-        }
-    }
-
-    /// Retires points that the consensus has dropped or outdated, and closes the oldest of too many.
-    fn retire_unfit(&mut self) {
-        let offer = self.offer();
-        for member in &mut self.members {
-            if member.offer != offer || self.view.has_dropped(member.entry.specifiers.identity()) {
-                member.stage = Stage::Retired;
-            }
-        }
-        let retired = self.members.iter().rev().filter(|member| member.stage == Stage::Retired);
-        retired
-            .skip(self.service.config.introduction_points)
-            .for_each(|member| member.task.abort());
-    }
-
-    fn launch_missing(&mut self) {
-        let current = |member: &&Member| member.stage != Stage::Retired;
-        while self.members.iter().filter(current).count() < self.service.config.introduction_points
-        {
-            let taken = self
-                .members
-                .iter()
-                .filter(current)
-                .map(|member| *member.entry.specifiers.identity());
-            let offer = self.offer();
-            let relay = self.view.pick_introduction_point(taken, &mut rand::rng());
-            let new = |relay| {
-                Point::new(self.service.clone(), &self.view, relay, offer, self.news.clone())
-            };
-            let Some((point, entry)) = relay.and_then(new) else { return };
-            let task = self.tasks.spawn(point.run());
-            self.members.push(Member { entry, offer, stage: Stage::Opening, task });
-        }
-    }
-
-    fn listing(&self) -> Option<Listing> {
-        let listed = self.members.iter().filter(|member| member.stage == Stage::Listed);
-        let points: Vec<_> = listed.map(|member| member.entry.clone()).collect();
-        (!points.is_empty()).then(|| Listing { offer: self.offer(), points })
     }
 }

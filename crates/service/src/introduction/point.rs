@@ -4,139 +4,178 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tearless_dir::{Purpose, View};
-use tearless_net::{Backoff, Circuit, Error};
+use tearless_net::events::ServiceStep;
+use tearless_net::{Backoff, Circuit, Error, Race, Role};
+use tearless_proto::Target;
 use tearless_proto::onion::{Descriptor, IntroductionPoint, Offer, establish_intro};
-use tearless_proto::{Target, X25519Secret};
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep_until, timeout, timeout_at};
 use tor_llcrypto::pk::ed25519::Keypair;
 
+use super::kept::Terms;
 use crate::Running;
 use crate::admission::Gate;
 
-/// How often in a row a listed point's circuit is rebuilt before the point is given up.
+/// How often in a row a known point's circuit is rebuilt before the point is given up.
 const MAX_RETRIES: u32 = 3;
 /// A circuit that lasted this long did not count as a failure.
 const STEADY: Duration = Duration::from_secs(60);
 /// The requests that a worn-out point still takes, from clients who hold the old descriptor.
 const SURPLUS_REQUESTS: usize = 16_384;
+const MAX_REQUESTS: u32 = 1 << 20;
 
 /// What a point tells its keeper, with its authentication key.
 #[derive(Clone, Copy)]
 pub(super) enum News {
-    Established,
+    Up,
+    Down,
     WornOut,
 }
 
 pub(super) struct Point {
-    service: Arc<Running>,
-    relay: Target,
-    auth_key: Keypair,
-    gate: Arc<Gate>,
-    max_requests: usize,
-    expires: Instant,
-    worn_out: bool,
-    keeper: mpsc::Sender<([u8; 32], News)>,
+    pub(super) service: Arc<Running>,
+    pub(super) terms: Terms,
+    pub(super) gate: Arc<Gate>,
+    pub(super) keeper: mpsc::Sender<([u8; 32], News)>,
+    /// Whether clients may know of it. If not, any other relay would do as well.
+    pub(super) is_known: bool,
 }
 
-impl Point {
-    /// Makes keys for a point at `relay`, and returns with it its entry in the descriptor.
+impl Terms {
+    /// Makes keys for a point at `relay`.
     pub(super) fn new(
-        service: Arc<Running>,
+        service: &Running,
         view: &View,
         relay: Target,
         offer: Offer,
-        keeper: mpsc::Sender<([u8; 32], News)>,
-    ) -> Option<(Self, IntroductionPoint)> {
-        let rng = &mut tearless_net::key_rng();
-        let (auth_key, encryption_key) = (Keypair::generate(rng), X25519Secret::generate(rng));
-        let entry = IntroductionPoint {
-            specifiers: relay.specifiers.clone(),
-            onion_key: relay.onion_key?,
-            auth_key: auth_key.verifying_key().to_bytes(),
-            encryption_key: *encryption_key.public(),
-        };
+        purpose: [u8; 32],
+    ) -> Option<Self> {
         // Random limits keep a point's life from telling how busy the service is.
         let draw = |what: &str, least, most, cap| {
             let least = view.params().get(&format!("hs_intro_min_{what}"), least, 1..=cap);
             let most = view.params().get(&format!("hs_intro_max_{what}"), most, least..=cap);
             rand::random_range(least..=most)
         };
-        let lifetime = draw("lifetime", 18 * 3600, 24 * 3600, u32::MAX);
-        let point = Self {
-            gate: Gate::new(entry.auth_key, encryption_key, offer).into(),
-            max_requests: draw("introduce2", 16_384, 32_768, 1 << 20) as usize,
-            expires: Instant::now() + Duration::from_secs(lifetime.into()),
-            worn_out: false,
-            service,
-            relay,
-            auth_key,
-            keeper,
-        };
-        Some((point, entry))
+        let (created, lifetime) =
+            (service.network.now(), draw("lifetime", 18 * 3600, 24 * 3600, u32::MAX));
+        let mut secrets = zeroize::Zeroizing::new([[0; 32]; 2]);
+        rand::Rng::fill_bytes(&mut tearless_net::key_rng(), secrets.as_flattened_mut());
+        Some(Self {
+            secrets,
+            onion_key: relay.onion_key?,
+            relay: relay.specifiers,
+            offer,
+            purpose,
+            max_requests: draw("introduce2", 16_384, 32_768, MAX_REQUESTS),
+            created,
+            expires: created + Duration::from_secs(lifetime.into()),
+        })
     }
 
+    fn auth_key(&self) -> Keypair {
+        Keypair::from_bytes(&self.secrets[0])
+    }
+
+    /// What admission needs of the point, and its entry in the descriptor.
+    pub(super) fn open(&self) -> (Gate, IntroductionPoint) {
+        let encryption_key = tearless_proto::X25519Secret::from_bytes(&self.secrets[1]);
+        let entry = IntroductionPoint {
+            specifiers: self.relay.clone(),
+            onion_key: self.onion_key,
+            auth_key: self.auth_key().verifying_key().to_bytes(),
+            encryption_key: *encryption_key.public(),
+        };
+        (Gate::new(entry.auth_key, encryption_key, self.offer), entry)
+    }
+}
+
+impl Point {
     /// Serves requests until the point fails for good, or no client can still know of it.
     pub(super) async fn run(mut self) {
-        let Some(mut circuit) = self.establish().await else { return };
-        self.tell(News::Established).await;
+        let left = self.terms.expires.duration_since(self.service.network.now());
+        let expires = Instant::now() + left.unwrap_or_default();
         let mut failures = 0;
         let mut backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(2));
         loop {
-            let since = Instant::now();
-            let Err(error) = self.serve(&circuit).await else { return };
-            tracing::debug!("{} lost an introduction circuit: {error}.", self.service);
-            if since.elapsed() >= STEADY {
-                failures = 0;
+            if let Some(circuit) = self.establish().await {
+                self.is_known = true;
+                self.tell(News::Up).await;
+                let since = Instant::now();
+                let Err(error) = self.serve(&circuit, expires).await else { return };
+                tracing::debug!("{} lost an introduction circuit: {error}.", self.service);
+                self.service.report(ServiceStep::IntroductionLost);
+                self.tell(News::Down).await;
+                if since.elapsed() >= STEADY {
+                    failures = 0;
+                }
             }
             // The same relay and keys keep the descriptors that clients hold valid.
-            circuit = loop {
-                failures += 1;
-                if failures > MAX_RETRIES || self.worn_out {
-                    return;
-                }
-                backoff.wait().await;
-                if let Some(circuit) = self.establish().await {
-                    break circuit;
-                }
-            };
+            failures += 1;
+            if !self.is_known || failures > MAX_RETRIES || self.is_worn_out(expires) {
+                return;
+            }
+            backoff.wait().await;
         }
     }
 
     async fn establish(&self) -> Option<Circuit> {
-        let (network, limit) = (&self.service.network, self.service.config.introduction_limit);
+        let (service, network, began) = (&self.service, &self.service.network, Instant::now());
+        let (auth_key, limit) = (self.terms.auth_key(), service.setup().config.introduction_limit);
         let attempt = async {
-            let circuit = network.circuit(Purpose::Onion(&self.relay)).await?;
+            let view = network.view().await;
+            let relay = view.relay(self.terms.relay.identity());
+            let relay =
+                relay.or_else(|| view.named_by_peer(&self.terms.relay, self.terms.onion_key));
+            let purpose = Purpose::Onion(relay.as_ref().ok_or(Error::Closed)?);
+            // A new point has rivals at other relays, and needs none at its own.
+            let paths = if self.is_known { 3 } else { 1 };
+            let build = |pace, _| async move {
+                network.try_circuit(Role::ServiceIntroduction, purpose, &pace).await
+            };
+            let circuit = Race::new(network).first_success(paths, build).await?;
+            circuit.assign_to(service.identity.address);
             let request = circuit
-                .establish_introduction(|binding| establish_intro(&self.auth_key, binding, limit));
+                .establish_introduction(|binding| establish_intro(&auth_key, binding, limit));
             timeout(network.build_timeout(), request).await??;
             Ok::<_, Error>(circuit)
         };
-        let log = |error: &Error| tracing::debug!("An introduction point failed: {error}.");
-        attempt.await.inspect_err(log).ok()
+        let outcome = attempt.await;
+        service.report(match &outcome {
+            Ok(_) => ServiceStep::IntroductionEstablished(began.elapsed()),
+            Err(error) => {
+                tracing::debug!("An introduction point failed: {error}.");
+                ServiceStep::IntroductionFailed
+            }
+        });
+        outcome.ok()
     }
 
-    async fn serve(&mut self, circuit: &Circuit) -> Result<(), Error> {
-        while !self.worn_out {
+    fn is_worn_out(&self, expires: Instant) -> bool {
+        self.gate.count() >= self.terms.max_requests as usize
+            || expires <= Instant::now()
+            || self.gate.is_shut()
+    }
+
+    async fn serve(&self, circuit: &Circuit, expires: Instant) -> Result<(), Error> {
+        let submit = |requests| self.service.setup().admission.submit(&self.gate, requests);
+        while !self.is_worn_out(expires) {
             tokio::select! {
-                requests = circuit.next_introductions() => self.service.admission.submit(&self.gate, requests?),
-                () = sleep_until(self.expires) => {}
+                requests = circuit.next_introductions() => submit(requests?),
+                () = sleep_until(expires) => {}
             }
-            self.worn_out =
-                self.gate.count() >= self.max_requests || self.expires <= Instant::now();
         }
         self.tell(News::WornOut).await;
         let closes = Instant::now() + Descriptor::LIFETIME;
-        while self.gate.count() < self.max_requests + SURPLUS_REQUESTS
+        while self.gate.count() < self.terms.max_requests as usize + SURPLUS_REQUESTS
+            && !self.gate.is_shut()
             && let Ok(requests) = timeout_at(closes, circuit.next_introductions()).await
         {
-            self.service.admission.submit(&self.gate, requests?);
+            submit(requests?);
         }
         Ok(())
     }
 
     async fn tell(&self, news: News) {
-        let _keeper_is_gone =
-            self.keeper.send((self.auth_key.verifying_key().to_bytes(), news)).await;
+        let _keeper_is_gone = self.keeper.send((self.gate.auth_key, news)).await;
     }
 }

@@ -1,6 +1,7 @@
 //! Answers one client's requests for passes, on its rendezvous circuit.
 
 use std::convert::Infallible;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -66,7 +67,7 @@ impl Passes {
             let first = tokio::select! {
                 first = circuit.next_token() => first?,
                 () = visit.has_grant.notified(), if owes_approval => {
-                    let approval = lock(&visit.account).approval(&self.0.config);
+                    let approval = lock(&visit.account).approval(&self.config());
                     if approval != (Reply::Approval { granted: 0 }) {
                         circuit.reply_about_passes(approval.encode())?;
                         owes_approval = false;
@@ -81,6 +82,7 @@ impl Passes {
             owes_approval = push && reply == Reply::Approval { granted: 0 };
             if matches!(reply, Reply::Issued(_)) {
                 fruitless = 0;
+                service.health.passes_issued.fetch_add(count.into(), Relaxed);
                 let _unheard = self.0.events.send(PassEvent::Issued { circuit: number, count });
             } else if fruitless == MAX_FRUITLESS {
                 return Err(End::Pestering);
@@ -93,13 +95,16 @@ impl Passes {
 
     async fn answer(&self, service: &Running, visit: &Visit, request: Request) -> Reply {
         let (shared, time) = (self.0.clone(), service.network.now());
+        if !service.issues_passes() {
+            return Reply::Refused(Refusal::Unavailable);
+        }
         if let Err(refusal) = shared.store.check_key(&request, time) {
             return Reply::Refused(refusal);
         }
         let settled = {
             let suggested_effort =
                 shared.defences.borrow().pow.map_or(0, |pow| pow.suggested_effort);
-            let (config, demand) = (&shared.config, &mut *lock(&shared.demand));
+            let (config, demand) = (&self.config(), &mut *lock(&shared.demand));
             let terms = Terms { config, demand, suggested_effort, now: now() };
             lock(&visit.account).settle(&request, terms, &mut rand::rng())
         };

@@ -89,7 +89,7 @@ pub struct Passes(Arc<Shared>);
 
 struct Shared {
     address: HsId,
-    config: PassConfig,
+    config: Mutex<PassConfig>,
     clock: Clock,
     store: Store,
     defences: watch::Sender<Defences>,
@@ -102,22 +102,36 @@ struct Shared {
 }
 
 impl Passes {
-    /// Loads the keys in `directory`, or makes one, and lists them in `defences`.
+    /// Loads the keys in `directory`, or makes one, and lists them in `defences`. Without a directory
+    /// the keys live in memory, and end with the record of what was spent.
     pub(crate) fn open(
-        directory: &Path,
+        directory: Option<&Path>,
         address: HsId,
         config: PassConfig,
         defences: watch::Sender<Defences>,
         clock: Clock,
     ) -> Result<Self, StoreError> {
-        let store =
-            Store::open(directory, ServiceId(*address.as_ref()), config.rotation, clock.now())?;
+        let (service, now) = (ServiceId(*address.as_ref()), clock.now());
+        let store = match directory {
+            Some(directory) => Store::open(directory, service, config.rotation, now)?,
+            None => Store::in_memory(service, config.rotation, now),
+        };
+        let config = Mutex::new(config);
         defences.send_modify(|defences| defences.pass_keys = store.published().borrow().clone());
         let (demand, visits, evaluating) = Default::default();
         let events = broadcast::Sender::new(1024);
         let shared =
             Shared { address, config, clock, store, defences, demand, visits, evaluating, events };
         Ok(Self(shared.into()))
+    }
+
+    pub(crate) fn reconfigure(&self, config: PassConfig) {
+        off_reactor(|| self.0.store.set_policy(config.rotation));
+        *lock(&self.0.config) = config;
+    }
+
+    fn config(&self) -> PassConfig {
+        lock(&self.0.config).clone()
     }
 
     /// The service.
@@ -129,11 +143,11 @@ impl Passes {
     pub fn grant(&self, circuit: u32, count: u32) -> Result<(), GrantError> {
         let visit =
             lock(&self.0.visits).get(&circuit).cloned().ok_or(GrantError::UnknownCircuit)?;
-        if self.0.config.earning != Earning::Application {
+        if self.config().earning != Earning::Application {
             return Err(GrantError::EarnedByWork);
         }
         let mut account = lock(&visit.account);
-        let room = account.room(&self.0.config);
+        let room = account.room(&self.config());
         if count > room {
             return Err(GrantError::OverCap(room));
         }

@@ -12,11 +12,11 @@ use std::fs::{self, DirBuilder, File, Permissions};
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::SystemTime;
 
 use tearless_dir::file;
-use tearless_net::key_rng;
+use tearless_net::{key_rng, lock};
 use tearless_pass::{
     Claim, Evaluations, KeyId, KeyRing, Policy, PublishedKeys, Refusal, Rejection, Request,
     ServiceId, Unreadable, Verified,
@@ -46,7 +46,8 @@ pub enum StoreError {
 pub(crate) struct Store(Arc<Inner>);
 
 struct Inner {
-    directory: PathBuf,
+    /// Without one there are no logs either.
+    directory: Option<PathBuf>,
     /// Replaced as a whole, and never locked while the disk is busy.
     keys: Mutex<Arc<Keys>>,
     /// Held while the keys change. It says whether the last try at upkeep failed.
@@ -63,8 +64,8 @@ struct Keys {
 #[must_use = "after a crash the pass could be used again"]
 pub(crate) struct Spend {
     store: Store,
-    log: Arc<Log>,
-    position: u64,
+    /// Its log, and its position there.
+    record: Option<(Arc<Log>, u64)>,
     now: SystemTime,
 }
 
@@ -81,11 +82,30 @@ impl Store {
             .and_then(|()| fs::set_permissions(&directory, Permissions::from_mode(0o700)))
             .and_then(|()| File::open(service_directory)?.sync_all())
             .map_err(|error| StoreError::Io(directory.clone(), error))?;
-        let keys = Arc::new(Keys::load(&directory, service, policy)?).into();
+        let keys = Keys::load(&directory, service, policy)?;
+        Ok(Self::with(Some(directory), keys, now))
+    }
+
+    /// A store that ends with the process.
+    pub(crate) fn in_memory(service: ServiceId, policy: Policy, now: SystemTime) -> Self {
+        Self::with(None, Keys { ring: KeyRing::new(service, policy), logs: Vec::new() }, now)
+    }
+
+    fn with(directory: Option<PathBuf>, keys: Keys, now: SystemTime) -> Self {
         let (changing, published) = Default::default();
-        let store = Self(Arc::new(Inner { directory, keys, changing, published }));
+        let store =
+            Self(Arc::new(Inner { directory, keys: Arc::new(keys).into(), changing, published }));
         store.maintain(now);
-        Ok(store)
+        store
+    }
+
+    /// Rotates by `policy` from now on. Waits for the disk.
+    pub(crate) fn set_policy(&self, policy: Policy) {
+        let _changing = lock(&self.0.changing);
+        let old = self.keys();
+        let mut ring = old.ring.clone();
+        ring.set_policy(policy);
+        *lock(&self.0.keys) = Arc::new(Keys { ring, logs: old.logs.clone() });
     }
 
     /// The keys for the descriptor, now and whenever they change.
@@ -95,7 +115,7 @@ impl Store {
 
     /// Rotates if that is due, and deletes dead keys. Call it every minute or so. Waits for the disk.
     pub(crate) fn maintain(&self, now: SystemTime) {
-        let mut failing = self.0.changing.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut failing = lock(&self.0.changing);
         let result = self.change(now, |ring| ring.maintain(now, &mut key_rng()));
         if let (Err(error), false) = (&result, *failing) {
             warn!("{error} The onion service gets no new pass key until then.");
@@ -105,7 +125,7 @@ impl Store {
 
     /// Rotates now. Waits for the disk.
     pub(crate) fn rotate(&self, now: SystemTime) -> Result<(), StoreError> {
-        let _changing = self.0.changing.lock().unwrap_or_else(PoisonError::into_inner);
+        let _changing = lock(&self.0.changing);
         self.change(now, |ring| {
             ring.rotate(now, &mut key_rng());
             true
@@ -121,7 +141,8 @@ impl Store {
     pub(crate) fn issue(&self, request: &Request, now: SystemTime) -> Result<Evaluations, Refusal> {
         let keys = self.keys();
         let evaluations = keys.ring.issue(request, now, &mut key_rng())?;
-        let counted = keys.log(request.key()).is_some_and(|log| log.commit());
+        let counted =
+            self.0.directory.is_none() || keys.log(request.key()).is_some_and(|log| log.commit());
         self.maintain(now);
         counted.then_some(evaluations).ok_or(Refusal::Unavailable)
     }
@@ -135,12 +156,13 @@ impl Store {
     pub(crate) fn spend(&self, pass: Verified, now: SystemTime) -> Result<Spend, Rejection> {
         let keys = self.keys();
         let (key, fingerprint) = keys.ring.record(pass)?;
-        let log = keys.log(key).ok_or(Rejection::DeadKey)?.clone();
-        Ok(Spend { store: self.clone(), position: log.append(fingerprint), log, now })
+        let log = self.0.directory.as_ref().map(|_| keys.log(key).ok_or(Rejection::DeadKey));
+        let record = log.transpose()?.map(|log| (log.clone(), log.append(fingerprint)));
+        Ok(Spend { store: self.clone(), record, now })
     }
 
     fn keys(&self) -> Arc<Keys> {
-        self.0.keys.lock().unwrap_or_else(PoisonError::into_inner).clone()
+        lock(&self.0.keys).clone()
     }
 
     /// Edits a copy of the ring, which takes over once it is stored. The caller holds `changing`.
@@ -149,18 +171,20 @@ impl Store {
         now: SystemTime,
         edit: impl FnOnce(&mut KeyRing) -> bool,
     ) -> Result<(), StoreError> {
-        let (directory, old) = (&self.0.directory, self.keys());
+        let (directory, old) = (self.0.directory.as_deref(), self.keys());
+        let delete_all_but =
+            |kept: &[_]| directory.into_iter().for_each(|it| log::delete_all_but(it, kept));
         // This takes along spends that nobody waited for. A broken log's file goes first, which
         // keeps its key closed after a restart even if the ring cannot be stored.
         let sound: Vec<_> = old.logs.iter().filter(|log| log.commit()).cloned().collect();
-        log::delete_all_but(directory, &sound);
+        delete_all_but(&sound);
 
         let mut ring = old.ring.clone();
         let mut result = Ok(());
         if edit(&mut ring) {
             result = old.replace(directory, ring).map(|new| {
-                log::delete_all_but(directory, &new.logs);
-                *self.0.keys.lock().unwrap_or_else(PoisonError::into_inner) = Arc::new(new);
+                delete_all_but(&new.logs);
+                *lock(&self.0.keys) = Arc::new(new);
             });
         }
         let listed = self.keys().ring.published(now);
@@ -175,7 +199,7 @@ impl Spend {
     /// Waits until the spend is on disk, and only then may the visitor be answered. Writing starts
     /// at the first poll, so join this with building the circuit. All who wait share one write.
     pub(crate) async fn stored(self) -> Result<(), Rejection> {
-        let Self { store, log, position, now } = self;
+        let Self { store, record: Some((log, position)), now } = self else { return Ok(()) };
         let turn = log.turn.clone().lock_owned().await;
         if !log.has_committed(position) {
             let log = log.clone();
@@ -219,7 +243,8 @@ impl Keys {
     }
 
     /// Stores `ring`, after giving its new key a log.
-    fn replace(&self, directory: &Path, ring: KeyRing) -> Result<Self, StoreError> {
+    fn replace(&self, directory: Option<&Path>, ring: KeyRing) -> Result<Self, StoreError> {
+        let Some(directory) = directory else { return Ok(Self { ring, logs: Vec::new() }) };
         let logs = ring.keys().map(|key| match self.log(key.id()) {
             Some(log) => Ok(log.clone()),
             None => Log::create(directory, key).map(Arc::new),

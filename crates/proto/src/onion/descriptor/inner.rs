@@ -55,10 +55,12 @@ pub struct IntroductionPoint {
 
 pub(super) fn encode(
     Descriptor { offer, defences, introduction_points, .. }: &Descriptor,
+    single_onion: bool,
     signing: &Keypair,
     now: SystemTime,
 ) -> Result<String, DescriptorError> {
     let mut lines = vec!["create2-formats 2".to_owned()];
+    lines.extend(single_onion.then(|| "single-onion-service".to_owned()));
     lines.extend(offer.sendme_increment.map(|cells| format!("flow-control 1-2 {cells}")));
     lines.extend(offer.cgo.then(|| "proto Relay=5-6".to_owned()));
     lines.extend(offer.post_quantum.then(|| format!("{UPGRADE} 1")));
@@ -165,7 +167,7 @@ mod tests {
         let offer = Offer { sendme_increment: Some(31), cgo: true, post_quantum: true };
         let (defences, introduction_points) = (Defences::default(), vec![point; 2]);
         let descriptor = Descriptor { revision: 0, offer, defences, introduction_points };
-        let text = edit(encode(&descriptor, &signing, now)?);
+        let text = edit(encode(&descriptor, false, &signing, now)?);
         decode(&text, 0, signing.verifying_key().as_bytes(), now)
             .map(|descriptor| (descriptor.offer, descriptor.introduction_points.len()))
     }

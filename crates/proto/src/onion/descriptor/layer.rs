@@ -2,6 +2,7 @@
 
 use rand::{CryptoRng, RngExt};
 
+use super::audience::Cookie;
 use crate::crypto::{Secret, aes256_ctr, authenticate, length, sha3, shake};
 use crate::onion::Blinded;
 
@@ -9,24 +10,26 @@ use crate::onion::Blinded;
 pub(super) struct Layer<'a> {
     blinded: &'a Blinded,
     revision: u64,
+    cookie: &'a [u8],
     label: &'static [u8],
 }
 
 impl<'a> Layer<'a> {
     /// The layer that hides a descriptor from those who do not know the address.
     pub(super) fn middle(blinded: &'a Blinded, revision: u64) -> Self {
-        Self { blinded, revision, label: b"hsdir-superencrypted-data" }
+        Self { blinded, revision, cookie: &[], label: b"hsdir-superencrypted-data" }
     }
 
     /// The layer that holds the introduction points.
-    pub(super) fn inner(blinded: &'a Blinded, revision: u64) -> Self {
-        Self { blinded, revision, label: b"hsdir-encrypted-data" }
+    pub(super) fn inner(blinded: &'a Blinded, revision: u64, cookie: Option<&'a Cookie>) -> Self {
+        let cookie = cookie.map_or(&[][..], |cookie| &cookie[..]);
+        Self { blinded, revision, cookie, label: b"hsdir-encrypted-data" }
     }
 
     /// The cipher key (32), IV (16) and MAC key (32).
     fn keys(&self, salt: &[u8]) -> Secret<80> {
         let (id, subcredential) = (self.blinded.id.as_ref(), &self.blinded.subcredential.0);
-        shake(&[id, subcredential, &self.revision.to_be_bytes(), salt, self.label])
+        shake(&[id, self.cookie, subcredential, &self.revision.to_be_bytes(), salt, self.label])
     }
 
     pub(super) fn seal(&self, mut text: Vec<u8>, rng: &mut impl CryptoRng) -> Vec<u8> {

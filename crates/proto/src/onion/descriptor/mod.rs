@@ -1,6 +1,7 @@
 //! Onion service descriptors: a signed wrapper around two encrypted layers
 //! (rend-spec-v3, sections 2.4 and 2.5).
 
+mod audience;
 mod certificate;
 mod defences;
 mod inner;
@@ -9,12 +10,13 @@ mod layer;
 
 use std::time::{Duration, SystemTime};
 
-use data_encoding::{BASE64, BASE64_NOPAD};
-use rand::{CryptoRng, RngExt};
+use data_encoding::BASE64_NOPAD;
+use rand::CryptoRng;
 use tor_llcrypto::pk::ed25519::{PublicKey, Signature};
 
 use super::{Blinded, BlindedSecret};
-use crate::{X25519Secret, document};
+use crate::document;
+pub use audience::{ClientKey, ClientPublicKey};
 use certificate::Kind;
 pub use defences::Defences;
 pub use inner::{IntroductionPoint, Offer};
@@ -24,8 +26,6 @@ const SIGNATURE_PREFIX: &[u8] = b"Tor onion service descriptor sig v3";
 const MESSAGE: &str = "MESSAGE";
 /// The middle layer is padded to a multiple of this, to hide the number of introduction points.
 const PADDING_UNIT: usize = 10_000;
-/// Decoy entries hide whether the service restricts who may read the inner layer.
-const DECOY_CLIENTS: usize = 16;
 
 /// Why a descriptor cannot be used.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -43,6 +43,9 @@ pub enum DescriptorError {
     /// It is authentic, but only the service's authorised clients can read it.
     #[error("the service requires client authorisation")]
     Restricted,
+    /// The same, and the key that we have is not one of theirs.
+    #[error("the service does not accept our client key")]
+    WrongKey,
     /// It is longer than directories accept.
     #[error("the descriptor is too large")]
     TooLarge,
@@ -61,11 +64,30 @@ pub struct Descriptor {
     pub introduction_points: Vec<IntroductionPoint>,
 }
 
+/// How a descriptor is published.
+#[derive(Clone, Copy, Default)]
+pub struct Publication<'a> {
+    /// If set, only these can read it.
+    pub clients: Option<&'a [ClientPublicKey]>,
+    /// Whether it says that the service is not anonymous.
+    pub single_onion: bool,
+}
+
 impl Descriptor {
     /// The longest text that directories store.
     pub const MAX_LEN: usize = 50_000;
     /// How long directories and clients keep our descriptors.
     pub const LIFETIME: Duration = Duration::from_secs(180 * 60);
+
+    /// How many authorised clients surely fit beside this many introduction points.
+    pub fn room_for_clients(introduction_points: usize) -> usize {
+        // In base64, only three units of padding stay within `MAX_LEN`.
+        const MIDDLE: usize = 3 * PADDING_UNIT;
+        const ENTRY: usize = 70;
+        const POINT: usize = 1200;
+        const REST: usize = 1200;
+        MIDDLE.saturating_sub(REST + POINT * introduction_points) / ENTRY / 16 * 16
+    }
 
     /// Encrypts and signs the descriptor.
     pub fn encode(
@@ -74,9 +96,25 @@ impl Descriptor {
         now: SystemTime,
         rng: &mut impl CryptoRng,
     ) -> Result<String, DescriptorError> {
-        let inner = inner::encode(self, &keys.signing, now)?;
-        let inner = Layer::inner(&keys.public, self.revision).seal(inner.into_bytes(), rng);
-        let middle = Layer::middle(&keys.public, self.revision).seal(middle_text(&inner, rng), rng);
+        self.encode_as(Publication::default(), keys, now, rng)
+    }
+
+    /// The same, for a private or a single onion service.
+    pub fn encode_as(
+        &self,
+        publication: Publication<'_>,
+        keys: &BlindedSecret,
+        now: SystemTime,
+        rng: &mut impl CryptoRng,
+    ) -> Result<String, DescriptorError> {
+        let (entries, cookie) = audience::encode(publication.clients, &keys.public, rng);
+        let inner = inner::encode(self, publication.single_onion, &keys.signing, now)?;
+        let inner = Layer::inner(&keys.public, self.revision, cookie.as_ref())
+            .seal(inner.into_bytes(), rng);
+        let mut middle =
+            (entries + &document::with_object("encrypted", MESSAGE, &inner)).into_bytes();
+        middle.resize(middle.len().next_multiple_of(PADDING_UNIT), 0);
+        let middle = Layer::middle(&keys.public, self.revision).seal(middle, rng);
 
         let mut text = format!(
             "hs-descriptor 3\ndescriptor-lifetime {}\n{}\nrevision-counter {}\n{}\n",
@@ -96,6 +134,16 @@ impl Descriptor {
         blinded: &Blinded,
         now: SystemTime,
     ) -> Result<(Self, SystemTime), DescriptorError> {
+        Self::decode_with(None, text, blinded, now)
+    }
+
+    /// The same, with our `key` to the service. A service that is public needs none, and ignores it.
+    pub fn decode_with(
+        key: Option<&ClientKey>,
+        text: &str,
+        blinded: &Blinded,
+        now: SystemTime,
+    ) -> Result<(Self, SystemTime), DescriptorError> {
         let Envelope { blinded_id, revision, expires, signing_key, sealed } =
             Envelope::verify(text, now)?;
         if blinded_id != *blinded.id.as_ref() {
@@ -104,10 +152,12 @@ impl Descriptor {
         let middle = Layer::middle(blinded, revision)
             .open(&sealed)
             .ok_or(DescriptorError::Malformed("superencrypted"))?;
+        let middle = items::split(&middle)?;
+        let inner = items::required(&middle, "encrypted", |item| item.object(MESSAGE))?;
+        let cookie = key.and_then(|key| key.cookie(&middle, blinded));
+        let shut_out = key.map_or(DescriptorError::Restricted, |_| DescriptorError::WrongKey);
         let inner =
-            items::required(&items::split(&middle)?, "encrypted", |item| item.object(MESSAGE))?;
-        let inner =
-            Layer::inner(blinded, revision).open(&inner).ok_or(DescriptorError::Restricted)?;
+            Layer::inner(blinded, revision, cookie.as_ref()).open(&inner).ok_or(shut_out)?;
         Ok((inner::decode(&inner, revision, &signing_key, now)?, expires))
     }
 }
@@ -154,18 +204,4 @@ impl Envelope {
         let expires = certified_until.min(now + Duration::from_secs(minutes * 60));
         Ok(Self { blinded_id, revision, expires, signing_key, sealed })
     }
-}
-
-fn middle_text(inner: &[u8], rng: &mut impl CryptoRng) -> Vec<u8> {
-    let unused_key = BASE64.encode(X25519Secret::generate(rng).public());
-    let mut text = format!("desc-auth-type x25519\ndesc-auth-ephemeral-key {unused_key}\n");
-    for _ in 0..DECOY_CLIENTS {
-        let [id, iv, cookie] =
-            [8, 16, 16].map(|len| BASE64_NOPAD.encode(&rng.random::<[u8; 16]>()[..len]));
-        text += &format!("auth-client {id} {iv} {cookie}\n");
-    }
-    text += &document::with_object("encrypted", MESSAGE, inner);
-    let mut padded = text.into_bytes();
-    padded.resize(padded.len().next_multiple_of(PADDING_UNIT), 0);
-    padded
 }

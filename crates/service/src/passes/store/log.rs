@@ -10,9 +10,10 @@ use std::mem;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use tearless_dir::file;
+use tearless_net::lock;
 use tearless_pass::{Fingerprint, Key};
 use tracing::warn;
 
@@ -83,7 +84,7 @@ impl Log {
 
     /// Queues a record for the next commit, and returns its position.
     pub(super) fn append(&self, pass: Fingerprint) -> u64 {
-        let mut pending = self.pending.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut pending = lock(&self.pending);
         pending.records.push(pass.0.to_be_bytes());
         pending.total += 1;
         pending.total
@@ -95,10 +96,9 @@ impl Log {
 
     /// Puts the queued records and the key's count on disk, or closes the key and returns false.
     pub(super) fn commit(&self) -> bool {
-        let mut slot = self.writer.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut slot = lock(&self.writer);
         let Some(mut writer) = slot.take() else { return false };
-        let records =
-            mem::take(&mut self.pending.lock().unwrap_or_else(PoisonError::into_inner).records);
+        let records = mem::take(&mut lock(&self.pending).records);
         if let Err(error) = writer.write(&self.key, &records) {
             self.key.close();
             report("write", &self.path, &error);

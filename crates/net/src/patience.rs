@@ -1,0 +1,69 @@
+//! Learns how long the network takes, and from that when a step is overdue.
+//!
+//! tor times whole circuits, and needs a hundred before it trusts the result (path-spec, 2.4). Each
+//! hop that is added is a round trip through a known number of relays, so one circuit gives several
+//! samples of the time for one relay, and any step can be given a timeout in proportion.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+const SAMPLES: std::ops::RangeInclusive<usize> = 3..=100;
+/// For each relay, until there are samples.
+const GUESS: Duration = Duration::from_secs(1);
+/// A wider margin than tor's, which gives up on a fifth of all circuits. The narrower it is, the
+/// more that paths favour nearby relays.
+const TIMES_THE_MEDIAN: u32 = 3;
+/// Covers a busy processor, and a relay that must first open a link, where round trips are short.
+const LEAST: Duration = Duration::from_millis(300);
+
+/// Recent round trips, each divided by the relays that it went through.
+#[derive(Default)]
+pub(crate) struct RoundTrips(VecDeque<Duration>);
+
+impl RoundTrips {
+    pub(crate) fn record(&mut self, took: Duration, hops: u32) {
+        if self.0.len() == *SAMPLES.end() {
+            self.0.pop_front();
+        }
+        self.0.push_back(took / hops.max(1));
+    }
+
+    /// After how long round trips through `hops` relays in all are overdue. Nine in ten recent ones
+    /// would have been in time.
+    pub(crate) fn patience(&self, hops: u32) -> Duration {
+        if self.0.len() < *SAMPLES.start() {
+            return GUESS * hops;
+        }
+        let mut sorted = Vec::from(self.0.clone());
+        sorted.sort_unstable();
+        let (median, high) = (sorted[sorted.len() / 2], sorted[(sorted.len() - 1) * 9 / 10]);
+        (high.max(median * TIMES_THE_MEDIAN) * hops).max(LEAST)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn after(milliseconds: impl IntoIterator<Item = u64>) -> RoundTrips {
+        let mut trips = RoundTrips::default();
+        milliseconds.into_iter().for_each(|each| trips.record(2 * Duration::from_millis(each), 2));
+        trips
+    }
+
+    #[test]
+    fn a_step_gets_time_in_proportion_to_its_relays() {
+        assert_eq!(after([50, 50]).patience(4), 4 * GUESS);
+        let patience = [1, 4, 10].map(|hops| after([50; 3]).patience(hops).as_millis());
+        assert_eq!(patience, [300, 600, 1500]);
+    }
+
+    #[test]
+    fn a_few_stalls_change_nothing_but_a_long_tail_or_a_slower_network_does() {
+        let with_tail = |every| after((0..100).map(|n| if n % every == 0 { 900 } else { 100 }));
+        assert_eq!(with_tail(20).patience(2).as_millis(), 600);
+        assert_eq!(with_tail(5).patience(2).as_millis(), 1800);
+        let moved = after([10; 1000].into_iter().chain([2000; 11]));
+        assert_eq!(moved.patience(1).as_secs(), 2);
+    }
+}

@@ -1,0 +1,60 @@
+//! A service's settings.
+
+use std::path::PathBuf;
+
+use tearless_proto::onion::{ClientPublicKey, RateLimit};
+use tor_hscrypto::pk::HsId;
+
+use crate::{Backend, LaunchRate, PassConfig};
+
+/// One service's part of the torrc.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Config {
+    /// Holds its keys, in tor's files. It must exist. An ephemeral service has none.
+    pub directory: Option<PathBuf>,
+    /// Whether the directory's group may read the `hostname` file.
+    pub group_readable: bool,
+    /// The ports that it offers. A stream to a port that is listed twice picks at random.
+    pub ports: Vec<(u16, Backend)>,
+    /// How many introduction points it keeps.
+    pub introduction_points: usize,
+    /// The streams that one circuit may have open.
+    pub max_streams: Option<usize>,
+    /// Whether one more than that ends the circuit, or is only refused.
+    pub max_streams_close_circuit: bool,
+    /// Whether backends are told each stream's circuit, in a HAProxy line.
+    pub export_circuit_id: bool,
+    /// The limit that introduction points are asked to keep to.
+    pub introduction_limit: Option<RateLimit>,
+    /// If set, proofs of work have priority, and rendezvous circuits are launched at this rate.
+    pub proof_of_work: Option<LaunchRate>,
+    /// If set, Onion Passes are issued and accepted.
+    pub passes: Option<PassConfig>,
+    /// If set, only these can find the service. An empty list shuts everyone out.
+    pub authorized_clients: Option<Vec<ClientPublicKey>>,
+    /// The Onionbalance addresses whose visitors it takes too.
+    pub frontends: Vec<HsId>,
+    /// The most threads that check requests.
+    pub threads: usize,
+}
+
+impl Config {
+    /// tor's defaults, on one thread.
+    pub fn new(directory: PathBuf, ports: Vec<(u16, Backend)>) -> Self {
+        Self {
+            directory: Some(directory),
+            group_readable: false,
+            ports,
+            introduction_points: 3,
+            max_streams: None,
+            max_streams_close_circuit: false,
+            export_circuit_id: false,
+            introduction_limit: None,
+            proof_of_work: None,
+            passes: None,
+            authorized_clients: None,
+            frontends: Vec::new(),
+            threads: 1,
+        }
+    }
+}

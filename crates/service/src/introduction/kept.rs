@@ -1,0 +1,222 @@
+//! Keeps an introduction point across a restart, so that the descriptors which clients hold go on
+//! working. Its file has its keys, and then every request through it that has been served.
+//!
+//! A point that had forgotten a request would accept a replay of it. So a file counts only if it
+//! must be complete: it is the one that we made and not a copy, and either it was synced when we
+//! closed it, or the machine has not been restarted and still has all that was written. That holds
+//! after `kill -9` without a sync for each visitor. After a power cut the service takes new points.
+
+use std::fs::{self, DirBuilder, File, Metadata, OpenOptions};
+use std::io::{self, Read};
+use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use tearless_dir::file;
+use tearless_proto::LinkSpecifiers;
+use tearless_proto::onion::{Offer, RequestId};
+use zeroize::Zeroizing;
+
+const DIRECTORY: &str = "introduction_points";
+const EXTENSION: &str = "point";
+const FIRST_LINE: &[u8] = b"tearless-introduction-point 1\n";
+/// In place of a boot's id, once the file is on disk for good.
+const CLOSED: Boot = *b"closed                              ";
+/// A boot, the count of requests, and the CRC-32 of the rest of the file. One write replaces them.
+const STATE_LEN: usize = 36 + 4 + 4;
+const REQUEST_LEN: usize = 16;
+/// Above the most requests that a point can serve.
+const MAX_FILE_LEN: u64 = 32 << 20;
+
+type Boot = [u8; 36];
+
+/// All that a point is, besides its circuit.
+#[derive(Clone, PartialEq)]
+pub(crate) struct Terms {
+    /// The seed of its authentication key, and then its encryption key.
+    pub(crate) secrets: Zeroizing<[[u8; 32]; 2]>,
+    pub(crate) relay: LinkSpecifiers,
+    pub(crate) onion_key: [u8; 32],
+    pub(crate) offer: Offer,
+    /// A digest of the clients who were told of it, and of the limit that it keeps to.
+    pub(crate) purpose: [u8; 32],
+    pub(crate) max_requests: u32,
+    pub(crate) created: SystemTime,
+    pub(crate) expires: SystemTime,
+}
+
+/// The open file of one point, which it locks.
+pub(crate) struct Kept {
+    path: PathBuf,
+    file: File,
+    boot: Boot,
+    len: u64,
+    requests: u32,
+    checksum: crc32fast::Hasher,
+}
+
+/// Where a service keeps such files. It is made if need be.
+pub(crate) fn directory(service_directory: &Path) -> Option<PathBuf> {
+    let directory = service_directory.join(DIRECTORY);
+    let made = DirBuilder::new().mode(0o700).create(&directory);
+    (made.is_ok() || directory.is_dir()).then_some(directory)
+}
+
+pub(crate) fn options() -> OpenOptions {
+    let mut options = File::options();
+    options.read(true).write(true).mode(file::PRIVATE);
+    options
+}
+
+/// Names this run of the kernel. Where that cannot be known, it matches no other.
+fn this_boot() -> Boot {
+    let id = fs::read("/proc/sys/kernel/random/boot_id").ok();
+    id.and_then(|id| id.first_chunk().copied()).unwrap_or_else(rand::random)
+}
+
+/// Tells a file from any copy of it. An inode's number is reused, but not with its time of birth.
+fn birthmark(metadata: &Metadata) -> [u8; 16] {
+    let born = metadata.created().ok().and_then(|born| born.duration_since(UNIX_EPOCH).ok());
+    (u128::from(metadata.ino()) << 64 | born.unwrap_or_default().as_nanos() & u128::from(u64::MAX))
+        .to_be_bytes()
+}
+
+/// The points in `directory` that can be trusted, oldest first. The other files are deleted.
+pub(crate) fn restore(directory: &Path) -> Vec<(Terms, Vec<RequestId>, Kept)> {
+    restore_in(directory, this_boot())
+}
+
+fn restore_in(directory: &Path, boot: Boot) -> Vec<(Terms, Vec<RequestId>, Kept)> {
+    let entries = fs::read_dir(directory).into_iter().flatten().flatten();
+    let paths = entries.map(|entry| entry.path());
+    let open = |path: PathBuf| {
+        let opened = Kept::open(&path, boot);
+        if opened.is_none() {
+            let _tried_again_at_the_next_start = fs::remove_file(&path);
+        }
+        opened
+    };
+    let mut points: Vec<_> = paths
+        .filter(|path| path.extension() == Some(EXTENSION.as_ref()))
+        .filter_map(open)
+        .collect();
+    points.sort_by_key(|point| point.0.created);
+    points
+}
+
+impl Kept {
+    pub(crate) fn create(directory: &Path, terms: &Terms) -> io::Result<Self> {
+        let path = directory.join(format!("{:016x}.{EXTENSION}", rand::random::<u64>()));
+        let file = options().create_new(true).open(&path)?;
+        let (len, checksum) = ((FIRST_LINE.len() + STATE_LEN) as u64, Default::default());
+        let mut kept = Self { path, file, boot: this_boot(), len, requests: 0, checksum };
+        let mut write = || {
+            kept.file.try_lock()?;
+            kept.file.write_all_at(FIRST_LINE, 0)?;
+            kept.append(&terms.encode(birthmark(&kept.file.metadata()?)), 0)
+        };
+        write().inspect_err(|_| drop(kept.delete()))?;
+        Ok(kept)
+    }
+
+    fn open(path: &Path, boot: Boot) -> Option<(Terms, Vec<RequestId>, Self)> {
+        let file = options().open(path).ok()?;
+        file.try_lock().ok()?;
+        let metadata = file.metadata().ok().filter(|metadata| metadata.len() <= MAX_FILE_LEN)?;
+        let mut bytes = Zeroizing::new(Vec::with_capacity(metadata.len() as usize + 1));
+        (&file).take(MAX_FILE_LEN).read_to_end(&mut bytes).ok()?;
+
+        let mut rest = bytes.strip_prefix(FIRST_LINE)?;
+        let (written_in, requests, expected): (Boot, _, _) =
+            (take(&mut rest)?, u32::from_be_bytes(take(&mut rest)?), take(&mut rest)?);
+        let (start, terms) =
+            (bytes.len() - rest.len(), Terms::take(&mut rest, birthmark(&metadata))?);
+        // A request beyond the count was never served.
+        let served = rest.as_chunks::<REQUEST_LEN>().0.get(..requests as usize)?;
+        let len = bytes.len() - rest.len() + served.as_flattened().len();
+        let mut checksum = crc32fast::Hasher::new();
+        checksum.update(&bytes[start..len]);
+        let is_whole = checksum.clone().finalize() == u32::from_be_bytes(expected);
+        (is_whole && [CLOSED, boot].contains(&written_in)).then_some(())?;
+
+        let kept = Self { path: path.to_owned(), file, boot, len: len as u64, requests, checksum };
+        if written_in == CLOSED {
+            // Otherwise a power cut could leave it looking closed, without its later requests.
+            kept.write_state(boot).and_then(|()| kept.file.sync_data()).ok()?;
+        }
+        Some((terms, served.iter().copied().map(RequestId).collect(), kept))
+    }
+
+    /// After an error the file may lack the request.
+    pub(crate) fn record(&mut self, request: RequestId) -> io::Result<()> {
+        self.append(&request.0, 1)
+    }
+
+    fn append(&mut self, bytes: &[u8], requests: u32) -> io::Result<()> {
+        self.file.write_all_at(bytes, self.len)?;
+        self.checksum.update(bytes);
+        self.len += bytes.len() as u64;
+        self.requests += requests;
+        self.write_state(self.boot)
+    }
+
+    fn write_state(&self, boot: Boot) -> io::Result<()> {
+        let counts = [self.requests, self.checksum.clone().finalize()].map(u32::to_be_bytes);
+        self.file
+            .write_all_at(&[&boot[..], counts.as_flattened()].concat(), FIRST_LINE.len() as u64)
+    }
+
+    /// Leaves the file fit to outlast a reboot. Waits for the disk.
+    pub(crate) fn close(self) -> io::Result<()> {
+        self.file.sync_data()?;
+        self.write_state(CLOSED)
+    }
+
+    pub(crate) fn delete(&self) -> io::Result<()> {
+        fs::remove_file(&self.path)
+    }
+}
+
+fn take<const N: usize>(bytes: &mut &[u8]) -> Option<[u8; N]> {
+    bytes.split_off(..N)?.try_into().ok()
+}
+
+impl Terms {
+    fn encode(&self, birthmark: [u8; 16]) -> Zeroizing<Vec<u8>> {
+        let Offer { sendme_increment, cgo, post_quantum } = self.offer;
+        let times = [self.created, self.expires].map(|time| {
+            (time.duration_since(UNIX_EPOCH).unwrap_or_default().as_millis() as u64).to_be_bytes()
+        });
+        Zeroizing::new(
+            [
+                &birthmark[..],
+                self.secrets.as_flattened(),
+                &self.onion_key,
+                &[sendme_increment.unwrap_or(0), cgo.into(), post_quantum.into()],
+                &self.purpose,
+                &self.max_requests.to_be_bytes(),
+                times.as_flattened(),
+                self.relay.as_bytes(),
+            ]
+            .concat(),
+        )
+    }
+
+    fn take(bytes: &mut &[u8], birthmark: [u8; 16]) -> Option<Self> {
+        take(bytes).filter(|mark| *mark == birthmark)?;
+        let secrets = Zeroizing::new([take(bytes)?, take(bytes)?]);
+        let (onion_key, [increment, cgo, post_quantum]) = (take(bytes)?, take(bytes)?);
+        let sendme_increment = (increment != 0).then_some(increment);
+        let offer = Offer { sendme_increment, cgo: cgo != 0, post_quantum: post_quantum != 0 };
+        let (purpose, max_requests) = (take(bytes)?, u32::from_be_bytes(take(bytes)?));
+        let mut time =
+            || UNIX_EPOCH.checked_add(Duration::from_millis(u64::from_be_bytes(take(bytes)?)));
+        let (created, expires) = (time()?, time()?);
+        let relay = LinkSpecifiers::parse(bytes).ok()?;
+        bytes.split_off(..relay.as_bytes().len())?;
+        Some(Self { secrets, relay, onion_key, offer, purpose, max_requests, created, expires })
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,94 @@
+//! A point comes back with every request that it served, or not at all.
+
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+use tearless_proto::RelayIdentity;
+use tempfile::TempDir;
+
+use super::*;
+
+const OTHER_BOOT: Boot = [b'7'; 36];
+const SERVED: [RequestId; 2] = [RequestId([1; 16]), RequestId([2; 16])];
+
+fn terms() -> Terms {
+    let identity = RelayIdentity { rsa: [1; 20], ed25519: Some([2; 32]) };
+    Terms {
+        secrets: [[3; 32], [4; 32]].into(),
+        relay: LinkSpecifiers::new(&[([192, 0, 2, 1], 443).into()], identity),
+        onion_key: [5; 32],
+        offer: Offer { sendme_increment: Some(31), cgo: true, post_quantum: false },
+        purpose: [6; 32],
+        max_requests: 20_000,
+        created: UNIX_EPOCH + Duration::from_secs(7),
+        expires: UNIX_EPOCH + Duration::from_secs(8),
+    }
+}
+
+fn in_use() -> (TempDir, Kept) {
+    let home = tempfile::tempdir().unwrap();
+    let mut kept = Kept::create(home.path(), &terms()).unwrap();
+    SERVED.into_iter().for_each(|request| kept.record(request).unwrap());
+    (home, kept)
+}
+
+/// The requests that the one point comes back with. It is then killed again.
+fn restored(home: &TempDir, boot: Boot) -> Option<Vec<RequestId>> {
+    let (found, requests, _) = restore_in(home.path(), boot).pop()?;
+    assert!(found == terms());
+    Some(requests)
+}
+
+#[test]
+fn a_killed_service_forgets_no_request() {
+    let (home, kept) = in_use();
+    assert_eq!(kept.file.metadata().unwrap().mode() & 0o777, 0o600);
+    drop(kept);
+    let (_, _, mut kept) = restore(home.path()).pop().unwrap();
+    kept.record(RequestId([3; 16])).unwrap();
+    drop(kept);
+    assert_eq!(restored(&home, this_boot()).unwrap(), [1, 2, 3].map(|it| RequestId([it; 16])));
+}
+
+#[test]
+fn only_a_closed_file_outlasts_a_reboot_and_only_until_it_is_used() {
+    let (home, kept) = in_use();
+    kept.close().unwrap();
+    assert_eq!(restored(&home, OTHER_BOOT).unwrap(), SERVED);
+    assert_eq!(restored(&home, this_boot()), None);
+    assert_eq!(fs::read_dir(home.path()).unwrap().count(), 0, "its keys are left behind");
+}
+
+#[test]
+fn a_backup_that_lacks_later_requests_is_not_believed() {
+    let (home, kept) = in_use();
+    let path = kept.path.clone();
+    kept.close().unwrap();
+    let backup = home.path().join("backup");
+    fs::copy(&path, &backup).unwrap();
+    fs::rename(backup, path).unwrap();
+    assert_eq!(restored(&home, this_boot()), None);
+}
+
+#[test]
+fn two_services_never_share_a_point() {
+    let (home, _first) = in_use();
+    assert_eq!(restored(&home, this_boot()), None);
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+    #[test]
+    fn a_cut_or_altered_file_is_not_believed(at: prop::sample::Index, flip: u8) {
+        let (home, kept) = in_use();
+        let at = at.index(kept.len as usize) as u64;
+        let mut byte = [0];
+        kept.file.read_exact_at(&mut byte, at).unwrap();
+        match flip {
+            ..128 => kept.file.set_len(at).unwrap(),
+            _ => kept.file.write_all_at(&[byte[0] ^ (1 << (flip % 8))], at).unwrap(),
+        }
+        drop(kept);
+        prop_assert_eq!(restored(&home, this_boot()), None);
+    }
+}

@@ -1,0 +1,261 @@
+//! The set of a service's introduction points: which to open, to list, to retire and to close.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use tearless_dir::View;
+use tearless_net::{PostQuantum, lock, off_reactor};
+use tearless_proto::onion::{Descriptor, IntroductionPoint, Offer, RequestId};
+use tokio::sync::mpsc;
+use tokio::task::{AbortHandle, Id, JoinSet};
+use tokio::time::Instant;
+use tor_llcrypto::d::Sha3_256;
+
+use super::Listing;
+use super::kept::{self, Kept, Terms};
+use super::point::{News, Point};
+use crate::admission::Gate;
+use crate::{Running, Setup};
+
+/// How many more than are missing are launched, as in tor.
+const SPARES: usize = 2;
+/// A circuit of four hops, and the request over it.
+const OPENING_HOPS: u32 = 1 + 2 + 3 + 4 + 4;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Stage {
+    Opening,
+    Listed,
+    /// Open only for clients who hold an older descriptor.
+    Retired,
+}
+
+struct Member {
+    terms: Terms,
+    entry: IntroductionPoint,
+    gate: Arc<Gate>,
+    stage: Stage,
+    /// Since when it has had no circuit.
+    down_since: Option<Instant>,
+    /// Whether it has been listed, in this run or an earlier one.
+    is_known: bool,
+    task: AbortHandle,
+}
+
+impl Member {
+    fn is_up(&self) -> bool {
+        self.down_since.is_none()
+    }
+}
+
+pub(super) struct Members<'a> {
+    service: &'a Arc<Running>,
+    pub(super) view: Arc<View>,
+    pub(super) setup: Arc<Setup>,
+    /// Where points are kept across restarts, if they are.
+    directory: Option<PathBuf>,
+    /// Oldest first.
+    all: Vec<Member>,
+    pub(super) tasks: JoinSet<()>,
+    news: mpsc::Sender<([u8; 32], News)>,
+}
+
+impl<'a> Members<'a> {
+    pub(super) fn new(
+        service: &'a Arc<Running>,
+        view: Arc<View>,
+        news: mpsc::Sender<([u8; 32], News)>,
+    ) -> Self {
+        let (setup, keeps) = (service.setup(), service.network.config().tuning.kept_points);
+        let directory =
+            setup.config.directory.as_deref().filter(|_| keeps).and_then(kept::directory);
+        Self { service, view, setup, directory, all: Vec::new(), tasks: JoinSet::new(), news }
+    }
+
+    /// Opens the points of the last run again. One of them gives its place in the descriptor to a
+    /// new point: a tor client that asked while we were down shuns all the old ones for minutes.
+    pub(super) fn restore(&mut self) {
+        let Some(directory) = &self.directory else { return };
+        let (points, now) = (off_reactor(|| kept::restore(directory)), self.service.network.now());
+        let retired = points.len().saturating_sub(self.wanted().saturating_sub(1));
+        for (index, (terms, served, file)) in points.into_iter().enumerate() {
+            if terms.expires + Descriptor::LIFETIME <= now
+                || now + Descriptor::LIFETIME < terms.created
+            {
+                let _tried_again_at_the_next_start = file.delete();
+                continue;
+            }
+            let is_retired = index < retired || terms.expires <= now;
+            let stage = if is_retired { Stage::Retired } else { Stage::Opening };
+            self.launch(terms, stage, Some((file, served)));
+        }
+    }
+
+    fn wanted(&self) -> usize {
+        self.setup.config.introduction_points
+    }
+
+    fn offer(&self) -> Offer {
+        let sendme_increment = self.view.flow().increment();
+        let cgo = sendme_increment.is_some();
+        let post_quantum = cgo && self.service.network.config().post_quantum != PostQuantum::Off;
+        Offer { sendme_increment, cgo, post_quantum }
+    }
+
+    /// What a point is for. Anyone who has learnt of one can use it, so a change of authorised clients
+    /// needs new points. So does a change of the limit, which a point is told only once.
+    fn purpose(&self) -> [u8; 32] {
+        let limit = self.setup.config.introduction_limit.map(|it| [it.per_second, it.burst]);
+        let limit = limit.unwrap_or([u64::MAX; 2]).map(u64::to_be_bytes);
+        let modes = [self.service.network.config().single_onion, self.setup.audience.is_some()];
+        let mut bytes = [
+            &self.service.identity.address.as_ref()[..],
+            limit.as_flattened(),
+            &modes.map(u8::from),
+        ]
+        .concat();
+        bytes.extend(
+            self.setup.audience.iter().flat_map(|all| all.iter()).flat_map(|it| it.as_bytes()),
+        );
+        <Sha3_256 as digest::Digest>::digest(bytes).into()
+    }
+
+    fn count(&self, stage: Stage) -> usize {
+        self.all.iter().filter(|member| member.stage == stage).count()
+    }
+
+    pub(super) fn hear(&mut self, auth_key: &[u8; 32], news: News) {
+        let Some(member) = self.all.iter_mut().find(|it| it.entry.auth_key == *auth_key) else {
+            return;
+        };
+        match news {
+            News::Up => member.down_since = None,
+            News::Down => member.down_since = Some(Instant::now()),
+            News::WornOut => member.stage = Stage::Retired,
+        }
+        if member.is_up() && member.stage == Stage::Opening {
+            member.stage = Stage::Listed;
+            if !std::mem::replace(&mut member.is_known, true)
+                && let Some(directory) = &self.directory
+            {
+                match Kept::create(directory, &member.terms) {
+                    Ok(file) => member.gate.keep(file, Vec::new()),
+                    Err(error) => tracing::warn!(
+                        "Cannot write to {directory:?}: {error}. After a restart, visitors will \
+                         need a new descriptor."
+                    ),
+                }
+            }
+        }
+    }
+
+    /// Returns whether that task's point was still a member.
+    pub(super) fn remove(&mut self, task: Id) -> bool {
+        let before = self.all.len();
+        self.close(|member| member.task.id() == task);
+        self.all.len() < before
+    }
+
+    fn close(&mut self, mut unwanted: impl FnMut(&Member) -> bool) {
+        for member in self.all.extract_if(.., |member| unwanted(member)) {
+            member.task.abort();
+            member.gate.destroy();
+        }
+    }
+
+    /// Retires the points that are outdated or too many, and closes those that nobody should use.
+    pub(super) fn review(&mut self) {
+        let (offer, purpose, wanted) = (self.offer(), self.purpose(), self.wanted());
+        self.close(|member| member.terms.purpose != purpose);
+        for member in &mut self.all {
+            if member.terms.offer != offer || self.view.has_dropped(member.terms.relay.identity()) {
+                member.stage = Stage::Retired;
+            }
+        }
+        while self.count(Stage::Listed) > wanted {
+            let listed = self.all.iter_mut().filter(|member| member.stage == Stage::Listed);
+            listed
+                .min_by_key(|member| member.is_up())
+                .into_iter()
+                .for_each(|it| it.stage = Stage::Retired);
+        }
+        let is_sound = |member: &&Member| member.stage == Stage::Listed && member.is_up();
+        let sound = self.all.iter().filter(is_sound).count();
+        if sound == wanted {
+            let late = self.all.iter_mut().filter(|member| member.stage == Stage::Opening);
+            late.for_each(|member| member.stage = Stage::Retired);
+        }
+        self.close(|member| member.stage == Stage::Retired && !member.is_known);
+        let mut surplus = self.count(Stage::Retired).saturating_sub(wanted);
+        self.close(|member| {
+            let goes = member.stage == Stage::Retired && surplus > 0;
+            surplus -= usize::from(goes);
+            goes
+        });
+
+        let (health, up) = (&self.service.health, self.all.iter().filter(|member| member.is_up()));
+        *lock(&health.points_up) = up.map(|member| member.entry.auth_key).collect();
+        health.points_listed.store(sound, Relaxed);
+    }
+
+    /// Opens new points for those that are missing or overdue. Returns when the next will be overdue.
+    pub(super) fn launch_missing(&mut self) -> Option<Instant> {
+        let (now, wanted) = (Instant::now(), self.wanted());
+        let is_current = |member: &&Member| member.stage != Stage::Retired;
+        let patience = self.service.network.overdue_after(OPENING_HOPS);
+        let overdue_at = |member: &Member| Some(member.down_since? + patience?);
+        let is_expected = |member: &&Member| overdue_at(member).is_none_or(|at| now < at);
+        let expected = self.all.iter().filter(is_current).filter(is_expected).count();
+        // Spares for a kept point would only push it out of the descriptor, being as quick.
+        let awaits_known = self
+            .all
+            .iter()
+            .filter(is_current)
+            .filter(is_expected)
+            .any(|it| it.is_known && !it.is_up());
+        let takes_spares =
+            self.service.network.config().tuning.spare_introductions && !awaits_known;
+        let missing = wanted.saturating_sub(expected);
+        let spares = if missing > 0 && takes_spares { SPARES } else { 0 };
+        let room = (2 * (wanted + SPARES)).saturating_sub(self.count(Stage::Opening));
+        for _ in 0..(missing + spares).min(room) {
+            let taken =
+                self.all.iter().filter(is_current).map(|member| *member.terms.relay.identity());
+            let relay = self.view.pick_introduction_point(taken, &mut rand::rng());
+            let new =
+                |relay| Terms::new(self.service, &self.view, relay, self.offer(), self.purpose());
+            let Some(terms) = relay.and_then(new) else { break };
+            self.launch(terms, Stage::Opening, None);
+        }
+        self.all
+            .iter()
+            .filter(is_current)
+            .filter_map(|it| overdue_at(it).filter(|&at| now < at))
+            .min()
+    }
+
+    fn launch(&mut self, terms: Terms, stage: Stage, past: Option<(Kept, Vec<RequestId>)>) {
+        let ((gate, entry), is_known) = (terms.open(), past.is_some());
+        if let Some((file, served)) = past {
+            gate.keep(file, served);
+        }
+        let (gate, service, keeper) = (Arc::new(gate), self.service.clone(), self.news.clone());
+        let point = Point { service, terms: terms.clone(), gate: gate.clone(), keeper, is_known };
+        let (down_since, task) = (Some(Instant::now()), self.tasks.spawn(point.run()));
+        self.all.push(Member { terms, entry, gate, stage, down_since, is_known, task });
+    }
+
+    pub(super) fn listing(&self) -> Option<Listing> {
+        let listed = self.all.iter().filter(|member| member.stage == Stage::Listed);
+        let points: Vec<_> = listed.map(|member| member.entry.clone()).collect();
+        let audience = self.setup.audience.clone();
+        (!points.is_empty()).then(|| Listing { offer: self.offer(), points, audience })
+    }
+}
+
+impl Drop for Members<'_> {
+    fn drop(&mut self) {
+        self.all.iter().for_each(|member| member.gate.shut());
+    }
+}

@@ -1,0 +1,158 @@
+//! One time period's descriptor, signed once for all of its directories.
+//!
+//! A directory takes only a higher revision than it holds. Revisions count seconds, as tor's do, but
+//! run ahead of the clock when they must: for a second change within a second, after a quick
+//! restart, and when the clock has been set back.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::PathBuf;
+use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use tearless_dir::View;
+use tearless_net::lock;
+use tearless_proto::onion::{BlindedSecret, Defences, Descriptor, DescriptorError, Publication};
+use tokio::time::Instant;
+use tor_hscrypto::time::TimePeriod;
+
+use crate::Running;
+use crate::introduction::{Listing, kept};
+
+const FILE: &str = "revisions";
+const FIRST_LINE: &str = "tearless-revisions 1";
+/// Both current periods, and the one before.
+const PERIODS_KEPT: usize = 3;
+/// After this long an edition is signed anew, so that its certificates are fresh.
+const SHELF_LIFE: Duration = Duration::from_secs(60);
+
+pub(super) struct Period {
+    pub(super) period: TimePeriod,
+    pub(super) keys: BlindedSecret,
+    pub(super) announced: AtomicBool,
+    latest: Mutex<Option<Arc<Edition>>>,
+    revisions: Arc<Mutex<Revisions>>,
+}
+
+pub(super) struct Edition {
+    pub(super) text: String,
+    /// What its revision counter encrypts.
+    pub(super) seconds: u64,
+    pub(super) listing: Listing,
+    defences: Defences,
+    made: Instant,
+}
+
+/// For each period by its number, the seconds of the last edition.
+pub(super) struct Revisions {
+    path: Option<PathBuf>,
+    last: BTreeMap<u64, u64>,
+}
+
+impl Period {
+    pub(super) fn new(
+        service: &Running,
+        period: TimePeriod,
+        revisions: Arc<Mutex<Revisions>>,
+    ) -> Option<Self> {
+        let keys =
+            BlindedSecret::new(&service.identity.keypair, period, &mut tearless_net::key_rng())?;
+        Some(Self { period, keys, announced: false.into(), latest: Mutex::default(), revisions })
+    }
+
+    /// An edition with these contents, later than the one of `after` seconds.
+    pub(super) fn edition(
+        &self,
+        service: &Running,
+        view: &View,
+        (listing, defences): (Listing, Defences),
+        after: Option<u64>,
+    ) -> Result<Arc<Edition>, DescriptorError> {
+        let mut latest = lock(&self.latest);
+        if let Some(edition) = &*latest
+            && (&edition.listing, &edition.defences) == (&listing, &defences)
+            && Some(edition.seconds) > after
+            && edition.made.elapsed() < SHELF_LIFE
+        {
+            return Ok(edition.clone());
+        }
+        let now = service.network.now();
+        let by_clock = view.shared_random_age(self.period, now).as_secs();
+        let seconds = lock(&self.revisions).next(self.period.interval_num(), by_clock);
+        let descriptor = Descriptor {
+            revision: self.keys.revision(Duration::from_secs(seconds)),
+            offer: listing.offer,
+            defences: defences.clone(),
+            introduction_points: listing.points.clone(),
+        };
+        let single_onion = service.network.config().single_onion;
+        let publication = Publication { clients: listing.audience.as_deref(), single_onion };
+        let text = descriptor.encode_as(publication, &self.keys, now, &mut rand::rng())?;
+        let edition = Edition { text, seconds, listing, defences, made: Instant::now() };
+        Ok(latest.insert(edition.into()).clone())
+    }
+}
+
+impl Revisions {
+    /// The file is only an aid. If it is missing or damaged, the clock decides.
+    pub(super) fn open(service_directory: Option<&std::path::Path>) -> Self {
+        let path = service_directory.and_then(kept::directory).map(|kept| kept.join(FILE));
+        let text = path.as_ref().and_then(|path| fs::read_to_string(path).ok());
+        Self { last: text.as_deref().and_then(parse).unwrap_or_default(), path }
+    }
+
+    fn next(&mut self, period: u64, by_clock: u64) -> u64 {
+        let seconds = self.last.get(&period).map_or(0, |last| last + 1).max(by_clock);
+        self.last.retain(|other, _| other.abs_diff(period) < PERIODS_KEPT as u64);
+        self.last.insert(period, seconds);
+        if let Some(path) = &self.path {
+            let lines = self.last.iter().map(|(period, seconds)| format!("{period} {seconds}\n"));
+            let text = format!("{FIRST_LINE}\n{}", lines.collect::<String>());
+            // Not synced, since an upload must not wait for the disk.
+            let write = |mut file: fs::File| std::io::Write::write_all(&mut file, text.as_bytes());
+            let _only_an_aid =
+                kept::options().truncate(true).create(true).open(path).and_then(write);
+        }
+        seconds
+    }
+}
+
+fn parse(text: &str) -> Option<BTreeMap<u64, u64>> {
+    let entry = |line: &str| {
+        let (period, seconds) = line.split_once(' ')?;
+        // No period lasts that long, and revisions stop rising not far beyond it.
+        let seconds = seconds.parse().ok().filter(|&seconds: &u64| seconds < 1 << 21)?;
+        Some((period.parse().ok()?, seconds))
+    };
+    let mut lines = text.strip_suffix('\n')?.lines();
+    (lines.next()? == FIRST_LINE).then(|| lines.map(entry).collect())?
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    #[test]
+    fn revisions_rise_within_a_second_across_a_restart_and_when_the_clock_goes_back() {
+        let home = tempfile::tempdir().unwrap();
+        let mut revisions = Revisions::open(Some(home.path()));
+        assert_eq!([100, 100, 500].map(|clock| revisions.next(7, clock)), [100, 101, 500]);
+        assert_eq!(revisions.next(8, 20), 20);
+        let mut restarted = Revisions::open(Some(home.path()));
+        assert_eq!([restarted.next(7, 40), restarted.next(8, 20)], [501, 21]);
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+        #[test]
+        fn no_file_can_stop_revisions_from_rising(rest in "([0-9]{1,21}[ \n]|é){0,6}") {
+            let last = parse(&format!("{FIRST_LINE}\n{rest}")).unwrap_or_default();
+            prop_assert!(last.values().all(|&seconds| seconds < 1 << 21));
+        }
+    }
+}

@@ -1,0 +1,86 @@
+//! Keeps a current descriptor at every responsible directory, for both time periods
+//! (rend-spec-v3, section 2.2).
+//!
+//! Each pair of period and directory has a task of its own, so that a slow or hostile directory
+//! delays no other.
+
+mod edition;
+mod uploader;
+
+use std::collections::{HashMap, HashSet};
+use std::sync::{Arc, Mutex};
+
+use tearless_dir::View;
+use tearless_net::lock;
+use tearless_proto::onion::Blinded;
+use tokio::sync::watch;
+use tokio::task::JoinSet;
+
+use crate::introduction::Listing;
+use crate::status::Holding;
+use crate::{Running, Setup};
+use edition::{Period, Revisions};
+use uploader::Uploader;
+
+pub(crate) async fn keep_published(
+    service: &Arc<Running>,
+    listing: watch::Receiver<Option<Listing>>,
+) {
+    let mut periods: Vec<Arc<Period>> = Vec::new();
+    let (mut tasks, mut uploaders) = (JoinSet::new(), HashMap::new());
+    let mut setups = service.setup.subscribe();
+    let revisions = Revisions::open(service.setup().config.directory.as_deref());
+    let revisions = Arc::new(Mutex::new(revisions));
+    let mut view = service.network.view().await;
+    loop {
+        accept_periods(service, &setups.borrow_and_update(), &view);
+        let known_or_new = |period| {
+            let known = periods.iter().find(|known| known.period == period).cloned();
+            known.or_else(|| Period::new(service, period, revisions.clone()).map(Arc::new))
+        };
+        periods = view.publication_periods().into_iter().filter_map(known_or_new).collect();
+        periods.sort_by_key(|period| period.period != view.time_period());
+
+        let (mut responsible, mut holdings) = (HashSet::new(), Vec::new());
+        for period in &periods {
+            let (id, mut of_period) = (period.keys.public().id, Vec::new());
+            for directory in view.directories_to_fill(id, period.period) {
+                let key = (id, *directory.identity());
+                responsible.insert(key);
+                let (_, holding) = uploaders.entry(key).or_insert_with(|| {
+                    let (service, period) = (service.clone(), period.clone());
+                    let (listing, holding) = (listing.clone(), Holding::default());
+                    let uploader =
+                        Uploader::new(service, period, directory, listing, holding.clone());
+                    (tasks.spawn(uploader.keep_filled()), holding)
+                });
+                of_period.push(holding.clone());
+            }
+            holdings.push(of_period);
+        }
+        *lock(&service.health.holdings) = holdings;
+        uploaders
+            .extract_if(|key, _| !responsible.contains(key))
+            .for_each(|(_, (task, _))| task.abort());
+        tokio::select! {
+            newer = service.network.view_after(&view) => view = newer,
+            _ = setups.changed() => {}
+            // An uploader ends by itself only in a panic, which must not go unnoticed.
+            Some(Err(ended)) = tasks.join_next() => {
+                if let Ok(panic) = ended.try_into_panic() {
+                    std::panic::resume_unwind(panic);
+                }
+            }
+        }
+    }
+}
+
+/// Tells admission which descriptors clients may be holding: ours, and any frontend's.
+fn accept_periods(service: &Running, setup: &Setup, view: &View) {
+    let now = view.time_period();
+    let addresses = || setup.config.frontends.iter().chain([&service.identity.address]);
+    let nearby = [Some(now), now.prev(), now.next()].into_iter().flatten();
+    let blinded =
+        nearby.flat_map(|period| addresses().filter_map(move |&it| Blinded::new(it, period)));
+    setup.admission.accept_periods(blinded.collect());
+}

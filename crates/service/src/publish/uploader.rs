@@ -1,0 +1,148 @@
+//! Keeps one period's descriptor current at one directory.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use tearless_net::events::TransferStep;
+use tearless_net::{Backoff, Error, Pace, Race, Role, Shelf, lock};
+use tearless_proto::Target;
+use tearless_proto::onion::Defences;
+use tokio::sync::watch;
+use tokio::time::sleep;
+
+use super::edition::{Edition, Period};
+use crate::Running;
+use crate::introduction::Listing;
+use crate::status::Holding;
+
+/// Descriptors last three hours, and are renewed after a random number of these minutes.
+const RENEWAL_MINUTES: std::ops::RangeInclusive<u64> = 60..=120;
+/// The least time between two uploads, however fast things change.
+const REST: Duration = Duration::from_secs(1);
+/// The first and the longest pause after a failure.
+const RETRY: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(5 * 60));
+/// The longest while most directories cannot lead visitors to us. At other times it is longer, or one
+/// hostile directory could have us draw paths all day.
+const URGENT_RETRY: Duration = Duration::from_secs(5);
+/// The paths that one upload may try while those before are overdue.
+const MAX_PATHS: usize = 3;
+
+pub(super) struct Uploader {
+    service: Arc<Running>,
+    period: Arc<Period>,
+    directory: Target,
+    holding: Holding,
+    sources: Mutex<Sources>,
+}
+
+struct Sources {
+    listing: watch::Receiver<Option<Listing>>,
+    defences: watch::Receiver<Defences>,
+    /// The last edition that was sent. The directory may have it, though we heard no answer.
+    last_sent: Option<u64>,
+}
+
+impl Uploader {
+    pub(super) fn new(
+        service: Arc<Running>,
+        period: Arc<Period>,
+        directory: Target,
+        listing: watch::Receiver<Option<Listing>>,
+        holding: Holding,
+    ) -> Self {
+        let sources = Sources { listing, defences: service.defences.subscribe(), last_sent: None };
+        Self { service, period, directory, holding, sources: sources.into() }
+    }
+
+    pub(super) async fn keep_filled(self) {
+        let (service, mut backoff) = (&self.service, None);
+        loop {
+            let outcome = self.upload().await;
+            let renewal = Duration::from_secs(60 * rand::random_range(RENEWAL_MINUTES));
+            let pause = match outcome {
+                Ok(edition) => {
+                    backoff = None;
+                    self.note_stored(&edition);
+                    renewal
+                }
+                Err(_) if !service.network.config().tuning.upload_retry => renewal,
+                Err(error) => {
+                    tracing::debug!("{service} failed to upload a descriptor: {error}.");
+                    let pause = backoff.get_or_insert(Backoff::new(RETRY.0, RETRY.1)).pause();
+                    if self.is_urgent() { pause.min(URGENT_RETRY) } else { pause }
+                }
+            };
+            let (mut listing, mut defences) = {
+                let sources = lock(&self.sources);
+                (sources.listing.clone(), sources.defences.clone())
+            };
+            let change = async {
+                sleep(REST).await;
+                tokio::select! {
+                    Ok(()) = listing.changed() => {}
+                    _ = defences.changed() => {}
+                }
+            };
+            let _time_is_up = tokio::time::timeout(pause, change).await;
+        }
+    }
+
+    fn is_urgent(&self) -> bool {
+        let health = &self.service.health;
+        let counts: Vec<_> = lock(&health.holdings).iter().map(|all| health.useful(all)).collect();
+        counts.iter().any(|count| 2 * count.have < count.want)
+    }
+
+    fn note_stored(&self, edition: &Edition) {
+        *lock(&self.holding) = edition.listing.points.iter().map(|point| point.auth_key).collect();
+        if !self.period.announced.swap(true, Relaxed) {
+            let (service, number) = (&self.service, self.period.period.interval_num());
+            tracing::info!("{service} has published its descriptor for time period {number}.");
+        }
+    }
+
+    async fn upload(&self) -> Result<Arc<Edition>, Error> {
+        let network = &self.service.network;
+        // The directory's onion key may have changed since this task began.
+        let listed = network.view().await.relay(self.directory.identity());
+        let shelf = Shelf {
+            network,
+            address: Some(self.service.identity.address),
+            blinded_id: self.period.keys.public().id,
+            directory: listed.as_ref().unwrap_or(&self.directory),
+        };
+        // Whatever this upload comes to, it is the answer to the changes so far.
+        self.contents();
+        shelf.report(TransferStep::Uploading);
+        let attempt = |pace, _| self.try_upload(shelf, pace);
+        let outcome = Race::new(network).first_success(MAX_PATHS, attempt).await;
+        shelf.report_upload(&outcome.as_ref().map(drop).map_err(Error::clone));
+        outcome
+    }
+
+    /// The circuit is built while the introduction points are, and the descriptor made at the last
+    /// moment. There is no listing without a point, so none is ever empty.
+    async fn try_upload(&self, shelf: Shelf<'_>, pace: Pace) -> Result<Arc<Edition>, Error> {
+        let circuit = shelf.reach(Role::ServiceDirectory, &pace).await?;
+        let mut listing = lock(&self.sources).listing.clone();
+        drop(listing.wait_for(Option::is_some).await);
+        let view = shelf.network.view().await;
+        let (contents, after) =
+            (self.contents().ok_or(Error::Closed)?, lock(&self.sources).last_sent);
+        let edition =
+            self.period.edition(&self.service, &view, contents, after).map_err(|error| {
+                tracing::warn!("{} cannot be published: {error}.", self.service);
+                Error::Closed
+            })?;
+        lock(&self.sources).last_sent = Some(edition.seconds);
+        shelf.post(&circuit, &edition.text, &pace).await.map(|()| edition)
+    }
+
+    /// What the descriptor should say now, which from then on is no change.
+    fn contents(&self) -> Option<(Listing, Defences)> {
+        let sources = &mut *lock(&self.sources);
+        let defences = sources.defences.borrow_and_update().clone();
+        Some((sources.listing.borrow_and_update().clone()?, defences))
+    }
+}

@@ -1,0 +1,128 @@
+//! How a service is doing, for its operator.
+
+use std::sync::Mutex;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU64, AtomicUsize};
+
+use tearless_net::{Meter, lock};
+use tearless_proto::onion::Defences;
+
+use crate::{Backend, Setup};
+
+/// A service at one moment. Totals count from when it was opened.
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Status {
+    /// The listed introduction points whose circuits are up.
+    pub introduction_points: Count,
+    /// For each time period, the current one first: the directories that hold a descriptor of ours
+    /// with such a point.
+    pub directories: Vec<Count>,
+    /// The effort that its descriptors suggest.
+    pub suggested_effort: u32,
+    /// The checked requests that wait for a circuit.
+    pub queued: usize,
+    /// Visitors' circuits.
+    pub open_circuits: usize,
+    /// What became of requests. These start again if a reload changes the defences.
+    pub requests: Requests,
+    /// The visitors that it set out to meet.
+    pub rendezvous_launched: u64,
+    /// Those whose rendezvous point it did not reach.
+    pub rendezvous_failed: u64,
+    /// From its backends.
+    pub bytes_read: u64,
+    /// To its backends.
+    pub bytes_written: u64,
+    /// Each port with its backend, and why that was unreachable if it was at the last try.
+    pub backends: Vec<(u16, Backend, Option<String>)>,
+    /// The passes that visitors have collected.
+    pub passes_issued: u64,
+}
+
+/// How many there are, and how many there should be.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub struct Count {
+    pub have: usize,
+    pub want: usize,
+}
+
+/// What became of the requests with a pass, and of the others.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub struct Requests {
+    pub pass: LaneCounts,
+    pub work: LaneCounts,
+}
+
+/// What became of one lane's requests.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct LaneCounts {
+    /// Dropped unchecked, for want of time.
+    pub shed: u64,
+    /// They did not parse or decrypt.
+    pub invalid: u64,
+    /// Their proof or pass did not verify.
+    pub forged: u64,
+    /// They, their proof or their pass had been used before.
+    pub replayed: u64,
+    /// Their pass was under a key that is gone.
+    pub expired: u64,
+    /// They did not ask for the post-quantum upgrade, which is required.
+    pub classical: u64,
+    /// They passed every check.
+    pub queued: u64,
+    /// Of those, the ones that got a circuit.
+    pub launched: u64,
+}
+
+/// What the service's tasks note for its status.
+#[derive(Default)]
+pub(crate) struct Health {
+    /// The authentication keys of the introduction points whose circuits are up.
+    pub(crate) points_up: Mutex<Vec<[u8; 32]>>,
+    pub(crate) points_listed: AtomicUsize,
+    /// For each period and directory, the points in the descriptor that it last accepted.
+    pub(crate) holdings: Mutex<Vec<Vec<Holding>>>,
+    pub(crate) open_circuits: AtomicUsize,
+    pub(crate) launched: AtomicU64,
+    pub(crate) failed: AtomicU64,
+    pub(crate) passes_issued: AtomicU64,
+    pub(crate) meter: Meter,
+}
+
+pub(crate) type Holding = std::sync::Arc<Mutex<Vec<[u8; 32]>>>;
+
+impl Health {
+    pub(crate) fn go_down(&self) {
+        lock(&self.points_up).clear();
+        self.points_listed.store(0, Relaxed);
+    }
+
+    /// How many of one period's `directories` can lead a visitor to us.
+    pub(crate) fn useful(&self, directories: &[Holding]) -> Count {
+        let up = lock(&self.points_up);
+        let is_useful = |held: &&Holding| lock(held).iter().any(|point| up.contains(point));
+        Count { have: directories.iter().filter(is_useful).count(), want: directories.len() }
+    }
+
+    pub(crate) fn status(&self, setup: &Setup, defences: &Defences) -> Status {
+        let (have, traffic) = (self.points_listed.load(Relaxed), self.meter.traffic());
+        Status {
+            introduction_points: Count { have, want: setup.config.introduction_points },
+            directories: lock(&self.holdings).iter().map(|period| self.useful(period)).collect(),
+            suggested_effort: defences.pow.map_or(0, |pow| pow.suggested_effort),
+            queued: setup.admission.queued(),
+            open_circuits: self.open_circuits.load(Relaxed),
+            requests: setup.admission.requests(),
+            rendezvous_launched: self.launched.load(Relaxed),
+            rendezvous_failed: self.failed.load(Relaxed),
+            bytes_read: traffic.read,
+            bytes_written: traffic.written,
+            backends: setup.ports.report(),
+            passes_issued: self.passes_issued.load(Relaxed),
+        }
+    }
+}
