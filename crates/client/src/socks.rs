@@ -73,7 +73,13 @@ impl Client {
             Ok(Outcome::Connected(_)) => request.reply(SocksStatus::SUCCEEDED, None),
             Ok(Outcome::Resolved(answer)) => request.reply(SocksStatus::SUCCEEDED, Some(answer)),
             Err(failure) => {
-                tracing::debug!("A SOCKS request failed: {failure}.");
+                if failure.wants_another_key() {
+                    tracing::info!(
+                        "Cannot visit a service: {failure}. Ask its operator for a key."
+                    );
+                } else {
+                    tracing::debug!("A SOCKS request failed: {failure}.");
+                }
                 request.reply(failure.status(listener.extended_errors), None)
             }
         };

@@ -19,6 +19,14 @@ pub(crate) const SECRET_KEY: &str = "hs_ed25519_secret_key";
 /// What a backup that root restored most often leaves unreadable.
 const NEEDED_FILES: [&str; 4] = [SECRET_KEY, "hs_ed25519_public_key", "hostname", "lock"];
 
+/// What is wrong with each of the configuration's directories.
+pub(crate) fn faults(config: &Config) -> Vec<String> {
+    let cache = Some(&config.cache_directory).filter(|cache| **cache != config.data_directory);
+    let services = config.services.iter().map(|service| &service.directory);
+    let all = [&config.data_directory].into_iter().chain(cache).chain(services);
+    all.filter_map(|directory| Some(check(directory).err()?.to_string())).collect()
+}
+
 /// Checks a directory without changing anything. One that does not exist yet passes.
 pub(crate) fn check(path: &Path) -> anyhow::Result<Option<Metadata>> {
     let metadata = match fs::metadata(path) {

@@ -13,6 +13,7 @@ mod run;
 mod startup;
 mod torrc;
 
+pub use config::key_text;
 pub use control::client::Controller;
 pub use control::parse_address;
 pub use locate::data_directory;

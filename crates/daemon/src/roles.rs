@@ -37,6 +37,12 @@ pub(crate) fn network(config: &Config) -> tearless_net::Config {
             .bandwidth
             .map(|limit| tearless_net::Bandwidth { rate: limit.rate, burst: limit.burst }),
         directory_cache: config.relay.is_some(),
+        tuning: tearless_net::Tuning {
+            learned_timeouts: config.learn_circuit_build_timeout,
+            parallel_introductions: config.parallel_introductions,
+            ..defaults.tuning
+        },
+        single_onion: config.single_onion,
         ..defaults
     }
 }
@@ -131,6 +137,8 @@ pub(crate) fn service(config: &Config, service: &Service) -> tearless_service::C
         introduction_limit: service.defences.introduction_limit(),
         proof_of_work: service.defences.proof_of_work(),
         passes: service.defences.passes(),
+        authorized_clients: service.authorized_clients.clone(),
+        frontends: service.frontends.clone(),
         threads: threads(config),
         ..tearless_service::Config::new(service.directory.clone(), Vec::new())
     }

@@ -8,7 +8,7 @@ use std::ffi::OsString;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 
 use crate::command_line::CommandLine;
 use crate::config::Config;
@@ -50,6 +50,10 @@ fn launch(
     let plan = settings.as_ref().and_then(|all| Config::interpret(all, &mut report.clone()));
     if let Some(plan) = &plan {
         if plan.process.run_as_daemon && !verify_config && !detach::resume() {
+            ensure!(
+                !sources.is_named_pipe(),
+                "RunAsDaemon reads the torrc twice, and this one is a pipe. Send it to -f - instead."
+            );
             return detach::start_copy(arguments, sources.piped.get().map_or(&[], |text| text));
         }
         user::switch(plan)?;
@@ -60,29 +64,21 @@ fn launch(
     for (severity, text) in report.notes() {
         log.write(*severity, text);
     }
-    for error in report.errors() {
-        log.write(Severity::Warn, &error);
+    let mut errors = report.errors();
+    errors.extend(view.iter().flat_map(|view| data_directory::faults(&view.config)));
+    for error in &errors {
+        log.write(Severity::Warn, error);
     }
+    let view = plan.and(view).filter(|_| errors.is_empty());
     // stem looks for these last three words, and then shows the warning before them instead.
-    let view = plan.and(view).context("The configuration was refused; see warnings above.")?;
-    if verify_config {
-        verify(&view.config, log)?;
-    } else {
+    let view = view.context("The configuration was refused; see warnings above.")?;
+    if !verify_config {
         serve(sources, view, &report, log)?;
-    }
-    Ok(ExitCode::SUCCESS)
-}
-
-fn verify(config: &Config, log: &StartupLog) -> anyhow::Result<()> {
-    let services = config.services.iter().map(|service| &service.directory);
-    for directory in [&config.data_directory, &config.cache_directory].into_iter().chain(services) {
-        data_directory::check(directory)?;
-    }
-    if log.console_level.is_some() {
+    } else if log.console_level.is_some() {
         // Scripts match tor's words. The exit code carries the verdict if stdout is closed.
         let _ = writeln!(io::stdout(), "Configuration was valid");
     }
-    Ok(())
+    Ok(ExitCode::SUCCESS)
 }
 
 fn serve(

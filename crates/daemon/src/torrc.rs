@@ -12,6 +12,7 @@ mod settings;
 mod syntax;
 
 use std::io::{self, ErrorKind};
+use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
@@ -41,6 +42,12 @@ pub(crate) struct Sources {
 impl Sources {
     pub(crate) fn defaults_path(&self) -> PathBuf {
         expand_home(self.defaults.as_deref().unwrap_or(Path::new(SYSTEM_DEFAULTS)))
+    }
+
+    /// Whether the torrc is a named pipe, as from a shell's `<(...)`, which can be read only once.
+    pub(crate) fn is_named_pipe(&self) -> bool {
+        let found = self.torrc_path().and_then(|path| path.metadata().ok());
+        found.is_some_and(|found| found.file_type().is_fifo())
     }
 
     /// Where the torrc is looked for. `None` is standard input.

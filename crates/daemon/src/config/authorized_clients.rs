@@ -6,6 +6,8 @@
 
 use std::path::Path;
 
+use tearless_proto::onion::ClientPublicKey;
+
 use super::{key_files, key_text};
 
 const DIRECTORY: &str = "authorized_clients";
@@ -13,7 +15,7 @@ const DIRECTORY: &str = "authorized_clients";
 const MAX_EDITS: usize = 4;
 
 /// `None` if the service is public.
-pub(super) fn read(service: &Path, warn: &mut dyn FnMut(String)) -> Option<Vec<[u8; 32]>> {
+pub(super) fn read(service: &Path, warn: &mut dyn FnMut(String)) -> Option<Vec<ClientPublicKey>> {
     let (mut keys, mut faults) = (Vec::new(), misplaced(service));
     let files = key_files::list(&service.join(DIRECTORY)).unwrap_or_else(|cause| {
         faults.push(cause);
@@ -42,7 +44,7 @@ fn is_clutter(file: &Path) -> bool {
     name.starts_with('.') && !name.contains("auth")
 }
 
-fn key(file: &Path, warn: &mut dyn FnMut(String)) -> Result<[u8; 32], String> {
+fn key(file: &Path, warn: &mut dyn FnMut(String)) -> Result<ClientPublicKey, String> {
     if !key_files::name(file).ends_with(".auth") {
         return Err(format!("skipping {file:?}: a client key's name must end in .auth"));
     }

@@ -106,7 +106,7 @@ fn read(file: &Path) -> Result<StoredKey, String> {
         return Err(format!("a key's name must end in {ENDING}"));
     }
     let (address, key) = key_text::parse_private(&key_files::read(file)?)?;
-    Ok(StoredKey { address, secret: key })
+    Ok(StoredKey { address, secret: Zeroizing::new(*key.as_bytes()) })
 }
 
 /// The file's name, cut short if it is long enough to hold an address.

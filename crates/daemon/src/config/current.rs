@@ -88,9 +88,9 @@ impl Current {
         self.view().config.clone()
     }
 
-    /// `None` if it came from standard input.
+    /// `None` if it came from standard input or another pipe.
     pub(crate) fn torrc_path(&self) -> Option<PathBuf> {
-        self.0.sources.torrc_path()
+        self.0.sources.torrc_path().filter(|_| !self.0.sources.is_named_pipe())
     }
 
     pub(crate) fn defaults_path(&self) -> PathBuf {

@@ -4,6 +4,7 @@
 
 use data_encoding::BASE32_NOPAD;
 use safelog::DisplayRedacted;
+use tearless_proto::onion::{ClientKey, ClientPublicKey};
 use tor_hscrypto::pk::HsId;
 use zeroize::Zeroizing;
 
@@ -12,8 +13,8 @@ use crate::control::parse_address;
 const PREFIX: &str = "descriptor:x25519:";
 
 /// The contents of an `authorized_clients/NAME.auth` file.
-pub fn public_line(key: &[u8; 32]) -> String {
-    format!("{PREFIX}{}", BASE32_NOPAD.encode(key))
+pub fn public_line(key: &ClientPublicKey) -> String {
+    format!("{PREFIX}{}", BASE32_NOPAD.encode(key.as_bytes()))
 }
 
 /// The contents of a `NAME.auth_private` file.
@@ -28,23 +29,23 @@ pub(super) fn bare(address: HsId) -> String {
 }
 
 /// Reads what [`public_line`] writes.
-pub fn parse_public(file: &[u8]) -> Result<[u8; 32], &'static str> {
+pub fn parse_public(file: &[u8]) -> Result<ClientPublicKey, &'static str> {
     let line = only_line(file)?;
     if line.split(':').count() == 4 {
         return Err("it holds a visitor's secret key, not the public one");
     }
-    Ok(*key(&line)?)
+    ClientPublicKey::from_bytes(*key(&line)?).ok_or("its key is one that anyone could use")
 }
 
 /// Reads what [`private_line`] writes.
-pub fn parse_private(file: &[u8]) -> Result<(HsId, Zeroizing<[u8; 32]>), &'static str> {
+pub fn parse_private(file: &[u8]) -> Result<(HsId, ClientKey), &'static str> {
     let line = only_line(file)?;
     if line.starts_with(PREFIX) {
         return Err("the onion address and a colon must come first");
     }
     let (address, rest) = line.split_once(':').ok_or("it is not ADDRESS:descriptor:x25519:KEY")?;
     let address = parse_address(address).ok_or("it does not start with an onion address")?;
-    Ok((address, key(rest)?))
+    Ok((address, ClientKey::from_bytes(&*key(rest)?)))
 }
 
 fn only_line(file: &[u8]) -> Result<Zeroizing<String>, &'static str> {

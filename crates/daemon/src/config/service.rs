@@ -1,9 +1,10 @@
 //! Onion services: each `HiddenServiceDir` and the options below it.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
 
+use tearless_proto::onion::ClientPublicKey;
 use tor_hscrypto::pk::HsId;
 
 use super::defences::Defences;
@@ -24,7 +25,7 @@ pub(crate) struct Service {
     pub export_circuit_id: bool,
     pub defences: Defences,
     /// `None` lets everyone in, and an empty list nobody.
-    pub authorized_clients: Option<Vec<[u8; 32]>>,
+    pub authorized_clients: Option<Vec<ClientPublicKey>>,
     /// The Onionbalance addresses that this service is an instance of.
     pub frontends: Vec<HsId>,
 }
@@ -50,7 +51,7 @@ pub(super) fn take_from(
 ) -> Vec<Service> {
     let lines = settings.take_all("HiddenServiceDir");
     let mut services = Vec::new();
-    let mut directories: Vec<(PathBuf, &Origin)> = Vec::new();
+    let mut directories: HashMap<PathBuf, &Origin> = HashMap::new();
     for block in lines.chunk_by(|_, next| next.name != "HiddenServiceDir") {
         let Some((head, options)) =
             block.split_first().filter(|(s, _)| s.name == "HiddenServiceDir")
@@ -63,11 +64,10 @@ pub(super) fn take_from(
         let directory = value::path(head, report);
         if let Some(directory) = &directory {
             let resolved = directory.canonicalize().unwrap_or_else(|_| directory.clone());
-            if let Some((_, first)) = directories.iter().find(|(known, _)| *known == resolved) {
+            if let Some(first) = directories.insert(resolved, &head.origin) {
                 let fix = "put all its ports under one HiddenServiceDir, or use another directory";
                 report.refuse(head, format!("this directory is already used in {first}; {fix}"));
             }
-            directories.push((resolved, &head.origin));
             if let Err(cause) = single_onion::check_directory(directory, is_single_onion) {
                 report.refuse(head, cause);
             }
@@ -80,9 +80,6 @@ pub(super) fn take_from(
             let mut warn = |text| report.warn(head, text);
             service.authorized_clients = authorized_clients::read(&directory, &mut warn);
             service.frontends = onionbalance::frontends(&directory, options, report);
-            if service.authorized_clients.is_some() || !service.frontends.is_empty() {
-                report.refuse(head, "client authorisation and Onionbalance are not implemented");
-            }
             services.push(Service { directory, ..service });
         }
     }

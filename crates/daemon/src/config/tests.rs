@@ -2,8 +2,11 @@
 
 mod control;
 mod defences;
+mod key_files;
 mod properties;
+mod reference;
 mod relay;
+mod reloading;
 mod samples;
 
 use std::fs;
@@ -273,4 +276,23 @@ fn every_mistake_is_listed_at_once_with_its_line_and_cause() {
             "{error}"
         );
     }
+}
+
+#[test]
+fn a_huge_file_is_refused_in_a_few_lines() {
+    let errors = load("SocksPort auto\n".repeat(20_001)).1.errors();
+    assert!(matches!(&errors[..], [only] if only.contains("line 20001: there are over")));
+    let errors = load("Lorem ipsum\n".repeat(150)).1.errors();
+    assert_eq!(errors[100..], ["Further mistakes, not listed: 50."]);
+}
+
+#[test]
+fn the_timing_options_reach_the_network() {
+    let tuning = |torrc| crate::roles::network(&accepted(torrc)).tuning;
+    let usual = tearless_net::Tuning::default();
+    assert_eq!(tuning(""), usual);
+    let fixed = tearless_net::Tuning { learned_timeouts: false, ..usual };
+    assert_eq!(tuning("LearnCircuitBuildTimeout 0"), fixed);
+    let parallel = tearless_net::Tuning { parallel_introductions: true, ..usual };
+    assert_eq!(tuning("ParallelIntroductions 1"), parallel);
 }

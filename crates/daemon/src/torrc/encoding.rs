@@ -7,7 +7,7 @@ use std::io::{self, Read};
 use std::path::Path;
 
 /// Far above any real torrc; stops `-f /dev/zero` from using all memory.
-const MAX_FILE_BYTES: u64 = 16 << 20;
+pub(super) const MAX_BYTES: usize = 4 << 20;
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 const DOS_END_OF_FILE: u8 = 0x1a;
 
@@ -17,9 +17,10 @@ pub(super) fn read_file(path: &Path) -> io::Result<Vec<u8>> {
 
 pub(super) fn read_all(source: impl Read) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    source.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)?;
-    if bytes.len() as u64 > MAX_FILE_BYTES {
-        return Err(io::Error::other("it is over 16 MB, too large for a torrc"));
+    source.take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes)?;
+    if bytes.len() > MAX_BYTES {
+        let cause = format!("it is over {} MB, too large for a torrc", MAX_BYTES >> 20);
+        return Err(io::Error::new(io::ErrorKind::FileTooLarge, cause));
     }
     Ok(bytes)
 }

@@ -14,62 +14,108 @@ const MAX_DEPTH: usize = 31;
 /// Files that each include the next one twice would otherwise take exponential time.
 const MAX_FILES: usize = 10_000;
 
-/// The entries of `bytes`, which were read from `file`, and of all that it includes.
+/// The entries of `bytes`, which were read from `file`, and of all that it includes. After a loop
+/// or past a limit there are none, so that the refusal comes quickly and stands alone.
 pub(super) fn expand(file: &Path, bytes: &[u8], report: &mut Report) -> Vec<Entry> {
-    let mut expansion = Expansion { entries: Vec::new(), open: Vec::new(), files: 0, report };
-    expansion.add(file, bytes);
-    expansion.entries
+    let (entries, open, spent) = Default::default();
+    let mut expansion = Expansion { entries, open, spent, report };
+    match expansion.add(file, bytes) {
+        Ok(()) => expansion.entries,
+        Err(Runaway(origin, cause)) => {
+            report.error(&origin, cause);
+            Vec::new()
+        }
+    }
 }
 
 struct Expansion<'a> {
     entries: Vec<Entry>,
     /// The chain of files being read, with links resolved.
     open: Vec<PathBuf>,
-    files: usize,
+    spent: Spent,
     report: &'a mut Report,
 }
 
+/// A file counts each time that it is included.
+#[derive(Default)]
+struct Spent {
+    files: usize,
+    bytes: usize,
+    entries: usize,
+}
+
+/// Where reading was given up, and why.
+struct Runaway(Origin, String);
+
 impl Expansion<'_> {
-    fn add(&mut self, file: &Path, bytes: &[u8]) {
+    fn add(&mut self, file: &Path, bytes: &[u8]) -> Result<(), Runaway> {
         let text = match encoding::normalise(bytes) {
             Ok(text) => text,
             Err(cause) => {
-                return self.report.error(&Origin::File(file.into()), format!("the file {cause}"));
+                self.report.error(&Origin::File(file.into()), format!("the file {cause}"));
+                return Ok(());
             }
         };
         self.open.push(resolved(file));
         for entry in syntax::parse(file, &text, self.report) {
-            if !entry.key.eq_ignore_ascii_case("%include") {
+            self.spent.entries += 1;
+            if self.spent.entries > syntax::MAX_ENTRIES {
+                return Err(Runaway(entry.origin, syntax::too_many_entries()));
+            }
+            if entry.key.eq_ignore_ascii_case("%include") {
+                self.include(&entry)?;
+            } else {
                 self.entries.push(entry);
-            } else if self.files <= MAX_FILES
-                && let Err(cause) = self.include(&entry.value)
-            {
-                let hint = typing_hint(&String::from_utf8_lossy(&entry.value));
-                let hint = hint.map(|hint| format!(". The path {hint}")).unwrap_or_default();
-                self.report.error(&entry.origin, format!("%include: {cause}{hint}"));
             }
         }
         self.open.pop();
+        Ok(())
     }
 
-    fn include(&mut self, pattern: &[u8]) -> Result<(), String> {
-        if self.open.len() > MAX_DEPTH {
-            return Err(format!("includes nest more than {MAX_DEPTH} deep; flatten them"));
-        }
-        for path in matches(&expand_home(Path::new(OsStr::from_bytes(pattern))))? {
-            for file in files_at(&path).map_err(|error| unreadable(&path, &error))? {
-                if self.open.contains(&resolved(&file)) {
-                    return Err(format!("{file:?} ends up including itself; break the loop"));
-                }
-                self.files += 1;
-                if self.files > MAX_FILES {
-                    return Err(format!("over {MAX_FILES} files are included; merge some"));
-                }
-                let bytes = encoding::read_file(&file).map_err(|e| unreadable(&file, &e))?;
-                self.add(&file, &bytes);
+    fn include(&mut self, line: &Entry) -> Result<(), Runaway> {
+        let paths = matches(&expand_home(Path::new(OsStr::from_bytes(&line.value))));
+        for path in self.or_report(line, paths) {
+            let files = files_at(&path).map_err(|error| unreadable(&path, &error));
+            for file in self.or_report(line, files) {
+                let bytes = encoding::read_file(&file);
+                let cost = match &bytes {
+                    Ok(bytes) => bytes.len(),
+                    Err(error) if error.kind() == io::ErrorKind::FileTooLarge => usize::MAX,
+                    Err(_) => 0,
+                };
+                let bytes = bytes.map_err(|error| unreadable(&file, &error));
+                let bytes = self.or_report(line, bytes);
+                self.admit(&file, cost)
+                    .map_err(|cause| Runaway(line.origin.clone(), format!("%include: {cause}")))?;
+                self.add(&file, &bytes)?;
             }
         }
         Ok(())
+    }
+
+    fn admit(&mut self, file: &Path, bytes: usize) -> Result<(), String> {
+        self.spent.files += 1;
+        self.spent.bytes = self.spent.bytes.saturating_add(bytes);
+        if self.open.contains(&resolved(file)) {
+            Err(format!("{file:?} ends up including itself; break the loop"))
+        } else if self.open.len() > MAX_DEPTH {
+            Err(format!("includes nest more than {MAX_DEPTH} deep; flatten them"))
+        } else if self.spent.files > MAX_FILES {
+            Err(format!("over {MAX_FILES} files are included; merge some"))
+        } else if self.spent.bytes > encoding::MAX_BYTES {
+            Err(format!("over {} MB are included; check the path", encoding::MAX_BYTES >> 20))
+        } else {
+            Ok(())
+        }
+    }
+
+    fn or_report<T>(&mut self, line: &Entry, found: Result<Vec<T>, String>) -> Vec<T> {
+        found.unwrap_or_else(|cause| {
+            let hint = typing_hint(&String::from_utf8_lossy(&line.value));
+            let hint = hint.map(|hint| format!(". The path {hint}")).unwrap_or_default();
+            self.report.error(&line.origin, format!("%include: {cause}{hint}"));
+            Vec::new()
+        })
     }
 }
 
@@ -205,5 +251,22 @@ mod tests {
         assert_eq!(chain(31, 1), ("<End>".into(), String::new()));
         assert!(chain(32, 1).1.contains("31 deep"));
         assert!(chain(30, 2).1.contains("10000 files"));
+    }
+
+    #[test]
+    fn a_runaway_gets_one_refusal_and_no_entries() {
+        let each_includes_all: Vec<_> =
+            (0..20).map(|n| (format!("d/{n}"), "%include @/d".into())).collect();
+        let repeated =
+            |text: String| vec![("d".to_owned(), "%include @/e\n".repeat(99)), ("e".into(), text)];
+        for (files, cause) in [
+            (each_includes_all, "itself"),
+            (repeated("#".repeat(1 << 20)), "over 4 MB"),
+            (repeated("A\n".repeat(1000)), "over 20000 options"),
+        ] {
+            let (keys, errors) = include("d", &files);
+            assert!(keys.is_empty() && errors.contains(cause), "{errors}");
+            assert_eq!(errors.lines().count(), 1, "{errors}");
+        }
     }
 }

@@ -1,5 +1,6 @@
 //! The name of every option, old spellings included, and the nearest name to a wrong one.
 
+use std::fmt;
 use std::sync::LazyLock;
 
 use super::report::{quote, typing_hint};
@@ -113,8 +114,16 @@ fn starting_with(key: &str) -> impl Iterator<Item = (&'static str, Kind)> {
     OPTIONS.iter().copied().filter(move |(name, _)| starts(name))
 }
 
-/// The message for a key that is no option.
-pub(super) fn explain_unknown(key: &str) -> String {
+/// A key that is no option. The search for a likely one is made only if the message is shown.
+pub(super) struct Unknown<'a>(pub &'a str);
+
+impl fmt::Display for Unknown<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&explain_unknown(self.0))
+    }
+}
+
+fn explain_unknown(key: &str) -> String {
     let unknown = format!("unknown option {}", quote(key));
     if let Some(hint) = typing_hint(key) {
         return format!("{unknown}. It {hint}");

@@ -8,6 +8,8 @@ use super::{CURLY_QUOTES, Setting};
 use crate::logging::Severity;
 
 const MAX_QUOTED_CHARS: usize = 80;
+/// A file with more is not a torrc, and the rest would bury the first.
+const MAX_ERRORS: usize = 100;
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Origin {
@@ -33,12 +35,17 @@ impl Display for Origin {
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Report {
     errors: Vec<(Origin, String)>,
+    unlisted_errors: usize,
     notes: Vec<(Severity, String)>,
 }
 
 impl Report {
     pub(crate) fn error(&mut self, origin: &Origin, cause: impl Display) {
-        self.errors.push((origin.clone(), cause.to_string()));
+        if self.errors.len() < MAX_ERRORS {
+            self.errors.push((origin.clone(), cause.to_string()));
+        } else {
+            self.unlisted_errors += 1;
+        }
     }
 
     pub(crate) fn note(&mut self, severity: Severity, text: String) {
@@ -66,7 +73,9 @@ impl Report {
         let sentence = |(origin, cause): &(Origin, String)| {
             format!("In {origin}: {cause}{}", if cause.ends_with('?') { "" } else { "." })
         };
-        errors.into_iter().map(sentence).collect()
+        let more = self.unlisted_errors;
+        let more = (more > 0).then(|| format!("Further mistakes, not listed: {more}."));
+        errors.into_iter().map(sentence).chain(more).collect()
     }
 
     pub(crate) fn notes(&self) -> &[(Severity, String)] {

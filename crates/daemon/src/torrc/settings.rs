@@ -162,7 +162,7 @@ fn resolve(key: &str, origin: &Origin, report: &mut Report) -> Option<(&'static 
             Severity::Warn,
             format!("In {origin}: reading {} as {name}; write the name in full.", quote(key)),
         ),
-        None => report.error(origin, names::explain_unknown(key)),
+        None => report.error(origin, names::Unknown(key)),
     }
     option
 }

@@ -8,6 +8,9 @@ use super::{Origin, Report};
 /// What word processors and web pages put in place of `"` and `'`.
 pub(crate) const CURLY_QUOTES: [char; 7] = ['“', '”', '„', '‘', '’', '«', '»'];
 
+/// Room for thousands of services, and few enough that comparing each with the others is quick.
+pub(super) const MAX_ENTRIES: usize = 20_000;
+
 /// One option as written.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Entry {
@@ -17,17 +20,23 @@ pub(crate) struct Entry {
     pub origin: Origin,
 }
 
-/// `text` has `\n` line ends. A malformed entry is reported and skipped.
+/// `text` has `\n` line ends. A malformed entry is reported and skipped. A text with too many gives none.
 pub(super) fn parse(file: &Path, text: &[u8], report: &mut Report) -> Vec<Entry> {
     let file: Arc<Path> = file.into();
     let mut entries = Vec::new();
     let mut lines = text.split(|&byte| byte == b'\n').zip(1..);
+    let mut count = 0;
     while let Some((line, number)) = lines.next() {
         let line = line.trim_ascii_start();
         if line.is_empty() || line.starts_with(b"#") {
             continue;
         }
         let origin = Origin::Line(file.clone(), number);
+        count += 1;
+        if count > MAX_ENTRIES {
+            report.error(&origin, too_many_entries());
+            return Vec::new();
+        }
         let body = line.strip_suffix(b"\\").unwrap_or(line);
         let key_end = body.iter().position(|&byte| byte.is_ascii_whitespace() || byte == b'#');
         let (key, rest) = line.split_at(key_end.unwrap_or(body.len()));
@@ -44,6 +53,12 @@ pub(super) fn parse(file: &Path, text: &[u8], report: &mut Report) -> Vec<Entry>
         }
     }
     entries
+}
+
+pub(super) fn too_many_entries() -> String {
+    format!(
+        "there are over {MAX_ENTRIES} options by here, too many for a torrc; is this the right file?"
+    )
 }
 
 fn before_comment(line: &[u8]) -> Option<&[u8]> {
