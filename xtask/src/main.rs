@@ -1,7 +1,8 @@
-//! `cargo xtask`: the project's test and benchmark commands.
+//! `cargo xtask`: the project's test, benchmark and packaging commands.
 
 mod debian;
 mod namespace;
+mod package;
 mod tools;
 
 use std::env;
@@ -13,6 +14,7 @@ use anyhow::{Context, Result, ensure};
 const USAGE: &str = "\
 usage: cargo xtask test [CARGO TEST ARGUMENTS]   run every test, fetching stock tor if need be
        cargo xtask bench NAME [--json]           run one benchmark beside its peers
+       cargo xtask package [--binary FILE]       build the Debian package, and print its path
        cargo xtask stock-tor                     only fetch stock tor, and print its path";
 
 /// Tests on a network mostly wait, and the longest takes minutes however many cores there are.
@@ -23,6 +25,7 @@ fn main() -> ExitCode {
     let outcome = match arguments.split_first().map(|(task, rest)| (task.as_str(), rest)) {
         Some(("test", rest)) => test(rest),
         Some(("bench", rest @ [_, ..])) => bench(rest),
+        Some(("package", rest)) => package::run(rest),
         Some(("stock-tor", [])) => tools::tor().map(|tor| println!("{}", tor.display())),
         Some((namespace::ENTER, rest)) => namespace::enter(rest),
         _ => {

@@ -1,9 +1,205 @@
-//! `tearless key`.
+//! `tearless key`: makes and converts keys. No daemon needs to run, and no key is ever replaced.
 
-/// Not written yet
+mod forms;
+
+use std::fs::{self, DirBuilder, File};
+use std::io::{self, Read, Write};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use safelog::DisplayRedacted;
+use serde_json::{Value, json};
+use tearless_daemon::{key_text, parse_address};
+use tearless_dir::file::PRIVATE;
+use tearless_dir::key_file;
+use tearless_proto::onion::ClientKey;
+use tor_hscrypto::pk::HsId;
+use zeroize::Zeroizing;
+
+use forms::{Key, SecretKey};
+
+const SECRET: &str = "hs_ed25519_secret_key";
+const PUBLIC: &str = "hs_ed25519_public_key";
+/// A client's public key may be written by root and read by the daemon's user.
+const READABLE: u32 = 0o644;
+const MAX_KEY_BYTES: usize = 4096;
+
+/// Make, convert and identify keys
 #[derive(clap::Args)]
-pub struct Args {}
+#[command(after_help = "A KEY is a HiddenServiceDir, one of its key files, a file that holds \
+    ED25519-V3:BASE64 as ADD_ONION takes it, or - for standard input.")]
+pub struct Args {
+    #[command(subcommand)]
+    action: Action,
+    /// Report as JSON
+    #[arg(long, global = true)]
+    json: bool,
+}
 
-pub fn run(_: Args) -> anyhow::Result<()> {
-    anyhow::bail!("this command is not written yet")
+#[derive(clap::Subcommand)]
+enum Action {
+    /// Print the onion address of a key
+    Address { key: PathBuf },
+    /// Make NAME.auth for a private service, and NAME.auth_private for its visitor
+    Client {
+        /// The service's onion address, or its KEY
+        service: PathBuf,
+        /// Who the visitor is
+        name: String,
+        /// Where the two files go
+        #[arg(long, value_name = "DIR", default_value = ".")]
+        out: PathBuf,
+    },
+    /// Print a service's secret key as ADD_ONION takes it
+    Export { key: PathBuf },
+    /// Make a HiddenServiceDir from a secret key
+    Import { key: PathBuf, directory: PathBuf },
+    /// Make a HiddenServiceDir with a new address
+    New { directory: PathBuf },
+}
+
+pub fn run(Args { action, json }: Args) -> Result<()> {
+    let print_address = |address| {
+        let name = name_of(address);
+        print(json, &json!({ "address": name }), &name)
+    };
+    match action {
+        Action::Address { key } => print_address(read(&key)?.address()),
+        Action::Client { service, name, out } => make_client(&service, &name, &out, json),
+        Action::Export { key } => {
+            let key = read_secret(&key)?;
+            // By hand, so that the secret is not copied about. Neither value needs an escape.
+            let (address, text) = (name_of(key.address()), key.for_add_onion());
+            let mut out = io::stdout();
+            if json {
+                return Ok(writeln!(out, r#"{{"address":"{address}","key":"{}"}}"#, *text)?);
+            }
+            Ok(writeln!(out, "{}", *text)?)
+        }
+        Action::Import { key, directory } => {
+            print_address(install(&read_secret(&key)?, &directory)?)
+        }
+        Action::New { directory } => {
+            let key =
+                SecretKey::from_file(key_file::generate_ed25519(&mut tearless_net::key_rng()));
+            print_address(install(&key.map_err(anyhow::Error::msg)?, &directory)?)
+        }
+    }
+}
+
+fn print(as_json: bool, value: &Value, text: &str) -> Result<()> {
+    let shown: &dyn std::fmt::Display = if as_json { value } else { &text };
+    Ok(writeln!(io::stdout(), "{shown}")?)
+}
+
+fn name_of(address: HsId) -> String {
+    address.display_unredacted().to_string()
+}
+
+fn read(path: &Path) -> Result<Key> {
+    ensure!(
+        !path.to_string_lossy().contains(forms::ADD_ONION_PREFIX),
+        "other users can see a key on the command line; put it in a file, or pipe it in with -"
+    );
+    let path = match [SECRET, PUBLIC].map(|name| path.join(name)) {
+        _ if !path.is_dir() => path.to_owned(),
+        [secret, public] if public.exists() && !secret.exists() => public,
+        [secret, _] => secret,
+    };
+    let mut bytes = Zeroizing::new(Vec::with_capacity(MAX_KEY_BYTES + 1));
+    let mut fill =
+        |source: &mut dyn Read| source.take(MAX_KEY_BYTES as u64).read_to_end(&mut bytes);
+    let filled = if path == Path::new("-") {
+        fill(&mut io::stdin())
+    } else {
+        File::open(&path).and_then(|mut file| fill(&mut file))
+    };
+    filled.with_context(|| format!("cannot read {path:?}"))?;
+    Key::parse(bytes).map_err(|cause| anyhow!("{path:?} {cause}"))
+}
+
+fn read_secret(path: &Path) -> Result<SecretKey> {
+    match read(path)? {
+        Key::Secret(key) => Ok(key),
+        Key::Public(_) => Err(anyhow!("{path:?} has no secret key of a service; use its {SECRET}")),
+    }
+}
+
+fn install(key: &SecretKey, directory: &Path) -> Result<HsId> {
+    let hostname = name_of(key.address()) + "\n";
+    create_all(
+        directory,
+        &[
+            (SECRET, key.file(), PRIVATE),
+            (PUBLIC, key.public_file(), PRIVATE),
+            ("hostname", hostname.as_bytes(), PRIVATE),
+        ],
+    )?;
+    Ok(key.address())
+}
+
+fn make_client(service: &Path, name: &str, out: &Path, json: bool) -> Result<()> {
+    let is_plain = |c: char| c.is_alphanumeric() || "-_.@".contains(c);
+    ensure!(
+        name.starts_with(char::is_alphanumeric) && name.chars().all(is_plain),
+        "{name:?} cannot name a key file; use letters and digits, and after the first - _ . or @"
+    );
+    let text = service.to_string_lossy();
+    let address = match parse_address(&text) {
+        Some(address) => address,
+        None if text.ends_with(".onion") && !service.exists() => {
+            return Err(anyhow!("{text:?} is not an onion address; check it for a slip"));
+        }
+        None => read(service)?.address(),
+    };
+    let key = ClientKey::generate(&mut tearless_net::key_rng());
+    let line = key_text::public_line(&key.public());
+    let secret = Zeroizing::new([&key_text::private_line(address, key.as_bytes()), "\n"].concat());
+    let (public, private) = (format!("{name}.auth"), format!("{name}.auth_private"));
+    let files = [
+        (&*private, secret.as_bytes(), PRIVATE),
+        (&*public, &(line.clone() + "\n").into_bytes(), READABLE),
+    ];
+    create_all(out, &files)?;
+
+    let (public, private) = (out.join(public), out.join(private));
+    let report = json!({
+        "address": name_of(address),
+        "public_key": line.rsplit(':').next(),
+        "auth_file": public.to_string_lossy(),
+        "auth_private_file": private.to_string_lossy(),
+    });
+    let steps = format!(
+        "Move {public:?} into the service's authorized_clients, and reload the service.\n\
+         Give {private:?} to the visitor alone, for their ClientOnionAuthDir."
+    );
+    print(json, &report, &steps)
+}
+
+/// Creates every file, each with a name, contents and mode, or else none.
+fn create_all(directory: &Path, files: &[(&str, &[u8], u32)]) -> Result<()> {
+    if !directory.is_dir() {
+        let created = DirBuilder::new().mode(0o700).create(directory);
+        created.with_context(|| format!("cannot create {directory:?}"))?;
+    }
+    let mut created = Vec::new();
+    let outcome = files.iter().try_for_each(|&(name, contents, mode)| {
+        let path = directory.join(name);
+        let mut write = || {
+            let mut file = File::options().write(true).create_new(true).mode(mode).open(&path)?;
+            created.push(path.clone());
+            file.write_all(contents).and_then(|()| file.sync_all())
+        };
+        write().map_err(|error| match error.kind() {
+            io::ErrorKind::AlreadyExists => {
+                anyhow!("{path:?} exists, and no key is ever replaced; choose another place")
+            }
+            _ => anyhow!("cannot write {path:?}: {error}"),
+        })
+    });
+    if outcome.is_err() {
+        created.iter().for_each(|path| drop(fs::remove_file(path)));
+    }
+    outcome
 }

@@ -1,0 +1,132 @@
+//! `cargo xtask package`: a Debian package, from the files in `packaging/`.
+
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, bail, ensure};
+
+use crate::{cargo, workspace_root};
+
+const PROGRAM: &str = "usr/bin/tearless";
+const TORRC: &str = "etc/tearless/torrc";
+const DOCS: &str = "usr/share/doc/tearless";
+const MAN: &str = "usr/share/man/man1";
+
+/// Each file of `packaging/`, where it goes, and its mode.
+const FILES: [(&str, &str, u32); 4] = [
+    ("torrc", TORRC, 0o644),
+    ("tearless.service", "usr/lib/systemd/system/tearless.service", 0o644),
+    ("postinst", "DEBIAN/postinst", 0o755),
+    ("prerm", "DEBIAN/prerm", 0o755),
+];
+const COMPLETIONS: [(&str, &str); 3] = [
+    ("bash", "usr/share/bash-completion/completions/tearless"),
+    ("fish", "usr/share/fish/vendor_completions.d/tearless.fish"),
+    ("zsh", "usr/share/zsh/vendor-completions/_tearless"),
+];
+
+/// Prints the path of the package.
+pub fn run(arguments: &[String]) -> Result<()> {
+    let xtask = std::env::current_exe()?;
+    let target = xtask.ancestors().nth(2).context("cannot find the target directory")?;
+    let binary = match arguments {
+        [] => {
+            crate::run(cargo(None).args(["build", "--release", "--locked", "--package=tearless"]))?;
+            target.join("release/tearless")
+        }
+        [flag, path] if flag == "--binary" => PathBuf::from(path),
+        _ => bail!("usage: cargo xtask package [--binary FILE]"),
+    };
+    let out = target.join("package");
+    let tree = Tree(out.join("tree"));
+    if tree.0.exists() {
+        fs::remove_dir_all(&tree.0)?;
+    }
+    tree.add_program(&binary)?;
+    tree.add_documents()?;
+    let name = tree.add_control(&out)?;
+    output(Command::new("chmod").args(["-R", "u=rwX,go=rX"]).arg(&tree.0))?;
+    let package = out.join(name);
+    let flags = ["--root-owner-group", "-Zgzip", "--build"];
+    output(Command::new("dpkg-deb").args(flags).arg(&tree.0).arg(&package))?;
+    fs::remove_dir_all(&tree.0)?;
+    println!("{}", package.display());
+    Ok(())
+}
+
+/// The files as they will be installed.
+struct Tree(PathBuf);
+
+impl Tree {
+    fn write(&self, name: &str, contents: impl AsRef<[u8]>, mode: u32) -> Result<()> {
+        let path = self.0.join(name);
+        fs::create_dir_all(path.parent().unwrap_or(&self.0))?;
+        fs::write(&path, contents)?;
+        Ok(fs::set_permissions(path, Permissions::from_mode(mode))?)
+    }
+
+    fn add_program(&self, binary: &Path) -> Result<()> {
+        self.write(PROGRAM, read(binary)?, 0o755)?;
+        let program = self.0.join(PROGRAM);
+        output(Command::new("strip").arg(&program))?;
+        for (source, name, mode) in FILES {
+            self.write(name, read(&workspace_root().join("packaging").join(source))?, mode)?;
+        }
+        for (shell, name) in COMPLETIONS {
+            self.write(name, output(Command::new(&program).args(["completions", shell]))?, 0o644)?;
+        }
+        output(Command::new(&program).arg("manual").arg(self.0.join(MAN)))?;
+        output(
+            Command::new("gzip").args(["-9", "--no-name", "--recursive"]).arg(self.0.join(MAN)),
+        )?;
+        Ok(())
+    }
+
+    fn add_documents(&self) -> Result<()> {
+        for page in fs::read_dir(workspace_root().join("docs"))? {
+            let page = page?;
+            let name = format!("{DOCS}/{}", page.file_name().display());
+            self.write(&name, read(&page.path())?, 0o644)?;
+        }
+        let mut copyright = b"Tearless is under either licence below, at your option.\n\n".to_vec();
+        for licence in ["LICENSE-MIT", "LICENSE-APACHE"] {
+            copyright.extend(read(&workspace_root().join(licence))?);
+        }
+        self.write(&format!("{DOCS}/copyright"), copyright, 0o644)
+    }
+
+    /// Returns the name that Debian gives such a package.
+    fn add_control(&self, scratch: &Path) -> Result<String> {
+        let version = env!("CARGO_PKG_VERSION");
+        let architecture = output(Command::new("dpkg").arg("--print-architecture"))?;
+        // dpkg-shlibdeps works only in what looks like a source package.
+        fs::create_dir_all(scratch.join("debian"))?;
+        fs::write(scratch.join("debian/control"), "Source: tearless\n")?;
+        let mut libraries = Command::new("dpkg-shlibdeps");
+        let libraries = output(libraries.arg("-O").arg(self.0.join(PROGRAM)).current_dir(scratch))?;
+        let size = output(Command::new("du").arg("-sk").arg(&self.0))?;
+        let control = format!(
+            "{}Version: {version}\nArchitecture: {}\nInstalled-Size: {}\nDepends: adduser, {}\n",
+            fs::read_to_string(workspace_root().join("packaging/control"))?,
+            architecture.trim(),
+            size.split('\t').next().unwrap_or_default(),
+            libraries.trim().trim_start_matches("shlibs:Depends="),
+        );
+        self.write("DEBIAN/control", control, 0o644)?;
+        self.write("DEBIAN/conffiles", format!("/{TORRC}\n"), 0o644)?;
+        Ok(format!("tearless_{version}_{}.deb", architecture.trim()))
+    }
+}
+
+fn read(path: &Path) -> Result<Vec<u8>> {
+    fs::read(path).with_context(|| format!("cannot read {}", path.display()))
+}
+
+fn output(command: &mut Command) -> Result<String> {
+    let output = command.stderr(Stdio::inherit()).output();
+    let output = output.with_context(|| format!("cannot run {command:?}; install dpkg-dev"))?;
+    ensure!(output.status.success(), "{command:?} failed");
+    Ok(String::from_utf8(output.stdout)?)
+}
