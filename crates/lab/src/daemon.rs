@@ -88,6 +88,11 @@ impl Daemon {
         String::from_utf8_lossy(&fs::read(self.process.log()).unwrap_or_default()).into_owned()
     }
 
+    /// Fails, quoting the log, if it has ended.
+    pub(crate) fn check_running(&mut self) -> Result<()> {
+        self.process.check_running()
+    }
+
     /// Waits for `text` to appear in the log. Fails early if the daemon ends.
     pub fn wait_for_log(&mut self, text: &str, patience: Duration) -> Result<()> {
         let deadline = Instant::now() + patience;

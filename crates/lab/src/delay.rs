@@ -1,6 +1,7 @@
 //! Latency, jitter and a bandwidth cap for links: a proxy in front of each ORPort holds bytes back
 //! in both directions.
 
+use std::fmt;
 use std::io::{self, Read, Write};
 use std::net::Shutdown;
 use std::num::NonZeroU64;
@@ -30,6 +31,9 @@ pub struct LinkShape {
     pub delay: Duration,
     /// Up to this much is added at random. Bytes never overtake each other.
     pub jitter: Duration,
+    /// Links to the last node take this much longer than those to the first. The other nodes are
+    /// spread evenly in between.
+    pub uneven: Duration,
     /// The most bytes per second.
     pub bandwidth: Option<NonZeroU64>,
 }
@@ -40,7 +44,27 @@ impl From<Duration> for LinkShape {
     }
 }
 
+impl fmt::Display for LinkShape {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Links take {}", self.delay.as_millis())?;
+        match self.uneven.is_zero() {
+            true => write!(f, " ms")?,
+            false => write!(f, " to {} ms by relay", (self.delay + self.uneven).as_millis())?,
+        }
+        if !self.jitter.is_zero() {
+            write!(f, ", plus up to {} ms at random", self.jitter.as_millis())?;
+        }
+        self.bandwidth.map_or(Ok(()), |rate| write!(f, ", and carry {} kbit/s", rate.get() / 125))
+    }
+}
+
 impl LinkShape {
+    /// That of the links to the `index`th of `count` nodes.
+    pub(crate) fn to_node(self, index: usize, count: usize) -> Self {
+        let extra = self.uneven * index as u32 / (count.max(2) - 1) as u32;
+        Self { delay: self.delay + extra, uneven: Duration::ZERO, ..self }
+    }
+
     fn read_bytes(self) -> usize {
         let per_slice = |rate: NonZeroU64| (rate.get() as f64 * SLICE.as_secs_f64()) as usize;
         self.bandwidth.map_or(READ_BYTES, per_slice).clamp(1, READ_BYTES)
@@ -51,7 +75,7 @@ impl LinkShape {
         self.bandwidth.map_or(Duration::ZERO, at)
     }
 
-    fn latency(self) -> Duration {
+    pub(crate) fn latency(self) -> Duration {
         self.delay + self.jitter.mul_f64(rand::random())
     }
 }
@@ -66,13 +90,14 @@ impl DelayedLinks {
     /// Forwards each of `ports` to the port above it. A plain duration is a fixed delay each way.
     pub fn start(shape: impl Into<LinkShape>, ports: &[u16]) -> Result<Self> {
         let shape = shape.into();
-        let proxy = |port: &u16| {
+        let proxy = |(index, port): (usize, &u16)| {
+            let shape = shape.to_node(index, ports.len());
             let behind = Endpoint::Tcp(port.checked_add(1).context("no port is above 65535")?);
             Server::start(Endpoint::Tcp(*port), move |near| {
                 let _ = behind.connect().and_then(|far| join(&near, &far, shape));
             })
         };
-        Ok(Self { _proxies: ports.iter().map(proxy).collect::<Result<_>>()? })
+        Ok(Self { _proxies: ports.iter().enumerate().map(proxy).collect::<Result<_>>()? })
     }
 }
 
@@ -143,6 +168,13 @@ mod tests {
     }
 
     #[test]
+    fn uneven_delays_rise_evenly_from_the_first_node_to_the_last() {
+        let [delay, uneven] = [10, 40].map(Duration::from_millis);
+        let shape = LinkShape { delay, uneven, ..Default::default() };
+        assert_eq!([0, 1, 4].map(|node| shape.to_node(node, 5).delay.as_millis()), [10, 20, 50]);
+    }
+
+    #[test]
     fn jitter_adds_time() {
         let jitter = Duration::from_millis(20);
         // Forty draws add up to 20 times the jitter on average; 8 is over six deviations below.
@@ -153,9 +185,9 @@ mod tests {
     fn a_capped_link_takes_its_time_and_jitter_keeps_bytes_in_order() {
         let page: String = (0..20_000).map(|number| format!("{number:09} ")).collect();
         let shape = LinkShape {
-            delay: Duration::ZERO,
             jitter: Duration::from_millis(50),
             bandwidth: NonZeroU64::new(400_000),
+            ..Default::default()
         };
         assert!(time_fetches(shape, &page, 1) >= Duration::from_millis(500));
     }

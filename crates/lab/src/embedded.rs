@@ -24,6 +24,7 @@ use tokio::task::JoinSet;
 use tokio::time::timeout;
 
 use authority::Authority;
+pub(crate) use memory::carry;
 pub use memory::{Memory, Wire};
 
 const START_PATIENCE: Duration = Duration::from_secs(120);
@@ -65,7 +66,7 @@ pub struct Node {
     /// How to make it a hop.
     pub target: Target,
     pub(crate) introductions: tearless_relay::Points,
-    network: Network,
+    pub(crate) network: Network,
     _tasks: JoinSet<()>,
 }
 

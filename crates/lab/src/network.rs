@@ -16,6 +16,7 @@ use tearless_dir::Authorities;
 pub use self::background::{Running, reside, up};
 pub use self::consensus::Consensus;
 use self::launch::Nodes;
+pub(crate) use self::launch::StockRelay;
 use self::ours::InProcess;
 pub use self::plan::{Plan, Software};
 use crate::{DelayedLinks, Ports, Scratch, StockTor};
@@ -80,6 +81,14 @@ impl Network {
         match &self.members {
             Members::Tasks(tasks) => &tasks.embedded().relays,
             Members::Processes { .. } => &[],
+        }
+    }
+
+    /// The relays that are processes of stock tor.
+    pub(crate) fn stock_relays(&self) -> Result<Vec<StockRelay<'_>>> {
+        match &self.members {
+            Members::Tasks(_) => Ok(Vec::new()),
+            Members::Processes { nodes, .. } => nodes.stock_relays(),
         }
     }
 

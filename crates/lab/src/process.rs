@@ -107,9 +107,14 @@ impl Process {
     pub(crate) fn signal(&mut self, signal: Signal) -> Result<()> {
         // Once reaped, the id may be someone else's.
         if self.child.try_wait()?.is_none() {
-            kill_process(Pid::from_child(&self.child), signal)?;
+            self.signal_unreaped(signal)?;
         }
         Ok(())
+    }
+
+    /// For a process that has never been seen to end, so that its id is still its own.
+    pub(crate) fn signal_unreaped(&self, signal: Signal) -> Result<()> {
+        Ok(kill_process(Pid::from_child(&self.child), signal)?)
     }
 
     pub(crate) fn wait(&mut self, patience: Duration) -> Result<ExitStatus> {

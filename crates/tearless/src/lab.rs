@@ -1,9 +1,10 @@
 //! `tearless lab`: start and end a private network, or run an experiment on one.
 
 mod flood;
+mod latency;
+mod links;
 
 use std::net::SocketAddrV4;
-use std::num::NonZeroU64;
 use std::path::PathBuf;
 use std::process::Command;
 use std::time::{Duration, Instant};
@@ -15,6 +16,7 @@ use tearless_lab::Plan;
 use tracing_subscriber::filter::LevelFilter;
 
 use crate::software::Choice;
+use links::Links;
 
 /// Run a private Tor network on loopback
 #[derive(Debug, clap::Args)]
@@ -37,6 +39,8 @@ enum Action {
     },
     /// Flood a service on a network of its own, and count the visitors who still get in
     Flood(flood::Args),
+    /// Time every step of publishing a service and connecting to it, on a network of its own
+    Latency(Box<latency::Args>),
     /// The process that `up` leaves behind, for our nodes and the links' proxies
     #[command(hide = true)]
     Reside { log: LevelFilter, job: String },
@@ -54,18 +58,8 @@ struct Up {
     /// Relays besides the authorities; with --tor or --mixed, two are exits
     #[arg(long, value_name = "N", default_value_t = Plan::default().relays)]
     relays: u16,
-    /// One-way latency of every link
-    #[arg(long, value_name = "MS", default_value_t = 0)]
-    #[arg(value_parser = clap::value_parser!(u64).range(..=2000))]
-    delay_ms: u64,
-    /// Up to this much more latency, at random; bytes stay in order
-    #[arg(long, value_name = "MS", default_value_t = 0)]
-    #[arg(value_parser = clap::value_parser!(u64).range(..=2000))]
-    jitter_ms: u64,
-    /// The most kilobits per second, each way on every link [default: no cap]
-    #[arg(long, value_name = "KBIT/S")]
-    #[arg(value_parser = clap::value_parser!(u64).range(64..=100_000_000))]
-    bandwidth_kbit: Option<u64>,
+    #[command(flatten)]
+    links: Links,
     /// Seconds between consensuses; an onion service time period is 24 of these
     #[arg(long, value_name = "SECONDS", default_value_t = Plan::default().vote_interval)]
     vote_interval: u32,
@@ -86,6 +80,7 @@ pub fn run(args: Args) -> Result<()> {
     match args.action {
         Action::Up(args) => up(args),
         Action::Flood(args) => flood::run(args),
+        Action::Latency(args) => latency::run(*args),
         Action::Down { dir, json } => {
             let ended = tearless_lab::down(&dir)?;
             if json {
@@ -107,12 +102,9 @@ fn up(args: Up) -> Result<()> {
     let plan = Plan {
         relays: args.relays,
         base_port: args.base_port,
-        delay: Duration::from_millis(args.delay_ms),
-        jitter: Duration::from_millis(args.jitter_ms),
-        bandwidth: args.bandwidth_kbit.and_then(|kilobits| NonZeroU64::new(kilobits * 1000 / 8)),
         vote_interval: args.vote_interval,
         resolver: args.resolver,
-        ..Plan::default()
+        ..Plan::with_links(args.links.shape(Duration::ZERO))
     };
     let mut resident = Command::new(env::current_exe()?);
     resident.args(["lab", "reside", &args.log.to_string()]);

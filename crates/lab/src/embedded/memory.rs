@@ -91,8 +91,10 @@ impl Transport for Sockets {
         let ((from_near, to_near), (from_far, to_far)) = (split(near_wire), split(far_wire));
         let tasks = state.connections.entry((self.address, address.ip())).or_default();
         while tasks.try_join_next().is_some() {}
-        tasks.spawn(carry(from_near, to_far, self.wire));
-        tasks.spawn(carry(from_far, to_near, self.wire));
+        let Wire { delay, rate } = self.wire;
+        for (from, to) in [(from_near, to_far), (from_far, to_near)] {
+            tasks.spawn(carry(from, to, rate, move || delay, || ready(())));
+        }
         ready(Ok(Box::new(near) as Connection)).boxed()
     }
 
@@ -111,16 +113,23 @@ impl Transport for Sockets {
     }
 }
 
-async fn carry(mut from: impl AsyncRead + Unpin, mut to: impl AsyncWrite + Unpin, wire: Wire) {
+/// One direction of a connection. Bytes stay in order, and when they are due they wait for `clear`.
+pub(crate) async fn carry<F: Future>(
+    mut from: impl AsyncRead + Unpin,
+    mut to: impl AsyncWrite + Unpin,
+    rate: Option<u64>,
+    latency: impl Fn() -> Duration,
+    clear: impl Fn() -> F,
+) {
     let (depart, mut arrive) = mpsc::channel(IN_TRANSIT);
-    let throttle = wire.rate.map(|rate| Throttle::new(Bandwidth { rate, burst: 0 }));
+    let throttle = rate.map(|rate| Throttle::new(Bandwidth { rate, burst: 0 }));
     let send = async move {
         let mut buffer = vec![0; BUFFER];
         while let Ok(len @ 1..) = from.read(&mut buffer).await {
             if let Some(throttle) = &throttle {
                 throttle.take(len).await;
             }
-            if depart.send((Instant::now() + wire.delay, buffer[..len].to_vec())).await.is_err() {
+            if depart.send((Instant::now() + latency(), buffer[..len].to_vec())).await.is_err() {
                 break;
             }
         }
@@ -130,6 +139,7 @@ async fn carry(mut from: impl AsyncRead + Unpin, mut to: impl AsyncWrite + Unpin
             if due > Instant::now() {
                 sleep_until(due).await;
             }
+            clear().await;
             if to.write_all(&bytes).await.is_err() {
                 break;
             }

@@ -38,6 +38,24 @@ pub(super) struct Nodes {
     group: Group,
 }
 
+/// A relay that can be made to stall. A proxy could not do that: it cannot tell who has dialled
+/// it, and so would miss the links that the relay made itself.
+pub(crate) struct StockRelay<'a> {
+    pub(crate) fingerprint: String,
+    process: &'a Process,
+}
+
+impl StockRelay<'_> {
+    /// The kernel still takes its connections and bytes, but nothing is answered or passed on.
+    pub(crate) fn freeze(&self) -> Result<()> {
+        self.process.signal_unreaped(Signal::STOP)
+    }
+
+    pub(crate) fn thaw(&self) {
+        let _has_ended = self.process.signal_unreaped(Signal::CONT);
+    }
+}
+
 impl Nodes {
     /// Makes the nodes' directories and keys.
     pub(super) fn create(
@@ -203,6 +221,15 @@ impl Nodes {
 
     pub(super) fn authorities(&self) -> &Authorities {
         &self.authorities
+    }
+
+    pub(super) fn stock_relays(&self) -> Result<Vec<StockRelay<'_>>> {
+        let running = self.nodes.iter().zip(&self.processes);
+        running
+            .filter(|(node, _)| node.is_stock() && !is_authority(node))
+            .filter_map(|(node, process)| Some((node, process.as_ref()?)))
+            .map(|(node, process)| Ok(StockRelay { fingerprint: node.fingerprint()?, process }))
+            .collect()
     }
 
     pub(super) fn or_ports(&self) -> Vec<u16> {

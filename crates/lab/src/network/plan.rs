@@ -58,6 +58,8 @@ pub struct Plan {
     pub delay: Duration,
     /// Up to this much more latency, at random.
     pub jitter: Duration,
+    /// Links to the last node take this much longer than those to the first.
+    pub uneven: Duration,
     /// The most bytes per second, each way on every link.
     pub bandwidth: Option<NonZeroU64>,
     /// Seconds from one consensus to the next.
@@ -85,6 +87,7 @@ impl Default for Plan {
             base_port: None,
             delay: Duration::ZERO,
             jitter: Duration::ZERO,
+            uneven: Duration::ZERO,
             bandwidth: None,
             vote_interval: 3600,
             resolver: None,
@@ -98,6 +101,11 @@ impl Default for Plan {
 }
 
 impl Plan {
+    /// The default, with these links.
+    pub fn with_links(LinkShape { delay, jitter, uneven, bandwidth }: LinkShape) -> Self {
+        Self { delay, jitter, uneven, bandwidth, ..Self::default() }
+    }
+
     pub(super) fn node_count(&self, software: &Software) -> u16 {
         let authorities = if matches!(software, Software::Ours) { 1 } else { AUTHORITIES };
         authorities + self.relays + u16::from(self.stray_relay)
@@ -105,12 +113,13 @@ impl Plan {
 
     /// What the links' proxies are to do, if they are needed.
     pub(super) fn link(&self) -> Option<LinkShape> {
-        let shape = LinkShape { delay: self.delay, jitter: self.jitter, bandwidth: self.bandwidth };
+        let Self { delay, jitter, uneven, bandwidth, .. } = *self;
+        let shape = LinkShape { delay, jitter, uneven, bandwidth };
         (shape != LinkShape::default()).then_some(shape)
     }
 
     /// The parameters of the consensus.
-    pub(super) fn params(&self) -> Result<BTreeMap<String, i32>> {
+    pub(crate) fn params(&self) -> Result<BTreeMap<String, i32>> {
         // On a test network tor works the period out from the voting interval and ignores
         // hsdir_interval. Other implementations go by the parameter, so it must say the same.
         let period_minutes = self.vote_interval * VOTES_PER_PERIOD / 60;
@@ -136,7 +145,7 @@ impl Plan {
         }
     }
 
-    fn check(&self) -> Result<()> {
+    pub(crate) fn check(&self) -> Result<()> {
         ensure!(
             (FEWEST_RELAYS..=MOST_RELAYS).contains(&self.relays),
             "a network takes {FEWEST_RELAYS} to {MOST_RELAYS} relays, not {}",

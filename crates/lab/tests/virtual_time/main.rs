@@ -3,6 +3,7 @@
 #![allow(clippy::unwrap_used, reason = "a failure anywhere here is a failed test")]
 
 mod issuing;
+mod latency;
 mod queues;
 mod requests;
 mod shortcuts;

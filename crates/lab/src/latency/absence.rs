@@ -1,0 +1,76 @@
+//! Visits to a service that is not there yet, or not there again: the wait that operators notice.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use tearless_service::Service;
+use tokio::time::{sleep, timeout};
+
+use super::stage::{Stage, Visitor};
+use super::{Setup, messages};
+use crate::report::{Sample, Section, Series};
+
+pub(super) const REPLY: &str = "Start to first reply";
+/// Between a refusal and the next request.
+const RETRY: Duration = Duration::from_secs(1);
+/// Time for a client to have asked every directory in vain.
+const HEAD_START: Duration = Duration::from_secs(15);
+
+pub(super) async fn restart(stage: &Stage, setup: &Setup) -> Result<Section> {
+    let take = async || {
+        let (hosted, visitor) =
+            tokio::try_join!(stage.running_service(setup), stage.visitor(setup))?;
+        if let Err(reason) = visitor.connect(&hosted.service).await {
+            return Ok(Err(format!("before the restart: {reason}")));
+        }
+        let _stall = stage.stall(setup, &[&visitor.network, &hosted.network]);
+        let mut hosted = stage.service(setup, Some(hosted.kill().await))?;
+        let started = hosted.start();
+        let replied =
+            timeout(setup.patience, insist(stage, &visitor, &hosted.service, setup)).await;
+        Ok(replied.map(|()| started.elapsed()).map_err(late))
+    };
+    let note = "The service is killed and started again. A client that holds its old descriptor asks \
+                at once, and again when it is refused.";
+    Ok(section("Restart", note, setup.sample(take).await?))
+}
+
+pub(super) async fn early_visit(stage: &Stage, setup: &Setup) -> Result<Section> {
+    let take = async || {
+        let (mut hosted, visitor) = (stage.service(setup, None)?, stage.visitor(setup).await?);
+        let service = hosted.service.clone();
+        let visit = timeout(HEAD_START + setup.patience, insist(stage, &visitor, &service, setup));
+        let start = async {
+            sleep(HEAD_START).await;
+            (stage.stall(setup, &[&visitor.network]), hosted.start())
+        };
+        let (replied, (_stall, started)) = tokio::join!(visit, start);
+        Ok(replied.map(|()| started.elapsed()).map_err(late))
+    };
+    let note = format!(
+        "A client begins to ask {HEAD_START:?} before a new service starts, and asks again when it \
+         is refused."
+    );
+    Ok(section("Early visit", &note, setup.sample(take).await?))
+}
+
+/// Returns once the service has replied.
+async fn insist(stage: &Stage, visitor: &Visitor, service: &Service, setup: &Setup) {
+    loop {
+        if let Ok(stream) = visitor.connect(service).await
+            && messages::exchange(stage, &stream, setup.patience).await.is_ok()
+        {
+            return;
+        }
+        sleep(RETRY).await;
+    }
+}
+
+fn late(_: tokio::time::error::Elapsed) -> String {
+    "no reply in time".into()
+}
+
+fn section(title: &str, note: &str, samples: Vec<Sample>) -> Section {
+    let series = vec![Series::new(REPLY, samples)];
+    Section { title: title.into(), note: note.into(), series, ..Section::default() }
+}

@@ -1,0 +1,178 @@
+//! Clients and services of either implementation, seen from outside.
+
+use std::io::{self, Read, Write};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+use tempfile::TempDir;
+
+use super::controller::Controller;
+use super::{at_once, both};
+use crate::report::Sample;
+use crate::{Daemon, Endpoint, Network, Ports, Program, Server, SocksError, onion_address, quote};
+
+const PORT: u16 = 80;
+const POLL: Duration = Duration::from_millis(5);
+/// Between a refusal and the next request.
+const RETRY: Duration = Duration::from_millis(250);
+/// For what must work before anything can be measured.
+const START_PATIENCE: Duration = Duration::from_secs(180);
+const WARM_UP_LANES: usize = 10;
+
+/// What all members share: the network, and a backend that sends back what it gets.
+pub(super) struct Ground<'a> {
+    network: &'a Network,
+    echo: Server,
+    patience: Duration,
+}
+
+/// A daemon with a home of its own. It is killed on drop.
+pub(super) struct Member<'a> {
+    /// Just before its process was.
+    pub(super) started: Instant,
+    daemon: Daemon,
+    controller: Controller,
+    recipe: Recipe<'a>,
+}
+
+struct Recipe<'a> {
+    ground: &'a Ground<'a>,
+    program: Program,
+    is_service: bool,
+    control_port: Ports,
+    home: TempDir,
+}
+
+/// A bootstrapped client, and a service that has published.
+pub(super) struct Pair<'a> {
+    client: Member<'a>,
+    service: Member<'a>,
+    address: String,
+}
+
+impl<'a> Ground<'a> {
+    pub(super) fn new(network: &'a Network, patience: Duration) -> Result<Self> {
+        let echo = Server::start(Endpoint::Tcp(0), |socket| {
+            let _ended = io::copy(&mut &socket, &mut &socket);
+        })?;
+        Ok(Self { network, echo, patience })
+    }
+
+    pub(super) fn client(&self, program: &Program) -> Result<Member<'_>> {
+        self.member(program, false)
+    }
+
+    pub(super) fn service(&self, program: &Program) -> Result<Member<'_>> {
+        self.member(program, true)
+    }
+
+    fn member(&self, program: &Program, is_service: bool) -> Result<Member<'_>> {
+        let (control_port, home) =
+            (Ports::anywhere(1)?, TempDir::new_in(self.network.directory())?);
+        Recipe { ground: self, program: program.clone(), is_service, control_port, home }.start()
+    }
+
+    pub(super) fn pair(&self, program: &Program) -> Result<Pair<'_>> {
+        let [mut client, mut service] = both([false, true], |it| self.member(program, it))?;
+        client.bootstrapped()?;
+        Ok(Pair { address: service.published()?, client, service })
+    }
+}
+
+impl<'a> Recipe<'a> {
+    fn start(self) -> Result<Member<'a>> {
+        let (home, control_port) = (self.home.path(), Endpoint::Tcp(self.control_port.first()));
+        let mut lines = vec![format!("ControlPort {control_port}")];
+        if self.is_service {
+            lines.push(format!("HiddenServiceDir {}", quote(&home.join("keys"))));
+            lines.push(format!("HiddenServicePort {PORT} {}", self.ground.echo.endpoint()));
+        }
+        let started = Instant::now();
+        let mut daemon = Daemon::spawn(&self.program, self.ground.network.torrc(), home, &lines)?;
+        let socket = loop {
+            daemon.check_running()?;
+            match control_port.connect() {
+                Ok(socket) => break socket,
+                Err(_) if started.elapsed() < START_PATIENCE => thread::sleep(POLL),
+                Err(error) => bail!("a daemon's control port stayed shut: {error}"),
+            }
+        };
+        let mut controller = Controller::open(socket, START_PATIENCE)?;
+        if self.is_service {
+            controller.watch_uploads()?;
+        }
+        Ok(Member { started, daemon, controller, recipe: self })
+    }
+}
+
+impl Member<'_> {
+    pub(super) fn bootstrapped(&mut self) -> Result<()> {
+        while !self.controller.is_bootstrapped()? {
+            ensure!(self.started.elapsed() < START_PATIENCE, "a client did not bootstrap");
+            thread::sleep(2 * POLL);
+        }
+        Ok(())
+    }
+
+    /// Its address, once a directory has taken its descriptor.
+    pub(super) fn published(&mut self) -> Result<String> {
+        self.controller.wait_for_upload()?;
+        onion_address(&self.recipe.home.path().join("keys"))
+    }
+
+    pub(super) fn kill_and_restart(self) -> Result<Self> {
+        drop(self.daemon);
+        self.recipe.start()
+    }
+
+    /// The time from `since` until a byte has come back from `address`, over a new circuit. Like
+    /// a user, it asks again when it is refused.
+    pub(super) fn reply(&self, address: &str, since: Instant) -> Sample {
+        let socks = self.daemon.socks().with_credentials(&rand::random::<u64>().to_string(), "-");
+        let mut refusal = None;
+        while let Some(left) = self.recipe.ground.patience.checked_sub(since.elapsed()) {
+            let echoed =
+                socks.clone().with_timeout(left.max(POLL)).connect(address, PORT).and_then(
+                    |mut stream| {
+                        Ok(stream.write_all(b"?").and_then(|()| stream.read_exact(&mut [0]))?)
+                    },
+                );
+            match echoed {
+                Ok(()) => return Ok(since.elapsed()),
+                Err(SocksError::Refused(code)) => refusal = Some(code),
+                Err(_) => {}
+            }
+            thread::sleep(RETRY);
+        }
+        Err(match refusal {
+            Some(code) => format!("no reply in time, and the last refusal was {code:#04x}"),
+            None => "no reply in time".into(),
+        })
+    }
+}
+
+impl Pair<'_> {
+    pub(super) fn visit(&self) -> Sample {
+        self.client.reply(&self.address, Instant::now())
+    }
+
+    /// Makes `count` visits that nobody times.
+    pub(super) fn warm_up(&self, count: usize) -> Result<()> {
+        let visits = at_once(0..WARM_UP_LANES, |lane| {
+            let mut visits = (lane..count).step_by(WARM_UP_LANES);
+            visits.try_for_each(|_| self.visit().map(drop)).map_err(anyhow::Error::msg)
+        });
+        visits.map(drop).context("a service is out of reach on a network with no faults")
+    }
+
+    /// The fingerprint of the relay at which most of each one's circuits begin.
+    pub(super) fn guards(&mut self) -> Result<Vec<String>> {
+        let guard = |member: &mut Member<'_>| {
+            let hops = member.controller.first_hops()?;
+            let uses = |hop: &&String| hops.iter().filter(|other| other == hop).count();
+            hops.iter().max_by_key(uses).cloned().context("a daemon has no circuit")
+        };
+        [&mut self.client, &mut self.service].into_iter().map(guard).collect()
+    }
+}

@@ -1,0 +1,145 @@
+//! One visit as its client sees it, which is all that can be seen of someone else's service.
+
+use std::time::Duration;
+
+use tearless_net::events::{Event, Kind, Stage, VisitStep};
+use tearless_proto::onion::Cookie;
+use tokio::sync::broadcast::Receiver;
+use tokio::sync::broadcast::error::TryRecvError;
+use tokio::time::Instant;
+
+use crate::report::Span;
+
+/// The steps of [`waterfall`], in order.
+pub const NAMES: [&str; 8] = [
+    "Fetch descriptor",
+    "Open rendezvous circuit",
+    "Establish rendezvous",
+    "Open introduction circuit",
+    "Proof of work",
+    "Introduce",
+    "Wait for the service",
+    "Open stream",
+];
+
+/// When the client reached each step. Of several tries, it is the one that worked, or the last.
+pub(super) struct Steps {
+    pub(super) began: Instant,
+    pub(super) cookie: Option<Cookie>,
+    pub(super) descriptor: Option<Instant>,
+    pub(super) rendezvous_open: Option<Instant>,
+    pub(super) rendezvous_established: Option<Instant>,
+    pub(super) joined: Option<Instant>,
+    pub(super) stream_open: Option<Instant>,
+}
+
+/// The events that have come so far.
+pub fn drain(receiver: &mut Receiver<Event>) -> Vec<Event> {
+    let mut events = Vec::new();
+    loop {
+        match receiver.try_recv() {
+            Ok(event) => events.push(event),
+            Err(TryRecvError::Lagged(_)) => {}
+            Err(_) => return events,
+        }
+    }
+}
+
+/// Those of the first visit that begins among `events`.
+fn visit(events: &[Event]) -> impl DoubleEndedIterator<Item = (Instant, &VisitStep)> {
+    let number = events.iter().find_map(|event| match event.kind {
+        Kind::Visit(number, VisitStep::Began) => Some(number),
+        _ => None,
+    });
+    events.iter().filter_map(move |event| match &event.kind {
+        Kind::Visit(it, step) if Some(*it) == number => Some((event.at, step)),
+        _ => None,
+    })
+}
+
+pub(super) fn first(events: &[Event], is_it: impl Fn(&VisitStep) -> bool) -> Option<Instant> {
+    visit(events).find(|(_, step)| is_it(step)).map(|(at, _)| at)
+}
+
+/// When the circuit opened on which a request was `sent`.
+pub(super) fn introduction_open(events: &[Event], sent: Instant) -> Option<Instant> {
+    let opened =
+        visit(events).filter(|(_, step)| matches!(step, VisitStep::IntroductionCircuitOpen));
+    opened.map(|(at, _)| at).rfind(|at| *at <= sent)
+}
+
+impl Steps {
+    pub(super) fn of(events: &[Event]) -> Option<Self> {
+        let furthest = visit(events).filter_map(|(_, step)| match step {
+            VisitStep::RendezvousCircuitOpen(cookie) => Some((0, *cookie)),
+            VisitStep::RendezvousEstablished(cookie) => Some((1, *cookie)),
+            VisitStep::IntroduceSent(_, cookie) => Some((2, *cookie)),
+            VisitStep::Joined(cookie) => Some((3, *cookie)),
+            _ => None,
+        });
+        let cookie = furthest.max_by_key(|(rank, _)| *rank).map(|(_, cookie)| cookie);
+        let is_ours = |it: &Cookie| Some(*it) == cookie;
+        Some(Self {
+            began: first(events, |step| matches!(step, VisitStep::Began))?,
+            cookie,
+            descriptor: first(events, |step| matches!(step, VisitStep::DescriptorReady)),
+            rendezvous_open: first(
+                events,
+                |step| matches!(step, VisitStep::RendezvousCircuitOpen(it) if is_ours(it)),
+            ),
+            rendezvous_established: first(
+                events,
+                |step| matches!(step, VisitStep::RendezvousEstablished(it) if is_ours(it)),
+            ),
+            joined: first(events, |step| matches!(step, VisitStep::Joined(_))),
+            stream_open: first(events, |step| matches!(step, VisitStep::StreamOpen)),
+        })
+    }
+
+    pub(super) fn span(&self, name: &'static str, (from, to): (Instant, Instant)) -> Span {
+        Span { name, from: from - self.began, to: to - self.began }
+    }
+}
+
+/// The steps that a visit finished, from its client's events.
+pub fn waterfall(events: &[Event]) -> Vec<Span> {
+    let Some(steps) = Steps::of(events) else { return Vec::new() };
+    let before_joining = |at: &Instant| steps.joined.is_none_or(|joined| *at <= joined);
+    let requests = visit(events).filter_map(|(at, step)| match step {
+        VisitStep::IntroduceSent(request, cookie) if Some(*cookie) == steps.cookie => {
+            let is_it =
+                |it: &_| matches!(it, VisitStep::IntroduceAcknowledged(it) if it == request);
+            Some((at, first(events, is_it).filter(before_joining)))
+        }
+        _ => None,
+    });
+    // The last that was acknowledged. The service's answer can overtake that, and then stands for it.
+    let request = requests.max_by_key(|(sent, acknowledged)| (acknowledged.is_some(), *sent));
+    let (sent, acknowledged) =
+        (request.map(|it| it.0), request.and_then(|it| it.1.or(steps.joined)));
+    let by = sent.unwrap_or_else(Instant::now);
+    let work =
+        visit(events).rfind(|(at, step)| *at <= by && matches!(step, VisitStep::WorkDone(1..)));
+    let times = [
+        (Some(steps.began), steps.descriptor),
+        (Some(steps.began), steps.rendezvous_open),
+        (steps.rendezvous_open, steps.rendezvous_established),
+        (steps.descriptor, introduction_open(events, by)),
+        (steps.descriptor, work.map(|(at, _)| at)),
+        (sent, acknowledged),
+        (acknowledged, steps.joined),
+        (steps.joined, steps.stream_open),
+    ];
+    let spans = NAMES.into_iter().zip(times);
+    spans.filter_map(|(name, (from, to))| Some(steps.span(name, (from?, to?)))).collect()
+}
+
+/// The tries that failed on the way: when, at what, and why.
+pub fn setbacks(events: &[Event]) -> Vec<(Duration, Stage, String)> {
+    let Some(steps) = Steps::of(events) else { return Vec::new() };
+    let setback = |(at, step): (Instant, &VisitStep)| match step {
+        VisitStep::Setback(stage, reason) => Some((at - steps.began, *stage, reason.clone())),
+        _ => None,
+    };
+    visit(events).filter_map(setback).collect()
+}

@@ -1,0 +1,154 @@
+//! The links between nodes of this process, which the lab can slow, stall and cut. They work alike
+//! over sockets and in memory.
+
+use std::io::{self, ErrorKind};
+use std::net::SocketAddr;
+use std::num::NonZeroU64;
+use std::sync::{Arc, Mutex};
+
+use futures::FutureExt;
+use futures::future::{BoxFuture, ready};
+use tearless_net::{Connection, Host, Incoming, Transport, lock};
+use tokio::io::{duplex, split};
+use tokio::sync::watch;
+
+use crate::LinkShape;
+use crate::embedded::carry;
+
+const BUFFER: usize = 16 << 10;
+
+/// What a node's links do.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum State {
+    Up,
+    /// They take bytes, and deliver none in either direction.
+    Stalled,
+    /// They are cut, and new ones are refused.
+    Down,
+}
+
+/// Sets one node's state. When it is dropped, the node is down for good.
+pub(super) type Switch = watch::Sender<State>;
+
+#[derive(Debug)]
+pub(super) struct Links {
+    /// What carries the bytes.
+    pub(super) base: Host,
+    pub(super) shape: Mutex<LinkShape>,
+    /// Those that can be dialled.
+    pub(super) nodes: Vec<(SocketAddr, Switch)>,
+}
+
+impl Links {
+    /// The host of a node that obeys `switch`.
+    pub(super) fn host(self: &Arc<Self>, switch: &Switch) -> Host {
+        let transport = Arc::new(End { links: self.clone(), state: switch.subscribe() });
+        Host { clock: self.base.clock, transport }
+    }
+
+    fn shape(&self, node: usize) -> LinkShape {
+        lock(&self.shape).to_node(node, self.nodes.len())
+    }
+}
+
+#[derive(Debug)]
+struct End {
+    links: Arc<Links>,
+    state: watch::Receiver<State>,
+}
+
+impl Transport for End {
+    fn dial(&self, address: SocketAddr) -> BoxFuture<'static, io::Result<Connection>> {
+        let refused = || ready(Err(ErrorKind::ConnectionRefused.into())).boxed();
+        let links = self.links.clone();
+        let Some(node) = links.nodes.iter().position(|node| node.0 == address) else {
+            return refused();
+        };
+        let ends = [self.state.clone(), links.nodes[node].1.subscribe()];
+        if ends.iter().any(|end| end.has_changed().is_err() || *end.borrow() == State::Down) {
+            return refused();
+        }
+        async move {
+            let far = links.base.transport.dial(address).await?;
+            let (near, wire) = duplex(BUFFER);
+            tokio::spawn(join(Box::new(wire), far, move || links.shape(node), ends));
+            Ok(Box::new(near) as Connection)
+        }
+        .boxed()
+    }
+
+    fn connect(&self, address: SocketAddr) -> BoxFuture<'static, io::Result<Connection>> {
+        self.links.base.transport.connect(address)
+    }
+
+    fn listen(
+        &self,
+        address: SocketAddr,
+    ) -> BoxFuture<'static, io::Result<(Incoming, SocketAddr)>> {
+        self.links.base.transport.listen(address)
+    }
+}
+
+async fn join(
+    near: Connection,
+    far: Connection,
+    shape: impl Fn() -> LinkShape,
+    ends: [watch::Receiver<State>; 2],
+) {
+    let reach = |end: usize, wanted: State| {
+        let mut end = ends[end].clone();
+        async move { end.wait_for(|state| *state == wanted).await.is_ok() }
+    };
+    let both_up = || async { (reach(0, State::Up).await, reach(1, State::Up).await) };
+    let rate = shape().bandwidth.map(NonZeroU64::get);
+    let one_way = |from, to| carry(from, to, rate, || shape().latency(), both_up);
+    let ((from_near, to_near), (from_far, to_far)) = (split(near), split(far));
+    tokio::select! {
+        biased;
+        _ = reach(0, State::Down) => {}
+        _ = reach(1, State::Down) => {}
+        _ = async { tokio::join!(one_way(from_near, to_far), one_way(from_far, to_near)) } => {}
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::{Duration, SystemTime};
+
+    use futures::StreamExt;
+    use tokio::io::{AsyncReadExt, AsyncWriteExt};
+    use tokio::time::{Instant, timeout};
+
+    use super::*;
+    use crate::embedded::{Memory, Wire};
+
+    #[tokio::test(start_paused = true)]
+    async fn a_link_is_delayed_stalled_and_cut_by_either_end() {
+        let (address, delay) = (SocketAddr::from(([127, 0, 0, 1], 1)), Duration::from_millis(30));
+        let base = Memory::new(SystemTime::now()).host(address.ip(), Wire::default());
+        let (mut incoming, _) = base.transport.listen(address).await.unwrap();
+        let nodes = vec![(address, Switch::new(State::Up))];
+        let links = Arc::new(Links { base, shape: Mutex::new(delay.into()), nodes });
+        let own = Switch::new(State::Up);
+        let transport = links.host(&own).transport;
+
+        for switch in [&own, &links.nodes[0].1] {
+            let mut near = transport.dial(address).await.unwrap();
+            let (mut far, _) = incoming.next().await.unwrap().unwrap();
+            let began = Instant::now();
+            near.write_u8(1).await.unwrap();
+            assert_eq!((far.read_u8().await.unwrap(), began.elapsed()), (1, delay));
+
+            switch.send_replace(State::Stalled);
+            far.write_u8(2).await.unwrap();
+            assert!(timeout(100 * delay, near.read_u8()).await.is_err());
+            switch.send_replace(State::Up);
+            assert_eq!(near.read_u8().await.unwrap(), 2);
+
+            switch.send_replace(State::Down);
+            assert!(near.read_u8().await.is_err() && far.read_u8().await.is_err());
+            assert!(transport.dial(address).await.is_err());
+            switch.send_replace(State::Up);
+        }
+    }
+}

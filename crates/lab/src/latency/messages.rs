@@ -1,0 +1,116 @@
+//! Open connections: message transfer (section 4.3) and durability (section 4.4).
+
+use std::time::Duration;
+
+use anyhow::Result;
+use futures::future::try_join_all;
+use humantime::format_duration;
+use tearless_net::Stream;
+use tokio::time::{Instant, sleep, timeout};
+
+use super::stage::Stage;
+use super::{MINUTE, Setup};
+use crate::report::{Sample, Section, Series};
+
+const MESSAGES: u32 = 10;
+/// In the paper's four hours, a message goes each minute and a new test starts every five.
+const MESSAGES_PER_HOLD: u32 = 240;
+const STARTS_PER_HOLD: u32 = 48;
+
+/// Sends a message, and says how long it took to reach the backend, and its answer to come back.
+pub(super) async fn exchange(
+    stage: &Stage,
+    stream: &Stream,
+    patience: Duration,
+) -> Result<[Duration; 2], String> {
+    let (sent, mut answer, mut filled) = (Instant::now(), [0; 8], 0);
+    let talk = async {
+        stream.write_all(b"?").await?;
+        while filled < answer.len()
+            && let length @ 1.. = stream.read(&mut answer[filled..]).await?
+        {
+            filled += length;
+        }
+        Ok::<_, tearless_net::Error>(())
+    };
+    let talked = timeout(patience, talk).await.map_err(|_| "no response in time")?;
+    talked.map_err(|error| error.to_string())?;
+    if filled < answer.len() {
+        return Err("the stream ended".into());
+    }
+    let arrived = stage.epoch + Duration::from_nanos(u64::from_be_bytes(answer));
+    Ok([arrived - sent, arrived.elapsed()])
+}
+
+pub(super) async fn transfer(stage: &Stage, setup: &Setup) -> Result<Section> {
+    let hosted = stage.running_service(setup).await?;
+    let interval = if setup.is_virtual { MINUTE } else { Duration::from_millis(50) };
+    let take = async || {
+        let visitor = stage.visitor(setup).await?;
+        let means = async {
+            let stream = visitor.connect(&hosted.service).await?;
+            let _stall = stage.stall(setup, &[&visitor.network, &hosted.network]);
+            let mut sums = [Duration::ZERO; 2];
+            for _ in 0..MESSAGES {
+                let [request, response] = exchange(stage, &stream, setup.patience).await?;
+                sums = [sums[0] + request, sums[1] + response];
+                sleep(interval).await;
+            }
+            Ok::<_, String>(sums.map(|sum| sum / MESSAGES))
+        };
+        Ok(means.await)
+    };
+    let samples = setup.sample(take).await?;
+    let series = |name, way: usize| {
+        Series::new(name, samples.iter().map(|means| means.clone().map(|means| means[way])))
+    };
+    Ok(Section {
+        title: "Message transfer".into(),
+        note: format!(
+            "Each sample is the mean of {MESSAGES} messages on a new client's connection."
+        ),
+        series: vec![series("Mean request time", 0), series("Mean response time", 1)],
+        ..Section::default()
+    })
+}
+
+pub(super) async fn durability(stage: &Stage, setup: &Setup) -> Result<Section> {
+    let hosted = stage.running_service(setup).await?;
+    let interval = setup.hold / MESSAGES_PER_HOLD;
+    let _failures = stage.fail_relays(setup.lifetime(), interval);
+    let service = &hosted.service;
+    let take = |number| async move {
+        sleep(setup.hold / STARTS_PER_HOLD * number).await;
+        let visitor = stage.visitor(setup).await?;
+        anyhow::Ok(match visitor.connect(service).await {
+            Ok(stream) => Ok(life(stage, &stream, interval, setup).await),
+            Err(reason) => Err(reason),
+        })
+    };
+    let lives: Vec<Sample> = try_join_all((0..setup.samples as u32).map(take)).await?;
+    let lasted = lives.iter().filter(|life| **life == Ok(setup.hold)).count();
+    Ok(Section {
+        title: "Connection durability".into(),
+        note: format!(
+            "{lasted} of {} connections lasted the whole {}. Each relay failed once in {}, on average.",
+            lives.iter().flatten().count(),
+            format_duration(setup.hold),
+            format_duration(setup.lifetime()),
+        ),
+        series: vec![Series::new("Connection duration", lives)],
+        ..Section::default()
+    })
+}
+
+/// How long `stream` works, up to the time that it is to be held.
+async fn life(stage: &Stage, stream: &Stream, interval: Duration, setup: &Setup) -> Duration {
+    let opened = Instant::now();
+    let until_broken = async {
+        // Between messages nothing is due, so a read returns only if the connection breaks.
+        while exchange(stage, stream, setup.patience).await.is_ok()
+            && timeout(interval, stream.read(&mut [0])).await.is_err()
+        {}
+        opened.elapsed()
+    };
+    timeout(setup.hold, until_broken).await.unwrap_or(setup.hold)
+}

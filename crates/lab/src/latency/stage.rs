@@ -1,0 +1,159 @@
+//! A network in this process, and what goes wrong with its relays.
+
+mod member;
+
+use std::cell::Cell;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use anyhow::Result;
+use futures::StreamExt;
+use tearless_net::events::Event;
+use tearless_net::{Connection, Host, Incoming, Network, lock};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::sync::broadcast;
+use tokio::task::JoinSet;
+use tokio::time::{Instant, sleep};
+
+use super::links::{Links, State, Switch};
+use super::{HOUR, Setup, whose_turn};
+use crate::embedded::{Embedded, Layout, Memory, Place, Settings, Wire};
+use crate::{Plan, Ports, Scratch};
+pub(super) use member::{Hosted, Visitor};
+
+pub(super) struct Stage {
+    embedded: Embedded,
+    /// Its first node is the authority, and the relays follow.
+    links: Arc<Links>,
+    /// Answers each byte with the nanoseconds from `epoch` to its arrival.
+    backend: SocketAddr,
+    pub(super) epoch: Instant,
+    turn: Cell<usize>,
+    _ports: Option<Ports>,
+    directory: Scratch,
+}
+
+/// Relays that are not as they should be. Dropping this mends them.
+pub(super) struct Faults {
+    switches: Vec<Switch>,
+    tasks: JoinSet<()>,
+}
+
+impl Drop for Faults {
+    fn drop(&mut self) {
+        self.tasks.abort_all();
+        for switch in &self.switches {
+            switch.send_replace(State::Up);
+        }
+    }
+}
+
+impl Stage {
+    pub(super) async fn set(setup: &Setup) -> Result<Self> {
+        let mut params = Plan::default().params()?;
+        let (base, ports, directory) = if setup.is_virtual {
+            // Days of padding would be nearly all the work, and it delays nothing.
+            params.extend(["nf_ito_low", "nf_ito_high"].map(|name| (name.into(), 0)));
+            let host =
+                Memory::new(SystemTime::now()).host(Ipv4Addr::LOCALHOST.into(), Wire::default());
+            (host, None, Scratch::in_memory()?)
+        } else {
+            (Host::default(), Some(Ports::anywhere(setup.relays + 1)?), Scratch::new()?)
+        };
+        let (incoming, backend) = base.transport.listen((Ipv4Addr::LOCALHOST, 0).into()).await?;
+        let epoch = Instant::now();
+        tokio::spawn(serve(incoming, epoch));
+
+        let first = ports.as_ref().map_or(9000, Ports::first);
+        let node = |port| ((Ipv4Addr::LOCALHOST, port).into(), Switch::new(State::Up));
+        let nodes = (first..=first + setup.relays).map(node).collect();
+        let links = Arc::new(Links { base, shape: setup.links.into(), nodes });
+        let place = |node: &(SocketAddr, Switch)| Place { advertise: node.0, listen: node.0 };
+        let layout = Layout {
+            directory: directory.path().to_owned(),
+            authority: place(&links.nodes[0]),
+            relays: links.nodes[1..].iter().map(place).collect(),
+            vote_interval: HOUR,
+            params: params.into_iter().collect(),
+        };
+        let behind_its_switch = |settings: &mut Settings| {
+            let node = usize::from(settings.relay.listen[0].port() - first);
+            settings.network.host = links.host(&links.nodes[node].1);
+        };
+        let host = links.host(&links.nodes[0].1);
+        let embedded = Embedded::start_with(host, &layout, behind_its_switch).await?;
+
+        // On the public network, two relays nearly always have a link already.
+        let pairs = embedded.relays.iter().enumerate().flat_map(|(index, relay)| {
+            embedded.relays[..index].iter().map(move |other| (relay, other))
+        });
+        let linked =
+            futures::stream::iter(pairs).for_each_concurrent(50, async |(relay, other)| {
+                let hops = vec![relay.target.clone(), other.target.clone()];
+                let _or_when_first_needed = relay.network.circuit_through(hops).await;
+            });
+        linked.await;
+        Ok(Self { embedded, links, backend, epoch, turn: 0.into(), _ports: ports, directory })
+    }
+
+    /// Readies it for an experiment.
+    pub(super) fn begin(&self, setup: &Setup) {
+        *lock(&self.links.shape) = setup.links;
+        self.turn.set(0);
+    }
+
+    /// What the relays do from now on.
+    pub(super) fn relay_events(&self) -> impl Iterator<Item = broadcast::Receiver<Event>> {
+        self.embedded.relays.iter().map(|relay| relay.network.events())
+    }
+
+    /// Stalls the relays whose turn it is. The guards of `spared` never do: a stalled guard holds
+    /// up everything, and anonymity forbids leaving it quickly.
+    pub(super) fn stall(&self, setup: &Setup, spared: &[&Network]) -> Faults {
+        let circuits = spared.iter().flat_map(|network| network.circuits());
+        let long = circuits.filter(|(_, circuit)| circuit.path().len() > 1);
+        let guards: Vec<_> = long.map(|(_, circuit)| *circuit.path()[0].identity()).collect();
+        let relays = self.embedded.relays.iter().zip(&self.links.nodes[1..]);
+        let candidates = relays.filter(|(relay, _)| !guards.contains(relay.target.identity()));
+        let candidates: Vec<_> = candidates.map(|(_, (_, switch))| switch).collect();
+
+        let turn = self.turn.replace(self.turn.get() + 1);
+        let (mut switches, mut tasks) = (Vec::new(), JoinSet::new());
+        for switch in whose_turn(&candidates, setup.stalling_relays(), turn) {
+            switch.send_replace(State::Stalled);
+            switches.push(switch.clone());
+            tasks.spawn(recover(switch.clone(), setup.stall));
+        }
+        Faults { switches, tasks }
+    }
+
+    /// Takes each relay down at random, on average once in `lifetime`, and for `outage` each time.
+    pub(super) fn fail_relays(&self, lifetime: Duration, outage: Duration) -> Faults {
+        let switches: Vec<_> = self.links.nodes[1..].iter().map(|node| node.1.clone()).collect();
+        let fail = |switch: Switch| async move {
+            loop {
+                sleep(lifetime.mul_f64(-(1.0 - rand::random::<f64>()).ln())).await;
+                switch.send_replace(State::Down);
+                recover(switch.clone(), outage).await;
+            }
+        };
+        Faults { tasks: switches.iter().cloned().map(fail).collect(), switches }
+    }
+}
+
+async fn recover(switch: Switch, after: Duration) {
+    sleep(after).await;
+    switch.send_replace(State::Up);
+}
+
+async fn serve(mut incoming: Incoming, epoch: Instant) {
+    let answer = move |mut connection: Connection| async move {
+        while connection.read_u8().await.is_ok()
+            && connection.write_u64(epoch.elapsed().as_nanos() as u64).await.is_ok()
+        {}
+    };
+    while let Some(Ok((connection, _))) = incoming.next().await {
+        tokio::spawn(answer(connection));
+    }
+}

@@ -1,0 +1,138 @@
+//! The clients and services on a stage. Each has a host and a directory of its own.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use tearless_client::{Client, PassConfig, Spending};
+use tearless_net::events::{CircuitStatus, Kind};
+use tearless_net::{Config, Network, Role, Stream};
+use tearless_service::{Backend, Service};
+use tempfile::TempDir;
+use tokio::sync::broadcast::error::RecvError;
+use tokio::task::JoinSet;
+use tokio::time::{Instant, sleep, timeout};
+
+use super::Stage;
+use crate::latency::links::{State, Switch};
+use crate::latency::{Setup, publication};
+
+const PORT: u16 = 80;
+
+/// Dropping it is like `kill -9`: its links are cut, and it gets no last word.
+struct Machine {
+    _switch: Switch,
+    tasks: JoinSet<()>,
+    home: TempDir,
+}
+
+pub(in crate::latency) struct Visitor {
+    pub(in crate::latency) network: Network,
+    client: Client,
+    _machine: Machine,
+}
+
+pub(in crate::latency) struct Hosted {
+    pub(in crate::latency) network: Network,
+    pub(in crate::latency) service: Service,
+    failing_uploads: f64,
+    machine: Machine,
+}
+
+impl Stage {
+    fn machine(&self, setup: &Setup, home: Option<TempDir>) -> Result<(Machine, Network)> {
+        let home = home.map_or_else(|| TempDir::new_in(self.directory.path()), Ok)?;
+        let switch = Switch::new(State::Up);
+        let network = Network::new(Config {
+            host: self.links.host(&switch),
+            tuning: setup.tuning,
+            ..Config::new(self.embedded.authorities().clone(), home.path().to_owned())
+        })?;
+        Ok((Machine { _switch: switch, tasks: JoinSet::new(), home }, network))
+    }
+
+    /// A new client that has settled.
+    pub(in crate::latency) async fn visitor(&self, setup: &Setup) -> Result<Visitor> {
+        let (mut machine, network) = self.machine(setup, None)?;
+        let passes = PassConfig { spending: Spending::Never, on_disk: false, ..Default::default() };
+        let config =
+            tearless_client::Config { passes, timeout: setup.patience, ..Default::default() };
+        let client = Client::new(network.clone(), config);
+        machine.tasks.spawn(network.clone().run());
+        timeout(setup.patience, network.view())
+            .await
+            .context("a client got no directory in time")?;
+        // Up to a second more, so that samples do not keep step with anything that ticks.
+        sleep(setup.settle() + Duration::from_millis(rand::random_range(0..1000))).await;
+        Ok(Visitor { network, client, _machine: machine })
+    }
+
+    /// A service that has its keys, new unless `home` holds some, and is yet to start.
+    pub(in crate::latency) fn service(
+        &self,
+        setup: &Setup,
+        home: Option<TempDir>,
+    ) -> Result<Hosted> {
+        let (machine, network) = self.machine(setup, home)?;
+        let keys = machine.home.path().join("service");
+        std::fs::create_dir_all(&keys).with_context(|| format!("cannot create {keys:?}"))?;
+        let config = tearless_service::Config::new(keys, vec![(PORT, Backend::Tcp(self.backend))]);
+        let service = Service::open(config, network.clone())?;
+        Ok(Hosted { network, service, failing_uploads: setup.failing_uploads, machine })
+    }
+
+    /// A new service that has published, and settled.
+    pub(in crate::latency) async fn running_service(&self, setup: &Setup) -> Result<Hosted> {
+        let mut hosted = self.service(setup, None)?;
+        let milestones = publication::start_and_follow(&mut hosted, setup.patience).await;
+        milestones.first_upload.context("the service published nothing in time")?;
+        sleep(setup.settle()).await;
+        Ok(hosted)
+    }
+}
+
+impl Visitor {
+    /// A stream on a new circuit.
+    pub(in crate::latency) async fn connect(&self, hosted: &Service) -> Result<Stream, String> {
+        self.client.visit(hosted.address(), PORT).await.map_err(|error| error.reason)
+    }
+}
+
+impl Hosted {
+    /// Starts it, and says when.
+    pub(in crate::latency) fn start(&mut self) -> Instant {
+        let (started, tasks) = (Instant::now(), &mut self.machine.tasks);
+        if self.failing_uploads > 0.0 {
+            tasks.spawn(break_uploads(self.network.clone(), self.failing_uploads));
+        }
+        tasks.spawn(self.network.clone().run());
+        tasks.spawn(self.service.clone().run());
+        started
+    }
+
+    /// Leaves only its directory.
+    pub(in crate::latency) async fn kill(self) -> TempDir {
+        let Machine { _switch, mut tasks, home } = self.machine;
+        drop(_switch);
+        tasks.shutdown().await;
+        home
+    }
+}
+
+/// Closes `share` of the circuits to directories when they are half built.
+fn break_uploads(network: Network, share: f64) -> impl Future<Output = ()> {
+    let mut events = network.events();
+    async move {
+        loop {
+            let change = match events.recv().await.map(|event| event.kind) {
+                Ok(Kind::Circuit(change)) if change.role == Role::ServiceDirectory => change,
+                Err(RecvError::Closed) => return,
+                _ => continue,
+            };
+            let is_half_built = change.status == CircuitStatus::Extended && change.path.len() == 2;
+            if is_half_built && rand::random_bool(share) {
+                let circuits = network.circuits();
+                circuits.iter().filter(|it| it.0 == change.id).for_each(|it| it.1.close());
+            }
+        }
+    }
+}

@@ -1,0 +1,103 @@
+//! For programs: the table as CSV (RFC 4180), and everything as JSON. Times are in seconds.
+
+use std::time::Duration;
+
+use serde_json::{Value, json};
+
+use super::{Comparison, Report, Section, Series, Span, Statistic, text};
+
+impl Report {
+    /// A line for each series.
+    pub fn csv(&self) -> String {
+        let keys = Statistic::ALL.map(Statistic::key).join(",");
+        let mut csv = format!("experiment,time,count,failed,{keys},failures\r\n");
+        for section in &self.sections {
+            for series in &section.series {
+                let summary = series.summary();
+                let value =
+                    |statistic| summary.as_ref().map(|it| format!("{:.6}", it.get(statistic)));
+                csv += &format!(
+                    "{},{},{},{},{},{}\r\n",
+                    field(&section.title),
+                    field(&series.name),
+                    series.samples.len(),
+                    series.failed(),
+                    Statistic::ALL.map(|statistic| value(statistic).unwrap_or_default()).join(","),
+                    field(&Vec::from_iter(text::reasons(series)).join("; ")),
+                );
+            }
+        }
+        csv
+    }
+
+    /// With every sample. `rows` has the comparisons, in the form that the benchmarks use.
+    pub fn json(&self) -> Value {
+        let section = |section: &Section| {
+            json!({
+                "title": section.title,
+                "note": section.note,
+                "series": Value::from_iter(section.series.iter().map(Series::json)),
+                "waterfall": Value::from_iter(section.waterfall.iter().map(Span::json)),
+            })
+        };
+        let row = |row: &Comparison<'_>| {
+            json!({
+                "name": row.name,
+                "statistic": row.statistic.key(),
+                "ours": rounded(row.ours),
+                "peer": rounded(row.peer),
+                "unit": "s",
+                "share": row.share().map(rounded),
+            })
+        };
+        json!({
+            "conditions": self.conditions,
+            "sections": Value::from_iter(self.sections.iter().map(section)),
+            "rows": Value::from_iter(self.comparisons().iter().map(row)),
+        })
+    }
+}
+
+impl Series {
+    /// Its statistics and samples. A sample that failed is `null`.
+    pub fn json(&self) -> Value {
+        let samples = self.samples.iter().map(|sample| sample.as_ref().ok().map(seconds));
+        let mut object = json!({
+            "name": self.name,
+            "count": self.samples.len(),
+            "failed": self.failed(),
+            "failures": self.failures(),
+            "samples": Value::from_iter(samples),
+        });
+        let summary = self.summary();
+        for statistic in Statistic::ALL {
+            object[statistic.key()] = summary.as_ref().map(|it| rounded(it.get(statistic))).into();
+        }
+        object
+    }
+}
+
+impl Span {
+    /// Its name, start and length.
+    pub fn json(&self) -> Value {
+        json!({ "name": self.name, "start": seconds(&self.from), "took": seconds(&self.length()) })
+    }
+}
+
+fn rounded(value: f64) -> f64 {
+    (value * 1e6).round() / 1e6
+}
+
+/// A time as the JSON has it.
+pub fn seconds(time: &Duration) -> f64 {
+    rounded(time.as_secs_f64())
+}
+
+fn field(text: &str) -> String {
+    // A spreadsheet would run it as a formula, quoted or not.
+    let guard = if text.trim_start().starts_with(['=', '+', '-', '@']) { "'" } else { "" };
+    match text.contains([',', ';', '"', '\t', '\r', '\n']) {
+        true => format!("\"{guard}{}\"", text.replace('"', "\"\"")),
+        false => format!("{guard}{text}"),
+    }
+}

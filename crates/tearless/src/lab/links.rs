@@ -1,0 +1,38 @@
+//! The flags that shape a private network's links.
+
+use std::num::NonZeroU64;
+use std::time::Duration;
+
+use clap::value_parser;
+use tearless_lab::LinkShape;
+
+#[derive(Debug, clap::Args)]
+pub struct Links {
+    /// One-way latency of every link [default: 0 for up, 25 for latency]
+    #[arg(long, value_name = "MS", value_parser = value_parser!(u64).range(..=2000))]
+    delay_ms: Option<u64>,
+    /// Up to this much more latency, at random; bytes stay in order
+    #[arg(long, value_name = "MS", default_value_t = 0)]
+    #[arg(value_parser = value_parser!(u64).range(..=2000))]
+    jitter_ms: u64,
+    /// Up to this much more latency, by relay: none to the first node, and all of it to the last
+    #[arg(long, value_name = "MS", default_value_t = 0)]
+    #[arg(value_parser = value_parser!(u64).range(..=2000))]
+    uneven_ms: u64,
+    /// The most kilobits per second, each way on every link [default: no cap]
+    #[arg(long, value_name = "KBIT/S", value_parser = value_parser!(u64).range(64..=100_000_000))]
+    bandwidth_kbit: Option<u64>,
+}
+
+impl Links {
+    pub fn shape(&self, default_delay: Duration) -> LinkShape {
+        LinkShape {
+            delay: self.delay_ms.map_or(default_delay, Duration::from_millis),
+            jitter: Duration::from_millis(self.jitter_ms),
+            uneven: Duration::from_millis(self.uneven_ms),
+            bandwidth: self
+                .bandwidth_kbit
+                .and_then(|kilobits| NonZeroU64::new(kilobits * 1000 / 8)),
+        }
+    }
+}
