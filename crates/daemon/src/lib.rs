@@ -12,12 +12,14 @@ mod roles;
 mod run;
 mod startup;
 mod torrc;
+mod visitor;
 
 pub use config::key_text;
 pub use control::client::Controller;
 pub use control::parse_address;
 pub use locate::data_directory;
 pub use startup::start;
+pub use visitor::Visitor;
 
 /// The release of tor whose protocol and options we follow, by which tools pick features, and then
 /// our own. stem allows no space inside the brackets.

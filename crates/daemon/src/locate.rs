@@ -23,7 +23,7 @@ pub(crate) fn control(torrc: Option<&Path>, defaults: Option<&Path>) -> anyhow::
     })
 }
 
-fn read<T>(
+pub(crate) fn read<T>(
     torrc: Option<&Path>,
     defaults: Option<&Path>,
     take: impl FnOnce(&mut Settings, &mut Report) -> T,

@@ -52,8 +52,13 @@ fn main() -> ExitCode {
     let first = arguments.first().and_then(|first| first.to_str());
 
     let outcome = if first.is_some_and(|name| name == "help" || Command::has_subcommand(name)) {
-        let cli = Cli::from_arg_matches(&described().get_matches());
-        match cli.unwrap_or_else(|error| error.exit()).command {
+        let command = match described().try_get_matches().and_then(|it| Cli::from_arg_matches(&it))
+        {
+            Ok(cli) => cli.command,
+            Err(error) if first == Some("probe") => return probe::refuse(&error),
+            Err(error) => error.exit(),
+        };
+        match command {
             Command::Completions(args) => manual::print_completions(args, described()),
             Command::Demo(args) => demo::run(args),
             Command::Equix(args) => equix::run(args),

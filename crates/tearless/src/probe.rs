@@ -1,10 +1,159 @@
-//! `tearless probe`.
+//! `tearless probe`: connect to an onion service, and show the time of each step or the one that failed.
 
-/// Not written yet
+mod findings;
+mod home;
+mod target;
+
+use std::io::{self, Write};
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use clap::value_parser;
+use tearless_client::{Client, PassConfig, Spending};
+use tearless_daemon::Visitor;
+use tearless_lab::latency::steps;
+use tearless_net::Network;
+use tokio::runtime::Runtime;
+use tokio::time::{Instant, sleep, timeout_at};
+
+use findings::{Findings, Status, Visit};
+use home::Home;
+use target::Target;
+
+const DAY: Duration = Duration::from_secs(24 * 3600);
+
+/// Connect to an onion service, and show the time of each step
 #[derive(clap::Args)]
-pub struct Args {}
+#[command(after_help = "Exit codes: 0, every visit connected; 1, some failed, or they were slow; \
+                        2, none connected; 3, the probe could not tell.")]
+pub struct Args {
+    /// An onion address, with or without a port, or a URL [default port: 80]
+    #[arg(value_name = "ADDRESS")]
+    target: Target,
+    /// Connect this many times, each on new circuits, and add statistics
+    #[arg(short, long, value_name = "N", default_value_t = 1)]
+    #[arg(value_parser = value_parser!(u32).range(1..=10_000))]
+    count: u32,
+    /// The pause between two visits
+    #[arg(short, long, value_name = "SECONDS", value_parser = seconds, default_value = "1")]
+    interval: Duration,
+    /// The most time for joining the network, and for each visit
+    #[arg(short, long, value_name = "SECONDS", value_parser = seconds, default_value = "60")]
+    timeout: Duration,
+    /// Exit with 1 if the median visit takes longer
+    #[arg(long, value_name = "SECONDS", value_parser = seconds)]
+    slow: Option<Duration>,
+    /// Fetch the descriptor for the first visit only
+    #[arg(long)]
+    keep_descriptor: bool,
+    /// The torrc that gives the network and the client's keys [default: /etc/tor/torrc, ~/.torrc]
+    #[arg(short = 'f', long = "torrc-file", value_name = "TORRC")]
+    torrc: Option<PathBuf>,
+    /// The file that is read first [default: /etc/tor/torrc-defaults]
+    #[arg(long, value_name = "FILE")]
+    defaults_torrc: Option<PathBuf>,
+    /// Where the probe keeps its guards and its cache [default: ~/.local/state/tearless/probe/NETWORK]
+    #[arg(long, value_name = "DIR")]
+    data_directory: Option<PathBuf>,
+    /// Report as JSON
+    #[arg(long)]
+    json: bool,
+}
 
-pub fn run(_: Args) -> std::process::ExitCode {
-    eprintln!("tearless: this command is not written yet");
-    std::process::ExitCode::FAILURE
+fn seconds(text: &str) -> Result<Duration, &'static str> {
+    let time = text.parse().ok().and_then(|number| Duration::try_from_secs_f64(number).ok());
+    time.filter(|time| *time <= DAY).ok_or("give a number of seconds, from 0 to 86400")
+}
+
+/// To a monitor, the usual exit code for a mistaken command line would mean that the service is down.
+pub fn refuse(error: &clap::Error) -> ExitCode {
+    let _the_exit_code_tells = error.print();
+    if error.use_stderr() { Status::Unknown } else { Status::Ok }.into()
+}
+
+pub fn run(args: Args) -> ExitCode {
+    let (status, text, json) = match probe(&args) {
+        Ok(findings) => (findings.status(), findings.to_string(), findings.json()),
+        Err(error) => {
+            let (status, error) = (Status::Unknown, format!("{error:#}"));
+            let json = serde_json::json!({ "status": status.word(), "error": error });
+            (status, format!("{}: {error}\n", status.word().to_uppercase()), json)
+        }
+    };
+    let report = if args.json { format!("{json}\n") } else { text };
+    let _the_exit_code_tells = io::stdout().write_all(report.as_bytes());
+    status.into()
+}
+
+fn probe(args: &Args) -> Result<Findings> {
+    let visitor = Visitor::read(args.torrc.as_deref(), args.defaults_torrc.as_deref())?;
+    for warning in &visitor.key_warnings {
+        let _ = writeln!(io::stderr(), "tearless: {warning}");
+    }
+    let home = Home::enter(args.data_directory.as_deref(), &visitor.network.authorities)?;
+    let runtime = Runtime::new()?;
+    let findings = runtime.block_on(async {
+        let network = Network::new(tearless_net::Config {
+            data_directory: home.path().into(),
+            cache_directory: home.path().into(),
+            ..visitor.network
+        })?;
+        // A stranger's visit: it spends no pass, and leaves no record of the service on disk.
+        let passes = PassConfig { spending: Spending::Never, on_disk: false, ..Default::default() };
+        let config = tearless_client::Config { timeout: args.timeout, passes, ..visitor.client };
+        let client = Client::new(network.clone(), config);
+        visitor.keys.into_iter().for_each(|(address, key)| client.set_key(address, Some(key)));
+        let findings = measure(args, &network, &client).await;
+        network.save();
+        findings
+    });
+    runtime.shutdown_timeout(Duration::from_secs(1));
+    findings
+}
+
+async fn measure(args: &Args, network: &Network, client: &Client) -> Result<Findings> {
+    let bootstrap = join(network, args.timeout).await?;
+    let mut visits = Vec::new();
+    for number in 1..=args.count {
+        if number > 1 {
+            sleep(args.interval).await;
+        }
+        if !args.keep_descriptor {
+            client.forget_descriptor(args.target.address).await;
+        }
+        let visit = visit(network, client, args.target).await;
+        if args.count > 1 && !args.json {
+            let _ = writeln!(io::stderr(), "Visit {number} {visit}");
+        }
+        visits.push(visit);
+    }
+    Ok(Findings { target: args.target, bootstrap, visits, slow: args.slow })
+}
+
+/// Starts `network`, and says how long it took to have a circuit.
+async fn join(network: &Network, patience: Duration) -> Result<Duration> {
+    let (mut events, began) = (network.events(), Instant::now());
+    tokio::spawn(network.clone().run());
+    while network.phase().percent < 100 {
+        if timeout_at(began + patience, events.recv()).await.is_err() {
+            let phase = network.phase();
+            bail!(
+                "could not join the Tor network in {patience:?}, and got as far as {}% ({}); check \
+                 this machine's connection and clock, or raise --timeout",
+                phase.percent,
+                phase.summary
+            );
+        }
+    }
+    Ok(began.elapsed())
+}
+
+async fn visit(network: &Network, client: &Client, target: Target) -> Visit {
+    let (mut events, began) = (network.events(), Instant::now());
+    let outcome = client.visit(target.address, target.port).await;
+    let (took, events) = (began.elapsed(), steps::drain(&mut events));
+    let (steps, setbacks) = (steps::waterfall(&events), steps::setbacks(&events));
+    Visit { took, failure: outcome.err(), steps, setbacks }
 }

@@ -1,6 +1,7 @@
 //! `tearless probe` and `tearless lab latency`. They assert no speed: every test runs at once.
 
 mod latency;
+mod probe;
 
 use std::process::{Command, Output};
 
