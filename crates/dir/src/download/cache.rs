@@ -40,12 +40,13 @@ impl Cache {
         bytes
     }
 
-    /// A failure costs only a download at the next start, so it is logged and no more.
+    /// A failure costs only a download at the next start, so it is logged and no more. So does a
+    /// power cut, which is why bootstrapping need not wait for the disk.
     pub(super) fn write(&self, entry: Entry, documents: impl IntoIterator<Item: AsRef<[u8]>>) {
         let mut bytes = HEADER.to_vec();
         documents.into_iter().for_each(|document| bytes.extend_from_slice(document.as_ref()));
         let path = self.path(entry);
-        if let Err(error) = file::replace(&path, &bytes, file::PRIVATE) {
+        if let Err(error) = file::replace_hastily(&path, &bytes) {
             tracing::warn!("Cannot cache the directory in {path:?}: {error}.");
         }
     }

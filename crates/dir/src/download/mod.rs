@@ -175,7 +175,12 @@ impl Directory {
             let since = held.map(|held| held.lifetime.valid_after() + Duration::from_secs(1));
             Request::consensus(&self.signers, since, held.and_then(|held| held.diff_base.as_ref()))
         });
-        batches.chain(consensus).collect()
+        // Otherwise the consensus would name them, and they would take a round trip of their own.
+        // Under a pin they wait until the server has shown a consensus that is genuine.
+        let has_none = self.pinned.is_none() && self.trust.certificate_texts().next().is_none();
+        let certificates =
+            (consensus.is_some() && has_none).then(|| Request::current_certificates(&self.signers));
+        batches.chain(certificates).chain(consensus).collect()
     }
 
     /// When to look for the next consensus.
@@ -206,9 +211,12 @@ impl Directory {
                 diff if tor_consdiff::looks_like_diff(&diff) => self.apply_diff(&diff)?,
                 whole => whole,
             },
-            Kind::Certificates => {
+            Kind::Certificates | Kind::CurrentCertificates => {
                 self.trust.add_certificates(&text(body)?, now);
                 self.cache.write(Entry::Certificates, self.trust.certificate_texts());
+                if request.kind == Kind::CurrentCertificates {
+                    return Ok(());
+                }
                 waiting?
             }
             Kind::KeyList => {

@@ -19,6 +19,8 @@ pub struct Request {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Kind {
     Consensus,
+    /// Whichever the authorities use, asked for beside a first consensus.
+    CurrentCertificates,
     Certificates,
     Microdescriptors,
     KeyList,
@@ -40,6 +42,12 @@ impl Request {
             path: format!("/tor/status-vote/current/consensus-microdesc/{}.z", signers.join("+")),
             headers: since.into_iter().chain(base).collect(),
         }
+    }
+
+    pub(super) fn current_certificates(signers: &[[u8; 20]]) -> Self {
+        let signers: Vec<_> = signers.iter().map(|key| HEXUPPER.encode(key)).collect();
+        let path = format!("/tor/keys/fp/{}.z", signers.join("+"));
+        Self { kind: Kind::CurrentCertificates, path, headers: Vec::new() }
     }
 
     pub(super) fn certificates(wanted: &[AuthCertKeyIds]) -> Self {
@@ -70,7 +78,9 @@ impl Request {
     /// The step of bootstrapping that this is: tor's percentage, tag and summary.
     pub fn bootstrap_step(&self) -> (u8, &'static str, &'static str) {
         match self.kind {
-            Kind::Consensus => (25, "requesting_status", "Asking for networkstatus consensus"),
+            Kind::Consensus | Kind::CurrentCertificates => {
+                (25, "requesting_status", "Asking for networkstatus consensus")
+            }
             Kind::Certificates | Kind::KeyList => {
                 (40, "loading_keys", "Loading authority key certs")
             }

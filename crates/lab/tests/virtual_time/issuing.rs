@@ -77,7 +77,7 @@ async fn a_service_without_passes_takes_a_request_for_them_as_a_violation() {
 
 #[tokio::test(start_paused = true)]
 async fn a_wallet_is_topped_up_when_low_and_when_the_key_has_changed() {
-    let mut world = World::start(6, &[], |_| {}).await;
+    let mut world = World::start(6, &crate::world::UNPADDED, |_| {}).await;
     let mut passes = PassConfig { price: 0, ..PassConfig::new(Earning::Work) };
     passes.rotation.period = 24 * crate::world::HOUR;
     let address = world.service_with(|config| config.passes = Some(passes)).await;

@@ -4,7 +4,9 @@
 
 mod issuing;
 mod latency;
+mod machine;
 mod queues;
+mod reconfiguring;
 mod requests;
 mod shortcuts;
 mod strict;

@@ -1,1 +1,110 @@
-//! What each shortcut of the performance analysis does.
+//! What the shortcuts must not cost: paths, guards, and the descriptors that clients hold.
+
+use std::collections::HashSet;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use futures::future::join_all;
+use tearless_net::events::{CircuitChange, CircuitStatus, Kind, Transfer, TransferStep};
+use tearless_net::{Error, Race, Role};
+use tokio::time::{Instant, sleep};
+
+use crate::machine::{Machine, seen};
+use crate::world::{ECHO, TYPICAL, Visitor, World, round_trip};
+
+const SECOND: Duration = Duration::from_secs(1);
+
+fn built(kind: Kind) -> Option<CircuitChange> {
+    let Kind::Circuit(change) = kind else { return None };
+    (change.status == CircuitStatus::Built).then_some(change)
+}
+
+fn fetch(kind: Kind) -> Option<()> {
+    matches!(kind, Kind::Descriptor(Transfer { step: TransferStep::Requested, .. })).then_some(())
+}
+
+#[tokio::test(start_paused = true)]
+async fn spares_and_rivals_have_tors_lengths_guard_and_vanguards() {
+    let mut world = World::typical(12, &[]).await;
+    let machine = Machine::start(&mut world, |_| {}).await;
+    let visitor = Visitor::start(world.new_host(TYPICAL), Default::default());
+    let mut journals = [machine.network.events(), visitor.network.events()];
+    sleep(10 * SECOND).await;
+    let address = machine.address();
+    for _ in 0..4 {
+        let visits = join_all((0..5).map(|_| visitor.connect(&address, ECHO))).await;
+        assert!(visits.iter().all(Result::is_ok));
+    }
+    for events in &mut journals {
+        let mut circuits = seen(events, built);
+        circuits.retain(|circuit| circuit.role != Role::Directory);
+        assert!(circuits.len() > 40);
+        for CircuitChange { role, path, .. } in &circuits {
+            let is_short = matches!(role, Role::Spare | Role::Test | Role::ClientRendezvous);
+            assert_eq!(path.len(), if is_short { 3 } else { 4 }, "{role:?}");
+        }
+        let distinct = |hop: usize| circuits.iter().map(|it| it.path[hop]).collect::<HashSet<_>>();
+        let [guards, vanguards, middles] = [0, 1, 2].map(|hop| distinct(hop).len());
+        assert!(guards == 1 && vanguards <= 4 && middles > 6, "{guards}, {vanguards}, {middles}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_descriptor_from_before_a_restart_still_leads_to_the_service() {
+    let mut world = World::typical(8, &[]).await;
+    let mut machine = Machine::published(&mut world).await;
+    let (visitor, address) = (world.visitor(TYPICAL).await, machine.address());
+    visitor.connect(&address, ECHO).await.unwrap();
+    let mut events = visitor.network.events();
+    for _ in 0..2 {
+        machine = machine.restart(sleep(SECOND)).await;
+        sleep(3 * SECOND).await;
+        round_trip(&mut visitor.connect(&address, ECHO).await.unwrap()).await;
+    }
+    assert_eq!(seen(&mut events, fetch).len(), 0);
+    // The directories took the new descriptors, so the revisions went on rising.
+    let directories = machine.service.status().directories;
+    assert!(directories.len() == 2 && directories.iter().all(|count| count.have == count.want));
+}
+
+#[tokio::test(start_paused = true)]
+async fn asking_again_soon_cannot_be_made_into_a_stream_of_circuits() {
+    let mut world = World::typical(8, &[]).await;
+    let absent = Machine::start(&mut world, |_| {}).await.address();
+    let visitor = world.visitor(TYPICAL).await;
+    let (mut events, began, mut rounds) = (visitor.network.events(), Instant::now(), Vec::new());
+    while began.elapsed() < 600 * SECOND {
+        assert_eq!(visitor.connect(&absent, ECHO).await.err(), Some(0xf0));
+        if !seen(&mut events, fetch).is_empty() {
+            rounds.push(began.elapsed());
+        }
+        sleep(5 * SECOND).await;
+    }
+    assert!(rounds[1] < 15 * SECOND && rounds.len() < 25, "{rounds:?}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_overdue_try_gets_a_rival_and_may_still_win() {
+    let mut world = World::typical(6, &[]).await;
+    let visitor = world.visitor(TYPICAL).await;
+    let network = &visitor.network;
+    sleep(10 * SECOND).await;
+    let patience = network.patience(4);
+    assert!(patience < 2 * SECOND);
+    // For each try, how many times the patience it takes; then who wins, and how many were made.
+    for (takes, winner, made) in
+        [([0.9, 0.1, 0.1], 0, 1), ([9.0, 0.5, 0.1], 1, 2), ([2.5, 9.0, 9.0], 0, 3)]
+    {
+        let tries = AtomicUsize::new(0);
+        let won = Race::new(network).first_success(3, |pace, number| {
+            tries.fetch_add(1, Relaxed);
+            let step = async move {
+                sleep(patience.mul_f32(takes[number])).await;
+                Ok::<_, Error>(number)
+            };
+            async move { pace.step(4, step).await }
+        });
+        assert_eq!((won.await, tries.load(Relaxed)), (Ok(winner), made));
+    }
+}

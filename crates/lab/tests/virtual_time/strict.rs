@@ -12,14 +12,13 @@ use tearless_proto::certified::{KeyList, MlDsaSecret};
 use tearless_relay::Authority;
 use tokio::time::{sleep, timeout};
 
-use crate::world::{ECHO, HOUR, Visitor, World, relay_place, round_trip};
+use crate::world::{ECHO, HOUR, UNPADDED, Visitor, World, relay_place, round_trip};
 
 const AUTHENTICATED: &str = "ntor-v3+ML-KEM-auth/CGO-256";
 const MINUTE: Duration = Duration::from_secs(60);
-const NO_PADDING: [(&str, i32); 2] = [("nf_ito_low", 0), ("nf_ito_high", 0)];
 
 async fn strict_world(relays: u8, params: &[(&str, i32)]) -> World {
-    let mut world = World::start(relays, &[&NO_PADDING, params].concat(), |_| {}).await;
+    let mut world = World::start(relays, &[&UNPADDED, params].concat(), |_| {}).await;
     world.post_quantum = PostQuantum::Strict;
     world
 }
@@ -114,7 +113,7 @@ async fn a_relay_without_the_upgrade_is_listed_without_a_key_and_refused() {
             settings.network.post_quantum = PostQuantum::Off;
         }
     };
-    let mut world = World::start(4, &NO_PADDING, first_is_off).await;
+    let mut world = World::start(4, &UNPADDED, first_is_off).await;
     let lax = world.visitor(Wire::default()).await.network;
     assert!(lax.view().await.relays().all(|relay| relay.kem_key.is_none()));
     assert!(!lax.config().cache_directory.join("tearless-key-list").exists());

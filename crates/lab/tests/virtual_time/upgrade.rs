@@ -13,7 +13,7 @@ use tearless_proto::relay::Command;
 use tearless_proto::{Params, Target};
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::world::{ECHO, World};
+use crate::world::{ECHO, Visitor, World};
 
 const DELAY: Duration = Duration::from_millis(100);
 
@@ -25,7 +25,10 @@ async fn the_upgrade_adds_no_flight_to_a_circuit_or_to_an_onion_connection() {
     let (mut flights, mut shown) = (Vec::new(), Vec::new());
     for mode in [PostQuantum::Off, PostQuantum::Auto, PostQuantum::Strict] {
         world.post_quantum = mode;
-        let visitor = world.visitor(Wire { delay: DELAY, rate: None }).await;
+        // Spare circuits would hide the flights of their hops.
+        let mut host = world.new_host(Wire { delay: DELAY, rate: None });
+        host.tuning.pool = false;
+        let visitor = Visitor::start(host, Default::default());
         // This opens the link and fetches the descriptor.
         let _first = visitor.connect(&address, ECHO).await.unwrap();
 

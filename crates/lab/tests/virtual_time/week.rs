@@ -4,20 +4,15 @@ use std::collections::{HashSet, VecDeque};
 
 use tearless_lab::embedded::{Node, Settings, Wire};
 
-use crate::world::{ECHO, HOUR, World, relay_place, round_trip};
+use crate::world::{ECHO, HOUR, UNPADDED, World, relay_place, round_trip};
 
 const RELAYS: u8 = 9;
 
 #[tokio::test(start_paused = true)]
 async fn a_service_stays_reachable_for_a_week_while_relays_come_and_go() {
-    // Padding would be a hundred thousand cells a link. Onion keys rotate within the week.
-    let params = [
-        ("nf_ito_low", 0),
-        ("nf_ito_high", 0),
-        ("onion-key-rotation-days", 3),
-        ("onion-key-grace-period-days", 2),
-    ];
-    let mut world = World::start(RELAYS, &params, |_| {}).await;
+    // Onion keys rotate within the week.
+    let rotation = [("onion-key-rotation-days", 3), ("onion-key-grace-period-days", 2)];
+    let mut world = World::start(RELAYS, &[UNPADDED, rotation].concat(), |_| {}).await;
     let address = world.service().await;
     let regular = world.visitor(Wire::default()).await;
 

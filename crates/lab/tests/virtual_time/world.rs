@@ -7,7 +7,7 @@ use std::time::{Duration, SystemTime};
 use futures::StreamExt;
 use tearless_client::{Client, Isolation, Listener};
 use tearless_lab::embedded::{Embedded, Layout, Memory, Place, Settings, Wire};
-use tearless_net::{Config, Connection, Network, PostQuantum};
+use tearless_net::{Config, Connection, Host, Network, PostQuantum};
 use tearless_proto::Target;
 use tearless_service::{Backend, Service};
 use tempfile::TempDir;
@@ -15,6 +15,9 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream};
 use tokio::task::JoinSet;
 
 pub const HOUR: Duration = Duration::from_secs(3600);
+pub const TYPICAL: Wire = Wire { delay: Duration::from_millis(25), rate: None };
+/// Parameters for long waits, in which padding would be a hundred thousand cells a link each day.
+pub const UNPADDED: [(&str, i32); 2] = [("nf_ito_low", 0), ("nf_ito_high", 0)];
 /// The service's ports: one sends back what it gets, and one sends without end.
 pub const ECHO: u16 = 7;
 pub const SOURCE: u16 = 19;
@@ -42,6 +45,20 @@ pub fn relay_place(number: u8) -> Place {
 
 impl World {
     pub async fn start(relays: u8, params: &[(&str, i32)], adjust: impl Fn(&mut Settings)) -> Self {
+        Self::start_with(relays, Wire::default(), params, adjust).await
+    }
+
+    /// One whose relays reach each other over [`TYPICAL`] links.
+    pub async fn typical(relays: u8, params: &[(&str, i32)]) -> Self {
+        Self::start_with(relays, TYPICAL, params, |_| {}).await
+    }
+
+    async fn start_with(
+        relays: u8,
+        wire: Wire,
+        params: &[(&str, i32)],
+        adjust: impl Fn(&mut Settings),
+    ) -> Self {
         // The guard file is synced often, which on a disk would be most of the time taken.
         let directory = TempDir::new_in("/dev/shm").or_else(|_| TempDir::new()).unwrap();
         let memory = Memory::new(SystemTime::now());
@@ -54,7 +71,7 @@ impl World {
         };
         let host = memory.host(layout.authority.listen.ip(), Wire::default());
         let on_its_own_host = |settings: &mut Settings| {
-            settings.network.host = memory.host(settings.relay.listen[0].ip(), Wire::default());
+            settings.network.host = memory.host(settings.relay.listen[0].ip(), wire);
             adjust(settings);
         };
         let embedded = Embedded::start_with(host, &layout, on_its_own_host).await.unwrap();
@@ -104,16 +121,7 @@ impl World {
         adjust: impl FnOnce(&mut tearless_service::Config),
     ) -> String {
         let visitor = self.visitor(Wire::default()).await;
-        let mut ports = Vec::new();
-        for port in [ECHO, SOURCE] {
-            let address = SocketAddr::from(([127, 0, 0, 1], port));
-            let (incoming, _) =
-                visitor.network.config().host.transport.listen(address).await.unwrap();
-            tokio::spawn(incoming.for_each(move |accepted| async move {
-                tokio::spawn(serve(port, accepted.unwrap().0));
-            }));
-            ports.push((port, Backend::Tcp(address)));
-        }
+        let ports = backends(&visitor.network.config().host).await;
         let directory = self.path("service");
         std::fs::create_dir(&directory).unwrap();
         let mut config = tearless_service::Config::new(directory.clone(), ports);
@@ -126,6 +134,21 @@ impl World {
         tokio::time::sleep(Duration::from_secs(30)).await;
         std::fs::read_to_string(directory.join("hostname")).unwrap().trim().to_owned()
     }
+}
+
+/// Starts the servers behind [`ECHO`] and [`SOURCE`], unless they are running. All hosts share them.
+pub async fn backends(host: &Host) -> Vec<(u16, Backend)> {
+    let mut ports = Vec::new();
+    for port in [ECHO, SOURCE] {
+        let address = SocketAddr::from(([127, 0, 0, 1], port));
+        if let Ok((incoming, _)) = host.transport.listen(address).await {
+            tokio::spawn(incoming.for_each(move |accepted| async move {
+                tokio::spawn(serve(port, accepted.unwrap().0));
+            }));
+        }
+        ports.push((port, Backend::Tcp(address)));
+    }
+    ports
 }
 
 async fn serve(port: u16, connection: Connection) -> std::io::Result<u64> {

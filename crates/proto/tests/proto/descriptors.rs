@@ -2,7 +2,12 @@
 
 use std::time::Duration;
 
-use tearless_proto::onion::{BlindedSecret, Descriptor, DescriptorError, Offer};
+use tearless_pass::{KeyRing, Policy, ServiceId};
+use tearless_proto::LinkSpecifiers;
+use tearless_proto::onion::{
+    BlindedSecret, ClientKey, ClientPublicKey, Descriptor, DescriptorError, Offer, PowParams,
+    Publication, Seed,
+};
 
 use crate::peers::{introduction_point, rng, service_keys, today};
 
@@ -63,4 +68,62 @@ fn the_revision_counter_rises_every_second() {
     let counters: Vec<_> =
         (0..100).map(|seconds| keys.revision(Duration::from_secs(seconds))).collect();
     assert!(counters.is_sorted_by(|earlier, later| earlier < later));
+}
+
+fn encode_for(
+    clients: &[ClientPublicKey],
+    descriptor: &Descriptor,
+) -> Result<String, DescriptorError> {
+    let publication = Publication { clients: Some(clients), single_onion: true };
+    descriptor.encode_as(publication, &service_keys(1, 1), today(), &mut rng(1))
+}
+
+#[test]
+fn only_authorised_clients_can_read_a_private_descriptor() {
+    let (keys, random) = (service_keys(1, 1), &mut rng(2));
+    let [alice, bob, stranger] = [(); 3].map(|()| ClientKey::generate(random));
+    let read = |key, text: &str| {
+        Descriptor::decode_with(key, text, keys.public(), today()).map(|decoded| decoded.0)
+    };
+    let private = encode_for(&[alice.public(), bob.public()], &descriptor(3)).unwrap();
+    assert_eq!(read(Some(&alice), &private), Ok(descriptor(3)));
+    assert_eq!(read(Some(&bob), &private), Ok(descriptor(3)));
+    assert_eq!(read(Some(&stranger), &private), Err(DescriptorError::WrongKey));
+    assert_eq!(read(None, &private), Err(DescriptorError::Restricted));
+
+    let (closed, public) = (encode_for(&[], &descriptor(3)).unwrap(), encode(3, &keys));
+    assert_eq!(read(Some(&alice), &closed), Err(DescriptorError::WrongKey));
+    assert_eq!(read(None, &closed), Err(DescriptorError::Restricted));
+    assert_eq!(read(Some(&stranger), &public), Ok(descriptor(3)));
+    assert_eq!([private.len(), closed.len()], [public.len(); 2]);
+}
+
+#[test]
+fn a_client_key_whose_entry_anyone_could_read_is_refused() {
+    let one = std::array::from_fn(|index| u8::from(index == 0));
+    assert_eq!([[0; 32], one].map(ClientPublicKey::from_bytes), [None; 2]);
+}
+
+#[test]
+fn the_promised_number_of_clients_fits_beside_the_longest_lines() {
+    let client = ClientKey::generate(&mut rng(2)).public();
+    let mut ring = KeyRing::new(ServiceId([1; 32]), Policy::default());
+    (0..2).for_each(|seed| ring.rotate(today(), &mut rng(seed)));
+    for points in [1, 3, 10, 20] {
+        let mut descriptor = Descriptor { revision: u64::MAX, ..descriptor(points) };
+        descriptor.offer.post_quantum = true;
+        descriptor.defences.pow =
+            Some(PowParams { seed: Seed([1; 32]), suggested_effort: u32::MAX, expires: today() });
+        descriptor.defences.pass_keys = ring.published(today());
+        for point in &mut descriptor.introduction_points {
+            let addresses = [point.specifiers.addresses()[0], "[2001:db8::1]:443".parse().unwrap()];
+            point.specifiers = LinkSpecifiers::new(&addresses, *point.specifiers.identity());
+        }
+        let room = Descriptor::room_for_clients(points.into());
+        assert!(room >= 32 && encode_for(&vec![client; room], &descriptor).is_ok(), "{points}");
+        assert_eq!(
+            encode_for(&vec![client; room + 96], &descriptor),
+            Err(DescriptorError::TooLarge)
+        );
+    }
 }

@@ -15,6 +15,7 @@ use tor_hscrypto::time::TimePeriod;
 
 use super::inbox::Lane;
 use super::*;
+use crate::introduction::kept::{self, Kept};
 use crate::keys::Identity;
 
 /// Where the body of the pass extension is.
@@ -279,4 +280,21 @@ async fn junk_is_shed_around_a_pass_and_raises_the_effort_only_while_it_lasts() 
     let tally = service.admission.counts.tally();
     assert_eq!((tally.of(Lane::Work, Fate::Shed), tally.junk(Lane::Work)), (20_000 - 2048, 21_200));
     assert_eq!((&*lock(&launched), service.gates[0].count()), (&vec![true; 5], 5));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_replay_is_refused_by_a_point_that_has_outlived_a_restart() {
+    let service = Fixture::new();
+    let home = service.directory.path();
+    service.gates[0].keep(Kept::create(home, &kept::tests::terms()).unwrap(), Vec::new());
+    let [served, unseen] = [(); 2].map(|()| service.request(Ticket::None));
+    let request = service.admission.check(service.screen(0, &served).unwrap().1).unwrap();
+    assert!(request.gate.commit(request.id));
+
+    let Fixture { directory, gates, .. } = service;
+    drop((request, gates));
+    let service = Fixture::open(directory);
+    let (_, remembered, file) = kept::restore(service.directory.path()).remove(0);
+    service.gates[0].keep(file, remembered);
+    assert_eq!([service.send(&served), service.send(&unseen)], [Err(Fate::Replayed), PLAIN]);
 }

@@ -62,7 +62,7 @@ pub(crate) fn directory(service_directory: &Path) -> Option<PathBuf> {
     (made.is_ok() || directory.is_dir()).then_some(directory)
 }
 
-pub(crate) fn options() -> OpenOptions {
+fn options() -> OpenOptions {
     let mut options = File::options();
     options.read(true).write(true).mode(file::PRIVATE);
     options
@@ -219,4 +219,4 @@ impl Terms {
 }
 
 #[cfg(test)]
-mod tests;
+pub(crate) mod tests;

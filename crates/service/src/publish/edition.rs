@@ -11,7 +11,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use tearless_dir::View;
+use tearless_dir::{View, file};
 use tearless_net::lock;
 use tearless_proto::onion::{BlindedSecret, Defences, Descriptor, DescriptorError, Publication};
 use tokio::time::Instant;
@@ -110,9 +110,7 @@ impl Revisions {
             let lines = self.last.iter().map(|(period, seconds)| format!("{period} {seconds}\n"));
             let text = format!("{FIRST_LINE}\n{}", lines.collect::<String>());
             // Not synced, since an upload must not wait for the disk.
-            let write = |mut file: fs::File| std::io::Write::write_all(&mut file, text.as_bytes());
-            let _only_an_aid =
-                kept::options().truncate(true).create(true).open(path).and_then(write);
+            let _only_an_aid = file::replace_hastily(path, text.as_bytes());
         }
         seconds
     }

@@ -10,7 +10,7 @@ use super::*;
 const OTHER_BOOT: Boot = [b'7'; 36];
 const SERVED: [RequestId; 2] = [RequestId([1; 16]), RequestId([2; 16])];
 
-fn terms() -> Terms {
+pub(crate) fn terms() -> Terms {
     let identity = RelayIdentity { rsa: [1; 20], ed25519: Some([2; 32]) };
     Terms {
         secrets: [[3; 32], [4; 32]].into(),
