@@ -81,8 +81,8 @@ fn describe(stage: Stage) -> [&'static str; 3] {
         Stage::Answer => [
             "answer",
             "waiting for the service",
-            "The service was sent the request and did not come. It may be flooded, or unable to \
-             build circuits.",
+            "The service was sent the request and did not come. It may be flooded, frozen or unable \
+             to build circuits, or need a longer --timeout.",
         ],
         Stage::Stream => [
             "stream",
@@ -114,9 +114,10 @@ impl Visit {
     }
 
     fn show_steps(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if !self.steps.is_empty() {
-            write!(f, "\n{}", report::waterfall(&self.steps))?;
-        }
+        let from = self.steps.iter().map(|step| step.to).max().unwrap_or_default();
+        let rest = self.failure.as_ref().map(|_| Span { name: "In vain", from, to: self.took });
+        let spans: Vec<_> = self.steps.iter().cloned().chain(rest).collect();
+        write!(f, "\n{}", report::waterfall(&spans))?;
         if !self.setbacks.is_empty() {
             writeln!(f, "\nTries that failed: {}", self.setbacks.len())?;
         }

@@ -1,5 +1,6 @@
 //! One visit as its client sees it, which is all that can be seen of someone else's service.
 
+use std::cmp::Reverse;
 use std::time::Duration;
 
 use tearless_net::events::{Event, Kind, Stage, VisitStep};
@@ -101,8 +102,22 @@ impl Steps {
     }
 }
 
+/// If no try worked, the events up to the end of the first that got furthest. The steps of a later
+/// one would seem to take as long as all the tries before it.
+fn without_repeats(events: &[Event]) -> &[Event] {
+    let has_joined = first(events, |step| matches!(step, VisitStep::Joined(_))).is_some();
+    let ends = events.iter().enumerate().filter_map(|(index, event)| match event.kind {
+        Kind::Visit(_, VisitStep::Setback(stage, _) | VisitStep::Failed(stage, _)) => {
+            Some((Reverse(stage), index))
+        }
+        _ => None,
+    });
+    ends.min().filter(|_| !has_joined).map_or(events, |(_, end)| &events[..end])
+}
+
 /// The steps that a visit finished, from its client's events.
 pub fn waterfall(events: &[Event]) -> Vec<Span> {
+    let events = without_repeats(events);
     let Some(steps) = Steps::of(events) else { return Vec::new() };
     let before_joining = |at: &Instant| steps.joined.is_none_or(|joined| *at <= joined);
     let requests = visit(events).filter_map(|(at, step)| match step {

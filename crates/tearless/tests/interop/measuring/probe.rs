@@ -103,7 +103,15 @@ fn it_shows_each_step_of_a_visit_or_the_one_that_failed() {
     let stopped = json(&mut site.probe("", ""), 2);
     assert_fails_at(&stopped, "introduction", "introduction point");
     assert_eq!(stopped["visits"][0]["steps"][0]["name"], steps[0]);
-    assert!(each(&stopped["visits"][0]["setbacks"], "step").contains(&"introduction"));
+    let setbacks = stopped["visits"][0]["setbacks"].as_array().unwrap();
+    let refused = setbacks.iter().find(|setback| setback["step"] == "introduction").unwrap();
+    // The waterfall is that of one try, and not of all those that followed it.
+    let shown = stopped["visits"][0]["steps"].as_array().unwrap();
+    if setbacks.iter().all(|setback| setback["step"] != "answer") {
+        let end = |step: &Value| step["start"].as_f64().unwrap() + step["took"].as_f64().unwrap();
+        let by = refused["at"].as_f64().unwrap() + 1e-5;
+        assert!(shown.iter().all(|step| end(step) <= by), "{stopped}");
+    }
 }
 
 #[test]
