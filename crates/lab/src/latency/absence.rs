@@ -18,8 +18,7 @@ const HEAD_START: Duration = Duration::from_secs(15);
 
 pub(super) async fn restart(stage: &Stage, setup: &Setup) -> Result<Section> {
     let take = async || {
-        let (hosted, visitor) =
-            tokio::try_join!(stage.running_service(setup), stage.visitor(setup))?;
+        let (hosted, visitor) = stage.pair(setup).await?;
         if let Err(reason) = visitor.connect(&hosted.service).await {
             return Ok(Err(format!("before the restart: {reason}")));
         }

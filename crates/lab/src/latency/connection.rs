@@ -13,6 +13,8 @@ use crate::report::{Section, Series, Span};
 use steps::{Steps, drain, first};
 
 pub(super) const TOTAL: &str = "Round trip time";
+/// From the introduction circuit's opening to INTRODUCE1: for the rendezvous point, or for a timer.
+pub(super) const WAIT: &str = "Wait to introduce";
 /// Figure 5's, and two of ours with which they add up: the sixth and the last.
 const SUBSTEPS: [&str; 13] = [
     "Fetch descriptor",
@@ -20,7 +22,7 @@ const SUBSTEPS: [&str; 13] = [
     "ESTABLISH_RENDEZVOUS",
     "RENDEZVOUS_ESTABLISHED",
     "Open introduction circuit",
-    "Wait to introduce",
+    WAIT,
     "INTRODUCE1",
     "INTRODUCE_ACK",
     "INTRODUCE2",
@@ -31,9 +33,8 @@ const SUBSTEPS: [&str; 13] = [
 ];
 
 pub(super) async fn measure(stage: &Stage, setup: &Setup) -> Result<Section> {
-    let hosted = stage.running_service(setup).await?;
     let take = async || {
-        let visitor = stage.visitor(setup).await?;
+        let (hosted, visitor) = stage.pair(setup).await?;
         let mut own = visitor.network.events();
         let mut others: Vec<_> = stage.relay_events().chain([hosted.network.events()]).collect();
         let _stall = stage.stall(setup, &[&visitor.network, &hosted.network]);
@@ -46,18 +47,19 @@ pub(super) async fn measure(stage: &Stage, setup: &Setup) -> Result<Section> {
     let samples = setup.sample(take).await?;
 
     let mut joined: Vec<_> = samples.iter().flatten().filter(|it| !it.1.is_empty()).collect();
-    joined.sort_by_key(|sample| sample.0);
     let waterfalls: Vec<_> = joined.iter().map(|sample| &sample.1[..]).collect();
     let mut series = Series::of_steps(&SUBSTEPS, &waterfalls);
     let totals = samples.iter().map(|it| it.as_ref().map(|it| it.0).map_err(Clone::clone));
     series.push(Series::new(TOTAL, totals));
+    joined.sort_by_key(|sample| sample.0);
     Ok(Section {
         title: "Connection establishment".into(),
-        note: "Each sample is a new client. A circuit counts from the descriptor's arrival, so one \
-               that was ready by then takes no time. Failed tries count towards the step that they delay."
+        note: "Each sample is a new client and a new service. A circuit counts from the descriptor's \
+               arrival, so one that was ready by then takes no time. Failed tries count towards the \
+               circuits of the try that worked."
             .into(),
         series,
-        waterfall: waterfalls.get(waterfalls.len() / 2).map(|it| it.to_vec()).unwrap_or_default(),
+        waterfall: joined.get(joined.len() / 2).map(|it| it.1.clone()).unwrap_or_default(),
         compare_by: None,
     })
 }
@@ -95,7 +97,7 @@ fn substeps(own: &[Event], others: &[Event]) -> Option<Vec<Span>> {
         Some((open, point_ready)),
         Some((point_ready, established)),
         Some((descriptor, introduction)),
-        Some((established.max(introduction).min(sent), sent)),
+        Some((introduction, sent)),
         Some((sent, passed_on)),
         acknowledged.map(|at| (passed_on, at)),
         Some((passed_on, admitted)),

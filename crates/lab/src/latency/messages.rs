@@ -43,10 +43,9 @@ pub(super) async fn exchange(
 }
 
 pub(super) async fn transfer(stage: &Stage, setup: &Setup) -> Result<Section> {
-    let hosted = stage.running_service(setup).await?;
     let interval = if setup.is_virtual { MINUTE } else { Duration::from_millis(50) };
     let take = async || {
-        let visitor = stage.visitor(setup).await?;
+        let (hosted, visitor) = stage.pair(setup).await?;
         let means = async {
             let stream = visitor.connect(&hosted.service).await?;
             let _stall = stage.stall(setup, &[&visitor.network, &hosted.network]);
@@ -67,7 +66,7 @@ pub(super) async fn transfer(stage: &Stage, setup: &Setup) -> Result<Section> {
     Ok(Section {
         title: "Message transfer".into(),
         note: format!(
-            "Each sample is the mean of {MESSAGES} messages on a new client's connection."
+            "Each sample is the mean of {MESSAGES} messages between a new client and a new service."
         ),
         series: vec![series("Mean request time", 0), series("Mean response time", 1)],
         ..Section::default()

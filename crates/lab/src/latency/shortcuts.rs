@@ -7,7 +7,7 @@ use tearless_net::Tuning;
 
 use super::Experiment::{self, Connection, EarlyVisit, Publication, Restart};
 use super::absence::REPLY;
-use super::connection::TOTAL;
+use super::connection::{TOTAL, WAIT};
 use super::publication::{EVERYWHERE, OVERALL, POINTS};
 use super::{Setup, Stage};
 use crate::report::Statistic::{self, Mean, Median};
@@ -69,8 +69,8 @@ impl Shortcut {
         Self {
             name: "early-rendezvous",
             switch: |tuning| &mut tuning.early_rendezvous,
-            trouble: Trouble::Uneven,
-            figure: (Connection, TOTAL, Mean),
+            trouble: Trouble::Stalls,
+            figure: (Connection, WAIT, Mean),
         },
         Self {
             name: "learned-timeouts",

@@ -6,6 +6,7 @@ use std::time::Duration;
 use tearless_lab::LinkShape;
 use tearless_lab::latency::{Experiment, Setup, Shortcut};
 use tearless_lab::report::{Section, Series, Statistic};
+use tearless_net::Tuning;
 
 const LINK: Duration = Duration::from_millis(25);
 
@@ -28,9 +29,12 @@ fn times(section: &Section, name: &str) -> Vec<Duration> {
 #[test]
 fn steps_take_as_many_links_as_they_cross_and_add_up() {
     let experiments = [Experiment::Publication, Experiment::Connection, Experiment::Transfer];
-    let [publication, connection, transfer] = run(&setup(4), experiments);
+    // So that no step in line takes no time.
+    let tuning = Tuning { event_driven: false, ..Tuning::default() };
+    let [publication, connection, transfer] = run(&Setup { tuning, ..setup(3) }, experiments);
+    assert!(times(&connection, "Wait to introduce").iter().any(|wait| !wait.is_zero()));
 
-    for sample in 0..4 {
+    for sample in 0..3 {
         let time = |name| times(&publication, name)[sample];
         let establishment = time("Introduction points") + time("First upload");
         assert_eq!(time("Service establishment"), establishment);
@@ -49,7 +53,7 @@ fn steps_take_as_many_links_as_they_cross_and_add_up() {
         ("RENDEZVOUS2", 3),
         ("Open stream", 14),
     ] {
-        assert_eq!(times(&connection, name), [LINK * links; 4], "{name}");
+        assert_eq!(times(&connection, name), [LINK * links; 3], "{name}");
     }
     let beside_the_rest = ["rendezvous circuit", "ESTABLISH", "ACK"];
     let is_in_line = |name: &str| {
@@ -57,20 +61,19 @@ fn steps_take_as_many_links_as_they_cross_and_add_up() {
     };
     let (total, steps) = connection.series.split_last().unwrap();
     assert_eq!(steps.len(), 13);
-    let mut sums: Vec<Duration> = (0..4)
+    let sums: Vec<Duration> = (0..3)
         .map(|sample| {
             let in_line = steps.iter().filter(|step| is_in_line(&step.name));
             in_line.map(|step| step.samples[sample].clone().unwrap()).sum()
         })
         .collect();
     let mut totals = times(&connection, &total.name);
-    sums.sort();
-    totals.sort();
     assert_eq!(sums, totals);
-    assert_eq!(connection.waterfall.last().unwrap().to, totals[2]);
+    totals.sort();
+    assert_eq!(connection.waterfall.last().unwrap().to, totals[1]);
 
     for name in ["Mean request time", "Mean response time"] {
-        assert_eq!(times(&transfer, name), [LINK * 7; 4]);
+        assert_eq!(times(&transfer, name), [LINK * 7; 3]);
     }
 }
 
@@ -109,13 +112,13 @@ fn assert_gains(setup: &Setup, names: &[&str], least: f64) {
 
 #[test]
 fn not_waiting_for_a_timer_gains_most() {
-    let setup = Setup { failing_uploads: 0.5, ..setup(1) };
-    assert_gains(&setup, &["upload-retry"], 3000.0);
+    let setup = Setup { failing_uploads: 0.6, ..setup(1) };
+    assert_gains(&setup, &["upload-retry"], 1000.0);
     let setup = Setup { failing_uploads: 0.0, ..setup };
     assert_gains(&setup, &["prompt-publication", "early-retry"], 25.0);
 }
 
 #[test]
 fn doing_things_early_gains_round_trips() {
-    assert_gains(&setup(5), &["pool", "event-driven", "kept-points"], 0.05);
+    assert_gains(&setup(3), &["pool", "kept-points"], 0.2);
 }

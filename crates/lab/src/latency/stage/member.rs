@@ -80,6 +80,12 @@ impl Stage {
         Ok(Hosted { network, service, failing_uploads: setup.failing_uploads, machine })
     }
 
+    /// A new service and a new client. If samples shared a service, its guard, vanguards and
+    /// introduction points would tilt them all the same way.
+    pub(in crate::latency) async fn pair(&self, setup: &Setup) -> Result<(Hosted, Visitor)> {
+        tokio::try_join!(self.running_service(setup), self.visitor(setup))
+    }
+
     /// A new service that has published, and settled.
     pub(in crate::latency) async fn running_service(&self, setup: &Setup) -> Result<Hosted> {
         let mut hosted = self.service(setup, None)?;
