@@ -3,14 +3,17 @@
 mod command_line;
 mod config;
 mod control;
+mod daemon;
 mod data_directory;
 mod listen;
 mod locate;
 mod logging;
+mod metrics;
 mod pid_file;
 mod roles;
 mod run;
 mod startup;
+pub mod status;
 mod torrc;
 mod visitor;
 

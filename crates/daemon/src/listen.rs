@@ -1,8 +1,9 @@
-//! Opens each `SocksPort` and `ControlPort`, and accepts their connections.
+//! Opens a listening socket, and accepts its connections.
 
+use std::fmt;
 use std::fs::{self, DirBuilder, Permissions};
 use std::io;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::os::unix::fs::{DirBuilderExt, FileTypeExt, MetadataExt, PermissionsExt};
 use std::path::Path;
 use std::sync::Arc;
@@ -10,20 +11,48 @@ use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use tearless_client::{Client, Listener};
-use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::net::{TcpListener, TcpStream, UnixListener, UnixStream};
+use tearless_net::Connection;
+use tokio::net::{TcpListener, TcpSocket, UnixListener};
+use tokio::sync::Semaphore;
 
 use crate::config::listen::{Access, Listen};
 use crate::config::socks_policy::SocksPolicy;
 
 /// Accepting fails when descriptors run out, and retrying at once would spin.
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_millis(250);
+const BACKLOG: u32 = 1024;
+
+/// What a socket is for, as in tor's log and in the name of the option.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Kind {
+    Socks,
+    Control,
+    Metrics,
+    Status,
+}
+
+impl Kind {
+    /// For each listener, so that strangers who fill a TCP port leave a private socket usable.
+    pub(crate) fn max_connections(self) -> usize {
+        match self {
+            Self::Socks => Semaphore::MAX_PERMITS,
+            Self::Control => 128,
+            Self::Metrics | Self::Status => 32,
+        }
+    }
+}
+
+impl fmt::Display for Kind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Debug::fmt(self, f)
+    }
+}
 
 pub(crate) struct Socket {
-    /// `Socks` or `Control`, as in tor's log and in the name of the option.
-    kind: &'static str,
+    kind: Kind,
     bound: Listen,
     acceptor: Acceptor,
+    places: Arc<Semaphore>,
 }
 
 enum Acceptor {
@@ -31,22 +60,13 @@ enum Acceptor {
     Unix(UnixListener),
 }
 
-pub(crate) enum Accepted {
-    Tcp(TcpStream, IpAddr),
-    Unix(UnixStream),
-}
-
 impl Socket {
-    pub(crate) async fn open(
-        kind: &'static str,
-        listen: &Listen,
-        access: Access,
-    ) -> anyhow::Result<Self> {
+    pub(crate) fn open(kind: Kind, listen: &Listen, access: Access) -> anyhow::Result<Self> {
         let advice = format!("Is another Tearless or tor running? Stop it, or change {kind}Port");
         tracing::info!("Opening {kind} listener on {listen}");
         let (acceptor, bound) = match listen {
             Listen::Tcp(address) => {
-                let listener = TcpListener::bind(address).await;
+                let listener = bind_tcp(*address);
                 let listener =
                     listener.with_context(|| format!("Cannot listen on {address}. {advice}"))?;
                 let bound = listener.local_addr()?;
@@ -64,7 +84,17 @@ impl Socket {
             }
         };
         tracing::info!("Opened {kind} listener connection (ready) on {bound}");
-        Ok(Self { kind, bound, acceptor })
+        Ok(Self::new(kind, acceptor, bound))
+    }
+
+    /// A socket at `path` for our own user, bound by way of `alias`, a shorter name for it.
+    pub(crate) fn private(kind: Kind, path: &Path, alias: &Path) -> io::Result<Self> {
+        let listener = bind_unix(alias, Access::default())?;
+        Ok(Self::new(kind, Acceptor::Unix(listener), Listen::Unix(path.to_owned())))
+    }
+
+    fn new(kind: Kind, acceptor: Acceptor, bound: Listen) -> Self {
+        Self { kind, bound, acceptor, places: Semaphore::new(kind.max_connections()).into() }
     }
 
     /// Its address, with the port that `auto` became.
@@ -72,17 +102,42 @@ impl Socket {
         &self.bound
     }
 
+    /// For ever, runs what `answer` makes of each connection and its source, each in its own task.
+    /// A connection is closed if that is nothing, or if there are too many.
+    pub(crate) async fn serve<F: Future<Output = ()> + Send + 'static>(
+        &self,
+        answer: impl Fn(Connection, Option<IpAddr>) -> Option<F>,
+    ) {
+        let (Self { kind, bound, places, .. }, mut warned) = (self, false);
+        loop {
+            let (connection, peer) = self.accept().await;
+            let Some(work) = answer(connection, peer) else { continue };
+            let Ok(place) = places.clone().try_acquire_owned() else {
+                if !std::mem::replace(&mut warned, true) {
+                    let most = kind.max_connections();
+                    tracing::warn!("{bound} has {most} {kind} connections; refusing any more.");
+                }
+                continue;
+            };
+            warned = false;
+            tokio::spawn(async move {
+                work.await;
+                drop(place);
+            });
+        }
+    }
+
     /// Waits for a connection, through any failures.
-    pub(crate) async fn accept(&self) -> Accepted {
+    async fn accept(&self) -> (Connection, Option<IpAddr>) {
         let mut warned = false;
         loop {
             let accepted = match &self.acceptor {
                 Acceptor::Tcp(listener) => listener.accept().await.map(|(socket, peer)| {
                     let _already_closed = socket.set_nodelay(true);
-                    Accepted::Tcp(socket, peer.ip().to_canonical())
+                    (Box::new(socket) as Connection, Some(peer.ip().to_canonical()))
                 }),
                 Acceptor::Unix(listener) => {
-                    listener.accept().await.map(|(socket, _)| Accepted::Unix(socket))
+                    listener.accept().await.map(|(socket, _)| (Box::new(socket) as _, None))
                 }
             };
             match accepted {
@@ -96,21 +151,20 @@ impl Socket {
     }
 
     /// Hands connections to the client for ever.
-    pub(crate) async fn serve_socks(
-        self,
-        client: Client,
-        flags: Listener,
-        policy: Arc<SocksPolicy>,
-    ) {
-        loop {
-            match self.accept().await {
-                Accepted::Tcp(_, peer) if !policy.permits(peer) => {
-                    tracing::info!("SocksPolicy refuses {}.", safelog::sensitive(peer));
-                }
-                Accepted::Tcp(socket, peer) => spawn(&client, socket, flags, Some(peer)),
-                Accepted::Unix(socket) => spawn(&client, socket, flags, None),
+    pub(crate) async fn serve_socks(&self, client: &Client, flags: Listener, policy: &SocksPolicy) {
+        let answer = |socket, peer: Option<IpAddr>| {
+            if let Some(peer) = peer.filter(|peer| !policy.permits(*peer)) {
+                tracing::info!("SocksPolicy refuses {}.", safelog::sensitive(peer));
+                return None;
             }
-        }
+            let client = client.clone();
+            Some(async move {
+                if let Err(error) = client.serve(socket, &flags, peer).await {
+                    tracing::debug!("A SOCKS connection ended early: {}.", error.kind());
+                }
+            })
+        };
+        self.serve(answer).await;
     }
 }
 
@@ -122,22 +176,15 @@ impl Drop for Socket {
     }
 }
 
-fn spawn(
-    client: &Client,
-    socket: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
-    flags: Listener,
-    peer: Option<IpAddr>,
-) {
-    let client = client.clone();
-    tokio::spawn(async move {
-        if let Err(error) = client.serve(socket, &flags, peer).await {
-            tracing::debug!("A SOCKS connection ended early: {}.", error.kind());
-        }
-    });
+fn bind_tcp(address: SocketAddr) -> io::Result<TcpListener> {
+    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+    socket.set_reuseaddr(true)?;
+    socket.bind(address)?;
+    socket.listen(BACKLOG)
 }
 
 /// Some systems ignore a socket's own mode, so as in tor its directory must keep strangers out.
-fn guard_directory(socket: &Path, kind: &str, access: Access) -> anyhow::Result<()> {
+fn guard_directory(socket: &Path, kind: Kind, access: Access) -> anyhow::Result<()> {
     let Some(directory) = socket.parent().filter(|_| !access.world_writable) else { return Ok(()) };
     let mode = if access.group_writable { 0o750 } else { 0o700 };
     if !directory.exists() {

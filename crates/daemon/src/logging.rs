@@ -126,7 +126,7 @@ struct TorLog {
 impl TorLog {
     fn wants(&self, severity: Severity) -> bool {
         self.logs.sinks().iter().any(|sink| sink.wants(severity))
-            || (self.events.is_some() && Events::carries(severity))
+            || self.events.as_ref().is_some_and(|events| events.carries(severity))
     }
 }
 

@@ -107,7 +107,7 @@ fn serve(
         .context("Cannot start logging")?;
     let _pid_file = config.process.pid_file.as_deref().map(PidFile::write).transpose()?;
     let current = Current::new(sources, view, report, log.logs.clone());
-    run::run((*current.config()).clone(), current.torrc_path(), events)
+    run::run(current, events)
 }
 
 /// Messages about starting and failing go to the console, where the operator is looking, and to

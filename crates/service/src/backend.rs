@@ -16,6 +16,7 @@ use tokio::time::{sleep, timeout};
 use crate::Running;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(60);
+const CHECK_TIMEOUT: Duration = Duration::from_secs(3);
 const UNRESOLVED: &str = "its name has not resolved yet";
 const LOOKUP_INTERVAL: Duration = Duration::from_secs(5 * 60);
 
@@ -73,6 +74,17 @@ impl Ports {
             (port.number, port.backend.clone(), failure)
         };
         self.0.iter().map(report).collect()
+    }
+
+    /// Connects to each backend, or to each that has failed, and hangs up.
+    pub(crate) async fn check(&self, service: &Running, only_failed: bool) {
+        let check = async |port: &Arc<Port>| {
+            let connect = async { timeout(CHECK_TIMEOUT, port.connect(service)).await? };
+            let failure = connect.await.err().map(|error: io::Error| error.to_string());
+            *lock(&port.failure) = failure;
+        };
+        let due = self.0.iter().filter(|port| !only_failed || lock(&port.failure).is_some());
+        futures::future::join_all(due.map(check)).await;
     }
 
     /// Looks names up by the clock alone. If a visitor could cause a lookup, it could send a

@@ -133,6 +133,11 @@ impl Service {
         self.0.health.status(&self.0.setup(), &self.0.defences.borrow())
     }
 
+    /// Tries its backends, or only those that have failed, so that its status is up to date.
+    pub async fn check_backends(&self, only_failed: bool) {
+        self.0.setup().ports.check(&self.0, only_failed).await;
+    }
+
     /// Ends every visitor's circuit.
     pub fn close_circuits(&self) {
         self.0.dismiss_visitors.notify_waiters();

@@ -1,10 +1,169 @@
-//! `tearless status`.
+//! `tearless status`: asks a running daemon how its services are doing.
 
-/// Not written yet
+use std::io::{self, ErrorKind, Write};
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+use std::time::{Duration, SystemTime};
+
+use anyhow::{Result, bail};
+use tearless_daemon::status::{Report, Reports, ServiceReport, State};
+
+use crate::serve;
+
+/// Where our Debian package and tor's keep their data.
+const SYSTEM_DIRECTORIES: [&str; 2] = ["/var/lib/tearless", "/var/lib/tor"];
+
+/// Show whether each service of a running daemon is reachable, and if not, why
 #[derive(clap::Args)]
-pub struct Args {}
+#[command(after_help = "It needs no ControlPort. Run it as the daemon's user, or as root.")]
+pub struct Args {
+    /// The daemon's torrc [default: look in the usual places]
+    #[arg(short = 'f', long = "torrc-file", value_name = "TORRC")]
+    torrc: Option<PathBuf>,
+    /// The file that the daemon reads first [default: /etc/tor/torrc-defaults]
+    #[arg(long, value_name = "FILE")]
+    defaults_torrc: Option<PathBuf>,
+    /// The daemon's DataDirectory, in place of its torrc
+    #[arg(long, value_name = "DIR", conflicts_with_all = ["torrc", "defaults_torrc"])]
+    data_directory: Option<PathBuf>,
+    /// Go on, and report again whenever something changes
+    #[arg(long)]
+    watch: bool,
+    /// Exit with 3 if a service is degraded, and with 4 if one is down
+    #[arg(long, conflicts_with = "watch")]
+    check: bool,
+    /// Report as JSON, on one line
+    #[arg(long)]
+    json: bool,
+}
 
-pub fn run(_: Args) -> std::process::ExitCode {
-    eprintln!("tearless: this command is not written yet");
-    std::process::ExitCode::FAILURE
+pub fn run(args: Args) -> ExitCode {
+    match show(&args) {
+        Ok(Some(State::Degraded)) if args.check => ExitCode::from(3),
+        Ok(Some(State::Down)) if args.check => ExitCode::from(4),
+        Ok(_) => ExitCode::SUCCESS,
+        Err(error) => {
+            let _ = writeln!(io::stderr(), "tearless: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+/// Returns the worst state.
+fn show(args: &Args) -> Result<Option<State>> {
+    let (mut reports, mut shown) = (find(&places(args)?)?, None);
+    loop {
+        let report = reports.receive()?;
+        let timeless = Some(Report { uptime_seconds: 0, ..report.clone() }.to_json());
+        if std::mem::replace(&mut shown, timeless.clone()) == timeless {
+            continue;
+        }
+        let now = humantime::format_rfc3339_seconds(SystemTime::now());
+        let text = match (args.json, args.watch) {
+            (true, _) => report.to_json() + "\n",
+            (false, true) => format!("{now}  {}\n", describe(&report)),
+            (false, false) => describe(&report),
+        };
+        if io::stdout().write_all(text.as_bytes()).is_err() || !args.watch {
+            return Ok(report.services.iter().map(|service| service.state).max());
+        }
+    }
+}
+
+/// The data directories that may be the daemon's.
+fn places(args: &Args) -> Result<Vec<PathBuf>> {
+    if let Some(directory) = &args.data_directory {
+        return Ok(vec![directory.clone()]);
+    }
+    let (torrc, defaults) = (args.torrc.as_deref(), args.defaults_torrc.as_deref());
+    let configured = tearless_daemon::data_directory(torrc, defaults);
+    if torrc.or(defaults).is_some() {
+        return Ok(vec![configured?]);
+    }
+    let usual = SYSTEM_DIRECTORIES.map(PathBuf::from).into_iter().chain(serve::directories());
+    let all = configured.into_iter().chain(usual).map(|path| path.canonicalize().unwrap_or(path));
+    let mut all: Vec<_> = all.collect();
+    all.sort();
+    all.dedup();
+    Ok(all)
+}
+
+fn find(places: &[PathBuf]) -> Result<Reports> {
+    let (mut found, mut barred) = (Vec::new(), None);
+    for place in places {
+        match Reports::open(place) {
+            Ok(reports) => found.push((place.as_path(), reports)),
+            Err(error) if error.kind() == ErrorKind::PermissionDenied => barred = Some(place),
+            Err(_) => {}
+        }
+    }
+    let list =
+        |places: Vec<&Path>| places.iter().map(|path| format!("\n  {path:?}")).collect::<String>();
+    if found.len() > 1 {
+        let running = list(found.iter().map(|(place, _)| *place).collect());
+        bail!("several daemons are running; choose one with --data-directory:{running}");
+    }
+    match (found.pop(), barred) {
+        (Some((_, reports)), _) => Ok(reports),
+        (None, Some(place)) => bail!("cannot look in {place:?}; run this as its owner, or as root"),
+        (None, None) => bail!(
+            "no daemon is running. Start it, or name it with -f or --data-directory. Looked in:{}",
+            list(places.iter().map(PathBuf::as_path).collect())
+        ),
+    }
+}
+
+fn describe(report: &Report) -> String {
+    let Report { version, pid, .. } = report;
+    let uptime = humantime::format_duration(Duration::from_secs(report.uptime_seconds));
+    let network = match report.bootstrapped_percent {
+        _ if report.network_disabled => "DisableNetwork is set".into(),
+        percent => format!("bootstrapped {percent}%"),
+    };
+    let mut text = format!("Tearless {version}, process {pid}, up {uptime}, {network}\n");
+    if report.services.is_empty() {
+        text += "It hosts no onion service.\n";
+    }
+    for service in &report.services {
+        text += &format!("\n{} is {}\n", service.address, service.state);
+        text.extend(rows(service).iter().map(|(name, value)| format!("  {name:<21}{value}\n")));
+    }
+    text
+}
+
+fn rows(service: &ServiceReport) -> Vec<(String, String)> {
+    let mut rows = Vec::new();
+    let mut row = |name: &str, value: String| rows.push((name.to_owned(), value));
+    for problem in &service.problems {
+        row("because", problem.text.clone());
+    }
+    row("keys", service.directory.clone().unwrap_or("from a controller".into()));
+    row("introduction points", service.introduction_points.to_string());
+    let held = match &service.directories[..] {
+        [] => "none yet".into(),
+        [current] => current.to_string(),
+        [current, other, ..] => format!("{current} for this period, {other} for the other"),
+    };
+    row("directories", held);
+    for backend in &service.backends {
+        let verdict = if backend.error.is_some() { "fails" } else { "answers" };
+        row(&format!("port {}", backend.port), format!("{} {verdict}", backend.target));
+    }
+    if let Some(clients) = service.authorized_clients {
+        row("authorised clients", clients.to_string());
+    }
+    let count = |fate| service.requests.get(fate).copied().unwrap_or(0);
+    let refused: u64 =
+        ["invalid", "forged", "replayed", "expired", "classical"].map(count).iter().sum();
+    let ServiceReport { open_circuits, queued_requests, .. } = service;
+    row("load", format!("{open_circuits} connected, {queued_requests} waiting"));
+    row(
+        "requests",
+        format!("{} served, {} shed, {refused} refused", count("launched"), count("shed")),
+    );
+    let effort = service.suggested_effort.map(|effort| effort.to_string());
+    row("suggested effort", effort.unwrap_or("proof of work is off".into()));
+    let passes = service.passes.map(|p| format!("{} issued, {} redeemed", p.issued, p.redeemed));
+    row("passes", passes.unwrap_or("Onion Pass is off".into()));
+    rows
 }

@@ -86,7 +86,8 @@ pub(super) fn take_from(
     services
 }
 
-fn service(options: &[Setting], report: &mut Report) -> Service {
+/// A service with no directory yet.
+pub(crate) fn service(options: &[Setting], report: &mut Report) -> Service {
     let mut service = Service {
         directory: PathBuf::new(),
         directory_group_readable: false,

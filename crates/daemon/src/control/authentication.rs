@@ -2,6 +2,7 @@
 
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use aws_lc_rs::constant_time::verify_slices_are_equal;
 use aws_lc_rs::hmac::Tag;
@@ -14,7 +15,7 @@ use super::syntax::{self, BadString, Command};
 
 /// What a controller may show. With none of these, it need only ask.
 pub(super) struct Credentials {
-    pub cookie: Option<(Cookie, PathBuf)>,
+    pub cookie: Option<(Arc<Cookie>, PathBuf)>,
     pub passwords: Vec<HashedPassword>,
 }
 
@@ -33,8 +34,9 @@ impl Credentials {
     }
 
     fn accept(&self, secret: &[u8]) -> bool {
-        let is_cookie =
-            |(cookie, _): &(Cookie, _)| verify_slices_are_equal(cookie.as_bytes(), secret).is_ok();
+        let is_cookie = |(cookie, _): &(Arc<Cookie>, _)| {
+            verify_slices_are_equal(cookie.as_bytes(), secret).is_ok()
+        };
         self.is_empty()
             || self.cookie.as_ref().is_some_and(is_cookie)
             || self.passwords.iter().any(|password| password.matches(secret))

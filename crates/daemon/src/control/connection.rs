@@ -7,6 +7,7 @@ use std::time::Duration;
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep_until, timeout};
+use zeroize::Zeroizing;
 
 use super::Server;
 use super::commands::{Session, Then};
@@ -57,15 +58,15 @@ async fn converse(
             command = reader.next(stream, limit) => command?,
         };
         let (reply, then) = match command {
-            Some(bytes) => session.answer(&Command::parse(&bytes)).await,
+            Some(bytes) => session.answer(&Command::parse(&bytes)),
             None => (Reply::new(Code::Protocol, "Line too long."), Then::Close),
         };
-        let sent = send(stream, &reply.to_string()).await;
+        let sent = send(stream, &Zeroizing::new(reply.to_string())).await;
         match then {
             Then::Continue => sent?,
             Then::Close => return sent,
             // Only now, or the process could end before the reply is out.
-            Then::ShutDown => session.server.daemon.shutdown.notify_one(),
+            Then::ShutDown => session.server.daemon.tasks.finish("A controller sent a signal"),
         }
     }
 }

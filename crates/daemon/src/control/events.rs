@@ -5,17 +5,36 @@ use std::sync::{Arc, Mutex, Weak};
 use tearless_net::lock;
 use tokio::sync::{Notify, mpsc};
 
-use super::reply::{Code, Reply, unrecognized};
+use super::reply::{Code, Line, Reply, unrecognized};
 use crate::logging::Severity;
 
 /// A controller that falls this many events behind is disconnected.
 pub(super) const MAX_QUEUED: usize = 1024;
 const MAX_LOG_CHARS: usize = 4096;
 
-/// stem needs the last two. Neither ever occurs: the configuration does not change while the daemon
-/// runs, and a relay neither discovers its address nor tests its reachability.
-pub(super) const NAMES: [&str; 7] =
-    ["NOTICE", "WARN", "ERR", "SIGNAL", "ONIONPASS", "CONF_CHANGED", "STATUS_SERVER"];
+/// The last three never occur, but stem and txtorcon ask for them: a relay neither discovers its
+/// address nor tests its reachability, and the client maps no addresses.
+pub(super) const NAMES: [&str; 19] = [
+    "CIRC",
+    "STREAM",
+    "BW",
+    "DEBUG",
+    "INFO",
+    "NOTICE",
+    "WARN",
+    "ERR",
+    "SIGNAL",
+    "CONF_CHANGED",
+    "STATUS_CLIENT",
+    "NEWCONSENSUS",
+    "HS_DESC",
+    "HS_DESC_CONTENT",
+    "ONIONPASS",
+    "ONION_STATUS",
+    "STATUS_GENERAL",
+    "STATUS_SERVER",
+    "ADDRMAP",
+];
 
 /// Sends events to the controllers that want them. It never waits, and works from any thread.
 #[derive(Clone, Default)]
@@ -41,30 +60,64 @@ impl Events {
     }
 
     /// The log calls this, so it must not log.
-    pub(super) fn emit(&self, name: &str, text: &str) {
+    pub(crate) fn emit(&self, name: &str, text: &str) {
+        self.emit_with(name, || text.to_owned());
+    }
+
+    /// The same, if the text is worth making only when it is wanted.
+    pub(super) fn emit_with(&self, name: &str, text: impl FnOnce() -> String) {
+        self.send(name, || Reply::new(Code::Event, format!("{name} {}", text())));
+    }
+
+    /// An event of several lines, which ends with `OK`.
+    pub(super) fn emit_lines(&self, name: &str, lines: impl FnOnce() -> Vec<Line>) {
+        self.send(name, || Reply::new(Code::Event, "OK").after(lines()));
+    }
+
+    fn send(&self, name: &str, event: impl FnOnce() -> Reply) {
         debug_assert!(NAMES.contains(&name));
-        let mut line: Option<Arc<str>> = None;
-        for subscription in lock(&self.0).iter().filter_map(Weak::upgrade) {
-            if !lock(&subscription.names).contains(&name) {
-                continue;
-            }
-            let encode = || Reply::new(Code::Event, format!("{name} {text}")).to_string().into();
-            if subscription.queue.try_send(line.get_or_insert_with(encode).clone()).is_err() {
+        let subscribers = self.subscribers(name);
+        if subscribers.is_empty() {
+            return;
+        }
+        let text: Arc<str> = event().to_string().into();
+        for subscription in subscribers {
+            if subscription.queue.try_send(text.clone()).is_err() {
                 subscription.overflow.notify_one();
             }
         }
     }
 
-    /// Whether log messages of this severity are events.
-    pub(crate) fn carries(severity: Severity) -> bool {
-        severity >= Severity::Notice
+    fn subscribers(&self, name: &str) -> Vec<Arc<Subscription>> {
+        let wants = |subscription: &Arc<Subscription>| lock(&subscription.names).contains(&name);
+        lock(&self.0).iter().filter_map(Weak::upgrade).filter(wants).collect()
+    }
+
+    /// Whether log messages of this severity may be events.
+    pub(crate) fn carries(&self, severity: Severity) -> bool {
+        severity >= Severity::Notice || !self.subscribers(log_event(severity)).is_empty()
     }
 
     pub(crate) fn log(&self, severity: Severity, text: &str) {
-        if Self::carries(severity) {
-            let text: String = text.chars().take(MAX_LOG_CHARS).collect();
-            self.emit(&severity.name().to_ascii_uppercase(), &text);
+        self.emit_with(log_event(severity), || text.chars().take(MAX_LOG_CHARS).collect());
+    }
+
+    /// `changes` are the lines that GETCONF now answers differently.
+    pub(crate) fn configuration_changed(&self, changes: Vec<String>) {
+        if !changes.is_empty() {
+            let lines = std::iter::once("CONF_CHANGED".into()).chain(changes);
+            self.emit_lines("CONF_CHANGED", || lines.map(Line::Text).collect());
         }
+    }
+}
+
+fn log_event(severity: Severity) -> &'static str {
+    match severity {
+        Severity::Debug => "DEBUG",
+        Severity::Info => "INFO",
+        Severity::Notice => "NOTICE",
+        Severity::Warn => "WARN",
+        Severity::Err => "ERR",
     }
 }
 
@@ -76,9 +129,18 @@ impl Subscription {
             name.ok_or_else(|| Reply::new(Code::UnknownEntity, unrecognized("event", word)))
         };
         let names = words.iter().filter(|word| !word.eq_ignore_ascii_case("EXTENDED")).map(find);
-        let names = names.collect::<Result<_, _>>()?;
-        *lock(&self.names) = names;
+        self.replace(names.collect::<Result<_, _>>()?);
         Ok(Reply::ok())
+    }
+
+    pub(super) fn replace(&self, names: Vec<&'static str>) {
+        let detail = |names: &[&str]| ["DEBUG", "INFO"].map(|name| names.contains(&name));
+        let wanted = detail(&names);
+        let earlier = std::mem::replace(&mut *lock(&self.names), names);
+        // `tracing` remembers which messages nobody wants.
+        if detail(&earlier) != wanted {
+            tracing::callsite::rebuild_interest_cache();
+        }
     }
 
     /// Waits until an event has been lost for want of room.

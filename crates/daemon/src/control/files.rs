@@ -13,31 +13,37 @@ use crate::config::listen::Listen;
 
 const GROUP_READABLE: u32 = 0o640;
 
-/// Files that are removed on drop, so that none points to a daemon that has gone.
+/// A file that is removed on drop, so that it never points to a daemon that has gone.
 #[derive(Default)]
-pub(crate) struct Published(Vec<PathBuf>);
+pub(super) struct Published(Option<PathBuf>);
 
 impl Published {
-    pub(super) fn write(
+    /// Writes `contents` to `file`, if there is one, in place of what was published before.
+    pub(super) fn set(
         &mut self,
         option: &str,
-        SharedFile { path, group_readable }: &SharedFile,
+        file: Option<&SharedFile>,
         contents: &[u8],
     ) -> anyhow::Result<()> {
-        // Renaming over a device such as /dev/null would destroy it.
-        ensure!(path.is_file() || !path.exists(), "{path:?} is not a file; change {option}");
-        let mode = if *group_readable { GROUP_READABLE } else { file::PRIVATE };
-        file::replace(path, contents, mode).with_context(|| {
-            format!("Cannot write the {option} {path:?}; its directory must exist and be writable")
-        })?;
-        self.0.push(path.clone());
+        if let Some(SharedFile { path, group_readable }) = file {
+            // Renaming over a device such as /dev/null would destroy it.
+            ensure!(path.is_file() || !path.exists(), "{path:?} is not a file; change {option}");
+            let mode = if *group_readable { GROUP_READABLE } else { file::PRIVATE };
+            file::replace(path, contents, mode).with_context(|| {
+                format!(
+                    "Cannot write the {option} {path:?}; its directory must exist and be writable"
+                )
+            })?;
+            self.0.take_if(|old| old.canonicalize().ok() == path.canonicalize().ok());
+        }
+        *self = Self(file.map(|file| file.path.clone()));
         Ok(())
     }
 }
 
 impl Drop for Published {
     fn drop(&mut self) {
-        for path in &self.0 {
+        if let Some(path) = &self.0 {
             let _already_gone = fs::remove_file(path);
         }
     }

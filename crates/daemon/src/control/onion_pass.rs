@@ -10,6 +10,7 @@ use tor_hscrypto::pk::HsId;
 use super::Events;
 use super::reply::{Code, Reply};
 use super::syntax::Command;
+use crate::daemon::Daemon;
 
 const COUNTS: RangeInclusive<u32> = 1..=100;
 
@@ -32,12 +33,12 @@ pub(crate) enum Refusal {
     Failed(String),
 }
 
-/// The services that have passes on.
-impl Passes for Vec<tearless_service::Passes> {
+impl Passes for Daemon {
     fn grant(&self, circuit: u32, count: u32) -> Result<(), Refusal> {
-        let mut outcomes = self.iter().map(|issuer| issuer.grant(circuit, count));
+        let issuers = self.services.issuers();
+        let mut outcomes = issuers.iter().map(|issuer| issuer.grant(circuit, count));
         match outcomes.find(|outcome| *outcome != Err(GrantError::UnknownCircuit)) {
-            None if self.is_empty() => Err(Refusal::NotEnabled),
+            None if issuers.is_empty() => Err(Refusal::NotEnabled),
             None => Err(Refusal::UnknownCircuit),
             Some(outcome) => {
                 outcome.map_err(|error| Refusal::Failed(format!("Not granted: {error}")))
@@ -46,8 +47,9 @@ impl Passes for Vec<tearless_service::Passes> {
     }
 
     fn rotate(&self, address: HsId) -> Result<(), Refusal> {
-        match self.iter().find(|issuer| issuer.address() == address) {
-            None if self.is_empty() => Err(Refusal::NotEnabled),
+        let issuers = self.services.issuers();
+        match issuers.iter().find(|issuer| issuer.address() == address) {
+            None if issuers.is_empty() => Err(Refusal::NotEnabled),
             None => Err(Refusal::UnknownService),
             Some(issuer) => issuer.rotate().map_err(|error| Refusal::Failed(error.to_string())),
         }
@@ -120,6 +122,6 @@ pub fn parse_address(text: &str) -> Option<HsId> {
 }
 
 /// Without `.onion`, as in all of tor's commands and events.
-pub(super) fn bare(address: HsId) -> String {
+pub(crate) fn bare(address: HsId) -> String {
     address.display_unredacted().to_string().trim_end_matches(".onion").to_owned()
 }

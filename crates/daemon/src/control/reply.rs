@@ -4,19 +4,26 @@
 
 use std::fmt;
 
+use zeroize::Zeroize;
+
 use crate::logging::printable;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Code {
     Ok = 250,
+    /// Done, though there was one already, or none to remove.
+    Unneeded = 251,
     Protocol = 500,
     UnknownCommand = 510,
     Syntax = 512,
     BadArgument = 513,
     AuthenticationRequired = 514,
     BadAuthentication = 515,
+    Unspecified = 550,
     Failed = 551,
     UnknownEntity = 552,
+    Impossible = 553,
+    InvalidDescriptor = 554,
     Event = 650,
 }
 
@@ -53,6 +60,17 @@ impl Reply {
 /// tor's words for a name that it does not know.
 pub(super) fn unrecognized(what: &str, name: &str) -> String {
     format!("Unrecognized {what} {}", crate::torrc::quote(name))
+}
+
+/// A reply may hold a secret key.
+impl Drop for Reply {
+    fn drop(&mut self) {
+        for line in &mut self.leading {
+            if let Line::Text(text) = line {
+                text.zeroize();
+            }
+        }
+    }
 }
 
 impl fmt::Display for Reply {

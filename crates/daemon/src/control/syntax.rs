@@ -13,7 +13,12 @@ pub(super) struct Command<'a> {
     /// In upper case, with its `+` if it has one.
     pub keyword: String,
     pub arguments: &'a [u8],
+    /// The lines after the first, as they were sent.
+    data: &'a [u8],
 }
+
+/// Keywords and their values, in the order given.
+pub(super) type Options<'a> = Vec<(&'static str, &'a str)>;
 
 #[derive(Debug, PartialEq)]
 pub(super) enum BadString {
@@ -26,7 +31,33 @@ impl<'a> Command<'a> {
     pub(super) fn parse(bytes: &'a [u8]) -> Self {
         let line = bytes.split(|&byte| byte == b'\n').next().unwrap_or_default();
         let (keyword, arguments) = first_word(line);
-        Self { keyword: String::from_utf8_lossy(keyword).to_ascii_uppercase(), arguments }
+        let keyword = String::from_utf8_lossy(keyword).to_ascii_uppercase();
+        Self { keyword, arguments, data: bytes.get(line.len() + 1..).unwrap_or_default() }
+    }
+
+    /// The data of a command that starts with `+`, with plain line ends and its dots unstuffed.
+    pub(super) fn data(&self) -> String {
+        let text = String::from_utf8_lossy(self.data);
+        let lines = text.lines().take_while(|line| *line != ".");
+        lines.flat_map(|line| [line.strip_prefix('.').unwrap_or(line), "\n"]).collect()
+    }
+
+    /// `N` plain arguments, and then the rest as keywords from `allowed`, each with its value.
+    pub(super) fn with_options<const N: usize>(
+        &self,
+        allowed: &[&'static str],
+    ) -> Result<([&'a str; N], Options<'a>), Reply> {
+        let words = self.words()?;
+        let too_few = || self.misused(&format!("Need at least {N} argument(s)"));
+        let (plain, rest) = words.split_first_chunk().ok_or_else(too_few)?;
+        let option = |word: &&'a str| {
+            // The word is not repeated, as it may be a key in the wrong place.
+            let unknown = || self.misused("Cannot parse keyword argument(s)");
+            let (name, value) = word.split_once('=').ok_or_else(unknown)?;
+            let known = allowed.iter().find(|known| known.eq_ignore_ascii_case(name));
+            Ok((*known.ok_or_else(unknown)?, value))
+        };
+        Ok((*plain, rest.iter().map(option).collect::<Result<_, _>>()?))
     }
 
     /// The arguments of a command that takes no quoted string.

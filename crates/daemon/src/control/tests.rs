@@ -1,17 +1,24 @@
-//! A control port over services that only record what they are asked.
+//! A control port over a daemon that has no network, and issuers that only record what they are
+//! asked.
 
 mod attacks;
 mod client;
 mod commands;
 mod properties;
+mod reference;
+mod reloading;
+mod services;
 
+use std::path::PathBuf;
 use std::sync::Mutex;
 
+use tempfile::TempDir;
 use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream};
 use tor_hscrypto::pk::HsId;
 
 use super::onion_pass::Refusal;
 use super::*;
+use crate::config::current::Current;
 
 const ADDRESS: &str = "pg6mmjiyjmcrsslvykfwnntlaru7p5svn6y2ymmju6nubxndf4pscryd";
 const LOGIN: &str = "AUTHENTICATE \"open \\\"sesame\\\"\"\r\n";
@@ -47,14 +54,39 @@ impl Passes for Services {
     }
 }
 
-fn daemon(services: &Arc<Services>) -> Daemon {
-    Daemon {
-        torrc: Some("/etc/a\r\n250 b".into()),
-        socks_listeners: vec![Listen::Tcp(([127, 0, 0, 1], 9050).into())],
-        circuits: Box::new(Vec::new),
-        passes: services.clone(),
-        events: Events::default(),
-        shutdown: Arc::default(),
+/// The authority never has to exist.
+const OFFLINE: &str = "DisableNetwork 1\nDirAuthority absent orport=1 \
+    v3ident=aaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaa 127.0.0.1:2 \
+    bbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbb\nDataDirectory @\n";
+
+/// A torrc in a new directory, for which `@` stands.
+struct Home(TempDir);
+
+impl Home {
+    fn new(lines: &str) -> Self {
+        let home = Self(tempfile::tempdir().unwrap());
+        home.write(lines);
+        home
+    }
+
+    fn path(&self, name: &str) -> PathBuf {
+        self.0.path().join(name)
+    }
+
+    fn torrc(&self) -> PathBuf {
+        self.path("a\r\n250 b")
+    }
+
+    fn expand(&self, text: &str) -> String {
+        text.replace('@', self.0.path().to_str().unwrap())
+    }
+
+    fn write(&self, lines: &str) {
+        std::fs::write(self.torrc(), self.expand(&format!("{OFFLINE}{lines}"))).unwrap();
+    }
+
+    fn daemon(&self) -> Arc<Daemon> {
+        Daemon::new(Current::from_file(&self.torrc()), Events::default()).unwrap()
     }
 }
 
@@ -62,13 +94,14 @@ fn daemon(services: &Arc<Services>) -> Daemon {
 struct Port {
     server: Arc<Server>,
     services: Arc<Services>,
+    home: Home,
 }
 
 impl Port {
     /// Takes a cookie, and two passwords of which [`PASSWORD`] is the second.
     fn locked() -> Self {
         Self::new(Credentials {
-            cookie: Some((Cookie::generate(), "/a\"\n".into())),
+            cookie: Some((Cookie::generate().into(), "/a\"\n".into())),
             passwords: vec![HashedPassword::new(b"other"), HashedPassword::new(PASSWORD)],
         })
     }
@@ -78,10 +111,26 @@ impl Port {
     }
 
     fn new(credentials: Credentials) -> Self {
-        let services = Arc::default();
-        let listeners = vec![Listen::Unix("/run/a b".into())];
-        let server = Arc::new(Server { daemon: daemon(&services), credentials, listeners });
-        Self { server, services }
+        Self::at(Home::new(""), credentials)
+    }
+
+    /// Takes [`LOGIN`]. Its daemon has opened what `lines` ask for.
+    async fn started(lines: &str) -> Self {
+        let port = Self::at(Home::new(lines), Credentials { cookie: None, passwords: Vec::new() });
+        port.server.daemon.start().await.unwrap();
+        port
+    }
+
+    fn at(home: Home, credentials: Credentials) -> Self {
+        let services = Arc::<Services>::default();
+        let server = Server { daemon: home.daemon(), passes: services.clone(), credentials };
+        Self { server: server.into(), services, home }
+    }
+
+    /// The replies to `commands`, each line ended by a plain newline.
+    async fn ask(&self, commands: &str) -> String {
+        let replies = self.say(&self.home.expand(&format!("{LOGIN}{commands}\r\n"))).await;
+        replies.strip_prefix("250 OK\r\n").unwrap().replace("\r\n", "\n")
     }
 
     /// The connection holds 4 KiB each way. The task ends when the server lets go of it.

@@ -3,6 +3,8 @@
 use std::time::Duration;
 
 use data_encoding::HEXUPPER;
+use tearless_net::events::{StreamChange, StreamStatus};
+use tearless_proto::relay::EndReason;
 use tokio::io::{AsyncBufReadExt, BufReader};
 
 use super::*;
@@ -124,8 +126,10 @@ async fn text_from_elsewhere_cannot_forge_a_line() {
     port.server.daemon.events.log(Severity::Warn, "peer said\r\n650 SIGNAL RELOAD");
     assert_eq!(
         finish(stream, "ONIONPASS_GRANT 2 1\r\nGETINFO config-file\r\n").await,
-        "650 WARN peer said\\r\\n650 SIGNAL RELOAD\r\n551 full\\r\\n250 OK\r\n\
-         250-config-file=/etc/a\\r\\n250 b\r\n250 OK\r\n"
+        port.home.expand(
+            "650 WARN peer said\\r\\n650 SIGNAL RELOAD\r\n551 full\\r\\n250 OK\r\n\
+         250-config-file=@/a\\r\\n250 b\r\n250 OK\r\n"
+        )
     );
     assert!(port.say("PROTOCOLINFO\r\n").await.contains(r#" COOKIEFILE="/a\"\012""#));
 }
@@ -138,4 +142,24 @@ async fn the_data_of_an_unknown_command_is_not_run() {
         "250 510 250"
     );
     assert!(port.services.done().is_empty());
+}
+
+#[test]
+fn a_host_name_cannot_add_a_field_to_a_stream() {
+    let stream = StreamChange {
+        id: 3,
+        host: "a:1 PURPOSE=\"x\"\r\n".into(),
+        port: 80,
+        is_lookup: false,
+        circuit: None,
+        status: StreamStatus::Failed(EndReason(0)),
+    };
+    assert_eq!(circuits::stream(&stream), "3 FAILED 0 [a:1?PURPOSE??x???]:80 REASON=MISC");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_controller_cannot_pile_up_transfers() {
+    let fetches = format!("HSFETCH {ADDRESS}\r\n").repeat(descriptors::MAX_ERRANDS + 1);
+    let codes = Port::locked().codes(&format!("{LOGIN}{fetches}")).await;
+    assert_eq!(codes, "250 ".repeat(descriptors::MAX_ERRANDS + 1) + "551");
 }

@@ -5,36 +5,31 @@ use std::io::{Read, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixStream;
 
-use tempfile::TempDir;
 use tokio::runtime::Runtime;
 
 use super::*;
+use crate::listen::Kind;
 use crate::{Controller, locate};
 
 struct Running {
     config: Control,
-    services: Arc<Services>,
-    files: Option<Published>,
-    _tasks: JoinSet<()>,
-    _runtime: Runtime,
-    directory: TempDir,
+    daemon: Arc<Daemon>,
+    runtime: Runtime,
+    home: Home,
 }
 
-/// `@` in `torrc` is a new directory.
-fn configure(torrc: &str) -> (Control, TempDir) {
-    let directory = tempfile::tempdir().unwrap();
-    let (path, name) = (directory.path().join("torrc"), directory.path().to_str().unwrap());
-    fs::write(&path, format!("DataDirectory @\n{torrc}").replace('@', name)).unwrap();
-    (locate::control(Some(&path), Some("/dev/null".as_ref())).unwrap(), directory)
+fn configure(torrc: &str) -> (Control, Home) {
+    let home = Home::new(torrc);
+    (locate::control(Some(&home.torrc()), Some("/dev/null".as_ref())).unwrap(), home)
 }
 
 fn start(torrc: &str) -> Running {
-    let (config, directory) = configure(torrc);
-    let (runtime, services, mut tasks) = (Runtime::new().unwrap(), Arc::default(), JoinSet::new());
-    let files = runtime.block_on(async {
-        Some(ControlPorts::open(&config, daemon(&services)).await.unwrap().serve(&mut tasks))
+    let ((config, home), runtime) = (configure(torrc), Runtime::new().unwrap());
+    let daemon = runtime.block_on(async {
+        let daemon = home.daemon();
+        daemon.start().await.map(|()| daemon).unwrap()
     });
-    Running { config, services, files, _tasks: tasks, _runtime: runtime, directory }
+    Running { config, daemon, runtime, home }
 }
 
 fn failure(config: &Control, password: Option<&[u8]>) -> String {
@@ -43,22 +38,22 @@ fn failure(config: &Control, password: Option<&[u8]>) -> String {
 
 #[test]
 fn an_automatic_port_and_the_cookie_are_found_through_files_that_go_with_the_daemon() {
-    let mut running = start(
+    let running = start(
         "ControlPort auto\nControlPortWriteToFile @/ports\nControlPortFileGroupReadable 1\n\
-         CookieAuthentication 1",
+         CookieAuthentication 1\nHiddenServiceDir @/site\nHiddenServicePort 80\n\
+         HiddenServiceOnionPass pow",
     );
     let mut controller = Controller::connect_to(&running.config, None).unwrap();
-    controller.grant_passes(211, 30).unwrap();
     let refusal = controller.grant_passes(0, 30).unwrap_err().to_string();
     assert_eq!(refusal, "the daemon refused: No visitor has that circuit (552)");
     assert!(controller.rotate_pass_key(&format!("{ADDRESS}\r\nONIONPASS_GRANT 7 1")).is_err());
-    controller.rotate_pass_key(&format!("{ADDRESS}.onion")).unwrap();
-    assert_eq!(running.services.done(), ["30 to 211", "rotated"]);
+    let hostname = fs::read_to_string(running.home.path("site/hostname")).unwrap();
+    controller.rotate_pass_key(hostname.trim_end()).unwrap();
 
-    let paths = ["control_auth_cookie", "ports"].map(|name| running.directory.path().join(name));
+    let paths = ["control_auth_cookie", "ports"].map(|name| running.home.path(name));
     let mode = |path| fs::metadata(path).ok().map(|found| found.permissions().mode() & 0o777);
     assert_eq!(paths.each_ref().map(mode), [Some(0o600), Some(0o640)]);
-    running.files = None;
+    running.runtime.block_on(async { running.daemon.stop() });
     assert_eq!(paths.each_ref().map(mode), [None, None]);
 }
 
@@ -68,7 +63,7 @@ fn a_password_serves_when_the_cookie_cannot_be_read() {
     let running = start(&format!(
         "ControlSocket @/run/s\nCookieAuthentication 1\nHashedControlPassword {hash}"
     ));
-    fs::remove_file(running.directory.path().join("control_auth_cookie")).unwrap();
+    fs::remove_file(running.home.path("control_auth_cookie")).unwrap();
     assert!(Controller::connect_to(&running.config, Some(PASSWORD)).is_ok());
     assert!(failure(&running.config, Some(b"guess")).contains("(515)"));
     assert!(failure(&running.config, None).contains("TEARLESS_CONTROL_PASSWORD"));
@@ -77,7 +72,7 @@ fn a_password_serves_when_the_cookie_cannot_be_read() {
 #[test]
 fn a_listener_that_does_not_know_the_cookie_is_not_trusted() {
     let running = start("ControlSocket @/run/s\nCookieAuthentication 1");
-    fs::write(running.directory.path().join("control_auth_cookie"), [7; 32]).unwrap();
+    fs::write(running.home.path("control_auth_cookie"), [7; 32]).unwrap();
     assert!(failure(&running.config, None).contains("does not know the cookie"));
 }
 
@@ -89,7 +84,7 @@ fn a_daemon_that_cannot_be_reached_is_explained() {
         ("ControlPort auto", "without ControlPortWriteToFile"),
         ("ControlPort auto\nControlPortWriteToFile @/ports", "Is the daemon running?"),
     ] {
-        let (config, _directory) = configure(torrc);
+        let (config, _home) = configure(torrc);
         assert!(failure(&config, None).contains(cause), "{torrc}");
     }
 }
@@ -98,10 +93,11 @@ fn a_daemon_that_cannot_be_reached_is_explained() {
 fn a_crowd_on_one_listener_is_capped_and_leaves_the_other_usable() {
     let running = start("ControlSocket @/run/public\nControlSocket @/run/private");
     let enter = |name: &str| {
-        let mut stream = UnixStream::connect(running.directory.path().join("run").join(name))?;
+        let mut stream = UnixStream::connect(running.home.path("run").join(name))?;
         stream.write_all(b"AUTHENTICATE\r\n")?;
         stream.read_exact(&mut [0; 8]).map(|()| stream)
     };
-    let _crowd: Vec<_> = (0..MAX_CONNECTIONS).map(|_| enter("public").unwrap()).collect();
+    let _crowd: Vec<_> =
+        (0..Kind::Control.max_connections()).map(|_| enter("public").unwrap()).collect();
     assert!(enter("public").is_err() && enter("private").is_ok());
 }

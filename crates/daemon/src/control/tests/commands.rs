@@ -1,10 +1,9 @@
 //! What an authenticated controller can do.
 
-use std::pin::pin;
-use std::task::{Context, Waker};
+use futures::FutureExt;
+use tearless_service::PassEvent;
 
 use super::*;
-use tearless_service::PassEvent;
 
 #[tokio::test]
 async fn passes_are_granted_within_bounds_and_refusals_have_their_codes() {
@@ -66,35 +65,41 @@ async fn an_unknown_event_changes_nothing_and_an_empty_list_ends_all() {
 }
 
 #[tokio::test]
-async fn only_a_signal_to_stop_stops_the_daemon() {
+async fn only_a_signal_to_stop_or_the_loss_of_an_owner_stops_the_daemon() {
     let port = Port::locked();
-    let stops = || {
-        let notified = pin!(port.server.daemon.shutdown.notified());
-        notified.poll(&mut Context::from_waker(Waker::noop())).is_ready()
-    };
-    for (name, code, stop) in [("NEWNYM", 552, false), ("ACTIVE", 250, false), ("int", 250, true)] {
-        let codes = port.codes(&format!("{LOGIN}SIGNAL {name}\r\n")).await;
-        assert_eq!((codes, stops()), (format!("250 {code}"), stop));
+    for (commands, codes, stops) in [
+        ("SIGNAL DORMANT", "552", false),
+        ("SIGNAL NEWNYM\nSIGNAL DUMP", "250 250", false),
+        ("SIGNAL int", "250", true),
+        ("TAKEOWNERSHIP\nDROPOWNERSHIP", "250 250", false),
+        ("TAKEOWNERSHIP", "250", true),
+    ] {
+        assert_eq!(port.codes(&format!("{LOGIN}{commands}\r\n")).await, format!("250 {codes}"));
+        let ending = port.server.daemon.tasks.ending().now_or_never();
+        assert_eq!(ending.map(|outcome| outcome.is_ok()), stops.then_some(true), "{commands}");
     }
 }
 
 #[tokio::test]
-async fn getinfo_answers_every_key_that_it_lists() {
-    let port = Port::locked();
-    let list = port.say(&format!("{LOGIN}GETINFO info/names\r\n")).await;
-    let keys: Vec<_> = list.lines().filter_map(|line| Some(line.split_once(" -- ")?.0)).collect();
-    let values = port.say(&format!("{LOGIN}GETINFO {}\r\n", keys.join(" "))).await;
-    for line in [
-        &format!("250-process/pid={}", std::process::id()),
-        "250-net/listeners/socks=\"127.0.0.1:9050\"",
-        "250-net/listeners/control=\"unix:/run/a b\"",
-        "250+info/names=",
-    ] {
-        assert!(values.contains(&format!("\r\n{line}\r\n")), "{line}: {values}");
-    }
-    let manual = include_str!("../../../../../docs/control.md");
-    let signals = super::super::commands::SIGNALS.map(|(name, _)| name);
-    for name in keys.into_iter().chain(events::NAMES).chain(signals) {
-        assert!(manual.contains(&format!("`{name}`")), "{name} is not in the manual");
-    }
+async fn the_daemon_stops_when_its_owning_process_has_gone() {
+    let mut owner = std::process::Command::new("cat");
+    let mut owner = owner.stdin(std::process::Stdio::piped()).spawn().unwrap();
+    let port = Port::started(&format!("__OwningControllerProcess {}", owner.id())).await;
+    let (mut watcher, _) = port.subscribe("BW").await;
+    watcher.read_exact(&mut [0; 2 * "650 BW 0 0\r\n".len()]).await.unwrap();
+    assert!(port.server.daemon.tasks.ending().now_or_never().is_none());
+    owner.wait().unwrap();
+    port.server.daemon.tasks.ending().await.unwrap();
+}
+
+#[tokio::test]
+async fn getinfo_gives_real_values() {
+    let port = Port::started(r#"ControlPort unix:"@/run/a b""#).await;
+    let keys = "process/pid net/listeners/control net/listeners/socks status/circuit-established";
+    let expected = format!(
+        "250-process/pid={}\n250-net/listeners/control=\"unix:@/run/a b\"\n\
+         250-net/listeners/socks=\n250-status/circuit-established=0\n250 OK\n",
+        std::process::id()
+    );
+    assert_eq!(port.ask(&format!("GETINFO {keys}")).await, port.home.expand(&expected));
 }

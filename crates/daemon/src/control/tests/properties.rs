@@ -12,6 +12,16 @@ use super::*;
 const FRAGMENTS: &str = "AUTHENTICATE |AUTHCHALLENGE |SAFECOOKIE |PROTOCOLINFO |GETINFO |SIGNAL \
     |SETEVENTS |ONIONPASS_GRANT |ONIONPASS_ROTATE |version|+|.|\"|\\| |7 |00|é|\0|\r|\n|\r\n|\r\n";
 
+const KEYWORDS: [&str; 5] = [
+    "ADD_ONION",
+    "ADD_ONION NEW:BEST Flags=Detach Port=80",
+    "ONION_CLIENT_AUTH_ADD",
+    "HSFETCH",
+    "CLOSECIRCUIT",
+];
+const ARGUMENTS: &str = "# |x25519:|ED25519-V3:| Port=| Flags=| SERVER=| ClientAuthV3=| OnionPass=\
+    | MaxStreams=|V3Auth|pow|unix:|80|,|=|:|$|~|\"|é|\0| |AAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAE";
+
 fn jumble() -> impl Strategy<Value = String> {
     vec(select(FRAGMENTS.split('|').collect::<Vec<_>>()), 0..24).prop_map(|parts| parts.concat())
 }
@@ -38,13 +48,36 @@ proptest! {
 
     #[test]
     fn a_jumble_gets_whole_lines_back_and_no_passes_without_a_login(text in jumble()) {
-        let port = Port::locked();
-        let stranger = block_on(port.say(&format!("{text}\nONIONPASS_GRANT 7 1\n")));
-        prop_assert!(port.services.done().is_empty());
-        let member = block_on(port.say(&format!("{LOGIN}{text}")));
+        let (stranger, granted, member) = block_on(async {
+            let port = Port::locked();
+            let stranger = port.say(&format!("{text}\nONIONPASS_GRANT 7 1\n")).await;
+            (stranger, port.services.done(), port.say(&format!("{LOGIN}{text}")).await)
+        });
+        prop_assert!(granted.is_empty());
         for line in stranger.split_terminator("\r\n").chain(member.split_terminator("\r\n")) {
             prop_assert!(line[..3].parse::<u16>().is_ok() && !line.contains(char::is_control));
         }
+    }
+
+    #[test]
+    fn any_arguments_get_one_reply_and_a_refusal_adds_nothing(
+        keyword in select(&KEYWORDS[..]),
+        words in vec(select(ARGUMENTS.split('|').collect::<Vec<_>>()), 0..8),
+    ) {
+        let command = format!("{keyword} {}", words.concat().replace('#', ADDRESS));
+        let (codes, added) = block_on(async {
+            let port = Port::open();
+            let (codes, daemon) = (port.codes(&format!("{LOGIN}{command}\n")).await, &port.server.daemon);
+            (codes, daemon.services.all().len() + daemon.keyring.all().len())
+        });
+        prop_assert!(codes.len() == 7 && (codes == "250 250" || added == 0), "{}", codes);
+    }
+
+    #[test]
+    fn data_survives_stuffing(lines in vec("[.a]{0,3}", 0..5)) {
+        let wire = Reply::ok().after([Line::Data(String::new(), lines.clone())]).to_string();
+        let data = syntax::Command::parse(wire.as_bytes()).data();
+        prop_assert_eq!(data.lines().collect::<Vec<_>>(), lines);
     }
 
     #[test]

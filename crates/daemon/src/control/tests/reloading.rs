@@ -1,0 +1,96 @@
+//! Changing the configuration of a running daemon.
+
+use std::fs;
+
+use tokio::io::{AsyncBufReadExt, BufReader};
+use tokio::net::{TcpListener, TcpStream, UnixStream};
+
+use super::*;
+use crate::listen::Kind;
+
+const SITE: &str = "HiddenServiceDir @/site\nHiddenServicePort 80\n";
+
+fn ports(port: &Port) -> Vec<Vec<u16>> {
+    let services = port.server.daemon.services.all().into_iter();
+    services.map(|entry| entry.service.status().backends.iter().map(|b| b.0).collect()).collect()
+}
+
+#[tokio::test]
+async fn what_stays_is_kept_and_the_rest_is_opened_and_closed() {
+    let stays = "ControlPort auto\nControlPortWriteToFile @/ports\n";
+    let gone = "HiddenServiceDir @/gone\nHiddenServicePort 22";
+    let port = Port::started(&format!("{stays}ControlSocket @/run/old\n{SITE}{gone}")).await;
+    let daemon = &port.server.daemon;
+    let (automatic, removed) =
+        (daemon.listeners.bound(Kind::Control).remove(0), daemon.services.all().remove(1).service);
+    let mut early = UnixStream::connect(port.home.path("run/old")).await.unwrap();
+    early.write_all(b"AUTHENTICATE\r\n").await.unwrap();
+    early.read_exact(&mut [0; 8]).await.unwrap();
+
+    let added = "HiddenServiceDir @/added\nHiddenServicePort 25\n";
+    port.home.write(&format!("{stays}CookieAuthentication 1\n{added}{SITE}HiddenServicePort 81"));
+    assert_eq!(port.ask("SIGNAL RELOAD").await, "250 OK\n");
+    assert_eq!(ports(&port), [vec![25], vec![80, 81]]);
+    assert!(removed.status().backends.is_empty() && !port.home.path("run/old").exists());
+    assert_eq!(fs::read_to_string(port.home.path("ports")).unwrap(), format!("PORT={automatic}\n"));
+
+    early.write_all(b"QUIT\r\n").await.unwrap();
+    let mut late = TcpStream::connect(automatic.to_string()).await.unwrap();
+    late.write_all(b"AUTHENTICATE\r\n").await.unwrap();
+    assert_eq!([early.read_u8().await.unwrap(), late.read_u8().await.unwrap()], *b"25");
+}
+
+#[tokio::test]
+async fn a_change_that_fails_half_way_leaves_everything_as_it_was() {
+    let port =
+        Port::started(&format!("ControlSocket @/run/s\nCookieAuthentication 1\n{SITE}")).await;
+    let taken = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    fs::create_dir(port.home.path("copy")).unwrap();
+    let key = |directory| port.home.path(directory).join("hs_ed25519_secret_key");
+    fs::copy(key("site"), key("copy")).unwrap();
+    let (before, cookie) =
+        (port.server.daemon.current.config(), port.home.path("control_auth_cookie"));
+    for (mistake, cause) in [
+        (&*format!("ControlPort {}", taken.local_addr().unwrap()), "Cannot listen"),
+        ("HiddenServiceDir @/no/parent\nHiddenServicePort 1", "Cannot create"),
+        ("HiddenServiceDir @/copy\nHiddenServicePort 1", "key of another service"),
+        ("ControlPortWriteToFile @/no/parent", "Cannot write"),
+        ("SockPort 1", "did you mean SocksPort"),
+    ] {
+        let changes =
+            "ControlSocket @/run/s GroupWritable RelaxDirModeCheck\nControlSocket @/run/new";
+        port.home.write(&format!("{changes}\n{SITE}HiddenServicePort 81\n{mistake}"));
+        let reply = port.ask("SIGNAL RELOAD").await;
+        assert!(reply.starts_with("553 ") && reply.contains(cause), "{reply}");
+        assert_eq!(
+            (port.server.daemon.current.config(), ports(&port)),
+            (before.clone(), vec![vec![80]])
+        );
+        assert!(cookie.exists() && !port.home.path("run/new").exists(), "{mistake}");
+        let mut stream = UnixStream::connect(port.home.path("run/s")).await.unwrap();
+        stream.write_all(b"AUTHENTICATE\r\n").await.unwrap();
+        assert_eq!(stream.read_u8().await.unwrap(), b'5');
+    }
+}
+
+#[tokio::test]
+async fn setconf_is_applied_and_reported() {
+    let port = Port::started("").await;
+    let mut watcher = BufReader::new(port.subscribe("CONF_CHANGED ONION_STATUS").await.0).lines();
+    let change = "SETCONF HiddenServiceDir=@/site HiddenServicePort=\"80 8080\"";
+    assert_eq!(port.ask(change).await, "250 OK\n");
+    let address = fs::read_to_string(port.home.path("site/hostname")).unwrap();
+    let down = format!("650 ONION_STATUS {} DOWN REASONS=NETWORK ", &address[..56]);
+    for start in [
+        "650-CONF_CHANGED",
+        "650-HiddenServiceDir=",
+        "650-HiddenServicePort=80 8080",
+        "650 OK",
+        &down,
+    ] {
+        let line = watcher.next_line().await.unwrap().unwrap();
+        assert!(line.starts_with(start), "{line}");
+    }
+    assert_eq!(port.ask("RESETCONF HiddenServiceDir").await, "250 OK\n");
+    assert!(ports(&port).is_empty());
+}

@@ -1,0 +1,198 @@
+//! The running daemon, and how it moves from one configuration to the next.
+//!
+//! A change does whatever can fail first, and closes nothing until all of that has worked. What
+//! the new configuration leaves as it was is kept, with its connections. A change never waits, so
+//! it cannot be cancelled half-way.
+
+pub(crate) mod keyring;
+pub(crate) mod listeners;
+pub(crate) mod pulse;
+pub(crate) mod services;
+pub(crate) mod tasks;
+
+use std::sync::{Arc, Mutex};
+use std::time::Instant;
+
+use anyhow::ensure;
+use tearless_client::Client;
+use tearless_net::{Network, lock, off_reactor};
+use tearless_relay::Relay;
+
+use crate::config::Config;
+use crate::config::current::{Candidate, Current};
+use crate::control::{self, Events};
+use crate::startup::supervisor;
+use crate::{metrics, roles, status};
+use keyring::Keyring;
+use listeners::Listeners;
+use services::Services;
+use tasks::{Task, Tasks};
+
+pub(crate) struct Daemon {
+    pub current: Current,
+    pub events: Events,
+    pub network: Network,
+    pub client: Client,
+    pub services: Services,
+    pub keyring: Keyring,
+    pub listeners: Listeners,
+    pub gate: control::Gate,
+    pub bandwidth: pulse::Bandwidth,
+    pub times: metrics::Times,
+    pub tasks: Tasks,
+    pub started: Instant,
+    /// Its lock is held for the whole of a change.
+    lasting: Mutex<Lasting>,
+}
+
+/// The tasks that no change ends.
+#[derive(Default)]
+struct Lasting {
+    network: Option<Task>,
+    others: Vec<Task>,
+    has_stopped: bool,
+}
+
+/// The right to make the next configuration, which is thus made from the one that it replaces.
+pub(crate) struct Change<'a> {
+    daemon: &'a Arc<Daemon>,
+    lasting: &'a mut Lasting,
+}
+
+impl Daemon {
+    /// Nothing listens or dials yet.
+    pub(crate) fn new(current: Current, events: Events) -> anyhow::Result<Arc<Self>> {
+        let config = current.config();
+        let network = Network::new(roles::network(&config))?;
+        let client = Client::new(network.clone(), roles::client(&config));
+        let tasks = Tasks::default();
+        Ok(Arc::new(Self {
+            services: Services::new(network.clone(), events.clone(), tasks.clone()),
+            keyring: Keyring::new(client.clone()),
+            listeners: Listeners::default(),
+            gate: control::Gate::default(),
+            bandwidth: pulse::Bandwidth::default(),
+            times: metrics::Times::default(),
+            started: Instant::now(),
+            lasting: Mutex::default(),
+            current,
+            events,
+            network,
+            client,
+            tasks,
+        }))
+    }
+
+    pub(crate) async fn start(self: &Arc<Self>) -> anyhow::Result<()> {
+        let (config, tasks) = (self.current.config(), &self.tasks);
+        let relay = match config.relay.as_ref().filter(|_| !config.disable_network) {
+            Some(relay) => {
+                Some(Relay::open(roles::relay(&config, relay)?, self.network.clone()).await?)
+            }
+            None => None,
+        };
+        let mut others = vec![
+            tasks.keep("reporter", pulse::report_news(self.clone(), self.network.events())),
+            tasks.keep("consensus reporter", pulse::report_consensuses(self.clone())),
+            tasks.keep("clock", pulse::beat(self.clone())),
+            tasks.keep("wallet", self.client.clone().keep_wallet_pruned()),
+            tasks.keep("watchdog", supervisor::feed_watchdog()),
+        ];
+        match status::socket::open(&config.data_directory) {
+            Ok(socket) => {
+                others
+                    .push(tasks.keep("status socket", status::socket::serve(socket, self.clone())));
+            }
+            Err(error) => tracing::warn!("tearless status will not find this daemon: {error:#}."),
+        }
+        self.change(|change| {
+            change.converge(&config)?;
+            others.extend(relay.map(|relay| tasks.keep("relay", relay.run())));
+            change.lasting.others = others;
+            Ok(())
+        })
+    }
+
+    /// Closes the listeners, removes their files and saves the guards.
+    pub(crate) fn stop(&self) {
+        let mut lasting = lock(&self.lasting);
+        *lasting = Lasting { has_stopped: true, ..Lasting::default() };
+        self.listeners.close();
+        self.services.clear();
+        self.gate.withdraw_files();
+        self.network.save();
+    }
+
+    pub(crate) fn change<T>(self: &Arc<Self>, act: impl FnOnce(&mut Change<'_>) -> T) -> T {
+        let _fatal = self.tasks.fail_on_panic("change of configuration");
+        off_reactor(|| act(&mut Change { daemon: self, lasting: &mut lock(&self.lasting) }))
+    }
+
+    /// SIGHUP. The reason for a refusal has been logged.
+    pub(crate) fn reload(self: &Arc<Self>) -> Result<(), String> {
+        tracing::info!("Received reload signal (hup). Reloading config.");
+        supervisor::reloading();
+        let outcome = self.change(|change| {
+            let candidate = self.current.reload().map_err(|refusal| refusal.to_string())?;
+            let applied = change.apply(candidate).map_err(|error| format!("{error:#}"));
+            applied.inspect_err(|cause| tracing::warn!("{cause}"))
+        });
+        if outcome.is_err() {
+            tracing::warn!("Keeping the old configuration. Correct the above, and reload again.");
+        }
+        supervisor::ready();
+        self.events.emit("SIGNAL", "RELOAD");
+        outcome
+    }
+
+    /// SIGUSR1.
+    pub(crate) fn dump(&self) {
+        status::log(self);
+        self.events.emit("SIGNAL", "DUMP");
+    }
+}
+
+impl Change<'_> {
+    /// On an error the old configuration is still in force.
+    pub(crate) fn apply(&mut self, candidate: Candidate) -> anyhow::Result<()> {
+        let Daemon { current, events, tasks, .. } = &**self.daemon;
+        let (old, new) = (current.config(), candidate.config());
+        ensure!(!self.lasting.has_stopped, "The daemon is stopping.");
+        ensure!(
+            old.relay.is_none() || old.disable_network == new.disable_network,
+            "DisableNetwork cannot change while a relay runs; undo that, or restart."
+        );
+        if let Err(error) = self.converge(new) {
+            if let Err(cause) = self.arrange(&old) {
+                tasks.fail(cause.context("Cannot go back to the old configuration"));
+            }
+            return Err(error);
+        }
+        events.configuration_changed(current.commit(candidate));
+        Ok(())
+    }
+
+    fn converge(&mut self, config: &Arc<Config>) -> anyhow::Result<()> {
+        let Daemon { network, client, keyring, tasks, .. } = &**self.daemon;
+        self.arrange(config)?;
+        client.reconfigure(roles::client(config));
+        keyring.follow(&config.client_keys);
+        network.set_offline(config.disable_network);
+        if config.disable_network {
+            tracing::info!("DisableNetwork is set: only controllers can connect.");
+        } else if self.lasting.network.is_none() {
+            self.lasting.network = Some(tasks.keep("network", network.clone().run()));
+        }
+        Ok(())
+    }
+
+    /// The part that can fail.
+    fn arrange(&self, config: &Arc<Config>) -> anyhow::Result<()> {
+        let Daemon { services, listeners, gate, .. } = &**self.daemon;
+        // Listeners come first, so that a second daemon leaves the first one's cookie alone.
+        let sockets = listeners.open(config)?;
+        services.follow(config, || gate.follow(&config.control, &sockets.control()))?;
+        listeners.serve(sockets, self.daemon, config);
+        Ok(())
+    }
+}

@@ -1,0 +1,63 @@
+//! Our keys to private services: those in `ClientOnionAuthDir`, and those that controllers give.
+
+use std::collections::HashMap;
+use std::sync::Mutex;
+
+use tearless_client::Client;
+use tearless_net::lock;
+use tearless_proto::onion::ClientKey;
+use tor_hscrypto::pk::HsId;
+
+use crate::config::client_keys::ClientKeys;
+
+pub(crate) struct Keyring {
+    client: Client,
+    keys: Mutex<HashMap<HsId, Credential>>,
+}
+
+#[derive(Clone)]
+pub(crate) struct Credential {
+    pub key: ClientKey,
+    pub name: Option<String>,
+    /// Whether a file holds it.
+    pub is_permanent: bool,
+}
+
+impl Keyring {
+    pub(super) fn new(client: Client) -> Self {
+        Self { client, keys: Mutex::default() }
+    }
+
+    /// Makes the permanent keys those that were `stored`. A controller's own key takes precedence.
+    pub(super) fn follow(&self, stored: &ClientKeys) {
+        let mut keys = lock(&self.keys);
+        let is_stored = |address| stored.keys.iter().any(|key| key.address == address);
+        for (address, _) in keys.extract_if(|address, old| old.is_permanent && !is_stored(*address))
+        {
+            self.client.set_key(address, None);
+        }
+        for file in &stored.keys {
+            let old = keys.get(&file.address);
+            if old.is_none_or(|old| old.is_permanent) {
+                let key = ClientKey::from_bytes(&file.secret);
+                let name = old.and_then(|old| old.name.clone());
+                self.client.set_key(file.address, Some(key.clone()));
+                keys.insert(file.address, Credential { key, name, is_permanent: true });
+            }
+        }
+    }
+
+    /// Sets or removes a key, and returns whether there was one.
+    pub(crate) fn set(&self, address: HsId, credential: Option<Credential>) -> bool {
+        let mut keys = lock(&self.keys);
+        self.client.set_key(address, credential.as_ref().map(|new| new.key.clone()));
+        match credential {
+            Some(credential) => keys.insert(address, credential).is_some(),
+            None => keys.remove(&address).is_some(),
+        }
+    }
+
+    pub(crate) fn all(&self) -> HashMap<HsId, Credential> {
+        lock(&self.keys).clone()
+    }
+}

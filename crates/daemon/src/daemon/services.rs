@@ -1,0 +1,176 @@
+//! The onion services that are hosted: those of the torrc, and those that controllers have added.
+
+use std::path::{Path, PathBuf};
+use std::sync::Mutex;
+
+use anyhow::{Context, ensure};
+use tearless_net::{Network, lock};
+use tearless_service::{Passes, Service};
+use tor_hscrypto::pk::HsId;
+
+use super::tasks::{Task, Tasks};
+use crate::config::Config;
+use crate::control::Events;
+use crate::status::Shedding;
+use crate::{data_directory, roles};
+
+pub(crate) struct Services {
+    network: Network,
+    events: Events,
+    tasks: Tasks,
+    hosted: Mutex<Vec<Hosted>>,
+}
+
+/// Who can remove a service.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Owner {
+    Torrc,
+    /// The one on the connection with this number.
+    Controller(u64),
+    /// Any controller.
+    Detached,
+}
+
+#[derive(Clone)]
+pub(crate) struct Entry {
+    pub service: Service,
+    pub owner: Owner,
+    pub config: tearless_service::Config,
+    pub shedding: Shedding,
+}
+
+impl Entry {
+    pub(crate) fn new(service: Service, owner: Owner, config: tearless_service::Config) -> Self {
+        Self { service, owner, config, shedding: Shedding::default() }
+    }
+}
+
+struct Hosted {
+    entry: Entry,
+    running: Option<Task>,
+    reporting_passes: Option<Task>,
+}
+
+/// Another service has the address.
+pub(crate) struct Collision;
+
+impl Services {
+    pub(super) fn new(network: Network, events: Events, tasks: Tasks) -> Self {
+        Self { network, events, tasks, hosted: Mutex::default() }
+    }
+
+    pub(crate) fn all(&self) -> Vec<Entry> {
+        lock(&self.hosted).iter().map(|hosted| hosted.entry.clone()).collect()
+    }
+
+    pub(crate) fn issuers(&self) -> Vec<Passes> {
+        lock(&self.hosted).iter().filter_map(|hosted| hosted.entry.service.passes()).collect()
+    }
+
+    pub(crate) fn add(&self, entry: Entry) -> Result<(), Collision> {
+        let mut hosted = lock(&self.hosted);
+        if hosted.iter().any(|other| other.entry.service.address() == entry.service.address()) {
+            return Err(Collision);
+        }
+        hosted.push(self.host(entry));
+        Ok(())
+    }
+
+    /// Returns whether there was such a service.
+    pub(crate) fn remove(&self, is_meant: impl Fn(Owner, HsId) -> bool) -> bool {
+        let mut hosted = lock(&self.hosted);
+        let before = hosted.len();
+        hosted.retain(|Hosted { entry, .. }| !is_meant(entry.owner, entry.service.address()));
+        hosted.len() < before
+    }
+
+    pub(super) fn clear(&self) {
+        self.remove(|_, _| true);
+    }
+
+    /// Makes the torrc's services those of `config`. None starts or ends unless `last_step` works.
+    /// After an error, some that stay may have their new settings.
+    pub(super) fn follow(
+        &self,
+        config: &Config,
+        last_step: impl FnOnce() -> anyhow::Result<()>,
+    ) -> anyhow::Result<()> {
+        let mut hosted = lock(&self.hosted);
+        let is_listed = |hosted: &Hosted| hosted.entry.owner == Owner::Torrc;
+        let directories: Vec<_> = hosted
+            .iter()
+            .map(|hosted| hosted.entry.config.directory.as_deref().map(resolve))
+            .collect();
+        let mut addresses: Vec<_> = hosted
+            .iter()
+            .filter(|old| !is_listed(old))
+            .map(|old| old.entry.service.address())
+            .collect();
+        let mut plan = Vec::new();
+        for wanted in &config.services {
+            data_directory::prepare_service(config, wanted)?;
+            let (settings, directory) =
+                (roles::service(config, wanted), resolve(&wanted.directory));
+            let index = directories.iter().position(|old| old.as_ref() == Some(&directory));
+            let service = match index {
+                Some(index) => hosted[index].entry.service.clone(),
+                None => Service::open(settings.clone(), self.network.clone())?,
+            };
+            ensure!(
+                !addresses.contains(&service.address()),
+                "{directory:?} holds the key of another service here. Remove one of the two."
+            );
+            addresses.push(service.address());
+            plan.push((index, Entry::new(service, Owner::Torrc, settings)));
+        }
+        last_step()?;
+        for (_, Entry { service, config, .. }) in plan.iter().filter(|(index, _)| index.is_some()) {
+            let directory = config.directory.as_deref().unwrap_or(Path::new(""));
+            let changed = service.reconfigure(config.clone());
+            changed.with_context(|| format!("Cannot change the service in {directory:?}"))?;
+        }
+
+        let mut old: Vec<_> = hosted.drain(..).map(Some).collect();
+        let kept: Vec<_> = plan.iter().map(|(index, _)| old[(*index)?].take()).collect();
+        let added: Vec<_> = old.into_iter().flatten().filter(|old| !is_listed(old)).collect();
+        hosted.extend(kept.into_iter().zip(plan).map(|(kept, (_, entry))| {
+            let Some(mut kept) = kept else { return self.host(entry) };
+            kept.entry.config = entry.config;
+            self.report_passes(&mut kept);
+            kept
+        }));
+        hosted.extend(added);
+        Ok(())
+    }
+
+    fn host(&self, entry: Entry) -> Hosted {
+        let running = Some(self.tasks.keep("onion service", entry.service.clone().run()));
+        let mut hosted = Hosted { entry, running, reporting_passes: None };
+        self.report_passes(&mut hosted);
+        hosted
+    }
+
+    fn report_passes(&self, hosted: &mut Hosted) {
+        if let (None, Some(passes)) = (&hosted.reporting_passes, hosted.entry.service.passes()) {
+            let report = self.events.clone().follow_passes(passes.address(), passes.events());
+            hosted.reporting_passes = Some(self.tasks.keep("pass reporter", report));
+        }
+    }
+}
+
+/// Open streams go on, but a visitor who is still there can open no more: the backend's port may
+/// soon be another program's.
+impl Drop for Hosted {
+    fn drop(&mut self) {
+        (self.running, self.reporting_passes) = (None, None);
+        let Entry { service, config, .. } = &self.entry;
+        let closed = tearless_service::Config { ports: Vec::new(), ..config.clone() };
+        if service.reconfigure(closed).is_err() {
+            service.close_circuits();
+        }
+    }
+}
+
+fn resolve(directory: &Path) -> PathBuf {
+    directory.canonicalize().unwrap_or_else(|_| directory.to_owned())
+}

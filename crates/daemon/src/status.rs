@@ -1,0 +1,202 @@
+//! How a daemon's services are doing, and why: what `tearless status` shows.
+
+pub(crate) mod socket;
+mod verdict;
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+use tearless_service::{Backend, LaneCounts};
+
+pub use socket::Reports;
+pub(crate) use verdict::Shedding;
+pub use verdict::{Cause, Problem, State};
+
+use crate::control::bare;
+use crate::daemon::Daemon;
+use crate::daemon::services::Entry;
+use crate::logging::printable;
+
+/// Changes when a field goes or changes its meaning, but not when one is added.
+const FORMAT: u32 = 1;
+
+/// A daemon at one moment. No text in it holds a control character.
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+#[allow(missing_docs)]
+pub struct Report {
+    pub format: u32,
+    pub version: String,
+    pub pid: u32,
+    pub uptime_seconds: u64,
+    pub bootstrapped_percent: u8,
+    /// Whether `DisableNetwork` is set.
+    pub network_disabled: bool,
+    pub services: Vec<ServiceReport>,
+}
+
+/// One service. Totals count from when it started.
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+#[allow(missing_docs)]
+pub struct ServiceReport {
+    pub address: String,
+    /// A controller's service has none.
+    pub directory: Option<String>,
+    pub state: State,
+    /// Why it is not simply reachable, the worst first.
+    pub problems: Vec<Problem>,
+    pub introduction_points: Count,
+    /// Those that hold its descriptor, for each time period, the current one first.
+    pub directories: Vec<Count>,
+    pub backends: Vec<BackendReport>,
+    /// `None` if everyone may visit.
+    pub authorized_clients: Option<usize>,
+    /// `None` if proofs of work are off.
+    pub suggested_effort: Option<u32>,
+    /// `None` if Onion Pass is off.
+    pub passes: Option<PassCounts>,
+    pub open_circuits: usize,
+    pub queued_requests: usize,
+    /// What became of the requests, by the names that the metrics use.
+    pub requests: BTreeMap<String, u64>,
+    pub bytes_read: u64,
+    pub bytes_written: u64,
+}
+
+/// How many there are, and how many there should be.
+#[derive(Clone, Copy, Debug, Default, Deserialize, Serialize)]
+#[allow(missing_docs)]
+pub struct Count {
+    pub have: usize,
+    pub want: usize,
+}
+
+/// Where a port leads.
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+#[allow(missing_docs)]
+pub struct BackendReport {
+    pub port: u16,
+    pub target: String,
+    /// Why the last try to connect failed, if it did.
+    pub error: Option<String>,
+}
+
+/// How many passes visitors have collected, and how many have been accepted.
+#[derive(Clone, Copy, Debug, Default, Deserialize, Serialize)]
+#[allow(missing_docs)]
+pub struct PassCounts {
+    pub issued: u64,
+    pub redeemed: u64,
+}
+
+impl Report {
+    /// On one line.
+    pub fn to_json(&self) -> String {
+        serde_json::json!(self).to_string()
+    }
+}
+
+impl ServiceReport {
+    /// Its problems in words.
+    pub fn summary(&self) -> String {
+        self.problems.iter().map(|problem| &*problem.text).collect::<Vec<_>>().join("; ")
+    }
+}
+
+impl fmt::Display for Count {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} of {}", self.have, self.want)
+    }
+}
+
+/// Each request has one of these fates. One that is `queued` may then be launched.
+pub(crate) fn fates(lane: &LaneCounts) -> [(&'static str, u64); 7] {
+    [
+        ("queued", lane.queued),
+        ("shed", lane.shed),
+        ("invalid", lane.invalid),
+        ("forged", lane.forged),
+        ("replayed", lane.replayed),
+        ("expired", lane.expired),
+        ("classical", lane.classical),
+    ]
+}
+
+pub(crate) fn report(daemon: &Daemon) -> Report {
+    let mut report = Report {
+        format: FORMAT,
+        version: env!("CARGO_PKG_VERSION").into(),
+        pid: std::process::id(),
+        uptime_seconds: daemon.started.elapsed().as_secs(),
+        bootstrapped_percent: daemon.network.phase().percent,
+        network_disabled: daemon.current.config().disable_network,
+        services: Vec::new(),
+    };
+    let has_directory = daemon.network.usable_view().is_some();
+    let judged = |entry: &Entry| {
+        let mut service = measure(entry);
+        let is_shedding = entry.shedding.is_recent(service.requests["shed"]);
+        (service.state, service.problems) =
+            verdict::judge(&service, &report, has_directory, is_shedding);
+        service
+    };
+    report.services = daemon.services.all().iter().map(judged).collect();
+    report
+}
+
+fn measure(Entry { service, config, .. }: &Entry) -> ServiceReport {
+    let status = service.status();
+    let count = |count: &tearless_service::Count| Count { have: count.have, want: count.want };
+    let backend = |(port, backend, error): &(u16, Backend, Option<String>)| BackendReport {
+        port: *port,
+        target: printable(&match backend {
+            Backend::Tcp(address) => address.to_string(),
+            Backend::Host(name, port) => format!("{name}:{port}"),
+            Backend::Unix(path) => format!("unix:{}", path.display()),
+        }),
+        error: error.as_deref().map(printable),
+    };
+    let (pass, work) = (&status.requests.pass, &status.requests.work);
+    let both = fates(pass).into_iter().zip(fates(work)).map(|((fate, a), (_, b))| (fate, a + b));
+    let both = both.chain([("launched", pass.launched + work.launched)]);
+    let passes = PassCounts { issued: status.passes_issued, redeemed: pass.queued };
+    ServiceReport {
+        address: bare(service.address()) + ".onion",
+        directory: config.directory.as_ref().map(|path| printable(&path.to_string_lossy())),
+        state: State::default(),
+        problems: Vec::new(),
+        introduction_points: count(&status.introduction_points),
+        directories: status.directories.iter().map(count).collect(),
+        backends: status.backends.iter().map(backend).collect(),
+        authorized_clients: config.authorized_clients.as_ref().map(Vec::len),
+        suggested_effort: config.proof_of_work.map(|_| status.suggested_effort),
+        passes: config.passes.as_ref().map(|_| passes),
+        open_circuits: status.open_circuits,
+        queued_requests: status.queued,
+        requests: both.map(|(fate, count)| (fate.to_owned(), count)).collect(),
+        bytes_read: status.bytes_read,
+        bytes_written: status.bytes_written,
+    }
+}
+
+/// Writes the report to the log, without addresses.
+pub(crate) fn log(daemon: &Daemon) {
+    let (report, traffic) = (report(daemon), daemon.network.traffic());
+    tracing::info!(
+        "Heartbeat: up for {} seconds, with {} circuits open. Sent {} bytes and received {}.",
+        report.uptime_seconds,
+        daemon.network.circuits().len(),
+        traffic.written,
+        traffic.read
+    );
+    for service in report.services {
+        let place = service.directory.as_ref();
+        let name = place.map_or("of a controller".into(), |path| format!("in {path:?}"));
+        let colon = if service.problems.is_empty() { "" } else { ": " };
+        tracing::info!(
+            "The onion service {name} is {}{colon}{}.",
+            service.state,
+            service.summary()
+        );
+    }
+}

@@ -1,0 +1,210 @@
+//! Whether a service is reachable, degraded or down.
+
+use std::fmt;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use tearless_net::lock;
+use tokio::time::Instant;
+
+use super::{Count, Report, ServiceReport};
+
+/// A service counts as loaded for this long after it has shed a request.
+const SHEDDING_MEMORY: Duration = Duration::from_secs(30);
+
+/// What a visitor would find, as far as the service can tell. The worst is the greatest.
+#[derive(Clone, Copy, Debug, Default, Deserialize, Serialize, PartialEq, Eq, PartialOrd, Ord)]
+#[serde(rename_all = "snake_case")]
+pub enum State {
+    /// Nothing is known to be wrong.
+    Reachable,
+    /// Some visits are slow, or fail.
+    Degraded,
+    /// No new visit can work.
+    #[default]
+    Down,
+}
+
+/// What a problem is with.
+#[derive(Clone, Copy, Debug, Deserialize, Serialize, PartialEq, Eq)]
+#[serde(rename_all = "snake_case")]
+#[allow(missing_docs)]
+pub enum Cause {
+    Network,
+    IntroductionPoints,
+    Directories,
+    Backend,
+    Clients,
+    Load,
+}
+
+/// One thing that is wrong with a service.
+#[derive(Clone, Debug, Deserialize, Serialize, PartialEq)]
+#[allow(missing_docs)]
+pub struct Problem {
+    pub cause: Cause,
+    pub text: String,
+}
+
+impl fmt::Display for State {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Reachable => "reachable",
+            Self::Degraded => "degraded",
+            Self::Down => "down",
+        })
+    }
+}
+
+impl Cause {
+    pub(crate) fn keyword(self) -> &'static str {
+        match self {
+            Self::Network => "NETWORK",
+            Self::IntroductionPoints => "INTRODUCTION_POINTS",
+            Self::Directories => "DIRECTORIES",
+            Self::Backend => "BACKEND",
+            Self::Clients => "CLIENTS",
+            Self::Load => "LOAD",
+        }
+    }
+}
+
+/// How many requests a service had shed at the last look, and when that last grew.
+#[derive(Clone, Default)]
+pub(crate) struct Shedding(Arc<Mutex<(u64, Option<Instant>)>>);
+
+impl Shedding {
+    pub(super) fn is_recent(&self, total: u64) -> bool {
+        let (seen, grew) = &mut *lock(&self.0);
+        if std::mem::replace(seen, total) < total {
+            *grew = Some(Instant::now());
+        }
+        grew.is_some_and(|grew| grew.elapsed() < SHEDDING_MEMORY)
+    }
+}
+
+type Finding = (State, Cause, String);
+
+pub(super) fn judge(
+    service: &ServiceReport,
+    daemon: &Report,
+    has_directory: bool,
+    is_shedding: bool,
+) -> (State, Vec<Problem>) {
+    let mut findings = match network(daemon, has_directory) {
+        Some(text) => vec![(State::Down, Cause::Network, text)],
+        None => publication(service),
+    };
+    let are_all_failing = service.backends.iter().all(|backend| backend.error.is_some());
+    for backend in &service.backends {
+        let Some(error) = &backend.error else { continue };
+        let text = format!("port {} cannot reach {}: {error}", backend.port, backend.target);
+        let state = if are_all_failing { State::Down } else { State::Degraded };
+        findings.push((state, Cause::Backend, text));
+    }
+    if service.authorized_clients == Some(0) {
+        let text = "it is private, and authorized_clients has no usable key".into();
+        findings.push((State::Down, Cause::Clients, text));
+    }
+    if let Some(effort @ 1..) = service.suggested_effort {
+        let text = format!("it is under load, and suggests an effort of {effort}");
+        findings.push((State::Degraded, Cause::Load, text));
+    } else if is_shedding {
+        findings.push((State::Degraded, Cause::Load, "it is dropping requests unchecked".into()));
+    }
+    findings.sort_by_key(|(state, ..)| std::cmp::Reverse(*state));
+    let state = findings.first().map_or(State::Reachable, |(state, ..)| *state);
+    (state, findings.into_iter().map(|(_, cause, text)| Problem { cause, text }).collect())
+}
+
+fn network(daemon: &Report, has_directory: bool) -> Option<String> {
+    match daemon.bootstrapped_percent {
+        _ if daemon.network_disabled => Some("DisableNetwork is set".into()),
+        _ if has_directory => None,
+        100 => Some("the consensus has expired; check the connection and the clock".into()),
+        percent => Some(format!("the daemon is joining the network ({percent}%)")),
+    }
+}
+
+fn publication(service: &ServiceReport) -> Vec<Finding> {
+    let (points, mut findings) = (service.introduction_points, Vec::new());
+    if points.have == 0 {
+        return vec![(
+            State::Down,
+            Cause::IntroductionPoints,
+            "no introduction point is up".into(),
+        )];
+    }
+    if points.have < points.want {
+        let text = format!("{points} introduction points are up");
+        findings.push((State::Degraded, Cause::IntroductionPoints, text));
+    }
+    // On the public network some directory is often away, and visitors just ask the next.
+    let is_short = |held: &&Count| held.have * 4 < held.want * 3;
+    let finding = match service.directories.split_first() {
+        None | Some((Count { have: 0, .. }, _)) => {
+            Some((State::Down, "no directory holds its descriptor".into()))
+        }
+        Some((held, _)) if is_short(&held) => {
+            Some((State::Degraded, format!("{held} directories hold its descriptor")))
+        }
+        Some((_, others)) => others.iter().find(is_short).map(|held| {
+            (State::Degraded, format!("{held} directories hold its other period's descriptor"))
+        }),
+    };
+    findings.extend(finding.map(|(state, text)| (state, Cause::Directories, text)));
+    findings
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Cause::*;
+    use super::State::*;
+    use super::*;
+    use crate::status::BackendReport;
+
+    fn verdict(spoil: impl FnOnce(&mut ServiceReport)) -> (State, Vec<Cause>) {
+        let mut service = ServiceReport {
+            introduction_points: Count { have: 3, want: 3 },
+            directories: vec![Count { have: 8, want: 8 }; 2],
+            backends: vec![BackendReport::default(); 2],
+            suggested_effort: Some(0),
+            ..ServiceReport::default()
+        };
+        spoil(&mut service);
+        let (state, problems) = judge(&service, &Report::default(), true, false);
+        (state, problems.iter().map(|problem| problem.cause).collect())
+    }
+
+    #[test]
+    fn each_fault_has_its_state_and_the_worst_comes_first() {
+        let refuse = |backend: &mut BackendReport| backend.error = Some("refused".into());
+        assert_eq!(verdict(|_| {}), (Reachable, vec![]));
+        assert_eq!(verdict(|s| s.directories[0].have = 6), (Reachable, vec![]));
+        assert_eq!(verdict(|s| s.directories[0].have = 5), (Degraded, vec![Directories]));
+        assert_eq!(verdict(|s| s.directories[1].have = 0), (Degraded, vec![Directories]));
+        assert_eq!(verdict(|s| s.directories[0].have = 0), (Down, vec![Directories]));
+        assert_eq!(verdict(|s| s.directories.clear()), (Down, vec![Directories]));
+        assert_eq!(
+            verdict(|s| s.introduction_points.have = 2),
+            (Degraded, vec![IntroductionPoints])
+        );
+        assert_eq!(verdict(|s| s.introduction_points.have = 0), (Down, vec![IntroductionPoints]));
+        assert_eq!(verdict(|s| refuse(&mut s.backends[1])), (Degraded, vec![Backend]));
+        assert_eq!(verdict(|s| s.backends.iter_mut().for_each(refuse)), (Down, vec![Backend; 2]));
+        assert_eq!(verdict(|s| s.suggested_effort = Some(9)), (Degraded, vec![Load]));
+        let closed = |service: &mut ServiceReport| {
+            (service.introduction_points.have, service.authorized_clients) = (1, Some(0));
+        };
+        assert_eq!(verdict(closed), (Down, vec![Clients, IntroductionPoints]));
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn shedding_is_remembered_for_a_while() {
+        let shedding = Shedding::default();
+        assert!(!shedding.is_recent(0) && shedding.is_recent(5) && shedding.is_recent(5));
+        tokio::time::sleep(SHEDDING_MEMORY).await;
+        assert!(!shedding.is_recent(5) && !shedding.is_recent(0) && shedding.is_recent(1));
+    }
+}
