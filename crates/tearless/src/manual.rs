@@ -14,6 +14,15 @@ Without a command, Tearless runs as a daemon, and takes any torrc option as tor 
 
 SIGHUP applies a changed torrc and reopens the logs; SIGINT and SIGTERM stop the daemon.";
 
+const MANUAL_ENDING: &str = "\
+Options keep tor's names, meanings and defaults. One that is not implemented is refused if ignoring \
+it could harm you, and otherwise logged. The exit code is 0, or 1 on any failure.
+
+The Debian package's systemd unit reads /etc/tearless/torrc, and keeps its keys in /var/lib/tearless.
+
+In /usr/share/doc/tearless, or docs/ in the source, configuration.md describes every option, files.md \
+every file, and moving.md the way from tor and back.";
+
 /// Write the man pages into a directory
 #[derive(clap::Args)]
 pub struct Pages {
@@ -49,6 +58,7 @@ pub fn with_daemon_flags(command: Command) -> Command {
 }
 
 pub fn write_pages(Pages { directory }: Pages, command: Command) -> Result<()> {
+    let command = command.after_long_help(format!("{OPTIONS_HELP}\n\n{MANUAL_ENDING}"));
     std::fs::create_dir_all(&directory)
         .and_then(|()| clap_mangen::generate_to(command, &directory))
         .with_context(|| format!("cannot write in {directory:?}"))

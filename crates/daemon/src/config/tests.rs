@@ -257,6 +257,8 @@ fn every_mistake_is_listed_at_once_with_its_line_and_cause() {
         ("Log err-info stdout", "write info-err"),
         ("Log notice /var/log/tor", "file PATH"),
         ("DataDirectory “/var/lib/tor”", "curly"),
+        ("CacheDirectory /var/cache/tor\x1b[0m", "colour codes"),
+        ("PidFile /run/tor\u{200b}/pid", "invisible"),
         ("TestingTorNetwork 1", "DirAuthority"),
         ("FallbackDir 127.0.0.1 orport=1 id=abc", "40 hex digits"),
         ("HiddenServiceDir /empty", "no port"),

@@ -152,6 +152,10 @@ pub(super) fn absolute(bytes: &[u8]) -> Result<PathBuf, String> {
     if text.trim() != text.trim_ascii() {
         return Err(format!("the path {} starts or ends with an unusual space", quote(&text)));
     }
+    // Pasted unseen, these would lead to a new directory.
+    if text.contains("\x1b[") || text.contains(['\u{200b}', '\u{feff}']) {
+        return Err(format!("the path {} is not what it looks like", quote(&text)));
+    }
     std::path::absolute(expand_home(Path::new(OsStr::from_bytes(bytes))))
         .map_err(|_| format!("{} is not a usable path; give an absolute one", quote(&text)))
 }

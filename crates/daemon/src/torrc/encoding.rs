@@ -25,17 +25,18 @@ pub(super) fn read_all(source: impl Read) -> io::Result<Vec<u8>> {
     Ok(bytes)
 }
 
-pub(crate) fn normalise(bytes: &[u8]) -> Result<Vec<u8>, &'static str> {
+pub(crate) fn normalise(bytes: &[u8]) -> Result<Vec<u8>, String> {
     let decoded = match bytes {
         [0xff, 0xfe, ..] | [1..=0x7f, 0, ..] => from_utf16(bytes, u16::from_le_bytes)?,
         [0xfe, 0xff, ..] | [0, 1..=0x7f, ..] => from_utf16(bytes, u16::from_be_bytes)?,
         _ => bytes.to_vec(),
     };
-    if decoded.contains(&0) {
-        return Err("holds NUL bytes, so it is not plain text; save it as UTF-8 text");
+    if let Some(at) = decoded.iter().position(|&byte| byte == 0) {
+        let line = decoded[..at].split(|&byte| byte == b'\n').count();
+        return Err(format!("holds a NUL byte in line {line}; save it as plain UTF-8 text"));
     }
     if decoded.starts_with(b"{\\rtf") {
-        return Err("is a Rich Text document; save it as plain text");
+        return Err("is a Rich Text document; save it as plain text".into());
     }
     let text = decoded.strip_suffix(&[DOS_END_OF_FILE]).unwrap_or(&decoded);
     let lines = text.split(|&byte| byte == b'\n').flat_map(|mut line| {
@@ -89,7 +90,9 @@ mod tests {
 
     #[test]
     fn what_is_not_text_is_named() {
-        assert!(normalise(b"SocksPort 0\n\0UseBridges 1").unwrap_err().contains("NUL"));
+        assert!(
+            normalise(b"SocksPort 0\n\0UseBridges 1").unwrap_err().contains("NUL byte in line 2")
+        );
         assert!(normalise(b"\xff\xfeS\0o").unwrap_err().contains("UTF-16"));
         assert!(normalise(b"{\\rtf1\\ansi").unwrap_err().contains("Rich Text"));
     }

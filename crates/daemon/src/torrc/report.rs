@@ -96,6 +96,8 @@ pub(super) fn typing_hint(text: &str) -> Option<&'static str> {
     };
     if text.contains(CURLY_QUOTES) {
         Some("has curly (smart) quotes; retype them as straight ones (\")")
+    } else if text.contains('\x1b') {
+        Some("has a terminal's colour codes; retype it")
     } else if text.contains(invisible) {
         Some("has a no-break space or an invisible character; retype it with plain spaces")
     } else if text.contains(['\u{2010}', '\u{2011}', '\u{2013}', '\u{2014}', '\u{2212}']) {

@@ -1,6 +1,6 @@
-//! `docs/configuration.md` says what the code does.
+//! `docs/configuration.md` says what the code does, and the packaged torrc works.
 
-use super::{AUTHORITY, load};
+use super::{AUTHORITY, accepted, load};
 use crate::config::{transition, view};
 use crate::torrc::{Kind, names};
 
@@ -57,4 +57,11 @@ fn every_option_that_needs_a_restart_is_listed() {
     listed.sort();
     fixed.sort();
     assert_eq!(listed, fixed);
+}
+
+#[test]
+fn the_packaged_torrc_is_valid_with_and_without_its_example() {
+    let torrc = include_str!("../../../../../packaging/torrc");
+    assert!(accepted(torrc).services.is_empty());
+    assert_eq!(accepted(torrc.replace("#Hidden", "Hidden")).services.len(), 1);
 }
