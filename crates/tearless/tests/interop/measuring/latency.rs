@@ -41,6 +41,27 @@ fn the_papers_experiments_run_on_sockets_and_are_reported_every_way() {
 }
 
 #[test]
+fn a_run_against_tor_has_both_sides_of_each_row() {
+    let arguments = "lab latency --against tor --rows bootstrap,start,connection,stall --relays 6 \
+                     --samples 1 --delay-ms 1 --stall 2 --warm-up 1 --patience 150";
+    let report = json(&mut tearless(arguments), 0);
+    let names = [
+        "Client bootstrap",
+        "Service start to a new client's first reply",
+        "First connection to first reply byte",
+        "New circuit with the descriptor cached",
+        "1 of 6 relays stalling",
+    ];
+    assert_eq!(each(&report["rows"], "name"), names);
+    for (index, section) in report["sections"].as_array().unwrap().iter().enumerate() {
+        assert_eq!(each(&section["series"], "name"), ["Tearless", "tor"]);
+        let (row, [ours, tors]) = (&report["rows"][index], [0, 1].map(|at| &section["series"][at]));
+        assert!(ours["failed"] == 0 && ours["count"] == tors["count"], "{section}");
+        assert_eq!(row["ours"], ours[row["statistic"].as_str().unwrap()]);
+    }
+}
+
+#[test]
 fn mistaken_options_are_refused_before_anything_starts() {
     for (arguments, code, complaint) in [
         ("--without patience", 2, "early-retry"),
