@@ -2,7 +2,7 @@
 //!
 //! Names, defaults and limits are those of tor's manual page.
 
-mod authorized_clients;
+pub(crate) mod authorized_clients;
 pub(crate) mod bandwidth;
 pub(crate) mod client_keys;
 pub(crate) mod control;

@@ -11,7 +11,7 @@ use rustix::io::Errno;
 use tearless_dir::file;
 
 use crate::config::service::Service;
-use crate::config::{Config, single_onion};
+use crate::config::{Config, authorized_clients, single_onion};
 
 pub(crate) const PRIVATE_MODE: u32 = 0o700;
 pub(crate) const GROUP_READABLE_MODE: u32 = 0o750;
@@ -106,6 +106,7 @@ pub(crate) fn prepare_service(config: &Config, service: &Service) -> anyhow::Res
         let fix = format!("chmod 600 {}", shell_word(&secret));
         tracing::warn!("The mode of {secret:?} lets others read it. Run: {fix}");
     }
+    authorized_clients::remember(service);
     // The mark comes before the key, so that no crash leaves a key that passes for anonymous.
     let marker = service.directory.join(single_onion::MARKER);
     if config.single_onion && !marker.exists() {

@@ -6,11 +6,16 @@
 
 use std::path::Path;
 
+use tearless_dir::file;
 use tearless_proto::onion::ClientPublicKey;
 
+use super::service::Service;
 use super::{key_files, key_text};
+use crate::data_directory::shell_word;
 
 const DIRECTORY: &str = "authorized_clients";
+/// Beside it: the service has been private, so deleting the last key does not open it.
+const MARKER: &str = "tearless-private";
 /// How many slips of the finger still count as an attempt at that name.
 const MAX_EDITS: usize = 4;
 
@@ -29,13 +34,35 @@ pub(super) fn read(service: &Path, warn: &mut dyn FnMut(String)) -> Option<Vec<C
         }
     }
     if keys.is_empty() && faults.is_empty() {
-        return None;
+        let marker = service.join(MARKER);
+        marker.symlink_metadata().ok()?;
+        warn(format!(
+            "there is no client key left, so nobody can connect; to open the service to everyone, \
+             stop the daemon and run: rm {}",
+            shell_word(&marker)
+        ));
+        return Some(keys);
     }
     faults.into_iter().for_each(&mut *warn);
     if keys.is_empty() {
         warn("no client key is usable, so nobody can connect until that is put right".into());
     }
     Some(keys)
+}
+
+/// Leaves the marker, if the service has a key. A failure must not stop a key from taking effect.
+pub(crate) fn remember(service: &Service) {
+    let marker = service.directory.join(MARKER);
+    let has_key = service.authorized_clients.as_ref().is_some_and(|keys| !keys.is_empty());
+    if has_key
+        && !marker.exists()
+        && let Err(error) = file::replace(&marker, b"", file::PRIVATE)
+    {
+        tracing::warn!(
+            "Cannot write {marker:?}: {error}. Without it, a start with no client key would open \
+             the service to everyone."
+        );
+    }
 }
 
 /// Such as `.gitkeep`.

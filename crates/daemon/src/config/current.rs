@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex};
 use tearless_net::lock;
 
 use super::view::{Pair, View};
-use super::{Config, transition};
+use super::{Config, authorized_clients, transition};
 use crate::logging::{self, Logs, Severity, Sink};
 use crate::torrc::{self, Entry, Report, Settings, Sources, save};
 
@@ -161,6 +161,7 @@ impl Current {
         for (severity, text) in notes.iter().filter(|note| is_reload || !said.contains(note)) {
             logging::write(*severity, text);
         }
+        view.config.services.iter().for_each(authorized_clients::remember);
         let changes = view.changes_since(&self.view());
         *lock(&self.0.view) = view.into();
         changes.iter().map(reply_line).collect()

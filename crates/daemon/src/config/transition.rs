@@ -32,7 +32,8 @@ pub(super) fn check(running: &View, next: &View, report: &mut Report) {
     }
 }
 
-/// Revoking a private service's last key must not let everyone in, its holder included.
+/// Revoking a private service's last key must not let everyone in, even if the directory could not
+/// be marked as private.
 pub(super) fn keep_private(running: &View, next: &mut View, report: &mut Report) {
     for service in &mut Arc::make_mut(&mut next.config).services {
         let before = running.config.services.iter().find(|old| old.directory == service.directory);

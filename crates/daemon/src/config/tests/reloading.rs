@@ -80,7 +80,10 @@ fn revoking_the_last_key_closes_a_service_instead_of_opening_it() {
     fs::write(&file, public_line(&public(1))).unwrap();
     assert_eq!(clients(), Some(vec![public(1)]));
     fs::remove_file(&file).unwrap();
-    assert_eq!([clients(), clients()], [Some(Vec::new()), Some(Vec::new())]);
+    let restarted = || accepted(service(keys.path())).services.remove(0).authorized_clients;
+    assert_eq!([clients(), restarted()], [Some(Vec::new()), Some(Vec::new())]);
+    fs::remove_file(keys.path().join("tearless-private")).unwrap();
+    assert_eq!([clients(), restarted()], [Some(Vec::new()), None]);
 }
 
 #[test]
