@@ -1,1 +1,84 @@
 //! What an operator does: starting, reloading, keys and private services.
+
+mod keys;
+mod launching;
+mod private;
+mod reloading;
+mod single_onion;
+
+use std::ffi::OsStr;
+use std::fs;
+use std::io::{BufRead, BufReader, Write};
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+use std::process::{Command, Stdio};
+
+use rustix::process::{Pid, Signal, kill_process};
+use tearless_lab::{Daemon, quote};
+
+use crate::harness::{Implementation, PATIENCE, Scene, TEARLESS, eventually};
+
+/// For tests that need no network. The authority never has to exist.
+const OFFLINE: &str = "DisableNetwork 1\nDirAuthority absent orport=1 \
+    v3ident=aaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaa 127.0.0.1:2 \
+    bbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbb\n";
+
+/// Runs `tearless` in `directory` to its end. Gives all that it wrote, as `Err` if it failed.
+fn tearless(
+    directory: &Path,
+    arguments: &[impl AsRef<OsStr>],
+    input: &str,
+) -> Result<String, String> {
+    let mut command = Command::new(TEARLESS);
+    command.args(arguments).current_dir(directory);
+    let child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn();
+    let mut child = child.unwrap();
+    let _need_not_be_read = child.stdin.take().unwrap().write_all(input.as_bytes());
+    let output = child.wait_with_output().unwrap();
+    let text = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
+    if output.status.success() { Ok(text) } else { Err(text) }
+}
+
+/// The lines that answer `commands`, on a control socket with no authentication.
+fn ask(socket: &Path, commands: &str) -> String {
+    let mut control = UnixStream::connect(socket).unwrap();
+    control.set_read_timeout(Some(PATIENCE)).unwrap();
+    write!(control, "AUTHENTICATE\r\n{commands}\r\nQUIT\r\n").unwrap();
+    BufReader::new(control).lines().map(|line| line.unwrap() + "\n").collect()
+}
+
+fn pid_in(file: &Path) -> Option<Pid> {
+    Pid::from_raw(fs::read_to_string(file).ok()?.trim().parse().ok()?)
+}
+
+/// A daemon whose torrc the test edits.
+struct Reloadable {
+    daemon: Daemon,
+    torrc: std::path::PathBuf,
+    pid: Pid,
+}
+
+impl Reloadable {
+    fn start(scene: &Scene, implementation: Implementation, name: &str, lines: &[String]) -> Self {
+        let pid_file = scene.path(&format!("{name}.pid"));
+        let lines = [&[format!("PidFile {}", quote(&pid_file))], lines].concat();
+        let daemon = scene.daemon(implementation, name, &lines);
+        Self { daemon, torrc: scene.path(name).join("torrc"), pid: pid_in(&pid_file).unwrap() }
+    }
+
+    fn edit(&self, change: impl FnOnce(String) -> String) {
+        fs::write(&self.torrc, change(fs::read_to_string(&self.torrc).unwrap())).unwrap();
+    }
+
+    /// Sends SIGHUP, and waits for one more `text` in the log.
+    fn reload_until(&self, text: &str) {
+        let count = || self.daemon.log().matches(text).count();
+        let before = count();
+        kill_process(self.pid, Signal::HUP).unwrap();
+        eventually(|| count() > before);
+    }
+
+    fn reload(&self) {
+        self.reload_until("Read configuration file \"");
+    }
+}
