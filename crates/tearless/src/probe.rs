@@ -123,7 +123,7 @@ async fn measure(args: &Args, network: &Network, client: &Client) -> Result<Find
         if !args.keep_descriptor {
             client.forget_descriptor(args.target.address).await;
         }
-        let visit = visit(network, client, args.target).await;
+        let visit = visit(network, client, args).await;
         if args.count > 1 && !args.json {
             let _ = writeln!(io::stderr(), "Visit {number} {visit}");
         }
@@ -150,10 +150,10 @@ async fn join(network: &Network, patience: Duration) -> Result<Duration> {
     Ok(began.elapsed())
 }
 
-async fn visit(network: &Network, client: &Client, target: Target) -> Visit {
+async fn visit(network: &Network, client: &Client, Args { target, timeout, .. }: &Args) -> Visit {
     let (mut events, began) = (network.events(), Instant::now());
     let outcome = client.visit(target.address, target.port).await;
     let (took, events) = (began.elapsed(), steps::drain(&mut events));
     let (steps, setbacks) = (steps::waterfall(&events), steps::setbacks(&events));
-    Visit { took, failure: outcome.err(), steps, setbacks }
+    Visit { took, failure: outcome.err(), was_cut_short: took >= *timeout, steps, setbacks }
 }

@@ -28,6 +28,8 @@ pub(super) enum Status {
 pub(super) struct Visit {
     pub(super) took: Duration,
     pub(super) failure: Option<VisitError>,
+    /// Whether it was the time limit that ended it.
+    pub(super) was_cut_short: bool,
     /// Those that it finished.
     pub(super) steps: Vec<Span>,
     /// The tries that failed on the way: when, at what, and why.
@@ -70,7 +72,7 @@ fn describe(stage: Stage) -> [&'static str; 3] {
         Stage::Work => [
             "work",
             "doing the proof of work",
-            "The service is under load, and asks for much work. Try a longer --timeout.",
+            "The service is under load, and asks for more work than a visit has time for.",
         ],
         Stage::Introduction => [
             "introduction",
@@ -82,7 +84,7 @@ fn describe(stage: Stage) -> [&'static str; 3] {
             "answer",
             "waiting for the service",
             "The service was sent the request and did not come. It may be flooded, frozen or unable \
-             to build circuits, or need a longer --timeout.",
+             to build circuits.",
         ],
         Stage::Stream => [
             "stream",
@@ -124,7 +126,10 @@ impl Visit {
         for (at, stage, reason) in self.setbacks.iter().rev().take(SETBACKS_SHOWN).rev() {
             writeln!(f, "  at {:.3} s, {}", at.as_secs_f64(), explain(*stage, reason))?;
         }
-        self.failure.iter().try_for_each(|it| writeln!(f, "\n{}", describe(it.stage)[2]))
+        let Some(failure) = &self.failure else { return Ok(()) };
+        let doubt =
+            if self.was_cut_short { "Unless it only needs a longer --timeout:\n" } else { "" };
+        writeln!(f, "\n{doubt}{}", describe(failure.stage)[2])
     }
 }
 
@@ -234,6 +239,7 @@ mod tests {
             took: Duration::from_secs(*seconds),
             failure: (*seconds == 0)
                 .then(|| VisitError { stage: Stage::Answer, reason: "timed out".into() }),
+            was_cut_short: true,
             steps: Vec::new(),
             setbacks: Vec::new(),
         };
@@ -260,5 +266,6 @@ mod tests {
         assert!(first.starts_with("WARNING: pg6"));
         assert!(first.ends_with("2 of 3 times, in a median of 4.000 s, which is over 2s"));
         assert!(text.contains("1 × while waiting for the service: timed out"));
+        assert!(text.contains("longer --timeout:\nThe service was sent the request"));
     }
 }
