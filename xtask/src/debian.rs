@@ -6,19 +6,23 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::process::Command;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
-/// Unpacks `package`, and the libraries for it that the machine lacks, under `root`. Each of
+/// As a program to unpack: Debian's interpreter, with the unpacked modules.
+pub const PYTHON: &str = "debian-python3";
+
+/// Unpacks `packages`, and the libraries for them that the machine lacks, under `root`. Each of
 /// `programs` can then be run as `root/bin/NAME`, which `works` confirms.
 pub fn unpack(
-    package: &str,
+    packages: &[&str],
     programs: &[&str],
     root: &Path,
     works: impl Fn() -> bool,
 ) -> Result<()> {
+    let package = packages.join(", ");
     eprintln!("xtask: unpacking Debian's {package} into {}", root.display());
     let attempt = |apt_options: &[String]| {
-        extract(package, root, apt_options)?;
+        extract(packages, root, apt_options)?;
         programs.iter().try_for_each(|program| write_launcher(program, root))?;
         ensure!(works(), "the {package} that apt offers is too old, or does not run");
         Ok(())
@@ -40,7 +44,7 @@ pub fn unpack(
     })
 }
 
-fn extract(package: &str, root: &Path, apt_options: &[String]) -> Result<()> {
+fn extract(packages: &[&str], root: &Path, apt_options: &[String]) -> Result<()> {
     let downloads = root.join("downloads");
     if downloads.exists() {
         fs::remove_dir_all(&downloads)?;
@@ -51,32 +55,59 @@ fn extract(package: &str, root: &Path, apt_options: &[String]) -> Result<()> {
         command.args(apt_options).env("LC_ALL", "C").current_dir(&downloads);
         command
     };
-    let plan = output(apt().args(["install", "--simulate", "--no-install-recommends", package]))?;
-    output(apt().args(["download", package]).args(missing_libraries(&plan)))?;
+    let plan =
+        output(apt().args(["install", "--simulate", "--no-install-recommends"]).args(packages))?;
+    output(apt().arg("download").args(packages).args(missing_libraries(&plan)))?;
     for archive in fs::read_dir(&downloads)? {
         output(Command::new("dpkg").arg("-x").arg(archive?.path()).arg(root.join("files")))?;
     }
     Ok(fs::remove_dir_all(&downloads)?)
 }
 
-/// The libraries in a simulated installation. The C library must match the machine's loader, so
-/// it is never replaced.
+/// The libraries in a simulated installation, Python and its modules among them, but no tor. The C
+/// library must match the machine's loader, so it is never replaced.
 fn missing_libraries(plan: &str) -> impl Iterator<Item = &str> {
     plan.lines()
         .filter_map(|line| line.strip_prefix("Inst ")?.split(' ').next())
-        .filter(|name| name.starts_with("lib") || name.starts_with("zlib"))
+        .filter(|name| ["lib", "zlib", "python3"].iter().any(|start| name.starts_with(start)))
+        .filter(|name| !name.starts_with("libjs"))
         .filter(|name| !name.starts_with("libc6") && !name.starts_with("libc-"))
 }
 
-/// A script sets the library path, so that it applies to this program alone.
+/// A script sets the search paths, so that they apply to this program alone. Python's modules are
+/// built for Debian's interpreter, which need not be the first on the `PATH`. Ctrl-C must work
+/// even if the tests run in the background.
 fn write_launcher(program: &str, root: &Path) -> Result<()> {
+    let places = ["usr/bin", "usr/sbin"].map(|directory| Path::new(directory).join(program));
+    let place = places.iter().find(|place| root.join("files").join(place).exists());
+    let start = match place {
+        _ if program == PYTHON => r#""$python""#.to_owned(),
+        None => bail!("the packages hold no {program}"),
+        Some(place) => {
+            let (file, path) = (root.join("files").join(place), place.display());
+            let contents = fs::read(&file)?;
+            if contents.starts_with(b"#!/bin/sh") {
+                // torsocks looks for its library under the prefix that it was built for.
+                let prefix = "\nprefix=$(cd \"${0%/*}/..\" && pwd)\n";
+                fs::write(
+                    &file,
+                    String::from_utf8(contents.clone())?.replace("\nprefix=/usr\n", prefix),
+                )?;
+            }
+            let is_python = contents.starts_with(b"#!/usr/bin/python3");
+            format!(r#"{}"$files/{path}""#, if is_python { r#""$python" "# } else { "" })
+        }
+    };
     let script = format!(
         r#"#!/bin/sh
 files="${{0%/*}}/../files"
 for directory in "$files"/lib/*-linux-* "$files"/usr/lib/*-linux-*; do
     [ -d "$directory" ] && export LD_LIBRARY_PATH="$directory${{LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}}"
 done
-exec "$files/usr/bin/{program}" "$@"
+export PYTHONPATH="$files/usr/lib/python3/dist-packages:/usr/lib/python3/dist-packages"
+python="$files/usr/bin/python3"
+[ -x "$python" ] || python=/usr/bin/python3
+exec env --default-signal=INT {start} "$@"
 "#
     );
     let launcher = root.join("bin").join(program);
@@ -101,8 +132,10 @@ mod tests {
         let plan = "Reading package lists...\n\
                     Inst libc6 [2.36-8] (2.36-9 Debian:12/stable [amd64])\n\
                     Inst libevent-2.1-7 (2.1.12-stable-8 Debian:12/stable [amd64])\n\
+                    Inst python3-stem (1.8.1-2.1 Debian:12/stable [all])\n\
+                    Inst tor (0.4.9.11-0+deb12u1 Debian:12/stable [amd64])\n\
                     Inst runit-helper (2.15.2 Debian:12/stable [all])\n\
                     Conf libevent-2.1-7 (2.1.12-stable-8 Debian:12/stable [amd64])\n";
-        assert_eq!(missing_libraries(plan).collect::<Vec<_>>(), ["libevent-2.1-7"]);
+        assert_eq!(missing_libraries(plan).collect::<Vec<_>>(), ["libevent-2.1-7", "python3-stem"]);
     }
 }

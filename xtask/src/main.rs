@@ -44,7 +44,7 @@ fn main() -> ExitCode {
 
 fn test(arguments: &[String]) -> Result<()> {
     let tor = tools::tor()?;
-    let path = tools::path_with_curl()?;
+    let path = tools::path_with_tools()?;
 
     let for_cargo = || arguments.iter().take_while(|argument| *argument != "--");
     let chooses_packages = for_cargo()

@@ -2,12 +2,32 @@
 
 use std::env;
 use std::ffi::OsString;
+use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
 use crate::{debian, workspace_root};
+
+const CONTROLLER_PACKAGES: [&str; 7] = [
+    "python3-stem",
+    "python3-txtorcon",
+    "nyx",
+    "onionshare-cli",
+    "onionbalance",
+    "torsocks",
+    "prometheus",
+];
+/// Each with arguments that show that it runs, and start nothing.
+const CONTROLLERS: [(&str, &[&str]); 6] = [
+    (debian::PYTHON, &["-c", "import stem, txtorcon"]),
+    ("nyx", &["--version"]),
+    ("onionshare-cli", &["--help"]),
+    ("onionbalance", &["--version"]),
+    ("torsocks", &["true"]),
+    ("promtool", &["--version"]),
+];
 
 /// The lab looks here too.
 fn unpacked() -> PathBuf {
@@ -50,16 +70,38 @@ pub fn tor() -> Result<PathBuf> {
         return Ok(found);
     }
     let tor = unpacked().join("bin/tor");
-    debian::unpack("tor", &["tor", "tor-gencert"], &unpacked(), || is_suitable_tor(&tor))
+    debian::unpack(&["tor"], &["tor", "tor-gencert"], &unpacked(), || is_suitable_tor(&tor))
         .context("cannot get tor 0.4.9 from apt; install it and set TEARLESS_TOR to its path")?;
     Ok(tor)
 }
 
-/// A value for `PATH` on which curl is found.
-pub fn path_with_curl() -> Result<OsString> {
+/// Unpacks the tools that people use with tor. They are always Debian's, and the tests find them by
+/// their place.
+fn controllers() -> Result<()> {
+    let root = workspace_root().join("target/controllers");
+    let finished = root.join("unpacked");
+    if fs::read_to_string(&finished).is_ok_and(|list| list == CONTROLLER_PACKAGES.join(" ")) {
+        return Ok(());
+    }
+    let runs = |(program, arguments): &(&str, &[&str])| {
+        let output = Command::new(root.join("bin").join(program))
+            .args(*arguments)
+            .env("HOME", &root)
+            .output();
+        output.is_ok_and(|output| output.status.success())
+    };
+    let programs = CONTROLLERS.map(|(program, _)| program);
+    debian::unpack(&CONTROLLER_PACKAGES, &programs, &root, || CONTROLLERS.iter().all(runs))
+        .context("cannot get the controllers from apt")?;
+    Ok(fs::write(finished, CONTROLLER_PACKAGES.join(" "))?)
+}
+
+/// Fetches the other tools, and gives a value for `PATH` on which curl is found.
+pub fn path_with_tools() -> Result<OsString> {
+    controllers()?;
     let found = || search_path().iter().any(|dir| version_banner(&dir.join("curl")).is_some());
     if !found() {
-        debian::unpack("curl", &["curl"], &unpacked(), found)
+        debian::unpack(&["curl"], &["curl"], &unpacked(), found)
             .context("cannot get curl from apt; install it")?;
     }
     Ok(env::join_paths(search_path())?)

@@ -61,6 +61,8 @@ pub(super) fn status(circuit: &Circuit) -> String {
     let path = circuit.path().iter().take(hops.len()).map(|relay| relay.identity());
     let mut line = describe(circuit.id(), state, path, circuit.role());
     line.extend(circuit.service().map(|address| format!(" REND_QUERY={}", bare(address))));
+    let created = humantime::format_rfc3339_micros(circuit.created()).to_string();
+    line += &format!(" TIME_CREATED={}", created.trim_end_matches('Z'));
     line.extend((!hops.is_empty()).then(|| format!(" HOP_CRYPTO={}", hops.join(","))));
     line
 }

@@ -20,7 +20,10 @@ use crate::status;
 const MAX_REPLY_LINES: usize = 1_000_000;
 
 enum Value {
+    /// Sent as data if there are several.
     Lines(Vec<String>),
+    /// Sent as data if there are any.
+    Data(Vec<String>),
     /// Says why there is none.
     Missing(&'static str),
     /// The part of the key that names something, names nothing.
@@ -60,7 +63,7 @@ const KEYS: &[Key] = &[
         path(&q.daemon.current.defaults_path())
     }),
     ("config-text", "What SAVECONF would write.", |q| {
-        Value::Lines(configuration::text(&q.daemon.current))
+        Value::Data(configuration::text(&q.daemon.current))
     }),
     ("config-can-saveconf", "Whether SAVECONF needs no FORCE.", |q| {
         flag(q.daemon.current.can_save())
@@ -94,7 +97,7 @@ const KEYS: &[Key] = &[
     ("stream-status", "The SOCKS requests that have not ended.", |q| {
         Value::Lines(q.daemon.client.streams().iter().map(circuits::stream).collect())
     }),
-    ("entry-guards", "The guards in use.", |q| Value::Lines(circuits::guards(&q.daemon.network))),
+    ("entry-guards", "The guards in use.", |q| Value::Data(circuits::guards(&q.daemon.network))),
     ("address-mappings/*", "Always empty.", |q| match q.rest {
         "all" | "config" | "cache" | "control" => text(""),
         _ => Value::Unknown,
@@ -156,7 +159,8 @@ pub(super) fn get(names: &[&str], session: &Session<'_>) -> Result<Reply, Reply>
             Value::Lines(data) if data.len() < 2 => {
                 lines.push(Line::Text(format!("{name}={}", data.concat())));
             }
-            Value::Lines(data) => {
+            Value::Data(data) if data.is_empty() => lines.push(Line::Text(format!("{name}="))),
+            Value::Lines(data) | Value::Data(data) => {
                 length += data.len();
                 if length > MAX_REPLY_LINES {
                     return Err(Reply::new(Code::Failed, "The reply would be too long"));

@@ -96,6 +96,11 @@ impl Circuit {
         self.record().id
     }
 
+    /// When it was launched, for reports.
+    pub fn created(&self) -> std::time::SystemTime {
+        self.record().created
+    }
+
     /// What it is for.
     pub fn role(&self) -> Role {
         self.record().role()

@@ -3,6 +3,7 @@
 use std::sync::OnceLock;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
+use std::time::SystemTime;
 
 use tearless_proto::Target;
 use tor_hscrypto::pk::HsId;
@@ -48,6 +49,7 @@ pub(crate) struct Plan {
 
 pub(super) struct Record {
     pub(super) id: u64,
+    pub(super) created: SystemTime,
     plan: Plan,
     /// What a spare has become.
     later: OnceLock<(Role, Vec<Target>)>,
@@ -58,7 +60,8 @@ pub(super) struct Record {
 impl Record {
     pub(super) fn new(plan: Plan) -> Self {
         let (later, hops_made, service) = Default::default();
-        let record = Self { id: NEXT_ID.fetch_add(1, Relaxed), plan, later, hops_made, service };
+        let (id, created) = (NEXT_ID.fetch_add(1, Relaxed), SystemTime::now());
+        let record = Self { id, created, plan, later, hops_made, service };
         record.report(CircuitStatus::Launched);
         record
     }

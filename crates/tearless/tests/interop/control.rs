@@ -47,7 +47,36 @@ const AFTER_LOGIN: &[&str] = &[
     "SETEVENTS SIGNAL CONF_CHANGED STATUS_SERVER|SETEVENTS EXTENDED err|SETEVENTS X|SETEVENTS",
     "SIGNAL|SIGNAL NOSUCH|SIGNAL ACTIVE ACTIVE|SIGNAL active|SIGNAL CLEARDNSCACHE",
     "AUTHENTICATE \"wrong\"",
+    "SIGNAL NEWNYM|SIGNAL HEARTBEAT|TAKEOWNERSHIP|DROPOWNERSHIP|CLOSECIRCUIT|CLOSECIRCUIT 99|CLOSECIRCUIT x",
+    "GETINFO uptime process/user process/descriptor-limit traffic/read status/bootstrap-phase dormant",
+    "GETINFO circuit-status stream-status entry-guards ns/all address-mappings/all config-can-saveconf",
+    "GETINFO onions/current|GETINFO onions/detached|GETINFO fingerprint|GETINFO md/all",
+    "GETCONF|GETCONF orport socksport HiddenServiceOptions|GETCONF x y|SETCONF SafeSocks=1|SETCONF x=1",
+    "SETCONF SafeSocks=x|SETCONF NumCPUs=x|SETCONF DataDirectory=/x|RESETCONF SafeSocks",
+    "ADD_ONION|ADD_ONION NEW:BEST|ADD_ONION NEW Port=1|ADD_ONION NEW:RSA1024 Port=1|ADD_ONION X:Y Port=1",
+    "ADD_ONION NEW:BEST Port=0|ADD_ONION NEW:BEST Port=1 X=1|ADD_ONION NEW:BEST Port=1 Flags=X",
+    "ADD_ONION NEW:BEST Port=1 MaxStreams=65536|ADD_ONION NEW:BEST Port=1 PoWDefensesEnabled=2",
+    "ADD_ONION NEW:BEST Port=1 Flags=NonAnonymous|ADD_ONION NEW:BEST Port=1 Flags=V3Auth",
+    "ADD_ONION NEW:BEST Port=1 Flags=V3Auth ClientAuthV3=x|ADD_ONION ED25519-V3:x Port=1",
+    "ADD_ONION NEW:BEST Port=1 Flags=V3Auth ClientAuthV3=N2NU7BSRL6YODZCYPN4CREB54TYLKGIE2KYOQWLFYC23ZJVCE5DQ",
+    "ADD_ONION NEW:BEST Port=1 ClientAuthV3=N2NU7BSRL6YODZCYPN4CREB54TYLKGIE2KYOQWLFYC23ZJVCE5DQ",
+    "ADD_ONION ED25519-V3:<64> Port=1|ADD_ONION ED25519-V3:<64> Port=1|GETINFO onions/current",
+    "add_onion new:best port=1,2 flags=discardpk PoWDefensesEnabled=1 PoWQueueRate=1 PoWQueueBurst=2",
+    "DEL_ONION|DEL_ONION x|DEL_ONION <id>|HSFETCH|HSFETCH x|HSFETCH <id> SERVER=x",
+    "+HSPOST HSADDRESS=<id>|x|.|+HSPOST HSADDRESS=x|x|.|+HSPOST SERVER=x|x|.",
+    "ONION_CLIENT_AUTH_ADD|ONION_CLIENT_AUTH_ADD x x25519:<32>|ONION_CLIENT_AUTH_ADD <id> x:<32>",
+    "ONION_CLIENT_AUTH_ADD <id> x25519:x|ONION_CLIENT_AUTH_ADD <id> x25519:<32> Flags=Permanent",
+    "ONION_CLIENT_AUTH_ADD <id> x25519:<32>|ONION_CLIENT_AUTH_ADD <id> x25519:<32> ClientName=a",
+    "ONION_CLIENT_AUTH_VIEW|ONION_CLIENT_AUTH_VIEW <id>|ONION_CLIENT_AUTH_VIEW x",
+    "ONION_CLIENT_AUTH_REMOVE <id>|ONION_CLIENT_AUTH_REMOVE <id>|ONION_CLIENT_AUTH_REMOVE x",
 ];
+
+/// Fills in an address, and keys of 32 and 64 bytes.
+fn expand(dialogue: &str) -> String {
+    let address = "pg6mmjiyjmcrsslvykfwnntlaru7p5svn6y2ymmju6nubxndf4pscryd";
+    let key = |length| data_encoding::BASE64.encode(&vec![0x48; length]);
+    dialogue.replace("<id>", address).replace("<32>", &key(32)).replace("<64>", &key(64))
+}
 
 fn hash_by(implementation: Implementation) -> String {
     let program = implementation.program();
@@ -100,10 +129,14 @@ fn the_same_dialogues_get_the_same_codes_behind_each_others_password_hashes() {
     let stock = Port::open(Stock, &hash_by(Ours), &scratch.path().join("stock"));
     let ours = Port::open(Ours, &hash_by(Stock), &scratch.path().join("ours"));
 
-    let after_login = AFTER_LOGIN.iter().map(|lines| format!("{LOGIN}|{lines}"));
-    for dialogue in BEFORE_LOGIN.iter().map(|&lines| lines.to_owned()).chain(after_login) {
-        assert_eq!(ours.codes(&dialogue), stock.codes(&dialogue), "{dialogue}");
-    }
+    let after_login = AFTER_LOGIN.iter().map(|lines| format!("{LOGIN}|{}", expand(lines)));
+    let dialogues = BEFORE_LOGIN.iter().map(|&lines| lines.to_owned()).chain(after_login);
+    let compare = |dialogue: String| {
+        let (ours, stock) = (ours.codes(&dialogue), stock.codes(&dialogue));
+        (ours != stock).then(|| format!("{dialogue}\n ours: {ours:?}\nstock: {stock:?}\n"))
+    };
+    let differences: String = dialogues.filter_map(compare).collect();
+    assert!(differences.is_empty(), "{differences}");
 
     for (mut port, refusal) in [(stock, "(510)"), (ours, "(55")] {
         assert_eq!(port.codes(LOGIN), ["250 ", "250 "]);

@@ -1,0 +1,87 @@
+//! Onionbalance, with Tearless as its frontend and as its instances.
+
+use std::cell::RefCell;
+use std::collections::HashSet;
+use std::fs::{self, DirBuilder};
+use std::os::unix::fs::DirBuilderExt;
+use std::time::{Duration, SystemTime};
+
+use aws_lc_rs::digest::{SHA3_256, digest};
+use safelog::DisplayRedacted;
+use tearless_daemon::status::{Reports, State};
+use tearless_dir::key_file;
+use tearless_lab::{Endpoint, Ports, onion_address, web};
+use tearless_proto::onion::Blinded;
+use tor_hscrypto::pk::{HsIdKey, HsIdKeypair};
+use tor_hscrypto::time::TimePeriod;
+use zeroize::Zeroizing;
+
+use super::{Controller, Running, controlled, debian};
+use crate::harness::Implementation::{Ours, Stock};
+use crate::harness::{Scene, eventually, fetch, host};
+
+const DAY: Duration = Duration::from_secs(24 * 3600);
+
+/// A key file and its address. Onionbalance gives up on a descriptor whose directories wrap round
+/// the end of the hash ring, as most do on so small a ring. This one's are at the start.
+fn frontend_key(now: SystemTime) -> (Zeroizing<Vec<u8>>, String) {
+    let period = TimePeriod::new(DAY, now, DAY / 2).unwrap();
+    loop {
+        let secret = key_file::generate_ed25519(&mut rand::rng());
+        let keypair = HsIdKeypair::from(key_file::parse_ed25519(&secret).unwrap());
+        let address = HsIdKey::from(&keypair).id();
+        let blinded = Blinded::new(address, period).unwrap().id;
+        let is_at_start = |replica| {
+            let numbers = [replica, 24 * 60, period.interval_num()].map(u64::to_be_bytes).concat();
+            let place = [&b"store-at-idx"[..], blinded.as_ref(), &numbers].concat();
+            digest(&SHA3_256, &place).as_ref()[0] < 6
+        };
+        if is_at_start(1) && is_at_start(2) {
+            return (secret, address.display_unredacted().to_string());
+        }
+    }
+}
+
+#[test]
+fn one_address_is_spread_over_two_instances() {
+    let scene = Scene::shared();
+    let (_frontend, socket) = controlled(&scene, "frontend", &[]);
+    let consensus =
+        Controller::connect(&socket).ask("GETINFO dir/status-vote/current/consensus-microdesc");
+    let valid_after = consensus.lines().find_map(|line| line.strip_prefix("valid-after ")).unwrap();
+    let (secret, address) = frontend_key(humantime::parse_rfc3339_weak(valid_after).unwrap());
+    fs::write(scene.path("frontend.key"), &secret).unwrap();
+
+    let mut config = "services:\n- key: frontend.key\n  instances:\n".to_owned();
+    let _instances = ["one", "two"].map(|name| {
+        let (site, keys) =
+            (web::serve(Endpoint::Tcp(0), name).unwrap(), scene.path(&format!("{name}-keys")));
+        DirBuilder::new().mode(0o700).create(&keys).unwrap();
+        fs::write(keys.join("ob_config"), format!("MasterOnionAddress {address}\n")).unwrap();
+        let mut lines = host(&keys, &[(80, site.endpoint())]);
+        lines.push("HiddenServiceOnionbalanceInstance 1".into());
+        let instance = scene.daemon(Ours, name, &lines);
+        assert!(instance.log().contains("carry neither proof of work nor Onion Pass"));
+        let reports = || Reports::open(&scene.path(name).join("data")).unwrap();
+        eventually(|| reports().receive().unwrap().services[0].state == State::Reachable);
+        config += &format!("  - address: {}\n", onion_address(&keys).unwrap());
+        (site, instance)
+    });
+    fs::write(scene.path("config.yaml"), config).unwrap();
+
+    // Without the socket it would try whatever has port 9051.
+    let (mut balance, unused) = (debian(&scene, "onionbalance"), Ports::anywhere(1).unwrap());
+    balance.args(["--verbosity", "debug", "--port", &unused.first().to_string()]);
+    balance.arg("--socket").arg(socket).arg("--config").arg(scene.path("config.yaml"));
+    let balance = Running::start(&scene, "onionbalance", &mut balance);
+    let visitor = scene.daemon(Stock, "visitor", &[]);
+    let uploaded = format!("Successfully uploaded descriptor for {}", &address[..56]);
+    balance.wait_for(|log| log.matches(&uploaded).nth(5).map(drop));
+
+    let answers = RefCell::new(HashSet::new());
+    eventually(|| {
+        let stranger = visitor.socks().with_credentials(&rand::random::<u64>().to_string(), "-");
+        answers.borrow_mut().insert(fetch(&stranger, &address, 80));
+        answers.borrow().len() == 2
+    });
+}
