@@ -163,7 +163,7 @@ impl Change<'_> {
             "DisableNetwork cannot change while a relay runs; undo that, or restart."
         );
         if let Err(error) = self.converge(new) {
-            if let Err(cause) = self.arrange(&old) {
+            if let Err(cause) = self.restore(&old) {
                 tasks.fail(cause.context("Cannot go back to the old configuration"));
             }
             return Err(error);
@@ -173,8 +173,12 @@ impl Change<'_> {
     }
 
     fn converge(&mut self, config: &Arc<Config>) -> anyhow::Result<()> {
-        let Daemon { network, client, keyring, tasks, .. } = &**self.daemon;
-        self.arrange(config)?;
+        let Daemon { services, listeners, gate, network, client, keyring, tasks, .. } =
+            &**self.daemon;
+        // Listeners come first, so that a second daemon leaves the first one's cookie alone.
+        let sockets = listeners.open(config)?;
+        services.follow(config, || gate.follow(&config.control, &sockets.control()))?;
+        listeners.serve(sockets, self.daemon, config);
         client.reconfigure(roles::client(config));
         keyring.follow(&config.client_keys);
         network.set_offline(config.disable_network);
@@ -186,12 +190,14 @@ impl Change<'_> {
         Ok(())
     }
 
-    /// The part that can fail.
-    fn arrange(&self, config: &Arc<Config>) -> anyhow::Result<()> {
-        let Daemon { services, listeners, gate, .. } = &**self.daemon;
-        // Listeners come first, so that a second daemon leaves the first one's cookie alone.
+    /// Undoes what a failed change may have done: closed a port that was in its way, or replaced
+    /// the controllers' files.
+    fn restore(&self, config: &Arc<Config>) -> anyhow::Result<()> {
+        let Daemon { listeners, gate, .. } = &**self.daemon;
         let sockets = listeners.open(config)?;
-        services.follow(config, || gate.follow(&config.control, &sockets.control()))?;
+        if let Err(error) = gate.follow(&config.control, &sockets.control()) {
+            tracing::warn!("{error:#}");
+        }
         listeners.serve(sockets, self.daemon, config);
         Ok(())
     }

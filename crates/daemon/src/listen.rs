@@ -63,16 +63,12 @@ enum Acceptor {
 impl Socket {
     pub(crate) fn open(kind: Kind, listen: &Listen, access: Access) -> anyhow::Result<Self> {
         let advice = format!("Is another Tearless or tor running? Stop it, or change {kind}Port");
-        tracing::info!("Opening {kind} listener on {listen}");
         let (acceptor, bound) = match listen {
             Listen::Tcp(address) => {
                 let listener = bind_tcp(*address);
                 let listener =
                     listener.with_context(|| format!("Cannot listen on {address}. {advice}"))?;
                 let bound = listener.local_addr()?;
-                if listen.is_auto() {
-                    tracing::info!("{kind} listener listening on port {}.", bound.port());
-                }
                 (Acceptor::Tcp(listener), Listen::Tcp(bound))
             }
             Listen::Unix(path) => {
@@ -83,6 +79,11 @@ impl Socket {
                 (Acceptor::Unix(listener), listen.clone())
             }
         };
+        // Not sooner, because txtorcon connects the moment that it reads this.
+        tracing::info!("Opening {kind} listener on {listen}");
+        if let (true, Listen::Tcp(address)) = (listen.is_auto(), &bound) {
+            tracing::info!("{kind} listener listening on port {}.", address.port());
+        }
         tracing::info!("Opened {kind} listener connection (ready) on {bound}");
         Ok(Self::new(kind, acceptor, bound))
     }

@@ -3,10 +3,11 @@
 use std::fs;
 use std::net::SocketAddr;
 use std::os::unix::ffi::OsStrExt;
-use std::path::PathBuf;
 
 use anyhow::{Context, ensure};
+use aws_lc_rs::constant_time::verify_slices_are_equal;
 use tearless_dir::file;
+use zeroize::Zeroizing;
 
 use crate::config::control::SharedFile;
 use crate::config::listen::Listen;
@@ -15,7 +16,7 @@ const GROUP_READABLE: u32 = 0o640;
 
 /// A file that is removed on drop, so that it never points to a daemon that has gone.
 #[derive(Default)]
-pub(super) struct Published(Option<PathBuf>);
+pub(super) struct Published(Option<SharedFile>);
 
 impl Published {
     /// Writes `contents` to `file`, if there is one, in place of what was published before.
@@ -25,6 +26,13 @@ impl Published {
         file: Option<&SharedFile>,
         contents: &[u8],
     ) -> anyhow::Result<()> {
+        // So that a full disk does not stand in the way of every reload.
+        let holds =
+            |found: Vec<u8>| verify_slices_are_equal(&Zeroizing::new(found), contents).is_ok();
+        if self.0.as_ref() == file && file.is_some_and(|file| fs::read(&file.path).is_ok_and(holds))
+        {
+            return Ok(());
+        }
         if let Some(SharedFile { path, group_readable }) = file {
             // Renaming over a device such as /dev/null would destroy it.
             ensure!(path.is_file() || !path.exists(), "{path:?} is not a file; change {option}");
@@ -34,16 +42,16 @@ impl Published {
                     "Cannot write the {option} {path:?}; its directory must exist and be writable"
                 )
             })?;
-            self.0.take_if(|old| old.canonicalize().ok() == path.canonicalize().ok());
+            self.0.take_if(|old| old.path.canonicalize().ok() == path.canonicalize().ok());
         }
-        *self = Self(file.map(|file| file.path.clone()));
+        *self = Self(file.cloned());
         Ok(())
     }
 }
 
 impl Drop for Published {
     fn drop(&mut self) {
-        if let Some(path) = &self.0 {
+        if let Some(SharedFile { path, .. }) = &self.0 {
             let _already_gone = fs::remove_file(path);
         }
     }

@@ -43,6 +43,12 @@ impl Entry {
     pub(crate) fn new(service: Service, owner: Owner, config: tearless_service::Config) -> Self {
         Self { service, owner, config, shedding: Shedding::default() }
     }
+
+    fn apply(&self) -> anyhow::Result<()> {
+        let directory = self.config.directory.as_deref().unwrap_or(Path::new(""));
+        let changed = self.service.reconfigure(self.config.clone());
+        changed.with_context(|| format!("Cannot change the service in {directory:?}"))
+    }
 }
 
 struct Hosted {
@@ -88,8 +94,8 @@ impl Services {
         self.remove(|_, _| true);
     }
 
-    /// Makes the torrc's services those of `config`. None starts or ends unless `last_step` works.
-    /// After an error, some that stay may have their new settings.
+    /// Makes the torrc's services those of `config`. None changes unless `last_step` works, and
+    /// after an error all are as they were.
     pub(super) fn follow(
         &self,
         config: &Config,
@@ -124,10 +130,12 @@ impl Services {
             plan.push((index, Entry::new(service, Owner::Torrc, settings)));
         }
         last_step()?;
-        for (_, Entry { service, config, .. }) in plan.iter().filter(|(index, _)| index.is_some()) {
-            let directory = config.directory.as_deref().unwrap_or(Path::new(""));
-            let changed = service.reconfigure(config.clone());
-            changed.with_context(|| format!("Cannot change the service in {directory:?}"))?;
+        let staying = plan.iter().filter(|(index, _)| index.is_some());
+        if let Err(error) = staying.map(|(_, entry)| entry).try_for_each(Entry::apply) {
+            if let Err(cause) = hosted.iter().try_for_each(|old| old.entry.apply()) {
+                self.tasks.fail(cause.context("Cannot go back to the old configuration"));
+            }
+            return Err(error);
         }
 
         let mut old: Vec<_> = hosted.drain(..).map(Some).collect();

@@ -2,6 +2,7 @@
 
 use std::fs;
 
+use futures::FutureExt;
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::net::{TcpListener, TcpStream, UnixStream};
 
@@ -71,6 +72,22 @@ async fn a_change_that_fails_half_way_leaves_everything_as_it_was() {
         stream.write_all(b"AUTHENTICATE\r\n").await.unwrap();
         assert_eq!(stream.read_u8().await.unwrap(), b'5');
     }
+}
+
+#[tokio::test]
+async fn a_service_that_cannot_change_undoes_the_others_and_stops_nothing() {
+    let other = "HiddenServiceDir @/other\nHiddenServicePort 22\n";
+    let port = Port::started(&format!("{SITE}{other}")).await;
+    fs::write(port.home.path("other/hs_ed25519_secret_key"), "damaged").unwrap();
+    port.home.write(&format!("{SITE}HiddenServicePort 81\n{other}HiddenServiceDirGroupReadable 1"));
+    assert!(port.ask("SIGNAL RELOAD").await.contains("Cannot change the service"));
+    assert_eq!(ports(&port), [[80], [22]]);
+
+    fs::remove_dir_all(port.home.path("other")).unwrap();
+    std::os::unix::fs::symlink("unmounted", port.home.path("other")).unwrap();
+    assert!(port.ask("SIGNAL RELOAD").await.starts_with("553 "));
+    assert_eq!(ports(&port), [[80], [22]]);
+    assert!(port.server.daemon.tasks.ending().now_or_never().is_none());
 }
 
 #[tokio::test]
