@@ -103,6 +103,7 @@ fn write_launcher(program: &str, root: &Path) -> Result<()> {
 files="${{0%/*}}/../files"
 for directory in "$files"/lib/*-linux-* "$files"/usr/lib/*-linux-*; do
     [ -d "$directory" ] && export LD_LIBRARY_PATH="$directory${{LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}}"
+    [ -d "$directory/ossl-modules" ] && export OPENSSL_MODULES="$directory/ossl-modules"
 done
 export PYTHONPATH="$files/usr/lib/python3/dist-packages:/usr/lib/python3/dist-packages"
 python="$files/usr/bin/python3"
