@@ -1,9 +1,10 @@
 //! `tearless serve`: the daemon, with one service and its defences on, and no torrc to write.
 
 use std::ffi::OsString;
-use std::fs::{self, DirBuilder};
+use std::fs::{self, DirBuilder, File};
 use std::io::{self, Write};
 use std::num::NonZeroU16;
+use std::os::fd::AsFd;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
@@ -36,8 +37,8 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> ExitCode {
-    let directory = match prepare(&args) {
-        Ok(directory) => directory,
+    let (directory, output) = match prepare(&args) {
+        Ok(prepared) => prepared,
         Err(error) => {
             tell(&format!("tearless: {error:#}"));
             return ExitCode::FAILURE;
@@ -46,7 +47,7 @@ pub fn run(args: Args) -> ExitCode {
     let arguments = daemon_arguments(&args, &directory);
     thread::spawn(move || {
         loop {
-            let _not_up_yet = follow(&args, &directory);
+            let _not_up_yet = follow(&args, &directory, &output);
             thread::sleep(RETRY);
         }
     });
@@ -64,23 +65,26 @@ fn root() -> Option<PathBuf> {
     Some(state.or_else(|| Some(env::home_dir()?.join(".local/state")))?.join("tearless/serve"))
 }
 
-fn prepare(args: &Args) -> Result<PathBuf> {
+/// Gives the directory, and standard output, which is kept for the address: the daemon's console
+/// becomes standard error.
+fn prepare(args: &Args) -> Result<(PathBuf, File)> {
     let chosen = args.data_directory.clone().or_else(|| Some(root()?.join(args.port.to_string())));
     let chosen = chosen.context("there is no home directory; give --data-directory")?;
     let created = DirBuilder::new().recursive(true).mode(0o700).create(&chosen);
     created.with_context(|| format!("cannot create {chosen:?}; give another --data-directory"))?;
-    Ok(std::path::absolute(chosen)?)
+    let output = io::stdout().as_fd().try_clone_to_owned()?;
+    nix::unistd::dup2_stdout(io::stderr())?;
+    Ok((std::path::absolute(chosen)?, output.into()))
 }
 
 fn daemon_arguments(args: &Args, directory: &Path) -> Vec<OsString> {
     let (keys, ports) = (directory.join("service"), format!("{} {}", args.onion_port, args.port));
-    let options: [(&str, OsString); 10] = [
+    let options: [(&str, OsString); 9] = [
         ("--defaults-torrc", "/dev/null".into()),
         ("-f", args.torrc.clone().unwrap_or("/dev/null".into()).into()),
         ("DataDirectory", directory.into()),
         ("SocksPort", "0".into()),
         ("RunAsDaemon", "0".into()),
-        ("+Log", "warn stderr".into()),
         ("HiddenServiceDir", keys.into()),
         ("HiddenServicePort", ports.into()),
         ("HiddenServicePoWDefensesEnabled", "1".into()),
@@ -91,7 +95,7 @@ fn daemon_arguments(args: &Args, directory: &Path) -> Vec<OsString> {
 }
 
 /// Prints the address when it first works, and tells of each change of health.
-fn follow(args: &Args, directory: &Path) -> Result<()> {
+fn follow(args: &Args, directory: &Path, mut output: &File) -> Result<()> {
     let (mut reports, began) = (Reports::open(directory)?, Instant::now());
     let (mut is_announced, mut told) = (false, None);
     // If another daemon has the directory, ours is about to say so and exit.
@@ -110,7 +114,7 @@ fn follow(args: &Args, directory: &Path) -> Result<()> {
             } else {
                 format!(":{}", args.onion_port)
             };
-            let _unread = writeln!(io::stdout(), "{}{port}", service.address);
+            let _unread = output.write_all(format!("{}{port}\n", service.address).as_bytes());
             (is_announced, told) = (true, verdict);
         } else if told != verdict
             && (is_announced || causes == [Cause::Backend] || began.elapsed() > QUIET_START)

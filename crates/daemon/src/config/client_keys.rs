@@ -78,7 +78,7 @@ impl ClientKeys {
     pub(crate) fn store(&self, address: HsId, secret: &[u8; 32]) -> anyhow::Result<()> {
         let directory = self.directory.as_ref().context("There is no ClientOnionAuthDir")?;
         make_private(directory, PRIVATE_MODE)?;
-        let path = directory.join(key_text::bare(address) + ENDING);
+        let path = directory.join(crate::control::bare(address) + ENDING);
         file::replace(&path, key_text::private_line(address, secret).as_bytes(), file::PRIVATE)
             .with_context(|| format!("Cannot write a key in {directory:?}"))?;
         self.delete(address, Some(&path)).map(drop)

@@ -3,12 +3,11 @@
 //! No error repeats its input, which may be a secret.
 
 use data_encoding::BASE32_NOPAD;
-use safelog::DisplayRedacted;
 use tearless_proto::onion::{ClientKey, ClientPublicKey};
 use tor_hscrypto::pk::HsId;
 use zeroize::Zeroizing;
 
-use crate::control::parse_address;
+use crate::control::{bare, parse_address};
 
 const PREFIX: &str = "descriptor:x25519:";
 
@@ -22,10 +21,6 @@ pub fn private_line(address: HsId, secret: &[u8; 32]) -> Zeroizing<String> {
     let mut key = Zeroizing::new(BASE32_NOPAD.encode(secret));
     key.make_ascii_lowercase();
     Zeroizing::new([&bare(address), ":", PREFIX, &key].concat())
-}
-
-pub(super) fn bare(address: HsId) -> String {
-    address.display_unredacted().to_string().replace(".onion", "")
 }
 
 /// Reads what [`public_line`] writes.

@@ -101,3 +101,18 @@ fn a_crowd_on_one_listener_is_capped_and_leaves_the_other_usable() {
         (0..Kind::Control.max_connections()).map(|_| enter("public").unwrap()).collect();
     assert!(enter("public").is_err() && enter("private").is_ok());
 }
+
+#[test]
+fn the_status_socket_is_private_and_capped_and_goes_with_the_daemon() {
+    let running = start("");
+    let path = running.home.path("tearless-status");
+    assert_eq!(fs::metadata(&path).unwrap().permissions().mode() & 0o777, 0o600);
+    let enter = || {
+        let mut reports = crate::status::Reports::open(&running.home.path(""))?;
+        reports.receive().map(|_| reports)
+    };
+    let _crowd: Vec<_> = (0..Kind::Status.max_connections()).map(|_| enter().unwrap()).collect();
+    assert!(enter().is_err());
+    running.runtime.block_on(async { running.daemon.stop() });
+    assert!(!path.exists());
+}

@@ -2,18 +2,46 @@
 
 use std::io::{Read, Write};
 
-use tearless_lab::{Endpoint, Server, Socket, Socks, web};
+use tearless_lab::{Daemon, Endpoint, Server, Socket, Socks, quote, web};
 
 use super::{Controller, controlled, port_of};
-use crate::harness::Implementation::Stock;
+use crate::harness::Implementation::{Ours, Stock};
 use crate::harness::{PATIENCE, Scene, fetch};
+
+#[test]
+fn a_launcher_turns_the_network_on_follows_bootstrapping_and_asks_for_a_new_identity() {
+    let scene = Scene::shared();
+    let socket = scene.path("daemon/control");
+    let lines = [format!("ControlSocket {}", quote(&socket)), "DisableNetwork 1".into()];
+    let daemon =
+        Daemon::spawn(&Ours.program(), scene.network.torrc(), &scene.path("daemon"), &lines);
+    let mut daemon = daemon.unwrap();
+    daemon.wait_for_log("DisableNetwork is set", PATIENCE).unwrap();
+    let mut controller = Controller::connect(&socket);
+    controller.ask("SETEVENTS STATUS_CLIENT NEWCONSENSUS STREAM BW");
+    controller.event(&["650 BW 0 0"]);
+    assert_eq!(controller.field("GETINFO traffic/written", "written"), "0");
+    controller.ask("SETCONF DisableNetwork=0");
+    controller.event(&["650 STATUS_CLIENT NOTICE BOOTSTRAP PROGRESS=100 TAG=done"]);
+    controller.event(&["650 STATUS_CLIENT NOTICE CONSENSUS_ARRIVED"]);
+    controller.event(&["650+NEWCONSENSUS\nr ", " HSDir "]);
+    while controller.event(&["650 BW "]).starts_with("650 BW 0 ") {}
+
+    let site = web::serve(Endpoint::Tcp(0), "beyond the exit").unwrap();
+    let circuits = ["SIGNAL ACTIVE", "SIGNAL ACTIVE", "SIGNAL NEWNYM"].map(|command| {
+        controller.ask(command);
+        fetch(&daemon.socks(), "127.0.0.1", port_of(site.endpoint()));
+        controller.event(&["650 STREAM", " SUCCEEDED "]).split(' ').nth(4).unwrap().to_owned()
+    });
+    assert!(circuits[0] == circuits[1] && circuits[1] != circuits[2], "{circuits:?}");
+}
 
 #[test]
 fn a_daemon_that_is_taken_offline_and_back_hosts_a_service_as_bitcoin_core_asks() {
     let scene = Scene::shared();
     let (_daemon, socket) = controlled(&scene, "daemon", &[]);
     let mut controller = Controller::connect(&socket);
-    controller.ask("SETEVENTS CIRC STREAM HS_DESC HS_DESC_CONTENT INFO BW");
+    controller.ask("SETEVENTS CIRC STREAM HS_DESC HS_DESC_CONTENT INFO");
     controller.ask("SETCONF DisableNetwork=1");
     assert_eq!(controller.field("GETINFO net/listeners/socks", "socks"), "");
     controller.event(&["650 CIRC", " CLOSED "]);

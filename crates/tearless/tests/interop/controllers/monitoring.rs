@@ -11,9 +11,9 @@ use super::{Controller, Running, controlled, curl, debian};
 use crate::harness::Implementation::{Ours, Stock};
 use crate::harness::{Scene, TEARLESS, eventually, fetch, host};
 
-fn tearless(scene: &Scene, command: &str) -> Command {
+fn status(scene: &Scene) -> Command {
     let mut tearless = Command::new(TEARLESS);
-    tearless.arg(command).env_clear().env("HOME", scene.path(""));
+    tearless.arg("status").env_clear().env("HOME", scene.path(""));
     tearless
 }
 
@@ -38,7 +38,7 @@ fn status_and_its_event_follow_a_backend_that_comes_and_goes() {
     let (mut controller, address) = (Controller::connect(&socket), onion_address(&keys).unwrap());
     controller.ask("SETEVENTS ONION_STATUS");
     let status = |flag: &str| {
-        let mut status = tearless(&scene, "status");
+        let mut status = status(&scene);
         status.args([flag, "--defaults-torrc", "/dev/null", "-f"]).arg(scene.path("daemon/torrc"));
         status
     };
@@ -75,11 +75,13 @@ fn serve_prints_an_address_that_works_and_keeps_it() {
     let scene = Scene::shared();
     let (port, torrc) = (Ports::anywhere(1).unwrap(), scene.path("network.torrc"));
     fs::write(&torrc, scene.network.torrc()).unwrap();
-    let serve = |name| {
-        let mut serve = tearless(&scene, "serve");
+    let serve = |name, redirection| {
+        let mut serve = Command::new("/bin/sh");
+        serve.env_clear().env("HOME", scene.path(""));
+        serve.args(["-c", &format!("exec \"$0\" serve \"$@\" {redirection}"), TEARLESS]);
         Running::start(&scene, name, serve.arg(port.first().to_string()).arg("-f").arg(&torrc))
     };
-    let (first, visitor) = (serve("first"), scene.daemon(Stock, "visitor", &[]));
+    let (first, visitor) = (serve("first", ""), scene.daemon(Stock, "visitor", &[]));
     first.wait_for(|said| said.find("The service is down: port 80 cannot reach"));
     assert!(!first.output().contains(".onion"));
     let _site = web::serve(Endpoint::Tcp(port.first()), "served").unwrap();
@@ -87,12 +89,13 @@ fn serve_prints_an_address_that_works_and_keeps_it() {
     assert_eq!(fetch(&visitor.socks(), &address, 80), "served");
 
     let directory = scene.path(&format!(".local/state/tearless/serve/{}", port.first()));
-    let (_, report) =
-        outcome(tearless(&scene, "status").arg("--json").arg("--data-directory").arg(directory));
+    let (_, report) = outcome(status(&scene).arg("--json").arg("--data-directory").arg(directory));
     let service = &serde_json::from_str::<Value>(&report).unwrap()["services"][0];
     assert!(service["suggested_effort"].is_u64() && service["passes"].is_object(), "{report}");
     drop(first);
-    assert_eq!(serve("second").wait_for_address(), address);
+    let second = serve("second", "2>/dev/null");
+    second.wait_for_address();
+    assert_eq!(second.output(), address + "\n");
 }
 
 fn scrape(endpoint: &Endpoint) -> Result<String, String> {
