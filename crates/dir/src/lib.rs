@@ -15,7 +15,7 @@ mod vanguards;
 mod view;
 
 pub use authorities::{Authorities, directory_server};
-pub use clock::Clock;
+pub use clock::{Clock, Jump};
 pub use documents::{Certificate, Documents};
 pub use download::{Directory, DirectoryError, Request, Use};
 pub use guards::{GuardAttempt, Guards, GuardsError};

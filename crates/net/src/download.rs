@@ -7,9 +7,9 @@ use futures::{StreamExt, stream};
 use rand::seq::IndexedRandom;
 use tearless_dir::{Authorities, Directory, DirectoryError, GuardAttempt, Request, View};
 use tearless_proto::Target;
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 
-use crate::{Backoff, Circuit, Config, Error, Network, Role, bootstrap, http, off_reactor};
+use crate::{Backoff, Circuit, Config, Error, Network, Role, Upset, bootstrap, http, off_reactor};
 
 /// Several times the public network's largest document.
 const MAX_DOCUMENT_BYTES: usize = 16 << 20;
@@ -18,8 +18,6 @@ const PARALLEL_REQUESTS: usize = 4;
 const DESPERATE_FAILURES: u32 = 8;
 /// Ends a download that trickles.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(5 * 60);
-/// The schedule is in wall-clock time, which a suspend moves without moving our timers.
-const LONGEST_SLEEP: Duration = Duration::from_secs(60);
 
 #[derive(Debug, thiserror::Error)]
 enum Failure {
@@ -64,19 +62,27 @@ impl Downloader {
 
     /// Keeps the network's view current, for ever.
     pub(crate) async fn run(mut self) {
+        let mut upsets = self.network.upsets();
         loop {
             self.offer_view();
             let now = self.network.now();
             let requests = self.directory.requests(now);
             let until_refresh = self.directory.refresh_at().duration_since(now).ok();
-            if requests.is_empty() {
+            let pause = if requests.is_empty() {
                 (self.circuit, self.failures) = (None, 0);
-                sleep(until_refresh.unwrap_or_default().min(LONGEST_SLEEP)).await;
+                until_refresh.unwrap_or_default()
             } else if let Err(failure) = self.fetch(requests).await {
                 self.report(&failure);
                 self.offer_view();
-                sleep(self.pause(&failure).min(until_refresh.unwrap_or(Duration::MAX))).await;
+                let pause = self.pause(&failure).min(until_refresh.unwrap_or(Duration::MAX));
                 self.failures += 1;
+                pause
+            } else {
+                continue;
+            };
+            if timeout(pause, upsets.next()).await == Ok(Upset::ClockJumped) {
+                self.directory.refresh_now();
+                self.failures = 0;
             }
         }
     }
@@ -103,7 +109,10 @@ impl Downloader {
             (Failure::Document(Obsolete(_) | Untimely), _) => (10 * soon, Duration::from_secs(600)),
             (_, Some(interval)) if failure.is_innocent() => (interval / 100, interval / 6),
             (_, Some(interval)) => (soon, interval / 6),
-            // Without a directory nothing works, so we press harder.
+            // Without a directory nothing works, so we press harder: most when nobody has heard us.
+            (Failure::NoServer | Failure::Network(Error::Link(_) | Error::Timeout), None) => {
+                (soon, Duration::from_secs(3))
+            }
             (_, None) => (soon, Duration::from_secs(10)),
         };
         Backoff::new(first.saturating_mul(2u32.saturating_pow(self.failures)), longest).pause()
@@ -138,6 +147,7 @@ impl Downloader {
                 let mut headers = request.headers.clone();
                 headers.push(("Accept-Encoding", "x-zstd, deflate, identity".into()));
                 let reply = http::get(&circuit, &request.path, &headers, MAX_DOCUMENT_BYTES);
+                let reply = circuit.unless_stranded(reply);
                 let reply = timeout(REQUEST_TIMEOUT, reply).await.unwrap_or(Err(Error::Timeout));
                 (request, reply)
             })
@@ -169,6 +179,7 @@ impl Downloader {
             self.directory.requests(self.network.now()).iter().any(Request::is_for_key_list);
         if let Some(server) = circuit.path().first().filter(|_| !is_unproven)
             && !outcome.as_ref().is_err_and(Failure::is_innocent)
+            && !circuit.is_stranded()
         {
             self.network.guards().note_directory_result(server.identity(), outcome.is_ok());
         }

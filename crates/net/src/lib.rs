@@ -34,6 +34,7 @@ pub use circuit::{Circuit, Role, Stream};
 pub use error::Error;
 pub use host::{Connection, Duplex, Host, Incoming, Transport};
 pub use meter::{Meter, Traffic};
+pub use network::upsets::{Upset, Upsets};
 pub use network::{Config, Network};
 pub use post_quantum::PostQuantum;
 pub use race::{Pace, Race};

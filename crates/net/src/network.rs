@@ -1,6 +1,7 @@
 //! Our presence on one Tor network: its directory, our guards, and circuits built from them.
 
 mod build;
+pub(crate) mod upsets;
 
 use std::path::PathBuf;
 use std::sync::atomic::AtomicBool;
@@ -103,8 +104,11 @@ struct Inner {
     bootstrap: Bootstrap,
     circuits: Mutex<Roster>,
     pool: Pool,
+    /// Held by the circuit that looks for a working guard on behalf of all.
+    scout: tokio::sync::Mutex<()>,
     round_trips: Mutex<RoundTrips>,
     journal: Journal,
+    upsets: upsets::Announcer,
     has_complained: AtomicBool,
 }
 
@@ -130,8 +134,10 @@ impl Network {
             surroundings,
             bootstrap: Bootstrap::new(journal.clone()),
             pool: Pool::default(),
+            scout: Default::default(),
             round_trips: Mutex::default(),
             journal,
+            upsets: Default::default(),
             circuits: Mutex::default(),
             has_complained: false.into(),
             config,
@@ -155,6 +161,7 @@ impl Network {
             downloader.run(),
             self.0.pool.keep_filled(&self),
             self.prove_circuits_work(),
+            self.watch_clock(),
             self.keep_guards_saved()
         );
     }
@@ -229,7 +236,7 @@ impl Network {
             if let Some(view) = self.usable_view().filter(&wanted) {
                 return view;
             }
-            // A view can also become usable because the clock is corrected.
+            // A view can also become usable as a clock that is behind catches up.
             let _unchanged = timeout(Duration::from_secs(60), views.changed()).await;
         }
     }

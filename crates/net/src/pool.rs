@@ -94,7 +94,7 @@ impl Pool {
         let fits = |(spare, expires): &(Circuit, Instant)| {
             let mut beyond_guard = spare.path().iter().skip(1);
             now < *expires
-                && !spare.is_closed()
+                && !is_lost(spare)
                 && !beyond_guard.any(|hop| is_in_the_way(hop.identity()))
         };
         let index = state.spares.iter().position(fits)?;
@@ -119,10 +119,10 @@ impl Pool {
                 if std::mem::take(&mut state.has_served) {
                     (backoff, resume) = (new_backoff(), now);
                 }
-                if state.spares.iter().any(|(spare, _)| spare.is_closed()) {
+                if state.spares.iter().any(|(spare, _)| is_lost(spare)) {
                     resume = now + backoff.pause();
                 }
-                state.spares.retain(|(spare, expires)| now < *expires && !spare.is_closed());
+                state.spares.retain(|(spare, expires)| now < *expires && !is_lost(spare));
                 (state.spares.clone(), state.demand.size(now).saturating_sub(state.spares.len()))
             };
             while resume <= now && building.len() < missing {
@@ -130,8 +130,10 @@ impl Pool {
             }
             let expiries = spares.iter().map(|(_, expires)| *expires);
             let due = expiries.chain((now < resume).then_some(resume)).min();
-            let mut closings: FuturesUnordered<_> =
-                spares.iter().map(|(spare, _)| spare.closed()).collect();
+            let mut closings: FuturesUnordered<_> = spares
+                .iter()
+                .map(|(spare, _)| spare.unless_stranded(spare.closed().map(Err::<(), _>)))
+                .collect();
             tokio::select! {
                 Some(built) = building.next() => match built {
                     Ok(spare) => self.put(spare),
@@ -142,6 +144,10 @@ impl Pool {
             }
         }
     }
+}
+
+fn is_lost(spare: &Circuit) -> bool {
+    spare.is_closed() || spare.is_stranded()
 }
 
 #[cfg(test)]

@@ -51,7 +51,8 @@ impl Shelf<'_> {
 
     /// Sends a descriptor over a circuit from [`Self::reach`].
     pub async fn post(&self, circuit: &Circuit, text: &str, pace: &Pace) -> Result<(), Error> {
-        pace.step(EXCHANGE_HOPS, http::post(circuit, "/tor/hs/3/publish", text)).await
+        let post = circuit.unless_stranded(http::post(circuit, "/tor/hs/3/publish", text));
+        pace.step(EXCHANGE_HOPS, post).await
     }
 
     /// Reports how an upload ended.

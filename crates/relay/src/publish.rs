@@ -5,12 +5,12 @@ use std::time::{Duration, SystemTime};
 use data_encoding::{BASE64_NOPAD, HEXUPPER};
 use digest::Digest;
 use futures::future::join_all;
-use tearless_net::{Backoff, Bandwidth, Error, http, key_rng, off_reactor};
+use tearless_net::{Backoff, Bandwidth, Error, Upset, http, key_rng, off_reactor};
 use tearless_proto::Target;
 use tearless_proto::certified::RelayCertificate;
 use tearless_proto::document::{object, time, with_object};
 use tearless_proto::link::certify;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, timeout};
 use tor_cert::{CertType, CertifiedKey, Ed25519Cert};
 use tor_llcrypto::d::{Sha1, Sha256};
 use tor_llcrypto::pk::ed25519::Keypair;
@@ -31,7 +31,7 @@ const UNLIMITED: Bandwidth = Bandwidth { rate: 1 << 30, burst: 1 << 30 };
 
 /// Keeps the keys fresh, and the authorities told.
 pub(crate) async fn keep_current(relay: &Running) {
-    let started = Instant::now();
+    let (started, mut upsets) = (Instant::now(), relay.network.upsets());
     let mut published: Option<(Instant, [u8; 32])> = None;
     loop {
         let renew = |params: &_| relay.keys.renew(&relay.config, params, relay.network.now());
@@ -70,7 +70,9 @@ pub(crate) async fn keep_current(relay: &Running) {
                 );
             }
         }
-        sleep(CHECK_INTERVAL).await;
+        if timeout(CHECK_INTERVAL, upsets.next()).await == Ok(Upset::ClockJumped) {
+            published = None;
+        }
     }
 }
 

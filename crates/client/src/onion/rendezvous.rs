@@ -36,8 +36,10 @@ const PERSISTENCE: Duration = Duration::from_secs(10);
 /// about the service.
 const PERSISTENCE_PAST_RELAYS: Duration = Duration::from_secs(40);
 /// The least wait for a service with defences, and for one without, where there is no better ticket
-/// and haste only adds to the load. The first wait is always the short one.
+/// and haste only adds to the load.
 const SILENCE: [Duration; 2] = [Duration::from_secs(2), Duration::from_secs(8)];
+/// The first waits are always short: a stalled relay may be on the way of several tries.
+const HASTY_SILENCES: u32 = 4;
 /// On a slow network it is the time for a whole circuit, since the service may have to build one.
 const SILENCE_HOPS: u32 = 1 + 2 + 3 + 4;
 const MAX_SILENCES: u32 = 16;
@@ -252,7 +254,11 @@ impl Approach<'_> {
         let meeting = async {
             (&mut *spare).await;
             let meeting = match std::pin::Pin::new(spare).take_output() {
-                Some(Ok(meeting)) if meeting.circuit.is_closed() => Meeting::establish(visit).await,
+                Some(Ok(Meeting { circuit, .. }))
+                    if circuit.is_closed() || circuit.is_stranded() =>
+                {
+                    Meeting::establish(visit).await
+                }
                 outcome => outcome.unwrap_or(Err(Error::Closed)),
             };
             meeting.inspect(|_| visit.pass(Stage::Rendezvous, Stage::Introduction))
@@ -343,7 +349,7 @@ async fn send(
     visit.report(VisitStep::IntroduceAcknowledged(id));
     visit.reach(Stage::Answer);
     let is_hasty = met.known.descriptor.defences != Defences::default()
-        || (learned.is_some() && silences == 0);
+        || (learned.is_some() && silences < HASTY_SILENCES);
     sleep(SILENCE[usize::from(!is_hasty)].max(network.patience(SILENCE_HOPS)).min(limit)).await;
     Setback::Silence(Pending { met, _introduction: None })
 }

@@ -188,6 +188,13 @@ impl Directory {
         self.consensus.as_ref().map_or(SystemTime::UNIX_EPOCH, |held| held.refresh_at)
     }
 
+    /// Makes the next consensus due now. The schedule means nothing once the clock has jumped.
+    pub fn refresh_now(&mut self) {
+        if let Some(held) = &mut self.consensus {
+            held.refresh_at = SystemTime::UNIX_EPOCH;
+        }
+    }
+
     /// The time between consensuses, if we hold one.
     pub fn voting_interval(&self) -> Option<Duration> {
         self.consensus.as_ref().map(|held| held.lifetime.voting_period())
@@ -357,13 +364,16 @@ impl Directory {
         let before = self.consensus.take().filter(|_| self.kept_for == Use::Cache);
         let list_before = before.as_ref().and_then(|before| before.key_lists.first().cloned());
         let kem_keys = |list| key_list::kem_keys(list, usable_until(&lifetime));
+        // A clock that is behind must not keep us on one consensus for longer than it lives.
+        let life =
+            lifetime.valid_until().duration_since(lifetime.valid_after()).unwrap_or_default();
         self.consensus = Some(Accepted {
             kem_keys: key_list.as_ref().map(kem_keys).unwrap_or_default(),
             key_lists: key_list.into_iter().chain(list_before).collect(),
             listed_before: before.map(|before| before.listed).unwrap_or_default(),
             text,
             diff_base: Some(digest),
-            refresh_at: refresh_time(&lifetime, self.kept_for, rng),
+            refresh_at: refresh_time(&lifetime, self.kept_for, rng).min(now + life),
             params: consensus.params().iter().map(|(name, &value)| (name, value)).collect(),
             listed: consensus.relays().iter().map(|relay| *relay.md_digest()).collect(),
             lifetime,

@@ -122,6 +122,17 @@ impl Guards {
         self.0.algorithm.netdir_is_sufficient(&view.netdir)
     }
 
+    /// How many guards have failed since one last worked.
+    pub fn failures_in_a_row(&self) -> usize {
+        self.outage().failed.len()
+    }
+
+    /// Forgets which guards have failed: the fault was ours.
+    pub fn retry_all(&self) {
+        self.outage().failed.clear();
+        self.0.algorithm.mark_all_guards_retriable();
+    }
+
     /// Writes the guards to disk, if they have changed.
     pub fn save(&self) -> Result<(), GuardsError> {
         let stored = self.0.algorithm.store_persistent_state();

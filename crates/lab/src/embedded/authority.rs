@@ -13,7 +13,7 @@ use tearless_net::{Network, key_rng, lock};
 use tearless_proto::certified::{KeyList, MlDsaId, MlDsaSecret, RelayCertificate};
 use tearless_proto::{Capabilities, LinkSpecifiers, RelayIdentity, Target};
 use tokio::sync::watch;
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 use tor_checkable::{SelfSigned, TimeBound};
 use tor_llcrypto::pk::rsa::KeyPair;
 use tor_netdoc::doc::authcert::AuthCert;
@@ -96,7 +96,8 @@ impl Authority {
                 tracing::warn!("The authority made no consensus: {error:#}.");
             }
             let next = draft.valid_after + self.layout.vote_interval;
-            sleep(next.duration_since(self.clock.now()).unwrap_or_default()).await;
+            let pause = next.duration_since(self.clock.now()).unwrap_or_default();
+            let _due = timeout(pause, self.clock.jumped()).await;
         }
     }
 

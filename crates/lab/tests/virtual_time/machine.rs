@@ -8,15 +8,17 @@ use std::time::Duration;
 
 use futures::FutureExt;
 use futures::future::BoxFuture;
+use tearless_dir::Clock;
 use tearless_net::events::{Event, Kind};
-use tearless_net::{Connection, Incoming, Network, Transport};
+use tearless_net::{Connection, Incoming, Network, Role, Transport};
+use tearless_proto::Target;
 use tearless_service::Service;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, duplex, split};
 use tokio::sync::{broadcast, watch};
 use tokio::task::JoinSet;
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep, timeout};
 
-use crate::world::{TYPICAL, World, backends};
+use crate::world::{ECHO, TYPICAL, Visitor, World, backends, round_trip};
 
 /// What is wrong with a machine's network.
 #[derive(Clone, Debug, Default)]
@@ -27,6 +29,8 @@ pub struct Trouble {
     pub lossy: bool,
     /// The same, for these peers alone.
     pub silent: HashSet<SocketAddr>,
+    /// These peers take packets but do not answer, until that ends.
+    pub hung: HashSet<SocketAddr>,
     /// Links from before this last rose are silent for good, as when a router has forgotten them.
     pub era: u32,
 }
@@ -60,6 +64,7 @@ impl Machine {
         adjust: impl FnOnce(&mut tearless_service::Config),
     ) -> Self {
         let mut network = world.new_host(TYPICAL);
+        network.host.clock = Clock::virtual_from(network.host.clock.now());
         let (ports, directory) = (backends(&network.host).await, &network.data_directory);
         let mut config = tearless_service::Config::new(directory.join("service"), ports);
         std::fs::create_dir(directory.join("service")).unwrap();
@@ -93,12 +98,51 @@ impl Machine {
     }
 
     pub fn address(&self) -> String {
-        onion_address(&self.service)
+        safelog::DisplayRedacted::display_unredacted(&self.service.address()).to_string()
+    }
+
+    pub fn clock(&self) -> Clock {
+        self.network.config().host.clock
+    }
+
+    /// The path of each introduction circuit.
+    pub fn introductions(&self) -> Vec<Vec<Target>> {
+        let circuits = self.network.circuits().into_iter().map(|entry| entry.1);
+        let of_points = circuits.filter(|circuit| circuit.role() == Role::ServiceIntroduction);
+        of_points.map(|circuit| circuit.path().to_vec()).collect()
+    }
+
+    /// How long it is until a new client gets a reply, if one starts every second.
+    pub async fn time_to_serve(
+        &self,
+        mut new_host: impl FnMut() -> tearless_net::Config,
+    ) -> Duration {
+        let (began, mut visits) = (Instant::now(), JoinSet::new());
+        while began.elapsed() < Duration::from_secs(120) {
+            let (visitor, address) =
+                (Visitor::start(new_host(), Default::default()), self.address());
+            visits.spawn(async move {
+                let _leaving = Leaving(visitor.network.clone());
+                let Ok(mut stream) = visitor.connect(&address, ECHO).await else {
+                    return std::future::pending().await;
+                };
+                round_trip(&mut stream).await;
+            });
+            if let Ok(Some(Ok(()))) = timeout(Duration::from_secs(1), visits.join_next()).await {
+                break;
+            }
+        }
+        began.elapsed()
     }
 }
 
-fn onion_address(service: &Service) -> String {
-    safelog::DisplayRedacted::display_unredacted(&service.address()).to_string()
+/// Closes a client's links, which would otherwise be padded for an hour.
+pub struct Leaving(pub Network);
+
+impl Drop for Leaving {
+    fn drop(&mut self) {
+        self.0.set_offline(true);
+    }
 }
 
 /// What `pick` makes of the events so far.
@@ -146,7 +190,8 @@ impl Path {
             let len = from.read(&mut buffer).await?;
             // Linux gives up after the minute that links ask for.
             let delivery = self.deliver(Duration::from_millis(250));
-            tokio::time::timeout(Duration::from_secs(60), delivery).await?;
+            timeout(Duration::from_secs(60), delivery).await?;
+            drop(self.trouble.clone().wait_for(|now| !now.hung.contains(&self.peer)).await);
             if len == 0 {
                 return Ok(());
             }

@@ -6,6 +6,7 @@ use std::time::{Duration, SystemTime};
 
 use futures::StreamExt;
 use tearless_client::{Client, Isolation, Listener};
+use tearless_dir::Clock;
 use tearless_lab::embedded::{Embedded, Layout, Memory, Place, Settings, Wire};
 use tearless_net::{Config, Connection, Host, Network, PostQuantum};
 use tearless_proto::Target;
@@ -53,7 +54,7 @@ impl World {
         Self::start_with(relays, TYPICAL, params, |_| {}).await
     }
 
-    async fn start_with(
+    pub async fn start_with(
         relays: u8,
         wire: Wire,
         params: &[(&str, i32)],
@@ -76,6 +77,17 @@ impl World {
         };
         let embedded = Embedded::start_with(host, &layout, on_its_own_host).await.unwrap();
         Self { memory, embedded, post_quantum: PostQuantum::default(), directory, hosts: 0 }
+    }
+
+    /// The right time.
+    pub fn clock(&self) -> Clock {
+        self.memory.host(relay_place(250).listen.ip(), TYPICAL).clock
+    }
+
+    /// Lets hours pass at no cost: the network's clock and `other` jump, and timers do not. That is
+    /// also how a suspend looks from within.
+    pub fn skip(&self, time: Duration, other: Clock) {
+        [self.clock(), other].iter().for_each(|clock| clock.set(clock.now() + time));
     }
 
     pub fn path(&self, name: &str) -> PathBuf {

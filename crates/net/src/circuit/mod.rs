@@ -33,6 +33,7 @@ pub struct Circuit(Arc<Handle>);
 
 struct Handle {
     shared: Arc<Shared>,
+    link: Arc<Link>,
 }
 
 impl Drop for Handle {
@@ -59,12 +60,13 @@ impl Circuit {
         let mut circuit = circuit::Circuit::new(params);
         let create =
             circuit.create(plan.path.first().ok_or(UsageError::WrongState)?, &mut key_rng())?;
-        if plan.path.len() > 1 {
+        // A single onion service has no other way to learn that such a link has died.
+        if plan.path.len() > 1 || plan.role == Role::ServiceIntroduction {
             link.note_user_traffic();
         }
         let port = link.open()?;
         let shared = Shared::spawn(circuit, Record::new(plan), create, port, budget);
-        let circuit = Self(Arc::new(Handle { shared }));
+        let circuit = Self(Arc::new(Handle { shared, link: link.clone() }));
         circuit.hop_added().await?;
         circuit.record().report(CircuitStatus::Extended);
         Ok(circuit)
@@ -144,6 +146,28 @@ impl Circuit {
     /// Waits for the circuit to end, and says why it did.
     pub async fn closed(&self) -> Error {
         self.0.shared.until(&self.0.shared.news, |state| state.end.clone()).await
+    }
+
+    /// Whether its link has gone silent. It may yet work, but nothing new should count on that.
+    pub fn is_stranded(&self) -> bool {
+        self.0.link.is_retired()
+    }
+
+    /// Waits for that.
+    pub async fn stranded(&self) {
+        self.0.link.retired().await;
+    }
+
+    /// Waits for `step`, but gives up once the circuit is stranded.
+    pub async fn unless_stranded<T>(
+        &self,
+        step: impl Future<Output = Result<T, Error>>,
+    ) -> Result<T, Error> {
+        tokio::select! {
+            biased;
+            outcome = step => outcome,
+            () = self.stranded() => Err(Error::Timeout),
+        }
     }
 
     /// Destroys the circuit now, with its streams.

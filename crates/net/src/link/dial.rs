@@ -1,6 +1,6 @@
 //! Opens links, and shares each among all circuits that go to its relay.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::net::SocketAddr;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
@@ -26,6 +26,8 @@ pub struct Links {
     /// By address too: otherwise a client could have a relay dial through its proxy, and everyone
     /// else's circuits would follow.
     all: Mutex<HashMap<(RelayIdentity, SocketAddr), Dialling>>,
+    /// A client's only. They are among the few relays that it dials.
+    suspects: Arc<Mutex<HashSet<RelayIdentity>>>,
 }
 
 impl Links {
@@ -34,14 +36,12 @@ impl Links {
         relay: Option<Weak<dyn Switch>>,
         capacity: usize,
     ) -> Self {
-        Self { surroundings, relay, capacity, all: Mutex::default() }
+        Self { surroundings, relay, capacity, all: Mutex::default(), suspects: Arc::default() }
     }
 
-    /// Gives `link` no more circuits. Those that it has go on.
-    pub(crate) fn retire(&self, link: &Arc<Link>) {
-        lock(&self.all).retain(
-            |_, other| !matches!(other.peek(), Some(Ok(other)) if Arc::ptr_eq(other, link)),
-        );
+    /// Whether the last link to `relay` went silent, or the last try at one met only silence.
+    pub(crate) fn is_suspect(&self, relay: &RelayIdentity) -> bool {
+        lock(&self.suspects).contains(relay)
     }
 
     /// The link to `relay`, opened if need be.
@@ -62,9 +62,8 @@ impl Links {
         let dialling = {
             let mut all = lock(&self.all);
             let is_alive = |dialling: &Dialling| {
-                dialling
-                    .peek()
-                    .is_none_or(|result| result.as_ref().is_ok_and(|link| link.is_open()))
+                let is_usable = |link: &Arc<Link>| link.is_open() && !link.is_retired();
+                dialling.peek().is_none_or(|result| result.as_ref().is_ok_and(is_usable))
             };
             match all.get(&key).filter(|dialling| is_alive(dialling)) {
                 Some(dialling) => dialling.clone(),
@@ -82,7 +81,8 @@ impl Links {
                     );
                     let dialling = dialling.boxed().shared();
                     // The attempt runs to its end even if every circuit that wanted it gives up.
-                    tokio::spawn(dialling.clone());
+                    let suspects = self.relay.is_none().then(|| self.suspects.clone());
+                    tokio::spawn(follow(dialling.clone(), key.0, suspects));
                     all.insert(key, dialling.clone());
                     dialling
                 }
@@ -106,6 +106,27 @@ impl Links {
         )
         .await?
     }
+}
+
+async fn follow(
+    dialling: Dialling,
+    relay: RelayIdentity,
+    suspects: Option<Arc<Mutex<HashSet<RelayIdentity>>>>,
+) {
+    let (outcome, Some(suspects)) = (dialling.await, suspects) else { return };
+    match outcome {
+        Ok(link) => {
+            lock(&suspects).remove(&relay);
+            tokio::select! {
+                biased;
+                () = link.retired() => {}
+                () = link.closed() => return,
+            }
+        }
+        Err(Error::Timeout) => {}
+        Err(_) => return,
+    }
+    lock(&suspects).insert(relay);
 }
 
 async fn dial(

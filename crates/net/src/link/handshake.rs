@@ -4,16 +4,20 @@ use std::net::SocketAddr;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, SystemTime};
 
+use futures::StreamExt;
+use futures::stream::FuturesUnordered;
 use tearless_proto::link::{Authentication, EXPORTER_LABEL, Initiator, Padding, Responder};
 use tearless_proto::{RelayIdentity, Violation};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::time::{Instant, timeout};
 
 use super::{Link, Peer, Surroundings, Switch, tls};
 use crate::host::Duplex;
-use crate::{Connection, Error};
+use crate::{Connection, Error, Transport};
 
 /// Far more than the certificates take; only padding could make a handshake longer.
 const MAX_HANDSHAKE_BYTES: usize = 128 * 1024;
+const REDIAL: Duration = Duration::from_secs(2);
 const TOLERATED_SKEW: Duration = Duration::from_secs(3600);
 
 pub(super) async fn initiate(
@@ -23,9 +27,13 @@ pub(super) async fn initiate(
     identity: RelayIdentity,
     padding: Padding,
 ) -> Result<Arc<Link>, Error> {
-    let clock = surroundings.host.clock;
-    let (mut stream, certificate) =
-        tls::connect(surroundings.host.transport.dial(address).await?).await?;
+    let (clock, transport) = (surroundings.host.clock, &*surroundings.host.transport);
+    let connection = match relay {
+        Some(_) => transport.dial(address).await?,
+        None => dial_insistently(transport, address).await?,
+    };
+    let began = Instant::now();
+    let (mut stream, certificate) = tls::connect(connection).await?;
     let mut initiator = Initiator::new(identity, address.ip(), certificate);
     if let Some(relay) = &relay {
         let credentials = relay.upgrade().ok_or(Error::Closed)?.credentials().link.clone();
@@ -48,8 +56,24 @@ pub(super) async fn initiate(
         identity: Some(established.identity),
         version: established.version,
         was_dialled: true,
+        handshake_took: began.elapsed() * 3 / 2,
     };
     Ok(Link::start(stream, surplus, peer, padding, surroundings.clone(), relay))
+}
+
+/// The kernel's pauses between SYNs double, so a lone try could miss the network's return by many
+/// seconds. The caller's timeout bounds the number of tries.
+async fn dial_insistently(
+    transport: &dyn Transport,
+    address: SocketAddr,
+) -> std::io::Result<Connection> {
+    let mut tries = FuturesUnordered::new();
+    loop {
+        tries.push(transport.dial(address));
+        if let Ok(Some(outcome)) = timeout(REDIAL, tries.next()).await {
+            return outcome;
+        }
+    }
 }
 
 pub(super) async fn respond(
@@ -76,6 +100,7 @@ pub(super) async fn respond(
         identity: accepted.identity,
         version: accepted.version,
         was_dialled: false,
+        handshake_took: Duration::ZERO,
     };
     Ok(Link::start(stream, surplus, peer, padding, surroundings.clone(), Some(relay)))
 }

@@ -3,6 +3,7 @@
 mod dial;
 mod handshake;
 mod port;
+mod probe;
 mod queues;
 mod tls;
 
@@ -68,6 +69,8 @@ pub struct Peer {
     pub identity: Option<RelayIdentity>,
     version: u16,
     was_dialled: bool,
+    /// Some three round trips. It is zero for a link that we did not dial.
+    handshake_took: Duration,
 }
 
 /// A TLS connection that carries cells.
@@ -77,8 +80,10 @@ pub struct Link {
     surroundings: Arc<Surroundings>,
     state: Mutex<State>,
     has_cells: Notify,
-    has_user_traffic: Notify,
     has_ended: Notify,
+    /// Whether it has carried a client's circuit of more than one hop. Only such links are padded.
+    carries_users: watch::Sender<bool>,
+    is_retired: watch::Sender<bool>,
 }
 
 struct State {
@@ -86,8 +91,7 @@ struct State {
     account: Account,
     last_traffic: Instant,
     last_circuit: Instant,
-    /// Whether it has carried a client's circuit of more than one hop. Only such links are padded.
-    carries_users: bool,
+    last_heard: Instant,
 }
 
 impl Link {
@@ -107,22 +111,18 @@ impl Link {
         }
         let link = Arc::new_cyclic(|me: &Weak<Self>| {
             let account = Account::new(surroundings.budget.clone(), me.clone());
-            let state = State {
-                queues,
-                account,
-                last_traffic: now,
-                last_circuit: now,
-                carries_users: false,
-            };
-            let [has_cells, has_user_traffic, has_ended] = Default::default();
+            let state =
+                State { queues, account, last_traffic: now, last_circuit: now, last_heard: now };
+            let (has_cells, has_ended, carries_users, is_retired) = Default::default();
             Self {
                 peer,
                 opened: now,
                 surroundings,
                 state: state.into(),
                 has_cells,
-                has_user_traffic,
                 has_ended,
+                carries_users,
+                is_retired,
             }
         });
         let running = Running(link.clone());
@@ -130,12 +130,14 @@ impl Link {
             let link = &running.0;
             let (reader, writer) = tokio::io::split(stream);
             let mut offline = link.surroundings.offline.subscribe();
+            let is_ours = relay.is_none();
             let Err(error) = tokio::select! {
-            _ = offline.wait_for(|&offline| offline) => Err(Error::Closed),
-                            result = link.read(reader, surplus, relay) => result,
-                            result = link.write(writer) => result,
-                            result = link.watch_idleness(padding) => result,
-                        };
+                _ = offline.wait_for(|&offline| offline) => Err(Error::Closed),
+                result = link.read(reader, surplus, relay) => result,
+                result = link.write(writer) => result,
+                result = link.watch_idleness(padding) => result,
+                result = link.watch_for_silence(padding), if is_ours => result,
+            };
             tracing::debug!("A link ended: {error}.");
             link.change_queues(|queues| queues.fail(error));
         });
@@ -167,9 +169,7 @@ impl Link {
 
     /// Starts padding: the link carries a client's circuit of more than one hop.
     pub fn note_user_traffic(&self) {
-        if !std::mem::replace(&mut lock(&self.state).carries_users, true) {
-            self.has_user_traffic.notify_one();
-        }
+        self.carries_users.send_if_modified(|carries| !std::mem::replace(carries, true));
     }
 
     fn change_queues<T>(&self, change: impl FnOnce(&mut Queues) -> T) -> T {
@@ -189,7 +189,8 @@ impl Link {
             let mut rest = &buffer[..];
             let requests = {
                 let mut state = lock(&self.state);
-                state.last_traffic = Instant::now();
+                state.last_heard = Instant::now();
+                state.last_traffic = state.last_heard;
                 while let Some((frame, tail)) = Frame::split(rest) {
                     state.queues.deliver(frame)?;
                     rest = tail;
@@ -240,21 +241,26 @@ impl Link {
     /// Pads silences, and ends the link some time after its last circuit.
     async fn watch_idleness(&self, padding: Padding) -> Result<Infallible, Error> {
         let user_linger = padding.linger(&mut rand::rng());
+        let mut users = self.carries_users.subscribe();
         loop {
             let (since, silence) = {
-                let mut state = lock(&self.state);
-                let linger = if state.carries_users { user_linger } else { SHORT_LINGER };
+                let (mut state, carries_users) = (lock(&self.state), *users.borrow_and_update());
+                let linger = match carries_users {
+                    _ if self.is_retired() => Duration::ZERO,
+                    true => user_linger,
+                    false => SHORT_LINGER,
+                };
                 if !state.queues.has_circuits() && state.last_circuit.elapsed() >= linger {
                     state.queues.fail(Error::Closed);
                     return Err(Error::Closed);
                 }
-                let pads = state.carries_users && !state.queues.padding_declined;
+                let pads = carries_users && !state.queues.padding_declined;
                 let padded = padding.next_silence(&mut rand::rng()).filter(|_| pads);
                 (state.last_traffic, padded.unwrap_or(KEEPALIVE))
             };
             tokio::select! {
                 () = sleep_until(since + silence) => {}
-                () = self.has_user_traffic.notified() => continue,
+                _ = users.changed() => continue,
             }
             let mut state = lock(&self.state);
             if state.last_traffic == since {

@@ -12,8 +12,13 @@ use super::*;
 
 fn start(version: u16, level: PaddingLevel) -> (Arc<Link>, DuplexStream) {
     let (ours, theirs) = tokio::io::duplex(1 << 16);
-    let peer =
-        Peer { address: ([192, 0, 2, 1], 1).into(), identity: None, version, was_dialled: true };
+    let peer = Peer {
+        address: ([192, 0, 2, 1], 1).into(),
+        identity: None,
+        version,
+        was_dialled: true,
+        handshake_took: Duration::ZERO,
+    };
     let (host, families, budget) =
         (Host::default(), AddressFamilies::default(), Budget::new(1 << 30));
     let surroundings = Arc::new(Surroundings {
@@ -62,7 +67,9 @@ async fn an_idle_link_is_padded_as_the_user_asked() {
     ];
     for (version, level, negotiates, silences) in cases {
         let (link, mut relay) = start(version, level);
-        let _circuit = open(&link, true);
+        // Without a circuit, it is not probed.
+        link.note_user_traffic();
+        let _circuit = (level != PaddingLevel::Normal).then(|| link.open());
         if negotiates {
             assert_eq!(next(&mut relay).await.unwrap().0, LinkCommand::PADDING_NEGOTIATE);
         }
@@ -80,8 +87,36 @@ async fn a_busy_link_is_not_padded() {
     for _ in 0..100 {
         circuit.send(&mut vec![Cell::new(LinkCommand::RELAY, &[])]);
         assert_eq!(next(&mut relay).await.unwrap().0, LinkCommand::RELAY);
+        relay.write_all(&[0; 514]).await.unwrap();
         tokio::time::sleep(Duration::from_secs(1)).await;
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_quiet_link_is_probed_and_a_silent_one_retired_but_not_cut() {
+    let (link, mut relay) = start(5, PaddingLevel::Normal);
+    let (circuit, began, mut open_probes) = (open(&link, true), Instant::now(), 0);
+    for answered in 0..=20 {
+        let asked_for = Instant::now();
+        loop {
+            match next(&mut relay).await.unwrap().0 {
+                LinkCommand::CREATE_FAST => break open_probes += 1,
+                LinkCommand::DESTROY => open_probes -= 1,
+                other => assert_eq!(other, LinkCommand::PADDING),
+            }
+        }
+        assert!(asked_for.elapsed().as_millis() <= 3500 && open_probes <= 2 && !link.is_retired());
+        if answered < 20 {
+            tokio::time::sleep(Duration::from_millis(900)).await;
+            relay.write_all(&[0; 514]).await.unwrap();
+        }
+    }
+    assert!(began.elapsed().as_secs() >= 50);
+    timeout(Duration::from_millis(1100), link.retired()).await.unwrap();
+    tokio::time::sleep(Duration::from_secs(60)).await;
+    assert!(link.is_open());
+    drop(circuit);
+    timeout(Duration::from_secs(10), link.closed()).await.unwrap();
 }
 
 #[tokio::test(start_paused = true)]

@@ -7,7 +7,7 @@ use tearless_dir::{GuardAttempt, Path, PathError, Purpose, View};
 use tearless_proto::circuit::UsageError;
 use tearless_proto::link::Padding;
 use tearless_proto::{Params, Target};
-use tokio::time::{Instant, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::{Network, RETRY};
 use crate::circuit::Plan;
@@ -15,6 +15,10 @@ use crate::{Backoff, Circuit, Error, Pace, PostQuantum, Race, Role, bootstrap, l
 
 /// The paths that one circuit may try while those before are overdue.
 const MAX_PATHS: usize = 4;
+/// TCP, TLS, the link handshake, and the first hop.
+const DIAL_HOPS: u32 = 4;
+/// It covers one lost SYN.
+const LEAST_DIAL_PATIENCE: Duration = Duration::from_secs(2);
 
 /// Whether a failed first hop shows that the relay is down.
 #[derive(PartialEq)]
@@ -50,8 +54,7 @@ impl Network {
                 Purpose::Onion(last) if self.may_dial(&view, role, last, pace) => {
                     let hop =
                         async { self.first_hop(role, vec![last.clone()]).await.map_err(|e| e.0) };
-                    // TCP, TLS, the link handshake, and the hop itself.
-                    pace.step(4, hop).await?
+                    pace.step(DIAL_HOPS, hop).await?
                 }
                 _ => Box::pin(self.through_guard(role, purpose)).await?,
             },
@@ -98,7 +101,7 @@ impl Network {
     }
 
     async fn through_guard(&self, role: Role, purpose: Purpose<'_>) -> Result<Circuit, Error> {
-        let mut backoff = Backoff::new(RETRY.0, RETRY.1);
+        let (mut backoff, mut scouting) = (Backoff::new(RETRY.0, RETRY.1), None);
         loop {
             let view = self.view().await;
             let path = self.0.paths.pick(&view, purpose, self.now(), &mut rand::rng());
@@ -117,6 +120,11 @@ impl Network {
                 Err(error) => return Err(error.into()),
             }
             backoff.wait().await;
+            // In an outage one circuit keeps trying, and the others wait for it to get through.
+            scouting = scouting.or_else(|| self.0.scout.try_lock().ok());
+            if scouting.is_none() {
+                drop(self.0.scout.lock().await);
+            }
         }
     }
 
@@ -125,7 +133,8 @@ impl Network {
         let deadline = Instant::now() + self.build_timeout();
         for (index, next) in circuit.path().iter().enumerate().skip(circuit.hops().len()) {
             let (began, hops) = (Instant::now(), index as u32 + 1);
-            tokio::time::timeout_at(deadline, pace.step(hops, circuit.extend(next))).await??;
+            let extend = circuit.unless_stranded(circuit.extend(next));
+            tokio::time::timeout_at(deadline, pace.step(hops, extend)).await??;
             // Beyond the third hop, a stranger may have chosen the relay, and so the time.
             if hops <= 3 {
                 self.note_round_trip(began.elapsed(), hops);
@@ -167,7 +176,12 @@ impl Network {
         let Some(guard) = guard else { return result.map(Some).map_err(|(error, _)| error) };
         self.0.guards_changed.notify_one();
         match result {
-            Ok(circuit) => Ok(guard.succeeded().await.then_some(circuit)),
+            Ok(circuit) => {
+                if self.guards().failures_in_a_row() > 0 {
+                    self.0.upsets.note_return();
+                }
+                Ok(guard.succeeded().await.then_some(circuit))
+            }
             Err((error, blame)) => {
                 if blame == Blame::Relay && !*self.0.surroundings.offline.borrow() {
                     guard.failed();
@@ -175,6 +189,19 @@ impl Network {
                 Err(error)
             }
         }
+    }
+
+    /// Returns if a relay that has gone silent is also slow to take a new link. Dialling goes on, but
+    /// the next guard gets its turn. After two have failed, the fault is more likely ours, and haste
+    /// would only walk us through the rest.
+    async fn stays_silent(&self, relay: &Target) {
+        if let Some(patience) = self.overdue_after(DIAL_HOPS) {
+            sleep(patience.max(LEAST_DIAL_PATIENCE)).await;
+            if self.0.links.is_suspect(relay.identity()) && self.guards().failures_in_a_row() < 2 {
+                return;
+            }
+        }
+        std::future::pending().await
     }
 
     async fn first_hop(
@@ -189,14 +216,23 @@ impl Network {
             Padding::new(self.0.config.padding, view.as_deref().map_or(&defaults, View::params));
         let first = path.first().ok_or((UsageError::WrongState.into(), Blame::Nobody))?;
         let began = Instant::now();
-        let link = self.0.links.get(&first.specifiers, padding).await;
+        let link = tokio::select! {
+            biased;
+            link = self.0.links.get(&first.specifiers, padding) => link,
+            () = self.stays_silent(first) => Err(Error::Timeout),
+        };
         let link = link.map_err(|error| (error, Blame::Relay))?;
 
         let (flow, sent) =
             (view.map(|view| view.flow().clone()).unwrap_or_default(), Instant::now());
         let plan = Plan { role, path, journal: self.0.journal.clone() };
         let create = Circuit::create(&link, plan, flow, self.0.surroundings.budget.clone());
-        match timeout(self.build_timeout(), create).await.unwrap_or(Err(Error::Timeout)) {
+        let created = tokio::select! {
+            biased;
+            created = timeout(self.build_timeout(), create) => created.unwrap_or(Err(Error::Timeout)),
+            () = link.retired() => Err(Error::Timeout),
+        };
+        match created {
             Ok(circuit) => {
                 self.note_round_trip(sent.elapsed(), 1);
                 lock(&self.0.circuits).add(&circuit);
@@ -204,7 +240,7 @@ impl Network {
             }
             Err(error) => {
                 if error == Error::Timeout {
-                    self.0.links.retire(&link);
+                    link.retire();
                 }
                 let blame = match error {
                     // A busy guard turns circuits away, and strangers can make us keep it busy.

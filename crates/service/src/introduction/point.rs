@@ -96,17 +96,28 @@ impl Point {
         let expires = Instant::now() + left.unwrap_or_default();
         let mut failures = 0;
         let mut backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(2));
+        let mut stranded: Option<Circuit> = None;
         loop {
-            if let Some(circuit) = self.establish().await {
+            // Its link may only be slow. Closing it first would have the point turn visitors away.
+            let established = tokio::select! {
+                established = self.establish() => established,
+                never = self.drain(stranded.take()) => never,
+            };
+            if let Some(circuit) = established {
                 self.is_known = true;
                 self.tell(News::Up).await;
                 let since = Instant::now();
-                let Err(error) = self.serve(&circuit, expires).await else { return };
+                let serve = circuit.unless_stranded(self.serve(&circuit, expires));
+                let Err(error) = serve.await else { return };
                 tracing::debug!("{} lost an introduction circuit: {error}.", self.service);
                 self.service.report(ServiceStep::IntroductionLost);
                 self.tell(News::Down).await;
                 if since.elapsed() >= STEADY {
                     failures = 0;
+                }
+                if circuit.is_stranded() && !self.is_worn_out(expires) {
+                    stranded = Some(circuit);
+                    continue;
                 }
             }
             // The same relay and keys keep the descriptors that clients hold valid.
@@ -136,7 +147,7 @@ impl Point {
             circuit.assign_to(service.identity.address);
             let request = circuit
                 .establish_introduction(|binding| establish_intro(&auth_key, binding, limit));
-            timeout(network.build_timeout(), request).await??;
+            timeout(network.build_timeout(), circuit.unless_stranded(request)).await??;
             Ok::<_, Error>(circuit)
         };
         let outcome = attempt.await;
@@ -173,6 +184,17 @@ impl Point {
             submit(requests?);
         }
         Ok(())
+    }
+
+    /// Serves whatever still comes over a circuit that is being replaced. Never returns.
+    async fn drain<T>(&self, circuit: Option<Circuit>) -> T {
+        while let Some(circuit) = &circuit
+            && self.gate.count() < self.terms.max_requests as usize
+            && let Ok(requests) = circuit.next_introductions().await
+        {
+            self.service.setup().admission.submit(&self.gate, requests);
+        }
+        std::future::pending().await
     }
 
     async fn tell(&self, news: News) {

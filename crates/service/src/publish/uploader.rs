@@ -5,11 +5,11 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use tearless_net::events::TransferStep;
-use tearless_net::{Backoff, Error, Pace, Race, Role, Shelf, lock};
+use tearless_net::{Backoff, Error, Pace, Race, Role, Shelf, Upset, lock};
 use tearless_proto::Target;
-use tearless_proto::onion::Defences;
+use tearless_proto::onion::{Defences, Descriptor};
 use tokio::sync::watch;
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 
 use super::edition::{Edition, Period};
 use crate::Running;
@@ -57,18 +57,24 @@ impl Uploader {
 
     pub(super) async fn keep_filled(self) {
         let (service, mut backoff) = (&self.service, None);
+        let (mut upsets, mut stored_at) = (service.network.upsets(), Instant::now());
         loop {
             let outcome = self.upload().await;
+            let has_failed = outcome.is_err();
             let renewal = Duration::from_secs(60 * rand::random_range(RENEWAL_MINUTES));
             let pause = match outcome {
                 Ok(edition) => {
-                    backoff = None;
+                    (backoff, stored_at) = (None, Instant::now());
                     self.note_stored(&edition);
                     renewal
                 }
                 Err(_) if !service.network.config().tuning.upload_retry => renewal,
                 Err(error) => {
                     tracing::debug!("{service} failed to upload a descriptor: {error}.");
+                    // By the next try, what the directory holds may have expired.
+                    if stored_at.elapsed() + RETRY.1 >= Descriptor::LIFETIME {
+                        lock(&self.holding).clear();
+                    }
                     let pause = backoff.get_or_insert(Backoff::new(RETRY.0, RETRY.1)).pause();
                     if self.is_urgent() { pause.min(URGENT_RETRY) } else { pause }
                 }
@@ -82,6 +88,8 @@ impl Uploader {
                 tokio::select! {
                     Ok(()) = listing.changed() => {}
                     _ = defences.changed() => {}
+                    // The descriptor may have expired while we slept, or bear the wrong time.
+                    () = async { while upsets.next().await != Upset::ClockJumped && !has_failed {} } => {}
                 }
             };
             let _time_is_up = tokio::time::timeout(pause, change).await;

@@ -1,0 +1,200 @@
+//! After each kind of fault, a new client is served within ten seconds of its end.
+
+use std::collections::HashSet;
+use std::net::SocketAddr;
+use std::sync::Mutex;
+use std::time::Duration;
+
+use tearless_lab::embedded::{Node, Settings};
+use tearless_proto::Target;
+use tokio::time::sleep;
+
+use crate::machine::{Machine, spoilable};
+use crate::world::{ECHO, HOUR, TYPICAL, UNPADDED, World, relay_place, round_trip};
+
+pub const PROMISE: Duration = Duration::from_secs(10);
+const MINUTE: Duration = Duration::from_secs(60);
+
+async fn start(relays: u8, params: &[(&str, i32)]) -> (World, Machine) {
+    let mut world = World::typical(relays, params).await;
+    let machine = Machine::published(&mut world).await;
+    (world, machine)
+}
+
+async fn assert_recovers(world: &mut World, machine: &Machine, from: &str) {
+    let took = machine.time_to_serve(|| world.new_host(TYPICAL)).await;
+    assert!(took <= PROMISE, "{from}: {took:?}");
+    sleep(MINUTE).await;
+}
+
+fn place(relay: &Target) -> SocketAddr {
+    relay.specifiers.addresses()[0]
+}
+
+fn guard(machine: &Machine) -> SocketAddr {
+    place(&machine.introductions().pop().unwrap()[0])
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_network_goes_and_comes_back() {
+    let (mut world, machine) = start(8, &[]).await;
+    for length in [MINUTE / 20, MINUTE / 2, 20 * MINUTE] {
+        for silently in [false, true] {
+            machine.trouble.send_modify(|now| (now.unplugged, now.lossy) = (!silently, silently));
+            sleep(length).await;
+            machine.trouble.send_replace(Default::default());
+            assert_recovers(&mut world, &machine, &format!("{length:?}, {silently}")).await;
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_outage_outlasts_the_consensus_and_leaves_us_with_our_guard() {
+    let (mut world, machine) = start(8, &UNPADDED).await;
+    let before = guard(&machine);
+    machine.trouble.send_modify(|now| now.unplugged = true);
+    for _ in 0..3 {
+        world.skip(10 * HOUR, machine.clock());
+        sleep(10 * MINUTE).await;
+    }
+    assert!(machine.network.usable_view().is_none());
+    machine.trouble.send_replace(Default::default());
+    assert_recovers(&mut world, &machine, "30 hours").await;
+    assert_eq!(guard(&machine), before);
+}
+
+#[tokio::test(start_paused = true)]
+async fn links_go_silent_for_good_without_closing() {
+    let (mut world, machine) = start(8, &[]).await;
+    let before = guard(&machine);
+    for _ in 0..3 {
+        machine.trouble.send_modify(|now| now.era += 1);
+        assert_recovers(&mut world, &machine, "silent links").await;
+        assert_eq!(guard(&machine), before);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_link_that_was_only_slow_keeps_its_streams() {
+    let (mut world, machine) = start(8, &[]).await;
+    let visitor = world.visitor(TYPICAL).await;
+    let mut stream = visitor.connect(&machine.address(), ECHO).await.unwrap();
+    machine.trouble.send_modify(|now| now.lossy = true);
+    sleep(MINUTE / 4).await;
+    machine.trouble.send_replace(Default::default());
+    assert_recovers(&mut world, &machine, "a slow link").await;
+    round_trip(&mut stream).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_machine_sleeps_and_wakes_with_dead_links() {
+    let (mut world, machine) = start(8, &[]).await;
+    for length in [10 * MINUTE, 4 * HOUR, 18 * HOUR] {
+        machine.trouble.send_modify(|now| now.era += 1);
+        world.skip(length, machine.clock());
+        assert_recovers(&mut world, &machine, &format!("a sleep of {length:?}")).await;
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_clock_jumps_either_way_and_is_set_right() {
+    let (mut world, machine) = start(8, &UNPADDED).await;
+    let (right, clock) = (world.clock(), machine.clock());
+    for by in [20 * HOUR, 400 * 24 * HOUR] {
+        for forward in [true, false] {
+            let name = format!("{by:?}, forward: {forward}");
+            clock.set(if forward { right.now() + by } else { right.now() - by });
+            sleep(4 * HOUR).await;
+            if by < 24 * HOUR {
+                assert_recovers(&mut world, &machine, &format!("while wrong by {name}")).await;
+            }
+            clock.set(right.now());
+            assert_recovers(&mut world, &machine, &name).await;
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_guard_is_lost_with_or_without_a_word() {
+    let (mut world, machine) = start(12, &[]).await;
+    let first = guard(&machine);
+    machine.trouble.send_modify(|now| now.silent = [first].into());
+    // The guard algorithm goes on trying it, which must not take the service down again.
+    for _ in 0..5 {
+        assert_recovers(&mut world, &machine, "a silent guard").await;
+    }
+    let second = guard(&machine);
+    assert_ne!(second, first);
+    world.memory.switch_off(second.ip());
+    assert_recovers(&mut world, &machine, "a crashed guard").await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn every_introduction_point_crashes() {
+    let (mut world, machine) = start(16, &[]).await;
+    let paths = machine.introductions();
+    assert_eq!(paths.len(), 3);
+    paths.iter().for_each(|path| world.memory.switch_off(place(&path[3]).ip()));
+    assert_recovers(&mut world, &machine, "lost points").await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn directories_hang_while_the_service_starts() {
+    let lines = Mutex::new(Vec::new());
+    let behind_a_line =
+        |settings: &mut Settings| lines.lock().unwrap().push(spoilable(&mut settings.network));
+    let mut world = World::start_with(14, TYPICAL, &[], behind_a_line).await;
+    let view = world.visitor(TYPICAL).await.network.view().await;
+    let machine = Machine::start(&mut world, |_| {}).await;
+    let period = view.time_period();
+    let blinded = tearless_proto::onion::Blinded::new(machine.service.address(), period).unwrap();
+    let hung: HashSet<_> = view.directories_to_fill(blinded.id, period).iter().map(place).collect();
+    let lines = lines.into_inner().unwrap();
+    lines.iter().for_each(|line| line.send_modify(|now| now.hung = hung.clone()));
+    sleep(10 * MINUTE).await;
+    assert_eq!(machine.service.status().directories[0].have, 0);
+    lines.iter().for_each(|line| line.send_modify(|now| now.hung.clear()));
+    assert_recovers(&mut world, &machine, "hung directories").await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn directories_refuse_uploads_for_a_while() {
+    const RELAYS: u8 = 7;
+    let no_room = |settings: &mut Settings| settings.relay.descriptor_cache_bytes = 0;
+    let mut world = World::start_with(RELAYS, TYPICAL, &UNPADDED, no_room).await;
+    let machine = Machine::published(&mut world).await;
+    sleep(5 * MINUTE).await;
+    let status = machine.service.status();
+    assert_eq!((status.introduction_points.have, status.directories[0].have), (3, 0));
+
+    world.embedded.relays().clear();
+    (0..RELAYS).for_each(|number| world.memory.switch_off(relay_place(number).listen.ip()));
+    for number in 0..RELAYS {
+        let (place, directory) = (relay_place(number), world.path(&format!("relay{number}")));
+        let (host, authorities) =
+            (world.memory.host(place.listen.ip(), TYPICAL), world.embedded.authorities().clone());
+        let settings = Settings::new(host, authorities, &directory, place).unwrap();
+        world.embedded.relays().push(Node::start(settings).await.unwrap());
+    }
+    assert_recovers(&mut world, &machine, "refused uploads").await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_day_without_a_new_consensus_changes_nothing_and_a_longer_wait_fails_closed() {
+    let (mut world, machine) = start(8, &UNPADDED).await;
+    let caches: Vec<_> = world.embedded.relays().iter().map(|node| node.target.clone()).collect();
+    let first = machine.network.view().await.valid_after();
+    world.memory.switch_off(relay_place(250).listen.ip());
+    for _ in 0..4 {
+        sleep(6 * HOUR).await;
+        let from_caches = || {
+            let mut host = world.new_host(TYPICAL);
+            host.authorities.servers = caches.clone();
+            host
+        };
+        assert!(machine.time_to_serve(from_caches).await <= PROMISE);
+    }
+    assert_eq!(machine.network.view().await.valid_after(), first);
+    sleep(4 * HOUR).await;
+    assert!(machine.network.usable_view().is_none());
+}

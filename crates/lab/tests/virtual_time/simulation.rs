@@ -1,0 +1,173 @@
+//! Mixes faults over virtual days. After each, a new client is served within ten seconds at the same
+//! address, and a pass that has been spent stays spent.
+//!
+//! Timers run for up to 40 minutes of a fault, and its other hours are skipped. A seed fixes the faults, their lengths and their times. Keys and paths stay random.
+//! `TEARLESS_SEEDS=0..1000` runs other seeds than the few that are usual.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use futures::FutureExt;
+use rand::rngs::StdRng;
+use rand::seq::IndexedRandom;
+use rand::{RngExt, SeedableRng};
+use tearless_client::Spending;
+use tearless_service::{Earning, PassConfig};
+use tokio::time::sleep;
+
+use crate::machine::{Leaving, Machine};
+use crate::recovery::PROMISE;
+use crate::world::{ECHO, HOUR, TYPICAL, Visitor, World, relay_place};
+
+const FAULTS_PER_SEED: usize = 8;
+const SEEDS_PER_WORLD: usize = 10;
+const WALLET: &str = "tearless-wallet";
+
+#[derive(Clone, Copy, Debug)]
+enum Fault {
+    Unplugged,
+    Lossy,
+    ClockAhead,
+    ClockBehind,
+    Restart,
+    TruncatedFile,
+    Suspend,
+    ForgottenLinks,
+    SilentGuard,
+}
+
+use Fault::*;
+
+const FAULTS: [Fault; 9] = [
+    Unplugged,
+    Lossy,
+    ClockAhead,
+    ClockBehind,
+    Restart,
+    TruncatedFile,
+    Suspend,
+    ForgottenLinks,
+    SilentGuard,
+];
+
+#[tokio::test(start_paused = true)]
+async fn mixed_faults_break_no_promise() {
+    let range = std::env::var("TEARLESS_SEEDS").unwrap_or("0..3".into());
+    let (first, end) = range.split_once("..").unwrap();
+    let seeds: Vec<u64> = (first.parse().unwrap()..end.parse().unwrap()).collect();
+    let mut broken = Vec::new();
+    for seeds in seeds.chunks(SEEDS_PER_WORLD) {
+        let mut world = World::typical(10, &[]).await;
+        for &seed in seeds {
+            broken.extend(run(&mut world, seed).await);
+        }
+        (0..=u8::MAX).for_each(|number| world.memory.switch_off(relay_place(number).listen.ip()));
+    }
+    assert!(broken.is_empty(), "{broken:#?}");
+}
+
+/// Returns the promises that were broken.
+async fn run(world: &mut World, seed: u64) -> Vec<String> {
+    let (rng, began) = (&mut StdRng::seed_from_u64(seed), world.clock().now());
+    let passes = Some(PassConfig { price: 0, ..PassConfig::new(Earning::Work) });
+    let mut machine = Machine::start(world, |config| config.passes = passes).await;
+    let (address, mut broken, mut slowest) = (machine.address(), Vec::new(), Duration::ZERO);
+    sleep(PROMISE).await;
+    let wallet = visit_with(world, None, &address).await;
+    visit_with(world, Some(&wallet), &address).await;
+    assert_eq!(machine.service.status().requests.pass.launched, 1);
+
+    for _ in 0..FAULTS_PER_SEED {
+        let fault = *FAULTS.choose(rng).unwrap();
+        sleep(PROMISE + up_to(HOUR / 6, rng)).await;
+        machine = inflict(fault, machine, world, rng).await;
+
+        let took = machine.time_to_serve(|| world.new_host(TYPICAL)).await;
+        slowest = slowest.max(took);
+        let spent = machine.service.status().requests.pass.launched;
+        visit_with(world, Some(&wallet), &address).await;
+        let is_respent = machine.service.status().requests.pass.launched > spent;
+        if took > PROMISE || is_respent || machine.address() != address {
+            broken.push(format!("seed {seed}, {fault:?}: after {took:?}, respent: {is_respent}"));
+        }
+    }
+    let hours = world.clock().now().duration_since(began).unwrap().as_secs() / 3600;
+    println!("seed {seed}: {hours} hours, slowest {slowest:?}");
+    machine.network.set_offline(true);
+    broken
+}
+
+/// From a second, and as often seconds as minutes or hours.
+fn up_to(longest: Duration, rng: &mut StdRng) -> Duration {
+    Duration::from_secs_f64(longest.as_secs_f64().powf(rng.random()))
+}
+
+/// Returns when the fault ends. Those that are for good end as they begin.
+async fn inflict(fault: Fault, machine: Machine, world: &World, rng: &mut StdRng) -> Machine {
+    let (trouble, clock) = (&machine.trouble, machine.clock());
+    let (length, skew) = (up_to(HOUR / 3, rng), up_to(100 * HOUR, rng));
+    let skipped = (18 * HOUR).mul_f64(rng.random());
+    let last = async {
+        sleep(length).await;
+        world.skip(skipped, clock);
+        sleep(PROMISE + length).await;
+    };
+    trouble.send_modify(|now| now.silent.clear());
+    match fault {
+        Unplugged => trouble.send_modify(|now| now.unplugged = true),
+        Lossy => trouble.send_modify(|now| now.lossy = true),
+        ClockAhead => clock.set(clock.now() + skew),
+        ClockBehind => clock.set(clock.now() - skew),
+        Restart => return machine.restart(last).await,
+        TruncatedFile => {
+            let home = machine.network.config().data_directory.clone();
+            return machine.restart(last.map(|()| truncate_one(&home, rng))).await;
+        }
+        Suspend | ForgottenLinks => {
+            trouble.send_modify(|now| now.era += 1);
+            if matches!(fault, Suspend) {
+                world.skip(skipped, clock);
+            }
+            return machine;
+        }
+        SilentGuard => {
+            let guard = machine.introductions().pop().unwrap()[0].specifiers.addresses()[0];
+            trouble.send_modify(|now| now.silent = [guard].into());
+            return machine;
+        }
+    }
+    last.await;
+    clock.set(world.clock().now());
+    trouble.send_modify(|now| (now.unplugged, now.lossy) = (false, false));
+    machine
+}
+
+/// Any file but the identity key, which is never rewritten.
+fn truncate_one(home: &Path, rng: &mut StdRng) {
+    let mut files = files_under(home);
+    files.retain(|path| !path.ends_with("hs_ed25519_secret_key"));
+    files.sort();
+    let file = fs::File::options().write(true).open(files.choose(rng).unwrap()).unwrap();
+    file.set_len((file.metadata().unwrap().len() as f64 * rng.random::<f64>()) as u64).unwrap();
+}
+
+fn files_under(path: &Path) -> Vec<PathBuf> {
+    let Ok(entries) = path.read_dir() else { return vec![path.to_owned()] };
+    entries.flat_map(|entry| files_under(&entry.unwrap().path())).collect()
+}
+
+/// One visit by a new client that holds a copy of `wallet`. Returns its wallet afterwards.
+async fn visit_with(world: &mut World, wallet: Option<&[u8]>, address: &str) -> Vec<u8> {
+    let host = world.new_host(TYPICAL);
+    let (path, mut config) = (host.data_directory.join(WALLET), tearless_client::Config::default());
+    if let Some(wallet) = wallet {
+        tearless_dir::file::replace_hastily(&path, wallet).unwrap();
+    }
+    config.passes.spending = Spending::Always;
+    let visitor = Visitor::start(host, config);
+    let _leaving = Leaving(visitor.network.clone());
+    let _earning = visitor.connect(address, ECHO).await;
+    sleep(PROMISE / 2).await;
+    fs::read(path).unwrap()
+}
