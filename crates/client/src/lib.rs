@@ -14,7 +14,7 @@ mod streams;
 pub mod wallet;
 
 use std::collections::HashSet;
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
 
@@ -105,6 +105,8 @@ struct Inner {
     streams: streams::Streams,
     meter: Meter,
     visits: AtomicU64,
+    /// Only once, or the log would be a record of when connections were made.
+    has_warned_of_addresses: AtomicBool,
     circuits: circuits::Circuits,
     descriptors: onion::Descriptors,
     solver: Solver,
@@ -150,6 +152,7 @@ impl Client {
             streams: Default::default(),
             meter: Meter::default(),
             visits: AtomicU64::new(0),
+            has_warned_of_addresses: false.into(),
             circuits,
             descriptors: Default::default(),
             solver,
@@ -173,8 +176,9 @@ impl Client {
         }
     }
 
-    /// Lets no new stream share a circuit or a descriptor with an earlier one.
+    /// Lets no new stream share a circuit, a descriptor or a vanguard with an earlier one.
     pub fn new_identity(&self) {
+        self.0.network.new_identity();
         self.0.descriptors.forget_all();
         self.0.circuits.retire_where(|_| true);
     }

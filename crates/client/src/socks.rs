@@ -2,6 +2,7 @@
 
 use std::io;
 use std::net::IpAddr;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use tearless_net::{Error, Stream, splice};
@@ -125,6 +126,12 @@ impl Client {
             }
             (Destination::Address(address), SocksCmd::CONNECT) => {
                 forbid(config.safe_socks, "SafeSocks forbids connecting to an IP address")?;
+                if !self.0.has_warned_of_addresses.swap(true, Relaxed) {
+                    tracing::warn!(
+                        "An application gave us an IP address. If it looked the name up itself, \
+                         that has leaked. Use socks5h or SOCKS 4a, or refuse it with SafeSocks 1."
+                    );
+                }
                 forbid(
                     rank(preference, address).is_none(),
                     "this SocksPort forbids that kind of address",

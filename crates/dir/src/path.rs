@@ -122,6 +122,11 @@ impl Paths {
         }
     }
 
+    /// Makes the next path draw new vanguards.
+    pub fn forget_vanguards(&self) {
+        *self.vanguards.lock().unwrap_or_else(PoisonError::into_inner) = Vanguards::default();
+    }
+
     /// Whether the exit of an existing circuit also meets `need`.
     pub fn exit_allows(&self, view: &View, exit: &RelayIdentity, need: ExitNeed) -> bool {
         let usage = self.exit_usage(need);

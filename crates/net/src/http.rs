@@ -126,6 +126,24 @@ mod tests {
     }
 
     #[test]
+    fn so_is_one_made_of_many_small_streams() {
+        for encoding in ENCODINGS {
+            let bomb = reply(encoding, &[&[0; 1000][..]; 51]);
+            assert_eq!(parse(&bomb, 50_000), Err(Error::BadReply("too long")));
+        }
+    }
+
+    #[test]
+    fn a_stream_that_is_cut_short_is_refused() {
+        for encoding in ["deflate", "x-zstd"] {
+            let (head, whole) = (reply(encoding, &[]).len(), reply(encoding, &[b"one two three"]));
+            for len in head + 1..whole.len() {
+                assert_eq!(parse(&whole[..len], 100), Err(Error::BadReply("badly compressed")));
+            }
+        }
+    }
+
+    #[test]
     fn a_failure_is_reported_by_its_status() {
         assert_eq!(parse(b"HTTP/1.0 404 Not found\r\n\r\n", 10), Err(Error::Status(404)));
     }

@@ -1,6 +1,7 @@
 //! Our presence on one Tor network: its directory, our guards, and circuits built from them.
 
 mod build;
+mod silent_guard;
 pub(crate) mod upsets;
 
 use std::path::PathBuf;
@@ -14,7 +15,7 @@ use tearless_dir::{
     Purpose, Use, View,
 };
 use tearless_proto::link::PaddingLevel;
-use tokio::sync::{Notify, broadcast, watch};
+use tokio::sync::{Notify, Semaphore, broadcast, watch};
 use tokio::time::{sleep, timeout};
 
 use crate::bootstrap::{self, Bootstrap};
@@ -26,11 +27,13 @@ use crate::link::{Links, Surroundings, Switch};
 use crate::patience::RoundTrips;
 use crate::pool::Pool;
 use crate::{
-    Backoff, Bandwidth, Circuit, Host, Meter, Phase, PostQuantum, Throttle, Traffic, Tuning, lock,
-    off_reactor,
+    Backoff, Bandwidth, Circuit, Host, Meter, Phase, PostQuantum, Role, Throttle, Traffic, Tuning,
+    lock, off_reactor,
 };
 
 const RETRY: (Duration, Duration) = (Duration::from_millis(20), Duration::from_secs(2));
+/// As in tor. A page full of addresses must not be able to have us draw any number of paths at once.
+const MAX_CLIENT_BUILDS: usize = 32;
 /// The least time between two writes of the guard file.
 const SAVE_INTERVAL: Duration = Duration::from_secs(10);
 
@@ -106,6 +109,8 @@ struct Inner {
     pool: Pool,
     /// Held by the circuit that looks for a working guard on behalf of all.
     scout: tokio::sync::Mutex<()>,
+    departure: Mutex<silent_guard::Departure>,
+    client_builds: Semaphore,
     round_trips: Mutex<RoundTrips>,
     journal: Journal,
     upsets: upsets::Announcer,
@@ -135,6 +140,8 @@ impl Network {
             bootstrap: Bootstrap::new(journal.clone()),
             pool: Pool::default(),
             scout: Default::default(),
+            departure: Mutex::default(),
+            client_builds: Semaphore::new(MAX_CLIENT_BUILDS),
             round_trips: Mutex::default(),
             journal,
             upsets: Default::default(),
@@ -261,6 +268,15 @@ impl Network {
         if self.0.config.tuning.pool && !self.0.config.single_onion {
             self.0.pool.expect_demand();
         }
+    }
+
+    /// Draws new vanguards, which could link the old identity to the new. They stay while a service
+    /// is hosted, since each change gives an attacker another chance to become one of them.
+    pub fn new_identity(&self) {
+        if !self.circuits().iter().any(|(_, circuit)| circuit.role() == Role::ServiceIntroduction) {
+            self.0.paths.forget_vanguards();
+        }
+        self.0.pool.start_afresh();
     }
 
     /// What happens from now on.

@@ -40,6 +40,8 @@ struct State {
     spares: VecDeque<(Circuit, Instant)>,
     demand: Demand,
     has_served: bool,
+    /// Whether the spares that are being built must not be used.
+    is_outdated: bool,
 }
 
 /// The largest recent burst of requests.
@@ -80,7 +82,8 @@ impl Pool {
     }
 
     /// A spare that can be extended to `next`. A relay will not extend to itself, nor to the one
-    /// before it.
+    /// before it. Spares that are in the way are dropped: left to fill the pool, they would slow
+    /// exactly those visits that name one of our vanguards.
     pub(crate) fn take(&self, next: Option<&RelayIdentity>) -> Option<Circuit> {
         let (state, now) = (&mut *lock(&self.state), Instant::now());
         state.demand.note_request(now);
@@ -97,13 +100,23 @@ impl Pool {
                 && !is_lost(spare)
                 && !beyond_guard.any(|hop| is_in_the_way(hop.identity()))
         };
-        let index = state.spares.iter().position(fits)?;
-        state.spares.remove(index).map(|(spare, _)| spare)
+        std::iter::from_fn(|| state.spares.pop_front()).find(fits).map(|(spare, _)| spare)
+    }
+
+    /// Drops the spares, and those that are being built.
+    pub(crate) fn start_afresh(&self) {
+        let mut state = lock(&self.state);
+        state.spares.clear();
+        state.is_outdated = true;
+        self.changed.notify_one();
     }
 
     fn put(&self, spare: Circuit) {
         let life = Duration::from_secs(60 * rand::random_range(LIFETIME_MINUTES));
-        lock(&self.state).spares.push_back((spare, Instant::now() + life));
+        let mut state = lock(&self.state);
+        if !state.is_outdated {
+            state.spares.push_back((spare, Instant::now() + life));
+        }
     }
 
     /// Builds spares as they are taken, close or age. Never returns.
@@ -116,6 +129,9 @@ impl Pool {
             let now = Instant::now();
             let (spares, missing) = {
                 let state = &mut *lock(&self.state);
+                if std::mem::take(&mut state.is_outdated) {
+                    building.clear();
+                }
                 if std::mem::take(&mut state.has_served) {
                     (backoff, resume) = (new_backoff(), now);
                 }

@@ -68,6 +68,7 @@ struct Running {
     /// What the descriptors should say of proofs of work and passes.
     defences: watch::Sender<Defences>,
     health: status::Health,
+    introduction_paths: introduction::allowance::Allowance,
     is_hosted: AtomicBool,
     dismiss_visitors: Notify,
 }
@@ -95,6 +96,7 @@ impl Service {
             setup: watch::Sender::new(setup.into()),
             defences,
             health: Default::default(),
+            introduction_paths: Default::default(),
             is_hosted: false.into(),
             dismiss_visitors: Notify::new(),
         })))

@@ -16,7 +16,7 @@ use tor_guardmgr::{
     ExternalActivity, GuardFilter, GuardMgr, GuardMgrConfig, GuardMonitor, GuardRestriction,
     GuardUsable, GuardUsageBuilder, GuardUsageKind,
 };
-use tor_linkspec::{HasAddrs, HasRelayIds, RelayId, RelayIds};
+use tor_linkspec::{HasAddrs, HasRelayIds, RelayId, RelayIdSet, RelayIds};
 use tor_netdir::{NetDirProvider, Relay};
 use tor_rtcompat::tokio::TokioRustlsRuntime;
 use tor_rtcompat::{CompoundRuntime, RuntimeSubstExt};
@@ -30,6 +30,9 @@ use storage::Storage;
 const OUTAGE_GUARDS: usize = 3;
 /// Each recheck of guards that are really down stalls circuits, so there are few.
 const RECHECK_INTERVAL: Duration = Duration::from_secs(10 * 60);
+
+/// Enough to come upon each of the few guards that are in use at once.
+const DRAWS: usize = 32;
 
 type Tokio = TokioRustlsRuntime;
 type Runtime = CompoundRuntime<Tokio, GuardClock, Tokio, Tokio, Tokio, Tokio, Tokio>;
@@ -146,10 +149,15 @@ impl Guards {
         view: &'a View,
         avoid: impl IntoIterator<Item = Relay<'a>>,
     ) -> Result<(Relay<'a>, GuardAttempt), PathError> {
-        let avoid = avoid.into_iter().map(|relay| RelayId::from(*relay.id())).collect();
+        let avoid: RelayIdSet = avoid.into_iter().map(|relay| RelayId::from(*relay.id())).collect();
+        // Given a restriction, the algorithm fills the place of a guard that it rules out, though
+        // another that is in use would do.
         let mut usage = GuardUsageBuilder::new();
+        let in_use = (0..DRAWS).map_while(|_| self.select(&usage));
+        let fitting =
+            { in_use }.find(|(guard, _)| !guard.identities().any(|id| avoid.contains(id)));
         usage.restrictions().push(GuardRestriction::AvoidAllIds(avoid));
-        let (guard, attempt) = self.select(&usage).ok_or(PathError::NoGuard)?;
+        let (guard, attempt) = fitting.or_else(|| self.select(&usage)).ok_or(PathError::NoGuard)?;
         Ok((guard.get_relay(&view.netdir).ok_or(PathError::NoGuard)?, attempt))
     }
 

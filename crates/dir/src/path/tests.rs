@@ -13,7 +13,12 @@ use super::*;
 
 /// The network, with the relays in `unstable` no longer fit to be vanguards.
 fn view(unstable: &HashSet<u8>) -> std::sync::Arc<View> {
-    let netdir = testnet::construct_custom_netdir(|index, relay, _| {
+    view_with(unstable, 1)
+}
+
+fn view_with(unstable: &HashSet<u8>, guards_in_use: i32) -> std::sync::Arc<View> {
+    let netdir = testnet::construct_custom_netdir(|index, relay, consensus| {
+        consensus.param("guard-n-primary-guards-to-use", guards_in_use);
         if unstable.contains(&(index as u8)) {
             relay.rs.set_flags(RelayFlag::Running | RelayFlag::Valid | RelayFlag::Fast);
         }
@@ -193,4 +198,18 @@ async fn a_damaged_guard_file_is_set_aside_and_a_later_format_is_left_alone() {
     assert!(
         open().is_err_and(|error| error.to_string().contains("later Tearless")) && path.exists()
     );
+}
+
+/// A page can have exit circuits built until an exit is related to a guard.
+#[tokio::test]
+async fn ruling_out_one_guard_in_use_brings_in_no_third() {
+    let (directory, view) = (TempDir::new().unwrap(), view_with(&HashSet::new(), 2));
+    let paths = open(&directory, &view).await;
+    let guard = |avoid: Option<RelayIdentity>| {
+        let avoid = avoid.and_then(|relay| view.find(&relay));
+        identity(&paths.guards().pick(&view, avoid).unwrap().0)
+    };
+    let in_use: HashSet<_> = (0..50).map(|_| guard(None)).collect();
+    let [first, second] = Vec::from_iter(in_use).try_into().unwrap();
+    assert!((0..50).all(|_| guard(Some(first)) == second));
 }

@@ -6,10 +6,11 @@ use std::sync::Mutex;
 use std::time::Duration;
 
 use tearless_lab::embedded::{Node, Settings};
+use tearless_net::events::Kind;
 use tearless_proto::Target;
 use tokio::time::sleep;
 
-use crate::machine::{Machine, spoilable};
+use crate::machine::{Machine, seen, spoilable};
 use crate::world::{ECHO, HOUR, TYPICAL, UNPADDED, World, relay_place, round_trip};
 
 pub const PROMISE: Duration = Duration::from_secs(10);
@@ -75,15 +76,20 @@ async fn links_go_silent_for_good_without_closing() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_link_that_was_only_slow_keeps_its_streams() {
+async fn a_short_outage_costs_neither_streams_nor_the_guard() {
     let (mut world, machine) = start(8, &[]).await;
     let visitor = world.visitor(TYPICAL).await;
     let mut stream = visitor.connect(&machine.address(), ECHO).await.unwrap();
-    machine.trouble.send_modify(|now| now.lossy = true);
-    sleep(MINUTE / 4).await;
-    machine.trouble.send_replace(Default::default());
-    assert_recovers(&mut world, &machine, "a slow link").await;
-    round_trip(&mut stream).await;
+    let before = guard(&machine);
+    for seconds in [5, 6, 7, 8, 9, 15] {
+        machine.trouble.send_modify(|now| now.lossy = true);
+        sleep(Duration::from_secs(seconds)).await;
+        machine.trouble.send_replace(Default::default());
+        assert_recovers(&mut world, &machine, "a slow link").await;
+        round_trip(&mut stream).await;
+        assert!(machine.introductions().iter().all(|path| place(&path[0]) == before), "{seconds}");
+        sleep(2 * MINUTE).await;
+    }
 }
 
 #[tokio::test(start_paused = true)]
@@ -164,6 +170,10 @@ async fn directories_refuse_uploads_for_a_while() {
     let mut world = World::start_with(RELAYS, TYPICAL, &UNPADDED, no_room).await;
     let machine = Machine::published(&mut world).await;
     sleep(5 * MINUTE).await;
+    let mut events = machine.network.events();
+    sleep(MINUTE).await;
+    let is_new_path = |kind| matches!(kind, Kind::Circuit(_)).then_some(());
+    assert_eq!(seen(&mut events, is_new_path).len(), 0);
     let status = machine.service.status();
     assert_eq!((status.introduction_points.have, status.directories[0].have), (3, 0));
 

@@ -6,8 +6,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use futures::future::join_all;
+use tearless_dir::Purpose;
 use tearless_net::events::{CircuitChange, CircuitStatus, Kind, Transfer, TransferStep};
-use tearless_net::{Error, Race, Role};
+use tearless_net::{Circuit, Error, Network, Race, Role};
 use tokio::time::{Instant, sleep};
 
 use crate::machine::{Machine, seen};
@@ -107,4 +108,81 @@ async fn an_overdue_try_gets_a_rival_and_may_still_win() {
         });
         assert_eq!((won.await, tries.load(Relaxed)), (Ok(winner), made));
     }
+}
+
+fn spares(network: &Network) -> Vec<Circuit> {
+    let circuits = network.circuits().into_iter().map(|entry| entry.1);
+    circuits.filter(|circuit| circuit.role() == Role::Spare && circuit.is_built()).collect()
+}
+
+/// A visitor picks the last hop of the service's circuit, and times the answer.
+#[tokio::test(start_paused = true)]
+async fn naming_a_vanguard_again_and_again_does_not_use_up_the_pool() {
+    let mut world = World::typical(12, &[]).await;
+    let machine = Machine::published(&mut world).await;
+    let (network, mut served) = (&machine.network, 0);
+    let vanguard = spares(network)[0].path()[1].clone();
+    for _ in 0..60 {
+        let ready = spares(network);
+        let circuit = network.circuit_for(Role::ServiceRendezvous, Purpose::Onion(&vanguard)).await;
+        served += usize::from(ready.contains(&circuit.unwrap()));
+        sleep(3 * SECOND).await;
+    }
+    assert!(served >= 54, "{served}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_new_identity_has_new_spares_and_new_vanguards() {
+    let mut world = World::typical(12, &[]).await;
+    let (visitor, mut vanguards) = (world.visitor(TYPICAL).await, HashSet::new());
+    for _ in 0..8 {
+        sleep(3 * SECOND).await;
+        let old = spares(&visitor.network);
+        vanguards.extend(old.iter().map(|spare| *spare.path()[1].identity()));
+        visitor.client.new_identity();
+        let next = visitor.network.circuit_for(Role::ClientRendezvous, Purpose::Rendezvous).await;
+        assert!(old.len() == 4 && !old.contains(&next.unwrap()));
+    }
+    assert!(vanguards.len() > 4);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_page_full_of_addresses_has_few_circuits_built_at_once() {
+    let mut world = World::typical(8, &[]).await;
+    let visitor = world.visitor(TYPICAL).await;
+    sleep(3 * SECOND).await;
+    let (network, mut events) = (&visitor.network, visitor.network.events());
+    let build = |_| network.circuit_for(Role::ClientRendezvous, Purpose::Rendezvous);
+    assert!(join_all((0..200).map(build)).await.iter().all(Result::is_ok));
+    let (mut pending, mut most) = (HashSet::new(), 0);
+    seen(&mut events, |kind| {
+        let Kind::Circuit(change) = kind else { return None::<()> };
+        match change.status {
+            CircuitStatus::Launched if change.role != Role::Spare => {
+                drop(pending.insert(change.id))
+            }
+            CircuitStatus::Launched | CircuitStatus::Extended => {}
+            _ => drop(pending.remove(&change.id)),
+        }
+        most = most.max(pending.len());
+        None
+    });
+    assert!((16..=32).contains(&most), "{most}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn ending_introduction_circuits_draws_no_more_paths_than_tor_would() {
+    let mut world = World::typical(10, &[]).await;
+    let machine = Machine::published(&mut world).await;
+    let (mut events, mut paths) = (machine.network.events(), 0);
+    for _ in 0..600 {
+        let circuits = machine.network.circuits().into_iter().map(|entry| entry.1);
+        let of_points =
+            circuits.filter(|it| it.role() == Role::ServiceIntroduction && it.is_built());
+        of_points.for_each(|circuit| circuit.close());
+        sleep(SECOND).await;
+        let built = seen(&mut events, built);
+        paths += built.iter().filter(|it| it.role == Role::ServiceIntroduction).count();
+    }
+    assert!((2 * 28..=4 * 28).contains(&paths), "{paths}");
 }

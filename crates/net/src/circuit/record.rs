@@ -33,6 +33,12 @@ pub enum Role {
 }
 
 impl Role {
+    /// Whether an application's request makes us build it.
+    pub(crate) fn is_a_clients(self) -> bool {
+        use Role::*;
+        matches!(self, ClientDirectory | ClientIntroduction | ClientRendezvous | Exit)
+    }
+
     /// Whether a visitor to an onion service waits for it.
     pub(crate) fn is_awaited(self) -> bool {
         use Role::*;

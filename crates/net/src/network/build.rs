@@ -7,7 +7,7 @@ use tearless_dir::{GuardAttempt, Path, PathError, Purpose, View};
 use tearless_proto::circuit::UsageError;
 use tearless_proto::link::Padding;
 use tearless_proto::{Params, Target};
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, timeout};
 
 use super::{Network, RETRY};
 use crate::circuit::Plan;
@@ -16,9 +16,7 @@ use crate::{Backoff, Circuit, Error, Pace, PostQuantum, Race, Role, bootstrap, l
 /// The paths that one circuit may try while those before are overdue.
 const MAX_PATHS: usize = 4;
 /// TCP, TLS, the link handshake, and the first hop.
-const DIAL_HOPS: u32 = 4;
-/// It covers one lost SYN.
-const LEAST_DIAL_PATIENCE: Duration = Duration::from_secs(2);
+pub(super) const DIAL_HOPS: u32 = 4;
 
 /// Whether a failed first hop shows that the relay is down.
 #[derive(PartialEq)]
@@ -47,6 +45,8 @@ impl Network {
         purpose: Purpose<'_>,
         pace: &Pace,
     ) -> Result<Circuit, Error> {
+        let _turn =
+            if role.is_a_clients() { self.0.client_builds.acquire().await.ok() } else { None };
         let view = self.view().await;
         let circuit = match self.spare_for(role, purpose)? {
             Some(spare) => spare,
@@ -172,6 +172,7 @@ impl Network {
         hops: Vec<Target>,
         guard: Option<GuardAttempt>,
     ) -> Result<Option<Circuit>, Error> {
+        let began = Instant::now();
         let result = self.first_hop(role, hops).await;
         let Some(guard) = guard else { return result.map(Some).map_err(|(error, _)| error) };
         self.0.guards_changed.notify_one();
@@ -179,6 +180,9 @@ impl Network {
             Ok(circuit) => {
                 if self.guards().failures_in_a_row() > 0 {
                     self.0.upsets.note_return();
+                }
+                if self.returns_to_guard_left(&circuit, began) {
+                    return Ok(None);
                 }
                 Ok(guard.succeeded().await.then_some(circuit))
             }
@@ -189,19 +193,6 @@ impl Network {
                 Err(error)
             }
         }
-    }
-
-    /// Returns if a relay that has gone silent is also slow to take a new link. Dialling goes on, but
-    /// the next guard gets its turn. After two have failed, the fault is more likely ours, and haste
-    /// would only walk us through the rest.
-    async fn stays_silent(&self, relay: &Target) {
-        if let Some(patience) = self.overdue_after(DIAL_HOPS) {
-            sleep(patience.max(LEAST_DIAL_PATIENCE)).await;
-            if self.0.links.is_suspect(relay.identity()) && self.guards().failures_in_a_row() < 2 {
-                return;
-            }
-        }
-        std::future::pending().await
     }
 
     async fn first_hop(

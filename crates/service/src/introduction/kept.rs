@@ -2,7 +2,7 @@
 //! working. Its file has its keys, and then every request through it that has been served.
 //!
 //! A point that had forgotten a request would accept a replay of it. So a file counts only if it
-//! must be complete: it is the one that we made and not a copy, and either it was synced when we
+//! must be complete: it is the one that we made, nothing has written to it since we did, and either it was synced when we
 //! closed it, or the machine has not been restarted and still has all that was written. That holds
 //! after `kill -9` without a sync for each visitor. After a power cut the service takes new points.
 
@@ -22,8 +22,11 @@ const EXTENSION: &str = "point";
 const FIRST_LINE: &[u8] = b"tearless-introduction-point 1\n";
 /// In place of a boot's id, once the file is on disk for good.
 const CLOSED: Boot = *b"closed                              ";
-/// A boot, the count of requests, and the CRC-32 of the rest of the file. One write replaces them.
-const STATE_LEN: usize = 36 + 4 + 4;
+/// A boot, the time, the count of requests, and the CRC-32 of the time and the rest of the file. One
+/// write replaces them.
+const STATE_LEN: usize = 36 + 8 + 4 + 4;
+/// How far the file system's time of a write may be from ours.
+const SAME_WRITE: Duration = Duration::from_secs(1);
 const REQUEST_LEN: usize = 16;
 /// Above the most requests that a point can serve.
 const MAX_FILE_LEN: u64 = 32 << 20;
@@ -127,8 +130,13 @@ impl Kept {
         (&file).take(MAX_FILE_LEN).read_to_end(&mut bytes).ok()?;
 
         let mut rest = bytes.strip_prefix(FIRST_LINE)?;
-        let (written_in, requests, expected): (Boot, _, _) =
-            (take(&mut rest)?, u32::from_be_bytes(take(&mut rest)?), take(&mut rest)?);
+        let (written_in, written_at): (Boot, _) = (take(&mut rest)?, take(&mut rest)?);
+        let (requests, expected) = (u32::from_be_bytes(take(&mut rest)?), take(&mut rest)?);
+        // A backup may have been copied over it. No program can set this time back.
+        let changed =
+            Duration::new(metadata.ctime().try_into().ok()?, metadata.ctime_nsec() as u32);
+        (changed.abs_diff(Duration::from_millis(u64::from_be_bytes(written_at))) <= SAME_WRITE)
+            .then_some(())?;
         let (start, terms) =
             (bytes.len() - rest.len(), Terms::take(&mut rest, birthmark(&metadata))?);
         // A request beyond the count was never served.
@@ -136,7 +144,7 @@ impl Kept {
         let len = bytes.len() - rest.len() + served.as_flattened().len();
         let mut checksum = crc32fast::Hasher::new();
         checksum.update(&bytes[start..len]);
-        let is_whole = checksum.clone().finalize() == u32::from_be_bytes(expected);
+        let is_whole = seal(&checksum, written_at) == expected;
         (is_whole && [CLOSED, boot].contains(&written_in)).then_some(())?;
 
         let kept = Self { path: path.to_owned(), file, boot, len: len as u64, requests, checksum };
@@ -161,9 +169,9 @@ impl Kept {
     }
 
     fn write_state(&self, boot: Boot) -> io::Result<()> {
-        let counts = [self.requests, self.checksum.clone().finalize()].map(u32::to_be_bytes);
-        self.file
-            .write_all_at(&[&boot[..], counts.as_flattened()].concat(), FIRST_LINE.len() as u64)
+        let now = milliseconds(SystemTime::now());
+        let state = [&boot[..], &now, &self.requests.to_be_bytes(), &seal(&self.checksum, now)];
+        self.file.write_all_at(&state.concat(), FIRST_LINE.len() as u64)
     }
 
     /// Leaves the file fit to outlast a reboot. Waits for the disk.
@@ -177,6 +185,16 @@ impl Kept {
     }
 }
 
+fn seal(checksum: &crc32fast::Hasher, time: [u8; 8]) -> [u8; 4] {
+    let mut checksum = checksum.clone();
+    checksum.update(&time);
+    checksum.finalize().to_be_bytes()
+}
+
+fn milliseconds(time: SystemTime) -> [u8; 8] {
+    (time.duration_since(UNIX_EPOCH).unwrap_or_default().as_millis() as u64).to_be_bytes()
+}
+
 fn take<const N: usize>(bytes: &mut &[u8]) -> Option<[u8; N]> {
     bytes.split_off(..N)?.try_into().ok()
 }
@@ -184,9 +202,7 @@ fn take<const N: usize>(bytes: &mut &[u8]) -> Option<[u8; N]> {
 impl Terms {
     fn encode(&self, birthmark: [u8; 16]) -> Zeroizing<Vec<u8>> {
         let Offer { sendme_increment, cgo, post_quantum } = self.offer;
-        let times = [self.created, self.expires].map(|time| {
-            (time.duration_since(UNIX_EPOCH).unwrap_or_default().as_millis() as u64).to_be_bytes()
-        });
+        let times = [self.created, self.expires].map(milliseconds);
         Zeroizing::new(
             [
                 &birthmark[..],

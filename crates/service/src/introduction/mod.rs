@@ -2,6 +2,7 @@
 //!
 //! Both time periods' descriptors list the same points, so a change of period needs no new circuit.
 
+pub(crate) mod allowance;
 pub(crate) mod kept;
 mod members;
 mod point;

@@ -6,8 +6,8 @@ use std::time::Duration;
 use tearless_dir::{Purpose, View};
 use tearless_net::events::ServiceStep;
 use tearless_net::{Backoff, Circuit, Error, Race, Role};
-use tearless_proto::Target;
 use tearless_proto::onion::{Descriptor, IntroductionPoint, Offer, establish_intro};
+use tearless_proto::{Target, Violation};
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep_until, timeout, timeout_at};
 use tor_llcrypto::pk::ed25519::Keypair;
@@ -16,10 +16,9 @@ use super::kept::Terms;
 use crate::Running;
 use crate::admission::Gate;
 
-/// How often in a row a known point's circuit is rebuilt before the point is given up.
+/// How often relays may end a known point's circuit before the point is given up. Each new path is
+/// a chance for a hostile point's accomplice to be next to a vanguard.
 const MAX_RETRIES: u32 = 3;
-/// A circuit that lasted this long did not count as a failure.
-const STEADY: Duration = Duration::from_secs(60);
 /// The requests that a worn-out point still takes, from clients who hold the old descriptor.
 const SURPLUS_REQUESTS: usize = 16_384;
 const MAX_REQUESTS: u32 = 1 << 20;
@@ -103,33 +102,34 @@ impl Point {
                 established = self.establish() => established,
                 never = self.drain(stranded.take()) => never,
             };
-            if let Some(circuit) = established {
-                self.is_known = true;
-                self.tell(News::Up).await;
-                let since = Instant::now();
-                let serve = circuit.unless_stranded(self.serve(&circuit, expires));
-                let Err(error) = serve.await else { return };
-                tracing::debug!("{} lost an introduction circuit: {error}.", self.service);
-                self.service.report(ServiceStep::IntroductionLost);
-                self.tell(News::Down).await;
-                if since.elapsed() >= STEADY {
-                    failures = 0;
+            let error = match established {
+                Ok(circuit) => {
+                    self.is_known = true;
+                    self.tell(News::Up).await;
+                    let serve = circuit.unless_stranded(self.serve(&circuit, expires));
+                    let Err(error) = serve.await else { return };
+                    tracing::debug!("{} lost an introduction circuit: {error}.", self.service);
+                    self.service.report(ServiceStep::IntroductionLost);
+                    self.tell(News::Down).await;
+                    stranded = circuit.is_stranded().then_some(circuit);
+                    error
                 }
-                if circuit.is_stranded() && !self.is_worn_out(expires) {
-                    stranded = Some(circuit);
-                    continue;
-                }
-            }
-            // The same relay and keys keep the descriptors that clients hold valid.
-            failures += 1;
+                Err(error) => error,
+            };
+            // The same relay and keys keep the descriptors that clients hold valid. The loss of our
+            // own link says nothing about that relay.
+            let is_local = stranded.is_some() || matches!(error, Error::Link(_) | Error::Closed);
+            failures += u32::from(!is_local);
             if !self.is_known || failures > MAX_RETRIES || self.is_worn_out(expires) {
                 return;
             }
-            backoff.wait().await;
+            if !is_local {
+                backoff.wait().await;
+            }
         }
     }
 
-    async fn establish(&self) -> Option<Circuit> {
+    async fn establish(&self) -> Result<Circuit, Error> {
         let (service, network, began) = (&self.service, &self.service.network, Instant::now());
         let (auth_key, limit) = (self.terms.auth_key(), service.setup().config.introduction_limit);
         let attempt = async {
@@ -137,10 +137,12 @@ impl Point {
             let relay = view.relay(self.terms.relay.identity());
             let relay =
                 relay.or_else(|| view.named_by_peer(&self.terms.relay, self.terms.onion_key));
-            let purpose = Purpose::Onion(relay.as_ref().ok_or(Error::Closed)?);
+            let purpose =
+                Purpose::Onion(relay.as_ref().ok_or(Violation::Malformed("introduction point"))?);
             // A new point has rivals at other relays, and needs none at its own.
             let paths = if self.is_known { 3 } else { 1 };
             let build = |pace, _| async move {
+                service.introduction_paths.take(service.setup().config.introduction_points).await;
                 network.try_circuit(Role::ServiceIntroduction, purpose, &pace).await
             };
             let circuit = Race::new(network).first_success(paths, build).await?;
@@ -158,7 +160,7 @@ impl Point {
                 ServiceStep::IntroductionFailed
             }
         });
-        outcome.ok()
+        outcome
     }
 
     fn is_worn_out(&self, expires: Instant) -> bool {

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use tearless_net::events::TransferStep;
-use tearless_net::{Backoff, Error, Pace, Race, Role, Shelf, Upset, lock};
+use tearless_net::{Backoff, Circuit, Error, Pace, Race, Role, Shelf, Upset, lock};
 use tearless_proto::Target;
 use tearless_proto::onion::{Defences, Descriptor};
 use tokio::sync::watch;
@@ -34,6 +34,8 @@ pub(super) struct Uploader {
     directory: Target,
     holding: Holding,
     sources: Mutex<Sources>,
+    /// The circuit over which the last upload was refused. A refusal must not cost a new path.
+    refused_over: Mutex<Option<Circuit>>,
 }
 
 struct Sources {
@@ -52,7 +54,14 @@ impl Uploader {
         holding: Holding,
     ) -> Self {
         let sources = Sources { listing, defences: service.defences.subscribe(), last_sent: None };
-        Self { service, period, directory, holding, sources: sources.into() }
+        Self {
+            service,
+            period,
+            directory,
+            holding,
+            sources: sources.into(),
+            refused_over: Mutex::default(),
+        }
     }
 
     pub(super) async fn keep_filled(self) {
@@ -132,7 +141,11 @@ impl Uploader {
     /// The circuit is built while the introduction points are, and the descriptor made at the last
     /// moment. There is no listing without a point, so none is ever empty.
     async fn try_upload(&self, shelf: Shelf<'_>, pace: Pace) -> Result<Arc<Edition>, Error> {
-        let circuit = shelf.reach(Role::ServiceDirectory, &pace).await?;
+        let earlier = lock(&self.refused_over).take();
+        let circuit = match earlier.filter(|it| !it.is_closed() && !it.is_stranded()) {
+            Some(circuit) => circuit,
+            None => shelf.reach(Role::ServiceDirectory, &pace).await?,
+        };
         let mut listing = lock(&self.sources).listing.clone();
         drop(listing.wait_for(Option::is_some).await);
         let view = shelf.network.view().await;
@@ -144,7 +157,11 @@ impl Uploader {
                 Error::Closed
             })?;
         lock(&self.sources).last_sent = Some(edition.seconds);
-        shelf.post(&circuit, &edition.text, &pace).await.map(|()| edition)
+        let outcome = shelf.post(&circuit, &edition.text, &pace).await;
+        if matches!(outcome, Err(Error::Status(_))) && self.is_urgent() {
+            *lock(&self.refused_over) = Some(circuit);
+        }
+        outcome.map(|()| edition)
     }
 
     /// What the descriptor should say now, which from then on is no change.

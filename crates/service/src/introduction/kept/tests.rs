@@ -70,6 +70,17 @@ fn a_backup_that_lacks_later_requests_is_not_believed() {
 }
 
 #[test]
+fn nor_is_one_that_is_copied_over_the_file() {
+    let (home, mut kept) = in_use();
+    let (path, backup) = (kept.path.clone(), fs::read(&kept.path).unwrap());
+    kept.record(RequestId([3; 16])).unwrap();
+    drop(kept);
+    std::thread::sleep(SAME_WRITE * 5 / 4);
+    fs::write(path, backup).unwrap();
+    assert_eq!(restored(&home, this_boot()), None);
+}
+
+#[test]
 fn two_services_never_share_a_point() {
     let (home, _first) = in_use();
     assert_eq!(restored(&home, this_boot()), None);
