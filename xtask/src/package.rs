@@ -108,7 +108,7 @@ impl Tree {
         let libraries = output(libraries.arg("-O").arg(self.0.join(PROGRAM)).current_dir(scratch))?;
         let size = output(Command::new("du").arg("-sk").arg(&self.0))?;
         let control = format!(
-            "{}Version: {version}\nArchitecture: {}\nInstalled-Size: {}\nDepends: adduser, {}\n",
+            "{}Version: {version}\nArchitecture: {}\nInstalled-Size: {}\nDepends: adduser, procps, {}\n",
             fs::read_to_string(workspace_root().join("packaging/control"))?,
             architecture.trim(),
             size.split('\t').next().unwrap_or_default(),

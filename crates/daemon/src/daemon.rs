@@ -95,6 +95,7 @@ impl Daemon {
             tasks.keep("reporter", pulse::report_news(self.clone(), self.network.events())),
             tasks.keep("consensus reporter", pulse::report_consensuses(self.clone())),
             tasks.keep("clock", pulse::beat(self.clone())),
+            tasks.keep("backend checker", pulse::retry_backends(self.clone())),
             tasks.keep("wallet", self.client.clone().keep_wallet_pruned()),
             tasks.keep("watchdog", supervisor::feed_watchdog()),
         ];

@@ -72,7 +72,7 @@ impl Socket {
                 (Acceptor::Tcp(listener), Listen::Tcp(bound))
             }
             Listen::Unix(path) => {
-                guard_directory(path, kind, access)?;
+                guard_directory(path, kind, access, rustix::process::geteuid().as_raw())?;
                 let listener = bind_unix(path, access);
                 let listener =
                     listener.with_context(|| format!("Cannot listen on {path:?}. {advice}"))?;
@@ -185,14 +185,20 @@ fn bind_tcp(address: SocketAddr) -> io::Result<TcpListener> {
 }
 
 /// Some systems ignore a socket's own mode, so as in tor its directory must keep strangers out.
-fn guard_directory(socket: &Path, kind: Kind, access: Access) -> anyhow::Result<()> {
+fn guard_directory(socket: &Path, kind: Kind, access: Access, user: u32) -> anyhow::Result<()> {
     let Some(directory) = socket.parent().filter(|_| !access.world_writable) else { return Ok(()) };
     let mode = if access.group_writable { 0o750 } else { 0o700 };
     if !directory.exists() {
         let created = DirBuilder::new().mode(mode).create(directory);
         created.with_context(|| format!("Cannot create {directory:?} for the {kind}Port"))?;
     }
-    let found = fs::metadata(directory)?.mode() & 0o777;
+    let (owner, found) =
+        fs::metadata(directory).map(|found| (found.uid(), found.mode() & 0o777))?;
+    ensure!(
+        owner == user,
+        "{directory:?} holds a {kind}Port but belongs to user {owner}, who could replace it, and \
+         Tearless runs as user {user}. Use a directory of its own."
+    );
     let forbidden = if access.relax_dir_mode_check { 0o022 } else { !mode };
     ensure!(
         found & forbidden == 0,
@@ -216,4 +222,23 @@ fn bind_unix(path: &Path, access: Access) -> io::Result<UnixListener> {
     };
     fs::set_permissions(path, Permissions::from_mode(mode))?;
     Ok(listener)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_socket_goes_only_in_our_own_private_directory() {
+        let home = tempfile::tempdir().unwrap();
+        let (socket, us) = (home.path().join("run/socket"), rustix::process::geteuid().as_raw());
+        let guard = |user| {
+            guard_directory(&socket, Kind::Control, Access::default(), user)
+                .map_err(|e| e.to_string())
+        };
+        assert_eq!(guard(us), Ok(()));
+        assert!(guard(us + 1).unwrap_err().contains(&format!("belongs to user {us}")));
+        fs::set_permissions(home.path().join("run"), Permissions::from_mode(0o755)).unwrap();
+        assert!(guard(us).unwrap_err().contains("has mode 755"));
+    }
 }

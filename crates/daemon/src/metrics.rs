@@ -72,10 +72,9 @@ fn judge(bytes: &[u8], is_local: bool) -> Option<Result<(), &'static str>> {
         Ok(httparse::Status::Complete(_)) => {}
         Err(_) => return Some(Err("400 Bad Request")),
     }
-    let header = |name| request.headers.iter().find(|h| h.name.eq_ignore_ascii_case(name));
-    let is_browser = header("User-Agent").is_some_and(|agent| agent.value.starts_with(b"Mozilla/"));
+    let mut hosts = request.headers.iter().filter(|h| h.name.eq_ignore_ascii_case("Host"));
     // A page can point its own name at 127.0.0.1, and then read which services are here.
-    let is_rebound = is_local && is_browser && !header("Host").is_some_and(|h| is_literal(h.value));
+    let is_rebound = is_local && hosts.any(|host| !is_literal(host.value));
     Some(match (request.method, request.path.and_then(|path| path.split('?').next())) {
         _ if is_rebound => Err("403 Forbidden"),
         (Some("GET"), Some("/metrics")) => Ok(()),
@@ -107,11 +106,11 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn only_a_whole_and_short_request_for_the_metrics_gets_them() {
         let browse = |host| {
-            format!("GET /metrics HTTP/1.1\r\nHost: {host}\r\nUser-Agent: Mozilla/5\r\n\r\n")
+            format!("GET /metrics HTTP/1.1\r\nHost: {host}\r\nUser-Agent: Prometheus\r\n\r\n")
         };
         for (request, expected) in [
             ("GET /metrics HTTP/1.0\r\n\r\n", "200"),
-            ("GET /metrics?a=b HTTP/1.1\r\nHost: collector.example\r\n\r\n", "200"),
+            ("GET /metrics?a=b HTTP/1.1\r\nHost: localhost\r\n\r\n", "200"),
             (&browse("127.0.0.1:9035"), "200"),
             (&browse("127.0.0.1.evil.example:9035"), "403"),
             ("GET / HTTP/1.1\r\n\r\n", "404"),

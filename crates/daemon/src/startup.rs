@@ -54,6 +54,10 @@ fn launch(
                 !sources.is_named_pipe(),
                 "RunAsDaemon reads the torrc twice, and this one is a pipe. Send it to -f - instead."
             );
+            ensure!(
+                sources.piped_defaults.get().is_none_or(Vec::is_empty),
+                "RunAsDaemon reads the defaults twice, and these are in a pipe. Put them in a file."
+            );
             return detach::start_copy(arguments, sources.piped.get().map_or(&[], |text| text));
         }
         user::switch(plan)?;

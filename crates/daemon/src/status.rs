@@ -174,8 +174,8 @@ fn measure(Entry { service, config, .. }: &Entry) -> ServiceReport {
         open_circuits: status.open_circuits,
         queued_requests: status.queued,
         requests: both.map(|(fate, count)| (fate.to_owned(), count)).collect(),
-        bytes_read: status.bytes_read,
-        bytes_written: status.bytes_written,
+        bytes_read: status.traffic.values().map(|traffic| traffic.read).sum(),
+        bytes_written: status.traffic.values().map(|traffic| traffic.written).sum(),
     }
 }
 

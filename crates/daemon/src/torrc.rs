@@ -37,6 +37,8 @@ pub(crate) struct Sources {
     pub command_line: Vec<Entry>,
     /// What standard input held, once it has been read.
     pub piped: OnceLock<Vec<u8>>,
+    /// The same for defaults that are not in a regular file, and so can be read only once.
+    pub piped_defaults: OnceLock<Vec<u8>>,
 }
 
 impl Sources {
@@ -74,7 +76,24 @@ pub(crate) fn read(sources: &Sources, report: &mut Report) -> Settings {
 }
 
 fn read_defaults(sources: &Sources, report: &mut Report) -> Vec<Entry> {
-    let path = sources.defaults_path();
+    let (path, kept) = (sources.defaults_path(), &sources.piped_defaults);
+    if kept.get().is_none()
+        && path.metadata().is_ok_and(|found| !found.is_file() && !found.is_dir())
+    {
+        match encoding::read_file(&path) {
+            Ok(bytes) => drop(kept.set(bytes)),
+            Err(error) => {
+                report.error(
+                    &Origin::File(path.as_path().into()),
+                    format!("cannot be read: {error}"),
+                );
+                return Vec::new();
+            }
+        }
+    }
+    if let Some(bytes) = kept.get() {
+        return include::expand(&path, bytes, report);
+    }
     read_if_present(&path, report).unwrap_or_else(|| {
         if sources.defaults.is_some() {
             report.note(Severity::Warn, format!("The defaults file {path:?} does not exist."));

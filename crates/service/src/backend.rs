@@ -138,7 +138,8 @@ impl Port {
         match connected {
             Ok(socket) => {
                 stream.accept();
-                splice(socket, &stream, &service.health.meter).await;
+                let meter = lock(&service.health.meters).entry(self.number).or_default().clone();
+                splice(socket, &stream, &meter).await;
             }
             Err(error) => {
                 tracing::debug!("Cannot reach the backend {:?}: {error}.", self.backend);

@@ -1,10 +1,11 @@
 //! How a service is doing, for its operator.
 
-use std::sync::Mutex;
+use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
+use std::sync::{Arc, Mutex};
 
-use tearless_net::{Meter, lock};
+use tearless_net::{Meter, Traffic, lock};
 use tearless_proto::onion::Defences;
 
 use crate::{Backend, Setup};
@@ -30,10 +31,8 @@ pub struct Status {
     pub rendezvous_launched: u64,
     /// Those whose rendezvous point it did not reach.
     pub rendezvous_failed: u64,
-    /// From its backends.
-    pub bytes_read: u64,
-    /// To its backends.
-    pub bytes_written: u64,
+    /// From and to the backends of each port that it has, or has served.
+    pub traffic: BTreeMap<u16, Traffic>,
     /// Each port with its backend, and why that was unreachable if it was at the last try.
     pub backends: Vec<(u16, Backend, Option<String>)>,
     /// The passes that visitors have collected.
@@ -90,10 +89,10 @@ pub(crate) struct Health {
     pub(crate) launched: AtomicU64,
     pub(crate) failed: AtomicU64,
     pub(crate) passes_issued: AtomicU64,
-    pub(crate) meter: Meter,
+    pub(crate) meters: Mutex<BTreeMap<u16, Arc<Meter>>>,
 }
 
-pub(crate) type Holding = std::sync::Arc<Mutex<Vec<[u8; 32]>>>;
+pub(crate) type Holding = Arc<Mutex<Vec<[u8; 32]>>>;
 
 impl Health {
     pub(crate) fn go_down(&self) {
@@ -109,7 +108,10 @@ impl Health {
     }
 
     pub(crate) fn status(&self, setup: &Setup, defences: &Defences) -> Status {
-        let (have, traffic) = (self.points_listed.load(Relaxed), self.meter.traffic());
+        let have = self.points_listed.load(Relaxed);
+        let mut traffic: BTreeMap<_, _> =
+            setup.config.ports.iter().map(|(port, _)| (*port, Traffic::default())).collect();
+        traffic.extend(lock(&self.meters).iter().map(|(port, meter)| (*port, meter.traffic())));
         Status {
             introduction_points: Count { have, want: setup.config.introduction_points },
             directories: lock(&self.holdings).iter().map(|period| self.useful(period)).collect(),
@@ -119,8 +121,7 @@ impl Health {
             requests: setup.admission.requests(),
             rendezvous_launched: self.launched.load(Relaxed),
             rendezvous_failed: self.failed.load(Relaxed),
-            bytes_read: traffic.read,
-            bytes_written: traffic.written,
+            traffic,
             backends: setup.ports.report(),
             passes_issued: self.passes_issued.load(Relaxed),
         }

@@ -21,6 +21,7 @@ use forms::{Key, SecretKey};
 
 const SECRET: &str = "hs_ed25519_secret_key";
 const PUBLIC: &str = "hs_ed25519_public_key";
+const GUARDS: [&str; 3] = ["authorized_clients", "tearless-private", "onion_service_non_anonymous"];
 /// A client's public key may be written by root and read by the daemon's user.
 const READABLE: u32 = 0o644;
 const MAX_KEY_BYTES: usize = 4096;
@@ -78,7 +79,9 @@ pub fn run(Args { action, json }: Args) -> Result<()> {
             Ok(writeln!(out, "{}", *text)?)
         }
         Action::Import { key, directory } => {
-            print_address(install(&read_secret(&key)?, &directory)?)
+            let secret = read_secret(&key)?;
+            check_is_unguarded(&key)?;
+            print_address(install(&secret, &directory)?)
         }
         Action::New { directory } => {
             let key =
@@ -123,6 +126,21 @@ fn read_secret(path: &Path) -> Result<SecretKey> {
     match read(path)? {
         Key::Secret(key) => Ok(key),
         Key::Public(_) => Err(anyhow!("{path:?} has no secret key of a service; use its {SECRET}")),
+    }
+}
+
+/// Without the files beside it, a private service's key would serve everyone, and a key whose
+/// location is known would pass for anonymous.
+fn check_is_unguarded(key: &Path) -> Result<()> {
+    let Ok(key) = key.canonicalize() else { return Ok(()) };
+    let home = if key.ends_with(SECRET) { key.parent().unwrap_or(&key) } else { &key };
+    let is_empty = |path: &Path| fs::read_dir(path).is_ok_and(|mut all| all.next().is_none());
+    let mut guards = GUARDS.into_iter().map(|name| home.join(name));
+    match guards.find(|path| path.symlink_metadata().is_ok() && !is_empty(path)) {
+        Some(guard) => {
+            Err(anyhow!("{guard:?} would be left behind; copy the whole directory with cp -a"))
+        }
+        None => Ok(()),
     }
 }
 

@@ -12,7 +12,9 @@ use std::time::{Duration, Instant};
 use std::{env, thread};
 
 use anyhow::{Context, Result};
+use rustix::process::{Signal, getpid, kill_process};
 use tearless_daemon::status::{Cause, Reports, ServiceReport, State};
+use tokio::signal::unix::{SignalKind, signal};
 
 /// Starting takes a while, and what it waits for is worth a line only after this long.
 const QUIET_START: Duration = Duration::from_secs(30);
@@ -45,6 +47,9 @@ pub fn run(args: Args) -> ExitCode {
         }
     };
     let arguments = daemon_arguments(&args, &directory);
+    if !ignores_hangups() {
+        thread::spawn(stop_on_hangup);
+    }
     thread::spawn(move || {
         loop {
             let _not_up_yet = follow(&args, &directory, &output);
@@ -52,6 +57,29 @@ pub fn run(args: Args) -> ExitCode {
         }
     });
     tearless_daemon::start(arguments)
+}
+
+/// Whether `nohup` or the like has started us.
+fn ignores_hangups() -> bool {
+    let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let ignored = status.lines().find_map(|line| line.strip_prefix("SigIgn:"));
+    ignored
+        .and_then(|mask| u64::from_str_radix(mask.trim(), 16).ok())
+        .is_some_and(|mask| mask & 1 == 1)
+}
+
+/// To the daemon SIGHUP means a reload, but closing the terminal must not leave the port published.
+fn stop_on_hangup() {
+    let wait = || {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_io().build()?;
+        runtime.block_on(async { io::Result::Ok(signal(SignalKind::hangup())?.recv().await) })
+    };
+    if let Err(error) = wait() {
+        tell(&format!("tearless: cannot watch the terminal: {error}"));
+    }
+    if kill_process(getpid(), Signal::TERM).is_err() {
+        std::process::exit(1);
+    }
 }
 
 /// Those that the command has used by default.

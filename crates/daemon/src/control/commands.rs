@@ -117,10 +117,8 @@ impl<'a> Session<'a> {
 impl Drop for Session<'_> {
     fn drop(&mut self) {
         let daemon = &self.server.daemon;
-        if self.is_authenticated() {
-            self.subscription.replace(Vec::new());
-            daemon.services.remove(|owner, _| owner == self.owner);
-        }
+        self.subscription.replace(Vec::new());
+        daemon.services.remove(|owner, _| owner == self.owner);
         if self.owns_daemon {
             daemon.tasks.finish("Owning controller connection has closed");
         }

@@ -67,6 +67,16 @@ pub(super) fn change(command: &Command<'_>, current: &Current) -> Result<Candida
             let cause = format!("Unrecognized option: Unknown option '{key:.80}'.  Failing.");
             Reply::new(Code::UnknownEntity, cause)
         })?;
+        // Skipping it would give its ports to the service before.
+        if name == "HiddenServiceDir"
+            && value.is_empty()
+            && entries.iter().any(|entry: &Entry| entry.key == name)
+        {
+            return Err(Reply::new(
+                Code::BadArgument,
+                "Unacceptable option value: a HiddenServiceDir is empty",
+            ));
+        }
         unset.push(kind.slot(name));
         if value.is_empty() && command.keyword == "SETCONF" {
             value = view::zero(kind).unwrap_or_default().into();

@@ -4,6 +4,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures::FutureExt;
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep_until, timeout};
@@ -18,6 +19,8 @@ use super::syntax::Command;
 /// After authentication. It is tor's limit.
 pub(super) const MAX_COMMAND_BYTES: usize = 1 << 20;
 const AUTHENTICATION_PATIENCE: Duration = Duration::from_secs(30);
+/// Events go first, but no flood of them keeps a command waiting for longer than this.
+const EVENTS_BETWEEN_COMMANDS: usize = 32;
 const WRITE_PATIENCE: Duration = Duration::from_secs(60);
 
 pub(super) async fn serve(mut stream: impl AsyncRead + AsyncWrite + Unpin, server: &Server) {
@@ -44,7 +47,7 @@ async fn converse(
 ) -> io::Result<()> {
     // One deadline for all of authentication: sending a byte at a time does not extend it.
     let deadline = Instant::now() + AUTHENTICATION_PATIENCE;
-    let mut reader = Reader::new();
+    let (mut reader, mut burst) = (Reader::new(), 0);
     loop {
         let is_trusted = session.is_authenticated();
         let limit = if is_trusted { MAX_COMMAND_BYTES } else { SHORT_COMMAND_BYTES };
@@ -53,7 +56,11 @@ async fn converse(
             () = sleep_until(deadline), if !is_trusted => return Err(io::ErrorKind::TimedOut.into()),
             Some(event) = events.recv() => {
                 send(stream, &event).await?;
-                continue;
+                burst = (burst + 1) % EVENTS_BETWEEN_COMMANDS;
+                match (burst == 0).then(|| reader.next(stream, limit).now_or_never()).flatten() {
+                    Some(command) => command?,
+                    None => continue,
+                }
             }
             command = reader.next(stream, limit) => command?,
         };

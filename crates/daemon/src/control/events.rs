@@ -10,6 +10,10 @@ use crate::logging::Severity;
 
 /// A controller that falls this many events behind is disconnected.
 pub(super) const MAX_QUEUED: usize = 1024;
+/// A stranger can cause these in any number. So they fill only half of a queue and are then left out,
+/// or a flood would cut off the controller that owns the services.
+const EXPENDABLE: [&str; 9] =
+    ["CIRC", "STREAM", "BW", "DEBUG", "INFO", "NOTICE", "WARN", "ERR", "ONIONPASS"];
 const MAX_LOG_CHARS: usize = 4096;
 
 /// The last three never occur, but stem and txtorcon ask for them: a relay neither discovers its
@@ -76,7 +80,10 @@ impl Events {
 
     fn send(&self, name: &str, event: impl FnOnce() -> Reply) {
         debug_assert!(NAMES.contains(&name));
-        let subscribers = self.subscribers(name);
+        let mut subscribers = self.subscribers(name);
+        if EXPENDABLE.contains(&name) {
+            subscribers.retain(|subscription| subscription.queue.capacity() > MAX_QUEUED / 2);
+        }
         if subscribers.is_empty() {
             return;
         }

@@ -5,6 +5,7 @@ use std::collections::{HashMap, HashSet, VecDeque};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use futures::future::join_all;
 use rustix::io::Errno;
 use rustix::process::{Pid, test_kill_process};
 use tearless_net::events::Event;
@@ -17,6 +18,7 @@ use crate::status;
 
 /// As many as tor remembers.
 const REMEMBERED_SECONDS: usize = 300;
+const BACKEND_INTERVAL: Duration = Duration::from_secs(5);
 
 /// The traffic of each recent second, oldest first.
 #[derive(Default)]
@@ -66,6 +68,15 @@ pub(super) async fn beat(daemon: Arc<Daemon>) {
             }
             verdicts.insert(service.address, verdict);
         }
+    }
+}
+
+/// Otherwise a backend that has come back would count as failing until the next visitor.
+pub(super) async fn retry_backends(daemon: Arc<Daemon>) {
+    loop {
+        tokio::time::sleep(BACKEND_INTERVAL).await;
+        let services = daemon.services.all();
+        join_all(services.iter().map(|entry| entry.service.check_backends(true))).await;
     }
 }
 

@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
 use anyhow::{Context, ensure};
+use tearless_dir::key_file;
 use tearless_net::{Network, lock};
 use tearless_service::{Passes, Service};
 use tor_hscrypto::pk::HsId;
@@ -118,6 +119,7 @@ impl Services {
             let (settings, directory) =
                 (roles::service(config, wanted), resolve(&wanted.directory));
             let index = directories.iter().position(|old| old.as_ref() == Some(&directory));
+            let index = index.filter(|&index| !has_another_key(&directory, &hosted[index].entry));
             let service = match index {
                 Some(index) => hosted[index].entry.service.clone(),
                 None => Service::open(settings.clone(), self.network.clone())?,
@@ -172,11 +174,26 @@ impl Drop for Hosted {
     fn drop(&mut self) {
         (self.running, self.reporting_passes) = (None, None);
         let Entry { service, config, .. } = &self.entry;
-        let closed = tearless_service::Config { ports: Vec::new(), ..config.clone() };
+        let closed = tearless_service::Config { ports: Vec::new(), passes: None, ..config.clone() };
         if service.reconfigure(closed).is_err() {
             service.close_circuits();
         }
     }
+}
+
+/// A key that has gone may only be out of reach for now, so its service goes on.
+fn has_another_key(directory: &Path, running: &Entry) -> bool {
+    let path = directory.join(data_directory::SECRET_KEY);
+    let found =
+        key_file::read(&path).ok().flatten().and_then(|file| key_file::parse_ed25519(&file));
+    let Some(keypair) = found else {
+        tracing::warn!(
+            "{path:?} is missing or unusable. Its service keeps its address until the daemon stops; \
+             restore the key, or remove the service from the torrc."
+        );
+        return false;
+    };
+    running.service.address() != HsId::from(*keypair.public().as_bytes())
 }
 
 fn resolve(directory: &Path) -> PathBuf {

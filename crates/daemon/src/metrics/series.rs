@@ -1,5 +1,6 @@
 //! What is served: tor's series for onion services under tor's names, and ours beside them.
 
+use tearless_net::Traffic;
 use tearless_service::{LaneCounts, Status};
 
 use super::exposition::Exposition;
@@ -11,8 +12,6 @@ use crate::status::{self, State, fates};
 type Series = (&'static str, &'static str, fn(&Status) -> u64);
 
 const PLAIN: &[Series] = &[
-    ("tor_hs_app_read_bytes_total", "Bytes read from the backends.", |s| s.bytes_read),
-    ("tor_hs_app_write_bytes_total", "Bytes written to the backends.", |s| s.bytes_written),
     ("tor_hs_intro_num_total", "Introduction requests received.", |s| {
         lanes(s).iter().flat_map(|(_, lane)| fates(lane)).map(|(_, count)| count).sum()
     }),
@@ -51,6 +50,7 @@ pub(super) fn render(daemon: &Daemon) -> String {
             page.sample(&[("onion", onion)], value(status));
         }
     }
+    traffic(&mut page, &statuses);
     admission(&mut page, &statuses);
     page.family("tearless_hs_directories", "Directories that hold the descriptor of each period.");
     for (onion, status) in &statuses {
@@ -62,6 +62,19 @@ pub(super) fn render(daemon: &Daemon) -> String {
     let labelled = services.iter().zip(&statuses).map(|(s, (onion, _))| (s.address(), &**onion));
     daemon.times.render(&mut page, &labelled.collect::<Vec<_>>());
     page.text
+}
+
+fn traffic(page: &mut Exposition, statuses: &[(String, Status)]) {
+    let mut direction = |name, help, bytes: fn(&Traffic) -> u64| {
+        page.family(name, help);
+        for (onion, status) in statuses {
+            for (port, traffic) in &status.traffic {
+                page.sample(&[("onion", onion), ("port", &port.to_string())], bytes(traffic));
+            }
+        }
+    };
+    direction("tor_hs_app_read_bytes_total", "Bytes read from the backends.", |t| t.read);
+    direction("tor_hs_app_write_bytes_total", "Bytes written to the backends.", |t| t.written);
 }
 
 fn admission(page: &mut Exposition, statuses: &[(String, Status)]) {

@@ -77,7 +77,12 @@ impl Settings {
                 if !is_list || (first && !key.starts_with('+')) {
                     self.remove(slot);
                 }
-                self.settings.push(setting);
+                // Saved without their directory, a service's lines would join the service above.
+                let mut heads = self.settings.iter().filter(|line| line.name == "HiddenServiceDir");
+                let follows = kind == Kind::Service && name != "HiddenServiceDir";
+                let transient =
+                    transient || (follows && heads.next_back().is_some_and(|head| head.transient));
+                self.settings.push(Setting { transient, ..setting });
             }
         }
     }

@@ -82,9 +82,9 @@ impl Running {
         })
     }
 
-    fn interrupt(&self) {
+    fn signal(&self, signal: Signal) {
         assert_eq!(self.succeeded(), None);
-        kill_process(Pid::from_child(&self.child.lock().unwrap()), Signal::INT).unwrap();
+        kill_process(Pid::from_child(&self.child.lock().unwrap()), signal).unwrap();
     }
 
     /// Types `keys`, and waits for a happy end.

@@ -194,3 +194,21 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn no_service_is_given_anothers_port() {
+    let rig = Rig::new("", "HiddenServiceDir /public\nHiddenServicePort 80");
+    let change =
+        "HiddenServiceDir=/public HiddenServicePort=80 HiddenServiceDir=\"\" HiddenServicePort=22";
+    assert!(rig.ask(format!("SETCONF {change}")).starts_with("513 "));
+
+    let mut settings = rig.current.view().settings.clone();
+    let entry = |(key, value): (&str, &str)| Entry {
+        key: key.into(),
+        value: value.into(),
+        origin: Origin::CommandLine,
+    };
+    let added = [("+HiddenServiceDir", "/private"), ("HiddenServicePort", "22")].map(entry);
+    settings.overlay(added.into(), &mut torrc::Report::default());
+    assert_eq!(settings.to_torrc(), ["HiddenServiceDir /public", "HiddenServicePort 80"]);
+}

@@ -102,10 +102,10 @@ async fn a_stranger_cannot_linger_by_trickling_but_a_controller_may_idle() {
 #[tokio::test(start_paused = true)]
 async fn a_controller_that_stops_reading_events_is_dropped_and_no_other() {
     let port = Port::locked();
-    let (_stalled, task) = port.subscribe("NOTICE").await;
+    let (_stalled, task) = port.subscribe("SIGNAL").await;
     let (bystander, _) = port.subscribe("WARN").await;
     for _ in 0..2 * events::MAX_QUEUED {
-        port.server.daemon.events.log(Severity::Notice, "something happened");
+        port.server.daemon.events.emit("SIGNAL", "ACTIVE");
         tokio::task::yield_now().await;
     }
     assert!(task.is_finished());
@@ -162,4 +162,19 @@ async fn a_controller_cannot_pile_up_transfers() {
     let fetches = format!("HSFETCH {ADDRESS}\r\n").repeat(descriptors::MAX_ERRANDS + 1);
     let codes = Port::locked().codes(&format!("{LOGIN}{fetches}")).await;
     assert_eq!(codes, "250 ".repeat(descriptors::MAX_ERRANDS + 1) + "551");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_flood_of_circuits_neither_cuts_a_controller_off_nor_holds_up_its_commands() {
+    let port = Port::locked();
+    let (mut owner, _) = port.subscribe("CIRC SIGNAL").await;
+    let events = &port.server.daemon.events;
+    (0..10 * events::MAX_QUEUED).for_each(|_| events.emit("CIRC", "7 LAUNCHED"));
+    events.emit("SIGNAL", "ACTIVE");
+    owner.write_all(GRANT.as_bytes()).await.unwrap();
+    let (mut lines, mut seen) = (BufReader::new(owner).lines(), Vec::new());
+    while seen.last().is_none_or(|line| line != "650 SIGNAL ACTIVE") {
+        seen.push(lines.next_line().await.unwrap().unwrap());
+    }
+    assert!(seen[..100].contains(&"250 OK".to_owned()) && seen.len() < events::MAX_QUEUED);
 }

@@ -91,6 +91,30 @@ async fn a_service_that_cannot_change_undoes_the_others_and_stops_nothing() {
 }
 
 #[tokio::test]
+async fn a_replaced_key_replaces_the_service_and_a_deleted_one_does_not() {
+    let site = format!("{SITE}HiddenServiceOnionPass pow\n");
+    let port = Port::started(&site).await;
+    let reload = async || {
+        assert_eq!(port.ask("SIGNAL RELOAD").await, "250 OK\n");
+        let [entry] = &port.server.daemon.services.all()[..] else { panic!("not one service") };
+        bare(entry.service.address())
+    };
+    let first = reload().await;
+    for name in ["hs_ed25519_secret_key", "hs_ed25519_public_key", "hostname"] {
+        fs::remove_file(port.home.path("site").join(name)).unwrap();
+    }
+    assert_eq!(reload().await, first);
+
+    let key = tearless_dir::key_file::generate_ed25519(&mut rand::rng());
+    fs::write(port.home.path("site/hs_ed25519_secret_key"), key).unwrap();
+    let second = reload().await;
+    assert!(
+        second != first
+            && fs::read_to_string(port.home.path("site/hostname")).unwrap().starts_with(&second)
+    );
+}
+
+#[tokio::test]
 async fn setconf_is_applied_and_reported() {
     let port = Port::started("").await;
     let mut watcher = BufReader::new(port.subscribe("CONF_CHANGED ONION_STATUS").await.0).lines();

@@ -47,6 +47,17 @@ async fn a_controller_can_delete_neither_anothers_service_nor_the_torrcs() {
 }
 
 #[tokio::test]
+async fn a_backend_that_comes_back_is_noticed_with_no_visitor() {
+    let port = Port::started("HiddenServiceDir @/site\nHiddenServicePort 80 unix:@/late").await;
+    let service = port.server.daemon.services.all().remove(0).service;
+    service.check_backends(false).await;
+    assert!(service.status().backends[0].2.is_some());
+    let backend = tokio::net::UnixListener::bind(port.home.path("late")).unwrap();
+    let (mut checker, _) = backend.accept().await.unwrap();
+    assert!(checker.read_u8().await.is_err() && service.status().backends[0].2.is_none());
+}
+
+#[tokio::test]
 async fn every_argument_reaches_the_service() {
     let port = Port::started("").await;
     let reply = port
@@ -105,4 +116,12 @@ async fn a_permanent_client_key_follows_its_file_and_another_outlasts_a_reload()
 
     port.ask(&format!("{permanent}ONION_CLIENT_AUTH_REMOVE {ADDRESS}")).await;
     assert!(!file.exists() && !view().await.contains(ADDRESS));
+}
+
+#[tokio::test]
+async fn a_service_ends_with_a_connection_that_fails_to_authenticate_again() {
+    let port = Port::locked();
+    let commands = format!("{LOGIN}ADD_ONION NEW:BEST Port=80\r\nAUTHENTICATE \"wrong\"\r\n");
+    assert_eq!(port.codes(&commands).await, "250 250 515");
+    assert!(port.server.daemon.services.all().is_empty());
 }

@@ -2,9 +2,12 @@
 
 use std::collections::{BTreeSet, HashMap};
 use std::fs::{self, File};
+use std::io;
 use std::process::Command;
 
+use rustix::process::Signal;
 use serde_json::Value;
+use tearless_daemon::status::Reports;
 use tearless_lab::{Endpoint, Ports, onion_address, web};
 
 use super::{Controller, Running, controlled, curl, debian};
@@ -75,13 +78,17 @@ fn serve_prints_an_address_that_works_and_keeps_it() {
     let scene = Scene::shared();
     let (port, torrc) = (Ports::anywhere(1).unwrap(), scene.path("network.torrc"));
     fs::write(&torrc, scene.network.torrc()).unwrap();
-    let serve = |name, redirection| {
+    let serve = |name, hangups, redirection| {
         let mut serve = Command::new("/bin/sh");
         serve.env_clear().env("HOME", scene.path(""));
-        serve.args(["-c", &format!("exec \"$0\" serve \"$@\" {redirection}"), TEARLESS]);
+        serve.args([
+            "-c",
+            &format!("exec env --{hangups}-signal=HUP \"$0\" serve \"$@\" {redirection}"),
+            TEARLESS,
+        ]);
         Running::start(&scene, name, serve.arg(port.first().to_string()).arg("-f").arg(&torrc))
     };
-    let (first, visitor) = (serve("first", ""), scene.daemon(Stock, "visitor", &[]));
+    let (first, visitor) = (serve("first", "default", ""), scene.daemon(Stock, "visitor", &[]));
     first.wait_for(|said| said.find("The service is down: port 80 cannot reach"));
     assert!(!first.output().contains(".onion"));
     let _site = web::serve(Endpoint::Tcp(port.first()), "served").unwrap();
@@ -89,11 +96,16 @@ fn serve_prints_an_address_that_works_and_keeps_it() {
     assert_eq!(fetch(&visitor.socks(), &address, 80), "served");
 
     let directory = scene.path(&format!(".local/state/tearless/serve/{}", port.first()));
-    let (_, report) = outcome(status(&scene).arg("--json").arg("--data-directory").arg(directory));
+    let (_, report) = outcome(status(&scene).arg("--json").arg("--data-directory").arg(&directory));
     let service = &serde_json::from_str::<Value>(&report).unwrap()["services"][0];
     assert!(service["suggested_effort"].is_u64() && service["passes"].is_object(), "{report}");
-    drop(first);
-    let second = serve("second", "2>/dev/null");
+    first.signal(Signal::HUP);
+    first.finish("");
+    let second = serve("second", "ignore", "2>/dev/null");
+    eventually(|| {
+        Reports::open(&directory).and_then(|mut r| r.receive().map_err(io::Error::other)).is_ok()
+    });
+    second.signal(Signal::HUP);
     second.wait_for_address();
     assert_eq!(second.output(), address + "\n");
 }
@@ -155,7 +167,7 @@ fn metrics_pass_promtool_count_what_happened_and_have_all_of_tors_names() {
         ("tor_hs_intro_num_total", "", 2.0),
         ("tor_hs_rdv_num_total", "", 2.0),
         ("tor_hs_intro_established_count", "", 1.0),
-        ("tor_hs_app_read_bytes_total", "", 100.0),
+        ("tor_hs_app_read_bytes_total", ",port=\"80\"", 100.0),
         ("tor_hs_rend_circ_build_time_bucket", ",le=\"60000.00\"", 2.0),
         ("tearless_hs_passes_issued_total", "", 30.0),
         ("tearless_hs_launched_total", ",lane=\"pass\"", 1.0),

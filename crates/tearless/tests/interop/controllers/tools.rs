@@ -5,6 +5,7 @@ use std::path::Path;
 use std::process::Command;
 
 use data_encoding::{BASE32_NOPAD, BASE64};
+use rustix::process::Signal;
 use tearless_lab::{Endpoint, onion_address, web};
 
 use super::{Controller, Running, controlled, curl, debian, port_of};
@@ -73,7 +74,7 @@ fn onionshare_launches_us_and_shares_a_private_file() {
         .ask(&format!("ONION_CLIENT_AUTH_ADD {} x25519:{key}", &address[..56]));
     assert!(download(visitor.socks().proxy(), &format!("http://{address}/download")) == contents);
     // It stops only once the visitor's circuit has closed.
-    share.interrupt();
+    share.signal(Signal::INT);
     share.wait_for(|output| output.find("Waiting for 1 Tor rendezvous circuit"));
     drop(visitor);
     share.finish("");

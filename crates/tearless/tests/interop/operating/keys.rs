@@ -69,6 +69,22 @@ fn no_key_is_replaced_and_no_half_of_a_pair_is_left() {
 }
 
 #[test]
+fn a_key_is_not_imported_without_the_files_that_guard_it() {
+    let scratch = Scratch::new().unwrap();
+    let root = scratch.path();
+    key(root, "new site", "").unwrap();
+    fs::create_dir(root.join("site/authorized_clients")).unwrap();
+    for guard in ["authorized_clients/a.auth", "tearless-private", "onion_service_non_anonymous"] {
+        fs::write(root.join("site").join(guard), "").unwrap();
+        for command in ["import site copy", "import site/hs_ed25519_secret_key copy"] {
+            assert!(key(root, command, "").unwrap_err().contains("left behind"), "{guard}");
+        }
+        fs::remove_file(root.join("site").join(guard)).unwrap();
+    }
+    key(root, "import site copy", "").unwrap();
+}
+
+#[test]
 fn mistakes_are_named_without_showing_a_secret() {
     let scratch = Scratch::new().unwrap();
     let root = scratch.path();

@@ -120,6 +120,29 @@ fn a_torrc_in_a_named_pipe_is_never_read_twice() {
 }
 
 #[test]
+fn defaults_in_a_pipe_outlast_a_reload() {
+    let home = Home::new();
+    mkfifoat(CWD, home.path("pipe"), Mode::RWXU).unwrap();
+    let start = |lines: &str| {
+        fs::write(home.path("torrc"), home.torrc(lines)).unwrap();
+        let mut command = Command::new(TEARLESS);
+        command.arg("--defaults-torrc").arg(home.path("pipe")).arg("-f").arg(home.path("torrc"));
+        let child = command.stdout(Stdio::piped()).spawn().unwrap();
+        fs::write(home.path("pipe"), "SafeSocks 1").unwrap();
+        child
+    };
+    let refused = start("RunAsDaemon 1").wait_with_output().unwrap();
+    assert!(String::from_utf8(refused.stdout).unwrap().contains("Put them in a file"));
+
+    let mut child = start("ControlSocket @/control");
+    eventually(|| home.path("control").exists());
+    let replies = super::ask(&home.path("control"), "SIGNAL RELOAD\r\nGETCONF SafeSocks");
+    assert!(replies.contains("SafeSocks=1") && !replies.contains("553"), "{replies}");
+    home.signal(Signal::TERM);
+    assert!(child.wait().unwrap().success());
+}
+
+#[test]
 fn a_piped_torrc_outlasts_a_closed_console_and_a_reload() {
     let home = Home::new();
     let mut command = Command::new(TEARLESS);
