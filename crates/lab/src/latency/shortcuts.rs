@@ -46,7 +46,7 @@ impl Shortcut {
             name: "upload-retry",
             switch: |tuning| &mut tuning.upload_retry,
             trouble: Trouble::FailingUploads,
-            figure: (Publication, EVERYWHERE, Median),
+            figure: (Publication, EVERYWHERE, Mean),
         },
         Self {
             name: "spare-introductions",
