@@ -1,4 +1,4 @@
-//! The shortcuts of the performance analysis by Loesing, Sandmann, Wilms and Wirtz (section 5).
+//! The shortcuts of the performance analysis by Dingledine, Loesing, Murdoch and Wilms (section 5).
 //! The lab turns each off to show what it gains. None changes a path's length or its guards.
 
 /// Which shortcuts are taken.
