@@ -132,6 +132,15 @@ async fn an_unused_link_closes_by_itself() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_destroy_cell_gives_no_reason() {
+    let (link, mut relay) = start(5, PaddingLevel::Normal);
+    drop(open(&link, false));
+    let mut cell = [1; 514];
+    relay.read_exact(&mut cell).await.unwrap();
+    assert_eq!((cell[4], &cell[5..]), (LinkCommand::DESTROY.0, &[0; 509][..]));
+}
+
+#[tokio::test(start_paused = true)]
 async fn circuits_hear_when_their_link_dies() {
     let (link, relay) = start(5, PaddingLevel::Normal);
     let circuit = open(&link, true);

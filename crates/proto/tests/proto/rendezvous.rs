@@ -99,3 +99,19 @@ fn a_circuit_on_which_a_service_has_answered_takes_no_second_introduction() {
         Err(UsageError::WrongState)
     );
 }
+
+#[test]
+fn an_introduction_point_with_a_degenerate_key_is_passed_over() {
+    let place =
+        RendezvousPoint { specifiers: specifiers(9), onion_key: [9; 32], cookie: Cookie([5; 20]) };
+    let (subcredential, mut point) =
+        (service_keys(1, 1).public().subcredential, introduction_point(1).0);
+    for first_byte in [0, 1] {
+        point.encryption_key = std::array::from_fn(|index| if index == 0 { first_byte } else { 0 });
+        let (ticket, rng) = (Ticket::None, &mut rng(1));
+        assert!(
+            PendingRendezvous::new(&point, &subcredential, EVERYTHING, &place, ticket, rng)
+                .is_err()
+        );
+    }
+}

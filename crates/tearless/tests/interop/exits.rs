@@ -50,3 +50,21 @@ fn names_and_addresses_are_resolved_at_the_exit() {
     let unknown = client.socks().resolve("unknown.example");
     assert!(matches!(unknown, Err(SocksError::Refused(HOST_UNREACHABLE))), "{unknown:?}");
 }
+
+#[test]
+fn an_address_in_place_of_a_name_is_warned_of_once_or_refused_by_safe_socks() {
+    let scene = Scene::shared();
+    let site = web::serve(Endpoint::Tcp(0), "beyond the exit").unwrap();
+    let (port, client) = (port_of(&site), scene.daemon(Ours, "client", &[]));
+    (0..2).for_each(|_| drop(fetch(&client.socks(), "127.0.0.1", port)));
+    assert_eq!(client.log().matches("gave us an IP address").count(), 1);
+
+    let safe = scene.daemon(Ours, "safe", &["SafeSocks 1".into()]);
+    assert_eq!(fetch(&safe.socks(), dns::LOOPBACK_NAME, port), "beyond the exit");
+    assert!(safe.socks().connect_4a(dns::LOOPBACK_NAME, port).is_ok());
+    for refusal in
+        [safe.socks().connect("127.0.0.1", port), safe.socks().connect_4a("127.0.0.1", port)]
+    {
+        assert!(matches!(refusal, Err(SocksError::Refused(_))), "{refusal:?}");
+    }
+}

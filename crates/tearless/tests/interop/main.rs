@@ -30,5 +30,6 @@ mod refusals;
 mod relay_identity;
 mod restarts;
 mod rotation;
+mod scarcity;
 mod strict;
 mod transfers;
