@@ -7,3 +7,4 @@ pub mod pass;
 pub mod relay;
 pub mod report;
 mod samples;
+pub mod service;

@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 
 use clap::{Parser, Subcommand};
-use tearless_bench::{cgo, equix, kem, pass, relay};
+use tearless_bench::{cgo, equix, kem, pass, relay, service};
 
 /// Measure Tearless beside its peers.
 #[derive(Parser)]
@@ -37,6 +37,12 @@ enum Benchmark {
     },
     /// One middle relay's CPU, memory and throughput, beside stock tor's
     Relay,
+    /// An onion service's CPU and memory, beside stock tor's
+    Service {
+        /// Make this many times 1,000 circuits and 10 services
+        #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u8).range(1..=10))]
+        scale: u8,
+    },
 }
 
 fn main() -> anyhow::Result<()> {
@@ -44,12 +50,14 @@ fn main() -> anyhow::Result<()> {
     if cfg!(debug_assertions) {
         eprintln!("warning: this is a debug build, so the figures mean little; add --release");
     }
+    let tearless = env::current_exe()?.with_file_name("tearless");
     let report = match arguments.benchmark {
         Benchmark::Cgo => cgo::run(),
         Benchmark::Equix => equix::run(),
         Benchmark::Kem { plot } => kem::run(plot.as_deref())?,
         Benchmark::Pass { plot } => pass::run(plot.as_deref())?,
-        Benchmark::Relay => relay::run(&env::current_exe()?.with_file_name("tearless"))?,
+        Benchmark::Relay => relay::run(&tearless)?,
+        Benchmark::Service { scale } => service::run(&tearless, scale.into())?,
     };
     if arguments.json {
         writeln!(io::stdout(), "{}", serde_json::to_string(&report)?)?;

@@ -18,6 +18,7 @@ use tokio::time::sleep;
 
 use crate::report::{Report, Row};
 use circuits::Length;
+pub(crate) use rig::NO_FLOOD_LIMITS;
 use rig::Rig;
 use subject::Subject;
 use traffic::{Backend, Direction};
@@ -177,7 +178,7 @@ async fn bytes_per_circuit(rig: &Rig, program: &Program) -> Result<Vec<f64>> {
     Ok(figures)
 }
 
-fn median(figures: impl IntoIterator<Item = f64>) -> f64 {
+pub(crate) fn median(figures: impl IntoIterator<Item = f64>) -> f64 {
     let mut figures: Vec<_> = figures.into_iter().collect();
     figures.sort_by(f64::total_cmp);
     figures[figures.len() / 2]

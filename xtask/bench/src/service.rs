@@ -1,0 +1,91 @@
+//! What an onion service costs, ours and stock tor's, each with a client of its own kind.
+//!
+//! `docs/service-speed.md` gives the method and the figures.
+
+mod pair;
+
+use std::path::Path;
+use std::thread::sleep;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use tearless_lab::{Network, Plan, Program, StockTor};
+
+use crate::relay::{NO_FLOOD_LIMITS, median};
+use crate::report::{Report, Row};
+use pair::Pair;
+
+const ROUNDS: usize = 3;
+const MEGABYTES: u32 = 100;
+/// Lets caches, pools and allocators reach their size.
+const WARM_UP_VISITS: usize = 100;
+/// For spare circuits, uploads and frees to be done before a reading.
+const SETTLE: Duration = Duration::from_secs(3);
+
+/// Measures the `tearless` executable at this path beside stock tor, at `scale` times 1,000 circuits
+/// and 10 services.
+pub fn run(tearless: &Path, scale: usize) -> Result<Report> {
+    ensure!(
+        tearless.is_file(),
+        "there is no {}; run this as `cargo xtask bench service`, which builds it",
+        tearless.display()
+    );
+    let tor = StockTor::find()?;
+    eprintln!("Starting a private network of stock tor.");
+    let plan = Plan { node_lines: NO_FLOOD_LIMITS.map(String::from).into(), ..Plan::default() };
+    let network = Network::start(&tor, &plan)?;
+    let [ours, peer] = [Program::Tearless(tearless.to_owned()), Program::Stock(tor)]
+        .map(|program| costs(&network, &program, scale));
+    let names = [
+        ("connection", "µs of CPU"),
+        ("megabyte", "ms of CPU"),
+        ("circuit", "bytes"),
+        ("service-start", "ms of CPU"),
+        ("service-memory", "kB"),
+    ];
+    let row =
+        |((name, unit), (ours, peer)): ((&str, _), _)| Row { name: name.into(), ours, peer, unit };
+    let method = format!(
+        "One service and one client of each kind, through stock relays on loopback. The peer is \
+         stock tor.\n{} connections whose circuits stay open, the median of {ROUNDS} downloads of \
+         {MEGABYTES} MB, and {} services in one daemon.",
+        1000 * scale,
+        10 * scale
+    );
+    Ok(Report {
+        method,
+        rows: names.into_iter().zip(ours?.into_iter().zip(peer?)).map(row).collect(),
+    })
+}
+
+fn costs(network: &Network, program: &Program, scale: usize) -> Result<[f64; 5]> {
+    let (visits, services) = (1000 * scale, 10 * scale);
+    eprintln!("Making {visits} connections.");
+    let pair = Pair::start(network, program, 1)?;
+    let read = |pair: &Pair| {
+        sleep(SETTLE);
+        anyhow::Ok((pair.service.cpu_time()?.as_secs_f64(), pair.service.resident_bytes()? as f64))
+    };
+    let alone = read(&pair)?;
+    pair.visit(WARM_UP_VISITS)?;
+    let (before, (), after) = (read(&pair)?, pair.visit(visits)?, read(&pair)?);
+    let [connection, circuit] =
+        [after.0 - before.0, after.1 - before.1].map(|total| total / visits as f64);
+    drop(pair);
+
+    eprintln!("Downloading.");
+    let pair = Pair::start(network, program, 1)?;
+    let download = |_| {
+        let before = pair.service.cpu_time()?;
+        pair.download(MEGABYTES)?;
+        Ok((pair.service.cpu_time()? - before).as_secs_f64() / f64::from(MEGABYTES))
+    };
+    let megabyte = median((0..ROUNDS).map(download).collect::<Result<Vec<_>>>()?);
+    drop(pair);
+
+    eprintln!("Starting {services} services.");
+    let many = read(&Pair::start(network, program, services)?)?;
+    let [start, memory] =
+        [many.0 - alone.0, many.1 - alone.1].map(|total| total / (services - 1) as f64);
+    Ok([connection * 1e6, megabyte * 1e3, circuit, start * 1e3, memory / 1e3])
+}

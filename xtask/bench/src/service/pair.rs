@@ -1,0 +1,89 @@
+//! A daemon that hosts services, and one that visits them. Both keep their defaults.
+
+use std::io::{self, Read, Write};
+use std::thread;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use tearless_lab::{
+    Daemon, Endpoint, Network, Program, Scratch, Server, Socket, onion_address, quote,
+};
+
+const PORT: u16 = 80;
+const PATIENCE: Duration = Duration::from_secs(300);
+const VISITS_AT_ONCE: usize = 10;
+
+pub struct Pair {
+    pub service: Daemon,
+    client: Daemon,
+    /// The first service's.
+    address: String,
+    _backend: Server,
+    _home: Scratch,
+}
+
+impl Pair {
+    /// Returns once each of the `services` has answered.
+    pub fn start(network: &Network, program: &Program, services: usize) -> Result<Self> {
+        let (home, backend) = (Scratch::new()?, Server::start(Endpoint::Tcp(0), send_as_asked)?);
+        let keys: Vec<_> = (0..services).map(|n| home.path().join(format!("keys{n}"))).collect();
+        let port = format!("HiddenServicePort {PORT} {}", backend.endpoint());
+        // tor hides its figures in /proc without this.
+        let mut lines = vec!["DisableDebuggerAttachment 0".to_owned()];
+        for directory in &keys {
+            lines.extend([format!("HiddenServiceDir {}", quote(directory)), port.clone()]);
+        }
+        let start =
+            |name, lines| Daemon::start(program, network.torrc(), &home.path().join(name), lines);
+        let service = start("service", &lines)?;
+        // Otherwise the first circuits would be closed before the last are open.
+        let lasting = ["MaxCircuitDirtiness 86400".to_owned()];
+        let client = start("client", &lasting)?;
+        for directory in &keys {
+            let stream =
+                client.socks().connect_within(PATIENCE, &onion_address(directory)?, PORT)?;
+            fetch(stream, 1)?;
+        }
+        let address = onion_address(&keys[0])?;
+        Ok(Self { service, client, address, _backend: backend, _home: home })
+    }
+
+    /// Fetches a byte this often, each time over a new circuit that then stays open.
+    pub fn visit(&self, count: usize) -> Result<()> {
+        let visit = |_| {
+            let socks =
+                self.client.socks().with_credentials("-", &rand::random::<u64>().to_string());
+            fetch(socks.connect_within(PATIENCE, &self.address, PORT)?, 1)
+        };
+        thread::scope(|scope| {
+            let share = |first| {
+                scope.spawn(move || (first..count).step_by(VISITS_AT_ONCE).try_for_each(visit))
+            };
+            let visitors: Vec<_> = (0..VISITS_AT_ONCE).map(share).collect();
+            visitors.into_iter().try_for_each(|visitor| visitor.join().expect("none panics"))
+        })
+    }
+
+    pub fn download(&self, megabytes: u32) -> Result<()> {
+        fetch(self.client.socks().connect(&self.address, PORT)?, megabytes * 1_000_000)
+    }
+}
+
+fn fetch(mut stream: Socket, bytes: u32) -> Result<()> {
+    stream.write_all(&bytes.to_be_bytes())?;
+    let received = io::copy(&mut stream.take(bytes.into()), &mut io::sink())?;
+    ensure!(received == u64::from(bytes), "a reply was cut short");
+    Ok(())
+}
+
+/// It leaves closing to the visitor, so that no end can overtake the data.
+fn send_as_asked(mut stream: Socket) {
+    let mut bytes = [0; 4];
+    while stream.read_exact(&mut bytes).is_ok() {
+        let mut reply = io::BufReader::with_capacity(
+            1 << 16,
+            io::repeat(7).take(u32::from_be_bytes(bytes).into()),
+        );
+        let _visitor_left = io::copy(&mut reply, &mut stream);
+    }
+}
