@@ -1,6 +1,7 @@
 //! `cargo xtask`: the project's test, benchmark and packaging commands.
 
 mod debian;
+mod licences;
 mod namespace;
 mod package;
 mod tools;
@@ -14,6 +15,7 @@ use anyhow::{Context, Result, ensure};
 const USAGE: &str = "\
 usage: cargo xtask test [CARGO TEST ARGUMENTS]   run every test, fetching stock tor if need be
        cargo xtask bench NAME [--json]           run one benchmark beside its peers
+       cargo xtask licences                      check the licences of all that is in the binary
        cargo xtask package [--binary FILE]       build the Debian package, and print its path
        cargo xtask stock-tor                     only fetch stock tor, and print its path";
 
@@ -25,6 +27,7 @@ fn main() -> ExitCode {
     let outcome = match arguments.split_first().map(|(task, rest)| (task.as_str(), rest)) {
         Some(("test", rest)) => test(rest),
         Some(("bench", rest @ [_, ..])) => bench(rest),
+        Some(("licences", [])) => licences::check(),
         Some(("package", rest)) => package::run(rest),
         Some(("stock-tor", [])) => tools::tor().map(|tor| println!("{}", tor.display())),
         Some((namespace::ENTER, rest)) => namespace::enter(rest),
@@ -70,10 +73,10 @@ fn test(arguments: &[String]) -> Result<()> {
 
 fn bench(arguments: &[String]) -> Result<()> {
     let packages = ["--release", "--package", "tearless-bench"];
-    if !arguments.iter().any(|argument| argument == "relay") {
+    if !arguments.iter().any(|argument| argument == "relay" || argument == "service") {
         return run(cargo(None).arg("run").args(packages).arg("--").args(arguments));
     }
-    // This one runs a network, with stock tor and the `tearless` that is built beside it.
+    // These run a network, with stock tor and the `tearless` that is built beside it.
     let tor = tools::tor()?;
     run(cargo(None).arg("build").args(packages).args(["--package", "tearless"]))?;
     let xtask = env::current_exe()?;
