@@ -142,7 +142,10 @@ impl Directory {
         {
             tracing::debug!("No usable key list is cached.");
         }
-        if let Err(error) = directory.consider(directory.cache.read(Entry::Consensus), now, rng) {
+        let cached = directory.cache.read(Entry::Consensus);
+        if !cached.is_empty()
+            && let Err(error) = directory.consider(cached, now, rng)
+        {
             tracing::debug!("No usable consensus is cached: {error}.");
         }
         // Servers keep no old lists, and must not be blamed for lacking this one.

@@ -9,7 +9,7 @@ use tearless_net::{Backoff, Circuit, Error, Race, Role};
 use tearless_proto::onion::{Descriptor, IntroductionPoint, Offer, establish_intro};
 use tearless_proto::{Target, Violation};
 use tokio::sync::mpsc;
-use tokio::time::{Instant, sleep_until, timeout, timeout_at};
+use tokio::time::{Instant, sleep, sleep_until, timeout, timeout_at};
 use tor_llcrypto::pk::ed25519::Keypair;
 
 use super::kept::Terms;
@@ -21,6 +21,7 @@ use crate::admission::Gate;
 const MAX_RETRIES: u32 = 3;
 /// The requests that a worn-out point still takes, from clients who hold the old descriptor.
 const SURPLUS_REQUESTS: usize = 16_384;
+const REQUEST_HOPS: u32 = 4;
 const MAX_REQUESTS: u32 = 1 << 20;
 
 /// What a point tells its keeper, with its authentication key.
@@ -149,7 +150,12 @@ impl Point {
             circuit.assign_to(service.identity.address);
             let request = circuit
                 .establish_introduction(|binding| establish_intro(&auth_key, binding, limit));
-            timeout(network.build_timeout(), circuit.unless_stranded(request)).await??;
+            let answer = timeout(network.build_timeout(), circuit.unless_stranded(request));
+            tokio::select! {
+                biased;
+                answer = answer => answer??,
+                () = self.list_ahead_of_answer(), if !self.is_known => {}
+            }
             Ok::<_, Error>(circuit)
         };
         let outcome = attempt.await;
@@ -161,6 +167,18 @@ impl Point {
             }
         });
         outcome
+    }
+
+    /// The request is on its way, and will be at the point before a descriptor can be at a directory.
+    /// So the upload need not wait for the answer, unless that turns out to be overdue. Never returns.
+    async fn list_ahead_of_answer(&self) {
+        let network = &self.service.network;
+        if network.config().tuning.prompt_publication {
+            self.tell(News::Up).await;
+            sleep(network.patience(REQUEST_HOPS)).await;
+            self.tell(News::Down).await;
+        }
+        std::future::pending().await
     }
 
     fn is_worn_out(&self, expires: Instant) -> bool {

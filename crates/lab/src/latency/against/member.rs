@@ -13,7 +13,7 @@ use crate::report::Sample;
 use crate::{Daemon, Endpoint, Network, Ports, Program, Server, SocksError, onion_address, quote};
 
 const PORT: u16 = 80;
-const POLL: Duration = Duration::from_millis(5);
+const POLL: Duration = Duration::from_millis(2);
 /// Between a refusal and the next request.
 const RETRY: Duration = Duration::from_millis(250);
 /// For what must work before anything can be measured.
@@ -110,7 +110,7 @@ impl Member<'_> {
     pub(super) fn bootstrapped(&mut self) -> Result<()> {
         while !self.controller.is_bootstrapped()? {
             ensure!(self.started.elapsed() < START_PATIENCE, "a client did not bootstrap");
-            thread::sleep(2 * POLL);
+            thread::sleep(POLL);
         }
         Ok(())
     }
