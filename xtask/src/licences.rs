@@ -6,7 +6,7 @@ use spdx::{Expression, ParseMode};
 use crate::cargo;
 
 /// None of these asks more than a notice, or for MPL-2.0 the source of that crate's own files.
-const ALLOWED: [&str; 12] = [
+const ALLOWED: [&str; 13] = [
     "0BSD",
     "Apache-2.0",
     "BSD-2-Clause",
@@ -18,6 +18,7 @@ const ALLOWED: [&str; 12] = [
     "MIT-0",
     "MPL-2.0",
     "Unicode-3.0",
+    "Unlicense",
     "Zlib",
 ];
 
