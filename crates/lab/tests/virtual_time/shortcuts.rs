@@ -158,11 +158,9 @@ async fn a_page_full_of_addresses_has_few_circuits_built_at_once() {
     seen(&mut events, |kind| {
         let Kind::Circuit(change) = kind else { return None::<()> };
         match change.status {
-            CircuitStatus::Launched if change.role != Role::Spare => {
-                drop(pending.insert(change.id))
-            }
+            CircuitStatus::Launched if change.role != Role::Spare => _ = pending.insert(change.id),
             CircuitStatus::Launched | CircuitStatus::Extended => {}
-            _ => drop(pending.remove(&change.id)),
+            _ => _ = pending.remove(&change.id),
         }
         most = most.max(pending.len());
         None
