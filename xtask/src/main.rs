@@ -21,6 +21,8 @@ usage: cargo xtask test [CARGO TEST ARGUMENTS]   run every test, fetching stock 
 
 /// Tests on a network mostly wait, and the longest takes minutes however many cores there are.
 const TEST_THREADS: &str = "48";
+/// It waits seven minutes for a time period to end, so it runs beside all the others.
+const LONGEST_TEST: &str = "rotation::our_service_is_reachable_across";
 
 fn main() -> ExitCode {
     let arguments: Vec<String> = env::args().skip(1).collect();
@@ -58,17 +60,26 @@ fn test(arguments: &[String]) -> Result<()> {
     let build_arguments = for_cargo().filter(|a| !["--doc", "--no-run"].contains(&a.as_str()));
     run(cargo(None).args(["test", "--no-run"]).args(scope).args(build_arguments))?;
 
-    let wrapper = namespace::wrapper()?;
-    if wrapper.is_none() {
+    if namespace::wrapper()?.is_none() {
         eprintln!("xtask: cannot make a network namespace; tests will use the machine's loopback");
     }
-    let mut tests = cargo(wrapper);
-    tests.arg("test").args(scope).args(arguments);
-    tests.env("CARGO_NET_OFFLINE", "true").env("TEARLESS_TOR", tor).env("PATH", path);
-    if env::var_os("RUST_TEST_THREADS").is_none() {
-        tests.env("RUST_TEST_THREADS", TEST_THREADS);
+    let tests = |selection: &[&str]| {
+        let mut tests = cargo(namespace::wrapper()?);
+        tests.arg("test").args(scope).args(arguments).args(selection);
+        tests.env("CARGO_NET_OFFLINE", "true").env("TEARLESS_TOR", &tor).env("PATH", &path);
+        if env::var_os("RUST_TEST_THREADS").is_none() {
+            tests.env("RUST_TEST_THREADS", TEST_THREADS);
+        }
+        run(&mut tests)
+    };
+    if arguments.iter().any(|argument| argument != "--no-fail-fast") {
+        return tests(&[]);
     }
-    run(&mut tests)
+    std::thread::scope(|threads| {
+        let longest = threads.spawn(|| tests(&["--test", "interop", LONGEST_TEST]));
+        let others = tests(&["--", "--skip", LONGEST_TEST]);
+        longest.join().expect("it does not panic").and(others)
+    })
 }
 
 fn bench(arguments: &[String]) -> Result<()> {

@@ -39,12 +39,16 @@ fn guard(machine: &Machine) -> SocketAddr {
 #[tokio::test(start_paused = true)]
 async fn the_network_goes_and_comes_back() {
     let (mut world, machine) = start(8, &[]).await;
+    let points =
+        || machine.introductions().iter().map(|path| place(&path[3])).collect::<HashSet<_>>();
+    let before = points();
     for length in [MINUTE / 20, MINUTE / 2, 20 * MINUTE] {
         for silently in [false, true] {
             machine.trouble.send_modify(|now| (now.unplugged, now.lossy) = (!silently, silently));
             sleep(length).await;
             machine.trouble.send_replace(Default::default());
             assert_recovers(&mut world, &machine, &format!("{length:?}, {silently}")).await;
+            assert_eq!(points(), before, "the descriptors that visitors hold go on working");
         }
     }
 }

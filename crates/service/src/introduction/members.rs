@@ -38,6 +38,7 @@ struct Member {
     stage: Stage,
     /// Since when it has had no circuit.
     down_since: Option<Instant>,
+    is_cut_off: bool,
     /// Whether it has been listed, in this run or an earlier one.
     is_known: bool,
     task: AbortHandle,
@@ -131,7 +132,13 @@ impl<'a> Members<'a> {
         };
         match news {
             News::Up => member.down_since = None,
-            News::Down => member.down_since = Some(Instant::now()),
+            News::Down | News::CutOff => {
+                // Each further failure must not put off the search for another point.
+                if member.is_up() || member.is_cut_off {
+                    member.down_since = Some(Instant::now());
+                }
+                member.is_cut_off = matches!(news, News::CutOff);
+            }
             News::WornOut => member.stage = Stage::Retired,
         }
         if member.is_up() && member.stage == Stage::Opening {
@@ -204,7 +211,8 @@ impl<'a> Members<'a> {
         let (now, wanted) = (Instant::now(), self.wanted());
         let is_current = |member: &&Member| member.stage != Stage::Retired;
         let patience = self.service.network.overdue_after(OPENING_HOPS);
-        let overdue_at = |member: &Member| Some(member.down_since? + patience?);
+        let overdue_at =
+            |member: &Member| Some(member.down_since.filter(|_| !member.is_cut_off)? + patience?);
         let is_expected = |member: &&Member| overdue_at(member).is_none_or(|at| now < at);
         let expected = self.all.iter().filter(is_current).filter(is_expected).count();
         // Spares for a kept point would only push it out of the descriptor, being as quick.
@@ -243,7 +251,16 @@ impl<'a> Members<'a> {
         let (gate, service, keeper) = (Arc::new(gate), self.service.clone(), self.news.clone());
         let point = Point { service, terms: terms.clone(), gate: gate.clone(), keeper, is_known };
         let (down_since, task) = (Some(Instant::now()), self.tasks.spawn(point.run()));
-        self.all.push(Member { terms, entry, gate, stage, down_since, is_known, task });
+        self.all.push(Member {
+            terms,
+            entry,
+            gate,
+            stage,
+            down_since,
+            is_cut_off: false,
+            is_known,
+            task,
+        });
     }
 
     pub(super) fn listing(&self) -> Option<Listing> {

@@ -29,6 +29,8 @@ const MAX_REQUESTS: u32 = 1 << 20;
 pub(super) enum News {
     Up,
     Down,
+    /// Down, because our own link has failed. A point at another relay would be no better off.
+    CutOff,
     WornOut,
 }
 
@@ -111,7 +113,6 @@ impl Point {
                     let Err(error) = serve.await else { return };
                     tracing::debug!("{} lost an introduction circuit: {error}.", self.service);
                     self.service.report(ServiceStep::IntroductionLost);
-                    self.tell(News::Down).await;
                     stranded = circuit.is_stranded().then_some(circuit);
                     error
                 }
@@ -124,6 +125,7 @@ impl Point {
             if !self.is_known || failures > MAX_RETRIES || self.is_worn_out(expires) {
                 return;
             }
+            self.tell(if is_local { News::CutOff } else { News::Down }).await;
             if !is_local {
                 backoff.wait().await;
             }

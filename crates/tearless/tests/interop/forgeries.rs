@@ -63,13 +63,14 @@ fn bootstrap(
     let circuit = observer.circuit(&observer.authorities.servers[..1]).unwrap();
     let mut directory = Directory::open(authorities, Use::Client, cache.path(), now, rng);
     while directory.take_view().is_none() {
-        let request = directory.requests(now).remove(0);
-        let path = match request.path.split_once("consensus-microdesc") {
-            Some((prefix, _)) => format!("{prefix}consensus-microdesc"),
-            None => request.path.clone(),
-        };
-        let answer = forge(observer.get(&circuit, &path).unwrap());
-        directory.receive(&request, answer.into_bytes(), now, rng)?;
+        for request in directory.requests(now) {
+            let path = match request.path.split_once("consensus-microdesc") {
+                Some((prefix, _)) => format!("{prefix}consensus-microdesc"),
+                None => request.path.clone(),
+            };
+            let answer = forge(observer.get(&circuit, &path).unwrap());
+            directory.receive(&request, answer.into_bytes(), now, rng)?;
+        }
     }
     Ok(())
 }
