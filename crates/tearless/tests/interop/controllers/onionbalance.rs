@@ -76,7 +76,10 @@ fn one_address_is_spread_over_two_instances() {
     let balance = Running::start(&scene, "onionbalance", &mut balance);
     let visitor = scene.daemon(Stock, "visitor", &[]);
     let uploaded = format!("Successfully uploaded descriptor for {}", &address[..56]);
-    balance.wait_for(|log| log.matches(&uploaded).nth(5).map(drop));
+    // Which of the two a visitor asks for depends on the time of day.
+    balance.wait_for(|log| {
+        log.split_once("Uploading second descriptor")?.1.matches(&uploaded).nth(5).map(drop)
+    });
 
     let answers = RefCell::new(HashSet::new());
     eventually(|| {
