@@ -148,6 +148,10 @@ impl Circuit {
         self.0.shared.until(&self.0.shared.news, |state| state.end.clone()).await
     }
 
+    pub(crate) fn link(&self) -> &Arc<Link> {
+        &self.0.link
+    }
+
     /// Whether its link has gone silent. It may yet work, but nothing new should count on that.
     pub fn is_stranded(&self) -> bool {
         self.0.link.is_retired()

@@ -1,5 +1,6 @@
 //! Leaves a guard that has gone silent within seconds, but not when the silence was our network's.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use tearless_proto::{RelayIdentity, Target};
@@ -7,6 +8,7 @@ use tokio::time::{Instant, sleep};
 
 use super::Network;
 use super::build::DIAL_HOPS;
+use crate::link::Link;
 use crate::{Circuit, lock};
 
 /// It covers one lost SYN.
@@ -39,13 +41,23 @@ impl Network {
     /// has answered since, or this one was slow too.
     pub(super) fn returns_to_guard_left(&self, circuit: &Circuit, began: Instant) -> bool {
         let mut departure = lock(&self.0.departure);
-        if let Some(left) = departure.left.take()
-            && circuit.path().first().is_some_and(|guard| *guard.identity() != left)
-            && (!self.0.links.is_suspect(&left) || began.elapsed() > self.patience(DIAL_HOPS))
-        {
-            departure.undone = Some(Instant::now());
-            self.guards().retry_all();
+        if let Some(left) = departure.left.take() {
+            if !self.0.links.is_suspect(&left) || began.elapsed() > self.patience(DIAL_HOPS) {
+                departure.undone = Some(Instant::now());
+                self.guards().retry_all();
+            } else {
+                tokio::spawn(self.clone().return_if_it_answers(left, circuit.link().clone()));
+            }
         }
         departure.undone >= Some(began)
+    }
+
+    /// Our network may have come back between our last call to the one guard and our first to the next.
+    async fn return_if_it_answers(self, left: RelayIdentity, to_next: Arc<Link>) {
+        sleep(LEAST_DIAL_PATIENCE + self.patience(DIAL_HOPS)).await;
+        if !self.0.links.is_suspect(&left) {
+            self.guards().retry_all();
+            to_next.retire();
+        }
     }
 }
