@@ -42,7 +42,22 @@ fn start(plan: &Plan) -> Started {
 }
 
 fn start_on(software: &Software, plan: &Plan) -> Started {
-    Network::start_on(software, plan).map(Arc::new).map_err(|error| format!("{error:#}"))
+    let start = || Network::start_on(software, plan).map_err(|error| format!("{error:#}"));
+    let mut network = start()?;
+    for _ in 0..3 {
+        if has_a_dissenter(&network) {
+            drop(network);
+            network = start()?;
+        }
+    }
+    Ok(Arc::new(network))
+}
+
+/// On a busy machine a stock authority can miss a vote, and has then been seen to extend no circuit.
+fn has_a_dissenter(network: &Network) -> bool {
+    let nodes = fs::read_dir(network.directory().join("nodes")).into_iter().flatten().flatten();
+    let mut logs = nodes.flat_map(|node| fs::read_to_string(node.path().join("log")));
+    logs.any(|log| log.contains("Mismatched digest"))
 }
 
 /// Where one test takes place. If the test fails, this prints and saves its daemons' logs.
