@@ -81,7 +81,11 @@ fn one_address_is_spread_over_two_instances() {
         log.split_once("Uploading second descriptor")?.1.matches(&uploaded).nth(5).map(drop)
     });
 
-    let answers = RefCell::new(HashSet::new());
+    assert!(["one", "two"].contains(&fetch(&visitor.socks(), &address, 80).as_str()));
+
+    // Of two points at one relay stock tor uses only the first, and on so small a network the
+    // instances often share their relays.
+    let (visitor, answers) = (scene.daemon(Ours, "regular", &[]), RefCell::new(HashSet::new()));
     eventually(|| {
         let stranger = visitor.socks().with_credentials(&rand::random::<u64>().to_string(), "-");
         answers.borrow_mut().insert(fetch(&stranger, &address, 80));
