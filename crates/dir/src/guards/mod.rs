@@ -58,7 +58,18 @@ struct Inner {
 struct Outage {
     /// The guards that have failed since one last worked.
     failed: HashSet<RelayIds>,
+    /// Whether that count had shown an outage before it was started again.
+    was_shown: bool,
     last_recheck: Option<Instant>,
+    rechecks: u64,
+}
+
+impl Outage {
+    /// Starts the count again, and returns whether any guard had failed.
+    fn restart(&mut self) -> bool {
+        self.was_shown |= self.failed.len() >= OUTAGE_GUARDS;
+        !std::mem::take(&mut self.failed).is_empty()
+    }
 }
 
 /// We pick bootstrap sources ourselves, because `DirAuthority` lines lack Ed25519 identities.
@@ -132,7 +143,7 @@ impl Guards {
 
     /// Forgets which guards have failed: the fault was ours.
     pub fn retry_all(&self) {
-        self.outage().failed.clear();
+        self.outage().restart();
         self.0.algorithm.mark_all_guards_retriable();
     }
 
@@ -194,13 +205,14 @@ impl Guards {
         let Ok((guard, monitor, usable)) = self.0.algorithm.select_guard(usage.build().ok()?)
         else {
             // With every guard marked down, the fault is most likely ours: start over from the top.
-            if !std::mem::take(&mut self.outage().failed).is_empty() {
+            if self.outage().restart() {
                 self.0.algorithm.mark_all_guards_retriable();
             }
             return None;
         };
         let ids = RelayIds::from_relay_ids(&guard);
-        Some((guard, GuardAttempt { guards: self.clone(), ids, monitor, usable }))
+        let rechecks = self.outage().rechecks;
+        Some((guard, GuardAttempt { guards: self.clone(), rechecks, ids, monitor, usable }))
     }
 
     fn outage(&self) -> MutexGuard<'_, Outage> {
@@ -211,6 +223,8 @@ impl Guards {
 /// One try at reaching a guard. Dropping it says nothing about the guard.
 pub struct GuardAttempt {
     guards: Guards,
+    /// How many there had been when its guard was picked.
+    rechecks: u64,
     ids: RelayIds,
     monitor: GuardMonitor,
     usable: GuardUsable,
@@ -228,11 +242,16 @@ impl GuardAttempt {
     pub async fn succeeded(self) -> bool {
         {
             let mut outage = self.guards.outage();
-            let was_offline = std::mem::take(&mut outage.failed).len() >= OUTAGE_GUARDS;
+            outage.restart();
+            let was_offline = std::mem::take(&mut outage.was_shown);
             if was_offline && outage.last_recheck.is_none_or(|at| at.elapsed() >= RECHECK_INTERVAL)
             {
                 outage.last_recheck = Some(Instant::now());
+                outage.rechecks += 1;
                 self.guards.0.algorithm.mark_all_guards_retriable();
+            }
+            // Every circuit that was begun meanwhile has passed over the same guards.
+            if self.rechecks != outage.rechecks {
                 return false;
             }
         }
