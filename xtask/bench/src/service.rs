@@ -1,6 +1,4 @@
 //! What an onion service costs, ours and stock tor's, each with a client of its own kind.
-//!
-//! `docs/service-speed.md` gives the method and the figures.
 
 mod pair;
 
