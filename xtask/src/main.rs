@@ -84,7 +84,8 @@ fn test(arguments: &[String]) -> Result<()> {
 
 fn bench(arguments: &[String]) -> Result<()> {
     let packages = ["--release", "--package", "tearless-bench"];
-    if !arguments.iter().any(|argument| argument == "relay" || argument == "service") {
+    let on_a_network = ["directory", "relay", "service", "soak"];
+    if !arguments.iter().any(|argument| on_a_network.contains(&argument.as_str())) {
         return run(cargo(None).arg("run").args(packages).arg("--").args(arguments));
     }
     // These run a network, with stock tor and the `tearless` that is built beside it.

@@ -73,8 +73,7 @@ impl Circuits {
                 (Goal::Exit(_), Goal::Exit(need)) => self.network.exit_allows(&ready.circuit, need),
                 (held, wanted) => held == wanted,
             };
-            let is_sound = !ready.circuit.is_closed() && !ready.circuit.is_stranded();
-            leads_there && now < ready.until && is_sound
+            leads_there && now < ready.until && !ready.circuit.is_lost()
         })?;
         // As in tor, an onion circuit ages from its last stream and an exit circuit from its first.
         if token.keep_alive || matches!(goal, Goal::Onion(_)) {

@@ -13,6 +13,7 @@ pub mod key_file;
 mod path;
 mod vanguards;
 mod view;
+mod weights;
 
 pub use authorities::{Authorities, directory_server};
 pub use clock::{Clock, Jump};

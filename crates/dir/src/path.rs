@@ -15,6 +15,7 @@ use tor_relay_selection::{
 
 use crate::vanguards::Vanguards;
 use crate::view::{excluding, identity};
+use crate::weights::Position;
 use crate::{GuardAttempt, Guards, View};
 
 /// The kinds of address at which we may dial a relay.
@@ -162,16 +163,15 @@ impl Paths {
             RelayExclusion::exclude_relays_in_same_family(&self.config(), relays, families)
         };
         let usage = self.exit_usage(need);
-        let exit = select(view, "an exit", usage.clone(), kin_of(Vec::new()), rng)?;
+        let exit = select(view, Position::Exit, usage.clone(), kin_of(Vec::new()), rng)?;
 
         let unrelated = kin_of(vec![exit.clone()]);
-        let kin = (view.netdir.relays())
-            .filter(|relay| !unrelated.low_level_predicate_permits_relay(relay));
-        let (guard, attempt) = self.guards.pick(view, kin)?;
+        let (guard, attempt) =
+            self.guards.pick(view, |relay| unrelated.low_level_predicate_permits_relay(relay))?;
 
         let usage = RelayUsage::middle_relay(Some(&usage));
         let exclusion = kin_of(vec![guard.clone(), exit.clone()]);
-        let middle = select(view, "a middle hop", usage, exclusion, rng)?;
+        let middle = select(view, Position::Middle, usage, exclusion, rng)?;
         Ok(Path {
             hops: [guard, middle, exit].map(|relay| view.target(&relay)).into(),
             guard: attempt,
@@ -187,7 +187,7 @@ impl Paths {
         now: SystemTime,
         rng: &mut impl Rng,
     ) -> Result<Path, PathError> {
-        let (guard, attempt) = self.guards.pick(view, [])?;
+        let (guard, attempt) = self.guards.pick(view, |_| true)?;
         // A relay will not extend to itself, or to the one before it.
         let mut taken = vec![identity(&guard)];
         taken.extend(last.map(Target::identity));
@@ -195,11 +195,11 @@ impl Paths {
             .pick(view, excluding(taken.clone()), now, rng)
             .ok_or(PathError::NoRelay("a vanguard"))?;
         taken.push(identity(&vanguard));
-        let usage = match last {
-            Some(_) => RelayUsage::middle_relay(None),
-            None => RelayUsage::new_rend_point(),
+        let (position, usage) = match last {
+            Some(_) => (Position::Middle, RelayUsage::middle_relay(None)),
+            None => (Position::Rendezvous, RelayUsage::new_rend_point()),
         };
-        let third = select(view, "a third hop", usage, excluding(taken), rng)?;
+        let third = select(view, position, usage, excluding(taken), rng)?;
         let ours = [guard, vanguard, third].map(|relay| view.target(&relay));
         let hops = ours.into_iter().chain(last.cloned()).collect();
         Ok(Path { hops, guard: attempt })
@@ -208,13 +208,18 @@ impl Paths {
 
 fn select<'a>(
     view: &'a View,
-    position: &'static str,
+    position: Position,
     usage: RelayUsage,
     exclusion: RelayExclusion<'a>,
     rng: &mut impl Rng,
 ) -> Result<Relay<'a>, PathError> {
     let selector = RelaySelector::new(usage, exclusion);
-    selector.select_relay(rng, &view.netdir).0.ok_or(PathError::NoRelay(position))
+    let name = match position {
+        Position::Middle => "a middle hop",
+        Position::Rendezvous => "a rendezvous point",
+        Position::Exit => "an exit",
+    };
+    view.weights.draw(&view.netdir, position, &selector, rng).ok_or(PathError::NoRelay(name))
 }
 
 #[cfg(test)]

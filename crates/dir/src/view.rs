@@ -18,6 +18,7 @@ use tor_relay_selection::{RelayExclusion, RelaySelector, RelayUsage};
 
 use crate::Documents;
 use crate::download::KemKeys;
+use crate::weights::Weights;
 
 /// How far outside its stated life a consensus is still "reasonably live".
 const TOLERANCE: Duration = Duration::from_secs(24 * 3600);
@@ -33,6 +34,7 @@ pub(crate) fn usable_until(lifetime: &Lifetime) -> SystemTime {
 /// The network at one moment.
 pub struct View {
     pub(crate) netdir: Arc<NetDir>,
+    pub(crate) weights: Weights,
     params: Params,
     flow: Arc<FlowParams>,
     /// Those whose certificates last for as long as the view can be used.
@@ -50,7 +52,8 @@ impl View {
         testing: bool,
     ) -> Self {
         let (flow, documents) = (Arc::new(FlowParams::new(&params)), documents.map(Arc::new));
-        Self { netdir: Arc::new(netdir), flow, params, kem_keys, documents, testing }
+        let (netdir, weights) = (Arc::new(netdir), Weights::default());
+        Self { netdir, weights, flow, params, kem_keys, documents, testing }
     }
 
     /// The documents behind it, if the directory is kept for a cache.

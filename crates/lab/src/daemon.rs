@@ -118,6 +118,10 @@ impl Daemon {
         self.memory("VmHWM:")
     }
 
+    pub(crate) fn open_descriptors(&self) -> Result<usize> {
+        Ok(fs::read_dir(format!("/proc/{}/fd", self.process.id()))?.count())
+    }
+
     fn memory(&self, field: &str) -> Result<u64> {
         let status = fs::read_to_string(format!("/proc/{}/status", self.process.id()))?;
         let field = status.lines().find_map(|line| line.strip_prefix(field));

@@ -1,6 +1,7 @@
 //! A whole network as tasks of one runtime: a small authority and relays of our own, on real
 //! sockets or, with [`Memory`], in memory and in virtual time.
 
+mod absent;
 mod authority;
 mod consensus;
 mod memory;
@@ -46,6 +47,8 @@ pub struct Layout {
     pub authority: Place,
     /// The relays.
     pub relays: Vec<Place>,
+    /// How many more the consensus lists, though they do not exist and no path takes them.
+    pub absent_relays: u16,
     /// The time between consensuses. A time period lasts 24 of them.
     pub vote_interval: Duration,
     /// Consensus parameters.
@@ -177,7 +180,7 @@ impl Embedded {
                 .await
                 .context("a relay got no consensus")?;
             ensure!(
-                view.relays().count() == relays.len(),
+                relays.iter().all(|other| !view.has_dropped(other.target.identity())),
                 "the authority cannot reach every relay"
             );
         }

@@ -11,6 +11,7 @@ mod hoard;
 mod outcome;
 mod plot;
 mod requests;
+mod soak;
 mod stage;
 mod visits;
 
@@ -26,6 +27,7 @@ use crate::StockTor;
 use feed::Counters;
 use outcome::Sample;
 pub use outcome::{Class, Outcome};
+pub use soak::Round;
 use stage::Stage;
 
 const MAX_RATE: u32 = 1_000_000;
@@ -106,9 +108,17 @@ impl Experiment {
 
     /// Runs it, telling `progress` what is going on. It blocks, and leaves no process behind.
     pub fn run(&self, progress: &(dyn Fn(&str) + Sync)) -> Result<Outcome> {
+        self.on_stage(progress, |stage| self.flood(stage, progress))
+    }
+
+    fn on_stage<T: Send>(
+        &self,
+        progress: &(dyn Fn(&str) + Sync),
+        act: impl FnOnce(Stage) -> Result<T> + Send,
+    ) -> Result<T> {
         self.check()?;
         // On a thread of its own, since all that it starts inherits that thread's cores.
-        let run = || self.flood(Stage::set(self, progress)?, progress);
+        let run = || act(Stage::set(self, progress)?);
         thread::scope(|scope| scope.spawn(run).join()).map_err(|_| anyhow!("the lab panicked"))?
     }
 

@@ -135,7 +135,7 @@ impl Network {
             view: watch::Sender::new(None),
             paths: Paths::new(config.rules.clone(), guards),
             guards_changed: Notify::new(),
-            links: Links::new(surroundings.clone(), None, usize::MAX),
+            links: Links::new(surroundings.clone(), None),
             surroundings,
             bootstrap: Bootstrap::new(journal.clone()),
             pool: Pool::default(),
@@ -203,10 +203,10 @@ impl Network {
         self.0.config.host.clock.now()
     }
 
-    /// Up to `capacity` links on which `relay` proves its identity. They share our limits, but
+    /// Links on which `relay` proves its identity. They share our limits, but
     /// never our circuits.
-    pub fn links_for(&self, relay: Weak<dyn Switch>, capacity: usize) -> Links {
-        Links::new(self.0.surroundings.clone(), Some(relay), capacity)
+    pub fn links_for(&self, relay: Weak<dyn Switch>) -> Links {
+        Links::new(self.0.surroundings.clone(), Some(relay))
     }
 
     /// The links that carry our own circuits, for tests that write their own cells.

@@ -97,7 +97,7 @@ impl Pool {
         let fits = |(spare, expires): &(Circuit, Instant)| {
             let mut beyond_guard = spare.path().iter().skip(1);
             now < *expires
-                && !is_lost(spare)
+                && !spare.is_lost()
                 && !beyond_guard.any(|hop| is_in_the_way(hop.identity()))
         };
         std::iter::from_fn(|| state.spares.pop_front()).find(fits).map(|(spare, _)| spare)
@@ -135,10 +135,10 @@ impl Pool {
                 if std::mem::take(&mut state.has_served) {
                     (backoff, resume) = (new_backoff(), now);
                 }
-                if state.spares.iter().any(|(spare, _)| is_lost(spare)) {
+                if state.spares.iter().any(|(spare, _)| spare.is_lost()) {
                     resume = now + backoff.pause();
                 }
-                state.spares.retain(|(spare, expires)| now < *expires && !is_lost(spare));
+                state.spares.retain(|(spare, expires)| now < *expires && !spare.is_lost());
                 (state.spares.clone(), state.demand.size(now).saturating_sub(state.spares.len()))
             };
             while resume <= now && building.len() < missing {
@@ -160,10 +160,6 @@ impl Pool {
             }
         }
     }
-}
-
-fn is_lost(spare: &Circuit) -> bool {
-    spare.is_closed() || spare.is_stranded()
 }
 
 #[cfg(test)]

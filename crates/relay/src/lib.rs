@@ -31,8 +31,6 @@ pub use introduction::Points;
 
 /// The circuit handshakes that may wait for a core, in all and from one address.
 const MAX_PENDING_HANDSHAKES: (usize, usize) = (8192, 1024);
-/// The links to relays that the consensus does not list. Anyone can have us dial one.
-const MAX_UNLISTED_LINKS: usize = 256;
 /// A listed relay speaks for many clients, and may begin this many times the circuits of one.
 const LISTED_RELAY_FACTOR: usize = 8;
 
@@ -115,7 +113,6 @@ struct Running {
     network: Network,
     keys: keys::Keys,
     links: Links,
-    unlisted_links: Links,
     pending_handshakes: addresses::Pending,
     circuits_of_clients: addresses::Counter,
     circuits_of_relays: addresses::Counter,
@@ -150,8 +147,7 @@ impl Relay {
         }
         let keys = off_reactor(|| keys::Keys::open(&config, network.now()))?;
         let running = Arc::new_cyclic(|me: &Weak<Running>| Running {
-            links: network.links_for(me.clone(), usize::MAX),
-            unlisted_links: network.links_for(me.clone(), MAX_UNLISTED_LINKS),
+            links: network.links_for(me.clone()),
             pending_handshakes: addresses::Pending::new(MAX_PENDING_HANDSHAKES),
             circuits_of_clients: addresses::Counter::new(config.max_circuits_per_address),
             circuits_of_relays: addresses::Counter::new(

@@ -8,10 +8,10 @@ use std::hint::black_box;
 
 use equix::{EquiXBuilder, RuntimeOption, SolverMemory};
 use rand::Rng;
-use rustix::time::{ClockId, clock_gettime};
 use tearless_equix::{CodePath, Solution, Solver, verify_on};
 
 use crate::report::{Report, Row};
+use crate::samples::cpu_micros;
 
 const BATCHES: usize = 31;
 const BATCH_CHECKS: usize = 32;
@@ -140,10 +140,5 @@ impl Contender {
 
 /// Microseconds of this thread's CPU time for each item.
 fn time<T>(items: &[T], mut step: impl FnMut(&T)) -> f64 {
-    let start = clock_gettime(ClockId::ThreadCPUTime);
-    for item in items {
-        step(black_box(item));
-    }
-    let elapsed = clock_gettime(ClockId::ThreadCPUTime) - start;
-    (elapsed.tv_sec as f64 * 1e6 + elapsed.tv_nsec as f64 / 1e3) / items.len() as f64
+    cpu_micros(|| items.iter().for_each(|item| step(black_box(item)))).1 / items.len() as f64
 }

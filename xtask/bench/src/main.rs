@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 
 use clap::{Parser, Subcommand};
-use tearless_bench::{cgo, equix, kem, pass, relay, service};
+use tearless_bench::{cgo, directory, equix, kem, pass, relay, service, soak};
 
 /// Measure Tearless beside its peers.
 #[derive(Parser)]
@@ -21,6 +21,8 @@ struct Arguments {
 enum Benchmark {
     /// Relay cell encryption, per cell, beside Arti's tor-proto
     Cgo,
+    /// Paths and memory with a consensus of 9,000 relays, beside stock tor
+    Directory,
     /// Checking and solving the proof of work, beside Arti's equix
     Equix,
     /// Key encapsulation and three-layer onions, beside the QSOR paper
@@ -43,6 +45,23 @@ enum Benchmark {
         #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u8).range(1..=10))]
         scale: u8,
     },
+    /// An onion service's memory and file descriptors through rounds of visits and floods
+    Soak {
+        /// For how long
+        #[arg(long, default_value_t = 60, value_parser = clap::value_parser!(u16).range(10..=1440))]
+        minutes: u16,
+    },
+}
+
+/// The executable that was built beside this one.
+fn tearless() -> anyhow::Result<PathBuf> {
+    let path = env::current_exe()?.with_file_name("tearless");
+    anyhow::ensure!(
+        path.is_file(),
+        "there is no {}; run this through `cargo xtask bench`, which builds it",
+        path.display()
+    );
+    Ok(path)
 }
 
 fn main() -> anyhow::Result<()> {
@@ -50,14 +69,15 @@ fn main() -> anyhow::Result<()> {
     if cfg!(debug_assertions) {
         eprintln!("warning: this is a debug build, so the figures mean little; add --release");
     }
-    let tearless = env::current_exe()?.with_file_name("tearless");
     let report = match arguments.benchmark {
         Benchmark::Cgo => cgo::run(),
+        Benchmark::Directory => directory::run(&tearless()?)?,
         Benchmark::Equix => equix::run(),
         Benchmark::Kem { plot } => kem::run(plot.as_deref())?,
         Benchmark::Pass { plot } => pass::run(plot.as_deref())?,
-        Benchmark::Relay => relay::run(&tearless)?,
-        Benchmark::Service { scale } => service::run(&tearless, scale.into())?,
+        Benchmark::Relay => relay::run(&tearless()?)?,
+        Benchmark::Service { scale } => service::run(&tearless()?, scale.into())?,
+        Benchmark::Soak { minutes } => soak::run(&tearless()?, minutes)?,
     };
     if arguments.json {
         writeln!(io::stdout(), "{}", serde_json::to_string(&report)?)?;

@@ -17,6 +17,7 @@ use tokio::runtime::Runtime;
 use tokio::time::sleep;
 
 use crate::report::{Report, Row};
+use crate::samples::median;
 use circuits::Length;
 pub(crate) use rig::NO_FLOOD_LIMITS;
 use rig::Rig;
@@ -36,11 +37,6 @@ const SETTLE: Duration = Duration::from_millis(1200);
 
 /// Measures the `tearless` executable at this path beside stock tor.
 pub fn run(tearless: &Path) -> Result<Report> {
-    ensure!(
-        tearless.is_file(),
-        "there is no {}; run this as `cargo xtask bench relay`, which builds it",
-        tearless.display()
-    );
     let tor = StockTor::find()?;
     let programs = [Program::Tearless(tearless.to_owned()), Program::Stock(tor.clone())];
     eprintln!("Starting a private network of stock tor.");
@@ -176,10 +172,4 @@ async fn bytes_per_circuit(rig: &Rig, program: &Program) -> Result<Vec<f64>> {
         figures.push(grown as f64 / count as f64);
     }
     Ok(figures)
-}
-
-pub(crate) fn median(figures: impl IntoIterator<Item = f64>) -> f64 {
-    let mut figures: Vec<_> = figures.into_iter().collect();
-    figures.sort_by(f64::total_cmp);
-    figures[figures.len() / 2]
 }

@@ -36,7 +36,8 @@ impl Samples {
 }
 
 /// There must be a value.
-pub(crate) fn median(mut values: Vec<f64>) -> f64 {
+pub(crate) fn median(values: impl IntoIterator<Item = f64>) -> f64 {
+    let mut values = Vec::from_iter(values);
     values.sort_by(f64::total_cmp);
     values[values.len() / 2]
 }

@@ -6,12 +6,13 @@ use std::path::Path;
 use std::thread::sleep;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use tearless_lab::{Network, Plan, Program, StockTor};
 
-use crate::relay::{NO_FLOOD_LIMITS, median};
+use crate::relay::NO_FLOOD_LIMITS;
 use crate::report::{Report, Row};
-use pair::Pair;
+use crate::samples::median;
+pub(crate) use pair::Pair;
 
 const ROUNDS: usize = 3;
 const MEGABYTES: u32 = 100;
@@ -23,11 +24,6 @@ const SETTLE: Duration = Duration::from_secs(3);
 /// Measures the `tearless` executable at this path beside stock tor, at `scale` times 1,000 circuits
 /// and 10 services.
 pub fn run(tearless: &Path, scale: usize) -> Result<Report> {
-    ensure!(
-        tearless.is_file(),
-        "there is no {}; run this as `cargo xtask bench service`, which builds it",
-        tearless.display()
-    );
     let tor = StockTor::find()?;
     eprintln!("Starting a private network of stock tor.");
     let plan = Plan { node_lines: NO_FLOOD_LIMITS.map(String::from).into(), ..Plan::default() };
@@ -62,7 +58,10 @@ fn costs(network: &Network, program: &Program, scale: usize) -> Result<[f64; 5]>
     let pair = Pair::start(network, program, 1)?;
     let read = |pair: &Pair| {
         sleep(SETTLE);
-        anyhow::Ok((pair.service.cpu_time()?.as_secs_f64(), pair.service.resident_bytes()? as f64))
+        anyhow::Ok((
+            pair.service.daemon.cpu_time()?.as_secs_f64(),
+            pair.service.daemon.resident_bytes()? as f64,
+        ))
     };
     let alone = read(&pair)?;
     pair.visit(WARM_UP_VISITS)?;
@@ -74,9 +73,9 @@ fn costs(network: &Network, program: &Program, scale: usize) -> Result<[f64; 5]>
     eprintln!("Downloading.");
     let pair = Pair::start(network, program, 1)?;
     let download = |_| {
-        let before = pair.service.cpu_time()?;
+        let before = pair.service.daemon.cpu_time()?;
         pair.download(MEGABYTES)?;
-        Ok((pair.service.cpu_time()? - before).as_secs_f64() / f64::from(MEGABYTES))
+        Ok((pair.service.daemon.cpu_time()? - before).as_secs_f64() / f64::from(MEGABYTES))
     };
     let megabyte = median((0..ROUNDS).map(download).collect::<Result<Vec<_>>>()?);
     drop(pair);

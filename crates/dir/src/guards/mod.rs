@@ -154,22 +154,28 @@ impl Guards {
         self.0.storage.flush()
     }
 
-    /// The guard for a circuit that may not use any of `avoid`.
+    /// The guard for a circuit, among those that `fit` it.
     pub(crate) fn pick<'a>(
         &self,
         view: &'a View,
-        avoid: impl IntoIterator<Item = Relay<'a>>,
+        fits: impl Fn(&Relay<'a>) -> bool,
     ) -> Result<(Relay<'a>, GuardAttempt), PathError> {
-        let avoid: RelayIdSet = avoid.into_iter().map(|relay| RelayId::from(*relay.id())).collect();
+        let select = |usage: &GuardUsageBuilder| {
+            let (guard, attempt) = self.select(usage).ok_or(PathError::NoGuard)?;
+            Ok((guard.get_relay(&view.netdir).ok_or(PathError::NoGuard)?, attempt))
+        };
         // Given a restriction, the algorithm fills the place of a guard that it rules out, though
         // another that is in use would do.
         let mut usage = GuardUsageBuilder::new();
-        let in_use = (0..DRAWS).map_while(|_| self.select(&usage));
-        let fitting =
-            { in_use }.find(|(guard, _)| !guard.identities().any(|id| avoid.contains(id)));
+        let draws = if view.netdir.params().guard_use_parallelism.get() > 1 { DRAWS } else { 1 };
+        let mut in_use = (0..draws).map_while(|_| select(&usage).ok());
+        if let Some(fitting) = in_use.find(|(guard, _)| fits(guard)) {
+            return Ok(fitting);
+        }
+        let unfit = view.netdir.relays().filter(|relay| !fits(relay));
+        let avoid: RelayIdSet = unfit.map(|relay| RelayId::from(*relay.id())).collect();
         usage.restrictions().push(GuardRestriction::AvoidAllIds(avoid));
-        let (guard, attempt) = fitting.or_else(|| self.select(&usage)).ok_or(PathError::NoGuard)?;
-        Ok((guard.get_relay(&view.netdir).ok_or(PathError::NoGuard)?, attempt))
+        select(&usage)
     }
 
     /// A guard to ask for the directory. It needs no view, so that a client returning after weeks

@@ -206,8 +206,7 @@ async fn ruling_out_one_guard_in_use_brings_in_no_third() {
     let (directory, view) = (TempDir::new().unwrap(), view_with(&HashSet::new(), 2));
     let paths = open(&directory, &view).await;
     let guard = |avoid: Option<RelayIdentity>| {
-        let avoid = avoid.and_then(|relay| view.find(&relay));
-        identity(&paths.guards().pick(&view, avoid).unwrap().0)
+        identity(&paths.guards().pick(&view, |relay| Some(identity(relay)) != avoid).unwrap().0)
     };
     let in_use: HashSet<_> = (0..50).map(|_| guard(None)).collect();
     let [first, second] = Vec::from_iter(in_use).try_into().unwrap();

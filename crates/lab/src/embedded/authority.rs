@@ -19,9 +19,9 @@ use tor_llcrypto::pk::rsa::KeyPair;
 use tor_netdoc::doc::authcert::AuthCert;
 use tor_netdoc::doc::routerdesc::RouterDesc;
 
-use super::Layout;
-use super::consensus::{Draft, Listed};
+use super::consensus::{Draft, FLAGS, Listed};
 use super::pins::Pins;
+use super::{Layout, absent};
 
 const DAY: Duration = Duration::from_secs(24 * 3600);
 const MAX_RELAYS: usize = 1000;
@@ -78,9 +78,11 @@ impl Authority {
         let _never_closed =
             self.relays.subscribe().wait_for(|relays| relays.len() >= expected).await.map(drop);
         let interval = self.layout.vote_interval.as_secs();
-        let mut shared_random = BTreeMap::new();
+        let (mut shared_random, absent) =
+            (BTreeMap::new(), absent::generate(self.layout.absent_relays));
         loop {
-            let running = self.reachable(&network).await;
+            let mut running = [self.reachable(&network).await, absent.clone()].concat();
+            running.sort_by_key(|relay| relay.target.identity().rsa);
             let vote = self.clock.now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs()
                 / interval;
             let run = vote / VOTES_PER_RUN;
@@ -128,7 +130,7 @@ impl Authority {
         // Caches that are a consensus behind still ask for its microdescriptors.
         let mut microdescriptors =
             documents.as_ref().map(|old| old.microdescriptors.clone()).unwrap_or_default();
-        if microdescriptors.len() > 4 * MAX_RELAYS {
+        if microdescriptors.len() > 4 * MAX_RELAYS + usize::from(self.layout.absent_relays) {
             microdescriptors.clear();
         }
         microdescriptors.extend(draft.relays.iter().map(Listed::microdescriptor));
@@ -197,6 +199,10 @@ fn verify(text: &str, now: SystemTime) -> Option<Listed> {
         nickname: descriptor.router.nickname.to_string(),
         published: descriptor.published(),
         protocols: descriptor.protocols().to_string(),
+        flags: FLAGS,
+        // Far above all absent relays together.
+        bandwidth: 10_000_000,
+        more_lines: String::new(),
         certificate,
         target: Target {
             specifiers: LinkSpecifiers::new(&addresses, identity),

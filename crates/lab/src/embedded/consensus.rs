@@ -15,10 +15,10 @@ use tor_llcrypto::pk::rsa::KeyPair;
 
 use super::Layout;
 
-/// Every relay gets all of these. None is an exit.
-const FLAGS: &str = "Fast Guard HSDir Running Stable V2Dir Valid";
+/// Every relay that exists gets all of these. None is an exit.
+pub(super) const FLAGS: &str = "Fast Guard HSDir Running Stable V2Dir Valid";
 const CLIENT_PROTOCOLS: &str = "Cons=2 Desc=2 FlowCtrl=1 Link=4 Microdesc=2 Relay=2";
-const RELAY_PROTOCOLS: &str = "Cons=2 Desc=2 DirCache=2 FlowCtrl=1-2 HSDir=2 HSIntro=4-5 HSRend=2 Link=4-5 LinkAuth=3 Microdesc=2 Relay=2-4";
+pub(super) const RELAY_PROTOCOLS: &str = "Cons=2 Desc=2 DirCache=2 FlowCtrl=1-2 HSDir=2 HSIntro=4-5 HSRend=2 Link=4-5 LinkAuth=3 Microdesc=2 Relay=2-4";
 /// With all relays alike, every position weighs them alike.
 const WEIGHTS: &str = "Wbd Wbe Wbg Wbm Wdb Web Wed Wee Weg Wem Wgb Wgd Wgg Wgm Wmb Wmd Wme Wmg Wmm";
 
@@ -28,6 +28,10 @@ pub(super) struct Listed {
     pub(super) nickname: String,
     pub(super) published: SystemTime,
     pub(super) protocols: String,
+    pub(super) flags: &'static str,
+    pub(super) bandwidth: u32,
+    /// For its microdescriptor.
+    pub(super) more_lines: String,
     pub(super) target: Target,
     pub(super) certificate: Option<RelayCertificate>,
 }
@@ -37,7 +41,8 @@ impl Listed {
     pub(super) fn microdescriptor(&self) -> ([u8; 32], Arc<[u8]>) {
         let keys = [self.target.onion_key, self.target.identity().ed25519];
         let [onion_key, identity] = keys.map(|key| BASE64_NOPAD.encode(&key.unwrap_or_default()));
-        let text = format!("onion-key\nntor-onion-key {onion_key}\nid ed25519 {identity}\n");
+        let more = &self.more_lines;
+        let text = format!("onion-key\nntor-onion-key {onion_key}\n{more}id ed25519 {identity}\n");
         (Sha256::digest(&text).into(), text.as_bytes().into())
     }
 
@@ -45,13 +50,15 @@ impl Listed {
         let (address, others) = self.target.specifiers.addresses().split_first()?;
         let others: String = others.iter().map(|other| format!("a {other}\n")).collect();
         Some(format!(
-            "r {} {} 2038-01-01 00:00:00 {} {} 0\n{others}m {}\ns {FLAGS}\npr {}\nw Bandwidth=10000\n",
+            "r {} {} 2038-01-01 00:00:00 {} {} 0\n{others}m {}\ns {}\npr {}\nw Bandwidth={}\n",
             self.nickname,
             BASE64_NOPAD.encode(&self.target.identity().rsa),
             address.ip(),
             address.port(),
             BASE64_NOPAD.encode(&self.microdescriptor().0),
+            self.flags,
             self.protocols,
+            self.bandwidth,
         ))
     }
 }
@@ -98,7 +105,7 @@ impl Draft<'_> {
         let signed = format!(
             "network-status-version 3 microdesc\nvote-status consensus\nconsensus-method 35\n\
              valid-after {valid_after}\nfresh-until {fresh_until}\nvalid-until {valid_until}\n\
-             voting-delay 2 2\nknown-flags {FLAGS}\n\
+             voting-delay 2 2\nknown-flags Exit {FLAGS}\n\
              required-client-protocols {CLIENT_PROTOCOLS}\nrequired-relay-protocols {RELAY_PROTOCOLS}\n\
              params{params}\n\
              shared-rand-previous-value 1 {previous}\nshared-rand-current-value 1 {current}\n\

@@ -71,6 +71,7 @@ impl Stage {
         let links = Arc::new(Links { base, shape: setup.links.into(), nodes });
         let place = |node: &(SocketAddr, Switch)| Place { advertise: node.0, listen: node.0 };
         let layout = Layout {
+            absent_relays: 0,
             directory: directory.path().to_owned(),
             authority: place(&links.nodes[0]),
             relays: links.nodes[1..].iter().map(place).collect(),

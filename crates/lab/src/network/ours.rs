@@ -34,6 +34,7 @@ impl InProcess {
             directory: nodes_directory(root),
             authority: place(&base_port),
             relays: ports.iter().skip(1).map(place).collect(),
+            absent_relays: plan.absent_relays,
             vote_interval: Duration::from_secs(plan.vote_interval.into()),
             params: plan.params()?.into_iter().collect(),
         };

@@ -52,6 +52,8 @@ impl Software {
 pub struct Plan {
     /// Relays besides the authorities.
     pub relays: u16,
+    /// How many more our authority lists, though they do not exist and no path takes them.
+    pub absent_relays: u16,
     /// The lowest of the ports, three for each node. `None` takes any that are free.
     pub base_port: Option<u16>,
     /// One-way latency of every link.
@@ -84,6 +86,7 @@ impl Default for Plan {
     fn default() -> Self {
         Self {
             relays: 9,
+            absent_relays: 0,
             base_port: None,
             delay: Duration::ZERO,
             jitter: Duration::ZERO,
@@ -175,6 +178,8 @@ impl Plan {
                 "the nodes of a network of ours have no torrc to add lines to"
             );
             ensure!(!self.test_reachability, "only stock authorities can test reachability");
+        } else {
+            ensure!(self.absent_relays == 0, "only our authority lists absent relays");
         }
         let is_tested = self.test_reachability && matches!(software, Software::Mixed { .. });
         ensure!(

@@ -1,14 +1,17 @@
 //! What relays grant and refuse.
 
+use std::sync::Mutex;
 use std::time::Duration;
 
-use tearless_lab::embedded::Wire;
+use tearless_lab::embedded::{Settings, Wire};
 use tearless_net::{Circuit, Error, Network, http};
-use tearless_proto::Target;
 use tearless_proto::onion::{RateLimit, establish_intro};
 use tearless_proto::relay::{Begin, Command, EndReason, IpPreference};
+use tearless_proto::{LinkSpecifiers, Target};
+use tokio::sync::watch;
 use tor_llcrypto::pk::ed25519::Keypair;
 
+use crate::machine::{Trouble, spoilable};
 use crate::world::World;
 
 async fn through(network: &Network, hops: &[&Target]) -> Result<Circuit, Error> {
@@ -33,6 +36,42 @@ async fn a_circuit_can_neither_loop_back_nor_outgrow_nine_hops() {
     for hops in [&ring[..], &[&a, &a], &[&a, &b, &a]] {
         assert_eq!(through(&network, hops).await.err(), Some(Error::Destroyed));
     }
+}
+
+/// The same, with a way to spoil the links that the first relay dials.
+async fn start_spoilable() -> (World, Network, [Target; 3], watch::Sender<Trouble>) {
+    let lines = Mutex::new(Vec::new());
+    let spoil =
+        |settings: &mut Settings| lines.lock().unwrap().push(spoilable(&mut settings.network));
+    let mut world = World::start(4, &[], spoil).await;
+    let (network, targets) = (world.visitor(Wire::default()).await.network, world.targets());
+    (world, network, targets, lines.into_inner().unwrap().remove(0))
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_relay_extends_over_a_link_that_came_from_the_address_named() {
+    let (_world, network, [a, b, c], trouble) = start_spoilable().await;
+    trouble.send_modify(|now| now.unplugged = true);
+    through(&network, &[&b, &a]).await.unwrap();
+    assert!(through(&network, &[&a, &b]).await.is_ok());
+    let specifiers = LinkSpecifiers::new(c.specifiers.addresses(), *b.identity());
+    for next in [&Target { specifiers, ..b }, &c] {
+        assert_eq!(through(&network, &[&a, next]).await.err(), Some(Error::Destroyed));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_link_that_closes_as_a_circuit_is_extended_over_it_is_replaced() {
+    let (_world, network, [a, b, _], trouble) = start_spoilable().await;
+    let (earlier, hops) = (through(&network, &[&a, &b]).await.unwrap(), [&a, &b]);
+    trouble.send_modify(|now| now.lossy = true);
+    let close = async {
+        tokio::time::sleep(Duration::from_millis(100)).await;
+        trouble.send_modify(|now| now.unplugged = true);
+        earlier.closed().await;
+        trouble.send_replace(Trouble::default());
+    };
+    assert!(tokio::join!(through(&network, &hops), close).0.is_ok());
 }
 
 #[tokio::test(start_paused = true)]

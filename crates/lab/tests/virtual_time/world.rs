@@ -67,6 +67,7 @@ impl World {
             directory: directory.path().to_owned(),
             authority: relay_place(250),
             relays: (0..relays).map(relay_place).collect(),
+            absent_relays: 0,
             vote_interval: HOUR,
             params: params.iter().map(|&(name, value)| (name.into(), value)).collect(),
         };

@@ -157,7 +157,12 @@ impl Circuit {
         self.0.link.is_retired()
     }
 
-    /// Waits for that.
+    /// Whether it is closed or stranded.
+    pub fn is_lost(&self) -> bool {
+        self.is_closed() || self.is_stranded()
+    }
+
+    /// Waits until it is stranded.
     pub async fn stranded(&self) {
         self.0.link.retired().await;
     }

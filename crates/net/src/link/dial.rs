@@ -1,7 +1,7 @@
 //! Opens links, and shares each among all circuits that go to its relay.
 
 use std::collections::{HashMap, HashSet};
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
@@ -15,28 +15,36 @@ use super::{Link, Surroundings, Switch, handshake};
 use crate::{Connection, Error, lock};
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(20);
+/// Anyone can name a relay that the consensus lacks.
+const MAX_UNLISTED: usize = 256;
 
 type Dialling = Shared<BoxFuture<'static, Result<Arc<Link>, Error>>>;
 
-/// The links that a client or a relay has dialled.
+/// Whether the consensus vouches for a relay that is to be dialled.
+#[derive(Clone, Copy, PartialEq)]
+enum Listing {
+    Listed,
+    Unlisted,
+}
+
+/// The links on which a client or a relay begins circuits.
 pub struct Links {
     surroundings: Arc<Surroundings>,
     relay: Option<Weak<dyn Switch>>,
-    capacity: usize,
     /// By address too: otherwise a client could have a relay dial through its proxy, and everyone
     /// else's circuits would follow.
-    all: Mutex<HashMap<(RelayIdentity, SocketAddr), Dialling>>,
+    all: Mutex<HashMap<(RelayIdentity, SocketAddr), (Dialling, Listing)>>,
+    /// Those that other relays dialled, by the address that they came from for the same reason. tor
+    /// keeps one link to each relay, and closes a second whenever it has no circuit.
+    accepted: Mutex<HashMap<(RelayIdentity, IpAddr), Weak<Link>>>,
     /// A client's only. They are among the few relays that it dials.
     suspects: Arc<Mutex<HashSet<RelayIdentity>>>,
 }
 
 impl Links {
-    pub(crate) fn new(
-        surroundings: Arc<Surroundings>,
-        relay: Option<Weak<dyn Switch>>,
-        capacity: usize,
-    ) -> Self {
-        Self { surroundings, relay, capacity, all: Mutex::default(), suspects: Arc::default() }
+    pub(crate) fn new(surroundings: Arc<Surroundings>, relay: Option<Weak<dyn Switch>>) -> Self {
+        let (all, accepted, suspects) = Default::default();
+        Self { surroundings, relay, all, accepted, suspects }
     }
 
     /// Whether the last link to `relay` went silent, or the last try at one met only silence.
@@ -46,6 +54,24 @@ impl Links {
 
     /// The link to `relay`, opened if need be.
     pub async fn get(&self, relay: &LinkSpecifiers, padding: Padding) -> Result<Arc<Link>, Error> {
+        self.find_or_dial(relay, padding, Listing::Listed).await
+    }
+
+    /// The same for a relay that the consensus lacks. Such links are limited in number.
+    pub async fn get_unlisted(
+        &self,
+        relay: &LinkSpecifiers,
+        padding: Padding,
+    ) -> Result<Arc<Link>, Error> {
+        self.find_or_dial(relay, padding, Listing::Unlisted).await
+    }
+
+    async fn find_or_dial(
+        &self,
+        relay: &LinkSpecifiers,
+        padding: Padding,
+        listing: Listing,
+    ) -> Result<Arc<Link>, Error> {
         drop(self.surroundings.offline.subscribe().wait_for(|offline| !offline).await);
         // The choice of families is a client's; a relay goes where it is asked to.
         let families =
@@ -65,11 +91,17 @@ impl Links {
                 let is_usable = |link: &Arc<Link>| link.is_open() && !link.is_retired();
                 dialling.peek().is_none_or(|result| result.as_ref().is_ok_and(is_usable))
             };
-            match all.get(&key).filter(|dialling| is_alive(dialling)) {
-                Some(dialling) => dialling.clone(),
+            match all.get(&key).filter(|(dialling, _)| is_alive(dialling)) {
+                Some((dialling, _)) => dialling.clone(),
                 None => {
-                    all.retain(|_, dialling| is_alive(dialling));
-                    if all.len() >= self.capacity {
+                    if let Some(link) =
+                        lock(&self.accepted).get(&(key.0, first.ip())).and_then(if_open)
+                    {
+                        return Ok(link);
+                    }
+                    all.retain(|_, (dialling, _)| is_alive(dialling));
+                    let unlisted = all.values().filter(|entry| entry.1 == Listing::Unlisted);
+                    if listing == Listing::Unlisted && unlisted.count() >= MAX_UNLISTED {
                         return Err(Error::Overloaded);
                     }
                     let dialling = dial(
@@ -83,7 +115,7 @@ impl Links {
                     // The attempt runs to its end even if every circuit that wanted it gives up.
                     let suspects = self.relay.is_none().then(|| self.suspects.clone());
                     tokio::spawn(follow(dialling.clone(), key.0, suspects));
-                    all.insert(key, dialling.clone());
+                    all.insert(key, (dialling.clone(), listing));
                     dialling
                 }
             }
@@ -91,8 +123,7 @@ impl Links {
         dialling.await
     }
 
-    /// As a relay, answers a connection from `peer`. Such a link carries only the circuits that
-    /// its peer starts.
+    /// As a relay, answers a connection from `peer`.
     pub async fn accept(
         &self,
         connection: Connection,
@@ -100,12 +131,19 @@ impl Links {
         padding: Padding,
     ) -> Result<Arc<Link>, Error> {
         let relay = self.relay.clone().ok_or(Error::Closed)?;
-        timeout(
-            HANDSHAKE_TIMEOUT,
-            handshake::respond(&self.surroundings, relay, connection, peer, padding),
-        )
-        .await?
+        let respond = handshake::respond(&self.surroundings, relay, connection, peer, padding);
+        let link = timeout(HANDSHAKE_TIMEOUT, respond).await??;
+        if let Some(identity) = link.peer.identity {
+            let mut accepted = lock(&self.accepted);
+            accepted.retain(|_, link| if_open(link).is_some());
+            accepted.insert((identity, peer.ip().to_canonical()), Arc::downgrade(&link));
+        }
+        Ok(link)
     }
+}
+
+fn if_open(link: &Weak<Link>) -> Option<Arc<Link>> {
+    link.upgrade().filter(|link| link.is_open())
 }
 
 async fn follow(

@@ -1,9 +1,15 @@
-//! Whether a circuit may be extended as its origin asks (tor-spec, section 5.1.2).
+//! Extends a circuit, if it may go where its origin asks (tor-spec, section 5.1.2).
 
 use std::net::SocketAddr;
+use std::sync::Arc;
 
 use tearless_dir::is_internal;
+use tearless_net::Error;
+use tearless_net::link::Port;
+use tearless_proto::cell::Cell;
 use tearless_proto::{LinkSpecifiers, RelayIdentity};
+
+use crate::Running;
 
 /// The address at which to dial `next` for a circuit that came from `previous`, or why not to.
 pub(super) fn choose_address(
@@ -31,6 +37,42 @@ pub(super) fn choose_address(
     };
     let addresses = next.addresses().iter().copied().filter(acceptable);
     addresses.min_by_key(SocketAddr::is_ipv6).ok_or("it names no address that we may dial")
+}
+
+/// Sends `create` to the next relay. Returns the circuit's place on that link, and at least one cell.
+pub(super) async fn create(
+    relay: Arc<Running>,
+    identity: RelayIdentity,
+    address: SocketAddr,
+    create: Cell,
+) -> Result<(Port, Vec<Cell>), Error> {
+    let listed = relay.is_listed(&identity, |listed| *listed == address);
+    let (next, mut is_retry) = (LinkSpecifiers::new(&[address], identity), false);
+    loop {
+        let link = match listed {
+            true => relay.links.get(&next, relay.padding()).await,
+            false => relay.links.get_unlisted(&next, relay.padding()).await,
+        };
+        let port = link?.open()?;
+        port.send(&mut vec![create.clone()]);
+        match first_cells(&port).await {
+            // A relay closes a link that has no circuits, and may do so while `create` is on its way.
+            Err(Error::Link(_)) if !is_retry => is_retry = true,
+            answer => return Ok((port, answer?)),
+        }
+    }
+}
+
+async fn first_cells(port: &Port) -> Result<Vec<Cell>, Error> {
+    let mut cells = Vec::new();
+    loop {
+        port.wake().notified().await;
+        match port.collect(&mut cells).end {
+            _ if !cells.is_empty() => return Ok(cells),
+            Some(error) => return Err(error),
+            None => {}
+        }
+    }
 }
 
 #[cfg(test)]

@@ -44,9 +44,8 @@ pub(crate) struct Side {
 
 enum Role {
     Undecided,
-    Dialling(BoxFuture<'static, Result<Port, Error>>),
     /// The next relay has yet to answer CREATE2.
-    Extending(Port),
+    Extending(BoxFuture<'static, Result<(Port, Vec<Cell>), Error>>),
     Forwarding(Port),
     /// A service's circuit to its introduction point.
     Introducing(Requests),
@@ -243,7 +242,7 @@ impl Circuit {
     fn pass_back(&mut self, now: Instant) -> Result<(), End> {
         let mut cells = Vec::new();
         let end = match &mut self.role {
-            Role::Extending(next) | Role::Forwarding(next) => next.collect(&mut cells).end,
+            Role::Forwarding(next) => next.collect(&mut cells).end,
             Role::Joined(service) => {
                 let end = service.port.collect(&mut cells).end;
                 cells.splice(..0, std::mem::take(&mut service.early));
@@ -265,15 +264,6 @@ impl Circuit {
             }
             _ => return Ok(()),
         };
-        if !cells.is_empty() && matches!(self.role, Role::Extending(_)) {
-            self.origin.say(Command::Extended2, extended_body(&cells.remove(0))?)?;
-            if let Role::Extending(next) = std::mem::replace(&mut self.role, Role::Undecided) {
-                self.role = Role::Forwarding(next);
-            }
-            let from =
-                if self.origin.port.link().peer().identity.is_some() { "relay" } else { "client" };
-            tracing::debug!("Relaying a circuit from a {from}.");
-        }
         self.origin.pass_back(&mut cells, self.max_queued)?;
         end.map_or(Ok(()), |error| Err(error.into()))
     }
@@ -297,8 +287,16 @@ impl Circuit {
 
     async fn wait_for_role(&mut self) -> Result<(), End> {
         match &mut self.role {
-            Role::Dialling(dial) => self.role = Role::Extending(dial.await?),
-            Role::Extending(next) | Role::Forwarding(next) => next.wake().notified().await,
+            Role::Extending(answer) => {
+                let (next, mut cells) = answer.await?;
+                self.role = Role::Forwarding(next);
+                self.origin.say(Command::Extended2, extended_body(&cells.remove(0))?)?;
+                self.origin.pass_back(&mut cells, self.max_queued)?;
+                let previous = self.origin.port.link().peer().identity;
+                let from = if previous.is_some() { "relay" } else { "client" };
+                tracing::debug!("Relaying a circuit from a {from}.");
+            }
+            Role::Forwarding(next) => next.wake().notified().await,
             Role::Joined(service) => service.port.wake().notified().await,
             // Requests wait for room, so that a flood is refused rather than queued.
             Role::Introducing(requests) if self.room > 0 => {

@@ -2,10 +2,10 @@
 
 use futures::FutureExt;
 use tearless_net::events::{Kind, RelayStep};
+use tearless_proto::Violation;
 use tearless_proto::handshake::parse_extend;
 use tearless_proto::onion::{Cookie, Sealed, verify_establish_intro};
 use tearless_proto::relay::Command;
-use tearless_proto::{LinkSpecifiers, Violation};
 
 use super::{Circuit, End, Role, extend};
 use crate::introduction::Status;
@@ -26,19 +26,12 @@ impl Circuit {
                     (&relay.keys.identity.public, relay.config.extend_to_private_addresses);
                 let address = extend::choose_address(&next, ourselves, previous.as_ref(), private)
                     .map_err(End::Refused)?;
-                let next = LinkSpecifiers::new(&[address], *next.identity());
                 if previous.is_none() {
                     self.origin.port.link().note_user_traffic();
                 }
-                let relay = relay.clone();
-                let dial = async move {
-                    let listed = relay.is_listed(next.identity(), |listed| *listed == address);
-                    let links = if listed { &relay.links } else { &relay.unlisted_links };
-                    let port = links.get(&next, relay.padding()).await?.open()?;
-                    port.send(&mut vec![create]);
-                    Ok(port)
-                };
-                Role::Dialling(dial.boxed())
+                Role::Extending(
+                    extend::create(relay.clone(), *next.identity(), address, create).boxed(),
+                )
             }
             Command::EstablishIntro => {
                 let (auth_key, limit) = verify_establish_intro(body, self.origin.hop.binding())?;

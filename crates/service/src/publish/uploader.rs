@@ -142,7 +142,7 @@ impl Uploader {
     /// moment. There is no listing without a point, so none is ever empty.
     async fn try_upload(&self, shelf: Shelf<'_>, pace: Pace) -> Result<Arc<Edition>, Error> {
         let earlier = lock(&self.refused_over).take();
-        let circuit = match earlier.filter(|it| !it.is_closed() && !it.is_stranded()) {
+        let circuit = match earlier.filter(|it| !it.is_lost()) {
             Some(circuit) => circuit,
             None => shelf.reach(Role::ServiceDirectory, &pace).await?,
         };

@@ -11,7 +11,7 @@ use tearless_lab::Plan;
 
 use crate::harness::Implementation::Stock;
 use crate::harness::traffic::{MB, assert_arrives};
-use crate::harness::{Observer, Pair, Scene, eventually};
+use crate::harness::{Observer, Pair, Scene};
 
 const OURS: [&str; 4] = ["ours0", "ours1", "ours2", CAPPED];
 const CAPPED: &str = "ours3";
@@ -210,9 +210,8 @@ fn our_relays_are_upgraded_wherever_they_stand_among_stock_ones() {
             _ => (ours[at].clone(), "ntor-v3+ML-KEM/CGO-256"),
         });
         let (hops, expected): (Vec<_>, Vec<_>) = hops.unzip();
-        // For a minute, a stock relay refuses to extend to one that it failed to reach at the start.
-        eventually(|| observer.circuit(&hops).is_ok());
-        let circuit = observer.circuit(&hops).unwrap();
+        // Like any client's, a circuit may be turned away by a stock relay on a busy machine.
+        let circuit = observer.circuit(&hops).or_else(|_| observer.circuit(&hops)).unwrap();
         assert_eq!(circuit.describe(), expected.join(", "));
         assert!(observer.get(&circuit, "/tor/keys/all").unwrap().contains("dir-key-certificate"));
     }

@@ -14,10 +14,14 @@ const PATIENCE: Duration = Duration::from_secs(300);
 const VISITS_AT_ONCE: usize = 10;
 
 pub struct Pair {
-    pub service: Daemon,
     client: Daemon,
     /// The first service's.
     address: String,
+    pub service: Hosting,
+}
+
+pub struct Hosting {
+    pub daemon: Daemon,
     _backend: Server,
     _home: Scratch,
 }
@@ -45,7 +49,13 @@ impl Pair {
             fetch(stream, 1)?;
         }
         let address = onion_address(&keys[0])?;
-        Ok(Self { service, client, address, _backend: backend, _home: home })
+        let service = Hosting { daemon: service, _backend: backend, _home: home };
+        Ok(Self { client, address, service })
+    }
+
+    /// Stops the client.
+    pub fn into_service(self) -> Hosting {
+        self.service
     }
 
     /// Fetches a byte this often, each time over a new circuit that then stays open.

@@ -1,0 +1,114 @@
+//! Draws relays by weight, in a time that hardly grows with the network.
+//!
+//! Arti's selector tests and weighs every relay for each hop. We draw among all relays from a table,
+//! and draw again if the selector refuses the result, which gives each relay the same chance.
+
+use std::sync::OnceLock;
+
+use rand::distr::weighted::WeightedIndex;
+use rand::{Rng, RngExt};
+use tor_llcrypto::pk::rsa::RsaIdentity;
+use tor_netdir::{NetDir, Relay, RelayWeight, WeightRole};
+use tor_relay_selection::RelaySelector;
+
+/// After this many refusals few relays can be suitable, and the selector looks for them.
+const DRAWS: usize = 64;
+
+/// The weighting that a selector's usage implies, which Arti does not tell.
+#[derive(Clone, Copy)]
+pub(crate) enum Position {
+    Middle,
+    Rendezvous,
+    Exit,
+}
+
+/// The tables for one directory, each made when it is first needed.
+#[derive(Default)]
+pub(crate) struct Weights([OnceLock<Option<Table>>; 3]);
+
+struct Table {
+    relays: Vec<RsaIdentity>,
+    chances: WeightedIndex<f64>,
+}
+
+impl Weights {
+    pub(crate) fn draw<'a>(
+        &self,
+        netdir: &'a NetDir,
+        position: Position,
+        selector: &RelaySelector<'_>,
+        rng: &mut impl Rng,
+    ) -> Option<Relay<'a>> {
+        let table = self.0[position as usize].get_or_init(|| Table::new(netdir, position));
+        let drawn = table.as_ref().and_then(|table| {
+            let draws = (0..DRAWS).map(|_| &table.relays[rng.sample(&table.chances)]);
+            draws.filter_map(|id| netdir.by_id(id)).find(|relay| selector.permits_relay(relay))
+        });
+        drawn.or_else(|| selector.select_relay(rng, netdir).0)
+    }
+}
+
+impl Table {
+    /// `None` if no relay has any weight there.
+    fn new(netdir: &NetDir, position: Position) -> Option<Self> {
+        let role = match position {
+            Position::Middle => WeightRole::Middle,
+            Position::Rendezvous => WeightRole::HsRend,
+            Position::Exit => WeightRole::Exit,
+        };
+        let weight = |relay| netdir.relay_weight(&relay, role).checked_div(RelayWeight::from(1));
+        let chances = WeightedIndex::new(netdir.relays().map(|relay| weight(relay).unwrap_or(0.0)));
+        let relays = netdir.relays().map(|relay| *relay.rsa_id()).collect();
+        Some(Self { relays, chances: chances.ok()? })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rand::SeedableRng;
+    use rand::rngs::StdRng;
+    use tor_netdir::{SubnetConfig, testnet};
+    use tor_relay_selection::{RelayExclusion, RelaySelectionConfig, RelayUsage};
+
+    use super::*;
+    use crate::view::{excluding, identity};
+
+    #[test]
+    fn each_relay_has_the_chance_that_artis_selector_gives_it() {
+        const SAMPLES: u32 = 8000;
+        let netdir = testnet::construct_custom_netdir(|_, _, consensus| {
+            // Without these, every position would weigh relays alike.
+            let weights = "Wmg=2000 Wmm=10000 Wme=500 Wmd=1000 Wee=10000 Wed=2000";
+            consensus.weights(weights.parse().unwrap());
+        });
+        let netdir = netdir.unwrap().unwrap_if_sufficient().unwrap();
+        let ports = Default::default();
+        let config = RelaySelectionConfig {
+            long_lived_ports: &ports,
+            subnet_config: SubnetConfig::default(),
+        };
+        let all_but = |kept: usize| -> RelayExclusion<'_> {
+            excluding(netdir.relays().skip(kept).map(|relay| identity(&relay)))
+        };
+        let cases = [
+            (Position::Middle, RelayUsage::middle_relay(None), all_but(33)),
+            (Position::Middle, RelayUsage::middle_relay(None), all_but(2)),
+            (Position::Rendezvous, RelayUsage::new_rend_point(), all_but(40)),
+            (Position::Exit, RelayUsage::any_exit(&config), all_but(40)),
+        ];
+        let (weights, rng) = (Weights::default(), &mut StdRng::seed_from_u64(1));
+        for (position, usage, exclusion) in cases {
+            let (selector, mut counts) = (RelaySelector::new(usage, exclusion), [[0.0; 2]; 40]);
+            for _ in 0..SAMPLES {
+                let ours = weights.draw(&netdir, position, &selector, rng);
+                let artis = selector.select_relay(rng, &netdir).0;
+                for (side, relay) in [ours, artis].into_iter().enumerate() {
+                    counts[usize::from(identity(&relay.unwrap()).rsa[0])][side] += 1.0;
+                }
+            }
+            for [ours, artis] in counts {
+                assert!(f64::abs(ours - artis) <= 4.0 * f64::sqrt(ours + artis), "{counts:?}");
+            }
+        }
+    }
+}

@@ -1,0 +1,88 @@
+//! Rounds of visits, downloads and floods at one service, to show whether it leaks.
+
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, anyhow};
+
+use super::feed::{self, Counters};
+use super::stage::Stage;
+use super::{DOWNLOAD_INTERVAL, Experiment, Kind, visits};
+
+const KINDS: [Kind; 4] = [Kind::Plain, Kind::BadProof, Kind::ForgedPass, Kind::Paid(0.25)];
+/// Visits and downloads go on between floods for this many times as long.
+const CALM: u32 = 5;
+
+/// A service after one flood of each kind, and the calm that followed.
+#[derive(Clone, Copy, Debug)]
+pub struct Round {
+    /// Since the first began.
+    pub ended: Duration,
+    /// The requests of the floods that reached the service.
+    pub requests: u64,
+    /// The visits that were tried.
+    pub visits: usize,
+    /// Those that got their page.
+    pub served: usize,
+    /// Its resident memory, less mapped files.
+    pub resident_bytes: u64,
+    /// Its open file descriptors.
+    pub descriptors: usize,
+}
+
+impl Experiment {
+    /// Repeats floods of this rate and length, but of every kind, for at least `time`.
+    pub fn soak(&self, time: Duration, progress: &(dyn Fn(&str) + Sync)) -> Result<Vec<Round>> {
+        self.on_stage(progress, |stage| {
+            let (began, mut rounds) = (Instant::now(), Vec::new());
+            while began.elapsed() < time {
+                let (counters, mut visits) = (Counters::default(), Vec::new());
+                for kind in KINDS {
+                    let flood = Self { kind, ..self.clone() };
+                    visits.extend(flood.load(&stage, Some(&counters))?);
+                    visits
+                        .extend(Self { seconds: CALM * self.seconds, ..flood }.load(&stage, None)?);
+                }
+                let round = Round {
+                    ended: began.elapsed(),
+                    requests: counters.read().1,
+                    visits: visits.len(),
+                    served: visits.iter().filter(|&&served| served).count(),
+                    resident_bytes: stage.service.resident_bytes()?,
+                    descriptors: stage.service.open_descriptors()?,
+                };
+                progress(&format!("{round:.0?}"));
+                rounds.push(round);
+            }
+            Ok(rounds)
+        })
+    }
+
+    /// Whether each visit was served. With `counters`, there is a flood meanwhile.
+    fn load(&self, stage: &Stage, counters: Option<&Counters>) -> Result<Vec<bool>> {
+        let (over, began) = (&AtomicBool::new(false), Instant::now());
+        thread::scope(|scope| {
+            let feeder = scope.spawn(|| {
+                counters
+                    .map_or(Ok(()), |counters| feed::feed(self, stage, Vec::new(), counters, over))
+            });
+            scope.spawn(|| {
+                visits::open_circuit_median(stage, DOWNLOAD_INTERVAL, || over.load(Relaxed))
+            });
+            let visit = |class| scope.spawn(move || visits::throughout(self, stage, class, began));
+            let classes: Vec<_> = stage.classes().map(visit).collect();
+            let visits: Result<Vec<_>, _> = classes.into_iter().map(|class| class.join()).collect();
+            over.store(true, Relaxed);
+            let panicked = |_| anyhow!("a thread of the lab panicked");
+            feeder.join().map_err(panicked)??;
+            Ok(visits
+                .map_err(panicked)?
+                .concat()
+                .iter()
+                .map(|visit| visit.took.is_some())
+                .collect())
+        })
+    }
+}

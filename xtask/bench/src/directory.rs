@@ -1,0 +1,84 @@
+//! What a directory of the public network's size costs a service, ours and stock tor's.
+
+use std::path::Path;
+use std::thread::sleep;
+use std::time::{Duration, SystemTime};
+
+use anyhow::{Context, Result};
+use tearless_dir::{AddressFamilies, Clock, ExitNeed, Guards, PathRules, Paths, Purpose};
+use tearless_lab::{Network, Plan, Program, Scratch, Software, StockTor};
+
+use crate::report::{Report, Row};
+use crate::samples::Samples;
+use crate::service::Pair;
+
+const RELAYS: u16 = 9000;
+const PATHS: usize = 100;
+const ROUNDS: usize = 21;
+/// Long enough for several new consensuses, since an old one's memory must be given back.
+const IDLE: Duration = Duration::from_secs(240);
+const VOTE_SECONDS: u32 = 60;
+
+/// Measures the `tearless` executable at this path, and the path selection that is linked in here.
+pub fn run(tearless: &Path) -> Result<Report> {
+    eprintln!("Starting a private network that lists {RELAYS} relays.");
+    let plan = Plan { vote_interval: VOTE_SECONDS, ..Plan::default() };
+    let plan = Plan { absent_relays: RELAYS - plan.relays, ..plan };
+    let network = Network::start_on(&Software::Ours, &plan)?;
+    let mut rows = tokio::runtime::Runtime::new()?.block_on(paths(&network))?;
+
+    eprintln!("Leaving two services idle for {IDLE:?}.");
+    let [ours, peer] = [Program::Tearless(tearless.to_owned()), Program::Stock(StockTor::find()?)]
+        .map(|program| Ok::<_, anyhow::Error>(Pair::start(&network, &program, 1)?.into_service()));
+    let (ours, peer) = (ours?, peer?);
+    let cpu = || anyhow::Ok([ours.daemon.cpu_time()?, peer.daemon.cpu_time()?]);
+    let (before, (), after) = (cpu()?, sleep(IDLE), cpu()?);
+    let [our_cpu, its_cpu] = [0, 1].map(|side| (after[side] - before[side]).as_secs_f64() * 1e3);
+    rows.push(Row { name: "idle".into(), ours: our_cpu, peer: its_cpu, unit: "ms of CPU" });
+    let mebibytes = |bytes: u64| bytes as f64 / f64::from(1 << 20);
+    let readings = [
+        ("idle-memory", ours.daemon.resident_bytes()?, peer.daemon.resident_bytes()?),
+        ("peak-memory", ours.daemon.peak_resident_bytes()?, peer.daemon.peak_resident_bytes()?),
+    ];
+    rows.extend(readings.map(|(name, ours, peer)| Row {
+        name: name.into(),
+        ours: mebibytes(ours),
+        peer: mebibytes(peer),
+        unit: "MiB",
+    }));
+    let method = format!(
+        "A generated consensus of {RELAYS} relays. Paths are the median of {ROUNDS} times {PATHS}. \
+         The peer is stock tor.\nMemory is a service's, after one visit and {IDLE:?} with a \
+         consensus every {VOTE_SECONDS}s; only the peak counts mapped files."
+    );
+    Ok(Report { method, rows })
+}
+
+async fn paths(network: &Network) -> Result<Vec<Row>> {
+    let homes = [Scratch::new()?, Scratch::new()?];
+    let config = tearless_net::Config::new(network.authorities().clone(), homes[0].path().into());
+    let client = tearless_net::Network::new(config)?;
+    tokio::spawn(client.clone().run());
+    let mut view = client.view().await;
+    while view.relays().count() < RELAYS.into() {
+        view = client.view_after(&view).await;
+    }
+    let guards = Guards::open(homes[1].path(), AddressFamilies::default(), Clock::default())?;
+    guards.update(view.clone());
+    // The guard algorithm takes that in, in a task of its own.
+    tokio::time::sleep(Duration::from_secs(1)).await;
+    let paths = Paths::new(PathRules::default(), guards);
+    let last = view.relays().next().context("there is no relay")?;
+    let purposes = [
+        ("path-onion", Purpose::Onion(&last)),
+        ("path-rendezvous", Purpose::Rendezvous),
+        ("path-exit", Purpose::Exit(ExitNeed::Ipv4(443))),
+    ];
+    let time = |(name, purpose): (&str, _)| {
+        let pick = |_| paths.pick(&view, purpose, SystemTime::now(), &mut rand::rng()).map(drop);
+        let mut samples = Samples::default();
+        (0..ROUNDS).try_for_each(|_| samples.time(PATHS, || (0..PATHS).try_for_each(pick)))?;
+        Ok(Row { name: name.into(), ours: samples.micros(), peer: f64::NAN, unit: "µs of CPU" })
+    };
+    purposes.into_iter().map(time).collect()
+}
