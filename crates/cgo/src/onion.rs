@@ -28,6 +28,12 @@ macro_rules! role {
             ) -> Result<Self, KeyLengthError> {
                 Direction::new(path, size, $operation, state).map(Self)
             }
+
+            /// Frees the expanded keys, a kilobyte or two, until the next cell. Making them again
+            /// costs about as much as a few cells. The portable path keeps them.
+            pub fn rest(&mut self) {
+                self.0.rest();
+            }
         }
 
         impl std::fmt::Debug for $name {

@@ -18,6 +18,8 @@ pub(crate) const BLOCK_LEN: usize = 16;
 pub(crate) type Block = [u8; BLOCK_LEN];
 pub(crate) type Cell = [u8; CELL_LEN];
 pub(crate) type Right = [u8; RIGHT_LEN];
+/// Room for the longest key.
+pub(crate) type Key = [Block; key_len(32) / BLOCK_LEN];
 
 const RIGHT_LEN: usize = CELL_LEN - BLOCK_LEN;
 /// How many blocks of a stream cover the right part. An update takes those that follow.
@@ -79,6 +81,12 @@ pub(crate) trait Uiv: Send + Sync {
     ///
     /// [`apply`]: Self::apply
     fn update(&mut self, nonce: &mut Block);
+
+    /// Writes the current key to the start of `key`, if this implementation can tell it. It wipes its
+    /// own traces.
+    fn export(&self, _key: &mut Key) -> bool {
+        false
+    }
 
     /// Clears the secrets that the calls above left on the stack and in vector registers. The
     /// function that made those calls must end with this one, which reuses their stack.

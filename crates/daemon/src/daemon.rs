@@ -91,6 +91,8 @@ impl Daemon {
             }
             None => None,
         };
+        let events = self.events.clone();
+        self.network.follow_circuits_while(move || events.is_wanted("CIRC"));
         let mut others = vec![
             tasks.keep("reporter", pulse::report_news(self.clone(), self.network.events())),
             tasks.keep("consensus reporter", pulse::report_consensuses(self.clone())),

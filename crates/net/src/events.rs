@@ -207,15 +207,29 @@ pub enum TransferStep {
 
 /// Where events go.
 #[derive(Clone, Default)]
-pub(crate) struct Journal(Arc<OnceLock<broadcast::Sender<Event>>>);
+pub(crate) struct Journal(Arc<Listeners>);
+
+#[derive(Default)]
+struct Listeners {
+    sender: OnceLock<broadcast::Sender<Event>>,
+    want_circuits: OnceLock<Box<dyn Fn() -> bool + Send + Sync>>,
+}
 
 impl Journal {
     pub(crate) fn subscribe(&self) -> broadcast::Receiver<Event> {
-        self.0.get_or_init(|| broadcast::Sender::new(BACKLOG)).subscribe()
+        self.0.sender.get_or_init(|| broadcast::Sender::new(BACKLOG)).subscribe()
+    }
+
+    pub(crate) fn follow_circuits_while(&self, wanted: Box<dyn Fn() -> bool + Send + Sync>) {
+        self.0.want_circuits.get_or_init(|| wanted);
+    }
+
+    pub(crate) fn follows_circuits(&self) -> bool {
+        self.0.want_circuits.get().is_none_or(|wanted| wanted())
     }
 
     pub(crate) fn emit(&self, kind: impl FnOnce() -> Kind) {
-        if let Some(sender) = self.0.get().filter(|sender| sender.receiver_count() > 0) {
+        if let Some(sender) = self.0.sender.get().filter(|sender| sender.receiver_count() > 0) {
             let _all_have_left = sender.send(Event { at: Instant::now(), kind: kind() });
         }
     }

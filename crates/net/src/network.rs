@@ -284,6 +284,12 @@ impl Network {
         self.0.journal.subscribe()
     }
 
+    /// Leaves out the changes of circuits, which are most events, whenever they are not `wanted`.
+    /// Only the first call counts.
+    pub fn follow_circuits_while(&self, wanted: impl Fn() -> bool + Send + Sync + 'static) {
+        self.0.journal.follow_circuits_while(Box::new(wanted));
+    }
+
     /// Tells listeners, if there are any, of something that has just happened.
     pub fn emit(&self, kind: impl FnOnce() -> Kind) {
         self.0.journal.emit(kind);

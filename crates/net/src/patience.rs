@@ -18,24 +18,30 @@ const LEAST: Duration = Duration::from_millis(300);
 
 /// Recent round trips, each divided by the relays that it went through.
 #[derive(Default)]
-pub(crate) struct RoundTrips(VecDeque<Duration>);
+pub(crate) struct RoundTrips {
+    in_order: VecDeque<Duration>,
+    sorted: Vec<Duration>,
+}
 
 impl RoundTrips {
     pub(crate) fn record(&mut self, took: Duration, hops: u32) {
-        if self.0.len() == *SAMPLES.end() {
-            self.0.pop_front();
+        let (Self { in_order, sorted }, sample) = (self, took / hops.max(1));
+        in_order.push_back(sample);
+        sorted.insert(sorted.partition_point(|&other| other < sample), sample);
+        if in_order.len() > *SAMPLES.end()
+            && let Some(oldest) = in_order.pop_front()
+        {
+            sorted.remove(sorted.partition_point(|&other| other < oldest));
         }
-        self.0.push_back(took / hops.max(1));
     }
 
     /// After how long round trips through `hops` relays in all are overdue. Nine in ten recent ones
     /// would have been in time.
     pub(crate) fn patience(&self, hops: u32) -> Duration {
-        if self.0.len() < *SAMPLES.start() {
+        let sorted = &self.sorted;
+        if sorted.len() < *SAMPLES.start() {
             return GUESS * hops;
         }
-        let mut sorted = Vec::from(self.0.clone());
-        sorted.sort_unstable();
         let (median, high) = (sorted[sorted.len() / 2], sorted[(sorted.len() - 1) * 9 / 10]);
         (high.max(median * TIMES_THE_MEDIAN) * hops).max(LEAST)
     }

@@ -7,12 +7,12 @@ use std::collections::VecDeque;
 use std::sync::Mutex;
 use std::time::Duration;
 
+use futures::StreamExt;
 use futures::stream::FuturesUnordered;
-use futures::{FutureExt, StreamExt};
 use tearless_dir::Purpose;
 use tearless_proto::RelayIdentity;
-use tokio::sync::Notify;
-use tokio::time::{Instant, timeout_at};
+use tokio::sync::{Notify, oneshot};
+use tokio::time::{Instant, sleep_until};
 
 use crate::{Backoff, Circuit, Network, Role, lock};
 
@@ -36,12 +36,19 @@ pub(crate) struct Pool {
 
 #[derive(Default)]
 struct State {
-    /// Oldest first, each with its expiry.
-    spares: VecDeque<(Circuit, Instant)>,
+    /// Oldest first.
+    spares: VecDeque<Spare>,
     demand: Demand,
     has_served: bool,
     /// Whether the spares that are being built must not be used.
     is_outdated: bool,
+}
+
+struct Spare {
+    circuit: Circuit,
+    expires: Instant,
+    /// Dropping it ends the watch for the circuit's loss, which would keep that open.
+    _watched: oneshot::Sender<()>,
 }
 
 /// The largest recent burst of requests.
@@ -94,13 +101,13 @@ impl Pool {
                 hop.rsa == next.rsa || (next.ed25519.is_some() && hop.ed25519 == next.ed25519)
             })
         };
-        let fits = |(spare, expires): &(Circuit, Instant)| {
-            let mut beyond_guard = spare.path().iter().skip(1);
+        let fits = |Spare { circuit, expires, .. }: &Spare| {
+            let mut beyond_guard = circuit.path().iter().skip(1);
             now < *expires
-                && !spare.is_lost()
+                && !circuit.is_lost()
                 && !beyond_guard.any(|hop| is_in_the_way(hop.identity()))
         };
-        std::iter::from_fn(|| state.spares.pop_front()).find(fits).map(|(spare, _)| spare)
+        std::iter::from_fn(|| state.spares.pop_front()).find(fits).map(|spare| spare.circuit)
     }
 
     /// Drops the spares, and those that are being built.
@@ -111,12 +118,26 @@ impl Pool {
         self.changed.notify_one();
     }
 
-    fn put(&self, spare: Circuit) {
+    /// Holds `circuit` until it is taken, old or lost, and says whether it was lost.
+    async fn hold(&self, circuit: Circuit) -> bool {
         let life = Duration::from_secs(60 * rand::random_range(LIFETIME_MINUTES));
-        let mut state = lock(&self.state);
-        if !state.is_outdated {
-            state.spares.push_back((spare, Instant::now() + life));
+        let ((_watched, taken), expires) = (oneshot::channel(), Instant::now() + life);
+        {
+            let mut state = lock(&self.state);
+            if state.is_outdated {
+                return false;
+            }
+            state.spares.push_back(Spare { circuit: circuit.clone(), expires, _watched });
         }
+        let is_lost = tokio::select! {
+            biased;
+            _ = taken => return false,
+            _ = circuit.closed() => true,
+            () = circuit.stranded() => true,
+            () = sleep_until(expires) => false,
+        };
+        lock(&self.state).spares.retain(|spare| spare.circuit != circuit);
+        is_lost
     }
 
     /// Builds spares as they are taken, close or age. Never returns.
@@ -124,39 +145,37 @@ impl Pool {
         // Whoever destroys our spares must not be able to make us draw paths without end.
         let new_backoff = || Backoff::new(Duration::from_millis(50), Duration::from_secs(30));
         let (mut backoff, mut resume) = (new_backoff(), Instant::now());
-        let mut building = FuturesUnordered::new();
+        // Each builds a spare and holds it, and says whether that ended badly.
+        let mut places = FuturesUnordered::new();
         loop {
             let now = Instant::now();
-            let (spares, missing) = {
+            let size = {
                 let state = &mut *lock(&self.state);
                 if std::mem::take(&mut state.is_outdated) {
-                    building.clear();
+                    places.clear();
                 }
                 if std::mem::take(&mut state.has_served) {
                     (backoff, resume) = (new_backoff(), now);
                 }
-                if state.spares.iter().any(|(spare, _)| spare.is_lost()) {
-                    resume = now + backoff.pause();
-                }
-                state.spares.retain(|(spare, expires)| now < *expires && !spare.is_lost());
-                (state.spares.clone(), state.demand.size(now).saturating_sub(state.spares.len()))
+                state.demand.size(now)
             };
-            while resume <= now && building.len() < missing {
-                building.push(network.circuit_for(Role::Spare, Purpose::Rendezvous));
+            while resume <= now && places.len() < size {
+                places.push(async {
+                    match Box::pin(network.circuit_for(Role::Spare, Purpose::Rendezvous)).await {
+                        Ok(spare) => self.hold(spare).await,
+                        Err(_) => true,
+                    }
+                });
             }
-            let expiries = spares.iter().map(|(_, expires)| *expires);
-            let due = expiries.chain((now < resume).then_some(resume)).min();
-            let mut closings: FuturesUnordered<_> = spares
-                .iter()
-                .map(|(spare, _)| spare.unless_stranded(spare.closed().map(Err::<(), _>)))
-                .collect();
             tokio::select! {
-                Some(built) = building.next() => match built {
-                    Ok(spare) => self.put(spare),
-                    Err(_) => resume = Instant::now() + backoff.pause(),
-                },
-                Some(_) = closings.next() => {}
-                () = timeout_at(due.unwrap_or(now + INTEREST), self.changed.notified()).map(drop) => {}
+                Some(has_failed) = places.next() => {
+                    // Spares that are lost together count once.
+                    if has_failed && resume <= Instant::now() {
+                        resume = Instant::now() + backoff.pause();
+                    }
+                }
+                () = self.changed.notified() => {}
+                () = sleep_until(resume), if now < resume => {}
             }
         }
     }

@@ -1,14 +1,17 @@
 //! Joins a local socket to a stream.
 
-use std::pin::pin;
+use std::future::poll_fn;
+use std::mem::MaybeUninit;
+use std::pin::{Pin, pin};
+use std::task::{Poll, ready};
 use std::time::Duration;
 
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, ReadBuf};
 use tokio::time::timeout;
 
 use crate::{Meter, Stream};
 
-const CHUNK: usize = 16 * 1024;
+const CHUNK: usize = 32 * 1024;
 /// After the stream ends, we discard the socket's input for up to this long and this many bytes.
 /// Closing it with input unread would reset it, and lose the data that we last wrote.
 const LINGER: Duration = Duration::from_secs(30);
@@ -24,10 +27,9 @@ pub async fn splice(socket: impl AsyncRead + AsyncWrite, stream: &Stream, meter:
     let (mut reader, mut writer) = tokio::io::split(socket);
     // Says whether the socket's owner stopped writing by itself.
     let mut outward = pin!(async {
-        let mut chunk = vec![0; CHUNK];
-        while let Ok(len @ 1..) = reader.read(&mut chunk).await {
-            meter.note_read(len);
-            if stream.write_all(&chunk[..len]).await.is_err() {
+        while let Some(chunk) = next_chunk(&mut reader).await {
+            meter.note_read(chunk.len());
+            if stream.write_all(&chunk).await.is_err() {
                 let mut rest = reader.take(LINGER_BYTES);
                 return tokio::io::copy(&mut rest, &mut tokio::io::sink()).await.ok()
                     != Some(LINGER_BYTES);
@@ -37,11 +39,12 @@ pub async fn splice(socket: impl AsyncRead + AsyncWrite, stream: &Stream, meter:
         true
     });
     let mut inward = pin!(async {
-        let mut chunk = vec![0; CHUNK];
-        while let Ok(len @ 1..) = stream.read(&mut chunk).await {
-            meter.note_written(len);
+        while let Ok(chunk) = stream.read_up_to(CHUNK).await
+            && !chunk.is_empty()
+        {
+            meter.note_written(chunk.len());
             // A socket that refuses writes will end the other direction, once that is read out.
-            let mut write = pin!(writer.write_all(&chunk[..len]));
+            let mut write = pin!(writer.write_all(&chunk));
             while timeout(STALL, &mut write).await.is_err() {
                 if stream.has_ended() {
                     return;
@@ -57,4 +60,15 @@ pub async fn splice(socket: impl AsyncRead + AsyncWrite, stream: &Stream, meter:
         },
         () = &mut inward => drop(timeout(LINGER, outward).await),
     }
+}
+
+/// `None` at the end, or on an error. It holds no buffer while it waits, as most streams do.
+async fn next_chunk(reader: &mut (impl AsyncRead + Unpin)) -> Option<Vec<u8>> {
+    let poll = |context: &mut std::task::Context<'_>| {
+        let mut room = [MaybeUninit::uninit(); CHUNK];
+        let mut buffer = ReadBuf::uninit(&mut room);
+        let outcome = ready!(Pin::new(&mut *reader).poll_read(context, &mut buffer));
+        Poll::Ready(outcome.ok().map(|()| buffer.filled().to_vec()))
+    };
+    poll_fn(poll).await.filter(|chunk| !chunk.is_empty())
 }

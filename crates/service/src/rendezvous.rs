@@ -19,10 +19,10 @@ const SOCKETS_PER_STREAM: usize = 4;
 /// Clients come for a stream that waits. A circuit without one only holds our memory.
 const FIRST_STREAM_PATIENCE: Duration = Duration::from_secs(30);
 
-/// Serves one client until its circuit ends.
-pub(crate) async fn meet(service: Arc<Running>, request: Admitted, launch: Launch) {
+/// Serves one client until its circuit ends. All that only its arrival needs is boxed, and so freed.
+pub(crate) async fn meet(service: Arc<Running>, request: Box<Admitted>, launch: Launch) {
     let (effort, health) = (request.spend.is_none().then_some(request.effort), &service.health);
-    let Some(circuit) = Box::pin(arrive(&service, request, launch)).await else { return };
+    let Some(circuit) = Box::pin(arrive(&service, *request, launch)).await else { return };
     // The PROXY line has room for no more.
     let number = circuit.id() as u32;
     let passes = service.setup().issuer().cloned();

@@ -118,7 +118,7 @@ impl Running {
             *defences != before
         });
         let meet = |request, launch| {
-            tokio::spawn(rendezvous::meet(self.clone(), request, launch));
+            tokio::spawn(rendezvous::meet(self.clone(), Box::new(request), launch));
         };
         let rotate = async {
             if let Some(passes) = setup.passes() {

@@ -14,8 +14,10 @@ use crate::report::{Report, Row};
 use crate::samples::median;
 pub(crate) use pair::Pair;
 
+/// Few enough for the usual limit of 1,024 file descriptors.
+const STREAMS: usize = 400;
 const ROUNDS: usize = 3;
-const MEGABYTES: u32 = 100;
+const MEGABYTES: u32 = 50;
 /// Lets caches, pools and allocators reach their size.
 const WARM_UP_VISITS: usize = 100;
 /// For spare circuits, uploads and frees to be done before a reading.
@@ -34,6 +36,7 @@ pub fn run(tearless: &Path, scale: usize) -> Result<Report> {
         ("connection", "µs of CPU"),
         ("megabyte", "ms of CPU"),
         ("circuit", "bytes"),
+        ("stream", "bytes"),
         ("service-start", "ms of CPU"),
         ("service-memory", "kB"),
     ];
@@ -41,7 +44,7 @@ pub fn run(tearless: &Path, scale: usize) -> Result<Report> {
         |((name, unit), (ours, peer)): ((&str, _), _)| Row { name: name.into(), ours, peer, unit };
     let method = format!(
         "One service and one client of each kind, through stock relays on loopback. The peer is \
-         stock tor.\n{} connections whose circuits stay open, the median of {ROUNDS} downloads of \
+         stock tor.\n{} connections whose circuits stay open, {STREAMS} idle streams, the median of {ROUNDS} downloads of \
          {MEGABYTES} MB, and {} services in one daemon.",
         1000 * scale,
         10 * scale
@@ -52,7 +55,7 @@ pub fn run(tearless: &Path, scale: usize) -> Result<Report> {
     })
 }
 
-fn costs(network: &Network, program: &Program, scale: usize) -> Result<[f64; 5]> {
+fn costs(network: &Network, program: &Program, scale: usize) -> Result<[f64; 6]> {
     let (visits, services) = (1000 * scale, 10 * scale);
     eprintln!("Making {visits} connections.");
     let pair = Pair::start(network, program, 1)?;
@@ -68,7 +71,9 @@ fn costs(network: &Network, program: &Program, scale: usize) -> Result<[f64; 5]>
     let (before, (), after) = (read(&pair)?, pair.visit(visits)?, read(&pair)?);
     let [connection, circuit] =
         [after.0 - before.0, after.1 - before.1].map(|total| total / visits as f64);
-    drop(pair);
+    let streams = pair.open_streams(STREAMS)?;
+    let stream = (read(&pair)?.1 - after.1) / STREAMS as f64;
+    drop((streams, pair));
 
     eprintln!("Downloading.");
     let pair = Pair::start(network, program, 1)?;
@@ -84,5 +89,5 @@ fn costs(network: &Network, program: &Program, scale: usize) -> Result<[f64; 5]>
     let many = read(&Pair::start(network, program, services)?)?;
     let [start, memory] =
         [many.0 - alone.0, many.1 - alone.1].map(|total| total / (services - 1) as f64);
-    Ok([connection * 1e6, megabyte * 1e3, circuit, start * 1e3, memory / 1e3])
+    Ok([connection * 1e6, megabyte * 1e3, circuit, stream, start * 1e3, memory / 1e3])
 }

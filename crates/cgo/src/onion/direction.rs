@@ -7,14 +7,17 @@ mod known_answers;
 
 use std::hint::black_box;
 
-use zeroize::ZeroizeOnDrop;
+use zeroize::{Zeroize, ZeroizeOnDrop};
 
-use crate::uiv::{self, BLOCK_LEN, Block, Cell, Operation, Right, Tweak, Uiv, split};
+use crate::uiv::{self, BLOCK_LEN, Block, Cell, Key, Operation, Right, Tweak, Uiv, split};
 use crate::{CodePath, KeyLengthError, KeySize, Tag};
 
 /// Secrets stay on the heap, so moving a role leaves no copy of them behind.
 pub(super) struct Direction {
-    cipher: Box<dyn Uiv>,
+    /// `None` while it rests.
+    cipher: Option<Box<dyn Uiv>>,
+    path: CodePath,
+    size: KeySize,
     operation: Operation,
     chain: Box<Chain>,
 }
@@ -25,6 +28,8 @@ struct Chain {
     /// The left part of the last cell as the relay's cipher put it out. It tweaks the next cell,
     /// which is why one altered cell garbles all that follow.
     previous_tag: Block,
+    /// Zero unless the cipher rests.
+    resting_key: Key,
 }
 
 impl Direction {
@@ -40,43 +45,71 @@ impl Direction {
         let (key, nonce) = state.split_at(state.len() - BLOCK_LEN);
         let mut chain = Box::<Chain>::default();
         chain.nonce.copy_from_slice(nonce);
-        Ok(Self { cipher: uiv::new(path, size, operation, key), operation, chain })
+        let cipher = Some(uiv::new(path, size, operation, key));
+        Ok(Self { cipher, path, size, operation, chain })
+    }
+
+    pub(super) fn rest(&mut self) {
+        self.cipher.take_if(|cipher| cipher.export(&mut self.chain.resting_key));
+    }
+
+    #[inline(always)]
+    fn awake(&mut self) -> (&mut dyn Uiv, &mut Chain) {
+        #[cold]
+        fn wake(
+            path: CodePath,
+            size: KeySize,
+            operation: Operation,
+            key: &mut Key,
+        ) -> Box<dyn Uiv> {
+            let cipher = uiv::new(
+                path,
+                size,
+                operation,
+                &key.as_flattened()[..size.state_len() - BLOCK_LEN],
+            );
+            key.zeroize();
+            cipher
+        }
+        let Self { cipher, path, size, operation, chain } = self;
+        let wake = || wake(*path, *size, *operation, &mut chain.resting_key);
+        (&mut **cipher.get_or_insert_with(wake), chain)
     }
 
     pub(super) fn originate(&mut self, command: u8, cell: &mut Cell) -> Tag {
-        let (left, right) = split(cell);
+        let ((left, right), operation) = (split(cell), self.operation);
         // The nonce is transformed where it lies, since a copy first would delay the whole cell.
-        let Chain { nonce, previous_tag } = &mut *self.chain;
-        transform(&mut *self.cipher, self.operation, previous_tag, command, nonce, right);
+        let (cipher, Chain { nonce, previous_tag, .. }) = self.awake();
+        transform(cipher, operation, previous_tag, command, nonce, right);
         *left = *nonce;
-        self.cipher.update(nonce);
-        self.cipher.wipe_traces();
+        cipher.update(nonce);
+        cipher.wipe_traces();
         *left
     }
 
     pub(super) fn pass(&mut self, command: u8, cell: &mut Cell) {
-        let (left, right) = split(cell);
-        let previous_tag = &mut self.chain.previous_tag;
-        transform(&mut *self.cipher, self.operation, previous_tag, command, left, right);
-        self.cipher.wipe_traces();
+        let ((left, right), operation) = (split(cell), self.operation);
+        let (cipher, chain) = self.awake();
+        transform(cipher, operation, &mut chain.previous_tag, command, left, right);
+        cipher.wipe_traces();
     }
 
     pub(super) fn receive(&mut self, command: u8, cell: &mut Cell) -> Option<Tag> {
-        let (left, right) = split(cell);
-        let tag = *left;
-        let previous_tag = &mut self.chain.previous_tag;
-        transform(&mut *self.cipher, self.operation, previous_tag, command, left, right);
-        let recognised = equal(left, &self.chain.nonce);
+        let ((left, right), operation) = (split(cell), self.operation);
+        let (tag, (cipher, chain)) = (*left, self.awake());
+        transform(cipher, operation, &mut chain.previous_tag, command, left, right);
+        let recognised = equal(left, &chain.nonce);
         if recognised {
-            self.cipher.update(&mut self.chain.nonce);
+            cipher.update(&mut chain.nonce);
         }
-        self.cipher.wipe_traces();
+        cipher.wipe_traces();
         recognised.then_some(tag)
     }
 
     pub(super) fn pass_batch(&mut self, mut cells: &mut [(u8, &mut Cell)]) {
         loop {
-            let done = self.cipher.pipeline(&mut self.chain.previous_tag, None, cells);
+            let (cipher, chain) = self.awake();
+            let done = cipher.pipeline(&mut chain.previous_tag, None, cells);
             let Some(((command, cell), rest)) = cells[done..].split_first_mut() else { return };
             self.pass(*command, cell);
             cells = rest;
@@ -86,8 +119,8 @@ impl Direction {
     pub(super) fn receive_batch(&mut self, cells: &mut [(u8, &mut Cell)]) -> Option<(usize, Tag)> {
         let mut index = 0;
         loop {
-            let Chain { nonce, previous_tag } = &mut *self.chain;
-            index += self.cipher.pipeline(previous_tag, Some(nonce), &mut cells[index..]);
+            let (cipher, Chain { nonce, previous_tag, .. }) = self.awake();
+            index += cipher.pipeline(previous_tag, Some(nonce), &mut cells[index..]);
             let (command, cell) = cells.get_mut(index)?;
             if let Some(tag) = self.receive(*command, cell) {
                 return Some((index, tag));

@@ -14,7 +14,7 @@ use std::arch::x86_64::{__m128i, _mm_loadu_si128, _mm_setzero_si128, _mm_storeu_
 
 use zeroize::{Zeroize, zeroize_stack};
 
-use super::{Block, Cell, Operation, Right, Tweak, UNOPTIMISED_STACK_LEN, Uiv};
+use super::{Block, Cell, Key, Operation, Right, Tweak, UNOPTIMISED_STACK_LEN, Uiv};
 use crate::KeySize;
 
 /// A set of instructions. Holding one proves that this CPU has them.
@@ -83,6 +83,7 @@ unsafe trait Kernel: Zeroize + Send + Sync + 'static {
     unsafe fn load(&mut self, key: &[Block]);
     unsafe fn apply(&mut self, tweak: Tweak<'_>, left: &mut Block, right: &mut Right);
     unsafe fn update(&mut self, nonce: &mut Block);
+    fn export(&self, key: &mut Key);
 
     /// Whether [`pipeline`](Self::pipeline) may be called now.
     fn can_pipeline(&self) -> bool {
@@ -143,6 +144,12 @@ impl<K: Kernel> Uiv for Checked<K> {
     fn update(&mut self, nonce: &mut Block) {
         // SAFETY: `boxed` is the only constructor, and its caller checked the CPU.
         unsafe { self.0.update(nonce) };
+    }
+
+    fn export(&self, key: &mut Key) -> bool {
+        self.0.export(key);
+        self.wipe_traces();
+        true
     }
 
     fn wipe_traces(&self) {

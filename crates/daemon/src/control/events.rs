@@ -100,9 +100,13 @@ impl Events {
         lock(&self.0).iter().filter_map(Weak::upgrade).filter(wants).collect()
     }
 
+    pub(crate) fn is_wanted(&self, name: &str) -> bool {
+        !self.subscribers(name).is_empty()
+    }
+
     /// Whether log messages of this severity may be events.
     pub(crate) fn carries(&self, severity: Severity) -> bool {
-        severity >= Severity::Notice || !self.subscribers(log_event(severity)).is_empty()
+        severity >= Severity::Notice || self.is_wanted(log_event(severity))
     }
 
     pub(crate) fn log(&self, severity: Severity, text: &str) {

@@ -92,6 +92,9 @@ impl Record {
         if status == CircuitStatus::Extended {
             self.hops_made.fetch_add(1, Relaxed);
         }
+        if !self.plan.journal.follows_circuits() {
+            return;
+        }
         self.plan.journal.emit(|| {
             let made = self.path().iter().take(self.hops_made.load(Relaxed));
             let path = made.map(|hop| *hop.identity()).collect();

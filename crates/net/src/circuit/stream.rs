@@ -73,6 +73,18 @@ impl Stream {
         .await
     }
 
+    /// The same into a new buffer, so that a reader who waits holds none.
+    pub(crate) async fn read_up_to(&self, most: usize) -> Result<Vec<u8>, Error> {
+        let unread = self.until(|streams| {
+            let len = streams.unread(self.id);
+            (len > 0 || matches!(streams.progress(self.id), Progress::Ended(_))).then_some(Ok(len))
+        });
+        let mut buffer = vec![0; unread.await?.min(most)];
+        let len = self.read(&mut buffer).await?;
+        buffer.truncate(len);
+        Ok(buffer)
+    }
+
     /// Queues all of `data`, waiting while the circuit or the reader at the other end is slow.
     pub async fn write_all(&self, mut data: &[u8]) -> Result<(), Error> {
         let wake = &self.circuit.0.shared.wake;

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Instant;
 
-use tearless_proto::cell::Cell;
+use tearless_proto::cell::{Cell, PAYLOAD_LEN};
 use tearless_proto::circuit;
 use tearless_proto::relay::StreamId;
 use tokio::sync::Notify;
@@ -14,6 +14,10 @@ use super::Record;
 use crate::budget::{Account, Budget, Sheddable};
 use crate::link::Port;
 use crate::{Error, lock, now};
+
+/// A turn with fewer cells than this is taken as a pause, in which the ciphers rest. Most circuits are
+/// idle most of the time, and their expanded keys would be most of their memory.
+const BUSY_CELLS: usize = 16;
 
 /// What the task shares with the circuit's handles and streams.
 pub(super) struct Shared {
@@ -118,13 +122,11 @@ struct Task {
 
 impl Task {
     async fn run(self) {
-        let (mut inbox, mut outbox) = (Vec::new(), Vec::new());
         let error = loop {
-            let deadline = match self.turn(&mut inbox, &mut outbox) {
+            let deadline = match self.turn() {
                 Ok(deadline) => deadline,
                 Err(error) => break error,
             };
-            self.port.send(&mut outbox);
             self.budget.enforce();
             tokio::task::coop::consume_budget().await;
             let woken = self.shared.wake.notified();
@@ -140,13 +142,11 @@ impl Task {
     }
 
     /// Takes in one batch of cells and seals another. Returns when a timer next runs out.
-    fn turn(
-        &self,
-        inbox: &mut Vec<Cell>,
-        outbox: &mut Vec<Cell>,
-    ) -> Result<Option<Instant>, Error> {
-        let link = self.port.collect(inbox);
-        let (state, now) = (&mut *lock(&self.shared.state), now());
+    fn turn(&self) -> Result<Option<Instant>, Error> {
+        let mut inbox = Vec::new();
+        let link = self.port.collect(&mut inbox);
+        let (mut guard, now) = (lock(&self.shared.state), now());
+        let state = &mut *guard;
         if let Some(error) = &state.end {
             return Err(error.clone());
         }
@@ -154,7 +154,6 @@ impl Task {
         circuit.set_link_blocked(link.room == 0);
         circuit.streams().handle_timeout(now);
         inbox.iter_mut().try_for_each(|cell| circuit.receive(cell, now))?;
-        inbox.clear();
         if let Some(error) = link.end {
             return Err(error);
         }
@@ -164,7 +163,8 @@ impl Task {
         }
 
         let rng = &mut rand::rng();
-        outbox.extend(std::iter::from_fn(|| circuit.poll_transmit(now, rng)).take(link.room));
+        let mut outbox =
+            Vec::from_iter(std::iter::from_fn(|| circuit.poll_transmit(now, rng)).take(link.room));
         if outbox.len() == link.room && link.room > 0 {
             self.shared.wake.notify_one();
         }
@@ -173,8 +173,14 @@ impl Task {
         if circuit.has_events() {
             self.shared.news.notify_waiters();
         }
+        let is_sending = circuit.streams().buffered_bytes() > BUSY_CELLS * PAYLOAD_LEN;
+        if inbox.len() + outbox.len() < BUSY_CELLS && !is_sending {
+            circuit.rest();
+        }
         let deadline = circuit.streams().poll_timeout();
         state.settle_account();
+        drop(guard);
+        self.port.send(&mut outbox);
         Ok(deadline)
     }
 }

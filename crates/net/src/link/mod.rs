@@ -13,6 +13,8 @@ use std::ops::RangeInclusive;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
+use futures::StreamExt;
+use futures::stream::FuturesUnordered;
 use tearless_dir::AddressFamilies;
 use tearless_proto::RelayIdentity;
 use tearless_proto::cell::{Cell, Frame, LinkCommand};
@@ -129,14 +131,12 @@ impl Link {
         tokio::spawn(async move {
             let link = &running.0;
             let (reader, writer) = tokio::io::split(stream);
-            let mut offline = link.surroundings.offline.subscribe();
-            let is_ours = relay.is_none();
+            // A set polls only what was woken, so cells do not pay for the timers.
+            let mut watch = FuturesUnordered::from_iter([link.watch(padding, relay.is_none())]);
             let Err(error) = tokio::select! {
-                _ = offline.wait_for(|&offline| offline) => Err(Error::Closed),
                 result = link.read(reader, surplus, relay) => result,
                 result = link.write(writer) => result,
-                result = link.watch_idleness(padding) => result,
-                result = link.watch_for_silence(padding), if is_ours => result,
+                Some(result) = watch.next() => result,
             };
             tracing::debug!("A link ended: {error}.");
             link.change_queues(|queues| queues.fail(error));
@@ -235,6 +235,15 @@ impl Link {
             self.surroundings.meter.note_written(buffer.len());
             let fits = buffer.len() as f64 * WRITE_TIME.div_duration_f64(now.elapsed());
             limit = (fits as usize).min(2 * limit).clamp(*WRITE_BYTES.start(), *WRITE_BYTES.end());
+        }
+    }
+
+    async fn watch(&self, padding: Padding, is_a_clients: bool) -> Result<Infallible, Error> {
+        let mut offline = self.surroundings.offline.subscribe();
+        tokio::select! {
+            _ = offline.wait_for(|&offline| offline) => Err(Error::Closed),
+            result = self.watch_idleness(padding) => result,
+            result = self.watch_for_silence(padding), if is_a_clients => result,
         }
     }
 

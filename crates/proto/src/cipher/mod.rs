@@ -156,6 +156,20 @@ impl HopKeys {
         let binding = Zeroizing::new(*cut(rest));
         Self { sender: Sender(outgoing), receiver: Receiver(incoming), binding }
     }
+
+    /// Frees what can be derived again at the next cell.
+    pub(crate) fn rest(&mut self) {
+        match &mut self.sender.0 {
+            Outgoing::Tor1(_) => {}
+            Outgoing::Client(layer) => layer.rest(),
+            Outgoing::Relay(layer) => layer.rest(),
+        }
+        match &mut self.receiver.0 {
+            Incoming::Tor1(_) => {}
+            Incoming::Client(layer) => layer.rest(),
+            Incoming::Relay(layer) => layer.rest(),
+        }
+    }
 }
 
 fn cut<'a, const N: usize>(rest: &mut &'a [u8]) -> &'a [u8; N] {

@@ -199,6 +199,7 @@ impl Circuit {
             Edge::new(&self.params, sendme_increment, handshake == Handshake::HsNtor, accepts);
         let info =
             HopInfo { handshake, protection: Protection::Classical, suite, congestion_control };
+        self.hops.reserve_exact(1);
         self.hops.push(Hop { info, keys: HopKeys::new(suite, side, material) });
         self.upgrading = Upgrading::start(agreement);
         let key = self.upgrading.as_ref().map(|upgrading| upgrading.key()).unwrap_or_default();
@@ -261,6 +262,14 @@ impl Circuit {
     /// Tells congestion control whether our own link is holding cells back.
     pub fn set_link_blocked(&mut self, blocked: bool) {
         self.edge.link_blocked = blocked;
+    }
+
+    /// Frees the memory that it needs only while cells flow.
+    pub fn rest(&mut self) {
+        self.hops.iter_mut().for_each(|hop| hop.keys.rest());
+        if self.queue.is_empty() {
+            self.queue = VecDeque::new();
+        }
     }
 
     /// Wipes the keys. What streams have received stays readable.

@@ -48,7 +48,8 @@ pub struct Streams {
     params: Arc<FlowParams>,
     congestion_control: bool,
     accepts: Accepts,
-    all: BTreeMap<StreamId, Stream>,
+    /// Boxed, since a node has room for eleven and most circuits have one.
+    all: BTreeMap<StreamId, Box<Stream>>,
     in_use: usize,
     last_id: u16,
     messages: VecDeque<(StreamId, Command, Vec<u8>)>,
@@ -135,7 +136,7 @@ impl Streams {
             outbound: VecDeque::new(),
             has_turn: false,
         };
-        self.all.insert(id, stream);
+        self.all.insert(id, Box::new(stream));
     }
 
     /// Grants a stream that the peer requested.
@@ -173,6 +174,11 @@ impl Streams {
         }
         stream.signal(id, &mut self.messages);
         len
+    }
+
+    /// How many bytes wait to be read.
+    pub fn unread(&self, id: StreamId) -> usize {
+        self.all.get(&id).map_or(0, |stream| stream.inbound.len())
     }
 
     /// Queues as much of `data` as there is room for, and returns how much that was.
@@ -374,6 +380,9 @@ impl Streams {
             let was_over_half = stream.outbound.len() > OUTBOUND_BYTES / 2;
             let len = take(&mut stream.outbound, cell);
             self.buffered -= len;
+            if stream.outbound.is_empty() {
+                stream.outbound = VecDeque::new();
+            }
             stream.flow.sent_data(len, now);
             stream.take_turn(id, &mut self.turns);
             if let Some(reason) = stream.finishing.filter(|_| stream.outbound.is_empty()) {

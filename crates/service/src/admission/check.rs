@@ -24,7 +24,7 @@ impl From<Rejection> for Fate {
 }
 
 impl Admission {
-    /// All that the network threads do. Spent passes stop here, or copies of one would thin out the
+    /// All that the network threads do in a flood. Spent passes stop here, or copies of one would thin out the
     /// pass lane for nothing.
     pub(super) fn screen(
         &self,

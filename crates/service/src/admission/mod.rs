@@ -15,6 +15,7 @@ mod queue;
 mod replay;
 mod seeds;
 
+use std::cell::Cell;
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
@@ -36,8 +37,15 @@ use seeds::Seeds;
 
 /// How long a thread with nothing to check waits for more, which saves starting another.
 const LINGER: Duration = Duration::from_millis(5);
+/// A lone request is checked where it arrives, which costs less than waking a thread. This pause
+/// between two such keeps them to a few hundredths of a network thread, however many services it has.
+const LONE_CHECK_INTERVAL: Duration = Duration::from_millis(4);
 /// The requests that wait for each thread before one more is worth waking.
 const BACKLOG_PER_THREAD: usize = 8;
+
+thread_local! {
+    static NEXT_LONE_CHECK: Cell<Option<Instant>> = const { Cell::new(None) };
+}
 
 /// What all of a service's introduction points share.
 pub(crate) struct Admission {
@@ -117,7 +125,7 @@ impl Admission {
         Requests { pass: tally.lane(Lane::Pass), work: tally.lane(Lane::Work) }
     }
 
-    /// Takes the requests that came through `gate`. It never waits, and uses no public key.
+    /// Takes the requests that came through `gate`. It never waits, and checks at most one.
     pub(crate) fn submit(self: &Arc<Self>, gate: &Arc<Gate>, bodies: Vec<Vec<u8>>) {
         let (now, rng) = (self.clock.now(), &mut rand::rng());
         let mut backlog = lock(&self.unchecked);
@@ -131,12 +139,27 @@ impl Admission {
                 Err((lane, fate)) => self.counts.add(lane, fate),
             }
         }
+        if (backlog.inbox.len(), backlog.threads) == (1, 0)
+            && NEXT_LONE_CHECK.get() <= Some(tearless_net::now())
+            && let Some((lane, request)) = backlog.inbox.take(rng)
+        {
+            NEXT_LONE_CHECK.set(Some(tearless_net::now() + LONE_CHECK_INTERVAL));
+            drop(backlog);
+            return self.settle(lane, request);
+        }
         let needed = backlog.inbox.len().div_ceil(BACKLOG_PER_THREAD).min(self.max_threads);
         if backlog.idle_threads > 0 && needed > backlog.threads - backlog.idle_threads {
             self.has_unchecked.notify_one();
         } else if needed > backlog.threads {
             backlog.threads += 1;
             tokio::spawn(self.clone().lend_thread());
+        }
+    }
+
+    fn settle(&self, lane: Lane, request: Unchecked) {
+        match self.check(request) {
+            Ok(request) => self.enqueue(lane, request),
+            Err(fate) => self.counts.add(lane, fate),
         }
     }
 
@@ -156,10 +179,7 @@ impl Admission {
             if let Some((lane, request)) = backlog.inbox.take(rng) {
                 drop(backlog);
                 let began = Instant::now();
-                match self.check(request) {
-                    Ok(request) => self.enqueue(lane, request),
-                    Err(fate) => self.counts.add(lane, fate),
-                }
+                self.settle(lane, request);
                 let cost = began.elapsed();
                 backlog = lock(&self.unchecked);
                 backlog.inbox.charge(lane, cost);

@@ -63,7 +63,7 @@ impl Pair {
         let visit = |_| {
             let socks =
                 self.client.socks().with_credentials("-", &rand::random::<u64>().to_string());
-            fetch(socks.connect_within(PATIENCE, &self.address, PORT)?, 1)
+            fetch(socks.connect_within(PATIENCE, &self.address, PORT)?, 1).map(drop)
         };
         thread::scope(|scope| {
             let share = |first| {
@@ -74,16 +74,22 @@ impl Pair {
         })
     }
 
-    pub fn download(&self, megabytes: u32) -> Result<()> {
+    /// Streams on one circuit that have each brought 10 kB.
+    pub fn open_streams(&self, count: usize) -> Result<Vec<Socket>> {
+        let open = |_| fetch(self.client.socks().connect(&self.address, PORT)?, 10_000);
+        (0..count).map(open).collect()
+    }
+
+    pub fn download(&self, megabytes: u32) -> Result<Socket> {
         fetch(self.client.socks().connect(&self.address, PORT)?, megabytes * 1_000_000)
     }
 }
 
-fn fetch(mut stream: Socket, bytes: u32) -> Result<()> {
+fn fetch(mut stream: Socket, bytes: u32) -> Result<Socket> {
     stream.write_all(&bytes.to_be_bytes())?;
-    let received = io::copy(&mut stream.take(bytes.into()), &mut io::sink())?;
+    let received = io::copy(&mut (&stream).take(bytes.into()), &mut io::sink())?;
     ensure!(received == u64::from(bytes), "a reply was cut short");
-    Ok(())
+    Ok(stream)
 }
 
 /// It leaves closing to the visitor, so that no end can overtake the data.

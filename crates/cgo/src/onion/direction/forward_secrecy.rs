@@ -75,6 +75,29 @@ fn state_taken_after_a_message_cannot_decrypt_it() {
     }
 }
 
+#[test]
+fn resting_at_any_point_changes_no_cell() {
+    for setting in Setting::all() {
+        let [mut rested, mut steady] = [(); 2].map(|()| setting.direction(&setting.material()));
+        let rng = &mut StdRng::seed_from_u64(2);
+        for _ in 0..300 {
+            if rng.next_u32() % 3 == 0 {
+                rested.rest();
+            }
+            let originates = rng.next_u32() % 4 == 0;
+            let [first, second] = [&mut rested, &mut steady].map(|direction| {
+                let mut cell = [7; CELL_LEN];
+                match originates {
+                    true => _ = direction.originate(RELAY, &mut cell),
+                    false => direction.pass(RELAY, &mut cell),
+                }
+                cell
+            });
+            assert_eq!(first, second, "{setting:?}");
+        }
+    }
+}
+
 /// Reads this process's own memory through the kernel, which may look where Rust may not.
 #[cfg(target_os = "linux")]
 mod memory {
@@ -142,7 +165,7 @@ mod memory {
 
     /// Whatever the cipher stores now: round keys, hash keys and their powers.
     fn stored_secrets(direction: &Direction) -> HashSet<Block> {
-        let secrets = random_blocks(Region::of(&*direction.cipher).read());
+        let secrets = random_blocks(Region::of(direction.cipher.as_deref().unwrap()).read());
         assert!(secrets.len() >= 18, "two AES schedules at least, but found {}", secrets.len());
         secrets
     }
@@ -181,7 +204,11 @@ mod memory {
             let mut stack = Region::stack_of(|| _ = direction.originate(RELAY, &mut cell));
             old.extend(random_blocks(&cell[16..]));
 
-            assert_eq!(Region::of(&*direction.cipher).count(&old), 0, "{setting:?}");
+            assert_eq!(
+                Region::of(direction.cipher.as_deref().unwrap()).count(&old),
+                0,
+                "{setting:?}"
+            );
             assert_eq!(stack.count(&old), 0, "{setting:?}");
             assert_eq!(stack.count(&stored_secrets(&direction)), 0, "{setting:?}");
         }
@@ -214,6 +241,24 @@ mod memory {
     }
 
     #[test]
+    fn resting_leaves_no_key_behind_and_waking_keeps_no_copy() {
+        for setting in Setting::all().filter(|setting| setting.path.name() != "portable") {
+            let material = setting.material();
+            let mut direction = setting.direction(&material);
+            let mut secrets = random_blocks(&material[..material.len() - 16]);
+            secrets.extend(stored_secrets(&direction));
+            let mut freed = Region::of(direction.cipher.as_deref().unwrap());
+            let mut stack = Region::stack_of(|| direction.rest());
+            assert_eq!([freed.count(&secrets), stack.count(&secrets)], [0, 0], "{setting:?}");
+            assert!(Region::of(&*direction.chain).count(&secrets) >= 4);
+
+            let mut stack = Region::stack_of(|| _ = direction.originate(RELAY, &mut [0; CELL_LEN]));
+            let kept = Region::of(&*direction.chain).count(&secrets);
+            assert_eq!([kept, stack.count(&secrets)], [0, 0], "{setting:?}");
+        }
+    }
+
+    #[test]
     fn batches_leave_no_key_on_the_stack() {
         for setting in Setting::all() {
             let mut direction = setting.direction(&setting.material());
@@ -237,7 +282,8 @@ mod memory {
             }
             let mut secrets = stored_secrets(&direction);
             secrets.extend([direction.chain.nonce, direction.chain.previous_tag]);
-            let mut regions = [Region::of(&*direction.cipher), Region::of(&*direction.chain)];
+            let mut regions =
+                [Region::of(direction.cipher.as_deref().unwrap()), Region::of(&*direction.chain)];
             assert!(regions.iter_mut().all(|region| region.count(&secrets) > 0));
 
             drop(direction);

@@ -76,7 +76,11 @@ fn direction(path: CodePath, operation: Operation, state: &Value) -> Direction {
 fn assert_has_state(mut direction: Direction, state: &Value) {
     assert_eq!(direction.chain.nonce[..], bytes(&state["nonce"]));
     assert_eq!(direction.chain.previous_tag[..], bytes(&state["prev_tag"]));
-    assert_has_key(&mut *direction.cipher, direction.operation, &bytes(&state["key"]));
+    assert_has_key(
+        direction.cipher.as_deref_mut().unwrap(),
+        direction.operation,
+        &bytes(&state["key"]),
+    );
 }
 
 #[test]

@@ -4,6 +4,9 @@ use std::arch::x86_64::*;
 
 use zeroize::Zeroize;
 
+use super::store;
+use crate::uiv::Key;
+
 pub(super) const ROUND_CONSTANTS: [i32; 10] = [1, 2, 4, 8, 16, 32, 64, 128, 0x1B, 0x36];
 
 /// `ROUND_KEYS` is 11 for AES-128 and 15 for AES-256.
@@ -35,6 +38,17 @@ impl<const ROUND_KEYS: usize> Schedules<ROUND_KEYS> {
     #[inline(always)]
     pub(super) fn stream(&self, round: usize) -> __m128i {
         self.0[round][1]
+    }
+
+    /// Puts the key together again. An AES key is the start of its schedule.
+    #[inline(always)]
+    pub(super) fn export(&self, tweak_hash_key: __m128i, counter_hash_key: __m128i, key: &mut Key) {
+        for round in 0..Self::AES_KEY_BLOCKS {
+            store(&mut key[Self::KB + round], self.left(round));
+            store(&mut key[Self::KS + round], self.stream(round));
+        }
+        store(&mut key[Self::KU], tweak_hash_key);
+        store(&mut key[Self::KP], counter_hash_key);
     }
 
     /// `AES(KB, left ^ mask) ^ mask`.

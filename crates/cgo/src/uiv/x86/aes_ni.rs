@@ -8,7 +8,7 @@ use zeroize::Zeroize;
 use super::aes::{KeyBlocks, Schedules};
 use super::field::{SWAP_HALVES, multiply, reduce, square};
 use super::{Kernel, load, store, zero};
-use crate::uiv::{BLOCK_LEN, Block, COUNTER_MASK, RIGHT_BLOCKS, RIGHT_LEN, Right, Tweak};
+use crate::uiv::{BLOCK_LEN, Block, COUNTER_MASK, Key, RIGHT_BLOCKS, RIGHT_LEN, Right, Tweak};
 
 /// Blocks in flight at once. More would not fit the registers, and each power of `KU` has to be
 /// computed afresh at every update.
@@ -60,6 +60,11 @@ unsafe impl<const ROUND_KEYS: usize, const DECRYPT: bool> Kernel for AesNi<ROUND
         let next: KeyBlocks = self.stream(RIGHT_BLOCKS);
         store(nonce, next[Schedules::<ROUND_KEYS>::NONCE]);
         self.set(&next);
+    }
+
+    #[inline(never)]
+    fn export(&self, key: &mut Key) {
+        self.schedules.export(self.powers[GROUP - 1], self.counter_hash_key, key);
     }
 
     #[inline(always)]

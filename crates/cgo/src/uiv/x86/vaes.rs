@@ -23,7 +23,7 @@ use zeroize::Zeroize;
 
 use super::aes::{KeyBlocks, Schedules};
 use super::{Kernel, load, store, zero};
-use crate::uiv::{Block, Cell, Right, Tweak, split};
+use crate::uiv::{self, Block, Cell, Right, Tweak, split};
 use barrier::{opaque, pin_block};
 use polyval::{AllPowers, Factor, FewPowers, Squares, Sum, add3};
 use stream::Stream;
@@ -144,6 +144,12 @@ unsafe impl<const ROUND_KEYS: usize, const DECRYPT: bool> Kernel for Vaes<ROUND_
         }
         self.second_in_use = !self.second_in_use;
         self.uses = 0;
+    }
+
+    #[inline(never)]
+    fn export(&self, out: &mut uiv::Key) {
+        let key = &self.keys[usize::from(self.second_in_use)];
+        key.schedules.export(key.tweak_hash_key.first(), key.counter_hash_key.value, out);
     }
 
     #[inline(always)]

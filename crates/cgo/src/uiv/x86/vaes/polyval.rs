@@ -37,6 +37,11 @@ impl Squares {
         Self([key, second, pin_block(field::square(second))])
     }
 
+    #[inline(always)]
+    pub(super) fn first(&self) -> __m128i {
+        self.0[0]
+    }
+
     /// Each in all four lanes.
     #[inline]
     #[target_feature(enable = "avx512f")]
@@ -166,7 +171,7 @@ impl AllPowers {
 /// The key for hashing one block.
 #[derive(Zeroize)]
 pub(super) struct Factor {
-    value: __m128i,
+    pub(super) value: __m128i,
     /// `value / x^64`, which saves each product one of its two folds.
     folded: __m128i,
 }
