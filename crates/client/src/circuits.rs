@@ -44,8 +44,29 @@ struct Ready {
     goal: Goal,
     circuit: Circuit,
     until: Instant,
+    /// The streams that keep it from ageing.
+    keepers: usize,
     /// Dropping it ends the task that watches the circuit, which would keep it open.
     _kept: oneshot::Sender<()>,
+}
+
+/// Keeps a circuit from ageing until it is dropped.
+pub(crate) struct KeptAlive<'a>(&'a Circuits, Token, &'a Circuit);
+
+impl Table {
+    fn entry(&mut self, token: Token, circuit: &Circuit) -> Option<&mut Ready> {
+        self.ready.get_mut(&token)?.iter_mut().find(|ready| ready.circuit == *circuit)
+    }
+}
+
+impl Drop for KeptAlive<'_> {
+    fn drop(&mut self) {
+        let mut table = lock(&self.0.table);
+        let until = Instant::now() + table.max_dirtiness;
+        if let Some(ready) = table.entry(self.1, self.2) {
+            (ready.keepers, ready.until) = (ready.keepers - 1, until);
+        }
+    }
 }
 
 impl Circuits {
@@ -73,7 +94,7 @@ impl Circuits {
                 (Goal::Exit(_), Goal::Exit(need)) => self.network.exit_allows(&ready.circuit, need),
                 (held, wanted) => held == wanted,
             };
-            leads_there && now < ready.until && !ready.circuit.is_lost()
+            leads_there && (now < ready.until || ready.keepers > 0) && !ready.circuit.is_lost()
         })?;
         // As in tor, an onion circuit ages from its last stream and an exit circuit from its first.
         if token.keep_alive || matches!(goal, Goal::Onion(_)) {
@@ -109,6 +130,18 @@ impl Circuits {
         building.await
     }
 
+    /// With `KeepAliveIsolateSOCKSAuth`, a circuit ages from when its last stream ends. Otherwise
+    /// a site could hold one stream open, and see a new path for the next.
+    pub(crate) fn keep_alive<'a>(
+        &'a self,
+        token: Token,
+        circuit: &'a Circuit,
+    ) -> Option<KeptAlive<'a>> {
+        token.keep_alive.then_some(())?;
+        lock(&self.table).entry(token, circuit)?.keepers += 1;
+        Some(KeptAlive(self, token, circuit))
+    }
+
     /// Gives `circuit` no more streams. Those that it has go on.
     pub(crate) fn retire(&self, token: Token, circuit: &Circuit) {
         let mut table = lock(&self.table);
@@ -135,7 +168,7 @@ impl Circuits {
         if table.era == era {
             let (until, (kept, retired)) =
                 (Instant::now() + table.max_dirtiness, oneshot::channel());
-            let ready = Ready { goal, circuit: circuit.clone(), until, _kept: kept };
+            let ready = Ready { goal, circuit: circuit.clone(), until, keepers: 0, _kept: kept };
             table.ready.entry(token).or_default().push(ready);
             let due = self.clone().retire_when_due(token, circuit.clone());
             tokio::spawn(futures::future::select(Box::pin(due), retired).map(drop));
@@ -145,9 +178,10 @@ impl Circuits {
 
     async fn retire_when_due(self, token: Token, circuit: Circuit) {
         let due = || {
-            let table = lock(&self.table);
-            let ready = table.ready.get(&token)?.iter().find(|ready| ready.circuit == circuit)?;
-            (Instant::now() < ready.until).then_some(ready.until)
+            let (mut table, now) = (lock(&self.table), Instant::now());
+            let fresh = now + table.max_dirtiness;
+            let ready = table.entry(token, &circuit)?;
+            Some(if ready.keepers > 0 { fresh } else { ready.until }).filter(|&until| now < until)
         };
         while let Some(until) = due()
             && timeout_at(until, circuit.closed()).await.is_err()

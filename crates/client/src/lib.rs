@@ -14,7 +14,7 @@ mod streams;
 pub mod wallet;
 
 use std::collections::HashSet;
-use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
 
@@ -105,8 +105,7 @@ struct Inner {
     streams: streams::Streams,
     meter: Meter,
     visits: AtomicU64,
-    /// Only once, or the log would be a record of when connections were made.
-    has_warned_of_addresses: AtomicBool,
+    noticed: Mutex<HashSet<Notice>>,
     circuits: circuits::Circuits,
     descriptors: onion::Descriptors,
     solver: Solver,
@@ -117,7 +116,19 @@ struct Inner {
     working_for: Mutex<HashSet<HsId>>,
 }
 
+/// What the log hears of only once, or it would be a record of when connections were made.
+#[derive(PartialEq, Eq, Hash)]
+enum Notice {
+    Address,
+    Key,
+    Classical,
+}
+
 impl Inner {
+    fn is_first(&self, notice: Notice) -> bool {
+        lock(&self.noticed).insert(notice)
+    }
+
     fn config(&self) -> Config {
         lock(&self.config).clone()
     }
@@ -152,7 +163,7 @@ impl Client {
             streams: Default::default(),
             meter: Meter::default(),
             visits: AtomicU64::new(0),
-            has_warned_of_addresses: false.into(),
+            noticed: Mutex::default(),
             circuits,
             descriptors: Default::default(),
             solver,

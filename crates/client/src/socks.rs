@@ -2,7 +2,6 @@
 
 use std::io;
 use std::net::IpAddr;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use tearless_net::{Error, Stream, splice};
@@ -10,14 +9,14 @@ use tearless_proto::relay::{Answer, Begin, IpPreference};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::time::timeout;
 use tor_socksproto::{
-    Buffer, Handshake, NextStep, SocksAddr, SocksCmd, SocksProxyHandshake, SocksRequest,
+    Buffer, Handshake, NextStep, SocksAddr, SocksAuth, SocksCmd, SocksProxyHandshake, SocksRequest,
     SocksStatus,
 };
 
 use crate::destination::{Destination, reverse_name};
 use crate::failure::Failure;
 use crate::isolation::{Party, Token};
-use crate::{Client, Isolation};
+use crate::{Client, Isolation, Notice};
 
 /// What an application may send ahead of our reply before we stop reading.
 const EARLY_BYTES: usize = 16 * 1024;
@@ -74,9 +73,10 @@ impl Client {
             Ok(Outcome::Connected(_)) => request.reply(SocksStatus::SUCCEEDED, None),
             Ok(Outcome::Resolved(answer)) => request.reply(SocksStatus::SUCCEEDED, Some(answer)),
             Err(failure) => {
-                if failure.wants_another_key() {
+                if failure.wants_another_key() && self.0.is_first(Notice::Key) {
                     tracing::info!(
-                        "Cannot visit a service: {failure}. Ask its operator for a key."
+                        "Cannot visit a service: {failure}. Ask its operator for a key, and see \
+                         ClientOnionAuthDir."
                     );
                 } else {
                     tracing::debug!("A SOCKS request failed: {failure}.");
@@ -86,6 +86,7 @@ impl Client {
         };
         socket.write_all(&reply.map_err(io::Error::other)?).await?;
         if let Ok(Outcome::Connected(stream)) = outcome {
+            let _in_use = self.0.circuits.keep_alive(token, stream.circuit());
             // A stream that has ended already may still hold an answer.
             let _ended = stream.write_all(&std::mem::take(&mut early)).await;
             splice(socket, &stream, &self.0.meter).await;
@@ -99,6 +100,11 @@ impl Client {
         listener: &Listener,
         token: Token,
     ) -> Result<Outcome, Failure> {
+        // Proposal 351 reserves such names for parameters, which must not be ignored.
+        if let SocksAuth::Username(user, _) = request.auth() {
+            let parameters = user.strip_prefix(b"<torS0X>");
+            forbid(parameters.is_some_and(|rest| rest != b"0"), "unknown SOCKS parameters")?;
+        }
         let destination = Destination::parse(&request.addr().to_string())?;
         let config = self.0.config();
         let (command, port) = (request.command(), request.port());
@@ -126,7 +132,7 @@ impl Client {
             }
             (Destination::Address(address), SocksCmd::CONNECT) => {
                 forbid(config.safe_socks, "SafeSocks forbids connecting to an IP address")?;
-                if !self.0.has_warned_of_addresses.swap(true, Relaxed) {
+                if self.0.is_first(Notice::Address) {
                     tracing::warn!(
                         "An application gave us an IP address. If it looked the name up itself, \
                          that has leaked. Use socks5h or SOCKS 4a, or refuse it with SafeSocks 1."

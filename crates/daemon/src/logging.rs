@@ -8,6 +8,7 @@ mod sink;
 use std::fmt::{self, Write};
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use tearless_net::lock;
@@ -101,6 +102,23 @@ impl Logs {
         lock(&self.sinks).clone()
     }
 
+    /// Makes panics show in the logs: under a supervisor or `RunAsDaemon`, nobody may be reading
+    /// standard error. The message is left out, since it can quote what a visitor sent.
+    pub(crate) fn record_panics(self) {
+        let (usual, count) = (std::panic::take_hook(), AtomicU64::new(0));
+        std::panic::set_hook(Box::new(move |panic| {
+            // A peer may be able to cause any number of them.
+            let count = count.fetch_add(1, Relaxed) + 1;
+            if count.is_power_of_two() {
+                usual(panic);
+                let place = panic.location().map(ToString::to_string).unwrap_or_default();
+                let text = format!("Panic {count}, at {place}. This is a bug; please report it.");
+                // Not through `tracing`, whose way to controllers takes locks that we may hold.
+                self.sinks().iter().for_each(|sink| sink.write(Severity::Warn, &text));
+            }
+        }));
+    }
+
     /// A subscriber that writes each event to the logs and the controllers that want it.
     pub(crate) fn subscriber(self, events: Option<Events>) -> impl Subscriber + Send + Sync {
         tracing_subscriber::registry().with(TorLog { logs: self, events })
@@ -192,6 +210,26 @@ mod tests {
         tracing::subscriber::with_default(logs.subscriber(None), events);
         let text = std::fs::read_to_string(path).unwrap();
         text.lines().map(|line| line["Dec 25 09:56:01.123 ".len()..].to_owned()).collect()
+    }
+
+    /// In a process of its own, since that has one hook for all threads.
+    #[test]
+    fn panics_are_logged_ever_more_rarely_and_without_their_messages() {
+        const LOG: &str = "TEARLESS_TEST_PANIC_LOG";
+        if let Some(path) = std::env::var_os(LOG) {
+            let (logs, destination) = (Logs::default(), Destination::File(path.into()));
+            let severities = Severity::Notice..=Severity::Err;
+            logs.switch_to(logs.open(&[Log { severities, destination }]).unwrap());
+            logs.record_panics();
+            return (0..9).for_each(|_| drop(std::panic::catch_unwind(|| panic!("secret"))));
+        }
+        let log = tempfile::NamedTempFile::new().unwrap();
+        let mut command = std::process::Command::new(std::env::current_exe().unwrap());
+        command.args(["--exact", std::thread::current().name().unwrap()]);
+        assert!(command.env(LOG, log.path()).output().unwrap().status.success());
+        let text = std::fs::read_to_string(log.path()).unwrap();
+        assert!(text.lines().count() == 4 && !text.contains("secret"), "{text}");
+        assert!(text.contains("[warn] Panic 8, at crates/daemon/src/logging.rs:"), "{text}");
     }
 
     // One test, because `tracing` keeps its maximum level and call-site cache for the process.

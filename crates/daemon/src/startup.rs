@@ -109,6 +109,7 @@ fn serve(
     let events = Events::default();
     tracing::subscriber::set_global_default(log.logs.clone().subscriber(Some(events.clone())))
         .context("Cannot start logging")?;
+    log.logs.clone().record_panics();
     let _pid_file = config.process.pid_file.as_deref().map(PidFile::write).transpose()?;
     let current = Current::new(sources, view, report, log.logs.clone());
     run::run(current, events)

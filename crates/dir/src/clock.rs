@@ -3,8 +3,7 @@
 use std::time::{Duration, SystemTime};
 
 use tokio::sync::watch;
-use tokio::time::{Instant, Sleep};
-use tor_rtcompat::SleepProvider;
+use tokio::time::Instant;
 
 /// A smaller step changes nothing that relays would notice.
 const LEAST_JUMP: Duration = Duration::from_secs(60);
@@ -40,6 +39,10 @@ impl Clock {
         }
     }
 
+    pub(crate) fn is_virtual(&self) -> bool {
+        self.0.is_some()
+    }
+
     /// The time of day.
     pub fn now(&self) -> SystemTime {
         self.0.map_or_else(SystemTime::now, |setting| carried_forward(*setting.borrow()))
@@ -64,26 +67,4 @@ impl Clock {
 
 fn carried_forward((then, since): Reading) -> SystemTime {
     then + since.elapsed()
-}
-
-/// The clock of the guard algorithm.
-#[derive(Clone, Debug)]
-pub(crate) struct GuardClock(pub(crate) Clock);
-
-impl SleepProvider for GuardClock {
-    type SleepFuture = Sleep;
-
-    fn sleep(&self, duration: Duration) -> Sleep {
-        // It tidies up every second, which would be most of the work of a virtual week.
-        let least = if self.0.0.is_some() { Duration::from_secs(600) } else { Duration::ZERO };
-        tokio::time::sleep(duration.max(least))
-    }
-
-    fn now(&self) -> std::time::Instant {
-        Instant::now().into_std()
-    }
-
-    fn wallclock(&self) -> SystemTime {
-        self.0.now()
-    }
 }

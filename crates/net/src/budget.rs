@@ -55,6 +55,8 @@ pub(crate) struct Account {
     bytes: usize,
     /// While it holds data: its key among the holders, and since when.
     ticket: Option<(u64, Instant)>,
+    /// How many bytes must have left, in all, before that time is renewed.
+    renewal: u64,
 }
 
 impl Account {
@@ -62,12 +64,24 @@ impl Account {
     const NEGLIGIBLE: usize = 64 * 1024;
 
     pub(crate) fn new(budget: Arc<Budget>, holder: Weak<dyn Sheddable>) -> Self {
-        Self { budget, holder, bytes: 0, ticket: None }
+        Self { budget, holder, bytes: 0, ticket: None, renewal: 0 }
     }
 
-    /// When the holder last went from no data to some.
+    /// About when the holder's oldest data came.
     pub(crate) fn since(&self) -> Option<Instant> {
         self.ticket.map(|(_, since)| since)
+    }
+
+    /// Takes the count of all bytes that have left. A busy circuit is never empty, and without this
+    /// would be shed ahead of one that only hoards.
+    pub(crate) fn note_progress(&mut self, moved: u64) {
+        match &mut self.ticket {
+            Some((_, since)) if moved >= self.renewal => {
+                (*since, self.renewal) = (crate::now(), moved + self.bytes as u64);
+            }
+            Some(_) => {}
+            None => self.renewal = 0,
+        }
     }
 
     pub(crate) fn set(&mut self, bytes: usize) {

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tokio::time::timeout;
 
-use crate::{Circuit, Error};
+use crate::{Circuit, Error, off_reactor};
 
 const MAX_HEADER_BYTES: usize = 16 * 1024;
 const SILENCE: Duration = Duration::from_secs(30);
@@ -42,14 +42,16 @@ async fn exchange(circuit: &Circuit, request: &str, limit: usize) -> Result<Vec<
             return Err(Error::BadReply("too long"));
         }
     }
-    parse(&reply, limit)
+    // A long run of empty blocks takes seconds to decompress.
+    if reply.len() > 1 << 17 { off_reactor(|| parse(&reply, limit)) } else { parse(&reply, limit) }
 }
 
 /// The decompressed body of a successful reply.
 fn parse(reply: &[u8], limit: usize) -> Result<Vec<u8>, Error> {
     let mut headers = [httparse::EMPTY_HEADER; 32];
     let mut response = httparse::Response::new(&mut headers);
-    let Ok(httparse::Status::Complete(header_len)) = response.parse(reply) else {
+    let head = &reply[..reply.len().min(MAX_HEADER_BYTES)];
+    let Ok(httparse::Status::Complete(header_len)) = response.parse(head) else {
         return Err(Error::BadReply("not HTTP"));
     };
     if let Some(status) = response.code.filter(|&status| status != 200) {

@@ -20,7 +20,7 @@ use std::sync::{Arc, Weak};
 
 use tearless_dir::key_file::KeyError;
 use tearless_dir::{Documents, View};
-use tearless_net::link::{Links, Port, RelayCredentials, Switch};
+use tearless_net::link::{Links, Peer, Port, RelayCredentials, Switch};
 use tearless_net::{Incoming, Network, PostQuantum, off_reactor};
 use tearless_proto::cell::Cell;
 use tearless_proto::link::{Padding, PaddingLevel};
@@ -116,6 +116,7 @@ struct Running {
     pending_handshakes: addresses::Pending,
     circuits_of_clients: addresses::Counter,
     circuits_of_relays: addresses::Counter,
+    overflows: addresses::Strikes,
     introductions: introduction::Points,
     rendezvous: rendezvous::Waiting,
     directory: directory::Directory,
@@ -153,6 +154,7 @@ impl Relay {
             circuits_of_relays: addresses::Counter::new(
                 config.max_circuits_per_address.saturating_mul(LISTED_RELAY_FACTOR),
             ),
+            overflows: Default::default(),
             introductions: Default::default(),
             rendezvous: Default::default(),
             directory: directory::Directory::new(config.descriptor_cache_bytes),
@@ -201,10 +203,18 @@ impl Running {
         read(self.network.usable_view().as_deref().map_or(&Params::default(), View::params))
     }
 
-    /// Whether the consensus has this relay, at an address that `matches`.
-    fn is_listed(&self, relay: &RelayIdentity, matches: impl Fn(&SocketAddr) -> bool) -> bool {
-        let listed = self.network.usable_view().and_then(|view| view.relay(relay));
-        listed.is_some_and(|listed| listed.specifiers.addresses().iter().any(matches))
+    fn is_listed(&self, relay: &RelayIdentity) -> bool {
+        self.network.usable_view().is_some_and(|view| view.relay(relay).is_some())
+    }
+
+    /// Holds it against a client that it has sent more than the next relay takes. As in tor, only
+    /// if the consensus asks for that, and unless the torrc has lifted the limit on circuits.
+    fn note_overflow(&self, peer: &Peer) {
+        let is_asked = |params: &Params| params.get("DoSCircuitCreationEnabled", 0, 0..=1) == 1;
+        let is_lifted = self.config.max_circuits_per_address == usize::MAX;
+        if peer.identity.is_none() && !is_lifted && self.with_params(is_asked) {
+            self.overflows.add(peer.address.ip());
+        }
     }
 
     /// Whether the relay advertises the post-quantum upgrade.
@@ -224,12 +234,14 @@ impl Switch for Running {
 
     fn take_circuit(self: Arc<Self>, port: Port, create: Cell) {
         let peer = port.link().peer();
-        let from_a_relay =
-            peer.identity.is_some_and(|identity| self.is_listed(&identity, |_| true));
+        let from_a_relay = peer.identity.is_some_and(|identity| self.is_listed(&identity));
         let circuits =
             if from_a_relay { &self.circuits_of_relays } else { &self.circuits_of_clients };
         let address = peer.address.ip();
         // Dropping the port destroys the circuit.
+        if !from_a_relay && self.overflows.bars(address) {
+            return;
+        }
         if let Some((counted, pending)) =
             circuits.admit(address).zip(self.pending_handshakes.admit(address))
         {

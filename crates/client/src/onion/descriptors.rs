@@ -262,9 +262,6 @@ impl Record {
                 Err(Failure::BadDescriptor(
                     error @ (DescriptorError::Restricted | DescriptorError::WrongKey),
                 )) => {
-                    tracing::info!(
-                        "Cannot reach an onion service: {error}. See ClientOnionAuthDir."
-                    );
                     return Err(Some(Failure::BadDescriptor(error)));
                 }
                 Err(failure @ Failure::BadDescriptor(_)) => verdict = Some(failure),

@@ -25,6 +25,7 @@ use super::approaches::{Meeting, reach_a_point};
 use super::descriptors::{Known, Record, Slot};
 use super::tickets::{Tickets, TooMuchWork};
 use super::visit::Visit;
+use crate::Notice;
 use crate::failure::Failure;
 
 /// A point that may have failed through no fault of its own gets a second try.
@@ -220,7 +221,9 @@ impl Approach<'_> {
             never = prepare, if network.config().tuning.early_rendezvous => never,
         };
         if known.is_too_weak {
-            tracing::warn!("Refused to connect: {}.", Failure::NotPostQuantum);
+            if visit.client.is_first(Notice::Classical) {
+                tracing::warn!("Refused to connect: {}.", Failure::NotPostQuantum);
+            }
             return Err(Failure::NotPostQuantum);
         }
         visit.report(VisitStep::DescriptorReady);

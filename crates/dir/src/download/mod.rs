@@ -34,6 +34,10 @@ use trust::{Trust, Verdict};
 const SUPPORTED: &str = "Cons=1-2 Desc=1-4 DirCache=1-2 FlowCtrl=1-2 HSDir=2 HSIntro=4-5 \
     HSRend=1-2 Link=4-5 Microdesc=1-3 Relay=1-6";
 const MICRODESCRIPTORS_PER_REQUEST: usize = 500;
+/// Parsing comes before any signature is checked, and takes far more memory for a line or a word
+/// than its text does. These leave room for a consensus of 30,000 relays.
+const MAX_LINES: usize = 250_000;
+const MAX_WORDS: usize = 1_500_000;
 
 /// Why a directory server's answer was refused.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -42,6 +46,9 @@ pub enum DirectoryError {
     /// It does not parse.
     #[error("the document is malformed")]
     Malformed,
+    /// It has more lines or words than any honest one.
+    #[error("the document has too many lines or words")]
+    TooLarge,
     /// It lacks valid signatures from more than half of the authorities.
     #[error("the consensus is not signed by a majority of the authorities")]
     Forged,
@@ -63,7 +70,7 @@ pub enum DirectoryError {
     /// The authorities require protocols that we lack.
     #[error("the network requires {0}, which this version lacks; upgrade Tearless")]
     Obsolete(String),
-    /// None of what was asked for is in it.
+    /// Most of what was asked for is not in it.
     #[error("the server lacks the documents asked for")]
     Incomplete,
 }
@@ -215,10 +222,13 @@ impl Directory {
         let waiting = self.unverified.take_if(|(_, awaited)| awaited.kind == request.kind);
         let waiting = waiting.map(|(text, _)| text).ok_or(DirectoryError::Incomplete);
         let text = |body| String::from_utf8(body).map_err(|_| DirectoryError::Malformed);
+        let text = |body| text(body).and_then(within_bounds);
         let consensus = match request.kind {
-            Kind::Microdescriptors => return self.receive_microdescriptors(&text(body)?),
+            Kind::Microdescriptors => return self.receive_microdescriptors(request, &text(body)?),
             Kind::Consensus => match text(body)? {
-                diff if tor_consdiff::looks_like_diff(&diff) => self.apply_diff(&diff)?,
+                diff if tor_consdiff::looks_like_diff(&diff) => {
+                    within_bounds(self.apply_diff(&diff)?)?
+                }
                 whole => whole,
             },
             Kind::Certificates | Kind::CurrentCertificates => {
@@ -295,15 +305,18 @@ impl Directory {
         self.view.clone()
     }
 
-    fn receive_microdescriptors(&mut self, text: &str) -> Result<(), DirectoryError> {
+    fn receive_microdescriptors(
+        &mut self,
+        request: &Request,
+        text: &str,
+    ) -> Result<(), DirectoryError> {
         let Some(partial) = &mut self.partial else { return Ok(()) };
         let added = microdescriptors::add(partial, text);
-        if added.is_empty() {
-            return Err(DirectoryError::Incomplete);
-        }
+        // A server that hands them out one by one must not keep us from asking another.
+        let is_enough = 2 * added.len() >= request.count;
+        self.partial_changed |= !added.is_empty();
         self.uncached.extend(added);
-        self.partial_changed = true;
-        Ok(())
+        is_enough.then_some(()).ok_or(DirectoryError::Incomplete)
     }
 
     fn apply_diff(&mut self, diff: &str) -> Result<String, DirectoryError> {
@@ -404,6 +417,12 @@ impl Directory {
         self.partial = Some(partial);
         self.partial_changed = true;
     }
+}
+
+fn within_bounds(text: String) -> Result<String, DirectoryError> {
+    let fits = text.split('\n').nth(MAX_LINES).is_none()
+        && text.split_ascii_whitespace().nth(MAX_WORDS).is_none();
+    fits.then_some(text).ok_or(DirectoryError::TooLarge)
 }
 
 /// A cache fetches soon after the next consensus is out, and a client by when caches have it

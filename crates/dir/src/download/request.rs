@@ -10,6 +10,8 @@ use tor_netdoc::doc::microdesc::MdDigest;
 #[derive(Clone, Debug)]
 pub struct Request {
     pub(super) kind: Kind,
+    /// How many microdescriptors it asks for.
+    pub(super) count: usize,
     /// The path to get.
     pub path: String,
     /// Headers to add.
@@ -39,6 +41,7 @@ impl Request {
         let base = base.map(|digest| ("X-Or-Diff-From-Consensus", HEXLOWER.encode(digest)));
         Self {
             kind: Kind::Consensus,
+            count: 0,
             path: format!("/tor/status-vote/current/consensus-microdesc/{}.z", signers.join("+")),
             headers: since.into_iter().chain(base).collect(),
         }
@@ -47,7 +50,7 @@ impl Request {
     pub(super) fn current_certificates(signers: &[[u8; 20]]) -> Self {
         let signers: Vec<_> = signers.iter().map(|key| HEXUPPER.encode(key)).collect();
         let path = format!("/tor/keys/fp/{}.z", signers.join("+"));
-        Self { kind: Kind::CurrentCertificates, path, headers: Vec::new() }
+        Self { kind: Kind::CurrentCertificates, count: 0, path, headers: Vec::new() }
     }
 
     pub(super) fn certificates(wanted: &[AuthCertKeyIds]) -> Self {
@@ -56,18 +59,18 @@ impl Request {
         };
         let pairs: Vec<_> = wanted.iter().map(pair).collect();
         let path = format!("/tor/keys/fp-sk/{}.z", pairs.join("+"));
-        Self { kind: Kind::Certificates, path, headers: Vec::new() }
+        Self { kind: Kind::Certificates, count: 0, path, headers: Vec::new() }
     }
 
     pub(super) fn microdescriptors(wanted: &[MdDigest]) -> Self {
         let digests: Vec<_> = wanted.iter().map(|digest| BASE64_NOPAD.encode(digest)).collect();
         let path = format!("/tor/micro/d/{}.z", digests.join("-"));
-        Self { kind: Kind::Microdescriptors, path, headers: Vec::new() }
+        Self { kind: Kind::Microdescriptors, count: wanted.len(), path, headers: Vec::new() }
     }
 
     pub(super) fn key_list(consensus: &[u8; 32]) -> Self {
         let path = format!("/tor/post-quantum/keys/{}", HEXUPPER.encode(consensus));
-        Self { kind: Kind::KeyList, path, headers: Vec::new() }
+        Self { kind: Kind::KeyList, count: 0, path, headers: Vec::new() }
     }
 
     /// Whether it asks for the list that must back the consensus that the server has just sent.

@@ -21,9 +21,8 @@ use tor_netdir::{NetDirProvider, Relay};
 use tor_rtcompat::tokio::TokioRustlsRuntime;
 use tor_rtcompat::{CompoundRuntime, RuntimeSubstExt};
 
-use crate::clock::GuardClock;
 use crate::{AddressFamilies, Clock, PathError, View, directory_server};
-use feed::Feed;
+use feed::{Feed, GuardClock};
 use storage::Storage;
 
 /// This many guards failing in a row, as many as are primary, suggests that we were offline.
@@ -107,8 +106,9 @@ impl Guards {
         let _already_set = rustls::crypto::aws_lc_rs::default_provider().install_default();
         let runtime = TokioRustlsRuntime::current().map_err(|error| failed(&error))?;
         let storage = Storage::open(directory)?;
+        let feed = Arc::new(Feed::new(clock));
         let algorithm = GuardMgr::new(
-            runtime.with_sleep_provider(GuardClock(clock)),
+            runtime.with_sleep_provider(GuardClock(feed.clone())),
             storage.clone(),
             &NoFallbacks::default(),
         )
@@ -120,7 +120,6 @@ impl Guards {
             filter.push_reachable_addresses(allowed.filter_map(|pattern| pattern.1.parse().ok()));
             algorithm.set_filter(filter);
         }
-        let feed = Arc::new(Feed::new(clock));
         let provider: Arc<dyn NetDirProvider> = feed.clone();
         algorithm.install_netdir_provider(&provider).map_err(|error| failed(&error))?;
         Ok(Self(Arc::new(Inner { algorithm, feed, storage, outage: Mutex::default() })))

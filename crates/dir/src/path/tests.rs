@@ -7,6 +7,7 @@ use std::time::{Duration, SystemTime};
 use tearless_proto::Params;
 use tempfile::TempDir;
 use tor_netdir::testnet;
+use tor_netdoc::doc::netstatus::Lifetime;
 use tor_netdoc::types::relay_flags::RelayFlag;
 
 use super::*;
@@ -211,4 +212,68 @@ async fn ruling_out_one_guard_in_use_brings_in_no_third() {
     let in_use: HashSet<_> = (0..50).map(|_| guard(None)).collect();
     let [first, second] = Vec::from_iter(in_use).try_into().unwrap();
     assert!((0..50).all(|_| guard(Some(first)) == second));
+}
+
+#[tokio::test]
+async fn a_middle_only_relay_is_neither_introduction_nor_rendezvous_point() {
+    let netdir = testnet::construct_custom_netdir(|index, relay, _| {
+        if index % 2 == 1 {
+            relay.rs.add_flags(RelayFlag::MiddleOnly);
+        }
+    });
+    let netdir = netdir.unwrap().unwrap_if_sufficient().unwrap();
+    let view = View::new(netdir, Params::default(), Default::default(), None, true).into();
+    let directory = TempDir::new().unwrap();
+    let paths = open(&directory, &view).await;
+    for _ in 0..50 {
+        let point = view.pick_introduction_point([], &mut rand::rng()).unwrap().identity().rsa[0];
+        let meeting = numbers(&pick(&paths, &view, Purpose::Rendezvous))[2];
+        assert_eq!((point % 2, meeting % 2), (0, 0));
+    }
+}
+
+const DAY: Duration = Duration::from_secs(24 * 3600);
+
+/// Whether a guard that was first used today is still known as used on that `day`, if the consensus
+/// lasts until the other. The same relay may be drawn again, so only the file can tell.
+async fn is_kept(directory: &TempDir, day: u32, consensus_days: u32) -> bool {
+    let start = SystemTime::now();
+    let life = Lifetime::new(start, start + DAY / 2, start + consensus_days * DAY).ok();
+    let netdir = testnet::construct_custom_netdir_with_params(|_, _, _| {}, [("a", 0)], life);
+    let netdir = netdir.unwrap().unwrap_if_sufficient().unwrap();
+    let view: std::sync::Arc<_> =
+        View::new(netdir, Params::default(), Default::default(), None, true).into();
+    let clock = crate::Clock::virtual_from(start);
+    let guards = Guards::open(directory.path(), AddressFamilies::default(), clock).unwrap();
+    let paths = Paths::new(PathRules::default(), guards);
+    paths.guards().update(view.clone());
+    settle().await;
+    use_guard(&paths, &view).await;
+    clock.set(start + day * DAY);
+    paths.guards().update(view);
+    settle().await;
+    has_used_guard(directory, paths.guards())
+}
+
+fn has_used_guard(directory: &TempDir, guards: &Guards) -> bool {
+    guards.save().unwrap();
+    let file = std::fs::read(directory.path().join("tearless-guards.json")).unwrap();
+    let file: serde_json::Value = serde_json::from_slice(&file).unwrap();
+    !file["state"]["default"]["confirmed"].as_array().unwrap().is_empty()
+}
+
+#[tokio::test]
+async fn a_guard_is_kept_for_48_to_60_days_from_its_first_use() {
+    assert!(is_kept(&TempDir::new().unwrap(), 47, 100).await);
+    assert!(!is_kept(&TempDir::new().unwrap(), 61, 100).await);
+}
+
+#[tokio::test]
+async fn a_clock_that_is_set_forward_costs_no_guard() {
+    let directory = TempDir::new().unwrap();
+    assert!(is_kept(&directory, 365, 1).await);
+    let wrong = crate::Clock::virtual_from(SystemTime::now() + 365 * DAY);
+    let restarted = Guards::open(directory.path(), AddressFamilies::default(), wrong).unwrap();
+    settle().await;
+    assert!(has_used_guard(&directory, &restarted));
 }

@@ -2,15 +2,20 @@
 
 #![allow(clippy::unwrap_used, reason = "a failure anywhere here is a failed test")]
 
+mod attacks;
+mod capped;
+mod impostor;
 mod issuing;
 mod latency;
 mod machine;
+mod panics;
 mod queues;
 mod reconfiguring;
 mod recovery;
 mod requests;
 mod shortcuts;
 mod simulation;
+mod socks;
 mod strict;
 mod upgrade;
 mod week;

@@ -151,8 +151,9 @@ async fn every_introduction_point_crashes() {
 #[tokio::test(start_paused = true)]
 async fn directories_hang_while_the_service_starts() {
     let lines = Mutex::new(Vec::new());
-    let behind_a_line =
-        |settings: &mut Settings| lines.lock().unwrap().push(spoilable(&mut settings.network));
+    let behind_a_line = |Settings { network, relay }: &mut Settings| {
+        lines.lock().unwrap().push((relay.listen[0], spoilable(network)))
+    };
     let mut world = World::start_with(14, TYPICAL, &[], behind_a_line).await;
     let view = world.visitor(TYPICAL).await.network.view().await;
     let machine = Machine::start(&mut world, |_| {}).await;
@@ -160,10 +161,15 @@ async fn directories_hang_while_the_service_starts() {
     let blinded = tearless_proto::onion::Blinded::new(machine.service.address(), period).unwrap();
     let hung: HashSet<_> = view.directories_to_fill(blinded.id, period).iter().map(place).collect();
     let lines = lines.into_inner().unwrap();
-    lines.iter().for_each(|line| line.send_modify(|now| now.hung = hung.clone()));
+    let everyone: HashSet<_> = (0..=u8::MAX).map(|number| relay_place(number).listen).collect();
+    for (own, line) in &lines {
+        // The links that a directory has dialled lead to it too.
+        let peers = if hung.contains(own) { &everyone } else { &hung };
+        line.send_modify(|now| now.hung = peers.clone());
+    }
     sleep(10 * MINUTE).await;
     assert_eq!(machine.service.status().directories[0].have, 0);
-    lines.iter().for_each(|line| line.send_modify(|now| now.hung.clear()));
+    lines.iter().for_each(|(_, line)| line.send_modify(|now| now.hung.clear()));
     assert_recovers(&mut world, &machine, "hung directories").await;
 }
 

@@ -1,18 +1,23 @@
 //! What relays grant and refuse.
 
-use std::sync::Mutex;
+use std::io;
+use std::net::SocketAddr;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use futures::FutureExt;
+use futures::future::BoxFuture;
 use tearless_lab::embedded::{Settings, Wire};
-use tearless_net::{Circuit, Error, Network, http};
+use tearless_net::{Circuit, Connection, Error, Incoming, Network, Transport, http};
 use tearless_proto::onion::{RateLimit, establish_intro};
 use tearless_proto::relay::{Begin, Command, EndReason, IpPreference};
-use tearless_proto::{LinkSpecifiers, Target};
+use tearless_proto::{LinkSpecifiers, RelayIdentity, Target};
 use tokio::sync::watch;
 use tor_llcrypto::pk::ed25519::Keypair;
 
 use crate::machine::{Trouble, spoilable};
-use crate::world::World;
+use crate::world::{HOUR, UNPADDED, World, relay_place};
 
 async fn through(network: &Network, hops: &[&Target]) -> Result<Circuit, Error> {
     network.circuit_through(hops.iter().copied().cloned().collect()).await
@@ -38,38 +43,39 @@ async fn a_circuit_can_neither_loop_back_nor_outgrow_nine_hops() {
     }
 }
 
-/// The same, with a way to spoil the links that the first relay dials.
-async fn start_spoilable() -> (World, Network, [Target; 3], watch::Sender<Trouble>) {
+/// The same, with a way to spoil the links that each relay dials.
+async fn start_spoilable() -> (World, Network, [Target; 3], Vec<watch::Sender<Trouble>>) {
     let lines = Mutex::new(Vec::new());
     let spoil =
         |settings: &mut Settings| lines.lock().unwrap().push(spoilable(&mut settings.network));
     let mut world = World::start(4, &[], spoil).await;
     let (network, targets) = (world.visitor(Wire::default()).await.network, world.targets());
-    (world, network, targets, lines.into_inner().unwrap().remove(0))
+    (world, network, targets, lines.into_inner().unwrap())
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_relay_extends_over_a_link_that_came_from_the_address_named() {
-    let (_world, network, [a, b, c], trouble) = start_spoilable().await;
-    trouble.send_modify(|now| now.unplugged = true);
+    let (_world, network, [a, b, c], lines) = start_spoilable().await;
+    lines[0].send_modify(|now| now.unplugged = true);
     through(&network, &[&b, &a]).await.unwrap();
     assert!(through(&network, &[&a, &b]).await.is_ok());
     let specifiers = LinkSpecifiers::new(c.specifiers.addresses(), *b.identity());
-    for next in [&Target { specifiers, ..b }, &c] {
-        assert_eq!(through(&network, &[&a, next]).await.err(), Some(Error::Destroyed));
-    }
+    let elsewhere = Target { specifiers, ..b };
+    assert_eq!(through(&network, &[&a, &elsewhere]).await.err(), Some(Error::Destroyed));
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_link_that_closes_as_a_circuit_is_extended_over_it_is_replaced() {
-    let (_world, network, [a, b, _], trouble) = start_spoilable().await;
+    let (_world, network, [a, b, _], lines) = start_spoilable().await;
     let (earlier, hops) = (through(&network, &[&a, &b]).await.unwrap(), [&a, &b]);
-    trouble.send_modify(|now| now.lossy = true);
+    // Either of the two may have dialled.
+    let spoil = |how: fn(&mut Trouble)| lines[..2].iter().for_each(|line| line.send_modify(how));
+    spoil(|now| now.lossy = true);
     let close = async {
         tokio::time::sleep(Duration::from_millis(100)).await;
-        trouble.send_modify(|now| now.unplugged = true);
-        earlier.closed().await;
-        trouble.send_replace(Trouble::default());
+        spoil(|now| now.unplugged = true);
+        tokio::time::timeout(Duration::from_secs(1), earlier.closed()).await.unwrap();
+        spoil(|now| *now = Trouble::default());
     };
     assert!(tokio::join!(through(&network, &hops), close).0.is_ok());
 }
@@ -189,4 +195,81 @@ async fn one_address_cannot_take_all_links_or_circuits() {
         connections.push(connection);
     }
     assert_eq!(kept, [true, true, true, false, false]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_address_that_keeps_overflowing_queues_gets_no_circuits_for_an_hour() {
+    let narrow = Wire { delay: Duration::ZERO, rate: Some(20_000) };
+    let params = [("DoSCircuitCreationEnabled", 1), ("circ_max_cell_queue_size", 1000)];
+    let mut world = World::start_with(4, narrow, &[params, UNPADDED].concat(), |_| {}).await;
+    let [a, b] = world.targets();
+    let flooder = world.visitor(Wire::default()).await.network;
+    let other = world.visitor(Wire::default()).await.network;
+    for _ in 0..3 {
+        let circuit = through(&flooder, &[&a, &b]).await.unwrap();
+        let cell = |_| circuit.request(Command::Drop, Vec::new(), Command::Drop);
+        let ends = futures::future::join_all((0..2000).map(cell)).await;
+        assert_eq!(ends[0], Err(Error::Destroyed));
+    }
+    assert_eq!(through(&flooder, &[&a]).await.err(), Some(Error::Destroyed));
+    assert!(through(&other, &[&a]).await.is_ok());
+    tokio::time::sleep(HOUR).await;
+    assert!(through(&flooder, &[&a]).await.is_ok());
+}
+
+/// Panics in its next dial, once that is asked for.
+#[derive(Debug)]
+struct Brittle(Arc<dyn Transport>, Arc<AtomicBool>);
+
+impl Transport for Brittle {
+    fn dial(&self, address: SocketAddr) -> BoxFuture<'static, io::Result<Connection>> {
+        match self.1.swap(false, Relaxed) {
+            true => async { panic!("on purpose") }.boxed(),
+            false => self.0.dial(address),
+        }
+    }
+
+    fn listen(&self, at: SocketAddr) -> BoxFuture<'static, io::Result<(Incoming, SocketAddr)>> {
+        self.0.listen(at)
+    }
+}
+
+/// A network whose relays dial like that, once it has settled.
+async fn start_brittle() -> (World, Network, Arc<AtomicBool>) {
+    let breaks = Arc::<AtomicBool>::default();
+    let mut world = World::start(4, &[], |settings| {
+        let transport = &mut settings.network.host.transport;
+        *transport = Arc::new(Brittle(transport.clone(), breaks.clone()));
+    })
+    .await;
+    let network = world.visitor(Wire::default()).await.network;
+    tokio::time::sleep(Duration::from_secs(10)).await;
+    (world, network, breaks)
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_panic_in_a_handshake_costs_only_that_link() {
+    let (mut world, network, breaks) = start_brittle().await;
+    let [a, b, c] = world.targets();
+    let specifiers = LinkSpecifiers::new(&[relay_place(99).listen], *b.identity());
+    let elsewhere = Target { specifiers, ..b.clone() };
+    for _ in 0..2 {
+        breaks.store(true, Relaxed);
+        assert_eq!(through(&network, &[&a, &elsewhere]).await.err(), Some(Error::Destroyed));
+        assert!(!breaks.load(Relaxed));
+    }
+    assert!(through(&network, &[&a, &b, &c]).await.is_ok());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_relay_that_is_named_without_its_ed25519_key_gets_no_second_link() {
+    let (mut world, network, breaks) = start_brittle().await;
+    let [a, b] = world.targets();
+    let identity = RelayIdentity { ed25519: None, ..*b.identity() };
+    let specifiers = LinkSpecifiers::new(b.specifiers.addresses(), identity);
+    let by_rsa = Target { specifiers, kem_key: None, ..b.clone() };
+    for next in [&b, &by_rsa] {
+        assert!(through(&network, &[&a, next]).await.is_ok());
+        breaks.store(true, Relaxed);
+    }
 }

@@ -192,8 +192,19 @@ impl Visitor {
         address: &str,
         port: u16,
     ) -> Result<DuplexStream, u8> {
-        let (mut ours, theirs) = tokio::io::duplex(4096);
         let isolation = Isolation { group: rand::random(), ..Isolation::default() };
+        self.connect_with(isolation, user, address, port).await
+    }
+
+    /// A stream that may share its circuit.
+    pub async fn connect_with(
+        &self,
+        isolation: Isolation,
+        user: &str,
+        address: &str,
+        port: u16,
+    ) -> Result<DuplexStream, u8> {
+        let (mut ours, theirs) = tokio::io::duplex(4096);
         let listener = Listener {
             isolation,
             extended_errors: true,

@@ -41,7 +41,9 @@ pub(super) struct State {
 impl State {
     /// Charges the budget for what the streams now hold.
     pub(super) fn settle_account(&mut self) {
-        self.account.set(self.circuit.streams().memory());
+        let streams = self.circuit.streams();
+        self.account.set(streams.memory());
+        self.account.note_progress(streams.moved_bytes());
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 use std::net::{IpAddr, SocketAddr};
+use std::panic::AssertUnwindSafe;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
@@ -111,6 +112,10 @@ impl Links {
                         key.0,
                         padding,
                     );
+                    // A shared future that has panicked does so again for whoever looks at it.
+                    let dialling = AssertUnwindSafe(dialling).catch_unwind().map(|outcome| {
+                        outcome.unwrap_or_else(|_| Err(Error::Link("we panicked over it".into())))
+                    });
                     let dialling = dialling.boxed().shared();
                     // The attempt runs to its end even if every circuit that wanted it gives up.
                     let suspects = self.relay.is_none().then(|| self.suspects.clone());

@@ -61,6 +61,8 @@ pub struct Streams {
     changed: Vec<StreamId>,
     /// In both directions, over all streams.
     buffered: usize,
+    /// The bytes that have been read or sent.
+    moved: u64,
 }
 
 struct Stream {
@@ -100,6 +102,7 @@ impl Streams {
             half_closed: VecDeque::new(),
             changed: Vec::new(),
             buffered: 0,
+            moved: 0,
         }
     }
 
@@ -169,6 +172,7 @@ impl Streams {
         let Some(stream) = self.all.get_mut(&id) else { return 0 };
         let len = take(&mut stream.inbound, buffer);
         self.buffered -= len;
+        self.moved += len as u64;
         if stream.inbound.is_empty() {
             stream.inbound.shrink_to(OUTBOUND_BYTES);
         }
@@ -234,6 +238,11 @@ impl Streams {
     /// That, and what it takes to remember half-closed streams.
     pub fn memory(&self) -> usize {
         self.buffered + self.half_closed.len() * size_of::<Stream>()
+    }
+
+    /// The bytes that have left the buffers so far, by being read or sent.
+    pub fn moved_bytes(&self) -> u64 {
+        self.moved
     }
 
     /// Whether no stream is left, not even a half-closed one.
@@ -383,6 +392,7 @@ impl Streams {
             if stream.outbound.is_empty() {
                 stream.outbound = VecDeque::new();
             }
+            self.moved += len as u64;
             stream.flow.sent_data(len, now);
             stream.take_turn(id, &mut self.turns);
             if let Some(reason) = stream.finishing.filter(|_| stream.outbound.is_empty()) {

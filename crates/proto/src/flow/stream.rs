@@ -134,6 +134,9 @@ impl StreamFlow {
     ) -> Result<(), Violation> {
         let unsolicited = Violation::Unsolicited(command);
         match (self, command) {
+            (_, Command::Xoff | Command::Xon) if body.first() != Some(&0) => {
+                return Err(Violation::Malformed("version of XON or XOFF"));
+            }
             (Self::Windows { unacknowledged_out: cells, .. }, Command::Sendme) => {
                 *cells = cells.checked_sub(WINDOW_INCREMENT).ok_or(unsolicited)?;
             }

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use curve25519_dalek::edwards::CompressedEdwardsY;
 use rand::CryptoRng;
 use tor_hscrypto::ope::AesOpeKey;
 use tor_hscrypto::pk::{HsBlindId, HsId, HsIdKey, HsIdKeypair};
@@ -25,8 +26,11 @@ pub struct Blinded {
 }
 
 impl Blinded {
-    /// Returns `None` if the address does not hold a usable key.
+    /// Returns `None` if the address does not hold a usable key. A torsion component would give one
+    /// key several addresses, and anyone can sign for a key of small order (section 2.2.7).
     pub fn new(address: HsId, period: TimePeriod) -> Option<Self> {
+        let point = CompressedEdwardsY(*address.as_ref()).decompress();
+        point.filter(|point| point.is_torsion_free() && !point.is_small_order())?;
         let (key, subcredential) =
             HsIdKey::try_from(address).ok()?.compute_blinded_key(period).ok()?;
         Some(Self { id: key.id(), subcredential: Subcredential(subcredential.into()) })

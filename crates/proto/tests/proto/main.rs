@@ -14,4 +14,5 @@ mod relaying;
 mod rendezvous;
 mod streams;
 mod tagging;
+mod tor_fixes;
 mod upgrading;

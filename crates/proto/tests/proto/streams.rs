@@ -148,6 +148,7 @@ fn signals_that_our_data_cannot_have_caused_close_the_circuit() {
     }
     let mut puppet = service(CONTROLLED);
     download(&mut puppet, 620);
+    assert!(matches!(puppet.say(Xoff, 1, &[1]), Err(Violation::Malformed(_))));
     assert!((0..10).any(|_| puppet.say(Xon, 1, &[0; 5]).is_err()));
 }
 

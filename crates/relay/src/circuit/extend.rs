@@ -46,10 +46,14 @@ pub(super) async fn create(
     address: SocketAddr,
     create: Cell,
 ) -> Result<(Port, Vec<Cell>), Error> {
-    let listed = relay.is_listed(&identity, |listed| *listed == address);
+    // Named by its RSA key alone, a relay must still prove the other key that is listed for it, and
+    // gets no link of its own.
+    let listed = relay.network.usable_view().and_then(|view| view.relay(&identity));
+    let identity = listed.as_ref().map_or(identity, |listed| *listed.identity());
+    let is_listed = listed.is_some_and(|it| it.specifiers.addresses().contains(&address));
     let (next, mut is_retry) = (LinkSpecifiers::new(&[address], identity), false);
     loop {
-        let link = match listed {
+        let link = match is_listed {
             true => relay.links.get(&next, relay.padding()).await,
             false => relay.links.get_unlisted(&next, relay.padding()).await,
         };

@@ -228,7 +228,8 @@ impl Circuit {
         }
         cells.truncate(passing);
         match &mut self.role {
-            Role::Forwarding(next) => send(next, &mut cells, self.max_queued)?,
+            Role::Forwarding(next) => send(next, &mut cells, self.max_queued)
+                .inspect_err(|_| self.relay.note_overflow(self.origin.port.link().peer()))?,
             Role::Joined(service) => {
                 make_plain(&mut cells);
                 service.pass_back(&mut cells, self.max_queued)?;

@@ -57,7 +57,7 @@ impl Circuit {
             }
             Command::EstablishRendezvous => {
                 let cookie =
-                    body.try_into().map_err(|_| Violation::Malformed("ESTABLISH_RENDEZVOUS"))?;
+                    *body.first_chunk().ok_or(Violation::Malformed("ESTABLISH_RENDEZVOUS"))?;
                 let appointment = relay
                     .rendezvous
                     .establish(cookie)

@@ -119,6 +119,8 @@ mod tests {
         let (mut store, now) = (Store::new(100_000), SystemTime::now());
         let [wanted, unwanted] = [1, 2].map(|service| upload(&mut store, service, 1, now).unwrap());
         store.fetch(&wanted, now).unwrap();
+        // A new revision inherits the count of fetches.
+        upload(&mut store, 1, 2, now).unwrap();
         for service in 3..40 {
             upload(&mut store, service, 1, now + Duration::from_secs(service.into())).unwrap();
             assert!(store.bytes <= 100_000);

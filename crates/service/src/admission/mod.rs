@@ -16,6 +16,8 @@ mod replay;
 mod seeds;
 
 use std::cell::Cell;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
@@ -59,6 +61,7 @@ pub(crate) struct Admission {
     max_threads: usize,
     unchecked: Mutex<Backlog>,
     has_unchecked: Condvar,
+    lacks_threads: AtomicBool,
     launches: Mutex<Launches>,
     /// Rouses the task that launches.
     wake: Notify,
@@ -108,6 +111,7 @@ impl Admission {
             max_threads,
             unchecked: Mutex::default(),
             has_unchecked: Condvar::new(),
+            lacks_threads: false.into(),
             launches: Launches::new(rate.unwrap_or(LaunchRate { per_second: 0, burst: 0 })).into(),
             wake: Notify::new(),
             counts: Counts::default(),
@@ -145,7 +149,7 @@ impl Admission {
         {
             NEXT_LONE_CHECK.set(Some(tearless_net::now() + LONE_CHECK_INTERVAL));
             drop(backlog);
-            return self.settle(lane, request);
+            return self.settle(lane, request, Self::check);
         }
         let needed = backlog.inbox.len().div_ceil(BACKLOG_PER_THREAD).min(self.max_threads);
         if backlog.idle_threads > 0 && needed > backlog.threads - backlog.idle_threads {
@@ -156,8 +160,10 @@ impl Admission {
         }
     }
 
-    fn settle(&self, lane: Lane, request: Unchecked) {
-        match self.check(request) {
+    /// A request that causes a panic holds up no other.
+    fn settle(&self, lane: Lane, request: Unchecked, check: impl Fn(&Self, Unchecked) -> Result<Admitted, Fate>) {
+        let checked = catch_unwind(AssertUnwindSafe(|| check(self, request)));
+        match checked.unwrap_or(Err(Fate::Invalid)) {
             Ok(request) => self.enqueue(lane, request),
             Err(fate) => self.counts.add(lane, fate),
         }
@@ -166,20 +172,27 @@ impl Admission {
     async fn lend_thread(self: Arc<Self>) {
         self.wake.notify_one();
         let admission = self.clone();
-        if in_background(Priority::Low, move || admission.check_all()).await.is_none() {
+        let checking = in_background(Priority::Low, move || admission.check_all(Self::check));
+        if checking.await.is_none() {
             lock(&self.unchecked).threads -= 1;
+            if !self.lacks_threads.swap(true, Relaxed) {
+                tracing::warn!(
+                    "Cannot start a thread to check an onion service's requests, and visitors \
+                     wait until one starts. Raise the limit on processes or on memory."
+                );
+            }
         }
     }
 
     /// Returns when the inbox has been empty for a moment.
-    fn check_all(&self) {
+    fn check_all(&self, check: impl Fn(&Self, Unchecked) -> Result<Admitted, Fate>) {
         let rng = &mut rand::rng();
         let mut backlog = lock(&self.unchecked);
         loop {
             if let Some((lane, request)) = backlog.inbox.take(rng) {
                 drop(backlog);
                 let began = Instant::now();
-                self.settle(lane, request);
+                self.settle(lane, request, &check);
                 let cost = began.elapsed();
                 backlog = lock(&self.unchecked);
                 backlog.inbox.charge(lane, cost);

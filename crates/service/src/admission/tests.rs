@@ -298,3 +298,18 @@ async fn a_replay_is_refused_by_a_point_that_has_outlived_a_restart() {
     service.gates[0].keep(file, remembered);
     assert_eq!([service.send(&served), service.send(&unseen)], [Err(Fate::Replayed), PLAIN]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_request_that_causes_a_panic_holds_up_no_other() {
+    let service = Fixture::new();
+    let (admission, poison) = (&service.admission, service.request(Ticket::None));
+    // With every thread taken, the requests wait for the one below.
+    lock(&admission.unchecked).threads = admission.max_threads;
+    admission.submit(&service.gates[0], vec![poison.clone(); 5]);
+    admission.submit(&service.gates[0], vec![service.request(Ticket::None)]);
+    admission.check_all(|admission, request| {
+        assert!(request.body != poison, "on purpose");
+        admission.check(request)
+    });
+    assert_eq!((admission.requests().work.invalid, admission.queued()), (5, 1));
+}

@@ -86,6 +86,12 @@ fn a_forged_consensus_is_refused() {
     let heavier = |text: String| text.replacen("w Bandwidth=", "w Bandwidth=9", 1);
     assert_eq!(forged(&heavier), Err(DirectoryError::Forged));
 
+    for digest in ["sha1", "sha512"] {
+        let relabelled =
+            |text: String| text.replace("signature sha256", &format!("signature {digest}"));
+        assert!(forged(&relabelled).is_err());
+    }
+
     // One authority of three is no majority, however often it signs.
     for copies in [1, 3] {
         let one_signer = |text: String| match text.split_once("directory-signature") {

@@ -6,6 +6,7 @@
 #![allow(clippy::unwrap_used, reason = "a failure anywhere here is a failed test")]
 
 mod back_pressure;
+mod capped;
 mod ciphers;
 mod closing;
 mod control;

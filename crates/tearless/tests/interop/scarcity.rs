@@ -1,7 +1,8 @@
 //! A service that is killed at any moment, or runs out of disk or of file descriptors.
 
-use std::fs::{self, File};
+use std::fs::{self, DirBuilder, File};
 use std::io::{self, BufRead, BufReader};
+use std::os::unix::fs::{DirBuilderExt, symlink};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::thread::sleep;
@@ -53,11 +54,16 @@ fn being_killed_while_starting_loses_no_key_and_needs_no_repair() {
 struct SmallDisk(Child, PathBuf);
 
 impl SmallDisk {
-    fn mount(at: &Path) -> Option<Self> {
+    fn mount(at: &Path) -> Self {
         fs::create_dir(at).unwrap();
+        let disk = Self::try_mount(at, &[]).or_else(|| Self::try_mount(at, &["--map-root-user"]));
+        disk.expect("mounting a small disk takes root, or user namespaces")
+    }
+
+    fn try_mount(at: &Path, flags: &[&str]) -> Option<Self> {
         let script = r#"mount -t tmpfs -o size=1m,mode=700 none "$0" && echo mounted && exec cat"#;
         let mut command = Command::new("unshare");
-        command.args(["--mount", "sh", "-c", script]).arg(at);
+        command.args(flags).args(["--mount", "sh", "-c", script]).arg(at);
         let holder = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().ok()?;
         let path = format!("/proc/{}/root{}", holder.id(), at.display());
         let mut disk = Self(holder, path.into());
@@ -81,9 +87,7 @@ impl Drop for SmallDisk {
 #[test]
 fn a_service_goes_on_with_a_full_disk_and_starts_again_on_it() {
     let scene = Scene::shared();
-    let Some(disk) = SmallDisk::mount(&scene.path("disk")) else {
-        return eprintln!("skipped the full disk: this user may not mount one");
-    };
+    let disk = SmallDisk::mount(&scene.path("disk"));
     let site = web::serve(Endpoint::Tcp(0), "hello").unwrap();
     let lines = with_passes(&disk.1, site.endpoint());
     let mut service = scene.daemon(Ours, "service", &lines);
@@ -103,6 +107,46 @@ fn a_service_goes_on_with_a_full_disk_and_starts_again_on_it() {
         service = scene.daemon(Ours, "service", &lines);
         visit();
     }
+}
+
+/// A full disk still takes what fits in a file's last page, so this fills that page with records.
+fn fill_record_of_spent_passes(directory: &Path) {
+    const HEADER: usize = 54;
+    let mut paths = fs::read_dir(directory).unwrap().map(|entry| entry.unwrap().path());
+    let path = paths.find(|path| path.to_string_lossy().contains("/spent-")).unwrap();
+    let count = (rustix::param::page_size() - HEADER) as u64 / 8;
+    let records: Vec<u8> = (0..count).flat_map(|_| rand::random::<[u8; 8]>()).collect();
+    let mut bytes = fs::read(&path).unwrap()[..HEADER - 16].to_vec();
+    bytes.extend(count.to_be_bytes().into_iter().chain(crc32fast::hash(&records).to_be_bytes()));
+    bytes.extend(crc32fast::hash(&bytes).to_be_bytes());
+    fs::write(path, [bytes, records].concat()).unwrap();
+}
+
+#[test]
+fn a_pass_that_a_full_disk_cannot_record_is_refused_and_its_holder_gets_in_without() {
+    let scene = Scene::shared();
+    let (disk, home) = (SmallDisk::mount(&scene.path("disk")), scene.path("service"));
+    let site = web::serve(Endpoint::Tcp(0), "hello").unwrap();
+    let mut lines = with_passes(&home, site.endpoint());
+    lines.push("Log info stdout".into());
+    // Only the passes are on it, so nothing else can free a page.
+    DirBuilder::new().recursive(true).mode(0o700).create(home.join("keys")).unwrap();
+    symlink(&disk.1, home.join("keys/onion_pass")).unwrap();
+    let first = Daemon::spawn(&Ours.program(), scene.network.torrc(), &home, &lines).unwrap();
+    eventually(|| disk.1.join("keys").exists());
+    drop(first);
+    fill_record_of_spent_passes(&disk.1);
+    disk.fill();
+
+    let service = scene.daemon(Ours, "service", &lines);
+    let address = onion_address(&home.join("keys")).unwrap();
+    let client = scene.daemon(Ours, "client", &["OnionPass always".into()]);
+    eventually(|| {
+        let socks = client.socks().with_credentials(&rand::random::<u64>().to_string(), "-");
+        assert_eq!(fetch(&socks, &address, 80), "hello");
+        service.log().contains("Cannot write the record of spent passes")
+    });
+    assert!(!service.log().contains("met a client with a pass"));
 }
 
 #[test]

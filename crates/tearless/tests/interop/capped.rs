@@ -1,0 +1,121 @@
+//! The daemon under the kernel's limits on memory and CPU time, against a torrc and local peers
+//! that never end. It needs no network.
+
+use std::fs;
+use std::io::{ErrorKind, Read, Write};
+use std::net::TcpListener;
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+use std::process::{Child, Command, Stdio};
+use std::sync::LazyLock;
+use std::time::Duration;
+
+use tearless_lab::Scratch;
+
+use crate::harness::{PATIENCE, TEARLESS, eventually};
+
+const MEBIBYTES: usize = 64;
+const CPU_SECONDS: u32 = 60;
+/// The only authority, which takes connections and never speaks.
+static AUTHORITY: LazyLock<TcpListener> =
+    LazyLock::new(|| TcpListener::bind("127.0.0.1:0").unwrap());
+
+fn capped(mebibytes: usize, home: &Path, lines: &str) -> Command {
+    let (torrc, at) = (home.join("torrc"), AUTHORITY.local_addr().unwrap());
+    let (port, key) = (at.port(), "a".repeat(40));
+    let text = format!(
+        "DirAuthority mute orport={port} v3ident={key} {at} {key}\n\
+         DataDirectory @/data\nNumCPUs 2\n{lines}"
+    );
+    fs::write(&torrc, text.replace('@', home.to_str().unwrap())).unwrap();
+    let limits = format!("ulimit -c 0; ulimit -d {}; ulimit -t {CPU_SECONDS}", mebibytes << 10);
+    let mut command = Command::new("sh");
+    command.args(["-ec", &format!(r#"{limits}; exec "$@""#), "sh", TEARLESS]);
+    command.args(["--defaults-torrc", "/dev/null", "-f"]).arg(torrc);
+    command
+}
+
+#[test]
+fn include_loops_and_endless_files_are_refused() {
+    let scratch = Scratch::new().unwrap();
+    let (home, include) = (scratch.path(), |name| format!("%include @/{name}\n"));
+    let write = |name: &str, text: String| {
+        fs::write(home.join(name), text.replace('@', home.to_str().unwrap())).unwrap();
+    };
+    write("loop", include("loop".to_owned()));
+    (0..30).for_each(|level| write(&level.to_string(), include((level + 1).to_string()).repeat(2)));
+    write("30", String::new());
+    let verify = |mebibytes, name: &str| {
+        let mut command = capped(mebibytes, home, &format!("%include {name}"));
+        command.arg("--verify-config").output().unwrap()
+    };
+    for (name, refusal) in [("@/loop", "itself"), ("@/0", "10000 files"), ("/dev/zero", "4 MB")] {
+        let output = verify(MEBIBYTES, name);
+        let text = String::from_utf8_lossy(&output.stdout);
+        assert!(output.status.code() == Some(1) && text.contains(refusal), "{name}: {output:?}");
+    }
+    let starved = verify(3, "/dev/zero").stdout;
+    assert!(!String::from_utf8_lossy(&starved).contains("4 MB"), "the cap does not bite");
+}
+
+struct Running(Child);
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        let _ended = self.0.kill().and_then(|()| self.0.wait());
+    }
+}
+
+#[test]
+fn silent_slow_and_endless_control_and_socks_peers_are_dropped() {
+    let scratch = Scratch::new().unwrap();
+    let lines = format!(
+        "SocksPort unix:@/data/socks\nControlSocket @/data/control\nSocksTimeout 5\n\
+         __OwningControllerProcess {}",
+        std::process::id()
+    );
+    let daemon = capped(MEBIBYTES, scratch.path(), &lines).stdout(Stdio::null()).spawn();
+    let _daemon = Running(daemon.unwrap());
+    let connect = |name| {
+        let stream = UnixStream::connect(scratch.path().join("data").join(name))?;
+        stream.set_write_timeout(Some(PATIENCE))?;
+        std::io::Result::Ok(stream)
+    };
+    eventually(|| connect("control").is_ok() && connect("socks").is_ok());
+    let open = |name, opening: &[u8]| {
+        let mut stream = connect(name).unwrap();
+        let _may_be_closed = stream.write_all(opening);
+        stream
+    };
+
+    let chunk = vec![b'a'; 1 << 20];
+    let socks4 = [4, 1, 0, 80, 0, 0, 0, 1];
+    for (name, opening) in
+        [("control", &b""[..]), ("control", b"AUTHENTICATE\n+A\n"), ("socks", &socks4)]
+    {
+        let mut stream = open(name, opening);
+        let refusal = (0..2 * MEBIBYTES).find_map(|_| stream.write_all(&chunk).err());
+        assert_ne!(refusal.unwrap().kind(), ErrorKind::WouldBlock);
+    }
+
+    // Every other one sends a byte each second.
+    let kinds = [("control", &b"A"[..]), ("socks", &[5, 255])];
+    let mut peers: Vec<_> = (0..200)
+        .map(|number| (number % 4 < 2, open(kinds[number % 2].0, kinds[number % 2].1)))
+        .collect();
+    for _ in 0..PATIENCE.as_secs() {
+        peers.retain_mut(|(trickles, stream)| {
+            stream.set_nonblocking(true).unwrap();
+            let _may_be_closed = stream.write(&[0][..usize::from(*trickles)]);
+            stream.read(&mut [0; 64]).is_err_and(|error| error.kind() == ErrorKind::WouldBlock)
+        });
+        if peers.is_empty() {
+            break;
+        }
+        std::thread::sleep(Duration::from_secs(1));
+    }
+    assert_eq!(peers.len(), 0);
+    let mut reply = String::new();
+    open("control", b"AUTHENTICATE\nQUIT\n").read_to_string(&mut reply).unwrap();
+    assert!(reply.starts_with("250 OK"), "{reply}");
+}
