@@ -1,6 +1,7 @@
 //! `cargo xtask`: the project's test, benchmark and packaging commands.
 
 mod debian;
+mod fuzz;
 mod licences;
 mod namespace;
 mod package;
@@ -15,6 +16,7 @@ use anyhow::{Context, Result, ensure};
 const USAGE: &str = "\
 usage: cargo xtask test [CARGO TEST ARGUMENTS]   run every test, fetching stock tor if need be
        cargo xtask bench NAME [--json]           run one benchmark beside its peers
+       cargo xtask fuzz [TARGET] [--seconds N]   fuzz each target, or one; --keep stores its inputs
        cargo xtask licences                      check the licences of all that is in the binary
        cargo xtask package [--binary FILE]       build the Debian package, and print its path
        cargo xtask stock-tor                     only fetch stock tor, and print its path";
@@ -29,6 +31,7 @@ fn main() -> ExitCode {
     let outcome = match arguments.split_first().map(|(task, rest)| (task.as_str(), rest)) {
         Some(("test", rest)) => test(rest),
         Some(("bench", rest @ [_, ..])) => bench(rest),
+        Some(("fuzz", rest)) => fuzz::run(rest),
         Some(("licences", [])) => licences::check(),
         Some(("package", rest)) => package::run(rest),
         Some(("stock-tor", [])) => tools::tor().map(|tor| println!("{}", tor.display())),

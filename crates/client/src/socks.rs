@@ -239,3 +239,6 @@ async fn hang_up(socket: &mut (impl AsyncRead + Unpin), early: &mut Vec<u8>) -> 
     }
     std::future::pending().await
 }
+
+#[cfg(test)]
+mod fuzz;

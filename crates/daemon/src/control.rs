@@ -17,6 +17,8 @@ mod descriptors;
 mod directory;
 mod events;
 mod files;
+#[cfg(test)]
+mod fuzz;
 mod info;
 mod news;
 mod onion_pass;

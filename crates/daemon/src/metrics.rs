@@ -1,6 +1,8 @@
 //! `MetricsPort`: answers one request for `/metrics` on each connection.
 
 mod exposition;
+#[cfg(test)]
+pub(crate) mod fuzz;
 mod series;
 mod times;
 

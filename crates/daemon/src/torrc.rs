@@ -4,6 +4,8 @@
 //! source overrides which. What a value means is left to [`crate::config`].
 
 mod encoding;
+#[cfg(test)]
+mod fuzz;
 mod include;
 pub(crate) mod names;
 mod report;

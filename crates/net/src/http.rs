@@ -87,6 +87,9 @@ fn parse(reply: &[u8], limit: usize) -> Result<Vec<u8>, Error> {
 }
 
 #[cfg(test)]
+pub(crate) mod fuzz;
+
+#[cfg(test)]
 mod tests {
     use proptest::prelude::*;
     use proptest::test_runner::RngSeed;

@@ -10,6 +10,8 @@ pub mod circuit;
 mod crypto;
 pub mod document;
 pub mod flow;
+#[cfg(test)]
+mod fuzz;
 pub mod handshake;
 mod kem;
 pub mod link;

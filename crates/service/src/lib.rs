@@ -7,6 +7,8 @@
 mod admission;
 mod backend;
 mod config;
+#[cfg(test)]
+mod fuzz;
 mod introduction;
 mod keys;
 mod passes;

@@ -102,7 +102,7 @@ fn name(error: Error) -> &'static str {
 }
 
 /// The challenge may be empty, and then the line starts with its space.
-fn parse_proof(line: &str) -> Result<(Vec<u8>, Solution), &'static str> {
+pub fn parse_proof(line: &str) -> Result<(Vec<u8>, Solution), &'static str> {
     let fields = line.trim_end().rsplit_once([' ', '\t']);
     let (challenge, solution) = fields.ok_or("expected CHALLENGE_HEX SOLUTION_HEX")?;
     let solution = HEX.decode(solution.as_bytes()).ok().and_then(|bytes| bytes.try_into().ok());

@@ -1,6 +1,6 @@
 //! `tearless key`: makes and converts keys. No daemon needs to run, and no key is ever replaced.
 
-mod forms;
+pub mod forms;
 
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, Read, Write};

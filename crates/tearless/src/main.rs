@@ -2,6 +2,8 @@
 
 mod demo;
 mod equix;
+#[cfg(test)]
+mod fuzz;
 mod key;
 mod lab;
 mod manual;

@@ -2,7 +2,7 @@
 
 mod findings;
 mod home;
-mod target;
+pub mod target;
 
 use std::io::{self, Write};
 use std::path::PathBuf;

@@ -184,3 +184,6 @@ fn dial(listen: &Listen) -> io::Result<Box<dyn Stream>> {
         }
     })
 }
+
+#[cfg(test)]
+pub(super) mod fuzz;

@@ -98,7 +98,7 @@ pub(super) fn change(command: &Command<'_>, current: &Current) -> Result<Candida
 }
 
 /// `Key`, `Key=word` and `Key="quoted string"`, with spaces between them.
-fn assignments(mut rest: &[u8]) -> Result<Vec<(String, Vec<u8>)>, String> {
+pub(super) fn assignments(mut rest: &[u8]) -> Result<Vec<(String, Vec<u8>)>, String> {
     let mut assignments = Vec::new();
     while !rest.is_empty() {
         let end = rest.iter().position(|&byte| byte == b'=' || byte.is_ascii_whitespace());

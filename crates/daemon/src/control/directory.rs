@@ -23,7 +23,7 @@ pub(super) fn statuses(network: &Network, is_wanted: impl Fn(&str, &[u8]) -> boo
 
 /// An entry of the full consensus has a descriptor's digest after the identity. Like tor, this puts
 /// the start of the microdescriptor's there.
-fn entries(consensus: &str, is_wanted: impl Fn(&str, &[u8]) -> bool) -> Vec<String> {
+pub(super) fn entries(consensus: &str, is_wanted: impl Fn(&str, &[u8]) -> bool) -> Vec<String> {
     let entry = |text: &str| {
         let (nickname, rest) = text.lines().next()?.split_once(' ')?;
         let (identity, rest) = rest.split_once(' ')?;

@@ -2,6 +2,8 @@
 //! (dir-spec, section 5).
 
 mod cache;
+#[cfg(test)]
+mod fuzz;
 mod key_list;
 mod microdescriptors;
 mod request;

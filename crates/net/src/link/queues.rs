@@ -325,4 +325,6 @@ impl Queues {
 }
 
 #[cfg(test)]
+mod fuzz;
+#[cfg(test)]
 mod tests;

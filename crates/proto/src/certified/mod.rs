@@ -4,6 +4,8 @@
 //! A value of these types has been verified, or signed here. Its time is for the caller to check.
 
 mod certificate;
+#[cfg(test)]
+pub(crate) mod fuzz;
 mod list;
 mod signature;
 

@@ -5,6 +5,8 @@
 //! [`Violation`], because a relay or peer can use ignored cells to signal to an accomplice.
 
 mod edge;
+#[cfg(test)]
+pub(crate) mod fuzz;
 mod relay_hop;
 mod streams;
 

@@ -3,6 +3,9 @@
 //! END closes both directions. A stream that we ended stays half-closed for a while, so that cells
 //! already on their way are told apart from unsolicited ones.
 
+#[cfg(test)]
+mod audit;
+
 use std::collections::{BTreeMap, VecDeque};
 use std::io::Read;
 use std::sync::Arc;

@@ -2,6 +2,8 @@
 
 mod certs;
 mod credentials;
+#[cfg(test)]
+pub(crate) mod fuzz;
 mod greeting;
 mod initiator;
 mod padding;

@@ -2,6 +2,8 @@
 
 mod descriptor;
 mod establish;
+#[cfg(test)]
+pub(crate) mod fuzz;
 mod hs_ntor;
 mod introduce;
 mod period;

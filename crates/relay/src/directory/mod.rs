@@ -1,6 +1,8 @@
 //! What a relay serves over BEGIN_DIR: the network's directory, and onion descriptors.
 
 mod exchanges;
+#[cfg(test)]
+mod fuzz;
 mod onion_store;
 mod request;
 

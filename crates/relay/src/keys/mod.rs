@@ -1,5 +1,7 @@
 //! A relay's keys: identities for life, onion keys for weeks, and link keys for days.
 
+#[cfg(test)]
+pub(crate) mod fuzz;
 mod identity;
 mod onion;
 mod post_quantum;

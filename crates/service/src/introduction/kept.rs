@@ -235,4 +235,6 @@ impl Terms {
 }
 
 #[cfg(test)]
+pub(crate) mod fuzz;
+#[cfg(test)]
 pub(crate) mod tests;

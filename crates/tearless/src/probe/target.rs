@@ -11,7 +11,7 @@ const MISTYPED: &str = "an onion address is 56 letters and digits, which include
                         then .onion; check for a typing mistake";
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) struct Target {
+pub struct Target {
     pub(super) address: HsId,
     pub(super) port: u16,
 }

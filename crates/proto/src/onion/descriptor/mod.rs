@@ -4,6 +4,8 @@
 mod audience;
 mod certificate;
 mod defences;
+#[cfg(test)]
+pub(super) mod fuzz;
 mod inner;
 mod items;
 mod layer;
