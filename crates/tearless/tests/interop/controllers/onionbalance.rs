@@ -50,6 +50,8 @@ fn one_address_is_spread_over_two_instances() {
         Controller::connect(&socket).ask("GETINFO dir/status-vote/current/consensus-microdesc");
     let valid_after = consensus.lines().find_map(|line| line.strip_prefix("valid-after ")).unwrap();
     let (secret, address) = frontend_key(humantime::parse_rfc3339_weak(valid_after).unwrap());
+    // The current period's descriptor is the first until noon, and the second from then on.
+    let current = if valid_after[11..] < *"12" { "first" } else { "second" };
     fs::write(scene.path("frontend.key"), &secret).unwrap();
 
     let mut config = "services:\n- key: frontend.key\n  instances:\n".to_owned();
@@ -76,10 +78,8 @@ fn one_address_is_spread_over_two_instances() {
     let balance = Running::start(&scene, "onionbalance", &mut balance);
     let visitor = scene.daemon(Stock, "visitor", &[]);
     let uploaded = format!("Successfully uploaded descriptor for {}", &address[..56]);
-    // Which of the two a visitor asks for depends on the time of day.
-    balance.wait_for(|log| {
-        log.split_once("Uploading second descriptor")?.1.matches(&uploaded).nth(5).map(drop)
-    });
+    let uploading = format!("Uploading {current} descriptor");
+    balance.wait_for(|log| log.split_once(&uploading)?.1.matches(&uploaded).nth(5).map(drop));
 
     assert!(["one", "two"].contains(&fetch(&visitor.socks(), &address, 80).as_str()));
 
