@@ -16,11 +16,11 @@ const UNIMPLEMENTED_FLAGS: &str = "--dump-config --list-fingerprint --keygen \
 #[derive(Debug)]
 pub(crate) struct CommandLine {
     pub sources: Sources,
-    pub verify_config: bool,
+    pub(crate) verify_config: bool,
     /// What `--hash-password` is to print.
-    pub hashed_password: Option<HashedPassword>,
+    pub(crate) hashed_password: Option<HashedPassword>,
     /// The lowest severity shown on the console. `None` is `--quiet`.
-    pub console: Option<Severity>,
+    pub(crate) console: Option<Severity>,
 }
 
 impl CommandLine {

@@ -59,44 +59,44 @@ pub(crate) struct Config {
     pub cache_directory: PathBuf,
     pub process: Process,
     /// The daemon exits when this process does.
-    pub owning_process: Option<u32>,
+    pub(crate) owning_process: Option<u32>,
     /// Empty if there is no `Log` line: the console is used then.
     pub logs: Vec<Log>,
     /// Whether addresses are scrubbed from the log.
-    pub safe_logging: bool,
-    pub disable_network: bool,
+    pub(crate) safe_logging: bool,
+    pub(crate) disable_network: bool,
     /// `None` is one for each core.
-    pub worker_threads: Option<usize>,
+    pub(crate) worker_threads: Option<usize>,
     pub network: Network,
     pub bandwidth: Option<Bandwidth>,
     pub control: Control,
     pub metrics: Metrics,
 
-    pub socks_ports: Vec<SocksPort>,
-    pub socks_policy: SocksPolicy,
-    pub socks_timeout: Duration,
+    pub(crate) socks_ports: Vec<SocksPort>,
+    pub(crate) socks_policy: SocksPolicy,
+    pub(crate) socks_timeout: Duration,
     /// Refuse requests that name an IP address: the application may have leaked a DNS query.
     pub safe_socks: bool,
-    pub client_reject_internal_addresses: bool,
-    pub client_dns_reject_internal_addresses: bool,
+    pub(crate) client_reject_internal_addresses: bool,
+    pub(crate) client_dns_reject_internal_addresses: bool,
     pub passes: tearless_client::PassConfig,
-    pub client_keys: ClientKeys,
+    pub(crate) client_keys: ClientKeys,
     pub parallel_introductions: bool,
     /// In bytes.
-    pub max_mem_in_queues: Option<u64>,
+    pub(crate) max_mem_in_queues: Option<u64>,
 
-    pub max_circuit_dirtiness: Duration,
+    pub(crate) max_circuit_dirtiness: Duration,
     /// `None` is the default.
-    pub circuit_build_timeout: Option<Duration>,
-    pub learn_circuit_build_timeout: bool,
+    pub(crate) circuit_build_timeout: Option<Duration>,
+    pub(crate) learn_circuit_build_timeout: bool,
     pub long_lived_ports: Vec<u16>,
     pub post_quantum: PostQuantum,
-    pub enforce_distinct_subnets: bool,
+    pub(crate) enforce_distinct_subnets: bool,
     /// `None` is `auto`: pad when the relay supports it.
-    pub connection_padding: Option<bool>,
-    pub reduced_connection_padding: bool,
-    pub client_use_ipv4: bool,
-    pub client_use_ipv6: bool,
+    pub(crate) connection_padding: Option<bool>,
+    pub(crate) reduced_connection_padding: bool,
+    pub(crate) client_use_ipv4: bool,
+    pub(crate) client_use_ipv6: bool,
 
     pub services: Vec<Service>,
     /// Whether the services give up their own anonymity for shorter circuits.

@@ -34,7 +34,7 @@ pub(crate) struct Daemon {
     pub network: Network,
     pub client: Client,
     pub services: Services,
-    pub keyring: Keyring,
+    pub(crate) keyring: Keyring,
     pub listeners: Listeners,
     pub gate: control::Gate,
     pub bandwidth: pulse::Bandwidth,

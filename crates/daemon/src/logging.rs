@@ -59,7 +59,7 @@ impl Severity {
 /// One `Log` line.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Log {
-    pub severities: RangeInclusive<Severity>,
+    pub(crate) severities: RangeInclusive<Severity>,
     pub destination: Destination,
 }
 

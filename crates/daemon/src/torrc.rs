@@ -35,12 +35,12 @@ pub(crate) struct Sources {
     pub defaults: Option<PathBuf>,
     /// `-` is standard input.
     pub torrc: Option<PathBuf>,
-    pub ignore_missing_torrc: bool,
-    pub command_line: Vec<Entry>,
+    pub(crate) ignore_missing_torrc: bool,
+    pub(crate) command_line: Vec<Entry>,
     /// What standard input held, once it has been read.
     pub piped: OnceLock<Vec<u8>>,
     /// The same for defaults that are not in a regular file, and so can be read only once.
-    pub piped_defaults: OnceLock<Vec<u8>>,
+    pub(crate) piped_defaults: OnceLock<Vec<u8>>,
 }
 
 impl Sources {

@@ -17,7 +17,7 @@ impl LinkCommand {
     pub const DESTROY: Self = Self(4);
     pub const CREATE_FAST: Self = Self(5);
     pub const CREATED_FAST: Self = Self(6);
-    pub const VERSIONS: Self = Self(7);
+    pub(crate) const VERSIONS: Self = Self(7);
     pub const NETINFO: Self = Self(8);
     pub const RELAY_EARLY: Self = Self(9);
     pub const CREATE2: Self = Self(10);

@@ -14,8 +14,8 @@ pub(crate) struct Control {
     pub ports: Vec<(Listen, Access)>,
     /// `None` without `CookieAuthentication`.
     pub cookie_file: Option<SharedFile>,
-    pub port_file: Option<SharedFile>,
-    pub passwords: Vec<HashedPassword>,
+    pub(crate) port_file: Option<SharedFile>,
+    pub(crate) passwords: Vec<HashedPassword>,
 }
 
 /// A file that the daemon writes for controllers to read.

@@ -18,14 +18,14 @@ pub(crate) struct Network {
     pub authorities: Vec<Authority>,
     pub fallbacks: Vec<DirServer>,
     /// Whether to use the public network's built-in fallbacks. Never with lines of either kind.
-    pub use_default_fallbacks: bool,
+    pub(crate) use_default_fallbacks: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Authority {
     pub nickname: Option<String>,
     /// The key that certifies its consensus signatures. A bridge authority has none.
-    pub v3_identity: Option<Fingerprint>,
+    pub(crate) v3_identity: Option<Fingerprint>,
     /// The key that signs its lists of post-quantum keys. At most one authority has one.
     pub pin: Option<MlDsaId>,
     pub server: DirServer,
@@ -35,8 +35,8 @@ pub(crate) struct Authority {
 pub(crate) struct DirServer {
     pub rsa_identity: Fingerprint,
     /// The `orport=` on the main address, then the `ipv6=` address if there is one.
-    pub or_addresses: Vec<SocketAddr>,
-    pub dir_address: Option<SocketAddr>,
+    pub(crate) or_addresses: Vec<SocketAddr>,
+    pub(crate) dir_address: Option<SocketAddr>,
 }
 
 impl Network {

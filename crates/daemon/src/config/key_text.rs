@@ -24,7 +24,7 @@ pub fn private_line(address: HsId, secret: &[u8; 32]) -> Zeroizing<String> {
 }
 
 /// Reads what [`public_line`] writes.
-pub fn parse_public(file: &[u8]) -> Result<ClientPublicKey, &'static str> {
+pub(crate) fn parse_public(file: &[u8]) -> Result<ClientPublicKey, &'static str> {
     let line = only_line(file)?;
     if line.split(':').count() == 4 {
         return Err("it holds a visitor's secret key, not the public one");

@@ -19,9 +19,9 @@ pub(crate) enum Listen {
 /// Who may use a Unix socket besides its owner.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) struct Access {
-    pub group_writable: bool,
-    pub world_writable: bool,
-    pub relax_dir_mode_check: bool,
+    pub(crate) group_writable: bool,
+    pub(crate) world_writable: bool,
+    pub(crate) relax_dir_mode_check: bool,
 }
 
 impl Listen {

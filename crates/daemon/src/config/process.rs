@@ -11,11 +11,11 @@ use crate::torrc::{Report, Settings, quote};
 pub(crate) struct Process {
     pub user: Option<User>,
     /// Whether `user` may still listen on ports below 1024. `None` is only if one is configured.
-    pub keep_bind_capabilities: Option<bool>,
-    pub run_as_daemon: bool,
+    pub(crate) keep_bind_capabilities: Option<bool>,
+    pub(crate) run_as_daemon: bool,
     pub pid_file: Option<PathBuf>,
-    pub disable_debugger_attachment: bool,
-    pub reload_torrc_on_sighup: bool,
+    pub(crate) disable_debugger_attachment: bool,
+    pub(crate) reload_torrc_on_sighup: bool,
 }
 
 impl Process {

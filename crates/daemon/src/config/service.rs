@@ -14,7 +14,7 @@ use crate::torrc::{Origin, Report, Setting, Settings, quote};
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Service {
     pub directory: PathBuf,
-    pub directory_group_readable: bool,
+    pub(crate) directory_group_readable: bool,
     /// Never empty. Where a virtual port is listed more than once, each stream picks at random.
     pub ports: Vec<ServicePort>,
     pub introduction_points: u8,
@@ -32,7 +32,7 @@ pub(crate) struct Service {
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct ServicePort {
-    pub virtual_port: u16,
+    pub(crate) virtual_port: u16,
     pub target: Target,
 }
 

@@ -12,26 +12,26 @@ pub(crate) struct SocksPort {
     pub listen: Listen,
     pub isolation: Isolation,
     /// Listeners with the same number may share circuits. One with `None` shares with no other.
-    pub session_group: Option<u32>,
-    pub keep_alive_isolate_socks_auth: bool,
+    pub(crate) session_group: Option<u32>,
+    pub(crate) keep_alive_isolate_socks_auth: bool,
     pub extended_errors: bool,
-    pub onion_traffic: bool,
+    pub(crate) onion_traffic: bool,
     /// Whether host names other than onion addresses are accepted.
-    pub dns_request: bool,
-    pub ipv4_traffic: bool,
-    pub ipv6_traffic: bool,
-    pub prefer_ipv6: bool,
+    pub(crate) dns_request: bool,
+    pub(crate) ipv4_traffic: bool,
+    pub(crate) ipv6_traffic: bool,
+    pub(crate) prefer_ipv6: bool,
     pub access: Access,
 }
 
 /// Streams that differ in a property that is set here never share a circuit.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Isolation {
-    pub client_addr: bool,
-    pub socks_auth: bool,
-    pub client_protocol: bool,
-    pub dest_port: bool,
-    pub dest_addr: bool,
+    pub(crate) client_addr: bool,
+    pub(crate) socks_auth: bool,
+    pub(crate) client_protocol: bool,
+    pub(crate) dest_port: bool,
+    pub(crate) dest_addr: bool,
 }
 
 pub(super) fn take_from(settings: &mut Settings, report: &mut Report) -> Vec<SocksPort> {

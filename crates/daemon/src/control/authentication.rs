@@ -16,7 +16,7 @@ use super::syntax::{self, BadString, Command};
 /// What a controller may show. With none of these, it need only ask.
 pub(super) struct Credentials {
     pub cookie: Option<(Arc<Cookie>, PathBuf)>,
-    pub passwords: Vec<HashedPassword>,
+    pub(crate) passwords: Vec<HashedPassword>,
 }
 
 /// How far one controller has come.

@@ -20,7 +20,7 @@ pub(crate) struct Credential {
     pub key: ClientKey,
     pub name: Option<String>,
     /// Whether a file holds it.
-    pub is_permanent: bool,
+    pub(crate) is_permanent: bool,
 }
 
 impl Keyring {

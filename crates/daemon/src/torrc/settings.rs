@@ -13,7 +13,7 @@ pub(crate) struct Setting {
     pub value: Vec<u8>,
     pub origin: Origin,
     /// Never saved to the torrc: a launcher gives it again at each start.
-    pub transient: bool,
+    pub(crate) transient: bool,
 }
 
 impl Setting {

@@ -13,7 +13,7 @@ use crate::crypto::Secret;
 use crate::relay::Format;
 
 /// Enough key material for any [`Suite`].
-pub const KEY_MATERIAL_LEN: usize = 244;
+pub(crate) const KEY_MATERIAL_LEN: usize = 244;
 
 /// What a handshake yields.
 pub struct KeyMaterial(pub(crate) Secret<KEY_MATERIAL_LEN>);
@@ -190,7 +190,7 @@ impl Sender {
     }
 
     /// [`Self::pass`] on each cell.
-    pub fn pass_all(&mut self, mut cells: &mut [Cell]) {
+    pub(crate) fn pass_all(&mut self, mut cells: &mut [Cell]) {
         if let Outgoing::Relay(layer) = &mut self.0 {
             let batches;
             (batches, cells) = cells.as_chunks_mut();
@@ -219,7 +219,10 @@ fn as_batch(cells: &mut [Cell; BATCH]) -> [(u8, &mut Payload); BATCH] {
 
 impl Receiver {
     /// [`Self::receive`] on each cell, up to the first that has a tag: returns its index with that.
-    pub fn receive_until_recognised(&mut self, cells: &mut [Cell]) -> Option<(usize, SendmeTag)> {
+    pub(crate) fn receive_until_recognised(
+        &mut self,
+        cells: &mut [Cell],
+    ) -> Option<(usize, SendmeTag)> {
         let mut done = 0;
         if let Incoming::Relay(layer) = &mut self.0 {
             for batch in cells.as_chunks_mut().0 {

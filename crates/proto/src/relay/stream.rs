@@ -73,7 +73,7 @@ impl EndReason {
     pub const TIMEOUT: Self = Self(7);
     pub const NO_ROUTE: Self = Self(8);
     pub const HIBERNATING: Self = Self(9);
-    pub const RESOURCE_LIMIT: Self = Self(11);
+    pub(crate) const RESOURCE_LIMIT: Self = Self(11);
     pub const CONNECTION_RESET: Self = Self(12);
 }
 

@@ -161,7 +161,12 @@ impl Admission {
     }
 
     /// A request that causes a panic holds up no other.
-    fn settle(&self, lane: Lane, request: Unchecked, check: impl Fn(&Self, Unchecked) -> Result<Admitted, Fate>) {
+    fn settle(
+        &self,
+        lane: Lane,
+        request: Unchecked,
+        check: impl Fn(&Self, Unchecked) -> Result<Admitted, Fate>,
+    ) {
         let checked = catch_unwind(AssertUnwindSafe(|| check(self, request)));
         match checked.unwrap_or(Err(Fate::Invalid)) {
             Ok(request) => self.enqueue(lane, request),

@@ -17,7 +17,7 @@ use tor_proto::bench_utils::{
 pub const RELAY: u8 = 3;
 
 /// How many cells a batch call gets: about those of one full TLS record.
-pub const CALL_CELLS: usize = 32;
+pub(crate) const CALL_CELLS: usize = 32;
 
 /// Enough for the longest key layout: two AES-256 states and the 20-byte circuit binding.
 pub const KEY_STREAM_LEN: usize = 2 * KeySize::Aes256.state_len() + 20;

@@ -12,7 +12,8 @@ use tearless_proto::Target;
 use tokio::time::timeout;
 
 /// Every circuit comes from one address, which tor would take for an attack.
-pub const NO_FLOOD_LIMITS: [&str; 2] = ["DoSCircuitCreationEnabled 0", "DoSConnectionEnabled 0"];
+pub(crate) const NO_FLOOD_LIMITS: [&str; 2] =
+    ["DoSCircuitCreationEnabled 0", "DoSConnectionEnabled 0"];
 const BOOTSTRAP_PATIENCE: Duration = Duration::from_secs(60);
 
 pub struct Rig {
@@ -25,7 +26,7 @@ pub struct Rig {
     _client_directory: Scratch,
 }
 
-pub fn start_network(tor: &StockTor) -> Result<tearless_lab::Network> {
+pub(crate) fn start_network(tor: &StockTor) -> Result<tearless_lab::Network> {
     let mut node_lines = NO_FLOOD_LIMITS.map(String::from).to_vec();
     // The relay under test joins after the consensus is made.
     node_lines.push("RefuseUnknownExits 0".into());

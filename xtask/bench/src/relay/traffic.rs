@@ -26,7 +26,7 @@ pub enum Direction {
 }
 
 impl Direction {
-    pub const BOTH: [Self; 2] = [Self::Forward, Self::Backward];
+    pub(crate) const BOTH: [Self; 2] = [Self::Forward, Self::Backward];
 }
 
 /// The fewest cells that a relay can have forwarded for `bytes` of stream data. A cell that is not

@@ -54,7 +54,7 @@ impl Pair {
     }
 
     /// Stops the client.
-    pub fn into_service(self) -> Hosting {
+    pub(crate) fn into_service(self) -> Hosting {
         self.service
     }
 
@@ -75,7 +75,7 @@ impl Pair {
     }
 
     /// Streams on one circuit that have each brought 10 kB.
-    pub fn open_streams(&self, count: usize) -> Result<Vec<Socket>> {
+    pub(crate) fn open_streams(&self, count: usize) -> Result<Vec<Socket>> {
         let open = |_| fetch(self.client.socks().connect(&self.address, PORT)?, 10_000);
         (0..count).map(open).collect()
     }
