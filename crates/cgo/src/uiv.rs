@@ -127,7 +127,7 @@ impl CodePath {
         Self::available().next().unwrap_or(Self(Path::Portable))
     }
 
-    /// `"vaes"`, `"aes-ni"` or `"portable"`.
+    /// `"vaes"`, `"vaes-avx2"`, `"aes-ni"` or `"portable"`.
     pub fn name(self) -> &'static str {
         match self.0 {
             Path::Portable => "portable",

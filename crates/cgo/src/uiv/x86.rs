@@ -1,12 +1,13 @@
 //! UIV+ on x86-64 vector instructions. All of the crate's `unsafe` is in this module.
 //!
-//! The two kernels differ in how they sweep a cell's 32 blocks: [`aes_ni`] one at a time, [`vaes`]
-//! four. They share the round keys in [`aes`]. No branch or address depends on a secret.
+//! The kernels differ in how they sweep a cell's 32 blocks: [`aes_ni`] one at a time, [`avx2`] two,
+//! [`vaes`] four. They share the round keys in [`aes`]. No branch or address depends on a secret.
 
 #![allow(unsafe_code)]
 
 mod aes;
 mod aes_ni;
+mod avx2;
 mod field;
 mod vaes;
 
@@ -24,6 +25,7 @@ pub(super) struct Instructions(Width);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Width {
     OneBlock,
+    TwoBlocks,
     FourBlocks,
 }
 
@@ -33,14 +35,16 @@ impl Instructions {
         let one = is_x86_feature_detected!("aes")
             && is_x86_feature_detected!("pclmulqdq")
             && is_x86_feature_detected!("sse4.1");
-        let four = one
+        let two = one
+            && is_x86_feature_detected!("avx2")
+            && is_x86_feature_detected!("vaes")
+            && is_x86_feature_detected!("vpclmulqdq");
+        let four = two
             && is_x86_feature_detected!("avx512f")
             && is_x86_feature_detected!("avx512bw")
             && is_x86_feature_detected!("avx512vl")
-            && is_x86_feature_detected!("avx512vbmi")
-            && is_x86_feature_detected!("vaes")
-            && is_x86_feature_detected!("vpclmulqdq");
-        [(four, Width::FourBlocks), (one, Width::OneBlock)]
+            && is_x86_feature_detected!("avx512vbmi");
+        [(four, Width::FourBlocks), (two, Width::TwoBlocks), (one, Width::OneBlock)]
             .into_iter()
             .filter_map(|(present, width)| present.then_some(Self(width)))
     }
@@ -48,6 +52,7 @@ impl Instructions {
     pub(super) fn name(self) -> &'static str {
         match self.0 {
             Width::OneBlock => "aes-ni",
+            Width::TwoBlocks => "vaes-avx2",
             Width::FourBlocks => "vaes",
         }
     }
@@ -66,6 +71,7 @@ impl Instructions {
         unsafe {
             match self.0 {
                 Width::OneBlock => Checked::<aes_ni::AesNi<ROUND_KEYS, DECRYPT>>::boxed(key),
+                Width::TwoBlocks => Checked::<avx2::Avx2<ROUND_KEYS, DECRYPT>>::boxed(key),
                 Width::FourBlocks => Checked::<vaes::Vaes<ROUND_KEYS, DECRYPT>>::boxed(key),
             }
         }

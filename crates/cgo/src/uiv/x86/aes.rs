@@ -1,4 +1,4 @@
-//! The AES round keys that both kernels hold, and where each key lies in `KB | KU | KS | KP`.
+//! The AES round keys that all kernels hold, and where each key lies in `KB | KU | KS | KP`.
 
 use std::arch::x86_64::*;
 

@@ -12,20 +12,20 @@ use crate::uiv::{BLOCK_LEN, Block, COUNTER_MASK, Key, RIGHT_BLOCKS, RIGHT_LEN, R
 
 /// Blocks in flight at once. More would not fit the registers, and each power of `KU` has to be
 /// computed afresh at every update.
-const GROUP: usize = 8;
+pub(super) const GROUP: usize = 8;
 
 #[derive(Zeroize)]
 pub(super) struct AesNi<const ROUND_KEYS: usize, const DECRYPT: bool> {
-    schedules: Schedules<ROUND_KEYS>,
+    pub(super) schedules: Schedules<ROUND_KEYS>,
     /// `KP`.
     counter_hash_key: __m128i,
     /// The first counter block of the last cell's stream, with the first round key added. Its
     /// counter bits were zero, so XOR with a [`counter`] gives any later block in the same form.
     stream_start: __m128i,
     /// `KU^8` down to `KU^1`: the factor for each block of a group.
-    powers: [__m128i; GROUP],
+    pub(super) powers: [__m128i; GROUP],
     /// Each power's [`sum_halves`].
-    power_sums: [__m128i; GROUP],
+    pub(super) power_sums: [__m128i; GROUP],
 }
 
 // SAFETY: every field is plain integers.
@@ -108,13 +108,12 @@ impl<const ROUND_KEYS: usize, const DECRYPT: bool> AesNi<ROUND_KEYS, DECRYPT> {
     #[target_feature(enable = "pclmulqdq,sse4.1")]
     fn hash(&self, tweak: Tweak<'_>, right: &Right) -> __m128i {
         let mut first = hashed_blocks(right, 0);
-        first[0] = load(tweak.previous_tag);
-        first[1] = _mm_insert_epi8::<0>(_mm_slli_si128::<1>(first[1]), tweak.command.into());
+        [first[0], first[1]] = first_hashed_blocks(tweak, right);
         let hash = self.absorb(zero(), first);
         let hash = self.absorb(hash, hashed_blocks(right, GROUP));
         let hash = self.absorb(hash, hashed_blocks(right, 2 * GROUP));
         let mut last = hashed_blocks(right, 3 * GROUP);
-        last[GROUP - 1] = _mm_srli_si128::<2>(last[GROUP - 1]);
+        last[GROUP - 1] = last_hashed_block(right);
         self.absorb(hash, last)
     }
 
@@ -135,12 +134,18 @@ impl<const ROUND_KEYS: usize, const DECRYPT: bool> AesNi<ROUND_KEYS, DECRYPT> {
     }
 
     #[inline]
-    #[target_feature(enable = "aes,pclmulqdq,sse4.1")]
-    fn transform_right(&mut self, left: __m128i, right: &mut Right) {
+    #[target_feature(enable = "pclmulqdq,sse4.1")]
+    pub(super) fn start_stream(&mut self, left: __m128i) -> __m128i {
         let hash = multiply(left, self.counter_hash_key);
         let start = _mm_andnot_si128(counter(usize::from(!COUNTER_MASK)), hash);
         self.stream_start = _mm_xor_si128(start, self.schedules.stream(0));
+        self.stream_start
+    }
 
+    #[inline]
+    #[target_feature(enable = "aes,pclmulqdq,sse4.1")]
+    fn transform_right(&mut self, left: __m128i, right: &mut Right) {
+        self.start_stream(left);
         let (blocks, _) = right.as_chunks_mut();
         for first in [0, GROUP, 2 * GROUP] {
             xor_blocks(&mut blocks[first..], &self.stream::<GROUP>(first));
@@ -175,7 +180,7 @@ impl<const ROUND_KEYS: usize, const DECRYPT: bool> AesNi<ROUND_KEYS, DECRYPT> {
 }
 
 /// The hashed blocks from `first` on, which the tweak has moved up by its length. Those at the ends
-/// would reach outside the right part, so they are read from inside it, for the caller to correct.
+/// would reach outside the right part, so they are read from inside it, for the caller to replace.
 #[inline(always)]
 fn hashed_blocks(right: &Right, first: usize) -> [__m128i; GROUP] {
     let mut blocks = [zero(); GROUP];
@@ -184,6 +189,21 @@ fn hashed_blocks(right: &Right, first: usize) -> [__m128i; GROUP] {
         *block = load(block_at(right, offset.min(RIGHT_LEN - BLOCK_LEN)));
     }
     blocks
+}
+
+/// The tweak, and the first 15 bytes of the right part.
+#[inline]
+#[target_feature(enable = "sse4.1")]
+pub(super) fn first_hashed_blocks(tweak: Tweak<'_>, right: &Right) -> [__m128i; 2] {
+    let moved_up = _mm_slli_si128::<1>(load(block_at(right, 0)));
+    [load(tweak.previous_tag), _mm_insert_epi8::<0>(moved_up, tweak.command.into())]
+}
+
+/// The last 14 bytes of the right part, padded.
+#[inline]
+#[target_feature(enable = "sse2")]
+pub(super) fn last_hashed_block(right: &Right) -> __m128i {
+    _mm_srli_si128::<2>(load(block_at(right, RIGHT_LEN - BLOCK_LEN)))
 }
 
 /// A block that is zero but for its last byte.
@@ -208,6 +228,6 @@ fn sum_halves(value: __m128i) -> __m128i {
 }
 
 #[inline(always)]
-fn block_at(right: &Right, offset: usize) -> &Block {
+pub(super) fn block_at(right: &Right, offset: usize) -> &Block {
     &right[offset..].as_chunks().0[0]
 }
