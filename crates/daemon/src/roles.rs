@@ -86,7 +86,7 @@ pub(crate) fn client(config: &Config) -> tearless_client::Config {
     }
 }
 
-fn threads(config: &Config) -> usize {
+pub(crate) fn threads(config: &Config) -> usize {
     let cores = || std::thread::available_parallelism().map_or(1, usize::from);
     config.worker_threads.unwrap_or_else(cores)
 }

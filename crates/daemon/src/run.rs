@@ -11,6 +11,7 @@ use crate::config::Config;
 use crate::config::current::Current;
 use crate::control::Events;
 use crate::daemon::Daemon;
+use crate::roles;
 use crate::startup::supervisor;
 
 /// Runs until shutdown. The logs are open and the data directory is locked.
@@ -26,11 +27,14 @@ pub(crate) fn run(current: Current, events: Events) -> anyhow::Result<()> {
 }
 
 pub(crate) fn runtime(config: &Config) -> std::io::Result<Runtime> {
-    let mut builder = runtime::Builder::new_multi_thread();
-    if let Some(threads) = config.worker_threads {
-        builder.worker_threads(threads);
-    }
-    builder.enable_all().build()
+    // A client's or a service's cells share a link or two, so further workers mostly pay for waking
+    // each other. Its other cores check requests and solve puzzles.
+    let cores_per_worker = match (&config.relay, config.worker_threads) {
+        (None, None) => 2,
+        _ => 1,
+    };
+    let workers = roles::threads(config).div_ceil(cores_per_worker);
+    runtime::Builder::new_multi_thread().worker_threads(workers).enable_all().build()
 }
 
 async fn serve(current: Current, events: Events) -> anyhow::Result<()> {

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Instant;
 
-use tearless_proto::cell::{Cell, PAYLOAD_LEN};
+use tearless_proto::cell::Cell;
 use tearless_proto::circuit;
 use tearless_proto::relay::StreamId;
 use tokio::sync::Notify;
@@ -18,6 +18,8 @@ use crate::{Error, lock, now};
 /// A turn with fewer cells than this is taken as a pause, in which the ciphers rest. Most circuits are
 /// idle most of the time, and their expanded keys would be most of their memory.
 const BUSY_CELLS: usize = 16;
+/// The data in a full cell, in the format that holds less.
+const LEAST_FULL_CELL: usize = 488;
 
 /// What the task shares with the circuit's handles and streams.
 pub(super) struct Shared {
@@ -165,8 +167,12 @@ impl Task {
         }
 
         let rng = &mut rand::rng();
-        let mut outbox =
-            Vec::from_iter(std::iter::from_fn(|| circuit.poll_transmit(now, rng)).take(link.room));
+        let mut outbox = Vec::new();
+        let expected = (circuit.streams().buffered_bytes() / LEAST_FULL_CELL + 1).min(link.room);
+        for cell in std::iter::from_fn(|| circuit.poll_transmit(now, rng)).take(link.room) {
+            outbox.reserve(expected.saturating_sub(outbox.len()));
+            outbox.push(cell);
+        }
         if outbox.len() == link.room && link.room > 0 {
             self.shared.wake.notify_one();
         }
@@ -175,7 +181,7 @@ impl Task {
         if circuit.has_events() {
             self.shared.news.notify_waiters();
         }
-        let is_sending = circuit.streams().buffered_bytes() > BUSY_CELLS * PAYLOAD_LEN;
+        let is_sending = circuit.streams().buffered_bytes() > BUSY_CELLS * LEAST_FULL_CELL;
         if inbox.len() + outbox.len() < BUSY_CELLS && !is_sending {
             circuit.rest();
         }

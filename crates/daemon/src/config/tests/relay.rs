@@ -208,8 +208,14 @@ fn the_lowest_bandwidth_limit_holds() {
 
 #[test]
 fn num_cpus_sets_the_worker_threads() {
-    let workers = |torrc| crate::run::runtime(&accepted(torrc)).unwrap().metrics().num_workers();
+    let workers =
+        |torrc: &str| crate::run::runtime(&accepted(torrc)).unwrap().metrics().num_workers();
     assert_eq!(workers("NumCPUs 3"), 3);
     assert_eq!(workers("NumCPUs 0"), workers(""));
+    let cores = std::thread::available_parallelism().unwrap().get();
+    assert_eq!(
+        [workers(""), workers(&private("ORPort 127.0.0.1:9001"))],
+        [cores.div_ceil(2), cores]
+    );
     assert_refused("NumCPUs -1", 1, "whole number");
 }
