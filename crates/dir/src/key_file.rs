@@ -57,6 +57,16 @@ pub fn read(path: &Path) -> Result<Option<Zeroizing<Vec<u8>>>, KeyError> {
     }
 }
 
+/// Whether the file at `path` has `contents`, which follow from the secret key at `secret`. One that
+/// is missing or cut short has not, and may be written again. Any other is an error.
+pub fn is_intact(path: &Path, contents: &[u8], secret: &Path) -> Result<bool, KeyError> {
+    match read(path)? {
+        Some(found) if contents.starts_with(&found) => Ok(found.len() == contents.len()),
+        Some(_) => Err(KeyError::Mismatch(secret.to_owned(), path.to_owned())),
+        None => Ok(false),
+    }
+}
+
 /// Replaces a file in one step.
 pub fn write(path: &Path, contents: &[u8], mode: u32) -> Result<(), KeyError> {
     file::replace(path, contents, mode).map_err(|error| KeyError::Write(path.to_owned(), error))

@@ -30,7 +30,7 @@ impl Identity {
     pub(crate) fn load_or_create(directory: &Path, group_readable: bool) -> Result<Self, KeyError> {
         let [secret_path, public_path, hostname_path] =
             [SECRET, PUBLIC, HOSTNAME].map(|name| directory.join(name));
-        let (public, hostname) = (read(&public_path)?, read(&hostname_path)?);
+        let hostname = read(&hostname_path)?;
         let generate = || key_file::generate_ed25519(&mut tearless_net::key_rng());
         let secret =
             key_file::read_or_create(&secret_path, &[&public_path, &hostname_path], generate)?;
@@ -41,20 +41,17 @@ impl Identity {
         let address = HsIdKey::from(&keypair).id();
         let name = address.display_unredacted().to_string();
 
-        if public.as_ref().is_some_and(|public| **public != public_file) {
-            return Err(KeyError::Mismatch(secret_path, public_path));
-        }
-        let hostname_is_right = hostname.as_ref().map(|text| text.trim_ascii() == name.as_bytes());
+        let hostname = hostname.as_ref().map(|text| text.trim_ascii());
         // With two keys that agree, a stale `hostname` is only what tor would rewrite.
-        if hostname_is_right == Some(false) && public.is_none() {
-            return Err(KeyError::Mismatch(secret_path, hostname_path));
-        }
-        if public.is_none() {
+        if !key_file::is_intact(&public_path, &public_file, &secret_path)? {
+            if hostname.is_some_and(|found| !name.as_bytes().starts_with(found)) {
+                return Err(KeyError::Mismatch(secret_path, hostname_path));
+            }
             write(&public_path, &public_file, file::PRIVATE)?;
         }
         let mode = if group_readable { 0o640 } else { file::PRIVATE };
         let has_mode = |meta: fs::Metadata| meta.permissions().mode() & 0o777 == mode;
-        if hostname_is_right != Some(true) || !fs::metadata(&hostname_path).is_ok_and(has_mode) {
+        if hostname != Some(name.as_bytes()) || !fs::metadata(&hostname_path).is_ok_and(has_mode) {
             write(&hostname_path, format!("{name}\n").as_bytes(), mode)?;
         }
         let clients = directory.join("authorized_clients");
@@ -76,6 +73,20 @@ mod tests {
 
     fn contents(directory: &Path) -> [Option<Vec<u8>>; 3] {
         [SECRET, PUBLIC, HOSTNAME].map(|name| fs::read(directory.join(name)).ok())
+    }
+
+    #[test]
+    fn what_follows_from_the_key_is_written_again_if_it_is_cut_short() {
+        let (directory, address) = created();
+        let whole = contents(directory.path());
+        for length in [0, 10, 40, 61] {
+            for name in [PUBLIC, HOSTNAME] {
+                let file = fs::File::options().write(true).open(directory.path().join(name));
+                file.unwrap().set_len(length).unwrap();
+            }
+            assert_eq!(Identity::load_or_create(directory.path(), false).unwrap().address, address);
+            assert_eq!(contents(directory.path()), whole);
+        }
     }
 
     #[test]

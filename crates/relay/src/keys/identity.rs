@@ -7,7 +7,7 @@ use data_encoding::{BASE64_NOPAD, HEXUPPER};
 use rsa::RsaPrivateKey;
 use rsa::pkcs1::{DecodeRsaPrivateKey, EncodeRsaPrivateKey, LineEnding};
 use tearless_dir::file::PRIVATE;
-use tearless_dir::key_file::{self, KeyError, read, read_or_create, write};
+use tearless_dir::key_file::{self, KeyError, read_or_create, write};
 use tearless_net::key_rng;
 use tearless_proto::RelayIdentity;
 use tearless_proto::certified::MlDsaSecret;
@@ -44,12 +44,8 @@ impl Identity {
         let ed25519 = key_file::parse_ed25519(&secret)
             .ok_or_else(|| KeyError::Damaged(secret_path.clone()))?;
         let public_file = key_file::public_ed25519(&ed25519);
-        match read(&public_path)? {
-            Some(found) if *found != public_file => {
-                return Err(KeyError::Mismatch(secret_path, public_path));
-            }
-            Some(_) => {}
-            None => write(&public_path, &public_file, PRIVATE)?,
+        if !key_file::is_intact(&public_path, &public_file, &secret_path)? {
+            write(&public_path, &public_file, PRIVATE)?;
         }
 
         let (fingerprint, key) =

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use rand::Rng;
 use tearless_dir::file::PRIVATE;
-use tearless_dir::key_file::{KeyError, read, read_or_create, write};
+use tearless_dir::key_file::{KeyError, is_intact, read, read_or_create, write};
 use tearless_net::key_rng;
 use tearless_proto::KemSecret;
 use tearless_proto::certified::MlDsaSecret;
@@ -36,11 +36,10 @@ pub(super) fn open_identity(keys: &Path) -> Result<MlDsaSecret, KeyError> {
         return Err(KeyError::Unrecognised(secret_path));
     };
     let public_file = [PUBLIC_HEADER, key.public()].concat();
-    match read(&public_path)? {
-        Some(found) if *found != public_file => Err(KeyError::Mismatch(secret_path, public_path)),
-        Some(_) => Ok(key),
-        None => write(&public_path, &public_file, PRIVATE).map(|()| key),
+    if !is_intact(&public_path, &public_file, &secret_path)? {
+        write(&public_path, &public_file, PRIVATE)?;
     }
+    Ok(key)
 }
 
 pub(super) fn load_kem(path: &Path) -> Result<Option<KemSecret>, KeyError> {
@@ -67,6 +66,7 @@ mod tests {
         let directory = tempfile::tempdir().unwrap();
         let (path, open) = (directory.path().join(SECRET), || open_identity(directory.path()));
         let first = open().unwrap().id();
+        fs::write(directory.path().join(PUBLIC), PUBLIC_HEADER).unwrap();
         assert_eq!(open().unwrap().id(), first);
         assert_eq!(fs::metadata(&path).unwrap().permissions().mode() & 0o777, PRIVATE);
 
