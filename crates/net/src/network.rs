@@ -129,6 +129,7 @@ impl Network {
             writing: config.bandwidth.map(Throttle::new),
             meter: Meter::default(),
             offline: watch::Sender::new(false),
+            silence: Notify::new(),
         });
         let journal = Journal::default();
         Ok(Self(Arc::new(Inner {

@@ -140,6 +140,17 @@ async fn the_guard_is_lost_with_or_without_a_word() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn the_guard_is_lost_and_an_idle_link_to_the_next_has_died() {
+    let (mut world, machine) = start(6, &[]).await;
+    let first = guard(&machine);
+    for relay in world.targets::<6>() {
+        machine.network.circuit_through(vec![relay]).await.unwrap();
+    }
+    machine.trouble.send_modify(|now| (now.silent, now.era) = ([first].into(), 1));
+    assert_recovers(&mut world, &machine, "a silent guard and forgotten links").await;
+}
+
+#[tokio::test(start_paused = true)]
 async fn every_introduction_point_crashes() {
     let (mut world, machine) = start(16, &[]).await;
     let paths = machine.introductions();

@@ -60,6 +60,8 @@ pub(crate) struct Surroundings {
     pub(crate) meter: Meter,
     /// While true, there are no links.
     pub(crate) offline: watch::Sender<bool>,
+    /// A link has gone silent.
+    pub(crate) silence: Notify,
 }
 
 /// Who is at the other end of a link.
@@ -244,6 +246,7 @@ impl Link {
             _ = offline.wait_for(|&offline| offline) => Err(Error::Closed),
             result = self.watch_idleness(padding) => result,
             result = self.watch_for_silence(padding), if is_a_clients => result,
+            () = self.idle_when_another_is_silent(), if is_a_clients => Err(Error::Closed),
         }
     }
 

@@ -37,11 +37,23 @@ impl Link {
                 if lock(&self.state).last_heard < now {
                     tracing::debug!("A link has gone silent.");
                     self.retire();
+                    self.surroundings.silence.notify_waiters();
                     break;
                 }
             }
         }
         pending().await
+    }
+
+    /// A link without circuits is not probed, and what silenced another may have killed it too.
+    /// Dialling again is quicker than finding that out.
+    pub(super) async fn idle_when_another_is_silent(&self) {
+        loop {
+            self.surroundings.silence.notified().await;
+            if !lock(&self.state).queues.has_circuits() {
+                return;
+            }
+        }
     }
 
     /// Gives it no more circuits. Those that it has go on, and it ends with the last.

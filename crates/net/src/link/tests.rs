@@ -29,6 +29,7 @@ fn start(version: u16, level: PaddingLevel) -> (Arc<Link>, DuplexStream) {
         writing: None,
         meter: Default::default(),
         offline: Default::default(),
+        silence: Default::default(),
     });
     (
         Link::start(
