@@ -1,4 +1,4 @@
-//! What a directory of the public network's size costs a service, ours and stock tor's.
+//! What a directory of the public network's size costs a service.
 
 use std::path::Path;
 use std::thread::sleep;
@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
 use tearless_dir::{AddressFamilies, Clock, ExitNeed, Guards, PathRules, Paths, Purpose};
-use tearless_lab::{Network, Plan, Program, Scratch, Software, StockTor};
+use tearless_lab::{Network, Plan, Program, Scratch, Software};
 
 use crate::report::{Report, Row};
 use crate::samples::Samples;
@@ -27,28 +27,25 @@ pub fn run(tearless: &Path) -> Result<Report> {
     let network = Network::start_on(&Software::Ours, &plan)?;
     let mut rows = tokio::runtime::Runtime::new()?.block_on(paths(&network))?;
 
-    eprintln!("Leaving two services idle for {IDLE:?}.");
-    let [ours, peer] = [Program::Tearless(tearless.to_owned()), Program::Stock(StockTor::find()?)]
-        .map(|program| Ok::<_, anyhow::Error>(Pair::start(&network, &program, 1)?.into_service()));
-    let (ours, peer) = (ours?, peer?);
-    let cpu = || anyhow::Ok([ours.daemon.cpu_time()?, peer.daemon.cpu_time()?]);
-    let (before, (), after) = (cpu()?, sleep(IDLE), cpu()?);
-    let [our_cpu, its_cpu] = [0, 1].map(|side| (after[side] - before[side]).as_secs_f64() * 1e3);
-    rows.push(Row { name: "idle".into(), ours: our_cpu, peer: its_cpu, unit: "ms of CPU" });
+    eprintln!("Leaving a service idle for {IDLE:?}.");
+    let hosting = Pair::start(&network, &Program::Tearless(tearless.to_owned()), 1)?.into_service();
+    let service = &hosting.daemon;
+    let (before, (), after) = (service.cpu_time()?, sleep(IDLE), service.cpu_time()?);
     let mebibytes = |bytes: u64| bytes as f64 / f64::from(1 << 20);
     let readings = [
-        ("idle-memory", ours.daemon.resident_bytes()?, peer.daemon.resident_bytes()?),
-        ("peak-memory", ours.daemon.peak_resident_bytes()?, peer.daemon.peak_resident_bytes()?),
+        ("idle", (after - before).as_secs_f64() * 1e3, "ms of CPU"),
+        ("idle-memory", mebibytes(service.resident_bytes()?), "MiB"),
+        ("peak-memory", mebibytes(service.peak_resident_bytes()?), "MiB"),
     ];
-    rows.extend(readings.map(|(name, ours, peer)| Row {
+    rows.extend(readings.map(|(name, ours, unit)| Row {
         name: name.into(),
-        ours: mebibytes(ours),
-        peer: mebibytes(peer),
-        unit: "MiB",
+        ours,
+        peer: f64::NAN,
+        unit,
     }));
     let method = format!(
-        "A generated consensus of {RELAYS} relays. Paths are the median of {ROUNDS} times {PATHS}. \
-         The peer is stock tor.\nMemory is a service's, after one visit and {IDLE:?} with a \
+        "A generated consensus of {RELAYS} relays. Paths are the median of {ROUNDS} times {PATHS}.\n\
+         Memory is a service's, after one visit and {IDLE:?} with a \
          consensus every {VOTE_SECONDS}s; only the peak counts mapped files."
     );
     Ok(Report { method, rows })

@@ -21,7 +21,7 @@ struct Arguments {
 enum Benchmark {
     /// Relay cell encryption, per cell, beside Arti's tor-proto
     Cgo,
-    /// Paths and memory with a consensus of 9,000 relays, beside stock tor
+    /// Paths and memory with a consensus of 9,000 relays
     Directory,
     /// Checking and solving the proof of work, beside Arti's equix
     Equix,
