@@ -10,11 +10,11 @@ use tearless_proto::onion::{Defences, PowParams};
 use tokio::sync::{oneshot, watch};
 use tokio::time::{Instant, timeout_at};
 
+use super::cookies::Cookies;
 use super::counts::{Fate, Tally};
 use super::effort::Controller;
 use super::inbox::Lane;
 use super::queue::{LaunchRate, Queue, Slot, Step};
-use super::replay::Cookies;
 use super::{Admission, Admitted};
 
 const TICK: Duration = Duration::from_secs(1);

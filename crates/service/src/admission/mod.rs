@@ -7,12 +7,12 @@
 //! ```
 
 mod check;
+mod cookies;
 mod counts;
 mod effort;
 pub(crate) mod inbox;
 mod launch;
 mod queue;
-mod replay;
 mod seeds;
 
 use std::cell::Cell;
@@ -28,13 +28,13 @@ use tearless_proto::onion::{Blinded, Introduction, RequestId};
 use tokio::sync::Notify;
 
 use crate::Requests;
+use crate::introduction::Gate;
 use crate::passes::store::{Spend, Store};
 use counts::{Counts, Fate};
 use inbox::{Inbox, Lane};
 use launch::Launches;
 pub(crate) use launch::{Launch, keep_launching};
 pub use queue::LaunchRate;
-pub(crate) use replay::Gate;
 use seeds::Seeds;
 
 /// How long a thread with nothing to check waits for more, which saves starting another.

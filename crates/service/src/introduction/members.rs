@@ -12,10 +12,10 @@ use tokio::task::{AbortHandle, Id, JoinSet};
 use tokio::time::Instant;
 use tor_llcrypto::d::Sha3_256;
 
+use super::Gate;
 use super::Listing;
 use super::kept::{self, Kept, Terms};
 use super::point::{News, Point};
-use crate::admission::Gate;
 use crate::{Running, Setup};
 
 /// How many more than are missing are launched, as in tor.

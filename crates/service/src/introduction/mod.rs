@@ -3,6 +3,7 @@
 //! Both time periods' descriptors list the same points, so a change of period needs no new circuit.
 
 pub(crate) mod allowance;
+mod gate;
 pub(crate) mod kept;
 mod members;
 mod point;
@@ -17,6 +18,7 @@ use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, sleep_until};
 
 use crate::Running;
+pub(crate) use gate::Gate;
 use members::Members;
 
 /// How long to wait for a full set of points before listing those that there are.

@@ -12,9 +12,9 @@ use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep, sleep_until, timeout, timeout_at};
 use tor_llcrypto::pk::ed25519::Keypair;
 
+use super::Gate;
 use super::kept::Terms;
 use crate::Running;
-use crate::admission::Gate;
 
 /// How often relays may end a known point's circuit before the point is given up. Each new path is
 /// a chance for a hostile point's accomplice to be next to a vanguard.
