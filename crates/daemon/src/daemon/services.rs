@@ -1,11 +1,11 @@
 //! The onion services that are hosted: those of the torrc, and those that controllers have added.
 
 use std::path::{Path, PathBuf};
-use std::sync::Mutex;
+use std::sync::{Mutex, MutexGuard};
 
 use anyhow::{Context, ensure};
 use tearless_dir::key_file;
-use tearless_net::{Network, lock};
+use tearless_net::{Network, lock, off_reactor};
 use tearless_service::{Passes, Service};
 use tor_hscrypto::pk::HsId;
 
@@ -66,16 +66,21 @@ impl Services {
         Self { network, events, tasks, hosted: Mutex::default() }
     }
 
+    /// A reload holds this while it waits for the disk, which circuits must not.
+    fn hosted(&self) -> MutexGuard<'_, Vec<Hosted>> {
+        self.hosted.try_lock().ok().unwrap_or_else(|| off_reactor(|| lock(&self.hosted)))
+    }
+
     pub(crate) fn all(&self) -> Vec<Entry> {
-        lock(&self.hosted).iter().map(|hosted| hosted.entry.clone()).collect()
+        self.hosted().iter().map(|hosted| hosted.entry.clone()).collect()
     }
 
     pub(crate) fn issuers(&self) -> Vec<Passes> {
-        lock(&self.hosted).iter().filter_map(|hosted| hosted.entry.service.passes()).collect()
+        self.hosted().iter().filter_map(|hosted| hosted.entry.service.passes()).collect()
     }
 
     pub(crate) fn add(&self, entry: Entry) -> Result<(), Collision> {
-        let mut hosted = lock(&self.hosted);
+        let mut hosted = self.hosted();
         if hosted.iter().any(|other| other.entry.service.address() == entry.service.address()) {
             return Err(Collision);
         }
@@ -85,7 +90,7 @@ impl Services {
 
     /// Returns whether there was such a service.
     pub(crate) fn remove(&self, is_meant: impl Fn(Owner, HsId) -> bool) -> bool {
-        let mut hosted = lock(&self.hosted);
+        let mut hosted = self.hosted();
         let before = hosted.len();
         hosted.retain(|Hosted { entry, .. }| !is_meant(entry.owner, entry.service.address()));
         hosted.len() < before
@@ -102,7 +107,7 @@ impl Services {
         config: &Config,
         last_step: impl FnOnce() -> anyhow::Result<()>,
     ) -> anyhow::Result<()> {
-        let mut hosted = lock(&self.hosted);
+        let mut hosted = self.hosted();
         let is_listed = |hosted: &Hosted| hosted.entry.owner == Owner::Torrc;
         let directories: Vec<_> = hosted
             .iter()

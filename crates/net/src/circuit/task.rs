@@ -168,7 +168,7 @@ impl Task {
 
         let rng = &mut rand::rng();
         let mut outbox = Vec::new();
-        let expected = (circuit.streams().buffered_bytes() / LEAST_FULL_CELL + 1).min(link.room);
+        let expected = (circuit.streams().next_unsent_bytes() / LEAST_FULL_CELL + 1).min(link.room);
         for cell in std::iter::from_fn(|| circuit.poll_transmit(now, rng)).take(link.room) {
             outbox.reserve(expected.saturating_sub(outbox.len()));
             outbox.push(cell);
@@ -181,7 +181,7 @@ impl Task {
         if circuit.has_events() {
             self.shared.news.notify_waiters();
         }
-        let is_sending = circuit.streams().buffered_bytes() > BUSY_CELLS * LEAST_FULL_CELL;
+        let is_sending = circuit.streams().next_unsent_bytes() > BUSY_CELLS * LEAST_FULL_CELL;
         if inbox.len() + outbox.len() < BUSY_CELLS && !is_sending {
             circuit.rest();
         }

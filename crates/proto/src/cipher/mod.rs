@@ -97,7 +97,7 @@ pub struct HopKeys {
     /// For cells that reach it.
     pub receiver: Receiver,
     /// KH, which binds ESTABLISH_INTRO to this hop.
-    pub binding: Zeroizing<[u8; 20]>,
+    pub binding: Box<Zeroizing<[u8; 20]>>,
 }
 
 /// The outgoing direction of a hop.
@@ -153,7 +153,7 @@ impl HopKeys {
                 }
             }
         };
-        let binding = Zeroizing::new(*cut(rest));
+        let binding = Box::new(Zeroizing::new(*cut(rest)));
         Self { sender: Sender(outgoing), receiver: Receiver(incoming), binding }
     }
 

@@ -253,7 +253,7 @@ impl Circuit {
 
     /// The secret that binds ESTABLISH_INTRO to the last hop.
     pub fn binding(&self) -> Option<&[u8; 20]> {
-        self.hops.last().map(|hop| &*hop.keys.binding)
+        self.hops.last().map(|hop| &**hop.keys.binding)
     }
 
     /// The streams to and from the last hop.

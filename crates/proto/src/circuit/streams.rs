@@ -238,6 +238,12 @@ impl Streams {
         self.buffered
     }
 
+    /// The data that waits to be sent on the stream whose turn is next.
+    pub fn next_unsent_bytes(&self) -> usize {
+        let next = self.turns.front().and_then(|id| self.all.get(id));
+        next.map_or(0, |stream| stream.outbound.len())
+    }
+
     /// That, and what it takes to remember half-closed streams.
     pub fn memory(&self) -> usize {
         self.buffered + self.half_closed.len() * size_of::<Stream>()

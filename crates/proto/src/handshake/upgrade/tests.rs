@@ -52,7 +52,7 @@ fn the_keys_are_those_of_the_specification() {
         let material = context.derive(&exchanges[..count]);
         assert_eq!(hex::encode(&material.0[..16]), start);
         assert_eq!(
-            hex::encode(*HopKeys::new(Suite::Cgo256, Side::Initiator, &material).binding),
+            hex::encode(**HopKeys::new(Suite::Cgo256, Side::Initiator, &material).binding),
             binding
         );
     }
