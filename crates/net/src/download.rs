@@ -107,6 +107,8 @@ impl Downloader {
         let (first, longest) = match (failure, interval) {
             // Each try downloads a whole consensus, and only the operator can make one succeed.
             (Failure::Document(Obsolete(_) | Untimely), _) => (10 * soon, Duration::from_secs(600)),
+            // An outage has just ended, and the failures so far were its doing.
+            (Failure::Superseded, _) => (soon, 5 * soon),
             (_, Some(interval)) if failure.is_innocent() => (interval / 100, interval / 6),
             (_, Some(interval)) => (soon, interval / 6),
             // Without a directory nothing works, so we press harder: most when nobody has heard us.

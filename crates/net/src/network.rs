@@ -16,6 +16,7 @@ use tearless_dir::{
 };
 use tearless_proto::link::PaddingLevel;
 use tokio::sync::{Notify, Semaphore, broadcast, watch};
+use tokio::task::{JoinError, JoinSet};
 use tokio::time::{sleep, timeout};
 
 use crate::bootstrap::{self, Bootstrap};
@@ -115,6 +116,8 @@ struct Inner {
     journal: Journal,
     upsets: upsets::Announcer,
     has_complained: AtomicBool,
+    /// Since one last answered.
+    guard_has_failed: AtomicBool,
 }
 
 impl Network {
@@ -148,6 +151,7 @@ impl Network {
             upsets: Default::default(),
             circuits: Mutex::default(),
             has_complained: false.into(),
+            guard_has_failed: false.into(),
             config,
         })))
     }
@@ -167,11 +171,22 @@ impl Network {
         let downloader = Downloader::new(self.clone(), authorities.clone(), directory);
         tokio::join!(
             downloader.run(),
-            self.0.pool.keep_filled(&self),
+            self.keep_pool_filled(),
             self.prove_circuits_work(),
             self.watch_clock(),
             self.keep_guards_saved()
         );
+    }
+
+    /// In a task of its own, which goes on while this one parses a consensus or waits for the disk.
+    async fn keep_pool_filled(&self) {
+        let (network, mut task) = (self.clone(), JoinSet::new());
+        task.spawn(async move { network.0.pool.keep_filled(&network).await });
+        if let Some(Err(Ok(panic))) =
+            task.join_next().await.map(|end| end.map_err(JoinError::try_into_panic))
+        {
+            std::panic::resume_unwind(panic);
+        }
     }
 
     async fn prove_circuits_work(&self) {

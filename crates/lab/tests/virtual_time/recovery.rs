@@ -106,6 +106,27 @@ async fn the_machine_sleeps_and_wakes_with_dead_links() {
     }
 }
 
+/// Without it, a service is lost to visitors only if the time period has changed meanwhile.
+#[tokio::test(start_paused = true)]
+async fn the_consensus_is_renewed_at_once_after_a_sleep_or_an_outage() {
+    let (mut world, machine) = start(6, &[]).await;
+    for unplugged in [false, true, true, true] {
+        for relay in world.targets::<6>() {
+            machine.network.circuit_through(vec![relay]).await.unwrap();
+        }
+        let old = machine.network.view().await;
+        machine.trouble.send_modify(|now| (now.unplugged, now.era) = (unplugged, now.era + 1));
+        world.skip(4 * HOUR, machine.clock());
+        if unplugged {
+            sleep(3 * MINUTE).await;
+            machine.trouble.send_modify(|now| now.unplugged = false);
+        }
+        let renewal = tokio::time::timeout(PROMISE, machine.network.view_after(&old));
+        assert!(renewal.await.is_ok(), "unplugged: {unplugged}");
+        sleep(PROMISE).await;
+    }
+}
+
 #[tokio::test(start_paused = true)]
 async fn the_clock_jumps_either_way_and_is_set_right() {
     let (mut world, machine) = start(8, &UNPADDED).await;

@@ -246,7 +246,7 @@ impl Link {
             _ = offline.wait_for(|&offline| offline) => Err(Error::Closed),
             result = self.watch_idleness(padding) => result,
             result = self.watch_for_silence(padding), if is_a_clients => result,
-            () = self.idle_when_another_is_silent(), if is_a_clients => Err(Error::Closed),
+            () = self.give_up_with_others(), if is_a_clients => Err(Error::Closed),
         }
     }
 

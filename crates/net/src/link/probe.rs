@@ -45,13 +45,17 @@ impl Link {
         pending().await
     }
 
-    /// A link without circuits is not probed, and what silenced another may have killed it too.
-    /// Dialling again is quicker than finding that out.
-    pub(super) async fn idle_when_another_is_silent(&self) {
+    /// A link that is idle, or only fetches the directory, is not probed, and what silenced another
+    /// may have killed it too. Dialling again is quicker than finding that out. Returns if it is idle.
+    pub(super) async fn give_up_with_others(&self) {
         loop {
             self.surroundings.silence.notified().await;
-            if !lock(&self.state).queues.has_circuits() {
+            let state = lock(&self.state);
+            if !state.queues.has_circuits() {
                 return;
+            }
+            if !*self.carries_users.borrow() && state.last_heard.elapsed() >= PATIENCE {
+                self.retire();
             }
         }
     }

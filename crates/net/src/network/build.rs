@@ -178,7 +178,7 @@ impl Network {
         self.0.guards_changed.notify_one();
         match result {
             Ok(circuit) => {
-                if self.guards().failures_in_a_row() > 0 {
+                if self.0.guard_has_failed.swap(false, Relaxed) {
                     self.0.upsets.note_return();
                 }
                 if self.returns_to_guard_left(&circuit, began) {
@@ -189,6 +189,7 @@ impl Network {
             Err((error, blame)) => {
                 if blame == Blame::Relay && !*self.0.surroundings.offline.borrow() {
                     guard.failed();
+                    self.0.guard_has_failed.store(true, Relaxed);
                 }
                 Err(error)
             }
