@@ -5,6 +5,7 @@ mod config;
 mod control;
 mod daemon;
 mod data_directory;
+mod heap;
 mod listen;
 mod locate;
 mod logging;

@@ -11,8 +11,8 @@ use crate::config::Config;
 use crate::config::current::Current;
 use crate::control::Events;
 use crate::daemon::Daemon;
-use crate::roles;
 use crate::startup::supervisor;
+use crate::{heap, roles};
 
 /// Runs until shutdown. The logs are open and the data directory is locked.
 pub(crate) fn run(current: Current, events: Events) -> anyhow::Result<()> {
@@ -21,6 +21,7 @@ pub(crate) fn run(current: Current, events: Events) -> anyhow::Result<()> {
     let _kept_as_it_was = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
 
     let runtime = runtime(&current.config()).context("Cannot start threads")?;
+    runtime.spawn(heap::keep_trimmed());
     let outcome = runtime.block_on(serve(current, events));
     runtime.shutdown_timeout(Duration::from_secs(1));
     outcome
