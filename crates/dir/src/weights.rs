@@ -56,7 +56,14 @@ impl Table {
             Position::Rendezvous => WeightRole::HsRend,
             Position::Exit => WeightRole::Exit,
         };
-        let weight = |relay| netdir.relay_weight(&relay, role).checked_div(RelayWeight::from(1));
+        let weight = |relay: Relay<'_>| {
+            let is_no_exit = matches!(position, Position::Exit)
+                && !relay.low_level_details().policies_allow_some_port();
+            netdir
+                .relay_weight(&relay, role)
+                .checked_div(RelayWeight::from(1))
+                .filter(|_| !is_no_exit)
+        };
         let chances = WeightedIndex::new(netdir.relays().map(|relay| weight(relay).unwrap_or(0.0)));
         let relays = netdir.relays().map(|relay| *relay.rsa_id()).collect();
         Some(Self { relays, chances: chances.ok()? })

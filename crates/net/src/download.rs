@@ -104,12 +104,17 @@ impl Downloader {
         let soon = Duration::from_millis(200);
         let interval =
             self.directory.voting_interval().filter(|_| self.network.usable_view().is_some());
+        let has_expired = self.directory.has_expired(self.network.now());
         let (first, longest) = match (failure, interval) {
             // Each try downloads a whole consensus, and only the operator can make one succeed.
             (Failure::Document(Obsolete(_) | Untimely), _) => (10 * soon, Duration::from_secs(600)),
             // An outage has just ended, and the failures so far were its doing.
             (Failure::Superseded, _) => (soon, 5 * soon),
-            (_, Some(interval)) if failure.is_innocent() => (interval / 100, interval / 6),
+            // A server that is behind needs time. But once ours has expired, we may be publishing
+            // for the wrong time period, and another server may do better.
+            (_, Some(interval)) if failure.is_innocent() && !has_expired => {
+                (interval / 100, interval / 6)
+            }
             (_, Some(interval)) => (soon, interval / 6),
             // Without a directory nothing works, so we press harder: most when nobody has heard us.
             (Failure::NoServer | Failure::Network(Error::Link(_) | Error::Timeout), None) => {

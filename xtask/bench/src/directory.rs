@@ -64,7 +64,9 @@ async fn paths(network: &Network) -> Result<Vec<Row>> {
     guards.update(view.clone());
     // The guard algorithm takes that in, in a task of its own.
     tokio::time::sleep(Duration::from_secs(1)).await;
-    let paths = Paths::new(PathRules::default(), guards);
+    // The relays that have any weight to speak of share a subnet.
+    let paths =
+        Paths::new(PathRules { allow_shared_subnets: true, ..PathRules::default() }, guards);
     let last = view.relays().next().context("there is no relay")?;
     let purposes = [
         ("path-onion", Purpose::Onion(&last)),

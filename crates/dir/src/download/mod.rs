@@ -212,6 +212,11 @@ impl Directory {
         self.consensus.as_ref().map(|held| held.lifetime.voting_period())
     }
 
+    /// Whether the consensus that we hold is past its end, though it may still be usable.
+    pub fn has_expired(&self, now: SystemTime) -> bool {
+        self.consensus.as_ref().is_some_and(|held| held.lifetime.valid_until() < now)
+    }
+
     /// Takes in the answer to `request`.
     pub fn receive(
         &mut self,
