@@ -41,7 +41,7 @@ enum Benchmark {
     Relay,
     /// An onion service's CPU and memory, beside stock tor's
     Service {
-        /// Make this many times 1,000 circuits and 10 services
+        /// Make this many times 1,000 circuits and 10 services; above 1, tor is left out
         #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u8).range(1..=10))]
         scale: u8,
     },

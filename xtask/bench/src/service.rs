@@ -30,8 +30,9 @@ pub fn run(tearless: &Path, scale: usize) -> Result<Report> {
     eprintln!("Starting a private network of stock tor.");
     let plan = Plan { node_lines: NO_FLOOD_LIMITS.map(String::from).into(), ..Plan::default() };
     let network = Network::start(&tor, &plan)?;
-    let [ours, peer] = [Program::Tearless(tearless.to_owned()), Program::Stock(tor)]
-        .map(|program| costs(&network, &program, scale));
+    let ours = costs(&network, &Program::Tearless(tearless.to_owned()), scale)?;
+    // tor's client slows to a crawl with thousands of isolated circuits.
+    let peer = if scale == 1 { costs(&network, &Program::Stock(tor), 1)? } else { [f64::NAN; 6] };
     let names = [
         ("connection", "µs of CPU"),
         ("megabyte", "ms of CPU"),
@@ -51,7 +52,7 @@ pub fn run(tearless: &Path, scale: usize) -> Result<Report> {
     );
     Ok(Report {
         method,
-        rows: names.into_iter().zip(ours?.into_iter().zip(peer?)).map(row).collect(),
+        rows: names.into_iter().zip(ours.into_iter().zip(peer)).map(row).collect(),
     })
 }
 

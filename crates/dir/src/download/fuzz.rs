@@ -34,7 +34,9 @@ const GUARD_FILE: Harness = Harness {
         // With one guard of the twenty, a mutation is likelier to matter.
         let mut short: serde_json::Value = serde_json::from_slice(&whole).unwrap();
         short["state"]["default"]["guards"].as_array_mut().unwrap().truncate(1);
-        vec![whole, short.to_string().into()]
+        let mut nameless = short.clone();
+        nameless["state"]["default"]["guards"][0]["id"] = serde_json::json!({});
+        vec![whole, short.to_string().into(), nameless.to_string().into()]
     },
 };
 

@@ -60,15 +60,22 @@ impl Storage {
 fn read(path: &Path, bytes: &[u8]) -> Result<Value, GuardsError> {
     let mut file: Value = serde_json::from_slice(bytes).unwrap_or_default();
     match file["version"].as_u64() {
-        Some(VERSION) => Ok(file["state"].take()),
-        Some(other) => Err(GuardsError(format!(
+        Some(VERSION) if names_every_guard(&file["state"]) => Ok(file["state"].take()),
+        Some(other) if other != VERSION => Err(GuardsError(format!(
             "{path:?} has format {other}, from a later Tearless. Run that version again."
         ))),
-        None => {
+        _ => {
             set_aside(path);
             Ok(Value::Null)
         }
     }
+}
+
+/// `tor-guardmgr` panics on a guard that has no identity.
+fn names_every_guard(state: &Value) -> bool {
+    let samples = state.as_object().into_iter().flat_map(|samples| samples.values());
+    let mut guards = samples.filter_map(|sample| sample["guards"].as_array()).flatten();
+    guards.all(|guard| guard["id"]["ed25519"].is_string() || guard["id"]["rsa"].is_string())
 }
 
 fn set_aside(path: &Path) {
