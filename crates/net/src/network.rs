@@ -116,8 +116,6 @@ struct Inner {
     journal: Journal,
     upsets: upsets::Announcer,
     has_complained: AtomicBool,
-    /// Since one last answered.
-    guard_has_failed: AtomicBool,
 }
 
 impl Network {
@@ -151,7 +149,6 @@ impl Network {
             upsets: Default::default(),
             circuits: Mutex::default(),
             has_complained: false.into(),
-            guard_has_failed: false.into(),
             config,
         })))
     }

@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use tearless_proto::cell::Cell;
 use tearless_proto::circuit;
-use tearless_proto::relay::StreamId;
+use tearless_proto::relay::{Command, Format, StreamId};
 use tokio::sync::Notify;
 
 use super::Record;
@@ -19,7 +19,7 @@ use crate::{Error, lock, now};
 /// idle most of the time, and their expanded keys would be most of their memory.
 const BUSY_CELLS: usize = 16;
 /// The data in a full cell, in the format that holds less.
-const LEAST_FULL_CELL: usize = 488;
+const LEAST_FULL_CELL: usize = Format::V1.capacity(Command::Data);
 
 /// What the task shares with the circuit's handles and streams.
 pub(super) struct Shared {
@@ -167,11 +167,14 @@ impl Task {
         }
 
         let rng = &mut rand::rng();
-        let mut outbox = Vec::new();
         let expected = (circuit.streams().next_unsent_bytes() / LEAST_FULL_CELL + 1).min(link.room);
-        for cell in std::iter::from_fn(|| circuit.poll_transmit(now, rng)).take(link.room) {
-            outbox.reserve(expected.saturating_sub(outbox.len()));
-            outbox.push(cell);
+        let mut cells = std::iter::from_fn(|| circuit.poll_transmit(now, rng)).take(link.room);
+        // Many turns send nothing, and allocate nothing.
+        let mut outbox = Vec::new();
+        if let Some(first) = cells.next() {
+            outbox.reserve_exact(expected);
+            outbox.push(first);
+            outbox.extend(cells);
         }
         if outbox.len() == link.room && link.room > 0 {
             self.shared.wake.notify_one();

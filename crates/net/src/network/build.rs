@@ -178,9 +178,7 @@ impl Network {
         self.0.guards_changed.notify_one();
         match result {
             Ok(circuit) => {
-                if self.0.guard_has_failed.swap(false, Relaxed) {
-                    self.0.upsets.note_return();
-                }
+                self.0.upsets.note_guard_answered();
                 if self.returns_to_guard_left(&circuit, began) {
                     return Ok(None);
                 }
@@ -189,7 +187,7 @@ impl Network {
             Err((error, blame)) => {
                 if blame == Blame::Relay && !*self.0.surroundings.offline.borrow() {
                     guard.failed();
-                    self.0.guard_has_failed.store(true, Relaxed);
+                    self.0.upsets.note_guard_failed();
                 }
                 Err(error)
             }

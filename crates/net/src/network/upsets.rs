@@ -1,5 +1,7 @@
 //! Tells the tasks that sleep through long pauses when the reason for their pause may be gone.
 
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use tearless_dir::Jump;
@@ -16,9 +18,13 @@ pub enum Upset {
     NetworkReturned,
 }
 
-/// Counts the jumps. A return is a change that leaves the count alone.
 #[derive(Default)]
-pub(super) struct Announcer(watch::Sender<u64>);
+pub(super) struct Announcer {
+    /// A return is a change that leaves this count alone.
+    jumps: watch::Sender<u64>,
+    /// Since one last answered.
+    guard_has_failed: AtomicBool,
+}
 
 /// One task's news of upsets. It misses none, but hears several as one.
 pub struct Upsets {
@@ -27,8 +33,14 @@ pub struct Upsets {
 }
 
 impl Announcer {
-    pub(super) fn note_return(&self) {
-        self.0.send_modify(|_| {});
+    pub(super) fn note_guard_failed(&self) {
+        self.guard_has_failed.store(true, Relaxed);
+    }
+
+    pub(super) fn note_guard_answered(&self) {
+        if self.guard_has_failed.swap(false, Relaxed) {
+            self.jumps.send_modify(|_| {});
+        }
     }
 }
 
@@ -46,7 +58,7 @@ impl Upsets {
 impl Network {
     /// The upsets from now on.
     pub fn upsets(&self) -> Upsets {
-        let mut jumps = self.0.upsets.0.subscribe();
+        let mut jumps = self.0.upsets.jumps.subscribe();
         let known = *jumps.borrow_and_update();
         Upsets { jumps, known }
     }
@@ -71,7 +83,7 @@ impl Network {
             // While it was wrong, their certificates may have seemed out of date.
             self.guards().retry_all();
             self.0.view.send_modify(|_| {});
-            self.0.upsets.0.send_modify(|jumps| *jumps += 1);
+            self.0.upsets.jumps.send_modify(|jumps| *jumps += 1);
         }
     }
 }

@@ -58,7 +58,7 @@ impl Command {
     }
 
     /// Whether the command always concerns a stream. SENDME does only sometimes, in version 0.
-    fn names_a_stream(self) -> bool {
+    const fn names_a_stream(self) -> bool {
         use Command::*;
         matches!(self, Begin | Data | End | Connected | Resolve | Resolved | BeginDir | Xoff | Xon)
     }
@@ -88,7 +88,7 @@ impl Format {
     /// The zero bytes that separate a body from its random padding.
     pub(crate) const GAP: usize = 4;
 
-    fn header_len(self, command: Command) -> usize {
+    const fn header_len(self, command: Command) -> usize {
         match self {
             Self::V0 => 11,
             Self::V1 if command.names_a_stream() => 21,
@@ -97,7 +97,7 @@ impl Format {
     }
 
     /// The longest body that `command` can have.
-    pub fn capacity(self, command: Command) -> usize {
+    pub const fn capacity(self, command: Command) -> usize {
         PAYLOAD_LEN - self.header_len(command)
     }
 
