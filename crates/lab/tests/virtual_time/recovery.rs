@@ -128,6 +128,22 @@ async fn the_consensus_is_renewed_at_once_after_a_sleep_or_an_outage() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn caches_that_are_a_moment_behind_are_soon_asked_again_once_the_consensus_has_expired() {
+    let lines = Mutex::new(Vec::new());
+    let behind_a_line =
+        |settings: &mut Settings| lines.lock().unwrap().push(spoilable(&mut settings.network));
+    let mut world = World::start_with(6, TYPICAL, &[], behind_a_line).await;
+    let (machine, lines) = (Machine::published(&mut world).await, lines.into_inner().unwrap());
+    let (old, authority) = (machine.network.view().await, relay_place(250).listen);
+    lines.iter().for_each(|line| line.send_modify(|now| now.hung = [authority].into()));
+    world.skip(4 * HOUR, machine.clock());
+    let renewal = |patience| tokio::time::timeout(patience, machine.network.view_after(&old));
+    assert!(renewal(PROMISE / 2).await.is_err(), "the caches were not behind");
+    lines.iter().for_each(|line| line.send_modify(|now| now.hung.clear()));
+    assert!(renewal(PROMISE).await.is_ok());
+}
+
+#[tokio::test(start_paused = true)]
 async fn the_clock_jumps_either_way_and_is_set_right() {
     let (mut world, machine) = start(8, &UNPADDED).await;
     let (right, clock) = (world.clock(), machine.clock());

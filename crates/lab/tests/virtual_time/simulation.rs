@@ -1,7 +1,8 @@
 //! Mixes faults over virtual days. After each, a new client is served within ten seconds at the same
 //! address, and a pass that has been spent stays spent.
 //!
-//! Timers run for up to 40 minutes of a fault, and its other hours are skipped. A seed fixes the faults, their lengths and their times. Keys and paths stay random.
+//! Timers run for up to 40 minutes of a fault, and its other hours are skipped. A seed fixes the
+//! faults, their lengths and their times. Keys and paths stay random.
 //! `TEARLESS_SEEDS=0..1000` runs other seeds than the few that are usual.
 
 use std::fs;
@@ -13,8 +14,13 @@ use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
 use rand::{RngExt, SeedableRng};
 use tearless_client::Spending;
+use tearless_net::events::{
+    CircuitChange, CircuitStatus, Event, Kind, ServiceStep, Transfer, TransferStep,
+};
+use tearless_proto::RelayIdentity;
 use tearless_service::{Earning, PassConfig};
-use tokio::time::sleep;
+use tokio::sync::broadcast::Receiver;
+use tokio::time::{Instant, sleep};
 
 use crate::machine::{Leaving, Machine};
 use crate::recovery::PROMISE;
@@ -83,7 +89,11 @@ async fn run(world: &mut World, seed: u64) -> Vec<String> {
         sleep(PROMISE + up_to(HOUR / 6, rng)).await;
         machine = inflict(fault, machine, world, rng).await;
 
+        let (events, ended) = (machine.network.events(), Instant::now());
         let took = machine.time_to_serve(|| world.new_host(TYPICAL)).await;
+        if took > PROMISE {
+            tell(events, ended);
+        }
         slowest = slowest.max(took);
         let spent = machine.service.status().requests.pass.launched;
         visit_with(world, Some(&wallet), &address).await;
@@ -96,6 +106,37 @@ async fn run(world: &mut World, seed: u64) -> Vec<String> {
     println!("seed {seed}: {hours} hours, slowest {slowest:?}");
     machine.network.set_offline(true);
     broken
+}
+
+/// Prints what the service did. A seed may well not fail again.
+fn tell(mut events: Receiver<Event>, since: Instant) {
+    let name = |relay: &RelayIdentity| format!("{:02x}{:02x}", relay.rsa[0], relay.rsa[1]);
+    while !events.is_empty() {
+        let Ok(Event { at, kind }) = events.try_recv() else { continue };
+        let what = match kind {
+            Kind::Circuit(CircuitChange { id, role, path, status }) => {
+                let path = path.iter().map(name).collect::<Vec<_>>().join(" ");
+                let status = match status {
+                    CircuitStatus::Launched => "launched".into(),
+                    CircuitStatus::Extended => continue,
+                    CircuitStatus::Built => "built".into(),
+                    CircuitStatus::Failed(error) | CircuitStatus::Closed(error) => {
+                        error.to_string()
+                    }
+                };
+                format!("circuit {id}, {role:?} [{path}]: {status}")
+            }
+            Kind::Descriptor(Transfer { directory, step, .. }) => match step {
+                TransferStep::Uploaded => format!("uploaded to {}", name(&directory)),
+                TransferStep::UploadFailed(error) => format!("{}: {error}", name(&directory)),
+                _ => continue,
+            },
+            Kind::Service(_, ServiceStep::Listed(count)) => format!("lists {count} points"),
+            Kind::Service(_, ServiceStep::Introduced(..)) => "is introduced to a visitor".into(),
+            _ => continue,
+        };
+        println!("{:>7.2?} {what}", at - since);
+    }
 }
 
 /// From a second, and as often seconds as minutes or hours.
