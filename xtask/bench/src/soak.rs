@@ -39,11 +39,11 @@ pub fn run(tearless: &Path, minutes: u16) -> Result<Report> {
     let sum = |of: fn(&Round) -> u64| rounds.iter().map(of).sum::<u64>();
     let method = format!(
         "The highest reading in each third of {} rounds. They had {} requests in floods, and {} \
-         visits of which {} were served.",
+         visits of which {} got no page.",
         rounds.len(),
         sum(|round| round.requests),
         sum(|round| round.visits as u64),
-        sum(|round| round.served as u64),
+        sum(|round| round.unserved.iter().map(|entry| entry.0 as u64).sum()),
     );
     Ok(Report { method, rows })
 }

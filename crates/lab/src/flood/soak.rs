@@ -8,15 +8,16 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, anyhow};
 
 use super::feed::{self, Counters};
+use super::outcome::Visit;
 use super::stage::Stage;
-use super::{DOWNLOAD_INTERVAL, Experiment, Kind, visits};
+use super::{Class, DOWNLOAD_INTERVAL, Experiment, Kind, visits};
 
 const KINDS: [Kind; 4] = [Kind::Plain, Kind::BadProof, Kind::ForgedPass, Kind::Paid(0.25)];
 /// Visits and downloads go on between floods for this many times as long.
 const CALM: u32 = 5;
 
 /// A service after one flood of each kind, and the calm that followed.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub struct Round {
     /// Since the first began.
     pub ended: Duration,
@@ -24,8 +25,8 @@ pub struct Round {
     pub requests: u64,
     /// The visits that were tried.
     pub visits: usize,
-    /// Those that got their page.
-    pub served: usize,
+    /// Those that got no page: how many, of which class, and in which flood or the calm after it.
+    pub unserved: Vec<(usize, Class, Kind)>,
     /// Its resident memory, less mapped files.
     pub resident_bytes: u64,
     /// Its open file descriptors.
@@ -38,30 +39,34 @@ impl Experiment {
         self.on_stage(progress, |stage| {
             let (began, mut rounds) = (Instant::now(), Vec::new());
             while began.elapsed() < time {
-                let (counters, mut visits) = (Counters::default(), Vec::new());
+                let (counters, mut visits, mut unserved) = (Counters::default(), 0, Vec::new());
                 for kind in KINDS {
                     let flood = Self { kind, ..self.clone() };
-                    visits.extend(flood.load(&stage, Some(&counters))?);
-                    visits
-                        .extend(Self { seconds: CALM * self.seconds, ..flood }.load(&stage, None)?);
+                    let mut made = flood.load(&stage, Some(&counters))?;
+                    made.extend(Self { seconds: CALM * self.seconds, ..flood }.load(&stage, None)?);
+                    visits += made.len();
+                    made.retain(|visit| visit.took.is_none());
+                    let count = |class| made.iter().filter(|visit| visit.class == class).count();
+                    let counts = Class::ALL.map(|class| (count(class), class, kind));
+                    unserved.extend(counts.into_iter().filter(|entry| entry.0 > 0));
                 }
                 let round = Round {
                     ended: began.elapsed(),
                     requests: counters.read().1,
-                    visits: visits.len(),
-                    served: visits.iter().filter(|&&served| served).count(),
+                    visits,
+                    unserved,
                     resident_bytes: stage.service.resident_bytes()?,
                     descriptors: stage.service.open_descriptors()?,
                 };
-                progress(&format!("{round:.0?}"));
+                progress(&format!("{round:.2?}"));
                 rounds.push(round);
             }
             Ok(rounds)
         })
     }
 
-    /// Whether each visit was served. With `counters`, there is a flood meanwhile.
-    fn load(&self, stage: &Stage, counters: Option<&Counters>) -> Result<Vec<bool>> {
+    /// Visits throughout. With `counters`, there is a flood meanwhile.
+    fn load(&self, stage: &Stage, counters: Option<&Counters>) -> Result<Vec<Visit>> {
         let (over, began) = (&AtomicBool::new(false), Instant::now());
         thread::scope(|scope| {
             let feeder = scope.spawn(|| {
@@ -77,12 +82,7 @@ impl Experiment {
             over.store(true, Relaxed);
             let panicked = |_| anyhow!("a thread of the lab panicked");
             feeder.join().map_err(panicked)??;
-            Ok(visits
-                .map_err(panicked)?
-                .concat()
-                .iter()
-                .map(|visit| visit.took.is_some())
-                .collect())
+            Ok(visits.map_err(panicked)?.concat())
         })
     }
 }
