@@ -20,6 +20,7 @@ pub(crate) fn run(current: Current, events: Events) -> anyhow::Result<()> {
     let limit = getrlimit(Resource::Nofile);
     let _kept_as_it_was = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
 
+    heap::share_among(workers(&current.config()));
     let runtime = runtime(&current.config()).context("Cannot start threads")?;
     runtime.spawn(heap::keep_trimmed());
     let outcome = runtime.block_on(serve(current, events));
@@ -28,14 +29,17 @@ pub(crate) fn run(current: Current, events: Events) -> anyhow::Result<()> {
 }
 
 pub(crate) fn runtime(config: &Config) -> std::io::Result<Runtime> {
+    runtime::Builder::new_multi_thread().worker_threads(workers(config)).enable_all().build()
+}
+
+fn workers(config: &Config) -> usize {
     // A client's or a service's cells share a link or two, so further workers mostly pay for waking
     // each other. Its other cores check requests and solve puzzles.
     let cores_per_worker = match (&config.relay, config.worker_threads) {
         (None, None) => 2,
         _ => 1,
     };
-    let workers = roles::threads(config).div_ceil(cores_per_worker);
-    runtime::Builder::new_multi_thread().worker_threads(workers).enable_all().build()
+    roles::threads(config).div_ceil(cores_per_worker)
 }
 
 async fn serve(current: Current, events: Events) -> anyhow::Result<()> {
