@@ -140,8 +140,10 @@ fn metrics_pass_promtool_count_what_happened_and_have_all_of_tors_names() {
         lines.extend([format!("MetricsPort {port}"), last.into()]);
         lines
     };
-    let (_service, socket) =
-        controlled(&scene, "service", &lines("keys", &ours, "HiddenServiceOnionPass pow"));
+    let mut selling = lines("keys", &ours, "HiddenServiceOnionPass pow");
+    // Passes are earned at the lowest priority, and other tests keep the cores busy.
+    selling.push("HiddenServiceOnionPassPrice 1".into());
+    let (_service, socket) = controlled(&scene, "service", &selling);
     let _stock = scene.daemon(
         Stock,
         "stock",
