@@ -115,20 +115,29 @@ fn spares(network: &Network) -> Vec<Circuit> {
     circuits.filter(|circuit| circuit.role() == Role::Spare && circuit.is_built()).collect()
 }
 
-/// A visitor picks the last hop of the service's circuit, and times the answer.
+/// A visitor picks the last hop of the service's circuit, and times the answer. How often all four
+/// spares happen to be in the way is up to chance, but none of them may stay in it.
 #[tokio::test(start_paused = true)]
 async fn naming_a_vanguard_again_and_again_does_not_use_up_the_pool() {
     let mut world = World::typical(12, &[]).await;
     let machine = Machine::published(&mut world).await;
-    let (network, mut served) = (&machine.network, 0);
+    let (network, mut pools) = (&machine.network, Vec::new());
     let vanguard = spares(network)[0].path()[1].clone();
-    for _ in 0..60 {
+    let fits =
+        |spare: &Circuit| spare.path()[1..].iter().all(|hop| hop.identity() != vanguard.identity());
+    for request in 0..60 {
         let ready = spares(network);
+        assert_eq!(ready.len(), 4, "request {request}");
+        let one_fits = ready.iter().any(fits);
         let circuit = network.circuit_for(Role::ServiceRendezvous, Purpose::Onion(&vanguard)).await;
-        served += usize::from(ready.contains(&circuit.unwrap()));
+        assert_eq!(ready.contains(&circuit.unwrap()), one_fits, "request {request}");
+        // A handle would keep a dropped spare open.
+        pools.push(ready.into_iter().map(|spare| spare.id()).collect::<Vec<_>>());
         sleep(3 * SECOND).await;
     }
-    assert!(served >= 54, "{served}");
+    for (earlier, later) in pools.iter().zip(&pools[4..]) {
+        assert!(!earlier.iter().any(|spare| later.contains(spare)), "a spare outlasted 4 requests");
+    }
 }
 
 #[tokio::test(start_paused = true)]
