@@ -67,17 +67,37 @@ async fn a_relay_extends_over_a_link_that_came_from_the_address_named() {
 #[tokio::test(start_paused = true)]
 async fn a_link_that_closes_as_a_circuit_is_extended_over_it_is_replaced() {
     let (_world, network, [a, b, _], lines) = start_spoilable().await;
-    let (earlier, hops) = (through(&network, &[&a, &b]).await.unwrap(), [&a, &b]);
+    let (hops, back) = ([&a, &b], [&b, &a]);
     // Either of the two may have dialled.
     let spoil = |how: fn(&mut Trouble)| lines[..2].iter().for_each(|line| line.send_modify(how));
-    spoil(|now| now.lossy = true);
-    let close = async {
+    let after_a_moment = async |how| {
         tokio::time::sleep(Duration::from_millis(100)).await;
-        spoil(|now| now.unplugged = true);
-        tokio::time::timeout(Duration::from_secs(1), earlier.closed()).await.unwrap();
-        spoil(|now| *now = Trouble::default());
+        spoil(how);
     };
-    assert!(tokio::join!(through(&network, &hops), close).0.is_ok());
+    for is_doubled in [false, true] {
+        spoil(|now| now.unplugged = true);
+        after_a_moment(|now| *now = Trouble { lossy: true, ..Trouble::default() }).await;
+        // While packets are lost, neither relay learns that the other is dialling.
+        let (earlier, (), ()) = tokio::join!(
+            through(&network, &hops),
+            async {
+                if is_doubled {
+                    through(&network, &back).await.unwrap();
+                }
+            },
+            after_a_moment(|now| now.lossy = false),
+        );
+        let earlier = earlier.unwrap();
+
+        spoil(|now| now.lossy = true);
+        let close = async {
+            after_a_moment(|now| now.unplugged = true).await;
+            tokio::time::timeout(Duration::from_secs(1), earlier.closed()).await.unwrap();
+            spoil(|now| *now = Trouble::default());
+        };
+        let (extended, ()) = tokio::join!(through(&network, &hops), close);
+        assert_eq!(extended.err(), None, "with two links: {is_doubled}");
+    }
 }
 
 #[tokio::test(start_paused = true)]

@@ -11,6 +11,9 @@ use tearless_proto::{LinkSpecifiers, RelayIdentity};
 
 use crate::Running;
 
+/// Two relays that dialled each other at once have two links, which can end together. The third is new.
+const MAX_LINKS_TRIED: u32 = 3;
+
 /// The address at which to dial `next` for a circuit that came from `previous`, or why not to.
 pub(super) fn choose_address(
     next: &LinkSpecifiers,
@@ -51,7 +54,7 @@ pub(super) async fn create(
     let listed = relay.network.usable_view().and_then(|view| view.relay(&identity));
     let identity = listed.as_ref().map_or(identity, |listed| *listed.identity());
     let is_listed = listed.is_some_and(|it| it.specifiers.addresses().contains(&address));
-    let (next, mut is_retry) = (LinkSpecifiers::new(&[address], identity), false);
+    let (next, mut tried) = (LinkSpecifiers::new(&[address], identity), 1);
     loop {
         let link = match is_listed {
             true => relay.links.get(&next, relay.padding()).await,
@@ -61,7 +64,7 @@ pub(super) async fn create(
         port.send(&mut vec![create.clone()]);
         match first_cells(&port).await {
             // A relay closes a link that has no circuits, and may do so while `create` is on its way.
-            Err(Error::Link(_)) if !is_retry => is_retry = true,
+            Err(Error::Link(_)) if tried < MAX_LINKS_TRIED => tried += 1,
             answer => return Ok((port, answer?)),
         }
     }
