@@ -31,7 +31,8 @@ impl Setting {
 
     fn material(self) -> Vec<u8> {
         let mut material = vec![0; self.size.state_len()];
-        StdRng::seed_from_u64(1).fill_bytes(&mut material);
+        // From one seed, the shorter one's nonce, which is no key, would be in the longer one's key.
+        StdRng::seed_from_u64(material.len() as u64).fill_bytes(&mut material);
         material
     }
 
