@@ -17,7 +17,7 @@ const TARGETS: [(&str, &str, usize); 12] = [
     ("links", "tearless_proto", 4096),
     ("circuits", "tearless_proto", 2048),
     ("directory", "tearless_dir", 16_384),
-    ("network", "tearless_net", 4096),
+    ("network", "tearless_channel", 4096),
     ("relay", "tearless_relay", 4096),
     ("client", "tearless_client", 2048),
     ("service", "tearless_service", 4096),

@@ -6,8 +6,10 @@ use std::time::Duration;
 
 use futures::FutureExt;
 use futures::future::{BoxFuture, WeakShared};
+use tearless_channel::Circuit;
+use tearless_circuits::Network;
 use tearless_dir::ExitNeed;
-use tearless_net::{Circuit, Network, lock};
+use tearless_host::lock;
 use tokio::sync::oneshot;
 use tokio::time::{Instant, timeout_at};
 use tor_hscrypto::pk::HsId;

@@ -2,8 +2,9 @@
 
 use std::time::Duration;
 
+use tearless_channel::{Circuit, Error, Role, Stream};
 use tearless_dir::{ExitNeed, Purpose};
-use tearless_net::{Backoff, Circuit, Error, Role, Stream};
+use tearless_host::Backoff;
 use tearless_proto::relay::{Answer, Begin, EndReason, IpPreference};
 use tokio::time::timeout;
 

@@ -1,6 +1,6 @@
 //! Why a request failed, and how SOCKS says so (socks-extensions, and proposal 304).
 
-use tearless_net::Error;
+use tearless_channel::Error;
 use tearless_proto::onion::DescriptorError;
 use tearless_proto::relay::EndReason;
 use tor_socksproto::SocksStatus;

@@ -18,8 +18,10 @@ use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
 
-use tearless_net::events::StreamChange;
-use tearless_net::{Circuit, Meter, Network, lock, off_reactor};
+use tearless_channel::Circuit;
+use tearless_channel::events::StreamChange;
+use tearless_circuits::Network;
+use tearless_host::{Meter, lock, off_reactor};
 use tearless_proto::onion::ClientKey;
 use tor_hscrypto::pk::HsId;
 

@@ -4,7 +4,7 @@ use std::io;
 use std::net::IpAddr;
 use std::time::Duration;
 
-use tearless_net::{Error, Stream, splice};
+use tearless_channel::{Error, Stream, splice};
 use tearless_proto::relay::{Answer, Begin, IpPreference};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::time::timeout;

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
-use tearless_net::{Bandwidth, Priority, Throttle, in_background};
+use tearless_host::{Bandwidth, Priority, Throttle, in_background};
 use tearless_proto::onion::{Puzzle, Work};
 use tokio::sync::Semaphore;
 use tokio::time::{interval_at, timeout};

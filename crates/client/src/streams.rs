@@ -4,8 +4,9 @@ use std::collections::BTreeMap;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use tearless_net::events::{Kind, StreamChange, StreamStatus};
-use tearless_net::{Network, lock};
+use tearless_channel::events::{Kind, StreamChange, StreamStatus};
+use tearless_circuits::Network;
+use tearless_host::lock;
 use tearless_proto::relay::EndReason;
 use tor_socksproto::{SocksCmd, SocksRequest};
 

@@ -13,7 +13,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use std::time::{Duration, SystemTime};
 
-use tearless_net::lock;
+use tearless_host::lock;
 use tearless_pass::{BadKeys, Earned, Pass, PublishedKeys, ServiceId, Wallet as Passes};
 use tor_hscrypto::pk::HsId;
 use tracing::warn;

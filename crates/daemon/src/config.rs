@@ -31,7 +31,7 @@ pub(crate) mod view;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use tearless_net::PostQuantum;
+use tearless_circuits::PostQuantum;
 
 use crate::logging::Log;
 use crate::torrc::{self, Report, Settings};

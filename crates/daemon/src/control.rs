@@ -32,7 +32,7 @@ mod tests;
 
 use std::sync::{Arc, Mutex};
 
-use tearless_net::lock;
+use tearless_host::lock;
 
 use crate::config::Config;
 use crate::config::control::Control;

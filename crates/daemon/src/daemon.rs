@@ -14,8 +14,9 @@ use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use anyhow::ensure;
+use tearless_circuits::Network;
 use tearless_client::Client;
-use tearless_net::{Network, lock, off_reactor};
+use tearless_host::{lock, off_reactor};
 use tearless_relay::Relay;
 
 use crate::config::Config;

@@ -8,7 +8,7 @@ use std::path::Path;
 use anyhow::{Context, bail, ensure};
 use rustix::fs::FlockOperation;
 use rustix::io::Errno;
-use tearless_dir::file;
+use tearless_host::file;
 
 use crate::config::service::Service;
 use crate::config::{Config, authorized_clients, single_onion};

@@ -14,11 +14,11 @@ use crate::config::relay::Relay;
 use crate::config::service::{Service, Target};
 use crate::config::socks::SocksPort;
 
-pub(crate) fn network(config: &Config) -> tearless_net::Config {
+pub(crate) fn network(config: &Config) -> tearless_circuits::Config {
     let defaults =
-        tearless_net::Config::new(authorities(&config.network), config.data_directory.clone());
+        tearless_circuits::Config::new(authorities(&config.network), config.data_directory.clone());
     let memory_limit = config.max_mem_in_queues.and_then(|bytes| bytes.try_into().ok());
-    tearless_net::Config {
+    tearless_circuits::Config {
         cache_directory: config.cache_directory.clone(),
         families: AddressFamilies { ipv4: config.client_use_ipv4, ipv6: config.client_use_ipv6 },
         rules: PathRules {
@@ -35,9 +35,9 @@ pub(crate) fn network(config: &Config) -> tearless_net::Config {
         memory_limit: memory_limit.unwrap_or(defaults.memory_limit),
         bandwidth: config
             .bandwidth
-            .map(|limit| tearless_net::Bandwidth { rate: limit.rate, burst: limit.burst }),
+            .map(|limit| tearless_host::Bandwidth { rate: limit.rate, burst: limit.burst }),
         directory_cache: config.relay.is_some(),
-        tuning: tearless_net::Tuning {
+        tuning: tearless_circuits::Tuning {
             learned_timeouts: config.learn_circuit_build_timeout,
             parallel_introductions: config.parallel_introductions,
             ..defaults.tuning

@@ -12,7 +12,7 @@ use crate::{locate, roles};
 /// The settings that the daemon's own client would have.
 pub struct Visitor {
     /// Its directories are the daemon's, and must be replaced.
-    pub network: tearless_net::Config,
+    pub network: tearless_circuits::Config,
     /// The client's options.
     pub client: tearless_client::Config,
     /// From `ClientOnionAuthDir`.
@@ -35,7 +35,7 @@ impl Visitor {
         let keys = config.client_keys.keys.iter();
         let notes = notes.into_iter().map(|(_, text)| text);
         Ok(Self {
-            network: tearless_net::Config {
+            network: tearless_circuits::Config {
                 directory_cache: false,
                 single_onion: false,
                 ..roles::network(&config)

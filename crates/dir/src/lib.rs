@@ -1,13 +1,11 @@
 //! The network as we know it: the verified directory and its cache, guards, vanguards, paths and
-//! the hash ring. It touches files but no sockets; `tearless-net` fetches what it asks for.
+//! the hash ring. It touches files but no sockets; `tearless-circuits` fetches what it asks for.
 //!
 //! Document formats, weights and the guard algorithm come from Arti's crates.
 
 mod authorities;
-mod clock;
 mod documents;
 mod download;
-pub mod file;
 mod guards;
 pub mod key_file;
 mod path;
@@ -16,7 +14,6 @@ mod view;
 mod weights;
 
 pub use authorities::{Authorities, directory_server};
-pub use clock::{Clock, Jump};
 pub use documents::{Certificate, Documents};
 pub use download::{Directory, DirectoryError, Request, Use};
 pub use guards::{GuardAttempt, Guards, GuardsError};

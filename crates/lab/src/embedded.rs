@@ -17,8 +17,9 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use data_encoding::HEXUPPER;
 use futures::future::try_join_all;
+use tearless_circuits::Network;
 use tearless_dir::{Authorities, Documents, directory_server};
-use tearless_net::{Host, Network};
+use tearless_host::Host;
 use tearless_proto::{RelayIdentity, Target};
 use tearless_relay::{Authority as _, Relay};
 use tokio::task::JoinSet;
@@ -76,7 +77,7 @@ pub struct Node {
 /// All that a node is started with.
 #[allow(missing_docs)]
 pub struct Settings {
-    pub network: tearless_net::Config,
+    pub network: tearless_circuits::Config,
     pub relay: tearless_relay::Config,
 }
 
@@ -104,7 +105,7 @@ impl Settings {
         let created = DirBuilder::new().recursive(true).mode(0o700).create(directory);
         created.with_context(|| format!("cannot create {}", directory.display()))?;
         let nickname = directory.file_name().unwrap_or_default().to_string_lossy();
-        let network = tearless_net::Config::new(authorities, directory.to_owned());
+        let network = tearless_circuits::Config::new(authorities, directory.to_owned());
         let relay = tearless_relay::Config {
             listen: vec![place.listen],
             extend_to_private_addresses: true,
@@ -112,7 +113,10 @@ impl Settings {
             max_links_per_address: 10_000,
             ..tearless_relay::Config::new(nickname, place.advertise, directory.to_owned())
         };
-        Ok(Self { network: tearless_net::Config { host, directory_cache: true, ..network }, relay })
+        Ok(Self {
+            network: tearless_circuits::Config { host, directory_cache: true, ..network },
+            relay,
+        })
     }
 }
 

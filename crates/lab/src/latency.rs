@@ -18,7 +18,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use futures::{StreamExt, TryStreamExt, stream};
-use tearless_net::Tuning;
+use tearless_circuits::Tuning;
 use tokio::runtime::Builder;
 
 use crate::report::{Report, Section};

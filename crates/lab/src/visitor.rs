@@ -5,8 +5,9 @@ use std::net::Ipv4Addr;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use tearless_channel::Circuit;
+use tearless_circuits::Network;
 use tearless_client::{Client, Isolation, Listener, PassConfig, Spending};
-use tearless_net::{Circuit, Network};
 use tokio::net::TcpListener;
 use tokio::runtime::Runtime;
 use tokio::time::{sleep, timeout};
@@ -28,7 +29,7 @@ pub struct Visitor {
 
 impl Visitor {
     /// Returns once it has the directory, which it keeps in a data directory that it creates.
-    pub fn start(config: tearless_net::Config) -> Result<Self> {
+    pub fn start(config: tearless_circuits::Config) -> Result<Self> {
         let home = &config.data_directory;
         fs::create_dir(home).with_context(|| format!("cannot create {}", home.display()))?;
         let runtime = Runtime::new()?;

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
-use tearless_net::{Bandwidth, Throttle, lock};
+use tearless_host::{Bandwidth, Throttle, lock};
 use tearless_proto::Params;
 use tearless_proto::onion::{RateLimit, Sealed};
 use tokio::sync::mpsc;

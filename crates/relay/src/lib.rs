@@ -18,10 +18,11 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::{Arc, Weak};
 
+use tearless_channel::link::{Links, Peer, Port, RelayCredentials, Switch};
+use tearless_circuits::{Network, PostQuantum};
 use tearless_dir::key_file::KeyError;
 use tearless_dir::{Documents, View};
-use tearless_net::link::{Links, Peer, Port, RelayCredentials, Switch};
-use tearless_net::{Incoming, Network, PostQuantum, off_reactor};
+use tearless_host::{Incoming, off_reactor};
 use tearless_proto::cell::Cell;
 use tearless_proto::link::{Padding, PaddingLevel};
 use tearless_proto::{Capabilities, LinkSpecifiers, Params, RelayIdentity, Target};

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::StreamExt;
-use tearless_net::Incoming;
+use tearless_host::Incoming;
 
 use crate::Running;
 use crate::addresses::{Counter, Pending};

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::sync::{Arc, Mutex};
 
-use tearless_net::lock;
+use tearless_host::lock;
 use tokio::sync::oneshot;
 
 use crate::circuit::Side;

@@ -7,7 +7,8 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use rand::seq::IteratorRandom;
-use tearless_net::{Backoff, Connection, Stream, lock, splice};
+use tearless_channel::{Stream, splice};
+use tearless_host::{Backoff, Connection, lock};
 use tearless_proto::relay::EndReason;
 use tokio::io::AsyncWriteExt;
 use tokio::net::{UnixStream, lookup_host};

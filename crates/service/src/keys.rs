@@ -8,8 +8,8 @@ use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::Path;
 
 use safelog::DisplayRedacted;
-use tearless_dir::file;
 use tearless_dir::key_file::{self, KeyError, read, write};
+use tearless_host::file;
 use tor_hscrypto::pk::{HsId, HsIdKey, HsIdKeypair};
 
 const SECRET: &str = "hs_ed25519_secret_key";
@@ -31,7 +31,7 @@ impl Identity {
         let [secret_path, public_path, hostname_path] =
             [SECRET, PUBLIC, HOSTNAME].map(|name| directory.join(name));
         let hostname = read(&hostname_path)?;
-        let generate = || key_file::generate_ed25519(&mut tearless_net::key_rng());
+        let generate = || key_file::generate_ed25519(&mut tearless_host::key_rng());
         let secret =
             key_file::read_or_create(&secret_path, &[&public_path, &hostname_path], generate)?;
         let keypair = key_file::parse_ed25519(&secret)

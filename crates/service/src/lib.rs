@@ -20,8 +20,8 @@ mod status;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use tearless_net::Network;
-use tearless_net::events::{Kind, ServiceStep};
+use tearless_channel::events::{Kind, ServiceStep};
+use tearless_circuits::Network;
 use tearless_proto::onion::Defences;
 use tokio::sync::{Notify, watch};
 use tor_hscrypto::pk::HsId;

@@ -4,9 +4,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use tearless_channel::events::ServiceStep;
+use tearless_channel::{Circuit, Error, Role, Stream};
+use tearless_circuits::{Network, Race};
 use tearless_dir::Purpose;
-use tearless_net::events::ServiceStep;
-use tearless_net::{Circuit, Error, Network, Race, Role, Stream};
 use tearless_proto::{Target, Violation};
 use tokio::time::{Instant, timeout};
 
@@ -100,7 +101,7 @@ async fn join(service: &Running, request: Admitted, is_calm: bool) -> Result<Cir
     let place = &introduction.rendezvous;
     let relay = view.named_by_peer(&place.specifiers, place.onion_key);
     let relay = relay.ok_or(Violation::Malformed("rendezvous point"))?;
-    let (agreement, reply) = introduction.answer(gate.offer, &mut tearless_net::key_rng())?;
+    let (agreement, reply) = introduction.answer(gate.offer, &mut tearless_host::key_rng())?;
 
     // Few tries, because each is a circuit that a stranger can make us build.
     let paths = view.params().get("hs_service_max_rdv_failures", 2, 1..=10);

@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use tearless_net::Network;
+use tearless_circuits::Network;
 use tearless_proto::onion::{ClientPublicKey, Defences, Descriptor};
 use tokio::sync::watch;
 use tor_hscrypto::pk::HsId;

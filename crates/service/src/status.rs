@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex};
 
-use tearless_net::{Meter, Traffic, lock};
+use tearless_host::{Meter, Traffic, lock};
 use tearless_proto::onion::Defences;
 
 use crate::{Backend, Setup};

@@ -6,12 +6,12 @@ use std::time::{Duration, Instant};
 use std::{env, thread};
 
 use anyhow::{Context, Result, ensure};
+use tearless_channel::Circuit;
 use tearless_lab::flood::{Experiment, Kind};
 use tearless_lab::{
     Consensus, Daemon, Endpoint, Network, Plan, Program, Scratch, Software, Visitor, log_tail,
     onion_address, quote, web,
 };
-use tearless_net::Circuit;
 
 use crate::software::Choice;
 
@@ -60,7 +60,7 @@ pub fn run(args: Args) -> Result<()> {
     })?;
     let address = onion_address(&keys)?;
     let visitor = step("Starting a client", || {
-        Visitor::start(tearless_net::Config::new(network.authorities().clone(), client_home))
+        Visitor::start(tearless_circuits::Config::new(network.authorities().clone(), client_home))
     })?;
     let page = step(&format!("Fetching http://{address}/"), || {
         web::get(visitor.socks.connect_within(PUBLISH_PATIENCE, &address, 80)?, &address, "/")

@@ -11,8 +11,8 @@ use anyhow::{Context, Result, anyhow, ensure};
 use safelog::DisplayRedacted;
 use serde_json::{Value, json};
 use tearless_daemon::{key_text, parse_address};
-use tearless_dir::file::PRIVATE;
 use tearless_dir::key_file;
+use tearless_host::file::PRIVATE;
 use tearless_proto::onion::ClientKey;
 use tor_hscrypto::pk::HsId;
 use zeroize::Zeroizing;
@@ -85,7 +85,7 @@ pub fn run(Args { action, json }: Args) -> Result<()> {
         }
         Action::New { directory } => {
             let key =
-                SecretKey::from_file(key_file::generate_ed25519(&mut tearless_net::key_rng()));
+                SecretKey::from_file(key_file::generate_ed25519(&mut tearless_host::key_rng()));
             print_address(install(&key.map_err(anyhow::Error::msg)?, &directory)?)
         }
     }
@@ -171,7 +171,7 @@ fn make_client(service: &Path, name: &str, out: &Path, json: bool) -> Result<()>
         }
         None => read(service)?.address(),
     };
-    let key = ClientKey::generate(&mut tearless_net::key_rng());
+    let key = ClientKey::generate(&mut tearless_host::key_rng());
     let line = key_text::public_line(&key.public());
     let secret = Zeroizing::new([&key_text::private_line(address, key.as_bytes()), "\n"].concat());
     let (public, private) = (format!("{name}.auth"), format!("{name}.auth_private"));

@@ -11,10 +11,10 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 use clap::value_parser;
+use tearless_circuits::Network;
 use tearless_client::{Client, PassConfig, Spending};
 use tearless_daemon::Visitor;
 use tearless_lab::latency::steps;
-use tearless_net::Network;
 use tokio::runtime::Runtime;
 use tokio::time::{Instant, sleep, timeout_at};
 
@@ -95,7 +95,7 @@ fn probe(args: &Args) -> Result<Findings> {
     let home = Home::enter(args.data_directory.as_deref(), &visitor.network.authorities)?;
     let runtime = Runtime::new()?;
     let findings = runtime.block_on(async {
-        let network = Network::new(tearless_net::Config {
+        let network = Network::new(tearless_circuits::Config {
             data_directory: home.path().into(),
             cache_directory: home.path().into(),
             ..visitor.network

@@ -5,7 +5,8 @@ use std::thread::sleep;
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
-use tearless_dir::{AddressFamilies, Clock, ExitNeed, Guards, PathRules, Paths, Purpose};
+use tearless_dir::{AddressFamilies, ExitNeed, Guards, PathRules, Paths, Purpose};
+use tearless_host::Clock;
 use tearless_lab::{Network, Plan, Program, Scratch, Software};
 
 use crate::report::{Report, Row};
@@ -53,8 +54,9 @@ pub fn run(tearless: &Path) -> Result<Report> {
 
 async fn paths(network: &Network) -> Result<Vec<Row>> {
     let homes = [Scratch::new()?, Scratch::new()?];
-    let config = tearless_net::Config::new(network.authorities().clone(), homes[0].path().into());
-    let client = tearless_net::Network::new(config)?;
+    let config =
+        tearless_circuits::Config::new(network.authorities().clone(), homes[0].path().into());
+    let client = tearless_circuits::Network::new(config)?;
     tokio::spawn(client.clone().run());
     let mut view = client.view().await;
     while view.relays().count() < RELAYS.into() {

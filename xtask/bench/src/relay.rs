@@ -11,8 +11,8 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
+use tearless_channel::Circuit;
 use tearless_lab::{Program, StockTor};
-use tearless_net::Circuit;
 use tokio::runtime::Runtime;
 use tokio::time::sleep;
 

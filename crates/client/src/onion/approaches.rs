@@ -1,8 +1,9 @@
 //! The two circuits of a try: to the rendezvous point, and to an introduction point.
 
+use tearless_channel::events::VisitStep;
+use tearless_channel::{Circuit, Error, Role};
+use tearless_circuits::{Pace, Race};
 use tearless_dir::Purpose;
-use tearless_net::events::VisitStep;
-use tearless_net::{Circuit, Error, Pace, Race, Role};
 use tearless_proto::circuit::UsageError;
 use tearless_proto::onion::{Cookie, IntroductionPoint, RendezvousPoint};
 use tearless_proto::relay::Command;

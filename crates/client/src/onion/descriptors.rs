@@ -5,9 +5,11 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
 
+use tearless_channel::Error;
+use tearless_channel::events::TransferStep;
+use tearless_circuits::{Network, Pace, PostQuantum, Race, Shelf};
 use tearless_dir::View;
-use tearless_net::events::TransferStep;
-use tearless_net::{Backoff, Error, Network, Pace, PostQuantum, Race, Shelf, lock};
+use tearless_host::{Backoff, lock};
 use tearless_proto::onion::{
     Blinded, ClientKey, Descriptor, DescriptorError, IntroductionPoint, Offer,
 };

@@ -3,7 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use tearless_net::{Circuit, Error, Priority, in_background, key_rng, lock};
+use tearless_channel::{Circuit, Error};
+use tearless_host::{Priority, in_background, key_rng, lock};
 use tearless_pass::{
     BadBatch, BadKeys, Batch, MAX_BATCH, Malformed, PublishedKeys, Reassembly, Refusal, Reply,
     Request,

@@ -9,8 +9,8 @@ mod visit;
 
 use std::sync::Arc;
 
-use tearless_net::events::Stage;
-use tearless_net::{Circuit, Error, Stream};
+use tearless_channel::events::Stage;
+use tearless_channel::{Circuit, Error, Stream};
 use tearless_proto::RelayIdentity;
 use tearless_proto::relay::{Begin, IpPreference};
 use tokio::time::timeout;

@@ -12,8 +12,9 @@ use futures::future::{BoxFuture, MaybeDone, maybe_done};
 use futures::stream::FuturesUnordered;
 use futures::{FutureExt, StreamExt};
 use rand::seq::SliceRandom;
-use tearless_net::events::{Stage, VisitStep};
-use tearless_net::{Backoff, Circuit, Error};
+use tearless_channel::events::{Stage, VisitStep};
+use tearless_channel::{Circuit, Error};
+use tearless_host::Backoff;
 use tearless_proto::onion::{
     Cookie, Defences, IntroductionPoint, PendingRendezvous, Sealed, parse_introduce_ack,
 };
@@ -290,7 +291,7 @@ impl Approach<'_> {
         };
 
         let (subcredential, offer) = (&known.blinded.subcredential, known.descriptor.offer);
-        let (place, rng) = (&meeting.point, &mut tearless_net::key_rng());
+        let (place, rng) = (&meeting.point, &mut tearless_host::key_rng());
         let (pending, request) =
             PendingRendezvous::new(reached, subcredential, offer, place, ticket, rng)
                 .map_err(|_| Setback::Refused)?;

@@ -3,8 +3,8 @@
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use tearless_net::events::{Stage, VisitStep};
-use tearless_net::lock;
+use tearless_channel::events::{Stage, VisitStep};
+use tearless_host::lock;
 use tearless_proto::onion::{MAX_EFFORT, Proof, Puzzle, Ticket};
 use tokio::time::Instant;
 

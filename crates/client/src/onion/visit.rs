@@ -3,8 +3,9 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
-use tearless_net::events::{Kind, Stage, VisitStep};
-use tearless_net::{Stream, lock};
+use tearless_channel::Stream;
+use tearless_channel::events::{Kind, Stage, VisitStep};
+use tearless_host::lock;
 use tor_hscrypto::pk::HsId;
 
 use crate::Inner;
@@ -77,6 +78,6 @@ impl Visit {
 
 impl Drop for Visit {
     fn drop(&mut self) {
-        self.end(&Err(tearless_net::Error::Timeout.into()));
+        self.end(&Err(tearless_channel::Error::Timeout.into()));
     }
 }

@@ -5,7 +5,7 @@ use std::io::{self, ErrorKind, Read};
 use std::os::unix::fs::{MetadataExt, lchown};
 use std::path::{Path, PathBuf};
 
-use tearless_dir::file::{PRIVATE, replace};
+use tearless_host::file::{PRIVATE, replace};
 use tearless_pass::{Unreadable, Wallet as Passes};
 use zeroize::Zeroizing;
 

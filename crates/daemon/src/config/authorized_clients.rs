@@ -6,7 +6,7 @@
 
 use std::path::Path;
 
-use tearless_dir::file;
+use tearless_host::file;
 use tearless_proto::onion::ClientPublicKey;
 
 use super::service::Service;

@@ -6,7 +6,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
-use tearless_dir::file;
+use tearless_host::file;
 use tor_hscrypto::pk::HsId;
 use zeroize::Zeroizing;
 

@@ -7,7 +7,7 @@ use std::fmt;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
-use tearless_net::lock;
+use tearless_host::lock;
 
 use super::view::{Pair, View};
 use super::{Config, authorized_clients, transition};

@@ -291,10 +291,10 @@ fn a_huge_file_is_refused_in_a_few_lines() {
 #[test]
 fn the_timing_options_reach_the_network() {
     let tuning = |torrc| crate::roles::network(&accepted(torrc)).tuning;
-    let usual = tearless_net::Tuning::default();
+    let usual = tearless_circuits::Tuning::default();
     assert_eq!(tuning(""), usual);
-    let fixed = tearless_net::Tuning { learned_timeouts: false, ..usual };
+    let fixed = tearless_circuits::Tuning { learned_timeouts: false, ..usual };
     assert_eq!(tuning("LearnCircuitBuildTimeout 0"), fixed);
-    let parallel = tearless_net::Tuning { parallel_introductions: true, ..usual };
+    let parallel = tearless_circuits::Tuning { parallel_introductions: true, ..usual };
     assert_eq!(tuning("ParallelIntroductions 1"), parallel);
 }

@@ -150,7 +150,7 @@ fn secret_key(word: &str) -> Result<(Zeroizing<[u8; 64]>, bool), Reply> {
     let is = |text: &str, name| text.eq_ignore_ascii_case(name);
     if is(kind, "NEW") && (is(blob, "BEST") || is(blob, KEY_TYPE)) {
         let (file, mut key) =
-            (key_file::generate_ed25519(&mut tearless_net::key_rng()), Zeroizing::new([0; 64]));
+            (key_file::generate_ed25519(&mut tearless_host::key_rng()), Zeroizing::new([0; 64]));
         key.copy_from_slice(&file[file.len() - 64..]);
         Ok((key, true))
     } else if is(kind, KEY_TYPE) {

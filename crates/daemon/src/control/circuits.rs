@@ -2,8 +2,9 @@
 //! 4.1.2 and 3.14).
 
 use data_encoding::HEXUPPER;
-use tearless_net::events::{CircuitChange, CircuitStatus, StreamChange, StreamStatus};
-use tearless_net::{Circuit, Error, Network, Role};
+use tearless_channel::events::{CircuitChange, CircuitStatus, StreamChange, StreamStatus};
+use tearless_channel::{Circuit, Error, Role};
+use tearless_circuits::Network;
 use tearless_proto::RelayIdentity;
 
 use super::bare;

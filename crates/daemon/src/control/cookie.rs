@@ -22,7 +22,7 @@ pub(super) struct Proofs {
 impl Cookie {
     pub(super) fn generate() -> Self {
         let mut cookie = Self(Box::default());
-        tearless_net::key_rng().fill_bytes(cookie.0.as_mut_slice());
+        tearless_host::key_rng().fill_bytes(cookie.0.as_mut_slice());
         cookie
     }
 
@@ -53,6 +53,6 @@ impl Cookie {
 
 pub(super) fn nonce() -> [u8; 32] {
     let mut nonce = [0; 32];
-    tearless_net::key_rng().fill_bytes(&mut nonce);
+    tearless_host::key_rng().fill_bytes(&mut nonce);
     nonce
 }

@@ -1,8 +1,9 @@
 //! The directory as controllers read it. Its text is not kept in memory, so it comes from the cache.
 
 use data_encoding::BASE64_NOPAD;
+use tearless_circuits::Network;
 use tearless_dir::Directory;
-use tearless_net::{Network, off_reactor};
+use tearless_host::off_reactor;
 
 /// `None` until a consensus has been verified.
 pub(super) fn consensus(network: &Network) -> Option<String> {

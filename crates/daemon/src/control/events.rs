@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Mutex, Weak};
 
-use tearless_net::lock;
+use tearless_host::lock;
 use tokio::sync::{Notify, mpsc};
 
 use super::reply::{Code, Line, Reply, unrecognized};

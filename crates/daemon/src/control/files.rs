@@ -6,7 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 
 use anyhow::{Context, ensure};
 use aws_lc_rs::constant_time::verify_slices_are_equal;
-use tearless_dir::file;
+use tearless_host::file;
 use zeroize::Zeroizing;
 
 use crate::config::control::SharedFile;

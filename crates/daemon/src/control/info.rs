@@ -5,7 +5,7 @@ use std::path::Path;
 
 use nix::unistd::{Uid, User};
 use rustix::process::{Resource, getrlimit};
-use tearless_net::Traffic;
+use tearless_host::Traffic;
 
 use super::commands::{self, Session};
 use super::reply::{Code, Line, Reply, unrecognized};

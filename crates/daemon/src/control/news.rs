@@ -1,8 +1,9 @@
 //! What happens on the network, in tor's words (control-spec, section 4.1).
 
 use data_encoding::BASE64_NOPAD;
-use tearless_net::events::{Kind, Transfer, TransferStep};
-use tearless_net::{Error, Network, Phase};
+use tearless_channel::events::{Kind, Transfer, TransferStep};
+use tearless_channel::{Error, Phase};
+use tearless_circuits::Network;
 
 use super::reply::Line;
 use super::{Events, bare, circuits, directory, syntax};

@@ -24,7 +24,7 @@ pub(crate) struct HashedPassword {
 impl HashedPassword {
     pub(crate) fn new(password: &[u8]) -> Self {
         let mut salt = [0; SALT_BYTES];
-        tearless_net::key_rng().fill_bytes(&mut salt);
+        tearless_host::key_rng().fill_bytes(&mut salt);
         Self { salt, coded_count: CODED_COUNT, digest: stretch(&salt, CODED_COUNT, password) }
     }
 

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Mutex;
 
 use tearless_client::Client;
-use tearless_net::lock;
+use tearless_host::lock;
 use tearless_proto::onion::ClientKey;
 use tor_hscrypto::pk::HsId;
 

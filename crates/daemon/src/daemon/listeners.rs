@@ -4,7 +4,7 @@
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
-use tearless_net::lock;
+use tearless_host::lock;
 
 use super::Daemon;
 use super::tasks::Task;

@@ -8,8 +8,8 @@ use std::time::Duration;
 use futures::future::join_all;
 use rustix::io::Errno;
 use rustix::process::{Pid, test_kill_process};
-use tearless_net::events::Event;
-use tearless_net::{Traffic, lock};
+use tearless_channel::events::Event;
+use tearless_host::{Traffic, lock};
 use tokio::sync::broadcast::{Receiver, error::RecvError};
 use tokio::time::{MissedTickBehavior, interval};
 

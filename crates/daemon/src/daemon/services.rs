@@ -4,8 +4,9 @@ use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard};
 
 use anyhow::{Context, ensure};
+use tearless_circuits::Network;
 use tearless_dir::key_file;
-use tearless_net::{Network, lock, off_reactor};
+use tearless_host::{lock, off_reactor};
 use tearless_service::{Passes, Service};
 use tor_hscrypto::pk::HsId;
 

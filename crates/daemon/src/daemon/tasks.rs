@@ -9,7 +9,7 @@ use std::task::Poll;
 use anyhow::anyhow;
 use futures::FutureExt;
 use futures::future::BoxFuture;
-use tearless_net::lock;
+use tearless_host::lock;
 use tokio::sync::Notify;
 use tokio::task::AbortHandle;
 

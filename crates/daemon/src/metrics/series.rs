@@ -1,6 +1,6 @@
 //! What is served: tor's series for onion services under tor's names, and ours beside them.
 
-use tearless_net::Traffic;
+use tearless_host::Traffic;
 use tearless_service::{LaneCounts, Status};
 
 use super::exposition::Exposition;

@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Mutex;
 use std::time::Duration;
 
-use tearless_net::events::{Event, Kind, ServiceStep, Stage, TransferStep, VisitStep};
-use tearless_net::lock;
+use tearless_channel::events::{Event, Kind, ServiceStep, Stage, TransferStep, VisitStep};
+use tearless_host::lock;
 use tokio::time::Instant;
 use tor_hscrypto::pk::HsId;
 

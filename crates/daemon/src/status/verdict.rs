@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use tearless_net::lock;
+use tearless_host::lock;
 use tokio::time::Instant;
 
 use super::{Count, Report, ServiceReport};

@@ -5,7 +5,7 @@ use std::io::{self, ErrorKind};
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
-use tearless_dir::file;
+use tearless_host::file;
 
 use super::Report;
 

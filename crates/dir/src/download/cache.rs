@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::PathBuf;
 
-use crate::file;
+use tearless_host::file;
 
 /// The first line of every file. A file with another is ignored, and downloaded again.
 const HEADER: &[u8] = b"tearless-cache 1\n";

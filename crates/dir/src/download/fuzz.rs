@@ -7,11 +7,12 @@ use std::sync::LazyLock;
 use rand::SeedableRng;
 use rand::rngs::StdRng;
 use tearless_fuzz::{Harness, Input, chunk, scratch};
+use tearless_host::Clock;
 use tearless_proto::certified::MlDsaSecret;
 use tor_netdir::testnet;
 
 use super::*;
-use crate::{AddressFamilies, Clock, Guards, key_file};
+use crate::{AddressFamilies, Guards, key_file};
 
 #[test]
 fn directory_withstands_the_kept_inputs() {

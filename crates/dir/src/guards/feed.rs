@@ -6,14 +6,15 @@ use std::time::{Duration, SystemTime};
 use futures::StreamExt;
 use futures::channel::mpsc;
 use futures::stream::BoxStream;
+use tearless_host::Clock;
 use tokio::time::{Instant, Sleep};
 use tor_netdir::params::NetParameters;
 use tor_netdir::{DirEvent, Error, NetDir, NetDirProvider, Timeliness};
 use tor_netdoc::doc::netstatus::ProtoStatuses;
 use tor_rtcompat::SleepProvider;
 
+use crate::View;
 use crate::view::usable_until;
-use crate::{Clock, View};
 
 pub(super) struct Feed(Mutex<State>, Clock);
 

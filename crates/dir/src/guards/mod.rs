@@ -8,6 +8,7 @@ use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
+use tearless_host::Clock;
 use tearless_proto::{RelayIdentity, Target};
 use tokio::time::Instant;
 use tor_dircommon::fallback::FallbackList;
@@ -21,7 +22,7 @@ use tor_netdir::{NetDirProvider, Relay};
 use tor_rtcompat::tokio::TokioRustlsRuntime;
 use tor_rtcompat::{CompoundRuntime, RuntimeSubstExt};
 
-use crate::{AddressFamilies, Clock, PathError, View, directory_server};
+use crate::{AddressFamilies, PathError, View, directory_server};
 use feed::{Feed, GuardClock};
 use storage::Storage;
 

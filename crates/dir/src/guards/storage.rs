@@ -8,10 +8,10 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
+use tearless_host::file;
 use tor_persist::{LockStatus, StateMgr};
 
 use super::GuardsError;
-use crate::file;
 
 const NAME: &str = "tearless-guards.json";
 const VERSION: u64 = 1;

@@ -30,7 +30,7 @@ fn view_with(unstable: &HashSet<u8>, guards_in_use: i32) -> std::sync::Arc<View>
 
 async fn open(directory: &TempDir, view: &std::sync::Arc<View>) -> Paths {
     let guards =
-        Guards::open(directory.path(), AddressFamilies::default(), crate::Clock::default())
+        Guards::open(directory.path(), AddressFamilies::default(), tearless_host::Clock::default())
             .unwrap();
     guards.update(view.clone());
     settle().await;
@@ -188,8 +188,9 @@ async fn guards_that_are_really_down_are_left() {
 async fn a_damaged_guard_file_is_set_aside_and_a_later_format_is_left_alone() {
     let directory = TempDir::new().unwrap();
     let path = directory.path().join("tearless-guards.json");
-    let open =
-        || Guards::open(directory.path(), AddressFamilies::default(), crate::Clock::default());
+    let open = || {
+        Guards::open(directory.path(), AddressFamilies::default(), tearless_host::Clock::default())
+    };
     for damaged in [r#"{"version":1,"sta"#, r#"{"version":1,"state":7}"#, "[]"] {
         std::fs::write(&path, damaged).unwrap();
         assert!(open().is_ok());
@@ -243,7 +244,7 @@ async fn is_kept(directory: &TempDir, day: u32, consensus_days: u32) -> bool {
     let netdir = netdir.unwrap().unwrap_if_sufficient().unwrap();
     let view: std::sync::Arc<_> =
         View::new(netdir, Params::default(), Default::default(), None, true).into();
-    let clock = crate::Clock::virtual_from(start);
+    let clock = tearless_host::Clock::virtual_from(start);
     let guards = Guards::open(directory.path(), AddressFamilies::default(), clock).unwrap();
     let paths = Paths::new(PathRules::default(), guards);
     paths.guards().update(view.clone());
@@ -272,7 +273,7 @@ async fn a_guard_is_kept_for_48_to_60_days_from_its_first_use() {
 async fn a_clock_that_is_set_forward_costs_no_guard() {
     let directory = TempDir::new().unwrap();
     assert!(is_kept(&directory, 365, 1).await);
-    let wrong = crate::Clock::virtual_from(SystemTime::now() + 365 * DAY);
+    let wrong = tearless_host::Clock::virtual_from(SystemTime::now() + 365 * DAY);
     let restarted = Guards::open(directory.path(), AddressFamilies::default(), wrong).unwrap();
     settle().await;
     assert!(has_used_guard(&directory, &restarted));

@@ -8,8 +8,9 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use anyhow::{Context, Result};
 use futures::future::join_all;
-use tearless_dir::{Certificate, Clock, Documents};
-use tearless_net::{Network, key_rng, lock};
+use tearless_circuits::Network;
+use tearless_dir::{Certificate, Documents};
+use tearless_host::{Clock, key_rng, lock};
 use tearless_proto::certified::{KeyList, MlDsaId, MlDsaSecret, RelayCertificate};
 use tearless_proto::{Capabilities, LinkSpecifiers, RelayIdentity, Target};
 use tokio::sync::watch;

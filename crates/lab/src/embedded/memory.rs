@@ -8,8 +8,7 @@ use std::time::{Duration, SystemTime};
 
 use futures::future::{BoxFuture, ready};
 use futures::{FutureExt, StreamExt};
-use tearless_dir::Clock;
-use tearless_net::{Bandwidth, Connection, Host, Incoming, Throttle, Transport, lock};
+use tearless_host::{Bandwidth, Clock, Connection, Host, Incoming, Throttle, Transport, lock};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, duplex, split};
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;

@@ -3,7 +3,8 @@
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Result, bail};
-use tearless_net::{Circuit, key_rng};
+use tearless_channel::Circuit;
+use tearless_host::key_rng;
 use tearless_pass::{Batch, MAX_BATCH, Pass, PublishedKeys, Reassembly, Reply, Request, ServiceId};
 use tearless_proto::onion::Puzzle;
 use tokio::time::timeout;

@@ -89,7 +89,7 @@ impl Stage {
             Some(daemon.map(|daemon| (class, daemon)))
         });
         let clients = clients.into_iter().flatten().collect::<Result<Vec<_>>>()?;
-        let observer = Visitor::start(tearless_net::Config::new(
+        let observer = Visitor::start(tearless_circuits::Config::new(
             network.authorities().clone(),
             home("observer"),
         ))?;

@@ -4,7 +4,7 @@
 pub mod steps;
 
 use anyhow::Result;
-use tearless_net::events::{Event, Kind, RelayStep, ServiceStep, VisitStep};
+use tearless_channel::events::{Event, Kind, RelayStep, ServiceStep, VisitStep};
 use tokio::time::Instant;
 
 use super::Setup;

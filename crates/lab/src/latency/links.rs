@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 
 use futures::FutureExt;
 use futures::future::{BoxFuture, ready};
-use tearless_net::{Connection, Host, Incoming, Transport, lock};
+use tearless_host::{Connection, Host, Incoming, Transport, lock};
 use tokio::io::{duplex, split};
 use tokio::sync::watch;
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::Result;
 use futures::future::try_join_all;
 use humantime::format_duration;
-use tearless_net::Stream;
+use tearless_channel::Stream;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::stage::Stage;
@@ -31,7 +31,7 @@ pub(super) async fn exchange(
         {
             filled += length;
         }
-        Ok::<_, tearless_net::Error>(())
+        Ok::<_, tearless_channel::Error>(())
     };
     let talked = timeout(patience, talk).await.map_err(|_| "no response in time")?;
     talked.map_err(|error| error.to_string())?;

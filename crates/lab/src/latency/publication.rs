@@ -4,7 +4,7 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use tearless_net::events::{Event, Kind, ServiceStep, TransferStep};
+use tearless_channel::events::{Event, Kind, ServiceStep, TransferStep};
 use tokio::time::{sleep, timeout_at};
 
 use super::Setup;

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use tearless_net::Tuning;
+use tearless_circuits::Tuning;
 
 use super::Experiment::{self, Connection, EarlyVisit, Publication, Restart};
 use super::absence::REPLY;

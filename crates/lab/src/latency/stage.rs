@@ -9,8 +9,9 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
 use futures::StreamExt;
-use tearless_net::events::Event;
-use tearless_net::{Connection, Host, Incoming, Network, lock};
+use tearless_channel::events::Event;
+use tearless_circuits::Network;
+use tearless_host::{Connection, Host, Incoming, lock};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::sync::broadcast;
 use tokio::task::JoinSet;

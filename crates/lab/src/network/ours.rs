@@ -6,7 +6,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::Result;
-use tearless_net::Host;
+use tearless_host::Host;
 use tokio::runtime::Runtime;
 
 use super::launch::nodes_directory;

@@ -10,10 +10,12 @@ use std::time::{Duration, SystemTime};
 use futures::StreamExt;
 use futures::future::join_all;
 use safelog::DisplayRedacted;
+use tearless_channel::{Error, http};
+use tearless_circuits::Network;
 use tearless_client::{Client, Listener};
 use tearless_dir::Authorities;
+use tearless_host::{Connection, key_rng};
 use tearless_lab::embedded::{Memory, Wire};
-use tearless_net::{Connection, Error, Network, http, key_rng};
 use tearless_proto::link::{Padding, PaddingLevel};
 use tearless_proto::onion::{BlindedSecret, Descriptor, IntroductionPoint};
 use tearless_proto::relay::{Begin, Command, IpPreference};
@@ -37,13 +39,13 @@ const SECOND: Duration = Duration::from_secs(1);
 const MIB: usize = 1 << 20;
 
 /// The settings for a host that is alone in its network.
-fn alone() -> (tearless_net::Config, TempDir) {
+fn alone() -> (tearless_circuits::Config, TempDir) {
     let (signers, pin, servers, fallbacks) = Default::default();
     let authorities = Authorities { signers, pin, servers, fallbacks, testing: true };
     let host = Memory::new(SystemTime::now()).host([127, 3, 0, 1].into(), Wire::default());
     let directory = TempDir::new().unwrap();
-    let config = tearless_net::Config::new(authorities, directory.path().into());
-    (tearless_net::Config { host, ..config }, directory)
+    let config = tearless_circuits::Config::new(authorities, directory.path().into());
+    (tearless_circuits::Config { host, ..config }, directory)
 }
 
 fn reply(encoding: &str, body: impl Iterator<Item = Vec<u8>> + Send + 'static) -> Reply {
@@ -260,7 +262,7 @@ fn silent_slow_and_endless_socks_peers_are_dropped() {
 
 /// A published service that may queue this much, and a visitor to it.
 async fn service_and_visitor(world: &mut World, memory_limit: usize) -> (HsId, Visitor) {
-    let config = tearless_net::Config { memory_limit, ..world.new_host(Wire::default()) };
+    let config = tearless_circuits::Config { memory_limit, ..world.new_host(Wire::default()) };
     let host = Visitor::start(config, Default::default());
     let ports = backends(&host.network.config().host).await;
     let config = tearless_service::Config::new(Default::default(), ports);

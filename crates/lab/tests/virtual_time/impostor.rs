@@ -6,8 +6,9 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use futures::StreamExt;
-use tearless_net::link::{Port, RelayCredentials, Switch};
-use tearless_net::{Network, key_rng, now};
+use tearless_channel::link::{Port, RelayCredentials, Switch};
+use tearless_circuits::Network;
+use tearless_host::{key_rng, now};
 use tearless_proto::cell::Cell;
 use tearless_proto::circuit::{Inbound, RelayHop, Streams};
 use tearless_proto::handshake::{OnionKeys, answer_create};
@@ -30,7 +31,7 @@ struct Impostor {
 
 /// Starts one, which gives `answer` the path of each request.
 pub async fn impostor(
-    config: tearless_net::Config,
+    config: tearless_circuits::Config,
     answer: impl Fn(&str) -> Reply + Send + Sync + 'static,
 ) -> Target {
     let (network, rng) = (Network::new(config).unwrap(), &mut key_rng());

@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
+use tearless_channel::{Circuit, Error};
 use tearless_client::Spending;
 use tearless_lab::embedded::Wire;
-use tearless_net::{Circuit, Error};
 use tearless_pass::{KeyId, Reassembly, Refusal, Reply, Request};
 use tearless_service::{Earning, PassConfig};
 use tokio::io::DuplexStream;

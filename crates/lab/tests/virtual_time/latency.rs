@@ -3,10 +3,10 @@
 use std::num::NonZeroU64;
 use std::time::Duration;
 
+use tearless_circuits::Tuning;
 use tearless_lab::LinkShape;
 use tearless_lab::latency::{Experiment, Setup, Shortcut};
 use tearless_lab::report::{Section, Series, Statistic};
-use tearless_net::Tuning;
 
 const LINK: Duration = Duration::from_millis(25);
 

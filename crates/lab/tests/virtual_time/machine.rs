@@ -8,9 +8,10 @@ use std::time::Duration;
 
 use futures::FutureExt;
 use futures::future::BoxFuture;
-use tearless_dir::Clock;
-use tearless_net::events::{Event, Kind};
-use tearless_net::{Connection, Incoming, Network, Role, Transport};
+use tearless_channel::Role;
+use tearless_channel::events::{Event, Kind};
+use tearless_circuits::Network;
+use tearless_host::{Clock, Connection, Incoming, Transport};
 use tearless_proto::Target;
 use tearless_service::Service;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, duplex, split};
@@ -44,7 +45,7 @@ pub struct Machine {
 }
 
 /// Puts `config`'s host behind a line that can be spoilt.
-pub fn spoilable(config: &mut tearless_net::Config) -> watch::Sender<Trouble> {
+pub fn spoilable(config: &mut tearless_circuits::Config) -> watch::Sender<Trouble> {
     let trouble = watch::Sender::default();
     let line = Line { base: config.host.transport.clone(), trouble: trouble.subscribe() };
     config.host.transport = Arc::new(line);
@@ -74,7 +75,7 @@ impl Machine {
 
     fn boot(
         trouble: watch::Sender<Trouble>,
-        network: tearless_net::Config,
+        network: tearless_circuits::Config,
         config: tearless_service::Config,
     ) -> Self {
         let (network, mut tasks) = (Network::new(network).unwrap(), JoinSet::new());
@@ -115,7 +116,7 @@ impl Machine {
     /// How long it is until a new client gets a reply, if one starts every second.
     pub async fn time_to_serve(
         &self,
-        mut new_host: impl FnMut() -> tearless_net::Config,
+        mut new_host: impl FnMut() -> tearless_circuits::Config,
     ) -> Duration {
         let (began, mut visits) = (Instant::now(), JoinSet::new());
         while began.elapsed() < Duration::from_secs(120) {

@@ -5,8 +5,9 @@ use std::sync::Mutex;
 use std::time::Duration;
 
 use safelog::DisplayRedacted;
+use tearless_channel::{Circuit, Role};
+use tearless_host::lock;
 use tearless_lab::embedded::Wire;
-use tearless_net::{Circuit, Role, lock};
 use tearless_proto::onion::ClientKey;
 use tearless_service::{Config, Service};
 use tokio::time::{sleep, timeout};

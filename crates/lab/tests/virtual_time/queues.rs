@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
+use tearless_host::Bandwidth;
 use tearless_lab::embedded::{Settings, Wire};
-use tearless_net::Bandwidth;
 use tokio::time::sleep;
 
 use crate::world::{ECHO, SOURCE, World, download, round_trip};

@@ -5,8 +5,8 @@ use std::net::SocketAddr;
 use std::sync::Mutex;
 use std::time::Duration;
 
+use tearless_channel::events::Kind;
 use tearless_lab::embedded::{Node, Settings};
-use tearless_net::events::Kind;
 use tearless_proto::Target;
 use tokio::time::sleep;
 

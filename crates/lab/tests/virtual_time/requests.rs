@@ -8,8 +8,10 @@ use std::time::Duration;
 
 use futures::FutureExt;
 use futures::future::BoxFuture;
+use tearless_channel::{Circuit, Error, http};
+use tearless_circuits::Network;
+use tearless_host::{Connection, Incoming, Transport};
 use tearless_lab::embedded::{Settings, Wire};
-use tearless_net::{Circuit, Connection, Error, Incoming, Network, Transport, http};
 use tearless_proto::onion::{RateLimit, establish_intro};
 use tearless_proto::relay::{Begin, Command, EndReason, IpPreference};
 use tearless_proto::{LinkSpecifiers, RelayIdentity, Target};

@@ -6,9 +6,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use futures::future::join_all;
+use tearless_channel::events::{CircuitChange, CircuitStatus, Kind, Transfer, TransferStep};
+use tearless_channel::{Circuit, Error, Role};
+use tearless_circuits::{Network, Race};
 use tearless_dir::Purpose;
-use tearless_net::events::{CircuitChange, CircuitStatus, Kind, Transfer, TransferStep};
-use tearless_net::{Circuit, Error, Network, Race, Role};
 use tokio::time::{Instant, sleep};
 
 use crate::machine::{Machine, seen};

@@ -13,10 +13,10 @@ use futures::FutureExt;
 use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
 use rand::{RngExt, SeedableRng};
-use tearless_client::Spending;
-use tearless_net::events::{
+use tearless_channel::events::{
     CircuitChange, CircuitStatus, Event, Kind, ServiceStep, Transfer, TransferStep,
 };
+use tearless_client::Spending;
 use tearless_proto::RelayIdentity;
 use tearless_service::{Earning, PassConfig};
 use tokio::sync::broadcast::Receiver;
@@ -203,7 +203,7 @@ async fn visit_with(world: &mut World, wallet: Option<&[u8]>, address: &str) -> 
     let host = world.new_host(TYPICAL);
     let (path, mut config) = (host.data_directory.join(WALLET), tearless_client::Config::default());
     if let Some(wallet) = wallet {
-        tearless_dir::file::replace_hastily(&path, wallet).unwrap();
+        tearless_host::file::replace_hastily(&path, wallet).unwrap();
     }
     config.passes.spending = Spending::Always;
     let visitor = Visitor::start(host, config);

@@ -5,9 +5,10 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use data_encoding::HEXUPPER;
+use tearless_channel::{Error, http};
+use tearless_circuits::{Config, PostQuantum};
 use tearless_dir::{Directory, DirectoryError, Documents, Use, directory_server};
 use tearless_lab::embedded::{Node, Settings, Wire};
-use tearless_net::{Config, Error, PostQuantum, http};
 use tearless_proto::certified::{KeyList, MlDsaSecret};
 use tearless_relay::Authority;
 use tokio::time::{sleep, timeout};

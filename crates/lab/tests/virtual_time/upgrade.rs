@@ -3,10 +3,12 @@
 use std::time::Duration;
 
 use futures::future::join_all;
+use tearless_channel::Error;
+use tearless_channel::link::Port;
+use tearless_circuits::PostQuantum;
 use tearless_dir::Purpose;
+use tearless_host::key_rng;
 use tearless_lab::embedded::Wire;
-use tearless_net::link::Port;
-use tearless_net::{Error, PostQuantum, key_rng};
 use tearless_proto::circuit::Circuit;
 use tearless_proto::link::{Padding, PaddingLevel};
 use tearless_proto::relay::Command;

@@ -5,10 +5,10 @@ use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
 use futures::StreamExt;
+use tearless_circuits::{Config, Network, PostQuantum};
 use tearless_client::{Client, Isolation, Listener};
-use tearless_dir::Clock;
+use tearless_host::{Clock, Connection, Host};
 use tearless_lab::embedded::{Embedded, Layout, Memory, Place, Settings, Wire};
-use tearless_net::{Config, Connection, Host, Network, PostQuantum};
 use tearless_proto::Target;
 use tearless_service::{Backend, Service};
 use tempfile::TempDir;

@@ -3,9 +3,9 @@
 use std::net::SocketAddr;
 use std::sync::Arc;
 
+use tearless_channel::Error;
+use tearless_channel::link::Port;
 use tearless_dir::is_internal;
-use tearless_net::Error;
-use tearless_net::link::Port;
 use tearless_proto::cell::Cell;
 use tearless_proto::{LinkSpecifiers, RelayIdentity};
 

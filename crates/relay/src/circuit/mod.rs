@@ -12,8 +12,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use futures::future::BoxFuture;
-use tearless_net::link::Port;
-use tearless_net::{Error, key_rng, now};
+use tearless_channel::Error;
+use tearless_channel::link::Port;
+use tearless_host::{key_rng, now};
 use tearless_proto::Violation;
 use tearless_proto::cell::{Cell, LinkCommand};
 use tearless_proto::circuit::{Inbound, RelayHop};

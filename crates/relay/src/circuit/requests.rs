@@ -1,7 +1,7 @@
 //! What a circuit's origin can ask the relay to become.
 
 use futures::FutureExt;
-use tearless_net::events::{Kind, RelayStep};
+use tearless_channel::events::{Kind, RelayStep};
 use tearless_proto::Violation;
 use tearless_proto::handshake::parse_extend;
 use tearless_proto::onion::{Cookie, Sealed, verify_establish_intro};

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Instant;
 
-use tearless_net::link::Port;
+use tearless_channel::link::Port;
 use tearless_proto::Violation;
 use tearless_proto::cell::Cell;
 use tearless_proto::circuit::{Progress, RelayHop, Streams};

@@ -14,7 +14,7 @@ use std::time::SystemTime;
 use flate2::Compression;
 use flate2::read::ZlibEncoder;
 use tearless_dir::{Certificate, Documents};
-use tearless_net::lock;
+use tearless_host::lock;
 use tearless_proto::onion::Envelope;
 
 use crate::Running;

@@ -12,9 +12,9 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
 
+use tearless_channel::link::RelayCredentials;
 use tearless_dir::key_file::KeyError;
-use tearless_net::link::RelayCredentials;
-use tearless_net::{key_rng, lock};
+use tearless_host::{key_rng, lock};
 use tearless_proto::Params;
 use tearless_proto::link::{Credentials, random_host};
 use tor_cert::x509::TlsKeyAndCert;

@@ -9,9 +9,9 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use rand::RngExt;
-use tearless_dir::file::PRIVATE;
 use tearless_dir::key_file::{KeyError, read, write};
-use tearless_net::key_rng;
+use tearless_host::file::PRIVATE;
+use tearless_host::key_rng;
 use tearless_proto::{KemKey, KemSecret, Params, X25519Secret};
 use tor_llcrypto::pk::curve25519::StaticSecret;
 use tor_llcrypto::pk::ed25519::ExpandedKeypair;

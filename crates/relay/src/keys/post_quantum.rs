@@ -4,9 +4,9 @@
 use std::path::Path;
 
 use rand::Rng;
-use tearless_dir::file::PRIVATE;
 use tearless_dir::key_file::{KeyError, is_intact, read, read_or_create, write};
-use tearless_net::key_rng;
+use tearless_host::file::PRIVATE;
+use tearless_host::key_rng;
 use tearless_proto::KemSecret;
 use tearless_proto::certified::MlDsaSecret;
 use zeroize::Zeroizing;

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use tearless_net::lock;
+use tearless_host::lock;
 use tearless_pass::Rejection;
 use tearless_proto::onion::{Introduction, Puzzle, Sealed};
 

@@ -5,7 +5,7 @@ use std::fmt::Display;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tearless_net::{key_rng, lock, now};
+use tearless_host::{key_rng, lock, now};
 use tearless_proto::onion::{Defences, PowParams};
 use tokio::sync::{oneshot, watch};
 use tokio::time::{Instant, timeout_at};

@@ -21,8 +21,8 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use tearless_dir::Clock;
-use tearless_net::{PostQuantum, Priority, in_background, key_rng, lock};
+use tearless_circuits::PostQuantum;
+use tearless_host::{Clock, Priority, in_background, key_rng, lock};
 use tearless_pass::Claim;
 use tearless_proto::onion::{Blinded, Introduction, RequestId};
 use tokio::sync::Notify;
@@ -144,10 +144,10 @@ impl Admission {
             }
         }
         if (backlog.inbox.len(), backlog.threads) == (1, 0)
-            && NEXT_LONE_CHECK.get() <= Some(tearless_net::now())
+            && NEXT_LONE_CHECK.get() <= Some(tearless_host::now())
             && let Some((lane, request)) = backlog.inbox.take(rng)
         {
-            NEXT_LONE_CHECK.set(Some(tearless_net::now() + LONE_CHECK_INTERVAL));
+            NEXT_LONE_CHECK.set(Some(tearless_host::now() + LONE_CHECK_INTERVAL));
             drop(backlog);
             return self.settle(lane, request, Self::check);
         }

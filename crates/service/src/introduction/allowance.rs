@@ -1,7 +1,7 @@
 //! Limits the paths that a service draws for its introduction points. Relays that keep ending those
 //! circuits could otherwise have it try paths until one suits them.
 
-use tearless_net::{Bandwidth, Throttle};
+use tearless_host::{Bandwidth, Throttle};
 use tokio::sync::Mutex;
 
 const PERIOD_SECONDS: u64 = 300;

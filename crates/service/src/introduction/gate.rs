@@ -7,7 +7,7 @@
 use std::collections::HashSet;
 use std::sync::Mutex;
 
-use tearless_net::lock;
+use tearless_host::lock;
 use tearless_proto::X25519Secret;
 use tearless_proto::onion::{Offer, RequestId};
 

@@ -12,7 +12,7 @@ use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use tearless_dir::file;
+use tearless_host::file;
 use tearless_proto::LinkSpecifiers;
 use tearless_proto::onion::{Offer, RequestId};
 use zeroize::Zeroizing;

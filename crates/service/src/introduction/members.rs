@@ -4,8 +4,9 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
+use tearless_circuits::PostQuantum;
 use tearless_dir::View;
-use tearless_net::{PostQuantum, lock, off_reactor};
+use tearless_host::{lock, off_reactor};
 use tearless_proto::onion::{Descriptor, IntroductionPoint, Offer, RequestId};
 use tokio::sync::mpsc;
 use tokio::task::{AbortHandle, Id, JoinSet};

@@ -11,8 +11,8 @@ mod point;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tearless_net::Backoff;
-use tearless_net::events::ServiceStep;
+use tearless_channel::events::ServiceStep;
+use tearless_host::Backoff;
 use tearless_proto::onion::{ClientPublicKey, IntroductionPoint, Offer};
 use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, sleep_until};

@@ -3,9 +3,11 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use tearless_channel::events::ServiceStep;
+use tearless_channel::{Circuit, Error, Role};
+use tearless_circuits::Race;
 use tearless_dir::{Purpose, View};
-use tearless_net::events::ServiceStep;
-use tearless_net::{Backoff, Circuit, Error, Race, Role};
+use tearless_host::Backoff;
 use tearless_proto::onion::{Descriptor, IntroductionPoint, Offer, establish_intro};
 use tearless_proto::{Target, Violation};
 use tokio::sync::mpsc;
@@ -61,7 +63,7 @@ impl Terms {
         let (created, lifetime) =
             (service.network.now(), draw("lifetime", 18 * 3600, 24 * 3600, u32::MAX));
         let mut secrets = zeroize::Zeroizing::new([[0; 32]; 2]);
-        rand::Rng::fill_bytes(&mut tearless_net::key_rng(), secrets.as_flattened_mut());
+        rand::Rng::fill_bytes(&mut tearless_host::key_rng(), secrets.as_flattened_mut());
         Some(Self {
             secrets,
             onion_key: relay.onion_key?,

@@ -5,7 +5,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use tearless_net::{Circuit, Error, Priority, in_background, lock, now};
+use tearless_channel::{Circuit, Error};
+use tearless_host::{Priority, in_background, lock, now};
 use tearless_pass::{Malformed, Reassembly, Refusal, Reply, Request};
 use tokio::sync::Notify;
 use tokio::time::timeout;

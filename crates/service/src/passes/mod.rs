@@ -10,8 +10,7 @@ use std::path::Path;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
 
-use tearless_dir::Clock;
-use tearless_net::{lock, off_reactor};
+use tearless_host::{Clock, lock, off_reactor};
 use tearless_pass::{Policy, ServiceId};
 use tearless_proto::onion::Defences;
 use tokio::sync::{broadcast, watch};

@@ -15,8 +15,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::SystemTime;
 
-use tearless_dir::file;
-use tearless_net::{key_rng, lock};
+use tearless_host::{file, key_rng, lock};
 use tearless_pass::{
     Claim, Evaluations, KeyId, KeyRing, Policy, PublishedKeys, Refusal, Rejection, Request,
     ServiceId, Unreadable, Verified,

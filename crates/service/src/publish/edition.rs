@@ -11,8 +11,8 @@ use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use tearless_dir::{View, file};
-use tearless_net::lock;
+use tearless_dir::View;
+use tearless_host::{file, lock};
 use tearless_proto::onion::{BlindedSecret, Defences, Descriptor, DescriptorError, Publication};
 use tokio::time::Instant;
 use tor_hscrypto::time::TimePeriod;
@@ -57,7 +57,7 @@ impl Period {
         revisions: Arc<Mutex<Revisions>>,
     ) -> Option<Self> {
         let keys =
-            BlindedSecret::new(&service.identity.keypair, period, &mut tearless_net::key_rng())?;
+            BlindedSecret::new(&service.identity.keypair, period, &mut tearless_host::key_rng())?;
         Some(Self { period, keys, announced: false.into(), latest: Mutex::default(), revisions })
     }
 

@@ -11,7 +11,7 @@ use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Mutex};
 
 use tearless_dir::View;
-use tearless_net::lock;
+use tearless_host::lock;
 use tearless_proto::onion::Blinded;
 use tokio::sync::watch;
 use tokio::task::JoinSet;

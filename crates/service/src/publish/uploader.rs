@@ -4,8 +4,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use tearless_net::events::TransferStep;
-use tearless_net::{Backoff, Circuit, Error, Pace, Race, Role, Shelf, Upset, lock};
+use tearless_channel::events::TransferStep;
+use tearless_channel::{Circuit, Error, Role};
+use tearless_circuits::{Pace, Race, Shelf, Upset};
+use tearless_host::{Backoff, lock};
 use tearless_proto::Target;
 use tearless_proto::onion::{Defences, Descriptor};
 use tokio::sync::watch;

@@ -5,10 +5,10 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use serde_json::{Value, json};
+use tearless_channel::events::Stage;
 use tearless_client::VisitError;
 use tearless_lab::latency::steps::NAMES;
 use tearless_lab::report::{self, Series, Span, Statistic};
-use tearless_net::events::Stage;
 
 use super::Target;
 

@@ -2,9 +2,9 @@
 
 use std::time::{Duration, SystemTime};
 
+use tearless_channel::Error;
 use tearless_dir::{Authorities, Directory, DirectoryError, Use};
 use tearless_lab::Daemon;
-use tearless_net::Error;
 use tearless_proto::{LinkSpecifiers, RelayIdentity, Target, Violation};
 
 use crate::harness::Implementation::Ours;

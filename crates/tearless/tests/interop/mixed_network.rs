@@ -57,7 +57,7 @@ struct Turn {
 impl Turn {
     fn take() -> Self {
         static ALONE: Mutex<()> = Mutex::new(());
-        let (scene, _alone) = (Scene::mixed(plan), tearless_net::lock(&ALONE));
+        let (scene, _alone) = (Scene::mixed(plan), tearless_host::lock(&ALONE));
         let logged_before = OURS.map(|relay| log(&scene, relay).len());
         Self { scene, logged_before, _alone }
     }

@@ -9,9 +9,9 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use futures::future::try_join_all;
+use tearless_circuits::PostQuantum;
 use tearless_dir::Purpose;
 use tearless_lab::{Endpoint, Network, Plan, Scratch, Software, Visitor, onion_address, web};
-use tearless_net::PostQuantum;
 use tearless_proto::handshake::Protection;
 use tearless_service::{Backend, Service};
 
@@ -66,8 +66,9 @@ impl Pair {
         let keys = home.join("keys");
         std::fs::create_dir_all(&keys)?;
         let start = |name| {
-            let config = tearless_net::Config::new(network.authorities().clone(), home.join(name));
-            Visitor::start(tearless_net::Config { post_quantum, ..config })
+            let config =
+                tearless_circuits::Config::new(network.authorities().clone(), home.join(name));
+            Visitor::start(tearless_circuits::Config { post_quantum, ..config })
         };
         let (client, host) = (start("client")?, start("host")?);
         let ports = vec![(80, Backend::Tcp(([127, 0, 0, 1], port).into()))];

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
-use tearless_net::key_rng;
+use tearless_host::key_rng;
 use tearless_proto::circuit::{Circuit, Event, RelayHop};
 use tearless_proto::handshake::{OnionKeys, answer_create};
 use tearless_proto::{

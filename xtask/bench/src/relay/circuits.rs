@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 use futures::{StreamExt, TryStreamExt, stream};
-use tearless_net::Circuit;
+use tearless_channel::Circuit;
 
 use super::rig::Rig;
 use super::subject::Subject;

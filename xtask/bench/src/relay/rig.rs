@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use data_encoding::HEXUPPER_PERMISSIVE;
+use tearless_circuits::Config;
 use tearless_lab::{Plan, Scratch, StockTor};
-use tearless_net::Config;
 use tearless_proto::Target;
 use tokio::time::timeout;
 
@@ -17,7 +17,7 @@ pub(crate) const NO_FLOOD_LIMITS: [&str; 2] =
 const BOOTSTRAP_PATIENCE: Duration = Duration::from_secs(60);
 
 pub struct Rig {
-    pub client: tearless_net::Network,
+    pub client: tearless_circuits::Network,
     /// Two of each, so that the relay has four links to spread over its threads.
     pub guards: [Target; 2],
     pub exits: [Target; 2],
@@ -38,7 +38,8 @@ impl Rig {
     pub async fn join(network: &tearless_lab::Network) -> Result<Self> {
         let directory = Scratch::new()?;
         let authorities = network.authorities().clone();
-        let client = tearless_net::Network::new(Config::new(authorities, directory.path().into()))?;
+        let client =
+            tearless_circuits::Network::new(Config::new(authorities, directory.path().into()))?;
         tokio::spawn(client.clone().run());
         let nodes = network.directory().join("nodes");
         let [guard0, guard1, exit0, exit1] = ["relay0", "relay1", "exit0", "exit1"]
@@ -55,7 +56,7 @@ impl Rig {
 }
 
 /// The node with this data directory, once the client has its microdescriptor.
-async fn listed(client: &tearless_net::Network, data: impl AsRef<Path>) -> Result<Target> {
+async fn listed(client: &tearless_circuits::Network, data: impl AsRef<Path>) -> Result<Target> {
     let rsa = fingerprint(data.as_ref())?;
     let found = timeout(BOOTSTRAP_PATIENCE, async {
         let mut view = client.view().await;

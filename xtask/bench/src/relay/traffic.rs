@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use tearless_net::Circuit;
+use tearless_channel::Circuit;
 use tearless_proto::relay::{Begin, IpPreference};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use data_encoding::HEXUPPER;
-use tearless_net::events::{StreamChange, StreamStatus};
+use tearless_channel::events::{StreamChange, StreamStatus};
 use tearless_proto::relay::EndReason;
 use tokio::io::{AsyncBufReadExt, BufReader};
 

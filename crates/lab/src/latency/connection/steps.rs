@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::time::Duration;
 
-use tearless_net::events::{Event, Kind, Stage, VisitStep};
+use tearless_channel::events::{Event, Kind, Stage, VisitStep};
 use tearless_proto::onion::Cookie;
 use tokio::sync::broadcast::Receiver;
 use tokio::sync::broadcast::error::TryRecvError;

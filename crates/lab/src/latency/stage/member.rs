@@ -3,9 +3,10 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use tearless_channel::events::{CircuitStatus, Kind};
+use tearless_channel::{Role, Stream};
+use tearless_circuits::{Config, Network};
 use tearless_client::{Client, PassConfig, Spending};
-use tearless_net::events::{CircuitStatus, Kind};
-use tearless_net::{Config, Network, Role, Stream};
 use tearless_service::{Backend, Service};
 use tempfile::TempDir;
 use tokio::sync::broadcast::error::RecvError;

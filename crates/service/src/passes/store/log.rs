@@ -12,8 +12,7 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 
-use tearless_dir::file;
-use tearless_net::lock;
+use tearless_host::{file, lock};
 use tearless_pass::{Fingerprint, Key};
 use tracing::warn;
 

@@ -4,8 +4,10 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use data_encoding::BASE64_NOPAD;
+use tearless_channel::{Circuit, Error, http};
+use tearless_circuits::{Config, Network};
 use tearless_dir::{Authorities, View};
-use tearless_net::{Circuit, Config, Error, Network, http, key_rng};
+use tearless_host::key_rng;
 use tearless_proto::Target;
 use tearless_proto::onion::{
     Blinded, Cookie, Descriptor, PendingRendezvous, RendezvousPoint, Ticket, parse_introduce_ack,

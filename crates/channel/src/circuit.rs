@@ -1,0 +1,349 @@
+//! A handle on a circuit.
+
+mod list;
+mod record;
+mod stream;
+mod task;
+
+use std::sync::Arc;
+
+use tearless_host::{key_rng, lock};
+use tearless_proto::Target;
+use tearless_proto::cipher::Side;
+use tearless_proto::circuit::{self, Event, HopInfo, UsageError};
+use tearless_proto::flow::FlowParams;
+use tearless_proto::handshake::Agreement;
+use tearless_proto::onion::PendingRendezvous;
+use tearless_proto::relay::{Answer, Begin, Command, EndReason};
+use tor_hscrypto::pk::HsId;
+
+use crate::Error;
+use crate::budget::Budget;
+use crate::events::CircuitStatus;
+use crate::link::Link;
+pub use list::CircuitList;
+pub use record::Plan;
+use record::Record;
+pub use record::Role;
+pub use stream::Stream;
+use task::Shared;
+
+/// A circuit that ends here. It closes once every clone and every stream is gone.
+#[derive(Clone)]
+pub struct Circuit(Arc<Handle>);
+
+struct Handle {
+    shared: Arc<Shared>,
+    link: Arc<Link>,
+}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        let mut state = lock(&self.shared.state);
+        state.abandoned = true;
+        while let Some(event) = state.circuit.poll_event() {
+            if let Event::StreamRequested(id, _) = event {
+                state.circuit.streams().release(id, EndReason::DONE, tearless_host::now());
+            }
+        }
+        self.shared.wake.notify_one();
+    }
+}
+
+impl Circuit {
+    /// Makes the first hop of `plan` over `link`.
+    pub async fn create(
+        link: &Arc<Link>,
+        plan: Plan,
+        params: Arc<FlowParams>,
+        budget: Arc<Budget>,
+    ) -> Result<Self, Error> {
+        let mut circuit = circuit::Circuit::new(params);
+        let create =
+            circuit.create(plan.path.first().ok_or(UsageError::WrongState)?, &mut key_rng())?;
+        // A single onion service has no other way to learn that such a link has died.
+        if plan.path.len() > 1 || plan.role == Role::ServiceIntroduction {
+            link.note_user_traffic();
+        }
+        let port = link.open()?;
+        let shared = Shared::spawn(circuit, Record::new(plan), create, port, budget);
+        let circuit = Self(Arc::new(Handle { shared, link: link.clone() }));
+        circuit.hop_added().await?;
+        circuit.record().report(CircuitStatus::Extended);
+        Ok(circuit)
+    }
+
+    /// Makes the next hop of the path.
+    pub async fn extend(&self, next: &Target) -> Result<(), Error> {
+        self.act(|circuit| circuit.extend(next, &mut key_rng()))?;
+        self.hop_added().await?;
+        self.record().report(CircuitStatus::Extended);
+        Ok(())
+    }
+
+    /// Tells listeners that it has every hop of its path.
+    pub fn note_built(&self) {
+        self.record().report(CircuitStatus::Built);
+    }
+
+    /// Gives a spare its use. `path` begins with the spare's own.
+    pub fn repurpose(&self, role: Role, path: Vec<Target>) {
+        self.record().repurpose(role, path);
+    }
+
+    fn record(&self) -> &Record {
+        &self.0.shared.record
+    }
+
+    /// A number that no other circuit of this process has.
+    pub fn id(&self) -> u64 {
+        self.record().id
+    }
+
+    /// When it was launched, for reports.
+    pub fn created(&self) -> std::time::SystemTime {
+        self.record().created
+    }
+
+    /// What it is for.
+    pub fn role(&self) -> Role {
+        self.record().role()
+    }
+
+    /// The service of ours that it belongs to.
+    pub fn service(&self) -> Option<HsId> {
+        self.record().service.get().copied()
+    }
+
+    /// Marks it as that service's.
+    pub fn assign_to(&self, service: HsId) {
+        self.record().service.get_or_init(|| service);
+    }
+
+    /// Whether it has every hop of its path.
+    pub fn is_built(&self) -> bool {
+        self.record().is_built()
+    }
+
+    /// The relays, nearest first.
+    pub fn path(&self) -> &[Target] {
+        self.record().path()
+    }
+
+    /// How each hop is protected, nearest first. It is empty once the circuit has ended.
+    pub fn hops(&self) -> Vec<HopInfo> {
+        lock(&self.0.shared.state).circuit.hops().collect()
+    }
+
+    /// The same, for a log line.
+    pub fn describe(&self) -> String {
+        self.hops().iter().map(HopInfo::to_string).collect::<Vec<_>>().join(", ")
+    }
+
+    /// Whether the circuit has ended.
+    pub fn is_closed(&self) -> bool {
+        lock(&self.0.shared.state).end.is_some()
+    }
+
+    /// Waits for the circuit to end, and says why it did.
+    pub async fn closed(&self) -> Error {
+        self.0.shared.until(&self.0.shared.news, |state| state.end.clone()).await
+    }
+
+    /// The link to its first hop.
+    pub fn link(&self) -> &Arc<Link> {
+        &self.0.link
+    }
+
+    /// Whether its link has gone silent. It may yet work, but nothing new should count on that.
+    pub fn is_stranded(&self) -> bool {
+        self.0.link.is_retired()
+    }
+
+    /// Whether it is closed or stranded.
+    pub fn is_lost(&self) -> bool {
+        self.is_closed() || self.is_stranded()
+    }
+
+    /// Waits until it is stranded.
+    pub async fn stranded(&self) {
+        self.0.link.retired().await;
+    }
+
+    /// Waits for `step`, but gives up once the circuit is stranded.
+    pub async fn unless_stranded<T>(
+        &self,
+        step: impl Future<Output = Result<T, Error>>,
+    ) -> Result<T, Error> {
+        tokio::select! {
+            biased;
+            outcome = step => outcome,
+            () = self.stranded() => Err(Error::Timeout),
+        }
+    }
+
+    /// Destroys the circuit now, with its streams.
+    pub fn close(&self) {
+        self.0.shared.end(Error::Closed);
+    }
+
+    /// Sends a message to the last hop, and returns the body of its `reply`.
+    pub async fn request(
+        &self,
+        command: Command,
+        body: Vec<u8>,
+        reply: Command,
+    ) -> Result<Vec<u8>, Error> {
+        self.act(|circuit| circuit.request(command, body, reply))?;
+        self.next_message(reply).await
+    }
+
+    /// Makes the last hop an introduction point. `body` makes ESTABLISH_INTRO from the hop's secret.
+    pub async fn establish_introduction(
+        &self,
+        body: impl FnOnce(&[u8; 20]) -> Vec<u8>,
+    ) -> Result<(), Error> {
+        let body = self.act(|circuit| circuit.binding().map(body).ok_or(UsageError::WrongState))?;
+        self.request(Command::EstablishIntro, body, Command::IntroEstablished).await.map(drop)
+    }
+
+    /// The bodies of all the INTRODUCE2 messages that wait, once there is one.
+    pub async fn next_introductions(&self) -> Result<Vec<Vec<u8>>, Error> {
+        let mut bodies = vec![self.next_message(Command::Introduce2).await?];
+        let circuit = &mut lock(&self.0.shared.state).circuit;
+        while let Some(Event::Message(Command::Introduce2, body)) = circuit.poll_event() {
+            bodies.push(body);
+        }
+        Ok(bodies)
+    }
+
+    /// As a client, sends the parts of a request for passes, and lets the service reply.
+    pub fn request_passes(&self, bodies: Vec<Vec<u8>>) -> Result<(), Error> {
+        self.act(|circuit| {
+            circuit.take_tokens(Some(Command::Token2));
+            bodies.into_iter().try_for_each(|body| circuit.send(Command::Token1, body))
+        })
+    }
+
+    /// As a service, sends the parts of a reply.
+    pub fn reply_about_passes(&self, bodies: Vec<Vec<u8>>) -> Result<(), Error> {
+        self.act(|circuit| {
+            bodies.into_iter().try_for_each(|body| circuit.send(Command::Token2, body))
+        })
+    }
+
+    /// The next part of a request for passes, or of a reply.
+    pub async fn next_token(&self) -> Result<Vec<u8>, Error> {
+        let shared = &self.0.shared;
+        let next = shared.until(&shared.news, |state| {
+            state.end.clone().map(Err).or_else(|| state.circuit.poll_token().map(Ok))
+        });
+        next.await
+    }
+
+    /// Makes any further such message a violation.
+    pub fn stop_taking_tokens(&self) {
+        lock(&self.0.shared.state).circuit.take_tokens(None);
+    }
+
+    /// As a client, lets the service answer `pending`. Follow with [`Self::hop_added`].
+    pub fn await_rendezvous(&self, pending: PendingRendezvous) -> Result<(), Error> {
+        self.act(|circuit| circuit.await_rendezvous(pending))
+    }
+
+    /// Waits until the handshake in progress has added its hop.
+    pub async fn hop_added(&self) -> Result<(), Error> {
+        self.next_event(|event| (event == Event::HopAdded).then_some(())).await
+    }
+
+    /// As a service, sends `rendezvous1` and starts to accept the client's streams, and its
+    /// requests for passes if the service `issues_passes`.
+    pub fn join_client(
+        &self,
+        rendezvous1: Vec<u8>,
+        agreement: &Agreement,
+        issues_passes: bool,
+    ) -> Result<(), Error> {
+        self.act(|circuit| {
+            circuit.take_tokens(issues_passes.then_some(Command::Token1));
+            circuit.send(Command::Rendezvous1, rendezvous1)?;
+            circuit.add_hop(agreement, Side::Responder);
+            Ok(())
+        })
+    }
+
+    /// The client's next request, and the port that it names. Dropping the stream refuses it.
+    pub async fn next_stream(&self) -> Result<(Stream, u16), Error> {
+        let (id, port) = self
+            .next_event(|event| match event {
+                Event::StreamRequested(id, port) => Some((id, port)),
+                _ => None,
+            })
+            .await?;
+        Ok((Stream::new(self.clone(), id, EndReason::DONE), port))
+    }
+
+    /// Opens a stream through an exit, or to an onion service.
+    pub async fn connect(&self, begin: Begin<'_>) -> Result<Stream, Error> {
+        let stream = self.open(Command::Begin, begin.encode())?;
+        stream.answered().await?;
+        Ok(stream)
+    }
+
+    /// Opens a stream to the last hop's directory. It can be written to at once.
+    pub(crate) fn connect_to_directory(&self) -> Result<Stream, Error> {
+        self.open(Command::BeginDir, Vec::new())
+    }
+
+    /// Asks the exit to look up `name`.
+    pub async fn resolve(&self, name: &str) -> Result<Vec<Answer>, Error> {
+        let stream = self.open(Command::Resolve, [name.as_bytes(), &[0]].concat())?;
+        stream.answered().await?;
+        let mut body = [0; tearless_proto::cell::PAYLOAD_LEN];
+        let len = stream.read(&mut body).await?;
+        Ok(Answer::parse_all(&body[..len])?)
+    }
+
+    fn open(&self, command: Command, body: Vec<u8>) -> Result<Stream, Error> {
+        let id = self.act(|circuit| circuit.streams().open(command, body))?;
+        // Any reason more exact than this would tell the other end about the application.
+        Ok(Stream::new(self.clone(), id, EndReason::MISC))
+    }
+
+    /// Changes the state of a live circuit, and lets its task send what results.
+    fn act<T>(
+        &self,
+        change: impl FnOnce(&mut circuit::Circuit) -> Result<T, UsageError>,
+    ) -> Result<T, Error> {
+        let mut state = lock(&self.0.shared.state);
+        if let Some(error) = &state.end {
+            return Err(error.clone());
+        }
+        self.0.shared.wake.notify_one();
+        Ok(change(&mut state.circuit)?)
+    }
+
+    async fn next_message(&self, wanted: Command) -> Result<Vec<u8>, Error> {
+        self.next_event(|event| match event {
+            Event::Message(command, body) if command == wanted => Some(body),
+            _ => None,
+        })
+        .await
+    }
+
+    /// The next event, which must be one that `accept` takes.
+    async fn next_event<T>(&self, accept: impl FnOnce(Event) -> Option<T>) -> Result<T, Error> {
+        let shared = &self.0.shared;
+        let event = shared.until(&shared.news, |state| {
+            state.circuit.poll_event().map(Ok).or_else(|| state.end.clone().map(Err))
+        });
+        Ok(accept(event.await?).ok_or(UsageError::WrongState)?)
+    }
+}
+
+/// Handles are equal if they are on the same circuit.
+impl PartialEq for Circuit {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}

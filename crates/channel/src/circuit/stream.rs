@@ -1,0 +1,144 @@
+//! A handle on a stream.
+
+use std::sync::Arc;
+
+use tearless_host::lock;
+use tearless_proto::circuit::{Progress, Streams};
+use tearless_proto::relay::{EndReason, StreamId};
+use tokio::sync::Notify;
+
+use super::Circuit;
+use crate::Error;
+
+/// A stream on a circuit. One task may read it while another writes.
+///
+/// Dropping it discards what is still unsent; [`Stream::finish`] sends that first.
+pub struct Stream {
+    circuit: Circuit,
+    id: StreamId,
+    changed: Arc<Notify>,
+    /// The reason that we give when we end it.
+    reason: EndReason,
+}
+
+impl Stream {
+    pub(super) fn new(circuit: Circuit, id: StreamId, reason: EndReason) -> Self {
+        let changed = Arc::new(Notify::new());
+        lock(&circuit.0.shared.state).streams.insert(id, changed.clone());
+        Self { circuit, id, changed, reason }
+    }
+
+    /// The circuit that carries it.
+    pub fn circuit(&self) -> &Circuit {
+        &self.circuit
+    }
+
+    /// Grants the client's request.
+    pub fn accept(&self) {
+        self.act(|streams| streams.accept(self.id));
+    }
+
+    /// Turns the client's request down.
+    pub fn refuse(&self, reason: EndReason) {
+        self.act(|streams| streams.finish(self.id, reason));
+    }
+
+    /// Whether either side has ended the stream, or its circuit is gone.
+    pub fn has_ended(&self) -> bool {
+        let mut state = lock(&self.circuit.0.shared.state);
+        state.end.is_some()
+            || matches!(state.circuit.streams().progress(self.id), Progress::Ended(_))
+    }
+
+    /// Waits for the other end to grant our request.
+    pub(super) async fn answered(&self) -> Result<(), Error> {
+        self.until(|streams| match streams.progress(self.id) {
+            _ if streams.was_answered(self.id) => Some(Ok(())),
+            Progress::Ended(reason) => Some(Err(Error::Ended(reason))),
+            _ => None,
+        })
+        .await
+    }
+
+    /// Reads at least one byte, or none at the stream's end. If the circuit failed first, the
+    /// error follows the data that had arrived.
+    pub async fn read(&self, buffer: &mut [u8]) -> Result<usize, Error> {
+        let wake = &self.circuit.0.shared.wake;
+        self.until(|streams| {
+            let len = streams.read(self.id, buffer);
+            if streams.queued_messages() > 0 {
+                wake.notify_one();
+            }
+            (len > 0 || matches!(streams.progress(self.id), Progress::Ended(_))).then_some(Ok(len))
+        })
+        .await
+    }
+
+    /// The same into a new buffer, so that a reader who waits holds none.
+    pub(crate) async fn read_up_to(&self, most: usize) -> Result<Vec<u8>, Error> {
+        let unread = self.until(|streams| {
+            let len = streams.unread(self.id);
+            (len > 0 || matches!(streams.progress(self.id), Progress::Ended(_))).then_some(Ok(len))
+        });
+        let mut buffer = vec![0; unread.await?.min(most)];
+        let len = self.read(&mut buffer).await?;
+        buffer.truncate(len);
+        Ok(buffer)
+    }
+
+    /// Queues all of `data`, waiting while the circuit or the reader at the other end is slow.
+    pub async fn write_all(&self, mut data: &[u8]) -> Result<(), Error> {
+        let wake = &self.circuit.0.shared.wake;
+        self.until(|streams| {
+            if let Progress::Ended(reason) = streams.progress(self.id) {
+                return Some(Err(Error::Ended(reason)));
+            }
+            let len = streams.write(self.id, data);
+            if len > 0 {
+                wake.notify_one();
+            }
+            data = &data[len..];
+            data.is_empty().then_some(Ok(()))
+        })
+        .await
+    }
+
+    /// Sends what is queued and then ends the stream, in both directions.
+    pub async fn finish(&self) -> Result<(), Error> {
+        self.act(|streams| streams.finish(self.id, self.reason));
+        self.until(|streams| {
+            matches!(streams.progress(self.id), Progress::Ended(_)).then_some(Ok(()))
+        })
+        .await
+    }
+
+    fn act(&self, change: impl FnOnce(&mut Streams)) {
+        let shared = &self.circuit.0.shared;
+        change(lock(&shared.state).circuit.streams());
+        shared.wake.notify_one();
+    }
+
+    /// Waits until `check` has a result, or until the circuit's end means that it never will.
+    async fn until<T>(
+        &self,
+        mut check: impl FnMut(&mut Streams) -> Option<Result<T, Error>>,
+    ) -> Result<T, Error> {
+        let result = self.circuit.0.shared.until(&self.changed, |state| {
+            let result = check(state.circuit.streams());
+            state.settle_account();
+            result.or_else(|| state.end.clone().map(Err))
+        });
+        result.await
+    }
+}
+
+impl Drop for Stream {
+    fn drop(&mut self) {
+        let shared = &self.circuit.0.shared;
+        let mut state = lock(&shared.state);
+        state.streams.remove(&self.id);
+        state.circuit.streams().release(self.id, self.reason, tearless_host::now());
+        state.settle_account();
+        shared.wake.notify_one();
+    }
+}

@@ -1,0 +1,205 @@
+//! The task that owns a circuit. It alone runs the ciphers, so cells are sealed in the order in
+//! which they reach the wire; handles and streams only queue bytes and messages for it.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, Weak};
+use std::time::Instant;
+
+use tearless_host::{lock, now};
+use tearless_proto::cell::Cell;
+use tearless_proto::circuit;
+use tearless_proto::relay::{Command, Format, StreamId};
+use tokio::sync::Notify;
+
+use super::Record;
+use crate::Error;
+use crate::budget::{Account, Budget, Sheddable};
+use crate::link::Port;
+
+/// A turn with fewer cells than this is taken as a pause, in which the ciphers rest. Most circuits are
+/// idle most of the time, and their expanded keys would be most of their memory.
+const BUSY_CELLS: usize = 16;
+/// The data in a full cell, in the format that holds less.
+const LEAST_FULL_CELL: usize = Format::V1.capacity(Command::Data);
+
+/// What the task shares with the circuit's handles and streams.
+pub(super) struct Shared {
+    pub(super) state: Mutex<State>,
+    /// Rouses the task.
+    pub(super) wake: Arc<Notify>,
+    /// Rouses those who wait for an event or for the end.
+    pub(super) news: Notify,
+    pub(super) record: Record,
+}
+
+pub(super) struct State {
+    pub(super) circuit: circuit::Circuit,
+    pub(super) end: Option<Error>,
+    /// Set when the last handle is gone.
+    pub(super) abandoned: bool,
+    pub(super) streams: HashMap<StreamId, Arc<Notify>>,
+    account: Account,
+}
+
+impl State {
+    /// Charges the budget for what the streams now hold.
+    pub(super) fn settle_account(&mut self) {
+        let streams = self.circuit.streams();
+        self.account.set(streams.memory());
+        self.account.note_progress(streams.moved_bytes());
+    }
+}
+
+impl Shared {
+    /// Starts the task of `circuit`, beginning with its CREATE cell.
+    pub(super) fn spawn(
+        circuit: circuit::Circuit,
+        record: Record,
+        create: Cell,
+        port: Port,
+        budget: Arc<Budget>,
+    ) -> Arc<Self> {
+        let shared = Arc::new_cyclic(|me: &Weak<Self>| {
+            let account = Account::new(budget.clone(), me.clone());
+            let streams = HashMap::new();
+            let state = State { circuit, end: None, abandoned: false, streams, account };
+            Self {
+                state: Mutex::new(state),
+                wake: port.wake().clone(),
+                news: Notify::new(),
+                record,
+            }
+        });
+        port.send(&mut vec![create]);
+        tokio::spawn(Task { shared: shared.clone(), port, budget }.run());
+        shared
+    }
+
+    /// Ends the circuit, unless it has ended already.
+    pub(super) fn end(&self, error: Error) {
+        let mut state = lock(&self.state);
+        if state.end.is_none() {
+            self.record.report_end(&error);
+            state.end = Some(error);
+        }
+        state.circuit.close();
+        state.streams.values().for_each(|stream| stream.notify_waiters());
+        self.news.notify_waiters();
+        self.wake.notify_one();
+    }
+
+    /// Waits on `signal` until `check` has a result.
+    pub(super) async fn until<T>(
+        &self,
+        signal: &Notify,
+        mut check: impl FnMut(&mut State) -> Option<T>,
+    ) -> T {
+        tokio::task::coop::consume_budget().await;
+        loop {
+            let signalled = signal.notified();
+            if let Some(result) = check(&mut lock(&self.state)) {
+                return result;
+            }
+            signalled.await;
+        }
+    }
+}
+
+impl Sheddable for Shared {
+    fn oldest(&self) -> Option<Instant> {
+        lock(&self.state).account.since()
+    }
+
+    fn shed(&self) -> bool {
+        self.end(Error::Overloaded);
+        let mut state = lock(&self.state);
+        state.circuit.streams().discard_all();
+        state.settle_account();
+        true
+    }
+}
+
+struct Task {
+    shared: Arc<Shared>,
+    port: Port,
+    budget: Arc<Budget>,
+}
+
+impl Task {
+    async fn run(self) {
+        let error = loop {
+            let deadline = match self.turn() {
+                Ok(deadline) => deadline,
+                Err(error) => break error,
+            };
+            self.budget.enforce();
+            tokio::task::coop::consume_budget().await;
+            let woken = self.shared.wake.notified();
+            match deadline {
+                Some(deadline) => drop(tokio::time::timeout_at(deadline.into(), woken).await),
+                None => woken.await,
+            }
+        };
+        if let Error::Violation(violation) = error {
+            tracing::debug!("Closing a circuit: {violation}.");
+        }
+        self.shared.end(error);
+    }
+
+    /// Takes in one batch of cells and seals another. Returns when a timer next runs out.
+    fn turn(&self) -> Result<Option<Instant>, Error> {
+        let mut inbox = Vec::new();
+        let link = self.port.collect(&mut inbox);
+        let (mut guard, now) = (lock(&self.shared.state), now());
+        let state = &mut *guard;
+        if let Some(error) = &state.end {
+            return Err(error.clone());
+        }
+        let circuit = &mut state.circuit;
+        circuit.set_link_blocked(link.room == 0);
+        circuit.streams().handle_timeout(now);
+        inbox.iter_mut().try_for_each(|cell| circuit.receive(cell, now))?;
+        if let Some(error) = link.end {
+            return Err(error);
+        }
+        // DESTROY overtakes queued cells, so a circuit waits until its last END has had its time.
+        if state.abandoned && circuit.streams().is_empty() {
+            return Err(Error::Closed);
+        }
+
+        let rng = &mut rand::rng();
+        let expected = (circuit.streams().next_unsent_bytes() / LEAST_FULL_CELL + 1).min(link.room);
+        let mut cells = std::iter::from_fn(|| circuit.poll_transmit(now, rng)).take(link.room);
+        // Many turns send nothing, and allocate nothing.
+        let mut outbox = Vec::new();
+        if let Some(first) = cells.next() {
+            outbox.reserve_exact(expected);
+            outbox.push(first);
+            outbox.extend(cells);
+        }
+        if outbox.len() == link.room && link.room > 0 {
+            self.shared.wake.notify_one();
+        }
+        let changed = circuit.streams().drain_changed();
+        changed.filter_map(|id| state.streams.get(&id)).for_each(|stream| stream.notify_waiters());
+        if circuit.has_events() {
+            self.shared.news.notify_waiters();
+        }
+        let is_sending = circuit.streams().next_unsent_bytes() > BUSY_CELLS * LEAST_FULL_CELL;
+        if inbox.len() + outbox.len() < BUSY_CELLS && !is_sending {
+            circuit.rest();
+        }
+        let deadline = circuit.streams().poll_timeout();
+        state.settle_account();
+        drop(guard);
+        self.port.send(&mut outbox);
+        Ok(deadline)
+    }
+}
+
+/// However the task ends, nobody is left waiting for it.
+impl Drop for Task {
+    fn drop(&mut self) {
+        self.shared.end(Error::Closed);
+    }
+}

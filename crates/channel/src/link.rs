@@ -1,0 +1,320 @@
+//! A link: the task that moves its cells, pads it, and closes it when it is unused.
+
+mod dial;
+mod handshake;
+mod port;
+mod probe;
+mod queues;
+mod tls;
+
+use std::convert::Infallible;
+use std::net::SocketAddr;
+use std::ops::RangeInclusive;
+use std::sync::{Arc, Mutex, Weak};
+use std::time::Duration;
+
+use futures::StreamExt;
+use futures::stream::FuturesUnordered;
+use tearless_dir::AddressFamilies;
+use tearless_host::{Host, Meter, Throttle, lock};
+use tearless_proto::RelayIdentity;
+use tearless_proto::cell::{Cell, Frame, LinkCommand};
+use tearless_proto::link::Padding;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::sync::{Notify, watch};
+use tokio::time::{Instant, sleep_until};
+
+use crate::Error;
+use crate::budget::{Account, Budget, Sheddable};
+pub use dial::Links;
+pub use port::Port;
+use queues::Queues;
+pub use queues::Status;
+pub use tls::RelayCredentials;
+
+const READ_BYTES: usize = 32 * 1024;
+/// A link takes at once what it can write in about this time, and at most four TLS records.
+/// Cells that it has taken can no longer be overtaken by a quieter circuit's.
+const WRITE_TIME: Duration = Duration::from_millis(20);
+const WRITE_BYTES: RangeInclusive<usize> = 1024..=60 * 1024;
+/// The longest silence on a link that is not padded, so that firewalls keep it.
+const KEEPALIVE: Duration = Duration::from_secs(5 * 60);
+/// How long a link that is not padded outlives its circuits.
+const SHORT_LINGER: Duration = Duration::from_secs(3 * 60);
+
+/// The relay behind a link.
+pub trait Switch: Send + Sync {
+    /// What it shows on new links.
+    fn credentials(&self) -> Arc<RelayCredentials>;
+
+    /// Takes a circuit that the peer began with `create`. It must not wait.
+    fn take_circuit(self: Arc<Self>, port: Port, create: Cell);
+}
+
+/// What all links of a daemon share.
+pub struct LinkContext {
+    /// The clock and the sockets.
+    pub host: Host,
+    /// How relays may be dialled.
+    pub families: AddressFamilies,
+    /// The limit on queued data.
+    pub budget: Arc<Budget>,
+    /// The limit on how fast all links together read.
+    pub reading: Option<Throttle>,
+    /// The limit on how fast they write.
+    pub writing: Option<Throttle>,
+    /// The bytes of cells that they have carried.
+    pub meter: Meter,
+    /// While true, there are no links.
+    pub offline: watch::Sender<bool>,
+    /// A link has gone silent.
+    pub silence: Notify,
+}
+
+/// Who is at the other end of a link.
+#[derive(Clone, Copy, Debug)]
+pub struct Peer {
+    /// Its address.
+    pub address: SocketAddr,
+    /// What it proved. A client proves nothing.
+    pub identity: Option<RelayIdentity>,
+    version: u16,
+    was_dialled: bool,
+    /// Some three round trips. It is zero for a link that we did not dial.
+    handshake_took: Duration,
+}
+
+/// A TLS connection that carries cells.
+pub struct Link {
+    peer: Peer,
+    /// When its handshake ended.
+    pub opened: Instant,
+    context: Arc<LinkContext>,
+    state: Mutex<State>,
+    has_cells: Notify,
+    has_ended: Notify,
+    /// Whether it has carried a client's circuit of more than one hop. Only such links are padded.
+    carries_users: watch::Sender<bool>,
+    is_retired: watch::Sender<bool>,
+}
+
+struct State {
+    queues: Queues,
+    account: Account,
+    last_traffic: Instant,
+    last_circuit: Instant,
+    last_heard: Instant,
+}
+
+impl Link {
+    /// Runs a link whose handshake is done. `surplus` was read after that handshake.
+    fn start(
+        stream: impl AsyncRead + AsyncWrite + Send + 'static,
+        surplus: Vec<u8>,
+        peer: Peer,
+        padding: Padding,
+        context: Arc<LinkContext>,
+        relay: Option<Weak<dyn Switch>>,
+    ) -> Arc<Self> {
+        let now = Instant::now();
+        let mut queues = Queues::new(now.into_std(), peer.was_dialled, relay.is_some());
+        if let Some(cell) = padding.negotiation(peer.version).filter(|_| relay.is_none()) {
+            queues.send_urgent(Frame { circuit: 0, command: cell.command, body: &cell.payload });
+        }
+        let link = Arc::new_cyclic(|me: &Weak<Self>| {
+            let account = Account::new(context.budget.clone(), me.clone());
+            let state =
+                State { queues, account, last_traffic: now, last_circuit: now, last_heard: now };
+            let (has_cells, has_ended, carries_users, is_retired) = Default::default();
+            Self {
+                peer,
+                opened: now,
+                context,
+                state: state.into(),
+                has_cells,
+                has_ended,
+                carries_users,
+                is_retired,
+            }
+        });
+        let running = Running(link.clone());
+        tokio::spawn(async move {
+            let link = &running.0;
+            let (reader, writer) = tokio::io::split(stream);
+            // A set polls only what was woken, so cells do not pay for the timers.
+            let mut watch = FuturesUnordered::from_iter([link.watch(padding, relay.is_none())]);
+            let Err(error) = tokio::select! {
+                result = link.read(reader, surplus, relay) => result,
+                result = link.write(writer) => result,
+                Some(result) = watch.next() => result,
+            };
+            tracing::debug!("A link ended: {error}.");
+            link.change_queues(|queues| queues.fail(error));
+        });
+        link
+    }
+
+    /// Who is at the other end.
+    pub fn peer(&self) -> &Peer {
+        &self.peer
+    }
+
+    fn is_open(&self) -> bool {
+        lock(&self.state).queues.failure.is_none()
+    }
+
+    /// Waits for the link to end.
+    pub async fn closed(&self) {
+        let ended = self.has_ended.notified();
+        if self.is_open() {
+            ended.await;
+        }
+    }
+
+    /// Makes room for a circuit that we begin.
+    pub fn open(self: &Arc<Self>) -> Result<Port, Error> {
+        let (circuit, wake) = lock(&self.state).queues.open()?;
+        Ok(Port { link: self.clone(), circuit, wake })
+    }
+
+    /// Starts padding: the link carries a client's circuit of more than one hop.
+    pub fn note_user_traffic(&self) {
+        self.carries_users.send_if_modified(|carries| !std::mem::replace(carries, true));
+    }
+
+    fn change_queues<T>(&self, change: impl FnOnce(&mut Queues) -> T) -> T {
+        let state = &mut *lock(&self.state);
+        let result = change(&mut state.queues);
+        state.account.set(state.queues.memory());
+        result
+    }
+
+    async fn read(
+        self: &Arc<Self>,
+        mut reader: impl AsyncRead + Unpin,
+        mut buffer: Vec<u8>,
+        relay: Option<Weak<dyn Switch>>,
+    ) -> Result<Infallible, Error> {
+        loop {
+            let mut rest = &buffer[..];
+            let requests = {
+                let mut state = lock(&self.state);
+                state.last_heard = Instant::now();
+                state.last_traffic = state.last_heard;
+                while let Some((frame, tail)) = Frame::split(rest) {
+                    state.queues.deliver(frame)?;
+                    rest = tail;
+                }
+                std::mem::take(&mut state.queues.requests)
+            };
+            for (circuit, wake, create) in requests {
+                let relay = relay.as_ref().and_then(Weak::upgrade).ok_or(Error::Closed)?;
+                relay.take_circuit(Port { link: self.clone(), circuit, wake }, create);
+            }
+            buffer.drain(..buffer.len() - rest.len());
+            buffer.reserve(READ_BYTES);
+            let len = reader.read_buf(&mut buffer).await?;
+            if len == 0 {
+                return Err(Error::Link("the peer closed it".into()));
+            }
+            self.context.meter.note_read(len);
+            if let Some(throttle) = &self.context.reading {
+                throttle.take(len).await;
+            }
+        }
+    }
+
+    async fn write(&self, mut writer: impl AsyncWrite + Unpin) -> Result<Infallible, Error> {
+        let throttle = self.context.writing.as_ref();
+        let mut limit = *WRITE_BYTES.start();
+        let mut buffer = Vec::new();
+        loop {
+            buffer.clear();
+            let now = Instant::now();
+            self.change_queues(|queues| queues.fill(&mut buffer, limit, now.into_std()));
+            if buffer.is_empty() {
+                self.has_cells.notified().await;
+                continue;
+            }
+            lock(&self.state).last_traffic = now;
+            if let Some(throttle) = throttle {
+                throttle.take(buffer.len()).await;
+            }
+            writer.write_all(&buffer).await?;
+            writer.flush().await?;
+            self.context.meter.note_written(buffer.len());
+            let fits = buffer.len() as f64 * WRITE_TIME.div_duration_f64(now.elapsed());
+            limit = (fits as usize).min(2 * limit).clamp(*WRITE_BYTES.start(), *WRITE_BYTES.end());
+        }
+    }
+
+    async fn watch(&self, padding: Padding, is_a_clients: bool) -> Result<Infallible, Error> {
+        let mut offline = self.context.offline.subscribe();
+        tokio::select! {
+            _ = offline.wait_for(|&offline| offline) => Err(Error::Closed),
+            result = self.watch_idleness(padding) => result,
+            result = self.watch_for_silence(padding), if is_a_clients => result,
+            () = self.give_up_with_others(), if is_a_clients => Err(Error::Closed),
+        }
+    }
+
+    /// Pads silences, and ends the link some time after its last circuit.
+    async fn watch_idleness(&self, padding: Padding) -> Result<Infallible, Error> {
+        let user_linger = padding.linger(&mut rand::rng());
+        let mut users = self.carries_users.subscribe();
+        loop {
+            let (since, silence) = {
+                let (mut state, carries_users) = (lock(&self.state), *users.borrow_and_update());
+                let linger = match carries_users {
+                    _ if self.is_retired() => Duration::ZERO,
+                    true => user_linger,
+                    false => SHORT_LINGER,
+                };
+                if !state.queues.has_circuits() && state.last_circuit.elapsed() >= linger {
+                    state.queues.fail(Error::Closed);
+                    return Err(Error::Closed);
+                }
+                let pads = carries_users && !state.queues.padding_declined;
+                let padded = padding.next_silence(&mut rand::rng()).filter(|_| pads);
+                (state.last_traffic, padded.unwrap_or(KEEPALIVE))
+            };
+            tokio::select! {
+                () = sleep_until(since + silence) => {}
+                _ = users.changed() => continue,
+            }
+            let mut state = lock(&self.state);
+            if state.last_traffic == since {
+                state.last_traffic = Instant::now();
+                state.queues.send_urgent(Frame {
+                    circuit: 0,
+                    command: LinkCommand::PADDING,
+                    body: &[],
+                });
+                self.has_cells.notify_one();
+            }
+        }
+    }
+}
+
+impl Sheddable for Link {
+    fn oldest(&self) -> Option<std::time::Instant> {
+        lock(&self.state).queues.oldest()
+    }
+
+    fn shed(&self) -> bool {
+        self.change_queues(Queues::shed_oldest)
+    }
+}
+
+/// Ends the link's circuits however its task ends, so that a panic strands none.
+struct Running(Arc<Link>);
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        self.0.change_queues(|queues| queues.fail(Error::Closed));
+        self.0.has_ended.notify_waiters();
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,141 @@
+//! Takes a connection through TLS and the link handshake, from either side.
+
+use std::net::SocketAddr;
+use std::sync::{Arc, Weak};
+use std::time::{Duration, SystemTime};
+
+use futures::StreamExt;
+use futures::stream::FuturesUnordered;
+use tearless_host::{Connection, Duplex, Transport};
+use tearless_proto::link::{Authentication, EXPORTER_LABEL, Initiator, Padding, Responder};
+use tearless_proto::{RelayIdentity, Violation};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::time::{Instant, timeout};
+
+use super::{Link, LinkContext, Peer, Switch, tls};
+use crate::Error;
+
+/// Far more than the certificates take; only padding could make a handshake longer.
+const MAX_HANDSHAKE_BYTES: usize = 128 * 1024;
+const REDIAL: Duration = Duration::from_secs(2);
+const TOLERATED_SKEW: Duration = Duration::from_secs(3600);
+
+pub(super) async fn initiate(
+    context: &Arc<LinkContext>,
+    relay: Option<Weak<dyn Switch>>,
+    address: SocketAddr,
+    identity: RelayIdentity,
+    padding: Padding,
+) -> Result<Arc<Link>, Error> {
+    let (clock, transport) = (context.host.clock, &*context.host.transport);
+    let connection = match relay {
+        Some(_) => transport.dial(address).await?,
+        None => dial_insistently(transport, address).await?,
+    };
+    let began = Instant::now();
+    let (mut stream, certificate) = tls::connect(connection).await?;
+    let mut initiator = Initiator::new(identity, address.ip(), certificate);
+    if let Some(relay) = &relay {
+        let credentials = relay.upgrade().ok_or(Error::Closed)?.credentials().link.clone();
+        let context = Some(&credentials.exporter_context()[..]);
+        let tls_secret =
+            stream.get_ref().1.export_keying_material([0; 32], EXPORTER_LABEL, context);
+        let tls_secret = tls_secret.map_err(|error| Error::Link(error.to_string()))?;
+        initiator.authenticate(Authentication { credentials, tls_secret, nonce: rand::random() });
+    }
+    let step = |_: &_, input: &mut &[u8], out: &mut Vec<u8>| {
+        let established = initiator.receive(input, clock.now())?;
+        Ok(established.inspect(|established| out.extend(&established.reply)))
+    };
+    let (established, surplus) = converse(&mut stream, &Initiator::HELLO, step).await?;
+    if let Some(theirs) = established.peer_time.filter(|_| relay.is_none()) {
+        warn_of_skew(clock.now(), theirs);
+    }
+    let peer = Peer {
+        address,
+        identity: Some(established.identity),
+        version: established.version,
+        was_dialled: true,
+        handshake_took: began.elapsed() * 3 / 2,
+    };
+    Ok(Link::start(stream, surplus, peer, padding, context.clone(), relay))
+}
+
+/// The kernel's pauses between SYNs double, so a lone try could miss the network's return by many
+/// seconds. The caller's timeout bounds the number of tries.
+async fn dial_insistently(
+    transport: &dyn Transport,
+    address: SocketAddr,
+) -> std::io::Result<Connection> {
+    let mut tries = FuturesUnordered::new();
+    loop {
+        tries.push(transport.dial(address));
+        if let Ok(Some(outcome)) = timeout(REDIAL, tries.next()).await {
+            return outcome;
+        }
+    }
+}
+
+pub(super) async fn respond(
+    context: &Arc<LinkContext>,
+    relay: Weak<dyn Switch>,
+    connection: Connection,
+    address: SocketAddr,
+    padding: Padding,
+) -> Result<Arc<Link>, Error> {
+    let credentials = relay.upgrade().ok_or(Error::Closed)?.credentials();
+    let mut stream = credentials.acceptor.accept(connection).await?;
+    let mut responder = Responder::new(credentials.link.clone(), address.ip(), rand::random());
+    let step = |stream: &tokio_rustls::server::TlsStream<Connection>,
+                input: &mut &[u8],
+                out: &mut Vec<u8>| {
+        let export = |context: &[u8; 32]| {
+            stream.get_ref().1.export_keying_material([0; 32], EXPORTER_LABEL, Some(context)).ok()
+        };
+        responder.receive(input, out, export, context.host.clock.now())
+    };
+    let (accepted, surplus) = converse(&mut stream, &[], step).await?;
+    let peer = Peer {
+        address,
+        identity: accepted.identity,
+        version: accepted.version,
+        was_dialled: false,
+        handshake_took: Duration::ZERO,
+    };
+    Ok(Link::start(stream, surplus, peer, padding, context.clone(), Some(relay)))
+}
+
+/// Sends `first`, and then feeds `step` and sends what it says until it has a result. Returns
+/// with that any bytes that followed the handshake.
+async fn converse<S: Duplex, T>(
+    stream: &mut S,
+    first: &[u8],
+    mut step: impl FnMut(&S, &mut &[u8], &mut Vec<u8>) -> Result<Option<T>, Violation>,
+) -> Result<(T, Vec<u8>), Error> {
+    let (mut received, mut consumed, mut out) = (Vec::with_capacity(4096), 0, first.to_vec());
+    while received.len() < MAX_HANDSHAKE_BYTES {
+        let mut rest = &received[consumed..];
+        let result = step(stream, &mut rest, &mut out)?;
+        stream.write_all(&std::mem::take(&mut out)).await?;
+        stream.flush().await?;
+        if let Some(result) = result {
+            return Ok((result, rest.to_vec()));
+        }
+        consumed = received.len() - rest.len();
+        if stream.read_buf(&mut received).await? == 0 {
+            return Err(Error::Link("it was closed during the handshake".into()));
+        }
+    }
+    Err(Violation::Overflow.into())
+}
+
+fn warn_of_skew(ours: SystemTime, theirs: SystemTime) {
+    let (skew, direction) = match ours.duration_since(theirs) {
+        Ok(skew) => (skew, "ahead of"),
+        Err(behind) => (behind.duration(), "behind"),
+    };
+    if skew > TOLERATED_SKEW {
+        let minutes = skew.as_secs() / 60;
+        tracing::warn!("Our clock is {minutes} minutes {direction} a relay's. Check the time.");
+    }
+}

@@ -1,0 +1,61 @@
+//! One circuit's place on a link.
+
+use std::sync::Arc;
+
+use tearless_host::lock;
+use tearless_proto::cell::Cell;
+use tokio::sync::Notify;
+use tokio::time::Instant;
+
+use super::{Link, Status};
+
+/// One circuit's place on a link. Dropping it destroys the circuit.
+pub struct Port {
+    pub(super) link: Arc<Link>,
+    pub(super) circuit: u32,
+    pub(super) wake: Arc<Notify>,
+}
+
+impl Port {
+    /// The link.
+    pub fn link(&self) -> &Link {
+        &self.link
+    }
+
+    /// Rouses the circuit's task when cells arrive, when room frees up, and at the end.
+    pub fn wake(&self) -> &Arc<Notify> {
+        &self.wake
+    }
+
+    /// Moves the cells that have arrived to the empty `inbox`.
+    pub fn collect(&self, inbox: &mut Vec<Cell>) -> Status {
+        lock(&self.link.state).queues.collect(self.circuit, inbox)
+    }
+
+    /// Queues all of `cells`, and returns how many now wait.
+    pub fn send(&self, cells: &mut Vec<Cell>) -> usize {
+        if cells.is_empty() {
+            return 0;
+        }
+        let waiting = self
+            .link
+            .change_queues(|queues| queues.send(self.circuit, cells, tearless_host::now()));
+        self.link.has_cells.notify_one();
+        self.link.context.budget.enforce();
+        waiting
+    }
+
+    /// Counts `bytes` that the circuit holds elsewhere against the memory limit.
+    pub fn hold(&self, bytes: usize) {
+        self.link.change_queues(|queues| queues.hold(self.circuit, bytes, tearless_host::now()));
+        self.link.context.budget.enforce();
+    }
+}
+
+impl Drop for Port {
+    fn drop(&mut self) {
+        self.link.change_queues(|queues| queues.close(self.circuit));
+        lock(&self.link.state).last_circuit = Instant::now();
+        self.link.has_cells.notify_one();
+    }
+}

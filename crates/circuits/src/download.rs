@@ -1,0 +1,223 @@
+//! Fetches what the directory asks for, from a guard or, at first, from a fallback or authority.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::{StreamExt, stream};
+use rand::seq::IndexedRandom;
+use tearless_channel::{Circuit, Error, Role, http};
+use tearless_dir::{Authorities, Directory, DirectoryError, GuardAttempt, Request, View};
+use tearless_host::{Backoff, off_reactor};
+use tearless_proto::Target;
+use tokio::time::timeout;
+
+use crate::{Config, Network, Upset, bootstrap};
+
+/// Several times the public network's largest document.
+const MAX_DOCUMENT_BYTES: usize = 16 << 20;
+const PARALLEL_REQUESTS: usize = 4;
+/// After this many failures without a view, one that lacks a guard is better than none.
+const DESPERATE_FAILURES: u32 = 8;
+/// Ends a download that trickles.
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(5 * 60);
+
+#[derive(Debug, thiserror::Error)]
+enum Failure {
+    #[error("no directory server can be dialled")]
+    NoServer,
+    #[error("a better guard may be reachable")]
+    Superseded,
+    #[error(transparent)]
+    Network(#[from] Error),
+    #[error(transparent)]
+    Document(#[from] DirectoryError),
+}
+
+impl Failure {
+    /// Whether an honest, working server could have caused it, by being behind or because of
+    /// our clock. Holding that against guards would walk us through all of them.
+    fn is_innocent(&self) -> bool {
+        use DirectoryError::{Incomplete, NotNewer, Obsolete, Untimely};
+        matches!(
+            self,
+            Self::Network(Error::Status(_))
+                | Self::Document(Incomplete | NotNewer | Obsolete(_) | Untimely)
+        )
+    }
+}
+
+pub(crate) struct Downloader {
+    network: Network,
+    authorities: Authorities,
+    directory: Directory,
+    /// A view that is not in use yet, because it lacks one of our guards.
+    withheld: Option<Arc<View>>,
+    /// The circuit to a server that has not failed us, kept while there is more to fetch.
+    circuit: Option<Circuit>,
+    failures: u32,
+}
+
+impl Downloader {
+    pub(crate) fn new(network: Network, authorities: Authorities, directory: Directory) -> Self {
+        Self { network, authorities, directory, withheld: None, circuit: None, failures: 0 }
+    }
+
+    /// Keeps the network's view current, for ever.
+    pub(crate) async fn run(mut self) {
+        let mut upsets = self.network.upsets();
+        loop {
+            self.offer_view();
+            let now = self.network.now();
+            let requests = self.directory.requests(now);
+            let until_refresh = self.directory.refresh_at().duration_since(now).ok();
+            let pause = if requests.is_empty() {
+                (self.circuit, self.failures) = (None, 0);
+                until_refresh.unwrap_or_default()
+            } else if let Err(failure) = self.fetch(requests).await {
+                self.report(&failure);
+                self.offer_view();
+                let pause = self.pause(&failure).min(until_refresh.unwrap_or(Duration::MAX));
+                self.failures += 1;
+                pause
+            } else {
+                continue;
+            };
+            if timeout(pause, upsets.next()).await == Ok(Upset::ClockJumped) {
+                self.directory.refresh_now();
+                self.failures = 0;
+            }
+        }
+    }
+
+    fn offer_view(&mut self) {
+        if let Some(view) = off_reactor(|| self.directory.take_view()) {
+            self.withheld = Some(view);
+        }
+        let desperate = self.failures >= DESPERATE_FAILURES && self.network.usable_view().is_none();
+        let guards = self.network.guards();
+        if let Some(view) = self.withheld.take_if(|view| desperate || guards.are_described_by(view))
+        {
+            self.network.set_view(view);
+        }
+    }
+
+    fn pause(&self, failure: &Failure) -> Duration {
+        use DirectoryError::{Obsolete, Untimely};
+        let soon = Duration::from_millis(200);
+        let interval =
+            self.directory.voting_interval().filter(|_| self.network.usable_view().is_some());
+        let has_expired = self.directory.has_expired(self.network.now());
+        let (first, longest) = match (failure, interval) {
+            // Each try downloads a whole consensus, and only the operator can make one succeed.
+            (Failure::Document(Obsolete(_) | Untimely), _) => (10 * soon, Duration::from_secs(600)),
+            // An outage has just ended, and the failures so far were its doing.
+            (Failure::Superseded, _) => (soon, 5 * soon),
+            // A server that is behind needs time. But once ours has expired, we may be publishing
+            // for the wrong time period, and another server may do better.
+            (_, Some(interval)) if failure.is_innocent() && !has_expired => {
+                (interval / 100, interval / 6)
+            }
+            (_, Some(interval)) => (soon, interval / 6),
+            // Without a directory nothing works, so we press harder: most when nobody has heard us.
+            (Failure::NoServer | Failure::Network(Error::Link(_) | Error::Timeout), None) => {
+                (soon, Duration::from_secs(3))
+            }
+            (_, None) => (soon, Duration::from_secs(10)),
+        };
+        Backoff::new(first.saturating_mul(2u32.saturating_pow(self.failures)), longest).pause()
+    }
+
+    fn report(&self, failure: &Failure) {
+        use DirectoryError::{Forged, Obsolete, Unlisted, Untimely};
+        let serious =
+            matches!(failure, Failure::Document(Forged | Unlisted | Obsolete(_) | Untimely));
+        let stuck = self.network.usable_view().is_none() && self.failures >= 3;
+        if (serious || stuck) && (self.failures + 1).is_power_of_two() {
+            tracing::warn!("Cannot fetch the directory: {failure}. Trying again.");
+        } else {
+            tracing::debug!("A directory request failed: {failure}.");
+        }
+    }
+
+    async fn fetch(&mut self, requests: Vec<Request>) -> Result<(), Failure> {
+        let circuit = match self.circuit.take().filter(|circuit| !circuit.is_closed()) {
+            Some(circuit) => circuit,
+            // Only the server that gave us a consensus may be asked, and blamed, for its key list.
+            None if requests.iter().any(Request::is_for_key_list) => {
+                requests.iter().for_each(|request| self.directory.request_failed(request));
+                return Err(Error::Closed.into());
+            }
+            None => self.connect().await?,
+        };
+        let bootstrap = self.network.bootstrap();
+        let mut replies = stream::iter(requests)
+            .map(async |request| {
+                bootstrap.reach(request.bootstrap_step());
+                let mut headers = request.headers.clone();
+                headers.push(("Accept-Encoding", "x-zstd, deflate, identity".into()));
+                let reply = http::get(&circuit, &request.path, &headers, MAX_DOCUMENT_BYTES);
+                let reply = circuit.unless_stranded(reply);
+                let reply = timeout(REQUEST_TIMEOUT, reply).await.unwrap_or(Err(Error::Timeout));
+                (request, reply)
+            })
+            .buffered(PARALLEL_REQUESTS);
+        // One missing document must not keep the others from being taken in.
+        let mut outcome = Ok(());
+        while let Some((request, reply)) = replies.next().await {
+            let result = match reply {
+                Ok(body) => {
+                    let (now, directory) = (self.network.now(), &mut self.directory);
+                    off_reactor(|| directory.receive(&request, body, now, &mut rand::rng()))
+                        .map_err(Failure::from)
+                }
+                Err(error) => {
+                    self.directory.request_failed(&request);
+                    // Being behind is no excuse for lacking the list of a consensus just served.
+                    let withheld = request.is_for_key_list() && matches!(error, Error::Status(_));
+                    Err(if withheld { DirectoryError::Unlisted.into() } else { error.into() })
+                }
+            };
+            if result.as_ref().is_err_and(|failure| !failure.is_innocent()) {
+                outcome = result;
+                break;
+            }
+            outcome = outcome.and(result);
+        }
+        drop(replies);
+        let is_unproven =
+            self.directory.requests(self.network.now()).iter().any(Request::is_for_key_list);
+        if let Some(server) = circuit.path().first().filter(|_| !is_unproven)
+            && !outcome.as_ref().is_err_and(Failure::is_innocent)
+            && !circuit.is_stranded()
+        {
+            self.network.guards().note_directory_result(server.identity(), outcome.is_ok());
+        }
+        self.circuit = outcome.is_ok().then_some(circuit);
+        outcome
+    }
+
+    async fn connect(&self) -> Result<Circuit, Failure> {
+        let (server, attempt) = self.pick_server().ok_or(Failure::NoServer)?;
+        self.network.bootstrap().reach(bootstrap::CONNECTING);
+        let circuit = self.network.enter(Role::Directory, vec![server], attempt).await?;
+        circuit.iter().for_each(Circuit::note_built);
+        self.network.bootstrap().reach(bootstrap::CONNECTED);
+        circuit.ok_or(Failure::Superseded)
+    }
+
+    fn pick_server(&self) -> Option<(Target, Option<GuardAttempt>)> {
+        let Config { families, directory_cache, .. } = *self.network.config();
+        // A relay has no need to hide, and other caches would only pass on what it is to pass on.
+        if directory_cache {
+            return Some((self.authorities.servers.choose(&mut rand::rng())?.clone(), None));
+        }
+        let view = self.network.usable_view();
+        // Guards remembered from long ago may all be gone, so they take turns with the fallbacks.
+        let guards_turn = view.is_some() || self.failures < 3 || self.failures.is_multiple_of(3);
+        let guard = guards_turn.then(|| self.network.guards().pick_for_directory(view.as_deref()));
+        if let Some((guard, attempt)) = guard.flatten() {
+            return Some((guard, Some(attempt)));
+        }
+        Some((self.authorities.pick_source(self.failures, families, &mut rand::rng())?, None))
+    }
+}

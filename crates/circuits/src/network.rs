@@ -1,0 +1,361 @@
+//! Our presence on one Tor network: its directory, our guards, and circuits built from them.
+
+mod build;
+mod silent_guard;
+pub(crate) mod upsets;
+
+use std::path::PathBuf;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex, Weak};
+use std::time::{Duration, SystemTime};
+
+use tearless_channel::Budget;
+use tearless_channel::CircuitList;
+use tearless_channel::events::{Event, Journal, Kind};
+use tearless_channel::link::{LinkContext, Links, Switch};
+use tearless_channel::{Circuit, Phase, Role};
+use tearless_dir::{
+    AddressFamilies, Authorities, Directory, ExitNeed, Guards, GuardsError, PathRules, Paths,
+    Purpose, Use, View,
+};
+use tearless_host::{Backoff, Bandwidth, Host, Meter, Throttle, Traffic, lock, off_reactor};
+use tearless_proto::link::PaddingLevel;
+use tokio::sync::{Notify, Semaphore, broadcast, watch};
+use tokio::task::{JoinError, JoinSet};
+use tokio::time::{sleep, timeout};
+
+use crate::bootstrap::{self, Bootstrap};
+use crate::download::Downloader;
+use crate::pool::Pool;
+use crate::timeouts::RoundTrips;
+use crate::{PostQuantum, Tuning};
+
+const RETRY: (Duration, Duration) = (Duration::from_millis(20), Duration::from_secs(2));
+/// As in tor. A page full of addresses must not be able to have us draw any number of paths at once.
+const MAX_CLIENT_BUILDS: usize = 32;
+/// The least time between two writes of the guard file.
+const SAVE_INTERVAL: Duration = Duration::from_secs(10);
+
+/// How to join a network.
+#[derive(Clone, Debug)]
+pub struct Config {
+    /// Which network.
+    pub authorities: Authorities,
+    /// Where guards are kept. It must exist, and belong to this process alone.
+    pub data_directory: PathBuf,
+    /// Where the directory is cached. It must exist.
+    pub cache_directory: PathBuf,
+    /// How relays may be dialled.
+    pub families: AddressFamilies,
+    /// How paths are chosen.
+    pub rules: PathRules,
+    /// How links are padded.
+    pub padding: PaddingLevel,
+    /// What is asked of hops, clients and services.
+    pub post_quantum: PostQuantum,
+    /// How long the hops of a circuit may take.
+    pub build_timeout: Duration,
+    /// The most data that may be queued, over all streams and links.
+    pub memory_limit: usize,
+    /// The most that all links together may read, and the most that they may write.
+    pub bandwidth: Option<Bandwidth>,
+    /// Whether a relay serves the directory that we fetch.
+    pub directory_cache: bool,
+    /// Which shortcuts are taken.
+    pub tuning: Tuning,
+    /// Whether services give up their anonymity, and go straight to their introduction and
+    /// rendezvous points.
+    pub single_onion: bool,
+    /// The clock and the sockets.
+    pub host: Host,
+}
+
+impl Config {
+    /// The defaults, with all files in `directory`.
+    pub fn new(authorities: Authorities, directory: PathBuf) -> Self {
+        Self {
+            authorities,
+            cache_directory: directory.clone(),
+            data_directory: directory,
+            families: AddressFamilies::default(),
+            rules: PathRules::default(),
+            padding: PaddingLevel::default(),
+            post_quantum: PostQuantum::default(),
+            build_timeout: Duration::from_secs(60),
+            memory_limit: 512 << 20,
+            bandwidth: None,
+            directory_cache: false,
+            tuning: Tuning::default(),
+            single_onion: false,
+            host: Host::default(),
+        }
+    }
+}
+
+/// A handle on the network, shared by the client and every service.
+#[derive(Clone)]
+pub struct Network(Arc<Inner>);
+
+struct Inner {
+    config: Config,
+    view: watch::Sender<Option<Arc<View>>>,
+    paths: Paths,
+    guards_changed: Notify,
+    links: Links,
+    context: Arc<LinkContext>,
+    bootstrap: Bootstrap,
+    circuits: Mutex<CircuitList>,
+    pool: Pool,
+    /// Held by the circuit that looks for a working guard on behalf of all.
+    scout: tokio::sync::Mutex<()>,
+    departure: Mutex<silent_guard::Departure>,
+    client_builds: Semaphore,
+    round_trips: Mutex<RoundTrips>,
+    journal: Journal,
+    upsets: upsets::Announcer,
+    has_complained: AtomicBool,
+}
+
+impl Network {
+    /// Loads the guards. Nothing is dialled until [`Self::run`] runs.
+    pub fn new(config: Config) -> Result<Self, GuardsError> {
+        let guards = Guards::open(&config.data_directory, config.families, config.host.clock)?;
+        let context = Arc::new(LinkContext {
+            host: config.host.clone(),
+            families: config.families,
+            budget: Budget::new(config.memory_limit),
+            reading: config.bandwidth.map(Throttle::new),
+            writing: config.bandwidth.map(Throttle::new),
+            meter: Meter::default(),
+            offline: watch::Sender::new(false),
+            silence: Notify::new(),
+        });
+        let journal = Journal::default();
+        Ok(Self(Arc::new(Inner {
+            view: watch::Sender::new(None),
+            paths: Paths::new(config.rules.clone(), guards),
+            guards_changed: Notify::new(),
+            links: Links::new(context.clone(), None),
+            context,
+            bootstrap: Bootstrap::new(journal.clone()),
+            pool: Pool::default(),
+            scout: Default::default(),
+            departure: Mutex::default(),
+            client_builds: Semaphore::new(MAX_CLIENT_BUILDS),
+            round_trips: Mutex::default(),
+            journal,
+            upsets: Default::default(),
+            circuits: Mutex::default(),
+            has_complained: false.into(),
+            config,
+        })))
+    }
+
+    /// Bootstraps, and then keeps the directory current and the guards saved. Never returns.
+    pub async fn run(self) {
+        self.0.bootstrap.reach(bootstrap::STARTING);
+        let Config { authorities, cache_directory, .. } = &self.0.config;
+        let kept_for = match self.0.config.post_quantum {
+            _ if self.0.config.directory_cache => Use::Cache,
+            PostQuantum::Strict => Use::StrictClient,
+            _ => Use::Client,
+        };
+        let directory = off_reactor(|| {
+            Directory::open(authorities, kept_for, cache_directory, self.now(), &mut rand::rng())
+        });
+        let downloader = Downloader::new(self.clone(), authorities.clone(), directory);
+        tokio::join!(
+            downloader.run(),
+            self.keep_pool_filled(),
+            self.prove_circuits_work(),
+            self.watch_clock(),
+            self.keep_guards_saved()
+        );
+    }
+
+    /// In a task of its own, which goes on while this one parses a consensus or waits for the disk.
+    async fn keep_pool_filled(&self) {
+        let (network, mut task) = (self.clone(), JoinSet::new());
+        task.spawn(async move { network.0.pool.keep_filled(&network).await });
+        if let Some(Err(Ok(panic))) =
+            task.join_next().await.map(|end| end.map_err(JoinError::try_into_panic))
+        {
+            std::panic::resume_unwind(panic);
+        }
+    }
+
+    async fn prove_circuits_work(&self) {
+        let mut backoff = Backoff::new(RETRY.0, 5 * RETRY.1);
+        while !self.0.bootstrap.is_done()
+            && let Err(error) = self.circuit(Purpose::Rendezvous).await
+        {
+            tracing::debug!("The first circuit failed: {error}.");
+            backoff.wait().await;
+        }
+    }
+
+    async fn keep_guards_saved(&self) {
+        loop {
+            self.0.guards_changed.notified().await;
+            // The guard algorithm takes in a report in a task of its own.
+            sleep(Duration::from_millis(100)).await;
+            off_reactor(|| self.save());
+            sleep(SAVE_INTERVAL).await;
+        }
+    }
+
+    /// The settings.
+    pub fn config(&self) -> &Config {
+        &self.0.config
+    }
+
+    /// The time of day.
+    pub fn now(&self) -> SystemTime {
+        self.0.config.host.clock.now()
+    }
+
+    /// Links on which `relay` proves its identity. They share our limits, but
+    /// never our circuits.
+    pub fn links_for(&self, relay: Weak<dyn Switch>) -> Links {
+        Links::new(self.0.context.clone(), Some(relay))
+    }
+
+    /// The links that carry our own circuits, for tests that write their own cells.
+    #[doc(hidden)]
+    pub fn links(&self) -> &Links {
+        &self.0.links
+    }
+
+    /// Closes every link, and makes dialling wait until this is undone.
+    pub fn set_offline(&self, offline: bool) {
+        self.0.context.offline.send_replace(offline);
+    }
+
+    /// Writes the guards to disk now.
+    pub fn save(&self) {
+        if let Err(error) = self.guards().save() {
+            tracing::warn!("{error}");
+        }
+    }
+
+    /// The current view, once there is one that is recent enough.
+    pub async fn view(&self) -> Arc<View> {
+        self.view_where(|_| true).await
+    }
+
+    /// The first usable view other than `known`.
+    pub async fn view_after(&self, known: &Arc<View>) -> Arc<View> {
+        self.view_where(|view| !Arc::ptr_eq(view, known)).await
+    }
+
+    async fn view_where(&self, wanted: impl Fn(&Arc<View>) -> bool) -> Arc<View> {
+        let mut views = self.0.view.subscribe();
+        loop {
+            if let Some(view) = self.usable_view().filter(&wanted) {
+                return view;
+            }
+            // A view can also become usable as a clock that is behind catches up.
+            let _unchanged = timeout(Duration::from_secs(60), views.changed()).await;
+        }
+    }
+
+    /// How long the hops of a circuit may take, and so any one exchange over it.
+    pub fn build_timeout(&self) -> Duration {
+        self.0.config.build_timeout
+    }
+
+    /// How long round trips through `hops` relays in all may take, going by those seen so far.
+    pub fn patience(&self, hops: u32) -> Duration {
+        lock(&self.0.round_trips).patience(hops)
+    }
+
+    /// The same, if timeouts are learned: when to make another try.
+    pub fn overdue_after(&self, hops: u32) -> Option<Duration> {
+        self.0.config.tuning.learned_timeouts.then(|| self.patience(hops))
+    }
+
+    /// Keeps spare circuits ready for the next hour, though none has been asked for.
+    pub fn expect_visits(&self) {
+        if self.0.config.tuning.pool && !self.0.config.single_onion {
+            self.0.pool.expect_demand();
+        }
+    }
+
+    /// Draws new vanguards, which could link the old identity to the new. They stay while a service
+    /// is hosted, since each change gives an attacker another chance to become one of them.
+    pub fn new_identity(&self) {
+        if !self.circuits().iter().any(|(_, circuit)| circuit.role() == Role::ServiceIntroduction) {
+            self.0.paths.forget_vanguards();
+        }
+        self.0.pool.start_afresh();
+    }
+
+    /// What happens from now on.
+    pub fn events(&self) -> broadcast::Receiver<Event> {
+        self.0.journal.subscribe()
+    }
+
+    /// Leaves out the changes of circuits, which are most events, whenever they are not `wanted`.
+    /// Only the first call counts.
+    pub fn follow_circuits_while(&self, wanted: impl Fn() -> bool + Send + Sync + 'static) {
+        self.0.journal.follow_circuits_while(Box::new(wanted));
+    }
+
+    /// Tells listeners, if there are any, of something that has just happened.
+    pub fn emit(&self, kind: impl FnOnce() -> Kind) {
+        self.0.journal.emit(kind);
+    }
+
+    /// How far bootstrapping is.
+    pub fn phase(&self) -> Phase {
+        self.0.bootstrap.phase()
+    }
+
+    /// The bytes of cells that all links have carried.
+    pub fn traffic(&self) -> Traffic {
+        self.0.context.meter.traffic()
+    }
+
+    /// The open circuits that end here, oldest first, each with a number of its own.
+    pub fn circuits(&self) -> Vec<(u64, Circuit)> {
+        lock(&self.0.circuits).open()
+    }
+
+    /// Whether the exit of `circuit` meets `need`.
+    pub fn exit_allows(&self, circuit: &Circuit, need: ExitNeed) -> bool {
+        (self.usable_view().zip(circuit.path().last()))
+            .is_some_and(|(view, exit)| self.0.paths.exit_allows(&view, exit.identity(), need))
+    }
+
+    /// The current view, if there is one that is recent enough.
+    pub fn usable_view(&self) -> Option<Arc<View>> {
+        self.0.view.borrow().clone().filter(|view| view.is_usable(self.now()))
+    }
+
+    pub(crate) fn set_view(&self, view: Arc<View>) {
+        self.guards().update(view.clone());
+        self.0.guards_changed.notify_one();
+        self.0.bootstrap.reach(bootstrap::ENOUGH_DIRECTORY);
+        self.0.has_complained.store(false, Relaxed);
+        let allows_upgrade = |view: &View| view.flow().increment().is_some();
+        let (allowed, before) = (allows_upgrade(&view), self.0.view.send_replace(Some(view)));
+        if !allowed
+            && before.as_deref().is_none_or(allows_upgrade)
+            && self.0.config.post_quantum != PostQuantum::Off
+        {
+            tracing::warn!(
+                "The consensus turns congestion control off, and with it the post-quantum upgrade. \
+                 Connections are classical, or fail if PostQuantum requires otherwise."
+            );
+        }
+    }
+
+    pub(crate) fn guards(&self) -> &Guards {
+        self.0.paths.guards()
+    }
+
+    pub(crate) fn bootstrap(&self) -> &Bootstrap {
+        &self.0.bootstrap
+    }
+}

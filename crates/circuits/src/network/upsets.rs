@@ -1,0 +1,89 @@
+//! Tells the tasks that sleep through long pauses when the reason for their pause may be gone.
+
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use tearless_host::Jump;
+use tokio::sync::watch;
+
+use super::Network;
+
+/// Why a task should look again.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Upset {
+    /// The clock was set, or the machine has slept.
+    ClockJumped,
+    /// A guard has answered after one had not.
+    NetworkReturned,
+}
+
+#[derive(Default)]
+pub(super) struct Announcer {
+    /// A return is a change that leaves this count alone.
+    jumps: watch::Sender<u64>,
+    /// Since one last answered.
+    guard_has_failed: AtomicBool,
+}
+
+/// One task's news of upsets. It misses none, but hears several as one.
+pub struct Upsets {
+    jumps: watch::Receiver<u64>,
+    known: u64,
+}
+
+impl Announcer {
+    pub(super) fn note_guard_failed(&self) {
+        self.guard_has_failed.store(true, Relaxed);
+    }
+
+    pub(super) fn note_guard_answered(&self) {
+        if self.guard_has_failed.swap(false, Relaxed) {
+            self.jumps.send_modify(|_| {});
+        }
+    }
+}
+
+impl Upsets {
+    /// The graver of those since the last call, once there is one.
+    pub async fn next(&mut self) -> Upset {
+        if self.jumps.changed().await.is_err() {
+            return std::future::pending().await;
+        }
+        let before = std::mem::replace(&mut self.known, *self.jumps.borrow_and_update());
+        if before < self.known { Upset::ClockJumped } else { Upset::NetworkReturned }
+    }
+}
+
+impl Network {
+    /// The upsets from now on.
+    pub fn upsets(&self) -> Upsets {
+        let mut jumps = self.0.upsets.jumps.subscribe();
+        let known = *jumps.borrow_and_update();
+        Upsets { jumps, known }
+    }
+
+    /// Never returns.
+    pub(super) async fn watch_clock(&self) {
+        loop {
+            let jump = self.0.config.host.clock.jumped().await;
+            let (direction, by) = match jump {
+                Jump::Forward(by) => ("forward, or this computer has slept,", by),
+                Jump::Back(by) => ("back", by),
+            };
+            let by = humantime::format_duration(Duration::from_secs(by.as_secs()));
+            if self.0.view.borrow().is_some() && self.usable_view().is_none() {
+                tracing::warn!(
+                    "The clock has jumped {direction} by {by}, and the consensus is not valid at \
+                     this time. If the clock is wrong, nothing will work until it is set right."
+                );
+            } else {
+                tracing::info!("The clock has jumped {direction} by {by}.");
+            }
+            // While it was wrong, their certificates may have seemed out of date.
+            self.guards().retry_all();
+            self.0.view.send_modify(|_| {});
+            self.0.upsets.jumps.send_modify(|jumps| *jumps += 1);
+        }
+    }
+}

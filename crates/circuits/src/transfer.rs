@@ -1,0 +1,90 @@
+//! Takes an onion service's descriptor to or from one directory (rend-spec-v3, section 2.2.6).
+
+use data_encoding::BASE64_NOPAD;
+use tearless_channel::events::{Kind, Transfer, TransferStep};
+use tearless_channel::{Circuit, Error, Role, http};
+use tearless_dir::Purpose;
+use tearless_proto::onion::{Descriptor, DescriptorError, Envelope};
+use tearless_proto::{RelayIdentity, Target};
+use tor_hscrypto::pk::{HsBlindId, HsId};
+
+use crate::{Network, Pace, Race};
+
+/// A request goes through four relays. Stock directories take a moment over it, and a descriptor is
+/// some thirty cells.
+const EXCHANGE_HOPS: u32 = 2 * 4;
+
+/// One service's place at one directory.
+#[derive(Clone, Copy)]
+#[allow(missing_docs)]
+pub struct Shelf<'a> {
+    pub network: &'a Network,
+    pub address: Option<HsId>,
+    pub blinded_id: HsBlindId,
+    pub directory: &'a Target,
+}
+
+impl Shelf<'_> {
+    /// Tells listeners how far the transfer is.
+    pub fn report(&self, step: TransferStep) {
+        let (Self { address, blinded_id, .. }, directory) = (*self, *self.directory.identity());
+        self.network.emit(|| Kind::Descriptor(Transfer { address, blinded_id, directory, step }));
+    }
+
+    /// A circuit to the directory.
+    pub async fn reach(&self, role: Role, pace: &Pace) -> Result<Circuit, Error> {
+        self.network.try_circuit(role, Purpose::Onion(self.directory), pace).await
+    }
+
+    /// What the directory holds, unchecked. The caller reports what it turns out to be.
+    pub async fn fetch(&self, pace: &Pace) -> Result<Vec<u8>, Error> {
+        self.report(TransferStep::Requested);
+        let path = format!("/tor/hs/3/{}", BASE64_NOPAD.encode(self.blinded_id.as_ref()));
+        let fetch = async {
+            let circuit = self.reach(Role::ClientDirectory, pace).await?;
+            pace.step(EXCHANGE_HOPS, http::get(&circuit, &path, &[], Descriptor::MAX_LEN)).await
+        };
+        fetch.await.inspect_err(|error| match error {
+            Error::Status(404) => self.report(TransferStep::NotFound),
+            _ => self.report(TransferStep::FetchFailed(error.clone())),
+        })
+    }
+
+    /// Sends a descriptor over a circuit from [`Self::reach`].
+    pub async fn post(&self, circuit: &Circuit, text: &str, pace: &Pace) -> Result<(), Error> {
+        let post = circuit.unless_stranded(http::post(circuit, "/tor/hs/3/publish", text));
+        pace.step(EXCHANGE_HOPS, post).await
+    }
+
+    /// Reports how an upload ended.
+    pub fn report_upload(&self, outcome: &Result<(), Error>) {
+        self.report(
+            outcome.clone().map_or_else(TransferStep::UploadFailed, |()| TransferStep::Uploaded),
+        );
+    }
+}
+
+impl Network {
+    /// Uploads a descriptor that someone else has made to those of `servers` that are listed, and
+    /// returns when all have answered or failed. Events say which.
+    pub async fn post_descriptor(
+        &self,
+        text: &str,
+        address: Option<HsId>,
+        servers: Vec<RelayIdentity>,
+    ) -> Result<(), DescriptorError> {
+        let blinded_id = Envelope::verify(text, self.now())?.blinded_id.into();
+        let view = self.view().await;
+        let post = async |directory: Target| {
+            let shelf = Shelf { network: self, address, blinded_id, directory: &directory };
+            shelf.report(TransferStep::Uploading);
+            let attempt = |pace, _| async move {
+                shelf.post(&shelf.reach(Role::ServiceDirectory, &pace).await?, text, &pace).await
+            };
+            shelf.report_upload(&Race::new(self).first_success(2, attempt).await);
+        };
+        let directories: Vec<_> = servers.iter().filter_map(|server| view.relay(server)).collect();
+        futures::future::join_all(directories.into_iter().map(post)).await;
+        Ok(())
+    }
+}

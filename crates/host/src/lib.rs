@@ -1,0 +1,43 @@
+//! The machine that we run on: its clock, files, sockets and threads. Tests swap in a [`Host`]
+//! whose clock and sockets are virtual.
+
+mod background;
+mod backoff;
+mod clock;
+pub mod file;
+mod meter;
+mod throttle;
+mod transport;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+pub use background::{Priority, in_background};
+pub use backoff::Backoff;
+pub use clock::{Clock, Jump};
+pub use meter::{Meter, Traffic};
+pub use throttle::{Bandwidth, Throttle};
+pub use transport::{Connection, Duplex, Host, Incoming, Transport};
+
+/// Locks `mutex` even if a panic poisoned it, so that one failed task takes no other with it.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Randomness for keys, straight from the system. A generator in our memory could be run backwards
+/// by whoever seizes it, to recover keys that we have wiped.
+pub fn key_rng() -> impl rand::CryptoRng {
+    rand::rand_core::UnwrapErr(rand::rngs::SysRng)
+}
+
+/// The monotonic time for the state machines. It follows tokio's clock, which tests can pause.
+pub fn now() -> std::time::Instant {
+    tokio::time::Instant::now().into_std()
+}
+
+/// Runs work that computes for long or waits for the disk, without holding up circuits.
+pub fn off_reactor<T>(work: impl FnOnce() -> T) -> T {
+    match tokio::runtime::Handle::current().runtime_flavor() {
+        tokio::runtime::RuntimeFlavor::MultiThread => tokio::task::block_in_place(work),
+        _ => work(),
+    }
+}
