@@ -12,6 +12,7 @@ pub mod latency;
 mod network;
 mod ports;
 mod process;
+pub mod public_rules;
 mod record;
 pub mod report;
 mod scratch;
