@@ -2,7 +2,8 @@
 //!
 //! `introduction` keeps introduction points open, `publish` lists them with the directories,
 //! `admission` checks each request that comes through them, `rendezvous` goes to meet the client,
-//! and `backend` joins its streams to the local server. `passes` issues Onion Passes.
+//! `visit` takes its streams, and `backend` joins them to the local server.
+//! `passes` issues Onion Passes.
 
 mod admission;
 mod backend;
@@ -16,6 +17,7 @@ mod publish;
 mod rendezvous;
 mod setup;
 mod status;
+mod visit;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};

@@ -1,48 +1,23 @@
-//! Meets an admitted client at its rendezvous point, and takes its streams (rend-spec-v3, 4.2).
+//! Meets an admitted client at its rendezvous point (rend-spec-v3, 4.2).
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Weak};
-use std::time::Duration;
 
 use tearless_channel::events::ServiceStep;
-use tearless_channel::{Circuit, Error, Role, Stream};
+use tearless_channel::{Circuit, Error, Role};
 use tearless_circuits::{Network, Race};
 use tearless_dir::Purpose;
 use tearless_proto::{Target, Violation};
 use tokio::time::{Instant, timeout};
 
 use crate::admission::{Admitted, Launch};
-use crate::{Running, backend};
-
-/// An ended stream holds its socket until the backend has read it out. Uncounted, such streams
-/// would be a way around `HiddenServiceMaxStreams`.
-const SOCKETS_PER_STREAM: usize = 4;
-/// Clients come for a stream that waits. A circuit without one only holds our memory.
-const FIRST_STREAM_PATIENCE: Duration = Duration::from_secs(30);
+use crate::{Running, visit};
 
 /// Serves one client until its circuit ends. All that only its arrival needs is boxed, and so freed.
 pub(crate) async fn meet(service: Arc<Running>, request: Box<Admitted>, launch: Launch) {
-    let (effort, health) = (request.spend.is_none().then_some(request.effort), &service.health);
+    let effort = request.spend.is_none().then_some(request.effort);
     let Some(circuit) = Box::pin(arrive(&service, *request, launch)).await else { return };
-    // The PROXY line has room for no more.
-    let number = circuit.id() as u32;
-    let passes = service.setup().issuer().cloned();
-    let issue = async {
-        match &passes {
-            Some(passes) => Box::pin(passes.serve(&service, &circuit, number)).await,
-            None => std::future::pending().await,
-        }
-    };
-    health.open_circuits.fetch_add(1, Relaxed);
-    tokio::select! {
-        // First, so that the circuit can be granted passes before a backend hears of it.
-        biased;
-        () = issue => {}
-        () = take_streams(&service, &circuit, number, effort) => {}
-        () = service.dismiss_visitors.notified() => {}
-    }
-    health.open_circuits.fetch_sub(1, Relaxed);
-    circuit.close();
+    visit::serve(&service, circuit, effort).await;
 }
 
 async fn arrive(service: &Running, request: Admitted, mut launch: Launch) -> Option<Circuit> {
@@ -117,37 +92,4 @@ async fn join(service: &Running, request: Admitted, is_calm: bool) -> Result<Cir
     circuit.assign_to(service.identity.address);
     circuit.join_client(reply, &agreement, service.setup().issuer().is_some())?;
     Ok(circuit)
-}
-
-/// Returns when the circuit has ended, or when the client has earned its end. A stream that is
-/// dropped here is refused. `effort` is `None` if the client showed a pass.
-async fn take_streams(service: &Arc<Running>, circuit: &Circuit, number: u32, effort: Option<u32>) {
-    let mut open: Vec<Weak<Stream>> = Vec::new();
-    let Ok(Ok(first)) = timeout(FIRST_STREAM_PATIENCE, circuit.next_stream()).await else { return };
-    let ticket = || effort.map_or("a pass".into(), |effort| format!("an effort of {effort}"));
-    tracing::debug!("{service} met a client with {} over {}.", ticket(), circuit.describe());
-    let mut first = Some(first);
-    while let Ok((stream, port)) = match first.take() {
-        Some(first) => Ok(first),
-        None => circuit.next_stream().await,
-    } {
-        let (stream, setup) = (Arc::new(stream), service.setup());
-        let config = &setup.config;
-        if let Some(limit) = config.max_streams {
-            open.retain(|other| other.strong_count() > 0);
-            let live = open.iter().filter_map(Weak::upgrade).filter(|other| !other.has_ended());
-            if live.count() >= limit || open.len() >= SOCKETS_PER_STREAM * limit {
-                tracing::debug!("{service} refused a stream beyond HiddenServiceMaxStreams.");
-                if config.max_streams_close_circuit {
-                    return;
-                }
-                continue;
-            }
-            open.push(Arc::downgrade(&stream));
-        }
-        if let Some(backend) = setup.ports.choose(port) {
-            let preamble = config.export_circuit_id.then(|| backend::haproxy_line(number, port));
-            tokio::spawn(backend.serve(service.clone(), stream, preamble));
-        }
-    }
 }
