@@ -15,6 +15,7 @@ pub(crate) mod listen;
 pub(crate) mod log;
 pub(crate) mod metrics;
 mod onionbalance;
+mod outbound;
 pub(crate) mod process;
 pub(crate) mod relay;
 pub(crate) mod service;
@@ -97,6 +98,7 @@ pub(crate) struct Config {
     pub(crate) reduced_connection_padding: bool,
     pub(crate) client_use_ipv4: bool,
     pub(crate) client_use_ipv6: bool,
+    pub(crate) outbound: tearless_host::OutboundAddresses,
 
     pub services: Vec<Service>,
     /// Whether the services give up their own anonymity for shorter circuits.
@@ -134,6 +136,7 @@ impl Config {
         let bandwidth = bandwidth::take_from(settings, report, relay.is_some());
         let logs = log::take_from(settings, report);
         let (client_use_ipv4, client_use_ipv6) = address_families(settings, report);
+        let outbound = outbound::take_from(settings, report);
         let max_circuit_dirtiness = max_circuit_dirtiness(settings, report);
 
         let data_directory = data_directory(settings, report);
@@ -186,6 +189,7 @@ impl Config {
             reduced_connection_padding: flag("ReducedConnectionPadding", false),
             client_use_ipv4,
             client_use_ipv6,
+            outbound,
             services,
             single_onion,
             relay,

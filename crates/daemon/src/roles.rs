@@ -20,7 +20,8 @@ pub(crate) fn network(config: &Config) -> tearless_circuits::Config {
     let memory_limit = config.max_mem_in_queues.and_then(|bytes| bytes.try_into().ok());
     tearless_circuits::Config {
         cache_directory: config.cache_directory.clone(),
-        families: AddressFamilies { ipv4: config.client_use_ipv4, ipv6: config.client_use_ipv6 },
+        host: tearless_host::Host::bound_to(config.outbound),
+        families: families(config),
         rules: PathRules {
             allow_shared_subnets: !config.enforce_distinct_subnets,
             long_lived_ports: config.long_lived_ports.iter().copied().collect(),
@@ -45,6 +46,14 @@ pub(crate) fn network(config: &Config) -> tearless_circuits::Config {
         single_onion: config.single_onion,
         ..defaults
     }
+}
+
+/// Unlike tor we try a relay's IPv6 address when its IPv4 one fails. If only IPv4 is bound, as to a
+/// VPN, that would show the relay another address of ours just when the VPN is down.
+fn families(config: &Config) -> AddressFamilies {
+    let ipv4 = config.client_use_ipv4;
+    let would_escape = ipv4 && config.outbound.ipv4.is_some() && config.outbound.ipv6.is_none();
+    AddressFamilies { ipv4, ipv6: config.client_use_ipv6 && !would_escape }
 }
 
 /// With any `DirAuthority` line, nothing of the public network is left.

@@ -16,7 +16,7 @@ pub use backoff::Backoff;
 pub use clock::{Clock, Jump};
 pub use meter::{Meter, Traffic};
 pub use throttle::{Bandwidth, Throttle};
-pub use transport::{Connection, Duplex, Host, Incoming, Transport};
+pub use transport::{Connection, Duplex, Host, Incoming, OutboundAddresses, Transport};
 
 /// Locks `mutex` even if a panic poisoned it, so that one failed task takes no other with it.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

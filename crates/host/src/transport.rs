@@ -2,14 +2,14 @@
 
 use std::fmt::Debug;
 use std::io;
-use std::net::SocketAddr;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 
 use futures::future::BoxFuture;
 use futures::stream::BoxStream;
 use futures::{FutureExt, StreamExt};
 use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::net::{TcpListener, TcpStream};
+use tokio::net::{TcpListener, TcpSocket, TcpStream};
 
 use crate::Clock;
 
@@ -49,16 +49,63 @@ pub struct Host {
 
 impl Default for Host {
     fn default() -> Self {
-        Self { clock: Clock::default(), transport: Arc::new(Tcp) }
+        Self::bound_to(OutboundAddresses::default())
+    }
+}
+
+impl Host {
+    /// The system's time, and TCP whose links to relays come from `outbound`. Connections to local
+    /// servers are not bound.
+    pub fn bound_to(outbound: OutboundAddresses) -> Self {
+        Self { clock: Clock::default(), transport: Arc::new(Tcp { outbound }) }
+    }
+}
+
+/// The local addresses that links to relays come from. Where there is none, the system chooses.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct OutboundAddresses {
+    /// For relays that are dialled over IPv4.
+    pub ipv4: Option<Ipv4Addr>,
+    /// For relays that are dialled over IPv6.
+    pub ipv6: Option<Ipv6Addr>,
+}
+
+impl From<IpAddr> for OutboundAddresses {
+    fn from(address: IpAddr) -> Self {
+        match address {
+            IpAddr::V4(ip) => Self { ipv4: Some(ip), ipv6: None },
+            IpAddr::V6(ip) => Self { ipv4: None, ipv6: Some(ip) },
+        }
+    }
+}
+
+impl OutboundAddresses {
+    /// A socket from which to dial `relay`. Unlike tor we bind for a relay on loopback too, so
+    /// that the daemons of a private network can each have an address.
+    fn socket_for(self, relay: SocketAddr) -> io::Result<TcpSocket> {
+        let (socket, source) = match relay {
+            SocketAddr::V4(_) => (TcpSocket::new_v4()?, self.ipv4.map(IpAddr::V4)),
+            SocketAddr::V6(_) => (TcpSocket::new_v6()?, self.ipv6.map(IpAddr::V6)),
+        };
+        if let Some(source) = source {
+            socket.bind(SocketAddr::new(source, 0)).map_err(|error| {
+                let text = format!("cannot bind to the OutboundBindAddress: {error}");
+                io::Error::new(io::ErrorKind::AddrNotAvailable, text)
+            })?;
+        }
+        Ok(socket)
     }
 }
 
 #[derive(Debug)]
-struct Tcp;
+struct Tcp {
+    outbound: OutboundAddresses,
+}
 
 impl Transport for Tcp {
     fn dial(&self, address: SocketAddr) -> BoxFuture<'static, io::Result<Connection>> {
-        async move { tune_for_link(TcpStream::connect(address).await?) }.boxed()
+        let outbound = self.outbound;
+        async move { tune_for_link(outbound.socket_for(address)?.connect(address).await?) }.boxed()
     }
 
     fn connect(&self, address: SocketAddr) -> BoxFuture<'static, io::Result<Connection>> {
@@ -111,4 +158,32 @@ fn tune_for_link(socket: TcpStream) -> io::Result<Connection> {
     }
     // rustls reads four kilobytes at a time, which would be a system call for every eight cells.
     Ok(Box::new(tokio::io::BufReader::with_capacity(64 * 1024, socket)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn bound_to(address: &str) -> Arc<dyn Transport> {
+        Host::bound_to(address.parse::<IpAddr>().unwrap().into()).transport
+    }
+
+    #[tokio::test]
+    #[cfg(target_os = "linux")]
+    async fn links_come_from_the_outbound_address_and_connections_to_backends_do_not() {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let transport = bound_to("127.0.0.77");
+        let _link = transport.dial(listener.local_addr().unwrap()).await.unwrap();
+        assert_eq!(listener.accept().await.unwrap().1.ip().to_string(), "127.0.0.77");
+        let _backend = transport.connect(listener.local_addr().unwrap()).await.unwrap();
+        assert_eq!(listener.accept().await.unwrap().1.ip().to_string(), "127.0.0.1");
+    }
+
+    #[tokio::test]
+    async fn an_outbound_address_that_the_machine_lacks_fails_the_dial() {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let error = bound_to("192.0.2.1").dial(listener.local_addr().unwrap()).await.err().unwrap();
+        assert_eq!(error.kind(), io::ErrorKind::AddrNotAvailable);
+        assert!(error.to_string().contains("OutboundBindAddress"));
+    }
 }

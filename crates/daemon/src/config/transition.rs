@@ -12,7 +12,8 @@ pub(super) const FIXED: &str = "DataDirectory CacheDirectory User KeepBindCapabi
     HiddenServiceNonAnonymousMode DirAuthority FallbackDir UseDefaultFallbackDirs \
     TestingTorNetwork ClientUseIPv4 ClientUseIPv6 EnforceDistinctSubnets LongLivedPorts \
     ConnectionPadding ReducedConnectionPadding PostQuantum CircuitBuildTimeout \
-    LearnCircuitBuildTimeout ParallelIntroductions MaxMemInQueues BandwidthRate BandwidthBurst";
+    LearnCircuitBuildTimeout ParallelIntroductions MaxMemInQueues BandwidthRate BandwidthBurst \
+    OutboundBindAddress OutboundBindAddressOR";
 /// The same, if there is a relay.
 const FIXED_IN_A_RELAY: &str = "ORPort Address Nickname ContactInfo ClientOnly RelayBandwidthRate \
     RelayBandwidthBurst ExtendAllowPrivateAddresses DoSConnectionMaxConcurrentCount \

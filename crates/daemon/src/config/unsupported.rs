@@ -40,11 +40,6 @@ const REFUSED: &[Rule] = &[
         "connections would bypass your proxy",
     ),
     rule(
-        "OutboundBindAddress OutboundBindAddressOR",
-        &[],
-        "connections could leave from another address",
-    ),
-    rule(
         "FascistFirewall ReachableAddresses ReachableORAddresses",
         &["0"],
         "connections would go to addresses and ports that you ruled out",
