@@ -1,6 +1,7 @@
 //! A client or onion service on a private network, run by either implementation.
 
 use std::fs::{self, DirBuilder};
+use std::net::Ipv4Addr;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitStatus};
@@ -9,8 +10,9 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 
+use crate::gateway::Gateway;
 use crate::process::{Group, POLL_INTERVAL, Process};
-use crate::{Endpoint, Ports, Socks, StockTor, torrc};
+use crate::{Endpoint, Ports, Socks, StockTor, public_rules, torrc};
 
 const BOOTSTRAP_PATIENCE: Duration = Duration::from_secs(180);
 
@@ -28,6 +30,8 @@ pub enum Program {
 pub struct Daemon {
     process: Process,
     socks_port: Ports,
+    address: Ipv4Addr,
+    _gateway: Option<Gateway>,
     _group: Group,
 }
 
@@ -44,6 +48,9 @@ impl Daemon {
     ///
     /// `home` holds `torrc`, `log` and, unless `lines` name another, the DataDirectory `data`.
     /// Using a home again keeps the data and moves the log to `log.previous`.
+    ///
+    /// Under the public rules it dials from the [address of its home](public_rules::address_of),
+    /// unless `lines` have an `OutboundBindAddress`.
     pub fn spawn(program: &Program, network: &str, home: &Path, lines: &[String]) -> Result<Self> {
         ensure!(
             network.lines().any(|line| line.starts_with("DirAuthority ")),
@@ -63,6 +70,20 @@ impl Daemon {
             all.push(format!("DataDirectory {}", torrc::quote(&home.join("data"))));
         }
         all.extend_from_slice(lines);
+        let chosen = lines.iter().find_map(|line| line.strip_prefix("OutboundBindAddress "));
+        let chosen = chosen.and_then(|address| address.parse().ok());
+        let has_public_rules = network.contains(public_rules::NOTICE.trim_end());
+        let address = chosen.or_else(|| has_public_rules.then(|| public_rules::address_of(home)));
+        let mut gateway = None;
+        match (program, address) {
+            (Program::Stock(_), Some(address)) => {
+                all.push(gateway.insert(Gateway::start(&[address], 0)?).torrc_line());
+            }
+            (Program::Tearless(_), Some(address)) if chosen.is_none() => {
+                all.push(format!("OutboundBindAddress {address}"));
+            }
+            _ => {}
+        }
         torrc::write(&home.join("torrc"), &all)?;
 
         let log = home.join("log");
@@ -75,7 +96,13 @@ impl Daemon {
         };
         let group = Group::new()?;
         let process = group.spawn(&mut command(executable, home), &log)?;
-        Ok(Self { process, socks_port, _group: group })
+        let address = address.unwrap_or(Ipv4Addr::LOCALHOST);
+        Ok(Self { process, socks_port, address, _gateway: gateway, _group: group })
+    }
+
+    /// The address that relays see it at.
+    pub fn address(&self) -> Ipv4Addr {
+        self.address
     }
 
     /// Its SocksPort.

@@ -1,19 +1,29 @@
-//! Latency, jitter and a bandwidth cap for links: a proxy in front of each ORPort holds bytes back
-//! in both directions.
+//! Latency, jitter and bandwidth caps for links: a proxy in front of each ORPort holds bytes back
+//! in both directions. All the proxies of a network share one thread.
 
-use std::fmt;
-use std::io::{self, Read, Write};
-use std::net::Shutdown;
+mod access_link;
+pub(crate) mod socket;
+
+use std::collections::HashMap;
+use std::net::{Ipv4Addr, SocketAddrV4};
 use std::num::NonZeroU64;
-use std::sync::mpsc;
-use std::thread;
-use std::time::{Duration, Instant};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+use std::{fmt, io};
 
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
-use socket2::Socket;
+use socket2::SockRef;
+use tearless_host::lock;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
+use tokio::net::tcp::{ReadHalf, WriteHalf};
+use tokio::sync::mpsc;
+use tokio::time::{Instant, sleep_until};
 
-use crate::{Endpoint, Server};
+pub use self::access_link::{AccessLink, Rates};
+use self::access_link::{Bottleneck, Listeners};
+use self::socket::Reactor;
 
 const READ_BYTES: usize = 64 << 10;
 /// Beyond this many reads in transit, the sender feels back-pressure.
@@ -21,8 +31,6 @@ const READS_IN_TRANSIT: usize = 4096;
 /// A capped link takes in this much of its time at once, and reads this far ahead of the clock so
 /// that a late wake-up does not leave it idle.
 const SLICE: Duration = Duration::from_millis(5);
-/// Left to grow, the kernel's buffer would take over the backlog that the sender is to schedule.
-const CAPPED_RECEIVE_BUFFER: usize = 64 << 10;
 
 /// What happens to each direction of each link.
 #[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq, Serialize)]
@@ -65,93 +73,254 @@ impl LinkShape {
         Self { delay: self.delay + extra, uneven: Duration::ZERO, ..self }
     }
 
-    fn read_bytes(self) -> usize {
-        let per_slice = |rate: NonZeroU64| (rate.get() as f64 * SLICE.as_secs_f64()) as usize;
-        self.bandwidth.map_or(READ_BYTES, per_slice).clamp(1, READ_BYTES)
-    }
-
-    fn time_to_send(self, bytes: usize) -> Duration {
-        let at = |rate: NonZeroU64| Duration::from_secs_f64(bytes as f64 / rate.get() as f64);
-        self.bandwidth.map_or(Duration::ZERO, at)
-    }
-
     pub(crate) fn latency(self) -> Duration {
         self.delay + self.jitter.mul_f64(rand::random())
     }
 }
 
-/// Delaying proxies, which accept connections until this is dropped.
+/// Delaying proxies. They and their connections end on drop.
 #[derive(Debug)]
 pub struct DelayedLinks {
-    _proxies: Vec<Server>,
+    members: Arc<Members>,
+    _reactor: Reactor,
+}
+
+/// Those who dial the proxies, by address.
+#[derive(Debug, Default)]
+struct Members {
+    access_links: Mutex<HashMap<Ipv4Addr, AccessLink>>,
+    listeners: Arc<Listeners>,
+}
+
+impl Members {
+    fn access_link(&self, address: Ipv4Addr) -> AccessLink {
+        let new = || AccessLink::new(address, self.listeners.clone());
+        lock(&self.access_links).entry(address).or_insert_with(new).clone()
+    }
 }
 
 impl DelayedLinks {
-    /// Forwards each of `ports` to the port above it. A plain duration is a fixed delay each way.
-    pub fn start(shape: impl Into<LinkShape>, ports: &[u16]) -> Result<Self> {
+    /// Forwards each of `nodes` to the port above it, and dials that from the address that it was
+    /// dialled from. A plain duration is a fixed delay each way.
+    pub fn start(shape: impl Into<LinkShape>, nodes: &[SocketAddrV4]) -> Result<Self> {
         let shape = shape.into();
-        let proxy = |(index, port): (usize, &u16)| {
-            let shape = shape.to_node(index, ports.len());
-            let behind = Endpoint::Tcp(port.checked_add(1).context("no port is above 65535")?);
-            Server::start(Endpoint::Tcp(*port), move |near| {
-                let _ = behind.connect().and_then(|far| join(&near, &far, shape));
-            })
-        };
-        Ok(Self { _proxies: ports.iter().enumerate().map(proxy).collect::<Result<_>>()? })
+        let reactor = Reactor::start()?;
+        let members = Arc::new(Members::default());
+        for (index, &node) in nodes.iter().enumerate() {
+            let shape = shape.to_node(index, nodes.len());
+            let port = node.port().checked_add(1).context("no port is above 65535")?;
+            let behind = SocketAddrV4::new(*node.ip(), port);
+            let listener = socket::listen(node)?;
+            members.listeners.add(listener.try_clone()?);
+            let members = members.clone();
+            reactor.serve(listener, move |near, source| {
+                join(near, members.access_link(source), behind, shape)
+            })?;
+        }
+        Ok(Self { members, _reactor: reactor })
+    }
+
+    /// The link that all connections from `address` share.
+    pub fn access_link(&self, address: Ipv4Addr) -> AccessLink {
+        self.members.access_link(address)
     }
 }
 
-fn join(near: &Socket, far: &Socket, shape: LinkShape) -> io::Result<()> {
-    for socket in [near, far] {
-        // Nagle's algorithm would add a delay of its own.
-        socket.set_tcp_nodelay(true)?;
-        if shape.bandwidth.is_some() {
-            socket.set_recv_buffer_size(CAPPED_RECEIVE_BUFFER)?;
-        }
-    }
-    thread::scope(|scope| {
-        scope.spawn(|| forward(near, far, shape));
-        forward(far, near, shape);
+async fn join(
+    mut near: TcpStream,
+    access_link: AccessLink,
+    behind: SocketAddrV4,
+    shape: LinkShape,
+) -> io::Result<()> {
+    let _attached = access_link.attach(&near)?;
+    let [up, down] = access_link.bottlenecks().map(|shared| {
+        let own = shape.bandwidth.map(Bottleneck::new);
+        Direction { shape, bottlenecks: own.into_iter().chain(shared).collect() }
     });
+    let far = socket::bound_to(SocketAddrV4::new(access_link.address(), 0))?;
+    up.size_receive_buffer(&SockRef::from(&near))?;
+    down.size_receive_buffer(&far)?;
+    let mut far = socket::connect(far, behind).await?;
+
+    let (from_near, to_near) = near.split();
+    let (from_far, to_far) = far.split();
+    // A write that fails ends both directions, as a reset would.
+    tokio::try_join!(
+        up.forward(from_near, to_far, &access_link),
+        down.forward(from_far, to_near, &access_link)
+    )?;
     Ok(())
 }
 
-/// Reading goes on while earlier bytes wait, so the delay costs no throughput.
-fn forward(mut from: &Socket, mut to: &Socket, shape: LinkShape) {
-    let (depart, arrive) = mpsc::sync_channel(READS_IN_TRANSIT);
-    thread::scope(|scope| {
-        scope.spawn(move || {
-            let mut buffer = vec![0; shape.read_bytes()];
-            let mut busy_until = Instant::now();
-            while let Ok(length @ 1..) = from.read(&mut buffer) {
-                busy_until = busy_until.max(Instant::now()) + shape.time_to_send(length);
-                if depart.send((busy_until + shape.latency(), buffer[..length].to_vec())).is_err() {
+/// One direction of one connection.
+struct Direction {
+    shape: LinkShape,
+    bottlenecks: Vec<Arc<Bottleneck>>,
+}
+
+impl Direction {
+    /// Left to grow, the kernel's buffer would take over the backlog that the sender is to schedule.
+    fn size_receive_buffer(&self, source: &socket2::Socket) -> io::Result<()> {
+        match self.bytes_in(4 * SLICE) {
+            Some(bytes) => source.set_recv_buffer_size(bytes.max(socket::SMALL_BUFFER)),
+            None => Ok(()),
+        }
+    }
+
+    /// What the narrowest bottleneck carries in `time`, up to one read.
+    fn bytes_in(&self, time: Duration) -> Option<usize> {
+        let fewest = self.bottlenecks.iter().map(|bottleneck| bottleneck.bytes_in(time)).min()?;
+        Some(fewest.clamp(1, READ_BYTES))
+    }
+
+    /// Reading goes on while earlier bytes wait, so the delay costs no throughput.
+    async fn forward(
+        &self,
+        mut from: ReadHalf<'_>,
+        mut to: WriteHalf<'_>,
+        access_link: &AccessLink,
+    ) -> io::Result<()> {
+        let (depart, mut arrive) = mpsc::channel::<(Instant, Vec<u8>)>(READS_IN_TRANSIT);
+        let read = async move {
+            let mut buffer = Vec::with_capacity(self.bytes_in(SLICE).unwrap_or(READ_BYTES));
+            while let Ok(length @ 1..) = from.read_buf(&mut buffer).await {
+                access_link.flowing().await;
+                let sent = self.bottlenecks.iter().map(|bottleneck| bottleneck.book(length)).max();
+                let due = sent.unwrap_or_else(Instant::now) + self.shape.latency();
+                if depart.send((due, buffer.clone())).await.is_err() {
                     break;
                 }
-                thread::sleep(busy_until.saturating_duration_since(Instant::now() + SLICE));
+                buffer.clear();
+                if let Some(sent) = sent {
+                    wait_until(sent - SLICE).await;
+                }
             }
-        });
-        for (due, bytes) in arrive {
-            thread::sleep(due.saturating_duration_since(Instant::now()));
-            if to.write_all(&bytes).is_err() {
-                let _ = from.shutdown(Shutdown::Both);
-                break;
+            Ok(())
+        };
+        let write = async {
+            while let Some((due, bytes)) = arrive.recv().await {
+                wait_until(due).await;
+                access_link.flowing().await;
+                to.write_all(&bytes).await?;
             }
-        }
-        let _ = to.shutdown(Shutdown::Write);
-    });
+            access_link.flowing().await;
+            to.shutdown().await
+        };
+        tokio::try_join!(read, write).map(drop)
+    }
+}
+
+/// tokio rounds a deadline up to its next tick, even one that has passed.
+async fn wait_until(deadline: Instant) {
+    if deadline > Instant::now() {
+        sleep_until(deadline).await;
+    }
 }
 
 #[cfg(test)]
 mod tests {
+    use std::io::{Read, Write};
+    use std::net::{TcpListener, TcpStream};
+    use std::thread;
+    use std::time::Instant;
+
     use super::*;
-    use crate::{Ports, web};
+    use crate::{Endpoint, Ports, web};
+
+    const MEMBER: Ipv4Addr = Ipv4Addr::new(127, 0, 0, 7);
+    const OTHER_MEMBER: Ipv4Addr = Ipv4Addr::new(127, 0, 0, 8);
+
+    fn local(port: u16) -> SocketAddrV4 {
+        SocketAddrV4::new(Ipv4Addr::LOCALHOST, port)
+    }
+
+    /// A proxy without delay, and the listener behind it.
+    struct Proxied {
+        links: DelayedLinks,
+        node: TcpListener,
+        ports: Ports,
+    }
+
+    impl Proxied {
+        fn start() -> Self {
+            let ports = Ports::anywhere(2).unwrap();
+            let node = TcpListener::bind(local(ports.first() + 1)).unwrap();
+            let links = DelayedLinks::start(Duration::ZERO, &[local(ports.first())]).unwrap();
+            Self { links, node, ports }
+        }
+
+        fn dial(&self, from: Ipv4Addr, patience: Duration) -> io::Result<TcpStream> {
+            let socket = socket::bound_to(SocketAddrV4::new(from, 0))?;
+            socket.connect_timeout(&local(self.ports.first()).into(), patience)?;
+            Ok(socket.into())
+        }
+
+        /// The member's end of a new connection, and the node's.
+        fn connect(&self, from: Ipv4Addr) -> (TcpStream, TcpStream) {
+            (self.dial(from, Duration::from_secs(60)).unwrap(), self.node.accept().unwrap().0)
+        }
+    }
+
+    #[test]
+    fn a_node_sees_the_address_that_the_proxy_was_dialled_from() {
+        let proxied = Proxied::start();
+        let (_member, node) = proxied.connect(MEMBER);
+        assert_eq!(node.peer_addr().unwrap().ip(), MEMBER);
+    }
+
+    #[test]
+    fn all_connections_of_a_member_share_its_narrow_link_in_each_direction() {
+        let proxied = Proxied::start();
+        let rates = Rates { up: NonZeroU64::new(400_000), down: NonZeroU64::new(200_000) };
+        proxied.links.access_link(MEMBER).narrow(rates);
+        let pairs = [(); 4].map(|()| proxied.connect(MEMBER));
+        let time_to_carry = |ends: [(&TcpStream, &TcpStream); 4]| {
+            let began = Instant::now();
+            thread::scope(|scope| {
+                for (mut from, mut to) in ends {
+                    scope.spawn(move || from.write_all(&[0; 25_000]).unwrap());
+                    scope.spawn(move || to.read_exact(&mut [0; 25_000]).unwrap());
+                }
+            });
+            began.elapsed().as_millis()
+        };
+        assert!(time_to_carry(pairs.each_ref().map(|(member, node)| (member, node))) >= 250);
+        assert!(time_to_carry(pairs.each_ref().map(|(member, node)| (node, member))) >= 500);
+    }
+
+    #[test]
+    fn a_stall_silences_one_member_and_loses_none_of_its_bytes() {
+        let proxied = Proxied::start();
+        let (mut member, mut node) = proxied.connect(MEMBER);
+        let access_link = proxied.links.access_link(MEMBER);
+        access_link.stall().unwrap();
+        member.write_all(b"up").unwrap();
+        node.write_all(b"down").unwrap();
+
+        let unanswered = proxied.dial(MEMBER, Duration::from_millis(300)).unwrap_err();
+        assert_eq!(unanswered.kind(), io::ErrorKind::TimedOut);
+        let (mut other, mut its_node) = proxied.connect(OTHER_MEMBER);
+        other.write_all(b"!").unwrap();
+        its_node.read_exact(&mut [0]).unwrap();
+        for end in [&member, &node] {
+            end.set_nonblocking(true).unwrap();
+            assert_eq!(end.peek(&mut [0]).unwrap_err().kind(), io::ErrorKind::WouldBlock);
+            end.set_nonblocking(false).unwrap();
+        }
+
+        access_link.resume().unwrap();
+        let (mut up, mut down) = ([0; 2], [0; 4]);
+        node.read_exact(&mut up).unwrap();
+        member.read_exact(&mut down).unwrap();
+        assert_eq!((&up, &down), (b"up", b"down"));
+        proxied.connect(MEMBER);
+    }
 
     /// Fetches `page` `times` times through a link, checks it, and says how long that took.
     fn time_fetches(shape: LinkShape, page: &str, times: u32) -> Duration {
         let ports = Ports::anywhere(2).unwrap();
         let _site = web::serve(Endpoint::Tcp(ports.first() + 1), page).unwrap();
-        let _links = DelayedLinks::start(shape, &[ports.first()]).unwrap();
+        let _links = DelayedLinks::start(shape, &[local(ports.first())]).unwrap();
 
         let began = Instant::now();
         for _ in 0..times {

@@ -8,6 +8,7 @@ mod delay;
 pub mod embedded;
 mod endpoint;
 pub mod flood;
+mod gateway;
 pub mod latency;
 mod network;
 mod ports;
@@ -24,7 +25,7 @@ mod visitor;
 pub mod web;
 
 pub use daemon::{Daemon, Program, onion_address};
-pub use delay::{DelayedLinks, LinkShape};
+pub use delay::{AccessLink, DelayedLinks, LinkShape, Rates};
 pub use endpoint::Endpoint;
 pub use network::{Consensus, Network, Plan, Running, Software, reside, up};
 pub use ports::Ports;

@@ -8,9 +8,11 @@ mod options;
 mod ours;
 mod plan;
 
+use std::net::Ipv4Addr;
 use std::path::Path;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tearless_dir::Authorities;
 
 pub use self::background::{Running, reside, up};
@@ -19,7 +21,7 @@ use self::launch::Nodes;
 pub(crate) use self::launch::StockRelay;
 use self::ours::InProcess;
 pub use self::plan::{Plan, Software};
-use crate::{DelayedLinks, Ports, Scratch, StockTor};
+use crate::{AccessLink, DelayedLinks, Ports, Scratch, StockTor};
 
 /// A network in a temporary directory. It ends on drop, or when this process dies.
 #[derive(Debug)]
@@ -32,7 +34,7 @@ pub struct Network {
 #[derive(Debug)]
 enum Members {
     Tasks(Box<InProcess>),
-    Processes { nodes: Box<Nodes>, _links: Option<DelayedLinks> },
+    Processes { nodes: Box<Nodes>, links: Option<DelayedLinks> },
 }
 
 impl Network {
@@ -44,6 +46,7 @@ impl Network {
     /// Returns once every node is in the consensus and can serve the directory. It blocks, and so
     /// does dropping the network: do neither in a tokio task.
     pub fn start_on(software: &Software, plan: &Plan) -> Result<Self> {
+        allow_many_descriptors();
         let ports = plan.claim_ports(software)?;
         let directory = Scratch::new()?;
         let (root, base_port) = (directory.path(), ports.first());
@@ -52,9 +55,9 @@ impl Network {
             Some((tor, tearless)) => {
                 let mut nodes = Nodes::create(tor, tearless, plan, root, base_port)?;
                 let links = plan.link().map(|link| DelayedLinks::start(link, &nodes.or_ports()));
-                let _links = links.transpose()?;
+                let links = links.transpose()?;
                 nodes.launch()?;
-                Members::Processes { nodes: nodes.into(), _links }
+                Members::Processes { nodes: nodes.into(), links }
             }
         };
         Ok(Self { members, _ports: ports, directory })
@@ -63,7 +66,7 @@ impl Network {
     /// The torrc lines with which a client or service joins.
     pub fn torrc(&self) -> &str {
         match &self.members {
-            Members::Tasks(tasks) => tasks.embedded().torrc(),
+            Members::Tasks(tasks) => tasks.torrc(),
             Members::Processes { nodes, .. } => nodes.network_torrc(),
         }
     }
@@ -74,6 +77,16 @@ impl Network {
             Members::Tasks(tasks) => tasks.embedded().authorities(),
             Members::Processes { nodes, .. } => nodes.authorities(),
         }
+    }
+
+    /// The link that all connections from `address` share, which can be narrowed or stalled.
+    pub fn access_link(&self, address: Ipv4Addr) -> Result<AccessLink> {
+        let links = match &self.members {
+            Members::Tasks(tasks) => &tasks.links,
+            Members::Processes { links, .. } => links,
+        };
+        let links = links.as_ref().context("the plan has neither a delay nor `proxied`")?;
+        Ok(links.access_link(address))
     }
 
     /// The relays that are tasks of this process.
@@ -112,4 +125,10 @@ impl Network {
             Members::Processes { nodes, .. } => nodes.votes(),
         }
     }
+}
+
+/// One process holds both ends of every link, which is more than the usual 1024 descriptors.
+fn allow_many_descriptors() {
+    let limit = getrlimit(Resource::Nofile);
+    let _kept_as_it_was = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
 }

@@ -1,6 +1,29 @@
 //! The rules of the public Tor network, for private networks that must not flatter us
 //! (<https://spec.torproject.org/param-spec.html>).
 
+use std::collections::HashMap;
+use std::net::Ipv4Addr;
+use std::path::{Path, PathBuf};
+use std::sync::{LazyLock, Mutex};
+
+use tearless_host::lock;
+
+/// In the torrc of a network that keeps these rules. [`Daemon`](crate::Daemon) looks for it, so
+/// that no daemon can join such a network without an address of its own.
+pub(crate) const NOTICE: &str =
+    "# Relays here keep the public network's rules. Give each daemon an address of its own.\n";
+
+const FIRST_MEMBER: Ipv4Addr = Ipv4Addr::new(127, 2, 0, 1);
+
+/// The address from which the client or service in `home` dials. It is the same after a restart,
+/// so that a relay's ban outlasts one.
+pub fn address_of(home: &Path) -> Ipv4Addr {
+    static GIVEN: LazyLock<Mutex<HashMap<PathBuf, Ipv4Addr>>> = LazyLock::new(Mutex::default);
+    let mut given = lock(&GIVEN);
+    let next = Ipv4Addr::from_bits(FIRST_MEMBER.to_bits() + given.len() as u32);
+    *given.entry(home.to_owned()).or_insert(next)
+}
+
 /// The parameters of the public consensus of 27 July 2026.
 pub const PARAMS: [(&str, i32); 45] = [
     ("AuthDirMaxServersPerAddr", 8),

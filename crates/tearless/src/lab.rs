@@ -60,6 +60,9 @@ struct Up {
     relays: u16,
     #[command(flatten)]
     links: Links,
+    /// Vote the public network's parameters; each daemon that joins then needs its own address
+    #[arg(long)]
+    public_rules: bool,
     /// Seconds between consensuses; an onion service time period is 24 of these
     #[arg(long, value_name = "SECONDS", default_value_t = Plan::default().vote_interval)]
     vote_interval: u32,
@@ -104,6 +107,7 @@ fn up(args: Up) -> Result<()> {
         base_port: args.base_port,
         vote_interval: args.vote_interval,
         resolver: args.resolver,
+        public_rules: args.public_rules,
         ..Plan::with_links(args.links.shape(Duration::ZERO))
     };
     let mut resident = Command::new(env::current_exe()?);
@@ -117,12 +121,18 @@ fn up(args: Up) -> Result<()> {
             "torrc": running.torrc.to_string_lossy(),
             "nodes": running.nodes,
             "base_port": running.base_port,
+            "gateway_port": running.gateway_port,
             "seconds": seconds,
         });
         println!("{report}");
     } else {
         println!("{} nodes are running, after {seconds:.1} s.", running.nodes);
         println!("To join, add to a torrc:  %include {}", tearless_lab::quote(&running.torrc));
+        if let Some(port) = running.gateway_port {
+            println!("Relays limit each address, so give every daemon its own N, from 2 to 254.");
+            println!("  For tearless, add:      OutboundBindAddress 127.0.0.N");
+            println!("  For tor, add:           TCPProxy haproxy 127.0.0.N:{port}");
+        }
         println!("To end them:              tearless lab down {}", args.dir.display());
     }
     Ok(())

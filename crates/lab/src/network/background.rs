@@ -1,18 +1,19 @@
 //! A network that outlasts the command that starts it.
 
 use std::convert::Infallible;
+use std::net::{Ipv4Addr, SocketAddrV4};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
 use anyhow::{Context, Result, ensure};
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde::{Deserialize, Serialize};
 
 use super::launch::{Nodes, nodes_directory};
 use super::ours::InProcess;
-use super::{Plan, Software};
+use super::{Plan, Software, allow_many_descriptors};
+use crate::gateway::Gateway;
 use crate::process::{Group, POLL_INTERVAL};
 use crate::{DelayedLinks, LinkShape, record};
 
@@ -27,13 +28,22 @@ pub struct Running {
     pub base_port: u16,
     /// How many authorities and relays it has.
     pub nodes: usize,
+    /// Under the public rules, the port of the gateway through which stock tor dials from an
+    /// address of its own. It is open at 127.0.0.2 to 127.0.0.254.
+    pub gateway_port: Option<u16>,
 }
 
 /// What [`up`] hands to the process that stays behind.
 #[derive(Deserialize, Serialize)]
-enum Job {
-    /// The proxies in front of nodes that are processes of their own.
-    Links { shape: LinkShape, ports: Vec<u16> },
+struct Job {
+    task: Task,
+    gateway_port: Option<u16>,
+}
+
+#[derive(Deserialize, Serialize)]
+enum Task {
+    /// The proxies, if there are any, in front of nodes that are processes of their own.
+    Links { shape: Option<LinkShape>, ports: Vec<SocketAddrV4> },
     /// A whole network of ours, in the working directory.
     Network { plan: Plan, base_port: u16 },
 }
@@ -56,21 +66,24 @@ pub fn up(software: &Software, plan: &Plan, root: &Path, mut resident: Command) 
     clear(root, used_before)?;
     resident.current_dir(root);
     let log = nodes_directory(root).join("log");
+    // The first node leaves its port free at every address but its own.
+    let gateway_port = plan.public_rules.then_some(base_port);
+    let job = |task| serde_json::to_string(&Job { task, gateway_port });
 
     if let Some((tor, tearless)) = software.processes() {
         let mut nodes = Nodes::create(tor, tearless, plan, root, base_port)?;
-        if let Some(shape) = plan.link() {
-            let job = Job::Links { shape, ports: nodes.or_ports() };
-            nodes.accompany(resident.arg(serde_json::to_string(&job)?), &log)?;
+        if plan.link().is_some() || gateway_port.is_some() {
+            let task = Task::Links { shape: plan.link(), ports: nodes.or_ports() };
+            nodes.accompany(resident.arg(job(task)?), &log)?;
         }
         nodes.launch()?;
         announce(root, nodes.network_torrc())?;
         record::write(root, nodes.process_ids())?;
         nodes.leave_running();
     } else {
-        let job = Job::Network { plan: plan.clone(), base_port };
+        let task = Task::Network { plan: plan.clone(), base_port };
         let group = Group::new()?;
-        let mut process = group.spawn(resident.arg(serde_json::to_string(&job)?), &log)?;
+        let mut process = group.spawn(resident.arg(job(task)?), &log)?;
         let began = Instant::now();
         while !torrc_path(root).exists() {
             process.check_running()?;
@@ -84,21 +97,24 @@ pub fn up(software: &Software, plan: &Plan, root: &Path, mut resident: Command) 
         record::write(root, [process.id()])?;
         process.leave_running();
     }
-    Ok(Running { torrc: torrc_path(root), base_port, nodes: plan.node_count(software).into() })
+    let nodes = plan.node_count(software).into();
+    Ok(Running { torrc: torrc_path(root), base_port, nodes, gateway_port })
 }
 
 /// Does the `job` that [`up`] gave this process, until the process is ended.
 pub fn reside(job: &str) -> Result<Infallible> {
-    // This one process holds both ends of every link, more than the usual 1024 descriptors.
-    let limit = getrlimit(Resource::Nofile);
-    let _kept_as_it_was = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
-
-    match serde_json::from_str(job).context("only `lab up` can run this command")? {
-        Job::Links { shape, ports } => hold(DelayedLinks::start(shape, &ports)?),
-        Job::Network { plan, base_port } => {
+    let job: Job = serde_json::from_str(job).context("only `lab up` can run this command")?;
+    allow_many_descriptors();
+    let addresses: Vec<_> = (2..=254).map(|host| Ipv4Addr::new(127, 0, 0, host)).collect();
+    let _gateway = job.gateway_port.map(|port| Gateway::start(&addresses, port)).transpose()?;
+    match job.task {
+        Task::Links { shape, ports } => {
+            hold(shape.map(|shape| DelayedLinks::start(shape, &ports)).transpose()?)
+        }
+        Task::Network { plan, base_port } => {
             let root = std::env::current_dir()?;
             let network = InProcess::start(&plan, &root, base_port)?;
-            announce(&root, network.embedded().torrc())?;
+            announce(&root, network.torrc())?;
             hold(network)
         }
     }

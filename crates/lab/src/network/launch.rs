@@ -1,5 +1,6 @@
 //! Bringing nodes that are processes from nothing to a network that clients can use.
 
+use std::net::{Ipv4Addr, SocketAddrV4};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::thread;
@@ -76,7 +77,7 @@ impl Nodes {
         })?;
         options::write_resolv_conf(plan, &nodes)?;
 
-        let mut network_torrc = "TestingTorNetwork 1\n".to_owned();
+        let mut network_torrc = format!("{}TestingTorNetwork 1\n", plan.notice());
         let (mut signers, mut servers) = (Vec::new(), Vec::new());
         for authority in nodes.iter().filter(|node| is_authority(node)) {
             network_torrc += &(authority.authority_line()? + "\n");
@@ -232,8 +233,8 @@ impl Nodes {
             .collect()
     }
 
-    pub(super) fn or_ports(&self) -> Vec<u16> {
-        self.nodes.iter().map(|node| node.or_port).collect()
+    pub(super) fn or_ports(&self) -> Vec<SocketAddrV4> {
+        self.nodes.iter().map(|node| SocketAddrV4::new(Ipv4Addr::LOCALHOST, node.or_port)).collect()
     }
 
     pub(super) fn consensus(&self) -> Result<Consensus> {

@@ -103,7 +103,10 @@ pub(super) fn write_torrc(plan: &Plan, node: &Node, network: &str, vote: FirstVo
         lines.extend_from_slice(&plan.node_lines);
     }
     if node.role == Role::Authority {
-        let params = plan.params()?.into_iter().map(|(name, value)| format!("{name}={value}"));
+        let mut params = plan.params()?;
+        // tor votes this one by itself, and refuses a vote that has it twice.
+        params.remove("AuthDirMaxServersPerAddr");
+        let params = params.into_iter().map(|(name, value)| format!("{name}={value}"));
         lines.push(if plan.test_reachability { TESTING } else { TRUSTING }.to_owned());
         lines.extend([
             AUTHORITY.to_owned(),

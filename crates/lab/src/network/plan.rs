@@ -9,7 +9,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
-use crate::{LinkShape, Ports, StockTor};
+use crate::{LinkShape, Ports, StockTor, public_rules};
 
 pub(super) const AUTHORITIES: u16 = 3;
 pub(super) const EXITS: u16 = 2;
@@ -19,6 +19,9 @@ const VOTES_PER_PERIOD: u32 = 24;
 /// With fewer, the guards, vanguards and far ends of onion circuits cannot all differ.
 const FEWEST_RELAYS: u16 = 5;
 const MOST_RELAYS: u16 = 200;
+/// Nodes that are processes all dial from 127.0.0.1, because tor binds no other address on loopback.
+/// Under the public rules a relay bans an address that opens 40 links at once.
+const MOST_RELAYS_AT_ONE_ADDRESS: u16 = 32;
 
 /// What runs a network's nodes.
 #[derive(Clone, Debug)]
@@ -64,6 +67,12 @@ pub struct Plan {
     pub uneven: Duration,
     /// The most bytes per second, each way on every link.
     pub bandwidth: Option<NonZeroU64>,
+    /// Puts a proxy before every node even if links are plain, for
+    /// [`Network::access_link`](crate::Network::access_link).
+    pub proxied: bool,
+    /// Votes the [public network's parameters](public_rules::PARAMS), and gives each
+    /// [`Daemon`](crate::Daemon) an address of its own. `consensus_params` go before them.
+    pub public_rules: bool,
     /// Seconds from one consensus to the next.
     pub vote_interval: u32,
     /// The loopback DNS server that exits ask. With `None`, no lookup gets an answer.
@@ -92,6 +101,8 @@ impl Default for Plan {
             jitter: Duration::ZERO,
             uneven: Duration::ZERO,
             bandwidth: None,
+            proxied: false,
+            public_rules: false,
             vote_interval: 3600,
             resolver: None,
             consensus_params: Vec::new(),
@@ -118,7 +129,12 @@ impl Plan {
     pub(super) fn link(&self) -> Option<LinkShape> {
         let Self { delay, jitter, uneven, bandwidth, .. } = *self;
         let shape = LinkShape { delay, jitter, uneven, bandwidth };
-        (shape != LinkShape::default()).then_some(shape)
+        (self.proxied || shape != LinkShape::default()).then_some(shape)
+    }
+
+    /// What a member's torrc has besides the authorities.
+    pub(super) fn notice(&self) -> &'static str {
+        if self.public_rules { public_rules::NOTICE } else { "" }
     }
 
     /// The parameters of the consensus.
@@ -132,7 +148,9 @@ impl Plan {
                 .and_then(|(name, value)| Some((name.to_owned(), value.parse().ok()?)))
                 .with_context(|| format!("the consensus parameter {entry:?} is not NAME=INTEGER"))
         };
-        defaults.iter().chain(&self.consensus_params).map(parse).collect()
+        let public = public_rules::PARAMS.iter().filter(|_| self.public_rules);
+        let public = public.map(|&(name, value)| Ok((name.to_owned(), value)));
+        public.chain(defaults.iter().chain(&self.consensus_params).map(parse)).collect()
     }
 
     /// Checks the plan, and then takes the ports that it needs.
@@ -180,6 +198,11 @@ impl Plan {
             ensure!(!self.test_reachability, "only stock authorities can test reachability");
         } else {
             ensure!(self.absent_relays == 0, "only our authority lists absent relays");
+            ensure!(
+                !self.public_rules || self.relays <= MOST_RELAYS_AT_ONE_ADDRESS,
+                "stock relays share an address, and under the public rules more than \
+                 {MOST_RELAYS_AT_ONE_ADDRESS} would ban each other; ask for fewer"
+            );
         }
         let is_tested = self.test_reachability && matches!(software, Software::Mixed { .. });
         ensure!(

@@ -8,9 +8,9 @@ use std::process::{Child, Command, Output, Stdio};
 use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, Signal, kill_process};
-use tearless_lab::{Daemon, Endpoint, Scratch};
+use tearless_lab::{Daemon, Endpoint, Scratch, public_rules};
 
-use crate::harness::Implementation::Stock;
+use crate::harness::Implementation::{Ours, Stock};
 use crate::harness::{PATIENCE, TEARLESS, eventually};
 
 const GREETING: &str = "Hello from an onion service";
@@ -104,6 +104,38 @@ fn up_and_down(kind: &[&str], tor: Option<&str>, nodes: u16, processes: usize) {
     succeeds(&mut lab(&["down"], &root));
     assert_eq!(processes_in(&root), 0);
     assert!(Endpoint::Tcp(base_port).connect().is_err());
+}
+
+#[test]
+fn under_the_public_rules_tor_and_ours_each_dial_from_the_address_that_they_are_given() {
+    let scratch = Scratch::new().unwrap();
+    let root = scratch.path().join("network");
+    let _down = Down(&root);
+    let flags = ["up", "--mixed", "--relays", "5", "--delay-ms", "5", "--public-rules", "--json"];
+    let report: serde_json::Value =
+        serde_json::from_str(&succeeds(&mut lab(&flags, &root))).unwrap();
+    let consensus = fs::read_to_string(root.join("nodes/relay0/cached-microdesc-consensus"));
+    let consensus = consensus.unwrap();
+    for (name, value) in &public_rules::PARAMS[1..] {
+        assert!(consensus.contains(&format!(" {name}={value}")), "{name} is not voted");
+    }
+
+    // Without its comment, the torrc leaves the address to the user's own line.
+    let network = fs::read_to_string(root.join("network.torrc")).unwrap();
+    let (_comment, network) = network.split_once('\n').unwrap();
+    for (implementation, host, line) in [
+        (Stock, 5, format!("TCPProxy haproxy 127.0.0.5:{}", report["gateway_port"])),
+        (Ours, 6, "OutboundBindAddress 127.0.0.6".to_owned()),
+    ] {
+        let home = scratch.path().join(format!("client{host}"));
+        let _client = Daemon::start(&implementation.program(), network, &home, &[line]).unwrap();
+        // Nodes listen one port above their proxies.
+        let base_port = report["base_port"].as_u64().unwrap();
+        let source = u32::from_ne_bytes([127, 0, 0, host]);
+        let link_to = |node: u64| format!(":{:04X} {source:08X}:", base_port + 3 * node + 1);
+        let sockets = fs::read_to_string("/proc/net/tcp").unwrap();
+        assert!((0..8).any(|node| sockets.contains(&link_to(node))), "{implementation:?}");
+    }
 }
 
 #[test]
