@@ -8,6 +8,8 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 const SAMPLES: std::ops::RangeInclusive<usize> = 3..=100;
+/// The samples of five circuits, which is enough that one slow relay does not move their median.
+const LATEST: usize = 15;
 /// For each relay, until there are samples.
 const GUESS: Duration = Duration::from_secs(1);
 /// A wider margin than tor's, which gives up on a fifth of all circuits. The narrower it is, the
@@ -33,6 +35,13 @@ impl RoundTrips {
         {
             sorted.remove(sorted.partition_point(|&other| other < oldest));
         }
+    }
+
+    /// The median of the last few, once there are enough to trust.
+    pub(crate) fn latest(&self) -> Option<Duration> {
+        let first = self.in_order.len().checked_sub(LATEST)?;
+        let mut latest: [Duration; LATEST] = std::array::from_fn(|at| self.in_order[first + at]);
+        Some(*latest.select_nth_unstable(LATEST / 2).1)
     }
 
     /// After how long round trips through `hops` relays in all are overdue. Nine in ten recent ones
@@ -62,6 +71,14 @@ mod tests {
         assert_eq!(after([50, 50]).patience(4), 4 * GUESS);
         let patience = [1, 4, 10].map(|hops| after([50; 3]).patience(hops).as_millis());
         assert_eq!(patience, [300, 600, 1500]);
+    }
+
+    #[test]
+    fn the_latest_time_follows_a_change_within_a_few_circuits_but_not_one_slow_relay() {
+        let latest = |last: &[u64]| after([50; 100].iter().chain(last).copied()).latest();
+        assert_eq!(latest(&[900; 3]), Some(Duration::from_millis(50)));
+        assert_eq!(latest(&[80; 8]), Some(Duration::from_millis(80)));
+        assert_eq!(after([50; 3]).latest(), None);
     }
 
     #[test]

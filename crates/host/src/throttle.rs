@@ -45,8 +45,13 @@ impl Throttle {
 
     /// Takes one, if there is one.
     pub fn try_take_one(&self) -> bool {
+        self.try_take(1)
+    }
+
+    /// Takes `amount`, if the bucket has that much.
+    pub fn try_take(&self, amount: u64) -> bool {
         let (now, mut full_at) = (Instant::now(), lock(&self.full_at));
-        let then = now.max(*full_at) + time_for(1, self.rate);
+        let then = now.max(*full_at) + time_for(amount, self.rate);
         let covered = then <= now + self.burst;
         if covered {
             *full_at = then;

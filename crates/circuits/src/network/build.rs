@@ -3,6 +3,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use futures::FutureExt;
 use tearless_channel::Plan;
 use tearless_channel::{Circuit, Error, Role};
 use tearless_dir::{GuardAttempt, Path, PathError, Purpose, View};
@@ -47,10 +48,25 @@ impl Network {
         purpose: Purpose<'_>,
         pace: &Pace,
     ) -> Result<Circuit, Error> {
+        self.try_circuit_in_steps(role, purpose, pace, true, || {}).await
+    }
+
+    /// The same, for a caller that paces its circuits. It may leave the spare circuits to others.
+    /// `before_last_hop` is called once the hops that we chose ourselves are made, since a peer may
+    /// have chosen the last, and so the time that it takes.
+    pub async fn try_circuit_in_steps(
+        &self,
+        role: Role,
+        purpose: Purpose<'_>,
+        pace: &Pace,
+        may_take_spare: bool,
+        before_last_hop: impl FnOnce(),
+    ) -> Result<Circuit, Error> {
         let _turn =
             if role.is_a_clients() { self.0.client_builds.acquire().await.ok() } else { None };
         let view = self.view().await;
-        let circuit = match self.spare_for(role, purpose)? {
+        let spare = if may_take_spare { self.spare_for(role, purpose)? } else { None };
+        let circuit = match spare {
             Some(spare) => spare,
             None => match purpose {
                 Purpose::Onion(last) if self.may_dial(&view, role, last, pace) => {
@@ -62,9 +78,24 @@ impl Network {
             },
         };
         self.0.bootstrap.reach(bootstrap::BUILDING);
-        self.finish(&circuit, pace).await?;
+        self.finish(&circuit, pace, before_last_hop).await?;
         self.0.bootstrap.reach(bootstrap::DONE);
         Ok(circuit)
+    }
+
+    /// Builds a circuit through the very relays of `earlier`, which shows us to no new relay. It
+    /// fails if the link of `earlier` has ended, as its guard may no longer be the one to use.
+    pub async fn rebuild(&self, earlier: &Circuit) -> Result<Circuit, Error> {
+        if earlier.link().closed().now_or_never().is_some() {
+            return Err(Error::Closed);
+        }
+        self.build_along(earlier.role(), earlier.path().to_vec()).await
+    }
+
+    /// The median time of the latest round trips to the first three hops of our circuits, for each
+    /// relay on the way. It rises when we ask more of our link, or of those relays, than they carry.
+    pub fn latest_hop_time(&self) -> Option<Duration> {
+        lock(&self.0.round_trips).latest()
     }
 
     /// Spares are for circuits on which a visitor waits. A service's other circuits come in bursts
@@ -131,9 +162,18 @@ impl Network {
     }
 
     /// Makes the hops that `circuit` lacks, and learns from the time that each takes.
-    async fn finish(&self, circuit: &Circuit, pace: &Pace) -> Result<(), Error> {
+    async fn finish(
+        &self,
+        circuit: &Circuit,
+        pace: &Pace,
+        before_last_hop: impl FnOnce(),
+    ) -> Result<(), Error> {
         let deadline = Instant::now() + self.build_timeout();
+        let mut before_last_hop = Some(before_last_hop);
         for (index, next) in circuit.path().iter().enumerate().skip(circuit.hops().len()) {
+            if let Some(call) = before_last_hop.take_if(|_| index + 1 == circuit.path().len()) {
+                call();
+            }
             let (began, hops) = (Instant::now(), index as u32 + 1);
             let extend = circuit.unless_stranded(circuit.extend(next));
             tokio::time::timeout_at(deadline, pace.step(hops, extend)).await??;
@@ -160,8 +200,12 @@ impl Network {
     /// Builds a circuit through exactly these relays, bypassing guards and path rules. That gives
     /// up anonymity: it is for testing and measuring relays.
     pub async fn circuit_through(&self, hops: Vec<Target>) -> Result<Circuit, Error> {
-        let circuit = &self.first_hop(Role::Test, hops).await.map_err(|(error, _)| error)?;
-        let rest = |pace, _| async move { self.finish(circuit, &pace).await };
+        self.build_along(Role::Test, hops).await
+    }
+
+    async fn build_along(&self, role: Role, hops: Vec<Target>) -> Result<Circuit, Error> {
+        let circuit = &self.first_hop(role, hops).await.map_err(|(error, _)| error)?;
+        let rest = |pace, _| async move { self.finish(circuit, &pace, || {}).await };
         Race::new(self).first_success(1, rest).await?;
         Ok(circuit.clone())
     }
