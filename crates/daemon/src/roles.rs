@@ -168,6 +168,7 @@ pub(crate) fn relay(config: &Config, relay: &Relay) -> anyhow::Result<tearless_r
         max_circuits_per_address: relay
             .max_circuits_per_address
             .unwrap_or(defaults.max_circuits_per_address),
+        dos_options: relay.dos_options.iter().copied().collect(),
         descriptor_cache_bytes: relay
             .descriptor_cache_bytes
             .unwrap_or(defaults.descriptor_cache_bytes),

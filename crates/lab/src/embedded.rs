@@ -8,7 +8,7 @@ mod memory;
 mod pins;
 
 use std::fs::DirBuilder;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -69,7 +69,10 @@ pub struct Embedded {
 pub struct Node {
     /// How to make it a hop.
     pub target: Target,
-    pub(crate) introductions: tearless_relay::Points,
+    /// Its introduction points, which take requests as if circuits had brought them.
+    pub introductions: tearless_relay::Points,
+    /// Its bans, and the circuits that it has destroyed at a queue limit.
+    pub punishments: tearless_relay::Punishments,
     pub(crate) network: Network,
     _tasks: JoinSet<()>,
 }
@@ -88,9 +91,10 @@ impl Node {
         let relay = Relay::open(settings.relay, network.clone()).await?;
         let (target, introductions, mut tasks) =
             (relay.target(), relay.introductions(), JoinSet::new());
+        let punishments = relay.punishments();
         tasks.spawn(relay.run());
         tasks.spawn(network.clone().run());
-        Ok(Self { target, introductions, network, _tasks: tasks })
+        Ok(Self { target, introductions, punishments, network, _tasks: tasks })
     }
 }
 
@@ -209,6 +213,16 @@ impl Embedded {
     /// The current consensus.
     pub fn consensus(&self) -> String {
         self.documents().map(|documents| documents.consensus.clone()).unwrap_or_default()
+    }
+
+    /// Whether any relay has banned `address`, now or earlier.
+    pub fn has_banned(&self, address: IpAddr) -> bool {
+        self.relays.iter().any(|relay| relay.punishments.has_banned(address))
+    }
+
+    /// How many circuits the relays have destroyed at a queue limit.
+    pub fn overflowed_circuits(&self) -> u64 {
+        self.relays.iter().map(|relay| relay.punishments.overflowed_circuits()).sum()
     }
 
     /// The relays, which a test may stop or add to.

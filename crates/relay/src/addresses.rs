@@ -4,16 +4,14 @@ use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::net::{IpAddr, Ipv6Addr};
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
 
 use tearless_host::lock;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
-use tokio::time::Instant;
 
 type Counts = Arc<Mutex<HashMap<IpAddr, usize>>>;
 
 /// One subscriber has a whole IPv6 /64.
-fn subscriber(address: IpAddr) -> IpAddr {
+pub(crate) fn subscriber(address: IpAddr) -> IpAddr {
     match address.to_canonical() {
         IpAddr::V6(ip) => Ipv6Addr::from_bits(ip.to_bits() >> 64 << 64).into(),
         ipv4 => ipv4,
@@ -74,28 +72,6 @@ impl Pending {
 
     pub(crate) fn admit(&self, address: IpAddr) -> Option<Turn> {
         Some((self.shares.admit(address)?, self.total.clone().try_acquire_owned().ok()?))
-    }
-}
-
-/// Each address's offences, and when the last was. An offence costs its sender a megabyte, which
-/// keeps the table small.
-#[derive(Default)]
-pub(crate) struct Strikes(Mutex<HashMap<IpAddr, (u32, Instant)>>);
-
-impl Strikes {
-    const LIMIT: u32 = 3;
-    const MEMORY: Duration = Duration::from_secs(3600);
-
-    pub(crate) fn add(&self, address: IpAddr) {
-        let (mut strikes, now) = (lock(&self.0), Instant::now());
-        strikes.retain(|_, (_, last)| now < *last + Self::MEMORY);
-        let entry = strikes.entry(subscriber(address)).or_insert((0, now));
-        *entry = (entry.0 + 1, now);
-    }
-
-    pub(crate) fn bars(&self, address: IpAddr) -> bool {
-        let entry = lock(&self.0).get(&subscriber(address)).copied();
-        entry.is_some_and(|(count, last)| count >= Self::LIMIT && last.elapsed() < Self::MEMORY)
     }
 }
 

@@ -2,11 +2,12 @@
 //!
 //! `listen` takes links, and `circuit` runs one task for each circuit on them. Such a task passes
 //! cells on, or is an `introduction` point, a `rendezvous` point, or a way to the `directory`.
-//! `keys` and `publish` keep the relay's identity, and make it known.
+//! `keys` and `publish` keep the relay's identity, and make it known. `dos` bans as tor does.
 
 mod addresses;
 mod circuit;
 mod directory;
+mod dos;
 mod introduction;
 mod keys;
 mod listen;
@@ -18,7 +19,7 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::{Arc, Weak};
 
-use tearless_channel::link::{Links, Peer, Port, RelayCredentials, Switch};
+use tearless_channel::link::{Links, Port, RelayCredentials, Switch};
 use tearless_circuits::{Network, PostQuantum};
 use tearless_dir::key_file::KeyError;
 use tearless_dir::{Documents, View};
@@ -27,6 +28,8 @@ use tearless_proto::cell::Cell;
 use tearless_proto::link::{Padding, PaddingLevel};
 use tearless_proto::{Capabilities, LinkSpecifiers, Params, RelayIdentity, Target};
 
+#[doc(hidden)]
+pub use dos::Punishments;
 #[doc(hidden)]
 pub use introduction::Points;
 
@@ -54,6 +57,8 @@ pub struct Config {
     pub max_links_per_address: usize,
     /// The circuits that one IP address may have begun.
     pub max_circuits_per_address: usize,
+    /// Replaces the consensus parameters of the same names, such as `DoSConnectionEnabled`.
+    pub dos_options: Params,
     /// The size of the store of onion descriptors.
     pub descriptor_cache_bytes: usize,
     /// Makes it the front of a directory authority, which neither fetches nor publishes.
@@ -72,6 +77,7 @@ impl Config {
             extend_to_private_addresses: false,
             max_links_per_address: 256,
             max_circuits_per_address: 32_768,
+            dos_options: Params::default(),
             descriptor_cache_bytes: 64 << 20,
             authority: None,
         }
@@ -117,7 +123,7 @@ struct Running {
     pending_handshakes: addresses::Pending,
     circuits_of_clients: addresses::Counter,
     circuits_of_relays: addresses::Counter,
-    overflows: addresses::Strikes,
+    punishments: Punishments,
     introductions: introduction::Points,
     rendezvous: rendezvous::Waiting,
     directory: directory::Directory,
@@ -155,8 +161,8 @@ impl Relay {
             circuits_of_relays: addresses::Counter::new(
                 config.max_circuits_per_address.saturating_mul(LISTED_RELAY_FACTOR),
             ),
-            overflows: Default::default(),
-            introductions: Default::default(),
+            punishments: Punishments::new(dos::Rules::new(&Params::default(), &config.dos_options)),
+            introductions: Points::new(),
             rendezvous: Default::default(),
             directory: directory::Directory::new(config.descriptor_cache_bytes),
             config,
@@ -191,10 +197,20 @@ impl Relay {
         self.running.introductions.clone()
     }
 
+    /// Its bans, for the same.
+    #[doc(hidden)]
+    pub fn punishments(&self) -> Punishments {
+        self.running.punishments.clone()
+    }
+
     /// Relays. Never returns.
     pub async fn run(self) {
         let Self { running, listeners } = self;
-        tokio::join!(listen::take_links(&running, listeners), publish::keep_current(&running));
+        tokio::join!(
+            running.follow_consensus(),
+            listen::take_links(&running, listeners),
+            publish::keep_current(&running)
+        );
     }
 }
 
@@ -208,13 +224,13 @@ impl Running {
         self.network.usable_view().is_some_and(|view| view.relay(relay).is_some())
     }
 
-    /// Holds it against a client that it has sent more than the next relay takes. As in tor, only
-    /// if the consensus asks for that, and unless the torrc has lifted the limit on circuits.
-    fn note_overflow(&self, peer: &Peer) {
-        let is_asked = |params: &Params| params.get("DoSCircuitCreationEnabled", 0, 0..=1) == 1;
-        let is_lifted = self.config.max_circuits_per_address == usize::MAX;
-        if peer.identity.is_none() && !is_lifted && self.with_params(is_asked) {
-            self.overflows.add(peer.address.ip());
+    /// Applies the limits of each new consensus. Never returns.
+    async fn follow_consensus(&self) {
+        let mut view = self.network.view().await;
+        loop {
+            self.punishments.set_rules(dos::Rules::new(view.params(), &self.config.dos_options));
+            self.introductions.follow_consensus(view.params());
+            view = self.network.view_after(&view).await;
         }
     }
 
@@ -240,7 +256,7 @@ impl Switch for Running {
             if from_a_relay { &self.circuits_of_relays } else { &self.circuits_of_clients };
         let address = peer.address.ip();
         // Dropping the port destroys the circuit.
-        if !from_a_relay && self.overflows.bars(address) {
+        if peer.identity.is_none() && !self.punishments.admit_circuit(address) {
             return;
         }
         if let Some((counted, pending)) =

@@ -16,13 +16,15 @@ const PAUSE_AFTER_FAILURE: Duration = Duration::from_millis(250);
 
 pub(crate) async fn take_links(relay: &Arc<Running>, listeners: Vec<Incoming>) {
     let per_address = Counter::new(relay.config.max_links_per_address);
-    let pending = Pending::new((MAX_PENDING, (relay.config.max_links_per_address / 8).max(8)));
+    // By default this share is above the 51 connections that the public network lets an address have.
+    let pending = Pending::new((MAX_PENDING, (relay.config.max_links_per_address / 4).max(8)));
     let mut incoming = futures::stream::select_all(listeners);
     while let Some(accepted) = incoming.next().await {
         let Ok((connection, peer)) = accepted else {
             tokio::time::sleep(PAUSE_AFTER_FAILURE).await;
             continue;
         };
+        let Some(tracked) = relay.punishments.admit_connection(peer.ip()) else { continue };
         let Some((counted, pending)) = per_address.admit(peer.ip()).zip(pending.admit(peer.ip()))
         else {
             continue;
@@ -35,7 +37,7 @@ pub(crate) async fn take_links(relay: &Arc<Running>, listeners: Vec<Incoming>) {
                 Ok(link) => link.closed().await,
                 Err(error) => tracing::debug!("A link handshake failed: {error}."),
             }
-            drop(counted);
+            drop((counted, tracked));
         });
     }
 }

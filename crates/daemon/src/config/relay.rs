@@ -40,6 +40,8 @@ pub(crate) struct Relay {
     pub max_links_per_address: Option<usize>,
     pub max_circuits_per_address: Option<usize>,
     pub descriptor_cache_bytes: Option<usize>,
+    /// The consensus parameters that the torrc replaces.
+    pub dos_options: Vec<(&'static str, i32)>,
 }
 
 impl Relay {
@@ -75,15 +77,19 @@ impl Relay {
         refusals::take_from(settings, report);
         let (listen, advertise) = or_port::addresses(&lines, settings, report, public);
 
-        let mut lifted = |name| {
-            let enabled = settings.parse(name, report, value::auto_flag).flatten();
-            (enabled == Some(false)).then_some(usize::MAX)
-        };
-        let any_links = lifted("DoSConnectionEnabled");
-        let any_circuits = lifted("DoSCircuitCreationEnabled");
+        let mut enabled = |name| settings.parse(name, report, value::auto_flag).flatten();
+        let limits_links = enabled("DoSConnectionEnabled");
+        let limits_circuits = enabled("DoSCircuitCreationEnabled");
+        let lifted = |enabled| (enabled == Some(false)).then_some(usize::MAX);
         let links = settings.parse("DoSConnectionMaxConcurrentCount", report, |text| {
             value::number(text, 0..=i32::MAX as usize)
         });
+        let links = links.filter(|&links| links != 0);
+        let dos_options = [
+            ("DoSConnectionEnabled", limits_links.map(i32::from)),
+            ("DoSCircuitCreationEnabled", limits_circuits.map(i32::from)),
+            ("DoSConnectionMaxConcurrentCount", links.and_then(|links| links.try_into().ok())),
+        ];
         let cache = settings.parse("MaxHSDirCacheBytes", report, value::size);
         let cache = cache.map(|bytes| bytes.try_into().unwrap_or(usize::MAX));
         let extend = settings.parse("ExtendAllowPrivateAddresses", report, value::flag);
@@ -93,8 +99,12 @@ impl Relay {
             listen,
             advertise,
             extend_to_private_addresses: extend.unwrap_or(network.testing),
-            max_links_per_address: any_links.or(links.filter(|&links| links != 0)),
-            max_circuits_per_address: any_circuits,
+            max_links_per_address: lifted(limits_links).or(links),
+            max_circuits_per_address: lifted(limits_circuits),
+            dos_options: dos_options
+                .into_iter()
+                .filter_map(|(name, value)| Some((name, value?)))
+                .collect(),
             descriptor_cache_bytes: cache.filter(|&bytes| bytes != 0),
         })
     }

@@ -131,7 +131,7 @@ async fn onion_descriptors_are_checked_and_only_for_those_who_come_anonymously()
 async fn an_introduction_point_keeps_to_the_services_rate() {
     let (_world, network, [a, b, _]) = start().await;
     let (auth_key, limit) =
-        (Keypair::from_bytes(&[1; 32]), Some(RateLimit { per_second: 1, burst: 3 }));
+        (Keypair::from_bytes(&[1; 32]), Some(RateLimit { per_second: 2, burst: 4 }));
     let establish = async || {
         let circuit = through(&network, &[&a, &b]).await.unwrap();
         circuit
@@ -226,6 +226,7 @@ async fn an_address_that_keeps_overflowing_queues_gets_no_circuits_for_an_hour()
     let mut world = World::start_with(4, narrow, &[params, UNPADDED].concat(), |_| {}).await;
     let [a, b] = world.targets();
     let flooder = world.visitor(Wire::default()).await.network;
+    let address = world.latest_address();
     let other = world.visitor(Wire::default()).await.network;
     for _ in 0..3 {
         let circuit = through(&flooder, &[&a, &b]).await.unwrap();
@@ -235,8 +236,46 @@ async fn an_address_that_keeps_overflowing_queues_gets_no_circuits_for_an_hour()
     }
     assert_eq!(through(&flooder, &[&a]).await.err(), Some(Error::Destroyed));
     assert!(through(&other, &[&a]).await.is_ok());
-    tokio::time::sleep(HOUR).await;
+    assert!(world.embedded.has_banned(address) && world.embedded.overflowed_circuits() == 3);
+    tokio::time::sleep(HOUR * 3 / 2).await;
     assert!(through(&flooder, &[&a]).await.is_ok());
+}
+
+#[tokio::test(start_paused = true)]
+async fn under_the_public_rules_a_second_link_and_an_empty_bucket_earn_a_ban() {
+    let mut world = World::public(4, Duration::from_millis(50)).await;
+    let [guard, middle] = world.targets();
+    let client = world.visitor(world.wire).await.network;
+    let address = world.latest_address();
+    // The middle relay gets as many from the guard, and bans no relay.
+    let hops = [&guard, &middle];
+    let circuits = futures::future::join_all((0..100).map(|_| through(&client, &hops))).await;
+    assert!(circuits.iter().all(Result::is_ok) && !world.embedded.has_banned(address));
+
+    let transport = &client.config().host.transport;
+    let _second = transport.dial(guard.specifiers.addresses()[0]).await.unwrap();
+    let circuits = futures::future::join_all((0..10).map(|_| through(&client, &hops))).await;
+    assert!(circuits.iter().any(Result::is_err) && world.embedded.has_banned(address));
+    tokio::time::sleep(Duration::from_secs(60)).await;
+    assert_eq!(through(&client, &hops).await.err(), Some(Error::Destroyed));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_flood_that_its_service_cannot_drain_destroys_an_introduction_circuit() {
+    let mut world = World::public(4, Duration::from_millis(50)).await;
+    let [guard, point] = world.targets();
+    let service = world.visitor(world.wire).await.network;
+    let auth_key = Keypair::from_bytes(&[1; 32]);
+    let circuit = through(&service, &[&guard, &point]).await.unwrap();
+    let establish = |binding: &_| establish_intro(&auth_key, binding, None);
+    circuit.establish_introduction(establish).await.unwrap();
+    let request =
+        [&[0; 20][..], &[2, 0, 32], auth_key.verifying_key().as_bytes(), &[0; 200]].concat();
+    let introductions = world.embedded.relays()[1].introductions.clone();
+    assert!((0..5000).all(|_| introductions.pass_on(&request)));
+    assert_eq!(circuit.closed().await, Error::Destroyed);
+    assert!(!introductions.pass_on(&request));
+    assert_eq!(world.embedded.overflowed_circuits(), 1);
 }
 
 /// Panics in its next dial, once that is asked for.

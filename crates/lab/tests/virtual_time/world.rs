@@ -9,6 +9,7 @@ use tearless_circuits::{Config, Network, PostQuantum};
 use tearless_client::{Client, Isolation, Listener};
 use tearless_host::{Clock, Connection, Host};
 use tearless_lab::embedded::{Embedded, Layout, Memory, Place, Settings, Wire};
+use tearless_lab::public_rules;
 use tearless_proto::Target;
 use tearless_service::{Backend, Service};
 use tempfile::TempDir;
@@ -28,6 +29,8 @@ pub struct World {
     pub embedded: Embedded,
     /// The setting of the visitors and services that are made from now on.
     pub post_quantum: PostQuantum,
+    /// How the services that are made from now on are connected.
+    pub wire: Wire,
     directory: TempDir,
     hosts: u16,
 }
@@ -54,6 +57,24 @@ impl World {
         Self::start_with(relays, TYPICAL, params, |_| {}).await
     }
 
+    /// One under the public network's rules, with a one-way `delay` between relays and from a
+    /// service to its guards. Give visitors [`Self::wire`] too. Every host has its own address.
+    pub async fn public(relays: u8, delay: Duration) -> Self {
+        Self::public_with(relays, delay, &[], |_| {}).await
+    }
+
+    /// The same, with `params` added to the public ones or in their place.
+    pub async fn public_with(
+        relays: u8,
+        delay: Duration,
+        params: &[(&str, i32)],
+        adjust: impl Fn(&mut Settings),
+    ) -> Self {
+        let wire = Wire { delay, ..Wire::default() };
+        let params = [&public_rules::PARAMS, params].concat();
+        Self { wire, ..Self::start_with(relays, wire, &params, adjust).await }
+    }
+
     pub async fn start_with(
         relays: u8,
         wire: Wire,
@@ -77,7 +98,14 @@ impl World {
             adjust(settings);
         };
         let embedded = Embedded::start_with(host, &layout, on_its_own_host).await.unwrap();
-        Self { memory, embedded, post_quantum: PostQuantum::default(), directory, hosts: 0 }
+        Self {
+            memory,
+            embedded,
+            post_quantum: PostQuantum::default(),
+            wire: Wire::default(),
+            directory,
+            hosts: 0,
+        }
     }
 
     /// The right time.
@@ -113,15 +141,20 @@ impl World {
     /// The settings for a client on a new host.
     pub fn new_host(&mut self, wire: Wire) -> Config {
         self.hosts += 1;
-        let ([high, low], directory) =
-            (self.hosts.to_be_bytes(), self.path(&format!("host{}", self.hosts)));
+        let directory = self.path(&format!("host{}", self.hosts));
         std::fs::create_dir(&directory).unwrap();
-        let host = self.memory.host(IpAddr::from([127, 2, high, low]), wire);
+        let host = self.memory.host(self.latest_address(), wire);
         Config {
             host,
             post_quantum: self.post_quantum,
             ..Config::new(self.embedded.authorities().clone(), directory)
         }
+    }
+
+    /// The address of the host, visitor or service that was made last.
+    pub fn latest_address(&self) -> IpAddr {
+        let [high, low] = self.hosts.to_be_bytes();
+        IpAddr::from([127, 2, high, low])
     }
 
     /// Hosts a service for as long as the test runs, and returns its address once it is published.
@@ -133,7 +166,7 @@ impl World {
         &mut self,
         adjust: impl FnOnce(&mut tearless_service::Config),
     ) -> String {
-        let visitor = self.visitor(Wire::default()).await;
+        let visitor = self.visitor(self.wire).await;
         let ports = backends(&visitor.network.config().host).await;
         let directory = self.path("service");
         std::fs::create_dir(&directory).unwrap();

@@ -74,21 +74,24 @@ pub fn verify_establish_intro(
     Ok((auth_key, extensions::find(&list, RATE_LIMIT_EXTENSION).and_then(parse_limit)))
 }
 
-/// As in tor, an extension that makes no sense is ignored.
+/// As in tor, an extension that is cut short or has an unknown parameter is ignored, which leaves
+/// the limit to the consensus. One whose values make no sense asks for no limit.
 fn parse_limit(extension: &[u8]) -> Option<RateLimit> {
-    let mut limit = RateLimit { per_second: 0, burst: 0 };
+    const UNLIMITED: RateLimit = RateLimit { per_second: 0, burst: 0 };
     let read = parse("rate limit", extension, |reader| {
+        let mut limit = UNLIMITED;
         for _ in 0..reader.take_u8()? {
             match (reader.take_u8()?, reader.take_u64()?) {
                 (RATE, value) => limit.per_second = value,
                 (BURST, value) => limit.burst = value,
-                _ => {}
+                _ => return Ok(None),
             }
         }
-        Ok(())
+        Ok(Some(limit))
     });
-    let sensible = limit.burst == 0 || (limit.per_second..=i32::MAX as u64).contains(&limit.burst);
-    (read.is_ok() && sensible).then_some(limit)
+    let limit = read.ok()??;
+    let is_sensible = (limit.per_second..=i32::MAX as u64).contains(&limit.burst);
+    Some(if is_sensible { limit } else { UNLIMITED })
 }
 
 /// The status in INTRODUCE_ACK: 0 if the request was passed on to the service.

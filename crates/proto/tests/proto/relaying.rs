@@ -153,7 +153,8 @@ fn a_refused_begin_repeats_the_address_as_tors_probe_expects() {
 fn establish_intro_cannot_be_replayed_on_another_circuit() {
     let auth_key = Keypair::from_bytes(&[1; 32]);
     let limit = |per_second, burst| Some(RateLimit { per_second, burst });
-    for (asked, heeded) in [(None, None), (limit(5, 10), limit(5, 10)), (limit(10, 5), None)] {
+    for (asked, heeded) in [(None, None), (limit(5, 10), limit(5, 10)), (limit(10, 5), limit(0, 0))]
+    {
         let body = establish_intro(&auth_key, &[1; 20], asked);
         assert_eq!(
             verify_establish_intro(&body, &[1; 20]),

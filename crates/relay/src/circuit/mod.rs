@@ -32,6 +32,8 @@ use crate::rendezvous::{Appointment, Arrival};
 /// meanwhile: a key pair and a ciphertext.
 const UPGRADE_PATIENCE: Duration = Duration::from_secs(30);
 const UPGRADE_BYTES: usize = 8192;
+/// The introductions that are queued before the link gets a chance to send.
+const INTRODUCTION_BATCH: usize = 32;
 
 /// Our hop of a circuit, and the link on which it reaches us.
 pub(crate) struct Side {
@@ -60,6 +62,8 @@ enum Role {
 enum End {
     Failed(Error),
     Refused(&'static str),
+    /// More cells wait on one of its links than the consensus allows.
+    QueueFull,
     /// A service's circuit goes on in the task of the client that it came to meet.
     Handover(oneshot::Sender<Arrival>, Vec<u8>),
 }
@@ -79,9 +83,9 @@ struct Circuit {
     /// Whether it has made its one INTRODUCE1.
     introduced: bool,
     exchanges: Exchanges,
+    /// The cells that may wait towards an origin, and towards the next relay.
     max_queued: usize,
-    /// The room on the origin's link at the last turn.
-    room: usize,
+    max_queued_outwards: usize,
 }
 
 pub(crate) async fn run(
@@ -105,6 +109,10 @@ pub(crate) async fn run(
     match end {
         End::Handover(client, handshake) => {
             drop(client.send((Box::new(circuit.origin), handshake)))
+        }
+        End::QueueFull => {
+            circuit.relay.punishments.note_overflow();
+            tracing::debug!("Closing a circuit: too many of its cells are queued.");
         }
         End::Refused(why) => tracing::debug!("Refusing a circuit's request: {why}."),
         End::Failed(error @ (Error::Violation(_) | Error::Overloaded)) => {
@@ -130,7 +138,7 @@ impl Side {
 }
 
 fn send(port: &Port, cells: &mut Vec<Cell>, max_queued: usize) -> Result<(), End> {
-    if port.send(cells) > max_queued { Err(Error::Overloaded.into()) } else { Ok(()) }
+    if port.send(cells) > max_queued { Err(End::QueueFull) } else { Ok(()) }
 }
 
 /// Moves the cells in `run` down to `to`, over cells that are done with.
@@ -164,16 +172,15 @@ impl Circuit {
         if upgrade_by.is_some() {
             port.hold(UPGRADE_BYTES);
         }
-        let max_queued = relay
-            .with_params(|params| params.get("circ_max_cell_queue_size", 2500, 1000..=u32::MAX));
+        let rules = relay.punishments.rules();
         Some(Self {
             origin: Side { port, hop, early: Vec::new(), outbox: Vec::new(), _counted: counted },
             role: Role::Undecided,
             upgrade_by,
             introduced: false,
             exchanges: Exchanges::default(),
-            max_queued: max_queued as usize,
-            room: 0,
+            max_queued: rules.max_queued_inwards,
+            max_queued_outwards: rules.max_queued_outwards,
             relay,
         })
     }
@@ -183,7 +190,6 @@ impl Circuit {
         let now = now();
         let mut cells = Vec::new();
         let status = self.origin.port.collect(&mut cells);
-        self.room = status.room;
         let passed = self.pass_onward(cells, now);
         // Before anything else, since the ciphertext may have come along with a handover.
         if self.upgrade_by.take_if(|_| !self.origin.hop.is_upgrading()).is_some() {
@@ -198,7 +204,7 @@ impl Circuit {
         }
         self.pass_back(now)?;
         let Side { port, hop, outbox, .. } = &mut self.origin;
-        let deadline = self.exchanges.serve(&self.relay, port, hop, outbox, self.room, now);
+        let deadline = self.exchanges.serve(&self.relay, port, hop, outbox, status.room, now);
         send(port, outbox, self.max_queued)?;
         *outbox = Vec::new();
         Ok(deadline)
@@ -229,8 +235,14 @@ impl Circuit {
         }
         cells.truncate(passing);
         match &mut self.role {
-            Role::Forwarding(next) => send(next, &mut cells, self.max_queued)
-                .inspect_err(|_| self.relay.note_overflow(self.origin.port.link().peer()))?,
+            Role::Forwarding(next) => {
+                let sent = send(next, &mut cells, self.max_queued_outwards);
+                let previous = self.origin.port.link().peer();
+                if sent.is_err() && previous.identity.is_none() {
+                    self.relay.punishments.blame_for_overflow(previous.address.ip());
+                }
+                sent?;
+            }
             Role::Joined(service) => {
                 make_plain(&mut cells);
                 service.pass_back(&mut cells, self.max_queued)?;
@@ -300,16 +312,18 @@ impl Circuit {
             }
             Role::Forwarding(next) => next.wake().notified().await,
             Role::Joined(service) => service.port.wake().notified().await,
-            // Requests wait for room, so that a flood is refused rather than queued.
-            Role::Introducing(requests) if self.room > 0 => {
+            Role::Introducing(requests) => {
                 let mut batch = Vec::new();
-                if requests.receiver.recv_many(&mut batch, self.room).await == 0 {
+                if requests.receiver.recv_many(&mut batch, INTRODUCTION_BATCH).await == 0 {
                     return Err(End::Refused("a later circuit has taken its introduction point"));
                 }
                 batch
                     .iter()
                     .try_for_each(|request| self.origin.say(Command::Introduce2, request))?;
                 send(&self.origin.port, &mut self.origin.outbox, self.max_queued)?;
+                if batch.len() == INTRODUCTION_BATCH {
+                    tokio::task::yield_now().await;
+                }
             }
             Role::Waiting(appointment) => {
                 let (service, handshake) =
@@ -318,7 +332,7 @@ impl Circuit {
                 self.role = Role::Joined(service);
                 tracing::debug!("Joined a rendezvous.");
             }
-            Role::Undecided | Role::Introducing(_) => pending().await,
+            Role::Undecided => pending().await,
         }
         Ok(())
     }

@@ -35,8 +35,7 @@ impl Circuit {
             }
             Command::EstablishIntro => {
                 let (auth_key, limit) = verify_establish_intro(body, self.origin.hop.binding())?;
-                let requests = relay
-                    .with_params(|params| relay.introductions.establish(auth_key, limit, params));
+                let requests = relay.introductions.establish(auth_key, limit);
                 self.origin.say(Command::IntroEstablished, &[0])?;
                 tracing::debug!("Became an introduction point.");
                 Role::Introducing(requests)
@@ -53,6 +52,13 @@ impl Circuit {
                     tracing::debug!("Passed on an introduction.");
                 }
                 // After a refusal, tor extends the same circuit to another introduction point.
+                Role::Undecided
+            }
+            // tor gives no answer, so that such a client has to wait before it tries elsewhere.
+            Command::EstablishRendezvous
+                if previous.is_none()
+                    && relay.punishments.rules().refuses_single_hop_rendezvous =>
+            {
                 Role::Undecided
             }
             Command::EstablishRendezvous => {

@@ -18,7 +18,7 @@ fn a_stock_introduction_point_keeps_to_the_rate_that_our_service_asks_for() {
 }
 
 fn keeps_to_the_rate(scene: &Scene, service: Implementation) {
-    let (rate, burst) = (1, 3);
+    let (rate, burst) = (2, 4);
     let (passed, took) = introductions_passed(
         scene,
         service,
@@ -28,8 +28,8 @@ fn keeps_to_the_rate(scene: &Scene, service: Implementation) {
             &format!("HiddenServiceEnableIntroDoSBurstPerSec {burst}"),
         ],
     );
-    // The visit that found the service may have taken one from the burst.
-    let allowed = burst - 1..=burst + rate * (took.as_secs() + 1);
+    // The last token lets nothing pass, and the visit that found the service may have taken another.
+    let allowed = burst - 2..=burst + rate * (took.as_secs() + 1);
     assert!(allowed.contains(&passed), "{passed} of {REQUESTS} passed in {took:?}");
 }
 
