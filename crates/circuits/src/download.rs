@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures::stream::FuturesUnordered;
 use futures::{StreamExt, stream};
 use rand::seq::IndexedRandom;
 use tearless_channel::{Circuit, Error, Role, http};
@@ -20,6 +21,18 @@ const PARALLEL_REQUESTS: usize = 4;
 const DESPERATE_FAILURES: u32 = 8;
 /// Ends a download that trickles.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(5 * 60);
+/// As in tor, a client with no directory dials up to this many fallbacks at once, each this long
+/// after the one before.
+const RACED_FALLBACKS: usize = 3;
+const FALLBACK_HEAD_START: Duration = Duration::from_secs(1);
+
+/// Whom to ask for the directory.
+enum Source {
+    /// A guard is never raced: whoever could slow one down would be shown the next.
+    Guard(Box<Target>, GuardAttempt),
+    /// Whichever of these fallbacks or authorities answers first.
+    FirstOf(Vec<Target>),
+}
 
 #[derive(Debug, thiserror::Error)]
 enum Failure {
@@ -197,27 +210,52 @@ impl Downloader {
     }
 
     async fn connect(&self) -> Result<Circuit, Failure> {
-        let (server, attempt) = self.pick_server().ok_or(Failure::NoServer)?;
-        self.network.bootstrap().reach(bootstrap::CONNECTING);
-        let circuit = self.network.enter(Role::Directory, vec![server], attempt).await?;
-        circuit.iter().for_each(Circuit::note_built);
+        let circuit = match self.pick_source() {
+            Source::Guard(guard, attempt) => self.enter(*guard, Some(attempt)).await?,
+            Source::FirstOf(servers) => self.race(servers).await?,
+        };
+        circuit.note_built();
         self.network.bootstrap().reach(bootstrap::CONNECTED);
-        circuit.ok_or(Failure::Superseded)
+        Ok(circuit)
     }
 
-    fn pick_server(&self) -> Option<(Target, Option<GuardAttempt>)> {
+    async fn enter(&self, server: Target, guard: Option<GuardAttempt>) -> Result<Circuit, Failure> {
+        self.network.bootstrap().reach(bootstrap::CONNECTING);
+        self.network.enter(Role::Directory, vec![server], guard).await?.ok_or(Failure::Superseded)
+    }
+
+    /// A circuit to the first of `servers` that answers. The list of fallbacks is as old as the
+    /// release, so many of them are gone, and some without refusing the connection.
+    async fn race(&self, mut servers: Vec<Target>) -> Result<Circuit, Failure> {
+        let mut attempts = FuturesUnordered::new();
+        let mut last_failure = Failure::NoServer;
+        loop {
+            attempts.extend(servers.pop().map(|server| self.enter(server, None)));
+            let head_start = if servers.is_empty() { Duration::MAX } else { FALLBACK_HEAD_START };
+            match timeout(head_start, attempts.next()).await {
+                Ok(Some(Ok(circuit))) => return Ok(circuit),
+                Ok(Some(Err(failure))) => last_failure = failure,
+                Ok(None) => return Err(last_failure),
+                Err(_still_waiting) => {}
+            }
+        }
+    }
+
+    fn pick_source(&self) -> Source {
         let Config { families, directory_cache, .. } = *self.network.config();
+        let rng = &mut rand::rng();
         // A relay has no need to hide, and other caches would only pass on what it is to pass on.
         if directory_cache {
-            return Some((self.authorities.servers.choose(&mut rand::rng())?.clone(), None));
+            return Source::FirstOf(Vec::from_iter(self.authorities.servers.choose(rng).cloned()));
         }
         let view = self.network.usable_view();
         // Guards remembered from long ago may all be gone, so they take turns with the fallbacks.
         let guards_turn = view.is_some() || self.failures < 3 || self.failures.is_multiple_of(3);
         let guard = guards_turn.then(|| self.network.guards().pick_for_directory(view.as_deref()));
         if let Some((guard, attempt)) = guard.flatten() {
-            return Some((guard, Some(attempt)));
+            return Source::Guard(guard.into(), attempt);
         }
-        Some((self.authorities.pick_source(self.failures, families, &mut rand::rng())?, None))
+        let count = if view.is_some() { 1 } else { RACED_FALLBACKS };
+        Source::FirstOf(self.authorities.pick_sources(count, self.failures, families, rng))
     }
 }

@@ -26,7 +26,7 @@ const PUBLIC_AUTHORITIES: [(&str, &str); 9] = [
     ("216.218.219.41:443", "E3E42D35F801C9D5AB23584E0025D56FE2B33396"),
 ];
 
-/// Authorities are few, so they are asked only when this many fallbacks have failed.
+/// Authorities are few, so they are asked only when this many tries at fallbacks have failed.
 const FALLBACK_TRIES: u32 = 3;
 
 /// The roots of one network.
@@ -68,22 +68,24 @@ impl Authorities {
         }
     }
 
-    /// A server to bootstrap from, after `failures` others have failed.
-    pub fn pick_source(
+    /// Up to `count` different servers to bootstrap from, after `failures` tries have failed.
+    pub fn pick_sources(
         &self,
+        count: usize,
         failures: u32,
         families: AddressFamilies,
         rng: &mut impl Rng,
-    ) -> Option<Target> {
+    ) -> Vec<Target> {
         let mut pick = |list: &[Target]| {
             let reachable = |target: &&Target| families.usable(&target.specifiers).next().is_some();
             let list: Vec<_> = list.iter().filter(reachable).collect();
-            list.choose(rng).map(|&target| target.clone())
+            let chosen: Vec<_> = list.sample(rng, count).map(|&target| target.clone()).collect();
+            Some(chosen).filter(|chosen| !chosen.is_empty())
         };
         if failures % (FALLBACK_TRIES + 1) == FALLBACK_TRIES {
-            pick(&self.servers).or_else(|| pick(&self.fallbacks))
+            pick(&self.servers).or_else(|| pick(&self.fallbacks)).unwrap_or_default()
         } else {
-            pick(&self.fallbacks).or_else(|| pick(&self.servers))
+            pick(&self.fallbacks).or_else(|| pick(&self.servers)).unwrap_or_default()
         }
     }
 }
@@ -104,8 +106,10 @@ mod tests {
         assert_eq!((public.signers.len(), public.servers.len()), (9, 9));
         assert!(public.fallbacks.len() >= 100);
         let is_authority = |failures| {
-            let source = public.pick_source(failures, AddressFamilies::default(), &mut rand::rng());
-            public.servers.contains(&source.unwrap())
+            let sources =
+                public.pick_sources(3, failures, AddressFamilies::default(), &mut rand::rng());
+            assert_eq!(sources.len(), 3);
+            sources.iter().any(|source| public.servers.contains(source))
         };
         assert_eq!([0, 1, 2, 3, 4].map(is_authority), [false, false, false, true, false]);
     }

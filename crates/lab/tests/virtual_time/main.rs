@@ -3,6 +3,7 @@
 #![allow(clippy::unwrap_used, reason = "a failure anywhere here is a failed test")]
 
 mod attacks;
+mod bootstrap;
 mod capped;
 mod impostor;
 mod issuing;

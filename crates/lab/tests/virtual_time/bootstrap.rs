@@ -1,0 +1,83 @@
+//! Whom a client with no directory asks for one.
+
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use futures::StreamExt;
+use tearless_dir::directory_server;
+use tearless_host::{Connection, lock};
+use tearless_lab::embedded::Wire;
+use tearless_proto::{RelayIdentity, Target};
+use tokio::time::{Instant, sleep, timeout};
+
+use crate::world::{HOUR, TYPICAL, UNPADDED, Visitor, World, relay_place};
+
+/// Fallbacks that take connections and never say anything, and the connections that they hold.
+async fn silent_fallbacks(world: &World, count: u8) -> (Vec<Target>, Arc<Mutex<Vec<Connection>>>) {
+    let mut fallbacks = Vec::new();
+    let connections = Arc::<Mutex<Vec<_>>>::default();
+    for number in 100..100 + count {
+        let address = relay_place(number).listen;
+        let host = world.memory.host(address.ip(), TYPICAL);
+        let (mut incoming, _) = host.transport.listen(address).await.unwrap();
+        let held = connections.clone();
+        tokio::spawn(async move {
+            while let Some(Ok((connection, _))) = incoming.next().await {
+                lock(&held).push(connection);
+            }
+        });
+        let identity = RelayIdentity { rsa: [number; 20], ed25519: None };
+        fallbacks.push(directory_server(&[address], identity));
+    }
+    (fallbacks, connections)
+}
+
+fn newcomer(world: &mut World, fallbacks: &[Target]) -> Visitor {
+    let mut config = world.new_host(TYPICAL);
+    config.authorities.fallbacks = fallbacks.to_vec();
+    Visitor::start(config, Default::default())
+}
+
+#[tokio::test(start_paused = true)]
+async fn two_silent_fallbacks_cost_a_first_bootstrap_two_seconds() {
+    let mut world = World::public(5, TYPICAL.delay).await;
+    let (mut fallbacks, connections) = silent_fallbacks(&world, 2).await;
+    let [working] = world.targets();
+    fallbacks.push(directory_server(working.specifiers.addresses(), *working.identity()));
+    for _ in 0..20 {
+        let began = Instant::now();
+        newcomer(&mut world, &fallbacks).network.view().await;
+        assert!(began.elapsed() < Duration::from_secs(3), "{:?}", began.elapsed());
+    }
+    assert!(!lock(&connections).is_empty());
+}
+
+#[tokio::test(start_paused = true)]
+async fn fallbacks_are_dialled_a_second_apart_and_three_at_most() {
+    let mut world = World::public(5, TYPICAL.delay).await;
+    let (fallbacks, connections) = silent_fallbacks(&world, 10).await;
+    let client = newcomer(&mut world, &fallbacks);
+    sleep(Duration::from_millis(500)).await;
+    for dialled in [1, 2, 3, 3, 3] {
+        assert_eq!(lock(&connections).len(), dialled);
+        sleep(Duration::from_secs(1)).await;
+    }
+    let from_an_authority = timeout(Duration::from_secs(300), client.network.view()).await;
+    assert!(from_an_authority.is_ok());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_client_that_has_guards_waits_for_them_however_slow_they_are() {
+    let mut world = World::public_with(5, TYPICAL.delay, &UNPADDED, |_| {}).await;
+    let (mut fallbacks, connections) = silent_fallbacks(&world, 2).await;
+    let [working] = world.targets();
+    fallbacks.push(directory_server(working.specifiers.addresses(), *working.identity()));
+    let mut config = world.new_host(Wire { delay: Duration::from_millis(700), ..TYPICAL });
+    config.authorities.fallbacks = fallbacks;
+    let client = Visitor::start(config, Default::default());
+    let first = client.network.view().await;
+    assert_eq!(lock(&connections).len(), 2);
+    let next = timeout(4 * HOUR, client.network.view_after(&first)).await.unwrap();
+    assert!(next.valid_after() > first.valid_after());
+    assert_eq!(lock(&connections).len(), 2);
+}
