@@ -1,5 +1,6 @@
 //! How a daemon's services are doing, and why: what `tearless status` shows.
 
+mod load;
 pub(crate) mod socket;
 mod verdict;
 
@@ -7,10 +8,10 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
-use tearless_service::{Backend, LaneCounts};
+use tearless_service::{Backend, LaneCounts, Requests};
 
+pub(crate) use load::History as Shedding;
 pub use socket::Reports;
-pub(crate) use verdict::Shedding;
 pub use verdict::{Cause, Problem, State};
 
 use crate::control::bare;
@@ -59,6 +60,9 @@ pub struct ServiceReport {
     pub queued_requests: usize,
     /// What became of the requests, by the names that the metrics use.
     pub requests: BTreeMap<String, u64>,
+    /// While its link is the limit, the requests a second that its introduction points pass on.
+    #[serde(default)]
+    pub link_limit: Option<u32>,
     pub bytes_read: u64,
     pub bytes_written: u64,
 }
@@ -122,6 +126,27 @@ pub(crate) fn fates(lane: &LaneCounts) -> [(&'static str, u64); 7] {
     ]
 }
 
+/// The ways in which a queued request leads to no visit.
+pub(crate) fn losses(lane: &LaneCounts) -> [(&'static str, u64); 4] {
+    [
+        ("dropped", lane.dropped),
+        ("duplicate", lane.duplicate),
+        ("failed", lane.failed),
+        ("abandoned", lane.abandoned),
+    ]
+}
+
+/// Every count of both lanes together, by its name.
+fn totals(requests: &Requests) -> BTreeMap<String, u64> {
+    let mut totals = BTreeMap::new();
+    for lane in [&requests.pass, &requests.work] {
+        let counts =
+            fates(lane).into_iter().chain(losses(lane)).chain([("launched", lane.launched)]);
+        counts.for_each(|(name, count)| *totals.entry(name.to_owned()).or_default() += count);
+    }
+    totals
+}
+
 pub(crate) fn report(daemon: &Daemon) -> Report {
     let mut report = Report {
         format: FORMAT,
@@ -135,9 +160,8 @@ pub(crate) fn report(daemon: &Daemon) -> Report {
     let has_directory = daemon.network.usable_view().is_some();
     let judged = |entry: &Entry| {
         let mut service = measure(entry);
-        let is_shedding = entry.shedding.is_recent(service.requests["shed"]);
-        (service.state, service.problems) =
-            verdict::judge(&service, &report, has_directory, is_shedding);
+        let load = load::findings(&service, &entry.shedding);
+        (service.state, service.problems) = verdict::judge(&service, &report, has_directory, load);
         service
     };
     report.services = daemon.services.all().iter().map(judged).collect();
@@ -156,10 +180,7 @@ fn measure(Entry { service, config, .. }: &Entry) -> ServiceReport {
         }),
         error: error.as_deref().map(printable),
     };
-    let (pass, work) = (&status.requests.pass, &status.requests.work);
-    let both = fates(pass).into_iter().zip(fates(work)).map(|((fate, a), (_, b))| (fate, a + b));
-    let both = both.chain([("launched", pass.launched + work.launched)]);
-    let passes = PassCounts { issued: status.passes_issued, redeemed: pass.queued };
+    let passes = PassCounts { issued: status.passes_issued, redeemed: status.requests.pass.queued };
     ServiceReport {
         address: bare(service.address()) + ".onion",
         directory: config.directory.as_ref().map(|path| printable(&path.to_string_lossy())),
@@ -173,7 +194,8 @@ fn measure(Entry { service, config, .. }: &Entry) -> ServiceReport {
         passes: config.passes.as_ref().map(|_| passes),
         open_circuits: status.open_circuits,
         queued_requests: status.queued,
-        requests: both.map(|(fate, count)| (fate.to_owned(), count)).collect(),
+        requests: totals(&status.requests),
+        link_limit: status.link_limit,
         bytes_read: status.traffic.values().map(|traffic| traffic.read).sum(),
         bytes_written: status.traffic.values().map(|traffic| traffic.written).sum(),
     }

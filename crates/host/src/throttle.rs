@@ -43,15 +43,16 @@ impl Throttle {
         }
     }
 
-    /// Takes one, if there is one.
-    pub fn try_take_one(&self) -> bool {
-        self.try_take(1)
+    /// How full the bucket is, from 0 to 1.
+    pub fn share_left(&self) -> f64 {
+        let until_full = lock(&self.full_at).saturating_duration_since(Instant::now());
+        (1.0 - until_full.div_duration_f64(self.burst)).max(0.0)
     }
 
-    /// Takes `amount`, if the bucket has that much.
-    pub fn try_take(&self, amount: u64) -> bool {
+    /// Takes one, if there is one.
+    pub fn try_take_one(&self) -> bool {
         let (now, mut full_at) = (Instant::now(), lock(&self.full_at));
-        let then = now.max(*full_at) + time_for(amount, self.rate);
+        let then = now.max(*full_at) + time_for(1, self.rate);
         let covered = then <= now + self.burst;
         if covered {
             *full_at = then;

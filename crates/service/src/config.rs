@@ -26,7 +26,7 @@ pub struct Config {
     pub export_circuit_id: bool,
     /// The limit that introduction points are asked to keep to.
     pub introduction_limit: Option<RateLimit>,
-    /// If set, proofs of work have priority, and rendezvous circuits are launched at this rate.
+    /// If set, proofs of work have priority, and rendezvous circuits are launched at most at this rate.
     pub proof_of_work: Option<LaunchRate>,
     /// If set, Onion Passes are issued and accepted.
     pub passes: Option<PassConfig>,
@@ -39,7 +39,7 @@ pub struct Config {
 }
 
 impl Config {
-    /// tor's defaults, on one thread.
+    /// The defaults, on one thread. They are tor's, but that proofs of work count.
     pub fn new(directory: PathBuf, ports: Vec<(u16, Backend)>) -> Self {
         Self {
             directory: Some(directory),
@@ -50,7 +50,7 @@ impl Config {
             max_streams_close_circuit: false,
             export_circuit_id: false,
             introduction_limit: None,
-            proof_of_work: None,
+            proof_of_work: Some(LaunchRate::default()),
             passes: None,
             authorized_clients: None,
             frontends: Vec::new(),

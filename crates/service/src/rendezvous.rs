@@ -1,7 +1,6 @@
 //! Meets an admitted client at its rendezvous point (rend-spec-v3, 4.2).
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 
 use tearless_channel::events::ServiceStep;
 use tearless_channel::{Circuit, Error, Role};
@@ -10,53 +9,68 @@ use tearless_dir::Purpose;
 use tearless_proto::{Target, Violation};
 use tokio::time::{Instant, timeout};
 
-use crate::admission::{Admitted, Launch};
+use crate::admission::{Admitted, Displaced, Launch};
 use crate::{Running, visit};
 
 /// Serves one client until its circuit ends. All that only its arrival needs is boxed, and so freed.
-pub(crate) async fn meet(service: Arc<Running>, request: Box<Admitted>, launch: Launch) {
+pub(crate) async fn meet(
+    service: Arc<Running>,
+    request: Box<Admitted>,
+    launch: Launch,
+    displaced: Displaced,
+) {
     let effort = request.spend.is_none().then_some(request.effort);
-    let Some(circuit) = Box::pin(arrive(&service, *request, launch)).await else { return };
+    let (admission, lane) = (launch.admission.clone(), launch.lane);
+    let Some(circuit) = Box::pin(arrive(&service, *request, launch, displaced)).await else {
+        return admission.count_failure(lane);
+    };
     visit::serve(&service, circuit, effort).await;
 }
 
-async fn arrive(service: &Running, request: Admitted, mut launch: Launch) -> Option<Circuit> {
+async fn arrive(
+    service: &Running,
+    request: Admitted,
+    launch: Launch,
+    displaced: Displaced,
+) -> Option<Circuit> {
     let (cookie, began) = (request.introduction.rendezvous.cookie, Instant::now());
     request.gate.commit(request.id).then_some(())?;
     service.report(ServiceStep::Introduced(request.id, cookie));
-    service.health.launched.fetch_add(1, Relaxed);
     // The client does not wait for longer than this.
-    let join = timeout(service.network.build_timeout(), join(service, request, launch.is_calm()));
+    let join = timeout(service.network.build_timeout(), join(service, request, &launch));
     let joined = tokio::select! {
         joined = join => joined.unwrap_or(Err(Error::Timeout)),
-        () = launch.displaced() => Err(Error::Timeout),
+        _ = displaced => Err(Error::Timeout),
     };
     service.report(match &joined {
         Ok(_) => ServiceStep::RendezvousCircuitOpen(cookie, began.elapsed()),
         Err(error) => {
             // A flood can cause any number of failures, so they are not for an operator's log.
             tracing::trace!("{service} failed to meet a client: {error}.");
-            service.health.failed.fetch_add(1, Relaxed);
             ServiceStep::RendezvousFailed(cookie)
         }
     });
     joined.ok()
 }
 
-/// Tries up to `paths`, each when the one before has failed or, if `may_overlap`, is overdue.
+/// Tries up to `paths`, each when the one before has failed or, if `launch` allows, is overdue.
 async fn reach(
     network: &Network,
     relay: &Target,
     mut paths: u32,
-    may_overlap: bool,
+    launch: &Launch,
 ) -> Result<Circuit, Error> {
     let (mut race, mut last_error, mut running) = (Race::new(network), Error::Timeout, 0);
     while let Some(outcome) = race
         .next(|pace| {
-            paths = paths.checked_sub(1).filter(|_| may_overlap || running == 0)?;
+            paths = paths.checked_sub(1).filter(|_| launch.may_hedge || running == 0)?;
             running += 1;
             Some(async move {
-                network.try_circuit(Role::ServiceRendezvous, Purpose::Onion(relay), &pace).await
+                let (role, purpose) = (Role::ServiceRendezvous, Purpose::Onion(relay));
+                let progress = || launch.note_own_hops_made(network.latest_hop_time());
+                network
+                    .try_circuit_in_steps(role, purpose, &pace, launch.may_take_spare, progress)
+                    .await
             })
         })
         .await
@@ -70,7 +84,7 @@ async fn reach(
     Err(last_error)
 }
 
-async fn join(service: &Running, request: Admitted, is_calm: bool) -> Result<Circuit, Error> {
+async fn join(service: &Running, request: Admitted, launch: &Launch) -> Result<Circuit, Error> {
     let Admitted { gate, introduction, spend, .. } = request;
     let view = service.network.view().await;
     let place = &introduction.rendezvous;
@@ -80,7 +94,7 @@ async fn join(service: &Running, request: Admitted, is_calm: bool) -> Result<Cir
 
     // Few tries, because each is a circuit that a stranger can make us build.
     let paths = view.params().get("hs_service_max_rdv_failures", 2, 1..=10);
-    let build = reach(&service.network, &relay, paths, is_calm);
+    let build = reach(&service.network, &relay, paths, launch);
     // If a crash undoes the spend, the pass has not yet let anyone in.
     let store = async {
         match spend {

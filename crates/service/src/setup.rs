@@ -117,8 +117,8 @@ impl Running {
             }
             *defences != before
         });
-        let meet = |request, launch| {
-            tokio::spawn(rendezvous::meet(self.clone(), Box::new(request), launch));
+        let meet = |request, launch, displaced| {
+            tokio::spawn(rendezvous::meet(self.clone(), Box::new(request), launch, displaced));
         };
         let rotate = async {
             if let Some(passes) = setup.passes() {

@@ -27,10 +27,9 @@ pub struct Status {
     pub open_circuits: usize,
     /// What became of requests. These start again if a reload changes the defences.
     pub requests: Requests,
-    /// The visitors that it set out to meet.
-    pub rendezvous_launched: u64,
-    /// Those whose rendezvous point it did not reach.
-    pub rendezvous_failed: u64,
+    /// While requests come faster than its link drains them, how many a second its introduction
+    /// points pass on. They refuse the rest.
+    pub link_limit: Option<u32>,
     /// From and to the backends of each port that it has, or has served.
     pub traffic: BTreeMap<u16, Traffic>,
     /// Each port with its backend, and why that was unreachable if it was at the last try.
@@ -73,8 +72,23 @@ pub struct LaneCounts {
     pub classical: u64,
     /// They passed every check.
     pub queued: u64,
-    /// Of those, the ones that got a circuit.
+    /// Of the queued ones, those that were pushed out by better ones or waited too long.
+    pub dropped: u64,
+    /// Of the queued ones, those whose visit had come by another way and was served.
+    pub duplicate: u64,
+    /// Of the queued ones, those that got a circuit.
     pub launched: u64,
+    /// Of the launched ones, those whose circuit did not reach the rendezvous point.
+    pub failed: u64,
+    /// Of the launched ones, those whose circuit got there, but was never used.
+    pub abandoned: u64,
+}
+
+impl Requests {
+    /// One count, over both lanes.
+    pub fn both(&self, count: impl Fn(&LaneCounts) -> u64) -> u64 {
+        count(&self.pass) + count(&self.work)
+    }
 }
 
 /// What the service's tasks note for its status.
@@ -86,8 +100,7 @@ pub(crate) struct Health {
     /// For each period and directory, the points in the descriptor that it last accepted.
     pub(crate) holdings: Mutex<Vec<Vec<Holding>>>,
     pub(crate) open_circuits: AtomicUsize,
-    pub(crate) launched: AtomicU64,
-    pub(crate) failed: AtomicU64,
+    pub(crate) link_limit: Mutex<Option<u32>>,
     pub(crate) passes_issued: AtomicU64,
     pub(crate) meters: Mutex<BTreeMap<u16, Arc<Meter>>>,
 }
@@ -113,14 +126,13 @@ impl Health {
             setup.config.ports.iter().map(|(port, _)| (*port, Traffic::default())).collect();
         traffic.extend(lock(&self.meters).iter().map(|(port, meter)| (*port, meter.traffic())));
         Status {
-            introduction_points: Count { have, want: setup.config.introduction_points },
+            introduction_points: Count { have, want: have.max(setup.config.introduction_points) },
             directories: lock(&self.holdings).iter().map(|period| self.useful(period)).collect(),
             suggested_effort: defences.pow.map_or(0, |pow| pow.suggested_effort),
             queued: setup.admission.queued(),
             open_circuits: self.open_circuits.load(Relaxed),
             requests: setup.admission.requests(),
-            rendezvous_launched: self.launched.load(Relaxed),
-            rendezvous_failed: self.failed.load(Relaxed),
+            link_limit: *lock(&self.link_limit),
             traffic,
             backends: setup.ports.report(),
             passes_issued: self.passes_issued.load(Relaxed),

@@ -157,10 +157,13 @@ fn rows(service: &ServiceReport) -> Vec<(String, String)> {
         ["invalid", "forged", "replayed", "expired", "classical"].map(count).iter().sum();
     let ServiceReport { open_circuits, queued_requests, .. } = service;
     row("load", format!("{open_circuits} connected, {queued_requests} waiting"));
+    let [launched, dropped, shed] = ["launched", "dropped", "shed"].map(count);
     row(
         "requests",
-        format!("{} served, {} shed, {refused} refused", count("launched"), count("shed")),
+        format!("{launched} served, {dropped} dropped, {shed} shed, {refused} refused"),
     );
+    let [failed, abandoned] = ["failed", "abandoned"].map(count);
+    row("rendezvous", format!("{failed} failed, {abandoned} found nobody there"));
     let effort = service.suggested_effort.map(|effort| effort.to_string());
     row("suggested effort", effort.unwrap_or("proof of work is off".into()));
     let passes = service.passes.map(|p| format!("{} issued, {} redeemed", p.issued, p.redeemed));

@@ -30,7 +30,7 @@ const REQUERY: (Duration, Duration) = (Duration::from_millis(500), Duration::fro
 const SLOW_REQUERY: Duration = Duration::from_secs(15 * 60);
 /// A request waits for a pause that ends this soon, and does not fail.
 const WORTH_WAITING: Duration = Duration::from_secs(2);
-/// How old a descriptor may be while it asks for effort, or while its seed has expired. The flood
+/// How old a descriptor may be while it shows load, or while its seed has expired. The flood
 /// may be over, and then our work or pass would go for nothing.
 const FRESH_UNDER_LOAD: Duration = Duration::from_secs(60);
 /// The same, after the service has left a request unanswered.
@@ -135,7 +135,7 @@ impl Record {
     fn is_stale(&self, after_silence: bool, now: SystemTime) -> bool {
         let (Some(held), Some(asked)) = (&self.held, self.asked) else { return false };
         let pow = held.descriptor.defences.pow;
-        let under_load = pow.is_some_and(|pow| pow.suggested_effort > 0 || pow.expires <= now);
+        let under_load = pow.is_some_and(|pow| pow.shows_load() || pow.expires <= now);
         (after_silence && asked.elapsed() >= FRESH_AFTER_SILENCE)
             || (under_load && asked.elapsed() >= FRESH_UNDER_LOAD)
     }

@@ -17,6 +17,8 @@ pub(crate) struct Defences {
     introduction_limit: RateLimit,
     /// `None` if the torrc does not say.
     wants_work: Option<bool>,
+    /// Its frontend's descriptor has no seed, so no visitor could bring a proof.
+    pub(super) is_onionbalance_instance: bool,
     launch_rate: LaunchRate,
     issues_passes: bool,
     passes: PassConfig,
@@ -28,7 +30,8 @@ impl Default for Defences {
             limits_introductions: false,
             introduction_limit: RateLimit { per_second: 25, burst: 200 },
             wants_work: None,
-            launch_rate: LaunchRate { per_second: 250, burst: 2500 },
+            is_onionbalance_instance: false,
+            launch_rate: LaunchRate::default(),
             issues_passes: false,
             passes: PassConfig::new(Earning::Work),
         }
@@ -40,9 +43,12 @@ impl Defences {
         self.limits_introductions.then_some(self.introduction_limit)
     }
 
-    /// Passes bring work with them, or a flood would shut out everyone who has none yet.
+    /// It is on unless the torrc says otherwise, or the service is an Onionbalance instance.
     pub(crate) fn proof_of_work(&self) -> Option<LaunchRate> {
-        self.wants_work.unwrap_or(self.issues_passes).then_some(self.launch_rate)
+        let LaunchRate { per_second, burst } = self.launch_rate;
+        let by_default = self.issues_passes || !self.is_onionbalance_instance;
+        let rate = LaunchRate { per_second, burst: burst.max(per_second) };
+        self.wants_work.unwrap_or(by_default).then_some(rate)
     }
 
     pub(crate) fn passes(&self) -> Option<PassConfig> {
@@ -88,7 +94,9 @@ impl Defences {
     pub(super) fn check(&self, options: &[Setting], exports_circuits: bool, report: &mut Report) {
         let last = |prefix: &str| options.iter().rfind(|option| option.name.starts_with(prefix));
         let limit = self.introduction_limit().map(|limit| (limit.per_second, limit.burst));
-        let rate = self.proof_of_work().map(|rate| (rate.per_second.into(), rate.burst.into()));
+        // A torrc that does not ask for proofs of work starts tor whatever its rate and burst are.
+        let rate = self.wants_work.unwrap_or(self.issues_passes).then_some(self.launch_rate);
+        let rate = rate.map(|rate| (rate.per_second.into(), rate.burst.into()));
         for (prefix, pair) in
             [("HiddenServiceEnableIntroDoS", limit), ("HiddenServicePoWQueue", rate)]
         {

@@ -80,6 +80,7 @@ pub(super) fn take_from(
             let mut warn = |text| report.warn(head, text);
             service.authorized_clients = authorized_clients::read(&directory, &mut warn);
             service.frontends = onionbalance::frontends(&directory, options, report);
+            service.defences.is_onionbalance_instance = !service.frontends.is_empty();
             services.push(Service { directory, ..service });
         }
     }

@@ -6,7 +6,7 @@ use tearless_service::{LaneCounts, Status};
 use super::exposition::Exposition;
 use crate::control::bare;
 use crate::daemon::Daemon;
-use crate::status::{self, State, fates};
+use crate::status::{self, State, fates, losses};
 
 /// A name, its help, and how to find a service's one value.
 type Series = (&'static str, &'static str, fn(&Status) -> u64);
@@ -18,11 +18,15 @@ const PLAIN: &[Series] = &[
     ("tor_hs_intro_established_count", "Introduction points that are up.", |s| {
         s.introduction_points.have as u64
     }),
-    ("tor_hs_rdv_num_total", "Rendezvous circuits launched.", |s| s.rendezvous_launched),
+    ("tor_hs_rdv_num_total", "Rendezvous circuits launched.", |s| {
+        s.requests.both(|lane| lane.launched)
+    }),
     ("tor_hs_rdv_established_count", "Rendezvous circuits that are open.", |s| {
         s.open_circuits as u64
     }),
-    ("tor_hs_rdv_error_count", "Rendezvous points not reached.", |s| s.rendezvous_failed),
+    ("tor_hs_rdv_error_count", "Rendezvous points not reached.", |s| {
+        s.requests.both(|lane| lane.failed)
+    }),
     ("tor_hs_rdv_pow_pqueue_count", "Checked requests that wait for a circuit.", |s| {
         s.queued as u64
     }),
@@ -31,6 +35,11 @@ const PLAIN: &[Series] = &[
         s.passes_issued
     }),
     ("tearless_hs_passes_redeemed_total", "Passes accepted.", |s| s.requests.pass.queued),
+    (
+        "tearless_hs_link_limit",
+        "Requests a second passed on while the link is the limit, or 0.",
+        |s| s.link_limit.unwrap_or(0).into(),
+    ),
     ("tearless_hs_failing_backends", "Backends that failed their last try.", |s| {
         s.backends.iter().filter(|(.., error)| error.is_some()).count() as u64
     }),
@@ -80,9 +89,7 @@ fn traffic(page: &mut Exposition, statuses: &[(String, Status)]) {
 fn admission(page: &mut Exposition, statuses: &[(String, Status)]) {
     page.family("tor_hs_intro_rejected_intro_req_count", "Introduction requests rejected.");
     for (onion, status) in statuses {
-        let both = |count: fn(&LaneCounts) -> u64| -> u64 {
-            lanes(status).iter().map(|(_, lane)| count(lane)).sum()
-        };
+        let both = |count: fn(&LaneCounts) -> u64| status.requests.both(count);
         let invalid = both(|lane| lane.invalid + lane.forged + lane.expired + lane.classical);
         page.sample(&[("onion", onion), ("reason", "invalid_introduce2")], invalid);
         page.sample(&[("onion", onion), ("reason", "replay")], both(|lane| lane.replayed));
@@ -99,6 +106,17 @@ fn admission(page: &mut Exposition, statuses: &[(String, Status)]) {
     for (onion, status) in statuses {
         for (lane, counts) in lanes(status) {
             page.sample(&[("onion", onion), ("lane", lane)], counts.launched);
+        }
+    }
+    page.family(
+        "tearless_hs_lost_total",
+        "Queued requests that led to no visit, by lane and reason.",
+    );
+    for (onion, status) in statuses {
+        for (lane, counts) in lanes(status) {
+            for (reason, count) in losses(counts) {
+                page.sample(&[("onion", onion), ("lane", lane), ("reason", reason)], count);
+            }
         }
     }
 }

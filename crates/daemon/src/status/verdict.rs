@@ -1,17 +1,10 @@
 //! Whether a service is reachable, degraded or down.
 
 use std::fmt;
-use std::sync::{Arc, Mutex};
-use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use tearless_host::lock;
-use tokio::time::Instant;
 
 use super::{Count, Report, ServiceReport};
-
-/// A service counts as loaded for this long after it has shed a request.
-const SHEDDING_MEMORY: Duration = Duration::from_secs(30);
 
 /// What a visitor would find, as far as the service can tell. The worst is the greatest.
 #[derive(Clone, Copy, Debug, Default, Deserialize, Serialize, PartialEq, Eq, PartialOrd, Ord)]
@@ -37,6 +30,7 @@ pub enum Cause {
     Backend,
     Clients,
     Load,
+    Link,
 }
 
 /// One thing that is wrong with a service.
@@ -66,31 +60,18 @@ impl Cause {
             Self::Backend => "BACKEND",
             Self::Clients => "CLIENTS",
             Self::Load => "LOAD",
+            Self::Link => "LINK",
         }
     }
 }
 
-/// How many requests a service had shed at the last look, and when that last grew.
-#[derive(Clone, Default)]
-pub(crate) struct Shedding(Arc<Mutex<(u64, Option<Instant>)>>);
-
-impl Shedding {
-    pub(super) fn is_recent(&self, total: u64) -> bool {
-        let (seen, grew) = &mut *lock(&self.0);
-        if std::mem::replace(seen, total) < total {
-            *grew = Some(Instant::now());
-        }
-        grew.is_some_and(|grew| grew.elapsed() < SHEDDING_MEMORY)
-    }
-}
-
-type Finding = (State, Cause, String);
+pub(super) type Finding = (State, Cause, String);
 
 pub(super) fn judge(
     service: &ServiceReport,
     daemon: &Report,
     has_directory: bool,
-    is_shedding: bool,
+    load: Vec<Finding>,
 ) -> (State, Vec<Problem>) {
     let mut findings = match network(daemon, has_directory) {
         Some(text) => vec![(State::Down, Cause::Network, text)],
@@ -107,12 +88,7 @@ pub(super) fn judge(
         let text = "it is private, and authorized_clients has no usable key".into();
         findings.push((State::Down, Cause::Clients, text));
     }
-    if let Some(effort @ 1..) = service.suggested_effort {
-        let text = format!("it is under load, and suggests an effort of {effort}");
-        findings.push((State::Degraded, Cause::Load, text));
-    } else if is_shedding {
-        findings.push((State::Degraded, Cause::Load, "it is dropping requests unchecked".into()));
-    }
+    findings.extend(load);
     findings.sort_by_key(|(state, ..)| std::cmp::Reverse(*state));
     let state = findings.first().map_or(State::Reachable, |(state, ..)| *state);
     (state, findings.into_iter().map(|(_, cause, text)| Problem { cause, text }).collect())
@@ -169,11 +145,10 @@ mod tests {
             introduction_points: Count { have: 3, want: 3 },
             directories: vec![Count { have: 8, want: 8 }; 2],
             backends: vec![BackendReport::default(); 2],
-            suggested_effort: Some(0),
             ..ServiceReport::default()
         };
         spoil(&mut service);
-        let (state, problems) = judge(&service, &Report::default(), true, false);
+        let (state, problems) = judge(&service, &Report::default(), true, Vec::new());
         (state, problems.iter().map(|problem| problem.cause).collect())
     }
 
@@ -193,18 +168,9 @@ mod tests {
         assert_eq!(verdict(|s| s.introduction_points.have = 0), (Down, vec![IntroductionPoints]));
         assert_eq!(verdict(|s| refuse(&mut s.backends[1])), (Degraded, vec![Backend]));
         assert_eq!(verdict(|s| s.backends.iter_mut().for_each(refuse)), (Down, vec![Backend; 2]));
-        assert_eq!(verdict(|s| s.suggested_effort = Some(9)), (Degraded, vec![Load]));
         let closed = |service: &mut ServiceReport| {
             (service.introduction_points.have, service.authorized_clients) = (1, Some(0));
         };
         assert_eq!(verdict(closed), (Down, vec![Clients, IntroductionPoints]));
-    }
-
-    #[tokio::test(start_paused = true)]
-    async fn shedding_is_remembered_for_a_while() {
-        let shedding = Shedding::default();
-        assert!(!shedding.is_recent(0) && shedding.is_recent(5) && shedding.is_recent(5));
-        tokio::time::sleep(SHEDDING_MEMORY).await;
-        assert!(!shedding.is_recent(5) && !shedding.is_recent(0) && shedding.is_recent(1));
     }
 }

@@ -23,11 +23,19 @@ pub(super) enum Fate {
     Classical,
     /// It passed every check.
     Queued,
+    /// It was queued, and then pushed out or left to grow too old.
+    Dropped,
+    /// It was queued, but the same visit had come by another way and was served.
+    Duplicate,
     /// It was queued, and then got a circuit.
     Launched,
+    /// That circuit did not reach the rendezvous point.
+    Failed,
+    /// It did, but no visitor used it.
+    Abandoned,
 }
 
-const FATES: usize = Fate::Launched as usize + 1;
+const FATES: usize = Fate::Abandoned as usize + 1;
 
 #[derive(Default)]
 pub(super) struct Counts([[AtomicU64; FATES]; 2]);
@@ -38,7 +46,11 @@ pub(super) struct Tally([[u64; FATES]; 2]);
 
 impl Counts {
     pub(super) fn add(&self, lane: Lane, fate: Fate) {
-        self.0[lane as usize][fate as usize].fetch_add(1, Relaxed);
+        self.add_many(lane, fate, 1);
+    }
+
+    pub(super) fn add_many(&self, lane: Lane, fate: Fate, count: u64) {
+        self.0[lane as usize][fate as usize].fetch_add(count, Relaxed);
     }
 
     /// Since the start.
@@ -59,9 +71,21 @@ impl Tally {
     }
 
     pub(super) fn lane(&self, lane: Lane) -> LaneCounts {
-        let [shed, invalid, forged, replayed, expired, classical, queued, launched] =
-            self.0[lane as usize];
-        LaneCounts { shed, invalid, forged, replayed, expired, classical, queued, launched }
+        let count = |fate| self.of(lane, fate);
+        LaneCounts {
+            shed: count(Fate::Shed),
+            invalid: count(Fate::Invalid),
+            forged: count(Fate::Forged),
+            replayed: count(Fate::Replayed),
+            expired: count(Fate::Expired),
+            classical: count(Fate::Classical),
+            queued: count(Fate::Queued),
+            dropped: count(Fate::Dropped),
+            duplicate: count(Fate::Duplicate),
+            launched: count(Fate::Launched),
+            failed: count(Fate::Failed),
+            abandoned: count(Fate::Abandoned),
+        }
     }
 
     /// The lane's requests that never reached the queue.
@@ -69,10 +93,9 @@ impl Tally {
         self.0[lane as usize][..Fate::Queued as usize].iter().sum()
     }
 
-    /// Those, and the ones that the queue did not serve, in both lanes.
-    pub(super) fn unserved(&self) -> u64 {
-        let waiting = self.both(Fate::Queued).saturating_sub(self.both(Fate::Launched));
-        self.junk(Lane::Pass) + self.junk(Lane::Work) + waiting
+    /// The same for both lanes.
+    pub(super) fn all_junk(&self) -> u64 {
+        self.junk(Lane::Pass) + self.junk(Lane::Work)
     }
 
     pub(super) fn both(&self, fate: Fate) -> u64 {
@@ -82,15 +105,20 @@ impl Tally {
 
 impl fmt::Display for Tally {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (served, by_pass) = (self.both(Fate::Launched), self.of(Lane::Pass, Fate::Launched));
-        let outbid = self.both(Fate::Queued).saturating_sub(served);
-        let [shed, invalid, forged, replayed, expired] =
-            [Fate::Shed, Fate::Invalid, Fate::Forged, Fate::Replayed, Fate::Expired]
-                .map(|fate| self.both(fate));
-        write!(
-            f,
-            "{served} served ({by_pass} by pass), {outbid} left waiting, {shed} shed unchecked, \
-             {invalid} invalid, {forged} forged, {replayed} replayed, {expired} expired"
-        )
+        let by_pass = self.of(Lane::Pass, Fate::Launched);
+        write!(f, "{} launched ({by_pass} by pass)", self.both(Fate::Launched))?;
+        for (fate, words) in [
+            (Fate::Failed, "failed to reach the rendezvous point"),
+            (Fate::Abandoned, "found nobody there"),
+            (Fate::Dropped, "dropped after waiting"),
+            (Fate::Shed, "shed unchecked"),
+            (Fate::Invalid, "invalid"),
+            (Fate::Forged, "forged"),
+            (Fate::Replayed, "replayed"),
+            (Fate::Expired, "expired"),
+        ] {
+            write!(f, ", {} {words}", self.both(fate))?;
+        }
+        Ok(())
     }
 }

@@ -5,10 +5,10 @@
 
 use std::collections::VecDeque;
 
-use tearless_proto::onion::MAX_EFFORT;
+use tearless_proto::onion::{MAX_EFFORT, STANDING_EFFORT};
 
-/// The least effort above 0, which is also where tor's clients start when they try again.
-pub(super) const FLOOR: u32 = 8;
+/// The least suggestion under load.
+const FIRST_RAISE: u32 = 2 * STANDING_EFFORT;
 /// Pressure counts if it lasts for most of this many seconds.
 const WINDOW: usize = 5;
 /// The seconds without pressure before the effort starts to fall.
@@ -19,8 +19,8 @@ const BEFORE_LOWERING: u32 = 20;
 
 /// Hears of each second, and suggests an effort.
 pub(super) struct Controller {
-    /// The effort that would have been enough in each of the last seconds.
-    needed: VecDeque<u32>,
+    /// The highest effort that was not enough in each of the last seconds.
+    not_enough: VecDeque<Option<u32>>,
     wanted: u32,
     suggested: u32,
     seconds_without_pressure: u32,
@@ -30,9 +30,9 @@ pub(super) struct Controller {
 impl Controller {
     pub(super) fn new() -> Self {
         Self {
-            needed: [0; WINDOW].into(),
-            wanted: 0,
-            suggested: 0,
+            not_enough: [None; WINDOW].into(),
+            wanted: STANDING_EFFORT,
+            suggested: STANDING_EFFORT,
             seconds_without_pressure: 0,
             seconds_since_change: BEFORE_LOWERING,
         }
@@ -42,42 +42,56 @@ impl Controller {
         self.suggested
     }
 
+    /// The effort that has not been enough in any of the last seconds, once the suggestion is enough.
+    /// Visitors whose descriptor suggests no more than this need a new one.
+    pub(super) fn outbid(&self) -> Option<u32> {
+        let is_settled = self.not_enough.iter().all(|&effort| effort < Some(self.suggested));
+        self.not_enough.iter().copied().min().flatten().filter(|_| is_settled)
+    }
+
     /// Whether more quiet seconds would change nothing.
     pub(super) fn is_at_rest(&self) -> bool {
-        self.suggested == 0
+        self.suggested == STANDING_EFFORT
             && self.seconds_since_change >= BEFORE_RAISING
-            && self.needed.iter().all(|&effort| effort == 0)
+            && self.not_enough.iter().all(Option::is_none)
     }
 
     /// Takes the highest effort that was not enough in the past second.
     pub(super) fn tick(&mut self, not_enough: Option<u32>) {
-        let outbid = |effort: u32| effort.saturating_add(effort / 2).clamp(FLOOR, MAX_EFFORT);
-        self.needed.pop_front();
-        self.needed.push_back(not_enough.map_or(0, outbid));
-        let mut sorted: [u32; WINDOW] = std::array::from_fn(|index| self.needed[index]);
-        sorted.sort_unstable();
-        let sustained = sorted[WINDOW / 2];
+        self.not_enough.pop_front();
+        self.not_enough.push_back(not_enough);
+        self.revise_wanted();
 
-        if sustained > 0 && sustained >= self.wanted {
+        self.seconds_since_change = self.seconds_since_change.saturating_add(1);
+        // A suggestion is half as much again as the price, so it is stale only once it is off by
+        // a good part of that.
+        let Self { wanted, suggested, .. } = *self;
+        let is_too_low = 4 * wanted > 5 * suggested || (wanted == MAX_EFFORT && suggested < wanted);
+        let is_too_high = 5 * wanted < 4 * suggested;
+        if (is_too_low && self.seconds_since_change >= BEFORE_RAISING)
+            || (is_too_high && self.seconds_since_change >= BEFORE_LOWERING)
+        {
+            self.suggested = wanted;
+            self.seconds_since_change = 0;
+        }
+    }
+
+    fn revise_wanted(&mut self) {
+        let mut sorted: [_; WINDOW] = std::array::from_fn(|index| self.not_enough[index]);
+        sorted.sort_unstable();
+        let half_again = |effort: u32| effort.saturating_add(effort / 2);
+        let needed = sorted[WINDOW / 2].map(|it| half_again(it).clamp(FIRST_RAISE, MAX_EFFORT));
+
+        if let Some(needed) = needed.filter(|&needed| needed >= self.wanted) {
             // A few seconds of great effort must not set the price for everyone.
-            self.wanted = sustained.min(FLOOR.max(2 * self.wanted));
+            self.wanted = needed.min(2 * self.wanted);
             self.seconds_without_pressure = 0;
         } else if self.seconds_without_pressure < HOLD {
             self.seconds_without_pressure += 1;
         } else {
             let lower = self.wanted - self.wanted.div_ceil(8);
-            self.wanted = sustained.max(if lower < FLOOR { 0 } else { lower });
-        }
-
-        self.seconds_since_change = self.seconds_since_change.saturating_add(1);
-        // A suggestion is half as much again as the price, so it is stale only once it is off by
-        // a good part of that.
-        let (wanted, suggested) = (self.wanted, self.suggested);
-        let at_cap = wanted == MAX_EFFORT && suggested < wanted;
-        if ((4 * wanted > 5 * suggested || at_cap) && self.seconds_since_change >= BEFORE_RAISING)
-            || (5 * wanted < 4 * suggested && self.seconds_since_change >= BEFORE_LOWERING)
-        {
-            (self.suggested, self.seconds_since_change) = (wanted, 0);
+            let lower = if lower < FIRST_RAISE { STANDING_EFFORT } else { lower };
+            self.wanted = lower.max(needed.unwrap_or(0));
         }
     }
 }

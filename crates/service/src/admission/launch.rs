@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tearless_host::{key_rng, lock, now};
-use tearless_proto::onion::{Defences, PowParams};
+use tearless_proto::onion::{Defences, PowParams, STANDING_EFFORT};
 use tokio::sync::{oneshot, watch};
 use tokio::time::{Instant, timeout_at};
 
@@ -14,13 +14,13 @@ use super::cookies::Cookies;
 use super::counts::{Fate, Tally};
 use super::effort::Controller;
 use super::inbox::Lane;
-use super::queue::{LaunchRate, Queue, Slot, Step};
+use super::pacing::{Payment, Slot};
+use super::queue::{LaunchRate, Queue, Step};
+use super::report::Reporter;
 use super::{Admission, Admitted};
 
 const TICK: Duration = Duration::from_secs(1);
-/// How often the log hears of dropped requests, and how long a service with no requests sleeps.
-const REPORT_INTERVAL: Duration = Duration::from_secs(60);
-/// This much junk in a second is a flood. Effort does not stop junk, but a suggestion above 0 tells
+/// This much junk in a second is a flood. Effort does not stop junk, but a raised suggestion tells
 /// clients to spend their passes.
 const JUNK_FLOOD: u64 = 250;
 const CALM_LAUNCHES: usize = 32;
@@ -33,30 +33,36 @@ pub(super) struct Launches {
 }
 
 impl Launches {
-    pub(super) fn new(rate: LaunchRate) -> Self {
-        let (queue, cookies) = (Queue::new(rate, now()), Cookies::new(now()));
-        Self { queue, cookies, building: BTreeMap::new() }
+    pub(super) fn new(rate: Option<LaunchRate>) -> Self {
+        let queue = Queue::new(rate, now());
+        Self { queue, cookies: Cookies::new(now()), building: BTreeMap::new() }
+    }
+
+    fn is_calm(&self) -> bool {
+        self.queue.is_empty() && self.building.len() < CALM_LAUNCHES
     }
 }
 
 /// Leave to build one rendezvous circuit. Drop it when that is built, or has failed.
 pub(crate) struct Launch {
-    admission: Arc<Admission>,
+    pub(crate) admission: Arc<Admission>,
+    pub(crate) lane: Lane,
+    /// Whether there is room for a second attempt beside a slow first. Under load, lateness is of
+    /// our own making, and more circuits would add to it.
+    pub(crate) may_hedge: bool,
+    /// Under load, spare circuits are kept for visitors who have a pass or a proof.
+    pub(crate) may_take_spare: bool,
     slot: Slot,
-    displaced: oneshot::Receiver<()>,
 }
 
-impl Launch {
-    /// Whether there is room for a rival circuit. Under load, lateness is of our own making, and more
-    /// circuits would add to it.
-    pub(crate) fn is_calm(&self) -> bool {
-        let launches = lock(&self.admission.launches);
-        launches.queue.is_empty() && launches.building.len() <= CALM_LAUNCHES
-    }
+/// Tells a launch that it has taken too long, and that its slot has gone to another.
+pub(crate) type Displaced = oneshot::Receiver<()>;
 
-    /// Returns if the circuit has taken too long, and its slot has gone to another.
-    pub(crate) async fn displaced(&mut self) {
-        let _never_sent = (&mut self.displaced).await;
+impl Launch {
+    /// The circuit has every hop but the visitor's, and the latest hops are taking `hop_time`.
+    pub(crate) fn note_own_hops_made(&self, hop_time: Option<Duration>) {
+        lock(&self.admission.launches).queue.pacing.complete(self.slot, hop_time, now());
+        self.admission.wake.notify_one();
     }
 }
 
@@ -77,35 +83,78 @@ impl Admission {
 
     pub(super) fn enqueue(&self, lane: Lane, request: Admitted) {
         self.counts.add(lane, Fate::Queued);
-        if lock(&self.launches).queue.push(lane, request.effort, (lane, request), now()) {
+        let queue = &mut lock(&self.launches).queue;
+        if queue.push(lane, request.effort, (lane, request), now()) {
             self.wake.notify_one();
+        }
+        self.count_dropped(queue);
+    }
+
+    fn count_dropped<T>(&self, queue: &mut Queue<T>) {
+        for (lane, count) in [Lane::Pass, Lane::Work].into_iter().zip(queue.take_dropped()) {
+            self.counts.add_many(lane, Fate::Dropped, count);
         }
     }
 
     /// The request to serve now, or else when to ask again.
     pub(super) fn next_launch(
         self: &Arc<Self>,
-        suggested: u32,
-    ) -> Result<(Admitted, Launch), Option<Instant>> {
+    ) -> Result<(Admitted, Launch, Displaced), Option<Instant>> {
         let launches = &mut *lock(&self.launches);
         loop {
-            let ((lane, request), slot) = match launches.queue.next(suggested, now()) {
+            let ((lane, request), payment, slot) = match launches.queue.next(now()) {
                 Step::Wait(until) => return Err(until.map(Instant::from_std)),
-                Step::Launch(request, slot, displaced) => {
+                Step::Launch { request, payment, slot, displaced } => {
                     displaced.and_then(|slot| launches.building.remove(&slot));
-                    (request, slot)
+                    (request, payment, slot)
                 }
             };
-            if request.gate.record(request.id)
-                && launches.cookies.record(request.introduction.rendezvous.cookie, now())
-            {
-                self.counts.add(lane, Fate::Launched);
-                let (keep, displaced) = oneshot::channel();
-                launches.building.insert(slot, keep);
-                return Ok((request, Launch { admission: self.clone(), slot, displaced }));
+            let is_new = request.gate.record(request.id)
+                && launches.cookies.record(request.introduction.rendezvous.cookie, now());
+            if !is_new {
+                self.counts.add(lane, Fate::Duplicate);
+                launches.queue.release(slot);
+                continue;
             }
-            launches.queue.release(slot);
+            self.counts.add(lane, Fate::Launched);
+            let may_hedge = launches.is_calm();
+            let may_take_spare = may_hedge || payment == Payment::Paid;
+            let (keep, displaced) = oneshot::channel();
+            launches.building.insert(slot, keep);
+            let launch = Launch { admission: self.clone(), lane, may_hedge, may_take_spare, slot };
+            return Ok((request, launch, displaced));
         }
+    }
+
+    /// Ages the queue, and returns the highest effort that was not enough in the past second.
+    fn review_queue(&self) -> Option<u32> {
+        let queue = &mut lock(&self.launches).queue;
+        let not_enough = queue.review(now());
+        self.count_dropped(queue);
+        not_enough
+    }
+
+    /// Whether nothing waits, and nothing has happened since the counts were `earlier`.
+    fn is_at_rest(&self, earlier: Tally) -> bool {
+        let is_checking = lock(&self.unchecked).threads > 0;
+        let queue = &lock(&self.launches).queue;
+        !is_checking
+            && queue.is_empty()
+            && queue.pacing.is_at_rest()
+            && self.counts.tally() == earlier
+    }
+
+    /// Puts the controller's effort, and a current seed, into `defences`.
+    fn publish_effort(&self, controller: &Controller, defences: &watch::Sender<Defences>) {
+        let Some(seeds) = &self.seeds else { return };
+        let mut seeds = lock(seeds);
+        seeds.rotate_if_due(self.clock.now(), &mut key_rng());
+        let (seed, expires) = seeds.current();
+        let params = PowParams { seed, suggested_effort: controller.suggested(), expires };
+        defences.send_if_modified(|defences| defences.pow.replace(params) != Some(params));
+
+        let outbid = controller.outbid();
+        self.outbid.send_if_modified(|known| std::mem::replace(known, outbid) != outbid);
     }
 }
 
@@ -115,70 +164,45 @@ pub(crate) async fn keep_launching(
     admission: &Arc<Admission>,
     defences: &watch::Sender<Defences>,
     service: &impl Display,
-    launch: impl Fn(Admitted, Launch),
+    launch: impl Fn(Admitted, Launch, Displaced),
 ) {
     let mut controller = Controller::new();
-    let [mut at_tick, mut at_report] = [Tally::default(); 2];
-    let [mut tick, mut report] = [Instant::now(); 2];
-    // How many classical requests the log has heard of, and when it may hear again.
-    let mut warned = (0, tick);
+    let mut reporter = Reporter::new();
+    let mut at_last_tick = Tally::default();
+    let mut next_tick = Instant::now();
     loop {
-        if tick <= Instant::now() {
-            tick = Instant::now() + TICK;
+        if next_tick <= Instant::now() {
+            next_tick = Instant::now() + TICK;
+            let not_enough = admission.review_queue();
             let tally = admission.counts.tally();
-            let junk = tally.since(std::mem::replace(&mut at_tick, tally)).junk(Lane::Work);
-            let not_enough = lock(&admission.launches).queue.clearing_effort(now());
-            if let Some(seeds) = &admission.seeds {
+            let junk = tally.since(std::mem::replace(&mut at_last_tick, tally)).junk(Lane::Work);
+            if admission.seeds.is_some() {
                 let before = controller.suggested();
                 controller.tick(not_enough.or((junk >= JUNK_FLOOD).then_some(0)));
-                let suggested_effort = controller.suggested();
-                match (before, suggested_effort) {
-                    (1.., 0) => tracing::info!("{service} is calm again, and suggests no effort."),
-                    (old, new) if old != new => {
-                        tracing::info!("{service} is under load, and suggests an effort of {new}.");
-                    }
-                    _ => {}
-                }
-                let mut seeds = lock(seeds);
-                seeds.rotate_if_due(admission.clock.now(), &mut key_rng());
-                let (seed, expires) = seeds.current();
-                let params = PowParams { seed, suggested_effort, expires };
-                defences.send_if_modified(|defences| defences.pow.replace(params) != Some(params));
+                log_change(service, before, controller.suggested());
+                admission.publish_effort(&controller, defences);
             }
-            if tally.both(Fate::Classical) > warned.0 && warned.1 <= Instant::now() {
-                let count = tally.both(Fate::Classical) - warned.0;
-                warned = (warned.0 + count, Instant::now() + REPORT_INTERVAL);
-                tracing::info!(
-                    "{service} refused {count} requests without the post-quantum upgrade, which \
-                     its PostQuantum option requires. Stock tor and Tor Browser do not have it."
-                );
-            }
-            if report <= Instant::now() {
-                report = Instant::now() + REPORT_INTERVAL;
-                let minute = tally.since(std::mem::replace(&mut at_report, tally));
-                if minute.unserved() >= JUNK_FLOOD {
-                    tracing::info!(
-                        "{service} had a flood of requests in the last minute: {minute}."
-                    );
-                } else if minute != Tally::default() {
-                    tracing::debug!("{service} had requests in the last minute: {minute}.");
-                }
-            }
+            reporter.report(service, tally);
         }
-        match admission.next_launch(controller.suggested()) {
-            Ok((request, leave)) => {
-                launch(request, leave);
+        match admission.next_launch() {
+            Ok((request, leave, displaced)) => {
+                launch(request, leave, displaced);
                 tokio::task::coop::consume_budget().await;
             }
             Err(until) => {
-                let at_rest = controller.is_at_rest()
-                    && lock(&admission.launches).queue.is_empty()
-                    && lock(&admission.unchecked).threads == 0
-                    && admission.counts.tally() == at_tick;
-                let next_tick = if at_rest { tick.max(report) } else { tick };
-                let until = until.map_or(next_tick, |until| until.min(next_tick));
+                let may_sleep = controller.is_at_rest() && admission.is_at_rest(at_last_tick);
+                let tick = if may_sleep { next_tick.max(reporter.next_summary) } else { next_tick };
+                let until = until.map_or(tick, |until| until.min(tick));
                 let _time_is_up = timeout_at(until, admission.wake.notified()).await;
             }
         }
+    }
+}
+
+fn log_change(service: &impl Display, before: u32, effort: u32) {
+    match effort {
+        _ if effort == before => {}
+        STANDING_EFFORT => tracing::info!("{service} is calm again."),
+        _ => tracing::info!("{service} is under load, and suggests an effort of {effort}."),
     }
 }

@@ -12,7 +12,9 @@ mod counts;
 mod effort;
 pub(crate) mod inbox;
 mod launch;
+mod pacing;
 mod queue;
+mod report;
 mod seeds;
 
 use std::cell::Cell;
@@ -25,7 +27,7 @@ use tearless_circuits::PostQuantum;
 use tearless_host::{Clock, Priority, in_background, key_rng, lock};
 use tearless_pass::Claim;
 use tearless_proto::onion::{Blinded, Introduction, RequestId};
-use tokio::sync::Notify;
+use tokio::sync::{Notify, watch};
 
 use crate::Requests;
 use crate::introduction::Gate;
@@ -33,8 +35,9 @@ use crate::passes::store::{Spend, Store};
 use counts::{Counts, Fate};
 use inbox::{Inbox, Lane};
 use launch::Launches;
-pub(crate) use launch::{Launch, keep_launching};
+pub(crate) use launch::{Displaced, Launch, keep_launching};
 pub use queue::LaunchRate;
+pub(crate) use queue::MAX_AGE;
 use seeds::Seeds;
 
 /// How long a thread with nothing to check waits for more, which saves starting another.
@@ -66,6 +69,8 @@ pub(crate) struct Admission {
     /// Rouses the task that launches.
     wake: Notify,
     counts: Counts,
+    /// The effort that is not enough, while it lasts and a new descriptor would suggest enough.
+    pub(crate) outbid: watch::Sender<Option<u32>>,
 }
 
 #[derive(Default)]
@@ -112,9 +117,10 @@ impl Admission {
             unchecked: Mutex::default(),
             has_unchecked: Condvar::new(),
             lacks_threads: false.into(),
-            launches: Launches::new(rate.unwrap_or(LaunchRate { per_second: 0, burst: 0 })).into(),
+            launches: Launches::new(rate).into(),
             wake: Notify::new(),
             counts: Counts::default(),
+            outbid: watch::Sender::new(None),
         })
     }
 
@@ -127,6 +133,11 @@ impl Admission {
     pub(crate) fn requests(&self) -> Requests {
         let tally = self.counts.tally();
         Requests { pass: tally.lane(Lane::Pass), work: tally.lane(Lane::Work) }
+    }
+
+    /// Counts a launch whose circuit did not reach the rendezvous point.
+    pub(crate) fn count_failure(&self, lane: Lane) {
+        self.counts.add(lane, Fate::Failed);
     }
 
     /// Takes the requests that came through `gate`. It never waits, and checks at most one.

@@ -41,9 +41,8 @@ impl Fixture {
         let periods = [1, 2].map(|number| Blinded::new(address, period(number)).unwrap());
         let (service, now) = (ServiceId(*address.as_ref()), SystemTime::now());
         let store = Store::open(directory.path(), service, Policy::default(), now).unwrap();
-        let rate = LaunchRate { per_second: 250, burst: 2500 };
         let admission = Admission::new(
-            Some(rate),
+            Some(LaunchRate::default()),
             Some(store.clone()),
             PostQuantum::Auto,
             2,
@@ -113,7 +112,7 @@ impl Fixture {
         let (lane, request) = self.screen(0, body)?;
         self.admission.enqueue(lane, self.admission.check(request)?);
         self.admission
-            .next_launch(0)
+            .next_launch()
             .map(|launched| (lane, launched.0.effort))
             .map_err(|_| Fate::Queued)
     }
@@ -142,7 +141,8 @@ async fn copies_that_are_checked_before_any_is_launched_earn_one_rendezvous() {
         let checked = service.admission.check(service.screen(0, &request).unwrap().1).unwrap();
         service.admission.enqueue(Lane::Work, checked);
     }
-    assert_eq!(std::iter::from_fn(|| service.admission.next_launch(0).ok()).count(), 1);
+    assert_eq!(std::iter::from_fn(|| service.admission.next_launch().ok()).count(), 1);
+    assert_eq!(service.admission.requests().work.duplicate, 2);
 }
 
 #[tokio::test]
@@ -258,7 +258,7 @@ async fn a_pass_outlives_one_rotation_but_not_its_key() {
 async fn junk_is_shed_around_a_pass_and_raises_the_effort_only_while_it_lasts() {
     let service = Fixture::new();
     let (defences, launched) = (watch::Sender::new(Defences::default()), Mutex::new(Vec::new()));
-    let launch = |request: Admitted, _| lock(&launched).push(request.spend.is_some());
+    let launch = |request: Admitted, _, _| lock(&launched).push(request.spend.is_some());
     let effort = || defences.borrow().pow.unwrap().suggested_effort;
     let mut junk = service.request(Ticket::None);
     junk[200] ^= 1;
@@ -275,7 +275,7 @@ async fn junk_is_shed_around_a_pass_and_raises_the_effort_only_while_it_lasts() 
     };
     tokio::select! {
         () = keep_launching(&service.admission, &defences, &"", launch) => unreachable!(),
-        efforts = flood => assert_eq!(efforts, (8, 0)),
+        efforts = flood => assert_eq!(efforts, (16, 8)),
     }
     let tally = service.admission.counts.tally();
     assert_eq!((tally.of(Lane::Work, Fate::Shed), tally.junk(Lane::Work)), (20_000 - 2048, 21_200));

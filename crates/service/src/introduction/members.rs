@@ -1,28 +1,39 @@
 //! The set of a service's introduction points: which to open, to list, to retire and to close.
 
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use tearless_circuits::PostQuantum;
 use tearless_dir::View;
 use tearless_host::{lock, off_reactor};
 use tearless_proto::onion::{Descriptor, IntroductionPoint, Offer, RequestId};
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, watch};
 use tokio::task::{AbortHandle, Id, JoinSet};
 use tokio::time::Instant;
 use tor_llcrypto::d::Sha3_256;
 
 use super::Gate;
 use super::Listing;
+use super::intake::Intake;
 use super::kept::{self, Kept, Terms};
 use super::point::{News, Point};
+use crate::admission::MAX_AGE;
 use crate::{Running, Setup};
 
+/// Stock clients refuse a descriptor with more.
+const MAX_POINTS: usize = 20;
 /// How many more than are missing are launched, as in tor.
 const SPARES: usize = 2;
 /// A circuit of four hops, and the request over it.
 const OPENING_HOPS: u32 = 1 + 2 + 3 + 4 + 4;
+/// How long outbid points stay open once a new one is ready, so that those whom they then refuse find
+/// the new descriptor at the directories.
+const HANDOVER: Duration = Duration::from_secs(10);
+/// Points are replaced for being outbid at most this often, since each new one draws a path.
+const BETWEEN_REPLACEMENTS: Duration = Duration::from_secs(120);
 
 #[derive(Clone, Copy, PartialEq)]
 enum Stage {
@@ -30,6 +41,15 @@ enum Stage {
     Listed,
     /// Open only for clients who hold an older descriptor.
     Retired,
+    /// Descriptors that list it suggest an effort that is no longer enough. A stock client fetches
+    /// another only when every point has refused it, so this one closes after its handover.
+    Outbid {
+        closes: Option<Instant>,
+    },
+    /// Its circuit is closed, but requests that came through it may still be in the queue.
+    Refusing {
+        until: Instant,
+    },
 }
 
 struct Member {
@@ -42,12 +62,25 @@ struct Member {
     is_cut_off: bool,
     /// Whether it has been listed, in this run or an earlier one.
     is_known: bool,
+    /// The least effort that a descriptor with it may have made its holder bring.
+    least_effort: u32,
     task: AbortHandle,
 }
 
 impl Member {
     fn is_up(&self) -> bool {
         self.down_since.is_none()
+    }
+
+    /// Whether it is, or is to be, in the descriptor.
+    fn is_current(&self) -> bool {
+        matches!(self.stage, Stage::Opening | Stage::Listed)
+    }
+
+    fn retire(&mut self) {
+        if self.is_current() {
+            self.stage = Stage::Retired;
+        }
     }
 }
 
@@ -61,6 +94,10 @@ pub(super) struct Members<'a> {
     all: Vec<Member>,
     pub(super) tasks: JoinSet<()>,
     news: mpsc::Sender<([u8; 32], News)>,
+    intake: Arc<Mutex<Intake>>,
+    link_limit: watch::Sender<Option<u32>>,
+    /// When points may next be replaced for being outbid.
+    next_replacement: Instant,
 }
 
 impl<'a> Members<'a> {
@@ -72,7 +109,27 @@ impl<'a> Members<'a> {
         let (setup, keeps) = (service.setup(), service.network.config().tuning.kept_points);
         let directory =
             setup.config.directory.as_deref().filter(|_| keeps).and_then(kept::directory);
-        Self { service, view, setup, directory, all: Vec::new(), tasks: JoinSet::new(), news }
+        Self {
+            service,
+            view,
+            setup,
+            directory,
+            all: Vec::new(),
+            tasks: JoinSet::new(),
+            news,
+            intake: Arc::new(Intake::new().into()),
+            link_limit: watch::Sender::new(None),
+            next_replacement: Instant::now(),
+        }
+    }
+
+    /// Takes up a new configuration. With a new admission come new seeds, under which the proofs of
+    /// those who hold an older descriptor count for nothing.
+    pub(super) fn follow(&mut self, setup: Arc<Setup>) {
+        if !Arc::ptr_eq(&setup.admission, &self.setup.admission) {
+            self.all.iter_mut().for_each(|member| member.least_effort = 0);
+        }
+        self.setup = setup;
     }
 
     /// Opens the points of the last run again. One of them gives its place in the descriptor to a
@@ -94,8 +151,22 @@ impl<'a> Members<'a> {
         }
     }
 
-    fn wanted(&self) -> usize {
-        self.setup.config.introduction_points
+    /// How many points there should be.
+    pub(super) fn wanted(&self) -> usize {
+        let possible = self.possible_points();
+        lock(&self.intake).points().unwrap_or(0).clamp(*possible.start(), *possible.end())
+    }
+
+    /// From the configured number to as many as fit in the descriptor beside the authorised clients.
+    /// An Onionbalance frontend would list no more of them.
+    fn possible_points(&self) -> RangeInclusive<usize> {
+        let Setup { config, audience, .. } = &*self.setup;
+        let clients = audience.as_ref().map_or(0, |clients| clients.len());
+        let fits = |&points: &usize| {
+            config.frontends.is_empty() && clients < Descriptor::room_for_clients(points)
+        };
+        let more = (config.introduction_points + 1..=MAX_POINTS).take_while(fits);
+        config.introduction_points..=more.last().unwrap_or(config.introduction_points)
     }
 
     fn offer(&self) -> Offer {
@@ -128,19 +199,24 @@ impl<'a> Members<'a> {
     }
 
     pub(super) fn hear(&mut self, auth_key: &[u8; 32], news: News) {
-        let Some(member) = self.all.iter_mut().find(|it| it.entry.auth_key == *auth_key) else {
-            return;
+        if matches!(news, News::Overflowed) {
+            let points = self.possible_points();
+            lock(&self.intake).note_overflow(*auth_key, points, tearless_host::now());
+        }
+        let is_its = |member: &&mut Member| {
+            member.entry.auth_key == *auth_key && !matches!(member.stage, Stage::Refusing { .. })
         };
+        let Some(member) = self.all.iter_mut().find(is_its) else { return };
         match news {
             News::Up => member.down_since = None,
-            News::Down | News::CutOff => {
+            News::Down | News::CutOff | News::Overflowed => {
                 // Each further failure must not put off the search for another point.
                 if member.is_up() || member.is_cut_off {
                     member.down_since = Some(Instant::now());
                 }
-                member.is_cut_off = matches!(news, News::CutOff);
+                member.is_cut_off = !matches!(news, News::Down);
             }
-            News::WornOut => member.stage = Stage::Retired,
+            News::WornOut => member.retire(),
         }
         if member.is_up() && member.stage == Stage::Opening {
             member.stage = Stage::Listed;
@@ -161,7 +237,7 @@ impl<'a> Members<'a> {
     /// Returns whether that task's point was still a member.
     pub(super) fn remove(&mut self, task: Id) -> bool {
         let before = self.all.len();
-        self.close(|member| member.task.id() == task);
+        self.close(|it| it.task.id() == task && !matches!(it.stage, Stage::Refusing { .. }));
         self.all.len() < before
     }
 
@@ -173,12 +249,15 @@ impl<'a> Members<'a> {
     }
 
     /// Retires the points that are outdated or too many, and closes those that nobody should use.
-    pub(super) fn review(&mut self) {
+    /// Returns when there will be more to do.
+    pub(super) fn review(&mut self) -> Option<Instant> {
+        let next_review = self.review_intake();
+        let next_step = self.replace_outbid();
         let (offer, purpose, wanted) = (self.offer(), self.purpose(), self.wanted());
         self.close(|member| member.terms.purpose != purpose);
         for member in &mut self.all {
             if member.terms.offer != offer || self.view.has_dropped(member.terms.relay.identity()) {
-                member.stage = Stage::Retired;
+                member.retire();
             }
         }
         while self.count(Stage::Listed) > wanted {
@@ -204,13 +283,80 @@ impl<'a> Members<'a> {
 
         let (health, up) = (&self.service.health, self.all.iter().filter(|member| member.is_up()));
         *lock(&health.points_up) = up.map(|member| member.entry.auth_key).collect();
-        health.points_listed.store(sound, Relaxed);
+        health.points_listed.store(sound.max(self.outbid_but_up()), Relaxed);
+        next_review.into_iter().chain(next_step).min()
+    }
+
+    /// Until their replacements are published, visitors come through these.
+    fn outbid_but_up(&self) -> usize {
+        let is_outbid = |member: &&Member| matches!(member.stage, Stage::Outbid { .. });
+        self.all.iter().filter(is_outbid).filter(|member| member.is_up()).count().min(self.wanted())
+    }
+
+    /// Tells the points, the status and the log what the link can drain. Returns when to look again.
+    fn review_intake(&self) -> Option<Instant> {
+        let (intake, now) = (&mut *lock(&self.intake), tearless_host::now());
+        intake.review(now);
+        let limit = intake.limit();
+        self.link_limit.send_if_modified(|known| std::mem::replace(known, limit) != limit);
+
+        let total = intake.pressed_total(now);
+        let before = std::mem::replace(&mut *lock(&self.service.health.link_limit), total);
+        if let (None, Some(total)) = (before, total) {
+            tracing::info!(
+                "{} gets more requests than its link can carry. Its introduction points now pass on \
+                 about {total} a second, and refuse the rest. Only a faster link would serve more.",
+                self.service
+            );
+        }
+        intake.next_review().map(Instant::from_std)
+    }
+
+    /// Takes the points of descriptors whose effort is not enough through their last stages.
+    /// Returns when the next step is due.
+    fn replace_outbid(&mut self) -> Option<Instant> {
+        let now = Instant::now();
+        let suggested = self.service.defences.borrow().pow.map_or(0, |pow| pow.suggested_effort);
+        let outbid = *self.setup.admission.outbid.borrow();
+        let may_replace = self.next_replacement <= now;
+        for member in &mut self.all {
+            match member.stage {
+                Stage::Listed => member.least_effort = member.least_effort.min(suggested),
+                Stage::Retired => {}
+                _ => continue,
+            }
+            if may_replace && Some(member.least_effort) <= outbid {
+                member.stage = Stage::Outbid { closes: None };
+                self.next_replacement = now + BETWEEN_REPLACEMENTS;
+            }
+        }
+        let has_successor = self.all.iter().any(|it| it.stage == Stage::Listed && it.is_up());
+        for member in &mut self.all {
+            match member.stage {
+                Stage::Outbid { closes: None } if has_successor => {
+                    member.stage = Stage::Outbid { closes: Some(now + HANDOVER) };
+                }
+                Stage::Outbid { closes: Some(closes) } if closes <= now => {
+                    member.task.abort();
+                    member.down_since = Some(now);
+                    member.stage = Stage::Refusing { until: now + MAX_AGE };
+                }
+                _ => {}
+            }
+        }
+        self.close(|member| matches!(member.stage, Stage::Refusing { until } if until <= now));
+        let steps = self.all.iter().filter_map(|member| match member.stage {
+            Stage::Outbid { closes } => closes,
+            Stage::Refusing { until } => Some(until),
+            _ => None,
+        });
+        steps.chain(outbid.and(Some(self.next_replacement)).filter(|&at| now < at)).min()
     }
 
     /// Opens new points for those that are missing or overdue. Returns when the next will be overdue.
     pub(super) fn launch_missing(&mut self) -> Option<Instant> {
         let (now, wanted) = (Instant::now(), self.wanted());
-        let is_current = |member: &&Member| member.stage != Stage::Retired;
+        let is_current = |member: &&Member| member.is_current();
         let patience = self.service.network.overdue_after(OPENING_HOPS);
         let overdue_at =
             |member: &Member| Some(member.down_since.filter(|_| !member.is_cut_off)? + patience?);
@@ -250,7 +396,16 @@ impl<'a> Members<'a> {
             gate.keep(file, served);
         }
         let (gate, service, keeper) = (Arc::new(gate), self.service.clone(), self.news.clone());
-        let point = Point { service, terms: terms.clone(), gate: gate.clone(), keeper, is_known };
+        let point = Point {
+            service,
+            terms: terms.clone(),
+            gate: gate.clone(),
+            keeper,
+            is_known,
+            intake: self.intake.clone(),
+            link_limit: self.link_limit.subscribe(),
+            closes: None,
+        };
         let (down_since, task) = (Some(Instant::now()), self.tasks.spawn(point.run()));
         self.all.push(Member {
             terms,
@@ -260,6 +415,8 @@ impl<'a> Members<'a> {
             down_since,
             is_cut_off: false,
             is_known,
+            // The descriptors of an earlier run have a seed that we no longer know.
+            least_effort: if is_known { 0 } else { u32::MAX },
             task,
         });
     }

@@ -4,6 +4,7 @@
 
 pub(crate) mod allowance;
 mod gate;
+mod intake;
 pub(crate) mod kept;
 mod members;
 mod point;
@@ -41,6 +42,7 @@ pub(crate) struct Listing {
 pub(crate) async fn keep_open(service: &Arc<Running>, listing: watch::Sender<Option<Listing>>) {
     let (network, (news, mut inbox)) = (&service.network, mpsc::channel(16));
     let mut setups = service.setup.subscribe();
+    let mut defences = service.defences.subscribe();
     let mut members = Members::new(service, network.view().await, news);
     service.report(ServiceStep::Began);
     members.restore();
@@ -51,8 +53,9 @@ pub(crate) async fn keep_open(service: &Arc<Running>, listing: watch::Sender<Opt
     let mut waiting: Option<(Listing, Instant)> = None;
     loop {
         network.expect_visits();
-        members.setup = setups.borrow_and_update().clone();
-        members.review();
+        members.follow(setups.borrow_and_update().clone());
+        let mut outbid = members.setup.admission.outbid.subscribe();
+        let review_at = members.review();
         let overdue_at = if launch_at.is_none() { members.launch_missing() } else { None };
 
         let wanted = members.listing().filter(|wanted| listing.borrow().as_ref() != Some(wanted));
@@ -61,7 +64,7 @@ pub(crate) async fn keep_open(service: &Arc<Running>, listing: watch::Sender<Opt
             let due = match waiting.take() {
                 Some((same, due)) if same == wanted => due,
                 _ if !network.config().tuning.prompt_publication => now + OLD_SETTLE,
-                _ if wanted.points.len() >= members.setup.config.introduction_points => now,
+                _ if wanted.points.len() >= members.wanted() => now,
                 earlier => earlier.map_or(now + SETTLE, |(_, due)| due),
             };
             (wanted, due)
@@ -72,11 +75,13 @@ pub(crate) async fn keep_open(service: &Arc<Running>, listing: watch::Sender<Opt
             listing.send_replace(Some(due));
         }
 
-        let timers = [launch_at, overdue_at, waiting.as_ref().map(|waiting| waiting.1)];
+        let timers = [launch_at, overdue_at, review_at, waiting.as_ref().map(|waiting| waiting.1)];
         let wake = timers.into_iter().flatten().fold(Instant::now() + EXPECT_VISITS, Instant::min);
         tokio::select! {
             view = network.view_after(&members.view) => members.view = view,
             _ = setups.changed() => {}
+            _ = outbid.changed() => {}
+            _ = defences.changed() => {}
             Some((auth_key, news)) = inbox.recv() => {
                 members.hear(&auth_key, news);
                 backoff = new_backoff();

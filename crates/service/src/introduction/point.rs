@@ -1,20 +1,21 @@
 //! The life of one introduction point: established, listed, worn out, and closed.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use tearless_channel::events::ServiceStep;
 use tearless_channel::{Circuit, Error, Role};
 use tearless_circuits::Race;
 use tearless_dir::{Purpose, View};
-use tearless_host::Backoff;
-use tearless_proto::onion::{Descriptor, IntroductionPoint, Offer, establish_intro};
+use tearless_host::{Backoff, lock};
+use tearless_proto::onion::{Descriptor, IntroductionPoint, Offer, RateLimit, establish_intro};
 use tearless_proto::{Target, Violation};
-use tokio::sync::mpsc;
-use tokio::time::{Instant, sleep, sleep_until, timeout, timeout_at};
+use tokio::sync::{mpsc, watch};
+use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tor_llcrypto::pk::ed25519::Keypair;
 
 use super::Gate;
+use super::intake::Intake;
 use super::kept::Terms;
 use crate::Running;
 
@@ -23,6 +24,10 @@ use crate::Running;
 const MAX_RETRIES: u32 = 3;
 /// The requests that a worn-out point still takes, from clients who hold the old descriptor.
 const SURPLUS_REQUESTS: usize = 16_384;
+/// A circuit that is destroyed after this many requests may have overflowed a relay's queue.
+const FLOODED_REQUESTS: usize = 64;
+/// How often the same path is tried before another is drawn.
+const REBUILDS: u32 = 3;
 const REQUEST_HOPS: u32 = 4;
 const MAX_REQUESTS: u32 = 1 << 20;
 
@@ -33,6 +38,8 @@ pub(super) enum News {
     Down,
     /// Down, because our own link has failed. A point at another relay would be no better off.
     CutOff,
+    /// Down, because a flood has overflowed its circuit. Nor would that be better elsewhere.
+    Overflowed,
     WornOut,
 }
 
@@ -43,6 +50,21 @@ pub(super) struct Point {
     pub(super) keeper: mpsc::Sender<([u8; 32], News)>,
     /// Whether clients may know of it. If not, any other relay would do as well.
     pub(super) is_known: bool,
+    pub(super) intake: Arc<Mutex<Intake>>,
+    /// The requests a second that our link can drain from each point, if that is a limit.
+    pub(super) link_limit: watch::Receiver<Option<u32>>,
+    /// Once it is worn out, when the last descriptor that lists it will have expired.
+    pub(super) closes: Option<Instant>,
+}
+
+/// Why a point's circuit is no longer served.
+enum Ending {
+    /// No client can still know of the point, or it can take no more requests.
+    Finished,
+    /// The point must keep to another limit, and is told one only when a circuit is established.
+    NewLimit,
+    Overflowed,
+    Lost(Error),
 }
 
 impl Terms {
@@ -100,29 +122,48 @@ impl Point {
         let expires = Instant::now() + left.unwrap_or_default();
         let mut failures = 0;
         let mut backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(2));
-        let mut stranded: Option<Circuit> = None;
+        // It may still bring requests. Closing it first would have the point turn visitors away.
+        let mut earlier: Option<Circuit> = None;
+        let mut keeps_path = false;
         loop {
-            // Its link may only be slow. Closing it first would have the point turn visitors away.
+            self.link_limit.mark_unchanged();
+            let same_path = earlier.clone().filter(|_| std::mem::take(&mut keeps_path));
             let established = tokio::select! {
-                established = self.establish() => established,
-                never = self.drain(stranded.take()) => never,
+                established = self.establish(same_path.as_ref()) => established,
+                never = self.drain(earlier.take()) => never,
             };
             let error = match established {
                 Ok(circuit) => {
+                    drop(same_path);
                     self.is_known = true;
                     self.tell(News::Up).await;
-                    let serve = circuit.unless_stranded(self.serve(&circuit, expires));
-                    let Err(error) = serve.await else { return };
-                    tracing::debug!("{} lost an introduction circuit: {error}.", self.service);
-                    self.service.report(ServiceStep::IntroductionLost);
-                    stranded = circuit.is_stranded().then_some(circuit);
-                    error
+                    match self.serve(&circuit, expires).await {
+                        Ending::Finished => return,
+                        Ending::Lost(error) => {
+                            tracing::debug!(
+                                "{} lost an introduction circuit: {error}.",
+                                self.service
+                            );
+                            self.service.report(ServiceStep::IntroductionLost);
+                            earlier = circuit.is_stranded().then_some(circuit);
+                            error
+                        }
+                        // Anyone can cause these. They cost the point nothing, and draw no new path.
+                        ending @ (Ending::NewLimit | Ending::Overflowed) => {
+                            if matches!(ending, Ending::Overflowed) {
+                                self.service.report(ServiceStep::IntroductionLost);
+                                self.tell(News::Overflowed).await;
+                            }
+                            (earlier, keeps_path) = (Some(circuit), true);
+                            continue;
+                        }
+                    }
                 }
                 Err(error) => error,
             };
             // The same relay and keys keep the descriptors that clients hold valid. The loss of our
             // own link says nothing about that relay.
-            let is_local = stranded.is_some() || matches!(error, Error::Link(_) | Error::Closed);
+            let is_local = earlier.is_some() || matches!(error, Error::Link(_) | Error::Closed);
             failures += u32::from(!is_local);
             if !self.is_known || failures > MAX_RETRIES || self.is_worn_out(expires) {
                 return;
@@ -134,36 +175,14 @@ impl Point {
         }
     }
 
-    async fn establish(&self) -> Result<Circuit, Error> {
-        let (service, network, began) = (&self.service, &self.service.network, Instant::now());
-        let (auth_key, limit) = (self.terms.auth_key(), service.setup().config.introduction_limit);
-        let attempt = async {
-            let view = network.view().await;
-            let relay = view.relay(self.terms.relay.identity());
-            let relay =
-                relay.or_else(|| view.named_by_peer(&self.terms.relay, self.terms.onion_key));
-            let purpose =
-                Purpose::Onion(relay.as_ref().ok_or(Violation::Malformed("introduction point"))?);
-            // A new point has rivals at other relays, and needs none at its own.
-            let paths = if self.is_known { 3 } else { 1 };
-            let build = |pace, _| async move {
-                service.introduction_paths.take(service.setup().config.introduction_points).await;
-                network.try_circuit(Role::ServiceIntroduction, purpose, &pace).await
-            };
-            let circuit = Race::new(network).first_success(paths, build).await?;
-            circuit.assign_to(service.identity.address);
-            let request = circuit
-                .establish_introduction(|binding| establish_intro(&auth_key, binding, limit));
-            let answer = timeout(network.build_timeout(), circuit.unless_stranded(request));
-            tokio::select! {
-                biased;
-                answer = answer => answer??,
-                () = self.list_ahead_of_answer(), if !self.is_known => {}
-            }
-            Ok::<_, Error>(circuit)
+    /// Makes the point a circuit: along the path of `earlier` if there is one, or else a new path.
+    async fn establish(&self, earlier: Option<&Circuit>) -> Result<Circuit, Error> {
+        let began = Instant::now();
+        let outcome = match earlier {
+            Some(earlier) => self.establish_again(earlier).await,
+            None => async { self.request(self.draw_circuit().await?).await }.await,
         };
-        let outcome = attempt.await;
-        service.report(match &outcome {
+        self.service.report(match &outcome {
             Ok(_) => ServiceStep::IntroductionEstablished(began.elapsed()),
             Err(error) => {
                 tracing::debug!("An introduction point failed: {error}.");
@@ -171,6 +190,52 @@ impl Point {
             }
         });
         outcome
+    }
+
+    /// The flood may overflow the new circuit too, before we hear that it is established.
+    async fn establish_again(&self, earlier: &Circuit) -> Result<Circuit, Error> {
+        let attempt = async || self.request(self.service.network.rebuild(earlier).await?).await;
+        for _ in 1..REBUILDS {
+            match attempt().await {
+                Err(Error::Destroyed) => {}
+                outcome => return outcome,
+            }
+        }
+        attempt().await
+    }
+
+    async fn draw_circuit(&self) -> Result<Circuit, Error> {
+        let (service, network) = (&self.service, &self.service.network);
+        let view = network.view().await;
+        let relay = view.relay(self.terms.relay.identity());
+        let relay = relay.or_else(|| view.named_by_peer(&self.terms.relay, self.terms.onion_key));
+        let purpose =
+            Purpose::Onion(relay.as_ref().ok_or(Violation::Malformed("introduction point"))?);
+        // A new point has rivals at other relays, and needs none at its own.
+        let paths = if self.is_known { 3 } else { 1 };
+        let build = |pace, _| async move {
+            service.introduction_paths.take(service.setup().config.introduction_points).await;
+            network.try_circuit(Role::ServiceIntroduction, purpose, &pace).await
+        };
+        Race::new(network).first_success(paths, build).await
+    }
+
+    /// Sends ESTABLISH_INTRO, and waits for the answer.
+    async fn request(&self, circuit: Circuit) -> Result<Circuit, Error> {
+        let auth_key = self.terms.auth_key();
+        let configured = self.service.setup().config.introduction_limit;
+        let limit = stricter(configured, *self.link_limit.borrow());
+        circuit.assign_to(self.service.identity.address);
+        let request =
+            circuit.establish_introduction(|binding| establish_intro(&auth_key, binding, limit));
+        let answer =
+            timeout(self.service.network.build_timeout(), circuit.unless_stranded(request));
+        tokio::select! {
+            biased;
+            answer = answer => answer??,
+            () = self.list_ahead_of_answer(), if !self.is_known => {}
+        }
+        Ok(circuit)
     }
 
     /// The request is on its way, and will be at the point before a descriptor can be at a directory.
@@ -191,23 +256,39 @@ impl Point {
             || self.gate.is_shut()
     }
 
-    async fn serve(&self, circuit: &Circuit, expires: Instant) -> Result<(), Error> {
-        let submit = |requests| self.service.setup().admission.submit(&self.gate, requests);
-        while !self.is_worn_out(expires) {
-            tokio::select! {
-                requests = circuit.next_introductions() => submit(requests?),
-                () = sleep_until(expires) => {}
+    async fn serve(&mut self, circuit: &Circuit, expires: Instant) -> Ending {
+        let mut received = 0;
+        loop {
+            if self.closes.is_none() && self.is_worn_out(expires) {
+                self.closes = Some(Instant::now() + Descriptor::LIFETIME);
+                self.tell(News::WornOut).await;
+            }
+            if self.gate.count() >= self.terms.max_requests as usize + SURPLUS_REQUESTS
+                || self.gate.is_shut()
+                || self.closes.is_some_and(|closes| closes <= Instant::now())
+            {
+                return Ending::Finished;
+            }
+            let requests = tokio::select! {
+                requests = circuit.unless_stranded(circuit.next_introductions()) => requests,
+                Ok(()) = self.link_limit.changed() => return Ending::NewLimit,
+                () = sleep_until(self.closes.unwrap_or(expires)) => continue,
+            };
+            match requests {
+                Ok(requests) => {
+                    received += requests.len();
+                    self.submit(requests);
+                }
+                Err(Error::Destroyed) if received >= FLOODED_REQUESTS => return Ending::Overflowed,
+                Err(error) => return Ending::Lost(error),
             }
         }
-        self.tell(News::WornOut).await;
-        let closes = Instant::now() + Descriptor::LIFETIME;
-        while self.gate.count() < self.terms.max_requests as usize + SURPLUS_REQUESTS
-            && !self.gate.is_shut()
-            && let Ok(requests) = timeout_at(closes, circuit.next_introductions()).await
-        {
-            submit(requests?);
-        }
-        Ok(())
+    }
+
+    fn submit(&self, requests: Vec<Vec<u8>>) {
+        let count = requests.len() as u32;
+        lock(&self.intake).note_requests(&self.gate.auth_key, count, tearless_host::now());
+        self.service.setup().admission.submit(&self.gate, requests);
     }
 
     /// Serves whatever still comes over a circuit that is being replaced. Never returns.
@@ -216,12 +297,34 @@ impl Point {
             && self.gate.count() < self.terms.max_requests as usize
             && let Ok(requests) = circuit.next_introductions().await
         {
-            self.service.setup().admission.submit(&self.gate, requests);
+            self.submit(requests);
         }
         std::future::pending().await
     }
 
     async fn tell(&self, news: News) {
         let _keeper_is_gone = self.keeper.send((self.gate.auth_key, news)).await;
+    }
+}
+
+/// The lower of the operator's limit and the link's. A configured rate or burst of 0 is no limit.
+fn stricter(configured: Option<RateLimit>, link: Option<u32>) -> Option<RateLimit> {
+    let Some(link) = link.map(u64::from) else { return configured };
+    let is_lower = |limit: &RateLimit| (1..=link).contains(&limit.per_second) && limit.burst > 0;
+    configured.filter(is_lower).or(Some(RateLimit { per_second: link, burst: link }))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_links_limit_never_loosens_the_operators() {
+        let limit = |per_second, burst| Some(RateLimit { per_second, burst });
+        assert_eq!(stricter(limit(25, 200), None), limit(25, 200));
+        assert_eq!(stricter(limit(25, 200), Some(70)), limit(25, 200));
+        for looser in [None, limit(0, 0), limit(500, 500)] {
+            assert_eq!(stricter(looser, Some(70)), limit(70, 70));
+        }
     }
 }

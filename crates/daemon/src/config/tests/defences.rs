@@ -14,11 +14,21 @@ fn defences(lines: &str) -> Defences {
 
 #[test]
 fn limits_are_tors_and_count_only_while_their_defence_is_on() {
-    let off = defences("HiddenServicePoWQueueRate 5000\nHiddenServiceEnableIntroDoSRatePerSec 900");
+    let off = defences(
+        "HiddenServicePoWDefensesEnabled 0\nHiddenServicePoWQueueRate 5000\n\
+         HiddenServiceEnableIntroDoSRatePerSec 900",
+    );
     assert_eq!((off.proof_of_work(), off.introduction_limit(), off.passes()), (None, None, None));
     let on = defences("HiddenServicePoWDefensesEnabled 1\nHiddenServiceEnableIntroDoSDefense 1");
     assert_eq!(on.proof_of_work(), Some(LaunchRate { per_second: 250, burst: 2500 }));
     assert_eq!(on.introduction_limit().map(|it| (it.per_second, it.burst)), Some((25, 200)));
+}
+
+#[test]
+fn proof_of_work_is_on_unasked_and_then_no_rate_is_refused() {
+    assert_eq!(defences("").proof_of_work(), Some(LaunchRate::default()));
+    let fast = defences("HiddenServicePoWQueueRate 5000").proof_of_work();
+    assert_eq!(fast, Some(LaunchRate { per_second: 5000, burst: 5000 }));
 }
 
 #[test]

@@ -178,7 +178,9 @@ fn an_instance_needs_a_frontend_and_is_warned_about_its_defences() {
     };
     let line = |seed| format!("MasterOnionAddress {}\n", address(seed).display_unredacted());
     let (config, report) = instance(&[("ob_config", &(line(1) + &line(2)))]);
-    assert!(config.unwrap().services[0].frontends == [address(1), address(2)]);
+    let service = config.unwrap().services.remove(0);
+    assert!(service.frontends == [address(1), address(2)]);
+    assert_eq!(service.defences.proof_of_work(), None);
     assert!(format!("{:?}", report.notes()).contains("neither proof of work nor Onion Pass"));
 
     assert!(instance(&[]).1.errors()[0].contains("torrc line 3"));

@@ -1,15 +1,17 @@
 //! The controller and the queue together, in virtual time, against each known way to game them.
 //!
 //! Ten visitors come each second with the effort that was suggested two seconds before. None tries
-//! again, so what they lose here a real client makes up for with a second try.
+//! again, so what they lose here a real client makes up for with a second try. The link is wide, so
+//! only the configured rate and the slots are short.
 
 use std::collections::VecDeque;
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use super::super::inbox::Lane;
-use super::super::queue::{LaunchRate, Queue, Slot, Step};
-use super::{Controller, FLOOR, MAX_EFFORT};
+use super::super::pacing::Slot;
+use super::super::queue::{LaunchRate, Queue, Step};
+use super::{Controller, FIRST_RAISE, MAX_EFFORT, STANDING_EFFORT};
 
 const STEPS: u32 = 10;
 const BUILD_TIME: Duration = Duration::from_secs(1);
@@ -45,14 +47,14 @@ impl History {
     /// `attack` is told the second, and the effort that is suggested.
     fn of(seconds: u32, attack: impl Fn(u32, u32) -> Volley) -> Self {
         let start = Instant::now();
-        let mut queue = Queue::new(LaunchRate { per_second: 250, burst: 2500 }, start);
+        let mut queue = Queue::new(Some(LaunchRate::default()), start);
         let mut controller = Controller::new();
         let mut history = Self { suggested: Vec::new(), served: vec![0; seconds as usize] };
         // Circuits that will be built, and those that will time out, each in the order of time.
         let mut building: [VecDeque<(Instant, Slot)>; 2] = Default::default();
         for second in 0..seconds {
             let Volley { count, effort, hangs } = attack(second, controller.suggested());
-            let known = history.suggested.iter().rev().nth(2).copied().unwrap_or(0);
+            let known = history.suggested.iter().rev().nth(2).copied().unwrap_or(STANDING_EFFORT);
             for step in 0..STEPS {
                 let now = start + Duration::from_secs(1) * (second * STEPS + step) / STEPS;
                 for _ in count * step / STEPS..count * (step + 1) / STEPS {
@@ -63,7 +65,8 @@ impl History {
                     let ended = circuits.partition_point(|circuit| circuit.0 <= now);
                     circuits.drain(..ended).for_each(|(_, slot)| queue.release(slot));
                 }
-                while let Step::Launch(sender, slot, _) = queue.next(controller.suggested(), now) {
+                while let Step::Launch { request: sender, slot, .. } = queue.next(now) {
+                    queue.pacing.complete(slot, None, now);
                     match sender {
                         Sender::Attacker { hangs: true } => {
                             building[1].push_back((now + BUILD_TIMEOUT, slot));
@@ -76,7 +79,7 @@ impl History {
                 }
             }
             let now = start + Duration::from_secs((second + 1).into());
-            controller.tick(queue.clearing_effort(now));
+            controller.tick(queue.review(now));
             history.suggested.push(controller.suggested());
         }
         history
@@ -107,21 +110,21 @@ fn during(seconds: Range<u32>, volley: Volley) -> impl Fn(u32, u32) -> Volley {
 }
 
 #[test]
-fn a_flood_of_any_size_raises_the_effort_in_seconds_and_its_end_returns_it_to_nothing() {
-    for rate in [300, 5000] {
+fn a_flood_without_proofs_shuts_out_nobody_and_raises_the_effort_only_while_it_lasts() {
+    for rate in [500, 5000] {
         let history = History::of(160, during(10..100, volley(rate, 0)));
-        assert_eq!((history.first(0, |effort| effort > 0), history.highest()), (12, FLOOR));
-        assert_eq!(history.bad_seconds(15..160), 0);
-        assert!(history.first(100, |effort| effort == 0) <= 115);
+        assert!(history.first(0, |effort| effort > STANDING_EFFORT) <= 25);
+        assert_eq!((history.highest(), history.bad_seconds(0..160)), (FIRST_RAISE, 0));
+        assert!(history.first(100, |effort| effort == STANDING_EFFORT) <= 120);
         assert_eq!(history.publications(), 2);
     }
 }
 
 #[test]
-fn a_crowd_that_fits_pays_nothing() {
-    let crowd = |second, _| volley(if second == 20 { 1000 } else { 200 }, 0);
+fn a_crowd_that_fits_pays_no_more() {
+    let crowd = |second, _| volley(if second == 20 { 1000 } else { 200 }, STANDING_EFFORT);
     let history = History::of(60, crowd);
-    assert_eq!((history.highest(), history.bad_seconds(0..55)), (0, 0));
+    assert_eq!((history.highest(), history.bad_seconds(0..55)), (STANDING_EFFORT, 0));
 }
 
 /// tor looks at its queue once in 300 seconds. Here there is no such moment.
@@ -130,26 +133,26 @@ fn a_burst_just_before_an_update_changes_nothing() {
     for phase in [0, 298, 299] {
         let burst = |second, _| volley(if second % 300 == phase { 1000 } else { 0 }, MAX_EFFORT);
         let history = History::of(620, burst);
-        assert_eq!((history.highest(), history.bad_seconds(0..615)), (0, 0));
+        assert_eq!((history.highest(), history.bad_seconds(0..615)), (STANDING_EFFORT, 0));
     }
-    // One that is large enough to block the queue is charged for as long as it does so.
+    // One that is large enough to block the queue does so only until its requests are late.
     let history = History::of(120, during(10..11, volley(4000, MAX_EFFORT)));
     assert!(history.highest() <= 256, "{}", history.highest());
-    assert!(history.bad_seconds(0..115) <= 12, "{:?}", history.served);
-    assert!(history.first(20, |effort| effort == 0) <= 70);
+    assert!(history.bad_seconds(0..115) <= 3, "{:?}", history.served);
+    assert!(history.first(20, |effort| effort == STANDING_EFFORT) <= 70);
 }
 
 #[test]
 fn cheap_requests_that_overflow_the_queue_push_out_only_each_other() {
-    let history = History::of(60, |_, _| volley(20_000, 1));
-    assert_eq!((history.highest(), history.bad_seconds(5..60)), (FLOOR, 0));
+    let history = History::of(60, |_, _| volley(20_000, STANDING_EFFORT));
+    assert_eq!((history.highest(), history.bad_seconds(5..60)), (FIRST_RAISE, 0));
 }
 
 #[test]
 fn requests_that_never_finish_their_rendezvous_hold_no_more_than_they_pay_for() {
     let few = Volley { count: 100, effort: MAX_EFFORT, hangs: true };
     let history = History::of(200, |_, _| few);
-    assert_eq!((history.highest(), history.bad_seconds(0..195)), (0, 0));
+    assert_eq!((history.highest(), history.bad_seconds(0..195)), (STANDING_EFFORT, 0));
 
     // Enough of them are a flood like any other, and are outbid.
     let history = History::of(200, |_, _| Volley { count: 400, effort: 100, hangs: true });
@@ -170,7 +173,7 @@ fn a_trickle_does_not_keep_the_effort_up() {
         };
         let history = History::of(300, attack);
         assert_eq!(history.highest(), 1500);
-        assert!(history.suggested[150..].iter().all(|&effort| effort == 0));
+        assert!(history.suggested[150..].iter().all(|&effort| effort == STANDING_EFFORT));
         assert_eq!(history.bad_seconds(150..295), 0);
     }
 }
@@ -180,14 +183,15 @@ fn a_trickle_does_not_keep_the_effort_up() {
 fn a_stockpile_is_outbid_within_seconds_and_forgotten_soon_after() {
     let history = History::of(400, during(10..210, volley(300, 1000)));
     assert_eq!(history.highest(), 1500);
-    assert!(history.first(0, |effort| effort > 1000) <= 25);
+    let shut_out = history.served.iter().position(|&served| served < STEPS).unwrap();
+    assert!(history.first(0, |effort| effort > 1000) <= shut_out + 15);
     assert!(history.bad_seconds(0..395) <= 15, "{:?}", history.served);
-    assert!(history.first(210, |effort| effort == 0) <= 300);
+    assert!(history.first(210, |effort| effort == STANDING_EFFORT) <= 300);
 }
 
 #[test]
 fn an_attacker_who_matches_the_suggestion_is_chased_to_the_cap_and_no_further() {
-    let history = History::of(200, |_, suggested| volley(300, suggested));
+    let history = History::of(300, |_, suggested| volley(300, suggested));
     assert_eq!(history.highest(), MAX_EFFORT);
     assert!(history.publications() <= 20);
 }
@@ -198,5 +202,19 @@ fn a_long_silence_neither_dulls_the_controller_nor_saves_up_launches() {
     let history = History::of(3660, flood);
     assert_eq!(history.suggested[..60], history.suggested[3600..]);
     assert_eq!(history.served[..55], history.served[3600..3655]);
-    assert!(history.suggested[60..3600].iter().all(|&effort| effort == 0));
+    assert!(history.suggested[60..3600].iter().all(|&effort| effort == STANDING_EFFORT));
+}
+
+#[test]
+fn old_descriptors_are_outbid_only_once_a_new_one_would_do() {
+    let mut controller = Controller::new();
+    let seconds = (0..20).map(|_| {
+        controller.tick(Some(100));
+        (controller.suggested() > 100, controller.outbid())
+    });
+    let mut stages: Vec<_> = seconds.collect();
+    stages.dedup();
+    assert_eq!(stages, [(false, None), (true, Some(100))]);
+    controller.tick(None);
+    assert_eq!(controller.outbid(), None);
 }

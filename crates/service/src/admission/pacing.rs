@@ -1,0 +1,254 @@
+//! Keeps rendezvous circuits to the pace at which they complete.
+//!
+//! A configured rate knows nothing of the link. Launching faster than the link or the relays carry
+//! only lengthens their queues, until no circuit is ready before its visitor has left. So the circuits
+//! under construction are limited to a window, which grows while hops take their usual time and
+//! shrinks when they take longer.
+//!
+//! Only the hops that we choose count. A visitor names the last one, and could make it slow.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+/// A circuit that has taken this long gives up its place, or stalled relays would fill the window.
+pub(super) const GRACE: Duration = Duration::from_secs(4);
+/// The largest window.
+const MOST: f64 = 1024.0;
+/// About how long it takes to accept that hops have become slower through no doing of ours.
+const RELEARNING: Duration = Duration::from_secs(20);
+/// What is left of an unused window after a second, so that no flood finds it wide open.
+const IDLE_DECAY: f64 = 0.9;
+
+/// Each kind of request has a window of its own, so a flood that pays nothing takes no place from
+/// those who pay.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Payment {
+    /// It has a pass or a proof, or the service asks for none.
+    Paid,
+    /// It could have brought a proof, and did not.
+    Unpaid,
+}
+
+/// Names a circuit that is being built. Later ones are greater.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Slot(pub(super) u64);
+
+struct Policy {
+    /// The smallest window.
+    least: f64,
+    /// How much the window grows for each circuit that completes with no delay.
+    growth: f64,
+    /// How much longer than usual a hop may take, as a multiple of the usual time.
+    tolerance: f64,
+    /// The least such allowance, since very short times vary by a large factor.
+    least_tolerance: Duration,
+}
+
+/// A crowd of real visitors is worth some delay, and the times of real relays vary widely.
+const PAID: Policy = Policy {
+    least: 24.0,
+    growth: 1.0,
+    tolerance: 1.5,
+    least_tolerance: Duration::from_millis(100),
+};
+/// These get the capacity that is spare, and must not be felt by the others.
+const UNPAID: Policy =
+    Policy { least: 8.0, growth: 0.25, tolerance: 0.2, least_tolerance: Duration::from_millis(5) };
+
+struct Window {
+    policy: Policy,
+    size: f64,
+    /// The circuits that hold a place, and since when.
+    places: BTreeMap<Slot, Instant>,
+}
+
+pub(super) struct Pacing {
+    windows: [Window; 2],
+    /// The time for a hop when we add no delay of our own, and when that was last revised.
+    usual: Option<(Duration, Instant)>,
+}
+
+impl Window {
+    fn new(policy: Policy) -> Self {
+        Self { size: policy.least, policy, places: BTreeMap::new() }
+    }
+
+    /// A window that is mostly empty says nothing about whether a larger one would work.
+    fn is_in_use(&self) -> bool {
+        2.0 * self.places.len() as f64 >= self.size
+    }
+
+    fn resize(&mut self, size: f64) {
+        self.size = size.clamp(self.policy.least, MOST);
+    }
+}
+
+impl Pacing {
+    pub(super) fn new() -> Self {
+        Self { windows: [Window::new(PAID), Window::new(UNPAID)], usual: None }
+    }
+
+    /// `None` if there is a place now. Otherwise there is one by this time at the latest.
+    pub(super) fn full_until(&mut self, payment: Payment, now: Instant) -> Option<Instant> {
+        let window = &mut self.windows[payment as usize];
+        while let Some(oldest) = window.places.first_entry()
+            && *oldest.get() + GRACE <= now
+        {
+            oldest.remove();
+        }
+        let is_full = window.places.len() >= window.size as usize;
+        window.places.first_key_value().filter(|_| is_full).map(|(_, &since)| since + GRACE)
+    }
+
+    pub(super) fn occupy(&mut self, payment: Payment, slot: Slot, now: Instant) {
+        self.windows[payment as usize].places.insert(slot, now);
+    }
+
+    /// Frees the place of a circuit that has failed.
+    pub(super) fn release(&mut self, slot: Slot) {
+        for window in &mut self.windows {
+            window.places.remove(&slot);
+        }
+    }
+
+    /// Frees the place of a circuit that has all the hops of our choosing, while the latest hops of
+    /// all circuits are taking `hop_time`.
+    pub(super) fn complete(&mut self, slot: Slot, hop_time: Option<Duration>, now: Instant) {
+        if let Some(hop_time) = hop_time
+            && let usual = self.revise_usual(hop_time, now)
+            && let Some(window) = self.windows.iter_mut().find(|it| it.places.contains_key(&slot))
+        {
+            let policy = &window.policy;
+            let allowed = usual.mul_f64(policy.tolerance).max(policy.least_tolerance);
+            let slack = 1.0 - hop_time.saturating_sub(usual).div_duration_f64(allowed);
+            if slack < 0.0 || window.is_in_use() {
+                // At worst the window halves in the time that a circuit takes.
+                window.resize(window.size + (policy.growth * slack).max(-0.5));
+            }
+        }
+        self.release(slot);
+    }
+
+    /// Takes note of a second that has passed.
+    pub(super) fn tick(&mut self) {
+        for window in self.windows.iter_mut().filter(|window| !window.is_in_use()) {
+            window.resize(window.size * IDLE_DECAY);
+        }
+    }
+
+    /// Whether more idle seconds would change nothing.
+    pub(super) fn is_at_rest(&self) -> bool {
+        self.windows.iter().all(|window| window.size <= window.policy.least)
+    }
+
+    /// The usual time falls at once. It rises only while we build too few circuits to be the cause,
+    /// or a long flood would teach us that its own delay is usual.
+    fn revise_usual(&mut self, hop_time: Duration, now: Instant) -> Duration {
+        let (mut usual, revised) = self.usual.unwrap_or((hop_time, now));
+        let is_light = |window: &Window| window.places.len() as f64 <= window.policy.least;
+        if hop_time < usual {
+            usual = hop_time;
+        } else if self.windows.iter().all(is_light) {
+            let weight = (now - revised).div_duration_f64(RELEARNING).min(0.5);
+            usual += (hop_time - usual).mul_f64(weight);
+        }
+        self.usual = Some((usual, now));
+        usual
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::VecDeque;
+
+    use super::*;
+
+    const HOP: Duration = Duration::from_millis(100);
+    const STEP: Duration = Duration::from_millis(5);
+
+    /// A link with endless demand behind it. Three hops take six times [`HOP`], and the link starts
+    /// only so many circuits a second.
+    struct Link {
+        pacing: Pacing,
+        now: Instant,
+        free_at: Instant,
+        /// When each circuit will be complete, and how long it waits for the link.
+        building: VecDeque<(Instant, Slot, Duration)>,
+        launched: u64,
+    }
+
+    impl Link {
+        fn new() -> Self {
+            let (pacing, now) = (Pacing::new(), Instant::now());
+            Self { pacing, now, free_at: now, building: VecDeque::new(), launched: 0 }
+        }
+
+        /// Returns the circuits completed in each second, and the longest wait for the link.
+        fn run(&mut self, payment: Payment, seconds: u32, rate: u32, hop: Duration) -> (u32, u128) {
+            let (end, mut completed) = (self.now + Duration::from_secs(seconds.into()), 0);
+            let mut longest = Duration::ZERO;
+            while self.now < end {
+                self.now += STEP;
+                while let Some(&(_, slot, wait)) =
+                    self.building.front().filter(|circuit| circuit.0 <= self.now)
+                {
+                    self.building.pop_front();
+                    self.pacing.complete(slot, Some(hop + wait / 6), self.now);
+                    completed += 1;
+                    longest = longest.max(wait);
+                }
+                while self.pacing.full_until(payment, self.now).is_none() {
+                    self.launched += 1;
+                    self.pacing.occupy(payment, Slot(self.launched), self.now);
+                    let wait = self.free_at.saturating_duration_since(self.now);
+                    self.free_at = self.now + wait + Duration::from_secs(1) / rate;
+                    self.building.push_back((self.now + wait + 6 * hop, Slot(self.launched), wait));
+                }
+            }
+            (completed / seconds, longest.as_millis())
+        }
+    }
+
+    #[test]
+    fn any_link_is_filled_and_an_hour_of_flood_does_not_lengthen_its_queue() {
+        for rate in [25, 80, 400] {
+            for (payment, most_delay) in [(Payment::Unpaid, 250), (Payment::Paid, 1500)] {
+                let mut link = Link::new();
+                link.run(payment, 3600, rate, HOP);
+                let (completed, delay) = link.run(payment, 60, rate, HOP);
+                assert!(completed >= rate * 95 / 100, "{completed} of {rate}, {payment:?}");
+                assert!(delay <= most_delay, "{delay} ms at {rate}, {payment:?}");
+            }
+        }
+    }
+
+    #[test]
+    fn a_link_that_narrows_is_followed_down_and_a_slower_network_is_learnt() {
+        let mut link = Link::new();
+        link.run(Payment::Unpaid, 60, 400, HOP);
+        link.run(Payment::Unpaid, 30, 40, HOP);
+        assert!(link.run(Payment::Unpaid, 10, 40, HOP).1 <= 250);
+
+        link.run(Payment::Unpaid, 120, 40, 2 * HOP);
+        assert!(link.run(Payment::Unpaid, 10, 40, 2 * HOP).0 >= 38);
+    }
+
+    #[test]
+    fn unpaid_circuits_take_no_place_from_paid_ones_and_stalled_ones_give_theirs_up() {
+        let (mut pacing, now) = (Pacing::new(), Instant::now());
+        (0..8).for_each(|number| pacing.occupy(Payment::Unpaid, Slot(number), now));
+        assert_eq!(pacing.full_until(Payment::Unpaid, now), Some(now + GRACE));
+        assert_eq!(pacing.full_until(Payment::Paid, now), None);
+        assert_eq!(pacing.full_until(Payment::Unpaid, now + GRACE), None);
+    }
+
+    #[test]
+    fn a_window_that_is_not_used_closes_again() {
+        let mut link = Link::new();
+        link.run(Payment::Paid, 10, 400, HOP);
+        link.building.iter().for_each(|circuit| link.pacing.release(circuit.1));
+        assert!(!link.pacing.is_at_rest());
+        (0..40).for_each(|_| link.pacing.tick());
+        assert!(link.pacing.is_at_rest());
+    }
+}

@@ -1,0 +1,281 @@
+//! Finds the rate of requests that our link can drain, for introduction points to keep to
+//! (<https://spec.torproject.org/rend-spec/introduction-protocol.html#EST_INTRO_DOS_EXT>).
+//!
+//! Requests have no flow control. When more come than the link carries they queue at a relay, grow
+//! stale, and in the end the relay destroys the circuit. A point with a limit refuses the excess at
+//! once instead, and a refused client goes on to the next point.
+//!
+//! A limit refuses visitors as readily as a flood, so there is none until the link has proved too
+//! narrow, and it rises again for as long as the link keeps up.
+
+use std::collections::{HashMap, VecDeque};
+use std::time::{Duration, Instant};
+
+/// One overflow may come of a stall. A second at the same point within this time shows a narrow
+/// link. The link's speed is the best that it has shown within the same time.
+const MEMORY: Duration = Duration::from_secs(120);
+/// The share of the link that requests may take. Visitors' circuits need the rest.
+const SHARE: f64 = 0.7;
+/// With fewer requests a second than this, a destroyed circuit says nothing about the link.
+const LEAST_FLOOD: f64 = 100.0;
+/// tor's default for a point.
+const LEAST_LIMIT: u32 = 25;
+/// The points of a service whose link is the limit. A stock client tries each once.
+const MOST_POINTS: usize = 12;
+/// A hostile point can fake overflows, so each may lower the limit only once in this time.
+const BETWEEN_VOTES: Duration = Duration::from_secs(10 * 60);
+/// Points refill their buckets at whole seconds, so rates are measured over whole seconds too. It is
+/// also the time that the points get to take up a new limit.
+const REVIEW: Duration = Duration::from_secs(3);
+/// A point that passes on this share of its limit is taken to be refusing others.
+const PRESSED: f64 = 0.9;
+const RAISE: f64 = 1.25;
+/// The first and the longest pause before a higher limit is tried.
+const HOLD: (Duration, Duration) = (Duration::from_secs(30), Duration::from_secs(10 * 60));
+/// How long the link counts as the limit after a point was last pressed.
+const LIMITING: Duration = Duration::from_secs(30);
+/// How long the limit stays after that. Lifting it sooner would let a flood that comes and goes
+/// make us draw paths for new points again and again.
+const LINGER: Duration = Duration::from_secs(10 * 60);
+
+/// An introduction point's authentication key.
+type PointId = [u8; 32];
+
+pub(super) struct Intake {
+    /// The requests through all points in each recent second that had any.
+    seconds: VecDeque<(Instant, u32)>,
+    overflows: HashMap<PointId, Instant>,
+    votes: HashMap<PointId, Instant>,
+    limit: Option<Limit>,
+}
+
+struct Limit {
+    per_point: u32,
+    points: usize,
+    /// What the last overflow showed to be safe. A flood that pauses cannot push the limit below it.
+    safe: u32,
+    /// Whether `per_point` is a raise that the link has yet to carry.
+    is_on_trial: bool,
+    /// The requests through each point since the last review, or `None` while a change settles.
+    measured: Option<HashMap<PointId, u32>>,
+    reviewed: Instant,
+    hold: Duration,
+    raise_at: Instant,
+    last_pressed: Instant,
+}
+
+impl Intake {
+    pub(super) fn new() -> Self {
+        let (overflows, votes) = Default::default();
+        Self { seconds: VecDeque::new(), overflows, votes, limit: None }
+    }
+
+    /// The requests a second that each point should pass on at most.
+    pub(super) fn limit(&self) -> Option<u32> {
+        self.limit.as_ref().map(|limit| limit.per_point)
+    }
+
+    /// How many points that limit is meant for.
+    pub(super) fn points(&self) -> Option<usize> {
+        self.limit.as_ref().map(|limit| limit.points)
+    }
+
+    /// The requests a second that all points may pass on, if they have lately had to refuse more.
+    pub(super) fn pressed_total(&self, now: Instant) -> Option<u32> {
+        let limit = self.limit.as_ref().filter(|limit| now < limit.last_pressed + LIMITING)?;
+        Some(limit.per_point.saturating_mul(limit.points as u32))
+    }
+
+    /// When [`Self::review`] next has something to do.
+    pub(super) fn next_review(&self) -> Option<Instant> {
+        self.limit.as_ref().map(|limit| limit.reviewed + REVIEW)
+    }
+
+    pub(super) fn note_requests(&mut self, point: &PointId, count: u32, now: Instant) {
+        match self.seconds.back_mut() {
+            Some((second, total)) if now < *second + Duration::from_secs(1) => *total += count,
+            _ => {
+                while self.seconds.front().is_some_and(|(second, _)| *second + MEMORY <= now) {
+                    self.seconds.pop_front();
+                }
+                self.seconds.push_back((now, count));
+            }
+        }
+        if let Some(measured) = self.limit.as_mut().and_then(|limit| limit.measured.as_mut()) {
+            *measured.entry(*point).or_default() += count;
+        }
+    }
+
+    /// A relay has destroyed the flooded circuit of `point`. The service may have this many `points`.
+    pub(super) fn note_overflow(
+        &mut self,
+        point: PointId,
+        points: std::ops::RangeInclusive<usize>,
+        now: Instant,
+    ) {
+        self.overflows.retain(|_, at| now < *at + MEMORY);
+        self.votes.retain(|_, at| now < *at + BETWEEN_VOTES);
+        let is_repeated = self.overflows.insert(point, now).is_some();
+        let is_settling = self.limit.as_ref().is_some_and(|limit| limit.measured.is_none());
+        let speed = self.best_rate(now);
+        if !is_repeated || is_settling || speed < LEAST_FLOOD || self.votes.contains_key(&point) {
+            return;
+        }
+        self.votes.insert(point, now);
+        self.overflows.clear();
+
+        let total = (SHARE * speed) as u32;
+        let most = (*points.end()).min(MOST_POINTS);
+        let points = ((total / LEAST_LIMIT) as usize).min(most).max(*points.start());
+        let lowered = self.limit().map_or(u32::MAX, |limit| (SHARE * f64::from(limit)) as u32);
+        let per_point = (total / points.max(1) as u32).min(lowered).max(LEAST_LIMIT);
+        self.limit = Some(Limit {
+            per_point,
+            points,
+            safe: per_point,
+            is_on_trial: false,
+            measured: None,
+            reviewed: now,
+            hold: HOLD.0,
+            raise_at: now + HOLD.0,
+            last_pressed: now,
+        });
+    }
+
+    /// The most requests a second that have lately come for two seconds together. A single second
+    /// may hold the backlog of the one before.
+    fn best_rate(&self, now: Instant) -> f64 {
+        let recent = || self.seconds.iter().filter(|(second, _)| now < *second + MEMORY);
+        let pairs = recent().zip(recent().skip(1));
+        f64::from(pairs.map(|(first, second)| first.1 + second.1).max().unwrap_or(0)) / 2.0
+    }
+
+    /// Raises a limit that the link drains, takes back one that it does not, and lifts one that is
+    /// no longer needed.
+    pub(super) fn review(&mut self, now: Instant) {
+        let Some(limit) = self.limit.as_mut().filter(|limit| limit.reviewed + REVIEW <= now) else {
+            return;
+        };
+        let elapsed = now - std::mem::replace(&mut limit.reviewed, now);
+        let Some(measured) = limit.measured.replace(HashMap::new()) else { return };
+        let full = PRESSED * f64::from(limit.per_point) * elapsed.as_secs_f64();
+        let is_pressed = measured.values().any(|&count| f64::from(count) >= full);
+        let was_on_trial = std::mem::take(&mut limit.is_on_trial);
+        if is_pressed {
+            limit.last_pressed = now;
+            if limit.raise_at <= now {
+                limit.change(RAISE);
+                limit.is_on_trial = true;
+            }
+        } else if was_on_trial {
+            // The step before may have been a little too much as well.
+            limit.change(1.0 / (RAISE * RAISE));
+            limit.hold = HOLD.1.min(2 * limit.hold);
+            limit.raise_at = now + limit.hold;
+        } else if limit.last_pressed + LINGER <= now {
+            self.limit = None;
+        }
+    }
+}
+
+impl Limit {
+    fn change(&mut self, factor: f64) {
+        self.per_point = ((f64::from(self.per_point) * factor) as u32).max(self.safe);
+        self.measured = None;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Points under an even flood, behind a link that drains only so many requests a second.
+    struct Scene {
+        intake: Intake,
+        now: Instant,
+    }
+
+    impl Scene {
+        fn new() -> Self {
+            Self { intake: Intake::new(), now: Instant::now() }
+        }
+
+        /// Returns the seconds in which the points passed on more than the link drains.
+        fn run(&mut self, seconds: u32, flood: u32, link: u32) -> u32 {
+            let mut congested = 0;
+            for _ in 0..seconds {
+                let points = self.intake.points().unwrap_or(3) as u32;
+                let passed = (flood / points).min(self.intake.limit().unwrap_or(u32::MAX));
+                congested += u32::from(passed * points > link);
+                for point in 0..points {
+                    let count = passed.min(link / points);
+                    self.intake.note_requests(&[point as u8; 32], count, self.now);
+                }
+                self.now += Duration::from_secs(1);
+                self.intake.review(self.now);
+            }
+            congested
+        }
+
+        fn overflow(&mut self, point: u8) {
+            self.intake.note_overflow([point; 32], 3..=20, self.now);
+        }
+
+        fn overflow_twice(&mut self, point: u8, flood: u32, link: u32) {
+            for _ in 0..2 {
+                self.run(5, flood, link);
+                self.overflow(point);
+            }
+        }
+    }
+
+    #[test]
+    fn a_stall_that_overflows_every_point_sets_no_limit_and_nor_does_a_quiet_points_failure() {
+        let mut scene = Scene::new();
+        scene.run(10, 5000, 100_000);
+        (0..3).for_each(|point| scene.overflow(point));
+        assert_eq!(scene.intake.limit(), None);
+
+        let mut scene = Scene::new();
+        scene.overflow_twice(0, 60, 100_000);
+        assert_eq!(scene.intake.limit(), None);
+    }
+
+    #[test]
+    fn a_narrow_link_gets_a_limit_that_it_drains_and_more_points_until_the_flood_is_long_over() {
+        let mut scene = Scene::new();
+        scene.overflow_twice(0, 2400, 1200);
+        assert_eq!((scene.intake.limit(), scene.intake.points()), (Some(70), Some(12)));
+        assert_eq!(scene.intake.pressed_total(scene.now), Some(840));
+
+        let congested = scene.run(3600, 2400, 1200);
+        assert!(congested <= 3600 / 25, "{congested} seconds");
+        assert!(scene.intake.pressed_total(scene.now) >= Some(840));
+
+        scene.run(60, 30, 1200);
+        assert_eq!(
+            (scene.intake.pressed_total(scene.now), scene.intake.points()),
+            (None, Some(12))
+        );
+        scene.run(600, 30, 1200);
+        assert_eq!(scene.intake.limit(), None);
+    }
+
+    #[test]
+    fn a_very_narrow_link_gets_fewer_points() {
+        let mut scene = Scene::new();
+        scene.overflow_twice(0, 1000, 240);
+        assert_eq!((scene.intake.limit(), scene.intake.points()), (Some(28), Some(6)));
+    }
+
+    #[test]
+    fn a_hostile_point_that_fakes_overflows_cannot_keep_the_limit_low() {
+        let mut scene = Scene::new();
+        scene.overflow_twice(0, 120, 100_000);
+        assert_eq!(scene.intake.limit(), Some(28));
+        for _ in 0..15 {
+            scene.overflow_twice(0, 3000, 100_000);
+        }
+        assert!(scene.intake.limit() >= Some(750), "{:?}", scene.intake.limit());
+    }
+}
