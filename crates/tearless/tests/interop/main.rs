@@ -1,7 +1,7 @@
 //! Tearless against unmodified tor, on private networks of its relays and of ours.
 //!
 //! Most know a daemon only as its users do: by torrc, SOCKS, files and log. Run them with
-//! `cargo xtask test`, which finds tor; `docs/lab.md` says how to look into a failure.
+//! `cargo xtask test`, which finds tor; `docs/testing.md` says how to look into a failure.
 
 #![allow(clippy::unwrap_used, reason = "a failure anywhere here is a failed test")]
 
@@ -27,6 +27,7 @@ mod passes;
 mod post_quantum;
 mod proof_of_work;
 mod publishing;
+mod punishments;
 mod refusals;
 mod relay_identity;
 mod restarts;

@@ -90,6 +90,16 @@ impl Scene {
         Self::on(network.get_or_init(|| start_on(&Software::Ours, &plan)))
     }
 
+    /// On a shared network of this implementation's relays, under the public network's rules.
+    pub fn public_rules(relays: Implementation) -> Self {
+        static NETWORKS: [OnceLock<Started>; 2] = [const { OnceLock::new() }; 2];
+        let plan = Plan { public_rules: true, relays: 6, ..Plan::default() };
+        Self::on(NETWORKS[relays as usize].get_or_init(|| match relays {
+            Implementation::Stock => start(&plan),
+            Implementation::Ours => start_on(&Software::Ours, &plan),
+        }))
+    }
+
     /// On the one mixed network, which `plan` describes.
     pub fn mixed(plan: fn() -> Plan) -> Self {
         static NETWORK: OnceLock<Started> = OnceLock::new();
