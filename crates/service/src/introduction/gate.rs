@@ -52,8 +52,10 @@ impl Gate {
             && let Err(error) = file.record(request)
         {
             tracing::warn!(
-                "Cannot record a request to an introduction point: {error}. Check the disk."
+                "Cannot record a request to an introduction point: {error}. Check the disk, and that \
+                 no other daemon uses this HiddenServiceDir."
             );
+            // The point may go on from memory only if nobody else has it, or ever will.
             *keeping = if file.delete().is_ok() { Keeping::No } else { Keeping::Shut };
         }
         !matches!(*keeping, Keeping::Shut)

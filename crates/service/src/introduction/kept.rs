@@ -5,6 +5,10 @@
 //! must be complete: it is the one that we made, nothing has written to it since we did, and either it was synced when we
 //! closed it, or the machine has not been restarted and still has all that was written. That holds
 //! after `kill -9` without a sync for each visitor. After a power cut the service takes new points.
+//!
+//! The file is open only while it is written, so that many services need few descriptors. Whoever
+//! restores a point renames its file, under a lock. A daemon that still runs with the old name can then
+//! record no request, and so serves none: two never share a point.
 
 use std::fs::{self, DirBuilder, File, Metadata, OpenOptions};
 use std::io::{self, Read};
@@ -48,10 +52,9 @@ pub(crate) struct Terms {
     pub(crate) expires: SystemTime,
 }
 
-/// The open file of one point, which it locks.
+/// The file of one point.
 pub(crate) struct Kept {
     path: PathBuf,
-    file: File,
     boot: Boot,
     len: u64,
     requests: u32,
@@ -69,6 +72,19 @@ fn options() -> OpenOptions {
     let mut options = File::options();
     options.read(true).write(true).mode(file::PRIVATE);
     options
+}
+
+fn new_path(directory: &Path) -> PathBuf {
+    directory.join(format!("{:016x}.{EXTENSION}", rand::random::<u64>()))
+}
+
+/// Opens the file at `path`, which keeps that name for as long as it is open.
+fn open_locked(path: &Path) -> io::Result<File> {
+    let file = file::open(path, &options())?;
+    file.try_lock()?;
+    // Another daemon may have taken it between those two steps.
+    path.symlink_metadata()?;
+    Ok(file)
 }
 
 /// Names this run of the kernel. Where that cannot be known, it matches no other.
@@ -91,7 +107,8 @@ pub(crate) fn restore(directory: &Path) -> Vec<(Terms, Vec<RequestId>, Kept)> {
 
 fn restore_in(directory: &Path, boot: Boot) -> Vec<(Terms, Vec<RequestId>, Kept)> {
     let entries = fs::read_dir(directory).into_iter().flatten().flatten();
-    let paths = entries.map(|entry| entry.path());
+    // Listed first, or a file could be met again under its new name.
+    let paths: Vec<_> = entries.map(|entry| entry.path()).collect();
     let open = |path: PathBuf| {
         let opened = Kept::open(&path, boot);
         if opened.is_none() {
@@ -100,6 +117,7 @@ fn restore_in(directory: &Path, boot: Boot) -> Vec<(Terms, Vec<RequestId>, Kept)
         opened
     };
     let mut points: Vec<_> = paths
+        .into_iter()
         .filter(|path| path.extension() == Some(EXTENSION.as_ref()))
         .filter_map(open)
         .collect();
@@ -109,23 +127,24 @@ fn restore_in(directory: &Path, boot: Boot) -> Vec<(Terms, Vec<RequestId>, Kept)
 
 impl Kept {
     pub(crate) fn create(directory: &Path, terms: &Terms) -> io::Result<Self> {
-        let path = directory.join(format!("{:016x}.{EXTENSION}", rand::random::<u64>()));
+        let path = new_path(directory);
         let file = options().create_new(true).open(&path)?;
         let (len, checksum) = ((FIRST_LINE.len() + STATE_LEN) as u64, Default::default());
-        let mut kept = Self { path, file, boot: this_boot(), len, requests: 0, checksum };
+        let mut kept = Self { path, boot: this_boot(), len, requests: 0, checksum };
         let mut write = || {
-            kept.file.try_lock()?;
-            kept.file.write_all_at(FIRST_LINE, 0)?;
-            kept.append(&terms.encode(birthmark(&kept.file.metadata()?)), 0)
+            file.try_lock()?;
+            file.write_all_at(FIRST_LINE, 0)?;
+            kept.append(&file, &terms.encode(birthmark(&file.metadata()?)), 0)
         };
         write().inspect_err(|_| drop(kept.delete()))?;
         Ok(kept)
     }
 
     fn open(path: &Path, boot: Boot) -> Option<(Terms, Vec<RequestId>, Self)> {
-        let file = options().open(path).ok()?;
-        file.try_lock().ok()?;
-        let metadata = file.metadata().ok().filter(|metadata| metadata.len() <= MAX_FILE_LEN)?;
+        let file = open_locked(path).ok()?;
+        // Under a second name, another daemon could go on using it.
+        let is_plausible = |it: &Metadata| it.len() <= MAX_FILE_LEN && it.nlink() == 1;
+        let metadata = file.metadata().ok().filter(is_plausible)?;
         let mut bytes = Zeroizing::new(Vec::with_capacity(metadata.len() as usize + 1));
         (&file).take(MAX_FILE_LEN).read_to_end(&mut bytes).ok()?;
 
@@ -147,39 +166,46 @@ impl Kept {
         let is_whole = seal(&checksum, written_at) == expected;
         (is_whole && [CLOSED, boot].contains(&written_in)).then_some(())?;
 
-        let kept = Self { path: path.to_owned(), file, boot, len: len as u64, requests, checksum };
-        if written_in == CLOSED {
+        let kept =
+            Self { path: new_path(path.parent()?), boot, len: len as u64, requests, checksum };
+        fs::rename(path, &kept.path).ok()?;
+        let mark_in_use = || {
+            // Renaming it counts as a write, whose time the next run will check.
+            kept.write_state(&file, boot)?;
             // Otherwise a power cut could leave it looking closed, without its later requests.
-            kept.write_state(boot).and_then(|()| kept.file.sync_data()).ok()?;
-        }
+            if written_in == CLOSED { file.sync_data() } else { Ok(()) }
+        };
+        mark_in_use().inspect_err(|_| drop(kept.delete())).ok()?;
         Some((terms, served.iter().copied().map(RequestId).collect(), kept))
     }
 
     /// After an error the file may lack the request.
     pub(crate) fn record(&mut self, request: RequestId) -> io::Result<()> {
-        self.append(&request.0, 1)
+        self.append(&open_locked(&self.path)?, &request.0, 1)
     }
 
-    fn append(&mut self, bytes: &[u8], requests: u32) -> io::Result<()> {
-        self.file.write_all_at(bytes, self.len)?;
+    fn append(&mut self, file: &File, bytes: &[u8], requests: u32) -> io::Result<()> {
+        file.write_all_at(bytes, self.len)?;
         self.checksum.update(bytes);
         self.len += bytes.len() as u64;
         self.requests += requests;
-        self.write_state(self.boot)
+        self.write_state(file, self.boot)
     }
 
-    fn write_state(&self, boot: Boot) -> io::Result<()> {
+    fn write_state(&self, file: &File, boot: Boot) -> io::Result<()> {
         let now = milliseconds(SystemTime::now());
         let state = [&boot[..], &now, &self.requests.to_be_bytes(), &seal(&self.checksum, now)];
-        self.file.write_all_at(&state.concat(), FIRST_LINE.len() as u64)
+        file.write_all_at(&state.concat(), FIRST_LINE.len() as u64)
     }
 
     /// Leaves the file fit to outlast a reboot. Waits for the disk.
     pub(crate) fn close(self) -> io::Result<()> {
-        self.file.sync_data()?;
-        self.write_state(CLOSED)
+        let file = open_locked(&self.path)?;
+        file.sync_data()?;
+        self.write_state(&file, CLOSED)
     }
 
+    /// Fails if another daemon has taken the point.
     pub(crate) fn delete(&self) -> io::Result<()> {
         fs::remove_file(&self.path)
     }

@@ -12,14 +12,15 @@ pub(crate) const POINT: Harness = Harness {
             (u32::from_be_bytes(input.array()), input.chunk(), scratch());
         let mut kept = Kept::create(home.path(), &tests::terms()).unwrap();
         (kept.len, kept.checksum) = ((FIRST_LINE.len() + STATE_LEN) as u64, Default::default());
-        kept.file.set_len(kept.len).unwrap();
-        let mark = birthmark(&kept.file.metadata().unwrap());
-        kept.append(&[&mark[..], contents].concat(), requests).unwrap();
+        let file = open_locked(&kept.path).unwrap();
+        file.set_len(kept.len).unwrap();
+        let mark = birthmark(&file.metadata().unwrap());
+        kept.append(&file, &[&mark[..], contents].concat(), requests).unwrap();
         let masked = fs::read(&kept.path).unwrap().into_iter().zip(input.0);
         let masked: Vec<_> = masked.map(|(byte, mask)| byte ^ mask).collect();
-        kept.file.write_all_at(&masked, 0).unwrap();
+        file.write_all_at(&masked, 0).unwrap();
         let boot = kept.boot;
-        drop(kept);
+        drop(file);
         match restore_in(home.path(), boot).pop() {
             Some((_, served, _)) => assert_eq!(served.len(), requests as usize),
             None => {

@@ -2,10 +2,11 @@
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-use tearless_proto::RelayIdentity;
+use tearless_proto::{RelayIdentity, X25519Secret};
 use tempfile::TempDir;
 
 use super::*;
+use crate::introduction::Gate;
 
 const OTHER_BOOT: Boot = [b'7'; 36];
 const SERVED: [RequestId; 2] = [RequestId([1; 16]), RequestId([2; 16])];
@@ -41,7 +42,7 @@ fn restored(home: &TempDir, boot: Boot) -> Option<Vec<RequestId>> {
 #[test]
 fn a_killed_service_forgets_no_request() {
     let (home, kept) = in_use();
-    assert_eq!(kept.file.metadata().unwrap().mode() & 0o777, 0o600);
+    assert_eq!(kept.path.metadata().unwrap().mode() & 0o777, 0o600);
     drop(kept);
     let (_, _, mut kept) = restore(home.path()).pop().unwrap();
     kept.record(RequestId([3; 16])).unwrap();
@@ -82,8 +83,51 @@ fn nor_is_one_that_is_copied_over_the_file() {
 
 #[test]
 fn two_services_never_share_a_point() {
-    let (home, _first) = in_use();
+    let (home, kept) = in_use();
+    let first = Gate::new([1; 32], X25519Secret::from_bytes(&[2; 32]), terms().offer);
+    first.keep(kept, SERVED.into());
+    assert_eq!(restored(&home, this_boot()).unwrap(), SERVED);
+    assert!(!first.commit(RequestId([3; 16])));
+    assert_eq!(restored(&home, this_boot()).unwrap(), SERVED);
+}
+
+#[test]
+fn a_point_is_not_taken_in_the_middle_of_a_write_or_under_a_second_name() {
+    let (home, kept) = in_use();
+    let _writing = open_locked(&kept.path).unwrap();
     assert_eq!(restored(&home, this_boot()), None);
+
+    let ((_home, kept), elsewhere) = (in_use(), tempfile::tempdir().unwrap());
+    fs::hard_link(&kept.path, new_path(elsewhere.path())).unwrap();
+    assert_eq!(restored(&elsewhere, this_boot()), None);
+}
+
+/// The bytes are laid out here one by one, so that a change of the format cannot go unnoticed.
+#[test]
+fn a_file_of_version_1_opens() {
+    let home = tempfile::tempdir().unwrap();
+    let file = File::create(home.path().join("00000000000000ab.point")).unwrap();
+    let body = [
+        &birthmark(&file.metadata().unwrap())[..],
+        &[3; 32],
+        &[4; 32],
+        &[5; 32],
+        &[31, 1, 0],
+        &[6; 32],
+        &20_000u32.to_be_bytes(),
+        &7000u64.to_be_bytes(),
+        &8000u64.to_be_bytes(),
+        terms().relay.as_bytes(),
+        &[1; 16],
+        &[2; 16],
+    ]
+    .concat();
+    let now = milliseconds(SystemTime::now());
+    let checksum = crc32fast::hash(&[&body[..], &now].concat()).to_be_bytes();
+    let head = format!("tearless-introduction-point 1\n{:36}", "closed");
+    let bytes = [head.as_bytes(), &now, &[0, 0, 0, 2], &checksum, &body].concat();
+    file.write_all_at(&bytes, 0).unwrap();
+    assert_eq!(restored(&home, OTHER_BOOT).unwrap(), SERVED);
 }
 
 proptest! {
@@ -94,12 +138,13 @@ proptest! {
         let (home, kept) = in_use();
         let at = at.index(kept.len as usize) as u64;
         let mut byte = [0];
-        kept.file.read_exact_at(&mut byte, at).unwrap();
+        let file = open_locked(&kept.path).unwrap();
+        file.read_exact_at(&mut byte, at).unwrap();
         match flip {
-            ..128 => kept.file.set_len(at).unwrap(),
-            _ => kept.file.write_all_at(&[byte[0] ^ (1 << (flip % 8))], at).unwrap(),
+            ..128 => file.set_len(at).unwrap(),
+            _ => file.write_all_at(&[byte[0] ^ (1 << (flip % 8))], at).unwrap(),
         }
-        drop(kept);
+        drop(file);
         prop_assert_eq!(restored(&home, this_boot()), None);
     }
 }
