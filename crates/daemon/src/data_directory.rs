@@ -130,8 +130,10 @@ impl Lock {
     /// Uses `flock` on `lock`, as tor does, so that each excludes the other.
     pub(crate) fn take(directory: &Path) -> anyhow::Result<Self> {
         let path = directory.join("lock");
-        let file =
-            OpenOptions::new().write(true).create(true).truncate(false).mode(0o600).open(&path);
+        let file = tearless_host::file::open(
+            &path,
+            OpenOptions::new().write(true).create(true).truncate(false).mode(0o600),
+        );
         let file = file.with_context(|| format!("Cannot open {path:?}; check who owns it"))?;
         match rustix::fs::flock(&file, FlockOperation::NonBlockingLockExclusive) {
             Ok(()) => Ok(Self { _file: file }),

@@ -1,9 +1,11 @@
 //! `PidFile`: names this process for as long as it runs.
 
-use std::fs;
+use std::fs::{self, File};
+use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
+use tearless_host::file;
 
 /// Removes the file when dropped.
 pub(crate) struct PidFile {
@@ -12,7 +14,8 @@ pub(crate) struct PidFile {
 
 impl PidFile {
     pub(crate) fn write(path: &Path) -> anyhow::Result<Self> {
-        fs::write(path, contents()).with_context(|| {
+        let opened = file::open(path, File::options().write(true).create(true).truncate(true));
+        opened.and_then(|mut file| file.write_all(contents().as_bytes())).with_context(|| {
             format!("Cannot write the PidFile {path:?}; its directory must exist and be writable")
         })?;
         Ok(Self { path: path.to_owned() })
@@ -22,8 +25,8 @@ impl PidFile {
 impl Drop for PidFile {
     fn drop(&mut self) {
         // The path may since have been taken by another daemon, or be `/dev/null`.
-        let is_ours =
-            self.path.is_file() && fs::read_to_string(&self.path).ok() == Some(contents());
+        let ours = contents().into_bytes();
+        let is_ours = file::read(&self.path, ours.len()).is_ok_and(|found| found == ours);
         if is_ours && let Err(error) = fs::remove_file(&self.path) {
             tracing::warn!("Cannot remove the PidFile {:?}: {error}", self.path);
         }

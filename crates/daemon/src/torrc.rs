@@ -41,6 +41,10 @@ pub(crate) struct Sources {
     pub piped: OnceLock<Vec<u8>>,
     /// The same for defaults that are not in a regular file, and so can be read only once.
     pub(crate) piped_defaults: OnceLock<Vec<u8>>,
+    /// Decided at the first reading. A pipe that takes a file's place later is refused, since waiting
+    /// for its writer would hang the running daemon.
+    pub(crate) is_torrc_a_pipe: OnceLock<bool>,
+    pub(crate) are_defaults_a_pipe: OnceLock<bool>,
 }
 
 impl Sources {
@@ -50,8 +54,10 @@ impl Sources {
 
     /// Whether the torrc is a named pipe, as from a shell's `<(...)`, which can be read only once.
     pub(crate) fn is_named_pipe(&self) -> bool {
-        let found = self.torrc_path().and_then(|path| path.metadata().ok());
-        found.is_some_and(|found| found.file_type().is_fifo())
+        *self.is_torrc_a_pipe.get_or_init(|| {
+            let found = self.torrc_path().and_then(|path| path.metadata().ok());
+            found.is_some_and(|found| found.file_type().is_fifo())
+        })
     }
 
     /// Where the torrc is looked for. `None` is standard input.
@@ -79,10 +85,9 @@ pub(crate) fn read(sources: &Sources, report: &mut Report) -> Settings {
 
 fn read_defaults(sources: &Sources, report: &mut Report) -> Vec<Entry> {
     let (path, kept) = (sources.defaults_path(), &sources.piped_defaults);
-    if kept.get().is_none()
-        && path.metadata().is_ok_and(|found| !found.is_file() && !found.is_dir())
-    {
-        match encoding::read_file(&path) {
+    let is_pipe = || path.metadata().is_ok_and(|found| !found.is_file() && !found.is_dir());
+    if kept.get().is_none() && *sources.are_defaults_a_pipe.get_or_init(is_pipe) {
+        match encoding::read_pipe(&path) {
             Ok(bytes) => drop(kept.set(bytes)),
             Err(error) => {
                 report.error(
@@ -96,7 +101,7 @@ fn read_defaults(sources: &Sources, report: &mut Report) -> Vec<Entry> {
     if let Some(bytes) = kept.get() {
         return include::expand(&path, bytes, report);
     }
-    read_if_present(&path, report).unwrap_or_else(|| {
+    read_if_present(&path, encoding::read_file(&path), report).unwrap_or_else(|| {
         if sources.defaults.is_some() {
             report.note(Severity::Warn, format!("The defaults file {path:?} does not exist."));
         }
@@ -106,7 +111,8 @@ fn read_defaults(sources: &Sources, report: &mut Report) -> Vec<Entry> {
 
 fn read_torrc(sources: &Sources, report: &mut Report) -> Vec<Entry> {
     let Some(path) = sources.torrc_path() else { return read_standard_input(sources, report) };
-    read_if_present(&path, report).unwrap_or_else(|| {
+    let read = if sources.is_named_pipe() { encoding::read_pipe } else { encoding::read_file };
+    read_if_present(&path, read(&path), report).unwrap_or_else(|| {
         if sources.torrc.is_none() || sources.ignore_missing_torrc {
             report.note(Severity::Notice, format!("There is no {path:?}; using the defaults."));
         } else {
@@ -119,8 +125,12 @@ fn read_torrc(sources: &Sources, report: &mut Report) -> Vec<Entry> {
 
 /// A file that exists but cannot be read is an error even where a missing one is not: running
 /// without it would drop whatever protection it asks for.
-fn read_if_present(path: &Path, report: &mut Report) -> Option<Vec<Entry>> {
-    match encoding::read_file(path) {
+fn read_if_present(
+    path: &Path,
+    contents: io::Result<Vec<u8>>,
+    report: &mut Report,
+) -> Option<Vec<Entry>> {
+    match contents {
         Ok(bytes) => {
             report.note(Severity::Notice, format!("Read configuration file {path:?}."));
             Some(include::expand(path, &bytes, report))

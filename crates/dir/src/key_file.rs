@@ -1,6 +1,5 @@
 //! Key files in tor's formats, for services and relays alike.
 
-use std::fs;
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
@@ -12,13 +11,15 @@ use zeroize::Zeroizing;
 
 const SECRET_HEADER: &[u8; 32] = b"== ed25519v1-secret: type0 ==\0\0\0";
 const PUBLIC_HEADER: &[u8; 32] = b"== ed25519v1-public: type0 ==\0\0\0";
+/// Several times the longest key file, which is a relay's ML-KEM key.
+const MAX_BYTES: usize = 16 * 1024;
 
 /// Why keys cannot be used. No file has been replaced.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum KeyError {
     /// A file exists and cannot be read.
-    #[error("Cannot read {0:?}: {1}. Check its owner and mode.")]
+    #[error("Cannot read {0:?}: {1}. Check the file, its owner and its mode.")]
     Read(PathBuf, io::Error),
     /// A file cannot be written.
     #[error("Cannot write {0:?}: {1}. Check the directory's owner and the free space.")]
@@ -49,7 +50,7 @@ pub enum KeyError {
 /// The file's contents, or `None` if nothing has its name. A link to nowhere is an error: its
 /// target may be on a volume that is not mounted yet.
 pub fn read(path: &Path) -> Result<Option<Zeroizing<Vec<u8>>>, KeyError> {
-    match fs::read(path) {
+    match file::read(path, MAX_BYTES) {
         Ok(bytes) => Ok(Some(Zeroizing::new(bytes))),
         Err(error) if error.kind() == ErrorKind::NotFound && !path.is_symlink() => Ok(None),
         Err(error) => Err(KeyError::Read(path.to_owned(), error)),

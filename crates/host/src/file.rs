@@ -1,12 +1,61 @@
-//! Replaces files so that a crash or a full disk leaves either the old contents or the new.
+//! Reads and replaces files. Whatever a user has left at a path, reading it neither hangs nor fills
+//! the memory. A crash or a full disk leaves either the old contents or the new.
 
 use std::fs::{self, File, OpenOptions, Permissions};
-use std::io::{self, Write};
-use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
+use std::io::{self, ErrorKind, Read, Write};
+use std::os::unix::fs::{FileTypeExt, OpenOptionsExt, PermissionsExt};
 use std::path::Path;
+
+use rustix::fs::{OFlags, fcntl_getfl, fcntl_setfl};
 
 /// The mode of a file that only its owner may read.
 pub const PRIVATE: u32 = 0o600;
+
+/// The contents of the regular file at `path`, unless it has more than `limit` bytes.
+///
+/// The buffer is allocated once, so a caller who wipes it leaves no copy of a secret.
+pub fn read(path: &Path, limit: usize) -> io::Result<Vec<u8>> {
+    let file = open(path, File::options().read(true))?;
+    let metadata = file.metadata()?;
+    if !metadata.is_file() {
+        return Err(io::Error::new(ErrorKind::InvalidInput, "it is not a file"));
+    }
+    let too_large = || {
+        io::Error::new(ErrorKind::FileTooLarge, format!("it is too long, at over {limit} bytes"))
+    };
+    if metadata.len() > limit as u64 {
+        return Err(too_large());
+    }
+    // The file may have grown since, and those in `/proc` give no length.
+    let mut bytes = Vec::with_capacity(metadata.len() as usize + 1);
+    file.take(limit as u64 + 1).read_to_end(&mut bytes)?;
+    if bytes.len() > limit { Err(too_large()) } else { Ok(bytes) }
+}
+
+/// Opens `path`, unless it is a named pipe, which could keep us waiting for ever.
+pub fn open(path: &Path, options: &OpenOptions) -> io::Result<File> {
+    let file = open_file_or_pipe(path, options)?;
+    if file.metadata()?.file_type().is_fifo() {
+        return Err(io::Error::new(ErrorKind::InvalidInput, "it is a named pipe, not a file"));
+    }
+    Ok(file)
+}
+
+/// Opens `path` without waiting for the other end of a pipe. One that has no writer reads as empty,
+/// and one that has no reader is an error.
+pub fn open_file_or_pipe(path: &Path, options: &OpenOptions) -> io::Result<File> {
+    let flags = OFlags::NONBLOCK | OFlags::NOCTTY;
+    let file = options.clone().custom_flags(flags.bits() as i32).open(path).map_err(|error| {
+        let is_pipe = path.metadata().is_ok_and(|found| found.file_type().is_fifo());
+        if is_pipe && error.kind() != ErrorKind::PermissionDenied {
+            io::Error::new(ErrorKind::InvalidInput, "it is a named pipe that nobody reads")
+        } else {
+            error
+        }
+    })?;
+    fcntl_setfl(&file, fcntl_getfl(&file)? - OFlags::NONBLOCK)?;
+    Ok(file)
+}
 
 /// Writes `contents` to `path`, durably and in one step. One process writes a path at a time.
 pub fn replace(path: &Path, contents: &[u8], mode: u32) -> io::Result<()> {

@@ -12,6 +12,7 @@ use safelog::DisplayRedacted;
 use serde_json::{Value, json};
 use tearless_daemon::{key_text, parse_address};
 use tearless_dir::key_file;
+use tearless_host::file;
 use tearless_host::file::PRIVATE;
 use tearless_proto::onion::ClientKey;
 use tor_hscrypto::pk::HsId;
@@ -105,6 +106,8 @@ fn read(path: &Path) -> Result<Key> {
         !path.to_string_lossy().contains(forms::ADD_ONION_PREFIX),
         "other users can see a key on the command line; put it in a file, or pipe it in with -"
     );
+    // A shell's `<(...)` is a pipe, but one among a service's files is a mistake.
+    let open = if path.is_dir() { file::open } else { file::open_file_or_pipe };
     let path = match [SECRET, PUBLIC].map(|name| path.join(name)) {
         _ if !path.is_dir() => path.to_owned(),
         [secret, public] if public.exists() && !secret.exists() => public,
@@ -116,7 +119,7 @@ fn read(path: &Path) -> Result<Key> {
     let filled = if path == Path::new("-") {
         fill(&mut io::stdin())
     } else {
-        File::open(&path).and_then(|mut file| fill(&mut file))
+        open(&path, File::options().read(true)).and_then(|mut file| fill(&mut file))
     };
     filled.with_context(|| format!("cannot read {path:?}"))?;
     Key::parse(bytes).map_err(|cause| anyhow!("{path:?} {cause}"))

@@ -5,7 +5,7 @@ use std::io::{self, ErrorKind, Read};
 use std::os::unix::fs::{MetadataExt, lchown};
 use std::path::{Path, PathBuf};
 
-use tearless_host::file::{PRIVATE, replace};
+use tearless_host::file::{PRIVATE, open, replace};
 use tearless_pass::{Unreadable, Wallet as Passes};
 use zeroize::Zeroizing;
 
@@ -19,7 +19,7 @@ const LEFT_OVER: &str = "tmp";
 /// Reading needs no lock, since the file is only ever replaced whole.
 pub(super) fn read(directory: &Path) -> Result<Passes, WalletError> {
     let path = directory.join(NAME);
-    let bytes = File::open(&path).and_then(|mut file| {
+    let bytes = open(&path, File::options().read(true)).and_then(|mut file| {
         let len = file.metadata()?.len().min(Passes::MAX_ENCODED_LEN as u64 + 1);
         let mut bytes = Zeroizing::new(vec![0; len as usize]);
         file.read_exact(&mut bytes).map(|()| bytes)

@@ -1,9 +1,10 @@
 //! Lists and reads a directory of small key files. An error says why, and where it can, the fix.
 
-use std::fs::{self, File};
-use std::io::{self, ErrorKind, Read};
+use std::fs;
+use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
+use tearless_host::file;
 use zeroize::Zeroizing;
 
 use crate::data_directory::why_unreadable;
@@ -25,18 +26,7 @@ pub(super) fn list(directory: &Path) -> Result<Vec<PathBuf>, String> {
 }
 
 pub(super) fn read(path: &Path) -> Result<Zeroizing<Vec<u8>>, String> {
-    let read = || {
-        // Opening a pipe would wait for ever.
-        if !fs::metadata(path)?.is_file() {
-            return Err(io::Error::other("it is not a file"));
-        }
-        let mut bytes = Zeroizing::new(Vec::with_capacity(MAX_BYTES + 1));
-        if File::open(path)?.take(MAX_BYTES as u64).read_to_end(&mut bytes)? == MAX_BYTES {
-            return Err(io::Error::other("it is too long for a key"));
-        }
-        Ok(bytes)
-    };
-    read().map_err(|error| explain(path, &error))
+    file::read(path, MAX_BYTES).map(Zeroizing::new).map_err(|error| explain(path, &error))
 }
 
 fn explain(path: &Path, error: &io::Error) -> String {

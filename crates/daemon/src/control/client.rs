@@ -1,6 +1,5 @@
 //! A controller that finds a running daemon by its torrc.
 
-use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpStream};
 use std::os::unix::ffi::OsStringExt;
@@ -157,9 +156,8 @@ fn chosen_port(auto: SocketAddr, config: &Control) -> Result<SocketAddr> {
         "\"ControlPort auto\" cannot be found without ControlPortWriteToFile; add that to the torrc \
          and restart the daemon",
     )?;
-    let (path, mut list) = (&file.path, Vec::new());
-    File::open(path)
-        .and_then(|file| file.take(MAX_BYTES).read_to_end(&mut list))
+    let path = &file.path;
+    let list = tearless_host::file::read(path, MAX_BYTES as usize)
         .map_err(|error| advise(&format!("read {path:?}"), &error))?;
     let found = files::tcp_ports(&String::from_utf8_lossy(&list)).find(|at| at.ip() == auto.ip());
     found.with_context(|| format!("{path:?} lists no port on {}; restart the daemon", auto.ip()))

@@ -3,7 +3,7 @@
 #[cfg(test)]
 mod tests;
 
-use super::reply::{Code, Line, Reply, unrecognized};
+use super::reply::{Code, Line, Reply, Size, unrecognized};
 use super::syntax::Command;
 use crate::config::current::{Candidate, Current, Refusal, reply_line};
 use crate::config::view::{self, SERVICES, View};
@@ -15,10 +15,13 @@ const MAX_CHANGES: usize = 10_000;
 /// GETCONF gives every value, or else names every unknown key.
 pub(super) fn get(command: &Command<'_>, current: &Current) -> Result<Reply, Reply> {
     let view = current.view();
-    let (mut lines, mut unknown) = (Vec::new(), Vec::new());
+    let (mut lines, mut unknown, mut size) = (Vec::new(), Vec::new(), Size::default());
     for key in command.words()? {
         match values(key, &view) {
-            Some(values) => lines.extend(values),
+            Some(values) => {
+                size.add(&values)?;
+                lines.extend(values);
+            }
             None => unknown.push(unrecognized("configuration key", key)),
         }
     }

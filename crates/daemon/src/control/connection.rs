@@ -1,7 +1,6 @@
 //! One controller, from its first byte to its last.
 
 use std::io;
-use std::sync::Arc;
 use std::time::Duration;
 
 use futures::FutureExt;
@@ -12,6 +11,7 @@ use zeroize::Zeroizing;
 
 use super::Server;
 use super::commands::{Session, Then};
+use super::events::Queued;
 use super::reader::{Reader, SHORT_COMMAND_BYTES};
 use super::reply::{Code, Reply};
 use super::syntax::Command;
@@ -43,7 +43,7 @@ pub(super) async fn serve(mut stream: impl AsyncRead + AsyncWrite + Unpin, serve
 async fn converse(
     stream: &mut (impl AsyncRead + AsyncWrite + Unpin),
     mut session: Session<'_>,
-    mut events: mpsc::Receiver<Arc<str>>,
+    mut events: mpsc::Receiver<Queued>,
 ) -> io::Result<()> {
     // One deadline for all of authentication: sending a byte at a time does not extend it.
     let deadline = Instant::now() + AUTHENTICATION_PATIENCE;
@@ -55,7 +55,7 @@ async fn converse(
             biased;
             () = sleep_until(deadline), if !is_trusted => return Err(io::ErrorKind::TimedOut.into()),
             Some(event) = events.recv() => {
-                send(stream, &event).await?;
+                send(stream, &event.text).await?;
                 burst = (burst + 1) % EVENTS_BETWEEN_COMMANDS;
                 match (burst == 0).then(|| reader.next(stream, limit).now_or_never()).flatten() {
                     Some(command) => command?,

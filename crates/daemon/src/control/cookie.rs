@@ -27,7 +27,8 @@ impl Cookie {
     }
 
     pub(super) fn read(path: &Path) -> io::Result<Self> {
-        let (mut file, mut cookie) = (File::open(path)?, Self(Box::default()));
+        let mut file = tearless_host::file::open(path, File::options().read(true))?;
+        let mut cookie = Self(Box::default());
         if file.metadata()?.len() != cookie.0.len() as u64 {
             return Err(io::Error::other("it is not 32 bytes long"));
         }

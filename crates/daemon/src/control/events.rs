@@ -3,13 +3,15 @@
 use std::sync::{Arc, Mutex, Weak};
 
 use tearless_host::lock;
-use tokio::sync::{Notify, mpsc};
+use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, mpsc};
 
 use super::reply::{Code, Line, Reply, unrecognized};
 use crate::logging::Severity;
 
 /// A controller that falls this many events behind is disconnected.
 pub(super) const MAX_QUEUED: usize = 1024;
+/// The same in bytes, since one event may hold a whole configuration or consensus.
+const MAX_QUEUED_BYTES: usize = 32 << 20;
 /// A stranger can cause these in any number. So they fill only half of a queue and are then left out,
 /// or a flood would cut off the controller that owns the services.
 const EXPENDABLE: [&str; 9] =
@@ -47,16 +49,29 @@ pub(crate) struct Events(Arc<Mutex<Vec<Weak<Subscription>>>>);
 /// One controller's choice of events.
 pub(super) struct Subscription {
     names: Mutex<Vec<&'static str>>,
-    queue: mpsc::Sender<Arc<str>>,
+    queue: mpsc::Sender<Queued>,
+    /// The bytes that the queue still has room for.
+    room: Arc<Semaphore>,
     overflow: Notify,
+}
+
+/// An event on its way to one controller.
+pub(super) struct Queued {
+    pub(super) text: Arc<str>,
+    _room: OwnedSemaphorePermit,
 }
 
 impl Events {
     /// A subscription to nothing as yet, and the events that it will bring.
-    pub(super) fn subscribe(&self) -> (Arc<Subscription>, mpsc::Receiver<Arc<str>>) {
+    pub(super) fn subscribe(&self) -> (Arc<Subscription>, mpsc::Receiver<Queued>) {
         let (queue, received) = mpsc::channel(MAX_QUEUED);
-        let subscription =
-            Arc::new(Subscription { names: Mutex::default(), queue, overflow: Notify::new() });
+        let room = Semaphore::new(MAX_QUEUED_BYTES).into();
+        let subscription = Arc::new(Subscription {
+            names: Mutex::default(),
+            queue,
+            room,
+            overflow: Notify::new(),
+        });
         let mut all = lock(&self.0);
         all.retain(|other| other.strong_count() > 0);
         all.push(Arc::downgrade(&subscription));
@@ -89,7 +104,7 @@ impl Events {
         }
         let text: Arc<str> = event().to_string().into();
         for subscription in subscribers {
-            if subscription.queue.try_send(text.clone()).is_err() {
+            if subscription.enqueue(text.clone()).is_none() {
                 subscription.overflow.notify_one();
             }
         }
@@ -152,6 +167,12 @@ impl Subscription {
         if detail(&earlier) != wanted {
             tracing::callsite::rebuild_interest_cache();
         }
+    }
+
+    /// Returns `None` if there is no room.
+    fn enqueue(&self, text: Arc<str>) -> Option<()> {
+        let room = self.room.clone().try_acquire_many_owned(text.len().try_into().ok()?).ok()?;
+        self.queue.try_send(Queued { text, _room: room }).ok()
     }
 
     /// Waits until an event has been lost for want of room.

@@ -29,7 +29,8 @@ impl Published {
         // So that a full disk does not stand in the way of every reload.
         let holds =
             |found: Vec<u8>| verify_slices_are_equal(&Zeroizing::new(found), contents).is_ok();
-        if self.0.as_ref() == file && file.is_some_and(|file| fs::read(&file.path).is_ok_and(holds))
+        if self.0.as_ref() == file
+            && file.is_some_and(|file| file::read(&file.path, contents.len()).is_ok_and(holds))
         {
             return Ok(());
         }

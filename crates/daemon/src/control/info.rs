@@ -5,10 +5,10 @@ use std::path::Path;
 
 use nix::unistd::{Uid, User};
 use rustix::process::{Resource, getrlimit};
-use tearless_host::Traffic;
+use tearless_host::{Traffic, file};
 
 use super::commands::{self, Session};
-use super::reply::{Code, Line, Reply, unrecognized};
+use super::reply::{Code, Line, Reply, Size, unrecognized};
 use super::{bare, circuits, configuration, descriptors, directory, events, news, signals, syntax};
 use crate::config::listen::Listen;
 use crate::daemon::Daemon;
@@ -16,8 +16,7 @@ use crate::daemon::services::Owner;
 use crate::listen::Kind;
 use crate::status;
 
-/// Some values are megabytes long, and a command may name each many times.
-const MAX_REPLY_LINES: usize = 1_000_000;
+const MAX_FINGERPRINT_BYTES: usize = 1024;
 
 enum Value {
     /// Sent as data if there are several.
@@ -146,7 +145,7 @@ const KEYS: &[Key] = &[
 
 /// Gives every value, or else names every unknown key.
 pub(super) fn get(names: &[&str], session: &Session<'_>) -> Result<Reply, Reply> {
-    let (mut lines, mut unknown, mut length) = (Vec::new(), Vec::new(), 0);
+    let (mut lines, mut unknown, mut size) = (Vec::new(), Vec::new(), Size::default());
     for name in names {
         let answer = |(key, _, value): &Key| {
             let rest = match key.strip_suffix('*') {
@@ -155,16 +154,16 @@ pub(super) fn get(names: &[&str], session: &Session<'_>) -> Result<Reply, Reply>
             };
             Some(value(&Query { daemon: &session.server.daemon, owner: session.owner, rest }))
         };
-        match KEYS.iter().find_map(answer).unwrap_or(Value::Unknown) {
+        let value = KEYS.iter().find_map(answer).unwrap_or(Value::Unknown);
+        if let Value::Lines(data) | Value::Data(data) = &value {
+            size.add(data)?;
+        }
+        match value {
             Value::Lines(data) if data.len() < 2 => {
                 lines.push(Line::Text(format!("{name}={}", data.concat())));
             }
             Value::Data(data) if data.is_empty() => lines.push(Line::Text(format!("{name}="))),
             Value::Lines(data) | Value::Data(data) => {
-                length += data.len();
-                if length > MAX_REPLY_LINES {
-                    return Err(Reply::new(Code::Failed, "The reply would be too long"));
-                }
                 lines.push(Line::Data(format!("{name}="), data));
             }
             Value::Missing(cause) => return Err(Reply::new(Code::Failed, cause)),
@@ -229,7 +228,8 @@ fn relay(query: &Query<'_>, is_wanted: impl Fn(&str, &[u8]) -> bool) -> Value {
 
 fn fingerprint(query: &Query<'_>) -> Value {
     let config = query.daemon.current.config();
-    let read = |_| std::fs::read_to_string(config.data_directory.join("fingerprint")).ok();
+    let path = config.data_directory.join("fingerprint");
+    let read = |_| String::from_utf8(file::read(&path, MAX_FINGERPRINT_BYTES).ok()?).ok();
     let file = config.relay.as_ref().and_then(read).unwrap_or_default();
     file.split_whitespace().nth(1).map_or(NOT_A_RELAY, text)
 }

@@ -57,6 +57,31 @@ impl Reply {
     }
 }
 
+/// Bounds a reply to a command that may name one long value any number of times.
+///
+/// The longest value is not counted. It is no longer than what the daemon holds anyway, and there
+/// would be no other way to get it.
+#[derive(Default)]
+pub(super) struct Size {
+    total: usize,
+    longest: usize,
+}
+
+impl Size {
+    const MAX_BYTES: usize = 16 << 20;
+
+    /// Counts the lines of one more value, and refuses the command if they are too much.
+    pub(super) fn add(&mut self, lines: &[String]) -> Result<(), Reply> {
+        let bytes = lines.iter().map(|line| size_of::<String>() + line.len()).sum();
+        self.total += bytes;
+        self.longest = self.longest.max(bytes);
+        if self.total - self.longest > Self::MAX_BYTES {
+            return Err(Reply::new(Code::Failed, "The reply would be too long"));
+        }
+        Ok(())
+    }
+}
+
 /// tor's words for a name that it does not know.
 pub(super) fn unrecognized(what: &str, name: &str) -> String {
     format!("Unrecognized {what} {}", crate::torrc::quote(name))

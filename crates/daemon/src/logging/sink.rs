@@ -45,7 +45,10 @@ impl Sink {
                 syslog(SYSLOG_SOCKET.into(), tag.as_deref()).context("Cannot open syslog")?
             }
             Destination::File(path) => {
-                let file = OpenOptions::new().append(true).create(true).mode(0o640).open(path);
+                let file = tearless_host::file::open_file_or_pipe(
+                    path,
+                    OpenOptions::new().append(true).create(true).mode(0o640),
+                );
                 Output::File(file.with_context(|| {
                     format!(
                         "Cannot open the log {path:?}; its directory must exist and be writable"

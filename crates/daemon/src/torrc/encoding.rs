@@ -12,6 +12,11 @@ const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 const DOS_END_OF_FILE: u8 = 0x1a;
 
 pub(super) fn read_file(path: &Path) -> io::Result<Vec<u8>> {
+    read_all(tearless_host::file::open(path, File::options().read(true))?)
+}
+
+/// Waits for the pipe's writer, so it is only for a path that the command line names, at the start.
+pub(super) fn read_pipe(path: &Path) -> io::Result<Vec<u8>> {
     read_all(File::open(path)?)
 }
 

@@ -38,7 +38,7 @@ pub(crate) fn write(path: &Path, lines: &[String]) -> io::Result<()> {
 
 /// Under the name that tor would give it.
 fn back_up(path: &Path, mode: u32) -> io::Result<()> {
-    let old = fs::read(path)?;
+    let old = super::encoding::read_file(path)?;
     if old.starts_with(HEADER.as_bytes()) {
         return Ok(());
     }

@@ -1,11 +1,12 @@
 //! Directory documents on disk. Nothing here is trusted: all of it is verified again when read.
 
-use std::fs;
 use std::path::PathBuf;
 
 use tearless_host::file;
 
 /// The first line of every file. A file with another is ignored, and downloaded again.
+/// The public network's microdescriptors take about an eighth of this.
+const MAX_BYTES: usize = 256 << 20;
 const HEADER: &[u8] = b"tearless-cache 1\n";
 
 /// The files have their own names, so that tor can use the same directory again.
@@ -35,7 +36,7 @@ impl Cache {
     }
 
     pub(super) fn read_bytes(&self, entry: Entry) -> Vec<u8> {
-        let mut bytes = fs::read(self.path(entry)).unwrap_or_default();
+        let mut bytes = file::read(&self.path(entry), MAX_BYTES).unwrap_or_default();
         bytes.drain(..if bytes.starts_with(HEADER) { HEADER.len() } else { bytes.len() });
         bytes
     }

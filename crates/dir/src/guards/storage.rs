@@ -15,6 +15,8 @@ use super::GuardsError;
 
 const NAME: &str = "tearless-guards.json";
 const VERSION: u64 = 1;
+/// A full sample of guards takes some tens of kilobytes.
+const MAX_BYTES: usize = 16 << 20;
 
 /// Holds the state in memory for the algorithm, so that it never waits for the disk.
 #[derive(Clone)]
@@ -30,12 +32,12 @@ struct Inner {
 impl Storage {
     pub(super) fn open(directory: &Path) -> Result<Self, GuardsError> {
         let path = directory.join(NAME);
-        let state = match fs::read(&path) {
+        let state = match file::read(&path, MAX_BYTES) {
             Ok(bytes) => read(&path, &bytes)?,
             Err(error) if error.kind() == ErrorKind::NotFound => Value::Null,
             Err(error) => {
                 return Err(GuardsError(format!(
-                    "Cannot read {path:?}: {error}. Check its owner."
+                    "Cannot read {path:?}: {error}. Check the file and its owner."
                 )));
             }
         };

@@ -27,6 +27,8 @@ use zeroize::Zeroizing;
 use log::Log;
 
 const DIRECTORY: &str = "onion_pass";
+/// Above the longest file of keys, which has 255 of them.
+const MAX_KEYS_BYTES: usize = 64 * 1024;
 const KEYS: &str = "keys";
 
 /// Why the keys cannot be loaded or changed.
@@ -219,7 +221,7 @@ impl Keys {
     fn load(directory: &Path, service: ServiceId, policy: Policy) -> Result<Self, StoreError> {
         let path = directory.join(KEYS);
         let none = Self { ring: KeyRing::new(service, policy), logs: Vec::new() };
-        let bytes = match fs::read(&path) {
+        let bytes = match file::read(&path, MAX_KEYS_BYTES) {
             Ok(bytes) => Zeroizing::new(bytes),
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(none),
             Err(error) => return Err(StoreError::Io(path, error)),

@@ -5,7 +5,6 @@
 //! restart, and when the clock has been set back.
 
 use std::collections::BTreeMap;
-use std::fs;
 use std::path::PathBuf;
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex};
@@ -22,6 +21,7 @@ use crate::introduction::{Listing, kept};
 
 const FILE: &str = "revisions";
 const FIRST_LINE: &str = "tearless-revisions 1";
+const MAX_FILE_BYTES: usize = 4096;
 /// Both current periods, and the one before.
 const PERIODS_KEPT: usize = 3;
 /// After this long an edition is signed anew, so that its certificates are fresh.
@@ -98,7 +98,8 @@ impl Revisions {
     /// The file is only an aid. If it is missing or damaged, the clock decides.
     pub(super) fn open(service_directory: Option<&std::path::Path>) -> Self {
         let path = service_directory.and_then(kept::directory).map(|kept| kept.join(FILE));
-        let text = path.as_ref().and_then(|path| fs::read_to_string(path).ok());
+        let text = path.as_ref().and_then(|path| file::read(path, MAX_FILE_BYTES).ok());
+        let text = text.and_then(|bytes| String::from_utf8(bytes).ok());
         Self { last: text.as_deref().and_then(parse).unwrap_or_default(), path }
     }
 

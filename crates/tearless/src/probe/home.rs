@@ -30,7 +30,10 @@ impl Home {
 
     fn lock_or_copy(path: PathBuf) -> Result<Self> {
         DirBuilder::new().recursive(true).mode(0o700).create(&path)?;
-        let lock = File::options().append(true).create(true).mode(0o600).open(path.join("lock"))?;
+        let lock = tearless_host::file::open(
+            &path.join("lock"),
+            File::options().append(true).create(true).mode(0o600),
+        )?;
         match lock.try_lock() {
             Ok(()) => Ok(Self::Locked { path, _lock: lock }),
             Err(TryLockError::WouldBlock) => {
@@ -65,6 +68,7 @@ fn copy_files(from: &Path, to: &Path) -> io::Result<()> {
     for entry in fs::read_dir(from)? {
         let entry = entry?;
         if entry.file_name().as_encoded_bytes().starts_with(b"tearless-")
+            && entry.path().is_file()
             && let Err(error) = fs::copy(entry.path(), to.join(entry.file_name()))
             // The other probe's temporary files come and go.
             && error.kind() != ErrorKind::NotFound

@@ -1,18 +1,22 @@
 //! The daemon under the kernel's limits on memory and CPU time, against a torrc and local peers
 //! that never end. It needs no network.
 
-use std::fs;
+use std::cell::RefCell;
+use std::fs::{self, DirBuilder, File};
 use std::io::{ErrorKind, Read, Write};
 use std::net::TcpListener;
+use std::os::unix::fs::DirBuilderExt;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::sync::LazyLock;
 use std::time::Duration;
 
+use rustix::fs::{CWD, Mode, mkfifoat};
 use tearless_lab::Scratch;
 
 use crate::harness::{PATIENCE, TEARLESS, eventually};
+use crate::operating::ask;
 
 const MEBIBYTES: usize = 64;
 const CPU_SECONDS: u32 = 60;
@@ -118,4 +122,87 @@ fn silent_slow_and_endless_control_and_socks_peers_are_dropped() {
     let mut reply = String::new();
     open("control", b"AUTHENTICATE\nQUIT\n").read_to_string(&mut reply).unwrap();
     assert!(reply.starts_with("250 OK"), "{reply}");
+}
+
+#[test]
+fn a_reply_that_repeats_a_long_value_is_refused_and_the_daemon_goes_on() {
+    let scratch = Scratch::new().unwrap();
+    let lines = "SocksPort 0\nDisableNetwork 1\nControlSocket @/data/control";
+    let daemon = capped(MEBIBYTES, scratch.path(), lines).stdout(Stdio::null()).spawn();
+    let (_daemon, socket) = (Running(daemon.unwrap()), scratch.path().join("data/control"));
+    eventually(|| UnixStream::connect(&socket).is_ok());
+    let value = "a".repeat(900_000);
+    assert!(ask(&socket, &format!("SETCONF ContactInfo={value}")).contains("250 OK\n250 OK"));
+    for (command, key) in [("GETINFO", " config-text"), ("GETCONF", " ContactInfo")] {
+        let refusal = ask(&socket, &format!("{command}{}", key.repeat(1000)));
+        assert!(refusal.contains("551 The reply would be too long"), "{refusal:.200}");
+        assert_eq!(ask(&socket, &format!("{command}{key}{key}")).matches(&value).count(), 2);
+    }
+}
+
+#[test]
+fn a_pipe_or_a_huge_file_in_place_of_any_of_ours_is_refused_at_once() {
+    let lines = format!(
+        "SocksPort 0\nDisableNetwork 1\nPidFile @/pid\nLog notice stdout\nLog warn file @/log\n\
+         %include @/more\n__OwningControllerProcess {}\nHiddenServiceDir @/keys\n\
+         HiddenServicePort 80\nHiddenServiceOnionPass pow",
+        std::process::id()
+    );
+    let that_are_read = [
+        "keys/hs_ed25519_secret_key",
+        "keys/hs_ed25519_public_key",
+        "keys/hostname",
+        "keys/onion_pass/keys",
+        "data/tearless-guards.json",
+        "more",
+    ];
+    let pipes = that_are_read.into_iter().chain(["data/lock", "pid", "log"]);
+    let huge_files = that_are_read.map(|name| (name, false));
+    for (name, is_pipe) in pipes.map(|name| (name, true)).chain(huge_files) {
+        let scratch = Scratch::new().unwrap();
+        let (home, path) = (scratch.path(), scratch.path().join(name));
+        DirBuilder::new().recursive(true).mode(0o700).create(path.parent().unwrap()).unwrap();
+        if name != "more" {
+            fs::write(home.join("more"), "").unwrap();
+        }
+        if name == "keys/hs_ed25519_public_key" {
+            let secret = [&b"== ed25519v1-secret: type0 ==\0\0\0"[..], &[64; 64]].concat();
+            fs::write(home.join("keys/hs_ed25519_secret_key"), secret).unwrap();
+        }
+        if is_pipe {
+            mkfifoat(CWD, &path, Mode::RUSR | Mode::WUSR).unwrap();
+        } else {
+            File::create(&path).unwrap().set_len(10 << 30).unwrap();
+        }
+        let output = File::create(home.join("output")).unwrap();
+        let mut command = capped(MEBIBYTES, home, &lines);
+        command.stdout(output.try_clone().unwrap()).stderr(output);
+        let daemon = RefCell::new(Running(command.spawn().unwrap()));
+        eventually(|| daemon.borrow_mut().0.try_wait().unwrap().is_some());
+        let text = fs::read_to_string(home.join("output")).unwrap();
+        let cause = if is_pipe { "named pipe" } else { " over " };
+        let explains = |line: &str| line.contains(name) && line.contains(cause);
+        assert!(text.lines().any(explains), "{name}: {text}");
+        assert_eq!(daemon.borrow_mut().0.wait().unwrap().code(), Some(1), "{name}");
+    }
+}
+
+#[test]
+fn pipes_that_appear_later_do_not_hang_a_reload() {
+    let scratch = Scratch::new().unwrap();
+    let lines = "SocksPort 0\nDisableNetwork 1\nControlSocket @/data/control\n\
+                 HiddenServiceDir @/keys\nHiddenServicePort 80";
+    let output = File::create(scratch.path().join("output")).unwrap();
+    let daemon = capped(MEBIBYTES, scratch.path(), lines).stdout(output).spawn();
+    let (_daemon, socket) = (Running(daemon.unwrap()), scratch.path().join("data/control"));
+    eventually(|| UnixStream::connect(&socket).is_ok());
+    ask(&socket, "GETINFO version");
+    for (name, warning) in
+        [("keys/hs_ed25519_secret_key", "is missing or unusable"), ("torrc", "named pipe")]
+    {
+        fs::remove_file(scratch.path().join(name)).unwrap();
+        mkfifoat(CWD, scratch.path().join(name), Mode::RUSR | Mode::WUSR).unwrap();
+        ask(&socket, "SIGNAL RELOAD");
+        eventually(|| fs::read_to_string(scratch.path().join("output")).unwrap().contains(warning));
+    }
 }

@@ -24,7 +24,7 @@ const OFFLINE: &str = "DisableNetwork 1\nDirAuthority absent orport=1 \
     bbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbb\n";
 
 /// Runs `tearless` in `directory` to its end. Gives all that it wrote, as `Err` if it failed.
-fn tearless(
+pub(crate) fn tearless(
     directory: &Path,
     arguments: &[impl AsRef<OsStr>],
     input: &str,
@@ -40,7 +40,7 @@ fn tearless(
 }
 
 /// The lines that answer `commands`, on a control socket with no authentication.
-fn ask(socket: &Path, commands: &str) -> String {
+pub(crate) fn ask(socket: &Path, commands: &str) -> String {
     let mut control = UnixStream::connect(socket).unwrap();
     control.set_read_timeout(Some(PATIENCE)).unwrap();
     write!(control, "AUTHENTICATE\r\n{commands}\r\nQUIT\r\n").unwrap();
@@ -52,21 +52,26 @@ fn pid_in(file: &Path) -> Option<Pid> {
 }
 
 /// A daemon whose torrc the test edits.
-struct Reloadable {
-    daemon: Daemon,
+pub(crate) struct Reloadable {
+    pub(crate) daemon: Daemon,
     torrc: std::path::PathBuf,
-    pid: Pid,
+    pub(crate) pid: Pid,
 }
 
 impl Reloadable {
-    fn start(scene: &Scene, implementation: Implementation, name: &str, lines: &[String]) -> Self {
+    pub(crate) fn start(
+        scene: &Scene,
+        implementation: Implementation,
+        name: &str,
+        lines: &[String],
+    ) -> Self {
         let pid_file = scene.path(&format!("{name}.pid"));
         let lines = [&[format!("PidFile {}", quote(&pid_file))], lines].concat();
         let daemon = scene.daemon(implementation, name, &lines);
         Self { daemon, torrc: scene.path(name).join("torrc"), pid: pid_in(&pid_file).unwrap() }
     }
 
-    fn edit(&self, change: impl FnOnce(String) -> String) {
+    pub(crate) fn edit(&self, change: impl FnOnce(String) -> String) {
         fs::write(&self.torrc, change(fs::read_to_string(&self.torrc).unwrap())).unwrap();
     }
 
@@ -78,7 +83,7 @@ impl Reloadable {
         eventually(|| count() > before);
     }
 
-    fn reload(&self) {
+    pub(crate) fn reload(&self) {
         self.reload_until("Read configuration file \"");
     }
 }

@@ -178,3 +178,15 @@ async fn a_flood_of_circuits_neither_cuts_a_controller_off_nor_holds_up_its_comm
     }
     assert!(seen[..100].contains(&"250 OK".to_owned()) && seen.len() < events::MAX_QUEUED);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_few_long_events_are_too_many_for_a_controller_that_does_not_read() {
+    let port = Port::open();
+    let (_stream, serving) = port.subscribe("CONF_CHANGED").await;
+    let began = tokio::time::Instant::now();
+    for _ in 0..40 {
+        port.server.daemon.events.configuration_changed(vec!["a".repeat(1 << 20)]);
+    }
+    serving.await.unwrap();
+    assert_eq!(began.elapsed(), Duration::ZERO);
+}

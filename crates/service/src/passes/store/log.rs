@@ -66,7 +66,7 @@ impl Log {
     }
 
     fn load(path: PathBuf, key: &Arc<Key>) -> io::Result<Self> {
-        let mut file = File::options().read(true).write(true).open(&path)?;
+        let mut file = file::open(&path, File::options().read(true).write(true))?;
         let header = restore(&mut file, key).map_err(|error| match error.kind() {
             ErrorKind::UnexpectedEof => io::Error::other("it is truncated"),
             _ => error,
