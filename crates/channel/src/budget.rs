@@ -1,14 +1,27 @@
-//! One limit on the data that waits to be read or sent, in all streams and links.
+//! What all circuits of a daemon may hold together: queued data, and for visitors, sockets and
+//! circuits.
 //!
 //! Flow control bounds each stream, but a peer can open many. Past the limit, the circuits whose
 //! data has waited longest are destroyed, which spares those that keep up.
 
-use std::collections::BTreeMap;
+mod places;
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BinaryHeap};
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Instant;
 
-use tearless_host::lock;
+use tearless_host::{Occasional, descriptors, lock};
+
+pub(crate) use places::Activity;
+pub use places::Place;
+use places::Places;
+
+/// How much of the limit there must be for each circuit and stream of a visitor. An idle one takes
+/// about half of that, which is not counted as queued data.
+const BYTES_PER_CIRCUIT: usize = 16 * 1024;
+const BYTES_PER_STREAM: usize = 8 * 1024;
 
 /// Something that holds memory for circuits.
 pub(crate) trait Sheddable: Send + Sync {
@@ -26,27 +39,73 @@ pub struct Budget {
     next_ticket: AtomicU64,
     /// Those who hold data, by ticket.
     holders: Mutex<BTreeMap<u64, Weak<dyn Sheddable>>>,
+    warning: Occasional,
+    visitors_sockets: Places,
+    visitors_circuits: Places,
 }
 
 impl Budget {
     /// A budget of `limit` bytes, none of them used.
     pub fn new(limit: usize) -> Arc<Self> {
-        Arc::new(Self { limit, used: 0.into(), next_ticket: 0.into(), holders: Mutex::default() })
+        Arc::new(Self {
+            limit,
+            used: 0.into(),
+            next_ticket: 0.into(),
+            holders: Mutex::default(),
+            warning: Occasional::default(),
+            visitors_sockets: Places::default(),
+            visitors_circuits: Places::default(),
+        })
     }
 
-    /// Sheds holders until the budget is met. The caller must hold none of their locks.
+    /// Sheds holders if the limit is exceeded. The caller must hold none of their locks.
     pub(crate) fn enforce(&self) {
-        while self.used.load(Ordering::Relaxed) > self.limit {
-            let holders: Vec<_> = lock(&self.holders).values().filter_map(Weak::upgrade).collect();
-            let oldest = holders
-                .iter()
-                .filter_map(|holder| Some((holder.oldest()?, holder)))
-                .min_by_key(|entry| entry.0);
-            if !oldest.is_some_and(|(_, holder)| holder.shed()) {
-                return;
-            }
-            tracing::debug!("Over the memory limit: dropped the circuit with the oldest data.");
+        if self.used.load(Ordering::Relaxed) <= self.limit {
+            return;
         }
+        let holders: Vec<_> = lock(&self.holders).values().filter_map(Weak::upgrade).collect();
+        let ranked = |index: usize| Some(Reverse((holders[index].oldest()?, index)));
+        let mut by_age: BinaryHeap<_> = (0..holders.len()).filter_map(ranked).collect();
+        // A tenth more than is needed, or a peer could have us rank all holders for each cell.
+        while self.used.load(Ordering::Relaxed) > self.limit - self.limit / 10
+            && let Some(Reverse((_, index))) = by_age.pop()
+        {
+            if holders[index].shed() {
+                by_age.extend(ranked(index));
+            }
+        }
+        if self.warning.is_due() {
+            tracing::warn!(
+                "More than {} MiB of data waits to be read or sent, so the circuits with the oldest \
+                 are destroyed. Look for a program that does not read, or raise MaxMemInQueues.",
+                self.limit >> 20
+            );
+        }
+    }
+
+    pub(crate) async fn claim_socket(
+        &self,
+        circuit: u64,
+        activity: Arc<Activity>,
+    ) -> Option<Place> {
+        self.visitors_sockets.claim(circuit, activity, self.max_sockets()).await
+    }
+
+    pub(crate) async fn claim_circuit(
+        &self,
+        circuit: u64,
+        activity: Arc<Activity>,
+    ) -> Option<Place> {
+        self.visitors_circuits.claim(circuit, activity, self.limit / BYTES_PER_CIRCUIT).await
+    }
+
+    /// Takes sockets from visitors if they have more than is now left for them.
+    pub async fn reclaim_sockets(&self) {
+        self.visitors_sockets.shrink_to(self.max_sockets()).await;
+    }
+
+    fn max_sockets(&self) -> usize {
+        descriptors::for_visitors().min(self.limit / BYTES_PER_STREAM)
     }
 }
 
@@ -55,6 +114,8 @@ pub(crate) struct Account {
     budget: Arc<Budget>,
     holder: Weak<dyn Sheddable>,
     bytes: usize,
+    /// Holdings below this are left out, so that a holder that keeps up takes no shared lock.
+    negligible: usize,
     /// While it holds data: its key among the holders, and since when.
     ticket: Option<(u64, Instant)>,
     /// How many bytes must have left, in all, before that time is renewed.
@@ -62,11 +123,18 @@ pub(crate) struct Account {
 }
 
 impl Account {
-    /// Holdings below this are left out, so that a circuit that keeps up takes no shared lock.
-    const NEGLIGIBLE: usize = 64 * 1024;
-
+    /// An account for a link.
     pub(crate) fn new(budget: Arc<Budget>, holder: Weak<dyn Sheddable>) -> Self {
-        Self { budget, holder, bytes: 0, ticket: None, renewal: 0 }
+        Self { budget, holder, bytes: 0, negligible: 64 * 1024, ticket: None, renewal: 0 }
+    }
+
+    /// Little is left out of a circuit's account, since one visitor may have thousands of them.
+    pub(crate) fn for_circuit(budget: Arc<Budget>, holder: Weak<dyn Sheddable>) -> Self {
+        Self { budget, holder, bytes: 0, negligible: 4 * 1024, ticket: None, renewal: 0 }
+    }
+
+    pub(crate) fn budget(&self) -> Arc<Budget> {
+        self.budget.clone()
     }
 
     /// About when the holder's oldest data came.
@@ -87,7 +155,7 @@ impl Account {
     }
 
     pub(crate) fn set(&mut self, bytes: usize) {
-        let bytes = if bytes < Self::NEGLIGIBLE { 0 } else { bytes };
+        let bytes = if bytes < self.negligible { 0 } else { bytes };
         if bytes == self.bytes {
             return;
         }

@@ -18,7 +18,7 @@ use tearless_proto::relay::{Answer, Begin, Command, EndReason};
 use tor_hscrypto::pk::HsId;
 
 use crate::Error;
-use crate::budget::Budget;
+use crate::budget::{Budget, Place};
 use crate::events::CircuitStatus;
 use crate::link::Link;
 pub use list::CircuitList;
@@ -185,6 +185,23 @@ impl Circuit {
     /// Destroys the circuit now, with its streams.
     pub fn close(&self) {
         self.0.shared.end(Error::Closed);
+    }
+
+    /// A place among the circuits of all visitors, if need be that of the idlest.
+    pub async fn claim_place(&self) -> Option<Place> {
+        let shared = &self.0.shared;
+        shared.activity.note(tearless_host::now());
+        shared.budget().claim_circuit(self.id(), shared.activity.clone()).await
+    }
+
+    /// How long it is since a stream of it carried data to or from a socket, or was finished.
+    pub fn idle_time(&self) -> std::time::Duration {
+        self.0.shared.activity.idle_time(tearless_host::now())
+    }
+
+    /// Whether the other end owes us a SENDME, and so may still lack much of our data.
+    pub fn awaits_acknowledgement(&self) -> bool {
+        lock(&self.0.shared.state).circuit.awaits_acknowledgement()
     }
 
     /// Sends a message to the last hop, and returns the body of its `reply`.

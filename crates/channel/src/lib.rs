@@ -12,7 +12,7 @@ pub mod http;
 pub mod link;
 mod splice;
 
-pub use budget::Budget;
+pub use budget::{Budget, Place};
 pub use circuit::{Circuit, CircuitList, Plan, Role, Stream};
 pub use error::Error;
 pub use events::Phase;

@@ -8,17 +8,22 @@ use std::time::Duration;
 
 use tearless_host::Meter;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, ReadBuf};
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 
-use crate::Stream;
+use crate::{Error, Stream};
 
 const CHUNK: usize = 32 * 1024;
 /// After the stream ends, we discard the socket's input for up to this long and this many bytes.
 /// Closing it with input unread would reset it, and lose the data that we last wrote.
 const LINGER: Duration = Duration::from_secs(30);
 const LINGER_BYTES: u64 = 1 << 20;
-/// How long the socket may refuse what is left of a stream that has ended.
+/// How long the socket may refuse what is left of a stream that has ended cleanly.
 const STALL: Duration = Duration::from_secs(5 * 60);
+/// In place of those times, when there is nothing to lose: the stream is cut short anyway, or all that
+/// we wrote has reached the other socket.
+const BRIEFLY: Duration = Duration::from_secs(1);
+/// Any socket takes this much, though its owner never reads.
+const LEAST_WINDOW: usize = 16 * 1024;
 
 /// Copies both ways, each at the pace of its reader, until both are done.
 ///
@@ -30,7 +35,7 @@ pub async fn splice(socket: impl AsyncRead + AsyncWrite, stream: &Stream, meter:
     let mut outward = pin!(async {
         while let Some(chunk) = next_chunk(&mut reader).await {
             meter.note_read(chunk.len());
-            if stream.write_all(&chunk).await.is_err() {
+            if send(stream, chunk).await.is_err() {
                 let mut rest = reader.take(LINGER_BYTES);
                 return tokio::io::copy(&mut rest, &mut tokio::io::sink()).await.ok()
                     != Some(LINGER_BYTES);
@@ -39,27 +44,46 @@ pub async fn splice(socket: impl AsyncRead + AsyncWrite, stream: &Stream, meter:
         let _already_over = stream.finish().await;
         true
     });
+    // Says how long to linger.
     let mut inward = pin!(async {
-        while let Ok(chunk) = stream.read_up_to(CHUNK).await
-            && !chunk.is_empty()
-        {
+        let mut written = 0usize;
+        let is_clean = loop {
+            let chunk = match stream.read_up_to(CHUNK).await {
+                Ok(chunk) if !chunk.is_empty() => chunk,
+                end => break end.is_ok(),
+            };
             meter.note_written(chunk.len());
-            // A socket that refuses writes will end the other direction, once that is read out.
-            let mut write = pin!(writer.write_all(&chunk));
-            while timeout(STALL, &mut write).await.is_err() {
-                if stream.has_ended() {
-                    return;
-                }
+            written = written.saturating_add(chunk.len());
+            let _charged = stream.in_transit(chunk.len());
+            tokio::select! {
+                biased;
+                // A socket that refuses writes will end the other direction, once that is read out.
+                _ = writer.write_all(&chunk) => {}
+                () = async { Box::pin(give_up_on_socket(stream)).await } => return Duration::ZERO,
             }
-        }
+        };
         let _closed = writer.shutdown().await;
+        if is_clean && written > LEAST_WINDOW { LINGER } else { BRIEFLY }
     });
     tokio::select! {
         stopped = &mut outward => match stopped {
-            true => inward.await,
+            true => drop(inward.await),
             false => drop(timeout(LINGER, inward).await),
         },
-        () = &mut inward => drop(timeout(LINGER, outward).await),
+        linger = &mut inward => drop(timeout(linger, outward).await),
+    }
+}
+
+async fn send(stream: &Stream, chunk: Vec<u8>) -> Result<(), Error> {
+    let _charged = stream.in_transit(chunk.len());
+    stream.write_all(&chunk).await
+}
+
+/// Waits until a write that the socket does not take is no longer worth waiting for.
+async fn give_up_on_socket(stream: &Stream) {
+    stream.ended().await;
+    if timeout(STALL, stream.broken()).await.is_ok() && !stream.was_shed() {
+        sleep(BRIEFLY).await;
     }
 }
 

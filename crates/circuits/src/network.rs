@@ -210,6 +210,11 @@ impl Network {
         &self.0.config
     }
 
+    /// What its circuits may hold together.
+    pub fn budget(&self) -> &Budget {
+        &self.0.context.budget
+    }
+
     /// The time of day.
     pub fn now(&self) -> SystemTime {
         self.0.config.host.clock.now()

@@ -39,15 +39,17 @@ impl Shelf<'_> {
     /// What the directory holds, unchecked. The caller reports what it turns out to be.
     pub async fn fetch(&self, pace: &Pace) -> Result<Vec<u8>, Error> {
         self.report(TransferStep::Requested);
-        let path = format!("/tor/hs/3/{}", BASE64_NOPAD.encode(self.blinded_id.as_ref()));
-        let fetch = async {
-            let circuit = self.reach(Role::ClientDirectory, pace).await?;
-            pace.step(EXCHANGE_HOPS, http::get(&circuit, &path, &[], Descriptor::MAX_LEN)).await
-        };
-        fetch.await.inspect_err(|error| match error {
+        self.fetch_unreported(pace).await.inspect_err(|error| match error {
             Error::Status(404) => self.report(TransferStep::NotFound),
             _ => self.report(TransferStep::FetchFailed(error.clone())),
         })
+    }
+
+    /// The same on the wire, but listeners do not hear of it.
+    pub async fn fetch_unreported(&self, pace: &Pace) -> Result<Vec<u8>, Error> {
+        let path = format!("/tor/hs/3/{}", BASE64_NOPAD.encode(self.blinded_id.as_ref()));
+        let circuit = self.reach(Role::ClientDirectory, pace).await?;
+        pace.step(EXCHANGE_HOPS, http::get(&circuit, &path, &[], Descriptor::MAX_LEN)).await
     }
 
     /// Sends a descriptor over a circuit from [`Self::reach`].

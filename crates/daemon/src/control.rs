@@ -94,5 +94,5 @@ pub(crate) async fn accept(socket: Arc<Socket>, daemon: Arc<Daemon>, config: Arc
         let server = server.clone();
         Some(async move { connection::serve(stream, &server).await })
     };
-    socket.serve(answer).await;
+    socket.serve(server.daemon.network.budget(), answer).await;
 }

@@ -10,8 +10,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
+use tearless_channel::Budget;
 use tearless_client::{Client, Listener};
-use tearless_host::Connection;
+use tearless_host::{Connection, descriptors};
 use tokio::net::{TcpListener, TcpSocket, UnixListener};
 use tokio::sync::Semaphore;
 
@@ -35,7 +36,8 @@ impl Kind {
     /// For each listener, so that strangers who fill a TCP port leave a private socket usable.
     pub(crate) fn max_connections(self) -> usize {
         match self {
-            Self::Socks => Semaphore::MAX_PERMITS,
+            // Applications must leave the reserve alone, and some descriptors for visitors.
+            Self::Socks => (descriptors::unreserved() / 8 * 7).min(Semaphore::MAX_PERMITS),
             Self::Control => 128,
             Self::Metrics | Self::Status => 32,
         }
@@ -104,9 +106,11 @@ impl Socket {
     }
 
     /// For ever, runs what `answer` makes of each connection and its source, each in its own task.
-    /// A connection is closed if that is nothing, or if there are too many.
+    /// A connection is closed if that is nothing, or if there are too many. If descriptors are
+    /// short, it takes one from a visitor.
     pub(crate) async fn serve<F: Future<Output = ()> + Send + 'static>(
         &self,
+        budget: &Budget,
         answer: impl Fn(Connection, Option<IpAddr>) -> Option<F>,
     ) {
         let (Self { kind, bound, places, .. }, mut warned) = (self, false);
@@ -121,9 +125,11 @@ impl Socket {
                 continue;
             };
             warned = false;
+            let descriptor = descriptors::Held::count();
+            budget.reclaim_sockets().await;
             tokio::spawn(async move {
                 work.await;
-                drop(place);
+                drop((place, descriptor));
             });
         }
     }
@@ -152,7 +158,13 @@ impl Socket {
     }
 
     /// Hands connections to the client for ever.
-    pub(crate) async fn serve_socks(&self, client: &Client, flags: Listener, policy: &SocksPolicy) {
+    pub(crate) async fn serve_socks(
+        &self,
+        budget: &Budget,
+        client: &Client,
+        flags: Listener,
+        policy: &SocksPolicy,
+    ) {
         let answer = |socket, peer: Option<IpAddr>| {
             if let Some(peer) = peer.filter(|peer| !policy.permits(*peer)) {
                 tracing::info!("SocksPolicy refuses {}.", safelog::sensitive(peer));
@@ -165,7 +177,7 @@ impl Socket {
                 }
             })
         };
-        self.serve(answer).await;
+        self.serve(budget, answer).await;
     }
 }
 

@@ -33,7 +33,7 @@ pub(crate) async fn accept(socket: Arc<Socket>, daemon: Arc<Daemon>, config: Arc
             drop(answer(stream, is_local, || series::render(&daemon)).await);
         })
     };
-    socket.serve(answer).await;
+    socket.serve(daemon.network.budget(), answer).await;
 }
 
 async fn answer(

@@ -4,8 +4,10 @@
 mod background;
 mod backoff;
 mod clock;
+pub mod descriptors;
 pub mod file;
 mod meter;
+mod occasional;
 mod throttle;
 mod transport;
 
@@ -15,6 +17,7 @@ pub use background::{Priority, in_background};
 pub use backoff::Backoff;
 pub use clock::{Clock, Jump};
 pub use meter::{Meter, Traffic};
+pub use occasional::Occasional;
 pub use throttle::{Bandwidth, Throttle};
 pub use transport::{Connection, Duplex, Host, Incoming, OutboundAddresses, Transport};
 

@@ -12,14 +12,21 @@ use tearless_host::{Backoff, Connection, lock};
 use tearless_proto::relay::EndReason;
 use tokio::io::AsyncWriteExt;
 use tokio::net::{UnixStream, lookup_host};
+use tokio::sync::Semaphore;
 use tokio::time::{sleep, timeout};
 
 use crate::Running;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(60);
 const CHECK_TIMEOUT: Duration = Duration::from_secs(3);
+/// How much longer we try to connect for a stream that has sent data and then ended. It allows for
+/// two lost SYNs.
+const LAST_WORDS_PATIENCE: Duration = Duration::from_secs(4);
 const UNRESOLVED: &str = "its name has not resolved yet";
 const LOOKUP_INTERVAL: Duration = Duration::from_secs(5 * 60);
+
+/// Checks use the reserve of descriptors, and `status` checks the backends of all services at once.
+static CHECKS: Semaphore = Semaphore::const_new(32);
 
 /// Where a port's streams go.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -80,6 +87,8 @@ impl Ports {
     /// Connects to each backend, or to each that has failed, and hangs up.
     pub(crate) async fn check(&self, service: &Running, only_failed: bool) {
         let check = async |port: &Arc<Port>| {
+            // Without a turn, the last verdict stands.
+            let Ok(_turn) = timeout(CHECK_TIMEOUT, CHECKS.acquire()).await else { return };
             let connect = async { timeout(CHECK_TIMEOUT, port.connect(service)).await? };
             let failure = connect.await.err().map(|error: io::Error| error.to_string());
             *lock(&port.failure) = failure;
@@ -123,24 +132,29 @@ pub(crate) fn haproxy_line(circuit: u32, port: u16) -> String {
 
 impl Port {
     /// Connects `stream` to this backend, which hears `preamble` first.
-    pub(crate) async fn serve(
-        self: Arc<Self>,
-        service: Arc<Running>,
-        stream: Arc<Stream>,
-        preamble: Option<String>,
-    ) {
+    pub(crate) async fn serve(&self, service: &Running, stream: &Stream, preamble: Option<String>) {
         let connect = async {
-            let mut socket = timeout(CONNECT_TIMEOUT, self.connect(&service)).await??;
+            let mut socket = timeout(CONNECT_TIMEOUT, self.connect(service)).await??;
             socket.write_all(preamble.unwrap_or_default().as_bytes()).await?;
             io::Result::Ok(socket)
         };
-        let connected = connect.await;
+        let abandoned = async {
+            stream.ended().await;
+            if stream.has_unread() {
+                sleep(LAST_WORDS_PATIENCE).await;
+            }
+        };
+        let connected = tokio::select! {
+            biased;
+            connected = connect => connected,
+            () = abandoned => return,
+        };
         *lock(&self.failure) = connected.as_ref().err().map(io::Error::to_string);
         match connected {
             Ok(socket) => {
                 stream.accept();
                 let meter = lock(&service.health.meters).entry(self.number).or_default().clone();
-                splice(socket, &stream, &meter).await;
+                splice(socket, stream, &meter).await;
             }
             Err(error) => {
                 tracing::debug!("Cannot reach the backend {:?}: {error}.", self.backend);

@@ -20,12 +20,12 @@ mod status;
 mod visit;
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use tearless_channel::events::{Kind, ServiceStep};
 use tearless_circuits::Network;
 use tearless_proto::onion::Defences;
-use tokio::sync::{Notify, watch};
+use tokio::sync::watch;
 use tor_hscrypto::pk::HsId;
 
 pub use admission::LaunchRate;
@@ -38,6 +38,7 @@ pub use passes::{Earning, GrantError, PassConfig, PassEvent, Passes};
 use setup::Setup;
 pub use status::{Count, LaneCounts, Requests, Status};
 pub use tearless_dir::key_file::KeyError;
+pub use visit::Streams;
 
 /// Why a service cannot start.
 #[derive(Debug, thiserror::Error)]
@@ -72,9 +73,10 @@ struct Running {
     /// What the descriptors should say of proofs of work and passes.
     defences: watch::Sender<Defences>,
     health: status::Health,
+    streams: visit::Tally,
+    descriptor_repairs: AtomicU64,
     introduction_paths: introduction::allowance::Allowance,
-    is_hosted: AtomicBool,
-    dismiss_visitors: Notify,
+    is_hosted: watch::Sender<bool>,
 }
 
 impl Service {
@@ -100,9 +102,10 @@ impl Service {
             setup: watch::Sender::new(setup.into()),
             defences,
             health: Default::default(),
+            streams: Default::default(),
+            descriptor_repairs: Default::default(),
             introduction_paths: Default::default(),
-            is_hosted: false.into(),
-            dismiss_visitors: Notify::new(),
+            is_hosted: watch::Sender::new(false),
         })))
     }
 
@@ -139,17 +142,28 @@ impl Service {
         self.0.health.status(&self.0.setup(), &self.0.defences.borrow())
     }
 
+    /// What has become of its visitors' streams.
+    pub fn streams(&self) -> Streams {
+        self.0.streams.report()
+    }
+
+    /// How often a directory was found to have lost its descriptor, or to hold another daemon's.
+    pub fn descriptor_repairs(&self) -> u64 {
+        self.0.descriptor_repairs.load(Ordering::Relaxed)
+    }
+
     /// Tries its backends, or only those that have failed, so that its status is up to date.
     pub async fn check_backends(&self, only_failed: bool) {
         self.0.setup().ports.check(&self.0, only_failed).await;
     }
 
-    /// Ends every visitor's circuit.
-    pub fn close_circuits(&self) {
-        self.0.dismiss_visitors.notify_waiters();
+    /// Refuses new streams from now on, and closes each visitor's circuit once its streams have ended.
+    /// Dropping [`Self::run`] does that too, but an aborted task is not dropped at once.
+    pub fn stop_hosting(&self) {
+        self.0.is_hosted.send_replace(false);
     }
 
-    /// Hosts the service. Never returns. Dropping it leaves only the circuits that are open.
+    /// Hosts the service. Never returns. Dropping it leaves only the streams that are open.
     pub async fn run(self) {
         let Self(service) = self;
         let _hosted = Hosted::begin(&service);
@@ -166,14 +180,14 @@ struct Hosted<'a>(&'a Running);
 
 impl<'a> Hosted<'a> {
     fn begin(service: &'a Running) -> Self {
-        service.is_hosted.store(true, Ordering::Relaxed);
+        service.is_hosted.send_replace(true);
         Self(service)
     }
 }
 
 impl Drop for Hosted<'_> {
     fn drop(&mut self) {
-        self.0.is_hosted.store(false, Ordering::Relaxed);
+        self.0.is_hosted.send_replace(false);
         self.0.health.go_down();
     }
 }
@@ -189,7 +203,7 @@ impl Running {
 
     /// A service that has been removed must leave its files to any that takes its place.
     fn issues_passes(&self) -> bool {
-        self.is_hosted.load(Ordering::Relaxed) && self.setup().passes().is_some()
+        *self.is_hosted.borrow() && self.setup().passes().is_some()
     }
 }
 

@@ -1,27 +1,54 @@
 //! What happens on a visitor's circuit once the rendezvous is made.
 //!
+//! The circuit and each of its streams hold a place, out of those that the visitors of all services
+//! share, and end if it is given to another.
+//!
 //! <https://spec.torproject.org/rend-spec/managing-streams.html>
+
+mod tally;
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use tearless_channel::{Circuit, Stream};
-use tokio::time::timeout;
+use tearless_channel::{Circuit, Error, Place, Stream};
+use tokio::sync::watch;
+use tokio::time::{sleep, timeout};
 
-use crate::{Running, backend};
+use crate::Running;
+use crate::backend::{self, Port};
+use tally::Loss;
+pub use tally::Streams;
+pub(crate) use tally::Tally;
 
 /// An ended stream holds its socket until the backend has read it out. Uncounted, such streams
 /// would be a way around `HiddenServiceMaxStreams`.
 const SOCKETS_PER_STREAM: usize = 4;
 /// Clients come for a stream that waits. A circuit without one only holds our memory.
 const FIRST_STREAM_PATIENCE: Duration = Duration::from_secs(30);
+/// The relays between us and a visitor.
+const HOPS_TO_VISITOR: u32 = 7;
+/// The least and the most time that is allowed for cells which no SENDME will acknowledge.
+const LAST_CELLS: (Duration, Duration) = (Duration::from_secs(2), Duration::from_secs(10));
+/// How long a visitor may take to acknowledge the rest, and how often we look whether it has.
+const ACKNOWLEDGEMENT_PATIENCE: Duration = Duration::from_secs(120);
+const ACKNOWLEDGEMENT_CHECK: Duration = Duration::from_millis(250);
 
-/// Serves one visitor until its circuit ends. `effort` is `None` if it showed a pass.
-pub(crate) async fn serve(service: &Arc<Running>, circuit: Circuit, effort: Option<u32>) {
-    let health = &service.health;
+struct Visit<'a> {
+    service: &'a Arc<Running>,
+    circuit: &'a Circuit,
+    /// What backends and controllers call the circuit.
+    number: u32,
+    /// Each stream holds a receiver of this until it has ended.
+    unfinished: watch::Sender<()>,
+}
+
+/// Serves one visitor until its circuit ends. `effort` is `None` if it showed a pass. Returns whether
+/// it asked for any stream.
+pub(crate) async fn serve(service: &Arc<Running>, circuit: Circuit, effort: Option<u32>) -> bool {
     // The PROXY line has room for no more.
     let number = circuit.id() as u32;
+    let visit = Visit { service, circuit: &circuit, number, unfinished: watch::Sender::new(()) };
     let passes = service.setup().issuer().cloned();
     let issue = async {
         match &passes {
@@ -29,47 +56,129 @@ pub(crate) async fn serve(service: &Arc<Running>, circuit: Circuit, effort: Opti
             None => std::future::pending().await,
         }
     };
-    health.open_circuits.fetch_add(1, Relaxed);
+    let mut has_asked = false;
+    service.health.open_circuits.fetch_add(1, Relaxed);
     tokio::select! {
         // First, so that the circuit can be granted passes before a backend hears of it.
         biased;
         () = issue => {}
-        () = take_streams(service, &circuit, number, effort) => {}
-        () = service.dismiss_visitors.notified() => {}
+        () = visit.hold_place(effort, &mut has_asked) => {}
+        () = visit.outlast_service() => {}
     }
-    health.open_circuits.fetch_sub(1, Relaxed);
+    service.health.open_circuits.fetch_sub(1, Relaxed);
     circuit.close();
+    if circuit.closed().await == Error::Overloaded {
+        Loss::EvictedCircuit.count(service);
+    }
+    has_asked
 }
 
-/// Returns when the circuit has ended, or when the client has earned its end. A stream that is
-/// dropped here is refused. `effort` is `None` if the client showed a pass.
-async fn take_streams(service: &Arc<Running>, circuit: &Circuit, number: u32, effort: Option<u32>) {
-    let mut open: Vec<Weak<Stream>> = Vec::new();
-    let Ok(Ok(first)) = timeout(FIRST_STREAM_PATIENCE, circuit.next_stream()).await else { return };
-    let ticket = || effort.map_or("a pass".into(), |effort| format!("an effort of {effort}"));
-    tracing::debug!("{service} met a client with {} over {}.", ticket(), circuit.describe());
-    let mut first = Some(first);
-    while let Ok((stream, port)) = match first.take() {
-        Some(first) => Ok(first),
-        None => circuit.next_stream().await,
-    } {
-        let (stream, setup) = (Arc::new(stream), service.setup());
-        let config = &setup.config;
-        if let Some(limit) = config.max_streams {
-            open.retain(|other| other.strong_count() > 0);
-            let live = open.iter().filter_map(Weak::upgrade).filter(|other| !other.has_ended());
-            if live.count() >= limit || open.len() >= SOCKETS_PER_STREAM * limit {
-                tracing::debug!("{service} refused a stream beyond HiddenServiceMaxStreams.");
-                if config.max_streams_close_circuit {
-                    return;
-                }
+impl Visit<'_> {
+    /// Returns when the circuit has ended, or should end.
+    async fn hold_place(&self, effort: Option<u32>, has_asked: &mut bool) {
+        let Self { service, circuit, .. } = *self;
+        let Ok(Ok(first)) = timeout(FIRST_STREAM_PATIENCE, circuit.next_stream()).await else {
+            return;
+        };
+        *has_asked = true;
+        let ticket = || effort.map_or("a pass".into(), |effort| format!("an effort of {effort}"));
+        tracing::debug!("{service} met a client with {} over {}.", ticket(), circuit.describe());
+        // Only now, so that a flood's circuits, at whose ends nobody waits, displace no visitor.
+        if let Some(place) = Box::pin(circuit.claim_place()).await {
+            tokio::select! {
+                () = self.take_streams(first) => return,
+                () = place.evicted() => {}
+            }
+        }
+        Loss::EvictedCircuit.count(service);
+    }
+
+    /// Returns when the circuit has ended, or when the client has earned its end. A stream that is
+    /// dropped here is refused.
+    async fn take_streams(&self, first: (Stream, u16)) {
+        let service = self.service;
+        let mut open: Vec<Weak<Stream>> = Vec::new();
+        let mut first = Some(first);
+        while let Ok((stream, port)) = match first.take() {
+            Some(first) => Ok(first),
+            None => self.circuit.next_stream().await,
+        } {
+            // The port of a removed service's backend may soon be another program's. And a request
+            // that was withdrawn at once must not cost another visitor its socket.
+            if !*service.is_hosted.borrow() || (stream.has_ended() && !stream.has_unread()) {
                 continue;
             }
-            open.push(Arc::downgrade(&stream));
+            let (stream, setup) = (Arc::new(stream), service.setup());
+            let config = &setup.config;
+            if let Some(limit) = config.max_streams {
+                open.retain(|other| other.strong_count() > 0);
+                let live = open.iter().filter_map(Weak::upgrade).filter(|other| !other.has_ended());
+                if live.count() >= limit || open.len() >= SOCKETS_PER_STREAM * limit {
+                    Loss::OverMaxStreams.count(service);
+                    if config.max_streams_close_circuit {
+                        return;
+                    }
+                    continue;
+                }
+                open.push(Arc::downgrade(&stream));
+            }
+            let Some(backend) = setup.ports.choose(port) else { continue };
+            let unfinished = self.unfinished.subscribe();
+            let Some(place) = Box::pin(stream.claim_socket()).await else {
+                Loss::RefusedStream.count(service);
+                continue;
+            };
+            let preamble =
+                config.export_circuit_id.then(|| backend::haproxy_line(self.number, port));
+            tokio::spawn(carry(service.clone(), backend, stream, preamble, place, unfinished));
         }
-        if let Some(backend) = setup.ports.choose(port) {
-            let preamble = config.export_circuit_id.then(|| backend::haproxy_line(number, port));
-            tokio::spawn(backend.serve(service.clone(), stream, preamble));
+    }
+
+    /// Returns once the service has been removed, the streams have ended, and their data has reached
+    /// the visitor. A visitor who kept the circuit would go on asking there, and never find the
+    /// service if it came back.
+    async fn outlast_service(&self) {
+        drop(self.service.is_hosted.subscribe().wait_for(|is_hosted| !is_hosted).await);
+        self.unfinished.closed().await;
+        let _never_acknowledged =
+            Box::pin(timeout(ACKNOWLEDGEMENT_PATIENCE, self.delivered())).await;
+    }
+
+    /// A relay that is told to destroy a circuit drops the cells that it still has for it.
+    async fn delivered(&self) {
+        let grace =
+            self.service.network.patience(HOPS_TO_VISITOR).clamp(LAST_CELLS.0, LAST_CELLS.1);
+        let mut remaining = grace.saturating_sub(self.circuit.idle_time());
+        while self.circuit.awaits_acknowledgement() {
+            remaining = grace;
+            sleep(ACKNOWLEDGEMENT_CHECK).await;
         }
+        sleep(remaining).await;
+    }
+}
+
+/// Joins `stream` to `backend` for as long as it keeps its place.
+async fn carry(
+    service: Arc<Running>,
+    backend: Arc<Port>,
+    stream: Arc<Stream>,
+    preamble: Option<String>,
+    place: Place,
+    unfinished: watch::Receiver<()>,
+) {
+    let _open = service.streams.open();
+    let note_end = async {
+        stream.ended().await;
+        drop(unfinished);
+        std::future::pending().await
+    };
+    let is_evicted = tokio::select! {
+        biased;
+        () = place.evicted() => true,
+        () = backend.serve(&service, &stream, preamble) => stream.was_shed(),
+        never = note_end => never,
+    };
+    if is_evicted {
+        Loss::EvictedStream.count(&service);
     }
 }

@@ -9,6 +9,7 @@ use tokio::sync::Notify;
 
 use super::Circuit;
 use crate::Error;
+use crate::budget::{Activity, Place};
 
 /// A stream on a circuit. One task may read it while another writes.
 ///
@@ -19,13 +20,28 @@ pub struct Stream {
     changed: Arc<Notify>,
     /// The reason that we give when we end it.
     reason: EndReason,
+    activity: Arc<Activity>,
+}
+
+/// Charges the budget for data that is between a stream and its socket.
+pub(crate) struct InTransit<'a> {
+    stream: &'a Stream,
+    bytes: usize,
+}
+
+impl Drop for InTransit<'_> {
+    fn drop(&mut self) {
+        let mut state = lock(&self.stream.circuit.0.shared.state);
+        state.in_transit -= self.bytes;
+        state.settle_account();
+    }
 }
 
 impl Stream {
     pub(super) fn new(circuit: Circuit, id: StreamId, reason: EndReason) -> Self {
         let changed = Arc::new(Notify::new());
         lock(&circuit.0.shared.state).streams.insert(id, changed.clone());
-        Self { circuit, id, changed, reason }
+        Self { circuit, id, changed, reason, activity: Activity::new() }
     }
 
     /// The circuit that carries it.
@@ -48,6 +64,52 @@ impl Stream {
         let mut state = lock(&self.circuit.0.shared.state);
         state.end.is_some()
             || matches!(state.circuit.streams().progress(self.id), Progress::Ended(_))
+    }
+
+    /// Waits until it [has ended](Self::has_ended).
+    pub async fn ended(&self) {
+        let _by_end_or_with_its_circuit = self.until_end().await;
+    }
+
+    /// Waits until it is cut short: its circuit is gone and no END came first, or its data has been
+    /// dropped to save memory.
+    pub(crate) async fn broken(&self) {
+        let is_broken = self.circuit.0.shared.until(&self.changed, |state| {
+            let progress = state.circuit.streams().progress(self.id);
+            (state.end.is_some() && !matches!(progress, Progress::Ended(_))).then_some(())
+        });
+        is_broken.await;
+    }
+
+    /// Whether its circuit was destroyed, and its data dropped, to save memory.
+    pub fn was_shed(&self) -> bool {
+        lock(&self.circuit.0.shared.state).is_shed
+    }
+
+    /// Whether data has come that is yet to be read.
+    pub fn has_unread(&self) -> bool {
+        lock(&self.circuit.0.shared.state).circuit.streams().unread(self.id) > 0
+    }
+
+    /// The right to a socket, out of those that all visitors share. It may be taken from another
+    /// stream. `None` means that this one's circuit has its share already.
+    pub async fn claim_socket(&self) -> Option<Place> {
+        let budget = self.circuit.0.shared.budget();
+        budget.claim_socket(self.circuit.id(), self.activity.clone()).await
+    }
+
+    /// Notes that this many bytes are being copied to or from its socket.
+    pub(crate) fn in_transit(&self, bytes: usize) -> InTransit<'_> {
+        self.note_activity();
+        // The account is settled if the copy has to wait, and most do not.
+        lock(&self.circuit.0.shared.state).in_transit += bytes;
+        InTransit { stream: self, bytes }
+    }
+
+    fn note_activity(&self) {
+        let now = tearless_host::now();
+        self.activity.note(now);
+        self.circuit.0.shared.activity.note(now);
     }
 
     /// Waits for the other end to grant our request.
@@ -106,6 +168,13 @@ impl Stream {
     /// Sends what is queued and then ends the stream, in both directions.
     pub async fn finish(&self) -> Result<(), Error> {
         self.act(|streams| streams.finish(self.id, self.reason));
+        let outcome = self.until_end().await;
+        self.note_activity();
+        outcome
+    }
+
+    /// Fails if the circuit ends first.
+    async fn until_end(&self) -> Result<(), Error> {
         self.until(|streams| {
             matches!(streams.progress(self.id), Progress::Ended(_)).then_some(Ok(()))
         })

@@ -13,7 +13,7 @@ use tokio::sync::Notify;
 
 use super::Record;
 use crate::Error;
-use crate::budget::{Account, Budget, Sheddable};
+use crate::budget::{Account, Activity, Budget, Sheddable};
 use crate::link::Port;
 
 /// A turn with fewer cells than this is taken as a pause, in which the ciphers rest. Most circuits are
@@ -30,6 +30,7 @@ pub(super) struct Shared {
     /// Rouses those who wait for an event or for the end.
     pub(super) news: Notify,
     pub(super) record: Record,
+    pub(super) activity: Arc<Activity>,
 }
 
 pub(super) struct State {
@@ -38,6 +39,10 @@ pub(super) struct State {
     /// Set when the last handle is gone.
     pub(super) abandoned: bool,
     pub(super) streams: HashMap<StreamId, Arc<Notify>>,
+    /// The bytes that are on their way between a stream and its socket.
+    pub(super) in_transit: usize,
+    /// Set once its data has been dropped to save memory.
+    pub(super) is_shed: bool,
     account: Account,
 }
 
@@ -45,7 +50,8 @@ impl State {
     /// Charges the budget for what the streams now hold.
     pub(super) fn settle_account(&mut self) {
         let streams = self.circuit.streams();
-        self.account.set(streams.memory());
+        // A shed circuit has nothing more to give, and must not be chosen again.
+        self.account.set(if self.is_shed { 0 } else { streams.memory() + self.in_transit });
         self.account.note_progress(streams.moved_bytes());
     }
 }
@@ -60,19 +66,32 @@ impl Shared {
         budget: Arc<Budget>,
     ) -> Arc<Self> {
         let shared = Arc::new_cyclic(|me: &Weak<Self>| {
-            let account = Account::new(budget.clone(), me.clone());
+            let account = Account::for_circuit(budget.clone(), me.clone());
             let streams = HashMap::new();
-            let state = State { circuit, end: None, abandoned: false, streams, account };
+            let state = State {
+                circuit,
+                end: None,
+                abandoned: false,
+                streams,
+                in_transit: 0,
+                is_shed: false,
+                account,
+            };
             Self {
                 state: Mutex::new(state),
                 wake: port.wake().clone(),
                 news: Notify::new(),
                 record,
+                activity: Activity::new(),
             }
         });
         port.send(&mut vec![create]);
         tokio::spawn(Task { shared: shared.clone(), port, budget }.run());
         shared
+    }
+
+    pub(super) fn budget(&self) -> Arc<Budget> {
+        lock(&self.state).account.budget()
     }
 
     /// Ends the circuit, unless it has ended already.
@@ -114,7 +133,9 @@ impl Sheddable for Shared {
         self.end(Error::Overloaded);
         let mut state = lock(&self.state);
         state.circuit.streams().discard_all();
+        state.is_shed = true;
         state.settle_account();
+        state.streams.values().for_each(|stream| stream.notify_waiters());
         true
     }
 }

@@ -81,7 +81,14 @@ impl Listeners {
                 Kind::Socks => {
                     let flags = roles::listener(port.number, socks_ports.next()?);
                     tasks.keep("SocksPort", async move {
-                        socket.serve_socks(&daemon.client, flags, &config.socks_policy).await;
+                        socket
+                            .serve_socks(
+                                daemon.network.budget(),
+                                &daemon.client,
+                                flags,
+                                &config.socks_policy,
+                            )
+                            .await;
                     })
                 }
                 Kind::Control => tasks.keep("ControlPort", control::accept(socket, daemon, config)),

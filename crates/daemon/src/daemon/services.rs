@@ -179,11 +179,7 @@ impl Services {
 impl Drop for Hosted {
     fn drop(&mut self) {
         (self.running, self.reporting_passes) = (None, None);
-        let Entry { service, config, .. } = &self.entry;
-        let closed = tearless_service::Config { ports: Vec::new(), passes: None, ..config.clone() };
-        if service.reconfigure(closed).is_err() {
-            service.close_circuits();
-        }
+        self.entry.service.stop_hosting();
     }
 }
 

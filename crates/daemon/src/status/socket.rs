@@ -50,7 +50,7 @@ pub(crate) async fn serve(socket: Socket, daemon: Arc<Daemon>) {
         let daemon = daemon.clone();
         Some(async move { drop(keep_reporting(stream, &daemon).await) })
     };
-    socket.serve(answer).await;
+    socket.serve(daemon.network.budget(), answer).await;
 }
 
 async fn keep_reporting(mut stream: Connection, daemon: &Daemon) -> io::Result<()> {

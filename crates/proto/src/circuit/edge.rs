@@ -21,7 +21,7 @@ const UNPREDICTABLE_BYTES: usize = 16;
 pub(super) struct Edge {
     pub(super) streams: Streams,
     pub(super) link_blocked: bool,
-    flow: CircuitFlow,
+    pub(super) flow: CircuitFlow,
     sendmes: VecDeque<Vec<u8>>,
 }
 

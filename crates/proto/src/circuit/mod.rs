@@ -261,6 +261,11 @@ impl Circuit {
         &mut self.edge.streams
     }
 
+    /// Whether we have sent data for which the last hop owes a SENDME.
+    pub fn awaits_acknowledgement(&self) -> bool {
+        self.edge.flow.awaits_sendme()
+    }
+
     /// Tells congestion control whether our own link is holding cells back.
     pub fn set_link_blocked(&mut self, blocked: bool) {
         self.edge.link_blocked = blocked;

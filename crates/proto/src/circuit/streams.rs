@@ -177,7 +177,8 @@ impl Streams {
         self.buffered -= len;
         self.moved += len as u64;
         if stream.inbound.is_empty() {
-            stream.inbound.shrink_to(OUTBOUND_BYTES);
+            // An empty buffer counts towards no limit, and a peer can leave thousands of them.
+            stream.inbound = VecDeque::new();
         }
         stream.signal(id, &mut self.messages);
         len

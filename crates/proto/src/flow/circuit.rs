@@ -45,6 +45,10 @@ impl CircuitFlow {
             }
     }
 
+    pub(crate) fn awaits_sendme(&self) -> bool {
+        !self.awaited.is_empty()
+    }
+
     /// Whether the peer will have to quote the next DATA cell.
     pub(crate) fn next_is_quoted(&self) -> bool {
         (self.in_flight + 1).is_multiple_of(self.increment)

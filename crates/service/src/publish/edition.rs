@@ -24,6 +24,9 @@ const FIRST_LINE: &str = "tearless-revisions 1";
 const MAX_FILE_BYTES: usize = 4096;
 /// Both current periods, and the one before.
 const PERIODS_KEPT: usize = 3;
+/// We follow another daemon's counter up to this many seconds, which are twelve days. That leaves as
+/// many again for our own editions.
+const MAX_FOLLOWED_SECONDS: u64 = 1 << 20;
 /// After this long an edition is signed anew, so that its certificates are fresh.
 const SHELF_LIFE: Duration = Duration::from_secs(60);
 
@@ -32,6 +35,8 @@ pub(super) struct Period {
     pub(super) keys: BlindedSecret,
     pub(super) announced: AtomicBool,
     latest: Mutex<Option<Arc<Edition>>>,
+    /// The highest revision counter that we have seen in another daemon's descriptor.
+    highest_rival: Mutex<Option<u64>>,
     revisions: Arc<Mutex<Revisions>>,
 }
 
@@ -39,6 +44,7 @@ pub(super) struct Edition {
     pub(super) text: String,
     /// What its revision counter encrypts.
     pub(super) seconds: u64,
+    pub(super) revision: u64,
     pub(super) listing: Listing,
     defences: Defences,
     made: Instant,
@@ -58,7 +64,43 @@ impl Period {
     ) -> Option<Self> {
         let keys =
             BlindedSecret::new(&service.identity.keypair, period, &mut tearless_host::key_rng())?;
-        Some(Self { period, keys, announced: false.into(), latest: Mutex::default(), revisions })
+        Some(Self {
+            period,
+            keys,
+            announced: false.into(),
+            latest: Mutex::default(),
+            highest_rival: Mutex::default(),
+            revisions,
+        })
+    }
+
+    /// Notes the counter of another daemon's descriptor. Only a higher one than before is news, since a
+    /// directory can show an old one again and again.
+    pub(super) fn is_new_rival(&self, revision: u64) -> bool {
+        let mut highest = lock(&self.highest_rival);
+        let is_new = Some(revision) > *highest;
+        *highest = highest.max(Some(revision));
+        is_new
+    }
+
+    /// The fewest seconds whose counter is above `revision`, unless they are too many to follow.
+    pub(super) fn seconds_above(&self, revision: u64) -> Option<u64> {
+        let is_above = |seconds| self.keys.revision(Duration::from_secs(seconds)) > revision;
+        let (mut low, mut high) = (0, MAX_FOLLOWED_SECONDS);
+        while low < high {
+            let middle = low.midpoint(high);
+            if is_above(middle) { high = middle } else { low = middle + 1 }
+        }
+        is_above(low).then_some(low)
+    }
+
+    /// Makes the next edition a new one, of more than `seconds`.
+    pub(super) fn count_from(&self, seconds: u64) {
+        let mut latest = lock(&self.latest);
+        *latest = None;
+        let mut revisions = lock(&self.revisions);
+        let last = revisions.last.entry(self.period.interval_num()).or_default();
+        *last = seconds.max(*last);
     }
 
     /// An edition with these contents, later than the one of `after` seconds.
@@ -89,7 +131,14 @@ impl Period {
         let single_onion = service.network.config().single_onion;
         let publication = Publication { clients: listing.audience.as_deref(), single_onion };
         let text = descriptor.encode_as(publication, &self.keys, now, &mut rand::rng())?;
-        let edition = Edition { text, seconds, listing, defences, made: Instant::now() };
+        let edition = Edition {
+            text,
+            seconds,
+            revision: descriptor.revision,
+            listing,
+            defences,
+            made: Instant::now(),
+        };
         Ok(latest.insert(edition.into()).clone())
     }
 }
@@ -143,6 +192,25 @@ mod tests {
         assert_eq!(revisions.next(8, 20), 20);
         let mut restarted = Revisions::open(Some(home.path()));
         assert_eq!([restarted.next(7, 40), restarted.next(8, 20)], [501, 21]);
+    }
+
+    #[test]
+    fn a_rivals_counter_is_followed_once_and_not_to_the_end_of_the_range() {
+        let identity = crate::keys::Identity::from_secret(&[64; 64]).unwrap();
+        let number = TimePeriod::from_parts(1440, 7, 0);
+        let period = Period {
+            period: number,
+            keys: BlindedSecret::new(&identity.keypair, number, &mut rand::rng()).unwrap(),
+            announced: false.into(),
+            latest: Mutex::default(),
+            highest_rival: Mutex::default(),
+            revisions: Arc::new(Revisions::open(None).into()),
+        };
+        assert_eq!([5, 5, 4, 6].map(|it| period.is_new_rival(it)), [true, false, false, true]);
+        let at = |seconds| period.keys.revision(Duration::from_secs(seconds));
+        let followed =
+            [at(90_000), at(MAX_FOLLOWED_SECONDS), u64::MAX].map(|it| period.seconds_above(it));
+        assert_eq!(followed, [Some(90_001), None, None]);
     }
 
     proptest! {

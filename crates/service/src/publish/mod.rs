@@ -2,8 +2,9 @@
 //! (rend-spec-v3, section 2.2).
 //!
 //! Each pair of period and directory has a task of its own, so that a slow or hostile directory
-//! delays no other.
+//! delays no other. `audit` checks that the directories keep what they were given.
 
+mod audit;
 mod edition;
 mod uploader;
 
@@ -17,14 +18,23 @@ use tokio::sync::watch;
 use tokio::task::JoinSet;
 
 use crate::introduction::Listing;
-use crate::status::Holding;
 use crate::{Running, Setup};
 use edition::{Period, Revisions};
-use uploader::Uploader;
+use uploader::{Deposit, Uploader};
 
 pub(crate) async fn keep_published(
     service: &Arc<Running>,
     listing: watch::Receiver<Option<Listing>>,
+) {
+    let (deposits, audited) = watch::channel(Vec::new());
+    tokio::join!(follow_ring(service, listing, deposits), audit::keep_auditing(service, audited));
+}
+
+/// Keeps an uploader for each responsible directory, and lists them in `deposits`.
+async fn follow_ring(
+    service: &Arc<Running>,
+    listing: watch::Receiver<Option<Listing>>,
+    deposits: watch::Sender<Vec<Arc<Deposit>>>,
 ) {
     let mut periods: Vec<Arc<Period>> = Vec::new();
     let (mut tasks, mut uploaders) = (JoinSet::new(), HashMap::new());
@@ -47,14 +57,12 @@ pub(crate) async fn keep_published(
             for directory in view.directories_to_fill(id, period.period) {
                 let key = (id, *directory.identity());
                 responsible.insert(key);
-                let (_, holding) = uploaders.entry(key).or_insert_with(|| {
-                    let (service, period) = (service.clone(), period.clone());
-                    let (listing, holding) = (listing.clone(), Holding::default());
-                    let uploader =
-                        Uploader::new(service, period, directory, listing, holding.clone());
-                    (tasks.spawn(uploader.keep_filled()), holding)
+                let (_, deposit) = uploaders.entry(key).or_insert_with(|| {
+                    let deposit = Deposit::new(period.clone(), directory);
+                    let uploader = Uploader::new(service.clone(), deposit.clone(), listing.clone());
+                    (tasks.spawn(uploader.keep_filled()), deposit)
                 });
-                of_period.push(holding.clone());
+                of_period.push(deposit.holding.clone());
             }
             holdings.push(of_period);
         }
@@ -62,6 +70,7 @@ pub(crate) async fn keep_published(
         uploaders
             .extract_if(|key, _| !responsible.contains(key))
             .for_each(|(_, (task, _))| task.abort());
+        deposits.send_replace(uploaders.values().map(|(_, deposit)| deposit.clone()).collect());
         tokio::select! {
             newer = service.network.view_after(&view) => view = newer,
             _ = setups.changed() => {}

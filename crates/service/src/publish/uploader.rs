@@ -10,7 +10,7 @@ use tearless_circuits::{Pace, Race, Shelf, Upset};
 use tearless_host::{Backoff, lock};
 use tearless_proto::Target;
 use tearless_proto::onion::{Defences, Descriptor};
-use tokio::sync::watch;
+use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, sleep};
 
 use super::edition::{Edition, Period};
@@ -30,11 +30,37 @@ const URGENT_RETRY: Duration = Duration::from_secs(5);
 /// The paths that one upload may try while those before are overdue.
 const MAX_PATHS: usize = 3;
 
+/// What one directory holds for one period, as far as we know.
+pub(super) struct Deposit {
+    pub(super) period: Arc<Period>,
+    pub(super) directory: Target,
+    pub(super) holding: Holding,
+    accepted: Mutex<Option<u64>>,
+    needs_repair: Notify,
+}
+
+impl Deposit {
+    pub(super) fn new(period: Arc<Period>, directory: Target) -> Arc<Self> {
+        let (holding, accepted, needs_repair) = Default::default();
+        Arc::new(Self { period, directory, holding, accepted, needs_repair })
+    }
+
+    /// The revision counter of the last upload that it accepted, unless it has lost that since.
+    pub(super) fn accepted(&self) -> Option<u64> {
+        *lock(&self.accepted)
+    }
+
+    /// Counts the directory as empty until the next upload, and asks for that now.
+    pub(super) fn repair(&self) {
+        lock(&self.holding).clear();
+        *lock(&self.accepted) = None;
+        self.needs_repair.notify_one();
+    }
+}
+
 pub(super) struct Uploader {
     service: Arc<Running>,
-    period: Arc<Period>,
-    directory: Target,
-    holding: Holding,
+    deposit: Arc<Deposit>,
     sources: Mutex<Sources>,
     /// The circuit over which the last upload was refused. A refusal must not cost a new path.
     refused_over: Mutex<Option<Circuit>>,
@@ -50,20 +76,11 @@ struct Sources {
 impl Uploader {
     pub(super) fn new(
         service: Arc<Running>,
-        period: Arc<Period>,
-        directory: Target,
+        deposit: Arc<Deposit>,
         listing: watch::Receiver<Option<Listing>>,
-        holding: Holding,
     ) -> Self {
         let sources = Sources { listing, defences: service.defences.subscribe(), last_sent: None };
-        Self {
-            service,
-            period,
-            directory,
-            holding,
-            sources: sources.into(),
-            refused_over: Mutex::default(),
-        }
+        Self { service, deposit, sources: sources.into(), refused_over: Mutex::default() }
     }
 
     pub(super) async fn keep_filled(self) {
@@ -84,7 +101,7 @@ impl Uploader {
                     tracing::debug!("{service} failed to upload a descriptor: {error}.");
                     // By the next try, what the directory holds may have expired.
                     if stored_at.elapsed() + RETRY.1 >= Descriptor::LIFETIME {
-                        lock(&self.holding).clear();
+                        lock(&self.deposit.holding).clear();
                     }
                     let pause = backoff.get_or_insert(Backoff::new(RETRY.0, RETRY.1)).pause();
                     if self.is_urgent() { pause.min(URGENT_RETRY) } else { pause }
@@ -99,6 +116,7 @@ impl Uploader {
                 tokio::select! {
                     Ok(()) = listing.changed() => {}
                     _ = defences.changed() => {}
+                    () = self.deposit.needs_repair.notified() => {}
                     // The descriptor may have expired while we slept, or bear the wrong time.
                     () = async { while upsets.next().await != Upset::ClockJumped && !has_failed {} } => {}
                 }
@@ -114,9 +132,11 @@ impl Uploader {
     }
 
     fn note_stored(&self, edition: &Edition) {
-        *lock(&self.holding) = edition.listing.points.iter().map(|point| point.auth_key).collect();
-        if !self.period.announced.swap(true, Relaxed) {
-            let (service, number) = (&self.service, self.period.period.interval_num());
+        *lock(&self.deposit.holding) =
+            edition.listing.points.iter().map(|point| point.auth_key).collect();
+        *lock(&self.deposit.accepted) = Some(edition.revision);
+        if !self.deposit.period.announced.swap(true, Relaxed) {
+            let (service, number) = (&self.service, self.deposit.period.period.interval_num());
             tracing::info!("{service} has published its descriptor for time period {number}.");
         }
     }
@@ -124,12 +144,12 @@ impl Uploader {
     async fn upload(&self) -> Result<Arc<Edition>, Error> {
         let network = &self.service.network;
         // The directory's onion key may have changed since this task began.
-        let listed = network.view().await.relay(self.directory.identity());
+        let listed = network.view().await.relay(self.deposit.directory.identity());
         let shelf = Shelf {
             network,
             address: Some(self.service.identity.address),
-            blinded_id: self.period.keys.public().id,
-            directory: listed.as_ref().unwrap_or(&self.directory),
+            blinded_id: self.deposit.period.keys.public().id,
+            directory: listed.as_ref().unwrap_or(&self.deposit.directory),
         };
         // Whatever this upload comes to, it is the answer to the changes so far.
         self.contents();
@@ -153,11 +173,12 @@ impl Uploader {
         let view = shelf.network.view().await;
         let (contents, after) =
             (self.contents().ok_or(Error::Closed)?, lock(&self.sources).last_sent);
-        let edition =
-            self.period.edition(&self.service, &view, contents, after).map_err(|error| {
+        let edition = self.deposit.period.edition(&self.service, &view, contents, after).map_err(
+            |error| {
                 tracing::warn!("{} cannot be published: {error}.", self.service);
                 Error::Closed
-            })?;
+            },
+        )?;
         lock(&self.sources).last_sent = Some(edition.seconds);
         let outcome = shelf.post(&circuit, &edition.text, &pace).await;
         if matches!(outcome, Err(Error::Status(_))) && self.is_urgent() {

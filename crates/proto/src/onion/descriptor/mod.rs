@@ -178,6 +178,12 @@ pub struct Envelope {
 }
 
 impl Envelope {
+    /// Whether it was made with these very `keys`. Another program that has the service's identity
+    /// makes a short-term key of its own.
+    pub fn is_signed_by(&self, keys: &BlindedSecret) -> bool {
+        self.signing_key == keys.signing.verifying_key().to_bytes()
+    }
+
     /// Checks the outer layer and its signatures.
     pub fn verify(text: &str, now: SystemTime) -> Result<Self, DescriptorError> {
         if text.len() > Descriptor::MAX_LEN {

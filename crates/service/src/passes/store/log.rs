@@ -12,7 +12,7 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 
-use tearless_host::{file, lock};
+use tearless_host::{descriptors, file, lock};
 use tearless_pass::{Fingerprint, Key};
 use tracing::warn;
 
@@ -42,6 +42,7 @@ struct Pending {
 struct Writer {
     file: File,
     header: Header,
+    _descriptor: descriptors::Held,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -76,7 +77,7 @@ impl Log {
             turn: Arc::default(),
             path,
             pending: Pending { records: Vec::new(), total: header.records }.into(),
-            writer: Some(Writer { file, header }).into(),
+            writer: Some(Writer { file, header, _descriptor: descriptors::Held::count() }).into(),
             committed: header.records.into(),
         })
     }
@@ -118,7 +119,7 @@ impl Log {
 
 impl Writer {
     fn write(&mut self, key: &Key, records: &[[u8; RECORD_LEN]]) -> io::Result<()> {
-        let (Self { file, header }, issued) = (self, key.issued());
+        let (Self { file, header, .. }, issued) = (self, key.issued());
         if !records.is_empty() {
             let end = HEADER_LEN as u64 + header.records * RECORD_LEN as u64;
             file.write_all_at(records.as_flattened(), end)?;

@@ -1,0 +1,186 @@
+//! Fetches the service's own descriptor back, and has a lost or overwritten one published again.
+//!
+//! A fetch is a visitor's: the same request over the same kind of circuit, to a random one of the
+//! directories that visitors ask, and to the next only if that one fails
+//! (<https://spec.torproject.org/rend-spec/hsdesc.html>). Only the signed outer layer is read, so a
+//! private service needs no client key.
+//!
+//! A directory chooses what it answers, but not when it is asked. One that lies costs a further fetch
+//! and one upload, to itself. All directories get an upload only if several have nothing, or for a
+//! descriptor that the service's key signed and that is later than any seen before.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, SystemTime};
+
+use tearless_channel::Error;
+use tearless_circuits::{Race, Shelf};
+use tearless_dir::View;
+use tearless_host::lock;
+use tearless_proto::onion::{BlindedSecret, Envelope};
+use tokio::sync::watch;
+use tokio::time::{sleep, timeout};
+
+use super::edition::Period;
+use super::uploader::Deposit;
+use crate::Running;
+
+/// The pause between two audits. It is as long as a repair within ten minutes allows: each fetch draws
+/// a path, and two daemons with one key overwrite each other this often.
+const PAUSE: Range<Duration> = Duration::from_secs(3 * 60)..Duration::from_secs(8 * 60);
+const PATIENCE: Duration = Duration::from_secs(60);
+/// The most directories that one audit asks. If none of them has the descriptor, the rest are taken to
+/// have lost it too.
+const MAX_ASKED: usize = 3;
+
+/// What a directory turned out to hold.
+#[derive(Debug, PartialEq)]
+enum Finding {
+    /// What it accepted from us, or a later one of ours.
+    Current,
+    /// Nothing that leads a visitor to us.
+    Lost,
+    /// Another program's descriptor with this revision counter, which outranks ours.
+    Overwritten(u64),
+}
+
+/// Audits the directories of `deposits` for ever.
+pub(super) async fn keep_auditing(service: &Running, deposits: watch::Receiver<Vec<Arc<Deposit>>>) {
+    loop {
+        sleep(rand::random_range(PAUSE)).await;
+        let deposits = deposits.borrow().clone();
+        // Without a point there is nothing to publish, and most likely no network.
+        if service.health.points_listed.load(Relaxed) > 0 {
+            let _next_time = timeout(PATIENCE, Box::pin(audit(service, &deposits))).await;
+        }
+    }
+}
+
+async fn audit(service: &Running, deposits: &[Arc<Deposit>]) {
+    let (network, view) = (&service.network, service.network.view().await);
+    let current = || deposits.iter().filter(|it| it.period.period == view.time_period());
+    let Some(period) = current().next().map(|deposit| &deposit.period) else { return };
+    let blinded_id = period.keys.public().id;
+    let directories = view.directories_to_ask(blinded_id, &mut rand::rng());
+    let mut to_ask = directories.iter().take(MAX_ASKED).filter_map(|directory| {
+        Some((directory, current().find(|it| it.directory.identity() == directory.identity())?))
+    });
+    let (mut race, mut lost) = (Race::new(network), 0);
+    let mut ask = |pace| {
+        let (directory, deposit) = to_ask.next()?;
+        Some(async move {
+            let shelf = Shelf { network, address: None, blinded_id, directory };
+            (deposit, deposit.accepted(), shelf.fetch_unreported(&pace).await)
+        })
+    };
+    while let Some((deposit, accepted, answer)) = race.next(&mut ask).await {
+        let body = match answer {
+            Ok(body) => body,
+            Err(Error::Status(404)) => Vec::new(),
+            Err(_) => continue,
+        };
+        match judge(&body, &period.keys, accepted, network.now()) {
+            Finding::Current => return,
+            Finding::Overwritten(revision) if period.is_new_rival(revision) => {
+                return outrank(service, &view, deposits, period, revision);
+            }
+            // Its uploader is still trying, or has been there since we asked.
+            _ if accepted.is_none() || deposit.accepted() != accepted => {}
+            _ => {
+                tracing::debug!("{service} found that a directory has lost its descriptor.");
+                service.descriptor_repairs.fetch_add(1, Relaxed);
+                deposit.repair();
+                lost += 1;
+            }
+        }
+    }
+    if lost == MAX_ASKED {
+        tracing::info!(
+            "{service} found that directories have lost its descriptor. Publishing again."
+        );
+        deposits.iter().filter(|it| it.accepted().is_some()).for_each(|deposit| deposit.repair());
+    }
+}
+
+/// `accepted` is the revision counter that the directory last took from us.
+fn judge(body: &[u8], keys: &BlindedSecret, accepted: Option<u64>, now: SystemTime) -> Finding {
+    let envelope = str::from_utf8(body).ok().and_then(|text| Envelope::verify(text, now).ok());
+    match envelope.filter(|envelope| envelope.blinded_id == *keys.public().id.as_ref()) {
+        None => Finding::Lost,
+        Some(envelope) if Some(envelope.revision) < accepted => Finding::Lost,
+        Some(envelope) if envelope.is_signed_by(keys) => Finding::Current,
+        Some(envelope) => Finding::Overwritten(envelope.revision),
+    }
+}
+
+/// Publishes everywhere, with counters above those of the program that made `revision` for `period`.
+fn outrank(
+    service: &Running,
+    view: &View,
+    deposits: &[Arc<Deposit>],
+    period: &Period,
+    revision: u64,
+) {
+    let Some(seconds) = period.seconds_above(revision) else {
+        tracing::warn!(
+            "{service} found another program's descriptor under its key, with a revision counter too \
+             high to follow. Stop that program. Visitors cannot come until its descriptor expires."
+        );
+        let outranked = deposits.iter().filter(|it| it.period.period == period.period);
+        return outranked.for_each(|deposit| lock(&deposit.holding).clear());
+    };
+    tracing::warn!(
+        "{service} found that another daemon has published under its key. Publishing again. If that \
+         daemon still runs, stop it; if it is not yours, the key is stolen."
+    );
+    service.descriptor_repairs.fetch_add(1, Relaxed);
+    // The other daemon's clock is as far ahead of ours in both periods.
+    let by_clock =
+        |period: &Period| view.shared_random_age(period.period, service.network.now()).as_secs();
+    let lead = seconds.saturating_sub(by_clock(period));
+    for deposit in deposits {
+        deposit.period.count_from(by_clock(&deposit.period) + lead);
+    }
+    deposits.iter().for_each(|deposit| deposit.repair());
+}
+
+#[cfg(test)]
+mod tests {
+    use tearless_proto::onion::{ClientKey, Descriptor, Publication};
+    use tor_hscrypto::time::TimePeriod;
+
+    use super::*;
+    use crate::keys::Identity;
+
+    fn keys(secret: u8) -> BlindedSecret {
+        let (identity, period) =
+            (Identity::from_secret(&[secret; 64]), TimePeriod::from_parts(1440, 1, 0));
+        BlindedSecret::new(&identity.unwrap().keypair, period, &mut rand::rng()).unwrap()
+    }
+
+    #[test]
+    fn only_a_later_descriptor_under_our_identity_counts_as_another_daemons() {
+        let (ours, twin, stranger, now) = (keys(64), keys(64), keys(72), SystemTime::now());
+        let clients = [ClientKey::generate(&mut rand::rng()).public()];
+        let signed = |keys: &BlindedSecret, revision| {
+            let (offer, defences, introduction_points) = Default::default();
+            let private = Publication { clients: Some(&clients), single_onion: false };
+            let descriptor = Descriptor { revision, offer, defences, introduction_points };
+            descriptor.encode_as(private, keys, now, &mut rand::rng()).unwrap()
+        };
+        let inflated = signed(&twin, 50).replace("revision-counter 50", "revision-counter 5000");
+        for (text, expected) in [
+            (signed(&ours, 50), Finding::Current),
+            (signed(&ours, 51), Finding::Current),
+            (signed(&ours, 49), Finding::Lost),
+            (signed(&twin, 49), Finding::Lost),
+            (signed(&twin, 50), Finding::Overwritten(50)),
+            (signed(&stranger, 5000), Finding::Lost),
+            (inflated, Finding::Lost),
+            (String::new(), Finding::Lost),
+        ] {
+            assert_eq!(judge(text.as_bytes(), &ours, Some(50), now), expected);
+        }
+    }
+}

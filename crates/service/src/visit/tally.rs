@@ -1,0 +1,96 @@
+//! Counts the streams and circuits that visitors lose to a limit, and tells the operator.
+
+use std::sync::Mutex;
+use std::time::Duration;
+
+use tearless_host::{Occasional, lock};
+use tokio::time::Instant;
+
+use crate::Running;
+
+/// A service counts as short of room for this long after a loss.
+const MEMORY: Duration = Duration::from_secs(30);
+
+/// A service's streams at one moment.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Streams {
+    /// Those that have a connection to a backend, or are making one.
+    pub open: usize,
+    /// Those that were turned down, by `HiddenServiceMaxStreams` or for want of sockets.
+    pub refused: u64,
+    /// Those that were closed to free a socket or memory.
+    pub evicted: u64,
+    /// Circuits that were closed to make room for another, or to free memory.
+    pub evicted_circuits: u64,
+    /// Whether a visitor has lately lost anything for want of sockets or memory.
+    pub is_short_of_room: bool,
+}
+
+/// What a visitor has lost.
+#[derive(Clone, Copy)]
+pub(super) enum Loss {
+    OverMaxStreams,
+    RefusedStream,
+    EvictedStream,
+    EvictedCircuit,
+}
+
+#[derive(Default)]
+pub(crate) struct Tally {
+    counts: Mutex<Streams>,
+    last_shortage: Mutex<Option<Instant>>,
+    shortage_warning: Occasional,
+    max_streams_warning: Occasional,
+}
+
+/// Counts a stream as open until it is dropped.
+pub(super) struct Open<'a>(&'a Tally);
+
+impl Drop for Open<'_> {
+    fn drop(&mut self) {
+        lock(&self.0.counts).open -= 1;
+    }
+}
+
+impl Tally {
+    pub(crate) fn report(&self) -> Streams {
+        let is_short_of_room = lock(&self.last_shortage).is_some_and(|at| at.elapsed() < MEMORY);
+        Streams { is_short_of_room, ..*lock(&self.counts) }
+    }
+
+    pub(super) fn open(&self) -> Open<'_> {
+        lock(&self.counts).open += 1;
+        Open(self)
+    }
+}
+
+impl Loss {
+    pub(super) fn count(self, service: &Running) {
+        let tally = &service.streams;
+        let Streams { refused, evicted, evicted_circuits, .. } = {
+            let mut counts = lock(&tally.counts);
+            match self {
+                Self::OverMaxStreams | Self::RefusedStream => counts.refused += 1,
+                Self::EvictedStream => counts.evicted += 1,
+                Self::EvictedCircuit => counts.evicted_circuits += 1,
+            }
+            *counts
+        };
+        if let Self::OverMaxStreams = self {
+            if tally.max_streams_warning.is_due() {
+                tracing::info!("{service} refused a stream beyond HiddenServiceMaxStreams.");
+            }
+            return;
+        }
+        *lock(&tally.last_shortage) = Some(Instant::now());
+        if tally.shortage_warning.is_due() {
+            tracing::warn!(
+                "{service} is short of sockets or memory, so greedy and idle visitors give way. \
+                 So far: streams refused {refused}, streams evicted {evicted}, circuits evicted \
+                 {evicted_circuits}. If that is no attack, raise the limit on open files or \
+                 MaxMemInQueues."
+            );
+        }
+    }
+}
