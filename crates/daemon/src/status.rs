@@ -10,7 +10,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 use tearless_service::{Backend, LaneCounts, Requests};
 
-pub(crate) use load::History as Shedding;
+pub(crate) use load::History;
 pub use socket::Reports;
 pub use verdict::{Cause, Problem, State};
 
@@ -57,6 +57,8 @@ pub struct ServiceReport {
     /// `None` if Onion Pass is off.
     pub passes: Option<PassCounts>,
     pub open_circuits: usize,
+    pub streams: StreamCounts,
+    pub descriptor_repairs: u64,
     pub queued_requests: usize,
     /// What became of the requests, by the names that the metrics use.
     pub requests: BTreeMap<String, u64>,
@@ -91,6 +93,18 @@ pub struct BackendReport {
 pub struct PassCounts {
     pub issued: u64,
     pub redeemed: u64,
+}
+
+/// Visitors' streams, and what they have lost to the limits on sockets and memory.
+#[derive(Clone, Copy, Debug, Default, Deserialize, Serialize)]
+#[allow(missing_docs)]
+pub struct StreamCounts {
+    pub open: usize,
+    pub refused: u64,
+    pub evicted: u64,
+    pub evicted_circuits: u64,
+    /// Whether that has happened lately.
+    pub short_of_room: bool,
 }
 
 impl Report {
@@ -160,7 +174,7 @@ pub(crate) fn report(daemon: &Daemon) -> Report {
     let has_directory = daemon.network.usable_view().is_some();
     let judged = |entry: &Entry| {
         let mut service = measure(entry);
-        let load = load::findings(&service, &entry.shedding);
+        let load = load::findings(&service, &entry.history);
         (service.state, service.problems) = verdict::judge(&service, &report, has_directory, load);
         service
     };
@@ -193,6 +207,14 @@ fn measure(Entry { service, config, .. }: &Entry) -> ServiceReport {
         suggested_effort: config.proof_of_work.map(|_| status.suggested_effort),
         passes: config.passes.as_ref().map(|_| passes),
         open_circuits: status.open_circuits,
+        streams: StreamCounts {
+            open: status.streams.open,
+            refused: status.streams.refused,
+            evicted: status.streams.evicted,
+            evicted_circuits: status.streams.evicted_circuits,
+            short_of_room: status.streams.is_short_of_room,
+        },
+        descriptor_repairs: status.descriptor_repairs,
         queued_requests: status.queued,
         requests: totals(&status.requests),
         link_limit: status.link_limit,

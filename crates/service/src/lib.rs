@@ -20,7 +20,6 @@ mod status;
 mod visit;
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
 
 use tearless_channel::events::{Kind, ServiceStep};
 use tearless_circuits::Network;
@@ -73,8 +72,6 @@ struct Running {
     /// What the descriptors should say of proofs of work and passes.
     defences: watch::Sender<Defences>,
     health: status::Health,
-    streams: visit::Tally,
-    descriptor_repairs: AtomicU64,
     introduction_paths: introduction::allowance::Allowance,
     is_hosted: watch::Sender<bool>,
 }
@@ -102,8 +99,6 @@ impl Service {
             setup: watch::Sender::new(setup.into()),
             defences,
             health: Default::default(),
-            streams: Default::default(),
-            descriptor_repairs: Default::default(),
             introduction_paths: Default::default(),
             is_hosted: watch::Sender::new(false),
         })))
@@ -140,16 +135,6 @@ impl Service {
     /// How it is doing.
     pub fn status(&self) -> Status {
         self.0.health.status(&self.0.setup(), &self.0.defences.borrow())
-    }
-
-    /// What has become of its visitors' streams.
-    pub fn streams(&self) -> Streams {
-        self.0.streams.report()
-    }
-
-    /// How often a directory was found to have lost its descriptor, or to hold another daemon's.
-    pub fn descriptor_repairs(&self) -> u64 {
-        self.0.descriptor_repairs.load(Ordering::Relaxed)
     }
 
     /// Tries its backends, or only those that have failed, so that its status is up to date.

@@ -8,7 +8,8 @@ use std::sync::{Arc, Mutex};
 use tearless_host::{Meter, Traffic, lock};
 use tearless_proto::onion::Defences;
 
-use crate::{Backend, Setup};
+use crate::visit::Tally;
+use crate::{Backend, Setup, Streams};
 
 /// A service at one moment. Totals count from when it was opened.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -25,6 +26,10 @@ pub struct Status {
     pub queued: usize,
     /// Visitors' circuits.
     pub open_circuits: usize,
+    /// What became of their streams.
+    pub streams: Streams,
+    /// How often a directory was found to have lost its descriptor, or to hold another daemon's.
+    pub descriptor_repairs: u64,
     /// What became of requests. These start again if a reload changes the defences.
     pub requests: Requests,
     /// While requests come faster than its link drains them, how many a second its introduction
@@ -99,7 +104,9 @@ pub(crate) struct Health {
     pub(crate) points_listed: AtomicUsize,
     /// For each period and directory, the points in the descriptor that it last accepted.
     pub(crate) holdings: Mutex<Vec<Vec<Holding>>>,
+    pub(crate) descriptor_repairs: AtomicU64,
     pub(crate) open_circuits: AtomicUsize,
+    pub(crate) streams: Tally,
     pub(crate) link_limit: Mutex<Option<u32>>,
     pub(crate) passes_issued: AtomicU64,
     pub(crate) meters: Mutex<BTreeMap<u16, Arc<Meter>>>,
@@ -131,6 +138,8 @@ impl Health {
             suggested_effort: defences.pow.map_or(0, |pow| pow.suggested_effort),
             queued: setup.admission.queued(),
             open_circuits: self.open_circuits.load(Relaxed),
+            streams: self.streams.report(),
+            descriptor_repairs: self.descriptor_repairs.load(Relaxed),
             requests: setup.admission.requests(),
             link_limit: *lock(&self.link_limit),
             traffic,

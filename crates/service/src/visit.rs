@@ -166,7 +166,7 @@ async fn carry(
     place: Place,
     unfinished: watch::Receiver<()>,
 ) {
-    let _open = service.streams.open();
+    let _open = service.health.streams.open();
     let note_end = async {
         stream.ended().await;
         drop(unfinished);

@@ -145,6 +145,9 @@ fn rows(service: &ServiceReport) -> Vec<(String, String)> {
         [current, other, ..] => format!("{current} for this period, {other} for the other"),
     };
     row("directories", held);
+    if service.descriptor_repairs > 0 {
+        row("descriptor repairs", service.descriptor_repairs.to_string());
+    }
     for backend in &service.backends {
         let verdict = if backend.error.is_some() { "fails" } else { "answers" };
         row(&format!("port {}", backend.port), format!("{} {verdict}", backend.target));
@@ -164,6 +167,14 @@ fn rows(service: &ServiceReport) -> Vec<(String, String)> {
     );
     let [failed, abandoned] = ["failed", "abandoned"].map(count);
     row("rendezvous", format!("{failed} failed, {abandoned} found nobody there"));
+    let streams = service.streams;
+    row(
+        "streams",
+        format!("{} open, {} refused, {} evicted", streams.open, streams.refused, streams.evicted),
+    );
+    if streams.evicted_circuits > 0 {
+        row("circuits evicted", streams.evicted_circuits.to_string());
+    }
     let effort = service.suggested_effort.map(|effort| effort.to_string());
     row("suggested effort", effort.unwrap_or("proof of work is off".into()));
     let passes = service.passes.map(|p| format!("{} issued, {} redeemed", p.issued, p.redeemed));

@@ -13,7 +13,7 @@ use tor_hscrypto::pk::HsId;
 use super::tasks::{Task, Tasks};
 use crate::config::Config;
 use crate::control::Events;
-use crate::status::Shedding;
+use crate::status::History;
 use crate::{data_directory, roles};
 
 pub(crate) struct Services {
@@ -38,12 +38,12 @@ pub(crate) struct Entry {
     pub service: Service,
     pub owner: Owner,
     pub config: tearless_service::Config,
-    pub shedding: Shedding,
+    pub history: History,
 }
 
 impl Entry {
     pub(crate) fn new(service: Service, owner: Owner, config: tearless_service::Config) -> Self {
-        Self { service, owner, config, shedding: Shedding::default() }
+        Self { service, owner, config, history: History::default() }
     }
 
     fn apply(&self) -> anyhow::Result<()> {

@@ -40,6 +40,15 @@ const PLAIN: &[Series] = &[
         "Requests a second passed on while the link is the limit, or 0.",
         |s| s.link_limit.unwrap_or(0).into(),
     ),
+    ("tearless_hs_open_streams", "Streams that hold a socket.", |s| s.streams.open as u64),
+    ("tearless_hs_streams_refused_total", "Streams refused at a limit.", |s| s.streams.refused),
+    ("tearless_hs_streams_evicted_total", "Streams closed to make room.", |s| s.streams.evicted),
+    ("tearless_hs_circuits_evicted_total", "Circuits closed to make room.", |s| {
+        s.streams.evicted_circuits
+    }),
+    ("tearless_hs_descriptor_repairs_total", "Descriptors found lost or overwritten.", |s| {
+        s.descriptor_repairs
+    }),
     ("tearless_hs_failing_backends", "Backends that failed their last try.", |s| {
         s.backends.iter().filter(|(.., error)| error.is_some()).count() as u64
     }),

@@ -86,6 +86,12 @@ pub(super) fn findings(service: &ServiceReport, history: &History) -> Vec<Findin
     if recent.dropped > 0 {
         degraded(Cause::Load, "it is dropping requests that waited for a circuit".into());
     }
+    if service.streams.short_of_room {
+        degraded(
+            Cause::Load,
+            "it is short of sockets or memory, and evicts or refuses streams".into(),
+        );
+    }
     if recent.failed >= MANY_FAILURES && 2 * recent.failed >= recent.launched {
         degraded(Cause::Network, "most of its circuits fail to reach the rendezvous point".into());
     }

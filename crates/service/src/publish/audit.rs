@@ -89,7 +89,7 @@ async fn audit(service: &Running, deposits: &[Arc<Deposit>]) {
             _ if accepted.is_none() || deposit.accepted() != accepted => {}
             _ => {
                 tracing::debug!("{service} found that a directory has lost its descriptor.");
-                service.descriptor_repairs.fetch_add(1, Relaxed);
+                service.health.descriptor_repairs.fetch_add(1, Relaxed);
                 deposit.repair();
                 lost += 1;
             }
@@ -134,7 +134,7 @@ fn outrank(
         "{service} found that another daemon has published under its key. Publishing again. If that \
          daemon still runs, stop it; if it is not yours, the key is stolen."
     );
-    service.descriptor_repairs.fetch_add(1, Relaxed);
+    service.health.descriptor_repairs.fetch_add(1, Relaxed);
     // The other daemon's clock is as far ahead of ours in both periods.
     let by_clock =
         |period: &Period| view.shared_random_age(period.period, service.network.now()).as_secs();

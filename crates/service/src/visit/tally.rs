@@ -67,7 +67,7 @@ impl Tally {
 
 impl Loss {
     pub(super) fn count(self, service: &Running) {
-        let tally = &service.streams;
+        let tally = &service.health.streams;
         let Streams { refused, evicted, evicted_circuits, .. } = {
             let mut counts = lock(&tally.counts);
             match self {
