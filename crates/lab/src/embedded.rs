@@ -5,8 +5,10 @@ mod absent;
 mod authority;
 mod consensus;
 mod memory;
+mod outside_guards;
 mod pins;
 
+use std::fmt::Display;
 use std::fs::DirBuilder;
 use std::net::{IpAddr, SocketAddr};
 use std::os::unix::fs::DirBuilderExt;
@@ -16,7 +18,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use data_encoding::HEXUPPER;
-use futures::future::try_join_all;
+use futures::future::{ready, try_join_all};
+use futures::{StreamExt, TryStreamExt, stream};
 use tearless_circuits::Network;
 use tearless_dir::{Authorities, Documents, directory_server};
 use tearless_host::Host;
@@ -25,11 +28,14 @@ use tearless_relay::{Authority as _, Relay};
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 
+use crate::Server;
 use authority::Authority;
 pub(crate) use memory::carry;
 pub use memory::{Memory, Wire};
+pub(crate) use outside_guards::OutsideGuards;
 
 const START_PATIENCE: Duration = Duration::from_secs(120);
+const LINKS_AT_ONCE: usize = 100;
 
 /// Where a node is. The two differ if a proxy stands in front of it.
 #[derive(Clone, Copy, Debug)]
@@ -62,6 +68,7 @@ pub struct Embedded {
     authorities: Authorities,
     torrc: String,
     pub(crate) relays: Vec<Node>,
+    _dir_port: Option<Server>,
     _tasks: JoinSet<()>,
 }
 
@@ -136,15 +143,27 @@ impl Embedded {
         layout: &Layout,
         adjust: impl Fn(&mut Settings),
     ) -> Result<Self> {
+        Self::start_beside(host, layout, adjust, None).await
+    }
+
+    /// The same, and with `guards` it waits for those to be listed too.
+    pub(crate) async fn start_beside(
+        host: Host,
+        layout: &Layout,
+        adjust: impl Fn(&mut Settings),
+        guards: Option<OutsideGuards<'_>>,
+    ) -> Result<Self> {
         let seconds = layout.vote_interval.as_secs();
         ensure!(
             seconds >= 20 && seconds.is_multiple_of(5),
             "the vote interval must be a multiple of 5 seconds, from 20"
         );
-        let authority = Arc::new(Authority::new(layout, host.clock)?);
+        let only_guards = guards.as_ref().map(|it| it.addresses.clone()).unwrap_or_default();
+        let expected = layout.relays.len() + only_guards.len();
+        let authority = Arc::new(Authority::new(layout, only_guards, host.clock)?);
         let mut authorities = Authorities {
             signers: vec![authority.signer()],
-            pin: Some(authority.pin()),
+            pin: guards.is_none().then(|| authority.pin()),
             servers: Vec::new(),
             fallbacks: Vec::new(),
             testing: true,
@@ -163,17 +182,26 @@ impl Embedded {
         authorities
             .servers
             .push(directory_server(&[address], RelayIdentity { rsa, ed25519: None }));
+        let pin = authorities.pin.map(|pin| format!(" mldsa={}", HEXUPPER.encode(&pin.0)));
+        let torrc_with = |dir_port: &dyn Display| {
+            format!(
+                "TestingTorNetwork 1\nDirAuthority auth0 orport={} no-v2 v3ident={}{} {dir_port} {}\n",
+                address.port(),
+                HEXUPPER.encode(&authority.signer()),
+                pin.as_deref().unwrap_or_default(),
+                HEXUPPER.encode(&rsa),
+            )
+        };
         // The line must name a DirPort, though clients ask over the ORPort.
-        let torrc = format!(
-            "TestingTorNetwork 1\nDirAuthority auth0 orport={} no-v2 v3ident={} mldsa={} {address} {}\n",
-            address.port(),
-            HEXUPPER.encode(&authority.signer()),
-            HEXUPPER.encode(&authority.pin().0),
-            HEXUPPER.encode(&rsa),
-        );
+        let torrc = torrc_with(&address);
+        let mut dir_port = None;
+        if let Some(guards) = guards {
+            let server = dir_port.insert(outside_guards::open_dir_port(authority.clone())?);
+            (guards.start)(&torrc_with(server.endpoint()))?;
+        }
         let mut tasks = JoinSet::new();
         tasks.spawn(front.run());
-        tasks.spawn(authority.clone().keep_voting(network, layout.relays.len()));
+        tasks.spawn(authority.clone().keep_voting(network, expected));
 
         let mut starts = Vec::new();
         for (index, &place) in layout.relays.iter().enumerate() {
@@ -192,7 +220,21 @@ impl Embedded {
                 "the authority cannot reach every relay"
             );
         }
-        Ok(Self { authority, authorities, torrc, relays, _tasks: tasks })
+        Ok(Self { authority, authorities, torrc, relays, _dir_port: dir_port, _tasks: tasks })
+    }
+
+    /// Has each relay open its link to every other. On the public network few circuits wait for a
+    /// new link between relays, and in a new lab most would.
+    pub(crate) async fn link_all_relays(&self) -> Result<()> {
+        let mut others = self.authority.targets();
+        let mut links = Vec::new();
+        for relay in &self.relays {
+            others.retain(|other| other.identity() != relay.target.identity());
+            let paths = others.iter().map(|other| vec![relay.target.clone(), other.clone()]);
+            links.extend(paths.map(|path| relay.network.circuit_through(path)));
+        }
+        let all = stream::iter(links).buffer_unordered(LINKS_AT_ONCE);
+        all.try_for_each(|_| ready(Ok(()))).await.context("two relays cannot link")
     }
 
     /// The torrc lines with which a client or service joins.

@@ -4,37 +4,38 @@
 //! straight to the lab's own introduction points, so nothing in this module can reach a service
 //! elsewhere. `docs/flood.md` gives the method.
 
+mod clients;
 mod cores;
 mod descriptors;
 mod feed;
 mod hoard;
 mod outcome;
 mod plot;
+mod report;
 mod requests;
+mod run;
 mod soak;
 mod stage;
 mod visits;
 
 use std::path::PathBuf;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
-use std::thread;
-use std::time::{Duration, Instant};
+use std::thread::{self, ScopedJoinHandle};
+use std::time::Duration;
 
 use anyhow::{Result, anyhow, ensure};
 
-use crate::StockTor;
-use feed::Counters;
-use outcome::Sample;
+use crate::{Rates, StockTor};
 pub use outcome::{Class, Outcome};
 pub use soak::Round;
-use stage::Stage;
+use stage::{DOWNLOAD, Stage};
 
 const MAX_RATE: u32 = 1_000_000;
 const MAX_SECONDS: u32 = 900;
-const SAMPLE_INTERVAL: Duration = Duration::from_millis(250);
-const DOWNLOAD_INTERVAL: Duration = Duration::from_secs(1);
-const PROGRESS_INTERVAL: Duration = Duration::from_secs(5);
+const MAX_STOCK_CLIENTS: u32 = 50;
+const DOWNLOAD_PAUSE: Duration = Duration::from_secs(1);
+
+/// Is told what is going on.
+pub type Progress<'a> = &'a (dyn Fn(&str) + Sync);
 
 /// What a flood is made of.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -70,6 +71,14 @@ pub struct Experiment {
     pub defence: bool,
     /// One-way latency of every link.
     pub delay: Duration,
+    /// Whether the network keeps the public rules. With `tor`, its guards are then stock relays.
+    pub public_rules: bool,
+    /// What all the service's connections together can carry.
+    pub service_link: Rates,
+    /// For how long that link stalls once the visits have ended. They are then all made again.
+    pub stall: Option<Duration>,
+    /// The processes that share the visits of each stock class.
+    pub stock_clients: u32,
     /// The `tearless` executable.
     pub tearless: PathBuf,
     /// Without it there are no stock visitors.
@@ -79,15 +88,57 @@ pub struct Experiment {
 }
 
 impl Experiment {
+    /// A `plain` flood under the public rules, on links without delay, at a service with its defences
+    /// on. There are no stock visitors, and others wait 30 seconds.
+    pub fn new(tearless: PathBuf, rate: u32, seconds: u32, visits: u32) -> Self {
+        Self {
+            kind: Kind::Plain,
+            rate,
+            seconds,
+            visits,
+            patience: Duration::from_secs(30),
+            wait_for_raise: Duration::ZERO,
+            defence: true,
+            delay: Duration::ZERO,
+            public_rules: true,
+            service_link: Rates::default(),
+            stall: None,
+            stock_clients: 1,
+            tearless,
+            tor: None,
+            stock_service: false,
+        }
+    }
+
+    fn span(&self) -> Duration {
+        Duration::from_secs(self.seconds.into())
+    }
+
+    fn shapes_service_link(&self) -> bool {
+        self.service_link != Rates::default() || self.stall.is_some()
+    }
+
+    /// Long enough that the downloads on an open circuit take a tenth of a narrow uplink at most.
+    fn download_pause(&self) -> Duration {
+        let seconds =
+            self.service_link.up.map_or(0.0, |rate| DOWNLOAD.1 as f64 / rate.get() as f64);
+        DOWNLOAD_PAUSE.max(Duration::from_secs_f64(10.0 * seconds))
+    }
+
     fn has_passes(&self) -> bool {
         self.defence && !self.stock_service
     }
 
     fn check(&self) -> Result<()> {
         ensure!((1..=MAX_RATE).contains(&self.rate), "the rate must be from 1 to {MAX_RATE}");
-        let times = [self.seconds.into(), self.wait_for_raise.as_secs(), self.patience.as_secs()];
         ensure!(
-            self.seconds > 0 && times.iter().all(|&time| time <= MAX_SECONDS.into()),
+            (1..=MAX_STOCK_CLIENTS).contains(&self.stock_clients),
+            "each stock class takes 1 to {MAX_STOCK_CLIENTS} clients"
+        );
+        let times =
+            [self.span(), self.wait_for_raise, self.patience, self.stall.unwrap_or_default()];
+        ensure!(
+            self.seconds > 0 && times.iter().all(|time| time.as_secs() <= MAX_SECONDS.into()),
             "a flood's times must be from 1 to {MAX_SECONDS} seconds"
         );
         match self.kind {
@@ -107,98 +158,22 @@ impl Experiment {
     }
 
     /// Runs it, telling `progress` what is going on. It blocks, and leaves no process behind.
-    pub fn run(&self, progress: &(dyn Fn(&str) + Sync)) -> Result<Outcome> {
-        self.on_stage(progress, |stage| self.flood(stage, progress))
+    pub fn run(&self, progress: Progress<'_>) -> Result<Outcome> {
+        self.on_stage(progress, |stage| run::flood(self, stage, progress))
     }
 
     fn on_stage<T: Send>(
         &self,
-        progress: &(dyn Fn(&str) + Sync),
+        progress: Progress<'_>,
         act: impl FnOnce(Stage) -> Result<T> + Send,
     ) -> Result<T> {
         self.check()?;
         // On a thread of its own, since all that it starts inherits that thread's cores.
         let run = || act(Stage::set(self, progress)?);
-        thread::scope(|scope| scope.spawn(run).join()).map_err(|_| anyhow!("the lab panicked"))?
+        thread::scope(|scope| join(scope.spawn(run)))?
     }
+}
 
-    fn flood(&self, mut stage: Stage, progress: &(dyn Fn(&str) + Sync)) -> Result<Outcome> {
-        progress("Timing visits with no flood");
-        let calm_median = visits::calm_median(&stage)?;
-        let calm_download = visits::calm_open_circuit_median(&stage);
-        let passes_before = stage.passes_held()?;
-        let hoard = std::mem::take(&mut stage.hoard);
-        let (stage, counters, over) = (&stage, Counters::default(), AtomicBool::new(false));
-        let (began, cpu_before) = (Instant::now(), stage.service.cpu_time()?);
-        let (mut samples, mut raised_after, mut download) = (Vec::new(), None, None);
-
-        let mut ended = Default::default();
-        let visits = thread::scope(|scope| {
-            let feeder = scope.spawn(|| feed::feed(self, stage, hoard, &counters, &over));
-            let is_over = || over.load(Relaxed);
-            let downloads =
-                scope.spawn(move || visits::open_circuit_median(stage, DOWNLOAD_INTERVAL, is_over));
-            let visit = |class| scope.spawn(move || visits::throughout(self, stage, class, began));
-            let (mut waiting, now): (Vec<_>, Vec<_>) =
-                stage.classes().partition(|&class| class == Class::Stock && self.defence);
-            let mut visitors: Vec<_> = now.into_iter().map(visit).collect();
-            let mut next_word = Duration::ZERO;
-            while !(waiting.is_empty() && visitors.iter().all(|class| class.is_finished())) {
-                thread::sleep(SAMPLE_INTERVAL);
-                let (at, effort) = (began.elapsed(), stage.descriptors.effort());
-                if effort > 0 {
-                    raised_after.get_or_insert(at);
-                }
-                if effort > 0 || at >= self.wait_for_raise {
-                    visitors.extend(waiting.drain(..).map(visit));
-                }
-                let (offered, delivered) = counters.read();
-                samples.push(Sample { at, offered, delivered, effort });
-                if at >= next_word + PROGRESS_INTERVAL {
-                    next_word = at;
-                    let seconds = at.as_secs();
-                    progress(&format!(
-                        "{seconds} s: {offered} requests, suggested effort {effort}"
-                    ));
-                }
-            }
-            over.store(true, Relaxed);
-            let panicked = |_| anyhow!("a thread of the lab panicked");
-            feeder.join().map_err(panicked)??;
-            ended = (began.elapsed(), stage.service.cpu_time()?);
-            download = downloads.join().map_err(panicked)?;
-            visitors
-                .into_iter()
-                .map(|class| class.join().map_err(panicked))
-                .collect::<Result<Vec<_>>>()
-        })?;
-        let (lasted, cpu) = (ended.0, ended.1 - cpu_before);
-
-        progress("Timing the recovery");
-        let recovery = visits::recovery(stage, began + lasted);
-        let (offered, delivered) = counters.read();
-        Ok(Outcome {
-            lasted,
-            offered,
-            delivered,
-            calm_median,
-            open_circuit: [calm_download, download],
-            passes_spent: self
-                .has_passes()
-                .then_some(passes_before.saturating_sub(stage.passes_held()?)),
-            hoard_ran_out: match self.kind {
-                Kind::HoardedPass(count) => {
-                    samples.iter().find(|it| it.offered > count.into()).map(|it| it.at)
-                }
-                _ => None,
-            },
-            raised_after,
-            recovery,
-            cpu,
-            peak_memory: stage.service.peak_resident_bytes()?,
-            patience: self.patience,
-            visits: visits.concat(),
-            samples,
-        })
-    }
+fn join<T>(thread: ScopedJoinHandle<'_, T>) -> Result<T> {
+    thread.join().map_err(|_| anyhow!("a thread of the lab panicked"))
 }

@@ -7,13 +7,15 @@ mod node;
 mod options;
 mod ours;
 mod plan;
+mod stock_guards;
 
-use std::net::Ipv4Addr;
-use std::path::Path;
+use std::net::{IpAddr, Ipv4Addr};
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tearless_dir::Authorities;
+use tearless_host::Host;
 
 pub use self::background::{Running, reside, up};
 pub use self::consensus::Consensus;
@@ -21,7 +23,8 @@ use self::launch::Nodes;
 pub(crate) use self::launch::StockRelay;
 use self::ours::InProcess;
 pub use self::plan::{Plan, Software};
-use crate::{AccessLink, DelayedLinks, Ports, Scratch, StockTor};
+use self::stock_guards::StockGuards;
+use crate::{AccessLink, DelayedLinks, Ports, Scratch, StockTor, public_rules};
 
 /// A network in a temporary directory. It ends on drop, or when this process dies.
 #[derive(Debug)]
@@ -51,7 +54,7 @@ impl Network {
         let directory = Scratch::new()?;
         let (root, base_port) = (directory.path(), ports.first());
         let members = match software.processes() {
-            None => Members::Tasks(InProcess::start(plan, root, base_port)?.into()),
+            None => Members::Tasks(InProcess::start(plan, root, base_port, None)?.into()),
             Some((tor, tearless)) => {
                 let mut nodes = Nodes::create(tor, tearless, plan, root, base_port)?;
                 let links = plan.link().map(|link| DelayedLinks::start(link, &nodes.or_ports()));
@@ -61,6 +64,25 @@ impl Network {
             }
         };
         Ok(Self { members, _ports: ports, directory })
+    }
+
+    /// Starts our authority and relays, and three relays of stock tor. Those are the only guards,
+    /// and take no other place in a path. Our relays offer no post-quantum hops there.
+    pub fn start_with_stock_guards(tor: &StockTor, plan: &Plan) -> Result<Self> {
+        allow_many_descriptors();
+        let ports = plan.claim_ports(&Software::Ours)?;
+        let directory = Scratch::new()?;
+        let guards = StockGuards::create(tor, directory.path())?;
+        let tasks = InProcess::start(plan, directory.path(), ports.first(), Some(guards))?;
+        Ok(Self { members: Members::Tasks(tasks.into()), _ports: ports, directory })
+    }
+
+    /// Has the relays that are tasks of this process open their links to all others.
+    pub(crate) fn link_all_relays(&self) -> Result<()> {
+        match &self.members {
+            Members::Tasks(tasks) => tasks.link_all_relays(),
+            Members::Processes { .. } => Ok(()),
+        }
     }
 
     /// The torrc lines with which a client or service joins.
@@ -77,6 +99,13 @@ impl Network {
             Members::Tasks(tasks) => tasks.embedded().authorities(),
             Members::Processes { nodes, .. } => nodes.authorities(),
         }
+    }
+
+    /// The default settings of a client or service in this process, which has an address of its own.
+    pub fn member_config(&self, home: PathBuf) -> tearless_circuits::Config {
+        let host = Host::bound_to(IpAddr::from(public_rules::address_of(&home)).into());
+        let config = tearless_circuits::Config::new(self.authorities().clone(), home);
+        tearless_circuits::Config { host, ..config }
     }
 
     /// The link that all connections from `address` share, which can be narrowed or stalled.

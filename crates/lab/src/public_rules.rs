@@ -15,6 +15,14 @@ pub(crate) const NOTICE: &str =
 
 const FIRST_MEMBER: Ipv4Addr = Ipv4Addr::new(127, 2, 0, 1);
 
+/// The address of the node with this index in a network of ours. The first is the authority.
+pub(crate) fn address_of_node(index: u16) -> Ipv4Addr {
+    match index {
+        0 => Ipv4Addr::LOCALHOST,
+        _ => Ipv4Addr::from_bits(Ipv4Addr::new(127, 1, 0, 0).to_bits() + u32::from(index)),
+    }
+}
+
 /// The address from which the client or service in `home` dials. It is the same after a restart,
 /// so that a relay's ban outlasts one.
 pub fn address_of(home: &Path) -> Ipv4Addr {

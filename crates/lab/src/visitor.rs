@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::net::Ipv4Addr;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -28,6 +29,11 @@ pub struct Visitor {
 }
 
 impl Visitor {
+    /// [`start`](Self::start)s one with the default settings.
+    pub fn join(network: &crate::Network, home: PathBuf) -> Result<Self> {
+        Self::start(network.member_config(home))
+    }
+
     /// Returns once it has the directory, which it keeps in a data directory that it creates.
     pub fn start(config: tearless_circuits::Config) -> Result<Self> {
         let home = &config.data_directory;

@@ -7,7 +7,7 @@ use std::{env, thread};
 
 use anyhow::{Context, Result, ensure};
 use tearless_channel::Circuit;
-use tearless_lab::flood::{Experiment, Kind};
+use tearless_lab::flood::Experiment;
 use tearless_lab::{
     Consensus, Daemon, Endpoint, Network, Plan, Program, Scratch, Software, Visitor, log_tail,
     onion_address, quote, web,
@@ -48,7 +48,7 @@ pub fn run(args: Args) -> Result<()> {
         Software::Mixed { .. } => "stock tor and Tearless relays",
     };
     let network = step(&format!("Starting a private network of {members} on loopback"), || {
-        Network::start_on(&software, &Plan::default())
+        Network::start_on(&software, &Plan { public_rules: true, ..Plan::default() })
     })?;
     let site = web::serve(Endpoint::Tcp(0), PAGE)?;
     let _service = step(&format!("Hosting {} as an onion service", site.endpoint()), || {
@@ -59,9 +59,7 @@ pub fn run(args: Args) -> Result<()> {
         Daemon::start(&ourselves, network.torrc(), &service_home, &lines)
     })?;
     let address = onion_address(&keys)?;
-    let visitor = step("Starting a client", || {
-        Visitor::start(tearless_circuits::Config::new(network.authorities().clone(), client_home))
-    })?;
+    let visitor = step("Starting a client", || Visitor::join(&network, client_home))?;
     let page = step(&format!("Fetching http://{address}/"), || {
         web::get(visitor.socks.connect_within(PUBLISH_PATIENCE, &address, 80)?, &address, "/")
     })
@@ -94,17 +92,9 @@ fn show_floods() -> Result<()> {
     );
     for (defence, title) in [(false, "defence off"), (true, "proof of work and Onion Pass on")] {
         let experiment = Experiment {
-            kind: Kind::Plain,
-            rate: FLOOD_RATE,
-            seconds: 5,
-            visits: 20,
             patience: FLOOD_PATIENCE,
-            wait_for_raise: Duration::ZERO,
             defence,
-            delay: Duration::ZERO,
-            tearless: env::current_exe()?,
-            tor: None,
-            stock_service: false,
+            ..Experiment::new(env::current_exe()?, FLOOD_RATE, 5, 20)
         };
         let outcome = step(&format!("\nFlooding, with {title}"), || experiment.run(&|_| {}))?;
         print!("\n{}", outcome.visitors_table());

@@ -5,24 +5,15 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use tearless_lab::StockTor;
-use tearless_lab::flood::{Experiment, Kind, Round};
+use tearless_lab::flood::{Experiment, Round};
 
 use crate::report::{Report, Row};
 
 /// Loads a service run by the `tearless` executable at this path, for this many minutes.
 pub fn run(tearless: &Path, minutes: u16) -> Result<Report> {
     let experiment = Experiment {
-        kind: Kind::Plain,
-        rate: 2000,
-        seconds: 8,
-        visits: 20,
-        patience: Duration::from_secs(30),
-        wait_for_raise: Duration::ZERO,
-        defence: true,
-        delay: Duration::ZERO,
-        tearless: tearless.to_owned(),
         tor: Some(StockTor::find()?),
-        stock_service: false,
+        ..Experiment::new(tearless.to_owned(), 2000, 8, 20)
     };
     let time = Duration::from_secs(60 * u64::from(minutes));
     let rounds = experiment.soak(time, &|news| eprintln!("{news}"))?;

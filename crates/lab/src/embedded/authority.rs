@@ -3,6 +3,7 @@
 //! post-quantum keys.
 
 use std::collections::BTreeMap;
+use std::net::SocketAddr;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
@@ -20,7 +21,7 @@ use tor_llcrypto::pk::rsa::KeyPair;
 use tor_netdoc::doc::authcert::AuthCert;
 use tor_netdoc::doc::routerdesc::RouterDesc;
 
-use super::consensus::{Draft, FLAGS, Listed};
+use super::consensus::{Draft, FLAGS, FLAGS_OF_GUARDS_ONLY, FLAGS_OF_NO_GUARDS, Listed};
 use super::pins::Pins;
 use super::{Layout, absent};
 
@@ -31,6 +32,8 @@ const VOTES_PER_RUN: u64 = 24;
 
 pub(super) struct Authority {
     layout: Layout,
+    /// If there are any, the relays at these addresses are the guards, and nothing else.
+    only_guards: Vec<SocketAddr>,
     clock: Clock,
     signing_key: KeyPair,
     certificate: Certificate,
@@ -43,7 +46,7 @@ pub(super) struct Authority {
 
 impl Authority {
     /// Makes keys that last as long as this process.
-    pub(super) fn new(layout: &Layout, clock: Clock) -> Result<Self> {
+    pub(super) fn new(layout: &Layout, only_guards: Vec<SocketAddr>, clock: Clock) -> Result<Self> {
         let (identity, signing_key) =
             (KeyPair::generate(&mut key_rng())?, KeyPair::generate(&mut key_rng())?);
         let now = clock.now();
@@ -56,6 +59,7 @@ impl Authority {
         };
         Ok(Self {
             layout: layout.clone(),
+            only_guards,
             clock,
             signing_key,
             certificate,
@@ -72,6 +76,11 @@ impl Authority {
 
     pub(super) fn pin(&self) -> MlDsaId {
         self.ml_dsa.id()
+    }
+
+    /// The relays that have published a descriptor.
+    pub(super) fn targets(&self) -> Vec<Target> {
+        self.relays.borrow().values().map(|relay| relay.target.clone()).collect()
     }
 
     /// Signs the first consensus as soon as `expected` relays are known, and one each interval after.
@@ -94,6 +103,7 @@ impl Authority {
                 shared_random: [run - 1, run]
                     .map(|run| *shared_random.entry(run).or_insert_with(rand::random)),
                 relays: &running,
+                guards_are_middles: self.only_guards.is_empty(),
             };
             if let Err(error) = self.publish(&draft) {
                 tracing::warn!("The authority made no consensus: {error:#}.");
@@ -154,9 +164,14 @@ impl tearless_relay::Authority for Authority {
 
     fn receive_descriptor(&self, text: &str) -> bool {
         let now = self.clock.now();
-        let Some(relay) = verify(text, now).filter(|relay| now < relay.published + DAY) else {
+        let Some(mut relay) = verify(text, now).filter(|relay| now < relay.published + DAY) else {
             return false;
         };
+        if !self.only_guards.is_empty() {
+            let addresses = relay.target.specifiers.addresses();
+            let is_guard = addresses.iter().any(|address| self.only_guards.contains(address));
+            relay.flags = if is_guard { FLAGS_OF_GUARDS_ONLY } else { FLAGS_OF_NO_GUARDS };
+        }
         let identity = *relay.target.identity();
         self.relays.send_if_modified(|relays| {
             let fits = match relays.get(&identity.rsa) {

@@ -15,8 +15,10 @@ use tor_llcrypto::pk::rsa::KeyPair;
 
 use super::Layout;
 
-/// Every relay that exists gets all of these. None is an exit.
+/// Every relay that exists gets all of these, unless guards are kept apart. None is an exit.
 pub(super) const FLAGS: &str = "Fast Guard HSDir Running Stable V2Dir Valid";
+pub(super) const FLAGS_OF_GUARDS_ONLY: &str = "Fast Guard Running Stable V2Dir Valid";
+pub(super) const FLAGS_OF_NO_GUARDS: &str = "Fast HSDir Running Stable V2Dir Valid";
 const CLIENT_PROTOCOLS: &str = "Cons=2 Desc=2 FlowCtrl=1 Link=4 Microdesc=2 Relay=2";
 pub(super) const RELAY_PROTOCOLS: &str = "Cons=2 Desc=2 DirCache=2 FlowCtrl=1-2 HSDir=2 HSIntro=4-5 HSRend=2 Link=4-5 LinkAuth=3 Microdesc=2 Relay=2-4";
 /// With all relays alike, every position weighs them alike.
@@ -71,6 +73,8 @@ pub(super) struct Draft<'a> {
     pub(super) shared_random: [[u8; 32]; 2],
     /// In the order of their RSA identities.
     pub(super) relays: &'a [Listed],
+    /// Whether guards have any weight as middles, and so as introduction and rendezvous points.
+    pub(super) guards_are_middles: bool,
 }
 
 impl Draft<'_> {
@@ -98,7 +102,9 @@ impl Draft<'_> {
         let params: String =
             params.iter().map(|(name, value)| format!(" {name}={value}")).collect();
         let entries: String = self.relays.iter().filter_map(Listed::entry).collect();
-        let weights: String = WEIGHTS.split(' ').map(|name| format!(" {name}=10000")).collect();
+        let weight = |name| if name == "Wmg" && !self.guards_are_middles { 0 } else { 10_000 };
+        let weights: String =
+            WEIGHTS.split(' ').map(|name| format!(" {name}={}", weight(name))).collect();
         // There is no vote, so its digest is that of the entries.
         let vote = HEXUPPER.encode(&Sha1::digest(&entries));
 

@@ -1,5 +1,6 @@
 //! Follows the service's descriptor at its directories, as an attacker would.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -18,14 +19,14 @@ use tor_hscrypto::pk::HsId;
 use crate::Visitor;
 
 const INTERVAL: Duration = Duration::from_millis(500);
-const FETCH_PATIENCE: Duration = Duration::from_secs(5);
+const FETCH_PATIENCE: Duration = Duration::from_secs(15);
 
 /// The newest descriptor.
 pub(super) struct Published {
     pub(super) blinded: Blinded,
     pub(super) descriptor: Descriptor,
     /// The lowest that any directory suggests, which is what a new visitor is sure of.
-    effort: u32,
+    pub(super) effort: u32,
 }
 
 pub(super) struct Watch(watch::Receiver<Arc<Published>>);
@@ -34,7 +35,8 @@ impl Watch {
     /// Returns once every directory that a client would ask has the descriptor.
     pub(super) fn start(observer: &Visitor, address: &str, patience: Duration) -> Result<Self> {
         let (network, address) = (observer.network().clone(), address.parse()?);
-        let mut directories = Directories { network, address, open: Vec::new() };
+        let mut directories =
+            Directories { network, address, open: Vec::new(), decoded: HashMap::new() };
         observer.block_on(async {
             let first = timeout(patience, directories.next()).await;
             let (sender, receiver) =
@@ -57,6 +59,8 @@ struct Directories {
     network: Network,
     address: HsId,
     open: Vec<(Target, Circuit)>,
+    /// What they sent last time. Decoding it again would take the lab's core from the flood.
+    decoded: HashMap<Vec<u8>, Descriptor>,
 }
 
 impl Directories {
@@ -74,21 +78,34 @@ impl Directories {
         let blinded = Blinded::new(self.address, view.time_period())?;
         let directories = view.directories_to_ask(blinded.id, &mut rand::rng());
         self.open.retain(|(relay, circuit)| directories.contains(relay) && !circuit.is_closed());
-        for relay in directories {
-            if self.open.iter().all(|open| open.0 != relay) {
-                let circuit = network.circuit(Purpose::Onion(&relay)).await.ok()?;
-                self.open.push((relay, circuit));
-            }
-        }
-        let path = format!("/tor/hs/3/{}", BASE64_NOPAD.encode(blinded.id.as_ref()));
-        let fetch = async |circuit: Circuit| {
-            let body = http::get(&circuit, &path, &[], Descriptor::MAX_LEN).await.ok()?;
-            let decoded = Descriptor::decode(str::from_utf8(&body).ok()?, &blinded, network.now());
-            decoded.ok().map(|decoded| decoded.0).filter(|it| !it.introduction_points.is_empty())
+        let missing = directories.iter().filter(|&relay| self.open.iter().all(|it| it.0 != *relay));
+        let open = async |relay: &Target| {
+            Some((relay.clone(), network.circuit(Purpose::Onion(relay)).await.ok()?))
         };
-        let circuits: Vec<_> = self.open.iter().map(|open| open.1.clone()).collect();
-        let all = join_all(circuits.into_iter().map(fetch)).await;
-        let all: Vec<Descriptor> = all.into_iter().collect::<Option<_>>()?;
+        let opened = join_all(missing.map(open).collect::<Vec<_>>()).await;
+        self.open.extend(opened.into_iter().flatten());
+        if self.open.len() < directories.len() {
+            return None;
+        }
+
+        let path = format!("/tor/hs/3/{}", BASE64_NOPAD.encode(blinded.id.as_ref()));
+        let fetches = self.open.iter().map(|it| http::get(&it.1, &path, &[], Descriptor::MAX_LEN));
+        let mut decoded = HashMap::new();
+        for body in join_all(fetches.collect::<Vec<_>>()).await {
+            let body = body.ok()?;
+            let descriptor = match decoded.get(&body).or(self.decoded.get(&body)) {
+                Some(known) => Descriptor::clone(known),
+                None => {
+                    Descriptor::decode(str::from_utf8(&body).ok()?, &blinded, network.now()).ok()?.0
+                }
+            };
+            decoded.insert(body, descriptor);
+        }
+        self.decoded = decoded;
+        let all: Vec<_> = self.decoded.values().cloned().collect();
+        if all.iter().any(|descriptor| descriptor.introduction_points.is_empty()) {
+            return None;
+        }
         let effort =
             all.iter().map(|it| it.defences.pow.map_or(0, |pow| pow.suggested_effort)).min()?;
         let descriptor = all.into_iter().max_by_key(|descriptor| descriptor.revision)?;

@@ -7,7 +7,7 @@ use std::sync::mpsc::{self, SyncSender};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use tearless_pass::Pass;
 use tearless_proto::onion::Proof;
 
@@ -16,9 +16,12 @@ use super::requests::{Prepared, Source};
 use super::stage::Stage;
 use super::{Experiment, Kind};
 
-const STEP: Duration = Duration::from_millis(1);
-/// A lab that falls further behind than this offers less, rather than a burst.
-const MAX_DEBT: Duration = Duration::from_millis(20);
+/// Requests go in batches of this many, since each wake-up costs the lab a write on every link.
+const BATCH: u32 = 100;
+/// The least and the most time between batches.
+const STEPS: [Duration; 2] = [Duration::from_millis(1), Duration::from_millis(10)];
+/// A lab that falls further behind than this, or than ten batches, offers less, rather than a burst.
+const MAX_DEBT: Duration = Duration::from_millis(100);
 
 /// The different requests for each point, where copies will do.
 const CYCLE: usize = 1024;
@@ -50,6 +53,7 @@ pub(super) fn feed(
     let mut source = Source { kind, relays, hoard, spent: Vec::new() };
     let mut prepared = Prepared::new(stage.descriptors.current(), kind)?;
     let interval = Duration::from_secs(1) / experiment.rate;
+    let step = (interval * BATCH).clamp(STEPS[0], STEPS[1]);
     thread::scope(|scope| {
         let (paid, proofs) = mpsc::sync_channel(1024);
         if let Kind::Paid(cores) = kind {
@@ -62,13 +66,13 @@ pub(super) fn feed(
             && matches!(kind, Kind::BadProof | Kind::ForgedPass);
         let (mut due, mut turn, mut made) = (Instant::now(), 0, Vec::new());
         while !over.load(Relaxed) {
-            thread::sleep(STEP);
+            thread::sleep(step);
             let published = stage.descriptors.current();
             if !prepared.suits(&published) {
                 (prepared, turn, made) = (Prepared::new(published, kind)?, 0, Vec::new());
             }
             let now = Instant::now();
-            due = due.max(now - MAX_DEBT.max(interval));
+            due = due.max(now - MAX_DEBT.min(step * 10).max(interval));
             let points = &prepared.published.descriptor.introduction_points;
             while due <= now {
                 let proof = proofs.try_recv().ok();
@@ -87,8 +91,9 @@ pub(super) fn feed(
                 let relay = points[turn % points.len()].specifiers.identity().rsa;
                 (due, turn) = (due + interval, (turn + 1) % (CYCLE * points.len()));
                 let node = nodes.iter().find(|node| node.target.identity().rsa == relay);
+                let node = node.context("the service lists a point that is not the lab's own")?;
                 counters.offered.fetch_add(1, Relaxed);
-                if node.is_some_and(|node| node.introductions.pass_on(request)) {
+                if node.introductions.pass_on(request) {
                     counters.delivered.fetch_add(1, Relaxed);
                 }
             }

@@ -4,12 +4,14 @@ use anyhow::Result;
 use plotters::coord::Shift;
 use plotters::prelude::*;
 
+use super::outcome::Sample;
 use super::{Class, Outcome};
 
 const SIZE: (u32, u32) = (860, 620);
 const FONT: (&str, u32) = ("sans-serif", 14);
 /// From Okabe and Ito's palette, which colour-blind readers can tell apart.
-const COLOURS: [RGBColor; 3] = [RGBColor(0, 158, 115), RGBColor(0, 114, 178), RGBColor(213, 94, 0)];
+const COLOURS: [RGBColor; 4] =
+    [RGBColor(0, 158, 115), RGBColor(0, 114, 178), RGBColor(213, 94, 0), RGBColor(230, 159, 0)];
 const GREY: RGBColor = RGBColor(150, 150, 150);
 const PURPLE: RGBColor = RGBColor(204, 121, 167);
 
@@ -38,8 +40,17 @@ impl Outcome {
         let mut mesh = chart.configure_mesh();
         mesh.max_light_lines(0).label_style(FONT).y_label_formatter(&|ms| format!("{ms:.0}"));
         mesh.y_desc("Milliseconds to the page (× not served)").draw()?;
+        if let Some(stall) = &self.stall {
+            let corners = [(stall.at, 1.0), (stall.at + stall.length, 40.0 * limit)];
+            let shade = GREY.mix(0.2).filled();
+            let area = Rectangle::new(corners.map(|(at, y)| (at.as_secs_f64(), y)), shade);
+            let series = chart.draw_series([area])?.label("link stalled");
+            series.legend(move |(x, y)| Rectangle::new([(x, y - 5), (x + 20, y + 5)], shade));
+        }
+        let after_stall = self.stall.iter().flat_map(|stall| &stall.visits);
+        let all_visits = self.visits.iter().chain(after_stall);
         for (class, colour) in Class::ALL.into_iter().zip(COLOURS) {
-            let visits = self.visits.iter().filter(|visit| visit.class == class);
+            let visits = all_visits.clone().filter(|visit| visit.class == class);
             if visits.clone().next().is_none() {
                 continue;
             }
@@ -55,7 +66,7 @@ impl Outcome {
             series.legend(move |(x, y)| Circle::new((x + 10, y), 3, colour.filled()));
         }
         let calm =
-            [0.0, self.lasted.as_secs_f64()].map(|x| (x, self.calm_median.as_secs_f64() * 1e3));
+            [0.0, self.lasted.as_secs_f64()].map(|x| (x, self.calm_median().as_secs_f64() * 1e3));
         let series = chart.draw_series(LineSeries::new(calm, GREY))?;
         series.label("calm median").legend(stroke(GREY));
         let mut legend = chart.configure_series_labels();
@@ -64,7 +75,7 @@ impl Outcome {
     }
 
     fn draw_flood(&self, area: &Area<'_>) -> Result<()> {
-        let rates = |count: fn(&super::Sample) -> u64| {
+        let rates = |count: fn(&Sample) -> u64| {
             self.samples.windows(2).map(move |pair| {
                 let rate = (count(&pair[1]) - count(&pair[0])) as f64;
                 (pair[1].at.as_secs_f64(), rate / (pair[1].at - pair[0].at).as_secs_f64())

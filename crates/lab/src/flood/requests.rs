@@ -3,6 +3,7 @@
 //! They share a few client keys, which makes them cheap for the lab. Neither service keeps a
 //! Diffie-Hellman result, so each costs it as much as a real client's.
 
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::SystemTime;
 
@@ -21,7 +22,9 @@ use super::descriptors::Published;
 const KEYS_PER_POINT: usize = 32;
 /// Too many for a CPU to learn their programs' branches.
 const BAD_PROOFS: usize = 1024;
-const CLAIMED_EFFORT: u32 = 10;
+/// A bad proof claims twice the suggested effort, within these bounds, so that a service cannot set
+/// it aside unchecked. A claim costs the lab as many hashes.
+const CLAIMED_EFFORTS: RangeInclusive<u32> = 10..=500;
 /// Where a request counts its outer extensions.
 const OUTER_EXTENSIONS: usize = 55;
 const PASS_EXTENSION: u8 = 225;
@@ -63,7 +66,9 @@ impl Prepared {
         let points = published.descriptor.introduction_points.iter();
         let sealers = points.map(&mut sealers).collect::<Result<_, _>>()?;
 
-        let (puzzle, proof) = published.puzzle(CLAIMED_EFFORT);
+        let twice = published.effort.saturating_mul(2);
+        let claimed = twice.clamp(*CLAIMED_EFFORTS.start(), *CLAIMED_EFFORTS.end());
+        let (puzzle, proof) = published.puzzle(claimed);
         let guess = || {
             // Ascending indices are in Equi-X's order, so the verifier has to generate the program.
             let mut indices: [u16; 8] = rng.random();
@@ -83,8 +88,10 @@ impl Prepared {
     pub(super) fn suits(&self, newer: &Published) -> bool {
         let seed = |it: &Published| it.descriptor.defences.pow.map(|pow| pow.seed);
         let ours = &*self.published;
-        (ours.blinded, seed(ours), &ours.descriptor.introduction_points)
-            == (newer.blinded, seed(newer), &newer.descriptor.introduction_points)
+        let suggested = newer.effort.min(*CLAIMED_EFFORTS.end());
+        self.bad_proofs.first().is_none_or(|proof| proof.effort >= suggested)
+            && (ours.blinded, seed(ours), &ours.descriptor.introduction_points)
+                == (newer.blinded, seed(newer), &newer.descriptor.introduction_points)
     }
 }
 

@@ -5,12 +5,13 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, anyhow};
+use anyhow::Result;
 
+use super::clients::Phase;
 use super::feed::{self, Counters};
 use super::outcome::Visit;
 use super::stage::Stage;
-use super::{Class, DOWNLOAD_INTERVAL, Experiment, Kind, visits};
+use super::{Class, Experiment, Kind, Progress, join, visits};
 
 const KINDS: [Kind; 4] = [Kind::Plain, Kind::BadProof, Kind::ForgedPass, Kind::Paid(0.25)];
 /// Visits and downloads go on between floods for this many times as long.
@@ -35,7 +36,7 @@ pub struct Round {
 
 impl Experiment {
     /// Repeats floods of this rate and length, but of every kind, for at least `time`.
-    pub fn soak(&self, time: Duration, progress: &(dyn Fn(&str) + Sync)) -> Result<Vec<Round>> {
+    pub fn soak(&self, time: Duration, progress: Progress<'_>) -> Result<Vec<Round>> {
         self.on_stage(progress, |stage| {
             let (began, mut rounds) = (Instant::now(), Vec::new());
             while began.elapsed() < time {
@@ -74,15 +75,18 @@ impl Experiment {
                     .map_or(Ok(()), |counters| feed::feed(self, stage, Vec::new(), counters, over))
             });
             scope.spawn(|| {
-                visits::open_circuit_median(stage, DOWNLOAD_INTERVAL, || over.load(Relaxed))
+                visits::open_circuit_median(stage, self.download_pause(), || over.load(Relaxed))
             });
-            let visit = |class| scope.spawn(move || visits::throughout(self, stage, class, began));
-            let classes: Vec<_> = stage.classes().map(visit).collect();
-            let visits: Result<Vec<_>, _> = classes.into_iter().map(|class| class.join()).collect();
+            let visit = |class| {
+                scope.spawn(move || {
+                    visits::throughout(self, stage, (class, Phase::BeforeStall), self.span(), began)
+                })
+            };
+            let classes: Vec<_> = stage.clients.classes().map(visit).collect();
+            let visits: Result<Vec<_>> = classes.into_iter().map(join).collect();
             over.store(true, Relaxed);
-            let panicked = |_| anyhow!("a thread of the lab panicked");
-            feeder.join().map_err(panicked)??;
-            Ok(visits.map_err(panicked)?.concat())
+            join(feeder)??;
+            Ok(visits?.concat())
         })
     }
 }

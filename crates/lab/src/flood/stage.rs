@@ -1,25 +1,31 @@
 //! Everything that is running before a flood begins.
 
 use std::fs::File;
+use std::path::{Path, PathBuf};
+use std::process::Command;
 use std::thread;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use tearless_pass::{MAX_BATCH, Pass};
+use serde_json::Value;
+use tearless_pass::Pass;
 
+use super::clients::Clients;
 use super::cores::Cores;
 use super::descriptors::Watch;
 use super::{Class, Experiment, Kind, hoard};
 use crate::process::POLL_INTERVAL;
 use crate::{
-    Daemon, Endpoint, Network, Plan, Program, Scratch, Server, Socks, Software, Visitor,
-    onion_address, quote, web,
+    Daemon, Endpoint, Network, Plan, Program, Rates, Scratch, Server, Software, Visitor,
+    onion_address, public_rules, quote, web,
 };
 
 pub(super) const PAGE: &str = "<!doctype html>\n<title>Tearless</title>\n<h1>Still here</h1>\n";
 /// The port of a larger page, which is fetched over one circuit that stays open.
 pub(super) const DOWNLOAD: (u16, usize) = (81, 200_000);
 const PATIENCE: Duration = Duration::from_secs(120);
+/// Enough for a service whose link is too narrow to add introduction points and keep its old ones.
+const RELAYS_FOR_MANY_POINTS: u16 = 26;
 /// Lets pass holders, and a hoarder, fill their wallets without a long wait. Spending is as ever.
 const FREE_PASSES: [&str; 4] = [
     "HiddenServiceOnionPass pow",
@@ -33,13 +39,14 @@ pub(super) struct Stage {
     pub(super) address: String,
     pub(super) hoard: Vec<Pass>,
     pub(super) descriptors: Watch,
-    clients: Vec<(Class, Daemon)>,
+    pub(super) clients: Clients,
     _observer: Visitor,
     pub(super) service: Daemon,
     _sites: [Server; 2],
     pub(super) network: Network,
-    _service_home: Scratch,
-    client_homes: Scratch,
+    pub(super) cores: Cores,
+    service_home: PathBuf,
+    _directory: Scratch,
 }
 
 impl Stage {
@@ -48,51 +55,28 @@ impl Stage {
         if cores.are_shared() {
             progress("There is only one core, so the service shares it with the rest of the lab");
         }
-        progress("Starting a private network, a service and its visitors");
-        let plan = Plan { delay: experiment.delay, ..Plan::default() };
-        let (network, homes) = (Network::start_on(&Software::Ours, &plan)?, Scratch::new()?);
-        // The service syncs each spent pass, and must not wait behind a build that has just ended.
-        rustix::fs::syncfs(File::open(homes.path())?)?;
-        let home = |name: &str| homes.path().join(name);
-        let ours = Program::Tearless(experiment.tearless.clone());
-        let stock = experiment.tor.clone().map(Program::Stock);
+        progress("Starting a private network");
+        let network = start_network(experiment)?;
 
+        progress("Starting a service and its visitors");
+        let directory = Scratch::new()?;
+        // The service syncs each spent pass, and must not wait behind a build that has just ended.
+        rustix::fs::syncfs(File::open(directory.path())?)?;
+        let [service_home, keys, observer_home] =
+            ["service", "keys", "observer"].map(|name| directory.path().join(name));
         let site = web::serve(Endpoint::Tcp(0), PAGE)?;
         let download = web::serve(Endpoint::Tcp(0), &"x".repeat(DOWNLOAD.1))?;
-        let mut lines = vec![
-            format!("HiddenServiceDir {}", quote(&home("keys"))),
+        let lines = vec![
+            format!("HiddenServiceDir {}", quote(&keys)),
             format!("HiddenServicePort 80 {}", site.endpoint()),
             format!("HiddenServicePort {} {}", DOWNLOAD.0, download.endpoint()),
-            format!("HiddenServicePoWDefensesEnabled {}", u8::from(experiment.defence)),
         ];
-        lines.extend(FREE_PASSES.map(String::from).into_iter().filter(|_| experiment.has_passes()));
-        let program = match experiment.stock_service {
-            true => stock.as_ref().context("a stock service needs tor")?,
-            false => &ours,
-        };
-        let service = cores
-            .for_service(|| Daemon::start(program, network.torrc(), &home("service"), &lines))?;
-        let address = onion_address(&home("keys"))?;
+        let service =
+            cores.for_service(|| start_service(experiment, &network, &service_home, lines))?;
+        let address = onion_address(&keys)?;
 
-        // Real visitors do not share a disk with the service, or with each other.
-        let client_homes = Scratch::in_memory()?;
-        let home = |name: &str| client_homes.path().join(name);
-        let holder = ["OnionPass always".to_owned(), format!("OnionPassBatch {MAX_BATCH}")];
-        let clients = [
-            experiment.has_passes().then_some((Class::Pass, &ours, &holder[..])),
-            Some((Class::Work, &ours, &["OnionPass 0".to_owned()][..])),
-            stock.as_ref().map(|stock| (Class::Stock, stock, &[][..])),
-        ]
-        .map(|client| {
-            let (class, program, lines) = client?;
-            let daemon = Daemon::start(program, network.torrc(), &home(class.name()), lines);
-            Some(daemon.map(|daemon| (class, daemon)))
-        });
-        let clients = clients.into_iter().flatten().collect::<Result<Vec<_>>>()?;
-        let observer = Visitor::start(tearless_circuits::Config::new(
-            network.authorities().clone(),
-            home("observer"),
-        ))?;
+        let clients = Clients::start(experiment, network.torrc())?;
+        let observer = Visitor::join(&network, observer_home)?;
         let descriptors = Watch::start(&observer, &address, PATIENCE)?;
 
         let mut hoard = Vec::new();
@@ -101,7 +85,16 @@ impl Stage {
             let keys = &descriptors.current().descriptor.defences.pass_keys;
             hoard = hoard::buy(&observer, &address, keys, count as usize)?;
         }
-        let stage = Self {
+        if let Some(holder) = clients.all_of(Class::Pass).first() {
+            progress("Earning passes");
+            let _open = holder.connect_within(PATIENCE, &address, 80)?;
+            let deadline = Instant::now() + PATIENCE;
+            while clients.passes_held()? == 0 {
+                ensure!(Instant::now() < deadline, "the pass holder earned no passes");
+                thread::sleep(POLL_INTERVAL);
+            }
+        }
+        Ok(Self {
             address,
             hoard,
             descriptors,
@@ -110,33 +103,60 @@ impl Stage {
             service,
             _sites: [site, download],
             network,
-            _service_home: homes,
-            client_homes,
-        };
-        if let Some(holder) = stage.socks(Class::Pass) {
-            progress("Earning passes");
-            let _open = holder.connect_within(PATIENCE, &stage.address, 80)?;
-            let deadline = Instant::now() + PATIENCE;
-            while stage.passes_held()? == 0 {
-                ensure!(Instant::now() < deadline, "the pass holder earned no passes");
-                thread::sleep(POLL_INTERVAL);
-            }
-        }
-        Ok(stage)
+            cores,
+            service_home,
+            _directory: directory,
+        })
     }
 
-    /// By the visitors of that class.
-    pub(super) fn passes_held(&self) -> Result<usize> {
-        let data = self.client_homes.path().join(Class::Pass.name()).join("data");
-        let entries = tearless_client::wallet::list(&data, SystemTime::now())?;
-        Ok(entries.iter().map(|entry| entry.count).sum())
+    /// What `tearless status --json` says of the service, if it answers.
+    pub(super) fn service_status(&self, tearless: &Path) -> Option<Value> {
+        let mut command = Command::new(tearless);
+        command.args(["status", "--json", "--data-directory"]).arg(self.service_home.join("data"));
+        serde_json::from_slice(&command.output().ok()?.stdout).ok()
     }
+}
 
-    pub(super) fn classes(&self) -> impl Iterator<Item = Class> {
-        self.clients.iter().map(|client| client.0)
+fn start_network(experiment: &Experiment) -> Result<Network> {
+    let guards = experiment.tor.as_ref().filter(|_| experiment.public_rules);
+    let mut plan = Plan {
+        delay: experiment.delay,
+        proxied: experiment.shapes_service_link(),
+        public_rules: experiment.public_rules,
+        ..Plan::default()
+    };
+    if guards.is_some() || experiment.service_link != Rates::default() {
+        plan.relays = RELAYS_FOR_MANY_POINTS;
     }
+    let network = match guards {
+        Some(tor) => Network::start_with_stock_guards(tor, &plan)?,
+        None => Network::start_on(&Software::Ours, &plan)?,
+    };
+    network.link_all_relays()?;
+    Ok(network)
+}
 
-    pub(super) fn socks(&self, class: Class) -> Option<Socks> {
-        self.clients.iter().find(|client| client.0 == class).map(|client| client.1.socks())
+fn start_service(
+    experiment: &Experiment,
+    network: &Network,
+    home: &Path,
+    mut lines: Vec<String>,
+) -> Result<Daemon> {
+    // Proof of work is on by default in ours, and off in tor.
+    if experiment.defence == experiment.stock_service {
+        lines.push(format!("HiddenServicePoWDefensesEnabled {}", u8::from(experiment.defence)));
     }
+    if experiment.has_passes() {
+        lines.extend(FREE_PASSES.map(String::from));
+    }
+    if experiment.shapes_service_link() {
+        let address = public_rules::address_of(home);
+        lines.push(format!("OutboundBindAddress {address}"));
+        network.access_link(address)?.narrow(experiment.service_link);
+    }
+    let program = match experiment.stock_service {
+        true => Program::Stock(experiment.tor.clone().context("a stock service needs tor")?),
+        false => Program::Tearless(experiment.tearless.clone()),
+    };
+    Daemon::start(&program, network.torrc(), home, &lines)
 }

@@ -5,42 +5,120 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 
-use super::outcome::{Visit, median};
+use super::clients::Phase;
+use super::outcome::{Calm, Visit, median};
 use super::stage::{DOWNLOAD, PAGE, Stage};
-use super::{Class, Experiment};
-use crate::web;
+use super::{Class, Experiment, join};
+use crate::{Socks, web};
 
-const CALM_VISITS: usize = 21;
-const CALM_PAUSE: Duration = Duration::from_millis(100);
+const CALM_VISITS: u32 = 21;
+/// Calm visits come as often as those in the flood, so that they find as many circuits ready, but
+/// at least this often.
+const LONGEST_CALM_STEP: Duration = Duration::from_millis(400);
 const CALM_PATIENCE: Duration = Duration::from_secs(60);
-/// The service has recovered once this many visits in a row each take less than this.
-const RECOVERED: (usize, Duration) = (5, Duration::from_secs(1));
+const CALM_DOWNLOADS: Duration = Duration::from_secs(1);
+const PAUSE: Duration = Duration::from_millis(100);
+/// The service has recovered once this many visits in a row are about as quick as calm ones.
+const RECOVERED_VISITS: usize = 5;
 const RECOVERY_PATIENCE: Duration = Duration::from_secs(30);
 
 /// How long the page took, if it came in time. There is one SOCKS request, and no reload.
-fn visit(stage: &Stage, class: Class, patience: Duration) -> Option<Duration> {
+fn visit(client: &Socks, address: &str, patience: Duration) -> Option<Duration> {
     // Streams with other credentials get another circuit.
     let name = format!("{:x}", rand::random::<u128>());
-    let socks = stage.socks(class)?.with_credentials(&name, "-").with_timeout(patience);
+    let socks = client.with_credentials(&name, "-").with_timeout(patience);
     let began = Instant::now();
-    let page = web::get(socks.connect(&stage.address, 80).ok()?, &stage.address, "/").ok()?;
+    let page = web::get(socks.connect(address, 80).ok()?, address, "/").ok()?;
     Some(began.elapsed()).filter(|&took| took <= patience && page == PAGE)
 }
 
-/// For our client with no ticket. The first visit also fetches the descriptor, and is left out.
-pub(super) fn calm_median(stage: &Stage) -> Result<Duration> {
-    let visits = (0..=CALM_VISITS).map(|_| {
-        thread::sleep(CALM_PAUSE);
-        visit(stage, Class::Work, CALM_PATIENCE)
+/// Visits that begin at even steps, whatever became of those before.
+struct Series<'a> {
+    class: Class,
+    /// They take turns.
+    clients: &'a [Socks],
+    count: u32,
+    step: Duration,
+    patience: Duration,
+}
+
+impl Series<'_> {
+    /// Waits for all to end. Times count from `epoch`.
+    fn run(&self, address: &str, epoch: Instant) -> Vec<Visit> {
+        let Self { class, step, patience, .. } = *self;
+        // The classes stay out of step, even one that starts late. They share the lab's cores, and
+        // would otherwise slow each other down at every visit.
+        let missed = epoch.elapsed().div_duration_f64(step).ceil() as u32;
+        let first = epoch + step * missed + step * class as u32 / Class::ALL.len() as u32;
+        thread::scope(|scope| {
+            let begin = |(number, client)| {
+                thread::sleep((first + step * number).saturating_duration_since(Instant::now()));
+                (epoch.elapsed(), scope.spawn(move || visit(client, address, patience)))
+            };
+            let turns = (0..self.count).zip(self.clients.iter().cycle());
+            let begun: Vec<_> = turns.map(begin).collect();
+            let ended = begun.into_iter().map(|(at, visit)| (at, visit.join().ok().flatten()));
+            ended.map(|(at, took)| Visit { class, at, took }).collect()
+        })
+    }
+}
+
+/// One class's visits in a phase of the flood, which begin over `span`.
+pub(super) fn throughout(
+    experiment: &Experiment,
+    stage: &Stage,
+    (class, phase): (Class, Phase),
+    span: Duration,
+    flood: Instant,
+) -> Vec<Visit> {
+    let series = Series {
+        class,
+        clients: &stage.clients.for_phase(class, phase),
+        count: experiment.visits,
+        step: span / experiment.visits.max(1),
+        patience: experiment.patience,
+    };
+    series.run(&stage.address, flood)
+}
+
+/// Times every class with no flood. It leaves all but `stock` with the calm-time descriptor.
+pub(super) fn calm(experiment: &Experiment, stage: &Stage) -> Result<Calm> {
+    let step = (experiment.span() / experiment.visits.max(1)).min(LONGEST_CALM_STEP);
+    let epoch = Instant::now();
+    let time = |class, count: Option<u32>| {
+        let clients = &stage.clients.all_of(class);
+        let count = count.unwrap_or(clients.len() as u32);
+        let series = Series { class, clients, count, step, patience: CALM_PATIENCE };
+        let times = series.run(&stage.address, epoch).into_iter().map(|visit| visit.took);
+        times.collect::<Option<Vec<_>>>().and_then(median).with_context(|| {
+            format!("the service fails `{}` visitors even with no flood", class.name())
+        })
+    };
+    let medians_from = |class| {
+        // The first visit of each client also fetches the descriptor.
+        let first = time(class, None)?;
+        anyhow::Ok(match class {
+            // `stock` must not see the service yet, and is what `returning` was at its first visit.
+            Class::Returning => vec![(Class::Stock, first), (class, time(class, None)?)],
+            _ => vec![(class, time(class, Some(CALM_VISITS))?)],
+        })
+    };
+    let medians = thread::scope(|scope| {
+        let classes = stage.clients.classes().filter(|&class| class != Class::Stock);
+        let timed: Vec<_> = classes.map(|class| scope.spawn(move || medians_from(class))).collect();
+        timed.into_iter().map(|class| join(class)?).collect::<Result<Vec<_>>>()
+    })?;
+    let download = download(stage).and_then(|_| {
+        let until = Instant::now() + CALM_DOWNLOADS;
+        open_circuit_median(stage, PAUSE, || until <= Instant::now())
     });
-    let times = visits.collect::<Option<Vec<_>>>().and_then(|times| median(times[1..].to_vec()));
-    times.context("the service fails its visitors even with no flood")
+    Ok(Calm { medians: medians.concat(), download, effort: stage.descriptors.effort() })
 }
 
 /// How long the larger page takes on a circuit that is open, after the first call has opened it.
 fn download(stage: &Stage) -> Option<Duration> {
-    let (socks, began) =
-        (stage.socks(Class::Work)?.with_timeout(RECOVERY_PATIENCE), Instant::now());
+    let socks = stage.clients.all_of(Class::Work).pop()?.with_timeout(RECOVERY_PATIENCE);
+    let began = Instant::now();
     let page =
         web::get(socks.connect(&stage.address, DOWNLOAD.0).ok()?, &stage.address, "/").ok()?;
     (page.len() == DOWNLOAD.1).then(|| began.elapsed())
@@ -57,51 +135,28 @@ pub(super) fn open_circuit_median(
         // In short steps, so that the end of the flood is not missed.
         let until = Instant::now() + pause;
         while Instant::now() < until && !over() {
-            thread::sleep(CALM_PAUSE / 10);
+            thread::sleep(PAUSE / 2);
         }
         (!over()).then(|| download(stage).unwrap_or(RECOVERY_PATIENCE))
     };
     median(std::iter::from_fn(next).collect())
 }
 
-pub(super) fn calm_open_circuit_median(stage: &Stage) -> Option<Duration> {
-    download(stage)?;
-    let until = Instant::now() + CALM_PAUSE * CALM_VISITS as u32 / 2;
-    open_circuit_median(stage, CALM_PAUSE, || until <= Instant::now())
-}
-
-/// Begins the class's visits at even steps, whatever became of those before, and waits for all.
-pub(super) fn throughout(
-    experiment: &Experiment,
-    stage: &Stage,
-    class: Class,
-    flood: Instant,
-) -> Vec<Visit> {
-    let step = Duration::from_secs(experiment.seconds.into()) / experiment.visits.max(1);
-    // The classes stay out of step, even one that starts late. They share the lab's cores, and
-    // would otherwise slow each other down at every visit.
-    let missed = flood.elapsed().div_duration_f64(step).ceil() as u32;
-    let first = flood + step * missed + step * class as u32 / 4;
-    thread::scope(|scope| {
-        let begin = |number| {
-            thread::sleep((first + step * number).saturating_duration_since(Instant::now()));
-            (flood.elapsed(), scope.spawn(|| visit(stage, class, experiment.patience)))
-        };
-        let begun: Vec<_> = (0..experiment.visits).map(begin).collect();
-        let ended = begun.into_iter().map(|(at, visit)| (at, visit.join().ok().flatten()));
-        ended.map(|(at, took)| Visit { class, at, took }).collect()
-    })
-}
-
-/// The time from the flood's end until the first of a run of quick visits has its page.
-pub(super) fn recovery(stage: &Stage, began: Instant) -> Option<Duration> {
+/// The time from the flood's end until the first of a run of quick visits begins.
+pub(super) fn recovery(stage: &Stage, calm: Duration, ended: Instant) -> Option<Duration> {
+    let client = stage.clients.all_of(Class::Work).pop()?;
+    let quick = (calm * 3 / 2).max(Duration::from_secs(1));
     let mut run = Vec::new();
-    while run.len() < RECOVERED.0 && began.elapsed() < RECOVERY_PATIENCE {
-        match visit(stage, Class::Work, RECOVERED.1) {
-            Some(_) => run.push(began.elapsed()),
+    while run.len() < RECOVERED_VISITS {
+        let began = ended.elapsed();
+        if run.is_empty() && began >= RECOVERY_PATIENCE {
+            return None;
+        }
+        match visit(&client, &stage.address, quick) {
+            Some(_) => run.push(began),
             None => run.clear(),
         }
-        thread::sleep(CALM_PAUSE);
+        thread::sleep(PAUSE);
     }
-    run.first().copied().filter(|_| run.len() == RECOVERED.0)
+    run.first().copied()
 }

@@ -113,7 +113,7 @@ pub fn reside(job: &str) -> Result<Infallible> {
         }
         Task::Network { plan, base_port } => {
             let root = std::env::current_dir()?;
-            let network = InProcess::start(&plan, &root, base_port)?;
+            let network = InProcess::start(&plan, &root, base_port, None)?;
             announce(&root, network.torrc())?;
             hold(network)
         }

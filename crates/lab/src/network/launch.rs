@@ -16,7 +16,7 @@ use super::{Consensus, Plan};
 use crate::process::{Group, POLL_INTERVAL, Process};
 use crate::{StockTor, daemon};
 
-const STEP_PATIENCE: Duration = Duration::from_secs(180);
+pub(super) const STEP_PATIENCE: Duration = Duration::from_secs(180);
 const NUDGE_INTERVAL: Duration = Duration::from_secs(15);
 
 pub(super) fn nodes_directory(root: &Path) -> PathBuf {

@@ -75,15 +75,18 @@ impl Node {
         self.or_port + 2
     }
 
+    /// Makes its home, and returns the directory for its keys.
+    pub(super) fn make_directories(&self) -> Result<PathBuf> {
+        let keys = self.home.join("keys");
+        let created = DirBuilder::new().recursive(true).mode(0o700).create(&keys);
+        created.with_context(|| format!("cannot create {}", keys.display()))?;
+        Ok(keys)
+    }
+
     /// Every torrc names the authorities by their keys, so those must exist before any node runs.
     /// Our relays make theirs when they start.
     pub(super) fn make_keys(&self, tor: &StockTor, group: &Group) -> Result<()> {
-        let keys = self.home.join("keys");
-        DirBuilder::new()
-            .recursive(true)
-            .mode(0o700)
-            .create(&keys)
-            .with_context(|| format!("cannot create {}", keys.display()))?;
+        let keys = self.make_directories()?;
         if !self.is_stock() {
             return Ok(());
         }
@@ -156,14 +159,17 @@ impl Node {
 
     /// Whether a client could bootstrap from this node alone.
     pub(super) fn has_directory(&self, nodes: usize) -> bool {
-        let (consensus, microdescriptors) = if self.is_stock() {
-            let journal = self.read("cached-microdescs.new");
-            (self.read("cached-microdesc-consensus"), self.read("cached-microdescs") + &journal)
-        } else {
-            (self.read("tearless-consensus"), self.read("tearless-microdescs"))
+        let file =
+            if self.is_stock() { "cached-microdesc-consensus" } else { "tearless-consensus" };
+        Consensus::from(self.read(file)).is_complete(nodes) && self.microdescriptor_count() >= nodes
+    }
+
+    pub(super) fn microdescriptor_count(&self) -> usize {
+        let microdescriptors = match self.is_stock() {
+            true => self.read("cached-microdescs") + &self.read("cached-microdescs.new"),
+            false => self.read("tearless-microdescs"),
         };
-        Consensus::from(consensus).is_complete(nodes)
-            && microdescriptors.matches("\nntor-onion-key ").count() >= nodes
+        microdescriptors.matches("\nntor-onion-key ").count()
     }
 
     /// Whether this authority has connected to each of the others with `fingerprints`.

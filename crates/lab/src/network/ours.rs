@@ -6,44 +6,84 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::Result;
+use tearless_circuits::PostQuantum;
 use tearless_host::Host;
 use tokio::runtime::Runtime;
 
 use super::launch::nodes_directory;
 use super::plan::{PORTS_PER_NODE, Plan};
-use crate::DelayedLinks;
-use crate::embedded::{Embedded, Layout, Place};
+use super::stock_guards::StockGuards;
+use crate::embedded::{Embedded, Layout, OutsideGuards, Place, Settings};
+use crate::{DelayedLinks, public_rules};
 
 /// A running network and the threads that it runs on. They end on drop.
 pub(super) struct InProcess {
     embedded: Embedded,
     torrc: String,
     pub(super) links: Option<DelayedLinks>,
-    _runtime: Runtime,
+    _guards: Option<StockGuards>,
+    runtime: Runtime,
 }
 
 impl InProcess {
-    pub(super) fn start(plan: &Plan, root: &Path, base_port: u16) -> Result<Self> {
-        let or_port =
-            |index| SocketAddrV4::new(Ipv4Addr::LOCALHOST, base_port + index * PORTS_PER_NODE);
-        let ports: Vec<_> = (0..=plan.relays).map(or_port).collect();
-        let links = plan.link().map(|link| DelayedLinks::start(link, &ports)).transpose()?;
+    pub(super) fn start(
+        plan: &Plan,
+        root: &Path,
+        base_port: u16,
+        mut guards: Option<StockGuards>,
+    ) -> Result<Self> {
+        let or_port = |index: u16| {
+            // Under the public rules relays count each other's links by address, as they do clients'.
+            let address = match plan.public_rules {
+                true => public_rules::address_of_node(index),
+                false => Ipv4Addr::LOCALHOST,
+            };
+            SocketAddrV4::new(address, base_port + index * PORTS_PER_NODE)
+        };
+        let ours: Vec<_> = (0..=plan.relays).map(or_port).collect();
+        let stock = guards.as_ref().map(StockGuards::or_ports).unwrap_or_default();
+        let all = [&ours[..], &stock].concat();
+        let links = plan.link().map(|link| DelayedLinks::start(link, &all)).transpose()?;
         let place = |&or_port: &SocketAddrV4| Place {
             advertise: or_port.into(),
             listen: SocketAddr::from((*or_port.ip(), or_port.port() + u16::from(links.is_some()))),
         };
         let layout = Layout {
             directory: nodes_directory(root),
-            authority: place(&ports[0]),
-            relays: ports.iter().skip(1).map(place).collect(),
+            authority: place(&ours[0]),
+            relays: ours.iter().skip(1).map(place).collect(),
             absent_relays: plan.absent_relays,
             vote_interval: Duration::from_secs(plan.vote_interval.into()),
             params: plan.params()?.into_iter().collect(),
         };
+        let adjust = |settings: &mut Settings| {
+            if plan.public_rules {
+                settings.network.host = Host::bound_to(settings.relay.advertise[0].ip().into());
+            }
+            if !stock.is_empty() {
+                // These relays stand in for stock ones, whose hops cost no upgrade.
+                settings.network.post_quantum = PostQuantum::Off;
+            }
+        };
+
         let runtime = Runtime::new()?;
-        let embedded = runtime.block_on(Embedded::start(Host::default(), &layout))?;
+        let embedded = match &mut guards {
+            None => runtime.block_on(Embedded::start_with(Host::default(), &layout, adjust))?,
+            Some(guards) => {
+                let outside = OutsideGuards {
+                    addresses: stock.iter().map(|&address| address.into()).collect(),
+                    start: &mut |network| guards.start(plan, network),
+                };
+                let start = Embedded::start_beside(Host::default(), &layout, adjust, Some(outside));
+                let started = runtime.block_on(start);
+                guards.check_running()?;
+                let embedded = started?;
+                guards.wait_for_directory(layout.relays.len())?;
+                embedded
+            }
+        };
         let torrc = format!("{}{}", plan.notice(), embedded.torrc());
-        Ok(Self { embedded, torrc, links, _runtime: runtime })
+        Ok(Self { embedded, torrc, links, _guards: guards, runtime })
     }
 
     pub(super) fn torrc(&self) -> &str {
@@ -52,6 +92,10 @@ impl InProcess {
 
     pub(super) fn embedded(&self) -> &Embedded {
         &self.embedded
+    }
+
+    pub(super) fn link_all_relays(&self) -> Result<()> {
+        self.runtime.block_on(self.embedded.link_all_relays())
     }
 }
 

@@ -7,8 +7,10 @@ use std::{env, fs};
 
 use anyhow::{Context, Result};
 use clap::{ValueEnum, value_parser};
-use tearless_lab::StockTor;
 use tearless_lab::flood::{Experiment, Kind};
+use tearless_lab::{Rates, StockTor};
+
+use super::links::{KILOBITS, bytes_per_second};
 
 /// Buying so many takes two minutes.
 const MAX_HOARD: u32 = 500_000;
@@ -45,8 +47,23 @@ pub struct Args {
     hoard: Option<u32>,
     /// One-way latency of every link
     #[arg(long, value_name = "MS", default_value_t = 0)]
-    #[arg(value_parser = value_parser!(u64).range(..=25))]
+    #[arg(value_parser = value_parser!(u64).range(..=200))]
     delay_ms: u64,
+    /// Keep the public network's rules, with stock tor as the guards
+    #[arg(long)]
+    public_rules: bool,
+    /// The most that the service can send, over all its connections [default: no cap]
+    #[arg(long, value_name = "KBIT/S", value_parser = value_parser!(u64).range(KILOBITS))]
+    uplink_kbit: Option<u64>,
+    /// The most that the service can receive, over all its connections [default: no cap]
+    #[arg(long, value_name = "KBIT/S", value_parser = value_parser!(u64).range(KILOBITS))]
+    downlink_kbit: Option<u64>,
+    /// After the visits, stall the service's link this long, and make them again
+    #[arg(long, value_name = "SECONDS", value_parser = value_parser!(u64).range(1..))]
+    stall: Option<u64>,
+    /// The tor processes that share the visits of each stock class, up to 50
+    #[arg(long, value_name = "N", default_value_t = 10)]
+    stock_clients: u32,
     /// Where to draw service over time
     #[arg(long, value_name = "FILE", default_value = "flood.svg")]
     svg: PathBuf,
@@ -90,6 +107,9 @@ pub fn run(args: Args) -> Result<()> {
     let stock_service = args.service == Service::Tor;
     let tor = match StockTor::find() {
         Err(error) if stock_service => return Err(error),
+        Err(error) if args.public_rules => {
+            return Err(error.context("with --public-rules the guards are stock tor"));
+        }
         found => found.inspect_err(|error| progress(&format!("No stock visitors: {error:#}"))).ok(),
     };
     let experiment = Experiment {
@@ -106,16 +126,19 @@ pub fn run(args: Args) -> Result<()> {
                 Kind::HoardedPass(args.hoard.unwrap_or(enough as u32))
             }
         },
-        rate: args.rate,
-        seconds: args.seconds,
-        visits: args.visits,
-        patience: Duration::from_secs(30),
         wait_for_raise: Duration::from_secs(args.wait_for_raise),
         defence: args.defence == Defence::On,
         delay: Duration::from_millis(args.delay_ms),
-        tearless: env::current_exe()?,
+        public_rules: args.public_rules,
+        service_link: Rates {
+            up: args.uplink_kbit.and_then(bytes_per_second),
+            down: args.downlink_kbit.and_then(bytes_per_second),
+        },
+        stall: args.stall.map(Duration::from_secs),
+        stock_clients: args.stock_clients,
         tor,
         stock_service,
+        ..Experiment::new(env::current_exe()?, args.rate, args.seconds, args.visits)
     };
     if stock_service && experiment.defence && args.wait_for_raise < 300 {
         progress(

@@ -1,10 +1,18 @@
 //! The flags that shape a private network's links.
 
 use std::num::NonZeroU64;
+use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use clap::value_parser;
 use tearless_lab::LinkShape;
+
+/// The rates that a link can be given.
+pub const KILOBITS: RangeInclusive<u64> = 64..=100_000_000;
+
+pub fn bytes_per_second(kilobits: u64) -> Option<NonZeroU64> {
+    NonZeroU64::new(kilobits * 1000 / 8)
+}
 
 #[derive(Debug, clap::Args)]
 pub struct Links {
@@ -20,7 +28,7 @@ pub struct Links {
     #[arg(value_parser = value_parser!(u64).range(..=2000))]
     uneven_ms: u64,
     /// The most kilobits per second, each way on every link [default: no cap]
-    #[arg(long, value_name = "KBIT/S", value_parser = value_parser!(u64).range(64..=100_000_000))]
+    #[arg(long, value_name = "KBIT/S", value_parser = value_parser!(u64).range(KILOBITS))]
     bandwidth_kbit: Option<u64>,
 }
 
@@ -30,9 +38,7 @@ impl Links {
             delay: self.delay_ms.map_or(default_delay, Duration::from_millis),
             jitter: Duration::from_millis(self.jitter_ms),
             uneven: Duration::from_millis(self.uneven_ms),
-            bandwidth: self
-                .bandwidth_kbit
-                .and_then(|kilobits| NonZeroU64::new(kilobits * 1000 / 8)),
+            bandwidth: self.bandwidth_kbit.and_then(bytes_per_second),
         }
     }
 }

@@ -1,0 +1,162 @@
+//! The course of one flood: calm visits, the flood and the visits during it, and the recovery.
+
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+
+use super::clients::Phase;
+use super::feed::{self, Counters};
+use super::outcome::{Calm, Sample, Stall, Visit};
+use super::stage::Stage;
+use super::{Class, Experiment, Kind, Outcome, Progress, join, visits};
+
+const SAMPLE_INTERVAL: Duration = Duration::from_millis(250);
+const PROGRESS_INTERVAL: Duration = Duration::from_secs(5);
+/// Visits after a stall begin over at least this long, which shows when service comes back.
+const SHORTEST_SPAN_AFTER_STALL: Duration = Duration::from_secs(60);
+
+/// A flood that is under way.
+struct Run<'a> {
+    experiment: &'a Experiment,
+    stage: &'a Stage,
+    calm: &'a Calm,
+    progress: Progress<'a>,
+    began: Instant,
+    counters: Counters,
+    is_first_phase_over: AtomicBool,
+    is_over: AtomicBool,
+}
+
+pub(super) fn flood(
+    experiment: &Experiment,
+    mut stage: Stage,
+    progress: Progress<'_>,
+) -> Result<Outcome> {
+    progress("Timing visits with no flood");
+    let calm = visits::calm(experiment, &stage)?;
+    let hoard = std::mem::take(&mut stage.hoard);
+    let stage = &stage;
+    let passes_before = stage.clients.passes_held()?;
+    let cpu_before = stage.service.cpu_time()?;
+    let run = Run {
+        experiment,
+        stage,
+        calm: &calm,
+        progress,
+        began: Instant::now(),
+        counters: Counters::default(),
+        is_first_phase_over: AtomicBool::new(false),
+        is_over: AtomicBool::new(false),
+    };
+
+    thread::scope(|scope| {
+        let feeder =
+            scope.spawn(|| feed::feed(experiment, stage, hoard, &run.counters, &run.is_over));
+        let sampler = scope.spawn(|| run.sample());
+        let downloads = scope.spawn(|| {
+            let is_over = || run.is_first_phase_over.load(Relaxed);
+            visits::open_circuit_median(stage, experiment.download_pause(), is_over)
+        });
+        let visits = run.visit(Phase::BeforeStall, experiment.span());
+        run.is_first_phase_over.store(true, Relaxed);
+        let stall = experiment.stall.map(|length| run.stall(length)).transpose();
+        let is_ours = !experiment.stock_service;
+        let status = is_ours.then(|| stage.service_status(&experiment.tearless)).flatten();
+        // No error may return before this, or the scope would wait for the flood for ever.
+        run.is_over.store(true, Relaxed);
+        join(feeder)??;
+        let lasted = run.began.elapsed();
+        let cpu = stage.service.cpu_time()? - cpu_before;
+        let passes_spent = passes_before.saturating_sub(stage.clients.passes_held()?);
+
+        progress("Timing the recovery");
+        let calm_median = calm.median(Class::Work).unwrap_or_default();
+        let recovery = visits::recovery(stage, calm_median, run.began + lasted);
+        let samples = join(sampler)??;
+        let (offered, delivered) = run.counters.read();
+        Ok(Outcome {
+            lasted,
+            offered,
+            delivered,
+            calm: calm.clone(),
+            download: join(downloads)?,
+            passes_spent: experiment.has_passes().then_some(passes_spent),
+            hoard_ran_out: match experiment.kind {
+                Kind::HoardedPass(count) => {
+                    samples.iter().find(|it| it.offered > count.into()).map(|it| it.at)
+                }
+                _ => None,
+            },
+            recovery,
+            cpu,
+            peak_memory: stage.service.peak_resident_bytes()?,
+            status,
+            patience: experiment.patience,
+            visits: visits?,
+            stall: stall?,
+            samples,
+        })
+    })
+}
+
+impl Run<'_> {
+    /// Makes all classes' visits of one phase, and waits for them to end.
+    fn visit(&self, phase: Phase, span: Duration) -> Result<Vec<Visit>> {
+        let Self { experiment, stage, began, .. } = *self;
+        let visit = |class| {
+            let awaits_raise = class == Class::Stock && phase == Phase::BeforeStall;
+            while awaits_raise
+                && experiment.defence
+                && stage.descriptors.effort() <= self.calm.effort
+                && began.elapsed() < experiment.wait_for_raise
+            {
+                thread::sleep(SAMPLE_INTERVAL);
+            }
+            visits::throughout(experiment, stage, (class, phase), span, began)
+        };
+        let visits = thread::scope(|scope| {
+            let classes = stage.clients.classes().map(|class| scope.spawn(move || visit(class)));
+            classes.collect::<Vec<_>>().into_iter().map(join).collect::<Result<Vec<_>>>()
+        })?;
+        Ok(visits.concat())
+    }
+
+    /// Stalls the service's link while the flood goes on, and then makes every visit again.
+    fn stall(&self, length: Duration) -> Result<Stall> {
+        let link = self.stage.network.access_link(self.stage.service.address())?;
+        (self.progress)("Stalling the service's link");
+        let at = self.began.elapsed();
+        link.stall()?;
+        thread::sleep(length);
+        link.resume()?;
+        (self.progress)("The service's link is back");
+        let span = self.experiment.span().max(SHORTEST_SPAN_AFTER_STALL);
+        Ok(Stall { at, length, visits: self.visit(Phase::AfterStall, span)? })
+    }
+
+    fn sample(&self) -> Result<Vec<Sample>> {
+        let mut samples = Vec::new();
+        let mut next_word = PROGRESS_INTERVAL;
+        while !self.is_over.load(Relaxed) {
+            let at = self.began.elapsed();
+            let effort = self.stage.descriptors.effort();
+            let points = self.stage.descriptors.current().descriptor.introduction_points.len();
+            let (offered, delivered) = self.counters.read();
+            let lab_time = self.stage.cores.time_of_lab()?;
+            samples.push(Sample { at, offered, delivered, effort, points, lab_time });
+            if at >= next_word {
+                next_word += PROGRESS_INTERVAL;
+                let seconds = at.as_secs();
+                (self.progress)(&format!(
+                    "{seconds} s: {offered} requests, {delivered} passed on by {points} \
+                     introduction points, suggested effort {effort}"
+                ));
+            }
+            thread::sleep(SAMPLE_INTERVAL);
+        }
+        Ok(samples)
+    }
+}
