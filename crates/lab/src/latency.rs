@@ -64,6 +64,8 @@ pub struct Setup {
     pub relays: u16,
     /// What every link does.
     pub links: LinkShape,
+    /// Whether the network keeps the public network's rules.
+    pub public_rules: bool,
     /// The share of the relays that stall as a sample begins.
     pub stalling: f64,
     /// How long they stall, unless the sample ends sooner.
@@ -91,6 +93,7 @@ impl Setup {
             is_virtual: false,
             relays: 10,
             links: Duration::from_millis(25).into(),
+            public_rules: false,
             stalling: 0.0,
             stall: Duration::from_secs(20),
             failing_uploads: 0.0,
@@ -151,8 +154,16 @@ impl Setup {
         Ok(Report { conditions: self.describe(), patience: self.patience, sections: sections? })
     }
 
+    fn plan(&self) -> Plan {
+        Plan {
+            relays: self.relays,
+            public_rules: self.public_rules,
+            ..Plan::with_links(self.links)
+        }
+    }
+
     fn check(&self) -> Result<()> {
-        Plan { relays: self.relays, ..Plan::default() }.check()?;
+        self.plan().check()?;
         ensure!(self.samples > 0 && self.side_by_side > 0, "there must be at least one sample");
         ensure!((0.0..=0.5).contains(&self.stalling), "the stalling share must be from 0 to 0.5");
         ensure!(
@@ -183,7 +194,16 @@ impl Setup {
         let clock = if self.is_virtual { "in virtual time" } else { "on real sockets" };
         let changes = Shortcut::ALL.iter().filter_map(|shortcut| shortcut.change_in(self.tuning));
         let changes: String = changes.map(|change| format!(" {change}.")).collect();
-        format!("{} Tearless relays, {clock}. {}{changes}", self.relays, self.ailments())
+        format!(
+            "{} Tearless relays, {clock}{}. {}{changes}",
+            self.relays,
+            self.rules(),
+            self.ailments()
+        )
+    }
+
+    fn rules(&self) -> &'static str {
+        if self.public_rules { ", under the public rules" } else { "" }
     }
 
     fn ailments(&self) -> String {

@@ -16,7 +16,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 
 use super::{Progress, Setup};
 use crate::report::{Report, Sample, Section, Series, Statistic};
-use crate::{Network, Plan, Program, StockTor};
+use crate::{Network, Program, StockTor};
 use member::Ground;
 
 /// tor builds its spare circuits one a second, and has them all after this long.
@@ -72,7 +72,7 @@ impl Against {
             "the stall row needs a share of stalling relays above 0"
         );
         progress("Starting a private network of stock tor");
-        let network = Network::start(&self.tor, &Plan { relays, ..Plan::with_links(links) })?;
+        let network = Network::start(&self.tor, &self.setup.plan())?;
         // Daemons sync their files, and must not wait behind a build that has just ended.
         rustix::fs::syncfs(File::open(network.directory())?)?;
         let ground = Ground::new(&network, patience)?;
@@ -88,7 +88,8 @@ impl Against {
                 Row::Stall => vec![stalls::measure(self, &network, &ground, progress)?],
             });
         }
-        let conditions = format!("{relays} relays of stock tor, on real sockets. {links}.");
+        let rules = self.setup.rules();
+        let conditions = format!("{relays} relays of stock tor, on real sockets{rules}. {links}.");
         Ok(Report { conditions, patience, sections })
     }
 

@@ -2,7 +2,7 @@
 //! over sockets and in memory.
 
 use std::io::{self, ErrorKind};
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::num::NonZeroU64;
 use std::sync::{Arc, Mutex};
 
@@ -13,7 +13,7 @@ use tokio::io::{duplex, split};
 use tokio::sync::watch;
 
 use crate::LinkShape;
-use crate::embedded::carry;
+use crate::embedded::{Memory, Wire, carry};
 
 const BUFFER: usize = 16 << 10;
 
@@ -32,18 +32,27 @@ pub(super) type Switch = watch::Sender<State>;
 
 #[derive(Debug)]
 pub(super) struct Links {
-    /// What carries the bytes.
-    pub(super) base: Host,
+    /// What carries the bytes, unless sockets do.
+    pub(super) memory: Option<Memory>,
     pub(super) shape: Mutex<LinkShape>,
     /// Those that can be dialled.
     pub(super) nodes: Vec<(SocketAddr, Switch)>,
 }
 
 impl Links {
-    /// The host of a node that obeys `switch`.
-    pub(super) fn host(self: &Arc<Self>, switch: &Switch) -> Host {
-        let transport = Arc::new(End { links: self.clone(), state: switch.subscribe() });
-        Host { clock: self.base.clock, transport }
+    /// The host of a node at `address` that obeys `switch`.
+    pub(super) fn host(self: &Arc<Self>, address: IpAddr, switch: &Switch) -> Host {
+        let Host { clock, transport: base } = self.plain_host(address);
+        let transport = Arc::new(End { links: self.clone(), base, state: switch.subscribe() });
+        Host { clock, transport }
+    }
+
+    /// A host whose connections are not slowed, stalled or cut.
+    pub(super) fn plain_host(&self, address: IpAddr) -> Host {
+        match &self.memory {
+            Some(memory) => memory.host(address, Wire::default()),
+            None => Host::bound_to(address.into()),
+        }
     }
 
     fn shape(&self, node: usize) -> LinkShape {
@@ -54,6 +63,7 @@ impl Links {
 #[derive(Debug)]
 struct End {
     links: Arc<Links>,
+    base: Arc<dyn Transport>,
     state: watch::Receiver<State>,
 }
 
@@ -68,8 +78,9 @@ impl Transport for End {
         if ends.iter().any(|end| end.has_changed().is_err() || *end.borrow() == State::Down) {
             return refused();
         }
+        let base = self.base.clone();
         async move {
-            let far = links.base.transport.dial(address).await?;
+            let far = base.dial(address).await?;
             let (near, wire) = duplex(BUFFER);
             tokio::spawn(join(Box::new(wire), far, move || links.shape(node), ends));
             Ok(Box::new(near) as Connection)
@@ -78,14 +89,14 @@ impl Transport for End {
     }
 
     fn connect(&self, address: SocketAddr) -> BoxFuture<'static, io::Result<Connection>> {
-        self.links.base.transport.connect(address)
+        self.base.connect(address)
     }
 
     fn listen(
         &self,
         address: SocketAddr,
     ) -> BoxFuture<'static, io::Result<(Incoming, SocketAddr)>> {
-        self.links.base.transport.listen(address)
+        self.base.listen(address)
     }
 }
 
@@ -120,21 +131,23 @@ mod tests {
     use tokio::time::{Instant, timeout};
 
     use super::*;
-    use crate::embedded::{Memory, Wire};
 
     #[tokio::test(start_paused = true)]
     async fn a_link_is_delayed_stalled_and_cut_by_either_end() {
         let (address, delay) = (SocketAddr::from(([127, 0, 0, 1], 1)), Duration::from_millis(30));
-        let base = Memory::new(SystemTime::now()).host(address.ip(), Wire::default());
-        let (mut incoming, _) = base.transport.listen(address).await.unwrap();
+        let memory = Some(Memory::new(SystemTime::now()));
         let nodes = vec![(address, Switch::new(State::Up))];
-        let links = Arc::new(Links { base, shape: Mutex::new(delay.into()), nodes });
+        let links = Arc::new(Links { memory, shape: Mutex::new(delay.into()), nodes });
+        let (mut incoming, _) =
+            links.plain_host(address.ip()).transport.listen(address).await.unwrap();
+        let own_address = IpAddr::from([127, 0, 0, 2]);
         let own = Switch::new(State::Up);
-        let transport = links.host(&own).transport;
+        let transport = links.host(own_address, &own).transport;
 
         for switch in [&own, &links.nodes[0].1] {
             let mut near = transport.dial(address).await.unwrap();
-            let (mut far, _) = incoming.next().await.unwrap().unwrap();
+            let (mut far, source) = incoming.next().await.unwrap().unwrap();
+            assert_eq!(source.ip(), own_address);
             let began = Instant::now();
             near.write_u8(1).await.unwrap();
             assert_eq!((far.read_u8().await.unwrap(), began.elapsed()), (1, delay));

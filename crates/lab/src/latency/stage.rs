@@ -11,7 +11,7 @@ use anyhow::Result;
 use futures::StreamExt;
 use tearless_channel::events::Event;
 use tearless_circuits::Network;
-use tearless_host::{Connection, Host, Incoming, lock};
+use tearless_host::{Connection, Incoming, lock};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::sync::broadcast;
 use tokio::task::JoinSet;
@@ -19,8 +19,8 @@ use tokio::time::{Instant, sleep};
 
 use super::links::{Links, State, Switch};
 use super::{HOUR, Setup, whose_turn};
-use crate::embedded::{Embedded, Layout, Memory, Place, Settings, Wire};
-use crate::{Plan, Ports, Scratch};
+use crate::embedded::{Embedded, Layout, Memory, Place, Settings};
+use crate::{Ports, Scratch, public_rules};
 pub(super) use member::{Hosted, Visitor};
 
 pub(super) struct Stage {
@@ -52,24 +52,27 @@ impl Drop for Faults {
 
 impl Stage {
     pub(super) async fn set(setup: &Setup) -> Result<Self> {
-        let mut params = Plan::default().params()?;
-        let (base, ports, directory) = if setup.is_virtual {
+        let mut params = setup.plan().params()?;
+        let (memory, ports, directory) = if setup.is_virtual {
             // Days of padding would be nearly all the work, and it delays nothing.
             params.extend(["nf_ito_low", "nf_ito_high"].map(|name| (name.into(), 0)));
-            let host =
-                Memory::new(SystemTime::now()).host(Ipv4Addr::LOCALHOST.into(), Wire::default());
-            (host, None, Scratch::in_memory()?)
+            (Some(Memory::new(SystemTime::now())), None, Scratch::in_memory()?)
         } else {
-            (Host::default(), Some(Ports::anywhere(setup.relays + 1)?), Scratch::new()?)
+            (None, Some(Ports::anywhere(setup.relays + 1)?), Scratch::new()?)
         };
-        let (incoming, backend) = base.transport.listen((Ipv4Addr::LOCALHOST, 0).into()).await?;
+        let first = ports.as_ref().map_or(9000, Ports::first);
+        let node = |index| {
+            ((public_rules::address_of_node(index), first + index).into(), Switch::new(State::Up))
+        };
+        let nodes = (0..=setup.relays).map(node).collect();
+        let links = Arc::new(Links { memory, shape: setup.links.into(), nodes });
+
+        let backend_host = links.plain_host(Ipv4Addr::LOCALHOST.into());
+        let (incoming, backend) =
+            backend_host.transport.listen((Ipv4Addr::LOCALHOST, 0).into()).await?;
         let epoch = Instant::now();
         tokio::spawn(serve(incoming, epoch));
 
-        let first = ports.as_ref().map_or(9000, Ports::first);
-        let node = |port| ((Ipv4Addr::LOCALHOST, port).into(), Switch::new(State::Up));
-        let nodes = (first..=first + setup.relays).map(node).collect();
-        let links = Arc::new(Links { base, shape: setup.links.into(), nodes });
         let place = |node: &(SocketAddr, Switch)| Place { advertise: node.0, listen: node.0 };
         let layout = Layout {
             absent_relays: 0,
@@ -79,23 +82,14 @@ impl Stage {
             vote_interval: HOUR,
             params: params.into_iter().collect(),
         };
+        let host_of = |node: usize| links.host(links.nodes[node].0.ip(), &links.nodes[node].1);
         let behind_its_switch = |settings: &mut Settings| {
             let node = usize::from(settings.relay.listen[0].port() - first);
-            settings.network.host = links.host(&links.nodes[node].1);
+            settings.network.host = host_of(node);
         };
-        let host = links.host(&links.nodes[0].1);
-        let embedded = Embedded::start_with(host, &layout, behind_its_switch).await?;
+        let embedded = Embedded::start_with(host_of(0), &layout, behind_its_switch).await?;
 
-        // On the public network, two relays nearly always have a link already.
-        let pairs = embedded.relays.iter().enumerate().flat_map(|(index, relay)| {
-            embedded.relays[..index].iter().map(move |other| (relay, other))
-        });
-        let linked =
-            futures::stream::iter(pairs).for_each_concurrent(50, async |(relay, other)| {
-                let hops = vec![relay.target.clone(), other.target.clone()];
-                let _or_when_first_needed = relay.network.circuit_through(hops).await;
-            });
-        linked.await;
+        embedded.link_all_relays().await?;
         Ok(Self { embedded, links, backend, epoch, turn: 0.into(), _ports: ports, directory })
     }
 

@@ -55,6 +55,9 @@ pub struct Args {
     relays: u16,
     #[command(flatten)]
     links: Links,
+    /// Keep the public network's rules: its parameters, and its limits on each address
+    #[arg(long)]
+    public_rules: bool,
     /// The share of relays that stall as a sample begins [default: 0; with --against 0.1]
     #[arg(long, value_name = "SHARE")]
     stalling: Option<f64>,
@@ -141,6 +144,7 @@ impl Args {
         Setup {
             relays: self.relays,
             links: self.links.shape(usual.links.delay),
+            public_rules: self.public_rules,
             stalling: self.stalling.unwrap_or(usual.stalling),
             stall: self.stall,
             failing_uploads: self.failing_uploads,

@@ -1,5 +1,6 @@
 //! Clients and services of either implementation, seen from outside.
 
+use std::collections::BTreeSet;
 use std::io::{self, Read, Write};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -166,13 +167,16 @@ impl Pair<'_> {
         visits.map(drop).context("a service is out of reach on a network with no faults")
     }
 
-    /// The fingerprint of the relay at which most of each one's circuits begin.
-    pub(super) fn guards(&mut self) -> Result<Vec<String>> {
-        let guard = |member: &mut Member<'_>| {
+    /// The fingerprints of the `count` relays at which most of each one's circuits begin.
+    pub(super) fn guards(&mut self, count: usize) -> Result<Vec<String>> {
+        let mut guards = Vec::new();
+        for member in [&mut self.client, &mut self.service] {
             let hops = member.controller.first_hops()?;
-            let uses = |hop: &&String| hops.iter().filter(|other| other == hop).count();
-            hops.iter().max_by_key(uses).cloned().context("a daemon has no circuit")
-        };
-        [&mut self.client, &mut self.service].into_iter().map(guard).collect()
+            ensure!(!hops.is_empty(), "a daemon has no circuit");
+            let mut relays = Vec::from_iter(BTreeSet::from_iter(&hops));
+            relays.sort_by_key(|&relay| hops.iter().filter(|&hop| hop == relay).count());
+            guards.extend(relays.into_iter().rev().take(count).cloned());
+        }
+        Ok(guards)
     }
 }

@@ -33,8 +33,9 @@ pub(super) fn measure(
 
     progress("Timing connections while relays stall");
     let (relays, mut samples) = (network.stock_relays()?, [Vec::new(), Vec::new()]);
+    let guards_each = if setup.public_rules { 2 } else { 1 };
     for turn in 0..setup.samples {
-        let guards = [pairs[0].guards()?, pairs[1].guards()?].concat();
+        let guards = [pairs[0].guards(guards_each)?, pairs[1].guards(guards_each)?].concat();
         let candidates = relays.iter().filter(|relay| !guards.contains(&relay.fingerprint));
         let stalled = whose_turn(&candidates.collect::<Vec<_>>(), setup.stalling_relays(), turn);
         stalled.iter().try_for_each(|relay| relay.freeze())?;

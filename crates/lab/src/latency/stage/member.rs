@@ -16,6 +16,7 @@ use tokio::time::{Instant, sleep, timeout};
 use super::Stage;
 use crate::latency::links::{State, Switch};
 use crate::latency::{Setup, publication};
+use crate::public_rules;
 
 const PORT: u16 = 80;
 
@@ -44,7 +45,7 @@ impl Stage {
         let home = home.map_or_else(|| TempDir::new_in(self.directory.path()), Ok)?;
         let switch = Switch::new(State::Up);
         let network = Network::new(Config {
-            host: self.links.host(&switch),
+            host: self.links.host(public_rules::address_of(home.path()).into(), &switch),
             tuning: setup.tuning,
             ..Config::new(self.embedded.authorities().clone(), home.path().to_owned())
         })?;
