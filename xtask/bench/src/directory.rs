@@ -23,7 +23,7 @@ const VOTE_SECONDS: u32 = 60;
 /// Measures the `tearless` executable at this path, and the path selection that is linked in here.
 pub fn run(tearless: &Path) -> Result<Report> {
     eprintln!("Starting a private network that lists {RELAYS} relays.");
-    let plan = Plan { vote_interval: VOTE_SECONDS, ..Plan::default() };
+    let plan = Plan { vote_interval: VOTE_SECONDS, public_rules: true, ..Plan::default() };
     let plan = Plan { absent_relays: RELAYS - plan.relays, ..plan };
     let network = Network::start_on(&Software::Ours, &plan)?;
     let mut rows = tokio::runtime::Runtime::new()?.block_on(paths(&network))?;
@@ -54,8 +54,7 @@ pub fn run(tearless: &Path) -> Result<Report> {
 
 async fn paths(network: &Network) -> Result<Vec<Row>> {
     let homes = [Scratch::new()?, Scratch::new()?];
-    let config =
-        tearless_circuits::Config::new(network.authorities().clone(), homes[0].path().into());
+    let config = network.member_config(homes[0].path().into());
     let client = tearless_circuits::Network::new(config)?;
     tokio::spawn(client.clone().run());
     let mut view = client.view().await;

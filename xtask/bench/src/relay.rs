@@ -19,8 +19,8 @@ use tokio::time::sleep;
 use crate::report::{Report, Row};
 use crate::samples::median;
 use circuits::Length;
-pub(crate) use rig::NO_FLOOD_LIMITS;
 use rig::Rig;
+pub(crate) use rig::public_rules_at_one_address;
 use subject::Subject;
 use traffic::{Backend, Direction};
 

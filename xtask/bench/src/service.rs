@@ -7,9 +7,9 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use anyhow::Result;
-use tearless_lab::{Network, Plan, Program, StockTor};
+use tearless_lab::{Network, Program, StockTor};
 
-use crate::relay::NO_FLOOD_LIMITS;
+use crate::relay::public_rules_at_one_address;
 use crate::report::{Report, Row};
 use crate::samples::median;
 pub(crate) use pair::Pair;
@@ -28,8 +28,7 @@ const SETTLE: Duration = Duration::from_secs(3);
 pub fn run(tearless: &Path, scale: usize) -> Result<Report> {
     let tor = StockTor::find()?;
     eprintln!("Starting a private network of stock tor.");
-    let plan = Plan { node_lines: NO_FLOOD_LIMITS.map(String::from).into(), ..Plan::default() };
-    let network = Network::start(&tor, &plan)?;
+    let network = Network::start(&tor, &public_rules_at_one_address())?;
     let ours = costs(&network, &Program::Tearless(tearless.to_owned()), scale)?;
     // tor's client slows to a crawl with thousands of isolated circuits.
     let peer = if scale == 1 { costs(&network, &Program::Stock(tor), 1)? } else { [f64::NAN; 6] };

@@ -26,7 +26,8 @@ const PATIENCE: Duration = Duration::from_secs(120);
 
 /// Beside the classical times.
 pub(super) fn rows() -> Result<Vec<Row>> {
-    let network = Network::start_on(&Software::Ours, &Plan { delay: DELAY, ..Plan::default() })?;
+    let plan = Plan { delay: DELAY, public_rules: true, ..Plan::default() };
+    let network = Network::start_on(&Software::Ours, &plan)?;
     let (scratch, site) = (Scratch::new()?, web::serve(Endpoint::Tcp(0), "")?);
     let Endpoint::Tcp(port) = *site.endpoint() else { unreachable!("it was asked for TCP") };
     let modes = [
@@ -66,8 +67,7 @@ impl Pair {
         let keys = home.join("keys");
         std::fs::create_dir_all(&keys)?;
         let start = |name| {
-            let config =
-                tearless_circuits::Config::new(network.authorities().clone(), home.join(name));
+            let config = network.member_config(home.join(name));
             Visitor::start(tearless_circuits::Config { post_quantum, ..config })
         };
         let (client, host) = (start("client")?, start("host")?);

@@ -7,12 +7,12 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use data_encoding::HEXUPPER_PERMISSIVE;
 use tearless_circuits::Config;
-use tearless_lab::{Plan, Scratch, StockTor};
+use tearless_lab::{Plan, Scratch, StockTor, public_rules};
 use tearless_proto::Target;
 use tokio::time::timeout;
 
 /// Every circuit comes from one address, which tor would take for an attack.
-pub(crate) const NO_FLOOD_LIMITS: [&str; 2] =
+pub(super) const NO_FLOOD_LIMITS: [&str; 2] =
     ["DoSCircuitCreationEnabled 0", "DoSConnectionEnabled 0"];
 const BOOTSTRAP_PATIENCE: Duration = Duration::from_secs(60);
 
@@ -26,11 +26,18 @@ pub struct Rig {
     _client_directory: Scratch,
 }
 
+/// The public network's parameters, without its limits on each address. To have an address of its
+/// own, tor would have to dial through the lab's gateway, which would change its costs and not ours.
+pub(crate) fn public_rules_at_one_address() -> Plan {
+    let params = public_rules::PARAMS.map(|(name, value)| format!("{name}={value}"));
+    let node_lines = NO_FLOOD_LIMITS.map(String::from).into();
+    Plan { consensus_params: params.into(), node_lines, ..Plan::default() }
+}
+
 pub(crate) fn start_network(tor: &StockTor) -> Result<tearless_lab::Network> {
-    let mut node_lines = NO_FLOOD_LIMITS.map(String::from).to_vec();
+    let mut plan = Plan { relays: 5, ..public_rules_at_one_address() };
     // The relay under test joins after the consensus is made.
-    node_lines.push("RefuseUnknownExits 0".into());
-    let plan = Plan { relays: 5, node_lines, ..Plan::default() };
+    plan.node_lines.push("RefuseUnknownExits 0".into());
     tearless_lab::Network::start(tor, &plan)
 }
 
