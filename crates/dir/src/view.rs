@@ -71,6 +71,13 @@ impl View {
         &self.flow
     }
 
+    /// The protocols that the authorities recommend or require of relays, other than `spoken`.
+    pub fn relay_protocols_beyond(&self, spoken: &str) -> String {
+        let asked = self.netdir.relay_protocol_status();
+        let asked = asked.recommended_protocols().union(asked.required_protocols());
+        asked.difference(&spoken.parse().unwrap_or_default()).to_string()
+    }
+
     /// When the consensus took effect.
     pub fn valid_after(&self) -> SystemTime {
         self.netdir.lifetime().valid_after()

@@ -156,6 +156,13 @@ impl Daemon {
         Ok(kibibytes.parse::<u64>()? << 10)
     }
 
+    /// The bytes that it has passed to `write`, which are those for its files and its log.
+    pub fn written_bytes(&self) -> Result<u64> {
+        let counts = fs::read_to_string(format!("/proc/{}/io", self.process.id()))?;
+        let count = counts.lines().find_map(|line| line.strip_prefix("wchar: ")?.parse().ok());
+        count.context("cannot read how much the daemon has written")
+    }
+
     /// User and system time of all its threads, those that have ended too.
     pub fn cpu_time(&self) -> Result<Duration> {
         let stat = fs::read_to_string(format!("/proc/{}/stat", self.process.id()))?;

@@ -227,7 +227,16 @@ impl Running {
     /// Applies the limits of each new consensus. Never returns.
     async fn follow_consensus(&self) {
         let mut view = self.network.view().await;
+        let mut reported = String::new();
         loop {
+            let missing = view.relay_protocols_beyond(publish::PROTOCOLS);
+            if missing != reported && !missing.is_empty() {
+                tracing::warn!(
+                    "The network asks relays for {missing}, which this version lacks. Upgrade \
+                     Tearless, or the authorities may stop listing this relay."
+                );
+            }
+            reported = missing;
             self.punishments.set_rules(dos::Rules::new(view.params(), &self.config.dos_options));
             self.introductions.follow_consensus(view.params());
             view = self.network.view_after(&view).await;

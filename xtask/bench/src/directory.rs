@@ -31,10 +31,12 @@ pub fn run(tearless: &Path) -> Result<Report> {
     eprintln!("Leaving a service idle for {IDLE:?}.");
     let hosting = Pair::start(&network, &Program::Tearless(tearless.to_owned()), 1)?.into_service();
     let service = &hosting.daemon;
+    let written_before = service.written_bytes()?;
     let (before, (), after) = (service.cpu_time()?, sleep(IDLE), service.cpu_time()?);
     let mebibytes = |bytes: u64| bytes as f64 / f64::from(1 << 20);
     let readings = [
         ("idle", (after - before).as_secs_f64() * 1e3, "ms of CPU"),
+        ("idle-written", mebibytes(service.written_bytes()? - written_before), "MiB"),
         ("idle-memory", mebibytes(service.resident_bytes()?), "MiB"),
         ("peak-memory", mebibytes(service.peak_resident_bytes()?), "MiB"),
     ];
@@ -45,7 +47,8 @@ pub fn run(tearless: &Path) -> Result<Report> {
         unit,
     }));
     let method = format!(
-        "A generated consensus of {RELAYS} relays. Paths are the median of {ROUNDS} times {PATHS}.\n\
+        "A generated consensus of {RELAYS} relays, whose microdescriptors average 3.5 kB.\n\
+         One in a hundred changes at each vote. Paths are the median of {ROUNDS} times {PATHS}.\n\
          Memory is a service's, after one visit and {IDLE:?} with a \
          consensus every {VOTE_SECONDS}s; only the peak counts mapped files."
     );

@@ -4,10 +4,10 @@ use std::path::PathBuf;
 
 use tearless_host::file;
 
-/// The first line of every file. A file with another is ignored, and downloaded again.
 /// The public network's microdescriptors take about an eighth of this.
-const MAX_BYTES: usize = 256 << 20;
-const HEADER: &[u8] = b"tearless-cache 1\n";
+pub(super) const MAX_BYTES: usize = 256 << 20;
+/// The first line of every file. A file with another is ignored, and downloaded again.
+pub(super) const HEADER: &[u8] = b"tearless-cache 1\n";
 
 /// The files have their own names, so that tor can use the same directory again.
 #[derive(Clone, Copy)]
@@ -21,7 +21,7 @@ pub(super) enum Entry {
 pub(super) struct Cache(pub(super) PathBuf);
 
 impl Cache {
-    fn path(&self, entry: Entry) -> PathBuf {
+    pub(super) fn path(&self, entry: Entry) -> PathBuf {
         self.0.join(match entry {
             Entry::Consensus => "tearless-consensus",
             Entry::Certificates => "tearless-certs",

@@ -77,6 +77,15 @@ const MICRODESCRIPTORS: Harness = Harness {
         let documents: Vec<_> = microdescriptors::split(&text).map(|entry| entry.1).collect();
         assert_eq!(documents.concat(), text);
         assert!(documents.iter().skip(1).all(|document| document.starts_with("onion-key")));
+
+        // The store, which reads line by line, must find the same documents.
+        let home = scratch();
+        let path = home.path().join("tearless-microdescs");
+        fs::write(&path, format!("tearless-cache 1\n{text}")).unwrap();
+        let store = Store::open(path);
+        let digests = microdescriptors::split(&text).map(|entry| entry.0);
+        let whole = documents.iter().filter(|it| it.starts_with("onion-key") && it.ends_with('\n'));
+        assert!(store.texts(digests).map(|entry| entry.1).eq(whole.copied()));
     },
     seeds: || tearless_fuzz::texts(["onion-key\nntor-onion-key x\nonion-key\nid ed25519 y\n"]),
 };

@@ -6,14 +6,18 @@ mod cache;
 mod fuzz;
 mod key_list;
 mod microdescriptors;
+#[cfg(test)]
+mod public_directory;
 mod request;
+mod store;
 mod trust;
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use data_encoding::BASE64_NOPAD;
 use rand::{Rng, RngExt};
 use tearless_proto::Params;
 use tearless_proto::certified::KeyList;
@@ -22,6 +26,7 @@ use tor_consdiff::DiffSizeStrictness;
 use tor_netdir::{MdReceiver, PartialNetDir};
 use tor_netdoc::doc::microdesc::MdDigest;
 use tor_netdoc::doc::netstatus::{Lifetime, MdConsensus, NetParams};
+use tor_protover::Protocols;
 
 use crate::view::{is_reasonably_live, usable_until};
 use crate::{Authorities, Documents, View};
@@ -30,6 +35,7 @@ pub(crate) use key_list::KemKeys;
 use key_list::Pinned;
 use request::Kind;
 pub use request::Request;
+use store::Store;
 use trust::{Trust, Verdict};
 
 /// The protocols that we speak as a client.
@@ -104,7 +110,10 @@ pub struct Directory {
     /// The accepted consensus, for as long as some of its microdescriptors are missing.
     partial: Option<PartialNetDir>,
     partial_changed: bool,
-    uncached: String,
+    microdescriptors: Store,
+    supported: Protocols,
+    /// The recommended protocols that we lack, as last reported.
+    missing_recommended: String,
     view: Option<Arc<View>>,
 }
 
@@ -131,18 +140,21 @@ impl Directory {
         now: SystemTime,
         rng: &mut impl Rng,
     ) -> Self {
+        let cache = Cache(cache_directory.to_owned());
         let mut directory = Self {
             signers: authorities.signers.clone(),
             testing: authorities.testing,
             kept_for,
-            cache: Cache(cache_directory.to_owned()),
+            microdescriptors: Store::open(cache.path(Entry::Microdescriptors)),
+            cache,
             trust: Trust::new(&authorities.signers),
             pinned: authorities.pin.filter(|_| kept_for != Use::Client).map(Pinned::new),
             consensus: None,
             unverified: None,
             partial: None,
             partial_changed: false,
-            uncached: String::new(),
+            supported: SUPPORTED.parse().expect("the list is well formed"),
+            missing_recommended: String::new(),
             view: None,
         };
         directory.trust.add_certificates(&directory.cache.read(Entry::Certificates), now);
@@ -167,9 +179,14 @@ impl Directory {
         Cache(cache_directory.to_owned()).read(Entry::Consensus)
     }
 
-    /// The same for microdescriptors.
+    /// The same for the microdescriptors that it lists.
     pub fn cached_microdescriptors(cache_directory: &Path) -> String {
-        Cache(cache_directory.to_owned()).read(Entry::Microdescriptors)
+        let cache = Cache(cache_directory.to_owned());
+        let consensus = cache.read(Entry::Consensus);
+        let listed = consensus.lines().filter_map(|line| {
+            BASE64_NOPAD.decode(line.strip_prefix("m ")?.as_bytes()).ok()?.try_into().ok()
+        });
+        Store::open(cache.path(Entry::Microdescriptors)).texts(listed).map(|it| it.1).collect()
     }
 
     /// What to fetch now. With nothing, ask again at [`Self::refresh_at`].
@@ -281,30 +298,15 @@ impl Directory {
     pub fn take_view(&mut self) -> Option<Arc<View>> {
         let held = self.consensus.as_ref().filter(|_| self.partial_changed)?;
         self.partial_changed = false;
-        let serving = self.kept_for == Use::Cache;
-        let mut documents = None;
-        if serving || !self.uncached.is_empty() {
-            let (all, new) =
-                (self.cache.read(Entry::Microdescriptors), std::mem::take(&mut self.uncached));
-            // Clients may still hold the consensus before, so a cache goes on serving what that lists.
-            let mut wanted = held.listed.clone();
-            wanted.extend(&held.listed_before);
-            let both = microdescriptors::split(&all).chain(microdescriptors::split(&new));
-            let kept: Vec<_> = both.filter(|(hash, _)| wanted.remove(hash)).collect();
-            if !new.is_empty() {
-                self.cache.write(Entry::Microdescriptors, kept.iter().map(|entry| entry.1));
-            }
-            documents = serving.then(|| Documents {
-                consensus: held.text.clone(),
-                valid_after: held.lifetime.valid_after(),
-                certificates: self.trust.certificates(),
-                microdescriptors: kept
-                    .iter()
-                    .map(|(hash, text)| (*hash, text.as_bytes().into()))
-                    .collect(),
-                key_lists: held.key_lists.clone(),
-            });
-        }
+        self.microdescriptors
+            .prune(|digest| held.listed.contains(digest) || held.listed_before.contains(digest));
+        let documents = (self.kept_for == Use::Cache).then(|| Documents {
+            consensus: held.text.clone(),
+            valid_after: held.lifetime.valid_after(),
+            certificates: self.trust.certificates(),
+            microdescriptors: self.served_microdescriptors(held),
+            key_lists: held.key_lists.clone(),
+        });
         let complete = self.partial.take_if(|partial| partial.n_missing() == 0);
         let netdir = complete.or_else(|| self.partial.clone())?.unwrap_if_sufficient().ok()?;
         let (params, kem_keys) = (held.params.clone(), held.kem_keys.clone());
@@ -322,7 +324,7 @@ impl Directory {
         // A server that hands them out one by one must not keep us from asking another.
         let is_enough = 2 * added.len() >= request.count;
         self.partial_changed |= !added.is_empty();
-        self.uncached.extend(added);
+        self.microdescriptors.add(&added);
         is_enough.then_some(()).ok_or(DirectoryError::Incomplete)
     }
 
@@ -377,12 +379,14 @@ impl Directory {
         if held_since >= Some(lifetime.valid_after()) {
             return Err(DirectoryError::NotNewer);
         }
-        let supported = SUPPORTED.parse().expect("the list is well formed");
-        let lacking =
-            consensus.client_protocol_status().required_protocols().difference(&supported);
+        let protocols = consensus.client_protocol_status();
+        let lacking = protocols.required_protocols().difference(&self.supported);
         if !lacking.is_empty() {
             return Err(DirectoryError::Obsolete(lacking.to_string()));
         }
+        self.note_missing(
+            protocols.recommended_protocols().difference(&self.supported).to_string(),
+        );
 
         let before = self.consensus.take().filter(|_| self.kept_for == Use::Cache);
         let list_before = before.as_ref().and_then(|before| before.key_lists.first().cloned());
@@ -405,6 +409,34 @@ impl Directory {
         Ok(())
     }
 
+    /// The authorities recommend a protocol some time before they require it, and from then on we
+    /// could not use their consensus. Each change is reported once.
+    fn note_missing(&mut self, recommended: String) {
+        if recommended != self.missing_recommended && !recommended.is_empty() {
+            tracing::warn!(
+                "The network recommends {recommended}, which this version lacks. Upgrade Tearless: \
+                 it will stop working once that is required."
+            );
+        }
+        self.missing_recommended = recommended;
+    }
+
+    /// The texts of the microdescriptors that a cache serves. Clients may still hold the consensus
+    /// before `held`, so those that it listed are among them.
+    fn served_microdescriptors(&self, held: &Accepted) -> HashMap<MdDigest, Arc<[u8]>> {
+        let earlier = self.view.as_ref().and_then(|view| view.documents());
+        let (mut served, mut on_disk) = (HashMap::new(), Vec::new());
+        for &digest in held.listed.union(&held.listed_before) {
+            match earlier.and_then(|documents| documents.microdescriptors.get(&digest)) {
+                Some(text) => drop(served.insert(digest, text.clone())),
+                None => on_disk.push(digest),
+            }
+        }
+        let texts = self.microdescriptors.texts(on_disk);
+        served.extend(texts.map(|(digest, text)| (digest, text.as_bytes().into())));
+        served
+    }
+
     /// Begins a view of `consensus` with the microdescriptors that we already have.
     fn start_view(&mut self, consensus: MdConsensus) {
         let mut overrides = NetParams::new();
@@ -417,9 +449,9 @@ impl Directory {
         if let Some(view) = &self.view {
             partial.fill_from_previous_netdir(view.netdir.clone());
         }
-        if partial.n_missing() > 0 {
-            microdescriptors::add(&mut partial, &self.cache.read(Entry::Microdescriptors));
-            microdescriptors::add(&mut partial, &self.uncached);
+        let missing: Vec<MdDigest> = partial.missing_microdescs().copied().collect();
+        for (_, text) in self.microdescriptors.texts(missing) {
+            microdescriptors::add_one(&mut partial, &text);
         }
         self.partial = Some(partial);
         self.partial_changed = true;

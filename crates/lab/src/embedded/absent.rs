@@ -11,8 +11,11 @@ use tearless_proto::{Capabilities, LinkSpecifiers, RelayIdentity, Target};
 use super::consensus::{Listed, RELAY_PROTOCOLS};
 
 /// Members of a family list each other, which makes up most of the public microdescriptors' size.
-/// Relays take turns to be in families of these sizes.
-const FAMILIES: [(usize, usize); 3] = [(100, 1), (10, 30), (1, 500)];
+/// Relays take turns to be in families of these sizes, each so many times. That is about how the
+/// public network's were spread in August 2025, and gives the same mean of 3.5 kB.
+const FAMILIES: [(usize, usize); 6] = [(360, 1), (93, 1), (60, 2), (15, 10), (3, 105), (1, 960)];
+/// At each vote, one relay in this many has a new microdescriptor.
+const VOTES_PER_MICRODESCRIPTOR: usize = 100;
 
 pub(super) fn generate(count: u16) -> Vec<Listed> {
     let identity = |_| RelayIdentity { rsa: rand::random(), ed25519: Some(rand::random()) };
@@ -32,6 +35,14 @@ pub(super) fn generate(count: u16) -> Vec<Listed> {
         }
     }
     relays
+}
+
+/// Gives some of `relays` new onion keys, so that each consensus has clients fetch a little.
+pub(super) fn rotate_keys(relays: &mut [Listed], vote: u64) {
+    let first = vote as usize % VOTES_PER_MICRODESCRIPTOR;
+    for relay in relays.iter_mut().skip(first).step_by(VOTES_PER_MICRODESCRIPTOR) {
+        relay.target.onion_key = Some(rand::random());
+    }
 }
 
 fn listed(number: u16, identity: RelayIdentity, family: String) -> Listed {
@@ -56,5 +67,16 @@ fn listed(number: u16, identity: RelayIdentity, family: String) -> Listed {
             kem_key: None,
             capabilities: Capabilities::default(),
         },
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn microdescriptors_are_as_large_as_the_public_networks() {
+        let bytes: usize = generate(9000).iter().map(|it| it.microdescriptor().1.len()).sum();
+        assert!((3400..3700).contains(&(bytes / 9000)), "{}", bytes / 9000);
     }
 }

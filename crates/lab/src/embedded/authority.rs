@@ -88,13 +88,14 @@ impl Authority {
         let _never_closed =
             self.relays.subscribe().wait_for(|relays| relays.len() >= expected).await.map(drop);
         let interval = self.layout.vote_interval.as_secs();
-        let (mut shared_random, absent) =
-            (BTreeMap::new(), absent::generate(self.layout.absent_relays));
+        let mut shared_random = BTreeMap::new();
+        let mut absent = absent::generate(self.layout.absent_relays);
         loop {
             let mut running = [self.reachable(&network).await, absent.clone()].concat();
             running.sort_by_key(|relay| relay.target.identity().rsa);
             let vote = self.clock.now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs()
                 / interval;
+            absent::rotate_keys(&mut absent, vote);
             let run = vote / VOTES_PER_RUN;
             shared_random = shared_random.split_off(&(run - 1));
             let draft = Draft {

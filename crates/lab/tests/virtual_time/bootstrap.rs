@@ -1,12 +1,13 @@
-//! Whom a client with no directory asks for one.
+//! Whom a client asks for the directory, and what it keeps of it.
 
+use std::os::unix::fs::MetadataExt;
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use futures::StreamExt;
 use tearless_dir::directory_server;
 use tearless_host::{Connection, lock};
-use tearless_lab::embedded::Wire;
+use tearless_lab::embedded::{Embedded, Layout, Memory, Wire};
 use tearless_proto::{RelayIdentity, Target};
 use tokio::time::{Instant, sleep, timeout};
 
@@ -80,4 +81,36 @@ async fn a_client_that_has_guards_waits_for_them_however_slow_they_are() {
     let next = timeout(4 * HOUR, client.network.view_after(&first)).await.unwrap();
     assert!(next.valid_after() > first.valid_after());
     assert_eq!(lock(&connections).len(), 2);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_refresh_adds_the_new_microdescriptors_to_the_cache_and_leaves_the_rest() {
+    const LISTED: usize = 104;
+    let home = tempfile::TempDir::new().unwrap();
+    let layout = Layout {
+        directory: home.path().to_owned(),
+        authority: relay_place(250),
+        relays: (0..4).map(relay_place).collect(),
+        absent_relays: 100,
+        vote_interval: Duration::from_secs(300),
+        params: Vec::new(),
+    };
+    let host = Memory::new(SystemTime::now()).host(relay_place(250).listen.ip(), Wire::default());
+    let network = Embedded::start(host.clone(), &layout).await.unwrap();
+    let config = tearless_circuits::Config::new(network.authorities().clone(), home.path().into());
+    let client = Visitor::start(tearless_circuits::Config { host, ..config }, Default::default());
+    let mut view = client.network.view().await;
+    let path = home.path().join("tearless-microdescs");
+    let file = std::fs::File::open(&path).unwrap();
+    let before = std::fs::read_to_string(&path).unwrap();
+
+    let third_vote = view.valid_after() + 3 * layout.vote_interval;
+    while view.valid_after() < third_vote || view.relays().count() < LISTED {
+        view = timeout(HOUR, client.network.view_after(&view)).await.unwrap();
+    }
+    let after = std::fs::read_to_string(&path).unwrap();
+    assert_eq!(path.metadata().unwrap().ino(), file.metadata().unwrap().ino());
+    assert!(after.len() > before.len() && after.starts_with(&before));
+    let for_controllers = tearless_dir::Directory::cached_microdescriptors(home.path());
+    assert_eq!(for_controllers.matches("ntor-onion-key").count(), LISTED);
 }
