@@ -5,6 +5,7 @@ mod fuzz;
 mod licences;
 mod namespace;
 mod package;
+mod tests;
 mod tools;
 
 use std::env;
@@ -14,22 +15,19 @@ use std::process::{Command, ExitCode};
 use anyhow::{Context, Result, ensure};
 
 const USAGE: &str = "\
-usage: cargo xtask test [CARGO TEST ARGUMENTS]   run every test, fetching stock tor if need be
+usage: cargo xtask test                          run the quick tests, fetching stock tor if need be
+       cargo xtask test --all                    run every test
+       cargo xtask test [CARGO TEST ARGUMENTS]   run the tests that these select, such as by name
        cargo xtask bench NAME [--json]           run one benchmark beside its peers
        cargo xtask fuzz [TARGET] [--seconds N]   fuzz each target, or one; --keep stores its inputs
        cargo xtask licences                      check the licences of all that is in the binary
        cargo xtask package [--binary FILE]       build the Debian package, and print its path
        cargo xtask stock-tor                     only fetch stock tor, and print its path";
 
-/// Tests on a network mostly wait, and the longest takes minutes however many cores there are.
-const TEST_THREADS: &str = "48";
-/// It waits seven minutes for a time period to end, so it runs beside all the others.
-const LONGEST_TEST: &str = "rotation::our_service_is_reachable_across";
-
 fn main() -> ExitCode {
     let arguments: Vec<String> = env::args().skip(1).collect();
     let outcome = match arguments.split_first().map(|(task, rest)| (task.as_str(), rest)) {
-        Some(("test", rest)) => test(rest),
+        Some(("test", rest)) => tests::run(rest),
         Some(("bench", rest @ [_, ..])) => bench(rest),
         Some(("fuzz", rest)) => fuzz::run(rest),
         Some(("licences", [])) => licences::check(),
@@ -48,41 +46,6 @@ fn main() -> ExitCode {
         },
         |()| ExitCode::SUCCESS,
     )
-}
-
-fn test(arguments: &[String]) -> Result<()> {
-    let tor = tools::tor()?;
-    let path = tools::path_with_tools()?;
-
-    let for_cargo = || arguments.iter().take_while(|argument| *argument != "--");
-    let chooses_packages = for_cargo()
-        .any(|a| a.starts_with("-p") || a.starts_with("--package") || a == "--workspace");
-    let scope = (!chooses_packages).then_some("--workspace");
-
-    // There is no registry inside the namespace, so everything is downloaded and built first.
-    let build_arguments = for_cargo().filter(|a| !["--doc", "--no-run"].contains(&a.as_str()));
-    run(cargo(None).args(["test", "--no-run"]).args(scope).args(build_arguments))?;
-
-    if namespace::wrapper()?.is_none() {
-        eprintln!("xtask: cannot make a network namespace; tests will use the machine's loopback");
-    }
-    let tests = |selection: &[&str]| {
-        let mut tests = cargo(namespace::wrapper()?);
-        tests.arg("test").args(scope).args(arguments).args(selection);
-        tests.env("CARGO_NET_OFFLINE", "true").env("TEARLESS_TOR", &tor).env("PATH", &path);
-        if env::var_os("RUST_TEST_THREADS").is_none() {
-            tests.env("RUST_TEST_THREADS", TEST_THREADS);
-        }
-        run(&mut tests)
-    };
-    if arguments.iter().any(|argument| argument != "--no-fail-fast") {
-        return tests(&[]);
-    }
-    std::thread::scope(|threads| {
-        let longest = threads.spawn(|| tests(&["--test", "interop", LONGEST_TEST]));
-        let others = tests(&["--", "--skip", LONGEST_TEST]);
-        longest.join().expect("it does not panic").and(others)
-    })
 }
 
 fn bench(arguments: &[String]) -> Result<()> {

@@ -75,14 +75,18 @@ pub fn tor() -> Result<PathBuf> {
     Ok(tor)
 }
 
+pub fn has_controllers() -> bool {
+    let list = fs::read_to_string(workspace_root().join("target/controllers/unpacked"));
+    list.is_ok_and(|list| list == CONTROLLER_PACKAGES.join(" "))
+}
+
 /// Unpacks the tools that people use with tor. They are always Debian's, and the tests find them by
 /// their place.
-fn controllers() -> Result<()> {
-    let root = workspace_root().join("target/controllers");
-    let finished = root.join("unpacked");
-    if fs::read_to_string(&finished).is_ok_and(|list| list == CONTROLLER_PACKAGES.join(" ")) {
+pub fn controllers() -> Result<()> {
+    if has_controllers() {
         return Ok(());
     }
+    let root = workspace_root().join("target/controllers");
     let runs = |(program, arguments): &(&str, &[&str])| {
         let output = Command::new(root.join("bin").join(program))
             .args(*arguments)
@@ -93,16 +97,20 @@ fn controllers() -> Result<()> {
     let programs = CONTROLLERS.map(|(program, _)| program);
     debian::unpack(&CONTROLLER_PACKAGES, &programs, &root, || CONTROLLERS.iter().all(runs))
         .context("cannot get the controllers from apt")?;
-    Ok(fs::write(finished, CONTROLLER_PACKAGES.join(" "))?)
+    Ok(fs::write(root.join("unpacked"), CONTROLLER_PACKAGES.join(" "))?)
 }
 
-/// Fetches the other tools, and gives a value for `PATH` on which curl is found.
-pub fn path_with_tools() -> Result<OsString> {
-    controllers()?;
+/// Unpacks curl, if the machine has none.
+pub fn curl() -> Result<()> {
     let found = || search_path().iter().any(|dir| version_banner(&dir.join("curl")).is_some());
     if !found() {
         debian::unpack(&["curl"], &["curl"], &unpacked(), found)
             .context("cannot get curl from apt; install it")?;
     }
+    Ok(())
+}
+
+/// A value for `PATH` on which tor and curl are found, once they have been fetched.
+pub fn path() -> Result<OsString> {
     Ok(env::join_paths(search_path())?)
 }

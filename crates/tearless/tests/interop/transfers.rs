@@ -8,6 +8,13 @@ use crate::harness::{Implementation, Pair, Scene, for_each_pairing};
 
 const STREAMS: usize = 100;
 
+/// The one test in this program that plain `cargo xtask test` runs.
+#[test]
+fn a_first_visit_through_stock_relays_under_the_public_rules() {
+    let scene = Scene::public_rules(Implementation::Stock);
+    Pair::start(&scene, Implementation::Stock, Implementation::Ours).open().assert_carries(100_000);
+}
+
 for_each_pairing!(twenty_megabytes_each_way);
 fn twenty_megabytes_each_way(client: Implementation, service: Implementation) {
     let scene = Scene::shared();

@@ -11,16 +11,7 @@ use crate::{CELL_LEN, CodePath, KeySize};
 
 fn for_each_vector(group: &str, check: impl Fn(CodePath, &Value)) {
     let file = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../../shared/vectors/cgo.json");
-    let text = match std::fs::read_to_string(&file) {
-        Ok(text) => text,
-        Err(error) => {
-            assert!(std::env::var_os("CI").is_none(), "CI needs {}: {error}", file.display());
-            // Straight to the stream, since the test harness hides a passing test's `eprintln!`.
-            let note = format!("skipped the {group} vectors: {}: {error}\n", file.display());
-            std::io::Write::write_all(&mut std::io::stderr(), note.as_bytes()).unwrap();
-            return;
-        }
-    };
+    let text = std::fs::read_to_string(file).unwrap();
     let document: Value = serde_json::from_str(&text).unwrap();
     let vectors = document[group].as_array().unwrap();
     assert!(!vectors.is_empty());
@@ -84,6 +75,7 @@ fn assert_has_state(mut direction: Direction, state: &Value) {
 }
 
 #[test]
+#[ignore = "needs the reference data"]
 fn the_tweakable_block_cipher_matches() {
     for_each_vector("et", |path, vector| {
         let key = [bytes(&vector["key"]), vec![0; 32]].concat();
@@ -108,6 +100,7 @@ fn stream_then_update(path: CodePath, key: &[u8], input: &[u8]) -> (Cell, Box<dy
 }
 
 #[test]
+#[ignore = "needs the reference data"]
 fn both_branches_of_the_stream_match() {
     for_each_vector("prf", |path, vector| {
         let key = [vec![0; 32], bytes(&vector["key"])].concat();
@@ -123,6 +116,7 @@ fn both_branches_of_the_stream_match() {
 }
 
 #[test]
+#[ignore = "needs the reference data"]
 fn the_cipher_matches() {
     for_each_vector("uiv", |path, vector| {
         let mut cipher = cipher(path, operation(vector), &bytes(&vector["key"]));
@@ -135,6 +129,7 @@ fn the_cipher_matches() {
 }
 
 #[test]
+#[ignore = "needs the reference data"]
 fn the_update_matches() {
     for_each_vector("uiv_update", |path, vector| {
         let (_, mut next, nonce) =
@@ -145,6 +140,7 @@ fn the_update_matches() {
 }
 
 #[test]
+#[ignore = "needs the reference data"]
 fn a_relay_passing_a_cell_matches() {
     for_each_vector("relay_process", |path, vector| {
         let state = direction(path, Operation::Encrypt, &vector["state"]);
@@ -164,6 +160,7 @@ fn a_relay_passing_a_cell_matches() {
 }
 
 #[test]
+#[ignore = "needs the reference data"]
 fn a_relay_originating_a_cell_matches() {
     for_each_vector("relay_originate", |path, vector| {
         let mut relay = RelayBackward(direction(path, Operation::Encrypt, &vector["state"]));
@@ -176,6 +173,7 @@ fn a_relay_originating_a_cell_matches() {
 }
 
 #[test]
+#[ignore = "needs the reference data"]
 fn a_client_originating_a_cell_matches() {
     for_each_vector("client_originate", |path, vector| {
         let states = vector["states"].as_array().unwrap().iter();
