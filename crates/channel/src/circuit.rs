@@ -155,33 +155,6 @@ impl Circuit {
         &self.0.link
     }
 
-    /// Whether its link has gone silent. It may yet work, but nothing new should count on that.
-    pub fn is_stranded(&self) -> bool {
-        self.0.link.is_retired()
-    }
-
-    /// Whether it is closed or stranded.
-    pub fn is_lost(&self) -> bool {
-        self.is_closed() || self.is_stranded()
-    }
-
-    /// Waits until it is stranded.
-    pub async fn stranded(&self) {
-        self.0.link.retired().await;
-    }
-
-    /// Waits for `step`, but gives up once the circuit is stranded.
-    pub async fn unless_stranded<T>(
-        &self,
-        step: impl Future<Output = Result<T, Error>>,
-    ) -> Result<T, Error> {
-        tokio::select! {
-            biased;
-            outcome = step => outcome,
-            () = self.stranded() => Err(Error::Timeout),
-        }
-    }
-
     /// Destroys the circuit now, with its streams.
     pub fn close(&self) {
         self.0.shared.end(Error::Closed);

@@ -14,6 +14,9 @@ pub enum Error {
     /// The connection to the first relay failed.
     #[error("the connection to the relay failed: {0}")]
     Link(String),
+    /// No connection could be made, for a reason in this machine or its own network.
+    #[error("no relay can be dialled from here: {0}")]
+    Local(String),
     /// A peer broke the protocol.
     #[error(transparent)]
     Violation(#[from] Violation),

@@ -1,14 +1,18 @@
 //! A link: the task that moves its cells, pads it, and closes it when it is unused.
 
+mod bucket;
 mod dial;
+mod first_hops;
 mod handshake;
+mod parting;
 mod port;
-mod probe;
 mod queues;
+mod silence;
 mod tls;
 
 use std::convert::Infallible;
-use std::net::SocketAddr;
+use std::io::{self, ErrorKind};
+use std::net::{IpAddr, SocketAddr};
 use std::ops::RangeInclusive;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
@@ -16,7 +20,7 @@ use std::time::Duration;
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
 use tearless_dir::AddressFamilies;
-use tearless_host::{Host, Meter, Throttle, lock};
+use tearless_host::{Host, Meter, Socket, Throttle, lock};
 use tearless_proto::RelayIdentity;
 use tearless_proto::cell::{Cell, Frame, LinkCommand};
 use tearless_proto::link::Padding;
@@ -26,7 +30,12 @@ use tokio::time::{Instant, sleep_until};
 
 use crate::Error;
 use crate::budget::{Account, Budget, Sheddable};
+pub use bucket::{CircuitLimit, Claim};
 pub use dial::Links;
+pub use first_hops::{DialFailure, FirstHops, Footprint, Readiness, Turn};
+use handshake::Role;
+pub use parting::GUARDS_TIMEOUT;
+use parting::Parting;
 pub use port::Port;
 use queues::Queues;
 pub use queues::Status;
@@ -67,8 +76,6 @@ pub struct LinkContext {
     pub meter: Meter,
     /// While true, there are no links.
     pub offline: watch::Sender<bool>,
-    /// A link has gone silent.
-    pub silence: Notify,
 }
 
 /// Who is at the other end of a link.
@@ -80,8 +87,8 @@ pub struct Peer {
     pub identity: Option<RelayIdentity>,
     version: u16,
     was_dialled: bool,
-    /// Some three round trips. It is zero for a link that we did not dial.
-    handshake_took: Duration,
+    /// Our address, as a relay that we dialled has told it.
+    sees_us_as: Option<IpAddr>,
 }
 
 /// A TLS connection that carries cells.
@@ -91,11 +98,14 @@ pub struct Link {
     pub opened: Instant,
     context: Arc<LinkContext>,
     state: Mutex<State>,
+    /// Only a client's links have one.
+    socket: Option<Arc<dyn Socket>>,
     has_cells: Notify,
+    has_written: Notify,
+    has_hung: Notify,
     has_ended: Notify,
     /// Whether it has carried a client's circuit of more than one hop. Only such links are padded.
     carries_users: watch::Sender<bool>,
-    is_retired: watch::Sender<bool>,
 }
 
 struct State {
@@ -103,7 +113,14 @@ struct State {
     account: Account,
     last_traffic: Instant,
     last_circuit: Instant,
-    last_heard: Instant,
+    /// When we first asked for a circuit since the peer last sent anything.
+    asked: Option<Instant>,
+    stalled_since: Option<Instant>,
+    /// The length of all the stalls that have ended.
+    time_stalled: Duration,
+    /// When the machine last woke from a sleep.
+    woke: Option<Instant>,
+    parting: Option<Parting>,
 }
 
 impl Link {
@@ -114,8 +131,12 @@ impl Link {
         peer: Peer,
         padding: Padding,
         context: Arc<LinkContext>,
-        relay: Option<Weak<dyn Switch>>,
+        role: Role,
     ) -> Arc<Self> {
+        let (relay, socket) = match role {
+            Role::Client(socket) => (None, socket),
+            Role::Relay(relay) => (Some(relay), None),
+        };
         let now = Instant::now();
         let mut queues = Queues::new(now.into_std(), peer.was_dialled, relay.is_some());
         if let Some(cell) = padding.negotiation(peer.version).filter(|_| relay.is_none()) {
@@ -123,33 +144,44 @@ impl Link {
         }
         let link = Arc::new_cyclic(|me: &Weak<Self>| {
             let account = Account::new(context.budget.clone(), me.clone());
-            let state =
-                State { queues, account, last_traffic: now, last_circuit: now, last_heard: now };
-            let (has_cells, has_ended, carries_users, is_retired) = Default::default();
+            let state = State {
+                queues,
+                account,
+                last_traffic: now,
+                last_circuit: now,
+                asked: None,
+                stalled_since: None,
+                time_stalled: Duration::ZERO,
+                woke: None,
+                parting: None,
+            };
             Self {
                 peer,
                 opened: now,
                 context,
                 state: state.into(),
-                has_cells,
-                has_ended,
-                carries_users,
-                is_retired,
+                socket,
+                has_cells: Notify::new(),
+                has_written: Notify::new(),
+                has_hung: Notify::new(),
+                has_ended: Notify::new(),
+                carries_users: watch::Sender::new(false),
             }
         });
         let running = Running(link.clone());
         tokio::spawn(async move {
             let link = &running.0;
-            let (reader, writer) = tokio::io::split(stream);
+            let (mut reader, mut writer) = tokio::io::split(stream);
             // A set polls only what was woken, so cells do not pay for the timers.
-            let mut watch = FuturesUnordered::from_iter([link.watch(padding, relay.is_none())]);
+            let mut watch = FuturesUnordered::from_iter([link.watch(padding)]);
             let Err(error) = tokio::select! {
-                result = link.read(reader, surplus, relay) => result,
-                result = link.write(writer) => result,
+                result = link.read(&mut reader, surplus, relay) => result,
+                result = link.write(&mut writer) => result,
                 Some(result) = watch.next() => result,
             };
             tracing::debug!("A link ended: {error}.");
-            link.change_queues(|queues| queues.fail(error));
+            link.end(error);
+            link.hold_for_reset().await;
         });
         link
     }
@@ -163,6 +195,40 @@ impl Link {
         lock(&self.state).queues.failure.is_none()
     }
 
+    fn failure(&self) -> Option<Error> {
+        lock(&self.state).queues.failure.clone()
+    }
+
+    fn parting(&self) -> Option<Parting> {
+        lock(&self.state).parting
+    }
+
+    /// Records how the connection ended, unless that is known already.
+    fn part(&self, parting: Parting) {
+        lock(&self.state).parting.get_or_insert(parting);
+    }
+
+    /// How the connection would end if we closed it now.
+    fn parting_if_closed(&self) -> Parting {
+        let (state, at) = (lock(&self.state), Instant::now());
+        let ours =
+            state.stalled_since.map_or(Parting::Sent(at), |since| Parting::Silent { since, at });
+        state.parting.unwrap_or(ours)
+    }
+
+    /// Ends the link's circuits, and tells those who wait for its end.
+    fn end(&self, error: Error) {
+        self.part(self.parting_if_closed());
+        self.change_queues(|queues| queues.fail(error));
+        self.has_ended.notify_waiters();
+    }
+
+    fn note_failure(&self, error: &io::Error) {
+        // TLS reports a FIN that comes without its own farewell as an error.
+        let is_fin = error.kind() == ErrorKind::UnexpectedEof;
+        self.part(if is_fin { Parting::Theirs } else { Parting::Broken(Instant::now()) });
+    }
+
     /// Waits for the link to end.
     pub async fn closed(&self) {
         let ended = self.has_ended.notified();
@@ -173,7 +239,9 @@ impl Link {
 
     /// Makes room for a circuit that we begin.
     pub fn open(self: &Arc<Self>) -> Result<Port, Error> {
-        let (circuit, wake) = lock(&self.state).queues.open()?;
+        let mut state = lock(&self.state);
+        let (circuit, wake) = state.queues.open()?;
+        state.asked.get_or_insert_with(Instant::now);
         Ok(Port { link: self.clone(), circuit, wake })
     }
 
@@ -199,8 +267,8 @@ impl Link {
             let mut rest = &buffer[..];
             let requests = {
                 let mut state = lock(&self.state);
-                state.last_heard = Instant::now();
-                state.last_traffic = state.last_heard;
+                state.last_traffic = Instant::now();
+                state.asked = None;
                 while let Some((frame, tail)) = Frame::split(rest) {
                     state.queues.deliver(frame)?;
                     rest = tail;
@@ -213,8 +281,9 @@ impl Link {
             }
             buffer.drain(..buffer.len() - rest.len());
             buffer.reserve(READ_BYTES);
-            let len = reader.read_buf(&mut buffer).await?;
+            let len = reader.read_buf(&mut buffer).await.inspect_err(|it| self.note_failure(it))?;
             if len == 0 {
+                self.part(Parting::Theirs);
                 return Err(Error::Link("the peer closed it".into()));
             }
             self.context.meter.note_read(len);
@@ -240,21 +309,22 @@ impl Link {
             if let Some(throttle) = throttle {
                 throttle.take(buffer.len()).await;
             }
-            writer.write_all(&buffer).await?;
-            writer.flush().await?;
+            self.has_written.notify_one();
+            writer.write_all(&buffer).await.inspect_err(|error| self.note_failure(error))?;
+            writer.flush().await.inspect_err(|error| self.note_failure(error))?;
             self.context.meter.note_written(buffer.len());
             let fits = buffer.len() as f64 * WRITE_TIME.div_duration_f64(now.elapsed());
             limit = (fits as usize).min(2 * limit).clamp(*WRITE_BYTES.start(), *WRITE_BYTES.end());
         }
     }
 
-    async fn watch(&self, padding: Padding, is_a_clients: bool) -> Result<Infallible, Error> {
+    async fn watch(&self, padding: Padding) -> Result<Infallible, Error> {
         let mut offline = self.context.offline.subscribe();
         tokio::select! {
             _ = offline.wait_for(|&offline| offline) => Err(Error::Closed),
             result = self.watch_idleness(padding) => result,
-            result = self.watch_for_silence(padding), if is_a_clients => result,
-            () = self.give_up_with_others(), if is_a_clients => Err(Error::Closed),
+            result = self.watch_for_silence() => result,
+            () = self.has_hung.notified() => Err(Error::Link("the relay has hung".into())),
         }
     }
 
@@ -265,12 +335,9 @@ impl Link {
         loop {
             let (since, silence) = {
                 let (mut state, carries_users) = (lock(&self.state), *users.borrow_and_update());
-                let linger = match carries_users {
-                    _ if self.is_retired() => Duration::ZERO,
-                    true => user_linger,
-                    false => SHORT_LINGER,
-                };
+                let linger = if carries_users { user_linger } else { SHORT_LINGER };
                 if !state.queues.has_circuits() && state.last_circuit.elapsed() >= linger {
+                    state.parting = Some(Parting::Sent(Instant::now()));
                     state.queues.fail(Error::Closed);
                     return Err(Error::Closed);
                 }
@@ -282,17 +349,17 @@ impl Link {
                 () = sleep_until(since + silence) => {}
                 _ = users.changed() => continue,
             }
-            let mut state = lock(&self.state);
-            if state.last_traffic == since {
-                state.last_traffic = Instant::now();
-                state.queues.send_urgent(Frame {
-                    circuit: 0,
-                    command: LinkCommand::PADDING,
-                    body: &[],
-                });
-                self.has_cells.notify_one();
+            if lock(&self.state).last_traffic == since {
+                self.pad();
             }
         }
+    }
+
+    fn pad(&self) {
+        let mut state = lock(&self.state);
+        state.last_traffic = Instant::now();
+        state.queues.send_urgent(Frame { circuit: 0, command: LinkCommand::PADDING, body: &[] });
+        self.has_cells.notify_one();
     }
 }
 
@@ -311,8 +378,7 @@ struct Running(Arc<Link>);
 
 impl Drop for Running {
     fn drop(&mut self) {
-        self.0.change_queues(|queues| queues.fail(Error::Closed));
-        self.0.has_ended.notify_waiters();
+        self.0.end(Error::Closed);
     }
 }
 

@@ -47,6 +47,12 @@ enum Failure {
 }
 
 impl Failure {
+    /// Whether the answer never came. A flood on our link can cause that, so no guard is blamed.
+    fn is_in_transit(&self) -> bool {
+        use Error::{Closed, Destroyed, Link, Overloaded, Timeout};
+        matches!(self, Self::Network(Closed | Destroyed | Link(_) | Overloaded | Timeout))
+    }
+
     /// Whether an honest, working server could have caused it, by being behind or because of
     /// our clock. Holding that against guards would walk us through all of them.
     fn is_innocent(&self) -> bool {
@@ -132,9 +138,11 @@ impl Downloader {
             }
             (_, Some(interval)) => (soon, interval / 6),
             // Without a directory nothing works, so we press harder: most when nobody has heard us.
-            (Failure::NoServer | Failure::Network(Error::Link(_) | Error::Timeout), None) => {
-                (soon, Duration::from_secs(3))
-            }
+            (
+                Failure::NoServer
+                | Failure::Network(Error::Link(_) | Error::Local(_) | Error::Timeout),
+                None,
+            ) => (soon, Duration::from_secs(3)),
             (_, None) => (soon, Duration::from_secs(10)),
         };
         Backoff::new(first.saturating_mul(2u32.saturating_pow(self.failures)), longest).pause()
@@ -169,7 +177,6 @@ impl Downloader {
                 let mut headers = request.headers.clone();
                 headers.push(("Accept-Encoding", "x-zstd, deflate, identity".into()));
                 let reply = http::get(&circuit, &request.path, &headers, MAX_DOCUMENT_BYTES);
-                let reply = circuit.unless_stranded(reply);
                 let reply = timeout(REQUEST_TIMEOUT, reply).await.unwrap_or(Err(Error::Timeout));
                 (request, reply)
             })
@@ -200,8 +207,7 @@ impl Downloader {
         let is_unproven =
             self.directory.requests(self.network.now()).iter().any(Request::is_for_key_list);
         if let Some(server) = circuit.path().first().filter(|_| !is_unproven)
-            && !outcome.as_ref().is_err_and(Failure::is_innocent)
-            && !circuit.is_stranded()
+            && !outcome.as_ref().is_err_and(|it| it.is_innocent() || it.is_in_transit())
         {
             self.network.guards().note_directory_result(server.identity(), outcome.is_ok());
         }

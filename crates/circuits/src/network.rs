@@ -1,7 +1,10 @@
 //! Our presence on one Tor network: its directory, our guards, and circuits built from them.
 
+mod allowance;
 mod build;
-mod silent_guard;
+mod entry;
+mod link_record;
+mod refusals;
 pub(crate) mod upsets;
 
 use std::path::PathBuf;
@@ -13,7 +16,7 @@ use std::time::{Duration, SystemTime};
 use tearless_channel::Budget;
 use tearless_channel::CircuitList;
 use tearless_channel::events::{Event, Journal, Kind};
-use tearless_channel::link::{LinkContext, Links, Switch};
+use tearless_channel::link::{CircuitLimit, FirstHops, LinkContext, Links, Switch};
 use tearless_channel::{Circuit, Phase, Role};
 use tearless_dir::{
     AddressFamilies, Authorities, Directory, ExitNeed, Guards, GuardsError, PathRules, Paths,
@@ -30,6 +33,8 @@ use crate::download::Downloader;
 use crate::pool::Pool;
 use crate::timeouts::RoundTrips;
 use crate::{PostQuantum, Tuning};
+pub(crate) use build::MAX_PATHS;
+use link_record::LinkRecord;
 
 const RETRY: (Duration, Duration) = (Duration::from_millis(20), Duration::from_secs(2));
 /// As in tor. A page full of addresses must not be able to have us draw any number of paths at once.
@@ -102,14 +107,15 @@ struct Inner {
     view: watch::Sender<Option<Arc<View>>>,
     paths: Paths,
     guards_changed: Notify,
-    links: Links,
+    links: FirstHops,
+    link_record: LinkRecord,
     context: Arc<LinkContext>,
     bootstrap: Bootstrap,
     circuits: Mutex<CircuitList>,
     pool: Pool,
-    /// Held by the circuit that looks for a working guard on behalf of all.
-    scout: tokio::sync::Mutex<()>,
-    departure: Mutex<silent_guard::Departure>,
+    entry: entry::Entry,
+    refusals: Mutex<refusals::Refusals>,
+    allowance: allowance::Allowance,
     client_builds: Semaphore,
     round_trips: Mutex<RoundTrips>,
     journal: Journal,
@@ -129,19 +135,22 @@ impl Network {
             writing: config.bandwidth.map(Throttle::new),
             meter: Meter::default(),
             offline: watch::Sender::new(false),
-            silence: Notify::new(),
         });
         let journal = Journal::default();
+        let (link_record, footprint) =
+            LinkRecord::open(&config.data_directory, config.host.clock.now());
         Ok(Self(Arc::new(Inner {
             view: watch::Sender::new(None),
             paths: Paths::new(config.rules.clone(), guards),
             guards_changed: Notify::new(),
-            links: Links::new(context.clone(), None),
+            links: FirstHops::new(context.clone(), footprint),
+            link_record,
             context,
             bootstrap: Bootstrap::new(journal.clone()),
             pool: Pool::default(),
-            scout: Default::default(),
-            departure: Mutex::default(),
+            entry: Default::default(),
+            refusals: Mutex::default(),
+            allowance: Default::default(),
             client_builds: Semaphore::new(MAX_CLIENT_BUILDS),
             round_trips: Mutex::default(),
             journal,
@@ -170,6 +179,7 @@ impl Network {
             self.keep_pool_filled(),
             self.prove_circuits_work(),
             self.watch_clock(),
+            self.keep_links_recorded(),
             self.keep_guards_saved()
         );
     }
@@ -223,13 +233,28 @@ impl Network {
     /// Links on which `relay` proves its identity. They share our limits, but
     /// never our circuits.
     pub fn links_for(&self, relay: Weak<dyn Switch>) -> Links {
-        Links::new(self.0.context.clone(), Some(relay))
+        Links::new(self.0.context.clone(), relay)
     }
 
     /// The links that carry our own circuits, for tests that write their own cells.
     #[doc(hidden)]
-    pub fn links(&self) -> &Links {
+    pub fn links(&self) -> &FirstHops {
         &self.0.links
+    }
+
+    /// How many guards keep refusing our circuits.
+    pub fn refusing_guards(&self) -> usize {
+        lock(&self.0.refusals).count()
+    }
+
+    /// How long circuits will yet be paced, because a guard may still count a link that we dropped.
+    pub fn paced_for(&self) -> Option<Duration> {
+        self.0.links.paced_for()
+    }
+
+    /// Whether we ask some guard for circuits faster than pacing would allow.
+    pub fn is_busy(&self) -> bool {
+        self.0.links.footprint().is_busy
     }
 
     /// Closes every link, and makes dialling wait until this is undone.
@@ -289,11 +314,12 @@ impl Network {
 
     /// Draws new vanguards, which could link the old identity to the new. They stay while a service
     /// is hosted, since each change gives an attacker another chance to become one of them.
+    /// Spares then stay too, as nothing else ties them to an identity.
     pub fn new_identity(&self) {
         if !self.circuits().iter().any(|(_, circuit)| circuit.role() == Role::ServiceIntroduction) {
             self.0.paths.forget_vanguards();
+            self.0.pool.start_afresh();
         }
-        self.0.pool.start_afresh();
     }
 
     /// What happens from now on.
@@ -339,6 +365,8 @@ impl Network {
     }
 
     pub(crate) fn set_view(&self, view: Arc<View>) {
+        self.0.links.set_limit(CircuitLimit::of(view.params()));
+        self.0.allowance.follow(&view);
         self.guards().update(view.clone());
         self.0.guards_changed.notify_one();
         self.0.bootstrap.reach(bootstrap::ENOUGH_DIRECTORY);

@@ -9,14 +9,15 @@ use std::time::Duration;
 
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
-use tearless_channel::{Circuit, Role};
+use tearless_channel::{Circuit, Error, Role};
 use tearless_dir::Purpose;
 use tearless_host::{Backoff, lock};
 use tearless_proto::RelayIdentity;
 use tokio::sync::{Notify, oneshot};
 use tokio::time::{Instant, sleep_until};
 
-use crate::Network;
+use crate::network::MAX_PATHS;
+use crate::{Network, Race};
 
 /// What a first visit takes, for the directory, the rendezvous and the introduction, and one more.
 const FEWEST: usize = 4;
@@ -42,6 +43,8 @@ struct State {
     spares: VecDeque<Spare>,
     demand: Demand,
     has_served: bool,
+    /// The spares that were taken and are not being replaced yet.
+    taken: usize,
     /// Whether the spares that are being built must not be used.
     is_outdated: bool,
 }
@@ -106,16 +109,20 @@ impl Pool {
         let fits = |Spare { circuit, expires, .. }: &Spare| {
             let mut beyond_guard = circuit.path().iter().skip(1);
             now < *expires
-                && !circuit.is_lost()
+                && !circuit.is_closed()
                 && !beyond_guard.any(|hop| is_in_the_way(hop.identity()))
         };
-        std::iter::from_fn(|| state.spares.pop_front()).find(fits).map(|spare| spare.circuit)
+        let spare = std::iter::from_fn(|| state.spares.pop_front()).find(fits)?;
+        state.taken = MOST.min(state.taken + 1);
+        Some(spare.circuit)
     }
 
-    /// Drops the spares, and those that are being built.
+    /// Drops the spares, and those that are being built. No more are built until one is asked for,
+    /// so that doing this again and again costs no circuits.
     pub(crate) fn start_afresh(&self) {
         let mut state = lock(&self.state);
         state.spares.clear();
+        state.demand = Demand::default();
         state.is_outdated = true;
         self.changed.notify_one();
     }
@@ -135,11 +142,27 @@ impl Pool {
             biased;
             _ = taken => return false,
             _ = circuit.closed() => true,
-            () = circuit.stranded() => true,
             () = sleep_until(expires) => false,
         };
         lock(&self.state).spares.retain(|spare| spare.circuit != circuit);
         is_lost
+    }
+
+    /// A spare that replaces one that was taken is no more than the taker would have built. Every
+    /// other try, for a pool that grows or a path that is slow or lost, waits for the allowance.
+    async fn build(&self, network: &Network) -> Result<Circuit, Error> {
+        let attempt = |pace, number| async move {
+            if number > 0 || !self.claim_replacement() {
+                network.wait_for_allowance().await;
+            }
+            network.try_circuit(Role::Spare, Purpose::Rendezvous, &pace).await
+        };
+        Race::new(network).first_success(MAX_PATHS, attempt).await
+    }
+
+    fn claim_replacement(&self) -> bool {
+        let taken = &mut lock(&self.state).taken;
+        std::mem::replace(taken, taken.saturating_sub(1)) > 0
     }
 
     /// Builds spares as they are taken, close or age. Never returns.
@@ -163,7 +186,7 @@ impl Pool {
             };
             while resume <= now && places.len() < size {
                 places.push(async {
-                    match Box::pin(network.circuit_for(Role::Spare, Purpose::Rendezvous)).await {
+                    match Box::pin(self.build(network)).await {
                         Ok(spare) => self.hold(spare).await,
                         Err(_) => true,
                     }

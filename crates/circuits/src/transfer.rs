@@ -54,7 +54,7 @@ impl Shelf<'_> {
 
     /// Sends a descriptor over a circuit from [`Self::reach`].
     pub async fn post(&self, circuit: &Circuit, text: &str, pace: &Pace) -> Result<(), Error> {
-        let post = circuit.unless_stranded(http::post(circuit, "/tor/hs/3/publish", text));
+        let post = http::post(circuit, "/tor/hs/3/publish", text);
         pace.step(EXCHANGE_HOPS, post).await
     }
 

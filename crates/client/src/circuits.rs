@@ -96,7 +96,7 @@ impl Circuits {
                 (Goal::Exit(_), Goal::Exit(need)) => self.network.exit_allows(&ready.circuit, need),
                 (held, wanted) => held == wanted,
             };
-            leads_there && (now < ready.until || ready.keepers > 0) && !ready.circuit.is_lost()
+            leads_there && (now < ready.until || ready.keepers > 0) && !ready.circuit.is_closed()
         })?;
         // As in tor, an onion circuit ages from its last stream and an exit circuit from its first.
         if token.keep_alive || matches!(goal, Goal::Onion(_)) {

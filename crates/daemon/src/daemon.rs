@@ -124,7 +124,7 @@ impl Daemon {
         self.listeners.close();
         self.services.clear();
         self.gate.withdraw_files();
-        self.network.save();
+        self.network.save_for_exit();
     }
 
     pub(crate) fn change<T>(self: &Arc<Self>, act: impl FnOnce(&mut Change<'_>) -> T) -> T {

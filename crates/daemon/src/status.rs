@@ -33,6 +33,11 @@ pub struct Report {
     pub bootstrapped_percent: u8,
     /// Whether `DisableNetwork` is set.
     pub network_disabled: bool,
+    /// How many guards keep refusing circuits.
+    #[serde(default)]
+    pub refusing_guards: usize,
+    /// How long circuits will yet be paced, if that holds any back.
+    pub paced_seconds: Option<u64>,
     pub services: Vec<ServiceReport>,
 }
 
@@ -169,6 +174,9 @@ pub(crate) fn report(daemon: &Daemon) -> Report {
         uptime_seconds: daemon.started.elapsed().as_secs(),
         bootstrapped_percent: daemon.network.phase().percent,
         network_disabled: daemon.current.config().disable_network,
+        refusing_guards: daemon.network.refusing_guards(),
+        paced_seconds: (daemon.network.paced_for().filter(|_| daemon.network.is_busy()))
+            .map(|left| left.as_secs()),
         services: Vec::new(),
     };
     let has_directory = daemon.network.usable_view().is_some();

@@ -90,6 +90,9 @@ pub enum PathError {
     NoRelay(&'static str),
 }
 
+/// Says whether a guard will do.
+type GuardTest<'a> = &'a dyn Fn(&RelayIdentity) -> bool;
+
 /// The state that path selection keeps.
 pub struct Paths {
     rules: PathRules,
@@ -116,11 +119,45 @@ impl Paths {
         now: SystemTime,
         rng: &mut impl Rng,
     ) -> Result<Path, PathError> {
+        self.pick_from(view, purpose, None, now, rng)
+    }
+
+    /// The same, but only through a guard that is in use and `is_ready`.
+    pub fn pick_if_ready(
+        &self,
+        view: &View,
+        purpose: Purpose<'_>,
+        is_ready: GuardTest<'_>,
+        now: SystemTime,
+        rng: &mut impl Rng,
+    ) -> Option<Path> {
+        self.pick_from(view, purpose, Some(is_ready), now, rng).ok()
+    }
+
+    fn pick_from(
+        &self,
+        view: &View,
+        purpose: Purpose<'_>,
+        is_ready: Option<GuardTest<'_>>,
+        now: SystemTime,
+        rng: &mut impl Rng,
+    ) -> Result<Path, PathError> {
         match purpose {
-            Purpose::Exit(need) => self.pick_exit(view, need, rng),
-            Purpose::Rendezvous => self.pick_onion(view, None, now, rng),
-            Purpose::Onion(last) => self.pick_onion(view, Some(last), now, rng),
+            Purpose::Exit(need) => self.pick_exit(view, need, is_ready, rng),
+            Purpose::Rendezvous => self.pick_onion(view, None, is_ready, now, rng),
+            Purpose::Onion(last) => self.pick_onion(view, Some(last), is_ready, now, rng),
         }
+    }
+
+    fn pick_guard<'a>(
+        &self,
+        view: &'a View,
+        is_ready: Option<GuardTest<'_>>,
+        fits: impl Fn(&Relay<'a>) -> bool,
+    ) -> Result<(Relay<'a>, GuardAttempt), PathError> {
+        let Some(is_ready) = is_ready else { return self.guards.pick(view, fits) };
+        let picked = self.guards.pick_ready(view, |it| fits(it) && is_ready(&identity(it)));
+        picked.ok_or(PathError::NoGuard)
     }
 
     /// Makes the next path draw new vanguards.
@@ -156,6 +193,7 @@ impl Paths {
         &self,
         view: &View,
         need: ExitNeed,
+        is_ready: Option<GuardTest<'_>>,
         rng: &mut impl Rng,
     ) -> Result<Path, PathError> {
         let families = FamilyRules::from(view.netdir.params());
@@ -166,8 +204,9 @@ impl Paths {
         let exit = select(view, Position::Exit, usage.clone(), kin_of(Vec::new()), rng)?;
 
         let unrelated = kin_of(vec![exit.clone()]);
-        let (guard, attempt) =
-            self.guards.pick(view, |relay| unrelated.low_level_predicate_permits_relay(relay))?;
+        let (guard, attempt) = self.pick_guard(view, is_ready, |relay| {
+            unrelated.low_level_predicate_permits_relay(relay)
+        })?;
 
         let usage = RelayUsage::middle_relay(Some(&usage));
         let exclusion = kin_of(vec![guard.clone(), exit.clone()]);
@@ -184,10 +223,11 @@ impl Paths {
         &self,
         view: &View,
         last: Option<&Target>,
+        is_ready: Option<GuardTest<'_>>,
         now: SystemTime,
         rng: &mut impl Rng,
     ) -> Result<Path, PathError> {
-        let (guard, attempt) = self.guards.pick(view, |_| true)?;
+        let (guard, attempt) = self.pick_guard(view, is_ready, |_| true)?;
         // A relay will not extend to itself, or to the one before it.
         let mut taken = vec![identity(&guard)];
         taken.extend(last.map(Target::identity));

@@ -19,7 +19,10 @@ pub use clock::{Clock, Jump};
 pub use meter::{Meter, Traffic};
 pub use occasional::Occasional;
 pub use throttle::{Bandwidth, Throttle};
-pub use transport::{Connection, Duplex, Host, Incoming, OutboundAddresses, Transport};
+pub use transport::{
+    Connection, Delivery, Duplex, Host, Incoming, OutboundAddresses, Socket, Transport, Watched,
+    is_local_failure,
+};
 
 /// Locks `mutex` even if a panic poisoned it, so that one failed task takes no other with it.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

@@ -1,5 +1,7 @@
 //! The machine that we run on: its clock and its sockets. Tests swap in virtual ones.
 
+mod socket;
+
 use std::fmt::Debug;
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
@@ -12,6 +14,7 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 
 use crate::Clock;
+pub use socket::{Delivery, Socket};
 
 /// A two-way byte stream.
 pub trait Duplex: AsyncRead + AsyncWrite + Send + Unpin {}
@@ -24,10 +27,18 @@ pub type Connection = Box<dyn Duplex>;
 /// The connections to a listening address, each with its peer's.
 pub type Incoming = BoxStream<'static, io::Result<(Connection, SocketAddr)>>;
 
+/// A connection with its socket, if the transport can tell what becomes of its bytes.
+pub type Watched = (Connection, Option<Arc<dyn Socket>>);
+
 /// Makes and takes connections.
 pub trait Transport: Debug + Send + Sync {
     /// Connects to a relay.
     fn dial(&self, address: SocketAddr) -> BoxFuture<'static, io::Result<Connection>>;
+
+    /// Connects to a relay that is to be our first hop. The caller decides when to give it up.
+    fn dial_first_hop(&self, address: SocketAddr) -> BoxFuture<'static, io::Result<Watched>> {
+        self.dial(address).map(|connection| Ok((connection?, None))).boxed()
+    }
 
     /// Connects to a local server, which unlike a relay may stop reading for as long as it likes.
     fn connect(&self, address: SocketAddr) -> BoxFuture<'static, io::Result<Connection>> {
@@ -37,6 +48,17 @@ pub trait Transport: Debug + Send + Sync {
     /// Listens for links, and says at which address.
     fn listen(&self, address: SocketAddr)
     -> BoxFuture<'static, io::Result<(Incoming, SocketAddr)>>;
+}
+
+/// Whether a dial failed for a reason in this machine or its own network, which says nothing about
+/// the peer.
+pub fn is_local_failure(error: &io::Error) -> bool {
+    use io::ErrorKind::*;
+    use rustix::io::Errno;
+    let lacks_means = [Errno::MFILE, Errno::NFILE, Errno::NOBUFS, Errno::AFNOSUPPORT];
+    let kinds = [AddrNotAvailable, AddrInUse, NetworkUnreachable, NetworkDown, OutOfMemory];
+    kinds.contains(&error.kind())
+        || Errno::from_io_error(error).is_some_and(|errno| lacks_means.contains(&errno))
 }
 
 /// A clock and a transport. The default is the system's time, and TCP.
@@ -108,6 +130,18 @@ impl Transport for Tcp {
         async move { tune_for_link(outbound.socket_for(address)?.connect(address).await?) }.boxed()
     }
 
+    #[cfg(target_os = "linux")]
+    fn dial_first_hop(&self, address: SocketAddr) -> BoxFuture<'static, io::Result<Watched>> {
+        let outbound = self.outbound;
+        async move {
+            let stream = outbound.socket_for(address)?.connect(address).await?;
+            keep_queue_short(&stream)?;
+            let (stream, socket) = socket::share(stream)?;
+            Ok((buffered(stream), Some(socket)))
+        }
+        .boxed()
+    }
+
     fn connect(&self, address: SocketAddr) -> BoxFuture<'static, io::Result<Connection>> {
         async move {
             let socket = TcpStream::connect(address).await?;
@@ -146,18 +180,26 @@ impl Transport for Tcp {
     }
 }
 
+/// For a link whose silence nobody watches.
 fn tune_for_link(socket: TcpStream) -> io::Result<Connection> {
-    socket.set_nodelay(true)?;
+    keep_queue_short(&socket)?;
+    // With this, padding reveals a dead path in a minute, not a quarter of an hour.
     #[cfg(target_os = "linux")]
-    {
-        let socket = socket2::SockRef::from(&socket);
-        // Cells that wait in the kernel cannot be overtaken by a quieter circuit's.
-        socket.set_tcp_notsent_lowat(32 * 1024)?;
-        // With this, padding reveals a dead path in a minute, not a quarter of an hour.
-        socket.set_tcp_user_timeout(Some(std::time::Duration::from_secs(60)))?;
-    }
-    // rustls reads four kilobytes at a time, which would be a system call for every eight cells.
-    Ok(Box::new(tokio::io::BufReader::with_capacity(64 * 1024, socket)))
+    socket2::SockRef::from(&socket)
+        .set_tcp_user_timeout(Some(std::time::Duration::from_secs(60)))?;
+    Ok(buffered(socket))
+}
+
+/// Cells that wait in the kernel cannot be overtaken by a quieter circuit's.
+fn keep_queue_short(socket: &TcpStream) -> io::Result<()> {
+    #[cfg(target_os = "linux")]
+    socket2::SockRef::from(socket).set_tcp_notsent_lowat(32 * 1024)?;
+    socket.set_nodelay(true)
+}
+
+/// rustls reads four kilobytes at a time, which would be a system call for every eight cells.
+fn buffered(stream: impl Duplex + 'static) -> Connection {
+    Box::new(tokio::io::BufReader::with_capacity(64 * 1024, stream))
 }
 
 #[cfg(test)]
@@ -183,7 +225,7 @@ mod tests {
     async fn an_outbound_address_that_the_machine_lacks_fails_the_dial() {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let error = bound_to("192.0.2.1").dial(listener.local_addr().unwrap()).await.err().unwrap();
-        assert_eq!(error.kind(), io::ErrorKind::AddrNotAvailable);
+        assert!(is_local_failure(&error));
         assert!(error.to_string().contains("OutboundBindAddress"));
     }
 }

@@ -4,38 +4,40 @@ use std::net::SocketAddr;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, SystemTime};
 
-use futures::StreamExt;
-use futures::stream::FuturesUnordered;
-use tearless_host::{Connection, Duplex, Transport};
+use tearless_host::{Connection, Duplex, Socket};
 use tearless_proto::link::{Authentication, EXPORTER_LABEL, Initiator, Padding, Responder};
 use tearless_proto::{RelayIdentity, Violation};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::time::{Instant, timeout};
 
 use super::{Link, LinkContext, Peer, Switch, tls};
 use crate::Error;
 
 /// Far more than the certificates take; only padding could make a handshake longer.
 const MAX_HANDSHAKE_BYTES: usize = 128 * 1024;
-const REDIAL: Duration = Duration::from_secs(2);
+/// For a connection and its handshake together.
+pub(super) const TIMEOUT: Duration = Duration::from_secs(20);
+pub(super) const NO_ADDRESS: &str = "it has no address that we may use";
 const TOLERATED_SKEW: Duration = Duration::from_secs(3600);
+
+/// What we are on a link.
+pub(super) enum Role {
+    /// The socket is watched for silence, if there is one.
+    Client(Option<Arc<dyn Socket>>),
+    Relay(Weak<dyn Switch>),
+}
 
 pub(super) async fn initiate(
     context: &Arc<LinkContext>,
-    relay: Option<Weak<dyn Switch>>,
+    role: Role,
+    connection: Connection,
     address: SocketAddr,
     identity: RelayIdentity,
     padding: Padding,
 ) -> Result<Arc<Link>, Error> {
-    let (clock, transport) = (context.host.clock, &*context.host.transport);
-    let connection = match relay {
-        Some(_) => transport.dial(address).await?,
-        None => dial_insistently(transport, address).await?,
-    };
-    let began = Instant::now();
+    let clock = context.host.clock;
     let (mut stream, certificate) = tls::connect(connection).await?;
     let mut initiator = Initiator::new(identity, address.ip(), certificate);
-    if let Some(relay) = &relay {
+    if let Role::Relay(relay) = &role {
         let credentials = relay.upgrade().ok_or(Error::Closed)?.credentials().link.clone();
         let context = Some(&credentials.exporter_context()[..]);
         let tls_secret =
@@ -48,7 +50,7 @@ pub(super) async fn initiate(
         Ok(established.inspect(|established| out.extend(&established.reply)))
     };
     let (established, surplus) = converse(&mut stream, &Initiator::HELLO, step).await?;
-    if let Some(theirs) = established.peer_time.filter(|_| relay.is_none()) {
+    if let Some(theirs) = established.peer_time.filter(|_| matches!(role, Role::Client(_))) {
         warn_of_skew(clock.now(), theirs);
     }
     let peer = Peer {
@@ -56,24 +58,9 @@ pub(super) async fn initiate(
         identity: Some(established.identity),
         version: established.version,
         was_dialled: true,
-        handshake_took: began.elapsed() * 3 / 2,
+        sees_us_as: established.own_address,
     };
-    Ok(Link::start(stream, surplus, peer, padding, context.clone(), relay))
-}
-
-/// The kernel's pauses between SYNs double, so a lone try could miss the network's return by many
-/// seconds. The caller's timeout bounds the number of tries.
-async fn dial_insistently(
-    transport: &dyn Transport,
-    address: SocketAddr,
-) -> std::io::Result<Connection> {
-    let mut tries = FuturesUnordered::new();
-    loop {
-        tries.push(transport.dial(address));
-        if let Ok(Some(outcome)) = timeout(REDIAL, tries.next()).await {
-            return outcome;
-        }
-    }
+    Ok(Link::start(stream, surplus, peer, padding, context.clone(), role))
 }
 
 pub(super) async fn respond(
@@ -100,9 +87,9 @@ pub(super) async fn respond(
         identity: accepted.identity,
         version: accepted.version,
         was_dialled: false,
-        handshake_took: Duration::ZERO,
+        sees_us_as: None,
     };
-    Ok(Link::start(stream, surplus, peer, padding, context.clone(), Some(relay)))
+    Ok(Link::start(stream, surplus, peer, padding, context.clone(), Role::Relay(relay)))
 }
 
 /// Sends `first`, and then feeds `step` and sends what it says until it has a result. Returns

@@ -31,8 +31,6 @@ pub(super) struct Queues {
     /// Cells for the link itself, and then the circuits to destroy, go before all others.
     urgent: Vec<u8>,
     owed: VecDeque<u32>,
-    /// The circuit that the last probe made.
-    probe: Option<u32>,
     started: Instant,
     /// The top bit of the ids that we choose. The side that dialled sets it.
     own_half: u32,
@@ -100,7 +98,6 @@ impl Queues {
             turns: BinaryHeap::new(),
             urgent: Vec::new(),
             owed: VecDeque::new(),
-            probe: None,
             started: now,
             own_half: if we_dialled { TOP_BIT } else { 0 },
             takes_circuits,
@@ -130,22 +127,10 @@ impl Queues {
 
     fn unused_id(&self) -> u32 {
         let mut id = 0;
-        while id == 0 || self.circuits.contains_key(&id) || Some(id) == self.probe {
+        while id == 0 || self.circuits.contains_key(&id) {
             id = rand::random::<u32>() & !TOP_BIT | self.own_half;
         }
         id
-    }
-
-    /// Ends the last probe's circuit and, if any other is open, asks for a new one whose answer
-    /// nobody reads. Returns whether it has asked.
-    pub(super) fn probe(&mut self) -> bool {
-        let next = self.has_circuits().then(|| self.unused_id());
-        self.owed.extend(std::mem::replace(&mut self.probe, next));
-        if let Some(circuit) = next {
-            let body = &rand::random::<[u8; 20]>();
-            self.send_urgent(Frame { circuit, command: LinkCommand::CREATE_FAST, body });
-        }
-        next.is_some()
     }
 
     /// Removes a circuit, and tells the peer unless it told us. The reason given is always

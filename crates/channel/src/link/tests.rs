@@ -17,7 +17,7 @@ fn start(version: u16, level: PaddingLevel) -> (Arc<Link>, DuplexStream) {
         identity: None,
         version,
         was_dialled: true,
-        handshake_took: Duration::ZERO,
+        sees_us_as: None,
     };
     let (host, families, budget) =
         (Host::default(), AddressFamilies::default(), Budget::new(1 << 30));
@@ -29,12 +29,9 @@ fn start(version: u16, level: PaddingLevel) -> (Arc<Link>, DuplexStream) {
         writing: None,
         meter: Default::default(),
         offline: Default::default(),
-        silence: Default::default(),
     });
-    (
-        Link::start(ours, Vec::new(), peer, Padding::new(level, &Params::default()), context, None),
-        theirs,
-    )
+    let padding = Padding::new(level, &Params::default());
+    (Link::start(ours, Vec::new(), peer, padding, context, Role::Client(None)), theirs)
 }
 
 fn open(link: &Arc<Link>, for_users: bool) -> Port {
@@ -61,9 +58,7 @@ async fn an_idle_link_is_padded_as_the_user_asked() {
     ];
     for (version, level, negotiates, silences) in cases {
         let (link, mut relay) = start(version, level);
-        // Without a circuit, it is not probed.
-        link.note_user_traffic();
-        let _circuit = (level != PaddingLevel::Normal).then(|| link.open());
+        let _circuit = open(&link, true);
         if negotiates {
             assert_eq!(next(&mut relay).await.unwrap().0, LinkCommand::PADDING_NEGOTIATE);
         }
@@ -87,30 +82,19 @@ async fn a_busy_link_is_not_padded() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_quiet_link_is_probed_and_a_silent_one_retired_but_not_cut() {
-    let (link, mut relay) = start(5, PaddingLevel::Normal);
-    let (circuit, began, mut open_probes) = (open(&link, true), Instant::now(), 0);
-    for answered in 0..=20 {
-        let asked_for = Instant::now();
-        loop {
-            match next(&mut relay).await.unwrap().0 {
-                LinkCommand::CREATE_FAST => break open_probes += 1,
-                LinkCommand::DESTROY => open_probes -= 1,
-                other => assert_eq!(other, LinkCommand::PADDING),
-            }
-        }
-        assert!(asked_for.elapsed().as_millis() <= 3500 && open_probes <= 2 && !link.is_retired());
-        if answered < 20 {
-            tokio::time::sleep(Duration::from_millis(900)).await;
+async fn a_timeout_ends_a_link_only_if_the_relay_has_sent_nothing_for_a_minute() {
+    for (sends_a_cell, seconds, ends) in [(true, 60, false), (false, 59, false), (false, 60, true)]
+    {
+        let (link, mut relay) = start(5, PaddingLevel::Normal);
+        let _circuit = open(&link, true);
+        tokio::time::sleep(Duration::from_secs(1)).await;
+        if sends_a_cell {
             relay.write_all(&[0; 514]).await.unwrap();
         }
+        tokio::time::sleep(Duration::from_secs(seconds - 1)).await;
+        link.note_timeout();
+        assert_eq!(timeout(Duration::from_secs(10), link.closed()).await.is_ok(), ends);
     }
-    assert!(began.elapsed().as_secs() >= 50);
-    timeout(Duration::from_millis(1100), link.retired()).await.unwrap();
-    tokio::time::sleep(Duration::from_secs(60)).await;
-    assert!(link.is_open());
-    drop(circuit);
-    timeout(Duration::from_secs(10), link.closed()).await.unwrap();
 }
 
 #[tokio::test(start_paused = true)]

@@ -4,29 +4,19 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use futures::FutureExt;
-use tearless_channel::Plan;
 use tearless_channel::{Circuit, Error, Role};
-use tearless_dir::{GuardAttempt, Path, PathError, Purpose, View};
-use tearless_host::{Backoff, lock};
-use tearless_proto::circuit::UsageError;
-use tearless_proto::link::Padding;
-use tearless_proto::{Params, Target};
-use tokio::time::{Instant, timeout};
+use tearless_dir::{Purpose, View};
+use tearless_host::lock;
+use tearless_proto::Target;
+use tokio::time::Instant;
 
-use super::{Network, RETRY};
+use super::Network;
 use crate::{Pace, PostQuantum, Race, bootstrap};
 
 /// The paths that one circuit may try while those before are overdue.
-const MAX_PATHS: usize = 4;
+pub(crate) const MAX_PATHS: usize = 4;
 /// TCP, TLS, the link handshake, and the first hop.
 pub(super) const DIAL_HOPS: u32 = 4;
-
-/// Whether a failed first hop shows that the relay is down.
-#[derive(PartialEq)]
-enum Blame {
-    Relay,
-    Nobody,
-}
 
 impl Network {
     /// Builds one circuit, for a test or a measurement.
@@ -70,9 +60,7 @@ impl Network {
             Some(spare) => spare,
             None => match purpose {
                 Purpose::Onion(last) if self.may_dial(&view, role, last, pace) => {
-                    let hop =
-                        async { self.first_hop(role, vec![last.clone()]).await.map_err(|e| e.0) };
-                    pace.step(DIAL_HOPS, hop).await?
+                    pace.step(DIAL_HOPS, self.first_hop(role, vec![last.clone()])).await?
                 }
                 _ => Box::pin(self.through_guard(role, purpose)).await?,
             },
@@ -133,34 +121,6 @@ impl Network {
             && view.relay(relay.identity()).is_some_and(is_listed)
     }
 
-    async fn through_guard(&self, role: Role, purpose: Purpose<'_>) -> Result<Circuit, Error> {
-        let (mut backoff, mut scouting) = (Backoff::new(RETRY.0, RETRY.1), None);
-        loop {
-            let view = self.view().await;
-            let path = self.0.paths.pick(&view, purpose, self.now(), &mut rand::rng());
-            match path {
-                Ok(Path { mut hops, guard }) => {
-                    // Here, so that the guard is not blamed.
-                    let allowed = self.0.config.post_quantum.apply(&mut hops);
-                    allowed.inspect_err(|error| self.complain(error))?;
-                    match self.enter(role, hops, Some(guard)).await {
-                        Ok(Some(circuit)) => return Ok(circuit),
-                        Ok(None) => {}
-                        Err(error) => tracing::debug!("A guard failed: {error}."),
-                    }
-                }
-                Err(PathError::NoGuard) => {}
-                Err(error) => return Err(error.into()),
-            }
-            backoff.wait().await;
-            // In an outage one circuit keeps trying, and the others wait for it to get through.
-            scouting = scouting.or_else(|| self.0.scout.try_lock().ok());
-            if scouting.is_none() {
-                drop(self.0.scout.lock().await);
-            }
-        }
-    }
-
     /// Makes the hops that `circuit` lacks, and learns from the time that each takes.
     async fn finish(
         &self,
@@ -175,7 +135,7 @@ impl Network {
                 call();
             }
             let (began, hops) = (Instant::now(), index as u32 + 1);
-            let extend = circuit.unless_stranded(circuit.extend(next));
+            let extend = circuit.extend(next);
             tokio::time::timeout_at(deadline, pace.step(hops, extend)).await??;
             // Beyond the third hop, a stranger may have chosen the relay, and so the time.
             if hops <= 3 {
@@ -186,12 +146,12 @@ impl Network {
         Ok(())
     }
 
-    fn note_round_trip(&self, took: Duration, hops: u32) {
+    pub(super) fn note_round_trip(&self, took: Duration, hops: u32) {
         lock(&self.0.round_trips).record(took, hops);
     }
 
     /// Warns once for each view.
-    fn complain(&self, error: &Error) {
+    pub(super) fn complain(&self, error: &Error) {
         if !self.0.has_complained.swap(true, Relaxed) {
             tracing::warn!("Cannot build a circuit: {error}.");
         }
@@ -204,91 +164,9 @@ impl Network {
     }
 
     async fn build_along(&self, role: Role, hops: Vec<Target>) -> Result<Circuit, Error> {
-        let circuit = &self.first_hop(role, hops).await.map_err(|(error, _)| error)?;
+        let circuit = &self.first_hop(role, hops).await?;
         let rest = |pace, _| async move { self.finish(circuit, &pace, || {}).await };
         Race::new(self).first_success(1, rest).await?;
         Ok(circuit.clone())
-    }
-
-    /// Makes the first hop, and tells `guard` how that went. `None` means that it worked but may
-    /// not be used.
-    pub(crate) async fn enter(
-        &self,
-        role: Role,
-        hops: Vec<Target>,
-        guard: Option<GuardAttempt>,
-    ) -> Result<Option<Circuit>, Error> {
-        let began = Instant::now();
-        let result = self.first_hop(role, hops).await;
-        let Some(guard) = guard else { return result.map(Some).map_err(|(error, _)| error) };
-        self.0.guards_changed.notify_one();
-        match result {
-            Ok(circuit) => {
-                self.0.upsets.note_guard_answered();
-                if self.returns_to_guard_left(&circuit, began) {
-                    return Ok(None);
-                }
-                Ok(guard.succeeded().await.then_some(circuit))
-            }
-            Err((error, blame)) => {
-                if blame == Blame::Relay && !*self.0.context.offline.borrow() {
-                    guard.failed();
-                    self.0.upsets.note_guard_failed();
-                }
-                Err(error)
-            }
-        }
-    }
-
-    async fn first_hop(
-        &self,
-        role: Role,
-        mut path: Vec<Target>,
-    ) -> Result<Circuit, (Error, Blame)> {
-        self.0.config.post_quantum.apply(&mut path).map_err(|error| (error, Blame::Nobody))?;
-        let view = self.0.view.borrow().clone();
-        let defaults = Params::default();
-        let padding =
-            Padding::new(self.0.config.padding, view.as_deref().map_or(&defaults, View::params));
-        let first = path.first().ok_or((UsageError::WrongState.into(), Blame::Nobody))?;
-        let began = Instant::now();
-        let link = tokio::select! {
-            biased;
-            link = self.0.links.get(&first.specifiers, padding) => link,
-            () = self.stays_silent(first) => Err(Error::Timeout),
-        };
-        let link = link.map_err(|error| (error, Blame::Relay))?;
-
-        let (flow, sent) =
-            (view.map(|view| view.flow().clone()).unwrap_or_default(), Instant::now());
-        let plan = Plan { role, path, journal: self.0.journal.clone() };
-        let create = Circuit::create(&link, plan, flow, self.0.context.budget.clone());
-        let created = tokio::select! {
-            biased;
-            created = timeout(self.build_timeout(), create) => created.unwrap_or(Err(Error::Timeout)),
-            () = link.retired() => Err(Error::Timeout),
-        };
-        match created {
-            Ok(circuit) => {
-                self.note_round_trip(sent.elapsed(), 1);
-                lock(&self.0.circuits).add(&circuit);
-                Ok(circuit)
-            }
-            Err(error) => {
-                if error == Error::Timeout {
-                    link.retire();
-                }
-                let blame = match error {
-                    // A busy guard turns circuits away, and strangers can make us keep it busy.
-                    Error::Destroyed => Blame::Nobody,
-                    // An old link can die at our end, of a new address for one. The next dial decides.
-                    Error::Timeout | Error::Link(_) | Error::Closed if link.opened < began => {
-                        Blame::Nobody
-                    }
-                    _ => Blame::Relay,
-                };
-                Err((error, blame))
-            }
-        }
     }
 }

@@ -80,6 +80,9 @@ impl Network {
             } else {
                 tracing::info!("The clock has jumped {direction} by {by}.");
             }
+            if matches!(jump, Jump::Forward(_)) {
+                self.0.links.note_waking();
+            }
             // While it was wrong, their certificates may have seemed out of date.
             self.guards().retry_all();
             self.0.view.send_modify(|_| {});

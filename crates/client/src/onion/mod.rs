@@ -36,7 +36,7 @@ impl Client {
 
         // A circuit from earlier may have died unnoticed, so its failure is not the last word.
         if let Some(circuit) = circuits.find(token, goal) {
-            let stream = circuit.unless_stranded(circuit.connect(begin(port)));
+            let stream = circuit.connect(begin(port));
             match timeout(self.0.network.build_timeout() / 2, stream).await {
                 Ok(result @ (Ok(_) | Err(Error::Ended(_)))) => return Ok(result?),
                 _ => circuits.retire(token, &circuit),

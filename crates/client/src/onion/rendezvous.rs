@@ -258,7 +258,7 @@ impl Approach<'_> {
         let meeting = async {
             (&mut *spare).await;
             let meeting = match std::pin::Pin::new(spare).take_output() {
-                Some(Ok(Meeting { circuit, .. })) if circuit.is_lost() => {
+                Some(Ok(Meeting { circuit, .. })) if circuit.is_closed() => {
                     Meeting::establish(visit).await
                 }
                 outcome => outcome.unwrap_or(Err(Error::Closed)),

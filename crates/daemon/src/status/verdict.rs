@@ -88,10 +88,24 @@ pub(super) fn judge(
         let text = "it is private, and authorized_clients has no usable key".into();
         findings.push((State::Down, Cause::Clients, text));
     }
+    findings.extend(guards(daemon));
     findings.extend(load);
     findings.sort_by_key(|(state, ..)| std::cmp::Reverse(*state));
     let state = findings.first().map_or(State::Reachable, |(state, ..)| *state);
     (state, findings.into_iter().map(|(_, cause, text)| Problem { cause, text }).collect())
+}
+
+fn guards(daemon: &Report) -> impl Iterator<Item = Finding> {
+    let refusing = (daemon.refusing_guards > 0).then(|| {
+        let count = daemon.refusing_guards;
+        format!("circuits keep being refused by {count} of its guards; see the log")
+    });
+    let paced = daemon.paced_seconds.map(|seconds| {
+        format!(
+            "a guard may still count a dropped link, so circuits are paced for {seconds} s more"
+        )
+    });
+    refusing.into_iter().chain(paced).map(|text| (State::Degraded, Cause::Network, text))
 }
 
 fn network(daemon: &Report, has_directory: bool) -> Option<String> {
@@ -150,6 +164,15 @@ mod tests {
         spoil(&mut service);
         let (state, problems) = judge(&service, &Report::default(), true, Vec::new());
         (state, problems.iter().map(|problem| problem.cause).collect())
+    }
+
+    #[test]
+    fn guards_that_refuse_or_are_paced_degrade_a_service() {
+        let daemon = Report { refusing_guards: 1, paced_seconds: Some(90), ..Report::default() };
+        let (_, problems) = judge(&ServiceReport::default(), &daemon, true, Vec::new());
+        let of_network: Vec<_> = problems.iter().filter(|it| it.cause == Network).collect();
+        assert!(of_network[0].text.contains("refused by 1") && of_network[1].text.contains("90 s"));
+        assert_eq!(guards(&Report::default()).count(), 0);
     }
 
     #[test]

@@ -6,11 +6,10 @@ mod storage;
 use std::collections::HashSet;
 use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
 
+use futures::FutureExt;
 use tearless_host::Clock;
 use tearless_proto::{RelayIdentity, Target};
-use tokio::time::Instant;
 use tor_dircommon::fallback::FallbackList;
 use tor_guardmgr::bridge::BridgeConfig;
 use tor_guardmgr::{
@@ -25,11 +24,6 @@ use tor_rtcompat::{CompoundRuntime, RuntimeSubstExt};
 use crate::{AddressFamilies, PathError, View, directory_server};
 use feed::{Feed, GuardClock};
 use storage::Storage;
-
-/// This many guards failing in a row, as many as are primary, suggests that we were offline.
-const OUTAGE_GUARDS: usize = 3;
-/// Each recheck of guards that are really down stalls circuits, so there are few.
-const RECHECK_INTERVAL: Duration = Duration::from_secs(10 * 60);
 
 /// Enough to come upon each of the few guards that are in use at once.
 const DRAWS: usize = 32;
@@ -56,20 +50,12 @@ struct Inner {
 /// `tor-guardmgr` notices outages through a clock that only Arti's own links set, so we do.
 #[derive(Default)]
 struct Outage {
-    /// The guards that have failed since one last worked.
-    failed: HashSet<RelayIds>,
-    /// Whether that count had shown an outage before it was started again.
-    was_shown: bool,
-    last_recheck: Option<Instant>,
+    /// The guards that have not been reached since they last failed.
+    down: HashSet<RelayIds>,
+    /// Whether any has failed since all were last given another try.
+    has_new_failures: bool,
+    /// How often a new connection has had all tried again.
     rechecks: u64,
-}
-
-impl Outage {
-    /// Starts the count again, and returns whether any guard had failed.
-    fn restart(&mut self) -> bool {
-        self.was_shown |= self.failed.len() >= OUTAGE_GUARDS;
-        !std::mem::take(&mut self.failed).is_empty()
-    }
 }
 
 /// We pick bootstrap sources ourselves, because `DirAuthority` lines lack Ed25519 identities.
@@ -136,14 +122,9 @@ impl Guards {
         self.0.algorithm.netdir_is_sufficient(&view.netdir)
     }
 
-    /// How many guards have failed since one last worked.
-    pub fn failures_in_a_row(&self) -> usize {
-        self.outage().failed.len()
-    }
-
     /// Forgets which guards have failed: the fault was ours.
     pub fn retry_all(&self) {
-        self.outage().restart();
+        self.outage().has_new_failures = false;
         self.0.algorithm.mark_all_guards_retriable();
     }
 
@@ -178,6 +159,28 @@ impl Guards {
         select(&usage)
     }
 
+    /// A primary guard that is in use, or stands in for one that is down, and is `ready`. This never
+    /// brings in another guard.
+    pub(crate) fn pick_ready<'a>(
+        &self,
+        view: &'a View,
+        ready: impl Fn(&Relay<'a>) -> bool,
+    ) -> Option<(Relay<'a>, GuardAttempt)> {
+        let down = self.outage().down.clone();
+        let avoid = down.iter().flat_map(|ids| ids.identities().map(|id| id.to_owned()));
+        let mut usage = GuardUsageBuilder::new();
+        usage.restrictions().push(GuardRestriction::AvoidAllIds(avoid.collect()));
+        for _ in 0..DRAWS {
+            let (guard, mut attempt) = self.try_select(&usage)?;
+            // Only a primary guard is usable before anything is known of it.
+            (&mut attempt.usable).now_or_never()?.ok()?;
+            if let Some(relay) = guard.get_relay(&view.netdir).filter(&ready) {
+                return Some((relay, attempt));
+            }
+        }
+        None
+    }
+
     /// A guard to ask for the directory. It needs no view, so that a client returning after weeks
     /// shows itself to no new relay.
     pub fn pick_for_directory(&self, view: Option<&View>) -> Option<(Target, GuardAttempt)> {
@@ -208,14 +211,19 @@ impl Guards {
     }
 
     fn select(&self, usage: &GuardUsageBuilder) -> Option<(tor_guardmgr::FirstHop, GuardAttempt)> {
-        let Ok((guard, monitor, usable)) = self.0.algorithm.select_guard(usage.build().ok()?)
-        else {
-            // With every guard marked down, the fault is most likely ours: start over from the top.
-            if self.outage().restart() {
-                self.0.algorithm.mark_all_guards_retriable();
-            }
-            return None;
-        };
+        let selected = self.try_select(usage);
+        // With every guard marked down, the fault is most likely ours: start over from the top.
+        if selected.is_none() && std::mem::take(&mut self.outage().has_new_failures) {
+            self.0.algorithm.mark_all_guards_retriable();
+        }
+        selected
+    }
+
+    fn try_select(
+        &self,
+        usage: &GuardUsageBuilder,
+    ) -> Option<(tor_guardmgr::FirstHop, GuardAttempt)> {
+        let (guard, monitor, usable) = self.0.algorithm.select_guard(usage.build().ok()?).ok()?;
         let ids = RelayIds::from_relay_ids(&guard);
         let rechecks = self.outage().rechecks;
         Some((guard, GuardAttempt { guards: self.clone(), rechecks, ids, monitor, usable }))
@@ -237,26 +245,38 @@ pub struct GuardAttempt {
 }
 
 impl GuardAttempt {
-    /// The guard could not be reached.
+    /// No connection to the guard could be made.
     pub fn failed(self) {
-        self.guards.outage().failed.insert(self.ids);
-        self.monitor.failed();
+        let mut outage = self.guards.outage();
+        // If the network has come back meanwhile, the guard has yet to have a fair try.
+        if self.rechecks == outage.rechecks {
+            outage.down.insert(self.ids);
+            outage.has_new_failures = true;
+            self.monitor.failed();
+        }
     }
 
-    /// The guard was reached. Returns whether the circuit may be used, which it may not while a
+    /// A new connection to the guard was made. The guards that failed before it may have met an
+    /// outage of ours, so they get another try first. Returns what [`Self::succeeded`] does.
+    pub async fn connected(self) -> bool {
+        {
+            let mut outage = self.guards.outage();
+            outage.down.remove(&self.ids);
+            if std::mem::take(&mut outage.has_new_failures) && !outage.down.is_empty() {
+                outage.rechecks += 1;
+                self.guards.0.algorithm.mark_all_guards_retriable();
+            }
+        }
+        self.succeeded().await
+    }
+
+    /// There is a link to the guard. Returns whether it may be used, which it may not while a
     /// better guard might work: an outage must not move us to new guards.
     pub async fn succeeded(self) -> bool {
         {
             let mut outage = self.guards.outage();
-            outage.restart();
-            let was_offline = std::mem::take(&mut outage.was_shown);
-            if was_offline && outage.last_recheck.is_none_or(|at| at.elapsed() >= RECHECK_INTERVAL)
-            {
-                outage.last_recheck = Some(Instant::now());
-                outage.rechecks += 1;
-                self.guards.0.algorithm.mark_all_guards_retriable();
-            }
-            // Every circuit that was begun meanwhile has passed over the same guards.
+            outage.down.remove(&self.ids);
+            // Every circuit that was begun before a recheck has passed over the same guards.
             if self.rechecks != outage.rechecks {
                 return false;
             }

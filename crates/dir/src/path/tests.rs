@@ -130,7 +130,7 @@ async fn guards_survive_a_restart() {
 
 #[tokio::test]
 async fn an_outage_of_any_length_ends_at_the_same_guard() {
-    for failures in [3, 4, 7, 19, 50] {
+    for failures in [1, 2, 3, 4, 7, 19, 50] {
         let (directory, view) = (TempDir::new().unwrap(), view(&HashSet::new()));
         let paths = open(&directory, &view).await;
         let guard = use_guard(&paths, &view).await;
@@ -143,7 +143,7 @@ async fn an_outage_of_any_length_ends_at_the_same_guard() {
         let used = loop {
             let Ok(path) = attempt() else { continue };
             let tried = numbers(&path)[0];
-            if path.guard.succeeded().await {
+            if path.guard.connected().await {
                 break tried;
             }
             settle().await;
@@ -176,7 +176,7 @@ async fn guards_that_are_really_down_are_left() {
         if down.len() < 3 || down.contains(&guard) {
             down.insert(guard);
             path.guard.failed();
-        } else if path.guard.succeeded().await {
+        } else if path.guard.connected().await {
             return;
         }
         settle().await;
@@ -213,6 +213,22 @@ async fn ruling_out_one_guard_in_use_brings_in_no_third() {
     let in_use: HashSet<_> = (0..50).map(|_| guard(None)).collect();
     let [first, second] = Vec::from_iter(in_use).try_into().unwrap();
     assert!((0..50).all(|_| guard(Some(first)) == second));
+}
+
+#[tokio::test]
+async fn a_guard_that_is_not_ready_gives_way_to_the_other_in_use_but_never_to_a_third() {
+    let (directory, view) = (TempDir::new().unwrap(), view_with(&HashSet::new(), 2));
+    let paths = open(&directory, &view).await;
+    let first = |path: Path| *path.hops[0].identity();
+    let in_use: HashSet<_> =
+        (0..50).map(|_| first(pick(&paths, &view, Purpose::Rendezvous))).collect();
+    let [slow, other] = Vec::from_iter(in_use).try_into().unwrap();
+    let avoiding = |unready: &[RelayIdentity]| {
+        let (is_ready, now) = (|guard: &_| !unready.contains(guard), SystemTime::now());
+        paths.pick_if_ready(&view, Purpose::Rendezvous, &is_ready, now, &mut rand::rng()).map(first)
+    };
+    assert!((0..50).all(|_| avoiding(&[slow]) == Some(other)));
+    assert_eq!(avoiding(&[slow, other]), None);
 }
 
 #[tokio::test]

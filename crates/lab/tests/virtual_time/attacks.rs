@@ -215,7 +215,11 @@ fn a_relay_that_stalls_or_pads_its_handshake_is_given_up() {
             let (began, place) = (Instant::now(), LinkSpecifiers::new(&[address], relay));
             let link =
                 network.links().get(&place, Padding::new(PaddingLevel::Off, &Params::default()));
-            assert_eq!(tokio::join!(link, attack).0.err(), Some(refusal), "case {port}");
+            assert_eq!(
+                tokio::join!(link, attack).0.err().map(|failure| failure.error),
+                Some(refusal),
+                "case {port}"
+            );
             assert_eq!(began.elapsed().as_secs(), seconds, "case {port}");
         }
     });
@@ -292,7 +296,7 @@ async fn never_read(world: &mut World, address: HsId, attacker: &Visitor) {
     for _ in 0..4 {
         streams.push(hoard.connect(begin(SOURCE)).await.unwrap());
     }
-    sleep(30 * SECOND).await;
+    sleep(60 * SECOND).await;
     assert!(!hoard.is_closed());
     let more = attacker.client.visit(address, ECHO).await.unwrap().circuit().clone();
     while timeout(SECOND, hoard.closed()).await.is_err() {
@@ -354,7 +358,7 @@ fn hostile_peers_cost_only_their_own_link_circuit_or_visit() {
         // An early XOFF, so that little must be sent before a stream backs up.
         let params = [&UNPADDED[..], &[("cc_xoff_client", 20)]].concat();
         let world = &mut World::start(6, &params, |_| {}).await;
-        let (address, visitor) = service_and_visitor(world, 320 << 10).await;
+        let (address, visitor) = service_and_visitor(world, 640 << 10).await;
         let name = address.display_unredacted().to_string();
         let mut bystander = visitor.connect(&name, ECHO).await.unwrap();
         stall_in_tls(world).await;

@@ -1,54 +1,50 @@
 //! A service on a machine of its own, which a test can restart and whose network it can spoil.
 
+mod line;
+
 use std::collections::HashSet;
-use std::io::{self, ErrorKind};
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures::FutureExt;
-use futures::future::BoxFuture;
 use tearless_channel::Role;
 use tearless_channel::events::{Event, Kind};
 use tearless_circuits::Network;
-use tearless_host::{Clock, Connection, Incoming, Transport};
+use tearless_dir::Purpose;
+use tearless_host::{Clock, lock};
 use tearless_proto::Target;
 use tearless_service::Service;
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, duplex, split};
 use tokio::sync::{broadcast, watch};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::world::{ECHO, TYPICAL, Visitor, World, backends, round_trip};
-
-/// What is wrong with a machine's network.
-#[derive(Clone, Debug, Default)]
-pub struct Trouble {
-    /// Links are cut, and dialling fails at once.
-    pub unplugged: bool,
-    /// Packets vanish. As with TCP, what was sent arrives some time after that ends.
-    pub lossy: bool,
-    /// The same, for these peers alone.
-    pub silent: HashSet<SocketAddr>,
-    /// These peers take packets but do not answer, until that ends.
-    pub hung: HashSet<SocketAddr>,
-    /// Links from before this last rose are silent for good, as when a router has forgotten them.
-    pub era: u32,
-}
+pub use line::Trouble;
+use line::{Dials, Line};
 
 pub struct Machine {
     pub trouble: watch::Sender<Trouble>,
     pub network: Network,
     pub service: Service,
     pub config: tearless_service::Config,
+    /// Where guards see it.
+    pub ip: IpAddr,
+    dials: Dials,
     tasks: JoinSet<()>,
 }
 
 /// Puts `config`'s host behind a line that can be spoilt.
 pub fn spoilable(config: &mut tearless_circuits::Config) -> watch::Sender<Trouble> {
-    let trouble = watch::Sender::default();
-    let line = Line { base: config.host.transport.clone(), trouble: trouble.subscribe() };
-    config.host.transport = Arc::new(line);
+    behind_a_line(config, [0, 0, 0, 0].into(), Dials::default())
+}
+
+fn behind_a_line(
+    config: &mut tearless_circuits::Config,
+    address: IpAddr,
+    dials: Dials,
+) -> watch::Sender<Trouble> {
+    let (base, trouble) = (config.host.transport.clone(), watch::Sender::default());
+    config.host.transport = Arc::new(Line { base, trouble: trouble.subscribe(), address, dials });
     trouble
 }
 
@@ -70,11 +66,14 @@ impl Machine {
         let mut config = tearless_service::Config::new(directory.join("service"), ports);
         std::fs::create_dir(directory.join("service")).unwrap();
         adjust(&mut config);
-        Self::boot(spoilable(&mut network), network, config)
+        let (ip, dials) = (world.latest_address(), Dials::default());
+        Self::boot(behind_a_line(&mut network, ip, dials.clone()), ip, dials, network, config)
     }
 
     fn boot(
         trouble: watch::Sender<Trouble>,
+        ip: IpAddr,
+        dials: Dials,
         network: tearless_circuits::Config,
         config: tearless_service::Config,
     ) -> Self {
@@ -86,16 +85,22 @@ impl Machine {
         let service = service.unwrap();
         tasks.spawn(network.clone().run());
         tasks.spawn(service.clone().run());
-        Self { trouble, network, service, config, tasks }
+        Self { trouble, network, service, config, ip, dials, tasks }
     }
 
     /// Stops the service, and starts it again after `meanwhile`.
-    pub async fn restart(mut self, meanwhile: impl Future) -> Self {
-        self.network.set_offline(true);
+    pub async fn restart(self, meanwhile: impl Future) -> Self {
+        self.network.save_for_exit();
+        self.crash(meanwhile).await
+    }
+
+    /// The same, but the service is given no time to save anything.
+    pub async fn crash(mut self, meanwhile: impl Future) -> Self {
         self.tasks.shutdown().await;
+        self.network.set_offline(true);
         drop(self.service);
         meanwhile.await;
-        Self::boot(self.trouble, self.network.config().clone(), self.config)
+        Self::boot(self.trouble, self.ip, self.dials, self.network.config().clone(), self.config)
     }
 
     pub fn address(&self) -> String {
@@ -111,6 +116,33 @@ impl Machine {
         let circuits = self.network.circuits().into_iter().map(|entry| entry.1);
         let of_points = circuits.filter(|circuit| circuit.role() == Role::ServiceIntroduction);
         of_points.map(|circuit| circuit.path().to_vec()).collect()
+    }
+
+    /// The first hops that it has dialled since this was last asked.
+    pub fn take_dials(&self) -> Vec<SocketAddr> {
+        std::mem::take(&mut *lock(&self.dials))
+    }
+
+    /// The guards that new circuits go through.
+    pub async fn guards(&self) -> HashSet<SocketAddr> {
+        let mut guards = HashSet::new();
+        for _ in 0..24 {
+            let circuit = self.network.circuit(Purpose::Rendezvous).await;
+            guards.extend(circuit.map(|circuit| circuit.path()[0].specifiers.addresses()[0]));
+        }
+        guards
+    }
+
+    /// Has it ask its guards for circuits as ten visitors a second would, until the result is
+    /// dropped. That is all that a guard sees of them, at a fraction of their cost.
+    pub fn keep_busy(&self) -> JoinSet<()> {
+        let ask = |network: Network| async move {
+            loop {
+                let circuit = network.circuit(Purpose::Rendezvous);
+                drop(tokio::join!(circuit, sleep(Duration::from_millis(400))));
+            }
+        };
+        (0..4).map(|_| ask(self.network.clone())).collect()
     }
 
     /// How long it is until a new client gets a reply, if one starts every second.
@@ -156,79 +188,4 @@ pub fn seen<T>(
         outcome => outcome.ok().map(|event| event.kind),
     };
     std::iter::from_fn(next).filter_map(pick).collect()
-}
-
-#[derive(Debug)]
-struct Line {
-    base: Arc<dyn Transport>,
-    trouble: watch::Receiver<Trouble>,
-}
-
-#[derive(Clone)]
-struct Path {
-    trouble: watch::Receiver<Trouble>,
-    peer: SocketAddr,
-    era: u32,
-}
-
-impl Path {
-    /// Returns once a packet gets through. TCP sends it again after pauses that double.
-    async fn deliver(&self, mut pause: Duration) {
-        let is_lost = |now: &Trouble| now.lossy || now.silent.contains(&self.peer);
-        while { is_lost(&self.trouble.borrow()) } || self.trouble.borrow().era != self.era {
-            sleep(pause).await;
-            pause *= 2;
-        }
-    }
-
-    async fn carry(
-        &self,
-        mut from: impl AsyncRead + Unpin,
-        mut to: impl AsyncWrite + Unpin,
-    ) -> io::Result<()> {
-        let mut buffer = vec![0; 4096];
-        loop {
-            let len = from.read(&mut buffer).await?;
-            // Linux gives up after the minute that links ask for.
-            let delivery = self.deliver(Duration::from_millis(250));
-            timeout(Duration::from_secs(60), delivery).await?;
-            drop(self.trouble.clone().wait_for(|now| !now.hung.contains(&self.peer)).await);
-            if len == 0 {
-                return Ok(());
-            }
-            to.write_all(&buffer[..len]).await?;
-        }
-    }
-}
-
-impl Transport for Line {
-    fn dial(&self, peer: SocketAddr) -> BoxFuture<'static, io::Result<Connection>> {
-        let (base, mut trouble) = (self.base.clone(), self.trouble.clone());
-        let path = Path { era: trouble.borrow().era, trouble: trouble.clone(), peer };
-        async move {
-            path.deliver(Duration::from_secs(1)).await;
-            if trouble.borrow().unplugged {
-                return Err(ErrorKind::NetworkUnreachable.into());
-            }
-            let ((near, wire), far) = (duplex(4096), base.dial(peer).await?);
-            let ((from_near, to_near), (from_far, to_far)) = (split(wire), split(far));
-            tokio::spawn(async move {
-                tokio::select! {
-                    Ok(_) = trouble.wait_for(|now| now.unplugged) => {}
-                    _ = path.carry(from_near, to_far) => {}
-                    _ = path.carry(from_far, to_near) => {}
-                }
-            });
-            Ok(Box::new(near) as Connection)
-        }
-        .boxed()
-    }
-
-    fn connect(&self, address: SocketAddr) -> BoxFuture<'static, io::Result<Connection>> {
-        self.base.connect(address)
-    }
-
-    fn listen(&self, at: SocketAddr) -> BoxFuture<'static, io::Result<(Incoming, SocketAddr)>> {
-        self.base.listen(at)
-    }
 }

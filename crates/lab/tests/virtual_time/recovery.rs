@@ -1,4 +1,7 @@
-//! After each kind of fault, a new client is served within ten seconds of its end.
+//! Under the public rules, a new client is served within ten seconds of the end of a fault that the
+//! system reports, and within 45 of a silent one. No guard ever bans the service.
+
+mod links;
 
 use std::collections::HashSet;
 use std::net::SocketAddr;
@@ -14,18 +17,24 @@ use crate::machine::{Machine, seen, spoilable};
 use crate::world::{ECHO, HOUR, TYPICAL, UNPADDED, World, relay_place, round_trip};
 
 pub const PROMISE: Duration = Duration::from_secs(10);
+pub const SILENT_PROMISE: Duration = Duration::from_secs(45);
 const MINUTE: Duration = Duration::from_secs(60);
 
 async fn start(relays: u8, params: &[(&str, i32)]) -> (World, Machine) {
-    let mut world = World::typical(relays, params).await;
+    let mut world = World::public_with(relays, TYPICAL.delay, params, |_| {}).await;
     let machine = Machine::published(&mut world).await;
     (world, machine)
 }
 
 async fn assert_recovers(world: &mut World, machine: &Machine, from: &str) {
+    assert_recovers_within(PROMISE, world, machine, from).await;
+}
+
+async fn assert_recovers_within(limit: Duration, world: &mut World, machine: &Machine, from: &str) {
     let took = machine.time_to_serve(|| world.new_host(TYPICAL)).await;
-    assert!(took <= PROMISE, "{from}: {took:?}");
+    assert!(took <= limit, "{from}: {took:?}");
     sleep(MINUTE).await;
+    assert!(!world.embedded.has_banned(machine.ip), "{from}");
 }
 
 fn place(relay: &Target) -> SocketAddr {
@@ -36,27 +45,35 @@ fn guard(machine: &Machine) -> SocketAddr {
     place(&machine.introductions().pop().unwrap()[0])
 }
 
+async fn assert_keeps_guards(machine: &Machine, before: &HashSet<SocketAddr>) {
+    assert!(machine.introductions().iter().all(|path| before.contains(&place(&path[0]))));
+    assert_eq!(&machine.guards().await, before);
+}
+
 #[tokio::test(start_paused = true)]
 async fn the_network_goes_and_comes_back() {
     let (mut world, machine) = start(8, &[]).await;
     let points =
         || machine.introductions().iter().map(|path| place(&path[3])).collect::<HashSet<_>>();
-    let before = points();
+    let (before, guards) = (points(), machine.guards().await);
     for length in [MINUTE / 20, MINUTE / 2, 20 * MINUTE] {
         for silently in [false, true] {
             machine.trouble.send_modify(|now| (now.unplugged, now.lossy) = (!silently, silently));
             sleep(length).await;
             machine.trouble.send_replace(Default::default());
-            assert_recovers(&mut world, &machine, &format!("{length:?}, {silently}")).await;
+            let limit = if silently { SILENT_PROMISE } else { PROMISE };
+            let name = format!("{length:?}, {silently}");
+            assert_recovers_within(limit, &mut world, &machine, &name).await;
+            assert_keeps_guards(&machine, &guards).await;
             assert_eq!(points(), before, "the descriptors that visitors hold go on working");
         }
     }
 }
 
 #[tokio::test(start_paused = true)]
-async fn an_outage_outlasts_the_consensus_and_leaves_us_with_our_guard() {
+async fn an_outage_outlasts_the_consensus_and_leaves_us_with_our_guards() {
     let (mut world, machine) = start(8, &UNPADDED).await;
-    let before = guard(&machine);
+    let before = machine.guards().await;
     machine.trouble.send_modify(|now| now.unplugged = true);
     for _ in 0..3 {
         world.skip(10 * HOUR, machine.clock());
@@ -65,17 +82,17 @@ async fn an_outage_outlasts_the_consensus_and_leaves_us_with_our_guard() {
     assert!(machine.network.usable_view().is_none());
     machine.trouble.send_replace(Default::default());
     assert_recovers(&mut world, &machine, "30 hours").await;
-    assert_eq!(guard(&machine), before);
+    assert_keeps_guards(&machine, &before).await;
 }
 
 #[tokio::test(start_paused = true)]
 async fn links_go_silent_for_good_without_closing() {
     let (mut world, machine) = start(8, &[]).await;
-    let before = guard(&machine);
+    let before = machine.guards().await;
     for _ in 0..3 {
         machine.trouble.send_modify(|now| now.era += 1);
-        assert_recovers(&mut world, &machine, "silent links").await;
-        assert_eq!(guard(&machine), before);
+        assert_recovers_within(SILENT_PROMISE, &mut world, &machine, "silent links").await;
+        assert_keeps_guards(&machine, &before).await;
     }
 }
 
@@ -84,14 +101,14 @@ async fn a_short_outage_costs_neither_streams_nor_the_guard() {
     let (mut world, machine) = start(8, &[]).await;
     let visitor = world.visitor(TYPICAL).await;
     let mut stream = visitor.connect(&machine.address(), ECHO).await.unwrap();
-    let before = guard(&machine);
+    let before = machine.guards().await;
     for seconds in [5, 6, 7, 8, 9, 15] {
         machine.trouble.send_modify(|now| now.lossy = true);
         sleep(Duration::from_secs(seconds)).await;
         machine.trouble.send_replace(Default::default());
-        assert_recovers(&mut world, &machine, "a slow link").await;
+        assert_recovers_within(2 * PROMISE, &mut world, &machine, "a slow link").await;
         round_trip(&mut stream).await;
-        assert!(machine.introductions().iter().all(|path| place(&path[0]) == before), "{seconds}");
+        assert_keeps_guards(&machine, &before).await;
         sleep(2 * MINUTE).await;
     }
 }
@@ -132,7 +149,7 @@ async fn caches_that_are_a_moment_behind_are_soon_asked_again_once_the_consensus
     let lines = Mutex::new(Vec::new());
     let behind_a_line =
         |settings: &mut Settings| lines.lock().unwrap().push(spoilable(&mut settings.network));
-    let mut world = World::start_with(6, TYPICAL, &[], behind_a_line).await;
+    let mut world = World::public_with(6, TYPICAL.delay, &[], behind_a_line).await;
     let (machine, lines) = (Machine::published(&mut world).await, lines.into_inner().unwrap());
     let (old, authority) = (machine.network.view().await, relay_place(250).listen);
     lines.iter().for_each(|line| line.send_modify(|now| now.hung = [authority].into()));
@@ -167,9 +184,10 @@ async fn the_guard_is_lost_with_or_without_a_word() {
     let first = guard(&machine);
     machine.trouble.send_modify(|now| now.silent = [first].into());
     // The guard algorithm goes on trying it, which must not take the service down again.
-    for _ in 0..5 {
-        assert_recovers(&mut world, &machine, "a silent guard").await;
+    for limit in [SILENT_PROMISE, PROMISE, PROMISE, PROMISE, PROMISE] {
+        assert_recovers_within(limit, &mut world, &machine, "a silent guard").await;
     }
+    assert!(!machine.guards().await.contains(&first));
     let second = guard(&machine);
     assert_ne!(second, first);
     world.memory.switch_off(second.ip());
@@ -184,7 +202,8 @@ async fn the_guard_is_lost_and_an_idle_link_to_the_next_has_died() {
         machine.network.circuit_through(vec![relay]).await.unwrap();
     }
     machine.trouble.send_modify(|now| (now.silent, now.era) = ([first].into(), 1));
-    assert_recovers(&mut world, &machine, "a silent guard and forgotten links").await;
+    let name = "a silent guard and forgotten links";
+    assert_recovers_within(SILENT_PROMISE, &mut world, &machine, name).await;
 }
 
 #[tokio::test(start_paused = true)]
@@ -202,7 +221,7 @@ async fn directories_hang_while_the_service_starts() {
     let behind_a_line = |Settings { network, relay }: &mut Settings| {
         lines.lock().unwrap().push((relay.listen[0], spoilable(network)))
     };
-    let mut world = World::start_with(14, TYPICAL, &[], behind_a_line).await;
+    let mut world = World::public_with(14, TYPICAL.delay, &[], behind_a_line).await;
     let view = world.visitor(TYPICAL).await.network.view().await;
     let machine = Machine::start(&mut world, |_| {}).await;
     let period = view.time_period();
@@ -225,7 +244,7 @@ async fn directories_hang_while_the_service_starts() {
 async fn directories_refuse_uploads_for_a_while() {
     const RELAYS: u8 = 7;
     let no_room = |settings: &mut Settings| settings.relay.descriptor_cache_bytes = 0;
-    let mut world = World::start_with(RELAYS, TYPICAL, &UNPADDED, no_room).await;
+    let mut world = World::public_with(RELAYS, TYPICAL.delay, &UNPADDED, no_room).await;
     let machine = Machine::published(&mut world).await;
     sleep(5 * MINUTE).await;
     let mut events = machine.network.events();

@@ -1,9 +1,12 @@
-//! Mixes faults over virtual days. After each, a new client is served within ten seconds at the same
-//! address, and a pass that has been spent stays spent.
+//! Mixes faults and hostile peers over virtual days, under the public rules. After each, a new client
+//! is served in the promised time at the same address, and a pass that has been spent stays spent.
+//! No guard ever bans the service, and no peer makes it dial a relay or change its guards.
 //!
 //! Timers run for up to 40 minutes of a fault, and its other hours are skipped. A seed fixes the
 //! faults, their lengths and their times. Keys and paths stay random.
 //! `TEARLESS_SEEDS=0..1000` runs other seeds than the few that are usual.
+
+pub mod hostile;
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -23,11 +26,14 @@ use tokio::sync::broadcast::Receiver;
 use tokio::time::{Instant, sleep};
 
 use crate::machine::{Leaving, Machine};
-use crate::recovery::PROMISE;
+use crate::recovery::{PROMISE, SILENT_PROMISE};
 use crate::world::{ECHO, HOUR, TYPICAL, Visitor, World, relay_place};
+use hostile::Attack;
 
 const FAULTS_PER_SEED: usize = 8;
 const SEEDS_PER_WORLD: usize = 10;
+/// Long enough to empty the buckets of both guards.
+const BUSY_TIME: Duration = Duration::from_secs(25);
 const WALLET: &str = "tearless-wallet";
 
 #[derive(Clone, Copy, Debug)]
@@ -41,11 +47,13 @@ enum Fault {
     Suspend,
     ForgottenLinks,
     SilentGuard,
+    CrashInOutage,
+    Hostile(Attack),
 }
 
 use Fault::*;
 
-const FAULTS: [Fault; 9] = [
+const FAULTS: [Fault; 13] = [
     Unplugged,
     Lossy,
     ClockAhead,
@@ -55,7 +63,20 @@ const FAULTS: [Fault; 9] = [
     Suspend,
     ForgottenLinks,
     SilentGuard,
+    CrashInOutage,
+    Hostile(Attack::FillUplink),
+    Hostile(Attack::AbandonVisits),
+    Hostile(Attack::DestroyCircuits),
 ];
+
+impl Fault {
+    fn promise(self) -> Duration {
+        match self {
+            Lossy | ForgottenLinks | SilentGuard => SILENT_PROMISE,
+            _ => PROMISE,
+        }
+    }
+}
 
 #[tokio::test(start_paused = true)]
 async fn mixed_faults_break_no_promise() {
@@ -64,7 +85,7 @@ async fn mixed_faults_break_no_promise() {
     let seeds: Vec<u64> = (first.parse().unwrap()..end.parse().unwrap()).collect();
     let mut broken = Vec::new();
     for seeds in seeds.chunks(SEEDS_PER_WORLD) {
-        let mut world = World::typical(10, &[]).await;
+        let mut world = World::public(10, TYPICAL.delay).await;
         for &seed in seeds {
             broken.extend(run(&mut world, seed).await);
         }
@@ -87,19 +108,39 @@ async fn run(world: &mut World, seed: u64) -> Vec<String> {
     for _ in 0..FAULTS_PER_SEED {
         let fault = *FAULTS.choose(rng).unwrap();
         sleep(PROMISE + up_to(HOUR / 6, rng)).await;
-        machine = inflict(fault, machine, world, rng).await;
+        let (is_busy, loses_resets, is_behind_nat) = (rng.random(), rng.random(), rng.random());
+        machine.trouble.send_modify(|now| now.loses_resets = loses_resets);
+        machine.trouble.send_modify(|now| now.is_behind_nat = is_behind_nat);
+        if let Hostile(attack) = fault {
+            let outcome = hostile::withstand(attack, &machine, world).await;
+            broken.extend(outcome.err().map(|harm| format!("seed {seed}, {fault:?}: {harm}")));
+        } else {
+            if is_busy {
+                let _visitors = machine.keep_busy();
+                sleep(BUSY_TIME).await;
+            }
+            machine = inflict(fault, machine, world, rng).await;
+        }
 
         let (events, ended) = (machine.network.events(), Instant::now());
         let took = machine.time_to_serve(|| world.new_host(TYPICAL)).await;
-        if took > PROMISE {
+        if took > fault.promise() {
             tell(events, ended);
         }
         slowest = slowest.max(took);
         let spent = machine.service.status().requests.pass.launched;
         visit_with(world, Some(&wallet), &address).await;
         let is_respent = machine.service.status().requests.pass.launched > spent;
-        if took > PROMISE || is_respent || machine.address() != address {
+        if took > fault.promise() || is_respent || machine.address() != address {
             broken.push(format!("seed {seed}, {fault:?}: after {took:?}, respent: {is_respent}"));
+        }
+        if is_busy {
+            let _visitors = machine.keep_busy();
+            sleep(BUSY_TIME).await;
+        }
+        if world.embedded.has_banned(machine.ip) {
+            broken.push(format!("seed {seed}, {fault:?}: a guard has banned the service"));
+            break;
         }
     }
     let hours = world.clock().now().duration_since(began).unwrap().as_secs() / 3600;
@@ -161,6 +202,13 @@ async fn inflict(fault: Fault, machine: Machine, world: &World, rng: &mut StdRng
         ClockAhead => clock.set(clock.now() + skew),
         ClockBehind => clock.set(clock.now() - skew),
         Restart => return machine.restart(last).await,
+        CrashInOutage => {
+            trouble.send_modify(|now| now.lossy = true);
+            sleep(length).await;
+            let trouble = trouble.clone();
+            return machine.crash(async { trouble.send_modify(|now| now.lossy = false) }).await;
+        }
+        Hostile(_) => return machine,
         TruncatedFile => {
             let home = machine.network.config().data_directory.clone();
             return machine.restart(last.map(|()| truncate_one(&home, rng))).await;

@@ -1,6 +1,7 @@
 //! A service through a week of time periods and shared random values, while relays come and go.
 
 use std::collections::{HashSet, VecDeque};
+use std::time::Duration;
 
 use tearless_lab::embedded::{Node, Settings, Wire};
 
@@ -12,8 +13,10 @@ const RELAYS: u8 = 9;
 async fn a_service_stays_reachable_for_a_week_while_relays_come_and_go() {
     // Onion keys rotate within the week.
     let rotation = [("onion-key-rotation-days", 3), ("onion-key-grace-period-days", 2)];
-    let mut world = World::start(RELAYS, &[UNPADDED, rotation].concat(), |_| {}).await;
+    let params = [UNPADDED, rotation].concat();
+    let mut world = World::public_with(RELAYS, Duration::ZERO, &params, |_| {}).await;
     let address = world.service().await;
+    let services_ip = world.latest_address();
     let regular = world.visitor(Wire::default()).await;
 
     let mut numbers: VecDeque<u8> = (0..RELAYS).collect();
@@ -48,6 +51,7 @@ async fn a_service_stays_reachable_for_a_week_while_relays_come_and_go() {
             )
             .await;
         }
+        assert!(!world.embedded.has_banned(services_ip));
         let view = newcomer.network.view().await;
         periods.insert(view.time_period().interval_num());
         onion_keys.extend(view.relays().map(|relay| (*relay.identity(), relay.onion_key)));

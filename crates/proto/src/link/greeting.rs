@@ -34,6 +34,15 @@ pub(super) fn write(out: &mut Vec<u8>, command: LinkCommand, body: &[u8]) {
     Frame { circuit: 0, command, body }.write(out);
 }
 
+/// The address that a NETINFO cell gives for its receiver, after the time.
+pub(super) fn receivers_address(netinfo: &[u8]) -> Option<IpAddr> {
+    match netinfo.get(4..)? {
+        [4, 4, address @ ..] => address.first_chunk::<4>().map(|&octets| octets.into()),
+        [6, 16, address @ ..] => address.first_chunk::<16>().map(|&octets| octets.into()),
+        _ => None,
+    }
+}
+
 /// A relay tells its time and addresses. A client tells neither: both would identify it.
 pub(super) fn write_netinfo(
     out: &mut Vec<u8>,

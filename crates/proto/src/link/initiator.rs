@@ -47,6 +47,8 @@ pub struct Established {
     pub identity: RelayIdentity,
     /// What the relay's clock read, if it told.
     pub peer_time: Option<SystemTime>,
+    /// Our address as the relay sees it, if it told.
+    pub own_address: Option<IpAddr>,
     /// The bytes that complete the handshake, to be sent before any other.
     pub reply: Vec<u8>,
 }
@@ -113,6 +115,7 @@ impl Initiator {
                         version,
                         identity: peer.identity,
                         peer_time,
+                        own_address: greeting::receivers_address(frame.body),
                         reply,
                     }));
                 }

@@ -69,13 +69,6 @@ impl Padding {
         (self.high_ms > 0).then(|| Duration::from_millis(draw().max(draw()).into()))
     }
 
-    /// How long the relay may now be silent before we ask for a sign of life. A user or a consensus
-    /// that wants less padding gets no such traffic either.
-    pub fn quiet_before_probe(&self, rng: &mut impl Rng) -> Option<Duration> {
-        (self.level == PaddingLevel::Normal && self.high_ms > 0)
-            .then(|| Duration::from_millis(rng.random_range(2500..=3500)))
-    }
-
     /// How long to keep a padded link after its last circuit, so that its end says little.
     pub fn linger(&self, rng: &mut impl Rng) -> Duration {
         Duration::from_secs(rng.random_range(self.unused_seconds..=2 * self.unused_seconds).into())

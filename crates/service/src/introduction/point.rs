@@ -145,7 +145,6 @@ impl Point {
                                 self.service
                             );
                             self.service.report(ServiceStep::IntroductionLost);
-                            earlier = circuit.is_stranded().then_some(circuit);
                             error
                         }
                         // Anyone can cause these. They cost the point nothing, and draw no new path.
@@ -163,7 +162,7 @@ impl Point {
             };
             // The same relay and keys keep the descriptors that clients hold valid. The loss of our
             // own link says nothing about that relay.
-            let is_local = earlier.is_some() || matches!(error, Error::Link(_) | Error::Closed);
+            let is_local = matches!(error, Error::Link(_) | Error::Local(_) | Error::Closed);
             failures += u32::from(!is_local);
             if !self.is_known || failures > MAX_RETRIES || self.is_worn_out(expires) {
                 return;
@@ -228,8 +227,7 @@ impl Point {
         circuit.assign_to(self.service.identity.address);
         let request =
             circuit.establish_introduction(|binding| establish_intro(&auth_key, binding, limit));
-        let answer =
-            timeout(self.service.network.build_timeout(), circuit.unless_stranded(request));
+        let answer = timeout(self.service.network.build_timeout(), request);
         tokio::select! {
             biased;
             answer = answer => answer??,
@@ -270,7 +268,7 @@ impl Point {
                 return Ending::Finished;
             }
             let requests = tokio::select! {
-                requests = circuit.unless_stranded(circuit.next_introductions()) => requests,
+                requests = circuit.next_introductions() => requests,
                 Ok(()) = self.link_limit.changed() => return Ending::NewLimit,
                 () = sleep_until(self.closes.unwrap_or(expires)) => continue,
             };

@@ -164,9 +164,15 @@ impl Uploader {
     /// moment. There is no listing without a point, so none is ever empty.
     async fn try_upload(&self, shelf: Shelf<'_>, pace: Pace) -> Result<Arc<Edition>, Error> {
         let earlier = lock(&self.refused_over).take();
-        let circuit = match earlier.filter(|it| !it.is_lost()) {
+        let circuit = match earlier.filter(|it| !it.is_closed()) {
             Some(circuit) => circuit,
-            None => shelf.reach(Role::ServiceDirectory, &pace).await?,
+            None => {
+                // Peers can cause republishing, but not the first upload, which visitors wait for.
+                if lock(&self.sources).last_sent.is_some() {
+                    shelf.network.wait_for_allowance().await;
+                }
+                shelf.reach(Role::ServiceDirectory, &pace).await?
+            }
         };
         let mut listing = lock(&self.sources).listing.clone();
         drop(listing.wait_for(Option::is_some).await);

@@ -33,5 +33,6 @@ mod relay_identity;
 mod restarts;
 mod rotation;
 mod scarcity;
+mod stalls;
 mod strict;
 mod transfers;

@@ -22,7 +22,6 @@ enum Step {
     Send,
     Hold,
     Fill,
-    Probe,
     Shed,
     Fail,
 }
@@ -36,7 +35,7 @@ const CELLS: Harness = Harness {
         #[rustfmt::skip]
         let script = [
             (Deliver, 9, create), (Open, 0, 0), (Deliver, 0, relay), (Collect, 0, 0), (Send, 0, 20),
-            (Send, 1, 200), (Hold, 1, 9), (Probe, 0, 0), (Fill, 0, 99), (Deliver, 0, destroy),
+            (Send, 1, 200), (Hold, 1, 9), (Fill, 0, 99), (Deliver, 0, destroy),
             (Close, 0, 0), (Shed, 0, 0), (Close, 0, 0), (Fill, 0, 9), (Fail, 0, 0),
         ];
         let script = script.map(|(step, circuit, number)| [step as u8, circuit, number, 0]);
@@ -51,8 +50,7 @@ fn play(mut script: Input<'_>) {
     // The circuits that have a port, and how many more cells the script may move.
     let (mut ports, mut cells) = (Vec::<u32>::new(), INBOX_CELLS + 500);
     while !script.is_empty() && cells > 0 {
-        let step =
-            script.pick(&[Deliver, Open, Close, Collect, Send, Hold, Fill, Probe, Shed, Fail]);
+        let step = script.pick(&[Deliver, Open, Close, Collect, Send, Hold, Fill, Shed, Fail]);
         let [index, number, more] = script.array();
         let port = ports.get(usize::from(index)).copied();
         match (step, port) {
@@ -88,7 +86,6 @@ fn play(mut script: Input<'_>) {
                 now += Duration::from_millis(u64::from(more).pow(4));
                 check_output(&mut queues, 512 * usize::from(number), now);
             }
-            (Probe, _) => drop(queues.probe()),
             (Shed, _) => assert_eq!(queues.memory() > 0, queues.shed_oldest()),
             (Fail, _) => queues.fail(Error::Closed),
             _ => {}

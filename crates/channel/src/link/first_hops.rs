@@ -1,0 +1,316 @@
+//! A client's links: one to each first hop, whatever address it is named by.
+//!
+//! A second link helps traffic analysis, and lets a guard ban us (see [`super::bucket`]). So a link
+//! is replaced only once it has ended, and while the relay may still count the old one, circuits
+//! are paced.
+
+mod connect;
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use tearless_host::lock;
+use tearless_proto::link::Padding;
+use tearless_proto::{LinkSpecifiers, RelayIdentity, Violation};
+use tokio::sync::Notify;
+use tokio::time::{Instant, sleep};
+
+use super::bucket::{Bucket, CircuitLimit, Claim};
+use super::parting::{GUARDS_RETRY, GUARDS_TIMEOUT, Parting};
+use super::{Link, LinkContext};
+use crate::Error;
+use connect::Dial;
+pub use connect::DialFailure;
+
+/// How often a circuit that waits for a stalled link, or for its turn, looks again.
+const RECHECK: Duration = Duration::from_millis(250);
+
+/// The links on which a client or a service begins circuits.
+pub struct FirstHops {
+    shared: Arc<Shared>,
+    /// By the RSA identity, which unlike the other is always given.
+    hops: Mutex<HashMap<[u8; 20], Arc<Mutex<Hop>>>>,
+    predecessor: Predecessor,
+}
+
+struct Shared {
+    context: Arc<LinkContext>,
+    limit: Mutex<Option<CircuitLimit>>,
+    /// The [`Footprint`] may have grown.
+    changed: Notify,
+}
+
+/// One relay.
+struct Hop {
+    /// The latest try at a link.
+    dial: Option<Dial>,
+    /// The latest link, until the next has been made.
+    link: Option<Arc<Link>>,
+    /// How long that link had been stalled in all, when the bucket last allowed for it.
+    time_stalled: Duration,
+    /// The latest connection that failed in its handshake since.
+    failed_handshake: Option<Parting>,
+    /// Whether a new connection has gone unanswered since.
+    was_down: bool,
+    /// Until then the relay may count an earlier connection beside the present one.
+    doubled_until: Option<Instant>,
+    /// Whether the last process may have left it a connection, and we have yet to make ours.
+    awaits_first_link: bool,
+    bucket: Bucket,
+}
+
+/// What relays may know of us, which a process must pass on to the next.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Footprint {
+    /// Whether a link is open. If the process dies, its relay may not hear of that.
+    pub has_open_links: bool,
+    /// Until then some relay may count a connection that we have dropped.
+    pub counted_until: Option<Instant>,
+    /// Whether some relay's bucket is more than half empty.
+    pub is_busy: bool,
+}
+
+struct Predecessor {
+    footprint: Footprint,
+    succeeded_at: Instant,
+}
+
+/// How soon a relay could be asked for a circuit.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Readiness {
+    /// Now.
+    Ready,
+    /// Once it has been dialled.
+    Unconnected,
+    /// Once a dial ends, which began this long ago.
+    Dialling(Duration),
+    /// Its link is stalled, or its bucket is too low.
+    Blocked,
+}
+
+/// The right to ask for one circuit. It is to be held until the relay has answered.
+pub struct Turn {
+    hop: Arc<Mutex<Hop>>,
+    shared: Arc<Shared>,
+}
+
+impl FirstHops {
+    /// No links yet, after a process that left this `footprint`.
+    pub fn new(context: Arc<LinkContext>, footprint: Footprint) -> Self {
+        let shared = Shared { context, limit: Mutex::default(), changed: Notify::new() };
+        let predecessor = Predecessor { footprint, succeeded_at: Instant::now() };
+        Self { shared: shared.into(), hops: Mutex::default(), predecessor }
+    }
+
+    /// Takes in the rule of a new consensus.
+    pub fn set_limit(&self, limit: Option<CircuitLimit>) {
+        *lock(&self.shared.limit) = limit;
+    }
+
+    /// The link to `relay`, opened if need be.
+    pub async fn get(
+        &self,
+        relay: &LinkSpecifiers,
+        padding: Padding,
+    ) -> Result<Arc<Link>, DialFailure> {
+        drop(self.shared.context.offline.subscribe().wait_for(|offline| !offline).await);
+        let hop = self.hop(relay.identity());
+        let dial = {
+            let mut state = lock(&hop);
+            match state.dial.clone().filter(Dial::is_alive) {
+                Some(dial) => dial,
+                None => {
+                    let dial = Dial::start(self.shared.clone(), hop.clone(), relay, padding)?;
+                    state.dial.insert(dial).clone()
+                }
+            }
+        };
+        let link = dial.outcome_for(relay).await?;
+        match link.peer.identity {
+            Some(proven) if relay.identity().is_proven_by(&proven) => Ok(link),
+            _ => Err(DialFailure::blameless(Violation::WrongIdentity.into())),
+        }
+    }
+
+    /// Waits until a circuit may be asked for on `link`, which came from [`Self::get`].
+    pub async fn take_turn(&self, link: &Link, claim: Claim) -> Result<Turn, Error> {
+        let hop = self.hop(&link.peer.identity.ok_or(Error::Closed)?);
+        loop {
+            link.failure().map_or(Ok(()), Err)?;
+            let wait = {
+                let mut state = lock(&hop);
+                let wait = state.wait(link, claim, self.shared.limit());
+                if wait.is_none() {
+                    state.bucket.begin_request();
+                }
+                wait
+            };
+            let Some(wait) = wait else { return Ok(Turn { hop, shared: self.shared.clone() }) };
+            // Those who wait for one token wake in no fixed order, so none of them starves.
+            sleep(wait.min(RECHECK) + RECHECK.mul_f64(rand::random::<f64>() / 10.0)).await;
+        }
+    }
+
+    /// How soon `relay` could be asked for a circuit.
+    pub fn readiness(&self, relay: &RelayIdentity, claim: Claim) -> Readiness {
+        let Some(hop) = lock(&self.hops).get(&relay.rsa).cloned() else {
+            return Readiness::Unconnected;
+        };
+        let mut hop = lock(&hop);
+        let Some(link) = hop.link.clone().filter(|link| link.is_open()) else {
+            let dialling = hop.dial.as_ref().and_then(Dial::running_for);
+            return dialling.map_or(Readiness::Unconnected, Readiness::Dialling);
+        };
+        if link.is_mute() || hop.wait(&link, claim, self.shared.limit()).is_some() {
+            return Readiness::Blocked;
+        }
+        Readiness::Ready
+    }
+
+    /// Checks each link soon, because the machine may have slept.
+    pub fn note_waking(&self) {
+        for hop in lock(&self.hops).values() {
+            lock(hop).link.iter().for_each(|link| link.note_waking());
+        }
+    }
+
+    /// How long circuits will yet be paced at the first hop where that lasts longest.
+    pub fn paced_for(&self) -> Option<Duration> {
+        self.shared.limit()?;
+        let latest = lock(&self.hops).values().filter_map(|hop| lock(hop).doubled_until).max();
+        latest?.checked_duration_since(Instant::now())
+    }
+
+    /// What relays may know of us now.
+    pub fn footprint(&self) -> Footprint {
+        let inherited = self.predecessor.footprint;
+        let mut footprint = Footprint { is_busy: false, ..inherited };
+        footprint.has_open_links &= self.predecessor.succeeded_at.elapsed() < GUARDS_TIMEOUT
+            && lock(&self.hops).values().all(|hop| lock(hop).awaits_first_link);
+        let limit = self.shared.limit();
+        for hop in lock(&self.hops).values() {
+            let hop = lock(hop);
+            footprint.has_open_links |= hop.link.as_ref().is_some_and(|link| link.is_open());
+            footprint.counted_until = footprint.counted_until.max(hop.counted_until());
+            footprint.is_busy |= limit.is_some_and(|limit| hop.bucket.is_half_spent(limit));
+        }
+        footprint.counted_until.take_if(|until| *until <= Instant::now());
+        footprint
+    }
+
+    /// What relays may know of us if the process ends now, and so closes its links.
+    pub fn footprint_at_exit(&self) -> Footprint {
+        let mut footprint = self.footprint();
+        let mut has_own_links = false;
+        for link in lock(&self.hops).values().filter_map(|hop| lock(hop).link.clone()) {
+            has_own_links = true;
+            if let parting @ Parting::Silent { .. } = link.parting_if_closed() {
+                footprint.counted_until = footprint.counted_until.max(parting.latest_end());
+            }
+        }
+        footprint.has_open_links &= !has_own_links;
+        footprint
+    }
+
+    /// Waits until the footprint may have grown.
+    pub async fn changed(&self) {
+        self.shared.changed.notified().await;
+    }
+
+    fn hop(&self, relay: &RelayIdentity) -> Arc<Mutex<Hop>> {
+        let mut hops = lock(&self.hops);
+        if let Some(hop) = hops.get(&relay.rsa) {
+            return hop.clone();
+        }
+        // A single onion service dials relay after relay.
+        hops.retain(|_, hop| Arc::strong_count(hop) > 1 || lock(hop).matters(self.shared.limit()));
+        let hop = Arc::new(Mutex::new(self.predecessor.bequest(self.shared.limit())));
+        hops.insert(relay.rsa, hop.clone());
+        hop
+    }
+}
+
+impl Predecessor {
+    /// The record on disk names no relay, so each is taken to be as badly off as the worst.
+    fn bequest(&self, limit: Option<CircuitLimit>) -> Hop {
+        let Footprint { has_open_links, counted_until, is_busy } = self.footprint;
+        let spent = if is_busy { 1.0 } else { 0.5 };
+        let is_known = self.footprint != Footprint::default();
+        Hop {
+            dial: None,
+            link: None,
+            time_stalled: Duration::ZERO,
+            failed_handshake: None,
+            was_down: false,
+            doubled_until: counted_until,
+            awaits_first_link: has_open_links && self.succeeded_at.elapsed() < GUARDS_TIMEOUT,
+            bucket: Bucket::new(if is_known { spent } else { 0.0 }, self.succeeded_at, limit),
+        }
+    }
+}
+
+impl Shared {
+    fn limit(&self) -> Option<CircuitLimit> {
+        *lock(&self.limit)
+    }
+}
+
+impl Hop {
+    /// How long a circuit on `link` must wait at least, if it must.
+    fn wait(&mut self, link: &Link, claim: Claim, limit: Option<CircuitLimit>) -> Option<Duration> {
+        if link.is_stalled() {
+            return Some(RECHECK);
+        }
+        let (limit, time_stalled) = (limit?, lock(&link.state).time_stalled);
+        if time_stalled > self.time_stalled {
+            self.bucket.discount(time_stalled - self.time_stalled, limit);
+            self.time_stalled = time_stalled;
+        }
+        let may_be_doubled = Some(Instant::now()) < self.doubled_until;
+        self.bucket.wait(claim, limit).filter(|_| may_be_doubled || limit.least_connections == 1)
+    }
+
+    fn partings(&self) -> impl Iterator<Item = Parting> {
+        self.link.as_ref().and_then(|link| link.parting()).into_iter().chain(self.failed_handshake)
+    }
+
+    fn counted_until(&self) -> Option<Instant> {
+        self.partings().filter_map(Parting::latest_end).chain(self.doubled_until).max()
+    }
+
+    fn matters(&self, limit: Option<CircuitLimit>) -> bool {
+        self.dial.as_ref().is_some_and(Dial::is_alive)
+            || Some(Instant::now()) < self.counted_until()
+            || limit.is_some_and(|limit| self.bucket.is_half_spent(limit))
+    }
+
+    /// Takes `link` in place of the last, and works out how long the relay may count both.
+    fn replace_link(&mut self, link: Arc<Link>) {
+        let seen_as = link.peer.sees_us_as;
+        let is_direct = link.socket.as_ref().is_some_and(|it| Some(it.local_address()) == seen_as);
+        let route = super::parting::Route { is_direct, was_down: self.was_down };
+        let ends = self.partings().filter_map(|parting| parting.end_over(route));
+        let predecessors_end = self.awaits_first_link.then(|| Instant::now() + GUARDS_RETRY);
+        self.doubled_until = ends.chain(self.doubled_until).chain(predecessors_end).max();
+        self.link = Some(link);
+        self.time_stalled = Duration::ZERO;
+        self.failed_handshake = None;
+        self.was_down = false;
+        self.awaits_first_link = false;
+    }
+}
+
+impl Drop for Turn {
+    fn drop(&mut self) {
+        let Some(limit) = self.shared.limit() else {
+            return lock(&self.hop).bucket.end_request(None);
+        };
+        let bucket = &mut lock(&self.hop).bucket;
+        let was_busy = bucket.is_half_spent(limit);
+        bucket.end_request(Some(limit));
+        if !was_busy && bucket.is_half_spent(limit) {
+            self.shared.changed.notify_one();
+        }
+    }
+}

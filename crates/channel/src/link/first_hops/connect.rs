@@ -1,0 +1,175 @@
+//! Makes the link to a first hop, and says whose fault it is if that fails.
+
+use std::io::{self, ErrorKind};
+use std::net::SocketAddr;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use futures::FutureExt;
+use futures::future::{self, BoxFuture};
+use tearless_host::{Delivery, is_local_failure, lock};
+use tearless_proto::link::Padding;
+use tearless_proto::{LinkSpecifiers, RelayIdentity};
+use tokio::time::{Instant, timeout_at};
+
+use super::{Hop, Shared};
+use crate::Error;
+use crate::link::parting::Parting;
+use crate::link::{Link, handshake};
+
+/// A connection that takes longer than this has lost its first packet.
+const FIRST_SYN: Duration = Duration::from_secs(1);
+
+/// Why there is no link.
+#[derive(Clone, Debug)]
+pub struct DialFailure {
+    /// What went wrong.
+    pub error: Error,
+    /// Whether it counts against the relay. Of those who waited for one dial, at most one is told
+    /// so, and none if the fault was in this machine.
+    pub blames_relay: bool,
+}
+
+impl DialFailure {
+    pub(super) fn blameless(error: Error) -> Self {
+        Self { error, blames_relay: false }
+    }
+
+    fn relays(error: Error) -> Self {
+        Self { error, blames_relay: true }
+    }
+}
+
+/// One try at a link, shared by all who want it. It runs to its end even if they all give up.
+#[derive(Clone)]
+pub(super) struct Dial {
+    outcome: future::Shared<BoxFuture<'static, Result<Arc<Link>, DialFailure>>>,
+    began: Instant,
+    /// The addresses that the relay was named by.
+    named: Arc<[SocketAddr]>,
+    has_blamed: Arc<AtomicBool>,
+}
+
+impl Dial {
+    pub(super) fn start(
+        shared: Arc<Shared>,
+        hop: Arc<Mutex<Hop>>,
+        relay: &LinkSpecifiers,
+        padding: Padding,
+    ) -> Result<Self, DialFailure> {
+        let mut addresses: Vec<_> = shared.context.families.usable(relay).collect();
+        addresses.sort_by_key(SocketAddr::is_ipv6);
+        addresses.truncate(2);
+        if addresses.is_empty() {
+            return Err(DialFailure::relays(Error::Link(handshake::NO_ADDRESS.into())));
+        }
+        let dialler = Dialler { shared, hop, identity: *relay.identity(), padding };
+        let task = tokio::spawn(dialler.try_each(addresses));
+        let panicked = || DialFailure::blameless(Error::Link("we panicked over it".into()));
+        let outcome = task.map(move |outcome| outcome.unwrap_or_else(|_| Err(panicked())));
+        let outcome = outcome.boxed().shared();
+        // A shared future knows its outcome only if someone waits for it.
+        tokio::spawn(outcome.clone().map(drop));
+        let named = relay.addresses().into();
+        Ok(Self { outcome, began: Instant::now(), named, has_blamed: Arc::default() })
+    }
+
+    /// Whether it is running, or has made a link that is still open.
+    pub(super) fn is_alive(&self) -> bool {
+        self.outcome.peek().is_none_or(|made| made.as_ref().is_ok_and(|link| link.is_open()))
+    }
+
+    pub(super) fn running_for(&self) -> Option<Duration> {
+        self.outcome.peek().is_none().then(|| self.began.elapsed())
+    }
+
+    /// A failure at addresses that someone else has named says nothing about those of `relay`.
+    pub(super) async fn outcome_for(
+        self,
+        relay: &LinkSpecifiers,
+    ) -> Result<Arc<Link>, DialFailure> {
+        self.outcome.await.map_err(|mut failure| {
+            failure.blames_relay = failure.blames_relay
+                && *self.named == *relay.addresses()
+                && !self.has_blamed.swap(true, Relaxed);
+            failure
+        })
+    }
+}
+
+struct Dialler {
+    shared: Arc<Shared>,
+    hop: Arc<Mutex<Hop>>,
+    identity: RelayIdentity,
+    padding: Padding,
+}
+
+impl Dialler {
+    /// One address after another, because a relay counts each connection from its first packets.
+    async fn try_each(self, addresses: Vec<SocketAddr>) -> Result<Arc<Link>, DialFailure> {
+        let mut failures = Vec::new();
+        for address in addresses {
+            match self.connect(address).await {
+                Ok(link) => {
+                    lock(&self.hop).replace_link(link.clone());
+                    self.shared.changed.notify_one();
+                    let (shared, watched) = (self.shared, link.clone());
+                    tokio::spawn(async move {
+                        watched.closed().await;
+                        shared.changed.notify_one();
+                    });
+                    return Ok(link);
+                }
+                Err(failure) => {
+                    if matches!(failure.error, Error::Violation(_)) {
+                        tracing::warn!("Refusing the relay at {address}: {}.", failure.error);
+                    }
+                    failures.push(failure);
+                }
+            }
+        }
+        let telling = failures.into_iter().min_by_key(|failure| !failure.blames_relay);
+        Err(telling.unwrap_or(DialFailure::blameless(Error::Closed)))
+    }
+
+    async fn connect(&self, address: SocketAddr) -> Result<Arc<Link>, DialFailure> {
+        let (context, began) = (&self.shared.context, Instant::now());
+        let deadline = began + handshake::TIMEOUT;
+        let dialled = timeout_at(deadline, context.host.transport.dial_first_hop(address)).await;
+        let dialled = dialled.unwrap_or_else(|_| Err(ErrorKind::TimedOut.into()));
+        lock(&self.hop).was_down |= dialled.is_err() || began.elapsed() >= FIRST_SYN;
+        let (connection, socket) = dialled.map_err(judge)?;
+
+        // The path works again, so this is when a reset of the old link gets through.
+        if let Some(old) = lock(&self.hop).link.as_ref().and_then(|old| old.socket.as_ref()) {
+            old.reset();
+        }
+        let role = handshake::Role::Client(socket.clone());
+        let (identity, padding) = (self.identity, self.padding);
+        let handshake = handshake::initiate(context, role, connection, address, identity, padding);
+        let mut handshake = std::pin::pin!(handshake);
+        let (error, parting) = match timeout_at(deadline, &mut handshake).await {
+            Ok(Ok(link)) => return Ok(link),
+            Ok(Err(error)) => (error, Parting::Sent(Instant::now())),
+            Err(_) if socket.is_some_and(|it| it.delivery() == Delivery::Complete) => {
+                (Error::Timeout, Parting::Sent(Instant::now()))
+            }
+            Err(_) => (Error::Timeout, Parting::Silent { since: began, at: Instant::now() }),
+        };
+        let failed = &mut lock(&self.hop).failed_handshake;
+        if failed.and_then(Parting::latest_end) < parting.latest_end() {
+            *failed = Some(parting);
+        }
+        Err(DialFailure::relays(error))
+    }
+}
+
+fn judge(error: io::Error) -> DialFailure {
+    match error.kind() {
+        _ if is_local_failure(&error) => DialFailure::blameless(Error::Local(error.to_string())),
+        ErrorKind::TimedOut => DialFailure::relays(Error::Timeout),
+        _ => DialFailure::relays(error.into()),
+    }
+}

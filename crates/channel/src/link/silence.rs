@@ -1,0 +1,131 @@
+//! Finds out from TCP that a link to a first hop has gone silent.
+//!
+//! Padding puts data on an idle link every few seconds
+//! (<https://spec.torproject.org/padding-spec/connection-level-padding.html>), so the kernel soon
+//! knows when nothing is acknowledged. Only the first hop or the path to it can cause that. A flood
+//! makes a link slow, but its packets still come, so no visitor can have a link given up.
+
+use std::convert::Infallible;
+use std::future::pending;
+use std::time::Duration;
+
+use tearless_host::{Delivery, Socket, lock};
+use tokio::time::{Instant, sleep, timeout};
+
+use super::Link;
+use super::parting::{GUARDS_TIMEOUT, Parting};
+use crate::Error;
+
+/// How often TCP is asked while something is unacknowledged.
+const POLL: Duration = Duration::from_secs(1);
+/// After this much silence, new circuits wait or take another guard.
+const STALL: Duration = Duration::from_secs(2);
+/// A link is given up when a retry after this much silence goes unanswered too. Just then we know
+/// that it is still dead, and TCP's next retry is furthest away.
+const LEAST_WAIT: Duration = Duration::from_secs(14);
+/// With padding's longest pause, this leaves time to be back within 45 seconds.
+const LONGEST_WAIT: Duration = Duration::from_secs(27);
+/// The wait just after the machine has slept, when the link has most likely been dropped.
+const WAIT_AFTER_SLEEP: Duration = Duration::from_secs(3);
+/// How long a relay whose kernel acknowledges a request for a circuit may send nothing at all.
+const LONGEST_MUTENESS: Duration = Duration::from_secs(60);
+
+impl Link {
+    /// Returns when the link is given up.
+    pub(super) async fn watch_for_silence(&self) -> Result<Infallible, Error> {
+        let Some(socket) = &self.socket else { return pending().await };
+        loop {
+            self.has_written.notified().await;
+            if let Some(since) = self.wait_for_acknowledgement(&**socket).await {
+                self.part(Parting::Silent { since, at: Instant::now() });
+                return Err(Error::Link("it has gone silent".into()));
+            }
+        }
+    }
+
+    /// If the wait is given up, returns when the silence began.
+    async fn wait_for_acknowledgement(&self, socket: &dyn Socket) -> Option<Instant> {
+        let (mut since, mut known_retries, mut was_last_try) = (Instant::now(), 0, false);
+        loop {
+            sleep(POLL).await;
+            let Delivery::Pending { retries, last_heard } = socket.delivery() else {
+                self.note_stall(None);
+                return None;
+            };
+            let now = Instant::now();
+            let silence = if retries == 0 { Duration::ZERO } else { last_heard.min(now - since) };
+            since = now - silence;
+            self.note_stall((silence >= STALL).then_some(since));
+
+            let woke = lock(&self.state).woke;
+            let has_just_woken = woke.is_some_and(|woke| now < woke + 2 * WAIT_AFTER_SLEEP);
+            let longest = if has_just_woken { WAIT_AFTER_SLEEP } else { LONGEST_WAIT };
+            if silence >= longest || (was_last_try && silence >= LEAST_WAIT) {
+                return Some(since);
+            }
+            // The answer to it has until the next look.
+            was_last_try = retries > known_retries && silence >= LEAST_WAIT;
+            known_retries = retries;
+        }
+    }
+
+    fn note_stall(&self, since: Option<Instant>) {
+        let mut state = lock(&self.state);
+        if let (Some(began), None) = (state.stalled_since, since) {
+            state.time_stalled += began.elapsed();
+        }
+        state.stalled_since = since;
+    }
+
+    /// Keeps the socket of a silent link open, since only then can we reset it once the network is
+    /// back. Returns when that has been done, or can no longer matter.
+    pub(super) async fn hold_for_reset(&self) {
+        let (Some(socket), Some(Parting::Silent { .. })) = (&self.socket, self.parting()) else {
+            return;
+        };
+        let hold = async {
+            loop {
+                match socket.delivery() {
+                    Delivery::Closed => break,
+                    Delivery::Pending { retries: 1.., .. } => sleep(POLL).await,
+                    // The relay has answered after all, so it will hear of the end.
+                    _ => break lock(&self.state).parting = Some(Parting::Sent(Instant::now())),
+                }
+            }
+        };
+        let mut offline = self.context.offline.subscribe();
+        tokio::select! {
+            _ = timeout(GUARDS_TIMEOUT, hold) => {}
+            _ = offline.wait_for(|&offline| offline) => {}
+        }
+        socket.reset();
+    }
+
+    /// Finds out soon whether the link has outlived a suspend, by sending the next padding now.
+    pub(super) fn note_waking(&self) {
+        lock(&self.state).woke = Some(Instant::now());
+        self.pad();
+    }
+
+    /// Whether TCP is waiting in vain for the relay's acknowledgement.
+    pub(super) fn is_stalled(&self) -> bool {
+        lock(&self.state).stalled_since.is_some()
+    }
+
+    /// Whether the relay has sent nothing for a while, though it was asked for a circuit.
+    pub fn is_mute(&self) -> bool {
+        lock(&self.state).asked.is_some_and(|asked| asked.elapsed() >= STALL)
+    }
+
+    /// Takes note that a first hop has timed out. That ends the link only if the relay has hung:
+    /// it has all that we wrote, and has sent not one byte for a minute.
+    pub fn note_timeout(&self) {
+        let is_delivered = |socket: &_| Socket::delivery(socket) == Delivery::Complete;
+        let asked = lock(&self.state).asked;
+        if asked.is_some_and(|asked| asked.elapsed() >= LONGEST_MUTENESS)
+            && self.socket.as_deref().is_none_or(is_delivered)
+        {
+            self.has_hung.notify_one();
+        }
+    }
+}

@@ -1,0 +1,292 @@
+//! Makes the first hop of a circuit, and tells the guard algorithm what it may know of that
+//! (<https://spec.torproject.org/guard-spec/>).
+//!
+//! A guard is judged only by whether a connection to it can be made. Strangers can make a circuit
+//! fail or time out, so neither may ever move us to another guard.
+
+use std::collections::HashSet;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use tearless_channel::link::{Claim, Link, Readiness};
+use tearless_channel::{Circuit, Error, Plan, Role};
+use tearless_dir::{GuardAttempt, Path, PathError, Purpose, View};
+use tearless_host::{Backoff, lock};
+use tearless_proto::circuit::UsageError;
+use tearless_proto::link::Padding;
+use tearless_proto::{Params, RelayIdentity, Target};
+use tokio::time::{Instant, sleep, timeout};
+
+use super::build::DIAL_HOPS;
+use super::{Network, RETRY};
+
+/// How long a circuit waits for its guard to be dialled while another is ready. It covers a lost SYN.
+const DIAL_PATIENCE: Duration = Duration::from_secs(2);
+/// How often a circuit that waits for its guard looks whether another is ready.
+const RECHECK: Duration = Duration::from_millis(500);
+
+#[derive(Default)]
+pub(super) struct Entry {
+    /// Held by the circuit that looks for a working guard on behalf of all.
+    scout: tokio::sync::Mutex<()>,
+    /// The guards whose dial is followed though no circuit waits for it.
+    followed: Mutex<HashSet<RelayIdentity>>,
+    /// Since a link was last made.
+    has_warned_of_local_error: AtomicBool,
+}
+
+/// How far a circuit got with the guard that was picked for it.
+enum Progress {
+    Entered(Circuit),
+    /// The guard is slow, and this path begins at one that is ready.
+    Diverted(Box<Path>),
+    Failed,
+}
+
+impl Network {
+    /// The first hop of a new path. It waits for as long as there is no directory or no guard.
+    pub(super) async fn through_guard(
+        &self,
+        role: Role,
+        purpose: Purpose<'_>,
+    ) -> Result<Circuit, Error> {
+        let (mut backoff, mut scouting) = (Backoff::new(RETRY.0, RETRY.1), None);
+        loop {
+            let view = self.view().await;
+            let mut next = match self.0.paths.pick(&view, purpose, self.now(), &mut rand::rng()) {
+                Ok(path) => Some(path),
+                Err(PathError::NoGuard) => None,
+                Err(error) => return Err(error.into()),
+            };
+            while let Some(mut path) = next.take() {
+                let allowed = self.0.config.post_quantum.apply(&mut path.hops);
+                allowed.inspect_err(|error| self.complain(error))?;
+                match self.try_guard(role, purpose, path, || scouting = None).await {
+                    Progress::Entered(circuit) => return Ok(circuit),
+                    Progress::Diverted(path) => next = Some(*path),
+                    Progress::Failed => {}
+                }
+            }
+            backoff.wait().await;
+            // In an outage one circuit keeps trying, and the others wait for it to get through.
+            scouting = scouting.or_else(|| self.0.entry.scout.try_lock().ok());
+            if scouting.is_none() {
+                drop(self.0.entry.scout.lock().await);
+            }
+        }
+    }
+
+    async fn try_guard(
+        &self,
+        role: Role,
+        purpose: Purpose<'_>,
+        Path { hops, guard }: Path,
+        when_linked: impl FnOnce(),
+    ) -> Progress {
+        let (Some(first), claim) = (hops.first().cloned(), claim_of(role)) else {
+            return Progress::Failed;
+        };
+        let identity = *first.identity();
+        let mut reach = FollowedDial::new(self, first, guard);
+        let get_turn = async {
+            let link = reach.link().await?;
+            when_linked();
+            // A guard that has hung would take the request, and keep the circuit waiting.
+            if link.is_mute() {
+                sleep(RECHECK).await;
+            }
+            let turn = self.0.links.take_turn(&link, claim).await.ok()?;
+            Some((link, turn))
+        };
+        let (link, _turn) = tokio::select! {
+            biased;
+            turn = get_turn => match turn {
+                Some(turn) => turn,
+                None => return Progress::Failed,
+            },
+            path = self.path_through_another(&identity, purpose, claim) => {
+                return Progress::Diverted(path.into());
+            }
+        };
+        match self.create(role, hops, &link).await {
+            Ok(circuit) => Progress::Entered(circuit),
+            Err(error) => {
+                tracing::debug!("A guard did not make a circuit: {error}.");
+                Progress::Failed
+            }
+        }
+    }
+
+    /// Waits until `guard` keeps us waiting while another that is in use would not.
+    async fn path_through_another(
+        &self,
+        guard: &RelayIdentity,
+        purpose: Purpose<'_>,
+        claim: Claim,
+    ) -> Path {
+        loop {
+            if let Some(path) = self.readier_path(guard, purpose, claim) {
+                return path;
+            }
+            sleep(RECHECK).await;
+        }
+    }
+
+    fn readier_path(
+        &self,
+        guard: &RelayIdentity,
+        purpose: Purpose<'_>,
+        claim: Claim,
+    ) -> Option<Path> {
+        let links = &self.0.links;
+        let is_slow = match links.readiness(guard, claim) {
+            Readiness::Ready | Readiness::Unconnected => false,
+            Readiness::Dialling(time) => time >= DIAL_PATIENCE.max(self.patience(DIAL_HOPS)),
+            Readiness::Blocked => true,
+        };
+        let view = is_slow.then(|| self.usable_view())??;
+        let is_ready = |other: &RelayIdentity| links.readiness(other, claim) == Readiness::Ready;
+        self.0.paths.pick_if_ready(&view, purpose, &is_ready, self.now(), &mut rand::rng())
+    }
+
+    /// Makes the first hop, and tells `guard` whether it was reached. `None` means that it was, but
+    /// may not be used.
+    pub(crate) async fn enter(
+        &self,
+        role: Role,
+        mut hops: Vec<Target>,
+        guard: Option<GuardAttempt>,
+    ) -> Result<Option<Circuit>, Error> {
+        self.0.config.post_quantum.apply(&mut hops)?;
+        let first = hops.first().ok_or(UsageError::WrongState)?;
+        let Some(link) = self.reach(first, guard).await? else { return Ok(None) };
+        let _turn = self.0.links.take_turn(&link, claim_of(role)).await?;
+        self.create(role, hops, &link).await.map(Some)
+    }
+
+    /// The first hop of a path that does not come from the guard algorithm.
+    pub(super) async fn first_hop(&self, role: Role, hops: Vec<Target>) -> Result<Circuit, Error> {
+        self.enter(role, hops, None).await?.ok_or(Error::Closed)
+    }
+
+    /// The link to `relay`, unless the guard algorithm wants a better guard tried first.
+    async fn reach(
+        &self,
+        relay: &Target,
+        guard: Option<GuardAttempt>,
+    ) -> Result<Option<Arc<Link>>, Error> {
+        let (view, defaults) = (self.0.view.borrow().clone(), Params::default());
+        let params = view.as_deref().map_or(&defaults, View::params);
+        let began = Instant::now();
+        let padding = Padding::new(self.0.config.padding, params);
+        let outcome = self.0.links.get(&relay.specifiers, padding).await;
+        self.warn_of_local_error(outcome.as_ref().err().map(|failure| &failure.error));
+        let Some(guard) = guard else { return outcome.map(Some).map_err(|it| it.error) };
+        self.0.guards_changed.notify_one();
+        match outcome {
+            Ok(link) => {
+                self.0.upsets.note_guard_answered();
+                let is_usable = match link.opened >= began {
+                    true => guard.connected().await,
+                    false => guard.succeeded().await,
+                };
+                Ok(is_usable.then_some(link))
+            }
+            Err(failure) => {
+                self.0.upsets.note_guard_failed();
+                if failure.blames_relay && !*self.0.context.offline.borrow() {
+                    guard.failed();
+                }
+                Err(failure.error)
+            }
+        }
+    }
+
+    fn warn_of_local_error(&self, error: Option<&Error>) {
+        let has_warned = &self.0.entry.has_warned_of_local_error;
+        match error {
+            None => has_warned.store(false, Relaxed),
+            Some(Error::Local(cause)) if !has_warned.swap(true, Relaxed) => tracing::warn!(
+                "Cannot dial a relay: {cause}. Check this machine's network and its limit on open \
+                 files. Trying again with the same guards."
+            ),
+            Some(_) => {}
+        }
+    }
+
+    async fn create(
+        &self,
+        role: Role,
+        path: Vec<Target>,
+        link: &Arc<Link>,
+    ) -> Result<Circuit, Error> {
+        let flow = self.0.view.borrow().as_ref().map(|view| view.flow().clone());
+        let (plan, sent) = (Plan { role, path, journal: self.0.journal.clone() }, Instant::now());
+        let budget = self.0.context.budget.clone();
+        let create = Circuit::create(link, plan, flow.unwrap_or_default(), budget);
+        let created = timeout(self.build_timeout(), create).await.unwrap_or(Err(Error::Timeout));
+        match &created {
+            Ok(circuit) => {
+                self.note_round_trip(sent.elapsed(), 1);
+                lock(&self.0.circuits).add(circuit);
+            }
+            Err(Error::Timeout) => link.note_timeout(),
+            Err(_) => {}
+        }
+        if let Some(relay) = link.peer().identity {
+            lock(&self.0.refusals).note(relay, created.as_ref().map(drop));
+        }
+        created
+    }
+}
+
+/// Reaches a guard for one circuit. If the circuit leaves meanwhile, the guard algorithm must still
+/// hear how the dial ends, or a dead guard would never be left.
+struct FollowedDial {
+    network: Network,
+    guard: RelayIdentity,
+    reach: Option<futures::future::BoxFuture<'static, Option<Arc<Link>>>>,
+}
+
+impl FollowedDial {
+    fn new(network: &Network, relay: Target, attempt: GuardAttempt) -> Self {
+        let (owner, guard) = (network.clone(), *relay.identity());
+        let reach = Box::pin(async move {
+            let reached = owner.reach(&relay, Some(attempt)).await;
+            reached.inspect_err(|error| tracing::debug!("A guard failed: {error}.")).ok()?
+        });
+        Self { network: network.clone(), guard, reach: Some(reach) }
+    }
+
+    async fn link(&mut self) -> Option<Arc<Link>> {
+        let link = self.reach.as_mut()?.await;
+        self.reach = None;
+        link
+    }
+}
+
+impl Drop for FollowedDial {
+    fn drop(&mut self) {
+        let (network, guard) = (self.network.clone(), self.guard);
+        if let Some(reach) = self.reach.take()
+            && matches!(network.0.links.readiness(&guard, Claim::Spare), Readiness::Dialling(_))
+            && let Ok(runtime) = tokio::runtime::Handle::try_current()
+            && lock(&network.0.entry.followed).insert(guard)
+        {
+            runtime.spawn(async move {
+                reach.await;
+                lock(&network.0.entry.followed).remove(&guard);
+            });
+        }
+    }
+}
+
+fn claim_of(role: Role) -> Claim {
+    match role {
+        Role::Directory | Role::ServiceIntroduction | Role::ServiceDirectory => Claim::Essential,
+        Role::Spare => Claim::Spare,
+        _ => Claim::Ordinary,
+    }
+}

@@ -1,0 +1,173 @@
+//! The file in which a process tells the next what its guards may still hold against it.
+//!
+//! After a crash, or a stop during an outage, a guard may go on counting the old link. A busy
+//! service that came back at full speed would be banned. The file names no relay.
+
+use std::path::{Path, PathBuf};
+use std::sync::Mutex;
+use std::time::{Duration, SystemTime};
+
+use serde::{Deserialize, Serialize};
+use tearless_channel::link::{Footprint, GUARDS_TIMEOUT};
+use tearless_host::{file, lock, off_reactor};
+use tokio::time::{Instant, sleep, timeout};
+
+use super::Network;
+
+const NAME: &str = "tearless-links.json";
+const VERSION: u32 = 1;
+const MAX_BYTES: usize = 4096;
+/// The least time between two writes.
+const REST: Duration = Duration::from_secs(1);
+/// How often a footprint that shrinks by itself is looked at.
+const REVIEW: Duration = Duration::from_secs(60);
+
+#[derive(Deserialize, Serialize)]
+struct Contents {
+    version: u32,
+    /// While links are open, the system's boot id.
+    open_in_boot: Option<String>,
+    /// In seconds since 1970.
+    counted_until: Option<u64>,
+    busy: bool,
+}
+
+pub(super) struct LinkRecord {
+    path: PathBuf,
+    state: Mutex<State>,
+}
+
+struct State {
+    written: Footprint,
+    is_final: bool,
+}
+
+impl LinkRecord {
+    /// Returns with it what the last process left.
+    pub(super) fn open(directory: &Path, now: SystemTime) -> (Self, Footprint) {
+        let path = directory.join(NAME);
+        let footprint = match file::read(&path, MAX_BYTES) {
+            Ok(bytes) => parse(&bytes, now),
+            Err(_) => Footprint::default(),
+        };
+        (Self { path, state: State { written: footprint, is_final: false }.into() }, footprint)
+    }
+
+    fn write(&self, footprint: Footprint, now: SystemTime, is_final: bool) {
+        let mut state = lock(&self.state);
+        if state.is_final {
+            return;
+        }
+        state.is_final = is_final;
+        if state.written == footprint {
+            return;
+        }
+        let contents = Contents {
+            version: VERSION,
+            open_in_boot: footprint.has_open_links.then(boot_id),
+            counted_until: footprint.counted_until.map(|until| {
+                unix_seconds(now + until.saturating_duration_since(Instant::now())) + 1
+            }),
+            busy: footprint.is_busy,
+        };
+        let text = serde_json::json!(contents).to_string();
+        match file::replace(&self.path, text.as_bytes(), file::PRIVATE) {
+            Ok(()) => state.written = footprint,
+            Err(error) => tracing::debug!("Cannot write {:?}: {error}.", self.path),
+        }
+    }
+}
+
+/// What cannot be understood is taken for a crash.
+fn parse(bytes: &[u8], now: SystemTime) -> Footprint {
+    let contents = serde_json::from_slice::<Contents>(bytes).ok();
+    let Some(contents) = contents.filter(|contents| contents.version == VERSION) else {
+        return Footprint { has_open_links: true, ..Footprint::default() };
+    };
+    let left = match &contents.open_in_boot {
+        // No kernel was left to close the links, and a firewall may hide the new one's resets.
+        Some(boot) if *boot != boot_id() => Some(GUARDS_TIMEOUT),
+        _ => contents
+            .counted_until
+            .and_then(|until| until.checked_sub(unix_seconds(now)))
+            .map(|seconds| Duration::from_secs(seconds).min(GUARDS_TIMEOUT)),
+    };
+    Footprint {
+        has_open_links: contents.open_in_boot.is_some(),
+        counted_until: left.map(|left| Instant::now() + left),
+        is_busy: contents.busy,
+    }
+}
+
+fn unix_seconds(time: SystemTime) -> u64 {
+    time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_secs()
+}
+
+/// It is empty on a system that has none.
+fn boot_id() -> String {
+    let id = file::read(Path::new("/proc/sys/kernel/random/boot_id"), MAX_BYTES);
+    String::from_utf8_lossy(&id.unwrap_or_default()).trim().to_owned()
+}
+
+impl Network {
+    /// Never returns.
+    pub(super) async fn keep_links_recorded(&self) {
+        loop {
+            let footprint = self.0.links.footprint();
+            off_reactor(|| self.0.link_record.write(footprint, self.now(), false));
+            sleep(REST).await;
+            if footprint.is_busy || footprint.counted_until.is_some() {
+                let _unchanged = timeout(REVIEW, self.0.links.changed()).await;
+            } else {
+                self.0.links.changed().await;
+            }
+        }
+    }
+
+    /// Saves all that the next process needs. This one is about to end, and so close its links.
+    pub fn save_for_exit(&self) {
+        self.save();
+        self.0.link_record.write(self.0.links.footprint_at_exit(), self.now(), true);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rand::rngs::StdRng;
+    use rand::{RngExt, SeedableRng};
+
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn the_next_process_reads_what_the_last_wrote_and_no_damage_paces_it_for_ever() {
+        let (directory, now) = (tempfile::tempdir().unwrap(), SystemTime::UNIX_EPOCH + REVIEW);
+        let (record, found) = LinkRecord::open(directory.path(), now);
+        assert_eq!(found, Footprint::default());
+        let counted_until = Some(Instant::now() + REVIEW);
+        let left = Footprint { has_open_links: true, counted_until, is_busy: true };
+        record.write(left, now, true);
+        record.write(Footprint::default(), now, false);
+        let found = LinkRecord::open(directory.path(), now + Duration::from_secs(1)).1;
+        assert_eq!(found, left);
+
+        let (whole, mut rng) = (std::fs::read(&record.path).unwrap(), StdRng::seed_from_u64(1));
+        for _ in 0..5000 {
+            let mut bytes = whole.clone();
+            let place = rng.random_range(0..bytes.len());
+            match rng.random_range(0..3) {
+                0 => bytes[place] = rng.random(),
+                1 => drop(bytes.splice(place..place, vec![b'9'; rng.random_range(1..22)])),
+                _ => bytes.truncate(place),
+            }
+            assert!(parse(&bytes, now).counted_until <= Some(Instant::now() + GUARDS_TIMEOUT));
+        }
+        assert!(parse(b"{", now).has_open_links);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn links_that_were_open_when_the_machine_went_down_count_for_longest() {
+        let text = br#"{"version":1,"open_in_boot":"another","busy":false}"#;
+        let until = parse(text, SystemTime::now()).counted_until;
+        assert_eq!(until, Some(Instant::now() + GUARDS_TIMEOUT));
+    }
+}

@@ -1,0 +1,201 @@
+//! What TCP knows about the delivery of a link's bytes. Asking it puts nothing on the wire.
+
+use std::net::IpAddr;
+use std::time::Duration;
+
+/// The socket under a [`Connection`](super::Connection). It does not keep that open.
+pub trait Socket: Send + Sync {
+    /// What has become of the bytes that were written.
+    fn delivery(&self) -> Delivery;
+
+    /// Closes it now with a reset, and discards what the peer has not acknowledged.
+    fn reset(&self);
+
+    /// Our address, before any translation on the way.
+    fn local_address(&self) -> IpAddr;
+}
+
+/// What has become of the bytes that were written to a [`Socket`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Delivery {
+    /// The peer has acknowledged all that was sent.
+    Complete,
+    /// It has yet to acknowledge some.
+    Pending {
+        /// How often in a row TCP has tried again. Each pause is twice the one before.
+        retries: u32,
+        /// The time since any packet came from the peer.
+        last_heard: Duration,
+    },
+    /// The connection has ended.
+    Closed,
+}
+
+#[cfg(target_os = "linux")]
+pub(super) use linux::share;
+
+#[cfg(target_os = "linux")]
+mod linux {
+    use std::io::{self, ErrorKind};
+    use std::os::fd::AsRawFd;
+    use std::pin::Pin;
+    use std::sync::{Arc, Mutex, Weak};
+    use std::task::{Context, Poll};
+
+    use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+    use tokio::net::TcpStream;
+
+    use super::*;
+    use crate::{Duplex, lock};
+
+    const TCP_ESTABLISHED: u8 = 1;
+
+    /// It is empty once it has been reset.
+    type Slot = Mutex<Option<TcpStream>>;
+
+    struct Stream(Arc<Slot>);
+
+    struct Handle {
+        slot: Weak<Slot>,
+        local_address: IpAddr,
+    }
+
+    /// Splits `stream` into its bytes and its [`Socket`], at the cost of no second descriptor.
+    pub(in crate::transport) fn share(
+        stream: TcpStream,
+    ) -> io::Result<(impl Duplex, Arc<dyn Socket>)> {
+        let local_address = stream.local_addr()?.ip();
+        let slot = Arc::new(Mutex::new(Some(stream)));
+        let handle = Handle { slot: Arc::downgrade(&slot), local_address };
+        Ok((Stream(slot), Arc::new(handle)))
+    }
+
+    impl Socket for Handle {
+        fn delivery(&self) -> Delivery {
+            let info = self.slot.upgrade().and_then(|slot| tcp_info(lock(&slot).as_ref()?));
+            let Some(info) = info.filter(|info| info.tcpi_state == TCP_ESTABLISHED) else {
+                return Delivery::Closed;
+            };
+            // What cannot even be sent, as when there is no route, is tried again as a probe.
+            let retries = u32::from(info.tcpi_retransmits) + u32::from(info.tcpi_probes);
+            if info.tcpi_unacked == 0 && retries == 0 {
+                return Delivery::Complete;
+            }
+            let last_heard = info.tcpi_last_ack_recv.min(info.tcpi_last_data_recv);
+            Delivery::Pending { retries, last_heard: Duration::from_millis(last_heard.into()) }
+        }
+
+        fn reset(&self) {
+            if let Some(stream) = self.slot.upgrade().and_then(|slot| lock(&slot).take()) {
+                let _already_closed =
+                    socket2::SockRef::from(&stream).set_linger(Some(Duration::ZERO));
+            }
+        }
+
+        fn local_address(&self) -> IpAddr {
+            self.local_address
+        }
+    }
+
+    #[allow(unsafe_code)]
+    fn tcp_info(stream: &TcpStream) -> Option<libc::tcp_info> {
+        let mut len = size_of::<libc::tcp_info>() as libc::socklen_t;
+        // SAFETY: The structure holds only integers, so zeros and whatever the kernel writes are
+        // valid. The kernel writes at most `len` bytes, and `stream` keeps the descriptor open.
+        unsafe {
+            let mut info: libc::tcp_info = std::mem::zeroed();
+            let (socket, place) = (stream.as_raw_fd(), (&raw mut info).cast());
+            let status = libc::getsockopt(socket, libc::SOL_TCP, libc::TCP_INFO, place, &mut len);
+            (status == 0).then_some(info)
+        }
+    }
+
+    impl Stream {
+        fn poll<T>(
+            &self,
+            poll: impl FnOnce(Pin<&mut TcpStream>) -> Poll<io::Result<T>>,
+        ) -> Poll<io::Result<T>> {
+            match lock(&self.0).as_mut() {
+                Some(stream) => poll(Pin::new(stream)),
+                None => Poll::Ready(Err(ErrorKind::ConnectionAborted.into())),
+            }
+        }
+    }
+
+    impl AsyncRead for Stream {
+        fn poll_read(
+            self: Pin<&mut Self>,
+            context: &mut Context<'_>,
+            buffer: &mut ReadBuf<'_>,
+        ) -> Poll<io::Result<()>> {
+            self.poll(|stream| stream.poll_read(context, buffer))
+        }
+    }
+
+    impl AsyncWrite for Stream {
+        fn poll_write(
+            self: Pin<&mut Self>,
+            context: &mut Context<'_>,
+            bytes: &[u8],
+        ) -> Poll<io::Result<usize>> {
+            self.poll(|stream| stream.poll_write(context, bytes))
+        }
+
+        fn poll_write_vectored(
+            self: Pin<&mut Self>,
+            context: &mut Context<'_>,
+            slices: &[io::IoSlice<'_>],
+        ) -> Poll<io::Result<usize>> {
+            self.poll(|stream| stream.poll_write_vectored(context, slices))
+        }
+
+        fn is_write_vectored(&self) -> bool {
+            true
+        }
+
+        fn poll_flush(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+            self.poll(|stream| stream.poll_flush(context))
+        }
+
+        fn poll_shutdown(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+            self.poll(|stream| stream.poll_shutdown(context))
+        }
+    }
+
+    #[cfg(test)]
+    mod tests {
+        use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+        use super::*;
+
+        async fn until(socket: &dyn Socket, is_wanted: impl Fn(Delivery) -> bool) {
+            let wait = async {
+                while !is_wanted(socket.delivery()) {
+                    tokio::time::sleep(Duration::from_millis(10)).await;
+                }
+            };
+            tokio::time::timeout(Duration::from_secs(60), wait).await.unwrap();
+        }
+
+        #[tokio::test]
+        async fn lost_packets_show_as_retries_and_a_reset_reaches_the_peer() {
+            let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+            let ours = TcpStream::connect(listener.local_addr().unwrap()).await.unwrap();
+            let (mut ours, socket) = share(ours).unwrap();
+            let mut theirs = listener.accept().await.unwrap().0;
+            assert_eq!(socket.delivery(), Delivery::Complete);
+
+            let drop_everything = socket2::SockFilter::new(0x06, 0, 0, 0);
+            socket2::SockRef::from(&theirs).attach_filter(&[drop_everything]).unwrap();
+            ours.write_u8(1).await.unwrap();
+            until(&*socket, |now| matches!(now, Delivery::Pending { retries: 2.., .. })).await;
+            socket2::SockRef::from(&theirs).detach_filter().unwrap();
+            until(&*socket, |now| now == Delivery::Complete).await;
+
+            assert_eq!(theirs.read_u8().await.unwrap(), 1);
+            socket.reset();
+            assert_eq!(theirs.read_u8().await.unwrap_err().kind(), ErrorKind::ConnectionReset);
+            assert_eq!(socket.delivery(), Delivery::Closed);
+        }
+    }
+}
