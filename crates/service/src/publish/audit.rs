@@ -9,6 +9,7 @@
 //! and one upload, to itself. All directories get an upload only if several have nothing, or for a
 //! descriptor that the service's key signed and that is later than any seen before.
 
+use std::collections::HashSet;
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -18,6 +19,7 @@ use tearless_channel::Error;
 use tearless_circuits::{Race, Shelf};
 use tearless_dir::View;
 use tearless_host::lock;
+use tearless_proto::RelayIdentity;
 use tearless_proto::onion::{BlindedSecret, Envelope};
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
@@ -45,27 +47,43 @@ enum Finding {
     Overwritten(u64),
 }
 
+/// Directories, each with the revision counter that it last accepted.
+type Uploads = HashSet<(RelayIdentity, Option<u64>)>;
+
+fn last_upload(deposit: &Deposit) -> (RelayIdentity, Option<u64>) {
+    (*deposit.directory.identity(), deposit.accepted())
+}
+
 /// Audits the directories of `deposits` for ever.
 pub(super) async fn keep_auditing(service: &Running, deposits: watch::Receiver<Vec<Arc<Deposit>>>) {
+    let mut earlier = Uploads::new();
     loop {
         sleep(rand::random_range(PAUSE)).await;
         let deposits = deposits.borrow().clone();
         // Without a point there is nothing to publish, and most likely no network.
         if service.health.points_listed.load(Relaxed) > 0 {
-            let _next_time = timeout(PATIENCE, Box::pin(audit(service, &deposits))).await;
+            let _next_time = timeout(PATIENCE, Box::pin(audit(service, &deposits, &earlier))).await;
         }
+        earlier = deposits.iter().map(|deposit| last_upload(deposit)).collect();
     }
 }
 
-async fn audit(service: &Running, deposits: &[Arc<Deposit>]) {
+/// `earlier` is how things stood after the last audit.
+async fn audit(service: &Running, deposits: &[Arc<Deposit>], earlier: &Uploads) {
     let (network, view) = (&service.network, service.network.view().await);
     let current = || deposits.iter().filter(|it| it.period.period == view.time_period());
     let Some(period) = current().next().map(|deposit| &deposit.period) else { return };
     let blinded_id = period.keys.public().id;
     let directories = view.directories_to_ask(blinded_id, &mut rand::rng());
-    let mut to_ask = directories.iter().take(MAX_ASKED).filter_map(|directory| {
-        Some((directory, current().find(|it| it.directory.identity() == directory.identity())?))
-    });
+    let mut to_ask: Vec<_> = directories
+        .iter()
+        .filter_map(|directory| {
+            Some((directory, current().find(|it| it.directory.identity() == directory.identity())?))
+        })
+        .collect();
+    // One that has had its renewal since would hide a fault at all the others.
+    to_ask.sort_by_key(|(_, deposit)| !earlier.contains(&last_upload(deposit)));
+    let mut to_ask = to_ask.into_iter().take(MAX_ASKED);
     let (mut race, mut lost) = (Race::new(network), 0);
     let mut ask = |pace| {
         let (directory, deposit) = to_ask.next()?;
@@ -80,7 +98,9 @@ async fn audit(service: &Running, deposits: &[Arc<Deposit>]) {
             Err(Error::Status(404)) => Vec::new(),
             Err(_) => continue,
         };
-        match judge(&body, &period.keys, accepted, network.now()) {
+        // A directory that takes nothing from us may still have the descriptor of our last run.
+        let least = accepted.or_else(|| current().filter_map(|it| it.accepted()).min());
+        match judge(&body, &period.keys, least, network.now()) {
             Finding::Current => return,
             Finding::Overwritten(revision) if period.is_new_rival(revision) => {
                 return outrank(service, &view, deposits, period, revision);
@@ -103,12 +123,12 @@ async fn audit(service: &Running, deposits: &[Arc<Deposit>]) {
     }
 }
 
-/// `accepted` is the revision counter that the directory last took from us.
-fn judge(body: &[u8], keys: &BlindedSecret, accepted: Option<u64>, now: SystemTime) -> Finding {
+/// `least` is the lowest revision counter that is not out of date.
+fn judge(body: &[u8], keys: &BlindedSecret, least: Option<u64>, now: SystemTime) -> Finding {
     let envelope = str::from_utf8(body).ok().and_then(|text| Envelope::verify(text, now).ok());
     match envelope.filter(|envelope| envelope.blinded_id == *keys.public().id.as_ref()) {
         None => Finding::Lost,
-        Some(envelope) if Some(envelope.revision) < accepted => Finding::Lost,
+        Some(envelope) if Some(envelope.revision) < least => Finding::Lost,
         Some(envelope) if envelope.is_signed_by(keys) => Finding::Current,
         Some(envelope) => Finding::Overwritten(envelope.revision),
     }
