@@ -142,6 +142,11 @@ impl Service {
         self.0.setup().ports.check(&self.0, only_failed).await;
     }
 
+    /// Whether it is running, and takes new streams.
+    pub fn is_hosted(&self) -> bool {
+        *self.0.is_hosted.borrow()
+    }
+
     /// Refuses new streams from now on, and closes each visitor's circuit once its streams have ended.
     /// Dropping [`Self::run`] does that too, but an aborted task is not dropped at once.
     pub fn stop_hosting(&self) {

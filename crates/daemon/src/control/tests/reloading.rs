@@ -27,12 +27,13 @@ async fn what_stays_is_kept_and_the_rest_is_opened_and_closed() {
     let mut early = UnixStream::connect(port.home.path("run/old")).await.unwrap();
     early.write_all(b"AUTHENTICATE\r\n").await.unwrap();
     early.read_exact(&mut [0; 8]).await.unwrap();
+    assert!(removed.is_hosted());
 
     let added = "HiddenServiceDir @/added\nHiddenServicePort 25\n";
     port.home.write(&format!("{stays}CookieAuthentication 1\n{added}{SITE}HiddenServicePort 81"));
     assert_eq!(port.ask("SIGNAL RELOAD").await, "250 OK\n");
     assert_eq!(ports(&port), [vec![25], vec![80, 81]]);
-    assert!(removed.status().backends.is_empty() && !port.home.path("run/old").exists());
+    assert!(!removed.is_hosted() && !port.home.path("run/old").exists());
     assert_eq!(fs::read_to_string(port.home.path("ports")).unwrap(), format!("PORT={automatic}\n"));
 
     early.write_all(b"QUIT\r\n").await.unwrap();
