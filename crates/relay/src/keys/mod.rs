@@ -79,8 +79,7 @@ fn link_credentials(
 ) -> Result<Arc<RelayCredentials>, RelayError> {
     let rng = &mut key_rng();
     let mut make = || {
-        let (issuer, subject) = (random_host("com", rng), random_host("net", rng));
-        let tls = TlsKeyAndCert::create(rng, now, &issuer, &subject).ok()?;
+        let tls = tls_certificate(now)?;
         let certificate = *tls.certificates_der().first()?;
         let addresses = config.advertise.iter().map(|address| address.ip()).collect();
         let identities = (&identity.rsa, &identity.ed25519);
@@ -94,4 +93,19 @@ fn link_credentials(
         RelayCredentials::new(link, certificate, &tls.private_key_pkcs8_der().ok()?).ok()
     };
     make().map(Arc::new).ok_or(RelayError::Config("cannot make its certificates; check the clock"))
+}
+
+/// Each certificate needs a new RSA key to sign it, which is most of what a relay's start costs. So
+/// relays that start together in one process, as the lab's do, share one. They share its memory too.
+fn tls_certificate(now: SystemTime) -> Option<Arc<TlsKeyAndCert>> {
+    const TOGETHER: Duration = Duration::from_secs(10 * 60);
+    static LATEST: Mutex<Option<(Arc<TlsKeyAndCert>, SystemTime)>> = Mutex::new(None);
+    let mut latest = lock(&LATEST);
+    latest.take_if(|(_, made)| now + TOGETHER < *made || *made + TOGETHER < now);
+    if latest.is_none() {
+        let rng = &mut key_rng();
+        let (issuer, subject) = (random_host("com", rng), random_host("net", rng));
+        *latest = Some((TlsKeyAndCert::create(rng, now, &issuer, &subject).ok()?.into(), now));
+    }
+    latest.as_ref().map(|(certificate, _)| certificate.clone())
 }
