@@ -24,7 +24,9 @@ pub(crate) async fn meet(
     let Some(circuit) = Box::pin(arrive(&service, *request, launch, displaced)).await else {
         return admission.count_failure(lane);
     };
-    visit::serve(&service, circuit, effort).await;
+    if !visit::serve(&service, circuit, effort).await {
+        admission.count_abandoned(lane);
+    }
 }
 
 async fn arrive(

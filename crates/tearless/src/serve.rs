@@ -107,7 +107,7 @@ fn prepare(args: &Args) -> Result<(PathBuf, File)> {
 
 fn daemon_arguments(args: &Args, directory: &Path) -> Vec<OsString> {
     let (keys, ports) = (directory.join("service"), format!("{} {}", args.onion_port, args.port));
-    let options: [(&str, OsString); 9] = [
+    let options: [(&str, OsString); 8] = [
         ("--defaults-torrc", "/dev/null".into()),
         ("-f", args.torrc.clone().unwrap_or("/dev/null".into()).into()),
         ("DataDirectory", directory.into()),
@@ -115,7 +115,6 @@ fn daemon_arguments(args: &Args, directory: &Path) -> Vec<OsString> {
         ("RunAsDaemon", "0".into()),
         ("HiddenServiceDir", keys.into()),
         ("HiddenServicePort", ports.into()),
-        ("HiddenServicePoWDefensesEnabled", "1".into()),
         ("HiddenServiceOnionPass", "pow".into()),
     ];
     let options = options.into_iter().flat_map(|(name, value)| [name.into(), value]);

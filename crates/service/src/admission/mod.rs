@@ -140,6 +140,11 @@ impl Admission {
         self.counts.add(lane, Fate::Failed);
     }
 
+    /// Counts a launch whose circuit no visitor used.
+    pub(crate) fn count_abandoned(&self, lane: Lane) {
+        self.counts.add(lane, Fate::Abandoned);
+    }
+
     /// Takes the requests that came through `gate`. It never waits, and checks at most one.
     pub(crate) fn submit(self: &Arc<Self>, gate: &Arc<Gate>, bodies: Vec<Vec<u8>>) {
         let (now, rng) = (self.clock.now(), &mut rand::rng());

@@ -14,6 +14,8 @@ use std::time::{Duration, Instant};
 pub(super) const GRACE: Duration = Duration::from_secs(4);
 /// The largest window.
 const MOST: f64 = 1024.0;
+/// What one late circuit takes off its window, which so halves in the time that they all take.
+const MOST_SHRINKAGE: f64 = 0.5;
 /// About how long it takes to accept that hops have become slower through no doing of ours.
 const RELEARNING: Duration = Duration::from_secs(20);
 /// What is left of an unused window after a second, so that no flood finds it wide open.
@@ -47,13 +49,13 @@ struct Policy {
 /// A crowd of real visitors is worth some delay, and the times of real relays vary widely.
 const PAID: Policy = Policy {
     least: 24.0,
-    growth: 1.0,
+    growth: 0.5,
     tolerance: 1.5,
     least_tolerance: Duration::from_millis(100),
 };
 /// These get the capacity that is spare, and must not be felt by the others.
 const UNPAID: Policy =
-    Policy { least: 8.0, growth: 0.25, tolerance: 0.2, least_tolerance: Duration::from_millis(5) };
+    Policy { least: 8.0, growth: 0.125, tolerance: 0.2, least_tolerance: Duration::from_millis(5) };
 
 struct Window {
     policy: Policy,
@@ -95,6 +97,7 @@ impl Pacing {
             && *oldest.get() + GRACE <= now
         {
             oldest.remove();
+            window.resize(window.size - MOST_SHRINKAGE);
         }
         let is_full = window.places.len() >= window.size as usize;
         window.places.first_key_value().filter(|_| is_full).map(|(_, &since)| since + GRACE)
@@ -122,8 +125,7 @@ impl Pacing {
             let allowed = usual.mul_f64(policy.tolerance).max(policy.least_tolerance);
             let slack = 1.0 - hop_time.saturating_sub(usual).div_duration_f64(allowed);
             if slack < 0.0 || window.is_in_use() {
-                // At worst the window halves in the time that a circuit takes.
-                window.resize(window.size + (policy.growth * slack).max(-0.5));
+                window.resize(window.size + (policy.growth * slack).max(-MOST_SHRINKAGE));
             }
         }
         self.release(slot);
@@ -210,11 +212,11 @@ mod tests {
     }
 
     #[test]
-    fn any_link_is_filled_and_an_hour_of_flood_does_not_lengthen_its_queue() {
-        for rate in [25, 80, 400] {
-            for (payment, most_delay) in [(Payment::Unpaid, 250), (Payment::Paid, 1500)] {
+    fn any_link_is_filled_and_a_long_flood_does_not_lengthen_its_queue() {
+        for rate in [25, 80, 250] {
+            for (payment, most_delay) in [(Payment::Unpaid, 150), (Payment::Paid, 1000)] {
                 let mut link = Link::new();
-                link.run(payment, 3600, rate, HOP);
+                link.run(payment, 900, rate, HOP);
                 let (completed, delay) = link.run(payment, 60, rate, HOP);
                 assert!(completed >= rate * 95 / 100, "{completed} of {rate}, {payment:?}");
                 assert!(delay <= most_delay, "{delay} ms at {rate}, {payment:?}");

@@ -74,6 +74,8 @@ pub(super) struct Queue<T> {
     full_at: Instant,
     /// The highest effort that was pushed out of the work lane since the last review.
     pushed_out: Option<u32>,
+    /// The work lane's arrivals since the last review, by effort.
+    arrivals: BTreeMap<u32, u32>,
     /// For each lane, the requests that were dropped and have not been counted yet.
     dropped: [u64; 2],
 }
@@ -91,6 +93,7 @@ impl<T> Queue<T> {
             pacing: Pacing::new(),
             full_at: now,
             pushed_out: None,
+            arrivals: BTreeMap::new(),
             dropped: [0; 2],
         }
     }
@@ -98,6 +101,9 @@ impl<T> Queue<T> {
     /// Adds a request. A full lane loses the oldest of its lowest effort, and nothing better.
     /// Returns whether it is the first in its lane: no other can end a [`Step::Wait`].
     pub(super) fn push(&mut self, lane: Lane, effort: u32, request: T, now: Instant) -> bool {
+        if lane == Lane::Work {
+            *self.arrivals.entry(effort).or_default() += 1;
+        }
         self.serial += 1;
         let waiting = &mut self.lanes[lane as usize];
         waiting.insert((Reverse(effort), self.serial), Waiting { since: now, request });
@@ -202,7 +208,20 @@ impl<T> Queue<T> {
         work.extend(late.into_iter().map(|((_, serial), it)| ((Reverse(LATE_EFFORT), serial), it)));
 
         let overdue = work.iter().find(|(_, it)| it.since + OVERDUE <= now && !is_late(it));
-        overdue.map(|((effort, _), _)| effort.0).max(self.pushed_out.take())
+        let overdue = overdue.map(|((effort, _), _)| effort.0);
+        overdue.max(self.pushed_out.take()).max(self.take_surplus())
+    }
+
+    /// The best of the last second's arrivals that is beyond the rate. The burst may still have served
+    /// it, so this warns before anyone has to wait.
+    fn take_surplus(&mut self) -> Option<u32> {
+        let arrivals = std::mem::take(&mut self.arrivals);
+        let rate = self.rate.map(|rate| rate.per_second).filter(|&rate| rate > 0)?;
+        let mut total = 0;
+        arrivals.into_iter().rev().find_map(|(effort, count)| {
+            total += count;
+            (total > rate).then_some(effort)
+        })
     }
 
     /// For each lane, the requests that were dropped since the last call.

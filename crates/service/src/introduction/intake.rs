@@ -276,6 +276,7 @@ mod tests {
         for _ in 0..15 {
             scene.overflow_twice(0, 3000, 100_000);
         }
-        assert!(scene.intake.limit() >= Some(750), "{:?}", scene.intake.limit());
+        let total = scene.intake.pressed_total(scene.now);
+        assert!(total >= Some(2000), "{total:?}");
     }
 }

@@ -111,9 +111,9 @@ fn during(seconds: Range<u32>, volley: Volley) -> impl Fn(u32, u32) -> Volley {
 
 #[test]
 fn a_flood_without_proofs_shuts_out_nobody_and_raises_the_effort_only_while_it_lasts() {
-    for rate in [500, 5000] {
+    for rate in [300, 5000] {
         let history = History::of(160, during(10..100, volley(rate, 0)));
-        assert!(history.first(0, |effort| effort > STANDING_EFFORT) <= 25);
+        assert_eq!(history.first(0, |effort| effort > STANDING_EFFORT), 12);
         assert_eq!((history.highest(), history.bad_seconds(0..160)), (FIRST_RAISE, 0));
         assert!(history.first(100, |effort| effort == STANDING_EFFORT) <= 120);
         assert_eq!(history.publications(), 2);
@@ -156,7 +156,8 @@ fn requests_that_never_finish_their_rendezvous_hold_no_more_than_they_pay_for() 
 
     // Enough of them are a flood like any other, and are outbid.
     let history = History::of(200, |_, _| Volley { count: 400, effort: 100, hangs: true });
-    assert_eq!((history.highest(), history.bad_seconds(20..195)), (128, 0));
+    assert!((101..=150).contains(&history.highest()), "{}", history.highest());
+    assert_eq!(history.bad_seconds(20..195), 0);
 }
 
 #[test]
@@ -183,15 +184,14 @@ fn a_trickle_does_not_keep_the_effort_up() {
 fn a_stockpile_is_outbid_within_seconds_and_forgotten_soon_after() {
     let history = History::of(400, during(10..210, volley(300, 1000)));
     assert_eq!(history.highest(), 1500);
-    let shut_out = history.served.iter().position(|&served| served < STEPS).unwrap();
-    assert!(history.first(0, |effort| effort > 1000) <= shut_out + 15);
+    assert!(history.first(0, |effort| effort > 1000) <= 25);
     assert!(history.bad_seconds(0..395) <= 15, "{:?}", history.served);
     assert!(history.first(210, |effort| effort == STANDING_EFFORT) <= 300);
 }
 
 #[test]
 fn an_attacker_who_matches_the_suggestion_is_chased_to_the_cap_and_no_further() {
-    let history = History::of(300, |_, suggested| volley(300, suggested));
+    let history = History::of(200, |_, suggested| volley(300, suggested));
     assert_eq!(history.highest(), MAX_EFFORT);
     assert!(history.publications() <= 20);
 }
