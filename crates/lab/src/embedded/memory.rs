@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::io::{self, ErrorKind};
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
 
@@ -18,6 +18,8 @@ use tokio::time::{Instant, sleep_until};
 const BUFFER: usize = 8 * 1024;
 /// Beyond this many writes in transit, the sender feels back-pressure.
 const IN_TRANSIT: usize = 64;
+/// Where hosts have their backends.
+const LOCAL_SERVERS: Ipv4Addr = Ipv4Addr::LOCALHOST;
 
 /// How a host is connected.
 #[derive(Clone, Copy, Debug, Default)]
@@ -42,6 +44,8 @@ struct State {
     connections: HashMap<(IpAddr, IpAddr), JoinSet<()>>,
     /// Counts how often each host was switched off. A host's sockets work for one count.
     lives: HashMap<IpAddr, u32>,
+    /// The bottlenecks, upwards and downwards, that all connections from a host share.
+    shared_links: HashMap<IpAddr, [Option<Arc<Throttle>>; 2]>,
 }
 
 #[derive(Debug)]
@@ -67,6 +71,12 @@ impl Memory {
         }
     }
 
+    /// Makes the connections that the host dials from now on share these bottlenecks, upwards and
+    /// downwards, in place of its wire's rate. Its local servers are not behind them.
+    pub fn share_link(&self, address: IpAddr, bottlenecks: [Option<Arc<Throttle>>; 2]) {
+        lock(&self.state).shared_links.insert(address, bottlenecks);
+    }
+
     /// Cuts the host's connections and listeners, for good. [`Self::host`] can make it anew.
     pub fn switch_off(&self, address: IpAddr) {
         let mut state = lock(&self.state);
@@ -88,11 +98,15 @@ impl Transport for Sockets {
             return ready(Err(ErrorKind::ConnectionRefused.into())).boxed();
         }
         let ((from_near, to_near), (from_far, to_far)) = (split(near_wire), split(far_wire));
+        let shared =
+            state.shared_links.get(&self.address).filter(|_| address.ip() != LOCAL_SERVERS);
+        let [up, down] = shared.cloned().unwrap_or_default();
         let tasks = state.connections.entry((self.address, address.ip())).or_default();
         while tasks.try_join_next().is_some() {}
         let Wire { delay, rate } = self.wire;
-        for (from, to) in [(from_near, to_far), (from_far, to_near)] {
-            tasks.spawn(carry(from, to, rate, move || delay, || ready(())));
+        for (from, to, shared) in [(from_near, to_far, up), (from_far, to_near, down)] {
+            let throttle = shared.or(rate.map(bottleneck));
+            tasks.spawn(carry_through(from, to, throttle, move || delay, || ready(())));
         }
         ready(Ok(Box::new(near) as Connection)).boxed()
     }
@@ -114,14 +128,27 @@ impl Transport for Sockets {
 
 /// One direction of a connection. Bytes stay in order, and when they are due they wait for `clear`.
 pub(crate) async fn carry<F: Future>(
-    mut from: impl AsyncRead + Unpin,
-    mut to: impl AsyncWrite + Unpin,
+    from: impl AsyncRead + Unpin,
+    to: impl AsyncWrite + Unpin,
     rate: Option<u64>,
     latency: impl Fn() -> Duration,
     clear: impl Fn() -> F,
 ) {
+    carry_through(from, to, rate.map(bottleneck), latency, clear).await;
+}
+
+fn bottleneck(rate: u64) -> Arc<Throttle> {
+    Arc::new(Throttle::new(Bandwidth { rate, burst: 0 }))
+}
+
+async fn carry_through<F: Future>(
+    mut from: impl AsyncRead + Unpin,
+    mut to: impl AsyncWrite + Unpin,
+    throttle: Option<Arc<Throttle>>,
+    latency: impl Fn() -> Duration,
+    clear: impl Fn() -> F,
+) {
     let (depart, mut arrive) = mpsc::channel(IN_TRANSIT);
-    let throttle = rate.map(|rate| Throttle::new(Bandwidth { rate, burst: 0 }));
     let send = async move {
         let mut buffer = vec![0; BUFFER];
         while let Ok(len @ 1..) = from.read(&mut buffer).await {

@@ -5,6 +5,7 @@
 mod attacks;
 mod bootstrap;
 mod capped;
+mod floods;
 mod impostor;
 mod issuing;
 mod latency;
