@@ -15,8 +15,8 @@ use super::{Class, Experiment, Kind, Outcome, Progress, join, visits};
 
 const SAMPLE_INTERVAL: Duration = Duration::from_millis(250);
 const PROGRESS_INTERVAL: Duration = Duration::from_secs(5);
-/// Visits after a stall begin over at least this long, which shows when service comes back.
-const SHORTEST_SPAN_AFTER_STALL: Duration = Duration::from_secs(60);
+/// TCP backs off during a stall, so the visits after it are spread over as long again, up to this.
+const LONGEST_RECOVERY: Duration = Duration::from_secs(60);
 
 /// A flood that is under way.
 struct Run<'a> {
@@ -133,7 +133,7 @@ impl Run<'_> {
         thread::sleep(length);
         link.resume()?;
         (self.progress)("The service's link is back");
-        let span = self.experiment.span().max(SHORTEST_SPAN_AFTER_STALL);
+        let span = self.experiment.span().max(length.min(LONGEST_RECOVERY));
         Ok(Stall { at, length, visits: self.visit(Phase::AfterStall, span)? })
     }
 

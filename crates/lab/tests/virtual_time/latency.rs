@@ -11,7 +11,7 @@ use tearless_lab::report::{Section, Series, Statistic};
 const LINK: Duration = Duration::from_millis(25);
 
 fn setup(samples: usize) -> Setup {
-    Setup { samples, ..Setup::in_virtual_time() }
+    Setup { samples, public_rules: true, ..Setup::in_virtual_time() }
 }
 
 fn run<const N: usize>(setup: &Setup, experiments: [Experiment; N]) -> [Section; N] {

@@ -8,7 +8,8 @@ use std::process::{Child, Command, Output, Stdio};
 use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, Signal, kill_process};
-use tearless_lab::{Daemon, Endpoint, Scratch, public_rules};
+use tearless_dir::Purpose;
+use tearless_lab::{Daemon, Endpoint, Network, Plan, Scratch, StockTor, Visitor, public_rules};
 
 use crate::harness::Implementation::{Ours, Stock};
 use crate::harness::{PATIENCE, TEARLESS, eventually};
@@ -136,6 +137,34 @@ fn under_the_public_rules_tor_and_ours_each_dial_from_the_address_that_they_are_
         let sockets = fs::read_to_string("/proc/net/tcp").unwrap();
         assert!((0..8).any(|node| sockets.contains(&link_to(node))), "{implementation:?}");
     }
+}
+
+#[test]
+fn stock_guards_take_only_the_first_hop_and_ban_only_the_address_with_two_links() {
+    let plan = Plan { relays: 6, public_rules: true, proxied: true, ..Plan::default() };
+    let network = Network::start_with_stock_guards(&StockTor::find().unwrap(), &plan).unwrap();
+    let consensus = network.consensus().unwrap();
+    let homes = Scratch::new().unwrap();
+    let config = |name| network.member_config(homes.path().join(name));
+    let [alone, first] = ["alone", "first"].map(|name| Visitor::start(config(name)).unwrap());
+    let host = config("first").host;
+    let second = Visitor::start(tearless_circuits::Config { host, ..config("second") }).unwrap();
+
+    let build = || alone.block_on(alone.network().circuit(Purpose::Rendezvous)).unwrap();
+    for circuit in std::iter::repeat_with(build).take(20) {
+        let path = circuit.path();
+        let names = path.iter().map(|hop| consensus.nickname(&hop.identity().rsa).unwrap());
+        assert_eq!(Vec::from_iter(names.map(|name| &name[..5])), ["guard", "relay", "relay"]);
+    }
+
+    let guard = build().path()[0].clone();
+    let is_served = |visitor: &Visitor| {
+        visitor.block_on(visitor.network().circuit_through(vec![guard.clone()])).is_ok()
+    };
+    assert!(is_served(&second));
+    assert!((0..1000).any(|_| !is_served(&first)), "two links from one address were not banned");
+    assert!(!is_served(&second));
+    assert!((0..100).all(|_| is_served(&alone)));
 }
 
 #[test]

@@ -43,8 +43,9 @@ fn the_papers_experiments_run_on_sockets_and_are_reported_every_way() {
 #[test]
 fn a_run_against_tor_has_both_sides_of_each_row() {
     let arguments = "lab latency --against tor --rows bootstrap,start,connection,stall --relays 6 \
-                     --samples 1 --delay-ms 1 --stall 2 --warm-up 1 --patience 150";
+                     --samples 1 --delay-ms 1 --stall 2 --warm-up 1 --patience 150 --public-rules";
     let report = json(&mut tearless(arguments), 0);
+    assert!(report["conditions"].as_str().unwrap().contains("public rules"));
     let names = [
         "Client bootstrap",
         "Service start to a new client's first reply",
