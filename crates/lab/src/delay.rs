@@ -173,7 +173,8 @@ impl Direction {
         Some(fewest.clamp(1, READ_BYTES))
     }
 
-    /// Reading goes on while earlier bytes wait, so the delay costs no throughput.
+    /// Reading goes on while earlier bytes wait out the delay, which so costs no throughput. It stops
+    /// while the receiver takes none, or the proxy would spare a relay the queue that it punishes.
     async fn forward(
         &self,
         mut from: ReadHalf<'_>,
@@ -181,6 +182,7 @@ impl Direction {
         access_link: &AccessLink,
     ) -> io::Result<()> {
         let (depart, mut arrive) = mpsc::channel::<(Instant, Vec<u8>)>(READS_IN_TRANSIT);
+        let writing = &tokio::sync::Mutex::new(());
         let read = async move {
             let mut buffer = Vec::with_capacity(self.bytes_in(SLICE).unwrap_or(READ_BYTES));
             while let Ok(length @ 1..) = from.read_buf(&mut buffer).await {
@@ -191,6 +193,7 @@ impl Direction {
                     break;
                 }
                 buffer.clear();
+                drop(writing.lock().await);
                 if let Some(sent) = sent {
                     wait_until(sent - SLICE).await;
                 }
@@ -201,6 +204,7 @@ impl Direction {
             while let Some((due, bytes)) = arrive.recv().await {
                 wait_until(due).await;
                 access_link.flowing().await;
+                let _writing = writing.lock().await;
                 to.write_all(&bytes).await?;
             }
             access_link.flowing().await;
@@ -286,6 +290,18 @@ mod tests {
         };
         assert!(time_to_carry(pairs.each_ref().map(|(member, node)| (member, node))) >= 250);
         assert!(time_to_carry(pairs.each_ref().map(|(member, node)| (node, member))) >= 500);
+    }
+
+    #[test]
+    fn a_receiver_that_takes_nothing_soon_stops_the_sender() {
+        let proxied = Proxied::start();
+        let (mut member, _node) = proxied.connect(MEMBER);
+        member.set_write_timeout(Some(Duration::from_millis(500))).unwrap();
+        let is_stopped = (0..1000).any(|_| {
+            thread::sleep(Duration::from_millis(1));
+            member.write_all(&[0; 4096]).is_err()
+        });
+        assert!(is_stopped, "four megabytes were taken");
     }
 
     #[test]

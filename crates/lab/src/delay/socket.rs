@@ -24,6 +24,7 @@ pub(crate) fn bound_to(address: SocketAddrV4) -> io::Result<Socket> {
     // Nagle's algorithm would add a delay of its own.
     socket.set_tcp_nodelay(true)?;
     socket.set_tcp_mss(SEGMENT_BYTES)?;
+    socket.set_send_buffer_size(4 * SMALL_BUFFER)?;
     socket.bind(&address.into())?;
     Ok(socket)
 }
