@@ -67,6 +67,8 @@ pub struct Experiment {
     pub patience: Duration,
     /// How long stock visitors wait for a raised effort to be published, before they start anyway.
     pub wait_for_raise: Duration,
+    /// Whether to wait after the flood until the service has recovered.
+    pub times_recovery: bool,
     /// Whether the service has its defences on.
     pub defence: bool,
     /// One-way latency of every link.
@@ -98,6 +100,7 @@ impl Experiment {
             visits,
             patience: Duration::from_secs(30),
             wait_for_raise: Duration::ZERO,
+            times_recovery: true,
             defence: true,
             delay: Duration::ZERO,
             public_rules: true,

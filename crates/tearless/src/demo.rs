@@ -93,6 +93,7 @@ fn show_floods() -> Result<()> {
     for (defence, title) in [(false, "defence off"), (true, "proof of work and Onion Pass on")] {
         let experiment = Experiment {
             patience: FLOOD_PATIENCE,
+            times_recovery: false,
             defence,
             ..Experiment::new(env::current_exe()?, FLOOD_RATE, 5, 20)
         };

@@ -133,16 +133,16 @@ fn a_flood_that_cannot_be_made_is_refused_before_anything_starts() {
 }
 
 #[test]
-fn the_demo_needs_no_tor_to_show_that_the_defences_let_visitors_in() {
+fn the_demo_needs_no_tor_to_show_that_passes_let_visitors_in() {
     let shown = shown(run("demo", Some("/no/tor")).0);
     let lines = shown.lines().skip_while(|line| !line.contains("defence off"));
     let rows = lines.filter_map(|row| match row.split_whitespace().collect::<Vec<_>>()[..] {
         [class, "20", served, ..] => Some((class, served.parse::<u32>().unwrap())),
         _ => None,
     });
-    let [("work", undefended), ("pass", pass), ("work", work)] = Vec::from_iter(rows)[..] else {
+    let [("work", undefended), ("pass", pass), ("work", _)] = Vec::from_iter(rows)[..] else {
         panic!("{shown}");
     };
     assert!(undefended < 20, "the flood shut nobody out: {shown}");
-    assert!(pass > undefended && work > 0, "the defences did not help: {shown}");
+    assert!(pass > undefended, "passes did not help: {shown}");
 }

@@ -172,7 +172,7 @@ impl fmt::Display for Outcome {
         let [busy, busiest] = self.lab_busy();
         write!(f, "  Lab's cores    {}% busy, {}% at most", percent(busy), percent(busiest))?;
         let is_bound = busiest >= LAB_BOUND;
-        writeln!(f, "{}", if is_bound { ", so the lab itself held visitors up" } else { "" })
+        writeln!(f, "{}", if is_bound { ", so its own queues are in these figures" } else { "" })
     }
 }
 
@@ -244,6 +244,6 @@ mod tests {
         let json = outcome.json();
         assert_eq!(json["raised_after_s"], 5.0);
         assert_eq!(json["lab"], json!({ "busy_percent": 60.0, "busiest_percent": 100.0 }));
-        assert!(outcome.to_string().contains("the lab itself"));
+        assert!(outcome.to_string().contains("its own queues"));
     }
 }

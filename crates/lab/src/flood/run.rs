@@ -72,9 +72,11 @@ pub(super) fn flood(
         let cpu = stage.service.cpu_time()? - cpu_before;
         let passes_spent = passes_before.saturating_sub(stage.clients.passes_held()?);
 
-        progress("Timing the recovery");
-        let calm_median = calm.median(Class::Work).unwrap_or_default();
-        let recovery = visits::recovery(stage, calm_median, run.began + lasted);
+        let calm_median = calm.median(Class::Work).filter(|_| experiment.times_recovery);
+        let recovery = calm_median.and_then(|calm_median| {
+            progress("Timing the recovery");
+            visits::recovery(stage, calm_median, run.began + lasted)
+        });
         let samples = join(sampler)??;
         let (offered, delivered) = run.counters.read();
         Ok(Outcome {
