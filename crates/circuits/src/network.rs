@@ -5,6 +5,7 @@ mod build;
 mod entry;
 mod link_record;
 mod refusals;
+mod turns;
 pub(crate) mod upsets;
 
 use std::path::PathBuf;
@@ -24,7 +25,7 @@ use tearless_dir::{
 };
 use tearless_host::{Backoff, Bandwidth, Host, Meter, Throttle, Traffic, lock, off_reactor};
 use tearless_proto::link::PaddingLevel;
-use tokio::sync::{Notify, Semaphore, broadcast, watch};
+use tokio::sync::{Notify, broadcast, watch};
 use tokio::task::{JoinError, JoinSet};
 use tokio::time::{sleep, timeout};
 
@@ -37,8 +38,6 @@ pub(crate) use build::MAX_PATHS;
 use link_record::LinkRecord;
 
 const RETRY: (Duration, Duration) = (Duration::from_millis(20), Duration::from_secs(2));
-/// As in tor. A page full of addresses must not be able to have us draw any number of paths at once.
-const MAX_CLIENT_BUILDS: usize = 32;
 /// The least time between two writes of the guard file.
 const SAVE_INTERVAL: Duration = Duration::from_secs(10);
 
@@ -116,7 +115,7 @@ struct Inner {
     entry: entry::Entry,
     refusals: Mutex<refusals::Refusals>,
     allowance: allowance::Allowance,
-    client_builds: Semaphore,
+    turns: turns::Turns,
     round_trips: Mutex<RoundTrips>,
     journal: Journal,
     upsets: upsets::Announcer,
@@ -151,7 +150,7 @@ impl Network {
             entry: Default::default(),
             refusals: Mutex::default(),
             allowance: Default::default(),
-            client_builds: Semaphore::new(MAX_CLIENT_BUILDS),
+            turns: Default::default(),
             round_trips: Mutex::default(),
             journal,
             upsets: Default::default(),

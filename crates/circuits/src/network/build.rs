@@ -52,8 +52,7 @@ impl Network {
         may_take_spare: bool,
         before_last_hop: impl FnOnce(),
     ) -> Result<Circuit, Error> {
-        let _turn =
-            if role.is_a_clients() { self.0.client_builds.acquire().await.ok() } else { None };
+        let _turn = self.0.turns.take(role).await;
         let view = self.view().await;
         let spare = if may_take_spare { self.spare_for(role, purpose)? } else { None };
         let circuit = match spare {
