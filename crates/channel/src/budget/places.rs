@@ -18,8 +18,9 @@ use std::time::{Duration, Instant};
 use tearless_host::{lock, now};
 use tokio::sync::{Notify, oneshot};
 
-/// More places than a browser needs on one circuit.
-const MANY: usize = 32;
+/// A browser opens six connections to a site. The lower this is, the more circuits a visitor needs
+/// before its busy streams outlast the idle ones of others.
+const MANY: usize = 8;
 const IDLE: Duration = Duration::from_secs(10);
 /// How many holders are compared for one eviction, so that its cost does not grow with their number.
 const CANDIDATES: usize = 256;
@@ -229,6 +230,15 @@ mod tests {
         let rival = enter_all(&places, [4; CAPACITY]).await;
         assert_eq!(staying(&greedy) + staying(&rival), CAPACITY - 7);
         assert!(staying(&greedy).abs_diff(staying(&rival)) <= 1);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_hundred_busy_circuits_take_from_each_other_and_not_from_a_sleeper() {
+        let places = Places::default();
+        let sleeper = enter_all(&places, [0]).await;
+        sleep(3600 * SECOND).await;
+        let crowd = enter_all(&places, (1..=100).flat_map(|circuit| [circuit; 32])).await;
+        assert_eq!([staying(&sleeper), staying(&crowd)], [1, CAPACITY - 1]);
     }
 
     #[tokio::test(start_paused = true)]
