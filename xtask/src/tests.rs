@@ -25,7 +25,12 @@ const VISIT: &str = "transfers::a_first_visit";
 const LONGEST_TEST: &str = "rotation::our_service_is_reachable_across";
 /// The tests that are marked `#[ignore]` for their length. All others so marked need the reference
 /// data, and run when that is there.
-const EXHAUSTIVE_TESTS: [&str; 2] = ["a_million_challenges_agree", "thousands_of_solves_agree"];
+const EXHAUSTIVE_TESTS: [&str; 4] = [
+    "a_million_challenges_agree",
+    "thousands_of_solves_agree",
+    "four_hundred_services",
+    "a_second_daemon_with_a_copy",
+];
 
 /// One `cargo test`.
 #[derive(Default)]

@@ -3,6 +3,7 @@
 #![allow(clippy::unwrap_used, reason = "a failure anywhere here is a failed test")]
 
 mod attacks;
+mod auditing;
 mod bootstrap;
 mod capped;
 mod floods;
@@ -20,5 +21,6 @@ mod simulation;
 mod socks;
 mod strict;
 mod upgrade;
+mod visits;
 mod week;
 mod world;

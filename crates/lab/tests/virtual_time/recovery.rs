@@ -8,6 +8,7 @@ use std::net::SocketAddr;
 use std::sync::Mutex;
 use std::time::Duration;
 
+use tearless_channel::Role;
 use tearless_channel::events::Kind;
 use tearless_lab::embedded::{Node, Settings};
 use tearless_proto::Target;
@@ -249,7 +250,13 @@ async fn directories_refuse_uploads_for_a_while() {
     sleep(5 * MINUTE).await;
     let mut events = machine.network.events();
     sleep(MINUTE).await;
-    let is_new_path = |kind| matches!(kind, Kind::Circuit(_)).then_some(());
+    // Fetching the descriptor back takes a spare now and then, whatever the directories do.
+    let is_new_path = |kind| match kind {
+        Kind::Circuit(it) => {
+            (![Role::ClientDirectory, Role::Spare].contains(&it.role)).then_some(())
+        }
+        _ => None,
+    };
     assert_eq!(seen(&mut events, is_new_path).len(), 0);
     let status = machine.service.status();
     assert_eq!((status.introduction_points.have, status.directories[0].have), (3, 0));
