@@ -18,7 +18,7 @@ const TEST_THREADS: &str = "48";
 /// The test programs that run in real time, or compare us with other libraries.
 const SLOW_TARGETS: [&str; 4] = ["interop", "flood", "against_arti", "against_equix"];
 /// Parts of the names of the tests in other programs that take too much CPU time to be quick.
-const SLOW_TESTS: [&str; 2] = ["week::", "simulation::"];
+const SLOW_TESTS: [&str; 4] = ["floods::", "recovery::", "simulation::", "week::"];
 /// The one test in `interop` that is quick.
 const VISIT: &str = "transfers::a_first_visit";
 /// It waits seven minutes for a time period to end, so it runs beside all the others.
