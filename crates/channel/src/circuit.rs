@@ -207,6 +207,11 @@ impl Circuit {
         Ok(bodies)
     }
 
+    /// How many more were dropped since the last call, because too many were waiting.
+    pub fn take_shed_introductions(&self) -> u32 {
+        lock(&self.0.shared.state).circuit.take_shed_introductions()
+    }
+
     /// As a client, sends the parts of a request for passes, and lets the service reply.
     pub fn request_passes(&self, bodies: Vec<Vec<u8>>) -> Result<(), Error> {
         self.act(|circuit| {

@@ -114,6 +114,12 @@ pub(crate) struct Health {
 
 pub(crate) type Holding = Arc<Mutex<Vec<[u8; 32]>>>;
 
+/// How many of `directories` hold a descriptor with one of `points`.
+pub(crate) fn holding_any(directories: &[Holding], points: &[[u8; 32]]) -> Count {
+    let holds_one = |held: &&Holding| lock(held).iter().any(|point| points.contains(point));
+    Count { have: directories.iter().filter(holds_one).count(), want: directories.len() }
+}
+
 impl Health {
     pub(crate) fn go_down(&self) {
         lock(&self.points_up).clear();
@@ -122,9 +128,7 @@ impl Health {
 
     /// How many of one period's `directories` can lead a visitor to us.
     pub(crate) fn useful(&self, directories: &[Holding]) -> Count {
-        let up = lock(&self.points_up);
-        let is_useful = |held: &&Holding| lock(held).iter().any(|point| up.contains(point));
-        Count { have: directories.iter().filter(is_useful).count(), want: directories.len() }
+        holding_any(directories, &lock(&self.points_up))
     }
 
     pub(crate) fn status(&self, setup: &Setup, defences: &Defences) -> Status {

@@ -24,6 +24,7 @@ struct Counts {
     dropped: u64,
     launched: u64,
     failed: u64,
+    abandoned: u64,
 }
 
 /// A service's counts whenever they have lately changed, after the last that is older than that.
@@ -55,6 +56,7 @@ impl Counts {
             dropped: self.dropped.checked_sub(earlier.dropped)?,
             launched: self.launched.checked_sub(earlier.launched)?,
             failed: self.failed.checked_sub(earlier.failed)?,
+            abandoned: self.abandoned.checked_sub(earlier.abandoned)?,
         })
     }
 }
@@ -67,6 +69,7 @@ pub(super) fn findings(service: &ServiceReport, history: &History) -> Vec<Findin
         dropped: count("dropped"),
         launched: count("launched"),
         failed: count("failed"),
+        abandoned: count("abandoned"),
     });
     let mut findings = Vec::new();
     let mut degraded = |cause, text: String| findings.push((State::Degraded, cause, text));
@@ -92,7 +95,11 @@ pub(super) fn findings(service: &ServiceReport, history: &History) -> Vec<Findin
             "it is short of sockets or memory, and evicts or refuses streams".into(),
         );
     }
-    if recent.failed >= MANY_FAILURES && 2 * recent.failed >= recent.launched {
+    let is_most = |count: u64| count >= MANY_FAILURES && 2 * count >= recent.launched;
+    if is_most(recent.abandoned) {
+        degraded(Cause::Load, "most of its circuits find nobody at the rendezvous point".into());
+    }
+    if is_most(recent.failed) {
         degraded(Cause::Network, "most of its circuits fail to reach the rendezvous point".into());
     }
     findings
@@ -110,9 +117,12 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn each_kind_of_loss_is_remembered_for_a_while() {
-        for (loss, cause) in
-            [("shed", Cause::Load), ("dropped", Cause::Load), ("failed", Cause::Network)]
-        {
+        for (loss, cause) in [
+            ("shed", Cause::Load),
+            ("dropped", Cause::Load),
+            ("abandoned", Cause::Load),
+            ("failed", Cause::Network),
+        ] {
             let history = History::default();
             let after = |count| causes(&history, &[(loss, count)]);
             assert_eq!([after(0), after(9), after(9)], [vec![], vec![cause], vec![cause]]);

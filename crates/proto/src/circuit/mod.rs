@@ -123,6 +123,8 @@ pub struct Circuit {
     reply: Option<Command>,
     has_met: bool,
     takes_introductions: bool,
+    /// The introductions that found the queue full, and have not been counted yet.
+    shed_introductions: u32,
     takes_tokens: Option<Command>,
     tokens: VecDeque<Vec<u8>>,
     edge: Edge,
@@ -142,11 +144,17 @@ impl Circuit {
             reply: None,
             has_met: false,
             takes_introductions: false,
+            shed_introductions: 0,
             takes_tokens: None,
             tokens: VecDeque::new(),
             queue: VecDeque::new(),
             events: VecDeque::new(),
         }
+    }
+
+    /// How many INTRODUCE2 messages were dropped since the last call, because too many were waiting.
+    pub fn take_shed_introductions(&mut self) -> u32 {
+        std::mem::take(&mut self.shed_introductions)
     }
 
     /// Starts the handshake with the first hop, and returns the cell to send to it.
@@ -356,6 +364,8 @@ impl Circuit {
                 // Nothing slows a flood of these, and it must not cost us the circuit.
                 if self.events.len() < MAX_QUEUED_INTRODUCTIONS {
                     self.events.push_back(Event::Message(command, body.to_vec()));
+                } else {
+                    self.shed_introductions = self.shed_introductions.saturating_add(1);
                 }
             }
             _ if self.takes_tokens == Some(command) => {

@@ -135,6 +135,11 @@ impl Admission {
         Requests { pass: tally.lane(Lane::Pass), work: tally.lane(Lane::Work) }
     }
 
+    /// Counts requests that were dropped before they got here. Nobody has seen whether they had passes.
+    pub(crate) fn count_shed(&self, count: u32) {
+        self.counts.add_many(Lane::Work, Fate::Shed, count.into());
+    }
+
     /// Counts a launch whose circuit did not reach the rendezvous point.
     pub(crate) fn count_failure(&self, lane: Lane) {
         self.counts.add(lane, Fate::Failed);

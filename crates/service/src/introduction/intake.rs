@@ -11,8 +11,8 @@
 use std::collections::{HashMap, VecDeque};
 use std::time::{Duration, Instant};
 
-/// One overflow may come of a stall. A second at the same point within this time shows a narrow
-/// link. The link's speed is the best that it has shown within the same time.
+/// One overflow may come of a stall, and one point may be hostile. Two points that each overflow twice
+/// within this time show a narrow link. Its speed is the best that it has shown within the same time.
 const MEMORY: Duration = Duration::from_secs(120);
 /// The share of the link that requests may take. Visitors' circuits need the rest.
 const SHARE: f64 = 0.7;
@@ -22,7 +22,7 @@ const LEAST_FLOOD: f64 = 100.0;
 const LEAST_LIMIT: u32 = 25;
 /// The points of a service whose link is the limit. A stock client tries each once.
 const MOST_POINTS: usize = 12;
-/// A hostile point can fake overflows, so each may lower the limit only once in this time.
+/// Hostile points can fake overflows, so each may help to lower the limit only once in this time.
 const BETWEEN_VOTES: Duration = Duration::from_secs(10 * 60);
 /// Points refill their buckets at whole seconds, so rates are measured over whole seconds too. It is
 /// also the time that the points get to take up a new limit.
@@ -37,6 +37,9 @@ const LIMITING: Duration = Duration::from_secs(30);
 /// How long the limit stays after that. Lifting it sooner would let a flood that comes and goes
 /// make us draw paths for new points again and again.
 const LINGER: Duration = Duration::from_secs(10 * 60);
+/// How long overflows justify a limit. A flood that pauses at each trial could otherwise keep a
+/// mistaken one in place for ever.
+const LIFETIME: Duration = Duration::from_secs(30 * 60);
 
 /// An introduction point's authentication key.
 type PointId = [u8; 32];
@@ -44,7 +47,9 @@ type PointId = [u8; 32];
 pub(super) struct Intake {
     /// The requests through all points in each recent second that had any.
     seconds: VecDeque<(Instant, u32)>,
-    overflows: HashMap<PointId, Instant>,
+    /// When each point last overflowed, and whether that was a repetition.
+    overflows: HashMap<PointId, (Instant, bool)>,
+    /// When each point last helped to lower the limit.
     votes: HashMap<PointId, Instant>,
     limit: Option<Limit>,
 }
@@ -62,6 +67,7 @@ struct Limit {
     hold: Duration,
     raise_at: Instant,
     last_pressed: Instant,
+    expires: Instant,
 }
 
 impl Intake {
@@ -113,15 +119,21 @@ impl Intake {
         points: std::ops::RangeInclusive<usize>,
         now: Instant,
     ) {
-        self.overflows.retain(|_, at| now < *at + MEMORY);
+        self.overflows.retain(|_, (at, _)| now < *at + MEMORY);
         self.votes.retain(|_, at| now < *at + BETWEEN_VOTES);
-        let is_repeated = self.overflows.insert(point, now).is_some();
         let is_settling = self.limit.as_ref().is_some_and(|limit| limit.measured.is_none());
-        let speed = self.best_rate(now);
-        if !is_repeated || is_settling || speed < LEAST_FLOOD || self.votes.contains_key(&point) {
+        if is_settling || self.votes.contains_key(&point) {
             return;
         }
-        self.votes.insert(point, now);
+        let is_repeated = self.overflows.contains_key(&point);
+        self.overflows.insert(point, (now, is_repeated));
+        let repeated = self.overflows.iter().filter(|(_, (_, is_repeated))| *is_repeated);
+        let voters: Vec<_> = repeated.map(|(point, _)| (*point, now)).collect();
+        let speed = self.best_rate(now);
+        if voters.len() < (*points.start()).clamp(1, 2) || speed < LEAST_FLOOD {
+            return;
+        }
+        self.votes.extend(voters);
         self.overflows.clear();
 
         let total = (SHARE * speed) as u32;
@@ -139,6 +151,7 @@ impl Intake {
             hold: HOLD.0,
             raise_at: now + HOLD.0,
             last_pressed: now,
+            expires: now + LIFETIME,
         });
     }
 
@@ -153,6 +166,7 @@ impl Intake {
     /// Raises a limit that the link drains, takes back one that it does not, and lifts one that is
     /// no longer needed.
     pub(super) fn review(&mut self, now: Instant) {
+        self.limit.take_if(|limit| limit.expires <= now);
         let Some(limit) = self.limit.as_mut().filter(|limit| limit.reviewed + REVIEW <= now) else {
             return;
         };
@@ -221,10 +235,10 @@ mod tests {
             self.intake.note_overflow([point; 32], 3..=20, self.now);
         }
 
-        fn overflow_twice(&mut self, point: u8, flood: u32, link: u32) {
+        fn overflow_twice(&mut self, points: &[u8], flood: u32, link: u32) {
             for _ in 0..2 {
                 self.run(5, flood, link);
-                self.overflow(point);
+                points.iter().for_each(|&point| self.overflow(point));
             }
         }
     }
@@ -237,19 +251,19 @@ mod tests {
         assert_eq!(scene.intake.limit(), None);
 
         let mut scene = Scene::new();
-        scene.overflow_twice(0, 60, 100_000);
+        scene.overflow_twice(&[0, 1], 60, 100_000);
         assert_eq!(scene.intake.limit(), None);
     }
 
     #[test]
     fn a_narrow_link_gets_a_limit_that_it_drains_and_more_points_until_the_flood_is_long_over() {
         let mut scene = Scene::new();
-        scene.overflow_twice(0, 2400, 1200);
+        scene.overflow_twice(&[0, 1], 2400, 1200);
         assert_eq!((scene.intake.limit(), scene.intake.points()), (Some(70), Some(12)));
         assert_eq!(scene.intake.pressed_total(scene.now), Some(840));
 
-        let congested = scene.run(3600, 2400, 1200);
-        assert!(congested <= 3600 / 25, "{congested} seconds");
+        let congested = scene.run(1000, 2400, 1200);
+        assert!(congested <= 1000 / 15, "{congested} seconds");
         assert!(scene.intake.pressed_total(scene.now) >= Some(840));
 
         scene.run(60, 30, 1200);
@@ -264,17 +278,37 @@ mod tests {
     #[test]
     fn a_very_narrow_link_gets_fewer_points() {
         let mut scene = Scene::new();
-        scene.overflow_twice(0, 1000, 240);
+        scene.overflow_twice(&[0, 1], 1000, 240);
         assert_eq!((scene.intake.limit(), scene.intake.points()), (Some(28), Some(6)));
     }
 
     #[test]
-    fn a_hostile_point_that_fakes_overflows_cannot_keep_the_limit_low() {
+    fn one_point_cannot_set_a_limit_however_often_it_fakes_an_overflow() {
         let mut scene = Scene::new();
-        scene.overflow_twice(0, 120, 100_000);
+        (0..20).for_each(|_| scene.overflow_twice(&[0], 3000, 100_000));
+        assert_eq!(scene.intake.limit(), None);
+    }
+
+    #[test]
+    fn a_flood_that_pauses_at_each_trial_cannot_keep_a_limit_for_ever() {
+        let mut scene = Scene::new();
+        scene.overflow_twice(&[0, 1], 120, 100_000);
+        let mut seconds = 0;
+        while let Some(limit) = &scene.intake.limit {
+            assert!(seconds <= LIFETIME.as_secs());
+            scene.run(1, if limit.is_on_trial { 0 } else { 3000 }, 100_000);
+            seconds += 1;
+        }
+        assert_eq!(seconds, LIFETIME.as_secs());
+    }
+
+    #[test]
+    fn two_hostile_points_that_fake_overflows_cannot_keep_the_limit_low_in_a_steady_flood() {
+        let mut scene = Scene::new();
+        scene.overflow_twice(&[0, 1], 120, 100_000);
         assert_eq!(scene.intake.limit(), Some(28));
         for _ in 0..15 {
-            scene.overflow_twice(0, 3000, 100_000);
+            scene.overflow_twice(&[0, 1], 3000, 100_000);
         }
         let total = scene.intake.pressed_total(scene.now);
         assert!(total >= Some(2000), "{total:?}");

@@ -21,6 +21,7 @@ use super::intake::Intake;
 use super::kept::{self, Kept, Terms};
 use super::point::{News, Point};
 use crate::admission::MAX_AGE;
+use crate::status::holding_any;
 use crate::{Running, Setup};
 
 /// Stock clients refuse a descriptor with more.
@@ -29,9 +30,10 @@ const MAX_POINTS: usize = 20;
 const SPARES: usize = 2;
 /// A circuit of four hops, and the request over it.
 const OPENING_HOPS: u32 = 1 + 2 + 3 + 4 + 4;
-/// How long outbid points stay open once a new one is ready, so that those whom they then refuse find
-/// the new descriptor at the directories.
-const HANDOVER: Duration = Duration::from_secs(10);
+/// How long outbid points stay open once most directories list a new one, for the other uploads to end.
+const HANDOVER: Duration = Duration::from_secs(3);
+/// How often they look whether that is so.
+const HANDOVER_CHECK: Duration = Duration::from_secs(1);
 /// Points are replaced for being outbid at most this often, since each new one draws a path.
 const BETWEEN_REPLACEMENTS: Duration = Duration::from_secs(120);
 
@@ -317,7 +319,9 @@ impl<'a> Members<'a> {
     fn replace_outbid(&mut self) -> Option<Instant> {
         let now = Instant::now();
         let suggested = self.service.defences.borrow().pow.map_or(0, |pow| pow.suggested_effort);
-        let outbid = *self.setup.admission.outbid.borrow();
+        // An Onionbalance frontend would go on listing the old points, for up to an hour.
+        let is_instance = !self.setup.config.frontends.is_empty();
+        let outbid = self.setup.admission.outbid.borrow().filter(|_| !is_instance);
         let may_replace = self.next_replacement <= now;
         for member in &mut self.all {
             match member.stage {
@@ -330,7 +334,8 @@ impl<'a> Members<'a> {
                 self.next_replacement = now + BETWEEN_REPLACEMENTS;
             }
         }
-        let has_successor = self.all.iter().any(|it| it.stage == Stage::Listed && it.is_up());
+        let has_successor = self.all.iter().any(|it| it.stage == Stage::Outbid { closes: None })
+            && self.are_listed_points_published();
         for member in &mut self.all {
             match member.stage {
                 Stage::Outbid { closes: None } if has_successor => {
@@ -346,11 +351,20 @@ impl<'a> Members<'a> {
         }
         self.close(|member| matches!(member.stage, Stage::Refusing { until } if until <= now));
         let steps = self.all.iter().filter_map(|member| match member.stage {
-            Stage::Outbid { closes } => closes,
+            Stage::Outbid { closes } => closes.or(Some(now + HANDOVER_CHECK)),
             Stage::Refusing { until } => Some(until),
             _ => None,
         });
         steps.chain(outbid.and(Some(self.next_replacement)).filter(|&at| now < at)).min()
+    }
+
+    /// Whether most directories of each period can lead a visitor to a listed point.
+    fn are_listed_points_published(&self) -> bool {
+        let listed = self.all.iter().filter(|it| it.stage == Stage::Listed && it.is_up());
+        let listed: Vec<_> = listed.map(|member| member.entry.auth_key).collect();
+        let holdings = lock(&self.service.health.holdings);
+        let mut counts = holdings.iter().map(|period| holding_any(period, &listed));
+        !holdings.is_empty() && counts.all(|count| 2 * count.have > count.want)
     }
 
     /// Opens new points for those that are missing or overdue. Returns when the next will be overdue.

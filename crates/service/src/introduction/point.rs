@@ -26,6 +26,11 @@ const MAX_RETRIES: u32 = 3;
 const SURPLUS_REQUESTS: usize = 16_384;
 /// A circuit that is destroyed after this many requests may have overflowed a relay's queue.
 const FLOODED_REQUESTS: usize = 64;
+/// The first and the longest pause after an overflow. A hostile point can fake one, and must not
+/// choose how fast we build circuits. Meanwhile the point refuses visitors, who go to the next.
+const AFTER_OVERFLOW: (Duration, Duration) = (Duration::from_millis(100), Duration::from_secs(10));
+/// A circuit that lasts this long starts those pauses afresh.
+const STEADY: Duration = Duration::from_secs(60);
 /// How often the same path is tried before another is drawn.
 const REBUILDS: u32 = 3;
 const REQUEST_HOPS: u32 = 4;
@@ -125,6 +130,8 @@ impl Point {
         // It may still bring requests. Closing it first would have the point turn visitors away.
         let mut earlier: Option<Circuit> = None;
         let mut keeps_path = false;
+        let overflow_backoff = || Backoff::new(AFTER_OVERFLOW.0, AFTER_OVERFLOW.1);
+        let mut after_overflow = overflow_backoff();
         loop {
             self.link_limit.mark_unchanged();
             let same_path = earlier.clone().filter(|_| std::mem::take(&mut keeps_path));
@@ -137,6 +144,7 @@ impl Point {
                     drop(same_path);
                     self.is_known = true;
                     self.tell(News::Up).await;
+                    let began = Instant::now();
                     match self.serve(&circuit, expires).await {
                         Ending::Finished => return,
                         Ending::Lost(error) => {
@@ -147,12 +155,17 @@ impl Point {
                             self.service.report(ServiceStep::IntroductionLost);
                             error
                         }
-                        // Anyone can cause these. They cost the point nothing, and draw no new path.
-                        ending @ (Ending::NewLimit | Ending::Overflowed) => {
-                            if matches!(ending, Ending::Overflowed) {
-                                self.service.report(ServiceStep::IntroductionLost);
-                                self.tell(News::Overflowed).await;
+                        // Anyone can cause these two, so neither counts against the point or draws a path.
+                        Ending::NewLimit => {
+                            after_overflow = overflow_backoff();
+                            (earlier, keeps_path) = (Some(circuit), true);
+                            continue;
+                        }
+                        Ending::Overflowed => {
+                            if began.elapsed() > STEADY {
+                                after_overflow = overflow_backoff();
                             }
+                            self.wait_after_overflow(after_overflow.pause()).await;
                             (earlier, keeps_path) = (Some(circuit), true);
                             continue;
                         }
@@ -172,6 +185,14 @@ impl Point {
                 backoff.wait().await;
             }
         }
+    }
+
+    /// A new limit ends the pause, since it is the cure.
+    async fn wait_after_overflow(&mut self, pause: Duration) {
+        self.service.report(ServiceStep::IntroductionLost);
+        self.tell(News::Overflowed).await;
+        let _time_is_up = timeout(pause, self.link_limit.changed()).await;
+        self.service.network.wait_for_allowance().await;
     }
 
     /// Makes the point a circuit: along the path of `earlier` if there is one, or else a new path.
@@ -275,18 +296,23 @@ impl Point {
             match requests {
                 Ok(requests) => {
                     received += requests.len();
-                    self.submit(requests);
+                    self.submit(circuit, requests);
                 }
-                Err(Error::Destroyed) if received >= FLOODED_REQUESTS => return Ending::Overflowed,
+                Err(Error::Destroyed | Error::Overloaded) if received >= FLOODED_REQUESTS => {
+                    return Ending::Overflowed;
+                }
                 Err(error) => return Ending::Lost(error),
             }
         }
     }
 
-    fn submit(&self, requests: Vec<Vec<u8>>) {
-        let count = requests.len() as u32;
+    fn submit(&self, circuit: &Circuit, requests: Vec<Vec<u8>>) {
+        let shed = circuit.take_shed_introductions();
+        let count = requests.len() as u32 + shed;
         lock(&self.intake).note_requests(&self.gate.auth_key, count, tearless_host::now());
-        self.service.setup().admission.submit(&self.gate, requests);
+        let admission = &self.service.setup().admission;
+        admission.count_shed(shed);
+        admission.submit(&self.gate, requests);
     }
 
     /// Serves whatever still comes over a circuit that is being replaced. Never returns.
@@ -295,7 +321,7 @@ impl Point {
             && self.gate.count() < self.terms.max_requests as usize
             && let Ok(requests) = circuit.next_introductions().await
         {
-            self.submit(requests);
+            self.submit(circuit, requests);
         }
         std::future::pending().await
     }
