@@ -59,12 +59,6 @@ impl Solver {
         Self { priority, max_threads, threads, budget, patience }
     }
 
-    /// Whether more than half of the budget is left. Work that is only a precaution leaves the rest
-    /// to puzzles that must be solved.
-    pub(crate) fn has_budget(&self) -> bool {
-        self.budget.share_left() > 0.5
-    }
-
     /// `None` if its time ran out. Dropping the future stops the work within one nonce.
     pub(crate) async fn solve(&self, puzzle: Puzzle) -> Option<Work> {
         let (stop, began, effort) = (Stop::default(), tokio::time::Instant::now(), puzzle.effort());

@@ -43,12 +43,6 @@ impl Throttle {
         }
     }
 
-    /// How full the bucket is, from 0 to 1.
-    pub fn share_left(&self) -> f64 {
-        let until_full = lock(&self.full_at).saturating_duration_since(Instant::now());
-        (1.0 - until_full.div_duration_f64(self.burst)).max(0.0)
-    }
-
     /// Takes one, if there is one.
     pub fn try_take_one(&self) -> bool {
         let (now, mut full_at) = (Instant::now(), lock(&self.full_at));

@@ -64,11 +64,10 @@ fn report(flags: &str, classes: &[&str]) -> (Value, String) {
 }
 
 #[test]
-fn bad_proofs_raise_the_effort_and_every_class_is_counted() {
-    let (report, _) = report("--kind bad-proof --rate 1000 --seconds 5", &ALL_CLASSES);
-    assert!(number(&report, "/highest_effort") > number(&report, "/calm_effort"), "{report}");
-    assert!(number(&report, "/raised_after_s") > 0.0, "{report}");
-    assert!(number(&report, "/status/services/0/requests/forged") > 0.0, "{report}");
+fn bad_proofs_are_refused_and_every_class_is_counted() {
+    let (report, _) =
+        report("--kind bad-proof --rate 1000 --seconds 5 --wait-for-raise 0", &ALL_CLASSES);
+    assert!(number(&report, "/status/services/0/requests/forged") > 1000.0, "{report}");
 }
 
 #[test]

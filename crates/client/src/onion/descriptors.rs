@@ -30,11 +30,11 @@ const REQUERY: (Duration, Duration) = (Duration::from_millis(500), Duration::fro
 const SLOW_REQUERY: Duration = Duration::from_secs(15 * 60);
 /// A request waits for a pause that ends this soon, and does not fail.
 const WORTH_WAITING: Duration = Duration::from_secs(2);
-/// How old a descriptor may be while it shows load, or while its seed has expired. The flood
+/// How old a descriptor may be while it asks for effort, or while its seed has expired. The flood
 /// may be over, and then our work or pass would go for nothing.
 const FRESH_UNDER_LOAD: Duration = Duration::from_secs(60);
-/// The same, after the service has left a request unanswered.
-pub(super) const FRESH_AFTER_SILENCE: Duration = Duration::from_secs(2);
+/// The same, after a request was refused or left unanswered.
+pub(super) const FRESH_AFTER_FAILURE: Duration = Duration::from_secs(2);
 /// How long a connection waits for a newer descriptor than one that it could use.
 const REFRESH_PATIENCE: Duration = Duration::from_secs(5);
 /// Once one has said no, the other directories get the time for two whole fetches.
@@ -132,11 +132,11 @@ impl Record {
     }
 
     /// Whether the defences in the descriptor that we hold may be out of date.
-    fn is_stale(&self, after_silence: bool, now: SystemTime) -> bool {
+    fn is_stale(&self, after_failure: bool, now: SystemTime) -> bool {
         let (Some(held), Some(asked)) = (&self.held, self.asked) else { return false };
         let pow = held.descriptor.defences.pow;
-        let under_load = pow.is_some_and(|pow| pow.shows_load() || pow.expires <= now);
-        (after_silence && asked.elapsed() >= FRESH_AFTER_SILENCE)
+        let under_load = pow.is_some_and(|pow| pow.suggested_effort > 0 || pow.expires <= now);
+        (after_failure && asked.elapsed() >= FRESH_AFTER_FAILURE)
             || (under_load && asked.elapsed() >= FRESH_UNDER_LOAD)
     }
 
@@ -154,7 +154,7 @@ impl Record {
         &mut self,
         network: &Network,
         address: HsId,
-        after_silence: bool,
+        after_failure: bool,
     ) -> Result<Arc<Known>, Failure> {
         let (mut unanswered, mut has_asked) = (Backoff::new(REQUERY.0, REQUERY.1), false);
         loop {
@@ -168,7 +168,7 @@ impl Record {
             }
             let search = Search { network, view: &view, address, blinded };
             let responsible = || view.directories_to_ask(blinded.id, &mut rand::rng());
-            if self.promising().is_some() && self.is_stale(after_silence, network.now()) {
+            if self.promising().is_some() && self.is_stale(after_failure, network.now()) {
                 let refresh = self.ask_directories(search, responsible());
                 let _ours_will_do = timeout(REFRESH_PATIENCE, refresh).await;
                 self.asked = Some(Instant::now());

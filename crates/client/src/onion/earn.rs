@@ -136,7 +136,7 @@ impl Earner<'_> {
 
     /// Only a descriptor can tell us a key. One sent on this circuit could be for us alone.
     async fn newer_keys(&self) -> Result<PublishedKeys, Stop> {
-        sleep(super::descriptors::FRESH_AFTER_SILENCE).await;
+        sleep(super::descriptors::FRESH_AFTER_FAILURE).await;
         let slot = self.client.descriptors.slot(self.address);
         let known = slot.lock().await.descriptor(&self.client.network, self.address, true).await;
         Ok(known.map_err(|_| Refusal::OldKey)?.descriptor.defences.pass_keys.clone())

@@ -86,6 +86,8 @@ struct Approach<'a> {
     tries: HashMap<[u8; 32], (u8, u8)>,
     /// The acknowledgements that were overdue. Each gives the next more time.
     overdue: u32,
+    /// Whether its one try so far was refused, at a service that takes proofs of work.
+    was_refused: bool,
 }
 
 /// Builds a circuit whose last hop is the service.
@@ -100,6 +102,7 @@ pub(super) async fn meet(visit: &Visit) -> Result<Met, Failure> {
         spare: MaybeDone::Gone,
         tries: HashMap::new(),
         overdue: 0,
+        was_refused: false,
     };
     let (unanswered, mut handed_over) = mpsc::channel(MAX_SILENCES as usize);
     let mut open = FuturesUnordered::<BoxFuture<'_, Option<Met>>>::new();
@@ -172,6 +175,7 @@ impl Approach<'_> {
             ) {
                 persistence = PERSISTENCE_PAST_RELAYS;
             }
+            let is_first_setback = self.tries.is_empty();
             let (failures, silences) = self.tries.entry(point.auth_key).or_default();
             let cost;
             (cost, failure) = match setback {
@@ -191,7 +195,11 @@ impl Approach<'_> {
                     self.overdue += 1;
                     (1, Failure::IntroductionTimedOut)
                 }
-                Setback::Refused => (TRIES_PER_POINT, Failure::IntroductionFailed),
+                Setback::Refused => {
+                    // Once only: in a flood that fills the link, most points refuse.
+                    self.was_refused = is_first_setback && known.descriptor.defences.pow.is_some();
+                    (TRIES_PER_POINT, Failure::IntroductionFailed)
+                }
                 Setback::Introduction(Error::Timeout) => (1, Failure::IntroductionTimedOut),
                 Setback::Introduction(_) => (1, Failure::IntroductionFailed),
                 Setback::Rendezvous(_) => (1, Failure::RendezvousFailed),
@@ -210,7 +218,9 @@ impl Approach<'_> {
         }
         let fetch = async {
             let mut record = self.slot.lock().await;
-            record.descriptor(network, visit.address, self.tickets.silences() > 0).await
+            // A flooded service replaces its points, so one refusal may stand for all.
+            let has_failed = self.tickets.silences() > 0 || self.was_refused;
+            record.descriptor(network, visit.address, has_failed).await
         };
         let prepare = async {
             (&mut self.spare).await;

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tearless_channel::events::{Stage, VisitStep};
 use tearless_host::lock;
-use tearless_proto::onion::{MAX_EFFORT, Proof, Puzzle, STANDING_EFFORT, Ticket};
+use tearless_proto::onion::{MAX_EFFORT, Proof, Puzzle, Ticket};
 use tokio::time::Instant;
 
 use super::descriptors::Known;
@@ -75,7 +75,7 @@ impl Tickets {
     fn wants_pass(&self, suggested: Option<u32>) -> bool {
         let wanted = match self.spending {
             Spending::Never => false,
-            Spending::UnderLoad => suggested > Some(STANDING_EFFORT) || self.silences > 0,
+            Spending::UnderLoad => suggested > Some(0) || self.silences > 0,
             Spending::Always => true,
         };
         // A second pass only once work has failed twice.
@@ -112,15 +112,11 @@ impl Tickets {
         {
             return Ok(None);
         }
-        // What a page embeds must not use up the budget of the sites that the user asks for.
-        let solver = if party == Party::First { &client.solver } else { &client.earner };
-        let mut effort = self.effort(suggested);
-        // A calm service lets us in without a proof, so none is worth waiting for.
-        if effort <= STANDING_EFFORT && self.silences == 0 && !solver.has_budget() {
-            effort = 0;
-        }
+        let effort = self.effort(suggested);
         self.note(Choice::Effort(effort));
         let Some(pow) = defences.pow.filter(|_| effort > 0) else { return Ok(Some(Ticket::None)) };
+        // What a page embeds must not use up the budget of the sites that the user asks for.
+        let solver = if party == Party::First { &client.solver } else { &client.earner };
         visit.reach(Stage::Work);
         let work =
             solver.solve(Puzzle::for_introduction(&known.blinded.id, &pow.seed, effort)).await;
@@ -195,7 +191,6 @@ mod tests {
     #[test]
     fn passes_go_under_load_or_after_silence_and_work_follows_each() {
         assert_eq!(tries(Spending::UnderLoad, Some(0)), [Effort(0), Pass, Effort(8)]);
-        assert_eq!(tries(Spending::UnderLoad, Some(8)), [Effort(8), Pass, Effort(16)]);
         assert_eq!(tries(Spending::UnderLoad, Some(9)), [Pass, Effort(9), Effort(18)]);
         assert_eq!(tries(Spending::Always, Some(0)), [Pass, Effort(0), Effort(8), Pass]);
     }

@@ -5,7 +5,6 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use tearless_host::lock;
-use tearless_proto::onion::STANDING_EFFORT;
 use tokio::time::Instant;
 
 use super::verdict::Finding;
@@ -80,7 +79,7 @@ pub(super) fn findings(service: &ServiceReport, history: &History) -> Vec<Findin
         );
         degraded(Cause::Link, text);
     }
-    if let Some(effort) = service.suggested_effort.filter(|&effort| effort > STANDING_EFFORT) {
+    if let Some(effort @ 1..) = service.suggested_effort {
         degraded(Cause::Load, format!("it is under load, and suggests an effort of {effort}"));
     }
     if recent.shed > 0 {
@@ -137,12 +136,12 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn the_standing_effort_is_no_load_but_a_raise_and_a_narrow_link_are() {
+    async fn a_suggested_effort_and_a_narrow_link_are_named() {
         let texts = |suggested_effort, link_limit| {
             let service = ServiceReport { suggested_effort, link_limit, ..Default::default() };
             findings(&service, &History::default()).into_iter().map(|it| it.2).collect::<String>()
         };
-        assert_eq!(texts(Some(STANDING_EFFORT), None), "");
+        assert_eq!(texts(Some(0), None), "");
         assert!(texts(Some(16), None).contains("an effort of 16"));
         assert!(texts(None, Some(840)).starts_with("the link is the limit"));
     }

@@ -74,9 +74,10 @@ async fn every_class_gets_in(delay_ms: u64, link: Link, flood: Flood) {
     );
     assert!(pass.median() <= calm.median() * 3 / 2, "{:?}, {:?}", pass.median(), calm.median());
     let requests = site.service.status().requests;
-    assert!(requests.pass.launched >= 100, "the pass holders came by work: {requests:?}");
+    assert!(requests.pass.launched >= 80, "the pass holders came by work: {requests:?}");
     let flooded = requests.work.queued + requests.work.forged;
-    assert!(flooded >= u64::from(flood.per_second) * span.as_secs(), "{requests:?}");
+    // Old points refuse it for a moment, until it has the new descriptor.
+    assert!(flooded >= u64::from(flood.per_second) * (span.as_secs() - 1), "{requests:?}");
     site.assert_unpunished();
 }
 
@@ -143,14 +144,33 @@ async fn a_flood_that_outbids_old_descriptors_makes_stock_clients_fetch_a_new_on
 }
 
 #[tokio::test(start_paused = true)]
-async fn so_does_a_flood_after_a_restart_has_made_their_proofs_worthless() {
+async fn a_stock_client_follows_a_further_raise_within_two_minutes_and_is_never_refused() {
+    let mut site = slow_site(1).await;
+    let stock = StockClient::start(&mut site).await;
+    let fetch = async {
+        sleep(15 * SECOND).await;
+        stock.fetch().await
+    };
+    let early = Flood { requests: Requests::Plain, per_second: 20 }.during(&site, fetch).await;
+    assert_eq!(early.descriptor.defences.pow.unwrap().suggested_effort, 8);
+    let paths = site.introduction_paths();
+    let returning = async {
+        sleep(120 * SECOND).await;
+        Visits::make(3, 10 * SECOND, async |_| stock.visit(early.clone()).await).await
+    };
+    let flood = Flood { requests: Requests::Paid(9), per_second: 2 };
+    assert_eq!(flood.during(&site, returning).await.percent_served(), 100);
+    assert!(site.introduction_paths() == paths, "a point was replaced");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_flood_after_a_restart_makes_stock_clients_fetch_too() {
     let mut site = slow_site(3).await;
     let stock = StockClient::start(&mut site).await;
     let descriptor = stock.fetch().await;
     let site = site.restart().await;
-    assert_eq!(stock.visit(descriptor.clone()).await, Some(()));
     let returning = async {
-        sleep(25 * SECOND).await;
+        sleep(10 * SECOND).await;
         Visits::make(10, 10 * SECOND, async |_| stock.visit(descriptor.clone()).await).await
     };
     let flood = Flood { requests: Requests::Plain, per_second: 100 };

@@ -18,4 +18,4 @@ pub use introduce::{
     Cookie, Introduction, PendingRendezvous, RendezvousPoint, RequestId, Sealed, Sealer, Ticket,
 };
 pub use period::{Blinded, BlindedSecret, Subcredential};
-pub use pow::{BadWork, MAX_EFFORT, PowParams, Proof, Puzzle, STANDING_EFFORT, Seed, Work};
+pub use pow::{BadWork, MAX_EFFORT, PowParams, Proof, Puzzle, Seed, Work};

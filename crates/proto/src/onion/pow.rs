@@ -16,10 +16,6 @@ const CHALLENGE_LEN: usize = 100;
 /// The most effort that tor's clients make, and so the most that is worth suggesting.
 pub const MAX_EFFORT: u32 = 10_000;
 
-/// What our services suggest when they are calm. Stock clients keep a descriptor through a flood, and
-/// bring no proof if it suggests none. It is also where they start when they try again.
-pub const STANDING_EFFORT: u32 = 8;
-
 /// What a service's puzzles are made from, until it is replaced.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Seed(pub [u8; 32]);
@@ -36,17 +32,10 @@ impl Seed {
 pub struct PowParams {
     /// The current seed.
     pub seed: Seed,
-    /// The effort that should get a request served.
+    /// The effort that should get a request served. It is 0 when the service is calm.
     pub suggested_effort: u32,
     /// When the seed will be replaced.
     pub expires: SystemTime,
-}
-
-impl PowParams {
-    /// Whether the service suggests more than it would when calm.
-    pub fn shows_load(&self) -> bool {
-        self.suggested_effort > STANDING_EFFORT
-    }
 }
 
 /// An answer to a [`Puzzle`].

@@ -2,13 +2,17 @@
 //!
 //! It follows the price of getting in: the highest effort that was not enough. Sums of effort,
 //! which tor follows, can be driven up by a few requests.
+//!
+//! A calm service suggests none, although a standing effort would carry old descriptors through a
+//! flood. Once tor 0.4.9 has sent a proof, a refusal from an introduction point leaves its stream
+//! hanging, so every point that is ever lost would cost visitors.
 
 use std::collections::VecDeque;
 
-use tearless_proto::onion::{MAX_EFFORT, STANDING_EFFORT};
+use tearless_proto::onion::MAX_EFFORT;
 
-/// The least suggestion under load.
-const FIRST_RAISE: u32 = 2 * STANDING_EFFORT;
+/// The least effort above 0, which is also where tor's clients start when they try again.
+pub(super) const FLOOR: u32 = 8;
 /// Pressure counts if it lasts for most of this many seconds.
 const WINDOW: usize = 5;
 /// The seconds without pressure before the effort starts to fall.
@@ -17,10 +21,18 @@ const HOLD: u32 = 10;
 const BEFORE_RAISING: u32 = 4;
 const BEFORE_LOWERING: u32 = 20;
 
+/// What was short in one second.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(super) struct Pressure {
+    /// The highest effort that was not enough.
+    pub(super) not_enough: Option<u32>,
+    /// Whether a request without a proof had less than an even chance.
+    pub(super) needs_proof: bool,
+}
+
 /// Hears of each second, and suggests an effort.
 pub(super) struct Controller {
-    /// The highest effort that was not enough in each of the last seconds.
-    not_enough: VecDeque<Option<u32>>,
+    last_seconds: VecDeque<Pressure>,
     wanted: u32,
     suggested: u32,
     seconds_without_pressure: u32,
@@ -30,9 +42,9 @@ pub(super) struct Controller {
 impl Controller {
     pub(super) fn new() -> Self {
         Self {
-            not_enough: [None; WINDOW].into(),
-            wanted: STANDING_EFFORT,
-            suggested: STANDING_EFFORT,
+            last_seconds: [Pressure::default(); WINDOW].into(),
+            wanted: 0,
+            suggested: 0,
             seconds_without_pressure: 0,
             seconds_since_change: BEFORE_LOWERING,
         }
@@ -42,24 +54,24 @@ impl Controller {
         self.suggested
     }
 
-    /// The effort that has not been enough in any of the last seconds, once the suggestion is enough.
-    /// Visitors whose descriptor suggests no more than this need a new one.
-    pub(super) fn outbid(&self) -> Option<u32> {
-        let is_settled = self.not_enough.iter().all(|&effort| effort < Some(self.suggested));
-        self.not_enough.iter().copied().min().flatten().filter(|_| is_settled)
+    /// Whether a descriptor from calm times no longer gets its holder in, while a new one would.
+    pub(super) fn has_outbid_calm_descriptors(&self) -> bool {
+        let seconds = || self.last_seconds.iter();
+        seconds().filter(|second| second.needs_proof).count() > WINDOW / 2
+            && seconds().all(|second| second.not_enough < Some(self.suggested))
     }
 
     /// Whether more quiet seconds would change nothing.
     pub(super) fn is_at_rest(&self) -> bool {
-        self.suggested == STANDING_EFFORT
+        self.suggested == 0
             && self.seconds_since_change >= BEFORE_RAISING
-            && self.not_enough.iter().all(Option::is_none)
+            && self.last_seconds.iter().all(|second| second.not_enough.is_none())
     }
 
-    /// Takes the highest effort that was not enough in the past second.
-    pub(super) fn tick(&mut self, not_enough: Option<u32>) {
-        self.not_enough.pop_front();
-        self.not_enough.push_back(not_enough);
+    /// Takes note of the past second.
+    pub(super) fn tick(&mut self, pressure: Pressure) {
+        self.last_seconds.pop_front();
+        self.last_seconds.push_back(pressure);
         self.revise_wanted();
 
         self.seconds_since_change = self.seconds_since_change.saturating_add(1);
@@ -77,20 +89,21 @@ impl Controller {
     }
 
     fn revise_wanted(&mut self) {
-        let mut sorted: [_; WINDOW] = std::array::from_fn(|index| self.not_enough[index]);
+        let mut sorted: [_; WINDOW] =
+            std::array::from_fn(|index| self.last_seconds[index].not_enough);
         sorted.sort_unstable();
         let half_again = |effort: u32| effort.saturating_add(effort / 2);
-        let needed = sorted[WINDOW / 2].map(|it| half_again(it).clamp(FIRST_RAISE, MAX_EFFORT));
+        let needed = sorted[WINDOW / 2].map(|it| half_again(it).clamp(FLOOR, MAX_EFFORT));
 
         if let Some(needed) = needed.filter(|&needed| needed >= self.wanted) {
             // A few seconds of great effort must not set the price for everyone.
-            self.wanted = needed.min(2 * self.wanted);
+            self.wanted = needed.min(FLOOR.max(2 * self.wanted));
             self.seconds_without_pressure = 0;
         } else if self.seconds_without_pressure < HOLD {
             self.seconds_without_pressure += 1;
         } else {
             let lower = self.wanted - self.wanted.div_ceil(8);
-            let lower = if lower < FIRST_RAISE { STANDING_EFFORT } else { lower };
+            let lower = if lower < FLOOR { 0 } else { lower };
             self.wanted = lower.max(needed.unwrap_or(0));
         }
     }

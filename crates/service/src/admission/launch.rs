@@ -3,16 +3,16 @@
 use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use tearless_host::{key_rng, lock, now};
-use tearless_proto::onion::{Defences, PowParams, STANDING_EFFORT};
+use tearless_proto::onion::{Defences, PowParams};
 use tokio::sync::{oneshot, watch};
 use tokio::time::{Instant, timeout_at};
 
 use super::cookies::Cookies;
 use super::counts::{Fate, Tally};
-use super::effort::Controller;
+use super::effort::{Controller, Pressure};
 use super::inbox::Lane;
 use super::pacing::{Payment, Slot};
 use super::queue::{LaunchRate, Queue, Step};
@@ -20,9 +20,11 @@ use super::report::Reporter;
 use super::{Admission, Admitted};
 
 const TICK: Duration = Duration::from_secs(1);
-/// This much junk in a second is a flood. Effort does not stop junk, but a raised suggestion tells
-/// clients to spend their passes.
-const JUNK_FLOOD: u64 = 250;
+/// How long a descriptor that suggests an effort says that its seed lasts, and how much of that is
+/// left when it is renewed. Only the expiry makes a stock client with a proof fetch the descriptor
+/// again, and so follow the effort up and down. The seed itself stays good.
+const EXPIRY_UNDER_LOAD: Duration = Duration::from_secs(120);
+const RENEWAL_UNDER_LOAD: Duration = Duration::from_secs(45);
 const CALM_LAUNCHES: usize = 32;
 
 pub(super) struct Launches {
@@ -99,10 +101,11 @@ impl Admission {
     /// The request to serve now, or else when to ask again.
     pub(super) fn next_launch(
         self: &Arc<Self>,
+        suggested: u32,
     ) -> Result<(Admitted, Launch, Displaced), Option<Instant>> {
         let launches = &mut *lock(&self.launches);
         loop {
-            let ((lane, request), payment, slot) = match launches.queue.next(now()) {
+            let ((lane, request), payment, slot) = match launches.queue.next(suggested, now()) {
                 Step::Wait(until) => return Err(until.map(Instant::from_std)),
                 Step::Launch { request, payment, slot, displaced } => {
                     displaced.and_then(|slot| launches.building.remove(&slot));
@@ -126,12 +129,12 @@ impl Admission {
         }
     }
 
-    /// Ages the queue, and returns the highest effort that was not enough in the past second.
-    fn review_queue(&self) -> Option<u32> {
+    /// Ages the queue, and says what was short in the past second.
+    fn review_queue(&self) -> Pressure {
         let queue = &mut lock(&self.launches).queue;
-        let not_enough = queue.review(now());
+        let pressure = queue.review(now());
         self.count_dropped(queue);
-        not_enough
+        pressure
     }
 
     /// Whether nothing waits, and nothing has happened since the counts were `earlier`.
@@ -150,12 +153,24 @@ impl Admission {
         let mut seeds = lock(seeds);
         seeds.rotate_if_due(self.clock.now(), &mut key_rng());
         let (seed, expires) = seeds.current();
-        let params = PowParams { seed, suggested_effort: controller.suggested(), expires };
+        let suggested_effort = controller.suggested();
+        let expires = match suggested_effort {
+            0 => expires,
+            _ => expires.min(expiry_under_load(defences.borrow().pow, self.clock.now())),
+        };
+        let params = PowParams { seed, suggested_effort, expires };
         defences.send_if_modified(|defences| defences.pow.replace(params) != Some(params));
 
-        let outbid = controller.outbid();
-        self.outbid.send_if_modified(|known| std::mem::replace(known, outbid) != outbid);
+        let is_outbid = controller.has_outbid_calm_descriptors();
+        self.calm_is_outbid.send_if_modified(|was| std::mem::replace(was, is_outbid) != is_outbid);
     }
+}
+
+/// The expiry of the `published` parameters while that will do, since each change is an upload.
+fn expiry_under_load(published: Option<PowParams>, now: SystemTime) -> SystemTime {
+    let will_do = now + RENEWAL_UNDER_LOAD..=now + EXPIRY_UNDER_LOAD;
+    let published = published.map(|params| params.expires);
+    published.filter(|expires| will_do.contains(expires)).unwrap_or(now + EXPIRY_UNDER_LOAD)
 }
 
 /// Calls `launch` for each request whose turn has come, and keeps the proof of work in `defences`
@@ -173,18 +188,22 @@ pub(crate) async fn keep_launching(
     loop {
         if next_tick <= Instant::now() {
             next_tick = Instant::now() + TICK;
-            let not_enough = admission.review_queue();
+            let mut pressure = admission.review_queue();
             let tally = admission.counts.tally();
-            let junk = tally.since(std::mem::replace(&mut at_last_tick, tally)).junk(Lane::Work);
+            let second = tally.since(std::mem::replace(&mut at_last_tick, tally));
+            // Effort does not stop shedding, but a suggestion tells clients to spend their passes.
+            if second.of(Lane::Work, Fate::Shed) > 0 {
+                pressure.not_enough.get_or_insert(0);
+            }
             if admission.seeds.is_some() {
                 let before = controller.suggested();
-                controller.tick(not_enough.or((junk >= JUNK_FLOOD).then_some(0)));
+                controller.tick(pressure);
                 log_change(service, before, controller.suggested());
                 admission.publish_effort(&controller, defences);
             }
             reporter.report(service, tally);
         }
-        match admission.next_launch() {
+        match admission.next_launch(controller.suggested()) {
             Ok((request, leave, displaced)) => {
                 launch(request, leave, displaced);
                 tokio::task::coop::consume_budget().await;
@@ -202,7 +221,7 @@ pub(crate) async fn keep_launching(
 fn log_change(service: &impl Display, before: u32, effort: u32) {
     match effort {
         _ if effort == before => {}
-        STANDING_EFFORT => tracing::info!("{service} is calm again."),
+        0 => tracing::info!("{service} is calm again, and suggests no effort."),
         _ => tracing::info!("{service} is under load, and suggests an effort of {effort}."),
     }
 }

@@ -69,8 +69,8 @@ pub(crate) struct Admission {
     /// Rouses the task that launches.
     wake: Notify,
     counts: Counts,
-    /// The effort that is not enough, while it lasts and a new descriptor would suggest enough.
-    pub(crate) outbid: watch::Sender<Option<u32>>,
+    /// Whether a descriptor from calm times no longer gets its holder in, while a new one would.
+    pub(crate) calm_is_outbid: watch::Sender<bool>,
 }
 
 #[derive(Default)]
@@ -120,7 +120,7 @@ impl Admission {
             launches: Launches::new(rate).into(),
             wake: Notify::new(),
             counts: Counts::default(),
-            outbid: watch::Sender::new(None),
+            calm_is_outbid: watch::Sender::new(false),
         })
     }
 

@@ -25,9 +25,9 @@ const IDLE_DECAY: f64 = 0.9;
 /// those who pay.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Payment {
-    /// It has a pass or a proof, or the service asks for none.
+    /// It has a pass or a proof, or the service is calm or takes no proofs.
     Paid,
-    /// It could have brought a proof, and did not.
+    /// It has neither, in a flood.
     Unpaid,
 }
 

@@ -9,6 +9,7 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
+use super::effort::Pressure;
 use super::inbox::Lane;
 use super::pacing::{GRACE, Pacing, Payment, Slot};
 
@@ -21,6 +22,8 @@ const LATE: Duration = Duration::from_secs(6);
 const LATE_EFFORT: u32 = 1;
 /// The longest that a request waits.
 pub(crate) const MAX_AGE: Duration = Duration::from_secs(30);
+/// With this many in the work lane there is a flood, though no effort may be suggested yet.
+const FLOODED: usize = 128;
 /// A lane has room for this many seconds of launches.
 const CAPACITY_SECONDS: usize = 15;
 /// The circuits that may be under construction at once. When they are short, one that has had its
@@ -76,6 +79,8 @@ pub(super) struct Queue<T> {
     pushed_out: Option<u32>,
     /// The work lane's arrivals since the last review, by effort.
     arrivals: BTreeMap<u32, u32>,
+    /// How many without a proof were launched since then.
+    launched_without_proof: u32,
     /// For each lane, the requests that were dropped and have not been counted yet.
     dropped: [u64; 2],
 }
@@ -94,6 +99,7 @@ impl<T> Queue<T> {
             full_at: now,
             pushed_out: None,
             arrivals: BTreeMap::new(),
+            launched_without_proof: 0,
             dropped: [0; 2],
         }
     }
@@ -120,11 +126,14 @@ impl<T> Queue<T> {
         waiting.first_key_value().is_some_and(|((_, serial), _)| *serial == self.serial)
     }
 
-    pub(super) fn next(&mut self, now: Instant) -> Step<T> {
+    pub(super) fn next(&mut self, suggested: u32, now: Instant) -> Step<T> {
+        // While the service is calm, no honest visitor brings a proof.
+        let is_flooded = suggested > 0 || self.lanes[Lane::Work as usize].len() >= FLOODED;
+        let expects_proof = self.rate.is_some() && is_flooded;
         let mut retry_at: Option<Instant> = None;
         for lane in self.order_of_lanes(now) {
             let Some((rank, _)) = self.head(lane, now) else { continue };
-            let is_unpaid = self.rate.is_some() && lane == Lane::Work && rank.0 == Reverse(0);
+            let is_unpaid = expects_proof && lane == Lane::Work && rank.0 == Reverse(0);
             let payment = if is_unpaid { Payment::Unpaid } else { Payment::Paid };
             match self.pacing.full_until(payment, now).max(self.limited_until(now)) {
                 Some(until) => retry_at = Some(retry_at.map_or(until, |other| other.min(until))),
@@ -183,6 +192,7 @@ impl<T> Queue<T> {
         self.pacing.occupy(payment, slot, now);
         self.full_at = self.full_at.max(now) + self.interval();
         self.last_served = lane;
+        self.launched_without_proof += u32::from(lane == Lane::Work && rank.0 == Reverse(0));
         Step::Launch { request, payment, slot, displaced }
     }
 
@@ -192,9 +202,8 @@ impl<T> Queue<T> {
         self.pacing.release(slot);
     }
 
-    /// Ages the requests, and returns the highest effort that was not enough in the past second, if
-    /// any. Call it once a second.
-    pub(super) fn review(&mut self, now: Instant) -> Option<u32> {
+    /// Ages the requests, and says what was short in the past second. Call it once a second.
+    pub(super) fn review(&mut self, now: Instant) -> Pressure {
         self.pacing.tick();
         for (waiting, dropped) in self.lanes.iter_mut().zip(&mut self.dropped) {
             let before = waiting.len();
@@ -209,7 +218,11 @@ impl<T> Queue<T> {
 
         let overdue = work.iter().find(|(_, it)| it.since + OVERDUE <= now && !is_late(it));
         let overdue = overdue.map(|((effort, _), _)| effort.0);
-        overdue.max(self.pushed_out.take()).max(self.take_surplus())
+        let without_proof = self.arrivals.get(&0).copied().unwrap_or(0);
+        let were_most_left = 2 * std::mem::take(&mut self.launched_without_proof) < without_proof;
+        let not_enough = overdue.max(self.pushed_out.take()).max(self.take_surplus());
+        let needs_proof = not_enough.is_some_and(|effort| effort > 0 || were_most_left);
+        Pressure { not_enough, needs_proof }
     }
 
     /// The best of the last second's arrivals that is beyond the rate. The burst may still have served

@@ -8,7 +8,9 @@ use std::ops::RangeInclusive;
 use std::time::{Duration, SystemTime};
 
 use rand::{CryptoRng, RngExt};
-use tearless_proto::onion::{Proof, STANDING_EFFORT, Seed};
+use tearless_proto::onion::{Proof, Seed};
+
+use super::effort::FLOOR;
 
 /// As in tor.
 const LIFETIME_SECONDS: RangeInclusive<u64> = 105 * 60..=120 * 60;
@@ -89,7 +91,7 @@ impl Seeds {
         // Cheap proofs must not be able to fill the set, and so void everyone's work. Past half, the
         // least effort that counts doubles with each twentieth.
         let len = generation.nonces.len();
-        let least = STANDING_EFFORT << (20 * len / self.max_nonces).saturating_sub(10);
+        let least = FLOOR << (20 * len / self.max_nonces).saturating_sub(10);
         if proof.effort < least || len >= self.max_nonces {
             return Standing::Worthless;
         }
@@ -108,7 +110,7 @@ mod tests {
 
     fn proof(seed: Seed, nonce: u128) -> Proof {
         let work = Work { nonce: nonce.to_le_bytes(), solution: [0; 16] };
-        Proof { effort: STANDING_EFFORT, seed_head: seed.head(), work }
+        Proof { effort: FLOOR, seed_head: seed.head(), work }
     }
 
     #[test]

@@ -112,7 +112,7 @@ impl Fixture {
         let (lane, request) = self.screen(0, body)?;
         self.admission.enqueue(lane, self.admission.check(request)?);
         self.admission
-            .next_launch()
+            .next_launch(0)
             .map(|launched| (lane, launched.0.effort))
             .map_err(|_| Fate::Queued)
     }
@@ -141,7 +141,7 @@ async fn copies_that_are_checked_before_any_is_launched_earn_one_rendezvous() {
         let checked = service.admission.check(service.screen(0, &request).unwrap().1).unwrap();
         service.admission.enqueue(Lane::Work, checked);
     }
-    assert_eq!(std::iter::from_fn(|| service.admission.next_launch().ok()).count(), 1);
+    assert_eq!(std::iter::from_fn(|| service.admission.next_launch(0).ok()).count(), 1);
     assert_eq!(service.admission.requests().work.duplicate, 2);
 }
 
@@ -255,31 +255,39 @@ async fn a_pass_outlives_one_rotation_but_not_its_key() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn junk_is_shed_around_a_pass_and_raises_the_effort_only_while_it_lasts() {
+async fn junk_is_shed_around_a_pass_and_raises_the_effort_only_while_it_is() {
     let service = Fixture::new();
     let (defences, launched) = (watch::Sender::new(Defences::default()), Mutex::new(Vec::new()));
     let launch = |request: Admitted, _, _| lock(&launched).push(request.spend.is_some());
     let effort = || defences.borrow().pow.unwrap().suggested_effort;
     let mut junk = service.request(Ticket::None);
     junk[200] ^= 1;
-    let flood = async {
-        for second in 0..5 {
-            let mut bodies = vec![junk.clone(); if second == 0 { 20_000 } else { 300 }];
+    let flood = async |count| {
+        for _ in 0..5 {
+            let mut bodies = vec![junk.clone(); count];
             bodies.insert(150, service.request(Ticket::Pass(service.pass())));
             service.admission.submit(&service.gates[0], bodies);
             tokio::time::sleep(Duration::from_secs(1)).await;
         }
-        let during = effort();
+        effort()
+    };
+    let floods = async {
+        let (checked, shed) = (flood(300).await, flood(3000).await);
+        let expires = defences.borrow().pow.unwrap().expires;
+        assert!(expires <= service.admission.clock.now() + Duration::from_secs(120));
         tokio::time::sleep(Duration::from_secs(30)).await;
-        (during, effort())
+        [checked, shed, effort()]
     };
     tokio::select! {
         () = keep_launching(&service.admission, &defences, &"", launch) => unreachable!(),
-        efforts = flood => assert_eq!(efforts, (16, 8)),
+        efforts = floods => assert_eq!(efforts, [0, 8, 0]),
     }
     let tally = service.admission.counts.tally();
-    assert_eq!((tally.of(Lane::Work, Fate::Shed), tally.junk(Lane::Work)), (20_000 - 2048, 21_200));
-    assert_eq!((&*lock(&launched), service.gates[0].count()), (&vec![true; 5], 5));
+    assert_eq!(
+        (tally.of(Lane::Work, Fate::Shed), tally.junk(Lane::Work)),
+        (5 * (3000 - 2048), 16_500)
+    );
+    assert_eq!((&*lock(&launched), service.gates[0].count()), (&vec![true; 10], 10));
 }
 
 #[tokio::test(start_paused = true)]

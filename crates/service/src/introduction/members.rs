@@ -43,8 +43,8 @@ enum Stage {
     Listed,
     /// Open only for clients who hold an older descriptor.
     Retired,
-    /// Descriptors that list it suggest an effort that is no longer enough. A stock client fetches
-    /// another only when every point has refused it, so this one closes after its handover.
+    /// It is in descriptors that suggest no effort, which no longer gets anyone in. A stock client
+    /// fetches another only when every point has refused it, so this one closes after its handover.
     Outbid {
         closes: Option<Instant>,
     },
@@ -64,8 +64,8 @@ struct Member {
     is_cut_off: bool,
     /// Whether it has been listed, in this run or an earlier one.
     is_known: bool,
-    /// The least effort that a descriptor with it may have made its holder bring.
-    least_effort: u32,
+    /// Whether it may be in a descriptor that suggests no effort.
+    was_listed_calm: bool,
     task: AbortHandle,
 }
 
@@ -123,15 +123,6 @@ impl<'a> Members<'a> {
             link_limit: watch::Sender::new(None),
             next_replacement: Instant::now(),
         }
-    }
-
-    /// Takes up a new configuration. With a new admission come new seeds, under which the proofs of
-    /// those who hold an older descriptor count for nothing.
-    pub(super) fn follow(&mut self, setup: Arc<Setup>) {
-        if !Arc::ptr_eq(&setup.admission, &self.setup.admission) {
-            self.all.iter_mut().for_each(|member| member.least_effort = 0);
-        }
-        self.setup = setup;
     }
 
     /// Opens the points of the last run again. One of them gives its place in the descriptor to a
@@ -321,15 +312,15 @@ impl<'a> Members<'a> {
         let suggested = self.service.defences.borrow().pow.map_or(0, |pow| pow.suggested_effort);
         // An Onionbalance frontend would go on listing the old points, for up to an hour.
         let is_instance = !self.setup.config.frontends.is_empty();
-        let outbid = self.setup.admission.outbid.borrow().filter(|_| !is_instance);
+        let is_outbid = *self.setup.admission.calm_is_outbid.borrow() && !is_instance;
         let may_replace = self.next_replacement <= now;
         for member in &mut self.all {
             match member.stage {
-                Stage::Listed => member.least_effort = member.least_effort.min(suggested),
+                Stage::Listed => member.was_listed_calm |= suggested == 0,
                 Stage::Retired => {}
                 _ => continue,
             }
-            if may_replace && Some(member.least_effort) <= outbid {
+            if may_replace && is_outbid && member.was_listed_calm {
                 member.stage = Stage::Outbid { closes: None };
                 self.next_replacement = now + BETWEEN_REPLACEMENTS;
             }
@@ -355,7 +346,13 @@ impl<'a> Members<'a> {
             Stage::Refusing { until } => Some(until),
             _ => None,
         });
-        steps.chain(outbid.and(Some(self.next_replacement)).filter(|&at| now < at)).min()
+        steps.chain(Some(self.next_replacement).filter(|&at| is_outbid && now < at)).min()
+    }
+
+    /// Whether `listing` has a point that is about to close for being outbid.
+    pub(super) fn is_doomed(&self, listing: &Listing) -> bool {
+        let mut outbid = self.all.iter().filter(|it| matches!(it.stage, Stage::Outbid { .. }));
+        outbid.any(|member| listing.points.contains(&member.entry))
     }
 
     /// Whether most directories of each period can lead a visitor to a listed point.
@@ -429,8 +426,7 @@ impl<'a> Members<'a> {
             down_since,
             is_cut_off: false,
             is_known,
-            // The descriptors of an earlier run have a seed that we no longer know.
-            least_effort: if is_known { 0 } else { u32::MAX },
+            was_listed_calm: is_known,
             task,
         });
     }

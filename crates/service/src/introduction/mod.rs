@@ -53,10 +53,14 @@ pub(crate) async fn keep_open(service: &Arc<Running>, listing: watch::Sender<Opt
     let mut waiting: Option<(Listing, Instant)> = None;
     loop {
         network.expect_visits();
-        members.follow(setups.borrow_and_update().clone());
-        let mut outbid = members.setup.admission.outbid.subscribe();
+        members.setup = setups.borrow_and_update().clone();
+        let mut outbid = members.setup.admission.calm_is_outbid.subscribe();
         let review_at = members.review();
         let overdue_at = if launch_at.is_none() { members.launch_missing() } else { None };
+
+        // Uploads then wait for the new points. A stock client that brings a proof hangs if it is
+        // refused, so the raised effort must not be published beside the old ones.
+        listing.send_if_modified(|listed| listed.take_if(|it| members.is_doomed(it)).is_some());
 
         let wanted = members.listing().filter(|wanted| listing.borrow().as_ref() != Some(wanted));
         waiting = wanted.map(|wanted| {

@@ -103,8 +103,8 @@ impl Passes {
             return Reply::Refused(refusal);
         }
         let settled = {
-            let under_load = shared.defences.borrow().pow.filter(|pow| pow.shows_load());
-            let suggested_effort = under_load.map_or(0, |pow| pow.suggested_effort);
+            let suggested_effort =
+                shared.defences.borrow().pow.map_or(0, |pow| pow.suggested_effort);
             let (config, demand) = (&self.config(), &mut *lock(&shared.demand));
             let terms = Terms { config, demand, suggested_effort, now: now() };
             lock(&visit.account).settle(&request, terms, &mut rand::rng())

@@ -5,10 +5,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use tearless_lab::Daemon;
+use tearless_lab::{Daemon, Endpoint, onion_address, web};
 
 use crate::harness::Implementation::{self, Ours, Stock};
-use crate::harness::{Observer, PATIENCE, Pair, Scene};
+use crate::harness::{Observer, PATIENCE, Pair, Scene, fetch, host};
 
 /// One rendezvous a second, so that a handful of requests is a flood.
 const NARROW: [&str; 3] = [
@@ -80,4 +80,29 @@ fn silence_makes_our_client_work_and_its_proof_passes_at_stock_tor() {
         logs_effort(&pair.service, "Dequeued pending rendezvous request with effort: ")
     });
     assert!(!pair.service.log().contains("failed to verify"));
+}
+
+#[test]
+fn a_crowd_of_stock_visits_at_one_and_a_half_times_the_rate_is_served_in_full() {
+    let scene = Scene::public_rules(Stock);
+    let site = web::serve(Endpoint::Tcp(0), "here").unwrap();
+    let mut lines = host(&scene.path("keys"), &[(80, site.endpoint())]);
+    lines.extend(
+        ["HiddenServicePoWQueueRate 10", "HiddenServicePoWQueueBurst 10"].map(String::from),
+    );
+    let _service = scene.daemon(Ours, "service", &lines);
+    let address = &onion_address(&scene.path("keys")).unwrap();
+    let stock = scene.daemon(Stock, "stock", &[]);
+    assert_eq!(fetch(&stock.socks(), address, 80), "here");
+
+    let served = thread::scope(|scope| {
+        let begin = |number: u32| {
+            thread::sleep(Duration::from_secs(1) / 15);
+            let socks = stock.socks().with_credentials(&number.to_string(), "-");
+            scope.spawn(move || web::get(socks.connect(address, 80).ok()?, address, "/").ok())
+        };
+        let visits: Vec<_> = (0..150).map(begin).collect();
+        visits.into_iter().filter_map(|visit| visit.join().unwrap()).count()
+    });
+    assert_eq!(served, 150);
 }

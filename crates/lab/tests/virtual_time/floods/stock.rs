@@ -2,8 +2,9 @@
 //! the real one.
 //!
 //! It brings the effort that its descriptor suggests. Silence makes it try again after two to six
-//! seconds, but neither raise its effort nor fetch the descriptor. It fetches only once every
-//! introduction point has refused it.
+//! seconds, but neither raise its effort nor fetch the descriptor. It fetches only when the seed
+//! has expired, or every introduction point has refused it. A refusal after it has sent a proof
+//! leaves it hanging, unless that was its last point.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -89,6 +90,11 @@ impl StockClient {
     pub async fn visit(&self, mut holds: Arc<Fetched>) -> Option<()> {
         let wait = Duration::from_millis(rand::random_range(WAIT_MILLISECONDS));
         let mut refused = HashSet::new();
+        let pow = |fetched: &Fetched| fetched.descriptor.defences.pow.unwrap();
+        if pow(&holds).expires < self.visitor.network.now() {
+            holds = self.fetch().await;
+        }
+        let mut was_refused_with_proof = false;
         let circuit = loop {
             let untried = |fetched: &Fetched| {
                 let points = fetched.descriptor.introduction_points.iter();
@@ -99,12 +105,17 @@ impl StockClient {
             };
             if untried(&holds).is_none() {
                 holds = self.fetch().await;
+            } else if was_refused_with_proof {
+                return None;
             }
             let point = untried(&holds)?;
             match self.introduce(&holds, &point, wait).await {
                 Ok(Answer::Joined(circuit)) => break circuit,
-                Ok(Answer::Refused) => drop(refused.insert(point.auth_key)),
-                Ok(Answer::Silence) | Err(_) => {}
+                Ok(Answer::Refused) => {
+                    refused.insert(point.auth_key);
+                    was_refused_with_proof = pow(&holds).suggested_effort > 0;
+                }
+                Ok(Answer::Silence) | Err(_) => was_refused_with_proof = false,
             }
         };
         let begin = Begin { host: "", port: ECHO, preference: IpPreference::Ipv4Only };

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use super::super::inbox::Lane;
 use super::super::pacing::Slot;
 use super::super::queue::{LaunchRate, Queue, Step};
-use super::{Controller, FIRST_RAISE, MAX_EFFORT, STANDING_EFFORT};
+use super::{Controller, FLOOR, MAX_EFFORT, Pressure};
 
 const STEPS: u32 = 10;
 const BUILD_TIME: Duration = Duration::from_secs(1);
@@ -54,7 +54,7 @@ impl History {
         let mut building: [VecDeque<(Instant, Slot)>; 2] = Default::default();
         for second in 0..seconds {
             let Volley { count, effort, hangs } = attack(second, controller.suggested());
-            let known = history.suggested.iter().rev().nth(2).copied().unwrap_or(STANDING_EFFORT);
+            let known = history.suggested.iter().rev().nth(2).copied().unwrap_or(0);
             for step in 0..STEPS {
                 let now = start + Duration::from_secs(1) * (second * STEPS + step) / STEPS;
                 for _ in count * step / STEPS..count * (step + 1) / STEPS {
@@ -65,7 +65,9 @@ impl History {
                     let ended = circuits.partition_point(|circuit| circuit.0 <= now);
                     circuits.drain(..ended).for_each(|(_, slot)| queue.release(slot));
                 }
-                while let Step::Launch { request: sender, slot, .. } = queue.next(now) {
+                while let Step::Launch { request: sender, slot, .. } =
+                    queue.next(controller.suggested(), now)
+                {
                     queue.pacing.complete(slot, None, now);
                     match sender {
                         Sender::Attacker { hangs: true } => {
@@ -110,21 +112,21 @@ fn during(seconds: Range<u32>, volley: Volley) -> impl Fn(u32, u32) -> Volley {
 }
 
 #[test]
-fn a_flood_without_proofs_shuts_out_nobody_and_raises_the_effort_only_while_it_lasts() {
+fn a_flood_of_any_size_raises_the_effort_in_seconds_and_its_end_returns_it_to_nothing() {
     for rate in [300, 5000] {
         let history = History::of(160, during(10..100, volley(rate, 0)));
-        assert_eq!(history.first(0, |effort| effort > STANDING_EFFORT), 12);
-        assert_eq!((history.highest(), history.bad_seconds(0..160)), (FIRST_RAISE, 0));
-        assert!(history.first(100, |effort| effort == STANDING_EFFORT) <= 120);
+        assert_eq!(history.first(0, |effort| effort > 0), 12);
+        assert_eq!((history.highest(), history.bad_seconds(15..160)), (FLOOR, 0));
+        assert!(history.first(100, |effort| effort == 0) <= 120);
         assert_eq!(history.publications(), 2);
     }
 }
 
 #[test]
-fn a_crowd_that_fits_pays_no_more() {
-    let crowd = |second, _| volley(if second == 20 { 1000 } else { 200 }, STANDING_EFFORT);
+fn a_crowd_that_fits_pays_nothing() {
+    let crowd = |second, _| volley(if second == 20 { 1000 } else { 200 }, 0);
     let history = History::of(60, crowd);
-    assert_eq!((history.highest(), history.bad_seconds(0..55)), (STANDING_EFFORT, 0));
+    assert_eq!((history.highest(), history.bad_seconds(0..55)), (0, 0));
 }
 
 /// tor looks at its queue once in 300 seconds. Here there is no such moment.
@@ -133,26 +135,26 @@ fn a_burst_just_before_an_update_changes_nothing() {
     for phase in [0, 298, 299] {
         let burst = |second, _| volley(if second % 300 == phase { 1000 } else { 0 }, MAX_EFFORT);
         let history = History::of(620, burst);
-        assert_eq!((history.highest(), history.bad_seconds(0..615)), (STANDING_EFFORT, 0));
+        assert_eq!((history.highest(), history.bad_seconds(0..615)), (0, 0));
     }
     // One that is large enough to block the queue does so only until its requests are late.
     let history = History::of(120, during(10..11, volley(4000, MAX_EFFORT)));
     assert!(history.highest() <= 256, "{}", history.highest());
     assert!(history.bad_seconds(0..115) <= 3, "{:?}", history.served);
-    assert!(history.first(20, |effort| effort == STANDING_EFFORT) <= 70);
+    assert!(history.first(20, |effort| effort == 0) <= 70);
 }
 
 #[test]
 fn cheap_requests_that_overflow_the_queue_push_out_only_each_other() {
-    let history = History::of(60, |_, _| volley(20_000, STANDING_EFFORT));
-    assert_eq!((history.highest(), history.bad_seconds(5..60)), (FIRST_RAISE, 0));
+    let history = History::of(60, |_, _| volley(20_000, 1));
+    assert_eq!((history.highest(), history.bad_seconds(5..60)), (FLOOR, 0));
 }
 
 #[test]
 fn requests_that_never_finish_their_rendezvous_hold_no_more_than_they_pay_for() {
     let few = Volley { count: 100, effort: MAX_EFFORT, hangs: true };
     let history = History::of(200, |_, _| few);
-    assert_eq!((history.highest(), history.bad_seconds(0..195)), (STANDING_EFFORT, 0));
+    assert_eq!((history.highest(), history.bad_seconds(0..195)), (0, 0));
 
     // Enough of them are a flood like any other, and are outbid.
     let history = History::of(200, |_, _| Volley { count: 400, effort: 100, hangs: true });
@@ -174,7 +176,7 @@ fn a_trickle_does_not_keep_the_effort_up() {
         };
         let history = History::of(300, attack);
         assert_eq!(history.highest(), 1500);
-        assert!(history.suggested[150..].iter().all(|&effort| effort == STANDING_EFFORT));
+        assert!(history.suggested[150..].iter().all(|&effort| effort == 0));
         assert_eq!(history.bad_seconds(150..295), 0);
     }
 }
@@ -186,7 +188,7 @@ fn a_stockpile_is_outbid_within_seconds_and_forgotten_soon_after() {
     assert_eq!(history.highest(), 1500);
     assert!(history.first(0, |effort| effort > 1000) <= 25);
     assert!(history.bad_seconds(0..395) <= 15, "{:?}", history.served);
-    assert!(history.first(210, |effort| effort == STANDING_EFFORT) <= 300);
+    assert!(history.first(210, |effort| effort == 0) <= 300);
 }
 
 #[test]
@@ -202,19 +204,22 @@ fn a_long_silence_neither_dulls_the_controller_nor_saves_up_launches() {
     let history = History::of(3660, flood);
     assert_eq!(history.suggested[..60], history.suggested[3600..]);
     assert_eq!(history.served[..55], history.served[3600..3655]);
-    assert!(history.suggested[60..3600].iter().all(|&effort| effort == STANDING_EFFORT));
+    assert!(history.suggested[60..3600].iter().all(|&effort| effort == 0));
 }
 
 #[test]
-fn old_descriptors_are_outbid_only_once_a_new_one_would_do() {
-    let mut controller = Controller::new();
-    let seconds = (0..20).map(|_| {
-        controller.tick(Some(100));
-        (controller.suggested() > 100, controller.outbid())
-    });
-    let mut stages: Vec<_> = seconds.collect();
-    stages.dedup();
-    assert_eq!(stages, [(false, None), (true, Some(100))]);
-    controller.tick(None);
-    assert_eq!(controller.outbid(), None);
+fn calm_descriptors_are_outbid_only_once_a_new_one_would_do() {
+    let stages = |not_enough, needs_proof| {
+        let mut controller = Controller::new();
+        let seconds = (0..20).map(|_| {
+            controller.tick(Pressure { not_enough: Some(not_enough), needs_proof });
+            (controller.suggested() > not_enough, controller.has_outbid_calm_descriptors())
+        });
+        let mut stages: Vec<_> = seconds.collect();
+        stages.dedup();
+        stages
+    };
+    assert_eq!(stages(0, true), [(false, false), (true, true)]);
+    assert_eq!(stages(100, true), [(false, false), (true, true)]);
+    assert_eq!(stages(0, false), [(false, false), (true, false)]);
 }

@@ -10,7 +10,7 @@ fn at_rate(per_second: u32, burst: u32, now: Instant) -> Queue<u32> {
 
 /// Launches all that may go now, and lets `then` decide how far each circuit gets.
 fn launch_all(queue: &mut Queue<u32>, now: Instant, then: fn(&mut Queue<u32>, Slot)) -> Vec<u32> {
-    let next = || match queue.next(now) {
+    let next = || match queue.next(0, now) {
         Step::Launch { request, slot, .. } => {
             then(queue, slot);
             Some(request)
@@ -57,7 +57,7 @@ fn a_hoard_of_passes_gets_half_of_the_launches_and_so_does_any_effort() {
         queue.push(Lane::Work, 10_000, 0, start);
     }
     assert_eq!(queue.take_dropped(), [20_000 - 4096; 2]);
-    assert_eq!(queue.review(start), Some(10_000));
+    assert_eq!(queue.review(start).not_enough, Some(10_000));
     let launched = drain(&mut queue, start);
     assert_eq!((launched.len(), launched.iter().sum()), (250, 125));
 }
@@ -82,7 +82,7 @@ fn those_who_still_wait_go_before_those_who_have_given_up_whatever_they_paid() {
     queue.push(Lane::Work, 10_000, 2, start);
     let now = start + LATE;
     [3, 4].into_iter().for_each(|name| _ = queue.push(Lane::Work, 8, name, now));
-    assert_eq!(queue.review(now), None, "a late request sets no price");
+    assert_eq!(queue.review(now).not_enough, None, "a late request sets no price");
     assert_eq!(drain(&mut queue, now), [3, 4, 2, 1]);
 }
 
@@ -97,6 +97,22 @@ fn a_flood_without_proofs_opens_with_a_few_circuits_and_holds_up_nobody_who_pays
 }
 
 #[test]
+fn a_calm_crowd_is_not_paced_as_a_flood_is_and_needs_no_proof_while_most_get_in() {
+    let start = Instant::now();
+    let mut queue = at_rate(250, 2500, start);
+    (0..100).for_each(|_| _ = queue.push(Lane::Work, 0, 0, start));
+    assert_eq!(launch_all(&mut queue, start, |_, _| {}).len(), 24);
+
+    let needs_proof = [15, 25].map(|crowd| {
+        let mut queue = at_rate(10, 10, start);
+        (0..crowd).for_each(|_| _ = queue.push(Lane::Work, 0, 0, start));
+        drain(&mut queue, start);
+        queue.review(start + SECOND).needs_proof
+    });
+    assert_eq!(needs_proof, [false, true]);
+}
+
+#[test]
 fn a_circuit_that_hangs_at_its_last_hop_gives_way_when_slots_are_short() {
     let start = Instant::now();
     let mut queue = at_rate(250, 2500, start);
@@ -105,9 +121,9 @@ fn a_circuit_that_hangs_at_its_last_hop_gives_way_when_slots_are_short() {
     assert_eq!(launch_all(&mut queue, start, hang).len(), SLOTS);
 
     queue.push(Lane::Pass, 0, 1, start);
-    assert_eq!(queue.next(start), Step::Wait(Some(start + GRACE)));
+    assert_eq!(queue.next(0, start), Step::Wait(Some(start + GRACE)));
     let first = queue.building.keys().next().copied();
-    let step = queue.next(start + GRACE);
+    let step = queue.next(0, start + GRACE);
     assert!(matches!(step, Step::Launch { request: 1, displaced, .. } if displaced == first));
     assert_eq!(queue.building.len(), SLOTS);
 }
