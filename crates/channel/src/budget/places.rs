@@ -252,7 +252,8 @@ mod tests {
             crowd.push(enter(&places, circuit).await.unwrap());
         }
         assert_eq!([staying(&browser), staying(&crowd)], [6, CAPACITY - 6]);
-        assert_eq!(enter_all(&places, [1; 6]).await.len(), 6);
+        // It can grow at their expense until it holds many itself.
+        assert_eq!(enter_all(&places, [1; 6]).await.len(), MANY + 1 - 6);
     }
 
     #[tokio::test(start_paused = true)]

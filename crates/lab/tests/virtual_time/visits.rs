@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use futures::StreamExt;
 use tearless_channel::Error;
+use tearless_host::Incoming;
 use tearless_lab::embedded::Wire;
 use tearless_service::{Backend, Service};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -36,6 +37,14 @@ async fn host<const N: usize>(
     (daemon, services)
 }
 
+async fn service_with_held_backend() -> (World, Visitor, Service, Incoming) {
+    let mut world = World::public_with(8, TYPICAL.delay, &UNPADDED, |_| {}).await;
+    let (daemon, [service]) = host(&mut world, 64 << 20, [64]).await;
+    let transport = &daemon.network.config().host.transport;
+    let (backend, _) = transport.listen(([127, 0, 0, 1], HELD).into()).await.unwrap();
+    (world, daemon, service, backend)
+}
+
 fn name(service: &Service) -> String {
     safelog::DisplayRedacted::display_unredacted(&service.address()).to_string()
 }
@@ -62,10 +71,7 @@ async fn idle_circuits_to_one_service_make_way_for_the_visitors_of_another() {
 #[tokio::test(start_paused = true)]
 async fn a_slow_backend_gets_all_of_a_cleanly_ended_stream_though_the_circuit_is_gone() {
     const LENGTH: usize = 200_000;
-    let mut world = World::public_with(8, TYPICAL.delay, &UNPADDED, |_| {}).await;
-    let (daemon, [service]) = host(&mut world, 64 << 20, [64]).await;
-    let transport = &daemon.network.config().host.transport;
-    let (mut backend, _) = transport.listen(([127, 0, 0, 1], HELD).into()).await.unwrap();
+    let (mut world, _daemon, service, mut backend) = service_with_held_backend().await;
     let visitor = world.visitor(TYPICAL).await;
     for ends_cleanly in [true, false] {
         let stream = visitor.client.visit(service.address(), HELD).await.unwrap();
@@ -94,10 +100,7 @@ async fn a_slow_backend_gets_all_of_a_cleanly_ended_stream_though_the_circuit_is
 #[tokio::test(start_paused = true)]
 async fn a_removed_service_closes_a_circuit_only_when_a_slow_visitor_has_everything() {
     const LENGTH: usize = 300_000;
-    let mut world = World::public_with(8, TYPICAL.delay, &UNPADDED, |_| {}).await;
-    let (daemon, [service]) = host(&mut world, 64 << 20, [64]).await;
-    let transport = &daemon.network.config().host.transport;
-    let (mut backend, _) = transport.listen(([127, 0, 0, 1], HELD).into()).await.unwrap();
+    let (mut world, _daemon, service, mut backend) = service_with_held_backend().await;
     let visitor = world.visitor(Wire { rate: Some(10_000), ..TYPICAL }).await;
     let stream = visitor.client.visit(service.address(), HELD).await.unwrap();
     let (mut connection, _) = backend.next().await.unwrap().unwrap();
