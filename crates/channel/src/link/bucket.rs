@@ -37,6 +37,8 @@ impl CircuitLimit {
 pub enum Claim {
     /// Without it, no visitor can come.
     Essential,
+    /// It tells new visitors where to come.
+    Upload,
     /// Someone waits for it.
     Ordinary,
     /// Nobody needs it yet.
@@ -73,6 +75,7 @@ impl Bucket {
         let (rate, burst) = (f64::from(limit.rate), f64::from(limit.burst));
         let left_for_others = match claim {
             Claim::Essential => 0.0,
+            Claim::Upload => 1.0,
             Claim::Ordinary => 2.0,
             Claim::Spare => burst / 2.0,
         };
@@ -117,8 +120,8 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn lesser_claims_leave_tokens_to_the_greater_and_none_takes_the_last() {
         let mut bucket = Bucket::new(0.0, Instant::now(), Some(PUBLIC));
-        let claims = [Claim::Spare, Claim::Ordinary, Claim::Essential];
-        assert_eq!(claims.map(|claim| take_all(&mut bucket, claim)), [27, 28, 2]);
+        let claims = [Claim::Spare, Claim::Ordinary, Claim::Upload, Claim::Essential];
+        assert_eq!(claims.map(|claim| take_all(&mut bucket, claim)), [27, 28, 1, 1]);
     }
 
     #[tokio::test(start_paused = true)]

@@ -53,8 +53,12 @@ struct Hop {
     failed_handshake: Option<Parting>,
     /// Whether a new connection has gone unanswered since.
     was_down: bool,
+    /// Whether other relays were heard while it did.
+    was_down_alone: bool,
     /// Until then the relay may count an earlier connection beside the present one.
     doubled_until: Option<Instant>,
+    /// Whether that was still so at the last look.
+    was_doubled: bool,
     /// Whether the last process may have left it a connection, and we have yet to make ours.
     awaits_first_link: bool,
     bucket: Bucket,
@@ -243,7 +247,9 @@ impl Predecessor {
             time_stalled: Duration::ZERO,
             failed_handshake: None,
             was_down: false,
+            was_down_alone: false,
             doubled_until: counted_until,
+            was_doubled: false,
             awaits_first_link: has_open_links && self.succeeded_at.elapsed() < GUARDS_TIMEOUT,
             bucket: Bucket::new(if is_known { spent } else { 0.0 }, self.succeeded_at, limit),
         }
@@ -266,9 +272,18 @@ impl Hop {
         if time_stalled > self.time_stalled {
             self.bucket.discount(time_stalled - self.time_stalled, limit);
             self.time_stalled = time_stalled;
+            if self.was_doubled {
+                self.await_next_retry();
+            }
         }
-        let may_be_doubled = Some(Instant::now()) < self.doubled_until;
-        self.bucket.wait(claim, limit).filter(|_| may_be_doubled || limit.least_connections == 1)
+        self.was_doubled = Some(Instant::now()) < self.doubled_until;
+        self.bucket.wait(claim, limit).filter(|_| self.was_doubled || limit.least_connections == 1)
+    }
+
+    /// The relay will hear of an old connection's end from the reset that its next retry draws. An
+    /// earlier retry may have been lost, or no process of ours was there to know.
+    fn await_next_retry(&mut self) {
+        self.doubled_until = self.doubled_until.max(Some(Instant::now() + GUARDS_RETRY));
     }
 
     fn partings(&self) -> impl Iterator<Item = Parting> {
@@ -289,14 +304,24 @@ impl Hop {
     fn replace_link(&mut self, link: Arc<Link>) {
         let seen_as = link.peer.sees_us_as;
         let is_direct = link.socket.as_ref().is_some_and(|it| Some(it.local_address()) == seen_as);
-        let route = super::parting::Route { is_direct, was_down: self.was_down };
+        let route =
+            super::parting::Route { is_direct, was_down: self.was_down && !self.was_down_alone };
         let ends = self.partings().filter_map(|parting| parting.end_over(route));
-        let predecessors_end = self.awaits_first_link.then(|| Instant::now() + GUARDS_RETRY);
-        self.doubled_until = ends.chain(self.doubled_until).chain(predecessors_end).max();
+        let was_cut_off_while_doubled = self.partings().any(|parting| match parting {
+            Parting::Silent { since: at, .. } | Parting::Broken(at) => {
+                Some(at) < self.doubled_until
+            }
+            Parting::Theirs | Parting::Sent(_) => false,
+        });
+        self.doubled_until = ends.chain(self.doubled_until).max();
+        if self.awaits_first_link || was_cut_off_while_doubled {
+            self.await_next_retry();
+        }
         self.link = Some(link);
         self.time_stalled = Duration::ZERO;
         self.failed_handshake = None;
         self.was_down = false;
+        self.was_down_alone = false;
         self.awaits_first_link = false;
     }
 }

@@ -33,7 +33,8 @@ pub(super) enum Parting {
 pub(super) struct Route {
     /// The relay sees our own address, so no router translates it and could have forgotten how.
     pub(super) is_direct: bool,
-    /// New connections failed too. If not, something on the way drops the old one alone.
+    /// Our whole network was down. If not, something on the way has picked out the old connection
+    /// or its relay, and may go on dropping its packets.
     pub(super) was_down: bool,
 }
 

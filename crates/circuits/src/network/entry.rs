@@ -285,7 +285,8 @@ impl Drop for FollowedDial {
 
 fn claim_of(role: Role) -> Claim {
     match role {
-        Role::Directory | Role::ServiceIntroduction | Role::ServiceDirectory => Claim::Essential,
+        Role::Directory | Role::ServiceIntroduction => Claim::Essential,
+        Role::ServiceDirectory => Claim::Upload,
         Role::Spare => Claim::Spare,
         _ => Claim::Ordinary,
     }

@@ -70,9 +70,11 @@ const FAULTS: [Fault; 13] = [
 ];
 
 impl Fault {
-    fn promise(self) -> Duration {
+    fn promise(self, is_busy: bool) -> Duration {
         match self {
-            Lossy | ForgottenLinks | SilentGuard => SILENT_PROMISE,
+            Lossy | ForgottenLinks | SilentGuard | CrashInOutage => SILENT_PROMISE,
+            // To timers a sleep takes no time, so empty buckets are still empty after it.
+            Suspend if is_busy => SILENT_PROMISE,
             _ => PROMISE,
         }
     }
@@ -100,6 +102,7 @@ async fn run(world: &mut World, seed: u64) -> Vec<String> {
     let passes = Some(PassConfig { price: 0, ..PassConfig::new(Earning::Work) });
     let mut machine = Machine::start(world, |config| config.passes = passes).await;
     let (address, mut broken, mut slowest) = (machine.address(), Vec::new(), Duration::ZERO);
+    machine.trouble.send_modify(|now| now.is_behind_nat = seed % 2 == 1);
     sleep(PROMISE).await;
     let wallet = visit_with(world, None, &address).await;
     visit_with(world, Some(&wallet), &address).await;
@@ -108,9 +111,9 @@ async fn run(world: &mut World, seed: u64) -> Vec<String> {
     for _ in 0..FAULTS_PER_SEED {
         let fault = *FAULTS.choose(rng).unwrap();
         sleep(PROMISE + up_to(HOUR / 6, rng)).await;
-        let (is_busy, loses_resets, is_behind_nat) = (rng.random(), rng.random(), rng.random());
+        let (is_busy, loses_resets) = (rng.random(), rng.random());
+        println!("seed {seed}: {fault:?}, busy: {is_busy}, loses resets: {loses_resets}");
         machine.trouble.send_modify(|now| now.loses_resets = loses_resets);
-        machine.trouble.send_modify(|now| now.is_behind_nat = is_behind_nat);
         if let Hostile(attack) = fault {
             let outcome = hostile::withstand(attack, &machine, world).await;
             broken.extend(outcome.err().map(|harm| format!("seed {seed}, {fault:?}: {harm}")));
@@ -124,14 +127,14 @@ async fn run(world: &mut World, seed: u64) -> Vec<String> {
 
         let (events, ended) = (machine.network.events(), Instant::now());
         let took = machine.time_to_serve(|| world.new_host(TYPICAL)).await;
-        if took > fault.promise() {
+        if took > fault.promise(is_busy) {
             tell(events, ended);
         }
         slowest = slowest.max(took);
         let spent = machine.service.status().requests.pass.launched;
         visit_with(world, Some(&wallet), &address).await;
         let is_respent = machine.service.status().requests.pass.launched > spent;
-        if took > fault.promise() || is_respent || machine.address() != address {
+        if took > fault.promise(is_busy) || is_respent || machine.address() != address {
             broken.push(format!("seed {seed}, {fault:?}: after {took:?}, respent: {is_respent}"));
         }
         if is_busy {
@@ -189,10 +192,12 @@ fn up_to(longest: Duration, rng: &mut StdRng) -> Duration {
 async fn inflict(fault: Fault, machine: Machine, world: &World, rng: &mut StdRng) -> Machine {
     let (trouble, clock) = (&machine.trouble, machine.clock());
     let (length, skew) = (up_to(HOUR / 3, rng), up_to(100 * HOUR, rng));
-    let skipped = (18 * HOUR).mul_f64(rng.random());
+    let skipped = HOUR + (17 * HOUR).mul_f64(rng.random());
+    let line = trouble.clone();
     let last = async {
         sleep(length).await;
         world.skip(skipped, clock);
+        line.send_modify(|now| now.long_skips += 1);
         sleep(PROMISE + length).await;
     };
     trouble.send_modify(|now| now.silent.clear());

@@ -136,8 +136,10 @@ impl Dialler {
 
     async fn connect(&self, address: SocketAddr) -> Result<Arc<Link>, DialFailure> {
         let (context, began) = (&self.shared.context, Instant::now());
-        let deadline = began + handshake::TIMEOUT;
+        let (deadline, read_before) = (began + handshake::TIMEOUT, context.meter.traffic().read);
         let dialled = timeout_at(deadline, context.host.transport.dial_first_hop(address)).await;
+        lock(&self.hop).was_down_alone |=
+            dialled.is_err() && context.meter.traffic().read > read_before;
         let dialled = dialled.unwrap_or_else(|_| Err(ErrorKind::TimedOut.into()));
         lock(&self.hop).was_down |= dialled.is_err() || began.elapsed() >= FIRST_SYN;
         let (connection, socket) = dialled.map_err(judge)?;

@@ -38,6 +38,8 @@ pub struct Trouble {
     pub hung: HashSet<SocketAddr>,
     /// Links from before this last rose are silent for good, as when a router has forgotten them.
     pub era: u32,
+    /// Rises when so many hours are skipped that peers would have timed out every dropped link.
+    pub long_skips: u32,
     /// The reset with which the machine drops a link never arrives.
     pub loses_resets: bool,
     /// The machine's own address is not the one that peers see.
@@ -174,7 +176,14 @@ impl Flow {
         }
         lock(&self.state).is_dropped = true;
         let tell_our_end = async { to_near.lock().await.shutdown().await };
-        drop(tokio::join!(tell_our_end, down));
+        let skips = trouble.borrow().long_skips;
+        let peer_forgets = async {
+            tokio::select! {
+                _ = down => {}
+                Ok(_) = trouble.wait_for(|now| now.long_skips > skips).map(|seen| seen.map(drop)) => {}
+            }
+        };
+        drop(tokio::join!(tell_our_end, peer_forgets));
     }
 }
 

@@ -91,6 +91,22 @@ async fn while_a_guard_counts_a_dropped_link_a_busy_service_stays_within_its_buc
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_stall_that_swallows_the_guards_retry_prolongs_the_pacing() {
+    let (mut world, machine) = start(8, &[]).await;
+    machine.trouble.send_modify(|now| now.loses_resets = true);
+    let visitors = machine.keep_busy();
+    sleep(SECOND).await;
+    // The guards try again 64 and 128 seconds after their first packet was lost.
+    stall(&machine, 40 * SECOND).await;
+    sleep(20 * SECOND).await;
+    stall(&machine, 8 * SECOND).await;
+    sleep(50 * SECOND).await;
+    assert_eq!(most_links(&mut world, &machine), 2);
+    drop(visitors);
+    assert!(!world.embedded.has_banned(machine.ip));
+}
+
+#[tokio::test(start_paused = true)]
 async fn links_that_a_router_forgets_are_allowed_for_until_the_guard_gives_them_up() {
     let reboots = Trouble { is_behind_nat: true, lossy: true, era: 1, ..Trouble::default() };
     let drops_flows = Trouble { era: 1, ..Trouble::default() };
