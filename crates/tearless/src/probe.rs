@@ -106,7 +106,7 @@ fn probe(args: &Args) -> Result<Findings> {
         let client = Client::new(network.clone(), config);
         visitor.keys.into_iter().for_each(|(address, key)| client.set_key(address, Some(key)));
         let findings = measure(args, &network, &client).await;
-        network.save();
+        network.save_for_exit();
         findings
     });
     runtime.shutdown_timeout(Duration::from_secs(1));
