@@ -102,7 +102,9 @@ pub struct Link {
     socket: Option<Arc<dyn Socket>>,
     has_cells: Notify,
     has_written: Notify,
-    has_hung: Notify,
+    has_asked: Notify,
+    /// A stall has begun or ended.
+    stall_changed: Notify,
     has_ended: Notify,
     /// Whether it has carried a client's circuit of more than one hop. Only such links are padded.
     carries_users: watch::Sender<bool>,
@@ -163,7 +165,8 @@ impl Link {
                 socket,
                 has_cells: Notify::new(),
                 has_written: Notify::new(),
-                has_hung: Notify::new(),
+                has_asked: Notify::new(),
+                stall_changed: Notify::new(),
                 has_ended: Notify::new(),
                 carries_users: watch::Sender::new(false),
             }
@@ -173,7 +176,7 @@ impl Link {
             let link = &running.0;
             let (mut reader, mut writer) = tokio::io::split(stream);
             // A set polls only what was woken, so cells do not pay for the timers.
-            let mut watch = FuturesUnordered::from_iter([link.watch(padding)]);
+            let mut watch = FuturesUnordered::from_iter([link.watch(padding, relay.is_none())]);
             let Err(error) = tokio::select! {
                 result = link.read(&mut reader, surplus, relay) => result,
                 result = link.write(&mut writer) => result,
@@ -239,9 +242,7 @@ impl Link {
 
     /// Makes room for a circuit that we begin.
     pub fn open(self: &Arc<Self>) -> Result<Port, Error> {
-        let mut state = lock(&self.state);
-        let (circuit, wake) = state.queues.open()?;
-        state.asked.get_or_insert_with(Instant::now);
+        let (circuit, wake) = lock(&self.state).queues.open()?;
         Ok(Port { link: self.clone(), circuit, wake })
     }
 
@@ -305,7 +306,7 @@ impl Link {
                 self.has_cells.notified().await;
                 continue;
             }
-            lock(&self.state).last_traffic = now;
+            self.note_writing(now);
             if let Some(throttle) = throttle {
                 throttle.take(buffer.len()).await;
             }
@@ -318,13 +319,22 @@ impl Link {
         }
     }
 
-    async fn watch(&self, padding: Padding) -> Result<Infallible, Error> {
+    fn note_writing(&self, now: Instant) {
+        let mut state = lock(&self.state);
+        state.last_traffic = now;
+        if std::mem::take(&mut state.queues.has_sent_create) && state.asked.is_none() {
+            state.asked = Some(now);
+            self.has_asked.notify_one();
+        }
+    }
+
+    async fn watch(&self, padding: Padding, is_a_clients: bool) -> Result<Infallible, Error> {
         let mut offline = self.context.offline.subscribe();
         tokio::select! {
             _ = offline.wait_for(|&offline| offline) => Err(Error::Closed),
             result = self.watch_idleness(padding) => result,
             result = self.watch_for_silence() => result,
-            () = self.has_hung.notified() => Err(Error::Link("the relay has hung".into())),
+            result = self.watch_for_hanging(), if is_a_clients => result,
         }
     }
 

@@ -112,7 +112,12 @@ impl Pool {
                 && !circuit.is_closed()
                 && !beyond_guard.any(|hop| is_in_the_way(hop.identity()))
         };
-        let spare = std::iter::from_fn(|| state.spares.pop_front()).find(fits)?;
+        // Those on a link that does not answer are kept, for when it does again.
+        let answers = |Spare { circuit, .. }: &Spare| {
+            !circuit.link().is_stalled() && !circuit.link().is_mute()
+        };
+        let take_next = || state.spares.remove(state.spares.iter().position(answers)?);
+        let spare = std::iter::from_fn(take_next).find(fits)?;
         state.taken = MOST.min(state.taken + 1);
         Some(spare.circuit)
     }

@@ -20,8 +20,8 @@ pub use meter::{Meter, Traffic};
 pub use occasional::Occasional;
 pub use throttle::{Bandwidth, Throttle};
 pub use transport::{
-    Connection, Delivery, Duplex, Host, Incoming, OutboundAddresses, Socket, Transport, Watched,
-    is_local_failure,
+    Connection, Delivery, Duplex, Host, Incoming, LocalFailure, OutboundAddresses, Socket,
+    Transport, Watched,
 };
 
 /// Locks `mutex` even if a panic poisoned it, so that one failed task takes no other with it.

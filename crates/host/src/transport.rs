@@ -40,6 +40,11 @@ pub trait Transport: Debug + Send + Sync {
         self.dial(address).map(|connection| Ok((connection?, None))).boxed()
     }
 
+    /// Whether there is a route to the IPv6 internet. Asking sends nothing.
+    fn has_ipv6_route(&self) -> bool {
+        false
+    }
+
     /// Connects to a local server, which unlike a relay may stop reading for as long as it likes.
     fn connect(&self, address: SocketAddr) -> BoxFuture<'static, io::Result<Connection>> {
         self.dial(address)
@@ -50,15 +55,29 @@ pub trait Transport: Debug + Send + Sync {
     -> BoxFuture<'static, io::Result<(Incoming, SocketAddr)>>;
 }
 
-/// Whether a dial failed for a reason in this machine or its own network, which says nothing about
-/// the peer.
-pub fn is_local_failure(error: &io::Error) -> bool {
-    use io::ErrorKind::*;
-    use rustix::io::Errno;
-    let lacks_means = [Errno::MFILE, Errno::NFILE, Errno::NOBUFS, Errno::AFNOSUPPORT];
-    let kinds = [AddrNotAvailable, AddrInUse, NetworkUnreachable, NetworkDown, OutOfMemory];
-    kinds.contains(&error.kind())
-        || Errno::from_io_error(error).is_some_and(|errno| lacks_means.contains(&errno))
+/// A reason for a failed dial that lies in this machine or its own network.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum LocalFailure {
+    /// There is no descriptor, memory or address to dial with.
+    NoMeans,
+    /// There is no route, or a firewall forbids it. That may be so for all peers, or for one.
+    NoRoute,
+}
+
+impl LocalFailure {
+    /// The one that `error` shows, if any.
+    pub fn of(error: &io::Error) -> Option<Self> {
+        use io::ErrorKind::*;
+        use rustix::io::Errno;
+        match (error.kind(), Errno::from_io_error(error)) {
+            (AddrNotAvailable | AddrInUse | OutOfMemory, _)
+            | (_, Some(Errno::MFILE | Errno::NFILE | Errno::NOBUFS)) => Some(Self::NoMeans),
+            // A blackhole route gives EINVAL.
+            (NetworkUnreachable | NetworkDown | PermissionDenied, _)
+            | (_, Some(Errno::INVAL | Errno::AFNOSUPPORT)) => Some(Self::NoRoute),
+            _ => None,
+        }
+    }
 }
 
 /// A clock and a transport. The default is the system's time, and TCP.
@@ -128,6 +147,13 @@ impl Transport for Tcp {
     fn dial(&self, address: SocketAddr) -> BoxFuture<'static, io::Result<Connection>> {
         let outbound = self.outbound;
         async move { tune_for_link(outbound.socket_for(address)?.connect(address).await?) }.boxed()
+    }
+
+    fn has_ipv6_route(&self) -> bool {
+        // Connecting a UDP socket only looks up the route. This address is kept for documentation.
+        let somewhere = (Ipv6Addr::new(0x2001, 0xdb8, 0, 0, 0, 0, 0, 1), 9);
+        let socket = std::net::UdpSocket::bind((Ipv6Addr::UNSPECIFIED, 0));
+        socket.is_ok_and(|socket| socket.connect(somewhere).is_ok())
     }
 
     #[cfg(target_os = "linux")]
@@ -225,7 +251,7 @@ mod tests {
     async fn an_outbound_address_that_the_machine_lacks_fails_the_dial() {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let error = bound_to("192.0.2.1").dial(listener.local_addr().unwrap()).await.err().unwrap();
-        assert!(is_local_failure(&error));
+        assert_eq!(LocalFailure::of(&error), Some(LocalFailure::NoMeans));
         assert!(error.to_string().contains("OutboundBindAddress"));
     }
 }

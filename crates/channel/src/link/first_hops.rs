@@ -10,7 +10,7 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use tearless_host::lock;
+use tearless_host::{Occasional, lock};
 use tearless_proto::link::Padding;
 use tearless_proto::{LinkSpecifiers, RelayIdentity, Violation};
 use tokio::sync::Notify;
@@ -18,10 +18,11 @@ use tokio::time::{Instant, sleep};
 
 use super::bucket::{Bucket, CircuitLimit, Claim};
 use super::parting::{GUARDS_RETRY, GUARDS_TIMEOUT, Parting};
+use super::silence::LONGEST_WAIT;
 use super::{Link, LinkContext};
 use crate::Error;
-use connect::Dial;
 pub use connect::DialFailure;
+use connect::{Dial, Unroutable};
 
 /// How often a circuit that waits for a stalled link, or for its turn, looks again.
 const RECHECK: Duration = Duration::from_millis(250);
@@ -39,6 +40,7 @@ struct Shared {
     limit: Mutex<Option<CircuitLimit>>,
     /// The [`Footprint`] may have grown.
     changed: Notify,
+    pacing_notice: Occasional,
 }
 
 /// One relay.
@@ -55,6 +57,8 @@ struct Hop {
     was_down: bool,
     /// Whether other relays were heard while it did.
     was_down_alone: bool,
+    /// The dials since that found no route to it.
+    unroutable: Unroutable,
     /// Until then the relay may count an earlier connection beside the present one.
     doubled_until: Option<Instant>,
     /// Whether that was still so at the last look.
@@ -102,7 +106,12 @@ pub struct Turn {
 impl FirstHops {
     /// No links yet, after a process that left this `footprint`.
     pub fn new(context: Arc<LinkContext>, footprint: Footprint) -> Self {
-        let shared = Shared { context, limit: Mutex::default(), changed: Notify::new() };
+        let shared = Shared {
+            context,
+            limit: Mutex::default(),
+            changed: Notify::new(),
+            pacing_notice: Occasional::default(),
+        };
         let predecessor = Predecessor { footprint, succeeded_at: Instant::now() };
         Self { shared: shared.into(), hops: Mutex::default(), predecessor }
     }
@@ -151,6 +160,12 @@ impl FirstHops {
                 wait
             };
             let Some(wait) = wait else { return Ok(Turn { hop, shared: self.shared.clone() }) };
+            if claim != Claim::Spare && !link.is_stalled() && self.shared.pacing_notice.is_due() {
+                tracing::info!(
+                    "A guard may still count a link that we have dropped. Circuits are being held \
+                     back, so that it does not ban this address."
+                );
+            }
             // Those who wait for one token wake in no fixed order, so none of them starves.
             sleep(wait.min(RECHECK) + RECHECK.mul_f64(rand::random::<f64>() / 10.0)).await;
         }
@@ -206,13 +221,7 @@ impl FirstHops {
     /// What relays may know of us if the process ends now, and so closes its links.
     pub fn footprint_at_exit(&self) -> Footprint {
         let mut footprint = self.footprint();
-        let mut has_own_links = false;
-        for link in lock(&self.hops).values().filter_map(|hop| lock(hop).link.clone()) {
-            has_own_links = true;
-            if let parting @ Parting::Silent { .. } = link.parting_if_closed() {
-                footprint.counted_until = footprint.counted_until.max(parting.latest_end());
-            }
-        }
+        let has_own_links = lock(&self.hops).values().any(|hop| lock(hop).link.is_some());
         footprint.has_open_links &= !has_own_links;
         footprint
     }
@@ -248,6 +257,7 @@ impl Predecessor {
             failed_handshake: None,
             was_down: false,
             was_down_alone: false,
+            unroutable: Unroutable::default(),
             doubled_until: counted_until,
             was_doubled: false,
             awaits_first_link: has_open_links && self.succeeded_at.elapsed() < GUARDS_TIMEOUT,
@@ -291,7 +301,12 @@ impl Hop {
     }
 
     fn counted_until(&self) -> Option<Instant> {
-        self.partings().filter_map(Parting::latest_end).chain(self.doubled_until).max()
+        // If the process ends now, a link that is stalled is as good as given up.
+        let open = self.link.as_ref().filter(|link| link.is_open());
+        let stalled = open.and_then(|link| lock(&link.state).stalled_since);
+        let stalled = stalled.map(|since| Parting::Silent { since, at: since + LONGEST_WAIT });
+        let partings = self.partings().chain(stalled);
+        partings.filter_map(Parting::latest_end).chain(self.doubled_until).max()
     }
 
     fn matters(&self, limit: Option<CircuitLimit>) -> bool {
@@ -322,6 +337,7 @@ impl Hop {
         self.failed_handshake = None;
         self.was_down = false;
         self.was_down_alone = false;
+        self.unroutable = Unroutable::default();
         self.awaits_first_link = false;
     }
 }

@@ -40,6 +40,8 @@ pub(super) struct Queues {
     /// Circuits that the peer has begun, and that no task has yet.
     pub(super) requests: Vec<(u32, Arc<Notify>, Cell)>,
     pub(super) padding_declined: bool,
+    /// Set whenever a request for a circuit leaves.
+    pub(super) has_sent_create: bool,
     pub(super) failure: Option<Error>,
 }
 
@@ -104,6 +106,7 @@ impl Queues {
             memory: 0,
             requests: Vec::new(),
             padding_declined: false,
+            has_sent_create: false,
             failure: None,
         }
     }
@@ -290,6 +293,8 @@ impl Queues {
             let before = slot.outbox.len();
             let count = before.min(TURN_CELLS);
             for cell in slot.outbox.drain(..count) {
+                self.has_sent_create |=
+                    matches!(cell.command, LinkCommand::CREATE2 | LinkCommand::CREATE_FAST);
                 Frame { circuit, command: cell.command, body: &cell.payload }.write(out);
             }
             slot.old_cells = slot.old_cells.saturating_sub(count);

@@ -10,7 +10,7 @@ use std::future::pending;
 use std::time::Duration;
 
 use tearless_host::{Delivery, Socket, lock};
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use super::Link;
 use super::parting::{GUARDS_TIMEOUT, Parting};
@@ -24,11 +24,13 @@ const STALL: Duration = Duration::from_secs(2);
 /// that it is still dead, and TCP's next retry is furthest away.
 const LEAST_WAIT: Duration = Duration::from_secs(14);
 /// With padding's longest pause, this leaves time to be back within 45 seconds.
-const LONGEST_WAIT: Duration = Duration::from_secs(27);
+pub(super) const LONGEST_WAIT: Duration = Duration::from_secs(27);
 /// The wait just after the machine has slept, when the link has most likely been dropped.
 const WAIT_AFTER_SLEEP: Duration = Duration::from_secs(3);
 /// How long a relay whose kernel acknowledges a request for a circuit may send nothing at all.
 const LONGEST_MUTENESS: Duration = Duration::from_secs(60);
+/// At least this much of that must follow the acknowledgement, which a full uplink can delay.
+const TIME_TO_ANSWER: Duration = Duration::from_secs(10);
 
 impl Link {
     /// Returns when the link is given up.
@@ -48,9 +50,14 @@ impl Link {
         let (mut since, mut known_retries, mut was_last_try) = (Instant::now(), 0, false);
         loop {
             sleep(POLL).await;
-            let Delivery::Pending { retries, last_heard } = socket.delivery() else {
-                self.note_stall(None);
-                return None;
+            let (retries, last_heard) = match socket.delivery() {
+                Delivery::Pending { retries, last_heard } => (retries, last_heard),
+                // The writer may be blocked, and would then not wake us if the path died next.
+                Delivery::Unread => (0, Duration::ZERO),
+                Delivery::Complete | Delivery::Closed => {
+                    self.note_stall(None);
+                    return None;
+                }
             };
             let now = Instant::now();
             let silence = if retries == 0 { Duration::ZERO } else { last_heard.min(now - since) };
@@ -73,6 +80,9 @@ impl Link {
         let mut state = lock(&self.state);
         if let (Some(began), None) = (state.stalled_since, since) {
             state.time_stalled += began.elapsed();
+        }
+        if state.stalled_since.is_some() != since.is_some() {
+            self.stall_changed.notify_one();
         }
         state.stalled_since = since;
     }
@@ -108,7 +118,7 @@ impl Link {
     }
 
     /// Whether TCP is waiting in vain for the relay's acknowledgement.
-    pub(super) fn is_stalled(&self) -> bool {
+    pub fn is_stalled(&self) -> bool {
         lock(&self.state).stalled_since.is_some()
     }
 
@@ -117,15 +127,25 @@ impl Link {
         lock(&self.state).asked.is_some_and(|asked| asked.elapsed() >= STALL)
     }
 
-    /// Takes note that a first hop has timed out. That ends the link only if the relay has hung:
-    /// it has all that we wrote, and has sent not one byte for a minute.
-    pub fn note_timeout(&self) {
-        let is_delivered = |socket: &_| Socket::delivery(socket) == Delivery::Complete;
-        let asked = lock(&self.state).asked;
-        if asked.is_some_and(|asked| asked.elapsed() >= LONGEST_MUTENESS)
-            && self.socket.as_deref().is_none_or(is_delivered)
-        {
-            self.has_hung.notify_one();
+    /// Returns when the relay has hung: it was asked for a circuit, nothing is on its way there any
+    /// more, and it has sent not one byte for a minute.
+    pub(super) async fn watch_for_hanging(&self) -> Result<Infallible, Error> {
+        let is_on_its_way =
+            |socket: &_| matches!(Socket::delivery(socket), Delivery::Pending { .. });
+        loop {
+            self.has_asked.notified().await;
+            let Some(asked) = lock(&self.state).asked else { continue };
+            let is_unanswered = || lock(&self.state).asked == Some(asked);
+            sleep_until(asked + LONGEST_MUTENESS - TIME_TO_ANSWER).await;
+            while is_unanswered() && self.socket.as_deref().is_some_and(is_on_its_way) {
+                sleep(POLL).await;
+            }
+            if is_unanswered() {
+                sleep(TIME_TO_ANSWER).await;
+            }
+            if is_unanswered() {
+                return Err(Error::Link("the relay has hung".into()));
+            }
         }
     }
 }

@@ -82,18 +82,17 @@ async fn a_busy_link_is_not_padded() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_timeout_ends_a_link_only_if_the_relay_has_sent_nothing_for_a_minute() {
-    for (sends_a_cell, seconds, ends) in [(true, 60, false), (false, 59, false), (false, 60, true)]
-    {
+async fn a_link_ends_if_its_relay_sends_nothing_for_a_minute_after_a_request_for_a_circuit() {
+    for (asks, answers, ends) in [(true, false, true), (true, true, false), (false, false, false)] {
         let (link, mut relay) = start(5, PaddingLevel::Normal);
-        let _circuit = open(&link, true);
-        tokio::time::sleep(Duration::from_secs(1)).await;
-        if sends_a_cell {
+        let circuit = open(&link, true);
+        let command = if asks { LinkCommand::CREATE2 } else { LinkCommand::RELAY };
+        circuit.send(&mut vec![Cell::new(command, &[])]);
+        assert!(timeout(Duration::from_secs(59), link.closed()).await.is_err());
+        if answers {
             relay.write_all(&[0; 514]).await.unwrap();
         }
-        tokio::time::sleep(Duration::from_secs(seconds - 1)).await;
-        link.note_timeout();
-        assert_eq!(timeout(Duration::from_secs(10), link.closed()).await.is_ok(), ends);
+        assert_eq!(timeout(Duration::from_secs(120), link.closed()).await.is_ok(), ends);
     }
 }
 

@@ -53,12 +53,15 @@ impl Network {
         before_last_hop: impl FnOnce(),
     ) -> Result<Circuit, Error> {
         let _turn = self.0.turns.take(role).await;
+        let mut call = Some(before_last_hop);
+        let mut before_last_hop = || call.take().into_iter().for_each(|call| call());
         let view = self.view().await;
         let spare = if may_take_spare { self.spare_for(role, purpose)? } else { None };
         let circuit = match spare {
             Some(spare) => spare,
             None => match purpose {
                 Purpose::Onion(last) if self.may_dial(&view, role, last, pace) => {
+                    before_last_hop();
                     pace.step(DIAL_HOPS, self.first_hop(role, vec![last.clone()])).await?
                 }
                 _ => Box::pin(self.through_guard(role, purpose)).await?,

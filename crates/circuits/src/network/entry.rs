@@ -5,15 +5,13 @@
 //! fail or time out, so neither may ever move us to another guard.
 
 use std::collections::HashSet;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use tearless_channel::link::{Claim, Link, Readiness};
 use tearless_channel::{Circuit, Error, Plan, Role};
 use tearless_dir::{GuardAttempt, Path, PathError, Purpose, View};
-use tearless_host::{Backoff, lock};
+use tearless_host::{Backoff, Occasional, lock};
 use tearless_proto::circuit::UsageError;
 use tearless_proto::link::Padding;
 use tearless_proto::{Params, RelayIdentity, Target};
@@ -33,8 +31,7 @@ pub(super) struct Entry {
     scout: tokio::sync::Mutex<()>,
     /// The guards whose dial is followed though no circuit waits for it.
     followed: Mutex<HashSet<RelayIdentity>>,
-    /// Since a link was last made.
-    has_warned_of_local_error: AtomicBool,
+    local_error_warning: Occasional,
 }
 
 /// How far a circuit got with the guard that was picked for it.
@@ -182,15 +179,16 @@ impl Network {
         let began = Instant::now();
         let padding = Padding::new(self.0.config.padding, params);
         let outcome = self.0.links.get(&relay.specifiers, padding).await;
-        self.warn_of_local_error(outcome.as_ref().err().map(|failure| &failure.error));
+        let outcome = outcome.inspect_err(|failure| self.warn_of_local_error(&failure.error));
         let Some(guard) = guard else { return outcome.map(Some).map_err(|it| it.error) };
         self.0.guards_changed.notify_one();
         match outcome {
             Ok(link) => {
-                self.0.upsets.note_guard_answered();
-                let is_usable = match link.opened >= began {
-                    true => guard.connected().await,
-                    false => guard.succeeded().await,
+                let is_usable = if link.opened >= began {
+                    self.0.upsets.note_guard_answered();
+                    guard.connected().await
+                } else {
+                    guard.succeeded().await
                 };
                 Ok(is_usable.then_some(link))
             }
@@ -204,15 +202,14 @@ impl Network {
         }
     }
 
-    fn warn_of_local_error(&self, error: Option<&Error>) {
-        let has_warned = &self.0.entry.has_warned_of_local_error;
-        match error {
-            None => has_warned.store(false, Relaxed),
-            Some(Error::Local(cause)) if !has_warned.swap(true, Relaxed) => tracing::warn!(
-                "Cannot dial a relay: {cause}. Check this machine's network and its limit on open \
-                 files. Trying again with the same guards."
-            ),
-            Some(_) => {}
+    fn warn_of_local_error(&self, error: &Error) {
+        if let Error::Local(cause) = error
+            && self.0.entry.local_error_warning.is_due()
+        {
+            tracing::warn!(
+                "Cannot dial a relay: {cause}. Check this machine's network, its firewall and its \
+                 limit on open files."
+            );
         }
     }
 
@@ -227,13 +224,9 @@ impl Network {
         let budget = self.0.context.budget.clone();
         let create = Circuit::create(link, plan, flow.unwrap_or_default(), budget);
         let created = timeout(self.build_timeout(), create).await.unwrap_or(Err(Error::Timeout));
-        match &created {
-            Ok(circuit) => {
-                self.note_round_trip(sent.elapsed(), 1);
-                lock(&self.0.circuits).add(circuit);
-            }
-            Err(Error::Timeout) => link.note_timeout(),
-            Err(_) => {}
+        if let Ok(circuit) = &created {
+            self.note_round_trip(sent.elapsed(), 1);
+            lock(&self.0.circuits).add(circuit);
         }
         if let Some(relay) = link.peer().identity {
             lock(&self.0.refusals).note(relay, created.as_ref().map(drop));

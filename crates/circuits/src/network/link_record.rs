@@ -47,7 +47,7 @@ impl LinkRecord {
     pub(super) fn open(directory: &Path, now: SystemTime) -> (Self, Footprint) {
         let path = directory.join(NAME);
         let footprint = match file::read(&path, MAX_BYTES) {
-            Ok(bytes) => parse(&bytes, now),
+            Ok(bytes) => parse(&bytes, now, uptime().unwrap_or_default()),
             Err(_) => Footprint::default(),
         };
         (Self { path, state: State { written: footprint, is_final: false }.into() }, footprint)
@@ -79,14 +79,14 @@ impl LinkRecord {
 }
 
 /// What cannot be understood is taken for a crash.
-fn parse(bytes: &[u8], now: SystemTime) -> Footprint {
+fn parse(bytes: &[u8], now: SystemTime, uptime: Duration) -> Footprint {
     let contents = serde_json::from_slice::<Contents>(bytes).ok();
     let Some(contents) = contents.filter(|contents| contents.version == VERSION) else {
         return Footprint { has_open_links: true, ..Footprint::default() };
     };
     let left = match &contents.open_in_boot {
         // No kernel was left to close the links, and a firewall may hide the new one's resets.
-        Some(boot) if *boot != boot_id() => Some(GUARDS_TIMEOUT),
+        Some(boot) if *boot != boot_id() => GUARDS_TIMEOUT.checked_sub(uptime),
         _ => contents
             .counted_until
             .and_then(|until| until.checked_sub(unix_seconds(now)))
@@ -101,6 +101,11 @@ fn parse(bytes: &[u8], now: SystemTime) -> Footprint {
 
 fn unix_seconds(time: SystemTime) -> u64 {
     time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_secs()
+}
+
+fn uptime() -> Option<Duration> {
+    let text = String::from_utf8(file::read(Path::new("/proc/uptime"), MAX_BYTES).ok()?).ok()?;
+    Some(Duration::from_secs(text.split('.').next()?.parse().ok()?))
 }
 
 /// It is empty on a system that has none.
@@ -159,15 +164,17 @@ mod tests {
                 1 => drop(bytes.splice(place..place, vec![b'9'; rng.random_range(1..22)])),
                 _ => bytes.truncate(place),
             }
-            assert!(parse(&bytes, now).counted_until <= Some(Instant::now() + GUARDS_TIMEOUT));
+            assert!(
+                parse(&bytes, now, REST).counted_until <= Some(Instant::now() + GUARDS_TIMEOUT)
+            );
         }
-        assert!(parse(b"{", now).has_open_links);
+        assert!(parse(b"{", now, REST).has_open_links);
     }
 
     #[tokio::test(start_paused = true)]
     async fn links_that_were_open_when_the_machine_went_down_count_for_longest() {
         let text = br#"{"version":1,"open_in_boot":"another","busy":false}"#;
-        let until = parse(text, SystemTime::now()).counted_until;
-        assert_eq!(until, Some(Instant::now() + GUARDS_TIMEOUT));
+        let until = parse(text, SystemTime::now(), REVIEW).counted_until;
+        assert_eq!(until, Some(Instant::now() + GUARDS_TIMEOUT - REVIEW));
     }
 }

@@ -27,6 +27,8 @@ pub enum Delivery {
         /// The time since any packet came from the peer.
         last_heard: Duration,
     },
+    /// It has acknowledged all that was sent, but has no room for the rest.
+    Unread,
     /// The connection has ended.
     Closed,
 }
@@ -73,13 +75,13 @@ mod linux {
     impl Socket for Handle {
         fn delivery(&self) -> Delivery {
             let info = self.slot.upgrade().and_then(|slot| tcp_info(lock(&slot).as_ref()?));
-            let Some(info) = info.filter(|info| info.tcpi_state == TCP_ESTABLISHED) else {
+            let Some((info, queued)) = info.filter(|it| it.0.tcpi_state == TCP_ESTABLISHED) else {
                 return Delivery::Closed;
             };
             // What cannot even be sent, as when there is no route, is tried again as a probe.
             let retries = u32::from(info.tcpi_retransmits) + u32::from(info.tcpi_probes);
             if info.tcpi_unacked == 0 && retries == 0 {
-                return Delivery::Complete;
+                return if queued == 0 { Delivery::Complete } else { Delivery::Unread };
             }
             let last_heard = info.tcpi_last_ack_recv.min(info.tcpi_last_data_recv);
             Delivery::Pending { retries, last_heard: Duration::from_millis(last_heard.into()) }
@@ -97,16 +99,20 @@ mod linux {
         }
     }
 
+    /// Returns with it the bytes that are unsent or unacknowledged.
     #[allow(unsafe_code)]
-    fn tcp_info(stream: &TcpStream) -> Option<libc::tcp_info> {
+    fn tcp_info(stream: &TcpStream) -> Option<(libc::tcp_info, libc::c_int)> {
+        let mut queued: libc::c_int = 0;
         let mut len = size_of::<libc::tcp_info>() as libc::socklen_t;
         // SAFETY: The structure holds only integers, so zeros and whatever the kernel writes are
-        // valid. The kernel writes at most `len` bytes, and `stream` keeps the descriptor open.
+        // valid. The kernel writes at most `len` bytes there, and one integer to `queued`.
+        // `stream` keeps the descriptor open.
         unsafe {
             let mut info: libc::tcp_info = std::mem::zeroed();
             let (socket, place) = (stream.as_raw_fd(), (&raw mut info).cast());
             let status = libc::getsockopt(socket, libc::SOL_TCP, libc::TCP_INFO, place, &mut len);
-            (status == 0).then_some(info)
+            let queue_status = libc::ioctl(socket, libc::TIOCOUTQ, &raw mut queued);
+            (status == 0 && queue_status == 0).then_some((info, queued))
         }
     }
 
@@ -193,8 +199,13 @@ mod linux {
             until(&*socket, |now| now == Delivery::Complete).await;
 
             assert_eq!(theirs.read_u8().await.unwrap(), 1);
+            tokio::select! {
+                _ = async { while ours.write_all(&[0; 4096]).await.is_ok() {} } => panic!(),
+                () = until(&*socket, |now| now == Delivery::Unread) => {}
+            }
             socket.reset();
-            assert_eq!(theirs.read_u8().await.unwrap_err().kind(), ErrorKind::ConnectionReset);
+            let end = theirs.read_to_end(&mut Vec::new()).await;
+            assert_eq!(end.unwrap_err().kind(), ErrorKind::ConnectionReset);
             assert_eq!(socket.delivery(), Delivery::Closed);
         }
     }

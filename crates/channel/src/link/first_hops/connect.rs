@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use futures::FutureExt;
 use futures::future::{self, BoxFuture};
-use tearless_host::{Delivery, is_local_failure, lock};
+use tearless_host::{Delivery, LocalFailure, lock};
 use tearless_proto::link::Padding;
 use tearless_proto::{LinkSpecifiers, RelayIdentity};
 use tokio::time::{Instant, timeout_at};
@@ -21,6 +21,27 @@ use crate::link::{Link, handshake};
 
 /// A connection that takes longer than this has lost its first packet.
 const FIRST_SYN: Duration = Duration::from_secs(1);
+
+/// More than the last bytes to arrive before an outage could account for.
+const LEAST_SIGNS_OF_LIFE: u32 = 5;
+
+/// Tells a relay to which there is no route from a machine that has none at all.
+#[derive(Default)]
+pub(super) struct Unroutable {
+    /// The bytes that all links had read at the last failure.
+    read: Option<u64>,
+    /// How often other relays were heard between two failures.
+    signs_of_life: u32,
+}
+
+impl Unroutable {
+    /// Takes in one more failure, and says whether it is this relay's alone.
+    fn is_alone(&mut self, read: u64) -> bool {
+        let were_others_heard = self.read.replace(read).is_some_and(|before| before < read);
+        self.signs_of_life = self.signs_of_life.saturating_add(were_others_heard.into());
+        were_others_heard && self.signs_of_life >= LEAST_SIGNS_OF_LIFE
+    }
+}
 
 /// Why there is no link.
 #[derive(Clone, Debug)]
@@ -65,8 +86,16 @@ impl Dial {
         if addresses.is_empty() {
             return Err(DialFailure::relays(Error::Link(handshake::NO_ADDRESS.into())));
         }
-        let dialler = Dialler { shared, hop, identity: *relay.identity(), padding };
-        let task = tokio::spawn(dialler.try_each(addresses));
+        let mut offline = shared.context.offline.subscribe();
+        let lacks_ipv6 = addresses.iter().all(SocketAddr::is_ipv4);
+        let dialler = Dialler { shared, hop, identity: *relay.identity(), padding, lacks_ipv6 };
+        let task = tokio::spawn(async move {
+            tokio::select! {
+                biased;
+                _ = offline.wait_for(|&offline| offline) => Err(DialFailure::blameless(Error::Closed)),
+                outcome = dialler.try_each(addresses) => outcome,
+            }
+        });
         let panicked = || DialFailure::blameless(Error::Link("we panicked over it".into()));
         let outcome = task.map(move |outcome| outcome.unwrap_or_else(|_| Err(panicked())));
         let outcome = outcome.boxed().shared();
@@ -104,6 +133,7 @@ struct Dialler {
     hop: Arc<Mutex<Hop>>,
     identity: RelayIdentity,
     padding: Padding,
+    lacks_ipv6: bool,
 }
 
 impl Dialler {
@@ -117,8 +147,13 @@ impl Dialler {
                     self.shared.changed.notify_one();
                     let (shared, watched) = (self.shared, link.clone());
                     tokio::spawn(async move {
-                        watched.closed().await;
-                        shared.changed.notify_one();
+                        while watched.is_open() {
+                            tokio::select! {
+                                () = watched.closed() => {}
+                                () = watched.stall_changed.notified() => {}
+                            }
+                            shared.changed.notify_one();
+                        }
                     });
                     return Ok(link);
                 }
@@ -142,7 +177,7 @@ impl Dialler {
             dialled.is_err() && context.meter.traffic().read > read_before;
         let dialled = dialled.unwrap_or_else(|_| Err(ErrorKind::TimedOut.into()));
         lock(&self.hop).was_down |= dialled.is_err() || began.elapsed() >= FIRST_SYN;
-        let (connection, socket) = dialled.map_err(judge)?;
+        let (connection, socket) = dialled.map_err(|error| self.judge(error))?;
 
         // The path works again, so this is when a reset of the old link gets through.
         if let Some(old) = lock(&self.hop).link.as_ref().and_then(|old| old.socket.as_ref()) {
@@ -166,12 +201,23 @@ impl Dialler {
         }
         Err(DialFailure::relays(error))
     }
-}
 
-fn judge(error: io::Error) -> DialFailure {
-    match error.kind() {
-        _ if is_local_failure(&error) => DialFailure::blameless(Error::Local(error.to_string())),
-        ErrorKind::TimedOut => DialFailure::relays(Error::Timeout),
-        _ => DialFailure::relays(error.into()),
+    fn judge(&self, error: io::Error) -> DialFailure {
+        let context = &self.shared.context;
+        let blames_relay = match LocalFailure::of(&error) {
+            None if error.kind() == ErrorKind::TimedOut => {
+                return DialFailure::relays(Error::Timeout);
+            }
+            None => return DialFailure::relays(error.into()),
+            Some(LocalFailure::NoMeans) => false,
+            // A relay that we cannot reach while others can be reached would otherwise never be left.
+            Some(LocalFailure::NoRoute) => {
+                lock(&self.hop).unroutable.is_alone(context.meter.traffic().read)
+                    || (self.lacks_ipv6
+                        && context.families.ipv6
+                        && context.host.transport.has_ipv6_route())
+            }
+        };
+        DialFailure { error: Error::Local(error.to_string()), blames_relay }
     }
 }

@@ -46,6 +46,8 @@ pub struct Trouble {
     pub is_behind_nat: bool,
     /// New connections fail for want of a file descriptor.
     pub lacks_descriptors: bool,
+    /// New connections to these peers fail for want of a route.
+    pub unroutable: HashSet<SocketAddr>,
     /// All that the machine sends waits for this.
     pub uplink: Option<Arc<Throttle>>,
 }
@@ -242,7 +244,7 @@ impl Line {
             if now.lacks_descriptors {
                 return Err(rustix::io::Errno::MFILE.into());
             }
-            if now.unplugged && !flow.loses_packets() {
+            if now.unroutable.contains(&peer) || (now.unplugged && !flow.loses_packets()) {
                 return Err(ErrorKind::NetworkUnreachable.into());
             }
             flow.deliver(FIRST_SYN_RETRY, || {}).await;

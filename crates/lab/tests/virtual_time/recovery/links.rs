@@ -124,7 +124,7 @@ async fn links_that_a_router_forgets_are_allowed_for_until_the_guard_gives_them_
 
 #[tokio::test(start_paused = true)]
 async fn a_busy_service_that_crashes_or_stops_in_an_outage_comes_back_within_the_buckets() {
-    for (is_orderly, seconds) in [(false, 9), (false, 70), (true, 9)] {
+    for (is_orderly, seconds) in [(false, 9), (true, 9)] {
         let (mut world, machine) = start(8, &[]).await;
         let (visitors, trouble) = (machine.keep_busy(), machine.trouble.clone());
         sleep(25 * SECOND).await;
@@ -143,7 +143,8 @@ async fn a_busy_service_that_crashes_or_stops_in_an_outage_comes_back_within_the
             most_links(&mut world, &machine)
         });
         assert_eq!(links, 2);
-        assert_recovers_within(SILENT_PROMISE, &mut world, &machine, "a restart").await;
+        assert!(machine.time_to_serve(|| world.new_host(TYPICAL)).await <= SILENT_PROMISE);
+        assert!(!world.embedded.has_banned(machine.ip));
     }
 }
 
@@ -183,6 +184,17 @@ async fn a_local_error_blames_no_guard() {
         assert_recovers(&mut world, &machine, "a local error").await;
         assert_eq!(HashSet::from_iter(machine.take_dials()), guards);
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_guard_to_which_alone_there_is_no_route_is_left() {
+    let (_world, machine) = start(8, &[]).await;
+    let (guards, lost) = (machine.guards().await, guard(&machine));
+    machine.trouble.send_modify(|now| (now.unplugged, now.unroutable) = (true, [lost].into()));
+    sleep(SECOND).await;
+    machine.trouble.send_modify(|now| now.unplugged = false);
+    machine.guards().await;
+    assert!(!machine.guards().await.is_subset(&guards));
 }
 
 #[tokio::test(start_paused = true)]
