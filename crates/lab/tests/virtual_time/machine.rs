@@ -49,9 +49,10 @@ fn behind_a_line(
 }
 
 impl Machine {
-    /// One that has had time to publish.
+    /// One that has had time to publish. It asks for no work, which visitors to a silent service
+    /// would do ever more of, in real time.
     pub async fn published(world: &mut World) -> Self {
-        let machine = Self::start(world, |_| {}).await;
+        let machine = Self::start(world, |config| config.proof_of_work = None).await;
         sleep(Duration::from_secs(10)).await;
         machine
     }

@@ -100,7 +100,12 @@ async fn mixed_faults_break_no_promise() {
 async fn run(world: &mut World, seed: u64) -> Vec<String> {
     let (rng, began) = (&mut StdRng::seed_from_u64(seed), world.clock().now());
     let passes = Some(PassConfig { price: 0, ..PassConfig::new(Earning::Work) });
-    let mut machine = Machine::start(world, |config| config.passes = passes).await;
+    // Visitors to a silent service would do ever more work, which takes real time.
+    let with_passes_alone = |config: &mut tearless_service::Config| {
+        config.passes = passes;
+        config.proof_of_work = None;
+    };
+    let mut machine = Machine::start(world, with_passes_alone).await;
     let (address, mut broken, mut slowest) = (machine.address(), Vec::new(), Duration::ZERO);
     machine.trouble.send_modify(|now| now.is_behind_nat = seed % 2 == 1);
     sleep(PROMISE).await;
