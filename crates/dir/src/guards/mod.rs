@@ -56,6 +56,17 @@ struct Outage {
     has_new_failures: bool,
     /// How often a new connection has had all tried again.
     rechecks: u64,
+    /// The guard whose connection caused the last recheck, until a guard that was down is reached.
+    /// It causes no second one, or guards that are really down would be tried for ever.
+    last_witness: Option<RelayIds>,
+}
+
+impl Outage {
+    fn note_reached(&mut self, guard: &RelayIds) {
+        if self.down.remove(guard) {
+            self.last_witness = None;
+        }
+    }
 }
 
 /// We pick bootstrap sources ourselves, because `DirAuthority` lines lack Ed25519 identities.
@@ -261,8 +272,12 @@ impl GuardAttempt {
     pub async fn connected(self) -> bool {
         {
             let mut outage = self.guards.outage();
-            outage.down.remove(&self.ids);
-            if std::mem::take(&mut outage.has_new_failures) && !outage.down.is_empty() {
+            outage.note_reached(&self.ids);
+            if std::mem::take(&mut outage.has_new_failures)
+                && !outage.down.is_empty()
+                && outage.last_witness.as_ref() != Some(&self.ids)
+            {
+                outage.last_witness = Some(self.ids.clone());
                 outage.rechecks += 1;
                 self.guards.0.algorithm.mark_all_guards_retriable();
             }
@@ -275,7 +290,7 @@ impl GuardAttempt {
     pub async fn succeeded(self) -> bool {
         {
             let mut outage = self.guards.outage();
-            outage.down.remove(&self.ids);
+            outage.note_reached(&self.ids);
             // Every circuit that was begun before a recheck has passed over the same guards.
             if self.rechecks != outage.rechecks {
                 return false;
