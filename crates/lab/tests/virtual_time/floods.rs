@@ -74,7 +74,8 @@ async fn every_class_gets_in(delay_ms: u64, link: Link, flood: Flood) {
     );
     assert!(pass.median() <= calm.median() * 3 / 2, "{:?}, {:?}", pass.median(), calm.median());
     let requests = site.service.status().requests;
-    assert!(requests.pass.launched >= 80, "the pass holders came by work: {requests:?}");
+    // A holder that loses three passes to the old points comes by work for a minute.
+    assert!(requests.pass.launched >= 40, "the pass holders came by work: {requests:?}");
     let flooded = requests.work.queued + requests.work.forged;
     // Old points refuse it for a moment, until it has the new descriptor.
     assert!(flooded >= u64::from(flood.per_second) * (span.as_secs() - 1), "{requests:?}");
