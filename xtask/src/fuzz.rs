@@ -11,13 +11,14 @@ use anyhow::{Context, Result, bail, ensure};
 use crate::{cargo, namespace, workspace_root};
 
 /// Each target's name, the crate whose tests hold it, and its longest input.
-const TARGETS: [(&str, &str, usize); 12] = [
+const TARGETS: [(&str, &str, usize); 13] = [
     ("messages", "tearless_proto", 4096),
     ("documents", "tearless_proto", 16_384),
     ("links", "tearless_proto", 4096),
     ("circuits", "tearless_proto", 2048),
     ("directory", "tearless_dir", 16_384),
     ("network", "tearless_channel", 4096),
+    ("record", "tearless_circuits", 512),
     ("relay", "tearless_relay", 4096),
     ("client", "tearless_client", 2048),
     ("service", "tearless_service", 4096),
