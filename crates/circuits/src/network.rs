@@ -251,6 +251,11 @@ impl Network {
         self.0.links.paced_for()
     }
 
+    /// Whether no guard takes circuits freely just now, because of an outage or the pacing after one.
+    pub fn is_held_up(&self) -> bool {
+        self.0.links.are_all_held_up()
+    }
+
     /// Whether we ask some guard for circuits faster than pacing would allow.
     pub fn is_busy(&self) -> bool {
         self.0.links.footprint().is_busy

@@ -187,6 +187,17 @@ impl FirstHops {
         Readiness::Ready
     }
 
+    /// Whether circuits are short at every first hop: its link is gone or stalled, or it is paced and
+    /// has none to spare.
+    pub fn are_all_held_up(&self) -> bool {
+        let is_free = |hop: &Arc<Mutex<Hop>>| {
+            let mut hop = lock(hop);
+            let link = hop.link.clone().filter(|link| link.is_open());
+            link.is_some_and(|link| hop.wait(&link, Claim::Spare, self.shared.limit()).is_none())
+        };
+        !lock(&self.hops).values().any(is_free)
+    }
+
     /// Checks each link soon, because the machine may have slept.
     pub fn note_waking(&self) {
         for hop in lock(&self.hops).values() {

@@ -20,6 +20,8 @@ const HOLD: u32 = 10;
 /// The least seconds between two publications. Each is sixteen circuits to directories.
 const BEFORE_RAISING: u32 = 4;
 const BEFORE_LOWERING: u32 = 20;
+/// While our guards are held up, those sixteen circuits are taken from visitors.
+const BEFORE_RAISING_HELD_UP: u32 = 60;
 
 /// What was short in one second.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -28,6 +30,8 @@ pub(super) struct Pressure {
     pub(super) not_enough: Option<u32>,
     /// Whether a request without a proof had less than an even chance.
     pub(super) needs_proof: bool,
+    /// Whether our guards took only a few circuits, or none.
+    pub(super) is_held_up: bool,
 }
 
 /// Hears of each second, and suggests an effort.
@@ -70,6 +74,10 @@ impl Controller {
 
     /// Takes note of the past second.
     pub(super) fn tick(&mut self, pressure: Pressure) {
+        // An outage hides a flood, and does not end it.
+        if pressure.is_held_up {
+            self.seconds_without_pressure = 0;
+        }
         self.last_seconds.pop_front();
         self.last_seconds.push_back(pressure);
         self.revise_wanted();
@@ -80,7 +88,12 @@ impl Controller {
         let Self { wanted, suggested, .. } = *self;
         let is_too_low = 4 * wanted > 5 * suggested || (wanted == MAX_EFFORT && suggested < wanted);
         let is_too_high = 5 * wanted < 4 * suggested;
-        if (is_too_low && self.seconds_since_change >= BEFORE_RAISING)
+        let before_raising = if pressure.is_held_up && suggested > 0 {
+            BEFORE_RAISING_HELD_UP
+        } else {
+            BEFORE_RAISING
+        };
+        if (is_too_low && self.seconds_since_change >= before_raising)
             || (is_too_high && self.seconds_since_change >= BEFORE_LOWERING)
         {
             self.suggested = wanted;

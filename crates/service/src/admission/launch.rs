@@ -23,7 +23,7 @@ const TICK: Duration = Duration::from_secs(1);
 /// How long a descriptor that suggests an effort says that its seed lasts, and how much of that is
 /// left when it is renewed. Only the expiry makes a stock client with a proof fetch the descriptor
 /// again, and so follow the effort up and down. The seed itself stays good.
-const EXPIRY_UNDER_LOAD: Duration = Duration::from_secs(120);
+pub(crate) const EXPIRY_UNDER_LOAD: Duration = Duration::from_secs(120);
 const RENEWAL_UNDER_LOAD: Duration = Duration::from_secs(45);
 const CALM_LAUNCHES: usize = 32;
 
@@ -130,8 +130,9 @@ impl Admission {
     }
 
     /// Ages the queue, and says what was short in the past second.
-    fn review_queue(&self) -> Pressure {
+    fn review_queue(&self, is_held_up: bool) -> Pressure {
         let queue = &mut lock(&self.launches).queue;
+        queue.pacing.is_held_up = is_held_up;
         let pressure = queue.review(now());
         self.count_dropped(queue);
         pressure
@@ -174,11 +175,13 @@ fn expiry_under_load(published: Option<PowParams>, now: SystemTime) -> SystemTim
 }
 
 /// Calls `launch` for each request whose turn has come, and keeps the proof of work in `defences`
-/// current. `service` is its name in the log. Never returns.
+/// current. `service` is its name in the log, and `is_held_up` says whether our guards take only a
+/// few circuits just now. Never returns.
 pub(crate) async fn keep_launching(
     admission: &Arc<Admission>,
     defences: &watch::Sender<Defences>,
     service: &impl Display,
+    is_held_up: impl Fn() -> bool,
     launch: impl Fn(Admitted, Launch, Displaced),
 ) {
     let mut controller = Controller::new();
@@ -188,7 +191,7 @@ pub(crate) async fn keep_launching(
     loop {
         if next_tick <= Instant::now() {
             next_tick = Instant::now() + TICK;
-            let mut pressure = admission.review_queue();
+            let mut pressure = admission.review_queue(is_held_up());
             let tally = admission.counts.tally();
             let second = tally.since(std::mem::replace(&mut at_last_tick, tally));
             // Effort does not stop shedding, but a suggestion tells clients to spend their passes.

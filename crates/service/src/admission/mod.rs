@@ -35,7 +35,7 @@ use crate::passes::store::{Spend, Store};
 use counts::{Counts, Fate};
 use inbox::{Inbox, Lane};
 use launch::Launches;
-pub(crate) use launch::{Displaced, Launch, keep_launching};
+pub(crate) use launch::{Displaced, EXPIRY_UNDER_LOAD, Launch, keep_launching};
 pub use queue::LaunchRate;
 pub(crate) use queue::MAX_AGE;
 use seeds::Seeds;

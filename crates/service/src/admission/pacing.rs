@@ -38,6 +38,9 @@ pub(crate) struct Slot(pub(super) u64);
 struct Policy {
     /// The smallest window.
     least: f64,
+    /// The window while our guards are held up. Requests then wait in the queue, where the newest goes
+    /// first, and not for a guard, which would take them when their visitors have left.
+    held_up: usize,
     /// How much the window grows for each circuit that completes with no delay.
     growth: f64,
     /// How much longer than usual a hop may take, as a multiple of the usual time.
@@ -49,13 +52,19 @@ struct Policy {
 /// A crowd of real visitors is worth some delay, and the times of real relays vary widely.
 const PAID: Policy = Policy {
     least: 24.0,
+    held_up: 5,
     growth: 0.5,
     tolerance: 1.5,
     least_tolerance: Duration::from_millis(100),
 };
 /// These get the capacity that is spare, and must not be felt by the others.
-const UNPAID: Policy =
-    Policy { least: 8.0, growth: 0.125, tolerance: 0.2, least_tolerance: Duration::from_millis(5) };
+const UNPAID: Policy = Policy {
+    least: 8.0,
+    held_up: 1,
+    growth: 0.125,
+    tolerance: 0.2,
+    least_tolerance: Duration::from_millis(5),
+};
 
 struct Window {
     policy: Policy,
@@ -68,6 +77,8 @@ pub(super) struct Pacing {
     windows: [Window; 2],
     /// The time for a hop when we add no delay of our own, and when that was last revised.
     usual: Option<(Duration, Instant)>,
+    /// Whether our guards take only a few circuits a second, or none.
+    pub(super) is_held_up: bool,
 }
 
 impl Window {
@@ -87,7 +98,7 @@ impl Window {
 
 impl Pacing {
     pub(super) fn new() -> Self {
-        Self { windows: [Window::new(PAID), Window::new(UNPAID)], usual: None }
+        Self { windows: [Window::new(PAID), Window::new(UNPAID)], usual: None, is_held_up: false }
     }
 
     /// `None` if there is a place now. Otherwise there is one by this time at the latest.
@@ -99,7 +110,8 @@ impl Pacing {
             oldest.remove();
             window.resize(window.size - MOST_SHRINKAGE);
         }
-        let is_full = window.places.len() >= window.size as usize;
+        let size = if self.is_held_up { window.policy.held_up } else { window.size as usize };
+        let is_full = window.places.len() >= size;
         window.places.first_key_value().filter(|_| is_full).map(|(_, &since)| since + GRACE)
     }
 
@@ -242,6 +254,14 @@ mod tests {
         assert_eq!(pacing.full_until(Payment::Unpaid, now), Some(now + GRACE));
         assert_eq!(pacing.full_until(Payment::Paid, now), None);
         assert_eq!(pacing.full_until(Payment::Unpaid, now + GRACE), None);
+    }
+
+    #[test]
+    fn while_the_guards_are_held_up_no_circuit_waits_until_its_visitor_has_left() {
+        let mut link = Link::new();
+        link.pacing.is_held_up = true;
+        let (_, longest_wait) = link.run(Payment::Paid, 60, 4, HOP);
+        assert!(longest_wait <= 1000 && link.launched >= 60 * 4, "{longest_wait} ms");
     }
 
     #[test]

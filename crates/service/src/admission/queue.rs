@@ -222,7 +222,7 @@ impl<T> Queue<T> {
         let were_most_left = 2 * std::mem::take(&mut self.launched_without_proof) < without_proof;
         let not_enough = overdue.max(self.pushed_out.take()).max(self.take_surplus());
         let needs_proof = not_enough.is_some_and(|effort| effort > 0 || were_most_left);
-        Pressure { not_enough, needs_proof }
+        Pressure { not_enough, needs_proof, is_held_up: self.pacing.is_held_up }
     }
 
     /// The best of the last second's arrivals that is beyond the rate. The burst may still have served

@@ -279,7 +279,7 @@ async fn junk_is_shed_around_a_pass_and_raises_the_effort_only_while_it_is() {
         [checked, shed, effort()]
     };
     tokio::select! {
-        () = keep_launching(&service.admission, &defences, &"", launch) => unreachable!(),
+        () = keep_launching(&service.admission, &defences, &"", || false, launch) => unreachable!(),
         efforts = floods => assert_eq!(efforts, [0, 8, 0]),
     }
     let tally = service.admission.counts.tally();

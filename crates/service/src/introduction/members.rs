@@ -20,7 +20,7 @@ use super::Listing;
 use super::intake::Intake;
 use super::kept::{self, Kept, Terms};
 use super::point::{News, Point};
-use crate::admission::MAX_AGE;
+use crate::admission::{EXPIRY_UNDER_LOAD, MAX_AGE};
 use crate::status::holding_any;
 use crate::{Running, Setup};
 
@@ -100,6 +100,8 @@ pub(super) struct Members<'a> {
     link_limit: watch::Sender<Option<u32>>,
     /// When points may next be replaced for being outbid.
     next_replacement: Instant,
+    /// The effort that was suggested at the last review.
+    suggested: u32,
 }
 
 impl<'a> Members<'a> {
@@ -122,6 +124,7 @@ impl<'a> Members<'a> {
             intake: Arc::new(Intake::new().into()),
             link_limit: watch::Sender::new(None),
             next_replacement: Instant::now(),
+            suggested: 0,
         }
     }
 
@@ -313,6 +316,11 @@ impl<'a> Members<'a> {
         // An Onionbalance frontend would go on listing the old points, for up to an hour.
         let is_instance = !self.setup.config.frontends.is_empty();
         let is_outbid = *self.setup.admission.calm_is_outbid.borrow() && !is_instance;
+        // Until the descriptors from the last load have expired, their holders bring proofs, and a
+        // refusal would leave them hanging.
+        if std::mem::replace(&mut self.suggested, suggested) > 0 && suggested == 0 {
+            self.next_replacement = now + BETWEEN_REPLACEMENTS.max(EXPIRY_UNDER_LOAD);
+        }
         let may_replace = self.next_replacement <= now;
         for member in &mut self.all {
             match member.stage {

@@ -212,7 +212,11 @@ fn calm_descriptors_are_outbid_only_once_a_new_one_would_do() {
     let stages = |not_enough, needs_proof| {
         let mut controller = Controller::new();
         let seconds = (0..20).map(|_| {
-            controller.tick(Pressure { not_enough: Some(not_enough), needs_proof });
+            controller.tick(Pressure {
+                not_enough: Some(not_enough),
+                needs_proof,
+                is_held_up: false,
+            });
             (controller.suggested() > not_enough, controller.has_outbid_calm_descriptors())
         });
         let mut stages: Vec<_> = seconds.collect();
@@ -222,4 +226,21 @@ fn calm_descriptors_are_outbid_only_once_a_new_one_would_do() {
     assert_eq!(stages(0, true), [(false, false), (true, true)]);
     assert_eq!(stages(100, true), [(false, false), (true, true)]);
     assert_eq!(stages(0, false), [(false, false), (true, false)]);
+}
+
+#[test]
+fn an_outage_does_not_lower_the_effort_and_the_pacing_after_it_allows_one_raise_a_minute() {
+    let mut controller = Controller::new();
+    let mut run = |seconds, not_enough, is_held_up| {
+        let efforts = (0..seconds).map(|_| {
+            controller.tick(Pressure { not_enough, needs_proof: false, is_held_up });
+            controller.suggested()
+        });
+        let mut efforts: Vec<_> = efforts.collect();
+        efforts.dedup();
+        efforts
+    };
+    assert_eq!(run(30, Some(0), false), [0, FLOOR]);
+    assert_eq!(run(120, None, true), [FLOOR]);
+    assert_eq!(run(60, Some(MAX_EFFORT), true).len(), 2);
 }
