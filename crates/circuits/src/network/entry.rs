@@ -138,13 +138,20 @@ impl Network {
         claim: Claim,
     ) -> Option<Path> {
         let links = &self.0.links;
-        let is_slow = match links.readiness(guard, claim) {
+        let readiness = links.readiness(guard, claim);
+        let is_slow = match readiness {
             Readiness::Ready | Readiness::Unconnected => false,
             Readiness::Dialling(time) => time >= DIAL_PATIENCE.max(self.patience(DIAL_HOPS)),
             Readiness::Blocked => true,
         };
         let view = is_slow.then(|| self.usable_view())??;
-        let is_ready = |other: &RelayIdentity| links.readiness(other, claim) == Readiness::Ready;
+        // If every circuit waits for one dial, nothing else will dial the other guard in use.
+        let may_dial = matches!(readiness, Readiness::Dialling(_));
+        let is_ready = |other: &RelayIdentity| match links.readiness(other, claim) {
+            Readiness::Ready => true,
+            Readiness::Unconnected => may_dial,
+            Readiness::Dialling(_) | Readiness::Blocked => false,
+        };
         self.0.paths.pick_if_ready(&view, purpose, &is_ready, self.now(), &mut rand::rng())
     }
 
