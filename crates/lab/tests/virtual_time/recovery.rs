@@ -12,9 +12,10 @@ use tearless_channel::Role;
 use tearless_channel::events::Kind;
 use tearless_lab::embedded::{Node, Settings};
 use tearless_proto::Target;
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 
 use crate::machine::{Machine, seen, spoilable};
+use crate::simulation::tell;
 use crate::world::{ECHO, HOUR, TYPICAL, UNPADDED, World, relay_place, round_trip};
 
 pub const PROMISE: Duration = Duration::from_secs(10);
@@ -32,7 +33,11 @@ async fn assert_recovers(world: &mut World, machine: &Machine, from: &str) {
 }
 
 async fn assert_recovers_within(limit: Duration, world: &mut World, machine: &Machine, from: &str) {
+    let (events, began) = (machine.network.events(), Instant::now());
     let took = machine.time_to_serve(|| world.new_host(TYPICAL)).await;
+    if took > limit {
+        tell(events, began);
+    }
     assert!(took <= limit, "{from}: {took:?}");
     sleep(MINUTE).await;
     assert!(!world.embedded.has_banned(machine.ip), "{from}");

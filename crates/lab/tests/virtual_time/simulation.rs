@@ -158,7 +158,7 @@ async fn run(world: &mut World, seed: u64) -> Vec<String> {
 }
 
 /// Prints what the service did. A seed may well not fail again.
-fn tell(mut events: Receiver<Event>, since: Instant) {
+pub fn tell(mut events: Receiver<Event>, since: Instant) {
     let name = |relay: &RelayIdentity| format!("{:02x}{:02x}", relay.rsa[0], relay.rsa[1]);
     while !events.is_empty() {
         let Ok(Event { at, kind }) = events.try_recv() else { continue };

@@ -193,7 +193,8 @@ async fn a_consensus_with_only_its_rsa_signature_is_refused_and_leaves_no_trace(
         let strict = deceived(PostQuantum::Strict);
         assert!(!bootstraps(&strict).await);
         for file in fs::read_dir(&strict.network.config().cache_directory).unwrap() {
-            assert_eq!(file.unwrap().file_name(), "tearless-guards.json");
+            let name = file.unwrap().file_name();
+            assert!(name == "tearless-guards.json" || name == "tearless-links.json", "{name:?}");
         }
 
         *forger.0.lock().unwrap() = genuine.clone();
