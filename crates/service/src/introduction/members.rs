@@ -1,10 +1,10 @@
 //! The set of a service's introduction points: which to open, to list, to retire and to close.
 
-use std::ops::RangeInclusive;
+mod load;
+
 use std::path::PathBuf;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
 
 use tearless_circuits::PostQuantum;
 use tearless_dir::View;
@@ -20,22 +20,12 @@ use super::Listing;
 use super::intake::Intake;
 use super::kept::{self, Kept, Terms};
 use super::point::{News, Point};
-use crate::admission::{EXPIRY_UNDER_LOAD, MAX_AGE};
-use crate::status::holding_any;
 use crate::{Running, Setup};
 
-/// Stock clients refuse a descriptor with more.
-const MAX_POINTS: usize = 20;
 /// How many more than are missing are launched, as in tor.
 const SPARES: usize = 2;
 /// A circuit of four hops, and the request over it.
 const OPENING_HOPS: u32 = 1 + 2 + 3 + 4 + 4;
-/// How long outbid points stay open once most directories list a new one, for the other uploads to end.
-const HANDOVER: Duration = Duration::from_secs(3);
-/// How often they look whether that is so.
-const HANDOVER_CHECK: Duration = Duration::from_secs(1);
-/// Points are replaced for being outbid at most this often, since each new one draws a path.
-const BETWEEN_REPLACEMENTS: Duration = Duration::from_secs(120);
 
 #[derive(Clone, Copy, PartialEq)]
 enum Stage {
@@ -145,24 +135,6 @@ impl<'a> Members<'a> {
             let stage = if is_retired { Stage::Retired } else { Stage::Opening };
             self.launch(terms, stage, Some((file, served)));
         }
-    }
-
-    /// How many points there should be.
-    pub(super) fn wanted(&self) -> usize {
-        let possible = self.possible_points();
-        lock(&self.intake).points().unwrap_or(0).clamp(*possible.start(), *possible.end())
-    }
-
-    /// From the configured number to as many as fit in the descriptor beside the authorised clients.
-    /// An Onionbalance frontend would list no more of them.
-    fn possible_points(&self) -> RangeInclusive<usize> {
-        let Setup { config, audience, .. } = &*self.setup;
-        let clients = audience.as_ref().map_or(0, |clients| clients.len());
-        let fits = |&points: &usize| {
-            config.frontends.is_empty() && clients < Descriptor::room_for_clients(points)
-        };
-        let more = (config.introduction_points + 1..=MAX_POINTS).take_while(fits);
-        config.introduction_points..=more.last().unwrap_or(config.introduction_points)
     }
 
     fn offer(&self) -> Offer {
@@ -281,95 +253,6 @@ impl<'a> Members<'a> {
         *lock(&health.points_up) = up.map(|member| member.entry.auth_key).collect();
         health.points_listed.store(sound.max(self.outbid_but_up()), Relaxed);
         next_review.into_iter().chain(next_step).min()
-    }
-
-    /// Until their replacements are published, visitors come through these.
-    fn outbid_but_up(&self) -> usize {
-        let is_outbid = |member: &&Member| matches!(member.stage, Stage::Outbid { .. });
-        self.all.iter().filter(is_outbid).filter(|member| member.is_up()).count().min(self.wanted())
-    }
-
-    /// Tells the points, the status and the log what the link can drain. Returns when to look again.
-    fn review_intake(&self) -> Option<Instant> {
-        let (intake, now) = (&mut *lock(&self.intake), tearless_host::now());
-        intake.review(now);
-        let limit = intake.limit();
-        self.link_limit.send_if_modified(|known| std::mem::replace(known, limit) != limit);
-
-        let total = intake.pressed_total(now);
-        let before = std::mem::replace(&mut *lock(&self.service.health.link_limit), total);
-        if let (None, Some(total)) = (before, total) {
-            tracing::info!(
-                "{} gets more requests than its link can carry. Its introduction points now pass on \
-                 about {total} a second, and refuse the rest. Only a faster link would serve more.",
-                self.service
-            );
-        }
-        intake.next_review().map(Instant::from_std)
-    }
-
-    /// Takes the points of descriptors whose effort is not enough through their last stages.
-    /// Returns when the next step is due.
-    fn replace_outbid(&mut self) -> Option<Instant> {
-        let now = Instant::now();
-        let suggested = self.service.defences.borrow().pow.map_or(0, |pow| pow.suggested_effort);
-        // An Onionbalance frontend would go on listing the old points, for up to an hour.
-        let is_instance = !self.setup.config.frontends.is_empty();
-        let is_outbid = *self.setup.admission.calm_is_outbid.borrow() && !is_instance;
-        // Until the descriptors from the last load have expired, their holders bring proofs, and a
-        // refusal would leave them hanging.
-        if std::mem::replace(&mut self.suggested, suggested) > 0 && suggested == 0 {
-            self.next_replacement = now + BETWEEN_REPLACEMENTS.max(EXPIRY_UNDER_LOAD);
-        }
-        let may_replace = self.next_replacement <= now;
-        for member in &mut self.all {
-            match member.stage {
-                Stage::Listed => member.was_listed_calm |= suggested == 0,
-                Stage::Retired => {}
-                _ => continue,
-            }
-            if may_replace && is_outbid && member.was_listed_calm {
-                member.stage = Stage::Outbid { closes: None };
-                self.next_replacement = now + BETWEEN_REPLACEMENTS;
-            }
-        }
-        let has_successor = self.all.iter().any(|it| it.stage == Stage::Outbid { closes: None })
-            && self.are_listed_points_published();
-        for member in &mut self.all {
-            match member.stage {
-                Stage::Outbid { closes: None } if has_successor => {
-                    member.stage = Stage::Outbid { closes: Some(now + HANDOVER) };
-                }
-                Stage::Outbid { closes: Some(closes) } if closes <= now => {
-                    member.task.abort();
-                    member.down_since = Some(now);
-                    member.stage = Stage::Refusing { until: now + MAX_AGE };
-                }
-                _ => {}
-            }
-        }
-        self.close(|member| matches!(member.stage, Stage::Refusing { until } if until <= now));
-        let steps = self.all.iter().filter_map(|member| match member.stage {
-            Stage::Outbid { closes } => closes.or(Some(now + HANDOVER_CHECK)),
-            Stage::Refusing { until } => Some(until),
-            _ => None,
-        });
-        steps.chain(Some(self.next_replacement).filter(|&at| is_outbid && now < at)).min()
-    }
-
-    /// Whether `listing` has a point that is about to close for being outbid.
-    pub(super) fn is_doomed(&self, listing: &Listing) -> bool {
-        let mut outbid = self.all.iter().filter(|it| matches!(it.stage, Stage::Outbid { .. }));
-        outbid.any(|member| listing.points.contains(&member.entry))
-    }
-
-    /// Whether most directories of each period can lead a visitor to a listed point.
-    fn are_listed_points_published(&self) -> bool {
-        let listed = self.all.iter().filter(|it| it.stage == Stage::Listed && it.is_up());
-        let listed: Vec<_> = listed.map(|member| member.entry.auth_key).collect();
-        let holdings = lock(&self.service.health.holdings);
-        let mut counts = holdings.iter().map(|period| holding_any(period, &listed));
-        !holdings.is_empty() && counts.all(|count| 2 * count.have > count.want)
     }
 
     /// Opens new points for those that are missing or overdue. Returns when the next will be overdue.
