@@ -99,7 +99,8 @@ async fn mixed_faults_break_no_promise() {
 /// Returns the promises that were broken.
 async fn run(world: &mut World, seed: u64) -> Vec<String> {
     let (rng, began) = (&mut StdRng::seed_from_u64(seed), world.clock().now());
-    let passes = Some(PassConfig { price: 0, ..PassConfig::new(Earning::Work) });
+    // The wallet holds one pass. After three silences a client would show a second, and rightly get in.
+    let passes = Some(PassConfig { price: 0, per_circuit: 1, ..PassConfig::new(Earning::Work) });
     // Visitors to a silent service would do ever more work, which takes real time.
     let with_passes_alone = |config: &mut tearless_service::Config| {
         config.passes = passes;
@@ -110,6 +111,7 @@ async fn run(world: &mut World, seed: u64) -> Vec<String> {
     machine.trouble.send_modify(|now| now.is_behind_nat = seed % 2 == 1);
     sleep(PROMISE).await;
     let wallet = visit_with(world, None, &address).await;
+    assert_eq!(machine.service.status().passes_issued, 1);
     visit_with(world, Some(&wallet), &address).await;
     assert_eq!(machine.service.status().requests.pass.launched, 1);
 
@@ -264,6 +266,7 @@ async fn visit_with(world: &mut World, wallet: Option<&[u8]>, address: &str) -> 
         tearless_host::file::replace_hastily(&path, wallet).unwrap();
     }
     config.passes.spending = Spending::Always;
+    config.passes.batch = 1;
     let visitor = Visitor::start(host, config);
     let _leaving = Leaving(visitor.network.clone());
     let _earning = visitor.connect(address, ECHO).await;
