@@ -33,7 +33,15 @@ pub async fn withstand(attack: Attack, machine: &Machine, world: &mut World) -> 
     sleep(SECOND).await;
     machine.clock().set(world.clock().now());
     sleep(30 * SECOND).await;
-    let guards = machine.guards().await;
+    let mut guards = machine.guards().await;
+    // Three show that it was still leaving the guard that stood in for a silent one.
+    if guards.len() > 2 {
+        sleep(30 * SECOND).await;
+        guards = machine.guards().await;
+    }
+    if guards.len() > 2 {
+        return Err(format!("before the attack, it kept using {guards:?}"));
+    }
     machine.take_dials();
     match attack {
         Attack::FillUplink => fill_uplink(machine, world).await,
