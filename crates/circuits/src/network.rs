@@ -375,17 +375,7 @@ impl Network {
         self.0.guards_changed.notify_one();
         self.0.bootstrap.reach(bootstrap::ENOUGH_DIRECTORY);
         self.0.has_complained.store(false, Relaxed);
-        let allows_upgrade = |view: &View| view.flow().increment().is_some();
-        let (allowed, before) = (allows_upgrade(&view), self.0.view.send_replace(Some(view)));
-        if !allowed
-            && before.as_deref().is_none_or(allows_upgrade)
-            && self.0.config.post_quantum != PostQuantum::Off
-        {
-            tracing::warn!(
-                "The consensus turns congestion control off, and with it the post-quantum upgrade. \
-                 Connections are classical, or fail if PostQuantum requires otherwise."
-            );
-        }
+        self.0.view.send_replace(Some(view));
     }
 
     pub(crate) fn guards(&self) -> &Guards {

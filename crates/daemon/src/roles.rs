@@ -142,6 +142,7 @@ pub(crate) fn service(config: &Config, service: &Service) -> tearless_service::C
         introduction_points: service.introduction_points.into(),
         max_streams: service.max_streams.map(usize::from),
         max_streams_close_circuit: service.max_streams_close_circuit,
+        allow_unknown_ports: service.allow_unknown_ports,
         export_circuit_id: service.export_circuit_id,
         introduction_limit: service.defences.introduction_limit(),
         proof_of_work: service.defences.proof_of_work(),

@@ -105,7 +105,7 @@ pub(crate) fn answer(create: &Cell, params: &FlowParams) -> Result<(Agreement, C
 
 fn start(input: &mut Input<'_>) -> Option<(Pending, Cell)> {
     let target = target(input);
-    let (pending, body) = Pending::start(&target, &FlowParams::default(), &mut rng()).ok()?;
+    let (pending, body) = Pending::start(&target, &mut rng()).ok()?;
     let fast = target.onion_key.is_none();
     let command = if fast { LinkCommand::CREATE_FAST } else { LinkCommand::CREATE2 };
     Some((pending, Cell::new(command, &body)))

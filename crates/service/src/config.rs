@@ -22,6 +22,8 @@ pub struct Config {
     pub max_streams: Option<usize>,
     /// Whether one more than that ends the circuit, or is only refused.
     pub max_streams_close_circuit: bool,
+    /// Whether a request for a port that is not listed is only refused, or ends the circuit.
+    pub allow_unknown_ports: bool,
     /// Whether backends are told each stream's circuit, in a HAProxy line.
     pub export_circuit_id: bool,
     /// The limit that introduction points are asked to keep to.
@@ -48,6 +50,7 @@ impl Config {
             introduction_points: 3,
             max_streams: None,
             max_streams_close_circuit: false,
+            allow_unknown_ports: false,
             export_circuit_id: false,
             introduction_limit: None,
             proof_of_work: Some(LaunchRate::default()),

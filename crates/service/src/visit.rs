@@ -122,7 +122,13 @@ impl Visit<'_> {
                 }
                 open.push(Arc::downgrade(&stream));
             }
-            let Some(backend) = setup.ports.choose(port) else { continue };
+            let Some(backend) = setup.ports.choose(port) else {
+                // A scanner then needs a new circuit, with its proof of work, for each port.
+                if config.allow_unknown_ports {
+                    continue;
+                }
+                return;
+            };
             let unfinished = self.unfinished.subscribe();
             let Some(place) = Box::pin(stream.claim_socket()).await else {
                 Loss::RefusedStream.count(service);

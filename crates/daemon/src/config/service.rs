@@ -21,6 +21,7 @@ pub(crate) struct Service {
     /// Streams open at once on one circuit. `None` is no limit.
     pub max_streams: Option<u16>,
     pub max_streams_close_circuit: bool,
+    pub allow_unknown_ports: bool,
     /// Whether each backend connection starts with a HAProxy line that names its circuit.
     pub export_circuit_id: bool,
     pub defences: Defences,
@@ -96,6 +97,7 @@ pub(crate) fn service(options: &[Setting], report: &mut Report) -> Service {
         introduction_points: 3,
         max_streams: None,
         max_streams_close_circuit: false,
+        allow_unknown_ports: false,
         export_circuit_id: false,
         defences: Defences::default(),
         authorized_clients: None,
@@ -133,9 +135,7 @@ impl Service {
             "HiddenServiceMaxStreamsCloseCircuit" => {
                 self.max_streams_close_circuit = value::flag(text)?;
             }
-            // An unlisted port never costs the circuit. Whatever its manual says, that is what
-            // tor does by default, and browsers that try HTTPS first rely on it.
-            "HiddenServiceAllowUnknownPorts" => drop(value::flag(text)?),
+            "HiddenServiceAllowUnknownPorts" => self.allow_unknown_ports = value::flag(text)?,
             "HiddenServiceOnionBalanceInstance" => drop(value::flag(text)?),
             "HiddenServiceDirGroupReadable" => self.directory_group_readable = value::flag(text)?,
             "HiddenServiceExportCircuitID" => {

@@ -16,8 +16,9 @@ fn narrow(rate: u64) -> Wire {
 
 #[tokio::test(start_paused = true)]
 async fn a_quiet_circuit_goes_ahead_of_a_downloads_backlog() {
-    // A fixed window keeps 500 cells, five seconds' worth, waiting at the guard.
-    let mut world = World::start(6, &[("cc_alg", 0)], |_| {}).await;
+    // A window that cannot shrink keeps 500 cells, five seconds' worth, waiting at the guard.
+    let window = ["cc_cwnd_init", "cc_cwnd_min", "cc_cwnd_max"].map(|name| (name, 500));
+    let mut world = World::start(6, &window, |_| {}).await;
     let address = world.service().await;
     let visitor = world.visitor(narrow(50_000)).await;
     let mut quiet = visitor.connect(&address, ECHO).await.unwrap();

@@ -4,8 +4,10 @@ use std::time::Duration;
 
 use futures::StreamExt;
 use tearless_channel::Error;
+use tearless_circuits::PostQuantum;
 use tearless_host::Incoming;
 use tearless_lab::embedded::Wire;
+use tearless_proto::relay::Begin;
 use tearless_service::{Backend, Service};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::time::{sleep, timeout};
@@ -114,4 +116,35 @@ async fn a_removed_service_closes_a_circuit_only_when_a_slow_visitor_has_everyth
     }
     assert_eq!(received, LENGTH);
     assert_eq!(timeout(15 * SECOND, stream.circuit().closed()).await, Ok(Error::Destroyed));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_scan_of_unlisted_ports_ends_its_circuit_at_the_first_unless_they_are_allowed() {
+    let mut world = World::public(8, TYPICAL.delay).await;
+    let daemon = world.visitor(TYPICAL).await;
+    let ports = backends(&daemon.network.config().host).await;
+    let defaults = tearless_service::Config::new(Default::default(), ports);
+    let allowing = tearless_service::Config { allow_unknown_ports: true, ..defaults.clone() };
+    let scanner = world.visitor(TYPICAL).await;
+    for (key, config, is_allowed) in [(64, defaults, false), (72, allowing, true)] {
+        let service = Service::ephemeral(&[key; 64], config, daemon.network.clone()).unwrap();
+        tokio::spawn(service.clone().run());
+        sleep(30 * SECOND).await;
+        let first = scanner.client.visit(service.address(), ECHO).await.unwrap();
+        // The requests leave together, and the last is for a port that is listed.
+        let ask = |port| {
+            first.circuit().connect(Begin { host: "", port, preference: Default::default() })
+        };
+        let (one, two, listed) = tokio::join!(biased; ask(1), ask(2), ask(ECHO));
+        assert!(one.is_err() && two.is_err());
+        assert_eq!((listed.is_ok(), first.circuit().is_closed()), (is_allowed, !is_allowed));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_consensus_without_congestion_control_leaves_the_upgrade_on() {
+    let mut world = World::public_with(8, TYPICAL.delay, &[("cc_alg", 0)], |_| {}).await;
+    world.post_quantum = PostQuantum::Required;
+    let address = world.service().await;
+    round_trip(&mut world.visitor(TYPICAL).await.connect(&address, ECHO).await.unwrap()).await;
 }

@@ -184,8 +184,7 @@ impl Circuit {
         if self.handshake.is_some() || self.upgrading.is_some() || !self.edge.streams.is_empty() {
             return Err(UsageError::WrongState);
         }
-        let (pending, body) =
-            Pending::start(target, &self.params, rng).map_err(|_| UsageError::BadOnionKey)?;
+        let (pending, body) = Pending::start(target, rng).map_err(|_| UsageError::BadOnionKey)?;
         self.handshake = Some(Box::new(Awaited::Relay(pending)));
         Ok(body)
     }

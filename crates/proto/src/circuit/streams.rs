@@ -317,7 +317,11 @@ impl Streams {
                 }
             }
             Command::End => {
-                let reason = body.first().map_or(EndReason::MISC, |&reason| EndReason(reason));
+                let reason = match body.first() {
+                    // No reason has the number 0, and a controller or a log could take it for success.
+                    None | Some(0) => EndReason::MISC,
+                    Some(&reason) => EndReason(reason),
+                };
                 stream.end = Some(End::Received(reason));
                 self.buffered -= std::mem::take(&mut stream.outbound).len();
             }

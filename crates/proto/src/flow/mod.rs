@@ -14,7 +14,6 @@ use crate::Params;
 /// The consensus parameters of flow control.
 #[derive(Clone, Debug)]
 pub struct FlowParams {
-    enabled: bool,
     increment: u8,
     window: u32,
     xoff_cells: u32,
@@ -25,11 +24,11 @@ pub struct FlowParams {
 }
 
 impl FlowParams {
-    /// Reads the parameters, with tor's defaults and limits.
+    /// Reads the parameters, with tor's defaults and limits. `cc_alg` is not among them: CGO and the
+    /// post-quantum upgrade need congestion control, so a consensus must not be able to turn it off.
     pub fn new(params: &Params) -> Self {
         let xoff_cells = params.get("cc_xoff_client", 500, 1..=10_000);
         Self {
-            enabled: params.get("cc_alg", 2, 0..=3) != 0,
             increment: params.get("cc_sendme_inc", 31, 1..=254) as u8,
             window: params.get("circwindow", 1000, 100..=1000),
             xoff_cells,
@@ -41,9 +40,14 @@ impl FlowParams {
         }
     }
 
-    /// The cells between SENDMEs, unless the network has turned congestion control off.
+    /// The cells between SENDMEs under congestion control.
+    pub fn sendme_increment(&self) -> u8 {
+        self.increment
+    }
+
+    /// The same, as a descriptor's offer holds it.
     pub fn increment(&self) -> Option<u8> {
-        self.enabled.then_some(self.increment)
+        Some(self.increment)
     }
 
     /// Whether a peer's increment is close enough to ours. An unusual one would mark the circuit.

@@ -78,13 +78,11 @@ impl Pending {
     /// CREATE2 cell.
     pub(crate) fn start(
         target: &Target,
-        params: &FlowParams,
         rng: &mut impl CryptoRng,
     ) -> Result<(Self, Vec<u8>), Violation> {
         let offered = target.capabilities;
         let identity = target.onion_key.and(target.identity().ed25519).filter(|_| offered.ntor_v3);
-        let congestion_control =
-            identity.is_some() && offered.congestion_control && params.increment().is_some();
+        let congestion_control = identity.is_some() && offered.congestion_control;
         let features = Features::best(congestion_control, offered.cgo, offered.post_quantum);
         if target.kem_key.is_some() && features != Features::PostQuantum {
             return Err(Violation::BadNegotiation);

@@ -52,10 +52,7 @@ pub fn answer_create(
             let negotiate = |message: &[u8]| {
                 let kem_key;
                 (features, kem_key) = extensions::parse_request(message)?;
-                sendme_increment = params.increment().filter(|_| features != Features::Plain);
-                if features >= Features::Cgo && sendme_increment.is_none() {
-                    return Err(Violation::BadNegotiation);
-                }
+                sendme_increment = (features != Features::Plain).then(|| params.sendme_increment());
                 let named = (!kem_key.is_empty()).then(|| {
                     let held = onion_keys.kem.iter().find(|held| held.public().id() == kem_key);
                     held.cloned().ok_or(Violation::BadHandshake)

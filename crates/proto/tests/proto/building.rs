@@ -103,6 +103,13 @@ fn a_relay_cannot_drop_congestion_control_from_cgo_or_choose_an_odd_increment() 
 }
 
 #[test]
+fn a_relay_cannot_grant_congestion_control_unasked() {
+    let without = Capabilities { congestion_control: false, ..EVERYTHING };
+    assert!(create(without, &[0], |_| {}).is_ok());
+    assert_eq!(create(without, GRANTED, |_| {}).err(), Some(Violation::BadNegotiation));
+}
+
+#[test]
 fn only_a_first_hop_may_go_without_an_onion_key() {
     let keyless = Target { onion_key: None, ..relay(EVERYTHING).0 };
     let mut puppet = Puppet::new(&[Suite::Cgo], Some(31), Side::Initiator);

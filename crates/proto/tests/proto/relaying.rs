@@ -9,7 +9,7 @@ use tearless_proto::cell::{Cell, LinkCommand};
 use tearless_proto::cipher::{HopKeys, Side, Suite};
 use tearless_proto::circuit::{Circuit, Inbound, RelayHop};
 use tearless_proto::flow::FlowParams;
-use tearless_proto::handshake::{OnionKeys, answer_create, parse_extend};
+use tearless_proto::handshake::{OnionKeys, answer_create, ntor_v3, parse_extend};
 use tearless_proto::onion::{RateLimit, establish_intro, verify_establish_intro};
 use tearless_proto::relay::{Command, Format, Message};
 use tearless_proto::{Capabilities, Params, Target, Violation, X25519Secret};
@@ -71,8 +71,28 @@ fn a_relay_refuses_a_foreign_key_tap_and_cgo_without_congestion_control() {
     );
     let tap = Cell::new(LinkCommand::CREATE2, &[0, 0, 0, 186]);
     assert_eq!(refusal(&tap, FlowParams::default()), Some(Violation::Malformed("CREATE2")));
-    let without = FlowParams::new(&Params::from_iter([("cc_alg", 0)]));
-    assert_eq!(refusal(&create(Some(1), EVERYTHING).1, without), Some(Violation::BadNegotiation));
+    let only_cgo = [1, 3, 2, 2, 6];
+    let (_, data) =
+        ntor_v3::Client::new(&[1; 32], key(1).public(), &only_cgo, &mut rng(1)).unwrap();
+    let body = [&[0, 3, 0, data.len() as u8][..], &data].concat();
+    let request = Cell::new(LinkCommand::CREATE2, &body);
+    assert_eq!(refusal(&request, FlowParams::default()), Some(Violation::BadNegotiation));
+}
+
+#[test]
+fn a_consensus_cannot_turn_cgo_off_at_either_end_of_a_hop() {
+    let params = Arc::new(FlowParams::new(&Params::from_iter([("cc_alg", 0)])));
+    let mut circuit = Circuit::new(params.clone());
+    let target = Target {
+        specifiers: specifiers(1),
+        onion_key: Some(*key(1).public()),
+        kem_key: None,
+        capabilities: EVERYTHING,
+    };
+    let (suite, mut reply) =
+        answer(&circuit.create(&target, &mut rng(1)).unwrap(), &params).unwrap();
+    circuit.receive(&mut reply, Instant::now()).unwrap();
+    assert_eq!((suite, circuit.hops().last().unwrap().suite), (Suite::Cgo, Suite::Cgo));
 }
 
 #[test]

@@ -46,6 +46,15 @@ fn end_may_lack_a_reason_and_truncated_ends_the_circuit_with_or_without() {
 }
 
 #[test]
+fn end_with_reason_zero_is_a_failure() {
+    let mut puppet = client();
+    let stream = puppet.circuit.streams().open(Begin, b":80\0".to_vec()).unwrap();
+    puppet.say(End, 1, &[0]).unwrap();
+    assert!(!puppet.circuit.streams().was_answered(stream));
+    assert_eq!(puppet.circuit.streams().progress(stream), Progress::Ended(EndReason::MISC));
+}
+
+#[test]
 fn a_begin_without_its_end_or_its_port_is_refused() {
     for body in [&b""[..], b":80", b"\0", b":\0", b":65536\0", &[b':'; 488]] {
         let mut service = Puppet::new(&[Suite::Cgo], Some(31), Side::Responder);

@@ -138,10 +138,11 @@ impl<'a> Members<'a> {
     }
 
     fn offer(&self) -> Offer {
-        let sendme_increment = self.view.flow().increment();
-        let cgo = sendme_increment.is_some();
-        let post_quantum = cgo && self.service.network.config().post_quantum != PostQuantum::Off;
-        Offer { sendme_increment, cgo, post_quantum }
+        Offer {
+            sendme_increment: Some(self.view.flow().sendme_increment()),
+            cgo: true,
+            post_quantum: self.service.network.config().post_quantum != PostQuantum::Off,
+        }
     }
 
     /// What a point is for. Anyone who has learnt of one can use it, so a change of authorised clients

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use tearless_lab::Socket;
 
-use crate::harness::Implementation::{self, Ours};
+use crate::harness::Implementation::{self, Ours, Stock};
 use crate::harness::traffic::{MB, assert_rest_arrives, payload};
 use crate::harness::{Pair, Scene, Stream, for_each_pairing};
 
@@ -28,12 +28,12 @@ fn the_backend_stalls(client: Implementation, service: Implementation) {
 
 #[test]
 fn the_application_stalls_with_fixed_windows() {
-    stall(&Scene::fixed_windows(), Ours, Ours, download);
+    stall(&Scene::fixed_windows(), Ours, Stock, download);
 }
 
 #[test]
 fn the_backend_stalls_with_fixed_windows() {
-    stall(&Scene::fixed_windows(), Ours, Ours, upload);
+    stall(&Scene::fixed_windows(), Stock, Ours, upload);
 }
 
 /// Picks the writer and the reader.

@@ -15,8 +15,8 @@ fn stock_talks_to_stock_with_fixed_windows() {
 }
 
 #[test]
-fn ours_talks_to_ours_with_fixed_windows() {
-    with_fixed_windows(Ours, Ours);
+fn stock_talks_to_ours_with_fixed_windows() {
+    with_fixed_windows(Stock, Ours);
 }
 
 for_each_pairing!(with_congestion_control);

@@ -52,7 +52,12 @@ fn dead_and_unlisted_ports_are_refused(client: Implementation, service: Implemen
     assert!([CONNECTION_REFUSED, GENERAL_FAILURE].contains(&code), "{code:#04x}");
     bystander.assert_carries(1000);
 
-    assert_eq!(reply_code(request(82)), CONNECTION_REFUSED);
+    let code = reply_code(request(82));
+    match service {
+        // The circuit goes, with its streams. tor 0.4.9.14 does the same.
+        Ours => assert_ends(&bystander.application),
+        Stock => assert_eq!(code, CONNECTION_REFUSED),
+    }
     pair.open().assert_carries(1000);
 }
 

@@ -19,8 +19,8 @@ use peer::Peer;
 use scene::{COMMANDS, End, Scene, Step};
 
 #[rustfmt::skip]
-const PARAMETERS: [&str; 29] = [
-    "cc_xoff_client", "cc_xoff_exit", "cc_xon_rate", "cc_alg", "cc_sendme_inc", "circwindow",
+const PARAMETERS: [&str; 28] = [
+    "cc_xoff_client", "cc_xoff_exit", "cc_xon_rate", "cc_sendme_inc", "circwindow",
     "cc_vegas_alpha_onion", "cc_vegas_beta_onion", "cc_vegas_gamma_onion", "cc_vegas_delta_onion",
     "cc_sscap_onion", "cc_vegas_gamma_exit", "cc_vegas_delta_exit", "cc_sscap_exit", "cc_ss_max",
     "cc_cwnd_inc_pct_ss", "cc_cwnd_init", "cc_cwnd_min", "cc_cwnd_max", "cc_cwnd_inc",

@@ -74,10 +74,16 @@ impl Scene {
         Self::on(NETWORK.get_or_init(|| start(&plan())))
     }
 
-    /// On a shared network whose consensus turns congestion control off.
+    /// On a shared network whose consensus turns congestion control off. Stock clients and services
+    /// obey that, so a connection with one of them has fixed windows. The relays go on granting it,
+    /// as those of tor 0.4.9.12 and later do.
     pub fn fixed_windows() -> Self {
         static NETWORK: OnceLock<Started> = OnceLock::new();
-        let plan = || Plan { consensus_params: vec!["cc_alg=0".into()], ..Plan::default() };
+        let plan = || Plan {
+            consensus_params: vec!["cc_alg=0".into()],
+            node_lines: vec!["__AlwaysCongestionControl 1".into()],
+            ..Plan::default()
+        };
         Self::on(NETWORK.get_or_init(|| start(&plan())))
     }
 
