@@ -1,5 +1,6 @@
 //! The time of day: the system's, or one that follows tokio's clock when a test pauses that.
 
+use std::path::Path;
 use std::time::{Duration, SystemTime};
 
 use tokio::sync::watch;
@@ -15,13 +16,24 @@ const COMPARISON: Duration = Duration::from_secs(1);
 pub struct Clock(Option<&'static watch::Sender<Reading>>);
 
 /// What a clock read, and when.
-type Reading = (SystemTime, Instant);
+#[derive(Clone, Copy, Debug)]
+struct Reading {
+    time: SystemTime,
+    uptime: Duration,
+    taken: Instant,
+}
 
 /// A change in the time of day that timers did not follow. To them, a suspend is one too.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[allow(missing_docs)]
 pub enum Jump {
-    Forward(Duration),
+    /// The clock was set forward, or the machine has slept.
+    Forward {
+        /// The whole step.
+        by: Duration,
+        /// The part of it that has really passed, while the machine slept.
+        asleep: Duration,
+    },
+    /// The clock was set back.
     Back(Duration),
 }
 
@@ -29,13 +41,22 @@ impl Clock {
     /// A clock that reads `now`, and from then on moves only with tokio's. Its few bytes are never
     /// freed, so that every clock can be copied.
     pub fn virtual_from(now: SystemTime) -> Self {
-        Self(Some(Box::leak(Box::new(watch::Sender::new((now, Instant::now()))))))
+        let reading = Reading { time: now, uptime: Duration::ZERO, taken: Instant::now() };
+        Self(Some(Box::leak(Box::new(watch::Sender::new(reading)))))
     }
 
     /// Sets a virtual clock and its copies. The system's is left alone.
     pub fn set(&self, now: SystemTime) {
         if let Some(setting) = self.0 {
-            setting.send_replace((now, Instant::now()));
+            setting.send_replace(Reading { time: now, ..self.read() });
+        }
+    }
+
+    /// Moves a virtual clock as a suspend of this length would. The system's is left alone.
+    pub fn suspend(&self, length: Duration) {
+        if let Some(setting) = self.0 {
+            let Reading { time, uptime, taken } = self.read();
+            setting.send_replace(Reading { time: time + length, uptime: uptime + length, taken });
         }
     }
 
@@ -46,26 +67,72 @@ impl Clock {
 
     /// The time of day.
     pub fn now(&self) -> SystemTime {
-        self.0.map_or_else(SystemTime::now, |setting| carried_forward(*setting.borrow()))
+        self.0.map_or_else(SystemTime::now, |setting| setting.borrow().carried_forward().time)
+    }
+
+    /// The time since the machine started, with the time that it slept. It is zero on a system that
+    /// does not tell.
+    pub fn uptime(&self) -> Duration {
+        match self.0 {
+            Some(setting) => setting.borrow().carried_forward().uptime,
+            None => system_uptime().unwrap_or_default(),
+        }
     }
 
     /// Waits for the next jump.
     pub async fn jumped(&self) -> Jump {
+        let mut expected = self.read();
         loop {
-            let before = (self.now(), Instant::now());
             match self.0 {
                 Some(setting) => drop(setting.subscribe().changed().await),
                 None => tokio::time::sleep(COMPARISON).await,
             }
-            match self.now().duration_since(carried_forward(before)) {
-                Ok(by) if by >= LEAST_JUMP => return Jump::Forward(by),
+            expected = expected.carried_forward();
+            let now = self.now();
+            match now.duration_since(expected.time) {
+                Ok(by) if by >= LEAST_JUMP => {
+                    let asleep = self.uptime().saturating_sub(expected.uptime).min(by);
+                    return Jump::Forward { by, asleep };
+                }
                 Err(by) if by.duration() >= LEAST_JUMP => return Jump::Back(by.duration()),
-                _ => {}
+                _ => expected.time = now,
             }
         }
     }
+
+    fn read(&self) -> Reading {
+        Reading { uptime: self.uptime(), time: self.now(), taken: Instant::now() }
+    }
 }
 
-fn carried_forward((then, since): Reading) -> SystemTime {
-    then + since.elapsed()
+impl Reading {
+    /// What the clock would read now, had it moved only with our timers.
+    fn carried_forward(self) -> Self {
+        let now = Instant::now();
+        let passed = now - self.taken;
+        Self { time: self.time + passed, uptime: self.uptime + passed, taken: now }
+    }
+}
+
+fn system_uptime() -> Option<Duration> {
+    let text = String::from_utf8(crate::file::read(Path::new("/proc/uptime"), 256).ok()?).ok()?;
+    Some(Duration::from_secs(text.split('.').next()?.parse().ok()?))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_suspend_is_told_from_a_clock_that_was_set() {
+        let (clock, by) = (Clock::virtual_from(SystemTime::UNIX_EPOCH), 60 * LEAST_JUMP);
+        let hours_asleep = |jump| match jump {
+            Jump::Forward { asleep, .. } => asleep.div_duration_f64(by).round(),
+            Jump::Back(_) => panic!("the clock went back"),
+        };
+        let set = async { clock.set(clock.now() + by) };
+        assert_eq!(hours_asleep(futures::join!(clock.jumped(), set).0), 0.0);
+        let suspend = async { clock.suspend(by) };
+        assert_eq!(hours_asleep(futures::join!(clock.jumped(), suspend).0), 1.0);
+    }
 }

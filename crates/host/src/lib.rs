@@ -20,7 +20,7 @@ pub use meter::{Meter, Traffic};
 pub use occasional::Occasional;
 pub use throttle::{Bandwidth, Throttle};
 pub use transport::{
-    Connection, Delivery, Duplex, Host, Incoming, LocalFailure, OutboundAddresses, Socket,
+    Connection, Delivery, Duplex, Ends, Host, Incoming, LocalFailure, OutboundAddresses, Socket,
     Transport, Watched,
 };
 

@@ -14,7 +14,7 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 
 use crate::Clock;
-pub use socket::{Delivery, Socket};
+pub use socket::{Delivery, Ends, Socket};
 
 /// A two-way byte stream.
 pub trait Duplex: AsyncRead + AsyncWrite + Send + Unpin {}
@@ -38,6 +38,12 @@ pub trait Transport: Debug + Send + Sync {
     /// Connects to a relay that is to be our first hop. The caller decides when to give it up.
     fn dial_first_hop(&self, address: SocketAddr) -> BoxFuture<'static, io::Result<Watched>> {
         self.dial(address).map(|connection| Ok((connection?, None))).boxed()
+    }
+
+    /// Connects between the same two ports as an earlier connection that we have reset. TCP allows
+    /// only one connection between them, so if the peer still has the earlier one, this ends it.
+    fn dial_again(&self, _ends: Ends) -> BoxFuture<'static, io::Result<Connection>> {
+        std::future::ready(Err(io::ErrorKind::Unsupported.into())).boxed()
     }
 
     /// Whether there is a route to the IPv6 internet. Asking sends nothing.
@@ -147,6 +153,15 @@ impl Transport for Tcp {
     fn dial(&self, address: SocketAddr) -> BoxFuture<'static, io::Result<Connection>> {
         let outbound = self.outbound;
         async move { tune_for_link(outbound.socket_for(address)?.connect(address).await?) }.boxed()
+    }
+
+    fn dial_again(&self, ends: Ends) -> BoxFuture<'static, io::Result<Connection>> {
+        async move {
+            let socket = OutboundAddresses::default().socket_for(ends.peer)?;
+            socket.bind(ends.local)?;
+            Ok(Box::new(socket.connect(ends.peer).await?) as Connection)
+        }
+        .boxed()
     }
 
     fn has_ipv6_route(&self) -> bool {

@@ -8,9 +8,9 @@
 use std::collections::HashMap;
 use std::net::IpAddr;
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::time::{Duration, UNIX_EPOCH};
 
-use tearless_host::lock;
+use tearless_host::{Clock, lock};
 use tearless_proto::Params;
 use tokio::time::Instant;
 
@@ -137,12 +137,17 @@ fn is_in_force(ban: Option<Instant>, now: Instant) -> bool {
 
 struct State {
     rules: Rules,
-    started: Instant,
+    clock: Clock,
     records: HashMap<IpAddr, Record>,
     overflowed_circuits: u64,
 }
 
 impl State {
+    /// Buckets fill by the time of day, as tor's do.
+    fn second(&self) -> u64 {
+        self.clock.now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs()
+    }
+
     fn make_room(&mut self, now: Instant) {
         if self.records.len() < MAX_ADDRESSES {
             return;
@@ -169,13 +174,8 @@ pub(crate) struct CountedConnection {
 }
 
 impl Punishments {
-    pub(crate) fn new(rules: Rules) -> Self {
-        let state = State {
-            rules,
-            started: Instant::now(),
-            records: HashMap::new(),
-            overflowed_circuits: 0,
-        };
+    pub(crate) fn new(rules: Rules, clock: Clock) -> Self {
+        let state = State { rules, clock, records: HashMap::new(), overflowed_circuits: 0 };
         Self(Arc::new(Mutex::new(state)))
     }
 
@@ -194,7 +194,7 @@ impl Punishments {
         let now = Instant::now();
         let state = &mut *lock(&self.0);
         state.make_room(now);
-        let defence = state.rules.connections;
+        let (defence, second) = (state.rules.connections, state.second());
         let record = state.records.entry(address).or_default();
         let is_banned = is_in_force(record.connections_banned_until, now);
         // tor compares before it counts, and so lets in one more than its limit.
@@ -203,7 +203,6 @@ impl Punishments {
             return None;
         }
         record.connections += 1;
-        let second = (now - state.started).as_secs();
         if defence.enabled
             && !record.connection_bucket.take(defence.allowance, second)
             && !is_banned
@@ -218,11 +217,10 @@ impl Punishments {
     pub(crate) fn admit_circuit(&self, address: IpAddr) -> bool {
         let now = Instant::now();
         let state = &mut *lock(&self.0);
-        let defence = state.rules.circuits;
+        let (defence, second) = (state.rules.circuits, state.second());
         let record = state.records.get_mut(&subscriber(address));
         let Some(record) = record.filter(|_| defence.enabled) else { return true };
-        let has_tokens =
-            record.circuit_bucket.take(defence.allowance, (now - state.started).as_secs());
+        let has_tokens = record.circuit_bucket.take(defence.allowance, second);
         if !has_tokens && record.connections >= state.rules.min_connections {
             record.circuits_banned_until = Some(defence.end_of_ban(now));
         }

@@ -161,7 +161,10 @@ impl Relay {
             circuits_of_relays: addresses::Counter::new(
                 config.max_circuits_per_address.saturating_mul(LISTED_RELAY_FACTOR),
             ),
-            punishments: Punishments::new(dos::Rules::new(&Params::default(), &config.dos_options)),
+            punishments: Punishments::new(
+                dos::Rules::new(&Params::default(), &config.dos_options),
+                network.config().host.clock,
+            ),
             introductions: Points::new(),
             rendezvous: Default::default(),
             directory: directory::Directory::new(config.descriptor_cache_bytes),

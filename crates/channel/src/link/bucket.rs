@@ -100,6 +100,12 @@ impl Bucket {
         self.spend(stall.as_secs_f64() * f64::from(limit.rate), limit);
     }
 
+    /// Adds what the relay has refilled in a `time` that our timers did not count.
+    pub(super) fn refill(&mut self, time: Duration, limit: CircuitLimit) {
+        self.spent = (self.spent(limit) - time.as_secs_f64() * f64::from(limit.rate)).max(0.0);
+        self.updated = Instant::now();
+    }
+
     fn spend(&mut self, tokens: f64, limit: CircuitLimit) {
         self.spent = (self.spent(limit) + tokens).min(limit.burst.into());
         self.updated = Instant::now();

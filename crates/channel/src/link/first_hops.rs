@@ -10,14 +10,14 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use tearless_host::{Occasional, lock};
+use tearless_host::{Ends, Occasional, lock};
 use tearless_proto::link::Padding;
 use tearless_proto::{LinkSpecifiers, RelayIdentity, Violation};
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep};
 
 use super::bucket::{Bucket, CircuitLimit, Claim};
-use super::parting::{GUARDS_RETRY, GUARDS_TIMEOUT, Parting};
+use super::parting::{GUARDS_RETRY, GUARDS_TIMEOUT, Leftover, Parting};
 use super::silence::LONGEST_WAIT;
 use super::{Link, LinkContext};
 use crate::Error;
@@ -26,6 +26,8 @@ use connect::{Dial, Unroutable};
 
 /// How often a circuit that waits for a stalled link, or for its turn, looks again.
 const RECHECK: Duration = Duration::from_millis(250);
+/// A link that is replaced this soon after the machine woke did not outlive the sleep.
+const JUST_WOKEN: Duration = Duration::from_secs(10);
 
 /// The links on which a client or a service begins circuits.
 pub struct FirstHops {
@@ -51,21 +53,21 @@ struct Hop {
     link: Option<Arc<Link>>,
     /// How long that link had been stalled in all, when the bucket last allowed for it.
     time_stalled: Duration,
-    /// The latest connection that failed in its handshake since.
-    failed_handshake: Option<Parting>,
-    /// Whether a new connection has gone unanswered since.
-    was_down: bool,
-    /// Whether other relays were heard while it did.
-    was_down_alone: bool,
+    /// The connections that have failed in their handshakes since.
+    failed_handshakes: Vec<(Parting, Option<Ends>)>,
     /// The dials since that found no route to it.
     unroutable: Unroutable,
     /// Until then the relay may count an earlier connection beside the present one.
     doubled_until: Option<Instant>,
-    /// Whether that was still so at the last look.
+    /// It may count these as well, unless we prove that they have ended.
+    leftovers: Vec<Leftover>,
+    /// Whether it might have counted any at the last look.
     was_doubled: bool,
     /// Whether the last process may have left it a connection, and we have yet to make ours.
     awaits_first_link: bool,
     bucket: Bucket,
+    /// When the machine last woke, and how long it had slept.
+    last_sleep: Option<(Instant, Duration)>,
 }
 
 /// What relays may know of us, which a process must pass on to the next.
@@ -198,17 +200,19 @@ impl FirstHops {
         !lock(&self.hops).values().any(is_free)
     }
 
-    /// Checks each link soon, because the machine may have slept.
-    pub fn note_waking(&self) {
+    /// Checks each link soon, because the machine may have slept. It is known to have for `asleep`.
+    pub fn note_waking(&self, asleep: Duration) {
         for hop in lock(&self.hops).values() {
-            lock(hop).link.iter().for_each(|link| link.note_waking());
+            let mut hop = lock(hop);
+            hop.last_sleep = Some((Instant::now(), asleep));
+            hop.link.iter().for_each(|link| link.note_waking());
         }
     }
 
     /// How long circuits will yet be paced at the first hop where that lasts longest.
     pub fn paced_for(&self) -> Option<Duration> {
         self.shared.limit()?;
-        let latest = lock(&self.hops).values().filter_map(|hop| lock(hop).doubled_until).max();
+        let latest = lock(&self.hops).values().filter_map(|hop| lock(hop).paced_until()).max();
         latest?.checked_duration_since(Instant::now())
     }
 
@@ -265,14 +269,14 @@ impl Predecessor {
             dial: None,
             link: None,
             time_stalled: Duration::ZERO,
-            failed_handshake: None,
-            was_down: false,
-            was_down_alone: false,
+            failed_handshakes: Vec::new(),
             unroutable: Unroutable::default(),
             doubled_until: counted_until,
+            leftovers: Vec::new(),
             was_doubled: false,
             awaits_first_link: has_open_links && self.succeeded_at.elapsed() < GUARDS_TIMEOUT,
             bucket: Bucket::new(if is_known { spent } else { 0.0 }, self.succeeded_at, limit),
+            last_sleep: None,
         }
     }
 }
@@ -297,7 +301,7 @@ impl Hop {
                 self.await_next_retry();
             }
         }
-        self.was_doubled = Some(Instant::now()) < self.doubled_until;
+        self.was_doubled = Some(Instant::now()) < self.paced_until();
         self.bucket.wait(claim, limit).filter(|_| self.was_doubled || limit.least_connections == 1)
     }
 
@@ -307,8 +311,16 @@ impl Hop {
         self.doubled_until = self.doubled_until.max(Some(Instant::now() + GUARDS_RETRY));
     }
 
-    fn partings(&self) -> impl Iterator<Item = Parting> {
-        self.link.as_ref().and_then(|link| link.parting()).into_iter().chain(self.failed_handshake)
+    fn paced_until(&self) -> Option<Instant> {
+        self.leftovers.iter().map(|leftover| leftover.until).chain(self.doubled_until).max()
+    }
+
+    /// The connections that have ended since the latest link was made, that one included.
+    fn partings(&self) -> impl Iterator<Item = (Parting, Option<Ends>)> {
+        let link = self.link.as_ref().and_then(|link| {
+            Some((link.parting()?, link.socket.as_ref().map(|socket| socket.ends())))
+        });
+        link.into_iter().chain(self.failed_handshakes.iter().copied())
     }
 
     fn counted_until(&self) -> Option<Instant> {
@@ -316,8 +328,8 @@ impl Hop {
         let open = self.link.as_ref().filter(|link| link.is_open());
         let stalled = open.and_then(|link| lock(&link.state).stalled_since);
         let stalled = stalled.map(|since| Parting::Silent { since, at: since + LONGEST_WAIT });
-        let partings = self.partings().chain(stalled);
-        partings.filter_map(Parting::latest_end).chain(self.doubled_until).max()
+        let partings = self.partings().map(|(parting, _)| parting).chain(stalled);
+        partings.filter_map(Parting::latest_end).chain(self.paced_until()).max()
     }
 
     fn matters(&self, limit: Option<CircuitLimit>) -> bool {
@@ -327,27 +339,29 @@ impl Hop {
     }
 
     /// Takes `link` in place of the last, and works out how long the relay may count both.
-    fn replace_link(&mut self, link: Arc<Link>) {
-        let seen_as = link.peer.sees_us_as;
-        let is_direct = link.socket.as_ref().is_some_and(|it| Some(it.local_address()) == seen_as);
-        let route =
-            super::parting::Route { is_direct, was_down: self.was_down && !self.was_down_alone };
-        let ends = self.partings().filter_map(|parting| parting.end_over(route));
-        let was_cut_off_while_doubled = self.partings().any(|parting| match parting {
-            Parting::Silent { since: at, .. } | Parting::Broken(at) => {
-                Some(at) < self.doubled_until
+    fn replace_link(&mut self, link: Arc<Link>, limit: Option<CircuitLimit>) {
+        let (now, was_doubled_until) = (Instant::now(), self.doubled_until);
+        self.leftovers.retain(|leftover| now < leftover.until);
+        for (parting, ends) in self.partings().collect::<Vec<_>>() {
+            let Some(until) = parting.latest_end() else { continue };
+            // A path that fails may also swallow the end of the connection before.
+            let stands_alone = parting.cut_off_at().is_some_and(|at| Some(at) >= was_doubled_until);
+            match ends.filter(|_| stands_alone) {
+                Some(ends) => self.leftovers.push(Leftover { ends, until }),
+                None => self.doubled_until = self.doubled_until.max(Some(until)),
             }
-            Parting::Theirs | Parting::Sent(_) => false,
-        });
-        self.doubled_until = ends.chain(self.doubled_until).max();
-        if self.awaits_first_link || was_cut_off_while_doubled {
+        }
+        if self.awaits_first_link {
             self.await_next_retry();
+        }
+        // Our timers stand still while the machine sleeps, but the relay refills its bucket.
+        let last_sleep = self.last_sleep.take().filter(|&(woke, _)| now < woke + JUST_WOKEN);
+        if let Some(((_, asleep), limit)) = last_sleep.zip(limit) {
+            self.bucket.refill(asleep, limit);
         }
         self.link = Some(link);
         self.time_stalled = Duration::ZERO;
-        self.failed_handshake = None;
-        self.was_down = false;
-        self.was_down_alone = false;
+        self.failed_handshakes.clear();
         self.unroutable = Unroutable::default();
         self.awaits_first_link = false;
     }

@@ -1,12 +1,16 @@
 //! For how long a relay may go on counting a connection that has ended on our side.
 //!
 //! A relay counts it until it hears of the end: from our FIN or reset, from the reset that one of
-//! its own packets draws, or from its own timeout. We can see none of these arrive, so the times
-//! here are bounds.
+//! its own packets draws, or from its own timeout. We can see none of these arrive, and a firewall
+//! that has forgotten the connection drops them all. So the times here are bounds, and only
+//! [`Leftover::prove_ended`] can shorten one.
 
+use std::io;
 use std::time::Duration;
 
-use tokio::time::Instant;
+use tearless_host::{Ends, Transport};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::time::{Instant, timeout};
 
 /// A relay sends something on every link within five minutes, and Linux tries for 15.5 more.
 pub const GUARDS_TIMEOUT: Duration = Duration::from_secs(21 * 60);
@@ -14,6 +18,8 @@ pub const GUARDS_TIMEOUT: Duration = Duration::from_secs(21 * 60);
 pub const GUARDS_RETRY: Duration = Duration::from_secs(130);
 /// Time enough for a few tries on a path that works.
 const IN_TRANSIT: Duration = Duration::from_secs(10);
+/// A relay answers a connection that closes unused with a TLS alert at most.
+const MAX_FAREWELL_BYTES: u64 = 1024;
 
 /// How a connection ended.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -28,18 +34,16 @@ pub(super) enum Parting {
     Silent { since: Instant, at: Instant },
 }
 
-/// What the next connection has shown about the path to the relay.
-#[derive(Clone, Copy)]
-pub(super) struct Route {
-    /// The relay sees our own address, so no router translates it and could have forgotten how.
-    pub(super) is_direct: bool,
-    /// Our whole network was down. If not, something on the way has picked out the old connection
-    /// or its relay, and may go on dropping its packets.
-    pub(super) was_down: bool,
+/// A connection of whose end the relay may never have heard.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) struct Leftover {
+    pub(super) ends: Ends,
+    /// By then the relay has timed it out.
+    pub(super) until: Instant,
 }
 
 impl Parting {
-    /// The time by which the relay has stopped counting it, if nothing is known of the path.
+    /// The time by which the relay has stopped counting it.
     pub(super) fn latest_end(self) -> Option<Instant> {
         match self {
             Self::Theirs => None,
@@ -48,16 +52,33 @@ impl Parting {
         }
     }
 
-    /// The same, now that a new connection has come over `route`.
-    pub(super) fn end_over(self, route: Route) -> Option<Instant> {
-        let next_retry = match self {
-            // The relay's pauses double, so the next is no longer than the silence so far.
-            Self::Silent { since, .. } if route.is_direct && route.was_down => {
-                GUARDS_RETRY.min(since.elapsed() + IN_TRANSIT)
+    /// When the path failed, if that is why the connection ended.
+    pub(super) fn cut_off_at(self) -> Option<Instant> {
+        match self {
+            Self::Silent { since: at, .. } | Self::Broken(at) => Some(at),
+            Self::Theirs | Self::Sent(_) => None,
+        }
+    }
+}
+
+impl Leftover {
+    /// Makes a connection between the same two ports, and closes it unused. A firewall takes that
+    /// for a new one, and the relay's kernel can accept it only in place of the old
+    /// (<https://www.rfc-editor.org/rfc/rfc9293#section-3.5.1>). Once the relay has closed it too,
+    /// it counts neither.
+    ///
+    /// That is a proof only if the relay sees our own address, since a router that translates
+    /// addresses may choose another port.
+    pub(super) async fn prove_ended(self, transport: &dyn Transport) -> io::Result<()> {
+        let open_and_close = async {
+            let mut connection = transport.dial_again(self.ends).await?;
+            connection.shutdown().await?;
+            let mut farewell = connection.take(MAX_FAREWELL_BYTES);
+            match tokio::io::copy(&mut farewell, &mut tokio::io::sink()).await? {
+                MAX_FAREWELL_BYTES => Err(io::ErrorKind::InvalidData.into()),
+                _ => Ok(()),
             }
-            Self::Broken(_) if route.is_direct => GUARDS_RETRY,
-            _ => return self.latest_end(),
         };
-        self.latest_end().min(Some(Instant::now() + next_retry))
+        timeout(GUARDS_RETRY, open_and_close).await?
     }
 }

@@ -9,7 +9,7 @@ use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 use tearless_channel::link::{Footprint, GUARDS_TIMEOUT};
-use tearless_host::{file, lock, off_reactor};
+use tearless_host::{Clock, file, lock, off_reactor};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::Network;
@@ -47,7 +47,7 @@ impl LinkRecord {
     pub(super) fn open(directory: &Path, now: SystemTime) -> (Self, Footprint) {
         let path = directory.join(NAME);
         let footprint = match file::read(&path, MAX_BYTES) {
-            Ok(bytes) => parse(&bytes, now, uptime().unwrap_or_default()),
+            Ok(bytes) => parse(&bytes, now, Clock::default().uptime()),
             Err(_) => Footprint::default(),
         };
         (Self { path, state: State { written: footprint, is_final: false }.into() }, footprint)
@@ -101,11 +101,6 @@ fn parse(bytes: &[u8], now: SystemTime, uptime: Duration) -> Footprint {
 
 fn unix_seconds(time: SystemTime) -> u64 {
     time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_secs()
-}
-
-fn uptime() -> Option<Duration> {
-    let text = String::from_utf8(file::read(Path::new("/proc/uptime"), MAX_BYTES).ok()?).ok()?;
-    Some(Duration::from_secs(text.split('.').next()?.parse().ok()?))
 }
 
 /// It is empty on a system that has none.

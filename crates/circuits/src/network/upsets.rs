@@ -68,7 +68,7 @@ impl Network {
         loop {
             let jump = self.0.config.host.clock.jumped().await;
             let (direction, by) = match jump {
-                Jump::Forward(by) => ("forward, or this computer has slept,", by),
+                Jump::Forward { by, .. } => ("forward, or this computer has slept,", by),
                 Jump::Back(by) => ("back", by),
             };
             let by = humantime::format_duration(Duration::from_secs(by.as_secs()));
@@ -80,8 +80,8 @@ impl Network {
             } else {
                 tracing::info!("The clock has jumped {direction} by {by}.");
             }
-            if matches!(jump, Jump::Forward(_)) {
-                self.0.links.note_waking();
+            if let Jump::Forward { asleep, .. } = jump {
+                self.0.links.note_waking(asleep);
             }
             // While it was wrong, their certificates may have seemed out of date.
             self.guards().retry_all();

@@ -1,6 +1,6 @@
 //! What TCP knows about the delivery of a link's bytes. Asking it puts nothing on the wire.
 
-use std::net::IpAddr;
+use std::net::SocketAddr;
 use std::time::Duration;
 
 /// The socket under a [`Connection`](super::Connection). It does not keep that open.
@@ -11,8 +11,17 @@ pub trait Socket: Send + Sync {
     /// Closes it now with a reset, and discards what the peer has not acknowledged.
     fn reset(&self);
 
-    /// Our address, before any translation on the way.
-    fn local_address(&self) -> IpAddr;
+    /// Which connection it is.
+    fn ends(&self) -> Ends;
+}
+
+/// The addresses and ports that identify a connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Ends {
+    /// Ours, before any translation on the way.
+    pub local: SocketAddr,
+    /// The peer's.
+    pub peer: SocketAddr,
 }
 
 /// What has become of the bytes that were written to a [`Socket`].
@@ -59,16 +68,16 @@ mod linux {
 
     struct Handle {
         slot: Weak<Slot>,
-        local_address: IpAddr,
+        ends: Ends,
     }
 
     /// Splits `stream` into its bytes and its [`Socket`], at the cost of no second descriptor.
     pub(in crate::transport) fn share(
         stream: TcpStream,
     ) -> io::Result<(impl Duplex, Arc<dyn Socket>)> {
-        let local_address = stream.local_addr()?.ip();
+        let ends = Ends { local: stream.local_addr()?, peer: stream.peer_addr()? };
         let slot = Arc::new(Mutex::new(Some(stream)));
-        let handle = Handle { slot: Arc::downgrade(&slot), local_address };
+        let handle = Handle { slot: Arc::downgrade(&slot), ends };
         Ok((Stream(slot), Arc::new(handle)))
     }
 
@@ -94,8 +103,8 @@ mod linux {
             }
         }
 
-        fn local_address(&self) -> IpAddr {
-            self.local_address
+        fn ends(&self) -> Ends {
+            self.ends
         }
     }
 
@@ -207,6 +216,26 @@ mod linux {
             let end = theirs.read_to_end(&mut Vec::new()).await;
             assert_eq!(end.unwrap_err().kind(), ErrorKind::ConnectionReset);
             assert_eq!(socket.delivery(), Delivery::Closed);
+        }
+
+        #[tokio::test]
+        async fn dialling_again_ends_a_connection_whose_reset_was_lost() {
+            // Nobody else takes a port at this address, so it is still free after the reset.
+            let ours = std::net::IpAddr::from([127, 0, 0, 78]);
+            let transport = crate::Host::bound_to(ours.into()).transport;
+            let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+            let dialled = transport.dial_first_hop(listener.local_addr().unwrap()).await;
+            let socket = dialled.as_ref().unwrap().1.as_ref().unwrap();
+            let mut theirs = listener.accept().await.unwrap().0;
+
+            let drop_everything = socket2::SockFilter::new(0x06, 0, 0, 0);
+            socket2::SockRef::from(&theirs).attach_filter(&[drop_everything]).unwrap();
+            socket.reset();
+            socket2::SockRef::from(&theirs).detach_filter().unwrap();
+
+            let _again = transport.dial_again(socket.ends()).await.unwrap();
+            assert_eq!(listener.accept().await.unwrap().1, socket.ends().local);
+            assert_eq!(theirs.read_u8().await.unwrap_err().kind(), ErrorKind::ConnectionReset);
         }
     }
 }

@@ -44,7 +44,9 @@ fn behind_a_line(
     dials: Dials,
 ) -> watch::Sender<Trouble> {
     let (base, trouble) = (config.host.transport.clone(), watch::Sender::default());
-    config.host.transport = Arc::new(Line { base, trouble: trouble.subscribe(), address, dials });
+    let flows = Default::default();
+    config.host.transport =
+        Arc::new(Line { base, trouble: trouble.subscribe(), address, dials, flows });
     trouble
 }
 

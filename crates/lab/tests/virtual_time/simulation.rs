@@ -70,11 +70,9 @@ const FAULTS: [Fault; 13] = [
 ];
 
 impl Fault {
-    fn promise(self, is_busy: bool) -> Duration {
+    fn promise(self) -> Duration {
         match self {
             Lossy | ForgottenLinks | SilentGuard | CrashInOutage => SILENT_PROMISE,
-            // To timers a sleep takes no time, so empty buckets are still empty after it.
-            Suspend if is_busy => SILENT_PROMISE,
             _ => PROMISE,
         }
     }
@@ -89,7 +87,9 @@ async fn mixed_faults_break_no_promise() {
     for seeds in seeds.chunks(SEEDS_PER_WORLD) {
         let mut world = World::public(10, TYPICAL.delay).await;
         for &seed in seeds {
-            broken.extend(run(&mut world, seed).await);
+            let of_seed = run(&mut world, seed).await;
+            println!("seed {seed} broke {of_seed:#?}");
+            broken.extend(of_seed);
         }
         (0..=u8::MAX).for_each(|number| world.memory.switch_off(relay_place(number).listen.ip()));
     }
@@ -134,14 +134,14 @@ async fn run(world: &mut World, seed: u64) -> Vec<String> {
 
         let (events, ended) = (machine.network.events(), Instant::now());
         let took = machine.time_to_serve(|| world.new_host(TYPICAL)).await;
-        if took > fault.promise(is_busy) {
+        if took > fault.promise() {
             tell(events, ended);
         }
         slowest = slowest.max(took);
         let spent = machine.service.status().requests.pass.launched;
         visit_with(world, Some(&wallet), &address).await;
         let is_respent = machine.service.status().requests.pass.launched > spent;
-        if took > fault.promise(is_busy) || is_respent || machine.address() != address {
+        if took > fault.promise() || is_respent || machine.address() != address {
             broken.push(format!("seed {seed}, {fault:?}: after {took:?}, respent: {is_respent}"));
         }
         if is_busy {

@@ -116,7 +116,7 @@ impl World {
     /// Lets hours pass at no cost: the network's clock and `other` jump, and timers do not. That is
     /// also how a suspend looks from within.
     pub fn skip(&self, time: Duration, other: Clock) {
-        [self.clock(), other].iter().for_each(|clock| clock.set(clock.now() + time));
+        [self.clock(), other].iter().for_each(|clock| clock.suspend(time));
     }
 
     pub fn path(&self, name: &str) -> PathBuf {

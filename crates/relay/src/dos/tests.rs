@@ -18,7 +18,8 @@ fn public_with(options: &[(&str, i32)]) -> Punishments {
         ("DoSConnectionMaxConcurrentCount", 50),
         ("dos_num_circ_max_outq", 5),
     ]);
-    Punishments::new(Rules::new(&consensus, &options.iter().copied().collect()))
+    let rules = Rules::new(&consensus, &options.iter().copied().collect());
+    Punishments::new(rules, Clock::virtual_from(UNIX_EPOCH))
 }
 
 fn connect(relay: &Punishments, count: usize) -> Vec<CountedConnection> {
@@ -92,7 +93,8 @@ async fn the_fifth_outward_overflow_earns_a_ban() {
 #[tokio::test(start_paused = true)]
 async fn nobody_is_banned_unless_the_consensus_asks_and_the_torrc_allows() {
     let lifted = public_with(&[("DoSCircuitCreationEnabled", 0), ("DoSConnectionEnabled", 0)]);
-    let unasked = Punishments::new(Rules::new(&Params::default(), &Params::default()));
+    let unasked =
+        Punishments::new(Rules::new(&Params::default(), &Params::default()), Clock::default());
     for relay in [lifted, unasked] {
         let connections = connect(&relay, 200);
         (0..10).for_each(|_| relay.blame_for_overflow(CLIENT));

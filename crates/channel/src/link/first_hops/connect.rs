@@ -19,9 +19,6 @@ use crate::Error;
 use crate::link::parting::Parting;
 use crate::link::{Link, handshake};
 
-/// A connection that takes longer than this has lost its first packet.
-const FIRST_SYN: Duration = Duration::from_secs(1);
-
 /// More than the last bytes to arrive before an outage could account for.
 const LEAST_SIGNS_OF_LIFE: u32 = 5;
 
@@ -143,18 +140,9 @@ impl Dialler {
         for address in addresses {
             match self.connect(address).await {
                 Ok(link) => {
-                    lock(&self.hop).replace_link(link.clone());
+                    lock(&self.hop).replace_link(link.clone(), self.shared.limit());
                     self.shared.changed.notify_one();
-                    let (shared, watched) = (self.shared, link.clone());
-                    tokio::spawn(async move {
-                        while watched.is_open() {
-                            tokio::select! {
-                                () = watched.closed() => {}
-                                () = watched.stall_changed.notified() => {}
-                            }
-                            shared.changed.notify_one();
-                        }
-                    });
+                    tokio::spawn(self.follow(link.clone()));
                     return Ok(link);
                 }
                 Err(failure) => {
@@ -169,14 +157,42 @@ impl Dialler {
         Err(telling.unwrap_or(DialFailure::blameless(Error::Closed)))
     }
 
+    /// Keeps the footprint up to date for as long as `link` is open.
+    async fn follow(self, link: Arc<Link>) {
+        let note_stalls = async {
+            loop {
+                link.stall_changed.notified().await;
+                self.shared.changed.notify_one();
+            }
+        };
+        tokio::select! {
+            () = link.closed() => {}
+            _ = future::join(note_stalls, self.end_leftovers(&link)) => {}
+        }
+        self.shared.changed.notify_one();
+    }
+
+    /// Ends the pacing for each earlier connection that came from the address at which the relay
+    /// sees `link`, and whose end can be proved.
+    async fn end_leftovers(&self, link: &Link) {
+        let local = link.socket.as_ref().map(|socket| socket.ends().local.ip());
+        let untranslated = local.filter(|&local| Some(local) == link.peer.sees_us_as);
+        let mut leftovers = lock(&self.hop).leftovers.clone();
+        leftovers.retain(|leftover| Some(leftover.ends.local.ip()) == untranslated);
+        for leftover in leftovers {
+            match leftover.prove_ended(&*self.shared.context.host.transport).await {
+                Ok(()) => lock(&self.hop).leftovers.retain(|other| *other != leftover),
+                Err(error) => tracing::debug!("A relay may still count an old link: {error}."),
+            }
+            self.shared.changed.notify_one();
+        }
+    }
+
     async fn connect(&self, address: SocketAddr) -> Result<Arc<Link>, DialFailure> {
         let (context, began) = (&self.shared.context, Instant::now());
-        let (deadline, read_before) = (began + handshake::TIMEOUT, context.meter.traffic().read);
+        let deadline = began + handshake::TIMEOUT;
         let dialled = timeout_at(deadline, context.host.transport.dial_first_hop(address)).await;
-        lock(&self.hop).was_down_alone |=
-            dialled.is_err() && context.meter.traffic().read > read_before;
         let dialled = dialled.unwrap_or_else(|_| Err(ErrorKind::TimedOut.into()));
-        lock(&self.hop).was_down |= dialled.is_err() || began.elapsed() >= FIRST_SYN;
         let (connection, socket) = dialled.map_err(|error| self.judge(error))?;
 
         // The path works again, so this is when a reset of the old link gets through.
@@ -190,15 +206,18 @@ impl Dialler {
         let (error, parting) = match timeout_at(deadline, &mut handshake).await {
             Ok(Ok(link)) => return Ok(link),
             Ok(Err(error)) => (error, Parting::Sent(Instant::now())),
-            Err(_) if socket.is_some_and(|it| it.delivery() == Delivery::Complete) => {
+            Err(_) if socket.as_ref().is_some_and(|it| it.delivery() == Delivery::Complete) => {
                 (Error::Timeout, Parting::Sent(Instant::now()))
             }
-            Err(_) => (Error::Timeout, Parting::Silent { since: began, at: Instant::now() }),
+            Err(_) => {
+                // That frees its port, for the proof of its end.
+                socket.iter().for_each(|socket| socket.reset());
+                (Error::Timeout, Parting::Silent { since: began, at: Instant::now() })
+            }
         };
-        let failed = &mut lock(&self.hop).failed_handshake;
-        if failed.and_then(Parting::latest_end) < parting.latest_end() {
-            *failed = Some(parting);
-        }
+        let failed = &mut lock(&self.hop).failed_handshakes;
+        failed.retain(|(earlier, _)| Some(Instant::now()) < earlier.latest_end());
+        failed.push((parting, socket.map(|socket| socket.ends())));
         Err(DialFailure::relays(error))
     }
 

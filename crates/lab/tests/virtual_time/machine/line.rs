@@ -6,13 +6,15 @@ use std::collections::HashSet;
 use std::io::{self, ErrorKind};
 use std::net::{IpAddr, SocketAddr};
 use std::pin::Pin;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use futures::FutureExt;
 use futures::future::BoxFuture;
-use tearless_host::{Connection, Delivery, Incoming, Socket, Throttle, Transport, Watched, lock};
+use futures::{FutureExt, TryFutureExt};
+use tearless_host::{
+    Connection, Delivery, Ends, Incoming, Socket, Throttle, Transport, Watched, lock,
+};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, ReadBuf, duplex, join, split};
 use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, sleep, timeout};
@@ -42,6 +44,8 @@ pub struct Trouble {
     pub long_skips: u32,
     /// The reset with which the machine drops a link never arrives.
     pub loses_resets: bool,
+    /// Nothing passes between two ports that an earlier connection has used.
+    pub blocks_used_ports: bool,
     /// The machine's own address is not the one that peers see.
     pub is_behind_nat: bool,
     /// New connections fail for want of a file descriptor.
@@ -61,17 +65,21 @@ pub(super) struct Line {
     pub(super) trouble: watch::Receiver<Trouble>,
     pub(super) address: IpAddr,
     pub(super) dials: Dials,
+    /// Every connection that it has made, by its local port.
+    pub(super) flows: Mutex<Vec<Weak<Flow>>>,
 }
 
 /// One connection over a line.
-struct Flow {
+pub(super) struct Flow {
     trouble: watch::Receiver<Trouble>,
     peer: SocketAddr,
     is_to_first_hop: bool,
     era: u32,
-    local_address: IpAddr,
+    local: SocketAddr,
     state: Mutex<State>,
     was_reset: Notify,
+    /// The peer's kernel has taken a new connection between the same ports.
+    was_displaced: Notify,
 }
 
 struct State {
@@ -204,8 +212,8 @@ impl Socket for Flow {
         self.was_reset.notify_one();
     }
 
-    fn local_address(&self) -> IpAddr {
-        self.local_address
+    fn ends(&self) -> Ends {
+        Ends { local: self.local, peer: self.peer }
     }
 }
 
@@ -231,15 +239,19 @@ impl Line {
     ) -> BoxFuture<'static, io::Result<Watched>> {
         let (base, trouble) = (self.base.clone(), self.trouble.clone());
         let now = trouble.borrow().clone();
+        let address = if now.is_behind_nat { [192, 168, 0, 2].into() } else { self.address };
+        let mut flows = lock(&self.flows);
         let flow = Arc::new(Flow {
             trouble,
             peer,
             is_to_first_hop,
             era: now.era,
-            local_address: if now.is_behind_nat { [192, 168, 0, 2].into() } else { self.address },
+            local: SocketAddr::new(address, flows.len().try_into().unwrap()),
             state: State { retries: None, last_heard: Instant::now(), is_dropped: false }.into(),
             was_reset: Notify::new(),
+            was_displaced: Notify::new(),
         });
+        flows.push(Arc::downgrade(&flow));
         async move {
             if now.lacks_descriptors {
                 return Err(rustix::io::Errno::MFILE.into());
@@ -250,7 +262,12 @@ impl Line {
             flow.deliver(FIRST_SYN_RETRY, || {}).await;
             let ((near, wire), far) = (duplex(BUFFER), base.dial(peer).await?);
             let running = flow.clone();
-            tokio::spawn(async move { running.run(wire, far).await });
+            tokio::spawn(async move {
+                tokio::select! {
+                    () = running.run(wire, far) => {}
+                    () = running.was_displaced.notified() => {}
+                }
+            });
             let (reader, writer) = split(near);
             let connection: Connection = Box::new(join(reader.chain(Ending(flow.clone())), writer));
             Ok((connection, Some(flow as Arc<dyn Socket>)))
@@ -267,6 +284,18 @@ impl Transport for Line {
     fn dial_first_hop(&self, peer: SocketAddr) -> BoxFuture<'static, io::Result<Watched>> {
         lock(&self.dials).push(peer);
         self.open(peer, true)
+    }
+
+    fn dial_again(&self, ends: Ends) -> BoxFuture<'static, io::Result<Connection>> {
+        let now = self.trouble.borrow().clone();
+        if now.blocks_used_ports {
+            return std::future::pending().boxed();
+        }
+        // A router that translates addresses chooses another port.
+        let earlier = lock(&self.flows)[usize::from(ends.local.port())].upgrade();
+        let earlier = earlier.filter(|_| !now.is_behind_nat);
+        let displace = move |_: &_| earlier.iter().for_each(|flow| flow.was_displaced.notify_one());
+        self.dial(ends.peer).inspect_ok(displace).boxed()
     }
 
     fn connect(&self, address: SocketAddr) -> BoxFuture<'static, io::Result<Connection>> {

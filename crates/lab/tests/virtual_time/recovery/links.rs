@@ -75,51 +75,75 @@ async fn the_old_link_is_reset_before_the_first_circuit_on_the_new() {
 #[tokio::test(start_paused = true)]
 async fn while_a_guard_counts_a_dropped_link_a_busy_service_stays_within_its_bucket() {
     let (mut world, machine) = start(8, &[]).await;
-    machine.trouble.send_modify(|now| now.loses_resets = true);
-    let _visitors = machine.keep_busy();
+    machine.trouble.send_modify(|now| (now.loses_resets, now.is_behind_nat) = (true, true));
+    let visitors = machine.keep_busy();
     sleep(25 * SECOND).await;
     stall(&machine, 70 * SECOND).await;
     assert!(machine.time_to_serve(|| world.new_host(TYPICAL)).await <= SILENT_PROMISE);
     assert_eq!(most_links(&mut world, &machine), 2);
-    while machine.network.paced_for().is_some() {
-        sleep(SECOND).await;
-    }
+    sleep(MINUTE).await;
+    drop(visitors);
+    sleep(machine.network.paced_for().unwrap()).await;
     assert_eq!(most_links(&mut world, &machine), 1);
+    assert_is_not_paced(&machine).await;
+    assert!(!world.embedded.has_banned(machine.ip));
+}
+
+/// Once their buckets are empty, paced guards give it only 40 circuits in ten seconds.
+async fn assert_is_not_paced(machine: &Machine) {
+    let _visitors = machine.keep_busy();
+    sleep(25 * SECOND).await;
     let mut events = machine.network.events();
     sleep(10 * SECOND).await;
-    assert!(seen(&mut events, launches).len() > 80 && !world.embedded.has_banned(machine.ip));
+    assert!(seen(&mut events, launches).len() > 60);
+    assert_eq!(machine.network.paced_for(), None);
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_stall_that_swallows_the_guards_retry_prolongs_the_pacing() {
+async fn links_that_a_firewall_forgets_in_an_outage_are_ended_at_the_guard_and_cost_no_pacing() {
     let (mut world, machine) = start(8, &[]).await;
-    machine.trouble.send_modify(|now| now.loses_resets = true);
-    let visitors = machine.keep_busy();
-    sleep(SECOND).await;
-    // The guards try again 64 and 128 seconds after their first packet was lost.
-    stall(&machine, 40 * SECOND).await;
-    sleep(20 * SECOND).await;
-    stall(&machine, 8 * SECOND).await;
-    sleep(50 * SECOND).await;
-    assert_eq!(most_links(&mut world, &machine), 2);
-    drop(visitors);
+    machine.trouble.send_modify(|now| now.era += 1);
+    stall(&machine, MINUTE).await;
+    assert!(machine.time_to_serve(|| world.new_host(TYPICAL)).await <= SILENT_PROMISE);
+    assert_eq!(machine.guards().await.len(), 2);
+    assert_is_not_paced(&machine).await;
+    assert_eq!(most_links(&mut world, &machine), 1);
     assert!(!world.embedded.has_banned(machine.ip));
 }
 
 #[tokio::test(start_paused = true)]
-async fn links_that_a_router_forgets_are_allowed_for_until_the_guard_gives_them_up() {
-    let reboots = Trouble { is_behind_nat: true, lossy: true, era: 1, ..Trouble::default() };
-    let drops_flows = Trouble { era: 1, ..Trouble::default() };
-    for trouble in [reboots, drops_flows] {
+async fn links_whose_end_cannot_be_proved_are_allowed_for_until_the_guard_gives_them_up() {
+    let router_reboots = Trouble { is_behind_nat: true, ..Trouble::default() };
+    let firewall_blocks = Trouble { blocks_used_ports: true, ..Trouble::default() };
+    for trouble in [router_reboots, firewall_blocks] {
         let (mut world, machine) = start(8, &[]).await;
         machine.trouble.send_replace(trouble);
-        sleep(MINUTE).await;
-        machine.trouble.send_modify(|now| now.lossy = false);
+        assert_eq!(machine.guards().await.len(), 2);
+        machine.trouble.send_modify(|now| now.era += 1);
+        stall(&machine, MINUTE).await;
         sleep(13 * MINUTE).await;
         assert_eq!(most_links(&mut world, &machine), 2);
         let _visitors = machine.keep_busy();
         assert_recovers(&mut world, &machine, "forgotten links").await;
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_busy_service_that_wakes_behind_a_router_knows_that_its_buckets_have_refilled() {
+    let (mut world, machine) = start(8, &[]).await;
+    machine.trouble.send_modify(|now| now.is_behind_nat = true);
+    let visitors = machine.keep_busy();
+    sleep(MINUTE).await;
+    drop(visitors);
+    machine.trouble.send_modify(|now| now.era += 1);
+    world.skip(5 * MINUTE, machine.clock());
+    // Empty buckets would give half as many in this time.
+    let crowd = join_all((0..60).map(|_| machine.network.circuit(Purpose::Rendezvous)));
+    sleep(5 * SECOND).await;
+    assert!(timeout(3 * SECOND, crowd).await.is_ok());
+    assert_eq!(most_links(&mut world, &machine), 2);
+    let _visitors = machine.keep_busy();
+    assert_recovers(&mut world, &machine, "a sleep").await;
 }
 
 #[tokio::test(start_paused = true)]
@@ -231,9 +255,14 @@ async fn a_relay_gets_one_link_whatever_it_is_named_by() {
 async fn a_guard_that_has_banned_us_is_reported_and_kept() {
     let (mut world, machine) = start(8, &[]).await;
     let (guards, banning) = (machine.guards().await, guard(&machine));
-    machine.take_dials();
     // Another program at the same address has a link to it too.
-    let _second = machine.network.config().host.transport.dial(banning).await.unwrap();
+    let mut neighbour = world.new_host(TYPICAL);
+    neighbour.host = machine.network.config().host.clone();
+    let neighbour = tearless_circuits::Network::new(neighbour).unwrap();
+    let relay = world.targets::<8>().into_iter().find(|relay| place(relay) == banning).unwrap();
+    let padding = Padding::new(PaddingLevel::Off, &Params::default());
+    let _second = neighbour.links().get(&relay.specifiers, padding).await.unwrap();
+    machine.take_dials();
     let (_visitors, began) = (machine.keep_busy(), Instant::now());
     while machine.network.refusing_guards() == 0 {
         assert!(began.elapsed() < 2 * MINUTE);
