@@ -33,7 +33,10 @@ pub fn run(arguments: &[String]) -> Result<()> {
     let target = xtask.ancestors().nth(2).context("cannot find the target directory")?;
     let binary = match arguments {
         [] => {
-            crate::run(cargo(None).args(["build", "--release", "--locked", "--package=tearless"]))?;
+            // Like Debian's tor it links the system's OpenSSL, and so has the same TLS hello and
+            // gets the same updates.
+            let build = ["build", "--release", "--locked", "--no-default-features"];
+            crate::run(cargo(None).args(build).arg("--package=tearless"))?;
             target.join("release/tearless")
         }
         [flag, path] if flag == "--binary" => PathBuf::from(path),

@@ -4,14 +4,16 @@ mod bucket;
 mod dial;
 mod first_hops;
 mod handshake;
+mod idleness;
 mod parting;
 mod port;
 mod queues;
+mod records;
 mod silence;
 mod tls;
 
 use std::convert::Infallible;
-use std::io::{self, ErrorKind};
+use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::ops::RangeInclusive;
 use std::sync::{Arc, Mutex, Weak};
@@ -22,7 +24,7 @@ use futures::stream::FuturesUnordered;
 use tearless_dir::AddressFamilies;
 use tearless_host::{Host, Meter, Socket, Throttle, lock};
 use tearless_proto::RelayIdentity;
-use tearless_proto::cell::{Cell, Frame, LinkCommand};
+use tearless_proto::cell::{Cell, Frame};
 use tearless_proto::link::Padding;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::sync::{Notify, watch};
@@ -42,14 +44,10 @@ pub use queues::Status;
 pub use tls::RelayCredentials;
 
 const READ_BYTES: usize = 32 * 1024;
-/// A link takes at once what it can write in about this time, and at most four TLS records.
-/// Cells that it has taken can no longer be overtaken by a quieter circuit's.
+/// A link takes at once what it can write in about this time. Cells that it has taken can no longer
+/// be overtaken by a quieter circuit's.
 const WRITE_TIME: Duration = Duration::from_millis(20);
 const WRITE_BYTES: RangeInclusive<usize> = 1024..=60 * 1024;
-/// The longest silence on a link that is not padded, so that firewalls keep it.
-const KEEPALIVE: Duration = Duration::from_secs(5 * 60);
-/// How long a link that is not padded outlives its circuits.
-const SHORT_LINGER: Duration = Duration::from_secs(3 * 60);
 
 /// The relay behind a link.
 pub trait Switch: Send + Sync {
@@ -114,6 +112,7 @@ struct State {
     queues: Queues,
     account: Account,
     last_traffic: Instant,
+    last_write: Instant,
     last_circuit: Instant,
     /// When we first asked for a circuit since the peer last sent anything.
     asked: Option<Instant>,
@@ -150,6 +149,7 @@ impl Link {
                 queues,
                 account,
                 last_traffic: now,
+                last_write: now,
                 last_circuit: now,
                 asked: None,
                 stalled_since: None,
@@ -176,10 +176,11 @@ impl Link {
             let link = &running.0;
             let (mut reader, mut writer) = tokio::io::split(stream);
             // A set polls only what was woken, so cells do not pay for the timers.
-            let mut watch = FuturesUnordered::from_iter([link.watch(padding, relay.is_none())]);
+            let is_a_clients = relay.is_none();
+            let mut watch = FuturesUnordered::from_iter([link.watch(padding, is_a_clients)]);
             let Err(error) = tokio::select! {
                 result = link.read(&mut reader, surplus, relay) => result,
-                result = link.write(&mut writer) => result,
+                result = link.write(&mut writer, is_a_clients) => result,
                 Some(result) = watch.next() => result,
             };
             tracing::debug!("A link ended: {error}.");
@@ -226,10 +227,8 @@ impl Link {
         self.has_ended.notify_waiters();
     }
 
-    fn note_failure(&self, error: &io::Error) {
-        // TLS reports a FIN that comes without its own farewell as an error.
-        let is_fin = error.kind() == ErrorKind::UnexpectedEof;
-        self.part(if is_fin { Parting::Theirs } else { Parting::Broken(Instant::now()) });
+    fn note_failure(&self) {
+        self.part(Parting::Broken(Instant::now()));
     }
 
     /// Waits for the link to end.
@@ -282,7 +281,7 @@ impl Link {
             }
             buffer.drain(..buffer.len() - rest.len());
             buffer.reserve(READ_BYTES);
-            let len = reader.read_buf(&mut buffer).await.inspect_err(|it| self.note_failure(it))?;
+            let len = reader.read_buf(&mut buffer).await.inspect_err(|_| self.note_failure())?;
             if len == 0 {
                 self.part(Parting::Theirs);
                 return Err(Error::Link("the peer closed it".into()));
@@ -294,9 +293,14 @@ impl Link {
         }
     }
 
-    async fn write(&self, mut writer: impl AsyncWrite + Unpin) -> Result<Infallible, Error> {
+    /// A client writes as tor does. Our relays are not hidden, and write as fast as they can.
+    async fn write(
+        &self,
+        mut writer: impl AsyncWrite + Unpin,
+        is_a_clients: bool,
+    ) -> Result<Infallible, Error> {
         let throttle = self.context.writing.as_ref();
-        let mut limit = *WRITE_BYTES.start();
+        let mut limit = if is_a_clients { records::BURST_BYTES } else { *WRITE_BYTES.start() };
         let mut buffer = Vec::new();
         loop {
             buffer.clear();
@@ -311,17 +315,22 @@ impl Link {
                 throttle.take(buffer.len()).await;
             }
             self.has_written.notify_one();
-            writer.write_all(&buffer).await.inspect_err(|error| self.note_failure(error))?;
-            writer.flush().await.inspect_err(|error| self.note_failure(error))?;
+            let written = write_batch(&mut writer, &buffer, is_a_clients).await;
+            written.inspect_err(|_| self.note_failure())?;
             self.context.meter.note_written(buffer.len());
+            let has_taken_all = buffer.len() < limit;
             let fits = buffer.len() as f64 * WRITE_TIME.div_duration_f64(now.elapsed());
             limit = (fits as usize).min(2 * limit).clamp(*WRITE_BYTES.start(), *WRITE_BYTES.end());
+            if is_a_clients && has_taken_all {
+                sleep_until(now + records::BATCH_INTERVAL).await;
+            }
         }
     }
 
     fn note_writing(&self, now: Instant) {
         let mut state = lock(&self.state);
         state.last_traffic = now;
+        state.last_write = now;
         if std::mem::take(&mut state.queues.has_sent_create) && state.asked.is_none() {
             state.asked = Some(now);
             self.has_asked.notify_one();
@@ -337,40 +346,21 @@ impl Link {
             result = self.watch_for_hanging(), if is_a_clients => result,
         }
     }
+}
 
-    /// Pads silences, and ends the link some time after its last circuit.
-    async fn watch_idleness(&self, padding: Padding) -> Result<Infallible, Error> {
-        let user_linger = padding.linger(&mut rand::rng());
-        let mut users = self.carries_users.subscribe();
-        loop {
-            let (since, silence) = {
-                let (mut state, carries_users) = (lock(&self.state), *users.borrow_and_update());
-                let linger = if carries_users { user_linger } else { SHORT_LINGER };
-                if !state.queues.has_circuits() && state.last_circuit.elapsed() >= linger {
-                    state.parting = Some(Parting::Sent(Instant::now()));
-                    state.queues.fail(Error::Closed);
-                    return Err(Error::Closed);
-                }
-                let pads = carries_users && !state.queues.padding_declined;
-                let padded = padding.next_silence(&mut rand::rng()).filter(|_| pads);
-                (state.last_traffic, padded.unwrap_or(KEEPALIVE))
-            };
-            tokio::select! {
-                () = sleep_until(since + silence) => {}
-                _ = users.changed() => continue,
-            }
-            if lock(&self.state).last_traffic == since {
-                self.pad();
-            }
+async fn write_batch(
+    mut writer: impl AsyncWrite + Unpin,
+    batch: &[u8],
+    is_a_clients: bool,
+) -> io::Result<()> {
+    if is_a_clients {
+        for record in records::cut(batch) {
+            writer.write_all(record).await?;
         }
+    } else {
+        writer.write_all(batch).await?;
     }
-
-    fn pad(&self) {
-        let mut state = lock(&self.state);
-        state.last_traffic = Instant::now();
-        state.queues.send_urgent(Frame { circuit: 0, command: LinkCommand::PADDING, body: &[] });
-        self.has_cells.notify_one();
-    }
+    writer.flush().await
 }
 
 impl Sheddable for Link {

@@ -5,7 +5,7 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, SystemTime};
 
 use tearless_host::{Connection, Duplex, Socket};
-use tearless_proto::link::{Authentication, EXPORTER_LABEL, Initiator, Padding, Responder};
+use tearless_proto::link::{Authentication, Initiator, Padding, Responder};
 use tearless_proto::{RelayIdentity, Violation};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
@@ -39,10 +39,7 @@ pub(super) async fn initiate(
     let mut initiator = Initiator::new(identity, address.ip(), certificate);
     if let Role::Relay(relay) = &role {
         let credentials = relay.upgrade().ok_or(Error::Closed)?.credentials().link.clone();
-        let context = Some(&credentials.exporter_context()[..]);
-        let tls_secret =
-            stream.get_ref().1.export_keying_material([0; 32], EXPORTER_LABEL, context);
-        let tls_secret = tls_secret.map_err(|error| Error::Link(error.to_string()))?;
+        let tls_secret = stream.export_secret(&credentials.exporter_context()[..])?;
         initiator.authenticate(Authentication { credentials, tls_secret, nonce: rand::random() });
     }
     let step = |_: &_, input: &mut &[u8], out: &mut Vec<u8>| {
@@ -71,14 +68,10 @@ pub(super) async fn respond(
     padding: Padding,
 ) -> Result<Arc<Link>, Error> {
     let credentials = relay.upgrade().ok_or(Error::Closed)?.credentials();
-    let mut stream = credentials.acceptor.accept(connection).await?;
+    let mut stream = credentials.accept(connection).await?;
     let mut responder = Responder::new(credentials.link.clone(), address.ip(), rand::random());
-    let step = |stream: &tokio_rustls::server::TlsStream<Connection>,
-                input: &mut &[u8],
-                out: &mut Vec<u8>| {
-        let export = |context: &[u8; 32]| {
-            stream.get_ref().1.export_keying_material([0; 32], EXPORTER_LABEL, Some(context)).ok()
-        };
+    let step = |stream: &tls::TlsStream, input: &mut &[u8], out: &mut Vec<u8>| {
+        let export = |context: &[u8; 32]| stream.export_secret(context).ok();
         responder.receive(input, out, export, context.host.clock.now())
     };
     let (accepted, surplus) = converse(&mut stream, &[], step).await?;

@@ -1,12 +1,10 @@
 //! A link in virtual time, with the test as the relay.
 
-use rustls::pki_types::{CertificateDer, PrivatePkcs8KeyDer};
-use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use tearless_proto::Params;
+use tearless_proto::cell::LinkCommand;
 use tearless_proto::link::PaddingLevel;
 use tokio::io::DuplexStream;
 use tokio::time::timeout;
-use tor_cert::x509::TlsKeyAndCert;
 
 use super::*;
 
@@ -98,14 +96,45 @@ async fn a_link_ends_if_its_relay_sends_nothing_for_a_minute_after_a_request_for
 
 #[tokio::test(start_paused = true)]
 async fn an_unused_link_closes_by_itself() {
-    for (for_users, minutes) in [(false, 3..=10), (true, 30..=60)] {
-        let (link, mut relay) = start(5, PaddingLevel::Normal);
-        drop(open(&link, for_users));
+    let cases = [
+        (false, PaddingLevel::Normal, 180..=270),
+        (true, PaddingLevel::Normal, 180..=270),
+        (true, PaddingLevel::Reduced, 90..=135),
+    ];
+    for (for_users, level, seconds) in cases {
+        let (link, mut relay) = start(4, level);
+        let circuit = open(&link, for_users);
+        tokio::time::sleep(Duration::from_secs(100)).await;
+        drop(circuit);
         let since = Instant::now();
-        assert_eq!(next(&mut relay).await.unwrap().0, LinkCommand::DESTROY);
         while next(&mut relay).await.is_some() {}
-        assert!(minutes.contains(&(since.elapsed().as_secs() / 60)) && !link.is_open());
+        assert!(seconds.contains(&since.elapsed().as_secs()) && !link.is_open());
     }
+}
+
+/// Padding that came late after traffic would leave more than its share to the relay.
+#[tokio::test(start_paused = true)]
+async fn the_silence_after_traffic_is_the_larger_of_two_draws() {
+    let (link, mut relay) = start(5, PaddingLevel::Normal);
+    let _circuit = open(&link, true);
+    let mut total = Duration::ZERO;
+    for _ in 0..2000 {
+        tokio::time::sleep(Duration::from_millis(100)).await;
+        relay.write_all(&[0; 514]).await.unwrap();
+        total += next(&mut relay).await.unwrap().1;
+    }
+    // The mean is 6,833 ms, and that of so many strays by 42 ms as a rule.
+    assert!((6580..7090).contains(&(total / 2000).as_millis()), "{:?}", total / 2000);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_link_that_only_receives_still_sends_a_keepalive() {
+    let (link, mut relay) = start(5, PaddingLevel::Normal);
+    let _circuit = open(&link, false);
+    tokio::time::sleep(Duration::from_secs(200)).await;
+    relay.write_all(&[0; 514]).await.unwrap();
+    let (command, silence) = next(&mut relay).await.unwrap();
+    assert_eq!((command, silence.as_secs()), (LinkCommand::PADDING, 100));
 }
 
 #[tokio::test(start_paused = true)]
@@ -124,60 +153,4 @@ async fn circuits_hear_when_their_link_dies() {
     drop(relay);
     timeout(Duration::from_secs(1), circuit.wake().notified()).await.unwrap();
     assert!(matches!(circuit.collect(&mut Vec::new()).end, Some(Error::Link(_))));
-}
-
-/// Anyone can copy a relay's certificate and replay its CERTS cell; only the key tells them apart.
-#[tokio::test]
-async fn a_copied_tls_certificate_is_refused() {
-    let create =
-        || TlsKeyAndCert::create(&mut rand::rng(), std::time::SystemTime::now(), "a.net", "b.net");
-    let (relay, impostor) = (create().unwrap(), create().unwrap());
-    for version in [&rustls::version::TLS12, &rustls::version::TLS13] {
-        for (holder, accepted) in [(&relay, true), (&impostor, false)] {
-            let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
-            let key = PrivatePkcs8KeyDer::from(holder.private_key_pkcs8_der().unwrap().to_vec());
-            let key = provider.key_provider.load_private_key(key.into()).unwrap();
-            let certificate = CertificateDer::from(relay.certificates_der()[0].to_vec());
-            let config = rustls::ServerConfig::builder_with_provider(provider)
-                .with_protocol_versions(&[version])
-                .unwrap()
-                .with_no_client_auth()
-                .with_cert_resolver(Arc::new(SingleCertAndKey::from(CertifiedKey::new(
-                    vec![certificate],
-                    key,
-                ))));
-            let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
-            let acceptor = tokio_rustls::TlsAcceptor::from(Arc::new(config));
-            let serve = async { acceptor.accept(listener.accept().await?.0).await };
-            let connection = Host::default().transport.dial(listener.local_addr().unwrap()).await;
-            let (result, _) = tokio::join!(tls::connect(connection.unwrap()), serve);
-            assert_eq!(result.is_ok(), accepted, "{version:?}");
-        }
-    }
-}
-
-#[tokio::test]
-async fn tls_prefers_the_hybrid_group_and_a_peer_without_it_costs_no_round_trip() {
-    use rustls::NamedGroup::{X25519, X25519MLKEM768};
-    let relay =
-        TlsKeyAndCert::create(&mut rand::rng(), std::time::SystemTime::now(), "a.net", "b.net")
-            .unwrap();
-    for (offered, expected) in
-        [(&[X25519, X25519MLKEM768][..], X25519MLKEM768), (&[X25519], X25519)]
-    {
-        let mut provider = rustls::crypto::aws_lc_rs::default_provider();
-        provider.kx_groups.retain(|group| offered.contains(&group.name()));
-        let key = PrivatePkcs8KeyDer::from(relay.private_key_pkcs8_der().unwrap().to_vec());
-        let config = rustls::ServerConfig::builder_with_provider(provider.into())
-            .with_safe_default_protocol_versions()
-            .unwrap()
-            .with_no_client_auth()
-            .with_single_cert(vec![relay.certificates_der()[0].to_vec().into()], key.into());
-        let (ours, theirs) = tokio::io::duplex(1 << 16);
-        let accept = tokio_rustls::TlsAcceptor::from(Arc::new(config.unwrap())).accept(theirs);
-        let (connected, _accepted) = tokio::join!(tls::connect(Box::new(ours)), accept);
-        let (_, session) = connected.unwrap().0.into_inner();
-        assert_eq!(session.negotiated_key_exchange_group().unwrap().name(), expected);
-        assert_eq!(session.handshake_kind(), Some(rustls::HandshakeKind::Full));
-    }
 }

@@ -1,104 +1,196 @@
-//! TLS between a client or relay and a relay (tor-spec, section 2).
+//! TLS between a client or relay and a relay
+//! (<https://spec.torproject.org/tor-spec/negotiating-channels.html#tls>).
+//!
+//! Anyone on the way reads a client's hello, so every setting that shapes it is tor's. OpenSSL
+//! does the rest alike for both programs.
+
+#[cfg(test)]
+mod tests;
 
 use std::io;
+use std::pin::Pin;
 use std::sync::{Arc, LazyLock};
+use std::task::{Context, Poll, ready};
 
-use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
-use rustls::client::{ClientConfig, Resumption};
-use rustls::crypto::aws_lc_rs::kx_group::{SECP256R1, X25519, X25519MLKEM768};
-use rustls::crypto::{WebPkiSupportedAlgorithms, verify_tls12_signature, verify_tls13_signature};
-use rustls::pki_types::{CertificateDer, PrivatePkcs8KeyDer, ServerName, UnixTime};
-use rustls::server::{NoServerSessionStorage, ServerConfig};
-use rustls::{DigitallySignedStruct, Error, SignatureScheme};
+use openssl::error::ErrorStack;
+use openssl::pkey::PKey;
+use openssl::ssl::{
+    Ssl, SslContext, SslContextBuilder, SslMethod, SslMode, SslOptions, SslSessionCacheMode,
+    SslVerifyMode, SslVersion,
+};
+use openssl::x509::X509;
 use tearless_host::Connection;
-use tearless_proto::link::{Credentials, random_host};
-use tokio_rustls::client::TlsStream;
-use tokio_rustls::{TlsAcceptor, TlsConnector};
+use tearless_proto::link::{Credentials, EXPORTER_LABEL, random_server_name};
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio_openssl::SslStream;
 
-static CONFIG: LazyLock<Arc<ClientConfig>> = LazyLock::new(|| {
-    let mut provider = rustls::crypto::aws_lc_rs::default_provider();
-    // The hello has shares for the first two. Stock tor has the first only with OpenSSL 3.5.
-    provider.kx_groups = vec![X25519MLKEM768, X25519, SECP256R1];
-    let verifier = Arc::new(KeyHolder(provider.signature_verification_algorithms));
-    let mut config = ClientConfig::builder_with_provider(Arc::new(provider))
-        .with_safe_default_protocol_versions()
-        .expect("the provider has TLS 1.2 and 1.3")
-        .dangerous()
-        .with_custom_certificate_verifier(verifier)
-        .with_no_client_auth();
-    // A resumed session would link two connections, and skip the proof of the key.
-    config.resumption = Resumption::disabled();
-    Arc::new(config)
+const CLIENT_SUITES_1_3: [&str; 3] =
+    ["TLS_AES_128_GCM_SHA256", "TLS_CHACHA20_POLY1305_SHA256", "TLS_AES_256_GCM_SHA384"];
+/// The last four are not forward secret. No relay chooses them, and nobody on the way can make one
+/// do so, because the handshake is signed.
+const CLIENT_SUITES_1_2: [&str; 14] = [
+    "ECDHE-ECDSA-AES128-GCM-SHA256",
+    "ECDHE-RSA-AES128-GCM-SHA256",
+    "ECDHE-ECDSA-CHACHA20-POLY1305",
+    "ECDHE-RSA-CHACHA20-POLY1305",
+    "ECDHE-ECDSA-AES256-GCM-SHA384",
+    "ECDHE-RSA-AES256-GCM-SHA384",
+    "ECDHE-ECDSA-AES256-SHA",
+    "ECDHE-ECDSA-AES128-SHA",
+    "ECDHE-RSA-AES128-SHA",
+    "ECDHE-RSA-AES256-SHA",
+    "AES128-GCM-SHA256",
+    "AES256-GCM-SHA384",
+    "AES128-SHA",
+    "AES256-SHA",
+];
+const RELAY_SUITES_1_2: &str = "ECDHE+AESGCM:ECDHE+CHACHA20";
+
+/// A star marks a group whose key share is in the hello, and a question mark one that the library
+/// may lack. Slashes part the ranks of preference.
+const GROUPS: &str = "?*X25519MLKEM768 / ?SecP256r1MLKEM768 / *P-256:?X25519:P-224";
+/// A library before 3.5 has no ML-KEM, and may misread the marks without refusing them.
+const CLASSICAL_GROUPS: &str = "P-256:X25519:P-224";
+const OPENSSL_3_5: i64 = 0x3050_0000;
+
+static CLIENT: LazyLock<Result<SslContext, ErrorStack>> = LazyLock::new(|| {
+    let mut context = common_settings()?;
+    context.set_ciphersuites(&CLIENT_SUITES_1_3.join(":"))?;
+    context.set_cipher_list(&CLIENT_SUITES_1_2.join(":"))?;
+    Ok(context.build())
 });
+
+fn common_settings() -> Result<SslContextBuilder, ErrorStack> {
+    let mut context = SslContext::builder(SslMethod::tls())?;
+    context.set_min_proto_version(Some(SslVersion::TLS1_2))?;
+    // The level also decides which groups and signature algorithms the hello lists.
+    context.set_security_level(1);
+    context.set_options(
+        SslOptions::CIPHER_SERVER_PREFERENCE
+            | SslOptions::NO_RENEGOTIATION
+            | SslOptions::NO_COMPRESSION
+            | SslOptions::from_bits_retain(openssl_sys::SSL_OP_TLSEXT_PADDING),
+    );
+    // A resumed session would link two connections, and skip the proof of the key.
+    context.set_session_cache_mode(SslSessionCacheMode::OFF);
+    // Any certificate will do here. OpenSSL still checks that the peer holds its key.
+    context.set_verify(SslVerifyMode::NONE);
+    context.set_mode(SslMode::ACCEPT_MOVING_WRITE_BUFFER);
+    let has_ml_kem = openssl::version::number() >= OPENSSL_3_5;
+    context.set_groups_list(if has_ml_kem { GROUPS } else { CLASSICAL_GROUPS })?;
+    Ok(context)
+}
 
 /// Starts TLS, and returns the certificate whose key the peer proved that it holds. Whose
 /// certificate that is remains for the link handshake to establish.
-pub(super) async fn connect(
-    connection: Connection,
-) -> io::Result<(TlsStream<Connection>, Vec<u8>)> {
-    let name =
-        ServerName::try_from(random_host("com", &mut rand::rng())).map_err(io::Error::other)?;
-    let stream = TlsConnector::from(CONFIG.clone()).connect(name, connection).await?;
-    let certificate = stream.get_ref().1.peer_certificates().and_then(<[_]>::first);
-    let certificate = certificate.ok_or_else(|| io::Error::other("no TLS certificate"))?.to_vec();
-    Ok((stream, certificate))
+pub(super) async fn connect(connection: Connection) -> io::Result<(TlsStream, Vec<u8>)> {
+    let mut session = Ssl::new(CLIENT.as_ref().map_err(ErrorStack::clone)?)?;
+    session.set_hostname(&random_server_name(&mut rand::rng()))?;
+    session.set_connect_state();
+    let stream = TlsStream::handshake(session, connection).await?;
+    let certificate = stream.inner.ssl().peer_certificate();
+    let certificate = certificate.ok_or_else(|| io::Error::other("no TLS certificate"))?;
+    Ok((stream, certificate.to_der()?))
 }
 
 /// A relay's TLS key, with the certificates that tie it to the relay's identities.
 pub struct RelayCredentials {
     pub(super) link: Arc<Credentials>,
-    pub(super) acceptor: TlsAcceptor,
+    context: SslContext,
 }
 
 impl RelayCredentials {
     /// `link` must certify `certificate`, whose key is the PKCS #8 document `key`.
-    pub fn new(link: Credentials, certificate: &[u8], key: &[u8]) -> Result<Self, Error> {
-        let key = PrivatePkcs8KeyDer::from(key.to_vec());
-        let mut config = ServerConfig::builder_with_provider(CONFIG.crypto_provider().clone())
-            .with_safe_default_protocol_versions()?
-            .with_no_client_auth()
-            .with_single_cert(vec![certificate.to_vec().into()], key.into())?;
-        config.session_storage = Arc::new(NoServerSessionStorage {});
-        config.send_tls13_tickets = 0;
-        Ok(Self { link: Arc::new(link), acceptor: Arc::new(config).into() })
+    pub fn new(link: Credentials, certificate: &[u8], key: &[u8]) -> io::Result<Self> {
+        let mut context = common_settings()?;
+        context.set_options(SslOptions::NO_TICKET);
+        context.set_cipher_list(RELAY_SUITES_1_2)?;
+        let (certificate, key) = (X509::from_der(certificate)?, PKey::private_key_from_pkcs8(key)?);
+        context.set_certificate(&certificate)?;
+        context.set_private_key(&key)?;
+        context.check_private_key()?;
+        Ok(Self { link: Arc::new(link), context: context.build() })
+    }
+
+    /// Answers a peer that starts TLS.
+    pub(super) async fn accept(&self, connection: Connection) -> io::Result<TlsStream> {
+        let mut session = Ssl::new(&self.context)?;
+        session.set_accept_state();
+        TlsStream::handshake(session, connection).await
     }
 }
 
-/// Accepts any certificate, but only from a peer that holds its key.
-#[derive(Debug)]
-struct KeyHolder(WebPkiSupportedAlgorithms);
+/// A TLS connection. One read gives all the records that have come, so that cells move in batches.
+/// Each write is a record of its own, or several if it is over 16 KiB.
+pub(super) struct TlsStream {
+    inner: SslStream<Connection>,
+    /// An error that came behind data, which had to be given out first.
+    deferred: Option<io::Error>,
+}
 
-impl ServerCertVerifier for KeyHolder {
-    fn verify_server_cert(
-        &self,
-        _certificate: &CertificateDer<'_>,
-        _intermediates: &[CertificateDer<'_>],
-        _name: &ServerName<'_>,
-        _ocsp: &[u8],
-        _now: UnixTime,
-    ) -> Result<ServerCertVerified, Error> {
-        Ok(ServerCertVerified::assertion())
+impl TlsStream {
+    async fn handshake(session: Ssl, connection: Connection) -> io::Result<Self> {
+        let mut inner = SslStream::new(session, connection)?;
+        let outcome = Pin::new(&mut inner).do_handshake().await;
+        outcome.map_err(|error| error.into_io_error().unwrap_or_else(describe))?;
+        Ok(Self { inner, deferred: None })
     }
 
-    fn verify_tls12_signature(
-        &self,
-        message: &[u8],
-        certificate: &CertificateDer<'_>,
-        signature: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, Error> {
-        verify_tls12_signature(message, certificate, signature, &self.0)
+    /// The secret that ties a relay's proof of its identity to this connection.
+    pub(super) fn export_secret(&self, context: &[u8]) -> io::Result<[u8; 32]> {
+        let label = str::from_utf8(EXPORTER_LABEL).map_err(io::Error::other)?;
+        let mut secret = [0; 32];
+        self.inner.ssl().export_keying_material(&mut secret, label, Some(context))?;
+        Ok(secret)
+    }
+}
+
+/// OpenSSL's own text is a list of codes and source files, of which only the reason helps a user.
+fn describe(error: openssl::ssl::Error) -> io::Error {
+    let reason = error.ssl_error().and_then(|stack| stack.errors().first()?.reason());
+    io::Error::other(format!("TLS failed: {}", reason.unwrap_or("the peer closed the connection")))
+}
+
+impl AsyncRead for TlsStream {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        if let Some(error) = self.deferred.take() {
+            return Poll::Ready(Err(error));
+        }
+        let room = buffer.remaining();
+        ready!(Pin::new(&mut self.inner).poll_read(context, buffer))?;
+        if room > 0 && buffer.remaining() == room {
+            // tor's OpenSSL answers the end of its socket with an alert, which the wire shows.
+            let _may_be_gone = Pin::new(&mut self.inner).poll_shutdown(context);
+        }
+        let mut room_before = room;
+        while (1..room_before).contains(&buffer.remaining()) {
+            room_before = buffer.remaining();
+            if let Poll::Ready(Err(error)) = Pin::new(&mut self.inner).poll_read(context, buffer) {
+                self.deferred = Some(error);
+            }
+        }
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl AsyncWrite for TlsStream {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.inner).poll_write(context, bytes)
     }
 
-    fn verify_tls13_signature(
-        &self,
-        message: &[u8],
-        certificate: &CertificateDer<'_>,
-        signature: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, Error> {
-        verify_tls13_signature(message, certificate, signature, &self.0)
+    fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.inner).poll_flush(context)
     }
 
-    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        self.0.supported_schemes()
+    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.inner).poll_shutdown(context)
     }
 }

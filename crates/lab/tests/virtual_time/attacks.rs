@@ -9,6 +9,9 @@ use std::time::{Duration, SystemTime};
 
 use futures::StreamExt;
 use futures::future::join_all;
+use openssl::pkey::PKey;
+use openssl::ssl::{Ssl, SslContext, SslMethod};
+use openssl::x509::X509;
 use safelog::DisplayRedacted;
 use tearless_channel::{Error, http};
 use tearless_circuits::Network;
@@ -24,9 +27,7 @@ use tearless_service::Service;
 use tempfile::TempDir;
 use tokio::io::AsyncWriteExt;
 use tokio::time::{Instant, sleep, timeout};
-use tokio_rustls::rustls::ServerConfig;
-use tokio_rustls::rustls::crypto::aws_lc_rs::default_provider;
-use tokio_rustls::rustls::pki_types::PrivatePkcs8KeyDer;
+use tokio_openssl::SslStream;
 use tor_cert::x509::TlsKeyAndCert;
 use tor_hscrypto::pk::{HsId, HsIdKey, HsIdKeypair};
 use tor_llcrypto::pk::ed25519::{ExpandedKeypair, Keypair};
@@ -187,12 +188,11 @@ fn a_relay_that_stalls_or_pads_its_handshake_is_given_up() {
         let network = Network::new(config).unwrap();
         let relay = RelayIdentity { rsa: [1; 20], ed25519: None };
         let tls = TlsKeyAndCert::create(&mut key_rng(), network.now(), "a", "b").unwrap();
-        let key = PrivatePkcs8KeyDer::from(tls.private_key_pkcs8_der().unwrap().to_vec());
-        let chain = vec![tls.certificates_der()[0].to_vec().into()];
-        let config = ServerConfig::builder_with_provider(default_provider().into());
-        let config = config.with_safe_default_protocol_versions().unwrap().with_no_client_auth();
-        let config = config.with_single_cert(chain, key.into());
-        let acceptor = tokio_rustls::TlsAcceptor::from(Arc::new(config.unwrap()));
+        let key = PKey::private_key_from_pkcs8(&tls.private_key_pkcs8_der().unwrap()).unwrap();
+        let mut server = SslContext::builder(SslMethod::tls()).unwrap();
+        server.set_certificate(&X509::from_der(tls.certificates_der()[0]).unwrap()).unwrap();
+        server.set_private_key(&key).unwrap();
+        let server = server.build();
 
         let padding = [&[0, 0, 128, 0xff, 0xff][..], &[0; 0xffff]].concat();
         let cases = [
@@ -208,7 +208,10 @@ fn a_relay_that_stalls_or_pads_its_handshake_is_given_up() {
             let attack = async {
                 let mut connection = incoming.next().await.unwrap().unwrap().0;
                 if finishes_tls {
-                    connection = Box::new(acceptor.accept(connection).await.unwrap());
+                    let mut stream =
+                        SslStream::new(Ssl::new(&server).unwrap(), connection).unwrap();
+                    std::pin::Pin::new(&mut stream).accept().await.unwrap();
+                    connection = Box::new(stream);
                 }
                 pester(connection, opening, filler, SECOND).await;
             };

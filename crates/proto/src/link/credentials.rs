@@ -95,10 +95,18 @@ pub fn certify(
     builder.encode_and_sign(signer).ok().map(|cert| cert.to_vec())
 }
 
-/// A host name of the form that tor makes up for TLS.
+/// A host name of the form that tor makes up for a certificate.
 pub fn random_host(top_level: &str, rng: &mut impl Rng) -> String {
+    random_name(rng.random_range(8..=20), top_level, rng)
+}
+
+/// A host name of the form that tor makes up for its TLS hello.
+pub fn random_server_name(rng: &mut impl Rng) -> String {
+    random_name(rng.random_range(4..=25), "com", rng)
+}
+
+fn random_name(len: usize, top_level: &str, rng: &mut impl Rng) -> String {
     const BASE32: &[u8; 32] = b"abcdefghijklmnopqrstuvwxyz234567";
-    let len = rng.random_range(8..=20);
     let label: String = (0..len).map(|_| char::from(BASE32[rng.random_range(0..32)])).collect();
     format!("www.{label}.{top_level}")
 }

@@ -7,8 +7,11 @@ use crate::Violation;
 use crate::cell::{Frame, LinkCommand};
 
 const VERSIONS: [u16; 2] = [4, 5];
-pub(super) const VERSIONS_CELL: [u8; 9] =
-    [0, 0, 7, 0, 4, 0, VERSIONS[0] as u8, 0, VERSIONS[1] as u8];
+/// What a relay of ours answers with: the versions that we speak.
+pub(super) const RESPONDERS_VERSIONS: [u8; 9] = [0, 0, 7, 0, 4, 0, 4, 0, 5];
+/// The side that dials offers version 3 as well, because tor does and the cell's length shows on
+/// the wire. Every relay must have a later version, so none chooses it.
+pub(super) const INITIATORS_VERSIONS: [u8; 11] = [0, 0, 7, 0, 6, 0, 3, 0, 4, 0, 5];
 
 pub(super) fn best_version(offered: &[u8]) -> Result<u16, Violation> {
     let (versions, []) = offered.as_chunks() else {

@@ -55,7 +55,7 @@ pub struct Established {
 
 impl Initiator {
     /// The bytes to send first: a VERSIONS cell.
-    pub const HELLO: [u8; 9] = greeting::VERSIONS_CELL;
+    pub const HELLO: [u8; 11] = greeting::INITIATORS_VERSIONS;
 
     /// Expects the relay at `address`, which showed `tls_certificate`, to prove `expected`.
     pub fn new(expected: RelayIdentity, address: IpAddr, tls_certificate: Vec<u8>) -> Self {

@@ -9,7 +9,7 @@ mod initiator;
 mod padding;
 mod responder;
 
-pub use credentials::{Credentials, EXPORTER_LABEL, certify, random_host};
+pub use credentials::{Credentials, EXPORTER_LABEL, certify, random_host, random_server_name};
 pub use initiator::{Authentication, Established, Initiator};
 pub use padding::{Padding, PaddingLevel};
 pub use responder::{Accepted, Responder};

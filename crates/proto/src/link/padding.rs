@@ -29,7 +29,6 @@ pub struct Padding {
     level: PaddingLevel,
     low_ms: u32,
     high_ms: u32,
-    unused_seconds: u32,
 }
 
 impl Padding {
@@ -46,9 +45,7 @@ impl Padding {
             }
             PaddingLevel::Off => (0, 0),
         };
-        let unused = params.get("nf_conntimeout_clients", 1800, 60..=86_400);
-        let unused_seconds = if level == PaddingLevel::Reduced { unused / 2 } else { unused };
-        Self { level, low_ms, high_ms, unused_seconds }
+        Self { level, low_ms, high_ms }
     }
 
     /// The cell that asks the relay not to pad, if it is wanted and link `version` has it.
@@ -69,8 +66,9 @@ impl Padding {
         (self.high_ms > 0).then(|| Duration::from_millis(draw().max(draw()).into()))
     }
 
-    /// How long to keep a padded link after its last circuit, so that its end says little.
+    /// How long to keep a link after its last circuit.
     pub fn linger(&self, rng: &mut impl Rng) -> Duration {
-        Duration::from_secs(rng.random_range(self.unused_seconds..=2 * self.unused_seconds).into())
+        let seconds = rng.random_range(180..270);
+        Duration::from_secs(if self.level == PaddingLevel::Reduced { seconds / 2 } else { seconds })
     }
 }

@@ -96,7 +96,7 @@ impl Responder {
 
     fn greet(&mut self, out: &mut Vec<u8>, now: SystemTime) {
         let start = out.len();
-        out.extend(greeting::VERSIONS_CELL);
+        out.extend(greeting::RESPONDERS_VERSIONS);
         greeting::write(out, LinkCommand::CERTS, &self.credentials.as_responder);
         greeting::write(
             out,
