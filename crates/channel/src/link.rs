@@ -267,8 +267,10 @@ impl Link {
             let mut rest = &buffer[..];
             let requests = {
                 let mut state = lock(&self.state);
-                state.last_traffic = Instant::now();
-                state.asked = None;
+                if !rest.is_empty() {
+                    state.last_traffic = Instant::now();
+                    state.asked = None;
+                }
                 while let Some((frame, tail)) = Frame::split(rest) {
                     state.queues.deliver(frame)?;
                     rest = tail;
