@@ -176,6 +176,7 @@ impl Transport for Tcp {
         let outbound = self.outbound;
         async move {
             let stream = outbound.socket_for(address)?.connect(address).await?;
+            // Like tor we leave Nagle's algorithm on: the wire shows whether small writes wait.
             keep_queue_short(&stream)?;
             let (stream, socket) = socket::share(stream)?;
             Ok((buffered(stream), Some(socket)))
@@ -224,6 +225,7 @@ impl Transport for Tcp {
 /// For a link whose silence nobody watches.
 fn tune_for_link(socket: TcpStream) -> io::Result<Connection> {
     keep_queue_short(&socket)?;
+    socket.set_nodelay(true)?;
     // With this, padding reveals a dead path in a minute, not a quarter of an hour.
     #[cfg(target_os = "linux")]
     socket2::SockRef::from(&socket)
@@ -235,10 +237,10 @@ fn tune_for_link(socket: TcpStream) -> io::Result<Connection> {
 fn keep_queue_short(socket: &TcpStream) -> io::Result<()> {
     #[cfg(target_os = "linux")]
     socket2::SockRef::from(socket).set_tcp_notsent_lowat(32 * 1024)?;
-    socket.set_nodelay(true)
+    Ok(())
 }
 
-/// rustls reads four kilobytes at a time, which would be a system call for every eight cells.
+/// OpenSSL reads a record's header and its body apart, which would be two system calls for each.
 fn buffered(stream: impl Duplex + 'static) -> Connection {
     Box::new(tokio::io::BufReader::with_capacity(64 * 1024, stream))
 }

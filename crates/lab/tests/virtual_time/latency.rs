@@ -26,6 +26,18 @@ fn times(section: &Section, name: &str) -> Vec<Duration> {
     series(section, name).samples.iter().map(|sample| sample.clone().unwrap()).collect()
 }
 
+/// A client or service that has just written holds its next cells for up to 2 ms, as tor does. A
+/// step can meet that once at each end.
+#[track_caller]
+fn assert_crosses(section: &Section, name: &str, links: u32) {
+    let (times, expected) =
+        (times(section, name), LINK * links..=LINK * links + Duration::from_millis(4));
+    assert!(
+        times.len() == 3 && times.iter().all(|time| expected.contains(time)),
+        "{name}: {times:?}"
+    );
+}
+
 #[test]
 fn steps_take_as_many_links_as_they_cross_and_add_up() {
     let experiments = [Experiment::Publication, Experiment::Connection, Experiment::Transfer];
@@ -53,7 +65,7 @@ fn steps_take_as_many_links_as_they_cross_and_add_up() {
         ("RENDEZVOUS2", 3),
         ("Open stream", 14),
     ] {
-        assert_eq!(times(&connection, name), [LINK * links; 3], "{name}");
+        assert_crosses(&connection, name, links);
     }
     let beside_the_rest = ["rendezvous circuit", "ESTABLISH", "ACK"];
     let is_in_line = |name: &str| {
@@ -73,7 +85,7 @@ fn steps_take_as_many_links_as_they_cross_and_add_up() {
     assert_eq!(connection.waterfall.last().unwrap().to, totals[1]);
 
     for name in ["Mean request time", "Mean response time"] {
-        assert_eq!(times(&transfer, name), [LINK * 7; 3]);
+        assert_crosses(&transfer, name, 7);
     }
 }
 
