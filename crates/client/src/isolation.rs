@@ -8,6 +8,9 @@ use tor_socksproto::{SocksAuth, SocksRequest};
 
 use crate::destination::Destination;
 
+/// What Tor Browser names as the site of a request that belongs to no tab.
+const NO_SITE: &str = "--unknown--";
+
 /// The differences that keep a listener's streams apart.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Isolation {
@@ -32,7 +35,21 @@ pub struct Isolation {
 pub(crate) struct Token {
     /// A hash, so that credentials and destinations do not outlive their streams in memory.
     digest: [u8; 32],
+    /// The number of the identity under which the stream was asked for. A stream that is still
+    /// trying at NEWNYM must not build a circuit that a later one then shares.
+    identity: u64,
     pub(crate) keep_alive: bool,
+}
+
+impl Token {
+    /// For a stream that shares nothing with any other.
+    pub(crate) fn unique() -> Self {
+        Self { digest: rand::random(), identity: 0, keep_alive: false }
+    }
+
+    pub(crate) fn under_identity(self, identity: u64) -> Self {
+        Self { identity, ..self }
+    }
 }
 
 /// Whether an onion service is the site that the user asked for, or one that another site embeds.
@@ -43,14 +60,22 @@ pub(crate) enum Party {
 }
 
 impl Party {
-    /// Tor Browser gives the site in the address bar as the SOCKS username. With a username that
-    /// is no site's name, nothing is known to be embedded.
+    /// Tor Browser's SOCKS username is the site in the address bar, a colon, and the number of the
+    /// tab's container; other browsers give the site alone. With a username that is no site's name,
+    /// nothing is known to be embedded.
     pub(crate) fn of(request: &SocksRequest, service: HsId) -> Self {
         let SocksAuth::Username(user, _) = request.auth() else { return Self::First };
-        match str::from_utf8(user).ok().filter(|user| user.contains('.')).map(Destination::parse) {
-            Some(Ok(site)) if site != Destination::Onion(service) => Self::Third,
-            _ => Self::First,
-        }
+        let user = String::from_utf8_lossy(user);
+        let is_number = |text: &str| !text.is_empty() && text.bytes().all(|it| it.is_ascii_digit());
+        let site = match user.rsplit_once(':') {
+            // Such a site need not be a host name: it may be `--unknown--`, or an `about:` page.
+            Some((site, container)) if is_number(container) => Destination::parse(site).ok(),
+            _ => match Destination::parse(&user) {
+                Ok(site) if user.contains('.') || user == NO_SITE => Some(site),
+                _ => return Self::First,
+            },
+        };
+        if site == Some(Destination::Onion(service)) { Self::First } else { Self::Third }
     }
 }
 
@@ -82,7 +107,8 @@ impl Isolation {
         let mut digest = [0; 32];
         digest.copy_from_slice(hash.finish().as_ref());
         let has_credentials = !(user.is_empty() && password.is_empty());
-        Token { digest, keep_alive: self.keep_alive && self.credentials && has_credentials }
+        let keep_alive = self.keep_alive && self.credentials && has_credentials;
+        Token { digest, identity: 0, keep_alive }
     }
 }
 
@@ -96,6 +122,24 @@ mod tests {
         let host = SocksAddr::Hostname(host.to_owned().try_into().unwrap());
         let auth = SocksAuth::Username(user.into(), password.into());
         SocksRequest::new(SocksVersion::V5, SocksCmd::CONNECT, host, port, auth).unwrap()
+    }
+
+    #[test]
+    fn an_onion_is_a_third_party_when_a_browser_names_any_other_site() {
+        let onion = "pg6mmjiyjmcrsslvykfwnntlaru7p5svn6y2ymmju6nubxndf4pscryd.onion";
+        let other = "2gzyxa5ihm7nsggfxnu52rck2vv4rvmdlkiu3zzui5du4xyclen53wid.onion";
+        let party = |user: &str| Party::of(&request(onion, 80, user, "-"), onion.parse().unwrap());
+        for site in ["example.com", other, "192.0.2.1", NO_SITE] {
+            for container in ["", ":0", ":12"] {
+                assert_eq!(party(&format!("{site}{container}")), Party::Third, "{site}{container}");
+            }
+        }
+        for user in ["localhost:0", "[::1]:0", "mistyped.onion:0", "b\u{fc}cher.example:0"] {
+            assert_eq!(party(user), Party::Third, "{user}");
+        }
+        for user in [onion, &format!("{onion}:0"), &format!("www.{onion}:3"), "", "alice", "17"] {
+            assert_eq!(party(user), Party::First, "{user}");
+        }
     }
 
     #[test]

@@ -16,7 +16,7 @@ pub mod wallet;
 use std::collections::HashSet;
 use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Mutex};
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use tearless_channel::Circuit;
 use tearless_channel::events::StreamChange;
@@ -27,13 +27,15 @@ use tor_hscrypto::pk::HsId;
 
 pub use isolation::Isolation;
 use isolation::Party;
+use onion::Identity;
 pub use onion::VisitError;
 pub use socks::Listener;
-use solver::Solver;
-use wallet::Wallet;
+use wallet::{Storage, Wallet};
 
-/// How often an idle wallet forgets what has expired.
-const PRUNE_INTERVAL: Duration = Duration::from_secs(3600);
+/// How often expired passes are forgotten, and the wallet file is written anew.
+const TIDY_INTERVAL: Duration = Duration::from_secs(3600);
+/// With `AvoidDiskWrites`, an unchanged wallet is written anew only once in so many intervals.
+const SPARING_INTERVALS: u64 = 24;
 
 /// What holds for every listener.
 #[derive(Clone, Debug)]
@@ -81,19 +83,33 @@ pub enum Spending {
 }
 
 /// The `OnionPass` options.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct PassConfig {
     /// When a pass is spent.
     pub spending: Spending,
-    /// Whether the wallet is a file in the DataDirectory, or in memory only.
-    pub on_disk: bool,
+    /// Whose passes are kept on disk, and shared across isolation.
+    pub storage: Storage,
+    /// Whether to write the wallet seldom when nothing in it has changed.
+    pub avoid_disk_writes: bool,
     /// How many passes to ask for at once.
     pub batch: usize,
 }
 
+impl PassConfig {
+    /// For a client that neither earns nor spends, and leaves the wallet alone.
+    pub fn off() -> Self {
+        Self { spending: Spending::Never, storage: Storage::Memory, ..Self::default() }
+    }
+}
+
 impl Default for PassConfig {
     fn default() -> Self {
-        Self { spending: Spending::UnderLoad, on_disk: true, batch: tearless_pass::DEFAULT_BATCH }
+        Self {
+            spending: Spending::UnderLoad,
+            storage: Storage::Kept(Vec::new()),
+            avoid_disk_writes: false,
+            batch: tearless_pass::DEFAULT_BATCH,
+        }
     }
 }
 
@@ -109,13 +125,8 @@ struct Inner {
     visits: AtomicU64,
     noticed: Mutex<HashSet<Notice>>,
     circuits: circuits::Circuits,
-    descriptors: onion::Descriptors,
-    solver: Solver,
-    /// For what the user has not asked for.
-    earner: Solver,
+    identity: Mutex<Arc<Identity>>,
     wallet: Arc<Wallet>,
-    /// The services for whose passes `earner` has a puzzle.
-    working_for: Mutex<HashSet<HsId>>,
 }
 
 /// What the log hears of only once, or it would be a record of when connections were made.
@@ -135,19 +146,14 @@ impl Inner {
         lock(&self.config).clone()
     }
 
-    /// A page could otherwise read and write the wallet through onions that it embeds, as a cookie
-    /// that every site shares.
+    /// A page could otherwise learn through onions that it embeds which of them are kept, or use
+    /// their passes as a cookie that every site shares.
     fn spending(&self, party: Party) -> Spending {
         if party == Party::First { self.config().passes.spending } else { Spending::Never }
     }
 
-    /// The wallet waits for the disk, so it is used on a thread that may.
-    async fn with_wallet<T: Send + 'static>(
-        &self,
-        act: impl FnOnce(&Wallet, SystemTime) -> T + Send + 'static,
-    ) -> Option<T> {
-        let (wallet, now) = (self.wallet.clone(), self.network.now());
-        tokio::task::spawn_blocking(move || act(&wallet, now)).await.ok()
+    fn identity(&self) -> Arc<Identity> {
+        lock(&self.identity).clone()
     }
 }
 
@@ -155,9 +161,10 @@ impl Client {
     /// A client on `network`.
     pub fn new(network: Network, config: Config) -> Self {
         let circuits = circuits::Circuits::new(network.clone(), config.max_dirtiness);
-        let directory = config.passes.on_disk.then_some(network.config().data_directory.as_path());
-        let wallet = off_reactor(|| Wallet::open(directory, network.now())).into();
-        let (solver, earner) = (Solver::for_connecting(config.threads), Solver::for_earning());
+        let (directory, storage) =
+            (&network.config().data_directory, config.passes.storage.clone());
+        let wallet = Arc::new(off_reactor(|| Wallet::open(directory, storage, network.now())));
+        let identity = Arc::new(Identity::first(wallet.clone(), config.threads));
         network.expect_visits();
         Self(Arc::new(Inner {
             network,
@@ -167,33 +174,37 @@ impl Client {
             visits: AtomicU64::new(0),
             noticed: Mutex::default(),
             circuits,
-            descriptors: Default::default(),
-            solver,
-            earner,
+            identity: identity.into(),
             wallet,
-            working_for: Mutex::default(),
         }))
     }
 
-    /// Applies `config` to the requests that come from now on. The threads and the wallet's place
-    /// stay as they are.
+    /// Applies `config` to the requests that come from now on. The threads stay as they are.
     pub fn reconfigure(&self, config: Config) {
         self.0.circuits.set_max_dirtiness(config.max_dirtiness);
+        self.0.wallet.set_storage(config.passes.storage.clone());
         *lock(&self.0.config) = config;
     }
 
     /// Sets or removes our key to a private service. New streams use nothing that the old one got us.
     pub fn set_key(&self, address: HsId, key: Option<ClientKey>) {
-        if self.0.descriptors.set_key(address, key) {
+        if lock(&self.0.identity).set_key(address, key) {
             self.0.circuits.retire_where(|goal| goal == circuits::Goal::Onion(address));
         }
     }
 
-    /// Lets no new stream share a circuit, a descriptor or a vanguard with an earlier one.
+    /// Lets no new stream share a circuit, a descriptor, a pass or a vanguard with an earlier one.
+    /// Only the passes of kept sites stay.
     pub fn new_identity(&self) {
         self.0.network.new_identity();
-        self.0.descriptors.forget_all();
+        let (wallet, threads) = (self.0.wallet.clone(), self.0.config().threads);
+        let old = {
+            let mut identity = lock(&self.0.identity);
+            let next = identity.end(wallet, threads);
+            std::mem::replace(&mut *identity, next.into())
+        };
         self.0.circuits.retire_where(|_| true);
+        off_reactor(|| old.purses.clear(self.0.network.now()));
     }
 
     /// The SOCKS requests that have not ended, oldest first.
@@ -201,12 +212,27 @@ impl Client {
         self.0.streams.all()
     }
 
-    /// Erases expired passes from the wallet, and with them the record of visits. Never returns.
+    /// Erases expired passes, and with them the record of visits. Never returns.
     pub async fn keep_wallet_pruned(self) {
-        loop {
-            tokio::time::sleep(PRUNE_INTERVAL).await;
-            self.0.with_wallet(Wallet::prune).await;
+        for round in 1u64.. {
+            tokio::time::sleep(TIDY_INTERVAL).await;
+            let is_sparing = self.0.config().passes.avoid_disk_writes;
+            let rewrite = !is_sparing || round.is_multiple_of(SPARING_INTERVALS);
+            let client = self.clone();
+            let _done = tokio::task::spawn_blocking(move || client.tidy_passes(rewrite)).await;
         }
+    }
+
+    /// Leaves the wallet with the passes of every kept site, and with no time of a visit. Waits for
+    /// the disk.
+    pub fn save_for_exit(&self) {
+        self.tidy_passes(true);
+    }
+
+    fn tidy_passes(&self, rewrite: bool) {
+        let now = self.0.network.now();
+        self.0.identity().purses.tidy(now);
+        self.0.wallet.tidy(now, rewrite);
     }
 
     /// The circuits that may take new streams.

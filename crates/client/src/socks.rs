@@ -2,6 +2,7 @@
 
 use std::io;
 use std::net::IpAddr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use tearless_channel::{Error, Stream, splice};
@@ -16,6 +17,7 @@ use tor_socksproto::{
 use crate::destination::{Destination, reverse_name};
 use crate::failure::Failure;
 use crate::isolation::{Party, Token};
+use crate::onion::{Identity, Requester};
 use crate::{Client, Isolation, Notice};
 
 /// What an application may send ahead of our reply before we stop reading.
@@ -57,10 +59,11 @@ impl Client {
     ) -> io::Result<()> {
         let limit = self.0.config().timeout;
         let (request, mut early) = timeout(limit, negotiate(&mut socket)).await??;
-        let token = listener.isolation.token(&request, peer);
+        let identity = self.0.identity();
+        let token = listener.isolation.token(&request, peer).under_identity(identity.number);
         let listed = self.0.streams.list(&self.0.network, &request);
         let outcome = tokio::select! {
-            outcome = timeout(limit, self.perform(&request, listener, token)) => outcome,
+            outcome = timeout(limit, self.perform(&request, listener, identity, token)) => outcome,
             error = hang_up(&mut socket, &mut early) => return Err(error),
         };
         let outcome = outcome.unwrap_or(Err(Error::Timeout.into()));
@@ -98,6 +101,7 @@ impl Client {
         &self,
         request: &SocksRequest,
         listener: &Listener,
+        identity: Arc<Identity>,
         token: Token,
     ) -> Result<Outcome, Failure> {
         // Proposal 351 reserves such names for parameters, which must not be ignored.
@@ -112,11 +116,8 @@ impl Client {
         if let Destination::Onion(address) = destination {
             forbid(!listener.onions, "this SocksPort does not allow onion addresses")?;
             forbid(!connecting, "an onion address has no IP address")?;
-            let party = Party::of(request, address);
-            return self
-                .connect_to_onion(token, address, port, party)
-                .await
-                .map(Outcome::Connected);
+            let requester = Requester { identity, token, party: Party::of(request, address) };
+            return self.connect_to_onion(requester, address, port).await.map(Outcome::Connected);
         }
         let preference = listener
             .addresses

@@ -1,33 +1,99 @@
-//! Solves puzzles on threads of low priority, within a budget that all services share.
+//! Solves puzzles on threads of low priority, within budgets of time.
 //!
 //! Work is done in short slices that take turns, so a service that asks for too much slows another's
 //! puzzle down but cannot hold it up.
 
-use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
-use tearless_host::{Bandwidth, Priority, Throttle, in_background};
+use tearless_host::{Bandwidth, Priority, Throttle, in_background, lock};
 use tearless_proto::onion::{Puzzle, Work};
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::time::{interval_at, timeout};
+
+use crate::isolation::Token;
 
 const SLICE: Duration = Duration::from_millis(50);
 /// Up to this effort for each thread, another thread would cost more than it saves.
 const EFFORT_PER_THREAD: u32 = 16;
 const MAX_THREADS: usize = 8;
 const PROGRESS_INTERVAL: Duration = Duration::from_secs(5);
+/// What one isolation may spend in the background: half a minute of one core at once, and a
+/// twentieth of a core for ever.
+const BACKGROUND_BUDGET: Bandwidth = Bandwidth { rate: 50, burst: 30_000 };
+/// So many isolations can work in the background at their full pace. More take turns.
+const BACKGROUND_SHARES: usize = 4;
+/// The most isolations whose budgets are remembered.
+const MAX_ISOLATIONS: usize = 1024;
 
 pub(crate) struct Solver {
     priority: Priority,
     max_threads: usize,
+    own: Allowance,
+    /// What it has in common with the solvers of other isolations.
+    ceiling: Option<Arc<Allowance>>,
+    patience: Duration,
+}
+
+struct Allowance {
     threads: Semaphore,
     /// In milliseconds of one thread.
     budget: Throttle,
-    patience: Duration,
+}
+
+impl Allowance {
+    fn new(threads: usize, budget: Bandwidth) -> Self {
+        Self { threads: Semaphore::new(threads), budget: Throttle::new(budget) }
+    }
+
+    /// Waits for a thread, and pays for a slice on it in advance. Otherwise a page could have us
+    /// work for nothing by hanging up in time.
+    async fn take_slice(&self) -> Option<SemaphorePermit<'_>> {
+        let thread = self.threads.acquire().await.ok()?;
+        self.budget.take(SLICE.as_millis() as usize).await;
+        Some(thread)
+    }
+}
+
+/// The solvers for what the user has not asked for: passes, and onions that a page embeds.
+///
+/// Each isolation has a thread and a budget of its own. If they were shared, a site could use them
+/// up under one isolation, and know its visitor under another by how slowly it works.
+pub(crate) struct BackgroundSolvers {
+    ceiling: Arc<Allowance>,
+    /// The one that was used longest ago comes first.
+    solvers: Mutex<Vec<(Token, Arc<Solver>)>>,
+}
+
+impl BackgroundSolvers {
+    pub(crate) fn new() -> Self {
+        let (Bandwidth { rate, burst }, shares) = (BACKGROUND_BUDGET, BACKGROUND_SHARES as u64);
+        let budget = Bandwidth { rate: shares * rate, burst: shares * burst };
+        Self {
+            ceiling: Allowance::new(BACKGROUND_SHARES, budget).into(),
+            solvers: Mutex::default(),
+        }
+    }
+
+    pub(crate) fn of(&self, token: Token) -> Arc<Solver> {
+        let mut solvers = lock(&self.solvers);
+        let solver = match solvers.iter().position(|(owner, _)| *owner == token) {
+            Some(index) => solvers.remove(index).1,
+            None => Arc::new(Solver {
+                ceiling: Some(self.ceiling.clone()),
+                ..Solver::new(Priority::Lowest, 1, BACKGROUND_BUDGET, Duration::from_secs(300))
+            }),
+        };
+        if solvers.len() == MAX_ISOLATIONS {
+            solvers.remove(0);
+        }
+        solvers.push((token, solver.clone()));
+        solver
+    }
 }
 
 /// Tells the threads of a puzzle to stop, however the wait for it ends.
@@ -48,15 +114,9 @@ impl Solver {
         Self::new(Priority::Low, threads.clamp(1, MAX_THREADS), budget, Duration::from_secs(60))
     }
 
-    /// For passes, and for onions that a page embeds: half a minute of one core at once, and a twentieth of a core for ever.
-    pub(crate) fn for_earning() -> Self {
-        let budget = Bandwidth { rate: 50, burst: 30_000 };
-        Self::new(Priority::Lowest, 1, budget, Duration::from_secs(300))
-    }
-
     fn new(priority: Priority, max_threads: usize, budget: Bandwidth, patience: Duration) -> Self {
-        let (threads, budget) = (Semaphore::new(max_threads), Throttle::new(budget));
-        Self { priority, max_threads, threads, budget, patience }
+        let own = Allowance::new(max_threads, budget);
+        Self { priority, max_threads, own, ceiling: None, patience }
     }
 
     /// `None` if its time ran out. Dropping the future stops the work within one nonce.
@@ -71,7 +131,7 @@ impl Solver {
             loop {
                 tokio::select! {
                     work = searches.next() => break work.flatten(),
-                    _ = progress.tick(), if awaited => tracing::info!(
+                    _ = progress.tick(), if awaited => tracing::debug!(
                         "A busy onion service wants a proof of work. Still solving at effort \
                          {effort}, after {} of at most {} seconds.",
                         began.elapsed().as_secs(),
@@ -86,11 +146,18 @@ impl Solver {
         work
     }
 
+    /// Its own allowance comes first, so that waiting for that takes nothing from the others.
+    async fn take_slice(&self) -> Option<(SemaphorePermit<'_>, Option<SemaphorePermit<'_>>)> {
+        let own = self.own.take_slice().await?;
+        match &self.ceiling {
+            Some(ceiling) => Some((own, Some(ceiling.take_slice().await?))),
+            None => Some((own, None)),
+        }
+    }
+
     async fn search(&self, puzzle: Puzzle, stop: &Arc<AtomicBool>) -> Option<Work> {
         loop {
-            let _thread = self.threads.acquire().await.ok()?;
-            // In advance, or a page could have us work for nothing by hanging up in time.
-            self.budget.take(SLICE.as_millis() as usize).await;
+            let _threads = self.take_slice().await?;
             let stop = stop.clone();
             if let Some(work) = in_background(self.priority, move || slice(&puzzle, &stop)).await? {
                 return Some(work);
@@ -125,7 +192,7 @@ mod tests {
     async fn an_absurd_effort_gets_only_its_budget_and_is_given_up() {
         let (solver, began) = (frugal(), tokio::time::Instant::now());
         assert_eq!(solver.solve(puzzle(u32::MAX)).await, None);
-        assert_eq!((began.elapsed(), solver.threads.available_permits()), (solver.patience, 2));
+        assert_eq!((began.elapsed(), solver.own.threads.available_permits()), (solver.patience, 2));
     }
 
     #[tokio::test(start_paused = true)]
@@ -133,8 +200,36 @@ mod tests {
         let solver = frugal();
         assert!(timeout(Duration::from_secs(1), solver.solve(puzzle(u32::MAX))).await.is_err());
         tokio::time::sleep(Duration::from_secs(4)).await;
-        let unused = std::iter::repeat_with(|| solver.budget.try_take_one()).take_while(|&it| it);
-        assert_eq!((unused.count(), solver.threads.available_permits()), (100, 2));
+        let unused =
+            std::iter::repeat_with(|| solver.own.budget.try_take_one()).take_while(|&it| it);
+        assert_eq!((unused.count(), solver.own.threads.available_permits()), (100, 2));
+    }
+
+    /// How many slices `solver` gets without a wait.
+    async fn slices_at_once(solver: &Solver) -> usize {
+        let mut slices = 0;
+        // The timeout must not expire merely because this task has run for long.
+        let next = || tokio::task::unconstrained(solver.take_slice());
+        while timeout(Duration::from_millis(1), next()).await.is_ok() {
+            slices += 1;
+        }
+        slices
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn one_isolation_cannot_slow_another_and_many_stay_under_the_ceiling() {
+        let (solvers, greedy) = (BackgroundSolvers::new(), Token::unique());
+        let full = slices_at_once(&solvers.of(greedy)).await;
+        assert_eq!((full, slices_at_once(&solvers.of(greedy)).await), (600, 0));
+        let busy = solvers.of(greedy);
+        let _its_thread = busy.own.threads.acquire().await;
+        assert_eq!(slices_at_once(&solvers.of(Token::unique())).await, full);
+
+        let mut total = 2 * full;
+        for _ in 0..2 * MAX_ISOLATIONS {
+            total += slices_at_once(&solvers.of(Token::unique())).await;
+        }
+        assert_eq!((total, lock(&solvers.solvers).len()), (4 * full, MAX_ISOLATIONS));
     }
 
     #[tokio::test(start_paused = true)]

@@ -117,7 +117,7 @@ impl Daemon {
         })
     }
 
-    /// Closes the listeners, removes their files and saves the guards.
+    /// Closes the listeners, removes their files and saves the guards and the wallet.
     pub(crate) fn stop(&self) {
         let mut lasting = lock(&self.lasting);
         *lasting = Lasting { has_stopped: true, ..Lasting::default() };
@@ -125,6 +125,7 @@ impl Daemon {
         self.services.clear();
         self.gate.withdraw_files();
         self.network.save_for_exit();
+        self.client.save_for_exit();
     }
 
     pub(crate) fn change<T>(self: &Arc<Self>, act: impl FnOnce(&mut Change<'_>) -> T) -> T {

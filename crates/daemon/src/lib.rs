@@ -21,7 +21,7 @@ mod visitor;
 pub use config::key_text;
 pub use control::client::Controller;
 pub use control::parse_address;
-pub use locate::data_directory;
+pub use locate::{WalletPlace, data_directory};
 pub use startup::start;
 pub use visitor::Visitor;
 

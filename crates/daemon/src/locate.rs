@@ -6,14 +6,50 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::ensure;
+use tearless_client::wallet::Storage;
 
 use crate::config::{self, control::Control};
+use crate::data_directory::{PRIVATE_MODE, make_private};
 use crate::torrc::{self, Report, Settings, Sources};
 
 /// The `DataDirectory` of a daemon started with this `-f` and `--defaults-torrc`. A file that is
 /// `None` is looked for where the daemon looks.
 pub fn data_directory(torrc: Option<&Path>, defaults: Option<&Path>) -> anyhow::Result<PathBuf> {
     read(torrc, defaults, config::data_directory)
+}
+
+/// Where a daemon has its wallet, and whose passes it keeps there.
+pub struct WalletPlace {
+    /// The `DataDirectory`.
+    pub directory: PathBuf,
+    /// What `OnionPassWallet` and `OnionPassKeep` say.
+    pub storage: Storage,
+    switches_user: bool,
+}
+
+impl WalletPlace {
+    /// That of a daemon started with this `-f` and `--defaults-torrc`.
+    pub fn find(torrc: Option<&Path>, defaults: Option<&Path>) -> anyhow::Result<Self> {
+        read(torrc, defaults, |settings, report| Self {
+            switches_user: settings.lines("User").count() > 0,
+            directory: config::data_directory(settings, report),
+            storage: config::take_storage(settings, report),
+        })
+    }
+
+    /// Makes the directory if the daemon has never run.
+    pub fn prepare(&self) -> anyhow::Result<()> {
+        if matches!(self.directory.try_exists(), Ok(false)) {
+            ensure!(
+                !self.switches_user,
+                "{:?} does not exist, and must belong to the torrc's User. Start the daemon once, \
+                 or add an OnionPassKeep line",
+                self.directory
+            );
+            make_private(&self.directory, PRIVATE_MODE)?;
+        }
+        Ok(())
+    }
 }
 
 pub(crate) fn control(torrc: Option<&Path>, defaults: Option<&Path>) -> anyhow::Result<Control> {

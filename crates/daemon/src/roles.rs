@@ -90,7 +90,7 @@ pub(crate) fn client(config: &Config) -> tearless_client::Config {
         safe_socks: config.safe_socks,
         reject_internal_addresses: config.client_reject_internal_addresses,
         reject_internal_answers: config.client_dns_reject_internal_addresses,
-        passes: config.passes,
+        passes: config.passes.clone(),
         threads: threads(config),
     }
 }

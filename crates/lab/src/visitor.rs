@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use tearless_channel::Circuit;
 use tearless_circuits::Network;
-use tearless_client::{Client, Isolation, Listener, PassConfig, Spending};
+use tearless_client::{Client, Isolation, Listener, PassConfig};
 use tokio::net::TcpListener;
 use tokio::runtime::Runtime;
 use tokio::time::{sleep, timeout};
@@ -43,8 +43,7 @@ impl Visitor {
             let network = Network::new(config)?;
             tokio::spawn(network.clone().run());
             timeout(PATIENCE, network.view()).await.context("the client got no directory")?;
-            let passes =
-                PassConfig { spending: Spending::Never, on_disk: false, ..Default::default() };
+            let passes = PassConfig::off();
             let config = tearless_client::Config { passes, ..Default::default() };
             let client = Client::new(network.clone(), config);
             let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;

@@ -53,4 +53,4 @@ pub use rotate::{KeyRing, Policy};
 pub use spent::Fingerprint;
 pub use stored::Unreadable;
 pub use token::ServiceId;
-pub use wallet::{Balance, Wallet};
+pub use wallet::{Balance, Reason, Wallet};

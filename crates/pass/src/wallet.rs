@@ -17,7 +17,7 @@ const REMEMBERED_KEYS: usize = 8;
 /// With fewer under the current key, it is time to top up.
 const LOW: usize = DEFAULT_BATCH / 3;
 
-/// The passes for every service. Only a deposit makes it remember a service.
+/// The passes for every service. Only a deposit, or [`Wallet::keep`], makes it remember a service.
 #[derive(Default)]
 pub struct Wallet {
     /// In order of arrival.
@@ -35,8 +35,20 @@ pub struct Balance {
     pub expires: SystemTime,
 }
 
+/// Why a wallet remembers a service.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reason {
+    /// Passes were deposited. The service is forgotten when its last key expires.
+    Deposited = 0,
+    /// The same, in a wallet of version 1, which took the passes of every service unasked.
+    Inherited = 1,
+    /// The user asked for it, so it is remembered even without passes.
+    Chosen = 2,
+}
+
 struct Account {
     service: ServiceId,
+    reason: Reason,
     /// The oldest first.
     holdings: Vec<Holding>,
 }
@@ -44,8 +56,8 @@ struct Account {
 /// A key that was seen, and any passes under it. With another expiry time it is another key.
 struct Holding {
     key: PublishedKey,
-    /// Rounded down to the hour, so that a stored wallet does not time a visit.
-    first_seen: u64,
+    /// It is the time of a visit, so it is never stored, and is `None` for a key that was.
+    first_seen: Option<u64>,
     passes: Vec<Pass>,
 }
 
@@ -63,6 +75,9 @@ impl Wallet {
         keys: &PublishedKeys,
         now: SystemTime,
     ) -> Result<usize, BadKeys> {
+        if !self.has_room_for(service) {
+            return Ok(0);
+        }
         let account =
             self.account(service).map(|account| account.observe(keys, now)).transpose()?;
         let current = keys.current(now)?;
@@ -74,24 +89,38 @@ impl Wallet {
     pub fn deposit(&mut self, earned: Earned, now: SystemTime) {
         self.prune(now);
         let Earned { service, key, keys, passes } = earned;
-        if self.account(service).is_none() {
-            if self.accounts.len() == Self::MAX_SERVICES {
-                // The newest makes room, so a page that embeds many onions cannot flush the rest.
-                let empty = self.accounts.iter().position(|account| account.count() == 0);
-                self.accounts.remove(empty.unwrap_or(Self::MAX_SERVICES - 1));
-            }
-            self.accounts.push(Account { service, holdings: Vec::new() });
-        }
-        let Some(Ok(account)) = self.account(service).map(|a| a.observe(&keys, now)) else {
+        let Some(Ok(account)) = self.open_account(service).map(|it| it.observe(&keys, now)) else {
             return;
         };
         if let Some(holding) = account.holding(&key) {
             holding.passes.extend(passes);
         }
-        let mut excess = account.count().saturating_sub(Self::MAX_PASSES);
-        for holding in &mut account.holdings {
-            excess -= holding.passes.drain(..excess.min(holding.passes.len())).count();
+        account.drop_excess();
+    }
+
+    /// Remembers `service` until it is forgotten. Returns false if there is no room for it.
+    pub fn keep(&mut self, service: ServiceId) -> bool {
+        self.open_account(service).map(|account| account.reason = Reason::Chosen).is_some()
+    }
+
+    /// Takes over the passes of `other`, as far as there is room.
+    pub fn absorb(&mut self, other: Self) {
+        for Account { service, holdings, .. } in other.accounts {
+            let Some(account) = self.open_account(service) else { continue };
+            for holding in holdings {
+                match account.holding(&holding.key) {
+                    Some(ours) => ours.passes.extend(holding.passes),
+                    None => account.holdings.push(holding),
+                }
+            }
+            account.holdings.drain(..account.holdings.len().saturating_sub(REMEMBERED_KEYS));
+            account.drop_excess();
         }
+    }
+
+    /// Every service that it remembers, with or without passes.
+    pub fn services(&self) -> impl Iterator<Item = (ServiceId, Reason)> {
+        self.accounts.iter().map(|account| (account.service, account.reason))
     }
 
     /// Removes a pass under a key that `keys` lists, the older key first. The wallet may change even
@@ -119,11 +148,11 @@ impl Wallet {
         self.accounts.iter().filter_map(balance).collect()
     }
 
-    /// Drops expired keys with their passes, and forgets services that have no key left.
+    /// Drops expired keys with their passes, and forgets unchosen services that have no key left.
     pub fn prune(&mut self, now: SystemTime) {
         self.accounts.retain_mut(|account| {
             account.holdings.retain(|holding| holding.is_live(now));
-            !account.holdings.is_empty()
+            account.reason == Reason::Chosen || !account.holdings.is_empty()
         });
     }
 
@@ -141,13 +170,35 @@ impl Wallet {
     fn account(&mut self, service: ServiceId) -> Option<&mut Account> {
         self.accounts.iter_mut().find(|account| account.service == service)
     }
+
+    fn has_room_for(&self, service: ServiceId) -> bool {
+        self.accounts.len() < Self::MAX_SERVICES
+            || self.services().any(|(known, reason)| known == service || reason != Reason::Chosen)
+    }
+
+    /// The account of `service`, which is made if need be. A chosen service never makes room.
+    fn open_account(&mut self, service: ServiceId) -> Option<&mut Account> {
+        if self.account(service).is_none() {
+            if self.accounts.len() == Self::MAX_SERVICES {
+                // The newest makes room, so a page that leads to many onions cannot flush the rest.
+                let may_go = |account: &Account| account.reason != Reason::Chosen;
+                let empty = self.accounts.iter().position(|it| may_go(it) && it.count() == 0);
+                self.accounts.remove(empty.or_else(|| self.accounts.iter().rposition(may_go))?);
+            }
+            let account = Account { service, reason: Reason::Deposited, holdings: Vec::new() };
+            self.accounts.push(account);
+        }
+        self.account(service)
+    }
 }
 
 impl Account {
     /// Notes a descriptor's keys, and gives the account back unless they are churning.
     fn observe(&mut self, keys: &PublishedKeys, now: SystemTime) -> Result<&mut Self, BadKeys> {
         let now = seconds(now);
-        for &key in keys.0.iter().rev().filter(|key| now < key.expires) {
+        // A far-off expiry time must not pin a service in the wallet.
+        let is_plausible = |key: &&PublishedKey| now < key.expires && key.expires <= now + MAX_LIFE;
+        for &key in keys.0.iter().rev().filter(is_plausible) {
             if self.holding(&key).is_some() {
                 continue;
             }
@@ -157,9 +208,10 @@ impl Account {
             if self.holdings.len() == REMEMBERED_KEYS {
                 self.holdings.remove(self.holdings.iter().position(unlisted).unwrap_or(0));
             }
-            self.holdings.push(Holding { key, first_seen: now - now % HOUR, passes: Vec::new() });
+            self.holdings.push(Holding { key, first_seen: Some(now), passes: Vec::new() });
         }
-        let recent = self.holdings.iter().filter(|holding| now.abs_diff(holding.first_seen) < DAY);
+        let sightings = self.holdings.iter().filter_map(|holding| holding.first_seen);
+        let recent = sightings.filter(|&first_seen| now.abs_diff(first_seen) < DAY);
         if recent.count() > MAX_NEW_KEYS_A_DAY { Err(BadKeys::Churning) } else { Ok(self) }
     }
 
@@ -170,11 +222,18 @@ impl Account {
     fn count(&self) -> usize {
         self.holdings.iter().map(|holding| holding.passes.len()).sum()
     }
+
+    /// The oldest passes go first.
+    fn drop_excess(&mut self) {
+        let mut excess = self.count().saturating_sub(Wallet::MAX_PASSES);
+        for holding in &mut self.holdings {
+            excess -= holding.passes.drain(..excess.min(holding.passes.len())).count();
+        }
+    }
 }
 
 impl Holding {
-    /// The second bound keeps a far-off expiry time from pinning a service in the wallet.
     fn is_live(&self, now: SystemTime) -> bool {
-        seconds(now) < self.key.expires.min(self.first_seen.saturating_add(MAX_LIFE + HOUR))
+        seconds(now) < self.key.expires
     }
 }

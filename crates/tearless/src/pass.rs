@@ -2,14 +2,14 @@
 
 use std::io::{self, Write};
 use std::net::Ipv6Addr;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::SystemTime;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use safelog::DisplayRedacted;
 use serde_json::json;
-use tearless_client::wallet;
-use tearless_daemon::Controller;
+use tearless_client::wallet::{self, Entry, Reason, Storage};
+use tearless_daemon::{Controller, WalletPlace};
 use tor_hscrypto::pk::HsId;
 
 /// The first half of every source address that `HiddenServiceExportCircuitID haproxy` makes up.
@@ -46,13 +46,19 @@ enum Action {
         /// The service's onion address
         address: String,
     },
-    /// Show the passes in the wallet; no daemon needs to run
+    /// Keep a site's passes on disk, for all isolations; that site can then recognise you
+    Keep {
+        /// The site's onion address
+        #[arg(value_parser = onion_address)]
+        address: HsId,
+    },
+    /// Show the sites in the wallet, and their passes; no daemon needs to run
     List {
         /// Report as JSON
         #[arg(long)]
         json: bool,
     },
-    /// Erase the wallet, which is a record of the sites that gave you passes
+    /// Stop keeping sites, and erase their passes from the disk
     Forget {
         /// Erase only this service
         #[arg(value_parser = onion_address)]
@@ -62,8 +68,7 @@ enum Action {
 
 pub fn run(args: Args) -> Result<()> {
     let connect = || Controller::connect(args.torrc.as_deref(), args.defaults_torrc.as_deref());
-    let data =
-        || tearless_daemon::data_directory(args.torrc.as_deref(), args.defaults_torrc.as_deref());
+    let place = || WalletPlace::find(args.torrc.as_deref(), args.defaults_torrc.as_deref());
     match &args.action {
         Action::Grant { circuit, count } => {
             connect()?.grant_passes(*circuit, *count)?;
@@ -73,15 +78,9 @@ pub fn run(args: Args) -> Result<()> {
             connect()?.rotate_pass_key(address)?;
             writeln!(io::stdout(), "Rotated the pass key of {address}.")?;
         }
-        Action::List { json } => list(&data()?, *json)?,
-        Action::Forget { address } => {
-            let count = wallet::forget(&data()?, *address)?;
-            writeln!(
-                io::stdout(),
-                "Erased {} from the disk. A wallet in memory lasts until its daemon stops.",
-                passes(count)
-            )?;
-        }
+        Action::Keep { address } => keep(&place()?, *address)?,
+        Action::List { json } => list(&place()?, *json)?,
+        Action::Forget { address } => forget(&place()?, *address)?,
     }
     Ok(())
 }
@@ -90,25 +89,68 @@ fn passes(count: usize) -> String {
     format!("{count} pass{}", if count == 1 { "" } else { "es" })
 }
 
-fn list(data_directory: &Path, as_json: bool) -> Result<()> {
-    let entries = wallet::list(data_directory, SystemTime::now())?;
+fn keep(place: &WalletPlace, address: HsId) -> Result<()> {
+    ensure!(
+        place.storage != Storage::Memory,
+        "the torrc has OnionPassWallet memory, which keeps no site; remove that line"
+    );
+    place.prepare()?;
+    wallet::keep(&place.directory, address)?;
+    Ok(writeln!(
+        io::stdout(),
+        "Keeping the passes of {} in {}. That site can now recognise you across isolation and \
+         NEWNYM. `tearless pass forget ADDRESS` undoes this.",
+        address.display_unredacted(),
+        place.directory.display()
+    )?)
+}
+
+fn forget(place: &WalletPlace, address: Option<HsId>) -> Result<()> {
+    let (mut out, count) = (io::stdout(), wallet::forget(&place.directory, address)?);
+    let erased = passes(count);
+    writeln!(out, "Erased {erased} from the disk. Those in memory go at NEWNYM, or at exit.")?;
+    let option = match &place.storage {
+        Storage::Kept(listed) if listed.iter().any(|&it| address.is_none_or(|one| one == it)) => {
+            "OnionPassKeep"
+        }
+        Storage::Disk => "OnionPassWallet disk",
+        _ => return Ok(()),
+    };
+    Ok(writeln!(out, "The torrc has {option}, so new passes will be kept. Remove that too.")?)
+}
+
+fn list(place: &WalletPlace, as_json: bool) -> Result<()> {
+    let entries = wallet::list(&place.directory, SystemTime::now())?;
     let rows = entries.iter().map(|entry| {
-        let expires = humantime::format_rfc3339_seconds(entry.expires).to_string();
-        (entry.address.display_unredacted().to_string(), entry.count, expires)
+        let expires = entry.expires.map(|it| humantime::format_rfc3339_seconds(it).to_string());
+        let address = entry.address.display_unredacted().to_string();
+        (address, entry.count, expires, kept_by(entry, &place.storage))
     });
     let mut out = io::stdout();
     if as_json {
-        let row = |(address, count, expires)| json!({ "address": address, "count": count, "expires": expires });
-        writeln!(out, "{}", rows.map(row).collect::<serde_json::Value>())?;
+        let rows = rows.map(|(address, count, expires, kept_by)| {
+            json!({ "address": address, "count": count, "expires": expires, "kept_by": kept_by })
+        });
+        writeln!(out, "{}", rows.collect::<serde_json::Value>())?;
     } else if entries.is_empty() {
-        writeln!(out, "The wallet in {} holds no passes.", data_directory.display())?;
+        writeln!(out, "The wallet in {} holds no passes.", place.directory.display())?;
     } else {
-        writeln!(out, "{:<62}  {:>5}  EXPIRES", "ADDRESS", "COUNT")?;
-        for (address, count, expires) in rows {
-            writeln!(out, "{address}  {count:>5}  {expires}")?;
+        writeln!(out, "{:<62}  {:>5}  {:<20}  KEPT BY", "ADDRESS", "COUNT", "EXPIRES")?;
+        for (address, count, expires, kept_by) in rows {
+            let [expires, kept_by] = [expires.as_deref(), kept_by].map(|it| it.unwrap_or("-"));
+            writeln!(out, "{address}  {count:>5}  {expires:<20}  {kept_by}")?;
         }
     }
     Ok(())
+}
+
+/// `None` for passes that the daemon does not use, and that only wait to expire.
+fn kept_by(entry: &Entry, storage: &Storage) -> Option<&'static str> {
+    storage.keeps(entry.address, Some(entry.reason)).then_some(match entry.reason {
+        Reason::Chosen => "command",
+        Reason::Inherited => "upgrade",
+        Reason::Deposited => "torrc",
+    })
 }
 
 fn onion_address(text: &str) -> Result<HsId, &'static str> {

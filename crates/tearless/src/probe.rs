@@ -12,7 +12,7 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 use clap::value_parser;
 use tearless_circuits::Network;
-use tearless_client::{Client, PassConfig, Spending};
+use tearless_client::{Client, PassConfig};
 use tearless_daemon::Visitor;
 use tearless_lab::latency::steps;
 use tokio::runtime::Runtime;
@@ -101,7 +101,7 @@ fn probe(args: &Args) -> Result<Findings> {
             ..visitor.network
         })?;
         // A stranger's visit: it spends no pass, and leaves no record of the service on disk.
-        let passes = PassConfig { spending: Spending::Never, on_disk: false, ..Default::default() };
+        let passes = PassConfig::off();
         let config = tearless_client::Config { timeout: args.timeout, passes, ..visitor.client };
         let client = Client::new(network.clone(), config);
         visitor.keys.into_iter().for_each(|(address, key)| client.set_key(address, Some(key)));

@@ -10,15 +10,13 @@ use tearless_channel::events::TransferStep;
 use tearless_circuits::{Network, Pace, PostQuantum, Race, Shelf};
 use tearless_dir::View;
 use tearless_host::{Backoff, lock};
-use tearless_proto::onion::{
-    Blinded, ClientKey, Descriptor, DescriptorError, IntroductionPoint, Offer,
-};
+use tearless_proto::onion::{Blinded, ClientKey, Descriptor, DescriptorError, IntroductionPoint};
 use tearless_proto::{RelayIdentity, Target};
 use tokio::time::{Instant, sleep_until, timeout};
 use tor_hscrypto::pk::HsId;
 
-use super::tickets::Unanswered;
 use crate::failure::Failure;
+use crate::isolation::Token;
 
 const MAX_SERVICES: usize = 1024;
 /// How long an introduction point that failed is tried last.
@@ -55,7 +53,6 @@ pub(super) struct Record {
     held: Option<Arc<Known>>,
     /// When we last asked a directory.
     asked: Option<Instant>,
-    pub(super) unanswered: Unanswered,
     /// Introduction points that failed, by authentication key, and when.
     suspects: HashMap<[u8; 32], Instant>,
     pause: Option<Pause>,
@@ -75,45 +72,57 @@ struct Pause {
 /// Locked during a fetch, so that streams to one service share it.
 pub(super) type Slot = Arc<tokio::sync::Mutex<Record>>;
 
+/// A service, and the isolation of the site that embeds it, if one does.
+///
+/// As in tor, the services that the user asks for share one record across isolation. An embedded
+/// one has a record for each site: otherwise a page could time it to learn where its reader has
+/// been, and a tracker could follow a reader by giving each its own descriptor.
+type SlotName = (HsId, Option<Token>);
+
 #[derive(Default)]
-pub(crate) struct Descriptors {
-    slots: Mutex<HashMap<HsId, Slot>>,
-    /// Locked only under `slots`.
-    keys: Mutex<HashMap<HsId, ClientKey>>,
+pub(super) struct Descriptors {
+    slots: Mutex<HashMap<SlotName, Slot>>,
+    /// Our keys to private services. `slots` is never locked under this.
+    keys: Arc<Mutex<HashMap<HsId, ClientKey>>>,
 }
 
 impl Descriptors {
-    pub(super) fn slot(&self, address: HsId) -> Slot {
-        let mut slots = lock(&self.slots);
-        if slots.len() >= MAX_SERVICES && !slots.contains_key(&address) {
+    /// An empty cache with the same keys.
+    pub(super) fn successor(&self) -> Self {
+        Self { slots: Mutex::default(), keys: self.keys.clone() }
+    }
+
+    pub(super) fn slot(&self, address: HsId, embedder: Option<Token>) -> Slot {
+        let (mut slots, name) = (lock(&self.slots), (address, embedder));
+        if slots.len() >= MAX_SERVICES && !slots.contains_key(&name) {
             let expiry =
                 |slot: &Slot| Some(slot.try_lock().ok()?.held.as_ref().map(|known| known.expires));
-            let idle = slots.iter().filter_map(|(address, slot)| Some((expiry(slot)?, *address)));
+            let idle = slots.iter().filter_map(|(name, slot)| Some((expiry(slot)?, *name)));
             if let Some((_, soonest)) = idle.min_by_key(|entry| entry.0) {
                 slots.remove(&soonest);
             }
         }
-        let new = || Record { key: lock(&self.keys).get(&address).cloned(), ..Record::default() };
-        slots.entry(address).or_insert_with(|| Arc::new(new().into())).clone()
+        slots.entry(name).or_insert_with(|| Arc::new(self.blank_record(address).into())).clone()
+    }
+
+    /// A record that is in no cache.
+    pub(super) fn blank_record(&self, address: HsId) -> Record {
+        Record { key: lock(&self.keys).get(&address).cloned(), ..Record::default() }
     }
 
     /// Returns whether that is a change.
-    pub(crate) fn set_key(&self, address: HsId, key: Option<ClientKey>) -> bool {
+    pub(super) fn set_key(&self, address: HsId, key: Option<ClientKey>) -> bool {
         let (mut slots, mut keys) = (lock(&self.slots), lock(&self.keys));
         let has_changed = keys.remove(&address) != key;
         keys.extend(key.map(|key| (address, key)));
         if has_changed {
-            slots.remove(&address);
+            slots.retain(|name, _| name.0 != address);
         }
         has_changed
     }
 
     pub(super) fn forget(&self, address: HsId) {
-        lock(&self.slots).remove(&address);
-    }
-
-    pub(crate) fn forget_all(&self) {
-        lock(&self.slots).clear();
+        lock(&self.slots).retain(|name, _| name.0 != address);
     }
 }
 
@@ -306,9 +315,7 @@ async fn fetch(
 
     descriptor.offer.post_quantum &= network.config().post_quantum != PostQuantum::Off;
     let flow = view.flow();
-    if flow.increment().is_none() {
-        descriptor.offer = Offer::default();
-    } else if descriptor.offer.sendme_increment.is_some_and(|cells| !flow.accepts(cells)) {
+    if descriptor.offer.sendme_increment.is_some_and(|cells| !flow.accepts(cells)) {
         return Err(Failure::BadDescriptor(DescriptorError::Malformed("flow-control")));
     }
     let is_too_weak =

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tearless_channel::{Circuit, Error};
-use tearless_host::{Priority, in_background, key_rng, lock};
+use tearless_host::{Priority, in_background, key_rng};
 use tearless_pass::{
     BadBatch, BadKeys, Batch, MAX_BATCH, Malformed, PublishedKeys, Reassembly, Refusal, Reply,
     Request,
@@ -14,6 +14,9 @@ use tokio::time::{sleep, timeout};
 use tor_hscrypto::pk::HsId;
 
 use super::descriptors::Known;
+use super::identity::Requester;
+use super::purses::Purse;
+use super::visit::Visit;
 use crate::Inner;
 use crate::wallet::service_id;
 
@@ -40,33 +43,44 @@ enum Stop {
     BadBatch(#[from] BadBatch),
     #[error("the site granted none")]
     NotGranted,
+    #[error("a new identity has begun")]
+    NewIdentity,
     #[error("{0}")]
     Other(&'static str),
 }
 
 const NO_THREAD: Stop = Stop::Other("no thread could be started");
 
-/// Tops up the wallet over `circuit`, if the service in `known` has passes and we are short of them.
-pub(super) fn start(client: Arc<Inner>, address: HsId, circuit: &Circuit, known: Arc<Known>) {
+/// Tops up the visitor's purse over `circuit`, if the service in `known` has passes and the purse is
+/// short of them.
+pub(super) fn start(visit: &Visit, circuit: &Circuit, known: Arc<Known>) {
     let keys = known.descriptor.defences.pass_keys.clone();
     if keys.is_empty() {
         return;
     }
-    let circuit = circuit.clone();
+    let (client, requester) = (visit.client.clone(), visit.requester.clone());
+    let (address, circuit) = (visit.address, circuit.clone());
     tokio::spawn(async move {
-        sleep(HEAD_START).await;
-        let earner = Earner { client: &client, address, circuit: &circuit };
+        let earn = async {
+            sleep(HEAD_START).await;
+            let purse =
+                requester.purse(address, client.network.now()).await.ok_or(Stop::NewIdentity)?;
+            let (client, requester, circuit) = (&client, &requester, &circuit);
+            Earner { client, requester, address, purse, circuit }.top_up(keys).await
+        };
         let outcome = tokio::select! {
-            outcome = earner.top_up(keys) => outcome,
+            biased;
+            () = requester.identity.ended() => Err(Stop::NewIdentity),
+            outcome = earn => outcome,
             error = circuit.closed() => Err(error.into()),
         };
         // A reply that is still owed must not cost the streams their circuit.
-        if !matches!(outcome, Err(Stop::NotGranted | Stop::Network(_))) {
+        if !matches!(outcome, Err(Stop::NotGranted | Stop::NewIdentity | Stop::Network(_))) {
             circuit.stop_taking_tokens();
         }
         match outcome {
             Ok(()) => {}
-            Err(Stop::BadBatch(error)) => tracing::warn!("Discarded a batch of passes: {error}."),
+            Err(Stop::BadBatch(error)) => tracing::debug!("Discarded a batch of passes: {error}."),
             Err(stop) => {
                 tracing::debug!("Earning no more passes on this circuit: {stop}.");
                 if matches!(stop, Stop::Malformed(_)) {
@@ -79,27 +93,17 @@ pub(super) fn start(client: Arc<Inner>, address: HsId, circuit: &Circuit, known:
 
 struct Earner<'a> {
     client: &'a Arc<Inner>,
+    requester: &'a Requester,
     address: HsId,
+    purse: Arc<Purse>,
     circuit: &'a Circuit,
-}
-
-/// Keeps other circuits from working for the same service's passes meanwhile.
-struct Working<'a>(&'a Earner<'a>);
-
-impl Drop for Working<'_> {
-    fn drop(&mut self) {
-        lock(&self.0.client.working_for).remove(&self.0.address);
-    }
 }
 
 impl Earner<'_> {
     async fn top_up(&self, mut keys: PublishedKeys) -> Result<(), Stop> {
         let (network, mut count) = (&self.client.network, self.client.config().passes.batch);
         for _ in 0..MAX_ROUNDS {
-            let (address, listed) = (self.address, keys.clone());
-            let wanted =
-                self.client.with_wallet(move |wallet, now| wallet.wanted(address, &listed, now));
-            if wanted.await.ok_or(NO_THREAD)?? == 0 {
+            if self.purse.wanted(keys.clone(), network.now()).await? == 0 {
                 break;
             }
             let mut enquiry = Request::enquiry(keys.current(network.now())?.id(), count);
@@ -113,10 +117,7 @@ impl Earner<'_> {
                     self.collect(&keys, MAX_BATCH.min(granted.into()), None).await?;
                 }
                 Reply::Price { effort, quote } if effort <= MAX_PRICE => {
-                    if !lock(&self.client.working_for).insert(self.address) {
-                        break;
-                    }
-                    let _working = Working(self);
+                    let Ok(_working) = self.purse.working.try_lock() else { break };
                     self.collect(&keys, count, Some((quote, effort))).await?;
                 }
                 Reply::Price { effort, .. } => {
@@ -135,10 +136,13 @@ impl Earner<'_> {
     }
 
     /// Only a descriptor can tell us a key. One sent on this circuit could be for us alone.
+    ///
+    /// The service chooses when we fetch it. So it stays out of the cache, where other isolations
+    /// would wait for it, and then show by using it that they belong to the same client.
     async fn newer_keys(&self) -> Result<PublishedKeys, Stop> {
         sleep(super::descriptors::FRESH_AFTER_FAILURE).await;
-        let slot = self.client.descriptors.slot(self.address);
-        let known = slot.lock().await.descriptor(&self.client.network, self.address, true).await;
+        let mut record = self.requester.identity.descriptors.blank_record(self.address);
+        let known = record.descriptor(&self.client.network, self.address, false).await;
         Ok(known.map_err(|_| Refusal::OldKey)?.descriptor.defences.pass_keys.clone())
     }
 
@@ -156,8 +160,8 @@ impl Earner<'_> {
         let batch = in_background(Priority::Lowest, blind).await.ok_or(NO_THREAD)??;
         let mut request = batch.request();
         if let Some((quote, effort)) = price {
-            let work =
-                self.client.earner.solve(Puzzle::for_passes(quote, request.digest(), effort));
+            let solver = self.requester.background_solver();
+            let work = solver.solve(Puzzle::for_passes(quote, request.digest(), effort));
             let work = work.await.ok_or(Stop::Other("the work took too long"))?;
             request = request.with_answer(work.to_bytes());
         }
@@ -168,8 +172,7 @@ impl Earner<'_> {
         };
         let unblind = in_background(Priority::Lowest, move || batch.finish(&evaluations));
         let earned = unblind.await.ok_or(NO_THREAD)??;
-        let stored = self.client.with_wallet(|wallet, now| wallet.deposit(earned, now));
-        if stored.await != Some(true) {
+        if !self.purse.deposit(earned, self.client.network.now()).await {
             return Err(Stop::Other("the wallet cannot be written"));
         }
         tracing::debug!("Earned {count} passes.");

@@ -3,6 +3,8 @@
 mod approaches;
 mod descriptors;
 mod earn;
+mod identity;
+mod purses;
 mod rendezvous;
 mod tickets;
 mod visit;
@@ -20,19 +22,18 @@ use crate::circuits::Goal;
 use crate::failure::Failure;
 use crate::isolation::{Party, Token};
 use crate::{Client, Spending};
-pub(crate) use descriptors::Descriptors;
+pub(crate) use identity::{Identity, Requester};
 use visit::Visit;
 pub use visit::VisitError;
 
 impl Client {
     pub(crate) async fn connect_to_onion(
         &self,
-        token: Token,
+        requester: Requester,
         address: HsId,
         port: u16,
-        party: Party,
     ) -> Result<Stream, Failure> {
-        let (circuits, goal) = (&self.0.circuits, Goal::Onion(address));
+        let (circuits, token, goal) = (&self.0.circuits, requester.token, Goal::Onion(address));
 
         // A circuit from earlier may have died unnoticed, so its failure is not the last word.
         if let Some(circuit) = circuits.find(token, goal) {
@@ -42,7 +43,7 @@ impl Client {
                 _ => circuits.retire(token, &circuit),
             }
         }
-        let visit = Arc::new(Visit::new(self.0.clone(), address, party));
+        let visit = Arc::new(Visit::new(self.0.clone(), address, requester));
         let connect = async {
             let circuit = circuits.find_or_build(token, goal, reach(visit.clone())).await?;
             Ok(circuit.connect(begin(port)).await?)
@@ -54,7 +55,9 @@ impl Client {
 
     /// Opens a stream to a service, on a new circuit that nothing else will use.
     pub async fn visit(&self, address: HsId, port: u16) -> Result<Stream, VisitError> {
-        let visit = Arc::new(Visit::new(self.0.clone(), address, Party::First));
+        let (identity, token) = (self.0.identity(), Token::unique());
+        let requester = Requester { identity, token, party: Party::First };
+        let visit = Arc::new(Visit::new(self.0.clone(), address, requester));
         let connect = async { Ok(reach(visit.clone()).await?.connect(begin(port)).await?) };
         let outcome = timeout(self.0.config().timeout, connect).await;
         let outcome = outcome.unwrap_or(Err(Error::Timeout.into()));
@@ -64,14 +67,20 @@ impl Client {
 
     /// Makes the next visit fetch the service's descriptor.
     pub async fn forget_descriptor(&self, address: HsId) {
-        self.0.descriptors.forget(address);
+        self.0.identity().descriptors.forget(address);
     }
 
     /// Fetches the service's descriptor now, from one of `servers` or else from one of its
-    /// directories. Events tell what came of it.
-    pub async fn fetch_descriptor(&self, address: HsId, servers: Vec<RelayIdentity>) {
-        let slot = self.0.descriptors.slot(address);
-        slot.lock().await.refresh(&self.0.network, address, &servers).await;
+    /// directories. Events tell what came of it. It is for the identity that we have at this call,
+    /// however late the result is awaited.
+    pub fn fetch_descriptor(
+        &self,
+        address: HsId,
+        servers: Vec<RelayIdentity>,
+    ) -> impl Future<Output = ()> + Send + use<> {
+        let slot = self.0.identity().descriptors.slot(address, None);
+        let network = self.0.network.clone();
+        async move { slot.lock().await.refresh(&network, address, &servers).await }
     }
 }
 
@@ -84,8 +93,8 @@ async fn reach(visit: Arc<Visit>) -> Result<Circuit, Failure> {
     let rendezvous::Met { circuit, known, .. } = rendezvous::meet(&visit).await?;
     tracing::debug!("Reached an onion service over {}.", circuit.describe());
     visit.reach(Stage::Stream);
-    if visit.client.spending(visit.party) != Spending::Never {
-        earn::start(visit.client.clone(), visit.address, &circuit, known);
+    if visit.client.spending(visit.requester.party) != Spending::Never {
+        earn::start(&visit, &circuit, known);
     }
     Ok(circuit)
 }

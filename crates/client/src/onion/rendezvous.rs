@@ -24,6 +24,7 @@ use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use super::approaches::{Meeting, reach_a_point};
 use super::descriptors::{Known, Record, Slot};
+use super::purses::Unanswered;
 use super::tickets::{Tickets, TooMuchWork};
 use super::visit::Visit;
 use crate::Notice;
@@ -65,7 +66,8 @@ pub(super) struct Met {
     pub(super) circuit: Circuit,
     pub(super) known: Arc<Known>,
     cookie: Cookie,
-    by_pass: bool,
+    /// Where its pass is counted, if it showed one.
+    unanswered_pass: Option<Unanswered>,
 }
 
 /// A try that the service may still answer.
@@ -92,9 +94,8 @@ struct Approach<'a> {
 
 /// Builds a circuit whose last hop is the service.
 pub(super) async fn meet(visit: &Visit) -> Result<Met, Failure> {
-    let slot = visit.client.descriptors.slot(visit.address);
-    let passes = slot.lock().await.unanswered.clone();
-    let tickets = Tickets::new(visit.client.spending(visit.party), passes.clone());
+    let slot = visit.requester.descriptor_slot(visit.address);
+    let tickets = Tickets::new(visit.client.spending(visit.requester.party));
     let approach = Approach {
         visit,
         slot,
@@ -118,7 +119,7 @@ pub(super) async fn meet(visit: &Visit) -> Result<Met, Failure> {
             Some(pending) = handed_over.recv() => open.push(late_answer(visit, pending).boxed()),
         }
     };
-    if met.by_pass {
+    if let Some(passes) = &met.unanswered_pass {
         passes.note_answer();
     }
     visit.report(VisitStep::Joined(met.cookie));
@@ -310,7 +311,7 @@ impl Approach<'_> {
             circuit: meeting.circuit.clone(),
             known: known.clone(),
             cookie: place.cookie,
-            by_pass: self.tickets.showed_pass(),
+            unanswered_pass: self.tickets.unanswered_pass(),
         };
 
         // The service's answer may overtake the acknowledgement, or arrive although that is lost.

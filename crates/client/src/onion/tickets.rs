@@ -1,45 +1,19 @@
 //! What to show a service at each try of one connection: nothing, work or a pass.
 
-use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::sync::Arc;
 
 use tearless_channel::events::{Stage, VisitStep};
-use tearless_host::lock;
 use tearless_proto::onion::{MAX_EFFORT, Proof, Puzzle, Ticket};
-use tokio::time::Instant;
 
 use super::descriptors::Known;
+use super::purses::{Purse, Unanswered};
 use super::visit::Visit;
 use crate::Spending;
-use crate::isolation::Party;
 
 /// Where tor's clients start when they try again, and from where they raise the effort more slowly.
 const RETRY_EFFORT: u32 = 8;
 const DOUBLE_UNTIL: u32 = 1000;
 const MAX_PASSES_A_CONNECTION: u8 = 2;
-/// How many passes may go unanswered at one service within this time.
-const MAX_UNANSWERED: (usize, Duration) = (3, Duration::from_secs(60));
-
-/// When each pass was sent that one service has not answered. Counting from the sending covers
-/// every way to lose one: a flood, a hostile introduction point, and an application that hangs up.
-#[derive(Clone, Default)]
-pub(super) struct Unanswered(Arc<Mutex<Vec<Instant>>>);
-
-impl Unanswered {
-    fn has_room(&self) -> bool {
-        let mut sent = lock(&self.0);
-        sent.retain(|at| at.elapsed() < MAX_UNANSWERED.1);
-        sent.len() < MAX_UNANSWERED.0
-    }
-
-    fn note_sent(&self) {
-        lock(&self.0).push(Instant::now());
-    }
-
-    pub(super) fn note_answer(&self) {
-        lock(&self.0).pop();
-    }
-}
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Choice {
@@ -50,6 +24,9 @@ enum Choice {
 /// What one connection has shown so far.
 pub(super) struct Tickets {
     spending: Spending,
+    /// Where the pass for the next try is to come from.
+    purse: Option<Arc<Purse>>,
+    /// The passes that have gone unanswered from the purse that this connection uses.
     unanswered: Unanswered,
     /// The least effort for the next try.
     effort: u32,
@@ -59,8 +36,9 @@ pub(super) struct Tickets {
 }
 
 impl Tickets {
-    pub(super) fn new(spending: Spending, unanswered: Unanswered) -> Self {
-        Self { spending, unanswered, effort: 0, last: None, passes_shown: 0, silences: 0 }
+    pub(super) fn new(spending: Spending) -> Self {
+        let (purse, unanswered) = Default::default();
+        Self { spending, purse, unanswered, effort: 0, last: None, passes_shown: 0, silences: 0 }
     }
 
     /// The tries that an introduction point passed on, and that the service did not answer.
@@ -68,8 +46,13 @@ impl Tickets {
         self.silences
     }
 
-    pub(super) fn showed_pass(&self) -> bool {
+    fn showed_pass(&self) -> bool {
         self.last == Some(Choice::Pass)
+    }
+
+    /// Where an answer to the last try is to be noted, if that showed a pass.
+    pub(super) fn unanswered_pass(&self) -> Option<Unanswered> {
+        self.showed_pass().then(|| self.unanswered.clone())
     }
 
     fn wants_pass(&self, suggested: Option<u32>) -> bool {
@@ -103,20 +86,22 @@ impl Tickets {
         visit: &Visit,
         known: &Known,
     ) -> Result<Option<Ticket>, TooMuchWork> {
-        let (&Visit { ref client, address, party, .. }, defences) =
-            (visit, &known.descriptor.defences);
+        let (defences, now) = (&known.descriptor.defences, visit.client.network.now());
         let suggested = defences.pow.map(|pow| pow.suggested_effort);
         if !defences.pass_keys.is_empty()
-            && self.wants_pass(suggested)
-            && client.with_wallet(move |wallet, now| wallet.holds(address, now)).await == Some(true)
+            && self.spending != Spending::Never
+            && let Some(purse) = visit.requester.purse(visit.address, now).await
         {
-            return Ok(None);
+            self.unanswered = purse.unanswered.clone();
+            if self.wants_pass(suggested) && purse.holds(now).await {
+                self.purse = Some(purse);
+                return Ok(None);
+            }
         }
         let effort = self.effort(suggested);
         self.note(Choice::Effort(effort));
         let Some(pow) = defences.pow.filter(|_| effort > 0) else { return Ok(Some(Ticket::None)) };
-        // What a page embeds must not use up the budget of the sites that the user asks for.
-        let solver = if party == Party::First { &client.solver } else { &client.earner };
+        let solver = visit.requester.solver_for_connecting();
         visit.reach(Stage::Work);
         let work =
             solver.solve(Puzzle::for_introduction(&known.blinded.id, &pow.seed, effort)).await;
@@ -125,17 +110,16 @@ impl Tickets {
         Ok(Some(Ticket::Work(proof)))
     }
 
-    /// If the wallet has none to give after all, the try goes without, and the next with work.
+    /// If the purse has none to give after all, the try goes without, and the next with work.
     pub(super) async fn take_pass(&mut self, visit: &Visit, known: &Known) -> Ticket {
         // Other connections may have sent theirs while our circuits were built.
-        if !self.unanswered.has_room() {
+        let Some(purse) = self.purse.take().filter(|_| self.unanswered.has_room()) else {
             self.note(Choice::Effort(0));
             return Ticket::None;
-        }
+        };
         self.note(Choice::Pass);
-        let (address, keys) = (visit.address, known.descriptor.defences.pass_keys.clone());
-        let pass = visit.client.with_wallet(move |wallet, now| wallet.take(address, &keys, now));
-        pass.await.flatten().map_or(Ticket::None, Ticket::Pass)
+        let keys = known.descriptor.defences.pass_keys.clone();
+        purse.take(keys, visit.client.network.now()).await.map_or(Ticket::None, Ticket::Pass)
     }
 
     /// The last try was passed on, and has had no answer.
@@ -156,6 +140,7 @@ mod tests {
     use Choice::{Effort, Pass};
 
     use super::*;
+    use crate::onion::purses::MAX_UNANSWERED;
 
     /// The first tries of a connection that is never answered, with a full wallet.
     fn tries_at<const N: usize>(
@@ -163,7 +148,7 @@ mod tests {
         spending: Spending,
         suggested: Option<u32>,
     ) -> [Choice; N] {
-        let mut tickets = Tickets::new(spending, service.clone());
+        let mut tickets = Tickets { unanswered: service.clone(), ..Tickets::new(spending) };
         [(); N].map(|()| {
             let choice = if tickets.wants_pass(suggested) {
                 Pass

@@ -8,9 +8,9 @@ use tearless_channel::events::{Kind, Stage, VisitStep};
 use tearless_host::lock;
 use tor_hscrypto::pk::HsId;
 
+use super::identity::Requester;
 use crate::Inner;
 use crate::failure::Failure;
-use crate::isolation::Party;
 
 /// Why a visit failed.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -26,16 +26,16 @@ pub struct VisitError {
 pub(super) struct Visit {
     pub(super) client: Arc<Inner>,
     pub(super) address: HsId,
-    pub(super) party: Party,
+    pub(super) requester: Requester,
     number: u64,
     /// `None` before it begins, and after it ends.
     stage: Mutex<Option<Stage>>,
 }
 
 impl Visit {
-    pub(super) fn new(client: Arc<Inner>, address: HsId, party: Party) -> Self {
+    pub(super) fn new(client: Arc<Inner>, address: HsId, requester: Requester) -> Self {
         let number = client.visits.fetch_add(1, Relaxed) + 1;
-        Self { client, address, party, number, stage: Mutex::default() }
+        Self { client, address, requester, number, stage: Mutex::default() }
     }
 
     pub(super) fn begin(&self) {

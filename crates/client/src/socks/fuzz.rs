@@ -94,6 +94,7 @@ const WALLET_FILE: Harness = Harness {
         let holding = [&[2; 32][..], &3600u64.to_be_bytes(), &[0; 8], &[1], &[3; 64]].concat();
         let empty = tearless_pass::Wallet::default().encode();
         let one = [&b"\x01tearless-wallet 1\n\0\x01"[..], &[1; 33], &holding].concat();
-        vec![[&[0], &empty[..]].concat(), one]
+        let chosen = [&b"\x01tearless-wallet 2\n\0\x01"[..], &[1; 32], &[2, 0]].concat();
+        vec![[&[0], &empty[..]].concat(), one, chosen]
     },
 };

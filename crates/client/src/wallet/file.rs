@@ -1,9 +1,10 @@
 //! The wallet file, and the lock that the daemon and the command line take to change it.
 
-use std::fs::{self, File};
+use std::fs::{self, File, FileTimes};
 use std::io::{self, ErrorKind, Read};
 use std::os::unix::fs::{MetadataExt, lchown};
 use std::path::{Path, PathBuf};
+use std::time::UNIX_EPOCH;
 
 use tearless_host::file::{PRIVATE, open, replace};
 use tearless_pass::{Unreadable, Wallet as Passes};
@@ -20,6 +21,7 @@ const LEFT_OVER: &str = "tmp";
 pub(super) fn read(directory: &Path) -> Result<Passes, WalletError> {
     let path = directory.join(NAME);
     let bytes = open(&path, File::options().read(true)).and_then(|mut file| {
+        leave_access_time(&file);
         let len = file.metadata()?.len().min(Passes::MAX_ENCODED_LEN as u64 + 1);
         let mut bytes = Zeroizing::new(vec![0; len as usize]);
         file.read_exact(&mut bytes).map(|()| bytes)
@@ -31,6 +33,12 @@ pub(super) fn read(directory: &Path) -> Result<Passes, WalletError> {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(Passes::default()),
         Err(error) => Err(WalletError::Io(path, error)),
     }
+}
+
+/// The file is read at each visit to a site with passes, which its time of access must not show.
+fn leave_access_time(file: &File) {
+    #[cfg(target_os = "linux")]
+    let _only_its_owner_may = rustix::fs::fcntl_setfl(file, rustix::fs::OFlags::NOATIME);
 }
 
 /// The right to change the file. The lock is on the directory, which outlasts each replacement.
@@ -57,6 +65,9 @@ impl Locked {
                 return self.erase(path);
             }
             replace(path, &passes.encode(), PRIVATE)?;
+            // Backups and copies would carry the time of a visit along.
+            let times = FileTimes::new().set_accessed(UNIX_EPOCH).set_modified(UNIX_EPOCH);
+            open(path, File::options().read(true))?.set_times(times)?;
             // Run by root, the command line must not lock the daemon out of its wallet.
             let owner = self.handle.metadata()?;
             if fs::symlink_metadata(path)?.uid() != owner.uid() {

@@ -1,11 +1,13 @@
 //! The defences against floods of introductions: a service's, and a client's use of passes.
 
 use tearless_client::Spending;
-use tearless_pass::{MAX_BATCH, Policy};
+use tearless_client::wallet::Storage;
+use tearless_pass::{MAX_BATCH, Policy, Wallet};
 use tearless_proto::onion::{MAX_EFFORT, RateLimit};
 use tearless_service::{Earning, LaunchRate, PassConfig};
 
 use super::value;
+use crate::control::parse_address;
 use crate::torrc::{Report, Setting, Settings, quote};
 
 const TORS_MAX: u32 = i32::MAX as u32;
@@ -137,17 +139,34 @@ pub(super) fn take_client_passes(
         "0" => Ok(Spending::Never),
         _ => Err(format!("{} is not auto, always or 0", quote(text))),
     });
-    let on_disk =
-        settings.parse("OnionPassWallet", report, |text| match &*text.to_ascii_lowercase() {
-            "disk" => Ok(true),
-            "memory" => Ok(false),
-            _ => Err(format!("{} is not disk or memory", quote(text))),
-        });
+    let storage = take_storage(settings, report);
     let batch = settings.parse("OnionPassBatch", report, |text| value::number(text, 1..=MAX_BATCH));
     let defaults = tearless_client::PassConfig::default();
     tearless_client::PassConfig {
         spending: spending.unwrap_or(defaults.spending),
-        on_disk: on_disk.unwrap_or(defaults.on_disk),
+        storage,
         batch: batch.unwrap_or(defaults.batch),
+        ..defaults
     }
+}
+
+/// `OnionPassWallet` and `OnionPassKeep`.
+pub(crate) fn take_storage(settings: &mut Settings, report: &mut Report) -> Storage {
+    let lines = settings.take_all("OnionPassKeep");
+    let address = |text: &str| {
+        parse_address(text).ok_or_else(|| format!("{} is not an onion address", quote(text)))
+    };
+    let kept = Storage::Kept(lines.iter().filter_map(|line| line.parse(report, address)).collect());
+    if let Some(excess) = lines.get(Wallet::MAX_SERVICES) {
+        report.refuse(excess, format!("a wallet keeps at most {} sites", Wallet::MAX_SERVICES));
+    }
+    let storage =
+        settings.parse("OnionPassWallet", report, |text| match &*text.to_ascii_lowercase() {
+            "auto" => Ok(kept.clone()),
+            "disk" => Ok(Storage::Disk),
+            "memory" if lines.is_empty() => Ok(Storage::Memory),
+            "memory" => Err("this contradicts OnionPassKeep; remove one of them".to_owned()),
+            _ => Err(format!("{} is not auto, disk or memory", quote(text))),
+        });
+    storage.unwrap_or(kept)
 }

@@ -36,13 +36,16 @@ impl Errands {
         let ([word], options) = command.with_options(&["SERVER"])?;
         let invalid = || Reply::new(Code::BadArgument, format!("Invalid argument {}", quote(word)));
         let address = parse_address(word).ok_or_else(invalid)?;
-        let (servers, client) = (servers(command, &options, daemon)?, daemon.client.clone());
+        let servers = servers(command, &options, daemon)?;
+        // All are made now, so that one which starts after NEWNYM is not for the new identity.
+        let fetch = |servers| daemon.client.fetch_descriptor(address, servers);
+        let fetches: Vec<_> = match servers.is_empty() {
+            true => vec![fetch(Vec::new())],
+            false => servers.into_iter().map(|server| fetch(vec![server])).collect(),
+        };
         self.run(async move {
-            if servers.is_empty() {
-                client.fetch_descriptor(address, Vec::new()).await;
-            }
-            for server in servers {
-                client.fetch_descriptor(address, vec![server]).await;
+            for fetch in fetches {
+                fetch.await;
             }
         })
     }

@@ -50,7 +50,9 @@ impl Clients {
             let ours = Program::Tearless(experiment.tearless.clone());
             let (program, lines) = match (class, &experiment.tor) {
                 (Class::Pass, _) => {
-                    (ours, vec!["OnionPass always".into(), format!("OnionPassBatch {MAX_BATCH}")])
+                    // Each visit has its own isolation, so the site's passes must be kept.
+                    let batch = format!("OnionPassBatch {MAX_BATCH}");
+                    (ours, vec!["OnionPass always".into(), "OnionPassWallet disk".into(), batch])
                 }
                 (Class::Stock | Class::Returning, Some(tor)) => {
                     let place = (number % stock_clients) as f64 + 0.5;

@@ -1,9 +1,12 @@
 //! Earning passes, honestly and not, on real circuits to a service.
 
+mod isolation;
+
 use std::time::Duration;
 
 use tearless_channel::{Circuit, Error};
 use tearless_client::Spending;
+use tearless_client::wallet::Storage;
 use tearless_lab::embedded::Wire;
 use tearless_pass::{KeyId, Reassembly, Refusal, Reply, Request};
 use tearless_service::{Earning, PassConfig};
@@ -83,6 +86,7 @@ async fn a_wallet_is_topped_up_when_low_and_when_the_key_has_changed() {
     let address = world.service_with(|config| config.passes = Some(passes)).await;
     let mut config = tearless_client::Config::default();
     config.passes.spending = Spending::Always;
+    config.passes.storage = Storage::Disk;
     let visitor = world.visitor_with(Wire::default(), config).await;
     let count_after_a_visit = async || {
         let _stream = visitor.connect(&address, ECHO).await.unwrap();
@@ -102,8 +106,9 @@ async fn an_onion_that_another_site_embeds_neither_fills_the_wallet_nor_sees_it(
     let address = world.service_with(|config| config.passes = Some(passes)).await;
     let mut config = tearless_client::Config::default();
     config.passes.spending = Spending::Always;
+    config.passes.storage = Storage::Disk;
     let visitor = world.visitor_with(Wire::default(), config).await;
-    let (site, elsewhere) = (address.as_str(), "tracker.example");
+    let (site, elsewhere) = (&*format!("{address}:0"), "example.com:0");
     for (address_bar, expected) in [(elsewhere, 0), (site, 30), (elsewhere, 30), (site, 29)] {
         let _stream = visitor.connect_as(address_bar, &address, ECHO).await.unwrap();
         assert_eq!(passes_held(&visitor).await, expected);
@@ -112,7 +117,7 @@ async fn an_onion_that_another_site_embeds_neither_fills_the_wallet_nor_sees_it(
 
 /// After time for earning.
 async fn passes_held(visitor: &Visitor) -> usize {
-    tokio::time::sleep(Duration::from_secs(10)).await;
+    tokio::time::sleep(Duration::from_secs(40)).await;
     let (directory, now) = (&visitor.network.config().data_directory, visitor.network.now());
     tearless_client::wallet::list(directory, now).unwrap().iter().map(|entry| entry.count).sum()
 }

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use tearless_client::Spending;
+use tearless_client::wallet::Storage;
 use tearless_proto::onion::ClientKey;
 use tearless_service::{Config, Earning, PassConfig};
 use tokio::time::sleep;
@@ -49,6 +50,7 @@ async fn an_ephemeral_service_takes_up_passes_without_dropping_a_stream() {
     let passes = Some(PassConfig { price: 0, ..PassConfig::new(Earning::Work) });
     machine.service.reconfigure(Config { passes, ..machine.config.clone() }).unwrap();
     client.passes.spending = Spending::Always;
+    client.passes.storage = Storage::Disk;
     let visitor = world.visitor_with(TYPICAL, client).await;
     for _ in 0..2 {
         sleep(SETTLE).await;

@@ -267,6 +267,7 @@ async fn visit_with(world: &mut World, wallet: Option<&[u8]>, address: &str) -> 
     }
     config.passes.spending = Spending::Always;
     config.passes.batch = 1;
+    config.passes.storage = tearless_client::wallet::Storage::Disk;
     let visitor = Visitor::start(host, config);
     let _leaving = Leaving(visitor.network.clone());
     let _earning = visitor.connect(address, ECHO).await;

@@ -148,7 +148,7 @@ proptest! {
 
 #[test]
 fn a_later_format_is_told_from_a_flipped_version_digit() {
-    assert_eq!(Wallet::decode(b"tearless-wallet 2\nanything").err(), Some(Unreadable::Later(2)));
+    assert_eq!(Wallet::decode(b"tearless-wallet 3\nanything").err(), Some(Unreadable::Later(3)));
     let mut flipped = SAMPLES.wallet.clone();
     flipped[16] = b'3';
     assert_eq!(Wallet::decode(&flipped).err(), Some(Unreadable::Damaged));

@@ -1,4 +1,4 @@
-use tearless_pass::{BadKeys, Balance, Policy, PublishedKeys, ServiceId, Wallet};
+use tearless_pass::{BadKeys, Balance, Policy, PublishedKeys, Reason, ServiceId, Wallet};
 
 use crate::parties::{DAY, REQUEST, SERVICE, Service, hour};
 
@@ -92,7 +92,6 @@ fn a_few_rotations_by_hand_work_but_churn_stops_earning_and_spending_for_a_day()
     }
     service.rotate();
     assert_eq!(wanted(&mut wallet, &service), Err(BadKeys::Churning));
-    let mut wallet = Wallet::decode(&wallet.encode()).unwrap();
     service.run_until(DAY - 1);
     assert_eq!(spend(&mut wallet, &service), None);
     service.run_until(DAY);
@@ -141,4 +140,55 @@ fn neither_one_service_nor_many_can_overfill_or_flush_it() {
     assert!(!wallet.encode().windows(32).any(|window| window == SERVICE.0));
     assert_eq!(wallet.forget(None), Wallet::MAX_SERVICES - 1);
     assert!(wallet.is_empty());
+}
+
+#[test]
+fn what_is_stored_does_not_depend_on_the_time_of_the_visit() {
+    let stored_at = |hours| {
+        let (mut service, mut wallet) = (Service::new(), Wallet::default());
+        wallet.deposit(service.earn(1), hour(hours));
+        wallet.encode()
+    };
+    assert_eq!(stored_at(0), stored_at(3 * DAY + 5));
+}
+
+#[test]
+fn a_key_that_expires_implausibly_late_does_not_pin_its_service() {
+    let (service, mut wallet) = with_passes(1);
+    let line = service.keys().encode().remove(0);
+    let lasting = format!("{} 3600000000", line.rsplit_once(' ').unwrap().0);
+    assert!(wallet.take(SERVICE, &PublishedKeys::parse([lasting]).unwrap(), hour(0)).is_none());
+    wallet.prune(hour(14 * DAY));
+    assert!(wallet.is_empty());
+}
+
+#[test]
+fn a_chosen_service_outlasts_its_passes_and_never_makes_room() {
+    let (service, mut wallet) = with_passes(1);
+    let others = || (0..=u8::MAX).map(|last| ServiceId(std::array::from_fn(|at| last ^ at as u8)));
+    assert!(wallet.keep(SERVICE));
+    assert_eq!(others().filter(|&other| wallet.keep(other)).count(), Wallet::MAX_SERVICES - 1);
+
+    let mut stranger = Service::with(ServiceId([2; 32]), Policy::default(), 2);
+    assert_eq!(wanted(&mut wallet, &stranger), Ok(0));
+    wallet.deposit(stranger.earn(1), stranger.now);
+    assert_eq!(spend(&mut wallet, &stranger), None);
+    assert!(spend(&mut wallet, &service).is_some());
+
+    wallet.prune(hour(100 * DAY));
+    let wallet = Wallet::decode(&wallet.encode()).unwrap();
+    assert_eq!(wallet.services().count(), Wallet::MAX_SERVICES);
+    assert_eq!(wallet.services().next(), Some((SERVICE, Reason::Chosen)));
+}
+
+#[test]
+fn absorbed_passes_join_those_that_are_there_up_to_the_limit() {
+    let (mut service, mut wallet) = with_passes(100);
+    for (count, expected) in [(60, 160), (60, Wallet::MAX_PASSES)] {
+        let mut other = Wallet::default();
+        other.deposit(service.earn(count), service.now);
+        wallet.absorb(other);
+        assert_eq!(wallet.list(service.now)[0].count, expected);
+    }
+    assert!(spend(&mut wallet, &service).is_some());
 }

@@ -7,8 +7,9 @@ use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 use std::{fs, thread};
 
-use serde_json::Value;
+use serde_json::{Value, json};
 use tearless_lab::{Daemon, Endpoint, Ports, Socks, onion_address, web};
+use tor_hscrypto::pk::HsId;
 
 use crate::harness::Implementation::{Ours, Stock};
 use crate::harness::{PATIENCE, Pair, Scene, TEARLESS, eventually, fetch, host};
@@ -22,9 +23,13 @@ fn lines(lines: &[&str]) -> Vec<String> {
 /// Runs `tearless pass` on the torrc of the daemon called `name`.
 #[track_caller]
 fn pass(scene: &Scene, name: &str, arguments: &[&str]) -> Result<String, String> {
+    pass_with(&scene.path(name).join("torrc"), arguments)
+}
+
+fn pass_with(torrc: &Path, arguments: &[&str]) -> Result<String, String> {
     let mut command = Command::new(TEARLESS);
     command.arg("pass").args(arguments).args(["--defaults-torrc", "/dev/null", "-f"]);
-    let output = command.arg(scene.path(name).join("torrc")).output().unwrap();
+    let output = command.arg(torrc).output().unwrap();
     let text = |bytes| String::from_utf8(bytes).unwrap();
     if output.status.success() { Ok(text(output.stdout)) } else { Err(text(output.stderr)) }
 }
@@ -55,6 +60,10 @@ fn passes_are_earned_and_spent_once_whoever_is_killed() {
     let visit =
         |client: &Daemon| assert_eq!(fetch(&on_a_new_circuit(client), &address, 80), "hello");
 
+    // The daemon is running, and needs no signal.
+    assert!(pass(&scene, "client", &["keep", &address]).unwrap().starts_with("Keeping "));
+    let kept = json!([{ "address": address, "count": 0, "expires": null, "kept_by": "command" }]);
+    assert_eq!(wallet(&scene), kept);
     visit(&client);
     eventually(|| count(&scene) == 30);
     assert_eq!(wallet(&scene)[0]["address"], *address);
@@ -85,23 +94,55 @@ fn passes_are_earned_and_spent_once_whoever_is_killed() {
     });
 
     assert!(pass(&scene, "client", &["forget"]).unwrap().starts_with("Erased "));
-    assert!(wallet(&scene) == serde_json::json!([]) && !file.exists());
+    assert!(wallet(&scene) == json!([]) && !file.exists());
 }
 
 #[test]
-fn a_wallet_in_memory_works_and_leaves_no_file() {
+fn by_default_passes_work_under_one_isolation_and_nothing_on_disk_names_their_site() {
     let scene = Scene::shared();
-    let client = ["OnionPass always", "OnionPassWallet memory", "Log info stdout"];
+    // The shortest life for a circuit, after which the same credentials need a new one.
+    let client = ["OnionPass always", "MaxCircuitDirtiness 10", "Log info stdout"];
     let service =
         ["HiddenServiceOnionPass pow", "HiddenServiceOnionPassPrice 0", "Log info stdout"];
     let mut pair = Pair::start_with_both(&scene, (Ours, &client), (Ours, &service));
     let _stream = pair.open();
     pair.client.wait_for_log("Earned 30 passes", PATIENCE).unwrap();
     eventually(|| {
-        pair.join(pair.connect(&on_a_new_circuit(&pair.client))).assert_carries(100);
+        thread::sleep(Duration::from_secs(11));
+        pair.open().assert_carries(100);
         pair.service.log().contains(BY_PASS)
     });
-    assert!(!scene.path("client").join("data/tearless-wallet").exists());
+    let identity: HsId = pair.address.parse().unwrap();
+    let names: [&[u8]; 2] = [&pair.address.as_bytes()[..32], identity.as_ref()];
+    for entry in fs::read_dir(scene.path("client").join("data")).unwrap() {
+        let path = entry.unwrap().path();
+        let bytes = fs::read(&path).unwrap_or_default();
+        assert!(!bytes.windows(32).any(|window| names.contains(&window)), "{path:?}");
+    }
+    assert_eq!(wallet(&scene), json!([]));
+}
+
+#[test]
+fn a_site_can_be_kept_before_the_daemon_has_ever_run() {
+    let home = tempfile::tempdir().unwrap();
+    let (torrc, data) = (home.path().join("torrc"), home.path().join("data"));
+    let address = "pg6mmjiyjmcrsslvykfwnntlaru7p5svn6y2ymmju6nubxndf4pscryd.onion";
+    let run = |line: &str, arguments: &[&str]| {
+        fs::write(&torrc, format!("DataDirectory {}\n{line}", data.display())).unwrap();
+        pass_with(&torrc, arguments)
+    };
+    assert!(run("", &["keep", "example.com"]).unwrap_err().contains("not an onion address"));
+    assert!(run("OnionPassWallet memory", &["keep", address]).unwrap_err().contains("remove that"));
+    assert!(run("User nobody", &["keep", address]).unwrap_err().contains("Start the daemon once"));
+    assert!(!data.exists());
+
+    run("", &["keep", address]).unwrap();
+    assert_eq!(data.metadata().unwrap().permissions().mode() & 0o777, 0o700);
+    let listed = run("", &["list"]).unwrap();
+    assert!(listed.contains(address) && listed.ends_with("command\n"), "{listed}");
+    let forgotten = run(&format!("OnionPassKeep {address}"), &["forget", address]).unwrap();
+    assert!(forgotten.contains("The torrc has OnionPassKeep"));
+    assert_eq!(data.read_dir().unwrap().count(), 0);
 }
 
 #[test]
@@ -165,7 +206,8 @@ fn a_site_grants_passes_at_login_and_again_under_a_new_key() {
         scene.daemon(Ours, "service", &[host(&keys, &[(80, &endpoint)]), lines(&options)].concat());
     let address = onion_address(&keys).unwrap();
     // Its batch size is not what it gets, and it spends nothing while the service is calm.
-    let client = scene.daemon(Ours, "client", &lines(&["OnionPassBatch 50"]));
+    let keep = format!("OnionPassKeep {address}");
+    let client = scene.daemon(Ours, "client", &lines(&["OnionPassBatch 50", &keep]));
 
     assert_eq!(log_in(&client.socks(), &address, "wrong"), "403");
     thread::sleep(Duration::from_secs(3));
@@ -184,7 +226,7 @@ fn a_site_grants_passes_at_login_and_again_under_a_new_key() {
     drop(client);
     // A restart fetches the descriptor anew. Passes under the old key stay.
     eventually(|| {
-        let client = scene.daemon(Ours, "client", &[]);
+        let client = scene.daemon(Ours, "client", &lines(&[&keep]));
         assert_eq!(log_in(&client.socks(), &address, "sesame"), "200");
         (0..20).any(|_| {
             thread::sleep(Duration::from_secs(1));

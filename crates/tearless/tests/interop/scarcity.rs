@@ -92,7 +92,8 @@ fn a_service_goes_on_with_a_full_disk_and_starts_again_on_it() {
     let lines = with_passes(&disk.1, site.endpoint());
     let mut service = scene.daemon(Ours, "service", &lines);
     let address = onion_address(&disk.1.join("keys")).unwrap();
-    let client = scene.daemon(Ours, "client", &["OnionPass always".into()]);
+    let client =
+        scene.daemon(Ours, "client", &["OnionPass always".into(), "OnionPassWallet disk".into()]);
     let visit = || {
         let socks = client.socks().with_credentials(&rand::random::<u64>().to_string(), "-");
         assert_eq!(fetch(&socks, &address, 80), "hello");
@@ -140,7 +141,8 @@ fn a_pass_that_a_full_disk_cannot_record_is_refused_and_its_holder_gets_in_witho
 
     let service = scene.daemon(Ours, "service", &lines);
     let address = onion_address(&home.join("keys")).unwrap();
-    let client = scene.daemon(Ours, "client", &["OnionPass always".into()]);
+    let client =
+        scene.daemon(Ours, "client", &["OnionPass always".into(), "OnionPassWallet disk".into()]);
     eventually(|| {
         let socks = client.socks().with_credentials(&rand::random::<u64>().to_string(), "-");
         assert_eq!(fetch(&socks, &address, 80), "hello");

@@ -1,6 +1,7 @@
 //! The options of the flood defences.
 
 use tearless_client::Spending;
+use tearless_client::wallet::Storage;
 use tearless_service::{Earning, LaunchRate, PassConfig};
 
 use super::super::defences::Defences;
@@ -41,11 +42,20 @@ fn passes_bring_proof_of_work_unless_it_is_turned_off() {
 }
 
 #[test]
-fn a_client_can_spend_always_and_keep_its_wallet_off_the_disk() {
+fn a_client_keeps_on_disk_only_the_sites_that_it_is_told_to() {
     let passes = accepted("OnionPass always\nOnionPassWallet memory\nOnionPassBatch 100").passes;
-    assert_eq!((passes.spending, passes.on_disk, passes.batch), (Spending::Always, false, 100));
+    assert_eq!((passes.spending, passes.batch), (Spending::Always, 100));
+    assert_eq!(passes.storage, Storage::Memory);
     let passes = accepted("").passes;
-    assert_eq!((passes.spending, passes.on_disk, passes.batch), (Spending::UnderLoad, true, 30));
+    assert_eq!((passes.spending, passes.batch), (Spending::UnderLoad, 30));
+    assert_eq!(passes.storage, Storage::Kept(Vec::new()));
+    assert_eq!(accepted("OnionPassWallet disk").passes.storage, Storage::Disk);
+
+    let onion = "pg6mmjiyjmcrsslvykfwnntlaru7p5svn6y2ymmju6nubxndf4pscryd.onion";
+    let keep = format!("OnionPassKeep {onion}\n");
+    assert_eq!(accepted(&keep).passes.storage, Storage::Kept(vec![onion.parse().unwrap()]));
+    assert!(load(format!("{keep}OnionPassWallet memory")).0.is_none());
+    assert!(load(keep.repeat(256)).0.is_some() && load(keep.repeat(257)).0.is_none());
 }
 
 #[test]
@@ -61,7 +71,8 @@ fn settings_that_cannot_work_are_refused_with_their_cause() {
         ("HiddenServiceOnionPass application", "HiddenServiceExportCircuitID haproxy"),
         ("HiddenServiceOnionPassKeyPeriod 2 hours", "1 to 30 days"),
         ("OnionPass 1", "not auto, always or 0"),
-        ("OnionPassWallet ram", "not disk or memory"),
+        ("OnionPassWallet ram", "not auto, disk or memory"),
+        ("OnionPassKeep example.com", "not an onion address"),
         ("OnionPassBatch 101", "100"),
     ] {
         let (config, report) = load(format!("{SERVICE}{lines}"));

@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use tearless_channel::events::{CircuitStatus, Kind};
 use tearless_channel::{Role, Stream};
 use tearless_circuits::{Config, Network};
-use tearless_client::{Client, PassConfig, Spending};
+use tearless_client::{Client, PassConfig};
 use tearless_service::{Backend, Service};
 use tempfile::TempDir;
 use tokio::sync::broadcast::error::RecvError;
@@ -55,7 +55,7 @@ impl Stage {
     /// A new client that has settled.
     pub(in crate::latency) async fn visitor(&self, setup: &Setup) -> Result<Visitor> {
         let (mut machine, network) = self.machine(setup, None)?;
-        let passes = PassConfig { spending: Spending::Never, on_disk: false, ..Default::default() };
+        let passes = PassConfig::off();
         let config =
             tearless_client::Config { passes, timeout: setup.patience, ..Default::default() };
         let client = Client::new(network.clone(), config);

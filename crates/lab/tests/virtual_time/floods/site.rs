@@ -8,6 +8,7 @@ use std::time::Duration;
 use tearless_channel::Role;
 use tearless_circuits::{Network, PostQuantum};
 use tearless_client::Spending;
+use tearless_client::wallet::Storage;
 use tearless_host::{Bandwidth, Throttle};
 use tearless_lab::embedded::Settings;
 use tearless_proto::{RelayIdentity, Target};
@@ -115,6 +116,7 @@ impl Site {
     async fn client(&mut self, spending: Spending) -> Visitor {
         let mut config = tearless_client::Config::default();
         config.passes.spending = spending;
+        config.passes.storage = Storage::Kept(vec![self.service.address()]);
         self.world.visitor_with(self.world.wire, config).await
     }
 

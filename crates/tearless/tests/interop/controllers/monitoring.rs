@@ -152,7 +152,11 @@ fn metrics_pass_promtool_count_what_happened_and_have_all_of_tors_names() {
     let visitor = scene.daemon(
         Ours,
         "visitor",
-        &[format!("MetricsPort {client}"), "OnionPass always".into()],
+        &[
+            format!("MetricsPort {client}"),
+            "OnionPass always".into(),
+            "OnionPassWallet disk".into(),
+        ],
     );
     let address = onion_address(&scene.path("keys")).unwrap();
     let value = |name: &str, labels: &str| {
