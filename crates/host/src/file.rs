@@ -1,10 +1,11 @@
 //! Reads and replaces files. Whatever a user has left at a path, reading it neither hangs nor fills
 //! the memory. A crash or a full disk leaves either the old contents or the new.
 
-use std::fs::{self, File, OpenOptions, Permissions};
+use std::fs::{self, File, Metadata, OpenOptions, Permissions};
 use std::io::{self, ErrorKind, Read, Write};
-use std::os::unix::fs::{FileTypeExt, OpenOptionsExt, PermissionsExt};
+use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::Path;
+use std::time::UNIX_EPOCH;
 
 use rustix::fs::{OFlags, fcntl_getfl, fcntl_setfl};
 
@@ -55,6 +56,13 @@ pub fn open_file_or_pipe(path: &Path, options: &OpenOptions) -> io::Result<File>
     })?;
     fcntl_setfl(&file, fcntl_getfl(&file)? - OFlags::NONBLOCK)?;
     Ok(file)
+}
+
+/// Tells a file from any copy of it. An inode's number is reused, but not with its time of birth.
+pub fn birthmark(metadata: &Metadata) -> [u8; 16] {
+    let born = metadata.created().ok().and_then(|born| born.duration_since(UNIX_EPOCH).ok());
+    (u128::from(metadata.ino()) << 64 | born.unwrap_or_default().as_nanos() & u128::from(u64::MAX))
+        .to_be_bytes()
 }
 
 /// Writes `contents` to `path`, durably and in one step. One process writes a path at a time.

@@ -16,7 +16,7 @@ use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use tearless_host::file;
+use tearless_host::file::{self, birthmark};
 use tearless_proto::LinkSpecifiers;
 use tearless_proto::onion::{Offer, RequestId};
 use zeroize::Zeroizing;
@@ -91,13 +91,6 @@ fn open_locked(path: &Path) -> io::Result<File> {
 fn this_boot() -> Boot {
     let id = fs::read("/proc/sys/kernel/random/boot_id").ok();
     id.and_then(|id| id.first_chunk().copied()).unwrap_or_else(rand::random)
-}
-
-/// Tells a file from any copy of it. An inode's number is reused, but not with its time of birth.
-fn birthmark(metadata: &Metadata) -> [u8; 16] {
-    let born = metadata.created().ok().and_then(|born| born.duration_since(UNIX_EPOCH).ok());
-    (u128::from(metadata.ino()) << 64 | born.unwrap_or_default().as_nanos() & u128::from(u64::MAX))
-        .to_be_bytes()
 }
 
 /// The points in `directory` that can be trusted, oldest first. The other files are deleted.

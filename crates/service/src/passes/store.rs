@@ -2,9 +2,10 @@
 //!
 //! The keys are in one file, and each has a log of its spent passes. A log is made before its key is
 //! stored, and a key is stored before it is published. So a key without a sound log has lost records
-//! and is closed, and a log without a key is rubbish.
+//! and is closed, and a log without a key is rubbish. A copy of a log is not sound: see `name`.
 
 mod log;
+mod name;
 #[cfg(test)]
 mod tests;
 

@@ -16,7 +16,8 @@ use tearless_host::{descriptors, file, lock};
 use tearless_pass::{Fingerprint, Key};
 use tracing::warn;
 
-const PREFIX: &str = "spent-";
+use super::name::{self, Name};
+
 const FIRST_LINE: &[u8] = b"tearless-pass-spent 1\n";
 /// It lies within one disk sector, so it is rewritten whole or not at all.
 const HEADER_LEN: usize = FIRST_LINE.len() + 32;
@@ -26,6 +27,7 @@ pub(super) struct Log {
     pub(super) key: Arc<Key>,
     /// Tasks queue here, so that only one at a time takes up a thread.
     pub(super) turn: Arc<tokio::sync::Mutex<()>>,
+    /// Its file's bare name, for messages.
     path: PathBuf,
     pending: Mutex<Pending>,
     /// `None` once a write has failed: what a failed sync left on disk cannot be known.
@@ -41,6 +43,7 @@ struct Pending {
 
 struct Writer {
     file: File,
+    name: Name,
     header: Header,
     _descriptor: descriptors::Held,
 }
@@ -57,27 +60,33 @@ impl Log {
     pub(super) fn create(directory: &Path, key: &Arc<Key>) -> io::Result<Self> {
         let path = path(directory, key);
         file::replace(&path, &Header::default().encode(key), file::PRIVATE)?;
-        Self::load(path, key)
+        let file = open(&path)?;
+        let name = Name::give(path, &file, key.id())?;
+        Self::load(directory, file, name, key)
     }
 
     /// Restores the key's count and spent passes, or says in the log why it cannot.
     pub(super) fn open(directory: &Path, key: &Arc<Key>) -> Option<Self> {
-        let path = path(directory, key);
-        Self::load(path.clone(), key).inspect_err(|error| report("read", &path, error)).ok()
+        let opened = name::find(directory, key.id()).and_then(|path| {
+            let file = open(&path)?;
+            let name = Name::verify(path, &file, key.id())?;
+            Self::load(directory, file, name, key)
+        });
+        opened.inspect_err(|error| report("use", &path(directory, key), error)).ok()
     }
 
-    fn load(path: PathBuf, key: &Arc<Key>) -> io::Result<Self> {
-        let mut file = file::open(&path, File::options().read(true).write(true))?;
+    fn load(directory: &Path, mut file: File, name: Name, key: &Arc<Key>) -> io::Result<Self> {
         let header = restore(&mut file, key).map_err(|error| match error.kind() {
             ErrorKind::UnexpectedEof => io::Error::other("it is truncated"),
             _ => error,
         })?;
+        let writer = Writer { file, name, header, _descriptor: descriptors::Held::count() };
         Ok(Self {
             key: key.clone(),
             turn: Arc::default(),
-            path,
+            path: path(directory, key),
             pending: Pending { records: Vec::new(), total: header.records }.into(),
-            writer: Some(Writer { file, header, _descriptor: descriptors::Held::count() }).into(),
+            writer: Some(writer).into(),
             committed: header.records.into(),
         })
     }
@@ -119,18 +128,23 @@ impl Log {
 
 impl Writer {
     fn write(&mut self, key: &Key, records: &[[u8; RECORD_LEN]]) -> io::Result<()> {
-        let (Self { file, header, .. }, issued) = (self, key.issued());
+        let (Self { file, name, header, .. }, issued) = (self, key.issued());
+        if records.is_empty() && header.issued == issued {
+            return Ok(());
+        }
+        // Of two daemons that have the file open, only one gets past this.
+        name.change()?;
         if !records.is_empty() {
             let end = HEADER_LEN as u64 + header.records * RECORD_LEN as u64;
             file.write_all_at(records.as_flattened(), end)?;
             file.sync_data()?;
             header.records += records.len() as u64;
             header.checksum = extend(header.checksum, records);
-        } else if header.issued == issued {
-            return Ok(());
         }
         header.issued = issued;
         file.write_all_at(&header.encode(key), 0)?;
+        // A backup that was made just now has the old header under the present name.
+        name.change()?;
         file.sync_data()
     }
 }
@@ -176,22 +190,28 @@ fn extend(checksum: u32, records: &[[u8; RECORD_LEN]]) -> u32 {
     hasher.finalize()
 }
 
+fn open(path: &Path) -> io::Result<File> {
+    file::open(path, File::options().read(true).write(true))
+}
+
 fn path(directory: &Path, key: &Key) -> PathBuf {
-    directory.join(format!("{PREFIX}{:016x}", u64::from_be_bytes(key.id().0)))
+    directory.join(name::bare(key.id()))
 }
 
 fn report(action: &str, path: &Path, error: &io::Error) {
     warn!(
         "Cannot {action} the record of spent passes {path:?}: {error}. So that none is used twice, \
-         that key's passes are refused and visitors will earn new ones. Check the disk."
+         that key's passes are refused, and visitors will earn new ones under a new key. Unless you \
+         have just moved or restored the service, check the disk."
     );
 }
 
 /// What cannot be deleted is harmless, and is tried again the next time.
 pub(super) fn delete_all_but(directory: &Path, kept: &[Arc<Log>]) {
     for entry in fs::read_dir(directory).into_iter().flatten().flatten() {
-        let is_log = entry.file_name().to_string_lossy().starts_with(PREFIX);
-        if is_log && kept.iter().all(|log| log.path != entry.path()) {
+        let found = entry.file_name().to_string_lossy().into_owned();
+        let is_kept = kept.iter().any(|log| found.starts_with(&name::bare(log.key.id())));
+        if found.starts_with(name::PREFIX) && !is_kept {
             let _ = fs::remove_file(entry.path());
         }
     }

@@ -1,5 +1,6 @@
 //! The store does nothing when it is dropped, so each reopening here is as after `kill -9`.
 
+use std::process::Command;
 use std::time::{Duration, UNIX_EPOCH};
 
 use tearless_pass::{Batch, EXTENSION_LEN};
@@ -56,6 +57,19 @@ fn files(home: &TempDir) -> Vec<PathBuf> {
     let mut paths: Vec<_> = entries.map(|entry| entry.unwrap().path()).collect();
     paths.sort();
     paths
+}
+
+/// Leaves the files as a release did that had no check for copies.
+fn give_logs_bare_names(home: &TempDir) {
+    for log in &files(home)[1..] {
+        let name = log.file_name().unwrap().to_str().unwrap();
+        fs::rename(log, log.with_file_name(&name[..name::bare(KeyId([0; 8])).len()])).unwrap();
+    }
+}
+
+fn shell(home: &TempDir, script: &str) {
+    let status = Command::new("sh").args(["-ec", script]).current_dir(home.path()).status();
+    assert!(status.unwrap().success(), "{script}");
 }
 
 #[tokio::test(start_paused = true)]
@@ -122,8 +136,9 @@ async fn passes_raced_from_many_threads_are_each_stored_once() {
 async fn a_torn_last_record_loses_nothing_that_was_acknowledged() {
     for torn in 1..20 {
         let (home, store) = fresh();
-        let ([before, after], log) = (earn(&store), files(&home).remove(1));
+        let [before, after] = earn(&store);
         redeem(&store, &before).await.unwrap();
+        let log = files(&home).remove(1);
         fs::write(&log, [fs::read(&log).unwrap(), vec![0xee; torn]].concat()).unwrap();
         assert_eq!(redeem(&open(&home), &after).await, Ok(()));
         for pass in [before, after] {
@@ -139,7 +154,15 @@ async fn any_truncation_flipped_bit_or_missing_file_fails_closed_and_a_new_key_t
     for pass in &passes[1..] {
         redeem(&store, pass).await.unwrap();
     }
+    // Under its bare name the log is not checked for being a copy, so only the damage can close it.
+    give_logs_bare_names(&home);
     let originals: Vec<_> = files(&home).into_iter().map(|p| (fs::read(&p).unwrap(), p)).collect();
+    let put_back = || {
+        files(&home).iter().for_each(|path| fs::remove_file(path).unwrap());
+        originals.iter().for_each(|(bytes, path)| fs::write(path, bytes).unwrap());
+    };
+    put_back();
+    assert!(open(&home).screen(&passes[0], day(0)).is_ok());
     for (bytes, path) in &originals {
         let truncated = (0..bytes.len()).map(|len| Some(bytes[..len].to_vec()));
         let flipped = (0..8 * bytes.len()).map(|bit| {
@@ -148,7 +171,7 @@ async fn any_truncation_flipped_bit_or_missing_file_fails_closed_and_a_new_key_t
             Some(bytes)
         });
         for damaged in truncated.chain(flipped).chain([None]) {
-            originals.iter().for_each(|(bytes, path)| fs::write(path, bytes).unwrap());
+            put_back();
             damaged.map_or_else(|| fs::remove_file(path), |bytes| fs::write(path, bytes)).unwrap();
             let store = open(&home);
             assert_eq!(passes.map(|p| spend(&store, &p).err()), [Some(Rejection::DeadKey); 3]);
@@ -212,4 +235,99 @@ fn files_of_a_later_version_are_left_alone() {
     assert!(matches!(error, Some(StoreError::Later(_, 2))));
     assert_eq!(files(&home), paths);
     assert_eq!(fs::read(&paths[0]).unwrap(), b"tearless-pass-keys 2\n");
+}
+
+#[tokio::test]
+async fn however_a_backup_is_restored_no_spent_pass_is_accepted_and_a_new_key_takes_over() {
+    let (copy, archive) = ("cp -a onion_pass backup", "tar cf backup.tar onion_pass");
+    for (back_up, restore) in [
+        (copy, "rm -r onion_pass; cp -a backup onion_pass"),
+        (copy, "rm -r onion_pass; cp -r backup onion_pass"),
+        (copy, "rm -r onion_pass; mv backup onion_pass"),
+        (copy, "cp -a backup/. onion_pass"),
+        // What `rsync --inplace --delete` does.
+        (
+            copy,
+            "cp -a backup/. onion_pass; cd onion_pass; for f in *; do [ -e ../backup/$f ] || rm $f; done",
+        ),
+        (archive, "tar xf backup.tar"),
+        (archive, "tar xf backup.tar --overwrite"),
+    ] {
+        for is_running in [false, true] {
+            let (home, store) = fresh();
+            let [previous] = earn(&store);
+            store.rotate(day(0)).unwrap();
+            let ([current], keys) = (earn(&store), listed(&store));
+            shell(&home, back_up);
+            for pass in [previous, current] {
+                redeem(&store, &pass).await.unwrap();
+            }
+            shell(&home, restore);
+            if is_running {
+                store.maintain(day(0));
+            }
+            let restored = open(&home);
+            for pass in [previous, current] {
+                assert_eq!(redeem(&restored, &pass).await, Err(Rejection::DeadKey), "{restore}");
+            }
+            assert_ne!(listed(&restored).current(day(0)), keys.current(day(0)));
+            assert_eq!(redeem(&restored, &earn::<1>(&restored)[0]).await, Ok(()));
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_copy_that_runs_elsewhere_accepts_no_pass_of_the_original() {
+    for copy in ["cp -a", "cp -r", "cp -al"] {
+        let ((home, store), (elsewhere, _)) = (fresh(), fresh());
+        let [pass] = earn(&store);
+        shell(
+            &elsewhere,
+            &format!("rm -r onion_pass; {copy} '{}'/onion_pass .", home.path().display()),
+        );
+        assert_eq!(redeem(&open(&elsewhere), &pass).await, Err(Rejection::DeadKey), "{copy}");
+        assert_eq!(redeem(&store, &pass).await, Ok(()));
+    }
+}
+
+#[tokio::test]
+async fn of_two_daemons_with_one_directory_only_one_accepts_a_pass() {
+    let (home, first) = fresh();
+    let [pass] = earn(&first);
+    let second = open(&home);
+    assert_eq!(redeem(&first, &pass).await, Ok(()));
+    assert_eq!(redeem(&second, &pass).await, Err(Rejection::DeadKey));
+}
+
+#[tokio::test]
+async fn an_upgrade_a_backup_or_a_change_of_owner_mode_or_place_loses_no_pass() {
+    let (home, store) = fresh();
+    let [spent, passes @ ..] = earn::<4>(&store);
+    redeem(&store, &spent).await.unwrap();
+    give_logs_bare_names(&home);
+    let scripts =
+        ["true", "cp -a onion_pass backup", "mv onion_pass elsewhere; mv elsewhere onion_pass"];
+    for (script, pass) in scripts.into_iter().zip(passes) {
+        shell(&home, &format!("chown -R $(id -u) .; chmod -R go= .; touch onion_pass/*; {script}"));
+        let reopened = open(&home);
+        assert_eq!(listed(&reopened), listed(&store));
+        assert_eq!(redeem(&reopened, &spent).await, Err(Rejection::Spent));
+        assert_eq!(redeem(&reopened, &pass).await, Ok(()));
+    }
+}
+
+#[tokio::test]
+async fn a_backup_from_before_the_upgrade_is_noticed_too() {
+    for restore in ["cp -a backup/. onion_pass", "rm -r onion_pass; cp -a backup onion_pass"] {
+        let (home, store) = fresh();
+        let [pass] = earn(&store);
+        give_logs_bare_names(&home);
+        shell(&home, "cp -a onion_pass backup; touch -t 202001010000 backup/*");
+        redeem(&open(&home), &pass).await.unwrap();
+        shell(&home, restore);
+        // Where files have no time of birth, the second way cannot be told from an upgrade.
+        if home.path().metadata().unwrap().created().is_ok() || !restore.starts_with("rm") {
+            assert_eq!(redeem(&open(&home), &pass).await, Err(Rejection::DeadKey), "{restore}");
+        }
+    }
 }
