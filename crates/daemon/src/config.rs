@@ -39,7 +39,7 @@ use crate::torrc::{self, Report, Settings};
 use bandwidth::Bandwidth;
 use client_keys::ClientKeys;
 use control::Control;
-pub(crate) use defences::take_storage;
+pub(crate) use defences::{granting_socket, take_storage};
 use directory::Network;
 use metrics::Metrics;
 use process::Process;

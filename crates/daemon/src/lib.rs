@@ -5,6 +5,7 @@ mod config;
 mod control;
 mod daemon;
 mod data_directory;
+mod grant;
 mod heap;
 mod listen;
 mod locate;
@@ -21,7 +22,8 @@ mod visitor;
 pub use config::key_text;
 pub use control::client::Controller;
 pub use control::parse_address;
-pub use locate::{WalletPlace, data_directory};
+pub use grant::{Grant, parse_circuit};
+pub use locate::{WalletPlace, data_directory, granting_sockets, has_control_port};
 pub use startup::start;
 pub use visitor::Visitor;
 

@@ -23,22 +23,31 @@ use crate::config::socks_policy::SocksPolicy;
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_millis(250);
 const BACKLOG: u32 = 1024;
 
-/// What a socket is for, as in tor's log and in the name of the option.
+/// What a socket is for, as in tor's log.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Kind {
     Socks,
     Control,
     Metrics,
     Status,
+    Granting,
 }
 
 impl Kind {
+    /// The option that asks for it.
+    fn option(self) -> String {
+        match self {
+            Self::Granting => "HiddenServiceOnionPassSocket".into(),
+            _ => format!("{self}Port"),
+        }
+    }
+
     /// For each listener, so that strangers who fill a TCP port leave a private socket usable.
     pub(crate) fn max_connections(self) -> usize {
         match self {
             // Applications must leave the reserve alone, and some descriptors for visitors.
             Self::Socks => (descriptors::unreserved() / 8 * 7).min(Semaphore::MAX_PERMITS),
-            Self::Control => 128,
+            Self::Control | Self::Granting => 128,
             Self::Metrics | Self::Status => 32,
         }
     }
@@ -64,7 +73,8 @@ enum Acceptor {
 
 impl Socket {
     pub(crate) fn open(kind: Kind, listen: &Listen, access: Access) -> anyhow::Result<Self> {
-        let advice = format!("Is another Tearless or tor running? Stop it, or change {kind}Port");
+        let option = kind.option();
+        let advice = format!("Is another Tearless or tor running? Stop it, or change {option}");
         let (acceptor, bound) = match listen {
             Listen::Tcp(address) => {
                 let listener = bind_tcp(*address);
@@ -199,23 +209,24 @@ fn bind_tcp(address: SocketAddr) -> io::Result<TcpListener> {
 /// Some systems ignore a socket's own mode, so as in tor its directory must keep strangers out.
 fn guard_directory(socket: &Path, kind: Kind, access: Access, user: u32) -> anyhow::Result<()> {
     let Some(directory) = socket.parent().filter(|_| !access.world_writable) else { return Ok(()) };
+    let option = kind.option();
     let mode = if access.group_writable { 0o750 } else { 0o700 };
     if !directory.exists() {
         let created = DirBuilder::new().mode(mode).create(directory);
-        created.with_context(|| format!("Cannot create {directory:?} for the {kind}Port"))?;
+        created.with_context(|| format!("Cannot create {directory:?} for the {option}"))?;
     }
     let (owner, found) =
         fs::metadata(directory).map(|found| (found.uid(), found.mode() & 0o777))?;
     ensure!(
         owner == user,
-        "{directory:?} holds a {kind}Port but belongs to user {owner}, who could replace it, and \
+        "{directory:?} holds a {option} but belongs to user {owner}, who could replace it, and \
          Tearless runs as user {user}. Use a directory of its own."
     );
     let forbidden = if access.relax_dir_mode_check { 0o022 } else { !mode };
     ensure!(
         found & forbidden == 0,
-        "{directory:?} holds a {kind}Port but has mode {found:o}. Give it mode {mode:o}, or add \
-         WorldWritable to that {kind}Port."
+        "{directory:?} holds a {option} but has mode {found:o}. Give it mode {mode:o}, or add \
+         WorldWritable to that {option}."
     );
     Ok(())
 }

@@ -52,6 +52,24 @@ impl WalletPlace {
     }
 }
 
+/// The `HiddenServiceOnionPassSocket` of each service that has one.
+pub fn granting_sockets(
+    torrc: Option<&Path>,
+    defaults: Option<&Path>,
+) -> anyhow::Result<Vec<PathBuf>> {
+    read(torrc, defaults, |settings, report| {
+        let lines = settings.lines("HiddenServiceDir");
+        let lines = lines.filter(|line| line.name == "HiddenServiceOnionPassSocket");
+        let sockets = lines.filter_map(|line| line.parse(report, config::granting_socket));
+        sockets.map(|(path, _)| path).collect()
+    })
+}
+
+/// Whether the daemon has a `ControlPort` or a `ControlSocket`.
+pub fn has_control_port(torrc: Option<&Path>, defaults: Option<&Path>) -> anyhow::Result<bool> {
+    control(torrc, defaults).map(|control| !control.ports.is_empty())
+}
+
 pub(crate) fn control(torrc: Option<&Path>, defaults: Option<&Path>) -> anyhow::Result<Control> {
     read(torrc, defaults, |settings, report| {
         let data = config::data_directory(settings, report);

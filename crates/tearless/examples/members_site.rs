@@ -1,7 +1,7 @@
-//! A members' site that gives Onion Passes to whoever logs in. `docs/control.md` has its torrc.
+//! A members' site that gives Onion Passes to whoever logs in. `docs/onion-pass.md` has its torrc.
 //!
 //! ```text
-//! MEMBERS_PASSWORD=... members_site 127.0.0.1:8080 127.0.0.1:9051 /var/lib/tearless/control_auth_cookie
+//! MEMBERS_PASSWORD=... members_site 127.0.0.1:8080 /run/tearless-site/grant
 //! ```
 //!
 //! To port it, take `circuit_of` and `grant`; the rest is a small web server. No page repeats
@@ -9,12 +9,12 @@
 
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::{Ipv6Addr, SocketAddr, TcpListener, TcpStream};
+use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
-use std::{env, fs, thread};
+use std::{env, thread};
 
 use anyhow::{Context, Result, bail, ensure};
-use data_encoding::HEXUPPER;
 use subtle::ConstantTimeEq;
 
 const PASSES_PER_LOGIN: u32 = 30;
@@ -27,20 +27,19 @@ const FORM: &str = r#"<form method="post"><label>Password
 
 struct Site {
     password: String,
-    control: SocketAddr,
-    cookie_file: PathBuf,
+    /// The service's `HiddenServiceOnionPassSocket`.
+    granting_socket: PathBuf,
 }
 
 fn main() -> Result<()> {
     let arguments: Vec<String> = env::args().skip(1).collect();
-    let [listen, control, cookie_file] = &arguments[..] else {
-        bail!("usage: members_site LISTEN_ADDRESS CONTROL_ADDRESS COOKIE_FILE");
+    let [listen, granting_socket] = &arguments[..] else {
+        bail!("usage: members_site LISTEN_ADDRESS GRANTING_SOCKET");
     };
     let password = env::var("MEMBERS_PASSWORD").ok().filter(|password| !password.is_empty());
     let site = Site {
         password: password.context("put the site's password in MEMBERS_PASSWORD")?,
-        control: control.parse().context("give the control address as IP:PORT")?,
-        cookie_file: cookie_file.into(),
+        granting_socket: granting_socket.into(),
     };
     let listen: SocketAddr = listen.parse().context("give the listen address as IP:PORT")?;
     ensure!(listen.ip().is_loopback(), "listen on 127.0.0.1, or anyone could send a PROXY line");
@@ -96,20 +95,12 @@ fn circuit_of(line: &str) -> Option<u32> {
 }
 
 fn grant(site: &Site, circuit: u32) -> Result<()> {
-    // The daemon makes a new cookie at each start, so it is read each time.
-    let cookie = fs::read(&site.cookie_file).context("cannot read the cookie file")?;
-    ensure!(cookie.len() == 32, "the cookie file is not 32 bytes long");
-    let control = TcpStream::connect_timeout(&site.control, PATIENCE);
-    let control = control.context("cannot connect to the control port")?;
-    let mut replies = bounded(&control);
-    for command in [
-        format!("AUTHENTICATE {}\r\n", HEXUPPER.encode(&cookie)),
-        format!("ONIONPASS_GRANT {circuit} {PASSES_PER_LOGIN}\r\n"),
-    ] {
-        (&control).write_all(command.as_bytes())?;
-        let reply = read_line(&mut replies)?;
-        ensure!(reply.starts_with("250 "), "the daemon answered {reply:?}");
-    }
+    let daemon = UnixStream::connect(&site.granting_socket);
+    let mut daemon = daemon.context("cannot connect to the granting socket")?;
+    daemon.set_read_timeout(Some(PATIENCE))?;
+    writeln!(daemon, "GRANT {circuit} {PASSES_PER_LOGIN}")?;
+    let reply = read_line(&mut BufReader::new(daemon.take(MAX_BYTES)))?;
+    ensure!(reply == "OK", "the daemon answered {reply:?}");
     Ok(())
 }
 

@@ -1,19 +1,17 @@
 //! `tearless pass`: manage a service's passes in a running daemon, and a client's wallet.
 
 use std::io::{self, Write};
-use std::net::Ipv6Addr;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use safelog::DisplayRedacted;
 use serde_json::json;
 use tearless_client::wallet::{self, Entry, Reason, Storage};
-use tearless_daemon::{Controller, WalletPlace};
+use tearless_daemon::{
+    Controller, Grant, WalletPlace, granting_sockets, has_control_port, parse_circuit,
+};
 use tor_hscrypto::pk::HsId;
-
-/// The first half of every source address that `HiddenServiceExportCircuitID haproxy` makes up.
-const CIRCUIT_PREFIX: [u16; 4] = [0xfc00, 0xdead, 0xbeef, 0x4dad];
 
 /// Manage Onion Pass
 #[derive(Debug, clap::Args)]
@@ -36,10 +34,13 @@ enum Action {
     /// Let the visitor on a circuit have passes
     Grant {
         /// The circuit's number, or the source address from its PROXY line
-        #[arg(value_parser = circuit)]
+        #[arg(value_parser = parse_circuit)]
         circuit: u32,
         /// How many passes, from 1 to 100
         count: u32,
+        /// The service's HiddenServiceOnionPassSocket [default: those in the torrc]
+        #[arg(long, value_name = "PATH")]
+        socket: Option<PathBuf>,
     },
     /// Make a service issue its passes under a new key
     Rotate {
@@ -70,8 +71,8 @@ pub fn run(args: Args) -> Result<()> {
     let connect = || Controller::connect(args.torrc.as_deref(), args.defaults_torrc.as_deref());
     let place = || WalletPlace::find(args.torrc.as_deref(), args.defaults_torrc.as_deref());
     match &args.action {
-        Action::Grant { circuit, count } => {
-            connect()?.grant_passes(*circuit, *count)?;
+        Action::Grant { circuit, count, socket } => {
+            grant(&args, Grant { circuit: *circuit, count: *count }, socket.as_deref())?;
             writeln!(io::stdout(), "Granted {} to circuit {circuit}.", passes(*count as usize))?;
         }
         Action::Rotate { address } => {
@@ -83,6 +84,41 @@ pub fn run(args: Args) -> Result<()> {
         Action::Forget { address } => forget(&place()?, *address)?,
     }
     Ok(())
+}
+
+/// Tries each granting socket, since a circuit's number does not name its service. The control port
+/// comes last, for the services that have no socket.
+fn grant(args: &Args, grant: Grant, socket: Option<&Path>) -> Result<()> {
+    let (torrc, defaults) = (args.torrc.as_deref(), args.defaults_torrc.as_deref());
+    let sockets = match socket {
+        Some(socket) => vec![socket.to_owned()],
+        None => granting_sockets(torrc, defaults)?,
+    };
+    // One site's user may be unable to reach another site's socket.
+    let mut failure = None;
+    for socket in &sockets {
+        match grant.send_to(socket) {
+            Ok(true) => return Ok(()),
+            Ok(false) => {}
+            Err(error) if error.is::<io::Error>() => failure = Some(error),
+            Err(refusal) => return Err(refusal),
+        }
+    }
+    if socket.is_none() && has_control_port(torrc, defaults)? {
+        let control = Controller::connect(torrc, defaults);
+        if control.is_ok() || sockets.is_empty() {
+            return control?.grant_passes(grant.circuit, grant.count);
+        }
+    }
+    match failure {
+        Some(error) => Err(error),
+        None if sockets.is_empty() => {
+            bail!(
+                "the torrc has no HiddenServiceOnionPassSocket; add one to the service, and reload"
+            )
+        }
+        None => bail!("No visitor has that circuit"),
+    }
 }
 
 fn passes(count: usize) -> String {
@@ -155,42 +191,4 @@ fn kept_by(entry: &Entry, storage: &Storage) -> Option<&'static str> {
 
 fn onion_address(text: &str) -> Result<HsId, &'static str> {
     tearless_daemon::parse_address(text).ok_or("that is not an onion address")
-}
-
-fn circuit(text: &str) -> Result<u32, &'static str> {
-    let from_address = || {
-        let address: Ipv6Addr = text.parse().ok()?;
-        address.segments().starts_with(&CIRCUIT_PREFIX).then(|| address.to_bits() as u32)
-    };
-    let circuit = text.parse().ok().or_else(from_address);
-    circuit.ok_or("give a number, or an address that starts with fc00:dead:beef:4dad:")
-}
-
-#[cfg(test)]
-mod tests {
-    use proptest::prelude::*;
-    use proptest::test_runner::RngSeed;
-
-    use super::circuit;
-
-    #[test]
-    fn an_address_that_names_no_circuit_is_refused() {
-        for text in ["::1", "2001:db8::d3", "127.0.0.1", "4294967296", "d3", ""] {
-            assert!(circuit(text).is_err(), "{text}");
-        }
-    }
-
-    proptest! {
-        #![proptest_config(ProptestConfig {
-            rng_seed: RngSeed::Fixed(1),
-            failure_persistence: None,
-            ..ProptestConfig::default()
-        })]
-
-        #[test]
-        fn a_number_and_its_source_address_name_the_same_circuit(id: u32) {
-            let address = format!("fc00:dead:beef:4dad::{:x}:{:x}", id >> 16, id & 0xffff);
-            prop_assert_eq!((circuit(&address), circuit(&id.to_string())), (Ok(id), Ok(id)));
-        }
-    }
 }

@@ -1,11 +1,14 @@
 //! The defences against floods of introductions: a service's, and a client's use of passes.
 
+use std::path::PathBuf;
+
 use tearless_client::Spending;
 use tearless_client::wallet::Storage;
 use tearless_pass::{MAX_BATCH, Policy, Wallet};
 use tearless_proto::onion::{MAX_EFFORT, RateLimit};
 use tearless_service::{Earning, LaunchRate, PassConfig};
 
+use super::listen::Access;
 use super::value;
 use crate::control::parse_address;
 use crate::torrc::{Report, Setting, Settings, quote};
@@ -24,6 +27,8 @@ pub(crate) struct Defences {
     launch_rate: LaunchRate,
     issues_passes: bool,
     passes: PassConfig,
+    /// Where the site may grant passes.
+    pub(crate) granting_socket: Option<(PathBuf, Access)>,
 }
 
 impl Default for Defences {
@@ -36,6 +41,7 @@ impl Default for Defences {
             launch_rate: LaunchRate::default(),
             issues_passes: false,
             passes: PassConfig::new(Earning::Work),
+            granting_socket: None,
         }
     }
 }
@@ -75,6 +81,7 @@ impl Defences {
                     _ => return Err(format!("{} is not 0, pow or application", quote(text))),
                 };
             }
+            "OnionPassSocket" => self.granting_socket = Some(granting_socket(text)?),
             "OnionPassPrice" => passes.price = value::number(text, 0..=MAX_EFFORT)?,
             "OnionPassPerCircuit" => passes.per_circuit = count(1)?,
             "OnionPassPerHour" => passes.per_hour = count(MAX_BATCH as u32)?,
@@ -111,11 +118,14 @@ impl Defences {
                 );
             }
         }
+        let is_granted = self.passes().is_some_and(|passes| passes.earning == Earning::Application);
+        if let Some(socket) = last("HiddenServiceOnionPassSocket").filter(|_| !is_granted) {
+            let fix = "set HiddenServiceOnionPass application, or remove this line";
+            return report.refuse(socket, format!("this service's site grants no passes; {fix}"));
+        }
         let mode = options.iter().rfind(|option| option.name == "HiddenServiceOnionPass");
         match (self.passes(), mode, last("HiddenServiceOnionPass")) {
-            (Some(passes), Some(mode), _)
-                if passes.earning == Earning::Application && !exports_circuits =>
-            {
+            (_, Some(mode), _) if is_granted && !exports_circuits => {
                 let fix = "add HiddenServiceExportCircuitID haproxy";
                 report.refuse(mode, format!("the site could not tell whom to grant passes; {fix}"));
             }
@@ -126,6 +136,19 @@ impl Defences {
             _ => {}
         }
     }
+}
+
+/// `[unix:]PATH [FLAGS]`. It cannot be a TCP port, which every local user and any web page could reach.
+pub(crate) fn granting_socket(text: &str) -> Result<(PathBuf, Access), String> {
+    let (word, _) = value::first_word(text);
+    let port = word.rsplit(':').next().unwrap_or(word);
+    if !word.starts_with("unix:") && (port == "auto" || port.parse::<u16>().is_ok()) {
+        return Err("this is the path of a Unix socket, not a port".into());
+    }
+    let (path, flags) = value::socket_path(text.strip_prefix("unix:").unwrap_or(text))?;
+    let mut access = Access::default();
+    flags.split_ascii_whitespace().try_for_each(|flag| access.set(flag))?;
+    Ok((path, access))
 }
 
 /// A client's `OnionPass` options.

@@ -1,4 +1,4 @@
-//! The fuzzing target for both ends of the control port, and for the metrics port
+//! The fuzzing target for both ends of the control port, the metrics port and granting sockets
 //! (`docs/fuzzing.md`).
 
 use futures::FutureExt;
@@ -17,7 +17,14 @@ const ADDRESS: &str = "pg6mmjiyjmcrsslvykfwnntlaru7p5svn6y2ymmju6nubxndf4pscryd"
 fn control_withstands_the_kept_inputs() {
     tearless_fuzz::run(
         "control",
-        &[READER, SESSION, TEXT, client::fuzz::ANSWERS, crate::metrics::fuzz::REQUEST],
+        &[
+            READER,
+            SESSION,
+            TEXT,
+            client::fuzz::ANSWERS,
+            crate::metrics::fuzz::REQUEST,
+            crate::grant::fuzz::REQUEST,
+        ],
     );
 }
 

@@ -11,7 +11,7 @@ use super::tasks::Task;
 use crate::config::Config;
 use crate::config::listen::{Access, Listen};
 use crate::listen::{Kind, Socket};
-use crate::{control, metrics, roles};
+use crate::{control, grant, metrics, roles};
 
 #[derive(Default)]
 pub(crate) struct Listeners {
@@ -75,6 +75,8 @@ impl Listeners {
             }
         }
         let (tasks, mut socks_ports) = (&daemon.tasks, config.socks_ports.iter());
+        let mut granting =
+            config.services.iter().filter(|it| it.defences.granting_socket.is_some());
         open.extend(ports.into_iter().filter_map(|port| {
             let (socket, daemon, config) = (port.socket.clone(), daemon.clone(), config.clone());
             let task = match port.line.0 {
@@ -93,6 +95,10 @@ impl Listeners {
                 }
                 Kind::Control => tasks.keep("ControlPort", control::accept(socket, daemon, config)),
                 Kind::Metrics => tasks.keep("MetricsPort", metrics::accept(socket, daemon, config)),
+                Kind::Granting => {
+                    let directory = granting.next()?.directory.clone();
+                    tasks.keep("granting socket", grant::accept(socket, daemon, directory))
+                }
                 Kind::Status => return None,
             };
             Some((port, task))
@@ -110,7 +116,11 @@ fn lines(config: &Config) -> impl Iterator<Item = Line> {
         config.socks_ports.iter().map(|port| (Kind::Socks, port.listen.clone(), port.access));
     let metrics = config.metrics.ports.iter().map(line(Kind::Metrics));
     let control = config.control.ports.iter().map(line(Kind::Control));
-    socks.chain(metrics).filter(|_| !config.disable_network).chain(control)
+    let granting = config.services.iter().filter_map(|service| {
+        let (path, access) = service.defences.granting_socket.clone()?;
+        Some((Kind::Granting, Listen::Unix(path), access))
+    });
+    socks.chain(metrics).filter(|_| !config.disable_network).chain(control).chain(granting)
 }
 
 fn bound<'a>(ports: impl Iterator<Item = &'a Port>, kind: Kind) -> Vec<Listen> {

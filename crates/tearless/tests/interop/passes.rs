@@ -162,10 +162,10 @@ fn a_stock_service_is_sent_nothing_new() {
 struct Site(Child);
 
 impl Site {
-    fn start(control: u16, cookie: &Path) -> (Self, Endpoint) {
+    fn start(socket: &Path) -> (Self, Endpoint) {
         let program = Path::new(TEARLESS).with_file_name("examples/members_site");
         let mut command = Command::new(&program);
-        command.args(["127.0.0.1:0", &format!("127.0.0.1:{control}")]).arg(cookie);
+        command.arg("127.0.0.1:0").arg(socket);
         let child = command.env("MEMBERS_PASSWORD", "sesame").stdout(Stdio::piped()).spawn();
         let mut site = Self(child.expect("`cargo build --examples` makes the site"));
         let line = BufReader::new(site.0.stdout.as_mut().unwrap()).lines().next().unwrap().unwrap();
@@ -194,16 +194,22 @@ fn log_in(socks: &Socks, address: &str, password: &str) -> String {
 fn a_site_grants_passes_at_login_and_again_under_a_new_key() {
     let scene = Scene::shared();
     let (control, keys) = (Ports::anywhere(1).unwrap(), scene.path("keys"));
-    let cookie = scene.path("service").join("data/control_auth_cookie");
-    let (_site, endpoint) = Site::start(control.first(), &cookie);
+    let sockets = tempfile::tempdir().unwrap();
+    let [ours, neighbours] = ["ours", "neighbour"].map(|it| sockets.path().join(it).join("grant"));
+    let (_site, endpoint) = Site::start(&ours);
+    let service = |keys: &Path, socket: &Path| {
+        let socket = format!("HiddenServiceOnionPassSocket {}", socket.display());
+        let options =
+            ["HiddenServiceOnionPass application", "HiddenServiceExportCircuitID haproxy", &socket];
+        [host(keys, &[(80, &endpoint)]), lines(&options)].concat()
+    };
     let options = [
-        "HiddenServiceOnionPass application",
-        "HiddenServiceExportCircuitID haproxy",
-        &format!("ControlPort {}", control.first()),
-        "CookieAuthentication 1",
+        service(&scene.path("neighbour"), &neighbours),
+        service(&keys, &ours),
+        lines(&[&format!("ControlPort {}", control.first()), "CookieAuthentication 1"]),
     ];
-    let _service =
-        scene.daemon(Ours, "service", &[host(&keys, &[(80, &endpoint)]), lines(&options)].concat());
+    let _service = scene.daemon(Ours, "service", &options.concat());
+    assert_eq!(ours.metadata().unwrap().permissions().mode() & 0o777, 0o600);
     let address = onion_address(&keys).unwrap();
     // Its batch size is not what it gets, and it spends nothing while the service is calm.
     let keep = format!("OnionPassKeep {address}");
@@ -213,12 +219,26 @@ fn a_site_grants_passes_at_login_and_again_under_a_new_key() {
     thread::sleep(Duration::from_secs(3));
     assert_eq!(count(&scene), 0);
     // The client may have needed several circuits, but it keeps only the one that won.
+    let at = |socket: &Path, circuit: u32| {
+        let socket = format!("--socket={}", socket.display());
+        pass_with(Path::new("/nonexistent"), &["grant", &circuit.to_string(), "2", &socket])
+    };
+    let circuit = (1..500).find(|&circuit| at(&ours, circuit).is_ok()).unwrap();
+    eventually(|| count(&scene) == 2);
+    assert!(at(&neighbours, circuit).unwrap_err().contains("No visitor has that circuit"));
+
+    // The torrc leads to the right socket, and without sockets to the control port.
     let grant =
         |circuit: u32, count| pass(&scene, "service", &["grant", &circuit.to_string(), count]);
-    let circuit = (1..50).find(|&circuit| grant(circuit, "4").is_ok()).unwrap();
-    eventually(|| count(&scene) == 4);
+    let torrc = fs::read_to_string(scene.path("service").join("torrc")).unwrap();
+    for (number, left_out) in [(3, "ControlPort"), (4, "HiddenServiceOnionPassSocket")] {
+        let partial = scene.path("partial-torrc");
+        fs::write(&partial, torrc.replace(left_out, "#")).unwrap();
+        pass_with(&partial, &["grant", &circuit.to_string(), "1"]).unwrap();
+        eventually(|| count(&scene) == number);
+    }
     assert!(grant(circuit, "97").unwrap_err().contains("allows that circuit 96 more"));
-    assert!(grant(1000, "1").unwrap_err().contains("No visitor has that circuit"));
+    assert!(grant(100_000, "1").unwrap_err().contains("No visitor has that circuit"));
     assert_eq!(log_in(&client.socks(), &address, "sesame"), "200");
     eventually(|| count(&scene) == 34);
 

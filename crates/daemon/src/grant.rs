@@ -1,0 +1,195 @@
+//! `HiddenServiceOnionPassSocket`: a socket through which a site can grant passes to its own
+//! visitors, and do nothing else (`docs/onion-pass.md`).
+//!
+//! A site is the part of an onion service that is most likely to be broken into. The control port
+//! would show an intruder the guards, so this takes one kind of request, one to a connection.
+
+#[cfg(test)]
+pub(crate) mod fuzz;
+
+use std::fmt;
+use std::io::{BufRead, BufReader, Read, Write};
+use std::net::Ipv6Addr;
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, bail};
+use tearless_pass::MAX_BATCH;
+use tearless_service::{GrantError, Service};
+use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::time::timeout;
+
+use crate::daemon::Daemon;
+use crate::listen::Socket;
+use crate::logging::printable;
+
+/// The first half of every source address that `HiddenServiceExportCircuitID haproxy` makes up.
+const CIRCUIT_PREFIX: [u16; 4] = [0xfc00, 0xdead, 0xbeef, 0x4dad];
+/// For a request or a reply, with its end of line.
+const MAX_LINE_BYTES: u64 = 128;
+/// For a whole connection.
+const PATIENCE: Duration = Duration::from_secs(10);
+const GRANTED: &str = "OK";
+const UNKNOWN: &str = "UNKNOWN this service has no visitor on that circuit";
+
+/// Leave for the visitor on a circuit to collect passes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Grant {
+    /// As `HiddenServiceExportCircuitID` numbers it.
+    pub circuit: u32,
+    /// How many passes.
+    pub count: u32,
+}
+
+/// Reads a circuit's number, or the source address from its PROXY line.
+pub fn parse_circuit(text: &str) -> Result<u32, &'static str> {
+    let from_address = || {
+        let address: Ipv6Addr = text.parse().ok()?;
+        address.segments().starts_with(&CIRCUIT_PREFIX).then(|| address.to_bits() as u32)
+    };
+    let circuit = text.parse().ok().or_else(from_address);
+    circuit.ok_or("the circuit is a number, or an address that starts with fc00:dead:beef:4dad:")
+}
+
+impl Grant {
+    /// A line without its end may have lost digits, and is refused. No error repeats the input.
+    fn parse(line: &[u8]) -> Result<Self, &'static str> {
+        let line = line.strip_suffix(b"\n").ok_or("the line is too long, or has no end")?;
+        let text = String::from_utf8_lossy(line.strip_suffix(b"\r").unwrap_or(line));
+        let ["GRANT", circuit, count] = text.split(' ').collect::<Vec<_>>()[..] else {
+            return Err("the only request is GRANT CIRCUIT COUNT");
+        };
+        let count = count.parse().ok().filter(|count| (1..=MAX_BATCH as u32).contains(count));
+        let count = count.ok_or("the count is from 1 to 100")?;
+        Ok(Self { circuit: parse_circuit(circuit)?, count })
+    }
+
+    /// Sends it to a granting socket. Returns false if that socket's service has no such circuit.
+    pub fn send_to(self, socket: &Path) -> anyhow::Result<bool> {
+        let mut stream = UnixStream::connect(socket).with_context(|| {
+            format!(
+                "cannot connect to {socket:?}; check that the daemon runs, and who may use that"
+            )
+        })?;
+        stream.set_read_timeout(Some(PATIENCE))?;
+        let mut reply = Vec::new();
+        (stream.write_all(self.to_string().as_bytes()))
+            .and_then(|()| {
+                BufReader::new(stream.take(MAX_LINE_BYTES)).read_until(b'\n', &mut reply)
+            })
+            .with_context(|| format!("no answer from {socket:?}"))?;
+        read_reply(&reply)
+    }
+}
+
+/// The request, with its end of line.
+impl fmt::Display for Grant {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(f, "GRANT {} {}", self.circuit, self.count)
+    }
+}
+
+fn read_reply(line: &[u8]) -> anyhow::Result<bool> {
+    match String::from_utf8_lossy(line).strip_suffix('\n') {
+        Some(GRANTED) => Ok(true),
+        Some(UNKNOWN) => Ok(false),
+        Some(refusal) => bail!("the daemon refused: {}", printable(refusal)),
+        None => bail!("the daemon closed the connection; see its log"),
+    }
+}
+
+/// Answers on `socket` for the service in `directory`. A reload starts this anew.
+pub(crate) async fn accept(socket: Arc<Socket>, daemon: Arc<Daemon>, directory: PathBuf) {
+    let mut services = daemon.services.all().into_iter();
+    let entry = services.find(|entry| entry.config.directory.as_ref() == Some(&directory));
+    let service = entry.map(|entry| entry.service);
+    drop(services);
+    let answer = |stream, _| {
+        let passes = service.as_ref().and_then(Service::passes);
+        Some(answer(stream, move |Grant { circuit, count }| {
+            passes.ok_or(GrantError::UnknownCircuit)?.grant(circuit, count)
+        }))
+    };
+    socket.serve(daemon.network.budget(), answer).await;
+}
+
+async fn answer(
+    mut stream: impl AsyncRead + AsyncWrite + Unpin,
+    grant: impl FnOnce(Grant) -> Result<(), GrantError>,
+) {
+    let exchange = async {
+        let (mut input, mut line) = (tokio::io::BufReader::new(&mut stream), Vec::new());
+        (&mut input).take(MAX_LINE_BYTES).read_until(b'\n', &mut line).await?;
+        let reply = match Grant::parse(&line).map(grant) {
+            Ok(Ok(())) => format!("{GRANTED}\n"),
+            Ok(Err(GrantError::UnknownCircuit)) => format!("{UNKNOWN}\n"),
+            Ok(Err(error)) => format!("REFUSED {error}\n"),
+            Err(cause) => format!("MALFORMED {cause}\n"),
+        };
+        stream.write_all(reply.as_bytes()).await
+    };
+    let _the_site_has_gone = timeout(PATIENCE, exchange).await;
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::fuzz::exchange;
+    use super::*;
+
+    #[test]
+    fn anything_but_one_whole_grant_is_refused() {
+        let too_long = format!("GRANT {}7 3\n", "0".repeat(200));
+        let circuits = ["::1", "2001:db8::d3", "127.0.0.1", "4294967296", "d3", "-1", ""];
+        let others = [
+            "GETINFO entry-guards\n",
+            "AUTHENTICATE\r\nONIONPASS_GRANT 7 3\r\n",
+            "POST / HTTP/1.1\r\nGRANT 7 3\n",
+            "GRANT 7 0\n",
+            "GRANT 7 101\n",
+            "GRANT 7 3 3\n",
+            "GRANT 7 3",
+            "",
+            &too_long,
+        ];
+        let circuits = circuits.map(|circuit| format!("GRANT {circuit} 3\n"));
+        for input in circuits.iter().map(String::as_str).chain(others) {
+            let (grant, reply) = exchange(input.as_bytes(), Ok(()));
+            assert!(grant.is_none() && reply.starts_with(b"MALFORMED "), "{input}");
+        }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_site_that_never_ends_its_line_is_cut_off() {
+        let (mut site, ours) = tokio::io::duplex(64);
+        site.write_all(b"GRANT 7 3").await.unwrap();
+        let served = timeout(2 * PATIENCE, answer(ours, |_| panic!("nothing was granted"))).await;
+        assert!(served.is_ok() && site.read_u8().await.is_err());
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig {
+            rng_seed: RngSeed::Fixed(1),
+            failure_persistence: None,
+            ..ProptestConfig::default()
+        })]
+
+        #[test]
+        fn a_number_and_its_source_address_name_the_same_circuit(circuit: u32, count in 1..=100u32) {
+            let grant = Grant { circuit, count };
+            let address = format!("fc00:dead:beef:4dad::{:x}:{:x}", circuit >> 16, circuit & 0xffff);
+            for line in [grant.to_string(), format!("GRANT {address} {count}\r\n")] {
+                prop_assert_eq!(exchange(line.as_bytes(), Ok(())), (Some(grant), b"OK\n".to_vec()));
+            }
+        }
+
+        #[test]
+        fn any_input_gets_one_short_line(input in "(GRANT )?[0-9a-f: \\r\\n\\x00é]{0,140}") {
+            fuzz::check(input.as_bytes());
+        }
+    }
+}
