@@ -10,7 +10,7 @@ use std::sync::Arc;
 use tearless_host::{key_rng, lock};
 use tearless_proto::Target;
 use tearless_proto::cipher::Side;
-use tearless_proto::circuit::{self, Event, HopInfo, UsageError};
+use tearless_proto::circuit::{self, Event, HopInfo, PaddingMachine, UsageError};
 use tearless_proto::flow::FlowParams;
 use tearless_proto::handshake::Agreement;
 use tearless_proto::onion::PendingRendezvous;
@@ -175,6 +175,21 @@ impl Circuit {
     /// Whether the other end owes us a SENDME, and so may still lack much of our data.
     pub fn awaits_acknowledgement(&self) -> bool {
         lock(&self.0.shared.state).circuit.awaits_acknowledgement()
+    }
+
+    /// Has the second hop run `machine`, once the circuit gets to where that starts.
+    pub fn pad_with(&self, machine: PaddingMachine) {
+        lock(&self.0.shared.state).circuit.pad_with(machine);
+    }
+
+    /// Waits for INTRODUCE_ACK if the circuit is padded, and says whether padding then goes on.
+    pub async fn padding_outlasts_acknowledgement(&self) -> bool {
+        let shared = &self.0.shared;
+        let outcome = shared.until(&shared.news, |state| match state.end {
+            Some(_) => Some(false),
+            None => state.circuit.padding_outlasted_acknowledgement(),
+        });
+        outcome.await
     }
 
     /// Sends a message to the last hop, and returns the body of its `reply`.

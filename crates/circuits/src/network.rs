@@ -2,6 +2,7 @@
 
 mod allowance;
 mod build;
+mod disguise;
 mod entry;
 mod link_record;
 mod refusals;
@@ -56,8 +57,13 @@ pub struct Config {
     pub rules: PathRules,
     /// How links are padded.
     pub padding: PaddingLevel,
+    /// Whether a client's introduction and rendezvous circuits are padded.
+    pub circuit_padding: bool,
     /// What is asked of hops, clients and services.
     pub post_quantum: PostQuantum,
+    /// Whether hops to relays that offer it are upgraded too. With `None` they are if an
+    /// authority's post-quantum key is pinned.
+    pub post_quantum_relays: Option<bool>,
     /// How long the hops of a circuit may take.
     pub build_timeout: Duration,
     /// The most data that may be queued, over all streams and links.
@@ -85,7 +91,9 @@ impl Config {
             families: AddressFamilies::default(),
             rules: PathRules::default(),
             padding: PaddingLevel::default(),
+            circuit_padding: true,
             post_quantum: PostQuantum::default(),
+            post_quantum_relays: None,
             build_timeout: Duration::from_secs(60),
             memory_limit: 512 << 20,
             bandwidth: None,
@@ -111,6 +119,7 @@ struct Inner {
     context: Arc<LinkContext>,
     bootstrap: Bootstrap,
     circuits: Mutex<CircuitList>,
+    used_circuits: disguise::UsedCircuits,
     pool: Pool,
     entry: entry::Entry,
     refusals: Mutex<refusals::Refusals>,
@@ -146,6 +155,7 @@ impl Network {
             link_record,
             context,
             bootstrap: Bootstrap::new(journal.clone()),
+            used_circuits: Default::default(),
             pool: Pool::default(),
             entry: Default::default(),
             refusals: Mutex::default(),
@@ -177,6 +187,7 @@ impl Network {
             downloader.run(),
             self.keep_pool_filled(),
             self.prove_circuits_work(),
+            self.keep_used_circuits(),
             self.watch_clock(),
             self.keep_links_recorded(),
             self.keep_guards_saved()

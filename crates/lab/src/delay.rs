@@ -140,7 +140,7 @@ async fn join(
     let far = socket::bound_to(SocketAddrV4::new(access_link.address(), 0))?;
     up.size_receive_buffer(&SockRef::from(&near))?;
     down.size_receive_buffer(&far)?;
-    let mut far = socket::connect(far, behind).await?;
+    let mut far = socket::connect(far, access_link.way_to(behind)).await?;
 
     let (from_near, to_near) = near.split();
     let (from_far, to_far) = far.split();

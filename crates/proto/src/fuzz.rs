@@ -61,7 +61,8 @@ fn links_withstand_the_kept_inputs() {
 #[test]
 fn circuits_withstand_the_kept_inputs() {
     use circuit::fuzz::*;
-    tearless_fuzz::run("circuits", &[CLIENT, SERVICE, RELAY]);
+    use circuit::padding::fuzz::*;
+    tearless_fuzz::run("circuits", &[CLIENT, SERVICE, RELAY, CLIENT_PADDING, MIDDLE_PADDING]);
 }
 
 const IDENTITY: RelayIdentity = RelayIdentity { rsa: [1; 20], ed25519: Some([2; 32]) };
@@ -89,7 +90,13 @@ pub(crate) fn target(input: &mut Input<'_>) -> Target {
         specifiers: specifiers(),
         onion_key: has_key.then(|| *NTOR_KEY.public()),
         kem_key: has_kem_key.then(|| KEM_KEY.public().clone()),
-        capabilities: Capabilities { ntor_v3, congestion_control, cgo, post_quantum },
+        capabilities: Capabilities {
+            ntor_v3,
+            congestion_control,
+            cgo,
+            post_quantum,
+            padding: true,
+        },
     }
 }
 

@@ -34,8 +34,7 @@ impl RelayIdentity {
 
 /// A relay's addresses and identity as they travel in EXTEND2, INTRODUCE1 and descriptors.
 ///
-/// The encoding is kept, because a list from a peer must be passed on unchanged: reordering or
-/// filtering it would tell that peer which software read it.
+/// A list from a peer keeps its encoding, but a relay is only ever sent [`Self::for_extend`].
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct LinkSpecifiers {
     encoded: Vec<u8>,
@@ -95,6 +94,13 @@ impl LinkSpecifiers {
         }
     }
 
+    /// What a tor client puts in EXTEND2, however the relay was named to it: the first IPv4 address
+    /// and the identity. An IPv6 address would tell each relay on the path that we are not tor.
+    pub fn for_extend(&self) -> Option<Self> {
+        let ipv4 = self.addresses.iter().copied().find(SocketAddr::is_ipv4)?;
+        Some(Self::new(&[ipv4], self.identity))
+    }
+
     /// The counted list.
     pub fn as_bytes(&self) -> &[u8] {
         &self.encoded
@@ -122,12 +128,19 @@ pub struct Capabilities {
     pub cgo: bool,
     /// Our post-quantum upgrade, which needs all of those.
     pub post_quantum: bool,
+    /// The padding machines for a client's introduction and rendezvous circuits.
+    pub padding: bool,
 }
 
 impl Capabilities {
     /// Those of our own relays.
-    pub const ALL: Self =
-        Self { ntor_v3: true, congestion_control: true, cgo: true, post_quantum: true };
+    pub const ALL: Self = Self {
+        ntor_v3: true,
+        congestion_control: true,
+        cgo: true,
+        post_quantum: true,
+        padding: true,
+    };
 }
 
 impl From<&Protocols> for Capabilities {
@@ -138,6 +151,7 @@ impl From<&Protocols> for Capabilities {
             congestion_control: has(named::FLOWCTRL_CC),
             cgo: has(named::RELAY_NEGOTIATE_SUBPROTO) && has(named::RELAY_CRYPT_CGO),
             post_quantum: protocols.supports_subver("PqUpgrade", 1),
+            padding: protocols.supports_subver("Padding", 2),
         }
     }
 }

@@ -20,7 +20,7 @@ use tor_llcrypto::pk::ed25519::Keypair;
 use crate::Running;
 
 pub(crate) const PROTOCOLS: &str = "Cons=1-2 Desc=1-4 DirCache=1-2 FlowCtrl=1-2 HSDir=2 HSIntro=4-5 HSRend=1-2 \
-    Link=4-5 LinkAuth=3 Microdesc=1-3 Relay=2-6";
+    Link=4-5 LinkAuth=3 Microdesc=1-3 Padding=2 Relay=2-6";
 /// Authorities drop a descriptor after a day.
 const RENEWAL: Duration = Duration::from_secs(18 * 3600);
 const CERTIFICATE_LIFE: Duration = Duration::from_secs(30 * 24 * 3600);

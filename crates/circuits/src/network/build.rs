@@ -102,7 +102,7 @@ impl Network {
         };
         let Some(spare) = self.0.pool.take(last.map(Target::identity)) else { return Ok(None) };
         let mut path: Vec<_> = spare.path().iter().chain(last).cloned().collect();
-        config.post_quantum.apply(&mut path).inspect_err(|error| self.complain(error))?;
+        config.apply_post_quantum(&mut path).inspect_err(|error| self.complain(error))?;
         spare.repurpose(role, path);
         Ok(Some(spare))
     }
@@ -145,6 +145,7 @@ impl Network {
             }
         }
         circuit.note_built();
+        self.disguise(circuit);
         Ok(())
     }
 

@@ -58,7 +58,7 @@ impl Network {
                 Err(error) => return Err(error.into()),
             };
             while let Some(mut path) = next.take() {
-                let allowed = self.0.config.post_quantum.apply(&mut path.hops);
+                let allowed = self.0.config.apply_post_quantum(&mut path.hops);
                 allowed.inspect_err(|error| self.complain(error))?;
                 match self.try_guard(role, purpose, path, || scouting = None).await {
                     Progress::Entered(circuit) => return Ok(circuit),
@@ -163,7 +163,7 @@ impl Network {
         mut hops: Vec<Target>,
         guard: Option<GuardAttempt>,
     ) -> Result<Option<Circuit>, Error> {
-        self.0.config.post_quantum.apply(&mut hops)?;
+        self.0.config.apply_post_quantum(&mut hops)?;
         let first = hops.first().ok_or(UsageError::WrongState)?;
         let Some(link) = self.reach(first, guard).await? else { return Ok(None) };
         let _turn = self.0.links.take_turn(&link, claim_of(role)).await?;

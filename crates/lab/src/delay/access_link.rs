@@ -5,9 +5,9 @@
 //! (<https://docs.kernel.org/networking/filter.html>), which takes no privilege. A proxy that merely
 //! stopped reading would go on acknowledging, and the member's TCP would see a healthy link.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::io;
-use std::net::Ipv4Addr;
+use std::net::{Ipv4Addr, SocketAddrV4};
 use std::num::NonZeroU64;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
@@ -105,6 +105,8 @@ struct Shared {
     /// The proxies' ends of the member's connections.
     connections: Mutex<Vec<Weak<Socket>>>,
     is_stalled: watch::Sender<bool>,
+    /// Where its connections go instead, by the address at which a node listens.
+    detours: Mutex<HashMap<SocketAddrV4, SocketAddrV4>>,
 }
 
 impl AccessLink {
@@ -115,12 +117,23 @@ impl AccessLink {
             bottlenecks: Mutex::default(),
             connections: Mutex::default(),
             is_stalled: watch::Sender::new(false),
+            detours: Mutex::default(),
         }))
     }
 
     /// Limits the connections that the member makes from now on.
     pub fn narrow(&self, rates: Rates) {
         *lock(&self.0.bottlenecks) = [rates.up, rates.down].map(|rate| rate.map(Bottleneck::new));
+    }
+
+    /// From now on, the member's connections to the node that listens at `node` go to `detour`.
+    /// A test can record there what the node would see.
+    pub fn divert(&self, node: SocketAddrV4, detour: SocketAddrV4) {
+        lock(&self.0.detours).insert(node, detour);
+    }
+
+    pub(super) fn way_to(&self, node: SocketAddrV4) -> SocketAddrV4 {
+        lock(&self.0.detours).get(&node).copied().unwrap_or(node)
     }
 
     /// Until [`resume`](Self::resume), the member's packets get no answer, and nothing reaches it.

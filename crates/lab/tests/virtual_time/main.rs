@@ -10,6 +10,7 @@ mod floods;
 mod impostor;
 mod issuing;
 mod latency;
+mod likeness;
 mod machine;
 mod panics;
 mod queues;

@@ -1,13 +1,16 @@
 //! Circuits as state machines: cells go in, and cells and events come out. [`RelayHop`] is a
 //! relay's part, and [`Circuit`] that of the end which built it.
 //!
-//! There, only the last hop may speak, and only in answer to something. Every other cell is a
-//! [`Violation`], because a relay or peer can use ignored cells to signal to an accomplice.
+//! There, only the last hop may speak, and only in answer to something, apart from the padding that
+//! the second was asked for. Every other cell is a [`Violation`], because a relay or peer can use
+//! ignored cells to signal to an accomplice.
 
 mod edge;
 #[cfg(test)]
 pub(crate) mod fuzz;
+pub(crate) mod padding;
 mod relay_hop;
+mod seal;
 mod streams;
 
 use std::collections::VecDeque;
@@ -18,14 +21,17 @@ use std::time::Instant;
 use rand::CryptoRng;
 
 use crate::cell::{Cell, LinkCommand};
-use crate::cipher::{HopKeys, Sender, SendmeTag, Side, Suite};
+use crate::cipher::{HopKeys, Sender, Side, Suite};
 use crate::flow::FlowParams;
 use crate::handshake::{Agreement, Handshake, Pending, Protection, Upgraded, Upgrading};
 use crate::onion::PendingRendezvous;
 use crate::relay::{Command, Message, StreamId};
 use crate::{Target, Violation};
 use edge::Edge;
+use padding::ClientPadding;
+pub use padding::{MiddlePadding, PaddingMachine};
 pub use relay_hop::{Inbound, RelayHop};
+use seal::{EarlyCells, seal};
 use streams::Accepts;
 pub use streams::{Progress, Streams};
 
@@ -57,6 +63,9 @@ pub enum UsageError {
     /// The relay's onion key is missing or degenerate.
     #[error("the relay's onion key is unusable")]
     BadOnionKey,
+    /// The relay was named without an IPv4 address, which every relay has.
+    #[error("the relay has no IPv4 address")]
+    NoIpv4Address,
     /// No stream id is free.
     #[error("the circuit has too many streams")]
     TooManyStreams,
@@ -117,6 +126,8 @@ struct Queued {
 pub struct Circuit {
     params: Arc<FlowParams>,
     hops: Vec<Hop>,
+    early_cells: EarlyCells,
+    padding: Option<ClientPadding>,
     handshake: Option<Box<Awaited>>,
     /// While set, the last hop carries nothing else in either direction.
     upgrading: Option<Box<Upgrading>>,
@@ -139,6 +150,8 @@ impl Circuit {
             edge: Edge::new(&params, None, false, Accepts::Nothing),
             params,
             hops: Vec::new(),
+            early_cells: EarlyCells::MOST,
+            padding: None,
             handshake: None,
             upgrading: None,
             reply: None,
@@ -163,6 +176,7 @@ impl Circuit {
             return Err(UsageError::WrongState);
         }
         let body = self.start_handshake(first, rng)?;
+        self.early_cells = EarlyCells::draw(rng);
         let fast = first.onion_key.is_none();
         Ok(Cell::new(if fast { LinkCommand::CREATE_FAST } else { LinkCommand::CREATE2 }, &body))
     }
@@ -172,8 +186,9 @@ impl Circuit {
         if next.onion_key.is_none() {
             return Err(UsageError::BadOnionKey);
         }
+        let specifiers = next.specifiers.for_extend().ok_or(UsageError::NoIpv4Address)?;
         let create = self.start_handshake(next, rng)?;
-        self.send(Command::Extend2, [next.specifiers.as_bytes(), &create].concat())
+        self.send(Command::Extend2, [specifiers.as_bytes(), &create].concat())
     }
 
     fn start_handshake(
@@ -239,6 +254,7 @@ impl Circuit {
     ) -> Result<(), UsageError> {
         self.send(command, body)?;
         self.reply = Some(reply);
+        self.advance_padding(command);
         Ok(())
     }
 
@@ -316,10 +332,10 @@ impl Circuit {
         let (format, tag) = hops
             .find_map(|hop| Some((hop.info.suite.format(), hop.keys.receiver.receive(cell)?)))
             .ok_or(Violation::Unrecognised)?;
-        let from_last_hop = hops.len() == 0;
+        let hops_beyond = hops.len();
         let message = format.decode(&cell.payload)?;
-        if !from_last_hop {
-            return Err(Violation::Unsolicited(message.command));
+        if hops_beyond > 0 {
+            return self.receive_padding(self.hops.len() - 1 - hops_beyond, message);
         }
         if let Some(upgrading) = &mut self.upgrading {
             let upgraded = upgrading.receive(message.command, message.body)?;
@@ -375,6 +391,7 @@ impl Circuit {
             }
             _ if self.reply == Some(command) => {
                 self.reply = None;
+                self.advance_padding(command);
                 self.takes_introductions |= command == Command::IntroEstablished;
                 self.events.push_back(Event::Message(command, body.to_vec()));
             }
@@ -413,7 +430,7 @@ impl Circuit {
         let format = self.hops.last()?.info.suite.format();
         if let Some(Queued { hop, command, body, rekey }) = self.queue.pop_front() {
             let message = Message { command, stream: None, body: &body };
-            let (cell, _) = seal(&mut self.hops[..=hop], message, rng);
+            let (cell, _) = seal(&mut self.hops[..=hop], &mut self.early_cells, message, rng);
             if let Some(sender) = rekey {
                 self.hops[hop].keys.sender = *sender;
             }
@@ -422,19 +439,7 @@ impl Circuit {
         if self.upgrading.is_some() {
             return None;
         }
-        self.edge.poll_transmit(format, now, |message| seal(&mut self.hops, message, rng))
+        let (hops, early_cells) = (&mut self.hops, &mut self.early_cells);
+        self.edge.poll_transmit(format, now, |message| seal(hops, early_cells, message, rng))
     }
-}
-
-/// Seals `message` for the last of `hops`, of which there must be one.
-fn seal(hops: &mut [Hop], message: Message<'_>, rng: &mut impl CryptoRng) -> (Cell, SendmeTag) {
-    let (target, nearer) = hops.split_last_mut().expect("a message is for a hop");
-    // CGO authenticates the link command, and a rendezvous point turns RELAY_EARLY into RELAY,
-    // so nothing but EXTEND2 is sent early.
-    let early = message.command == Command::Extend2;
-    let command = if early { LinkCommand::RELAY_EARLY } else { LinkCommand::RELAY };
-    let mut cell = Cell { command, payload: target.info.suite.format().encode(message, rng) };
-    let tag = target.keys.sender.originate(&mut cell);
-    nearer.iter_mut().rev().for_each(|hop| hop.keys.sender.pass(&mut cell));
-    (cell, tag)
 }

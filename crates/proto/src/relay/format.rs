@@ -36,6 +36,8 @@ pub enum Command {
     IntroEstablished = 38,
     RendezvousEstablished = 39,
     IntroduceAck = 40,
+    PaddingNegotiate = 41,
+    PaddingNegotiated = 42,
     Xoff = 43,
     Xon = 44,
     KemKey = 224,
@@ -48,11 +50,11 @@ impl Command {
     fn from_byte(byte: u8) -> Option<Self> {
         use Command::*;
         #[rustfmt::skip]
-        const ALL: [Command; 27] = [
+        const ALL: [Command; 29] = [
             Data, Sendme, Begin, End, Connected, Truncated, Drop, Resolve, Resolved, BeginDir,
             Extend2, Extended2, EstablishIntro, EstablishRendezvous, Introduce1, Introduce2,
-            Rendezvous1, Rendezvous2, IntroEstablished, RendezvousEstablished, IntroduceAck, Xoff,
-            Xon, KemKey, KemCiphertext, Token1, Token2,
+            Rendezvous1, Rendezvous2, IntroEstablished, RendezvousEstablished, IntroduceAck,
+            PaddingNegotiate, PaddingNegotiated, Xoff, Xon, KemKey, KemCiphertext, Token1, Token2,
         ];
         ALL.into_iter().find(|&command| command as u8 == byte)
     }

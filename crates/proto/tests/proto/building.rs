@@ -9,8 +9,7 @@ use tearless_proto::{Capabilities, Target, Violation, X25519Secret};
 
 use crate::peers::{Puppet, rng, specifiers};
 
-const EVERYTHING: Capabilities =
-    Capabilities { ntor_v3: true, congestion_control: true, cgo: true, post_quantum: false };
+const EVERYTHING: Capabilities = Capabilities { post_quantum: false, ..Capabilities::ALL };
 const GRANTED: &[u8] = &[1, 2, 1, 31];
 
 fn relay(capabilities: Capabilities) -> (Target, X25519Secret) {

@@ -68,6 +68,7 @@ pub fn agreement(suite: Suite, sendme_increment: Option<u8>, seed: u8) -> Agreem
 /// A message that a [`Puppet`] received.
 pub struct Heard {
     pub hop: usize,
+    pub is_early: bool,
     pub command: Command,
     pub body: Vec<u8>,
     pub tag: SendmeTag,
@@ -94,7 +95,10 @@ impl Puppet {
                 true => (Side::Responder, Side::Initiator),
                 false => (Side::Initiator, Side::Responder),
             };
-            let agreement = agreement(suite, increment, index as u8);
+            let mut agreement = agreement(suite, increment, index as u8);
+            if index + 1 < suites.len() {
+                agreement.handshake = Handshake::NtorV3;
+            }
             puppet.circuit.add_hop(&agreement, ours);
             puppet.hops.push((suite, HopKeys::new(suite, theirs, &agreement.material)));
         }
@@ -120,14 +124,20 @@ impl Puppet {
     pub fn listen(&mut self) -> Vec<Heard> {
         let mut heard = Vec::new();
         while let Some(mut cell) = self.circuit.poll_transmit(self.now, &mut rand::rng()) {
-            let mut hops = self.hops.iter_mut().enumerate();
-            let (hop, tag) = hops
-                .find_map(|(index, hop)| Some((index, hop.1.receiver.receive(&mut cell)?)))
-                .unwrap();
+            let link = cell.command;
+            let mut hops = self.hops.iter_mut().zip(self.circuit.hops()).enumerate();
+            let recognised = hops.find_map(|(index, ((_, keys), info))| {
+                // A rendezvous point turns RELAY_EARLY into RELAY.
+                let is_spliced = info.handshake == Handshake::HsNtor;
+                cell.command = if is_spliced { LinkCommand::RELAY } else { link };
+                Some((index, keys.receiver.receive(&mut cell)?))
+            });
+            let (hop, tag) = recognised.unwrap();
             let Message { command, body, .. } =
                 self.hops[hop].0.format().decode(&cell.payload).unwrap();
-            assert_eq!(cell.command == LinkCommand::RELAY_EARLY, command == Command::Extend2);
-            heard.push(Heard { hop, command, body: body.to_vec(), tag });
+            let is_early = link == LinkCommand::RELAY_EARLY;
+            assert!(is_early || command != Command::Extend2);
+            heard.push(Heard { hop, is_early, command, body: body.to_vec(), tag });
         }
         heard
     }

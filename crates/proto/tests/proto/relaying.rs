@@ -17,8 +17,7 @@ use tor_llcrypto::pk::ed25519::Keypair;
 
 use crate::peers::{agreement, rng, specifiers};
 
-const EVERYTHING: Capabilities =
-    Capabilities { ntor_v3: true, congestion_control: true, cgo: true, post_quantum: false };
+const EVERYTHING: Capabilities = Capabilities { post_quantum: false, ..Capabilities::ALL };
 
 fn key(number: u8) -> X25519Secret {
     X25519Secret::from_bytes(&[number; 32])

@@ -240,6 +240,7 @@ fn a_client_and_a_service_upgrade_before_any_stream_or_not_at_all() {
         assert_eq!(client.circuit.poll_event(), Some(Event::HopAdded));
         client.circuit.streams().open(Command::Begin, b":80\0".to_vec()).unwrap();
         for mut cell in drain(&mut client.circuit) {
+            cell.command = LinkCommand::RELAY;
             client.hops[0].1.receiver.receive(&mut cell);
             service.receive(&mut cell, client.now)?;
         }

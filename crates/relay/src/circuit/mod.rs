@@ -17,7 +17,7 @@ use tearless_channel::link::Port;
 use tearless_host::{key_rng, now};
 use tearless_proto::Violation;
 use tearless_proto::cell::{Cell, LinkCommand};
-use tearless_proto::circuit::{Inbound, RelayHop};
+use tearless_proto::circuit::{Inbound, MiddlePadding, RelayHop};
 use tearless_proto::handshake::{OnionKeys, answer_create, extended_body};
 use tearless_proto::relay::Command;
 use tokio::sync::oneshot;
@@ -83,6 +83,8 @@ struct Circuit {
     /// Whether it has made its one INTRODUCE1.
     introduced: bool,
     exchanges: Exchanges,
+    /// Most circuits never ask for any.
+    padding: Option<Box<MiddlePadding>>,
     /// The cells that may wait towards an origin, and towards the next relay.
     max_queued: usize,
     max_queued_outwards: usize,
@@ -179,6 +181,7 @@ impl Circuit {
             upgrade_by,
             introduced: false,
             exchanges: Exchanges::default(),
+            padding: None,
             max_queued: rules.max_queued_inwards,
             max_queued_outwards: rules.max_queued_outwards,
             relay,
@@ -202,12 +205,22 @@ impl Circuit {
         if let Some(deadline) = self.upgrade_by {
             return if now < deadline { Ok(Some(deadline)) } else { Err(Error::Timeout.into()) };
         }
+        let next_padding = self.pad(now)?;
         self.pass_back(now)?;
         let Side { port, hop, outbox, .. } = &mut self.origin;
         let deadline = self.exchanges.serve(&self.relay, port, hop, outbox, status.room, now);
         send(port, outbox, self.max_queued)?;
         *outbox = Vec::new();
-        Ok(deadline)
+        Ok(deadline.into_iter().chain(next_padding).min())
+    }
+
+    /// Queues the padding that is due, and returns when more will be.
+    fn pad(&mut self, now: Instant) -> Result<Option<Instant>, End> {
+        let Some(padding) = &mut self.padding else { return Ok(None) };
+        while let Some((command, body)) = padding.poll_transmit(now, &mut rand::rng()) {
+            self.origin.say(command, &body)?;
+        }
+        Ok(padding.poll_timeout())
     }
 
     /// Takes our layer off the origin's cells, and acts on them or passes them on.

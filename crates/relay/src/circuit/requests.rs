@@ -13,6 +13,11 @@ use crate::introduction::Status;
 impl Circuit {
     /// A circuit takes one role, and keeps it.
     pub(super) fn answer(&mut self, command: Command, body: &[u8]) -> Result<(), End> {
+        if command == Command::PaddingNegotiate && matches!(self.role, Role::Forwarding(_)) {
+            let padding = self.padding.get_or_insert_default();
+            let reply = padding.negotiate(body, tearless_host::now(), &mut rand::rng())?;
+            return reply.map_or(Ok(()), |body| self.origin.say(Command::PaddingNegotiated, &body));
+        }
         if !matches!(self.role, Role::Undecided) {
             return Err(Violation::Unsolicited(command).into());
         }

@@ -7,7 +7,7 @@ use rand::rngs::StdRng;
 use crate::cell::{Cell, LinkCommand};
 use crate::cipher::{HopKeys, SendmeTag, Side, Suite};
 use crate::fuzz::rng;
-use crate::handshake::{Agreement, Upgrading, parse_extend};
+use crate::handshake::{Agreement, Handshake, Upgrading, parse_extend};
 use crate::relay::{Command, Message, StreamId};
 
 pub(super) struct Peer {
@@ -22,6 +22,7 @@ pub(super) struct Peer {
 pub(super) struct Far {
     pub(super) keys: HopKeys,
     suite: Suite,
+    is_end_to_end: bool,
     upgrading: Option<Box<Upgrading>>,
     /// The fragments of an honest upgrade that it has yet to send, and its keys after those.
     fragments: VecDeque<(Command, Vec<u8>)>,
@@ -44,6 +45,7 @@ impl Peer {
         self.hops.push(Far {
             keys: HopKeys::new(agreement.suite, side, &agreement.material),
             suite: agreement.suite,
+            is_end_to_end: agreement.handshake == Handshake::HsNtor,
             fragments: key.map(|body| (Command::KemKey, body)).collect(),
             upgrading,
             next_keys: None,
@@ -83,14 +85,16 @@ impl Peer {
     }
 
     pub(super) fn hear(&mut self, mut cell: Cell) {
-        let mut hops = self.hops.iter_mut();
-        let Some((tag, hop)) =
-            hops.find_map(|hop| Some((hop.keys.receiver.receive(&mut cell)?, hop)))
-        else {
+        let link = cell.command;
+        let recognised = self.hops.iter_mut().find_map(|hop| {
+            cell.command = if hop.is_end_to_end { LinkCommand::RELAY } else { link };
+            Some((hop.keys.receiver.receive(&mut cell)?, hop))
+        });
+        let Some((tag, hop)) = recognised else {
             return assert!(self.has_lied, "no hop recognises our cell");
         };
         let Message { command, stream, body } = hop.suite.format().decode(&cell.payload).unwrap();
-        assert_eq!(cell.command == LinkCommand::RELAY_EARLY, command == Command::Extend2);
+        assert!(link == LinkCommand::RELAY_EARLY || command != Command::Extend2);
         if let Some(upgrading) = &mut hop.upgrading {
             // This refuses all else, so nothing else goes out under the classical keys.
             if let Some(upgraded) = upgrading.receive(command, body).unwrap() {

@@ -33,7 +33,9 @@ impl Observer {
         std::fs::create_dir_all(&directory).unwrap();
         let runtime = Runtime::new().unwrap();
         let (network, view) = runtime.block_on(async {
-            let network = Network::new(Config::new(authorities.clone(), directory)).unwrap();
+            let config = Config::new(authorities.clone(), directory);
+            let network =
+                Network::new(Config { post_quantum_relays: Some(true), ..config }).unwrap();
             tokio::spawn(network.clone().run());
             let view = tokio::time::timeout(PATIENCE, network.view()).await.unwrap();
             (network, view)

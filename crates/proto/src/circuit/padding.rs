@@ -1,0 +1,153 @@
+//! tor's two circuit-padding machines, which make the opening of a client's introduction and
+//! rendezvous circuits resemble that of other circuits
+//! (<https://spec.torproject.org/padding-spec/circuit-level-padding.html>).
+//!
+//! The client asks its second hop to run one. This file is the client's part, and [`middle`] the
+//! relay's. The client accepts what the machine can send and nothing more, since any further cell
+//! could mark the circuit.
+
+#[cfg(test)]
+pub(crate) mod fuzz;
+mod middle;
+
+use super::{Circuit, Queued};
+use crate::Violation;
+use crate::relay::{Command, Message};
+pub use middle::MiddlePadding;
+
+/// The index of the hop that pads.
+const MIDDLE: usize = 1;
+const VERSION: u8 = 0;
+const STOP: u8 = 1;
+const START: u8 = 2;
+const ACCEPTED: u8 = 1;
+const REFUSED: u8 = 2;
+/// Each side counts the machines of a circuit, and we only ever ask for one.
+const FIRST: [u8; 4] = 1_u32.to_be_bytes();
+
+/// The machines, by the numbers that tor gives them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PaddingMachine {
+    /// Starts behind INTRODUCE1. The relay sends a burst of padding, and then says that it has stopped.
+    Introduction = 0,
+    /// Starts on RENDEZVOUS_ESTABLISHED. Each side sends one cell of padding.
+    Rendezvous = 1,
+}
+
+impl PaddingMachine {
+    fn most_drops(self) -> u8 {
+        match self {
+            Self::Introduction => 10,
+            Self::Rendezvous => 1,
+        }
+    }
+}
+
+/// The body of PADDING_NEGOTIATED.
+fn negotiated(command: u8, response: u8, machine: u8, counter: [u8; 4]) -> Vec<u8> {
+    [[VERSION, command, response, machine], counter].concat()
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Stage {
+    /// The machine waits for the message that starts it.
+    Ready,
+    Requested,
+    Running,
+    Stopped,
+}
+
+/// The client's end of a machine.
+pub(super) struct ClientPadding {
+    machine: PaddingMachine,
+    stage: Stage,
+    drops_received: u8,
+    /// Whether the machine had yet to stop when INTRODUCE_ACK came, once that has come.
+    outlasted_acknowledgement: Option<bool>,
+}
+
+impl ClientPadding {
+    fn is_active(&self) -> bool {
+        matches!(self.stage, Stage::Requested | Stage::Running)
+    }
+
+    /// Whether the relay's machine can have sent this message now.
+    fn accepts(&mut self, command: Command, body: &[u8]) -> bool {
+        // tor's first DROP can overtake its answer, if it draws a delay of zero.
+        if command == Command::Drop && self.is_active() && body.is_empty() {
+            self.drops_received += 1;
+            return self.drops_received <= self.machine.most_drops();
+        }
+        let says = |verb, response| {
+            command == Command::PaddingNegotiated
+                && body == negotiated(verb, response, self.machine as u8, FIRST)
+        };
+        let ends_by_itself = self.machine == PaddingMachine::Introduction;
+        self.stage = match self.stage {
+            Stage::Requested if says(START, ACCEPTED) => Stage::Running,
+            Stage::Requested if says(START, REFUSED) => Stage::Stopped,
+            Stage::Running if ends_by_itself && says(STOP, ACCEPTED) => Stage::Stopped,
+            _ => return false,
+        };
+        true
+    }
+}
+
+impl Circuit {
+    /// Has the second hop run `machine`, once the circuit gets to where that starts. The hop must
+    /// offer `Padding=2`. Only the first call counts, and only if there is a hop beyond the second.
+    pub fn pad_with(&mut self, machine: PaddingMachine) {
+        if self.padding.is_none() && self.hops.len() > MIDDLE + 1 {
+            self.padding = Some(ClientPadding {
+                machine,
+                stage: Stage::Ready,
+                drops_received: 0,
+                outlasted_acknowledgement: None,
+            });
+        }
+    }
+
+    /// Whether padding was still under way when INTRODUCE_ACK came, in which case tor keeps the
+    /// circuit open. It is `None` while a padded circuit has had no acknowledgement.
+    pub fn padding_outlasted_acknowledgement(&self) -> Option<bool> {
+        self.padding.as_ref().map_or(Some(false), |padding| padding.outlasted_acknowledgement)
+    }
+
+    /// Tells the machine of a request that we have queued, or of the reply to one.
+    pub(super) fn advance_padding(&mut self, command: Command) {
+        let Some(padding) = &mut self.padding else { return };
+        let machine = padding.machine;
+        match (machine, command, padding.stage) {
+            (PaddingMachine::Introduction, Command::Introduce1, Stage::Ready)
+            | (PaddingMachine::Rendezvous, Command::RendezvousEstablished, Stage::Ready) => {
+                padding.stage = Stage::Requested;
+                let request = [[VERSION, START, machine as u8, 0], FIRST].concat();
+                self.enqueue_for_middle(Command::PaddingNegotiate, request);
+                if machine == PaddingMachine::Rendezvous {
+                    self.enqueue_for_middle(Command::Drop, Vec::new());
+                }
+            }
+            (_, Command::IntroduceAck, _) => {
+                padding.outlasted_acknowledgement = Some(padding.is_active());
+            }
+            _ => {}
+        }
+    }
+
+    fn enqueue_for_middle(&mut self, command: Command, body: Vec<u8>) {
+        self.queue.push_back(Queued { hop: MIDDLE, command, body, rekey: None });
+    }
+
+    /// Takes in a message from a hop other than the last, which only negotiated padding may be.
+    pub(super) fn receive_padding(
+        &mut self,
+        hop: usize,
+        Message { command, body, .. }: Message<'_>,
+    ) -> Result<(), Violation> {
+        let padding = self.padding.as_mut().filter(|_| hop == MIDDLE);
+        match padding.is_some_and(|padding| padding.accepts(command, body)) {
+            true => Ok(()),
+            false => Err(Violation::Unsolicited(command)),
+        }
+    }
+}

@@ -1,0 +1,66 @@
+//! Wraps a message in the layers of a circuit's hops, and chooses between RELAY and RELAY_EARLY as
+//! tor does (<https://spec.torproject.org/tor-spec/relay-early.html>).
+
+use rand::{CryptoRng, Rng, RngExt};
+
+use super::Hop;
+use crate::cell::{Cell, LinkCommand};
+use crate::cipher::SendmeTag;
+use crate::handshake::Handshake;
+use crate::relay::{Command, Message};
+
+/// How many RELAY_EARLY cells a circuit has yet to send. They are spent on its first cells beyond
+/// the first hop, whatever those say, so that their number does not show the length of the path.
+pub(super) struct EarlyCells(u8);
+
+impl EarlyCells {
+    /// All that relays allow.
+    pub(super) const MOST: Self = Self(8);
+
+    pub(super) fn draw(rng: &mut impl Rng) -> Self {
+        Self(rng.random_range(Self::MOST.0 - 1..=Self::MOST.0))
+    }
+
+    /// The link command for a message to `target`, which has `nearer` hops before it.
+    fn spend(&mut self, command: Command, target: &Hop, nearer: usize) -> LinkCommand {
+        // Upgrading two relays would otherwise leave none with which to extend.
+        let upgrades_relay = command == Command::KemCiphertext && !target.is_end_to_end();
+        if command == Command::Extend2 || (self.0 > 0 && nearer > 0 && !upgrades_relay) {
+            self.0 = self.0.saturating_sub(1);
+            return LinkCommand::RELAY_EARLY;
+        }
+        LinkCommand::RELAY
+    }
+}
+
+impl Hop {
+    fn is_end_to_end(&self) -> bool {
+        self.info.handshake == Handshake::HsNtor
+    }
+
+    /// What a cell that we send as `command` arrives as. CGO authenticates the link command, and a
+    /// rendezvous point turns RELAY_EARLY into RELAY.
+    fn sees(&self, command: LinkCommand) -> LinkCommand {
+        if self.is_end_to_end() { LinkCommand::RELAY } else { command }
+    }
+}
+
+/// Seals `message` for the last of `hops`, of which there must be one.
+pub(super) fn seal(
+    hops: &mut [Hop],
+    early: &mut EarlyCells,
+    message: Message<'_>,
+    rng: &mut impl CryptoRng,
+) -> (Cell, SendmeTag) {
+    let (target, nearer) = hops.split_last_mut().expect("a message is for a hop");
+    let command = early.spend(message.command, target, nearer.len());
+    let payload = target.info.suite.format().encode(message, rng);
+    let mut cell = Cell { command: target.sees(command), payload };
+    let tag = target.keys.sender.originate(&mut cell);
+    for hop in nearer.iter_mut().rev() {
+        cell.command = hop.sees(command);
+        hop.keys.sender.pass(&mut cell);
+    }
+    cell.command = command;
+    (cell, tag)
+}

@@ -1,0 +1,185 @@
+//! What relays see of our circuits is what they see of tor's: RELAY_EARLY, link specifiers, padding.
+
+use std::collections::BTreeSet;
+use std::time::Instant;
+
+use tearless_proto::cell::{Cell, LinkCommand};
+use tearless_proto::cipher::{HopKeys, Side, Suite};
+use tearless_proto::circuit::{MiddlePadding, PaddingMachine, UsageError};
+use tearless_proto::flow::FlowParams;
+use tearless_proto::handshake::{OnionKeys, answer_create};
+use tearless_proto::relay::Command::{self, *};
+use tearless_proto::{Capabilities, LinkSpecifiers, Target, Violation, X25519Secret};
+
+use crate::peers::{Puppet, agreement, rng, specifiers};
+
+const MIDDLE: usize = 1;
+
+fn relay(specifiers: LinkSpecifiers) -> (Target, X25519Secret) {
+    let key = X25519Secret::from_bytes(&[1; 32]);
+    let capabilities = Capabilities { post_quantum: false, ..Capabilities::ALL };
+    (Target { specifiers, onion_key: Some(*key.public()), kem_key: None, capabilities }, key)
+}
+
+#[test]
+fn the_first_seven_or_eight_cells_beyond_the_first_hop_are_early_even_end_to_end() {
+    let counts = (0..32).map(|seed| {
+        let (mut puppet, (guard, key)) = (Puppet::without_hops(), relay(specifiers(1)));
+        let create = puppet.circuit.create(&guard, &mut rng(seed)).unwrap();
+        let keys = OnionKeys { ntor: &[key], kem: &[] };
+        let (first, mut created): (_, Cell) =
+            answer_create(&create, guard.identity(), keys, &FlowParams::default(), &mut rng(1))
+                .unwrap();
+        assert_eq!(create.command, LinkCommand::CREATE2);
+        puppet.circuit.receive(&mut created, puppet.now).unwrap();
+        puppet
+            .hops
+            .push((first.suite, HopKeys::new(first.suite, Side::Responder, &first.material)));
+        puppet.circuit.send(Drop, Vec::new()).unwrap();
+        assert!(!puppet.listen()[0].is_early, "the first hop knows where it stands");
+
+        // Both layers are CGO, which authenticates the command that each of them sees.
+        let service = agreement(Suite::Cgo, Some(31), 2);
+        puppet.circuit.add_hop(&service, Side::Initiator);
+        puppet
+            .hops
+            .push((Suite::Cgo, HopKeys::new(Suite::Cgo, Side::Responder, &service.material)));
+        (0..20).for_each(|_| puppet.circuit.send(Drop, Vec::new()).unwrap());
+        let early: Vec<_> = puppet.listen().iter().map(|heard| heard.is_early).collect();
+        assert!(early.len() == 20 && early.iter().rev().is_sorted());
+        early.iter().filter(|&&is_early| is_early).count()
+    });
+    assert_eq!(counts.collect::<BTreeSet<_>>(), [7, 8].into());
+}
+
+#[test]
+fn extend2_names_ipv4_and_both_keys_in_tors_order_whatever_a_peer_wrote() {
+    let ipv4 = [0, 6, 192, 0, 2, 1, 1, 187];
+    let ipv6 = [&[1, 18][..], &[6; 16], &[1, 187]].concat();
+    let rsa = [&[2, 20][..], &[1; 20]].concat();
+    let ed25519 = [&[3, 32][..], &[1; 32]].concat();
+    let extend = |entries: &[&[u8]]| {
+        let list = [&[entries.len() as u8][..], &entries.concat()].concat();
+        let (target, _) = relay(LinkSpecifiers::parse(&list).unwrap());
+        let mut puppet = Puppet::new(&[Suite::Cgo], Some(31), Side::Initiator);
+        puppet.circuit.extend(&target, &mut rng(1)).map(|()| puppet.listen().remove(0).body)
+    };
+    let expected = [&[3][..], &ipv4, &rsa, &ed25519, &[0, 3]].concat();
+    assert!(extend(&[&ipv4, &rsa, &ed25519, &ipv6]).unwrap().starts_with(&expected));
+    assert!(extend(&[&ed25519, &[9, 1, 0], &ipv6, &rsa, &ipv4]).unwrap().starts_with(&expected));
+    assert_eq!(extend(&[&rsa, &ed25519, &ipv6]), Err(UsageError::NoIpv4Address));
+}
+
+/// A circuit of four hops whose user has made the request that `machine` belongs to.
+fn asking(machine: PaddingMachine) -> Puppet {
+    let mut puppet = Puppet::new(&[Suite::Cgo; 4], Some(31), Side::Initiator);
+    puppet.circuit.pad_with(machine);
+    let (request, reply) = match machine {
+        PaddingMachine::Introduction => (Introduce1, IntroduceAck),
+        PaddingMachine::Rendezvous => (EstablishRendezvous, RendezvousEstablished),
+    };
+    puppet.circuit.request(request, Vec::new(), reply).unwrap();
+    puppet
+}
+
+fn started(machine: PaddingMachine) -> Puppet {
+    let mut puppet = asking(machine);
+    if machine == PaddingMachine::Rendezvous {
+        puppet.say(RendezvousEstablished, 0, &[]).unwrap();
+    }
+    puppet
+}
+
+fn say_from(
+    puppet: &mut Puppet,
+    hop: usize,
+    (command, body): &(Command, Vec<u8>),
+) -> Result<(), Violation> {
+    let mut cell = puppet.seal(hop, *command, 0, body);
+    puppet.circuit.receive(&mut cell, puppet.now)
+}
+
+fn answer(command: u8, response: u8, machine: u8) -> (Command, Vec<u8>) {
+    (PaddingNegotiated, vec![0, command, response, machine, 0, 0, 0, 1])
+}
+
+#[test]
+fn each_machine_is_asked_for_where_tor_asks_for_it() {
+    let heard = |puppet: &mut Puppet| -> Vec<_> {
+        puppet.listen().into_iter().map(|it| (it.hop, it.command, it.body)).collect()
+    };
+    let start = |machine| (MIDDLE, PaddingNegotiate, vec![0, 2, machine, 0, 0, 0, 0, 1]);
+    let mut introduction = asking(PaddingMachine::Introduction);
+    assert_eq!(heard(&mut introduction), [(3, Introduce1, Vec::new()), start(0)]);
+
+    let mut rendezvous = asking(PaddingMachine::Rendezvous);
+    assert_eq!(rendezvous.commands(), [EstablishRendezvous]);
+    rendezvous.say(RendezvousEstablished, 0, &[]).unwrap();
+    assert_eq!(heard(&mut rendezvous), [start(1), (MIDDLE, Drop, Vec::new())]);
+}
+
+#[test]
+fn a_middle_can_send_what_its_machine_sends_and_not_one_cell_more() {
+    use PaddingMachine::{Introduction, Rendezvous};
+    let drop = || (Drop, Vec::new());
+    let burst = |drops| [vec![answer(2, 1, 0)], vec![drop(); drops]].concat();
+    // In each script, only the last message is wrong.
+    let scripts = [
+        (Introduction, burst(11)),
+        (Introduction, [burst(7), vec![answer(1, 1, 0), drop()]].concat()),
+        (Introduction, [burst(9), vec![answer(1, 1, 0), answer(1, 1, 0)]].concat()),
+        (Introduction, vec![answer(2, 1, 0), answer(2, 1, 0)]),
+        (Introduction, vec![answer(2, 2, 0), drop()]),
+        (Introduction, vec![answer(2, 1, 1)]),
+        (Introduction, vec![answer(1, 1, 0)]),
+        (Introduction, vec![answer(2, 1, 0), (IntroduceAck, Vec::new())]),
+        (Rendezvous, vec![answer(2, 1, 1), drop(), drop()]),
+        (Rendezvous, vec![drop(), answer(2, 1, 1), answer(1, 1, 1)]),
+    ];
+    for (machine, script) in scripts {
+        let (mut puppet, (wrong, honest)) = (started(machine), script.split_last().unwrap());
+        honest.iter().for_each(|message| say_from(&mut puppet, MIDDLE, message).unwrap());
+        assert_eq!(say_from(&mut puppet, MIDDLE, wrong), Err(Violation::Unsolicited(wrong.0)));
+    }
+    let unsolicited = Err(Violation::Unsolicited(Drop));
+    for hop in [0, 2, 3] {
+        assert_eq!(say_from(&mut started(Introduction), hop, &drop()), unsolicited);
+    }
+    assert_eq!(say_from(&mut asking(Rendezvous), MIDDLE, &drop()), unsolicited);
+}
+
+#[test]
+fn our_relay_runs_both_machines_to_our_clients_satisfaction() {
+    for (machine, expected) in
+        [(PaddingMachine::Introduction, vec![9, 10, 11]), (PaddingMachine::Rendezvous, vec![2])]
+    {
+        let lengths = (0..32).map(|seed| {
+            let (mut puppet, mut middle) = (started(machine), MiddlePadding::default());
+            let (request, rng) = (puppet.listen().remove(1).body, &mut rng(seed));
+            let reply = middle.negotiate(&request, puppet.now, rng).unwrap().unwrap();
+            let mut sent = vec![(PaddingNegotiated, reply)];
+            while let Some(due) = middle.poll_timeout() {
+                sent.extend(std::iter::from_fn(|| middle.poll_transmit(due, rng)));
+            }
+            sent.iter().for_each(|message| say_from(&mut puppet, MIDDLE, message).unwrap());
+            sent.len()
+        });
+        assert_eq!(Vec::from_iter(lengths.collect::<BTreeSet<_>>()), expected);
+    }
+}
+
+#[test]
+fn our_relay_stops_when_asked_and_cannot_be_made_to_pad_without_end() {
+    let mut middle = MiddlePadding::default();
+    let mut ask = |command, machine| {
+        let request = [0, command, machine, 0, 0, 0, 0, 1];
+        let reply = middle.negotiate(&request, Instant::now(), &mut rng(1));
+        (reply, middle.poll_timeout().is_some())
+    };
+    assert_eq!(ask(2, 7), (Ok(Some(answer(2, 2, 7).1)), false));
+    assert_eq!(ask(2, 0), (Ok(Some(answer(2, 1, 0).1)), true));
+    assert_eq!(ask(1, 1), (Ok(None), true));
+    assert_eq!(ask(1, 0), (Ok(Some(answer(1, 1, 0).1)), false));
+    assert_eq!(ask(3, 0).0, Err(Violation::Malformed("PADDING_NEGOTIATE")));
+    assert_eq!((0..100).take_while(|_| ask(2, 0).0.is_ok()).count(), 6);
+}
