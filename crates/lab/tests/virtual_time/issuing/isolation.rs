@@ -1,13 +1,17 @@
 //! What a site can learn from passes about a visitor with default settings: no more than from a
 //! cookie under the same isolation.
 
+use std::fs::File;
+use std::os::unix::fs::MetadataExt;
 use std::time::{Duration, UNIX_EPOCH};
 
 use tearless_channel::events::{Event, Kind, TransferStep};
-use tearless_client::{Isolation, Spending, wallet};
+use tearless_circuits::Network;
+use tearless_client::{Client, Isolation, Spending, wallet};
 use tearless_service::{Earning, PassConfig};
 use tokio::io::DuplexStream;
 use tokio::sync::broadcast::Receiver;
+use tokio::task::JoinSet;
 use tokio::time::sleep;
 
 use crate::machine::Machine;
@@ -166,5 +170,32 @@ async fn an_embedded_onion_shares_no_descriptor_with_a_visit_to_it_or_with_anoth
     let scene = Scene::start(Earning::Work, Spending::UnderLoad).await;
     for user in [&format!("{}:0", scene.site.address()), "example.com:0", "example.net:0"] {
         assert!(scene.fetches_descriptor(user).await, "{user}");
+    }
+}
+
+/// The file system keeps the time of the last replacement, which must not be that of a visit.
+#[tokio::test(start_paused = true)]
+async fn the_wallet_is_replaced_on_a_schedule_and_at_exit() {
+    let mut world = World::start(6, &UNPADDED, |_| {}).await;
+    for (avoid_disk_writes, expected) in [(false, 25), (true, 1)] {
+        let (host, mut config) = (world.new_host(TYPICAL), tearless_client::Config::default());
+        let path = host.data_directory.join("tearless-wallet");
+        wallet::keep(&host.data_directory, [1; 32].into()).unwrap();
+        config.passes.avoid_disk_writes = avoid_disk_writes;
+        let client = Client::new(Network::new(host).unwrap(), config);
+        let _tidying = JoinSet::from_iter([client.clone().keep_wallet_pruned()]);
+        let is_replaced = |file: File| file.metadata().unwrap().nlink() == 0;
+
+        sleep(HOUR / 2).await;
+        let mut replacements = 0;
+        for _ in 0..25 {
+            let file = File::open(&path).unwrap();
+            sleep(HOUR).await;
+            replacements += u32::from(is_replaced(file));
+        }
+        assert_eq!(replacements, expected);
+        let file = File::open(&path).unwrap();
+        client.save_for_exit();
+        assert!(is_replaced(file));
     }
 }
