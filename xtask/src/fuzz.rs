@@ -11,12 +11,13 @@ use anyhow::{Context, Result, bail, ensure};
 use crate::{cargo, namespace, workspace_root};
 
 /// Each target's name, the crate whose tests hold it, and its longest input.
-const TARGETS: [(&str, &str, usize); 13] = [
+const TARGETS: [(&str, &str, usize); 14] = [
     ("messages", "tearless_proto", 4096),
     ("documents", "tearless_proto", 16_384),
     ("links", "tearless_proto", 4096),
     ("circuits", "tearless_proto", 2048),
     ("directory", "tearless_dir", 16_384),
+    ("guards", "tearless_dir", 2048),
     ("network", "tearless_channel", 4096),
     ("record", "tearless_circuits", 512),
     ("relay", "tearless_relay", 4096),

@@ -11,6 +11,7 @@ mod timeouts;
 mod transfer;
 mod tuning;
 
+pub use network::spares::Hosting;
 pub use network::upsets::{Upset, Upsets};
 pub use network::{Config, Network};
 pub use post_quantum::PostQuantum;

@@ -5,7 +5,9 @@ mod build;
 mod disguise;
 mod entry;
 mod link_record;
+mod path_bias;
 mod refusals;
+pub(crate) mod spares;
 mod turns;
 pub(crate) mod upsets;
 
@@ -19,7 +21,7 @@ use tearless_channel::Budget;
 use tearless_channel::CircuitList;
 use tearless_channel::events::{Event, Journal, Kind};
 use tearless_channel::link::{CircuitLimit, FirstHops, LinkContext, Links, Switch};
-use tearless_channel::{Circuit, Phase, Role};
+use tearless_channel::{Circuit, Phase};
 use tearless_dir::{
     AddressFamilies, Authorities, Directory, ExitNeed, Guards, GuardsError, PathRules, Paths,
     Purpose, Use, View,
@@ -27,12 +29,11 @@ use tearless_dir::{
 use tearless_host::{Backoff, Bandwidth, Host, Meter, Throttle, Traffic, lock, off_reactor};
 use tearless_proto::link::PaddingLevel;
 use tokio::sync::{Notify, broadcast, watch};
-use tokio::task::{JoinError, JoinSet};
 use tokio::time::{sleep, timeout};
 
 use crate::bootstrap::{self, Bootstrap};
 use crate::download::Downloader;
-use crate::pool::Pool;
+use crate::pool::{self, Pool};
 use crate::timeouts::RoundTrips;
 use crate::{PostQuantum, Tuning};
 pub(crate) use build::MAX_PATHS;
@@ -55,6 +56,8 @@ pub struct Config {
     pub families: AddressFamilies,
     /// How paths are chosen.
     pub rules: PathRules,
+    /// Whether onion circuits have a second layer of vanguards, and both are kept on disk.
+    pub full_vanguards: bool,
     /// How links are padded.
     pub padding: PaddingLevel,
     /// Whether a client's introduction and rendezvous circuits are padded.
@@ -90,6 +93,7 @@ impl Config {
             data_directory: directory,
             families: AddressFamilies::default(),
             rules: PathRules::default(),
+            full_vanguards: false,
             padding: PaddingLevel::default(),
             circuit_padding: true,
             post_quantum: PostQuantum::default(),
@@ -120,7 +124,8 @@ struct Inner {
     bootstrap: Bootstrap,
     circuits: Mutex<CircuitList>,
     used_circuits: disguise::UsedCircuits,
-    pool: Pool,
+    onion_spares: Pool,
+    exit_spares: Pool,
     entry: entry::Entry,
     refusals: Mutex<refusals::Refusals>,
     allowance: allowance::Allowance,
@@ -135,6 +140,10 @@ impl Network {
     /// Loads the guards. Nothing is dialled until [`Self::run`] runs.
     pub fn new(config: Config) -> Result<Self, GuardsError> {
         let guards = Guards::open(&config.data_directory, config.families, config.host.clock)?;
+        let mut paths = Paths::new(config.rules.clone(), guards);
+        if config.full_vanguards {
+            paths = paths.with_full_vanguards(&config.data_directory)?;
+        }
         let context = Arc::new(LinkContext {
             host: config.host.clone(),
             families: config.families,
@@ -149,14 +158,15 @@ impl Network {
             LinkRecord::open(&config.data_directory, config.host.clock.now());
         Ok(Self(Arc::new(Inner {
             view: watch::Sender::new(None),
-            paths: Paths::new(config.rules.clone(), guards),
+            paths,
             guards_changed: Notify::new(),
             links: FirstHops::new(context.clone(), footprint),
             link_record,
             context,
             bootstrap: Bootstrap::new(journal.clone()),
             used_circuits: Default::default(),
-            pool: Pool::default(),
+            onion_spares: Pool::new(pool::Kind::Onion),
+            exit_spares: Pool::new(pool::Kind::Exit),
             entry: Default::default(),
             refusals: Mutex::default(),
             allowance: Default::default(),
@@ -185,24 +195,13 @@ impl Network {
         let downloader = Downloader::new(self.clone(), authorities.clone(), directory);
         tokio::join!(
             downloader.run(),
-            self.keep_pool_filled(),
+            self.keep_pools_filled(),
             self.prove_circuits_work(),
             self.keep_used_circuits(),
             self.watch_clock(),
             self.keep_links_recorded(),
             self.keep_guards_saved()
         );
-    }
-
-    /// In a task of its own, which goes on while this one parses a consensus or waits for the disk.
-    async fn keep_pool_filled(&self) {
-        let (network, mut task) = (self.clone(), JoinSet::new());
-        task.spawn(async move { network.0.pool.keep_filled(&network).await });
-        if let Some(Err(Ok(panic))) =
-            task.join_next().await.map(|end| end.map_err(JoinError::try_into_panic))
-        {
-            std::panic::resume_unwind(panic);
-        }
     }
 
     async fn prove_circuits_work(&self) {
@@ -277,9 +276,9 @@ impl Network {
         self.0.context.offline.send_replace(offline);
     }
 
-    /// Writes the guards to disk now.
+    /// Writes the guards and any full vanguards to disk now.
     pub fn save(&self) {
-        if let Err(error) = self.guards().save() {
+        if let Err(error) = self.0.paths.save() {
             tracing::warn!("{error}");
         }
     }
@@ -318,23 +317,6 @@ impl Network {
     /// The same, if timeouts are learned: when to make another try.
     pub fn overdue_after(&self, hops: u32) -> Option<Duration> {
         self.0.config.tuning.learned_timeouts.then(|| self.patience(hops))
-    }
-
-    /// Keeps spare circuits ready for the next hour, though none has been asked for.
-    pub fn expect_visits(&self) {
-        if self.0.config.tuning.pool && !self.0.config.single_onion {
-            self.0.pool.expect_demand();
-        }
-    }
-
-    /// Draws new vanguards, which could link the old identity to the new. They stay while a service
-    /// is hosted, since each change gives an attacker another chance to become one of them.
-    /// Spares then stay too, as nothing else ties them to an identity.
-    pub fn new_identity(&self) {
-        if !self.circuits().iter().any(|(_, circuit)| circuit.role() == Role::ServiceIntroduction) {
-            self.0.paths.forget_vanguards();
-            self.0.pool.start_afresh();
-        }
     }
 
     /// What happens from now on.
@@ -382,6 +364,7 @@ impl Network {
     pub(crate) fn set_view(&self, view: Arc<View>) {
         self.0.links.set_limit(CircuitLimit::of(view.params()));
         self.0.allowance.follow(&view);
+        off_reactor(|| self.save_circuit_counts());
         self.guards().update(view.clone());
         self.0.guards_changed.notify_one();
         self.0.bootstrap.reach(bootstrap::ENOUGH_DIRECTORY);

@@ -1,7 +1,8 @@
-//! Spare circuits of three hops, each ready to end at a rendezvous point or to take one more hop.
-//!
-//! As in tor, they are guard, vanguard and middle, so a circuit made from one has the path that it
-//! would have had anyway.
+//! Spare circuits. Those for onions are guard, vanguards and middle, as in tor, each ready to end at
+//! a rendezvous point or to take one more hop. So a circuit made from one has the path that it would
+//! have had anyway.
+
+mod demand;
 
 use std::collections::VecDeque;
 use std::sync::Mutex;
@@ -10,34 +11,25 @@ use std::time::Duration;
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
 use tearless_channel::{Circuit, Error, Role};
-use tearless_dir::Purpose;
+use tearless_dir::{CircuitOutcome, ExitNeed, Purpose};
 use tearless_host::{Backoff, lock};
-use tearless_proto::RelayIdentity;
 use tokio::sync::{Notify, oneshot};
-use tokio::time::{Instant, sleep_until};
+use tokio::time::{Instant, sleep, sleep_until};
 
 use crate::network::MAX_PATHS;
 use crate::{Network, Race};
+pub(crate) use demand::Kind;
+use demand::{Demand, HALF_LIFE, MOST};
 
-/// What a first visit takes, for the directory, the rendezvous and the introduction, and one more.
-const FEWEST: usize = 4;
-const MOST: usize = 32;
-/// Circuits that are asked for within this time cannot count on each other's replacements.
-const BURST: Duration = Duration::from_secs(1);
-/// How soon the pool halves once bursts have become smaller.
-const HALF_LIFE: Duration = Duration::from_secs(5 * 60);
-/// How long spares are kept up after the last sign that one may be wanted.
-const INTEREST: Duration = Duration::from_secs(3600);
-/// Spares age, because guards, vanguards and the consensus move on.
-const LIFETIME_MINUTES: std::ops::RangeInclusive<u64> = 30..=60;
+/// What the exit of a spare allows. It is the port that tor expects to need.
+pub(crate) const SPARE_EXIT: ExitNeed = ExitNeed::Ipv4(443);
 
-#[derive(Default)]
 pub(crate) struct Pool {
+    kind: Kind,
     state: Mutex<State>,
     changed: Notify,
 }
 
-#[derive(Default)]
 struct State {
     /// Oldest first.
     spares: VecDeque<Spare>,
@@ -56,68 +48,65 @@ struct Spare {
     _watched: oneshot::Sender<()>,
 }
 
-/// The largest recent burst of requests.
-#[derive(Default)]
-struct Demand {
-    latest: VecDeque<Instant>,
-    peak: Option<(usize, Instant)>,
-    wanted_until: Option<Instant>,
-}
-
-impl Demand {
-    fn note_request(&mut self, now: Instant) {
-        self.latest.retain(|&at| now < at + BURST);
-        if self.latest.len() == MOST {
-            self.latest.pop_front();
-        }
-        self.latest.push_back(now);
-        if self.latest.len() >= self.peak(now) {
-            self.peak = Some((self.latest.len(), now));
-        }
-        self.wanted_until = Some(now + INTEREST);
-    }
-
-    fn peak(&self, now: Instant) -> usize {
-        let Some((peak, at)) = self.peak else { return 0 };
-        peak.checked_shr((now - at).div_duration_f32(HALF_LIFE) as u32).unwrap_or(0)
-    }
-
-    fn size(&self, now: Instant) -> usize {
-        if Some(now) < self.wanted_until { self.peak(now).max(FEWEST) } else { 0 }
+impl Spare {
+    /// Spares that share it are ruled out by the same requests.
+    fn hop_before_last(&self) -> Option<[u8; 20]> {
+        Some(self.circuit.path().iter().nth_back(1)?.identity().rsa)
     }
 }
 
 impl Pool {
+    pub(crate) fn new(kind: Kind) -> Self {
+        let state = State {
+            spares: VecDeque::new(),
+            demand: Demand::new(kind),
+            has_served: false,
+            taken: 0,
+            is_outdated: false,
+        };
+        Self { kind, state: state.into(), changed: Notify::new() }
+    }
+
     pub(crate) fn expect_demand(&self) {
-        lock(&self.state).demand.wanted_until = Some(Instant::now() + INTEREST);
+        lock(&self.state).demand.expect(Instant::now());
         self.changed.notify_one();
     }
 
-    /// A spare that can be extended to `next`. A relay will not extend to itself, nor to the one
-    /// before it. Spares that are in the way are dropped: left to fill the pool, they would slow
-    /// exactly those visits that name one of our vanguards.
-    pub(crate) fn take(&self, next: Option<&RelayIdentity>) -> Option<Circuit> {
+    /// Takes in that a service has gone from `before` introduction points to `after`.
+    pub(crate) fn change_points(&self, before: usize, after: usize) {
+        lock(&self.state).demand.change_points(before, after, Instant::now());
+        self.changed.notify_one();
+    }
+
+    pub(crate) fn is_hosting(&self) -> bool {
+        lock(&self.state).demand.is_hosting()
+    }
+
+    /// A spare that `fits` this request. The others stay for later ones, so that no request costs
+    /// more than one circuit, unless they are no longer `current`.
+    pub(crate) fn take(
+        &self,
+        is_current: impl Fn(&Circuit) -> bool,
+        fits: impl Fn(&Circuit) -> bool,
+    ) -> Option<Circuit> {
         let (state, now) = (&mut *lock(&self.state), Instant::now());
         state.demand.note_request(now);
         state.has_served = true;
         self.changed.notify_one();
-        let is_in_the_way = |hop: &RelayIdentity| {
-            next.is_some_and(|next| {
-                hop.rsa == next.rsa || (next.ed25519.is_some() && hop.ed25519 == next.ed25519)
-            })
-        };
-        let fits = |Spare { circuit, expires, .. }: &Spare| {
-            let mut beyond_guard = circuit.path().iter().skip(1);
-            now < *expires
-                && !circuit.is_closed()
-                && !beyond_guard.any(|hop| is_in_the_way(hop.identity()))
-        };
+        let spares = &mut state.spares;
+        spares.retain(|Spare { circuit, expires, .. }| {
+            now < *expires && !circuit.is_closed() && is_current(circuit)
+        });
         // Those on a link that does not answer are kept, for when it does again.
-        let answers = |Spare { circuit, .. }: &Spare| {
-            !circuit.link().is_stalled() && !circuit.link().is_mute()
+        let is_ready = |circuit: &Circuit| {
+            fits(circuit) && !circuit.link().is_stalled() && !circuit.link().is_mute()
         };
-        let take_next = || state.spares.remove(state.spares.iter().position(answers)?);
-        let spare = std::iter::from_fn(take_next).find(fits)?;
+        // Taking the oldest of the commonest sort leaves the next request the widest choice.
+        let sorts: Vec<_> = spares.iter().map(Spare::hop_before_last).collect();
+        let ready = (0..spares.len()).rev().filter(|&index| is_ready(&spares[index].circuit));
+        let best =
+            ready.max_by_key(|&index| sorts.iter().filter(|it| **it == sorts[index]).count());
+        let spare = spares.remove(best?)?;
         state.taken = MOST.min(state.taken + 1);
         Some(spare.circuit)
     }
@@ -127,40 +116,48 @@ impl Pool {
     pub(crate) fn start_afresh(&self) {
         let mut state = lock(&self.state);
         state.spares.clear();
-        state.demand = Demand::default();
+        state.demand.forget_requests();
         state.is_outdated = true;
         self.changed.notify_one();
     }
 
     /// Holds `circuit` until it is taken, old or lost, and says whether it was lost.
-    async fn hold(&self, circuit: Circuit) -> bool {
-        let life = Duration::from_secs(60 * rand::random_range(LIFETIME_MINUTES));
-        let ((_watched, taken), expires) = (oneshot::channel(), Instant::now() + life);
-        {
+    async fn hold(&self, network: &Network, circuit: Circuit) -> bool {
+        let (_watched, taken) = oneshot::channel();
+        let expires = {
             let mut state = lock(&self.state);
             if state.is_outdated {
                 return false;
             }
+            let expires = state.demand.draw_expiry(Instant::now());
             state.spares.push_back(Spare { circuit: circuit.clone(), expires, _watched });
-        }
-        let is_lost = tokio::select! {
+            expires
+        };
+        let loss = tokio::select! {
             biased;
             _ = taken => return false,
-            _ = circuit.closed() => true,
-            () = sleep_until(expires) => false,
+            cause = circuit.closed() => Some(cause),
+            () = sleep_until(expires) => None,
         };
         lock(&self.state).spares.retain(|spare| spare.circuit != circuit);
-        is_lost
+        if matches!(loss, Some(Error::Destroyed | Error::Violation(_))) {
+            network.count(&circuit, CircuitOutcome::Collapsed);
+        }
+        loss.is_some()
     }
 
     /// A spare that replaces one that was taken is no more than the taker would have built. Every
     /// other try, for a pool that grows or a path that is slow or lost, waits for the allowance.
     async fn build(&self, network: &Network) -> Result<Circuit, Error> {
+        let (role, purpose) = match self.kind {
+            Kind::Onion => (Role::Spare, Purpose::Rendezvous),
+            Kind::Exit => (Role::Exit, Purpose::Exit(SPARE_EXIT)),
+        };
         let attempt = |pace, number| async move {
             if number > 0 || !self.claim_replacement() {
                 network.wait_for_allowance().await;
             }
-            network.try_circuit(Role::Spare, Purpose::Rendezvous, &pace).await
+            network.try_circuit_in_steps(role, purpose, &pace, false, || {}).await
         };
         Race::new(network).first_success(MAX_PATHS, attempt).await
     }
@@ -179,7 +176,7 @@ impl Pool {
         let mut places = FuturesUnordered::new();
         loop {
             let now = Instant::now();
-            let size = {
+            let (size, has_grown) = {
                 let state = &mut *lock(&self.state);
                 if std::mem::take(&mut state.is_outdated) {
                     places.clear();
@@ -187,12 +184,16 @@ impl Pool {
                 if std::mem::take(&mut state.has_served) {
                     (backoff, resume) = (new_backoff(), now);
                 }
-                state.demand.size(now)
+                let size = state.demand.size(now);
+                let surplus =
+                    state.spares.len().saturating_sub(size.max(state.demand.least_size()));
+                state.spares.drain(..surplus);
+                (size, places.len().max(size) > state.demand.idle_size(now))
             };
             while resume <= now && places.len() < size {
                 places.push(async {
                     match Box::pin(self.build(network)).await {
-                        Ok(spare) => self.hold(spare).await,
+                        Ok(spare) => self.hold(network, spare).await,
                         Err(_) => true,
                     }
                 });
@@ -206,26 +207,8 @@ impl Pool {
                 }
                 () = self.changed.notified() => {}
                 () = sleep_until(resume), if now < resume => {}
+                () = sleep(HALF_LIFE), if has_grown => {}
             }
         }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_size_follows_bursts_up_to_the_cap_and_then_falls_to_nothing() {
-        let (mut demand, start) = (Demand::default(), Instant::now());
-        assert_eq!(demand.size(start), 0);
-        (0..100).for_each(|second| demand.note_request(start + BURST * second));
-        let now = start + BURST * 100;
-        assert_eq!(demand.size(now), FEWEST);
-        (0..20).for_each(|_| demand.note_request(now));
-        assert_eq!(demand.size(now), 20);
-        (0..10_000).for_each(|_| demand.note_request(now));
-        let sizes = [0, 1, 2, 11, 12].map(|halvings| demand.size(now + HALF_LIFE * halvings));
-        assert_eq!(sizes, [MOST, 16, 8, FEWEST, 0]);
     }
 }

@@ -49,13 +49,14 @@ impl Shelf<'_> {
     pub async fn fetch_unreported(&self, pace: &Pace) -> Result<Vec<u8>, Error> {
         let path = format!("/tor/hs/3/{}", BASE64_NOPAD.encode(self.blinded_id.as_ref()));
         let circuit = self.reach(Role::ClientDirectory, pace).await?;
-        pace.step(EXCHANGE_HOPS, http::get(&circuit, &path, &[], Descriptor::MAX_LEN)).await
+        let get = pace.step(EXCHANGE_HOPS, http::get(&circuit, &path, &[], Descriptor::MAX_LEN));
+        self.network.count_use(&circuit, Some(self.network.patience(EXCHANGE_HOPS)), get).await
     }
 
     /// Sends a descriptor over a circuit from [`Self::reach`].
     pub async fn post(&self, circuit: &Circuit, text: &str, pace: &Pace) -> Result<(), Error> {
-        let post = http::post(circuit, "/tor/hs/3/publish", text);
-        pace.step(EXCHANGE_HOPS, post).await
+        let post = pace.step(EXCHANGE_HOPS, http::post(circuit, "/tor/hs/3/publish", text));
+        self.network.count_use(circuit, Some(self.network.patience(EXCHANGE_HOPS)), post).await
     }
 
     /// Reports how an upload ended.

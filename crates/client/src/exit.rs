@@ -66,7 +66,8 @@ impl Client {
                 Err(failure @ Failure::Network(Error::Path(_))) => return Err(failure),
                 Err(failure) => tracing::debug!("An exit circuit failed: {failure}."),
                 Ok(circuit) => {
-                    let result = timeout(PATIENCE, request(circuit.clone())).await;
+                    let answer = self.0.network.count_use(&circuit, None, request(circuit.clone()));
+                    let result = timeout(PATIENCE, answer).await;
                     match result.unwrap_or(Err(Error::Timeout)) {
                         Ok(value) => return Ok(value),
                         Err(error @ Error::Ended(reason)) => {

@@ -1,8 +1,10 @@
-//! Chooses the relays of a circuit (path-spec, section 2.2, and proposal 333).
+//! Chooses the relays of a circuit
+//! (<https://spec.torproject.org/path-spec/path-selection-constraints.html>).
+
+mod onion;
 
 use std::collections::HashSet;
 use std::net::SocketAddr;
-use std::sync::{Mutex, PoisonError};
 use std::time::SystemTime;
 
 use rand::Rng;
@@ -14,9 +16,10 @@ use tor_relay_selection::{
 };
 
 use crate::vanguards::Vanguards;
-use crate::view::{excluding, identity};
+use crate::view::identity;
 use crate::weights::Position;
-use crate::{GuardAttempt, Guards, View};
+use crate::{GuardAttempt, Guards, GuardsError, View};
+pub use onion::SpareRules;
 
 /// The kinds of address at which we may dial a relay.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -64,10 +67,13 @@ pub enum ExitNeed {
 pub enum Purpose<'a> {
     /// Guard, middle, exit.
     Exit(ExitNeed),
-    /// Guard, vanguard, and a rendezvous point of our choice.
+    /// Guard, vanguards, and a rendezvous point of our choice.
     Rendezvous,
-    /// Guard, vanguard, middle, and this relay, which someone else may have chosen.
+    /// Guard, vanguards, middle, and this relay, which someone else may have chosen.
     Onion(&'a Target),
+    /// A service's own introduction point or directory. The same, but a third layer of vanguards
+    /// takes the middle's place.
+    Hosting(&'a Target),
 }
 
 /// The relays of a circuit, nearest first.
@@ -97,13 +103,23 @@ type GuardTest<'a> = &'a dyn Fn(&RelayIdentity) -> bool;
 pub struct Paths {
     rules: PathRules,
     guards: Guards,
-    vanguards: Mutex<Vanguards>,
+    vanguards: Vanguards,
 }
 
 impl Paths {
     /// Chooses paths that start at `guards`.
     pub fn new(rules: PathRules, guards: Guards) -> Self {
-        Self { rules, guards, vanguards: Mutex::default() }
+        Self { rules, guards, vanguards: Vanguards::lite() }
+    }
+
+    /// Gives onion circuits two layers of vanguards, which are kept in `directory`.
+    pub fn with_full_vanguards(self, directory: &std::path::Path) -> Result<Self, GuardsError> {
+        Ok(Self { vanguards: Vanguards::full(directory)?, ..self })
+    }
+
+    /// Writes the guards and any full vanguards to disk, if they have changed.
+    pub fn save(&self) -> Result<(), GuardsError> {
+        self.guards.save().and(self.vanguards.save())
     }
 
     /// The guards.
@@ -144,11 +160,11 @@ impl Paths {
     ) -> Result<Path, PathError> {
         match purpose {
             Purpose::Exit(need) => self.pick_exit(view, need, is_ready, rng),
-            Purpose::Rendezvous => self.pick_onion(view, None, is_ready, now, rng),
-            Purpose::Onion(last) => self.pick_onion(view, Some(last), is_ready, now, rng),
+            _ => self.pick_onion(view, purpose, is_ready, now, rng),
         }
     }
 
+    /// A guard that is in use. It `fits` only if one of those does.
     fn pick_guard<'a>(
         &self,
         view: &'a View,
@@ -157,12 +173,19 @@ impl Paths {
     ) -> Result<(Relay<'a>, GuardAttempt), PathError> {
         let Some(is_ready) = is_ready else { return self.guards.pick(view, fits) };
         let picked = self.guards.pick_ready(view, |it| fits(it) && is_ready(&identity(it)));
+        let picked = picked.or_else(|| self.guards.pick_ready(view, |it| is_ready(&identity(it))));
         picked.ok_or(PathError::NoGuard)
     }
 
-    /// Makes the next path draw new vanguards.
+    /// Makes the next path draw new vanguards, unless they are full ones.
     pub fn forget_vanguards(&self) {
-        *self.vanguards.lock().unwrap_or_else(PoisonError::into_inner) = Vanguards::default();
+        self.vanguards.forget();
+    }
+
+    /// Whether any exit meets `need`.
+    pub fn has_exit(&self, view: &View, need: ExitNeed) -> bool {
+        let usage = self.exit_usage(need);
+        view.netdir.relays().any(|relay| usage.low_level_predicate_permits_relay(&relay))
     }
 
     /// Whether the exit of an existing circuit also meets `need`.
@@ -201,12 +224,22 @@ impl Paths {
             RelayExclusion::exclude_relays_in_same_family(&self.config(), relays, families)
         };
         let usage = self.exit_usage(need);
-        let exit = select(view, Position::Exit, usage.clone(), kin_of(Vec::new()), rng)?;
+        let mut exit = select(view, Position::Exit, usage.clone(), kin_of(Vec::new()), rng)?;
 
         let unrelated = kin_of(vec![exit.clone()]);
-        let (guard, attempt) = self.pick_guard(view, is_ready, |relay| {
-            unrelated.low_level_predicate_permits_relay(relay)
-        })?;
+        let fits = |guard: &Relay<'_>| unrelated.low_level_predicate_permits_relay(guard);
+        let (mut guard, mut attempt) = self.pick_guard(view, is_ready, fits)?;
+        // A page picks the port, and so narrows the exits. It is therefore the exit that gives way,
+        // unless the network is so small that this guard could have no exit circuit at all.
+        if !fits(&guard) {
+            let mut other_exit =
+                |usage| select(view, Position::Exit, usage, kin_of(vec![guard.clone()]), &mut *rng);
+            if is_ready.is_some() || other_exit(self.exit_usage(ExitNeed::Lookup)).is_ok() {
+                exit = other_exit(usage.clone())?;
+            } else {
+                (guard, attempt) = self.guards.pick_beyond_those_in_use(view, fits)?;
+            }
+        }
 
         let usage = RelayUsage::middle_relay(Some(&usage));
         let exclusion = kin_of(vec![guard.clone(), exit.clone()]);
@@ -215,34 +248,6 @@ impl Paths {
             hops: [guard, middle, exit].map(|relay| view.target(&relay)).into(),
             guard: attempt,
         })
-    }
-
-    /// Families and subnets are ignored, and the guard may be the last hop: a peer who picks the
-    /// last hop could otherwise find the guard by seeing which choices we avoid.
-    fn pick_onion(
-        &self,
-        view: &View,
-        last: Option<&Target>,
-        is_ready: Option<GuardTest<'_>>,
-        now: SystemTime,
-        rng: &mut impl Rng,
-    ) -> Result<Path, PathError> {
-        let (guard, attempt) = self.pick_guard(view, is_ready, |_| true)?;
-        // A relay will not extend to itself, or to the one before it.
-        let mut taken = vec![identity(&guard)];
-        taken.extend(last.map(Target::identity));
-        let vanguard = (self.vanguards.lock().unwrap_or_else(PoisonError::into_inner))
-            .pick(view, excluding(taken.clone()), now, rng)
-            .ok_or(PathError::NoRelay("a vanguard"))?;
-        taken.push(identity(&vanguard));
-        let (position, usage) = match last {
-            Some(_) => (Position::Middle, RelayUsage::middle_relay(None)),
-            None => (Position::Rendezvous, RelayUsage::new_rend_point()),
-        };
-        let third = select(view, position, usage, excluding(taken), rng)?;
-        let ours = [guard, vanguard, third].map(|relay| view.target(&relay));
-        let hops = ours.into_iter().chain(last.cloned()).collect();
-        Ok(Path { hops, guard: attempt })
     }
 }
 

@@ -1,58 +1,222 @@
-//! Vanguards-lite (proposal 333). Anyone can make a service build circuits, and with random second
-//! hops would soon be one of them and learn its guard. So that hop comes from a small, slow set.
+//! Vanguards (<https://spec.torproject.org/vanguards-spec/>). Anyone can make a service build
+//! circuits, and with random second hops would soon be one of them and learn its guard. So that hop
+//! comes from a small, slow set. With full vanguards the third hop does too.
+//!
+//! A relay will not extend a circuit to itself or to the hop before it, so a peer who names a
+//! vanguard as the last hop rules that vanguard out. If naming other relays ruled out none, the
+//! peer could tell the two apart by our timing, and find the vanguards by naming every relay. So
+//! each layer splits all relays into secret groups, and has one seat for each group. Naming any
+//! relay rules out its group's seat, and shows nothing of who has that seat.
 
-use std::time::{Duration, SystemTime};
+use std::path::Path;
+use std::sync::Mutex;
+use std::time::{SystemTime, UNIX_EPOCH};
 
+use aws_lc_rs::hmac;
 use rand::seq::IndexedRandom;
 use rand::{Rng, RngExt};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+use tearless_host::lock;
 use tearless_proto::RelayIdentity;
+use tor_llcrypto::pk::rsa::RsaIdentity;
 use tor_netdir::Relay;
-use tor_relay_selection::{RelayExclusion, RelaySelector, RelayUsage};
+use tor_relay_selection::{RelaySelector, RelayUsage};
 
-use crate::View;
-use crate::view::{excluding, identity};
+use crate::state_file::StateFile;
+use crate::view::excluding;
+use crate::weights::Position;
+use crate::{GuardsError, View};
 
-const DAY: u32 = 24 * 3600;
+const FILE_NAME: &str = "tearless-vanguards.json";
+const HOUR: u32 = 3600;
+const DAY: u32 = 24 * HOUR;
+/// For each seat of a layer, how many relays are drawn in search of one from the right group.
+const DRAWS: usize = 32;
 
-/// The second-layer guards, and when each retires. As in tor, they are kept in memory only.
-#[derive(Default)]
-pub(crate) struct Vanguards(Vec<(RelayIdentity, SystemTime)>);
+/// The layers behind the guard, nearest first.
+pub(crate) struct Vanguards {
+    layers: Mutex<Vec<Layer>>,
+    /// Full vanguards have one. As in tor, the single layer of the lite kind is kept in memory only.
+    file: Option<StateFile>,
+}
 
-impl Vanguards {
-    /// A vanguard that `exclusion` permits. An exclusion never changes the set, so a peer cannot
-    /// rotate it by naming its members as rendezvous points.
-    pub(crate) fn pick<'a>(
-        &mut self,
-        view: &'a View,
-        exclusion: RelayExclusion<'a>,
-        now: SystemTime,
-        rng: &mut impl Rng,
-    ) -> Option<Relay<'a>> {
-        self.renew(view, now, rng);
-        let selector = RelaySelector::new(RelayUsage::vanguard(), exclusion);
-        let members = self.0.iter().filter_map(|(identity, _)| view.find(identity));
-        let permitted: Vec<_> = members.filter(|relay| selector.permits_relay(relay)).collect();
-        permitted.choose(rng).cloned()
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Layer {
+    /// Decides the groups. It lasts as long as the layer, because only a vanguard would stay with
+    /// its seat if the groups were drawn again.
+    secret: [u8; 32],
+    seats: Vec<Option<Member>>,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+struct Member {
+    rsa: RsaIdentity,
+    /// In seconds since 1970.
+    retires: u64,
+}
+
+/// How large a layer is, and for how many seconds its members serve.
+struct Terms {
+    seats: usize,
+    shortest: u32,
+    longest: u32,
+    /// Whether a lifetime is the longer of two draws.
+    favours_long: bool,
+}
+
+const FULL: [Terms; 2] = [
+    Terms { seats: 4, shortest: 30 * DAY, longest: 60 * DAY, favours_long: false },
+    Terms { seats: 6, shortest: HOUR, longest: 48 * HOUR, favours_long: true },
+];
+
+impl Terms {
+    fn lite(view: &View) -> Self {
+        let params = view.params();
+        let shortest = params.get("guard-hs-l2-lifetime-min", DAY, 1..=u32::MAX);
+        Self {
+            // The guard and the last hop may each rule one out, and one must be left.
+            seats: params.get("guard-hs-l2-number", 4, 3..=19) as usize,
+            shortest,
+            longest: params.get("guard-hs-l2-lifetime-max", 12 * DAY, shortest..=u32::MAX),
+            favours_long: false,
+        }
     }
 
-    fn renew(&mut self, view: &View, now: SystemTime, rng: &mut impl Rng) {
-        let params = view.params();
-        // The guard and the last hop may both be members, and one must be left.
-        let size = params.get("guard-hs-l2-number", 4, 3..=19) as usize;
-        let shortest = params.get("guard-hs-l2-lifetime-min", DAY, 1..=u32::MAX);
-        let longest = params.get("guard-hs-l2-lifetime-max", 12 * DAY, shortest..=u32::MAX);
+    fn draw_lifetime(&self, rng: &mut impl Rng) -> u64 {
+        let mut draw = || rng.random_range(self.shortest..=self.longest);
+        u64::from(if self.favours_long { draw().max(draw()) } else { draw() })
+    }
+}
 
-        let fit = RelaySelector::new(RelayUsage::vanguard(), RelayExclusion::no_relays_excluded());
-        self.0.retain(|(identity, until)| {
-            let unfit = view.find(identity).is_some_and(|relay| !fit.permits_relay(&relay));
-            now < *until && !unfit && !view.has_dropped(identity)
-        });
-        while self.0.len() < size {
-            let members = excluding(self.0.iter().map(|member| member.0));
-            let selector = RelaySelector::new(RelayUsage::vanguard(), members);
-            let Some(relay) = selector.select_relay(rng, &view.netdir).0 else { break };
-            let life = Duration::from_secs(rng.random_range(shortest..=longest).into());
-            self.0.push((identity(&relay), now + life));
+impl Vanguards {
+    pub(crate) fn lite() -> Self {
+        Self { layers: vec![Layer::new()].into(), file: None }
+    }
+
+    /// The full vanguards that are kept in `directory`.
+    pub(crate) fn full(directory: &Path) -> Result<Self, GuardsError> {
+        let interpret = |state: &Value| <[Layer; 2]>::deserialize(state).ok();
+        let (file, layers) = StateFile::open(&directory.join(FILE_NAME), "vanguards", interpret)?;
+        let layers = layers.unwrap_or_else(|| [Layer::new(), Layer::new()]);
+        Ok(Self { layers: Vec::from(layers).into(), file: Some(file) })
+    }
+
+    pub(crate) fn are_full(&self) -> bool {
+        self.file.is_some()
+    }
+
+    /// Makes the next path draw new ones, unless they are full vanguards, whose worth is that they
+    /// last.
+    pub(crate) fn forget(&self) {
+        if !self.are_full() {
+            *lock(&self.layers) = vec![Layer::new()];
         }
+    }
+
+    pub(crate) fn save(&self) -> Result<(), GuardsError> {
+        self.file.as_ref().map_or(Ok(()), |file| file.write(|| json!(*lock(&self.layers))))
+    }
+
+    /// The layers, once those members have been replaced that are old or unfit. Nothing else changes
+    /// them, so a peer cannot have new ones drawn.
+    pub(crate) fn current(&self, view: &View, now: SystemTime, rng: &mut impl Rng) -> Vec<Layer> {
+        let now = now.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
+        let lite = [Terms::lite(view)];
+        let terms = if self.are_full() { &FULL[..] } else { &lite[..] };
+        let mut layers = lock(&self.layers);
+        for (layer, terms) in layers.iter_mut().zip(terms) {
+            layer.renew(terms, view, now, rng);
+        }
+        layers.clone()
+    }
+}
+
+/// Takes relays that are Fast, Stable and not MiddleOnly, other than `members`.
+fn selector<'a>(members: impl IntoIterator<Item = RelayIdentity>) -> RelaySelector<'a> {
+    RelaySelector::new(RelayUsage::new_rend_point(), excluding(members))
+}
+
+impl Member {
+    fn identity(&self) -> RelayIdentity {
+        RelayIdentity { rsa: self.rsa.to_bytes(), ed25519: None }
+    }
+}
+
+impl Layer {
+    fn new() -> Self {
+        Self { secret: rand::random(), seats: Vec::new() }
+    }
+
+    /// The members that `view` describes, but for the one that naming `last` rules out.
+    pub(crate) fn members<'a>(
+        &self,
+        view: &'a View,
+        last: Option<&RelayIdentity>,
+    ) -> Vec<Relay<'a>> {
+        let ruled_out = last.map(|last| self.seat_ruled_out_by(&last.rsa.into()));
+        let seats = self.seats.iter().enumerate().filter(|(seat, _)| Some(*seat) != ruled_out);
+        seats.filter_map(|(_, member)| view.find(&member.as_ref()?.identity())).collect()
+    }
+
+    /// One of [`Self::members`] that is none of `others`.
+    pub(crate) fn pick<'a, 'b: 'c, 'c>(
+        &self,
+        view: &'a View,
+        last: Option<&RelayIdentity>,
+        others: impl Iterator<Item = &'c Relay<'b>>,
+        rng: &mut impl Rng,
+    ) -> Option<Relay<'a>> {
+        let mut members = self.members(view, last);
+        for other in others {
+            members.retain(|member| member.rsa_id() != other.rsa_id());
+        }
+        members.choose(rng).cloned()
+    }
+
+    /// On a network so small that a group has no fit relay, one from another group has its seat.
+    fn seat_ruled_out_by(&self, relay: &RsaIdentity) -> usize {
+        let own = self.seats.iter().position(|seat| seat.is_some_and(|it| it.rsa == *relay));
+        own.unwrap_or_else(|| self.group_of(relay))
+    }
+
+    fn group_of(&self, relay: &RsaIdentity) -> usize {
+        let tag = hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, &self.secret), relay.as_bytes());
+        let number = tag.as_ref().first_chunk().map_or(0, |bytes| u32::from_be_bytes(*bytes));
+        number as usize % self.seats.len().max(1)
+    }
+
+    fn renew(&mut self, terms: &Terms, view: &View, now: u64, rng: &mut impl Rng) {
+        self.seats.resize(terms.seats, None);
+        let fit = selector([]);
+        for seat in &mut self.seats {
+            seat.take_if(|member| {
+                let identity = member.identity();
+                let is_unfit = view.find(&identity).is_some_and(|it| !fit.permits_relay(&it));
+                member.retires <= now || is_unfit || view.has_dropped(&identity)
+            });
+        }
+        for seat in 0..terms.seats {
+            if self.seats[seat].is_none() {
+                let retires = now + terms.draw_lifetime(rng);
+                self.seats[seat] =
+                    self.draw_for(seat, view, rng).map(|rsa| Member { rsa, retires });
+            }
+        }
+    }
+
+    /// The groups of a large network weigh about the same, so each relay is as likely to be drawn
+    /// as it is in tor.
+    fn draw_for(&self, seat: usize, view: &View, rng: &mut impl Rng) -> Option<RsaIdentity> {
+        let selector = selector(self.seats.iter().flatten().map(Member::identity));
+        let mut drawn = None;
+        for _ in 0..DRAWS * self.seats.len() {
+            let relay = view.weights.draw(&view.netdir, Position::Middle, &selector, rng)?;
+            drawn = Some(*relay.rsa_id());
+            if self.group_of(relay.rsa_id()) == seat {
+                break;
+            }
+        }
+        drawn
     }
 }

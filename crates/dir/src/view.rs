@@ -119,7 +119,7 @@ impl View {
     }
 
     /// The relay that a peer named as an introduction or rendezvous point, unless it is at an
-    /// address where no relay can be.
+    /// address where no relay can be, or its key is zero.
     pub fn named_by_peer(
         &self,
         specifiers: &LinkSpecifiers,
@@ -129,7 +129,7 @@ impl View {
             address.port() != 0 && (self.testing || !is_internal(address.ip()))
         };
         let listed = self.find(specifiers.identity());
-        specifiers.addresses().iter().all(plausible).then(|| Target {
+        (onion_key != [0; 32] && specifiers.addresses().iter().all(plausible)).then(|| Target {
             specifiers: specifiers.clone(),
             onion_key: Some(onion_key),
             kem_key: listed.as_ref().and_then(|relay| self.kem_keys.get(&identity(relay)).cloned()),

@@ -11,6 +11,7 @@ use tearless_proto::Target;
 use tokio::time::Instant;
 
 use super::Network;
+use super::path_bias::OWN_HOPS;
 use crate::{Pace, PostQuantum, Race, bootstrap};
 
 /// The paths that one circuit may try while those before are overdue.
@@ -56,13 +57,18 @@ impl Network {
         let mut call = Some(before_last_hop);
         let mut before_last_hop = || call.take().into_iter().for_each(|call| call());
         let view = self.view().await;
-        let spare = if may_take_spare { self.spare_for(role, purpose)? } else { None };
+        let spare = if may_take_spare { self.take_spare(&view, role, purpose)? } else { None };
         let circuit = match spare {
             Some(spare) => spare,
             None => match purpose {
                 Purpose::Onion(last) if self.may_dial(&view, role, last, pace) => {
                     before_last_hop();
                     pace.step(DIAL_HOPS, self.first_hop(role, vec![last.clone()])).await?
+                }
+                Purpose::Onion(last)
+                    if matches!(role, Role::ServiceIntroduction | Role::ServiceDirectory) =>
+                {
+                    Box::pin(self.through_guard(role, Purpose::Hosting(last))).await?
                 }
                 _ => Box::pin(self.through_guard(role, purpose)).await?,
             },
@@ -86,25 +92,6 @@ impl Network {
     /// relay on the way. It rises when we ask more of our link, or of those relays, than they carry.
     pub fn latest_hop_time(&self) -> Option<Duration> {
         lock(&self.0.round_trips).latest()
-    }
-
-    /// Spares are for circuits on which a visitor waits. A service's other circuits come in bursts
-    /// that would empty the pool just before visitors arrive.
-    fn spare_for(&self, role: Role, purpose: Purpose<'_>) -> Result<Option<Circuit>, Error> {
-        let config = &self.0.config;
-        let last = match purpose {
-            _ if !role.is_awaited() || !config.tuning.pool || config.single_onion => {
-                return Ok(None);
-            }
-            Purpose::Exit(_) => return Ok(None),
-            Purpose::Rendezvous => None,
-            Purpose::Onion(last) => Some(last),
-        };
-        let Some(spare) = self.0.pool.take(last.map(Target::identity)) else { return Ok(None) };
-        let mut path: Vec<_> = spare.path().iter().chain(last).cloned().collect();
-        config.apply_post_quantum(&mut path).inspect_err(|error| self.complain(error))?;
-        spare.repurpose(role, path);
-        Ok(Some(spare))
     }
 
     /// A single onion service goes straight to its introduction and rendezvous points, if they are
@@ -132,15 +119,21 @@ impl Network {
     ) -> Result<(), Error> {
         let deadline = Instant::now() + self.build_timeout();
         let mut before_last_hop = Some(before_last_hop);
+        let mut counted = (circuit.hops().len() == 1).then(|| self.count_building(circuit));
         for (index, next) in circuit.path().iter().enumerate().skip(circuit.hops().len()) {
             if let Some(call) = before_last_hop.take_if(|_| index + 1 == circuit.path().len()) {
                 call();
             }
             let (began, hops) = (Instant::now(), index as u32 + 1);
             let extend = circuit.extend(next);
-            tokio::time::timeout_at(deadline, pace.step(hops, extend)).await??;
+            let made = tokio::time::timeout_at(deadline, pace.step(hops, extend)).await;
+            let made = made.unwrap_or(Err(Error::Timeout));
+            if let Some(step) = counted.take_if(|_| made.is_err() || hops == OWN_HOPS) {
+                step.end(made.as_ref().err());
+            }
+            made?;
             // Beyond the third hop, a stranger may have chosen the relay, and so the time.
-            if hops <= 3 {
+            if hops <= OWN_HOPS {
                 self.note_round_trip(began.elapsed(), hops);
             }
         }

@@ -5,6 +5,8 @@ mod cache;
 #[cfg(test)]
 mod fuzz;
 mod key_list;
+#[cfg(test)]
+mod later_fixes;
 mod microdescriptors;
 #[cfg(test)]
 mod public_directory;

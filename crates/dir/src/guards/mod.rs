@@ -1,14 +1,18 @@
 //! Entry guards (guard-spec): the adapter around `tor-guardmgr`.
 
 mod feed;
+#[cfg(test)]
+mod fuzz;
+mod path_bias;
 mod storage;
+mod tor_state;
 
 use std::collections::HashSet;
 use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use futures::FutureExt;
-use tearless_host::Clock;
+use tearless_host::{Clock, lock};
 use tearless_proto::{RelayIdentity, Target};
 use tor_dircommon::fallback::FallbackList;
 use tor_guardmgr::bridge::BridgeConfig;
@@ -23,10 +27,14 @@ use tor_rtcompat::{CompoundRuntime, RuntimeSubstExt};
 
 use crate::{AddressFamilies, PathError, View, directory_server};
 use feed::{Feed, GuardClock};
+pub use path_bias::CircuitOutcome;
+use path_bias::PathBias;
 use storage::Storage;
 
 /// Enough to come upon each of the few guards that are in use at once.
 const DRAWS: usize = 32;
+/// How many guards are primary, unless the consensus says otherwise.
+const PRIMARY: usize = 3;
 
 type Tokio = TokioRustlsRuntime;
 type Runtime = CompoundRuntime<Tokio, GuardClock, Tokio, Tokio, Tokio, Tokio, Tokio>;
@@ -34,7 +42,7 @@ type Runtime = CompoundRuntime<Tokio, GuardClock, Tokio, Tokio, Tokio, Tokio, To
 /// Why the guards could not be loaded or saved.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
-pub struct GuardsError(String);
+pub struct GuardsError(pub(crate) String);
 
 /// The relays through which we enter the network.
 #[derive(Clone)]
@@ -44,6 +52,9 @@ struct Inner {
     algorithm: GuardMgr<Runtime>,
     feed: Arc<Feed>,
     storage: Storage,
+    /// Held while the state passes between the algorithm and the storage.
+    storing: Mutex<()>,
+    path_bias: PathBias,
     outage: Mutex<Outage>,
 }
 
@@ -92,7 +103,8 @@ impl GuardMgrConfig for NoFallbacks {
 }
 
 impl Guards {
-    /// Loads the guards kept in `directory`. Must be called inside a tokio runtime.
+    /// Loads the guards kept in `directory`: ours, or else tor's. Must be called inside a tokio
+    /// runtime.
     pub fn open(
         directory: &Path,
         families: AddressFamilies,
@@ -104,6 +116,15 @@ impl Guards {
         let _already_set = rustls::crypto::aws_lc_rs::default_provider().install_default();
         let runtime = TokioRustlsRuntime::current().map_err(|error| failed(&error))?;
         let storage = Storage::open(directory)?;
+        let path_bias = PathBias::open(directory)?;
+        if storage.sampled().is_empty()
+            && let inherited = tor_state::read(directory)?
+            && !inherited.is_empty()
+        {
+            storage.adopt(&inherited, clock.now());
+            inherited.iter().for_each(|guard| path_bias.restore(guard.rsa, guard.counts));
+            tracing::info!("Taking over the {} guards in tor's state file.", inherited.len());
+        }
         let feed = Arc::new(Feed::new(clock));
         let algorithm = GuardMgr::new(
             runtime.with_sleep_provider(GuardClock(feed.clone())),
@@ -120,17 +141,29 @@ impl Guards {
         }
         let provider: Arc<dyn NetDirProvider> = feed.clone();
         algorithm.install_netdir_provider(&provider).map_err(|error| failed(&error))?;
-        Ok(Self(Arc::new(Inner { algorithm, feed, storage, outage: Mutex::default() })))
+        let (storing, outage) = Default::default();
+        Ok(Self(Arc::new(Inner { algorithm, feed, storage, storing, path_bias, outage })))
     }
 
     /// Takes in a new view of the network.
     pub fn update(&self, view: Arc<View>) {
-        self.0.feed.publish(view);
+        let Inner { algorithm, storage, storing, feed, .. } = &*self.0;
+        let _storing = lock(storing);
+        if algorithm.store_persistent_state().is_ok()
+            && storage.complete_identities(&view)
+            && let Err(error) = algorithm.reload_persistent_state()
+        {
+            tracing::warn!("Cannot take over tor's guards: {error}.");
+        }
+        feed.publish(view);
     }
 
     /// Whether `view` describes our primary guards. One that does not would move us to others.
     pub fn are_described_by(&self, view: &View) -> bool {
-        self.0.algorithm.netdir_is_sufficient(&view.netdir)
+        // The algorithm may pass over tor's guards for as long as it lacks their addresses.
+        let is_settled = |guard| view.find(guard).is_some() || view.has_dropped(guard);
+        self.0.storage.incomplete_confirmed().iter().take(PRIMARY).all(is_settled)
+            && self.0.algorithm.netdir_is_sufficient(&view.netdir)
     }
 
     /// Forgets which guards have failed: the fault was ours.
@@ -141,33 +174,64 @@ impl Guards {
 
     /// Writes the guards to disk, if they have changed.
     pub fn save(&self) -> Result<(), GuardsError> {
-        let stored = self.0.algorithm.store_persistent_state();
-        stored.map_err(|error| GuardsError(format!("Cannot save the guards: {error}")))?;
+        self.store()?;
         self.0.storage.flush()
     }
 
-    /// The guard for a circuit, among those that `fit` it.
+    fn store(&self) -> Result<(), GuardsError> {
+        let _storing = lock(&self.0.storing);
+        let stored = self.0.algorithm.store_persistent_state();
+        stored.map_err(|error| GuardsError(format!("Cannot save the guards: {error}")))
+    }
+
+    /// Counts what became of a circuit through `guard`, and warns if too many have failed.
+    pub fn count_circuit(&self, view: &View, guard: &RelayIdentity, outcome: CircuitOutcome) {
+        self.0.path_bias.count(guard.rsa, outcome, view.params());
+    }
+
+    /// Writes those counts to disk, if they have changed. They change with every visit, so a caller
+    /// must do this at times that show none.
+    pub fn save_circuit_counts(&self) -> Result<(), GuardsError> {
+        self.store()?;
+        self.0.path_bias.save(&self.0.storage.sampled())
+    }
+
+    /// A guard that is in use, and that `fits` if any of those does. Nothing that a circuit needs
+    /// brings in another guard, since a peer may have a say in that.
     pub(crate) fn pick<'a>(
         &self,
         view: &'a View,
         fits: impl Fn(&Relay<'a>) -> bool,
     ) -> Result<(Relay<'a>, GuardAttempt), PathError> {
-        let select = |usage: &GuardUsageBuilder| {
-            let (guard, attempt) = self.select(usage).ok_or(PathError::NoGuard)?;
-            Ok((guard.get_relay(&view.netdir).ok_or(PathError::NoGuard)?, attempt))
-        };
-        // Given a restriction, the algorithm fills the place of a guard that it rules out, though
-        // another that is in use would do.
-        let mut usage = GuardUsageBuilder::new();
-        let draws = if view.netdir.params().guard_use_parallelism.get() > 1 { DRAWS } else { 1 };
-        let mut in_use = (0..draws).map_while(|_| select(&usage).ok());
-        if let Some(fitting) = in_use.find(|(guard, _)| fits(guard)) {
-            return Ok(fitting);
+        let usage = GuardUsageBuilder::new();
+        let first = self.select_relay(view, &usage)?;
+        if fits(&first.0) || view.netdir.params().guard_use_parallelism.get() == 1 {
+            return Ok(first);
         }
+        // Given a restriction, the algorithm would fill the place of a guard that it rules out.
+        Ok(self.draw_primary(view, &usage, fits).unwrap_or(first))
+    }
+
+    /// The best guard that `fits`, whether or not it is in use.
+    pub(crate) fn pick_beyond_those_in_use<'a>(
+        &self,
+        view: &'a View,
+        fits: impl Fn(&Relay<'a>) -> bool,
+    ) -> Result<(Relay<'a>, GuardAttempt), PathError> {
         let unfit = view.netdir.relays().filter(|relay| !fits(relay));
         let avoid: RelayIdSet = unfit.map(|relay| RelayId::from(*relay.id())).collect();
+        let mut usage = GuardUsageBuilder::new();
         usage.restrictions().push(GuardRestriction::AvoidAllIds(avoid));
-        select(&usage)
+        self.select_relay(view, &usage)
+    }
+
+    fn select_relay<'a>(
+        &self,
+        view: &'a View,
+        usage: &GuardUsageBuilder,
+    ) -> Result<(Relay<'a>, GuardAttempt), PathError> {
+        let (guard, attempt) = self.select(usage).ok_or(PathError::NoGuard)?;
+        Ok((guard.get_relay(&view.netdir).ok_or(PathError::NoGuard)?, attempt))
     }
 
     /// A primary guard that is in use, or stands in for one that is down, and is `ready`. This never
@@ -181,11 +245,20 @@ impl Guards {
         let avoid = down.iter().flat_map(|ids| ids.identities().map(|id| id.to_owned()));
         let mut usage = GuardUsageBuilder::new();
         usage.restrictions().push(GuardRestriction::AvoidAllIds(avoid.collect()));
+        self.draw_primary(view, &usage, ready)
+    }
+
+    fn draw_primary<'a>(
+        &self,
+        view: &'a View,
+        usage: &GuardUsageBuilder,
+        fits: impl Fn(&Relay<'a>) -> bool,
+    ) -> Option<(Relay<'a>, GuardAttempt)> {
         for _ in 0..DRAWS {
-            let (guard, mut attempt) = self.try_select(&usage)?;
+            let (guard, mut attempt) = self.try_select(usage)?;
             // Only a primary guard is usable before anything is known of it.
             (&mut attempt.usable).now_or_never()?.ok()?;
-            if let Some(relay) = guard.get_relay(&view.netdir).filter(&ready) {
+            if let Some(relay) = guard.get_relay(&view.netdir).filter(&fits) {
                 return Some((relay, attempt));
             }
         }

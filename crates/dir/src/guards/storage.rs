@@ -1,103 +1,123 @@
-//! The guard file: `{"version": 1, "state": ...}`, where the state is `tor-guardmgr`'s.
+//! The guard file, whose state is `tor-guardmgr`'s, and tor's guards in that form.
 
-use std::fs;
-use std::io::ErrorKind;
-use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::path::Path;
+use std::sync::{Arc, Mutex};
+use std::time::SystemTime;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
-use tearless_host::file;
+use tearless_host::lock;
+use tearless_proto::RelayIdentity;
+use tor_linkspec::RelayIds;
+use tor_llcrypto::pk::rsa::RsaIdentity;
 use tor_persist::{LockStatus, StateMgr};
 
 use super::GuardsError;
+use super::tor_state::TorGuard;
+use crate::View;
+use crate::state_file::StateFile;
 
 const NAME: &str = "tearless-guards.json";
-const VERSION: u64 = 1;
-/// A full sample of guards takes some tens of kilobytes.
-const MAX_BYTES: usize = 16 << 20;
 
 /// Holds the state in memory for the algorithm, so that it never waits for the disk.
 #[derive(Clone)]
 pub(super) struct Storage(Arc<Inner>);
 
 struct Inner {
-    path: PathBuf,
+    file: StateFile,
     current: Mutex<Value>,
-    /// Locked while writing.
-    on_disk: Mutex<Value>,
 }
 
 impl Storage {
     pub(super) fn open(directory: &Path) -> Result<Self, GuardsError> {
-        let path = directory.join(NAME);
-        let state = match file::read(&path, MAX_BYTES) {
-            Ok(bytes) => read(&path, &bytes)?,
-            Err(error) if error.kind() == ErrorKind::NotFound => Value::Null,
-            Err(error) => {
-                return Err(GuardsError(format!(
-                    "Cannot read {path:?}: {error}. Check the file and its owner."
-                )));
-            }
-        };
-        Ok(Self(Arc::new(Inner { path, current: state.clone().into(), on_disk: state.into() })))
+        let interpret = |state: &Value| is_plausible(state).then(|| state.clone());
+        let (file, state) = StateFile::open(&directory.join(NAME), "guards", interpret)?;
+        Ok(Self(Arc::new(Inner { file, current: state.unwrap_or_default().into() })))
     }
 
     pub(super) fn flush(&self) -> Result<(), GuardsError> {
-        let Inner { path, current, on_disk } = &*self.0;
-        let mut on_disk = lock(on_disk);
-        let state = lock(current).clone();
-        if state != *on_disk {
-            let text = json!({ "version": VERSION, "state": state }).to_string();
-            file::replace(path, text.as_bytes(), file::PRIVATE).map_err(|error| {
-                GuardsError(format!("Cannot save the guards in {path:?}: {error}."))
-            })?;
-            *on_disk = state;
+        self.0.file.write(|| lock(&self.0.current).clone())
+    }
+
+    /// The RSA identities of all guards, as last stored.
+    pub(super) fn sampled(&self) -> Vec<[u8; 20]> {
+        all_guards(&lock(&self.0.current)).filter_map(|guard| rsa_identity(&guard["id"])).collect()
+    }
+
+    /// Makes `guards` the sample, in their order. One without a date gets `now`.
+    pub(super) fn adopt(&self, guards: &[TorGuard], now: SystemTime) {
+        let date = |time| humantime::format_rfc3339_seconds(time).to_string();
+        let id = |guard: &TorGuard| json!({ "rsa": RsaIdentity::from(guard.rsa) });
+        let describe = |guard: &TorGuard| {
+            let sampled_on = guard.sampled_on.unwrap_or(now);
+            let confirmed_on = guard.is_confirmed.then(|| guard.confirmed_on.unwrap_or(sampled_on));
+            json!({
+                "id": id(guard),
+                "orports": [],
+                "added_at": date(sampled_on),
+                "confirmed_at": confirmed_on.map(date),
+                "unlisted_since": guard.unlisted_since.map(date),
+            })
+        };
+        let sample: Vec<_> = guards.iter().map(describe).collect();
+        let confirmed: Vec<_> = guards.iter().filter(|guard| guard.is_confirmed).map(id).collect();
+        *lock(&self.0.current) = json!({ "default": { "guards": sample, "confirmed": confirmed } });
+    }
+
+    /// The confirmed guards that are known only by the RSA identity that tor kept, in their order.
+    pub(super) fn incomplete_confirmed(&self) -> Vec<RelayIdentity> {
+        let state = lock(&self.0.current);
+        let confirmed = state["default"]["confirmed"].as_array().into_iter().flatten();
+        confirmed.filter_map(incomplete_identity).collect()
+    }
+
+    /// Gives tor's guards the Ed25519 identities that `view` has for them, and says whether there
+    /// were any. `tor-guardmgr` drops a guard whose second identity it finds out by itself.
+    pub(super) fn complete_identities(&self, view: &View) -> bool {
+        let mut has_changed = false;
+        let mut complete = |id: &mut Value| {
+            if let Some(relay) = incomplete_identity(id).and_then(|known| view.find(&known)) {
+                *id = json!(RelayIds::from_relay_ids(&relay));
+                has_changed = true;
+            }
+        };
+        let mut state = lock(&self.0.current);
+        if let Some(Value::Array(guards)) = state.pointer_mut("/default/guards") {
+            guards.iter_mut().filter_map(|guard| guard.get_mut("id")).for_each(&mut complete);
         }
-        Ok(())
+        if let Some(Value::Array(confirmed)) = state.pointer_mut("/default/confirmed") {
+            confirmed.iter_mut().for_each(&mut complete);
+        }
+        has_changed
     }
 }
 
-fn read(path: &Path, bytes: &[u8]) -> Result<Value, GuardsError> {
-    let mut file: Value = serde_json::from_slice(bytes).unwrap_or_default();
-    match file["version"].as_u64() {
-        Some(VERSION) if names_every_guard(&file["state"]) => Ok(file["state"].take()),
-        Some(other) if other != VERSION => Err(GuardsError(format!(
-            "{path:?} has format {other}, from a later Tearless. Run that version again."
-        ))),
-        _ => {
-            set_aside(path);
-            Ok(Value::Null)
-        }
-    }
+fn all_guards(state: &Value) -> impl Iterator<Item = &Value> {
+    let samples = state.as_object().into_iter().flat_map(|samples| samples.values());
+    samples.filter_map(|sample| sample["guards"].as_array()).flatten()
 }
 
 /// `tor-guardmgr` panics on a guard that has no identity.
-fn names_every_guard(state: &Value) -> bool {
-    let samples = state.as_object().into_iter().flat_map(|samples| samples.values());
-    let mut guards = samples.filter_map(|sample| sample["guards"].as_array()).flatten();
-    guards.all(|guard| guard["id"]["ed25519"].is_string() || guard["id"]["rsa"].is_string())
+fn is_plausible(state: &Value) -> bool {
+    let is_named =
+        |guard: &Value| guard["id"]["ed25519"].is_string() || guard["id"]["rsa"].is_string();
+    (state.is_null() || state.is_object()) && all_guards(state).all(is_named)
 }
 
-fn set_aside(path: &Path) {
-    let aside = path.with_added_extension("damaged");
-    match fs::rename(path, &aside) {
-        Ok(()) => {
-            tracing::warn!("The guard file is damaged and is now {aside:?}. Choosing new guards.")
-        }
-        Err(error) => tracing::warn!("{path:?} is damaged and cannot be set aside: {error}."),
-    }
+fn rsa_identity(id: &Value) -> Option<[u8; 20]> {
+    Some(RsaIdentity::deserialize(&id["rsa"]).ok()?.to_bytes())
 }
 
-fn lock(value: &Mutex<Value>) -> MutexGuard<'_, Value> {
-    value.lock().unwrap_or_else(PoisonError::into_inner)
+fn incomplete_identity(id: &Value) -> Option<RelayIdentity> {
+    let rsa = rsa_identity(id).filter(|_| id["ed25519"].is_null())?;
+    Some(RelayIdentity { rsa, ed25519: None })
 }
 
 impl StateMgr for Storage {
     fn load<D: DeserializeOwned>(&self, _key: &str) -> Result<Option<D>, tor_persist::Error> {
         let state = Option::<D>::deserialize(&*lock(&self.0.current));
-        Ok(state.inspect_err(|_| set_aside(&self.0.path)).unwrap_or_default())
+        Ok(state.inspect_err(|_| self.0.file.set_aside()).unwrap_or_default())
     }
 
     fn store<S: Serialize>(&self, _key: &str, state: &S) -> Result<(), tor_persist::Error> {

@@ -1,6 +1,9 @@
 //! Path selection on Arti's made-up network of 40 relays: ten each of middles, exits, guards and
 //! guard-exits, in families of two and in five subnets.
 
+mod onion;
+mod tors_guards;
+
 use std::collections::HashSet;
 use std::time::{Duration, SystemTime};
 
@@ -24,7 +27,11 @@ fn view_with(unstable: &HashSet<u8>, guards_in_use: i32) -> std::sync::Arc<View>
             relay.rs.set_flags(RelayFlag::Running | RelayFlag::Valid | RelayFlag::Fast);
         }
     });
-    let netdir = netdir.unwrap().unwrap_if_sufficient().unwrap();
+    view_of(netdir.unwrap())
+}
+
+fn view_of(netdir: tor_netdir::PartialNetDir) -> std::sync::Arc<View> {
+    let netdir = netdir.unwrap_if_sufficient().unwrap();
     View::new(netdir, Params::default(), Default::default(), None, true).into()
 }
 
@@ -84,36 +91,27 @@ async fn exit_paths_share_no_family_or_subnet() {
 }
 
 #[tokio::test]
-async fn a_peer_who_picks_the_last_hop_moves_neither_guard_nor_vanguards() {
+async fn relays_with_one_family_id_share_no_exit_path() {
+    let netdir = testnet::construct_custom_netdir(|index, relay, _| {
+        relay.md.add_family_id(format!("test:{}", index % 3).parse().unwrap());
+    });
+    let (directory, view) = (TempDir::new().unwrap(), view_of(netdir.unwrap()));
+    let paths = open(&directory, &view).await;
+    for _ in 0..100 {
+        let numbers = numbers(&pick(&paths, &view, Purpose::Exit(ExitNeed::Ipv4(80))));
+        assert_eq!(numbers.iter().map(|number| number % 3).collect::<HashSet<_>>().len(), 3);
+    }
+}
+
+/// A fifth of the exits are in the guard's subnet.
+#[tokio::test]
+async fn an_exit_that_is_related_to_the_guard_brings_in_no_other_guard() {
     let (directory, view) = (TempDir::new().unwrap(), view(&HashSet::new()));
     let paths = open(&directory, &view).await;
     let guard = use_guard(&paths, &view).await;
-    let mut vanguards = HashSet::new();
-    for last in view.relays().collect::<Vec<_>>().iter().cycle().take(400) {
-        let path = pick(&paths, &view, Purpose::Onion(last));
-        let numbers = numbers(&path);
-        assert_eq!((numbers[0], &path.hops[3]), (guard, last));
-        assert!(numbers.windows(3).all(|run| run.iter().collect::<HashSet<_>>().len() == 3));
-        vanguards.insert(numbers[1]);
+    for _ in 0..200 {
+        assert_eq!(numbers(&pick(&paths, &view, Purpose::Exit(ExitNeed::Ipv4(25))))[0], guard);
     }
-    assert!((3..=4).contains(&vanguards.len()), "{vanguards:?}");
-}
-
-#[test]
-fn vanguards_retire_with_age_or_with_their_flags() {
-    let (stable, start) = (view(&HashSet::new()), SystemTime::now());
-    let mut vanguards = Vanguards::default();
-    let mut members = |view: &View, hours: u64| -> HashSet<u8> {
-        let now = start + Duration::from_secs(hours * 3600);
-        let mut pick = || vanguards.pick(view, excluding([]), now, &mut rand::rng()).unwrap();
-        (0..200).map(|_| identity(&pick()).rsa[0]).collect()
-    };
-    let first = members(&stable, 0);
-    assert_eq!((first.len(), &members(&stable, 23)), (4, &first));
-    let second = members(&view(&first), 23);
-    assert!(second.len() == 4 && second.is_disjoint(&first));
-    // Each new set is random, so it takes several to be sure of seeing a difference.
-    assert!((1..=5).any(|turn| members(&stable, turn * 14 * 24) != second));
 }
 
 #[tokio::test]
@@ -229,24 +227,6 @@ async fn a_guard_that_is_not_ready_gives_way_to_the_other_in_use_but_never_to_a_
     };
     assert!((0..50).all(|_| avoiding(&[slow]) == Some(other)));
     assert_eq!(avoiding(&[slow, other]), None);
-}
-
-#[tokio::test]
-async fn a_middle_only_relay_is_neither_introduction_nor_rendezvous_point() {
-    let netdir = testnet::construct_custom_netdir(|index, relay, _| {
-        if index % 2 == 1 {
-            relay.rs.add_flags(RelayFlag::MiddleOnly);
-        }
-    });
-    let netdir = netdir.unwrap().unwrap_if_sufficient().unwrap();
-    let view = View::new(netdir, Params::default(), Default::default(), None, true).into();
-    let directory = TempDir::new().unwrap();
-    let paths = open(&directory, &view).await;
-    for _ in 0..50 {
-        let point = view.pick_introduction_point([], &mut rand::rng()).unwrap().identity().rsa[0];
-        let meeting = numbers(&pick(&paths, &view, Purpose::Rendezvous))[2];
-        assert_eq!((point % 2, meeting % 2), (0, 0));
-    }
 }
 
 const DAY: Duration = Duration::from_secs(24 * 3600);

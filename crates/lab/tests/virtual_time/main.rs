@@ -22,6 +22,7 @@ mod simulation;
 mod socks;
 mod strict;
 mod upgrade;
+mod vanguards;
 mod visits;
 mod week;
 mod world;

@@ -13,11 +13,11 @@ use tearless_dir::Purpose;
 use tokio::time::{Instant, sleep};
 
 use crate::machine::{Machine, seen};
-use crate::world::{ECHO, TYPICAL, Visitor, World, round_trip};
+use crate::world::{ECHO, TYPICAL, UNPADDED, Visitor, World, round_trip};
 
 const SECOND: Duration = Duration::from_secs(1);
 
-fn built(kind: Kind) -> Option<CircuitChange> {
+pub fn built(kind: Kind) -> Option<CircuitChange> {
     let Kind::Circuit(change) = kind else { return None };
     (change.status == CircuitStatus::Built).then_some(change)
 }
@@ -111,34 +111,43 @@ async fn an_overdue_try_gets_a_rival_and_may_still_win() {
     }
 }
 
-fn spares(network: &Network) -> Vec<Circuit> {
+pub fn spares(network: &Network) -> Vec<Circuit> {
     let circuits = network.circuits().into_iter().map(|entry| entry.1);
     circuits.filter(|circuit| circuit.role() == Role::Spare && circuit.is_built()).collect()
 }
 
-/// A visitor picks the last hop of the service's circuit, and times the answer. How often all four
-/// spares happen to be in the way is up to chance, but none of them may stay in it.
+/// The counts are those of tor 0.4.9.11. This network has no exits, so it gets no exit circuits.
 #[tokio::test(start_paused = true)]
-async fn naming_a_vanguard_again_and_again_does_not_use_up_the_pool() {
-    let mut world = World::typical(12, &[]).await;
+async fn an_idle_client_or_service_keeps_as_many_circuits_as_tor() {
+    const MINUTE: Duration = Duration::from_secs(60);
+    let mut world = World::public_with(8, TYPICAL.delay, &UNPADDED, |_| {}).await;
     let machine = Machine::published(&mut world).await;
-    let (network, mut pools) = (&machine.network, Vec::new());
-    let vanguard = spares(network)[0].path()[1].clone();
-    let fits =
-        |spare: &Circuit| spare.path()[1..].iter().all(|hop| hop.identity() != vanguard.identity());
-    for request in 0..60 {
-        let ready = spares(network);
-        assert_eq!(ready.len(), 4, "request {request}");
-        let one_fits = ready.iter().any(fits);
-        let circuit = network.circuit_for(Role::ServiceRendezvous, Purpose::Onion(&vanguard)).await;
-        assert_eq!(ready.contains(&circuit.unwrap()), one_fits, "request {request}");
-        // A handle would keep a dropped spare open.
-        pools.push(ready.into_iter().map(|spare| spare.id()).collect::<Vec<_>>());
-        sleep(3 * SECOND).await;
-    }
-    for (earlier, later) in pools.iter().zip(&pools[4..]) {
-        assert!(!earlier.iter().any(|spare| later.contains(spare)), "a spare outlasted 4 requests");
-    }
+    let client = world.visitor(TYPICAL).await;
+    // Circuits to directories come and go, and a spare is replaced at once.
+    let counts = async || {
+        let count = |network: &Network| {
+            let is_kept = |role| matches!(role, Role::Spare | Role::ServiceIntroduction);
+            network.circuits().iter().filter(|(_, circuit)| is_kept(circuit.role())).count()
+        };
+        let mut samples = Vec::new();
+        for _ in 0..15 {
+            sleep(2 * SECOND).await;
+            samples.push([count(&client.network), count(&machine.network)]);
+        }
+        samples.sort_unstable();
+        samples[7]
+    };
+    assert_eq!(counts().await, [3, 6 + 4]);
+
+    let meet = |_| machine.network.circuit_for(Role::ServiceRendezvous, Purpose::Rendezvous);
+    drop(join_all((0..32).map(meet)).await);
+    sleep(20 * SECOND).await;
+    assert_eq!(spares(&machine.network).len(), 32);
+    sleep(5 * MINUTE).await;
+    assert_eq!(counts().await, [3, 6 + 4]);
+
+    sleep(58 * MINUTE).await;
+    assert_eq!(counts().await, [0, 6 + 3]);
 }
 
 #[tokio::test(start_paused = true)]
@@ -151,7 +160,7 @@ async fn a_new_identity_has_new_spares_and_new_vanguards() {
         vanguards.extend(old.iter().map(|spare| *spare.path()[1].identity()));
         visitor.client.new_identity();
         let next = visitor.network.circuit_for(Role::ClientRendezvous, Purpose::Rendezvous).await;
-        assert!(old.len() == 4 && !old.contains(&next.unwrap()));
+        assert!(old.len() == 3 && !old.contains(&next.unwrap()));
     }
     assert!(vanguards.len() > 4);
 }

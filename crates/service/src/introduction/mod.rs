@@ -51,9 +51,10 @@ pub(crate) async fn keep_open(service: &Arc<Running>, listing: watch::Sender<Opt
     let mut launch_at = None;
     // A listing that waits to be published, and until when.
     let mut waiting: Option<(Listing, Instant)> = None;
+    let mut hosting = network.host_service(members.setup.config.introduction_points);
     loop {
-        network.expect_visits();
         members.setup = setups.borrow_and_update().clone();
+        hosting.set_points(members.setup.config.introduction_points);
         let mut outbid = members.setup.admission.calm_is_outbid.subscribe();
         let review_at = members.review();
         let overdue_at = if launch_at.is_none() { members.launch_missing() } else { None };

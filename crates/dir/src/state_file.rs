@@ -1,0 +1,86 @@
+//! A file of lasting state: `{"version": 1, "state": ...}`.
+
+use std::fs;
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+use std::sync::Mutex;
+
+use serde_json::{Value, json};
+use tearless_host::{file, lock};
+
+use crate::GuardsError;
+
+const VERSION: u64 = 1;
+/// The largest is a full sample of guards, which takes some tens of kilobytes.
+const MAX_BYTES: usize = 16 << 20;
+
+pub(crate) struct StateFile {
+    path: PathBuf,
+    /// What it holds, in words for the log.
+    contents: &'static str,
+    /// Locked while writing.
+    on_disk: Mutex<Value>,
+}
+
+impl StateFile {
+    /// Returns with it what `interpret` makes of the state. There is none if the file is missing or
+    /// damaged. A file that cannot be read is an error, since starting afresh would show us to new
+    /// relays.
+    pub(crate) fn open<T>(
+        path: &Path,
+        contents: &'static str,
+        interpret: impl FnOnce(&Value) -> Option<T>,
+    ) -> Result<(Self, Option<T>), GuardsError> {
+        let mut opened = Self { path: path.to_owned(), contents, on_disk: Mutex::default() };
+        let mut whole: Value = match file::read(path, MAX_BYTES) {
+            Ok(bytes) => serde_json::from_slice(&bytes).unwrap_or_default(),
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok((opened, None)),
+            Err(error) => {
+                return Err(GuardsError(format!(
+                    "Cannot read {path:?}: {error}. Check the file and its owner."
+                )));
+            }
+        };
+        let state = match whole["version"].as_u64() {
+            Some(VERSION) => interpret(&whole["state"]),
+            Some(other) => {
+                return Err(GuardsError(format!(
+                    "{path:?} has format {other}, from a later Tearless. Run that version again."
+                )));
+            }
+            None => None,
+        };
+        match state {
+            Some(_) => opened.on_disk = whole["state"].take().into(),
+            None => opened.set_aside(),
+        }
+        Ok((opened, state))
+    }
+
+    /// Writes what `current` returns, if that has changed.
+    pub(crate) fn write(&self, current: impl FnOnce() -> Value) -> Result<(), GuardsError> {
+        let Self { path, contents, on_disk } = self;
+        let mut on_disk = lock(on_disk);
+        let state = current();
+        if state != *on_disk {
+            let text = json!({ "version": VERSION, "state": state }).to_string();
+            file::replace(path, text.as_bytes(), file::PRIVATE).map_err(|error| {
+                GuardsError(format!("Cannot save the {contents} in {path:?}: {error}."))
+            })?;
+            *on_disk = state;
+        }
+        Ok(())
+    }
+
+    /// Moves a damaged file out of the way.
+    pub(crate) fn set_aside(&self) {
+        let Self { path, contents, .. } = self;
+        let aside = path.with_added_extension("damaged");
+        match fs::rename(path, &aside) {
+            Ok(()) => tracing::warn!(
+                "The file of {contents} is damaged and is now {aside:?}. Starting without it."
+            ),
+            Err(error) => tracing::warn!("{path:?} is damaged and cannot be set aside: {error}."),
+        }
+    }
+}
