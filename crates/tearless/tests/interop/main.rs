@@ -18,6 +18,7 @@ mod harness;
 mod introduction_limits;
 mod isolation;
 mod lab;
+mod likeness;
 mod listeners;
 mod measuring;
 mod migration;

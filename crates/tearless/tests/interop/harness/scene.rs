@@ -118,6 +118,11 @@ impl Scene {
         Self::on(&start(plan))
     }
 
+    /// On a network that the caller shares among its tests.
+    pub fn on_network(network: Arc<Network>) -> Self {
+        Self::on(&Ok(network))
+    }
+
     fn on(started: &Started) -> Self {
         let network = started.clone().unwrap_or_else(|error| panic!("no network: {error}"));
         Self { network, directory: Scratch::new().unwrap() }
