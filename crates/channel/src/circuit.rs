@@ -4,6 +4,7 @@ mod list;
 mod record;
 mod stream;
 mod task;
+mod tokens;
 
 use std::sync::Arc;
 
@@ -27,6 +28,7 @@ use record::Record;
 pub use record::Role;
 pub use stream::Stream;
 use task::Shared;
+pub use tokens::TokenTiming;
 
 /// A circuit that ends here. It closes once every clone and every stream is gone.
 #[derive(Clone)]
@@ -225,35 +227,6 @@ impl Circuit {
     /// How many more were dropped since the last call, because too many were waiting.
     pub fn take_shed_introductions(&self) -> u32 {
         lock(&self.0.shared.state).circuit.take_shed_introductions()
-    }
-
-    /// As a client, sends the parts of a request for passes, and lets the service reply.
-    pub fn request_passes(&self, bodies: Vec<Vec<u8>>) -> Result<(), Error> {
-        self.act(|circuit| {
-            circuit.take_tokens(Some(Command::Token2));
-            bodies.into_iter().try_for_each(|body| circuit.send(Command::Token1, body))
-        })
-    }
-
-    /// As a service, sends the parts of a reply.
-    pub fn reply_about_passes(&self, bodies: Vec<Vec<u8>>) -> Result<(), Error> {
-        self.act(|circuit| {
-            bodies.into_iter().try_for_each(|body| circuit.send(Command::Token2, body))
-        })
-    }
-
-    /// The next part of a request for passes, or of a reply.
-    pub async fn next_token(&self) -> Result<Vec<u8>, Error> {
-        let shared = &self.0.shared;
-        let next = shared.until(&shared.news, |state| {
-            state.end.clone().map(Err).or_else(|| state.circuit.poll_token().map(Ok))
-        });
-        next.await
-    }
-
-    /// Makes any further such message a violation.
-    pub fn stop_taking_tokens(&self) {
-        lock(&self.0.shared.state).circuit.take_tokens(None);
     }
 
     /// As a client, lets the service answer `pending`. Follow with [`Self::hop_added`].

@@ -13,7 +13,7 @@ pub mod link;
 mod splice;
 
 pub use budget::{Budget, Place};
-pub use circuit::{Circuit, CircuitList, Plan, Role, Stream};
+pub use circuit::{Circuit, CircuitList, Plan, Role, Stream, TokenTiming};
 pub use error::Error;
 pub use events::Phase;
 pub use splice::splice;

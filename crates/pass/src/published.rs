@@ -13,7 +13,7 @@ use crate::token::{Element, Suite};
 
 /// Starts each descriptor line that lists a key.
 pub const KEYWORD: &str = "onion-pass-key";
-const VERSION: &str = "v1";
+const VERSION: &str = "v2";
 
 pub(crate) const HOUR: u64 = 3600;
 pub(crate) const DAY: u64 = 24 * HOUR;

@@ -11,6 +11,7 @@ use crate::crypto::{Secret, sha3};
 
 pub(crate) const KEY_LEN: usize = 1184;
 pub(crate) const CIPHERTEXT_LEN: usize = 1088;
+pub(crate) const SHORT_ID_LEN: usize = 8;
 /// Where a decapsulation key holds its encapsulation key.
 const KEY_IN_SECRET: usize = 1152;
 const BAD_KEY: Violation = Violation::Malformed("ML-KEM key");
@@ -33,6 +34,12 @@ impl KemKey {
     /// How a handshake names it.
     pub(crate) fn id(&self) -> [u8; 32] {
         sha3(&[self.as_bytes()])
+    }
+
+    /// How an introduction names it. A wrong match costs only that connection.
+    pub(crate) fn short_id(&self) -> [u8; SHORT_ID_LEN] {
+        let id = self.id();
+        std::array::from_fn(|index| id[index])
     }
 
     /// A fresh secret, and the ciphertext that gives it to the key's holder.

@@ -11,6 +11,7 @@ mod config;
 #[cfg(test)]
 mod fuzz;
 mod introduction;
+mod kem_keys;
 mod keys;
 mod passes;
 mod publish;
@@ -67,6 +68,7 @@ pub struct Service(Arc<Running>);
 /// What the tasks of a running service share.
 struct Running {
     identity: keys::Identity,
+    kem_keys: kem_keys::KemKeys,
     network: Network,
     setup: watch::Sender<Arc<Setup>>,
     /// What the descriptors should say of proofs of work and passes.
@@ -95,6 +97,7 @@ impl Service {
         let setup = Setup::new(config, None, identity.address, &network, &defences)?;
         Ok(Self(Arc::new(Running {
             identity,
+            kem_keys: Default::default(),
             network,
             setup: watch::Sender::new(setup.into()),
             defences,
@@ -160,6 +163,7 @@ impl Service {
         let (listing, listed) = watch::channel(None);
         tokio::join!(
             service.follow_setup(),
+            service.kem_keys.keep_erasing(),
             introduction::keep_open(&service, listing),
             publish::keep_published(&service, listed),
         );
@@ -179,6 +183,7 @@ impl Drop for Hosted<'_> {
     fn drop(&mut self) {
         self.0.is_hosted.send_replace(false);
         self.0.health.go_down();
+        self.0.kem_keys.erase_all();
     }
 }
 

@@ -92,7 +92,8 @@ async fn join(service: &Running, request: Admitted, launch: &Launch) -> Result<C
     let place = &introduction.rendezvous;
     let relay = view.named_by_peer(&place.specifiers, place.onion_key);
     let relay = relay.ok_or(Violation::Malformed("rendezvous point"))?;
-    let (agreement, reply) = introduction.answer(gate.offer, &mut tearless_host::key_rng())?;
+    let (agreement, reply) =
+        introduction.answer(gate.offer, &service.kem_keys.all(), &mut tearless_host::key_rng())?;
 
     // Few tries, because each is a circuit that a stranger can make us build.
     let paths = view.params().get("hs_service_max_rdv_failures", 2, 1..=10);

@@ -178,7 +178,7 @@ impl Task {
         }
         let circuit = &mut state.circuit;
         circuit.set_link_blocked(link.room == 0);
-        circuit.streams().handle_timeout(now);
+        circuit.handle_timeout(now);
         inbox.iter_mut().try_for_each(|cell| circuit.receive(cell, now))?;
         if let Some(error) = link.end {
             return Err(error);
@@ -210,7 +210,7 @@ impl Task {
         if inbox.len() + outbox.len() < BUSY_CELLS && !is_sending {
             circuit.rest();
         }
-        let deadline = circuit.streams().poll_timeout();
+        let deadline = circuit.poll_timeout();
         state.settle_account();
         drop(guard);
         self.port.send(&mut outbox);

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use tearless_channel::{Circuit, Error};
+use tearless_channel::{Circuit, Error, TokenTiming};
 use tearless_host::{Priority, in_background, key_rng};
 use tearless_pass::{
     BadBatch, BadKeys, Batch, MAX_BATCH, Malformed, PublishedKeys, Reassembly, Refusal, Reply,
@@ -20,8 +20,6 @@ use super::visit::Visit;
 use crate::Inner;
 use crate::wallet::service_id;
 
-/// Lets the stream that the circuit was built for go first.
-const HEAD_START: Duration = Duration::from_millis(500);
 /// The most effort for one batch. It buys a pass even while the highest effort is suggested.
 const MAX_PRICE: u32 = MAX_EFFORT + MAX_EFFORT / 2;
 /// How many enquiries one circuit makes, whatever the service answers.
@@ -62,7 +60,6 @@ pub(super) fn start(visit: &Visit, circuit: &Circuit, known: Arc<Known>) {
     let (address, circuit) = (visit.address, circuit.clone());
     tokio::spawn(async move {
         let earn = async {
-            sleep(HEAD_START).await;
             let purse =
                 requester.purse(address, client.network.now()).await.ok_or(Stop::NewIdentity)?;
             let (client, requester, circuit) = (&client, &requester, &circuit);
@@ -118,6 +115,10 @@ impl Earner<'_> {
                 }
                 Reply::Price { effort, quote } if effort <= MAX_PRICE => {
                     let Ok(_working) = self.purse.working.try_lock() else { break };
+                    // Another circuit may have filled the purse while our enquiry waited for data.
+                    if self.purse.wanted(keys.clone(), network.now()).await? == 0 {
+                        break;
+                    }
                     self.collect(&keys, count, Some((quote, effort))).await?;
                 }
                 Reply::Price { effort, .. } => {
@@ -180,9 +181,10 @@ impl Earner<'_> {
     }
 
     async fn ask(&self, request: Request) -> Result<Reply, Stop> {
-        self.circuit.request_passes(request.encode())?;
+        self.circuit.request_passes(request.encode(), TokenTiming::BehindData)?;
         let reply = async { self.rest_of_reply(self.circuit.next_token().await?).await };
-        timeout(self.client.network.build_timeout(), reply).await.map_err(Error::from)?
+        let limit = self.client.network.build_timeout() + 2 * TokenTiming::LONGEST_WAIT;
+        timeout(limit, reply).await.map_err(Error::from)?
     }
 
     /// Waits for the application to grant passes, for as long as the circuit takes new streams.

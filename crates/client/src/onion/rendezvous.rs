@@ -301,11 +301,17 @@ impl Approach<'_> {
             None => self.tickets.take_pass(visit, known).await,
         };
 
-        let (subcredential, offer) = (&known.blinded.subcredential, known.descriptor.offer);
+        let (subcredential, descriptor) = (&known.blinded.subcredential, &known.descriptor);
         let (place, rng) = (&meeting.point, &mut tearless_host::key_rng());
-        let (pending, request) =
-            PendingRendezvous::new(reached, subcredential, offer, place, ticket, rng)
-                .map_err(|_| Setback::Refused)?;
+        let (pending, request) = PendingRendezvous::for_descriptor(
+            reached,
+            subcredential,
+            descriptor,
+            place,
+            ticket,
+            rng,
+        )
+        .map_err(|_| Setback::Refused)?;
         meeting.circuit.await_rendezvous(pending).map_err(Setback::Rendezvous)?;
         let met = || Met {
             circuit: meeting.circuit.clone(),

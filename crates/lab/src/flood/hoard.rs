@@ -3,7 +3,7 @@
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Result, bail};
-use tearless_channel::Circuit;
+use tearless_channel::{Circuit, TokenTiming};
 use tearless_host::key_rng;
 use tearless_pass::{Batch, MAX_BATCH, Pass, PublishedKeys, Reassembly, Reply, Request, ServiceId};
 use tearless_proto::onion::Puzzle;
@@ -43,7 +43,7 @@ pub(super) fn buy(
 }
 
 async fn ask(circuit: &Circuit, request: Request) -> Result<Reply> {
-    circuit.request_passes(request.encode())?;
+    circuit.request_passes(request.encode(), TokenTiming::AtOnce)?;
     let mut parts = Reassembly::default();
     loop {
         if let Some(reply) = parts.reply(&circuit.next_token().await?)? {

@@ -340,7 +340,8 @@ async fn visit_degenerate_keys(world: &mut World, visitor: &Visitor) {
     });
     let (offer, defences) = Default::default();
     let introduction_points = introduction_points.collect();
-    let descriptor = Descriptor { revision: 1, offer, defences, introduction_points };
+    let descriptor =
+        Descriptor { revision: 1, offer, kem_key: None, defences, introduction_points };
     let identity = HsIdKeypair::from(ExpandedKeypair::from(&Keypair::generate(rng)));
     let keys = BlindedSecret::new(&identity, view.time_period(), rng).unwrap();
     let text = descriptor.encode(&keys, network.now(), rng).unwrap();

@@ -62,7 +62,7 @@ async fn post_junk(network: &Network, directories: Vec<RelayIdentity>) {
     let identity = ExpandedKeypair::from(&Keypair::generate(rng)).into();
     let keys = BlindedSecret::new(&identity, view.time_period(), rng).unwrap();
     let (offer, defences, introduction_points) = Default::default();
-    let junk = Descriptor { revision: 1, offer, defences, introduction_points };
+    let junk = Descriptor { revision: 1, offer, kem_key: None, defences, introduction_points };
     let text = junk.encode(&keys, network.now(), rng).unwrap();
     network.post_descriptor(&text, None, directories).await.unwrap();
 }

@@ -4,15 +4,17 @@ mod isolation;
 
 use std::time::Duration;
 
-use tearless_channel::{Circuit, Error};
+use tearless_channel::TokenTiming::AtOnce;
+use tearless_channel::{Circuit, Error, Role};
 use tearless_client::Spending;
 use tearless_client::wallet::Storage;
 use tearless_lab::embedded::Wire;
 use tearless_pass::{KeyId, Reassembly, Refusal, Reply, Request};
 use tearless_service::{Earning, PassConfig};
 use tokio::io::DuplexStream;
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 
+use crate::machine::Machine;
 use crate::world::{ECHO, Visitor, World, round_trip};
 
 /// A circuit that has a stream open, and on which the client asks for nothing by itself.
@@ -45,20 +47,20 @@ async fn an_oversized_unfinished_or_endless_request_costs_only_its_circuit() {
     let (_, mut bystander) = visit(&mut world, &address).await;
 
     let (oversized, _stream) = visit(&mut world, &address).await;
-    oversized.request_passes(vec![first_part(4000)]).unwrap();
+    oversized.request_passes(vec![first_part(4000)], AtOnce).unwrap();
     assert!(is_closed_within(&oversized, 1).await);
 
     let (unfinished, _stream) = visit(&mut world, &address).await;
-    unfinished.request_passes(vec![first_part(1000)]).unwrap();
+    unfinished.request_passes(vec![first_part(1000)], AtOnce).unwrap();
     assert!(!is_closed_within(&unfinished, 25).await && is_closed_within(&unfinished, 10).await);
 
     let (hasty, _stream) = visit(&mut world, &address).await;
-    hasty.request_passes(vec![enquiry(); 100].concat()).unwrap();
+    hasty.request_passes(vec![enquiry(); 100].concat(), AtOnce).unwrap();
     assert!(is_closed_within(&hasty, 1).await);
 
     let (pestering, _stream) = visit(&mut world, &address).await;
     let mut replies = 0;
-    while pestering.request_passes(enquiry()).is_ok()
+    while pestering.request_passes(enquiry(), AtOnce).is_ok()
         && let Ok(body) = pestering.next_token().await
     {
         assert_eq!(Reassembly::default().reply(&body), Ok(Some(Reply::Refused(Refusal::OldKey))));
@@ -74,8 +76,43 @@ async fn a_service_without_passes_takes_a_request_for_them_as_a_violation() {
     let mut world = World::start(6, &[], |_| {}).await;
     let address = world.service().await;
     let (circuit, _stream) = visit(&mut world, &address).await;
-    circuit.request_passes(enquiry()).unwrap();
+    circuit.request_passes(enquiry(), AtOnce).unwrap();
     assert!(is_closed_within(&circuit, 1).await);
+}
+
+/// Each step takes less than the shortest wait, so that nothing can go without data.
+#[tokio::test(start_paused = true)]
+async fn a_grant_and_the_request_for_it_each_wait_for_the_next_data_in_their_direction() {
+    let mut world = World::start(6, &[], |_| {}).await;
+    let passes = Some(PassConfig::new(Earning::Application));
+    let machine = Machine::start(&mut world, |config| config.passes = passes).await;
+    let (visitor, quiet) = (world.visitor(Wire::default()).await, Duration::from_secs(40));
+    sleep(quiet).await;
+    let mut stream = visitor.connect(&machine.address(), ECHO).await.unwrap();
+    sleep(quiet).await;
+    let grant = || {
+        let mut circuits = machine.network.circuits().into_iter().map(|entry| entry.1);
+        let circuit = circuits.find(|it| it.role() == Role::ServiceRendezvous).unwrap();
+        machine.service.passes().unwrap().grant(circuit.id() as u32, 4).unwrap();
+    };
+    let issued_after = async |time| {
+        sleep(time).await;
+        machine.service.status().passes_issued
+    };
+
+    grant();
+    let step = Duration::from_millis(250);
+    assert_eq!(issued_after(step).await, 0);
+    // The echo brings the grant, and the next byte takes the request.
+    for expected in [0, 4] {
+        round_trip(&mut stream).await;
+        assert_eq!(issued_after(step).await, expected);
+    }
+
+    // On a silent circuit they go alone in the end.
+    sleep(quiet).await;
+    grant();
+    assert_eq!([issued_after(4 * step).await, issued_after(quiet).await], [4, 8]);
 }
 
 #[tokio::test(start_paused = true)]
@@ -95,7 +132,7 @@ async fn a_wallet_is_topped_up_when_low_and_when_the_key_has_changed() {
     for expected in (10..=30).rev().chain([39, 38]) {
         assert_eq!(count_after_a_visit().await, expected);
     }
-    tokio::time::sleep(25 * crate::world::HOUR).await;
+    sleep(25 * crate::world::HOUR).await;
     assert_eq!(count_after_a_visit().await, 37 + 30);
 }
 
@@ -117,7 +154,7 @@ async fn an_onion_that_another_site_embeds_neither_fills_the_wallet_nor_sees_it(
 
 /// After time for earning.
 async fn passes_held(visitor: &Visitor) -> usize {
-    tokio::time::sleep(Duration::from_secs(40)).await;
+    sleep(Duration::from_secs(40)).await;
     let (directory, now) = (&visitor.network.config().data_directory, visitor.network.now());
     tearless_client::wallet::list(directory, now).unwrap().iter().map(|entry| entry.count).sum()
 }

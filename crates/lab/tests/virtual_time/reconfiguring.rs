@@ -53,7 +53,8 @@ async fn an_ephemeral_service_takes_up_passes_without_dropping_a_stream() {
     client.passes.storage = Storage::Disk;
     let visitor = world.visitor_with(TYPICAL, client).await;
     for _ in 0..2 {
-        sleep(SETTLE).await;
+        // Earning on a silent circuit takes up to half a minute.
+        sleep(4 * SETTLE).await;
         let _earning = visitor.connect(&address, ECHO).await.unwrap();
     }
     let status = machine.service.status();

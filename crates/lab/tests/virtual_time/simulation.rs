@@ -272,5 +272,9 @@ async fn visit_with(world: &mut World, wallet: Option<&[u8]>, address: &str) -> 
     let _leaving = Leaving(visitor.network.clone());
     let _earning = visitor.connect(address, ECHO).await;
     sleep(PROMISE / 2).await;
+    if wallet.is_none() {
+        // The enquiry and the request each wait for data, of which there is none.
+        sleep(2 * tearless_channel::TokenTiming::LONGEST_WAIT).await;
+    }
     fs::read(path).unwrap()
 }

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use futures::future::join_all;
 use tearless_channel::Error;
+use tearless_channel::events::{Kind, VisitStep};
 use tearless_channel::link::Port;
 use tearless_circuits::PostQuantum;
 use tearless_dir::Purpose;
@@ -15,7 +16,8 @@ use tearless_proto::relay::Command;
 use tearless_proto::{Params, Target};
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::world::{ECHO, Visitor, World};
+use crate::machine::Machine;
+use crate::world::{ECHO, TYPICAL, Visitor, World, round_trip};
 
 const DELAY: Duration = Duration::from_millis(100);
 
@@ -57,6 +59,34 @@ async fn the_upgrade_adds_no_flight_to_a_circuit_or_to_an_onion_connection() {
         "ntor-v3+ML-KEM-auth/CGO-256 hs-ntor+ML-KEM/CGO-256",
     ];
     assert_eq!(shown, expected);
+}
+
+/// The round trips between the rendezvous and an open stream, on a new circuit that is upgraded.
+async fn round_trips_to_open(visitor: &Visitor, address: &str) -> u32 {
+    let (mut events, earlier) = (visitor.network.events(), visitor.client.circuits());
+    let rendezvous = async {
+        while !matches!(events.recv().await.unwrap().kind, Kind::Visit(_, VisitStep::Joined(_))) {}
+        Instant::now()
+    };
+    let (stream, joined) = tokio::join!(visitor.connect(address, ECHO), rendezvous);
+    let opening = joined.elapsed();
+    let circuit = visitor.client.circuits().into_iter().find(|it| !earlier.contains(it)).unwrap();
+    assert_eq!(circuit.hops().last().unwrap().to_string(), "hs-ntor+ML-KEM/CGO-256");
+    opening.div_duration_f32(round_trip(&mut stream.unwrap()).await).round() as u32
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_key_that_a_restart_has_lost_costs_one_round_trip_and_never_the_upgrade() {
+    let mut world = World::typical(8, &[]).await;
+    let machine = Machine::published(&mut world).await;
+    let (visitor, address) = (world.visitor(TYPICAL).await, machine.address());
+    assert_eq!(round_trips_to_open(&visitor, &address).await, 1);
+
+    let _machine = machine.restart(sleep(Duration::from_secs(1))).await;
+    sleep(Duration::from_secs(60)).await;
+    assert_eq!(round_trips_to_open(&visitor, &address).await, 2);
+    let newcomer = world.visitor(TYPICAL).await;
+    assert_eq!(round_trips_to_open(&newcomer, &address).await, 1);
 }
 
 async fn destroyed(port: &Port) {

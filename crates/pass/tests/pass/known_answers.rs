@@ -59,7 +59,7 @@ fn a_whole_exchange_matches_the_specification() {
 }
 
 const EXPECTED: [&str; 8] = [
-    "v1 VicyiTkihIAiVlAcl1DqmEt1WPUP8PYuVTbzKwGVYE0 1801209600",
+    "v2 VicyiTkihIAiVlAcl1DqmEt1WPUP8PYuVTbzKwGVYE0 1801209600",
     "000c0000010181c683b73a76ebb90200",
     "00250000020000012ccccccccccccccccccccccccccccccccccccccccccccccccccccccccccccccccc",
     "006c0000020081c683b73a76ebb902cef9db2bd4552c489f01481e13100f2375bbddaa01a2cdc03d948da86f\

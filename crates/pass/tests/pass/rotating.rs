@@ -87,7 +87,7 @@ fn clients_refuse_keys_that_could_tell_them_apart() {
     assert_eq!(with_life(11 * 3600), Err(BadKeys::ShortLived));
     assert_eq!(with_life(63 * DAY * 3600), Err(BadKeys::LongLived));
     assert_eq!(with_life(20 * 3600 + 1), Err(BadKeys::Malformed));
-    let identity = format!("v1 {} 1800000000", "A".repeat(43));
+    let identity = format!("v2 {} 1800000000", "A".repeat(43));
     assert_eq!(PublishedKeys::parse([identity]), Err(BadKeys::Malformed));
 }
 
@@ -95,8 +95,8 @@ fn clients_refuse_keys_that_could_tell_them_apart() {
 fn unknown_versions_and_extra_arguments_are_skipped() {
     let keys = Service::new().keys();
     let line = format!("{} extra", keys.encode()[0]);
-    assert_eq!(PublishedKeys::parse(["v2 a", "", &line, "v2 b", "v10"]), Ok(keys));
-    assert_eq!(PublishedKeys::parse(["v2 a"]).unwrap().current(hour(0)), Err(BadKeys::Missing));
+    assert_eq!(PublishedKeys::parse(["v1 a", "", &line, "v3 b", "v20"]), Ok(keys));
+    assert_eq!(PublishedKeys::parse(["v1 a"]).unwrap().current(hour(0)), Err(BadKeys::Missing));
 }
 
 #[test]

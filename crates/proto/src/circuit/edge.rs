@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::streams::Accepts;
+use super::tokens::Tokens;
 use super::{Event, Streams};
 use crate::Violation;
 use crate::cell::{Cell, PAYLOAD_LEN};
@@ -22,6 +23,9 @@ pub(super) struct Edge {
     pub(super) streams: Streams,
     pub(super) link_blocked: bool,
     pub(super) flow: CircuitFlow,
+    pub(super) tokens: Tokens,
+    /// Whether the last DATA was the peer's.
+    pub(super) owes_data: bool,
     sendmes: VecDeque<Vec<u8>>,
 }
 
@@ -37,6 +41,8 @@ impl Edge {
             streams: Streams::new(params.clone(), increment.is_some(), accepts),
             link_blocked: false,
             flow: CircuitFlow::new(params, increment, to_onion),
+            tokens: Tokens::default(),
+            owes_data: false,
             sendmes: VecDeque::new(),
         }
     }
@@ -59,9 +65,30 @@ impl Edge {
             return self.flow.received_sendme(body, now, self.link_blocked).map(|()| None);
         };
         if command == Command::Data {
-            self.sendmes.extend(self.flow.received_data(tag));
+            self.owes_data = true;
+            self.count_received(tag);
         }
         self.streams.receive(stream, command, body, now)
+    }
+
+    /// Counts a cell as DATA, for the SENDMEs.
+    pub(super) fn count_received(&mut self, tag: SendmeTag) {
+        self.sendmes.extend(self.flow.received_data(tag));
+    }
+
+    /// Counts TOKEN1 or TOKEN2.
+    pub(super) fn count_token(&mut self, tag: SendmeTag) {
+        if self.tokens.note_received() {
+            self.count_received(tag);
+        }
+    }
+
+    /// What [`Self::poll_transmit`] may send next, apart from the circuit's SENDMEs. It can name DATA
+    /// that then turns out to be held back, but it misses none.
+    pub(super) fn ready(&self) -> Option<Command> {
+        let data = || self.streams.has_turns().then_some(Command::Data);
+        let in_window = || self.tokens.ready().or_else(data).filter(|_| self.flow.can_send());
+        self.streams.next_command().or_else(in_window)
     }
 
     /// The next cell, made by `seal` in `format`, if any may be sent.
@@ -80,6 +107,13 @@ impl Edge {
         if !self.flow.can_send() {
             return None;
         }
+        if let Some((command, body, counts)) = self.tokens.next() {
+            let (cell, tag) = seal(Message { command, stream: None, body: &body });
+            if counts {
+                self.flow.sent_data(tag, now);
+            }
+            return Some(cell);
+        }
         let mut capacity = format.capacity(Command::Data);
         if format == Format::V0 && self.flow.next_is_quoted() {
             capacity -= Format::GAP + UNPREDICTABLE_BYTES;
@@ -89,6 +123,8 @@ impl Edge {
         let (cell, tag) =
             seal(Message { command: Command::Data, stream: Some(stream), body: &data[..len] });
         self.flow.sent_data(tag, now);
+        self.owes_data = false;
+        self.tokens.note_data_sent();
         Some(cell)
     }
 }

@@ -8,10 +8,12 @@
 mod edge;
 #[cfg(test)]
 pub(crate) mod fuzz;
+mod onion_hop;
 pub(crate) mod padding;
 mod relay_hop;
 mod seal;
 mod streams;
+mod tokens;
 
 use std::collections::VecDeque;
 use std::fmt;
@@ -23,7 +25,9 @@ use rand::CryptoRng;
 use crate::cell::{Cell, LinkCommand};
 use crate::cipher::{HopKeys, Sender, Side, Suite};
 use crate::flow::FlowParams;
-use crate::handshake::{Agreement, Handshake, Pending, Protection, Upgraded, Upgrading};
+use crate::handshake::{
+    Agreement, Handshake, OnionUpgrade, Pending, Protection, Upgraded, Upgrading,
+};
 use crate::onion::PendingRendezvous;
 use crate::relay::{Command, Message, StreamId};
 use crate::{Target, Violation};
@@ -131,6 +135,8 @@ pub struct Circuit {
     handshake: Option<Box<Awaited>>,
     /// While set, the last hop carries nothing else in either direction.
     upgrading: Option<Box<Upgrading>>,
+    /// That of the hop between a client and a service, which runs beside the streams.
+    onion_upgrade: Option<Box<OnionUpgrade>>,
     reply: Option<Command>,
     has_met: bool,
     takes_introductions: bool,
@@ -154,6 +160,7 @@ impl Circuit {
             padding: None,
             handshake: None,
             upgrading: None,
+            onion_upgrade: None,
             reply: None,
             has_met: false,
             takes_introductions: false,
@@ -196,7 +203,7 @@ impl Circuit {
         target: &Target,
         rng: &mut impl CryptoRng,
     ) -> Result<Vec<u8>, UsageError> {
-        if self.handshake.is_some() || self.upgrading.is_some() || !self.edge.streams.is_empty() {
+        if self.handshake.is_some() || self.is_upgrading() || !self.edge.streams.is_empty() {
             return Err(UsageError::WrongState);
         }
         let (pending, body) = Pending::start(target, rng).map_err(|_| UsageError::BadOnionKey)?;
@@ -221,13 +228,23 @@ impl Circuit {
         let accepts = if side == Side::Responder { Accepts::Ports } else { Accepts::Nothing };
         self.edge =
             Edge::new(&self.params, sendme_increment, handshake == Handshake::HsNtor, accepts);
-        let info =
-            HopInfo { handshake, protection: Protection::Classical, suite, congestion_control };
+        let mut keys = HopKeys::new(suite, side, material);
+        self.onion_upgrade = OnionUpgrade::start(agreement, &mut keys);
+        // That upgrade lets no stream through under less, so the hop has its protection already.
+        let (protection, suite) = match self.onion_upgrade {
+            Some(_) => (Protection::Hybrid, Suite::Cgo256),
+            None => (Protection::Classical, suite),
+        };
+        let info = HopInfo { handshake, protection, suite, congestion_control };
         self.hops.reserve_exact(1);
-        self.hops.push(Hop { info, keys: HopKeys::new(suite, side, material) });
+        self.hops.push(Hop { info, keys });
         self.upgrading = Upgrading::start(agreement);
         let key = self.upgrading.as_ref().map(|upgrading| upgrading.key()).unwrap_or_default();
         key.into_iter().for_each(|body| self.enqueue(Command::KemKey, body));
+    }
+
+    fn is_upgrading(&self) -> bool {
+        self.upgrading.is_some() || self.onion_upgrade.is_some()
     }
 
     fn enqueue(&mut self, command: Command, body: Vec<u8>) {
@@ -236,7 +253,7 @@ impl Circuit {
 
     /// Queues a message for the last hop.
     pub fn send(&mut self, command: Command, body: Vec<u8>) -> Result<(), UsageError> {
-        let last = self.hops.last().filter(|_| self.upgrading.is_none());
+        let last = self.hops.last().filter(|_| !self.is_upgrading());
         let last = last.ok_or(UsageError::WrongState)?;
         if body.len() > last.info.suite.format().capacity(command) {
             return Err(UsageError::TooLong);
@@ -294,6 +311,17 @@ impl Circuit {
         self.edge.link_blocked = blocked;
     }
 
+    /// When [`Self::handle_timeout`] next has work.
+    pub fn poll_timeout(&self) -> Option<Instant> {
+        self.edge.streams.poll_timeout().into_iter().chain(self.edge.tokens.poll_timeout()).min()
+    }
+
+    /// Acts on the timers that have run out.
+    pub fn handle_timeout(&mut self, now: Instant) {
+        self.edge.streams.handle_timeout(now);
+        self.edge.tokens.handle_timeout(now);
+    }
+
     /// Frees the memory that it needs only while cells flow.
     pub fn rest(&mut self) {
         self.hops.iter_mut().for_each(|hop| hop.keys.rest());
@@ -305,7 +333,7 @@ impl Circuit {
     /// Wipes the keys. What streams have received stays readable.
     pub fn close(&mut self) {
         self.hops.clear();
-        (self.handshake, self.upgrading) = (None, None);
+        (self.handshake, self.upgrading, self.onion_upgrade) = (None, None, None);
         self.queue.clear();
     }
 
@@ -340,6 +368,12 @@ impl Circuit {
         if let Some(upgrading) = &mut self.upgrading {
             let upgraded = upgrading.receive(message.command, message.body)?;
             return upgraded.map_or(Ok(()), |upgraded| self.rekey(upgraded));
+        }
+        if self.receive_upgrade(message, tag)? {
+            return Ok(());
+        }
+        if self.takes_tokens == Some(message.command) {
+            self.edge.count_token(tag);
         }
         if Edge::handles(&message) {
             self.events.extend(self.edge.receive(message, tag, now)?);
@@ -427,7 +461,6 @@ impl Circuit {
 
     /// The next cell to send, if any may be sent. Cells must reach the link in this order.
     pub fn poll_transmit(&mut self, now: Instant, rng: &mut impl CryptoRng) -> Option<Cell> {
-        let format = self.hops.last()?.info.suite.format();
         if let Some(Queued { hop, command, body, rekey }) = self.queue.pop_front() {
             let message = Message { command, stream: None, body: &body };
             let (cell, _) = seal(&mut self.hops[..=hop], &mut self.early_cells, message, rng);
@@ -439,7 +472,6 @@ impl Circuit {
         if self.upgrading.is_some() {
             return None;
         }
-        let (hops, early_cells) = (&mut self.hops, &mut self.early_cells);
-        self.edge.poll_transmit(format, now, |message| seal(hops, early_cells, message, rng))
+        self.poll_edge(now, rng)
     }
 }

@@ -379,6 +379,16 @@ impl Streams {
         Ok(None)
     }
 
+    /// The command of the message that is next, other than DATA.
+    pub(super) fn next_command(&self) -> Option<Command> {
+        self.messages.front().map(|message| message.1)
+    }
+
+    /// Whether any stream may have DATA to send.
+    pub(super) fn has_turns(&self) -> bool {
+        !self.turns.is_empty()
+    }
+
     pub(super) fn next_message(&mut self) -> Option<(StreamId, Command, Vec<u8>)> {
         self.messages.pop_front()
     }

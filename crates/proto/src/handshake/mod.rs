@@ -18,8 +18,8 @@ use crate::violation::{parse, take_long};
 use crate::{KemKey, Target, Violation};
 pub use extensions::Features;
 pub use responder::{OnionKeys, answer_create, extended_body, parse_extend};
-pub use upgrade::{Protection, Upgrade};
-pub(crate) use upgrade::{Upgraded, Upgrading};
+pub use upgrade::{Exchange, Protection, Upgrade};
+pub(crate) use upgrade::{OnionUpgrade, Turn, Upgraded, Upgrading};
 
 const NTOR: u16 = 2;
 const NTOR_V3: u16 = 3;

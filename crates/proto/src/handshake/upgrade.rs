@@ -1,19 +1,23 @@
 //! The post-quantum upgrade of a hop that has just had its classical handshake.
 //! `docs/post-quantum-protocol.md` specifies it.
 //!
-//! ML-KEM fits in neither EXTEND2 nor INTRODUCE1, so it travels inside the new hop: the responder's
-//! fresh key right behind its reply, and the ciphertext right ahead of the initiator's next message.
+//! ML-KEM fits in neither EXTEND2 nor INTRODUCE1, so it travels inside the new hop. A relay sends a
+//! fresh key right behind its reply, and the ciphertext goes right ahead of the initiator's next
+//! message. The hop between a client and a service has its own exchange, in `onion`.
+
+mod onion;
 
 use std::sync::Arc;
 
 use zeroize::Zeroizing;
 
-use super::{Agreement, Handshake};
+use super::Agreement;
 use crate::cipher::{KeyMaterial, Side};
 use crate::crypto::{Secret, shake};
 use crate::kem::{CIPHERTEXT_LEN, KEY_LEN};
 use crate::relay::Command;
 use crate::{KemKey, KemSecret, Violation};
+pub(crate) use onion::{OnionUpgrade, Turn};
 
 const LABEL: &[u8] = b"Tearless pq-upgrade v1";
 /// What a cell holds after the fragment's number.
@@ -21,13 +25,17 @@ const PIECE_LEN: usize = 489;
 /// The classical hop is CGO with AES-128, whose keys end here. What follows keys nothing else.
 const CLASSICAL_SECRET_AT: usize = 180;
 
-/// Our part in the upgrade that a handshake agreed on. With the relay's ML-KEM onion key, it also
-/// proves who the responder is.
+/// Our part in the upgrade that a handshake agreed on.
 #[derive(Clone)]
-#[allow(missing_docs)]
 pub enum Upgrade {
+    /// Towards a relay. With its ML-KEM onion key, the upgrade also proves who the relay is.
     Initiate(Option<KemKey>),
+    /// As that relay.
     Respond(Option<Arc<KemSecret>>),
+    /// Towards a service, with an encapsulation to its descriptor's key if it still has that key.
+    Visit(Option<Arc<Exchange>>),
+    /// As that service.
+    Host(Option<Arc<KemSecret>>),
 }
 
 /// What a quantum computer can do against a hop.
@@ -41,7 +49,7 @@ pub enum Protection {
     Authenticated,
 }
 
-/// An upgrade that awaits the peer's fragments. The peer may send nothing else meanwhile.
+/// A relay hop's upgrade that awaits the peer's fragments. Nothing else may come meanwhile.
 pub(crate) struct Upgrading {
     role: Role,
     context: Context,
@@ -55,14 +63,23 @@ enum Role {
 
 /// What the classical handshake contributes.
 struct Context {
-    hop_type: u8,
     sendme_increment: u8,
     secret: Secret<32>,
 }
 
-/// One encapsulation.
-struct Exchange<'a> {
-    key: &'a KemKey,
+/// Which keys are derived. The numbers separate their derivations.
+#[derive(Clone, Copy)]
+enum Purpose {
+    Relay = 1,
+    /// Those of a client and a service, until the fresh exchange is over.
+    Interim = 3,
+    /// Theirs from then on.
+    Final = 4,
+}
+
+/// One encapsulation, with its secret.
+pub struct Exchange {
+    key: KemKey,
     ciphertext: Vec<u8>,
     secret: Secret<32>,
 }
@@ -77,13 +94,14 @@ pub(crate) struct Upgraded {
 }
 
 impl Upgrading {
-    /// `None` if the agreement has no upgrade.
+    /// `None` if the agreement has no such upgrade.
     pub(crate) fn start(agreement: &Agreement) -> Option<Box<Self>> {
         let role = match agreement.upgrade.clone()? {
             Upgrade::Initiate(onion_key) => Role::Initiator { onion_key },
             Upgrade::Respond(onion_key) => {
                 Role::Responder { fresh: KemSecret::generate(), onion_key }
             }
+            Upgrade::Visit(_) | Upgrade::Host(_) => return None,
         };
         Some(Box::new(Self { role, context: Context::of(agreement), received: Vec::new() }))
     }
@@ -125,23 +143,25 @@ impl Upgrading {
     }
 
     fn finish(&self) -> Result<Upgraded, Violation> {
-        let fresh;
         let (side, exchanges): (_, Result<Vec<_>, Violation>) = match &self.role {
             Role::Initiator { onion_key } => {
-                fresh = KemKey::parse(&self.received)?;
+                let fresh = KemKey::parse(&self.received)?;
                 let keys = std::iter::once(&fresh).chain(onion_key);
                 (Side::Initiator, keys.map(Exchange::encapsulate).collect())
             }
             Role::Responder { fresh, onion_key } => {
                 let pairs = std::iter::once(fresh).chain(onion_key.as_deref());
                 let both = pairs.zip(self.received.chunks(CIPHERTEXT_LEN));
-                (Side::Responder, both.map(Exchange::decapsulate).collect())
+                (
+                    Side::Responder,
+                    both.map(|(pair, part)| Exchange::decapsulate(pair, part)).collect(),
+                )
             }
         };
         let exchanges = exchanges?;
         let ours = exchanges.iter().filter(|_| side == Side::Initiator);
         Ok(Upgraded {
-            material: self.context.derive(&exchanges),
+            material: self.context.derive(Purpose::Relay, &exchanges),
             side,
             protection: if exchanges.len() == 1 {
                 Protection::Hybrid
@@ -153,14 +173,14 @@ impl Upgrading {
     }
 }
 
-impl<'a> Exchange<'a> {
-    fn encapsulate(key: &'a KemKey) -> Result<Self, Violation> {
-        key.encapsulate().map(|(secret, ciphertext)| Self { key, ciphertext, secret })
+impl Exchange {
+    pub(crate) fn encapsulate(key: &KemKey) -> Result<Self, Violation> {
+        key.encapsulate().map(|(secret, ciphertext)| Self { key: key.clone(), ciphertext, secret })
     }
 
-    fn decapsulate((pair, ciphertext): (&'a KemSecret, &[u8])) -> Result<Self, Violation> {
+    fn decapsulate(pair: &KemSecret, ciphertext: &[u8]) -> Result<Self, Violation> {
         let secret = pair.decapsulate(ciphertext)?;
-        Ok(Self { key: pair.public(), ciphertext: ciphertext.to_vec(), secret })
+        Ok(Self { key: pair.public().clone(), ciphertext: ciphertext.to_vec(), secret })
     }
 }
 
@@ -168,15 +188,19 @@ impl Context {
     fn of(agreement: &Agreement) -> Self {
         let unused = &agreement.material.0[CLASSICAL_SECRET_AT..];
         Self {
-            hop_type: if agreement.handshake == Handshake::HsNtor { 2 } else { 1 },
             sendme_increment: agreement.sendme_increment.unwrap_or(0),
             secret: Zeroizing::new(std::array::from_fn(|index| unused[index])),
         }
     }
 
     /// Every part has a fixed length, and the header says how many there are.
-    fn derive(&self, exchanges: &[Exchange<'_>]) -> KeyMaterial {
-        let header = [self.hop_type, self.sendme_increment, exchanges.len() as u8];
+    fn derive<'a>(
+        &self,
+        purpose: Purpose,
+        exchanges: impl IntoIterator<Item = &'a Exchange>,
+    ) -> KeyMaterial {
+        let exchanges: Vec<_> = exchanges.into_iter().collect();
+        let header = [purpose as u8, self.sendme_increment, exchanges.len() as u8];
         let mut parts = vec![LABEL, &header, &self.secret[..]];
         for Exchange { key, ciphertext, secret } in exchanges {
             parts.extend([&secret[..], key.as_bytes(), ciphertext]);

@@ -10,7 +10,7 @@ pub(crate) use super::descriptor::fuzz::{CERTIFICATE, INNER, MIDDLE, OUTER};
 use super::hs_ntor::Transcript;
 use super::*;
 use crate::crypto::{aes256_ctr, onion_mac};
-use crate::fuzz::{NTOR_KEY, assert_is_coherent, rng, specifiers};
+use crate::fuzz::{KEM_KEY, NTOR_KEY, assert_is_coherent, rng, specifiers};
 use crate::handshake::{Agreement, Features};
 use crate::{Violation, X25519Secret};
 
@@ -43,7 +43,22 @@ pub(crate) fn introduce(offer: Offer) -> (PendingRendezvous, Vec<u8>) {
     let meeting =
         RendezvousPoint { specifiers: specifiers(), onion_key: [7; 32], cookie: Cookie([8; 20]) };
     let (subcredential, ticket) = (&SERVICE.public.subcredential, Ticket::Work(PROOF));
-    PendingRendezvous::new(&point(), subcredential, offer, &meeting, ticket, &mut rng()).unwrap()
+    let descriptor = Descriptor {
+        revision: 0,
+        offer,
+        kem_key: Some(KEM_KEY.public().clone()),
+        defences: Defences::default(),
+        introduction_points: Vec::new(),
+    };
+    PendingRendezvous::for_descriptor(
+        &point(),
+        subcredential,
+        &descriptor,
+        &meeting,
+        ticket,
+        &mut rng(),
+    )
+    .unwrap()
 }
 
 /// That service's hop, and the body of RENDEZVOUS2.
@@ -51,8 +66,9 @@ pub(crate) fn answer(request: &[u8], offer: Offer) -> Result<(Agreement, Vec<u8>
     let sealed = Sealed::parse(request)?;
     assert!(request[request.len() - 32..].starts_with(&sealed.id().0));
     let periods = std::slice::from_ref(&SERVICE.public);
+    let introduction = sealed.open(&point().auth_key, &NTOR_KEY, periods)?;
     let (agreement, reply) =
-        sealed.open(&point().auth_key, &NTOR_KEY, periods)?.answer(offer, &mut rng())?;
+        introduction.answer(offer, std::slice::from_ref(&KEM_KEY), &mut rng())?;
     assert_is_coherent(&agreement);
     assert!(agreement.upgrade.is_none() || offer.upgrades());
     Ok((agreement, reply[20..].to_vec()))
@@ -101,7 +117,7 @@ pub(crate) const SEALED_INTRODUCE: Harness = Harness {
     },
     seeds: || {
         let (list, relay) =
-            (Features::PostQuantum.encode(Some(&PROOF.encode()), &[]), specifiers());
+            (Features::PostQuantum.encode(Some(&PROOF.encode()), &[0; 8]), specifiers());
         let secret = [&[8; 20][..], &list, &[1, 0, 32], &[7; 32], relay.as_bytes()].concat();
         let seed = |outer: &[u8]| [vec![7], chunk(outer), secret.clone()].concat();
         vec![seed(&[0]), seed(&[1, 225, 2, 0, 0])]

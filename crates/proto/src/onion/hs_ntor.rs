@@ -12,6 +12,18 @@ fn label(name: &str) -> Vec<u8> {
     [PROTOID, b":", name.as_bytes()].concat()
 }
 
+/// What a service's proof says of the post-quantum upgrade. A rendezvous point sees only 32 bytes
+/// that look random, and can turn none of these into another.
+#[derive(Clone, Copy)]
+pub(super) enum Verdict {
+    /// It was not asked for. This is the proof of the specification.
+    Classical,
+    /// The service has the descriptor's ML-KEM key that the client named.
+    KeyHeld,
+    /// It does not, or the client named none.
+    KeyMissing,
+}
+
 /// What both sides know once the introduction is sent, named as in the specification.
 pub(super) struct Transcript {
     pub(super) auth_key: [u8; 32],
@@ -29,12 +41,22 @@ impl Transcript {
     }
 
     /// The hop's keys, and the service's proof that it holds the key behind `b`.
-    pub(super) fn rendezvous(&self, y: &[u8; 32], xy: &Secret<32>) -> (KeyMaterial, [u8; 32]) {
+    pub(super) fn rendezvous(
+        &self,
+        y: &[u8; 32],
+        xy: &Secret<32>,
+        verdict: Verdict,
+    ) -> (KeyMaterial, [u8; 32]) {
         let Self { auth_key, b, x, xb } = self;
         let secret = join_secret(&[&xy[..], &xb[..], auth_key, b, x, y, PROTOID]);
         let seed = Zeroizing::new(onion_mac(&secret, &label("hs_key_extract")));
         let verify = onion_mac(&secret, &label("hs_verify"));
-        let transcript = [&verify[..], auth_key, b, y, x, PROTOID, b"Server"].concat();
+        let verdict: &[u8] = match verdict {
+            Verdict::Classical => b"",
+            Verdict::KeyHeld => b"Tearless pq-upgrade key held",
+            Verdict::KeyMissing => b"Tearless pq-upgrade key missing",
+        };
+        let transcript = [&verify[..], auth_key, b, y, x, PROTOID, b"Server", verdict].concat();
         let material = KeyMaterial(shake(&[&seed[..], &label("hs_key_expand")]));
         (material, onion_mac(&transcript, &label("hs_mac")))
     }

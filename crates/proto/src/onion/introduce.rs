@@ -1,21 +1,29 @@
 //! A client's request to meet, and the service's answer (rend-spec-v3, sections 3.2 to 4.2).
 
+use std::net::SocketAddr;
+use std::sync::Arc;
+
 use rand::{CryptoRng, RngExt};
 use tearless_pass::Pass;
 use tor_hscrypto::pk::HsBlindId;
 use zeroize::Zeroizing;
 
 use super::establish::AUTH_KEY_HEADER;
-use super::hs_ntor::Transcript;
-use super::{Blinded, IntroductionPoint, Offer, Proof, Subcredential};
+use super::hs_ntor::{Transcript, Verdict};
+use super::{Blinded, Descriptor, IntroductionPoint, Offer, Proof, Subcredential};
 use crate::cipher::{KeyMaterial, Suite};
 use crate::crypto::{Secret, aes256_ctr, authenticate, onion_mac};
-use crate::handshake::{Agreement, Features, Handshake, Upgrade, extensions};
+use crate::handshake::{Agreement, Exchange, Features, Handshake, Upgrade, extensions};
+use crate::kem::SHORT_ID_LEN;
 use crate::violation::parse;
-use crate::{LinkSpecifiers, Violation, X25519Secret};
+use crate::{KemKey, KemSecret, LinkSpecifiers, Violation, X25519Secret};
 
-/// Every INTRODUCE1 has the largest size allowed, so that its length tells nothing.
-const INTRODUCE_LEN: usize = 490;
+/// The longest INTRODUCE1 that fits a cell in either format.
+const MAX_INTRODUCE_LEN: usize = 490;
+/// The size to which tor pads the encrypted part. An introduction point sees the length.
+const PLAINTEXT_LEN: usize = 190;
+/// Asks for the upgrade without naming a key.
+const NO_KEM_KEY: [u8; SHORT_ID_LEN] = [0; SHORT_ID_LEN];
 /// The size to which tor pads RENDEZVOUS1.
 const RENDEZVOUS_LEN: usize = 168;
 const LEGACY_KEY_ID: [u8; 20] = [0; 20];
@@ -81,25 +89,39 @@ impl Sealer {
 
     /// The body of INTRODUCE1.
     pub fn seal(&self, offer: Offer, rendezvous: &RendezvousPoint, ticket: Ticket) -> Vec<u8> {
+        self.seal_naming(None, offer, rendezvous, ticket)
+    }
+
+    fn seal_naming(
+        &self,
+        kem_key: Option<&KemKey>,
+        offer: Offer,
+        rendezvous: &RendezvousPoint,
+        ticket: Ticket,
+    ) -> Vec<u8> {
         let Transcript { auth_key, x, .. } = &self.transcript;
         let (proof, pass) = match ticket {
             Ticket::None => (None, None),
             Ticket::Work(proof) => (Some(proof.encode()), None),
             Ticket::Pass(pass) => (None, Some(pass)),
         };
-        let outer_len = 1 + pass.as_ref().map_or(0, |_| 2 + tearless_pass::EXTENSION_LEN);
-
-        let mut secret = Vec::with_capacity(INTRODUCE_LEN);
-        secret.extend(rendezvous.cookie.0);
-        secret.extend(offer.best().encode(proof.as_deref(), &[]));
-        secret.extend(NTOR_KEY_HEADER);
-        secret.extend(rendezvous.onion_key);
-        secret.extend(rendezvous.specifiers.as_bytes());
-        // Link specifiers are capped, so this never cuts anything off.
-        secret.resize(INTRODUCE_LEN - HEADER_LEN - outer_len - x.len() - MAC_LEN, 0);
+        let kem_key = kem_key.map_or(NO_KEM_KEY, KemKey::short_id);
+        let extensions = offer.best().encode(proof.as_deref(), &kem_key);
+        let RendezvousPoint { specifiers, onion_key, cookie } = rendezvous;
+        let plaintext = |relay: &LinkSpecifiers| {
+            [&cookie.0[..], &extensions, &NTOR_KEY_HEADER, onion_key, relay.as_bytes()].concat()
+        };
+        let mut secret = plaintext(specifiers);
+        // With a proof of work and the upgrade, an IPv6 address would make it longer than tor's.
+        if secret.len() > PLAINTEXT_LEN
+            && let Some(ipv4) = specifiers.addresses().iter().copied().find(SocketAddr::is_ipv4)
+        {
+            secret = plaintext(&LinkSpecifiers::new(&[ipv4], *specifiers.identity()));
+        }
+        secret.resize(secret.len().max(PLAINTEXT_LEN), 0);
         aes256_ctr(&self.keys[..32], &ZERO_IV, &mut secret);
 
-        let mut body = Vec::with_capacity(INTRODUCE_LEN);
+        let mut body = Vec::with_capacity(MAX_INTRODUCE_LEN);
         body.extend(LEGACY_KEY_ID);
         body.extend(AUTH_KEY_HEADER);
         body.extend(auth_key);
@@ -117,12 +139,13 @@ impl Sealer {
 pub struct PendingRendezvous {
     secret: X25519Secret,
     transcript: Transcript,
-    features: Features,
     offer: Offer,
+    kem_key: Option<KemKey>,
 }
 
 impl PendingRendezvous {
-    /// Starts a handshake that takes all of `offer`, and returns the body of INTRODUCE1.
+    /// Starts a handshake that takes all of `offer`, and returns the body of INTRODUCE1. It names no
+    /// ML-KEM key, so an upgrade costs a round trip.
     pub fn new(
         point: &IntroductionPoint,
         subcredential: &Subcredential,
@@ -131,28 +154,67 @@ impl PendingRendezvous {
         ticket: Ticket,
         rng: &mut impl CryptoRng,
     ) -> Result<(Self, Vec<u8>), Violation> {
+        Ok(Self::start(Sealer::new(point, subcredential, rng)?, offer, None, rendezvous, ticket))
+    }
+
+    /// The same with the offer and the ML-KEM key of `descriptor`, which lists `point`.
+    pub fn for_descriptor(
+        point: &IntroductionPoint,
+        subcredential: &Subcredential,
+        descriptor: &Descriptor,
+        rendezvous: &RendezvousPoint,
+        ticket: Ticket,
+        rng: &mut impl CryptoRng,
+    ) -> Result<(Self, Vec<u8>), Violation> {
         let sealer = Sealer::new(point, subcredential, rng)?;
-        let body = sealer.seal(offer, rendezvous, ticket);
+        Ok(Self::start(sealer, descriptor.offer, descriptor.kem_key.clone(), rendezvous, ticket))
+    }
+
+    fn start(
+        sealer: Sealer,
+        offer: Offer,
+        kem_key: Option<KemKey>,
+        rendezvous: &RendezvousPoint,
+        ticket: Ticket,
+    ) -> (Self, Vec<u8>) {
+        let body = sealer.seal_naming(kem_key.as_ref(), offer, rendezvous, ticket);
         let Sealer { secret, transcript, .. } = sealer;
-        Ok((Self { secret, transcript, features: offer.best(), offer }, body))
+        (Self { secret, transcript, offer, kem_key }, body)
     }
 
     /// Checks the body of RENDEZVOUS2, which only the service can have made.
     pub fn finish(self, reply: &[u8]) -> Result<Agreement, Violation> {
         let (y, proof) = parse("RENDEZVOUS2", reply, |r| Ok((r.extract()?, r.take(MAC_LEN)?)))?;
-        let (material, expected) = self.transcript.rendezvous(&y, &self.secret.agree(&y)?);
-        authenticate(&expected, proof)?;
-        Ok(agreement(self.features, self.offer, material, Upgrade::Initiate(None)))
+        let xy = self.secret.agree(&y)?;
+        let check = |verdict| {
+            let (material, expected) = self.transcript.rendezvous(&y, &xy, verdict);
+            authenticate(&expected, proof).map(|()| material)
+        };
+        let (material, upgrade) = if !self.offer.upgrades() {
+            (check(Verdict::Classical)?, None)
+        } else if let Some(key) = &self.kem_key
+            && let Ok(material) = check(Verdict::KeyHeld)
+        {
+            (material, Some(Upgrade::Visit(Some(Exchange::encapsulate(key)?.into()))))
+        } else {
+            (check(Verdict::KeyMissing)?, Some(Upgrade::Visit(None)))
+        };
+        Ok(agreement(self.offer.best(), self.offer, material, upgrade))
     }
 }
 
-fn agreement(features: Features, offer: Offer, material: KeyMaterial, role: Upgrade) -> Agreement {
+fn agreement(
+    features: Features,
+    offer: Offer,
+    material: KeyMaterial,
+    upgrade: Option<Upgrade>,
+) -> Agreement {
     Agreement {
         handshake: Handshake::HsNtor,
         suite: if features >= Features::Cgo { Suite::Cgo } else { Suite::Tor1Onion },
         sendme_increment: offer.sendme_increment.filter(|_| features != Features::Plain),
         material,
-        upgrade: (features == Features::PostQuantum).then_some(role),
+        upgrade,
     }
 }
 
@@ -175,7 +237,7 @@ impl<'a> Sealed<'a> {
     /// Splits the body, which is the same in both.
     pub fn parse(body: &'a [u8]) -> Result<Self, Violation> {
         let malformed = Violation::Malformed("INTRODUCE2");
-        let parts = body.split_last_chunk::<MAC_LEN>().filter(|_| body.len() <= INTRODUCE_LEN);
+        let parts = body.split_last_chunk::<MAC_LEN>().filter(|_| body.len() <= MAX_INTRODUCE_LEN);
         let (authenticated, mac) = parts.ok_or(malformed)?;
         let (legacy, kind, sealed) = parse("INTRODUCE2", authenticated, |reader| {
             let header = reader.peek(HEADER_LEN)?;
@@ -236,15 +298,15 @@ impl<'a> Sealed<'a> {
         }
         let specifiers = LinkSpecifiers::parse(rest)?;
         let proof = extensions::find(&list, extensions::PROOF_OF_WORK);
-        // A service has no ML-KEM onion key to name.
-        let (features, []) = Features::requested(&list)? else {
-            return Err(Violation::BadNegotiation);
-        };
+        let (features, named) = Features::requested(&list)?;
+        let kem_key = (features == Features::PostQuantum).then(|| named.try_into());
+        let kem_key = kem_key.transpose().map_err(|_| Violation::BadNegotiation)?;
         Ok(Introduction {
             rendezvous: RendezvousPoint { specifiers, onion_key, cookie: Cookie(cookie) },
             proof: proof.map_or(Ok(None), Proof::parse)?,
             blinded_id,
             features,
+            kem_key,
             transcript,
         })
     }
@@ -259,6 +321,8 @@ pub struct Introduction {
     /// The key of the descriptor that the client used, which that work must cover.
     pub blinded_id: HsBlindId,
     features: Features,
+    /// The descriptor's key that it names, if it asks for the upgrade.
+    kem_key: Option<[u8; SHORT_ID_LEN]>,
     transcript: Transcript,
 }
 
@@ -269,10 +333,11 @@ impl Introduction {
     }
 
     /// Completes the handshake, and returns the body of RENDEZVOUS1. The client may have asked
-    /// for no more than `offer`.
+    /// for no more than `offer`. `kem_keys` are those of our descriptors that we still have.
     pub fn answer(
         &self,
         offer: Offer,
+        kem_keys: &[Arc<KemSecret>],
         rng: &mut impl CryptoRng,
     ) -> Result<(Agreement, Vec<u8>), Violation> {
         if self.features > offer.best() {
@@ -280,11 +345,18 @@ impl Introduction {
         }
         let secret = X25519Secret::generate(rng);
         let xy = secret.agree(&self.transcript.x)?;
-        let (material, proof) = self.transcript.rendezvous(secret.public(), &xy);
+        let find = |id| kem_keys.iter().find(|held| held.public().short_id() == id).cloned();
+        let held = self.kem_key.map(find);
+        let verdict = match held {
+            None => Verdict::Classical,
+            Some(Some(_)) => Verdict::KeyHeld,
+            Some(None) => Verdict::KeyMissing,
+        };
+        let (material, proof) = self.transcript.rendezvous(secret.public(), &xy, verdict);
         let mut body = [&self.rendezvous.cookie.0[..], secret.public(), &proof].concat();
         let padding_from = body.len();
         body.resize(RENDEZVOUS_LEN, 0);
         rng.fill_bytes(&mut body[padding_from..]);
-        Ok((agreement(self.features, offer, material, Upgrade::Respond(None)), body))
+        Ok((agreement(self.features, offer, material, held.map(Upgrade::Host)), body))
     }
 }

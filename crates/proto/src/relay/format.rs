@@ -44,17 +44,19 @@ pub enum Command {
     KemCiphertext = 225,
     Token1 = 226,
     Token2 = 227,
+    Upgrade = 228,
 }
 
 impl Command {
     fn from_byte(byte: u8) -> Option<Self> {
         use Command::*;
         #[rustfmt::skip]
-        const ALL: [Command; 29] = [
+        const ALL: [Command; 30] = [
             Data, Sendme, Begin, End, Connected, Truncated, Drop, Resolve, Resolved, BeginDir,
             Extend2, Extended2, EstablishIntro, EstablishRendezvous, Introduce1, Introduce2,
             Rendezvous1, Rendezvous2, IntroEstablished, RendezvousEstablished, IntroduceAck,
             PaddingNegotiate, PaddingNegotiated, Xoff, Xon, KemKey, KemCiphertext, Token1, Token2,
+            Upgrade,
         ];
         ALL.into_iter().find(|&command| command as u8 == byte)
     }

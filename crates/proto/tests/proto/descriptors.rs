@@ -3,11 +3,11 @@
 use std::time::Duration;
 
 use tearless_pass::{KeyRing, Policy, ServiceId};
-use tearless_proto::LinkSpecifiers;
 use tearless_proto::onion::{
     BlindedSecret, ClientKey, ClientPublicKey, Descriptor, DescriptorError, Offer, PowParams,
     Publication, Seed,
 };
+use tearless_proto::{KemSecret, LinkSpecifiers};
 
 use crate::peers::{introduction_point, rng, service_keys, today};
 
@@ -16,6 +16,7 @@ pub fn descriptor(points: u8) -> Descriptor {
     Descriptor {
         revision: 42,
         offer: Offer { sendme_increment: Some(31), cgo: true, post_quantum: false },
+        kem_key: None,
         defences: Default::default(),
         introduction_points,
     }
@@ -105,6 +106,23 @@ fn a_client_key_whose_entry_anyone_could_read_is_refused() {
 }
 
 #[test]
+fn the_ml_kem_key_hides_in_the_padding_and_gives_way_to_authorised_clients() {
+    let (keys, client) = (service_keys(1, 1), ClientKey::generate(&mut rng(2)));
+    let mut upgraded = descriptor(3);
+    upgraded.offer.post_quantum = true;
+    upgraded.kem_key = Some(KemSecret::generate().public().clone());
+    assert_eq!(upgraded.encode(&keys, today(), &mut rng(1)).unwrap().len(), encode(3, &keys).len());
+
+    let read_by_one_of = |clients| {
+        let text = encode_for(&vec![client.public(); clients], &upgraded).unwrap();
+        Descriptor::decode_with(Some(&client), &text, keys.public(), today()).unwrap().0
+    };
+    assert_eq!(read_by_one_of(16), upgraded);
+    let crowded = read_by_one_of(Descriptor::room_for_clients(3));
+    assert_eq!(crowded, Descriptor { kem_key: None, ..upgraded.clone() });
+}
+
+#[test]
 fn the_promised_number_of_clients_fits_beside_the_longest_lines() {
     let client = ClientKey::generate(&mut rng(2)).public();
     let mut ring = KeyRing::new(ServiceId([1; 32]), Policy::default());
@@ -112,6 +130,7 @@ fn the_promised_number_of_clients_fits_beside_the_longest_lines() {
     for points in [1, 3, 10, 20] {
         let mut descriptor = Descriptor { revision: u64::MAX, ..descriptor(points) };
         descriptor.offer.post_quantum = true;
+        descriptor.kem_key = Some(KemSecret::generate().public().clone());
         descriptor.defences.pow =
             Some(PowParams { seed: Seed([1; 32]), suggested_effort: u32::MAX, expires: today() });
         descriptor.defences.pass_keys = ring.published(today());

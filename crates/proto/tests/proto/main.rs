@@ -13,6 +13,7 @@ mod peers;
 mod proof_of_work;
 mod relaying;
 mod rendezvous;
+mod shapes;
 mod streams;
 mod tagging;
 mod tor_fixes;

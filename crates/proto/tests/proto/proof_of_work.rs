@@ -93,7 +93,7 @@ fn a_proof_travels_encrypted_and_names_its_period() {
     let subcredential = &periods[1].subcredential;
     let (_, body) =
         PendingRendezvous::new(&point, subcredential, offer, &place, ticket, &mut rng(1)).unwrap();
-    assert!(body.len() == 490 && !body.windows(16).any(|bytes| bytes == work.nonce));
+    assert!(body.len() == 310 && !body.windows(16).any(|bytes| bytes == work.nonce));
     let opened = Sealed::parse(&body).unwrap().open(&point.auth_key, &secret, &periods).unwrap();
     assert_eq!((opened.proof, opened.blinded_id), (Some(proof), periods[1].id));
 }

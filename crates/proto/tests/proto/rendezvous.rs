@@ -1,23 +1,49 @@
 //! The handshake between a client and a service.
 
-use tearless_proto::Violation;
+use std::sync::Arc;
+
 use tearless_proto::cipher::{HopKeys, Side, Suite};
 use tearless_proto::circuit::{Event, UsageError};
 use tearless_proto::handshake::Agreement;
-use tearless_proto::onion::{Cookie, Offer, PendingRendezvous, RendezvousPoint, Sealed, Ticket};
+use tearless_proto::onion::{
+    Cookie, Descriptor, Offer, PendingRendezvous, Proof, RendezvousPoint, Sealed, Ticket, Work,
+};
 use tearless_proto::relay::Command;
+use tearless_proto::{KemKey, KemSecret, LinkSpecifiers, Violation};
 
+use crate::descriptors::descriptor;
 use crate::peers::{Puppet, introduction_point, rng, service_keys, specifiers};
 
-const EVERYTHING: Offer = Offer { sendme_increment: Some(31), cgo: true, post_quantum: false };
+/// All that stock tor has.
+pub const EVERYTHING: Offer = Offer { sendme_increment: Some(31), cgo: true, post_quantum: false };
+pub const UPGRADED: Offer = Offer { post_quantum: true, ..EVERYTHING };
 
 fn request(offer: Offer, point: u8, seed: u64) -> (PendingRendezvous, Vec<u8>) {
+    request_naming(None, offer, point, seed)
+}
+
+/// A request by a client whose descriptor has this ML-KEM key.
+pub fn request_naming(
+    kem_key: Option<&KemKey>,
+    offer: Offer,
+    point: u8,
+    seed: u64,
+) -> (PendingRendezvous, Vec<u8>) {
+    let descriptor = Descriptor { offer, kem_key: kem_key.cloned(), ..descriptor(0) };
     let place =
         RendezvousPoint { specifiers: specifiers(9), onion_key: [9; 32], cookie: Cookie([5; 20]) };
     let subcredential = service_keys(1, 1).public().subcredential;
     let point = introduction_point(point).0;
-    PendingRendezvous::new(&point, &subcredential, offer, &place, Ticket::None, &mut rng(seed))
-        .unwrap()
+    let rng = &mut rng(seed);
+    PendingRendezvous::for_descriptor(
+        &point,
+        &subcredential,
+        &descriptor,
+        &place,
+        Ticket::None,
+        rng,
+    )
+    .unwrap()
 }
 
 /// A client that has introduced itself at point number `point`, and its request.
@@ -30,10 +56,20 @@ pub fn introduce(offer: Offer, point: u8, seed: u64) -> (Puppet, Vec<u8>) {
 
 /// The service's keys, and what the rendezvous point passes on.
 pub fn answer(request: &[u8], offer: Offer, point: u8) -> Result<(Agreement, Vec<u8>), Violation> {
+    answer_with(&[], request, offer, point)
+}
+
+/// The same from a service that has these ML-KEM keys.
+pub fn answer_with(
+    kem_keys: &[Arc<KemSecret>],
+    request: &[u8],
+    offer: Offer,
+    point: u8,
+) -> Result<(Agreement, Vec<u8>), Violation> {
     let (point, secret) = introduction_point(point);
     let periods = [0, 1].map(|period| *service_keys(1, period).public());
     let introduction = Sealed::parse(request)?.open(&point.auth_key, &secret, &periods)?;
-    let (agreement, reply) = introduction.answer(offer, &mut rng(7))?;
+    let (agreement, reply) = introduction.answer(offer, kem_keys, &mut rng(7))?;
     assert!(reply.len() == 168 && reply[..20] == [5; 20]);
     assert_eq!(introduction.rendezvous.specifiers, specifiers(9));
     Ok((agreement, reply[20..].to_vec()))
@@ -48,7 +84,7 @@ fn both_ends_agree_on_the_best_that_the_descriptor_offers() {
     ];
     for (offer, suite) in cases {
         let (mut client, request) = introduce(offer, 1, 1);
-        assert_eq!(request.len(), 490);
+        assert_eq!(request.len(), 310);
         let (service, reply) = answer(&request, EVERYTHING, 1).unwrap();
         assert_eq!((service.suite, service.sendme_increment), (suite, offer.sendme_increment));
         client.say(Command::Rendezvous2, 0, &reply).unwrap();
@@ -86,12 +122,66 @@ fn a_service_grants_nothing_that_it_did_not_offer() {
     let request = introduce(EVERYTHING, 1, 1).1;
     assert_eq!(answer(&request, Offer::default(), 1).err(), Some(Violation::BadNegotiation));
     assert_eq!(answer(&request, EVERYTHING, 2).err(), Some(Violation::BadHandshake));
+    let request = introduce(UPGRADED, 1, 1).1;
+    assert_eq!(answer(&request, EVERYTHING, 1).err(), Some(Violation::BadNegotiation));
+}
+
+#[test]
+fn no_relay_can_take_the_upgrade_or_its_key_out_of_a_handshake() {
+    let held = [Arc::new(KemSecret::generate())];
+    let start = |offer| request_naming(Some(held[0].public()), offer, 1, 1);
+    let (upgraded, classical) = (start(UPGRADED).1, start(EVERYTHING).1);
+
+    // The introduction point flips just the bits that make it a request without the upgrade.
+    let mac_at = upgraded.len() - 32;
+    let stripped = [&classical[..mac_at], &upgraded[mac_at..]].concat();
+    assert_eq!(answer_with(&held, &stripped, UPGRADED, 1).err(), Some(Violation::BadHandshake));
+
+    // The rendezvous point shows the answer to such a request, made with the same X25519 keys.
+    let finish = |reply: &[u8]| start(UPGRADED).0.finish(reply).map(|it| it.upgrade.is_some());
+    let reply_to = |request| answer_with(&held, request, UPGRADED, 1).unwrap().1;
+    assert_eq!(finish(&reply_to(&classical)), Err(Violation::BadHandshake));
+
+    // As with stock tor, any change to the handshake fails it, and none to the padding matters.
+    let genuine = reply_to(&upgraded);
+    for at in 0..genuine.len() {
+        let mut altered = genuine.clone();
+        altered[at] ^= 1;
+        assert_eq!(finish(&altered), if at < 64 { Err(Violation::BadHandshake) } else { Ok(true) });
+    }
+}
+
+#[test]
+fn the_fullest_introduction_is_as_long_as_any_of_tors() {
+    let addresses = [specifiers(9).addresses()[0], "[2001:db8::9]:443".parse().unwrap()];
+    let with_ipv6 = LinkSpecifiers::new(&addresses, *specifiers(9).identity());
+    let place = RendezvousPoint {
+        specifiers: with_ipv6.clone(),
+        onion_key: [9; 32],
+        cookie: Cookie([5; 20]),
+    };
+    let (period, (point, secret)) = (*service_keys(1, 1).public(), introduction_point(1));
+    let work = Work { nonce: [1; 16], solution: [2; 16] };
+    for (offer, named) in [(EVERYTHING, with_ipv6), (UPGRADED, specifiers(9))] {
+        let ticket = Ticket::Work(Proof { effort: 77, seed_head: [3; 4], work });
+        let (_, request) = PendingRendezvous::new(
+            &point,
+            &period.subcredential,
+            offer,
+            &place,
+            ticket,
+            &mut rng(1),
+        )
+        .unwrap();
+        let opened = Sealed::parse(&request).unwrap().open(&point.auth_key, &secret, &[period]);
+        assert_eq!((request.len(), opened.unwrap().rendezvous.specifiers), (310, named));
+    }
 }
 
 /// A service that runs its own introduction point can refuse a request there and answer it anyway.
 #[test]
 fn a_circuit_on_which_a_service_has_answered_takes_no_second_introduction() {
-    let offer = Offer { post_quantum: true, ..EVERYTHING };
+    let offer = UPGRADED;
     let (mut client, first) = introduce(offer, 1, 1);
     client.say(Command::Rendezvous2, 0, &answer(&first, offer, 1).unwrap().1).unwrap();
     assert_eq!(

@@ -1,4 +1,4 @@
-//! The post-quantum upgrade, between honest ends and against each way to spoil it.
+//! The post-quantum upgrade of a relay's hop, between honest ends and against each way to spoil it.
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -7,14 +7,10 @@ use tearless_proto::cell::{Cell, LinkCommand};
 use tearless_proto::cipher::{HopKeys, Side, Suite};
 use tearless_proto::circuit::{Circuit, Event, Inbound, RelayHop, UsageError};
 use tearless_proto::handshake::{OnionKeys, Upgrade, answer_create, ntor_v3};
-use tearless_proto::onion::Offer;
 use tearless_proto::relay::Command;
 use tearless_proto::{Capabilities, KemKey, KemSecret, Target, Violation, X25519Secret};
 
 use crate::peers::{Puppet, agreement, rng, specifiers};
-use crate::rendezvous::{answer, introduce};
-
-const OFFER: Offer = Offer { sendme_increment: Some(31), cgo: true, post_quantum: true };
 
 fn ntor_key() -> X25519Secret {
     X25519Secret::generate(&mut rng(1))
@@ -218,41 +214,4 @@ fn a_stripped_request_is_no_way_back_to_a_classical_hop() {
     let (mut client, cell) = create(None);
     let mut created = respond(&cell, &[1, 2, 1, 31]).unwrap();
     assert_eq!(client.receive(&mut created, Instant::now()), Err(Violation::BadNegotiation));
-}
-
-#[test]
-fn a_client_and_a_service_upgrade_before_any_stream_or_not_at_all() {
-    let meet = |honest: bool| {
-        let (mut client, request) = introduce(OFFER, 1, 1);
-        let (mut agreement, reply) = answer(&request, OFFER, 1).unwrap();
-        client.say(Command::Rendezvous2, 0, &reply).unwrap();
-        assert_eq!(client.circuit.poll_event(), None);
-        agreement.upgrade.take_if(|_| !honest);
-        let mut service = Circuit::new(Arc::default());
-        service.add_hop(&agreement, Side::Responder);
-        if !honest {
-            service.send(Command::Token2, Vec::new()).unwrap();
-        }
-        for mut cell in drain(&mut service) {
-            client.hops[0].1.sender.pass(&mut cell);
-            client.circuit.receive(&mut cell, client.now)?;
-        }
-        assert_eq!(client.circuit.poll_event(), Some(Event::HopAdded));
-        client.circuit.streams().open(Command::Begin, b":80\0".to_vec()).unwrap();
-        for mut cell in drain(&mut client.circuit) {
-            cell.command = LinkCommand::RELAY;
-            client.hops[0].1.receiver.receive(&mut cell);
-            service.receive(&mut cell, client.now)?;
-        }
-        assert!(matches!(service.poll_event(), Some(Event::StreamRequested(_, 80))));
-        Ok(service.hops().map(|hop| hop.to_string()).collect::<String>())
-    };
-    assert_eq!(meet(true).as_deref(), Ok("hs-ntor+ML-KEM/CGO-256"));
-    assert_eq!(meet(false), Err(Violation::Unsolicited(Command::Token2)));
-
-    let classical = Offer { post_quantum: false, ..OFFER };
-    assert_eq!(
-        answer(&introduce(OFFER, 1, 1).1, classical, 1).err(),
-        Some(Violation::BadNegotiation)
-    );
 }

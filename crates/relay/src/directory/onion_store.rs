@@ -90,6 +90,7 @@ mod tests {
         let descriptor = Descriptor {
             revision,
             offer: Offer::default(),
+            kem_key: None,
             defences: Default::default(),
             introduction_points: Vec::new(),
         };

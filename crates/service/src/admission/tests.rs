@@ -193,7 +193,7 @@ async fn a_proof_counts_once_and_for_no_more_than_its_effort() {
 async fn a_pass_is_refused_if_it_is_forged_lifted_foreign_or_spent() {
     let (service, other) = (Fixture::new(), Fixture::new());
     let request = service.request(Ticket::Pass(service.pass()));
-    assert_eq!(request.len(), 490);
+    assert_eq!(request.len(), 384);
     for at in PASS.skip(8) {
         let mut forged = request.clone();
         forged[at] ^= 1;

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use tearless_channel::{Circuit, Error};
+use tearless_channel::{Circuit, Error, TokenTiming};
 use tearless_host::{Priority, in_background, lock, now};
 use tearless_pass::{Malformed, Reassembly, Refusal, Reply, Request};
 use tokio::sync::Notify;
@@ -70,7 +70,7 @@ impl Passes {
                 () = visit.has_grant.notified(), if owes_approval => {
                     let approval = lock(&visit.account).approval(&self.config());
                     if approval != (Reply::Approval { granted: 0 }) {
-                        circuit.reply_about_passes(approval.encode())?;
+                        circuit.reply_about_passes(approval.encode(), TokenTiming::BehindData)?;
                         owes_approval = false;
                     }
                     continue;
@@ -90,7 +90,11 @@ impl Passes {
             } else {
                 fruitless += 1;
             }
-            circuit.reply_about_passes(reply.encode())?;
+            // A request that came with data is answered with data. One that came alone looks like
+            // a request to the site, which would be answered at once.
+            let timing =
+                if circuit.owes_data() { TokenTiming::BehindData } else { TokenTiming::AtOnce };
+            circuit.reply_about_passes(reply.encode(), timing)?;
         }
     }
 

@@ -186,7 +186,8 @@ mod tests {
         let signed = |keys: &BlindedSecret, revision| {
             let (offer, defences, introduction_points) = Default::default();
             let private = Publication { clients: Some(&clients), single_onion: false };
-            let descriptor = Descriptor { revision, offer, defences, introduction_points };
+            let descriptor =
+                Descriptor { revision, offer, kem_key: None, defences, introduction_points };
             descriptor.encode_as(private, keys, now, &mut rand::rng()).unwrap()
         };
         let inflated = signed(&twin, 50).replace("revision-counter 50", "revision-counter 5000");

@@ -125,6 +125,7 @@ impl Period {
         let descriptor = Descriptor {
             revision: self.keys.revision(Duration::from_secs(seconds)),
             offer: listing.offer,
+            kem_key: listing.offer.post_quantum.then(|| service.kem_keys.current()),
             defences: defences.clone(),
             introduction_points: listing.points.clone(),
         };

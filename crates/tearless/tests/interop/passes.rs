@@ -151,8 +151,9 @@ fn a_stock_service_is_sent_nothing_new() {
     let service = ["HiddenServicePoWDefensesEnabled 1", "ProtocolWarnings 1"];
     let pair = Pair::start_with_both(&scene, (Ours, &["OnionPass always"]), (Stock, &service));
     let stream = pair.open();
-    // Well past the time at which a client starts to ask for passes.
+    // A request for passes would be queued by then, and go behind the next data.
     thread::sleep(Duration::from_secs(5));
+    stream.assert_carries(100);
     stream.assert_carries(100);
     assert!(!pair.service.log().contains("unknown relay command"));
     assert_eq!(count(&scene), 0);
@@ -248,7 +249,7 @@ fn a_site_grants_passes_at_login_and_again_under_a_new_key() {
     eventually(|| {
         let client = scene.daemon(Ours, "client", &lines(&[&keep]));
         assert_eq!(log_in(&client.socks(), &address, "sesame"), "200");
-        (0..20).any(|_| {
+        (0..45).any(|_| {
             thread::sleep(Duration::from_secs(1));
             count(&scene) > 50
         })

@@ -39,7 +39,7 @@ pub(super) fn sample(samples: &mut Samples) -> Result<()> {
     // The relays' halves come in between, and are not the service's cost.
     let mut service = Samples::default();
     service.time(1, || {
-        Sealed::parse(&request)?.open(&identity, &secret, &[blinded])?.answer(OFFER, rng)
+        Sealed::parse(&request)?.open(&identity, &secret, &[blinded])?.answer(OFFER, &[], rng)
     })?;
     for _ in 0..HOPS {
         let (client, create) =

@@ -9,12 +9,12 @@ use std::sync::Arc;
 use tearless_fuzz::{Harness, Input, chunk};
 
 use super::{Circuit, RelayHop};
-use crate::Violation;
 use crate::cipher::{KEY_MATERIAL_LEN, Side, Suite};
 use crate::flow::FlowParams;
 use crate::fuzz::{KEM_KEY, TARGETS, rng};
-use crate::handshake::{Agreement, Handshake, Upgrade};
+use crate::handshake::{Agreement, Exchange, Handshake, Upgrade};
 use crate::relay::Command;
+use crate::{KemSecret, Violation};
 use peer::Peer;
 use scene::{COMMANDS, End, Scene, Step};
 
@@ -42,6 +42,18 @@ enum Role {
     Relay,
 }
 
+/// `key` is the relay's onion key, or that of the service's descriptor.
+fn upgrade(role: Role, side: Side, key: Option<Arc<KemSecret>>) -> Upgrade {
+    match (role, side) {
+        (Role::Relay, Side::Initiator) => Upgrade::Initiate(key.map(|key| key.public().clone())),
+        (Role::Relay, Side::Responder) => Upgrade::Respond(key),
+        (_, Side::Initiator) => {
+            Upgrade::Visit(key.map(|key| Exchange::encapsulate(key.public()).unwrap().into()))
+        }
+        (_, Side::Responder) => Upgrade::Host(key),
+    }
+}
+
 fn play(role: Role, mut input: Input<'_>) -> Result<(), Violation> {
     let count = input.u8() % 8;
     let pairs = (0..count).map(|_| (input.pick(&PARAMETERS), i32::from_be_bytes(input.array())));
@@ -57,10 +69,7 @@ fn play(role: Role, mut input: Input<'_>) -> Result<(), Violation> {
         },
         sendme_increment: (kind > 0).then_some(increment),
         material: std::array::from_fn::<_, KEY_MATERIAL_LEN, _>(|at| at as u8 ^ number).into(),
-        upgrade: (kind > 2).then(|| match side {
-            Side::Initiator => Upgrade::Initiate((kind == 4).then(|| KEM_KEY.public().clone())),
-            Side::Responder => Upgrade::Respond((kind == 4).then(|| KEM_KEY.clone())),
-        }),
+        upgrade: (kind > 2).then(|| upgrade(role, side, (kind == 4).then(|| KEM_KEY.clone()))),
     };
     let mut peer = Peer::new();
     if role == Role::Relay {
@@ -91,11 +100,15 @@ fn say(command: Command, stream: u8, repeats: u8, body: &[u8]) -> Vec<u8> {
 fn seeds(role: Role) -> Vec<Vec<u8>> {
     use Step::*;
     let step = |step: Step, arguments: &[u8]| [&[step as u8], arguments].concat();
-    let (listen, upgrade) = (step(Listen, &[255]), step(Upgrade, &[5]));
+    let (listen, upgrade) = (step(Listen, &[255]), step(Upgrade, &[11]));
     let settle = [&listen[..], &upgrade, &listen].concat();
     let opening = match role {
-        Role::Client => [step(Open, &[3, 2]), listen.clone(), say(Command::Connected, 1, 0, &[])],
-        Role::Service => [say(Command::Begin, 1, 0, b":80\0"), step(Accept, &[1, 0]), Vec::new()],
+        Role::Client => [step(Open, &[3, 2]), settle.clone(), say(Command::Connected, 1, 0, &[])],
+        Role::Service => [
+            [upgrade.clone(), say(Command::Begin, 1, 0, b":80\0")].concat(),
+            step(Accept, &[1, 0]),
+            [&settle[..], &upgrade].concat(),
+        ],
         Role::Relay => [say(Command::BeginDir, 1, 0, &[]), step(Accept, &[1, 0]), step(Pass, &[9])],
     };
     let conversation = |kind: u8| {
@@ -136,6 +149,8 @@ fn seeds(role: Role) -> Vec<Vec<u8>> {
             }
             add(1, &[&step(Open, &[2, 2]), &say(Command::Resolved, 1, 0, &[0xf1, 0, 0, 0, 0, 0])]);
             add(1, &[&step(Poll, &[2]), &say(Command::Token2, 0, 3, &[1])]);
+            let (ask, wait) = (step(Poll, &[71]), step(Wait, &[60]));
+            add(1, &[&[ask, wait, listen.clone()].concat().repeat(5), &step(Acknowledge, &[1])]);
         }
         Role::Service => {
             let established = say(Command::IntroEstablished, 0, 0, &[]);

@@ -7,7 +7,7 @@ use rand::rngs::StdRng;
 use crate::cell::{Cell, LinkCommand};
 use crate::cipher::{HopKeys, SendmeTag, Side, Suite};
 use crate::fuzz::rng;
-use crate::handshake::{Agreement, Handshake, Upgrading, parse_extend};
+use crate::handshake::{Agreement, Handshake, OnionUpgrade, Turn, Upgrading, parse_extend};
 use crate::relay::{Command, Message, StreamId};
 
 pub(super) struct Peer {
@@ -24,6 +24,8 @@ pub(super) struct Far {
     suite: Suite,
     is_end_to_end: bool,
     upgrading: Option<Box<Upgrading>>,
+    onion_upgrade: Option<Box<OnionUpgrade>>,
+    has_heard_token: bool,
     /// The fragments of an honest upgrade that it has yet to send, and its keys after those.
     fragments: VecDeque<(Command, Vec<u8>)>,
     next_keys: Option<HopKeys>,
@@ -42,8 +44,11 @@ impl Peer {
     pub(super) fn add_hop(&mut self, agreement: &Agreement, side: Side) {
         let upgrading = Upgrading::start(agreement);
         let key = upgrading.iter().flat_map(|upgrading| upgrading.key());
+        let mut keys = HopKeys::new(agreement.suite, side, &agreement.material);
         self.hops.push(Far {
-            keys: HopKeys::new(agreement.suite, side, &agreement.material),
+            onion_upgrade: OnionUpgrade::start(agreement, &mut keys),
+            has_heard_token: false,
+            keys,
             suite: agreement.suite,
             is_end_to_end: agreement.handshake == Handshake::HsNtor,
             fragments: key.map(|body| (Command::KemKey, body)).collect(),
@@ -62,7 +67,8 @@ impl Peer {
             return Cell::new(link, &[]);
         };
         let (command, format) = (message.command, self.hops[index].suite.format());
-        self.has_lied |= matches!(command, Command::KemKey | Command::KemCiphertext);
+        self.has_lied |=
+            matches!(command, Command::KemKey | Command::KemCiphertext | Command::Upgrade);
         let body = &message.body[..message.body.len().min(format.capacity(command))];
         let payload = format.encode(Message { body, ..message }, &mut self.rng);
         self.encrypt(index, Cell { command: link, payload })
@@ -76,11 +82,20 @@ impl Peer {
 
     /// The next cell of an honest upgrade.
     pub(super) fn fragment(&mut self) -> Option<Cell> {
-        let ((command, body), has_lied) =
-            (self.hops.last_mut()?.fragments.pop_front()?, self.has_lied);
+        let hop = self.hops.last_mut()?;
+        let turn = hop.onion_upgrade.as_mut().map(|it| it.turn(Some(Command::Data), &mut self.rng));
+        let ((command, body), next_key) = match turn {
+            Some(Turn::Piece(body, next_key)) => ((Command::Upgrade, body), next_key),
+            _ => (hop.fragments.pop_front()?, None),
+        };
+        let has_lied = self.has_lied;
         let cell = self.seal(0, LinkCommand::RELAY, Message { command, stream: None, body: &body });
         self.has_lied = has_lied;
-        self.hops.last_mut()?.rekey();
+        let hop = self.hops.last_mut()?;
+        hop.rekey();
+        if let Some(sender) = next_key {
+            hop.keys.sender = sender;
+        }
         Some(cell)
     }
 
@@ -107,7 +122,17 @@ impl Peer {
             }
             return;
         }
+        if let Some(upgrade) = &mut hop.onion_upgrade {
+            let outcome = match command {
+                Command::Upgrade => upgrade.receive(body, &mut hop.keys),
+                _ => upgrade.admit(command),
+            };
+            assert!(outcome.is_ok() || self.has_lied, "{command:?} went out under the wrong keys");
+        }
         match (command, stream) {
+            (Command::Upgrade, _) => hop.count(tag),
+            (Command::Token1, _) if hop.has_heard_token => hop.count(tag),
+            (Command::Token1, _) => hop.has_heard_token = true,
             (Command::Extend2, _) => self.create = Some(parse_extend(body).unwrap().1),
             (Command::End, Some(id)) => drop(hop.ended.insert(id)),
             (Command::Sendme, Some(_)) => assert!(hop.increment.is_none()),
@@ -115,11 +140,7 @@ impl Peer {
             (Command::Data, Some(id)) => {
                 assert!(!hop.ended.contains(&id), "data follows END");
                 assert!(!body.is_empty() && body.iter().all(|&byte| byte == id.get() as u8));
-                hop.cells += 1;
-                if hop.cells.is_multiple_of(hop.increment.unwrap_or(100).into()) {
-                    hop.tags.push_back(tag);
-                }
-                assert!(hop.increment.is_some() || hop.tags.len() <= 10, "the window is overrun");
+                hop.count(tag);
             }
             (
                 Command::Begin | Command::BeginDir | Command::Resolve | Command::Connected,
@@ -133,6 +154,14 @@ impl Peer {
 }
 
 impl Far {
+    fn count(&mut self, tag: SendmeTag) {
+        self.cells += 1;
+        if self.cells.is_multiple_of(self.increment.unwrap_or(100).into()) {
+            self.tags.push_back(tag);
+        }
+        assert!(self.increment.is_some() || self.tags.len() <= 10, "the window is overrun");
+    }
+
     fn rekey(&mut self) {
         if let Some(keys) = self.next_keys.take_if(|_| self.fragments.is_empty()) {
             (self.keys, self.suite) = (keys, Suite::Cgo256);

@@ -61,12 +61,12 @@ const STEPS: [Step; 19] = {
 };
 
 #[rustfmt::skip]
-pub(super) const COMMANDS: [Command; 27] = {
+pub(super) const COMMANDS: [Command; 28] = {
     use Command::*;
     [Data, Sendme, Begin, End, Connected, Truncated, Drop, Resolve, Resolved, BeginDir, Extend2,
      Extended2, EstablishIntro, EstablishRendezvous, Introduce1, Introduce2, Rendezvous1,
      Rendezvous2, IntroEstablished, RendezvousEstablished, IntroduceAck, Xoff, Xon, KemKey,
-     KemCiphertext, Token1, Token2]
+     KemCiphertext, Token1, Token2, Upgrade]
 };
 
 pub(super) struct Scene {
@@ -140,7 +140,7 @@ impl Scene {
             }
             Step::Answer => self.answer()?,
             Step::Upgrade => {
-                for _ in 0..number.min(5) {
+                for _ in 0..number.min(11) {
                     self.peer.fragment().map(|cell| self.deliver(cell)).transpose()?;
                 }
             }
@@ -272,10 +272,17 @@ impl Scene {
     fn wait(&mut self, scale: u8) {
         self.now += Duration::from_micros(u64::from(scale).pow(4));
         let now = self.now;
-        if let Some(streams) = self.streams() {
-            streams.handle_timeout(now);
-            assert!(streams.poll_timeout().is_none_or(|next| next > now), "its task would spin");
-        }
+        let next = match &mut self.end {
+            End::Origin(circuit) => {
+                circuit.handle_timeout(now);
+                circuit.poll_timeout()
+            }
+            End::Relay(hop) => hop.streams().and_then(|streams| {
+                streams.handle_timeout(now);
+                streams.poll_timeout()
+            }),
+        };
+        assert!(next.is_none_or(|next| next > now), "its task would spin");
     }
 
     /// What the user does to the whole circuit. It may be refused.
@@ -285,7 +292,7 @@ impl Scene {
             RendezvousEstablished, Token1, Token2,
         };
         let End::Origin(circuit) = &mut self.end else { return };
-        let is_idle = circuit.handshake.is_none() && circuit.upgrading.is_none();
+        let is_idle = circuit.handshake.is_none() && !circuit.is_upgrading();
         match step {
             Step::Extend if circuit.hops.len() < 8 => {
                 let target = fuzz::target(&mut Input(&[number]));
@@ -313,6 +320,11 @@ impl Scene {
             }
             Step::Poll => {
                 circuit.take_tokens([None, Some(Token1), Some(Token2)][usize::from(number % 3)]);
+                if number & 64 != 0 {
+                    let bodies = vec![vec![0; 488]; usize::from(number % 8)];
+                    let deadline = self.now + Duration::from_secs(1);
+                    let _may_be_refused = circuit.send_tokens(Token1, bodies, deadline);
+                }
                 circuit.set_link_blocked(number >= 128);
                 while circuit.poll_event().is_some() || circuit.poll_token().is_some() {}
                 assert!(!circuit.has_events());

@@ -7,11 +7,12 @@ use proptest::test_runner::RngSeed;
 use super::*;
 use crate::cell::{Cell, LinkCommand};
 use crate::cipher::{HopKeys, Suite};
+use crate::handshake::Handshake;
 
-fn agreement(handshake: Handshake, classical: u8, upgrade: Upgrade) -> Agreement {
+pub(super) fn agreement(classical: u8, upgrade: Upgrade) -> Agreement {
     let material = std::array::from_fn(|index| index as u8 ^ classical).into();
     let (suite, sendme_increment, upgrade) = (Suite::Cgo, Some(31), Some(upgrade));
-    Agreement { handshake, suite, sendme_increment, material, upgrade }
+    Agreement { handshake: Handshake::NtorV3, suite, sendme_increment, material, upgrade }
 }
 
 fn feed(end: &mut Upgrading, command: Command, bodies: &[Vec<u8>]) -> Upgraded {
@@ -24,32 +25,50 @@ fn the_keys_are_those_of_the_specification() {
     let keys = [2, 5].map(|byte| KemKey::parse(&[byte; KEY_LEN]).unwrap());
     let exchanges =
         [(&keys[0], 1, 3), (&keys[1], 4, 6)].map(|(key, secret, ciphertext)| Exchange {
-            key,
+            key: key.clone(),
             secret: Zeroizing::new([secret; 32]),
             ciphertext: vec![ciphertext; CIPHERTEXT_LEN],
         });
-    for (handshake, count, start, binding) in [
+    for (purpose, count, start, binding) in [
         (
-            Handshake::NtorV3,
+            Purpose::Relay,
             1,
             "db0032125c810973d5aeae2b3f916444",
             "954c72b2a5a32a2059a24b9bbb26604a544ed0f4",
         ),
         (
-            Handshake::HsNtor,
-            1,
-            "21b663bba9787d44cfe4686ed23cdea4",
-            "dde83843f890428bd69b213e50f3cf5dab3ad7f4",
-        ),
-        (
-            Handshake::NtorV3,
+            Purpose::Relay,
             2,
             "b2188fad5fba0ef8242734025db0d8e2",
             "160ca0bb28b84ba66c93f8f84aefc31a7f272694",
         ),
+        (
+            Purpose::Interim,
+            0,
+            "689a4ea440a3126838c96e5b53ed5037",
+            "1a18ce98becb2562413ec0feb4e3572b8a932ecb",
+        ),
+        (
+            Purpose::Interim,
+            1,
+            "853bc3d47ec66b48902ac82b9141a4db",
+            "c034143101a89e173a43c04648d5d52624ec4148",
+        ),
+        (
+            Purpose::Final,
+            1,
+            "eca762abead317341b30fbb67b124011",
+            "148b8ad3e464ff20c818ad5569be8371411f27ac",
+        ),
+        (
+            Purpose::Final,
+            2,
+            "95eebcb7839a3a0b6075bd3b130ff4f9",
+            "e0444074af9b6d94612a0e0a7087d26e71981567",
+        ),
     ] {
-        let context = Context::of(&agreement(handshake, 0, Upgrade::Initiate(None)));
-        let material = context.derive(&exchanges[..count]);
+        let context = Context::of(&agreement(0, Upgrade::Initiate(None)));
+        let material = context.derive(purpose, &exchanges[..count]);
         assert_eq!(hex::encode(&material.0[..16]), start);
         assert_eq!(
             hex::encode(**HopKeys::new(Suite::Cgo256, Side::Initiator, &material).binding),
@@ -63,9 +82,7 @@ fn the_keys_are_those_of_the_specification() {
 #[test]
 fn only_all_the_secrets_together_give_the_traffic_keys() {
     let onion_key = Arc::new(KemSecret::generate());
-    let start = |classical, upgrade| {
-        Upgrading::start(&agreement(Handshake::NtorV3, classical, upgrade)).unwrap()
-    };
+    let start = |classical, upgrade| Upgrading::start(&agreement(classical, upgrade)).unwrap();
     let responder = start(0, Upgrade::Respond(Some(onion_key.clone())));
     let mut initiator = start(0, Upgrade::Initiate(Some(onion_key.public().clone())));
     let sent = feed(&mut initiator, Command::KemKey, &responder.key());
@@ -80,12 +97,12 @@ fn only_all_the_secrets_together_give_the_traffic_keys() {
         let exchanges = known.iter().zip(ciphertext.chunks(CIPHERTEXT_LEN)).map(
             |(&(pair, has), ciphertext)| {
                 let secret = if has { pair } else { &guess }.decapsulate(ciphertext).unwrap();
-                Exchange { key: pair.public(), ciphertext: ciphertext.to_vec(), secret }
+                Exchange { key: pair.public().clone(), ciphertext: ciphertext.to_vec(), secret }
             },
         );
-        let classical =
-            agreement(Handshake::NtorV3, u8::from(!has_classical), Upgrade::Respond(None));
-        let material = Context::of(&classical).derive(&exchanges.collect::<Vec<_>>());
+        let classical = agreement(u8::from(!has_classical), Upgrade::Respond(None));
+        let material =
+            Context::of(&classical).derive(Purpose::Relay, &exchanges.collect::<Vec<_>>());
         let mut copy = Cell::new(cell.command, &cell.payload);
         HopKeys::new(Suite::Cgo256, Side::Responder, &material)
             .receiver
@@ -117,7 +134,7 @@ proptest! {
     fn only_the_right_fragments_in_order_finish_an_upgrade(
         parts in vec((0..3u8, prop::sample::select(&[0, 109, 110, 489, 489][..])), 1..6),
     ) {
-        let mut responder = Upgrading::start(&agreement(Handshake::NtorV3, 0, Upgrade::Respond(None))).unwrap();
+        let mut responder = Upgrading::start(&agreement(0, Upgrade::Respond(None))).unwrap();
         let right = [(0, 489), (1, 489), (2, 110)];
         for (at, part) in parts.iter().enumerate().take(3) {
             let result = responder.receive(Command::KemCiphertext, &[vec![part.0], vec![7; part.1]].concat());

@@ -77,8 +77,8 @@ pub(crate) const INNER: Harness = Harness {
             let again = decode(&text).unwrap();
             assert_eq!(encode(&again), Ok(text));
             assert_eq!(
-                (again.offer, again.introduction_points),
-                (read.offer, read.introduction_points)
+                (again.offer, again.kem_key, again.introduction_points),
+                (read.offer, read.kem_key, read.introduction_points)
             );
         }
     },
@@ -90,7 +90,10 @@ pub(crate) const INNER: Harness = Harness {
         let defences = Defences { pow: Some(pow), pass_keys: ring.published(today()) };
         let seed = |(defences, points)| {
             let introduction_points = vec![point(); points];
-            let whole = Descriptor { revision: 0, offer: OFFER, defences, introduction_points };
+            // All zeros is a key that compresses well.
+            let kem_key = KemKey::parse(&[0; 1184]).ok().filter(|_| points > 0);
+            let whole =
+                Descriptor { revision: 0, offer: OFFER, kem_key, defences, introduction_points };
             inner::encode(&whole, true, &SERVICE.signing, today()).unwrap()
         };
         tearless_fuzz::texts([(defences, 0), (Defences::default(), 1)].map(seed))

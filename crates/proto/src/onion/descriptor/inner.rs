@@ -12,10 +12,11 @@ use super::certificate::Kind;
 use super::items::{self, Item};
 use super::{Defences, Descriptor, DescriptorError};
 use crate::handshake::Features;
-use crate::{Capabilities, LinkSpecifiers};
+use crate::{Capabilities, KemKey, LinkSpecifiers};
 
 const MAX_POINTS: usize = 20;
 const UPGRADE: &str = "pq-upgrade";
+const UPGRADE_VERSION: &str = "2";
 const POINT: &str = "introduction-point";
 
 /// What a client may ask of a service.
@@ -54,7 +55,7 @@ pub struct IntroductionPoint {
 }
 
 pub(super) fn encode(
-    Descriptor { offer, defences, introduction_points, .. }: &Descriptor,
+    Descriptor { offer, kem_key, defences, introduction_points, .. }: &Descriptor,
     single_onion: bool,
     signing: &Keypair,
     now: SystemTime,
@@ -63,7 +64,10 @@ pub(super) fn encode(
     lines.extend(single_onion.then(|| "single-onion-service".to_owned()));
     lines.extend(offer.sendme_increment.map(|cells| format!("flow-control 1-2 {cells}")));
     lines.extend(offer.cgo.then(|| "proto Relay=5-6".to_owned()));
-    lines.extend(offer.post_quantum.then(|| format!("{UPGRADE} 1")));
+    lines.extend(offer.post_quantum.then(|| match kem_key {
+        Some(key) => format!("{UPGRADE} {UPGRADE_VERSION} {}", BASE64.encode(key.as_bytes())),
+        None => format!("{UPGRADE} {UPGRADE_VERSION}"),
+    }));
     lines.extend(defences.encode());
     for point in introduction_points {
         let as_ed25519 = convert_curve25519_to_ed25519_public(&point.encryption_key.into(), 0)
@@ -96,11 +100,12 @@ pub(super) fn decode(
     let points = (rest.chunk_by(|_, next| next.keyword != POINT))
         .take(MAX_POINTS)
         .filter_map(|items| decode_point(items, signing_key, now).ok());
-    let (offer, defences) = (decode_offer(header)?, Defences::decode(header)?);
-    Ok(Descriptor { revision, offer, defences, introduction_points: points.collect() })
+    let (offer, kem_key) = decode_offer(header)?;
+    let defences = Defences::decode(header)?;
+    Ok(Descriptor { revision, offer, kem_key, defences, introduction_points: points.collect() })
 }
 
-fn decode_offer(header: &[Item<'_>]) -> Result<Offer, DescriptorError> {
+fn decode_offer(header: &[Item<'_>]) -> Result<(Offer, Option<KemKey>), DescriptorError> {
     let mut offer = Offer::default();
     if let Some(item) = items::optional(header, "flow-control")? {
         let versions = item.arguments().next().unwrap_or_default();
@@ -116,9 +121,16 @@ fn decode_offer(header: &[Item<'_>]) -> Result<Offer, DescriptorError> {
         let protocols = protocols.map_err(|_| DescriptorError::Malformed("proto"))?;
         offer.cgo = Capabilities::from(&protocols).cgo;
     }
-    let mut versions = items::optional(header, UPGRADE)?.into_iter().flat_map(Item::arguments);
-    offer.post_quantum = versions.any(|version| version == "1");
-    Ok(offer)
+    let of_our_version =
+        header.iter().filter(|item| item.arguments().next() == Some(UPGRADE_VERSION));
+    let upgrade = items::optional(of_our_version, UPGRADE)?;
+    offer.post_quantum = upgrade.is_some();
+    // A broken key voids the descriptor, since it must never be a way to a classical connection.
+    let kem_key = upgrade.filter(|item| item.arguments().nth(1).is_some()).map(|item| {
+        let key = item.decoded::<Vec<u8>>(1).and_then(|bytes| KemKey::parse(&bytes).ok());
+        key.ok_or(DescriptorError::Malformed(UPGRADE))
+    });
+    Ok((offer, kem_key.transpose()?))
 }
 
 fn decode_point(
@@ -166,7 +178,8 @@ mod tests {
         };
         let offer = Offer { sendme_increment: Some(31), cgo: true, post_quantum: true };
         let (defences, introduction_points) = (Defences::default(), vec![point; 2]);
-        let descriptor = Descriptor { revision: 0, offer, defences, introduction_points };
+        let kem_key = KemKey::parse(&[0; 1184]).ok();
+        let descriptor = Descriptor { revision: 0, offer, kem_key, defences, introduction_points };
         let text = edit(encode(&descriptor, false, &signing, now)?);
         decode(&text, 0, signing.verifying_key().as_bytes(), now)
             .map(|descriptor| (descriptor.offer, descriptor.introduction_points.len()))
@@ -176,8 +189,10 @@ mod tests {
     fn unknown_lines_are_skipped_and_a_bad_point_costs_only_itself() {
         let (offer, points) = decode_edited(|text| text).unwrap();
         assert_eq!((offer.best(), points), (Features::PostQuantum, 2));
-        let later = decode_edited(|text| text.replace("pq-upgrade 1", "pq-upgrade 2 11"));
-        assert_eq!(later.unwrap().0.best(), Features::Cgo);
+        for other_version in ["pq-upgrade 1", "pq-upgrade 22"] {
+            let other = decode_edited(|text| text.replace("pq-upgrade 2", other_version));
+            assert_eq!(other.unwrap().0.best(), Features::Cgo);
+        }
         let unknown =
             |text: String| text.replace("\nonion-key", "\nnew 1\nonion-key other x\nonion-key");
         assert_eq!(decode_edited(unknown), Ok((offer, 2)));
@@ -187,6 +202,15 @@ mod tests {
         );
         let older = decode_edited(|text| text.replace("flow-control 1-2", "flow-control 1"));
         assert_eq!(older.unwrap().0.best(), Features::Plain);
+    }
+
+    #[test]
+    fn a_broken_or_second_key_voids_the_descriptor_and_a_missing_one_keeps_the_upgrade() {
+        let edited = |to| decode_edited(|text| text.replace("pq-upgrade 2 AAAA", to));
+        for broken in ["pq-upgrade 2 ", "pq-upgrade 2 !AAA", "pq-upgrade 2\npq-upgrade 2 AAAA"] {
+            assert_eq!(edited(broken), Err(DescriptorError::Malformed(UPGRADE)), "{broken}");
+        }
+        assert!(edited("pq-upgrade 2\nunknown ").unwrap().0.upgrades());
     }
 
     proptest! {

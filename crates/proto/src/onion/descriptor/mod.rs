@@ -17,7 +17,7 @@ use rand::CryptoRng;
 use tor_llcrypto::pk::ed25519::{PublicKey, Signature};
 
 use super::{Blinded, BlindedSecret};
-use crate::document;
+use crate::{KemKey, document};
 pub use audience::{ClientKey, ClientPublicKey};
 use certificate::Kind;
 pub use defences::Defences;
@@ -60,6 +60,8 @@ pub struct Descriptor {
     pub revision: u64,
     /// What a client may ask for.
     pub offer: Offer,
+    /// The short-lived key with which the upgrade that is offered costs no round trip.
+    pub kem_key: Option<KemKey>,
     /// How to get in during a flood.
     pub defences: Defences,
     /// Where to ask.
@@ -101,8 +103,24 @@ impl Descriptor {
         self.encode_as(Publication::default(), keys, now, rng)
     }
 
-    /// The same, for a private or a single onion service.
+    /// The same, for a private or a single onion service. If the authorised clients leave no room
+    /// for the ML-KEM key, it is left out: a slower connection is better than none.
     pub fn encode_as(
+        &self,
+        publication: Publication<'_>,
+        keys: &BlindedSecret,
+        now: SystemTime,
+        rng: &mut impl CryptoRng,
+    ) -> Result<String, DescriptorError> {
+        match self.encode_whole(publication, keys, now, rng) {
+            Err(DescriptorError::TooLarge) if self.kem_key.is_some() => {
+                Self { kem_key: None, ..self.clone() }.encode_whole(publication, keys, now, rng)
+            }
+            outcome => outcome,
+        }
+    }
+
+    fn encode_whole(
         &self,
         publication: Publication<'_>,
         keys: &BlindedSecret,
