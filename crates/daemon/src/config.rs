@@ -93,10 +93,14 @@ pub(crate) struct Config {
     pub(crate) learn_circuit_build_timeout: bool,
     pub long_lived_ports: Vec<u16>,
     pub post_quantum: PostQuantum,
+    /// `None` is `auto`: upgrade relay hops if an authority's post-quantum key is pinned.
+    pub(crate) post_quantum_relays: Option<bool>,
     pub(crate) enforce_distinct_subnets: bool,
     /// `None` is `auto`: pad when the relay supports it.
     pub(crate) connection_padding: Option<bool>,
     pub(crate) reduced_connection_padding: bool,
+    pub(crate) circuit_padding: bool,
+    pub(crate) reduced_circuit_padding: bool,
     pub(crate) client_use_ipv4: bool,
     pub(crate) client_use_ipv6: bool,
     pub(crate) outbound: tearless_host::OutboundAddresses,
@@ -131,6 +135,9 @@ impl Config {
         let post_quantum = settings
             .parse("PostQuantum", report, |text| post_quantum(text, &network))
             .unwrap_or_default();
+        let post_quantum_relays = settings
+            .parse("PostQuantumRelays", report, |text| post_quantum_relays(text, post_quantum))
+            .flatten();
         let passes = defences::take_client_passes(settings, report);
         let services = service::take_from(settings, report, single_onion);
         let relay = Relay::take_from(settings, report, &network);
@@ -185,9 +192,12 @@ impl Config {
             learn_circuit_build_timeout: flag("LearnCircuitBuildTimeout", true),
             long_lived_ports: long_lived_ports.unwrap_or(DEFAULT_LONG_LIVED_PORTS.to_vec()),
             post_quantum,
+            post_quantum_relays,
             enforce_distinct_subnets: flag("EnforceDistinctSubnets", public),
             connection_padding: connection_padding.flatten(),
             reduced_connection_padding: flag("ReducedConnectionPadding", false),
+            circuit_padding: flag("CircuitPadding", true),
+            reduced_circuit_padding: flag("ReducedCircuitPadding", false),
             client_use_ipv4,
             client_use_ipv6,
             outbound,
@@ -232,6 +242,18 @@ fn post_quantum(text: &str, network: &Network) -> Result<PostQuantum, String> {
         }
         "strict" => Ok(PostQuantum::Strict),
         _ => Err(format!("{} is not auto, 0, required or strict", torrc::quote(text))),
+    }
+}
+
+fn post_quantum_relays(text: &str, level: PostQuantum) -> Result<Option<bool>, String> {
+    match (value::auto_flag(text)?, level) {
+        (Some(true), PostQuantum::Off) => {
+            Err("PostQuantum 0 turns every upgrade off; remove one of the two".to_owned())
+        }
+        (Some(false), PostQuantum::Strict) => {
+            Err("PostQuantum strict upgrades every relay hop; remove one of the two".to_owned())
+        }
+        (wanted, _) => Ok(wanted),
     }
 }
 

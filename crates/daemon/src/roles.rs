@@ -31,7 +31,9 @@ pub(crate) fn network(config: &Config) -> tearless_circuits::Config {
             (_, true) => PaddingLevel::Reduced,
             _ => PaddingLevel::Normal,
         },
+        circuit_padding: config.circuit_padding && !config.reduced_circuit_padding,
         post_quantum: config.post_quantum,
+        post_quantum_relays: config.post_quantum_relays,
         build_timeout: config.circuit_build_timeout.unwrap_or(defaults.build_timeout),
         memory_limit: memory_limit.unwrap_or(defaults.memory_limit),
         bandwidth: config

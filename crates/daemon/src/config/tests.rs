@@ -61,6 +61,18 @@ fn an_empty_torrc_gives_tors_defaults() {
 }
 
 #[test]
+fn circuit_padding_and_upgrades_of_relay_hops_follow_their_options() {
+    let network = |torrc: &str| crate::roles::network(&accepted(torrc));
+    let padding = ["", "CircuitPadding 0", "ReducedCircuitPadding 1"];
+    assert_eq!(padding.map(|torrc| network(torrc).circuit_padding), [true, false, false]);
+    let relays = ["PostQuantum required", "PostQuantumRelays 0", "PostQuantumRelays 1"];
+    let wanted = relays.map(|torrc| network(torrc).post_quantum_relays);
+    assert_eq!(wanted, [None, Some(false), Some(true)]);
+    let errors = load("PostQuantum 0\nPostQuantumRelays 1").1.errors();
+    assert!(errors.concat().contains("remove one of the two"), "{errors:?}");
+}
+
+#[test]
 fn strict_needs_exactly_one_pinned_authority() {
     let pinned = |hex: &str| AUTHORITY.replace("no-v2", &format!("mldsa={hex}"));
     let good = pinned(&"cC".repeat(32));

@@ -11,6 +11,7 @@ pub(super) const FIXED: &str = "DataDirectory CacheDirectory User KeepBindCapabi
     RunAsDaemon NumCPUs DisableDebuggerAttachment HiddenServiceSingleHopMode \
     HiddenServiceNonAnonymousMode DirAuthority FallbackDir UseDefaultFallbackDirs \
     TestingTorNetwork ClientUseIPv4 ClientUseIPv6 EnforceDistinctSubnets LongLivedPorts \
+    CircuitPadding ReducedCircuitPadding PostQuantumRelays \
     ConnectionPadding ReducedConnectionPadding PostQuantum CircuitBuildTimeout \
     LearnCircuitBuildTimeout ParallelIntroductions MaxMemInQueues BandwidthRate BandwidthBurst \
     OutboundBindAddress OutboundBindAddressOR";

@@ -85,7 +85,6 @@ const WARNED: &[Rule] = &[
         &["0"],
         "guards follow the network's parameters",
     ),
-    rule("CircuitPadding", &["0"], "circuits carry no padding"),
     rule("AutomapHostsOnResolve", &["0"], "onion addresses cannot be resolved to virtual ones"),
     rule("TrackHostExits", &[], "a site may see you come from several exits"),
     rule("TruncateLogFile", &["0"], "log files keep their old lines"),
