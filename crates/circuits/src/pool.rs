@@ -72,6 +72,12 @@ impl Pool {
         self.changed.notify_one();
     }
 
+    /// The same, as if a spare had been asked for.
+    pub(crate) fn expect_requests(&self) {
+        lock(&self.state).demand.note_request(Instant::now());
+        self.changed.notify_one();
+    }
+
     /// Takes in that a service has gone from `before` introduction points to `after`.
     pub(crate) fn change_points(&self, before: usize, after: usize) {
         lock(&self.state).demand.change_points(before, after, Instant::now());

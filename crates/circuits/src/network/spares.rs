@@ -19,6 +19,7 @@ impl Hosting {
         if points != self.points {
             let before = std::mem::replace(&mut self.points, points);
             self.network.0.onion_spares.change_points(before, points);
+            self.network.0.exit_spares.change_points(before, points);
         }
     }
 }
@@ -33,6 +34,7 @@ impl Network {
     /// Keeps spare circuits ready for 30 to 60 minutes, though none has been asked for.
     pub fn expect_visits(&self) {
         self.0.onion_spares.expect_demand();
+        self.0.exit_spares.expect_demand();
     }
 
     /// Keeps spare circuits ready, and the vanguards as they are, until the result is dropped.
@@ -74,11 +76,11 @@ impl Network {
 
     /// tor expects to need exits after each start, even if it only hosts a service.
     async fn keep_exits_ready(&self) {
-        self.view_where(|view| self.0.paths.has_exit(view, SPARE_EXIT)).await;
         if !self.0.config.directory_cache {
-            self.0.exit_spares.expect_demand();
+            self.view_where(|view| self.0.paths.has_exit(view, SPARE_EXIT)).await;
+            self.0.exit_spares.expect_requests();
+            self.0.exit_spares.keep_filled(self).await;
         }
-        self.0.exit_spares.keep_filled(self).await;
     }
 
     /// Spares are for circuits on which someone waits. A service's other circuits come in bursts that
@@ -96,6 +98,7 @@ impl Network {
             Purpose::Onion(last) if role.is_awaited() => Some(last),
             _ => return Ok(None),
         };
+        self.0.exit_spares.expect_demand();
         let rules = self.0.paths.spare_rules(view, last, self.now(), &mut rand::rng())?;
         let is_current = |spare: &Circuit| rules.is_current(spare.path());
         let spare = self.0.onion_spares.take(is_current, |spare| rules.allow(spare.path()));

@@ -12,8 +12,9 @@ use tokio::time::Instant;
 /// As in tor. It is also what a first visit takes: the directory, the rendezvous and the
 /// introduction.
 const FOR_ONIONS: usize = 3;
-/// tor keeps one plain exit circuit, and three pairs for conflux.
-const FOR_EXITS: usize = 7;
+/// tor keeps three pairs of exit circuits for conflux whenever it keeps any spares, and one plain
+/// circuit more if it expects streams through exits.
+const FOR_CONFLUX: usize = 6;
 pub(super) const MOST: usize = 32;
 /// Circuits that are asked for within this time cannot count on each other's replacements.
 const BURST: Duration = Duration::from_secs(1);
@@ -38,6 +39,8 @@ pub(super) struct Demand {
     /// Drawn anew whenever spares are wanted after a time without.
     interest: Duration,
     wanted_until: Option<Instant>,
+    /// Until when streams through exits are expected.
+    exits_until: Option<Instant>,
     /// Since when some service has been hosted.
     hosting_since: Option<Instant>,
     /// The introduction points of all services.
@@ -52,6 +55,7 @@ impl Demand {
             peak: None,
             interest: Duration::ZERO,
             wanted_until: None,
+            exits_until: None,
             hosting_since: None,
             points: 0,
         }
@@ -66,12 +70,16 @@ impl Demand {
 
     pub(super) fn note_request(&mut self, now: Instant) {
         self.expect(now);
+        if self.kind == Kind::Exit {
+            self.exits_until = self.wanted_until;
+            return;
+        }
         self.latest.retain(|&at| now < at + BURST);
         if self.latest.len() == MOST {
             self.latest.pop_front();
         }
         self.latest.push_back(now);
-        if self.kind == Kind::Onion && self.latest.len() >= self.peak(now) {
+        if self.latest.len() >= self.peak(now) {
             self.peak = Some((self.latest.len(), now));
         }
     }
@@ -102,7 +110,7 @@ impl Demand {
     pub(super) fn least_size(&self) -> usize {
         match self.kind {
             Kind::Onion => FOR_ONIONS,
-            Kind::Exit => FOR_EXITS,
+            Kind::Exit => FOR_CONFLUX + 1,
         }
     }
 
@@ -110,12 +118,13 @@ impl Demand {
     /// same ones twice, so a service has a spare for each. At first tor also has one more, left over
     /// from the race for its points.
     pub(super) fn idle_size(&self, now: Instant) -> usize {
-        match self.hosting_since {
-            Some(since) => {
+        match (self.kind, self.hosting_since) {
+            (_, None) if self.wanted_until <= Some(now) => 0,
+            (Kind::Exit, _) => FOR_CONFLUX + usize::from(Some(now) < self.exits_until),
+            (Kind::Onion, None) => FOR_ONIONS,
+            (Kind::Onion, Some(since)) => {
                 MOST.min(FOR_ONIONS + self.points + usize::from(now < since + self.interest))
             }
-            None if Some(now) < self.wanted_until => self.least_size(),
-            None => 0,
         }
     }
 
@@ -153,9 +162,11 @@ mod tests {
     }
 
     #[test]
-    fn exit_circuits_are_never_more_than_tors() {
+    fn exit_circuits_are_as_many_as_tors_for_a_client_and_for_a_service() {
         let (mut demand, now) = (Demand::new(Kind::Exit), Instant::now());
         (0..100).for_each(|_| demand.note_request(now));
         assert_eq!([0, 29, 60].map(|minutes| demand.size(now + HALF_LIFE * minutes)), [7, 7, 0]);
+        demand.change_points(0, 3, now);
+        assert_eq!([0, 60, 6000].map(|minutes| demand.size(now + HALF_LIFE * minutes)), [7, 6, 6]);
     }
 }
