@@ -84,6 +84,7 @@ pub(crate) struct Config {
     pub passes: tearless_client::PassConfig,
     pub(crate) client_keys: ClientKeys,
     pub parallel_introductions: bool,
+    pub full_vanguards: bool,
     /// In bytes.
     pub(crate) max_mem_in_queues: Option<u64>,
 
@@ -186,6 +187,7 @@ impl Config {
             passes,
             client_keys,
             parallel_introductions: flag("ParallelIntroductions", false),
+            full_vanguards: flag("FullVanguards", false),
             max_mem_in_queues: max_mem_in_queues.filter(|&bytes| bytes != 0),
             max_circuit_dirtiness,
             circuit_build_timeout: build_timeout.filter(|timeout| !timeout.is_zero()),

@@ -26,6 +26,7 @@ pub(crate) fn network(config: &Config) -> tearless_circuits::Config {
             allow_shared_subnets: !config.enforce_distinct_subnets,
             long_lived_ports: config.long_lived_ports.iter().copied().collect(),
         },
+        full_vanguards: config.full_vanguards,
         padding: match (config.connection_padding, config.reduced_connection_padding) {
             (Some(false), _) => PaddingLevel::Off,
             (_, true) => PaddingLevel::Reduced,
