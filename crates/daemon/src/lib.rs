@@ -24,7 +24,8 @@ pub use control::client::Controller;
 pub use control::parse_address;
 pub use grant::{Grant, parse_circuit};
 pub use locate::{WalletPlace, data_directory, granting_sockets, has_control_port};
-pub use startup::start;
+pub use run::Handle;
+pub use startup::{start, start_with};
 pub use visitor::Visitor;
 
 /// The release of tor whose protocol and options we follow, by which tools pick features, and then

@@ -1,5 +1,7 @@
 //! Runs the daemon on its threads, and turns the process's signals into orders for it.
 
+mod handle;
+
 use std::time::Duration;
 
 use anyhow::Context;
@@ -13,9 +15,11 @@ use crate::control::Events;
 use crate::daemon::Daemon;
 use crate::startup::supervisor;
 use crate::{heap, roles};
+pub use handle::Handle;
+pub(crate) use handle::OnStart;
 
 /// Runs until shutdown. The logs are open and the data directory is locked.
-pub(crate) fn run(current: Current, events: Events) -> anyhow::Result<()> {
+pub(crate) fn run(current: Current, events: Events, on_start: OnStart) -> anyhow::Result<()> {
     // Every stream takes a descriptor, and the usual soft limit is 1024.
     let limit = getrlimit(Resource::Nofile);
     let _kept_as_it_was = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
@@ -23,7 +27,7 @@ pub(crate) fn run(current: Current, events: Events) -> anyhow::Result<()> {
     heap::share_among(workers(&current.config()));
     let runtime = runtime(&current.config()).context("Cannot start threads")?;
     runtime.spawn(heap::keep_trimmed());
-    let outcome = runtime.block_on(serve(current, events));
+    let outcome = runtime.block_on(serve(current, events, on_start));
     runtime.shutdown_timeout(Duration::from_secs(1));
     outcome
 }
@@ -42,7 +46,7 @@ fn workers(config: &Config) -> usize {
     roles::threads(config).div_ceil(cores_per_worker)
 }
 
-async fn serve(current: Current, events: Events) -> anyhow::Result<()> {
+async fn serve(current: Current, events: Events, on_start: OnStart) -> anyhow::Result<()> {
     let mut interrupt = signal(SignalKind::interrupt())?;
     let mut terminate = signal(SignalKind::terminate())?;
     let mut hangup = signal(SignalKind::hangup())?;
@@ -52,6 +56,7 @@ async fn serve(current: Current, events: Events) -> anyhow::Result<()> {
     let daemon = Daemon::new(current, events)?;
     let run = async {
         daemon.start().await?;
+        on_start(Handle { daemon: daemon.clone(), runtime: runtime::Handle::current() });
         supervisor::ready();
         loop {
             tokio::select! {

@@ -18,12 +18,20 @@ use crate::control::Events;
 use crate::data_directory::{self, Lock, PRIVATE_MODE};
 use crate::logging::{Logs, Severity, Sink};
 use crate::pid_file::PidFile;
-use crate::run;
+use crate::run::{self, Handle, OnStart};
 use crate::torrc::{self, Report, Sources};
 
 /// Runs the daemon with tor's command-line `arguments` (without the program's name) until it
 /// shuts down. Any failure has been logged by the time this returns.
 pub fn start(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
+    start_with(arguments, drop)
+}
+
+/// The same, and calls `on_start` once the daemon runs. That must not block.
+pub fn start_with(
+    arguments: impl IntoIterator<Item = OsString>,
+    on_start: impl FnOnce(Handle) + 'static,
+) -> ExitCode {
     let arguments: Vec<_> = arguments.into_iter().collect();
     let mut report = Report::default();
     let command_line = CommandLine::parse(arguments.iter().cloned(), &mut report);
@@ -32,7 +40,7 @@ pub fn start(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
         return writeln!(io::stdout(), "{hash}").map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS);
     }
     let mut log = StartupLog::new(command_line.console);
-    launch(command_line, &arguments, report, &mut log).unwrap_or_else(|error| {
+    launch(command_line, &arguments, report, &mut log, Box::new(on_start)).unwrap_or_else(|error| {
         log.write(Severity::Err, &format!("{error:#}"));
         ExitCode::FAILURE
     })
@@ -43,6 +51,7 @@ fn launch(
     arguments: &[OsString],
     mut report: Report,
     log: &mut StartupLog,
+    on_start: OnStart,
 ) -> anyhow::Result<ExitCode> {
     // After a mistake on the command line we cannot be sure which files were meant.
     let settings = report.errors().is_empty().then(|| torrc::read(&sources, &mut report));
@@ -77,7 +86,7 @@ fn launch(
     // stem looks for these last three words, and then shows the warning before them instead.
     let view = view.context("The configuration was refused; see warnings above.")?;
     if !verify_config {
-        serve(sources, view, &report, log)?;
+        serve(sources, view, &report, log, on_start)?;
     } else if log.console_level.is_some() {
         // Scripts match tor's words. The exit code carries the verdict if stdout is closed.
         let _ = writeln!(io::stdout(), "Configuration was valid");
@@ -90,6 +99,7 @@ fn serve(
     view: View,
     report: &Report,
     log: &mut StartupLog,
+    on_start: OnStart,
 ) -> anyhow::Result<()> {
     let config = view.config.clone();
     #[cfg(target_os = "linux")]
@@ -112,7 +122,7 @@ fn serve(
     log.logs.clone().record_panics();
     let _pid_file = config.process.pid_file.as_deref().map(PidFile::write).transpose()?;
     let current = Current::new(sources, view, report, log.logs.clone());
-    run::run(current, events)
+    run::run(current, events, on_start)
 }
 
 /// Messages about starting and failing go to the console, where the operator is looking, and to

@@ -12,6 +12,7 @@ mod probe;
 mod serve;
 mod software;
 mod status;
+mod user_state;
 
 use std::ffi::OsString;
 use std::io::{self, Write};

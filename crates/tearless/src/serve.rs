@@ -1,5 +1,7 @@
 //! `tearless serve`: the daemon, with one service and its defences on, and no torrc to write.
 
+mod shared;
+
 use std::ffi::OsString;
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, Write};
@@ -8,14 +10,20 @@ use std::os::fd::AsFd;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
+use std::thread;
 use std::time::{Duration, Instant};
-use std::{env, thread};
 
 use anyhow::{Context, Result};
 use rustix::process::{Signal, getpid, kill_process};
+use serde::{Deserialize, Serialize};
 use tearless_daemon::status::{Cause, Reports, ServiceReport, State};
 use tokio::signal::unix::{SignalKind, signal};
 
+use crate::user_state;
+use shared::SharedDaemon;
+
+const NO_FILE: &str = "/dev/null";
+const STATUS_SOCKET: &str = "tearless-status";
 /// Starting takes a while, and what it waits for is worth a line only after this long.
 const QUIET_START: Duration = Duration::from_secs(30);
 const RETRY: Duration = Duration::from_millis(100);
@@ -30,7 +38,8 @@ pub struct Args {
     /// The port that visitors connect to
     #[arg(long, value_name = "PORT", default_value = "80")]
     onion_port: NonZeroU16,
-    /// Where the key and the guards are kept [default: ~/.local/state/tearless/serve/PORT]
+    /// Keep the key and separate guards here [default: the key in ~/.local/state/tearless/serve/PORT,
+    /// and one set of guards for all ports]
     #[arg(long, value_name = "DIR")]
     data_directory: Option<PathBuf>,
     /// A torrc with more options, such as a private network's [default: none]
@@ -38,25 +47,60 @@ pub struct Args {
     torrc: Option<PathBuf>,
 }
 
+/// One port, and the directory that has its key.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+struct Site {
+    directory: OsString,
+    port: NonZeroU16,
+    onion_port: NonZeroU16,
+}
+
+impl Site {
+    fn directory(&self) -> &Path {
+        Path::new(&self.directory)
+    }
+
+    fn keys(&self) -> PathBuf {
+        self.directory().join("service")
+    }
+
+    fn options(&self) -> [(&'static str, OsString); 3] {
+        [
+            ("HiddenServiceDir", self.keys().into()),
+            ("HiddenServicePort", format!("{} {}", self.onion_port, self.port).into()),
+            ("HiddenServiceOnionPass", "pow".into()),
+        ]
+    }
+}
+
 pub fn run(args: Args) -> ExitCode {
-    let (directory, output) = match prepare(&args) {
-        Ok(prepared) => prepared,
-        Err(error) => {
-            tell(&format!("tearless: {error:#}"));
-            return ExitCode::FAILURE;
-        }
-    };
-    let arguments = daemon_arguments(&args, &directory);
+    serve(&args).unwrap_or_else(|error| {
+        tell(&format!("tearless: {error:#}"));
+        ExitCode::FAILURE
+    })
+}
+
+fn serve(args: &Args) -> Result<ExitCode> {
+    let (site, output) = prepare(args)?;
+    let directory = site.directory();
+    let lock = user_state::try_lock(directory, "lock");
+    let lock = lock.with_context(|| format!("cannot lock {directory:?}"))?;
+    let lock = lock.with_context(|| {
+        format!("{directory:?} is already being served. Stop the Tearless that uses it.")
+    })?;
     if !ignores_hangups() {
         thread::spawn(stop_on_hangup);
     }
-    thread::spawn(move || {
-        loop {
-            let _not_up_yet = follow(&args, &directory, &output);
-            thread::sleep(RETRY);
-        }
-    });
-    tearless_daemon::start(arguments)
+    if args.data_directory.is_none() {
+        let daemon = SharedDaemon::find(args.torrc.as_deref())?;
+        Announcer::start(site.clone(), daemon.directory.clone(), output);
+        return daemon.serve(&site);
+    }
+    // The daemon takes the lock itself, and needs the place of any link to a shared one.
+    let _none_there = fs::remove_file(directory.join(STATUS_SOCKET));
+    drop(lock);
+    Announcer::start(site.clone(), directory.to_owned(), output);
+    Ok(tearless_daemon::start(daemon_arguments(args.torrc.as_deref(), directory, &site)))
 }
 
 /// Whether `nohup` or the like has started us.
@@ -77,78 +121,103 @@ fn stop_on_hangup() {
     if let Err(error) = wait() {
         tell(&format!("tearless: cannot watch the terminal: {error}"));
     }
+    stop();
+}
+
+fn stop() {
     if kill_process(getpid(), Signal::TERM).is_err() {
         std::process::exit(1);
     }
 }
 
-/// Those that the command has used by default.
+/// The directories in which the command's daemons run by default, or once ran.
 pub fn directories() -> impl Iterator<Item = PathBuf> {
-    let entries = root().into_iter().flat_map(fs::read_dir).flatten().flatten();
-    entries.map(|entry| entry.path())
+    all_directories().filter(|directory| !directory.join(STATUS_SOCKET).is_symlink())
 }
 
-fn root() -> Option<PathBuf> {
-    let state = env::var_os("XDG_STATE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
-    Some(state.or_else(|| Some(env::home_dir()?.join(".local/state")))?.join("tearless/serve"))
+fn all_directories() -> impl Iterator<Item = PathBuf> {
+    let root = user_state::directory("serve");
+    root.into_iter().flat_map(fs::read_dir).flatten().flatten().map(|entry| entry.path())
 }
 
-/// Gives the directory, and standard output, which is kept for the address: the daemon's console
+/// Gives the site, and standard output, which is kept for the address: the daemon's console
 /// becomes standard error.
-fn prepare(args: &Args) -> Result<(PathBuf, File)> {
-    let chosen = args.data_directory.clone().or_else(|| Some(root()?.join(args.port.to_string())));
+fn prepare(args: &Args) -> Result<(Site, File)> {
+    let usual = || Some(user_state::directory("serve")?.join(args.port.to_string()));
+    let chosen = args.data_directory.clone().or_else(usual);
     let chosen = chosen.context("there is no home directory; give --data-directory")?;
     let created = DirBuilder::new().recursive(true).mode(0o700).create(&chosen);
     created.with_context(|| format!("cannot create {chosen:?}; give another --data-directory"))?;
     let output = io::stdout().as_fd().try_clone_to_owned()?;
     nix::unistd::dup2_stdout(io::stderr())?;
-    Ok((std::path::absolute(chosen)?, output.into()))
+    let directory = std::path::absolute(chosen)?.into();
+    Ok((Site { directory, port: args.port, onion_port: args.onion_port }, output.into()))
 }
 
-fn daemon_arguments(args: &Args, directory: &Path) -> Vec<OsString> {
-    let (keys, ports) = (directory.join("service"), format!("{} {}", args.onion_port, args.port));
-    let options: [(&str, OsString); 8] = [
-        ("--defaults-torrc", "/dev/null".into()),
-        ("-f", args.torrc.clone().unwrap_or("/dev/null".into()).into()),
+fn daemon_arguments(torrc: Option<&Path>, directory: &Path, site: &Site) -> Vec<OsString> {
+    let options: [(&str, OsString); 5] = [
+        ("--defaults-torrc", NO_FILE.into()),
+        ("-f", torrc.unwrap_or(Path::new(NO_FILE)).into()),
         ("DataDirectory", directory.into()),
         ("SocksPort", "0".into()),
         ("RunAsDaemon", "0".into()),
-        ("HiddenServiceDir", keys.into()),
-        ("HiddenServicePort", ports.into()),
-        ("HiddenServiceOnionPass", "pow".into()),
     ];
-    let options = options.into_iter().flat_map(|(name, value)| [name.into(), value]);
-    options.chain(["--hush".into()]).collect()
+    let options = options.into_iter().chain(site.options());
+    options.flat_map(|(name, value)| [name.into(), value]).chain(["--hush".into()]).collect()
 }
 
 /// Prints the address when it first works, and tells of each change of health.
-fn follow(args: &Args, directory: &Path, mut output: &File) -> Result<()> {
-    let (mut reports, began) = (Reports::open(directory)?, Instant::now());
-    let (mut is_announced, mut told) = (false, None);
-    // If another daemon has the directory, ours is about to say so and exit.
-    if reports.receive()?.pid != std::process::id() {
-        return Ok(());
+struct Announcer {
+    site: Site,
+    output: File,
+    /// When the daemon first reported the site.
+    began: Option<Instant>,
+    is_announced: bool,
+    told: Option<(State, Vec<Cause>)>,
+}
+
+impl Announcer {
+    /// Follows whichever daemon runs in `data_directory`, now or later.
+    fn start(site: Site, data_directory: PathBuf, output: File) {
+        let mut announcer = Self { site, output, began: None, is_announced: false, told: None };
+        thread::spawn(move || {
+            loop {
+                let _not_running = announcer.follow(&data_directory);
+                thread::sleep(RETRY);
+            }
+        });
     }
-    tell(&format!("Publishing 127.0.0.1:{}. Its key is in {directory:?}.", args.port));
-    loop {
-        let report = reports.receive()?;
-        let service = report.services.first().context("there is no service yet")?;
+
+    fn follow(&mut self, data_directory: &Path) -> Result<()> {
+        let mut reports = Reports::open(data_directory)?;
+        loop {
+            let report = reports.receive()?;
+            // The file is written when the service is opened.
+            let hostname = fs::read_to_string(self.site.keys().join("hostname"))?;
+            if let Some(service) = report.services.iter().find(|it| it.address == hostname.trim()) {
+                self.take_in(service);
+            }
+        }
+    }
+
+    fn take_in(&mut self, service: &ServiceReport) {
+        let Site { directory, port, onion_port } = &self.site;
+        let began = *self.began.get_or_insert_with(|| {
+            tell(&format!("Publishing 127.0.0.1:{port}. Its key is in {directory:?}."));
+            Instant::now()
+        });
         let causes: Vec<_> = service.problems.iter().map(|problem| problem.cause).collect();
         let verdict = Some((service.state, causes.clone()));
-        if !is_announced && service.state != State::Down && !is_half_published(service) {
-            let port = if args.onion_port.get() == 80 {
-                "".into()
-            } else {
-                format!(":{}", args.onion_port)
-            };
-            let _unread = output.write_all(format!("{}{port}\n", service.address).as_bytes());
-            (is_announced, told) = (true, verdict);
-        } else if told != verdict
-            && (is_announced || causes == [Cause::Backend] || began.elapsed() > QUIET_START)
+        if !self.is_announced && service.state != State::Down && !is_half_published(service) {
+            let port = if onion_port.get() == 80 { "".into() } else { format!(":{onion_port}") };
+            let _unread = self.output.write_all(format!("{}{port}\n", service.address).as_bytes());
+            (self.is_announced, self.told) = (true, verdict);
+        } else if self.told != verdict
+            && (self.is_announced || causes == [Cause::Backend] || began.elapsed() > QUIET_START)
         {
             let colon = if causes.is_empty() { "" } else { ": " };
             tell(&format!("The service is {}{colon}{}.", service.state, service.summary()));
-            told = verdict;
+            self.told = verdict;
         }
     }
 }

@@ -1,16 +1,15 @@
 //! Where the probe keeps its guards and its cache. If every run chose new guards, a monitor would
 //! sooner or later go through a hostile one.
 
-use std::env;
-use std::fs::{self, DirBuilder, File, TryLockError};
+use std::fs::{self, File};
 use std::io::{self, ErrorKind};
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use data_encoding::HEXLOWER;
 use tearless_dir::Authorities;
 use tearless_lab::Scratch;
+
+use crate::user_state;
 
 pub(super) enum Home {
     /// Ours until the file is closed.
@@ -22,27 +21,20 @@ pub(super) enum Home {
 impl Home {
     /// Makes `chosen`, or else the user's directory for the network of `authorities`, if need be.
     pub(super) fn enter(chosen: Option<&Path>, authorities: &Authorities) -> Result<Self> {
-        let path = chosen.map(Path::to_owned).or_else(|| usual(authorities));
+        let path =
+            chosen.map(Path::to_owned).or_else(|| user_state::for_network("probe", authorities));
         let path = path.context("this user has no home; give the probe a --data-directory")?;
         let complaint = format!("cannot use {path:?}; give the probe another --data-directory");
         Self::lock_or_copy(path).context(complaint)
     }
 
     fn lock_or_copy(path: PathBuf) -> Result<Self> {
-        DirBuilder::new().recursive(true).mode(0o700).create(&path)?;
-        let lock = tearless_host::file::open(
-            &path.join("lock"),
-            File::options().append(true).create(true).mode(0o600),
-        )?;
-        match lock.try_lock() {
-            Ok(()) => Ok(Self::Locked { path, _lock: lock }),
-            Err(TryLockError::WouldBlock) => {
-                let copy = Scratch::new()?;
-                copy_files(&path, copy.path())?;
-                Ok(Self::Copy(copy))
-            }
-            Err(TryLockError::Error(error)) => Err(error.into()),
+        if let Some(lock) = user_state::try_lock(&path, "lock")? {
+            return Ok(Self::Locked { path, _lock: lock });
         }
+        let copy = Scratch::new()?;
+        copy_files(&path, copy.path())?;
+        Ok(Self::Copy(copy))
     }
 
     pub(super) fn path(&self) -> &Path {
@@ -51,17 +43,6 @@ impl Home {
             Self::Copy(copy) => copy.path(),
         }
     }
-}
-
-/// Follows the XDG Base Directory Specification.
-fn usual(authorities: &Authorities) -> Option<PathBuf> {
-    let state = env::var_os("XDG_STATE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
-    let state = state.or_else(|| Some(env::home_dir()?.join(".local/state")))?;
-    let network = match authorities.signers == Authorities::public().signers {
-        true => "public".to_owned(),
-        false => HEXLOWER.encode(&authorities.signers.iter().min()?[..8]),
-    };
-    Some(state.join("tearless/probe").join(network))
 }
 
 fn copy_files(from: &Path, to: &Path) -> io::Result<()> {

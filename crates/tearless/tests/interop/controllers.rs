@@ -1,8 +1,10 @@
 //! The programs that people use with tor, as Debian ships them, and our own view of a daemon.
 
 mod commands;
+mod guards;
 mod monitoring;
 mod onionbalance;
+mod serving;
 mod tools;
 
 use std::fs::{self, File, Permissions};

@@ -1,0 +1,232 @@
+//! One daemon, and so one set of guards, for all of a user's `serve` commands on one network.
+//!
+//! Every set of guards is one more chance that a hostile relay learns this machine's address. But two
+//! daemons must not use one set: a guard bans an address that has two links to it and asks for many
+//! circuits, which any visitor can bring about. So the first command runs the daemon, and each later
+//! one has its site hosted there for as long as it stays connected. When the first ends, another
+//! takes its place.
+
+use std::ffi::OsString;
+use std::fs::{self, File};
+use std::io::{self, BufRead, BufReader, ErrorKind, Read, Write};
+use std::os::fd::AsRawFd;
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+use std::sync::{Arc, Mutex};
+use std::thread;
+
+use anyhow::{Context, Result, bail, ensure};
+use data_encoding::HEXUPPER;
+use serde::{Deserialize, Serialize};
+use tearless_daemon::{Handle, Visitor};
+use tearless_dir::{Authorities, Directory};
+use tearless_host::{file, lock};
+
+use super::{NO_FILE, RETRY, STATUS_SOCKET, Site, daemon_arguments, stop, tell};
+use crate::user_state;
+
+const SOCKET: &str = "tearless-serve";
+const GUARDS: &str = "tearless-guards.json";
+const LINKS: &str = "tearless-links.json";
+const MAX_BYTES: usize = 16 << 20;
+
+/// What a later command sends to the first, as a line of JSON. The answer is null, or an error.
+#[derive(Serialize, Deserialize)]
+struct Request {
+    settings: Settings,
+    site: Site,
+}
+
+/// What commands must agree on, since one daemon cannot obey two sets of options.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+struct Settings {
+    version: String,
+    /// The path and the contents.
+    torrc: Option<(OsString, Vec<u8>)>,
+}
+
+/// The user's daemon for one network, whether or not it runs.
+pub(super) struct SharedDaemon {
+    pub(super) directory: PathBuf,
+    authorities: Authorities,
+    settings: Settings,
+}
+
+impl SharedDaemon {
+    /// The one for the network that `torrc` describes.
+    pub(super) fn find(torrc: Option<&Path>) -> Result<Self> {
+        let read = |path: &Path| -> Result<_> {
+            let contents = file::read(path, MAX_BYTES).with_context(|| {
+                format!("cannot read {path:?}; only with --data-directory may it be a pipe")
+            })?;
+            Ok((path.canonicalize()?.into(), contents))
+        };
+        let contents = torrc.filter(|path| *path != NO_FILE).map(read).transpose()?;
+        let none = Path::new(NO_FILE);
+        let authorities = Visitor::read(torrc.or(Some(none)), Some(none))?.network.authorities;
+        let directory = user_state::for_network("serve", &authorities);
+        Ok(Self {
+            directory: directory.context("there is no home directory; give --data-directory")?,
+            authorities,
+            settings: Settings { version: env!("CARGO_PKG_VERSION").into(), torrc: contents },
+        })
+    }
+
+    /// Has `site` hosted, by this process or another, until this one is stopped.
+    pub(super) fn serve(&self, site: &Site) -> Result<ExitCode> {
+        // So that `tearless status --data-directory` finds the daemon by the site's directory.
+        let link = site.directory().join(STATUS_SOCKET);
+        let _none_there = fs::remove_file(&link);
+        std::os::unix::fs::symlink(self.directory.join(STATUS_SOCKET), &link)
+            .with_context(|| format!("cannot create {link:?}"))?;
+        loop {
+            let leading = user_state::try_lock(&self.directory, "serve.lock");
+            if let Some(_lock) =
+                leading.with_context(|| format!("cannot lock {:?}", self.directory))?
+            {
+                return self.lead(site);
+            }
+            // An error in talking to it means that the other has yet to start, or has ended.
+            if let Ok(Some(refusal)) = self.join(site) {
+                bail!("{refusal}");
+            }
+            thread::sleep(RETRY);
+        }
+    }
+
+    fn lead(&self, site: &Site) -> Result<ExitCode> {
+        self.take_over_guards(site).context("cannot take over the guards of an earlier run")?;
+        let _none_there = fs::remove_file(self.directory.join(SOCKET));
+        let listener = self.with_socket_path(|path| UnixListener::bind(path));
+        let listener =
+            listener.with_context(|| format!("cannot listen in {:?}", self.directory))?;
+        let torrc = self.settings.torrc.as_ref().map(|(path, _)| Path::new(path));
+        let mut arguments = daemon_arguments(torrc, &self.directory, site);
+        // Reading the options again would drop the other commands' sites.
+        arguments.extend(["__ReloadTorrcOnSIGHUP".into(), "0".into()]);
+        let (settings, sites) = (self.settings.clone(), Mutex::new(vec![site.clone()]));
+        Ok(tearless_daemon::start_with(arguments, move |daemon| {
+            let leader = Arc::new(Leader { daemon, settings, sites });
+            thread::spawn(move || leader.accept_others(&listener));
+        }))
+    }
+
+    /// Returns when the daemon has ended, or with its reason for refusing.
+    fn join(&self, site: &Site) -> io::Result<Option<String>> {
+        let mut stream = BufReader::new(self.with_socket_path(|path| UnixStream::connect(path))?);
+        send(stream.get_mut(), &Request { settings: self.settings.clone(), site: site.clone() })?;
+        let refusal: Option<String> = receive(&mut stream)?;
+        if refusal.is_none() {
+            io::copy(&mut stream, &mut io::sink())?;
+        }
+        Ok(refusal)
+    }
+
+    /// A socket's path may be only about a hundred bytes long, but Linux has a short name for any
+    /// open directory.
+    fn with_socket_path<T>(&self, act: impl Fn(&Path) -> io::Result<T>) -> io::Result<T> {
+        match act(&self.directory.join(SOCKET)) {
+            Err(error) if error.kind() == ErrorKind::InvalidInput && cfg!(target_os = "linux") => {
+                let open = File::open(&self.directory)?;
+                act(Path::new(&format!("/proc/self/fd/{}/{SOCKET}", open.as_raw_fd())))
+            }
+            outcome => outcome,
+        }
+    }
+
+    /// A port's directory has guards if it has been a daemon's own. Those of `site` are preferred,
+    /// and then those that were used last. They are copied, so that the directory stays whole.
+    fn take_over_guards(&self, site: &Site) -> io::Result<()> {
+        if self.directory.join(GUARDS).try_exists()? {
+            return Ok(());
+        }
+        let is_of_this_network = |directory: &PathBuf| {
+            let consensus = Directory::cached_consensus(directory);
+            self.authorities
+                .signers
+                .iter()
+                .any(|signer| consensus.contains(&HEXUPPER.encode(signer)))
+        };
+        let ranked = super::all_directories().filter(is_of_this_network).filter_map(|directory| {
+            let last_used = directory.join(GUARDS).metadata().ok()?.modified().ok()?;
+            Some((directory == site.directory(), last_used, directory))
+        });
+        let Some((_, _, source)) = ranked.max() else { return Ok(()) };
+        for name in [LINKS, GUARDS] {
+            match file::read(&source.join(name), MAX_BYTES) {
+                Err(error) if error.kind() == ErrorKind::NotFound => {}
+                contents => file::replace(&self.directory.join(name), &contents?, file::PRIVATE)?,
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The command in whose process the daemon runs.
+struct Leader {
+    daemon: Handle,
+    settings: Settings,
+    sites: Mutex<Vec<Site>>,
+}
+
+impl Leader {
+    fn accept_others(self: Arc<Self>, listener: &UnixListener) {
+        loop {
+            match listener.accept() {
+                Ok((stream, _)) => {
+                    let leader = self.clone();
+                    thread::spawn(move || leader.attend(BufReader::new(stream)));
+                }
+                Err(_) => thread::sleep(RETRY),
+            }
+        }
+    }
+
+    fn attend(&self, mut stream: BufReader<UnixStream>) {
+        let added = match receive(&mut stream) {
+            Ok(request) => self.add(request),
+            Err(error) => {
+                Err(error).context("the tearless serve that is running did not understand")
+            }
+        };
+        let refusal = added.as_ref().err().map(|error| format!("{error:#}"));
+        let answered = send(stream.get_mut(), &refusal);
+        let Ok(site) = added else { return };
+        let _ended = answered.and_then(|()| io::copy(&mut stream, &mut io::sink()));
+        // Its port may soon be another program's, so it must not stay published at any cost.
+        if let Err(error) = self.change_sites(|sites| sites.retain(|other| *other != site)) {
+            tell(&format!("tearless: stopping, as another port cannot be withdrawn: {error:#}"));
+            stop();
+        }
+    }
+
+    fn add(&self, Request { settings, site }: Request) -> Result<Site> {
+        ensure!(
+            settings == self.settings,
+            "another tearless serve is running with another torrc or version, and they share one \
+             daemon. Give both the same -f, or restart that one."
+        );
+        self.change_sites(|sites| sites.push(site.clone()))?;
+        Ok(site)
+    }
+
+    fn change_sites(&self, change: impl FnOnce(&mut Vec<Site>)) -> Result<()> {
+        let mut sites = lock(&self.sites);
+        let mut changed = sites.clone();
+        change(&mut changed);
+        self.daemon.set_options(changed.iter().flat_map(Site::options).collect())?;
+        *sites = changed;
+        Ok(())
+    }
+}
+
+fn send(stream: &mut UnixStream, message: &impl Serialize) -> io::Result<()> {
+    stream.write_all((serde_json::to_string(message)? + "\n").as_bytes())
+}
+
+fn receive<T: serde::de::DeserializeOwned>(stream: &mut BufReader<UnixStream>) -> io::Result<T> {
+    let mut line = String::new();
+    stream.take(MAX_BYTES as u64).read_line(&mut line)?;
+    Ok(serde_json::from_str(&line)?)
+}
