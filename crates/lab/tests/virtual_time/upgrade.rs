@@ -17,7 +17,7 @@ use tearless_proto::{Params, Target};
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::machine::Machine;
-use crate::world::{ECHO, TYPICAL, Visitor, World, round_trip};
+use crate::world::{ECHO, TYPICAL, UNPADDED, Visitor, World, round_trip};
 
 const DELAY: Duration = Duration::from_millis(100);
 
@@ -77,7 +77,8 @@ async fn round_trips_to_open(visitor: &Visitor, address: &str) -> u32 {
 
 #[tokio::test(start_paused = true)]
 async fn a_key_that_a_restart_has_lost_costs_one_round_trip_and_never_the_upgrade() {
-    let mut world = World::typical(8, &[]).await;
+    let mut world = World::typical(8, &UNPADDED).await;
+    world.keep_clear_of_noon().await;
     let machine = Machine::published(&mut world).await;
     let (visitor, address) = (world.visitor(TYPICAL).await, machine.address());
     assert_eq!(round_trips_to_open(&visitor, &address).await, 1);

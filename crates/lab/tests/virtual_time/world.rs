@@ -113,6 +113,14 @@ impl World {
         self.memory.host(relay_place(250).listen.ip(), TYPICAL).clock
     }
 
+    /// Waits if it is near noon, when a new time period replaces every cached descriptor.
+    pub async fn keep_clear_of_noon(&self) {
+        let since_1970 = || self.clock().now().duration_since(SystemTime::UNIX_EPOCH).unwrap();
+        while (11..15).contains(&(since_1970().as_secs() / 3600 % 24)) {
+            tokio::time::sleep(HOUR).await;
+        }
+    }
+
     /// Lets hours pass at no cost: the network's clock and `other` jump, and timers do not. That is
     /// also how a suspend looks from within.
     pub fn skip(&self, time: Duration, other: Clock) {

@@ -3,7 +3,7 @@
 
 use std::fs::File;
 use std::os::unix::fs::MetadataExt;
-use std::time::{Duration, UNIX_EPOCH};
+use std::time::Duration;
 
 use tearless_channel::events::{Event, Kind, TransferStep};
 use tearless_circuits::Network;
@@ -30,11 +30,7 @@ impl Scene {
     async fn start(earning: Earning, spending: Spending) -> Self {
         let mut world = World::typical(8, &UNPADDED).await;
         let passes = Some(PassConfig { price: 0, ..PassConfig::new(earning) });
-        // A new time period begins around noon, and would replace every cached descriptor.
-        let hour = || world.clock().now().duration_since(UNIX_EPOCH).unwrap().as_secs() / 3600 % 24;
-        while (11..15).contains(&hour()) {
-            sleep(HOUR).await;
-        }
+        world.keep_clear_of_noon().await;
         let with_passes_alone = |config: &mut tearless_service::Config| {
             config.passes = passes;
             config.proof_of_work = None;
