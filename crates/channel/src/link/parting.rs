@@ -6,6 +6,7 @@
 //! [`Leftover::prove_ended`] can shorten one.
 
 use std::io;
+use std::net::IpAddr;
 use std::time::Duration;
 
 use tearless_host::{Ends, Transport};
@@ -16,6 +17,8 @@ use tokio::time::{Instant, timeout};
 pub const GUARDS_TIMEOUT: Duration = Duration::from_secs(21 * 60);
 /// Linux sends a lost packet again at least every two minutes.
 pub const GUARDS_RETRY: Duration = Duration::from_secs(130);
+/// A relay closes a connection that has not finished its handshake after five minutes.
+const GUARDS_HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5 * 60 + 10);
 /// Time enough for a few tries on a path that works.
 const IN_TRANSIT: Duration = Duration::from_secs(10);
 /// A relay answers a connection that closes unused with a TLS alert at most.
@@ -62,13 +65,26 @@ impl Parting {
 }
 
 impl Leftover {
+    /// Whether [`Self::prove_ended`] would prove anything, when the relay has a link with the
+    /// `present` ends and sees us at `seen_as`. A router that translates addresses may choose another
+    /// port, and at an address that the relay has left, anyone may answer.
+    pub(super) fn is_provable(self, present: Ends, seen_as: Option<IpAddr>) -> bool {
+        let local = self.ends.local.ip();
+        local == present.local.ip() && Some(local) == seen_as && self.ends.peer == present.peer
+    }
+
+    /// The same, lasting for as long as the relay may count a proof that begins now, which is a second
+    /// connection too. There is nothing to prove once the relay has timed it out.
+    pub(super) fn allowing_for_proof(self) -> Option<Self> {
+        let now = Instant::now();
+        let until = self.until.max(now + GUARDS_RETRY + GUARDS_HANDSHAKE_TIMEOUT);
+        (now < self.until).then_some(Self { until, ..self })
+    }
+
     /// Makes a connection between the same two ports, and closes it unused. A firewall takes that
     /// for a new one, and the relay's kernel can accept it only in place of the old
     /// (<https://www.rfc-editor.org/rfc/rfc9293#section-3.5.1>). Once the relay has closed it too,
     /// it counts neither.
-    ///
-    /// That is a proof only if the relay sees our own address, since a router that translates
-    /// addresses may choose another port.
     pub(super) async fn prove_ended(self, transport: &dyn Transport) -> io::Result<()> {
         let open_and_close = async {
             let mut connection = transport.dial_again(self.ends).await?;
@@ -80,5 +96,29 @@ impl Leftover {
             }
         };
         timeout(GUARDS_RETRY, open_and_close).await?
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_connection_between_the_present_untranslated_addresses_is_dialled_again() {
+        let ends = |local: &str, peer: &str| Ends {
+            local: local.parse().unwrap(),
+            peer: peer.parse().unwrap(),
+        };
+        let old = Leftover { ends: ends("192.0.2.1:4000", "192.0.2.9:443"), until: Instant::now() };
+        for (local, peer, seen_as, expected) in [
+            ("192.0.2.1:4001", "192.0.2.9:443", "192.0.2.1", true),
+            ("192.0.2.1:4001", "192.0.2.9:443", "192.0.2.2", false),
+            ("192.0.2.1:4001", "192.0.2.8:443", "192.0.2.1", false),
+            // A tunnel has come up, and the relay claims to see the address outside it.
+            ("10.0.0.2:4001", "192.0.2.9:443", "192.0.2.1", false),
+        ] {
+            let found = old.is_provable(ends(local, peer), seen_as.parse().ok());
+            assert_eq!(found, expected, "{local} {peer} {seen_as}");
+        }
     }
 }

@@ -172,14 +172,20 @@ impl Dialler {
         self.shared.changed.notify_one();
     }
 
-    /// Ends the pacing for each earlier connection that came from the address at which the relay
-    /// sees `link`, and whose end can be proved.
+    /// Ends the pacing for each earlier connection that took the same way as `link`, and whose end
+    /// can be proved.
     async fn end_leftovers(&self, link: &Link) {
-        let local = link.socket.as_ref().map(|socket| socket.ends().local.ip());
-        let untranslated = local.filter(|&local| Some(local) == link.peer.sees_us_as);
+        let Some(present) = link.socket.as_ref().map(|socket| socket.ends()) else { return };
         let mut leftovers = lock(&self.hop).leftovers.clone();
-        leftovers.retain(|leftover| Some(leftover.ends.local.ip()) == untranslated);
+        leftovers.retain(|leftover| leftover.is_provable(present, link.peer.sees_us_as));
         for leftover in leftovers {
+            let Some(leftover) = leftover.allowing_for_proof() else { continue };
+            {
+                let mut hop = lock(&self.hop);
+                hop.leftovers.retain(|other| other.ends != leftover.ends);
+                hop.leftovers.push(leftover);
+            }
+            self.shared.changed.notify_one();
             match leftover.prove_ended(&*self.shared.context.host.transport).await {
                 Ok(()) => lock(&self.hop).leftovers.retain(|other| *other != leftover),
                 Err(error) => tracing::debug!("A relay may still count an old link: {error}."),

@@ -128,6 +128,19 @@ async fn links_whose_end_cannot_be_proved_are_allowed_for_until_the_guard_gives_
     }
 }
 
+/// The guard counts the proof as a second connection, and times the old link out after 21 minutes.
+#[tokio::test(start_paused = true)]
+async fn a_late_proof_is_paced_for_and_none_is_made_for_a_link_that_has_timed_out() {
+    let (_world, machine) = start(8, &[]).await;
+    for (minutes, is_proof_open) in [(22, false), (19, true)] {
+        machine.trouble.send_modify(|now| (now.unplugged, now.blocks_used_ports) = (true, true));
+        sleep(minutes * MINUTE).await;
+        machine.trouble.send_modify(|now| now.unplugged = false);
+        sleep(3 * MINUTE).await;
+        assert_eq!(machine.network.paced_for().is_some(), is_proof_open, "{minutes}");
+    }
+}
+
 #[tokio::test(start_paused = true)]
 async fn a_busy_service_that_wakes_behind_a_router_knows_that_its_buckets_have_refilled() {
     let (mut world, machine) = start(8, &[]).await;
