@@ -236,6 +236,24 @@ fn a_wallet_of_version_1_opens_whole_as_kept_sites_and_loses_its_times() {
 }
 
 #[test]
+fn a_far_off_key_in_a_wallet_of_version_1_does_not_keep_its_site_for_ever() {
+    let (home, _wallet, _site, path) = with_passes(1);
+    let current = fs::read(&path).unwrap();
+    let mut old = b"tearless-wallet 1\n\0\x01".to_vec();
+    let (account, hour) = (&current[old.len()..][..75 + 64], 1_800_000_000u64.to_be_bytes());
+    old.extend([&account[..32], &[2], &account[34..74], &hour, &account[74..]].concat());
+    // The site has listed its key again, with an expiry time over three thousand years away.
+    old.extend([&account[34..66], &108_000_000_000u64.to_be_bytes(), &hour, &[0]].concat());
+    old.extend(digest(&SHA256, &old).as_ref());
+    fs::write(&path, &old).unwrap();
+
+    let wallet = open_by_default(&home);
+    assert_eq!(counts(&home), [1]);
+    wallet.tidy(day(14), false);
+    assert_eq!(file_count(&home), 0);
+}
+
+#[test]
 fn the_files_times_do_not_show_a_visit() {
     let (_home, wallet, site, path) = with_passes(2);
     assert!(site.spend(&wallet).is_some() && wallet.kept_sites().contains(site.address));

@@ -6,6 +6,7 @@
 use zeroize::Zeroizing;
 
 use super::{Account, Holding, REMEMBERED_KEYS, Reason, Wallet};
+use crate::published::{HOUR, MAX_LIFE};
 use crate::reader::{Reader, read_all};
 use crate::redeem::Token;
 use crate::stored::Format;
@@ -61,13 +62,21 @@ impl Account {
         let code = if version == 1 { Reason::Inherited as u8 } else { reader.u8()? };
         let reasons = [Reason::Deposited, Reason::Inherited, Reason::Chosen];
         let reason = reasons.into_iter().find(|&reason| reason as u8 == code)?;
-        let holdings = reader.list(REMEMBERED_KEYS, |reader| Holding::read(reader, version))?;
+        let mut holdings = reader.list(REMEMBERED_KEYS, |reader| Holding::read(reader, version))?;
+        holdings.retain(|holding| !holding.only_pins_its_service());
         let account = Self { service, reason, holdings };
         (account.count() <= Wallet::MAX_PASSES).then_some(account)
     }
 }
 
 impl Holding {
+    /// Version 1 noted keys with any expiry time, and dropped them by when it had first seen them.
+    /// Without that time, such a key would keep its service on disk for ever.
+    fn only_pins_its_service(&self) -> bool {
+        let is_far_off = |seen: u64| self.key.expires.saturating_sub(seen) > MAX_LIFE + HOUR;
+        self.passes.is_empty() && self.first_seen.is_some_and(is_far_off)
+    }
+
     fn write(&self, out: &mut Vec<u8>) {
         out.extend(self.key.element);
         out.extend(self.key.expires.to_be_bytes());
