@@ -1,8 +1,10 @@
 //! HTTP/1.0 to a relay's directory, inside a circuit (dir-spec, section 6).
 
 use std::io::Read;
+use std::net::SocketAddr;
 use std::time::Duration;
 
+use lzma_rust2::LzmaReader;
 use tearless_host::off_reactor;
 use tokio::time::timeout;
 
@@ -12,6 +14,11 @@ const MAX_HEADER_BYTES: usize = 16 * 1024;
 const SILENCE: Duration = Duration::from_secs(30);
 /// The log2 of the largest Zstandard window; tor's are smaller.
 const ZSTD_WINDOW_LOG: u32 = 24;
+/// The most memory that tor itself gives an LZMA decoder.
+const LZMA_KIBIBYTES: u32 = 16 * 1024;
+
+/// The encodings that we can read, as tor lists them. It names none over an anonymous circuit.
+pub const ENCODINGS: &str = "x-tor-lzma, x-zstd, deflate, gzip, identity";
 
 /// Gets `path`, whose body may be `limit` bytes long, before and after decompression.
 pub async fn get(
@@ -20,22 +27,52 @@ pub async fn get(
     headers: &[(&str, String)],
     limit: usize,
 ) -> Result<Vec<u8>, Error> {
-    let headers: String =
-        headers.iter().map(|(name, value)| format!("{name}: {value}\r\n")).collect();
-    exchange(circuit, &format!("GET {path} HTTP/1.0\r\n{headers}\r\n"), limit).await
+    get_beside_others(circuit, path, headers, limit, 1).await
+}
+
+/// The same on a circuit that is busy with other replies, and so may leave this one waiting for
+/// `patience` times as long.
+pub async fn get_beside_others(
+    circuit: &Circuit,
+    path: &str,
+    headers: &[(&str, String)],
+    limit: usize,
+    patience: u32,
+) -> Result<Vec<u8>, Error> {
+    exchange(circuit, &head(circuit, "GET", path, headers), limit, patience * SILENCE).await
 }
 
 /// Posts `body` to `path`.
 pub async fn post(circuit: &Circuit, path: &str, body: &str) -> Result<(), Error> {
-    let request = format!("POST {path} HTTP/1.0\r\nContent-Length: {}\r\n\r\n{body}", body.len());
-    exchange(circuit, &request, 1024).await.map(drop)
+    let head = head(circuit, "POST", path, &[("Content-Length", body.len().to_string())]);
+    exchange(circuit, &(head + body), 1024, SILENCE).await.map(drop)
 }
 
-async fn exchange(circuit: &Circuit, request: &str, limit: usize) -> Result<Vec<u8>, Error> {
+/// The start of a request, laid out as tor's is.
+fn head(circuit: &Circuit, method: &str, path: &str, headers: &[(&str, String)]) -> String {
+    let address = match circuit.path() {
+        [_, .., last] => {
+            last.specifiers.addresses().iter().copied().min_by_key(SocketAddr::is_ipv6)
+        }
+        _ => Some(circuit.link().peer().address),
+    };
+    let host = address.map(|address| address.to_string()).unwrap_or_default();
+    let host = host.strip_suffix(":80").unwrap_or(&host);
+    let headers: String =
+        headers.iter().map(|(name, value)| format!("{name}: {value}\r\n")).collect();
+    format!("{method} {path} HTTP/1.0\r\nHost: {host}\r\n{headers}\r\n")
+}
+
+async fn exchange(
+    circuit: &Circuit,
+    request: &str,
+    limit: usize,
+    silence: Duration,
+) -> Result<Vec<u8>, Error> {
     let stream = circuit.connect_to_directory()?;
-    timeout(SILENCE, stream.write_all(request.as_bytes())).await??;
+    timeout(silence, stream.write_all(request.as_bytes())).await??;
     let (mut reply, mut chunk) = (Vec::new(), vec![0; 16 * 1024]);
-    while let len @ 1.. = timeout(SILENCE, stream.read(&mut chunk)).await?? {
+    while let len @ 1.. = timeout(silence, stream.read(&mut chunk)).await?? {
         reply.extend(&chunk[..len]);
         if reply.len() > MAX_HEADER_BYTES + limit {
             // The rest would keep coming, and an endless reply can mark the circuit.
@@ -71,6 +108,12 @@ fn parse(reply: &[u8], limit: usize) -> Result<Vec<u8>, Error> {
             b"deflate" => {
                 flate2::bufread::ZlibDecoder::new(&mut rest).take(room).read_to_end(&mut body)
             }
+            b"gzip" => flate2::bufread::GzDecoder::new(&mut rest).take(room).read_to_end(&mut body),
+            // tor sends one stream only. Each further one would cost megabytes to set up.
+            b"x-tor-lzma" => {
+                LzmaReader::new_mem_limit(std::mem::take(&mut rest), LZMA_KIBIBYTES, None)
+                    .and_then(|decoder| decoder.take(room).read_to_end(&mut body))
+            }
             b"x-zstd" => zstd::Decoder::with_buffer(&mut rest).and_then(|mut decoder| {
                 decoder.window_log_max(ZSTD_WINDOW_LOG)?;
                 decoder.take(room).read_to_end(&mut body)
@@ -95,25 +138,24 @@ mod tests {
     use proptest::prelude::*;
     use proptest::test_runner::RngSeed;
 
+    use super::fuzz::{CONCATENABLE as ENCODINGS, LZMA_SAMPLE, reply};
     use super::*;
 
-    const ENCODINGS: [&str; 3] = ["identity", "deflate", "x-zstd"];
+    fn lzma_reply(stream: &[u8]) -> Vec<u8> {
+        [&reply("x-tor-lzma", &[]), stream].concat()
+    }
 
-    fn reply(encoding: &str, parts: &[&[u8]]) -> Vec<u8> {
-        let mut reply =
-            format!("HTTP/1.0 200 OK\r\ncontent-encoding: {encoding}\r\n\r\n").into_bytes();
-        for &part in parts {
-            match encoding {
-                "deflate" => {
-                    let mut encoder =
-                        flate2::read::ZlibEncoder::new(part, flate2::Compression::fast());
-                    encoder.read_to_end(&mut reply).map(drop).unwrap();
-                }
-                "x-zstd" => reply.extend(zstd::encode_all(part, 1).unwrap()),
-                _ => reply.extend(part),
-            }
+    #[test]
+    fn lzma_is_read_within_the_limits_on_length_and_memory() {
+        assert_eq!(parse(&lzma_reply(&LZMA_SAMPLE), 100_000).unwrap(), [0; 100_000]);
+        assert_eq!(parse(&lzma_reply(&LZMA_SAMPLE), 99_999), Err(Error::BadReply("too long")));
+        let mut huge_dictionary = LZMA_SAMPLE;
+        huge_dictionary[4] = 0x40;
+        let cut_short = (1..LZMA_SAMPLE.len() - 1).map(|len| &LZMA_SAMPLE[..len]);
+        for stream in cut_short.chain([&huge_dictionary[..]]) {
+            let refusal = parse(&lzma_reply(stream), 100_000);
+            assert_eq!(refusal, Err(Error::BadReply("badly compressed")), "{stream:?}");
         }
-        reply
     }
 
     #[test]
@@ -141,7 +183,7 @@ mod tests {
 
     #[test]
     fn a_stream_that_is_cut_short_is_refused() {
-        for encoding in ["deflate", "x-zstd"] {
+        for encoding in ["deflate", "gzip", "x-zstd"] {
             let (head, whole) = (reply(encoding, &[]).len(), reply(encoding, &[b"one two three"]));
             for len in head + 1..whole.len() {
                 assert_eq!(parse(&whole[..len], 100), Err(Error::BadReply("badly compressed")));
@@ -158,8 +200,15 @@ mod tests {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
 
         #[test]
+        fn a_damaged_lzma_reply_never_exceeds_the_limit(at: prop::sample::Index, byte: u8) {
+            let mut stream = LZMA_SAMPLE;
+            *at.get_mut(&mut stream) = byte;
+            prop_assert!(parse(&lzma_reply(&stream), 200).unwrap_or_default().len() <= 200);
+        }
+
+        #[test]
         fn a_damaged_reply_never_exceeds_the_limit(
-            encoding in 0..3usize,
+            encoding in 0..ENCODINGS.len(),
             body in prop::collection::vec(0..4u8, 0..300),
             at: prop::sample::Index,
             byte: u8,

@@ -28,14 +28,14 @@ use tearless_proto::cell::{Cell, Frame};
 use tearless_proto::link::Padding;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::sync::{Notify, watch};
-use tokio::time::{Instant, sleep_until};
+use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use crate::Error;
 use crate::budget::{Account, Budget, Sheddable};
 pub use bucket::{CircuitLimit, Claim};
 pub use dial::Links;
 pub use first_hops::{DialFailure, FirstHops, Footprint, Readiness, Turn};
-use handshake::Role;
+use handshake::{Remainder, Role};
 pub use parting::GUARDS_TIMEOUT;
 use parting::Parting;
 pub use port::Port;
@@ -122,13 +122,15 @@ struct State {
     /// When the machine last woke from a sleep.
     woke: Option<Instant>,
     parting: Option<Parting>,
+    /// When the peer or the path ended the connection, if they did.
+    lost_at: Option<Instant>,
 }
 
 impl Link {
-    /// Runs a link whose handshake is done. `surplus` was read after that handshake.
+    /// Runs a link whose handshake is done.
     fn start(
         stream: impl AsyncRead + AsyncWrite + Send + 'static,
-        surplus: Vec<u8>,
+        remainder: Remainder,
         peer: Peer,
         padding: Padding,
         context: Arc<LinkContext>,
@@ -140,6 +142,11 @@ impl Link {
         };
         let now = Instant::now();
         let mut queues = Queues::new(now.into_std(), peer.was_dialled, relay.is_some());
+        let mut unsent = &remainder.to_send[..];
+        while let Some((frame, rest)) = Frame::split(unsent) {
+            queues.send_urgent(frame);
+            unsent = rest;
+        }
         if let Some(cell) = padding.negotiation(peer.version).filter(|_| relay.is_none()) {
             queues.send_urgent(Frame { circuit: 0, command: cell.command, body: &cell.payload });
         }
@@ -156,6 +163,7 @@ impl Link {
                 time_stalled: Duration::ZERO,
                 woke: None,
                 parting: None,
+                lost_at: None,
             };
             Self {
                 peer,
@@ -178,9 +186,17 @@ impl Link {
             // A set polls only what was woken, so cells do not pay for the timers.
             let is_a_clients = relay.is_none();
             let mut watch = FuturesUnordered::from_iter([link.watch(padding, is_a_clients)]);
+            let write = async {
+                if is_a_clients && !remainder.to_send.is_empty() {
+                    let _no_circuit =
+                        timeout(records::FIRST_CIRCUIT_WAIT, link.has_cells.notified()).await;
+                    sleep(records::BATCH_INTERVAL).await;
+                }
+                link.write(&mut writer, is_a_clients).await
+            };
             let Err(error) = tokio::select! {
-                result = link.read(&mut reader, surplus, relay) => result,
-                result = link.write(&mut writer, is_a_clients) => result,
+                result = link.read(&mut reader, remainder.received, relay) => result,
+                result = write => result,
                 Some(result) = watch.next() => result,
             };
             tracing::debug!("A link ended: {error}.");
@@ -228,7 +244,16 @@ impl Link {
     }
 
     fn note_failure(&self) {
-        self.part(Parting::Broken(Instant::now()));
+        self.note_loss(Parting::Broken(Instant::now()));
+    }
+
+    fn note_loss(&self, parting: Parting) {
+        self.part(parting);
+        lock(&self.state).lost_at = Some(Instant::now());
+    }
+
+    fn lost_at(&self) -> Option<Instant> {
+        lock(&self.state).lost_at
     }
 
     /// Waits for the link to end.
@@ -285,7 +310,7 @@ impl Link {
             buffer.reserve(READ_BYTES);
             let len = reader.read_buf(&mut buffer).await.inspect_err(|_| self.note_failure())?;
             if len == 0 {
-                self.part(Parting::Theirs);
+                self.note_loss(Parting::Theirs);
                 return Err(Error::Link("the peer closed it".into()));
             }
             self.context.meter.note_read(len);

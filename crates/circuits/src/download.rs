@@ -1,40 +1,37 @@
 //! Fetches what the directory asks for, from a guard or, at first, from a fallback or authority.
 
-use std::sync::Arc;
-use std::time::Duration;
+mod servers;
 
-use futures::stream::FuturesUnordered;
-use futures::{StreamExt, stream};
-use rand::seq::IndexedRandom;
-use tearless_channel::{Circuit, Error, Role, http};
-use tearless_dir::{Authorities, Directory, DirectoryError, GuardAttempt, Request, View};
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use futures::{FutureExt, StreamExt, stream};
+use tearless_channel::{Circuit, Error, http};
+use tearless_dir::{Authorities, Directory, DirectoryError, Request, View};
 use tearless_host::{Backoff, off_reactor};
-use tearless_proto::Target;
 use tokio::time::timeout;
 
-use crate::{Config, Network, Upset, bootstrap};
+use crate::{Network, Upset};
+use servers::{ServerId, Servers, Source};
 
 /// Several times the public network's largest document.
 const MAX_DOCUMENT_BYTES: usize = 16 << 20;
-const PARALLEL_REQUESTS: usize = 4;
+/// tor sends all its requests at once. This many are enough for 12,000 microdescriptors.
+const PARALLEL_REQUESTS: usize = 24;
+/// While our primary guards are down, each pick is another relay, and few may see us at once.
+const MOST_GUARDS: usize = 2;
+/// The limit on all the replies that are on their way together.
+const MAX_BYTES_IN_FLIGHT: usize = 96 << 20;
 /// After this many failures without a view, one that lacks a guard is better than none.
 const DESPERATE_FAILURES: u32 = 8;
-/// Ends a download that trickles.
+/// Ends a download that trickles. Like the limit on silence, it is multiplied when more than
+/// [`REQUESTS_PER_TIMEOUT`] share our line.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(5 * 60);
-/// As in tor, a client with no directory dials up to this many fallbacks at once, each this long
-/// after the one before.
-const RACED_FALLBACKS: usize = 3;
-const FALLBACK_HEAD_START: Duration = Duration::from_secs(1);
+const REQUESTS_PER_TIMEOUT: usize = 4;
+const LONGEST_REFUSAL_PAUSE_SECONDS: u64 = 3600;
 
-/// Whom to ask for the directory.
-enum Source {
-    /// A guard is never raced: whoever could slow one down would be shown the next.
-    Guard(Box<Target>, GuardAttempt),
-    /// Whichever of these fallbacks or authorities answers first.
-    FirstOf(Vec<Target>),
-}
-
-#[derive(Debug, thiserror::Error)]
+#[derive(Clone, Debug, thiserror::Error)]
 enum Failure {
     #[error("no directory server can be dialled")]
     NoServer,
@@ -67,18 +64,29 @@ impl Failure {
 
 pub(crate) struct Downloader {
     network: Network,
-    authorities: Authorities,
+    servers: Servers,
     directory: Directory,
     /// A view that is not in use yet, because it lacks one of our guards.
     withheld: Option<Arc<View>>,
-    /// The circuit to a server that has not failed us, kept while there is more to fetch.
-    circuit: Option<Circuit>,
+    /// The circuit to the server that answered last, while there is more to fetch and none has failed.
+    latest: Option<Circuit>,
     failures: u32,
+    /// The latest pause after a refused connection, in seconds.
+    refusal_pause: u64,
 }
 
 impl Downloader {
     pub(crate) fn new(network: Network, authorities: Authorities, directory: Directory) -> Self {
-        Self { network, authorities, directory, withheld: None, circuit: None, failures: 0 }
+        let servers = Servers::new(network.clone(), authorities);
+        Self {
+            network,
+            servers,
+            directory,
+            withheld: None,
+            latest: None,
+            failures: 0,
+            refusal_pause: 0,
+        }
     }
 
     /// Keeps the network's view current, for ever.
@@ -90,7 +98,7 @@ impl Downloader {
             let requests = self.directory.requests(now);
             let until_refresh = self.directory.refresh_at().duration_since(now).ok();
             let pause = if requests.is_empty() {
-                (self.circuit, self.failures) = (None, 0);
+                (self.latest, self.failures, self.refusal_pause) = (None, 0, 0);
                 until_refresh.unwrap_or_default()
             } else if let Err(failure) = self.fetch(requests).await {
                 self.report(&failure);
@@ -101,7 +109,11 @@ impl Downloader {
             } else {
                 continue;
             };
-            if timeout(pause, upsets.next()).await == Ok(Upset::ClockJumped) {
+            let upset = tokio::select! {
+                upset = timeout(pause, upsets.next()) => upset.ok(),
+                () = self.servers.expire_circuits() => None,
+            };
+            if upset == Some(Upset::ClockJumped) {
                 self.directory.refresh_now();
                 self.failures = 0;
             }
@@ -120,8 +132,15 @@ impl Downloader {
         }
     }
 
-    fn pause(&self, failure: &Failure) -> Duration {
+    fn pause(&mut self, failure: &Failure) -> Duration {
         use DirectoryError::{Obsolete, Untimely};
+        // Whoever refuses our connections sees how soon the next comes, so this is tor's schedule.
+        if self.servers.are_refusing() {
+            let bound = (3 * self.refusal_pause).clamp(2, LONGEST_REFUSAL_PAUSE_SECONDS);
+            self.refusal_pause = rand::random_range(1..bound);
+            // The dial then waits for the next whole second.
+            return Duration::from_secs(self.refusal_pause) - Duration::from_millis(500);
+        }
         let soon = Duration::from_millis(200);
         let interval =
             self.directory.voting_interval().filter(|_| self.network.usable_view().is_some());
@@ -160,108 +179,159 @@ impl Downloader {
         }
     }
 
+    /// Sends all of `requests`, each to a server that is picked for it alone, as tor does.
     async fn fetch(&mut self, requests: Vec<Request>) -> Result<(), Failure> {
-        let circuit = match self.circuit.take().filter(|circuit| !circuit.is_closed()) {
-            Some(circuit) => circuit,
-            // Only the server that gave us a consensus may be asked, and blamed, for its key list.
-            None if requests.iter().any(Request::is_for_key_list) => {
-                requests.iter().for_each(|request| self.directory.request_failed(request));
-                return Err(Error::Closed.into());
+        let latest = self.latest.take().filter(|circuit| !circuit.is_closed());
+        // Only the server that gave us a consensus may be asked, and blamed, for its key list.
+        if latest.is_none() && requests.iter().any(Request::is_for_key_list) {
+            requests.iter().for_each(|request| self.directory.request_failed(request));
+            return Err(Error::Closed.into());
+        }
+        if let Some(candidates) = self.directory.take_guard_candidates()
+            && self.network.usable_view().is_none()
+        {
+            self.servers.find_first_guards(&candidates);
+        }
+        let outcomes = self.exchange(requests, latest).await;
+        self.judge(outcomes)
+    }
+
+    /// Takes in the answers, and says how each server did. Fallbacks that were not reached have
+    /// no identity there.
+    async fn exchange(
+        &mut self,
+        requests: Vec<Request>,
+        latest: Option<Circuit>,
+    ) -> HashMap<Option<ServerId>, Outcome> {
+        let (servers, bootstrap) = (&self.servers, self.network.bootstrap());
+        let parallel = requests.len().clamp(1, PARALLEL_REQUESTS);
+        let mut connections = HashMap::<Option<ServerId>, _>::new();
+        let mut exchanges = Vec::new();
+        for request in requests {
+            let source = match latest.clone().filter(|_| request.follows_consensus()) {
+                Some(circuit) => Source::Open(circuit),
+                None => servers.pick(self.failures, latest.as_ref()),
+            };
+            let mut guard = source.guard();
+            let guards: Vec<_> = connections.keys().flatten().copied().collect();
+            if guard.is_some_and(|guard| !guards.contains(&guard)) && guards.len() >= MOST_GUARDS {
+                guard = guards.first().copied();
             }
-            None => self.connect().await?,
-        };
-        let bootstrap = self.network.bootstrap();
-        let mut replies = stream::iter(requests)
-            .map(async |request| {
+            let connect = || servers.connect(source).boxed().shared();
+            let connection = connections.entry(guard).or_insert_with(connect).clone();
+            let exchange = async move {
+                let circuit = connection.await.map_err(|failure| (guard, failure))?;
                 bootstrap.reach(request.bootstrap_step());
-                let mut headers = request.headers.clone();
-                headers.push(("Accept-Encoding", "x-zstd, deflate, identity".into()));
-                let reply = http::get(&circuit, &request.path, &headers, MAX_DOCUMENT_BYTES);
-                let reply = timeout(REQUEST_TIMEOUT, reply).await.unwrap_or(Err(Error::Timeout));
-                (request, reply)
-            })
-            .buffered(PARALLEL_REQUESTS);
-        // One missing document must not keep the others from being taken in.
-        let mut outcome = Ok(());
-        while let Some((request, reply)) = replies.next().await {
-            let result = match reply {
-                Ok(body) => {
-                    let (now, directory) = (self.network.now(), &mut self.directory);
-                    off_reactor(|| directory.receive(&request, body, now, &mut rand::rng()))
-                        .map_err(Failure::from)
-                }
-                Err(error) => {
-                    self.directory.request_failed(&request);
-                    // Being behind is no excuse for lacking the list of a consensus just served.
-                    let withheld = request.is_for_key_list() && matches!(error, Error::Status(_));
-                    Err(if withheld { DirectoryError::Unlisted.into() } else { error.into() })
+                let reply = get(&circuit, &request, parallel).await;
+                Ok((circuit, request, reply))
+            };
+            exchanges.push(exchange.boxed());
+        }
+
+        let mut replies = stream::iter(exchanges).buffer_unordered(parallel);
+        let mut outcomes = HashMap::<_, Outcome>::new();
+        while let Some(exchanged) = replies.next().await {
+            let (circuit, request, reply) = match exchanged {
+                Ok(exchanged) => exchanged,
+                Err((guard, failure)) => {
+                    outcomes.entry(guard).or_insert(Outcome::new(None, Err(failure)));
+                    continue;
                 }
             };
-            if result.as_ref().is_err_and(|failure| !failure.is_innocent()) {
-                outcome = result;
-                break;
+            let server = circuit.link().peer().identity.map(|identity| identity.rsa);
+            let outcome =
+                outcomes.entry(server).or_insert(Outcome::new(Some(circuit.clone()), Ok(())));
+            if outcome.is_final() {
+                self.directory.request_failed(&request);
+                continue;
             }
-            outcome = outcome.and(result);
+            outcome.gave_consensus |= request.is_for_consensus();
+            // One missing document must not keep the others from being taken in.
+            match take_in(&mut self.directory, &request, reply, self.network.now()) {
+                Err(failure) if !failure.is_innocent() => {
+                    outcome.result = Err(failure);
+                    circuit.close();
+                }
+                Err(failure) if !request.is_optional() => outcome.result = Err(failure),
+                _ => {}
+            }
         }
-        drop(replies);
+        outcomes
+    }
+
+    /// Tells the guard algorithm how each server did, and returns the gravest failure.
+    fn judge(&mut self, outcomes: HashMap<Option<ServerId>, Outcome>) -> Result<(), Failure> {
         let is_unproven =
             self.directory.requests(self.network.now()).iter().any(Request::is_for_key_list);
-        if let Some(server) = circuit.path().first().filter(|_| !is_unproven)
-            && !outcome.as_ref().is_err_and(|it| it.is_innocent() || it.is_in_transit())
-        {
-            self.network.guards().note_directory_result(server.identity(), outcome.is_ok());
-        }
-        self.circuit = outcome.is_ok().then_some(circuit);
-        outcome
-    }
-
-    async fn connect(&self) -> Result<Circuit, Failure> {
-        let circuit = match self.pick_source() {
-            Source::Guard(guard, attempt) => self.enter(*guard, Some(attempt)).await?,
-            Source::FirstOf(servers) => self.race(servers).await?,
-        };
-        circuit.note_built();
-        self.network.bootstrap().reach(bootstrap::CONNECTED);
-        Ok(circuit)
-    }
-
-    async fn enter(&self, server: Target, guard: Option<GuardAttempt>) -> Result<Circuit, Failure> {
-        self.network.bootstrap().reach(bootstrap::CONNECTING);
-        self.network.enter(Role::Directory, vec![server], guard).await?.ok_or(Failure::Superseded)
-    }
-
-    /// A circuit to the first of `servers` that answers. The list of fallbacks is as old as the
-    /// release, so many of them are gone, and some without refusing the connection.
-    async fn race(&self, mut servers: Vec<Target>) -> Result<Circuit, Failure> {
-        let mut attempts = FuturesUnordered::new();
-        let mut last_failure = Failure::NoServer;
-        loop {
-            attempts.extend(servers.pop().map(|server| self.enter(server, None)));
-            let head_start = if servers.is_empty() { Duration::MAX } else { FALLBACK_HEAD_START };
-            match timeout(head_start, attempts.next()).await {
-                Ok(Some(Ok(circuit))) => return Ok(circuit),
-                Ok(Some(Err(failure))) => last_failure = failure,
-                Ok(None) => return Err(last_failure),
-                Err(_still_waiting) => {}
+        let mut failures = Vec::new();
+        for (id, Outcome { circuit, result, gave_consensus }) in outcomes {
+            if let Some(server) =
+                circuit.as_ref().and_then(|circuit| circuit.path().first().cloned())
+                && !is_unproven
+                && !result.as_ref().is_err_and(|it| it.is_innocent() || it.is_in_transit())
+            {
+                self.network.guards().note_directory_result(server.identity(), result.is_ok());
+            }
+            match result {
+                Ok(()) if gave_consensus || self.latest.is_none() => self.latest = circuit,
+                Ok(()) => {}
+                Err(failure) => {
+                    let is_our_fault = matches!(failure, Failure::Network(Error::Local(_)));
+                    if let Some(id) = id.filter(|_| !is_our_fault && !failure.is_innocent()) {
+                        self.servers.note_failure(id);
+                    }
+                    failures.push(failure);
+                }
             }
         }
+        let Some(gravest) = failures.into_iter().min_by_key(Failure::is_innocent) else {
+            return Ok(());
+        };
+        self.latest = None;
+        Err(gravest)
+    }
+}
+
+/// How one server did with its share of the requests.
+struct Outcome {
+    circuit: Option<Circuit>,
+    result: Result<(), Failure>,
+    gave_consensus: bool,
+}
+
+impl Outcome {
+    fn new(circuit: Option<Circuit>, result: Result<(), Failure>) -> Self {
+        Self { circuit, result, gave_consensus: false }
     }
 
-    fn pick_source(&self) -> Source {
-        let Config { families, directory_cache, .. } = *self.network.config();
-        let rng = &mut rand::rng();
-        // A relay has no need to hide, and other caches would only pass on what it is to pass on.
-        if directory_cache {
-            return Source::FirstOf(Vec::from_iter(self.authorities.servers.choose(rng).cloned()));
+    /// Whether it has failed so that we want no more from it.
+    fn is_final(&self) -> bool {
+        self.result.as_ref().is_err_and(|failure| !failure.is_innocent())
+    }
+}
+
+/// The answer to `request`, which is one of `parallel`.
+async fn get(circuit: &Circuit, request: &Request, parallel: usize) -> Result<Vec<u8>, Error> {
+    let limit = MAX_DOCUMENT_BYTES.min(MAX_BYTES_IN_FLIGHT / parallel);
+    let patience = parallel.div_ceil(REQUESTS_PER_TIMEOUT) as u32;
+    let headers = request.headers(http::ENCODINGS);
+    let reply = http::get_beside_others(circuit, &request.path, &headers, limit, patience);
+    timeout(patience * REQUEST_TIMEOUT, reply).await?
+}
+
+fn take_in(
+    directory: &mut Directory,
+    request: &Request,
+    reply: Result<Vec<u8>, Error>,
+    now: SystemTime,
+) -> Result<(), Failure> {
+    match reply {
+        Ok(body) => Ok(off_reactor(|| directory.receive(request, body, now, &mut rand::rng()))?),
+        Err(error) => {
+            directory.request_failed(request);
+            // Being behind is no excuse for lacking the list of a consensus just served.
+            let withheld = request.is_for_key_list() && matches!(error, Error::Status(_));
+            Err(if withheld { DirectoryError::Unlisted.into() } else { error.into() })
         }
-        let view = self.network.usable_view();
-        // Guards remembered from long ago may all be gone, so they take turns with the fallbacks.
-        let guards_turn = view.is_some() || self.failures < 3 || self.failures.is_multiple_of(3);
-        let guard = guards_turn.then(|| self.network.guards().pick_for_directory(view.as_deref()));
-        if let Some((guard, attempt)) = guard.flatten() {
-            return Source::Guard(guard.into(), attempt);
-        }
-        let count = if view.is_some() { 1 } else { RACED_FALLBACKS };
-        Source::FirstOf(self.authorities.pick_sources(count, self.failures, families, rng))
     }
 }

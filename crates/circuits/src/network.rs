@@ -156,11 +156,15 @@ impl Network {
         let journal = Journal::default();
         let (link_record, footprint) =
             LinkRecord::open(&config.data_directory, config.host.clock.now());
+        let links = FirstHops::new(context.clone(), footprint);
+        if config.directory_cache {
+            links.redial_at_once();
+        }
         Ok(Self(Arc::new(Inner {
             view: watch::Sender::new(None),
             paths,
             guards_changed: Notify::new(),
-            links: FirstHops::new(context.clone(), footprint),
+            links,
             link_record,
             context,
             bootstrap: Bootstrap::new(journal.clone()),

@@ -26,6 +26,20 @@ const PUBLIC_AUTHORITIES: [(&str, &str); 9] = [
     ("216.218.219.41:443", "E3E42D35F801C9D5AB23584E0025D56FE2B33396"),
 ];
 
+/// How the authorities' signing identities begin, in the order in which tor asks for their
+/// certificates.
+const SIGNER_ORDER: [[u8; 2]; 9] = [
+    [0xF5, 0x33],
+    [0x2F, 0x3D],
+    [0xE8, 0xA9],
+    [0xED, 0x03],
+    [0x02, 0x32],
+    [0x49, 0x01],
+    [0x23, 0xD1],
+    [0x27, 0x10],
+    [0x70, 0x84],
+];
+
 /// Authorities are few, so they are asked only when this many tries at fallbacks have failed.
 const FALLBACK_TRIES: u32 = 3;
 
@@ -59,8 +73,11 @@ impl Authorities {
             let addresses: Vec<_> = relay.addrs().collect();
             directory_server(&addresses, RelayIdentity { rsa, ed25519: Some(ed25519) })
         });
+        let mut signers: Vec<_> = contacts.v3idents().iter().map(RsaIdentity::to_bytes).collect();
+        signers
+            .sort_by_key(|signer| SIGNER_ORDER.iter().position(|start| signer.starts_with(start)));
         Self {
-            signers: contacts.v3idents().iter().map(RsaIdentity::to_bytes).collect(),
+            signers,
             pin: None,
             servers: servers.collect(),
             fallbacks: fallbacks.collect(),

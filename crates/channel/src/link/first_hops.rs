@@ -5,6 +5,7 @@
 //! are paced.
 
 mod connect;
+mod redial;
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
@@ -23,6 +24,7 @@ use super::{Link, LinkContext};
 use crate::Error;
 pub use connect::DialFailure;
 use connect::{Dial, Unroutable};
+use redial::Redials;
 
 /// How often a circuit that waits for a stalled link, or for its turn, looks again.
 const RECHECK: Duration = Duration::from_millis(250);
@@ -43,6 +45,7 @@ struct Shared {
     /// The [`Footprint`] may have grown.
     changed: Notify,
     pacing_notice: Occasional,
+    redials: Redials,
 }
 
 /// One relay.
@@ -113,9 +116,20 @@ impl FirstHops {
             limit: Mutex::default(),
             changed: Notify::new(),
             pacing_notice: Occasional::default(),
+            redials: Redials::new(),
         };
         let predecessor = Predecessor { footprint, succeeded_at: Instant::now() };
         Self { shared: shared.into(), hops: Mutex::default(), predecessor }
+    }
+
+    /// Drops the pauses that make a client's redials look like tor's. A relay has no need to hide.
+    pub fn redial_at_once(&self) {
+        self.shared.redials.waive();
+    }
+
+    /// Whether the latest dial was refused, by its relay or by a router.
+    pub fn was_refused(&self) -> bool {
+        self.shared.redials.was_refused()
     }
 
     /// Takes in the rule of a new consensus.

@@ -26,6 +26,15 @@ pub(super) enum Role {
     Relay(Weak<dyn Switch>),
 }
 
+/// What a handshake leaves to its link.
+#[derive(Default)]
+pub(super) struct Remainder {
+    /// The bytes that came after it.
+    pub(super) received: Vec<u8>,
+    /// Its last cells. As in tor, they share a record with the first requests for circuits.
+    pub(super) to_send: Vec<u8>,
+}
+
 pub(super) async fn initiate(
     context: &Arc<LinkContext>,
     role: Role,
@@ -42,10 +51,7 @@ pub(super) async fn initiate(
         let tls_secret = stream.export_secret(&credentials.exporter_context()[..])?;
         initiator.authenticate(Authentication { credentials, tls_secret, nonce: rand::random() });
     }
-    let step = |_: &_, input: &mut &[u8], out: &mut Vec<u8>| {
-        let established = initiator.receive(input, clock.now())?;
-        Ok(established.inspect(|established| out.extend(&established.reply)))
-    };
+    let step = |_: &_, input: &mut &[u8], _: &mut Vec<u8>| initiator.receive(input, clock.now());
     let (established, surplus) = converse(&mut stream, &Initiator::HELLO, step).await?;
     if let Some(theirs) = established.peer_time.filter(|_| matches!(role, Role::Client(_))) {
         warn_of_skew(clock.now(), theirs);
@@ -57,7 +63,8 @@ pub(super) async fn initiate(
         was_dialled: true,
         sees_us_as: established.own_address,
     };
-    Ok(Link::start(stream, surplus, peer, padding, context.clone(), role))
+    let remainder = Remainder { received: surplus, to_send: established.reply };
+    Ok(Link::start(stream, remainder, peer, padding, context.clone(), role))
 }
 
 pub(super) async fn respond(
@@ -82,7 +89,8 @@ pub(super) async fn respond(
         was_dialled: false,
         sees_us_as: None,
     };
-    Ok(Link::start(stream, surplus, peer, padding, context.clone(), Role::Relay(relay)))
+    let remainder = Remainder { received: surplus, to_send: Vec::new() };
+    Ok(Link::start(stream, remainder, peer, padding, context.clone(), Role::Relay(relay)))
 }
 
 /// Sends `first`, and then feeds `step` and sends what it says until it has a result. Returns

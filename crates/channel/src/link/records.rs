@@ -11,6 +11,8 @@ const BLOCK_BYTES: usize = 4048;
 pub(super) const BURST_BYTES: usize = 32 * 514;
 /// The least time between two batches. Cells that come meanwhile share a record.
 pub(super) const BATCH_INTERVAL: Duration = Duration::from_millis(2);
+/// How long the end of the handshake waits for the circuit that the link was dialled for.
+pub(super) const FIRST_CIRCUIT_WAIT: Duration = Duration::from_millis(100);
 
 /// The records of a client's `batch`.
 pub(super) fn cut(batch: &[u8]) -> impl Iterator<Item = &[u8]> {

@@ -4,7 +4,6 @@ use tearless_proto::Params;
 use tearless_proto::cell::LinkCommand;
 use tearless_proto::link::PaddingLevel;
 use tokio::io::DuplexStream;
-use tokio::time::timeout;
 
 use super::*;
 
@@ -29,7 +28,7 @@ fn start(version: u16, level: PaddingLevel) -> (Arc<Link>, DuplexStream) {
         offline: Default::default(),
     });
     let padding = Padding::new(level, &Params::default());
-    (Link::start(ours, Vec::new(), peer, padding, context, Role::Client(None)), theirs)
+    (Link::start(ours, Remainder::default(), peer, padding, context, Role::Client(None)), theirs)
 }
 
 fn open(link: &Arc<Link>, for_users: bool) -> Port {

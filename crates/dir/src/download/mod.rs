@@ -26,12 +26,13 @@ use tearless_proto::certified::KeyList;
 use tor_checkable::TimeBound;
 use tor_consdiff::DiffSizeStrictness;
 use tor_netdir::{MdReceiver, PartialNetDir};
+use tor_netdoc::doc::authcert::AuthCertKeyIds;
 use tor_netdoc::doc::microdesc::MdDigest;
 use tor_netdoc::doc::netstatus::{Lifetime, MdConsensus, NetParams};
 use tor_protover::Protocols;
 
 use crate::view::{is_reasonably_live, usable_until};
-use crate::{Authorities, Documents, View};
+use crate::{Authorities, Documents, GuardCandidates, View};
 use cache::{Cache, Entry};
 pub(crate) use key_list::KemKeys;
 use key_list::Pinned;
@@ -43,7 +44,10 @@ use trust::{Trust, Verdict};
 /// The protocols that we speak as a client.
 const SUPPORTED: &str = "Cons=1-2 Desc=1-4 DirCache=1-2 FlowCtrl=1-2 HSDir=2 HSIntro=4-5 \
     HSRend=1-2 Link=4-5 Microdesc=1-3 Relay=1-6";
-const MICRODESCRIPTORS_PER_REQUEST: usize = 500;
+/// A newer consensus begins at least this long after ours, or half the time between two.
+const NEWER_BY: Duration = Duration::from_secs(180);
+/// Caches keep no diffs from an older consensus.
+const OLDEST_DIFF_BASE: Duration = Duration::from_secs(72 * 3600);
 /// Parsing comes before any signature is checked, and takes far more memory for a line or a word
 /// than its text does. These leave room for a consensus of 30,000 relays.
 const MAX_LINES: usize = 250_000;
@@ -109,6 +113,10 @@ pub struct Directory {
     consensus: Option<Accepted>,
     /// A consensus that waits for its key list or for certificates, and the request for them.
     unverified: Option<(String, Request)>,
+    /// A request for the certificates that the accepted consensus could do without. It is sent once.
+    other_certificates: Option<Request>,
+    /// From a consensus that came before any view, until they are taken.
+    guard_candidates: Option<GuardCandidates>,
     /// The accepted consensus, for as long as some of its microdescriptors are missing.
     partial: Option<PartialNetDir>,
     partial_changed: bool,
@@ -153,6 +161,8 @@ impl Directory {
             pinned: authorities.pin.filter(|_| kept_for != Use::Client).map(Pinned::new),
             consensus: None,
             unverified: None,
+            other_certificates: None,
+            guard_candidates: None,
             partial: None,
             partial_changed: false,
             supported: SUPPORTED.parse().expect("the list is well formed"),
@@ -197,21 +207,32 @@ impl Directory {
             return vec![request.clone()];
         }
         let missing = self.partial.iter().flat_map(|partial| partial.missing_microdescs());
-        let mut missing: Vec<MdDigest> = missing.copied().collect();
-        missing.sort_unstable();
-        let batches = missing.chunks(MICRODESCRIPTORS_PER_REQUEST).map(Request::microdescriptors);
+        let batches = Request::microdescriptors(missing.copied().collect());
         let consensus = (self.refresh_at() <= now).then(|| {
-            let held = self.consensus.as_ref();
-            // Caches compare with the start of a consensus's life, so ask from just after ours.
-            let since = held.map(|held| held.lifetime.valid_after() + Duration::from_secs(1));
-            Request::consensus(&self.signers, since, held.and_then(|held| held.diff_base.as_ref()))
+            let Some(Accepted { lifetime, diff_base, .. }) = &self.consensus else {
+                return Request::consensus(&self.signers, None, None);
+            };
+            // Caches compare with the start of a consensus's life.
+            let since = lifetime.valid_after() + NEWER_BY.min(lifetime.voting_period() / 2);
+            let base =
+                diff_base.as_ref().filter(|_| now <= lifetime.valid_after() + OLDEST_DIFF_BASE);
+            Request::consensus(&self.signers, Some(since), base)
         });
-        // Otherwise the consensus would name them, and they would take a round trip of their own.
-        // Under a pin they wait until the server has shown a consensus that is genuine.
-        let has_none = self.pinned.is_none() && self.trust.certificate_texts().next().is_none();
-        let certificates =
-            (consensus.is_some() && has_none).then(|| Request::current_certificates(&self.signers));
-        batches.chain(certificates).chain(consensus).collect()
+        self.other_certificates.clone().into_iter().chain(batches).chain(consensus).collect()
+    }
+
+    /// What a first consensus says of guards, once, so that ours can be asked for the rest.
+    pub fn take_guard_candidates(&mut self) -> Option<GuardCandidates> {
+        self.guard_candidates.take()
+    }
+
+    /// tor asks by signing key only if it has another certificate of the same authority.
+    fn request_certificates(&self, missing: &[AuthCertKeyIds]) -> Request {
+        if missing.iter().any(|ids| self.trust.knows(&ids.id_fingerprint)) {
+            return Request::certificates(missing);
+        }
+        let unknown = self.signers.iter().copied().filter(|&id| !self.trust.knows(&id.into()));
+        Request::current_certificates(&unknown.collect::<Vec<_>>())
     }
 
     /// When to look for the next consensus.
@@ -244,6 +265,7 @@ impl Directory {
         now: SystemTime,
         rng: &mut impl Rng,
     ) -> Result<(), DirectoryError> {
+        self.other_certificates.take_if(|_| request.is_optional());
         // A consensus gets one chance to be backed, so that a forged one cannot hold us up.
         let waiting = self.unverified.take_if(|(_, awaited)| awaited.kind == request.kind);
         let waiting = waiting.map(|(text, _)| text).ok_or(DirectoryError::Incomplete);
@@ -257,10 +279,10 @@ impl Directory {
                 }
                 whole => whole,
             },
-            Kind::Certificates | Kind::CurrentCertificates => {
+            Kind::Certificates | Kind::CurrentCertificates | Kind::OtherCertificates => {
                 self.trust.add_certificates(&text(body)?, now);
                 self.cache.write(Entry::Certificates, self.trust.certificate_texts());
-                if request.kind == Kind::CurrentCertificates {
+                if request.is_optional() {
                     return Ok(());
                 }
                 waiting?
@@ -293,6 +315,7 @@ impl Directory {
     /// Notes that `request` got no answer. A consensus that its server cannot back with
     /// certificates or a key list is forgotten: it may be forged.
     pub fn request_failed(&mut self, request: &Request) {
+        self.other_certificates.take_if(|_| request.is_optional());
         self.unverified.take_if(|(_, awaited)| awaited.kind == request.kind);
     }
 
@@ -366,10 +389,10 @@ impl Directory {
         if verdict.is_err() && key_list.is_some() {
             self.trust.forget_certificates();
         }
-        let consensus = match verdict? {
-            Verdict::Authentic(consensus) => *consensus,
+        let (consensus, other_certificates) = match verdict? {
+            Verdict::Authentic(consensus, missing) => (*consensus, missing),
             Verdict::Needs(certificates) => {
-                self.unverified = Some((text, Request::certificates(&certificates)));
+                self.unverified = Some((text, self.request_certificates(&certificates)));
                 return Ok(());
             }
         };
@@ -407,6 +430,13 @@ impl Directory {
             listed: consensus.relays().iter().map(|relay| *relay.md_digest()).collect(),
             lifetime,
         });
+        self.other_certificates = (!other_certificates.is_empty()).then(|| {
+            let mut request = self.request_certificates(&other_certificates);
+            request.kind = Kind::OtherCertificates;
+            request
+        });
+        let is_first = self.view.is_none() && self.kept_for != Use::Cache;
+        self.guard_candidates = is_first.then(|| GuardCandidates::of(&consensus));
         self.start_view(consensus);
         Ok(())
     }

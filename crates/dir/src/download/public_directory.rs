@@ -107,10 +107,17 @@ impl Public {
         let mut directory =
             Directory::open(&Authorities::public(), Use::Client, home.path(), now(), rng);
         let consensus = unpack("consensus-2025-08-01.xz");
-        let [for_certificates, for_consensus] = directory.requests(now()).try_into().unwrap();
+        let [for_consensus] = directory.requests(now()).try_into().unwrap();
+        directory.receive(&for_consensus, consensus.clone().into(), now(), rng).unwrap();
+        let [for_certificates] = directory.requests(now()).try_into().unwrap();
+        // moria1 and tor26 come first in tor's list.
+        assert!(
+            for_certificates
+                .path
+                .starts_with("/tor/keys/fp/F533C81CEF0BC0267857C99B2F471ADF249FA232+2F3D")
+        );
         let certificates = unpack("certs-2025-08-01.xz");
         directory.receive(&for_certificates, certificates.into(), now(), rng).unwrap();
-        directory.receive(&for_consensus, consensus.clone().into(), now(), rng).unwrap();
 
         let requests = directory.requests(now());
         assert_eq!(requests.iter().map(|request| request.count).sum::<usize>(), RELAYS);

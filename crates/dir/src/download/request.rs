@@ -1,10 +1,16 @@
-//! What we ask of a directory cache (dir-spec, appendix B).
+//! What we ask of a directory cache (<https://spec.torproject.org/dir-spec/general-use-http-urls.html>).
+//!
+//! The cache sees our address, so each request is tor's to the letter.
 
 use std::time::SystemTime;
 
-use data_encoding::{BASE64_NOPAD, HEXLOWER, HEXUPPER};
+use data_encoding::{BASE64_NOPAD, HEXUPPER};
 use tor_netdoc::doc::authcert::AuthCertKeyIds;
 use tor_netdoc::doc::microdesc::MdDigest;
+
+/// Microdescriptors are asked for in this many requests, as far as their size allows.
+const BATCHES: usize = 3;
+const BATCH_SIZE: (usize, usize) = (32, 500);
 
 /// One HTTP request.
 #[derive(Clone, Debug)]
@@ -14,16 +20,19 @@ pub struct Request {
     pub(super) count: usize,
     /// The path to get.
     pub path: String,
-    /// Headers to add.
-    pub headers: Vec<(&'static str, String)>,
+    since: Option<SystemTime>,
+    diff_base: Option<[u8; 32]>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Kind {
     Consensus,
-    /// Whichever the authorities use, asked for beside a first consensus.
+    /// Whichever some authorities use.
     CurrentCertificates,
+    /// Those of particular signing keys.
     Certificates,
+    /// Those that a consensus names, though it had enough signatures without them.
+    OtherCertificates,
     Microdescriptors,
     KeyList,
 }
@@ -37,20 +46,13 @@ impl Request {
     ) -> Self {
         let mut signers: Vec<_> = signers.iter().map(|key| HEXUPPER.encode(&key[..3])).collect();
         signers.sort();
-        let since = since.map(|time| ("If-Modified-Since", httpdate::fmt_http_date(time)));
-        let base = base.map(|digest| ("X-Or-Diff-From-Consensus", HEXLOWER.encode(digest)));
-        Self {
-            kind: Kind::Consensus,
-            count: 0,
-            path: format!("/tor/status-vote/current/consensus-microdesc/{}.z", signers.join("+")),
-            headers: since.into_iter().chain(base).collect(),
-        }
+        let path = format!("/tor/status-vote/current/consensus-microdesc/{}.z", signers.join("+"));
+        Self { since, diff_base: base.copied(), ..Self::new(Kind::Consensus, path) }
     }
 
     pub(super) fn current_certificates(signers: &[[u8; 20]]) -> Self {
         let signers: Vec<_> = signers.iter().map(|key| HEXUPPER.encode(key)).collect();
-        let path = format!("/tor/keys/fp/{}.z", signers.join("+"));
-        Self { kind: Kind::CurrentCertificates, count: 0, path, headers: Vec::new() }
+        Self::new(Kind::CurrentCertificates, format!("/tor/keys/fp/{}", signers.join("+")))
     }
 
     pub(super) fn certificates(wanted: &[AuthCertKeyIds]) -> Self {
@@ -58,19 +60,49 @@ impl Request {
             format!("{}-{}", ids.id_fingerprint.as_hex_upper(), ids.sk_fingerprint.as_hex_upper())
         };
         let pairs: Vec<_> = wanted.iter().map(pair).collect();
-        let path = format!("/tor/keys/fp-sk/{}.z", pairs.join("+"));
-        Self { kind: Kind::Certificates, count: 0, path, headers: Vec::new() }
+        Self::new(Kind::Certificates, format!("/tor/keys/fp-sk/{}", pairs.join("+")))
     }
 
-    pub(super) fn microdescriptors(wanted: &[MdDigest]) -> Self {
-        let digests: Vec<_> = wanted.iter().map(|digest| BASE64_NOPAD.encode(digest)).collect();
-        let path = format!("/tor/micro/d/{}.z", digests.join("-"));
-        Self { kind: Kind::Microdescriptors, count: wanted.len(), path, headers: Vec::new() }
+    /// The requests for all of `wanted`.
+    pub(super) fn microdescriptors(mut wanted: Vec<MdDigest>) -> Vec<Self> {
+        wanted.sort_unstable();
+        let request = |batch: &[MdDigest]| {
+            let digests: Vec<_> = batch.iter().map(|digest| BASE64_NOPAD.encode(digest)).collect();
+            let path = format!("/tor/micro/d/{}.z", digests.join("-"));
+            Self { count: batch.len(), ..Self::new(Kind::Microdescriptors, path) }
+        };
+        let size = wanted.len().div_ceil(BATCHES).clamp(BATCH_SIZE.0, BATCH_SIZE.1);
+        wanted.chunks(size).map(request).collect()
     }
 
     pub(super) fn key_list(consensus: &[u8; 32]) -> Self {
-        let path = format!("/tor/post-quantum/keys/{}", HEXUPPER.encode(consensus));
-        Self { kind: Kind::KeyList, count: 0, path, headers: Vec::new() }
+        Self::new(Kind::KeyList, format!("/tor/post-quantum/keys/{}", HEXUPPER.encode(consensus)))
+    }
+
+    fn new(kind: Kind, path: String) -> Self {
+        Self { kind, count: 0, path, since: None, diff_base: None }
+    }
+
+    /// Its headers in their order, for a client that can read these `encodings`.
+    pub fn headers(&self, encodings: &str) -> Vec<(&'static str, String)> {
+        let since = self.since.map(|time| ("If-Modified-Since", httpdate::fmt_http_date(time)));
+        let base = self.diff_base.map(|base| ("X-Or-Diff-From-Consensus", HEXUPPER.encode(&base)));
+        since.into_iter().chain([("Accept-Encoding", encodings.into())]).chain(base).collect()
+    }
+
+    /// Whether it asks for a consensus.
+    pub fn is_for_consensus(&self) -> bool {
+        self.kind == Kind::Consensus
+    }
+
+    /// Whether it is for the server that sent the latest consensus.
+    pub fn follows_consensus(&self) -> bool {
+        !matches!(self.kind, Kind::Consensus | Kind::Microdescriptors)
+    }
+
+    /// Whether we can do without its answer.
+    pub fn is_optional(&self) -> bool {
+        self.kind == Kind::OtherCertificates
     }
 
     /// Whether it asks for the list that must back the consensus that the server has just sent.
@@ -81,15 +113,32 @@ impl Request {
     /// The step of bootstrapping that this is: tor's percentage, tag and summary.
     pub fn bootstrap_step(&self) -> (u8, &'static str, &'static str) {
         match self.kind {
-            Kind::Consensus | Kind::CurrentCertificates => {
-                (25, "requesting_status", "Asking for networkstatus consensus")
-            }
-            Kind::Certificates | Kind::KeyList => {
-                (40, "loading_keys", "Loading authority key certs")
-            }
+            Kind::Consensus => (25, "requesting_status", "Asking for networkstatus consensus"),
+            Kind::CurrentCertificates
+            | Kind::Certificates
+            | Kind::OtherCertificates
+            | Kind::KeyList => (40, "loading_keys", "Loading authority key certs"),
             Kind::Microdescriptors => {
                 (45, "requesting_descriptors", "Asking for relay descriptors")
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn microdescriptors_go_in_three_batches_of_32_to_500() {
+        let sizes = |count: u16| {
+            let digest = |number: u16| std::array::from_fn(|at| number.to_be_bytes()[at % 2]);
+            let requests = Request::microdescriptors((0..count).map(digest).collect());
+            Vec::from_iter(requests.iter().map(|request| request.count))
+        };
+        assert!(sizes(0).is_empty());
+        assert_eq!(sizes(40), [32, 8]);
+        assert_eq!(sizes(200), [67, 67, 66]);
+        assert_eq!(sizes(1600), [500, 500, 500, 100]);
     }
 }

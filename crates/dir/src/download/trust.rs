@@ -22,7 +22,8 @@ pub(super) struct Trust {
 
 /// What became of a consensus.
 pub(super) enum Verdict {
-    Authentic(Box<MdConsensus>),
+    /// It is genuine, though these of the certificates that it names are not at hand.
+    Authentic(Box<MdConsensus>, Vec<AuthCertKeyIds>),
     /// It cannot be judged without these certificates.
     Needs(Vec<AuthCertKeyIds>),
 }
@@ -60,6 +61,11 @@ impl Trust {
         }
     }
 
+    /// Whether we hold any certificate of `authority`.
+    pub(super) fn knows(&self, authority: &RsaIdentity) -> bool {
+        self.certificates.iter().any(|(certificate, _)| certificate.id_fingerprint() == authority)
+    }
+
     pub(super) fn forget_certificates(&mut self) {
         self.certificates.clear();
     }
@@ -88,12 +94,16 @@ impl Trust {
         }
         self.certificates.retain(|(certificate, _)| now <= certificate.expires());
         let certificates: Vec<_> = self.certificates.iter().map(|entry| entry.0.clone()).collect();
-        if let Err(mut missing) = consensus.key_is_correct(&certificates) {
-            missing.retain(|ids| self.signers.contains(&ids.id_fingerprint));
-            missing.truncate(2 * self.signers.len());
+        let is_missing = |ids: &AuthCertKeyIds| {
+            self.signers.contains(&ids.id_fingerprint)
+                && certificates.iter().all(|certificate| certificate.key_ids() != *ids)
+        };
+        let missing = consensus.signing_cert_ids().filter(is_missing);
+        let missing = missing.take(2 * self.signers.len()).collect();
+        if consensus.key_is_correct(&certificates).is_err() {
             return Ok(Verdict::Needs(missing));
         }
         let consensus = consensus.check_signature(&certificates);
-        Ok(Verdict::Authentic(Box::new(consensus.map_err(|_| DirectoryError::Forged)?)))
+        Ok(Verdict::Authentic(Box::new(consensus.map_err(|_| DirectoryError::Forged)?), missing))
     }
 }

@@ -1,9 +1,11 @@
 //! Entry guards (guard-spec): the adapter around `tor-guardmgr`.
 
 mod feed;
+mod first;
 #[cfg(test)]
 mod fuzz;
 mod path_bias;
+mod runtime;
 mod storage;
 mod tor_state;
 
@@ -22,22 +24,19 @@ use tor_guardmgr::{
 };
 use tor_linkspec::{HasAddrs, HasRelayIds, RelayId, RelayIdSet, RelayIds};
 use tor_netdir::{NetDirProvider, Relay};
-use tor_rtcompat::tokio::TokioRustlsRuntime;
-use tor_rtcompat::{CompoundRuntime, RuntimeSubstExt};
 
 use crate::{AddressFamilies, PathError, View, directory_server};
 use feed::{Feed, GuardClock};
+pub use first::GuardCandidates;
 pub use path_bias::CircuitOutcome;
 use path_bias::PathBias;
+use runtime::Runtime;
 use storage::Storage;
 
 /// Enough to come upon each of the few guards that are in use at once.
 const DRAWS: usize = 32;
 /// How many guards are primary, unless the consensus says otherwise.
 const PRIMARY: usize = 3;
-
-type Tokio = TokioRustlsRuntime;
-type Runtime = CompoundRuntime<Tokio, GuardClock, Tokio, Tokio, Tokio, Tokio, Tokio>;
 
 /// Why the guards could not be loaded or saved.
 #[derive(Debug, thiserror::Error)]
@@ -112,9 +111,7 @@ impl Guards {
     ) -> Result<Self, GuardsError> {
         let failed =
             |error: &dyn std::error::Error| GuardsError(format!("Cannot set up guards: {error}"));
-        // Arti's runtime wants a TLS provider, though the guard algorithm opens no connection.
-        let _already_set = rustls::crypto::aws_lc_rs::default_provider().install_default();
-        let runtime = TokioRustlsRuntime::current().map_err(|error| failed(&error))?;
+        let tasks = tokio::runtime::Handle::try_current().map_err(|error| failed(&error))?;
         let storage = Storage::open(directory)?;
         let path_bias = PathBias::open(directory)?;
         if storage.sampled().is_empty()
@@ -127,7 +124,7 @@ impl Guards {
         }
         let feed = Arc::new(Feed::new(clock));
         let algorithm = GuardMgr::new(
-            runtime.with_sleep_provider(GuardClock(feed.clone())),
+            runtime::new(tasks, GuardClock(feed.clone())),
             storage.clone(),
             &NoFallbacks::default(),
         )

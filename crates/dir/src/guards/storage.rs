@@ -45,6 +45,15 @@ impl Storage {
         all_guards(&lock(&self.0.current)).filter_map(|guard| rsa_identity(&guard["id"])).collect()
     }
 
+    /// The RSA identities of the usual sample: the confirmed guards first, and each in its order.
+    pub(super) fn by_preference(&self) -> Vec<[u8; 20]> {
+        let state = lock(&self.0.current);
+        let list = |name| state["default"][name].as_array().into_iter().flatten();
+        let confirmed: Vec<_> = list("confirmed").filter_map(rsa_identity).collect();
+        let sampled = list("guards").filter_map(|guard| rsa_identity(&guard["id"]));
+        confirmed.iter().copied().chain(sampled.filter(|id| !confirmed.contains(id))).collect()
+    }
+
     /// Makes `guards` the sample, in their order. One without a date gets `now`.
     pub(super) fn adopt(&self, guards: &[TorGuard], now: SystemTime) {
         let date = |time| humantime::format_rfc3339_seconds(time).to_string();

@@ -105,6 +105,7 @@ fn bombs_and_endless_or_silent_replies_are_refused() {
 async fn bootstrap_past(
     world: &mut World,
     consensus: fn(&str, usize) -> Reply,
+    has_lost_its_guards: bool,
 ) -> (Duration, usize) {
     let (documents, counts) =
         (world.embedded.documents().unwrap(), Arc::<[AtomicUsize; 2]>::default());
@@ -125,6 +126,10 @@ async fn bootstrap_past(
     };
     let mut host = world.new_host(Wire::default());
     host.authorities.fallbacks = vec![impostor(world.new_host(Wire::default()), answer).await];
+    if has_lost_its_guards {
+        let unlisted = format!("Guard in=default rsa_id={} listed=1\n", "F".repeat(40));
+        std::fs::write(host.data_directory.join("state"), unlisted).unwrap();
+    }
     let began = Instant::now();
     let visitor = Visitor::start(host, Default::default());
     visitor.network.view().await;
@@ -150,14 +155,15 @@ fn a_directory_that_swells_trickles_or_drips_its_documents_is_left() {
                     .map(|text| deflate(text.as_bytes()));
             reply("deflate", once(head).chain(repeat_n(filler, copies)).chain([rest]))
         };
-        assert!(bootstrap_past(world, swollen).await.0 < 10 * SECOND);
+        assert!(bootstrap_past(world, swollen, false).await.0 < 10 * SECOND);
 
         let trickle = |_: &str, _| reply("identity", [vec![b'a'], Vec::new()].into_iter().cycle());
-        let minutes = bootstrap_past(world, trickle).await.0.as_secs() / 60;
+        let minutes = bootstrap_past(world, trickle, false).await.0.as_secs() / 60;
         assert_eq!(minutes, 3 * 5, "an authority is asked after three failures");
 
         let honest = |consensus: &str, _| reply("identity", once(consensus.as_bytes().to_vec()));
-        assert_eq!(bootstrap_past(world, honest).await.1, 3);
+        assert_eq!(bootstrap_past(world, honest, false).await.1, 0, "guards are asked for those");
+        assert_eq!(bootstrap_past(world, honest, true).await.1, 3);
     });
 }
 

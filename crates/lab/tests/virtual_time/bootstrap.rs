@@ -11,6 +11,7 @@ use tearless_lab::embedded::{Embedded, Layout, Memory, Wire};
 use tearless_proto::{RelayIdentity, Target};
 use tokio::time::{Instant, sleep, timeout};
 
+use crate::machine::Machine;
 use crate::world::{HOUR, TYPICAL, UNPADDED, Visitor, World, relay_place};
 
 /// Fallbacks that take connections and never say anything, and the connections that they hold.
@@ -65,6 +66,22 @@ async fn fallbacks_are_dialled_a_second_apart_and_three_at_most() {
     }
     let from_an_authority = timeout(Duration::from_secs(300), client.network.view()).await;
     assert!(from_an_authority.is_ok());
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_relays_that_send_the_first_microdescriptors_stay_our_guards() {
+    let mut world = World::public(8, TYPICAL.delay).await;
+    let authority = relay_place(250).listen;
+    for _ in 0..3 {
+        let machine = Machine::start(&mut world, |_| {}).await;
+        machine.network.view().await;
+        let dials = machine.take_dials();
+        let guards = machine.guards().await;
+        let is_guard = |relay| guards.contains(relay);
+        assert!(dials[0] == authority && dials[1..].iter().all(is_guard), "{dials:?} {guards:?}");
+        assert!(dials.len() > 1 || is_guard(&authority));
+        assert_eq!(guards.len(), 2);
+    }
 }
 
 #[tokio::test(start_paused = true)]

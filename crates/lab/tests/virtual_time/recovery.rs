@@ -76,6 +76,26 @@ async fn the_network_goes_and_comes_back() {
     }
 }
 
+/// Whoever refuses our connections sees how soon we try again, so here tor's pause goes before
+/// the promise.
+#[tokio::test(start_paused = true)]
+async fn a_firewall_that_refuses_connections_soon_sees_only_a_few() {
+    let (mut world, machine) = start(8, &[]).await;
+    let guards = machine.guards().await;
+    machine.trouble.send_modify(|now| (now.unplugged, now.refuses) = (true, true));
+    sleep(MINUTE / 60).await;
+    machine.trouble.send_modify(|now| now.unplugged = false);
+    sleep(3 * MINUTE).await;
+    machine.take_dials();
+    sleep(2 * MINUTE).await;
+    // Six in each of five periods, and those that waited for the same tick as the sixth.
+    let dials = machine.take_dials().len();
+    assert!((1..=5 * (6 + 8)).contains(&dials), "{dials}");
+    machine.trouble.send_replace(Default::default());
+    assert_recovers_within(MINUTE / 2 + PROMISE, &mut world, &machine, "refusals").await;
+    assert_eq!(machine.guards().await, guards);
+}
+
 #[tokio::test(start_paused = true)]
 async fn an_outage_outlasts_the_consensus_and_leaves_us_with_our_guards() {
     let (mut world, machine) = start(8, &UNPADDED).await;

@@ -195,9 +195,12 @@ impl Dialler {
     }
 
     async fn connect(&self, address: SocketAddr) -> Result<Arc<Link>, DialFailure> {
+        let lost = lock(&self.hop).link.as_ref().and_then(|old| old.lost_at());
+        self.shared.redials.wait(lost, &self.shared.context.meter).await;
         let (context, began) = (&self.shared.context, Instant::now());
         let deadline = began + handshake::TIMEOUT;
-        let dialled = timeout_at(deadline, context.host.transport.dial_first_hop(address)).await;
+        let dial = context.host.transport.dial_first_hop(address);
+        let dialled = timeout_at(deadline, self.shared.redials.watch(dial, &context.meter)).await;
         let dialled = dialled.unwrap_or_else(|_| Err(ErrorKind::TimedOut.into()));
         let (connection, socket) = dialled.map_err(|error| self.judge(error))?;
 

@@ -52,6 +52,8 @@ pub struct Trouble {
     pub lacks_descriptors: bool,
     /// New connections to these peers fail for want of a route.
     pub unroutable: HashSet<SocketAddr>,
+    /// A firewall on the way refuses new connections.
+    pub refuses: bool,
     /// All that the machine sends waits for this.
     pub uplink: Option<Arc<Throttle>>,
 }
@@ -260,6 +262,9 @@ impl Line {
                 return Err(ErrorKind::NetworkUnreachable.into());
             }
             flow.deliver(FIRST_SYN_RETRY, || {}).await;
+            if now.refuses {
+                return Err(ErrorKind::ConnectionRefused.into());
+            }
             let ((near, wire), far) = (duplex(BUFFER), base.dial(peer).await?);
             let running = flow.clone();
             tokio::spawn(async move {
