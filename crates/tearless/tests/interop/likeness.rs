@@ -3,3 +3,4 @@
 mod circuits;
 mod tap;
 mod trace;
+mod wire;
