@@ -77,10 +77,15 @@ impl Edge {
     }
 
     /// Counts TOKEN1 or TOKEN2.
-    pub(super) fn count_token(&mut self, tag: SendmeTag) {
-        if self.tokens.note_received() {
+    pub(super) fn count_token(
+        &mut self,
+        command: Command,
+        tag: SendmeTag,
+    ) -> Result<(), Violation> {
+        if self.tokens.note_received(command)? {
             self.count_received(tag);
         }
+        Ok(())
     }
 
     /// What [`Self::poll_transmit`] may send next, apart from the circuit's SENDMEs. It can name DATA

@@ -373,7 +373,7 @@ impl Circuit {
             return Ok(());
         }
         if self.takes_tokens == Some(message.command) {
-            self.edge.count_token(tag);
+            self.edge.count_token(message.command, tag)?;
         }
         if Edge::handles(&message) {
             self.events.extend(self.edge.receive(message, tag, now)?);

@@ -9,6 +9,7 @@
 use std::collections::VecDeque;
 use std::time::Instant;
 
+use crate::Violation;
 use crate::relay::Command;
 
 #[derive(Default)]
@@ -55,7 +56,11 @@ impl Tokens {
     }
 
     /// Notes a message from the peer, and returns whether it counts as DATA.
-    pub(super) fn note_received(&mut self) -> bool {
-        std::mem::replace(&mut self.has_received, true)
+    pub(super) fn note_received(&mut self, command: Command) -> Result<bool, Violation> {
+        // A reply to a request that has not left would be a cell with which to mark the circuit.
+        if command == Command::Token2 && (!self.has_sent || self.waits_until.is_some()) {
+            return Err(Violation::Unsolicited(command));
+        }
+        Ok(std::mem::replace(&mut self.has_received, true))
     }
 }

@@ -64,7 +64,8 @@ enum Role {
 /// What the classical handshake contributes.
 struct Context {
     sendme_increment: u8,
-    secret: Secret<32>,
+    /// Boxed, so that moving the context leaves no copy that is never wiped.
+    secret: Box<Secret<32>>,
 }
 
 /// Which keys are derived. The numbers separate their derivations.
@@ -189,7 +190,7 @@ impl Context {
         let unused = &agreement.material.0[CLASSICAL_SECRET_AT..];
         Self {
             sendme_increment: agreement.sendme_increment.unwrap_or(0),
-            secret: Zeroizing::new(std::array::from_fn(|index| unused[index])),
+            secret: Box::new(Zeroizing::new(std::array::from_fn(|index| unused[index]))),
         }
     }
 

@@ -8,11 +8,11 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use tearless_proto::KemSecret;
 use tearless_proto::cipher::Side;
 use tearless_proto::circuit::{Circuit, Event, Progress};
 use tearless_proto::onion::Offer;
 use tearless_proto::relay::{Command, EndReason, Format, StreamId};
+use tearless_proto::{KemSecret, Violation};
 
 use crate::rendezvous::{EVERYTHING, UPGRADED, answer_with, request_naming};
 
@@ -256,4 +256,22 @@ fn without_data_they_go_alone_at_their_deadline_and_still_look_like_a_second_str
     stock.write(CLIENT, SECOND, 3);
     stock.write(SERVICE, SECOND, 3);
     assert_stay_alike([ours, stock]);
+}
+
+#[test]
+fn a_reply_to_a_request_that_has_not_left_ends_the_circuit() {
+    for earlier_requests in [0, 1] {
+        let [mut ours, _] = twins_after_a_request();
+        for _ in 0..earlier_requests {
+            ours.queue_tokens(CLIENT, 1);
+            ours.wait(WAIT);
+        }
+        ours.queue_tokens(CLIENT, 1);
+        let [client, service] = &mut ours.ends;
+        service.send_tokens(Command::Token2, vec![vec![1]], ours.now).unwrap();
+        service.handle_timeout(ours.now);
+        let mut reply = service.poll_transmit(ours.now, &mut rand::rng()).unwrap();
+        let outcome = client.receive(&mut reply, ours.now);
+        assert_eq!(outcome, Err(Violation::Unsolicited(Command::Token2)));
+    }
 }

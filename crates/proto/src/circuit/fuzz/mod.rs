@@ -148,9 +148,9 @@ fn seeds(role: Role) -> Vec<Vec<u8>> {
                 add(0, &[&steps.join(&answer[..]), &answer, &opening.concat()]);
             }
             add(1, &[&step(Open, &[2, 2]), &say(Command::Resolved, 1, 0, &[0xf1, 0, 0, 0, 0, 0])]);
-            add(1, &[&step(Poll, &[2]), &say(Command::Token2, 0, 3, &[1])]);
             let (ask, wait) = (step(Poll, &[71]), step(Wait, &[60]));
-            add(1, &[&[ask, wait, listen.clone()].concat().repeat(5), &step(Acknowledge, &[1])]);
+            let requests = [ask, wait, listen.clone()].concat().repeat(5);
+            add(1, &[&requests, &step(Acknowledge, &[1]), &say(Command::Token2, 0, 3, &[1])]);
         }
         Role::Service => {
             let established = say(Command::IntroEstablished, 0, 0, &[]);
