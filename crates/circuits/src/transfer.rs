@@ -49,8 +49,7 @@ impl Shelf<'_> {
     pub async fn fetch_unreported(&self, pace: &Pace) -> Result<Vec<u8>, Error> {
         let path = format!("/tor/hs/3/{}", BASE64_NOPAD.encode(self.blinded_id.as_ref()));
         let circuit = self.reach(Role::ClientDirectory, pace).await?;
-        let get = pace.step(EXCHANGE_HOPS, http::get(&circuit, &path, &[], Descriptor::MAX_LEN));
-        self.network.count_use(&circuit, Some(self.network.patience(EXCHANGE_HOPS)), get).await
+        pace.step(EXCHANGE_HOPS, http::get(&circuit, &path, &[], Descriptor::MAX_LEN)).await
     }
 
     /// Sends a descriptor over a circuit from [`Self::reach`].

@@ -1,5 +1,8 @@
 //! Streams and name lookups through exits (path-spec, section 3).
 
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use tearless_channel::{Circuit, Error, Role, Stream};
@@ -60,14 +63,23 @@ impl Client {
         let mut refusals = 0;
         loop {
             let network = self.0.network.clone();
-            let build =
-                async move { Ok(network.circuit_for(Role::Exit, Purpose::Exit(need)).await?) };
+            let is_first_use = Arc::new(AtomicBool::new(false));
+            let has_built = is_first_use.clone();
+            let build = async move {
+                has_built.store(true, Relaxed);
+                Ok(network.circuit_for(Role::Exit, Purpose::Exit(need)).await?)
+            };
             match self.0.circuits.find_or_build(token, Goal::Exit(need), build).await {
                 Err(failure @ Failure::Network(Error::Path(_))) => return Err(failure),
                 Err(failure) => tracing::debug!("An exit circuit failed: {failure}."),
                 Ok(circuit) => {
-                    let answer = self.0.network.count_use(&circuit, None, request(circuit.clone()));
-                    let result = timeout(PATIENCE, answer).await;
+                    let answer = request(circuit.clone());
+                    // Each circuit counts once. With a rare port, a page could pick its own exits.
+                    let result = if is_first_use.load(Relaxed) && need == ExitNeed::Ipv4(443) {
+                        timeout(PATIENCE, self.0.network.count_use(&circuit, None, answer)).await
+                    } else {
+                        timeout(PATIENCE, answer).await
+                    };
                     match result.unwrap_or(Err(Error::Timeout)) {
                         Ok(value) => return Ok(value),
                         Err(error @ Error::Ended(reason)) => {

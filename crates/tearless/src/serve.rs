@@ -91,7 +91,10 @@ fn serve(args: &Args) -> Result<ExitCode> {
     if !ignores_hangups() {
         thread::spawn(stop_on_hangup);
     }
-    if args.data_directory.is_none() {
+    // A port's usual directory may hold a copy of the shared guards, however it is named.
+    let parent = |directory: &Path| Some(directory.canonicalize().ok()?.parent()?.to_owned());
+    let root = user_state::directory("serve").and_then(|root| root.canonicalize().ok());
+    if args.data_directory.is_none() || (root.is_some() && parent(directory) == root) {
         let daemon = SharedDaemon::find(args.torrc.as_deref())?;
         Announcer::start(site.clone(), daemon.directory.clone(), output);
         return daemon.serve(&site);

@@ -55,7 +55,8 @@ impl Network {
     }
 
     /// Waits for the `answer` of the last hop of `circuit`, and counts whether it came. `patience` is
-    /// how long that may take, if it is up to the relays alone.
+    /// how long that may take, if it is up to the relays alone. No peer may have chosen that hop, for it
+    /// could then write a warning into our log whenever it liked.
     pub async fn count_use<T>(
         &self,
         circuit: &Circuit,
@@ -72,10 +73,15 @@ impl Network {
 
     /// As in tor, circuits that a peer can ask for in any number are left out.
     pub(crate) fn count(&self, circuit: &Circuit, outcome: CircuitOutcome) {
-        use Role::{ClientIntroduction, ServiceRendezvous, Test};
+        let is_counted = match circuit.role() {
+            Role::ClientIntroduction | Role::ServiceRendezvous | Role::Test => false,
+            // A page picks the port, and so has a say in the third hop.
+            Role::Exit => matches!(outcome, CircuitOutcome::Used | CircuitOutcome::Unusable),
+            _ => true,
+        };
         let link = circuit.link();
         if let [guard, _, _, ..] = circuit.path()
-            && !matches!(circuit.role(), ClientIntroduction | ServiceRendezvous | Test)
+            && is_counted
             && !link.is_stalled()
             && let Some(view) = self.usable_view()
         {

@@ -39,7 +39,8 @@ impl Meeting {
         };
         visit.report(VisitStep::RendezvousCircuitOpen(cookie));
         let (command, reply) = (Command::EstablishRendezvous, Command::RendezvousEstablished);
-        pace.step(RENDEZVOUS_HOPS, circuit.request(command, cookie.0.to_vec(), reply)).await?;
+        let answer = pace.step(RENDEZVOUS_HOPS, circuit.request(command, cookie.0.to_vec(), reply));
+        network.count_use(&circuit, Some(network.patience(RENDEZVOUS_HOPS)), answer).await?;
         visit.report(VisitStep::RendezvousEstablished(cookie));
         Ok(Self { circuit, point })
     }

@@ -148,7 +148,13 @@ impl SharedDaemon {
                 .iter()
                 .any(|signer| consensus.contains(&HEXUPPER.encode(signer)))
         };
-        let ranked = super::all_directories().filter(is_of_this_network).filter_map(|directory| {
+        // Guards that a running daemon uses would get a second link. The site's lock is ours.
+        let is_free = |directory: &PathBuf| {
+            directory == site.directory()
+                || user_state::try_lock(directory, "lock").is_ok_and(|lock| lock.is_some())
+        };
+        let candidates = super::all_directories().filter(is_of_this_network).filter(is_free);
+        let ranked = candidates.filter_map(|directory| {
             let last_used = directory.join(GUARDS).metadata().ok()?.modified().ok()?;
             Some((directory == site.directory(), last_used, directory))
         });

@@ -35,17 +35,21 @@ fn all_of_a_users_serve_commands_share_one_daemon_and_the_guards_that_a_port_had
     };
 
     // This leaves the port's directory as a daemon of its own does.
-    let own = root.join(port(0));
+    let (own, elsewhere) = (root.join(port(0)), scene.path("elsewhere"));
     let alone =
-        Running::start(&scene, "alone", command(0, &torrc).arg("--data-directory").arg(&own));
+        Running::start(&scene, "alone", command(0, &torrc).arg("--data-directory").arg(&elsewhere));
     let first_address = alone.wait_for_address();
     alone.signal(Signal::TERM);
     alone.finish("");
+    fs::create_dir_all(&root).unwrap();
+    fs::rename(&elsewhere, &own).unwrap();
     let guards = sample(&own);
 
     let second = serve(1);
     second.wait_for_address();
-    let (first, third) = (serve(0), serve(2));
+    let first =
+        Running::start(&scene, "first", command(0, &torrc).arg("--data-directory").arg(&own));
+    let third = serve(2);
     assert_eq!(first.wait_for_address(), first_address);
     let visitor = scene.daemon(Stock, "visitor", &[]);
     for (running, page) in [&first, &second, &third].into_iter().zip(pages) {
