@@ -42,6 +42,8 @@ use link_record::LinkRecord;
 const RETRY: (Duration, Duration) = (Duration::from_millis(20), Duration::from_secs(2));
 /// The least time between two writes of the guard file.
 const SAVE_INTERVAL: Duration = Duration::from_secs(10);
+/// The same with `AvoidDiskWrites`, as in tor.
+const SLOW_SAVE_INTERVAL: Duration = Duration::from_secs(600);
 
 /// How to join a network.
 #[derive(Clone, Debug)]
@@ -134,6 +136,7 @@ struct Inner {
     journal: Journal,
     upsets: upsets::Announcer,
     has_complained: AtomicBool,
+    avoids_disk_writes: AtomicBool,
 }
 
 impl Network {
@@ -180,6 +183,7 @@ impl Network {
             upsets: Default::default(),
             circuits: Mutex::default(),
             has_complained: false.into(),
+            avoids_disk_writes: false.into(),
             config,
         })))
     }
@@ -224,7 +228,7 @@ impl Network {
             // The guard algorithm takes in a report in a task of its own.
             sleep(Duration::from_millis(100)).await;
             off_reactor(|| self.save());
-            sleep(SAVE_INTERVAL).await;
+            sleep(if self.avoids_disk_writes() { SLOW_SAVE_INTERVAL } else { SAVE_INTERVAL }).await;
         }
     }
 
@@ -278,6 +282,16 @@ impl Network {
     /// Closes every link, and makes dialling wait until this is undone.
     pub fn set_offline(&self, offline: bool) {
         self.0.context.offline.send_replace(offline);
+    }
+
+    /// Says whether to write less often, and to keep nothing that only makes a restart quicker.
+    pub fn set_avoids_disk_writes(&self, avoids: bool) {
+        self.0.avoids_disk_writes.store(avoids, Relaxed);
+    }
+
+    /// Whether `AvoidDiskWrites` is set.
+    pub fn avoids_disk_writes(&self) -> bool {
+        self.0.avoids_disk_writes.load(Relaxed)
     }
 
     /// Writes the guards and any full vanguards to disk now.

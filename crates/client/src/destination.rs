@@ -6,6 +6,9 @@ use tor_hscrypto::pk::HsId;
 
 use crate::failure::Failure;
 
+/// The longest that DNS can carry (RFC 1035, section 2.3.4).
+const MAX_NAME_LEN: usize = 253;
+
 /// A host. It has no `Debug`, so that it cannot slip into a log.
 #[derive(Clone, PartialEq, Eq)]
 pub(crate) enum Destination {
@@ -31,7 +34,9 @@ impl Destination {
             Some("exit" | "noconnect") => {
                 Err(Failure::NotAllowed("tor's special names are not supported"))
             }
-            _ if name.split('.').all(is_label) => Ok(Self::Name(name)),
+            _ if name.len() <= MAX_NAME_LEN && name.split('.').all(is_label) => {
+                Ok(Self::Name(name))
+            }
             _ => Err(Failure::BadName),
         }
     }
@@ -95,6 +100,16 @@ mod tests {
         }
         for host in ["192.0.2.1", "2001:db8::1", "local.example"] {
             assert!(!Destination::parse(host).unwrap().is_internal(), "{host}");
+        }
+    }
+
+    #[test]
+    fn a_name_that_dns_cannot_carry_reaches_no_exit() {
+        let label = "a".repeat(63);
+        let longest = format!("{label}.{label}.{label}.{}", &label[2..]);
+        assert!(Destination::parse(&longest).is_ok());
+        for host in [longest + "a", label + "a.example", "a..b".into(), "a\0.b".into(), "".into()] {
+            assert_eq!(Destination::parse(&host).err(), Some(Failure::BadName), "{host}");
         }
     }
 

@@ -34,11 +34,6 @@ pub(crate) enum Failure {
 }
 
 impl Failure {
-    /// Whether the user must act. Without extended errors, only the log can tell them.
-    pub(crate) fn wants_another_key(&self) -> bool {
-        matches!(self, Self::BadDescriptor(DescriptorError::Restricted | DescriptorError::WrongKey))
-    }
-
     /// The nearest reason for which a stream can end.
     pub(crate) fn end_reason(&self) -> EndReason {
         match self {

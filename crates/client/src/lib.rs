@@ -46,6 +46,8 @@ pub struct Config {
     pub max_dirtiness: Duration,
     /// Refuses requests that name an IP address: the application may have leaked a DNS query.
     pub safe_socks: bool,
+    /// Logs of every request whether it names an IP address.
+    pub test_socks: bool,
     /// Refuses requests for private addresses, which would reach an exit's own network.
     pub reject_internal_addresses: bool,
     /// Disbelieves an exit that resolves a name to a private address.
@@ -63,6 +65,7 @@ impl Default for Config {
             timeout: Duration::from_secs(120),
             max_dirtiness: Duration::from_secs(600),
             safe_socks: false,
+            test_socks: false,
             reject_internal_addresses: true,
             reject_internal_answers: true,
             passes: PassConfig::default(),
@@ -123,25 +126,13 @@ struct Inner {
     streams: streams::Streams,
     meter: Meter,
     visits: AtomicU64,
-    noticed: Mutex<HashSet<Notice>>,
+    seen_applications: Mutex<HashSet<socks::ApplicationKind>>,
     circuits: circuits::Circuits,
     identity: Mutex<Arc<Identity>>,
     wallet: Arc<Wallet>,
 }
 
-/// What the log hears of only once, or it would be a record of when connections were made.
-#[derive(PartialEq, Eq, Hash)]
-enum Notice {
-    Address,
-    Key,
-    Classical,
-}
-
 impl Inner {
-    fn is_first(&self, notice: Notice) -> bool {
-        lock(&self.noticed).insert(notice)
-    }
-
     fn config(&self) -> Config {
         lock(&self.config).clone()
     }
@@ -172,7 +163,7 @@ impl Client {
             streams: Default::default(),
             meter: Meter::default(),
             visits: AtomicU64::new(0),
-            noticed: Mutex::default(),
+            seen_applications: Mutex::default(),
             circuits,
             identity: identity.into(),
             wallet,

@@ -6,19 +6,20 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tearless_channel::{Error, Stream, splice};
+use tearless_host::lock;
 use tearless_proto::relay::{Answer, Begin, IpPreference};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::time::timeout;
 use tor_socksproto::{
     Buffer, Handshake, NextStep, SocksAddr, SocksAuth, SocksCmd, SocksProxyHandshake, SocksRequest,
-    SocksStatus,
+    SocksStatus, SocksVersion,
 };
 
 use crate::destination::{Destination, reverse_name};
 use crate::failure::Failure;
 use crate::isolation::{Party, Token};
 use crate::onion::{Identity, Requester};
-use crate::{Client, Isolation, Notice};
+use crate::{Client, Isolation};
 
 /// What an application may send ahead of our reply before we stop reading.
 const EARLY_BYTES: usize = 16 * 1024;
@@ -42,6 +43,14 @@ pub struct Listener {
     pub names: bool,
     /// Which kinds of IP address are allowed, if any.
     pub addresses: Option<IpPreference>,
+}
+
+/// What tells applications apart, of the things in a request that no site can change.
+#[derive(PartialEq, Eq, Hash)]
+pub(crate) struct ApplicationKind {
+    listener_group: u64,
+    uses_socks4: bool,
+    has_credentials: bool,
 }
 
 enum Outcome {
@@ -76,14 +85,8 @@ impl Client {
             Ok(Outcome::Connected(_)) => request.reply(SocksStatus::SUCCEEDED, None),
             Ok(Outcome::Resolved(answer)) => request.reply(SocksStatus::SUCCEEDED, Some(answer)),
             Err(failure) => {
-                if failure.wants_another_key() && self.0.is_first(Notice::Key) {
-                    tracing::info!(
-                        "Cannot visit a service: {failure}. Ask its operator for a key, and see \
-                         ClientOnionAuthDir."
-                    );
-                } else {
-                    tracing::debug!("A SOCKS request failed: {failure}.");
-                }
+                // A site chooses when a request fails, and why, so the default log is not told.
+                tracing::debug!("A SOCKS request failed: {failure}.");
                 request.reply(failure.status(listener.extended_errors), None)
             }
         };
@@ -113,6 +116,9 @@ impl Client {
         let config = self.0.config();
         let (command, port) = (request.command(), request.port());
         let connecting = command == SocksCmd::CONNECT;
+        if connecting {
+            self.look_for_a_leaked_lookup(request, listener, &destination);
+        }
         if let Destination::Onion(address) = destination {
             forbid(!listener.onions, "this SocksPort does not allow onion addresses")?;
             forbid(!connecting, "an onion address has no IP address")?;
@@ -133,12 +139,6 @@ impl Client {
             }
             (Destination::Address(address), SocksCmd::CONNECT) => {
                 forbid(config.safe_socks, "SafeSocks forbids connecting to an IP address")?;
-                if self.0.is_first(Notice::Address) {
-                    tracing::warn!(
-                        "An application gave us an IP address. If it looked the name up itself, \
-                         that has leaked. Use socks5h or SOCKS 4a, or refuse it with SafeSocks 1."
-                    );
-                }
                 forbid(
                     rank(preference, address).is_none(),
                     "this SocksPort forbids that kind of address",
@@ -164,6 +164,33 @@ impl Client {
         let best =
             |answers: &[Answer]| best_address(answers, preference, config.reject_internal_answers);
         Ok(Outcome::Resolved(SocksAddr::Ip(self.resolve(token, &host, best).await?)))
+    }
+
+    /// Warns of an application that gives an IP address, having perhaps looked the name up itself.
+    ///
+    /// Only its first request counts, unless `TestSocks` is set. Any later one may be for an address
+    /// that a page embeds, in order to leave a line in the log at a time of its choosing.
+    fn look_for_a_leaked_lookup(
+        &self,
+        request: &SocksRequest,
+        listener: &Listener,
+        destination: &Destination,
+    ) {
+        let kind = ApplicationKind {
+            listener_group: listener.isolation.group,
+            uses_socks4: request.version() == SocksVersion::V4,
+            has_credentials: matches!(request.auth(), SocksAuth::Username(..)),
+        };
+        let is_first = lock(&self.0.seen_applications).insert(kind);
+        let is_tested = self.0.config().test_socks;
+        match destination {
+            Destination::Address(_) if is_first || is_tested => tracing::warn!(
+                "An application gave us an IP address. If it looked the name up itself, that has \
+                 leaked. Use socks5h or SOCKS 4a, or refuse it with SafeSocks 1."
+            ),
+            _ if is_tested => tracing::info!("An application left a name for us to look up. Good."),
+            _ => {}
+        }
     }
 }
 

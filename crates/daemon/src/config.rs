@@ -64,6 +64,9 @@ pub(crate) struct Config {
     pub(crate) owning_process: Option<u32>,
     /// Empty if there is no `Log` line: the console is used then.
     pub logs: Vec<Log>,
+    /// The times in the logs are multiples of this.
+    pub(crate) log_time_granularity: Duration,
+    pub(crate) avoid_disk_writes: bool,
     /// Whether addresses are scrubbed from the log.
     pub(crate) safe_logging: bool,
     pub(crate) disable_network: bool,
@@ -79,6 +82,8 @@ pub(crate) struct Config {
     pub(crate) socks_timeout: Duration,
     /// Refuse requests that name an IP address: the application may have leaked a DNS query.
     pub safe_socks: bool,
+    /// Log whether each request names an IP address.
+    pub(crate) test_socks: bool,
     pub(crate) client_reject_internal_addresses: bool,
     pub(crate) client_dns_reject_internal_addresses: bool,
     pub passes: tearless_client::PassConfig,
@@ -92,6 +97,7 @@ pub(crate) struct Config {
     /// `None` is the default.
     pub(crate) circuit_build_timeout: Option<Duration>,
     pub(crate) learn_circuit_build_timeout: bool,
+    pub(crate) disable_predicted_circuits: bool,
     pub long_lived_ports: Vec<u16>,
     pub post_quantum: PostQuantum,
     /// `None` is `auto`: upgrade relay hops if an authority's post-quantum key is pinned.
@@ -144,6 +150,7 @@ impl Config {
         let relay = Relay::take_from(settings, report, &network);
         let bandwidth = bandwidth::take_from(settings, report, relay.is_some());
         let logs = log::take_from(settings, report);
+        let log_time_granularity = log::take_time_granularity(settings, report);
         let (client_use_ipv4, client_use_ipv6) = address_families(settings, report);
         let outbound = outbound::take_from(settings, report);
         let max_circuit_dirtiness = max_circuit_dirtiness(settings, report);
@@ -171,6 +178,8 @@ impl Config {
             process,
             owning_process,
             logs,
+            log_time_granularity,
+            avoid_disk_writes: flag("AvoidDiskWrites", false),
             safe_logging: safe_logging.unwrap_or(true),
             disable_network: flag("DisableNetwork", false),
             worker_threads: threads.filter(|&threads| threads != 0),
@@ -182,6 +191,7 @@ impl Config {
             socks_policy,
             socks_timeout: socks_timeout.unwrap_or(Duration::from_secs(120)),
             safe_socks: flag("SafeSocks", false),
+            test_socks: flag("TestSocks", false),
             client_reject_internal_addresses: flag("ClientRejectInternalAddresses", public),
             client_dns_reject_internal_addresses: flag("ClientDNSRejectInternalAddresses", public),
             passes,
@@ -192,6 +202,7 @@ impl Config {
             max_circuit_dirtiness,
             circuit_build_timeout: build_timeout.filter(|timeout| !timeout.is_zero()),
             learn_circuit_build_timeout: flag("LearnCircuitBuildTimeout", true),
+            disable_predicted_circuits: flag("__DisablePredictedCircuits", false),
             long_lived_ports: long_lived_ports.unwrap_or(DEFAULT_LONG_LIVED_PORTS.to_vec()),
             post_quantum,
             post_quantum_relays,

@@ -18,6 +18,7 @@ use tearless_circuits::Network;
 use tearless_client::Client;
 use tearless_host::{lock, off_reactor};
 use tearless_relay::Relay;
+use tor_hscrypto::pk::HsId;
 
 use crate::config::Config;
 use crate::config::current::{Candidate, Current};
@@ -42,6 +43,8 @@ pub(crate) struct Daemon {
     pub times: metrics::Times,
     pub tasks: Tasks,
     pub started: Instant,
+    /// Why the last reload was refused, if it was.
+    pub(crate) refused_reload: Mutex<Option<String>>,
     /// Its lock is held for the whole of a change.
     lasting: Mutex<Lasting>,
 }
@@ -75,6 +78,7 @@ impl Daemon {
             bandwidth: pulse::Bandwidth::default(),
             times: metrics::Times::default(),
             started: Instant::now(),
+            refused_reload: Mutex::default(),
             lasting: Mutex::default(),
             current,
             events,
@@ -138,16 +142,30 @@ impl Daemon {
         tracing::info!("Received reload signal (hup). Reloading config.");
         supervisor::reloading();
         let outcome = self.change(|change| {
-            let candidate = self.current.reload().map_err(|refusal| refusal.to_string())?;
-            let applied = change.apply(candidate).map_err(|error| format!("{error:#}"));
-            applied.inspect_err(|cause| tracing::warn!("{cause}"))
+            let outcome = change.reload();
+            if outcome.is_err() {
+                change.revoke();
+                tracing::warn!(
+                    "Keeping the old configuration. Correct the above, and reload again."
+                );
+            }
+            *lock(&self.refused_reload) = outcome.clone().err();
+            outcome
         });
-        if outcome.is_err() {
-            tracing::warn!("Keeping the old configuration. Correct the above, and reload again.");
-        }
         supervisor::ready();
         self.events.emit("SIGNAL", "RELOAD");
         outcome
+    }
+
+    /// Ends the circuits of one service's visitors, and returns how many there were, if there is such
+    /// a service. Revocations come first, or a client could come back before a reload shuts it out.
+    pub(crate) fn disconnect_visitors(self: &Arc<Self>, address: HsId) -> Option<usize> {
+        let mut all = self.services.all().into_iter().map(|entry| entry.service);
+        let service = all.find(|service| service.address() == address)?;
+        self.change(|change| change.revoke());
+        let count = service.disconnect_visitors();
+        tracing::info!("Ended {count} circuits of an onion service's visitors, as asked.");
+        Some(count)
     }
 
     /// SIGUSR1.
@@ -158,6 +176,17 @@ impl Daemon {
 }
 
 impl Change<'_> {
+    fn reload(&mut self) -> Result<(), String> {
+        let candidate = self.daemon.current.reload().map_err(|refusal| refusal.to_string())?;
+        let applied = self.apply(candidate).map_err(|error| format!("{error:#}"));
+        applied.inspect_err(|cause| tracing::warn!("{cause}"))
+    }
+
+    /// Shuts out the clients whose keys have been deleted, and changes nothing else.
+    fn revoke(&self) {
+        self.daemon.services.follow_revocations(&self.daemon.current.revoke());
+    }
+
     /// On an error the old configuration is still in force.
     pub(crate) fn apply(&mut self, candidate: Candidate) -> anyhow::Result<()> {
         let Daemon { current, events, tasks, .. } = &**self.daemon;
@@ -186,6 +215,7 @@ impl Change<'_> {
         listeners.serve(sockets, self.daemon, config);
         client.reconfigure(roles::client(config));
         keyring.follow(&config.client_keys);
+        network.set_avoids_disk_writes(config.avoid_disk_writes);
         network.set_offline(config.disable_network);
         if config.disable_network {
             tracing::info!("DisableNetwork is set: only controllers can connect.");

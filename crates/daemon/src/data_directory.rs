@@ -107,6 +107,7 @@ pub(crate) fn prepare_service(config: &Config, service: &Service) -> anyhow::Res
         tracing::warn!("The mode of {secret:?} lets others read it. Run: {fix}");
     }
     authorized_clients::remember(service);
+    authorized_clients::confirm_a_new_key(service);
     // The mark comes before the key, so that no crash leaves a key that passes for anonymous.
     let marker = service.directory.join(single_onion::MARKER);
     if config.single_onion && !marker.exists() {

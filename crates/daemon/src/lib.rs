@@ -19,6 +19,7 @@ pub mod status;
 mod torrc;
 mod visitor;
 
+pub use config::authorized_clients::holds_a_stray_key;
 pub use config::key_text;
 pub use control::client::Controller;
 pub use control::parse_address;

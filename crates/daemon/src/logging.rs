@@ -19,7 +19,7 @@ use tracing::{Event, Level, Metadata, Subscriber};
 use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
 
 use crate::control::Events;
-pub(crate) use sink::{Sink, printable};
+pub(crate) use sink::{DEFAULT_TIME_GRANULARITY, Sink, printable, set_time_granularity};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Severity {
@@ -62,6 +62,8 @@ impl Severity {
 pub(crate) struct Log {
     pub(crate) severities: RangeInclusive<Severity>,
     pub destination: Destination,
+    /// Whether a file is emptied each time that it is opened.
+    pub(crate) truncates: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -207,7 +209,7 @@ mod tests {
         let dir = tempfile::tempdir().unwrap();
         let path = dir.path().join("log");
         let (logs, destination) = (Logs::default(), Destination::File(path.clone()));
-        logs.switch_to(logs.open(&[Log { severities, destination }]).unwrap());
+        logs.switch_to(logs.open(&[Log { severities, destination, truncates: false }]).unwrap());
         tracing::subscriber::with_default(logs.subscriber(None), events);
         let text = std::fs::read_to_string(path).unwrap();
         text.lines().map(|line| line["Dec 25 09:56:01.123 ".len()..].to_owned()).collect()
@@ -220,7 +222,9 @@ mod tests {
         if let Some(path) = std::env::var_os(LOG) {
             let (logs, destination) = (Logs::default(), Destination::File(path.into()));
             let severities = Severity::Notice..=Severity::Err;
-            logs.switch_to(logs.open(&[Log { severities, destination }]).unwrap());
+            logs.switch_to(
+                logs.open(&[Log { severities, destination, truncates: false }]).unwrap(),
+            );
             logs.record_panics();
             return (0..9).for_each(|_| drop(std::panic::catch_unwind(|| panic!("secret"))));
         }

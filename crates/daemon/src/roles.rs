@@ -44,6 +44,7 @@ pub(crate) fn network(config: &Config) -> tearless_circuits::Config {
         tuning: tearless_circuits::Tuning {
             learned_timeouts: config.learn_circuit_build_timeout,
             parallel_introductions: config.parallel_introductions,
+            pool: !config.disable_predicted_circuits,
             ..defaults.tuning
         },
         single_onion: config.single_onion,
@@ -91,9 +92,13 @@ pub(crate) fn client(config: &Config) -> tearless_client::Config {
         timeout: config.socks_timeout,
         max_dirtiness: config.max_circuit_dirtiness,
         safe_socks: config.safe_socks,
+        test_socks: config.test_socks,
         reject_internal_addresses: config.client_reject_internal_addresses,
         reject_internal_answers: config.client_dns_reject_internal_addresses,
-        passes: config.passes.clone(),
+        passes: tearless_client::PassConfig {
+            avoid_disk_writes: config.avoid_disk_writes,
+            ..config.passes.clone()
+        },
         threads: threads(config),
     }
 }

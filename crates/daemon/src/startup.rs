@@ -16,7 +16,7 @@ use crate::config::current::Current;
 use crate::config::view::View;
 use crate::control::Events;
 use crate::data_directory::{self, Lock, PRIVATE_MODE};
-use crate::logging::{Logs, Severity, Sink};
+use crate::logging::{self, Logs, Severity, Sink};
 use crate::pid_file::PidFile;
 use crate::run::{self, Handle, OnStart};
 use crate::torrc::{self, Report, Sources};
@@ -58,6 +58,7 @@ fn launch(
     // Who runs the daemon decides which key files it can read, so they are read again below.
     let plan = settings.as_ref().and_then(|all| Config::interpret(all, &mut report.clone()));
     if let Some(plan) = &plan {
+        logging::set_time_granularity(plan.log_time_granularity);
         if plan.process.run_as_daemon && !verify_config && !detach::resume() {
             ensure!(
                 !sources.is_named_pipe(),

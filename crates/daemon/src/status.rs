@@ -8,6 +8,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
+use tearless_host::lock;
 use tearless_service::{Backend, LaneCounts, Requests};
 
 pub(crate) use load::History;
@@ -38,6 +39,8 @@ pub struct Report {
     pub refusing_guards: usize,
     /// How long circuits will yet be paced, if that holds any back.
     pub paced_seconds: Option<u64>,
+    /// Why the last reload was refused, if it was. The configuration before it is then in force.
+    pub refused_reload: Option<String>,
     pub services: Vec<ServiceReport>,
 }
 
@@ -177,6 +180,7 @@ pub(crate) fn report(daemon: &Daemon) -> Report {
         refusing_guards: daemon.network.refusing_guards(),
         paced_seconds: (daemon.network.paced_for().filter(|_| daemon.network.is_busy()))
             .map(|left| left.as_secs()),
+        refused_reload: lock(&daemon.refused_reload).as_deref().map(printable),
         services: Vec::new(),
     };
     let has_directory = daemon.network.usable_view().is_some();

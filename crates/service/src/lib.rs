@@ -76,6 +76,8 @@ struct Running {
     health: status::Health,
     introduction_paths: introduction::allowance::Allowance,
     is_hosted: watch::Sender<bool>,
+    /// Each change ends every visit that has begun.
+    disconnections: watch::Sender<()>,
 }
 
 impl Service {
@@ -93,6 +95,7 @@ impl Service {
     }
 
     fn new(identity: keys::Identity, config: Config, network: Network) -> Result<Self, OpenError> {
+        network.note_service();
         let defences = watch::Sender::default();
         let setup = Setup::new(config, None, identity.address, &network, &defences)?;
         Ok(Self(Arc::new(Running {
@@ -104,6 +107,7 @@ impl Service {
             health: Default::default(),
             introduction_paths: Default::default(),
             is_hosted: watch::Sender::new(false),
+            disconnections: watch::Sender::new(()),
         })))
     }
 
@@ -154,6 +158,14 @@ impl Service {
     /// Dropping [`Self::run`] does that too, but an aborted task is not dropped at once.
     pub fn stop_hosting(&self) {
         self.0.is_hosted.send_replace(false);
+    }
+
+    /// Ends its visitors' circuits, with their streams, and those that are being built. Returns how
+    /// many were open. Whoever may visit can come back at once.
+    pub fn disconnect_visitors(&self) -> usize {
+        let open = self.status().open_circuits;
+        self.0.disconnections.send_replace(());
+        open
     }
 
     /// Hosts the service. Never returns. Dropping it leaves only the streams that are open.

@@ -21,10 +21,11 @@ pub(crate) async fn meet(
 ) {
     let effort = request.spend.is_none().then_some(request.effort);
     let (admission, lane) = (launch.admission.clone(), launch.lane);
+    let disconnections = service.disconnections.subscribe();
     let Some(circuit) = Box::pin(arrive(&service, *request, launch, displaced)).await else {
         return admission.count_failure(lane);
     };
-    if !visit::serve(&service, circuit, effort).await {
+    if !visit::serve(&service, circuit, effort, disconnections).await {
         admission.count_abandoned(lane);
     }
 }
@@ -106,6 +107,10 @@ async fn join(service: &Running, request: Admitted, launch: &Launch) -> Result<C
         }
     };
     let (circuit, ()) = tokio::try_join!(build, store)?;
+    // A revocation shuts every introduction point, and may have done so while we built.
+    if gate.is_shut() && service.setup().audience.is_some() {
+        return Err(Error::Closed);
+    }
     circuit.assign_to(service.identity.address);
     circuit.join_client(reply, &agreement, service.setup().issuer().is_some())?;
     Ok(circuit)

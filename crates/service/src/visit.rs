@@ -45,7 +45,12 @@ struct Visit<'a> {
 
 /// Serves one visitor until its circuit ends. `effort` is `None` if it showed a pass. Returns whether
 /// it asked for any stream.
-pub(crate) async fn serve(service: &Arc<Running>, circuit: Circuit, effort: Option<u32>) -> bool {
+pub(crate) async fn serve(
+    service: &Arc<Running>,
+    circuit: Circuit,
+    effort: Option<u32>,
+    mut disconnections: watch::Receiver<()>,
+) -> bool {
     // The PROXY line has room for no more.
     let number = circuit.id() as u32;
     let visit = Visit { service, circuit: &circuit, number, unfinished: watch::Sender::new(()) };
@@ -59,8 +64,9 @@ pub(crate) async fn serve(service: &Arc<Running>, circuit: Circuit, effort: Opti
     let mut has_asked = false;
     service.health.open_circuits.fetch_add(1, Relaxed);
     tokio::select! {
-        // First, so that the circuit can be granted passes before a backend hears of it.
         biased;
+        _ = disconnections.changed() => {}
+        // Ahead of the streams, so that the circuit can be granted passes before a backend hears of it.
         () = issue => {}
         () = visit.hold_place(effort, &mut has_asked) => {}
         () = visit.outlast_service() => {}

@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, anyhow, ensure};
 use safelog::DisplayRedacted;
 use serde_json::{Value, json};
-use tearless_daemon::{key_text, parse_address};
+use tearless_daemon::{holds_a_stray_key, key_text, parse_address};
 use tearless_dir::key_file;
 use tearless_host::file;
 use tearless_host::file::PRIVATE;
@@ -22,7 +22,10 @@ use forms::{Key, SecretKey};
 
 const SECRET: &str = "hs_ed25519_secret_key";
 const PUBLIC: &str = "hs_ed25519_public_key";
-const GUARDS: [&str; 3] = ["authorized_clients", "tearless-private", "onion_service_non_anonymous"];
+const CLIENTS: &str = "authorized_clients";
+const PRIVATE_MARKER: &str = "tearless-private";
+const PUBLIC_MARKER: &str = "tearless-public";
+const GUARDS: [&str; 3] = [CLIENTS, PRIVATE_MARKER, "onion_service_non_anonymous"];
 /// A client's public key may be written by root and read by the daemon's user.
 const READABLE: u32 = 0o644;
 const MAX_KEY_BYTES: usize = 4096;
@@ -54,9 +57,23 @@ enum Action {
         out: PathBuf,
     },
     /// Print a service's secret key as ADD_ONION takes it
-    Export { key: PathBuf },
+    Export {
+        key: PathBuf,
+        /// Print it although it is that of a private or single onion service
+        #[arg(long)]
+        key_only: bool,
+    },
     /// Make a HiddenServiceDir from a secret key
-    Import { key: PathBuf, directory: PathBuf },
+    Import {
+        key: PathBuf,
+        directory: PathBuf,
+        /// Everyone may visit the service
+        #[arg(long)]
+        public: bool,
+        /// Nobody may visit it but those whose keys you put in its authorized_clients
+        #[arg(long, conflicts_with = "public")]
+        private: bool,
+    },
     /// Make a HiddenServiceDir with a new address
     New { directory: PathBuf },
 }
@@ -69,8 +86,11 @@ pub fn run(Args { action, json }: Args) -> Result<()> {
     match action {
         Action::Address { key } => print_address(read(&key)?.address()),
         Action::Client { service, name, out } => make_client(&service, &name, &out, json),
-        Action::Export { key } => {
-            let key = read_secret(&key)?;
+        Action::Export { key: path, key_only } => {
+            let key = read_secret(&path)?;
+            if !key_only {
+                check_is_unguarded(&path, ", or give --key-only")?;
+            }
             // By hand, so that the secret is not copied about. Neither value needs an escape.
             let (address, text) = (name_of(key.address()), key.for_add_onion());
             let mut out = io::stdout();
@@ -79,15 +99,19 @@ pub fn run(Args { action, json }: Args) -> Result<()> {
             }
             Ok(writeln!(out, "{}", *text)?)
         }
-        Action::Import { key, directory } => {
+        Action::Import { key, directory, public, private } => {
             let secret = read_secret(&key)?;
-            check_is_unguarded(&key)?;
-            print_address(install(&secret, &directory)?)
+            check_is_unguarded(&key, "")?;
+            ensure!(
+                public || private || home_of(&key).is_some_and(|home| !holds_a_stray_key(&home)),
+                "a key does not say who may visit its service; give --public or --private"
+            );
+            print_address(install(&secret, &directory, private)?)
         }
         Action::New { directory } => {
             let key =
                 SecretKey::from_file(key_file::generate_ed25519(&mut tearless_host::key_rng()));
-            print_address(install(&key.map_err(anyhow::Error::msg)?, &directory)?)
+            print_address(install(&key.map_err(anyhow::Error::msg)?, &directory, false)?)
         }
     }
 }
@@ -132,32 +156,58 @@ fn read_secret(path: &Path) -> Result<SecretKey> {
     }
 }
 
+/// The `HiddenServiceDir` that `key` is, or of which it is the secret key.
+fn home_of(key: &Path) -> Option<PathBuf> {
+    let key = key.canonicalize().ok().filter(|_| key != Path::new("-"))?;
+    let home = if key.ends_with(SECRET) { key.parent()? } else { &key };
+    home.is_dir().then(|| home.to_owned())
+}
+
 /// Without the files beside it, a private service's key would serve everyone, and a key whose
 /// location is known would pass for anonymous.
-fn check_is_unguarded(key: &Path) -> Result<()> {
-    let Ok(key) = key.canonicalize() else { return Ok(()) };
-    let home = if key.ends_with(SECRET) { key.parent().unwrap_or(&key) } else { &key };
+fn check_is_unguarded(key: &Path, other_way: &str) -> Result<()> {
+    let Some(home) = home_of(key) else { return Ok(()) };
     let is_empty = |path: &Path| fs::read_dir(path).is_ok_and(|mut all| all.next().is_none());
     let mut guards = GUARDS.into_iter().map(|name| home.join(name));
     match guards.find(|path| path.symlink_metadata().is_ok() && !is_empty(path)) {
-        Some(guard) => {
-            Err(anyhow!("{guard:?} would be left behind; copy the whole directory with cp -a"))
-        }
+        Some(guard) => Err(anyhow!(
+            "{guard:?} would be left behind; copy the whole directory with cp -a{other_way}"
+        )),
         None => Ok(()),
     }
 }
 
-fn install(key: &SecretKey, directory: &Path) -> Result<HsId> {
+fn install(key: &SecretKey, directory: &Path, is_private: bool) -> Result<HsId> {
     let hostname = name_of(key.address()) + "\n";
-    create_all(
-        directory,
-        &[
-            (SECRET, key.file(), PRIVATE),
-            (PUBLIC, key.public_file(), PRIVATE),
-            ("hostname", hostname.as_bytes(), PRIVATE),
-        ],
-    )?;
+    let mut files = vec![
+        (SECRET, key.file(), PRIVATE),
+        (PUBLIC, key.public_file(), PRIVATE),
+        ("hostname", hostname.as_bytes(), PRIVATE),
+    ];
+    if is_private && !directory.join(PRIVATE_MARKER).exists() {
+        files.insert(0, (PRIVATE_MARKER, &[], PRIVATE));
+    }
+    if !is_private && !directory.join(PUBLIC_MARKER).exists() {
+        files.push((PUBLIC_MARKER, hostname.as_bytes(), PRIVATE));
+    }
+    create_all(directory, &files)?;
+    // This comes last, since it shows the daemon that the directory is complete.
+    let clients = directory.join(CLIENTS);
+    let created = DirBuilder::new().recursive(true).mode(0o700).create(&clients);
+    created.with_context(|| format!("cannot create {clients:?}"))?;
     Ok(key.address())
+}
+
+/// `service` is an onion address, or a KEY.
+pub fn address_of(service: &Path) -> Result<HsId> {
+    let text = service.to_string_lossy();
+    match parse_address(&text) {
+        Some(address) => Ok(address),
+        None if text.ends_with(".onion") && !service.exists() => {
+            Err(anyhow!("{text:?} is not an onion address; check it for a slip"))
+        }
+        None => Ok(read(service)?.address()),
+    }
 }
 
 fn make_client(service: &Path, name: &str, out: &Path, json: bool) -> Result<()> {
@@ -166,14 +216,7 @@ fn make_client(service: &Path, name: &str, out: &Path, json: bool) -> Result<()>
         name.starts_with(char::is_alphanumeric) && name.chars().all(is_plain),
         "{name:?} cannot name a key file; use letters and digits, and after the first - _ . or @"
     );
-    let text = service.to_string_lossy();
-    let address = match parse_address(&text) {
-        Some(address) => address,
-        None if text.ends_with(".onion") && !service.exists() => {
-            return Err(anyhow!("{text:?} is not an onion address; check it for a slip"));
-        }
-        None => read(service)?.address(),
-    };
+    let address = address_of(service)?;
     let key = ClientKey::generate(&mut tearless_host::key_rng());
     let line = key_text::public_line(&key.public());
     let secret = Zeroizing::new([&key_text::private_line(address, key.as_bytes()), "\n"].concat());

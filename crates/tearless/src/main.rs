@@ -1,6 +1,7 @@
 //! The command line. Anything that is not one of our commands is tor's syntax, for the daemon.
 
 mod demo;
+mod disconnect;
 mod equix;
 #[cfg(test)]
 mod fuzz;
@@ -37,6 +38,7 @@ struct Cli {
 enum Command {
     Completions(manual::Completions),
     Demo(demo::Args),
+    Disconnect(disconnect::Args),
     Equix(equix::Args),
     Key(key::Args),
     Lab(lab::Args),
@@ -64,6 +66,7 @@ fn main() -> ExitCode {
         match command {
             Command::Completions(args) => manual::print_completions(args, described()),
             Command::Demo(args) => demo::run(args),
+            Command::Disconnect(args) => disconnect::run(args),
             Command::Equix(args) => equix::run(args),
             Command::Key(args) => key::run(args),
             Command::Lab(args) => lab::run(args),

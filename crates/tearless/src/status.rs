@@ -17,6 +17,22 @@ const SYSTEM_DIRECTORIES: [&str; 2] = ["/var/lib/tearless", "/var/lib/tor"];
 #[derive(clap::Args)]
 #[command(after_help = "It needs no ControlPort. Run it as the daemon's user, or as root.")]
 pub struct Args {
+    #[command(flatten)]
+    daemon: WhichDaemon,
+    /// Go on, and report again whenever something changes
+    #[arg(long)]
+    watch: bool,
+    /// Exit with 3 if a service is degraded or the last reload was refused, and with 4 if one is down
+    #[arg(long, conflicts_with = "watch")]
+    check: bool,
+    /// Report as JSON, on one line
+    #[arg(long)]
+    json: bool,
+}
+
+/// The flags that pick a running daemon.
+#[derive(clap::Args)]
+pub struct WhichDaemon {
     /// The daemon's torrc [default: look in the usual places]
     #[arg(short = 'f', long = "torrc-file", value_name = "TORRC")]
     torrc: Option<PathBuf>,
@@ -26,15 +42,12 @@ pub struct Args {
     /// The daemon's DataDirectory, in place of its torrc
     #[arg(long, value_name = "DIR", conflicts_with_all = ["torrc", "defaults_torrc"])]
     data_directory: Option<PathBuf>,
-    /// Go on, and report again whenever something changes
-    #[arg(long)]
-    watch: bool,
-    /// Exit with 3 if a service is degraded, and with 4 if one is down
-    #[arg(long, conflicts_with = "watch")]
-    check: bool,
-    /// Report as JSON, on one line
-    #[arg(long)]
-    json: bool,
+}
+
+impl WhichDaemon {
+    pub fn connect(&self) -> Result<Reports> {
+        find(&places(self)?)
+    }
 }
 
 pub fn run(args: Args) -> ExitCode {
@@ -51,7 +64,7 @@ pub fn run(args: Args) -> ExitCode {
 
 /// Returns the worst state.
 fn show(args: &Args) -> Result<Option<State>> {
-    let (mut reports, mut shown) = (find(&places(args)?)?, None);
+    let (mut reports, mut shown) = (args.daemon.connect()?, None);
     loop {
         let report = reports.receive()?;
         let timeless = Some(Report { uptime_seconds: 0, ..report.clone() }.to_json());
@@ -65,13 +78,14 @@ fn show(args: &Args) -> Result<Option<State>> {
             (false, false) => describe(&report),
         };
         if io::stdout().write_all(text.as_bytes()).is_err() || !args.watch {
-            return Ok(report.services.iter().map(|service| service.state).max());
+            let of_daemon = report.refused_reload.map(|_| State::Degraded);
+            return Ok(report.services.iter().map(|service| service.state).chain(of_daemon).max());
         }
     }
 }
 
 /// The data directories that may be the daemon's.
-fn places(args: &Args) -> Result<Vec<PathBuf>> {
+fn places(args: &WhichDaemon) -> Result<Vec<PathBuf>> {
     if let Some(directory) = &args.data_directory {
         return Ok(vec![directory.clone()]);
     }
@@ -121,6 +135,9 @@ fn describe(report: &Report) -> String {
         percent => format!("bootstrapped {percent}%"),
     };
     let mut text = format!("Tearless {version}, process {pid}, up {uptime}, {network}\n");
+    if let Some(cause) = &report.refused_reload {
+        text += &format!("The last reload was refused, so the old configuration runs: {cause}\n");
+    }
     if report.services.is_empty() {
         text += "It hosts no onion service.\n";
     }
@@ -137,6 +154,7 @@ fn rows(service: &ServiceReport) -> Vec<(String, String)> {
     for problem in &service.problems {
         row("because", problem.text.clone());
     }
+    row("access", if service.authorized_clients.is_some() { "private" } else { "public" }.into());
     row("keys", service.directory.clone().unwrap_or("from a controller".into()));
     row("introduction points", service.introduction_points.to_string());
     let held = match &service.directories[..] {

@@ -146,9 +146,9 @@ impl Network {
         lock(&self.0.round_trips).record(took, hops);
     }
 
-    /// Warns once for each view.
-    pub(super) fn complain(&self, error: &Error) {
-        if !self.0.has_complained.swap(true, Relaxed) {
+    /// Warns once for each view, but not of a last hop that a peer may have named to mark our log.
+    pub(super) fn complain(&self, purpose: Purpose<'_>, error: &Error) {
+        if !matches!(purpose, Purpose::Onion(_)) && !self.0.has_complained.swap(true, Relaxed) {
             tracing::warn!("Cannot build a circuit: {error}.");
         }
     }

@@ -59,7 +59,7 @@ impl Network {
             };
             while let Some(mut path) = next.take() {
                 let allowed = self.0.config.apply_post_quantum(&mut path.hops);
-                allowed.inspect_err(|error| self.complain(error))?;
+                allowed.inspect_err(|error| self.complain(purpose, error))?;
                 match self.try_guard(role, purpose, path, || scouting = None).await {
                     Progress::Entered(circuit) => return Ok(circuit),
                     Progress::Diverted(path) => next = Some(*path),

@@ -2,9 +2,14 @@
 //!
 //! After a crash, or a stop during an outage, a guard may go on counting the old link. A busy
 //! service that came back at full speed would be banned. The file names no relay.
+//!
+//! A write leaves its time on the disk, so no visit may cause one. While a process runs, the file
+//! therefore says that links are open, whether or not they are. Without a service it says too that
+//! we are busy, since any page can make us so.
 
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
@@ -21,6 +26,8 @@ const MAX_BYTES: usize = 4096;
 const REST: Duration = Duration::from_secs(1);
 /// How often a footprint that shrinks by itself is looked at.
 const REVIEW: Duration = Duration::from_secs(60);
+/// How long a relay may count a link that we have closed for being idle, some time after a visit.
+const ORDERLY_CLOSE: Duration = Duration::from_secs(10);
 
 #[derive(Deserialize, Serialize)]
 struct Contents {
@@ -35,6 +42,7 @@ struct Contents {
 pub(super) struct LinkRecord {
     path: PathBuf,
     state: Mutex<State>,
+    has_service: AtomicBool,
 }
 
 struct State {
@@ -50,7 +58,8 @@ impl LinkRecord {
             Ok(bytes) => parse(&bytes, now, Clock::default().uptime()),
             Err(_) => Footprint::default(),
         };
-        (Self { path, state: State { written: footprint, is_final: false }.into() }, footprint)
+        let state = State { written: footprint, is_final: false }.into();
+        (Self { path, state, has_service: false.into() }, footprint)
     }
 
     fn write(&self, footprint: Footprint, now: SystemTime, is_final: bool) {
@@ -113,7 +122,11 @@ impl Network {
     /// Never returns.
     pub(super) async fn keep_links_recorded(&self) {
         loop {
-            let footprint = self.0.links.footprint();
+            let mut footprint = self.0.links.footprint();
+            footprint.has_open_links = true;
+            footprint.is_busy |= !self.0.link_record.has_service.load(Relaxed);
+            // After open links the next process waits for longer than this anyway.
+            footprint.counted_until.take_if(|until| *until <= Instant::now() + ORDERLY_CLOSE);
             off_reactor(|| self.0.link_record.write(footprint, self.now(), false));
             sleep(REST).await;
             if footprint.is_busy || footprint.counted_until.is_some() {
@@ -122,6 +135,12 @@ impl Network {
                 self.0.links.changed().await;
             }
         }
+    }
+
+    /// Notes that this process hosts a service. After a crash it must be back at once unless it was
+    /// busy, so the record then tells the truth about that.
+    pub fn note_service(&self) {
+        self.0.link_record.has_service.store(true, Relaxed);
     }
 
     /// Saves all that the next process needs. This one is about to end, and so close its links.

@@ -104,7 +104,10 @@ impl Network {
         let spare = self.0.onion_spares.take(is_current, |spare| rules.allow(spare.path()));
         let Some(spare) = spare else { return Ok(None) };
         let mut path: Vec<_> = spare.path().iter().chain(last).cloned().collect();
-        self.0.config.apply_post_quantum(&mut path).inspect_err(|error| self.complain(error))?;
+        self.0
+            .config
+            .apply_post_quantum(&mut path)
+            .inspect_err(|error| self.complain(purpose, error))?;
         spare.repurpose(role, path);
         Ok(Some(spare))
     }

@@ -27,7 +27,6 @@ use super::descriptors::{Known, Record, Slot};
 use super::purses::Unanswered;
 use super::tickets::{Tickets, TooMuchWork};
 use super::visit::Visit;
-use crate::Notice;
 use crate::failure::Failure;
 
 /// A point that may have failed through no fault of its own gets a second try.
@@ -233,9 +232,6 @@ impl Approach<'_> {
             never = prepare, if network.config().tuning.early_rendezvous => never,
         };
         if known.is_too_weak {
-            if visit.client.is_first(Notice::Classical) {
-                tracing::warn!("Refused to connect: {}.", Failure::NotPostQuantum);
-            }
             return Err(Failure::NotPostQuantum);
         }
         visit.report(VisitStep::DescriptorReady);

@@ -3,19 +3,30 @@
 //! tor serves everyone when it finds no usable key, so one slip opens a private service. Here any
 //! sign that it was meant to be private keeps it private. A bad file is skipped rather than refused,
 //! or it would hold up the reload that revokes another key.
+//!
+//! A secret key does not say whose service it was. So one that has been parted from its directory,
+//! as by a backup of that file alone, serves nobody until the operator says that it is public.
+//!
+//! <https://spec.torproject.org/rend-spec/restricted-discovery.html>
 
 use std::path::Path;
 
+use safelog::DisplayRedacted;
+use tearless_dir::key_file;
 use tearless_host::file;
-use tearless_proto::onion::ClientPublicKey;
+use tearless_proto::onion::{ClientPublicKey, Descriptor};
+use tor_hscrypto::pk::HsId;
 
 use super::service::Service;
 use super::{key_files, key_text};
-use crate::data_directory::shell_word;
+use crate::data_directory::{SECRET_KEY, shell_word};
 
 const DIRECTORY: &str = "authorized_clients";
 /// Beside it: the service has been private, so deleting the last key does not open it.
 const MARKER: &str = "tearless-private";
+/// Beside it: the address that is public, so that a key which is copied over the old one does not
+/// inherit that. While it is empty, it is the operator's word for whichever key is there.
+const CONFIRMATION: &str = "tearless-public";
 /// How many slips of the finger still count as an attempt at that name.
 const MAX_EDITS: usize = 4;
 
@@ -48,6 +59,79 @@ pub(super) fn read(service: &Path, warn: &mut dyn FnMut(String)) -> Option<Vec<C
         warn("no client key is usable, so nobody can connect until that is put right".into());
     }
     Some(keys)
+}
+
+/// Refuses to serve everyone from `directory` with a key that may be that of a private service.
+pub(super) fn check_is_meant_to_be_public(directory: &Path) -> Result<(), String> {
+    if !holds_a_stray_key(directory) {
+        return Ok(());
+    }
+    Err(format!(
+        "this key is without the rest of its directory, and may be that of a private service; put \
+         its clients' keys in {DIRECTORY}, or confirm that everyone may visit with: truncate -s 0 {}",
+        shell_word(&directory.join(CONFIRMATION))
+    ))
+}
+
+/// Whether `directory` holds a service's secret key, but does not show who could visit that service.
+///
+/// tor and Tearless write the address and make `authorized_clients` wherever they serve a key.
+pub fn holds_a_stray_key(directory: &Path) -> bool {
+    let read = |name| key_file::read(&directory.join(name)).transpose();
+    // A key that cannot be used is reported when the service is opened.
+    let secret = read(SECRET_KEY).and_then(Result::ok);
+    let Some(keypair) = secret.and_then(|file| key_file::parse_ed25519(&file)) else {
+        return false;
+    };
+    let address = HsId::from(*keypair.public().as_bytes()).display_unredacted().to_string();
+    if let Some(Ok(confirmed)) = read(CONFIRMATION) {
+        return ![b"", address.as_bytes()].contains(&confirmed.trim_ascii());
+    }
+    let was_served_here = match (read("hostname"), read("hs_ed25519_public_key")) {
+        (Some(Err(_)), _) | (_, Some(Err(_))) => return false,
+        (Some(Ok(hostname)), _) if !hostname.trim_ascii().is_empty() => {
+            address.as_bytes().starts_with(hostname.trim_ascii())
+        }
+        // A public key that is another's is refused when the service is opened.
+        (_, public_key) => public_key.is_some(),
+    };
+    !(was_served_here && directory.join(DIRECTORY).is_dir())
+}
+
+/// Comes before a public service's key is made, so that a crash cannot leave a stray one.
+pub(crate) fn confirm_a_new_key(service: &Service) {
+    let has_key = service.directory.join(SECRET_KEY).symlink_metadata().is_ok();
+    if service.authorized_clients.is_none() && !has_key {
+        let path = service.directory.join(CONFIRMATION);
+        let _then_the_key_cannot_be_written_either = file::replace(&path, b"", file::PRIVATE);
+    }
+}
+
+/// Notes in the service's directory whether `address` is public. That may be mounted read-only.
+pub(crate) fn record_access(service: &Service, address: HsId) {
+    let path = service.directory.join(CONFIRMATION);
+    let line = format!("{}\n", address.display_unredacted());
+    let _may_be_read_only = match service.authorized_clients {
+        Some(_) => std::fs::remove_file(path),
+        None if file::read(&path, line.len()).is_ok_and(|found| found == line.as_bytes()) => Ok(()),
+        None => file::replace(&path, line.as_bytes(), file::PRIVATE),
+    };
+}
+
+/// Shuts out whoever is no longer listed in the service's directory, and lets in nobody new.
+pub(super) fn revoke(service: &mut Service) {
+    let listed = read(&service.directory, &mut |_| {}).unwrap_or_default();
+    match &mut service.authorized_clients {
+        Some(clients) => clients.retain(|client| listed.contains(client)),
+        // A directory that cannot be read just now is no reason to close a public service.
+        None if listed.is_empty() => {}
+        None => {
+            let room = Descriptor::room_for_clients(service.introduction_points.into());
+            service.authorized_clients =
+                Some(if listed.len() <= room { listed } else { Vec::new() });
+        }
+    }
+    remember(service);
 }
 
 /// Leaves the marker, if the service has a key. A failure must not stop a key from taking effect.

@@ -122,6 +122,16 @@ impl Current {
         })
     }
 
+    /// Takes out of the running configuration the client keys whose files are gone, and returns it.
+    /// That depends on nothing in the torrc, so no mistake there can hold it up.
+    pub(crate) fn revoke(&self) -> Arc<Config> {
+        let mut view = View::clone(&self.view());
+        Arc::make_mut(&mut view.config).services.iter_mut().for_each(authorized_clients::revoke);
+        let config = view.config.clone();
+        *lock(&self.0.view) = view.into();
+        config
+    }
+
     /// The running configuration without the slots in `unset`, and then with `entries`.
     pub(crate) fn change(&self, unset: &[&str], entries: Vec<Entry>) -> Result<Candidate, Refusal> {
         let (mut settings, mut report) = (self.view().settings.clone(), Report::default());
@@ -156,6 +166,7 @@ impl Current {
         if let Some(sinks) = sinks {
             self.0.logs.switch_to(sinks);
         }
+        logging::set_time_granularity(view.config.log_time_granularity);
         *lock(&self.0.unscrubbed) = unscrub(&view.config);
         let said = std::mem::replace(&mut *lock(&self.0.notes), notes.clone());
         for (severity, text) in notes.iter().filter(|note| is_reload || !said.contains(note)) {

@@ -1,13 +1,15 @@
 //! `Log` lines: `severity[-severity] stdout|stderr|syslog|file PATH`.
 
 use std::ops::RangeInclusive;
+use std::time::Duration;
 
 use super::value;
-use crate::logging::{Destination, Log, Severity};
+use crate::logging::{DEFAULT_TIME_GRANULARITY, Destination, Log, Severity};
 use crate::torrc::{Report, Settings, quote, unquote};
 
 pub(super) fn take_from(settings: &mut Settings, report: &mut Report) -> Vec<Log> {
     let tag = settings.parse("SyslogIdentityTag", report, syslog_tag);
+    let truncates = settings.parse("TruncateLogFile", report, value::flag) == Some(true);
     let mut logs = Vec::new();
     for setting in settings.take_all("Log") {
         let Some((log, has_domains)) = setting.parse(report, |text| log(text, &tag)) else {
@@ -19,9 +21,17 @@ pub(super) fn take_from(settings: &mut Settings, report: &mut Report) -> Vec<Log
         if *log.severities.start() < Severity::Notice {
             report.warn(&setting, "below notice, a log can reveal who talks to whom and when");
         }
-        logs.push(log);
+        logs.push(Log { truncates, ..log });
     }
     logs
+}
+
+pub(super) fn take_time_granularity(settings: &mut Settings, report: &mut Report) -> Duration {
+    let parse = |text: &str| match value::milliseconds(text)? {
+        granularity if granularity.as_millis() == 0 => Err("it must be at least 1 msec".to_owned()),
+        granularity => Ok(granularity),
+    };
+    settings.parse("LogTimeGranularity", report, parse).unwrap_or(DEFAULT_TIME_GRANULARITY)
 }
 
 /// Also says whether a range was skipped for naming domains. Widening such a range to everything
@@ -53,7 +63,7 @@ fn log(mut text: &str, tag: &Option<String>) -> Result<(Log, bool), String> {
     let severities = severities
         .or(has_domains.then_some(Severity::Notice..=Severity::Err))
         .ok_or("the severity is missing; write, for example, Log notice stdout")?;
-    Ok((Log { severities, destination }, has_domains))
+    Ok((Log { severities, destination, truncates: false }, has_domains))
 }
 
 fn syslog_tag(text: &str) -> Result<String, String> {

@@ -80,6 +80,11 @@ pub(super) fn take_from(
         if let Some(directory) = directory {
             let mut warn = |text| report.warn(head, text);
             service.authorized_clients = authorized_clients::read(&directory, &mut warn);
+            if service.authorized_clients.is_none()
+                && let Err(cause) = authorized_clients::check_is_meant_to_be_public(&directory)
+            {
+                report.refuse(head, cause);
+            }
             service.frontends = onionbalance::frontends(&directory, options, report);
             service.defences.is_onionbalance_instance = !service.frontends.is_empty();
             services.push(Service { directory, ..service });

@@ -242,7 +242,7 @@ fn service_options_stay_with_their_service() {
 #[test]
 fn log_lines_take_ranges_and_destinations() {
     let logs = accepted("Log NOTICE\nLog info-warn file /a b\nLog [circ]debug err syslog").logs;
-    let log = |severities, destination| Log { severities, destination };
+    let log = |severities, destination| Log { severities, destination, truncates: false };
     assert_eq!(
         logs,
         [

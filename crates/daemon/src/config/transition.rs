@@ -14,7 +14,7 @@ pub(super) const FIXED: &str = "DataDirectory CacheDirectory User KeepBindCapabi
     CircuitPadding ReducedCircuitPadding PostQuantumRelays \
     ConnectionPadding ReducedConnectionPadding PostQuantum CircuitBuildTimeout \
     LearnCircuitBuildTimeout ParallelIntroductions MaxMemInQueues BandwidthRate BandwidthBurst \
-    OutboundBindAddress OutboundBindAddressOR FullVanguards";
+    OutboundBindAddress OutboundBindAddressOR FullVanguards __DisablePredictedCircuits";
 /// The same, if there is a relay.
 const FIXED_IN_A_RELAY: &str = "ORPort Address Nickname ContactInfo ClientOnly RelayBandwidthRate \
     RelayBandwidthBurst ExtendAllowPrivateAddresses DoSConnectionMaxConcurrentCount \

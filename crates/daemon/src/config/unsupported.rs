@@ -1,7 +1,8 @@
 //! What happens to an option that Tearless does not implement.
 //!
-//! It is refused if running without it could harm the user, warned about if they would miss it,
-//! and otherwise noted. Values are never repeated in these messages: some are passwords.
+//! It is refused if running without it could harm the user, as when it bears on their anonymity or
+//! could leak their traffic. It is warned about if they would only miss it, and otherwise noted.
+//! Values are never repeated in these messages: some are passwords.
 
 use super::value;
 use crate::logging::Severity;
@@ -44,6 +45,33 @@ const REFUSED: &[Rule] = &[
         &["0"],
         "connections would go to addresses and ports that you ruled out",
     ),
+    rule(
+        "TransPort NATDPort DNSPort HTTPTunnelPort",
+        &["0"],
+        "applications would find this port closed, and could go around Tor",
+    ),
+    rule("UseEntryGuards", &["1"], "the same guards would see you wherever you go"),
+    rule(
+        "NumEntryGuards NumPrimaryGuards NumDirectoryGuards GuardLifetime",
+        &["0"],
+        "more guards could see you than you allowed",
+    ),
+    rule(
+        "PathsNeededToBuildCircuits",
+        &["-1"],
+        "circuits could be built from less of the network than you asked for",
+    ),
+    rule("DormantClientTimeout", &["0"], "an idle daemon would go on using the network"),
+    rule(
+        "__OwningControllerFD",
+        &["18446744073709551615"],
+        "the daemon and its services would outlive their controller",
+    ),
+    rule(
+        "CompiledProofOfWorkHash",
+        &["1", "auto"],
+        "puzzles that strangers choose would be compiled to machine code",
+    ),
     rule("Sandbox", &["0"], "the daemon would run without a sandbox"),
     rule("DisableAllSwap", &["0"], "keys could be written to swap"),
     rule("BridgeRelay ExitRelay", &["0"], "the relay that you expect would not run"),
@@ -69,25 +97,13 @@ const REFUSED: &[Rule] = &[
 ];
 
 const WARNED: &[Rule] = &[
-    rule(
-        "TransPort NATDPort DNSPort HTTPTunnelPort",
-        &["0"],
-        "nothing answers on this port; send its applications to a SocksPort",
-    ),
-    rule("__OwningControllerFD", &[], "nothing is read from that descriptor"),
+    rule("WarnPlaintextPorts", &[], "connections to these ports are not reported"),
     rule("PerConnBWRate PerConnBWBurst", &["0"], "one link may use all the bandwidth"),
     rule("MaxAdvertisedBandwidth", &[], "a relay may advertise more"),
     rule("DirCache", &["1"], "a relay always serves the directory"),
     rule("DirPolicy", &[], "a relay serves the directory to everyone"),
-    rule("UseEntryGuards", &["1"], "guards are always used"),
-    rule(
-        "NumEntryGuards NumPrimaryGuards NumDirectoryGuards GuardLifetime",
-        &["0"],
-        "guards follow the network's parameters",
-    ),
     rule("AutomapHostsOnResolve", &["0"], "onion addresses cannot be resolved to virtual ones"),
     rule("TrackHostExits", &[], "a site may see you come from several exits"),
-    rule("TruncateLogFile", &["0"], "log files keep their old lines"),
     rule(
         "DataDirectoryGroupReadable CacheDirectoryGroupReadable",
         &["0"],
@@ -108,9 +124,8 @@ pub(super) fn judge(setting: &Setting, report: &mut Report) {
             && !rule.harmless.iter().any(|harmless| harmless.eq_ignore_ascii_case(word))
             && !leaves_choice
     };
-    if let Some(Rule { consequence, harmless, .. }) = REFUSED.iter().find(applies) {
-        let fix = harmless.first().map_or("remove it".into(), |value| format!("set it to {value}"));
-        let cause = format!("not implemented, so {consequence}; {fix} if you accept that");
+    if let Some(Rule { consequence, .. }) = REFUSED.iter().find(applies) {
+        let cause = format!("not implemented, so {consequence}; remove it if you accept that");
         report.refuse(setting, cause);
     } else if let Some(Rule { consequence, .. }) = WARNED.iter().find(applies) {
         report.warn(setting, format!("not implemented, so {consequence}"));

@@ -11,7 +11,7 @@ use tearless_service::{Passes, Service};
 use tor_hscrypto::pk::HsId;
 
 use super::tasks::{Task, Tasks};
-use crate::config::Config;
+use crate::config::{Config, authorized_clients};
 use crate::control::Events;
 use crate::status::History;
 use crate::{data_directory, roles};
@@ -134,6 +134,7 @@ impl Services {
                 !addresses.contains(&service.address()),
                 "{directory:?} holds the key of another service here. Remove one of the two."
             );
+            authorized_clients::record_access(wanted, service.address());
             addresses.push(service.address());
             plan.push((index, Entry::new(service, Owner::Torrc, settings)));
         }
@@ -157,6 +158,30 @@ impl Services {
         }));
         hosted.extend(added);
         Ok(())
+    }
+
+    /// Gives the torrc's services the authorised clients that they have in `config`, which is the
+    /// running configuration in all else.
+    pub(super) fn follow_revocations(&self, config: &Config) {
+        for Hosted { entry, .. } in self.hosted().iter_mut() {
+            let directory = entry.config.directory.as_ref();
+            let Some(wanted) = config.services.iter().find(|it| Some(&it.directory) == directory)
+            else {
+                continue;
+            };
+            if entry.config.authorized_clients == wanted.authorized_clients {
+                continue;
+            }
+            entry.config.authorized_clients.clone_from(&wanted.authorized_clients);
+            match entry.apply() {
+                Ok(()) => tracing::info!(
+                    "The onion service in {:?} now admits only clients whose keys it still lists.",
+                    wanted.directory
+                ),
+                // To go on would be to serve a client who has been shut out.
+                Err(cause) => self.tasks.fail(cause),
+            }
+        }
     }
 
     fn host(&self, entry: Entry) -> Hosted {

@@ -6,14 +6,30 @@ use std::ops::RangeInclusive;
 use std::os::unix::fs::OpenOptionsExt;
 use std::os::unix::net::UnixDatagram;
 use std::path::PathBuf;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
 
 use anyhow::Context;
-use chrono::{Local, NaiveDateTime};
+use chrono::{DateTime, Local, NaiveDateTime, Utc};
 
 use super::{Destination, Log, Severity};
 
 const SYSLOG_SOCKET: &str = "/dev/log";
 const SYSLOG_FACILITY_DAEMON: u8 = 3 << 3;
+pub(crate) const DEFAULT_TIME_GRANULARITY: Duration = Duration::from_secs(1);
+
+/// In milliseconds. Exact times would let a seized log be matched with recorded traffic.
+static TIME_GRANULARITY: AtomicU64 = AtomicU64::new(DEFAULT_TIME_GRANULARITY.as_millis() as u64);
+
+/// Applies `LogTimeGranularity` to every log of this process.
+pub(crate) fn set_time_granularity(granularity: Duration) {
+    TIME_GRANULARITY.store(granularity.as_millis().try_into().unwrap_or(u64::MAX), Relaxed);
+}
+
+fn round_down(time: DateTime<Utc>, milliseconds: u64) -> DateTime<Utc> {
+    let (exact, step) = (time.timestamp_millis(), milliseconds.try_into().unwrap_or(i64::MAX));
+    DateTime::from_timestamp_millis(exact - exact % step.max(1)).unwrap_or_default()
+}
 
 pub(crate) struct Sink {
     severities: RangeInclusive<Severity>,
@@ -49,11 +65,15 @@ impl Sink {
                     path,
                     OpenOptions::new().append(true).create(true).mode(0o640),
                 );
-                Output::File(file.with_context(|| {
+                let file = file.with_context(|| {
                     format!(
                         "Cannot open the log {path:?}; its directory must exist and be writable"
                     )
-                })?)
+                })?;
+                if log.truncates && file.metadata()?.is_file() {
+                    file.set_len(0).with_context(|| format!("Cannot empty the log {path:?}"))?;
+                }
+                Output::File(file)
             }
         };
         Ok(Self { severities: log.severities.clone(), output })
@@ -72,7 +92,8 @@ impl Sink {
         if !self.wants(severity) {
             return;
         }
-        let line = || line(Local::now().naive_local(), severity, text);
+        let time = round_down(Utc::now(), TIME_GRANULARITY.load(Relaxed));
+        let line = || line(time.with_timezone(&Local).naive_local(), severity, text);
         // Controllers close our stdout once we have started, and disks fill up. Neither is a
         // reason to take a service down.
         let _ = match &self.output {
@@ -138,6 +159,16 @@ mod tests {
             line(time, Severity::Notice, "caf\u{e9}\n\x1b[2J\u{202e}"),
             "Mar 05 09:06:01.007 [notice] caf\u{e9}\\n\\u{1b}[2J\\u{202e}\n"
         );
+    }
+
+    #[test]
+    fn times_are_rounded_down_to_the_granularity() {
+        let time = |clock: &str| format!("2026-03-05T{clock}Z").parse::<DateTime<Utc>>().unwrap();
+        for (milliseconds, rounded) in
+            [(1, "09:26:01.987"), (250, "09:26:01.750"), (1000, "09:26:01"), (900_000, "09:15:00")]
+        {
+            assert_eq!(round_down(time("09:26:01.987"), milliseconds), time(rounded));
+        }
     }
 
     #[test]

@@ -1,21 +1,25 @@
 //! The socket in the data directory through which `tearless status` finds a daemon.
 //!
-//! It takes no commands. Whoever connects gets a report as a line of JSON at once, and another each
-//! second. Only the daemon's user can connect, as a report names the services.
+//! Whoever connects gets a report as a line of JSON at once, and another each second. Only the
+//! daemon's user can connect, as a report names the services.
+//!
+//! It takes one request, after which it hangs up: `disconnect ` and the 32 bytes of a service's
+//! identity. The answer is a line of `ended ` and the number of circuits, or of `unknown`.
 
 use std::fs::File;
-use std::io::{self, BufRead, BufReader, Read};
+use std::io::{self, BufRead, BufReader, Read, Write};
 use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, bail, ensure};
 use futures::future::join_all;
 use tearless_host::Connection;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::time::timeout;
+use tor_hscrypto::pk::HsId;
 
 use super::{FORMAT, Report, report};
 use crate::daemon::Daemon;
@@ -27,6 +31,7 @@ const MAX_PATH_BYTES: usize = 103;
 const INTERVAL: Duration = Duration::from_secs(1);
 const PATIENCE: Duration = Duration::from_secs(30);
 const MAX_REPORT_BYTES: u64 = 64 << 20;
+const DISCONNECT: &[u8; 11] = b"disconnect ";
 
 pub(crate) fn open(data_directory: &Path) -> anyhow::Result<Socket> {
     let path = data_directory.join(NAME);
@@ -53,7 +58,7 @@ pub(crate) async fn serve(socket: Socket, daemon: Arc<Daemon>) {
     socket.serve(daemon.network.budget(), answer).await;
 }
 
-async fn keep_reporting(mut stream: Connection, daemon: &Daemon) -> io::Result<()> {
+async fn keep_reporting(mut stream: Connection, daemon: &Arc<Daemon>) -> io::Result<()> {
     // A backend that works is tried once, as each try may leave a line in its log.
     let mut only_failed = false;
     loop {
@@ -62,10 +67,28 @@ async fn keep_reporting(mut stream: Connection, daemon: &Daemon) -> io::Result<(
         only_failed = true;
         let line = report(daemon).to_json() + "\n";
         timeout(PATIENCE, stream.write_all(line.as_bytes())).await??;
-        if timeout(INTERVAL, stream.read_u8()).await.is_ok() {
-            return Ok(());
+        if let Ok(first_byte) = timeout(INTERVAL, stream.read_u8()).await {
+            return timeout(PATIENCE, take_request(first_byte?, &mut stream, daemon)).await?;
         }
     }
+}
+
+async fn take_request(
+    first_byte: u8,
+    stream: &mut Connection,
+    daemon: &Arc<Daemon>,
+) -> io::Result<()> {
+    let (mut word, mut identity) = ([first_byte; DISCONNECT.len()], [0; 32]);
+    stream.read_exact(&mut word[1..]).await?;
+    if word != *DISCONNECT {
+        return Ok(());
+    }
+    stream.read_exact(&mut identity).await?;
+    let answer = match daemon.disconnect_visitors(identity.into()) {
+        Some(count) => format!("ended {count}\n"),
+        None => "unknown\n".to_owned(),
+    };
+    stream.write_all(answer.as_bytes()).await
 }
 
 /// A running daemon's reports. Its calls block.
@@ -81,10 +104,32 @@ impl Reports {
 
     /// The first comes at once, and then one each second.
     pub fn receive(&mut self) -> anyhow::Result<Report> {
+        let line = self.read_line()?;
+        let report = serde_json::from_str(&line).ok().filter(|r: &Report| r.format == FORMAT);
+        report.context("the daemon is of another version; restart it, or use its own executable")
+    }
+
+    /// Has the daemon end the circuits of one service's visitors, and returns how many there were.
+    pub fn disconnect_visitors(mut self, address: HsId) -> anyhow::Result<usize> {
+        let request = [&DISCONNECT[..], address.as_ref()].concat();
+        self.0.get_mut().write_all(&request).context("the daemon has stopped")?;
+        loop {
+            // Reports may come first.
+            let line = self.read_line().context("the circuits may still be open")?;
+            if let Some(count) = line.strip_prefix("ended ") {
+                return Ok(count.trim_end().parse()?);
+            } else if line == "unknown\n" {
+                bail!(
+                    "this daemon hosts no such service; tearless status lists those that it does"
+                );
+            }
+        }
+    }
+
+    fn read_line(&mut self) -> anyhow::Result<String> {
         let mut line = String::new();
         let read = self.0.by_ref().take(MAX_REPORT_BYTES).read_line(&mut line);
         ensure!(read.context("the daemon does not answer")? > 0, "the daemon has stopped");
-        let report = serde_json::from_str(&line).ok().filter(|r: &Report| r.format == FORMAT);
-        report.context("the daemon is of another version; restart it, or use its own executable")
+        Ok(line)
     }
 }

@@ -50,7 +50,13 @@ impl Settings {
         for Entry { key, value, origin } in entries {
             let bare_key = key.strip_prefix(['+', '/']).unwrap_or(&key);
             let Some((name, kind)) = resolve(bare_key, &origin, report) else { continue };
+            // A launcher's password is for one run. As in tor, it is added to those of the torrc.
+            let is_session_password = name == "HashedControlPassword"
+                && origin == Origin::CommandLine
+                && !value.is_empty();
+            let name = if is_session_password { "__HashedControlSessionPassword" } else { name };
             let transient = bare_key.starts_with("__")
+                || is_session_password
                 || (origin == Origin::CommandLine && key.starts_with('+'));
             let setting = Setting { name, kind, value, origin, transient };
             let slot = setting.slot();

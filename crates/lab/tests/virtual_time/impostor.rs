@@ -29,7 +29,7 @@ struct Impostor {
     answer: Box<dyn Fn(&str) -> Reply + Send + Sync>,
 }
 
-/// Starts one, which gives `answer` the path of each request.
+/// Starts one, which gives `answer` the path of each request. It refuses `/end/N` with that reason.
 pub async fn impostor(
     config: tearless_circuits::Config,
     answer: impl Fn(&str) -> Reply + Send + Sync + 'static,
@@ -111,8 +111,11 @@ impl Impostor {
     ) -> bool {
         let mut request = [0; 4096];
         if streams.read(*stream, &mut request) > 0 && reply.is_none() {
-            streams.accept(*stream);
             let path = str::from_utf8(&request).unwrap().split(' ').nth(1).unwrap();
+            match path.strip_prefix("/end/") {
+                Some(reason) => streams.finish(*stream, EndReason(reason.parse().unwrap())),
+                None => streams.accept(*stream),
+            }
             *reply = Some((self.answer)(path));
         }
         while let Some(reply) = reply {

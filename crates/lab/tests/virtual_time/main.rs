@@ -21,6 +21,7 @@ mod shortcuts;
 mod simulation;
 mod socks;
 mod strict;
+mod tor_fixes;
 mod upgrade;
 mod vanguards;
 mod visits;

@@ -92,7 +92,7 @@ async fn be_refused(host: &Visitor, mut config: Config, visitor: &Visitor) {
         assert_eq!(visitor.connect("aaaaaaaaaaaaaaaa.onion", ECHO).await.err(), Some(0xf6));
     }
     let notices = lock(&NOTICES).clone();
-    assert!(notices.len() == 1 && notices[0].contains("authorisation"), "{notices:?}");
+    assert!(notices.is_empty(), "{notices:?}");
     running.abort();
 }
 

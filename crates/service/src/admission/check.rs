@@ -57,6 +57,10 @@ impl Admission {
         let periods = lock(&self.periods).clone();
         let introduction = sealed.open(&gate.auth_key, &gate.encryption_key, &periods);
         let introduction = introduction.map_err(|_| Fate::Invalid)?;
+        // No handshake with this key can succeed, so a circuit for it would be built only to fail.
+        if introduction.rendezvous.onion_key == [0; 32] {
+            return Err(Fate::Invalid);
+        }
         if self.refuses_classical && !introduction.is_post_quantum() {
             return Err(Fate::Classical);
         }

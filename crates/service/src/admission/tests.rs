@@ -28,6 +28,7 @@ struct Fixture {
     service: ServiceId,
     store: Store,
     directory: TempDir,
+    rendezvous_key: [u8; 32],
 }
 
 impl Fixture {
@@ -52,7 +53,7 @@ impl Fixture {
         let gates = [7, 8].map(|key| {
             Arc::new(Gate::new([key; 32], X25519Secret::from_bytes(&[key; 32]), Offer::default()))
         });
-        Self { admission, gates, periods, service, store, directory }
+        Self { admission, gates, periods, service, store, directory, rendezvous_key: [9; 32] }
     }
 
     fn request_with(&self, gate: usize, period: usize, cookie: Cookie, ticket: Ticket) -> Vec<u8> {
@@ -64,7 +65,7 @@ impl Fixture {
             auth_key: self.gates[gate].auth_key,
             encryption_key: *self.gates[gate].encryption_key.public(),
         };
-        let place = RendezvousPoint { specifiers, onion_key: [9; 32], cookie };
+        let place = RendezvousPoint { specifiers, onion_key: self.rendezvous_key, cookie };
         let (subcredential, rng) = (&self.periods[period].subcredential, &mut rand::rng());
         PendingRendezvous::new(&point, subcredential, Offer::default(), &place, ticket, rng)
             .unwrap()
@@ -300,11 +301,18 @@ async fn a_replay_is_refused_by_a_point_that_has_outlived_a_restart() {
     assert!(request.gate.commit(request.id));
 
     let Fixture { directory, gates, .. } = service;
-    drop((request, gates));
+    // As in a crash, nothing is closed or cleaned up.
+    std::mem::forget((request, gates));
     let service = Fixture::open(directory);
     let (_, remembered, file) = kept::restore(service.directory.path()).remove(0);
     service.gates[0].keep(file, remembered);
     assert_eq!([service.send(&served), service.send(&unseen)], [Err(Fate::Replayed), PLAIN]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_request_whose_rendezvous_key_is_zero_earns_no_circuit() {
+    let service = Fixture { rendezvous_key: [0; 32], ..Fixture::new() };
+    assert_eq!(service.send(&service.request(Ticket::None)), Err(Fate::Invalid));
 }
 
 #[tokio::test(start_paused = true)]

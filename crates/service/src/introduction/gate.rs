@@ -52,7 +52,7 @@ impl Gate {
             && let Err(error) = file.record(request)
         {
             tracing::warn!(
-                "Cannot record a request to an introduction point: {error}. Check the disk, and that \
+                "Cannot record a request to an introduction point: {error}. Check /dev/shm, and that \
                  no other daemon uses this HiddenServiceDir."
             );
             // The point may go on from memory only if nobody else has it, or ever will.
@@ -68,14 +68,14 @@ impl Gate {
     /// Serves no more, and leaves the point for the next run. Waits for the disk.
     pub(crate) fn shut(&self) {
         if let Keeping::In(file) = std::mem::replace(&mut *lock(&self.file), Keeping::Shut) {
-            let _then_it_lasts_until_a_reboot = file.close();
+            let _then_the_next_run_takes_a_new_point = file.close();
         }
     }
 
     /// Serves no more, for good.
     pub(crate) fn destroy(&self) {
         if let Keeping::In(file) = std::mem::replace(&mut *lock(&self.file), Keeping::Shut) {
-            let _then_it_is_still_complete = file.delete();
+            let _then_it_is_refused_without_its_journal = file.delete();
         }
     }
 

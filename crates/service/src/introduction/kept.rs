@@ -1,14 +1,17 @@
 //! Keeps an introduction point across a restart, so that the descriptors which clients hold go on
-//! working. Its file has its keys, and then every request through it that has been served.
+//! working. Its file has its keys, and then the requests through it that earlier runs have served.
+//! Those of this run are in a [`Journal`] until it ends, so that no visit causes a write to the disk.
 //!
 //! A point that had forgotten a request would accept a replay of it. So a file counts only if it
-//! must be complete: it is the one that we made, nothing has written to it since we did, and either it was synced when we
-//! closed it, or the machine has not been restarted and still has all that was written. That holds
-//! after `kill -9` without a sync for each visitor. After a power cut the service takes new points.
+//! must be complete: it is the one that we made, nothing has written to it since we did, and either
+//! we closed it, or the journal that it names is still there. That holds after `kill -9`. After a
+//! power cut the service takes new points.
 //!
 //! The file is open only while it is written, so that many services need few descriptors. Whoever
 //! restores a point renames its file, under a lock. A daemon that still runs with the old name can then
 //! record no request, and so serves none: two never share a point.
+
+mod journal;
 
 use std::fs::{self, DirBuilder, File, Metadata, OpenOptions};
 use std::io::{self, Read};
@@ -21,12 +24,14 @@ use tearless_proto::LinkSpecifiers;
 use tearless_proto::onion::{Offer, RequestId};
 use zeroize::Zeroizing;
 
+use journal::{Journal, Name};
+
 const DIRECTORY: &str = "introduction_points";
 const EXTENSION: &str = "point";
 const FIRST_LINE: &[u8] = b"tearless-introduction-point 1\n";
-/// In place of a boot's id, once the file is on disk for good.
-const CLOSED: Boot = *b"closed                              ";
-/// A boot, the time, the count of requests, and the CRC-32 of the time and the rest of the file. One
+/// In place of a journal's name, once the file is on disk for good.
+const CLOSED: Name = *b"closed                              ";
+/// A journal's name, the time, the count of requests, and the CRC-32 of the time and the rest of the file. One
 /// write replaces them.
 const STATE_LEN: usize = 36 + 8 + 4 + 4;
 /// How far the file system's time of a write may be from ours.
@@ -34,8 +39,6 @@ const SAME_WRITE: Duration = Duration::from_secs(1);
 const REQUEST_LEN: usize = 16;
 /// Above the most requests that a point can serve.
 const MAX_FILE_LEN: u64 = 32 << 20;
-
-type Boot = [u8; 36];
 
 /// All that a point is, besides its circuit.
 #[derive(Clone, PartialEq)]
@@ -55,7 +58,7 @@ pub(crate) struct Terms {
 /// The file of one point.
 pub(crate) struct Kept {
     path: PathBuf,
-    boot: Boot,
+    journal: Journal,
     len: u64,
     requests: u32,
     checksum: crc32fast::Hasher,
@@ -87,23 +90,13 @@ fn open_locked(path: &Path) -> io::Result<File> {
     Ok(file)
 }
 
-/// Names this run of the kernel. Where that cannot be known, it matches no other.
-fn this_boot() -> Boot {
-    let id = fs::read("/proc/sys/kernel/random/boot_id").ok();
-    id.and_then(|id| id.first_chunk().copied()).unwrap_or_else(rand::random)
-}
-
 /// The points in `directory` that can be trusted, oldest first. The other files are deleted.
 pub(crate) fn restore(directory: &Path) -> Vec<(Terms, Vec<RequestId>, Kept)> {
-    restore_in(directory, this_boot())
-}
-
-fn restore_in(directory: &Path, boot: Boot) -> Vec<(Terms, Vec<RequestId>, Kept)> {
     let entries = fs::read_dir(directory).into_iter().flatten().flatten();
     // Listed first, or a file could be met again under its new name.
     let paths: Vec<_> = entries.map(|entry| entry.path()).collect();
     let open = |path: PathBuf| {
-        let opened = Kept::open(&path, boot);
+        let opened = Kept::open(&path);
         if opened.is_none() {
             let _tried_again_at_the_next_start = fs::remove_file(&path);
         }
@@ -123,17 +116,18 @@ impl Kept {
         let path = new_path(directory);
         let file = options().create_new(true).open(&path)?;
         let (len, checksum) = ((FIRST_LINE.len() + STATE_LEN) as u64, Default::default());
-        let mut kept = Self { path, boot: this_boot(), len, requests: 0, checksum };
+        let mut kept = Self { path, journal: Journal::new(), len, requests: 0, checksum };
         let mut write = || {
             file.try_lock()?;
             file.write_all_at(FIRST_LINE, 0)?;
-            kept.append(&file, &terms.encode(birthmark(&file.metadata()?)), 0)
+            kept.append(&file, &terms.encode(birthmark(&file.metadata()?)), 0)?;
+            kept.write_state(&file, kept.journal.name())
         };
         write().inspect_err(|_| drop(kept.delete()))?;
         Ok(kept)
     }
 
-    fn open(path: &Path, boot: Boot) -> Option<(Terms, Vec<RequestId>, Self)> {
+    fn open(path: &Path) -> Option<(Terms, Vec<RequestId>, Self)> {
         let file = open_locked(path).ok()?;
         // Under a second name, another daemon could go on using it.
         let is_plausible = |it: &Metadata| it.len() <= MAX_FILE_LEN && it.nlink() == 1;
@@ -142,7 +136,7 @@ impl Kept {
         (&file).take(MAX_FILE_LEN).read_to_end(&mut bytes).ok()?;
 
         let mut rest = bytes.strip_prefix(FIRST_LINE)?;
-        let (written_in, written_at): (Boot, _) = (take(&mut rest)?, take(&mut rest)?);
+        let (journal, written_at): (Name, _) = (take(&mut rest)?, take(&mut rest)?);
         let (requests, expected) = (u32::from_be_bytes(take(&mut rest)?), take(&mut rest)?);
         // A backup may have been copied over it. No program can set this time back.
         let changed =
@@ -156,44 +150,52 @@ impl Kept {
         let len = bytes.len() - rest.len() + served.as_flattened().len();
         let mut checksum = crc32fast::Hasher::new();
         checksum.update(&bytes[start..len]);
-        let is_whole = seal(&checksum, written_at) == expected;
-        (is_whole && [CLOSED, boot].contains(&written_in)).then_some(())?;
+        (seal(&checksum, written_at) == expected).then_some(())?;
+        let later = if journal == CLOSED { Vec::new() } else { Journal::take_over(&journal)? };
 
-        let kept =
-            Self { path: new_path(path.parent()?), boot, len: len as u64, requests, checksum };
-        fs::rename(path, &kept.path).ok()?;
-        let mark_in_use = || {
-            // Renaming it counts as a write, whose time the next run will check.
-            kept.write_state(&file, boot)?;
+        let (old_path, path) = (path, new_path(path.parent()?));
+        let mut kept = Self { path, journal: Journal::new(), len: len as u64, requests, checksum };
+        fs::rename(old_path, &kept.path).ok()?;
+        let mut mark_in_use = || {
+            kept.append_requests(&file, &later)?;
+            kept.write_state(&file, kept.journal.name())?;
             // Otherwise a power cut could leave it looking closed, without its later requests.
-            if written_in == CLOSED { file.sync_data() } else { Ok(()) }
+            if journal == CLOSED { file.sync_data() } else { Ok(()) }
         };
         mark_in_use().inspect_err(|_| drop(kept.delete())).ok()?;
-        Some((terms, served.iter().copied().map(RequestId).collect(), kept))
+        Some((terms, served.iter().copied().map(RequestId).chain(later).collect(), kept))
     }
 
-    /// After an error the file may lack the request.
+    /// After an error the next run may not learn of the request.
     pub(crate) fn record(&mut self, request: RequestId) -> io::Result<()> {
-        self.append(&open_locked(&self.path)?, &request.0, 1)
+        let _still_ours = open_locked(&self.path)?;
+        self.journal.record(request)
     }
 
+    fn append_requests(&mut self, file: &File, requests: &[RequestId]) -> io::Result<()> {
+        let bytes: Vec<_> = requests.iter().flat_map(|request| request.0).collect();
+        self.append(file, &bytes, requests.len() as u32)
+    }
+
+    /// What is appended counts once the state has been written.
     fn append(&mut self, file: &File, bytes: &[u8], requests: u32) -> io::Result<()> {
         file.write_all_at(bytes, self.len)?;
         self.checksum.update(bytes);
         self.len += bytes.len() as u64;
         self.requests += requests;
-        self.write_state(file, self.boot)
+        Ok(())
     }
 
-    fn write_state(&self, file: &File, boot: Boot) -> io::Result<()> {
+    fn write_state(&self, file: &File, journal: Name) -> io::Result<()> {
         let now = milliseconds(SystemTime::now());
-        let state = [&boot[..], &now, &self.requests.to_be_bytes(), &seal(&self.checksum, now)];
+        let state = [&journal[..], &now, &self.requests.to_be_bytes(), &seal(&self.checksum, now)];
         file.write_all_at(&state.concat(), FIRST_LINE.len() as u64)
     }
 
     /// Leaves the file fit to outlast a reboot. Waits for the disk.
-    pub(crate) fn close(self) -> io::Result<()> {
-        let file = open_locked(&self.path)?;
+    pub(crate) fn close(mut self) -> io::Result<()> {
+        let (file, requests) = (open_locked(&self.path)?, self.journal.requests().to_vec());
+        self.append_requests(&file, &requests)?;
         file.sync_data()?;
         self.write_state(&file, CLOSED)
     }

@@ -190,6 +190,7 @@ impl<'a> Members<'a> {
         if member.is_up() && member.stage == Stage::Opening {
             member.stage = Stage::Listed;
             if !std::mem::replace(&mut member.is_known, true)
+                && !self.service.network.avoids_disk_writes()
                 && let Some(directory) = &self.directory
             {
                 match Kept::create(directory, &member.terms) {

@@ -59,6 +59,15 @@ fn an_address_in_place_of_a_name_is_warned_of_once_or_refused_by_safe_socks() {
     (0..2).for_each(|_| drop(fetch(&client.socks(), "127.0.0.1", port)));
     assert_eq!(client.log().matches("gave us an IP address").count(), 1);
 
+    // A page that was asked for by name can embed an address, and must not mark the log by that.
+    for (name, option, warnings) in [("browser", "TestSocks 0", 0), ("tested", "TestSocks 1", 2)] {
+        let client = scene.daemon(Ours, name, &[option.into()]);
+        for host in [dns::LOOPBACK_NAME, "127.0.0.1", "127.0.0.1"] {
+            fetch(&client.socks(), host, port);
+        }
+        assert_eq!(client.log().matches("gave us an IP address").count().min(2), warnings);
+    }
+
     let safe = scene.daemon(Ours, "safe", &["SafeSocks 1".into()]);
     assert_eq!(fetch(&safe.socks(), dns::LOOPBACK_NAME, port), "beyond the exit");
     assert!(safe.socks().connect_4a(dns::LOOPBACK_NAME, port).is_ok());

@@ -31,13 +31,19 @@ fn through_stock_relays_both_ends_can_require_it_and_the_status_shows_each_hop()
 fn a_client_that_requires_it_refuses_a_service_without_it_and_says_so() {
     for service in [(Stock, &[][..]), (Ours, &["PostQuantum 0"])] {
         let scene = Scene::shared();
-        let pair = Pair::start_with_both(&scene, (Ours, &["PostQuantum required"]), service);
+        let pair = Pair::start_with_both(
+            &scene,
+            (Ours, &["PostQuantum required", "Log info stdout"]),
+            service,
+        );
         // Until the descriptor is out, the reason is another.
         eventually(|| match pair.socks.connect(&pair.address, Pair::PORT) {
             Ok(_) => panic!("a classical connection was made"),
             Err(error) => matches!(error, SocksError::Refused(NOT_ALLOWED)),
         });
-        assert!(pair.client.log().contains("lacks the post-quantum upgrade"));
+        let log = pair.client.log();
+        let mut said = log.lines().filter(|line| line.contains("lacks the post-quantum upgrade"));
+        assert!(said.clone().count() > 0 && said.all(|line| line.contains("[info]")), "{log}");
     }
 }
 

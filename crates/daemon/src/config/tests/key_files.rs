@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use safelog::DisplayRedacted;
+use tearless_dir::key_file;
 use tearless_proto::onion::{ClientKey, ClientPublicKey};
 use tempfile::TempDir;
 use tor_hscrypto::pk::HsId;
@@ -50,6 +51,42 @@ fn clients(dir: &TempDir) -> (Option<Vec<ClientPublicKey>>, String) {
 fn a_service_is_public_only_with_no_sign_of_keys() {
     assert_eq!(clients(&directory(&[])).0, None);
     assert_eq!(clients(&directory(&[("authorized_clients/.gitkeep", "")])).0, None);
+}
+
+#[test]
+fn a_key_without_its_directory_serves_everyone_only_once_that_is_confirmed() {
+    let secret = key_file::generate_ed25519(&mut rand::rng());
+    let identity = *key_file::parse_ed25519(&secret).unwrap().public().as_bytes();
+    let [own, other] = [identity.into(), address(1)].map(|it| it.display_unredacted().to_string());
+    let (folder, client) = (("authorized_clients/.gitkeep", ""), public_line(&public(1)));
+    let is_accepted = |files: &[(&str, &str)]| {
+        let dir = directory(files);
+        fs::write(dir.path().join("hs_ed25519_secret_key"), &secret).unwrap();
+        let errors = load(service(dir.path())).1.errors();
+        assert!(errors.iter().all(|error| error.contains("truncate")), "{errors:?}");
+        errors.is_empty()
+    };
+    for restored in [
+        &[][..],
+        &[("hostname", &*own), ("hs_ed25519_public_key", "")],
+        &[folder],
+        &[folder, ("hostname", &other)],
+        &[folder, ("hostname", "")],
+        // All three key files are copied over those of a first start.
+        &[folder, ("hostname", &own), ("hs_ed25519_public_key", ""), ("tearless-public", &other)],
+    ] {
+        assert!(!is_accepted(restored), "{restored:?}");
+        for answer in [
+            ("tearless-public", ""),
+            ("tearless-private", ""),
+            ("authorized_clients/a.auth", &client),
+        ] {
+            assert!(is_accepted(&[restored, &[answer]].concat()), "{answer:?}");
+        }
+    }
+    assert!(is_accepted(&[("tearless-public", &own)]));
+    assert!(is_accepted(&[folder, ("hostname", &own)]));
+    assert!(is_accepted(&[folder, ("hs_ed25519_public_key", "")]));
 }
 
 #[test]

@@ -212,3 +212,15 @@ fn no_service_is_given_anothers_port() {
     settings.overlay(added.into(), &mut torrc::Report::default());
     assert_eq!(settings.to_torrc(), ["HiddenServiceDir /public", "HiddenServicePort 80"]);
 }
+
+#[test]
+fn a_password_from_the_command_line_joins_the_torrcs_and_is_not_saved() {
+    let hash = |digit: &str| format!("16:{}", digit.repeat(58));
+    let written = format!("HashedControlPassword {}", hash("6"));
+    let mut settings = Rig::new("", &written).current.view().settings.clone();
+    let (key, value) = ("hashedcontrolpassword".into(), hash("7").into());
+    let report = &mut torrc::Report::default();
+    settings.overlay(vec![Entry { key, value, origin: Origin::CommandLine }], report);
+    assert_eq!(settings.to_torrc(), [written]);
+    assert_eq!(View::new(settings, report).unwrap().config.control.passwords.len(), 2);
+}

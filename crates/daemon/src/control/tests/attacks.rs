@@ -158,6 +158,13 @@ fn a_host_name_cannot_add_a_field_to_a_stream() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_fetch_from_a_relay_that_is_not_listed_is_only_refused() {
+    let fetch = format!("HSFETCH {ADDRESS} SERVER=${}", "AB".repeat(20));
+    let codes = Port::locked().codes(&format!("{LOGIN}{fetch}\r\nGETINFO version\r\n")).await;
+    assert_eq!(codes, "250 552 250");
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_controller_cannot_pile_up_transfers() {
     let fetches = format!("HSFETCH {ADDRESS}\r\n").repeat(descriptors::MAX_ERRANDS + 1);
     let codes = Port::locked().codes(&format!("{LOGIN}{fetches}")).await;

@@ -3,10 +3,12 @@
 use std::fs;
 
 use futures::FutureExt;
+use tearless_proto::onion::ClientKey;
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::net::{TcpListener, TcpStream, UnixStream};
 
 use super::*;
+use crate::config::key_text::public_line;
 use crate::listen::Kind;
 
 const SITE: &str = "HiddenServiceDir @/site\nHiddenServicePort 80\n";
@@ -50,6 +52,7 @@ async fn a_change_that_fails_half_way_leaves_everything_as_it_was() {
     fs::create_dir(port.home.path("copy")).unwrap();
     let key = |directory| port.home.path(directory).join("hs_ed25519_secret_key");
     fs::copy(key("site"), key("copy")).unwrap();
+    fs::write(port.home.path("copy/tearless-public"), "").unwrap();
     let (before, cookie) =
         (port.server.daemon.current.config(), port.home.path("control_auth_cookie"));
     for (mistake, cause) in [
@@ -108,11 +111,48 @@ async fn a_replaced_key_replaces_the_service_and_a_deleted_one_does_not() {
 
     let key = tearless_dir::key_file::generate_ed25519(&mut rand::rng());
     fs::write(port.home.path("site/hs_ed25519_secret_key"), key).unwrap();
+    assert!(port.ask("SIGNAL RELOAD").await.contains("may be that of a private service"));
+    fs::write(port.home.path("site/tearless-public"), "").unwrap();
     let second = reload().await;
+    assert!(
+        fs::read_to_string(port.home.path("site/tearless-public")).unwrap().starts_with(&second)
+    );
     assert!(
         second != first
             && fs::read_to_string(port.home.path("site/hostname")).unwrap().starts_with(&second)
     );
+}
+
+#[tokio::test]
+async fn a_refused_reload_still_revokes_down_to_the_last_key_and_admits_nobody_new() {
+    let port = Port::started(SITE).await;
+    let (daemon, taken) = (&port.server.daemon, TcpListener::bind("127.0.0.1:0").await.unwrap());
+    let key = |number| ClientKey::from_bytes(&[number; 32]).public();
+    let file = |number: u8| port.home.path(&format!("site/authorized_clients/{number}.auth"));
+    let add = |number| fs::write(file(number), public_line(&key(number))).unwrap();
+    let clients_after = async |mistake: &str| {
+        port.home.write(&format!("{SITE}{mistake}"));
+        let reply = port.ask("SIGNAL RELOAD").await;
+        assert_eq!(reply.starts_with("250 "), mistake.is_empty(), "{reply}");
+        assert_eq!(crate::status::report(daemon).refused_reload.is_none(), mistake.is_empty());
+        daemon.services.all().remove(0).config.authorized_clients
+    };
+    let keys = |numbers: &[u8]| Some(numbers.iter().copied().map(key).collect());
+
+    assert_eq!(clients_after("SockPort 1").await, None);
+    (1..=3).for_each(add);
+    assert_eq!(clients_after("SockPort 1").await, keys(&[1, 2, 3]));
+    fs::remove_file(file(1)).unwrap();
+    add(4);
+    fs::write(file(5), "malformed").unwrap();
+    assert_eq!(clients_after("NumCPUs 7").await, keys(&[2, 3]));
+    fs::remove_file(file(2)).unwrap();
+    let busy_port = format!("ControlPort {}", taken.local_addr().unwrap());
+    assert_eq!(clients_after(&busy_port).await, keys(&[3]));
+    fs::remove_dir_all(port.home.path("site/authorized_clients")).unwrap();
+    assert_eq!(clients_after("SockPort 1").await, keys(&[]));
+    assert_eq!(clients_after("").await, keys(&[]));
+    assert!(port.home.path("site/tearless-private").exists());
 }
 
 #[tokio::test]

@@ -16,12 +16,12 @@ pub(crate) const POINT: Harness = Harness {
         file.set_len(kept.len).unwrap();
         let mark = birthmark(&file.metadata().unwrap());
         kept.append(&file, &[&mark[..], contents].concat(), requests).unwrap();
+        kept.write_state(&file, kept.journal.name()).unwrap();
         let masked = fs::read(&kept.path).unwrap().into_iter().zip(input.0);
         let masked: Vec<_> = masked.map(|(byte, mask)| byte ^ mask).collect();
         file.write_all_at(&masked, 0).unwrap();
-        let boot = kept.boot;
         drop(file);
-        match restore_in(home.path(), boot).pop() {
+        match restore(home.path()).pop() {
             Some((_, served, _)) => assert_eq!(served.len(), requests as usize),
             None => {
                 assert_eq!(fs::read_dir(home.path()).unwrap().count(), 0, "keys are left behind")

@@ -1,5 +1,7 @@
 //! A point comes back with every request that it served, or not at all.
 
+use std::os::unix::fs::PermissionsExt;
+
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use tearless_proto::{RelayIdentity, X25519Secret};
@@ -8,7 +10,6 @@ use tempfile::TempDir;
 use super::*;
 use crate::introduction::Gate;
 
-const OTHER_BOOT: Boot = [b'7'; 36];
 const SERVED: [RequestId; 2] = [RequestId([1; 16]), RequestId([2; 16])];
 
 pub(crate) fn terms() -> Terms {
@@ -32,31 +33,62 @@ fn in_use() -> (TempDir, Kept) {
     (home, kept)
 }
 
-/// The requests that the one point comes back with. It is then killed again.
-fn restored(home: &TempDir, boot: Boot) -> Option<Vec<RequestId>> {
-    let (found, requests, _) = restore_in(home.path(), boot).pop()?;
+/// The requests that the one point comes back with. It is then stopped again.
+fn restored(home: &TempDir) -> Option<Vec<RequestId>> {
+    let (found, requests, kept) = restore(home.path()).pop()?;
     assert!(found == terms());
+    kept.close().unwrap();
     Some(requests)
 }
 
 #[test]
-fn a_killed_service_forgets_no_request() {
+fn a_killed_service_forgets_no_request_and_its_successor_leaves_no_journal() {
     let (home, kept) = in_use();
     assert_eq!(kept.path.metadata().unwrap().mode() & 0o777, 0o600);
-    drop(kept);
+    let first_journal = journal::directory_of(&kept.journal.name()).unwrap();
+    std::mem::forget(kept);
     let (_, _, mut kept) = restore(home.path()).pop().unwrap();
     kept.record(RequestId([3; 16])).unwrap();
-    drop(kept);
-    assert_eq!(restored(&home, this_boot()).unwrap(), [1, 2, 3].map(|it| RequestId([it; 16])));
+    std::mem::forget(kept);
+    for _ in 0..2 {
+        assert_eq!(restored(&home).unwrap(), [1, 2, 3].map(|it| RequestId([it; 16])));
+    }
+    assert!(!first_journal.exists());
+}
+
+#[test]
+fn a_request_changes_neither_the_contents_nor_the_times_of_the_file() {
+    let (_home, mut kept) = in_use();
+    let look = |path: &Path| {
+        let found = path.metadata().unwrap();
+        (fs::read(path).unwrap(), found.modified().unwrap(), found.ctime(), found.ctime_nsec())
+    };
+    let before = look(&kept.path);
+    // Longer than a tick of the file system's clock.
+    std::thread::sleep(Duration::from_millis(20));
+    kept.record(RequestId([3; 16])).unwrap();
+    assert!(look(&kept.path) == before);
 }
 
 #[test]
 fn only_a_closed_file_outlasts_a_reboot_and_only_until_it_is_used() {
     let (home, kept) = in_use();
     kept.close().unwrap();
-    assert_eq!(restored(&home, OTHER_BOOT).unwrap(), SERVED);
-    assert_eq!(restored(&home, this_boot()), None);
+    let (_, requests, kept) = restore(home.path()).pop().unwrap();
+    assert_eq!(requests, SERVED);
+    // Its journal goes, as in a power cut.
+    drop(kept);
+    assert_eq!(restored(&home), None);
     assert_eq!(fs::read_dir(home.path()).unwrap().count(), 0, "its keys are left behind");
+}
+
+#[test]
+fn a_journal_that_another_user_could_have_made_is_not_believed() {
+    let (home, kept) = in_use();
+    let journal = journal::directory_of(&kept.journal.name()).unwrap();
+    fs::set_permissions(&journal, fs::Permissions::from_mode(0o777)).unwrap();
+    assert_eq!(restored(&home), None);
+    fs::remove_dir_all(journal).unwrap();
 }
 
 #[test]
@@ -67,18 +99,18 @@ fn a_backup_that_lacks_later_requests_is_not_believed() {
     let backup = home.path().join("backup");
     fs::copy(&path, &backup).unwrap();
     fs::rename(backup, path).unwrap();
-    assert_eq!(restored(&home, this_boot()), None);
+    assert_eq!(restored(&home), None);
 }
 
 #[test]
 fn nor_is_one_that_is_copied_over_the_file() {
-    let (home, mut kept) = in_use();
-    let (path, backup) = (kept.path.clone(), fs::read(&kept.path).unwrap());
-    kept.record(RequestId([3; 16])).unwrap();
-    drop(kept);
+    let (home, kept) = in_use();
+    let path = kept.path.clone();
+    kept.close().unwrap();
+    let backup = fs::read(&path).unwrap();
     std::thread::sleep(SAME_WRITE * 5 / 4);
     fs::write(path, backup).unwrap();
-    assert_eq!(restored(&home, this_boot()), None);
+    assert_eq!(restored(&home), None);
 }
 
 #[test]
@@ -86,20 +118,20 @@ fn two_services_never_share_a_point() {
     let (home, kept) = in_use();
     let first = Gate::new([1; 32], X25519Secret::from_bytes(&[2; 32]), terms().offer);
     first.keep(kept, SERVED.into());
-    assert_eq!(restored(&home, this_boot()).unwrap(), SERVED);
+    assert_eq!(restored(&home).unwrap(), SERVED);
     assert!(!first.commit(RequestId([3; 16])));
-    assert_eq!(restored(&home, this_boot()).unwrap(), SERVED);
+    assert_eq!(restored(&home).unwrap(), SERVED);
 }
 
 #[test]
 fn a_point_is_not_taken_in_the_middle_of_a_write_or_under_a_second_name() {
     let (home, kept) = in_use();
     let _writing = open_locked(&kept.path).unwrap();
-    assert_eq!(restored(&home, this_boot()), None);
+    assert_eq!(restored(&home), None);
 
     let ((_home, kept), elsewhere) = (in_use(), tempfile::tempdir().unwrap());
     fs::hard_link(&kept.path, new_path(elsewhere.path())).unwrap();
-    assert_eq!(restored(&elsewhere, this_boot()), None);
+    assert_eq!(restored(&elsewhere), None);
 }
 
 /// The bytes are laid out here one by one, so that a change of the format cannot go unnoticed.
@@ -127,7 +159,7 @@ fn a_file_of_version_1_opens() {
     let head = format!("tearless-introduction-point 1\n{:36}", "closed");
     let bytes = [head.as_bytes(), &now, &[0, 0, 0, 2], &checksum, &body].concat();
     file.write_all_at(&bytes, 0).unwrap();
-    assert_eq!(restored(&home, OTHER_BOOT).unwrap(), SERVED);
+    assert_eq!(restored(&home).unwrap(), SERVED);
 }
 
 proptest! {
@@ -145,6 +177,6 @@ proptest! {
             _ => file.write_all_at(&[byte[0] ^ (1 << (flip % 8))], at).unwrap(),
         }
         drop(file);
-        prop_assert_eq!(restored(&home, this_boot()), None);
+        prop_assert_eq!(restored(&home), None);
     }
 }

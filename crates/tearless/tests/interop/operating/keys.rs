@@ -36,7 +36,7 @@ fn stock_tor_gives_a_converted_key_the_same_address() {
     assert_eq!(key(root, "address ours/hs_ed25519_public_key", ""), Ok(made));
 
     let reply = add_onion(&socket, "NEW:ED25519-V3");
-    let imported = key(root, "import - theirs", &reply).unwrap();
+    let imported = key(root, "import - theirs --public", &reply).unwrap();
     assert!(reply.contains(&format!("ServiceID={}\n", &imported[..56])));
     assert_eq!(onion_address(&root.join("theirs")).unwrap(), imported);
     let exported: Value = key(root, "export theirs --json", "").unwrap().parse().unwrap();
@@ -73,15 +73,47 @@ fn a_key_is_not_imported_without_the_files_that_guard_it() {
     let scratch = Scratch::new().unwrap();
     let root = scratch.path();
     key(root, "new site", "").unwrap();
-    fs::create_dir(root.join("site/authorized_clients")).unwrap();
     for guard in ["authorized_clients/a.auth", "tearless-private", "onion_service_non_anonymous"] {
         fs::write(root.join("site").join(guard), "").unwrap();
-        for command in ["import site copy", "import site/hs_ed25519_secret_key copy"] {
+        for command in
+            ["import site copy", "import site/hs_ed25519_secret_key copy --public", "export site"]
+        {
             assert!(key(root, command, "").unwrap_err().contains("left behind"), "{guard}");
         }
         fs::remove_file(root.join("site").join(guard)).unwrap();
     }
     key(root, "import site copy", "").unwrap();
+}
+
+#[test]
+fn a_private_services_key_is_piped_or_restored_only_with_a_word_on_who_may_visit() {
+    let scratch = Scratch::new().unwrap();
+    let root = scratch.path();
+    key(root, "new site", "").unwrap();
+    key(root, "client site alice", "").unwrap();
+    fs::rename(root.join("alice.auth"), root.join("site/authorized_clients/alice.auth")).unwrap();
+    let verify = |directory: &str| {
+        let service = format!("HiddenServiceDir {directory}\nHiddenServicePort 80");
+        let arguments = ["--defaults-torrc", "/dev/null", "-f", "-", "--verify-config"];
+        tearless(root, &arguments, &format!("{OFFLINE}DataDirectory data\n{service}"))
+    };
+
+    fs::create_dir(root.join("backup")).unwrap();
+    let file = |directory| root.join(directory).join("hs_ed25519_secret_key");
+    fs::copy(file("site"), file("backup")).unwrap();
+    assert!(verify("backup").unwrap_err().contains("may be that of a private service"));
+
+    let secret = key(root, "export site --key-only", "").unwrap();
+    for command in
+        ["import - copy", "import backup copy", "import backup/hs_ed25519_secret_key copy"]
+    {
+        assert!(key(root, command, &secret).unwrap_err().contains("--public or --private"));
+    }
+    assert!(!root.join("copy").exists());
+    key(root, "import - closed --private", &secret).unwrap();
+    assert!(verify("closed").unwrap().contains("nobody can connect"));
+    key(root, "import - open --public", &secret).unwrap();
+    assert!(!verify("open").unwrap().contains("nobody can connect"));
 }
 
 #[test]

@@ -167,6 +167,18 @@ fn a_piped_torrc_outlasts_a_closed_console_and_a_reload() {
 }
 
 #[test]
+fn the_log_keeps_to_its_granularity_and_can_be_emptied_at_each_start() {
+    let home = Home::new();
+    fs::write(home.path("log"), "an old line\n").unwrap();
+    let lines = "RunAsDaemon 1\nSocksPort 0\nLog notice file @/log\nTruncateLogFile 1\n\
+                 LogTimeGranularity 1 minute";
+    home.run(lines, &[]).unwrap();
+    let log = fs::read_to_string(home.path("log")).unwrap();
+    assert!(log.contains("DisableNetwork is set"), "{log}");
+    assert!(log.lines().all(|line| line.contains(":00.000 [")), "{log}");
+}
+
+#[test]
 fn txtorcon_gives_every_option_on_the_command_line() {
     let home = Home::new();
     let torrc = home.torrc("ControlPort unix:@/control\nSocksPort 0");

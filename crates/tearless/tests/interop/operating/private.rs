@@ -2,14 +2,17 @@
 
 use std::fs::{self, DirBuilder};
 use std::os::unix::fs::DirBuilderExt;
+use std::process::Command;
 
 use tearless_lab::{Endpoint, Ports, Server, SocksError, quote, web};
 use tearless_proto::onion::DescriptorError;
 
 use super::{Reloadable, tearless};
 use crate::harness::Implementation::{self, Ours, Stock};
-use crate::harness::{Scene, eventually, fetch, for_each_pairing, host};
+use crate::harness::traffic::assert_ends;
+use crate::harness::{Scene, TEARLESS, eventually, fetch, for_each_pairing, host};
 
+const INTRODUCTION_FAILED: u8 = 0xf2;
 const MISSING_KEY: u8 = 0xf4;
 const WRONG_KEY: u8 = 0xf5;
 const DEAD_PORT: u16 = 81;
@@ -26,7 +29,6 @@ impl Site {
     fn new() -> Self {
         let scene = Scene::shared();
         let address = tearless(&scene.path(""), &["key", "new", "site"], "").unwrap();
-        DirBuilder::new().mode(0o700).create(scene.path("site/authorized_clients")).unwrap();
         let backend = web::serve(Endpoint::Tcp(0), "members only").unwrap();
         Self { scene, address: address.trim().into(), backend, unused: Ports::anywhere(1).unwrap() }
     }
@@ -50,7 +52,7 @@ impl Site {
     fn visitor(&self, implementation: Implementation, name: &str) -> Reloadable {
         let keys = self.scene.path(&format!("{name}-keys"));
         DirBuilder::new().recursive(true).mode(0o700).create(&keys).unwrap();
-        let lines = [format!("ClientOnionAuthDir {}", quote(&keys))];
+        let lines = [format!("ClientOnionAuthDir {}", quote(&keys)), "Log info stdout".into()];
         Reloadable::start(&self.scene, implementation, name, &lines)
     }
 
@@ -90,6 +92,8 @@ fn a_missing_key_a_wrong_key_and_a_dead_backend_are_told_apart(
     if client == Ours {
         eventually(|| stranger.daemon.log().contains(&DescriptorError::Restricted.to_string()));
         eventually(|| mallory.daemon.log().contains(&DescriptorError::WrongKey.to_string()));
+        let is_notice = |line: &str| !line.contains("[info]") && line.contains("authoris");
+        assert!(!(stranger.daemon.log() + &mallory.daemon.log()).lines().any(is_notice));
         assert!(!(stranger.daemon.log() + &mallory.daemon.log()).contains(&site.address[..16]));
         let key = |name| site.scene.path(&format!("{name}-keys/alice.auth_private"));
         fs::copy(key("alice"), key("stranger")).unwrap();
@@ -138,4 +142,52 @@ fn a_reload_revokes_keys_down_to_the_last() {
     fs::remove_file(site.scene.path(&listed("alice"))).unwrap();
     service.reload_until("no client key left");
     site.assert_refuses(&site.visitor(Stock, "stranger"), MISSING_KEY);
+}
+
+#[test]
+fn a_typo_holds_up_no_revocation_and_the_revoked_clients_circuit_can_be_ended() {
+    let site = Site::new();
+    let listed = |name| format!("site/authorized_clients/{name}.auth");
+    for name in ["alice", "bob"] {
+        site.make_key(name, &listed(name));
+    }
+    let service = site.start(Ours);
+    // Stock tor opens no more streams once it has a descriptor that it cannot read, but ours does.
+    let bob = site.visitor(Ours, "bob");
+    site.assert_admits(&bob);
+    let run = |arguments: &[&str]| {
+        let mut command = Command::new(TEARLESS);
+        command.args(arguments).args(["--data-directory", "service/data"]);
+        let output = command.current_dir(site.scene.path("")).output().unwrap();
+        (output.status.code(), String::from_utf8([output.stdout, output.stderr].concat()).unwrap())
+    };
+
+    fs::remove_file(site.scene.path(&listed("bob"))).unwrap();
+    service.edit(|torrc| torrc + "\nSockPort 1\n");
+    service.reload_until("Keeping the old configuration");
+    let newcomer = || bob.daemon.socks().with_credentials(&rand::random::<u64>().to_string(), "x");
+    eventually(|| {
+        let outcome = newcomer().connect(&site.address, 80);
+        matches!(outcome, Err(SocksError::Refused(INTRODUCTION_FAILED | WRONG_KEY)))
+    });
+    let alice = site.visitor(Stock, "alice");
+    site.assert_admits(&alice);
+    eventually(|| run(&["status", "--check"]).0 == Some(3));
+    let (_, shown) = run(&["status"]);
+    assert!(shown.contains("reload was refused") && shown.contains("SockPort"), "{shown}");
+    assert!(shown.lines().any(|line| line.split_whitespace().eq(["access", "private"])), "{shown}");
+
+    // Bob's first circuit has outlasted his key.
+    let held = bob.daemon.socks().connect(&site.address, 80).unwrap();
+    let (code, said) = run(&["disconnect", "site"]);
+    assert!(code == Some(0) && said.starts_with("Ended "), "{said}");
+    assert_ends(&held);
+    assert!(bob.daemon.socks().connect(&site.address, 80).is_err());
+    site.assert_admits(&alice);
+
+    tearless(&site.scene.path(""), &["key", "new", "other"], "").unwrap();
+    assert!(run(&["disconnect", "other"]).1.contains("hosts no such service"));
+    service.edit(|torrc| torrc.replace("SockPort 1", ""));
+    service.reload();
+    eventually(|| run(&["status", "--check"]).0 == Some(0));
 }
