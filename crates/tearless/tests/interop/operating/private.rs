@@ -151,7 +151,9 @@ fn a_typo_holds_up_no_revocation_and_the_revoked_clients_circuit_can_be_ended() 
     for name in ["alice", "bob"] {
         site.make_key(name, &listed(name));
     }
-    let service = site.start(Ours);
+    // Without the dead port, so that nothing but the reload can make `status` fail.
+    let lines = host(&site.scene.path("site"), &[(80, site.backend.endpoint())]);
+    let service = Reloadable::start(&site.scene, Ours, "service", &lines);
     // Stock tor opens no more streams once it has a descriptor that it cannot read, but ours does.
     let bob = site.visitor(Ours, "bob");
     site.assert_admits(&bob);
