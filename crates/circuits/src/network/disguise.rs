@@ -12,8 +12,8 @@ use futures::stream::FuturesUnordered;
 use tearless_channel::{Circuit, Role};
 use tearless_host::lock;
 use tearless_proto::circuit::PaddingMachine;
-use tokio::sync::mpsc;
-use tokio::time::{Instant, timeout_at};
+use tokio::sync::{mpsc, watch};
+use tokio::time::{Instant, sleep_until, timeout};
 
 use super::Network;
 
@@ -29,12 +29,13 @@ const MAX_KEPT: usize = 512;
 pub(super) struct UsedCircuits {
     sender: mpsc::Sender<Circuit>,
     receiver: Mutex<Option<mpsc::Receiver<Circuit>>>,
+    retirements: watch::Sender<()>,
 }
 
 impl Default for UsedCircuits {
     fn default() -> Self {
         let (sender, receiver) = mpsc::channel(MAX_KEPT);
-        Self { sender, receiver: Mutex::new(Some(receiver)) }
+        Self { sender, receiver: Mutex::new(Some(receiver)), retirements: watch::Sender::new(()) }
     }
 }
 
@@ -70,31 +71,46 @@ impl Network {
         }
     }
 
+    /// Makes the used circuits old, so that they close at the next sweep, as tor's do on NEWNYM.
+    pub(super) fn retire_used_circuits(&self) {
+        self.0.used_circuits.retirements.send_replace(());
+    }
+
     /// Holds each circuit for as long as tor would. They close when this future is dropped.
     pub(super) async fn keep_used_circuits(&self) {
         let Some(mut arrivals) = lock(&self.0.used_circuits.receiver).take() else { return };
-        let started = Instant::now();
+        let first_sweep = Instant::now();
         let mut kept = FuturesUnordered::new();
         loop {
             tokio::select! {
                 Some(circuit) = arrivals.recv() => {
-                    let sweeps = (started.elapsed() + LIFETIME).as_secs() / SWEEP_SECONDS + 1;
-                    let until = started + Duration::from_secs(sweeps * SWEEP_SECONDS);
                     if kept.len() < MAX_KEPT {
-                        kept.push(timeout_at(until, hold(circuit)));
+                        let retirements = self.0.used_circuits.retirements.subscribe();
+                        kept.push(hold(circuit, retirements, first_sweep));
                     }
                 }
-                Some(_) = kept.next() => {}
+                Some(()) = kept.next() => {}
             }
         }
     }
 }
 
-/// tor closes an introduction circuit on its acknowledgement, unless padding is still arriving.
-async fn hold(circuit: Circuit) {
-    if circuit.role() != Role::ClientIntroduction
-        || circuit.padding_outlasts_acknowledgement().await
-    {
-        circuit.closed().await;
+async fn hold(circuit: Circuit, mut retirements: watch::Receiver<()>, first_sweep: Instant) {
+    let is_swept = async {
+        let _old_either_way = timeout(LIFETIME, retirements.changed()).await;
+        let sweeps = first_sweep.elapsed().as_secs() / SWEEP_SECONDS + 1;
+        sleep_until(first_sweep + Duration::from_secs(sweeps * SWEEP_SECONDS)).await;
+    };
+    // tor closes an introduction circuit on its acknowledgement, unless padding is still arriving.
+    let has_ended = async {
+        if circuit.role() != Role::ClientIntroduction
+            || circuit.padding_outlasts_acknowledgement().await
+        {
+            circuit.closed().await;
+        }
+    };
+    tokio::select! {
+        () = is_swept => {}
+        () = has_ended => {}
     }
 }

@@ -48,6 +48,7 @@ impl Network {
     /// is hosted, since each change gives an attacker another chance to become one of them, and so
     /// do full vanguards. Spares then stay too, as nothing else ties them to an identity.
     pub fn new_identity(&self) {
+        self.retire_used_circuits();
         if !self.0.onion_spares.is_hosting() && !self.0.config.full_vanguards {
             self.0.paths.forget_vanguards();
             self.0.onion_spares.start_afresh();

@@ -83,3 +83,18 @@ async fn used_circuits_stay_open_for_as_long_as_tors_do() {
         round_trip(&mut stream).await;
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_new_identity_closes_the_used_circuits_at_the_next_sweep() {
+    let mut world = World::start(8, &[], |_| {}).await;
+    let address = world.service().await;
+    let visitor = world.visitor(Wire::default()).await;
+    let _stream = visitor.connect(&address, ECHO).await.unwrap();
+    sleep(60 * SECOND).await;
+    assert!(open_circuits(&visitor, Role::ClientDirectory) > 0);
+    visitor.network.new_identity();
+    sleep(32 * SECOND).await;
+    for role in [Role::ClientDirectory, Role::ClientIntroduction] {
+        assert_eq!(open_circuits(&visitor, role), 0);
+    }
+}

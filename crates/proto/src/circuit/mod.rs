@@ -362,8 +362,12 @@ impl Circuit {
             .ok_or(Violation::Unrecognised)?;
         let hops_beyond = hops.len();
         let message = format.decode(&cell.payload)?;
+        let hop = self.hops.len() - 1 - hops_beyond;
+        if self.is_padding_from_guard(hop, message.command) {
+            return Ok(());
+        }
         if hops_beyond > 0 {
-            return self.receive_padding(self.hops.len() - 1 - hops_beyond, message);
+            return self.receive_padding(hop, message);
         }
         if let Some(upgrading) = &mut self.upgrading {
             let upgraded = upgrading.receive(message.command, message.body)?;

@@ -12,6 +12,7 @@ mod middle;
 
 use super::{Circuit, Queued};
 use crate::Violation;
+use crate::handshake::Handshake;
 use crate::relay::{Command, Message};
 pub use middle::MiddlePadding;
 
@@ -136,6 +137,13 @@ impl Circuit {
 
     fn enqueue_for_middle(&mut self, command: Command, body: Vec<u8>) {
         self.queue.push_back(Queued { hop: MIDDLE, command, body, rekey: None });
+    }
+
+    /// Whether this is a DROP from the first hop. tor ignores those, so ending the circuit would
+    /// give us away. A guard has no need to mark a circuit, as it already sees who built it.
+    pub(super) fn is_padding_from_guard(&self, hop: usize, command: Command) -> bool {
+        let is_relay = self.hops[hop].info.handshake != Handshake::HsNtor;
+        command == Command::Drop && hop == 0 && is_relay
     }
 
     /// Takes in a message from a hop other than the last, which only negotiated padding may be.

@@ -21,10 +21,10 @@ impl EarlyCells {
         Self(rng.random_range(Self::MOST.0 - 1..=Self::MOST.0))
     }
 
-    /// The link command for a message to `target`, which has `nearer` hops before it.
-    fn spend(&mut self, command: Command, target: &Hop, nearer: usize) -> LinkCommand {
+    /// The link command for a message to a hop that has `nearer` hops before it.
+    fn spend(&mut self, command: Command, nearer: usize) -> LinkCommand {
         // Upgrading two relays would otherwise leave none with which to extend.
-        let upgrades_relay = command == Command::KemCiphertext && !target.is_end_to_end();
+        let upgrades_relay = command == Command::KemCiphertext;
         if command == Command::Extend2 || (self.0 > 0 && nearer > 0 && !upgrades_relay) {
             self.0 = self.0.saturating_sub(1);
             return LinkCommand::RELAY_EARLY;
@@ -34,14 +34,10 @@ impl EarlyCells {
 }
 
 impl Hop {
-    fn is_end_to_end(&self) -> bool {
-        self.info.handshake == Handshake::HsNtor
-    }
-
     /// What a cell that we send as `command` arrives as. CGO authenticates the link command, and a
     /// rendezvous point turns RELAY_EARLY into RELAY.
     fn sees(&self, command: LinkCommand) -> LinkCommand {
-        if self.is_end_to_end() { LinkCommand::RELAY } else { command }
+        if self.info.handshake == Handshake::HsNtor { LinkCommand::RELAY } else { command }
     }
 }
 
@@ -53,7 +49,7 @@ pub(super) fn seal(
     rng: &mut impl CryptoRng,
 ) -> (Cell, SendmeTag) {
     let (target, nearer) = hops.split_last_mut().expect("a message is for a hop");
-    let command = early.spend(message.command, target, nearer.len());
+    let command = early.spend(message.command, nearer.len());
     let payload = target.info.suite.format().encode(message, rng);
     let mut cell = Cell { command: target.sees(command), payload };
     let tag = target.keys.sender.originate(&mut cell);

@@ -142,10 +142,19 @@ fn a_middle_can_send_what_its_machine_sends_and_not_one_cell_more() {
         assert_eq!(say_from(&mut puppet, MIDDLE, wrong), Err(Violation::Unsolicited(wrong.0)));
     }
     let unsolicited = Err(Violation::Unsolicited(Drop));
-    for hop in [0, 2, 3] {
+    for hop in [2, 3] {
         assert_eq!(say_from(&mut started(Introduction), hop, &drop()), unsolicited);
     }
     assert_eq!(say_from(&mut asking(Rendezvous), MIDDLE, &drop()), unsolicited);
+}
+
+#[test]
+fn a_guard_cannot_tell_us_from_tor_by_sending_a_drop() {
+    let mut puppet = Puppet::new(&[Suite::Cgo; 3], Some(31), Side::Initiator);
+    (0..100).for_each(|_| say_from(&mut puppet, 0, &(Drop, Vec::new())).unwrap());
+    assert!(puppet.listen().is_empty() && !puppet.circuit.has_events());
+    let other = say_from(&mut puppet, 0, &answer(2, 1, 0));
+    assert_eq!(other, Err(Violation::Unsolicited(PaddingNegotiated)));
 }
 
 #[test]

@@ -194,7 +194,8 @@ impl Scene {
             let back = usize::from(from_nearer_hop && self.peer.hops.len() > 1);
             let cell = self.peer.seal(back, link, Message { command, stream, body: &body });
             self.deliver(cell)?;
-            assert_eq!(back, 0, "a hop that is not the last was heeded");
+            let is_from_guard = self.peer.hops.len() == 2 && command == Command::Drop;
+            assert!(back == 0 || is_from_guard, "a hop that is not the last was heeded");
         }
         Ok(())
     }
