@@ -4,6 +4,9 @@
 //! looked for until each program has shown it, and only what no timing can change is asserted of
 //! every circuit.
 
+mod idle;
+mod upgraded;
+
 use std::collections::BTreeSet;
 use std::time::Instant;
 
@@ -13,6 +16,7 @@ use super::tap::{self, Tap};
 use super::trace::{Kind, Trace, traces};
 use crate::harness::Implementation::{self, Ours, Stock};
 use crate::harness::{PATIENCE, Scene, fetch, host};
+use upgraded::Stage;
 
 const NTOR_V3: u16 = 3;
 /// The lengths of an ntor-v3 request and its answer: without extensions, and asking for CGO.
@@ -68,11 +72,17 @@ struct Side {
 }
 
 impl Side {
-    fn start(scene: &Scene, implementation: Implementation, site: &Server) -> Self {
+    fn start(scene: &Scene, implementation: Implementation, site: &Server, stage: &Stage) -> Self {
         let keys = scene.path(&format!("{implementation:?}-keys"));
-        let lines = host(&keys, &[(80, site.endpoint())]);
+        let ports = [(80, site.endpoint()), (upgraded::PORT, stage.server.endpoint())];
+        let (mut lines, mut client_lines) = (host(&keys, &ports), Vec::new());
+        if implementation == Ours {
+            let passes = ["HiddenServiceOnionPass pow", "HiddenServiceOnionPassPrice 1"];
+            lines.extend(passes.map(String::from));
+            client_lines.push("Log info stdout".to_owned());
+        }
         let service = Watched::start(scene, implementation, "service", &lines);
-        let client = Watched::start(scene, implementation, "client", &[]);
+        let client = Watched::start(scene, implementation, "client", &client_lines);
         Self { client, service, address: onion_address(&keys).unwrap() }
     }
 
@@ -94,11 +104,15 @@ fn repeat_until(goal: &str, mut step: impl FnMut() -> bool) {
 fn a_guard_sees_tors_circuits() {
     let scene = tap::scene();
     let site = web::serve(Endpoint::Tcp(0), "hello").unwrap();
-    let [stock, ours] = [Stock, Ours].map(|program| Side::start(&scene, program, &site));
+    let stage = Stage::start();
+    let [stock, ours] = [Stock, Ours].map(|program| Side::start(&scene, program, &site, &stage));
 
+    idle::compare(&stock, &ours);
     both_show_every_kind_of_circuit(&stock, &ours);
+    upgraded::compare(&stock, &ours, &stage);
     for watched in [&stock.client, &stock.service, &ours.client, &ours.service] {
         let traces = watched.traces();
+        println!("The guards of {} saw {traces:#?}", watched.name);
         check_handshakes(watched.implementation, &traces);
         check_early_cells(&traces);
         check_ids(&traces);
