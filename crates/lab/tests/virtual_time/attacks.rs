@@ -321,7 +321,9 @@ async fn forge_sendmes(address: HsId, visitor: &Visitor) {
     let guess = [&[1, 0, 16][..], &[0; 16]].concat();
     for (port, body) in [(ECHO, &guess[..]), (SOURCE, &guess), (SOURCE, &[0, 0, 0]), (SOURCE, &[])]
     {
-        let stream = visitor.client.visit(address, port).await.unwrap();
+        // Until a stream is connected, the upgrade lets nothing else be sent.
+        let first = visitor.client.visit(address, ECHO).await.unwrap();
+        let stream = first.circuit().connect(begin(port)).await.unwrap();
         let cheat = stream.circuit().request(Command::Sendme, body.to_vec(), Command::Drop);
         assert_eq!(timeout(SECOND, cheat).await, Ok(Err(Error::Destroyed)));
     }
