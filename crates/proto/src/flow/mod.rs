@@ -45,11 +45,6 @@ impl FlowParams {
         self.increment
     }
 
-    /// The same, as a descriptor's offer holds it.
-    pub fn increment(&self) -> Option<u8> {
-        Some(self.increment)
-    }
-
     /// Whether a peer's increment is close enough to ours. An unusual one would mark the circuit.
     pub fn accepts(&self, increment: u8) -> bool {
         increment != 0 && increment.abs_diff(self.increment) <= 1
