@@ -45,11 +45,6 @@ const REFUSED: &[Rule] = &[
         &["0"],
         "connections would go to addresses and ports that you ruled out",
     ),
-    rule(
-        "TransPort NATDPort DNSPort HTTPTunnelPort",
-        &["0"],
-        "applications would find this port closed, and could go around Tor",
-    ),
     rule("UseEntryGuards", &["1"], "the same guards would see you wherever you go"),
     rule(
         "NumEntryGuards NumPrimaryGuards NumDirectoryGuards GuardLifetime",
@@ -97,6 +92,12 @@ const REFUSED: &[Rule] = &[
 ];
 
 const WARNED: &[Rule] = &[
+    // Refusing to start would leave these ports just as closed, and the others too.
+    rule(
+        "TransPort NATDPort DNSPort HTTPTunnelPort",
+        &["0"],
+        "nothing answers on this port; send its applications to a SocksPort",
+    ),
     rule("WarnPlaintextPorts", &[], "connections to these ports are not reported"),
     rule("PerConnBWRate PerConnBWBurst", &["0"], "one link may use all the bandwidth"),
     rule("MaxAdvertisedBandwidth", &[], "a relay may advertise more"),
