@@ -1,14 +1,13 @@
 //! Keeps the data directory and the services' directories private, and to one daemon at a time.
 
-use std::fs::{self, DirBuilder, File, Metadata, OpenOptions, Permissions};
+use std::fs::{self, DirBuilder, Metadata, OpenOptions, Permissions};
 use std::io::ErrorKind;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::Path;
 
 use anyhow::{Context, bail, ensure};
-use rustix::fs::FlockOperation;
 use rustix::io::Errno;
-use tearless_host::file;
+use tearless_host::file::{self, Locked};
 
 use crate::config::service::Service;
 use crate::config::{Config, authorized_clients, single_onion};
@@ -124,7 +123,7 @@ pub(crate) fn shell_word(path: &Path) -> String {
 /// Holds a data directory until dropped, or until the process ends in any way.
 #[derive(Debug)]
 pub(crate) struct Lock {
-    _file: File,
+    _file: Locked,
 }
 
 impl Lock {
@@ -136,9 +135,9 @@ impl Lock {
             OpenOptions::new().write(true).create(true).truncate(false).mode(0o600),
         );
         let file = file.with_context(|| format!("Cannot open {path:?}; check who owns it"))?;
-        match rustix::fs::flock(&file, FlockOperation::NonBlockingLockExclusive) {
-            Ok(()) => Ok(Self { _file: file }),
-            Err(Errno::WOULDBLOCK) => bail!(
+        match Locked::take(file) {
+            Ok(file) => Ok(Self { _file: file }),
+            Err(error) if error.kind() == ErrorKind::WouldBlock => bail!(
                 "Another Tearless or tor is using the data directory {directory:?}. \
                  Stop it, or give this one its own DataDirectory."
             ),

@@ -3,6 +3,7 @@
 
 use std::fs::{self, File, Metadata, OpenOptions, Permissions};
 use std::io::{self, ErrorKind, Read, Write};
+use std::ops::Deref;
 use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::Path;
 use std::time::UNIX_EPOCH;
@@ -58,6 +59,34 @@ pub fn open_file_or_pipe(path: &Path, options: &OpenOptions) -> io::Result<File>
     Ok(file)
 }
 
+/// A file on which we hold an exclusive `flock`, until this is dropped.
+#[derive(Debug)]
+pub struct Locked(File);
+
+impl Locked {
+    /// Fails with [`ErrorKind::WouldBlock`] if the file is locked already.
+    pub fn take(file: File) -> io::Result<Self> {
+        file.try_lock()?;
+        Ok(Self(file))
+    }
+}
+
+impl Deref for Locked {
+    type Target = File;
+
+    fn deref(&self) -> &File {
+        &self.0
+    }
+}
+
+impl Drop for Locked {
+    /// Closing is not enough: a child that another thread is starting holds a copy of the
+    /// descriptor, and with it the lock, until it runs its program.
+    fn drop(&mut self) {
+        let _closing_unlocks_it_later = self.0.unlock();
+    }
+}
+
 /// Tells a file from any copy of it. An inode's number is reused, but not with its time of birth.
 pub fn birthmark(metadata: &Metadata) -> [u8; 16] {
     let born = metadata.created().ok().and_then(|born| born.duration_since(UNIX_EPOCH).ok());
@@ -95,4 +124,19 @@ fn swap(
         fs::rename(&temporary, path)
     };
     write().inspect_err(|_| drop(fs::remove_file(&temporary)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_lock_ends_though_a_copy_of_its_descriptor_is_open() {
+        let lock = || Locked::take(File::open(std::env::current_exe().unwrap()).unwrap());
+        let first = lock().unwrap();
+        let _in_a_child = first.try_clone().unwrap();
+        assert_eq!(lock().unwrap_err().kind(), ErrorKind::WouldBlock);
+        drop(first);
+        assert!(lock().is_ok());
+    }
 }

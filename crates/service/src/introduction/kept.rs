@@ -19,7 +19,7 @@ use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use tearless_host::file::{self, birthmark};
+use tearless_host::file::{self, Locked, birthmark};
 use tearless_proto::LinkSpecifiers;
 use tearless_proto::onion::{Offer, RequestId};
 use zeroize::Zeroizing;
@@ -82,9 +82,8 @@ fn new_path(directory: &Path) -> PathBuf {
 }
 
 /// Opens the file at `path`, which keeps that name for as long as it is open.
-fn open_locked(path: &Path) -> io::Result<File> {
-    let file = file::open(path, &options())?;
-    file.try_lock()?;
+fn open_locked(path: &Path) -> io::Result<Locked> {
+    let file = Locked::take(file::open(path, &options())?)?;
     // Another daemon may have taken it between those two steps.
     path.symlink_metadata()?;
     Ok(file)
@@ -117,8 +116,8 @@ impl Kept {
         let file = options().create_new(true).open(&path)?;
         let (len, checksum) = ((FIRST_LINE.len() + STATE_LEN) as u64, Default::default());
         let mut kept = Self { path, journal: Journal::new(), len, requests: 0, checksum };
-        let mut write = || {
-            file.try_lock()?;
+        let write = || {
+            let file = Locked::take(file)?;
             file.write_all_at(FIRST_LINE, 0)?;
             kept.append(&file, &terms.encode(birthmark(&file.metadata()?)), 0)?;
             kept.write_state(&file, kept.journal.name())
@@ -133,7 +132,7 @@ impl Kept {
         let is_plausible = |it: &Metadata| it.len() <= MAX_FILE_LEN && it.nlink() == 1;
         let metadata = file.metadata().ok().filter(is_plausible)?;
         let mut bytes = Zeroizing::new(Vec::with_capacity(metadata.len() as usize + 1));
-        (&file).take(MAX_FILE_LEN).read_to_end(&mut bytes).ok()?;
+        (&*file).take(MAX_FILE_LEN).read_to_end(&mut bytes).ok()?;
 
         let mut rest = bytes.strip_prefix(FIRST_LINE)?;
         let (journal, written_at): (Name, _) = (take(&mut rest)?, take(&mut rest)?);
