@@ -2,13 +2,14 @@
 //! (<https://specifications.freedesktop.org/basedir-spec/latest/>).
 
 use std::env;
-use std::fs::{DirBuilder, File, TryLockError};
-use std::io;
+use std::fs::{DirBuilder, File};
+use std::io::{self, ErrorKind};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use data_encoding::HEXLOWER;
 use tearless_dir::Authorities;
+use tearless_host::file::{self, Locked};
 
 /// This user's directory for `command`, if the user has a home.
 pub fn directory(command: &str) -> Option<PathBuf> {
@@ -26,16 +27,15 @@ pub fn for_network(command: &str, authorities: &Authorities) -> Option<PathBuf> 
     Some(directory(command)?.join(network))
 }
 
-/// Makes `directory` if need be, and locks the file `name` in it until the result is closed. `None`
+/// Makes `directory` if need be, and locks the file `name` in it until the result is dropped. `None`
 /// means that another process has it.
-pub fn try_lock(directory: &Path, name: &str) -> io::Result<Option<File>> {
+pub fn try_lock(directory: &Path, name: &str) -> io::Result<Option<Locked>> {
     DirBuilder::new().recursive(true).mode(0o700).create(directory)?;
     let path = directory.join(name);
-    let lock =
-        tearless_host::file::open(&path, File::options().append(true).create(true).mode(0o600))?;
-    match lock.try_lock() {
-        Ok(()) => Ok(Some(lock)),
-        Err(TryLockError::WouldBlock) => Ok(None),
-        Err(TryLockError::Error(error)) => Err(error),
+    let lock = file::open(&path, File::options().append(true).create(true).mode(0o600))?;
+    match Locked::take(lock) {
+        Ok(lock) => Ok(Some(lock)),
+        Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(None),
+        Err(error) => Err(error),
     }
 }

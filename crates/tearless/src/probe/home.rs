@@ -1,7 +1,7 @@
 //! Where the probe keeps its guards and its cache. If every run chose new guards, a monitor would
 //! sooner or later go through a hostile one.
 
-use std::fs::{self, File};
+use std::fs;
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
@@ -13,7 +13,7 @@ use crate::user_state;
 
 pub(super) enum Home {
     /// Ours until the file is closed.
-    Locked { path: PathBuf, _lock: File },
+    Locked { path: PathBuf, _lock: tearless_host::file::Locked },
     /// Another probe has it, so this one works on a copy.
     Copy(Scratch),
 }
