@@ -29,7 +29,8 @@ pub fn unpack(
     };
     attempt(&[]).or_else(|_: anyhow::Error| {
         // The machine's package lists may be absent or stale, and may not be ours to refresh.
-        let (lists, cache) = (root.join("apt/lists"), root.join("apt/cache"));
+        let lists = root.join("apt/lists");
+        let cache = root.join("apt/cache");
         fs::create_dir_all(lists.join("partial"))?;
         fs::create_dir_all(cache.join("archives/partial"))?;
         let private = [
@@ -84,7 +85,8 @@ fn write_launcher(program: &str, root: &Path) -> Result<()> {
         _ if program == PYTHON => r#""$python""#.to_owned(),
         None => bail!("the packages hold no {program}"),
         Some(place) => {
-            let (file, path) = (root.join("files").join(place), place.display());
+            let file = root.join("files").join(place);
+            let path = place.display();
             let contents = fs::read(&file)?;
             if contents.starts_with(b"#!/bin/sh") {
                 // torsocks looks for its library under the prefix that it was built for.

@@ -31,7 +31,9 @@ const TARGETS: [(&str, &str, usize); 14] = [
 const LIMITS: [&str; 3] = ["-rss_limit_mb=1024", "-malloc_limit_mb=64", "-timeout=20"];
 
 pub fn run(arguments: &[String]) -> Result<()> {
-    let (mut names, mut seconds, mut keeps) = (Vec::new(), 300u32, false);
+    let mut names = Vec::new();
+    let mut seconds = 300u32;
+    let mut keeps = false;
     let mut arguments = arguments.iter().map(String::as_str);
     while let Some(argument) = arguments.next() {
         match argument {

@@ -40,7 +40,8 @@ fn raise_loopback() -> Result<()> {
     const LOOPBACK_INDEX: u32 = 1;
     const IFF_UP: u32 = 1;
 
-    let (sequence_and_sender, family_and_type) = ([0; 8], [0; 4]);
+    let sequence_and_sender = [0; 8];
+    let family_and_type = [0; 4];
     let request = [
         &LENGTH.to_ne_bytes()[..],
         &RTM_SETLINK.to_ne_bytes(),

@@ -165,7 +165,8 @@ fn every_code_path_puts_the_same_bytes_on_the_wire() {
         let mut circuit = Circuit::new(path, path, size);
         let mut wire = Vec::new();
         for _ in 0..1000 {
-            let (way, end) = (way(&mut rng), rng.random_range(0..HOPS));
+            let way = way(&mut rng);
+            let end = rng.random_range(0..HOPS);
             circuit.carry(way, end, message(&mut rng), |_, _, cell| wire.push(*cell));
         }
         wire

@@ -12,11 +12,11 @@ use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Instant;
 
-use tearless_host::{Occasional, descriptors, lock};
+use tearless_host::{OncePerMinute, descriptors, lock};
 
 pub(crate) use places::Activity;
-pub use places::Place;
 use places::Places;
+pub use places::VisitorPermit;
 
 /// How much of the limit there must be for each circuit and stream of a visitor. An idle one takes
 /// about half of that, which is not counted as queued data.
@@ -39,7 +39,7 @@ pub struct Budget {
     next_ticket: AtomicU64,
     /// Those who hold data, by ticket.
     holders: Mutex<BTreeMap<u64, Weak<dyn Sheddable>>>,
-    warning: Occasional,
+    warning: OncePerMinute,
     visitors_sockets: Places,
     visitors_circuits: Places,
 }
@@ -52,7 +52,7 @@ impl Budget {
             used: 0.into(),
             next_ticket: 0.into(),
             holders: Mutex::default(),
-            warning: Occasional::default(),
+            warning: OncePerMinute::default(),
             visitors_sockets: Places::default(),
             visitors_circuits: Places::default(),
         })
@@ -87,7 +87,7 @@ impl Budget {
         &self,
         circuit: u64,
         activity: Arc<Activity>,
-    ) -> Option<Place> {
+    ) -> Option<VisitorPermit> {
         self.visitors_sockets.claim(circuit, activity, self.max_sockets()).await
     }
 
@@ -95,7 +95,7 @@ impl Budget {
         &self,
         circuit: u64,
         activity: Arc<Activity>,
-    ) -> Option<Place> {
+    ) -> Option<VisitorPermit> {
         self.visitors_circuits.claim(circuit, activity, self.limit / BYTES_PER_CIRCUIT).await
     }
 
@@ -147,7 +147,8 @@ impl Account {
     pub(crate) fn note_progress(&mut self, moved: u64) {
         match &mut self.ticket {
             Some((_, since)) if moved >= self.renewal => {
-                (*since, self.renewal) = (tearless_host::now(), moved + self.bytes as u64);
+                *since = tearless_host::now();
+                self.renewal = moved + self.bytes as u64;
             }
             Some(_) => {}
             None => self.renewal = 0,

@@ -19,11 +19,11 @@ use tearless_proto::relay::{Answer, Begin, Command, EndReason};
 use tor_hscrypto::pk::HsId;
 
 use crate::Error;
-use crate::budget::{Budget, Place};
+use crate::budget::{Budget, VisitorPermit};
 use crate::events::CircuitStatus;
 use crate::link::Link;
 pub use list::CircuitList;
-pub use record::Plan;
+pub use record::CircuitPlan;
 use record::Record;
 pub use record::Role;
 pub use stream::Stream;
@@ -56,7 +56,7 @@ impl Circuit {
     /// Makes the first hop of `plan` over `link`.
     pub async fn create(
         link: &Arc<Link>,
-        plan: Plan,
+        plan: CircuitPlan,
         params: Arc<FlowParams>,
         budget: Arc<Budget>,
     ) -> Result<Self, Error> {
@@ -163,7 +163,7 @@ impl Circuit {
     }
 
     /// A place among the circuits of all visitors, if need be that of the idlest.
-    pub async fn claim_place(&self) -> Option<Place> {
+    pub async fn claim_place(&self) -> Option<VisitorPermit> {
         let shared = &self.0.shared;
         shared.activity.note(tearless_host::now());
         shared.budget().claim_circuit(self.id(), shared.activity.clone()).await

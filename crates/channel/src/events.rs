@@ -24,13 +24,13 @@ pub struct Event {
     /// When, on the runtime's clock.
     pub at: Instant,
     /// What.
-    pub kind: Kind,
+    pub kind: EventKind,
 }
 
 /// What happened.
 #[derive(Clone)]
 #[non_exhaustive]
-pub enum Kind {
+pub enum EventKind {
     /// Bootstrapping got further.
     Bootstrap(Phase),
     /// A circuit that ends here changed.
@@ -216,7 +216,7 @@ pub enum TransferStep {
 
 /// Where events go.
 #[derive(Clone, Default)]
-pub struct Journal(Arc<Listeners>);
+pub struct EventBus(Arc<Listeners>);
 
 #[derive(Default)]
 struct Listeners {
@@ -224,15 +224,15 @@ struct Listeners {
     want_circuits: OnceLock<Box<dyn Fn() -> bool + Send + Sync>>,
 }
 
-impl Journal {
+impl EventBus {
     /// The events from now on.
     pub fn subscribe(&self) -> broadcast::Receiver<Event> {
         self.0.sender.get_or_init(|| broadcast::Sender::new(BACKLOG)).subscribe()
     }
 
     /// Leaves out the changes of circuits whenever they are not `wanted`. Only the first call counts.
-    pub fn follow_circuits_while(&self, wanted: Box<dyn Fn() -> bool + Send + Sync>) {
-        self.0.want_circuits.get_or_init(|| wanted);
+    pub fn follow_circuits_while(&self, wanted: impl Fn() -> bool + Send + Sync + 'static) {
+        self.0.want_circuits.get_or_init(|| Box::new(wanted));
     }
 
     pub(crate) fn follows_circuits(&self) -> bool {
@@ -240,7 +240,7 @@ impl Journal {
     }
 
     /// Tells listeners, if there are any, of something that has just happened.
-    pub fn emit(&self, kind: impl FnOnce() -> Kind) {
+    pub fn emit(&self, kind: impl FnOnce() -> EventKind) {
         if let Some(sender) = self.0.sender.get().filter(|sender| sender.receiver_count() > 0) {
             let _all_have_left = sender.send(Event { at: Instant::now(), kind: kind() });
         }

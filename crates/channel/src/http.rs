@@ -71,7 +71,8 @@ async fn exchange(
 ) -> Result<Vec<u8>, Error> {
     let stream = circuit.connect_to_directory()?;
     timeout(silence, stream.write_all(request.as_bytes())).await??;
-    let (mut reply, mut chunk) = (Vec::new(), vec![0; 16 * 1024]);
+    let mut reply = Vec::new();
+    let mut chunk = vec![0; 16 * 1024];
     while let len @ 1.. = timeout(silence, stream.read(&mut chunk)).await?? {
         reply.extend(&chunk[..len]);
         if reply.len() > MAX_HEADER_BYTES + limit {
@@ -102,7 +103,8 @@ fn parse(reply: &[u8], limit: usize) -> Result<Vec<u8>, Error> {
     let mut body = Vec::new();
     // A body may be several compressed streams, one after the other.
     while !rest.is_empty() {
-        let (before, room) = (rest.len(), (limit + 1 - body.len()) as u64);
+        let before = rest.len();
+        let room = (limit + 1 - body.len()) as u64;
         let read = match encoding.map_or(&b"identity"[..], |header| header.value) {
             b"identity" => (&mut rest).take(room).read_to_end(&mut body),
             b"deflate" => {
@@ -184,7 +186,8 @@ mod tests {
     #[test]
     fn a_stream_that_is_cut_short_is_refused() {
         for encoding in ["deflate", "gzip", "x-zstd"] {
-            let (head, whole) = (reply(encoding, &[]).len(), reply(encoding, &[b"one two three"]));
+            let head = reply(encoding, &[]).len();
+            let whole = reply(encoding, &[b"one two three"]);
             for len in head + 1..whole.len() {
                 assert_eq!(parse(&whole[..len], 100), Err(Error::BadReply("badly compressed")));
             }

@@ -12,8 +12,8 @@ pub mod http;
 pub mod link;
 mod splice;
 
-pub use budget::{Budget, Place};
-pub use circuit::{Circuit, CircuitList, Plan, Role, Stream, TokenTiming};
+pub use budget::{Budget, VisitorPermit};
+pub use circuit::{Circuit, CircuitList, CircuitPlan, Role, Stream, TokenTiming};
 pub use error::Error;
 pub use events::Phase;
 pub use splice::splice;

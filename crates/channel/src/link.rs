@@ -32,13 +32,13 @@ use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use crate::Error;
 use crate::budget::{Account, Budget, Sheddable};
-pub use bucket::{CircuitLimit, Claim};
+pub use bucket::{CircuitLimit, CircuitPriority};
 pub use dial::Links;
-pub use first_hops::{DialFailure, FirstHops, Footprint, Readiness, Turn};
+pub use first_hops::{CreatePermit, DialFailure, FirstHops, LinkHistory, Readiness};
 use handshake::{Remainder, Role};
 pub use parting::GUARDS_TIMEOUT;
 use parting::Parting;
-pub use port::Port;
+pub use port::CircuitPort;
 use queues::Queues;
 pub use queues::Status;
 pub use tls::RelayCredentials;
@@ -50,12 +50,12 @@ const WRITE_TIME: Duration = Duration::from_millis(20);
 const WRITE_BYTES: RangeInclusive<usize> = 1024..=60 * 1024;
 
 /// The relay behind a link.
-pub trait Switch: Send + Sync {
+pub trait RelayHandler: Send + Sync {
     /// What it shows on new links.
     fn credentials(&self) -> Arc<RelayCredentials>;
 
     /// Takes a circuit that the peer began with `create`. It must not wait.
-    fn take_circuit(self: Arc<Self>, port: Port, create: Cell);
+    fn take_circuit(self: Arc<Self>, port: CircuitPort, create: Cell);
 }
 
 /// What all links of a daemon share.
@@ -230,7 +230,8 @@ impl Link {
 
     /// How the connection would end if we closed it now.
     fn parting_if_closed(&self) -> Parting {
-        let (state, at) = (lock(&self.state), Instant::now());
+        let state = lock(&self.state);
+        let at = Instant::now();
         let ours =
             state.stalled_since.map_or(Parting::Sent(at), |since| Parting::Silent { since, at });
         state.parting.unwrap_or(ours)
@@ -265,9 +266,9 @@ impl Link {
     }
 
     /// Makes room for a circuit that we begin.
-    pub fn open(self: &Arc<Self>) -> Result<Port, Error> {
+    pub fn open(self: &Arc<Self>) -> Result<CircuitPort, Error> {
         let (circuit, wake) = lock(&self.state).queues.open()?;
-        Ok(Port { link: self.clone(), circuit, wake })
+        Ok(CircuitPort { link: self.clone(), circuit, wake })
     }
 
     /// Starts padding: the link carries a client's circuit of more than one hop.
@@ -286,7 +287,7 @@ impl Link {
         self: &Arc<Self>,
         mut reader: impl AsyncRead + Unpin,
         mut buffer: Vec<u8>,
-        relay: Option<Weak<dyn Switch>>,
+        relay: Option<Weak<dyn RelayHandler>>,
     ) -> Result<Infallible, Error> {
         loop {
             let mut rest = &buffer[..];
@@ -304,7 +305,7 @@ impl Link {
             };
             for (circuit, wake, create) in requests {
                 let relay = relay.as_ref().and_then(Weak::upgrade).ok_or(Error::Closed)?;
-                relay.take_circuit(Port { link: self.clone(), circuit, wake }, create);
+                relay.take_circuit(CircuitPort { link: self.clone(), circuit, wake }, create);
             }
             buffer.drain(..buffer.len() - rest.len());
             buffer.reserve(READ_BYTES);

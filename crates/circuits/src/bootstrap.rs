@@ -2,7 +2,7 @@
 
 use std::sync::Mutex;
 
-use tearless_channel::events::{Journal, Kind, Phase};
+use tearless_channel::events::{EventBus, EventKind, Phase};
 use tearless_host::lock;
 
 /// tor's percentage, tag and summary of a step.
@@ -18,12 +18,12 @@ pub(crate) const DONE: Step = (100, "done", "Done");
 
 pub(crate) struct Bootstrap {
     furthest: Mutex<Option<Step>>,
-    journal: Journal,
+    events: EventBus,
 }
 
 impl Bootstrap {
-    pub(crate) fn new(journal: Journal) -> Self {
-        Self { furthest: Mutex::default(), journal }
+    pub(crate) fn new(events: EventBus) -> Self {
+        Self { furthest: Mutex::default(), events }
     }
 
     /// Reports `step`, unless we have been that far before.
@@ -32,7 +32,7 @@ impl Bootstrap {
         if furthest.is_none_or(|furthest| furthest.0 < percent) {
             *furthest = Some(step);
             tracing::info!("Bootstrapped {percent}% ({tag}): {summary}");
-            self.journal.emit(|| Kind::Bootstrap(Phase { percent, tag, summary }));
+            self.events.emit(|| EventKind::Bootstrap(Phase { percent, tag, summary }));
         }
     }
 

@@ -12,7 +12,7 @@ use tearless_dir::{Authorities, Directory, DirectoryError, Request, View};
 use tearless_host::{Backoff, off_reactor};
 use tokio::time::timeout;
 
-use crate::{Network, Upset};
+use crate::{Network, NetworkChange};
 use servers::{ServerId, Servers, Source};
 
 /// Several times the public network's largest document.
@@ -91,14 +91,16 @@ impl Downloader {
 
     /// Keeps the network's view current, for ever.
     pub(crate) async fn run(mut self) {
-        let mut upsets = self.network.upsets();
+        let mut changes = self.network.changes();
         loop {
             self.offer_view();
             let now = self.network.now();
             let requests = self.directory.requests(now);
             let until_refresh = self.directory.refresh_at().duration_since(now).ok();
             let pause = if requests.is_empty() {
-                (self.latest, self.failures, self.refusal_pause) = (None, 0, 0);
+                self.latest = None;
+                self.failures = 0;
+                self.refusal_pause = 0;
                 until_refresh.unwrap_or_default()
             } else if let Err(failure) = self.fetch(requests).await {
                 self.report(&failure);
@@ -109,11 +111,11 @@ impl Downloader {
             } else {
                 continue;
             };
-            let upset = tokio::select! {
-                upset = timeout(pause, upsets.next()) => upset.ok(),
+            let change = tokio::select! {
+                change = timeout(pause, changes.next()) => change.ok(),
                 () = self.servers.expire_circuits() => None,
             };
-            if upset == Some(Upset::ClockJumped) {
+            if change == Some(NetworkChange::ClockJumped) {
                 self.directory.refresh_now();
                 self.failures = 0;
             }
@@ -124,7 +126,8 @@ impl Downloader {
         if let Some(view) = off_reactor(|| self.directory.take_view()) {
             self.withheld = Some(view);
         }
-        let desperate = self.failures >= DESPERATE_FAILURES && self.network.usable_view().is_none();
+        let desperate =
+            self.failures >= DESPERATE_FAILURES && self.network.directory().usable_view().is_none();
         let guards = self.network.guards();
         if let Some(view) = self.withheld.take_if(|view| desperate || guards.are_described_by(view))
         {
@@ -142,8 +145,10 @@ impl Downloader {
             return Duration::from_secs(self.refusal_pause) - Duration::from_millis(500);
         }
         let soon = Duration::from_millis(200);
-        let interval =
-            self.directory.voting_interval().filter(|_| self.network.usable_view().is_some());
+        let interval = self
+            .directory
+            .voting_interval()
+            .filter(|_| self.network.directory().usable_view().is_some());
         let has_expired = self.directory.has_expired(self.network.now());
         let (first, longest) = match (failure, interval) {
             // Each try downloads a whole consensus, and only the operator can make one succeed.
@@ -171,7 +176,7 @@ impl Downloader {
         use DirectoryError::{Forged, Obsolete, Unlisted, Untimely};
         let serious =
             matches!(failure, Failure::Document(Forged | Unlisted | Obsolete(_) | Untimely));
-        let stuck = self.network.usable_view().is_none() && self.failures >= 3;
+        let stuck = self.network.directory().usable_view().is_none() && self.failures >= 3;
         if (serious || stuck) && (self.failures + 1).is_power_of_two() {
             tracing::warn!("Cannot fetch the directory: {failure}. Trying again.");
         } else {
@@ -188,7 +193,7 @@ impl Downloader {
             return Err(Error::Closed.into());
         }
         if let Some(candidates) = self.directory.take_guard_candidates()
-            && self.network.usable_view().is_none()
+            && self.network.directory().usable_view().is_none()
         {
             self.servers.find_first_guards(&candidates);
         }
@@ -203,7 +208,8 @@ impl Downloader {
         requests: Vec<Request>,
         latest: Option<Circuit>,
     ) -> HashMap<Option<ServerId>, Outcome> {
-        let (servers, bootstrap) = (&self.servers, self.network.bootstrap());
+        let servers = &self.servers;
+        let bootstrap = self.network.bootstrap();
         let parallel = requests.len().clamp(1, PARALLEL_REQUESTS);
         let mut connections = HashMap::<Option<ServerId>, _>::new();
         let mut exchanges = Vec::new();

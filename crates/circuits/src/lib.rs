@@ -2,19 +2,23 @@
 //! (<https://spec.torproject.org/path-spec/>). Start with [`Network`].
 
 mod bootstrap;
+mod current_directory;
 mod download;
+mod hedge;
+mod hs_dir;
 mod network;
 mod pool;
 mod post_quantum;
-mod race;
 mod timeouts;
-mod transfer;
 mod tuning;
 
+pub use current_directory::CurrentDirectory;
+pub use hedge::{AttemptTimer, HedgedAttempts};
+pub use hs_dir::HsDirRequest;
+pub use network::changes::{NetworkChange, NetworkChanges};
+pub use network::link_state::LinkState;
 pub use network::spares::Hosting;
-pub use network::upsets::{Upset, Upsets};
 pub use network::{Config, Network};
 pub use post_quantum::PostQuantum;
-pub use race::{Pace, Race};
-pub use transfer::Shelf;
+pub use timeouts::Timeouts;
 pub use tuning::Tuning;

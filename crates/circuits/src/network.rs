@@ -2,14 +2,15 @@
 
 mod allowance;
 mod build;
+pub(crate) mod changes;
 mod disguise;
 mod entry;
 mod link_record;
+pub(crate) mod link_state;
 mod path_bias;
 mod refusals;
 pub(crate) mod spares;
 mod turns;
-pub(crate) mod upsets;
 
 use std::path::PathBuf;
 use std::sync::atomic::AtomicBool;
@@ -19,25 +20,27 @@ use std::time::{Duration, SystemTime};
 
 use tearless_channel::Budget;
 use tearless_channel::CircuitList;
-use tearless_channel::events::{Event, Journal, Kind};
-use tearless_channel::link::{CircuitLimit, FirstHops, LinkContext, Links, Switch};
+use tearless_channel::events::EventBus;
+use tearless_channel::link::{CircuitLimit, FirstHops, LinkContext, Links, RelayHandler};
 use tearless_channel::{Circuit, Phase};
 use tearless_dir::{
-    AddressFamilies, Authorities, Directory, ExitNeed, Guards, GuardsError, PathRules, Paths,
-    Purpose, Use, View,
+    AddressFamilies, Authorities, Directory, DirectoryUse, ExitNeed, Guards, GuardsError,
+    PathRules, Paths, Purpose, View,
 };
-use tearless_host::{Backoff, Bandwidth, Host, Meter, Throttle, Traffic, lock, off_reactor};
+use tearless_host::{Backoff, Bandwidth, Host, Meter, Throttle, lock, off_reactor};
 use tearless_proto::link::PaddingLevel;
-use tokio::sync::{Notify, broadcast, watch};
-use tokio::time::{sleep, timeout};
+use tokio::sync::{Notify, watch};
+use tokio::time::sleep;
 
 use crate::bootstrap::{self, Bootstrap};
+use crate::current_directory::CurrentDirectory;
 use crate::download::Downloader;
 use crate::pool::{self, Pool};
-use crate::timeouts::RoundTrips;
+use crate::timeouts::Timeouts;
 use crate::{PostQuantum, Tuning};
 pub(crate) use build::MAX_PATHS;
 use link_record::LinkRecord;
+use link_state::LinkState;
 
 const RETRY: (Duration, Duration) = (Duration::from_millis(20), Duration::from_secs(2));
 /// The least time between two writes of the guard file.
@@ -117,7 +120,7 @@ pub struct Network(Arc<Inner>);
 
 struct Inner {
     config: Config,
-    view: watch::Sender<Option<Arc<View>>>,
+    directory: CurrentDirectory,
     paths: Paths,
     guards_changed: Notify,
     links: FirstHops,
@@ -132,9 +135,9 @@ struct Inner {
     refusals: Mutex<refusals::Refusals>,
     allowance: allowance::Allowance,
     turns: turns::Turns,
-    round_trips: Mutex<RoundTrips>,
-    journal: Journal,
-    upsets: upsets::Announcer,
+    timeouts: Timeouts,
+    events: EventBus,
+    changes: changes::Announcer,
     has_complained: AtomicBool,
     avoids_disk_writes: AtomicBool,
 }
@@ -156,7 +159,7 @@ impl Network {
             meter: Meter::default(),
             offline: watch::Sender::new(false),
         });
-        let journal = Journal::default();
+        let events = EventBus::default();
         let (link_record, footprint) =
             LinkRecord::open(&config.data_directory, config.host.clock.now());
         let links = FirstHops::new(context.clone(), footprint);
@@ -164,13 +167,13 @@ impl Network {
             links.redial_at_once();
         }
         Ok(Self(Arc::new(Inner {
-            view: watch::Sender::new(None),
+            directory: CurrentDirectory::new(config.host.clock),
             paths,
             guards_changed: Notify::new(),
             links,
             link_record,
             context,
-            bootstrap: Bootstrap::new(journal.clone()),
+            bootstrap: Bootstrap::new(events.clone()),
             used_circuits: Default::default(),
             onion_spares: Pool::new(pool::Kind::Onion),
             exit_spares: Pool::new(pool::Kind::Exit),
@@ -178,9 +181,9 @@ impl Network {
             refusals: Mutex::default(),
             allowance: Default::default(),
             turns: Default::default(),
-            round_trips: Mutex::default(),
-            journal,
-            upsets: Default::default(),
+            timeouts: Timeouts::new(config.build_timeout, config.tuning.learned_timeouts),
+            events,
+            changes: Default::default(),
             circuits: Mutex::default(),
             has_complained: false.into(),
             avoids_disk_writes: false.into(),
@@ -193,9 +196,9 @@ impl Network {
         self.0.bootstrap.reach(bootstrap::STARTING);
         let Config { authorities, cache_directory, .. } = &self.0.config;
         let kept_for = match self.0.config.post_quantum {
-            _ if self.0.config.directory_cache => Use::Cache,
-            PostQuantum::Strict => Use::StrictClient,
-            _ => Use::Client,
+            _ if self.0.config.directory_cache => DirectoryUse::Cache,
+            PostQuantum::Strict => DirectoryUse::StrictClient,
+            _ => DirectoryUse::Client,
         };
         let directory = off_reactor(|| {
             Directory::open(authorities, kept_for, cache_directory, self.now(), &mut rand::rng())
@@ -249,7 +252,7 @@ impl Network {
 
     /// Links on which `relay` proves its identity. They share our limits, but
     /// never our circuits.
-    pub fn links_for(&self, relay: Weak<dyn Switch>) -> Links {
+    pub fn links_for(&self, relay: Weak<dyn RelayHandler>) -> Links {
         Links::new(self.0.context.clone(), relay)
     }
 
@@ -259,24 +262,9 @@ impl Network {
         &self.0.links
     }
 
-    /// How many guards keep refusing our circuits.
-    pub fn refusing_guards(&self) -> usize {
-        lock(&self.0.refusals).count()
-    }
-
-    /// How long circuits will yet be paced, because a guard may still count a link that we dropped.
-    pub fn paced_for(&self) -> Option<Duration> {
-        self.0.links.paced_for()
-    }
-
-    /// Whether no guard takes circuits freely just now, because of an outage or the pacing after one.
-    pub fn is_held_up(&self) -> bool {
-        self.0.links.are_all_held_up()
-    }
-
-    /// Whether we ask some guard for circuits faster than pacing would allow.
-    pub fn is_busy(&self) -> bool {
-        self.0.links.footprint().is_busy
+    /// How the links to our guards are doing.
+    pub fn link_state(&self) -> LinkState<'_> {
+        LinkState(&self.0)
     }
 
     /// Closes every link, and makes dialling wait until this is undone.
@@ -301,66 +289,24 @@ impl Network {
         }
     }
 
-    /// The current view, once there is one that is recent enough.
-    pub async fn view(&self) -> Arc<View> {
-        self.view_where(|_| true).await
+    /// The directory that we have, or are about to have.
+    pub fn directory(&self) -> &CurrentDirectory {
+        &self.0.directory
     }
 
-    /// The first usable view other than `known`.
-    pub async fn view_after(&self, known: &Arc<View>) -> Arc<View> {
-        self.view_where(|view| !Arc::ptr_eq(view, known)).await
+    /// How long steps over circuits may take.
+    pub fn timeouts(&self) -> &Timeouts {
+        &self.0.timeouts
     }
 
-    async fn view_where(&self, wanted: impl Fn(&Arc<View>) -> bool) -> Arc<View> {
-        let mut views = self.0.view.subscribe();
-        loop {
-            if let Some(view) = self.usable_view().filter(&wanted) {
-                return view;
-            }
-            // A view can also become usable as a clock that is behind catches up.
-            let _unchanged = timeout(Duration::from_secs(60), views.changed()).await;
-        }
-    }
-
-    /// How long the hops of a circuit may take, and so any one exchange over it.
-    pub fn build_timeout(&self) -> Duration {
-        self.0.config.build_timeout
-    }
-
-    /// How long round trips through `hops` relays in all may take, going by those seen so far.
-    pub fn patience(&self, hops: u32) -> Duration {
-        lock(&self.0.round_trips).patience(hops)
-    }
-
-    /// The same, if timeouts are learned: when to make another try.
-    pub fn overdue_after(&self, hops: u32) -> Option<Duration> {
-        self.0.config.tuning.learned_timeouts.then(|| self.patience(hops))
-    }
-
-    /// What happens from now on.
-    pub fn events(&self) -> broadcast::Receiver<Event> {
-        self.0.journal.subscribe()
-    }
-
-    /// Leaves out the changes of circuits, which are most events, whenever they are not `wanted`.
-    /// Only the first call counts.
-    pub fn follow_circuits_while(&self, wanted: impl Fn() -> bool + Send + Sync + 'static) {
-        self.0.journal.follow_circuits_while(Box::new(wanted));
-    }
-
-    /// Tells listeners, if there are any, of something that has just happened.
-    pub fn emit(&self, kind: impl FnOnce() -> Kind) {
-        self.0.journal.emit(kind);
+    /// Where every role reports what happens.
+    pub fn events(&self) -> &EventBus {
+        &self.0.events
     }
 
     /// How far bootstrapping is.
-    pub fn phase(&self) -> Phase {
+    pub fn bootstrap_phase(&self) -> Phase {
         self.0.bootstrap.phase()
-    }
-
-    /// The bytes of cells that all links have carried.
-    pub fn traffic(&self) -> Traffic {
-        self.0.context.meter.traffic()
     }
 
     /// The open circuits that end here, oldest first, each with a number of its own.
@@ -370,13 +316,8 @@ impl Network {
 
     /// Whether the exit of `circuit` meets `need`.
     pub fn exit_allows(&self, circuit: &Circuit, need: ExitNeed) -> bool {
-        (self.usable_view().zip(circuit.path().last()))
+        (self.directory().usable_view().zip(circuit.path().last()))
             .is_some_and(|(view, exit)| self.0.paths.exit_allows(&view, exit.identity(), need))
-    }
-
-    /// The current view, if there is one that is recent enough.
-    pub fn usable_view(&self) -> Option<Arc<View>> {
-        self.0.view.borrow().clone().filter(|view| view.is_usable(self.now()))
     }
 
     pub(crate) fn set_view(&self, view: Arc<View>) {
@@ -387,7 +328,7 @@ impl Network {
         self.0.guards_changed.notify_one();
         self.0.bootstrap.reach(bootstrap::ENOUGH_DIRECTORY);
         self.0.has_complained.store(false, Relaxed);
-        self.0.view.send_replace(Some(view));
+        self.0.directory.replace(view);
     }
 
     pub(crate) fn guards(&self) -> &Guards {

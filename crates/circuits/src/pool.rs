@@ -17,7 +17,7 @@ use tokio::sync::{Notify, oneshot};
 use tokio::time::{Instant, sleep, sleep_until};
 
 use crate::network::MAX_PATHS;
-use crate::{Network, Race};
+use crate::{HedgedAttempts, Network};
 pub(crate) use demand::Kind;
 use demand::{Demand, HALF_LIFE, MOST};
 
@@ -95,7 +95,8 @@ impl Pool {
         is_current: impl Fn(&Circuit) -> bool,
         fits: impl Fn(&Circuit) -> bool,
     ) -> Option<Circuit> {
-        let (state, now) = (&mut *lock(&self.state), Instant::now());
+        let state = &mut *lock(&self.state);
+        let now = Instant::now();
         state.demand.note_request(now);
         state.has_served = true;
         self.changed.notify_one();
@@ -165,7 +166,7 @@ impl Pool {
             }
             network.try_circuit_in_steps(role, purpose, &pace, false, || {}).await
         };
-        Race::new(network).first_success(MAX_PATHS, attempt).await
+        HedgedAttempts::new(network).first_success(MAX_PATHS, attempt).await
     }
 
     fn claim_replacement(&self) -> bool {
@@ -177,7 +178,8 @@ impl Pool {
     pub(crate) async fn keep_filled(&self, network: &Network) {
         // Whoever destroys our spares must not be able to make us draw paths without end.
         let new_backoff = || Backoff::new(Duration::from_millis(50), Duration::from_secs(30));
-        let (mut backoff, mut resume) = (new_backoff(), Instant::now());
+        let mut backoff = new_backoff();
+        let mut resume = Instant::now();
         // Each builds a spare and holds it, and says whether that ended badly.
         let mut places = FuturesUnordered::new();
         loop {
@@ -188,7 +190,8 @@ impl Pool {
                     places.clear();
                 }
                 if std::mem::take(&mut state.has_served) {
-                    (backoff, resume) = (new_backoff(), now);
+                    backoff = new_backoff();
+                    resume = now;
                 }
                 let size = state.demand.size(now);
                 let surplus =

@@ -66,7 +66,8 @@ impl Drop for KeptAlive<'_> {
         let mut table = lock(&self.0.table);
         let until = Instant::now() + table.max_dirtiness;
         if let Some(ready) = table.entry(self.1, self.2) {
-            (ready.keepers, ready.until) = (ready.keepers - 1, until);
+            ready.keepers -= 1;
+            ready.until = until;
         }
     }
 }
@@ -122,7 +123,8 @@ impl Circuits {
                 .retain(|entry| entry.2.upgrade().is_some_and(|build| build.peek().is_none()));
             let same = table.building.iter().filter(|entry| (entry.0, entry.1) == (token, goal));
             same.filter_map(|entry| entry.2.upgrade()).next().unwrap_or_else(|| {
-                let (circuits, era) = (self.clone(), table.era);
+                let circuits = self.clone();
+                let era = table.era;
                 let build = async move { Ok(circuits.insert(era, token, goal, build.await?)) };
                 let build = build.boxed().shared();
                 table.building.extend(build.downgrade().map(|weak| (token, goal, weak)));
@@ -168,8 +170,8 @@ impl Circuits {
     fn insert(&self, era: u64, token: Token, goal: Goal, circuit: Circuit) -> Circuit {
         let mut table = lock(&self.table);
         if table.era == era {
-            let (until, (kept, retired)) =
-                (Instant::now() + table.max_dirtiness, oneshot::channel());
+            let until = Instant::now() + table.max_dirtiness;
+            let (kept, retired) = oneshot::channel();
             let ready = Ready { goal, circuit: circuit.clone(), until, keepers: 0, _kept: kept };
             table.ready.entry(token).or_default().push(ready);
             let due = self.clone().retire_when_due(token, circuit.clone());
@@ -180,7 +182,8 @@ impl Circuits {
 
     async fn retire_when_due(self, token: Token, circuit: Circuit) {
         let due = || {
-            let (mut table, now) = (lock(&self.table), Instant::now());
+            let mut table = lock(&self.table);
+            let now = Instant::now();
             let fresh = now + table.max_dirtiness;
             let ready = table.entry(token, &circuit)?;
             Some(if ready.keepers > 0 { fresh } else { ready.until }).filter(|&until| now < until)

@@ -152,8 +152,8 @@ impl Client {
     /// A client on `network`.
     pub fn new(network: Network, config: Config) -> Self {
         let circuits = circuits::Circuits::new(network.clone(), config.max_dirtiness);
-        let (directory, storage) =
-            (&network.config().data_directory, config.passes.storage.clone());
+        let directory = &network.config().data_directory;
+        let storage = config.passes.storage.clone();
         let wallet = Arc::new(off_reactor(|| Wallet::open(directory, storage, network.now())));
         let identity = Arc::new(Identity::first(wallet.clone(), config.threads));
         network.expect_visits();
@@ -188,7 +188,8 @@ impl Client {
     /// Only the passes of kept sites stay.
     pub fn new_identity(&self) {
         self.0.network.new_identity();
-        let (wallet, threads) = (self.0.wallet.clone(), self.0.config().threads);
+        let wallet = self.0.wallet.clone();
+        let threads = self.0.config().threads;
         let old = {
             let mut identity = lock(&self.0.identity);
             let next = identity.end(wallet, threads);

@@ -114,7 +114,8 @@ impl Client {
         }
         let destination = Destination::parse(&request.addr().to_string())?;
         let config = self.0.config();
-        let (command, port) = (request.command(), request.port());
+        let command = request.command();
+        let port = request.port();
         let connecting = command == SocksCmd::CONNECT;
         if connecting {
             self.look_for_a_leaked_lookup(request, listener, &destination);
@@ -229,7 +230,8 @@ fn first_name(answers: &[Answer]) -> Option<SocksAddr> {
 async fn negotiate(
     socket: &mut (impl AsyncRead + AsyncWrite + Unpin),
 ) -> io::Result<(SocksRequest, Vec<u8>)> {
-    let (mut handshake, mut buffer) = (SocksProxyHandshake::new(), Buffer::new());
+    let mut handshake = SocksProxyHandshake::new();
+    let mut buffer = Buffer::new();
     let error = loop {
         match handshake.step(&mut buffer) {
             Ok(NextStep::Send(bytes)) => socket.write_all(&bytes).await?,

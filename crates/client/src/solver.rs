@@ -71,7 +71,8 @@ pub(crate) struct BackgroundSolvers {
 
 impl BackgroundSolvers {
     pub(crate) fn new() -> Self {
-        let (Bandwidth { rate, burst }, shares) = (BACKGROUND_BUDGET, BACKGROUND_SHARES as u64);
+        let Bandwidth { rate, burst } = BACKGROUND_BUDGET;
+        let shares = BACKGROUND_SHARES as u64;
         let budget = Bandwidth { rate: shares * rate, burst: shares * burst };
         Self {
             ceiling: Allowance::new(BACKGROUND_SHARES, budget).into(),
@@ -121,7 +122,9 @@ impl Solver {
 
     /// `None` if its time ran out. Dropping the future stops the work within one nonce.
     pub(crate) async fn solve(&self, puzzle: Puzzle) -> Option<Work> {
-        let (stop, began, effort) = (Stop::default(), tokio::time::Instant::now(), puzzle.effort());
+        let stop = Stop::default();
+        let began = tokio::time::Instant::now();
+        let effort = puzzle.effort();
         let threads = (effort.div_ceil(EFFORT_PER_THREAD) as usize).clamp(1, self.max_threads);
         let mut searches: FuturesUnordered<_> =
             (0..threads).map(|_| self.search(puzzle, &stop.0)).collect();
@@ -167,7 +170,8 @@ impl Solver {
 }
 
 fn slice(puzzle: &Puzzle, stop: &AtomicBool) -> Option<Work> {
-    let (began, solver) = (Instant::now(), &mut tearless_equix::Solver::new());
+    let began = Instant::now();
+    let solver = &mut tearless_equix::Solver::new();
     // Each nonce is fresh, so that none tells the service how long the search was.
     let nonces = std::iter::repeat_with(rand::random).enumerate();
     nonces
@@ -190,7 +194,8 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn an_absurd_effort_gets_only_its_budget_and_is_given_up() {
-        let (solver, began) = (frugal(), tokio::time::Instant::now());
+        let solver = frugal();
+        let began = tokio::time::Instant::now();
         assert_eq!(solver.solve(puzzle(u32::MAX)).await, None);
         assert_eq!((began.elapsed(), solver.own.threads.available_permits()), (solver.patience, 2));
     }
@@ -218,7 +223,8 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn one_isolation_cannot_slow_another_and_many_stay_under_the_ceiling() {
-        let (solvers, greedy) = (BackgroundSolvers::new(), Token::unique());
+        let solvers = BackgroundSolvers::new();
+        let greedy = Token::unique();
         let full = slices_at_once(&solvers.of(greedy)).await;
         assert_eq!((full, slices_at_once(&solvers.of(greedy)).await), (600, 0));
         let busy = solvers.of(greedy);

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use tearless_channel::events::{Kind, StreamChange, StreamStatus};
+use tearless_channel::events::{EventKind, StreamChange, StreamStatus};
 use tearless_circuits::Network;
 use tearless_host::lock;
 use tearless_proto::relay::EndReason;
@@ -38,7 +38,7 @@ impl Streams {
             circuit: None,
             status: StreamStatus::New,
         };
-        network.emit(|| Kind::Stream(stream.clone()));
+        network.events().emit(|| EventKind::Stream(stream.clone()));
         lock(&self.open).insert(id, stream);
         Listed { streams: self, network, id }
     }
@@ -55,8 +55,9 @@ impl Listed<'_> {
 
     fn change(&self, status: StreamStatus, circuit: Option<u64>) {
         if let Some(stream) = lock(&self.streams.open).get_mut(&self.id) {
-            (stream.status, stream.circuit) = (status, stream.circuit.or(circuit));
-            self.network.emit(|| Kind::Stream(stream.clone()));
+            stream.status = status;
+            stream.circuit = stream.circuit.or(circuit);
+            self.network.events().emit(|| EventKind::Stream(stream.clone()));
         }
     }
 }

@@ -271,7 +271,8 @@ impl Wallet {
             }
             passes => passes?,
         };
-        let (before, remembered) = (found.encode(), std::mem::take(&mut *last_stored));
+        let before = found.encode();
+        let remembered = std::mem::take(&mut *last_stored);
         let mut passes = if remembered.encode() == before { remembered } else { found };
         let result = edit(&mut passes);
         if rewrite || passes.encode() != before {

@@ -89,7 +89,8 @@ impl Daemon {
     }
 
     pub(crate) async fn start(self: &Arc<Self>) -> anyhow::Result<()> {
-        let (config, tasks) = (self.current.config(), &self.tasks);
+        let config = self.current.config();
+        let tasks = &self.tasks;
         let relay = match config.relay.as_ref().filter(|_| !config.disable_network) {
             Some(relay) => {
                 Some(Relay::open(roles::relay(&config, relay)?, self.network.clone()).await?)
@@ -97,9 +98,12 @@ impl Daemon {
             None => None,
         };
         let events = self.events.clone();
-        self.network.follow_circuits_while(move || events.is_wanted("CIRC"));
+        self.network.events().follow_circuits_while(move || events.is_wanted("CIRC"));
         let mut others = vec![
-            tasks.keep("reporter", pulse::report_news(self.clone(), self.network.events())),
+            tasks.keep(
+                "reporter",
+                pulse::report_news(self.clone(), self.network.events().subscribe()),
+            ),
             tasks.keep("consensus reporter", pulse::report_consensuses(self.clone())),
             tasks.keep("clock", pulse::beat(self.clone())),
             tasks.keep("backend checker", pulse::retry_backends(self.clone())),
@@ -190,7 +194,8 @@ impl Change<'_> {
     /// On an error the old configuration is still in force.
     pub(crate) fn apply(&mut self, candidate: Candidate) -> anyhow::Result<()> {
         let Daemon { current, events, tasks, .. } = &**self.daemon;
-        let (old, new) = (current.config(), candidate.config());
+        let old = current.config();
+        let new = candidate.config();
         ensure!(!self.lasting.has_stopped, "The daemon is stopping.");
         ensure!(
             old.relay.is_none() || old.disable_network == new.disable_network,

@@ -120,7 +120,8 @@ async fn answer(
     grant: impl FnOnce(Grant) -> Result<(), GrantError>,
 ) {
     let exchange = async {
-        let (mut input, mut line) = (tokio::io::BufReader::new(&mut stream), Vec::new());
+        let mut input = tokio::io::BufReader::new(&mut stream);
+        let mut line = Vec::new();
         (&mut input).take(MAX_LINE_BYTES).read_until(b'\n', &mut line).await?;
         let reply = match Grant::parse(&line).map(grant) {
             Ok(Ok(())) => format!("{GRANTED}\n"),

@@ -123,7 +123,8 @@ impl Socket {
         budget: &Budget,
         answer: impl Fn(Connection, Option<IpAddr>) -> Option<F>,
     ) {
-        let (Self { kind, bound, places, .. }, mut warned) = (self, false);
+        let Self { kind, bound, places, .. } = self;
+        let mut warned = false;
         loop {
             let (connection, peer) = self.accept().await;
             let Some(work) = answer(connection, peer) else { continue };
@@ -135,7 +136,7 @@ impl Socket {
                 continue;
             };
             warned = false;
-            let descriptor = descriptors::Held::count();
+            let descriptor = descriptors::HeldDescriptor::count();
             budget.reclaim_sockets().await;
             tokio::spawn(async move {
                 work.await;
@@ -254,7 +255,8 @@ mod tests {
     #[test]
     fn a_socket_goes_only_in_our_own_private_directory() {
         let home = tempfile::tempdir().unwrap();
-        let (socket, us) = (home.path().join("run/socket"), rustix::process::geteuid().as_raw());
+        let socket = home.path().join("run/socket");
+        let us = rustix::process::geteuid().as_raw();
         let guard = |user| {
             guard_directory(&socket, Kind::Control, Access::default(), user)
                 .map_err(|e| e.to_string())

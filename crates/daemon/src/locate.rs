@@ -82,7 +82,8 @@ pub(crate) fn read<T>(
     defaults: Option<&Path>,
     take: impl FnOnce(&mut Settings, &mut Report) -> T,
 ) -> anyhow::Result<T> {
-    let (torrc, defaults) = (torrc.map(Into::into), defaults.map(Into::into));
+    let torrc = torrc.map(Into::into);
+    let defaults = defaults.map(Into::into);
     let sources = Sources { torrc, defaults, ..Sources::default() };
     if let Some(path) = sources.torrc_path().filter(|_| sources.torrc.is_some()) {
         ensure!(path.try_exists().unwrap_or(true), "{path:?} does not exist; correct the path");
@@ -103,7 +104,8 @@ mod tests {
     #[test]
     fn the_torrc_overrides_the_defaults_and_other_options_are_not_judged() {
         let dir = tempfile::tempdir().unwrap();
-        let (torrc, defaults) = (dir.path().join("torrc"), dir.path().join("defaults"));
+        let torrc = dir.path().join("torrc");
+        let defaults = dir.path().join("defaults");
         let found = || data_directory(Some(&torrc), Some(&defaults)).map_err(|e| e.to_string());
         fs::write(&defaults, "DataDirectory /first\nUser tor").unwrap();
         assert!(found().unwrap_err().contains("does not exist"));

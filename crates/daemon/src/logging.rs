@@ -108,7 +108,8 @@ impl Logs {
     /// Makes panics show in the logs: under a supervisor or `RunAsDaemon`, nobody may be reading
     /// standard error. The message is left out, since it can quote what a visitor sent.
     pub(crate) fn record_panics(self) {
-        let (usual, count) = (std::panic::take_hook(), AtomicU64::new(0));
+        let usual = std::panic::take_hook();
+        let count = AtomicU64::new(0);
         std::panic::set_hook(Box::new(move |panic| {
             // A peer may be able to cause any number of them.
             let count = count.fetch_add(1, Relaxed) + 1;
@@ -208,7 +209,8 @@ mod tests {
     fn logged(severities: RangeInclusive<Severity>, events: impl FnOnce()) -> Vec<String> {
         let dir = tempfile::tempdir().unwrap();
         let path = dir.path().join("log");
-        let (logs, destination) = (Logs::default(), Destination::File(path.clone()));
+        let logs = Logs::default();
+        let destination = Destination::File(path.clone());
         logs.switch_to(logs.open(&[Log { severities, destination, truncates: false }]).unwrap());
         tracing::subscriber::with_default(logs.subscriber(None), events);
         let text = std::fs::read_to_string(path).unwrap();
@@ -220,7 +222,8 @@ mod tests {
     fn panics_are_logged_ever_more_rarely_and_without_their_messages() {
         const LOG: &str = "TEARLESS_TEST_PANIC_LOG";
         if let Some(path) = std::env::var_os(LOG) {
-            let (logs, destination) = (Logs::default(), Destination::File(path.into()));
+            let logs = Logs::default();
+            let destination = Destination::File(path.into());
             let severities = Severity::Notice..=Severity::Err;
             logs.switch_to(
                 logs.open(&[Log { severities, destination, truncates: false }]).unwrap(),

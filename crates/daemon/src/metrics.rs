@@ -42,7 +42,8 @@ async fn answer(
     render: impl FnOnce() -> String,
 ) -> io::Result<()> {
     let exchange = async {
-        let (mut request, mut length) = (vec![0; MAX_REQUEST_BYTES], 0);
+        let mut request = vec![0; MAX_REQUEST_BYTES];
+        let mut length = 0;
         let verdict = loop {
             match stream.read(&mut request[length..]).await? {
                 0 => break Err("400 Bad Request"),

@@ -175,15 +175,19 @@ pub(crate) fn report(daemon: &Daemon) -> Report {
         version: env!("CARGO_PKG_VERSION").into(),
         pid: std::process::id(),
         uptime_seconds: daemon.started.elapsed().as_secs(),
-        bootstrapped_percent: daemon.network.phase().percent,
+        bootstrapped_percent: daemon.network.bootstrap_phase().percent,
         network_disabled: daemon.current.config().disable_network,
-        refusing_guards: daemon.network.refusing_guards(),
-        paced_seconds: (daemon.network.paced_for().filter(|_| daemon.network.is_busy()))
-            .map(|left| left.as_secs()),
+        refusing_guards: daemon.network.link_state().refusing_guards(),
+        paced_seconds: (daemon
+            .network
+            .link_state()
+            .paced_for()
+            .filter(|_| daemon.network.link_state().is_busy()))
+        .map(|left| left.as_secs()),
         refused_reload: lock(&daemon.refused_reload).as_deref().map(printable),
         services: Vec::new(),
     };
-    let has_directory = daemon.network.usable_view().is_some();
+    let has_directory = daemon.network.directory().usable_view().is_some();
     let judged = |entry: &Entry| {
         let mut service = measure(entry);
         let load = load::findings(&service, &entry.history);
@@ -237,7 +241,8 @@ fn measure(Entry { service, config, .. }: &Entry) -> ServiceReport {
 
 /// Writes the report to the log, without addresses.
 pub(crate) fn log(daemon: &Daemon) {
-    let (report, traffic) = (report(daemon), daemon.network.traffic());
+    let report = report(daemon);
+    let traffic = daemon.network.link_state().traffic();
     tracing::info!(
         "Heartbeat: up for {} seconds, with {} circuits open. Sent {} bytes and received {}.",
         report.uptime_seconds,

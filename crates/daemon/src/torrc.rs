@@ -84,7 +84,8 @@ pub(crate) fn read(sources: &Sources, report: &mut Report) -> Settings {
 }
 
 fn read_defaults(sources: &Sources, report: &mut Report) -> Vec<Entry> {
-    let (path, kept) = (sources.defaults_path(), &sources.piped_defaults);
+    let path = sources.defaults_path();
+    let kept = &sources.piped_defaults;
     let is_pipe = || path.metadata().is_ok_and(|found| !found.is_file() && !found.is_dir());
     if kept.get().is_none() && *sources.are_defaults_a_pipe.get_or_init(is_pipe) {
         match encoding::read_pipe(&path) {

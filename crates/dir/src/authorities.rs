@@ -69,7 +69,8 @@ impl Authorities {
             Some(directory_server(&[address.parse().ok()?], identity))
         });
         let fallbacks = fallbacks.iter().map(|relay| {
-            let (rsa, ed25519) = (relay.rsa_identity().to_bytes(), (*relay.ed_identity()).into());
+            let rsa = relay.rsa_identity().to_bytes();
+            let ed25519 = (*relay.ed_identity()).into();
             let addresses: Vec<_> = relay.addrs().collect();
             directory_server(&addresses, RelayIdentity { rsa, ed25519: Some(ed25519) })
         });

@@ -16,7 +16,7 @@ mod weights;
 
 pub use authorities::{Authorities, directory_server};
 pub use documents::{Certificate, Documents};
-pub use download::{Directory, DirectoryError, Request, Use};
+pub use download::{Directory, DirectoryError, DirectoryUse, Request};
 pub use guards::{CircuitOutcome, GuardAttempt, GuardCandidates, Guards, GuardsError};
 pub use path::{AddressFamilies, ExitNeed, Path, PathError, PathRules, Paths, Purpose, SpareRules};
 pub use view::{View, is_internal};

@@ -51,8 +51,10 @@ impl View {
         documents: Option<Documents>,
         testing: bool,
     ) -> Self {
-        let (flow, documents) = (Arc::new(FlowParams::new(&params)), documents.map(Arc::new));
-        let (netdir, weights) = (Arc::new(netdir), Weights::default());
+        let flow = Arc::new(FlowParams::new(&params));
+        let documents = documents.map(Arc::new);
+        let netdir = Arc::new(netdir);
+        let weights = Weights::default();
         Self { netdir, weights, flow, params, kem_keys, documents, testing }
     }
 

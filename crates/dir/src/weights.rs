@@ -103,9 +103,11 @@ mod tests {
             (Position::Rendezvous, RelayUsage::new_rend_point(), all_but(40)),
             (Position::Exit, RelayUsage::any_exit(&config), all_but(40)),
         ];
-        let (weights, rng) = (Weights::default(), &mut StdRng::seed_from_u64(1));
+        let weights = Weights::default();
+        let rng = &mut StdRng::seed_from_u64(1);
         for (position, usage, exclusion) in cases {
-            let (selector, mut counts) = (RelaySelector::new(usage, exclusion), [[0.0; 2]; 40]);
+            let selector = RelaySelector::new(usage, exclusion);
+            let mut counts = [[0.0; 2]; 40];
             for _ in 0..SAMPLES {
                 let ours = weights.draw(&netdir, position, &selector, rng);
                 let artis = selector.select_relay(rng, &netdir).0;

@@ -71,7 +71,8 @@ impl Solver {
             pair_indices[number] = [left as u16, right as u16];
         });
 
-        let (pairs, quads) = (&pair_sums[..pair_count], &mut hashes_or_quads[..]);
+        let pairs = &pair_sums[..pair_count];
+        let quads = &mut hashes_or_quads[..];
         let quad_count = matcher.for_each_match(pairs, |number, left, right| {
             let sum = pairs[left].wrapping_add(pairs[right]) >> PAIR_BITS;
             let positions = (left as u64) << POSITION_BITS | right as u64;

@@ -125,7 +125,8 @@ mod tests {
 
     #[tokio::test]
     async fn a_suspend_is_told_from_a_clock_that_was_set() {
-        let (clock, by) = (Clock::virtual_from(SystemTime::UNIX_EPOCH), 60 * LEAST_JUMP);
+        let clock = Clock::virtual_from(SystemTime::UNIX_EPOCH);
+        let by = 60 * LEAST_JUMP;
         let hours_asleep = |jump| match jump {
             Jump::Forward { asleep, .. } => asleep.div_duration_f64(by).round(),
             Jump::Back(_) => panic!("the clock went back"),

@@ -13,9 +13,9 @@ static HELD: AtomicUsize = AtomicUsize::new(0);
 
 /// Counts one descriptor that stays open for long, and is not a visitor's. Visitors get one fewer
 /// until it is dropped.
-pub struct Held(());
+pub struct HeldDescriptor(());
 
-impl Held {
+impl HeldDescriptor {
     /// Counts one more.
     pub fn count() -> Self {
         HELD.fetch_add(1, Relaxed);
@@ -23,7 +23,7 @@ impl Held {
     }
 }
 
-impl Drop for Held {
+impl Drop for HeldDescriptor {
     fn drop(&mut self) {
         HELD.fetch_sub(1, Relaxed);
     }

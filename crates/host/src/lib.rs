@@ -17,7 +17,7 @@ pub use background::{Priority, in_background};
 pub use backoff::Backoff;
 pub use clock::{Clock, Jump};
 pub use meter::{Meter, Traffic};
-pub use occasional::Occasional;
+pub use occasional::OncePerMinute;
 pub use throttle::{Bandwidth, Throttle};
 pub use transport::{
     Connection, Delivery, Duplex, Ends, Host, Incoming, LocalFailure, OutboundAddresses, Socket,

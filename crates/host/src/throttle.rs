@@ -45,7 +45,8 @@ impl Throttle {
 
     /// Takes one, if there is one.
     pub fn try_take_one(&self) -> bool {
-        let (now, mut full_at) = (Instant::now(), lock(&self.full_at));
+        let now = Instant::now();
+        let mut full_at = lock(&self.full_at);
         let then = now.max(*full_at) + time_for(1, self.rate);
         let covered = then <= now + self.burst;
         if covered {

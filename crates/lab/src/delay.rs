@@ -325,7 +325,8 @@ mod tests {
         }
 
         access_link.resume().unwrap();
-        let (mut up, mut down) = ([0; 2], [0; 4]);
+        let mut up = [0; 2];
+        let mut down = [0; 4];
         node.read_exact(&mut up).unwrap();
         member.read_exact(&mut down).unwrap();
         assert_eq!((&up, &down), (b"up", b"down"));

@@ -77,7 +77,7 @@ pub struct Node {
     /// How to make it a hop.
     pub target: Target,
     /// Its introduction points, which take requests as if circuits had brought them.
-    pub introductions: tearless_relay::Points,
+    pub introductions: tearless_relay::IntroductionPoints,
     /// Its bans, and the circuits that it has destroyed at a queue limit.
     pub punishments: tearless_relay::Punishments,
     pub(crate) network: Network,
@@ -96,8 +96,9 @@ impl Node {
     pub async fn start(settings: Settings) -> Result<Self> {
         let network = Network::new(settings.network)?;
         let relay = Relay::open(settings.relay, network.clone()).await?;
-        let (target, introductions, mut tasks) =
-            (relay.target(), relay.introductions(), JoinSet::new());
+        let target = relay.target();
+        let introductions = relay.introductions();
+        let mut tasks = JoinSet::new();
         let punishments = relay.punishments();
         tasks.spawn(relay.run());
         tasks.spawn(network.clone().run());
@@ -178,7 +179,8 @@ impl Embedded {
         front.authority = Some(authority.clone());
         let network = Network::new(network)?;
         let front = Relay::open(front, network.clone()).await?;
-        let (address, rsa) = (layout.authority.advertise, front.identity().rsa);
+        let address = layout.authority.advertise;
+        let rsa = front.identity().rsa;
         authorities
             .servers
             .push(directory_server(&[address], RelayIdentity { rsa, ed25519: None }));
@@ -212,7 +214,7 @@ impl Embedded {
         }
         let relays: Vec<Node> = try_join_all(starts).await?.into_iter().collect::<Result<_>>()?;
         for relay in &relays {
-            let view = timeout(START_PATIENCE, relay.network.view())
+            let view = timeout(START_PATIENCE, relay.network.directory().view())
                 .await
                 .context("a relay got no consensus")?;
             ensure!(

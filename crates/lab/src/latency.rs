@@ -108,7 +108,8 @@ impl Setup {
 
     /// The defaults in virtual time, which are the paper's.
     pub fn in_virtual_time() -> Self {
-        let (hold, patience) = (4 * HOUR, 3 * HOUR);
+        let hold = 4 * HOUR;
+        let patience = 3 * HOUR;
         Self { is_virtual: true, samples: 1000, side_by_side: 1, hold, patience, ..Self::real() }
     }
 
@@ -209,7 +210,8 @@ impl Setup {
     fn ailments(&self) -> String {
         let mut text = format!("{}.", self.links);
         if self.stalling > 0.0 {
-            let (count, relays) = (self.stalling_relays(), self.relays);
+            let count = self.stalling_relays();
+            let relays = self.relays;
             text += &format!(" For {:?}, {count} of {relays} relays stall.", self.stall);
         }
         if self.failing_uploads > 0.0 {

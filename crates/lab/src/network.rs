@@ -52,7 +52,8 @@ impl Network {
         allow_many_descriptors();
         let ports = plan.claim_ports(software)?;
         let directory = Scratch::new()?;
-        let (root, base_port) = (directory.path(), ports.first());
+        let root = directory.path();
+        let base_port = ports.first();
         let members = match software.processes() {
             None => Members::Tasks(InProcess::start(plan, root, base_port, None)?.into()),
             Some((tor, tearless)) => {

@@ -23,7 +23,9 @@ fn identity(pid: Pid) -> Option<String> {
     let stat = fs::read_to_string(format!("/proc/{pid}/stat")).ok()?;
     // proc_pid_stat(5): the name may hold anything, so count from its end. Fields 3, 20, 22.
     let mut fields = stat.rsplit_once(')')?.1.split_whitespace();
-    let (state, threads, start_time) = (fields.next()?, fields.nth(16)?, fields.nth(1)?);
+    let state = fields.next()?;
+    let threads = fields.nth(16)?;
+    let start_time = fields.nth(1)?;
     // The state is the first thread's, and the sockets stay open until the last has gone.
     (state != "Z" || threads != "1").then(|| format!("{pid} {start_time} {}", boot.trim()))
 }

@@ -93,7 +93,8 @@ impl Socks {
     /// Opens a stream to the name `host` in one SOCKS4a request.
     pub fn connect_4a(&self, host: &str, port: u16) -> Result<Socket> {
         let mut socket = self.dial()?;
-        let (name_follows, no_user) = ([0, 0, 0, 1], [0]);
+        let name_follows = [0, 0, 0, 1];
+        let no_user = [0];
         let port = port.to_be_bytes();
         let request = [&[4, CONNECT][..], &port, &name_follows, &no_user, host.as_bytes(), &[0]];
         socket.write_all(&request.concat())?;

@@ -42,7 +42,9 @@ impl Visitor {
         let (client, network, port) = runtime.block_on(async {
             let network = Network::new(config)?;
             tokio::spawn(network.clone().run());
-            timeout(PATIENCE, network.view()).await.context("the client got no directory")?;
+            timeout(PATIENCE, network.directory().view())
+                .await
+                .context("the client got no directory")?;
             let passes = PassConfig::off();
             let config = tearless_client::Config { passes, ..Default::default() };
             let client = Client::new(network.clone(), config);

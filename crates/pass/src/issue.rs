@@ -57,9 +57,11 @@ impl Batch {
         now: SystemTime,
         rng: &mut impl CryptoRng,
     ) -> Result<Self, BadKeys> {
-        let (key, count) = (*keys.current(now)?, count.clamp(1, MAX_BATCH));
+        let key = *keys.current(now)?;
+        let count = count.clamp(1, MAX_BATCH);
         let mut nonces = Zeroizing::new(vec![Nonce::default(); count]);
-        let (mut blinds, mut blinded) = (Vec::with_capacity(count), Vec::with_capacity(count));
+        let mut blinds = Vec::with_capacity(count);
+        let mut blinded = Vec::with_capacity(count);
         for nonce in nonces.iter_mut() {
             rng.fill_bytes(nonce);
             let token = VoprfClient::blind(&token::input(service, nonce), &mut VoprfRng(rng));

@@ -78,7 +78,8 @@ impl PublishedKey {
     }
 
     fn parse<'a>(mut arguments: impl Iterator<Item = &'a str>) -> Option<Self> {
-        let (key, expires) = (arguments.next()?, arguments.next()?);
+        let key = arguments.next()?;
+        let expires = arguments.next()?;
         let element = BASE64_NOPAD.decode(key.trim_end_matches('=').as_bytes()).ok()?;
         Suite::deserialize_elem(&element).ok()?;
         Self::new(element.try_into().ok()?, expires.parse().ok()?)

@@ -167,7 +167,8 @@ mod tests {
 
     #[test]
     fn nonces_that_crowd_one_table_under_one_key_spread_under_another() {
-        let (guessed, real) = (set(1, 0), set(2, 100));
+        let guessed = set(1, 0);
+        let real = set(2, 100);
         let crowding = (0..).filter(|&number| pass(&guessed, number).0 >> 56 == 0);
         crowding.take(100).for_each(|number| real.insert(pass(&real, number)).unwrap());
         assert!(real.tables.iter().all(|table| table.lock().unwrap().len < 6));

@@ -129,7 +129,8 @@ fn trimmed(bytes: &[u8]) -> &[u8] {
 
 const FRAMES: Harness = Harness {
     check: |Input(bytes)| {
-        let (mut rest, mut written) = (bytes, Vec::new());
+        let mut rest = bytes;
+        let mut written = Vec::new();
         while let Some((frame, tail)) = Frame::split(rest) {
             frame.write(&mut written);
             rest = tail;
@@ -150,7 +151,8 @@ const FRAMES: Harness = Harness {
 
 const RELAY_CELL: Harness = Harness {
     check: |mut input| {
-        let (format, payload) = (input.pick(&[Format::V0, Format::V1]), input.array());
+        let format = input.pick(&[Format::V0, Format::V1]);
+        let payload = input.array();
         if let Ok(message) = format.decode(&payload) {
             assert!(message.body.len() <= format.capacity(message.command));
             assert_eq!(format.decode(&format.encode(message, &mut rng())), Ok(message));
@@ -212,7 +214,8 @@ const CREATE: Harness = Harness {
     check: |mut input| {
         let [is_sealed, is_fast] = input.flags();
         let create = if is_sealed {
-            let (identity, message) = (IDENTITY.ed25519.unwrap(), input.take(PAYLOAD_LEN - 132));
+            let identity = IDENTITY.ed25519.unwrap();
+            let message = input.take(PAYLOAD_LEN - 132);
             let request = ntor_v3::Client::new(&identity, NTOR_KEY.public(), message, &mut rng());
             Cell::new(LinkCommand::CREATE2, &[vec![0, 3], chunk(request.unwrap().1)].concat())
         } else {
@@ -240,8 +243,8 @@ const CREATED: Harness = Harness {
         let [is_sealed] = input.flags();
         let mut reply = input.take(PAYLOAD_LEN).to_vec();
         if is_sealed {
-            let (identity, request) =
-                (IDENTITY.ed25519.unwrap(), Input(&create.payload[2..]).chunk());
+            let identity = IDENTITY.ed25519.unwrap();
+            let request = Input(&create.payload[2..]).chunk();
             let sealed = ntor_v3::respond(&identity, &NTOR_KEY, request, |_| Ok(reply), &mut rng());
             reply = sealed.map(|sealed| chunk(sealed.1)).unwrap_or_default();
         }

@@ -68,7 +68,9 @@ impl LinkSpecifiers {
 
     /// Reads a counted list from the start of `bytes`. It must name an address and one identity.
     pub fn parse(bytes: &[u8]) -> Result<Self, Violation> {
-        let (mut addresses, mut rsa, mut ed25519) = (Vec::new(), Vec::new(), Vec::new());
+        let mut addresses = Vec::new();
+        let mut rsa = Vec::new();
+        let mut ed25519 = Vec::new();
         let len = parse("link specifier", bytes, |list| {
             for _ in 0..list.take_u8()? {
                 let kind = list.take_u8()?;

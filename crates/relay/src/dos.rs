@@ -194,7 +194,8 @@ impl Punishments {
         let now = Instant::now();
         let state = &mut *lock(&self.0);
         state.make_room(now);
-        let (defence, second) = (state.rules.connections, state.second());
+        let defence = state.rules.connections;
+        let second = state.second();
         let record = state.records.entry(address).or_default();
         let is_banned = is_in_force(record.connections_banned_until, now);
         // tor compares before it counts, and so lets in one more than its limit.
@@ -217,7 +218,8 @@ impl Punishments {
     pub(crate) fn admit_circuit(&self, address: IpAddr) -> bool {
         let now = Instant::now();
         let state = &mut *lock(&self.0);
-        let (defence, second) = (state.rules.circuits, state.second());
+        let defence = state.rules.circuits;
+        let second = state.second();
         let record = state.records.get_mut(&subscriber(address));
         let Some(record) = record.filter(|_| defence.enabled) else { return true };
         let has_tokens = record.circuit_bucket.take(defence.allowance, second);

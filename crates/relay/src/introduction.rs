@@ -43,16 +43,16 @@ struct State {
 
 /// The services that wait here.
 #[derive(Clone)]
-pub struct Points(Arc<Mutex<State>>);
+pub struct IntroductionPoints(Arc<Mutex<State>>);
 
 /// The requests for one service's circuit. They end if a later circuit takes its key.
 pub(crate) struct Requests {
     pub(crate) receiver: mpsc::Receiver<Vec<u8>>,
     auth_key: [u8; 32],
-    points: Points,
+    points: IntroductionPoints,
 }
 
-impl Points {
+impl IntroductionPoints {
     pub(crate) fn new() -> Self {
         let state = State {
             by_auth_key: HashMap::new(),
@@ -122,7 +122,7 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn the_consensus_limits_only_the_services_that_ask_for_nothing() {
-        let points = Points::new();
+        let points = IntroductionPoints::new();
         let unlimited = RateLimit { per_second: 0, burst: 0 };
         let _circuits =
             [points.establish([1; 32], None), points.establish([2; 32], Some(unlimited))];

@@ -19,7 +19,7 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::{Arc, Weak};
 
-use tearless_channel::link::{Links, Port, RelayCredentials, Switch};
+use tearless_channel::link::{CircuitPort, Links, RelayCredentials, RelayHandler};
 use tearless_circuits::{Network, PostQuantum};
 use tearless_dir::key_file::KeyError;
 use tearless_dir::{Documents, View};
@@ -31,7 +31,7 @@ use tearless_proto::{Capabilities, LinkSpecifiers, Params, RelayIdentity, Target
 #[doc(hidden)]
 pub use dos::Punishments;
 #[doc(hidden)]
-pub use introduction::Points;
+pub use introduction::IntroductionPoints;
 
 /// The circuit handshakes that may wait for a core, in all and from one address.
 const MAX_PENDING_HANDSHAKES: (usize, usize) = (8192, 1024);
@@ -124,7 +124,7 @@ struct Running {
     circuits_of_clients: addresses::Counter,
     circuits_of_relays: addresses::Counter,
     punishments: Punishments,
-    introductions: introduction::Points,
+    introductions: introduction::IntroductionPoints,
     rendezvous: rendezvous::Waiting,
     directory: directory::Directory,
 }
@@ -165,7 +165,7 @@ impl Relay {
                 dos::Rules::new(&Params::default(), &config.dos_options),
                 network.config().host.clock,
             ),
-            introductions: Points::new(),
+            introductions: IntroductionPoints::new(),
             rendezvous: Default::default(),
             directory: directory::Directory::new(config.descriptor_cache_bytes),
             config,
@@ -196,7 +196,7 @@ impl Relay {
 
     /// Its introduction points, for a lab that runs the relay in its own process.
     #[doc(hidden)]
-    pub fn introductions(&self) -> Points {
+    pub fn introductions(&self) -> IntroductionPoints {
         self.running.introductions.clone()
     }
 
@@ -220,16 +220,22 @@ impl Relay {
 impl Running {
     /// Reads the consensus parameters, or the defaults while there is no consensus.
     fn with_params<T>(&self, read: impl FnOnce(&Params) -> T) -> T {
-        read(self.network.usable_view().as_deref().map_or(&Params::default(), View::params))
+        read(
+            self.network
+                .directory()
+                .usable_view()
+                .as_deref()
+                .map_or(&Params::default(), View::params),
+        )
     }
 
     fn is_listed(&self, relay: &RelayIdentity) -> bool {
-        self.network.usable_view().is_some_and(|view| view.relay(relay).is_some())
+        self.network.directory().usable_view().is_some_and(|view| view.relay(relay).is_some())
     }
 
     /// Applies the limits of each new consensus. Never returns.
     async fn follow_consensus(&self) {
-        let mut view = self.network.view().await;
+        let mut view = self.network.directory().view().await;
         let mut reported = String::new();
         loop {
             let missing = view.relay_protocols_beyond(publish::PROTOCOLS);
@@ -242,7 +248,7 @@ impl Running {
             reported = missing;
             self.punishments.set_rules(dos::Rules::new(view.params(), &self.config.dos_options));
             self.introductions.follow_consensus(view.params());
-            view = self.network.view_after(&view).await;
+            view = self.network.directory().view_after(&view).await;
         }
     }
 
@@ -256,12 +262,12 @@ impl Running {
     }
 }
 
-impl Switch for Running {
+impl RelayHandler for Running {
     fn credentials(&self) -> Arc<RelayCredentials> {
         self.keys.credentials()
     }
 
-    fn take_circuit(self: Arc<Self>, port: Port, create: Cell) {
+    fn take_circuit(self: Arc<Self>, port: CircuitPort, create: Cell) {
         let peer = port.link().peer();
         let from_a_relay = peer.identity.is_some_and(|identity| self.is_listed(&identity));
         let circuits =

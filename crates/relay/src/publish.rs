@@ -6,7 +6,7 @@ use data_encoding::{BASE64_NOPAD, HEXUPPER};
 use digest::Digest;
 use futures::future::join_all;
 use tearless_channel::{Error, http};
-use tearless_circuits::Upset;
+use tearless_circuits::NetworkChange;
 use tearless_host::{Backoff, Bandwidth, key_rng, off_reactor};
 use tearless_proto::Target;
 use tearless_proto::certified::RelayCertificate;
@@ -33,7 +33,8 @@ const UNLIMITED: Bandwidth = Bandwidth { rate: 1 << 30, burst: 1 << 30 };
 
 /// Keeps the keys fresh, and the authorities told.
 pub(crate) async fn keep_current(relay: &Running) {
-    let (started, mut upsets) = (Instant::now(), relay.network.upsets());
+    let started = Instant::now();
+    let mut changes = relay.network.changes();
     let mut published: Option<(Instant, [u8; 32])> = None;
     loop {
         let renew = |params: &_| relay.keys.renew(&relay.config, params, relay.network.now());
@@ -43,6 +44,7 @@ pub(crate) async fn keep_current(relay: &Running) {
         let onion_key = *relay.keys.onion().current().public();
         let unlisted = relay
             .network
+            .directory()
             .usable_view()
             .is_none_or(|view| view.has_dropped(&relay.keys.identity.public));
         let outdated =
@@ -72,7 +74,7 @@ pub(crate) async fn keep_current(relay: &Running) {
                 );
             }
         }
-        if timeout(CHECK_INTERVAL, upsets.next()).await == Ok(Upset::ClockJumped) {
+        if timeout(CHECK_INTERVAL, changes.next()).await == Ok(NetworkChange::ClockJumped) {
             published = None;
         }
     }
@@ -103,10 +105,13 @@ async fn upload(relay: &Running, authority: &Target, text: &str) -> bool {
 
 /// `None` if a key cannot sign.
 fn descriptor(relay: &Running, uptime: Duration, now: SystemTime) -> Option<String> {
-    let (config, identity, onion) = (&relay.config, &relay.keys.identity, relay.keys.onion());
+    let config = &relay.config;
+    let identity = &relay.keys.identity;
+    let onion = relay.keys.onion();
     let (address, others) = config.advertise.split_first()?;
     let Bandwidth { rate, burst } = relay.network.config().bandwidth.unwrap_or(UNLIMITED);
-    let (master, expires) = (identity.ed25519.public(), now + CERTIFICATE_LIFE);
+    let master = identity.ed25519.public();
+    let expires = now + CERTIFICATE_LIFE;
 
     let signing = Keypair::generate(&mut key_rng());
     let subject = CertifiedKey::Ed25519(signing.verifying_key().into());
@@ -159,7 +164,8 @@ fn descriptor(relay: &Running, uptime: Duration, now: SystemTime) -> Option<Stri
     ]);
     let mut text = lines.join("\n") + "\n";
     if relay.upgrades() {
-        let (kem, life) = (onion.current_kem(), now..now + KEM_CERTIFICATE_LIFE);
+        let kem = onion.current_kem();
+        let life = now..now + KEM_CERTIFICATE_LIFE;
         let certificate =
             RelayCertificate::sign(&identity.public, kem, life, &text, &identity.ml_dsa)?;
         text += &format!("{}\n", certificate.item());

@@ -65,7 +65,8 @@ impl Ports {
                 Backend::Host(..) => Socket::Tcp(Vec::new()),
                 Backend::Unix(path) => Socket::Unix(path.clone()),
             };
-            let (backend, socket) = (backend.clone(), socket.into());
+            let backend = backend.clone();
+            let socket = socket.into();
             Arc::new(Port { number: *number, backend, socket, failure: Mutex::default() })
         };
         Self(ports.iter().map(port).collect())
@@ -126,7 +127,8 @@ impl Ports {
 
 /// tor's PROXY line, which passes a circuit's number off as the client's address.
 pub(crate) fn haproxy_line(circuit: u32, port: u16) -> String {
-    let (high, low) = (circuit >> 16, circuit & 0xffff);
+    let high = circuit >> 16;
+    let low = circuit & 0xffff;
     format!("PROXY TCP6 fc00:dead:beef:4dad::{high:x}:{low:x} ::1 {low} {port}\r\n")
 }
 

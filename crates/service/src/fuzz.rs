@@ -28,7 +28,8 @@ fn service_withstands_the_kept_inputs() {
 const SERVICE: ServiceId = ServiceId([1; 32]);
 
 static RING: LazyLock<KeyRing> = LazyLock::new(|| {
-    let (mut ring, rng) = (KeyRing::new(SERVICE, Policy::default()), &mut rng());
+    let mut ring = KeyRing::new(SERVICE, Policy::default());
+    let rng = &mut rng();
     (0..2).for_each(|_| ring.rotate(today(), rng));
     ring
 });
@@ -160,7 +161,8 @@ const WALLET: Harness = Harness {
 
 const KEY_RING: Harness = Harness {
     check: |input| {
-        let (file, policy) = (stored(input), Policy::default());
+        let file = stored(input);
+        let policy = Policy::default();
         let Ok(mut ring) = KeyRing::decode(SERVICE, policy, &file, |_| true) else { return };
         assert_eq!(*ring.encode(), file);
         ring.maintain(today(), &mut rng());
@@ -174,10 +176,12 @@ const KEY_RING: Harness = Harness {
 /// The current key's log, or the counts and the records of one whose checksums are right.
 const SPENT_LOG: Harness = Harness {
     check: |mut input| {
-        let ([is_sealed], key) = (input.flags(), RING.keys().next().unwrap().id());
+        let [is_sealed] = input.flags();
+        let key = RING.keys().next().unwrap().id();
         let mut log = Vec::new();
         if is_sealed {
-            let (issued, count) = (input.array::<8>(), input.array());
+            let issued = input.array::<8>();
+            let count = input.array();
             let len = u64::from_be_bytes(count).saturating_mul(8).min(input.0.len() as u64);
             let checksum = crc32fast::hash(&input.0[..len as usize]).to_be_bytes();
             log = [&b"tearless-pass-spent 1\n"[..], &key.0, &issued, &count, &checksum].concat();
@@ -204,7 +208,8 @@ const KEY_NAMES: [&str; 3] = ["hs_ed25519_secret_key", "hs_ed25519_public_key", 
 /// Each of three files, which is left out if it is empty. No old identity is ever replaced.
 const KEY_FILES: Harness = Harness {
     check: |mut input| {
-        let (home, files) = (scratch(), KEY_NAMES.map(|name| (name, input.chunk())));
+        let home = scratch();
+        let files = KEY_NAMES.map(|name| (name, input.chunk()));
         let present = files.iter().filter(|file| !file.1.is_empty());
         present.clone().for_each(|(name, file)| fs::write(home.path().join(name), file).unwrap());
         let is_loaded = Identity::load_or_create(home.path(), false).is_ok();

@@ -22,7 +22,7 @@ mod visit;
 
 use std::sync::Arc;
 
-use tearless_channel::events::{Kind, ServiceStep};
+use tearless_channel::events::{EventKind, ServiceStep};
 use tearless_circuits::Network;
 use tearless_proto::onion::Defences;
 use tokio::sync::watch;
@@ -114,7 +114,8 @@ impl Service {
     /// Applies all of `config` but its directory, or on an error nothing. Open circuits stay, and
     /// their new streams follow the new ports and limits.
     pub fn reconfigure(&self, config: Config) -> Result<(), OpenError> {
-        let (Running { identity, network, defences, .. }, old) = (&*self.0, self.0.setup());
+        let Running { identity, network, defences, .. } = &*self.0;
+        let old = self.0.setup();
         let config = Config { directory: old.config.directory.clone(), ..config };
         if config == old.config {
             return Ok(());
@@ -205,7 +206,7 @@ impl Running {
     }
 
     fn report(&self, step: ServiceStep) {
-        self.network.emit(|| Kind::Service(self.identity.address, step));
+        self.network.events().emit(|| EventKind::Service(self.identity.address, step));
     }
 
     /// A service that has been removed must leave its files to any that takes its place.

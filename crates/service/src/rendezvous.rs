@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use tearless_channel::events::ServiceStep;
 use tearless_channel::{Circuit, Error, Role};
-use tearless_circuits::{Network, Race};
+use tearless_circuits::{HedgedAttempts, Network};
 use tearless_dir::Purpose;
 use tearless_proto::{Target, Violation};
 use tokio::time::{Instant, timeout};
@@ -20,7 +20,8 @@ pub(crate) async fn meet(
     displaced: Displaced,
 ) {
     let effort = request.spend.is_none().then_some(request.effort);
-    let (admission, lane) = (launch.admission.clone(), launch.lane);
+    let admission = launch.admission.clone();
+    let lane = launch.lane;
     let disconnections = service.disconnections.subscribe();
     let Some(circuit) = Box::pin(arrive(&service, *request, launch, displaced)).await else {
         return admission.count_failure(lane);
@@ -36,11 +37,12 @@ async fn arrive(
     launch: Launch,
     displaced: Displaced,
 ) -> Option<Circuit> {
-    let (cookie, began) = (request.introduction.rendezvous.cookie, Instant::now());
+    let cookie = request.introduction.rendezvous.cookie;
+    let began = Instant::now();
     request.gate.commit(request.id).then_some(())?;
     service.report(ServiceStep::Introduced(request.id, cookie));
     // The client does not wait for longer than this.
-    let join = timeout(service.network.build_timeout(), join(service, request, &launch));
+    let join = timeout(service.network.timeouts().configured(), join(service, request, &launch));
     let joined = tokio::select! {
         joined = join => joined.unwrap_or(Err(Error::Timeout)),
         _ = displaced => Err(Error::Timeout),
@@ -63,14 +65,17 @@ async fn reach(
     mut paths: u32,
     launch: &Launch,
 ) -> Result<Circuit, Error> {
-    let (mut race, mut last_error, mut running) = (Race::new(network), Error::Timeout, 0);
+    let mut race = HedgedAttempts::new(network);
+    let mut last_error = Error::Timeout;
+    let mut running = 0;
     while let Some(outcome) = race
         .next(|pace| {
             paths = paths.checked_sub(1).filter(|_| launch.may_hedge || running == 0)?;
             running += 1;
             Some(async move {
-                let (role, purpose) = (Role::ServiceRendezvous, Purpose::Onion(relay));
-                let progress = || launch.note_own_hops_made(network.latest_hop_time());
+                let role = Role::ServiceRendezvous;
+                let purpose = Purpose::Onion(relay);
+                let progress = || launch.note_own_hops_made(network.timeouts().latest_hop_time());
                 network
                     .try_circuit_in_steps(role, purpose, &pace, launch.may_take_spare, progress)
                     .await
@@ -89,7 +94,7 @@ async fn reach(
 
 async fn join(service: &Running, request: Admitted, launch: &Launch) -> Result<Circuit, Error> {
     let Admitted { gate, introduction, spend, .. } = request;
-    let view = service.network.view().await;
+    let view = service.network.directory().view().await;
     let place = &introduction.rendezvous;
     let relay = view.named_by_peer(&place.specifiers, place.onion_key);
     let relay = relay.ok_or(Violation::Malformed("rendezvous point"))?;

@@ -125,7 +125,7 @@ impl Running {
                 passes.keep_rotating().await;
             }
         };
-        let is_held_up = || self.network.is_held_up();
+        let is_held_up = || self.network.link_state().is_held_up();
         tokio::join!(
             admission::keep_launching(&setup.admission, &self.defences, self, is_held_up, meet),
             rotate

@@ -11,7 +11,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use tearless_channel::{Circuit, Error, Place, Stream};
+use tearless_channel::{Circuit, Error, Stream, VisitorPermit};
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
@@ -114,7 +114,8 @@ impl Visit<'_> {
             if !*service.is_hosted.borrow() || (stream.has_ended() && !stream.has_unread()) {
                 continue;
             }
-            let (stream, setup) = (Arc::new(stream), service.setup());
+            let stream = Arc::new(stream);
+            let setup = service.setup();
             let config = &setup.config;
             if let Some(limit) = config.max_streams {
                 open.retain(|other| other.strong_count() > 0);
@@ -158,8 +159,12 @@ impl Visit<'_> {
 
     /// A relay that is told to destroy a circuit drops the cells that it still has for it.
     async fn delivered(&self) {
-        let grace =
-            self.service.network.patience(HOPS_TO_VISITOR).clamp(LAST_CELLS.0, LAST_CELLS.1);
+        let grace = self
+            .service
+            .network
+            .timeouts()
+            .estimate(HOPS_TO_VISITOR)
+            .clamp(LAST_CELLS.0, LAST_CELLS.1);
         let mut remaining = grace.saturating_sub(self.circuit.idle_time());
         while self.circuit.awaits_acknowledgement() {
             remaining = grace;
@@ -175,7 +180,7 @@ async fn carry(
     backend: Arc<Port>,
     stream: Arc<Stream>,
     preamble: Option<String>,
-    place: Place,
+    place: VisitorPermit,
     unfinished: watch::Receiver<()>,
 ) {
     let _open = service.health.streams.open();

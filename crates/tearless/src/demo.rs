@@ -122,7 +122,8 @@ fn describe(circuit: &Circuit, consensus: &Consensus) -> String {
         let name = relay.and_then(|relay| consensus.nickname(&relay.identity().rsa));
         let address = relay.and_then(|relay| relay.specifiers.addresses().first());
         let address = address.map_or("hidden".to_owned(), ToString::to_string);
-        let (handshake, cipher) = (hop.key_exchange(), hop.suite.to_string());
+        let handshake = hop.key_exchange();
+        let cipher = hop.suite.to_string();
         table += &row([role, name.unwrap_or("-"), &address, &handshake, &cipher]);
     }
     table

@@ -184,8 +184,10 @@ mod tests {
 
     #[test]
     fn verify_answers_every_line_however_bad() {
-        let (misordered, zeros) = (format!("00 01{:030}", 0), format!("00 {:032}", 0));
-        let (odd, long) = (format!("0{PROOF}"), "0".repeat(3 << 20));
+        let misordered = format!("00 01{:030}", 0);
+        let zeros = format!("00 {:032}", 0);
+        let odd = format!("0{PROOF}");
+        let long = "0".repeat(3 << 20);
         let shouted = format!("  {}\r", PROOF.to_uppercase());
         let cases: [(&[u8], &str); 10] = [
             (misordered.as_bytes(), "bad order"),

@@ -92,7 +92,8 @@ pub fn run(Args { action, json }: Args) -> Result<()> {
                 check_is_unguarded(&path, ", or give --key-only")?;
             }
             // By hand, so that the secret is not copied about. Neither value needs an escape.
-            let (address, text) = (name_of(key.address()), key.for_add_onion());
+            let address = name_of(key.address());
+            let text = key.for_add_onion();
             let mut out = io::stdout();
             if json {
                 return Ok(writeln!(out, r#"{{"address":"{address}","key":"{}"}}"#, *text)?);
@@ -220,14 +221,16 @@ fn make_client(service: &Path, name: &str, out: &Path, json: bool) -> Result<()>
     let key = ClientKey::generate(&mut tearless_host::key_rng());
     let line = key_text::public_line(&key.public());
     let secret = Zeroizing::new([&key_text::private_line(address, key.as_bytes()), "\n"].concat());
-    let (public, private) = (format!("{name}.auth"), format!("{name}.auth_private"));
+    let public = format!("{name}.auth");
+    let private = format!("{name}.auth_private");
     let files = [
         (&*private, secret.as_bytes(), PRIVATE),
         (&*public, &(line.clone() + "\n").into_bytes(), READABLE),
     ];
     create_all(out, &files)?;
 
-    let (public, private) = (out.join(public), out.join(private));
+    let public = out.join(public);
+    let private = out.join(private);
     let report = json!({
         "address": name_of(address),
         "public_key": line.rsplit(':').next(),

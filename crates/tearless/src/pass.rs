@@ -89,7 +89,8 @@ pub fn run(args: Args) -> Result<()> {
 /// Tries each granting socket, since a circuit's number does not name its service. The control port
 /// comes last, for the services that have no socket.
 fn grant(args: &Args, grant: Grant, socket: Option<&Path>) -> Result<()> {
-    let (torrc, defaults) = (args.torrc.as_deref(), args.defaults_torrc.as_deref());
+    let torrc = args.torrc.as_deref();
+    let defaults = args.defaults_torrc.as_deref();
     let sockets = match socket {
         Some(socket) => vec![socket.to_owned()],
         None => granting_sockets(torrc, defaults)?,
@@ -142,7 +143,8 @@ fn keep(place: &WalletPlace, address: HsId) -> Result<()> {
 }
 
 fn forget(place: &WalletPlace, address: Option<HsId>) -> Result<()> {
-    let (mut out, count) = (io::stdout(), wallet::forget(&place.directory, address)?);
+    let mut out = io::stdout();
+    let count = wallet::forget(&place.directory, address)?;
     let erased = passes(count);
     writeln!(out, "Erased {erased} from the disk. Those in memory go at NEWNYM, or at exit.")?;
     let option = match &place.storage {

@@ -77,7 +77,8 @@ pub fn run(args: Args) -> ExitCode {
     let (status, text, json) = match probe(&args) {
         Ok(findings) => (findings.status(), findings.to_string(), findings.json()),
         Err(error) => {
-            let (status, error) = (Status::Unknown, format!("{error:#}"));
+            let status = Status::Unknown;
+            let error = format!("{error:#}");
             let json = serde_json::json!({ "status": status.word(), "error": error });
             (status, format!("{}: {error}\n", status.word().to_uppercase()), json)
         }
@@ -134,11 +135,12 @@ async fn measure(args: &Args, network: &Network, client: &Client) -> Result<Find
 
 /// Starts `network`, and says how long it took to have a circuit.
 async fn join(network: &Network, patience: Duration) -> Result<Duration> {
-    let (mut events, began) = (network.events(), Instant::now());
+    let mut events = network.events().subscribe();
+    let began = Instant::now();
     tokio::spawn(network.clone().run());
-    while network.phase().percent < 100 {
+    while network.bootstrap_phase().percent < 100 {
         if timeout_at(began + patience, events.recv()).await.is_err() {
-            let phase = network.phase();
+            let phase = network.bootstrap_phase();
             bail!(
                 "could not join the Tor network in {patience:?}, and got as far as {}% ({}); check \
                  this machine's connection and clock, or raise --timeout",
@@ -151,9 +153,11 @@ async fn join(network: &Network, patience: Duration) -> Result<Duration> {
 }
 
 async fn visit(network: &Network, client: &Client, Args { target, timeout, .. }: &Args) -> Visit {
-    let (mut events, began) = (network.events(), Instant::now());
+    let mut events = network.events().subscribe();
+    let began = Instant::now();
     let outcome = client.visit(target.address, target.port).await;
-    let (took, events) = (began.elapsed(), steps::drain(&mut events));
+    let took = began.elapsed();
+    let events = steps::drain(&mut events);
     let (steps, setbacks) = (steps::waterfall(&events), steps::setbacks(&events));
     Visit { took, failure: outcome.err(), was_cut_short: took >= *timeout, steps, setbacks }
 }

@@ -214,7 +214,8 @@ impl Announcer {
         if !self.is_announced && service.state != State::Down && !is_half_published(service) {
             let port = if onion_port.get() == 80 { "".into() } else { format!(":{onion_port}") };
             let _unread = self.output.write_all(format!("{}{port}\n", service.address).as_bytes());
-            (self.is_announced, self.told) = (true, verdict);
+            self.is_announced = true;
+            self.told = verdict;
         } else if self.told != verdict
             && (self.is_announced || causes == [Cause::Backend] || began.elapsed() > QUIET_START)
         {

@@ -64,7 +64,8 @@ pub fn run(args: Args) -> ExitCode {
 
 /// Returns the worst state.
 fn show(args: &Args) -> Result<Option<State>> {
-    let (mut reports, mut shown) = (args.daemon.connect()?, None);
+    let mut reports = args.daemon.connect()?;
+    let mut shown = None;
     loop {
         let report = reports.receive()?;
         let timeless = Some(Report { uptime_seconds: 0, ..report.clone() }.to_json());
@@ -89,7 +90,8 @@ fn places(args: &WhichDaemon) -> Result<Vec<PathBuf>> {
     if let Some(directory) = &args.data_directory {
         return Ok(vec![directory.clone()]);
     }
-    let (torrc, defaults) = (args.torrc.as_deref(), args.defaults_torrc.as_deref());
+    let torrc = args.torrc.as_deref();
+    let defaults = args.defaults_torrc.as_deref();
     let configured = tearless_daemon::data_directory(torrc, defaults);
     if torrc.or(defaults).is_some() {
         return Ok(vec![configured?]);
@@ -103,7 +105,8 @@ fn places(args: &WhichDaemon) -> Result<Vec<PathBuf>> {
 }
 
 fn find(places: &[PathBuf]) -> Result<Reports> {
-    let (mut found, mut barred) = (Vec::new(), None);
+    let mut found = Vec::new();
+    let mut barred = None;
     for place in places {
         match Reports::open(place) {
             Ok(reports) => found.push((place.as_path(), reports)),

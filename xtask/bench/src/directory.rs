@@ -32,7 +32,9 @@ pub fn run(tearless: &Path) -> Result<Report> {
     let hosting = Pair::start(&network, &Program::Tearless(tearless.to_owned()), 1)?.into_service();
     let service = &hosting.daemon;
     let written_before = service.written_bytes()?;
-    let (before, (), after) = (service.cpu_time()?, sleep(IDLE), service.cpu_time()?);
+    let before = service.cpu_time()?;
+    let () = sleep(IDLE);
+    let after = service.cpu_time()?;
     let mebibytes = |bytes: u64| bytes as f64 / f64::from(1 << 20);
     let readings = [
         ("idle", (after - before).as_secs_f64() * 1e3, "ms of CPU"),
@@ -60,9 +62,9 @@ async fn paths(network: &Network) -> Result<Vec<Row>> {
     let config = network.member_config(homes[0].path().into());
     let client = tearless_circuits::Network::new(config)?;
     tokio::spawn(client.clone().run());
-    let mut view = client.view().await;
+    let mut view = client.directory().view().await;
     while view.relays().count() < RELAYS.into() {
-        view = client.view_after(&view).await;
+        view = client.directory().view_after(&view).await;
     }
     let guards = Guards::open(homes[1].path(), AddressFamilies::default(), Clock::default())?;
     guards.update(view.clone());

@@ -113,7 +113,8 @@ impl Contender {
         accepts: impl Fn(&Proof) -> bool + 'static,
         count_solutions: impl FnMut(&Challenge) -> usize + 'static,
     ) -> Self {
-        let (accepts, count_solutions) = (Box::new(accepts), Box::new(count_solutions));
+        let accepts = Box::new(accepts);
+        let count_solutions = Box::new(count_solutions);
         Self { accepts, count_solutions, samples: Default::default(), solutions: 0 }
     }
 

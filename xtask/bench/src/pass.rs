@@ -54,7 +54,8 @@ pub fn run(plot: Option<&Path>) -> Result<Report> {
     let memory = memory::fill(service.ring.keys().next().context("the ring has no key")?)?;
     let bare = VoprfServer::<Ristretto255>::new_from_seed(&[2; 32], b"").ok().context("no key")?;
 
-    let (mut issuing, mut redeeming) = (SIZES.map(Issuing::new), Redeeming::default());
+    let mut issuing = SIZES.map(Issuing::new);
+    let mut redeeming = Redeeming::default();
     let replayed = service.spend_for_replay()?;
     let (mut rendezvous, mut shed) = Default::default();
     for _ in 0..ROUNDS {
@@ -119,7 +120,8 @@ struct Service {
 
 impl Service {
     fn new() -> Self {
-        let (mut ring, now) = (KeyRing::new(SERVICE, Policy::default()), SystemTime::now());
+        let mut ring = KeyRing::new(SERVICE, Policy::default());
+        let now = SystemTime::now();
         ring.maintain(now, &mut rand::rng());
         Self { ring, now }
     }
@@ -154,7 +156,8 @@ impl Issuing {
     }
 
     fn sample(&mut self, Service { ring, now }: &Service) -> Result<Vec<Pass>> {
-        let (keys, rng) = (ring.published(*now), &mut rand::rng());
+        let keys = ring.published(*now);
+        let rng = &mut rand::rng();
         let (batch, bodies) = self.blind.time(self.size, || {
             let batch = Batch::new(SERVICE, &keys, self.size, *now, rng)?;
             let bodies = batch.request().encode();
@@ -204,7 +207,8 @@ impl Redeeming {
         // Each is new to the spent set, whose part for it is thus not in the cache.
         let (genuine, others) = extensions.split_at(CHECKED);
         ensure!(self.check.time(CHECKED, || all_end(genuine, COVERED, Ok(()))));
-        let (count, lifted) = (others.len(), [COVERED[0], &[9; 32], COVERED[2]]);
+        let count = others.len();
+        let lifted = [COVERED[0], &[9; 32], COVERED[2]];
         ensure!(self.forged.time(count, || all_end(others, &lifted, Err(Rejection::Forged))));
         let claims = others.iter().map(|extension| service.ring.screen(extension, service.now));
         let mut claims = claims.collect::<Result<Vec<_>, _>>()?.into_iter();

@@ -119,7 +119,8 @@ async fn transfer(
     direction: Direction,
     bytes: u64,
 ) -> Result<Cost> {
-    let (cpu, began) = (subject.cpu_time()?, Instant::now());
+    let cpu = subject.cpu_time()?;
+    let began = Instant::now();
     let outcome = backend.transfer(circuits, direction, bytes).await;
     outcome.with_context(|| subject.blame("a transfer failed"))?;
     Ok(Cost { cpu: subject.cpu_time()? - cpu, wall: began.elapsed() })
@@ -163,7 +164,8 @@ async fn bytes_per_circuit(rig: &Rig, program: &Program) -> Result<Vec<f64>> {
     let _holding_links_open = circuits::open(rig, &subject, Length::ToExit, BULK_CIRCUITS).await?;
     sleep(SETTLE).await;
     let before = subject.resident_bytes()?;
-    let (mut held, mut figures) = (Vec::new(), Vec::new());
+    let mut held = Vec::new();
+    let mut figures = Vec::new();
     for count in OPEN_CIRCUITS {
         held.extend(circuits::open(rig, &subject, Length::ToExit, count - held.len()).await?);
         sleep(SETTLE).await;

@@ -56,7 +56,8 @@ pub fn run(tearless: &Path, scale: usize) -> Result<Report> {
 }
 
 fn costs(network: &Network, program: &Program, scale: usize) -> Result<[f64; 6]> {
-    let (visits, services) = (1000 * scale, 10 * scale);
+    let visits = 1000 * scale;
+    let services = 10 * scale;
     eprintln!("Making {visits} connections.");
     let pair = Pair::start(network, program, 1)?;
     let read = |pair: &Pair| {
@@ -68,7 +69,9 @@ fn costs(network: &Network, program: &Program, scale: usize) -> Result<[f64; 6]>
     };
     let alone = read(&pair)?;
     pair.visit(WARM_UP_VISITS)?;
-    let (before, (), after) = (read(&pair)?, pair.visit(visits)?, read(&pair)?);
+    let before = read(&pair)?;
+    let () = pair.visit(visits)?;
+    let after = read(&pair)?;
     let [connection, circuit] =
         [after.0 - before.0, after.1 - before.1].map(|total| total / visits as f64);
     let streams = pair.open_streams(STREAMS)?;

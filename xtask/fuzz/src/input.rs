@@ -18,7 +18,8 @@ impl<'a> Input<'a> {
 
     /// `N` bytes, filled up with zeros.
     pub fn array<const N: usize>(&mut self) -> [u8; N] {
-        let (mut array, bytes) = ([0; N], self.take(N));
+        let mut array = [0; N];
+        let bytes = self.take(N);
         array[..bytes.len()].copy_from_slice(bytes);
         array
     }

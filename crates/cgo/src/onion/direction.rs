@@ -77,7 +77,8 @@ impl Direction {
     }
 
     pub(super) fn originate(&mut self, command: u8, cell: &mut Cell) -> Tag {
-        let ((left, right), operation) = (split(cell), self.operation);
+        let (left, right) = split(cell);
+        let operation = self.operation;
         // The nonce is transformed where it lies, since a copy first would delay the whole cell.
         let (cipher, Chain { nonce, previous_tag, .. }) = self.awake();
         transform(cipher, operation, previous_tag, command, nonce, right);
@@ -88,15 +89,18 @@ impl Direction {
     }
 
     pub(super) fn pass(&mut self, command: u8, cell: &mut Cell) {
-        let ((left, right), operation) = (split(cell), self.operation);
+        let (left, right) = split(cell);
+        let operation = self.operation;
         let (cipher, chain) = self.awake();
         transform(cipher, operation, &mut chain.previous_tag, command, left, right);
         cipher.wipe_traces();
     }
 
     pub(super) fn receive(&mut self, command: u8, cell: &mut Cell) -> Option<Tag> {
-        let ((left, right), operation) = (split(cell), self.operation);
-        let (tag, (cipher, chain)) = (*left, self.awake());
+        let (left, right) = split(cell);
+        let operation = self.operation;
+        let tag = *left;
+        let (cipher, chain) = self.awake();
         transform(cipher, operation, &mut chain.previous_tag, command, left, right);
         let recognised = equal(left, &chain.nonce);
         if recognised {

@@ -71,21 +71,21 @@ struct Table {
 pub(crate) struct Places(Arc<Mutex<Table>>);
 
 /// A visitor's right to a socket or a circuit. Drop it after what it stands for.
-pub struct Place {
+pub struct VisitorPermit {
     table: Arc<Mutex<Table>>,
     key: Key,
     evicted: Arc<Notify>,
     _released: oneshot::Sender<()>,
 }
 
-impl Place {
+impl VisitorPermit {
     /// Waits until it has been given to another, who in turn waits until this is dropped.
     pub async fn evicted(&self) {
         self.evicted.notified().await;
     }
 }
 
-impl Drop for Place {
+impl Drop for VisitorPermit {
     fn drop(&mut self) {
         lock(&self.table).remove(self.key);
     }
@@ -98,17 +98,18 @@ impl Places {
         circuit: u64,
         activity: Arc<Activity>,
         capacity: usize,
-    ) -> Option<Place> {
+    ) -> Option<VisitorPermit> {
         let (place, leaving) = {
             let mut table = lock(&self.0);
             let leaving = table.evict_down_to(capacity.saturating_sub(1), Some(circuit));
             if table.holders.len() >= capacity {
                 return None;
             }
-            let (evicted, (_released, released)) = (Arc::new(Notify::new()), oneshot::channel());
+            let evicted = Arc::new(Notify::new());
+            let (_released, released) = oneshot::channel();
             let key =
                 table.insert(circuit, Holder { activity, evicted: evicted.clone(), released });
-            (Place { table: self.0.clone(), key, evicted, _released }, leaving)
+            (VisitorPermit { table: self.0.clone(), key, evicted, _released }, leaving)
         };
         futures::future::join_all(leaving).await;
         Some(place)
@@ -170,9 +171,10 @@ impl Table {
             (count, circuit) if count > MANY => (circuit, circuit),
             _ => (0, u64::MAX),
         };
-        let (first, last) =
-            (Key { circuit: first, serial: 0 }, Key { circuit: last, serial: u64::MAX });
-        let (start, now) = (self.hand.clamp(first, last), now());
+        let first = Key { circuit: first, serial: 0 };
+        let last = Key { circuit: last, serial: u64::MAX };
+        let start = self.hand.clamp(first, last);
+        let now = now();
         let in_turn = self.holders.range(start..=last).chain(self.holders.range(first..start));
         let mut hand = start;
         let candidates = in_turn.take(CANDIDATES).map(|(key, holder)| {

@@ -9,7 +9,7 @@ use tearless_proto::Target;
 use tor_hscrypto::pk::HsId;
 
 use crate::Error;
-use crate::events::{CircuitChange, CircuitStatus, Journal, Kind};
+use crate::events::{CircuitChange, CircuitStatus, EventBus, EventKind};
 
 static NEXT_ID: AtomicU64 = AtomicU64::new(1);
 
@@ -47,19 +47,19 @@ impl Role {
 }
 
 /// A circuit that is yet to be made.
-pub struct Plan {
+pub struct CircuitPlan {
     /// What it is for.
     pub role: Role,
     /// Its relays, nearest first.
     pub path: Vec<Target>,
     /// Where its progress is reported.
-    pub journal: Journal,
+    pub events: EventBus,
 }
 
 pub(super) struct Record {
     pub(super) id: u64,
     pub(super) created: SystemTime,
-    plan: Plan,
+    plan: CircuitPlan,
     /// What a spare has become.
     later: OnceLock<(Role, Vec<Target>)>,
     hops_made: AtomicUsize,
@@ -67,9 +67,10 @@ pub(super) struct Record {
 }
 
 impl Record {
-    pub(super) fn new(plan: Plan) -> Self {
+    pub(super) fn new(plan: CircuitPlan) -> Self {
         let (later, hops_made, service) = Default::default();
-        let (id, created) = (NEXT_ID.fetch_add(1, Relaxed), SystemTime::now());
+        let id = NEXT_ID.fetch_add(1, Relaxed);
+        let created = SystemTime::now();
         let record = Self { id, created, plan, later, hops_made, service };
         record.report(CircuitStatus::Launched);
         record
@@ -95,13 +96,13 @@ impl Record {
         if status == CircuitStatus::Extended {
             self.hops_made.fetch_add(1, Relaxed);
         }
-        if !self.plan.journal.follows_circuits() {
+        if !self.plan.events.follows_circuits() {
             return;
         }
-        self.plan.journal.emit(|| {
+        self.plan.events.emit(|| {
             let made = self.path().iter().take(self.hops_made.load(Relaxed));
             let path = made.map(|hop| *hop.identity()).collect();
-            Kind::Circuit(CircuitChange { id: self.id, role: self.role(), path, status })
+            EventKind::Circuit(CircuitChange { id: self.id, role: self.role(), path, status })
         });
     }
 

@@ -9,7 +9,7 @@ use tokio::sync::Notify;
 
 use super::Circuit;
 use crate::Error;
-use crate::budget::{Activity, Place};
+use crate::budget::{Activity, VisitorPermit};
 
 /// A stream on a circuit. One task may read it while another writes.
 ///
@@ -93,7 +93,7 @@ impl Stream {
 
     /// The right to a socket, out of those that all visitors share. It may be taken from another
     /// stream. `None` means that this one's circuit has its share already.
-    pub async fn claim_socket(&self) -> Option<Place> {
+    pub async fn claim_socket(&self) -> Option<VisitorPermit> {
         let budget = self.circuit.0.shared.budget();
         budget.claim_socket(self.circuit.id(), self.activity.clone()).await
     }

@@ -14,7 +14,7 @@ use tokio::sync::Notify;
 use super::Record;
 use crate::Error;
 use crate::budget::{Account, Activity, Budget, Sheddable};
-use crate::link::Port;
+use crate::link::CircuitPort;
 
 /// A turn with fewer cells than this is taken as a pause, in which the ciphers rest. Most circuits are
 /// idle most of the time, and their expanded keys would be most of their memory.
@@ -62,7 +62,7 @@ impl Shared {
         circuit: circuit::Circuit,
         record: Record,
         create: Cell,
-        port: Port,
+        port: CircuitPort,
         budget: Arc<Budget>,
     ) -> Arc<Self> {
         let shared = Arc::new_cyclic(|me: &Weak<Self>| {
@@ -142,7 +142,7 @@ impl Sheddable for Shared {
 
 struct Task {
     shared: Arc<Shared>,
-    port: Port,
+    port: CircuitPort,
     budget: Arc<Budget>,
 }
 
@@ -171,7 +171,8 @@ impl Task {
     fn turn(&self) -> Result<Option<Instant>, Error> {
         let mut inbox = Vec::new();
         let link = self.port.collect(&mut inbox);
-        let (mut guard, now) = (lock(&self.shared.state), now());
+        let mut guard = lock(&self.shared.state);
+        let now = now();
         let state = &mut *guard;
         if let Some(error) = &state.end {
             return Err(error.clone());

@@ -52,7 +52,8 @@ pub const REPLY: Harness = Harness {
 /// A body that is soundly compressed, in any pieces, comes back whole unless it is too long.
 pub const BODY: Harness = Harness {
     check: |mut input| {
-        let (limit, encoding) = (input.u16().into(), input.pick(&CONCATENABLE));
+        let limit = input.u16().into();
+        let encoding = input.pick(&CONCATENABLE);
         let streams: Vec<_> = input.chunks().take(3).collect();
         let body = streams.concat();
         let expected =

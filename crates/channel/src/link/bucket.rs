@@ -34,7 +34,7 @@ impl CircuitLimit {
 
 /// Who gets a circuit first when there are too few for all.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Claim {
+pub enum CircuitPriority {
     /// Without it, no visitor can come.
     Essential,
     /// It tells new visitors where to come.
@@ -71,13 +71,14 @@ impl Bucket {
     }
 
     /// How long `claim` must wait at least, if it must.
-    pub(super) fn wait(&self, claim: Claim, limit: CircuitLimit) -> Option<Duration> {
-        let (rate, burst) = (f64::from(limit.rate), f64::from(limit.burst));
+    pub(super) fn wait(&self, claim: CircuitPriority, limit: CircuitLimit) -> Option<Duration> {
+        let rate = f64::from(limit.rate);
+        let burst = f64::from(limit.burst);
         let left_for_others = match claim {
-            Claim::Essential => 0.0,
-            Claim::Upload => 1.0,
-            Claim::Ordinary => 2.0,
-            Claim::Spare => burst / 2.0,
+            CircuitPriority::Essential => 0.0,
+            CircuitPriority::Upload => 1.0,
+            CircuitPriority::Ordinary => 2.0,
+            CircuitPriority::Spare => burst / 2.0,
         };
         // A relay refills once a second, and taking its last token is the offence.
         let needed = (rate + 2.0 + left_for_others).min(burst);
@@ -118,7 +119,7 @@ mod tests {
 
     const PUBLIC: CircuitLimit = CircuitLimit { rate: 2, burst: 60, least_connections: 2 };
 
-    fn take_all(bucket: &mut Bucket, claim: Claim) -> usize {
+    fn take_all(bucket: &mut Bucket, claim: CircuitPriority) -> usize {
         let take = || bucket.wait(claim, PUBLIC).is_none().then(|| bucket.begin_request());
         std::iter::from_fn(take).count()
     }
@@ -126,18 +127,23 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn lesser_claims_leave_tokens_to_the_greater_and_none_takes_the_last() {
         let mut bucket = Bucket::new(0.0, Instant::now(), Some(PUBLIC));
-        let claims = [Claim::Spare, Claim::Ordinary, Claim::Upload, Claim::Essential];
+        let claims = [
+            CircuitPriority::Spare,
+            CircuitPriority::Ordinary,
+            CircuitPriority::Upload,
+            CircuitPriority::Essential,
+        ];
         assert_eq!(claims.map(|claim| take_all(&mut bucket, claim)), [27, 28, 1, 1]);
     }
 
     #[tokio::test(start_paused = true)]
     async fn requests_that_are_held_up_earn_no_refill_until_they_are_answered() {
         let mut bucket = Bucket::new(0.0, Instant::now(), Some(PUBLIC));
-        let sent = take_all(&mut bucket, Claim::Essential);
+        let sent = take_all(&mut bucket, CircuitPriority::Essential);
         tokio::time::sleep(Duration::from_secs(20)).await;
-        assert_eq!(take_all(&mut bucket, Claim::Essential), 0);
+        assert_eq!(take_all(&mut bucket, CircuitPriority::Essential), 0);
         (0..sent).for_each(|_| bucket.end_request(Some(PUBLIC)));
         tokio::time::sleep(Duration::from_secs(5)).await;
-        assert_eq!(take_all(&mut bucket, Claim::Essential), 10);
+        assert_eq!(take_all(&mut bucket, CircuitPriority::Essential), 10);
     }
 }

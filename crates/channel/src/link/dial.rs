@@ -12,7 +12,7 @@ use tearless_proto::link::Padding;
 use tearless_proto::{LinkSpecifiers, RelayIdentity};
 use tokio::time::timeout;
 
-use super::{Link, LinkContext, Switch, handshake};
+use super::{Link, LinkContext, RelayHandler, handshake};
 use crate::Error;
 
 /// Anyone can name a relay that the consensus lacks.
@@ -30,7 +30,7 @@ enum Listing {
 /// The links on which a relay extends circuits.
 pub struct Links {
     context: Arc<LinkContext>,
-    relay: Weak<dyn Switch>,
+    relay: Weak<dyn RelayHandler>,
     /// By address too: otherwise a client could have a relay dial through its proxy, and everyone
     /// else's circuits would follow.
     all: Mutex<HashMap<(RelayIdentity, SocketAddr), (Dialling, Listing)>>,
@@ -41,7 +41,7 @@ pub struct Links {
 
 impl Links {
     /// An empty set of links, on which `relay` proves its identity.
-    pub fn new(context: Arc<LinkContext>, relay: Weak<dyn Switch>) -> Self {
+    pub fn new(context: Arc<LinkContext>, relay: Weak<dyn RelayHandler>) -> Self {
         Self { context, relay, all: Mutex::default(), accepted: Mutex::default() }
     }
 
@@ -132,7 +132,7 @@ fn if_open(link: &Weak<Link>) -> Option<Arc<Link>> {
 
 async fn dial(
     context: Arc<LinkContext>,
-    relay: Weak<dyn Switch>,
+    relay: Weak<dyn RelayHandler>,
     address: SocketAddr,
     identity: RelayIdentity,
     padding: Padding,

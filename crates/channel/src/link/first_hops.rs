@@ -11,13 +11,13 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use tearless_host::{Ends, Occasional, lock};
+use tearless_host::{Ends, OncePerMinute, lock};
 use tearless_proto::link::Padding;
 use tearless_proto::{LinkSpecifiers, RelayIdentity, Violation};
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep};
 
-use super::bucket::{Bucket, CircuitLimit, Claim};
+use super::bucket::{Bucket, CircuitLimit, CircuitPriority};
 use super::parting::{GUARDS_RETRY, GUARDS_TIMEOUT, Leftover, Parting};
 use super::silence::LONGEST_WAIT;
 use super::{Link, LinkContext};
@@ -42,9 +42,9 @@ pub struct FirstHops {
 struct Shared {
     context: Arc<LinkContext>,
     limit: Mutex<Option<CircuitLimit>>,
-    /// The [`Footprint`] may have grown.
+    /// The [`LinkHistory`] may have grown.
     changed: Notify,
-    pacing_notice: Occasional,
+    pacing_notice: OncePerMinute,
     redials: Redials,
 }
 
@@ -75,7 +75,7 @@ struct Hop {
 
 /// What relays may know of us, which a process must pass on to the next.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Footprint {
+pub struct LinkHistory {
     /// Whether a link is open. If the process dies, its relay may not hear of that.
     pub has_open_links: bool,
     /// Until then some relay may count a connection that we have dropped.
@@ -85,7 +85,7 @@ pub struct Footprint {
 }
 
 struct Predecessor {
-    footprint: Footprint,
+    history: LinkHistory,
     succeeded_at: Instant,
 }
 
@@ -103,22 +103,22 @@ pub enum Readiness {
 }
 
 /// The right to ask for one circuit. It is to be held until the relay has answered.
-pub struct Turn {
+pub struct CreatePermit {
     hop: Arc<Mutex<Hop>>,
     shared: Arc<Shared>,
 }
 
 impl FirstHops {
-    /// No links yet, after a process that left this `footprint`.
-    pub fn new(context: Arc<LinkContext>, footprint: Footprint) -> Self {
+    /// No links yet, after a process that left this `history`.
+    pub fn new(context: Arc<LinkContext>, history: LinkHistory) -> Self {
         let shared = Shared {
             context,
             limit: Mutex::default(),
             changed: Notify::new(),
-            pacing_notice: Occasional::default(),
+            pacing_notice: OncePerMinute::default(),
             redials: Redials::new(),
         };
-        let predecessor = Predecessor { footprint, succeeded_at: Instant::now() };
+        let predecessor = Predecessor { history, succeeded_at: Instant::now() };
         Self { shared: shared.into(), hops: Mutex::default(), predecessor }
     }
 
@@ -163,7 +163,11 @@ impl FirstHops {
     }
 
     /// Waits until a circuit may be asked for on `link`, which came from [`Self::get`].
-    pub async fn take_turn(&self, link: &Link, claim: Claim) -> Result<Turn, Error> {
+    pub async fn take_turn(
+        &self,
+        link: &Link,
+        claim: CircuitPriority,
+    ) -> Result<CreatePermit, Error> {
         let hop = self.hop(&link.peer.identity.ok_or(Error::Closed)?);
         loop {
             link.failure().map_or(Ok(()), Err)?;
@@ -175,8 +179,13 @@ impl FirstHops {
                 }
                 wait
             };
-            let Some(wait) = wait else { return Ok(Turn { hop, shared: self.shared.clone() }) };
-            if claim != Claim::Spare && !link.is_stalled() && self.shared.pacing_notice.is_due() {
+            let Some(wait) = wait else {
+                return Ok(CreatePermit { hop, shared: self.shared.clone() });
+            };
+            if claim != CircuitPriority::Spare
+                && !link.is_stalled()
+                && self.shared.pacing_notice.is_due()
+            {
                 tracing::info!(
                     "A guard may still count a link that we have dropped. Circuits are being held \
                      back, so that it does not ban this address."
@@ -188,7 +197,7 @@ impl FirstHops {
     }
 
     /// How soon `relay` could be asked for a circuit.
-    pub fn readiness(&self, relay: &RelayIdentity, claim: Claim) -> Readiness {
+    pub fn readiness(&self, relay: &RelayIdentity, claim: CircuitPriority) -> Readiness {
         let Some(hop) = lock(&self.hops).get(&relay.rsa).cloned() else {
             return Readiness::Unconnected;
         };
@@ -209,7 +218,9 @@ impl FirstHops {
         let is_free = |hop: &Arc<Mutex<Hop>>| {
             let mut hop = lock(hop);
             let link = hop.link.clone().filter(|link| link.is_open());
-            link.is_some_and(|link| hop.wait(&link, Claim::Spare, self.shared.limit()).is_none())
+            link.is_some_and(|link| {
+                hop.wait(&link, CircuitPriority::Spare, self.shared.limit()).is_none()
+            })
         };
         !lock(&self.hops).values().any(is_free)
     }
@@ -231,31 +242,31 @@ impl FirstHops {
     }
 
     /// What relays may know of us now.
-    pub fn footprint(&self) -> Footprint {
-        let inherited = self.predecessor.footprint;
-        let mut footprint = Footprint { is_busy: false, ..inherited };
-        footprint.has_open_links &= self.predecessor.succeeded_at.elapsed() < GUARDS_TIMEOUT
+    pub fn history(&self) -> LinkHistory {
+        let inherited = self.predecessor.history;
+        let mut history = LinkHistory { is_busy: false, ..inherited };
+        history.has_open_links &= self.predecessor.succeeded_at.elapsed() < GUARDS_TIMEOUT
             && lock(&self.hops).values().all(|hop| lock(hop).awaits_first_link);
         let limit = self.shared.limit();
         for hop in lock(&self.hops).values() {
             let hop = lock(hop);
-            footprint.has_open_links |= hop.link.as_ref().is_some_and(|link| link.is_open());
-            footprint.counted_until = footprint.counted_until.max(hop.counted_until());
-            footprint.is_busy |= limit.is_some_and(|limit| hop.bucket.is_half_spent(limit));
+            history.has_open_links |= hop.link.as_ref().is_some_and(|link| link.is_open());
+            history.counted_until = history.counted_until.max(hop.counted_until());
+            history.is_busy |= limit.is_some_and(|limit| hop.bucket.is_half_spent(limit));
         }
-        footprint.counted_until.take_if(|until| *until <= Instant::now());
-        footprint
+        history.counted_until.take_if(|until| *until <= Instant::now());
+        history
     }
 
     /// What relays may know of us if the process ends now, and so closes its links.
-    pub fn footprint_at_exit(&self) -> Footprint {
-        let mut footprint = self.footprint();
+    pub fn history_at_exit(&self) -> LinkHistory {
+        let mut history = self.history();
         let has_own_links = lock(&self.hops).values().any(|hop| lock(hop).link.is_some());
-        footprint.has_open_links &= !has_own_links;
-        footprint
+        history.has_open_links &= !has_own_links;
+        history
     }
 
-    /// Waits until the footprint may have grown.
+    /// Waits until the history may have grown.
     pub async fn changed(&self) {
         self.shared.changed.notified().await;
     }
@@ -276,9 +287,9 @@ impl FirstHops {
 impl Predecessor {
     /// The record on disk names no relay, so each is taken to be as badly off as the worst.
     fn bequest(&self, limit: Option<CircuitLimit>) -> Hop {
-        let Footprint { has_open_links, counted_until, is_busy } = self.footprint;
+        let LinkHistory { has_open_links, counted_until, is_busy } = self.history;
         let spent = if is_busy { 1.0 } else { 0.5 };
-        let is_known = self.footprint != Footprint::default();
+        let is_known = self.history != LinkHistory::default();
         Hop {
             dial: None,
             link: None,
@@ -303,11 +314,17 @@ impl Shared {
 
 impl Hop {
     /// How long a circuit on `link` must wait at least, if it must.
-    fn wait(&mut self, link: &Link, claim: Claim, limit: Option<CircuitLimit>) -> Option<Duration> {
+    fn wait(
+        &mut self,
+        link: &Link,
+        claim: CircuitPriority,
+        limit: Option<CircuitLimit>,
+    ) -> Option<Duration> {
         if link.is_stalled() {
             return Some(RECHECK);
         }
-        let (limit, time_stalled) = (limit?, lock(&link.state).time_stalled);
+        let limit = limit?;
+        let time_stalled = lock(&link.state).time_stalled;
         if time_stalled > self.time_stalled {
             self.bucket.discount(time_stalled - self.time_stalled, limit);
             self.time_stalled = time_stalled;
@@ -354,7 +371,8 @@ impl Hop {
 
     /// Takes `link` in place of the last, and works out how long the relay may count both.
     fn replace_link(&mut self, link: Arc<Link>, limit: Option<CircuitLimit>) {
-        let (now, was_doubled_until) = (Instant::now(), self.doubled_until);
+        let now = Instant::now();
+        let was_doubled_until = self.doubled_until;
         self.leftovers.retain(|leftover| now < leftover.until);
         for (parting, ends) in self.partings().collect::<Vec<_>>() {
             let Some(until) = parting.latest_end() else { continue };
@@ -381,7 +399,7 @@ impl Hop {
     }
 }
 
-impl Drop for Turn {
+impl Drop for CreatePermit {
     fn drop(&mut self) {
         let Some(limit) = self.shared.limit() else {
             return lock(&self.hop).bucket.end_request(None);

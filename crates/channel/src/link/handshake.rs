@@ -9,7 +9,7 @@ use tearless_proto::link::{Authentication, Initiator, Padding, Responder};
 use tearless_proto::{RelayIdentity, Violation};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-use super::{Link, LinkContext, Peer, Switch, tls};
+use super::{Link, LinkContext, Peer, RelayHandler, tls};
 use crate::Error;
 
 /// Far more than the certificates take; only padding could make a handshake longer.
@@ -23,7 +23,7 @@ const TOLERATED_SKEW: Duration = Duration::from_secs(3600);
 pub(super) enum Role {
     /// The socket is watched for silence, if there is one.
     Client(Option<Arc<dyn Socket>>),
-    Relay(Weak<dyn Switch>),
+    Relay(Weak<dyn RelayHandler>),
 }
 
 /// What a handshake leaves to its link.
@@ -69,7 +69,7 @@ pub(super) async fn initiate(
 
 pub(super) async fn respond(
     context: &Arc<LinkContext>,
-    relay: Weak<dyn Switch>,
+    relay: Weak<dyn RelayHandler>,
     connection: Connection,
     address: SocketAddr,
     padding: Padding,
@@ -100,7 +100,9 @@ async fn converse<S: Duplex, T>(
     first: &[u8],
     mut step: impl FnMut(&S, &mut &[u8], &mut Vec<u8>) -> Result<Option<T>, Violation>,
 ) -> Result<(T, Vec<u8>), Error> {
-    let (mut received, mut consumed, mut out) = (Vec::with_capacity(4096), 0, first.to_vec());
+    let mut received = Vec::with_capacity(4096);
+    let mut consumed = 0;
+    let mut out = first.to_vec();
     while received.len() < MAX_HANDSHAKE_BYTES {
         let mut rest = &received[consumed..];
         let result = step(stream, &mut rest, &mut out)?;

@@ -24,7 +24,9 @@ impl Link {
         // Traffic begins a new silence without waking this task. So the length of that silence is
         // drawn ahead, and we never sleep for longer: otherwise its padding would come late.
         let draw = || padding.next_silence(&mut rand::rng()).unwrap_or(KEEPALIVE);
-        let (mut since, mut silence, mut next_silence) = (self.opened, draw(), draw());
+        let mut since = self.opened;
+        let mut silence = draw();
+        let mut next_silence = draw();
         loop {
             let now = Instant::now();
             let (pad_at, look_at) = {
@@ -37,10 +39,12 @@ impl Link {
                     return Err(Error::Closed);
                 }
                 if state.last_traffic != since {
-                    (since, silence, next_silence) = (state.last_traffic, next_silence, draw());
+                    since = state.last_traffic;
+                    silence = next_silence;
+                    next_silence = draw();
                 }
-                let (mut pad_at, mut look_at) =
-                    (state.last_write + KEEPALIVE, unused_since + linger);
+                let mut pad_at = state.last_write + KEEPALIVE;
+                let mut look_at = unused_since + linger;
                 if *users.borrow_and_update() && !state.queues.padding_declined {
                     pad_at = pad_at.min(since + silence);
                     look_at = look_at.min(now + next_silence);

@@ -10,13 +10,13 @@ use tokio::time::Instant;
 use super::{Link, Status};
 
 /// One circuit's place on a link. Dropping it destroys the circuit.
-pub struct Port {
+pub struct CircuitPort {
     pub(super) link: Arc<Link>,
     pub(super) circuit: u32,
     pub(super) wake: Arc<Notify>,
 }
 
-impl Port {
+impl CircuitPort {
     /// The link.
     pub fn link(&self) -> &Link {
         &self.link
@@ -52,7 +52,7 @@ impl Port {
     }
 }
 
-impl Drop for Port {
+impl Drop for CircuitPort {
     fn drop(&mut self) {
         self.link.change_queues(|queues| queues.close(self.circuit));
         lock(&self.link.state).last_circuit = Instant::now();

@@ -78,7 +78,8 @@ impl Slot {
     /// Ends the circuit, and returns the memory that this frees.
     fn end(&mut self, error: Error) -> usize {
         let freed = self.memory();
-        (self.outbox, self.held) = (VecDeque::new(), 0);
+        self.outbox = VecDeque::new();
+        self.held = 0;
         self.end.get_or_insert(error);
         self.wake.notify_one();
         freed
@@ -178,7 +179,8 @@ impl Queues {
         for slot in self.circuits.values_mut() {
             slot.end(error.clone());
         }
-        (self.memory, self.owed) = (0, VecDeque::new());
+        self.memory = 0;
+        self.owed = VecDeque::new();
         self.failure.get_or_insert(error);
     }
 
@@ -205,7 +207,8 @@ impl Queues {
         } else if !cells.is_empty() {
             // Floats that are not negative order as their bits do.
             self.turns.push(Reverse((slot.activity.to_bits(), circuit)));
-            (slot.old_cells, slot.outbox) = (cells.len(), std::mem::take(cells).into());
+            slot.old_cells = cells.len();
+            slot.outbox = std::mem::take(cells).into();
         }
         self.memory += slot.memory() - before;
         slot.outbox.len()
@@ -299,7 +302,8 @@ impl Queues {
             }
             slot.old_cells = slot.old_cells.saturating_sub(count);
             if slot.old_cells == 0 {
-                (slot.holding_since, slot.old_cells) = (Some(now), slot.outbox.len());
+                slot.holding_since = Some(now);
+                slot.old_cells = slot.outbox.len();
             }
             slot.activity = age + ((slot.activity - age).exp2() + count as f64).log2();
             if !slot.outbox.is_empty() {

@@ -47,7 +47,9 @@ impl Link {
 
     /// If the wait is given up, returns when the silence began.
     async fn wait_for_acknowledgement(&self, socket: &dyn Socket) -> Option<Instant> {
-        let (mut since, mut known_retries, mut was_last_try) = (Instant::now(), 0, false);
+        let mut since = Instant::now();
+        let mut known_retries = 0;
+        let mut was_last_try = false;
         loop {
             sleep(POLL).await;
             let (retries, last_heard) = match socket.delivery() {

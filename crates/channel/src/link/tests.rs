@@ -16,8 +16,9 @@ fn start(version: u16, level: PaddingLevel) -> (Arc<Link>, DuplexStream) {
         was_dialled: true,
         sees_us_as: None,
     };
-    let (host, families, budget) =
-        (Host::default(), AddressFamilies::default(), Budget::new(1 << 30));
+    let host = Host::default();
+    let families = AddressFamilies::default();
+    let budget = Budget::new(1 << 30);
     let context = Arc::new(LinkContext {
         host,
         families,
@@ -31,7 +32,7 @@ fn start(version: u16, level: PaddingLevel) -> (Arc<Link>, DuplexStream) {
     (Link::start(ours, Remainder::default(), peer, padding, context, Role::Client(None)), theirs)
 }
 
-fn open(link: &Arc<Link>, for_users: bool) -> Port {
+fn open(link: &Arc<Link>, for_users: bool) -> CircuitPort {
     if for_users {
         link.note_user_traffic();
     }
@@ -40,7 +41,8 @@ fn open(link: &Arc<Link>, for_users: bool) -> Port {
 
 /// The command of the next cell and the silence before it, or `None` if the link closed.
 async fn next(relay: &mut DuplexStream) -> Option<(LinkCommand, Duration)> {
-    let (mut cell, since) = ([0; 514], Instant::now());
+    let mut cell = [0; 514];
+    let since = Instant::now();
     relay.read_exact(&mut cell).await.ok()?;
     Some((LinkCommand(cell[4]), since.elapsed()))
 }

@@ -105,7 +105,8 @@ impl RelayCredentials {
         let mut context = common_settings()?;
         context.set_options(SslOptions::NO_TICKET);
         context.set_cipher_list(RELAY_SUITES_1_2)?;
-        let (certificate, key) = (X509::from_der(certificate)?, PKey::private_key_from_pkcs8(key)?);
+        let certificate = X509::from_der(certificate)?;
+        let key = PKey::private_key_from_pkcs8(key)?;
         context.set_certificate(&certificate)?;
         context.set_private_key(&key)?;
         context.check_private_key()?;

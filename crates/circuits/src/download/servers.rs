@@ -71,7 +71,8 @@ impl Servers {
 
     /// Finds the guards to ask until there is a view.
     pub(super) fn find_first_guards(&mut self, candidates: &GuardCandidates) {
-        let (guards, now) = (self.network.guards(), self.network.now());
+        let guards = self.network.guards();
+        let now = self.network.now();
         let families = self.network.config().families;
         let found = guards.primary_among(candidates, families, now, &mut rand::rng());
         // They are about to see us, so a restart must not draw others.
@@ -88,7 +89,8 @@ impl Servers {
     /// a new fallback or authority, it stays with the `latest` that has served us.
     pub(super) fn pick(&self, failures: u32, latest: Option<&Circuit>) -> Source {
         let Config { families, directory_cache, .. } = *self.network.config();
-        let (view, rng) = (self.network.usable_view(), &mut rand::rng());
+        let view = self.network.directory().usable_view();
+        let rng = &mut rand::rng();
         // Guards remembered from long ago may all be gone, so they take turns with the fallbacks.
         let guards_turn = view.is_some() || failures < 3 || failures.is_multiple_of(3);
         if guards_turn && !directory_cache {
@@ -117,7 +119,7 @@ impl Servers {
     pub(super) fn are_refusing(&self) -> bool {
         let network = &self.network;
         network.links().was_refused()
-            && network.usable_view().is_none()
+            && network.directory().usable_view().is_none()
             && !network.config().directory_cache
     }
 

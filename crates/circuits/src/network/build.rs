@@ -6,13 +6,12 @@ use std::time::Duration;
 use futures::FutureExt;
 use tearless_channel::{Circuit, Error, Role};
 use tearless_dir::{Purpose, View};
-use tearless_host::lock;
 use tearless_proto::Target;
 use tokio::time::Instant;
 
 use super::Network;
 use super::path_bias::OWN_HOPS;
-use crate::{Pace, PostQuantum, Race, bootstrap};
+use crate::{AttemptTimer, HedgedAttempts, PostQuantum, bootstrap};
 
 /// The paths that one circuit may try while those before are overdue.
 pub(crate) const MAX_PATHS: usize = 4;
@@ -27,8 +26,8 @@ impl Network {
 
     /// Builds one circuit, over another path if the first is overdue.
     pub async fn circuit_for(&self, role: Role, purpose: Purpose<'_>) -> Result<Circuit, Error> {
-        let attempt = |pace, _| async move { self.try_circuit(role, purpose, &pace).await };
-        Race::new(self).first_success(MAX_PATHS, attempt).await
+        let attempt = |timer, _| async move { self.try_circuit(role, purpose, &timer).await };
+        HedgedAttempts::new(self).first_success(MAX_PATHS, attempt).await
     }
 
     /// Builds one circuit over one path. It waits for as long as there is no directory or no guard,
@@ -37,9 +36,9 @@ impl Network {
         &self,
         role: Role,
         purpose: Purpose<'_>,
-        pace: &Pace,
+        timer: &AttemptTimer,
     ) -> Result<Circuit, Error> {
-        self.try_circuit_in_steps(role, purpose, pace, true, || {}).await
+        self.try_circuit_in_steps(role, purpose, timer, true, || {}).await
     }
 
     /// The same, for a caller that paces its circuits. It may leave the spare circuits to others.
@@ -49,21 +48,21 @@ impl Network {
         &self,
         role: Role,
         purpose: Purpose<'_>,
-        pace: &Pace,
+        timer: &AttemptTimer,
         may_take_spare: bool,
         before_last_hop: impl FnOnce(),
     ) -> Result<Circuit, Error> {
         let _turn = self.0.turns.take(role).await;
         let mut call = Some(before_last_hop);
         let mut before_last_hop = || call.take().into_iter().for_each(|call| call());
-        let view = self.view().await;
+        let view = self.directory().view().await;
         let spare = if may_take_spare { self.take_spare(&view, role, purpose)? } else { None };
         let circuit = match spare {
             Some(spare) => spare,
             None => match purpose {
-                Purpose::Onion(last) if self.may_dial(&view, role, last, pace) => {
+                Purpose::Onion(last) if self.may_dial(&view, role, last, timer) => {
                     before_last_hop();
-                    pace.step(DIAL_HOPS, self.first_hop(role, vec![last.clone()])).await?
+                    timer.step(DIAL_HOPS, self.first_hop(role, vec![last.clone()])).await?
                 }
                 Purpose::Onion(last)
                     if matches!(role, Role::ServiceIntroduction | Role::ServiceDirectory) =>
@@ -74,7 +73,7 @@ impl Network {
             },
         };
         self.0.bootstrap.reach(bootstrap::BUILDING);
-        self.finish(&circuit, pace, before_last_hop).await?;
+        self.finish(&circuit, timer, before_last_hop).await?;
         self.0.bootstrap.reach(bootstrap::DONE);
         Ok(circuit)
     }
@@ -88,16 +87,10 @@ impl Network {
         self.build_along(earlier.role(), earlier.path().to_vec()).await
     }
 
-    /// The median time of the latest round trips to the first three hops of our circuits, for each
-    /// relay on the way. It rises when we ask more of our link, or of those relays, than they carry.
-    pub fn latest_hop_time(&self) -> Option<Duration> {
-        lock(&self.0.round_trips).latest()
-    }
-
     /// A single onion service goes straight to its introduction and rendezvous points, if they are
     /// listed relays: a visitor must not be able to have it dial any address. A lone hop does not
     /// prove a post-quantum key. A rival try takes a full path, in case our way there is blocked.
-    fn may_dial(&self, view: &View, role: Role, relay: &Target, pace: &Pace) -> bool {
+    fn may_dial(&self, view: &View, role: Role, relay: &Target, timer: &AttemptTimer) -> bool {
         let config = &self.0.config;
         let is_listed = |listed: Target| {
             let mut named = relay.specifiers.addresses().iter();
@@ -106,7 +99,7 @@ impl Network {
         config.single_onion
             && matches!(role, Role::ServiceIntroduction | Role::ServiceRendezvous)
             && config.post_quantum != PostQuantum::Strict
-            && pace.is_first()
+            && timer.is_first()
             && view.relay(relay.identity()).is_some_and(is_listed)
     }
 
@@ -114,19 +107,20 @@ impl Network {
     async fn finish(
         &self,
         circuit: &Circuit,
-        pace: &Pace,
+        timer: &AttemptTimer,
         before_last_hop: impl FnOnce(),
     ) -> Result<(), Error> {
-        let deadline = Instant::now() + self.build_timeout();
+        let deadline = Instant::now() + self.timeouts().configured();
         let mut before_last_hop = Some(before_last_hop);
         let mut counted = (circuit.hops().len() == 1).then(|| self.count_building(circuit));
         for (index, next) in circuit.path().iter().enumerate().skip(circuit.hops().len()) {
             if let Some(call) = before_last_hop.take_if(|_| index + 1 == circuit.path().len()) {
                 call();
             }
-            let (began, hops) = (Instant::now(), index as u32 + 1);
+            let began = Instant::now();
+            let hops = index as u32 + 1;
             let extend = circuit.extend(next);
-            let made = tokio::time::timeout_at(deadline, pace.step(hops, extend)).await;
+            let made = tokio::time::timeout_at(deadline, timer.step(hops, extend)).await;
             let made = made.unwrap_or(Err(Error::Timeout));
             if let Some(step) = counted.take_if(|_| made.is_err() || hops == OWN_HOPS) {
                 step.end(made.as_ref().err());
@@ -143,7 +137,7 @@ impl Network {
     }
 
     pub(super) fn note_round_trip(&self, took: Duration, hops: u32) {
-        lock(&self.0.round_trips).record(took, hops);
+        self.0.timeouts.record(took, hops);
     }
 
     /// Warns once for each view, but not of a last hop that a peer may have named to mark our log.
@@ -161,8 +155,8 @@ impl Network {
 
     async fn build_along(&self, role: Role, hops: Vec<Target>) -> Result<Circuit, Error> {
         let circuit = &self.first_hop(role, hops).await?;
-        let rest = |pace, _| async move { self.finish(circuit, &pace, || {}).await };
-        Race::new(self).first_success(1, rest).await?;
+        let rest = |timer, _| async move { self.finish(circuit, &timer, || {}).await };
+        HedgedAttempts::new(self).first_success(1, rest).await?;
         Ok(circuit.clone())
     }
 }

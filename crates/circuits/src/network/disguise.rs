@@ -61,7 +61,7 @@ impl Network {
 
     fn pad(&self, circuit: &Circuit, machine: PaddingMachine) {
         // Neither machine runs under reduced padding.
-        let is_allowed = self.usable_view().is_some_and(|view| {
+        let is_allowed = self.directory().usable_view().is_some_and(|view| {
             let switches = ["circpad_padding_disabled", "circpad_padding_reduced"];
             switches.iter().all(|name| view.params().get(name, 0, 0..=1) == 0)
         });

@@ -8,10 +8,10 @@ use std::collections::HashSet;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use tearless_channel::link::{Claim, Link, Readiness};
-use tearless_channel::{Circuit, Error, Plan, Role};
+use tearless_channel::link::{CircuitPriority, Link, Readiness};
+use tearless_channel::{Circuit, CircuitPlan, Error, Role};
 use tearless_dir::{GuardAttempt, Path, PathError, Purpose, View};
-use tearless_host::{Backoff, Occasional, lock};
+use tearless_host::{Backoff, OncePerMinute, lock};
 use tearless_proto::circuit::UsageError;
 use tearless_proto::link::Padding;
 use tearless_proto::{Params, RelayIdentity, Target};
@@ -31,7 +31,7 @@ pub(super) struct Entry {
     scout: tokio::sync::Mutex<()>,
     /// The guards whose dial is followed though no circuit waits for it.
     followed: Mutex<HashSet<RelayIdentity>>,
-    local_error_warning: Occasional,
+    local_error_warning: OncePerMinute,
 }
 
 /// How far a circuit got with the guard that was picked for it.
@@ -49,9 +49,10 @@ impl Network {
         role: Role,
         purpose: Purpose<'_>,
     ) -> Result<Circuit, Error> {
-        let (mut backoff, mut scouting) = (Backoff::new(RETRY.0, RETRY.1), None);
+        let mut backoff = Backoff::new(RETRY.0, RETRY.1);
+        let mut scouting = None;
         loop {
-            let view = self.view().await;
+            let view = self.directory().view().await;
             let mut next = match self.0.paths.pick(&view, purpose, self.now(), &mut rand::rng()) {
                 Ok(path) => Some(path),
                 Err(PathError::NoGuard) => None,
@@ -121,7 +122,7 @@ impl Network {
         &self,
         guard: &RelayIdentity,
         purpose: Purpose<'_>,
-        claim: Claim,
+        claim: CircuitPriority,
     ) -> Path {
         loop {
             if let Some(path) = self.readier_path(guard, purpose, claim) {
@@ -135,16 +136,18 @@ impl Network {
         &self,
         guard: &RelayIdentity,
         purpose: Purpose<'_>,
-        claim: Claim,
+        claim: CircuitPriority,
     ) -> Option<Path> {
         let links = &self.0.links;
         let readiness = links.readiness(guard, claim);
         let is_slow = match readiness {
             Readiness::Ready | Readiness::Unconnected => false,
-            Readiness::Dialling(time) => time >= DIAL_PATIENCE.max(self.patience(DIAL_HOPS)),
+            Readiness::Dialling(time) => {
+                time >= DIAL_PATIENCE.max(self.timeouts().estimate(DIAL_HOPS))
+            }
             Readiness::Blocked => true,
         };
-        let view = is_slow.then(|| self.usable_view())??;
+        let view = is_slow.then(|| self.directory().usable_view())??;
         // If every circuit waits for one dial, nothing else will dial the other guard in use.
         let may_dial = matches!(readiness, Readiness::Dialling(_));
         let is_ready = |other: &RelayIdentity| match links.readiness(other, claim) {
@@ -181,7 +184,8 @@ impl Network {
         relay: &Target,
         guard: Option<GuardAttempt>,
     ) -> Result<Option<Arc<Link>>, Error> {
-        let (view, defaults) = (self.0.view.borrow().clone(), Params::default());
+        let view = self.0.directory.latest();
+        let defaults = Params::default();
         let params = view.as_deref().map_or(&defaults, View::params);
         let began = Instant::now();
         let padding = Padding::new(self.0.config.padding, params);
@@ -192,7 +196,7 @@ impl Network {
         match outcome {
             Ok(link) => {
                 let is_usable = if link.opened >= began {
-                    self.0.upsets.note_guard_answered();
+                    self.0.changes.note_guard_answered();
                     guard.connected().await
                 } else {
                     guard.succeeded().await
@@ -200,7 +204,7 @@ impl Network {
                 Ok(is_usable.then_some(link))
             }
             Err(failure) => {
-                self.0.upsets.note_guard_failed();
+                self.0.changes.note_guard_failed();
                 if failure.blames_relay && !*self.0.context.offline.borrow() {
                     guard.failed();
                 }
@@ -226,11 +230,13 @@ impl Network {
         path: Vec<Target>,
         link: &Arc<Link>,
     ) -> Result<Circuit, Error> {
-        let flow = self.0.view.borrow().as_ref().map(|view| view.flow().clone());
-        let (plan, sent) = (Plan { role, path, journal: self.0.journal.clone() }, Instant::now());
+        let flow = self.0.directory.latest().map(|view| view.flow().clone());
+        let plan = CircuitPlan { role, path, events: self.0.events.clone() };
+        let sent = Instant::now();
         let budget = self.0.context.budget.clone();
         let create = Circuit::create(link, plan, flow.unwrap_or_default(), budget);
-        let created = timeout(self.build_timeout(), create).await.unwrap_or(Err(Error::Timeout));
+        let created =
+            timeout(self.timeouts().configured(), create).await.unwrap_or(Err(Error::Timeout));
         if let Ok(circuit) = &created {
             self.note_round_trip(sent.elapsed(), 1);
             lock(&self.0.circuits).add(circuit);
@@ -252,7 +258,8 @@ struct FollowedDial {
 
 impl FollowedDial {
     fn new(network: &Network, relay: Target, attempt: GuardAttempt) -> Self {
-        let (owner, guard) = (network.clone(), *relay.identity());
+        let owner = network.clone();
+        let guard = *relay.identity();
         let reach = Box::pin(async move {
             let reached = owner.reach(&relay, Some(attempt)).await;
             reached.inspect_err(|error| tracing::debug!("A guard failed: {error}.")).ok()?
@@ -269,9 +276,13 @@ impl FollowedDial {
 
 impl Drop for FollowedDial {
     fn drop(&mut self) {
-        let (network, guard) = (self.network.clone(), self.guard);
+        let network = self.network.clone();
+        let guard = self.guard;
         if let Some(reach) = self.reach.take()
-            && matches!(network.0.links.readiness(&guard, Claim::Spare), Readiness::Dialling(_))
+            && matches!(
+                network.0.links.readiness(&guard, CircuitPriority::Spare),
+                Readiness::Dialling(_)
+            )
             && let Ok(runtime) = tokio::runtime::Handle::try_current()
             && lock(&network.0.entry.followed).insert(guard)
         {
@@ -283,11 +294,11 @@ impl Drop for FollowedDial {
     }
 }
 
-fn claim_of(role: Role) -> Claim {
+fn claim_of(role: Role) -> CircuitPriority {
     match role {
-        Role::Directory | Role::ServiceIntroduction => Claim::Essential,
-        Role::ServiceDirectory => Claim::Upload,
-        Role::Spare => Claim::Spare,
-        _ => Claim::Ordinary,
+        Role::Directory | Role::ServiceIntroduction => CircuitPriority::Essential,
+        Role::ServiceDirectory => CircuitPriority::Upload,
+        Role::Spare => CircuitPriority::Spare,
+        _ => CircuitPriority::Ordinary,
     }
 }

@@ -13,7 +13,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
-use tearless_channel::link::{Footprint, GUARDS_TIMEOUT};
+use tearless_channel::link::{GUARDS_TIMEOUT, LinkHistory};
 use tearless_host::{Clock, file, lock, off_reactor};
 use tokio::time::{Instant, sleep, timeout};
 
@@ -24,7 +24,7 @@ const VERSION: u32 = 1;
 const MAX_BYTES: usize = 4096;
 /// The least time between two writes.
 const REST: Duration = Duration::from_secs(1);
-/// How often a footprint that shrinks by itself is looked at.
+/// How often a history that shrinks by itself is looked at.
 const REVIEW: Duration = Duration::from_secs(60);
 /// How long a relay may count a link that we have closed for being idle, some time after a visit.
 const ORDERLY_CLOSE: Duration = Duration::from_secs(10);
@@ -46,52 +46,52 @@ pub(super) struct LinkRecord {
 }
 
 struct State {
-    written: Footprint,
+    written: LinkHistory,
     is_final: bool,
 }
 
 impl LinkRecord {
     /// Returns with it what the last process left.
-    pub(super) fn open(directory: &Path, now: SystemTime) -> (Self, Footprint) {
+    pub(super) fn open(directory: &Path, now: SystemTime) -> (Self, LinkHistory) {
         let path = directory.join(NAME);
-        let footprint = match file::read(&path, MAX_BYTES) {
+        let history = match file::read(&path, MAX_BYTES) {
             Ok(bytes) => parse(&bytes, now, Clock::default().uptime()),
-            Err(_) => Footprint::default(),
+            Err(_) => LinkHistory::default(),
         };
-        let state = State { written: footprint, is_final: false }.into();
-        (Self { path, state, has_service: false.into() }, footprint)
+        let state = State { written: history, is_final: false }.into();
+        (Self { path, state, has_service: false.into() }, history)
     }
 
-    fn write(&self, footprint: Footprint, now: SystemTime, is_final: bool) {
+    fn write(&self, history: LinkHistory, now: SystemTime, is_final: bool) {
         let mut state = lock(&self.state);
         if state.is_final {
             return;
         }
         state.is_final = is_final;
-        if state.written == footprint {
+        if state.written == history {
             return;
         }
         let contents = Contents {
             version: VERSION,
-            open_in_boot: footprint.has_open_links.then(boot_id),
-            counted_until: footprint.counted_until.map(|until| {
+            open_in_boot: history.has_open_links.then(boot_id),
+            counted_until: history.counted_until.map(|until| {
                 unix_seconds(now + until.saturating_duration_since(Instant::now())) + 1
             }),
-            busy: footprint.is_busy,
+            busy: history.is_busy,
         };
         let text = serde_json::json!(contents).to_string();
         match file::replace(&self.path, text.as_bytes(), file::PRIVATE) {
-            Ok(()) => state.written = footprint,
+            Ok(()) => state.written = history,
             Err(error) => tracing::debug!("Cannot write {:?}: {error}.", self.path),
         }
     }
 }
 
 /// What cannot be understood is taken for a crash.
-fn parse(bytes: &[u8], now: SystemTime, uptime: Duration) -> Footprint {
+fn parse(bytes: &[u8], now: SystemTime, uptime: Duration) -> LinkHistory {
     let contents = serde_json::from_slice::<Contents>(bytes).ok();
     let Some(contents) = contents.filter(|contents| contents.version == VERSION) else {
-        return Footprint { has_open_links: true, ..Footprint::default() };
+        return LinkHistory { has_open_links: true, ..LinkHistory::default() };
     };
     let left = match &contents.open_in_boot {
         // No kernel was left to close the links, and a firewall may hide the new one's resets.
@@ -101,7 +101,7 @@ fn parse(bytes: &[u8], now: SystemTime, uptime: Duration) -> Footprint {
             .and_then(|until| until.checked_sub(unix_seconds(now)))
             .map(|seconds| Duration::from_secs(seconds).min(GUARDS_TIMEOUT)),
     };
-    Footprint {
+    LinkHistory {
         has_open_links: contents.open_in_boot.is_some(),
         counted_until: left.map(|left| Instant::now() + left),
         is_busy: contents.busy,
@@ -122,14 +122,14 @@ impl Network {
     /// Never returns.
     pub(super) async fn keep_links_recorded(&self) {
         loop {
-            let mut footprint = self.0.links.footprint();
-            footprint.has_open_links = true;
-            footprint.is_busy |= !self.0.link_record.has_service.load(Relaxed);
+            let mut history = self.0.links.history();
+            history.has_open_links = true;
+            history.is_busy |= !self.0.link_record.has_service.load(Relaxed);
             // After open links the next process waits for longer than this anyway.
-            footprint.counted_until.take_if(|until| *until <= Instant::now() + ORDERLY_CLOSE);
-            off_reactor(|| self.0.link_record.write(footprint, self.now(), false));
+            history.counted_until.take_if(|until| *until <= Instant::now() + ORDERLY_CLOSE);
+            off_reactor(|| self.0.link_record.write(history, self.now(), false));
             sleep(REST).await;
-            if footprint.is_busy || footprint.counted_until.is_some() {
+            if history.is_busy || history.counted_until.is_some() {
                 let _unchanged = timeout(REVIEW, self.0.links.changed()).await;
             } else {
                 self.0.links.changed().await;
@@ -147,7 +147,7 @@ impl Network {
     pub fn save_for_exit(&self) {
         self.save();
         self.save_circuit_counts();
-        self.0.link_record.write(self.0.links.footprint_at_exit(), self.now(), true);
+        self.0.link_record.write(self.0.links.history_at_exit(), self.now(), true);
     }
 }
 
@@ -163,17 +163,19 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn the_next_process_reads_what_the_last_wrote_and_no_damage_paces_it_for_ever() {
-        let (directory, now) = (tempfile::tempdir().unwrap(), SystemTime::UNIX_EPOCH + REVIEW);
+        let directory = tempfile::tempdir().unwrap();
+        let now = SystemTime::UNIX_EPOCH + REVIEW;
         let (record, found) = LinkRecord::open(directory.path(), now);
-        assert_eq!(found, Footprint::default());
+        assert_eq!(found, LinkHistory::default());
         let counted_until = Some(Instant::now() + REVIEW);
-        let left = Footprint { has_open_links: true, counted_until, is_busy: true };
+        let left = LinkHistory { has_open_links: true, counted_until, is_busy: true };
         record.write(left, now, true);
-        record.write(Footprint::default(), now, false);
+        record.write(LinkHistory::default(), now, false);
         let found = LinkRecord::open(directory.path(), now + Duration::from_secs(1)).1;
         assert_eq!(found, left);
 
-        let (whole, mut rng) = (std::fs::read(&record.path).unwrap(), StdRng::seed_from_u64(1));
+        let whole = std::fs::read(&record.path).unwrap();
+        let mut rng = StdRng::seed_from_u64(1);
         for _ in 0..5000 {
             let mut bytes = whole.clone();
             let place = rng.random_range(0..bytes.len());

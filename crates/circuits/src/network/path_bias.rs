@@ -49,8 +49,9 @@ impl Network {
     /// Follows a circuit that has only its first hop, until it has [`OWN_HOPS`].
     pub(super) fn count_building<'a>(&'a self, circuit: &'a Circuit) -> CountedStep<'a> {
         // The round trips to the second hop and the third.
-        let overdue = Some(Instant::now() + self.patience(2 + OWN_HOPS));
-        let (success, failure) = (CircuitOutcome::Built, CircuitOutcome::NotBuilt);
+        let overdue = Some(Instant::now() + self.timeouts().estimate(2 + OWN_HOPS));
+        let success = CircuitOutcome::Built;
+        let failure = CircuitOutcome::NotBuilt;
         CountedStep { network: self, circuit, success, failure, overdue }
     }
 
@@ -64,7 +65,8 @@ impl Network {
         answer: impl Future<Output = Result<T, Error>>,
     ) -> Result<T, Error> {
         let overdue = patience.map(|patience| Instant::now() + patience);
-        let (success, failure) = (CircuitOutcome::Used, CircuitOutcome::Unusable);
+        let success = CircuitOutcome::Used;
+        let failure = CircuitOutcome::Unusable;
         let step = CountedStep { network: self, circuit, success, failure, overdue };
         let answer = answer.await;
         step.end(answer.as_ref().err());
@@ -83,7 +85,7 @@ impl Network {
         if let [guard, _, _, ..] = circuit.path()
             && is_counted
             && !link.is_stalled()
-            && let Some(view) = self.usable_view()
+            && let Some(view) = self.directory().usable_view()
         {
             self.guards().count_circuit(&view, guard.identity(), outcome);
         }

@@ -64,7 +64,8 @@ impl Network {
         if !self.keeps_spares() {
             return;
         }
-        let (network, mut task) = (self.clone(), JoinSet::new());
+        let network = self.clone();
+        let mut task = JoinSet::new();
         task.spawn(async move {
             tokio::join!(network.0.onion_spares.keep_filled(&network), network.keep_exits_ready())
         });
@@ -78,7 +79,7 @@ impl Network {
     /// tor expects to need exits after each start, even if it only hosts a service.
     async fn keep_exits_ready(&self) {
         if !self.0.config.directory_cache {
-            self.view_where(|view| self.0.paths.has_exit(view, SPARE_EXIT)).await;
+            self.directory().view_where(|view| self.0.paths.has_exit(view, SPARE_EXIT)).await;
             self.0.exit_spares.expect_requests();
             self.0.exit_spares.keep_filled(self).await;
         }

@@ -149,7 +149,8 @@ mod tests {
 
     #[test]
     fn the_size_follows_bursts_up_to_the_cap_and_then_falls_to_nothing() {
-        let (mut demand, start) = (Demand::new(Kind::Onion), Instant::now());
+        let mut demand = Demand::new(Kind::Onion);
+        let start = Instant::now();
         assert_eq!(demand.size(start), 0);
         (0..100).for_each(|second| demand.note_request(start + BURST * second));
         let now = start + BURST * 100;
@@ -163,7 +164,8 @@ mod tests {
 
     #[test]
     fn exit_circuits_are_as_many_as_tors_for_a_client_and_for_a_service() {
-        let (mut demand, now) = (Demand::new(Kind::Exit), Instant::now());
+        let mut demand = Demand::new(Kind::Exit);
+        let now = Instant::now();
         (0..100).for_each(|_| demand.note_request(now));
         assert_eq!([0, 29, 60].map(|minutes| demand.size(now + HALF_LIFE * minutes)), [7, 7, 0]);
         demand.change_points(0, 3, now);

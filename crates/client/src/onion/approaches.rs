@@ -2,7 +2,7 @@
 
 use tearless_channel::events::VisitStep;
 use tearless_channel::{Circuit, Error, Role};
-use tearless_circuits::{Pace, Race};
+use tearless_circuits::{AttemptTimer, HedgedAttempts};
 use tearless_dir::Purpose;
 use tearless_proto::circuit::UsageError;
 use tearless_proto::onion::{Cookie, IntroductionPoint, RendezvousPoint};
@@ -22,14 +22,14 @@ pub(super) struct Meeting {
 
 impl Meeting {
     pub(super) async fn establish(visit: &Visit) -> Result<Self, Error> {
-        let race = Race::new(&visit.client.network);
-        race.first_success(MAX_PATHS, |pace, _| Self::try_one(visit, pace)).await
+        let race = HedgedAttempts::new(&visit.client.network);
+        race.first_success(MAX_PATHS, |timer, _| Self::try_one(visit, timer)).await
     }
 
-    async fn try_one(visit: &Visit, pace: Pace) -> Result<Self, Error> {
+    async fn try_one(visit: &Visit, timer: AttemptTimer) -> Result<Self, Error> {
         let network = &visit.client.network;
         let circuit =
-            network.try_circuit(Role::ClientRendezvous, Purpose::Rendezvous, &pace).await?;
+            network.try_circuit(Role::ClientRendezvous, Purpose::Rendezvous, &timer).await?;
         let relay = circuit.path().last().ok_or(UsageError::WrongState)?;
         let cookie = Cookie::random(&mut rand::rng());
         let point = RendezvousPoint {
@@ -38,9 +38,13 @@ impl Meeting {
             cookie,
         };
         visit.report(VisitStep::RendezvousCircuitOpen(cookie));
-        let (command, reply) = (Command::EstablishRendezvous, Command::RendezvousEstablished);
-        let answer = pace.step(RENDEZVOUS_HOPS, circuit.request(command, cookie.0.to_vec(), reply));
-        network.count_use(&circuit, Some(network.patience(RENDEZVOUS_HOPS)), answer).await?;
+        let command = Command::EstablishRendezvous;
+        let reply = Command::RendezvousEstablished;
+        let answer =
+            timer.step(RENDEZVOUS_HOPS, circuit.request(command, cookie.0.to_vec(), reply));
+        network
+            .count_use(&circuit, Some(network.timeouts().estimate(RENDEZVOUS_HOPS)), answer)
+            .await?;
         visit.report(VisitStep::RendezvousEstablished(cookie));
         Ok(Self { circuit, point })
     }
@@ -54,20 +58,22 @@ pub(super) async fn reach_a_point<'a>(
     visit: &Visit,
     candidates: &[&'a IntroductionPoint],
 ) -> (&'a IntroductionPoint, Result<Circuit, Option<Error>>) {
-    let (network, tuning) = (&visit.client.network, visit.client.network.config().tuning);
+    let network = &visit.client.network;
+    let tuning = visit.client.network.config().tuning;
     let width = if tuning.parallel_introductions { candidates.len().min(2) } else { 1 };
     let choice = if tuning.second_point { candidates.len() } else { width };
-    let attempt = |pace: Pace, number: usize| {
+    let attempt = |timer: AttemptTimer, number: usize| {
         let point = candidates[number % choice];
         async move {
-            let relay = network.view().await.named_by_peer(&point.specifiers, point.onion_key);
+            let relay =
+                network.directory().view().await.named_by_peer(&point.specifiers, point.onion_key);
             let relay = relay.ok_or((point, None))?;
             let built =
-                network.try_circuit(Role::ClientIntroduction, Purpose::Onion(&relay), &pace);
+                network.try_circuit(Role::ClientIntroduction, Purpose::Onion(&relay), &timer);
             built.await.map(|circuit| (point, circuit)).map_err(|error| (point, Some(error)))
         }
     };
-    match Race::abreast(network, width).first_success(MAX_PATHS, attempt).await {
+    match HedgedAttempts::abreast(network, width).first_success(MAX_PATHS, attempt).await {
         Ok((point, circuit)) => {
             visit.report(VisitStep::IntroductionCircuitOpen);
             (point, Ok(circuit))

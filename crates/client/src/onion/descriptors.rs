@@ -7,7 +7,7 @@ use std::time::{Duration, SystemTime};
 
 use tearless_channel::Error;
 use tearless_channel::events::TransferStep;
-use tearless_circuits::{Network, Pace, PostQuantum, Race, Shelf};
+use tearless_circuits::{AttemptTimer, HedgedAttempts, HsDirRequest, Network, PostQuantum};
 use tearless_dir::View;
 use tearless_host::{Backoff, lock};
 use tearless_proto::onion::{Blinded, ClientKey, Descriptor, DescriptorError, IntroductionPoint};
@@ -93,7 +93,8 @@ impl Descriptors {
     }
 
     pub(super) fn slot(&self, address: HsId, embedder: Option<Token>) -> Slot {
-        let (mut slots, name) = (lock(&self.slots), (address, embedder));
+        let mut slots = lock(&self.slots);
+        let name = (address, embedder);
         if slots.len() >= MAX_SERVICES && !slots.contains_key(&name) {
             let expiry =
                 |slot: &Slot| Some(slot.try_lock().ok()?.held.as_ref().map(|known| known.expires));
@@ -112,7 +113,8 @@ impl Descriptors {
 
     /// Returns whether that is a change.
     pub(super) fn set_key(&self, address: HsId, key: Option<ClientKey>) -> bool {
-        let (mut slots, mut keys) = (lock(&self.slots), lock(&self.keys));
+        let mut slots = lock(&self.slots);
+        let mut keys = lock(&self.keys);
         let has_changed = keys.remove(&address) != key;
         keys.extend(key.map(|key| (address, key)));
         if has_changed {
@@ -165,9 +167,10 @@ impl Record {
         address: HsId,
         after_failure: bool,
     ) -> Result<Arc<Known>, Failure> {
-        let (mut unanswered, mut has_asked) = (Backoff::new(REQUERY.0, REQUERY.1), false);
+        let mut unanswered = Backoff::new(REQUERY.0, REQUERY.1);
+        let mut has_asked = false;
         loop {
-            let view = network.view().await;
+            let view = network.directory().view().await;
             let blinded =
                 Blinded::new(address, view.time_period()).ok_or(Failure::BadOnionAddress)?;
             let outdated =
@@ -221,7 +224,7 @@ impl Record {
         address: HsId,
         servers: &[RelayIdentity],
     ) {
-        let view = network.view().await;
+        let view = network.directory().view().await;
         let Some(blinded) = Blinded::new(address, view.time_period()) else { return };
         let directories = match servers {
             [] => view.directories_to_ask(blinded.id, &mut rand::rng()),
@@ -240,17 +243,23 @@ impl Record {
         directories: Vec<Target>,
     ) -> Result<Arc<Known>, Option<Failure>> {
         self.asked = Some(Instant::now());
-        let (network, key, mut verdict) = (search.network, self.key.clone(), None);
-        let (mut directories, mut race) = (directories.into_iter(), Race::new(network));
+        let network = search.network;
+        let key = self.key.clone();
+        let mut verdict = None;
+        let mut directories = directories.into_iter();
+        let mut race = HedgedAttempts::new(network);
         let mut outstanding = 0;
         loop {
-            let next = race.next(|pace| {
+            let next = race.next(|timer| {
                 let may_ask = outstanding == 0 || network.config().tuning.second_point;
                 let directory = may_ask.then(|| directories.next())??;
                 outstanding += 1;
-                Some(fetch(search, key.as_ref(), directory, pace))
+                Some(fetch(search, key.as_ref(), directory, timer))
             });
-            let outcome = match network.overdue_after(STRAGGLER_HOPS).filter(|_| verdict.is_some())
+            let outcome = match network
+                .timeouts()
+                .overdue_after(STRAGGLER_HOPS)
+                .filter(|_| verdict.is_some())
             {
                 Some(patience) => {
                     timeout(patience.max(REFRESH_PATIENCE), next).await.ok().flatten()
@@ -298,14 +307,18 @@ async fn fetch(
     Search { network, view, address, blinded }: Search<'_>,
     key: Option<&ClientKey>,
     directory: Target,
-    pace: Pace,
+    timer: AttemptTimer,
 ) -> Result<Known, Failure> {
-    let shelf =
-        Shelf { network, address: Some(address), blinded_id: blinded.id, directory: &directory };
-    let body = shelf.fetch(&pace).await?;
+    let hs_dir = HsDirRequest {
+        network,
+        address: Some(address),
+        blinded_id: blinded.id,
+        directory: &directory,
+    };
+    let body = hs_dir.fetch(&timer).await?;
     let text = str::from_utf8(&body).unwrap_or_default();
     let decoded = Descriptor::decode_with(key, text, &blinded, network.now());
-    shelf.report(match decoded {
+    hs_dir.report(match decoded {
         Ok(_) | Err(DescriptorError::Restricted | DescriptorError::WrongKey) => {
             TransferStep::Received(text.into())
         }

@@ -56,13 +56,17 @@ pub(super) fn start(visit: &Visit, circuit: &Circuit, known: Arc<Known>) {
     if keys.is_empty() {
         return;
     }
-    let (client, requester) = (visit.client.clone(), visit.requester.clone());
-    let (address, circuit) = (visit.address, circuit.clone());
+    let client = visit.client.clone();
+    let requester = visit.requester.clone();
+    let address = visit.address;
+    let circuit = circuit.clone();
     tokio::spawn(async move {
         let earn = async {
             let purse =
                 requester.purse(address, client.network.now()).await.ok_or(Stop::NewIdentity)?;
-            let (client, requester, circuit) = (&client, &requester, &circuit);
+            let client = &client;
+            let requester = &requester;
+            let circuit = &circuit;
             Earner { client, requester, address, purse, circuit }.top_up(keys).await
         };
         let outcome = tokio::select! {
@@ -98,7 +102,8 @@ struct Earner<'a> {
 
 impl Earner<'_> {
     async fn top_up(&self, mut keys: PublishedKeys) -> Result<(), Stop> {
-        let (network, mut count) = (&self.client.network, self.client.config().passes.batch);
+        let network = &self.client.network;
+        let mut count = self.client.config().passes.batch;
         for _ in 0..MAX_ROUNDS {
             if self.purse.wanted(keys.clone(), network.now()).await? == 0 {
                 break;
@@ -155,8 +160,9 @@ impl Earner<'_> {
         count: usize,
         price: Option<([u8; 32], u32)>,
     ) -> Result<(), Stop> {
-        let (service, keys, now) =
-            (service_id(self.address), keys.clone(), self.client.network.now());
+        let service = service_id(self.address);
+        let keys = keys.clone();
+        let now = self.client.network.now();
         let blind = move || Batch::new(service, &keys, count, now, &mut key_rng());
         let batch = in_background(Priority::Lowest, blind).await.ok_or(NO_THREAD)??;
         let mut request = batch.request();
@@ -183,7 +189,7 @@ impl Earner<'_> {
     async fn ask(&self, request: Request) -> Result<Reply, Stop> {
         self.circuit.request_passes(request.encode(), TokenTiming::BehindData)?;
         let reply = async { self.rest_of_reply(self.circuit.next_token().await?).await };
-        let limit = self.client.network.build_timeout() + 2 * TokenTiming::LONGEST_WAIT;
+        let limit = self.client.network.timeouts().configured() + 2 * TokenTiming::LONGEST_WAIT;
         timeout(limit, reply).await.map_err(Error::from)?
     }
 

@@ -89,7 +89,8 @@ impl Requester {
 
     /// Its passes for the service. There are none once the identity has ended.
     pub(super) async fn purse(&self, address: HsId, now: SystemTime) -> Option<Arc<Purse>> {
-        let (identity, token) = (self.identity.clone(), self.token);
+        let identity = self.identity.clone();
+        let token = self.token;
         let found = tokio::task::spawn_blocking(move || identity.purses.find(token, address, now));
         found.await.ok().filter(|_| !*self.identity.has_ended.borrow())
     }

@@ -97,7 +97,8 @@ impl Purse {
         match &self.place {
             Place::Memory(_, passes) => Some(edit(&mut lock(passes))),
             Place::Wallet(wallet) => {
-                let (wallet, address) = (wallet.clone(), self.address);
+                let wallet = wallet.clone();
+                let address = self.address;
                 tokio::task::spawn_blocking(move || wallet.change(address, now, edit)).await.ok()?
             }
         }

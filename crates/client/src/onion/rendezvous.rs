@@ -2,7 +2,7 @@
 //! rendezvous point (rend-spec-v3, sections 3.2 and 4).
 //!
 //! A flooded service drops requests without a word. So silence soon brings another try, with a
-//! better ticket, while the earlier ones stay open in case the service is only slow.
+//! better credential, while the earlier ones stay open in case the service is only slow.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -23,9 +23,9 @@ use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use super::approaches::{Meeting, reach_a_point};
+use super::credentials::{Credentials, TooMuchWork};
 use super::descriptors::{Known, Record, Slot};
 use super::purses::Unanswered;
-use super::tickets::{Tickets, TooMuchWork};
 use super::visit::Visit;
 use crate::failure::Failure;
 
@@ -37,7 +37,7 @@ const PERSISTENCE: Duration = Duration::from_secs(10);
 /// The same, once a circuit of ours has failed. That may be any relay's fault, and says little
 /// about the service.
 const PERSISTENCE_PAST_RELAYS: Duration = Duration::from_secs(40);
-/// The least wait for a service with defences, and for one without, where there is no better ticket
+/// The least wait for a service with defences, and for one without, where there is no better credential
 /// and haste only adds to the load.
 const SILENCE: [Duration; 2] = [Duration::from_secs(2), Duration::from_secs(8)];
 /// The first waits are always short: a stalled relay may be on the way of several tries.
@@ -80,7 +80,7 @@ struct Pending {
 struct Approach<'a> {
     visit: &'a Visit,
     slot: Slot,
-    tickets: Tickets,
+    credentials: Credentials,
     /// A meeting of which the service cannot have heard, or the setting up of one.
     spare: MaybeDone<BoxFuture<'a, Result<Meeting, Error>>>,
     /// For each point by its authentication key, its failures and the silences after it.
@@ -94,11 +94,11 @@ struct Approach<'a> {
 /// Builds a circuit whose last hop is the service.
 pub(super) async fn meet(visit: &Visit) -> Result<Met, Failure> {
     let slot = visit.requester.descriptor_slot(visit.address);
-    let tickets = Tickets::new(visit.client.spending(visit.requester.party));
+    let credentials = Credentials::new(visit.client.spending(visit.requester.party));
     let approach = Approach {
         visit,
         slot,
-        tickets,
+        credentials,
         spare: MaybeDone::Gone,
         tries: HashMap::new(),
         overdue: 0,
@@ -126,13 +126,15 @@ pub(super) async fn meet(visit: &Visit) -> Result<Met, Failure> {
 }
 
 async fn late_answer(visit: &Visit, Pending { met, _introduction }: Pending) -> Option<Met> {
-    let answer = timeout(visit.client.network.build_timeout() / 2, met.circuit.hop_added()).await;
+    let answer =
+        timeout(visit.client.network.timeouts().configured() / 2, met.circuit.hop_added()).await;
     matches!(answer, Ok(Ok(()))).then_some(met)
 }
 
 impl Approach<'_> {
     async fn keep_trying(mut self, unanswered: mpsc::Sender<Pending>) -> Result<Met, Failure> {
-        let (slot, began) = (self.slot.clone(), Instant::now());
+        let slot = self.slot.clone();
+        let began = Instant::now();
         let mut persistence = PERSISTENCE;
         let mut failure = Failure::IntroductionFailed;
         let mut backoff = Backoff::new(Duration::from_millis(20), Duration::from_secs(2));
@@ -182,8 +184,8 @@ impl Approach<'_> {
                 Setback::TooMuchWork => return Err(Failure::TooMuchWork),
                 Setback::Silence(pending) => {
                     let _has_room = unanswered.try_send(pending);
-                    self.tickets.note_silence();
-                    if self.tickets.silences() == MAX_SILENCES {
+                    self.credentials.note_silence();
+                    if self.credentials.silences() == MAX_SILENCES {
                         return Err(Failure::RendezvousFailed);
                     }
                     *silences += 1;
@@ -211,7 +213,8 @@ impl Approach<'_> {
 
     /// The descriptor to use. If it must be fetched, the meeting is set up meanwhile.
     async fn descriptor(&mut self) -> Result<Arc<Known>, Failure> {
-        let (visit, network) = (self.visit, &self.visit.client.network);
+        let visit = self.visit;
+        let network = &self.visit.client.network;
         visit.reach(Stage::Descriptor);
         if matches!(self.spare, MaybeDone::Gone) {
             self.spare = maybe_done(Meeting::establish(visit).boxed());
@@ -219,7 +222,7 @@ impl Approach<'_> {
         let fetch = async {
             let mut record = self.slot.lock().await;
             // A flooded service replaces its points, so one refusal may stand for all.
-            let has_failed = self.tickets.silences() > 0 || self.was_refused;
+            let has_failed = self.credentials.silences() > 0 || self.was_refused;
             record.descriptor(network, visit.address, has_failed).await
         };
         let prepare = async {
@@ -258,7 +261,8 @@ impl Approach<'_> {
         candidates: &[&'k IntroductionPoint],
         point: &mut &'k IntroductionPoint,
     ) -> Result<Met, Setback> {
-        let (visit, network) = (self.visit, &self.visit.client.network);
+        let visit = self.visit;
+        let network = &self.visit.client.network;
         let began = Instant::now();
         visit.reach(Stage::Rendezvous);
         let spare = &mut self.spare;
@@ -272,11 +276,11 @@ impl Approach<'_> {
             };
             meeting.inspect(|_| visit.pass(Stage::Rendezvous, Stage::Introduction))
         };
-        let work = self.tickets.prepare(visit, known);
-        let (meeting, (reached, introduction), ticket) =
+        let work = self.credentials.prepare(visit, known);
+        let (meeting, (reached, introduction), credential) =
             tokio::join!(meeting, reach_a_point(visit, candidates), work);
         *point = reached;
-        let ticket = ticket.map_err(|TooMuchWork| Setback::TooMuchWork)?;
+        let credential = credential.map_err(|TooMuchWork| Setback::TooMuchWork)?;
         let meeting = meeting.map_err(Setback::Rendezvous)?;
         let introduction = match introduction {
             Ok(introduction) => introduction,
@@ -292,19 +296,21 @@ impl Approach<'_> {
             let missed = first_tick.elapsed().as_secs_f32().ceil();
             sleep_until(first_tick + Duration::from_secs_f32(missed)).await;
         }
-        let ticket = match ticket {
-            Some(ticket) => ticket,
-            None => self.tickets.take_pass(visit, known).await,
+        let credential = match credential {
+            Some(credential) => credential,
+            None => self.credentials.take_pass(visit, known).await,
         };
 
-        let (subcredential, descriptor) = (&known.blinded.subcredential, &known.descriptor);
-        let (place, rng) = (&meeting.point, &mut tearless_host::key_rng());
+        let subcredential = &known.blinded.subcredential;
+        let descriptor = &known.descriptor;
+        let place = &meeting.point;
+        let rng = &mut tearless_host::key_rng();
         let (pending, request) = PendingRendezvous::for_descriptor(
             reached,
             subcredential,
             descriptor,
             place,
-            ticket,
+            credential,
             rng,
         )
         .map_err(|_| Setback::Refused)?;
@@ -313,7 +319,7 @@ impl Approach<'_> {
             circuit: meeting.circuit.clone(),
             known: known.clone(),
             cookie: place.cookie,
-            unanswered_pass: self.tickets.unanswered_pass(),
+            unanswered_pass: self.credentials.unanswered_pass(),
         };
 
         // The service's answer may overtake the acknowledgement, or arrive although that is lost.
@@ -322,7 +328,7 @@ impl Approach<'_> {
                 Ok(()) => return Ok(met()),
                 Err(error) => Setback::Rendezvous(error),
             },
-            setback = send(visit, introduction, request, met(), (self.overdue, self.tickets.silences())) => setback,
+            setback = send(visit, introduction, request, met(), (self.overdue, self.credentials.silences())) => setback,
         };
         if matches!(setback, Setback::Refused) {
             self.spare = MaybeDone::Done(Ok(meeting));
@@ -343,8 +349,9 @@ async fn send(
     let Ok(id) = Sealed::parse(&request).map(|sealed| sealed.id()) else {
         return Setback::Refused;
     };
-    let (limit, is_eager) = (network.build_timeout() / 2, network.config().tuning.second_point);
-    let learned = network.overdue_after(INTRODUCTION_HOPS).filter(|_| is_eager);
+    let limit = network.timeouts().configured() / 2;
+    let is_eager = network.config().tuning.second_point;
+    let learned = network.timeouts().overdue_after(INTRODUCTION_HOPS).filter(|_| is_eager);
     let patience = learned.map_or(limit, |learned| (learned * (1 + overdue)).min(limit));
 
     visit.report(VisitStep::IntroduceSent(id, met.cookie));
@@ -365,7 +372,10 @@ async fn send(
     visit.reach(Stage::Answer);
     let is_hasty = met.known.descriptor.defences != Defences::default()
         || (learned.is_some() && silences < HASTY_SILENCES);
-    sleep(SILENCE[usize::from(!is_hasty)].max(network.patience(SILENCE_HOPS)).min(limit)).await;
+    sleep(
+        SILENCE[usize::from(!is_hasty)].max(network.timeouts().estimate(SILENCE_HOPS)).min(limit),
+    )
+    .await;
     Setback::Silence(Pending { met, _introduction: None })
 }
 

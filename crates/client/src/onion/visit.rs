@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
 use tearless_channel::Stream;
-use tearless_channel::events::{Kind, Stage, VisitStep};
+use tearless_channel::events::{EventKind, Stage, VisitStep};
 use tearless_host::lock;
 use tor_hscrypto::pk::HsId;
 
@@ -44,7 +44,7 @@ impl Visit {
     }
 
     pub(super) fn report(&self, step: VisitStep) {
-        self.client.network.emit(|| Kind::Visit(self.number, step));
+        self.client.network.events().emit(|| EventKind::Visit(self.number, step));
     }
 
     pub(super) fn reach(&self, stage: Stage) {

@@ -41,8 +41,10 @@ fn check_host(host: &str) {
 /// An exit's RESOLVED, and then an application's bytes, which arrive in two parts.
 const SOCKS: Harness = Harness {
     check: |mut input| {
-        let (answers, cut) = (Answer::parse_all(input.chunk()).unwrap_or_default(), input.u8());
-        let (bytes, first) = (input.0, input.take(cut.into()));
+        let answers = Answer::parse_all(input.chunk()).unwrap_or_default();
+        let cut = input.u8();
+        let bytes = input.0;
+        let first = input.take(cut.into());
         let mut socket = tokio::io::join(AsyncReadExt::chain(first, input.0), Vec::new());
         let outcome = negotiate(&mut socket).now_or_never().expect("memory never blocks");
         let (unread, sent) = socket.into_inner();
@@ -78,7 +80,9 @@ const SOCKS: Harness = Harness {
 /// The file, or all of it but its hash.
 const WALLET_FILE: Harness = Harness {
     check: |mut input| {
-        let ([is_sealed], mut file, home) = (input.flags(), input.0.to_vec(), scratch());
+        let [is_sealed] = input.flags();
+        let mut file = input.0.to_vec();
+        let home = scratch();
         if is_sealed {
             file.extend(digest(&SHA256, input.0).as_ref());
         }

@@ -63,8 +63,10 @@ fn open_by_default(home: &TempDir) -> Wallet {
 
 /// A wallet with passes for one site, and its file.
 fn with_passes(count: usize) -> (TempDir, Wallet, Site, PathBuf) {
-    let (home, site) = (tempdir().unwrap(), Site::new(1));
-    let (wallet, path) = (open(&home), home.path().join(file::NAME));
+    let home = tempdir().unwrap();
+    let site = Site::new(1);
+    let wallet = open(&home);
+    let path = home.path().join(file::NAME);
     assert!(site.earn(&wallet, count));
     (home, wallet, site, path)
 }
@@ -146,7 +148,8 @@ fn a_later_format_is_left_alone_while_passes_stay_in_memory() {
 
 #[test]
 fn what_is_forgotten_while_the_daemon_runs_stays_forgotten() {
-    let ((home, wallet, site, path), other) = (with_passes(20), Site::new(2));
+    let (home, wallet, site, path) = with_passes(20);
+    let other = Site::new(2);
     other.earn(&wallet, 3);
     for copy in ["damaged", "tmp"] {
         fs::copy(&path, path.with_added_extension(copy)).unwrap();
@@ -175,7 +178,9 @@ fn listing_changes_nothing_and_an_expired_wallet_leaves_no_file() {
 
 #[test]
 fn by_default_only_a_site_that_the_user_keeps_reaches_the_disk() {
-    let (home, kept, other) = (tempdir().unwrap(), Site::new(1), Site::new(2));
+    let home = tempdir().unwrap();
+    let kept = Site::new(1);
+    let other = Site::new(2);
     let wallet = open_by_default(&home);
     assert!(!kept.earn(&wallet, 2) && file_count(&home) == 0);
     keep(home.path(), kept.address).unwrap();
@@ -191,7 +196,8 @@ fn by_default_only_a_site_that_the_user_keeps_reaches_the_disk() {
 
 #[test]
 fn a_site_in_the_torrc_is_kept_only_while_it_is_there() {
-    let (home, site) = (tempdir().unwrap(), Site::new(1));
+    let home = tempdir().unwrap();
+    let site = Site::new(1);
     let wallet = Wallet::open(home.path(), Storage::Kept(vec![site.address]), day(0));
     assert!(site.earn(&wallet, 2) && site.spend(&wallet).is_some());
     for storage in [Storage::Kept(Vec::new()), Storage::Memory] {
@@ -208,7 +214,8 @@ fn a_wallet_of_version_1_opens_whole_as_kept_sites_and_loses_its_times() {
     assert!(other.earn(&wallet, 2));
     // Each site has one key. Version 1 has no reason after a site's identity, and has the hour of the
     // first visit after each key's expiry.
-    let (current, hour) = (fs::read(&path).unwrap(), 1_800_000_000u64.to_be_bytes());
+    let current = fs::read(&path).unwrap();
+    let hour = 1_800_000_000u64.to_be_bytes();
     let mut old = b"tearless-wallet 1\n\0\x02".to_vec();
     let mut rest = &current[old.len()..];
     for count in [3, 2] {
@@ -240,7 +247,8 @@ fn a_far_off_key_in_a_wallet_of_version_1_does_not_keep_its_site_for_ever() {
     let (home, _wallet, _site, path) = with_passes(1);
     let current = fs::read(&path).unwrap();
     let mut old = b"tearless-wallet 1\n\0\x01".to_vec();
-    let (account, hour) = (&current[old.len()..][..75 + 64], 1_800_000_000u64.to_be_bytes());
+    let account = &current[old.len()..][..75 + 64];
+    let hour = 1_800_000_000u64.to_be_bytes();
     old.extend([&account[..32], &[2], &account[34..74], &hour, &account[74..]].concat());
     // The site has listed its key again, with an expiry time over three thousand years away.
     old.extend([&account[34..66], &108_000_000_000u64.to_be_bytes(), &hour, &[0]].concat());
@@ -273,7 +281,8 @@ fn keys_that_churn_are_noticed_although_the_file_has_no_times() {
     let (_home, wallet, mut site, _) = with_passes(1);
     let verdicts = [(); 5].map(|()| {
         site.ring.rotate(day(0), &mut rand::rng());
-        let (service, keys) = (service_id(site.address), site.keys());
+        let service = service_id(site.address);
+        let keys = site.keys();
         wallet.change(site.address, day(0), |passes| passes.wanted(service, &keys, day(0)).is_ok())
     });
     assert_eq!(verdicts, [true, true, true, true, false].map(Some));

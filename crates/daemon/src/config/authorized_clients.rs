@@ -32,7 +32,8 @@ const MAX_EDITS: usize = 4;
 
 /// `None` if the service is public.
 pub(super) fn read(service: &Path, warn: &mut dyn FnMut(String)) -> Option<Vec<ClientPublicKey>> {
-    let (mut keys, mut faults) = (Vec::new(), misplaced(service));
+    let mut keys = Vec::new();
+    let mut faults = misplaced(service);
     let files = key_files::list(&service.join(DIRECTORY)).unwrap_or_else(|cause| {
         faults.push(cause);
         Vec::new()

@@ -29,9 +29,11 @@ pub(super) fn take_from(
         let setting = settings.take_one(name)?;
         Some((setting.parse(report, parse)?, setting)).filter(|(bytes, _)| *bytes != 0)
     };
-    let (rate, burst) = (take("BandwidthRate", positive), take("BandwidthBurst", positive));
+    let rate = take("BandwidthRate", positive);
+    let burst = take("BandwidthBurst", positive);
     let mut relayed = |name| if is_relay { take(name, value::size) } else { None };
-    let (relay_rate, relay_burst) = (relayed("RelayBandwidthRate"), relayed("RelayBandwidthBurst"));
+    let relay_rate = relayed("RelayBandwidthRate");
+    let relay_burst = relayed("RelayBandwidthBurst");
 
     // As in tor, either of the relay's pair stands in for the other.
     let slowest = [&rate, if relay_rate.is_some() { &relay_rate } else { &relay_burst }];

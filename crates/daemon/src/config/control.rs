@@ -28,8 +28,8 @@ pub(crate) struct SharedFile {
 impl Control {
     pub(crate) fn take_from(settings: &mut Settings, report: &mut Report, data: &Path) -> Self {
         let mut flag = |name| settings.parse(name, report, value::flag) == Some(true);
-        let (use_cookie, group_writable) =
-            (flag("CookieAuthentication"), flag("ControlSocketsGroupWritable"));
+        let use_cookie = flag("CookieAuthentication");
+        let group_writable = flag("ControlSocketsGroupWritable");
         let mut file = |name, flag, default: Option<PathBuf>| {
             let group_readable = settings.parse(flag, report, value::flag) == Some(true);
             let path = settings.take_one(name).and_then(|setting| value::path(&setting, report));
@@ -47,7 +47,8 @@ impl Control {
         let mut ports: Vec<(Listen, Access)> = Vec::new();
         for name in ["ControlPort", "ControlSocket"] {
             let lines = settings.take_all(name);
-            let (mut disabled_by, earlier) = (None, ports.len());
+            let mut disabled_by = None;
+            let earlier = ports.len();
             for setting in &lines {
                 let parse = |text: &str| parse(text, name == "ControlSocket", group_writable);
                 match setting.parse(report, parse) {

@@ -65,16 +65,18 @@ impl Current {
     /// `logs` are open already, and what `report` says about `view` has been logged.
     pub(crate) fn new(sources: Sources, view: View, report: &Report, logs: Logs) -> Self {
         let unscrubbed = unscrub(&view.config).into();
-        let (view, notes) = (Arc::new(view).into(), report.notes().to_vec().into());
+        let view = Arc::new(view).into();
+        let notes = report.notes().to_vec().into();
         Self(Arc::new(Shared { sources, logs, view, notes, unscrubbed }))
     }
 
     /// From the torrc at `path` alone, with no log.
     #[cfg(test)]
     pub(crate) fn from_file(path: &std::path::Path) -> Self {
-        let (defaults, torrc) = (Some(path.with_extension("defaults")), Some(path.to_owned()));
-        let (sources, mut report) =
-            (Sources { defaults, torrc, ..Sources::default() }, Report::default());
+        let defaults = Some(path.with_extension("defaults"));
+        let torrc = Some(path.to_owned());
+        let sources = Sources { defaults, torrc, ..Sources::default() };
+        let mut report = Report::default();
         let view = View::new(torrc::read(&sources, &mut report), &mut report);
         let view = view.unwrap_or_else(|| panic!("{:#?}", report.errors()));
         Self::new(sources, view, &report, Logs::default())
@@ -134,7 +136,8 @@ impl Current {
 
     /// The running configuration without the slots in `unset`, and then with `entries`.
     pub(crate) fn change(&self, unset: &[&str], entries: Vec<Entry>) -> Result<Candidate, Refusal> {
-        let (mut settings, mut report) = (self.view().settings.clone(), Report::default());
+        let mut settings = self.view().settings.clone();
+        let mut report = Report::default();
         unset.iter().for_each(|slot| settings.forget(slot));
         settings.overlay(entries, &mut report);
         self.propose(settings, report, false)

@@ -65,7 +65,8 @@ impl Defences {
 
     /// Returns whether the option is one of these.
     pub(super) fn set(&mut self, name: &str, text: &str) -> Result<bool, String> {
-        let (count, passes) = (|least| value::number(text, least..=TORS_MAX), &mut self.passes);
+        let count = |least| value::number(text, least..=TORS_MAX);
+        let passes = &mut self.passes;
         match name.trim_start_matches("HiddenService") {
             "EnableIntroDoSDefense" => self.limits_introductions = value::flag(text)?,
             "EnableIntroDoSRatePerSec" => self.introduction_limit.per_second = count(0)?.into(),

@@ -131,7 +131,8 @@ fn authority(text: &str) -> Result<Authority, String> {
     let mut words = text.split_ascii_whitespace().peekable();
     let nickname = words.next_if(|word| word.bytes().all(|byte| byte.is_ascii_alphanumeric()));
     let mut or_ports = OrPorts::default();
-    let (mut v3_identity, mut pin) = (None, None);
+    let mut v3_identity = None;
+    let mut pin = None;
     while let Some(flag) = words.next_if(|word| !word.starts_with(|c: char| c.is_ascii_digit())) {
         let (key, argument) = flag.split_once('=').unwrap_or((flag, ""));
         match key.to_ascii_lowercase().as_str() {
@@ -150,7 +151,8 @@ fn authority(text: &str) -> Result<Authority, String> {
 /// `address[:dirport] orport=PORT id=FINGERPRINT [flags]`, in any order.
 fn fallback(text: &str) -> Result<DirServer, String> {
     let mut or_ports = OrPorts::default();
-    let (mut address, mut identity) = (None, None);
+    let mut address = None;
+    let mut identity = None;
     for word in text.split_ascii_whitespace() {
         match word.split_once('=') {
             Some((key, hex)) if key.eq_ignore_ascii_case("id") => {

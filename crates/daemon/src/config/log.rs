@@ -84,7 +84,8 @@ fn file(text: &str) -> Result<Destination, String> {
 
 fn range(text: &str) -> Result<RangeInclusive<Severity>, String> {
     let (low, high) = text.split_once('-').unwrap_or((text, "err"));
-    let (low, high) = (severity(low)?, severity(high)?);
+    let low = severity(low)?;
+    let high = severity(high)?;
     if low > high {
         return Err(format!("the range is backwards; write {}-{}", high.name(), low.name()));
     }

@@ -136,7 +136,9 @@ impl SocksPort {
             "ipv6traffic" => &mut self.ipv6_traffic,
             "preferipv6" => &mut self.prefer_ipv6,
             "oniontrafficonly" if on => {
-                (self.dns_request, self.ipv4_traffic, self.ipv6_traffic) = (false, false, false);
+                self.dns_request = false;
+                self.ipv4_traffic = false;
+                self.ipv6_traffic = false;
                 return Ok(());
             }
             "cachedns" | "cacheipv4dns" | "cacheipv6dns" | "usednscache" | "useipv4cache"

@@ -129,7 +129,8 @@ fn only_the_value_in_force_is_refused() {
 #[test]
 fn a_missing_torrc_is_an_error_unless_waived() {
     for ignore_missing_torrc in [false, true] {
-        let (defaults, torrc) = (Some("/dev/null".into()), Some("/dev/null/absent".into()));
+        let defaults = Some("/dev/null".into());
+        let torrc = Some("/dev/null/absent".into());
         let sources = Sources { defaults, torrc, ignore_missing_torrc, ..Sources::default() };
         assert_eq!(load_from(&sources, &mut Report::default()).is_some(), ignore_missing_torrc);
     }

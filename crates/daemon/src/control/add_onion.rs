@@ -41,7 +41,8 @@ pub(super) const FLAGS: [&str; 5] =
 pub(super) fn add(session: &mut Session<'_>, command: &Command<'_>) -> Result<Reply, Reply> {
     let daemon = &session.server.daemon;
     let ([key], options) = command.with_options(&ARGUMENTS)?;
-    let (flags, running) = (flags(&options)?, daemon.current.config());
+    let flags = flags(&options)?;
+    let running = daemon.current.config();
     let has = |flag| flags.contains(&flag);
     let mut wanted = settings(&options, command)?;
     wanted.max_streams_close_circuit = has("MaxStreamsCloseCircuit");
@@ -149,8 +150,8 @@ fn secret_key(word: &str) -> Result<(Zeroizing<[u8; 64]>, bool), Reply> {
     let (kind, blob) = word.split_once(':').ok_or_else(|| bad("Invalid key type/blob"))?;
     let is = |text: &str, name| text.eq_ignore_ascii_case(name);
     if is(kind, "NEW") && (is(blob, "BEST") || is(blob, KEY_TYPE)) {
-        let (file, mut key) =
-            (key_file::generate_ed25519(&mut tearless_host::key_rng()), Zeroizing::new([0; 64]));
+        let file = key_file::generate_ed25519(&mut tearless_host::key_rng());
+        let mut key = Zeroizing::new([0; 64]);
         key.copy_from_slice(&file[file.len() - 64..]);
         Ok((key, true))
     } else if is(kind, KEY_TYPE) {
@@ -163,7 +164,8 @@ fn secret_key(word: &str) -> Result<(Zeroizing<[u8; 64]>, bool), Reply> {
 
 /// Base64, padded or not.
 pub(super) fn decode_secret<const N: usize>(text: &str) -> Option<Zeroizing<[u8; N]>> {
-    let (text, mut key) = (text.trim_end_matches('=').as_bytes(), Zeroizing::new([0; N]));
+    let text = text.trim_end_matches('=').as_bytes();
+    let mut key = Zeroizing::new([0; N]);
     let fits = BASE64_NOPAD.decode_len(text.len()) == Ok(N);
     (fits && BASE64_NOPAD.decode_mut(text, &mut *key).is_ok()).then_some(key)
 }

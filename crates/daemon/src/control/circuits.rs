@@ -135,7 +135,9 @@ pub(super) fn stream(stream: &StreamChange) -> String {
     let is_plain = |c: char| c.is_ascii_alphanumeric() || ".-_:".contains(c);
     let host = stream.host.replace(|c| !is_plain(c), "?");
     let host = if host.contains(':') { format!("[{host}]") } else { host };
-    let (id, circuit, port) = (stream.id, stream.circuit.unwrap_or(0), stream.port);
+    let id = stream.id;
+    let circuit = stream.circuit.unwrap_or(0);
+    let port = stream.port;
     format!("{id} {state} {circuit} {host}:{port}{}", cause.unwrap_or_default())
 }
 

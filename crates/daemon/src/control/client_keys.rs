@@ -16,7 +16,8 @@ use crate::daemon::keyring::Credential;
 
 pub(super) fn add(command: &Command<'_>, daemon: &Arc<Daemon>) -> Result<Reply, Reply> {
     let ([address, key], options) = command.with_options(&["ClientName", "Flags"])?;
-    let (address, key) = (service(address)?, client_key(key)?);
+    let address = service(address)?;
+    let key = client_key(key)?;
     let mut credential = Credential { key, name: None, is_permanent: false };
     for (name, value) in options {
         if name == "ClientName" {

@@ -15,7 +15,9 @@ const MAX_CHANGES: usize = 10_000;
 /// GETCONF gives every value, or else names every unknown key.
 pub(super) fn get(command: &Command<'_>, current: &Current) -> Result<Reply, Reply> {
     let view = current.view();
-    let (mut lines, mut unknown, mut size) = (Vec::new(), Vec::new(), Size::default());
+    let mut lines = Vec::new();
+    let mut unknown = Vec::new();
+    let mut size = Size::default();
     for key in command.words()? {
         match values(key, &view) {
             Some(values) => {
@@ -64,7 +66,8 @@ fn is_listener(name: &str) -> bool {
 /// SETCONF and RESETCONF. They differ in what a key without a value means: zero, or the default.
 pub(super) fn change(command: &Command<'_>, current: &Current) -> Result<Candidate, Reply> {
     let assignments = assignments(command.arguments).map_err(|cause| command.misused(&cause))?;
-    let (mut unset, mut entries) = (Vec::new(), Vec::new());
+    let mut unset = Vec::new();
+    let mut entries = Vec::new();
     for (key, mut value) in assignments {
         let (name, kind) = find(&key).ok_or_else(|| {
             let cause = format!("Unrecognized option: Unknown option '{key:.80}'.  Failing.");

@@ -47,7 +47,8 @@ async fn converse(
 ) -> io::Result<()> {
     // One deadline for all of authentication: sending a byte at a time does not extend it.
     let deadline = Instant::now() + AUTHENTICATION_PATIENCE;
-    let (mut reader, mut burst) = (Reader::new(), 0);
+    let mut reader = Reader::new();
+    let mut burst = 0;
     loop {
         let is_trusted = session.is_authenticated();
         let limit = if is_trusted { MAX_COMMAND_BYTES } else { SHORT_COMMAND_BYTES };

@@ -7,7 +7,7 @@ use std::time::Duration;
 use data_encoding::HEXUPPER_PERMISSIVE;
 use tearless_dir::View;
 use tearless_proto::RelayIdentity;
-use tearless_proto::onion::{Blinded, Envelope};
+use tearless_proto::onion::{Blinded, DescriptorEnvelope};
 use tokio::sync::Semaphore;
 use tor_hscrypto::pk::{HsBlindId, HsId};
 
@@ -56,14 +56,19 @@ impl Errands {
         let address = options.iter().rfind(|(name, _)| *name == "HSADDRESS").map(|(_, word)| {
             parse_address(word).ok_or_else(|| Reply::new(Code::Syntax, "Malformed onion address"))
         });
-        let (address, network) = (address.transpose()?, daemon.network.clone());
+        let address = address.transpose()?;
+        let network = daemon.network.clone();
         let text = command.data().trim_end().to_owned() + "\n";
-        let envelope = Envelope::verify(&text, network.now());
+        let envelope = DescriptorEnvelope::verify(&text, network.now());
         let envelope =
             envelope.map_err(|_| Reply::new(Code::InvalidDescriptor, "Invalid descriptor"))?;
         self.run(async move {
             if servers.is_empty() {
-                servers = responsible(&*network.view().await, envelope.blinded_id.into(), address);
+                servers = responsible(
+                    &*network.directory().view().await,
+                    envelope.blinded_id.into(),
+                    address,
+                );
             }
             let _verified_above = network.post_descriptor(&text, address, servers).await;
         })
@@ -93,7 +98,7 @@ fn servers(
     options: &Options<'_>,
     daemon: &Daemon,
 ) -> Result<Vec<RelayIdentity>, Reply> {
-    let view = daemon.network.usable_view();
+    let view = daemon.network.directory().usable_view();
     let listed = |word| Some(*view.as_ref()?.relay(&fingerprint(word)?)?.identity());
     let find = |&(_, word): &(_, _)| {
         let unknown =

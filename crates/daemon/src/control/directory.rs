@@ -7,14 +7,14 @@ use tearless_host::off_reactor;
 
 /// `None` until a consensus has been verified.
 pub(super) fn consensus(network: &Network) -> Option<String> {
-    network.usable_view()?;
+    network.directory().usable_view()?;
     let text = off_reactor(|| Directory::cached_consensus(&network.config().cache_directory));
     Some(text).filter(|text| !text.is_empty())
 }
 
 pub(super) fn microdescriptors(network: &Network) -> String {
     let read = |_| Directory::cached_microdescriptors(&network.config().cache_directory);
-    off_reactor(|| network.usable_view().map(read).unwrap_or_default())
+    off_reactor(|| network.directory().usable_view().map(read).unwrap_or_default())
 }
 
 /// The lines of `ns/all` for the relays that `is_wanted` by nickname and identity.
@@ -45,7 +45,8 @@ mod tests {
 
     #[test]
     fn an_entry_gains_a_digest_and_keeps_its_addresses_flags_and_weight() {
-        let (identity, digest) = (BASE64_NOPAD.encode(&[1; 20]), BASE64_NOPAD.encode(&[2; 32]));
+        let identity = BASE64_NOPAD.encode(&[1; 20]);
+        let digest = BASE64_NOPAD.encode(&[2; 32]);
         let place = "2038-01-01 00:00:00 10.0.0.1 9001 0";
         let relay = |name| {
             format!(

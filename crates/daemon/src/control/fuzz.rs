@@ -38,7 +38,9 @@ fn read(first: &[u8], second: &[u8], limit: usize) -> Vec<Vec<u8>> {
 
 const READER: Harness = Harness {
     check: |mut input| {
-        let (limit, cut, bytes) = (input.u8().into(), input.u8(), input.0);
+        let limit = input.u8().into();
+        let cut = input.u8();
+        let bytes = input.0;
         let commands = read(input.take(cut.into()), input.0, limit);
         assert!(commands == read(bytes, &[], limit) && bytes.starts_with(&commands.concat()));
         for bytes in commands {
@@ -56,8 +58,10 @@ const READER: Harness = Harness {
 /// has no I/O. So the services and transfers that commands start reach nobody.
 const SESSION: Harness = Harness {
     check: |mut input| {
-        let ([is_locked], home) = (input.flags(), scratch());
-        let (torrc, id) = (home.path().join("torrc"), "a".repeat(40));
+        let [is_locked] = input.flags();
+        let home = scratch();
+        let torrc = home.path().join("torrc");
+        let id = "a".repeat(40);
         let text = format!(
             "DisableNetwork 1\nSocksPort 0\nDirAuthority a orport=1 v3ident={id} 127.0.0.1:2 {id}\n\
              DataDirectory {0}\nClientOnionAuthDir {0}/keys\n",
@@ -90,7 +94,8 @@ const SESSION: Harness = Harness {
         }
     },
     seeds: || {
-        let (secret, key) = ("B".repeat(85) + "A==", "B".repeat(42) + "A=");
+        let secret = "B".repeat(85) + "A==";
+        let key = "B".repeat(42) + "A=";
         let client = "B".repeat(51) + "A";
         let commands = [
             "\x01PROTOCOLINFO 1\nAUTHCHALLENGE SAFECOOKIE 00\nAUTHENTICATE 00".to_owned(),

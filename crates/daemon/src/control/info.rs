@@ -71,10 +71,10 @@ const KEYS: &[Key] = &[
     ("config/defaults", "Each option's default.", |_| Value::Lines(configuration::defaults())),
     ("net/listeners/*", "Where connections of one kind are accepted.", listeners),
     ("status/bootstrap-phase", "How far bootstrapping is.", |q| {
-        text(news::bootstrap(q.daemon.network.phase()))
+        text(news::bootstrap(q.daemon.network.bootstrap_phase()))
     }),
     ("status/enough-dir-info", "Whether the directory is usable.", |q| {
-        flag(q.daemon.network.usable_view().is_some())
+        flag(q.daemon.network.directory().usable_view().is_some())
     }),
     ("status/circuit-established", "Whether circuits can be built.", |q| flag(is_connected(q))),
     ("network-liveness", "Whether a circuit is open.", |q| {
@@ -83,8 +83,12 @@ const KEYS: &[Key] = &[
     }),
     ("dormant", "Always 0.", |_| flag(false)),
     ("accounting/enabled", "Always 0.", |_| flag(false)),
-    ("traffic/read", "Bytes read from relays.", |q| text(q.daemon.network.traffic().read)),
-    ("traffic/written", "Bytes written to relays.", |q| text(q.daemon.network.traffic().written)),
+    ("traffic/read", "Bytes read from relays.", |q| {
+        text(q.daemon.network.link_state().traffic().read)
+    }),
+    ("traffic/written", "Bytes written to relays.", |q| {
+        text(q.daemon.network.link_state().traffic().written)
+    }),
     ("bw-event-cache", "The last BW events.", |q| {
         let pair = |Traffic { read, written }| format!("{read},{written}");
         text(q.daemon.bandwidth.recent().into_iter().map(pair).collect::<Vec<_>>().join(" "))
@@ -145,7 +149,9 @@ const KEYS: &[Key] = &[
 
 /// Gives every value, or else names every unknown key.
 pub(super) fn get(names: &[&str], session: &Session<'_>) -> Result<Reply, Reply> {
-    let (mut lines, mut unknown, mut size) = (Vec::new(), Vec::new(), Size::default());
+    let mut lines = Vec::new();
+    let mut unknown = Vec::new();
+    let mut size = Size::default();
     for name in names {
         let answer = |(key, _, value): &Key| {
             let rest = match key.strip_suffix('*') {
@@ -191,8 +197,8 @@ fn path(path: &Path) -> Value {
 }
 
 fn is_connected(Query { daemon, .. }: &Query<'_>) -> bool {
-    daemon.network.phase().percent == 100
-        && daemon.network.usable_view().is_some()
+    daemon.network.bootstrap_phase().percent == 100
+        && daemon.network.directory().usable_view().is_some()
         && !daemon.current.config().disable_network
 }
 

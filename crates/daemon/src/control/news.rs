@@ -1,7 +1,7 @@
 //! What happens on the network, in tor's words (control-spec, section 4.1).
 
 use data_encoding::BASE64_NOPAD;
-use tearless_channel::events::{Kind, Transfer, TransferStep};
+use tearless_channel::events::{EventKind, Transfer, TransferStep};
 use tearless_channel::{Error, Phase};
 use tearless_circuits::Network;
 
@@ -10,9 +10,9 @@ use super::{Events, bare, circuits, directory, syntax};
 use crate::status::ServiceReport;
 
 impl Events {
-    pub(crate) fn network_news(&self, news: &Kind) {
+    pub(crate) fn network_news(&self, news: &EventKind) {
         match news {
-            Kind::Bootstrap(phase) => {
+            EventKind::Bootstrap(phase) => {
                 self.emit("STATUS_CLIENT", &bootstrap(*phase));
                 match phase.tag {
                     "enough_dirinfo" => self.emit("STATUS_CLIENT", "NOTICE ENOUGH_DIR_INFO"),
@@ -20,9 +20,9 @@ impl Events {
                     _ => {}
                 }
             }
-            Kind::Circuit(change) => self.emit_with("CIRC", || circuits::change(change)),
-            Kind::Stream(change) => self.emit_with("STREAM", || circuits::stream(change)),
-            Kind::Descriptor(transfer) => self.transfer(transfer),
+            EventKind::Circuit(change) => self.emit_with("CIRC", || circuits::change(change)),
+            EventKind::Stream(change) => self.emit_with("STREAM", || circuits::stream(change)),
+            EventKind::Descriptor(transfer) => self.transfer(transfer),
             _ => {}
         }
     }
@@ -50,8 +50,8 @@ impl Events {
 
     fn transfer(&self, Transfer { address, blinded_id, directory, step }: &Transfer) {
         let address = address.map_or_else(|| "UNKNOWN".into(), bare);
-        let (directory, id) =
-            (circuits::relay_name(directory), BASE64_NOPAD.encode(blinded_id.as_ref()));
+        let directory = circuits::relay_name(directory);
+        let id = BASE64_NOPAD.encode(blinded_id.as_ref());
         let refusal = |error: &Error, name| match error {
             Error::Status(_) => Some(name),
             _ => Some("UNEXPECTED"),

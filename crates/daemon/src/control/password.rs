@@ -69,7 +69,8 @@ impl FromStr for HashedPassword {
 
 impl fmt::Display for HashedPassword {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (salt, digest) = (HEXUPPER.encode(&self.salt), HEXUPPER.encode(&self.digest));
+        let salt = HEXUPPER.encode(&self.salt);
+        let digest = HEXUPPER.encode(&self.digest);
         write!(f, "16:{salt}{:02X}{digest}", self.coded_count)
     }
 }

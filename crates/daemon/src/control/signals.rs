@@ -34,7 +34,8 @@ pub(super) const UNIMPLEMENTED: [&str; 3] = ["DEBUG", "USR2", "DORMANT"];
 
 pub(super) fn send(session: &mut Session<'_>, command: &Command<'_>) -> Result<Reply, Reply> {
     let [word] = command.exactly(["one signal"])?;
-    let (name, daemon) = (word.to_ascii_uppercase(), &session.server.daemon);
+    let name = word.to_ascii_uppercase();
+    let daemon = &session.server.daemon;
     let Some((_, effect)) = SIGNALS.into_iter().find(|(known, _)| *known == name) else {
         let cause = if UNIMPLEMENTED.contains(&name.as_str()) {
             format!("Tearless does not implement the signal {name}")

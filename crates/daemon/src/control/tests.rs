@@ -135,7 +135,8 @@ impl Port {
 
     /// The connection holds 4 KiB each way. The task ends when the server lets go of it.
     fn connect(&self) -> (DuplexStream, tokio::task::JoinHandle<()>) {
-        let ((ours, theirs), server) = (tokio::io::duplex(4096), self.server.clone());
+        let (ours, theirs) = tokio::io::duplex(4096);
+        let server = self.server.clone();
         (ours, tokio::spawn(async move { connection::serve(theirs, &server).await }))
     }
 

@@ -74,11 +74,14 @@ impl Listeners {
                 );
             }
         }
-        let (tasks, mut socks_ports) = (&daemon.tasks, config.socks_ports.iter());
+        let tasks = &daemon.tasks;
+        let mut socks_ports = config.socks_ports.iter();
         let mut granting =
             config.services.iter().filter(|it| it.defences.granting_socket.is_some());
         open.extend(ports.into_iter().filter_map(|port| {
-            let (socket, daemon, config) = (port.socket.clone(), daemon.clone(), config.clone());
+            let socket = port.socket.clone();
+            let daemon = daemon.clone();
+            let config = config.clone();
             let task = match port.line.0 {
                 Kind::Socks => {
                     let flags = roles::listener(port.number, socks_ports.next()?);

@@ -39,12 +39,13 @@ impl Bandwidth {
 }
 
 pub(super) async fn beat(daemon: Arc<Daemon>) {
-    let (mut ticks, mut before) = (interval(Duration::from_secs(1)), Traffic::default());
+    let mut ticks = interval(Duration::from_secs(1));
+    let mut before = Traffic::default();
     ticks.set_missed_tick_behavior(MissedTickBehavior::Skip);
     let mut verdicts = HashMap::new();
     loop {
         ticks.tick().await;
-        let now = daemon.network.traffic();
+        let now = daemon.network.link_state().traffic();
         let second =
             Traffic { read: now.read - before.read, written: now.written - before.written };
         before = now;
@@ -102,12 +103,13 @@ pub(super) async fn report_news(daemon: Arc<Daemon>, mut news: Receiver<Event>) 
 }
 
 pub(super) async fn report_consensuses(daemon: Arc<Daemon>) {
-    let (mut view, mut reported) = (daemon.network.view().await, None);
+    let mut view = daemon.network.directory().view().await;
+    let mut reported = None;
     loop {
         // A view is also replaced when more microdescriptors come.
         if reported.replace(view.valid_after()) != Some(view.valid_after()) {
             daemon.events.consensus_arrived(&daemon.network);
         }
-        view = daemon.network.view_after(&view).await;
+        view = daemon.network.directory().view_after(&view).await;
     }
 }

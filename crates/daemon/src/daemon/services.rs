@@ -122,8 +122,8 @@ impl Services {
         let mut plan = Vec::new();
         for wanted in &config.services {
             data_directory::prepare_service(config, wanted)?;
-            let (settings, directory) =
-                (roles::service(config, wanted), resolve(&wanted.directory));
+            let settings = roles::service(config, wanted);
+            let directory = resolve(&wanted.directory);
             let index = directories.iter().position(|old| old.as_ref() == Some(&directory));
             let index = index.filter(|&index| !has_another_key(&directory, &hosted[index].entry));
             let service = match index {
@@ -203,7 +203,8 @@ impl Services {
 /// soon be another program's.
 impl Drop for Hosted {
     fn drop(&mut self) {
-        (self.running, self.reporting_passes) = (None, None);
+        self.running = None;
+        self.reporting_passes = None;
         self.entry.service.stop_hosting();
     }
 }

@@ -112,7 +112,8 @@ mod tests {
 
     #[tokio::test]
     async fn a_dropped_task_lets_go_at_once_and_is_no_failure() {
-        let (tasks, socket) = (Tasks::default(), Arc::new(()));
+        let tasks = Tasks::default();
+        let socket = Arc::new(());
         let held = socket.clone();
         let task = tasks.keep("listener", async move {
             std::future::pending::<()>().await;

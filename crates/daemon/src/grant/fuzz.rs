@@ -17,7 +17,8 @@ pub(crate) const REQUEST: Harness = Harness {
 pub(super) fn exchange(input: &[u8], outcome: Result<(), GrantError>) -> (Option<Grant>, Vec<u8>) {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
     let _entered = runtime.enter();
-    let (mut stream, mut granted) = (tokio::io::join(input, Vec::new()), None);
+    let mut stream = tokio::io::join(input, Vec::new());
+    let mut granted = None;
     let grant = |grant| {
         granted = Some(grant);
         outcome

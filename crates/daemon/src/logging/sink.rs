@@ -27,7 +27,8 @@ pub(crate) fn set_time_granularity(granularity: Duration) {
 }
 
 fn round_down(time: DateTime<Utc>, milliseconds: u64) -> DateTime<Utc> {
-    let (exact, step) = (time.timestamp_millis(), milliseconds.try_into().unwrap_or(i64::MAX));
+    let exact = time.timestamp_millis();
+    let step = milliseconds.try_into().unwrap_or(i64::MAX);
     DateTime::from_timestamp_millis(exact - exact % step.max(1)).unwrap_or_default()
 }
 

@@ -77,7 +77,8 @@ mod tests {
 
     #[test]
     fn buckets_are_cumulative_and_include_their_bound() {
-        let (mut page, mut histogram) = (Exposition::default(), Histogram::new(&[1.0, 2.0]));
+        let mut page = Exposition::default();
+        let mut histogram = Histogram::new(&[1.0, 2.0]);
         [1.0, 1.5, 7.0].into_iter().for_each(|value| histogram.observe(value));
         page.family("a_seconds", "A.");
         page.histogram(&[("b", "c")], &histogram);

@@ -6,7 +6,9 @@ use super::judge;
 
 pub(crate) const REQUEST: Harness = Harness {
     check: |mut input| {
-        let ([is_local], cut, bytes) = (input.flags(), input.u8(), input.0);
+        let [is_local] = input.flags();
+        let cut = input.u8();
+        let bytes = input.0;
         let verdict = judge(bytes, is_local);
         let early = judge(&bytes[..bytes.len().saturating_sub(cut.into())], is_local);
         assert!(early.is_none() || early == verdict);

@@ -131,7 +131,8 @@ fn admission(page: &mut Exposition, statuses: &[(String, Status)]) {
 }
 
 fn health(page: &mut Exposition, daemon: &Daemon) {
-    let (report, traffic) = (status::report(daemon), daemon.network.traffic());
+    let report = status::report(daemon);
+    let traffic = daemon.network.link_state().traffic();
     page.family("tearless_hs_state", "1 for the state that tearless status shows.");
     for service in &report.services {
         let onion = service.address.trim_end_matches(".onion");

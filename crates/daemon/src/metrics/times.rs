@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Mutex;
 use std::time::Duration;
 
-use tearless_channel::events::{Event, Kind, ServiceStep, Stage, TransferStep, VisitStep};
+use tearless_channel::events::{Event, EventKind, ServiceStep, Stage, TransferStep, VisitStep};
 use tearless_host::lock;
 use tokio::time::Instant;
 use tor_hscrypto::pk::HsId;
@@ -52,14 +52,14 @@ impl Times {
     pub(crate) fn note(&self, Event { at, kind }: &Event) {
         let gathered = &mut *lock(&self.0);
         let (address, step, time) = match kind {
-            Kind::Visit(number, step) => return gathered.visit(*number, step, *at),
-            Kind::Service(address, ServiceStep::IntroductionEstablished(time)) => {
+            EventKind::Visit(number, step) => return gathered.visit(*number, step, *at),
+            EventKind::Service(address, ServiceStep::IntroductionEstablished(time)) => {
                 (*address, 0, *time)
             }
-            Kind::Service(address, ServiceStep::RendezvousCircuitOpen(_, time)) => {
+            EventKind::Service(address, ServiceStep::RendezvousCircuitOpen(_, time)) => {
                 (*address, 1, *time)
             }
-            Kind::Descriptor(transfer) => {
+            EventKind::Descriptor(transfer) => {
                 let key = (*transfer.blinded_id.as_ref(), transfer.directory.rsa);
                 match (transfer.address, gathered.upload(key, &transfer.step, *at)) {
                     (Some(address), Some(time)) => (address, 2, time),

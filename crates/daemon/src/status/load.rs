@@ -33,7 +33,8 @@ pub(crate) struct History(Arc<Mutex<VecDeque<(Instant, Counts)>>>);
 impl History {
     /// Takes the totals so far, and returns what has been added to them lately.
     fn recent(&self, totals: Counts) -> Counts {
-        let (changes, now) = (&mut *lock(&self.0), Instant::now());
+        let changes = &mut *lock(&self.0);
+        let now = Instant::now();
         // A reload can start the counts again.
         if changes.back().is_none_or(|(_, last)| totals.since(*last).is_none()) {
             *changes = [(now, Counts::default())].into();

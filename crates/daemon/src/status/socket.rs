@@ -78,7 +78,8 @@ async fn take_request(
     stream: &mut Connection,
     daemon: &Arc<Daemon>,
 ) -> io::Result<()> {
-    let (mut word, mut identity) = ([first_byte; DISCONNECT.len()], [0; 32]);
+    let mut word = [first_byte; DISCONNECT.len()];
+    let mut identity = [0; 32];
     stream.read_exact(&mut word[1..]).await?;
     if word != *DISCONNECT {
         return Ok(());

@@ -118,7 +118,8 @@ fn network(daemon: &Report, has_directory: bool) -> Option<String> {
 }
 
 fn publication(service: &ServiceReport) -> Vec<Finding> {
-    let (points, mut findings) = (service.introduction_points, Vec::new());
+    let points = service.introduction_points;
+    let mut findings = Vec::new();
     if points.have == 0 {
         return vec![(
             State::Down,
@@ -192,7 +193,8 @@ mod tests {
         assert_eq!(verdict(|s| refuse(&mut s.backends[1])), (Degraded, vec![Backend]));
         assert_eq!(verdict(|s| s.backends.iter_mut().for_each(refuse)), (Down, vec![Backend; 2]));
         let closed = |service: &mut ServiceReport| {
-            (service.introduction_points.have, service.authorized_clients) = (1, Some(0));
+            service.introduction_points.have = 1;
+            service.authorized_clients = Some(0);
         };
         assert_eq!(verdict(closed), (Down, vec![Clients, IntroductionPoints]));
     }

@@ -115,7 +115,8 @@ const COMMAND_LINE: Harness = Harness {
 const INCLUDES: Harness = Harness {
     check: |input| {
         const FILES: [&str; 5] = ["a", "b", "é", "d/a", "d/.b"];
-        let (home, mut files) = (scratch(), FILES.map(|_| "Key value\n".to_owned()));
+        let home = scratch();
+        let mut files = FILES.map(|_| "Key value\n".to_owned());
         // Without a dot, no pattern leads out of the directory.
         for line in input.text().replace('.', "").lines().take(6) {
             let mut chars = line.chars();
@@ -127,7 +128,8 @@ const INCLUDES: Harness = Harness {
         for (name, file) in FILES.iter().zip(&files) {
             fs::write(home.path().join(name), file).unwrap();
         }
-        let (first, report) = (home.path().join("a"), &mut Report::default());
+        let first = home.path().join("a");
+        let report = &mut Report::default();
         let entries = include::expand(&first, files[0].as_bytes(), report);
         assert!(entries.iter().all(|entry| entry.key == "Key"));
     },

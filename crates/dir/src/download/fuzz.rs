@@ -94,14 +94,17 @@ const MICRODESCRIPTORS: Harness = Harness {
 const DOWNLOADS: Harness = Harness {
     check: |mut input| {
         static PIN: LazyLock<MlDsaSecret> = LazyLock::new(|| MlDsaSecret::from_seed(&[1; 32]));
-        let (signers, pin) = (vec![[1; 20]], Some(PIN.id()));
+        let signers = vec![[1; 20]];
+        let pin = Some(PIN.id());
         let authorities =
             Authorities { signers, pin, servers: vec![], fallbacks: vec![], testing: true };
-        let (home, kept_for) = (scratch(), input.pick(&[Use::Client, Use::Cache]));
+        let home = scratch();
+        let kept_for = input.pick(&[DirectoryUse::Client, DirectoryUse::Cache]);
         for name in ["tearless-consensus", "tearless-certs", "tearless-key-list"] {
             fs::write(home.path().join(name), input.chunk()).unwrap();
         }
-        let (now, rng) = (SystemTime::UNIX_EPOCH, &mut StdRng::seed_from_u64(0));
+        let now = SystemTime::UNIX_EPOCH;
+        let rng = &mut StdRng::seed_from_u64(0);
         let mut directory = Directory::open(&authorities, kept_for, home.path(), now, rng);
         for (answer, turn) in input.chunks().zip(0..4) {
             let requests = directory.requests(now);
@@ -111,8 +114,10 @@ const DOWNLOADS: Harness = Harness {
         assert!(directory.consensus.is_none() && directory.take_view().is_none());
     },
     seeds: || {
-        let (id, key) = ("01".repeat(20), "02".repeat(20));
-        let (relay, digest) = ("A".repeat(27), "A".repeat(43));
+        let id = "01".repeat(20);
+        let key = "02".repeat(20);
+        let relay = "A".repeat(27);
+        let digest = "A".repeat(43);
         let consensus = format!(
             "network-status-version 3 microdesc\nvote-status consensus\nconsensus-method 33\n\
              valid-after 1970-01-01 00:00:00\nfresh-until 1970-01-01 01:00:00\n\

@@ -51,7 +51,8 @@ mod tests {
 
     #[test]
     fn an_expired_certificate_gives_no_key() {
-        let (key, kem) = (MlDsaSecret::from_seed(&[1; 32]), KemSecret::generate());
+        let key = MlDsaSecret::from_seed(&[1; 32]);
+        let kem = KemSecret::generate();
         let relay = RelayIdentity { rsa: [2; 20], ed25519: Some([3; 32]) };
         let at = |seconds| UNIX_EPOCH + Duration::from_secs(seconds);
         let certificate = RelayCertificate::sign(&relay, kem.public(), at(0)..at(10), "", &key);

@@ -15,7 +15,8 @@ fn microdescriptor() -> String {
 
 /// A directory that has accepted a consensus of method 36, which lists that one.
 fn directory(home: &TempDir) -> Directory {
-    let (id, relay) = ("01".repeat(20), BASE64_NOPAD.encode(&[1; 20]));
+    let id = "01".repeat(20);
+    let relay = BASE64_NOPAD.encode(&[1; 20]);
     let digest = BASE64_NOPAD.encode(&microdescriptors::digest_of(microdescriptor().as_bytes()));
     let signature = tearless_proto::document::object("SIGNATURE", &[0; 3]);
     let lines = [
@@ -28,8 +29,13 @@ fn directory(home: &TempDir) -> Directory {
         &format!("directory-signature sha256 {id} {id}\n{signature}\n"),
     ];
     let (_, _, consensus) = MdConsensus::parse(&lines.join("\n")).unwrap();
-    let mut directory =
-        Directory::open(&Authorities::public(), Use::Client, home.path(), NOW, &mut rand::rng());
+    let mut directory = Directory::open(
+        &Authorities::public(),
+        DirectoryUse::Client,
+        home.path(),
+        NOW,
+        &mut rand::rng(),
+    );
     directory.start_view(consensus.dangerously_assume_timely().dangerously_assume_wellsigned());
     directory
 }
@@ -55,7 +61,8 @@ fn a_microdescriptor_needs_no_tap_key() {
 #[test]
 fn no_answer_makes_us_give_up_on_a_microdescriptor() {
     let home = TempDir::new().unwrap();
-    let (mut directory, genuine) = (directory(&home), microdescriptor());
+    let mut directory = directory(&home);
+    let genuine = microdescriptor();
     let spoilt = [
         String::new(),
         format!("@last-listed never\n{}", &genuine[1..]),

@@ -103,9 +103,10 @@ struct Public {
 impl Public {
     /// Answers a new client's requests with the real documents.
     fn adopt() -> Self {
-        let (home, rng) = (TempDir::new().unwrap(), &mut rand::rng());
+        let home = TempDir::new().unwrap();
+        let rng = &mut rand::rng();
         let mut directory =
-            Directory::open(&Authorities::public(), Use::Client, home.path(), now(), rng);
+            Directory::open(&Authorities::public(), DirectoryUse::Client, home.path(), now(), rng);
         let consensus = unpack("consensus-2025-08-01.xz");
         let [for_consensus] = directory.requests(now()).try_into().unwrap();
         directory.receive(&for_consensus, consensus.clone().into(), now(), rng).unwrap();
@@ -213,8 +214,9 @@ fn the_consensus_is_adopted_and_cached_but_a_tenth_of_the_relays_make_no_view() 
     assert!(directory.take_view().is_none());
     assert_eq!(directory.missing_recommended, "");
 
-    let (authorities, rng) = (Authorities::public(), &mut rand::rng());
-    let reopened = Directory::open(&authorities, Use::Client, home.path(), now(), rng);
+    let authorities = Authorities::public();
+    let rng = &mut rand::rng();
+    let reopened = Directory::open(&authorities, DirectoryUse::Client, home.path(), now(), rng);
     assert_eq!(missing(&reopened), RELAYS - REAL_MICRODESCRIPTORS);
     let cached = Directory::cached_microdescriptors(home.path());
     assert_eq!(microdescriptors::split(&cached).count(), REAL_MICRODESCRIPTORS);
@@ -276,7 +278,8 @@ async fn onion_paths_keep_to_two_guards_four_vanguards_and_the_weights() {
 #[ignore = "needs the reference data"]
 fn introduction_points_and_descriptor_directories_are_fit_for_their_work() {
     let mut public = Public::adopt();
-    let (view, rng) = (public.complete(), &mut rand::rng());
+    let view = public.complete();
+    let rng = &mut rand::rng();
     let pick = |_| public.listed(&view.pick_introduction_point([], rng).unwrap());
     let points: Vec<_> = (0..DRAWS / 10).map(pick).collect();
     public.assert_weighted(&points, 'm', |it| it.is("Fast Stable") && !it.is("MiddleOnly"));

@@ -54,7 +54,8 @@ impl Store {
             return Err(io::Error::other("the file is of another version"));
         }
         let mut offset = HEADER.len() as u64;
-        let (mut document, mut line) = (Vec::new(), Vec::new());
+        let mut document = Vec::new();
+        let mut line = Vec::new();
         loop {
             line.clear();
             let has_ended = reader.read_until(b'\n', &mut line)? == 0;

@@ -20,7 +20,8 @@ fn guards_withstand_the_kept_inputs() {
 const TORS_STATE: Harness = Harness {
     check: |Input(file)| use_file("state", file),
     seeds: || {
-        let (first, second) = ("15".repeat(20), "16".repeat(20));
+        let first = "15".repeat(20);
+        let second = "16".repeat(20);
         texts([format!(
             "Guard in=default rsa_id={first} sampled_on=2026-01-02T03:04:05 sampled_idx=1 listed=1 \
              confirmed_on=9999-12-31T23:59:60 confirmed_idx=0 pb_circ_attempts=200.000000 \

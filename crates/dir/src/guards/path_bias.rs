@@ -131,8 +131,8 @@ impl Record {
     /// Returns the alarms about building and about use that are worse than any before.
     fn count(&mut self, outcome: CircuitOutcome, params: &Params) -> [Option<Alarm>; 2] {
         use CircuitOutcome::{Built, Collapsed, NotBuilt, Unusable, Used};
-        let (for_building, for_use) =
-            (Thresholds::for_building(params), Thresholds::for_use(params));
+        let for_building = Thresholds::for_building(params);
+        let for_use = Thresholds::for_use(params);
         let Counts { built, used } = &mut self.counts;
         match outcome {
             Built | NotBuilt => built.add(outcome == Built, &for_building, params),
@@ -227,7 +227,8 @@ mod tests {
         params: &[(&str, i32)],
         outcomes: impl IntoIterator<Item = CircuitOutcome>,
     ) -> Vec<(usize, bool, Alarm)> {
-        let (params, mut raised) = (params.iter().copied().collect(), Vec::new());
+        let params = params.iter().copied().collect();
+        let mut raised = Vec::new();
         for (outcome, number) in outcomes.into_iter().zip(1..) {
             let alarms = record.count(outcome, &params).into_iter().zip([false, true]);
             raised.extend(alarms.filter_map(|(alarm, is_use)| Some((number, is_use, alarm?))));

@@ -159,7 +159,8 @@ mod tests {
             at: prop::sample::Index,
             insert in "[ =0-9T:é\n-]{1,4}",
         ) {
-            let (mut lines, mut others) = (lines(&guards), guards.clone());
+            let mut lines = lines(&guards);
+            let mut others = guards.clone();
             others.remove(which.index(guards.len()));
             let line = &mut lines[which.index(guards.len())];
             line.insert_str(at.index(line.len()), &insert);

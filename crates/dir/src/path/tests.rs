@@ -70,7 +70,8 @@ async fn use_guard(paths: &Paths, view: &View) -> u8 {
 
 #[tokio::test]
 async fn exit_paths_share_no_family_or_subnet() {
-    let (directory, view) = (TempDir::new().unwrap(), view(&HashSet::new()));
+    let directory = TempDir::new().unwrap();
+    let view = view(&HashSet::new());
     let paths = open(&directory, &view).await;
     for _ in 0..300 {
         let path = pick(&paths, &view, Purpose::Exit(ExitNeed::Ipv4(25)));
@@ -95,7 +96,8 @@ async fn relays_with_one_family_id_share_no_exit_path() {
     let netdir = testnet::construct_custom_netdir(|index, relay, _| {
         relay.md.add_family_id(format!("test:{}", index % 3).parse().unwrap());
     });
-    let (directory, view) = (TempDir::new().unwrap(), view_of(netdir.unwrap()));
+    let directory = TempDir::new().unwrap();
+    let view = view_of(netdir.unwrap());
     let paths = open(&directory, &view).await;
     for _ in 0..100 {
         let numbers = numbers(&pick(&paths, &view, Purpose::Exit(ExitNeed::Ipv4(80))));
@@ -106,7 +108,8 @@ async fn relays_with_one_family_id_share_no_exit_path() {
 /// A fifth of the exits are in the guard's subnet.
 #[tokio::test]
 async fn an_exit_that_is_related_to_the_guard_brings_in_no_other_guard() {
-    let (directory, view) = (TempDir::new().unwrap(), view(&HashSet::new()));
+    let directory = TempDir::new().unwrap();
+    let view = view(&HashSet::new());
     let paths = open(&directory, &view).await;
     let guard = use_guard(&paths, &view).await;
     for _ in 0..200 {
@@ -116,7 +119,8 @@ async fn an_exit_that_is_related_to_the_guard_brings_in_no_other_guard() {
 
 #[tokio::test]
 async fn guards_survive_a_restart() {
-    let (directory, view) = (TempDir::new().unwrap(), view(&HashSet::new()));
+    let directory = TempDir::new().unwrap();
+    let view = view(&HashSet::new());
     let mut seen = HashSet::new();
     for _ in 0..6 {
         let paths = open(&directory, &view).await;
@@ -129,7 +133,8 @@ async fn guards_survive_a_restart() {
 #[tokio::test]
 async fn an_outage_of_any_length_ends_at_the_same_guard() {
     for failures in [1, 2, 3, 4, 7, 19, 50] {
-        let (directory, view) = (TempDir::new().unwrap(), view(&HashSet::new()));
+        let directory = TempDir::new().unwrap();
+        let view = view(&HashSet::new());
         let paths = open(&directory, &view).await;
         let guard = use_guard(&paths, &view).await;
         let attempt =
@@ -152,7 +157,8 @@ async fn an_outage_of_any_length_ends_at_the_same_guard() {
 
 #[tokio::test]
 async fn many_circuits_failing_at_one_guard_are_no_outage() {
-    let (directory, view) = (TempDir::new().unwrap(), view(&HashSet::new()));
+    let directory = TempDir::new().unwrap();
+    let view = view(&HashSet::new());
     let paths = open(&directory, &view).await;
     let dead = use_guard(&paths, &view).await;
     let waiting = [(); 5].map(|()| pick(&paths, &view, Purpose::Rendezvous));
@@ -165,7 +171,8 @@ async fn many_circuits_failing_at_one_guard_are_no_outage() {
 
 #[tokio::test]
 async fn guards_that_are_really_down_are_left() {
-    let (directory, view) = (TempDir::new().unwrap(), view(&HashSet::new()));
+    let directory = TempDir::new().unwrap();
+    let view = view(&HashSet::new());
     let paths = open(&directory, &view).await;
     let mut down = HashSet::new();
     for _ in 0..20 {
@@ -203,7 +210,8 @@ async fn a_damaged_guard_file_is_set_aside_and_a_later_format_is_left_alone() {
 /// A page can have exit circuits built until an exit is related to a guard.
 #[tokio::test]
 async fn ruling_out_one_guard_in_use_brings_in_no_third() {
-    let (directory, view) = (TempDir::new().unwrap(), view_with(&HashSet::new(), 2));
+    let directory = TempDir::new().unwrap();
+    let view = view_with(&HashSet::new(), 2);
     let paths = open(&directory, &view).await;
     let guard = |avoid: Option<RelayIdentity>| {
         identity(&paths.guards().pick(&view, |relay| Some(identity(relay)) != avoid).unwrap().0)
@@ -215,14 +223,16 @@ async fn ruling_out_one_guard_in_use_brings_in_no_third() {
 
 #[tokio::test]
 async fn a_guard_that_is_not_ready_gives_way_to_the_other_in_use_but_never_to_a_third() {
-    let (directory, view) = (TempDir::new().unwrap(), view_with(&HashSet::new(), 2));
+    let directory = TempDir::new().unwrap();
+    let view = view_with(&HashSet::new(), 2);
     let paths = open(&directory, &view).await;
     let first = |path: Path| *path.hops[0].identity();
     let in_use: HashSet<_> =
         (0..50).map(|_| first(pick(&paths, &view, Purpose::Rendezvous))).collect();
     let [slow, other] = Vec::from_iter(in_use).try_into().unwrap();
     let avoiding = |unready: &[RelayIdentity]| {
-        let (is_ready, now) = (|guard: &_| !unready.contains(guard), SystemTime::now());
+        let is_ready = |guard: &_| !unready.contains(guard);
+        let now = SystemTime::now();
         paths.pick_if_ready(&view, Purpose::Rendezvous, &is_ready, now, &mut rand::rng()).map(first)
     };
     assert!((0..50).all(|_| avoiding(&[slow]) == Some(other)));

@@ -66,7 +66,9 @@ static SIMPLE: [Simple; 8] = {
         Simple { has_source: false, constant_mask, least_constant: 1, ..plain }
     }
     const fn with_source(opcode: Opcode, family: Family) -> Simple {
-        let (constant_mask, least_constant, barred_destinations) = (0, 0, 0);
+        let constant_mask = 0;
+        let least_constant = 0;
+        let barred_destinations = 0;
         Simple {
             opcode,
             family,
@@ -202,7 +204,8 @@ impl<F: Fn(u64, &mut Window)> Generator<'_, F> {
 
     #[inline(always)]
     fn branch_mask(&mut self) -> u32 {
-        let (mut mask, mut bits) = (0, 0);
+        let mut mask = 0;
+        let mut bits = 0;
         while bits < 4 {
             let bit = 1 << (self.stream.byte() % 32);
             bits += u32::from(mask & bit == 0);

@@ -38,7 +38,8 @@ fn execute(instructions: &[Instruction], registers: &mut Registers) {
     for instruction in instructions {
         let source = &{ registers.0[usize::from(instruction.source) % REGISTERS] };
         let lanes = &mut registers.0[usize::from(instruction.destination) % REGISTERS];
-        let (bits, constant) = (instruction.constant, instruction.extended_constant());
+        let bits = instruction.constant;
+        let constant = instruction.extended_constant();
         match instruction.opcode {
             Opcode::Multiply => update(lanes, source, u64::wrapping_mul),
             Opcode::UnsignedHigh => update(lanes, source, unsigned_high),

@@ -37,9 +37,12 @@ impl Matcher {
         mut found: impl FnMut(usize, usize, usize),
     ) -> usize {
         self.sort(list);
-        let (sorted, starts) = (&self.sorted[..], &self.starts[..=KEYS]);
-        let (mut lefts, mut rights) = ([0; QUEUE_LEN + STRIDE], [0; QUEUE_LEN + STRIDE]);
-        let (mut queued, mut reported) = (0, 0);
+        let sorted = &self.sorted[..];
+        let starts = &self.starts[..=KEYS];
+        let mut lefts = [0; QUEUE_LEN + STRIDE];
+        let mut rights = [0; QUEUE_LEN + STRIDE];
+        let mut queued = 0;
+        let mut reported = 0;
         let mut report = |lefts: &[u32], rights: &[u32]| {
             for (number, (&left, &right)) in (reported..CAPACITY).zip(lefts.iter().zip(rights)) {
                 found(number, position(left), position(right));
@@ -74,7 +77,8 @@ impl Matcher {
     }
 
     fn sort(&mut self, list: &[u64]) {
-        let (sorted, starts) = (&mut self.sorted[..], &mut self.starts[..=KEYS]);
+        let sorted = &mut self.sorted[..];
+        let starts = &mut self.starts[..=KEYS];
         starts.fill(0);
         for &value in list {
             starts[value as usize % KEYS] += 1;

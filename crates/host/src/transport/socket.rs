@@ -118,7 +118,8 @@ mod linux {
         // `stream` keeps the descriptor open.
         unsafe {
             let mut info: libc::tcp_info = std::mem::zeroed();
-            let (socket, place) = (stream.as_raw_fd(), (&raw mut info).cast());
+            let socket = stream.as_raw_fd();
+            let place = (&raw mut info).cast();
             let status = libc::getsockopt(socket, libc::SOL_TCP, libc::TCP_INFO, place, &mut len);
             let queue_status = libc::ioctl(socket, libc::TIOCOUTQ, &raw mut queued);
             (status == 0 && queue_status == 0).then_some((info, queued))

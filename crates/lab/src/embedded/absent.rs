@@ -21,7 +21,8 @@ pub(super) fn generate(count: u16) -> Vec<Listed> {
     let identity = |_| RelayIdentity { rsa: rand::random(), ed25519: Some(rand::random()) };
     let identities: Vec<_> = (0..count).map(identity).collect();
     let mut sizes = FAMILIES.into_iter().flat_map(|(size, times)| vec![size; times]).cycle();
-    let (mut rest, mut relays) = (&identities[..], Vec::new());
+    let mut rest = &identities[..];
+    let mut relays = Vec::new();
     while let Some(size) = sizes.next().filter(|_| !rest.is_empty()) {
         let family;
         (family, rest) = rest.split_at(size.min(rest.len()));

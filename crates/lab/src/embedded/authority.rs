@@ -47,8 +47,8 @@ pub(super) struct Authority {
 impl Authority {
     /// Makes keys that last as long as this process.
     pub(super) fn new(layout: &Layout, only_guards: Vec<SocketAddr>, clock: Clock) -> Result<Self> {
-        let (identity, signing_key) =
-            (KeyPair::generate(&mut key_rng())?, KeyPair::generate(&mut key_rng())?);
+        let identity = KeyPair::generate(&mut key_rng())?;
+        let signing_key = KeyPair::generate(&mut key_rng())?;
         let now = clock.now();
         let certificate = AuthCert::new_base(&identity, &signing_key, now - DAY, now + 3650 * DAY)?;
         let fingerprint = |key: &KeyPair| key.to_public_key().to_rsa_identity().to_bytes();

@@ -90,8 +90,8 @@ impl Draft<'_> {
         let [previous, current] = self.shared_random.map(|value| BASE64.encode(&value));
         let [authority, signing_key] =
             [certificate.authority, certificate.signing_key].map(|id| HEXUPPER.encode(&id));
-        let (host, port) =
-            (self.layout.authority.advertise.ip(), self.layout.authority.advertise.port());
+        let host = self.layout.authority.advertise.ip();
+        let port = self.layout.authority.advertise.port();
 
         // tor works a test network's period out from the interval; others read this parameter.
         let mut params = BTreeMap::from([

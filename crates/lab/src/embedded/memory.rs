@@ -89,7 +89,8 @@ impl Memory {
 impl Transport for Sockets {
     fn dial(&self, address: SocketAddr) -> BoxFuture<'static, io::Result<Connection>> {
         let mut state = lock(&self.state);
-        let ((near, near_wire), (far, far_wire)) = (duplex(BUFFER), duplex(BUFFER));
+        let (near, near_wire) = duplex(BUFFER);
+        let (far, far_wire) = duplex(BUFFER);
         let listener =
             state.listeners.get(&address).filter(|_| state.lives[&self.address] == self.life);
         if listener.is_none_or(|listener| {
@@ -97,7 +98,8 @@ impl Transport for Sockets {
         }) {
             return ready(Err(ErrorKind::ConnectionRefused.into())).boxed();
         }
-        let ((from_near, to_near), (from_far, to_far)) = (split(near_wire), split(far_wire));
+        let (from_near, to_near) = split(near_wire);
+        let (from_far, to_far) = split(far_wire);
         let shared =
             state.shared_links.get(&self.address).filter(|_| address.ip() != LOCAL_SERVERS);
         let [up, down] = shared.cloned().unwrap_or_default();

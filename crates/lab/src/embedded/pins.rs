@@ -62,7 +62,8 @@ mod tests {
     }
 
     fn certificate(relay: &RelayIdentity, seed: u8, made: u64) -> Option<RelayCertificate> {
-        let (kem, key) = (KemSecret::generate(), MlDsaSecret::from_seed(&[seed; 32]));
+        let kem = KemSecret::generate();
+        let key = MlDsaSecret::from_seed(&[seed; 32]);
         RelayCertificate::sign(relay, kem.public(), day(made)..day(made + 7), "", &key)
     }
 

@@ -34,7 +34,8 @@ pub(super) struct Watch(watch::Receiver<Arc<Published>>);
 impl Watch {
     /// Returns once every directory that a client would ask has the descriptor.
     pub(super) fn start(observer: &Visitor, address: &str, patience: Duration) -> Result<Self> {
-        let (network, address) = (observer.network().clone(), address.parse()?);
+        let network = observer.network().clone();
+        let address = address.parse()?;
         let mut directories =
             Directories { network, address, open: Vec::new(), decoded: HashMap::new() };
         observer.block_on(async {
@@ -74,7 +75,8 @@ impl Directories {
     }
 
     async fn ask_all(&mut self) -> Option<Published> {
-        let (network, view) = (&self.network, self.network.view().await);
+        let network = &self.network;
+        let view = self.network.directory().view().await;
         let blinded = Blinded::new(self.address, view.time_period())?;
         let directories = view.directories_to_ask(blinded.id, &mut rand::rng());
         self.open.retain(|(relay, circuit)| directories.contains(relay) && !circuit.is_closed());

@@ -48,7 +48,8 @@ pub(super) fn feed(
     counters: &Counters,
     over: &AtomicBool,
 ) -> Result<()> {
-    let (kind, nodes) = (experiment.kind, stage.network.embedded_relays());
+    let kind = experiment.kind;
+    let nodes = stage.network.embedded_relays();
     let relays = nodes.iter().map(|node| node.target.clone()).collect();
     let mut source = Source { kind, relays, hoard, spent: Vec::new() };
     let mut prepared = Prepared::new(stage.descriptors.current(), kind)?;
@@ -64,12 +65,16 @@ pub(super) fn feed(
         let repeats = !experiment.stock_service
             && experiment.defence
             && matches!(kind, Kind::BadProof | Kind::ForgedPass);
-        let (mut due, mut turn, mut made) = (Instant::now(), 0, Vec::new());
+        let mut due = Instant::now();
+        let mut turn = 0;
+        let mut made = Vec::new();
         while !over.load(Relaxed) {
             thread::sleep(step);
             let published = stage.descriptors.current();
             if !prepared.suits(&published) {
-                (prepared, turn, made) = (Prepared::new(published, kind)?, 0, Vec::new());
+                prepared = Prepared::new(published, kind)?;
+                turn = 0;
+                made = Vec::new();
             }
             let now = Instant::now();
             due = due.max(now - MAX_DEBT.min(step * 10).max(interval));
@@ -89,7 +94,8 @@ pub(super) fn feed(
                     }
                 };
                 let relay = points[turn % points.len()].specifiers.identity().rsa;
-                (due, turn) = (due + interval, (turn + 1) % (CYCLE * points.len()));
+                due += interval;
+                turn = (turn + 1) % (CYCLE * points.len());
                 let node = nodes.iter().find(|node| node.target.identity().rsa == relay);
                 let node = node.context("the service lists a point that is not the lab's own")?;
                 counters.offered.fetch_add(1, Relaxed);

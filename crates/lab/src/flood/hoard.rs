@@ -21,10 +21,12 @@ pub(super) fn buy(
     count: usize,
 ) -> Result<Vec<Pass>> {
     let _open = visitor.socks.connect_within(PATIENCE, address, 80)?;
-    let (circuit, service) = (visitor.circuit()?, ServiceId(*address.parse::<HsId>()?.as_ref()));
+    let circuit = visitor.circuit()?;
+    let service = ServiceId(*address.parse::<HsId>()?.as_ref());
     let ask =
         |request| visitor.block_on(async { timeout(PATIENCE, ask(&circuit, request)).await? });
-    let (mut passes, solver) = (Vec::new(), &mut tearless_equix::Solver::new());
+    let mut passes = Vec::new();
+    let solver = &mut tearless_equix::Solver::new();
     while passes.len() < count {
         let size = MAX_BATCH.min(count - passes.len());
         let batch = Batch::new(service, keys, size, SystemTime::now(), &mut key_rng())?;

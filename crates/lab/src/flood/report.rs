@@ -151,7 +151,8 @@ impl fmt::Display for Outcome {
         if let Some(stall) = &self.stall {
             writeln!(f, "{}", stall.table())?;
         }
-        let (offered, delivered) = (self.per_second(self.offered), self.per_second(self.delivered));
+        let offered = self.per_second(self.offered);
+        let delivered = self.per_second(self.delivered);
         let lasted = self.lasted.as_secs();
         writeln!(f, "  Flood          {offered} a second for {lasted} s, {delivered} passed on")?;
         if let [Some(calm), Some(flood)] =
@@ -167,7 +168,8 @@ impl fmt::Display for Outcome {
         }
         writeln!(f, "  Effort raised  {}", after(self.raised_after(), "not during the flood"))?;
         writeln!(f, "  Recovered      {}", after(self.recovery, "not within 30 s"))?;
-        let (cpu, memory) = (self.cpu_microseconds(), self.peak_mebibytes());
+        let cpu = self.cpu_microseconds();
+        let memory = self.peak_mebibytes();
         writeln!(f, "  Service        {cpu:.1} µs of CPU a request, {memory:.1} MiB at most")?;
         let [busy, busiest] = self.lab_busy();
         write!(f, "  Lab's cores    {}% busy, {}% at most", percent(busy), percent(busiest))?;

@@ -13,7 +13,8 @@ use rand::seq::IndexedRandom;
 use tearless_pass::{EXTENSION_LEN, Pass};
 use tearless_proto::Target;
 use tearless_proto::onion::{
-    BadWork, Cookie, IntroductionPoint, Proof, Puzzle, RendezvousPoint, Sealer, Seed, Ticket, Work,
+    BadWork, Cookie, Credential, IntroduceSealer, IntroductionPoint, Proof, Puzzle,
+    RendezvousPoint, Seed, Work,
 };
 
 use super::Kind;
@@ -33,7 +34,7 @@ const SPENT_KEPT: usize = 4096;
 /// What is prepared from one descriptor.
 pub(super) struct Prepared {
     pub(super) published: Arc<Published>,
-    sealers: Vec<Vec<Sealer>>,
+    sealers: Vec<Vec<IntroduceSealer>>,
     bad_proofs: Vec<Proof>,
 }
 
@@ -60,7 +61,7 @@ impl Prepared {
     pub(super) fn new(published: Arc<Published>, kind: Kind) -> Result<Self> {
         let rng = &mut rand::rng();
         let mut sealers = |point: &IntroductionPoint| {
-            let new = |_| Sealer::new(point, &published.blinded.subcredential, rng);
+            let new = |_| IntroduceSealer::new(point, &published.blinded.subcredential, rng);
             (0..KEYS_PER_POINT).map(new).collect::<Result<Vec<_>, _>>()
         };
         let points = published.descriptor.introduction_points.iter();
@@ -103,7 +104,8 @@ impl Source {
         point: usize,
         paid: Option<Proof>,
     ) -> Result<Vec<u8>> {
-        let (descriptor, rng) = (&prepared.published.descriptor, &mut rand::rng());
+        let descriptor = &prepared.published.descriptor;
+        let rng = &mut rand::rng();
         let relay = self.relays.choose(rng).context("the network has no relay")?;
         let place = RendezvousPoint {
             specifiers: relay.specifiers.clone(),
@@ -111,28 +113,30 @@ impl Source {
             cookie: Cookie::random(rng),
         };
         let sealer = prepared.sealers[point].choose(rng).context("no key is prepared")?;
-        let seal = |ticket| sealer.seal(descriptor.offer, &place, ticket);
+        let seal = |credential| sealer.seal(descriptor.offer, &place, credential);
         Ok(match self.kind {
             Kind::Plain | Kind::BadProof | Kind::Paid(_) => {
                 let proof = paid.or(prepared.bad_proofs.choose(rng).copied());
-                seal(proof.map_or(Ticket::None, Ticket::Work))
+                seal(proof.map_or(Credential::None, Credential::Work))
             }
             Kind::ForgedPass => {
                 let mut forged: [u8; EXTENSION_LEN] = rng.random();
                 if let Ok(key) = descriptor.defences.pass_keys.current(SystemTime::now()) {
                     forged[..key.id().0.len()].copy_from_slice(&key.id().0);
                 }
-                with_pass(seal(Ticket::None), &forged)
+                with_pass(seal(Credential::None), &forged)
             }
             Kind::HoardedPass(_) => match self.hoard.pop() {
                 Some(pass) => {
-                    let request = seal(Ticket::Pass(pass));
+                    let request = seal(Credential::Pass(pass));
                     if self.spent.len() < SPENT_KEPT {
                         self.spent.push(request[OUTER_EXTENSIONS + 3..][..EXTENSION_LEN].to_vec());
                     }
                     request
                 }
-                None => with_pass(seal(Ticket::None), self.spent.choose(rng).context("no hoard")?),
+                None => {
+                    with_pass(seal(Credential::None), self.spent.choose(rng).context("no hoard")?)
+                }
             },
         })
     }

@@ -38,9 +38,12 @@ impl Experiment {
     /// Repeats floods of this rate and length, but of every kind, for at least `time`.
     pub fn soak(&self, time: Duration, progress: Progress<'_>) -> Result<Vec<Round>> {
         self.on_stage(progress, |stage| {
-            let (began, mut rounds) = (Instant::now(), Vec::new());
+            let began = Instant::now();
+            let mut rounds = Vec::new();
             while began.elapsed() < time {
-                let (counters, mut visits, mut unserved) = (Counters::default(), 0, Vec::new());
+                let counters = Counters::default();
+                let mut visits = 0;
+                let mut unserved = Vec::new();
                 for kind in KINDS {
                     let flood = Self { kind, ..self.clone() };
                     let mut made = flood.load(&stage, Some(&counters))?;
@@ -68,7 +71,8 @@ impl Experiment {
 
     /// Visits throughout. With `counters`, there is a flood meanwhile.
     fn load(&self, stage: &Stage, counters: Option<&Counters>) -> Result<Vec<Visit>> {
-        let (over, began) = (&AtomicBool::new(false), Instant::now());
+        let over = &AtomicBool::new(false);
+        let began = Instant::now();
         thread::scope(|scope| {
             let feeder = scope.spawn(|| {
                 counters

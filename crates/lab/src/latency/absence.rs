@@ -36,7 +36,8 @@ pub(super) async fn restart(stage: &Stage, setup: &Setup) -> Result<Section> {
 
 pub(super) async fn early_visit(stage: &Stage, setup: &Setup) -> Result<Section> {
     let take = async || {
-        let (mut hosted, visitor) = (stage.service(setup, None)?, stage.visitor(setup).await?);
+        let mut hosted = stage.service(setup, None)?;
+        let visitor = stage.visitor(setup).await?;
         let service = hosted.service.clone();
         let visit = timeout(HEAD_START + setup.patience, insist(stage, &visitor, &service, setup));
         let start = async {

@@ -185,8 +185,9 @@ impl Against {
         lanes: usize,
         trial: impl Fn(&Program) -> Result<T> + Sync,
     ) -> Result<Sides<Vec<T>>> {
-        let (programs, next, count) =
-            (self.programs(), AtomicUsize::new(0), 2 * self.setup.samples);
+        let programs = self.programs();
+        let next = AtomicUsize::new(0);
+        let count = 2 * self.setup.samples;
         let done = at_once(0..lanes.min(count), |lane| {
             // Apart, so that daemons do not start together and fight for the cores.
             pause(Duration::from_secs(lane as u64));

@@ -4,7 +4,7 @@
 pub mod steps;
 
 use anyhow::Result;
-use tearless_channel::events::{Event, Kind, RelayStep, ServiceStep, VisitStep};
+use tearless_channel::events::{Event, EventKind, RelayStep, ServiceStep, VisitStep};
 use tokio::time::Instant;
 
 use super::Setup;
@@ -35,8 +35,9 @@ const SUBSTEPS: [&str; 13] = [
 pub(super) async fn measure(stage: &Stage, setup: &Setup) -> Result<Section> {
     let take = async || {
         let (hosted, visitor) = stage.pair(setup).await?;
-        let mut own = visitor.network.events();
-        let mut others: Vec<_> = stage.relay_events().chain([hosted.network.events()]).collect();
+        let mut own = visitor.network.events().subscribe();
+        let mut others: Vec<_> =
+            stage.relay_events().chain([hosted.network.events().subscribe()]).collect();
         let _stall = stage.stall(setup, &[&visitor.network, &hosted.network]);
         let began = Instant::now();
         Ok(visitor.connect(&hosted.service).await.map(|_stream| {
@@ -69,7 +70,7 @@ fn substeps(own: &[Event], others: &[Event]) -> Option<Vec<Span>> {
     let steps = Steps::of(own)?;
     let cookie = steps.cookie?;
     let (request, admitted) = others.iter().find_map(|event| match event.kind {
-        Kind::Service(_, ServiceStep::Introduced(request, it)) if it == cookie => {
+        EventKind::Service(_, ServiceStep::Introduced(request, it)) if it == cookie => {
             Some((request, event.at))
         }
         _ => None,
@@ -77,19 +78,24 @@ fn substeps(own: &[Event], others: &[Event]) -> Option<Vec<Span>> {
     let sent = first(own, |it| matches!(it, VisitStep::IntroduceSent(it, _) if *it == request))?;
     let acknowledged =
         first(own, |it| matches!(it, VisitStep::IntroduceAcknowledged(it) if *it == request));
-    let when = |is_it: &dyn Fn(&Kind) -> bool| Some(others.iter().find(|it| is_it(&it.kind))?.at);
+    let when =
+        |is_it: &dyn Fn(&EventKind) -> bool| Some(others.iter().find(|it| is_it(&it.kind))?.at);
     let point_ready = when(
-        &|kind| matches!(kind, Kind::Relay(RelayStep::RendezvousEstablished(it)) if *it == cookie),
+        &|kind| matches!(kind, EventKind::Relay(RelayStep::RendezvousEstablished(it)) if *it == cookie),
     )?;
-    let passed_on =
-        when(&|kind| matches!(kind, Kind::Relay(RelayStep::Introduced(it)) if *it == request))?;
+    let passed_on = when(
+        &|kind| matches!(kind, EventKind::Relay(RelayStep::Introduced(it)) if *it == request),
+    )?;
     let service_came = when(
-        &|kind| matches!(kind, Kind::Service(_, ServiceStep::RendezvousCircuitOpen(it, _)) if *it == cookie),
+        &|kind| matches!(kind, EventKind::Service(_, ServiceStep::RendezvousCircuitOpen(it, _)) if *it == cookie),
     )?;
-    let met = when(&|kind| matches!(kind, Kind::Relay(RelayStep::Joined(it)) if *it == cookie))?;
+    let met =
+        when(&|kind| matches!(kind, EventKind::Relay(RelayStep::Joined(it)) if *it == cookie))?;
 
-    let (descriptor, open) = (steps.descriptor?, steps.rendezvous_open?);
-    let (established, joined) = (steps.rendezvous_established?, steps.joined?);
+    let descriptor = steps.descriptor?;
+    let open = steps.rendezvous_open?;
+    let established = steps.rendezvous_established?;
+    let joined = steps.joined?;
     let introduction = steps::introduction_open(own, sent)?.max(descriptor);
     let times = [
         Some((steps.began, descriptor)),

@@ -113,7 +113,8 @@ async fn join(
     let both_up = || async { (reach(0, State::Up).await, reach(1, State::Up).await) };
     let rate = shape().bandwidth.map(NonZeroU64::get);
     let one_way = |from, to| carry(from, to, rate, || shape().latency(), both_up);
-    let ((from_near, to_near), (from_far, to_far)) = (split(near), split(far));
+    let (from_near, to_near) = split(near);
+    let (from_far, to_far) = split(far);
     tokio::select! {
         biased;
         _ = reach(0, State::Down) => {}
@@ -134,7 +135,8 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_link_is_delayed_stalled_and_cut_by_either_end() {
-        let (address, delay) = (SocketAddr::from(([127, 0, 0, 1], 1)), Duration::from_millis(30));
+        let address = SocketAddr::from(([127, 0, 0, 1], 1));
+        let delay = Duration::from_millis(30);
         let memory = Some(Memory::new(SystemTime::now()));
         let nodes = vec![(address, Switch::new(State::Up))];
         let links = Arc::new(Links { memory, shape: Mutex::new(delay.into()), nodes });

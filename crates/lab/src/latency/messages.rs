@@ -23,7 +23,9 @@ pub(super) async fn exchange(
     stream: &Stream,
     patience: Duration,
 ) -> Result<[Duration; 2], String> {
-    let (sent, mut answer, mut filled) = (Instant::now(), [0; 8], 0);
+    let sent = Instant::now();
+    let mut answer = [0; 8];
+    let mut filled = 0;
     let talk = async {
         stream.write_all(b"?").await?;
         while filled < answer.len()

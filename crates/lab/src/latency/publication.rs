@@ -4,7 +4,7 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use tearless_channel::events::{Event, Kind, ServiceStep, TransferStep};
+use tearless_channel::events::{Event, EventKind, ServiceStep, TransferStep};
 use tokio::time::{sleep, timeout_at};
 
 use super::Setup;
@@ -27,16 +27,23 @@ pub(super) struct Milestones {
 }
 
 pub(super) async fn start_and_follow(hosted: &mut Hosted, patience: Duration) -> Milestones {
-    let (mut events, mut reached) = (hosted.network.events(), Milestones::default());
-    let (started, mut last_upload) = (hosted.start(), None);
+    let mut events = hosted.network.events().subscribe();
+    let mut reached = Milestones::default();
+    let started = hosted.start();
+    let mut last_upload = None;
     while let Ok(received) = timeout_at(started + patience, events.recv()).await {
         let Ok(Event { at, kind }) = received else { continue };
         let now = Some(at - started);
         match kind {
-            Kind::Service(_, ServiceStep::Began) => reached.directory = reached.directory.or(now),
-            Kind::Service(_, ServiceStep::Listed(1..)) => reached.points = reached.points.or(now),
-            Kind::Descriptor(transfer) if matches!(transfer.step, TransferStep::Uploaded) => {
-                (reached.first_upload, last_upload) = (reached.first_upload.or(now), now);
+            EventKind::Service(_, ServiceStep::Began) => {
+                reached.directory = reached.directory.or(now)
+            }
+            EventKind::Service(_, ServiceStep::Listed(1..)) => {
+                reached.points = reached.points.or(now)
+            }
+            EventKind::Descriptor(transfer) if matches!(transfer.step, TransferStep::Uploaded) => {
+                reached.first_upload = reached.first_upload.or(now);
+                last_upload = now;
                 sleep(STATUS_LAG).await;
             }
             _ => {}

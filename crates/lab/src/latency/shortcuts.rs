@@ -122,7 +122,8 @@ impl Shortcut {
     }
 
     pub(super) async fn measure(&self, stage: &Stage, setup: &Setup) -> Result<Section> {
-        let (mut setup, (experiment, row, statistic)) = (setup.clone(), self.figure);
+        let mut setup = setup.clone();
+        let (experiment, row, statistic) = self.figure;
         match self.trouble {
             Trouble::Uneven if setup.links.uneven.is_zero() => {
                 setup.links.uneven = Duration::from_millis(200);

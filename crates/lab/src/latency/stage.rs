@@ -101,7 +101,7 @@ impl Stage {
 
     /// What the relays do from now on.
     pub(super) fn relay_events(&self) -> impl Iterator<Item = broadcast::Receiver<Event>> {
-        self.embedded.relays.iter().map(|relay| relay.network.events())
+        self.embedded.relays.iter().map(|relay| relay.network.events().subscribe())
     }
 
     /// Stalls the relays whose turn it is. The guards of `spared` never do: a stalled guard holds
@@ -115,7 +115,8 @@ impl Stage {
         let candidates: Vec<_> = candidates.map(|(_, (_, switch))| switch).collect();
 
         let turn = self.turn.replace(self.turn.get() + 1);
-        let (mut switches, mut tasks) = (Vec::new(), JoinSet::new());
+        let mut switches = Vec::new();
+        let mut tasks = JoinSet::new();
         for switch in whose_turn(&candidates, setup.stalling_relays(), turn) {
             switch.send_replace(State::Stalled);
             switches.push(switch.clone());

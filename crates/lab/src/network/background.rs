@@ -144,7 +144,8 @@ fn clear(root: &Path, used_before: bool) -> Result<()> {
 
 /// The file appears whole or not at all: without its last lines it would name the public network.
 fn announce(root: &Path, torrc: &str) -> Result<()> {
-    let (draft, path) = (nodes_directory(root).join("network.torrc"), torrc_path(root));
+    let draft = nodes_directory(root).join("network.torrc");
+    let path = torrc_path(root);
     fs::write(&draft, torrc)
         .and_then(|()| fs::rename(&draft, &path))
         .with_context(|| format!("cannot write {}", path.display()))

@@ -78,7 +78,8 @@ impl Nodes {
         options::write_resolv_conf(plan, &nodes)?;
 
         let mut network_torrc = format!("{}TestingTorNetwork 1\n", plan.notice());
-        let (mut signers, mut servers) = (Vec::new(), Vec::new());
+        let mut signers = Vec::new();
+        let mut servers = Vec::new();
         for authority in nodes.iter().filter(|node| is_authority(node)) {
             network_torrc += &(authority.authority_line()? + "\n");
             let (signer, server) = authority.signer_and_server()?;

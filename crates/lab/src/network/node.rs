@@ -174,7 +174,8 @@ impl Node {
 
     /// Whether this authority has connected to each of the others with `fingerprints`.
     pub(super) fn has_reached(&self, fingerprints: &[String]) -> bool {
-        let (log, own) = (self.read("log"), self.fingerprint().unwrap_or_default());
+        let log = self.read("log");
+        let own = self.fingerprint().unwrap_or_default();
         let mut others = fingerprints.iter().filter(|fingerprint| **fingerprint != own);
         others.all(|other| log.contains(&format!("Found router ${other}")))
     }

@@ -65,7 +65,8 @@ pub(super) fn seed_shared_random<'a>(authorities: impl Iterator<Item = &'a Node>
         text.trim_end_matches('Z').replace('T', " ")
     };
     let value = || format!("{AUTHORITIES} {}", BASE64.encode(&rand::random::<[u8; 32]>()));
-    let (now, margin) = (SystemTime::now(), Duration::from_secs(600));
+    let now = SystemTime::now();
+    let margin = Duration::from_secs(600);
     let state = [
         "Version 1".to_owned(),
         format!("ValidAfter {}", stamp(now - margin)),

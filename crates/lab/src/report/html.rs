@@ -39,7 +39,8 @@ fn escape(text: &str) -> String {
 }
 
 fn section(section: &Section) -> String {
-    let (title, note) = (escape(&section.title), escape(&section.note));
+    let title = escape(&section.title);
+    let note = escape(&section.note);
     let mut html = format!("<h2>{title}</h2>\n<p>{note}</p>\n");
     html += &table(&text::statistics(&section.series));
     html.extend(

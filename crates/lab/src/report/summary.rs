@@ -68,7 +68,8 @@ impl Summary {
 
     fn quantile(&self, share: f64) -> f64 {
         let place = share * (self.0.len() - 1) as f64;
-        let (below, above) = (self.0[place.floor() as usize], self.0[place.ceil() as usize]);
+        let below = self.0[place.floor() as usize];
+        let above = self.0[place.ceil() as usize];
         below + (above - below) * place.fract()
     }
 }

@@ -55,7 +55,8 @@ fn reply(encoding: &str, body: impl Iterator<Item = Vec<u8>> + Send + 'static) -
 }
 
 fn deflate(text: &[u8]) -> Vec<u8> {
-    let (mut encoder, mut out) = (flate2::read::ZlibEncoder::new(text, Default::default()), vec![]);
+    let mut encoder = flate2::read::ZlibEncoder::new(text, Default::default());
+    let mut out = vec![];
     encoder.read_to_end(&mut out).unwrap();
     out
 }
@@ -107,8 +108,8 @@ async fn bootstrap_past(
     consensus: fn(&str, usize) -> Reply,
     has_lost_its_guards: bool,
 ) -> (Duration, usize) {
-    let (documents, counts) =
-        (world.embedded.documents().unwrap(), Arc::<[AtomicUsize; 2]>::default());
+    let documents = world.embedded.documents().unwrap();
+    let counts = Arc::<[AtomicUsize; 2]>::default();
     let asked = counts.clone();
     let answer = move |path: &str| {
         if path.contains("consensus") {
@@ -132,7 +133,7 @@ async fn bootstrap_past(
     }
     let began = Instant::now();
     let visitor = Visitor::start(host, Default::default());
-    visitor.network.view().await;
+    visitor.network.directory().view().await;
     visitor.network.set_offline(true);
     assert!(counts[0].load(Relaxed) > 0);
     (began.elapsed(), counts[1].load(Relaxed))
@@ -221,7 +222,8 @@ fn a_relay_that_stalls_or_pads_its_handshake_is_given_up() {
                 }
                 pester(connection, opening, filler, SECOND).await;
             };
-            let (began, place) = (Instant::now(), LinkSpecifiers::new(&[address], relay));
+            let began = Instant::now();
+            let place = LinkSpecifiers::new(&[address], relay);
             let link =
                 network.links().get(&place, Padding::new(PaddingLevel::Off, &Params::default()));
             assert_eq!(
@@ -260,11 +262,13 @@ fn silent_slow_and_endless_socks_peers_are_dropped() {
         let (isolation, addresses) = Default::default();
         let listener =
             Listener { isolation, extended_errors: false, onions: true, names: true, addresses };
-        let (socks4, endless) = ([4, 1, 0, 80, 0, 0, 0, 1], [b'a'; 4096]);
+        let socks4 = [4, 1, 0, 80, 0, 0, 0, 1];
+        let endless = [b'a'; 4096];
         let cases: [(&[u8], &[u8], u64); 3] =
             [(&[], &[], 120), (&[5, 255], &[0], 120), (&socks4, &endless, 7)];
         let peers = cases.iter().cycle().take(300).map(async |&(opening, filler, seconds)| {
-            let (began, (ours, theirs)) = (Instant::now(), tokio::io::duplex(4096));
+            let began = Instant::now();
+            let (ours, theirs) = tokio::io::duplex(4096);
             let attack = pester(Box::new(theirs), opening, filler, 7 * SECOND);
             assert!(tokio::join!(client.serve(ours, &listener, None), attack).0.is_err());
             assert_eq!(began.elapsed().as_secs(), seconds);
@@ -300,8 +304,8 @@ async fn never_read(world: &mut World, address: HsId, attacker: &Visitor) {
     }
     sleep(5 * SECOND).await;
 
-    let (hoard, mut streams) =
-        (attacker.client.visit(address, ECHO).await.unwrap().circuit().clone(), Vec::new());
+    let hoard = attacker.client.visit(address, ECHO).await.unwrap().circuit().clone();
+    let mut streams = Vec::new();
     for _ in 0..4 {
         streams.push(hoard.connect(begin(SOURCE)).await.unwrap());
     }
@@ -330,8 +334,10 @@ async fn forge_sendmes(address: HsId, visitor: &Visitor) {
 }
 
 async fn visit_degenerate_keys(world: &mut World, visitor: &Visitor) {
-    let (network, rng, [relay]) = (&visitor.network, &mut key_rng(), world.targets());
-    let view = network.view().await;
+    let network = &visitor.network;
+    let rng = &mut key_rng();
+    let [relay] = world.targets();
+    let view = network.directory().view().await;
     let sound = IntroductionPoint {
         specifiers: relay.specifiers,
         onion_key: relay.onion_key.unwrap(),

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::time::Duration;
 
 use tearless_channel::Role;
-use tearless_channel::events::{CircuitStatus, Kind, TransferStep};
+use tearless_channel::events::{CircuitStatus, EventKind, TransferStep};
 use tearless_circuits::Network;
 use tearless_lab::embedded::Settings;
 use tearless_proto::RelayIdentity;
@@ -58,7 +58,8 @@ async fn sees_loss_and_repairs_it(machine: &Machine, since: Instant) {
 
 /// Pushes other descriptors out of the caches of `directories`.
 async fn post_junk(network: &Network, directories: Vec<RelayIdentity>) {
-    let (view, rng) = (network.view().await, &mut tearless_host::key_rng());
+    let view = network.directory().view().await;
+    let rng = &mut tearless_host::key_rng();
     let identity = ExpandedKeypair::from(&Keypair::generate(rng)).into();
     let keys = BlindedSecret::new(&identity, view.time_period(), rng).unwrap();
     let (offer, defences, introduction_points) = Default::default();
@@ -69,7 +70,8 @@ async fn post_junk(network: &Network, directories: Vec<RelayIdentity>) {
 
 #[tokio::test(start_paused = true)]
 async fn a_private_service_outranks_a_dead_twin_whose_clock_was_ahead() {
-    let (mut world, key) = (world(8, |_| {}).await, ClientKey::generate(&mut rand::rng()));
+    let mut world = world(8, |_| {}).await;
+    let key = ClientKey::generate(&mut rand::rng());
     let first = daemon(&mut world, Some(&key)).await;
     sleep(SETTLE).await;
     let twin = daemon(&mut world, Some(&key)).await;
@@ -89,10 +91,11 @@ async fn a_private_service_outranks_a_dead_twin_whose_clock_was_ahead() {
 async fn a_descriptor_that_every_directory_has_lost_is_back_within_ten_minutes() {
     // Room for three descriptors.
     let mut world = world(8, |settings| settings.relay.descriptor_cache_bytes = 50_000).await;
-    let (machine, stranger) = (daemon(&mut world, None).await, world.visitor(TYPICAL).await);
+    let machine = daemon(&mut world, None).await;
+    let stranger = world.visitor(TYPICAL).await;
     sleep(SETTLE).await;
     let everywhere: Vec<_> =
-        stranger.network.view().await.relays().map(|it| *it.identity()).collect();
+        stranger.network.directory().view().await.relays().map(|it| *it.identity()).collect();
     for _ in 0..3 {
         post_junk(&stranger.network, everywhere.clone()).await;
     }
@@ -117,11 +120,12 @@ async fn two_live_daemons_with_one_key_take_turns_slowly() {
     let second = daemon(&mut world, None).await;
     second.clock().set(second.clock().now() + 10 * MINUTE);
     sleep(SETTLE).await;
-    let (mut events, mut uploads) = (first.network.events(), 0);
+    let mut events = first.network.events().subscribe();
+    let mut uploads = 0;
     for _ in 0..30 {
         sleep(MINUTE).await;
         let upload = |kind| match kind {
-            Kind::Descriptor(it) => matches!(it.step, TransferStep::Uploading).then_some(()),
+            EventKind::Descriptor(it) => matches!(it.step, TransferStep::Uploading).then_some(()),
             _ => None,
         };
         uploads += seen(&mut events, upload).len() as u64;
@@ -141,13 +145,15 @@ async fn a_directory_that_keeps_losing_it_earns_one_upload_each_time_and_no_more
     };
     // So few that visitors ask every one.
     let mut world = world(5, forgetful).await;
-    let (machine, stranger) = (daemon(&mut world, None).await, world.visitor(TYPICAL).await);
-    let periods = async || machine.network.view().await.publication_periods();
+    let machine = daemon(&mut world, None).await;
+    let stranger = world.visitor(TYPICAL).await;
+    let periods = async || machine.network.directory().view().await.publication_periods();
     let first_periods = periods().await;
     let forgetful = *world.targets::<1>()[0].identity();
     sleep(SETTLE).await;
-    let (mut events, began, mut fetches) =
-        (machine.network.events(), Instant::now(), HashSet::new());
+    let mut events = machine.network.events().subscribe();
+    let began = Instant::now();
+    let mut fetches = HashSet::new();
     while repairs(&machine) == 0 {
         assert!(began.elapsed() < 12 * HOUR);
         post_junk(&stranger.network, vec![forgetful]).await;
@@ -155,13 +161,13 @@ async fn a_directory_that_keeps_losing_it_earns_one_upload_each_time_and_no_more
         let mut uploads = Vec::new();
         seen(&mut events, |kind| {
             match kind {
-                Kind::Circuit(it) if it.role == Role::ClientDirectory => {
+                EventKind::Circuit(it) if it.role == Role::ClientDirectory => {
                     fetches.extend(matches!(it.status, CircuitStatus::Built).then_some(it.id));
                 }
-                Kind::Descriptor(it) if matches!(it.step, TransferStep::Uploading) => {
+                EventKind::Descriptor(it) if matches!(it.step, TransferStep::Uploading) => {
                     uploads.push(it.directory)
                 }
-                Kind::Descriptor(it) => assert!(!matches!(it.step, TransferStep::Requested)),
+                EventKind::Descriptor(it) => assert!(!matches!(it.step, TransferStep::Requested)),
                 _ => {}
             }
             None::<()>

@@ -48,7 +48,7 @@ async fn two_silent_fallbacks_cost_a_first_bootstrap_two_seconds() {
     fallbacks.push(directory_server(working.specifiers.addresses(), *working.identity()));
     for _ in 0..20 {
         let began = Instant::now();
-        newcomer(&mut world, &fallbacks).network.view().await;
+        newcomer(&mut world, &fallbacks).network.directory().view().await;
         assert!(began.elapsed() < Duration::from_secs(3), "{:?}", began.elapsed());
     }
     assert!(!lock(&connections).is_empty());
@@ -64,7 +64,8 @@ async fn fallbacks_are_dialled_a_second_apart_and_three_at_most() {
         assert_eq!(lock(&connections).len(), dialled);
         sleep(Duration::from_secs(1)).await;
     }
-    let from_an_authority = timeout(Duration::from_secs(300), client.network.view()).await;
+    let from_an_authority =
+        timeout(Duration::from_secs(300), client.network.directory().view()).await;
     assert!(from_an_authority.is_ok());
 }
 
@@ -74,7 +75,7 @@ async fn the_relays_that_send_the_first_microdescriptors_stay_our_guards() {
     let authority = relay_place(250).listen;
     for _ in 0..3 {
         let machine = Machine::start(&mut world, |_| {}).await;
-        machine.network.view().await;
+        machine.network.directory().view().await;
         let dials = machine.take_dials();
         let guards = machine.guards().await;
         let is_guard = |relay| guards.contains(relay);
@@ -93,9 +94,9 @@ async fn a_client_that_has_guards_waits_for_them_however_slow_they_are() {
     let mut config = world.new_host(Wire { delay: Duration::from_millis(700), ..TYPICAL });
     config.authorities.fallbacks = fallbacks;
     let client = Visitor::start(config, Default::default());
-    let first = client.network.view().await;
+    let first = client.network.directory().view().await;
     assert_eq!(lock(&connections).len(), 2);
-    let next = timeout(4 * HOUR, client.network.view_after(&first)).await.unwrap();
+    let next = timeout(4 * HOUR, client.network.directory().view_after(&first)).await.unwrap();
     assert!(next.valid_after() > first.valid_after());
     assert_eq!(lock(&connections).len(), 2);
 }
@@ -116,14 +117,14 @@ async fn a_refresh_adds_the_new_microdescriptors_to_the_cache_and_leaves_the_res
     let network = Embedded::start(host.clone(), &layout).await.unwrap();
     let config = tearless_circuits::Config::new(network.authorities().clone(), home.path().into());
     let client = Visitor::start(tearless_circuits::Config { host, ..config }, Default::default());
-    let mut view = client.network.view().await;
+    let mut view = client.network.directory().view().await;
     let path = home.path().join("tearless-microdescs");
     let file = std::fs::File::open(&path).unwrap();
     let before = std::fs::read_to_string(&path).unwrap();
 
     let third_vote = view.valid_after() + 3 * layout.vote_interval;
     while view.valid_after() < third_vote || view.relays().count() < LISTED {
-        view = timeout(HOUR, client.network.view_after(&view)).await.unwrap();
+        view = timeout(HOUR, client.network.directory().view_after(&view)).await.unwrap();
     }
     let after = std::fs::read_to_string(&path).unwrap();
     assert_eq!(path.metadata().unwrap().ino(), file.metadata().unwrap().ino());

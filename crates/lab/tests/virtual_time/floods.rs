@@ -183,7 +183,8 @@ async fn a_stall_that_overflows_the_relays_queues_costs_no_point_and_no_path() {
     let link = Link { down_kbit: Some(100_000), ..Link::default() };
     let mut site = Site::start(Duration::from_millis(50), link, |_| {}).await;
     let stock = StockClient::start(&mut site).await;
-    let (descriptor, paths) = (stock.fetch().await, site.introduction_paths());
+    let descriptor = stock.fetch().await;
+    let paths = site.introduction_paths();
     let returning = async {
         sleep(2 * SECOND).await;
         site.stall_downlink(6 * SECOND).await;
@@ -204,7 +205,8 @@ async fn a_flood_of_twice_the_downlink_is_limited_at_more_points_and_status_says
     let mut site = Site::start(Duration::from_millis(50), link, |_| {}).await;
     let worker = site.worker().await;
     let stock = StockClient::start(&mut site).await;
-    let (descriptor, paths) = (stock.fetch().await, site.introduction_paths());
+    let descriptor = stock.fetch().await;
+    let paths = site.introduction_paths();
     let visits = async {
         let began = Instant::now();
         while site.service.status().link_limit.is_none() {

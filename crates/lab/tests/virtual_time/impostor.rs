@@ -6,7 +6,7 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use futures::StreamExt;
-use tearless_channel::link::{Port, RelayCredentials, Switch};
+use tearless_channel::link::{CircuitPort, RelayCredentials, RelayHandler};
 use tearless_circuits::Network;
 use tearless_host::{key_rng, now};
 use tearless_proto::cell::Cell;
@@ -34,11 +34,13 @@ pub async fn impostor(
     config: tearless_circuits::Config,
     answer: impl Fn(&str) -> Reply + Send + Sync + 'static,
 ) -> Target {
-    let (network, rng) = (Network::new(config).unwrap(), &mut key_rng());
+    let network = Network::new(config).unwrap();
+    let rng = &mut key_rng();
     let rsa = rsa::KeyPair::generate(rng).unwrap();
     let ed25519 = ed25519::ExpandedKeypair::from(&ed25519::Keypair::generate(rng));
     let tls = TlsKeyAndCert::create(rng, network.now(), "a.example", "b.example").unwrap();
-    let (certificate, life) = (tls.certificates_der()[0], (network.now(), tls.expiration()));
+    let certificate = tls.certificates_der()[0];
+    let life = (network.now(), tls.expiration());
     let link = Credentials::new((&rsa, &ed25519), Vec::new(), certificate.to_vec(), life, rng);
     let key = tls.private_key_pkcs8_der().unwrap();
     let credentials = RelayCredentials::new(link.unwrap(), certificate, &key).unwrap().into();
@@ -49,7 +51,7 @@ pub async fn impostor(
     let address = SocketAddr::from(([127, 3, 0, 1], PORTS.fetch_add(1, Relaxed)));
     let (mut incoming, _) = network.config().host.transport.listen(address).await.unwrap();
     tokio::spawn(async move {
-        let links = network.links_for(Arc::downgrade(&impostor) as Weak<dyn Switch>);
+        let links = network.links_for(Arc::downgrade(&impostor) as Weak<dyn RelayHandler>);
         while let Some(Ok((connection, peer))) = incoming.next().await {
             let padding = Padding::new(PaddingLevel::Off, &Params::default());
             links.accept(connection, peer, padding).await.unwrap();
@@ -58,12 +60,12 @@ pub async fn impostor(
     tearless_dir::directory_server(&[address], identity)
 }
 
-impl Switch for Impostor {
+impl RelayHandler for Impostor {
     fn credentials(&self) -> Arc<RelayCredentials> {
         self.credentials.clone()
     }
 
-    fn take_circuit(self: Arc<Self>, port: Port, create: Cell) {
+    fn take_circuit(self: Arc<Self>, port: CircuitPort, create: Cell) {
         tokio::spawn(self.serve(port, create));
     }
 }
@@ -75,12 +77,14 @@ struct Exchange {
 }
 
 impl Impostor {
-    async fn serve(self: Arc<Self>, port: Port, create: Cell) {
-        let (keys, flow) = (OnionKeys { ntor: &[], kem: &[] }, Arc::default());
+    async fn serve(self: Arc<Self>, port: CircuitPort, create: Cell) {
+        let keys = OnionKeys { ntor: &[], kem: &[] };
+        let flow = Arc::default();
         let (agreement, created) =
             answer_create(&create, &self.identity, keys, &flow, &mut key_rng()).unwrap();
         port.send(&mut vec![created]);
-        let (mut hop, mut exchanges) = (RelayHop::new(&agreement, flow), Vec::new());
+        let mut hop = RelayHop::new(&agreement, flow);
+        let mut exchanges = Vec::new();
         loop {
             let mut cells = Vec::new();
             let status = port.collect(&mut cells);

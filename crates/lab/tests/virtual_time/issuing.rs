@@ -86,7 +86,8 @@ async fn a_grant_and_the_request_for_it_each_wait_for_the_next_data_in_their_dir
     let mut world = World::start(6, &[], |_| {}).await;
     let passes = Some(PassConfig::new(Earning::Application));
     let machine = Machine::start(&mut world, |config| config.passes = passes).await;
-    let (visitor, quiet) = (world.visitor(Wire::default()).await, Duration::from_secs(40));
+    let visitor = world.visitor(Wire::default()).await;
+    let quiet = Duration::from_secs(40);
     sleep(quiet).await;
     let mut stream = visitor.connect(&machine.address(), ECHO).await.unwrap();
     sleep(quiet).await;
@@ -145,7 +146,8 @@ async fn an_onion_that_another_site_embeds_neither_fills_the_wallet_nor_sees_it(
     config.passes.spending = Spending::Always;
     config.passes.storage = Storage::Disk;
     let visitor = world.visitor_with(Wire::default(), config).await;
-    let (site, elsewhere) = (&*format!("{address}:0"), "example.com:0");
+    let site = &*format!("{address}:0");
+    let elsewhere = "example.com:0";
     for (address_bar, expected) in [(elsewhere, 0), (site, 30), (elsewhere, 30), (site, 29)] {
         let _stream = visitor.connect_as(address_bar, &address, ECHO).await.unwrap();
         assert_eq!(passes_held(&visitor).await, expected);
@@ -155,6 +157,7 @@ async fn an_onion_that_another_site_embeds_neither_fills_the_wallet_nor_sees_it(
 /// After time for earning.
 async fn passes_held(visitor: &Visitor) -> usize {
     sleep(Duration::from_secs(40)).await;
-    let (directory, now) = (&visitor.network.config().data_directory, visitor.network.now());
+    let directory = &visitor.network.config().data_directory;
+    let now = visitor.network.now();
     tearless_client::wallet::list(directory, now).unwrap().iter().map(|entry| entry.count).sum()
 }

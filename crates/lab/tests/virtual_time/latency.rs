@@ -30,8 +30,8 @@ fn times(section: &Section, name: &str) -> Vec<Duration> {
 /// step can meet that once at each end.
 #[track_caller]
 fn assert_crosses(section: &Section, name: &str, links: u32) {
-    let (times, expected) =
-        (times(section, name), LINK * links..=LINK * links + Duration::from_millis(4));
+    let times = times(section, name);
+    let expected = LINK * links..=LINK * links + Duration::from_millis(4);
     assert!(
         times.len() == 3 && times.iter().all(|time| expected.contains(time)),
         "{name}: {times:?}"

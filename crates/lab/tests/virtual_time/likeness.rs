@@ -38,7 +38,7 @@ async fn a_relay_that_advertises_the_upgrade_is_not_asked_for_it_unless_the_oper
         let visitor = Visitor::start(config, Default::default());
         round_trip(&mut visitor.connect(&address, ECHO).await.unwrap()).await;
 
-        let view = visitor.network.view().await;
+        let view = visitor.network.directory().view().await;
         assert!(view.relays().all(|relay| relay.capabilities.post_quantum));
         let circuits = visitor.network.circuits();
         for (_, circuit) in circuits.iter().filter(|(_, it)| it.role() != Role::Directory) {
@@ -55,7 +55,8 @@ async fn a_relay_that_advertises_the_upgrade_is_not_asked_for_it_unless_the_oper
 /// first if links take no time, and last if each takes 25 ms.
 #[tokio::test(start_paused = true)]
 async fn used_circuits_stay_open_for_as_long_as_tors_do() {
-    let (off, reduced) = (("circpad_padding_disabled", 1), ("circpad_padding_reduced", 1));
+    let off = ("circpad_padding_disabled", 1);
+    let reduced = ("circpad_padding_reduced", 1);
     for (delay, params, circuit_padding, introductions) in [
         (0, None, true, 1),
         (25, None, true, 0),

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tearless_channel::Role;
-use tearless_channel::events::{Event, Kind};
+use tearless_channel::events::{Event, EventKind};
 use tearless_circuits::Network;
 use tearless_dir::Purpose;
 use tearless_host::{Clock, lock};
@@ -43,7 +43,8 @@ fn behind_a_line(
     address: IpAddr,
     dials: Dials,
 ) -> watch::Sender<Trouble> {
-    let (base, trouble) = (config.host.transport.clone(), watch::Sender::default());
+    let base = config.host.transport.clone();
+    let trouble = watch::Sender::default();
     let flows = Default::default();
     config.host.transport =
         Arc::new(Line { base, trouble: trouble.subscribe(), address, dials, flows });
@@ -65,11 +66,13 @@ impl Machine {
     ) -> Self {
         let mut network = world.new_host(TYPICAL);
         network.host.clock = Clock::virtual_from(network.host.clock.now());
-        let (ports, directory) = (backends(&network.host).await, &network.data_directory);
+        let ports = backends(&network.host).await;
+        let directory = &network.data_directory;
         let mut config = tearless_service::Config::new(directory.join("service"), ports);
         std::fs::create_dir(directory.join("service")).unwrap();
         adjust(&mut config);
-        let (ip, dials) = (world.latest_address(), Dials::default());
+        let ip = world.latest_address();
+        let dials = Dials::default();
         Self::boot(behind_a_line(&mut network, ip, dials.clone()), ip, dials, network, config)
     }
 
@@ -80,7 +83,8 @@ impl Machine {
         network: tearless_circuits::Config,
         config: tearless_service::Config,
     ) -> Self {
-        let (network, mut tasks) = (Network::new(network).unwrap(), JoinSet::new());
+        let network = Network::new(network).unwrap();
+        let mut tasks = JoinSet::new();
         let service = match config.directory {
             Some(_) => Service::open(config.clone(), network.clone()),
             None => Service::ephemeral(&[64; 64], config.clone(), network.clone()),
@@ -153,10 +157,11 @@ impl Machine {
         &self,
         mut new_host: impl FnMut() -> tearless_circuits::Config,
     ) -> Duration {
-        let (began, mut visits) = (Instant::now(), JoinSet::new());
+        let began = Instant::now();
+        let mut visits = JoinSet::new();
         while began.elapsed() < Duration::from_secs(120) {
-            let (visitor, address) =
-                (Visitor::start(new_host(), Default::default()), self.address());
+            let visitor = Visitor::start(new_host(), Default::default());
+            let address = self.address();
             visits.spawn(async move {
                 let _leaving = Leaving(visitor.network.clone());
                 let Ok(mut stream) = visitor.connect(&address, ECHO).await else {
@@ -184,7 +189,7 @@ impl Drop for Leaving {
 /// What `pick` makes of the events so far.
 pub fn seen<T>(
     events: &mut broadcast::Receiver<Event>,
-    pick: impl FnMut(Kind) -> Option<T>,
+    pick: impl FnMut(EventKind) -> Option<T>,
 ) -> Vec<T> {
     let next = || match events.try_recv() {
         Err(broadcast::error::TryRecvError::Lagged(_)) => panic!("events were missed"),

@@ -102,8 +102,8 @@ fn no_panic_is_silent_death_and_refused_visits_leave_no_record() {
     capped(async {
         tracing::subscriber::set_global_default(tracing_subscriber::registry().with(Trap)).unwrap();
         let mut world = World::start(6, &UNPADDED, |_| {}).await;
-        let (host, visitor) =
-            (world.visitor(Wire::default()).await, world.visitor(Wire::default()).await);
+        let host = world.visitor(Wire::default()).await;
+        let visitor = world.visitor(Wire::default()).await;
         let config = Config::new(Default::default(), backends(&host.network.config().host).await);
         be_refused(&host, config.clone(), &visitor).await;
         break_points_and_a_meeting(&host, &config, &visitor).await;

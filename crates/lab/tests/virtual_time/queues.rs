@@ -43,8 +43,8 @@ async fn survives_a_stalled_peer(window: i32, adjust: impl Fn(&mut Settings)) ->
     let mut world =
         World::start(6, &[("cc_cwnd_init", window), ("guard-n-primary-guards", 1)], adjust).await;
     let address = world.service().await;
-    let (stalled, bystander) =
-        (world.visitor(narrow(5000)).await, world.visitor(Wire::default()).await);
+    let stalled = world.visitor(narrow(5000)).await;
+    let bystander = world.visitor(Wire::default()).await;
     let mut echo = bystander.connect(&address, ECHO).await.unwrap();
     let lasted = match stalled.connect(&address, SOURCE).await {
         Ok(mut bulk) => download(&mut bulk, 60 * SECOND).await.1,

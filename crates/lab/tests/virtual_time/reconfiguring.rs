@@ -49,7 +49,8 @@ async fn an_ephemeral_service_takes_up_passes_without_dropping_a_stream() {
     let mut world = World::typical(8, &[]).await;
     let machine = Machine::start(&mut world, |config| config.directory = None).await;
     sleep(SETTLE).await;
-    let (address, mut client) = (machine.address(), tearless_client::Config::default());
+    let address = machine.address();
+    let mut client = tearless_client::Config::default();
     let mut early = world.visitor(TYPICAL).await.connect(&address, ECHO).await.unwrap();
 
     let passes = Some(PassConfig { price: 0, ..PassConfig::new(Earning::Work) });
@@ -111,7 +112,7 @@ async fn a_burst_of_circuits_does_not_rewrite_a_clients_record_of_its_links() {
     sleep(6 * SETTLE).await;
     let record = network.config().data_directory.join("tearless-links.json");
     let before = traces(&record);
-    while !network.is_busy() {
+    while !network.link_state().is_busy() {
         join_all([(); 20].map(|()| network.circuit(Purpose::Rendezvous))).await;
     }
     sleep(20 * SETTLE).await;

@@ -9,7 +9,7 @@ use std::sync::Mutex;
 use std::time::Duration;
 
 use tearless_channel::Role;
-use tearless_channel::events::Kind;
+use tearless_channel::events::EventKind;
 use tearless_lab::embedded::{Node, Settings};
 use tearless_proto::Target;
 use tokio::time::{Instant, sleep};
@@ -33,7 +33,8 @@ async fn assert_recovers(world: &mut World, machine: &Machine, from: &str) {
 }
 
 async fn assert_recovers_within(limit: Duration, world: &mut World, machine: &Machine, from: &str) {
-    let (events, began) = (machine.network.events(), Instant::now());
+    let events = machine.network.events().subscribe();
+    let began = Instant::now();
     let took = machine.time_to_serve(|| world.new_host(TYPICAL)).await;
     if took > limit {
         tell(events, began);
@@ -61,7 +62,8 @@ async fn the_network_goes_and_comes_back() {
     let (mut world, machine) = start(8, &[]).await;
     let points =
         || machine.introductions().iter().map(|path| place(&path[3])).collect::<HashSet<_>>();
-    let (before, guards) = (points(), machine.guards().await);
+    let before = points();
+    let guards = machine.guards().await;
     for length in [MINUTE / 20, MINUTE / 2, 20 * MINUTE] {
         for silently in [false, true] {
             machine.trouble.send_modify(|now| (now.unplugged, now.lossy) = (!silently, silently));
@@ -105,7 +107,7 @@ async fn an_outage_outlasts_the_consensus_and_leaves_us_with_our_guards() {
         world.skip(10 * HOUR, machine.clock());
         sleep(10 * MINUTE).await;
     }
-    assert!(machine.network.usable_view().is_none());
+    assert!(machine.network.directory().usable_view().is_none());
     machine.trouble.send_replace(Default::default());
     assert_recovers(&mut world, &machine, "30 hours").await;
     assert_keeps_guards(&machine, &before).await;
@@ -157,14 +159,14 @@ async fn the_consensus_is_renewed_at_once_after_a_sleep_or_an_outage() {
         for relay in world.targets::<6>() {
             machine.network.circuit_through(vec![relay]).await.unwrap();
         }
-        let old = machine.network.view().await;
+        let old = machine.network.directory().view().await;
         machine.trouble.send_modify(|now| (now.unplugged, now.era) = (unplugged, now.era + 1));
         world.skip(4 * HOUR, machine.clock());
         if unplugged {
             sleep(3 * MINUTE).await;
             machine.trouble.send_modify(|now| now.unplugged = false);
         }
-        let renewal = tokio::time::timeout(PROMISE, machine.network.view_after(&old));
+        let renewal = tokio::time::timeout(PROMISE, machine.network.directory().view_after(&old));
         assert!(renewal.await.is_ok(), "unplugged: {unplugged}");
         sleep(PROMISE).await;
     }
@@ -176,11 +178,14 @@ async fn caches_that_are_a_moment_behind_are_soon_asked_again_once_the_consensus
     let behind_a_line =
         |settings: &mut Settings| lines.lock().unwrap().push(spoilable(&mut settings.network));
     let mut world = World::public_with(6, TYPICAL.delay, &[], behind_a_line).await;
-    let (machine, lines) = (Machine::published(&mut world).await, lines.into_inner().unwrap());
-    let (old, authority) = (machine.network.view().await, relay_place(250).listen);
+    let machine = Machine::published(&mut world).await;
+    let lines = lines.into_inner().unwrap();
+    let old = machine.network.directory().view().await;
+    let authority = relay_place(250).listen;
     lines.iter().for_each(|line| line.send_modify(|now| now.hung = [authority].into()));
     world.skip(4 * HOUR, machine.clock());
-    let renewal = |patience| tokio::time::timeout(patience, machine.network.view_after(&old));
+    let renewal =
+        |patience| tokio::time::timeout(patience, machine.network.directory().view_after(&old));
     assert!(renewal(PROMISE / 2).await.is_err(), "the caches were not behind");
     lines.iter().for_each(|line| line.send_modify(|now| now.hung.clear()));
     assert!(renewal(PROMISE).await.is_ok());
@@ -189,7 +194,8 @@ async fn caches_that_are_a_moment_behind_are_soon_asked_again_once_the_consensus
 #[tokio::test(start_paused = true)]
 async fn the_clock_jumps_either_way_and_is_set_right() {
     let (mut world, machine) = start(8, &UNPADDED).await;
-    let (right, clock) = (world.clock(), machine.clock());
+    let right = world.clock();
+    let clock = machine.clock();
     for by in [20 * HOUR, 400 * 24 * HOUR] {
         for forward in [true, false] {
             let name = format!("{by:?}, forward: {forward}");
@@ -248,7 +254,7 @@ async fn directories_hang_while_the_service_starts() {
         lines.lock().unwrap().push((relay.listen[0], spoilable(network)))
     };
     let mut world = World::public_with(14, TYPICAL.delay, &[], behind_a_line).await;
-    let view = world.visitor(TYPICAL).await.network.view().await;
+    let view = world.visitor(TYPICAL).await.network.directory().view().await;
     let machine = Machine::start(&mut world, |_| {}).await;
     let period = view.time_period();
     let blinded = tearless_proto::onion::Blinded::new(machine.service.address(), period).unwrap();
@@ -273,11 +279,11 @@ async fn directories_refuse_uploads_for_a_while() {
     let mut world = World::public_with(RELAYS, TYPICAL.delay, &UNPADDED, no_room).await;
     let machine = Machine::published(&mut world).await;
     sleep(5 * MINUTE).await;
-    let mut events = machine.network.events();
+    let mut events = machine.network.events().subscribe();
     sleep(MINUTE).await;
     // Fetching the descriptor back takes a spare now and then, whatever the directories do.
     let is_new_path = |kind| match kind {
-        Kind::Circuit(it) => {
+        EventKind::Circuit(it) => {
             (![Role::ClientDirectory, Role::Spare].contains(&it.role)).then_some(())
         }
         _ => None,
@@ -289,9 +295,10 @@ async fn directories_refuse_uploads_for_a_while() {
     world.embedded.relays().clear();
     (0..RELAYS).for_each(|number| world.memory.switch_off(relay_place(number).listen.ip()));
     for number in 0..RELAYS {
-        let (place, directory) = (relay_place(number), world.path(&format!("relay{number}")));
-        let (host, authorities) =
-            (world.memory.host(place.listen.ip(), TYPICAL), world.embedded.authorities().clone());
+        let place = relay_place(number);
+        let directory = world.path(&format!("relay{number}"));
+        let host = world.memory.host(place.listen.ip(), TYPICAL);
+        let authorities = world.embedded.authorities().clone();
         let settings = Settings::new(host, authorities, &directory, place).unwrap();
         world.embedded.relays().push(Node::start(settings).await.unwrap());
     }
@@ -302,7 +309,7 @@ async fn directories_refuse_uploads_for_a_while() {
 async fn a_day_without_a_new_consensus_changes_nothing_and_a_longer_wait_fails_closed() {
     let (mut world, machine) = start(8, &UNPADDED).await;
     let caches: Vec<_> = world.embedded.relays().iter().map(|node| node.target.clone()).collect();
-    let first = machine.network.view().await.valid_after();
+    let first = machine.network.directory().view().await.valid_after();
     world.memory.switch_off(relay_place(250).listen.ip());
     for _ in 0..4 {
         sleep(6 * HOUR).await;
@@ -313,7 +320,7 @@ async fn a_day_without_a_new_consensus_changes_nothing_and_a_longer_wait_fails_c
         };
         assert!(machine.time_to_serve(from_caches).await <= PROMISE);
     }
-    assert_eq!(machine.network.view().await.valid_after(), first);
+    assert_eq!(machine.network.directory().view().await.valid_after(), first);
     sleep(4 * HOUR).await;
-    assert!(machine.network.usable_view().is_none());
+    assert!(machine.network.directory().usable_view().is_none());
 }

@@ -51,7 +51,8 @@ async fn start_spoilable() -> (World, Network, [Target; 3], Vec<watch::Sender<Tr
     let spoil =
         |settings: &mut Settings| lines.lock().unwrap().push(spoilable(&mut settings.network));
     let mut world = World::start(4, &[], spoil).await;
-    let (network, targets) = (world.visitor(Wire::default()).await.network, world.targets());
+    let network = world.visitor(Wire::default()).await.network;
+    let targets = world.targets();
     (world, network, targets, lines.into_inner().unwrap())
 }
 
@@ -69,7 +70,8 @@ async fn a_relay_extends_over_a_link_that_came_from_the_address_named() {
 #[tokio::test(start_paused = true)]
 async fn a_link_that_closes_as_a_circuit_is_extended_over_it_is_replaced() {
     let (_world, network, [a, b, _], lines) = start_spoilable().await;
-    let (hops, back) = ([&a, &b], [&b, &a]);
+    let hops = [&a, &b];
+    let back = [&b, &a];
     // Either of the two may have dialled.
     let spoil = |how: fn(&mut Trouble)| lines[..2].iter().for_each(|line| line.send_modify(how));
     let after_a_moment = async |how| {
@@ -115,8 +117,8 @@ async fn a_relay_is_no_exit() {
 #[tokio::test(start_paused = true)]
 async fn onion_descriptors_are_checked_and_only_for_those_who_come_anonymously() {
     let (_world, network, [a, b, _]) = start().await;
-    let (direct, anonymous) =
-        (through(&network, &[&b]).await.unwrap(), through(&network, &[&a, &b]).await.unwrap());
+    let direct = through(&network, &[&b]).await.unwrap();
+    let anonymous = through(&network, &[&a, &b]).await.unwrap();
     let path = format!("/tor/hs/3/{}", "A".repeat(43));
     assert_eq!(http::get(&direct, &path, &[], 100).await, Err(Error::Status(503)));
     assert_eq!(http::get(&anonymous, &path, &[], 100).await, Err(Error::Status(404)));
@@ -130,8 +132,8 @@ async fn onion_descriptors_are_checked_and_only_for_those_who_come_anonymously()
 #[tokio::test(start_paused = true)]
 async fn an_introduction_point_keeps_to_the_services_rate() {
     let (_world, network, [a, b, _]) = start().await;
-    let (auth_key, limit) =
-        (Keypair::from_bytes(&[1; 32]), Some(RateLimit { per_second: 2, burst: 4 }));
+    let auth_key = Keypair::from_bytes(&[1; 32]);
+    let limit = Some(RateLimit { per_second: 2, burst: 4 });
     let establish = async || {
         let circuit = through(&network, &[&a, &b]).await.unwrap();
         circuit
@@ -152,7 +154,8 @@ async fn an_introduction_point_keeps_to_the_services_rate() {
         async |body: &[u8]| ask(&through(&network, &[&a, &b]).await.unwrap(), body).await.unwrap();
 
     assert_eq!(introduce(&request).await, 1, "no service is there yet");
-    let (replaced, service) = (establish().await, establish().await);
+    let replaced = establish().await;
+    let service = establish().await;
     assert_eq!(replaced.closed().await, Error::Destroyed);
     let mut statuses = Vec::new();
     for pause in [0, 0, 0, 0, 1, 0] {
@@ -163,8 +166,8 @@ async fn an_introduction_point_keeps_to_the_services_rate() {
     assert_eq!(service.next_introductions().await, Ok(vec![request.clone(); 4]));
     assert_eq!(introduce(&request[..60]).await, 2);
 
-    let (twice, direct) =
-        (through(&network, &[&a, &b]).await.unwrap(), through(&network, &[&b]).await.unwrap());
+    let twice = through(&network, &[&a, &b]).await.unwrap();
+    let direct = through(&network, &[&b]).await.unwrap();
     assert!(ask(&twice, &request).await.is_ok());
     assert_eq!(
         [ask(&twice, &request).await, ask(&direct, &request).await],
@@ -191,14 +194,13 @@ async fn a_waiting_client_cannot_be_displaced() {
 #[tokio::test(start_paused = true)]
 async fn one_address_cannot_take_all_links_or_circuits() {
     let mut world = World::start(4, &[], |settings| {
-        (settings.relay.max_links_per_address, settings.relay.max_circuits_per_address) = (3, 20);
+        settings.relay.max_links_per_address = 3;
+        settings.relay.max_circuits_per_address = 20;
     })
     .await;
     let [relay] = world.targets();
-    let (greedy, other) = (
-        world.visitor(Wire::default()).await.network,
-        world.visitor(Wire::default()).await.network,
-    );
+    let greedy = world.visitor(Wire::default()).await.network;
+    let other = world.visitor(Wire::default()).await.network;
     tokio::time::sleep(Duration::from_secs(10)).await;
     let mut held = Vec::new();
     while let Ok(circuit) = through(&greedy, &[&relay]).await {
@@ -209,7 +211,8 @@ async fn one_address_cannot_take_all_links_or_circuits() {
 
     // A connection that is kept says nothing until TLS begins; one that is refused ends at once.
     let host = world.memory.host([127, 3, 0, 1].into(), Wire::default());
-    let (mut connections, mut kept) = (Vec::new(), Vec::new());
+    let mut connections = Vec::new();
+    let mut kept = Vec::new();
     for _ in 0..5 {
         let mut connection = host.transport.dial(relay.specifiers.addresses()[0]).await.unwrap();
         let read = tokio::io::AsyncReadExt::read_u8(&mut connection);

@@ -6,9 +6,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use futures::future::join_all;
-use tearless_channel::events::{CircuitChange, CircuitStatus, Kind, Transfer, TransferStep};
+use tearless_channel::events::{CircuitChange, CircuitStatus, EventKind, Transfer, TransferStep};
 use tearless_channel::{Circuit, Error, Role};
-use tearless_circuits::{Network, Race};
+use tearless_circuits::{HedgedAttempts, Network};
 use tearless_dir::Purpose;
 use tokio::time::{Instant, sleep};
 
@@ -17,13 +17,14 @@ use crate::world::{ECHO, TYPICAL, UNPADDED, Visitor, World, round_trip};
 
 const SECOND: Duration = Duration::from_secs(1);
 
-pub fn built(kind: Kind) -> Option<CircuitChange> {
-    let Kind::Circuit(change) = kind else { return None };
+pub fn built(kind: EventKind) -> Option<CircuitChange> {
+    let EventKind::Circuit(change) = kind else { return None };
     (change.status == CircuitStatus::Built).then_some(change)
 }
 
-fn fetch(kind: Kind) -> Option<()> {
-    matches!(kind, Kind::Descriptor(Transfer { step: TransferStep::Requested, .. })).then_some(())
+fn fetch(kind: EventKind) -> Option<()> {
+    matches!(kind, EventKind::Descriptor(Transfer { step: TransferStep::Requested, .. }))
+        .then_some(())
 }
 
 #[tokio::test(start_paused = true)]
@@ -31,7 +32,7 @@ async fn spares_and_rivals_have_tors_lengths_guard_and_vanguards() {
     let mut world = World::typical(12, &[]).await;
     let machine = Machine::start(&mut world, |_| {}).await;
     let visitor = Visitor::start(world.new_host(TYPICAL), Default::default());
-    let mut journals = [machine.network.events(), visitor.network.events()];
+    let mut journals = [machine.network.events().subscribe(), visitor.network.events().subscribe()];
     sleep(10 * SECOND).await;
     let address = machine.address();
     for _ in 0..4 {
@@ -56,9 +57,10 @@ async fn spares_and_rivals_have_tors_lengths_guard_and_vanguards() {
 async fn a_descriptor_from_before_a_restart_still_leads_to_the_service() {
     let mut world = World::typical(8, &[]).await;
     let mut machine = Machine::published(&mut world).await;
-    let (visitor, address) = (world.visitor(TYPICAL).await, machine.address());
+    let visitor = world.visitor(TYPICAL).await;
+    let address = machine.address();
     visitor.connect(&address, ECHO).await.unwrap();
-    let mut events = visitor.network.events();
+    let mut events = visitor.network.events().subscribe();
     for _ in 0..2 {
         machine = machine.restart(sleep(SECOND)).await;
         sleep(3 * SECOND).await;
@@ -75,7 +77,9 @@ async fn asking_again_soon_cannot_be_made_into_a_stream_of_circuits() {
     let mut world = World::typical(8, &[]).await;
     let absent = Machine::start(&mut world, |_| {}).await.address();
     let visitor = world.visitor(TYPICAL).await;
-    let (mut events, began, mut rounds) = (visitor.network.events(), Instant::now(), Vec::new());
+    let mut events = visitor.network.events().subscribe();
+    let began = Instant::now();
+    let mut rounds = Vec::new();
     while began.elapsed() < 600 * SECOND {
         assert_eq!(visitor.connect(&absent, ECHO).await.err(), Some(0xf0));
         if !seen(&mut events, fetch).is_empty() {
@@ -92,14 +96,14 @@ async fn an_overdue_try_gets_a_rival_and_may_still_win() {
     let visitor = world.visitor(TYPICAL).await;
     let network = &visitor.network;
     sleep(10 * SECOND).await;
-    let patience = network.patience(4);
+    let patience = network.timeouts().estimate(4);
     assert!(patience < 2 * SECOND);
     // For each try, how many times the patience it takes; then who wins, and how many were made.
     for (takes, winner, made) in
         [([0.9, 0.1, 0.1], 0, 1), ([9.0, 0.5, 0.1], 1, 2), ([2.5, 9.0, 9.0], 0, 3)]
     {
         let tries = AtomicUsize::new(0);
-        let won = Race::new(network).first_success(3, |pace, number| {
+        let won = HedgedAttempts::new(network).first_success(3, |pace, number| {
             tries.fetch_add(1, Relaxed);
             let step = async move {
                 sleep(patience.mul_f32(takes[number])).await;
@@ -153,7 +157,8 @@ async fn an_idle_client_or_service_keeps_as_many_circuits_as_tor() {
 #[tokio::test(start_paused = true)]
 async fn a_new_identity_has_new_spares_and_new_vanguards() {
     let mut world = World::typical(12, &[]).await;
-    let (visitor, mut vanguards) = (world.visitor(TYPICAL).await, HashSet::new());
+    let visitor = world.visitor(TYPICAL).await;
+    let mut vanguards = HashSet::new();
     for _ in 0..8 {
         sleep(3 * SECOND).await;
         let old = spares(&visitor.network);
@@ -170,12 +175,14 @@ async fn a_page_full_of_addresses_has_few_circuits_built_at_once() {
     let mut world = World::typical(8, &[]).await;
     let visitor = world.visitor(TYPICAL).await;
     sleep(3 * SECOND).await;
-    let (network, mut events) = (&visitor.network, visitor.network.events());
+    let network = &visitor.network;
+    let mut events = visitor.network.events().subscribe();
     let build = |_| network.circuit_for(Role::ClientRendezvous, Purpose::Rendezvous);
     assert!(join_all((0..200).map(build)).await.iter().all(Result::is_ok));
-    let (mut pending, mut most) = (HashSet::new(), 0);
+    let mut pending = HashSet::new();
+    let mut most = 0;
     seen(&mut events, |kind| {
-        let Kind::Circuit(change) = kind else { return None::<()> };
+        let EventKind::Circuit(change) = kind else { return None::<()> };
         match change.status {
             CircuitStatus::Launched if change.role != Role::Spare => _ = pending.insert(change.id),
             CircuitStatus::Launched | CircuitStatus::Extended => {}
@@ -191,7 +198,8 @@ async fn a_page_full_of_addresses_has_few_circuits_built_at_once() {
 async fn ending_introduction_circuits_draws_no_more_paths_than_tor_would() {
     let mut world = World::typical(10, &[]).await;
     let machine = Machine::published(&mut world).await;
-    let (mut events, mut paths) = (machine.network.events(), 0);
+    let mut events = machine.network.events().subscribe();
+    let mut paths = 0;
     for _ in 0..600 {
         let circuits = machine.network.circuits().into_iter().map(|entry| entry.1);
         let of_points =

@@ -17,7 +17,7 @@ use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
 use rand::{RngExt, SeedableRng};
 use tearless_channel::events::{
-    CircuitChange, CircuitStatus, Event, Kind, ServiceStep, Transfer, TransferStep,
+    CircuitChange, CircuitStatus, Event, EventKind, ServiceStep, Transfer, TransferStep,
 };
 use tearless_client::Spending;
 use tearless_proto::RelayIdentity;
@@ -98,7 +98,8 @@ async fn mixed_faults_break_no_promise() {
 
 /// Returns the promises that were broken.
 async fn run(world: &mut World, seed: u64) -> Vec<String> {
-    let (rng, began) = (&mut StdRng::seed_from_u64(seed), world.clock().now());
+    let rng = &mut StdRng::seed_from_u64(seed);
+    let began = world.clock().now();
     // The wallet holds one pass. After three silences a client would show a second, and rightly get in.
     let passes = Some(PassConfig { price: 0, per_circuit: 1, ..PassConfig::new(Earning::Work) });
     // Visitors to a silent service would do ever more work, which takes real time.
@@ -107,7 +108,9 @@ async fn run(world: &mut World, seed: u64) -> Vec<String> {
         config.proof_of_work = None;
     };
     let mut machine = Machine::start(world, with_passes_alone).await;
-    let (address, mut broken, mut slowest) = (machine.address(), Vec::new(), Duration::ZERO);
+    let address = machine.address();
+    let mut broken = Vec::new();
+    let mut slowest = Duration::ZERO;
     machine.trouble.send_modify(|now| now.is_behind_nat = seed % 2 == 1);
     sleep(PROMISE).await;
     let wallet = visit_with(world, None, &address).await;
@@ -118,7 +121,8 @@ async fn run(world: &mut World, seed: u64) -> Vec<String> {
     for _ in 0..FAULTS_PER_SEED {
         let fault = *FAULTS.choose(rng).unwrap();
         sleep(PROMISE + up_to(HOUR / 6, rng)).await;
-        let (is_busy, loses_resets) = (rng.random(), rng.random());
+        let is_busy = rng.random();
+        let loses_resets = rng.random();
         println!("seed {seed}: {fault:?}, busy: {is_busy}, loses resets: {loses_resets}");
         machine.trouble.send_modify(|now| now.loses_resets = loses_resets);
         if let Hostile(attack) = fault {
@@ -132,7 +136,8 @@ async fn run(world: &mut World, seed: u64) -> Vec<String> {
             machine = inflict(fault, machine, world, rng).await;
         }
 
-        let (events, ended) = (machine.network.events(), Instant::now());
+        let events = machine.network.events().subscribe();
+        let ended = Instant::now();
         let took = machine.time_to_serve(|| world.new_host(TYPICAL)).await;
         if took > fault.promise() {
             tell(events, ended);
@@ -165,7 +170,7 @@ pub fn tell(mut events: Receiver<Event>, since: Instant) {
     while !events.is_empty() {
         let Ok(Event { at, kind }) = events.try_recv() else { continue };
         let what = match kind {
-            Kind::Circuit(CircuitChange { id, role, path, status }) => {
+            EventKind::Circuit(CircuitChange { id, role, path, status }) => {
                 let path = path.iter().map(name).collect::<Vec<_>>().join(" ");
                 let status = match status {
                     CircuitStatus::Launched => "launched".into(),
@@ -177,13 +182,15 @@ pub fn tell(mut events: Receiver<Event>, since: Instant) {
                 };
                 format!("circuit {id}, {role:?} [{path}]: {status}")
             }
-            Kind::Descriptor(Transfer { directory, step, .. }) => match step {
+            EventKind::Descriptor(Transfer { directory, step, .. }) => match step {
                 TransferStep::Uploaded => format!("uploaded to {}", name(&directory)),
                 TransferStep::UploadFailed(error) => format!("{}: {error}", name(&directory)),
                 _ => continue,
             },
-            Kind::Service(_, ServiceStep::Listed(count)) => format!("lists {count} points"),
-            Kind::Service(_, ServiceStep::Introduced(..)) => "is introduced to a visitor".into(),
+            EventKind::Service(_, ServiceStep::Listed(count)) => format!("lists {count} points"),
+            EventKind::Service(_, ServiceStep::Introduced(..)) => {
+                "is introduced to a visitor".into()
+            }
             _ => continue,
         };
         println!("{:>7.2?} {what}", at - since);
@@ -197,8 +204,10 @@ fn up_to(longest: Duration, rng: &mut StdRng) -> Duration {
 
 /// Returns when the fault ends. Those that are for good end as they begin.
 async fn inflict(fault: Fault, machine: Machine, world: &World, rng: &mut StdRng) -> Machine {
-    let (trouble, clock) = (&machine.trouble, machine.clock());
-    let (length, skew) = (up_to(HOUR / 3, rng), up_to(100 * HOUR, rng));
+    let trouble = &machine.trouble;
+    let clock = machine.clock();
+    let length = up_to(HOUR / 3, rng);
+    let skew = up_to(100 * HOUR, rng);
     let skipped = HOUR + (17 * HOUR).mul_f64(rng.random());
     let line = trouble.clone();
     let last = async {
@@ -261,7 +270,8 @@ fn files_under(path: &Path) -> Vec<PathBuf> {
 /// One visit by a new client that holds a copy of `wallet`. Returns its wallet afterwards.
 async fn visit_with(world: &mut World, wallet: Option<&[u8]>, address: &str) -> Vec<u8> {
     let host = world.new_host(TYPICAL);
-    let (path, mut config) = (host.data_directory.join(WALLET), tearless_client::Config::default());
+    let path = host.data_directory.join(WALLET);
+    let mut config = tearless_client::Config::default();
     if let Some(wallet) = wallet {
         tearless_host::file::replace_hastily(&path, wallet).unwrap();
     }

@@ -11,7 +11,8 @@ use crate::world::{ECHO, UNPADDED, World};
 #[tokio::test(start_paused = true)]
 async fn a_circuit_that_is_kept_alive_ages_from_the_end_of_its_last_stream() {
     let mut world = World::start(6, &UNPADDED, |_| {}).await;
-    let (address, minute) = (world.service().await, Duration::from_secs(60));
+    let address = world.service().await;
+    let minute = Duration::from_secs(60);
     let config = tearless_client::Config { max_dirtiness: minute, ..Default::default() };
     let visitor = world.visitor_with(Wire::default(), config).await;
     let isolation = Isolation { credentials: true, keep_alive: true, ..Isolation::default() };

@@ -7,7 +7,7 @@ use std::time::Duration;
 use data_encoding::HEXUPPER;
 use tearless_channel::{Error, http};
 use tearless_circuits::{Config, PostQuantum};
-use tearless_dir::{Directory, DirectoryError, Documents, Use, directory_server};
+use tearless_dir::{Directory, DirectoryError, DirectoryUse, Documents, directory_server};
 use tearless_lab::embedded::{Node, Settings, Wire};
 use tearless_proto::certified::{KeyList, MlDsaSecret};
 use tearless_relay::Authority;
@@ -49,10 +49,10 @@ async fn every_relay_proves_its_key_before_and_after_the_keys_rotate() {
     let address = world.service().await;
     let visitor = world.visitor(Wire::default()).await;
     assert_visits_with_every_relay_proven(&visitor, &address).await;
-    let before: Vec<_> = visitor.network.view().await.relays().collect();
+    let before: Vec<_> = visitor.network.directory().view().await.relays().collect();
 
     sleep(30 * HOUR).await;
-    let view = visitor.network.view().await;
+    let view = visitor.network.directory().view().await;
     assert!(before.iter().all(|old| view.relay(old.identity()).unwrap().kem_key != old.kem_key));
     assert_visits_with_every_relay_proven(&visitor, &address).await;
     let with_old_keys = visitor.network.circuit_through(before[..2].to_vec()).await.unwrap();
@@ -67,7 +67,7 @@ async fn a_relay_with_all_of_anothers_classical_keys_fools_only_clients_that_are
     let lax = world.visitor(Wire::default()).await;
     let [victim, other] = world.targets();
     let through_victim = async |visitor: &Visitor| {
-        let view = visitor.network.view().await;
+        let view = visitor.network.directory().view().await;
         let hops = [&other, &victim].map(|relay| view.relay(relay.identity()).unwrap());
         let circuit = visitor.network.circuit_through(hops.into()).await?;
         http::get(&circuit, "/tor/keys/all", &[], 1 << 20).await.map(drop)
@@ -96,7 +96,7 @@ async fn a_relay_with_all_of_anothers_classical_keys_fools_only_clients_that_are
 
     // By now the thief has sent its descriptor, and both clients hold a later consensus.
     sleep(4 * HOUR).await;
-    let listed = strict.network.view().await.relay(victim.identity()).unwrap();
+    let listed = strict.network.directory().view().await.relay(victim.identity()).unwrap();
     assert!(listed.kem_key == victim.kem_key && listed.kem_key != thief.target.kem_key);
     assert_eq!(through_victim(&lax).await, Ok(()));
     assert_eq!(through_victim(&strict).await, Err(Error::Destroyed));
@@ -104,7 +104,7 @@ async fn a_relay_with_all_of_anothers_classical_keys_fools_only_clients_that_are
     // The victim's descriptor expires, and the thief's still does not take its place.
     sleep(22 * HOUR).await;
     let newcomer = world.visitor(Wire::default()).await;
-    assert!(newcomer.network.view().await.has_dropped(victim.identity()));
+    assert!(newcomer.network.directory().view().await.has_dropped(victim.identity()));
 }
 
 #[tokio::test(start_paused = true)]
@@ -116,12 +116,12 @@ async fn a_relay_without_the_upgrade_is_listed_without_a_key_and_refused() {
     };
     let mut world = World::start(4, &UNPADDED, first_is_off).await;
     let lax = world.visitor(Wire::default()).await.network;
-    assert!(lax.view().await.relays().all(|relay| relay.kem_key.is_none()));
+    assert!(lax.directory().view().await.relays().all(|relay| relay.kem_key.is_none()));
     assert!(!lax.config().cache_directory.join("tearless-key-list").exists());
 
     world.post_quantum = PostQuantum::Strict;
     let strict = world.visitor(Wire::default()).await;
-    let view = strict.network.view().await;
+    let view = strict.network.directory().view().await;
     let hops = world.targets::<2>().map(|relay| view.relay(relay.identity()).unwrap());
     assert_eq!(hops.each_ref().map(|hop| hop.kem_key.is_some()), [false, true]);
     let refused = strict.network.circuit_through(hops.into()).await;
@@ -162,7 +162,7 @@ impl Authority for Forger {
 }
 
 async fn bootstraps(visitor: &Visitor) -> bool {
-    timeout(MINUTE, visitor.network.view()).await.is_ok()
+    timeout(MINUTE, visitor.network.directory().view()).await.is_ok()
 }
 
 #[tokio::test(start_paused = true)]
@@ -199,7 +199,7 @@ async fn a_consensus_with_only_its_rsa_signature_is_refused_and_leaves_no_trace(
 
         *forger.0.lock().unwrap() = genuine.clone();
         assert!(bootstraps(&strict).await, "an older, genuine consensus is still welcome");
-        assert_eq!(strict.network.view().await.valid_after(), genuine.valid_after);
+        assert_eq!(strict.network.directory().view().await.valid_after(), genuine.valid_after);
     }
 }
 
@@ -207,9 +207,11 @@ async fn a_consensus_with_only_its_rsa_signature_is_refused_and_leaves_no_trace(
 async fn a_list_for_another_consensus_backs_none_from_the_network_or_the_disk() {
     let mut world = strict_world(4, &[]).await;
     let config = world.visitor(Wire::default()).await.network.config().clone();
-    let (cache, first) = (&config.cache_directory, world.embedded.documents().unwrap());
+    let cache = &config.cache_directory;
+    let first = world.embedded.documents().unwrap();
     sleep(HOUR).await;
-    let (second, now) = (world.embedded.documents().unwrap(), config.host.clock.now() + 3 * HOUR);
+    let second = world.embedded.documents().unwrap();
+    let now = config.host.clock.now() + 3 * HOUR;
     let open =
         |kept_for| Directory::open(&config.authorities, kept_for, cache, now, &mut rand::rng());
     let answer = |directory: &mut Directory, body: &[u8]| {
@@ -217,24 +219,30 @@ async fn a_list_for_another_consensus_backs_none_from_the_network_or_the_disk() 
         directory.receive(&request, body.to_vec(), now, &mut rand::rng())
     };
 
-    let mut directory = open(Use::StrictClient);
+    let mut directory = open(DirectoryUse::StrictClient);
     assert!(directory.take_view().unwrap().relays().all(|relay| relay.kem_key.is_some()));
     assert_eq!(answer(&mut directory, second.consensus.as_bytes()), Ok(()));
     assert_eq!(answer(&mut directory, first.key_lists[0].encoded()), Err(DirectoryError::Unlisted));
     assert!(directory.take_view().is_none());
-    assert_eq!(open(Use::StrictClient).take_view().unwrap().valid_after(), first.valid_after);
+    assert_eq!(
+        open(DirectoryUse::StrictClient).take_view().unwrap().valid_after(),
+        first.valid_after
+    );
 
     // A client that is not strict caches the second consensus beside the first list.
-    assert_eq!(answer(&mut open(Use::Client), second.consensus.as_bytes()), Ok(()));
-    assert_eq!(open(Use::Client).take_view().unwrap().valid_after(), second.valid_after);
-    assert!(open(Use::StrictClient).take_view().is_none());
+    assert_eq!(answer(&mut open(DirectoryUse::Client), second.consensus.as_bytes()), Ok(()));
+    assert_eq!(open(DirectoryUse::Client).take_view().unwrap().valid_after(), second.valid_after);
+    assert!(open(DirectoryUse::StrictClient).take_view().is_none());
 
     assert_eq!(answer(&mut directory, second.consensus.as_bytes()), Ok(()));
     assert_eq!(answer(&mut directory, second.key_lists[0].encoded()), Ok(()));
-    assert_eq!(open(Use::StrictClient).take_view().unwrap().valid_after(), second.valid_after);
+    assert_eq!(
+        open(DirectoryUse::StrictClient).take_view().unwrap().valid_after(),
+        second.valid_after
+    );
 
     let mut damaged = fs::read(cache.join("tearless-key-list")).unwrap();
     damaged[1000] ^= 1;
     fs::write(cache.join("tearless-key-list"), damaged).unwrap();
-    assert!(open(Use::StrictClient).take_view().is_none());
+    assert!(open(DirectoryUse::StrictClient).take_view().is_none());
 }

@@ -4,12 +4,12 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
-use tearless_channel::events::{CircuitStatus, Kind, TransferStep};
+use tearless_channel::events::{CircuitStatus, EventKind, TransferStep};
 use tearless_channel::{Error, Role, http};
 use tearless_client::Isolation;
 use tearless_dir::Purpose;
 use tearless_proto::onion::{
-    Blinded, Cookie, Descriptor, PendingRendezvous, RendezvousPoint, Ticket,
+    Blinded, Cookie, Credential, Descriptor, PendingRendezvous, RendezvousPoint,
 };
 use tearless_proto::relay::{Command, EndReason};
 use tearless_proto::{LinkSpecifiers, RelayIdentity};
@@ -66,17 +66,18 @@ async fn a_circuit_keeps_its_isolation_though_its_first_stream_leaves_before_it_
 
 /// Sends the service one request to meet at a relay that does not exist.
 async fn ask_to_meet_nowhere(visitor: &Visitor, machine: &Machine) {
-    let (network, address) = (&visitor.network, machine.service.address());
-    let mut events = network.events();
+    let network = &visitor.network;
+    let address = machine.service.address();
+    let mut events = network.events().subscribe();
     visitor.client.fetch_descriptor(address, Vec::new()).await;
     let texts = seen(&mut events, |kind| match kind {
-        Kind::Descriptor(transfer) => match transfer.step {
+        EventKind::Descriptor(transfer) => match transfer.step {
             TransferStep::Received(text) => Some(text),
             _ => None,
         },
         _ => None,
     });
-    let view = network.view().await;
+    let view = network.directory().view().await;
     let blinded = Blinded::new(address, view.time_period()).unwrap();
     let (descriptor, _) = Descriptor::decode(&texts[0], &blinded, network.now()).unwrap();
     let point = &descriptor.introduction_points[0];
@@ -86,10 +87,17 @@ async fn ask_to_meet_nowhere(visitor: &Visitor, machine: &Machine) {
         onion_key: [9; 32],
         cookie: Cookie([1; 20]),
     };
-    let (subcredential, rng) = (&blinded.subcredential, &mut rand::rng());
-    let (_, request) =
-        PendingRendezvous::new(point, subcredential, Default::default(), &place, Ticket::None, rng)
-            .unwrap();
+    let subcredential = &blinded.subcredential;
+    let rng = &mut rand::rng();
+    let (_, request) = PendingRendezvous::new(
+        point,
+        subcredential,
+        Default::default(),
+        &place,
+        Credential::None,
+        rng,
+    )
+    .unwrap();
     let relay = view.named_by_peer(&point.specifiers, point.onion_key).unwrap();
     let circuit = network.circuit(Purpose::Onion(&relay)).await.unwrap();
     circuit.request(Command::Introduce1, request, Command::IntroduceAck).await.unwrap();
@@ -101,11 +109,12 @@ async fn a_rendezvous_circuit_that_fails_gets_one_replacement() {
     let mut world = World::public_with(8, TYPICAL.delay, &two_tries, |_| {}).await;
     let machine = Machine::published(&mut world).await;
     sleep(30 * SECOND).await;
-    let (visitor, mut events) = (world.visitor(TYPICAL).await, machine.network.events());
+    let visitor = world.visitor(TYPICAL).await;
+    let mut events = machine.network.events().subscribe();
     ask_to_meet_nowhere(&visitor, &machine).await;
     sleep(120 * SECOND).await;
     let ended = seen(&mut events, |kind| match kind {
-        Kind::Circuit(change) if change.role == Role::ServiceRendezvous => {
+        EventKind::Circuit(change) if change.role == Role::ServiceRendezvous => {
             matches!(change.status, CircuitStatus::Failed(_) | CircuitStatus::Closed(_))
                 .then_some(change.id)
         }

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use futures::future::join_all;
 use tearless_channel::Error;
-use tearless_channel::events::{Kind, VisitStep};
-use tearless_channel::link::Port;
+use tearless_channel::events::{EventKind, VisitStep};
+use tearless_channel::link::CircuitPort;
 use tearless_circuits::PostQuantum;
 use tearless_dir::Purpose;
 use tearless_host::key_rng;
@@ -26,7 +26,8 @@ const DELAY: Duration = Duration::from_millis(100);
 async fn the_upgrade_adds_no_flight_to_a_circuit_or_to_an_onion_connection() {
     let mut world = World::start(6, &[], |_| {}).await;
     let address = world.service().await;
-    let (mut flights, mut shown) = (Vec::new(), Vec::new());
+    let mut flights = Vec::new();
+    let mut shown = Vec::new();
     for mode in [PostQuantum::Off, PostQuantum::Auto, PostQuantum::Strict] {
         world.post_quantum = mode;
         // Spare circuits would hide the flights of their hops.
@@ -63,9 +64,13 @@ async fn the_upgrade_adds_no_flight_to_a_circuit_or_to_an_onion_connection() {
 
 /// The round trips between the rendezvous and an open stream, on a new circuit that is upgraded.
 async fn round_trips_to_open(visitor: &Visitor, address: &str) -> u32 {
-    let (mut events, earlier) = (visitor.network.events(), visitor.client.circuits());
+    let mut events = visitor.network.events().subscribe();
+    let earlier = visitor.client.circuits();
     let rendezvous = async {
-        while !matches!(events.recv().await.unwrap().kind, Kind::Visit(_, VisitStep::Joined(_))) {}
+        while !matches!(
+            events.recv().await.unwrap().kind,
+            EventKind::Visit(_, VisitStep::Joined(_))
+        ) {}
         Instant::now()
     };
     let (stream, joined) = tokio::join!(visitor.connect(address, ECHO), rendezvous);
@@ -80,7 +85,8 @@ async fn a_key_that_a_restart_has_lost_costs_one_round_trip_and_never_the_upgrad
     let mut world = World::typical(8, &UNPADDED).await;
     world.keep_clear_of_noon().await;
     let machine = Machine::published(&mut world).await;
-    let (visitor, address) = (world.visitor(TYPICAL).await, machine.address());
+    let visitor = world.visitor(TYPICAL).await;
+    let address = machine.address();
     assert_eq!(round_trips_to_open(&visitor, &address).await, 1);
 
     let _machine = machine.restart(sleep(Duration::from_secs(1))).await;
@@ -90,7 +96,7 @@ async fn a_key_that_a_restart_has_lost_costs_one_round_trip_and_never_the_upgrad
     assert_eq!(round_trips_to_open(&newcomer, &address).await, 1);
 }
 
-async fn destroyed(port: &Port) {
+async fn destroyed(port: &CircuitPort) {
     while port.collect(&mut Vec::new()).end != Some(Error::Destroyed) {
         port.wake().notified().await;
     }

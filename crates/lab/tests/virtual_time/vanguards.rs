@@ -53,7 +53,7 @@ async fn naming_a_vanguard_is_answered_no_slower_than_naming_another_relay() {
     world.post_quantum = PostQuantum::Off;
     let victim = world.visitor(TYPICAL).await;
     let network = &victim.network;
-    let relays: Vec<_> = network.view().await.relays().collect();
+    let relays: Vec<_> = network.directory().view().await.relays().collect();
     // A relay that must first dial the next would add to the time.
     for (index, first) in relays.iter().enumerate() {
         let link = |second: &Target| network.circuit_through(vec![first.clone(), second.clone()]);
@@ -90,8 +90,9 @@ async fn full_vanguards_lengthen_each_path_as_specified_and_outlast_a_restart() 
         let config = tearless_circuits::Config { full_vanguards: true, ..world.new_host(TYPICAL) };
         Visitor::start(config, Default::default())
     };
-    let (host, visitor) = (start(), start());
-    let mut journals = [host.network.events(), visitor.network.events()];
+    let host = start();
+    let visitor = start();
+    let mut journals = [host.network.events().subscribe(), visitor.network.events().subscribe()];
     let ports = backends(&host.network.config().host).await;
     let config = tearless_service::Config::new(Default::default(), ports);
     let config = tearless_service::Config { directory: None, ..config };
@@ -154,7 +155,9 @@ async fn circuits_that_fail_behind_a_guard_are_counted_and_it_is_kept() {
     let before = failures();
     assert!(before < 15.0, "{before}");
 
-    for relay in network.view().await.relays().filter(|it| !guards.contains(it.identity())) {
+    for relay in
+        network.directory().view().await.relays().filter(|it| !guards.contains(it.identity()))
+    {
         world.memory.switch_off(relay.specifiers.addresses()[0].ip());
     }
     assert_eq!(build(Role::Spare, Purpose::Rendezvous).await, 0);

@@ -56,7 +56,8 @@ async fn idle_circuits_to_one_service_make_way_for_the_visitors_of_another() {
     const CIRCUITS: usize = 20;
     let mut world = World::public_with(8, TYPICAL.delay, &UNPADDED, |_| {}).await;
     let (_daemon, [crowded, other]) = host(&mut world, CIRCUITS * 16 * 1024, [64, 72]).await;
-    let (visitor, mut idle) = (world.visitor(TYPICAL).await, Vec::new());
+    let visitor = world.visitor(TYPICAL).await;
+    let mut idle = Vec::new();
     let mut busy = visitor.connect(&name(&other), ECHO).await.unwrap();
     for _ in 0..CIRCUITS + 10 {
         idle.push(visitor.client.visit(crowded.address(), ECHO).await.unwrap().circuit().clone());
@@ -110,7 +111,8 @@ async fn a_removed_service_closes_a_circuit_only_when_a_slow_visitor_has_everyth
     sleep(300 * SECOND).await;
 
     tokio::spawn(async move { connection.write_all(&vec![7; LENGTH]).await.unwrap() });
-    let (mut received, mut buffer) = (0, [0; 4096]);
+    let mut received = 0;
+    let mut buffer = [0; 4096];
     while let length @ 1.. = stream.read(&mut buffer).await.unwrap() {
         received += length;
     }

@@ -22,8 +22,9 @@ async fn a_service_stays_reachable_for_a_week_while_relays_come_and_go() {
     let mut numbers: VecDeque<u8> = (0..RELAYS).collect();
     let mut newcomers = RELAYS..;
     let mut away = None;
-    let (mut periods, mut random_values, mut onion_keys) =
-        (HashSet::new(), HashSet::new(), HashSet::new());
+    let mut periods = HashSet::new();
+    let mut random_values = HashSet::new();
+    let mut onion_keys = HashSet::new();
     // Five hours apart, the visits fall at every stage of the day.
     for visit in 0..34 {
         tokio::time::sleep(5 * HOUR).await;
@@ -34,7 +35,8 @@ async fn a_service_stays_reachable_for_a_week_while_relays_come_and_go() {
             world.embedded.relays().remove(0);
             let number =
                 away.replace(gone).filter(|_| visit % 4 == 0).or_else(|| newcomers.next()).unwrap();
-            let (place, directory) = (relay_place(number), world.path(&format!("relay{number}")));
+            let place = relay_place(number);
+            let directory = world.path(&format!("relay{number}"));
             let host = world.memory.host(place.listen.ip(), Wire::default());
             let settings =
                 Settings::new(host, world.embedded.authorities().clone(), &directory, place);
@@ -52,7 +54,7 @@ async fn a_service_stays_reachable_for_a_week_while_relays_come_and_go() {
             .await;
         }
         assert!(!world.embedded.has_banned(services_ip));
-        let view = newcomer.network.view().await;
+        let view = newcomer.network.directory().view().await;
         periods.insert(view.time_period().interval_num());
         onion_keys.extend(view.relays().map(|relay| (*relay.identity(), relay.onion_key)));
         let consensus = world.embedded.consensus();

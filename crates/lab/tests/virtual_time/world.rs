@@ -142,7 +142,7 @@ impl World {
 
     pub async fn visitor_with(&mut self, wire: Wire, config: tearless_client::Config) -> Visitor {
         let visitor = Visitor::start(self.new_host(wire), config);
-        tokio::time::timeout(HOUR, visitor.network.view()).await.unwrap();
+        tokio::time::timeout(HOUR, visitor.network.directory().view()).await.unwrap();
         visitor
     }
 
@@ -216,7 +216,8 @@ async fn serve(port: u16, connection: Connection) -> std::io::Result<u64> {
 impl Visitor {
     /// One that has yet to bootstrap.
     pub fn start(network: Config, client: tearless_client::Config) -> Self {
-        let (network, mut tasks) = (Network::new(network).unwrap(), JoinSet::new());
+        let network = Network::new(network).unwrap();
+        let mut tasks = JoinSet::new();
         tasks.spawn(network.clone().run());
         Self { client: Client::new(network.clone(), client), network, _tasks: tasks }
     }
@@ -271,7 +272,8 @@ impl Visitor {
 
 /// How long a byte takes to come back from [`ECHO`].
 pub async fn round_trip(stream: &mut DuplexStream) -> Duration {
-    let (start, byte) = (tokio::time::Instant::now(), rand::random());
+    let start = tokio::time::Instant::now();
+    let byte = rand::random();
     stream.write_u8(byte).await.unwrap();
     assert_eq!(stream.read_u8().await.unwrap(), byte);
     start.elapsed()
@@ -279,7 +281,8 @@ pub async fn round_trip(stream: &mut DuplexStream) -> Duration {
 
 /// The bytes that arrive within `time`, and whether the stream lasted that long.
 pub async fn download(stream: &mut DuplexStream, time: Duration) -> (usize, bool) {
-    let (mut total, mut buffer) = (0, [0; 4096]);
+    let mut total = 0;
+    let mut buffer = [0; 4096];
     let read = async {
         while let len @ 1.. = stream.read(&mut buffer).await.unwrap() {
             total += len;

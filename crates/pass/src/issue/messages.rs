@@ -87,14 +87,17 @@ impl Request {
     pub fn encode(&self) -> Vec<Vec<u8>> {
         let kind = if self.is_enquiry() { ENQUIRY } else { TOKENS };
         let flags = if self.push_approval { PUSH_APPROVAL } else { 0 };
-        let (tokens, answer_len) = (self.tokens.as_flattened(), [self.answer.len() as u8]);
+        let tokens = self.tokens.as_flattened();
+        let answer_len = [self.answer.len() as u8];
         let fields = [&[kind, flags][..], &self.key.0, &[self.count], tokens, &answer_len];
         fragments::split(&[&fields.concat()[..], &self.answer].concat())
     }
 
     pub(super) fn parse(bytes: &[u8]) -> Result<Self, Malformed> {
         let request = read_all(bytes, |reader| {
-            let (kind, flags, key) = (reader.u8()?, reader.u8()?, KeyId(reader.array()?));
+            let kind = reader.u8()?;
+            let flags = reader.u8()?;
+            let key = KeyId(reader.array()?);
             let count = reader.u8().filter(|&count| (1..=MAX_BATCH).contains(&count.into()))?;
             let tokens = match kind {
                 ENQUIRY => Vec::new(),

@@ -21,7 +21,8 @@ fn every_pass_of_a_batch_of_any_size_admits_once() {
 
 #[test]
 fn a_batch_under_an_unpublished_key_is_discarded() {
-    let (mut honest, mut tagging) = (Service::new(), Service::with(SERVICE, Policy::default(), 2));
+    let mut honest = Service::new();
+    let mut tagging = Service::with(SERVICE, Policy::default(), 2);
     let batch = honest.batch(3);
     let mut bodies = batch.request().encode();
     bodies[0][6..14].copy_from_slice(&tagging.batch(1).request().key().0);
@@ -52,7 +53,8 @@ fn a_batch_with_one_evaluation_wrong_missing_or_extra_is_discarded() {
 fn nothing_seen_at_issuance_but_the_key_id_appears_at_redemption() {
     let mut service = Service::new();
     let batch = service.batch(30);
-    let (request, reply) = (batch.request(), service.reply(&batch.request()));
+    let request = batch.request();
+    let reply = service.reply(&batch.request());
     let seen = [request.encode().concat(), reply.encode().concat(), request.digest().into()];
     let seen: HashSet<_> = seen.iter().flat_map(|bytes| bytes.windows(5)).collect();
     let Reply::Issued(evaluations) = reply else { panic!() };
@@ -117,7 +119,8 @@ fn an_oversized_batch_is_refused_at_its_first_cell() {
 fn a_restarted_overlong_dribbled_or_unfinished_batch_is_an_error() {
     let bodies = Service::new().batch(40).request().encode();
     let [first, second, last] = &bodies[..] else { panic!() };
-    let (overlong, mut resized) = ([&last[..], &[0]].concat(), second.clone());
+    let overlong = [&last[..], &[0]].concat();
+    let mut resized = second.clone();
     resized[1] ^= 1;
     let cases: [(&[&[u8]], _); 7] = [
         (&[first, first], Malformed::OutOfTurn),

@@ -26,7 +26,8 @@ impl TryRng for Counter {
 
     fn try_fill_bytes(&mut self, bytes: &mut [u8]) -> Result<(), Infallible> {
         for byte in bytes {
-            (*byte, self.0) = (self.0, (self.0 + 1) % 251);
+            *byte = self.0;
+            self.0 = (self.0 + 1) % 251;
         }
         Ok(())
     }
@@ -34,7 +35,9 @@ impl TryRng for Counter {
 
 #[test]
 fn a_whole_exchange_matches_the_specification() {
-    let (service, now, rng) = (ServiceId([0xaa; 32]), hour(0), &mut Counter(0));
+    let service = ServiceId([0xaa; 32]);
+    let now = hour(0);
+    let rng = &mut Counter(0);
     let mut ring = KeyRing::new(service, Policy::default());
     ring.maintain(now, rng);
     let keys = ring.published(now);

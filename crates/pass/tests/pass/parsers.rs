@@ -22,7 +22,8 @@ struct Samples {
 }
 
 static SAMPLES: LazyLock<Samples> = LazyLock::new(|| {
-    let (mut service, mut wallet) = (Service::new(), Wallet::default());
+    let mut service = Service::new();
+    let mut wallet = Wallet::default();
     service.rotate();
     wallet.deposit(service.earn(2), service.now);
     let request = service.batch(20).request().with_answer([5; 32]);
@@ -116,7 +117,8 @@ proptest! {
     #[test]
     fn an_edited_key_line_is_refused_or_reads_back(at: Index, insert in "[ =0-9A-Zé+-]{0,12}", cut in 0..4usize) {
         let mut lines = SAMPLES.service.keys().encode();
-        let (at, len) = (at.index(lines[0].len()), lines[0].len());
+        let at = at.index(lines[0].len());
+        let len = lines[0].len();
         lines[0].replace_range(at..len.min(at + cut), &insert);
         if let Ok(keys) = PublishedKeys::parse(&lines) {
             prop_assert!(keys.current(hour(0)).map_or(true, |key| key.expires() <= hour(62 * 24)));

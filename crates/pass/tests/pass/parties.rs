@@ -31,7 +31,8 @@ impl Service {
     }
 
     pub fn with(id: ServiceId, policy: Policy, seed: u64) -> Self {
-        let (ring, rng) = (KeyRing::new(id, policy), StdRng::seed_from_u64(seed));
+        let ring = KeyRing::new(id, policy);
+        let rng = StdRng::seed_from_u64(seed);
         let mut service = Self { id, ring, now: hour(0), rng };
         service.run_until(0);
         service

@@ -32,7 +32,8 @@ fn a_spent_pass_is_refused_before_it_is_evaluated() {
 fn a_pass_raced_on_several_introduction_points_has_one_winner() {
     let mut service = Service::new();
     for pass in service.earn(20).passes {
-        let (extension, all_verified) = (pass.present(REQUEST), Barrier::new(3));
+        let extension = pass.present(REQUEST);
+        let all_verified = Barrier::new(3);
         let race = || {
             let verified = service.ring.screen(&extension, service.now).unwrap().verify(REQUEST);
             all_verified.wait();
@@ -46,8 +47,8 @@ fn a_pass_raced_on_several_introduction_points_has_one_winner() {
 
 #[test]
 fn another_services_pass_is_refused_even_if_both_have_the_same_key() {
-    let (mut one, other) =
-        (Service::new(), Service::with(ServiceId([2; 32]), Policy::default(), 1));
+    let mut one = Service::new();
+    let other = Service::with(ServiceId([2; 32]), Policy::default(), 1);
     assert_eq!(one.keys(), other.keys());
     assert_eq!(other.redeem(&one.extension(), REQUEST), Err(Rejection::Forged));
 }
@@ -67,7 +68,8 @@ fn a_pass_lifted_onto_another_request_is_refused() {
     let mut service = Service::new();
     let extension = service.extension();
     for part in 0..REQUEST.len() {
-        let (mut other, own) = (REQUEST.to_vec(), vec![9; REQUEST[part].len()]);
+        let mut other = REQUEST.to_vec();
+        let own = vec![9; REQUEST[part].len()];
         other[part] = &own;
         assert_eq!(service.redeem(&extension, &other), Err(Rejection::Forged));
     }

@@ -10,7 +10,9 @@ use crate::parties::{DAY, REQUEST, SERVICE, Service, hour};
 #[test]
 fn a_key_issues_for_a_week_is_accepted_for_two_and_is_then_deleted() {
     let mut service = Service::new();
-    let (early, late, batch) = (service.extension(), service.extension(), service.batch(1));
+    let early = service.extension();
+    let late = service.extension();
+    let batch = service.batch(1);
     let first = Arc::downgrade(service.ring.keys().next().unwrap());
     assert!(!service.run_until(7 * DAY - 1));
     assert!(service.run_until(7 * DAY));
@@ -27,7 +29,8 @@ fn a_key_that_has_issued_its_share_stops_and_is_replaced() {
     let mut service = Service::with(SERVICE, Policy { max_issued: 5, ..Policy::default() }, 1);
     service.earn(4);
     assert!(!service.run_until(1));
-    let (last, batch) = (service.extension(), service.batch(1));
+    let last = service.extension();
+    let batch = service.batch(1);
     assert_eq!(service.reply(&batch.request()), Reply::Refused(Refusal::OldKey));
     assert!(service.run_until(1));
     assert_eq!(service.earn(1).passes.len(), 1);
@@ -104,7 +107,8 @@ fn a_stored_ring_accepts_passes_only_with_its_spent_set_restored() {
     let mut service = Service::new();
     let [spent, unspent] = [(); 2].map(|()| service.extension());
     let verified = service.ring.screen(&spent, service.now).unwrap().verify(REQUEST).unwrap();
-    let ((_, fingerprint), bytes) = (service.ring.record(verified).unwrap(), service.ring.encode());
+    let (_, fingerprint) = service.ring.record(verified).unwrap();
+    let bytes = service.ring.encode();
 
     service.ring = KeyRing::decode(SERVICE, Policy::default(), &bytes, |_| false).unwrap();
     assert_eq!(service.redeem(&unspent, REQUEST), Err(Rejection::DeadKey));

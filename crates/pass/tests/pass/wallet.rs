@@ -3,7 +3,8 @@ use tearless_pass::{BadKeys, Balance, Policy, PublishedKeys, Reason, ServiceId, 
 use crate::parties::{DAY, REQUEST, SERVICE, Service, hour};
 
 fn with_passes(count: usize) -> (Service, Wallet) {
-    let (mut service, mut wallet) = (Service::new(), Wallet::default());
+    let mut service = Service::new();
+    let mut wallet = Wallet::default();
     wallet.deposit(service.earn(count), service.now);
     (service, wallet)
 }
@@ -35,7 +36,8 @@ fn passes_under_the_older_key_go_first_and_each_goes_once() {
 
 #[test]
 fn it_tops_up_when_low_and_after_a_rotation() {
-    let (mut service, mut wallet) = (Service::new(), Wallet::default());
+    let mut service = Service::new();
+    let mut wallet = Wallet::default();
     assert_eq!(wanted(&mut wallet, &service), Ok(30));
     assert!(wallet.is_empty(), "a visit alone leaves no trace");
     wallet.deposit(service.earn(10), service.now);
@@ -74,7 +76,8 @@ fn a_key_with_another_expiry_time_is_another_key() {
 #[test]
 fn a_stale_descriptor_costs_no_passes() {
     let mut service = Service::new();
-    let (stale, mut wallet) = (service.keys(), Wallet::default());
+    let stale = service.keys();
+    let mut wallet = Wallet::default();
     service.rotate();
     wallet.deposit(service.earn(1), service.now);
     assert!(wallet.take(SERVICE, &stale, service.now).is_none());
@@ -101,7 +104,8 @@ fn a_few_rotations_by_hand_work_but_churn_stops_earning_and_spending_for_a_day()
 #[test]
 fn daily_rotation_is_not_churn() {
     let policy = Policy { period: Policy::MIN_PERIOD, ..Policy::default() };
-    let (mut service, mut wallet) = (Service::with(SERVICE, policy, 1), Wallet::default());
+    let mut service = Service::with(SERVICE, policy, 1);
+    let mut wallet = Wallet::default();
     for day in 1..20 {
         wallet.deposit(service.earn(1), service.now);
         service.run_until(day * DAY);
@@ -145,7 +149,8 @@ fn neither_one_service_nor_many_can_overfill_or_flush_it() {
 #[test]
 fn what_is_stored_does_not_depend_on_the_time_of_the_visit() {
     let stored_at = |hours| {
-        let (mut service, mut wallet) = (Service::new(), Wallet::default());
+        let mut service = Service::new();
+        let mut wallet = Wallet::default();
         wallet.deposit(service.earn(1), hour(hours));
         wallet.encode()
     };

@@ -60,7 +60,8 @@ impl Circuit {
             Some(upgrade) => upgrade.turn(self.edge.ready(), rng),
             None => Turn::Streams,
         };
-        let (hops, early_cells) = (&mut self.hops, &mut self.early_cells);
+        let hops = &mut self.hops;
+        let early_cells = &mut self.early_cells;
         match turn {
             Turn::Wait => None,
             Turn::Streams => self

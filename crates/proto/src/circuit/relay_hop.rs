@@ -107,7 +107,8 @@ impl RelayHop {
         let message = self.suite.format().decode(&cell.payload)?;
         if let Some(upgrading) = &mut self.upgrading {
             if let Some(upgraded) = upgrading.receive(message.command, message.body)? {
-                (self.suite, self.upgrading) = (Suite::Cgo256, None);
+                self.suite = Suite::Cgo256;
+                self.upgrading = None;
                 self.keys = HopKeys::new(self.suite, Side::Responder, &upgraded.material);
             }
             return Ok(Inbound::Handled);
@@ -155,7 +156,8 @@ impl RelayHop {
 
     /// The next cell of the directory streams, if any may be sent.
     pub fn poll_transmit(&mut self, now: Instant, rng: &mut impl CryptoRng) -> Option<Cell> {
-        let (suite, keys) = (self.suite, &mut self.keys);
+        let suite = self.suite;
+        let keys = &mut self.keys;
         self.edge
             .as_mut()?
             .poll_transmit(suite.format(), now, |message| seal(suite, keys, message, rng))

@@ -166,7 +166,8 @@ impl Vegas {
     /// Slow start, limited as in RFC 3742.
     fn grow(&mut self, capacity: u64, blocked: bool) {
         let params = self.params;
-        let (gamma, cap) = (u64::from(params.gamma), u64::from(params.slow_start_cap));
+        let gamma = u64::from(params.gamma);
+        let cap = u64::from(params.slow_start_cap);
         if blocked || self.window - capacity >= gamma {
             self.window = capacity + gamma;
             self.slow_start = false;
@@ -188,7 +189,8 @@ impl Vegas {
 
     fn steer(&mut self, capacity: u64, blocked: bool) {
         let params = self.params;
-        let (queued, step) = (self.window - capacity, u64::from(params.step));
+        let queued = self.window - capacity;
+        let step = u64::from(params.step);
         if queued > params.delta.into() {
             self.window = (capacity + u64::from(params.delta)).saturating_sub(step);
         } else if queued > params.beta.into() || blocked {

@@ -120,7 +120,8 @@ impl Request {
     }
 
     fn proof(&self, session: &Session, mac: &[u8; 32], sealed: &[u8]) -> [u8; 32] {
-        let (Self { id, b, x, .. }, Session { y, verify, .. }) = (self, session);
+        let Self { id, b, x, .. } = self;
+        let Session { y, verify, .. } = session;
         let label = tweak("auth_final");
         sha3(&[&label, verify, id, b, y, x, mac, &length(sealed), sealed, PROTOID, b"Server"])
     }

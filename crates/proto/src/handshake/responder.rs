@@ -48,7 +48,9 @@ pub fn answer_create(
             (Agreement::tor1(Handshake::Ntor, material), reply)
         }
         (NTOR_V3, Some(ed25519)) => {
-            let (mut features, mut sendme_increment, mut upgrade) = (Features::Plain, None, None);
+            let mut features = Features::Plain;
+            let mut sendme_increment = None;
+            let mut upgrade = None;
             let negotiate = |message: &[u8]| {
                 let kem_key;
                 (features, kem_key) = extensions::parse_request(message)?;

@@ -43,7 +43,8 @@ impl Credentials {
         (now, expires): (SystemTime, SystemTime),
         rng: &mut impl CryptoRng,
     ) -> Option<Self> {
-        let (signing, auth_key) = (Keypair::generate(rng), Keypair::generate(rng));
+        let signing = Keypair::generate(rng);
+        let auth_key = Keypair::generate(rng);
         let subject = |key: &Keypair| CertifiedKey::Ed25519(key.verifying_key().into());
         let cross =
             EncodedRsaCrosscert::encode_and_sign(rsa, &ed25519.public().into(), expires).ok()?;

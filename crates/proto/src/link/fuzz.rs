@@ -29,7 +29,8 @@ struct Relay {
 }
 
 static RELAY: LazyLock<Relay> = LazyLock::new(|| {
-    let (rng, life) = (&mut rng(), (today(), today() + Duration::from_secs(3600)));
+    let rng = &mut rng();
+    let life = (today(), today() + Duration::from_secs(3600));
     let rsa = rsa::KeyPair::generate(rng).unwrap();
     let identity_key = ExpandedKeypair::from(&Keypair::generate(rng));
     let credentials =
@@ -38,7 +39,8 @@ static RELAY: LazyLock<Relay> = LazyLock::new(|| {
         rsa: rsa.to_public_key().to_rsa_identity().to_bytes(),
         ed25519: Some(identity_key.public().to_bytes()),
     };
-    let (signing_key, credentials) = (Keypair::generate(rng), credentials.unwrap().into());
+    let signing_key = Keypair::generate(rng);
+    let credentials = credentials.unwrap().into();
     Relay { identity, identity_key, signing_key, credentials }
 });
 
@@ -67,12 +69,14 @@ enum Entry {
 /// The bytes that the peer sends, and whether they hold a proof that is right.
 fn perform(mut script: Input<'_>, sound_certs: &[u8]) -> (Vec<u8>, bool) {
     use Step::*;
-    let (mut out, mut has_proof) = (Vec::new(), false);
+    let mut out = Vec::new();
+    let mut has_proof = false;
     for _ in 0..16 {
         match script.pick(&[Bytes, EarlyCell, Cell, SoundCerts, Certs, Authenticate]) {
             Bytes => out.extend(script.chunk()),
             step @ (EarlyCell | Cell) => {
-                let (command, body) = (LinkCommand(script.u8()), script.chunk());
+                let command = LinkCommand(script.u8());
+                let body = script.chunk();
                 let mut cell = Vec::new();
                 greeting::write(&mut cell, command, &body[..body.len().min(PAYLOAD_LEN)]);
                 out.extend(&cell[if matches!(step, EarlyCell) { 2 } else { 0 }..]);
@@ -82,7 +86,8 @@ fn perform(mut script: Input<'_>, sound_certs: &[u8]) -> (Vec<u8>, bool) {
                 greeting::write(&mut out, LinkCommand::CERTS, &certs(&mut script, sound_certs))
             }
             Authenticate => {
-                let (method, right) = (script.array::<2>(), authenticator(&out));
+                let method = script.array::<2>();
+                let right = authenticator(&out);
                 let mut proof = masked(&[&right[..], &[0; 24]].concat(), script.chunk());
                 proof.truncate(proof.len().saturating_sub(script.u8().into()));
                 has_proof |= proof.starts_with(&right);
@@ -99,7 +104,8 @@ fn certs(script: &mut Input<'_>, sound_certs: &[u8]) -> Vec<u8> {
     use Entry::*;
     let mut body = vec![script.u8()];
     for _ in 0..body[0].min(6) {
-        let (kind, bytes) = (script.u8(), script.chunk());
+        let kind = script.u8();
+        let bytes = script.chunk();
         let entry = match script.pick(&[Bytes, SignedByIdentity, SignedBySigningKey, Sound]) {
             Bytes => bytes.to_vec(),
             SignedByIdentity => [bytes, &RELAY.identity_key.sign(bytes).to_bytes()].concat(),
@@ -125,7 +131,8 @@ fn responder() -> Responder {
 }
 
 fn authenticator(sent: &[u8]) -> Vec<u8> {
-    let (mut greeting, mut transcript) = (Vec::new(), Transcript::new());
+    let mut greeting = Vec::new();
+    let mut transcript = Transcript::new();
     responder().receive(&mut &Initiator::HELLO[..], &mut greeting, |_| None, today()).unwrap();
     transcript.initiator.update(sent);
     transcript.responder.update(&greeting[..greeting.len() - 5 - PAYLOAD_LEN]);
@@ -138,7 +145,8 @@ fn feed<T>(
     step: usize,
     mut receive: impl FnMut(&mut &[u8]) -> Result<Option<T>, Violation>,
 ) -> Result<(Option<T>, usize), Violation> {
-    let (mut taken, mut arrived) = (0, 0);
+    let mut taken = 0;
+    let mut arrived = 0;
     while arrived < bytes.len() {
         arrived = bytes.len().min(arrived.saturating_add(step));
         let mut rest = &bytes[taken..arrived];
@@ -153,14 +161,16 @@ fn feed<T>(
 
 pub(crate) const INITIATOR: Harness = Harness {
     check: |mut input| {
-        let ([is_relay, expects_another], step) = (input.flags(), usize::from(input.u8()) + 1);
+        let [is_relay, expects_another] = input.flags();
+        let step = usize::from(input.u8()) + 1;
         let (bytes, _) = perform(input, &RELAY.credentials.as_responder);
         let rsa = if expects_another { [0; 20] } else { RELAY.identity.rsa };
         let [whole, pieces] = [usize::MAX, step].map(|step| {
             let expected = RelayIdentity { rsa, ed25519: None };
             let mut initiator = Initiator::new(expected, ADDRESS, TLS_CERTIFICATE.into());
             if is_relay {
-                let (credentials, tls_secret) = (RELAY.credentials.clone(), TLS_SECRET);
+                let credentials = RELAY.credentials.clone();
+                let tls_secret = TLS_SECRET;
                 initiator.authenticate(Authentication { credentials, tls_secret, nonce: [3; 24] });
             }
             feed(&bytes, step, |rest| {
@@ -191,7 +201,8 @@ pub(crate) const RESPONDER: Harness = Harness {
         let step = usize::from(input.u8()) + 1;
         let (bytes, has_proof) = perform(input, &RELAY.credentials.as_initiator);
         let [whole, pieces] = [usize::MAX, step].map(|step| {
-            let (mut responder, mut out) = (responder(), Vec::new());
+            let mut responder = responder();
+            let mut out = Vec::new();
             let export = |_: &_| Some(TLS_SECRET);
             (feed(&bytes, step, |rest| responder.receive(rest, &mut out, export, today())), out)
         });

@@ -14,7 +14,8 @@ use crate::fuzz::{KEM_KEY, NTOR_KEY, assert_is_coherent, rng, specifiers};
 use crate::handshake::{Agreement, Features};
 use crate::{Violation, X25519Secret};
 
-pub(super) const OFFER: Offer = Offer { sendme_increment: Some(31), cgo: true, post_quantum: true };
+pub(super) const OFFER: ServiceCapabilities =
+    ServiceCapabilities { sendme_increment: Some(31), cgo: true, post_quantum: true };
 const PROOF: Proof =
     Proof { effort: 1, seed_head: [5; 4], work: Work { nonce: [0; 16], solution: [0; 16] } };
 
@@ -33,16 +34,17 @@ pub(super) fn point() -> IntroductionPoint {
     }
 }
 
-pub(crate) fn offer(input: &mut Input<'_>) -> Offer {
+pub(crate) fn offer(input: &mut Input<'_>) -> ServiceCapabilities {
     let [congestion_control, cgo, post_quantum] = input.flags();
-    Offer { sendme_increment: congestion_control.then_some(31), cgo, post_quantum }
+    ServiceCapabilities { sendme_increment: congestion_control.then_some(31), cgo, post_quantum }
 }
 
 /// A client's request to the one service.
-pub(crate) fn introduce(offer: Offer) -> (PendingRendezvous, Vec<u8>) {
+pub(crate) fn introduce(offer: ServiceCapabilities) -> (PendingRendezvous, Vec<u8>) {
     let meeting =
         RendezvousPoint { specifiers: specifiers(), onion_key: [7; 32], cookie: Cookie([8; 20]) };
-    let (subcredential, ticket) = (&SERVICE.public.subcredential, Ticket::Work(PROOF));
+    let subcredential = &SERVICE.public.subcredential;
+    let credential = Credential::Work(PROOF);
     let descriptor = Descriptor {
         revision: 0,
         offer,
@@ -55,14 +57,17 @@ pub(crate) fn introduce(offer: Offer) -> (PendingRendezvous, Vec<u8>) {
         subcredential,
         &descriptor,
         &meeting,
-        ticket,
+        credential,
         &mut rng(),
     )
     .unwrap()
 }
 
 /// That service's hop, and the body of RENDEZVOUS2.
-pub(crate) fn answer(request: &[u8], offer: Offer) -> Result<(Agreement, Vec<u8>), Violation> {
+pub(crate) fn answer(
+    request: &[u8],
+    offer: ServiceCapabilities,
+) -> Result<(Agreement, Vec<u8>), Violation> {
     let sealed = Sealed::parse(request)?;
     assert!(request[request.len() - 32..].starts_with(&sealed.id().0));
     let periods = std::slice::from_ref(&SERVICE.public);
@@ -77,7 +82,8 @@ pub(crate) fn answer(request: &[u8], offer: Offer) -> Result<(Agreement, Vec<u8>
 /// The message, or all of it that comes before the MAC and the signature.
 pub(crate) const ESTABLISH_INTRO: Harness = Harness {
     check: |mut input| {
-        let ([is_signed], mut body) = (input.flags(), input.0.to_vec());
+        let [is_signed] = input.flags();
+        let mut body = input.0.to_vec();
         if is_signed {
             body.extend(onion_mac(&[9; 20], &body));
             let signature = AUTH_KEY.sign(&[b"Tor establish-intro cell v1", &body[..]].concat());
@@ -104,11 +110,15 @@ pub(crate) const SEALED_INTRODUCE: Harness = Harness {
     check: |mut input| {
         static KEYS: LazyLock<([u8; 32], [u8; 64])> = LazyLock::new(|| {
             let client = X25519Secret::from_bytes(&[10; 32]);
-            let (auth_key, b, x) = (point().auth_key, *NTOR_KEY.public(), *client.public());
+            let auth_key = point().auth_key;
+            let b = *NTOR_KEY.public();
+            let x = *client.public();
             let transcript = Transcript { auth_key, b, x, xb: client.agree(&b).unwrap() };
             (x, *transcript.introduction_keys(&SERVICE.public.subcredential))
         });
-        let (offer, outer, (x, keys)) = (offer(&mut input), input.chunk(), &*KEYS);
+        let offer = offer(&mut input);
+        let outer = input.chunk();
+        let (x, keys) = &*KEYS;
         let mut secret = input.0.to_vec();
         aes256_ctr(&keys[..32], &[0; 16], &mut secret);
         let mut body = [&[0; 20][..], &[2, 0, 32], &point().auth_key, outer, x, &secret].concat();
@@ -116,8 +126,8 @@ pub(crate) const SEALED_INTRODUCE: Harness = Harness {
         drop(answer(&body, offer));
     },
     seeds: || {
-        let (list, relay) =
-            (Features::PostQuantum.encode(Some(&PROOF.encode()), &[0; 8]), specifiers());
+        let list = Features::PostQuantum.encode(Some(&PROOF.encode()), &[0; 8]);
+        let relay = specifiers();
         let secret = [&[8; 20][..], &list, &[1, 0, 32], &[7; 32], relay.as_bytes()].concat();
         let seed = |outer: &[u8]| [vec![7], chunk(outer), secret.clone()].concat();
         vec![seed(&[0]), seed(&[1, 225, 2, 0, 0])]

@@ -36,7 +36,8 @@ impl Transcript {
     /// The cipher key, then the MAC key, of the introduction.
     pub(super) fn introduction_keys(&self, subcredential: &Subcredential) -> Secret<64> {
         let Self { auth_key, b, x, xb } = self;
-        let (extract, expand) = (label("hs_key_extract"), label("hs_key_expand"));
+        let extract = label("hs_key_extract");
+        let expand = label("hs_key_expand");
         shake(&[&xb[..], auth_key, x, b, PROTOID, &extract, &expand, &subcredential.0])
     }
 

@@ -10,7 +10,7 @@ use zeroize::Zeroizing;
 
 use super::establish::AUTH_KEY_HEADER;
 use super::hs_ntor::{Transcript, Verdict};
-use super::{Blinded, Descriptor, IntroductionPoint, Offer, Proof, Subcredential};
+use super::{Blinded, Descriptor, IntroductionPoint, Proof, ServiceCapabilities, Subcredential};
 use crate::cipher::{KeyMaterial, Suite};
 use crate::crypto::{Secret, aes256_ctr, authenticate, onion_mac};
 use crate::handshake::{Agreement, Exchange, Features, Handshake, Upgrade, extensions};
@@ -57,7 +57,7 @@ pub struct RendezvousPoint {
 }
 
 /// What a client shows to be served in a flood.
-pub enum Ticket {
+pub enum Credential {
     /// Nothing, which is an effort of 0.
     None,
     /// A proof of work, which travels encrypted.
@@ -69,41 +69,47 @@ pub enum Ticket {
 /// A client's one-time key for one introduction point. Two requests under one key would give away
 /// what both say, so only a benchmark or a lab has reason to use this directly.
 #[doc(hidden)]
-pub struct Sealer {
+pub struct IntroduceSealer {
     secret: X25519Secret,
     transcript: Transcript,
     keys: Secret<64>,
 }
 
-impl Sealer {
+impl IntroduceSealer {
     pub fn new(
         point: &IntroductionPoint,
         subcredential: &Subcredential,
         rng: &mut impl CryptoRng,
     ) -> Result<Self, Violation> {
         let secret = X25519Secret::generate(rng);
-        let (auth_key, b) = (point.auth_key, point.encryption_key);
+        let auth_key = point.auth_key;
+        let b = point.encryption_key;
         let transcript = Transcript { auth_key, b, x: *secret.public(), xb: secret.agree(&b)? };
         Ok(Self { keys: transcript.introduction_keys(subcredential), secret, transcript })
     }
 
     /// The body of INTRODUCE1.
-    pub fn seal(&self, offer: Offer, rendezvous: &RendezvousPoint, ticket: Ticket) -> Vec<u8> {
-        self.seal_naming(None, offer, rendezvous, ticket)
+    pub fn seal(
+        &self,
+        offer: ServiceCapabilities,
+        rendezvous: &RendezvousPoint,
+        credential: Credential,
+    ) -> Vec<u8> {
+        self.seal_naming(None, offer, rendezvous, credential)
     }
 
     fn seal_naming(
         &self,
         kem_key: Option<&KemKey>,
-        offer: Offer,
+        offer: ServiceCapabilities,
         rendezvous: &RendezvousPoint,
-        ticket: Ticket,
+        credential: Credential,
     ) -> Vec<u8> {
         let Transcript { auth_key, x, .. } = &self.transcript;
-        let (proof, pass) = match ticket {
-            Ticket::None => (None, None),
-            Ticket::Work(proof) => (Some(proof.encode()), None),
-            Ticket::Pass(pass) => (None, Some(pass)),
+        let (proof, pass) = match credential {
+            Credential::None => (None, None),
+            Credential::Work(proof) => (Some(proof.encode()), None),
+            Credential::Pass(pass) => (None, Some(pass)),
         };
         let kem_key = kem_key.map_or(NO_KEM_KEY, KemKey::short_id);
         let extensions = offer.best().encode(proof.as_deref(), &kem_key);
@@ -139,7 +145,7 @@ impl Sealer {
 pub struct PendingRendezvous {
     secret: X25519Secret,
     transcript: Transcript,
-    offer: Offer,
+    offer: ServiceCapabilities,
     kem_key: Option<KemKey>,
 }
 
@@ -149,12 +155,18 @@ impl PendingRendezvous {
     pub fn new(
         point: &IntroductionPoint,
         subcredential: &Subcredential,
-        offer: Offer,
+        offer: ServiceCapabilities,
         rendezvous: &RendezvousPoint,
-        ticket: Ticket,
+        credential: Credential,
         rng: &mut impl CryptoRng,
     ) -> Result<(Self, Vec<u8>), Violation> {
-        Ok(Self::start(Sealer::new(point, subcredential, rng)?, offer, None, rendezvous, ticket))
+        Ok(Self::start(
+            IntroduceSealer::new(point, subcredential, rng)?,
+            offer,
+            None,
+            rendezvous,
+            credential,
+        ))
     }
 
     /// The same with the offer and the ML-KEM key of `descriptor`, which lists `point`.
@@ -163,22 +175,28 @@ impl PendingRendezvous {
         subcredential: &Subcredential,
         descriptor: &Descriptor,
         rendezvous: &RendezvousPoint,
-        ticket: Ticket,
+        credential: Credential,
         rng: &mut impl CryptoRng,
     ) -> Result<(Self, Vec<u8>), Violation> {
-        let sealer = Sealer::new(point, subcredential, rng)?;
-        Ok(Self::start(sealer, descriptor.offer, descriptor.kem_key.clone(), rendezvous, ticket))
+        let sealer = IntroduceSealer::new(point, subcredential, rng)?;
+        Ok(Self::start(
+            sealer,
+            descriptor.offer,
+            descriptor.kem_key.clone(),
+            rendezvous,
+            credential,
+        ))
     }
 
     fn start(
-        sealer: Sealer,
-        offer: Offer,
+        sealer: IntroduceSealer,
+        offer: ServiceCapabilities,
         kem_key: Option<KemKey>,
         rendezvous: &RendezvousPoint,
-        ticket: Ticket,
+        credential: Credential,
     ) -> (Self, Vec<u8>) {
-        let body = sealer.seal_naming(kem_key.as_ref(), offer, rendezvous, ticket);
-        let Sealer { secret, transcript, .. } = sealer;
+        let body = sealer.seal_naming(kem_key.as_ref(), offer, rendezvous, credential);
+        let IntroduceSealer { secret, transcript, .. } = sealer;
         (Self { secret, transcript, offer, kem_key }, body)
     }
 
@@ -205,7 +223,7 @@ impl PendingRendezvous {
 
 fn agreement(
     features: Features,
-    offer: Offer,
+    offer: ServiceCapabilities,
     material: KeyMaterial,
     upgrade: Option<Upgrade>,
 ) -> Agreement {
@@ -241,9 +259,12 @@ impl<'a> Sealed<'a> {
         let (authenticated, mac) = parts.ok_or(malformed)?;
         let (legacy, kind, sealed) = parse("INTRODUCE2", authenticated, |reader| {
             let header = reader.peek(HEADER_LEN)?;
-            let (legacy, kind, auth_key) = (reader.take(20)?, reader.take(3)?, reader.extract()?);
+            let legacy = reader.take(20)?;
+            let kind = reader.take(3)?;
+            let auth_key = reader.extract()?;
             let pass = extensions::find(&extensions::take_list(reader)?, PASS_EXTENSION);
-            let (client_key, ciphertext) = (reader.extract()?, reader.take_rest());
+            let client_key = reader.extract()?;
+            let ciphertext = reader.take_rest();
             let sealed =
                 Self { header, auth_key, pass, client_key, ciphertext, authenticated, mac };
             Ok((legacy, kind, sealed))
@@ -279,7 +300,8 @@ impl<'a> Sealed<'a> {
         periods: &[Blinded],
     ) -> Result<Introduction, Violation> {
         authenticate(auth_key, &self.auth_key)?;
-        let (b, x) = (*encryption_key.public(), self.client_key);
+        let b = *encryption_key.public();
+        let x = self.client_key;
         let transcript = Transcript { auth_key: *auth_key, b, x, xb: encryption_key.agree(&x)? };
         let (blinded_id, keys) = (periods.iter())
             .map(|period| (period.id, transcript.introduction_keys(&period.subcredential)))
@@ -336,7 +358,7 @@ impl Introduction {
     /// for no more than `offer`. `kem_keys` are those of our descriptors that we still have.
     pub fn answer(
         &self,
-        offer: Offer,
+        offer: ServiceCapabilities,
         kem_keys: &[Arc<KemSecret>],
         rng: &mut impl CryptoRng,
     ) -> Result<(Agreement, Vec<u8>), Violation> {

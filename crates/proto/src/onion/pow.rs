@@ -155,7 +155,9 @@ impl Proof {
             if r.take_u8()? != VERSION {
                 return Ok(None);
             }
-            let (nonce, effort, seed_head) = (r.extract()?, r.take_u32()?, r.extract()?);
+            let nonce = r.extract()?;
+            let effort = r.take_u32()?;
+            let seed_head = r.extract()?;
             Ok(Some(Self { effort, seed_head, work: Work { nonce, solution: r.extract()? } }))
         })
     }

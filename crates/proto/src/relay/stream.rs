@@ -114,7 +114,8 @@ impl Answer {
         parse("RESOLVED", body, |reader| {
             let mut answers = Vec::new();
             while reader.remaining() > 0 {
-                let (kind, value) = (reader.take_u8()?, take_short(reader)?);
+                let kind = reader.take_u8()?;
+                let value = take_short(reader)?;
                 let _time_to_live = reader.take_u32()?;
                 answers.extend(match kind {
                     0 if value.iter().all(u8::is_ascii_graphic) => {

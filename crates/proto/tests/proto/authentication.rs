@@ -59,7 +59,8 @@ impl Connection {
         let mut initiator =
             Initiator::new(RELAYS[self.relay].0, ADDRESS.into(), vec![self.relay as u8]);
         if as_relay {
-            let (credentials, tls_secret) = (RELAYS[0].1.clone(), [self.tls_secret; 32]);
+            let credentials = RELAYS[0].1.clone();
+            let tls_secret = [self.tls_secret; 32];
             initiator.authenticate(Authentication { credentials, tls_secret, nonce: [1; 24] });
         }
         initiator.receive(&mut &self.greeting[..], today()).unwrap().unwrap().reply
@@ -88,7 +89,8 @@ fn a_proof_is_good_for_one_connection_only() {
 #[test]
 fn certificates_without_a_valid_proof_do_not_make_a_relay() {
     let answer = Connection::to(1, 1, 1).answer(true);
-    let (netinfo_at, authenticate_len) = (answer.len() - 514, 7 + 4 + 352);
+    let netinfo_at = answer.len() - 514;
+    let authenticate_len = 7 + 4 + 352;
     let skipped = [&answer[..netinfo_at - authenticate_len], &answer[netinfo_at..]].concat();
     assert_eq!(Connection::to(1, 1, 1).send(&skipped), Err(Violation::UnexpectedCell(8)));
     let mut badly_signed = answer;

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use tearless_pass::{KeyRing, Policy, ServiceId};
 use tearless_proto::onion::{
-    BlindedSecret, ClientKey, ClientPublicKey, Descriptor, DescriptorError, Offer, PowParams,
-    Publication, Seed,
+    BlindedSecret, ClientKey, ClientPublicKey, Descriptor, DescriptorError, PowParams, Publication,
+    Seed, ServiceCapabilities,
 };
 use tearless_proto::{KemSecret, LinkSpecifiers};
 
@@ -15,7 +15,7 @@ pub fn descriptor(points: u8) -> Descriptor {
     let introduction_points = (1..=points).map(|number| introduction_point(number).0).collect();
     Descriptor {
         revision: 42,
-        offer: Offer { sendme_increment: Some(31), cgo: true, post_quantum: false },
+        offer: ServiceCapabilities { sendme_increment: Some(31), cgo: true, post_quantum: false },
         kem_key: None,
         defences: Default::default(),
         introduction_points,
@@ -81,7 +81,8 @@ fn encode_for(
 
 #[test]
 fn only_authorised_clients_can_read_a_private_descriptor() {
-    let (keys, random) = (service_keys(1, 1), &mut rng(2));
+    let keys = service_keys(1, 1);
+    let random = &mut rng(2);
     let [alice, bob, stranger] = [(); 3].map(|()| ClientKey::generate(random));
     let read = |key, text: &str| {
         Descriptor::decode_with(key, text, keys.public(), today()).map(|decoded| decoded.0)
@@ -92,7 +93,8 @@ fn only_authorised_clients_can_read_a_private_descriptor() {
     assert_eq!(read(Some(&stranger), &private), Err(DescriptorError::WrongKey));
     assert_eq!(read(None, &private), Err(DescriptorError::Restricted));
 
-    let (closed, public) = (encode_for(&[], &descriptor(3)).unwrap(), encode(3, &keys));
+    let closed = encode_for(&[], &descriptor(3)).unwrap();
+    let public = encode(3, &keys);
     assert_eq!(read(Some(&alice), &closed), Err(DescriptorError::WrongKey));
     assert_eq!(read(None, &closed), Err(DescriptorError::Restricted));
     assert_eq!(read(Some(&stranger), &public), Ok(descriptor(3)));
@@ -107,7 +109,8 @@ fn a_client_key_whose_entry_anyone_could_read_is_refused() {
 
 #[test]
 fn the_ml_kem_key_hides_in_the_padding_and_gives_way_to_authorised_clients() {
-    let (keys, client) = (service_keys(1, 1), ClientKey::generate(&mut rng(2)));
+    let keys = service_keys(1, 1);
+    let client = ClientKey::generate(&mut rng(2));
     let mut upgraded = descriptor(3);
     upgraded.offer.post_quantum = true;
     upgraded.kem_key = Some(KemSecret::generate().public().clone());

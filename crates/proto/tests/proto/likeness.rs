@@ -24,7 +24,8 @@ fn relay(specifiers: LinkSpecifiers) -> (Target, X25519Secret) {
 #[test]
 fn the_first_seven_or_eight_cells_beyond_the_first_hop_are_early_even_end_to_end() {
     let counts = (0..32).map(|seed| {
-        let (mut puppet, (guard, key)) = (Puppet::without_hops(), relay(specifiers(1)));
+        let mut puppet = Puppet::without_hops();
+        let (guard, key) = relay(specifiers(1));
         let create = puppet.circuit.create(&guard, &mut rng(seed)).unwrap();
         let keys = OnionKeys { ntor: &[key], kem: &[] };
         let (first, mut created): (_, Cell) =
@@ -137,7 +138,8 @@ fn a_middle_can_send_what_its_machine_sends_and_not_one_cell_more() {
         (Rendezvous, vec![drop(), answer(2, 1, 1), answer(1, 1, 1)]),
     ];
     for (machine, script) in scripts {
-        let (mut puppet, (wrong, honest)) = (started(machine), script.split_last().unwrap());
+        let mut puppet = started(machine);
+        let (wrong, honest) = script.split_last().unwrap();
         honest.iter().for_each(|message| say_from(&mut puppet, MIDDLE, message).unwrap());
         assert_eq!(say_from(&mut puppet, MIDDLE, wrong), Err(Violation::Unsolicited(wrong.0)));
     }
@@ -163,8 +165,10 @@ fn our_relay_runs_both_machines_to_our_clients_satisfaction() {
         [(PaddingMachine::Introduction, vec![9, 10, 11]), (PaddingMachine::Rendezvous, vec![2])]
     {
         let lengths = (0..32).map(|seed| {
-            let (mut puppet, mut middle) = (started(machine), MiddlePadding::default());
-            let (request, rng) = (puppet.listen().remove(1).body, &mut rng(seed));
+            let mut puppet = started(machine);
+            let mut middle = MiddlePadding::default();
+            let request = puppet.listen().remove(1).body;
+            let rng = &mut rng(seed);
             let reply = middle.negotiate(&request, puppet.now, rng).unwrap().unwrap();
             let mut sent = vec![(PaddingNegotiated, reply)];
             while let Some(due) = middle.poll_timeout() {

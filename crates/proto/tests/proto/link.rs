@@ -28,7 +28,8 @@ fn relay(seed: u8) -> Relay {
     let rng = &mut rng(seed.into());
     let rsa = rsa::KeyPair::generate(rng).unwrap();
     let [identity, signing] = [(); 2].map(|()| ed25519::Keypair::generate(rng));
-    let (tls, expiry) = (vec![seed; 100], today() + DAY);
+    let tls = vec![seed; 100];
+    let expiry = today() + DAY;
     let certify = |kind, subject, signer: &ed25519::Keypair| {
         let mut builder = Ed25519Cert::builder();
         builder.cert_type(kind).expiration(expiry).cert_key(subject);
@@ -51,7 +52,8 @@ fn relay(seed: u8) -> Relay {
         (5, certify(CertType::SIGNING_V_TLS_CERT, tls_digest, &signing)),
         (7, cross.unwrap().to_vec()),
     ];
-    let (rsa, ed25519) = (rsa.to_public_key().to_rsa_identity(), identity.verifying_key());
+    let rsa = rsa.to_public_key().to_rsa_identity();
+    let ed25519 = identity.verifying_key();
     Relay {
         identity: RelayIdentity { rsa: rsa.to_bytes(), ed25519: Some(ed25519.to_bytes()) },
         tls,

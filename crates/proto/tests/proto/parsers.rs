@@ -8,7 +8,7 @@ use proptest::sample::{Index, select};
 use proptest::test_runner::RngSeed;
 use tearless_proto::cell::{Frame, LinkCommand};
 use tearless_proto::cipher::{Side, Suite};
-use tearless_proto::onion::{BlindedSecret, Descriptor, Offer, Proof, Work};
+use tearless_proto::onion::{BlindedSecret, Descriptor, Proof, ServiceCapabilities, Work};
 use tearless_proto::relay::{Answer, Begin, Command, Format, IpPreference, Message, StreamId};
 use tearless_proto::{LinkSpecifiers, RelayIdentity};
 
@@ -36,7 +36,8 @@ proptest! {
 
     #[test]
     fn a_frame_is_read_whole_or_not_at_all(circuit: u32, command: u8, body in vec(any::<u8>(), 509), cut: Index) {
-        let (frame, mut bytes) = (Frame { circuit, command: LinkCommand(command), body: &body }, Vec::new());
+        let frame = Frame { circuit, command: LinkCommand(command), body: &body };
+        let mut bytes = Vec::new();
         frame.write(&mut bytes);
         prop_assert_eq!(Frame::split(&bytes), Some((frame, &[][..])));
         prop_assert_eq!(Frame::split(&bytes[..cut.index(bytes.len())]), None);
@@ -117,9 +118,9 @@ proptest! {
 
     #[test]
     fn a_damaged_introduction_is_refused(damage in damage()) {
-        let request = rendezvous::introduce(Offer::default(), 1, 1).1;
+        let request = rendezvous::introduce(ServiceCapabilities::default(), 1, 1).1;
         let altered = damaged(&request, damage);
-        prop_assert_eq!(rendezvous::answer(&altered, Offer::default(), 1).is_ok(), altered == request);
+        prop_assert_eq!(rendezvous::answer(&altered, ServiceCapabilities::default(), 1).is_ok(), altered == request);
     }
 
     #[test]

@@ -5,8 +5,8 @@ use std::path::Path;
 use serde_json::Value;
 use tearless_equix::Solver;
 use tearless_proto::onion::{
-    BadWork, Cookie, Offer, PendingRendezvous, Proof, Puzzle, RendezvousPoint, Sealed, Seed,
-    Ticket, Work,
+    BadWork, Cookie, Credential, PendingRendezvous, Proof, Puzzle, RendezvousPoint, Sealed, Seed,
+    ServiceCapabilities, Work,
 };
 
 use crate::peers::{introduction_point, rng, service_keys, specifiers};
@@ -24,7 +24,8 @@ fn bytes<const N: usize>(value: &Value) -> [u8; N] {
 }
 
 fn puzzle(vector: &Value, effort: &str) -> (Puzzle, Work) {
-    let (blinded, seed) = (bytes::<32>(&vector["blinded_id"]).into(), Seed(bytes(&vector["seed"])));
+    let blinded = bytes::<32>(&vector["blinded_id"]).into();
+    let seed = Seed(bytes(&vector["seed"]));
     let effort = vector[effort].as_u64().unwrap() as u32;
     let work = Work { nonce: bytes(&vector["nonce"]), solution: bytes(&vector["solution"]) };
     (Puzzle::for_introduction(&blinded, &seed, effort), work)
@@ -65,7 +66,8 @@ fn tors_extensions_get_tors_verdicts() {
 #[test]
 fn work_is_good_for_one_service_seed_and_effort_and_never_for_passes() {
     let [ours, other] = [1, 2].map(|service| service_keys(service, 1).public().id);
-    let (seed, solver) = (Seed([3; 32]), &mut Solver::new());
+    let seed = Seed([3; 32]);
+    let solver = &mut Solver::new();
     let puzzle = Puzzle::for_introduction(&ours, &seed, 1);
     let work = (0..).find_map(|nonce| puzzle.attempt(solver, nonce)).unwrap();
     assert_eq!(puzzle.check(&work), Ok(()));
@@ -88,11 +90,12 @@ fn a_proof_travels_encrypted_and_names_its_period() {
         RendezvousPoint { specifiers: specifiers(9), onion_key: [9; 32], cookie: Cookie([5; 20]) };
     let work = Work { nonce: [1; 16], solution: [2; 16] };
     let proof = Proof { effort: 77, seed_head: [3; 4], work };
-    let (offer, ticket) =
-        (Offer { sendme_increment: Some(31), cgo: true, post_quantum: false }, Ticket::Work(proof));
+    let offer = ServiceCapabilities { sendme_increment: Some(31), cgo: true, post_quantum: false };
+    let credential = Credential::Work(proof);
     let subcredential = &periods[1].subcredential;
     let (_, body) =
-        PendingRendezvous::new(&point, subcredential, offer, &place, ticket, &mut rng(1)).unwrap();
+        PendingRendezvous::new(&point, subcredential, offer, &place, credential, &mut rng(1))
+            .unwrap();
     assert!(body.len() == 310 && !body.windows(16).any(|bytes| bytes == work.nonce));
     let opened = Sealed::parse(&body).unwrap().open(&point.auth_key, &secret, &periods).unwrap();
     assert_eq!((opened.proof, opened.blinded_id), (Some(proof), periods[1].id));

@@ -153,7 +153,8 @@ fn a_relay_finds_its_own_cell_anywhere_in_a_batch() {
 fn a_refused_begin_repeats_the_address_as_tors_probe_expects() {
     let agreement = agreement(Suite::Cgo, Some(31), 1);
     let mut client = HopKeys::new(Suite::Cgo, Side::Initiator, &agreement.material);
-    let (mut relay, now) = (RelayHop::new(&agreement, Arc::default()), Instant::now());
+    let mut relay = RelayHop::new(&agreement, Arc::default());
+    let now = Instant::now();
     let probe = Message {
         command: Command::Begin,
         stream: Some(std::num::NonZeroU16::MIN),

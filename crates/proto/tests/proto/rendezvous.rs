@@ -6,7 +6,8 @@ use tearless_proto::cipher::{HopKeys, Side, Suite};
 use tearless_proto::circuit::{Event, UsageError};
 use tearless_proto::handshake::Agreement;
 use tearless_proto::onion::{
-    Cookie, Descriptor, Offer, PendingRendezvous, Proof, RendezvousPoint, Sealed, Ticket, Work,
+    Cookie, Credential, Descriptor, PendingRendezvous, Proof, RendezvousPoint, Sealed,
+    ServiceCapabilities, Work,
 };
 use tearless_proto::relay::Command;
 use tearless_proto::{KemKey, KemSecret, LinkSpecifiers, Violation};
@@ -15,17 +16,18 @@ use crate::descriptors::descriptor;
 use crate::peers::{Puppet, introduction_point, rng, service_keys, specifiers};
 
 /// All that stock tor has.
-pub const EVERYTHING: Offer = Offer { sendme_increment: Some(31), cgo: true, post_quantum: false };
-pub const UPGRADED: Offer = Offer { post_quantum: true, ..EVERYTHING };
+pub const EVERYTHING: ServiceCapabilities =
+    ServiceCapabilities { sendme_increment: Some(31), cgo: true, post_quantum: false };
+pub const UPGRADED: ServiceCapabilities = ServiceCapabilities { post_quantum: true, ..EVERYTHING };
 
-fn request(offer: Offer, point: u8, seed: u64) -> (PendingRendezvous, Vec<u8>) {
+fn request(offer: ServiceCapabilities, point: u8, seed: u64) -> (PendingRendezvous, Vec<u8>) {
     request_naming(None, offer, point, seed)
 }
 
 /// A request by a client whose descriptor has this ML-KEM key.
 pub fn request_naming(
     kem_key: Option<&KemKey>,
-    offer: Offer,
+    offer: ServiceCapabilities,
     point: u8,
     seed: u64,
 ) -> (PendingRendezvous, Vec<u8>) {
@@ -40,14 +42,14 @@ pub fn request_naming(
         &subcredential,
         &descriptor,
         &place,
-        Ticket::None,
+        Credential::None,
         rng,
     )
     .unwrap()
 }
 
 /// A client that has introduced itself at point number `point`, and its request.
-pub fn introduce(offer: Offer, point: u8, seed: u64) -> (Puppet, Vec<u8>) {
+pub fn introduce(offer: ServiceCapabilities, point: u8, seed: u64) -> (Puppet, Vec<u8>) {
     let (pending, request) = request(offer, point, seed);
     let mut client = Puppet::new(&[Suite::Cgo], Some(31), Side::Initiator);
     client.circuit.await_rendezvous(pending).unwrap();
@@ -55,7 +57,11 @@ pub fn introduce(offer: Offer, point: u8, seed: u64) -> (Puppet, Vec<u8>) {
 }
 
 /// The service's keys, and what the rendezvous point passes on.
-pub fn answer(request: &[u8], offer: Offer, point: u8) -> Result<(Agreement, Vec<u8>), Violation> {
+pub fn answer(
+    request: &[u8],
+    offer: ServiceCapabilities,
+    point: u8,
+) -> Result<(Agreement, Vec<u8>), Violation> {
     answer_with(&[], request, offer, point)
 }
 
@@ -63,7 +69,7 @@ pub fn answer(request: &[u8], offer: Offer, point: u8) -> Result<(Agreement, Vec
 pub fn answer_with(
     kem_keys: &[Arc<KemSecret>],
     request: &[u8],
-    offer: Offer,
+    offer: ServiceCapabilities,
     point: u8,
 ) -> Result<(Agreement, Vec<u8>), Violation> {
     let (point, secret) = introduction_point(point);
@@ -79,8 +85,11 @@ pub fn answer_with(
 fn both_ends_agree_on_the_best_that_the_descriptor_offers() {
     let cases = [
         (EVERYTHING, Suite::Cgo),
-        (Offer { cgo: false, ..EVERYTHING }, Suite::Tor1Onion),
-        (Offer { sendme_increment: None, cgo: true, post_quantum: false }, Suite::Tor1Onion),
+        (ServiceCapabilities { cgo: false, ..EVERYTHING }, Suite::Tor1Onion),
+        (
+            ServiceCapabilities { sendme_increment: None, cgo: true, post_quantum: false },
+            Suite::Tor1Onion,
+        ),
     ];
     for (offer, suite) in cases {
         let (mut client, request) = introduce(offer, 1, 1);
@@ -120,7 +129,10 @@ fn a_forged_rendezvous_reply_is_refused() {
 #[test]
 fn a_service_grants_nothing_that_it_did_not_offer() {
     let request = introduce(EVERYTHING, 1, 1).1;
-    assert_eq!(answer(&request, Offer::default(), 1).err(), Some(Violation::BadNegotiation));
+    assert_eq!(
+        answer(&request, ServiceCapabilities::default(), 1).err(),
+        Some(Violation::BadNegotiation)
+    );
     assert_eq!(answer(&request, EVERYTHING, 2).err(), Some(Violation::BadHandshake));
     let request = introduce(UPGRADED, 1, 1).1;
     assert_eq!(answer(&request, EVERYTHING, 1).err(), Some(Violation::BadNegotiation));
@@ -130,7 +142,8 @@ fn a_service_grants_nothing_that_it_did_not_offer() {
 fn no_relay_can_take_the_upgrade_or_its_key_out_of_a_handshake() {
     let held = [Arc::new(KemSecret::generate())];
     let start = |offer| request_naming(Some(held[0].public()), offer, 1, 1);
-    let (upgraded, classical) = (start(UPGRADED).1, start(EVERYTHING).1);
+    let upgraded = start(UPGRADED).1;
+    let classical = start(EVERYTHING).1;
 
     // The introduction point flips just the bits that make it a request without the upgrade.
     let mac_at = upgraded.len() - 32;
@@ -160,16 +173,17 @@ fn the_fullest_introduction_is_as_long_as_any_of_tors() {
         onion_key: [9; 32],
         cookie: Cookie([5; 20]),
     };
-    let (period, (point, secret)) = (*service_keys(1, 1).public(), introduction_point(1));
+    let period = *service_keys(1, 1).public();
+    let (point, secret) = introduction_point(1);
     let work = Work { nonce: [1; 16], solution: [2; 16] };
     for (offer, named) in [(EVERYTHING, with_ipv6), (UPGRADED, specifiers(9))] {
-        let ticket = Ticket::Work(Proof { effort: 77, seed_head: [3; 4], work });
+        let credential = Credential::Work(Proof { effort: 77, seed_head: [3; 4], work });
         let (_, request) = PendingRendezvous::new(
             &point,
             &period.subcredential,
             offer,
             &place,
-            ticket,
+            credential,
             &mut rng(1),
         )
         .unwrap();
@@ -194,13 +208,14 @@ fn a_circuit_on_which_a_service_has_answered_takes_no_second_introduction() {
 fn an_introduction_point_with_a_degenerate_key_is_passed_over() {
     let place =
         RendezvousPoint { specifiers: specifiers(9), onion_key: [9; 32], cookie: Cookie([5; 20]) };
-    let (subcredential, mut point) =
-        (service_keys(1, 1).public().subcredential, introduction_point(1).0);
+    let subcredential = service_keys(1, 1).public().subcredential;
+    let mut point = introduction_point(1).0;
     for first_byte in [0, 1] {
         point.encryption_key = std::array::from_fn(|index| if index == 0 { first_byte } else { 0 });
-        let (ticket, rng) = (Ticket::None, &mut rng(1));
+        let credential = Credential::None;
+        let rng = &mut rng(1);
         assert!(
-            PendingRendezvous::new(&point, &subcredential, EVERYTHING, &place, ticket, rng)
+            PendingRendezvous::new(&point, &subcredential, EVERYTHING, &place, credential, rng)
                 .is_err()
         );
     }

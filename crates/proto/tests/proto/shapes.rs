@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use tearless_proto::cipher::Side;
 use tearless_proto::circuit::{Circuit, Event, Progress};
-use tearless_proto::onion::Offer;
+use tearless_proto::onion::ServiceCapabilities;
 use tearless_proto::relay::{Command, EndReason, Format, StreamId};
 use tearless_proto::{KemSecret, Violation};
 
@@ -43,7 +43,7 @@ impl Connection {
         Self::new(UPGRADED, false)
     }
 
-    fn new(offer: Offer, holds_key: bool) -> Self {
+    fn new(offer: ServiceCapabilities, holds_key: bool) -> Self {
         let [listed, newer] = [(); 2].map(|()| Arc::new(KemSecret::generate()));
         let (pending, request) = request_naming(Some(listed.public()), offer, 1, 1);
         let held = [vec![newer], Vec::from_iter(holds_key.then_some(listed))].concat();
@@ -124,7 +124,8 @@ impl Connection {
 
 /// An upgraded connection with an open stream, and a stock one that has looked the same so far.
 fn twins(optimistic_cells: usize) -> [Connection; 2] {
-    let (mut ours, mut stock) = (Connection::upgraded(), Connection::stock());
+    let mut ours = Connection::upgraded();
+    let mut stock = Connection::stock();
     let request = ours.begin() + ours.write(CLIENT, FIRST, optimistic_cells);
     let response = ours.accept(FIRST);
     stock.begin();
@@ -162,7 +163,8 @@ fn a_visit_looks_like_a_stock_one_with_a_longer_first_request_and_response() {
 /// One of the nine lengths of the answer is missed with a chance of 9 * (8/9)^200, or 5e-10.
 #[test]
 fn the_first_two_flights_have_no_fixed_lengths() {
-    let (mut requests, mut responses) = (BTreeSet::new(), BTreeSet::new());
+    let mut requests = BTreeSet::new();
+    let mut responses = BTreeSet::new();
     for _ in 0..200 {
         let mut ours = Connection::upgraded();
         requests.insert(ours.begin());
@@ -182,7 +184,8 @@ fn a_client_that_only_listens_sends_nothing_but_sendmes() {
 
 #[test]
 fn a_refusal_is_one_cell_and_the_upgrade_goes_on_with_the_next_stream() {
-    let (mut ours, mut stock) = (Connection::upgraded(), Connection::stock());
+    let mut ours = Connection::upgraded();
+    let mut stock = Connection::stock();
     let request = ours.begin();
     stock.begin();
     stock.write(CLIENT, FIRST, request - 1);
@@ -203,7 +206,8 @@ fn a_refusal_is_one_cell_and_the_upgrade_goes_on_with_the_next_stream() {
 
 #[test]
 fn a_stale_key_looks_like_one_more_request_and_response() {
-    let (mut ours, mut stock) = (Connection::with_stale_key(), Connection::stock());
+    let mut ours = Connection::with_stale_key();
+    let mut stock = Connection::stock();
     ours.begin();
     let request = ours.seen.find('<').unwrap();
     let response = ours.seen.matches('<').count();

@@ -128,7 +128,8 @@ fn xoff_stops_a_stream_and_xon_sets_its_pace() {
 
     let ten_kilobytes_a_second = [0, 0, 0, 0, 10];
     puppet.say(Xon, 1, &ten_kilobytes_a_second).unwrap();
-    let (end, mut bytes) = (puppet.now + Duration::from_secs(5), 0);
+    let end = puppet.now + Duration::from_secs(5);
+    let mut bytes = 0;
     while puppet.now < end {
         bytes += saturate(&mut puppet).iter().map(|cell| cell.body.len()).sum::<usize>();
         puppet.now = puppet.circuit.streams().poll_timeout().unwrap();

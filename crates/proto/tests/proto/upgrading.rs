@@ -17,7 +17,8 @@ fn ntor_key() -> X25519Secret {
 }
 
 fn create(kem_key: Option<KemKey>) -> (Circuit, Cell) {
-    let (onion_key, capabilities) = (Some(*ntor_key().public()), Capabilities::ALL);
+    let onion_key = Some(*ntor_key().public());
+    let capabilities = Capabilities::ALL;
     let target = Target { specifiers: specifiers(1), onion_key, kem_key, capabilities };
     let mut circuit = Circuit::new(Arc::default());
     let cell = circuit.create(&target, &mut rng(2)).unwrap();
@@ -65,7 +66,8 @@ fn exchange_or_lie(
         edit(&mut payloads);
         payloads.into_iter().map(|payload| Cell::new(LinkCommand::RELAY, &payload))
     };
-    let (now, rng) = (Instant::now(), &mut rng(3));
+    let now = Instant::now();
+    let rng = &mut rng(3);
     let (mut client, create) = create(listed.map(|pair| pair.public().clone()));
     let keys = OnionKeys { ntor: &[ntor_key()], kem: held };
     let (mut agreement, mut created) =
@@ -78,7 +80,8 @@ fn exchange_or_lie(
     for mut cell in edited(relay.greeting(rng), on_the_wire[0]) {
         client.receive(&mut cell, now)?;
     }
-    let (request, reply) = (Command::EstablishRendezvous, Command::RendezvousEstablished);
+    let request = Command::EstablishRendezvous;
+    let reply = Command::RendezvousEstablished;
     if client.poll_event() != Some(Event::HopAdded) {
         assert_eq!(client.request(request, vec![5; 20], reply), Err(UsageError::WrongState));
         return Err(Violation::Malformed("key, which never came"));
@@ -132,7 +135,8 @@ fn a_fragment_that_is_dropped_reordered_duplicated_or_altered_on_the_wire_ends_t
 
 /// One end of an upgrade, and a peer that holds the classical keys, as a quantum computer would.
 fn facing(side: Side) -> Puppet {
-    let (mut puppet, mut agreement) = (Puppet::without_hops(), agreement(Suite::Cgo, Some(31), 1));
+    let mut puppet = Puppet::without_hops();
+    let mut agreement = agreement(Suite::Cgo, Some(31), 1);
     let (upgrade, other) = match side {
         Side::Initiator => (Upgrade::Initiate(None), Side::Responder),
         Side::Responder => (Upgrade::Respond(None), Side::Initiator),
@@ -145,7 +149,8 @@ fn facing(side: Side) -> Puppet {
 
 /// Passes the fragments between two such ends, and then a stream's first cell.
 fn relay_fragments(edits: [Edit<Vec<u8>>; 2]) -> Result<(), Violation> {
-    let (mut client, mut service) = (facing(Side::Initiator), facing(Side::Responder));
+    let mut client = facing(Side::Initiator);
+    let mut service = facing(Side::Responder);
     let mut key = service.listen().into_iter().map(|heard| heard.body).collect();
     edits[0](&mut key);
     key.iter().try_for_each(|body| client.say(Command::KemKey, 0, body))?;

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use tearless_channel::Error;
-use tearless_channel::link::Port;
+use tearless_channel::link::CircuitPort;
 use tearless_dir::is_internal;
 use tearless_proto::cell::Cell;
 use tearless_proto::{LinkSpecifiers, RelayIdentity};
@@ -48,13 +48,14 @@ pub(super) async fn create(
     identity: RelayIdentity,
     address: SocketAddr,
     create: Cell,
-) -> Result<(Port, Vec<Cell>), Error> {
+) -> Result<(CircuitPort, Vec<Cell>), Error> {
     // Named by its RSA key alone, a relay must still prove the other key that is listed for it, and
     // gets no link of its own.
-    let listed = relay.network.usable_view().and_then(|view| view.relay(&identity));
+    let listed = relay.network.directory().usable_view().and_then(|view| view.relay(&identity));
     let identity = listed.as_ref().map_or(identity, |listed| *listed.identity());
     let is_listed = listed.is_some_and(|it| it.specifiers.addresses().contains(&address));
-    let (next, mut tried) = (LinkSpecifiers::new(&[address], identity), 1);
+    let next = LinkSpecifiers::new(&[address], identity);
+    let mut tried = 1;
     loop {
         let link = match is_listed {
             true => relay.links.get(&next, relay.padding()).await,
@@ -70,7 +71,7 @@ pub(super) async fn create(
     }
 }
 
-async fn first_cells(port: &Port) -> Result<Vec<Cell>, Error> {
+async fn first_cells(port: &CircuitPort) -> Result<Vec<Cell>, Error> {
     let mut cells = Vec::new();
     loop {
         port.wake().notified().await;

@@ -1,7 +1,7 @@
 //! What a circuit's origin can ask the relay to become.
 
 use futures::FutureExt;
-use tearless_channel::events::{Kind, RelayStep};
+use tearless_channel::events::{EventKind, RelayStep};
 use tearless_proto::Violation;
 use tearless_proto::handshake::parse_extend;
 use tearless_proto::onion::{Cookie, Sealed, verify_establish_intro};
@@ -22,13 +22,13 @@ impl Circuit {
             return Err(Violation::Unsolicited(command).into());
         }
         let relay = &self.relay;
-        let report = |step| relay.network.emit(|| Kind::Relay(step));
+        let report = |step| relay.network.events().emit(|| EventKind::Relay(step));
         let previous = self.origin.port.link().peer().identity;
         self.role = match command {
             Command::Extend2 => {
                 let (next, create) = parse_extend(body)?;
-                let (ourselves, private) =
-                    (&relay.keys.identity.public, relay.config.extend_to_private_addresses);
+                let ourselves = &relay.keys.identity.public;
+                let private = relay.config.extend_to_private_addresses;
                 let address = extend::choose_address(&next, ourselves, previous.as_ref(), private)
                     .map_err(End::Refused)?;
                 if previous.is_none() {

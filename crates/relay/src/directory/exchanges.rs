@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Instant;
 
-use tearless_channel::link::Port;
+use tearless_channel::link::CircuitPort;
 use tearless_proto::Violation;
 use tearless_proto::cell::Cell;
 use tearless_proto::circuit::{Progress, RelayHop, Streams};
@@ -40,7 +40,7 @@ impl Exchanges {
     pub(crate) fn serve(
         &mut self,
         relay: &Running,
-        port: &Port,
+        port: &CircuitPort,
         hop: &mut RelayHop,
         outbox: &mut Vec<Cell>,
         room: usize,
@@ -51,7 +51,8 @@ impl Exchanges {
         let anonymous = port.link().peer().identity.is_some();
         self.open.retain_mut(|exchange| exchange.advance(relay, streams, anonymous, now));
 
-        let (before, rng) = (outbox.len(), &mut rand::rng());
+        let before = outbox.len();
+        let rng = &mut rand::rng();
         outbox.extend(std::iter::from_fn(|| hop.poll_transmit(now, rng)).take(room));
         if outbox.len() > before {
             // That has made room in the streams.

@@ -17,7 +17,8 @@ fn relay_withstands_the_kept_inputs() {
 
 const REQUEST: Harness = Harness {
     check: |mut input| {
-        let (cut, bytes) = (input.u8(), input.0);
+        let cut = input.u8();
+        let bytes = input.0;
         let whole = request::parse(bytes);
         // How the bytes are cut into cells changes nothing.
         if let Some(early) = request::parse(&bytes[..bytes.len().saturating_sub(cut.into())]) {
@@ -25,7 +26,8 @@ const REQUEST: Harness = Harness {
         }
     },
     seeds: || {
-        let (base64, hex) = (BASE64_NOPAD.encode(&[1; 32]), "AB".repeat(20));
+        let base64 = BASE64_NOPAD.encode(&[1; 32]);
+        let hex = "AB".repeat(20);
         let paths = [
             "status-vote/current/consensus-microdesc/AB+CD.z".to_owned(),
             format!("micro/d/{base64}-{base64}.z"),
@@ -48,14 +50,17 @@ const REQUEST: Harness = Harness {
 const ONION_STORE: Harness = Harness {
     check: |Input(script)| {
         const LIMIT: usize = 600;
-        static ENVELOPE: std::sync::LazyLock<Mutex<Envelope>> =
+        static ENVELOPE: std::sync::LazyLock<Mutex<DescriptorEnvelope>> =
             std::sync::LazyLock::new(|| envelope().into());
-        let (mut store, mut now) = (Store::new(LIMIT), SystemTime::UNIX_EPOCH);
+        let mut store = Store::new(LIMIT);
+        let mut now = SystemTime::UNIX_EPOCH;
         let mut envelope = lock(&ENVELOPE);
         for &[key, revision, len, minutes] in script.as_chunks().0.iter().take(64) {
-            let (id, text) = ([key % 16; 32], vec![revision; usize::from(len) + 1]);
+            let id = [key % 16; 32];
+            let text = vec![revision; usize::from(len) + 1];
             let before = store.fetch(&id, now);
-            (envelope.blinded_id, envelope.revision) = (id, revision.into());
+            envelope.blinded_id = id;
+            envelope.revision = revision.into();
             envelope.expires = now + Descriptor::LIFETIME;
             let is_newer = before.as_ref().is_none_or(|before| before[0] < revision);
             assert_eq!(store.insert(&envelope, &text, now), is_newer);
@@ -68,12 +73,13 @@ const ONION_STORE: Harness = Harness {
     seeds: || vec![vec![1, 1, 250, 1, 1, 2, 250, 1, 2, 1, 250, 200, 3, 1, 250, 0]],
 };
 
-fn envelope() -> Envelope {
-    let (now, rng) = (SystemTime::UNIX_EPOCH, &mut rand::rng());
+fn envelope() -> DescriptorEnvelope {
+    let now = SystemTime::UNIX_EPOCH;
+    let rng = &mut rand::rng();
     let identity = ExpandedKeypair::from(&Keypair::from_bytes(&[1; 32])).into();
     let keys = BlindedSecret::new(&identity, TimePeriod::from_parts(1440, 1, 0), rng).unwrap();
     let (offer, defences, introduction_points) = Default::default();
     let descriptor =
         Descriptor { revision: 0, offer, kem_key: None, defences, introduction_points };
-    Envelope::verify(&descriptor.encode(&keys, now, rng).unwrap(), now).unwrap()
+    DescriptorEnvelope::verify(&descriptor.encode(&keys, now, rng).unwrap(), now).unwrap()
 }

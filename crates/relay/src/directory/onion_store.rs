@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use tearless_proto::onion::Envelope;
+use tearless_proto::onion::DescriptorEnvelope;
 
 pub(super) struct Store {
     limit: usize,
@@ -28,7 +28,12 @@ impl Store {
 
     /// Keeps a verified descriptor, unless we have one that is as new: an old one could be replayed
     /// to lead clients to introduction points that are gone.
-    pub(super) fn insert(&mut self, envelope: &Envelope, text: &[u8], now: SystemTime) -> bool {
+    pub(super) fn insert(
+        &mut self,
+        envelope: &DescriptorEnvelope,
+        text: &[u8],
+        now: SystemTime,
+    ) -> bool {
         let known = self.entries.get(&envelope.blinded_id).filter(|known| now < known.expires);
         if known.is_some_and(|known| known.revision >= envelope.revision) || text.len() > self.limit
         {
@@ -76,7 +81,7 @@ impl Store {
 mod tests {
     use std::time::Duration;
 
-    use tearless_proto::onion::{BlindedSecret, Descriptor, Offer};
+    use tearless_proto::onion::{BlindedSecret, Descriptor, ServiceCapabilities};
     use tor_hscrypto::time::TimePeriod;
     use tor_llcrypto::pk::ed25519::{ExpandedKeypair, Keypair};
 
@@ -84,24 +89,25 @@ mod tests {
 
     /// Uploads for the service numbered `service`, and returns its blinded key if that worked.
     fn upload(store: &mut Store, service: u8, revision: u64, now: SystemTime) -> Option<[u8; 32]> {
-        let (identity, rng) =
-            (ExpandedKeypair::from(&Keypair::from_bytes(&[service; 32])).into(), &mut rand::rng());
+        let identity = ExpandedKeypair::from(&Keypair::from_bytes(&[service; 32])).into();
+        let rng = &mut rand::rng();
         let keys = BlindedSecret::new(&identity, TimePeriod::from_parts(1440, 1, 0), rng).unwrap();
         let descriptor = Descriptor {
             revision,
-            offer: Offer::default(),
+            offer: ServiceCapabilities::default(),
             kem_key: None,
             defences: Default::default(),
             introduction_points: Vec::new(),
         };
         let text = descriptor.encode(&keys, now, rng).unwrap();
-        let envelope = Envelope::verify(&text, now).unwrap();
+        let envelope = DescriptorEnvelope::verify(&text, now).unwrap();
         store.insert(&envelope, text.as_bytes(), now).then_some(envelope.blinded_id)
     }
 
     #[test]
     fn only_a_higher_revision_replaces_a_descriptor_until_it_expires() {
-        let (mut store, now) = (Store::new(1 << 20), SystemTime::now());
+        let mut store = Store::new(1 << 20);
+        let now = SystemTime::now();
         let id = upload(&mut store, 1, 5, now).unwrap();
         assert_eq!(
             [4, 5, 6].map(|revision| upload(&mut store, 1, revision, now).is_some()),
@@ -117,7 +123,8 @@ mod tests {
 
     #[test]
     fn a_flood_of_uploads_stays_within_the_cap_and_spares_what_is_in_use() {
-        let (mut store, now) = (Store::new(100_000), SystemTime::now());
+        let mut store = Store::new(100_000);
+        let now = SystemTime::now();
         let [wanted, unwanted] = [1, 2].map(|service| upload(&mut store, service, 1, now).unwrap());
         store.fetch(&wanted, now).unwrap();
         // A new revision inherits the count of fetches.

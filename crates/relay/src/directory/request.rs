@@ -39,7 +39,8 @@ pub(super) fn parse(bytes: &[u8]) -> Option<Request<'_>> {
             request.headers.iter().find(|header| header.name.eq_ignore_ascii_case(name))?;
         str::from_utf8(header.value).ok()
     };
-    let (method, path) = (request.method?, request.path?);
+    let method = request.method?;
+    let path = request.path?;
     if method == "GET" {
         let compressed = path.strip_suffix(".z");
         let deflate = compressed.is_some()

@@ -37,7 +37,8 @@ fn opens(home: &Path, identity: bool) -> bool {
 /// One file among sound ones. A file that is refused must be left as it is.
 pub(crate) const KEY_FILE: Harness = Harness {
     check: |mut input| {
-        let (index, home) = (usize::from(input.u8()) % NAMES.len(), scratch());
+        let index = usize::from(input.u8()) % NAMES.len();
+        let home = scratch();
         for other in if index < 5 { 0..4 } else { 5..7 } {
             fs::write(home.path().join(NAMES[other]), &SOUND[other]).unwrap();
         }

@@ -48,8 +48,8 @@ impl Identity {
             write(&public_path, &public_file, PRIVATE)?;
         }
 
-        let (fingerprint, key) =
-            (rsa.to_public_key().to_rsa_identity().to_bytes(), ed25519.public().to_bytes());
+        let fingerprint = rsa.to_public_key().to_rsa_identity().to_bytes();
+        let key = ed25519.public().to_bytes();
         for (path, text) in
             fingerprints.iter().zip([HEXUPPER.encode(&fingerprint), BASE64_NOPAD.encode(&key)])
         {

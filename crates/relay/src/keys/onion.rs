@@ -49,8 +49,8 @@ impl OnionKeys {
         let secrets = [Some(secret), load(&directory.join(PREVIOUS))?].into_iter().flatten();
         let keys: Vec<_> = secrets.map(|secret| X25519Secret::from_bytes(&secret)).collect();
 
-        let (path, previous) =
-            (directory.join(CURRENT_KEM), load_kem(&directory.join(PREVIOUS_KEM))?);
+        let path = directory.join(CURRENT_KEM);
+        let previous = load_kem(&directory.join(PREVIOUS_KEM))?;
         // A rotation copies both keys and replaces the ntor key. Its last step is here, so that
         // one that was cut short is finished.
         let ntor_rotated = matches!(&keys[..], [new, old] if new.public() != old.public());
@@ -156,9 +156,11 @@ mod tests {
 
     #[test]
     fn a_key_rotates_after_four_weeks_and_lingers_for_one_across_restarts() {
-        let (directory, start) = (tempfile::tempdir().unwrap(), SystemTime::now());
+        let directory = tempfile::tempdir().unwrap();
+        let start = SystemTime::now();
         let keys_on = |day: u32| -> Vec<([u8; 32], KemKey)> {
-            let (directory, now) = (directory.path(), start + DAY * day);
+            let directory = directory.path();
+            let now = start + DAY * day;
             let keys = OnionKeys::open(directory, now).unwrap();
             let keys = keys.renew(directory, &Params::default(), now).unwrap().unwrap_or(keys);
             assert_eq!(keys.all().len(), keys.all_kem().len());
@@ -176,8 +178,10 @@ mod tests {
 
     #[test]
     fn a_rotation_that_was_cut_short_is_finished_and_keeps_the_published_keys() {
-        let (directory, start) = (tempfile::tempdir().unwrap(), SystemTime::now());
-        let (directory, due) = (directory.path(), start + DAY * 28);
+        let directory = tempfile::tempdir().unwrap();
+        let start = SystemTime::now();
+        let directory = directory.path();
+        let due = start + DAY * 28;
         let old = OnionKeys::open(directory, start).unwrap();
         old.retire(directory, due).unwrap();
         let new = old.renew(directory, &Params::default(), due).unwrap().unwrap();

@@ -64,7 +64,8 @@ mod tests {
     #[test]
     fn the_identity_is_kept_and_never_silently_replaced() {
         let directory = tempfile::tempdir().unwrap();
-        let (path, open) = (directory.path().join(SECRET), || open_identity(directory.path()));
+        let path = directory.path().join(SECRET);
+        let open = || open_identity(directory.path());
         let first = open().unwrap().id();
         fs::write(directory.path().join(PUBLIC), PUBLIC_HEADER).unwrap();
         assert_eq!(open().unwrap().id(), first);

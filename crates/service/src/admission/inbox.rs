@@ -82,7 +82,9 @@ mod tests {
     /// the time that each lane had, and what was checked.
     fn second(inbox: &mut Inbox<u32>, rates: [u32; 2]) -> ([Duration; 2], Vec<u32>) {
         let rng = &mut StdRng::seed_from_u64(1);
-        let (mut times, mut checked, mut clock) = ([Duration::ZERO; 2], Vec::new(), Duration::ZERO);
+        let mut times = [Duration::ZERO; 2];
+        let mut checked = Vec::new();
+        let mut clock = Duration::ZERO;
         for millisecond in 1..=1000 {
             for lane in [Lane::Pass, Lane::Work] {
                 (0..rates[lane as usize]).for_each(|place| _ = inbox.push(lane, place, rng));

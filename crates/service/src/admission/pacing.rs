@@ -193,13 +193,15 @@ mod tests {
 
     impl Link {
         fn new() -> Self {
-            let (pacing, now) = (Pacing::new(), Instant::now());
+            let pacing = Pacing::new();
+            let now = Instant::now();
             Self { pacing, now, free_at: now, building: VecDeque::new(), launched: 0 }
         }
 
         /// Returns the circuits completed in each second, and the longest wait for the link.
         fn run(&mut self, payment: Payment, seconds: u32, rate: u32, hop: Duration) -> (u32, u128) {
-            let (end, mut completed) = (self.now + Duration::from_secs(seconds.into()), 0);
+            let end = self.now + Duration::from_secs(seconds.into());
+            let mut completed = 0;
             let mut longest = Duration::ZERO;
             while self.now < end {
                 self.now += STEP;
@@ -249,7 +251,8 @@ mod tests {
 
     #[test]
     fn unpaid_circuits_take_no_place_from_paid_ones_and_stalled_ones_give_theirs_up() {
-        let (mut pacing, now) = (Pacing::new(), Instant::now());
+        let mut pacing = Pacing::new();
+        let now = Instant::now();
         (0..8).for_each(|number| pacing.occupy(Payment::Unpaid, Slot(number), now));
         assert_eq!(pacing.full_until(Payment::Unpaid, now), Some(now + GRACE));
         assert_eq!(pacing.full_until(Payment::Paid, now), None);

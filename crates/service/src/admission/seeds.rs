@@ -115,7 +115,8 @@ mod tests {
 
     #[test]
     fn a_stockpile_dies_with_its_seed_and_no_nonce_is_forgotten_before() {
-        let (start, rng) = (SystemTime::now(), &mut rand::rng());
+        let start = SystemTime::now();
+        let rng = &mut rand::rng();
         let mut seeds = Seeds::new(start, rng);
         let (old, expires) = seeds.current();
         assert!(LIFETIME_SECONDS.contains(&expires.duration_since(start).unwrap().as_secs()));
@@ -133,9 +134,11 @@ mod tests {
 
     #[test]
     fn cheap_proofs_cannot_fill_the_set_and_a_full_one_credits_nothing() {
-        let (now, rng) = (SystemTime::now(), &mut rand::rng());
+        let now = SystemTime::now();
+        let rng = &mut rand::rng();
         let mut seeds = Seeds { max_nonces: 100, ..Seeds::new(now, rng) };
-        let (old, mut nonces) = (seeds.current().0, 0..);
+        let old = seeds.current().0;
+        let mut nonces = 0..;
         let credited = [7, 8, 64, 10_000, u32::MAX].map(|effort| {
             let proofs =
                 nonces.by_ref().take(200).map(|nonce| Proof { effort, ..proof(old, nonce) });

@@ -5,8 +5,8 @@ use std::time::SystemTime;
 use tearless_equix::Solver;
 use tearless_pass::{Batch, Pass, Policy, ServiceId};
 use tearless_proto::onion::{
-    Cookie, Defences, IntroductionPoint, Offer, PendingRendezvous, Proof, Puzzle, RendezvousPoint,
-    Ticket,
+    Cookie, Credential, Defences, IntroductionPoint, PendingRendezvous, Proof, Puzzle,
+    RendezvousPoint, ServiceCapabilities,
 };
 use tearless_proto::{LinkSpecifiers, RelayIdentity, X25519Secret};
 use tempfile::TempDir;
@@ -40,7 +40,8 @@ impl Fixture {
         let address = Identity::load_or_create(directory.path(), false).unwrap().address;
         let period = |number| TimePeriod::from_parts(1440, number, 43_200);
         let periods = [1, 2].map(|number| Blinded::new(address, period(number)).unwrap());
-        let (service, now) = (ServiceId(*address.as_ref()), SystemTime::now());
+        let service = ServiceId(*address.as_ref());
+        let now = SystemTime::now();
         let store = Store::open(directory.path(), service, Policy::default(), now).unwrap();
         let admission = Admission::new(
             Some(LaunchRate::default()),
@@ -51,12 +52,22 @@ impl Fixture {
         );
         admission.accept_periods([periods[0]].into());
         let gates = [7, 8].map(|key| {
-            Arc::new(Gate::new([key; 32], X25519Secret::from_bytes(&[key; 32]), Offer::default()))
+            Arc::new(Gate::new(
+                [key; 32],
+                X25519Secret::from_bytes(&[key; 32]),
+                ServiceCapabilities::default(),
+            ))
         });
         Self { admission, gates, periods, service, store, directory, rendezvous_key: [9; 32] }
     }
 
-    fn request_with(&self, gate: usize, period: usize, cookie: Cookie, ticket: Ticket) -> Vec<u8> {
+    fn request_with(
+        &self,
+        gate: usize,
+        period: usize,
+        cookie: Cookie,
+        credential: Credential,
+    ) -> Vec<u8> {
         let identity = RelayIdentity { rsa: [1; 20], ed25519: None };
         let specifiers = LinkSpecifiers::new(&[([192, 0, 2, 1], 443).into()], identity);
         let point = IntroductionPoint {
@@ -66,14 +77,22 @@ impl Fixture {
             encryption_key: *self.gates[gate].encryption_key.public(),
         };
         let place = RendezvousPoint { specifiers, onion_key: self.rendezvous_key, cookie };
-        let (subcredential, rng) = (&self.periods[period].subcredential, &mut rand::rng());
-        PendingRendezvous::new(&point, subcredential, Offer::default(), &place, ticket, rng)
-            .unwrap()
-            .1
+        let subcredential = &self.periods[period].subcredential;
+        let rng = &mut rand::rng();
+        PendingRendezvous::new(
+            &point,
+            subcredential,
+            ServiceCapabilities::default(),
+            &place,
+            credential,
+            rng,
+        )
+        .unwrap()
+        .1
     }
 
-    fn request(&self, ticket: Ticket) -> Vec<u8> {
-        self.request_with(0, 0, Cookie::random(&mut rand::rng()), ticket)
+    fn request(&self, credential: Credential) -> Vec<u8> {
+        self.request_with(0, 0, Cookie::random(&mut rand::rng()), credential)
     }
 
     fn proof(&self, period: usize, effort: u32) -> Proof {
@@ -85,7 +104,8 @@ impl Fixture {
     }
 
     fn pass(&self) -> Pass {
-        let (keys, now) = (self.store.published().borrow().clone(), SystemTime::now());
+        let keys = self.store.published().borrow().clone();
+        let now = SystemTime::now();
         let batch = Batch::new(self.service, &keys, 1, now, &mut rand::rng()).unwrap();
         let evaluations = self.store.issue(&batch.request(), now).unwrap();
         batch.finish(&evaluations).unwrap().passes.remove(0)
@@ -93,7 +113,8 @@ impl Fixture {
 
     /// One pass, shown on two requests. A wallet cannot do that, but a copy of its file can.
     fn pass_twice(&self) -> [Pass; 2] {
-        let (keys, now) = (self.store.published().borrow().clone(), SystemTime::now());
+        let keys = self.store.published().borrow().clone();
+        let now = SystemTime::now();
         let seed = rand::random();
         [(); 2].map(|()| {
             let rng = &mut <rand::rngs::StdRng as rand::SeedableRng>::from_seed(seed);
@@ -125,11 +146,11 @@ const BY_PASS: Result<(Lane, u32), Fate> = Ok((Lane::Pass, 0));
 #[tokio::test(start_paused = true)]
 async fn a_replay_is_refused_even_after_its_cookie_is_forgotten() {
     let service = Fixture::new();
-    let request = service.request(Ticket::None);
+    let request = service.request(Credential::None);
     assert_eq!(service.send(&request), PLAIN);
     for _ in 0..2 {
         tokio::time::advance(Duration::from_secs(3600)).await;
-        assert_eq!(service.send(&service.request(Ticket::None)), PLAIN);
+        assert_eq!(service.send(&service.request(Credential::None)), PLAIN);
     }
     assert_eq!(service.send(&request), Err(Fate::Replayed));
 }
@@ -137,7 +158,7 @@ async fn a_replay_is_refused_even_after_its_cookie_is_forgotten() {
 #[tokio::test]
 async fn copies_that_are_checked_before_any_is_launched_earn_one_rendezvous() {
     let service = Fixture::new();
-    let request = service.request(Ticket::None);
+    let request = service.request(Credential::None);
     for _ in 0..3 {
         let checked = service.admission.check(service.screen(0, &request).unwrap().1).unwrap();
         service.admission.enqueue(Lane::Work, checked);
@@ -149,7 +170,7 @@ async fn copies_that_are_checked_before_any_is_launched_earn_one_rendezvous() {
 #[tokio::test]
 async fn an_altered_copy_neither_passes_nor_shuts_out_the_original() {
     let service = Fixture::new();
-    let request = service.request(Ticket::Work(service.proof(0, 8)));
+    let request = service.request(Credential::Work(service.proof(0, 8)));
     for at in 0..request.len() {
         let mut altered = request.clone();
         altered[at] ^= 0x80;
@@ -161,15 +182,16 @@ async fn an_altered_copy_neither_passes_nor_shuts_out_the_original() {
 #[tokio::test]
 async fn one_cookie_earns_one_rendezvous() {
     let service = Fixture::new();
-    let send = || service.send(&service.request_with(0, 0, Cookie([1; 20]), Ticket::None));
+    let send = || service.send(&service.request_with(0, 0, Cookie([1; 20]), Credential::None));
     assert_eq!([send(), send()], [PLAIN, Err(Fate::Queued)]);
 }
 
 #[tokio::test]
 async fn a_request_counts_only_in_an_accepted_period_and_its_work_only_in_its_own() {
     let service = Fixture::new();
-    let request = |proof| service.request_with(0, 1, Cookie([1; 20]), Ticket::Work(proof));
-    let (foreign, own) = (request(service.proof(0, 8)), request(service.proof(1, 8)));
+    let request = |proof| service.request_with(0, 1, Cookie([1; 20]), Credential::Work(proof));
+    let foreign = request(service.proof(0, 8));
+    let own = request(service.proof(1, 8));
     assert_eq!(service.send(&own), Err(Fate::Invalid));
     service.admission.accept_periods(service.periods.into());
     assert_eq!(
@@ -181,7 +203,7 @@ async fn a_request_counts_only_in_an_accepted_period_and_its_work_only_in_its_ow
 #[tokio::test]
 async fn a_proof_counts_once_and_for_no_more_than_its_effort() {
     let service = Fixture::new();
-    let send = |proof| service.send(&service.request(Ticket::Work(proof)));
+    let send = |proof| service.send(&service.request(Credential::Work(proof)));
     let proof = service.proof(0, 9);
     // A failed proof records nothing, or anyone who guessed a nonce could burn it.
     assert_eq!(send(Proof { effort: 10, ..proof }), Err(Fate::Forged));
@@ -192,8 +214,9 @@ async fn a_proof_counts_once_and_for_no_more_than_its_effort() {
 
 #[tokio::test]
 async fn a_pass_is_refused_if_it_is_forged_lifted_foreign_or_spent() {
-    let (service, other) = (Fixture::new(), Fixture::new());
-    let request = service.request(Ticket::Pass(service.pass()));
+    let service = Fixture::new();
+    let other = Fixture::new();
+    let request = service.request(Credential::Pass(service.pass()));
     assert_eq!(request.len(), 384);
     for at in PASS.skip(8) {
         let mut forged = request.clone();
@@ -201,10 +224,10 @@ async fn a_pass_is_refused_if_it_is_forged_lifted_foreign_or_spent() {
         assert_eq!(service.send(&forged), Err(Fate::Forged), "byte {at}");
     }
     // An introduction point moves the pass to a request of its own.
-    let mut lifted = service.request(Ticket::Pass(service.pass()));
+    let mut lifted = service.request(Credential::Pass(service.pass()));
     lifted[PASS].copy_from_slice(&request[PASS]);
     assert_eq!(service.send(&lifted), Err(Fate::Forged));
-    assert_eq!(service.send(&service.request(Ticket::Pass(other.pass()))), Err(Fate::Expired));
+    assert_eq!(service.send(&service.request(Credential::Pass(other.pass()))), Err(Fate::Expired));
 
     assert_eq!(service.send(&request), BY_PASS);
     assert_eq!(service.screen(0, &request).err(), Some(Fate::Replayed));
@@ -216,9 +239,10 @@ async fn a_pass_raced_on_two_introduction_points_has_one_winner() {
     for _ in 0..20 {
         let mut gates = 0..;
         let screened = service.pass_twice().map(|pass| {
-            let (gate, cookie) = (gates.next().unwrap(), Cookie::random(&mut rand::rng()));
+            let gate = gates.next().unwrap();
+            let cookie = Cookie::random(&mut rand::rng());
             service
-                .screen(gate, &service.request_with(gate, 0, cookie, Ticket::Pass(pass)))
+                .screen(gate, &service.request_with(gate, 0, cookie, Credential::Pass(pass)))
                 .unwrap()
                 .1
         });
@@ -234,21 +258,22 @@ async fn a_pass_raced_on_two_introduction_points_has_one_winner() {
 #[tokio::test]
 async fn a_pass_stays_spent_after_a_crash_and_an_unspent_one_stays_good() {
     let service = Fixture::new();
-    let ([first, again], unspent) = (service.pass_twice(), service.pass());
-    let request = service.screen(0, &service.request(Ticket::Pass(first))).unwrap().1;
+    let [first, again] = service.pass_twice();
+    let unspent = service.pass();
+    let request = service.screen(0, &service.request(Credential::Pass(first))).unwrap().1;
     service.admission.check(request).unwrap().spend.unwrap().stored().await.unwrap();
 
     let Fixture { admission, store, directory, .. } = service;
     std::mem::forget((admission, store));
     let service = Fixture::open(directory);
-    let send = |pass| service.send(&service.request(Ticket::Pass(pass)));
+    let send = |pass| service.send(&service.request(Credential::Pass(pass)));
     assert_eq!([send(again), send(unspent)], [Err(Fate::Replayed), BY_PASS]);
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_pass_outlives_one_rotation_but_not_its_key() {
     let service = Fixture::new();
-    let [early, late] = [(); 2].map(|()| service.request(Ticket::Pass(service.pass())));
+    let [early, late] = [(); 2].map(|()| service.request(Credential::Pass(service.pass())));
     service.store.rotate(SystemTime::now()).unwrap();
     assert_eq!(service.send(&early), BY_PASS);
     tokio::time::advance(Duration::from_secs(15 * 24 * 3600)).await;
@@ -258,22 +283,24 @@ async fn a_pass_outlives_one_rotation_but_not_its_key() {
 #[tokio::test(start_paused = true)]
 async fn junk_is_shed_around_a_pass_and_raises_the_effort_only_while_it_is() {
     let service = Fixture::new();
-    let (defences, launched) = (watch::Sender::new(Defences::default()), Mutex::new(Vec::new()));
+    let defences = watch::Sender::new(Defences::default());
+    let launched = Mutex::new(Vec::new());
     let launch = |request: Admitted, _, _| lock(&launched).push(request.spend.is_some());
     let effort = || defences.borrow().pow.unwrap().suggested_effort;
-    let mut junk = service.request(Ticket::None);
+    let mut junk = service.request(Credential::None);
     junk[200] ^= 1;
     let flood = async |count| {
         for _ in 0..5 {
             let mut bodies = vec![junk.clone(); count];
-            bodies.insert(150, service.request(Ticket::Pass(service.pass())));
+            bodies.insert(150, service.request(Credential::Pass(service.pass())));
             service.admission.submit(&service.gates[0], bodies);
             tokio::time::sleep(Duration::from_secs(1)).await;
         }
         effort()
     };
     let floods = async {
-        let (checked, shed) = (flood(300).await, flood(3000).await);
+        let checked = flood(300).await;
+        let shed = flood(3000).await;
         let expires = defences.borrow().pow.unwrap().expires;
         assert!(expires <= service.admission.clock.now() + Duration::from_secs(120));
         tokio::time::sleep(Duration::from_secs(30)).await;
@@ -296,7 +323,7 @@ async fn a_replay_is_refused_by_a_point_that_has_outlived_a_restart() {
     let service = Fixture::new();
     let home = service.directory.path();
     service.gates[0].keep(Kept::create(home, &kept::tests::terms()).unwrap(), Vec::new());
-    let [served, unseen] = [(); 2].map(|()| service.request(Ticket::None));
+    let [served, unseen] = [(); 2].map(|()| service.request(Credential::None));
     let request = service.admission.check(service.screen(0, &served).unwrap().1).unwrap();
     assert!(request.gate.commit(request.id));
 
@@ -312,17 +339,18 @@ async fn a_replay_is_refused_by_a_point_that_has_outlived_a_restart() {
 #[tokio::test(start_paused = true)]
 async fn a_request_whose_rendezvous_key_is_zero_earns_no_circuit() {
     let service = Fixture { rendezvous_key: [0; 32], ..Fixture::new() };
-    assert_eq!(service.send(&service.request(Ticket::None)), Err(Fate::Invalid));
+    assert_eq!(service.send(&service.request(Credential::None)), Err(Fate::Invalid));
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_request_that_causes_a_panic_holds_up_no_other() {
     let service = Fixture::new();
-    let (admission, poison) = (&service.admission, service.request(Ticket::None));
+    let admission = &service.admission;
+    let poison = service.request(Credential::None);
     // With every thread taken, the requests wait for the one below.
     lock(&admission.unchecked).threads = admission.max_threads;
     admission.submit(&service.gates[0], vec![poison.clone(); 5]);
-    admission.submit(&service.gates[0], vec![service.request(Ticket::None)]);
+    admission.submit(&service.gates[0], vec![service.request(Credential::None)]);
     admission.check_all(|admission, request| {
         assert!(request.body != poison, "on purpose");
         admission.check(request)

@@ -9,7 +9,7 @@ use std::sync::Mutex;
 
 use tearless_host::lock;
 use tearless_proto::X25519Secret;
-use tearless_proto::onion::{Offer, RequestId};
+use tearless_proto::onion::{RequestId, ServiceCapabilities};
 
 use super::kept::Kept;
 
@@ -18,7 +18,7 @@ pub(crate) struct Gate {
     pub(crate) auth_key: [u8; 32],
     pub(crate) encryption_key: X25519Secret,
     /// What the descriptors that list the point offer.
-    pub(crate) offer: Offer,
+    pub(crate) offer: ServiceCapabilities,
     /// Never trimmed: the point is replaced, with its keys, before this grows large.
     served: Mutex<HashSet<RequestId>>,
     file: Mutex<Keeping>,
@@ -35,7 +35,11 @@ enum Keeping {
 }
 
 impl Gate {
-    pub(crate) fn new(auth_key: [u8; 32], encryption_key: X25519Secret, offer: Offer) -> Self {
+    pub(crate) fn new(
+        auth_key: [u8; 32],
+        encryption_key: X25519Secret,
+        offer: ServiceCapabilities,
+    ) -> Self {
         Self { auth_key, encryption_key, offer, served: Mutex::default(), file: Mutex::default() }
     }
 

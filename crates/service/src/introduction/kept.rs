@@ -21,7 +21,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use tearless_host::file::{self, Locked, birthmark};
 use tearless_proto::LinkSpecifiers;
-use tearless_proto::onion::{Offer, RequestId};
+use tearless_proto::onion::{RequestId, ServiceCapabilities};
 use zeroize::Zeroizing;
 
 use journal::{Journal, Name};
@@ -47,7 +47,7 @@ pub(crate) struct Terms {
     pub(crate) secrets: Zeroizing<[[u8; 32]; 2]>,
     pub(crate) relay: LinkSpecifiers,
     pub(crate) onion_key: [u8; 32],
-    pub(crate) offer: Offer,
+    pub(crate) offer: ServiceCapabilities,
     /// A digest of the clients who were told of it, and of the limit that it keeps to.
     pub(crate) purpose: [u8; 32],
     pub(crate) max_requests: u32,
@@ -114,7 +114,8 @@ impl Kept {
     pub(crate) fn create(directory: &Path, terms: &Terms) -> io::Result<Self> {
         let path = new_path(directory);
         let file = options().create_new(true).open(&path)?;
-        let (len, checksum) = ((FIRST_LINE.len() + STATE_LEN) as u64, Default::default());
+        let len = (FIRST_LINE.len() + STATE_LEN) as u64;
+        let checksum = Default::default();
         let mut kept = Self { path, journal: Journal::new(), len, requests: 0, checksum };
         let write = || {
             let file = Locked::take(file)?;
@@ -136,14 +137,15 @@ impl Kept {
 
         let mut rest = bytes.strip_prefix(FIRST_LINE)?;
         let (journal, written_at): (Name, _) = (take(&mut rest)?, take(&mut rest)?);
-        let (requests, expected) = (u32::from_be_bytes(take(&mut rest)?), take(&mut rest)?);
+        let requests = u32::from_be_bytes(take(&mut rest)?);
+        let expected = take(&mut rest)?;
         // A backup may have been copied over it. No program can set this time back.
         let changed =
             Duration::new(metadata.ctime().try_into().ok()?, metadata.ctime_nsec() as u32);
         (changed.abs_diff(Duration::from_millis(u64::from_be_bytes(written_at))) <= SAME_WRITE)
             .then_some(())?;
-        let (start, terms) =
-            (bytes.len() - rest.len(), Terms::take(&mut rest, birthmark(&metadata))?);
+        let start = bytes.len() - rest.len();
+        let terms = Terms::take(&mut rest, birthmark(&metadata))?;
         // A request beyond the count was never served.
         let served = rest.as_chunks::<REQUEST_LEN>().0.get(..requests as usize)?;
         let len = bytes.len() - rest.len() + served.as_flattened().len();
@@ -152,7 +154,8 @@ impl Kept {
         (seal(&checksum, written_at) == expected).then_some(())?;
         let later = if journal == CLOSED { Vec::new() } else { Journal::take_over(&journal)? };
 
-        let (old_path, path) = (path, new_path(path.parent()?));
+        let old_path = path;
+        let path = new_path(path.parent()?);
         let mut kept = Self { path, journal: Journal::new(), len: len as u64, requests, checksum };
         fs::rename(old_path, &kept.path).ok()?;
         let mut mark_in_use = || {
@@ -193,7 +196,8 @@ impl Kept {
 
     /// Leaves the file fit to outlast a reboot. Waits for the disk.
     pub(crate) fn close(mut self) -> io::Result<()> {
-        let (file, requests) = (open_locked(&self.path)?, self.journal.requests().to_vec());
+        let file = open_locked(&self.path)?;
+        let requests = self.journal.requests().to_vec();
         self.append_requests(&file, &requests)?;
         file.sync_data()?;
         self.write_state(&file, CLOSED)
@@ -221,7 +225,7 @@ fn take<const N: usize>(bytes: &mut &[u8]) -> Option<[u8; N]> {
 
 impl Terms {
     fn encode(&self, birthmark: [u8; 16]) -> Zeroizing<Vec<u8>> {
-        let Offer { sendme_increment, cgo, post_quantum } = self.offer;
+        let ServiceCapabilities { sendme_increment, cgo, post_quantum } = self.offer;
         let times = [self.created, self.expires].map(milliseconds);
         Zeroizing::new(
             [
@@ -241,13 +245,20 @@ impl Terms {
     fn take(bytes: &mut &[u8], birthmark: [u8; 16]) -> Option<Self> {
         take(bytes).filter(|mark| *mark == birthmark)?;
         let secrets = Zeroizing::new([take(bytes)?, take(bytes)?]);
-        let (onion_key, [increment, cgo, post_quantum]) = (take(bytes)?, take(bytes)?);
+        let onion_key = take(bytes)?;
+        let [increment, cgo, post_quantum] = take(bytes)?;
         let sendme_increment = (increment != 0).then_some(increment);
-        let offer = Offer { sendme_increment, cgo: cgo != 0, post_quantum: post_quantum != 0 };
-        let (purpose, max_requests) = (take(bytes)?, u32::from_be_bytes(take(bytes)?));
+        let offer = ServiceCapabilities {
+            sendme_increment,
+            cgo: cgo != 0,
+            post_quantum: post_quantum != 0,
+        };
+        let purpose = take(bytes)?;
+        let max_requests = u32::from_be_bytes(take(bytes)?);
         let mut time =
             || UNIX_EPOCH.checked_add(Duration::from_millis(u64::from_be_bytes(take(bytes)?)));
-        let (created, expires) = (time()?, time()?);
+        let created = time()?;
+        let expires = time()?;
         let relay = LinkSpecifiers::parse(bytes).ok()?;
         bytes.split_off(..relay.as_bytes().len())?;
         Some(Self { secrets, relay, onion_key, offer, purpose, max_requests, created, expires })

@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex};
 use tearless_circuits::PostQuantum;
 use tearless_dir::View;
 use tearless_host::{lock, off_reactor};
-use tearless_proto::onion::{Descriptor, IntroductionPoint, Offer, RequestId};
+use tearless_proto::onion::{Descriptor, IntroductionPoint, RequestId, ServiceCapabilities};
 use tokio::sync::{mpsc, watch};
 use tokio::task::{AbortHandle, Id, JoinSet};
 use tokio::time::Instant;
@@ -100,7 +100,8 @@ impl<'a> Members<'a> {
         view: Arc<View>,
         news: mpsc::Sender<([u8; 32], News)>,
     ) -> Self {
-        let (setup, keeps) = (service.setup(), service.network.config().tuning.kept_points);
+        let setup = service.setup();
+        let keeps = service.network.config().tuning.kept_points;
         let directory =
             setup.config.directory.as_deref().filter(|_| keeps).and_then(kept::directory);
         Self {
@@ -122,7 +123,8 @@ impl<'a> Members<'a> {
     /// new point: a tor client that asked while we were down shuns all the old ones for minutes.
     pub(super) fn restore(&mut self) {
         let Some(directory) = &self.directory else { return };
-        let (points, now) = (off_reactor(|| kept::restore(directory)), self.service.network.now());
+        let points = off_reactor(|| kept::restore(directory));
+        let now = self.service.network.now();
         let retired = points.len().saturating_sub(self.wanted().saturating_sub(1));
         for (index, (terms, served, file)) in points.into_iter().enumerate() {
             if terms.expires + Descriptor::LIFETIME <= now
@@ -137,8 +139,8 @@ impl<'a> Members<'a> {
         }
     }
 
-    fn offer(&self) -> Offer {
-        Offer {
+    fn offer(&self) -> ServiceCapabilities {
+        ServiceCapabilities {
             sendme_increment: Some(self.view.flow().sendme_increment()),
             cgo: true,
             post_quantum: self.service.network.config().post_quantum != PostQuantum::Off,
@@ -223,7 +225,9 @@ impl<'a> Members<'a> {
     pub(super) fn review(&mut self) -> Option<Instant> {
         let next_review = self.review_intake();
         let next_step = self.replace_outbid();
-        let (offer, purpose, wanted) = (self.offer(), self.purpose(), self.wanted());
+        let offer = self.offer();
+        let purpose = self.purpose();
+        let wanted = self.wanted();
         self.close(|member| member.terms.purpose != purpose);
         for member in &mut self.all {
             if member.terms.offer != offer || self.view.has_dropped(member.terms.relay.identity()) {
@@ -251,7 +255,8 @@ impl<'a> Members<'a> {
             goes
         });
 
-        let (health, up) = (&self.service.health, self.all.iter().filter(|member| member.is_up()));
+        let health = &self.service.health;
+        let up = self.all.iter().filter(|member| member.is_up());
         *lock(&health.points_up) = up.map(|member| member.entry.auth_key).collect();
         health.points_listed.store(sound.max(self.outbid_but_up()), Relaxed);
         next_review.into_iter().chain(next_step).min()
@@ -259,9 +264,10 @@ impl<'a> Members<'a> {
 
     /// Opens new points for those that are missing or overdue. Returns when the next will be overdue.
     pub(super) fn launch_missing(&mut self) -> Option<Instant> {
-        let (now, wanted) = (Instant::now(), self.wanted());
+        let now = Instant::now();
+        let wanted = self.wanted();
         let is_current = |member: &&Member| member.is_current();
-        let patience = self.service.network.overdue_after(OPENING_HOPS);
+        let patience = self.service.network.timeouts().overdue_after(OPENING_HOPS);
         let overdue_at =
             |member: &Member| Some(member.down_since.filter(|_| !member.is_cut_off)? + patience?);
         let is_expected = |member: &&Member| overdue_at(member).is_none_or(|at| now < at);
@@ -295,11 +301,14 @@ impl<'a> Members<'a> {
     }
 
     fn launch(&mut self, terms: Terms, stage: Stage, past: Option<(Kept, Vec<RequestId>)>) {
-        let ((gate, entry), is_known) = (terms.open(), past.is_some());
+        let (gate, entry) = terms.open();
+        let is_known = past.is_some();
         if let Some((file, served)) = past {
             gate.keep(file, served);
         }
-        let (gate, service, keeper) = (Arc::new(gate), self.service.clone(), self.news.clone());
+        let gate = Arc::new(gate);
+        let service = self.service.clone();
+        let keeper = self.news.clone();
         let point = Point {
             service,
             terms: terms.clone(),
@@ -310,7 +319,8 @@ impl<'a> Members<'a> {
             link_limit: self.link_limit.subscribe(),
             closes: None,
         };
-        let (down_since, task) = (Some(Instant::now()), self.tasks.spawn(point.run()));
+        let down_since = Some(Instant::now());
+        let task = self.tasks.spawn(point.run());
         self.all.push(Member {
             terms,
             entry,

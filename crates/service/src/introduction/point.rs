@@ -5,10 +5,12 @@ use std::time::Duration;
 
 use tearless_channel::events::ServiceStep;
 use tearless_channel::{Circuit, Error, Role};
-use tearless_circuits::Race;
+use tearless_circuits::HedgedAttempts;
 use tearless_dir::{Purpose, View};
 use tearless_host::{Backoff, lock};
-use tearless_proto::onion::{Descriptor, IntroductionPoint, Offer, RateLimit, establish_intro};
+use tearless_proto::onion::{
+    Descriptor, IntroductionPoint, RateLimit, ServiceCapabilities, establish_intro,
+};
 use tearless_proto::{Target, Violation};
 use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, sleep, sleep_until, timeout};
@@ -78,7 +80,7 @@ impl Terms {
         service: &Running,
         view: &View,
         relay: Target,
-        offer: Offer,
+        offer: ServiceCapabilities,
         purpose: [u8; 32],
     ) -> Option<Self> {
         // Random limits keep a point's life from telling how busy the service is.
@@ -87,8 +89,8 @@ impl Terms {
             let most = view.params().get(&format!("hs_intro_max_{what}"), most, least..=cap);
             rand::random_range(least..=most)
         };
-        let (created, lifetime) =
-            (service.network.now(), draw("lifetime", 18 * 3600, 24 * 3600, u32::MAX));
+        let created = service.network.now();
+        let lifetime = draw("lifetime", 18 * 3600, 24 * 3600, u32::MAX);
         let mut secrets = zeroize::Zeroizing::new([[0; 32]; 2]);
         rand::Rng::fill_bytes(&mut tearless_host::key_rng(), secrets.as_flattened_mut());
         Some(Self {
@@ -158,7 +160,8 @@ impl Point {
                         // Anyone can cause these two, so neither counts against the point or draws a path.
                         Ending::NewLimit => {
                             after_overflow = overflow_backoff();
-                            (earlier, keeps_path) = (Some(circuit), true);
+                            earlier = Some(circuit);
+                            keeps_path = true;
                             continue;
                         }
                         Ending::Overflowed => {
@@ -166,7 +169,8 @@ impl Point {
                                 after_overflow = overflow_backoff();
                             }
                             self.wait_after_overflow(after_overflow.pause()).await;
-                            (earlier, keeps_path) = (Some(circuit), true);
+                            earlier = Some(circuit);
+                            keeps_path = true;
                             continue;
                         }
                     }
@@ -225,8 +229,9 @@ impl Point {
     }
 
     async fn draw_circuit(&self) -> Result<Circuit, Error> {
-        let (service, network) = (&self.service, &self.service.network);
-        let view = network.view().await;
+        let service = &self.service;
+        let network = &self.service.network;
+        let view = network.directory().view().await;
         let relay = view.relay(self.terms.relay.identity());
         let relay = relay.or_else(|| view.named_by_peer(&self.terms.relay, self.terms.onion_key));
         let purpose =
@@ -237,7 +242,7 @@ impl Point {
             service.introduction_paths.take(service.setup().config.introduction_points).await;
             network.try_circuit(Role::ServiceIntroduction, purpose, &pace).await
         };
-        Race::new(network).first_success(paths, build).await
+        HedgedAttempts::new(network).first_success(paths, build).await
     }
 
     /// Sends ESTABLISH_INTRO, and waits for the answer.
@@ -248,7 +253,7 @@ impl Point {
         circuit.assign_to(self.service.identity.address);
         let request =
             circuit.establish_introduction(|binding| establish_intro(&auth_key, binding, limit));
-        let answer = timeout(self.service.network.build_timeout(), request);
+        let answer = timeout(self.service.network.timeouts().configured(), request);
         tokio::select! {
             biased;
             answer = answer => answer??,
@@ -263,7 +268,7 @@ impl Point {
         let network = &self.service.network;
         if network.config().tuning.prompt_publication {
             self.tell(News::Up).await;
-            sleep(network.patience(REQUEST_HOPS)).await;
+            sleep(network.timeouts().estimate(REQUEST_HOPS)).await;
             self.tell(News::Down).await;
         }
         std::future::pending().await

@@ -63,7 +63,8 @@ impl Passes {
         number: u32,
         visit: &Visit,
     ) -> Result<Infallible, End> {
-        let (mut fruitless, mut owes_approval) = (0, false);
+        let mut fruitless = 0;
+        let mut owes_approval = false;
         loop {
             let first = tokio::select! {
                 first = circuit.next_token() => first?,
@@ -78,7 +79,8 @@ impl Passes {
             };
             let request = timeout(PATIENCE, rest_of_request(circuit, first)).await;
             let request = request.map_err(|_| Malformed::Unfinished)??;
-            let (count, push) = (request.count() as u32, request.push_approval);
+            let count = request.count() as u32;
+            let push = request.push_approval;
             let reply = self.answer(service, visit, request).await;
             owes_approval = push && reply == Reply::Approval { granted: 0 };
             if matches!(reply, Reply::Issued(_)) {
@@ -99,7 +101,8 @@ impl Passes {
     }
 
     async fn answer(&self, service: &Running, visit: &Visit, request: Request) -> Reply {
-        let (shared, time) = (self.0.clone(), service.network.now());
+        let shared = self.0.clone();
+        let time = service.network.now();
         if !service.issues_passes() {
             return Reply::Refused(Refusal::Unavailable);
         }
@@ -109,7 +112,8 @@ impl Passes {
         let settled = {
             let suggested_effort =
                 shared.defences.borrow().pow.map_or(0, |pow| pow.suggested_effort);
-            let (config, demand) = (&self.config(), &mut *lock(&shared.demand));
+            let config = &self.config();
+            let demand = &mut *lock(&shared.demand);
             let terms = Terms { config, demand, suggested_effort, now: now() };
             lock(&visit.account).settle(&request, terms, &mut rand::rng())
         };

@@ -173,7 +173,8 @@ impl Store {
         now: SystemTime,
         edit: impl FnOnce(&mut KeyRing) -> bool,
     ) -> Result<(), StoreError> {
-        let (directory, old) = (self.0.directory.as_deref(), self.keys());
+        let directory = self.0.directory.as_deref();
+        let old = self.keys();
         let delete_all_but =
             |kept: &[_]| directory.into_iter().for_each(|it| log::delete_all_but(it, kept));
         // This takes along spends that nobody waited for. A broken log's file goes first, which

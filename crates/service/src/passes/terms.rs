@@ -78,7 +78,8 @@ impl Account {
         rng: &mut impl CryptoRng,
     ) -> Result<(), Reply> {
         // Whatever comes of this request, the quote has had its one try.
-        let (quote, count) = (self.quote.take(), request.count() as u32);
+        let quote = self.quote.take();
+        let count = request.count() as u32;
         if self.issued + count > terms.config.per_circuit {
             return Err(Reply::Refused(Refusal::CircuitCap));
         }
@@ -165,15 +166,17 @@ mod tests {
     }
 
     fn tokens(count: usize) -> Request {
-        let (service, now, rng) = (ServiceId([1; 32]), SystemTime::now(), &mut rand::rng());
+        let service = ServiceId([1; 32]);
+        let now = SystemTime::now();
+        let rng = &mut rand::rng();
         let mut ring = KeyRing::new(service, Policy::default());
         ring.maintain(now, rng);
         Batch::new(service, &ring.published(now), count, now, rng).unwrap().request()
     }
 
     fn work((effort, quote): (u32, [u8; 32]), request: &Request) -> [u8; 32] {
-        let (puzzle, solver) =
-            (Puzzle::for_passes(quote, request.digest(), effort), &mut Solver::new());
+        let puzzle = Puzzle::for_passes(quote, request.digest(), effort);
+        let solver = &mut Solver::new();
         (0..).find_map(|nonce| puzzle.attempt(solver, nonce)).unwrap().to_bytes()
     }
 
@@ -181,8 +184,10 @@ mod tests {
 
     #[test]
     fn work_pays_for_one_batch_once_on_one_circuit() {
-        let (mut shop, mut account) = (Shop::new(Earning::Work, 1), Account::default());
-        let (first, second) = (tokens(2), tokens(2));
+        let mut shop = Shop::new(Earning::Work, 1);
+        let mut account = Account::default();
+        let first = tokens(2);
+        let second = tokens(2);
         let work = work(shop.quote(&mut account, 2), &first);
         let paid = first.with_answer(work);
 
@@ -200,7 +205,8 @@ mod tests {
 
     #[test]
     fn a_quote_covers_neither_a_larger_batch_nor_a_much_higher_price() {
-        let (mut shop, mut account) = (Shop::new(Earning::Work, 1), Account::default());
+        let mut shop = Shop::new(Earning::Work, 1);
+        let mut account = Account::default();
         for (quoted, suggested_effort) in [(1, 0), (2, 5)] {
             let request = tokens(2);
             let work = work(shop.quote(&mut account, quoted), &request);
@@ -227,7 +233,8 @@ mod tests {
     fn only_what_is_granted_is_issued_and_no_grant_passes_the_caps() {
         let mut shop = Shop::new(Earning::Application, 0);
         shop.config.per_hour = 250;
-        let (mut account, request) = (Account::default(), tokens(50));
+        let mut account = Account::default();
+        let request = tokens(50);
         assert_eq!(shop.ask(&mut account, &request), Err(Reply::Approval { granted: 0 }));
         account.granted = 49;
         assert_eq!(shop.ask(&mut account, &request), Err(Reply::Approval { granted: 49 }));

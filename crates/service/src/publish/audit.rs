@@ -16,11 +16,11 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, SystemTime};
 
 use tearless_channel::Error;
-use tearless_circuits::{Race, Shelf};
+use tearless_circuits::{HedgedAttempts, HsDirRequest};
 use tearless_dir::View;
 use tearless_host::lock;
 use tearless_proto::RelayIdentity;
-use tearless_proto::onion::{BlindedSecret, Envelope};
+use tearless_proto::onion::{BlindedSecret, DescriptorEnvelope};
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
@@ -70,7 +70,8 @@ pub(super) async fn keep_auditing(service: &Running, deposits: watch::Receiver<V
 
 /// `earlier` is how things stood after the last audit.
 async fn audit(service: &Running, deposits: &[Arc<Deposit>], earlier: &Uploads) {
-    let (network, view) = (&service.network, service.network.view().await);
+    let network = &service.network;
+    let view = service.network.directory().view().await;
     let current = || deposits.iter().filter(|it| it.period.period == view.time_period());
     let Some(period) = current().next().map(|deposit| &deposit.period) else { return };
     let blinded_id = period.keys.public().id;
@@ -84,12 +85,13 @@ async fn audit(service: &Running, deposits: &[Arc<Deposit>], earlier: &Uploads) 
     // One that has had its renewal since would hide a fault at all the others.
     to_ask.sort_by_key(|(_, deposit)| !earlier.contains(&last_upload(deposit)));
     let mut to_ask = to_ask.into_iter().take(MAX_ASKED);
-    let (mut race, mut lost) = (Race::new(network), 0);
+    let mut race = HedgedAttempts::new(network);
+    let mut lost = 0;
     let mut ask = |pace| {
         let (directory, deposit) = to_ask.next()?;
         Some(async move {
-            let shelf = Shelf { network, address: None, blinded_id, directory };
-            (deposit, deposit.accepted(), shelf.fetch_unreported(&pace).await)
+            let hs_dir = HsDirRequest { network, address: None, blinded_id, directory };
+            (deposit, deposit.accepted(), hs_dir.fetch_unreported(&pace).await)
         })
     };
     while let Some((deposit, accepted, answer)) = race.next(&mut ask).await {
@@ -125,7 +127,8 @@ async fn audit(service: &Running, deposits: &[Arc<Deposit>], earlier: &Uploads) 
 
 /// `least` is the lowest revision counter that is not out of date.
 fn judge(body: &[u8], keys: &BlindedSecret, least: Option<u64>, now: SystemTime) -> Finding {
-    let envelope = str::from_utf8(body).ok().and_then(|text| Envelope::verify(text, now).ok());
+    let envelope =
+        str::from_utf8(body).ok().and_then(|text| DescriptorEnvelope::verify(text, now).ok());
     match envelope.filter(|envelope| envelope.blinded_id == *keys.public().id.as_ref()) {
         None => Finding::Lost,
         Some(envelope) if Some(envelope.revision) < least => Finding::Lost,
@@ -174,14 +177,17 @@ mod tests {
     use crate::keys::Identity;
 
     fn keys(secret: u8) -> BlindedSecret {
-        let (identity, period) =
-            (Identity::from_secret(&[secret; 64]), TimePeriod::from_parts(1440, 1, 0));
+        let identity = Identity::from_secret(&[secret; 64]);
+        let period = TimePeriod::from_parts(1440, 1, 0);
         BlindedSecret::new(&identity.unwrap().keypair, period, &mut rand::rng()).unwrap()
     }
 
     #[test]
     fn only_a_later_descriptor_under_our_identity_counts_as_another_daemons() {
-        let (ours, twin, stranger, now) = (keys(64), keys(64), keys(72), SystemTime::now());
+        let ours = keys(64);
+        let twin = keys(64);
+        let stranger = keys(72);
+        let now = SystemTime::now();
         let clients = [ClientKey::generate(&mut rand::rng()).public()];
         let signed = |keys: &BlindedSecret, revision| {
             let (offer, defences, introduction_points) = Default::default();

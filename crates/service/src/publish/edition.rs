@@ -86,7 +86,8 @@ impl Period {
     /// The fewest seconds whose counter is above `revision`, unless they are too many to follow.
     pub(super) fn seconds_above(&self, revision: u64) -> Option<u64> {
         let is_above = |seconds| self.keys.revision(Duration::from_secs(seconds)) > revision;
-        let (mut low, mut high) = (0, MAX_FOLLOWED_SECONDS);
+        let mut low = 0;
+        let mut high = MAX_FOLLOWED_SECONDS;
         while low < high {
             let middle = low.midpoint(high);
             if is_above(middle) { high = middle } else { low = middle + 1 }

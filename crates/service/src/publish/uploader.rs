@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use tearless_channel::events::TransferStep;
 use tearless_channel::{Circuit, Error, Role};
-use tearless_circuits::{Pace, Race, Shelf, Upset};
+use tearless_circuits::{AttemptTimer, HedgedAttempts, HsDirRequest, NetworkChange};
 use tearless_host::{Backoff, lock};
 use tearless_proto::Target;
 use tearless_proto::onion::{Defences, Descriptor};
@@ -84,15 +84,18 @@ impl Uploader {
     }
 
     pub(super) async fn keep_filled(self) {
-        let (service, mut backoff) = (&self.service, None);
-        let (mut upsets, mut stored_at) = (service.network.upsets(), Instant::now());
+        let service = &self.service;
+        let mut backoff = None;
+        let mut changes = service.network.changes();
+        let mut stored_at = Instant::now();
         loop {
             let outcome = self.upload().await;
             let has_failed = outcome.is_err();
             let renewal = Duration::from_secs(60 * rand::random_range(RENEWAL_MINUTES));
             let pause = match outcome {
                 Ok(edition) => {
-                    (backoff, stored_at) = (None, Instant::now());
+                    backoff = None;
+                    stored_at = Instant::now();
                     self.note_stored(&edition);
                     renewal
                 }
@@ -118,7 +121,7 @@ impl Uploader {
                     _ = defences.changed() => {}
                     () = self.deposit.needs_repair.notified() => {}
                     // The descriptor may have expired while we slept, or bear the wrong time.
-                    () = async { while upsets.next().await != Upset::ClockJumped && !has_failed {} } => {}
+                    () = async { while changes.next().await != NetworkChange::ClockJumped && !has_failed {} } => {}
                 }
             };
             let _time_is_up = tokio::time::timeout(pause, change).await;
@@ -136,7 +139,8 @@ impl Uploader {
             edition.listing.points.iter().map(|point| point.auth_key).collect();
         *lock(&self.deposit.accepted) = Some(edition.revision);
         if !self.deposit.period.announced.swap(true, Relaxed) {
-            let (service, number) = (&self.service, self.deposit.period.period.interval_num());
+            let service = &self.service;
+            let number = self.deposit.period.period.interval_num();
             tracing::info!("{service} has published its descriptor for time period {number}.");
         }
     }
@@ -144,8 +148,8 @@ impl Uploader {
     async fn upload(&self) -> Result<Arc<Edition>, Error> {
         let network = &self.service.network;
         // The directory's onion key may have changed since this task began.
-        let listed = network.view().await.relay(self.deposit.directory.identity());
-        let shelf = Shelf {
+        let listed = network.directory().view().await.relay(self.deposit.directory.identity());
+        let hs_dir = HsDirRequest {
             network,
             address: Some(self.service.identity.address),
             blinded_id: self.deposit.period.keys.public().id,
@@ -153,32 +157,36 @@ impl Uploader {
         };
         // Whatever this upload comes to, it is the answer to the changes so far.
         self.contents();
-        shelf.report(TransferStep::Uploading);
-        let attempt = |pace, _| self.try_upload(shelf, pace);
-        let outcome = Race::new(network).first_success(MAX_PATHS, attempt).await;
-        shelf.report_upload(&outcome.as_ref().map(drop).map_err(Error::clone));
+        hs_dir.report(TransferStep::Uploading);
+        let attempt = |timer, _| self.try_upload(hs_dir, timer);
+        let outcome = HedgedAttempts::new(network).first_success(MAX_PATHS, attempt).await;
+        hs_dir.report_upload(&outcome.as_ref().map(drop).map_err(Error::clone));
         outcome
     }
 
     /// The circuit is built while the introduction points are, and the descriptor made at the last
     /// moment. There is no listing without a point, so none is ever empty.
-    async fn try_upload(&self, shelf: Shelf<'_>, pace: Pace) -> Result<Arc<Edition>, Error> {
+    async fn try_upload(
+        &self,
+        hs_dir: HsDirRequest<'_>,
+        timer: AttemptTimer,
+    ) -> Result<Arc<Edition>, Error> {
         let earlier = lock(&self.refused_over).take();
         let circuit = match earlier.filter(|it| !it.is_closed()) {
             Some(circuit) => circuit,
             None => {
                 // Peers can cause republishing, but not the first upload, which visitors wait for.
                 if lock(&self.sources).last_sent.is_some() {
-                    shelf.network.wait_for_allowance().await;
+                    hs_dir.network.wait_for_allowance().await;
                 }
-                shelf.reach(Role::ServiceDirectory, &pace).await?
+                hs_dir.reach(Role::ServiceDirectory, &timer).await?
             }
         };
         let mut listing = lock(&self.sources).listing.clone();
         drop(listing.wait_for(Option::is_some).await);
-        let view = shelf.network.view().await;
-        let (contents, after) =
-            (self.contents().ok_or(Error::Closed)?, lock(&self.sources).last_sent);
+        let view = hs_dir.network.directory().view().await;
+        let contents = self.contents().ok_or(Error::Closed)?;
+        let after = lock(&self.sources).last_sent;
         let edition = self.deposit.period.edition(&self.service, &view, contents, after).map_err(
             |error| {
                 tracing::warn!("{} cannot be published: {error}.", self.service);
@@ -186,7 +194,7 @@ impl Uploader {
             },
         )?;
         lock(&self.sources).last_sent = Some(edition.seconds);
-        let outcome = shelf.post(&circuit, &edition.text, &pace).await;
+        let outcome = hs_dir.post(&circuit, &edition.text, &timer).await;
         if matches!(outcome, Err(Error::Status(_))) && self.is_urgent() {
             *lock(&self.refused_over) = Some(circuit);
         }

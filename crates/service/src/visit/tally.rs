@@ -3,7 +3,7 @@
 use std::sync::Mutex;
 use std::time::Duration;
 
-use tearless_host::{Occasional, lock};
+use tearless_host::{OncePerMinute, lock};
 use tokio::time::Instant;
 
 use crate::Running;
@@ -40,8 +40,8 @@ pub(super) enum Loss {
 pub(crate) struct Tally {
     counts: Mutex<Streams>,
     last_shortage: Mutex<Option<Instant>>,
-    shortage_warning: Occasional,
-    max_streams_warning: Occasional,
+    shortage_warning: OncePerMinute,
+    max_streams_warning: OncePerMinute,
 }
 
 /// Counts a stream as open until it is dropped.

@@ -147,7 +147,9 @@ pub fn run(args: Args) -> Result<()> {
     }
     let outcome = experiment.run(&progress)?;
 
-    let (kind, service, defence) = (name(args.kind), name(args.service), name(args.defence));
+    let kind = name(args.kind);
+    let service = name(args.service);
+    let defence = name(args.defence);
     let amount = match args.kind {
         Requests::Paid => format!("from {} of a core", args.cores),
         _ => format!("at {} a second", args.rate),

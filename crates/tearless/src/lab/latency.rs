@@ -135,7 +135,8 @@ impl Args {
     fn setup(&self) -> Setup {
         let mut usual = if self.is_virtual { Setup::in_virtual_time() } else { Setup::real() };
         if self.against.is_some() {
-            (usual.samples, usual.stalling) = (8, 0.1);
+            usual.samples = 8;
+            usual.stalling = 0.1;
         } else if self.gains.is_some() {
             usual.samples = usual.samples.min(100);
         }

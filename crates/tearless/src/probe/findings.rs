@@ -195,7 +195,8 @@ impl Findings {
 /// A monitor shows the first line.
 impl fmt::Display for Findings {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (connected, count) = (self.connected(), self.visits.len());
+        let connected = self.connected();
+        let count = self.visits.len();
         write!(f, "{}: {} ", self.status().word().to_uppercase(), self.target)?;
         match (&self.visits[..], self.median()) {
             ([.., last], None) | ([last], _) => write!(f, "{last}")?,

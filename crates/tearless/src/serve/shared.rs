@@ -105,7 +105,8 @@ impl SharedDaemon {
         let mut arguments = daemon_arguments(torrc, &self.directory, site);
         // Reading the options again would drop the other commands' sites.
         arguments.extend(["__ReloadTorrcOnSIGHUP".into(), "0".into()]);
-        let (settings, sites) = (self.settings.clone(), Mutex::new(vec![site.clone()]));
+        let settings = self.settings.clone();
+        let sites = Mutex::new(vec![site.clone()]);
         Ok(tearless_daemon::start_with(arguments, move |daemon| {
             let leader = Arc::new(Leader { daemon, settings, sites });
             thread::spawn(move || leader.accept_others(&listener));

@@ -25,8 +25,10 @@ static AUTHORITY: LazyLock<TcpListener> =
     LazyLock::new(|| TcpListener::bind("127.0.0.1:0").unwrap());
 
 fn capped(mebibytes: usize, home: &Path, lines: &str) -> Command {
-    let (torrc, at) = (home.join("torrc"), AUTHORITY.local_addr().unwrap());
-    let (port, key) = (at.port(), "a".repeat(40));
+    let torrc = home.join("torrc");
+    let at = AUTHORITY.local_addr().unwrap();
+    let port = at.port();
+    let key = "a".repeat(40);
     let text = format!(
         "DirAuthority mute orport={port} v3ident={key} {at} {key}\n\
          DataDirectory @/data\nNumCPUs 2\n{lines}"
@@ -42,7 +44,8 @@ fn capped(mebibytes: usize, home: &Path, lines: &str) -> Command {
 #[test]
 fn include_loops_and_endless_files_are_refused() {
     let scratch = Scratch::new().unwrap();
-    let (home, include) = (scratch.path(), |name| format!("%include @/{name}\n"));
+    let home = scratch.path();
+    let include = |name| format!("%include @/{name}\n");
     let write = |name: &str, text: String| {
         fs::write(home.join(name), text.replace('@', home.to_str().unwrap())).unwrap();
     };
@@ -129,7 +132,8 @@ fn a_reply_that_repeats_a_long_value_is_refused_and_the_daemon_goes_on() {
     let scratch = Scratch::new().unwrap();
     let lines = "SocksPort 0\nDisableNetwork 1\nControlSocket @/data/control";
     let daemon = capped(MEBIBYTES, scratch.path(), lines).stdout(Stdio::null()).spawn();
-    let (_daemon, socket) = (Running(daemon.unwrap()), scratch.path().join("data/control"));
+    let _daemon = Running(daemon.unwrap());
+    let socket = scratch.path().join("data/control");
     eventually(|| UnixStream::connect(&socket).is_ok());
     let value = "a".repeat(900_000);
     assert!(ask(&socket, &format!("SETCONF ContactInfo={value}")).contains("250 OK\n250 OK"));
@@ -160,7 +164,8 @@ fn a_pipe_or_a_huge_file_in_place_of_any_of_ours_is_refused_at_once() {
     let huge_files = that_are_read.map(|name| (name, false));
     for (name, is_pipe) in pipes.map(|name| (name, true)).chain(huge_files) {
         let scratch = Scratch::new().unwrap();
-        let (home, path) = (scratch.path(), scratch.path().join(name));
+        let home = scratch.path();
+        let path = scratch.path().join(name);
         DirBuilder::new().recursive(true).mode(0o700).create(path.parent().unwrap()).unwrap();
         if name != "more" {
             fs::write(home.join("more"), "").unwrap();
@@ -194,7 +199,8 @@ fn pipes_that_appear_later_do_not_hang_a_reload() {
                  HiddenServiceDir @/keys\nHiddenServicePort 80";
     let output = File::create(scratch.path().join("output")).unwrap();
     let daemon = capped(MEBIBYTES, scratch.path(), lines).stdout(output).spawn();
-    let (_daemon, socket) = (Running(daemon.unwrap()), scratch.path().join("data/control"));
+    let _daemon = Running(daemon.unwrap());
+    let socket = scratch.path().join("data/control");
     eventually(|| UnixStream::connect(&socket).is_ok());
     ask(&socket, "GETINFO version");
     for (name, warning) in

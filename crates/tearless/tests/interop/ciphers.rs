@@ -26,7 +26,8 @@ fn stock_relays_accept_cgo_and_tor1_in_any_mix() {
 
         // More than the first window, so the relay must also have accepted our SENDMEs.
         let path = "/tor/status-vote/current/consensus-microdesc";
-        let (mut cells, wanted) = (0, if mix[2].1.ntor_v3 { 200 } else { 110 });
+        let mut cells = 0;
+        let wanted = if mix[2].1.ntor_v3 { 200 } else { 110 };
         while cells < wanted {
             let consensus = observer.get(&circuit, path).unwrap();
             assert!(consensus.starts_with("network-status-version 3 microdesc\n"));

@@ -132,7 +132,8 @@ fn the_same_dialogues_get_the_same_codes_behind_each_others_password_hashes() {
     let after_login = AFTER_LOGIN.iter().map(|lines| format!("{LOGIN}|{}", expand(lines)));
     let dialogues = BEFORE_LOGIN.iter().map(|&lines| lines.to_owned()).chain(after_login);
     let compare = |dialogue: String| {
-        let (ours, stock) = (ours.codes(&dialogue), stock.codes(&dialogue));
+        let ours = ours.codes(&dialogue);
+        let stock = stock.codes(&dialogue);
         (ours != stock).then(|| format!("{dialogue}\n ours: {ours:?}\nstock: {stock:?}\n"))
     };
     let differences: String = dialogues.filter_map(compare).collect();

@@ -29,7 +29,8 @@ fn debian(scene: &Scene, program: &str) -> Command {
     let path =
         Path::new(env!("CARGO_MANIFEST_DIR")).join("../../target/controllers/bin").join(program);
     assert!(path.exists(), "there is no {program}; run the tests with cargo xtask test");
-    let (bin, defaults) = (scene.path("bin"), scene.path("network.torrc"));
+    let bin = scene.path("bin");
+    let defaults = scene.path("network.torrc");
     if fs::create_dir(&bin).is_ok() {
         let owner = format!("__OwningControllerProcess {}", std::process::id());
         fs::write(&defaults, format!("{}\n{owner}\n", scene.network.torrc())).unwrap();
@@ -154,7 +155,8 @@ impl Controller {
 
     /// One whole reply or event, with plain line ends.
     fn receive(&mut self) -> String {
-        let (mut message, mut in_data) = (String::new(), false);
+        let mut message = String::new();
+        let mut in_data = false;
         for line in self.stream.by_ref().lines().map(Result::unwrap) {
             message += &format!("{line}\n");
             match line.get(3..4) {

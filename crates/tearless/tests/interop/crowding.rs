@@ -32,8 +32,8 @@ impl Site {
     fn start(backend: &Endpoint, options: &[&str]) -> Self {
         let limit = getrlimit(Resource::Nofile);
         setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit }).unwrap();
-        let (scene, page) =
-            (Scene::public_rules(Stock), web::serve(Endpoint::Tcp(0), "hello").unwrap());
+        let scene = Scene::public_rules(Stock);
+        let page = web::serve(Endpoint::Tcp(0), "hello").unwrap();
         let mut lines = host(&scene.path("keys"), &[(PAGE, page.endpoint()), (TESTED, backend)]);
         lines.extend(options.iter().map(|line| line.to_string()));
         let service = Reloadable::start(&scene, Ours, "service", &lines);
@@ -124,7 +124,8 @@ fn a_visitor_with_many_circuits_loses_its_idle_streams_and_a_busy_one_stays() {
     // Half of these are in reserve.
     site.limit_descriptors(48);
     let open = |name| site.circuit(name).connect_within(PATIENCE, &site.address, TESTED).unwrap();
-    let (busy, mut idle) = (open(0), Vec::new());
+    let busy = open(0);
+    let mut idle = Vec::new();
     for name in 1..=40 {
         idle.push(open(name));
         assert_arrives(&busy, &busy, 100);
@@ -163,7 +164,8 @@ fn uploads_to_a_backend_that_never_reads_keep_within_the_memory_limit() {
     let backend = deaf_backend(Endpoint::Unix(scratch.path().join("backend")));
     let site = Site::start(backend.endpoint(), &[&format!("MaxMemInQueues {MEBIBYTES} MB")]);
     let before = site.service.daemon.peak_resident_bytes().unwrap();
-    let (upload, mut streams) = (payload(420_000), Vec::new());
+    let upload = payload(420_000);
+    let mut streams = Vec::new();
     for round in 0..5 {
         for _ in 0..UPLOADS {
             let socks = site.circuit(round);

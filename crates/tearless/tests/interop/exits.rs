@@ -55,7 +55,8 @@ fn names_and_addresses_are_resolved_at_the_exit() {
 fn an_address_in_place_of_a_name_is_warned_of_once_or_refused_by_safe_socks() {
     let scene = Scene::shared();
     let site = web::serve(Endpoint::Tcp(0), "beyond the exit").unwrap();
-    let (port, client) = (port_of(&site), scene.daemon(Ours, "client", &[]));
+    let port = port_of(&site);
+    let client = scene.daemon(Ours, "client", &[]);
     (0..2).for_each(|_| drop(fetch(&client.socks(), "127.0.0.1", port)));
     assert_eq!(client.log().matches("gave us an IP address").count(), 1);
 

@@ -3,7 +3,7 @@
 use std::time::{Duration, SystemTime};
 
 use tearless_channel::Error;
-use tearless_dir::{Authorities, Directory, DirectoryError, Use};
+use tearless_dir::{Authorities, Directory, DirectoryError, DirectoryUse};
 use tearless_lab::Daemon;
 use tearless_proto::{LinkSpecifiers, RelayIdentity, Target, Violation};
 
@@ -59,9 +59,10 @@ fn bootstrap(
     now: SystemTime,
     forge: impl Fn(String) -> String,
 ) -> Result<(), DirectoryError> {
-    let (cache, rng) = (tempfile::tempdir().unwrap(), &mut rand::rng());
+    let cache = tempfile::tempdir().unwrap();
+    let rng = &mut rand::rng();
     let circuit = observer.circuit(&observer.authorities.servers[..1]).unwrap();
-    let mut directory = Directory::open(authorities, Use::Client, cache.path(), now, rng);
+    let mut directory = Directory::open(authorities, DirectoryUse::Client, cache.path(), now, rng);
     while directory.take_view().is_none() {
         for request in directory.requests(now) {
             let path = match request.path.split_once("consensus-microdesc") {
@@ -79,7 +80,8 @@ fn bootstrap(
 fn a_forged_consensus_is_refused() {
     let scene = Scene::shared();
     let observer = Observer::join(&scene);
-    let (real, now) = (&observer.authorities, SystemTime::now());
+    let real = &observer.authorities;
+    let now = SystemTime::now();
     let forged = |forge: &dyn Fn(String) -> String| bootstrap(&observer, real, now, forge);
     assert_eq!(forged(&|text| text), Ok(()));
 
@@ -122,19 +124,31 @@ fn a_forged_consensus_is_refused() {
 fn a_cached_consensus_is_verified_again_and_cannot_be_replayed() {
     let scene = Scene::shared();
     let observer = Observer::join(&scene);
-    let (cache, rng) = (scene.path("observer"), &mut rand::rng());
-    let mut directory =
-        Directory::open(&observer.authorities, Use::Client, &cache, SystemTime::now(), rng);
+    let cache = scene.path("observer");
+    let rng = &mut rand::rng();
+    let mut directory = Directory::open(
+        &observer.authorities,
+        DirectoryUse::Client,
+        &cache,
+        SystemTime::now(),
+        rng,
+    );
     assert!(directory.take_view().is_some());
 
     let path = cache.join("tearless-consensus");
     let cached = std::fs::read_to_string(&path).unwrap();
-    let (due, same) = (directory.refresh_at(), cached.split_once('\n').unwrap().1);
+    let due = directory.refresh_at();
+    let same = cached.split_once('\n').unwrap().1;
     let request = directory.requests(due).remove(0);
     assert_eq!(directory.receive(&request, same.into(), due, rng), Err(DirectoryError::NotNewer));
 
     std::fs::write(&path, cached.replacen("w Bandwidth=", "w Bandwidth=9", 1)).unwrap();
-    let mut directory =
-        Directory::open(&observer.authorities, Use::Client, &cache, SystemTime::now(), rng);
+    let mut directory = Directory::open(
+        &observer.authorities,
+        DirectoryUse::Client,
+        &cache,
+        SystemTime::now(),
+        rng,
+    );
     assert!(directory.take_view().is_none());
 }

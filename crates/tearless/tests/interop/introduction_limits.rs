@@ -18,7 +18,8 @@ fn a_stock_introduction_point_keeps_to_the_rate_that_our_service_asks_for() {
 }
 
 fn keeps_to_the_rate(scene: &Scene, service: Implementation) {
-    let (rate, burst) = (2, 4);
+    let rate = 2;
+    let burst = 4;
     let (passed, took) = introductions_passed(
         scene,
         service,

@@ -24,7 +24,8 @@ fn streams_share_a_circuit_exactly_when_their_credentials_match() {
     let mut open = Vec::new();
     let mut circuits = || {
         identities.each_ref().map(|socks| {
-            let (application, backend) = (pair.connect(socks), pair.accept());
+            let application = pair.connect(socks);
+            let backend = pair.accept();
             let mut header = String::new();
             BufReader::new(&backend).read_line(&mut header).unwrap();
             assert!(header.starts_with("PROXY TCP6 "), "{header:?}");

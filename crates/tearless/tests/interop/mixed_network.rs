@@ -57,7 +57,8 @@ struct Turn {
 impl Turn {
     fn take() -> Self {
         static ALONE: Mutex<()> = Mutex::new(());
-        let (scene, _alone) = (Scene::mixed(plan), tearless_host::lock(&ALONE));
+        let scene = Scene::mixed(plan);
+        let _alone = tearless_host::lock(&ALONE);
         let logged_before = OURS.map(|relay| log(&scene, relay).len());
         Self { scene, logged_before, _alone }
     }
@@ -106,7 +107,8 @@ fn log(scene: &Scene, relay: &str) -> String {
 #[test]
 fn stock_authorities_list_ours_as_running_only_if_they_can_connect() {
     let network = &Scene::mixed(plan).network;
-    let (votes, consensus) = (network.votes().unwrap(), network.consensus().unwrap());
+    let votes = network.votes().unwrap();
+    let consensus = network.consensus().unwrap();
     assert_eq!(votes.len(), 3);
     for document in votes.iter().chain([&consensus]) {
         for relay in OURS {
@@ -143,7 +145,8 @@ fn ours_is_the_middle() {
 
 #[test]
 fn ours_is_the_directory_the_introduction_point_and_the_rendezvous_point() {
-    let (turn, ours) = (Turn::take(), &OURS[..3]);
+    let turn = Turn::take();
+    let ours = &OURS[..3];
     // The two may use no stock node in common, so descriptor and introduction must pass through
     // ours. The service has three stock nodes, so one of four introduction points is ours.
     let client = Way { guards: &["auth0"], second: "auth1", others: ours };

@@ -49,13 +49,15 @@ fn on_a_new_circuit(client: &Daemon) -> Socks {
 #[test]
 fn passes_are_earned_and_spent_once_whoever_is_killed() {
     let scene = Scene::shared();
-    let (site, keys) = (web::serve(Endpoint::Tcp(0), "hello").unwrap(), scene.path("keys"));
+    let site = web::serve(Endpoint::Tcp(0), "hello").unwrap();
+    let keys = scene.path("keys");
     let options =
         ["HiddenServiceOnionPass pow", "HiddenServiceOnionPassPrice 1", "Log info stdout"];
     let service_lines = [host(&keys, &[(80, site.endpoint())]), lines(&options)].concat();
     let start_client =
         || scene.daemon(Ours, "client", &lines(&["OnionPass always", "Log info stdout"]));
-    let (service, client) = (scene.daemon(Ours, "service", &service_lines), start_client());
+    let service = scene.daemon(Ours, "service", &service_lines);
+    let client = start_client();
     let address = onion_address(&keys).unwrap();
     let visit =
         |client: &Daemon| assert_eq!(fetch(&on_a_new_circuit(client), &address, 80), "hello");
@@ -125,7 +127,8 @@ fn by_default_passes_work_under_one_isolation_and_nothing_on_disk_names_their_si
 #[test]
 fn a_site_can_be_kept_before_the_daemon_has_ever_run() {
     let home = tempfile::tempdir().unwrap();
-    let (torrc, data) = (home.path().join("torrc"), home.path().join("data"));
+    let torrc = home.path().join("torrc");
+    let data = home.path().join("data");
     let address = "pg6mmjiyjmcrsslvykfwnntlaru7p5svn6y2ymmju6nubxndf4pscryd.onion";
     let run = |line: &str, arguments: &[&str]| {
         fs::write(&torrc, format!("DataDirectory {}\n{line}", data.display())).unwrap();
@@ -194,7 +197,8 @@ fn log_in(socks: &Socks, address: &str, password: &str) -> String {
 #[test]
 fn a_site_grants_passes_at_login_and_again_under_a_new_key() {
     let scene = Scene::shared();
-    let (control, keys) = (Ports::anywhere(1).unwrap(), scene.path("keys"));
+    let control = Ports::anywhere(1).unwrap();
+    let keys = scene.path("keys");
     let sockets = tempfile::tempdir().unwrap();
     let [ours, neighbours] = ["ours", "neighbour"].map(|it| sockets.path().join(it).join("grant"));
     let (_site, endpoint) = Site::start(&ours);

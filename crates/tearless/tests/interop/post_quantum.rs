@@ -12,7 +12,8 @@ const NOT_ALLOWED: u8 = 2;
 
 #[test]
 fn through_stock_relays_both_ends_can_require_it_and_the_status_shows_each_hop() {
-    let (scene, control) = (Scene::shared(), Ports::anywhere(1).unwrap());
+    let scene = Scene::shared();
+    let control = Ports::anywhere(1).unwrap();
     let client = ["PostQuantum required", &format!("ControlPort {}", control.first())];
     let pair = Pair::start_with_both(&scene, (Ours, &client), (Ours, &["PostQuantum required"]));
     let stream = pair.open();

@@ -20,7 +20,8 @@ const NARROW: [&str; 3] = [
 /// Repeats `visit` until it says that it is done, while requests without a proof keep the service's
 /// queue long.
 fn under_load(scene: &Scene, pair: &Pair, mut visit: impl FnMut(&Observer) -> bool) {
-    let (observer, done) = (Observer::join(scene), AtomicBool::new(false));
+    let observer = Observer::join(scene);
+    let done = AtomicBool::new(false);
     let deadline = Instant::now() + 2 * PATIENCE;
     let goes_on = || !done.load(Relaxed) && Instant::now() < deadline;
     let address = &pair.address;

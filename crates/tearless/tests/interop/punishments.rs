@@ -71,7 +71,8 @@ impl Stage {
         let scene = Scene::public_rules(implementation);
         let relays = RELAYS[implementation as usize]
             .get_or_init(|| Observer::join(&scene).view.relays().collect());
-        let (relay, other) = (relays[0].clone(), relays[1].clone());
+        let relay = relays[0].clone();
+        let other = relays[1].clone();
         Self { scene, relay, other, runtime: Runtime::new().unwrap() }
     }
 
@@ -150,7 +151,8 @@ fn allowance_since(began: Instant) -> u64 {
 fn one_link_is_never_banned_but_a_second_is(stage: &Stage) {
     stage.run(async {
         let client = stage.client();
-        let (began, mut granted) = (Instant::now(), 0);
+        let began = Instant::now();
+        let mut granted = 0;
         while granted < allowance_since(began) + 100 {
             stage.create(&client).await.unwrap();
             granted += 1;
@@ -208,7 +210,8 @@ fn the_fifth_outward_overflow_earns_a_ban(stage: &Stage) {
     let client = stage.run(async { stage.client() });
     // Once the link to the next relay is clogged, no circuit can be extended over it.
     let builds = [(); 5].map(|()| {
-        let (client, hops) = (client.clone(), vec![stage.relay.clone(), next.target.clone()]);
+        let client = client.clone();
+        let hops = vec![stage.relay.clone(), next.target.clone()];
         stage.runtime.spawn(async move { client.circuit_through(hops).await.unwrap() })
     });
     let circuits = stalling.block_on(join_all(builds));
@@ -262,7 +265,8 @@ fn an_introduction_circuit_is_destroyed_at_the_queue_limit(stage: &Stage) {
 fn the_last_token_of_an_introduction_point_passes_nothing(stage: &Stage) {
     const REQUESTS: u64 = 30;
     stage.run(async {
-        let (service, client) = (stage.client(), stage.client());
+        let service = stage.client();
+        let client = stage.client();
         let passed = async |per_second, burst| {
             let began = Instant::now();
             let limit = Some(RateLimit { per_second, burst });

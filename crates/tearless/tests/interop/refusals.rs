@@ -28,7 +28,8 @@ fn onion_errors_are_extended_only_where_the_socks_port_asks() {
     let scene = Scene::shared();
     let plain = Endpoint::Unix(scene.path("plain.sock"));
     let client = scene.daemon(Ours, "client", &[format!("SocksPort {plain}")]);
-    let (extended, plain) = (client.socks(), Socks::new(plain));
+    let extended = client.socks();
+    let plain = Socks::new(plain);
     let wrong_checksum = UNHOSTED.replacen("pg6", "pg7", 1);
 
     assert_eq!(reply_code(extended.connect(UNHOSTED, 80)), DESCRIPTOR_NOT_FOUND);
@@ -65,7 +66,8 @@ fn dead_and_unlisted_ports_are_refused(client: Implementation, service: Implemen
 fn a_stream_over_the_limit_is_refused_and_the_others_go_on() {
     let scene = Scene::shared();
     let pair = Pair::start_with(&scene, Stock, Ours, &["HiddenServiceMaxStreams 2"]);
-    let (first, second) = (pair.open(), pair.open());
+    let first = pair.open();
+    let second = pair.open();
 
     reply_code(pair.socks.connect(&pair.address, Pair::PORT));
     first.assert_carries(1000);

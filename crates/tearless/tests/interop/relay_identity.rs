@@ -17,7 +17,8 @@ fn a_restarted_relay_proves_the_identity_that_it_had() {
     let observer = Observer::join(&scene);
     // Its authority is a port where nothing listens, so it never joins the shared network.
     let ports = Ports::anywhere(4).unwrap();
-    let (nowhere, key) = (ports.first(), "A".repeat(40));
+    let nowhere = ports.first();
+    let key = "A".repeat(40);
     let network = format!(
         "TestingTorNetwork 1\n\
          DirAuthority absent orport={nowhere} v3ident={key} 127.0.0.1:{nowhere} {key}"

@@ -58,7 +58,8 @@ fn visit_across_a_removal<F: FnOnce()>(
 #[test]
 fn after_its_controller_has_left_and_come_back() {
     let scene = Scene::public_rules(Stock);
-    let (_service, (address, key)) = (with_control_socket(&scene), new_key(&scene));
+    let _service = with_control_socket(&scene);
+    let (address, key) = new_key(&scene);
     let socket = &scene.path("service/control");
     visit_across_a_removal(&scene, &address, |backend| {
         let control = add_onion(socket, &key, backend);
@@ -73,7 +74,8 @@ fn after_its_controller_has_left_and_come_back() {
 #[test]
 fn after_del_onion() {
     let scene = Scene::public_rules(Stock);
-    let (_service, (address, key)) = (with_control_socket(&scene), new_key(&scene));
+    let _service = with_control_socket(&scene);
+    let (address, key) = new_key(&scene);
     let socket = &scene.path("service/control");
     let command = |text: String| assert!(!ask(socket, &text).contains("\n5"), "{text}");
     visit_across_a_removal(&scene, &address, |backend| {
@@ -85,8 +87,8 @@ fn after_del_onion() {
 #[test]
 fn after_two_reloads() {
     let scene = Scene::public_rules(Stock);
-    let (service, (address, _)) =
-        (&Reloadable::start(&scene, Ours, "service", &[]), new_key(&scene));
+    let service = &Reloadable::start(&scene, Ours, "service", &[]);
+    let (address, _) = new_key(&scene);
     visit_across_a_removal(&scene, &address, |backend| {
         let lines = host(&scene.path("keys"), &[(80, backend)]).join("\n");
         service.edit(|torrc| format!("{torrc}\n{lines}\n"));
@@ -102,8 +104,10 @@ fn after_two_reloads() {
 #[test]
 fn a_removed_service_delivers_all_that_was_sent_and_then_closes_the_circuit() {
     let scene = Scene::public_rules(Stock);
-    let (_service, (address, key)) = (with_control_socket(&scene), new_key(&scene));
-    let (socket, file) = (scene.path("service/control"), payload(2 * MB));
+    let _service = with_control_socket(&scene);
+    let (address, key) = new_key(&scene);
+    let socket = scene.path("service/control");
+    let file = payload(2 * MB);
     let (accepted, connections) = std::sync::mpsc::channel();
     let backend = Server::start(Endpoint::Tcp(0), move |it| drop(accepted.send(it))).unwrap();
     let control = add_onion(&socket, &key, backend.endpoint());
@@ -126,8 +130,8 @@ fn a_removed_service_delivers_all_that_was_sent_and_then_closes_the_circuit() {
 #[test]
 #[ignore = "it waits for up to eight minutes; the virtual_time tests cover the same"]
 fn after_a_second_daemon_with_a_copy_of_the_directory_was_killed() {
-    let (scene, page) =
-        (Scene::public_rules(Stock), web::serve(Endpoint::Tcp(0), "first").unwrap());
+    let scene = Scene::public_rules(Stock);
+    let page = web::serve(Endpoint::Tcp(0), "first").unwrap();
     let start = |name: &str, keys: &str| {
         let daemon = scene.daemon(Ours, name, &host(&scene.path(keys), &[(80, page.endpoint())]));
         let check = ["status", "--data-directory", "data"];

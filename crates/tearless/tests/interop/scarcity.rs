@@ -24,8 +24,10 @@ fn with_passes(home: &Path, backend: &Endpoint) -> Vec<String> {
 #[test]
 fn being_killed_while_starting_loses_no_key_and_needs_no_repair() {
     let scene = Scene::shared();
-    let (site, home) = (web::serve(Endpoint::Tcp(0), "hello").unwrap(), scene.path("service"));
-    let (lines, keys) = (with_passes(&home, site.endpoint()), home.join("keys"));
+    let site = web::serve(Endpoint::Tcp(0), "hello").unwrap();
+    let home = scene.path("service");
+    let lines = with_passes(&home, site.endpoint());
+    let keys = home.join("keys");
     let spawn = || Daemon::spawn(&Ours.program(), scene.network.torrc(), &home, &lines).unwrap();
     // The files appear in this order, and the daemon dies soon after each.
     let mut first_key = None;
@@ -44,8 +46,8 @@ fn being_killed_while_starting_loses_no_key_and_needs_no_repair() {
             first_key = key;
         }
     }
-    let (_service, client) =
-        (scene.daemon(Ours, "service", &lines), scene.daemon(Stock, "client", &[]));
+    let _service = scene.daemon(Ours, "service", &lines);
+    let client = scene.daemon(Stock, "client", &[]);
     assert_eq!(fs::read(keys.join("hs_ed25519_secret_key")).ok(), first_key);
     assert_eq!(fetch(&client.socks(), &onion_address(&keys).unwrap(), 80), "hello");
 }
@@ -126,7 +128,8 @@ fn fill_record_of_spent_passes(directory: &Path) {
 #[test]
 fn a_pass_that_a_full_disk_cannot_record_is_refused_and_its_holder_gets_in_without() {
     let scene = Scene::shared();
-    let (disk, home) = (SmallDisk::mount(&scene.path("disk")), scene.path("service"));
+    let disk = SmallDisk::mount(&scene.path("disk"));
+    let home = scene.path("service");
     let site = web::serve(Endpoint::Tcp(0), "hello").unwrap();
     let mut lines = with_passes(&home, site.endpoint());
     lines.push("Log info stdout".into());
@@ -154,11 +157,12 @@ fn a_pass_that_a_full_disk_cannot_record_is_refused_and_its_holder_gets_in_witho
 #[test]
 fn without_file_descriptors_a_service_sheds_load_and_does_not_spin() {
     let scene = Scene::shared();
-    let (site, keys) = (web::serve(Endpoint::Tcp(0), "hello").unwrap(), scene.path("keys"));
+    let site = web::serve(Endpoint::Tcp(0), "hello").unwrap();
+    let keys = scene.path("keys");
     let mut lines = host(&keys, &[(80, site.endpoint())]);
     lines.push(format!("PidFile {}", quote(&scene.path("pid"))));
-    let (service, client) =
-        (scene.daemon(Ours, "service", &lines), scene.daemon(Ours, "client", &[]));
+    let service = scene.daemon(Ours, "service", &lines);
+    let client = scene.daemon(Ours, "client", &[]);
     let address = onion_address(&keys).unwrap();
     let open = client.socks().connect_within(crate::harness::PATIENCE, &address, 80).unwrap();
 
@@ -169,7 +173,8 @@ fn without_file_descriptors_a_service_sheds_load_and_does_not_spin() {
     limit(Some(3)).unwrap();
     let _unaccepted: Vec<_> = (0..10).map(|_| service.socks().proxy().connect().unwrap()).collect();
     assert!(client.socks().connect(&address, 80).is_err());
-    let (before, watched) = (service.cpu_time().unwrap(), Duration::from_secs(10));
+    let before = service.cpu_time().unwrap();
+    let watched = Duration::from_secs(10);
     sleep(watched);
     assert!(service.cpu_time().unwrap() - before < watched / 5);
     assert_eq!(service.log().matches("Cannot accept").count(), 1);

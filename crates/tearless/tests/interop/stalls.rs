@@ -50,20 +50,27 @@ impl Drop for Closing<'_> {
 #[test]
 fn a_busy_service_keeps_its_links_through_short_stalls_and_serves_every_newcomer() {
     let scene = Scene::private(&Plan { public_rules: true, proxied: true, ..Plan::default() });
-    let (site, keys) = (web::serve(Endpoint::Tcp(0), "hello").unwrap(), scene.path("keys"));
+    let site = web::serve(Endpoint::Tcp(0), "hello").unwrap();
+    let keys = scene.path("keys");
     let service = scene.daemon(Ours, "service", &host(&keys, &[(80, site.endpoint())]));
-    let (address, crowd) = (onion_address(&keys).unwrap(), scene.daemon(Stock, "crowd", &[]));
-    let (socks, newcomer) = (crowd.socks(), scene.daemon(Stock, "newcomer", &[]));
+    let address = onion_address(&keys).unwrap();
+    let crowd = scene.daemon(Stock, "crowd", &[]);
+    let socks = crowd.socks();
+    let newcomer = scene.daemon(Stock, "newcomer", &[]);
     let hold =
         |number| socks.with_credentials(number, "held").connect_within(PATIENCE, &address, 80);
     let held = ["1", "2", "3", "4", "5", "6"].map(|number| hold(number).unwrap());
     let line = scene.network.access_link(service.address()).unwrap();
 
-    let (served, is_over) = (AtomicUsize::new(0), AtomicBool::new(false));
+    let served = AtomicUsize::new(0);
+    let is_over = AtomicBool::new(false);
     thread::scope(|scope| {
         let _closing = Closing(&is_over);
         for visitor in 0..VISITORS {
-            let (socks, address, served, is_over) = (&socks, &address, &served, &is_over);
+            let socks = &socks;
+            let address = &address;
+            let served = &served;
+            let is_over = &is_over;
             scope.spawn(move || {
                 for number in (0..).take_while(|_| !is_over.load(Relaxed)) {
                     let is_served = visit(socks, address, &format!("{visitor}-{number}"));

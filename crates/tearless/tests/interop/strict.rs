@@ -8,11 +8,12 @@ use crate::harness::{Scene, fetch, host};
 #[test]
 fn a_strict_client_fetches_a_page_from_a_strict_service() {
     let scene = Scene::ours(true);
-    let (site, keys) = (web::serve(Endpoint::Tcp(0), "hello").unwrap(), scene.path("keys"));
+    let site = web::serve(Endpoint::Tcp(0), "hello").unwrap();
+    let keys = scene.path("keys");
     let strict = ["PostQuantum strict", "Log info stdout"].map(str::to_owned).to_vec();
     let lines = [strict.clone(), host(&keys, &[(80, site.endpoint())])].concat();
-    let (service, client) =
-        (scene.daemon(Ours, "service", &lines), scene.daemon(Ours, "client", &strict));
+    let service = scene.daemon(Ours, "service", &lines);
+    let client = scene.daemon(Ours, "client", &strict);
     assert_eq!(fetch(&client.socks(), &onion_address(&keys).unwrap(), 80), "hello");
 
     for (daemon, relays) in [(service, 4), (client, 3)] {

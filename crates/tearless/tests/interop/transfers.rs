@@ -42,7 +42,8 @@ fn with_fixed_windows(client: Implementation, service: Implementation) {
 fn echo_on_many_streams(pair: &Pair, length: usize) {
     // The descriptor is known after this, so every request below must succeed at its first try.
     let _first = pair.open();
-    let (socks, address) = (&pair.socks, &pair.address);
+    let socks = &pair.socks;
+    let address = &pair.address;
     let applications: Vec<_> = thread::scope(|scope| {
         let requests: Vec<_> =
             (0..STREAMS).map(|_| scope.spawn(|| socks.connect(address, Pair::PORT))).collect();

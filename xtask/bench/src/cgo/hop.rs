@@ -79,7 +79,8 @@ pub fn our_cgo(path: CodePath, size: KeySize, keys: &KeyStream) -> impl Hop + us
 /// Our tor1 for relay hops: AES-128 and SHA-1.
 pub fn our_tor1(keys: &KeyStream) -> impl Hop + use<> {
     // The layout is two digest seeds, then two keys, forward first.
-    let (seeds, keys) = (keys.as_chunks().0, keys[40..].as_chunks().0);
+    let seeds = keys.as_chunks().0;
+    let keys = keys[40..].as_chunks().0;
     let layer = |direction: usize| Layer::relay(&seeds[direction], &keys[direction]);
     OurTor1 {
         client_forward: layer(0),

@@ -28,7 +28,8 @@ const PATIENCE: Duration = Duration::from_secs(120);
 pub(super) fn rows() -> Result<Vec<Row>> {
     let plan = Plan { delay: DELAY, public_rules: true, ..Plan::default() };
     let network = Network::start_on(&Software::Ours, &plan)?;
-    let (scratch, site) = (Scratch::new()?, web::serve(Endpoint::Tcp(0), "")?);
+    let scratch = Scratch::new()?;
+    let site = web::serve(Endpoint::Tcp(0), "")?;
     let Endpoint::Tcp(port) = *site.endpoint() else { unreachable!("it was asked for TCP") };
     let modes = [
         (PostQuantum::Off, Protection::Classical),
@@ -70,12 +71,13 @@ impl Pair {
             let config = network.member_config(home.join(name));
             Visitor::start(tearless_circuits::Config { post_quantum, ..config })
         };
-        let (client, host) = (start("client")?, start("host")?);
+        let client = start("client")?;
+        let host = start("host")?;
         let ports = vec![(80, Backend::Tcp(([127, 0, 0, 1], port).into()))];
         let config = tearless_service::Config::new(keys.clone(), ports);
         host.block_on(async {
             tokio::spawn(Service::open(config, host.network().clone())?.run());
-            let relays: Vec<_> = host.network().view().await.relays().collect();
+            let relays: Vec<_> = host.network().directory().view().await.relays().collect();
             let ends = relays.iter().cycle().take(WARM_UP);
             let both = ends.flat_map(|end| {
                 [&client, &host].map(|it| it.network().circuit(Purpose::Onion(end)))
@@ -90,7 +92,8 @@ impl Pair {
 
     /// The median milliseconds to build three hops, and to open a stream on a new onion circuit.
     fn measure(&self, expected: Protection) -> Result<[f64; 2]> {
-        let (mut builds, mut connections) = (Vec::new(), Vec::new());
+        let mut builds = Vec::new();
+        let mut connections = Vec::new();
         for number in 0..SAMPLES {
             let began = Instant::now();
             let circuit =
@@ -98,8 +101,8 @@ impl Pair {
             builds.push(began.elapsed().as_secs_f64() * 1e3);
             ensure!(circuit.hops().iter().map(|hop| hop.protection).eq([expected; 3]));
 
-            let (socks, began) =
-                (self.client.socks.with_credentials(&number.to_string(), "-"), Instant::now());
+            let socks = self.client.socks.with_credentials(&number.to_string(), "-");
+            let began = Instant::now();
             socks.connect(&self.address, 80)?;
             connections.push(began.elapsed().as_secs_f64() * 1e3);
         }

@@ -18,7 +18,8 @@ pub(super) fn wrap(path: &[Node], message: &[u8]) -> Result<Vec<u8>> {
 }
 
 fn add_layer(node: &Node, mut inner: Vec<u8>) -> Result<Vec<u8>> {
-    let (mut layer, mut key) = (Vec::new(), LayerKey::default());
+    let mut layer = Vec::new();
+    let mut key = LayerKey::default();
     for pair in node {
         let share = pair.encapsulate()?;
         layer.extend(u16::try_from(share.ciphertext.len())?.to_be_bytes());
@@ -73,7 +74,8 @@ mod tests {
     #[test]
     fn each_protocol_delivers_its_message_and_no_wrong_key_does() {
         let keys = |scheme: Scheme| [(); 3].map(|()| (scheme.generate)().unwrap());
-        let (classical, quantum) = (keys(RSA_2048), keys(ML_KEM_768));
+        let classical = keys(RSA_2048);
+        let quantum = keys(ML_KEM_768);
         for protocol in [vec![&classical], vec![&quantum], vec![&classical, &quantum]] {
             let path: [Node; 3] =
                 [0, 1, 2].map(|hop| protocol.iter().map(|keys| &*keys[hop]).collect());

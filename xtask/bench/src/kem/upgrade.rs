@@ -19,7 +19,8 @@ const HOPS_A_ROUND: usize = 20;
 
 /// Beside the classical hop.
 pub(super) fn rows() -> Result<Vec<Row>> {
-    let (ntor, kem) = ([X25519Secret::generate(&mut key_rng())], [Arc::new(KemSecret::generate())]);
+    let ntor = [X25519Secret::generate(&mut key_rng())];
+    let kem = [Arc::new(KemSecret::generate())];
     let identity = RelayIdentity { rsa: [1; 20], ed25519: Some([2; 32]) };
     let upgraded = Target {
         specifiers: LinkSpecifiers::new(&[([127, 0, 0, 1], 1).into()], identity),
@@ -55,7 +56,9 @@ pub(super) fn rows() -> Result<Vec<Row>> {
 
 /// Runs until both ends have their final keys, and returns the cells beyond CREATE2 and CREATED2.
 fn make_hop(target: &Target, keys: OnionKeys<'_>) -> Result<usize> {
-    let (now, params, rng) = (Instant::now(), Arc::default(), &mut rand::rng());
+    let now = Instant::now();
+    let params = Arc::default();
+    let rng = &mut rand::rng();
     let mut client = Circuit::new(Arc::clone(&params));
     let create = client.create(target, &mut key_rng())?;
     let (agreement, mut created) =

@@ -32,7 +32,8 @@ pub(super) fn fill(key: &Key) -> Result<[Row; 2]> {
 
 /// Returns the rise of the process's peak memory per insertion, and the longest step.
 fn grow(mut insert: impl FnMut()) -> Result<(f64, f64)> {
-    let (before, mut longest) = (status_bytes("VmRSS:")?, 0.0);
+    let before = status_bytes("VmRSS:")?;
+    let mut longest = 0.0;
     for done in (0..SPENT).step_by(STEP) {
         let step = done..SPENT.min(done + STEP);
         longest = cpu_micros(|| step.for_each(|_| insert())).1.max(longest);

@@ -7,7 +7,8 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use tearless_proto::handshake::ntor_v3;
 use tearless_proto::onion::{
-    Blinded, Cookie, IntroductionPoint, Offer, PendingRendezvous, RendezvousPoint, Sealed, Ticket,
+    Blinded, Cookie, Credential, IntroductionPoint, PendingRendezvous, RendezvousPoint, Sealed,
+    ServiceCapabilities,
 };
 use tearless_proto::{LinkSpecifiers, RelayIdentity, X25519Secret};
 use tor_hscrypto::time::TimePeriod;
@@ -17,13 +18,16 @@ use crate::samples::Samples;
 
 /// A guard, a vanguard, a middle relay and the rendezvous point.
 const HOPS: usize = 4;
-const OFFER: Offer = Offer { sendme_increment: Some(31), cgo: true, post_quantum: false };
+const OFFER: ServiceCapabilities =
+    ServiceCapabilities { sendme_increment: Some(31), cgo: true, post_quantum: false };
 
 /// Times the service's half of hs-ntor, and of ntor-v3 with each hop.
 pub(super) fn sample(samples: &mut Samples) -> Result<()> {
     let rng = &mut rand::rng();
-    let (identity, secret) = (Keypair::generate(rng).verifying_key(), X25519Secret::generate(rng));
-    let (identity, key) = (identity.to_bytes(), *secret.public());
+    let identity = Keypair::generate(rng).verifying_key();
+    let secret = X25519Secret::generate(rng);
+    let identity = identity.to_bytes();
+    let key = *secret.public();
     let period =
         TimePeriod::new(Duration::from_secs(86_400), std::time::UNIX_EPOCH, Duration::ZERO);
     let blinded = Blinded::new(identity.into(), period?).context("no key")?;
@@ -33,8 +37,14 @@ pub(super) fn sample(samples: &mut Samples) -> Result<()> {
     let specifiers = place.specifiers.clone();
     let point =
         IntroductionPoint { specifiers, onion_key: key, auth_key: identity, encryption_key: key };
-    let (_, request) =
-        PendingRendezvous::new(&point, &blinded.subcredential, OFFER, &place, Ticket::None, rng)?;
+    let (_, request) = PendingRendezvous::new(
+        &point,
+        &blinded.subcredential,
+        OFFER,
+        &place,
+        Credential::None,
+        rng,
+    )?;
 
     // The relays' halves come in between, and are not the service's cost.
     let mut service = Samples::default();

@@ -11,7 +11,8 @@ const REQUESTS: usize = 5000;
 /// Times copying the request out of its cell, parsing it, and dropping one at random to make room.
 pub(super) fn sample(samples: &mut Samples) -> Result<()> {
     let request = [&[0; 20][..], &[2, 0, 32], &[7; 32], &[0], &[9; 434]].concat();
-    let (mut inbox, rng) = (Inbox::default(), &mut rand::rng());
+    let mut inbox = Inbox::default();
+    let rng = &mut rand::rng();
     let mut sheds = || {
         let body = request.clone();
         let lacks_pass = Sealed::parse(&body).is_ok_and(|sealed| sealed.pass().is_none());

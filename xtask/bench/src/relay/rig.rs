@@ -51,7 +51,8 @@ impl Rig {
         let nodes = network.directory().join("nodes");
         let [guard0, guard1, exit0, exit1] = ["relay0", "relay1", "exit0", "exit1"]
             .map(|nickname| listed(&client, nodes.join(nickname)));
-        let (guards, exits) = ([guard0.await?, guard1.await?], [exit0.await?, exit1.await?]);
+        let guards = [guard0.await?, guard1.await?];
+        let exits = [exit0.await?, exit1.await?];
         Ok(Self {
             client,
             guards,
@@ -66,12 +67,12 @@ impl Rig {
 async fn listed(client: &tearless_circuits::Network, data: impl AsRef<Path>) -> Result<Target> {
     let rsa = fingerprint(data.as_ref())?;
     let found = timeout(BOOTSTRAP_PATIENCE, async {
-        let mut view = client.view().await;
+        let mut view = client.directory().view().await;
         loop {
             if let Some(relay) = view.relays().find(|relay| relay.identity().rsa == rsa) {
                 return relay;
             }
-            view = client.view_after(&view).await;
+            view = client.directory().view_after(&view).await;
         }
     });
     found.await.context("the client did not get the network's directory")

@@ -26,7 +26,8 @@ pub struct Subject {
 impl Subject {
     /// Returns once the relay has bootstrapped.
     pub fn start(rig: &Rig, program: &Program, threads: usize) -> Result<Self> {
-        let (home, port) = (Scratch::new()?, Ports::anywhere(1)?);
+        let home = Scratch::new()?;
+        let port = Ports::anywhere(1)?;
         let address = SocketAddr::from((Ipv4Addr::LOCALHOST, port.first()));
         let mut lines = vec![format!("ORPort {address}"), format!("NumCPUs {threads}")];
         let fixed = [

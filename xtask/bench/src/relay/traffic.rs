@@ -91,7 +91,8 @@ async fn exchange(circuit: Circuit, port: u16, send: u64, receive: u64) -> Resul
     for len in chunks(send) {
         stream.write_all(&ZEROS[..len]).await?;
     }
-    let (mut buffer, mut received) = (vec![0; CHUNK_BYTES], 0);
+    let mut buffer = vec![0; CHUNK_BYTES];
+    let mut received = 0;
     while received < receive {
         let len = stream.read(&mut buffer).await?;
         ensure!(len > 0, "a stream ended after {received} of {receive} bytes");
@@ -101,7 +102,8 @@ async fn exchange(circuit: Circuit, port: u16, send: u64, receive: u64) -> Resul
 }
 
 async fn serve(mut socket: TcpStream) -> std::io::Result<()> {
-    let (to_read, to_write) = (socket.read_u64().await?, socket.read_u64().await?);
+    let to_read = socket.read_u64().await?;
+    let to_write = socket.read_u64().await?;
     let mut buffer = vec![0; CHUNK_BYTES];
     for len in chunks(to_read) {
         socket.read_exact(&mut buffer[..len]).await?;

@@ -29,7 +29,8 @@ pub struct Hosting {
 impl Pair {
     /// Returns once each of the `services` has answered.
     pub fn start(network: &Network, program: &Program, services: usize) -> Result<Self> {
-        let (home, backend) = (Scratch::new()?, Server::start(Endpoint::Tcp(0), send_as_asked)?);
+        let home = Scratch::new()?;
+        let backend = Server::start(Endpoint::Tcp(0), send_as_asked)?;
         let keys: Vec<_> = (0..services).map(|n| home.path().join(format!("keys{n}"))).collect();
         let port = format!("HiddenServicePort {PORT} {}", backend.endpoint());
         // tor hides its figures in /proc without this.

@@ -80,7 +80,8 @@ fn the_tweakable_block_cipher_matches() {
     for_each_vector("et", |path, vector| {
         let key = [bytes(&vector["key"]), vec![0; 32]].concat();
         let mut cipher = cipher(path, operation(vector), &key);
-        let (input, tweak) = (bytes(&vector["input"]), bytes(&vector["tweak"]));
+        let input = bytes(&vector["input"]);
+        let tweak = bytes(&vector["tweak"]);
         let mut cell = join(&input, &tweak[17..]);
         if operation(vector) == Operation::Decrypt {
             // Decryption hashes the right part after adding the stream, so add it once before.
@@ -144,7 +145,8 @@ fn the_update_matches() {
 fn a_relay_passing_a_cell_matches() {
     for_each_vector("relay_process", |path, vector| {
         let state = direction(path, Operation::Encrypt, &vector["state"]);
-        let (command, mut passed) = (bytes(&vector["cmd"])[0], cell(vector, "input"));
+        let command = bytes(&vector["cmd"])[0];
+        let mut passed = cell(vector, "input");
         let state = if vector["direction"] == "forward" {
             let mut relay = RelayForward(state);
             assert_eq!(relay.receive(command, &mut passed), None);

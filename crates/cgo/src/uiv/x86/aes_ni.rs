@@ -93,7 +93,8 @@ impl<const ROUND_KEYS: usize, const DECRYPT: bool> AesNi<ROUND_KEYS, DECRYPT> {
     fn set(&mut self, key: &KeyBlocks) {
         let h1 = key[Schedules::<ROUND_KEYS>::KU];
         let h2 = square(h1);
-        let (h3, h4) = (multiply(h1, h2), square(h2));
+        let h3 = multiply(h1, h2);
+        let h4 = square(h2);
         self.powers = [square(h4), multiply(h3, h4), square(h3), multiply(h1, h4), h4, h3, h2, h1];
         for (sum, &power) in self.power_sums.iter_mut().zip(&self.powers) {
             *sum = sum_halves(power);
@@ -122,10 +123,14 @@ impl<const ROUND_KEYS: usize, const DECRYPT: bool> AesNi<ROUND_KEYS, DECRYPT> {
     #[target_feature(enable = "pclmulqdq")]
     fn absorb(&self, hash: __m128i, mut blocks: [__m128i; GROUP]) -> __m128i {
         blocks[0] = _mm_xor_si128(blocks[0], hash);
-        let (mut low, mut sums, mut high) = (zero(), zero(), zero());
+        let mut low = zero();
+        let mut sums = zero();
+        let mut high = zero();
         // Backwards, since only the first block has to wait for the previous group.
         for i in (0..GROUP).rev() {
-            let (block, power, power_sum) = (blocks[i], self.powers[i], self.power_sums[i]);
+            let block = blocks[i];
+            let power = self.powers[i];
+            let power_sum = self.power_sums[i];
             low = _mm_xor_si128(low, _mm_clmulepi64_si128::<0x00>(block, power));
             high = _mm_xor_si128(high, _mm_clmulepi64_si128::<0x11>(block, power));
             sums = _mm_xor_si128(sums, _mm_clmulepi64_si128::<0x00>(sum_halves(block), power_sum));

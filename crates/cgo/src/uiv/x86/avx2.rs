@@ -109,7 +109,8 @@ impl<const ROUND_KEYS: usize, const DECRYPT: bool> Avx2<ROUND_KEYS, DECRYPT> {
         let [mut low, mut sums, mut high] = [_mm256_setzero_si256(); 3];
         // Backwards, since only the first pair has to wait for the previous group.
         for i in (0..HASHED).rev() {
-            let (pair, powers) = (pairs[i], join(self.0.powers.as_chunks().0[i]));
+            let pair = pairs[i];
+            let powers = join(self.0.powers.as_chunks().0[i]);
             let power_sums = join(self.0.power_sums.as_chunks().0[i]);
             let pair_sums = _mm256_xor_si256(pair, _mm256_shuffle_epi32::<SWAP_HALVES>(pair));
             low = _mm256_xor_si256(low, _mm256_clmulepi64_epi128::<0x00>(pair, powers));

@@ -35,6 +35,7 @@ pub(super) fn multiply(a: __m128i, b: __m128i) -> __m128i {
 #[inline]
 #[target_feature(enable = "pclmulqdq")]
 pub(super) fn square(a: __m128i) -> __m128i {
-    let (low, high) = (_mm_clmulepi64_si128::<0x00>(a, a), _mm_clmulepi64_si128::<0x11>(a, a));
+    let low = _mm_clmulepi64_si128::<0x00>(a, a);
+    let high = _mm_clmulepi64_si128::<0x11>(a, a);
     reduce(low, _mm_setzero_si128(), high)
 }

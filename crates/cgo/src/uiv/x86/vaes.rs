@@ -95,7 +95,8 @@ unsafe impl<const ROUND_KEYS: usize, const DECRYPT: bool> Kernel for Vaes<ROUND_
         stop_at: Option<&Block>,
         cells: &mut [(u8, &mut Cell)],
     ) -> usize {
-        let (key, tables) = (&self.keys[usize::from(self.second_in_use)], &self.tables);
+        let key = &self.keys[usize::from(self.second_in_use)];
+        let tables = &self.tables;
         let mut tag = load(previous_tag);
         let mut waiting = None;
         let mut done = 0;

@@ -197,7 +197,8 @@ impl Dialler {
     async fn connect(&self, address: SocketAddr) -> Result<Arc<Link>, DialFailure> {
         let lost = lock(&self.hop).link.as_ref().and_then(|old| old.lost_at());
         self.shared.redials.wait(lost, &self.shared.context.meter).await;
-        let (context, began) = (&self.shared.context, Instant::now());
+        let context = &self.shared.context;
+        let began = Instant::now();
         let deadline = began + handshake::TIMEOUT;
         let dial = context.host.transport.dial_first_hop(address);
         let dialled = timeout_at(deadline, self.shared.redials.watch(dial, &context.meter)).await;
@@ -209,7 +210,8 @@ impl Dialler {
             old.reset();
         }
         let role = handshake::Role::Client(socket.clone());
-        let (identity, padding) = (self.identity, self.padding);
+        let identity = self.identity;
+        let padding = self.padding;
         let handshake = handshake::initiate(context, role, connection, address, identity, padding);
         let mut handshake = std::pin::pin!(handshake);
         let (error, parting) = match timeout_at(deadline, &mut handshake).await {

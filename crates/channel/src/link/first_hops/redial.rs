@@ -88,7 +88,8 @@ impl Redials {
             Poll::Ready(outcome) => outcome,
             Poll::Pending => dial.await,
         };
-        let (period_end, read) = (self.next(PERIOD, Instant::now()), meter.traffic().read);
+        let period_end = self.next(PERIOD, Instant::now());
+        let read = meter.traffic().read;
         let State { refusals, was_refused, .. } = &mut *lock(&self.state);
         *was_refused = outcome.is_err();
         let (in_period_before, earlier) = match refusals.filter(|it| it.read == read) {
@@ -116,7 +117,9 @@ mod tests {
 
     /// The second at which each of 50 dials begins, if all fail with `kind`.
     async fn dials(kind: io::ErrorKind, is_from_a_router: bool, others_work: bool) -> Vec<u64> {
-        let (redials, meter, mut seconds) = (Redials::new(), Meter::default(), Vec::new());
+        let redials = Redials::new();
+        let meter = Meter::default();
+        let mut seconds = Vec::new();
         for _ in 0..50 {
             redials.wait(None, &meter).await;
             seconds.push(redials.started.elapsed().as_secs());

@@ -45,10 +45,12 @@ const CELLS: Harness = Harness {
 
 fn play(mut script: Input<'_>) {
     use Step::*;
-    let ([we_dialled, takes_circuits], mut now) = (script.flags(), Instant::now());
+    let [we_dialled, takes_circuits] = script.flags();
+    let mut now = Instant::now();
     let mut queues = Queues::new(now, we_dialled, takes_circuits);
     // The circuits that have a port, and how many more cells the script may move.
-    let (mut ports, mut cells) = (Vec::<u32>::new(), INBOX_CELLS + 500);
+    let mut ports = Vec::<u32>::new();
+    let mut cells = INBOX_CELLS + 500;
     while !script.is_empty() && cells > 0 {
         let step = script.pick(&[Deliver, Open, Close, Collect, Send, Hold, Fill, Shed, Fail]);
         let [index, number, more] = script.array();
@@ -57,7 +59,8 @@ fn play(mut script: Input<'_>) {
             (Deliver, _) if queues.failure.is_none() => {
                 let theirs = !queues.own_half & TOP_BIT;
                 let circuit = port.unwrap_or((u32::from(index).rotate_right(7) ^ theirs) & !0x7e);
-                let (command, body) = (LinkCommand(number), &[0, more]);
+                let command = LinkCommand(number);
+                let body = &[0, more];
                 for _ in 0..usize::from(more).pow(2).clamp(1, cells) {
                     cells -= 1;
                     if let Err(violation) = queues.deliver(Frame { circuit, command, body }) {
@@ -95,7 +98,8 @@ fn play(mut script: Input<'_>) {
 }
 
 fn check_output(queues: &mut Queues, limit: usize, now: Instant) {
-    let (mut out, urgent) = (Vec::new(), queues.urgent.len());
+    let mut out = Vec::new();
+    let urgent = queues.urgent.len();
     queues.fill(&mut out, limit, now);
     assert!(out.len() <= urgent.max(limit + TURN_CELLS * (5 + PAYLOAD_LEN)));
     assert!(out.len() >= limit || queues.circuits.values().all(|slot| slot.outbox.is_empty()));

@@ -36,7 +36,8 @@ async fn meet(server: SslContextBuilder) -> io::Result<(TlsStream, TlsStream)> {
 /// A key with the public half of the relay's, so that a server takes it, and a wrong secret half.
 fn forged_key() -> PKey<Private> {
     if let Ok(real) = RELAY.1.rsa() {
-        let (modulus, exponent) = (real.n().to_owned().unwrap(), real.e().to_owned().unwrap());
+        let modulus = real.n().to_owned().unwrap();
+        let exponent = real.e().to_owned().unwrap();
         let guess = Rsa::generate(1024).unwrap().d().to_owned().unwrap();
         let key = openssl::rsa::RsaPrivateKeyBuilder::new(modulus, exponent, guess).unwrap();
         return PKey::from_rsa(key.build()).unwrap();

@@ -12,7 +12,8 @@ fn by_default() -> (TempDir, Purses) {
 
 #[tokio::test]
 async fn nothing_that_a_site_does_to_one_purse_shows_in_another() {
-    let ((home, purses), site) = (by_default(), Site::new(1));
+    let (home, purses) = by_default();
+    let site = Site::new(1);
     let [first, second] = [(); 2].map(|()| purses.find(Token::unique(), site.address, day(0)));
     assert!(first.deposit(site.issue(10), day(0)).await);
     assert_eq!(first.wanted(site.keys(), day(0)).await, Ok(0));
@@ -31,7 +32,9 @@ async fn nothing_that_a_site_does_to_one_purse_shows_in_another() {
 
 #[tokio::test]
 async fn endless_isolations_take_bounded_memory_and_displace_only_their_own_site() {
-    let ((_home, purses), site, token) = (by_default(), Site::new(1), Token::unique());
+    let (_home, purses) = by_default();
+    let site = Site::new(1);
+    let token = Token::unique();
     assert!(purses.find(token, site.address, day(0)).deposit(site.issue(1), day(0)).await);
     for _ in 0..2 * MAX_PURSES {
         purses.find(Token::unique(), [2; 32].into(), day(0));
@@ -46,7 +49,8 @@ async fn endless_isolations_take_bounded_memory_and_displace_only_their_own_site
 
 #[tokio::test]
 async fn clearing_wipes_all_passes_but_those_of_a_site_that_is_kept_by_then() {
-    let ((home, purses), sites) = (by_default(), [Site::new(1), Site::new(2)]);
+    let (home, purses) = by_default();
+    let sites = [Site::new(1), Site::new(2)];
     let mut held = Vec::new();
     for site in [&sites[0], &sites[0], &sites[1]] {
         let purse = purses.find(Token::unique(), site.address, day(0));

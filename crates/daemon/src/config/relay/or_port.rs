@@ -55,7 +55,8 @@ pub(super) fn addresses(
     let errors_before = report.errors().len();
     let own = own_addresses(settings, report, public);
     let own = |family| own.iter().copied().find(|ip| Family::of(*ip) == family);
-    let (mut listen, mut advertise) = (Vec::<SocketAddr>::new(), Vec::<SocketAddr>::new());
+    let mut listen = Vec::<SocketAddr>::new();
+    let mut advertise = Vec::<SocketAddr>::new();
 
     for line in lines {
         let Some(port) = line.parse(report, parse) else { continue };

@@ -58,7 +58,8 @@ fn a_key_without_its_directory_serves_everyone_only_once_that_is_confirmed() {
     let secret = key_file::generate_ed25519(&mut rand::rng());
     let identity = *key_file::parse_ed25519(&secret).unwrap().public().as_bytes();
     let [own, other] = [identity.into(), address(1)].map(|it| it.display_unredacted().to_string());
-    let (folder, client) = (("authorized_clients/.gitkeep", ""), public_line(&public(1)));
+    let folder = ("authorized_clients/.gitkeep", "");
+    let client = public_line(&public(1));
     let is_accepted = |files: &[(&str, &str)]| {
         let dir = directory(files);
         fs::write(dir.path().join("hs_ed25519_secret_key"), &secret).unwrap();
@@ -106,7 +107,8 @@ fn a_key_is_read_however_it_was_saved() {
 
 #[test]
 fn a_malformed_or_misnamed_key_lets_nobody_in() {
-    let (good, secret) = (public_line(&public(1)), private_line(address(1), &[7; 32]));
+    let good = public_line(&public(1));
+    let secret = private_line(address(1), &[7; 32]);
     let zero = format!("descriptor:x25519:{}", "A".repeat(52));
     for (name, text, cause) in [
         ("authorized_clients/a.auth", "", "empty"),

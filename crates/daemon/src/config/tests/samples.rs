@@ -23,7 +23,8 @@ fn errors(corpus: &Path, file: &str) -> Vec<String> {
     for name in [file, &format!("{}.d", file.split('.').next().unwrap())] {
         install(&corpus.join(name), &dir.path().join(name), dir.path());
     }
-    let (defaults, torrc) = (Some("/dev/null".into()), Some(dir.path().join(file)));
+    let defaults = Some("/dev/null".into());
+    let torrc = Some(dir.path().join(file));
     let mut report = Report::default();
     let config = load_from(&Sources { defaults, torrc, ..Sources::default() }, &mut report);
     assert_eq!(config.is_some(), report.errors().is_empty());
@@ -40,7 +41,8 @@ fn every_sample_gets_its_verdict() {
     assert_eq!(rows.len(), fs::read_dir(&corpus).unwrap().flatten().filter(is_sample).count());
 
     for row in rows {
-        let (file, line) = (row[0], row[2]);
+        let file = row[0];
+        let line = row[2];
         let is_bad = file.ends_with(".bad.torrc");
         let expected = Vec::from_iter(is_bad.then(|| format!("{file} line {line}: ")));
         let errors = errors(&corpus, file);

@@ -218,7 +218,8 @@ fn a_password_from_the_command_line_joins_the_torrcs_and_is_not_saved() {
     let hash = |digit: &str| format!("16:{}", digit.repeat(58));
     let written = format!("HashedControlPassword {}", hash("6"));
     let mut settings = Rig::new("", &written).current.view().settings.clone();
-    let (key, value) = ("hashedcontrolpassword".into(), hash("7").into());
+    let key = "hashedcontrolpassword".into();
+    let value = hash("7").into();
     let report = &mut torrc::Report::default();
     settings.overlay(vec![Entry { key, value, origin: Origin::CommandLine }], report);
     assert_eq!(settings.to_torrc(), [written]);

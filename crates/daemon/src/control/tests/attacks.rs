@@ -48,7 +48,8 @@ async fn a_safe_cookie_proof_can_be_neither_reflected_nor_replayed() {
     let port = Port::locked();
     let (cookie, _) = port.server.credentials.cookie.as_ref().unwrap();
     let challenge = async || {
-        let (mut stream, mut reply) = (BufReader::new(port.connect().0), String::new());
+        let mut stream = BufReader::new(port.connect().0);
+        let mut reply = String::new();
         stream.write_all(b"AUTHCHALLENGE SAFECOOKIE \"n\"\r\n").await.unwrap();
         stream.read_line(&mut reply).await.unwrap();
         let nonce = reply.trim_end().rsplit('=').next().unwrap();
@@ -179,7 +180,8 @@ async fn a_flood_of_circuits_neither_cuts_a_controller_off_nor_holds_up_its_comm
     (0..10 * events::MAX_QUEUED).for_each(|_| events.emit("CIRC", "7 LAUNCHED"));
     events.emit("SIGNAL", "ACTIVE");
     owner.write_all(GRANT.as_bytes()).await.unwrap();
-    let (mut lines, mut seen) = (BufReader::new(owner).lines(), Vec::new());
+    let mut lines = BufReader::new(owner).lines();
+    let mut seen = Vec::new();
     while seen.last().is_none_or(|line| line != "650 SIGNAL ACTIVE") {
         seen.push(lines.next_line().await.unwrap().unwrap());
     }

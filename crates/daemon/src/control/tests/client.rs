@@ -24,7 +24,8 @@ fn configure(torrc: &str) -> (Control, Home) {
 }
 
 fn start(torrc: &str) -> Running {
-    let ((config, home), runtime) = (configure(torrc), Runtime::new().unwrap());
+    let (config, home) = configure(torrc);
+    let runtime = Runtime::new().unwrap();
     let daemon = runtime.block_on(async {
         let daemon = home.daemon();
         daemon.start().await.map(|()| daemon).unwrap()

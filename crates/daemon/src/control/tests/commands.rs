@@ -43,8 +43,8 @@ async fn a_key_is_rotated_by_its_address_with_or_without_the_suffix() {
 async fn only_the_chosen_events_arrive() {
     let port = Port::locked();
     let (stream, _) = port.subscribe("EXTENDED onionpass").await;
-    let (events, address) =
-        (&port.server.daemon.events, onion_pass::parse_address(ADDRESS).unwrap());
+    let events = &port.server.daemon.events;
+    let address = onion_pass::parse_address(ADDRESS).unwrap();
     events.onion_pass(address, PassEvent::Issued { circuit: 211, count: 30 });
     events.log(crate::logging::Severity::Err, "unwanted");
     events.onion_pass(address, PassEvent::Rotated);

@@ -67,7 +67,8 @@ proptest! {
         let command = format!("{keyword} {}", words.concat().replace('#', ADDRESS));
         let (codes, added) = block_on(async {
             let port = Port::open();
-            let (codes, daemon) = (port.codes(&format!("{LOGIN}{command}\n")).await, &port.server.daemon);
+            let codes = port.codes(&format!("{LOGIN}{command}\n")).await;
+            let daemon = &port.server.daemon;
             (codes, daemon.services.all().len() + daemon.keyring.all().len())
         });
         prop_assert!(codes.len() == 7 && (codes == "250 250" || added == 0), "{}", codes);
@@ -86,9 +87,11 @@ proptest! {
         step in 1..40usize,
     ) {
         let read = block_on(async {
-            let ((mut output, mut input), bytes) = (tokio::io::duplex(step), commands.concat());
+            let (mut output, mut input) = tokio::io::duplex(step);
+            let bytes = commands.concat();
             tokio::spawn(async move { output.write_all(bytes.as_bytes()).await });
-            let (mut reader, mut read) = (reader::Reader::new(), Vec::new());
+            let mut reader = reader::Reader::new();
+            let mut read = Vec::new();
             while let Ok(command) = reader.next(&mut input, 64).await {
                 read.push(String::from_utf8(command.unwrap().to_vec()).unwrap());
             }

@@ -24,8 +24,8 @@ async fn what_stays_is_kept_and_the_rest_is_opened_and_closed() {
     let gone = "HiddenServiceDir @/gone\nHiddenServicePort 22";
     let port = Port::started(&format!("{stays}ControlSocket @/run/old\n{SITE}{gone}")).await;
     let daemon = &port.server.daemon;
-    let (automatic, removed) =
-        (daemon.listeners.bound(Kind::Control).remove(0), daemon.services.all().remove(1).service);
+    let automatic = daemon.listeners.bound(Kind::Control).remove(0);
+    let removed = daemon.services.all().remove(1).service;
     let mut early = UnixStream::connect(port.home.path("run/old")).await.unwrap();
     early.write_all(b"AUTHENTICATE\r\n").await.unwrap();
     early.read_exact(&mut [0; 8]).await.unwrap();
@@ -53,8 +53,8 @@ async fn a_change_that_fails_half_way_leaves_everything_as_it_was() {
     let key = |directory| port.home.path(directory).join("hs_ed25519_secret_key");
     fs::copy(key("site"), key("copy")).unwrap();
     fs::write(port.home.path("copy/tearless-public"), "").unwrap();
-    let (before, cookie) =
-        (port.server.daemon.current.config(), port.home.path("control_auth_cookie"));
+    let before = port.server.daemon.current.config();
+    let cookie = port.home.path("control_auth_cookie");
     for (mistake, cause) in [
         (&*format!("ControlPort {}", taken.local_addr().unwrap()), "Cannot listen"),
         ("HiddenServiceDir @/no/parent\nHiddenServicePort 1", "Cannot create"),
@@ -126,7 +126,8 @@ async fn a_replaced_key_replaces_the_service_and_a_deleted_one_does_not() {
 #[tokio::test]
 async fn a_refused_reload_still_revokes_down_to_the_last_key_and_admits_nobody_new() {
     let port = Port::started(SITE).await;
-    let (daemon, taken) = (&port.server.daemon, TcpListener::bind("127.0.0.1:0").await.unwrap());
+    let daemon = &port.server.daemon;
+    let taken = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let key = |number| ClientKey::from_bytes(&[number; 32]).public();
     let file = |number: u8| port.home.path(&format!("site/authorized_clients/{number}.auth"));
     let add = |number| fs::write(file(number), public_line(&key(number))).unwrap();

@@ -17,7 +17,8 @@ fn field<'a>(replies: &'a str, name: &str) -> &'a str {
 async fn a_service_ends_with_its_connection_unless_it_is_detached() {
     let port = Port::started("").await;
     let added = port.ask("ADD_ONION NEW:BEST Port=80\nGETINFO onions/current").await;
-    let (id, key) = (field(&added, "ServiceID"), field(&added, "PrivateKey"));
+    let id = field(&added, "ServiceID");
+    let key = field(&added, "PrivateKey");
     assert_eq!(field(&added, "onions/current"), id);
     assert!(port.server.daemon.services.all().is_empty());
 
@@ -102,8 +103,8 @@ async fn a_doubtful_request_makes_no_service() {
 #[tokio::test]
 async fn a_permanent_client_key_follows_its_file_and_another_outlasts_a_reload() {
     let port = Port::started("ClientOnionAuthDir @/keys").await;
-    let (file, other) =
-        (port.home.path(&format!("keys/{ADDRESS}.auth_private")), bare([7; 32].into()));
+    let file = port.home.path(&format!("keys/{ADDRESS}.auth_private"));
+    let other = bare([7; 32].into());
     let add = |address: &str, rest| format!("ONION_CLIENT_AUTH_ADD {address} {SECRET} {rest}\n");
     let view = async || port.ask("SIGNAL RELOAD\nONION_CLIENT_AUTH_VIEW").await;
     let permanent = add(ADDRESS, "Flags=Permanent");

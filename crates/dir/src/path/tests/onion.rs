@@ -17,7 +17,8 @@ fn members(vanguards: &Vanguards, view: &View, time: SystemTime) -> Vec<HashSet<
 #[tokio::test]
 async fn a_peer_who_picks_the_last_hop_moves_neither_guard_nor_vanguards() {
     for are_full in [false, true] {
-        let (directory, view) = (TempDir::new().unwrap(), view(&HashSet::new()));
+        let directory = TempDir::new().unwrap();
+        let view = view(&HashSet::new());
         let mut paths = open(&directory, &view).await;
         if are_full {
             paths = paths.with_full_vanguards(directory.path()).unwrap();
@@ -46,8 +47,10 @@ async fn a_peer_who_picks_the_last_hop_moves_neither_guard_nor_vanguards() {
 
 #[tokio::test]
 async fn every_relay_that_is_named_rules_out_one_vanguard_for_new_paths_and_spares_alike() {
-    let (directory, view) = (TempDir::new().unwrap(), view(&HashSet::new()));
-    let (paths, now) = (open(&directory, &view).await, SystemTime::now());
+    let directory = TempDir::new().unwrap();
+    let view = view(&HashSet::new());
+    let paths = open(&directory, &view).await;
+    let now = SystemTime::now();
     let guard = use_guard(&paths, &view).await;
     while members(&paths.vanguards, &view, now)[0].contains(&guard) {
         paths.forget_vanguards();
@@ -74,7 +77,8 @@ async fn the_hop_that_a_peer_sees_does_not_depend_on_our_guards_or_vanguards() {
         let directory = TempDir::new().unwrap();
         let paths = open(&directory, &view).await;
         let third_hop = |seed| {
-            let (purpose, rng) = (Purpose::Onion(&last), &mut StdRng::seed_from_u64(seed));
+            let purpose = Purpose::Onion(&last);
+            let rng = &mut StdRng::seed_from_u64(seed);
             numbers(&paths.pick(&view, purpose, SystemTime::now(), rng).unwrap())[2]
         };
         seen.insert((0..300).map(third_hop).collect::<Vec<_>>());
@@ -84,8 +88,10 @@ async fn the_hop_that_a_peer_sees_does_not_depend_on_our_guards_or_vanguards() {
 
 #[tokio::test]
 async fn a_last_hop_with_the_keys_of_two_relays_gets_no_path_whichever_they_are() {
-    let (directory, view) = (TempDir::new().unwrap(), view(&HashSet::new()));
-    let (paths, now) = (open(&directory, &view).await, SystemTime::now());
+    let directory = TempDir::new().unwrap();
+    let view = view(&HashSet::new());
+    let paths = open(&directory, &view).await;
+    let now = SystemTime::now();
     for relay in view.relays() {
         let identity = RelayIdentity { rsa: [99; 20], ..*relay.identity() };
         let specifiers = LinkSpecifiers::new(relay.specifiers.addresses(), identity);
@@ -105,7 +111,9 @@ fn a_point_whose_onion_key_is_zero_is_refused_before_any_circuit_is_built() {
 
 #[test]
 fn vanguards_retire_with_age_or_with_their_flags() {
-    let (stable, start, vanguards) = (view(&HashSet::new()), SystemTime::now(), Vanguards::lite());
+    let stable = view(&HashSet::new());
+    let start = SystemTime::now();
+    let vanguards = Vanguards::lite();
     let after = |view: &View, hours: u32| members(&vanguards, view, start + hours * HOUR).remove(0);
     let first = after(&stable, 0);
     assert_eq!((first.len(), &after(&stable, 23)), (4, &first));
@@ -117,8 +125,9 @@ fn vanguards_retire_with_age_or_with_their_flags() {
 
 #[test]
 fn full_vanguards_are_kept_on_disk_with_their_lifetimes_and_groups() {
-    let (directory, view, start) =
-        (TempDir::new().unwrap(), view(&HashSet::new()), SystemTime::now());
+    let directory = TempDir::new().unwrap();
+    let view = view(&HashSet::new());
+    let start = SystemTime::now();
     let after_restart = |time: Duration| {
         let vanguards = Vanguards::full(directory.path()).unwrap();
         vanguards.forget();
@@ -153,7 +162,8 @@ async fn a_middle_only_relay_is_no_vanguard_introduction_point_or_rendezvous_poi
             relay.rs.add_flags(RelayFlag::MiddleOnly);
         }
     });
-    let (directory, view) = (TempDir::new().unwrap(), view_of(netdir.unwrap()));
+    let directory = TempDir::new().unwrap();
+    let view = view_of(netdir.unwrap());
     let paths = open(&directory, &view).await;
     for _ in 0..50 {
         paths.forget_vanguards();

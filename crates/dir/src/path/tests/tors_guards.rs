@@ -39,7 +39,8 @@ async fn order(paths: &Paths, view: &View, count: usize) -> Vec<u8> {
 
 #[tokio::test]
 async fn tors_guards_are_tried_in_tors_order_and_expire_by_its_dates() {
-    let (directory, view) = (TempDir::new().unwrap(), view(&HashSet::new()));
+    let directory = TempDir::new().unwrap();
+    let view = view(&HashSet::new());
     // Relay 99 is not listed, and relay 23 has served its time.
     let sample =
         [(21, None), (99, Some(3)), (23, Some(65)), (35, Some(40)), (27, Some(1)), (22, None)];
@@ -57,7 +58,8 @@ async fn a_guard_of_tors_that_is_unlisted_just_now_is_used_when_it_returns() {
     let directory = TempDir::new().unwrap();
     write_state(&directory, &[(25, Some(3)), (26, Some(2))]);
     let without = testnet::construct_custom_netdir(|index, relay, _| relay.omit_rs = index == 25);
-    let (without, with) = (view_of(without.unwrap()), view(&HashSet::new()));
+    let without = view_of(without.unwrap());
+    let with = view(&HashSet::new());
     let paths = open(&directory, &without).await;
     assert_eq!(use_guard(&paths, &without).await, 26);
     paths.guards().update(with.clone());
@@ -67,7 +69,8 @@ async fn a_guard_of_tors_that_is_unlisted_just_now_is_used_when_it_returns() {
 
 #[tokio::test]
 async fn our_own_guards_come_before_tors_but_an_empty_file_of_ours_does_not() {
-    let (directory, view) = (TempDir::new().unwrap(), view(&HashSet::new()));
+    let directory = TempDir::new().unwrap();
+    let view = view(&HashSet::new());
     let clock = tearless_host::Clock::default();
     Guards::open(directory.path(), AddressFamilies::default(), clock).unwrap().save().unwrap();
     for tors in [24, 29] {

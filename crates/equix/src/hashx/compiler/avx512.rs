@@ -123,7 +123,8 @@ impl Assembler {
             asm.registers(VPMULUDQ, middle, a_high, b);
             asm.registers(VPMULUDQ, high, a_high, b_high);
             asm.registers(VPMULUDQ, b_high, a, b_high);
-            let (other_middle, spare) = (b_high, a_high);
+            let other_middle = b_high;
+            let spare = a_high;
             if signed {
                 // Read as unsigned, a negative factor is 2^64 too large.
                 for (factor, other) in [(a, b), (b, a)] {

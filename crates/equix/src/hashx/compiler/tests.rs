@@ -41,11 +41,13 @@ mod restricted {
 
     /// Runs `work` on a thread to which the kernel refuses memory with all of `protection`.
     fn refusing<T: Send>(protection: i32, work: impl FnOnce() -> T + Send) -> T {
-        let (bits, width) = (protection as u64, SeccompCmpArgLen::Dword);
+        let bits = protection as u64;
+        let width = SeccompCmpArgLen::Dword;
         let condition = SeccompCondition::new(2, width, SeccompCmpOp::MaskedEq(bits), bits);
         let rule = SeccompRule::new(vec![condition.unwrap()]).unwrap();
         let rules = [libc::SYS_mmap, libc::SYS_mprotect].map(|call| (call, vec![rule.clone()]));
-        let (allow, refuse) = (SeccompAction::Allow, SeccompAction::Errno(libc::EACCES as u32));
+        let allow = SeccompAction::Allow;
+        let refuse = SeccompAction::Errno(libc::EACCES as u32);
         let filter = SeccompFilter::new(rules.into(), allow, refuse, TargetArch::x86_64).unwrap();
         let filter = BpfProgram::try_from(filter).unwrap();
         std::thread::scope(|scope| {

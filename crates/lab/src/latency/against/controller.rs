@@ -43,7 +43,8 @@ impl Controller {
 
     fn ask(&mut self, command: &str) -> Result<Vec<String>> {
         self.connection.get_mut().write_all(format!("{command}\r\n").as_bytes())?;
-        let (mut reply, mut in_data) = (Vec::new(), false);
+        let mut reply = Vec::new();
+        let mut in_data = false;
         loop {
             let line = self.line().with_context(|| format!("no answer to {command}"))?;
             match line.split_at_checked(3) {

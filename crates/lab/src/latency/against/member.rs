@@ -69,8 +69,8 @@ impl<'a> Ground<'a> {
     }
 
     fn member(&self, program: &Program, is_service: bool) -> Result<Member<'_>> {
-        let (control_port, home) =
-            (Ports::anywhere(1)?, TempDir::new_in(self.network.directory())?);
+        let control_port = Ports::anywhere(1)?;
+        let home = TempDir::new_in(self.network.directory())?;
         Recipe { ground: self, program: program.clone(), is_service, control_port, home }.start()
     }
 
@@ -83,7 +83,8 @@ impl<'a> Ground<'a> {
 
 impl<'a> Recipe<'a> {
     fn start(self) -> Result<Member<'a>> {
-        let (home, control_port) = (self.home.path(), Endpoint::Tcp(self.control_port.first()));
+        let home = self.home.path();
+        let control_port = Endpoint::Tcp(self.control_port.first());
         let mut lines = vec![format!("ControlPort {control_port}")];
         if self.is_service {
             lines.push(format!("HiddenServiceDir {}", quote(&home.join("keys"))));

@@ -32,7 +32,8 @@ pub(super) fn measure(
     pause(SETTLE);
 
     progress("Timing connections while relays stall");
-    let (relays, mut samples) = (network.stock_relays()?, [Vec::new(), Vec::new()]);
+    let relays = network.stock_relays()?;
+    let mut samples = [Vec::new(), Vec::new()];
     let guards_each = if setup.public_rules { 2 } else { 1 };
     for turn in 0..setup.samples {
         let guards = [pairs[0].guards(guards_each)?, pairs[1].guards(guards_each)?].concat();

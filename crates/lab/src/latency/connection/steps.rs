@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::time::Duration;
 
-use tearless_channel::events::{Event, Kind, Stage, VisitStep};
+use tearless_channel::events::{Event, EventKind, Stage, VisitStep};
 use tearless_proto::onion::Cookie;
 use tokio::sync::broadcast::Receiver;
 use tokio::sync::broadcast::error::TryRecvError;
@@ -49,11 +49,11 @@ pub fn drain(receiver: &mut Receiver<Event>) -> Vec<Event> {
 /// Those of the first visit that begins among `events`.
 fn visit(events: &[Event]) -> impl DoubleEndedIterator<Item = (Instant, &VisitStep)> {
     let number = events.iter().find_map(|event| match event.kind {
-        Kind::Visit(number, VisitStep::Began) => Some(number),
+        EventKind::Visit(number, VisitStep::Began) => Some(number),
         _ => None,
     });
     events.iter().filter_map(move |event| match &event.kind {
-        Kind::Visit(it, step) if Some(*it) == number => Some((event.at, step)),
+        EventKind::Visit(it, step) if Some(*it) == number => Some((event.at, step)),
         _ => None,
     })
 }
@@ -107,7 +107,7 @@ impl Steps {
 fn without_repeats(events: &[Event]) -> &[Event] {
     let has_joined = first(events, |step| matches!(step, VisitStep::Joined(_))).is_some();
     let ends = events.iter().enumerate().filter_map(|(index, event)| match event.kind {
-        Kind::Visit(_, VisitStep::Setback(stage, _) | VisitStep::Failed(stage, _)) => {
+        EventKind::Visit(_, VisitStep::Setback(stage, _) | VisitStep::Failed(stage, _)) => {
             Some((Reverse(stage), index))
         }
         _ => None,
@@ -130,8 +130,8 @@ pub fn waterfall(events: &[Event]) -> Vec<Span> {
     });
     // The last that was acknowledged. The service's answer can overtake that, and then stands for it.
     let request = requests.max_by_key(|(sent, acknowledged)| (acknowledged.is_some(), *sent));
-    let (sent, acknowledged) =
-        (request.map(|it| it.0), request.and_then(|it| it.1.or(steps.joined)));
+    let sent = request.map(|it| it.0);
+    let acknowledged = request.and_then(|it| it.1.or(steps.joined));
     let by = sent.unwrap_or_else(Instant::now);
     let work =
         visit(events).rfind(|(at, step)| *at <= by && matches!(step, VisitStep::WorkDone(1..)));

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use tearless_channel::events::{CircuitStatus, Kind};
+use tearless_channel::events::{CircuitStatus, EventKind};
 use tearless_channel::{Role, Stream};
 use tearless_circuits::{Config, Network};
 use tearless_client::{Client, PassConfig};
@@ -60,7 +60,7 @@ impl Stage {
             tearless_client::Config { passes, timeout: setup.patience, ..Default::default() };
         let client = Client::new(network.clone(), config);
         machine.tasks.spawn(network.clone().run());
-        timeout(setup.patience, network.view())
+        timeout(setup.patience, network.directory().view())
             .await
             .context("a client got no directory in time")?;
         // Up to a second more, so that samples do not keep step with anything that ticks.
@@ -108,7 +108,8 @@ impl Visitor {
 impl Hosted {
     /// Starts it, and says when.
     pub(in crate::latency) fn start(&mut self) -> Instant {
-        let (started, tasks) = (Instant::now(), &mut self.machine.tasks);
+        let started = Instant::now();
+        let tasks = &mut self.machine.tasks;
         if self.failing_uploads > 0.0 {
             tasks.spawn(break_uploads(self.network.clone(), self.failing_uploads));
         }
@@ -128,11 +129,11 @@ impl Hosted {
 
 /// Closes `share` of the circuits to directories when they are half built.
 fn break_uploads(network: Network, share: f64) -> impl Future<Output = ()> {
-    let mut events = network.events();
+    let mut events = network.events().subscribe();
     async move {
         loop {
             let change = match events.recv().await.map(|event| event.kind) {
-                Ok(Kind::Circuit(change)) if change.role == Role::ServiceDirectory => change,
+                Ok(EventKind::Circuit(change)) if change.role == Role::ServiceDirectory => change,
                 Err(RecvError::Closed) => return,
                 _ => continue,
             };

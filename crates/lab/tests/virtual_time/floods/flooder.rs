@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use rand::seq::IndexedRandom;
 use tearless_proto::Target;
-use tearless_proto::onion::{Cookie, Proof, RendezvousPoint, Sealer, Ticket, Work};
-use tearless_relay::Points;
+use tearless_proto::onion::{Cookie, Credential, IntroduceSealer, Proof, RendezvousPoint, Work};
+use tearless_relay::IntroductionPoints;
 use tokio::time::{interval, sleep};
 
 use super::site::Site;
@@ -34,7 +34,7 @@ pub struct Flood {
 /// A descriptor, and a key with which to seal requests for each of its points.
 struct Aim {
     fetched: Arc<Fetched>,
-    sealers: Vec<Sealer>,
+    sealers: Vec<IntroduceSealer>,
 }
 
 impl Aim {
@@ -42,7 +42,8 @@ impl Aim {
         let fetched =
             Fetched::from_directories(&site.observer.network, site.service.address()).await;
         let points = fetched.descriptor.introduction_points.iter();
-        let sealer = |point| Sealer::new(point, &fetched.blinded.subcredential, &mut rand::rng());
+        let sealer =
+            |point| IntroduceSealer::new(point, &fetched.blinded.subcredential, &mut rand::rng());
         Self { sealers: points.map(|point| sealer(point).unwrap()).collect(), fetched }
     }
 }
@@ -76,11 +77,17 @@ impl Flood {
         }
     }
 
-    fn send(self, Aim { fetched, sealers }: &Aim, relays: &[(Target, Points)], number: usize) {
-        let (descriptor, rng) = (&fetched.descriptor, &mut rand::rng());
-        let ticket = match self.requests {
-            Requests::Plain => Ticket::None,
-            Requests::BadProof => Ticket::Work(Proof {
+    fn send(
+        self,
+        Aim { fetched, sealers }: &Aim,
+        relays: &[(Target, IntroductionPoints)],
+        number: usize,
+    ) {
+        let descriptor = &fetched.descriptor;
+        let rng = &mut rand::rng();
+        let credential = match self.requests {
+            Requests::Plain => Credential::None,
+            Requests::BadProof => Credential::Work(Proof {
                 effort: 100,
                 seed_head: descriptor.defences.pow.unwrap().seed.head(),
                 work: Work { nonce: rand::random(), solution: rand::random() },
@@ -96,6 +103,6 @@ impl Flood {
         let index = number % sealers.len();
         let point = descriptor.introduction_points[index].specifiers.identity();
         let (_, points) = relays.iter().find(|(relay, _)| relay.identity() == point).unwrap();
-        points.pass_on(&sealers[index].seal(descriptor.offer, &place, ticket));
+        points.pass_on(&sealers[index].seal(descriptor.offer, &place, credential));
     }
 }

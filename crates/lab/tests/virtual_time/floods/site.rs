@@ -12,7 +12,7 @@ use tearless_client::wallet::Storage;
 use tearless_host::{Bandwidth, Throttle};
 use tearless_lab::embedded::Settings;
 use tearless_proto::{RelayIdentity, Target};
-use tearless_relay::Points;
+use tearless_relay::IntroductionPoints;
 use tearless_service::{Config, Earning, PassConfig, Service};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::task::JoinSet;
@@ -37,7 +37,7 @@ pub struct Site {
     /// The client through which a flood follows the descriptor.
     pub observer: Visitor,
     /// Each relay, with its introduction points.
-    pub relays: Vec<(Target, Points)>,
+    pub relays: Vec<(Target, IntroductionPoints)>,
     network: Network,
     config: Config,
     host_address: IpAddr,

@@ -12,12 +12,12 @@ use std::time::Duration;
 
 use rand::seq::IteratorRandom;
 use tearless_channel::{Circuit, Error};
-use tearless_circuits::{Network, Race, Shelf};
+use tearless_circuits::{HedgedAttempts, HsDirRequest, Network};
 use tearless_dir::Purpose;
 use tearless_equix::Solver;
 use tearless_proto::onion::{
-    Blinded, Cookie, Descriptor, IntroductionPoint, Offer, PendingRendezvous, Proof, Puzzle,
-    RendezvousPoint, Ticket, parse_introduce_ack,
+    Blinded, Cookie, Credential, Descriptor, IntroductionPoint, PendingRendezvous, Proof, Puzzle,
+    RendezvousPoint, ServiceCapabilities, parse_introduce_ack,
 };
 use tearless_proto::relay::{Begin, Command, IpPreference};
 use tokio::time::timeout;
@@ -49,13 +49,13 @@ enum Answer {
 impl Fetched {
     /// Asks one directory after another until one has it.
     pub async fn from_directories(network: &Network, address: HsId) -> Arc<Self> {
-        let view = network.view().await;
+        let view = network.directory().view().await;
         let blinded = Blinded::new(address, view.time_period()).unwrap();
         let directories = view.directories_to_ask(blinded.id, &mut rand::rng());
         for directory in directories.iter().cycle() {
-            let shelf = Shelf { network, address: None, blinded_id: blinded.id, directory };
-            let fetch = |pace, _| async move { shelf.fetch(&pace).await };
-            if let Ok(body) = Race::new(network).first_success(1, fetch).await {
+            let hs_dir = HsDirRequest { network, address: None, blinded_id: blinded.id, directory };
+            let fetch = |pace, _| async move { hs_dir.fetch(&pace).await };
+            if let Ok(body) = HedgedAttempts::new(network).first_success(1, fetch).await {
                 let text = str::from_utf8(&body).unwrap();
                 let (descriptor, _) = Descriptor::decode(text, &blinded, network.now()).unwrap();
                 return Arc::new(Self { blinded, descriptor });
@@ -65,14 +65,14 @@ impl Fetched {
     }
 
     /// A real proof.
-    pub fn work(&self, effort: u32) -> Ticket {
+    pub fn work(&self, effort: u32) -> Credential {
         let Some(pow) = self.descriptor.defences.pow.filter(|_| effort > 0) else {
-            return Ticket::None;
+            return Credential::None;
         };
         let puzzle = Puzzle::for_introduction(&self.blinded.id, &pow.seed, effort);
         let solver = &mut Solver::new();
         let work = std::iter::repeat_with(rand::random).find_map(|it| puzzle.attempt(solver, it));
-        Ticket::Work(Proof { effort, seed_head: pow.seed.head(), work: work.unwrap() })
+        Credential::Work(Proof { effort, seed_head: pow.seed.head(), work: work.unwrap() })
     }
 }
 
@@ -131,19 +131,25 @@ impl StockClient {
         wait: Duration,
     ) -> Result<Answer, Error> {
         let network = &self.visitor.network;
-        let relay = network.view().await.named_by_peer(&point.specifiers, point.onion_key).unwrap();
+        let relay = network
+            .directory()
+            .view()
+            .await
+            .named_by_peer(&point.specifiers, point.onion_key)
+            .unwrap();
         let ((meeting, place), introduction) =
             tokio::try_join!(self.establish_rendezvous(), network.circuit(Purpose::Onion(&relay)))?;
 
         let Fetched { blinded, descriptor } = fetched;
-        let ticket = fetched.work(descriptor.defences.pow.map_or(0, |pow| pow.suggested_effort));
-        let offer = Offer { post_quantum: false, ..descriptor.offer };
+        let credential =
+            fetched.work(descriptor.defences.pow.map_or(0, |pow| pow.suggested_effort));
+        let offer = ServiceCapabilities { post_quantum: false, ..descriptor.offer };
         let (pending, request) = PendingRendezvous::new(
             point,
             &blinded.subcredential,
             offer,
             &place,
-            ticket,
+            credential,
             &mut rand::rng(),
         )?;
         meeting.await_rendezvous(pending)?;
@@ -165,7 +171,8 @@ impl StockClient {
             onion_key: relay.onion_key.unwrap(),
             cookie: Cookie::random(&mut rand::rng()),
         };
-        let (command, reply) = (Command::EstablishRendezvous, Command::RendezvousEstablished);
+        let command = Command::EstablishRendezvous;
+        let reply = Command::RendezvousEstablished;
         circuit.request(command, place.cookie.0.to_vec(), reply).await?;
         Ok((circuit, place))
     }

@@ -5,7 +5,7 @@ use std::fs::File;
 use std::os::unix::fs::MetadataExt;
 use std::time::Duration;
 
-use tearless_channel::events::{Event, Kind, TransferStep};
+use tearless_channel::events::{Event, EventKind, TransferStep};
 use tearless_circuits::Network;
 use tearless_client::{Client, Isolation, Spending, wallet};
 use tearless_service::{Earning, PassConfig};
@@ -62,7 +62,7 @@ impl Scene {
 
     /// Whether a visit has to fetch the descriptor.
     async fn fetches_descriptor(&self, user: &str) -> bool {
-        let events = self.visitor.network.events();
+        let events = self.visitor.network.events().subscribe();
         let _stream = self.connect(user).await;
         has_received_descriptor(events)
     }
@@ -75,7 +75,7 @@ impl Scene {
 
 fn has_received_descriptor(mut events: Receiver<Event>) -> bool {
     std::iter::from_fn(|| events.try_recv().ok()).any(|event| {
-        matches!(event.kind, Kind::Descriptor(it) if matches!(it.step, TransferStep::Received(_)))
+        matches!(event.kind, EventKind::Descriptor(it) if matches!(it.step, TransferStep::Received(_)))
     })
 }
 
@@ -133,7 +133,7 @@ async fn earning_plants_no_descriptor_in_another_isolation_or_a_new_identity() {
     scene.site.service.passes().unwrap().rotate().unwrap();
     sleep(2 * SETTLE).await;
     for user in ["bob", "carol"] {
-        let events = scene.visitor.network.events();
+        let events = scene.visitor.network.events().subscribe();
         assert_eq!(scene.visit(user).await, FIRST_VISIT);
         assert!(has_received_descriptor(events), "{user} used what another had fetched");
     }
@@ -174,7 +174,8 @@ async fn an_embedded_onion_shares_no_descriptor_with_a_visit_to_it_or_with_anoth
 async fn the_wallet_is_replaced_on_a_schedule_and_at_exit() {
     let mut world = World::start(6, &UNPADDED, |_| {}).await;
     for (avoid_disk_writes, expected) in [(false, 25), (true, 1)] {
-        let (host, mut config) = (world.new_host(TYPICAL), tearless_client::Config::default());
+        let host = world.new_host(TYPICAL);
+        let mut config = tearless_client::Config::default();
         let path = host.data_directory.join("tearless-wallet");
         wallet::keep(&host.data_directory, [1; 32].into()).unwrap();
         config.passes.avoid_disk_writes = avoid_disk_writes;

@@ -164,7 +164,8 @@ impl Flow {
     }
 
     async fn run(&self, wire: impl AsyncRead + AsyncWrite, far: Connection) {
-        let ((from_near, to_near), (from_far, to_far)) = (split(wire), split(far));
+        let (from_near, to_near) = split(wire);
+        let (from_far, to_far) = split(far);
         let to_near = tokio::sync::Mutex::new(to_near);
         let mut down = std::pin::pin!(self.carry_down(from_far, &to_near));
         let mut trouble = self.trouble.clone();
@@ -239,7 +240,8 @@ impl Line {
         peer: SocketAddr,
         is_to_first_hop: bool,
     ) -> BoxFuture<'static, io::Result<Watched>> {
-        let (base, trouble) = (self.base.clone(), self.trouble.clone());
+        let base = self.base.clone();
+        let trouble = self.trouble.clone();
         let now = trouble.borrow().clone();
         let address = if now.is_behind_nat { [192, 168, 0, 2].into() } else { self.address };
         let mut flows = lock(&self.flows);
@@ -265,7 +267,8 @@ impl Line {
             if now.refuses {
                 return Err(ErrorKind::ConnectionRefused.into());
             }
-            let ((near, wire), far) = (duplex(BUFFER), base.dial(peer).await?);
+            let (near, wire) = duplex(BUFFER);
+            let far = base.dial(peer).await?;
             let running = flow.clone();
             tokio::spawn(async move {
                 tokio::select! {

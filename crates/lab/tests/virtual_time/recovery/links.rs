@@ -29,8 +29,8 @@ async fn stall(machine: &Machine, length: Duration) {
     machine.trouble.send_modify(|now| now.lossy = false);
 }
 
-fn launches(kind: Kind) -> Option<()> {
-    matches!(kind, Kind::Circuit(CircuitChange { status: CircuitStatus::Launched, .. }))
+fn launches(kind: EventKind) -> Option<()> {
+    matches!(kind, EventKind::Circuit(CircuitChange { status: CircuitStatus::Launched, .. }))
         .then_some(())
 }
 
@@ -39,10 +39,10 @@ async fn both_guards_are_used_and_an_idle_service_asks_them_for_nothing() {
     let (_world, machine) = start(8, &[]).await;
     assert_eq!(machine.guards().await.len(), 2);
     sleep(10 * SECOND).await;
-    let before = machine.network.traffic().written;
+    let before = machine.network.link_state().traffic().written;
     sleep(MINUTE).await;
     // Padding comes after 1.5 seconds at the earliest, and on average after more than five.
-    let cells = (machine.network.traffic().written - before) / 514;
+    let cells = (machine.network.link_state().traffic().written - before) / 514;
     assert!(cells <= 2 * 20, "{cells}");
 }
 
@@ -58,7 +58,10 @@ async fn a_busy_service_waits_out_short_stalls_on_the_links_that_it_has() {
     }
     assert!(machine.time_to_serve(|| world.new_host(TYPICAL)).await <= PROMISE);
     assert_eq!((machine.take_dials(), most_links(&mut world, &machine)), (vec![], 1));
-    assert!(!world.embedded.has_banned(machine.ip) && machine.network.paced_for().is_none());
+    assert!(
+        !world.embedded.has_banned(machine.ip)
+            && machine.network.link_state().paced_for().is_none()
+    );
 }
 
 #[tokio::test(start_paused = true)]
@@ -83,7 +86,7 @@ async fn while_a_guard_counts_a_dropped_link_a_busy_service_stays_within_its_buc
     assert_eq!(most_links(&mut world, &machine), 2);
     sleep(MINUTE).await;
     drop(visitors);
-    sleep(machine.network.paced_for().unwrap()).await;
+    sleep(machine.network.link_state().paced_for().unwrap()).await;
     assert_eq!(most_links(&mut world, &machine), 1);
     assert_is_not_paced(&machine).await;
     assert!(!world.embedded.has_banned(machine.ip));
@@ -93,10 +96,10 @@ async fn while_a_guard_counts_a_dropped_link_a_busy_service_stays_within_its_buc
 async fn assert_is_not_paced(machine: &Machine) {
     let _visitors = machine.keep_busy();
     sleep(25 * SECOND).await;
-    let mut events = machine.network.events();
+    let mut events = machine.network.events().subscribe();
     sleep(10 * SECOND).await;
     assert!(seen(&mut events, launches).len() > 60);
-    assert_eq!(machine.network.paced_for(), None);
+    assert_eq!(machine.network.link_state().paced_for(), None);
 }
 
 #[tokio::test(start_paused = true)]
@@ -137,7 +140,7 @@ async fn a_late_proof_is_paced_for_and_none_is_made_for_a_link_that_has_timed_ou
         sleep(minutes * MINUTE).await;
         machine.trouble.send_modify(|now| now.unplugged = false);
         sleep(3 * MINUTE).await;
-        assert_eq!(machine.network.paced_for().is_some(), is_proof_open, "{minutes}");
+        assert_eq!(machine.network.link_state().paced_for().is_some(), is_proof_open, "{minutes}");
     }
 }
 
@@ -163,7 +166,8 @@ async fn a_busy_service_that_wakes_behind_a_router_knows_that_its_buckets_have_r
 async fn a_busy_service_that_crashes_or_stops_in_an_outage_comes_back_within_the_buckets() {
     for (is_orderly, seconds) in [(false, 9), (true, 9)] {
         let (mut world, machine) = start(8, &[]).await;
-        let (visitors, trouble) = (machine.keep_busy(), machine.trouble.clone());
+        let visitors = machine.keep_busy();
+        let trouble = machine.trouble.clone();
         sleep(25 * SECOND).await;
         trouble.send_modify(|now| (now.lossy, now.loses_resets) = (true, true));
         sleep(seconds * SECOND).await;
@@ -190,7 +194,7 @@ async fn an_orderly_restart_is_not_paced() {
     let (mut world, machine) = start(8, &[]).await;
     let machine = machine.restart(sleep(SECOND)).await;
     assert!(machine.time_to_serve(|| world.new_host(TYPICAL)).await <= PROMISE);
-    assert_eq!(machine.network.paced_for(), None);
+    assert_eq!(machine.network.link_state().paced_for(), None);
 }
 
 #[tokio::test(start_paused = true)]
@@ -226,7 +230,8 @@ async fn a_local_error_blames_no_guard() {
 #[tokio::test(start_paused = true)]
 async fn a_guard_to_which_alone_there_is_no_route_is_left() {
     let (_world, machine) = start(8, &[]).await;
-    let (guards, lost) = (machine.guards().await, guard(&machine));
+    let guards = machine.guards().await;
+    let lost = guard(&machine);
     machine.trouble.send_modify(|now| (now.unplugged, now.unroutable) = (true, [lost].into()));
     sleep(SECOND).await;
     machine.trouble.send_modify(|now| now.unplugged = false);
@@ -246,13 +251,15 @@ async fn no_peer_makes_the_service_dial_a_relay_or_change_its_guards() {
 #[tokio::test(start_paused = true)]
 async fn a_relay_gets_one_link_whatever_it_is_named_by() {
     let mut world = World::public(4, TYPICAL.delay).await;
-    let ([relay, other], client) = (world.targets(), world.visitor(TYPICAL).await);
+    let [relay, other] = world.targets();
+    let client = world.visitor(TYPICAL).await;
     let padding = Padding::new(PaddingLevel::Off, &Params::default());
     let get = async |address, identity| {
         let specifiers = LinkSpecifiers::new(&[address], identity);
         client.network.links().get(&specifiers, padding).await
     };
-    let (full, by_rsa) = (*relay.identity(), RelayIdentity { ed25519: None, ..*relay.identity() });
+    let full = *relay.identity();
+    let by_rsa = RelayIdentity { ed25519: None, ..*relay.identity() };
     let (first, second) = tokio::join!(get(place(&relay), by_rsa), get(place(&other), full));
     assert!(Arc::ptr_eq(&first.unwrap(), &second.unwrap()));
     let false_key = RelayIdentity { ed25519: other.identity().ed25519, ..full };
@@ -267,7 +274,8 @@ async fn a_relay_gets_one_link_whatever_it_is_named_by() {
 #[tokio::test(start_paused = true)]
 async fn a_guard_that_has_banned_us_is_reported_and_kept() {
     let (mut world, machine) = start(8, &[]).await;
-    let (guards, banning) = (machine.guards().await, guard(&machine));
+    let guards = machine.guards().await;
+    let banning = guard(&machine);
     // Another program at the same address has a link to it too.
     let mut neighbour = world.new_host(TYPICAL);
     neighbour.host = machine.network.config().host.clone();
@@ -276,12 +284,16 @@ async fn a_guard_that_has_banned_us_is_reported_and_kept() {
     let padding = Padding::new(PaddingLevel::Off, &Params::default());
     let _second = neighbour.links().get(&relay.specifiers, padding).await.unwrap();
     machine.take_dials();
-    let (_visitors, began) = (machine.keep_busy(), Instant::now());
-    while machine.network.refusing_guards() == 0 {
+    let _visitors = machine.keep_busy();
+    let began = Instant::now();
+    while machine.network.link_state().refusing_guards() == 0 {
         assert!(began.elapsed() < 2 * MINUTE);
         sleep(SECOND).await;
     }
-    assert!(world.embedded.has_banned(machine.ip) && machine.network.refusing_guards() == 1);
+    assert!(
+        world.embedded.has_banned(machine.ip)
+            && machine.network.link_state().refusing_guards() == 1
+    );
     assert!(machine.time_to_serve(|| world.new_host(TYPICAL)).await <= PROMISE);
     assert!(machine.guards().await.is_subset(&guards) && machine.take_dials().is_empty());
 }
@@ -289,7 +301,8 @@ async fn a_guard_that_has_banned_us_is_reported_and_kept() {
 #[tokio::test(start_paused = true)]
 async fn a_guard_that_hangs_is_passed_over_at_once_and_left_later() {
     let (mut world, machine) = start(8, &[]).await;
-    let (guards, hung) = (machine.guards().await, guard(&machine));
+    let guards = machine.guards().await;
+    let hung = guard(&machine);
     machine.trouble.send_modify(|now| now.hung = [hung].into());
     let build = || timeout(5 * SECOND, machine.network.circuit(Purpose::Rendezvous));
     let _patient = machine.keep_busy();
@@ -305,7 +318,7 @@ async fn fifty_new_identities_cost_an_idle_client_no_circuit() {
     let mut world = World::public(8, TYPICAL.delay).await;
     let visitor = world.visitor(TYPICAL).await;
     sleep(10 * SECOND).await;
-    let mut events = visitor.network.events();
+    let mut events = visitor.network.events().subscribe();
     for _ in 0..50 {
         visitor.client.new_identity();
         sleep(SECOND).await;
@@ -316,7 +329,9 @@ async fn fifty_new_identities_cost_an_idle_client_no_circuit() {
 #[tokio::test(start_paused = true)]
 async fn endless_republishing_keeps_within_the_guards_allowance() {
     let (_world, machine) = start(8, &[]).await;
-    let (mut events, mut launched, clock) = (machine.network.events(), 0, machine.clock());
+    let mut events = machine.network.events().subscribe();
+    let mut launched = 0;
+    let clock = machine.clock();
     // Each jump of the clock has every descriptor uploaded again.
     for second in 0..60 {
         clock.set(if second % 2 == 0 {
@@ -325,8 +340,8 @@ async fn endless_republishing_keeps_within_the_guards_allowance() {
             clock.now() - 2 * MINUTE
         });
         sleep(SECOND).await;
-        let is_upload = |kind: Kind| match &kind {
-            Kind::Circuit(change) if change.role == Role::ServiceDirectory => launches(kind),
+        let is_upload = |kind: EventKind| match &kind {
+            EventKind::Circuit(change) if change.role == Role::ServiceDirectory => launches(kind),
             _ => None,
         };
         launched += seen(&mut events, is_upload).len();

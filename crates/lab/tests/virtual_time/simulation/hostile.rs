@@ -70,7 +70,8 @@ async fn fill_uplink(machine: &Machine, world: &mut World) {
 }
 
 async fn abandon_visits(machine: &Machine, world: &mut World) {
-    let (visitor, address) = (world.visitor(TYPICAL).await, machine.address());
+    let visitor = world.visitor(TYPICAL).await;
+    let address = machine.address();
     let _leaving = Leaving(visitor.network.clone());
     visitor.connect(&address, ECHO).await.unwrap();
     for _ in 0..10 {

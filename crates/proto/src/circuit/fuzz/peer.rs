@@ -66,7 +66,8 @@ impl Peer {
         let Some(index) = self.hops.len().checked_sub(back + 1) else {
             return Cell::new(link, &[]);
         };
-        let (command, format) = (message.command, self.hops[index].suite.format());
+        let command = message.command;
+        let format = self.hops[index].suite.format();
         self.has_lied |=
             matches!(command, Command::KemKey | Command::KemCiphertext | Command::Upgrade);
         let body = &message.body[..message.body.len().min(format.capacity(command))];
@@ -164,7 +165,8 @@ impl Far {
 
     fn rekey(&mut self) {
         if let Some(keys) = self.next_keys.take_if(|_| self.fragments.is_empty()) {
-            (self.keys, self.suite) = (keys, Suite::Cgo256);
+            self.keys = keys;
+            self.suite = Suite::Cgo256;
         }
     }
 }

@@ -12,7 +12,7 @@ use crate::cipher::Side;
 use crate::circuit::{Circuit, Inbound, Progress, RelayHop, Streams};
 use crate::circuit::{MAX_QUEUED_INTRODUCTIONS, MAX_QUEUED_TOKENS};
 use crate::flow::FlowParams;
-use crate::onion::Offer;
+use crate::onion::ServiceCapabilities;
 use crate::relay::{Command, EndReason, Message, StreamId};
 use crate::{Violation, fuzz, onion};
 
@@ -74,7 +74,7 @@ pub(super) struct Scene {
     peer: Peer,
     params: Arc<FlowParams>,
     /// The introduction that the service has yet to answer.
-    introduction: Option<(Vec<u8>, Offer)>,
+    introduction: Option<(Vec<u8>, ServiceCapabilities)>,
     cells: usize,
     now: Instant,
     rng: StdRng,
@@ -82,7 +82,8 @@ pub(super) struct Scene {
 
 impl Scene {
     pub(super) fn new(end: End, peer: Peer, params: Arc<FlowParams>) -> Self {
-        let (now, rng) = (Instant::now(), fuzz::rng());
+        let now = Instant::now();
+        let rng = fuzz::rng();
         Self { end, peer, params, introduction: None, cells: 0, now, rng }
     }
 
@@ -125,7 +126,8 @@ impl Scene {
     }
 
     fn step(&mut self, script: &mut Input<'_>) -> Result<(), Violation> {
-        let (step, number) = (script.pick(&STEPS), script.u8());
+        let step = script.pick(&STEPS);
+        let number = script.u8();
         match step {
             Step::Say => self.say(number, script)?,
             Step::Scrawl => {
@@ -170,7 +172,8 @@ impl Scene {
             End::Origin(circuit) => return circuit.receive(&mut cell, self.now),
             End::Relay(hop) => hop,
         };
-        let (was_upgrading, link) = (hop.is_upgrading(), cell.command);
+        let was_upgrading = hop.is_upgrading();
+        let link = cell.command;
         match hop.receive(std::slice::from_mut(&mut cell), self.now)?.1 {
             Some(Inbound::Handled) => {}
             Some(Inbound::Request(Command::Extend2, _)) if link != LinkCommand::RELAY_EARLY => {
@@ -183,7 +186,8 @@ impl Scene {
     }
 
     fn say(&mut self, stream: u8, script: &mut Input<'_>) -> Result<(), Violation> {
-        let (command, times) = (script.pick(&COMMANDS), usize::from(script.u8()));
+        let command = script.pick(&COMMANDS);
+        let times = usize::from(script.u8());
         let [is_early, from_nearer_hop, is_full, counts_up, is_flood] = script.flags();
         let len = script.u8();
         let mut body = script.take(len.into()).to_vec();
@@ -336,7 +340,8 @@ impl Scene {
 
     /// What the user does to a stream. Every byte that it writes is the stream's number.
     fn act(&mut self, step: Step, number: u8, amount: u8) {
-        let (now, len) = (self.now, usize::from(amount).pow(2));
+        let now = self.now;
+        let len = usize::from(amount).pow(2);
         let (Some(streams), Some(id)) = (self.streams(), StreamId::new(number.into())) else {
             return;
         };

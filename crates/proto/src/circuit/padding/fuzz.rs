@@ -27,7 +27,8 @@ pub(crate) const CLIENT_PADDING: Harness = Harness {
         assert!(accepted.count() <= [12, 2][machine as usize]);
     },
     seeds: || {
-        let (start, stop) = ([0, 2, 1, 0, 0, 0, 0, 1], [0, 1, 1, 0, 0, 0, 0, 1]);
+        let start = [0, 2, 1, 0, 0, 0, 0, 1];
+        let stop = [0, 1, 1, 0, 0, 0, 0, 1];
         vec![[&[0][..], &start, &[1; 80], &stop, &[1]].concat(), [&[1][..], &[1; 16]].concat()]
     },
 };
@@ -35,7 +36,9 @@ pub(crate) const CLIENT_PADDING: Harness = Harness {
 /// However a client asks, a relay sends it a bounded number of cells.
 pub(crate) const MIDDLE_PADDING: Harness = Harness {
     check: |Input(bytes)| {
-        let (mut padding, mut now, rng) = (MiddlePadding::default(), Instant::now(), &mut rng());
+        let mut padding = MiddlePadding::default();
+        let mut now = Instant::now();
+        let rng = &mut rng();
         let mut sent = 0;
         for step in bytes.chunks(9) {
             let Ok(answer) = padding.negotiate(&step[1..], now, rng) else { break };

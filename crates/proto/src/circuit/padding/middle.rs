@@ -68,7 +68,8 @@ impl MiddlePadding {
         let Some(machine) = machines.into_iter().find(|&machine| machine as u8 == number) else {
             return Ok(Some(negotiated(START, REFUSED, number, counter)));
         };
-        let (drops_left, next_at) = (machine.draw_drops(rng), now + machine.draw_delay(rng));
+        let drops_left = machine.draw_drops(rng);
+        let next_at = now + machine.draw_delay(rng);
         self.running = Some(Running { machine, counter, drops_left, next_at });
         Ok(Some(negotiated(START, ACCEPTED, number, counter)))
     }

@@ -11,7 +11,9 @@ use crate::handshake::Handshake;
 
 pub(super) fn agreement(classical: u8, upgrade: Upgrade) -> Agreement {
     let material = std::array::from_fn(|index| index as u8 ^ classical).into();
-    let (suite, sendme_increment, upgrade) = (Suite::Cgo, Some(31), Some(upgrade));
+    let suite = Suite::Cgo;
+    let sendme_increment = Some(31);
+    let upgrade = Some(upgrade);
     Agreement { handshake: Handshake::NtorV3, suite, sendme_increment, material, upgrade }
 }
 

@@ -105,7 +105,8 @@ pub(super) fn encode(
     blinded: &Blinded,
     rng: &mut impl CryptoRng,
 ) -> (String, Option<Cookie>) {
-    let (ephemeral, cookie) = (X25519Secret::generate(rng), random_secret::<16>(rng));
+    let ephemeral = X25519Secret::generate(rng);
+    let cookie = random_secret::<16>(rng);
     let mut entries: Vec<([u8; 8], [u8; 16], [u8; 16])> = Vec::new();
     let keys = |client: &ClientPublicKey| entry_keys(&ephemeral, &client.0, blinded);
     for keys in clients.unwrap_or_default().iter().filter_map(keys) {

@@ -22,7 +22,8 @@ pub struct Defences {
 impl Defences {
     pub(super) fn encode(&self) -> impl Iterator<Item = String> {
         let pow = self.pow.map(|PowParams { seed, suggested_effort, expires }| {
-            let (seed, expires) = (BASE64.encode(&seed.0), document::time(expires));
+            let seed = BASE64.encode(&seed.0);
+            let expires = document::time(expires);
             format!("{POW} v1 {seed} {suggested_effort} {}", expires.replace(' ', "T"))
         });
         let keys = self.pass_keys.encode().into_iter();

@@ -41,7 +41,8 @@ fn decode(text: &str) {
 /// The outer layer, which may be given a good signature.
 pub(crate) const OUTER: Harness = Harness {
     check: |mut input| {
-        let ([is_signed], text) = (input.flags(), input.text());
+        let [is_signed] = input.flags();
+        let text = input.text();
         decode(&if is_signed { signed(&text) } else { text.into() });
     },
     seeds: || {

@@ -21,7 +21,7 @@ const POINT: &str = "introduction-point";
 
 /// What a client may ask of a service.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Offer {
+pub struct ServiceCapabilities {
     /// The cells between SENDMEs, if it has congestion control.
     pub sendme_increment: Option<u8>,
     /// Whether it has Counter Galois Onion.
@@ -30,7 +30,7 @@ pub struct Offer {
     pub post_quantum: bool,
 }
 
-impl Offer {
+impl ServiceCapabilities {
     /// Whether a client that takes all of it gets the upgrade.
     pub fn upgrades(self) -> bool {
         self.best() == Features::PostQuantum
@@ -105,8 +105,10 @@ pub(super) fn decode(
     Ok(Descriptor { revision, offer, kem_key, defences, introduction_points: points.collect() })
 }
 
-fn decode_offer(header: &[Item<'_>]) -> Result<(Offer, Option<KemKey>), DescriptorError> {
-    let mut offer = Offer::default();
+fn decode_offer(
+    header: &[Item<'_>],
+) -> Result<(ServiceCapabilities, Option<KemKey>), DescriptorError> {
+    let mut offer = ServiceCapabilities::default();
     if let Some(item) = items::optional(header, "flow-control")? {
         let versions = item.arguments().next().unwrap_or_default();
         let versions = Protocols::from_kind_and_versions(ProtoKind::FlowCtrl, versions).ok();
@@ -164,8 +166,9 @@ mod tests {
     /// A service signs whatever it likes, so this layer is hostile input too.
     fn decode_edited(
         edit: impl FnOnce(String) -> String,
-    ) -> Result<(Offer, usize), DescriptorError> {
-        let (signing, now) = (Keypair::from_bytes(&[1; 32]), SystemTime::UNIX_EPOCH);
+    ) -> Result<(ServiceCapabilities, usize), DescriptorError> {
+        let signing = Keypair::from_bytes(&[1; 32]);
+        let now = SystemTime::UNIX_EPOCH;
         let identity = RelayIdentity { rsa: [1; 20], ed25519: None };
         let specifiers = LinkSpecifiers::new(&[([192, 0, 2, 1], 1).into()], identity);
         let mut base_point = [0; 32];
@@ -176,8 +179,10 @@ mod tests {
             auth_key: [3; 32],
             encryption_key: base_point,
         };
-        let offer = Offer { sendme_increment: Some(31), cgo: true, post_quantum: true };
-        let (defences, introduction_points) = (Defences::default(), vec![point; 2]);
+        let offer =
+            ServiceCapabilities { sendme_increment: Some(31), cgo: true, post_quantum: true };
+        let defences = Defences::default();
+        let introduction_points = vec![point; 2];
         let kem_key = KemKey::parse(&[0; 1184]).ok();
         let descriptor = Descriptor { revision: 0, offer, kem_key, defences, introduction_points };
         let text = edit(encode(&descriptor, false, &signing, now)?);

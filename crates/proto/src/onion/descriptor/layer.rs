@@ -28,7 +28,8 @@ impl<'a> Layer<'a> {
 
     /// The cipher key (32), IV (16) and MAC key (32).
     fn keys(&self, salt: &[u8]) -> Secret<80> {
-        let (id, subcredential) = (self.blinded.id.as_ref(), &self.blinded.subcredential.0);
+        let id = self.blinded.id.as_ref();
+        let subcredential = &self.blinded.subcredential.0;
         shake(&[id, self.cookie, subcredential, &self.revision.to_be_bytes(), salt, self.label])
     }
 

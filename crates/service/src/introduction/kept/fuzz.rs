@@ -8,10 +8,12 @@ use super::*;
 /// right. Then a mask for the file's start.
 pub(crate) const POINT: Harness = Harness {
     check: |mut input| {
-        let (requests, contents, home) =
-            (u32::from_be_bytes(input.array()), input.chunk(), scratch());
+        let requests = u32::from_be_bytes(input.array());
+        let contents = input.chunk();
+        let home = scratch();
         let mut kept = Kept::create(home.path(), &tests::terms()).unwrap();
-        (kept.len, kept.checksum) = ((FIRST_LINE.len() + STATE_LEN) as u64, Default::default());
+        kept.len = (FIRST_LINE.len() + STATE_LEN) as u64;
+        kept.checksum = Default::default();
         let file = open_locked(&kept.path).unwrap();
         file.set_len(kept.len).unwrap();
         let mark = birthmark(&file.metadata().unwrap());

@@ -18,7 +18,7 @@ pub(crate) fn terms() -> Terms {
         secrets: [[3; 32], [4; 32]].into(),
         relay: LinkSpecifiers::new(&[([192, 0, 2, 1], 443).into()], identity),
         onion_key: [5; 32],
-        offer: Offer { sendme_increment: Some(31), cgo: true, post_quantum: false },
+        offer: ServiceCapabilities { sendme_increment: Some(31), cgo: true, post_quantum: false },
         purpose: [6; 32],
         max_requests: 20_000,
         created: UNIX_EPOCH + Duration::from_secs(7),
@@ -129,7 +129,8 @@ fn a_point_is_not_taken_in_the_middle_of_a_write_or_under_a_second_name() {
     let _writing = open_locked(&kept.path).unwrap();
     assert_eq!(restored(&home), None);
 
-    let ((_home, kept), elsewhere) = (in_use(), tempfile::tempdir().unwrap());
+    let (_home, kept) = in_use();
+    let elsewhere = tempfile::tempdir().unwrap();
     fs::hard_link(&kept.path, new_path(elsewhere.path())).unwrap();
     assert_eq!(restored(&elsewhere), None);
 }

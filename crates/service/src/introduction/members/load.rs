@@ -50,7 +50,8 @@ impl Members<'_> {
 
     /// Tells the points, the status and the log what the link can drain. Returns when to look again.
     pub(super) fn review_intake(&self) -> Option<Instant> {
-        let (intake, now) = (&mut *lock(&self.intake), tearless_host::now());
+        let intake = &mut *lock(&self.intake);
+        let now = tearless_host::now();
         intake.review(now);
         let limit = intake.limit();
         self.link_limit.send_if_modified(|known| std::mem::replace(known, limit) != limit);

@@ -45,7 +45,7 @@ struct Writer {
     file: File,
     name: Name,
     header: Header,
-    _descriptor: descriptors::Held,
+    _descriptor: descriptors::HeldDescriptor,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -80,7 +80,8 @@ impl Log {
             ErrorKind::UnexpectedEof => io::Error::other("it is truncated"),
             _ => error,
         })?;
-        let writer = Writer { file, name, header, _descriptor: descriptors::Held::count() };
+        let writer =
+            Writer { file, name, header, _descriptor: descriptors::HeldDescriptor::count() };
         Ok(Self {
             key: key.clone(),
             turn: Arc::default(),
@@ -128,7 +129,8 @@ impl Log {
 
 impl Writer {
     fn write(&mut self, key: &Key, records: &[[u8; RECORD_LEN]]) -> io::Result<()> {
-        let (Self { file, name, header, .. }, issued) = (self, key.issued());
+        let Self { file, name, header, .. } = self;
+        let issued = key.issued();
         if records.is_empty() && header.issued == issued {
             return Ok(());
         }
@@ -173,12 +175,15 @@ fn restore(file: &mut File, key: &Key) -> io::Result<Header> {
     let mut bytes = [0; HEADER_LEN];
     file.read_exact(&mut bytes)?;
     let header = Header::parse(&bytes, key).ok_or_else(damaged)?;
-    let (mut piece, mut left, mut checksum) = (Vec::new(), header.records as usize, 0);
+    let mut piece = Vec::new();
+    let mut left = header.records as usize;
+    let mut checksum = 0;
     while left > 0 {
         piece.resize(left.min(8192), [0; RECORD_LEN]);
         file.read_exact(piece.as_flattened_mut())?;
         piece.iter().for_each(|&record| key.restore_spent(Fingerprint(u64::from_be_bytes(record))));
-        (left, checksum) = (left - piece.len(), extend(checksum, &piece));
+        left -= piece.len();
+        checksum = extend(checksum, &piece);
     }
     key.restore_issued(header.issued);
     (checksum == header.checksum).then_some(header).ok_or_else(damaged)

@@ -39,7 +39,8 @@ fn copied() -> io::Error {
 
 /// The log of `key`. If there are two, one was restored, and it may have been copied over the other.
 pub(super) fn find(directory: &Path, key: KeyId) -> io::Result<PathBuf> {
-    let (start, mut found) = (bare(key), None);
+    let start = bare(key);
+    let mut found = None;
     for entry in fs::read_dir(directory)? {
         let entry = entry?;
         let is_for_key = entry.file_name().to_string_lossy().starts_with(&start);

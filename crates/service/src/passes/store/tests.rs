@@ -100,7 +100,8 @@ fn restarting_does_not_reset_the_count_that_rotates_a_key() {
     let (home, store) = fresh();
     earn::<99>(&store);
     let store = open(&home);
-    let (request, published) = (batch(&store, 1).request(), store.published());
+    let request = batch(&store, 1).request();
+    let published = store.published();
     assert_eq!(store.check_key(&request, day(0)), Ok(()));
     earn::<1>(&store);
     assert!(published.has_changed().unwrap());
@@ -200,7 +201,8 @@ async fn a_failed_write_admits_nobody_and_closes_only_that_key() {
 #[test]
 fn a_batch_that_cannot_be_counted_is_withheld_and_a_key_that_cannot_be_stored_is_not_used() {
     let (home, store) = fresh();
-    let ([pass], before) = (earn(&store), listed(&store));
+    let [pass] = earn(&store);
+    let before = listed(&store);
     let obstacle = home.path().join(DIRECTORY).join("keys.tmp");
     fs::create_dir(&obstacle).unwrap();
     assert!(store.rotate(day(0)).is_err());
@@ -239,7 +241,8 @@ fn files_of_a_later_version_are_left_alone() {
 
 #[tokio::test]
 async fn however_a_backup_is_restored_no_spent_pass_is_accepted_and_a_new_key_takes_over() {
-    let (copy, archive) = ("cp -a onion_pass backup", "tar cf backup.tar onion_pass");
+    let copy = "cp -a onion_pass backup";
+    let archive = "tar cf backup.tar onion_pass";
     for (back_up, restore) in [
         (copy, "rm -r onion_pass; cp -a backup onion_pass"),
         (copy, "rm -r onion_pass; cp -r backup onion_pass"),
@@ -257,7 +260,8 @@ async fn however_a_backup_is_restored_no_spent_pass_is_accepted_and_a_new_key_ta
             let (home, store) = fresh();
             let [previous] = earn(&store);
             store.rotate(day(0)).unwrap();
-            let ([current], keys) = (earn(&store), listed(&store));
+            let [current] = earn(&store);
+            let keys = listed(&store);
             shell(&home, back_up);
             for pass in [previous, current] {
                 redeem(&store, &pass).await.unwrap();
@@ -279,7 +283,8 @@ async fn however_a_backup_is_restored_no_spent_pass_is_accepted_and_a_new_key_ta
 #[tokio::test]
 async fn a_copy_that_runs_elsewhere_accepts_no_pass_of_the_original() {
     for copy in ["cp -a", "cp -r", "cp -al"] {
-        let ((home, store), (elsewhere, _)) = (fresh(), fresh());
+        let (home, store) = fresh();
+        let (elsewhere, _) = fresh();
         let [pass] = earn(&store);
         shell(
             &elsewhere,

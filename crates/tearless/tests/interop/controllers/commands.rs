@@ -81,13 +81,15 @@ fn deleting_a_service_spares_open_streams_and_closing_their_circuit_does_not() {
     let scene = Scene::shared();
     let echo =
         Server::start(Endpoint::Tcp(0), |stream| drop(std::io::copy(&mut &stream, &mut &stream)));
-    let (echo, (_daemon, socket)) = (echo.unwrap(), controlled(&scene, "daemon", &[]));
+    let echo = echo.unwrap();
+    let (_daemon, socket) = controlled(&scene, "daemon", &[]);
     let mut controller = Controller::connect(&socket);
     let port = port_of(echo.endpoint());
     let add =
         format!("ADD_ONION NEW:BEST Port=7,{port} OnionPass=application ExportCircuitID=haproxy");
     let id = controller.field(&add, "ServiceID");
-    let (visitor, address) = (scene.daemon(Stock, "visitor", &[]), format!("{id}.onion"));
+    let visitor = scene.daemon(Stock, "visitor", &[]);
+    let address = format!("{id}.onion");
     let stream = visitor.socks().connect_within(PATIENCE, &address, 7).unwrap();
 
     let bytes = std::io::BufReader::with_capacity(1, &stream).bytes().map(Result::unwrap);

@@ -30,8 +30,10 @@ fn onion_guards(socket: &Path) -> BTreeSet<String> {
 #[test]
 fn we_take_over_the_guards_that_stock_tor_confirmed_and_leave_its_file_alone() {
     let scene = Scene::public_rules(Stock);
-    let (keys, site) = (scene.path("keys"), web::serve(Endpoint::Tcp(0), "hello").unwrap());
-    let (data, socket) = (scene.path("service/data"), scene.path("service/control"));
+    let keys = scene.path("keys");
+    let site = web::serve(Endpoint::Tcp(0), "hello").unwrap();
+    let data = scene.path("service/data");
+    let socket = scene.path("service/control");
     let mut lines = host(&keys, &[(80, site.endpoint())]);
     lines.push(format!("ControlSocket {}", quote(&socket)));
     let tor = scene.daemon(Stock, "service", &lines);

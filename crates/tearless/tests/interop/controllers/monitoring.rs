@@ -32,13 +32,15 @@ fn outcome(command: &mut Command) -> (i32, String) {
 #[test]
 fn status_and_its_event_follow_a_backend_that_comes_and_goes() {
     let scene = Scene::shared();
-    let (keys, late) = (scene.path("keys"), Endpoint::Unix(scene.path("late")));
+    let keys = scene.path("keys");
+    let late = Endpoint::Unix(scene.path("late"));
     let steady = web::serve(Endpoint::Tcp(0), "steady").unwrap();
     let mut lines = host(&keys, &[(80, &late), (81, steady.endpoint())]);
     // Too long to hold a socket by its plain name.
     lines.push(format!("DataDirectory {}", scene.path(&"d".repeat(110)).display()));
     let (daemon, socket) = controlled(&scene, "daemon", &lines);
-    let (mut controller, address) = (Controller::connect(&socket), onion_address(&keys).unwrap());
+    let mut controller = Controller::connect(&socket);
+    let address = onion_address(&keys).unwrap();
     controller.ask("SETEVENTS ONION_STATUS");
     let status = |flag: &str| {
         let mut status = status(&scene);
@@ -76,7 +78,8 @@ fn status_and_its_event_follow_a_backend_that_comes_and_goes() {
 #[test]
 fn serve_prints_an_address_that_works_and_keeps_it() {
     let scene = Scene::shared();
-    let (port, torrc) = (Ports::anywhere(1).unwrap(), scene.path("network.torrc"));
+    let port = Ports::anywhere(1).unwrap();
+    let torrc = scene.path("network.torrc");
     fs::write(&torrc, scene.network.torrc()).unwrap();
     let serve = |name, hangups, redirection| {
         let mut serve = Command::new("/bin/sh");
@@ -88,7 +91,8 @@ fn serve_prints_an_address_that_works_and_keeps_it() {
         ]);
         Running::start(&scene, name, serve.arg(port.first().to_string()).arg("-f").arg(&torrc))
     };
-    let (first, visitor) = (serve("first", "default", ""), scene.daemon(Stock, "visitor", &[]));
+    let first = serve("first", "default", "");
+    let visitor = scene.daemon(Stock, "visitor", &[]);
     first.wait_for(|said| said.find("The service is down: port 80 cannot reach"));
     assert!(!first.output().contains(".onion"));
     let _site = web::serve(Endpoint::Tcp(port.first()), "served").unwrap();
@@ -132,8 +136,8 @@ fn families(page: &str) -> BTreeSet<&str> {
 #[test]
 fn metrics_pass_promtool_count_what_happened_and_have_all_of_tors_names() {
     let scene = Scene::shared();
-    let (site, ports) =
-        (web::serve(Endpoint::Tcp(0), "counted").unwrap(), Ports::anywhere(3).unwrap());
+    let site = web::serve(Endpoint::Tcp(0), "counted").unwrap();
+    let ports = Ports::anywhere(3).unwrap();
     let [ours, stock, client] = [0, 1, 2].map(|offset| Endpoint::Tcp(ports.first() + offset));
     let lines = |name: &str, port: &Endpoint, last: &str| {
         let mut lines = host(&scene.path(name), &[(80, site.endpoint())]);

@@ -56,8 +56,8 @@ fn one_address_is_spread_over_two_instances() {
 
     let mut config = "services:\n- key: frontend.key\n  instances:\n".to_owned();
     let _instances = ["one", "two"].map(|name| {
-        let (site, keys) =
-            (web::serve(Endpoint::Tcp(0), name).unwrap(), scene.path(&format!("{name}-keys")));
+        let site = web::serve(Endpoint::Tcp(0), name).unwrap();
+        let keys = scene.path(&format!("{name}-keys"));
         DirBuilder::new().mode(0o700).create(&keys).unwrap();
         fs::write(keys.join("ob_config"), format!("MasterOnionAddress {address}\n")).unwrap();
         let mut lines = host(&keys, &[(80, site.endpoint())]);
@@ -72,7 +72,8 @@ fn one_address_is_spread_over_two_instances() {
     fs::write(scene.path("config.yaml"), config).unwrap();
 
     // Without the socket it would try whatever has port 9051.
-    let (mut balance, unused) = (debian(&scene, "onionbalance"), Ports::anywhere(1).unwrap());
+    let mut balance = debian(&scene, "onionbalance");
+    let unused = Ports::anywhere(1).unwrap();
     balance.args(["--verbosity", "debug", "--port", &unused.first().to_string()]);
     balance.arg("--socket").arg(socket).arg("--config").arg(scene.path("config.yaml"));
     let balance = Running::start(&scene, "onionbalance", &mut balance);
@@ -85,7 +86,8 @@ fn one_address_is_spread_over_two_instances() {
 
     // Of two points at one relay stock tor uses only the first, and on so small a network the
     // instances often share their relays.
-    let (visitor, answers) = (scene.daemon(Ours, "regular", &[]), RefCell::new(HashSet::new()));
+    let visitor = scene.daemon(Ours, "regular", &[]);
+    let answers = RefCell::new(HashSet::new());
     eventually(|| {
         let stranger = visitor.socks().with_credentials(&rand::random::<u64>().to_string(), "-");
         answers.borrow_mut().insert(fetch(&stranger, &address, 80));

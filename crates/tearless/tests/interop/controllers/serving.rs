@@ -14,7 +14,8 @@ use crate::harness::{Scene, TEARLESS, eventually, fetch};
 #[test]
 fn all_of_a_users_serve_commands_share_one_daemon_and_the_guards_that_a_port_had() {
     let scene = Scene::shared();
-    let (root, torrc) = (scene.path(".local/state/tearless/serve"), scene.path("network.torrc"));
+    let root = scene.path(".local/state/tearless/serve");
+    let torrc = scene.path("network.torrc");
     fs::write(&torrc, scene.network.torrc()).unwrap();
     let pages = ["first", "second", "third"];
     let sites = pages.map(|page| web::serve(Endpoint::Tcp(0), page).unwrap());
@@ -35,7 +36,8 @@ fn all_of_a_users_serve_commands_share_one_daemon_and_the_guards_that_a_port_had
     };
 
     // This leaves the port's directory as a daemon of its own does.
-    let (own, elsewhere) = (root.join(port(0)), scene.path("elsewhere"));
+    let own = root.join(port(0));
+    let elsewhere = scene.path("elsewhere");
     let alone =
         Running::start(&scene, "alone", command(0, &torrc).arg("--data-directory").arg(&elsewhere));
     let first_address = alone.wait_for_address();

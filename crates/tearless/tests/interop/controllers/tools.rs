@@ -20,7 +20,8 @@ fn script(scene: &Scene, name: &str) -> Command {
 
 /// What the command prints, once it succeeds.
 fn printed(command: Command) -> Vec<u8> {
-    let (command, printed) = (std::cell::RefCell::new(command), std::cell::OnceCell::new());
+    let command = std::cell::RefCell::new(command);
+    let printed = std::cell::OnceCell::new();
     eventually(|| {
         let output = command.borrow_mut().output().unwrap();
         eprint!("{}", String::from_utf8_lossy(&output.stderr));
@@ -84,16 +85,19 @@ fn onionshare_launches_us_and_shares_a_private_file() {
 fn torsocks_and_curl_fetch_a_page_and_nyx_shows_the_traffic() {
     let scene = Scene::shared();
     let page = "a".repeat(1 << 20);
-    let (site, keys) = (web::serve(Endpoint::Tcp(0), &page).unwrap(), scene.path("keys"));
+    let site = web::serve(Endpoint::Tcp(0), &page).unwrap();
+    let keys = scene.path("keys");
     let _service = scene.daemon(Stock, "service", &host(&keys, &[(80, site.endpoint())]));
     let (client, socket) = controlled(&scene, "client", &["CookieAuthentication 1".into()]);
-    let (socks, url) = (client.socks(), format!("http://{}/", onion_address(&keys).unwrap()));
+    let socks = client.socks();
+    let url = format!("http://{}/", onion_address(&keys).unwrap());
 
     assert!(download(socks.proxy(), &url) == page.as_bytes());
     // curl itself refuses to look up an onion address, so torsocks wraps another program.
     let get =
         "import sys, urllib.request as r; sys.stdout.buffer.write(r.urlopen(sys.argv[1]).read())";
-    let (mut torsocks, python) = (debian(&scene, "torsocks"), debian(&scene, "debian-python3"));
+    let mut torsocks = debian(&scene, "torsocks");
+    let python = debian(&scene, "debian-python3");
     torsocks.args(["--isolate", "--port", &port_of(socks.proxy()).to_string()]);
     torsocks.arg(python.get_program()).args(["-c", get, &url]);
     assert!(printed(torsocks) == page.as_bytes());

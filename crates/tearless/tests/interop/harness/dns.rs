@@ -32,7 +32,8 @@ pub fn start() -> SocketAddrV4 {
 fn respond(query: &[u8]) -> Option<Vec<u8>> {
     let name_length = query.get(HEADER_LENGTH..)?.iter().position(|byte| *byte == 0)? + 1;
     let question = query.get(HEADER_LENGTH..HEADER_LENGTH + name_length + 4)?;
-    let (name, kind) = (&question[..name_length], question[name_length + 1]);
+    let name = &question[..name_length];
+    let kind = question[name_length + 1];
 
     let [a, b, c, d] = LISTED.1.octets();
     let zone = [
@@ -49,7 +50,9 @@ fn respond(query: &[u8]) -> Option<Vec<u8>> {
     response.extend([0, 1, 0, answer.is_some().into(), 0, 0, 0, 0]);
     response.extend(question);
     if let Some((.., data)) = answer {
-        let (same_name, internet, one_minute) = ([0xc0, 12], [0, 1], [0, 0, 0, 60]);
+        let same_name = [0xc0, 12];
+        let internet = [0, 1];
+        let one_minute = [0, 0, 0, 60];
         let length = u16::try_from(data.len()).ok()?.to_be_bytes();
         response
             .extend([&same_name[..], &[0, kind], &internet, &one_minute, &length, data].concat());

@@ -10,7 +10,8 @@ use tearless_dir::{Authorities, View};
 use tearless_host::key_rng;
 use tearless_proto::Target;
 use tearless_proto::onion::{
-    Blinded, Cookie, Descriptor, PendingRendezvous, RendezvousPoint, Ticket, parse_introduce_ack,
+    Blinded, Cookie, Credential, Descriptor, PendingRendezvous, RendezvousPoint,
+    parse_introduce_ack,
 };
 use tearless_proto::relay::Command;
 use tokio::runtime::Runtime;
@@ -37,7 +38,7 @@ impl Observer {
             let network =
                 Network::new(Config { post_quantum_relays: Some(true), ..config }).unwrap();
             tokio::spawn(network.clone().run());
-            let view = tokio::time::timeout(PATIENCE, network.view()).await.unwrap();
+            let view = tokio::time::timeout(PATIENCE, network.directory().view()).await.unwrap();
             (network, view)
         });
         Self { authorities, view, network, runtime }
@@ -60,7 +61,7 @@ impl Observer {
         parse_introduce_ack(&reply.unwrap().unwrap()).unwrap()
     }
 
-    /// Requests with no ticket for one of a service's introduction points, each with a circuit to it.
+    /// Requests with no credential for one of a service's introduction points, each with a circuit to it.
     pub fn plain_requests(&self, address: &str, count: u64) -> Vec<(Circuit, Vec<u8>)> {
         let period = self.view.time_period();
         let blinded = Blinded::new(address.parse().unwrap(), period).unwrap();
@@ -74,10 +75,17 @@ impl Observer {
                 onion_key: other.onion_key.unwrap(),
                 cookie: Cookie::random(&mut key_rng()),
             };
-            let (subcredential, offer, rng) =
-                (&blinded.subcredential, descriptor.offer, &mut key_rng());
-            let request =
-                PendingRendezvous::new(point, subcredential, offer, &meeting, Ticket::None, rng);
+            let subcredential = &blinded.subcredential;
+            let offer = descriptor.offer;
+            let rng = &mut key_rng();
+            let request = PendingRendezvous::new(
+                point,
+                subcredential,
+                offer,
+                &meeting,
+                Credential::None,
+                rng,
+            );
             (self.circuit(&[other.clone(), relay.clone()]).unwrap(), request.unwrap().1)
         };
         (0..count).map(prepare).collect()

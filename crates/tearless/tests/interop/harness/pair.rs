@@ -111,7 +111,8 @@ impl Pair {
         let marker: [u8; 8] = rand::random();
         application.write_all(&marker).unwrap();
         loop {
-            let (mut backend, mut received) = (self.accept(), [0; 8]);
+            let mut backend = self.accept();
+            let mut received = [0; 8];
             if backend.read_exact(&mut received).is_ok() {
                 assert_eq!(received, marker);
                 return Stream { application, backend };

@@ -75,7 +75,8 @@ impl Side {
     fn start(scene: &Scene, implementation: Implementation, site: &Server, stage: &Stage) -> Self {
         let keys = scene.path(&format!("{implementation:?}-keys"));
         let ports = [(80, site.endpoint()), (upgraded::PORT, stage.server.endpoint())];
-        let (mut lines, mut client_lines) = (host(&keys, &ports), Vec::new());
+        let mut lines = host(&keys, &ports);
+        let mut client_lines = Vec::new();
         if implementation == Ours {
             let passes = ["HiddenServiceOnionPass pow", "HiddenServiceOnionPassPrice 1"];
             lines.extend(passes.map(String::from));

@@ -149,7 +149,8 @@ impl Relay {
 
     /// The body of its CERTS cell, with the tap's link certificate in the place of its own.
     fn recertify(&self, certs: &[u8]) -> Vec<u8> {
-        let (mut body, mut rest) = (vec![certs[0]], &certs[1..]);
+        let mut body = vec![certs[0]];
+        let mut rest = &certs[1..];
         while let [kind, high, low, tail @ ..] = rest {
             let mut certificate;
             (certificate, rest) = tail.split_at(u16::from_be_bytes([*high, *low]).into());
@@ -191,7 +192,8 @@ async fn stand_between(near: TcpStream, relay: &Relay, link: &Recording) -> io::
     far.set_nodelay(true)?;
 
     let (outer, inner) = tokio::io::duplex(BUFFER_BYTES);
-    let ((from_daemon, mut to_daemon), (mut from_tls, to_tls)) = (near.into_split(), split(outer));
+    let (from_daemon, mut to_daemon) = near.into_split();
+    let (mut from_tls, to_tls) = split(outer);
     tokio::spawn(record_bytes(from_daemon, to_tls, link.clone()));
     tokio::spawn(async move { tokio::io::copy(&mut from_tls, &mut to_daemon).await });
 
@@ -201,7 +203,8 @@ async fn stand_between(near: TcpStream, relay: &Relay, link: &Recording) -> io::
     tokio::try_join!(Pin::new(&mut near).accept(), Pin::new(&mut far).connect())
         .map_err(io::Error::other)?;
 
-    let ((from_near, to_near), (from_far, to_far)) = (split(near), split(far));
+    let (from_near, to_near) = split(near);
+    let (from_far, to_far) = split(far);
     tokio::select! {
         ended = record_cells(from_near, to_far, true, relay, link) => ended,
         ended = record_cells(from_far, to_near, false, relay, link) => ended,
@@ -234,7 +237,8 @@ async fn record_cells(
     let mut buffer = vec![0; BUFFER_BYTES];
     while let length @ 1.. = from.read(&mut buffer).await? {
         received.extend(&buffer[..length]);
-        let (mut rest, mut passed) = (&received[..], Vec::new());
+        let mut rest = &received[..];
+        let mut passed = Vec::new();
         while let Some((frame, tail)) = Frame::split(rest) {
             let Frame { circuit, command, body } = frame;
             let cell = Cell { at: Instant::now(), outbound, circuit, command, body: body.to_vec() };

@@ -34,7 +34,8 @@ fn the_papers_experiments_run_on_sockets_and_are_reported_every_way() {
     assert!(each(&sections[1]["waterfall"], "name").contains(&"RENDEZVOUS1"));
 
     let read = |name| fs::read_to_string(directory.path().join(name)).unwrap();
-    let (csv, page) = (read("table.csv"), read("report.html"));
+    let csv = read("table.csv");
+    let page = read("report.html");
     assert_eq!(csv.lines().count(), 1 + series.len());
     assert_eq!(page.matches("<figure>").count(), series.len());
     assert!(page.contains("class=\"waterfall\"") && !page.contains("http"));
@@ -56,7 +57,8 @@ fn a_run_against_tor_has_both_sides_of_each_row() {
     assert_eq!(each(&report["rows"], "name"), names);
     for (index, section) in report["sections"].as_array().unwrap().iter().enumerate() {
         assert_eq!(each(&section["series"], "name"), ["Tearless", "tor"]);
-        let (row, [ours, tors]) = (&report["rows"][index], [0, 1].map(|at| &section["series"][at]));
+        let row = &report["rows"][index];
+        let [ours, tors] = [0, 1].map(|at| &section["series"][at]);
         assert!(ours["failed"] == 0 && ours["count"] == tors["count"], "{section}");
         assert_eq!(row["ours"], ours[row["statistic"].as_str().unwrap()]);
     }
@@ -81,7 +83,8 @@ fn mistaken_options_are_refused_before_anything_starts() {
 #[test]
 fn after_kill_9_a_stock_client_is_served_by_its_old_descriptor() {
     let scene = Scene::shared();
-    let (keys, site) = (scene.path("keys"), web::serve(Endpoint::Tcp(0), "hello").unwrap());
+    let keys = scene.path("keys");
+    let site = web::serve(Endpoint::Tcp(0), "hello").unwrap();
     let lines = host(&keys, &[(80, site.endpoint())]);
     let service = scene.daemon(Ours, "service", &lines);
     let address = onion_address(&keys).unwrap();

@@ -39,8 +39,8 @@ impl Site {
         let backend = web::serve(Endpoint::Tcp(0), "hello").unwrap();
         let lines = host(&scene.path("keys"), &[(80, backend.endpoint())]);
         let service = Some(scene.daemon(Stock, "service", &lines));
-        let (address, home) =
-            (onion_address(&scene.path("keys")).unwrap(), Scratch::new().unwrap());
+        let address = onion_address(&scene.path("keys")).unwrap();
+        let home = Scratch::new().unwrap();
         Self { service, address, home, _backend: backend, scene }
     }
 
@@ -116,7 +116,8 @@ fn it_shows_each_step_of_a_visit_or_the_one_that_failed() {
 
 #[test]
 fn it_reaches_a_private_service_only_with_the_torrcs_key() {
-    let (scene, key) = (Scene::shared(), ClientKey::generate(&mut rand::rng()));
+    let scene = Scene::shared();
+    let key = ClientKey::generate(&mut rand::rng());
     let [public, private] = ["keys/authorized_clients", "mine"].map(|name| scene.path(name));
     let line = |bytes: &[u8]| format!("descriptor:x25519:{}\n", BASE32_NOPAD.encode(bytes));
     for directory in [&public, &private] {
@@ -136,7 +137,9 @@ fn it_reaches_a_private_service_only_with_the_torrcs_key() {
 
 #[test]
 fn what_is_not_the_services_fault_exits_with_3() {
-    let (home, unused, id) = (Scratch::new().unwrap(), Ports::anywhere(1).unwrap(), "A".repeat(40));
+    let home = Scratch::new().unwrap();
+    let unused = Ports::anywhere(1).unwrap();
+    let id = "A".repeat(40);
     let port = unused.first();
     let network = format!(
         "TestingTorNetwork 1\nDirAuthority gone orport={port} v3ident={id} 127.0.0.1:{port} {id}"

@@ -23,7 +23,8 @@ fn add_onion(socket: &Path, key: &str) -> String {
 #[test]
 fn stock_tor_gives_a_converted_key_the_same_address() {
     let scratch = Scratch::new().unwrap();
-    let (root, socket) = (scratch.path(), scratch.path().join("control"));
+    let root = scratch.path();
+    let socket = scratch.path().join("control");
     let made = key(root, "new ours", "").unwrap();
     for derived in ["hostname", "hs_ed25519_public_key"] {
         fs::remove_file(root.join("ours").join(derived)).unwrap();

@@ -106,8 +106,8 @@ fn a_missing_key_a_wrong_key_and_a_dead_backend_are_told_apart(
 fn a_malformed_key_admits_nobody_until_it_is_mended() {
     let site = Site::new();
     site.make_key("alice", "alice.auth");
-    let (good, listed) =
-        (site.scene.path("alice.auth"), site.scene.path("site/authorized_clients/a.auth"));
+    let good = site.scene.path("alice.auth");
+    let listed = site.scene.path("site/authorized_clients/a.auth");
     fs::write(&listed, &fs::read(&good).unwrap()[..60]).unwrap();
     let service = site.start(Ours);
     assert!(service.daemon.log().contains("nobody can connect"));

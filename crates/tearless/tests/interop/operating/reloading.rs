@@ -12,7 +12,8 @@ const CONNECTION_REFUSED: u8 = 0x05;
 
 #[track_caller]
 fn assert_echoes(mut stream: &Socket) {
-    let (sent, mut received) = (rand::random::<[u8; 16]>(), [0; 16]);
+    let sent = rand::random::<[u8; 16]>();
+    let mut received = [0; 16];
     stream.write_all(&sent).unwrap();
     stream.read_exact(&mut received).unwrap();
     assert_eq!(received, sent);
@@ -23,12 +24,14 @@ fn a_reload_applies_a_good_torrc_ignores_a_bad_one_and_drops_no_connection() {
     let scene = Scene::shared();
     let echo =
         Server::start(Endpoint::Tcp(0), |stream| drop(std::io::copy(&mut &stream, &mut &stream)));
-    let (echo, site) = (echo.unwrap(), web::serve(Endpoint::Tcp(0), "added").unwrap());
-    let (first, second) = (scene.path("first"), scene.path("second"));
+    let echo = echo.unwrap();
+    let site = web::serve(Endpoint::Tcp(0), "added").unwrap();
+    let first = scene.path("first");
+    let second = scene.path("second");
     let service =
         Reloadable::start(&scene, Ours, "service", &host(&first, &[(7, echo.endpoint())]));
-    let (ours, stock) =
-        (Reloadable::start(&scene, Ours, "ours", &[]), scene.daemon(Stock, "stock", &[]));
+    let ours = Reloadable::start(&scene, Ours, "ours", &[]);
+    let stock = scene.daemon(Stock, "stock", &[]);
     let address = onion_address(&first).unwrap();
     let open = |socks: Socks| socks.connect_within(PATIENCE, &address, 7).unwrap();
     let streams = [open(ours.daemon.socks()), open(stock.socks())];
@@ -55,12 +58,14 @@ fn a_reload_applies_a_good_torrc_ignores_a_bad_one_and_drops_no_connection() {
 #[test]
 fn a_backend_may_start_late_or_have_a_name_that_does_not_resolve() {
     let scene = Scene::shared();
-    let (keys, late) = (scene.path("keys"), Endpoint::Unix(scene.path("late.sock")));
+    let keys = scene.path("keys");
+    let late = Endpoint::Unix(scene.path("late.sock"));
     let mut lines = host(&keys, &[(80, &late)]);
     // No label of DNS is this long, so no server is asked.
     lines.push(format!("HiddenServicePort 81 {}.invalid:80", "a".repeat(64)));
     let service = scene.daemon(Ours, "service", &lines);
-    let (client, address) = (scene.daemon(Stock, "client", &[]), onion_address(&keys).unwrap());
+    let client = scene.daemon(Stock, "client", &[]);
+    let address = onion_address(&keys).unwrap();
 
     eventually(|| service.log().contains("Cannot resolve the backend"));
     for port in [80, 81] {

@@ -15,7 +15,8 @@ fn a_single_onion_service_meets_its_visitor_after_one_hop(
 ) {
     let scene = Scene::shared();
     let site = web::serve(Endpoint::Tcp(0), "in plain view").unwrap();
-    let (keys, control) = (scene.path("keys"), scene.path("control"));
+    let keys = scene.path("keys");
+    let control = scene.path("control");
     let anonymous = host(&keys, &[(80, site.endpoint())]);
     let more = [
         "/SocksPort\nSocksPort 0\nHiddenServiceSingleHopMode 1\nHiddenServiceNonAnonymousMode 1"

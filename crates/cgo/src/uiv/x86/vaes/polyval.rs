@@ -160,7 +160,8 @@ impl AllPowers {
         for (i, j) in [(1, 2), (3, 4), (5, 6), (7, 0)] {
             // SAFETY: our caller has checked the CPU.
             unsafe {
-                let (a, b) = (self.0[i].times(data[i]), self.0[j].times(data[j]));
+                let a = self.0[i].times(data[i]);
+                let b = self.0[j].times(data[j]);
                 sum = pin(add3(sum, part(a), part(b)));
             }
         }

@@ -24,7 +24,8 @@ pub(super) unsafe fn expand<const ROUND_KEYS: usize>(
     schedules: &mut Schedules<ROUND_KEYS>,
     key: &KeyBlocks,
 ) {
-    let (left, stream) = (key[Schedules::<ROUND_KEYS>::KB], key[Schedules::<ROUND_KEYS>::KS]);
+    let left = key[Schedules::<ROUND_KEYS>::KB];
+    let stream = key[Schedules::<ROUND_KEYS>::KS];
     // SAFETY: our caller has checked the CPU.
     unsafe {
         if Schedules::<ROUND_KEYS>::AES_KEY_BLOCKS == 1 {
@@ -67,7 +68,8 @@ unsafe fn expand_128<const ROUND_KEYS: usize>(
             let newest = pair(word, previous);
             let keys = xor_masked(newest, pairs[0], _mm256_setr_epi64x(-1, 0, -1, 0));
             schedules.0[$round] = halves(keys);
-            (previous, pairs) = (word, [pairs[1], newest]);
+            previous = word;
+            pairs = [pairs[1], newest];
         )*};
     }
         rounds!(1 2 3 4 5 6 7 8 9 10);

@@ -78,7 +78,9 @@ impl<'a, const ROUND_KEYS: usize> Stream<'a, ROUND_KEYS> {
             right[VECTORS - 1] = _mm512_maskz_mov_epi8(TAIL, tail);
 
             // The last lane of the right part is past its end, and so holds bare stream: block 31.
-            let ([.., a], [b, c, d, e], [f, g, ..]) = (lanes(tail), lanes(next), lanes(after));
+            let [.., a] = lanes(tail);
+            let [b, c, d, e] = lanes(next);
+            let [f, g, ..] = lanes(after);
             [a, b, c, d, e, f, g]
         }
     }

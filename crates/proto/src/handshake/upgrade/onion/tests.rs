@@ -77,8 +77,10 @@ fn sort(messages: Vec<(Command, Vec<u8>)>) -> (Vec<u8>, Vec<Command>) {
 /// The cells from the client and from the service, in a visit where the server speaks first and
 /// the client speaks before and after the answer.
 fn record(key: Option<&Arc<KemSecret>>) -> [Vec<Cell>; 2] {
-    let (mut client, mut service) = (end(0, visit(key)), end(0, Upgrade::Host(key.cloned())));
-    let (mut forward, mut backward) = (Vec::new(), Vec::new());
+    let mut client = end(0, visit(key));
+    let mut service = end(0, Upgrade::Host(key.cloned()));
+    let mut forward = Vec::new();
+    let mut backward = Vec::new();
     client.streams().write(STREAM, b"early");
     for round in 0..3 {
         if round == 2 {

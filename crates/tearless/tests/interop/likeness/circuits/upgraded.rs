@@ -75,7 +75,8 @@ impl Side {
     /// Visits its own service, earns passes, and returns what the client's guard saw of that.
     fn visit_and_earn(&self) -> Option<Vec<usize>> {
         let earned = || self.client.daemon.log().matches("Earned 30 passes").count();
-        let (batches, earlier) = (earned(), self.client.runs_after(CLIENT_JOINED));
+        let batches = earned();
+        let earlier = self.client.runs_after(CLIENT_JOINED);
         self.visit(self);
         eventually(|| earned() > batches);
         // A rendezvous circuit that went unused has no run of inbound cells after its opening.

@@ -23,7 +23,9 @@ struct Lone {
 
 impl Lone {
     fn start(program: &Program, port: &Ports) -> Self {
-        let (home, port, id) = (Scratch::new().unwrap(), port.first(), "1".repeat(40));
+        let home = Scratch::new().unwrap();
+        let port = port.first();
+        let id = "1".repeat(40);
         let network = format!(
             "TestingTorNetwork 1\nDirAuthority lone orport={port} v3ident={id} 127.0.0.1:{port} {id}"
         );
@@ -123,7 +125,8 @@ fn the_hello_the_socket_and_the_farewell_are_tors_on_the_same_openssl() {
 #[test]
 fn refused_dials_are_at_least_a_second_apart() {
     let seen = observe_both(|implementation| {
-        let (port, began) = (Ports::anywhere(1).unwrap(), Instant::now());
+        let port = Ports::anywhere(1).unwrap();
+        let began = Instant::now();
         let lone = Lone::start(&implementation.program(), &port);
         // Nothing else shows a connection that the kernel refuses.
         let once_a_dial = if implementation == Stock {

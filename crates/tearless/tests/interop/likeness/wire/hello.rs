@@ -51,9 +51,11 @@ impl Hello {
         let suites =
             hello.vector(2).as_chunks().0.iter().map(|&it| u16::from_be_bytes(it)).collect();
         let compression = HEXLOWER.encode(hello.vector(1));
-        let (mut rest, mut extensions) = (Reader(hello.vector(2)), Vec::new());
+        let mut rest = Reader(hello.vector(2));
+        let mut extensions = Vec::new();
         while !rest.0.is_empty() {
-            let (kind, body) = (rest.number(2) as u16, rest.vector(2));
+            let kind = rest.number(2) as u16;
+            let body = rest.vector(2);
             let outline = match kind {
                 SERVER_NAME => outline_name(body),
                 PADDING => format!("up to {length} bytes"),
@@ -85,7 +87,8 @@ fn outline_name(body: &[u8]) -> String {
 }
 
 fn outline_shares(body: &[u8]) -> String {
-    let (mut shares, mut outlines) = (Reader(Reader(body).vector(2)), Vec::new());
+    let mut shares = Reader(Reader(body).vector(2));
+    let mut outlines = Vec::new();
     while !shares.0.is_empty() {
         outlines.push(format!("group {} of {} bytes", shares.number(2), shares.vector(2).len()));
     }

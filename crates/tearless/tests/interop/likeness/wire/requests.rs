@@ -81,8 +81,8 @@ fn streams(link: &Link, creation: &Cell) -> Option<Vec<(Instant, String)>> {
     for (cell, body) in
         relayed.iter().zip(plain.chunks(PAYLOAD_LEN)).filter(|it| it.1[0] == RELAY_DATA)
     {
-        let (id, length) =
-            ([body[3], body[4]], usize::from(u16::from_be_bytes([body[9], body[10]])));
+        let id = [body[3], body[4]];
+        let length = usize::from(u16::from_be_bytes([body[9], body[10]]));
         let (_, text) = streams.entry(id).or_insert((cell.at, String::new()));
         text.push_str(str::from_utf8(&body[11..11 + length]).unwrap());
     }

@@ -25,8 +25,10 @@ pub fn stock_tor(directory: &Path) -> PathBuf {
         .args(["-Wl,--no-whole-archive", "-o"])
         .arg(&library));
 
-    let (draft, launcher) = (directory.join("launcher.txt"), directory.join("tor"));
-    let (library, tor) = (library.display(), tor.display());
+    let draft = directory.join("launcher.txt");
+    let launcher = directory.join("tor");
+    let library = library.display();
+    let tor = tor.display();
     fs::write(&draft, format!("#!/bin/sh\nLD_PRELOAD='{library}' exec '{tor}' \"$@\"\n")).unwrap();
     // A file that this process has written may be open in another test's child, and could not run.
     run(Command::new("install").arg(draft).arg(&launcher));

@@ -14,7 +14,7 @@ use std::time::Duration;
 
 use tearless_channel::events::ServiceStep;
 use tearless_host::Backoff;
-use tearless_proto::onion::{ClientPublicKey, IntroductionPoint, Offer};
+use tearless_proto::onion::{ClientPublicKey, IntroductionPoint, ServiceCapabilities};
 use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, sleep_until};
 
@@ -32,7 +32,7 @@ const EXPECT_VISITS: Duration = Duration::from_secs(30 * 60);
 /// What the descriptors should say. It always has an introduction point.
 #[derive(Clone, PartialEq)]
 pub(crate) struct Listing {
-    pub(crate) offer: Offer,
+    pub(crate) offer: ServiceCapabilities,
     pub(crate) points: Vec<IntroductionPoint>,
     /// Who may learn of these points. It travels with them, so that no upload can pair new points
     /// with a client who has been shut out.
@@ -40,10 +40,11 @@ pub(crate) struct Listing {
 }
 
 pub(crate) async fn keep_open(service: &Arc<Running>, listing: watch::Sender<Option<Listing>>) {
-    let (network, (news, mut inbox)) = (&service.network, mpsc::channel(16));
+    let network = &service.network;
+    let (news, mut inbox) = mpsc::channel(16);
     let mut setups = service.setup.subscribe();
     let mut defences = service.defences.subscribe();
-    let mut members = Members::new(service, network.view().await, news);
+    let mut members = Members::new(service, network.directory().view().await, news);
     service.report(ServiceStep::Began);
     members.restore();
     let new_backoff = || Backoff::new(Duration::from_millis(250), Duration::from_secs(5));
@@ -83,7 +84,7 @@ pub(crate) async fn keep_open(service: &Arc<Running>, listing: watch::Sender<Opt
         let timers = [launch_at, overdue_at, review_at, waiting.as_ref().map(|waiting| waiting.1)];
         let wake = timers.into_iter().flatten().fold(Instant::now() + EXPECT_VISITS, Instant::min);
         tokio::select! {
-            view = network.view_after(&members.view) => members.view = view,
+            view = network.directory().view_after(&members.view) => members.view = view,
             _ = setups.changed() => {}
             _ = outbid.changed() => {}
             _ = defences.changed() => {}

@@ -37,11 +37,12 @@ async fn follow_ring(
     deposits: watch::Sender<Vec<Arc<Deposit>>>,
 ) {
     let mut periods: Vec<Arc<Period>> = Vec::new();
-    let (mut tasks, mut uploaders) = (JoinSet::new(), HashMap::new());
+    let mut tasks = JoinSet::new();
+    let mut uploaders = HashMap::new();
     let mut setups = service.setup.subscribe();
     let revisions = Revisions::open(service.setup().config.directory.as_deref());
     let revisions = Arc::new(Mutex::new(revisions));
-    let mut view = service.network.view().await;
+    let mut view = service.network.directory().view().await;
     loop {
         accept_periods(service, &setups.borrow_and_update(), &view);
         let known_or_new = |period| {
@@ -51,9 +52,11 @@ async fn follow_ring(
         periods = view.publication_periods().into_iter().filter_map(known_or_new).collect();
         periods.sort_by_key(|period| period.period != view.time_period());
 
-        let (mut responsible, mut holdings) = (HashSet::new(), Vec::new());
+        let mut responsible = HashSet::new();
+        let mut holdings = Vec::new();
         for period in &periods {
-            let (id, mut of_period) = (period.keys.public().id, Vec::new());
+            let id = period.keys.public().id;
+            let mut of_period = Vec::new();
             for directory in view.directories_to_fill(id, period.period) {
                 let key = (id, *directory.identity());
                 responsible.insert(key);
@@ -72,7 +75,7 @@ async fn follow_ring(
             .for_each(|(_, (task, _))| task.abort());
         deposits.send_replace(uploaders.values().map(|(_, deposit)| deposit.clone()).collect());
         tokio::select! {
-            newer = service.network.view_after(&view) => view = newer,
+            newer = service.network.directory().view_after(&view) => view = newer,
             _ = setups.changed() => {}
             // An uploader ends by itself only in a panic, which must not go unnoticed.
             Some(Err(ended)) = tasks.join_next() => {

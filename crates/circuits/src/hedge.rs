@@ -17,7 +17,7 @@ use tokio::time::timeout;
 use crate::Network;
 
 /// Tries at one thing. Dropping it ends those that are left.
-pub struct Race<F> {
+pub struct HedgedAttempts<F> {
     network: Network,
     running: FuturesUnordered<F>,
     /// How many that are not overdue may run together.
@@ -32,8 +32,8 @@ struct Field {
     overdue: Notify,
 }
 
-/// One try's place in a [`Race`], which it holds until it ends.
-pub struct Pace {
+/// One try's place in a [`HedgedAttempts`], which it holds until it ends.
+pub struct AttemptTimer {
     network: Network,
     field: Arc<Field>,
     is_on_time: AtomicBool,
@@ -42,7 +42,7 @@ pub struct Pace {
     is_first: bool,
 }
 
-impl<F: Future> Race<F> {
+impl<F: Future> HedgedAttempts<F> {
     /// One try at a time, until it is overdue.
     pub fn new(network: &Network) -> Self {
         Self::abreast(network, 1)
@@ -56,10 +56,13 @@ impl<F: Future> Race<F> {
 
     /// The outcome of the next try to end, or `None` if there are no more. `launch` is asked for a
     /// try whenever too few are on time.
-    pub async fn next(&mut self, mut launch: impl FnMut(Pace) -> Option<F>) -> Option<F::Output> {
+    pub async fn next(
+        &mut self,
+        mut launch: impl FnMut(AttemptTimer) -> Option<F>,
+    ) -> Option<F::Output> {
         loop {
             while self.field.on_time.load(Relaxed) < self.width
-                && let Some(attempt) = launch(self.pace())
+                && let Some(attempt) = launch(self.timer())
             {
                 self.running.push(attempt);
             }
@@ -71,9 +74,9 @@ impl<F: Future> Race<F> {
         }
     }
 
-    fn pace(&mut self) -> Pace {
+    fn timer(&mut self) -> AttemptTimer {
         let overdue = self.running.len().saturating_sub(self.field.on_time.fetch_add(1, Relaxed));
-        Pace {
+        AttemptTimer {
             network: self.network.clone(),
             field: self.field.clone(),
             is_on_time: true.into(),
@@ -83,17 +86,18 @@ impl<F: Future> Race<F> {
     }
 }
 
-impl<T, E, F: Future<Output = Result<T, E>>> Race<F> {
+impl<T, E, F: Future<Output = Result<T, E>>> HedgedAttempts<F> {
     /// The first success among up to `tries`, or the failure that leaves none running. `launch` is
     /// also given the try's number, from 0.
     pub async fn first_success(
         mut self,
         tries: usize,
-        mut launch: impl FnMut(Pace, usize) -> F,
+        mut launch: impl FnMut(AttemptTimer, usize) -> F,
     ) -> Result<T, E> {
         let mut numbers = 0..tries.max(1);
         loop {
-            let outcome = self.next(|pace| numbers.next().map(|number| launch(pace, number))).await;
+            let outcome =
+                self.next(|timer| numbers.next().map(|number| launch(timer, number))).await;
             match outcome.expect("one is running, or the first is launched") {
                 Err(_) if !self.running.is_empty() => {}
                 outcome => return outcome,
@@ -102,7 +106,7 @@ impl<T, E, F: Future<Output = Result<T, E>>> Race<F> {
     }
 }
 
-impl Pace {
+impl AttemptTimer {
     /// Waits for `step`, whose round trips go through `hops` relays in all. It fails after the
     /// configured timeout, and is overdue after the learned one.
     pub async fn step<T>(
@@ -110,8 +114,8 @@ impl Pace {
         hops: u32,
         step: impl Future<Output = Result<T, Error>>,
     ) -> Result<T, Error> {
-        let mut step = pin!(timeout(self.network.build_timeout(), step));
-        if let Some(patience) = self.network.overdue_after(hops) {
+        let mut step = pin!(timeout(self.network.timeouts().configured(), step));
+        if let Some(patience) = self.network.timeouts().overdue_after(hops) {
             if let Ok(outcome) = timeout(patience * self.allowance, &mut step).await {
                 return outcome?;
             }
@@ -132,7 +136,7 @@ impl Pace {
     }
 }
 
-impl Drop for Pace {
+impl Drop for AttemptTimer {
     fn drop(&mut self) {
         self.fall_behind();
     }

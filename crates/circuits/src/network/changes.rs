@@ -11,7 +11,7 @@ use super::Network;
 
 /// Why a task should look again.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Upset {
+pub enum NetworkChange {
     /// The clock was set, or the machine has slept.
     ClockJumped,
     /// A guard has answered after one had not.
@@ -26,8 +26,8 @@ pub(super) struct Announcer {
     guard_has_failed: AtomicBool,
 }
 
-/// One task's news of upsets. It misses none, but hears several as one.
-pub struct Upsets {
+/// One task's news of changes. It misses none, but hears several as one.
+pub struct NetworkChanges {
     jumps: watch::Receiver<u64>,
     known: u64,
 }
@@ -44,23 +44,27 @@ impl Announcer {
     }
 }
 
-impl Upsets {
+impl NetworkChanges {
     /// The graver of those since the last call, once there is one.
-    pub async fn next(&mut self) -> Upset {
+    pub async fn next(&mut self) -> NetworkChange {
         if self.jumps.changed().await.is_err() {
             return std::future::pending().await;
         }
         let before = std::mem::replace(&mut self.known, *self.jumps.borrow_and_update());
-        if before < self.known { Upset::ClockJumped } else { Upset::NetworkReturned }
+        if before < self.known {
+            NetworkChange::ClockJumped
+        } else {
+            NetworkChange::NetworkReturned
+        }
     }
 }
 
 impl Network {
-    /// The upsets from now on.
-    pub fn upsets(&self) -> Upsets {
-        let mut jumps = self.0.upsets.jumps.subscribe();
+    /// The changes from now on.
+    pub fn changes(&self) -> NetworkChanges {
+        let mut jumps = self.0.changes.jumps.subscribe();
         let known = *jumps.borrow_and_update();
-        Upsets { jumps, known }
+        NetworkChanges { jumps, known }
     }
 
     /// Never returns.
@@ -72,7 +76,7 @@ impl Network {
                 Jump::Back(by) => ("back", by),
             };
             let by = humantime::format_duration(Duration::from_secs(by.as_secs()));
-            if self.0.view.borrow().is_some() && self.usable_view().is_none() {
+            if self.0.directory.latest().is_some() && self.directory().usable_view().is_none() {
                 tracing::warn!(
                     "The clock has jumped {direction} by {by}, and the consensus is not valid at \
                      this time. If the clock is wrong, nothing will work until it is set right."
@@ -85,8 +89,8 @@ impl Network {
             }
             // While it was wrong, their certificates may have seemed out of date.
             self.guards().retry_all();
-            self.0.view.send_modify(|_| {});
-            self.0.upsets.jumps.send_modify(|jumps| *jumps += 1);
+            self.0.directory.wake_waiters();
+            self.0.changes.jumps.send_modify(|jumps| *jumps += 1);
         }
     }
 }

@@ -58,7 +58,9 @@ fn play(role: Role, mut input: Input<'_>) -> Result<(), Violation> {
     let count = input.u8() % 8;
     let pairs = (0..count).map(|_| (input.pick(&PARAMETERS), i32::from_be_bytes(input.array())));
     let params = Arc::new(FlowParams::new(&pairs.collect()));
-    let (hops, kind, increment) = (input.u8() % 3, input.u8() % 5, input.u8().max(1));
+    let hops = input.u8() % 3;
+    let kind = input.u8() % 5;
+    let increment = input.u8().max(1);
 
     let agreement = |number: u8, kind: u8, side| Agreement {
         handshake: if role == Role::Relay { Handshake::NtorV3 } else { Handshake::HsNtor },
@@ -81,7 +83,8 @@ fn play(role: Role, mut input: Input<'_>) -> Result<(), Violation> {
     let mut circuit = Circuit::new(params.clone());
     // The last hop has the number 0. Only a client can start with none.
     for number in (0..if role == Role::Service { hops.max(1) } else { hops }).rev() {
-        let (kind, mut sides) = (if number > 0 { kind % 3 } else { kind }, [Side::Initiator; 2]);
+        let kind = if number > 0 { kind % 3 } else { kind };
+        let mut sides = [Side::Initiator; 2];
         sides[usize::from(role == Role::Client || number > 0)] = Side::Responder;
         circuit.add_hop(&agreement(number, kind, sides[0]), sides[0]);
         peer.add_hop(&agreement(number, kind, sides[1]), sides[1]);
@@ -100,7 +103,8 @@ fn say(command: Command, stream: u8, repeats: u8, body: &[u8]) -> Vec<u8> {
 fn seeds(role: Role) -> Vec<Vec<u8>> {
     use Step::*;
     let step = |step: Step, arguments: &[u8]| [&[step as u8], arguments].concat();
-    let (listen, upgrade) = (step(Listen, &[255]), step(Upgrade, &[11]));
+    let listen = step(Listen, &[255]);
+    let upgrade = step(Upgrade, &[11]);
     let settle = [&listen[..], &upgrade, &listen].concat();
     let opening = match role {
         Role::Client => [step(Open, &[3, 2]), settle.clone(), say(Command::Connected, 1, 0, &[])],
@@ -148,7 +152,8 @@ fn seeds(role: Role) -> Vec<Vec<u8>> {
                 add(0, &[&steps.join(&answer[..]), &answer, &opening.concat()]);
             }
             add(1, &[&step(Open, &[2, 2]), &say(Command::Resolved, 1, 0, &[0xf1, 0, 0, 0, 0, 0])]);
-            let (ask, wait) = (step(Poll, &[71]), step(Wait, &[60]));
+            let ask = step(Poll, &[71]);
+            let wait = step(Wait, &[60]);
             let requests = [ask, wait, listen.clone()].concat().repeat(5);
             add(1, &[&requests, &step(Acknowledge, &[1]), &say(Command::Token2, 0, 3, &[1])]);
         }

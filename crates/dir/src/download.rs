@@ -91,7 +91,7 @@ pub enum DirectoryError {
 
 /// What the directory is kept for.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Use {
+pub enum DirectoryUse {
     /// Choosing paths.
     #[default]
     Client,
@@ -106,7 +106,7 @@ pub enum Use {
 pub struct Directory {
     signers: Vec<[u8; 20]>,
     testing: bool,
-    kept_for: Use,
+    kept_for: DirectoryUse,
     cache: Cache,
     trust: Trust,
     pinned: Option<Pinned>,
@@ -145,7 +145,7 @@ impl Directory {
     /// Starts from whatever in `cache_directory` still verifies.
     pub fn open(
         authorities: &Authorities,
-        kept_for: Use,
+        kept_for: DirectoryUse,
         cache_directory: &Path,
         now: SystemTime,
         rng: &mut impl Rng,
@@ -158,7 +158,7 @@ impl Directory {
             microdescriptors: Store::open(cache.path(Entry::Microdescriptors)),
             cache,
             trust: Trust::new(&authorities.signers),
-            pinned: authorities.pin.filter(|_| kept_for != Use::Client).map(Pinned::new),
+            pinned: authorities.pin.filter(|_| kept_for != DirectoryUse::Client).map(Pinned::new),
             consensus: None,
             unverified: None,
             other_certificates: None,
@@ -325,7 +325,7 @@ impl Directory {
         self.partial_changed = false;
         self.microdescriptors
             .prune(|digest| held.listed.contains(digest) || held.listed_before.contains(digest));
-        let documents = (self.kept_for == Use::Cache).then(|| Documents {
+        let documents = (self.kept_for == DirectoryUse::Cache).then(|| Documents {
             consensus: held.text.clone(),
             valid_after: held.lifetime.valid_after(),
             certificates: self.trust.certificates(),
@@ -334,7 +334,8 @@ impl Directory {
         });
         let complete = self.partial.take_if(|partial| partial.n_missing() == 0);
         let netdir = complete.or_else(|| self.partial.clone())?.unwrap_if_sufficient().ok()?;
-        let (params, kem_keys) = (held.params.clone(), held.kem_keys.clone());
+        let params = held.params.clone();
+        let kem_keys = held.kem_keys.clone();
         self.view = Some(Arc::new(View::new(netdir, params, kem_keys, documents, self.testing)));
         self.view.clone()
     }
@@ -413,7 +414,7 @@ impl Directory {
             protocols.recommended_protocols().difference(&self.supported).to_string(),
         );
 
-        let before = self.consensus.take().filter(|_| self.kept_for == Use::Cache);
+        let before = self.consensus.take().filter(|_| self.kept_for == DirectoryUse::Cache);
         let list_before = before.as_ref().and_then(|before| before.key_lists.first().cloned());
         let kem_keys = |list| key_list::kem_keys(list, usable_until(&lifetime));
         // A clock that is behind must not keep us on one consensus for longer than it lives.
@@ -435,7 +436,7 @@ impl Directory {
             request.kind = Kind::OtherCertificates;
             request
         });
-        let is_first = self.view.is_none() && self.kept_for != Use::Cache;
+        let is_first = self.view.is_none() && self.kept_for != DirectoryUse::Cache;
         self.guard_candidates = is_first.then(|| GuardCandidates::of(&consensus));
         self.start_view(consensus);
         Ok(())
@@ -457,7 +458,8 @@ impl Directory {
     /// before `held`, so those that it listed are among them.
     fn served_microdescriptors(&self, held: &Accepted) -> HashMap<MdDigest, Arc<[u8]>> {
         let earlier = self.view.as_ref().and_then(|view| view.documents());
-        let (mut served, mut on_disk) = (HashMap::new(), Vec::new());
+        let mut served = HashMap::new();
+        let mut on_disk = Vec::new();
         for &digest in held.listed.union(&held.listed_before) {
             match earlier.and_then(|documents| documents.microdescriptors.get(&digest)) {
                 Some(text) => drop(served.insert(digest, text.clone())),
@@ -498,8 +500,8 @@ fn within_bounds(text: String) -> Result<String, DirectoryError> {
 
 /// A cache fetches soon after the next consensus is out, and a client by when caches have it
 /// (dir-spec, sections 4.1 and 5.1).
-fn refresh_time(lifetime: &Lifetime, kept_for: Use, rng: &mut impl Rng) -> SystemTime {
-    if kept_for == Use::Cache {
+fn refresh_time(lifetime: &Lifetime, kept_for: DirectoryUse, rng: &mut impl Rng) -> SystemTime {
+    if kept_for == DirectoryUse::Cache {
         let interval = lifetime.voting_period();
         return lifetime.fresh_until() + rng.random_range(interval / 20..=interval / 2);
     }

@@ -104,7 +104,8 @@ fn tls_certificate(now: SystemTime) -> Option<Arc<TlsKeyAndCert>> {
     latest.take_if(|(_, made)| now + TOGETHER < *made || *made + TOGETHER < now);
     if latest.is_none() {
         let rng = &mut key_rng();
-        let (issuer, subject) = (random_host("com", rng), random_host("net", rng));
+        let issuer = random_host("com", rng);
+        let subject = random_host("net", rng);
         *latest = Some((TlsKeyAndCert::create(rng, now, &issuer, &subject).ok()?.into(), now));
     }
     latest.as_ref().map(|(certificate, _)| certificate.clone())

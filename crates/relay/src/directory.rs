@@ -15,7 +15,7 @@ use flate2::Compression;
 use flate2::read::ZlibEncoder;
 use tearless_dir::{Certificate, Documents};
 use tearless_host::lock;
-use tearless_proto::onion::Envelope;
+use tearless_proto::onion::DescriptorEnvelope;
 
 use crate::Running;
 pub(crate) use exchanges::Exchanges;
@@ -71,9 +71,12 @@ impl Directory {
         let authority = relay.config.authority.as_ref();
         let documents = || match authority {
             Some(authority) => authority.documents().ok_or(404u16),
-            None => {
-                relay.network.usable_view().and_then(|view| view.documents().cloned()).ok_or(404)
-            }
+            None => relay
+                .network
+                .directory()
+                .usable_view()
+                .and_then(|view| view.documents().cloned())
+                .ok_or(404),
         };
         let any = |parts: Vec<Part>| if parts.is_empty() { Err(404) } else { Ok(parts) };
         match request {
@@ -127,7 +130,7 @@ impl Directory {
                 Ok(vec![text])
             }
             Request::StoreOnionDescriptor(text) => {
-                let envelope = Envelope::verify(text, now).map_err(|_| 400u16)?;
+                let envelope = DescriptorEnvelope::verify(text, now).map_err(|_| 400u16)?;
                 lock(&self.onions)
                     .insert(&envelope, text.as_bytes(), now)
                     .then_some(())
@@ -143,7 +146,8 @@ impl Directory {
         let mut last = lock(&self.consensus);
         last.take_if(|last| last.0 != documents.valid_after);
         let (_, plain, compressed) = last.get_or_insert_with(|| {
-            let (text, mut compressed) = (documents.consensus.as_bytes(), Vec::new());
+            let text = documents.consensus.as_bytes();
+            let mut compressed = Vec::new();
             ZlibEncoder::new(text, Compression::default())
                 .read_to_end(&mut compressed)
                 .expect("memory can be read");

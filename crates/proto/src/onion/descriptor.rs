@@ -21,7 +21,7 @@ use crate::{KemKey, document};
 pub use audience::{ClientKey, ClientPublicKey};
 use certificate::Kind;
 pub use defences::Defences;
-pub use inner::{IntroductionPoint, Offer};
+pub use inner::{IntroductionPoint, ServiceCapabilities};
 use layer::Layer;
 
 const SIGNATURE_PREFIX: &[u8] = b"Tor onion service descriptor sig v3";
@@ -59,7 +59,7 @@ pub struct Descriptor {
     /// A later descriptor for the same period has a higher number.
     pub revision: u64,
     /// What a client may ask for.
-    pub offer: Offer,
+    pub offer: ServiceCapabilities,
     /// The short-lived key with which the upgrade that is offered costs no round trip.
     pub kem_key: Option<KemKey>,
     /// How to get in during a flood.
@@ -164,8 +164,8 @@ impl Descriptor {
         blinded: &Blinded,
         now: SystemTime,
     ) -> Result<(Self, SystemTime), DescriptorError> {
-        let Envelope { blinded_id, revision, expires, signing_key, sealed } =
-            Envelope::verify(text, now)?;
+        let DescriptorEnvelope { blinded_id, revision, expires, signing_key, sealed } =
+            DescriptorEnvelope::verify(text, now)?;
         if blinded_id != *blinded.id.as_ref() {
             return Err(DescriptorError::Forged);
         }
@@ -184,7 +184,7 @@ impl Descriptor {
 
 /// What a directory can check of a descriptor, not knowing the service's address.
 #[derive(Debug)]
-pub struct Envelope {
+pub struct DescriptorEnvelope {
     /// The blinded key that signed it, and under which it is filed.
     pub blinded_id: [u8; 32],
     /// A later descriptor under the same key has a higher number.
@@ -195,7 +195,7 @@ pub struct Envelope {
     sealed: Vec<u8>,
 }
 
-impl Envelope {
+impl DescriptorEnvelope {
     /// Whether it was made with these very `keys`. Another program that has the service's identity
     /// makes a short-term key of its own.
     pub fn is_signed_by(&self, keys: &BlindedSecret) -> bool {

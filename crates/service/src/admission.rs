@@ -152,7 +152,8 @@ impl Admission {
 
     /// Takes the requests that came through `gate`. It never waits, and checks at most one.
     pub(crate) fn submit(self: &Arc<Self>, gate: &Arc<Gate>, bodies: Vec<Vec<u8>>) {
-        let (now, rng) = (self.clock.now(), &mut rand::rng());
+        let now = self.clock.now();
+        let rng = &mut rand::rng();
         let mut backlog = lock(&self.unchecked);
         for body in bodies {
             match self.screen(gate, body, now) {

@@ -110,7 +110,8 @@ impl Passes {
         defences: watch::Sender<Defences>,
         clock: Clock,
     ) -> Result<Self, StoreError> {
-        let (service, now) = (ServiceId(*address.as_ref()), clock.now());
+        let service = ServiceId(*address.as_ref());
+        let now = clock.now();
         let store = match directory {
             Some(directory) => Store::open(directory, service, config.rotation, now)?,
             None => Store::in_memory(service, config.rotation, now),
@@ -183,7 +184,8 @@ impl Passes {
             });
             if timeout(UPKEEP_INTERVAL, published.changed()).await.is_err() {
                 // Not in this task, which also launches circuits.
-                let (store, now) = (self.store(), self.now());
+                let store = self.store();
+                let now = self.now();
                 let _done = tokio::task::spawn_blocking(move || store.maintain(now)).await;
             }
         }

@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 
 use futures::future::BoxFuture;
 use tearless_channel::Error;
-use tearless_channel::link::Port;
+use tearless_channel::link::CircuitPort;
 use tearless_host::{key_rng, now};
 use tearless_proto::Violation;
 use tearless_proto::cell::{Cell, LinkCommand};
@@ -37,7 +37,7 @@ const INTRODUCTION_BATCH: usize = 32;
 
 /// Our hop of a circuit, and the link on which it reaches us.
 pub(crate) struct Side {
-    port: Port,
+    port: CircuitPort,
     hop: RelayHop,
     /// Cells that came right behind RENDEZVOUS1, and are handed over with the circuit.
     early: Vec<Cell>,
@@ -48,8 +48,8 @@ pub(crate) struct Side {
 enum Role {
     Undecided,
     /// The next relay has yet to answer CREATE2.
-    Extending(BoxFuture<'static, Result<(Port, Vec<Cell>), Error>>),
-    Forwarding(Port),
+    Extending(BoxFuture<'static, Result<(CircuitPort, Vec<Cell>), Error>>),
+    Forwarding(CircuitPort),
     /// A service's circuit to its introduction point.
     Introducing(Requests),
     /// A client's circuit to its rendezvous point.
@@ -92,7 +92,7 @@ struct Circuit {
 
 pub(crate) async fn run(
     relay: Arc<Running>,
-    port: Port,
+    port: CircuitPort,
     create: Box<Cell>,
     counted: Counted,
     pending: Turn,
@@ -139,7 +139,7 @@ impl Side {
     }
 }
 
-fn send(port: &Port, cells: &mut Vec<Cell>, max_queued: usize) -> Result<(), End> {
+fn send(port: &CircuitPort, cells: &mut Vec<Cell>, max_queued: usize) -> Result<(), End> {
     if port.send(cells) > max_queued { Err(End::QueueFull) } else { Ok(()) }
 }
 
@@ -156,9 +156,20 @@ fn make_plain(cells: &mut [Cell]) {
 }
 
 impl Circuit {
-    fn create(relay: Arc<Running>, port: Port, create: Cell, counted: Counted) -> Option<Self> {
-        let flow = relay.network.usable_view().map(|view| view.flow().clone()).unwrap_or_default();
-        let (identity, onion) = (&relay.keys.identity.public, relay.keys.onion());
+    fn create(
+        relay: Arc<Running>,
+        port: CircuitPort,
+        create: Cell,
+        counted: Counted,
+    ) -> Option<Self> {
+        let flow = relay
+            .network
+            .directory()
+            .usable_view()
+            .map(|view| view.flow().clone())
+            .unwrap_or_default();
+        let identity = &relay.keys.identity.public;
+        let onion = relay.keys.onion();
         let (agreement, created) = answer_create(
             &create,
             identity,
@@ -226,7 +237,8 @@ impl Circuit {
     /// Takes our layer off the origin's cells, and acts on them or passes them on.
     fn pass_onward(&mut self, mut cells: Vec<Cell>, now: Instant) -> Result<(), End> {
         // Cells that pass are gathered at the front, where in the usual case they already are.
-        let (mut passing, mut seen) = (0, 0);
+        let mut passing = 0;
+        let mut seen = 0;
         while seen < cells.len() {
             let (count, ours) = self.origin.hop.receive(&mut cells[seen..], now)?;
             if count > 0 && !matches!(self.role, Role::Forwarding(_) | Role::Joined(_)) {
@@ -244,7 +256,8 @@ impl Circuit {
                 }
             }
             move_down(&mut cells, seen..seen + count, passing);
-            (passing, seen) = (passing + count, next);
+            passing += count;
+            seen = next;
         }
         cells.truncate(passing);
         match &mut self.role {
@@ -273,7 +286,8 @@ impl Circuit {
             Role::Joined(service) => {
                 let end = service.port.collect(&mut cells).end;
                 cells.splice(..0, std::mem::take(&mut service.early));
-                let (mut passing, mut seen) = (0, 0);
+                let mut passing = 0;
+                let mut seen = 0;
                 while seen < cells.len() {
                     let (count, ours) = service.hop.receive(&mut cells[seen..], now)?;
                     // A service has nothing more to ask of its rendezvous point.
@@ -283,7 +297,8 @@ impl Circuit {
                         return Err(Violation::UnexpectedCell(LinkCommand::RELAY.0).into());
                     }
                     move_down(&mut cells, seen..seen + count, passing);
-                    (passing, seen) = (passing + count, seen + count + 1);
+                    passing += count;
+                    seen += count + 1;
                 }
                 cells.truncate(passing);
                 make_plain(&mut cells);

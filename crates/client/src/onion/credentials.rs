@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use tearless_channel::events::{Stage, VisitStep};
-use tearless_proto::onion::{MAX_EFFORT, Proof, Puzzle, Ticket};
+use tearless_proto::onion::{Credential, MAX_EFFORT, Proof, Puzzle};
 
 use super::descriptors::Known;
 use super::purses::{Purse, Unanswered};
@@ -22,7 +22,7 @@ enum Choice {
 }
 
 /// What one connection has shown so far.
-pub(super) struct Tickets {
+pub(super) struct Credentials {
     spending: Spending,
     /// Where the pass for the next try is to come from.
     purse: Option<Arc<Purse>>,
@@ -35,7 +35,7 @@ pub(super) struct Tickets {
     silences: u32,
 }
 
-impl Tickets {
+impl Credentials {
     pub(super) fn new(spending: Spending) -> Self {
         let (purse, unanswered) = Default::default();
         Self { spending, purse, unanswered, effort: 0, last: None, passes_shown: 0, silences: 0 }
@@ -85,8 +85,9 @@ impl Tickets {
         &mut self,
         visit: &Visit,
         known: &Known,
-    ) -> Result<Option<Ticket>, TooMuchWork> {
-        let (defences, now) = (&known.descriptor.defences, visit.client.network.now());
+    ) -> Result<Option<Credential>, TooMuchWork> {
+        let defences = &known.descriptor.defences;
+        let now = visit.client.network.now();
         let suggested = defences.pow.map(|pow| pow.suggested_effort);
         if !defences.pass_keys.is_empty()
             && self.spending != Spending::Never
@@ -100,26 +101,31 @@ impl Tickets {
         }
         let effort = self.effort(suggested);
         self.note(Choice::Effort(effort));
-        let Some(pow) = defences.pow.filter(|_| effort > 0) else { return Ok(Some(Ticket::None)) };
+        let Some(pow) = defences.pow.filter(|_| effort > 0) else {
+            return Ok(Some(Credential::None));
+        };
         let solver = visit.requester.solver_for_connecting();
         visit.reach(Stage::Work);
         let work =
             solver.solve(Puzzle::for_introduction(&known.blinded.id, &pow.seed, effort)).await;
         let proof = Proof { effort, seed_head: pow.seed.head(), work: work.ok_or(TooMuchWork)? };
         visit.report(VisitStep::WorkDone(effort));
-        Ok(Some(Ticket::Work(proof)))
+        Ok(Some(Credential::Work(proof)))
     }
 
     /// If the purse has none to give after all, the try goes without, and the next with work.
-    pub(super) async fn take_pass(&mut self, visit: &Visit, known: &Known) -> Ticket {
+    pub(super) async fn take_pass(&mut self, visit: &Visit, known: &Known) -> Credential {
         // Other connections may have sent theirs while our circuits were built.
         let Some(purse) = self.purse.take().filter(|_| self.unanswered.has_room()) else {
             self.note(Choice::Effort(0));
-            return Ticket::None;
+            return Credential::None;
         };
         self.note(Choice::Pass);
         let keys = known.descriptor.defences.pass_keys.clone();
-        purse.take(keys, visit.client.network.now()).await.map_or(Ticket::None, Ticket::Pass)
+        purse
+            .take(keys, visit.client.network.now())
+            .await
+            .map_or(Credential::None, Credential::Pass)
     }
 
     /// The last try was passed on, and has had no answer.
@@ -148,15 +154,16 @@ mod tests {
         spending: Spending,
         suggested: Option<u32>,
     ) -> [Choice; N] {
-        let mut tickets = Tickets { unanswered: service.clone(), ..Tickets::new(spending) };
+        let mut credentials =
+            Credentials { unanswered: service.clone(), ..Credentials::new(spending) };
         [(); N].map(|()| {
-            let choice = if tickets.wants_pass(suggested) {
+            let choice = if credentials.wants_pass(suggested) {
                 Pass
             } else {
-                Effort(tickets.effort(suggested))
+                Effort(credentials.effort(suggested))
             };
-            tickets.note(choice);
-            tickets.note_silence();
+            credentials.note(choice);
+            credentials.note_silence();
             choice
         })
     }

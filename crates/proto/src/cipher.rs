@@ -128,11 +128,17 @@ impl HopKeys {
         };
         let (outgoing, incoming) = match suite {
             Suite::Tor1 => {
-                let (df, db, kf, kb) = (cut(rest), cut(rest), cut(rest), cut(rest));
+                let df = cut(rest);
+                let db = cut(rest);
+                let kf = cut(rest);
+                let kb = cut(rest);
                 tor1(tor1::Layer::relay(df, kf), tor1::Layer::relay(db, kb))
             }
             Suite::Tor1Onion => {
-                let (df, db, kf, kb) = (cut(rest), cut(rest), cut(rest), cut(rest));
+                let df = cut(rest);
+                let db = cut(rest);
+                let kf = cut(rest);
+                let kb = cut(rest);
                 tor1(tor1::Layer::onion(df, kf), tor1::Layer::onion(db, kb))
             }
             Suite::Cgo | Suite::Cgo256 => {
@@ -181,7 +187,8 @@ fn cut<'a, const N: usize>(rest: &mut &'a [u8]) -> &'a [u8; N] {
 impl Sender {
     /// Seals a message for the other end of this hop.
     pub fn originate(&mut self, cell: &mut Cell) -> SendmeTag {
-        let (command, payload) = (cell.command.0, &mut cell.payload);
+        let command = cell.command.0;
+        let payload = &mut cell.payload;
         match &mut self.0 {
             Outgoing::Tor1(layer) => SendmeTag::Tor1(layer.originate(payload)),
             Outgoing::Client(layer) => SendmeTag::Cgo(layer.originate(command, payload)),
@@ -201,7 +208,8 @@ impl Sender {
 
     /// Adds this layer to a cell that was sealed for, or by, a farther hop.
     pub fn pass(&mut self, cell: &mut Cell) {
-        let (command, payload) = (cell.command.0, &mut cell.payload);
+        let command = cell.command.0;
+        let payload = &mut cell.payload;
         match &mut self.0 {
             Outgoing::Tor1(layer) => layer.pass(payload),
             Outgoing::Client(layer) => layer.pass(command, payload),
@@ -237,7 +245,8 @@ impl Receiver {
 
     /// Removes this layer, and returns the tag if the other end of this hop sealed the cell.
     pub fn receive(&mut self, cell: &mut Cell) -> Option<SendmeTag> {
-        let (command, payload) = (cell.command.0, &mut cell.payload);
+        let command = cell.command.0;
+        let payload = &mut cell.payload;
         match &mut self.0 {
             Incoming::Tor1(layer) => layer.receive(payload).map(SendmeTag::Tor1),
             Incoming::Client(layer) => layer.receive(command, payload).map(SendmeTag::Cgo),

@@ -1,12 +1,12 @@
 //! Streams to onion services.
 
 mod approaches;
+mod credentials;
 mod descriptors;
 mod earn;
 mod identity;
 mod purses;
 mod rendezvous;
-mod tickets;
 mod visit;
 
 use std::sync::Arc;
@@ -33,12 +33,14 @@ impl Client {
         address: HsId,
         port: u16,
     ) -> Result<Stream, Failure> {
-        let (circuits, token, goal) = (&self.0.circuits, requester.token, Goal::Onion(address));
+        let circuits = &self.0.circuits;
+        let token = requester.token;
+        let goal = Goal::Onion(address);
 
         // A circuit from earlier may have died unnoticed, so its failure is not the last word.
         if let Some(circuit) = circuits.find(token, goal) {
             let stream = circuit.connect(begin(port));
-            match timeout(self.0.network.build_timeout() / 2, stream).await {
+            match timeout(self.0.network.timeouts().configured() / 2, stream).await {
                 Ok(result @ (Ok(_) | Err(Error::Ended(_)))) => return Ok(result?),
                 _ => circuits.retire(token, &circuit),
             }
@@ -55,7 +57,8 @@ impl Client {
 
     /// Opens a stream to a service, on a new circuit that nothing else will use.
     pub async fn visit(&self, address: HsId, port: u16) -> Result<Stream, VisitError> {
-        let (identity, token) = (self.0.identity(), Token::unique());
+        let identity = self.0.identity();
+        let token = Token::unique();
         let requester = Requester { identity, token, party: Party::First };
         let visit = Arc::new(Visit::new(self.0.clone(), address, requester));
         let connect = async { Ok(reach(visit.clone()).await?.connect(begin(port)).await?) };

@@ -1,14 +1,14 @@
 //! Takes an onion service's descriptor to or from one directory (rend-spec-v3, section 2.2.6).
 
 use data_encoding::BASE64_NOPAD;
-use tearless_channel::events::{Kind, Transfer, TransferStep};
+use tearless_channel::events::{EventKind, Transfer, TransferStep};
 use tearless_channel::{Circuit, Error, Role, http};
 use tearless_dir::Purpose;
-use tearless_proto::onion::{Descriptor, DescriptorError, Envelope};
+use tearless_proto::onion::{Descriptor, DescriptorEnvelope, DescriptorError};
 use tearless_proto::{RelayIdentity, Target};
 use tor_hscrypto::pk::{HsBlindId, HsId};
 
-use crate::{Network, Pace, Race};
+use crate::{AttemptTimer, HedgedAttempts, Network};
 
 /// A request goes through four relays. Stock directories take a moment over it, and a descriptor is
 /// some thirty cells.
@@ -17,45 +17,55 @@ const EXCHANGE_HOPS: u32 = 2 * 4;
 /// One service's place at one directory.
 #[derive(Clone, Copy)]
 #[allow(missing_docs)]
-pub struct Shelf<'a> {
+pub struct HsDirRequest<'a> {
     pub network: &'a Network,
     pub address: Option<HsId>,
     pub blinded_id: HsBlindId,
     pub directory: &'a Target,
 }
 
-impl Shelf<'_> {
+impl HsDirRequest<'_> {
     /// Tells listeners how far the transfer is.
     pub fn report(&self, step: TransferStep) {
-        let (Self { address, blinded_id, .. }, directory) = (*self, *self.directory.identity());
-        self.network.emit(|| Kind::Descriptor(Transfer { address, blinded_id, directory, step }));
+        let Self { address, blinded_id, .. } = *self;
+        let directory = *self.directory.identity();
+        self.network
+            .events()
+            .emit(|| EventKind::Descriptor(Transfer { address, blinded_id, directory, step }));
     }
 
     /// A circuit to the directory.
-    pub async fn reach(&self, role: Role, pace: &Pace) -> Result<Circuit, Error> {
-        self.network.try_circuit(role, Purpose::Onion(self.directory), pace).await
+    pub async fn reach(&self, role: Role, timer: &AttemptTimer) -> Result<Circuit, Error> {
+        self.network.try_circuit(role, Purpose::Onion(self.directory), timer).await
     }
 
     /// What the directory holds, unchecked. The caller reports what it turns out to be.
-    pub async fn fetch(&self, pace: &Pace) -> Result<Vec<u8>, Error> {
+    pub async fn fetch(&self, timer: &AttemptTimer) -> Result<Vec<u8>, Error> {
         self.report(TransferStep::Requested);
-        self.fetch_unreported(pace).await.inspect_err(|error| match error {
+        self.fetch_unreported(timer).await.inspect_err(|error| match error {
             Error::Status(404) => self.report(TransferStep::NotFound),
             _ => self.report(TransferStep::FetchFailed(error.clone())),
         })
     }
 
     /// The same on the wire, but listeners do not hear of it.
-    pub async fn fetch_unreported(&self, pace: &Pace) -> Result<Vec<u8>, Error> {
+    pub async fn fetch_unreported(&self, timer: &AttemptTimer) -> Result<Vec<u8>, Error> {
         let path = format!("/tor/hs/3/{}", BASE64_NOPAD.encode(self.blinded_id.as_ref()));
-        let circuit = self.reach(Role::ClientDirectory, pace).await?;
-        pace.step(EXCHANGE_HOPS, http::get(&circuit, &path, &[], Descriptor::MAX_LEN)).await
+        let circuit = self.reach(Role::ClientDirectory, timer).await?;
+        timer.step(EXCHANGE_HOPS, http::get(&circuit, &path, &[], Descriptor::MAX_LEN)).await
     }
 
     /// Sends a descriptor over a circuit from [`Self::reach`].
-    pub async fn post(&self, circuit: &Circuit, text: &str, pace: &Pace) -> Result<(), Error> {
-        let post = pace.step(EXCHANGE_HOPS, http::post(circuit, "/tor/hs/3/publish", text));
-        self.network.count_use(circuit, Some(self.network.patience(EXCHANGE_HOPS)), post).await
+    pub async fn post(
+        &self,
+        circuit: &Circuit,
+        text: &str,
+        timer: &AttemptTimer,
+    ) -> Result<(), Error> {
+        let post = timer.step(EXCHANGE_HOPS, http::post(circuit, "/tor/hs/3/publish", text));
+        self.network
+            .count_use(circuit, Some(self.network.timeouts().estimate(EXCHANGE_HOPS)), post)
+            .await
     }
 
     /// Reports how an upload ended.
@@ -75,15 +85,17 @@ impl Network {
         address: Option<HsId>,
         servers: Vec<RelayIdentity>,
     ) -> Result<(), DescriptorError> {
-        let blinded_id = Envelope::verify(text, self.now())?.blinded_id.into();
-        let view = self.view().await;
+        let blinded_id = DescriptorEnvelope::verify(text, self.now())?.blinded_id.into();
+        let view = self.directory().view().await;
         let post = async |directory: Target| {
-            let shelf = Shelf { network: self, address, blinded_id, directory: &directory };
-            shelf.report(TransferStep::Uploading);
-            let attempt = |pace, _| async move {
-                shelf.post(&shelf.reach(Role::ServiceDirectory, &pace).await?, text, &pace).await
+            let hs_dir = HsDirRequest { network: self, address, blinded_id, directory: &directory };
+            hs_dir.report(TransferStep::Uploading);
+            let attempt = |timer, _| async move {
+                hs_dir
+                    .post(&hs_dir.reach(Role::ServiceDirectory, &timer).await?, text, &timer)
+                    .await
             };
-            shelf.report_upload(&Race::new(self).first_success(2, attempt).await);
+            hs_dir.report_upload(&HedgedAttempts::new(self).first_success(2, attempt).await);
         };
         let directories: Vec<_> = servers.iter().filter_map(|server| view.relay(server)).collect();
         futures::future::join_all(directories.into_iter().map(post)).await;

@@ -333,7 +333,9 @@ impl Circuit {
     /// Wipes the keys. What streams have received stays readable.
     pub fn close(&mut self) {
         self.hops.clear();
-        (self.handshake, self.upgrading, self.onion_upgrade) = (None, None, None);
+        self.handshake = None;
+        self.upgrading = None;
+        self.onion_upgrade = None;
         self.queue.clear();
     }
 
@@ -452,8 +454,10 @@ impl Circuit {
         ciphertext.into_iter().for_each(|body| self.enqueue(Command::KemCiphertext, body));
         let hop = self.hops.last_mut().ok_or(Violation::Unrecognised)?;
         let HopKeys { sender, receiver, binding } = HopKeys::new(Suite::Cgo256, side, &material);
-        (hop.keys.receiver, hop.keys.binding) = (receiver, binding);
-        (hop.info.suite, hop.info.protection) = (Suite::Cgo256, protection);
+        hop.keys.receiver = receiver;
+        hop.keys.binding = binding;
+        hop.info.suite = Suite::Cgo256;
+        hop.info.protection = protection;
         match self.queue.back_mut() {
             Some(last) => last.rekey = Some(sender.into()),
             None => hop.keys.sender = sender,

@@ -10,12 +10,13 @@ mod period;
 mod pow;
 
 pub use descriptor::{
-    ClientKey, ClientPublicKey, Defences, Descriptor, DescriptorError, Envelope, IntroductionPoint,
-    Offer, Publication,
+    ClientKey, ClientPublicKey, Defences, Descriptor, DescriptorEnvelope, DescriptorError,
+    IntroductionPoint, Publication, ServiceCapabilities,
 };
 pub use establish::{RateLimit, establish_intro, parse_introduce_ack, verify_establish_intro};
 pub use introduce::{
-    Cookie, Introduction, PendingRendezvous, RendezvousPoint, RequestId, Sealed, Sealer, Ticket,
+    Cookie, Credential, IntroduceSealer, Introduction, PendingRendezvous, RendezvousPoint,
+    RequestId, Sealed,
 };
 pub use period::{Blinded, BlindedSecret, Subcredential};
 pub use pow::{BadWork, MAX_EFFORT, PowParams, Proof, Puzzle, Seed, Work};
