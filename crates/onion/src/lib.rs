@@ -1,0 +1,1 @@
+//! Reach and host Tor onion services from a Rust program.

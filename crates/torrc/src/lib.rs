@@ -1,0 +1,1 @@
+//! Reads tor's configuration: its syntax, and the table of options.
