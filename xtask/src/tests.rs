@@ -13,14 +13,16 @@ use serde_json::Value;
 
 use crate::{cargo, namespace, tools, workspace_root};
 
-/// Tests on a network mostly wait, and the longest takes minutes however many cores there are.
-const TEST_THREADS: &str = "48";
+/// Tests on a network mostly wait, so more of them run at once than there are cores.
+const TEST_THREADS: &str = "24";
 /// The test programs that run in real time, or compare us with other libraries.
 const SLOW_TARGETS: [&str; 4] = ["interop", "flood", "against_arti", "against_equix"];
 /// Parts of the names of the tests in other programs that take too much CPU time to be quick.
 const SLOW_TESTS: [&str; 4] = ["floods::", "recovery::", "simulation::", "week::"];
 /// The one test in `interop` that is quick.
 const VISIT: &str = "transfers::a_first_visit";
+/// These compare what stock tor and Tearless do in a calm network, so they run by themselves.
+const COMPARISONS: &str = "likeness::";
 /// It waits seven minutes for a time period to end, so it runs beside all the others.
 const LONGEST_TEST: &str = "rotation::our_service_is_reachable_across";
 /// The tests that are marked `#[ignore]` for their length. All others so marked need the reference
@@ -78,7 +80,8 @@ fn quick_runs(all_targets: &[String]) -> Vec<Run> {
 fn other_runs(all_targets: &[String]) -> Vec<Run> {
     vec![
         quick_targets(all_targets).only(&SLOW_TESTS),
-        Run::of_targets(SLOW_TARGETS).without(&[VISIT, LONGEST_TEST]),
+        Run::of_targets(SLOW_TARGETS).without(&[VISIT, LONGEST_TEST, COMPARISONS]),
+        Run::of_targets(["interop"]).only(&[COMPARISONS]),
         Run { for_cargo: vec!["--doc".into()], ..Run::default() },
     ]
 }

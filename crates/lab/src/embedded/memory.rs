@@ -56,12 +56,20 @@ struct Sockets {
     wire: Wire,
 }
 
-impl Memory {
-    /// An empty network, whose time of day starts at `now`.
-    pub fn new(now: SystemTime) -> Self {
-        Self { clock: Clock::virtual_from(now), state: Arc::default() }
+impl Default for Memory {
+    /// An empty network, whose clock starts tomorrow at 01:05 UTC.
+    ///
+    /// A new consensus comes on the hour, a new time period at noon and a new shared random value at
+    /// midnight. With a fixed start, a run meets the same ones whenever it is made.
+    fn default() -> Self {
+        const DAY: u64 = 24 * 3600;
+        let today = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs() / DAY;
+        let start = SystemTime::UNIX_EPOCH + Duration::from_secs((today + 1) * DAY + 65 * 60);
+        Self { clock: Clock::virtual_from(start), state: Arc::default() }
     }
+}
 
+impl Memory {
     /// A host with this address. Nothing that it dials leaves memory.
     pub fn host(&self, address: IpAddr, wire: Wire) -> Host {
         let life = *lock(&self.state).lives.entry(address).or_default();

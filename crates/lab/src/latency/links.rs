@@ -125,7 +125,7 @@ async fn join(
 
 #[cfg(test)]
 mod tests {
-    use std::time::{Duration, SystemTime};
+    use std::time::Duration;
 
     use futures::StreamExt;
     use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -137,7 +137,7 @@ mod tests {
     async fn a_link_is_delayed_stalled_and_cut_by_either_end() {
         let address = SocketAddr::from(([127, 0, 0, 1], 1));
         let delay = Duration::from_millis(30);
-        let memory = Some(Memory::new(SystemTime::now()));
+        let memory = Some(Memory::default());
         let nodes = vec![(address, Switch::new(State::Up))];
         let links = Arc::new(Links { memory, shape: Mutex::new(delay.into()), nodes });
         let (mut incoming, _) =

@@ -5,7 +5,7 @@ mod member;
 use std::cell::Cell;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use anyhow::Result;
 use futures::StreamExt;
@@ -56,7 +56,7 @@ impl Stage {
         let (memory, ports, directory) = if setup.is_virtual {
             // Days of padding would be nearly all the work, and it delays nothing.
             params.extend(["nf_ito_low", "nf_ito_high"].map(|name| (name.into(), 0)));
-            (Some(Memory::new(SystemTime::now())), None, Scratch::in_memory()?)
+            (Some(Memory::default()), None, Scratch::in_memory()?)
         } else {
             (None, Some(Ports::anywhere(setup.relays + 1)?), Scratch::new()?)
         };

@@ -5,7 +5,7 @@ use std::iter::{once, repeat, repeat_n};
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use futures::StreamExt;
 use futures::future::join_all;
@@ -43,7 +43,7 @@ const MIB: usize = 1 << 20;
 fn alone() -> (tearless_circuits::Config, TempDir) {
     let (signers, pin, servers, fallbacks) = Default::default();
     let authorities = Authorities { signers, pin, servers, fallbacks, testing: true };
-    let host = Memory::new(SystemTime::now()).host([127, 3, 0, 1].into(), Wire::default());
+    let host = Memory::default().host([127, 3, 0, 1].into(), Wire::default());
     let directory = TempDir::new().unwrap();
     let config = tearless_circuits::Config::new(authorities, directory.path().into());
     (tearless_circuits::Config { host, ..config }, directory)

@@ -2,7 +2,7 @@
 
 use std::os::unix::fs::MetadataExt;
 use std::sync::{Arc, Mutex};
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use futures::StreamExt;
 use tearless_dir::directory_server;
@@ -113,7 +113,7 @@ async fn a_refresh_adds_the_new_microdescriptors_to_the_cache_and_leaves_the_res
         vote_interval: Duration::from_secs(300),
         params: Vec::new(),
     };
-    let host = Memory::new(SystemTime::now()).host(relay_place(250).listen.ip(), Wire::default());
+    let host = Memory::default().host(relay_place(250).listen.ip(), Wire::default());
     let network = Embedded::start(host.clone(), &layout).await.unwrap();
     let config = tearless_circuits::Config::new(network.authorities().clone(), home.path().into());
     let client = Visitor::start(tearless_circuits::Config { host, ..config }, Default::default());

@@ -199,15 +199,16 @@ async fn one_address_cannot_take_all_links_or_circuits() {
     })
     .await;
     let [relay] = world.targets();
-    let greedy = world.visitor(Wire::default()).await.network;
-    let other = world.visitor(Wire::default()).await.network;
-    tokio::time::sleep(Duration::from_secs(10)).await;
+    // These never run, so they have no circuits of their own that would count against the limit.
+    let greedy = Network::new(world.new_host(Wire::default())).unwrap();
+    let other = Network::new(world.new_host(Wire::default())).unwrap();
     let mut held = Vec::new();
     while let Ok(circuit) = through(&greedy, &[&relay]).await {
         held.push(circuit);
         assert!(held.len() <= 20);
     }
-    assert!(held.len() == 20 && through(&other, &[&relay]).await.is_ok());
+    assert_eq!(held.len(), 20);
+    assert_eq!(through(&other, &[&relay]).await.err(), None);
 
     // A connection that is kept says nothing until TLS begins; one that is refused ends at once.
     let host = world.memory.host([127, 3, 0, 1].into(), Wire::default());

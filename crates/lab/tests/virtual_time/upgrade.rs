@@ -83,7 +83,6 @@ async fn round_trips_to_open(visitor: &Visitor, address: &str) -> u32 {
 #[tokio::test(start_paused = true)]
 async fn a_key_that_a_restart_has_lost_costs_one_round_trip_and_never_the_upgrade() {
     let mut world = World::typical(8, &UNPADDED).await;
-    world.keep_clear_of_noon().await;
     let machine = Machine::published(&mut world).await;
     let visitor = world.visitor(TYPICAL).await;
     let address = machine.address();

@@ -2,7 +2,7 @@
 
 use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use futures::StreamExt;
 use tearless_circuits::{Config, Network, PostQuantum};
@@ -83,7 +83,7 @@ impl World {
     ) -> Self {
         // The guard file is synced often, which on a disk would be most of the time taken.
         let directory = TempDir::new_in("/dev/shm").or_else(|_| TempDir::new()).unwrap();
-        let memory = Memory::new(SystemTime::now());
+        let memory = Memory::default();
         let layout = Layout {
             directory: directory.path().to_owned(),
             authority: relay_place(250),
@@ -111,14 +111,6 @@ impl World {
     /// The right time.
     pub fn clock(&self) -> Clock {
         self.memory.host(relay_place(250).listen.ip(), TYPICAL).clock
-    }
-
-    /// Waits if it is near noon, when a new time period replaces every cached descriptor.
-    pub async fn keep_clear_of_noon(&self) {
-        let since_1970 = || self.clock().now().duration_since(SystemTime::UNIX_EPOCH).unwrap();
-        while (11..15).contains(&(since_1970().as_secs() / 3600 % 24)) {
-            tokio::time::sleep(HOUR).await;
-        }
     }
 
     /// Lets hours pass at no cost: the network's clock and `other` jump, and timers do not. That is

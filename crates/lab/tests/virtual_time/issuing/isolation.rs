@@ -30,7 +30,6 @@ impl Scene {
     async fn start(earning: Earning, spending: Spending) -> Self {
         let mut world = World::typical(8, &UNPADDED).await;
         let passes = Some(PassConfig { price: 0, ..PassConfig::new(earning) });
-        world.keep_clear_of_noon().await;
         let with_passes_alone = |config: &mut tearless_service::Config| {
             config.passes = passes;
             config.proof_of_work = None;
