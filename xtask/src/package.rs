@@ -36,7 +36,7 @@ pub fn run(arguments: &[String]) -> Result<()> {
             // Like Debian's tor it links the system's OpenSSL, and so has the same TLS hello and
             // gets the same updates.
             let build = ["build", "--release", "--locked", "--no-default-features"];
-            crate::run(cargo(None).args(build).arg("--package=tearless"))?;
+            crate::run(cargo(None).args(build).args(["--features=lab", "--package=tearless"]))?;
             target.join("release/tearless")
         }
         [flag, path] if flag == "--binary" => PathBuf::from(path),

@@ -14,7 +14,7 @@ use crate::gateway::Gateway;
 use crate::process::{Group, POLL_INTERVAL, Process};
 use crate::{Endpoint, Ports, Socks, StockTor, public_rules, torrc};
 
-const BOOTSTRAP_PATIENCE: Duration = Duration::from_secs(180);
+const BOOTSTRAP_TIMEOUT: Duration = Duration::from_secs(180);
 
 /// What runs a daemon. Both take the same flags and torrc.
 #[derive(Clone, Debug)]
@@ -39,11 +39,11 @@ impl Daemon {
     /// [`spawn`](Self::spawn)s a daemon and waits until it has bootstrapped.
     pub fn start(program: &Program, network: &str, home: &Path, lines: &[String]) -> Result<Self> {
         let mut daemon = Self::spawn(program, network, home, lines)?;
-        daemon.wait_for_log("Bootstrapped 100%", BOOTSTRAP_PATIENCE)?;
+        daemon.wait_for_log("Bootstrapped 100%", BOOTSTRAP_TIMEOUT)?;
         Ok(daemon)
     }
 
-    /// Starts a daemon whose torrc is `network` (see [`Network::torrc`](crate::Network::torrc)),
+    /// Starts a daemon whose torrc is `network` (see [`Network::torrc`](crate::PrivateNetwork::torrc)),
     /// a free SocksPort with extended errors, and `lines`.
     ///
     /// `home` holds `torrc`, `log` and, unless `lines` name another, the DataDirectory `data`.
@@ -121,13 +121,13 @@ impl Daemon {
     }
 
     /// Waits for `text` to appear in the log. Fails early if the daemon ends.
-    pub fn wait_for_log(&mut self, text: &str, patience: Duration) -> Result<()> {
-        let deadline = Instant::now() + patience;
+    pub fn wait_for_log(&mut self, text: &str, timeout: Duration) -> Result<()> {
+        let deadline = Instant::now() + timeout;
         while !self.log().contains(text) {
             self.process.check_running()?;
             ensure!(
                 Instant::now() < deadline,
-                "no {text:?} within {patience:?}; {}",
+                "no {text:?} within {timeout:?}; {}",
                 self.process.last_words()
             );
             thread::sleep(POLL_INTERVAL);
@@ -171,8 +171,8 @@ impl Daemon {
     }
 
     /// Waits for it to end by itself.
-    pub fn wait(&mut self, patience: Duration) -> Result<ExitStatus> {
-        self.process.wait(patience)
+    pub fn wait(&mut self, timeout: Duration) -> Result<ExitStatus> {
+        self.process.wait(timeout)
     }
 
     /// Sends SIGTERM and waits for it to end.

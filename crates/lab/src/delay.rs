@@ -253,9 +253,9 @@ mod tests {
             Self { links, node, ports }
         }
 
-        fn dial(&self, from: Ipv4Addr, patience: Duration) -> io::Result<TcpStream> {
+        fn dial(&self, from: Ipv4Addr, timeout: Duration) -> io::Result<TcpStream> {
             let socket = socket::bound_to(SocketAddrV4::new(from, 0))?;
-            socket.connect_timeout(&local(self.ports.first()).into(), patience)?;
+            socket.connect_timeout(&local(self.ports.first()).into(), timeout)?;
             Ok(socket.into())
         }
 

@@ -31,16 +31,16 @@ use tokio::time::timeout;
 use crate::Server;
 use authority::Authority;
 pub(crate) use memory::carry;
-pub use memory::{Memory, Wire};
+pub use memory::{HostLink, Memory};
 pub(crate) use outside_guards::OutsideGuards;
 
-const START_PATIENCE: Duration = Duration::from_secs(120);
+const START_TIMEOUT: Duration = Duration::from_secs(120);
 const LINKS_AT_ONCE: usize = 100;
 
 /// Where a node is. The two differ if a proxy stands in front of it.
 #[derive(Clone, Copy, Debug)]
 #[allow(missing_docs)]
-pub struct Place {
+pub struct NodeAddress {
     pub advertise: SocketAddr,
     pub listen: SocketAddr,
 }
@@ -51,9 +51,9 @@ pub struct Layout {
     /// Gets a directory for each node.
     pub directory: PathBuf,
     /// The authority, which carries no circuits but those to its directory.
-    pub authority: Place,
+    pub authority: NodeAddress,
     /// The relays.
-    pub relays: Vec<Place>,
+    pub relays: Vec<NodeAddress>,
     /// How many more the consensus lists, though they do not exist and no path takes them.
     pub absent_relays: u16,
     /// The time between consensuses. A time period lasts 24 of them.
@@ -112,7 +112,7 @@ impl Settings {
         host: Host,
         authorities: Authorities,
         directory: &Path,
-        place: Place,
+        place: NodeAddress,
     ) -> Result<Self> {
         let created = DirBuilder::new().recursive(true).mode(0o700).create(directory);
         created.with_context(|| format!("cannot create {}", directory.display()))?;
@@ -214,7 +214,7 @@ impl Embedded {
         }
         let relays: Vec<Node> = try_join_all(starts).await?.into_iter().collect::<Result<_>>()?;
         for relay in &relays {
-            let view = timeout(START_PATIENCE, relay.network.directory().view())
+            let view = timeout(START_TIMEOUT, relay.network.directory().view())
                 .await
                 .context("a relay got no consensus")?;
             ensure!(

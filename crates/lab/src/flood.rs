@@ -64,7 +64,7 @@ pub struct Experiment {
     /// The visits of each class.
     pub visits: u32,
     /// How long a page may take.
-    pub patience: Duration,
+    pub timeout: Duration,
     /// How long stock visitors wait for a raised effort to be published, before they start anyway.
     pub wait_for_raise: Duration,
     /// Whether to wait after the flood until the service has recovered.
@@ -98,7 +98,7 @@ impl Experiment {
             rate,
             seconds,
             visits,
-            patience: Duration::from_secs(30),
+            timeout: Duration::from_secs(30),
             wait_for_raise: Duration::ZERO,
             times_recovery: true,
             defence: true,
@@ -139,7 +139,7 @@ impl Experiment {
             "each stock class takes 1 to {MAX_STOCK_CLIENTS} clients"
         );
         let times =
-            [self.span(), self.wait_for_raise, self.patience, self.stall.unwrap_or_default()];
+            [self.span(), self.wait_for_raise, self.timeout, self.stall.unwrap_or_default()];
         ensure!(
             self.seconds > 0 && times.iter().all(|time| time.as_secs() <= MAX_SECONDS.into()),
             "a flood's times must be from 1 to {MAX_SECONDS} seconds"

@@ -22,9 +22,8 @@ use tearless_circuits::Tuning;
 use tokio::runtime::Builder;
 
 use crate::report::{Report, Section};
-use crate::{LinkShape, Plan};
+use crate::{LinkShape, NetworkConfig};
 pub use against::{Against, Row};
-pub use connection::steps;
 pub use shortcuts::Shortcut;
 use stage::Stage;
 
@@ -83,7 +82,7 @@ pub struct Setup {
     /// How many are taken at a time.
     pub side_by_side: usize,
     /// When a sample is given up.
-    pub patience: Duration,
+    pub timeout: Duration,
 }
 
 impl Setup {
@@ -102,15 +101,15 @@ impl Setup {
             tuning: Tuning::default(),
             samples: 20,
             side_by_side: 4,
-            patience: MINUTE,
+            timeout: MINUTE,
         }
     }
 
     /// The defaults in virtual time, which are the paper's.
     pub fn in_virtual_time() -> Self {
         let hold = 4 * HOUR;
-        let patience = 3 * HOUR;
-        Self { is_virtual: true, samples: 1000, side_by_side: 1, hold, patience, ..Self::real() }
+        let timeout = 3 * HOUR;
+        Self { is_virtual: true, samples: 1000, side_by_side: 1, hold, timeout, ..Self::real() }
     }
 
     /// Runs `experiments` in turn on one network. It blocks: do not call it in a tokio task.
@@ -152,14 +151,14 @@ impl Setup {
         let sections = runtime.block_on(measure(&stage));
         // Its tasks write to the stage's directory, so they end first.
         drop(runtime);
-        Ok(Report { conditions: self.describe(), patience: self.patience, sections: sections? })
+        Ok(Report { conditions: self.describe(), timeout: self.timeout, sections: sections? })
     }
 
-    fn plan(&self) -> Plan {
-        Plan {
+    fn plan(&self) -> NetworkConfig {
+        NetworkConfig {
             relays: self.relays,
             public_rules: self.public_rules,
-            ..Plan::with_links(self.links)
+            ..NetworkConfig::with_links(self.links)
         }
     }
 
@@ -171,7 +170,7 @@ impl Setup {
             (0.0..1.0).contains(&self.failing_uploads),
             "the share of failing uploads must be at least 0, and below 1"
         );
-        let times = [self.stall, self.hold, self.lifetime(), self.patience];
+        let times = [self.stall, self.hold, self.lifetime(), self.timeout];
         ensure!(!times.contains(&Duration::ZERO), "times must be above 0");
         Ok(())
     }

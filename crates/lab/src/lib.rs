@@ -27,7 +27,7 @@ pub mod web;
 pub use daemon::{Daemon, Program, onion_address};
 pub use delay::{AccessLink, DelayedLinks, LinkShape, Rates};
 pub use endpoint::Endpoint;
-pub use network::{Consensus, Network, Plan, Running, Software, reside, up};
+pub use network::{Consensus, NetworkConfig, PrivateNetwork, Running, Software, reside, up};
 pub use ports::Ports;
 pub use process::log_tail;
 pub use record::down;

@@ -22,13 +22,13 @@ pub use self::consensus::Consensus;
 use self::launch::Nodes;
 pub(crate) use self::launch::StockRelay;
 use self::ours::InProcess;
-pub use self::plan::{Plan, Software};
+pub use self::plan::{NetworkConfig, Software};
 use self::stock_guards::StockGuards;
 use crate::{AccessLink, DelayedLinks, Ports, Scratch, StockTor, public_rules};
 
 /// A network in a temporary directory. It ends on drop, or when this process dies.
 #[derive(Debug)]
-pub struct Network {
+pub struct PrivateNetwork {
     members: Members,
     _ports: Ports,
     directory: Scratch,
@@ -40,15 +40,15 @@ enum Members {
     Processes { nodes: Box<Nodes>, links: Option<DelayedLinks> },
 }
 
-impl Network {
+impl PrivateNetwork {
     /// [`start_on`](Self::start_on) stock tor alone.
-    pub fn start(tor: &StockTor, plan: &Plan) -> Result<Self> {
+    pub fn start(tor: &StockTor, plan: &NetworkConfig) -> Result<Self> {
         Self::start_on(&Software::Stock(tor.clone()), plan)
     }
 
     /// Returns once every node is in the consensus and can serve the directory. It blocks, and so
     /// does dropping the network: do neither in a tokio task.
-    pub fn start_on(software: &Software, plan: &Plan) -> Result<Self> {
+    pub fn start_on(software: &Software, plan: &NetworkConfig) -> Result<Self> {
         allow_many_descriptors();
         let ports = plan.claim_ports(software)?;
         let directory = Scratch::new()?;
@@ -69,7 +69,7 @@ impl Network {
 
     /// Starts our authority and relays, and three relays of stock tor. Those are the only guards,
     /// and take no other place in a path. Our relays offer no post-quantum hops there.
-    pub fn start_with_stock_guards(tor: &StockTor, plan: &Plan) -> Result<Self> {
+    pub fn start_with_stock_guards(tor: &StockTor, plan: &NetworkConfig) -> Result<Self> {
         allow_many_descriptors();
         let ports = plan.claim_ports(&Software::Ours)?;
         let directory = Scratch::new()?;

@@ -12,7 +12,7 @@ use anyhow::{Context, Result, bail};
 use rustix::process::{Pid, Signal, kill_process};
 
 pub(crate) const POLL_INTERVAL: Duration = Duration::from_millis(100);
-const EXIT_PATIENCE: Duration = Duration::from_secs(10);
+const EXIT_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// A shell that runs a script once this process has gone, unless it is dismissed first.
 ///
@@ -117,14 +117,14 @@ impl Process {
         Ok(kill_process(Pid::from_child(&self.child), signal)?)
     }
 
-    pub(crate) fn wait(&mut self, patience: Duration) -> Result<ExitStatus> {
-        let deadline = Instant::now() + patience;
+    pub(crate) fn wait(&mut self, timeout: Duration) -> Result<ExitStatus> {
+        let deadline = Instant::now() + timeout;
         loop {
             if let Some(status) = self.child.try_wait()? {
                 return Ok(status);
             }
             if Instant::now() > deadline {
-                bail!("a process did not end within {patience:?}; {}", self.last_words());
+                bail!("a process did not end within {timeout:?}; {}", self.last_words());
             }
             thread::sleep(POLL_INTERVAL / 10);
         }
@@ -133,7 +133,7 @@ impl Process {
     /// Asks the process to save its state and end, and waits for that.
     pub(crate) fn terminate(&mut self) -> Result<ExitStatus> {
         self.signal(Signal::TERM)?;
-        self.wait(EXIT_PATIENCE)
+        self.wait(EXIT_TIMEOUT)
     }
 
     pub(crate) fn leave_running(mut self) {
@@ -171,7 +171,7 @@ mod tests {
         let mut sleeper =
             group.spawn(Command::new("sleep").arg("600"), &directory.path().join("log")).unwrap();
         drop(group.0.0.stdin.take());
-        assert_eq!(sleeper.wait(EXIT_PATIENCE).unwrap().signal(), Some(Signal::KILL.as_raw()));
+        assert_eq!(sleeper.wait(EXIT_TIMEOUT).unwrap().signal(), Some(Signal::KILL.as_raw()));
     }
 
     #[test]
@@ -181,7 +181,7 @@ mod tests {
         let mut failing = group
             .spawn(Command::new("sh").args(["-c", "echo bad >&2"]), &directory.path().join("log"))
             .unwrap();
-        failing.wait(EXIT_PATIENCE).unwrap();
+        failing.wait(EXIT_TIMEOUT).unwrap();
         assert!(failing.check_running().unwrap_err().to_string().ends_with("\nbad"));
     }
 }

@@ -10,7 +10,7 @@ use rustix::process::{Pid, Signal, kill_process};
 
 use crate::process::POLL_INTERVAL;
 
-const PATIENCE_PER_SIGNAL: Duration = Duration::from_secs(5);
+const TIMEOUT_PER_SIGNAL: Duration = Duration::from_secs(5);
 
 pub(crate) fn path(root: &Path) -> PathBuf {
     root.join("processes")
@@ -55,7 +55,7 @@ pub fn down(root: &Path) -> Result<usize> {
             // One that resists, or is not ours to signal, is reported below.
             let _ = kill_process(pid, signal);
         }
-        let deadline = Instant::now() + PATIENCE_PER_SIGNAL;
+        let deadline = Instant::now() + TIMEOUT_PER_SIGNAL;
         while Instant::now() < deadline {
             if survivors(root)?.is_empty() {
                 return Ok(count);

@@ -1,39 +1,14 @@
-//! Measured times, and the ways to show them: text, CSV, JSON and a page.
-//!
-//! The table is that of "Tor Hidden Service Performance Analysis" by Dingledine, Loesing, Murdoch
-//! and Wilms, with the 90th percentile added. Unlike theirs it keeps outliers.
+//! The results of the latency experiments, and the ways to show them: text, CSV, JSON and a page.
+//! `docs/development/lab.md` lists the fields.
 
 mod data;
 mod html;
-mod summary;
-mod text;
 
-use std::collections::BTreeMap;
+use std::fmt;
 use std::time::Duration;
 
-pub use data::seconds;
-pub use summary::{Statistic, Summary};
-pub use text::{table, waterfall};
-
-/// How long something took, or why it failed.
-pub type Sample = Result<Duration, String>;
-
-/// All the samples of one time.
-#[derive(Clone, Debug)]
-#[allow(missing_docs)]
-pub struct Series {
-    pub name: String,
-    pub samples: Vec<Sample>,
-}
-
-/// One bar of a waterfall. Its times count from the start of the whole.
-#[derive(Clone, Debug, PartialEq)]
-#[allow(missing_docs)]
-pub struct Span {
-    pub name: &'static str,
-    pub from: Duration,
-    pub to: Duration,
-}
+use tearless_timing::text::{self, Cells};
+pub use tearless_timing::{Sample, Series, Span, Statistic, Summary};
 
 /// One experiment's results.
 #[derive(Clone, Debug, Default)]
@@ -56,7 +31,7 @@ pub struct Report {
     /// The network, and what ailed it.
     pub conditions: String,
     /// When a sample was given up. In a comparison, every failure counts as this long.
-    pub patience: Duration,
+    pub timeout: Duration,
     /// The experiments, in order.
     pub sections: Vec<Section>,
 }
@@ -78,51 +53,6 @@ impl Comparison<'_> {
     }
 }
 
-impl Span {
-    /// How long it lasted.
-    pub fn length(&self) -> Duration {
-        self.to.saturating_sub(self.from)
-    }
-}
-
-impl Series {
-    /// A series of these samples.
-    pub fn new(name: impl Into<String>, samples: impl IntoIterator<Item = Sample>) -> Self {
-        Self { name: name.into(), samples: samples.into_iter().collect() }
-    }
-
-    /// One series for each of the steps called `names` that any of `waterfalls` has.
-    pub fn of_steps(names: &[&str], waterfalls: &[&[Span]]) -> Vec<Self> {
-        let series = |name: &&str| {
-            let spans = waterfalls.iter().copied().flatten().filter(|span| span.name == *name);
-            Self::new(*name, spans.map(|span| Ok(span.length())))
-        };
-        names.iter().map(series).filter(|series| !series.samples.is_empty()).collect()
-    }
-
-    fn seconds(&self) -> Vec<f64> {
-        self.samples.iter().flatten().map(Duration::as_secs_f64).collect()
-    }
-
-    /// Of the samples that did not fail, if there are any.
-    pub fn summary(&self) -> Option<Summary> {
-        Summary::of(self.seconds())
-    }
-
-    /// How many samples failed.
-    pub fn failed(&self) -> usize {
-        self.samples.iter().filter(|sample| sample.is_err()).count()
-    }
-
-    fn failures(&self) -> BTreeMap<&str, usize> {
-        let mut counts = BTreeMap::new();
-        for reason in self.samples.iter().filter_map(|sample| sample.as_ref().err()) {
-            *counts.entry(reason.as_str()).or_default() += 1;
-        }
-        counts
-    }
-}
-
 impl Report {
     /// Those of the sections that have one.
     pub fn comparisons(&self) -> Vec<Comparison<'_>> {
@@ -135,7 +65,7 @@ impl Report {
             return None;
         };
         let value = |series: &Series| {
-            let times = series.samples.iter().map(|it| it.as_ref().unwrap_or(&self.patience));
+            let times = series.samples.iter().map(|it| it.as_ref().unwrap_or(&self.timeout));
             Some(Summary::of(times.map(Duration::as_secs_f64).collect())?.get(statistic))
         };
         Some(Comparison {
@@ -145,6 +75,47 @@ impl Report {
             ours: value(ours)?,
             peer: value(peer)?,
         })
+    }
+
+    /// The table of comparisons, which is empty if nothing is compared.
+    fn comparison_cells(&self) -> Cells {
+        let comparisons = self.comparisons();
+        let Some(first) = comparisons.first() else { return Cells::new() };
+        let [ours, peer] = first.sides;
+        let headings = ["Seconds", "By", ours, peer, "Gain", "Share"];
+        let mut cells = vec![Vec::from(headings.map(String::from))];
+        for row in &comparisons {
+            cells.push(vec![
+                row.name.to_owned(),
+                row.statistic.heading().to_owned(),
+                text::seconds(row.ours),
+                text::seconds(row.peer),
+                text::seconds(row.peer - row.ours),
+                row.share().map_or("-".into(), |share| format!("{share:.2}")),
+            ]);
+        }
+        cells
+    }
+
+    fn note_on_failures(&self) -> String {
+        format!("A failure counts as {} s here.", self.timeout.as_secs())
+    }
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(f, "{}", self.conditions)?;
+        for section in &self.sections {
+            write!(f, "\n{}. {}\n\n{}", section.title, section.note, text::table(&section.series))?;
+            if !section.waterfall.is_empty() {
+                write!(f, "\nThe median sample:\n\n{}", text::waterfall(&section.waterfall))?;
+            }
+        }
+        let cells = self.comparison_cells();
+        if !cells.is_empty() {
+            write!(f, "\nSide by side. {}\n\n{}", self.note_on_failures(), text::align(&cells))?;
+        }
+        Ok(())
     }
 }
 
@@ -162,7 +133,7 @@ mod tests {
             waterfall: vec![Span { name: "<step>", from: Duration::ZERO, to: SECOND }],
             compare_by: Some(Statistic::Median),
         };
-        Report { conditions: name.into(), patience: 60 * SECOND, sections: vec![section] }
+        Report { conditions: name.into(), timeout: 60 * SECOND, sections: vec![section] }
     }
 
     #[test]

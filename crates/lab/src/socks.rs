@@ -76,10 +76,10 @@ impl Socks {
         Ok(self.request(CONNECT, host, port)?.0)
     }
 
-    /// Repeats a refused [`connect`](Self::connect) until `patience` runs out. A new onion
+    /// Repeats a refused [`connect`](Self::connect) until `timeout` runs out. A new onion
     /// service cannot be reached until it has published its descriptor.
-    pub fn connect_within(&self, patience: Duration, host: &str, port: u16) -> Result<Socket> {
-        let deadline = Instant::now() + patience;
+    pub fn connect_within(&self, timeout: Duration, host: &str, port: u16) -> Result<Socket> {
+        let deadline = Instant::now() + timeout;
         loop {
             match self.connect(host, port) {
                 Err(SocksError::Refused(_)) if Instant::now() < deadline => {

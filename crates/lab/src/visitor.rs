@@ -15,7 +15,7 @@ use tokio::time::{sleep, timeout};
 
 use crate::{Endpoint, Socks};
 
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIMEOUT: Duration = Duration::from_secs(120);
 /// Accepting fails while descriptors are short, which takes time to pass.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
@@ -30,7 +30,7 @@ pub struct Visitor {
 
 impl Visitor {
     /// [`start`](Self::start)s one with the default settings.
-    pub fn join(network: &crate::Network, home: PathBuf) -> Result<Self> {
+    pub fn join(network: &crate::PrivateNetwork, home: PathBuf) -> Result<Self> {
         Self::start(network.member_config(home))
     }
 
@@ -42,7 +42,7 @@ impl Visitor {
         let (client, network, port) = runtime.block_on(async {
             let network = Network::new(config)?;
             tokio::spawn(network.clone().run());
-            timeout(PATIENCE, network.directory().view())
+            timeout(TIMEOUT, network.directory().view())
                 .await
                 .context("the client got no directory")?;
             let passes = PassConfig::off();

@@ -9,17 +9,17 @@ use anyhow::{Context, Result, ensure};
 use tearless_channel::Circuit;
 use tearless_lab::flood::Experiment;
 use tearless_lab::{
-    Consensus, Daemon, Endpoint, Network, Plan, Program, Scratch, Software, Visitor, log_tail,
-    onion_address, quote, web,
+    Consensus, Daemon, Endpoint, NetworkConfig, PrivateNetwork, Program, Scratch, Software,
+    Visitor, log_tail, onion_address, quote, web,
 };
 
-use crate::software::Choice;
+use crate::lab::software::Choice;
 
 const PAGE: &str =
     "<!doctype html>\n<title>Tearless</title>\n<h1>Hello from an onion service</h1>\n";
-const PUBLISH_PATIENCE: Duration = Duration::from_secs(120);
+const PUBLISH_TIMEOUT: Duration = Duration::from_secs(120);
 const FLOOD_RATE: u32 = 10_000;
-const FLOOD_PATIENCE: Duration = Duration::from_secs(8);
+const FLOOD_TIMEOUT: Duration = Duration::from_secs(8);
 
 /// Host a page as an onion service on a private network, fetch it, and show who gets in during a flood
 #[derive(Debug, clap::Args)]
@@ -48,7 +48,10 @@ pub fn run(args: Args) -> Result<()> {
         Software::Mixed { .. } => "stock tor and Tearless relays",
     };
     let network = step(&format!("Starting a private network of {members} on loopback"), || {
-        Network::start_on(&software, &Plan { public_rules: true, ..Plan::default() })
+        PrivateNetwork::start_on(
+            &software,
+            &NetworkConfig { public_rules: true, ..NetworkConfig::default() },
+        )
     })?;
     let site = web::serve(Endpoint::Tcp(0), PAGE)?;
     let _service = step(&format!("Hosting {} as an onion service", site.endpoint()), || {
@@ -61,7 +64,7 @@ pub fn run(args: Args) -> Result<()> {
     let address = onion_address(&keys)?;
     let visitor = step("Starting a client", || Visitor::join(&network, client_home))?;
     let page = step(&format!("Fetching http://{address}/"), || {
-        web::get(visitor.socks.connect_within(PUBLISH_PATIENCE, &address, 80)?, &address, "/")
+        web::get(visitor.socks.connect_within(PUBLISH_TIMEOUT, &address, 80)?, &address, "/")
     })
     .with_context(|| {
         let log = log_tail(&service_home.join("log"), 10);
@@ -88,11 +91,11 @@ fn show_floods() -> Result<()> {
     println!(
         "\nNow a service on one core gets {FLOOD_RATE} junk requests a second. Visitors wait {} s for \
          the page.\n`work` visitors have no passes, and `pass` visitors have been there before.",
-        FLOOD_PATIENCE.as_secs()
+        FLOOD_TIMEOUT.as_secs()
     );
     for (defence, title) in [(false, "defence off"), (true, "proof of work and Onion Pass on")] {
         let experiment = Experiment {
-            patience: FLOOD_PATIENCE,
+            timeout: FLOOD_TIMEOUT,
             times_recovery: false,
             defence,
             ..Experiment::new(env::current_exe()?, FLOOD_RATE, 5, 20)

@@ -3,6 +3,7 @@
 mod flood;
 mod latency;
 mod links;
+pub mod software;
 
 use std::net::SocketAddrV4;
 use std::path::PathBuf;
@@ -12,11 +13,11 @@ use std::{env, io};
 
 use anyhow::Result;
 use serde_json::json;
-use tearless_lab::Plan;
+use tearless_lab::NetworkConfig;
 use tracing_subscriber::filter::LevelFilter;
 
-use crate::software::Choice;
 use links::Links;
+use software::Choice;
 
 /// Run a private Tor network on loopback
 #[derive(Debug, clap::Args)]
@@ -56,7 +57,7 @@ struct Up {
     #[arg(long, value_name = "PORT")]
     base_port: Option<u16>,
     /// Relays besides the authorities; with --tor or --mixed, two are exits
-    #[arg(long, value_name = "N", default_value_t = Plan::default().relays)]
+    #[arg(long, value_name = "N", default_value_t = NetworkConfig::default().relays)]
     relays: u16,
     #[command(flatten)]
     links: Links,
@@ -64,7 +65,7 @@ struct Up {
     #[arg(long)]
     public_rules: bool,
     /// Seconds between consensuses; an onion service time period is 24 of these
-    #[arg(long, value_name = "SECONDS", default_value_t = Plan::default().vote_interval)]
+    #[arg(long, value_name = "SECONDS", default_value_t = NetworkConfig::default().vote_interval)]
     vote_interval: u32,
     /// The loopback DNS server that exits ask [default: none, so lookups fail]
     #[arg(long, value_name = "ADDRESS:PORT")]
@@ -102,13 +103,13 @@ pub fn run(args: Args) -> Result<()> {
 }
 
 fn up(args: Up) -> Result<()> {
-    let plan = Plan {
+    let plan = NetworkConfig {
         relays: args.relays,
         base_port: args.base_port,
         vote_interval: args.vote_interval,
         resolver: args.resolver,
         public_rules: args.public_rules,
-        ..Plan::with_links(args.links.shape(Duration::ZERO))
+        ..NetworkConfig::with_links(args.links.shape(Duration::ZERO))
     };
     let mut resident = Command::new(env::current_exe()?);
     resident.args(["lab", "reside", &args.log.to_string()]);

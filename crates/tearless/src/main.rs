@@ -1,17 +1,20 @@
 //! The command line. Anything that is not one of our commands is tor's syntax, for the daemon.
 
+#[cfg(feature = "lab")]
 mod demo;
 mod disconnect;
 mod equix;
 #[cfg(test)]
 mod fuzz;
 mod key;
+#[cfg(feature = "lab")]
 mod lab;
+#[cfg(not(feature = "lab"))]
+mod lab_absent;
 mod manual;
 mod pass;
 mod probe;
 mod serve;
-mod software;
 mod status;
 mod user_state;
 
@@ -21,6 +24,9 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use tearless_daemon::VERSION;
+
+#[cfg(not(feature = "lab"))]
+use crate::{lab_absent as demo, lab_absent as lab};
 
 const USAGE: &str = "\
 tearless [-f FILE] [--defaults-torrc FILE] [--OPTION VALUE]... [--verify-config]

@@ -14,7 +14,7 @@ use clap::value_parser;
 use tearless_circuits::Network;
 use tearless_client::{Client, PassConfig};
 use tearless_daemon::Visitor;
-use tearless_lab::latency::steps;
+use tearless_timing::steps;
 use tokio::runtime::Runtime;
 use tokio::time::{Instant, sleep, timeout_at};
 

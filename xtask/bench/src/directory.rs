@@ -7,7 +7,7 @@ use std::time::{Duration, SystemTime};
 use anyhow::{Context, Result};
 use tearless_dir::{AddressFamilies, ExitNeed, Guards, PathRules, Paths, Purpose};
 use tearless_host::Clock;
-use tearless_lab::{Network, Plan, Program, Scratch, Software};
+use tearless_lab::{NetworkConfig, PrivateNetwork, Program, Scratch, Software};
 
 use crate::report::{Report, Row};
 use crate::samples::Samples;
@@ -23,9 +23,13 @@ const VOTE_SECONDS: u32 = 60;
 /// Measures the `tearless` executable at this path, and the path selection that is linked in here.
 pub fn run(tearless: &Path) -> Result<Report> {
     eprintln!("Starting a private network that lists {RELAYS} relays.");
-    let plan = Plan { vote_interval: VOTE_SECONDS, public_rules: true, ..Plan::default() };
-    let plan = Plan { absent_relays: RELAYS - plan.relays, ..plan };
-    let network = Network::start_on(&Software::Ours, &plan)?;
+    let plan = NetworkConfig {
+        vote_interval: VOTE_SECONDS,
+        public_rules: true,
+        ..NetworkConfig::default()
+    };
+    let plan = NetworkConfig { absent_relays: RELAYS - plan.relays, ..plan };
+    let network = PrivateNetwork::start_on(&Software::Ours, &plan)?;
     let mut rows = tokio::runtime::Runtime::new()?.block_on(paths(&network))?;
 
     eprintln!("Leaving a service idle for {IDLE:?}.");
@@ -57,7 +61,7 @@ pub fn run(tearless: &Path) -> Result<Report> {
     Ok(Report { method, rows })
 }
 
-async fn paths(network: &Network) -> Result<Vec<Row>> {
+async fn paths(network: &PrivateNetwork) -> Result<Vec<Row>> {
     let homes = [Scratch::new()?, Scratch::new()?];
     let config = network.member_config(homes[0].path().into());
     let client = tearless_circuits::Network::new(config)?;

@@ -7,7 +7,7 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use anyhow::Result;
-use tearless_lab::{Network, Program, StockTor};
+use tearless_lab::{PrivateNetwork, Program, StockTor};
 
 use crate::relay::public_rules_at_one_address;
 use crate::report::{Report, Row};
@@ -28,7 +28,7 @@ const SETTLE: Duration = Duration::from_secs(3);
 pub fn run(tearless: &Path, scale: usize) -> Result<Report> {
     let tor = StockTor::find()?;
     eprintln!("Starting a private network of stock tor.");
-    let network = Network::start(&tor, &public_rules_at_one_address())?;
+    let network = PrivateNetwork::start(&tor, &public_rules_at_one_address())?;
     let ours = costs(&network, &Program::Tearless(tearless.to_owned()), scale)?;
     // tor's client slows to a crawl with thousands of isolated circuits.
     let peer = if scale == 1 { costs(&network, &Program::Stock(tor), 1)? } else { [f64::NAN; 6] };
@@ -55,7 +55,7 @@ pub fn run(tearless: &Path, scale: usize) -> Result<Report> {
     })
 }
 
-fn costs(network: &Network, program: &Program, scale: usize) -> Result<[f64; 6]> {
+fn costs(network: &PrivateNetwork, program: &Program, scale: usize) -> Result<[f64; 6]> {
     let visits = 1000 * scale;
     let services = 10 * scale;
     eprintln!("Making {visits} connections.");

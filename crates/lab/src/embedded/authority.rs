@@ -120,11 +120,10 @@ impl Authority {
         let now = self.clock.now();
         self.relays.send_modify(|relays| relays.retain(|_, relay| now < relay.published + DAY));
         let known: Vec<Listed> = self.relays.borrow().values().cloned().collect();
-        let patience =
+        let limit =
             (self.layout.vote_interval / 4).clamp(Duration::from_secs(15), Duration::from_secs(60));
         let probes = known.into_iter().map(async |relay| {
-            let circuit =
-                timeout(patience, network.circuit_through(vec![relay.target.clone()])).await;
+            let circuit = timeout(limit, network.circuit_through(vec![relay.target.clone()])).await;
             matches!(circuit, Ok(Ok(_))).then_some(relay)
         });
         join_all(probes).await.into_iter().flatten().collect()

@@ -23,7 +23,7 @@ const LOCAL_SERVERS: Ipv4Addr = Ipv4Addr::LOCALHOST;
 
 /// How a host is connected.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Wire {
+pub struct HostLink {
     /// The one-way latency of each connection that it dials.
     pub delay: Duration,
     /// The bytes a second that each such connection carries, each way.
@@ -53,7 +53,7 @@ struct Sockets {
     state: Arc<Mutex<State>>,
     address: IpAddr,
     life: u32,
-    wire: Wire,
+    wire: HostLink,
 }
 
 impl Default for Memory {
@@ -71,7 +71,7 @@ impl Default for Memory {
 
 impl Memory {
     /// A host with this address. Nothing that it dials leaves memory.
-    pub fn host(&self, address: IpAddr, wire: Wire) -> Host {
+    pub fn host(&self, address: IpAddr, wire: HostLink) -> Host {
         let life = *lock(&self.state).lives.entry(address).or_default();
         Host {
             clock: self.clock,
@@ -113,7 +113,7 @@ impl Transport for Sockets {
         let [up, down] = shared.cloned().unwrap_or_default();
         let tasks = state.connections.entry((self.address, address.ip())).or_default();
         while tasks.try_join_next().is_some() {}
-        let Wire { delay, rate } = self.wire;
+        let HostLink { delay, rate } = self.wire;
         for (from, to, shared) in [(from_near, to_far, up), (from_far, to_near, down)] {
             let throttle = shared.or(rate.map(bottleneck));
             tasks.spawn(carry_through(from, to, throttle, move || delay, || ready(())));

@@ -14,7 +14,7 @@ use socket2::Socket;
 use tearless_dir::Documents;
 use tearless_relay::Authority as _;
 
-use super::START_PATIENCE;
+use super::START_TIMEOUT;
 use super::authority::Authority;
 use crate::process::POLL_INTERVAL;
 use crate::{Endpoint, Server};
@@ -66,7 +66,7 @@ fn answer(authority: &Authority, mut connection: &Socket) -> io::Result<()> {
 
 /// Waits for the first consensus, because tor waits ever longer after each refusal.
 fn first_documents(authority: &Authority) -> Option<Arc<Documents>> {
-    let attempts = START_PATIENCE.div_duration_f64(POLL_INTERVAL) as usize;
+    let attempts = START_TIMEOUT.div_duration_f64(POLL_INTERVAL) as usize;
     (0..attempts).find_map(|_| {
         authority.documents().or_else(|| {
             thread::sleep(POLL_INTERVAL);

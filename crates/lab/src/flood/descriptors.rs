@@ -19,7 +19,7 @@ use tor_hscrypto::pk::HsId;
 use crate::Visitor;
 
 const INTERVAL: Duration = Duration::from_millis(500);
-const FETCH_PATIENCE: Duration = Duration::from_secs(15);
+const FETCH_TIMEOUT: Duration = Duration::from_secs(15);
 
 /// The newest descriptor.
 pub(super) struct Published {
@@ -33,13 +33,13 @@ pub(super) struct Watch(watch::Receiver<Arc<Published>>);
 
 impl Watch {
     /// Returns once every directory that a client would ask has the descriptor.
-    pub(super) fn start(observer: &Visitor, address: &str, patience: Duration) -> Result<Self> {
+    pub(super) fn start(observer: &Visitor, address: &str, limit: Duration) -> Result<Self> {
         let network = observer.network().clone();
         let address = address.parse()?;
         let mut directories =
             Directories { network, address, open: Vec::new(), decoded: HashMap::new() };
         observer.block_on(async {
-            let first = timeout(patience, directories.next()).await;
+            let first = timeout(limit, directories.next()).await;
             let (sender, receiver) =
                 watch::channel(first.context("the service published nothing")?);
             tokio::spawn(async move { while sender.send(directories.next().await).is_ok() {} });
@@ -68,7 +68,7 @@ impl Directories {
     async fn next(&mut self) -> Arc<Published> {
         loop {
             sleep(INTERVAL).await;
-            if let Ok(Some(published)) = timeout(FETCH_PATIENCE, self.ask_all()).await {
+            if let Ok(Some(published)) = timeout(FETCH_TIMEOUT, self.ask_all()).await {
                 return published.into();
             }
         }

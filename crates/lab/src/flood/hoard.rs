@@ -12,7 +12,7 @@ use tor_hscrypto::pk::HsId;
 
 use crate::Visitor;
 
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 pub(super) fn buy(
     visitor: &Visitor,
@@ -20,11 +20,10 @@ pub(super) fn buy(
     keys: &PublishedKeys,
     count: usize,
 ) -> Result<Vec<Pass>> {
-    let _open = visitor.socks.connect_within(PATIENCE, address, 80)?;
+    let _open = visitor.socks.connect_within(TIMEOUT, address, 80)?;
     let circuit = visitor.circuit()?;
     let service = ServiceId(*address.parse::<HsId>()?.as_ref());
-    let ask =
-        |request| visitor.block_on(async { timeout(PATIENCE, ask(&circuit, request)).await? });
+    let ask = |request| visitor.block_on(async { timeout(TIMEOUT, ask(&circuit, request)).await? });
     let mut passes = Vec::new();
     let solver = &mut tearless_equix::Solver::new();
     while passes.len() < count {

@@ -103,7 +103,7 @@ pub struct Outcome {
     pub(super) peak_memory: u64,
     /// What the service said of itself as the flood ended.
     pub(super) status: Option<Value>,
-    pub(super) patience: Duration,
+    pub(super) timeout: Duration,
     /// Those before any stall.
     pub(super) visits: Vec<Visit>,
     pub(super) stall: Option<Stall>,

@@ -33,7 +33,7 @@ impl Outcome {
     }
 
     fn draw_visits(&self, area: &Area<'_>) -> Result<()> {
-        let limit = self.patience.as_secs_f64() * 1e3;
+        let limit = self.timeout.as_secs_f64() * 1e3;
         let mut chart = frame(area)
             .margin_right(70)
             .build_cartesian_2d(0.0..self.lasted.as_secs_f64(), (1.0..40.0 * limit).log_scale())?;

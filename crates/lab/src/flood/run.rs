@@ -96,7 +96,7 @@ pub(super) fn flood(
             cpu,
             peak_memory: stage.service.peak_resident_bytes()?,
             status,
-            patience: experiment.patience,
+            timeout: experiment.timeout,
             visits: visits?,
             stall: stall?,
             samples,

@@ -16,14 +16,14 @@ use super::descriptors::Watch;
 use super::{Class, Experiment, Kind, hoard};
 use crate::process::POLL_INTERVAL;
 use crate::{
-    Daemon, Endpoint, Network, Plan, Program, Rates, Scratch, Server, Software, Visitor,
-    onion_address, public_rules, quote, web,
+    Daemon, Endpoint, NetworkConfig, PrivateNetwork, Program, Rates, Scratch, Server, Software,
+    Visitor, onion_address, public_rules, quote, web,
 };
 
 pub(super) const PAGE: &str = "<!doctype html>\n<title>Tearless</title>\n<h1>Still here</h1>\n";
 /// The port of a larger page, which is fetched over one circuit that stays open.
 pub(super) const DOWNLOAD: (u16, usize) = (81, 200_000);
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIMEOUT: Duration = Duration::from_secs(120);
 /// Enough for a service whose link is too narrow to add introduction points and keep its old ones.
 const RELAYS_FOR_MANY_POINTS: u16 = 26;
 /// Lets pass holders, and a hoarder, fill their wallets without a long wait. Spending is as ever.
@@ -43,7 +43,7 @@ pub(super) struct Stage {
     _observer: Visitor,
     pub(super) service: Daemon,
     _sites: [Server; 2],
-    pub(super) network: Network,
+    pub(super) network: PrivateNetwork,
     pub(super) cores: Cores,
     service_home: PathBuf,
     _directory: Scratch,
@@ -77,7 +77,7 @@ impl Stage {
 
         let clients = Clients::start(experiment, network.torrc())?;
         let observer = Visitor::join(&network, observer_home)?;
-        let descriptors = Watch::start(&observer, &address, PATIENCE)?;
+        let descriptors = Watch::start(&observer, &address, TIMEOUT)?;
 
         let mut hoard = Vec::new();
         if let Kind::HoardedPass(count) = experiment.kind {
@@ -87,8 +87,8 @@ impl Stage {
         }
         if let Some(holder) = clients.all_of(Class::Pass).first() {
             progress("Earning passes");
-            let _open = holder.connect_within(PATIENCE, &address, 80)?;
-            let deadline = Instant::now() + PATIENCE;
+            let _open = holder.connect_within(TIMEOUT, &address, 80)?;
+            let deadline = Instant::now() + TIMEOUT;
             while clients.passes_held()? == 0 {
                 ensure!(Instant::now() < deadline, "the pass holder earned no passes");
                 thread::sleep(POLL_INTERVAL);
@@ -117,20 +117,20 @@ impl Stage {
     }
 }
 
-fn start_network(experiment: &Experiment) -> Result<Network> {
+fn start_network(experiment: &Experiment) -> Result<PrivateNetwork> {
     let guards = experiment.tor.as_ref().filter(|_| experiment.public_rules);
-    let mut plan = Plan {
+    let mut plan = NetworkConfig {
         delay: experiment.delay,
         proxied: experiment.shapes_service_link(),
         public_rules: experiment.public_rules,
-        ..Plan::default()
+        ..NetworkConfig::default()
     };
     if guards.is_some() || experiment.service_link != Rates::default() {
         plan.relays = RELAYS_FOR_MANY_POINTS;
     }
     let network = match guards {
-        Some(tor) => Network::start_with_stock_guards(tor, &plan)?,
-        None => Network::start_on(&Software::Ours, &plan)?,
+        Some(tor) => PrivateNetwork::start_with_stock_guards(tor, &plan)?,
+        None => PrivateNetwork::start_on(&Software::Ours, &plan)?,
     };
     network.link_all_relays()?;
     Ok(network)
@@ -138,7 +138,7 @@ fn start_network(experiment: &Experiment) -> Result<Network> {
 
 fn start_service(
     experiment: &Experiment,
-    network: &Network,
+    network: &PrivateNetwork,
     home: &Path,
     mut lines: Vec<String>,
 ) -> Result<Daemon> {

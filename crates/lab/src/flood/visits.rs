@@ -15,21 +15,21 @@ const CALM_VISITS: u32 = 21;
 /// Calm visits come as often as those in the flood, so that they find as many circuits ready, but
 /// at least this often.
 const LONGEST_CALM_STEP: Duration = Duration::from_millis(400);
-const CALM_PATIENCE: Duration = Duration::from_secs(60);
+const CALM_TIMEOUT: Duration = Duration::from_secs(60);
 const CALM_DOWNLOADS: Duration = Duration::from_secs(1);
 const PAUSE: Duration = Duration::from_millis(100);
 /// The service has recovered once this many visits in a row are about as quick as calm ones.
 const RECOVERED_VISITS: usize = 5;
-const RECOVERY_PATIENCE: Duration = Duration::from_secs(30);
+const RECOVERY_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// How long the page took, if it came in time. There is one SOCKS request, and no reload.
-fn visit(client: &Socks, address: &str, patience: Duration) -> Option<Duration> {
+fn visit(client: &Socks, address: &str, timeout: Duration) -> Option<Duration> {
     // Streams with other credentials get another circuit.
     let name = format!("{:x}", rand::random::<u128>());
-    let socks = client.with_credentials(&name, "-").with_timeout(patience);
+    let socks = client.with_credentials(&name, "-").with_timeout(timeout);
     let began = Instant::now();
     let page = web::get(socks.connect(address, 80).ok()?, address, "/").ok()?;
-    Some(began.elapsed()).filter(|&took| took <= patience && page == PAGE)
+    Some(began.elapsed()).filter(|&took| took <= timeout && page == PAGE)
 }
 
 /// Visits that begin at even steps, whatever became of those before.
@@ -39,13 +39,13 @@ struct Series<'a> {
     clients: &'a [Socks],
     count: u32,
     step: Duration,
-    patience: Duration,
+    timeout: Duration,
 }
 
 impl Series<'_> {
     /// Waits for all to end. Times count from `epoch`.
     fn run(&self, address: &str, epoch: Instant) -> Vec<Visit> {
-        let Self { class, step, patience, .. } = *self;
+        let Self { class, step, timeout, .. } = *self;
         // The classes stay out of step, even one that starts late. They share the lab's cores, and
         // would otherwise slow each other down at every visit.
         let missed = epoch.elapsed().div_duration_f64(step).ceil() as u32;
@@ -53,7 +53,7 @@ impl Series<'_> {
         thread::scope(|scope| {
             let begin = |(number, client)| {
                 thread::sleep((first + step * number).saturating_duration_since(Instant::now()));
-                (epoch.elapsed(), scope.spawn(move || visit(client, address, patience)))
+                (epoch.elapsed(), scope.spawn(move || visit(client, address, timeout)))
             };
             let turns = (0..self.count).zip(self.clients.iter().cycle());
             let begun: Vec<_> = turns.map(begin).collect();
@@ -76,7 +76,7 @@ pub(super) fn throughout(
         clients: &stage.clients.for_phase(class, phase),
         count: experiment.visits,
         step: span / experiment.visits.max(1),
-        patience: experiment.patience,
+        timeout: experiment.timeout,
     };
     series.run(&stage.address, flood)
 }
@@ -88,7 +88,7 @@ pub(super) fn calm(experiment: &Experiment, stage: &Stage) -> Result<Calm> {
     let time = |class, count: Option<u32>| {
         let clients = &stage.clients.all_of(class);
         let count = count.unwrap_or(clients.len() as u32);
-        let series = Series { class, clients, count, step, patience: CALM_PATIENCE };
+        let series = Series { class, clients, count, step, timeout: CALM_TIMEOUT };
         let times = series.run(&stage.address, epoch).into_iter().map(|visit| visit.took);
         times.collect::<Option<Vec<_>>>().and_then(median).with_context(|| {
             format!("the service fails `{}` visitors even with no flood", class.name())
@@ -117,7 +117,7 @@ pub(super) fn calm(experiment: &Experiment, stage: &Stage) -> Result<Calm> {
 
 /// How long the larger page takes on a circuit that is open, after the first call has opened it.
 fn download(stage: &Stage) -> Option<Duration> {
-    let socks = stage.clients.all_of(Class::Work).pop()?.with_timeout(RECOVERY_PATIENCE);
+    let socks = stage.clients.all_of(Class::Work).pop()?.with_timeout(RECOVERY_TIMEOUT);
     let began = Instant::now();
     let page =
         web::get(socks.connect(&stage.address, DOWNLOAD.0).ok()?, &stage.address, "/").ok()?;
@@ -137,7 +137,7 @@ pub(super) fn open_circuit_median(
         while Instant::now() < until && !over() {
             thread::sleep(PAUSE / 2);
         }
-        (!over()).then(|| download(stage).unwrap_or(RECOVERY_PATIENCE))
+        (!over()).then(|| download(stage).unwrap_or(RECOVERY_TIMEOUT))
     };
     median(std::iter::from_fn(next).collect())
 }
@@ -149,7 +149,7 @@ pub(super) fn recovery(stage: &Stage, calm: Duration, ended: Instant) -> Option<
     let mut run = Vec::new();
     while run.len() < RECOVERED_VISITS {
         let began = ended.elapsed();
-        if run.is_empty() && began >= RECOVERY_PATIENCE {
+        if run.is_empty() && began >= RECOVERY_TIMEOUT {
             return None;
         }
         match visit(&client, &stage.address, quick) {

@@ -25,8 +25,7 @@ pub(super) async fn restart(stage: &Stage, setup: &Setup) -> Result<Section> {
         let _stall = stage.stall(setup, &[&visitor.network, &hosted.network]);
         let mut hosted = stage.service(setup, Some(hosted.kill().await))?;
         let started = hosted.start();
-        let replied =
-            timeout(setup.patience, insist(stage, &visitor, &hosted.service, setup)).await;
+        let replied = timeout(setup.timeout, insist(stage, &visitor, &hosted.service, setup)).await;
         Ok(replied.map(|()| started.elapsed()).map_err(late))
     };
     let note = "The service is killed and started again. A client that holds its old descriptor asks \
@@ -39,7 +38,7 @@ pub(super) async fn early_visit(stage: &Stage, setup: &Setup) -> Result<Section>
         let mut hosted = stage.service(setup, None)?;
         let visitor = stage.visitor(setup).await?;
         let service = hosted.service.clone();
-        let visit = timeout(HEAD_START + setup.patience, insist(stage, &visitor, &service, setup));
+        let visit = timeout(HEAD_START + setup.timeout, insist(stage, &visitor, &service, setup));
         let start = async {
             sleep(HEAD_START).await;
             (stage.stall(setup, &[&visitor.network]), hosted.start())
@@ -58,7 +57,7 @@ pub(super) async fn early_visit(stage: &Stage, setup: &Setup) -> Result<Section>
 async fn insist(stage: &Stage, visitor: &Visitor, service: &Service, setup: &Setup) {
     loop {
         if let Ok(stream) = visitor.connect(service).await
-            && messages::exchange(stage, &stream, setup.patience).await.is_ok()
+            && messages::exchange(stage, &stream, setup.timeout).await.is_ok()
         {
             return;
         }

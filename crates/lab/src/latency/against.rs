@@ -16,7 +16,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 
 use super::{Progress, Setup};
 use crate::report::{Report, Sample, Section, Series, Statistic};
-use crate::{Network, Program, StockTor};
+use crate::{PrivateNetwork, Program, StockTor};
 use member::Ground;
 
 /// tor builds its spare circuits one a second, and has them all after this long.
@@ -65,17 +65,17 @@ type Sides<T> = [T; 2];
 impl Against {
     /// Runs it. It blocks, and leaves no process behind.
     pub fn run(&self, progress: Progress<'_>) -> Result<Report> {
-        let Setup { relays, links, patience, .. } = self.setup;
+        let Setup { relays, links, timeout, .. } = self.setup;
         self.setup.check()?;
         ensure!(
             self.setup.stalling > 0.0 || !self.rows.contains(&Row::Stall),
             "the stall row needs a share of stalling relays above 0"
         );
         progress("Starting a private network of stock tor");
-        let network = Network::start(&self.tor, &self.setup.plan())?;
+        let network = PrivateNetwork::start(&self.tor, &self.setup.plan())?;
         // Daemons sync their files, and must not wait behind a build that has just ended.
         rustix::fs::syncfs(File::open(network.directory())?)?;
-        let ground = Ground::new(&network, patience)?;
+        let ground = Ground::new(&network, timeout)?;
         both(self.programs(), |program| ground.pair(&program)?.warm_up(OPENING_VISITS))?;
 
         let mut sections = Vec::new();
@@ -90,7 +90,7 @@ impl Against {
         }
         let rules = self.setup.rules();
         let conditions = format!("{relays} relays of stock tor, on real sockets{rules}. {links}.");
-        Ok(Report { conditions, patience, sections })
+        Ok(Report { conditions, timeout, sections })
     }
 
     fn programs(&self) -> Sides<Program> {

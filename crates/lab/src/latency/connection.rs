@@ -1,16 +1,14 @@
 //! Connection establishment (sections 3.2 and 4.2): the eleven substeps of the paper's Figure 5,
 //! joined across client, introduction point, service and rendezvous point by cookie and request.
 
-pub mod steps;
-
 use anyhow::Result;
 use tearless_channel::events::{Event, EventKind, RelayStep, ServiceStep, VisitStep};
+use tearless_timing::steps::{self, Steps, drain, first};
 use tokio::time::Instant;
 
 use super::Setup;
 use super::stage::Stage;
 use crate::report::{Section, Series, Span};
-use steps::{Steps, drain, first};
 
 pub(super) const TOTAL: &str = "Round trip time";
 /// From the introduction circuit's opening to INTRODUCE1: for the rendezvous point, or for a timer.

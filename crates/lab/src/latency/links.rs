@@ -13,7 +13,7 @@ use tokio::io::{duplex, split};
 use tokio::sync::watch;
 
 use crate::LinkShape;
-use crate::embedded::{Memory, Wire, carry};
+use crate::embedded::{HostLink, Memory, carry};
 
 const BUFFER: usize = 16 << 10;
 
@@ -50,7 +50,7 @@ impl Links {
     /// A host whose connections are not slowed, stalled or cut.
     pub(super) fn plain_host(&self, address: IpAddr) -> Host {
         match &self.memory {
-            Some(memory) => memory.host(address, Wire::default()),
+            Some(memory) => memory.host(address, HostLink::default()),
             None => Host::bound_to(address.into()),
         }
     }

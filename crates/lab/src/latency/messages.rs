@@ -21,7 +21,7 @@ const STARTS_PER_HOLD: u32 = 48;
 pub(super) async fn exchange(
     stage: &Stage,
     stream: &Stream,
-    patience: Duration,
+    limit: Duration,
 ) -> Result<[Duration; 2], String> {
     let sent = Instant::now();
     let mut answer = [0; 8];
@@ -35,7 +35,7 @@ pub(super) async fn exchange(
         }
         Ok::<_, tearless_channel::Error>(())
     };
-    let talked = timeout(patience, talk).await.map_err(|_| "no response in time")?;
+    let talked = timeout(limit, talk).await.map_err(|_| "no response in time")?;
     talked.map_err(|error| error.to_string())?;
     if filled < answer.len() {
         return Err("the stream ended".into());
@@ -53,7 +53,7 @@ pub(super) async fn transfer(stage: &Stage, setup: &Setup) -> Result<Section> {
             let _stall = stage.stall(setup, &[&visitor.network, &hosted.network]);
             let mut sums = [Duration::ZERO; 2];
             for _ in 0..MESSAGES {
-                let [request, response] = exchange(stage, &stream, setup.patience).await?;
+                let [request, response] = exchange(stage, &stream, setup.timeout).await?;
                 sums = [sums[0] + request, sums[1] + response];
                 sleep(interval).await;
             }
@@ -108,7 +108,7 @@ async fn life(stage: &Stage, stream: &Stream, interval: Duration, setup: &Setup)
     let opened = Instant::now();
     let until_broken = async {
         // Between messages nothing is due, so a read returns only if the connection breaks.
-        while exchange(stage, stream, setup.patience).await.is_ok()
+        while exchange(stage, stream, setup.timeout).await.is_ok()
             && timeout(interval, stream.read(&mut [0])).await.is_err()
         {}
         opened.elapsed()

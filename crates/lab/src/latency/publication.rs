@@ -26,12 +26,12 @@ pub(super) struct Milestones {
     everywhere: Option<Duration>,
 }
 
-pub(super) async fn start_and_follow(hosted: &mut Hosted, patience: Duration) -> Milestones {
+pub(super) async fn start_and_follow(hosted: &mut Hosted, timeout: Duration) -> Milestones {
     let mut events = hosted.network.events().subscribe();
     let mut reached = Milestones::default();
     let started = hosted.start();
     let mut last_upload = None;
-    while let Ok(received) = timeout_at(started + patience, events.recv()).await {
+    while let Ok(received) = timeout_at(started + timeout, events.recv()).await {
         let Ok(Event { at, kind }) = received else { continue };
         let now = Some(at - started);
         match kind {
@@ -61,7 +61,7 @@ pub(super) async fn measure(stage: &Stage, setup: &Setup) -> Result<Section> {
     let take = async || {
         let mut hosted = stage.service(setup, None)?;
         let _stall = stage.stall(setup, &[]);
-        Ok(start_and_follow(&mut hosted, setup.patience).await)
+        Ok(start_and_follow(&mut hosted, setup.timeout).await)
     };
     let samples = setup.sample(take).await?;
     let series = |name, time: fn(&Milestones) -> Option<Duration>| {

@@ -19,7 +19,7 @@ use tokio::time::{Instant, sleep};
 
 use super::links::{Links, State, Switch};
 use super::{HOUR, Setup, whose_turn};
-use crate::embedded::{Embedded, Layout, Memory, Place, Settings};
+use crate::embedded::{Embedded, Layout, Memory, NodeAddress, Settings};
 use crate::{Ports, Scratch, public_rules};
 pub(super) use member::{Hosted, Visitor};
 
@@ -73,7 +73,7 @@ impl Stage {
         let epoch = Instant::now();
         tokio::spawn(serve(incoming, epoch));
 
-        let place = |node: &(SocketAddr, Switch)| Place { advertise: node.0, listen: node.0 };
+        let place = |node: &(SocketAddr, Switch)| NodeAddress { advertise: node.0, listen: node.0 };
         let layout = Layout {
             absent_relays: 0,
             directory: directory.path().to_owned(),

@@ -12,12 +12,12 @@ use serde::{Deserialize, Serialize};
 
 use super::launch::{Nodes, nodes_directory};
 use super::ours::InProcess;
-use super::{Plan, Software, allow_many_descriptors};
+use super::{NetworkConfig, Software, allow_many_descriptors};
 use crate::gateway::Gateway;
 use crate::process::{Group, POLL_INTERVAL};
 use crate::{DelayedLinks, LinkShape, record};
 
-const START_PATIENCE: Duration = Duration::from_secs(300);
+const START_TIMEOUT: Duration = Duration::from_secs(300);
 
 /// A network that [`up`] left running.
 #[derive(Debug)]
@@ -45,7 +45,7 @@ enum Task {
     /// The proxies, if there are any, in front of nodes that are processes of their own.
     Links { shape: Option<LinkShape>, ports: Vec<SocketAddrV4> },
     /// A whole network of ours, in the working directory.
-    Network { plan: Plan, base_port: u16 },
+    Network { plan: NetworkConfig, base_port: u16 },
 }
 
 /// Starts a network in `root` that runs until [`down`](crate::down). If this fails or is
@@ -53,7 +53,12 @@ enum Task {
 ///
 /// Our nodes and the links' proxies need a process to live in. For that, `resident` is run with
 /// one more argument, which it must pass to [`reside`].
-pub fn up(software: &Software, plan: &Plan, root: &Path, mut resident: Command) -> Result<Running> {
+pub fn up(
+    software: &Software,
+    plan: &NetworkConfig,
+    root: &Path,
+    mut resident: Command,
+) -> Result<Running> {
     let root = &std::path::absolute(root)?;
     let used_before = record::path(root).exists();
     ensure!(
@@ -88,8 +93,8 @@ pub fn up(software: &Software, plan: &Plan, root: &Path, mut resident: Command) 
         while !torrc_path(root).exists() {
             process.check_running()?;
             ensure!(
-                began.elapsed() < START_PATIENCE,
-                "the network was not ready within {START_PATIENCE:?}; {}",
+                began.elapsed() < START_TIMEOUT,
+                "the network was not ready within {START_TIMEOUT:?}; {}",
                 process.last_words()
             );
             thread::sleep(POLL_INTERVAL / 10);

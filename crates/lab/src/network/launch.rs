@@ -12,11 +12,11 @@ use tearless_dir::Authorities;
 
 use super::node::{Node, Role};
 use super::options::{self, FirstVote};
-use super::{Consensus, Plan};
+use super::{Consensus, NetworkConfig};
 use crate::process::{Group, POLL_INTERVAL, Process};
 use crate::{StockTor, daemon};
 
-pub(super) const STEP_PATIENCE: Duration = Duration::from_secs(180);
+pub(super) const STEP_TIMEOUT: Duration = Duration::from_secs(180);
 const NUDGE_INTERVAL: Duration = Duration::from_secs(15);
 
 pub(super) fn nodes_directory(root: &Path) -> PathBuf {
@@ -29,7 +29,7 @@ pub(super) struct Nodes {
     tor: StockTor,
     /// In a mixed network, what runs our relays.
     tearless: Option<PathBuf>,
-    plan: Plan,
+    plan: NetworkConfig,
     nodes: Vec<Node>,
     network_torrc: String,
     authorities: Authorities,
@@ -62,7 +62,7 @@ impl Nodes {
     pub(super) fn create(
         tor: &StockTor,
         tearless: Option<&Path>,
-        plan: &Plan,
+        plan: &NetworkConfig,
         root: &Path,
         base_port: u16,
     ) -> Result<Self> {
@@ -199,10 +199,10 @@ impl Nodes {
                 process.check_running()?;
             }
             let Some(late) = self.nodes.iter().find(|node| !reached(node)) else { return Ok(()) };
-            if began.elapsed() > STEP_PATIENCE {
+            if began.elapsed() > STEP_TIMEOUT {
                 let log = late.home.join("log");
                 bail!(
-                    "{} did not {goal} within {STEP_PATIENCE:?}; {} ends with:\n{}",
+                    "{} did not {goal} within {STEP_TIMEOUT:?}; {} ends with:\n{}",
                     late.nickname,
                     log.display(),
                     crate::log_tail(&log, 12)

@@ -13,11 +13,11 @@ use tearless_dir::directory_server;
 use tearless_proto::{RelayIdentity, Target};
 
 use super::Consensus;
-use super::plan::{AUTHORITIES, EXITS, PORTS_PER_NODE, Plan};
+use super::plan::{AUTHORITIES, EXITS, NetworkConfig, PORTS_PER_NODE};
 use crate::process::Group;
 use crate::{Endpoint, StockTor, daemon, torrc, web};
 
-const KEY_PATIENCE: Duration = Duration::from_secs(180);
+const KEY_TIMEOUT: Duration = Duration::from_secs(180);
 const FETCH_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -43,7 +43,12 @@ pub(super) struct Node {
 
 impl Node {
     /// The nodes of `plan`, authorities first.
-    pub(super) fn all(plan: &Plan, directory: &Path, base_port: u16, mixed: bool) -> Vec<Self> {
+    pub(super) fn all(
+        plan: &NetworkConfig,
+        directory: &Path,
+        base_port: u16,
+        mixed: bool,
+    ) -> Vec<Self> {
         let ours = if mixed { (plan.relays - EXITS).div_ceil(2) } else { 0 };
         let kinds = [
             (Role::Authority, "auth", AUTHORITIES),
@@ -92,7 +97,7 @@ impl Node {
         }
         let run = |command: &mut Command| {
             let mut process = group.spawn(command, &self.home.join("keys.log"))?;
-            let succeeded = process.wait(KEY_PATIENCE)?.success();
+            let succeeded = process.wait(KEY_TIMEOUT)?.success();
             ensure!(succeeded, "cannot make keys; {}", process.last_words());
             Ok(())
         };

@@ -7,7 +7,7 @@ use anyhow::Result;
 use data_encoding::BASE64;
 
 use super::node::{Node, Role};
-use super::plan::{AUTHORITIES, Plan};
+use super::plan::{AUTHORITIES, NetworkConfig};
 use crate::torrc::{self, quote};
 
 const BANDWIDTHS: &str = "bandwidths";
@@ -50,7 +50,7 @@ pub(super) fn write_bandwidths(nodes: &[Node]) -> Result<()> {
     torrc::write(&nodes[0].home.with_file_name(BANDWIDTHS), &lines)
 }
 
-pub(super) fn write_resolv_conf(plan: &Plan, nodes: &[Node]) -> Result<()> {
+pub(super) fn write_resolv_conf(plan: &NetworkConfig, nodes: &[Node]) -> Result<()> {
     // One of our own ports, on which nothing answers UDP.
     let silent = SocketAddrV4::new(Ipv4Addr::LOCALHOST, nodes[0].or_port);
     let resolver = plan.resolver.unwrap_or(silent);
@@ -81,7 +81,12 @@ pub(super) fn seed_shared_random<'a>(authorities: impl Iterator<Item = &'a Node>
 }
 
 /// Writes `node`'s torrc, where `network` is what every member of the network is told.
-pub(super) fn write_torrc(plan: &Plan, node: &Node, network: &str, vote: FirstVote) -> Result<()> {
+pub(super) fn write_torrc(
+    plan: &NetworkConfig,
+    node: &Node,
+    network: &str,
+    vote: FirstVote,
+) -> Result<()> {
     let shared = |file| quote(&node.home.with_file_name(file));
     let mut lines = vec![
         network.trim_end().to_owned(),

@@ -11,9 +11,9 @@ use tearless_host::Host;
 use tokio::runtime::Runtime;
 
 use super::launch::nodes_directory;
-use super::plan::{PORTS_PER_NODE, Plan};
+use super::plan::{NetworkConfig, PORTS_PER_NODE};
 use super::stock_guards::StockGuards;
-use crate::embedded::{Embedded, Layout, OutsideGuards, Place, Settings};
+use crate::embedded::{Embedded, Layout, NodeAddress, OutsideGuards, Settings};
 use crate::{DelayedLinks, public_rules};
 
 /// A running network and the threads that it runs on. They end on drop.
@@ -27,7 +27,7 @@ pub(super) struct InProcess {
 
 impl InProcess {
     pub(super) fn start(
-        plan: &Plan,
+        plan: &NetworkConfig,
         root: &Path,
         base_port: u16,
         mut guards: Option<StockGuards>,
@@ -44,7 +44,7 @@ impl InProcess {
         let stock = guards.as_ref().map(StockGuards::or_ports).unwrap_or_default();
         let all = [&ours[..], &stock].concat();
         let links = plan.link().map(|link| DelayedLinks::start(link, &all)).transpose()?;
-        let place = |&or_port: &SocketAddrV4| Place {
+        let place = |&or_port: &SocketAddrV4| NodeAddress {
             advertise: or_port.into(),
             listen: SocketAddr::from((*or_port.ip(), or_port.port() + u16::from(links.is_some()))),
         };

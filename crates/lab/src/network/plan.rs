@@ -52,7 +52,7 @@ impl Software {
 
 /// The settings of a network.
 #[derive(Clone, Debug, Deserialize, Serialize)]
-pub struct Plan {
+pub struct NetworkConfig {
     /// Relays besides the authorities.
     pub relays: u16,
     /// How many more our authority lists, though they do not exist and no path takes them.
@@ -68,7 +68,7 @@ pub struct Plan {
     /// The most bytes per second, each way on every link.
     pub bandwidth: Option<NonZeroU64>,
     /// Puts a proxy before every node even if links are plain, for
-    /// [`Network::access_link`](crate::Network::access_link).
+    /// [`PrivateNetwork::access_link`](crate::PrivateNetwork::access_link).
     pub proxied: bool,
     /// Votes the [public network's parameters](public_rules::PARAMS), and gives each
     /// [`Daemon`](crate::Daemon) an address of its own. `consensus_params` go before them.
@@ -91,7 +91,7 @@ pub struct Plan {
     pub stray_relay: bool,
 }
 
-impl Default for Plan {
+impl Default for NetworkConfig {
     fn default() -> Self {
         Self {
             relays: 9,
@@ -114,7 +114,7 @@ impl Default for Plan {
     }
 }
 
-impl Plan {
+impl NetworkConfig {
     /// The default, with these links.
     pub fn with_links(LinkShape { delay, jitter, uneven, bandwidth }: LinkShape) -> Self {
         Self { delay, jitter, uneven, bandwidth, ..Self::default() }
@@ -219,7 +219,9 @@ mod tests {
 
     #[test]
     fn only_vote_intervals_that_give_whole_periods_are_taken() {
-        let works = |vote_interval| Plan { vote_interval, ..Plan::default() }.check().is_ok();
+        let works = |vote_interval| {
+            NetworkConfig { vote_interval, ..NetworkConfig::default() }.check().is_ok()
+        };
         assert!([20, 25, 60, 3600].into_iter().all(works));
         assert!(![0, 15, 24, 35, 7200].into_iter().any(works));
     }
@@ -227,8 +229,12 @@ mod tests {
     #[test]
     fn a_plans_parameters_replace_the_defaults() {
         let params = |entry: &str| {
-            Plan { vote_interval: 20, consensus_params: vec![entry.into()], ..Plan::default() }
-                .params()
+            NetworkConfig {
+                vote_interval: 20,
+                consensus_params: vec![entry.into()],
+                ..NetworkConfig::default()
+            }
+            .params()
         };
         let expected = [("cc_alg".to_owned(), 0), ("hsdir_interval".to_owned(), 8)];
         assert_eq!(params("cc_alg=0").unwrap(), expected.into());
@@ -238,6 +244,6 @@ mod tests {
     #[test]
     fn a_resolver_off_loopback_is_refused() {
         let resolver = Some("192.0.2.1:53".parse().unwrap());
-        assert!(Plan { resolver, ..Plan::default() }.check().is_err());
+        assert!(NetworkConfig { resolver, ..NetworkConfig::default() }.check().is_err());
     }
 }

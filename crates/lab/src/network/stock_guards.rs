@@ -7,8 +7,8 @@ use std::time::Instant;
 
 use anyhow::{Result, ensure};
 
-use super::Plan;
-use super::launch::{STEP_PATIENCE, nodes_directory};
+use super::NetworkConfig;
+use super::launch::{STEP_TIMEOUT, nodes_directory};
 use super::node::{Node, Role};
 use super::options::{self, FirstVote};
 use super::plan::PORTS_PER_NODE;
@@ -47,7 +47,7 @@ impl StockGuards {
         self.nodes.iter().map(|node| SocketAddrV4::new(Ipv4Addr::LOCALHOST, node.or_port)).collect()
     }
 
-    pub(super) fn start(&mut self, plan: &Plan, network: &str) -> Result<()> {
+    pub(super) fn start(&mut self, plan: &NetworkConfig, network: &str) -> Result<()> {
         options::write_resolv_conf(plan, &self.nodes)?;
         for node in &self.nodes {
             options::write_torrc(plan, node, network, FirstVote::postponed())?;
@@ -69,7 +69,7 @@ impl StockGuards {
             while node.microdescriptor_count() < relays + self.nodes.len() {
                 process.check_running()?;
                 ensure!(
-                    began.elapsed() < STEP_PATIENCE,
+                    began.elapsed() < STEP_TIMEOUT,
                     "a guard did not download the directory; {}",
                     process.last_words()
                 );

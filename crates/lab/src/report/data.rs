@@ -1,10 +1,9 @@
 //! For programs: the table as CSV (RFC 4180), and everything as JSON. Times are in seconds.
 
-use std::time::Duration;
-
 use serde_json::{Value, json};
+use tearless_timing::{rounded, text};
 
-use super::{Comparison, Report, Section, Series, Span, Statistic, text};
+use super::{Comparison, Report, Section, Series, Span, Statistic};
 
 impl Report {
     /// A line for each series.
@@ -56,41 +55,6 @@ impl Report {
             "rows": Value::from_iter(self.comparisons().iter().map(row)),
         })
     }
-}
-
-impl Series {
-    /// Its statistics and samples. A sample that failed is `null`.
-    pub fn json(&self) -> Value {
-        let samples = self.samples.iter().map(|sample| sample.as_ref().ok().map(seconds));
-        let mut object = json!({
-            "name": self.name,
-            "count": self.samples.len(),
-            "failed": self.failed(),
-            "failures": self.failures(),
-            "samples": Value::from_iter(samples),
-        });
-        let summary = self.summary();
-        for statistic in Statistic::ALL {
-            object[statistic.key()] = summary.as_ref().map(|it| rounded(it.get(statistic))).into();
-        }
-        object
-    }
-}
-
-impl Span {
-    /// Its name, start and length.
-    pub fn json(&self) -> Value {
-        json!({ "name": self.name, "start": seconds(&self.from), "took": seconds(&self.length()) })
-    }
-}
-
-fn rounded(value: f64) -> f64 {
-    (value * 1e6).round() / 1e6
-}
-
-/// A time as the JSON has it.
-pub fn seconds(time: &Duration) -> f64 {
-    rounded(time.as_secs_f64())
 }
 
 fn field(text: &str) -> String {

@@ -1,6 +1,7 @@
 //! One page with no script, which fetches nothing: tables, waterfalls and histograms.
 
-use super::text::{self, Cells, seconds};
+use tearless_timing::text::{self, Cells, seconds};
+
 use super::{Report, Section, Series, Span, Statistic};
 
 const STYLE: &str = include_str!("page.css");
@@ -11,11 +12,15 @@ const LEAST_RANGE: f64 = BINS as f64 / 1e3;
 impl Report {
     /// As an HTML document.
     pub fn html(&self) -> String {
-        let comparisons = text::comparisons(self);
+        let comparisons = self.comparison_cells();
         let comparisons = match comparisons.is_empty() {
             true => String::new(),
             false => {
-                format!("<h2>Side by side</h2>\n<p>{}</p>\n{}", self.rule(), table(&comparisons))
+                format!(
+                    "<h2>Side by side</h2>\n<p>{}</p>\n{}",
+                    self.note_on_failures(),
+                    table(&comparisons)
+                )
             }
         };
         format!(

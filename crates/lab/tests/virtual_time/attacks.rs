@@ -18,7 +18,7 @@ use tearless_circuits::Network;
 use tearless_client::{Client, Listener};
 use tearless_dir::Authorities;
 use tearless_host::{Connection, key_rng};
-use tearless_lab::embedded::{Memory, Wire};
+use tearless_lab::embedded::{HostLink, Memory};
 use tearless_proto::link::{Padding, PaddingLevel};
 use tearless_proto::onion::{BlindedSecret, Descriptor, IntroductionPoint};
 use tearless_proto::relay::{Begin, Command, IpPreference};
@@ -43,7 +43,7 @@ const MIB: usize = 1 << 20;
 fn alone() -> (tearless_circuits::Config, TempDir) {
     let (signers, pin, servers, fallbacks) = Default::default();
     let authorities = Authorities { signers, pin, servers, fallbacks, testing: true };
-    let host = Memory::default().host([127, 3, 0, 1].into(), Wire::default());
+    let host = Memory::default().host([127, 3, 0, 1].into(), HostLink::default());
     let directory = TempDir::new().unwrap();
     let config = tearless_circuits::Config::new(authorities, directory.path().into());
     (tearless_circuits::Config { host, ..config }, directory)
@@ -125,8 +125,8 @@ async fn bootstrap_past(
         };
         reply("identity", once(text.to_vec()))
     };
-    let mut host = world.new_host(Wire::default());
-    host.authorities.fallbacks = vec![impostor(world.new_host(Wire::default()), answer).await];
+    let mut host = world.new_host(HostLink::default());
+    host.authorities.fallbacks = vec![impostor(world.new_host(HostLink::default()), answer).await];
     if has_lost_its_guards {
         let unlisted = format!("Guard in=default rsa_id={} listed=1\n", "F".repeat(40));
         std::fs::write(host.data_directory.join("state"), unlisted).unwrap();
@@ -238,7 +238,7 @@ fn a_relay_that_stalls_or_pads_its_handshake_is_given_up() {
 
 async fn stall_in_tls(world: &mut World) {
     let [relay] = world.targets();
-    let host = world.memory.host([127, 3, 0, 1].into(), Wire::default());
+    let host = world.memory.host([127, 3, 0, 1].into(), HostLink::default());
     let stall = async |number| {
         let began = Instant::now();
         let connection = host.transport.dial(relay.specifiers.addresses()[0]).await.unwrap();
@@ -248,7 +248,7 @@ async fn stall_in_tls(world: &mut World) {
     };
     let visit = async {
         sleep(SECOND).await;
-        let network = world.visitor(Wire::default()).await.network;
+        let network = world.visitor(HostLink::default()).await.network;
         timeout(SECOND, network.circuit_through(vec![relay.clone()])).await.unwrap().unwrap();
     };
     tokio::join!(join_all((0..200).map(stall)), visit);
@@ -279,7 +279,7 @@ fn silent_slow_and_endless_socks_peers_are_dropped() {
 
 /// A published service that may queue this much, and a visitor to it.
 async fn service_and_visitor(world: &mut World, memory_limit: usize) -> (HsId, Visitor) {
-    let config = tearless_circuits::Config { memory_limit, ..world.new_host(Wire::default()) };
+    let config = tearless_circuits::Config { memory_limit, ..world.new_host(HostLink::default()) };
     let host = Visitor::start(config, Default::default());
     let ports = backends(&host.network.config().host).await;
     let config = tearless_service::Config::new(Default::default(), ports);
@@ -287,7 +287,7 @@ async fn service_and_visitor(world: &mut World, memory_limit: usize) -> (HsId, V
     let address = service.address();
     tokio::spawn(async move { (service.run().await, host) });
     sleep(30 * SECOND).await;
-    (address, world.visitor(Wire::default()).await)
+    (address, world.visitor(HostLink::default()).await)
 }
 
 fn begin(port: u16) -> Begin<'static> {
@@ -296,7 +296,7 @@ fn begin(port: u16) -> Begin<'static> {
 
 async fn never_read(world: &mut World, address: HsId, attacker: &Visitor) {
     // Its streams always have data waiting at the service, and have had for longer.
-    let bystander = world.visitor(Wire { delay: Duration::ZERO, rate: Some(12_000) }).await;
+    let bystander = world.visitor(HostLink { delay: Duration::ZERO, rate: Some(12_000) }).await;
     let busy = bystander.client.visit(address, ECHO).await.unwrap().circuit().clone();
     for _ in 0..5 {
         let stream = busy.connect(begin(SOURCE)).await.unwrap();

@@ -7,7 +7,7 @@ use std::time::Duration;
 use futures::StreamExt;
 use tearless_dir::directory_server;
 use tearless_host::{Connection, lock};
-use tearless_lab::embedded::{Embedded, Layout, Memory, Wire};
+use tearless_lab::embedded::{Embedded, HostLink, Layout, Memory};
 use tearless_proto::{RelayIdentity, Target};
 use tokio::time::{Instant, sleep, timeout};
 
@@ -91,7 +91,7 @@ async fn a_client_that_has_guards_waits_for_them_however_slow_they_are() {
     let (mut fallbacks, connections) = silent_fallbacks(&world, 2).await;
     let [working] = world.targets();
     fallbacks.push(directory_server(working.specifiers.addresses(), *working.identity()));
-    let mut config = world.new_host(Wire { delay: Duration::from_millis(700), ..TYPICAL });
+    let mut config = world.new_host(HostLink { delay: Duration::from_millis(700), ..TYPICAL });
     config.authorities.fallbacks = fallbacks;
     let client = Visitor::start(config, Default::default());
     let first = client.network.directory().view().await;
@@ -113,7 +113,7 @@ async fn a_refresh_adds_the_new_microdescriptors_to_the_cache_and_leaves_the_res
         vote_interval: Duration::from_secs(300),
         params: Vec::new(),
     };
-    let host = Memory::default().host(relay_place(250).listen.ip(), Wire::default());
+    let host = Memory::default().host(relay_place(250).listen.ip(), HostLink::default());
     let network = Embedded::start(host.clone(), &layout).await.unwrap();
     let config = tearless_circuits::Config::new(network.authorities().clone(), home.path().into());
     let client = Visitor::start(tearless_circuits::Config { host, ..config }, Default::default());

@@ -8,7 +8,7 @@ use tearless_channel::TokenTiming::AtOnce;
 use tearless_channel::{Circuit, Error, Role};
 use tearless_client::Spending;
 use tearless_client::wallet::Storage;
-use tearless_lab::embedded::Wire;
+use tearless_lab::embedded::HostLink;
 use tearless_pass::{KeyId, Reassembly, Refusal, Reply, Request};
 use tearless_service::{Earning, PassConfig};
 use tokio::io::DuplexStream;
@@ -21,7 +21,7 @@ use crate::world::{ECHO, Visitor, World, round_trip};
 async fn visit(world: &mut World, address: &str) -> (Circuit, DuplexStream) {
     let mut config = tearless_client::Config::default();
     config.passes.spending = Spending::Never;
-    let visitor = world.visitor_with(Wire::default(), config).await;
+    let visitor = world.visitor_with(HostLink::default(), config).await;
     let stream = visitor.connect(address, ECHO).await.unwrap();
     (visitor.client.circuits().remove(0), stream)
 }
@@ -86,7 +86,7 @@ async fn a_grant_and_the_request_for_it_each_wait_for_the_next_data_in_their_dir
     let mut world = World::start(6, &[], |_| {}).await;
     let passes = Some(PassConfig::new(Earning::Application));
     let machine = Machine::start(&mut world, |config| config.passes = passes).await;
-    let visitor = world.visitor(Wire::default()).await;
+    let visitor = world.visitor(HostLink::default()).await;
     let quiet = Duration::from_secs(40);
     sleep(quiet).await;
     let mut stream = visitor.connect(&machine.address(), ECHO).await.unwrap();
@@ -125,7 +125,7 @@ async fn a_wallet_is_topped_up_when_low_and_when_the_key_has_changed() {
     let mut config = tearless_client::Config::default();
     config.passes.spending = Spending::Always;
     config.passes.storage = Storage::Disk;
-    let visitor = world.visitor_with(Wire::default(), config).await;
+    let visitor = world.visitor_with(HostLink::default(), config).await;
     let count_after_a_visit = async || {
         let _stream = visitor.connect(&address, ECHO).await.unwrap();
         passes_held(&visitor).await
@@ -145,7 +145,7 @@ async fn an_onion_that_another_site_embeds_neither_fills_the_wallet_nor_sees_it(
     let mut config = tearless_client::Config::default();
     config.passes.spending = Spending::Always;
     config.passes.storage = Storage::Disk;
-    let visitor = world.visitor_with(Wire::default(), config).await;
+    let visitor = world.visitor_with(HostLink::default(), config).await;
     let site = &*format!("{address}:0");
     let elsewhere = "example.com:0";
     for (address_bar, expected) in [(elsewhere, 0), (site, 30), (elsewhere, 30), (site, 29)] {

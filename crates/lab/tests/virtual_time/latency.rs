@@ -97,7 +97,7 @@ fn narrow_and_uneven_links_take_longer_and_what_is_late_counts_as_failed() {
     let least = 7 * (LINK + Duration::from_millis(10));
     assert!(times(&transfer, "Mean request time").iter().all(|time| *time > least));
 
-    let hasty = Setup { patience: 4 * LINK, relays: 6, ..setup(2) };
+    let hasty = Setup { timeout: 4 * LINK, relays: 6, ..setup(2) };
     let [publication] = run(&hasty, [Experiment::Publication]);
     assert_eq!(series(&publication, "Overall publication").failed(), 2);
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use tearless_channel::Role;
 use tearless_circuits::{Config, PostQuantum};
 use tearless_dir::Authorities;
-use tearless_lab::embedded::Wire;
+use tearless_lab::embedded::HostLink;
 use tearless_proto::handshake::Protection;
 use tokio::time::sleep;
 
@@ -31,7 +31,7 @@ async fn a_relay_that_advertises_the_upgrade_is_not_asked_for_it_unless_the_oper
         (PostQuantum::Auto, true, None, true),
         (PostQuantum::Auto, true, Some(false), false),
     ] {
-        let host = world.new_host(Wire::default());
+        let host = world.new_host(HostLink::default());
         let pin = host.authorities.pin.filter(|_| is_pinned);
         let authorities = Authorities { pin, ..host.authorities.clone() };
         let config = Config { authorities, post_quantum, post_quantum_relays, ..host };
@@ -89,7 +89,7 @@ async fn used_circuits_stay_open_for_as_long_as_tors_do() {
 async fn a_new_identity_closes_the_used_circuits_at_the_next_sweep() {
     let mut world = World::start(8, &[], |_| {}).await;
     let address = world.service().await;
-    let visitor = world.visitor(Wire::default()).await;
+    let visitor = world.visitor(HostLink::default()).await;
     let _stream = visitor.connect(&address, ECHO).await.unwrap();
     sleep(60 * SECOND).await;
     assert!(open_circuits(&visitor, Role::ClientDirectory) > 0);

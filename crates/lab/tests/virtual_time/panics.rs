@@ -7,7 +7,7 @@ use std::time::Duration;
 use safelog::DisplayRedacted;
 use tearless_channel::{Circuit, Role};
 use tearless_host::lock;
-use tearless_lab::embedded::Wire;
+use tearless_lab::embedded::HostLink;
 use tearless_proto::onion::ClientKey;
 use tearless_service::{Config, Service};
 use tokio::time::{sleep, timeout};
@@ -102,8 +102,8 @@ fn no_panic_is_silent_death_and_refused_visits_leave_no_record() {
     capped(async {
         tracing::subscriber::set_global_default(tracing_subscriber::registry().with(Trap)).unwrap();
         let mut world = World::start(6, &UNPADDED, |_| {}).await;
-        let host = world.visitor(Wire::default()).await;
-        let visitor = world.visitor(Wire::default()).await;
+        let host = world.visitor(HostLink::default()).await;
+        let visitor = world.visitor(HostLink::default()).await;
         let config = Config::new(Default::default(), backends(&host.network.config().host).await);
         be_refused(&host, config.clone(), &visitor).await;
         break_points_and_a_meeting(&host, &config, &visitor).await;

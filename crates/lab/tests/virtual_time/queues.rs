@@ -3,15 +3,15 @@
 use std::time::Duration;
 
 use tearless_host::Bandwidth;
-use tearless_lab::embedded::{Settings, Wire};
+use tearless_lab::embedded::{HostLink, Settings};
 use tokio::time::sleep;
 
 use crate::world::{ECHO, SOURCE, World, download, round_trip};
 
 const SECOND: Duration = Duration::from_secs(1);
 
-fn narrow(rate: u64) -> Wire {
-    Wire { delay: Duration::from_millis(10), rate: Some(rate) }
+fn narrow(rate: u64) -> HostLink {
+    HostLink { delay: Duration::from_millis(10), rate: Some(rate) }
 }
 
 #[tokio::test(start_paused = true)]
@@ -44,7 +44,7 @@ async fn survives_a_stalled_peer(window: i32, adjust: impl Fn(&mut Settings)) ->
         World::start(6, &[("cc_cwnd_init", window), ("guard-n-primary-guards", 1)], adjust).await;
     let address = world.service().await;
     let stalled = world.visitor(narrow(5000)).await;
-    let bystander = world.visitor(Wire::default()).await;
+    let bystander = world.visitor(HostLink::default()).await;
     let mut echo = bystander.connect(&address, ECHO).await.unwrap();
     let lasted = match stalled.connect(&address, SOURCE).await {
         Ok(mut bulk) => download(&mut bulk, 60 * SECOND).await.1,
@@ -77,7 +77,8 @@ async fn a_relay_keeps_to_its_bandwidth() {
     let limit = Bandwidth { rate: 100_000, burst: 300_000 };
     let mut world = World::start(9, &[], |settings| settings.network.bandwidth = Some(limit)).await;
     let address = world.service().await;
-    let mut bulk = world.visitor(Wire::default()).await.connect(&address, SOURCE).await.unwrap();
+    let mut bulk =
+        world.visitor(HostLink::default()).await.connect(&address, SOURCE).await.unwrap();
     let (bytes, lasted) = download(&mut bulk, 30 * SECOND).await;
     // A relay that is on the path twice or three times has that much less for each pass.
     assert!(lasted && (900_000..=3_300_000).contains(&bytes), "{bytes}");

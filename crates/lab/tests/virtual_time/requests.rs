@@ -11,7 +11,7 @@ use futures::future::BoxFuture;
 use tearless_channel::{Circuit, Error, http};
 use tearless_circuits::Network;
 use tearless_host::{Connection, Incoming, Transport};
-use tearless_lab::embedded::{Settings, Wire};
+use tearless_lab::embedded::{HostLink, Settings};
 use tearless_proto::onion::{RateLimit, establish_intro};
 use tearless_proto::relay::{Begin, Command, EndReason, IpPreference};
 use tearless_proto::{LinkSpecifiers, RelayIdentity, Target};
@@ -27,7 +27,7 @@ async fn through(network: &Network, hops: &[&Target]) -> Result<Circuit, Error> 
 
 async fn start() -> (World, Network, [Target; 3]) {
     let mut world = World::start(4, &[], |_| {}).await;
-    let network = world.visitor(Wire::default()).await.network;
+    let network = world.visitor(HostLink::default()).await.network;
     let targets = world.targets();
     (world, network, targets)
 }
@@ -51,7 +51,7 @@ async fn start_spoilable() -> (World, Network, [Target; 3], Vec<watch::Sender<Tr
     let spoil =
         |settings: &mut Settings| lines.lock().unwrap().push(spoilable(&mut settings.network));
     let mut world = World::start(4, &[], spoil).await;
-    let network = world.visitor(Wire::default()).await.network;
+    let network = world.visitor(HostLink::default()).await.network;
     let targets = world.targets();
     (world, network, targets, lines.into_inner().unwrap())
 }
@@ -200,8 +200,8 @@ async fn one_address_cannot_take_all_links_or_circuits() {
     .await;
     let [relay] = world.targets();
     // These never run, so they have no circuits of their own that would count against the limit.
-    let greedy = Network::new(world.new_host(Wire::default())).unwrap();
-    let other = Network::new(world.new_host(Wire::default())).unwrap();
+    let greedy = Network::new(world.new_host(HostLink::default())).unwrap();
+    let other = Network::new(world.new_host(HostLink::default())).unwrap();
     let mut held = Vec::new();
     while let Ok(circuit) = through(&greedy, &[&relay]).await {
         held.push(circuit);
@@ -211,7 +211,7 @@ async fn one_address_cannot_take_all_links_or_circuits() {
     assert_eq!(through(&other, &[&relay]).await.err(), None);
 
     // A connection that is kept says nothing until TLS begins; one that is refused ends at once.
-    let host = world.memory.host([127, 3, 0, 1].into(), Wire::default());
+    let host = world.memory.host([127, 3, 0, 1].into(), HostLink::default());
     let mut connections = Vec::new();
     let mut kept = Vec::new();
     for _ in 0..5 {
@@ -225,13 +225,13 @@ async fn one_address_cannot_take_all_links_or_circuits() {
 
 #[tokio::test(start_paused = true)]
 async fn an_address_that_keeps_overflowing_queues_gets_no_circuits_for_an_hour() {
-    let narrow = Wire { delay: Duration::ZERO, rate: Some(20_000) };
+    let narrow = HostLink { delay: Duration::ZERO, rate: Some(20_000) };
     let params = [("DoSCircuitCreationEnabled", 1), ("circ_max_cell_queue_size", 1000)];
     let mut world = World::start_with(4, narrow, &[params, UNPADDED].concat(), |_| {}).await;
     let [a, b] = world.targets();
-    let flooder = world.visitor(Wire::default()).await.network;
+    let flooder = world.visitor(HostLink::default()).await.network;
     let address = world.latest_address();
-    let other = world.visitor(Wire::default()).await.network;
+    let other = world.visitor(HostLink::default()).await.network;
     for _ in 0..3 {
         let circuit = through(&flooder, &[&a, &b]).await.unwrap();
         let cell = |_| circuit.request(Command::Drop, Vec::new(), Command::Drop);
@@ -307,7 +307,7 @@ async fn start_brittle() -> (World, Network, Arc<AtomicBool>) {
         *transport = Arc::new(Brittle(transport.clone(), breaks.clone()));
     })
     .await;
-    let network = world.visitor(Wire::default()).await.network;
+    let network = world.visitor(HostLink::default()).await.network;
     tokio::time::sleep(Duration::from_secs(10)).await;
     (world, network, breaks)
 }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use tearless_client::Isolation;
-use tearless_lab::embedded::Wire;
+use tearless_lab::embedded::HostLink;
 use tokio::time::sleep;
 
 use crate::world::{ECHO, UNPADDED, World};
@@ -14,7 +14,7 @@ async fn a_circuit_that_is_kept_alive_ages_from_the_end_of_its_last_stream() {
     let address = world.service().await;
     let minute = Duration::from_secs(60);
     let config = tearless_client::Config { max_dirtiness: minute, ..Default::default() };
-    let visitor = world.visitor_with(Wire::default(), config).await;
+    let visitor = world.visitor_with(HostLink::default(), config).await;
     let isolation = Isolation { credentials: true, keep_alive: true, ..Isolation::default() };
     let connect = async || visitor.connect_with(isolation, "site", &address, ECHO).await.unwrap();
 

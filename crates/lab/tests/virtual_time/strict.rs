@@ -8,7 +8,7 @@ use data_encoding::HEXUPPER;
 use tearless_channel::{Error, http};
 use tearless_circuits::{Config, PostQuantum};
 use tearless_dir::{Directory, DirectoryError, DirectoryUse, Documents, directory_server};
-use tearless_lab::embedded::{Node, Settings, Wire};
+use tearless_lab::embedded::{HostLink, Node, Settings};
 use tearless_proto::certified::{KeyList, MlDsaSecret};
 use tearless_relay::Authority;
 use tokio::time::{sleep, timeout};
@@ -26,7 +26,7 @@ async fn strict_world(relays: u8, params: &[(&str, i32)]) -> World {
 
 fn relay_settings(world: &World, name: &str, number: u8) -> Settings {
     let place = relay_place(number);
-    let host = world.memory.host(place.listen.ip(), Wire::default());
+    let host = world.memory.host(place.listen.ip(), HostLink::default());
     Settings::new(host, world.embedded.authorities().clone(), &world.path(name), place).unwrap()
 }
 
@@ -47,7 +47,7 @@ async fn every_relay_proves_its_key_before_and_after_the_keys_rotate() {
     let params = [("onion-key-rotation-days", 1), ("onion-key-grace-period-days", 1)];
     let mut world = strict_world(6, &params).await;
     let address = world.service().await;
-    let visitor = world.visitor(Wire::default()).await;
+    let visitor = world.visitor(HostLink::default()).await;
     assert_visits_with_every_relay_proven(&visitor, &address).await;
     let before: Vec<_> = visitor.network.directory().view().await.relays().collect();
 
@@ -62,9 +62,9 @@ async fn every_relay_proves_its_key_before_and_after_the_keys_rotate() {
 #[tokio::test(start_paused = true)]
 async fn a_relay_with_all_of_anothers_classical_keys_fools_only_clients_that_are_not_strict() {
     let mut world = strict_world(5, &[]).await;
-    let strict = world.visitor(Wire::default()).await;
+    let strict = world.visitor(HostLink::default()).await;
     world.post_quantum = PostQuantum::Auto;
-    let lax = world.visitor(Wire::default()).await;
+    let lax = world.visitor(HostLink::default()).await;
     let [victim, other] = world.targets();
     let through_victim = async |visitor: &Visitor| {
         let view = visitor.network.directory().view().await;
@@ -103,7 +103,7 @@ async fn a_relay_with_all_of_anothers_classical_keys_fools_only_clients_that_are
 
     // The victim's descriptor expires, and the thief's still does not take its place.
     sleep(22 * HOUR).await;
-    let newcomer = world.visitor(Wire::default()).await;
+    let newcomer = world.visitor(HostLink::default()).await;
     assert!(newcomer.network.directory().view().await.has_dropped(victim.identity()));
 }
 
@@ -115,12 +115,12 @@ async fn a_relay_without_the_upgrade_is_listed_without_a_key_and_refused() {
         }
     };
     let mut world = World::start(4, &UNPADDED, first_is_off).await;
-    let lax = world.visitor(Wire::default()).await.network;
+    let lax = world.visitor(HostLink::default()).await.network;
     assert!(lax.directory().view().await.relays().all(|relay| relay.kem_key.is_none()));
     assert!(!lax.config().cache_directory.join("tearless-key-list").exists());
 
     world.post_quantum = PostQuantum::Strict;
-    let strict = world.visitor(Wire::default()).await;
+    let strict = world.visitor(HostLink::default()).await;
     let view = strict.network.directory().view().await;
     let hops = world.targets::<2>().map(|relay| view.relay(relay.identity()).unwrap());
     assert_eq!(hops.each_ref().map(|hop| hop.kem_key.is_some()), [false, true]);
@@ -131,7 +131,7 @@ async fn a_relay_without_the_upgrade_is_listed_without_a_key_and_refused() {
 #[tokio::test(start_paused = true)]
 async fn servers_keep_the_list_for_the_consensus_that_they_have_just_left() {
     let mut world = strict_world(4, &[]).await;
-    let visitor = world.visitor(Wire::default()).await;
+    let visitor = world.visitor(HostLink::default()).await;
     let first = world.embedded.documents().unwrap();
     let list = &first.key_lists[0];
     let path = format!("/tor/post-quantum/keys/{}", HEXUPPER.encode(list.consensus()));
@@ -182,7 +182,7 @@ async fn a_consensus_with_only_its_rsa_signature_is_refused_and_leaves_no_trace(
     let node = Node::start(settings).await.unwrap();
     let server = directory_server(&[relay_place(100).listen], *node.target.identity());
     let mut deceived = |post_quantum| {
-        let mut config = Config { post_quantum, ..world.new_host(Wire::default()) };
+        let mut config = Config { post_quantum, ..world.new_host(HostLink::default()) };
         config.authorities.servers = vec![server.clone()];
         Visitor::start(config, Default::default())
     };
@@ -206,7 +206,7 @@ async fn a_consensus_with_only_its_rsa_signature_is_refused_and_leaves_no_trace(
 #[tokio::test(start_paused = true)]
 async fn a_list_for_another_consensus_backs_none_from_the_network_or_the_disk() {
     let mut world = strict_world(4, &[]).await;
-    let config = world.visitor(Wire::default()).await.network.config().clone();
+    let config = world.visitor(HostLink::default()).await.network.config().clone();
     let cache = &config.cache_directory;
     let first = world.embedded.documents().unwrap();
     sleep(HOUR).await;

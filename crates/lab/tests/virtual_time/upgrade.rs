@@ -9,7 +9,7 @@ use tearless_channel::link::CircuitPort;
 use tearless_circuits::PostQuantum;
 use tearless_dir::Purpose;
 use tearless_host::key_rng;
-use tearless_lab::embedded::Wire;
+use tearless_lab::embedded::HostLink;
 use tearless_proto::circuit::Circuit;
 use tearless_proto::link::{Padding, PaddingLevel};
 use tearless_proto::relay::Command;
@@ -31,7 +31,7 @@ async fn the_upgrade_adds_no_flight_to_a_circuit_or_to_an_onion_connection() {
     for mode in [PostQuantum::Off, PostQuantum::Auto, PostQuantum::Strict] {
         world.post_quantum = mode;
         // Spare circuits would hide the flights of their hops.
-        let mut host = world.new_host(Wire { delay: DELAY, rate: None });
+        let mut host = world.new_host(HostLink { delay: DELAY, rate: None });
         host.tuning.pool = false;
         let visitor = Visitor::start(host, Default::default());
         // This opens the link and fetches the descriptor.
@@ -107,7 +107,7 @@ async fn half_finished_upgrades_hold_bounded_memory_and_time_out() {
     const LIMIT: usize = 1 << 20;
     let mut world = World::start(4, &[], |settings| settings.network.memory_limit = LIMIT).await;
     let [relay]: [Target; 1] = world.targets();
-    let visitor = world.visitor(Wire::default()).await;
+    let visitor = world.visitor(HostLink::default()).await;
     let padding = Padding::new(PaddingLevel::Off, &Params::default());
     let link = visitor.network.links().get(&relay.specifiers, padding).await.unwrap();
 

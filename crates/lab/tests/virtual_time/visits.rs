@@ -6,7 +6,7 @@ use futures::StreamExt;
 use tearless_channel::Error;
 use tearless_circuits::PostQuantum;
 use tearless_host::Incoming;
-use tearless_lab::embedded::Wire;
+use tearless_lab::embedded::HostLink;
 use tearless_proto::relay::Begin;
 use tearless_service::{Backend, Service};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -104,7 +104,7 @@ async fn a_slow_backend_gets_all_of_a_cleanly_ended_stream_though_the_circuit_is
 async fn a_removed_service_closes_a_circuit_only_when_a_slow_visitor_has_everything() {
     const LENGTH: usize = 300_000;
     let (mut world, _daemon, service, mut backend) = service_with_held_backend().await;
-    let visitor = world.visitor(Wire { rate: Some(10_000), ..TYPICAL }).await;
+    let visitor = world.visitor(HostLink { rate: Some(10_000), ..TYPICAL }).await;
     let stream = visitor.client.visit(service.address(), HELD).await.unwrap();
     let (mut connection, _) = backend.next().await.unwrap().unwrap();
     service.stop_hosting();

@@ -3,7 +3,7 @@
 use std::collections::{HashSet, VecDeque};
 use std::time::Duration;
 
-use tearless_lab::embedded::{Node, Settings, Wire};
+use tearless_lab::embedded::{HostLink, Node, Settings};
 
 use crate::world::{ECHO, HOUR, UNPADDED, World, relay_place, round_trip};
 
@@ -17,7 +17,7 @@ async fn a_service_stays_reachable_for_a_week_while_relays_come_and_go() {
     let mut world = World::public_with(RELAYS, Duration::ZERO, &params, |_| {}).await;
     let address = world.service().await;
     let services_ip = world.latest_address();
-    let regular = world.visitor(Wire::default()).await;
+    let regular = world.visitor(HostLink::default()).await;
 
     let mut numbers: VecDeque<u8> = (0..RELAYS).collect();
     let mut newcomers = RELAYS..;
@@ -37,14 +37,14 @@ async fn a_service_stays_reachable_for_a_week_while_relays_come_and_go() {
                 away.replace(gone).filter(|_| visit % 4 == 0).or_else(|| newcomers.next()).unwrap();
             let place = relay_place(number);
             let directory = world.path(&format!("relay{number}"));
-            let host = world.memory.host(place.listen.ip(), Wire::default());
+            let host = world.memory.host(place.listen.ip(), HostLink::default());
             let settings =
                 Settings::new(host, world.embedded.authorities().clone(), &directory, place);
             world.embedded.relays().push(Node::start(settings.unwrap()).await.unwrap());
             numbers.push_back(number);
         }
 
-        let newcomer = world.visitor(Wire::default()).await;
+        let newcomer = world.visitor(HostLink::default()).await;
         for (name, visitor) in [("regular", &regular), ("newcomer", &newcomer)] {
             let stream = visitor.connect(&address, ECHO).await;
             round_trip(

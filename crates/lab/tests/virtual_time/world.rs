@@ -8,7 +8,7 @@ use futures::StreamExt;
 use tearless_circuits::{Config, Network, PostQuantum};
 use tearless_client::{Client, Isolation, Listener};
 use tearless_host::{Clock, Connection, Host};
-use tearless_lab::embedded::{Embedded, Layout, Memory, Place, Settings, Wire};
+use tearless_lab::embedded::{Embedded, HostLink, Layout, Memory, NodeAddress, Settings};
 use tearless_lab::public_rules;
 use tearless_proto::Target;
 use tearless_service::{Backend, Service};
@@ -17,7 +17,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream};
 use tokio::task::JoinSet;
 
 pub const HOUR: Duration = Duration::from_secs(3600);
-pub const TYPICAL: Wire = Wire { delay: Duration::from_millis(25), rate: None };
+pub const TYPICAL: HostLink = HostLink { delay: Duration::from_millis(25), rate: None };
 /// Parameters for long waits, in which padding would be a hundred thousand cells a link each day.
 pub const UNPADDED: [(&str, i32); 2] = [("nf_ito_low", 0), ("nf_ito_high", 0)];
 /// The service's ports: one sends back what it gets, and one sends without end.
@@ -30,7 +30,7 @@ pub struct World {
     /// The setting of the visitors and services that are made from now on.
     pub post_quantum: PostQuantum,
     /// How the services that are made from now on are connected.
-    pub wire: Wire,
+    pub wire: HostLink,
     directory: TempDir,
     hosts: u16,
 }
@@ -42,14 +42,14 @@ pub struct Visitor {
     _tasks: JoinSet<()>,
 }
 
-pub fn relay_place(number: u8) -> Place {
+pub fn relay_place(number: u8) -> NodeAddress {
     let address = SocketAddr::from(([127, 0, 1, number], 9001));
-    Place { advertise: address, listen: address }
+    NodeAddress { advertise: address, listen: address }
 }
 
 impl World {
     pub async fn start(relays: u8, params: &[(&str, i32)], adjust: impl Fn(&mut Settings)) -> Self {
-        Self::start_with(relays, Wire::default(), params, adjust).await
+        Self::start_with(relays, HostLink::default(), params, adjust).await
     }
 
     /// One whose relays reach each other over [`TYPICAL`] links.
@@ -70,14 +70,14 @@ impl World {
         params: &[(&str, i32)],
         adjust: impl Fn(&mut Settings),
     ) -> Self {
-        let wire = Wire { delay, ..Wire::default() };
+        let wire = HostLink { delay, ..HostLink::default() };
         let params = [&public_rules::PARAMS, params].concat();
         Self { wire, ..Self::start_with(relays, wire, &params, adjust).await }
     }
 
     pub async fn start_with(
         relays: u8,
-        wire: Wire,
+        wire: HostLink,
         params: &[(&str, i32)],
         adjust: impl Fn(&mut Settings),
     ) -> Self {
@@ -92,7 +92,7 @@ impl World {
             vote_interval: HOUR,
             params: params.iter().map(|&(name, value)| (name.into(), value)).collect(),
         };
-        let host = memory.host(layout.authority.listen.ip(), Wire::default());
+        let host = memory.host(layout.authority.listen.ip(), HostLink::default());
         let on_its_own_host = |settings: &mut Settings| {
             settings.network.host = memory.host(settings.relay.listen[0].ip(), wire);
             adjust(settings);
@@ -102,7 +102,7 @@ impl World {
             memory,
             embedded,
             post_quantum: PostQuantum::default(),
-            wire: Wire::default(),
+            wire: HostLink::default(),
             directory,
             hosts: 0,
         }
@@ -128,18 +128,22 @@ impl World {
     }
 
     /// A bootstrapped client on a new host.
-    pub async fn visitor(&mut self, wire: Wire) -> Visitor {
+    pub async fn visitor(&mut self, wire: HostLink) -> Visitor {
         self.visitor_with(wire, tearless_client::Config::default()).await
     }
 
-    pub async fn visitor_with(&mut self, wire: Wire, config: tearless_client::Config) -> Visitor {
+    pub async fn visitor_with(
+        &mut self,
+        wire: HostLink,
+        config: tearless_client::Config,
+    ) -> Visitor {
         let visitor = Visitor::start(self.new_host(wire), config);
         tokio::time::timeout(HOUR, visitor.network.directory().view()).await.unwrap();
         visitor
     }
 
     /// The settings for a client on a new host.
-    pub fn new_host(&mut self, wire: Wire) -> Config {
+    pub fn new_host(&mut self, wire: HostLink) -> Config {
         self.hosts += 1;
         let directory = self.path(&format!("host{}", self.hosts));
         std::fs::create_dir(&directory).unwrap();

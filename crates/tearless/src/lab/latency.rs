@@ -153,7 +153,7 @@ impl Args {
             relay_lifetime: self.relay_lifetime,
             samples: self.samples.map_or(usual.samples, |count| count as usize),
             side_by_side: self.side_by_side.map_or(usual.side_by_side, usize::from),
-            patience: self.patience.unwrap_or(usual.patience),
+            timeout: self.patience.unwrap_or(usual.timeout),
             ..usual
         }
     }

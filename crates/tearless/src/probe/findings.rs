@@ -7,8 +7,8 @@ use std::time::Duration;
 use serde_json::{Value, json};
 use tearless_channel::events::Stage;
 use tearless_client::VisitError;
-use tearless_lab::latency::steps::NAMES;
-use tearless_lab::report::{self, Series, Span, Statistic};
+use tearless_timing::steps::NAMES;
+use tearless_timing::{self as timing, Series, Span, Statistic};
 
 use super::Target;
 
@@ -104,11 +104,11 @@ impl Visit {
         let trouble = |stage, reason: &str| json!({ "step": describe(stage)[0], "reason": reason });
         let setback = |(at, stage, reason): &(Duration, Stage, String)| {
             let mut setback = trouble(*stage, reason);
-            setback["at"] = report::seconds(at).into();
+            setback["at"] = timing::seconds(at).into();
             setback
         };
         json!({
-            "took": report::seconds(&self.took),
+            "took": timing::seconds(&self.took),
             "failure": self.failure.as_ref().map(|it| trouble(it.stage, &it.reason)),
             "steps": Value::from_iter(self.steps.iter().map(Span::json)),
             "setbacks": Value::from_iter(self.setbacks.iter().map(setback)),
@@ -119,7 +119,7 @@ impl Visit {
         let from = self.steps.iter().map(|step| step.to).max().unwrap_or_default();
         let rest = self.failure.as_ref().map(|_| Span { name: "In vain", from, to: self.took });
         let spans: Vec<_> = self.steps.iter().cloned().chain(rest).collect();
-        write!(f, "\n{}", report::waterfall(&spans))?;
+        write!(f, "\n{}", timing::waterfall(&spans))?;
         if !self.setbacks.is_empty() {
             writeln!(f, "\nTries that failed: {}", self.setbacks.len())?;
         }
@@ -185,7 +185,7 @@ impl Findings {
         json!({
             "status": self.status().word(),
             "target": self.target.to_string(),
-            "bootstrap": report::seconds(&self.bootstrap),
+            "bootstrap": timing::seconds(&self.bootstrap),
             "visits": Value::from_iter(self.visits.iter().map(Visit::json)),
             "statistics": Value::from_iter(self.statistics().iter().map(Series::json)),
         })
@@ -215,7 +215,7 @@ impl fmt::Display for Findings {
         )?;
 
         if count > 1 {
-            write!(f, "\n{}", report::table(&self.statistics()))?;
+            write!(f, "\n{}", timing::table(&self.statistics()))?;
         }
         let median = connected.get(connected.len() / 2).copied();
         let failed = self.visits.iter().rfind(|visit| visit.failure.is_some());

@@ -1,21 +1,21 @@
 //! Where the probe keeps its guards and its cache. If every run chose new guards, a monitor would
 //! sooner or later go through a hostile one.
 
-use std::fs;
+use std::fs::{self, DirEntry};
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use tearless_dir::Authorities;
-use tearless_lab::Scratch;
 
 use crate::user_state;
 
-pub(super) enum Home {
-    /// Ours until the file is closed.
-    Locked { path: PathBuf, _lock: tearless_host::file::Locked },
-    /// Another probe has it, so this one works on a copy.
-    Copy(Scratch),
+/// A directory that no other probe uses until this is dropped.
+pub(super) struct Home {
+    path: PathBuf,
+    /// Whether another probe has the real directory, so that this one works on a copy.
+    is_copy: bool,
+    _lock: tearless_host::file::Locked,
 }
 
 impl Home {
@@ -28,29 +28,55 @@ impl Home {
         Self::lock_or_copy(path).context(complaint)
     }
 
-    fn lock_or_copy(path: PathBuf) -> Result<Self> {
-        if let Some(lock) = user_state::try_lock(&path, "lock")? {
-            return Ok(Self::Locked { path, _lock: lock });
+    /// Copies are kept inside the directory, so that a probe which is killed leaves no list of its
+    /// guards anywhere else. The next probe that needs a copy takes its place.
+    fn lock_or_copy(original: PathBuf) -> Result<Self> {
+        let mut path = original.clone();
+        let mut copies = 0;
+        let lock = loop {
+            if let Some(lock) = user_state::try_lock(&path, "lock")? {
+                break lock;
+            }
+            copies += 1;
+            path = original.join(format!("copy{copies}"));
+        };
+        let home = Self { path, is_copy: copies > 0, _lock: lock };
+        if home.is_copy {
+            remove_files(&home.path)?;
+            copy_files(&original, &home.path)?;
         }
-        let copy = Scratch::new()?;
-        copy_files(&path, copy.path())?;
-        Ok(Self::Copy(copy))
+        Ok(home)
     }
 
     pub(super) fn path(&self) -> &Path {
-        match self {
-            Self::Locked { path, .. } => path,
-            Self::Copy(copy) => copy.path(),
+        &self.path
+    }
+}
+
+impl Drop for Home {
+    fn drop(&mut self) {
+        if self.is_copy {
+            let _removed_by_its_next_user = remove_files(&self.path);
         }
     }
 }
 
+/// The guards, the cache and the other state in `directory`.
+fn state_files(directory: &Path) -> io::Result<Vec<DirEntry>> {
+    let mut entries = fs::read_dir(directory)?.collect::<io::Result<Vec<_>>>()?;
+    entries.retain(|entry| {
+        entry.file_name().as_encoded_bytes().starts_with(b"tearless-") && entry.path().is_file()
+    });
+    Ok(entries)
+}
+
+fn remove_files(directory: &Path) -> io::Result<()> {
+    state_files(directory)?.iter().try_for_each(|entry| fs::remove_file(entry.path()))
+}
+
 fn copy_files(from: &Path, to: &Path) -> io::Result<()> {
-    for entry in fs::read_dir(from)? {
-        let entry = entry?;
-        if entry.file_name().as_encoded_bytes().starts_with(b"tearless-")
-            && entry.path().is_file()
-            && let Err(error) = fs::copy(entry.path(), to.join(entry.file_name()))
+    for entry in state_files(from)? {
+        if let Err(error) = fs::copy(entry.path(), to.join(entry.file_name()))
             // The other probe's temporary files come and go.
             && error.kind() != ErrorKind::NotFound
         {
@@ -66,12 +92,18 @@ mod tests {
 
     #[test]
     fn a_second_probe_gets_the_same_guards_in_a_directory_of_its_own() {
-        let root = Scratch::new().unwrap();
+        let root = tempfile::tempdir().unwrap();
         let enter = || Home::lock_or_copy(root.path().join("probe")).unwrap();
         let first = enter();
         fs::write(first.path().join("tearless-guards"), "kept").unwrap();
         let second = enter();
         assert_ne!(second.path(), first.path());
         assert_eq!(fs::read(second.path().join("tearless-guards")).unwrap(), b"kept");
+        assert_ne!(enter().path(), second.path());
+
+        let copied = second.path().join("tearless-guards");
+        drop(second);
+        assert!(!copied.exists());
+        assert!(first.path().join("tearless-guards").exists());
     }
 }

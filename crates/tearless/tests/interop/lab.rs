@@ -9,7 +9,9 @@ use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, Signal, kill_process};
 use tearless_dir::Purpose;
-use tearless_lab::{Daemon, Endpoint, Network, Plan, Scratch, StockTor, Visitor, public_rules};
+use tearless_lab::{
+    Daemon, Endpoint, NetworkConfig, PrivateNetwork, Scratch, StockTor, Visitor, public_rules,
+};
 
 use crate::harness::Implementation::{Ours, Stock};
 use crate::harness::{PATIENCE, TEARLESS, eventually};
@@ -141,8 +143,10 @@ fn under_the_public_rules_tor_and_ours_each_dial_from_the_address_that_they_are_
 
 #[test]
 fn stock_guards_take_only_the_first_hop_and_ban_only_the_address_with_two_links() {
-    let plan = Plan { relays: 6, public_rules: true, proxied: true, ..Plan::default() };
-    let network = Network::start_with_stock_guards(&StockTor::find().unwrap(), &plan).unwrap();
+    let plan =
+        NetworkConfig { relays: 6, public_rules: true, proxied: true, ..NetworkConfig::default() };
+    let network =
+        PrivateNetwork::start_with_stock_guards(&StockTor::find().unwrap(), &plan).unwrap();
     let consensus = network.consensus().unwrap();
     let homes = Scratch::new().unwrap();
     let config = |name| network.member_config(homes.path().join(name));

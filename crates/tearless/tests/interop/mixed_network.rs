@@ -7,7 +7,7 @@ use std::fs;
 use std::sync::{Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
-use tearless_lab::Plan;
+use tearless_lab::NetworkConfig;
 
 use crate::harness::Implementation::Stock;
 use crate::harness::traffic::{MB, assert_arrives};
@@ -33,17 +33,17 @@ const ALL_STOCK: Way = Way {
     others: &["relay0", "relay1", "relay2", "exit0", "exit1", "auth0", "auth1", "auth2"],
 };
 
-fn plan() -> Plan {
+fn plan() -> NetworkConfig {
     let logs = OURS.map(|relay| (relay.to_owned(), "Log info stdout".to_owned()));
     let caps = ["BandwidthRate", "BandwidthBurst"]
         .map(|option| (CAPPED.to_owned(), format!("{option} {CAP} bytes")));
-    Plan {
+    NetworkConfig {
         test_reachability: true,
         stray_relay: true,
         lines_by_node: logs.into_iter().chain(caps).collect(),
         // Every node is a directory for every service, so exclusions alone decide which is used.
         consensus_params: vec!["hsdir_spread_store=6".into(), "hsdir_spread_fetch=6".into()],
-        ..Plan::default()
+        ..NetworkConfig::default()
     }
 }
 

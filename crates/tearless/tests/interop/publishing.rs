@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::thread;
 use std::time::{Duration, Instant, SystemTime};
 
-use tearless_lab::{Plan, Socks};
+use tearless_lab::{NetworkConfig, Socks};
 use tearless_proto::onion::{Blinded, BlindedSecret, Descriptor, DescriptorError};
 use tor_llcrypto::pk::ed25519::ExpandedKeypair;
 
@@ -81,9 +81,9 @@ fn a_directory_cannot_alter_stock_tors_descriptor() {
 #[test]
 fn worn_out_introduction_points_are_replaced_without_turning_visitors_away() {
     let limits = ["hs_intro_min_introduce2=2", "hs_intro_max_introduce2=3"];
-    let scene = Scene::private(&Plan {
+    let scene = Scene::private(&NetworkConfig {
         consensus_params: limits.map(Into::into).into(),
-        ..Plan::default()
+        ..NetworkConfig::default()
     });
     let pair = Pair::start(&scene, Stock, Ours);
     pair.open();

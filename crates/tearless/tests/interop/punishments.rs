@@ -13,7 +13,7 @@ use tearless_channel::{Circuit, Error};
 use tearless_circuits::{Config, Network, PostQuantum};
 use tearless_dir::Authorities;
 use tearless_host::{Connection, Host};
-use tearless_lab::embedded::{Node, Place, Settings};
+use tearless_lab::embedded::{Node, NodeAddress, Settings};
 use tearless_proto::Target;
 use tearless_proto::onion::{RateLimit, establish_intro, parse_introduce_ack};
 use tearless_proto::relay::Command;
@@ -238,7 +238,7 @@ async fn unlisted_relay(stage: &Stage) -> Node {
         fallbacks: Vec::new(),
         ..stage.scene.network.authorities().clone()
     };
-    let place = Place { advertise: address, listen: address };
+    let place = NodeAddress { advertise: address, listen: address };
     let settings = Settings::new(Host::default(), authorities, &stage.scene.path("next"), place);
     Node::start(settings.unwrap()).await.unwrap()
 }

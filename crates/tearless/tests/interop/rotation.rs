@@ -3,7 +3,7 @@
 use std::thread;
 use std::time::{Duration, Instant};
 
-use tearless_lab::{Endpoint, Plan, onion_address, web};
+use tearless_lab::{Endpoint, NetworkConfig, onion_address, web};
 
 use crate::harness::Implementation::{Ours, Stock};
 use crate::harness::{PATIENCE, Scene, fetch, host};
@@ -15,7 +15,7 @@ const VISIT_INTERVAL: Duration = Duration::from_secs(90);
 #[test]
 fn our_service_is_reachable_across_a_period_and_a_shared_random_change() {
     let vote_interval = VOTE_INTERVAL.as_secs().try_into().unwrap();
-    let scene = Scene::private(&Plan { vote_interval, ..Plan::default() });
+    let scene = Scene::private(&NetworkConfig { vote_interval, ..NetworkConfig::default() });
     let site = web::serve(Endpoint::Tcp(0), "still here").unwrap();
     let keys = scene.path("keys");
     let _service = scene.daemon(Ours, "service", &host(&keys, &[(80, site.endpoint())]));

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 use std::{fs, thread};
 
-use tearless_lab::{AccessLink, Endpoint, Plan, Socks, onion_address, web};
+use tearless_lab::{AccessLink, Endpoint, NetworkConfig, Socks, onion_address, web};
 
 use crate::harness::Implementation::{Ours, Stock};
 use crate::harness::{PATIENCE, Scene, eventually, fetch, host};
@@ -49,7 +49,11 @@ impl Drop for Closing<'_> {
 
 #[test]
 fn a_busy_service_keeps_its_links_through_short_stalls_and_serves_every_newcomer() {
-    let scene = Scene::private(&Plan { public_rules: true, proxied: true, ..Plan::default() });
+    let scene = Scene::private(&NetworkConfig {
+        public_rules: true,
+        proxied: true,
+        ..NetworkConfig::default()
+    });
     let site = web::serve(Endpoint::Tcp(0), "hello").unwrap();
     let keys = scene.path("keys");
     let service = scene.daemon(Ours, "service", &host(&keys, &[(80, site.endpoint())]));

@@ -11,7 +11,9 @@ use anyhow::{Context, Result, anyhow, ensure};
 use futures::future::try_join_all;
 use tearless_circuits::PostQuantum;
 use tearless_dir::Purpose;
-use tearless_lab::{Endpoint, Network, Plan, Scratch, Software, Visitor, onion_address, web};
+use tearless_lab::{
+    Endpoint, NetworkConfig, PrivateNetwork, Scratch, Software, Visitor, onion_address, web,
+};
 use tearless_proto::handshake::Protection;
 use tearless_service::{Backend, Service};
 
@@ -26,8 +28,8 @@ const PATIENCE: Duration = Duration::from_secs(120);
 
 /// Beside the classical times.
 pub(super) fn rows() -> Result<Vec<Row>> {
-    let plan = Plan { delay: DELAY, public_rules: true, ..Plan::default() };
-    let network = Network::start_on(&Software::Ours, &plan)?;
+    let plan = NetworkConfig { delay: DELAY, public_rules: true, ..NetworkConfig::default() };
+    let network = PrivateNetwork::start_on(&Software::Ours, &plan)?;
     let scratch = Scratch::new()?;
     let site = web::serve(Endpoint::Tcp(0), "")?;
     let Endpoint::Tcp(port) = *site.endpoint() else { unreachable!("it was asked for TCP") };
@@ -64,7 +66,12 @@ struct Pair {
 }
 
 impl Pair {
-    fn start(network: &Network, post_quantum: PostQuantum, home: &Path, port: u16) -> Result<Self> {
+    fn start(
+        network: &PrivateNetwork,
+        post_quantum: PostQuantum,
+        home: &Path,
+        port: u16,
+    ) -> Result<Self> {
         let keys = home.join("keys");
         std::fs::create_dir_all(&keys)?;
         let start = |name| {

@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use data_encoding::HEXUPPER_PERMISSIVE;
 use tearless_circuits::Config;
-use tearless_lab::{Plan, Scratch, StockTor, public_rules};
+use tearless_lab::{NetworkConfig, Scratch, StockTor, public_rules};
 use tearless_proto::Target;
 use tokio::time::timeout;
 
@@ -28,21 +28,21 @@ pub struct Rig {
 
 /// The public network's parameters, without its limits on each address. To have an address of its
 /// own, tor would have to dial through the lab's gateway, which would change its costs and not ours.
-pub(crate) fn public_rules_at_one_address() -> Plan {
+pub(crate) fn public_rules_at_one_address() -> NetworkConfig {
     let params = public_rules::PARAMS.map(|(name, value)| format!("{name}={value}"));
     let node_lines = NO_FLOOD_LIMITS.map(String::from).into();
-    Plan { consensus_params: params.into(), node_lines, ..Plan::default() }
+    NetworkConfig { consensus_params: params.into(), node_lines, ..NetworkConfig::default() }
 }
 
-pub(crate) fn start_network(tor: &StockTor) -> Result<tearless_lab::Network> {
-    let mut plan = Plan { relays: 5, ..public_rules_at_one_address() };
+pub(crate) fn start_network(tor: &StockTor) -> Result<tearless_lab::PrivateNetwork> {
+    let mut plan = NetworkConfig { relays: 5, ..public_rules_at_one_address() };
     // The relay under test joins after the consensus is made.
     plan.node_lines.push("RefuseUnknownExits 0".into());
-    tearless_lab::Network::start(tor, &plan)
+    tearless_lab::PrivateNetwork::start(tor, &plan)
 }
 
 impl Rig {
-    pub async fn join(network: &tearless_lab::Network) -> Result<Self> {
+    pub async fn join(network: &tearless_lab::PrivateNetwork) -> Result<Self> {
         let directory = Scratch::new()?;
         let authorities = network.authorities().clone();
         let client =

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use tearless_lab::{
-    Daemon, Endpoint, Network, Program, Scratch, Server, Socket, onion_address, quote,
+    Daemon, Endpoint, PrivateNetwork, Program, Scratch, Server, Socket, onion_address, quote,
 };
 
 const PORT: u16 = 80;
@@ -28,7 +28,7 @@ pub struct Hosting {
 
 impl Pair {
     /// Returns once each of the `services` has answered.
-    pub fn start(network: &Network, program: &Program, services: usize) -> Result<Self> {
+    pub fn start(network: &PrivateNetwork, program: &Program, services: usize) -> Result<Self> {
         let home = Scratch::new()?;
         let backend = Server::start(Endpoint::Tcp(0), send_as_asked)?;
         let keys: Vec<_> = (0..services).map(|n| home.path().join(format!("keys{n}"))).collect();

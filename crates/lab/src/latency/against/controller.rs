@@ -13,8 +13,8 @@ pub(super) struct Controller {
 
 impl Controller {
     /// Takes over a connection to a port that wants no password.
-    pub(super) fn open(socket: Socket, patience: Duration) -> Result<Self> {
-        socket.set_read_timeout(Some(patience))?;
+    pub(super) fn open(socket: Socket, timeout: Duration) -> Result<Self> {
+        socket.set_read_timeout(Some(timeout))?;
         let mut controller = Self { connection: BufReader::new(socket), has_uploaded: false };
         controller.ask("AUTHENTICATE")?;
         Ok(controller)

@@ -11,21 +11,23 @@ use tempfile::TempDir;
 use super::controller::Controller;
 use super::{at_once, both};
 use crate::report::Sample;
-use crate::{Daemon, Endpoint, Network, Ports, Program, Server, SocksError, onion_address, quote};
+use crate::{
+    Daemon, Endpoint, Ports, PrivateNetwork, Program, Server, SocksError, onion_address, quote,
+};
 
 const PORT: u16 = 80;
 const POLL: Duration = Duration::from_millis(2);
 /// Between a refusal and the next request.
 const RETRY: Duration = Duration::from_millis(250);
 /// For what must work before anything can be measured.
-const START_PATIENCE: Duration = Duration::from_secs(180);
+const START_TIMEOUT: Duration = Duration::from_secs(180);
 const WARM_UP_LANES: usize = 10;
 
 /// What all members share: the network, and a backend that sends back what it gets.
 pub(super) struct Ground<'a> {
-    network: &'a Network,
+    network: &'a PrivateNetwork,
     echo: Server,
-    patience: Duration,
+    timeout: Duration,
 }
 
 /// A daemon with a home of its own. It is killed on drop.
@@ -53,11 +55,11 @@ pub(super) struct Pair<'a> {
 }
 
 impl<'a> Ground<'a> {
-    pub(super) fn new(network: &'a Network, patience: Duration) -> Result<Self> {
+    pub(super) fn new(network: &'a PrivateNetwork, timeout: Duration) -> Result<Self> {
         let echo = Server::start(Endpoint::Tcp(0), |socket| {
             let _ended = io::copy(&mut &socket, &mut &socket);
         })?;
-        Ok(Self { network, echo, patience })
+        Ok(Self { network, echo, timeout })
     }
 
     pub(super) fn client(&self, program: &Program) -> Result<Member<'_>> {
@@ -96,11 +98,11 @@ impl<'a> Recipe<'a> {
             daemon.check_running()?;
             match control_port.connect() {
                 Ok(socket) => break socket,
-                Err(_) if started.elapsed() < START_PATIENCE => thread::sleep(POLL),
+                Err(_) if started.elapsed() < START_TIMEOUT => thread::sleep(POLL),
                 Err(error) => bail!("a daemon's control port stayed shut: {error}"),
             }
         };
-        let mut controller = Controller::open(socket, START_PATIENCE)?;
+        let mut controller = Controller::open(socket, START_TIMEOUT)?;
         if self.is_service {
             controller.watch_uploads()?;
         }
@@ -111,7 +113,7 @@ impl<'a> Recipe<'a> {
 impl Member<'_> {
     pub(super) fn bootstrapped(&mut self) -> Result<()> {
         while !self.controller.is_bootstrapped()? {
-            ensure!(self.started.elapsed() < START_PATIENCE, "a client did not bootstrap");
+            ensure!(self.started.elapsed() < START_TIMEOUT, "a client did not bootstrap");
             thread::sleep(POLL);
         }
         Ok(())
@@ -133,7 +135,7 @@ impl Member<'_> {
     pub(super) fn reply(&self, address: &str, since: Instant) -> Sample {
         let socks = self.daemon.socks().with_credentials(&rand::random::<u64>().to_string(), "-");
         let mut refusal = None;
-        while let Some(left) = self.recipe.ground.patience.checked_sub(since.elapsed()) {
+        while let Some(left) = self.recipe.ground.timeout.checked_sub(since.elapsed()) {
             let echoed =
                 socks.clone().with_timeout(left.max(POLL)).connect(address, PORT).and_then(
                     |mut stream| {

@@ -9,7 +9,7 @@ use anyhow::Result;
 
 use super::member::Ground;
 use super::{Against, REFILL, SETTLE, at_once, both, pause, section};
-use crate::Network;
+use crate::PrivateNetwork;
 use crate::latency::{Progress, whose_turn};
 use crate::report::{Section, Statistic};
 
@@ -19,7 +19,7 @@ const VISIT_INTERVAL: Duration = Duration::from_secs(2);
 
 pub(super) fn measure(
     run: &Against,
-    network: &Network,
+    network: &PrivateNetwork,
     ground: &Ground<'_>,
     progress: Progress<'_>,
 ) -> Result<Section> {

@@ -57,10 +57,10 @@ impl Stage {
         let (mut machine, network) = self.machine(setup, None)?;
         let passes = PassConfig::off();
         let config =
-            tearless_client::Config { passes, timeout: setup.patience, ..Default::default() };
+            tearless_client::Config { passes, timeout: setup.timeout, ..Default::default() };
         let client = Client::new(network.clone(), config);
         machine.tasks.spawn(network.clone().run());
-        timeout(setup.patience, network.directory().view())
+        timeout(setup.timeout, network.directory().view())
             .await
             .context("a client got no directory in time")?;
         // Up to a second more, so that samples do not keep step with anything that ticks.
@@ -91,7 +91,7 @@ impl Stage {
     /// A new service that has published, and settled.
     pub(in crate::latency) async fn running_service(&self, setup: &Setup) -> Result<Hosted> {
         let mut hosted = self.service(setup, None)?;
-        let milestones = publication::start_and_follow(&mut hosted, setup.patience).await;
+        let milestones = publication::start_and_follow(&mut hosted, setup.timeout).await;
         milestones.first_upload.context("the service published nothing in time")?;
         sleep(setup.settle()).await;
         Ok(hosted)

@@ -5,8 +5,8 @@ use std::sync::{Arc, OnceLock};
 use std::{env, fs, thread};
 
 use tearless_lab::{
-    Daemon, Endpoint, Network, Plan, Program, Scratch, Socks, Software, StockTor, log_tail, quote,
-    web,
+    Daemon, Endpoint, NetworkConfig, PrivateNetwork, Program, Scratch, Socks, Software, StockTor,
+    log_tail, quote, web,
 };
 
 use super::{PATIENCE, dns};
@@ -35,14 +35,14 @@ fn stock_tor() -> &'static StockTor {
 }
 
 /// A failure to start is kept too, so that the tests that wait do not each try again.
-type Started = Result<Arc<Network>, String>;
+type Started = Result<Arc<PrivateNetwork>, String>;
 
-fn start(plan: &Plan) -> Started {
+fn start(plan: &NetworkConfig) -> Started {
     start_on(&Software::Stock(stock_tor().clone()), plan)
 }
 
-fn start_on(software: &Software, plan: &Plan) -> Started {
-    let start = || Network::start_on(software, plan).map_err(|error| format!("{error:#}"));
+fn start_on(software: &Software, plan: &NetworkConfig) -> Started {
+    let start = || PrivateNetwork::start_on(software, plan).map_err(|error| format!("{error:#}"));
     let mut network = start()?;
     for _ in 0..3 {
         if has_a_dissenter(&network) {
@@ -54,7 +54,7 @@ fn start_on(software: &Software, plan: &Plan) -> Started {
 }
 
 /// On a busy machine a stock authority can miss a vote, and has then been seen to extend no circuit.
-fn has_a_dissenter(network: &Network) -> bool {
+fn has_a_dissenter(network: &PrivateNetwork) -> bool {
     let nodes = fs::read_dir(network.directory().join("nodes")).into_iter().flatten().flatten();
     let mut logs = nodes.flat_map(|node| fs::read_to_string(node.path().join("log")));
     logs.any(|log| log.contains("Mismatched digest"))
@@ -62,7 +62,7 @@ fn has_a_dissenter(network: &Network) -> bool {
 
 /// Where one test takes place. If the test fails, this prints and saves its daemons' logs.
 pub struct Scene {
-    pub network: Arc<Network>,
+    pub network: Arc<PrivateNetwork>,
     directory: Scratch,
 }
 
@@ -70,7 +70,7 @@ impl Scene {
     /// On the network that most tests share: congestion control, and exits that ask [`dns`].
     pub fn shared() -> Self {
         static NETWORK: OnceLock<Started> = OnceLock::new();
-        let plan = || Plan { resolver: Some(dns::start()), ..Plan::default() };
+        let plan = || NetworkConfig { resolver: Some(dns::start()), ..NetworkConfig::default() };
         Self::on(NETWORK.get_or_init(|| start(&plan())))
     }
 
@@ -79,10 +79,10 @@ impl Scene {
     /// as those of tor 0.4.9.12 and later do.
     pub fn fixed_windows() -> Self {
         static NETWORK: OnceLock<Started> = OnceLock::new();
-        let plan = || Plan {
+        let plan = || NetworkConfig {
             consensus_params: vec!["cc_alg=0".into()],
             node_lines: vec!["__AlwaysCongestionControl 1".into()],
-            ..Plan::default()
+            ..NetworkConfig::default()
         };
         Self::on(NETWORK.get_or_init(|| start(&plan())))
     }
@@ -91,7 +91,7 @@ impl Scene {
     pub fn ours(congestion_control: bool) -> Self {
         static NETWORKS: [OnceLock<Started>; 2] = [const { OnceLock::new() }; 2];
         let consensus_params = Vec::from_iter((!congestion_control).then(|| "cc_alg=0".into()));
-        let plan = Plan { consensus_params, ..Plan::default() };
+        let plan = NetworkConfig { consensus_params, ..NetworkConfig::default() };
         let network = &NETWORKS[usize::from(congestion_control)];
         Self::on(network.get_or_init(|| start_on(&Software::Ours, &plan)))
     }
@@ -99,7 +99,7 @@ impl Scene {
     /// On a shared network of this implementation's relays, under the public network's rules.
     pub fn public_rules(relays: Implementation) -> Self {
         static NETWORKS: [OnceLock<Started>; 2] = [const { OnceLock::new() }; 2];
-        let plan = Plan { public_rules: true, relays: 6, ..Plan::default() };
+        let plan = NetworkConfig { public_rules: true, relays: 6, ..NetworkConfig::default() };
         Self::on(NETWORKS[relays as usize].get_or_init(|| match relays {
             Implementation::Stock => start(&plan),
             Implementation::Ours => start_on(&Software::Ours, &plan),
@@ -107,19 +107,19 @@ impl Scene {
     }
 
     /// On the one mixed network, which `plan` describes.
-    pub fn mixed(plan: fn() -> Plan) -> Self {
+    pub fn mixed(plan: fn() -> NetworkConfig) -> Self {
         static NETWORK: OnceLock<Started> = OnceLock::new();
         let software = Software::Mixed { tor: stock_tor().clone(), tearless: TEARLESS.into() };
         Self::on(NETWORK.get_or_init(|| start_on(&software, &plan())))
     }
 
     /// On a network of its own.
-    pub fn private(plan: &Plan) -> Self {
+    pub fn private(plan: &NetworkConfig) -> Self {
         Self::on(&start(plan))
     }
 
     /// On a network that the caller shares among its tests.
-    pub fn on_network(network: Arc<Network>) -> Self {
+    pub fn on_network(network: Arc<PrivateNetwork>) -> Self {
         Self::on(&Ok(network))
     }
 

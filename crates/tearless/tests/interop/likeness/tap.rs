@@ -18,7 +18,7 @@ use openssl::rsa::Rsa;
 use openssl::ssl::{Ssl, SslContext, SslMethod};
 use openssl::x509::X509;
 use tearless_host::lock;
-use tearless_lab::{Plan, public_rules};
+use tearless_lab::{NetworkConfig, public_rules};
 use tearless_proto::cell::{Frame, LinkCommand};
 use tearless_proto::link::certify;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, split};
@@ -53,10 +53,11 @@ pub fn tls_context() -> io::Result<SslContext> {
 
 /// The network that can be tapped: stock relays, under the public network's rules.
 pub fn scene() -> Scene {
-    static NETWORK: LazyLock<Arc<tearless_lab::Network>> = LazyLock::new(|| {
+    static NETWORK: LazyLock<Arc<tearless_lab::PrivateNetwork>> = LazyLock::new(|| {
         // Without a delay, answers would come between cells that are sent together.
         let delay = Duration::from_millis(10);
-        let plan = Plan { public_rules: true, delay, relays: 6, ..Plan::default() };
+        let plan =
+            NetworkConfig { public_rules: true, delay, relays: 6, ..NetworkConfig::default() };
         Scene::private(&plan).network.clone()
     });
     Scene::on_network(NETWORK.clone())

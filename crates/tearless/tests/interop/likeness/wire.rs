@@ -11,7 +11,7 @@ use std::fmt::Debug;
 use std::thread;
 use std::time::Duration;
 
-use tearless_lab::Plan;
+use tearless_lab::NetworkConfig;
 use tearless_proto::cell::LinkCommand;
 
 use super::tap::{self, Cell, Link, Tap};
@@ -159,13 +159,13 @@ fn links_open_carry_and_pad_as_tors_do() {
 fn a_newer_consensus_is_asked_for_as_tor_asks() {
     // With one guard, the request takes the circuit of the bootstrap, which the tap can read.
     let one_guard = ["guard-n-primary-guards-to-use=1", "guard-n-primary-dir-guards-to-use=1"];
-    let scene = Scene::private(&Plan {
+    let scene = Scene::private(&NetworkConfig {
         public_rules: true,
         proxied: true,
         relays: 5,
         vote_interval: 20,
         consensus_params: one_guard.map(String::from).into(),
-        ..Plan::default()
+        ..NetworkConfig::default()
     });
     // The first consensus has a life of another length, so neither may start from that.
     let began = || Some(scene.network.consensus().ok()?.values("valid-after").next()?.to_owned());

@@ -1,4 +1,5 @@
-//! One visit as its client sees it, which is all that can be seen of someone else's service.
+//! The steps of one visit as its client sees them, which is all that can be seen of someone else's
+//! service (<https://spec.torproject.org/rend-spec/protocol-overview.html>).
 
 use std::cmp::Reverse;
 use std::time::Duration;
@@ -9,7 +10,7 @@ use tokio::sync::broadcast::Receiver;
 use tokio::sync::broadcast::error::TryRecvError;
 use tokio::time::Instant;
 
-use crate::report::Span;
+use crate::series::Span;
 
 /// The steps of [`waterfall`], in order.
 pub const NAMES: [&str; 8] = [
@@ -23,15 +24,23 @@ pub const NAMES: [&str; 8] = [
     "Open stream",
 ];
 
-/// When the client reached each step. Of several tries, it is the one that worked, or the last.
-pub(super) struct Steps {
-    pub(super) began: Instant,
-    pub(super) cookie: Option<Cookie>,
-    pub(super) descriptor: Option<Instant>,
-    pub(super) rendezvous_open: Option<Instant>,
-    pub(super) rendezvous_established: Option<Instant>,
-    pub(super) joined: Option<Instant>,
-    pub(super) stream_open: Option<Instant>,
+/// When the client reached each step. Of several attempts, these are the times of the one that got
+/// furthest.
+pub struct Steps {
+    /// When the visit was asked for.
+    pub began: Instant,
+    /// The rendezvous cookie of that attempt.
+    pub cookie: Option<Cookie>,
+    /// When the descriptor was at hand.
+    pub descriptor: Option<Instant>,
+    /// When the circuit to the rendezvous point was open.
+    pub rendezvous_open: Option<Instant>,
+    /// When RENDEZVOUS_ESTABLISHED came.
+    pub rendezvous_established: Option<Instant>,
+    /// When RENDEZVOUS2 came.
+    pub joined: Option<Instant>,
+    /// When CONNECTED came.
+    pub stream_open: Option<Instant>,
 }
 
 /// The events that have come so far.
@@ -46,7 +55,7 @@ pub fn drain(receiver: &mut Receiver<Event>) -> Vec<Event> {
     }
 }
 
-/// Those of the first visit that begins among `events`.
+/// The steps of the first visit that begins among `events`.
 fn visit(events: &[Event]) -> impl DoubleEndedIterator<Item = (Instant, &VisitStep)> {
     let number = events.iter().find_map(|event| match event.kind {
         EventKind::Visit(number, VisitStep::Began) => Some(number),
@@ -58,19 +67,21 @@ fn visit(events: &[Event]) -> impl DoubleEndedIterator<Item = (Instant, &VisitSt
     })
 }
 
-pub(super) fn first(events: &[Event], is_it: impl Fn(&VisitStep) -> bool) -> Option<Instant> {
+/// When that visit first took a step for which `is_it` holds.
+pub fn first(events: &[Event], is_it: impl Fn(&VisitStep) -> bool) -> Option<Instant> {
     visit(events).find(|(_, step)| is_it(step)).map(|(at, _)| at)
 }
 
-/// When the circuit opened on which a request was `sent`.
-pub(super) fn introduction_open(events: &[Event], sent: Instant) -> Option<Instant> {
+/// When the introduction circuit opened on which INTRODUCE1 was `sent`.
+pub fn introduction_open(events: &[Event], sent: Instant) -> Option<Instant> {
     let opened =
         visit(events).filter(|(_, step)| matches!(step, VisitStep::IntroductionCircuitOpen));
     opened.map(|(at, _)| at).rfind(|at| *at <= sent)
 }
 
 impl Steps {
-    pub(super) fn of(events: &[Event]) -> Option<Self> {
+    /// The steps of the first visit that begins among `events`.
+    pub fn of(events: &[Event]) -> Option<Self> {
         let furthest = visit(events).filter_map(|(_, step)| match step {
             VisitStep::RendezvousCircuitOpen(cookie) => Some((0, *cookie)),
             VisitStep::RendezvousEstablished(cookie) => Some((1, *cookie)),
@@ -97,13 +108,14 @@ impl Steps {
         })
     }
 
-    pub(super) fn span(&self, name: &'static str, (from, to): (Instant, Instant)) -> Span {
+    /// The span between two moments of this visit.
+    pub fn span(&self, name: &'static str, (from, to): (Instant, Instant)) -> Span {
         Span { name, from: from - self.began, to: to - self.began }
     }
 }
 
-/// If no try worked, the events up to the end of the first that got furthest. The steps of a later
-/// one would seem to take as long as all the tries before it.
+/// If no attempt worked, cuts the events off at the end of the first attempt that got furthest. The
+/// steps of a later one would seem to take as long as all the attempts before it.
 fn without_repeats(events: &[Event]) -> &[Event] {
     let has_joined = first(events, |step| matches!(step, VisitStep::Joined(_))).is_some();
     let ends = events.iter().enumerate().filter_map(|(index, event)| match event.kind {
@@ -128,10 +140,11 @@ pub fn waterfall(events: &[Event]) -> Vec<Span> {
         }
         _ => None,
     });
-    // The last that was acknowledged. The service's answer can overtake that, and then stands for it.
+    // The last request that was acknowledged counts. The service's answer can overtake the
+    // acknowledgement, and then stands for it.
     let request = requests.max_by_key(|(sent, acknowledged)| (acknowledged.is_some(), *sent));
-    let sent = request.map(|it| it.0);
-    let acknowledged = request.and_then(|it| it.1.or(steps.joined));
+    let sent = request.map(|(sent, _)| sent);
+    let acknowledged = request.and_then(|(_, acknowledged)| acknowledged.or(steps.joined));
     let by = sent.unwrap_or_else(Instant::now);
     let work =
         visit(events).rfind(|(at, step)| *at <= by && matches!(step, VisitStep::WorkDone(1..)));
@@ -149,7 +162,7 @@ pub fn waterfall(events: &[Event]) -> Vec<Span> {
     spans.filter_map(|(name, (from, to))| Some(steps.span(name, (from?, to?)))).collect()
 }
 
-/// The tries that failed on the way: when, at what, and why.
+/// The attempts that failed on the way: when, at which stage, and why.
 pub fn setbacks(events: &[Event]) -> Vec<(Duration, Stage, String)> {
     let Some(steps) = Steps::of(events) else { return Vec::new() };
     let setback = |(at, step): (Instant, &VisitStep)| match step {

@@ -15,7 +15,8 @@ pub enum Statistic {
 }
 
 impl Statistic {
-    pub(super) const ALL: [Self; 8] = [
+    /// The columns, in order.
+    pub const ALL: [Self; 8] = [
         Self::Minimum,
         Self::FirstQuartile,
         Self::Median,
@@ -26,28 +27,30 @@ impl Statistic {
         Self::Deviation,
     ];
 
-    /// For people.
-    pub(super) fn heading(self) -> &'static str {
+    /// Its heading in a table for people.
+    pub fn heading(self) -> &'static str {
         ["Min.", "1st Qu.", "Median", "Mean", "3rd Qu.", "90%", "Max.", "StdDev"][self as usize]
     }
 
-    /// For CSV and JSON.
-    pub(super) fn key(self) -> &'static str {
+    /// Its name in CSV and JSON.
+    pub fn key(self) -> &'static str {
         ["min", "q1", "median", "mean", "q3", "p90", "max", "stddev"][self as usize]
     }
 }
 
-/// Of at least one number. Quantiles are interpolated and the deviation is a sample's, as in R.
+/// The statistics of at least one number. Quantiles are interpolated and the deviation is a
+/// sample's, as in R.
 #[derive(Clone, Debug)]
 pub struct Summary(Vec<f64>);
 
 impl Summary {
-    pub(super) fn of(mut values: Vec<f64>) -> Option<Self> {
+    /// Returns `None` if there are no values.
+    pub fn of(mut values: Vec<f64>) -> Option<Self> {
         values.sort_unstable_by(f64::total_cmp);
         (!values.is_empty()).then_some(Self(values))
     }
 
-    /// In seconds.
+    /// One statistic, in the unit of the values.
     pub fn get(&self, statistic: Statistic) -> f64 {
         let count = self.0.len() as f64;
         match statistic {
