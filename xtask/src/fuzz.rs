@@ -23,7 +23,7 @@ const TARGETS: [(&str, &str, usize); 14] = [
     ("relay", "tearless_relay", 4096),
     ("client", "tearless_client", 2048),
     ("service", "tearless_service", 4096),
-    ("torrc", "tearless_daemon", 2048),
+    ("torrc", "tearless_torrc", 2048),
     ("control", "tearless_daemon", 2048),
     ("commands", "tearless", 1024),
 ];

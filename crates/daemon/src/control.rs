@@ -22,7 +22,6 @@ mod fuzz;
 mod info;
 mod news;
 mod onion_pass;
-mod password;
 mod reader;
 mod reply;
 mod signals;
@@ -34,9 +33,6 @@ use std::sync::{Arc, Mutex};
 
 use tearless_host::lock;
 
-use crate::config::Config;
-use crate::config::control::Control;
-use crate::config::listen::Listen;
 use crate::daemon::Daemon;
 use crate::listen::Socket;
 use authentication::Credentials;
@@ -44,9 +40,11 @@ use cookie::Cookie;
 pub(crate) use events::Events;
 use files::Published;
 use onion_pass::Passes;
-pub(crate) use onion_pass::bare;
-pub use onion_pass::parse_address;
-pub(crate) use password::HashedPassword;
+use tearless_torrc::Config;
+use tearless_torrc::Control;
+use tearless_torrc::HashedPassword;
+use tearless_torrc::Listen;
+pub(crate) use tearless_torrc::key_text::{bare, parse_address};
 
 /// The cookie, which outlasts a reload, and the files by which controllers find their way in.
 pub(crate) struct Gate {

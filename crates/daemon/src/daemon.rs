@@ -20,15 +20,15 @@ use tearless_host::{lock, off_reactor};
 use tearless_relay::Relay;
 use tor_hscrypto::pk::HsId;
 
-use crate::config::Config;
-use crate::config::current::{Candidate, Current};
 use crate::control::{self, Events};
+use crate::current::{Candidate, Current};
 use crate::startup::supervisor;
 use crate::{metrics, roles, status};
 use keyring::Keyring;
 use listeners::Listeners;
 use services::Services;
 use tasks::{Task, Tasks};
+use tearless_torrc::Config;
 
 pub(crate) struct Daemon {
     pub current: Current,
@@ -91,7 +91,7 @@ impl Daemon {
     pub(crate) async fn start(self: &Arc<Self>) -> anyhow::Result<()> {
         let config = self.current.config();
         let tasks = &self.tasks;
-        let relay = match config.relay.as_ref().filter(|_| !config.disable_network) {
+        let relay = match config.relay.as_ref().filter(|_| !config.options.disable_network) {
             Some(relay) => {
                 Some(Relay::open(roles::relay(&config, relay)?, self.network.clone()).await?)
             }
@@ -198,7 +198,7 @@ impl Change<'_> {
         let new = candidate.config();
         ensure!(!self.lasting.has_stopped, "The daemon is stopping.");
         ensure!(
-            old.relay.is_none() || old.disable_network == new.disable_network,
+            old.relay.is_none() || old.options.disable_network == new.options.disable_network,
             "DisableNetwork cannot change while a relay runs; undo that, or restart."
         );
         if let Err(error) = self.converge(new) {
@@ -220,9 +220,9 @@ impl Change<'_> {
         listeners.serve(sockets, self.daemon, config);
         client.reconfigure(roles::client(config));
         keyring.follow(&config.client_keys);
-        network.set_avoids_disk_writes(config.avoid_disk_writes);
-        network.set_offline(config.disable_network);
-        if config.disable_network {
+        network.set_avoids_disk_writes(config.options.avoid_disk_writes);
+        network.set_offline(config.options.disable_network);
+        if config.options.disable_network {
             tracing::info!("DisableNetwork is set: only controllers can connect.");
         } else if self.lasting.network.is_none() {
             self.lasting.network = Some(tasks.keep("network", network.clone().run()));

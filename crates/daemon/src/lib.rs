@@ -1,14 +1,12 @@
 //! The daemon: reads tor's command line and torrc, takes its directories, and starts the roles.
 
-mod command_line;
-mod config;
 mod control;
+mod current;
 mod daemon;
 mod data_directory;
 mod grant;
 mod heap;
 mod listen;
-mod locate;
 mod logging;
 mod metrics;
 mod pid_file;
@@ -16,17 +14,15 @@ mod roles;
 mod run;
 mod startup;
 pub mod status;
-mod torrc;
 mod visitor;
 
-pub use config::authorized_clients::holds_a_stray_key;
-pub use config::key_text;
 pub use control::client::Controller;
-pub use control::parse_address;
 pub use grant::{Grant, parse_circuit};
-pub use locate::{WalletPlace, data_directory, granting_sockets, has_control_port};
 pub use run::Handle;
 pub use startup::{start, start_with};
+pub use tearless_torrc::holds_a_stray_key;
+pub use tearless_torrc::key_text::{self, parse_address};
+pub use tearless_torrc::locate::{WalletPlace, data_directory, granting_sockets, has_control_port};
 pub use visitor::Visitor;
 
 /// The release of tor whose protocol and options we follow, by which tools pick features, and then

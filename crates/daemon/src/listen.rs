@@ -16,8 +16,8 @@ use tearless_host::{Connection, descriptors};
 use tokio::net::{TcpListener, TcpSocket, UnixListener};
 use tokio::sync::Semaphore;
 
-use crate::config::listen::{Access, Listen};
-use crate::config::socks_policy::SocksPolicy;
+use tearless_torrc::SocksPolicy;
+use tearless_torrc::{Access, Listen};
 
 /// Accepting fails when descriptors run out, and retrying at once would spin.
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_millis(250);

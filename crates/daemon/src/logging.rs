@@ -6,73 +6,30 @@
 mod sink;
 
 use std::fmt::{self, Write};
-use std::ops::RangeInclusive;
-use std::path::PathBuf;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use tearless_host::lock;
-
+use tearless_torrc::Log;
+pub(crate) use tearless_torrc::Severity;
 use tracing::field::{Field, Visit};
 use tracing::level_filters::LevelFilter;
 use tracing::{Event, Level, Metadata, Subscriber};
 use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
 
 use crate::control::Events;
-pub(crate) use sink::{DEFAULT_TIME_GRANULARITY, Sink, printable, set_time_granularity};
+pub(crate) use sink::{Sink, printable, set_time_granularity};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Severity {
-    Debug,
-    Info,
-    Notice,
-    Warn,
-    Err,
-}
-
-impl Severity {
-    pub(crate) const ALL: [Self; 5] =
-        [Self::Debug, Self::Info, Self::Notice, Self::Warn, Self::Err];
-
-    pub(crate) fn name(self) -> &'static str {
-        match self {
-            Self::Debug => "debug",
-            Self::Info => "info",
-            Self::Notice => "notice",
-            Self::Warn => "warn",
-            Self::Err => "err",
-        }
+/// Libraries rank lower: their news is not for the operator, and their errors are not fatal.
+fn severity_of(metadata: &Metadata<'_>) -> Option<Severity> {
+    match (metadata.target().starts_with("tearless"), *metadata.level()) {
+        (true, Level::ERROR) => Some(Severity::Err),
+        (true, Level::WARN) | (false, Level::ERROR) => Some(Severity::Warn),
+        (true, Level::INFO) => Some(Severity::Notice),
+        (true, Level::DEBUG) | (false, Level::WARN | Level::INFO) => Some(Severity::Info),
+        (true, _) | (false, Level::DEBUG) => Some(Severity::Debug),
+        (false, _) => None,
     }
-
-    /// Libraries rank lower: their news is not for the operator, and their errors are not fatal.
-    fn of(metadata: &Metadata<'_>) -> Option<Self> {
-        match (metadata.target().starts_with("tearless"), *metadata.level()) {
-            (true, Level::ERROR) => Some(Self::Err),
-            (true, Level::WARN) | (false, Level::ERROR) => Some(Self::Warn),
-            (true, Level::INFO) => Some(Self::Notice),
-            (true, Level::DEBUG) | (false, Level::WARN | Level::INFO) => Some(Self::Info),
-            (true, _) | (false, Level::DEBUG) => Some(Self::Debug),
-            (false, _) => None,
-        }
-    }
-}
-
-/// One `Log` line.
-#[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Log {
-    pub(crate) severities: RangeInclusive<Severity>,
-    pub destination: Destination,
-    /// Whether a file is emptied each time that it is opened.
-    pub(crate) truncates: bool,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub(crate) enum Destination {
-    Stdout,
-    Stderr,
-    /// With the `SyslogIdentityTag`.
-    Syslog(Option<String>),
-    File(PathBuf),
 }
 
 /// The open logs, which can be exchanged while the daemon runs.
@@ -155,7 +112,7 @@ impl TorLog {
 impl<S: Subscriber> Layer<S> for TorLog {
     // `tracing` caches this answer for each call site.
     fn enabled(&self, metadata: &Metadata<'_>, _: Context<'_, S>) -> bool {
-        !metadata.is_span() && Severity::of(metadata).is_some_and(|severity| self.wants(severity))
+        !metadata.is_span() && severity_of(metadata).is_some_and(|severity| self.wants(severity))
     }
 
     fn max_level_hint(&self) -> Option<LevelFilter> {
@@ -170,7 +127,7 @@ impl<S: Subscriber> Layer<S> for TorLog {
     }
 
     fn on_event(&self, event: &Event<'_>, _: Context<'_, S>) {
-        let Some(severity) = Severity::of(event.metadata()) else { return };
+        let Some(severity) = severity_of(event.metadata()) else { return };
         let mut text = EventText::default();
         event.record(&mut text);
         let text = text.message + &text.fields;
@@ -201,6 +158,10 @@ impl Visit for EventText {
 
 #[cfg(test)]
 mod tests {
+    use std::ops::RangeInclusive;
+
+    use tearless_torrc::Destination;
+
     use tracing::{debug, error, info, trace, warn};
 
     use super::*;

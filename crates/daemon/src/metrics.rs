@@ -14,9 +14,9 @@ use std::time::Duration;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::time::timeout;
 
-use crate::config::Config;
 use crate::daemon::Daemon;
 use crate::listen::Socket;
+use tearless_torrc::Config;
 pub(crate) use times::Times;
 
 /// For the request and the reply together, so that a byte at a time does not extend it.

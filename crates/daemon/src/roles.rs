@@ -1,6 +1,9 @@
 //! Turns the torrc's options into the settings of the network, the client, the services and the
 //! relay.
 
+#[cfg(test)]
+pub(crate) mod tests;
+
 use anyhow::Context;
 use tearless_dir::{AddressFamilies, Authorities, PathRules, directory_server};
 use tearless_proto::RelayIdentity;
@@ -8,43 +11,46 @@ use tearless_proto::link::PaddingLevel;
 use tearless_proto::relay::IpPreference;
 use tearless_service::Backend;
 
-use crate::config::Config;
-use crate::config::directory::{DirServer, Network};
-use crate::config::relay::Relay;
-use crate::config::service::{Service, Target};
-use crate::config::socks::SocksPort;
+use tearless_torrc::Config;
+use tearless_torrc::Relay;
+use tearless_torrc::SocksPort;
+use tearless_torrc::{DirServer, Network};
+use tearless_torrc::{Service, Target};
 
 pub(crate) fn network(config: &Config) -> tearless_circuits::Config {
     let defaults =
         tearless_circuits::Config::new(authorities(&config.network), config.data_directory.clone());
-    let memory_limit = config.max_mem_in_queues.and_then(|bytes| bytes.try_into().ok());
+    let memory_limit = config.options.max_mem_in_queues.and_then(|bytes| bytes.try_into().ok());
     tearless_circuits::Config {
         cache_directory: config.cache_directory.clone(),
         host: tearless_host::Host::bound_to(config.outbound),
         families: families(config),
         rules: PathRules {
-            allow_shared_subnets: !config.enforce_distinct_subnets,
-            long_lived_ports: config.long_lived_ports.iter().copied().collect(),
+            allow_shared_subnets: !config.options.enforce_distinct_subnets,
+            long_lived_ports: config.options.long_lived_ports.iter().copied().collect(),
         },
-        full_vanguards: config.full_vanguards,
-        padding: match (config.connection_padding, config.reduced_connection_padding) {
+        full_vanguards: config.options.full_vanguards,
+        padding: match (
+            config.options.connection_padding,
+            config.options.reduced_connection_padding,
+        ) {
             (Some(false), _) => PaddingLevel::Off,
             (_, true) => PaddingLevel::Reduced,
             _ => PaddingLevel::Normal,
         },
-        circuit_padding: config.circuit_padding && !config.reduced_circuit_padding,
-        post_quantum: config.post_quantum,
-        post_quantum_relays: config.post_quantum_relays,
-        build_timeout: config.circuit_build_timeout.unwrap_or(defaults.build_timeout),
+        circuit_padding: config.options.circuit_padding && !config.options.reduced_circuit_padding,
+        post_quantum: config.options.post_quantum,
+        post_quantum_relays: config.options.post_quantum_relays,
+        build_timeout: config.options.circuit_build_timeout.unwrap_or(defaults.build_timeout),
         memory_limit: memory_limit.unwrap_or(defaults.memory_limit),
         bandwidth: config
             .bandwidth
             .map(|limit| tearless_host::Bandwidth { rate: limit.rate, burst: limit.burst }),
         directory_cache: config.relay.is_some(),
         tuning: tearless_circuits::Tuning {
-            learned_timeouts: config.learn_circuit_build_timeout,
-            parallel_introductions: config.parallel_introductions,
-            pool: !config.disable_predicted_circuits,
+            learned_timeouts: config.options.learn_circuit_build_timeout,
+            parallel_introductions: config.options.parallel_introductions,
+            pool: !config.options.disable_predicted_circuits,
             ..defaults.tuning
         },
         single_onion: config.single_onion,
@@ -55,9 +61,9 @@ pub(crate) fn network(config: &Config) -> tearless_circuits::Config {
 /// Unlike tor we try a relay's IPv6 address when its IPv4 one fails. If only IPv4 is bound, as to a
 /// VPN, that would show the relay another address of ours just when the VPN is down.
 fn families(config: &Config) -> AddressFamilies {
-    let ipv4 = config.client_use_ipv4;
+    let ipv4 = config.options.client_use_ipv4;
     let would_escape = ipv4 && config.outbound.ipv4.is_some() && config.outbound.ipv6.is_none();
-    AddressFamilies { ipv4, ipv6: config.client_use_ipv6 && !would_escape }
+    AddressFamilies { ipv4, ipv6: config.options.client_use_ipv6 && !would_escape }
 }
 
 /// With any `DirAuthority` line, nothing of the public network is left.
@@ -89,14 +95,14 @@ fn authorities(network: &Network) -> Authorities {
 
 pub(crate) fn client(config: &Config) -> tearless_client::Config {
     tearless_client::Config {
-        timeout: config.socks_timeout,
-        max_dirtiness: config.max_circuit_dirtiness,
-        safe_socks: config.safe_socks,
-        test_socks: config.test_socks,
-        reject_internal_addresses: config.client_reject_internal_addresses,
-        reject_internal_answers: config.client_dns_reject_internal_addresses,
+        timeout: config.options.socks_timeout,
+        max_dirtiness: config.options.max_circuit_dirtiness,
+        safe_socks: config.options.safe_socks,
+        test_socks: config.options.test_socks,
+        reject_internal_addresses: config.options.client_reject_internal_addresses,
+        reject_internal_answers: config.options.client_dns_reject_internal_addresses,
         passes: tearless_client::PassConfig {
-            avoid_disk_writes: config.avoid_disk_writes,
+            avoid_disk_writes: config.options.avoid_disk_writes,
             ..config.passes.clone()
         },
         threads: threads(config),
@@ -105,7 +111,7 @@ pub(crate) fn client(config: &Config) -> tearless_client::Config {
 
 pub(crate) fn threads(config: &Config) -> usize {
     let cores = || std::thread::available_parallelism().map_or(1, usize::from);
-    config.worker_threads.unwrap_or_else(cores)
+    config.options.worker_threads.unwrap_or_else(cores)
 }
 
 /// The flags of the `index`th `SocksPort`.
@@ -141,20 +147,20 @@ pub(crate) fn service(config: &Config, service: &Service) -> tearless_service::C
         Target::Unix(path) => Backend::Unix(path.clone()),
     };
     tearless_service::Config {
-        group_readable: service.directory_group_readable,
+        group_readable: service.options.directory_group_readable,
         ports: service
             .ports
             .iter()
             .map(|port| (port.virtual_port, backend(&port.target)))
             .collect(),
-        introduction_points: service.introduction_points.into(),
-        max_streams: service.max_streams.map(usize::from),
-        max_streams_close_circuit: service.max_streams_close_circuit,
-        allow_unknown_ports: service.allow_unknown_ports,
-        export_circuit_id: service.export_circuit_id,
-        introduction_limit: service.defences.introduction_limit(),
-        proof_of_work: service.defences.proof_of_work(),
-        passes: service.defences.passes(),
+        introduction_points: service.options.introduction_points.into(),
+        max_streams: service.options.max_streams.map(usize::from),
+        max_streams_close_circuit: service.options.max_streams_close_circuit,
+        allow_unknown_ports: service.options.allow_unknown_ports,
+        export_circuit_id: service.options.export_circuit_id,
+        introduction_limit: service.introduction_limit(),
+        proof_of_work: service.proof_of_work(),
+        passes: service.passes(),
         authorized_clients: service.authorized_clients.clone(),
         frontends: service.frontends.clone(),
         threads: threads(config),

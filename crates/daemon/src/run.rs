@@ -9,14 +9,14 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::runtime::{self, Runtime};
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::config::Config;
-use crate::config::current::Current;
 use crate::control::Events;
+use crate::current::Current;
 use crate::daemon::Daemon;
 use crate::startup::supervisor;
 use crate::{heap, roles};
 pub use handle::Handle;
 pub(crate) use handle::OnStart;
+use tearless_torrc::Config;
 
 /// Runs until shutdown. The logs are open and the data directory is locked.
 pub(crate) fn run(current: Current, events: Events, on_start: OnStart) -> anyhow::Result<()> {
@@ -39,7 +39,7 @@ pub(crate) fn runtime(config: &Config) -> std::io::Result<Runtime> {
 fn workers(config: &Config) -> usize {
     // A client's or a service's cells share a link or two, so further workers mostly pay for waking
     // each other. Its other cores check requests and solve puzzles.
-    let cores_per_worker = match (&config.relay, config.worker_threads) {
+    let cores_per_worker = match (&config.relay, config.options.worker_threads) {
         (None, None) => 2,
         _ => 1,
     };

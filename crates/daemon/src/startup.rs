@@ -10,16 +10,17 @@ use std::process::ExitCode;
 
 use anyhow::{Context, ensure};
 
-use crate::command_line::CommandLine;
-use crate::config::Config;
-use crate::config::current::Current;
-use crate::config::view::View;
 use crate::control::Events;
-use crate::data_directory::{self, Lock, PRIVATE_MODE};
+use crate::current::Current;
+use crate::data_directory::Lock;
 use crate::logging::{self, Logs, Severity, Sink};
 use crate::pid_file::PidFile;
 use crate::run::{self, Handle, OnStart};
-use crate::torrc::{self, Report, Sources};
+use tearless_torrc::CommandLine;
+use tearless_torrc::Config;
+use tearless_torrc::Snapshot;
+use tearless_torrc::directories::{PRIVATE_MODE, make_private};
+use tearless_torrc::{Report, Sources};
 
 /// Runs the daemon with tor's command-line `arguments` (without the program's name) until it
 /// shuts down. Any failure has been logged by the time this returns.
@@ -54,12 +55,12 @@ fn launch(
     on_start: OnStart,
 ) -> anyhow::Result<ExitCode> {
     // After a mistake on the command line we cannot be sure which files were meant.
-    let settings = report.errors().is_empty().then(|| torrc::read(&sources, &mut report));
+    let settings = report.errors().is_empty().then(|| sources.read(&mut report));
     // Who runs the daemon decides which key files it can read, so they are read again below.
     let plan = settings.as_ref().and_then(|all| Config::interpret(all, &mut report.clone()));
     if let Some(plan) = &plan {
-        logging::set_time_granularity(plan.log_time_granularity);
-        if plan.process.run_as_daemon && !verify_config && !detach::resume() {
+        logging::set_time_granularity(plan.options.log_time_granularity);
+        if plan.options.run_as_daemon && !verify_config && !detach::resume() {
             ensure!(
                 !sources.is_named_pipe(),
                 "RunAsDaemon reads the torrc twice, and this one is a pipe. Send it to -f - instead."
@@ -72,14 +73,14 @@ fn launch(
         }
         user::switch(plan)?;
     }
-    let view = settings.and_then(|settings| View::new(settings, &mut report));
+    let view = settings.and_then(|settings| Snapshot::new(settings, &mut report));
 
     log.write(Severity::Notice, &format!("Tearless {} is starting.", env!("CARGO_PKG_VERSION")));
     for (severity, text) in report.notes() {
         log.write(*severity, text);
     }
     let mut errors = report.errors();
-    errors.extend(view.iter().flat_map(|view| data_directory::faults(&view.config)));
+    errors.extend(view.iter().flat_map(|view| view.config.directory_faults()));
     for error in &errors {
         log.write(Severity::Warn, error);
     }
@@ -97,20 +98,20 @@ fn launch(
 
 fn serve(
     sources: Sources,
-    view: View,
+    view: Snapshot,
     report: &Report,
     log: &mut StartupLog,
     on_start: OnStart,
 ) -> anyhow::Result<()> {
     let config = view.config.clone();
     #[cfg(target_os = "linux")]
-    if config.process.disable_debugger_attachment {
+    if config.options.disable_debugger_attachment {
         use rustix::process::{DumpableBehavior, set_dumpable_behavior};
         set_dumpable_behavior(DumpableBehavior::NotDumpable)
             .context("Cannot keep debuggers out; set DisableDebuggerAttachment 0 to run anyway")?;
     }
     for directory in [&config.data_directory, &config.cache_directory] {
-        if let Some(warning) = data_directory::make_private(directory, PRIVATE_MODE)? {
+        if let Some(warning) = make_private(directory, PRIVATE_MODE)? {
             log.write(Severity::Warn, &warning);
         }
     }
@@ -121,7 +122,7 @@ fn serve(
     tracing::subscriber::set_global_default(log.logs.clone().subscriber(Some(events.clone())))
         .context("Cannot start logging")?;
     log.logs.clone().record_panics();
-    let _pid_file = config.process.pid_file.as_deref().map(PidFile::write).transpose()?;
+    let _pid_file = config.options.pid_file.as_deref().map(PidFile::write).transpose()?;
     let current = Current::new(sources, view, report, log.logs.clone());
     run::run(current, events, on_start)
 }

@@ -176,7 +176,7 @@ pub(crate) fn report(daemon: &Daemon) -> Report {
         pid: std::process::id(),
         uptime_seconds: daemon.started.elapsed().as_secs(),
         bootstrapped_percent: daemon.network.bootstrap_phase().percent,
-        network_disabled: daemon.current.config().disable_network,
+        network_disabled: daemon.current.config().options.disable_network,
         refusing_guards: daemon.network.link_state().refusing_guards(),
         paced_seconds: (daemon
             .network

@@ -6,8 +6,9 @@ use anyhow::{Context, ensure};
 use tearless_proto::onion::ClientKey;
 use tor_hscrypto::pk::HsId;
 
-use crate::config::Config;
-use crate::{locate, roles};
+use crate::roles;
+use tearless_torrc::Config;
+use tearless_torrc::locate;
 
 /// The settings that the daemon's own client would have.
 pub struct Visitor {
@@ -27,11 +28,11 @@ impl Visitor {
     pub fn read(torrc: Option<&Path>, defaults: Option<&Path>) -> anyhow::Result<Self> {
         let (config, notes) = locate::read(torrc, defaults, |settings, report| {
             // Only the daemon's user can read the services' directories.
-            settings.take_all("HiddenServiceDir");
+            settings.forget("HiddenServiceDir");
             (Config::interpret(settings, report), report.notes().to_vec())
         })?;
         let config = config.context("the configuration has mistakes")?;
-        ensure!(!config.disable_network, "the configuration has DisableNetwork 1");
+        ensure!(!config.options.disable_network, "the configuration has DisableNetwork 1");
         let keys = config.client_keys.keys.iter();
         let notes = notes.into_iter().map(|(_, text)| text);
         Ok(Self {

@@ -6,16 +6,15 @@ use data_encoding::{BASE64, BASE64_NOPAD};
 use tearless_dir::key_file;
 use tearless_proto::onion::ClientPublicKey;
 use tearless_service::{OpenError, Service};
+use tearless_torrc::{controller, key_text};
 use zeroize::Zeroizing;
 
 use super::commands::Session;
 use super::reply::{Code, Line, Reply};
 use super::syntax::{Command, Options};
 use super::{bare, parse_address};
-use crate::config::{self, key_text};
 use crate::daemon::services::{Collision, Entry, Owner};
 use crate::roles;
-use crate::torrc::{Origin, Report, Setting, names};
 
 const KEY_TYPE: &str = "ED25519-V3";
 
@@ -45,7 +44,7 @@ pub(super) fn add(session: &mut Session<'_>, command: &Command<'_>) -> Result<Re
     let running = daemon.current.config();
     let has = |flag| flags.contains(&flag);
     let mut wanted = settings(&options, command)?;
-    wanted.max_streams_close_circuit = has("MaxStreamsCloseCircuit");
+    wanted.options.max_streams_close_circuit = has("MaxStreamsCloseCircuit");
     wanted.authorized_clients = audience(&options, has("V3Auth"))?;
     if has("NonAnonymous") != running.single_onion {
         let mode = if running.single_onion { "non-anonymous" } else { "anonymous" };
@@ -102,15 +101,15 @@ fn flags(options: &Options<'_>) -> Result<Vec<&'static str>, Reply> {
 fn settings(
     options: &Options<'_>,
     command: &Command<'_>,
-) -> Result<config::service::Service, Reply> {
+) -> Result<tearless_torrc::Service, Reply> {
     let mut lines = Vec::new();
     for &(argument, value) in options {
-        let Some((name, kind)) = names::find(&format!("HiddenService{argument}")) else { continue };
         let is_port = argument == "Port";
         let value = if is_port { value.replacen(',', " ", 1) } else { value.into() }.into_bytes();
-        let line = Setting { name, kind, value, origin: Origin::Controller, transient: true };
+        let line = controller::setting(&format!("HiddenService{argument}"), value);
+        let Some(line) = line else { continue };
         // Alone, `application` would be refused for want of another argument.
-        if argument != "OnionPass" && judge(std::slice::from_ref(&line)).is_err() {
+        if argument != "OnionPass" && controller::service(std::slice::from_ref(&line)).is_err() {
             return Err(bad(format!(
                 "Invalid {}",
                 if is_port { "VIRTPORT/TARGET" } else { argument }
@@ -118,14 +117,8 @@ fn settings(
         }
         lines.push(line);
     }
-    let service = judge(&lines).map_err(|cause| command.misused(&cause))?;
+    let service = controller::service(&lines).map_err(|cause| command.misused(&cause))?;
     if service.ports.is_empty() { Err(bad("Missing 'Port' argument")) } else { Ok(service) }
-}
-
-fn judge(lines: &[Setting]) -> Result<config::service::Service, String> {
-    let mut report = Report::default();
-    let service = config::service::service(lines, &mut report);
-    report.errors().into_iter().next().map_or(Ok(service), Err)
 }
 
 /// Keys without the flag, or the flag without keys, must not make a public service.

@@ -35,7 +35,7 @@ pub(super) fn close(command: &Command<'_>, daemon: &Daemon) -> Result<Reply, Rep
     let (word, flags) = words.split_first().ok_or_else(|| command.misused("give a circuit"))?;
     let mut circuits = daemon.network.circuits().into_iter();
     let (id, circuit) = circuits.find(|(id, _)| word.parse() == Ok(*id)).ok_or_else(|| {
-        Reply::new(Code::UnknownEntity, format!("Unknown circuit {}", crate::torrc::quote(word)))
+        Reply::new(Code::UnknownEntity, format!("Unknown circuit {}", tearless_torrc::quote(word)))
     })?;
     let is_used = || {
         circuit.role() == Role::ServiceRendezvous

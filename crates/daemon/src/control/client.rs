@@ -13,12 +13,12 @@ use data_encoding::{HEXUPPER, HEXUPPER_PERMISSIVE};
 use zeroize::Zeroizing;
 
 use super::cookie::{self, Cookie};
-use super::{files, onion_pass};
-use crate::config::control::Control;
-use crate::config::listen::Listen;
-use crate::locate;
+use super::files;
 use crate::logging::printable;
-use crate::torrc::quote;
+use tearless_torrc::Control;
+use tearless_torrc::Listen;
+use tearless_torrc::locate;
+use tearless_torrc::quote;
 
 /// Other users can read a process's arguments, but not its environment.
 const PASSWORD_VARIABLE: &str = "TEARLESS_CONTROL_PASSWORD";
@@ -47,10 +47,10 @@ impl Controller {
 
     /// Makes the service at the onion `address` issue passes under a new key.
     pub fn rotate_pass_key(&mut self, address: &str) -> Result<()> {
-        let parsed = onion_pass::parse_address(address).with_context(|| {
+        let parsed = tearless_torrc::key_text::parse_address(address).with_context(|| {
             format!("{} is not an onion address; copy it from the hostname file", quote(address))
         })?;
-        self.ask(&format!("ONIONPASS_ROTATE {}", onion_pass::bare(parsed))).map(drop)
+        self.ask(&format!("ONIONPASS_ROTATE {}", tearless_torrc::key_text::bare(parsed))).map(drop)
     }
 
     pub(super) fn connect_to(config: &Control, password: Option<&[u8]>) -> Result<Self> {

@@ -3,11 +3,13 @@
 #[cfg(test)]
 mod tests;
 
+use tearless_torrc::controller::{self, BadChange, BareKey, Change};
+pub(super) use tearless_torrc::controller::{defaults, names};
+use tearless_torrc::{save, unquote};
+
 use super::reply::{Code, Line, Reply, Size, unrecognized};
 use super::syntax::Command;
-use crate::config::current::{Candidate, Current, Refusal, reply_line};
-use crate::config::view::{self, SERVICES, View};
-use crate::torrc::{self, Entry, Kind, Origin, names, save};
+use crate::current::{Candidate, Current, Refusal};
 
 /// Far more than a thousand services need, and few enough that comparing them all stays quick.
 const MAX_CHANGES: usize = 10_000;
@@ -19,7 +21,7 @@ pub(super) fn get(command: &Command<'_>, current: &Current) -> Result<Reply, Rep
     let mut unknown = Vec::new();
     let mut size = Size::default();
     for key in command.words()? {
-        match values(key, &view) {
+        match controller::get(&view, key) {
             Some(values) => {
                 size.add(&values)?;
                 lines.extend(values);
@@ -37,63 +39,20 @@ pub(super) fn get(command: &Command<'_>, current: &Current) -> Result<Reply, Rep
     }
 }
 
-fn values(key: &str, view: &View) -> Option<Vec<String>> {
-    let pairs = match find(key)? {
-        _ if key.eq_ignore_ascii_case(SERVICES) => view.services(),
-        // A listener's lines are all given under its plain name.
-        (name, _) if key.starts_with("__") && is_listener(name) => {
-            return Some(vec![format!("__{name}")]);
-        }
-        (name, kind) => view.option(name, kind),
-    };
-    Some(pairs.iter().map(reply_line).collect())
-}
-
-/// Also knows the names that tor gives to groups of lines.
-fn find(key: &str) -> Option<(&'static str, Kind)> {
-    if key.eq_ignore_ascii_case(SERVICES) {
-        return names::find("HiddenServiceDir");
-    }
-    let lower = key.to_ascii_lowercase();
-    let listener = lower.strip_suffix("lines").and_then(names::find);
-    listener.filter(|(name, _)| is_listener(name)).or_else(|| names::find(key))
-}
-
-fn is_listener(name: &str) -> bool {
-    name.ends_with("Port") && names::find(name).is_some_and(|(_, kind)| kind == Kind::List)
-}
-
 /// SETCONF and RESETCONF. They differ in what a key without a value means: zero, or the default.
 pub(super) fn change(command: &Command<'_>, current: &Current) -> Result<Candidate, Reply> {
     let assignments = assignments(command.arguments).map_err(|cause| command.misused(&cause))?;
-    let mut unset = Vec::new();
-    let mut entries = Vec::new();
-    for (key, mut value) in assignments {
-        let (name, kind) = find(&key).ok_or_else(|| {
+    let bare_key = if command.keyword == "SETCONF" { BareKey::Zero } else { BareKey::Default };
+    let change = Change::new(assignments, bare_key).map_err(|error| match error {
+        BadChange::UnknownOption(key) => {
             let cause = format!("Unrecognized option: Unknown option '{key:.80}'.  Failing.");
             Reply::new(Code::UnknownEntity, cause)
-        })?;
-        // Skipping it would give its ports to the service before.
-        if name == "HiddenServiceDir"
-            && value.is_empty()
-            && entries.iter().any(|entry: &Entry| entry.key == name)
-        {
-            return Err(Reply::new(
-                Code::BadArgument,
-                "Unacceptable option value: a HiddenServiceDir is empty",
-            ));
         }
-        unset.push(kind.slot(name));
-        if value.is_empty() && command.keyword == "SETCONF" {
-            value = view::zero(kind).unwrap_or_default().into();
+        BadChange::EmptyServiceDirectory => {
+            Reply::new(Code::BadArgument, "Unacceptable option value: a HiddenServiceDir is empty")
         }
-        if !value.is_empty() {
-            // The two underscores keep a listener out of a saved torrc.
-            let key = if key.starts_with("__") { key } else { name.to_owned() };
-            entries.push(Entry { key, value, origin: Origin::Controller });
-        }
-    }
-    current.change(&unset, entries).map_err(|refusal| match refusal {
+    })?;
+    current.change(change).map_err(|refusal| match refusal {
         Refusal::Invalid(_) => {
             Reply::new(Code::BadArgument, format!("Unacceptable option value: {refusal}"))
         }
@@ -110,7 +69,7 @@ pub(super) fn assignments(mut rest: &[u8]) -> Result<Vec<(String, Vec<u8>)>, Str
         let end = rest.iter().position(|&byte| byte == b'=' || byte.is_ascii_whitespace());
         let (key, after) = rest.split_at(end.unwrap_or(rest.len()));
         let (value, after) = match after.strip_prefix(b"=") {
-            Some(quoted @ [b'"', ..]) => torrc::unquote(quoted)?,
+            Some(quoted @ [b'"', ..]) => unquote(quoted)?,
             Some(plain) => {
                 let end = plain.iter().position(u8::is_ascii_whitespace);
                 let (word, after) = plain.split_at(end.unwrap_or(plain.len()));
@@ -149,40 +108,4 @@ pub(super) fn save(command: &Command<'_>, current: &Current) -> Result<Reply, Re
 /// `config-text`: what SAVECONF would write.
 pub(super) fn text(current: &Current) -> Vec<String> {
     current.view().settings.to_torrc()
-}
-
-/// `config/names`: each option with tor's name for its type.
-pub(super) fn names() -> Vec<String> {
-    let mut lines = vec![format!("{SERVICES} Virtual")];
-    for (name, kind) in names::all() {
-        let type_name = match kind {
-            Kind::Flag => "Boolean",
-            Kind::AutoFlag => "Boolean+Auto",
-            Kind::Number => "Integer",
-            Kind::Fraction => "Float",
-            Kind::Interval => "TimeInterval",
-            Kind::Milliseconds => "TimeMsecInterval",
-            Kind::Size => "DataSize",
-            Kind::Text => "String",
-            Kind::Path => "Filename",
-            Kind::Commas => "CommaList",
-            Kind::Relays => "RouterList",
-            Kind::List if is_listener(name) => {
-                lines.extend([format!("{name}Lines Virtual"), format!("__{name} Dependent")]);
-                "Dependent"
-            }
-            Kind::List => "LineList",
-            Kind::Service => "Dependent",
-            Kind::Obsolete => continue,
-        };
-        lines.push(format!("{name} {type_name}"));
-    }
-    lines.sort_by_key(|line| line.to_ascii_lowercase());
-    lines
-}
-
-/// `config/defaults`.
-pub(super) fn defaults() -> Vec<String> {
-    let line = |(name, kind)| Some(format!("{name} \"{}\"", view::default(name, kind)?));
-    names::all().filter_map(line).collect()
 }

@@ -15,7 +15,7 @@ use super::parse_address;
 use super::reply::{Code, Reply};
 use super::syntax::{Command, Options};
 use crate::daemon::Daemon;
-use crate::torrc::quote;
+use tearless_torrc::quote;
 
 /// Onionbalance asks for all the instances of all its services at once.
 pub(super) const MAX_ERRANDS: usize = 256;

@@ -9,8 +9,8 @@ use aws_lc_rs::constant_time::verify_slices_are_equal;
 use tearless_host::file;
 use zeroize::Zeroizing;
 
-use crate::config::control::SharedFile;
-use crate::config::listen::Listen;
+use tearless_torrc::Listen;
+use tearless_torrc::SharedFile;
 
 const GROUP_READABLE: u32 = 0o640;
 

@@ -8,8 +8,8 @@ use super::commands::{Session, Then};
 use super::reply::Reply;
 use super::syntax::Command;
 use super::*;
-use crate::config::current::Current;
-use crate::torrc::{Kind, names};
+use crate::current::Current;
+use tearless_torrc::{Kind, controller};
 
 const ADDRESS: &str = "pg6mmjiyjmcrsslvykfwnntlaru7p5svn6y2ymmju6nubxndf4pscryd";
 
@@ -136,7 +136,7 @@ fn answer(session: &mut Session<'_>, command: &Command<'_>) -> Option<(Reply, Th
         "SETCONF" | "RESETCONF" if session.is_authenticated() => {
             use Kind::*;
             let is_scalar = |(key, _): &(String, _)| {
-                let kind = names::find(key).map(|option| option.1);
+                let kind = controller::kind(key);
                 matches!(kind, Some(Flag | AutoFlag | Number | Interval | Milliseconds | Size))
             };
             configuration::assignments(command.arguments)

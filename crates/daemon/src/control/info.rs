@@ -10,11 +10,11 @@ use tearless_host::{Traffic, file};
 use super::commands::{self, Session};
 use super::reply::{Code, Line, Reply, Size, unrecognized};
 use super::{bare, circuits, configuration, descriptors, directory, events, news, signals, syntax};
-use crate::config::listen::Listen;
 use crate::daemon::Daemon;
 use crate::daemon::services::Owner;
 use crate::listen::Kind;
 use crate::status;
+use tearless_torrc::Listen;
 
 const MAX_FINGERPRINT_BYTES: usize = 1024;
 
@@ -199,7 +199,7 @@ fn path(path: &Path) -> Value {
 fn is_connected(Query { daemon, .. }: &Query<'_>) -> bool {
     daemon.network.bootstrap_phase().percent == 100
         && daemon.network.directory().usable_view().is_some()
-        && !daemon.current.config().disable_network
+        && !daemon.current.config().options.disable_network
 }
 
 fn listeners(Query { daemon, rest, .. }: &Query<'_>) -> Value {
@@ -209,7 +209,7 @@ fn listeners(Query { daemon, rest, .. }: &Query<'_>) -> Value {
         "metrics" => daemon.listeners.bound(Kind::Metrics),
         "or" => {
             let config = daemon.current.config();
-            let relay = config.relay.iter().filter(|_| !config.disable_network);
+            let relay = config.relay.iter().filter(|_| !config.options.disable_network);
             relay.flat_map(|relay| &relay.listen).copied().map(Listen::Tcp).collect()
         }
         "dir" | "extor" | "trans" | "natd" | "dns" | "httptunnel" => Vec::new(),

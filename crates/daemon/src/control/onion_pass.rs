@@ -2,8 +2,8 @@
 
 use std::ops::RangeInclusive;
 
-use safelog::DisplayRedacted;
 use tearless_service::{GrantError, PassEvent};
+use tearless_torrc::key_text::{bare, parse_address};
 use tokio::sync::broadcast::{self, error::RecvError};
 use tor_hscrypto::pk::HsId;
 
@@ -113,15 +113,4 @@ fn reply(outcome: Result<(), Refusal>, modes: &str) -> Result<Reply, Reply> {
         ),
         Refusal::Failed(cause) => Reply::new(Code::Failed, cause),
     })
-}
-
-/// Reads an onion address, with or without `.onion`, in any letter case.
-pub fn parse_address(text: &str) -> Option<HsId> {
-    let text = text.to_ascii_lowercase();
-    format!("{}.onion", text.strip_suffix(".onion").unwrap_or(&text)).parse().ok()
-}
-
-/// Without `.onion`, as in all of tor's commands and events.
-pub(crate) fn bare(address: HsId) -> String {
-    address.display_unredacted().to_string().trim_end_matches(".onion").to_owned()
 }

@@ -84,7 +84,7 @@ impl Size {
 
 /// tor's words for a name that it does not know.
 pub(super) fn unrecognized(what: &str, name: &str) -> String {
-    format!("Unrecognized {what} {}", crate::torrc::quote(name))
+    format!("Unrecognized {what} {}", tearless_torrc::quote(name))
 }
 
 /// A reply may hold a secret key.

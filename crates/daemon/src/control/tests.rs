@@ -18,7 +18,7 @@ use tor_hscrypto::pk::HsId;
 
 use super::onion_pass::Refusal;
 use super::*;
-use crate::config::current::Current;
+use crate::current::Current;
 
 const ADDRESS: &str = "pg6mmjiyjmcrsslvykfwnntlaru7p5svn6y2ymmju6nubxndf4pscryd";
 const LOGIN: &str = "AUTHENTICATE \"open \\\"sesame\\\"\"\r\n";
@@ -46,7 +46,7 @@ impl Passes for Services {
     }
 
     fn rotate(&self, address: HsId) -> Result<(), Refusal> {
-        if onion_pass::bare(address) != ADDRESS {
+        if tearless_torrc::key_text::bare(address) != ADDRESS {
             return Err(Refusal::UnknownService);
         }
         self.0.lock().unwrap().push("rotated".into());

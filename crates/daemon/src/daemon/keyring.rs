@@ -8,7 +8,7 @@ use tearless_host::lock;
 use tearless_proto::onion::ClientKey;
 use tor_hscrypto::pk::HsId;
 
-use crate::config::client_keys::ClientKeys;
+use tearless_torrc::ClientKeys;
 
 pub(crate) struct Keyring {
     client: Client,

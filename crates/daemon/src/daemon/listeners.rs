@@ -8,10 +8,10 @@ use tearless_host::lock;
 
 use super::Daemon;
 use super::tasks::Task;
-use crate::config::Config;
-use crate::config::listen::{Access, Listen};
 use crate::listen::{Kind, Socket};
 use crate::{control, grant, metrics, roles};
+use tearless_torrc::Config;
+use tearless_torrc::{Access, Listen};
 
 #[derive(Default)]
 pub(crate) struct Listeners {
@@ -76,8 +76,7 @@ impl Listeners {
         }
         let tasks = &daemon.tasks;
         let mut socks_ports = config.socks_ports.iter();
-        let mut granting =
-            config.services.iter().filter(|it| it.defences.granting_socket.is_some());
+        let mut granting = config.services.iter().filter(|it| it.options.granting_socket.is_some());
         open.extend(ports.into_iter().filter_map(|port| {
             let socket = port.socket.clone();
             let daemon = daemon.clone();
@@ -120,10 +119,10 @@ fn lines(config: &Config) -> impl Iterator<Item = Line> {
     let metrics = config.metrics.ports.iter().map(line(Kind::Metrics));
     let control = config.control.ports.iter().map(line(Kind::Control));
     let granting = config.services.iter().filter_map(|service| {
-        let (path, access) = service.defences.granting_socket.clone()?;
+        let (path, access) = service.options.granting_socket.clone()?;
         Some((Kind::Granting, Listen::Unix(path), access))
     });
-    socks.chain(metrics).filter(|_| !config.disable_network).chain(control).chain(granting)
+    socks.chain(metrics).filter(|_| !config.options.disable_network).chain(control).chain(granting)
 }
 
 fn bound<'a>(ports: impl Iterator<Item = &'a Port>, kind: Kind) -> Vec<Listen> {

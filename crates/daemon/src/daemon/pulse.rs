@@ -52,7 +52,7 @@ pub(super) async fn beat(daemon: Arc<Daemon>) {
         daemon.bandwidth.note(second);
         daemon.events.emit("BW", &format!("{} {}", second.read, second.written));
 
-        if daemon.current.config().owning_process.is_some_and(has_ended) {
+        if daemon.current.config().options.owning_process.is_some_and(has_ended) {
             daemon.tasks.finish("Owning controller process has vanished");
         }
 

@@ -11,10 +11,10 @@ use tearless_service::{Passes, Service};
 use tor_hscrypto::pk::HsId;
 
 use super::tasks::{Task, Tasks};
-use crate::config::{Config, authorized_clients};
 use crate::control::Events;
+use crate::roles;
 use crate::status::History;
-use crate::{data_directory, roles};
+use tearless_torrc::Config;
 
 pub(crate) struct Services {
     network: Network,
@@ -121,7 +121,7 @@ impl Services {
             .collect();
         let mut plan = Vec::new();
         for wanted in &config.services {
-            data_directory::prepare_service(config, wanted)?;
+            wanted.prepare_directory(config.single_onion)?;
             let settings = roles::service(config, wanted);
             let directory = resolve(&wanted.directory);
             let index = directories.iter().position(|old| old.as_ref() == Some(&directory));
@@ -134,7 +134,7 @@ impl Services {
                 !addresses.contains(&service.address()),
                 "{directory:?} holds the key of another service here. Remove one of the two."
             );
-            authorized_clients::record_access(wanted, service.address());
+            wanted.record_access(service.address());
             addresses.push(service.address());
             plan.push((index, Entry::new(service, Owner::Torrc, settings)));
         }
@@ -211,7 +211,7 @@ impl Drop for Hosted {
 
 /// A key that has gone may only be out of reach for now, so its service goes on.
 fn has_another_key(directory: &Path, running: &Entry) -> bool {
-    let path = directory.join(data_directory::SECRET_KEY);
+    let path = directory.join(tearless_torrc::directories::SECRET_KEY);
     let found =
         key_file::read(&path).ok().flatten().and_then(|file| key_file::parse_ed25519(&file));
     let Some(keypair) = found else {

@@ -11,15 +11,14 @@ use std::time::Duration;
 
 use anyhow::Context;
 use chrono::{DateTime, Local, NaiveDateTime, Utc};
-
-use super::{Destination, Log, Severity};
+use tearless_torrc::{Destination, Log, Severity};
 
 const SYSLOG_SOCKET: &str = "/dev/log";
 const SYSLOG_FACILITY_DAEMON: u8 = 3 << 3;
-pub(crate) const DEFAULT_TIME_GRANULARITY: Duration = Duration::from_secs(1);
 
 /// In milliseconds. Exact times would let a seized log be matched with recorded traffic.
-static TIME_GRANULARITY: AtomicU64 = AtomicU64::new(DEFAULT_TIME_GRANULARITY.as_millis() as u64);
+/// Until the configuration has been read, times are whole seconds.
+static TIME_GRANULARITY: AtomicU64 = AtomicU64::new(1000);
 
 /// Applies `LogTimeGranularity` to every log of this process.
 pub(crate) fn set_time_granularity(granularity: Duration) {

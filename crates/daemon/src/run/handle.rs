@@ -8,7 +8,7 @@ use anyhow::anyhow;
 use tokio::runtime;
 
 use crate::daemon::Daemon;
-use crate::torrc::{Entry, Origin};
+use tearless_torrc::{Entry, Origin};
 
 /// What is called once the daemon has started.
 pub(crate) type OnStart = Box<dyn FnOnce(Handle)>;
@@ -31,7 +31,7 @@ impl Handle {
         let _inside = self.runtime.enter();
         self.daemon.change(|change| {
             let candidate =
-                self.daemon.current.change(&[], options.into_iter().map(entry).collect());
+                self.daemon.current.change(Vec::from_iter(options.into_iter().map(entry)).into());
             change.apply(candidate.map_err(|refusal| anyhow!("{refusal}"))?)
         })
     }

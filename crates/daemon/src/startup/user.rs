@@ -5,13 +5,13 @@ use std::ffi::CString;
 use anyhow::{Context, ensure};
 use nix::unistd::{self, Uid, User};
 
-use crate::config::Config;
-use crate::config::listen::Listen;
+use tearless_torrc::Config;
+use tearless_torrc::Listen;
 
 const FIRST_UNPRIVILEGED_PORT: u16 = 1024;
 
 pub(super) fn switch(config: &Config) -> anyhow::Result<()> {
-    let Some(user @ User { name, uid, .. }) = &config.process.user else { return Ok(()) };
+    let Some(user @ User { name, uid, .. }) = &config.options.user else { return Ok(()) };
     let running_as = Uid::effective();
     if running_as == *uid && Uid::current() == *uid {
         return Ok(());
@@ -21,7 +21,7 @@ pub(super) fn switch(config: &Config) -> anyhow::Result<()> {
         "User is {name} (user {uid}), but Tearless was started as user {running_as}, and only root \
          can switch. Start it as root or as {name}, or remove the User line."
     );
-    let keeps_binding = config.process.keep_bind_capabilities.unwrap_or(has_low_port(config));
+    let keeps_binding = config.options.keep_bind_capabilities.unwrap_or(has_low_port(config));
     become_user(user, keeps_binding)
         .with_context(|| format!("Cannot switch to the user {name}"))?;
     let is_final = uid.is_root() || unistd::setuid(Uid::from_raw(0)).is_err();

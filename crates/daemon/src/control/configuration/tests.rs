@@ -8,6 +8,8 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use tempfile::TempDir;
 
+use tearless_torrc::{Entry, Origin, Report, Snapshot};
+
 use super::*;
 use crate::control::syntax::quoted;
 
@@ -43,7 +45,7 @@ impl Rig {
     fn assert_saves_what_it_runs(&self) {
         assert_eq!(self.ask("SAVECONF"), "250 OK");
         let saved = Current::from_file(&self.torrc);
-        assert_eq!(saved.view().changes_since(&self.current.view()), []);
+        assert_eq!(saved.view().changes_since(&self.current.view()), [""; 0]);
         assert_eq!(saved.config(), self.current.config());
     }
 }
@@ -83,16 +85,16 @@ fn every_listed_option_answers_and_no_default_is_a_change() {
         assert!(reply.starts_with(&format!("250 {}", name.trim_end_matches("Lines"))), "{reply}");
     }
     let stated = Rig::new("", &defaults().join("\n"));
-    assert_eq!(stated.current.view().changes_since(&rig.current.view()), []);
+    assert_eq!(stated.current.view().changes_since(&rig.current.view()), [""; 0]);
     // Stating tor's gigabyte a second makes a limit of it.
-    let stated = crate::config::Config { bandwidth: None, ..(*stated.current.config()).clone() };
+    let stated = tearless_torrc::Config { bandwidth: None, ..(*stated.current.config()).clone() };
     assert_eq!(stated, *rig.current.config());
 }
 
 #[test]
 fn a_bare_key_is_zero_to_setconf_and_the_default_to_resetconf() {
     let rig = Rig::new("", "__OwningControllerProcess 7 launcher\nSocksPort 1");
-    assert_eq!(rig.current.config().owning_process, Some(7));
+    assert_eq!(rig.current.config().options.owning_process, Some(7));
     for (command, event) in [
         ("SETCONF MaxCircuitDirtiness", "MaxCircuitDirtiness=10"),
         ("RESETCONF maxcircuitdirtiness", "MaxCircuitDirtiness=600"),
@@ -110,7 +112,7 @@ fn a_bare_key_is_zero_to_setconf_and_the_default_to_resetconf() {
     ] {
         assert_eq!(rig.ask(command), event);
     }
-    assert_eq!(rig.current.config().owning_process, None);
+    assert_eq!(rig.current.config().options.owning_process, None);
 }
 
 #[test]
@@ -183,8 +185,9 @@ proptest! {
         let rig = Rig::new("", "");
         rig.ask(format!("SETCONF BridgePassword={}", quoted(&value)));
         fs::write(&rig.torrc, text(&rig.current).join("\n") + "\nSafeSocks 0").unwrap();
-        let read = Current::from_file(&rig.torrc).view().option("BridgePassword", Kind::Text);
-        prop_assert_eq!(read, [("BridgePassword", Some(value))]);
+        let read = Current::from_file(&rig.torrc).view();
+        let values: Vec<_> = read.settings.lines("BridgePassword").map(|line| &line.value).collect();
+        prop_assert_eq!(values, [&value]);
     }
 
     #[test]
@@ -209,7 +212,7 @@ fn no_service_is_given_anothers_port() {
         origin: Origin::CommandLine,
     };
     let added = [("+HiddenServiceDir", "/private"), ("HiddenServicePort", "22")].map(entry);
-    settings.overlay(added.into(), &mut torrc::Report::default());
+    settings.overlay(added.into(), &mut Report::default());
     assert_eq!(settings.to_torrc(), ["HiddenServiceDir /public", "HiddenServicePort 80"]);
 }
 
@@ -220,8 +223,8 @@ fn a_password_from_the_command_line_joins_the_torrcs_and_is_not_saved() {
     let mut settings = Rig::new("", &written).current.view().settings.clone();
     let key = "hashedcontrolpassword".into();
     let value = hash("7").into();
-    let report = &mut torrc::Report::default();
+    let report = &mut Report::default();
     settings.overlay(vec![Entry { key, value, origin: Origin::CommandLine }], report);
     assert_eq!(settings.to_torrc(), [written]);
-    assert_eq!(View::new(settings, report).unwrap().config.control.passwords.len(), 2);
+    assert_eq!(Snapshot::new(settings, report).unwrap().config.control.passwords.len(), 2);
 }

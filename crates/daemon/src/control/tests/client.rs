@@ -8,8 +8,9 @@ use std::os::unix::net::UnixStream;
 use tokio::runtime::Runtime;
 
 use super::*;
+use crate::Controller;
 use crate::listen::Kind;
-use crate::{Controller, locate};
+use tearless_torrc::locate;
 
 struct Running {
     config: Control,

@@ -31,7 +31,7 @@ async fn a_key_is_rotated_by_its_address_with_or_without_the_suffix() {
     let addresses = [
         ADDRESS.to_owned(),
         format!("{ADDRESS}.onion").to_uppercase(),
-        onion_pass::bare(HsId::from([7; 32])),
+        tearless_torrc::key_text::bare(HsId::from([7; 32])),
         ADDRESS.replace("pg6", "pg7"),
     ];
     let commands = addresses.map(|address| format!("ONIONPASS_ROTATE {address}\n")).concat();
@@ -44,7 +44,7 @@ async fn only_the_chosen_events_arrive() {
     let port = Port::locked();
     let (stream, _) = port.subscribe("EXTENDED onionpass").await;
     let events = &port.server.daemon.events;
-    let address = onion_pass::parse_address(ADDRESS).unwrap();
+    let address = tearless_torrc::key_text::parse_address(ADDRESS).unwrap();
     events.onion_pass(address, PassEvent::Issued { circuit: 211, count: 30 });
     events.log(crate::logging::Severity::Err, "unwanted");
     events.onion_pass(address, PassEvent::Rotated);

@@ -115,7 +115,7 @@ proptest! {
     #[test]
     fn any_path_is_quoted_as_a_c_string(path in vec(1..=255u8, 0..40)) {
         let quoted = syntax::quoted(&path);
-        prop_assert_eq!(crate::torrc::unquote(quoted.as_bytes()), Ok((path, &b""[..])));
+        prop_assert_eq!(tearless_torrc::unquote(quoted.as_bytes()), Ok((path, &b""[..])));
     }
 
     #[test]

@@ -8,8 +8,8 @@ use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::net::{TcpListener, TcpStream, UnixStream};
 
 use super::*;
-use crate::config::key_text::public_line;
 use crate::listen::Kind;
+use tearless_torrc::key_text::public_line;
 
 const SITE: &str = "HiddenServiceDir @/site\nHiddenServicePort 80\n";
 

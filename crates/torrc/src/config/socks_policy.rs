@@ -1,0 +1,99 @@
+//! `SocksPolicy`: which addresses may use the SOCKS listeners. `MetricsPortPolicy` has its syntax.
+
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+
+use super::value;
+use crate::{Report, Settings, quote};
+
+/// What `private` stands for in tor's policies.
+const PRIVATE: &str = "0.0.0.0/8 10.0.0.0/8 127.0.0.0/8 169.254.0.0/16 172.16.0.0/12 \
+                       192.168.0.0/16 ::/8 fc00::/7 fe80::/10 fec0::/10 ff00::/8";
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct SocksPolicy {
+    rules: Vec<Rule>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+struct Rule {
+    accept: bool,
+    networks: Vec<IpNet>,
+}
+
+impl SocksPolicy {
+    pub fn take_from(settings: &mut Settings, name: &str, report: &mut Report) -> Self {
+        let line = |text: &str| -> Result<Vec<Rule>, String> {
+            text.split(',').map(str::trim_ascii).filter(|item| !item.is_empty()).map(rule).collect()
+        };
+        let lines = settings.take_all(name);
+        Self { rules: lines.iter().filter_map(|s| s.parse(report, line)).flatten().collect() }
+    }
+
+    /// The first rule that matches decides. With none, the address is accepted, as in tor.
+    pub fn permits(&self, address: IpAddr) -> bool {
+        self.verdict(address).unwrap_or(true)
+    }
+
+    pub fn verdict(&self, address: IpAddr) -> Option<bool> {
+        // A listener on `[::]` sees IPv4 peers as mapped addresses.
+        let address = address.to_canonical();
+        let matches = |rule: &&Rule| rule.networks.iter().any(|net| net.contains(&address));
+        self.rules.iter().find(matches).map(|rule| rule.accept)
+    }
+}
+
+fn rule(text: &str) -> Result<Rule, String> {
+    let (verb, pattern) = value::first_word(text);
+    let (accept, only_ipv6) = match verb.to_ascii_lowercase().as_str() {
+        "accept" => (true, false),
+        "reject" => (false, false),
+        "accept6" => (true, true),
+        "reject6" => (false, true),
+        _ => return Err(format!("{} is not accept or reject", quote(verb))),
+    };
+    let mut networks = networks(without_ports(pattern)).ok_or_else(|| {
+        format!("{} is not *, private or an address such as 10.0.0.0/8", quote(pattern))
+    })?;
+    networks.retain(|network| !only_ipv6 || network.addr().is_ipv6());
+    if networks.is_empty() {
+        return Err(format!("{verb} takes IPv6 addresses only; drop the 6"));
+    }
+    Ok(Rule { accept, networks })
+}
+
+/// The syntax is that of exit policies, but tor disregards the ports here.
+fn without_ports(pattern: &str) -> &str {
+    let is_ports = |text: &str| text.bytes().all(|b| b.is_ascii_digit() || b == b'-' || b == b'*');
+    match pattern.rsplit_once(':') {
+        Some((address, ports))
+            if is_ports(ports) && (!address.contains(':') || address.contains(']')) =>
+        {
+            address
+        }
+        _ => pattern,
+    }
+}
+
+fn networks(pattern: &str) -> Option<Vec<IpNet>> {
+    let named = match pattern.to_ascii_lowercase().as_str() {
+        "*" => "0.0.0.0/0 ::/0",
+        "*4" => "0.0.0.0/0",
+        "*6" => "::/0",
+        "private" => PRIVATE,
+        _ => return network(pattern).map(|network| vec![network]),
+    };
+    named.split_whitespace().map(network).collect()
+}
+
+fn network(text: &str) -> Option<IpNet> {
+    let (host, mask) = text.split_once('/').map_or((text, None), |(host, mask)| (host, Some(mask)));
+    let unbracketed = host.strip_prefix('[').and_then(|host| host.strip_suffix(']'));
+    let address: IpAddr = unbracketed.unwrap_or(host).parse().ok()?;
+    match mask {
+        None => Some(address.into()),
+        Some(mask) if mask.contains('.') => IpNet::with_netmask(address, mask.parse().ok()?).ok(),
+        Some(bits) => IpNet::new(address, bits.parse().ok()?).ok(),
+    }
+}

@@ -1,0 +1,111 @@
+//! Keeps the directories that a torrc names private to the daemon's user.
+
+use std::fs::{self, DirBuilder, Metadata, Permissions};
+use std::io::ErrorKind;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
+use std::path::Path;
+
+use anyhow::{bail, ensure};
+use rustix::io::Errno;
+
+pub const PRIVATE_MODE: u32 = 0o700;
+pub const GROUP_READABLE_MODE: u32 = 0o750;
+pub const SECRET_KEY: &str = "hs_ed25519_secret_key";
+/// What a backup that root restored most often leaves unreadable.
+const NEEDED_FILES: [&str; 4] = [SECRET_KEY, "hs_ed25519_public_key", "hostname", "lock"];
+
+/// Checks a directory without changing anything. One that does not exist yet passes.
+pub fn check(path: &Path) -> anyhow::Result<Option<Metadata>> {
+    let metadata = match fs::metadata(path) {
+        Ok(metadata) => metadata,
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
+        Err(error) => bail!("Cannot examine {path:?}: {error}. Check the directories above it."),
+    };
+    ensure!(metadata.is_dir(), "{path:?} is not a directory. Move it away, or use another path.");
+    check_owner(path, metadata.uid(), rustix::process::geteuid().as_raw())?;
+    for file in NEEDED_FILES.map(|name| path.join(name)) {
+        if let Some(cause) = why_unreadable(&file) {
+            bail!(cause);
+        }
+    }
+    Ok(Some(metadata))
+}
+
+/// If it is the owner or the mode of `path` that keeps us from reading it, says so with the fix.
+pub fn why_unreadable(path: &Path) -> Option<String> {
+    let metadata = fs::metadata(path).ok()?;
+    let is_denied = rustix::fs::access(path, rustix::fs::Access::READ_OK) == Err(Errno::ACCESS);
+    let user = rustix::process::geteuid().as_raw();
+    is_denied.then(|| match check_owner(path, metadata.uid(), user) {
+        Err(error) => error.to_string(),
+        Ok(()) => format!(
+            "{path:?} has mode {:03o}, so its owner, user {user}, cannot read it. Run: chmod u+rX {}",
+            metadata.mode() & 0o777,
+            shell_word(path)
+        ),
+    })
+}
+
+fn check_owner(path: &Path, owner: u32, user: u32) -> anyhow::Result<()> {
+    ensure!(
+        owner == user,
+        "{path:?} belongs to user {owner}, but Tearless runs as user {user}. \
+         Run it as the owner, or run: chown -R {user} {}",
+        shell_word(path)
+    );
+    Ok(())
+}
+
+/// Creates the directory, or gives an existing one the `wanted` mode and returns a warning.
+pub fn make_private(path: &Path, wanted: u32) -> anyhow::Result<Option<String>> {
+    let Some(metadata) = check(path)? else {
+        // Parents are not created: a missing one is often a volume that is not mounted, and
+        // starting afresh there would mean new guards.
+        return match DirBuilder::new().mode(wanted).create(path) {
+            Ok(()) => Ok(None),
+            Err(error) => bail!(
+                "Cannot create {path:?}: {error}. Check the path, or run: \
+                 install -d -m {wanted:o} -o {} {}",
+                rustix::process::geteuid().as_raw(),
+                shell_word(path)
+            ),
+        };
+    };
+    let mode = metadata.mode() & 0o777;
+    if mode == wanted {
+        return Ok(None);
+    }
+    if let Err(error) = fs::set_permissions(path, Permissions::from_mode(wanted)) {
+        let fix = format!("chmod {wanted:o} {}", shell_word(path));
+        bail!("{path:?} has mode {mode:03o}, and changing it failed: {error}. Run: {fix}");
+    }
+    Ok(Some(format!("{path:?} had mode {mode:03o}; it is now {wanted:o}.")))
+}
+
+pub fn shell_word(path: &Path) -> String {
+    format!("'{}'", path.to_string_lossy().replace('\'', r"'\''"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_directory_is_created_private_and_an_open_one_is_closed() {
+        let root = tempfile::tempdir().unwrap();
+        let path = root.path().join("data");
+        let mode = || fs::metadata(&path).unwrap().mode() & 0o777;
+        assert!(check(&path).unwrap().is_none() && !path.exists());
+        assert_eq!((make_private(&path, PRIVATE_MODE).unwrap(), mode()), (None, 0o700));
+
+        fs::set_permissions(&path, Permissions::from_mode(0o755)).unwrap();
+        assert!(make_private(&path, PRIVATE_MODE).unwrap().unwrap().contains("755"));
+        assert_eq!(mode(), 0o700);
+    }
+
+    #[test]
+    fn a_wrong_owner_is_reported_with_both_ids_and_the_fix() {
+        let error = check_owner(Path::new("/it's here"), 107, 1000).unwrap_err().to_string();
+        assert!(error.contains("user 107") && error.ends_with(r"chown -R 1000 '/it'\''s here'"));
+    }
+}

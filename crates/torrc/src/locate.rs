@@ -1,0 +1,117 @@
+//! What a torrc says about where a daemon keeps its files and can be reached.
+//!
+//! Only the options in question are judged. The others may be overridden on the daemon's command
+//! line, or name directories that only its user can read.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::ensure;
+use tearless_client::wallet::Storage;
+
+use crate::config::{self, control::Control};
+use crate::directories::{PRIVATE_MODE, make_private};
+use crate::{Report, Settings, Sources};
+
+/// The `DataDirectory` of a daemon started with this `-f` and `--defaults-torrc`. A file that is
+/// `None` is looked for where the daemon looks.
+pub fn data_directory(torrc: Option<&Path>, defaults: Option<&Path>) -> anyhow::Result<PathBuf> {
+    read(torrc, defaults, config::data_directory)
+}
+
+/// Where a daemon has its wallet, and whose passes it keeps there.
+pub struct WalletPlace {
+    /// The `DataDirectory`.
+    pub directory: PathBuf,
+    /// What `OnionPassWallet` and `OnionPassKeep` say.
+    pub storage: Storage,
+    switches_user: bool,
+}
+
+impl WalletPlace {
+    /// That of a daemon started with this `-f` and `--defaults-torrc`.
+    pub fn find(torrc: Option<&Path>, defaults: Option<&Path>) -> anyhow::Result<Self> {
+        read(torrc, defaults, |settings, report| Self {
+            switches_user: settings.lines("User").count() > 0,
+            directory: config::data_directory(settings, report),
+            storage: config::take_storage(settings, report),
+        })
+    }
+
+    /// Makes the directory if the daemon has never run.
+    pub fn prepare(&self) -> anyhow::Result<()> {
+        if matches!(self.directory.try_exists(), Ok(false)) {
+            ensure!(
+                !self.switches_user,
+                "{:?} does not exist, and must belong to the torrc's User. Start the daemon once, \
+                 or add an OnionPassKeep line",
+                self.directory
+            );
+            make_private(&self.directory, PRIVATE_MODE)?;
+        }
+        Ok(())
+    }
+}
+
+/// The `HiddenServiceOnionPassSocket` of each service that has one.
+pub fn granting_sockets(
+    torrc: Option<&Path>,
+    defaults: Option<&Path>,
+) -> anyhow::Result<Vec<PathBuf>> {
+    read(torrc, defaults, |settings, report| {
+        let lines = settings.lines("HiddenServiceDir");
+        let lines = lines.filter(|line| line.name == "HiddenServiceOnionPassSocket");
+        let sockets = lines.filter_map(|line| line.parse(report, config::granting_socket));
+        sockets.map(|(path, _)| path).collect()
+    })
+}
+
+/// Whether the daemon has a `ControlPort` or a `ControlSocket`.
+pub fn has_control_port(torrc: Option<&Path>, defaults: Option<&Path>) -> anyhow::Result<bool> {
+    control(torrc, defaults).map(|control| !control.ports.is_empty())
+}
+
+pub fn control(torrc: Option<&Path>, defaults: Option<&Path>) -> anyhow::Result<Control> {
+    read(torrc, defaults, |settings, report| {
+        let data = config::data_directory(settings, report);
+        Control::take_from(settings, report, &data)
+    })
+}
+
+pub fn read<T>(
+    torrc: Option<&Path>,
+    defaults: Option<&Path>,
+    take: impl FnOnce(&mut Settings, &mut Report) -> T,
+) -> anyhow::Result<T> {
+    let torrc = torrc.map(Into::into);
+    let defaults = defaults.map(Into::into);
+    let sources = Sources { torrc, defaults, ..Sources::default() };
+    if let Some(path) = sources.torrc_path().filter(|_| sources.torrc.is_some()) {
+        ensure!(path.try_exists().unwrap_or(true), "{path:?} does not exist; correct the path");
+    }
+    let mut report = Report::default();
+    let taken = take(&mut sources.read(&mut report), &mut report);
+    let errors = report.errors();
+    ensure!(errors.is_empty(), "the configuration has mistakes:\n{}", errors.join("\n"));
+    Ok(taken)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use super::*;
+
+    #[test]
+    fn the_torrc_overrides_the_defaults_and_other_options_are_not_judged() {
+        let dir = tempfile::tempdir().unwrap();
+        let torrc = dir.path().join("torrc");
+        let defaults = dir.path().join("defaults");
+        let found = || data_directory(Some(&torrc), Some(&defaults)).map_err(|e| e.to_string());
+        fs::write(&defaults, "DataDirectory /first\nUser tor").unwrap();
+        assert!(found().unwrap_err().contains("does not exist"));
+        fs::write(&torrc, "").unwrap();
+        assert_eq!(found(), Ok("/first".into()));
+        fs::write(&torrc, "DataDirectory /second").unwrap();
+        assert_eq!(found(), Ok("/second".into()));
+    }
+}

@@ -1,0 +1,156 @@
+//! Reads torrc files and command-line options into one list of settings.
+//!
+//! This module knows tor's syntax (`doc/torrc_format.txt`), the names of the options and which
+//! source overrides which. What a value means is left to [`crate::config`].
+
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::FileTypeExt;
+use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
+
+use crate::{Entry, Origin, Report, Settings, Severity, encoding, include, normalise, syntax};
+
+const SYSTEM_TORRC: &str = "/etc/tor/torrc";
+const SYSTEM_DEFAULTS: &str = "/etc/tor/torrc-defaults";
+
+/// Where the options come from. A file that is `None` is looked for where tor looks.
+#[derive(Debug, Default)]
+pub struct Sources {
+    pub defaults: Option<PathBuf>,
+    /// `-` is standard input.
+    pub torrc: Option<PathBuf>,
+    pub ignore_missing_torrc: bool,
+    pub command_line: Vec<Entry>,
+    /// What standard input held, once it has been read.
+    pub piped: OnceLock<Vec<u8>>,
+    /// The same for defaults that are not in a regular file, and so can be read only once.
+    pub piped_defaults: OnceLock<Vec<u8>>,
+    /// Decided at the first reading. A pipe that takes a file's place later is refused, since waiting
+    /// for its writer would hang the running daemon.
+    pub is_torrc_a_pipe: OnceLock<bool>,
+    pub are_defaults_a_pipe: OnceLock<bool>,
+}
+
+impl Sources {
+    /// Reads as much as can be read, so that the report lists every mistake at once.
+    pub fn read(&self, report: &mut Report) -> Settings {
+        let mut settings = Settings::default();
+        settings.overlay(read_defaults(self, report), report);
+        settings.mark_inherited();
+        settings.overlay(read_torrc(self, report), report);
+        settings.overlay(self.command_line.clone(), report);
+        settings
+    }
+
+    pub fn defaults_path(&self) -> PathBuf {
+        expand_home(self.defaults.as_deref().unwrap_or(Path::new(SYSTEM_DEFAULTS)))
+    }
+
+    /// Whether the torrc is a named pipe, as from a shell's `<(...)`, which can be read only once.
+    pub fn is_named_pipe(&self) -> bool {
+        *self.is_torrc_a_pipe.get_or_init(|| {
+            let found = self.torrc_path().and_then(|path| path.metadata().ok());
+            found.is_some_and(|found| found.file_type().is_fifo())
+        })
+    }
+
+    /// Where the torrc is looked for. `None` is standard input.
+    pub fn torrc_path(&self) -> Option<PathBuf> {
+        Some(match &self.torrc {
+            Some(path) if path == Path::new("-") => return None,
+            Some(path) => expand_home(path),
+            None => [PathBuf::from(SYSTEM_TORRC), expand_home(Path::new("~/.torrc"))]
+                .into_iter()
+                .find(|path| path.is_file())
+                .unwrap_or_else(|| SYSTEM_TORRC.into()),
+        })
+    }
+}
+
+fn read_defaults(sources: &Sources, report: &mut Report) -> Vec<Entry> {
+    let path = sources.defaults_path();
+    let kept = &sources.piped_defaults;
+    let is_pipe = || path.metadata().is_ok_and(|found| !found.is_file() && !found.is_dir());
+    if kept.get().is_none() && *sources.are_defaults_a_pipe.get_or_init(is_pipe) {
+        match encoding::read_pipe(&path) {
+            Ok(bytes) => drop(kept.set(bytes)),
+            Err(error) => {
+                report.error(
+                    &Origin::File(path.as_path().into()),
+                    format!("cannot be read: {error}"),
+                );
+                return Vec::new();
+            }
+        }
+    }
+    if let Some(bytes) = kept.get() {
+        return include::expand(&path, bytes, report);
+    }
+    read_if_present(&path, encoding::read_file(&path), report).unwrap_or_else(|| {
+        if sources.defaults.is_some() {
+            report.note(Severity::Warn, format!("The defaults file {path:?} does not exist."));
+        }
+        Vec::new()
+    })
+}
+
+fn read_torrc(sources: &Sources, report: &mut Report) -> Vec<Entry> {
+    let Some(path) = sources.torrc_path() else { return read_standard_input(sources, report) };
+    let read = if sources.is_named_pipe() { encoding::read_pipe } else { encoding::read_file };
+    read_if_present(&path, read(&path), report).unwrap_or_else(|| {
+        if sources.torrc.is_none() || sources.ignore_missing_torrc {
+            report.note(Severity::Notice, format!("There is no {path:?}; using the defaults."));
+        } else {
+            let fix = "correct the path, or add --ignore-missing-torrc";
+            report.error(&Origin::CommandLine, format!("{path:?} does not exist; {fix}"));
+        }
+        Vec::new()
+    })
+}
+
+/// A file that exists but cannot be read is an error even where a missing one is not: running
+/// without it would drop whatever protection it asks for.
+fn read_if_present(
+    path: &Path,
+    contents: io::Result<Vec<u8>>,
+    report: &mut Report,
+) -> Option<Vec<Entry>> {
+    match contents {
+        Ok(bytes) => {
+            report.note(Severity::Notice, format!("Read configuration file {path:?}."));
+            Some(include::expand(path, &bytes, report))
+        }
+        Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => {
+            None
+        }
+        Err(error) => {
+            report.error(&Origin::File(path.into()), format!("cannot be read: {error}"));
+            Some(Vec::new())
+        }
+    }
+}
+
+fn read_standard_input(sources: &Sources, report: &mut Report) -> Vec<Entry> {
+    let name = Path::new("<stdin>");
+    match encoding::read_all(io::stdin().lock()) {
+        Ok(bytes) => include::expand(name, sources.piped.get_or_init(|| bytes), report),
+        Err(error) => {
+            report.error(&Origin::File(name.into()), format!("cannot be read: {error}"));
+            Vec::new()
+        }
+    }
+}
+
+/// The entries of one file in a torrc's syntax. `%include` lines are left as they are.
+pub fn entries(path: &Path, report: &mut Report) -> Result<Vec<Entry>, String> {
+    let bytes = encoding::read_file(path).map_err(|error| format!("cannot be read: {error}"))?;
+    Ok(syntax::parse(path, &normalise(&bytes)?, report))
+}
+
+/// Replaces a leading `~` with the home directory.
+pub fn expand_home(path: &Path) -> PathBuf {
+    match (path.strip_prefix("~"), std::env::home_dir()) {
+        (Ok(rest), Some(home)) => home.join(rest),
+        _ => path.to_owned(),
+    }
+}
