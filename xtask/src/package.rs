@@ -87,12 +87,20 @@ impl Tree {
         Ok(())
     }
 
-    fn add_documents(&self) -> Result<()> {
-        for page in fs::read_dir(workspace_root().join("docs"))? {
-            let page = page?;
-            let name = format!("{DOCS}/{}", page.file_name().display());
-            self.write(&name, read(&page.path())?, 0o644)?;
+    /// Copies a file, or a directory with all that is in it.
+    fn copy(&self, source: &Path, name: &str) -> Result<()> {
+        if !source.is_dir() {
+            return self.write(name, read(source)?, 0o644);
         }
+        for entry in fs::read_dir(source)? {
+            let entry = entry?;
+            self.copy(&entry.path(), &format!("{name}/{}", entry.file_name().display()))?;
+        }
+        Ok(())
+    }
+
+    fn add_documents(&self) -> Result<()> {
+        self.copy(&workspace_root().join("docs"), DOCS)?;
         let mut copyright = b"Tearless is under either licence below, at your option.\n\n".to_vec();
         for licence in ["LICENSE-MIT", "LICENSE-APACHE"] {
             copyright.extend(read(&workspace_root().join(licence))?);

@@ -20,8 +20,8 @@ it could harm you, and otherwise logged. The exit code is 0, or 1 on any failure
 
 The Debian package's systemd unit reads /etc/tearless/torrc, and keeps its keys in /var/lib/tearless.
 
-In /usr/share/doc/tearless, or docs/ in the source, configuration.md describes every option, files.md \
-every file, and moving.md the way from tor and back.";
+In /usr/share/doc/tearless, or docs/ in the source, guide/ explains each task, and \
+reference/ every option and file.";
 
 /// Write the man pages into a directory
 #[derive(clap::Args)]

@@ -209,7 +209,7 @@ mod tests {
 
     #[test]
     fn the_reference_lists_every_refused_and_warned_option() {
-        let reference = include_str!("../../../../docs/configuration.md");
+        let reference = include_str!("../../../../docs/reference/options.md");
         for (name, ..) in cases(REFUSED).chain(cases(WARNED)) {
             assert!(reference.contains(&format!("`{name}")), "{name}");
         }

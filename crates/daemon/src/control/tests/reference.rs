@@ -1,4 +1,4 @@
-//! docs/control.md lists all that is supported, and nothing else.
+//! docs/reference/control.md lists all that is supported, and nothing else.
 
 use std::collections::BTreeSet;
 
@@ -7,7 +7,7 @@ use super::*;
 
 /// The first word of each name in the first column of the table under `heading`.
 fn listed(heading: &str) -> BTreeSet<&'static str> {
-    let manual = include_str!("../../../../../docs/control.md");
+    let manual = include_str!("../../../../../docs/reference/control.md");
     let section = manual
         .split("\n#")
         .find(|part| part.trim_start_matches(['#', ' ']).starts_with(&format!("{heading}\n")));
@@ -33,7 +33,7 @@ async fn the_tables_name_exactly_what_is_implemented() {
 #[tokio::test]
 async fn what_is_listed_as_unsupported_is_refused() {
     let port = Port::open();
-    let manual = include_str!("../../../../../docs/control.md");
+    let manual = include_str!("../../../../../docs/reference/control.md");
     for (kind, command, code) in [
         ("Commands", "", 510),
         ("Signals", "SIGNAL ", 552),

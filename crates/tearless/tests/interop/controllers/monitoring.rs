@@ -193,7 +193,7 @@ fn metrics_pass_promtool_count_what_happened_and_have_all_of_tors_names() {
         families(page).into_iter().filter(|name| name.starts_with("tor_hs_")).collect::<Vec<_>>()
     };
     assert_eq!(named(&page), named(&tors));
-    let manual = include_str!("../../../../../docs/monitoring.md");
+    let manual = include_str!("../../../../../docs/reference/monitoring.md");
     let documented = manual
         .split('`')
         .filter(|word| word.starts_with("tor_hs_") || word.starts_with("tearless_"));

@@ -1,4 +1,4 @@
-//! `docs/configuration.md` says what the code does, and the packaged torrc works.
+//! `docs/reference/options.md` says what the code does, and the packaged torrc works.
 
 use super::{AUTHORITY, accepted, load};
 use crate::config::transition;
@@ -7,7 +7,7 @@ use crate::{Kind, names};
 
 /// The part of the page under this second-level heading.
 fn section(heading: &str) -> &'static str {
-    let page = include_str!("../../../../../docs/configuration.md");
+    let page = include_str!("../../../../../docs/reference/options.md");
     page.split("\n## ").find(|section| section.starts_with(heading)).unwrap()
 }
 
