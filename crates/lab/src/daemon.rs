@@ -4,7 +4,7 @@ use std::fs::{self, DirBuilder};
 use std::net::Ipv4Addr;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
-use std::process::{Command, ExitStatus};
+use std::process::ExitStatus;
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -43,7 +43,7 @@ impl Daemon {
         Ok(daemon)
     }
 
-    /// Starts a daemon whose torrc is `network` (see [`Network::torrc`](crate::PrivateNetwork::torrc)),
+    /// Starts a daemon whose torrc is `network` (see [`PrivateNetwork::torrc`](crate::PrivateNetwork::torrc)),
     /// a free SocksPort with extended errors, and `lines`.
     ///
     /// `home` holds `torrc`, `log` and, unless `lines` name another, the DataDirectory `data`.
@@ -95,7 +95,7 @@ impl Daemon {
             Program::Tearless(path) => path,
         };
         let group = Group::new()?;
-        let process = group.spawn(&mut command(executable, home), &log)?;
+        let process = group.spawn(&mut torrc::command(executable, home), &log)?;
         let address = address.unwrap_or(Ipv4Addr::LOCALHOST);
         Ok(Self { process, socks_port, address, _gateway: gateway, _group: group })
     }
@@ -128,7 +128,7 @@ impl Daemon {
             ensure!(
                 Instant::now() < deadline,
                 "no {text:?} within {timeout:?}; {}",
-                self.process.last_words()
+                self.process.log_excerpt()
             );
             thread::sleep(POLL_INTERVAL);
         }
@@ -163,7 +163,7 @@ impl Daemon {
         count.context("cannot read how much the daemon has written")
     }
 
-    /// User and system time of all its threads, those that have ended too.
+    /// The user and system time of all its threads, including those that have ended.
     pub fn cpu_time(&self) -> Result<Duration> {
         let stat = fs::read_to_string(format!("/proc/{}/stat", self.process.id()))?;
         let ticks = cpu_ticks(&stat).context("cannot read the daemon's CPU time")?;
@@ -185,13 +185,6 @@ impl Daemon {
 fn cpu_ticks(stat: &str) -> Option<u64> {
     let mut fields = stat.rsplit_once(')')?.1.split_whitespace().skip(11);
     Some(fields.next()?.parse::<u64>().ok()? + fields.next()?.parse::<u64>().ok()?)
-}
-
-/// Runs `executable` on `home/torrc` alone, whatever defaults the machine has.
-pub(crate) fn command(executable: &Path, home: &Path) -> Command {
-    let mut command = Command::new(executable);
-    command.args(["--defaults-torrc", "/dev/null", "-f"]).arg(home.join("torrc"));
-    command
 }
 
 /// The `.onion` name that a daemon has written in a HiddenServiceDir.

@@ -67,7 +67,7 @@ impl fmt::Display for LinkShape {
 }
 
 impl LinkShape {
-    /// That of the links to the `index`th of `count` nodes.
+    /// The shape of the links to the `index`th of `count` nodes.
     pub(crate) fn to_node(self, index: usize, count: usize) -> Self {
         let extra = self.uneven * index as u32 / (count.max(2) - 1) as u32;
         Self { delay: self.delay + extra, uneven: Duration::ZERO, ..self }
@@ -81,21 +81,21 @@ impl LinkShape {
 /// Delaying proxies. They and their connections end on drop.
 #[derive(Debug)]
 pub struct DelayedLinks {
-    members: Arc<Members>,
+    access_links: Arc<AccessLinks>,
     _reactor: Reactor,
 }
 
-/// Those who dial the proxies, by address.
+/// The access link of each address that dials the proxies.
 #[derive(Debug, Default)]
-struct Members {
-    access_links: Mutex<HashMap<Ipv4Addr, AccessLink>>,
+struct AccessLinks {
+    by_address: Mutex<HashMap<Ipv4Addr, AccessLink>>,
     listeners: Arc<Listeners>,
 }
 
-impl Members {
-    fn access_link(&self, address: Ipv4Addr) -> AccessLink {
+impl AccessLinks {
+    fn of(&self, address: Ipv4Addr) -> AccessLink {
         let new = || AccessLink::new(address, self.listeners.clone());
-        lock(&self.access_links).entry(address).or_insert_with(new).clone()
+        lock(&self.by_address).entry(address).or_insert_with(new).clone()
     }
 }
 
@@ -105,38 +105,38 @@ impl DelayedLinks {
     pub fn start(shape: impl Into<LinkShape>, nodes: &[SocketAddrV4]) -> Result<Self> {
         let shape = shape.into();
         let reactor = Reactor::start()?;
-        let members = Arc::new(Members::default());
+        let access_links = Arc::new(AccessLinks::default());
         for (index, &node) in nodes.iter().enumerate() {
             let shape = shape.to_node(index, nodes.len());
             let port = node.port().checked_add(1).context("no port is above 65535")?;
             let behind = SocketAddrV4::new(*node.ip(), port);
             let listener = socket::listen(node)?;
-            members.listeners.add(listener.try_clone()?);
-            let members = members.clone();
+            access_links.listeners.add(listener.try_clone()?);
+            let access_links = access_links.clone();
             reactor.serve(listener, move |near, source| {
-                join(near, members.access_link(source), behind, shape)
+                carry_connection(near, access_links.of(source), behind, shape)
             })?;
         }
-        Ok(Self { members, _reactor: reactor })
+        Ok(Self { access_links, _reactor: reactor })
     }
 
     /// The link that all connections from `address` share.
     pub fn access_link(&self, address: Ipv4Addr) -> AccessLink {
-        self.members.access_link(address)
+        self.access_links.of(address)
     }
 }
 
-async fn join(
+/// Carries one connection to the node `behind` the proxy, until either side ends it.
+async fn carry_connection(
     mut near: TcpStream,
     access_link: AccessLink,
     behind: SocketAddrV4,
     shape: LinkShape,
 ) -> io::Result<()> {
     let _attached = access_link.attach(&near)?;
-    let [up, down] = access_link.bottlenecks().map(|shared| {
-        let own = shape.bandwidth.map(Bottleneck::new);
-        Direction { shape, bottlenecks: own.into_iter().chain(shared).collect() }
-    });
+    let shared = access_link.bottlenecks();
+    let up = Direction::new(shape, shared.up);
+    let down = Direction::new(shape, shared.down);
     let far = socket::bound_to(SocketAddrV4::new(access_link.address(), 0))?;
     up.size_receive_buffer(&SockRef::from(&near))?;
     down.size_receive_buffer(&far)?;
@@ -159,7 +159,14 @@ struct Direction {
 }
 
 impl Direction {
-    /// Left to grow, the kernel's buffer would take over the backlog that the sender is to schedule.
+    /// The bytes pass the connection's own bottleneck, and the one that is `shared`.
+    fn new(shape: LinkShape, shared: Option<Arc<Bottleneck>>) -> Self {
+        let own = shape.bandwidth.map(Bottleneck::new);
+        Self { shape, bottlenecks: own.into_iter().chain(shared).collect() }
+    }
+
+    /// Keeps the kernel's buffer small. Left to grow, it would take over the backlog that the sender
+    /// is to schedule.
     fn size_receive_buffer(&self, source: &socket2::Socket) -> io::Result<()> {
         match self.bytes_in(4 * SLICE) {
             Some(bytes) => source.set_recv_buffer_size(bytes.max(socket::SMALL_BUFFER)),
@@ -173,8 +180,9 @@ impl Direction {
         Some(fewest.clamp(1, READ_BYTES))
     }
 
-    /// Reading goes on while earlier bytes wait out the delay, which so costs no throughput. It stops
-    /// while the receiver takes none, or the proxy would spare a relay the queue that it punishes.
+    /// Reading goes on while earlier bytes wait out the delay, so the delay costs no throughput. It
+    /// stops while the receiver takes nothing. Otherwise the backlog would sit in the proxy, and a
+    /// relay would never reach the queue limit at which it destroys a circuit.
     async fn forward(
         &self,
         mut from: ReadHalf<'_>,
@@ -231,8 +239,8 @@ mod tests {
     use super::*;
     use crate::{Endpoint, Ports, web};
 
-    const MEMBER: Ipv4Addr = Ipv4Addr::new(127, 0, 0, 7);
-    const OTHER_MEMBER: Ipv4Addr = Ipv4Addr::new(127, 0, 0, 8);
+    const HOST: Ipv4Addr = Ipv4Addr::new(127, 0, 0, 7);
+    const OTHER_HOST: Ipv4Addr = Ipv4Addr::new(127, 0, 0, 8);
 
     fn local(port: u16) -> SocketAddrV4 {
         SocketAddrV4::new(Ipv4Addr::LOCALHOST, port)
@@ -259,7 +267,7 @@ mod tests {
             Ok(socket.into())
         }
 
-        /// The member's end of a new connection, and the node's.
+        /// The host's end of a new connection, and the node's.
         fn connect(&self, from: Ipv4Addr) -> (TcpStream, TcpStream) {
             (self.dial(from, Duration::from_secs(60)).unwrap(), self.node.accept().unwrap().0)
         }
@@ -268,16 +276,16 @@ mod tests {
     #[test]
     fn a_node_sees_the_address_that_the_proxy_was_dialled_from() {
         let proxied = Proxied::start();
-        let (_member, node) = proxied.connect(MEMBER);
-        assert_eq!(node.peer_addr().unwrap().ip(), MEMBER);
+        let (_host, node) = proxied.connect(HOST);
+        assert_eq!(node.peer_addr().unwrap().ip(), HOST);
     }
 
     #[test]
-    fn all_connections_of_a_member_share_its_narrow_link_in_each_direction() {
+    fn all_connections_of_a_host_share_its_narrow_link_in_each_direction() {
         let proxied = Proxied::start();
         let rates = Rates { up: NonZeroU64::new(400_000), down: NonZeroU64::new(200_000) };
-        proxied.links.access_link(MEMBER).narrow(rates);
-        let pairs = [(); 4].map(|()| proxied.connect(MEMBER));
+        proxied.links.access_link(HOST).narrow(rates);
+        let pairs = [(); 4].map(|()| proxied.connect(HOST));
         let time_to_carry = |ends: [(&TcpStream, &TcpStream); 4]| {
             let began = Instant::now();
             thread::scope(|scope| {
@@ -288,37 +296,37 @@ mod tests {
             });
             began.elapsed().as_millis()
         };
-        assert!(time_to_carry(pairs.each_ref().map(|(member, node)| (member, node))) >= 250);
-        assert!(time_to_carry(pairs.each_ref().map(|(member, node)| (node, member))) >= 500);
+        assert!(time_to_carry(pairs.each_ref().map(|(host, node)| (host, node))) >= 250);
+        assert!(time_to_carry(pairs.each_ref().map(|(host, node)| (node, host))) >= 500);
     }
 
     #[test]
     fn a_receiver_that_takes_nothing_soon_stops_the_sender() {
         let proxied = Proxied::start();
-        let (mut member, _node) = proxied.connect(MEMBER);
-        member.set_write_timeout(Some(Duration::from_millis(500))).unwrap();
+        let (mut host, _node) = proxied.connect(HOST);
+        host.set_write_timeout(Some(Duration::from_millis(500))).unwrap();
         let is_stopped = (0..1000).any(|_| {
             thread::sleep(Duration::from_millis(1));
-            member.write_all(&[0; 4096]).is_err()
+            host.write_all(&[0; 4096]).is_err()
         });
         assert!(is_stopped, "four megabytes were taken");
     }
 
     #[test]
-    fn a_stall_silences_one_member_and_loses_none_of_its_bytes() {
+    fn a_stall_silences_one_host_and_loses_none_of_its_bytes() {
         let proxied = Proxied::start();
-        let (mut member, mut node) = proxied.connect(MEMBER);
-        let access_link = proxied.links.access_link(MEMBER);
+        let (mut host, mut node) = proxied.connect(HOST);
+        let access_link = proxied.links.access_link(HOST);
         access_link.stall().unwrap();
-        member.write_all(b"up").unwrap();
+        host.write_all(b"up").unwrap();
         node.write_all(b"down").unwrap();
 
-        let unanswered = proxied.dial(MEMBER, Duration::from_millis(300)).unwrap_err();
+        let unanswered = proxied.dial(HOST, Duration::from_millis(300)).unwrap_err();
         assert_eq!(unanswered.kind(), io::ErrorKind::TimedOut);
-        let (mut other, mut its_node) = proxied.connect(OTHER_MEMBER);
+        let (mut other, mut its_node) = proxied.connect(OTHER_HOST);
         other.write_all(b"!").unwrap();
         its_node.read_exact(&mut [0]).unwrap();
-        for end in [&member, &node] {
+        for end in [&host, &node] {
             end.set_nonblocking(true).unwrap();
             assert_eq!(end.peek(&mut [0]).unwrap_err().kind(), io::ErrorKind::WouldBlock);
             end.set_nonblocking(false).unwrap();
@@ -328,9 +336,9 @@ mod tests {
         let mut up = [0; 2];
         let mut down = [0; 4];
         node.read_exact(&mut up).unwrap();
-        member.read_exact(&mut down).unwrap();
+        host.read_exact(&mut down).unwrap();
         assert_eq!((&up, &down), (b"up", b"down"));
-        proxied.connect(MEMBER);
+        proxied.connect(HOST);
     }
 
     /// Fetches `page` `times` times through a link, checks it, and says how long that took.

@@ -37,18 +37,19 @@ pub(crate) use outside_guards::OutsideGuards;
 const START_TIMEOUT: Duration = Duration::from_secs(120);
 const LINKS_AT_ONCE: usize = 100;
 
-/// Where a node is. The two differ if a proxy stands in front of it.
+/// Where a node is. The two differ if a proxy stands in authority_relay of it.
 #[derive(Clone, Copy, Debug)]
-#[allow(missing_docs)]
 pub struct NodeAddress {
+    /// The address in its descriptor, which others dial.
     pub advertise: SocketAddr,
+    /// The address at which it listens.
     pub listen: SocketAddr,
 }
 
-/// The shape of a network.
+/// The nodes of a network, and what its authority puts in the consensus.
 #[derive(Clone, Debug)]
 pub struct Layout {
-    /// Gets a directory for each node.
+    /// Where each node's data directory is made.
     pub directory: PathBuf,
     /// The authority, which carries no circuits but those to its directory.
     pub authority: NodeAddress,
@@ -85,9 +86,10 @@ pub struct Node {
 }
 
 /// All that a node is started with.
-#[allow(missing_docs)]
 pub struct Settings {
+    /// How it fetches the directory, and on which host it runs.
     pub network: tearless_circuits::Config,
+    /// How it relays.
     pub relay: tearless_relay::Config,
 }
 
@@ -107,23 +109,23 @@ impl Node {
 }
 
 impl Settings {
-    /// Those of a lab's node, which takes its nickname from `directory`.
+    /// The settings of a lab's node, which takes its nickname from `directory`.
     pub fn new(
         host: Host,
         authorities: Authorities,
         directory: &Path,
-        place: NodeAddress,
+        address: NodeAddress,
     ) -> Result<Self> {
         let created = DirBuilder::new().recursive(true).mode(0o700).create(directory);
         created.with_context(|| format!("cannot create {}", directory.display()))?;
         let nickname = directory.file_name().unwrap_or_default().to_string_lossy();
         let network = tearless_circuits::Config::new(authorities, directory.to_owned());
         let relay = tearless_relay::Config {
-            listen: vec![place.listen],
+            listen: vec![address.listen],
             extend_to_private_addresses: true,
             // On loopback, every node and client has the same address.
             max_links_per_address: 10_000,
-            ..tearless_relay::Config::new(nickname, place.advertise, directory.to_owned())
+            ..tearless_relay::Config::new(nickname, address.advertise, directory.to_owned())
         };
         Ok(Self {
             network: tearless_circuits::Config { host, directory_cache: true, ..network },
@@ -138,7 +140,7 @@ impl Embedded {
         Self::start_with(host, layout, |_| {}).await
     }
 
-    /// The same, after `adjust` has had its say on each relay's settings.
+    /// The same, but `adjust` may change each relay's settings first.
     pub async fn start_with(
         host: Host,
         layout: &Layout,
@@ -170,17 +172,17 @@ impl Embedded {
             testing: true,
         };
 
-        let Settings { network, relay: mut front } = Settings::new(
+        let Settings { network, relay: mut authority_relay } = Settings::new(
             host.clone(),
             authorities.clone(),
             &layout.directory.join("auth0"),
             layout.authority,
         )?;
-        front.authority = Some(authority.clone());
+        authority_relay.authority = Some(authority.clone());
         let network = Network::new(network)?;
-        let front = Relay::open(front, network.clone()).await?;
+        let authority_relay = Relay::open(authority_relay, network.clone()).await?;
         let address = layout.authority.advertise;
-        let rsa = front.identity().rsa;
+        let rsa = authority_relay.identity().rsa;
         authorities
             .servers
             .push(directory_server(&[address], RelayIdentity { rsa, ed25519: None }));
@@ -202,13 +204,14 @@ impl Embedded {
             (guards.start)(&torrc_with(server.endpoint()))?;
         }
         let mut tasks = JoinSet::new();
-        tasks.spawn(front.run());
+        tasks.spawn(authority_relay.run());
         tasks.spawn(authority.clone().keep_voting(network, expected));
 
         let mut starts = Vec::new();
-        for (index, &place) in layout.relays.iter().enumerate() {
+        for (index, &address) in layout.relays.iter().enumerate() {
             let directory = layout.directory.join(format!("relay{index}"));
-            let mut settings = Settings::new(host.clone(), authorities.clone(), &directory, place)?;
+            let mut settings =
+                Settings::new(host.clone(), authorities.clone(), &directory, address)?;
             adjust(&mut settings);
             starts.push(tokio::spawn(Node::start(settings)));
         }

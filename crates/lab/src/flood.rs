@@ -2,20 +2,19 @@
 //!
 //! There is no flooding client here. `requests` prepares introductions and `feed` hands them
 //! straight to the lab's own introduction points, so nothing in this module can reach a service
-//! elsewhere. `docs/flood.md` gives the method.
+//! elsewhere. `docs/development/lab.md` gives the method.
 
 mod clients;
 mod cores;
 mod descriptors;
 mod feed;
-mod hoard;
 mod outcome;
 mod plot;
 mod report;
 mod requests;
 mod run;
 mod soak;
-mod stage;
+mod testbed;
 mod visits;
 
 use std::path::PathBuf;
@@ -27,14 +26,14 @@ use anyhow::{Result, anyhow, ensure};
 use crate::{Rates, StockTor};
 pub use outcome::{Class, Outcome};
 pub use soak::Round;
-use stage::{DOWNLOAD, Stage};
+use testbed::{DOWNLOAD_BYTES, Testbed};
 
 const MAX_RATE: u32 = 1_000_000;
 const MAX_SECONDS: u32 = 900;
 const MAX_STOCK_CLIENTS: u32 = 50;
 const DOWNLOAD_PAUSE: Duration = Duration::from_secs(1);
 
-/// Is told what is going on.
+/// A function that is given a line of text whenever the experiment moves on.
 pub type Progress<'a> = &'a (dyn Fn(&str) + Sync);
 
 /// What a flood is made of.
@@ -83,7 +82,7 @@ pub struct Experiment {
     pub stock_clients: u32,
     /// The `tearless` executable.
     pub tearless: PathBuf,
-    /// Without it there are no stock visitors.
+    /// The stock tor to use. Without one there are no stock visitors.
     pub tor: Option<StockTor>,
     /// Whether that tor runs the service.
     pub stock_service: bool,
@@ -121,10 +120,10 @@ impl Experiment {
         self.service_link != Rates::default() || self.stall.is_some()
     }
 
-    /// Long enough that the downloads on an open circuit take a tenth of a narrow uplink at most.
+    /// The pause between downloads on an open circuit, which keeps them to a tenth of a narrow uplink.
     fn download_pause(&self) -> Duration {
         let seconds =
-            self.service_link.up.map_or(0.0, |rate| DOWNLOAD.1 as f64 / rate.get() as f64);
+            self.service_link.up.map_or(0.0, |rate| DOWNLOAD_BYTES as f64 / rate.get() as f64);
         DOWNLOAD_PAUSE.max(Duration::from_secs_f64(10.0 * seconds))
     }
 
@@ -162,17 +161,17 @@ impl Experiment {
 
     /// Runs it, telling `progress` what is going on. It blocks, and leaves no process behind.
     pub fn run(&self, progress: Progress<'_>) -> Result<Outcome> {
-        self.on_stage(progress, |stage| run::flood(self, stage, progress))
+        self.on_testbed(progress, |testbed| run::flood(self, testbed, progress))
     }
 
-    fn on_stage<T: Send>(
+    fn on_testbed<T: Send>(
         &self,
         progress: Progress<'_>,
-        act: impl FnOnce(Stage) -> Result<T> + Send,
+        act: impl FnOnce(Testbed) -> Result<T> + Send,
     ) -> Result<T> {
         self.check()?;
-        // On a thread of its own, since all that it starts inherits that thread's cores.
-        let run = || act(Stage::set(self, progress)?);
+        // It runs on a thread of its own, since all that it starts inherits that thread's cores.
+        let run = || act(Testbed::start(self, progress)?);
         thread::scope(|scope| join(scope.spawn(run)))?
     }
 }

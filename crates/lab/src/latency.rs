@@ -1,8 +1,9 @@
 //! Times every step of publishing an onion service and connecting to it, after "Tor Hidden Service
-//! Performance Analysis" by Dingledine, Loesing, Murdoch and Wilms. `docs/latency.md` gives the method.
+//! Performance Analysis" by Dingledine, Loesing, Murdoch and Wilms. `docs/development/lab.md` gives
+//! the method.
 //!
 //! `publication`, `connection` and `messages` are the paper's experiments, and `absence` adds two.
-//! They run on a `stage` of our own nodes, whose `links` the lab controls. `shortcuts` runs them
+//! They run on a `testbed` of our own nodes, whose `links` the lab controls. `shortcuts` runs them
 //! with and without each of the paper's improvements. `against` measures from outside, beside tor.
 
 mod absence;
@@ -12,7 +13,7 @@ mod links;
 mod messages;
 mod publication;
 mod shortcuts;
-mod stage;
+mod testbed;
 
 use std::time::Duration;
 
@@ -25,15 +26,15 @@ use crate::report::{Report, Section};
 use crate::{LinkShape, NetworkConfig};
 pub use against::{Against, Row};
 pub use shortcuts::Shortcut;
-use stage::Stage;
+use testbed::Testbed;
 
 const MINUTE: Duration = Duration::from_secs(60);
 const HOUR: Duration = Duration::from_secs(3600);
-/// With this many times the length of a connection between one relay's failures, about two
-/// connections in three last, as in the paper.
-const LIFETIME_IN_HOLDS: u32 = 18;
+/// By default a relay fails once in this many times the length of a connection. About two
+/// connections in three then last, as in the paper.
+const RELAY_LIFETIME_PER_HOLD: u32 = 18;
 
-/// Is told what is going on.
+/// A function that is given a line of text whenever the experiment moves on.
 pub type Progress<'a> = &'a (dyn Fn(&str) + Sync);
 
 /// What can be measured from inside.
@@ -53,7 +54,7 @@ pub enum Experiment {
     EarlyVisit,
 }
 
-/// The network, what ails it, and how much to measure.
+/// The network, its faults, and how much to measure.
 #[derive(Clone, Debug)]
 pub struct Setup {
     /// Whether the network is in memory, with a clock that skips every wait and stands still for
@@ -77,7 +78,7 @@ pub struct Setup {
     pub relay_lifetime: Option<Duration>,
     /// The shortcuts that clients and services take.
     pub tuning: Tuning,
-    /// For each experiment.
+    /// How many samples each experiment takes.
     pub samples: usize,
     /// How many are taken at a time.
     pub side_by_side: usize,
@@ -114,11 +115,11 @@ impl Setup {
 
     /// Runs `experiments` in turn on one network. It blocks: do not call it in a tokio task.
     pub fn run(&self, experiments: &[Experiment], progress: Progress<'_>) -> Result<Report> {
-        self.on_stage(progress, async |stage| {
+        self.on_testbed(progress, async |testbed| {
             let mut sections = Vec::new();
             for experiment in experiments {
                 progress(&format!("Timing {}", experiment.subject()));
-                sections.push(experiment.run(stage, self).await?);
+                sections.push(experiment.run(testbed, self).await?);
             }
             Ok(sections)
         })
@@ -126,20 +127,20 @@ impl Setup {
 
     /// Measures what each of `shortcuts` gains, where it can matter. It blocks too.
     pub fn gains(&self, shortcuts: &[Shortcut], progress: Progress<'_>) -> Result<Report> {
-        self.on_stage(progress, async |stage| {
+        self.on_testbed(progress, async |testbed| {
             let mut sections = Vec::new();
             for shortcut in shortcuts {
                 progress(&format!("Timing with and without {}", shortcut.name));
-                sections.push(shortcut.measure(stage, self).await?);
+                sections.push(shortcut.measure(testbed, self).await?);
             }
             Ok(sections)
         })
     }
 
-    fn on_stage(
+    fn on_testbed(
         &self,
         progress: Progress<'_>,
-        measure: impl AsyncFnOnce(&Stage) -> Result<Vec<Section>>,
+        measure: impl AsyncFnOnce(&Testbed) -> Result<Vec<Section>>,
     ) -> Result<Report> {
         self.check()?;
         let runtime = match self.is_virtual {
@@ -147,14 +148,14 @@ impl Setup {
             false => Builder::new_multi_thread().enable_all().build(),
         }?;
         progress("Starting a private network");
-        let stage = runtime.block_on(Stage::set(self))?;
-        let sections = runtime.block_on(measure(&stage));
-        // Its tasks write to the stage's directory, so they end first.
+        let testbed = runtime.block_on(Testbed::start(self))?;
+        let sections = runtime.block_on(measure(&testbed));
+        // Its tasks write to the testbed's directory, so they end first.
         drop(runtime);
         Ok(Report { conditions: self.describe(), timeout: self.timeout, sections: sections? })
     }
 
-    fn plan(&self) -> NetworkConfig {
+    fn network_config(&self) -> NetworkConfig {
         NetworkConfig {
             relays: self.relays,
             public_rules: self.public_rules,
@@ -163,7 +164,7 @@ impl Setup {
     }
 
     fn check(&self) -> Result<()> {
-        self.plan().check()?;
+        self.network_config().check()?;
         ensure!(self.samples > 0 && self.side_by_side > 0, "there must be at least one sample");
         ensure!((0.0..=0.5).contains(&self.stalling), "the stalling share must be from 0 to 0.5");
         ensure!(
@@ -176,10 +177,10 @@ impl Setup {
     }
 
     fn lifetime(&self) -> Duration {
-        self.relay_lifetime.unwrap_or(self.hold * LIFETIME_IN_HOLDS)
+        self.relay_lifetime.unwrap_or(self.hold * RELAY_LIFETIME_PER_HOLD)
     }
 
-    /// At least one, if any are to.
+    /// How many relays stall at a time. Any share above zero gives at least one.
     fn stalling_relays(&self) -> usize {
         let count = (self.stalling * f64::from(self.relays)).round() as usize;
         count.max((self.stalling > 0.0).into())
@@ -198,7 +199,7 @@ impl Setup {
             "{} Tearless relays, {clock}{}. {}{changes}",
             self.relays,
             self.rules(),
-            self.ailments()
+            self.describe_faults()
         )
     }
 
@@ -206,7 +207,7 @@ impl Setup {
         if self.public_rules { ", under the public rules" } else { "" }
     }
 
-    fn ailments(&self) -> String {
+    fn describe_faults(&self) -> String {
         let mut text = format!("{}.", self.links);
         if self.stalling > 0.0 {
             let count = self.stalling_relays();
@@ -219,6 +220,7 @@ impl Setup {
         text
     }
 
+    /// Calls `take` once for each sample, several at a time if the setup allows.
     async fn sample<T>(&self, take: impl AsyncFn() -> Result<T>) -> Result<Vec<T>> {
         // A stall belongs to one sample, and would hit the others as they get ready.
         let lanes = if self.stalling > 0.0 { 1 } else { self.side_by_side };
@@ -238,15 +240,15 @@ impl Experiment {
         }
     }
 
-    async fn run(self, stage: &Stage, setup: &Setup) -> Result<Section> {
-        stage.begin(setup);
+    async fn run(self, testbed: &Testbed, setup: &Setup) -> Result<Section> {
+        testbed.begin(setup);
         match self {
-            Self::Publication => publication::measure(stage, setup).await,
-            Self::Connection => connection::measure(stage, setup).await,
-            Self::Transfer => messages::transfer(stage, setup).await,
-            Self::Durability => messages::durability(stage, setup).await,
-            Self::Restart => absence::restart(stage, setup).await,
-            Self::EarlyVisit => absence::early_visit(stage, setup).await,
+            Self::Publication => publication::measure(testbed, setup).await,
+            Self::Connection => connection::measure(testbed, setup).await,
+            Self::Transfer => messages::transfer(testbed, setup).await,
+            Self::Durability => messages::durability(testbed, setup).await,
+            Self::Restart => absence::restart(testbed, setup).await,
+            Self::EarlyVisit => absence::early_visit(testbed, setup).await,
         }
     }
 }

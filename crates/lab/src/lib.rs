@@ -1,12 +1,14 @@
 //! Private Tor networks on loopback, and what it takes to use one: client and service daemons,
 //! a SOCKS client and small backends. The tests and `tearless demo` are built from these.
 //!
-//! Linux only. `docs/lab.md` describes the networks.
+//! [`PrivateNetwork`] starts a network on sockets, and [`embedded`] one in this process, which can
+//! run in virtual time. [`flood`] and [`latency`] are the experiments.
+//!
+//! It works only on Linux. `docs/development/lab.md` describes the networks.
 
 mod daemon;
 mod delay;
 pub mod embedded;
-mod endpoint;
 pub mod flood;
 mod gateway;
 pub mod latency;
@@ -16,7 +18,6 @@ mod process;
 pub mod public_rules;
 mod record;
 pub mod report;
-mod scratch;
 mod server;
 mod socks;
 mod stock;
@@ -26,13 +27,11 @@ pub mod web;
 
 pub use daemon::{Daemon, Program, onion_address};
 pub use delay::{AccessLink, DelayedLinks, LinkShape, Rates};
-pub use endpoint::Endpoint;
 pub use network::{Consensus, NetworkConfig, PrivateNetwork, Running, Software, reside, up};
 pub use ports::Ports;
-pub use process::log_tail;
+pub use process::{Scratch, log_tail};
 pub use record::down;
-pub use scratch::Scratch;
-pub use server::Server;
+pub use server::{Endpoint, Server};
 pub use socket2::Socket;
 pub use socks::{Socks, SocksError};
 pub use stock::StockTor;

@@ -1,7 +1,8 @@
-//! Child processes that cannot outlive this one by accident.
+//! Child processes and temporary directories that cannot outlive this process by accident.
 
-use std::fs::{self, File};
+use std::fs::{self, File, Permissions};
 use std::io::Write;
+use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Stdio};
@@ -10,6 +11,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use rustix::process::{Pid, Signal, kill_process};
+use tempfile::TempDir;
 
 pub(crate) const POLL_INTERVAL: Duration = Duration::from_millis(100);
 const EXIT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -19,18 +21,18 @@ const EXIT_TIMEOUT: Duration = Duration::from_secs(10);
 /// It waits on a pipe, which the kernel closes however we end. That covers what destructors and
 /// signal handlers cannot: SIGKILL, aborts, and values held in statics.
 #[derive(Debug)]
-pub(crate) struct Watchdog(Child);
+struct Watchdog(Child);
 
 impl Watchdog {
     /// `script` sees `argument` as `$1`.
-    pub(crate) fn start(script: &str, argument: &Path) -> Result<Self> {
+    fn start(script: &str, argument: &Path) -> Result<Self> {
         let shell = Command::new("/bin/sh")
             .args(["-c", &format!("read -r _ || {{ {script}; }}"), "lab-watchdog"])
             .arg(argument)
             .stdin(Stdio::piped())
             .stdout(Stdio::null())
             .stderr(Stdio::null())
-            // Out of the terminal's foreground group, or Ctrl-C would end it along with us.
+            // It leaves the terminal's foreground group, or Ctrl-C would end it along with us.
             .process_group(0)
             .spawn();
         Ok(Self(shell.context("cannot run /bin/sh")?))
@@ -47,6 +49,41 @@ impl Watchdog {
 impl Drop for Watchdog {
     fn drop(&mut self) {
         self.dismiss();
+    }
+}
+
+/// A private temporary directory, removed on drop or soon after this process dies.
+#[derive(Debug)]
+pub struct Scratch {
+    directory: TempDir,
+    _watchdog: Watchdog,
+}
+
+impl Scratch {
+    /// Creates one under the system's temporary directory.
+    pub fn new() -> Result<Self> {
+        Self::under(&std::env::temp_dir())
+    }
+
+    /// Creates one whose files stay in memory, if the system has such a place.
+    pub(crate) fn in_memory() -> Result<Self> {
+        Self::under(Path::new("/dev/shm")).or_else(|_| Self::new())
+    }
+
+    fn under(parent: &Path) -> Result<Self> {
+        let directory = tempfile::Builder::new()
+            .prefix("tearless-")
+            .permissions(Permissions::from_mode(0o700))
+            .tempdir_in(parent)
+            .context("cannot create a temporary directory")?;
+        // The pause lets other watchdogs end the processes that still write here.
+        let watchdog = Watchdog::start(r#"sleep 1; rm -rf -- "$1""#, directory.path())?;
+        Ok(Self { directory, _watchdog: watchdog })
+    }
+
+    /// Where it is.
+    pub fn path(&self) -> &Path {
+        self.directory.path()
     }
 }
 
@@ -96,11 +133,11 @@ impl Process {
     pub(crate) fn check_running(&mut self) -> Result<()> {
         match self.child.try_wait()? {
             None => Ok(()),
-            Some(status) => bail!("a process ended ({status}); {}", self.last_words()),
+            Some(status) => bail!("a process ended ({status}); {}", self.log_excerpt()),
         }
     }
 
-    pub(crate) fn last_words(&self) -> String {
+    pub(crate) fn log_excerpt(&self) -> String {
         format!("{} ends with:\n{}", self.log.display(), log_tail(&self.log, 12))
     }
 
@@ -112,7 +149,7 @@ impl Process {
         Ok(())
     }
 
-    /// For a process that has never been seen to end, so that its id is still its own.
+    /// Signals a process that has never been seen to end, so that its id is still its own.
     pub(crate) fn signal_unreaped(&self, signal: Signal) -> Result<()> {
         Ok(kill_process(Pid::from_child(&self.child), signal)?)
     }
@@ -124,7 +161,7 @@ impl Process {
                 return Ok(status);
             }
             if Instant::now() > deadline {
-                bail!("a process did not end within {timeout:?}; {}", self.last_words());
+                bail!("a process did not end within {timeout:?}; {}", self.log_excerpt());
             }
             thread::sleep(POLL_INTERVAL / 10);
         }

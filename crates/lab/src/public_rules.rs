@@ -13,7 +13,7 @@ use tearless_host::lock;
 pub(crate) const NOTICE: &str =
     "# Relays here keep the public network's rules. Give each daemon an address of its own.\n";
 
-const FIRST_MEMBER: Ipv4Addr = Ipv4Addr::new(127, 2, 0, 1);
+const FIRST_DAEMON: Ipv4Addr = Ipv4Addr::new(127, 2, 0, 1);
 
 /// The address of the node with this index in a network of ours. The first is the authority.
 pub(crate) fn address_of_node(index: u16) -> Ipv4Addr {
@@ -28,7 +28,7 @@ pub(crate) fn address_of_node(index: u16) -> Ipv4Addr {
 pub fn address_of(home: &Path) -> Ipv4Addr {
     static GIVEN: LazyLock<Mutex<HashMap<PathBuf, Ipv4Addr>>> = LazyLock::new(Mutex::default);
     let mut given = lock(&GIVEN);
-    let next = Ipv4Addr::from_bits(FIRST_MEMBER.to_bits() + given.len() as u32);
+    let next = Ipv4Addr::from_bits(FIRST_DAEMON.to_bits() + given.len() as u32);
     *given.entry(home.to_owned()).or_insert(next)
 }
 

@@ -16,12 +16,13 @@ pub(crate) fn path(root: &Path) -> PathBuf {
     root.join("processes")
 }
 
-/// Process ids are reused, but not within one boot and one clock tick.
+/// Names a running process by its id, its start time and the boot, since ids alone are reused.
 fn identity(pid: Pid) -> Option<String> {
     let pid = pid.as_raw_pid();
     let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?;
     let stat = fs::read_to_string(format!("/proc/{pid}/stat")).ok()?;
-    // proc_pid_stat(5): the name may hold anything, so count from its end. Fields 3, 20, 22.
+    // These are fields 3, 20 and 22 of proc_pid_stat(5). The name before them may hold anything,
+    // so they are counted from its end.
     let mut fields = stat.rsplit_once(')')?.1.split_whitespace();
     let state = fields.next()?;
     let threads = fields.nth(16)?;

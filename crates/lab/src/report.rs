@@ -28,7 +28,7 @@ pub struct Section {
 /// The results of one run.
 #[derive(Clone, Debug)]
 pub struct Report {
-    /// The network, and what ailed it.
+    /// The network, and its faults.
     pub conditions: String,
     /// When a sample was given up. In a comparison, every failure counts as this long.
     pub timeout: Duration,
@@ -38,12 +38,16 @@ pub struct Report {
 
 /// One statistic of a section's two series, in seconds.
 #[derive(Clone, Debug)]
-#[allow(missing_docs)]
 pub struct Comparison<'a> {
+    /// The title of the section.
     pub name: &'a str,
+    /// Which statistic is compared.
     pub statistic: Statistic,
+    /// The names of the two series.
     pub sides: [&'a str; 2],
+    /// The statistic of the first series.
     pub ours: f64,
+    /// The statistic of the second.
     pub peer: f64,
 }
 
@@ -54,16 +58,16 @@ impl Comparison<'_> {
 }
 
 impl Report {
-    /// Those of the sections that have one.
+    /// The comparison of each section that has one.
     pub fn comparisons(&self) -> Vec<Comparison<'_>> {
         self.sections.iter().filter_map(|section| self.compare(section)).collect()
     }
 
-    /// Leaving failures out would reward the side that fails its slow samples.
+    /// Failures count as the timeout. Leaving them out would reward the side that fails its slow
+    /// samples.
     fn compare<'a>(&self, section: &'a Section) -> Option<Comparison<'a>> {
-        let (statistic, [ours, peer]) = (section.compare_by?, &section.series[..]) else {
-            return None;
-        };
+        let statistic = section.compare_by?;
+        let [ours, peer] = &section.series[..] else { return None };
         let value = |series: &Series| {
             let times = series.samples.iter().map(|it| it.as_ref().unwrap_or(&self.timeout));
             Some(Summary::of(times.map(Duration::as_secs_f64).collect())?.get(statistic))

@@ -1,17 +1,53 @@
-//! A listener with a thread for each connection.
+//! The places where a proxy or a backend listens, and a listener with a thread for each connection.
 
-use std::io::ErrorKind;
-use std::net::Shutdown;
+use std::io::{self, ErrorKind};
+use std::net::{Ipv4Addr, Shutdown, SocketAddr};
+use std::path::PathBuf;
 use std::sync::Arc;
-use std::thread;
+use std::{fmt, thread};
 
 use anyhow::{Context, Result};
-use socket2::Socket;
+use socket2::{SockAddr, Socket, Type};
 
-use crate::Endpoint;
 use crate::process::POLL_INTERVAL;
+use crate::torrc::quote;
 
 const BACKLOG: i32 = 1024;
+
+/// A listening address on this machine. It displays as `SocksPort` and `HiddenServicePort` take it.
+#[derive(Clone, Debug)]
+pub enum Endpoint {
+    /// A TCP port of 127.0.0.1.
+    Tcp(u16),
+    /// A Unix socket.
+    Unix(PathBuf),
+}
+
+impl Endpoint {
+    /// Opens a connection to it.
+    pub fn connect(&self) -> io::Result<Socket> {
+        let (socket, address) = self.socket()?;
+        socket.connect(&address)?;
+        Ok(socket)
+    }
+
+    fn socket(&self) -> io::Result<(Socket, SockAddr)> {
+        let address = match self {
+            Self::Tcp(port) => SocketAddr::from((Ipv4Addr::LOCALHOST, *port)).into(),
+            Self::Unix(path) => SockAddr::unix(path)?,
+        };
+        Ok((Socket::new(address.domain(), Type::STREAM, None)?, address))
+    }
+}
+
+impl fmt::Display for Endpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Tcp(port) => write!(f, "127.0.0.1:{port}"),
+            Self::Unix(path) => write!(f, "unix:{}", quote(path)),
+        }
+    }
+}
 
 /// Accepts connections until it is dropped. Those already accepted carry on.
 #[derive(Debug)]

@@ -1,4 +1,5 @@
-//! A SOCKS client: RFC 1928 and 1929, SOCKS4a, and tor's additions (socks-extensions).
+//! A SOCKS client: RFC 1928 and 1929, SOCKS4a, and tor's additions
+//! (<https://spec.torproject.org/socks-extensions.html>).
 //!
 //! It shares no code with the daemon's SOCKS server, and reports reply codes as sent, because
 //! tests use it to judge that server.

@@ -1,7 +1,8 @@
-//! Writing torrc files.
+//! Writes torrc files, and runs either implementation on one.
 
 use std::fs;
 use std::path::Path;
+use std::process::Command;
 
 use anyhow::{Context, Result};
 
@@ -14,6 +15,13 @@ pub fn quote(path: &Path) -> String {
 pub(crate) fn write(path: &Path, lines: &[String]) -> Result<()> {
     fs::write(path, lines.join("\n") + "\n")
         .with_context(|| format!("cannot write {}", path.display()))
+}
+
+/// Runs `executable` on `home/torrc` alone, whatever defaults the machine has.
+pub(crate) fn command(executable: &Path, home: &Path) -> Command {
+    let mut command = Command::new(executable);
+    command.args(["--defaults-torrc", "/dev/null", "-f"]).arg(home.join("torrc"));
+    command
 }
 
 #[cfg(test)]

@@ -16,7 +16,7 @@ use tokio::time::{sleep, timeout};
 use crate::{Endpoint, Socks};
 
 const TIMEOUT: Duration = Duration::from_secs(120);
-/// Accepting fails while descriptors are short, which takes time to pass.
+/// Accepting fails while file descriptors are short, and trying again at once would spin.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
 /// A client with a SOCKS port for onion addresses. It has no wallet, and ends on drop.
@@ -29,7 +29,7 @@ pub struct Visitor {
 }
 
 impl Visitor {
-    /// [`start`](Self::start)s one with the default settings.
+    /// Starts one on `network`, with the default settings.
     pub fn join(network: &crate::PrivateNetwork, home: PathBuf) -> Result<Self> {
         Self::start(network.member_config(home))
     }
@@ -56,7 +56,7 @@ impl Visitor {
         Ok(Self { client, network, socks: Socks::new(Endpoint::Tcp(port)), runtime })
     }
 
-    /// Its place on the network.
+    /// Its directory, guards and circuits.
     pub fn network(&self) -> &Network {
         &self.network
     }

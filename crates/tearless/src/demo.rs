@@ -13,7 +13,7 @@ use tearless_lab::{
     Visitor, log_tail, onion_address, quote, web,
 };
 
-use crate::lab::software::Choice;
+use crate::lab::flags::SoftwareFlags;
 
 const PAGE: &str =
     "<!doctype html>\n<title>Tearless</title>\n<h1>Hello from an onion service</h1>\n";
@@ -25,7 +25,7 @@ const FLOOD_TIMEOUT: Duration = Duration::from_secs(8);
 #[derive(Debug, clap::Args)]
 pub struct Args {
     #[command(flatten)]
-    software: Choice,
+    software: SoftwareFlags,
     /// Stay up until Ctrl-C, and print a curl line that fetches the page
     #[arg(long)]
     keep: bool,
@@ -39,15 +39,16 @@ pub fn run(args: Args) -> Result<()> {
     let software = args.software.find()?;
     let ourselves = Program::Tearless(env::current_exe()?);
     let scratch = Scratch::new()?;
-    let [service_home, client_home, keys] =
-        ["service", "client", "keys"].map(|name| scratch.path().join(name));
+    let service_home = scratch.path().join("service");
+    let client_home = scratch.path().join("client");
+    let keys = scratch.path().join("keys");
 
-    let members = match software {
+    let nodes = match software {
         Software::Ours => "Tearless relays",
         Software::Stock(_) => "stock tor",
         Software::Mixed { .. } => "stock tor and Tearless relays",
     };
-    let network = step(&format!("Starting a private network of {members} on loopback"), || {
+    let network = step(&format!("Starting a private network of {nodes} on loopback"), || {
         PrivateNetwork::start_on(
             &software,
             &NetworkConfig { public_rules: true, ..NetworkConfig::default() },

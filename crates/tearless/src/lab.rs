@@ -1,9 +1,8 @@
 //! `tearless lab`: start and end a private network, or run an experiment on one.
 
+pub mod flags;
 mod flood;
 mod latency;
-mod links;
-pub mod software;
 
 use std::net::SocketAddrV4;
 use std::path::PathBuf;
@@ -16,8 +15,7 @@ use serde_json::json;
 use tearless_lab::NetworkConfig;
 use tracing_subscriber::filter::LevelFilter;
 
-use links::Links;
-use software::Choice;
+use flags::{LinkFlags, SoftwareFlags};
 
 /// Run a private Tor network on loopback
 #[derive(Debug, clap::Args)]
@@ -52,7 +50,7 @@ struct Up {
     /// Where to keep network.torrc, and the nodes' keys and logs
     dir: PathBuf,
     #[command(flatten)]
-    software: Choice,
+    software: SoftwareFlags,
     /// The lowest port, of three for each node [default: any that are free]
     #[arg(long, value_name = "PORT")]
     base_port: Option<u16>,
@@ -60,7 +58,7 @@ struct Up {
     #[arg(long, value_name = "N", default_value_t = NetworkConfig::default().relays)]
     relays: u16,
     #[command(flatten)]
-    links: Links,
+    links: LinkFlags,
     /// Vote the public network's parameters; each daemon that joins then needs its own address
     #[arg(long)]
     public_rules: bool,
@@ -103,7 +101,7 @@ pub fn run(args: Args) -> Result<()> {
 }
 
 fn up(args: Up) -> Result<()> {
-    let plan = NetworkConfig {
+    let config = NetworkConfig {
         relays: args.relays,
         base_port: args.base_port,
         vote_interval: args.vote_interval,
@@ -115,7 +113,7 @@ fn up(args: Up) -> Result<()> {
     resident.args(["lab", "reside", &args.log.to_string()]);
 
     let began = Instant::now();
-    let running = tearless_lab::up(&args.software.find()?, &plan, &args.dir, resident)?;
+    let running = tearless_lab::up(&args.software.find()?, &config, &args.dir, resident)?;
     let seconds = began.elapsed().as_secs_f64();
     if args.json {
         let report = json!({

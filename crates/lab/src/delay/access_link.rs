@@ -1,9 +1,9 @@
-//! The link between one member of a network and everything else, which all of its connections
+//! The link between one host and everything else, which all of its connections
 //! share. It can be narrowed, and it can stall.
 //!
-//! In a stall the proxies' sockets drop the member's packets with a socket filter
+//! In a stall the proxies' sockets drop the host's packets with a socket filter
 //! (<https://docs.kernel.org/networking/filter.html>), which takes no privilege. A proxy that merely
-//! stopped reading would go on acknowledging, and the member's TCP would see a healthy link.
+//! stopped reading would go on acknowledging, and the host's TCP would see a healthy link.
 
 use std::collections::{HashMap, HashSet};
 use std::io;
@@ -25,11 +25,12 @@ const RETURN: u16 = 0x06;
 /// Where a filter finds the source of an IPv4 packet: 12 bytes past Linux's `SKF_NET_OFF`.
 const SOURCE_ADDRESS: u32 = (-0x10_0000_i32 + 12) as u32;
 
-/// The most bytes a second that a member sends, and that it receives.
+/// The most bytes a second that a host sends, and that it receives.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-#[allow(missing_docs)]
 pub struct Rates {
+    /// The limit on what it sends, if there is one.
     pub up: Option<NonZeroU64>,
+    /// The limit on what it receives, if there is one.
     pub down: Option<NonZeroU64>,
 }
 
@@ -57,6 +58,13 @@ impl Bottleneck {
         *busy_until = busy_until.max(Instant::now()) + time;
         *busy_until
     }
+}
+
+/// The bottlenecks that all connections of one host share.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Bottlenecks {
+    pub(super) up: Option<Arc<Bottleneck>>,
+    pub(super) down: Option<Arc<Bottleneck>>,
 }
 
 /// The proxies' listeners, and the addresses whose attempts to connect they ignore.
@@ -100,9 +108,8 @@ pub struct AccessLink(Arc<Shared>);
 struct Shared {
     address: Ipv4Addr,
     listeners: Arc<Listeners>,
-    /// Upwards and downwards.
-    bottlenecks: Mutex<[Option<Arc<Bottleneck>>; 2]>,
-    /// The proxies' ends of the member's connections.
+    bottlenecks: Mutex<Bottlenecks>,
+    /// The proxies' ends of the host's connections.
     connections: Mutex<Vec<Weak<Socket>>>,
     is_stalled: watch::Sender<bool>,
     /// Where its connections go instead, by the address at which a node listens.
@@ -121,12 +128,15 @@ impl AccessLink {
         }))
     }
 
-    /// Limits the connections that the member makes from now on.
+    /// Limits the connections that the host makes from now on.
     pub fn narrow(&self, rates: Rates) {
-        *lock(&self.0.bottlenecks) = [rates.up, rates.down].map(|rate| rate.map(Bottleneck::new));
+        *lock(&self.0.bottlenecks) = Bottlenecks {
+            up: rates.up.map(Bottleneck::new),
+            down: rates.down.map(Bottleneck::new),
+        };
     }
 
-    /// From now on, the member's connections to the node that listens at `node` go to `detour`.
+    /// From now on, the host's connections to the node that listens at `node` go to `detour`.
     /// A test can record there what the node would see.
     pub fn divert(&self, node: SocketAddrV4, detour: SocketAddrV4) {
         lock(&self.0.detours).insert(node, detour);
@@ -136,13 +146,13 @@ impl AccessLink {
         lock(&self.0.detours).get(&node).copied().unwrap_or(node)
     }
 
-    /// Until [`resume`](Self::resume), the member's packets get no answer, and nothing reaches it.
+    /// Until [`resume`](Self::resume), the host's packets get no answer, and nothing reaches it.
     /// Relays keep their ends open.
     pub fn stall(&self) -> io::Result<()> {
         self.set_stalled(true)
     }
 
-    /// Ends a stall. The member's bytes move again once its TCP retransmits them.
+    /// Ends a stall. The host's bytes move again once its TCP retransmits them.
     pub fn resume(&self) -> io::Result<()> {
         self.set_stalled(false)
     }
@@ -180,7 +190,7 @@ impl AccessLink {
         self.0.address
     }
 
-    pub(super) fn bottlenecks(&self) -> [Option<Arc<Bottleneck>>; 2] {
+    pub(super) fn bottlenecks(&self) -> Bottlenecks {
         lock(&self.0.bottlenecks).clone()
     }
 }

@@ -11,10 +11,10 @@ use tokio::time::sleep;
 
 use crate::process::POLL_INTERVAL;
 
-/// A socket buffer that hides no backlog worth the name. The kernel doubles it.
+/// The size of a socket buffer that is too small to hide a backlog. The kernel doubles it.
 pub(crate) const SMALL_BUFFER: usize = 16 << 10;
-/// That of Ethernet. Senders size their buffers, and tor its writes, by the segment, so loopback's
-/// 64 kB would let megabytes queue in the kernel.
+/// Ethernet's segment size. Senders size their buffers, and tor its writes, by the segment, so
+/// loopback's 64 kB would let megabytes queue in the kernel.
 const SEGMENT_BYTES: u32 = 1460;
 const BACKLOG: i32 = 1024;
 

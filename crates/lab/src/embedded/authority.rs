@@ -1,6 +1,6 @@
 //! A directory authority for a network of its own. It has no peers, so it does not vote: at each
 //! interval it signs a consensus of the relays that it can reach, and the list of their
-//! post-quantum keys.
+//! post-quantum keys (<https://spec.torproject.org/dir-spec/directory-authority-operation-formats.html>).
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
@@ -39,7 +39,7 @@ pub(super) struct Authority {
     certificate: Certificate,
     ml_dsa: MlDsaSecret,
     pins: Mutex<Pins>,
-    /// By RSA identity, which is the order of a consensus.
+    /// The relays that have published, by RSA identity, which is the order of a consensus.
     relays: watch::Sender<BTreeMap<[u8; 20], Listed>>,
     documents: Mutex<Option<Arc<Documents>>>,
 }
@@ -93,16 +93,16 @@ impl Authority {
         loop {
             let mut running = [self.reachable(&network).await, absent.clone()].concat();
             running.sort_by_key(|relay| relay.target.identity().rsa);
-            let vote = self.clock.now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs()
-                / interval;
+            let now = self.clock.now().duration_since(UNIX_EPOCH).unwrap_or_default();
+            let vote = now.as_secs() / interval;
             absent::rotate_keys(&mut absent, vote);
             let run = vote / VOTES_PER_RUN;
             shared_random = shared_random.split_off(&(run - 1));
             let draft = Draft {
                 layout: &self.layout,
                 valid_after: UNIX_EPOCH + Duration::from_secs(vote * interval),
-                shared_random: [run - 1, run]
-                    .map(|run| *shared_random.entry(run).or_insert_with(rand::random)),
+                previous_shared_random: *shared_random.entry(run - 1).or_insert_with(rand::random),
+                current_shared_random: *shared_random.entry(run).or_insert_with(rand::random),
                 relays: &running,
                 guards_are_middles: self.only_guards.is_empty(),
             };
@@ -174,6 +174,8 @@ impl tearless_relay::Authority for Authority {
         }
         let identity = *relay.target.identity();
         self.relays.send_if_modified(|relays| {
+            // Nobody may take over another relay's RSA or Ed25519 identity, or bring back an older
+            // descriptor.
             let fits = match relays.get(&identity.rsa) {
                 Some(known) => {
                     *known.target.identity() == identity && known.published <= relay.published
@@ -195,6 +197,8 @@ impl tearless_relay::Authority for Authority {
     }
 }
 
+/// Checks the signatures and times of a server descriptor
+/// (<https://spec.torproject.org/dir-spec/server-descriptor-format.html>).
 fn verify(text: &str, now: SystemTime) -> Option<Listed> {
     let descriptor =
         RouterDesc::parse(text).ok()?.check_signature().ok()?.if_valid_at(&now).ok()?;
@@ -216,7 +220,7 @@ fn verify(text: &str, now: SystemTime) -> Option<Listed> {
         published: descriptor.published(),
         protocols: descriptor.protocols().to_string(),
         flags: FLAGS,
-        // Far above all absent relays together.
+        // This is far above all absent relays together.
         bandwidth: 10_000_000,
         more_lines: String::new(),
         certificate,

@@ -1,4 +1,5 @@
-//! Writes a microdescriptor consensus and its microdescriptors (dir-spec, sections 3.3 to 3.9).
+//! Writes a microdescriptor consensus and its microdescriptors
+//! (<https://spec.torproject.org/dir-spec/consensus-formats.html>).
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -32,17 +33,17 @@ pub(super) struct Listed {
     pub(super) protocols: String,
     pub(super) flags: &'static str,
     pub(super) bandwidth: u32,
-    /// For its microdescriptor.
+    /// Further lines of its microdescriptor, such as its family and exit policy.
     pub(super) more_lines: String,
     pub(super) target: Target,
     pub(super) certificate: Option<RelayCertificate>,
 }
 
 impl Listed {
-    /// With its digest.
+    /// The digest of its microdescriptor, and the text.
     pub(super) fn microdescriptor(&self) -> ([u8; 32], Arc<[u8]>) {
-        let keys = [self.target.onion_key, self.target.identity().ed25519];
-        let [onion_key, identity] = keys.map(|key| BASE64_NOPAD.encode(&key.unwrap_or_default()));
+        let onion_key = BASE64_NOPAD.encode(&self.target.onion_key.unwrap_or_default());
+        let identity = BASE64_NOPAD.encode(&self.target.identity().ed25519.unwrap_or_default());
         let more = &self.more_lines;
         let text = format!("onion-key\nntor-onion-key {onion_key}\n{more}id ed25519 {identity}\n");
         (Sha256::digest(&text).into(), text.as_bytes().into())
@@ -69,9 +70,9 @@ impl Listed {
 pub(super) struct Draft<'a> {
     pub(super) layout: &'a Layout,
     pub(super) valid_after: SystemTime,
-    /// The previous value, and the current one.
-    pub(super) shared_random: [[u8; 32]; 2],
-    /// In the order of their RSA identities.
+    pub(super) previous_shared_random: [u8; 32],
+    pub(super) current_shared_random: [u8; 32],
+    /// They must be in the order of their RSA identities.
     pub(super) relays: &'a [Listed],
     /// Whether guards have any weight as middles, and so as introduction and rendezvous points.
     pub(super) guards_are_middles: bool,
@@ -85,11 +86,13 @@ impl Draft<'_> {
         key: &KeyPair,
     ) -> Option<(String, [u8; 32])> {
         let interval = self.layout.vote_interval;
-        let [valid_after, fresh_until, valid_until] =
-            [0, 1, 3].map(|votes| time(self.valid_after + interval * votes));
-        let [previous, current] = self.shared_random.map(|value| BASE64.encode(&value));
-        let [authority, signing_key] =
-            [certificate.authority, certificate.signing_key].map(|id| HEXUPPER.encode(&id));
+        let valid_after = time(self.valid_after);
+        let fresh_until = time(self.valid_after + interval);
+        let valid_until = time(self.valid_after + 3 * interval);
+        let previous = BASE64.encode(&self.previous_shared_random);
+        let current = BASE64.encode(&self.current_shared_random);
+        let authority = HEXUPPER.encode(&certificate.authority);
+        let signing_key = HEXUPPER.encode(&certificate.signing_key);
         let host = self.layout.authority.advertise.ip();
         let port = self.layout.authority.advertise.port();
 

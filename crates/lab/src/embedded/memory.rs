@@ -42,8 +42,9 @@ struct State {
     listeners: HashMap<SocketAddr, mpsc::Sender<(Connection, SocketAddr)>>,
     /// The tasks that carry bytes, by the two hosts that they join.
     connections: HashMap<(IpAddr, IpAddr), JoinSet<()>>,
-    /// Counts how often each host was switched off. A host's sockets work for one count.
-    lives: HashMap<IpAddr, u32>,
+    /// How often each host was switched off. Sockets that were made before the last time no longer
+    /// work.
+    restarts: HashMap<IpAddr, u32>,
     /// The bottlenecks, upwards and downwards, that all connections from a host share.
     shared_links: HashMap<IpAddr, [Option<Arc<Throttle>>; 2]>,
 }
@@ -52,8 +53,8 @@ struct State {
 struct Sockets {
     state: Arc<Mutex<State>>,
     address: IpAddr,
-    life: u32,
-    wire: HostLink,
+    restarts: u32,
+    link: HostLink,
 }
 
 impl Default for Memory {
@@ -71,16 +72,16 @@ impl Default for Memory {
 
 impl Memory {
     /// A host with this address. Nothing that it dials leaves memory.
-    pub fn host(&self, address: IpAddr, wire: HostLink) -> Host {
-        let life = *lock(&self.state).lives.entry(address).or_default();
+    pub fn host(&self, address: IpAddr, link: HostLink) -> Host {
+        let restarts = *lock(&self.state).restarts.entry(address).or_default();
         Host {
             clock: self.clock,
-            transport: Arc::new(Sockets { state: self.state.clone(), address, life, wire }),
+            transport: Arc::new(Sockets { state: self.state.clone(), address, restarts, link }),
         }
     }
 
     /// Makes the connections that the host dials from now on share these bottlenecks, upwards and
-    /// downwards, in place of its wire's rate. Its local servers are not behind them.
+    /// downwards, in place of its link's rate. Its local servers are not behind them.
     pub fn share_link(&self, address: IpAddr, bottlenecks: [Option<Arc<Throttle>>; 2]) {
         lock(&self.state).shared_links.insert(address, bottlenecks);
     }
@@ -88,7 +89,7 @@ impl Memory {
     /// Cuts the host's connections and listeners, for good. [`Self::host`] can make it anew.
     pub fn switch_off(&self, address: IpAddr) {
         let mut state = lock(&self.state);
-        *state.lives.entry(address).or_default() += 1;
+        *state.restarts.entry(address).or_default() += 1;
         state.listeners.retain(|listener, _| listener.ip() != address);
         state.connections.retain(|&(near, far), _| near != address && far != address);
     }
@@ -97,23 +98,24 @@ impl Memory {
 impl Transport for Sockets {
     fn dial(&self, address: SocketAddr) -> BoxFuture<'static, io::Result<Connection>> {
         let mut state = lock(&self.state);
-        let (near, near_wire) = duplex(BUFFER);
-        let (far, far_wire) = duplex(BUFFER);
-        let listener =
-            state.listeners.get(&address).filter(|_| state.lives[&self.address] == self.life);
-        if listener.is_none_or(|listener| {
-            listener.try_send((Box::new(far), (self.address, 1).into())).is_err()
-        }) {
+        let (near, near_inner) = duplex(BUFFER);
+        let (far, far_inner) = duplex(BUFFER);
+        let is_switched_on = state.restarts[&self.address] == self.restarts;
+        let listener = state.listeners.get(&address).filter(|_| is_switched_on);
+        let is_accepted = listener.is_some_and(|listener| {
+            listener.try_send((Box::new(far), (self.address, 1).into())).is_ok()
+        });
+        if !is_accepted {
             return ready(Err(ErrorKind::ConnectionRefused.into())).boxed();
         }
-        let (from_near, to_near) = split(near_wire);
-        let (from_far, to_far) = split(far_wire);
+        let (from_near, to_near) = split(near_inner);
+        let (from_far, to_far) = split(far_inner);
         let shared =
             state.shared_links.get(&self.address).filter(|_| address.ip() != LOCAL_SERVERS);
         let [up, down] = shared.cloned().unwrap_or_default();
         let tasks = state.connections.entry((self.address, address.ip())).or_default();
         while tasks.try_join_next().is_some() {}
-        let HostLink { delay, rate } = self.wire;
+        let HostLink { delay, rate } = self.link;
         for (from, to, shared) in [(from_near, to_far, up), (from_far, to_near, down)] {
             let throttle = shared.or(rate.map(bottleneck));
             tasks.spawn(carry_through(from, to, throttle, move || delay, || ready(())));
@@ -136,15 +138,16 @@ impl Transport for Sockets {
     }
 }
 
-/// One direction of a connection. Bytes stay in order, and when they are due they wait for `clear`.
+/// Carries one direction of a connection. Bytes stay in order. Once their latency has passed they
+/// wait for `unstalled`.
 pub(crate) async fn carry<F: Future>(
     from: impl AsyncRead + Unpin,
     to: impl AsyncWrite + Unpin,
     rate: Option<u64>,
     latency: impl Fn() -> Duration,
-    clear: impl Fn() -> F,
+    unstalled: impl Fn() -> F,
 ) {
-    carry_through(from, to, rate.map(bottleneck), latency, clear).await;
+    carry_through(from, to, rate.map(bottleneck), latency, unstalled).await;
 }
 
 fn bottleneck(rate: u64) -> Arc<Throttle> {
@@ -156,7 +159,7 @@ async fn carry_through<F: Future>(
     mut to: impl AsyncWrite + Unpin,
     throttle: Option<Arc<Throttle>>,
     latency: impl Fn() -> Duration,
-    clear: impl Fn() -> F,
+    unstalled: impl Fn() -> F,
 ) {
     let (depart, mut arrive) = mpsc::channel(IN_TRANSIT);
     let send = async move {
@@ -175,7 +178,7 @@ async fn carry_through<F: Future>(
             if due > Instant::now() {
                 sleep_until(due).await;
             }
-            clear().await;
+            unstalled().await;
             if to.write_all(&bytes).await.is_err() {
                 break;
             }

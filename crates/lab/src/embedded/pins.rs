@@ -1,5 +1,5 @@
 //! The ML-DSA identity that each relay first showed the authority. From then on its classical keys
-//! are not enough to speak for it.
+//! are not enough to speak for it (`docs/spec/post-quantum-keys.md`).
 
 use std::collections::HashMap;
 use std::time::{Duration, SystemTime};

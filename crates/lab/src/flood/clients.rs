@@ -1,6 +1,7 @@
 //! The daemons that make each class's visits.
 
 use std::fs::{self, DirBuilder};
+use std::ops::RangeInclusive;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
 use std::thread;
@@ -14,7 +15,8 @@ use crate::{Daemon, Program, Scratch, Socks};
 
 /// The build timeouts that real clients learn on the public network. After an introduction tor
 /// waits three times its timeout and a second, so these give 2.2 to 5.8 seconds.
-const BUILD_TIMEOUTS: [Duration; 2] = [Duration::from_millis(400), Duration::from_millis(1600)];
+const BUILD_TIMEOUTS: RangeInclusive<Duration> =
+    Duration::from_millis(400)..=Duration::from_millis(1600);
 /// Building three hops takes this many crossings of a link.
 const CROSSINGS_PER_BUILD: u32 = 12;
 
@@ -55,8 +57,8 @@ impl Clients {
                     (ours, vec!["OnionPass always".into(), "OnionPassWallet disk".into(), batch])
                 }
                 (Class::Stock | Class::Returning, Some(tor)) => {
-                    let place = (number % stock_clients) as f64 + 0.5;
-                    let timeout = build_timeout(experiment.delay, place / stock_clients as f64);
+                    let quantile = (number % stock_clients) as f64 + 0.5;
+                    let timeout = build_timeout(experiment.delay, quantile / stock_clients as f64);
                     remember_build_times(&home.join("data"), timeout)?;
                     (Program::Stock(tor.clone()), Vec::new())
                 }
@@ -77,12 +79,15 @@ impl Clients {
         Class::ALL.into_iter().filter(|&class| !self.all_of(class).is_empty())
     }
 
+    /// The SOCKS port of each daemon of `class`.
     pub(super) fn all_of(&self, class: Class) -> Vec<Socks> {
-        self.daemons.iter().filter(|entry| entry.0 == class).map(|entry| entry.1.socks()).collect()
+        let of_class = self.daemons.iter().filter(|(its_class, _)| *its_class == class);
+        of_class.map(|(_, daemon)| daemon.socks()).collect()
     }
 
-    /// Those that take turns at the visits of `phase`. Stock visitors after a stall are others than
-    /// before it, so that `stock` is still new to the service, and `returning` has its old descriptor.
+    /// The clients that take turns at the visits of `phase`. Each phase has stock clients of its own,
+    /// so that after a stall `stock` is still new to the service, and `returning` still has its old
+    /// descriptor.
     pub(super) fn for_phase(&self, class: Class, phase: Phase) -> Vec<Socks> {
         let all = self.all_of(class);
         let mut groups = all.chunks(self.stock_clients);
@@ -90,7 +95,7 @@ impl Clients {
         group.unwrap_or_default().to_vec()
     }
 
-    /// By the visitors of that class.
+    /// How many passes are in the wallet of the `pass` visitors.
     pub(super) fn passes_held(&self) -> Result<usize> {
         let data = self.homes.path().join(format!("{}0/data", Class::Pass.name()));
         let entries = tearless_client::wallet::list(&data, SystemTime::now())?;
@@ -98,12 +103,13 @@ impl Clients {
     }
 }
 
-/// The timeout at `place`, from 0 to 1, among those of real clients. No client learns a timeout that
+/// The timeout at `quantile`, from 0 to 1, among those of real clients. No client learns a timeout that
 /// its circuits cannot meet, so slow links raise it.
-fn build_timeout(delay: Duration, place: f64) -> Duration {
-    let [shortest, longest] =
-        BUILD_TIMEOUTS.map(|timeout| timeout.max(delay * CROSSINGS_PER_BUILD * 5 / 4));
-    shortest + (longest - shortest).mul_f64(place)
+fn build_timeout(delay: Duration, quantile: f64) -> Duration {
+    let needed = delay * CROSSINGS_PER_BUILD * 5 / 4;
+    let shortest = needed.max(*BUILD_TIMEOUTS.start());
+    let longest = needed.max(*BUILD_TIMEOUTS.end());
+    shortest + (longest - shortest).mul_f64(quantile)
 }
 
 /// Gives tor the history from which it learns `timeout`. Without one it takes a minute, and so waits
@@ -125,8 +131,8 @@ mod tests {
     #[test]
     fn stock_visitors_wait_two_to_six_seconds_unless_their_circuits_need_longer() {
         let waits = |delay| {
-            let timeout = |place| build_timeout(Duration::from_millis(delay), place);
-            [0.0, 1.0].map(|place| 3 * timeout(place).as_millis() + 1000)
+            let timeout = |quantile| build_timeout(Duration::from_millis(delay), quantile);
+            [0.0, 1.0].map(|quantile| 3 * timeout(quantile).as_millis() + 1000)
         };
         assert_eq!(waits(0), [2200, 5800]);
         assert_eq!(waits(50), [3250, 5800]);

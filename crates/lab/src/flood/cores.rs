@@ -36,7 +36,7 @@ impl Cores {
         self.service == self.others
     }
 
-    /// What `start` starts stays on the service's core.
+    /// Calls `start`, and all that it starts stays on the service's core.
     pub(super) fn for_service<T>(&self, start: impl FnOnce() -> Result<T>) -> Result<T> {
         sched_setaffinity(None, &self.service)?;
         let started = start();

@@ -1,4 +1,5 @@
-//! Follows the service's descriptor at its directories, as an attacker would.
+//! Follows the service's descriptor at its directories, as an attacker would
+//! (<https://spec.torproject.org/rend-spec/hsdesc.html>).
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -25,13 +26,13 @@ const FETCH_TIMEOUT: Duration = Duration::from_secs(15);
 pub(super) struct Published {
     pub(super) blinded: Blinded,
     pub(super) descriptor: Descriptor,
-    /// The lowest that any directory suggests, which is what a new visitor is sure of.
+    /// The lowest effort that any directory suggests. Every new visitor is told at least this.
     pub(super) effort: u32,
 }
 
-pub(super) struct Watch(watch::Receiver<Arc<Published>>);
+pub(super) struct DescriptorWatch(watch::Receiver<Arc<Published>>);
 
-impl Watch {
+impl DescriptorWatch {
     /// Returns once every directory that a client would ask has the descriptor.
     pub(super) fn start(observer: &Visitor, address: &str, limit: Duration) -> Result<Self> {
         let network = observer.network().clone();
@@ -56,10 +57,16 @@ impl Watch {
     }
 }
 
+struct OpenDirectory {
+    relay: Target,
+    circuit: Circuit,
+}
+
+/// The directories that are responsible for the service.
 struct Directories {
     network: Network,
     address: HsId,
-    open: Vec<(Target, Circuit)>,
+    open: Vec<OpenDirectory>,
     /// What they sent last time. Decoding it again would take the lab's core from the flood.
     decoded: HashMap<Vec<u8>, Descriptor>,
 }
@@ -74,15 +81,18 @@ impl Directories {
         }
     }
 
+    /// Returns `None` unless every directory has a descriptor with an introduction point.
     async fn ask_all(&mut self) -> Option<Published> {
         let network = &self.network;
         let view = self.network.directory().view().await;
         let blinded = Blinded::new(self.address, view.time_period())?;
         let directories = view.directories_to_ask(blinded.id, &mut rand::rng());
-        self.open.retain(|(relay, circuit)| directories.contains(relay) && !circuit.is_closed());
-        let missing = directories.iter().filter(|&relay| self.open.iter().all(|it| it.0 != *relay));
+        self.open.retain(|open| directories.contains(&open.relay) && !open.circuit.is_closed());
+        let missing =
+            directories.iter().filter(|&relay| self.open.iter().all(|open| open.relay != *relay));
         let open = async |relay: &Target| {
-            Some((relay.clone(), network.circuit(Purpose::Onion(relay)).await.ok()?))
+            let circuit = network.circuit(Purpose::Onion(relay)).await.ok()?;
+            Some(OpenDirectory { relay: relay.clone(), circuit })
         };
         let opened = join_all(missing.map(open).collect::<Vec<_>>()).await;
         self.open.extend(opened.into_iter().flatten());
@@ -91,7 +101,8 @@ impl Directories {
         }
 
         let path = format!("/tor/hs/3/{}", BASE64_NOPAD.encode(blinded.id.as_ref()));
-        let fetches = self.open.iter().map(|it| http::get(&it.1, &path, &[], Descriptor::MAX_LEN));
+        let fetches =
+            self.open.iter().map(|open| http::get(&open.circuit, &path, &[], Descriptor::MAX_LEN));
         let mut decoded = HashMap::new();
         for body in join_all(fetches.collect::<Vec<_>>()).await {
             let body = body.ok()?;

@@ -11,19 +11,20 @@ use anyhow::{Context, Result};
 use tearless_pass::Pass;
 use tearless_proto::onion::Proof;
 
-use super::descriptors::Watch;
-use super::requests::{Prepared, Source};
-use super::stage::Stage;
+use super::descriptors::DescriptorWatch;
+use super::requests::{Prepared, RequestMaker};
+use super::testbed::Testbed;
 use super::{Experiment, Kind};
 
 /// Requests go in batches of this many, since each wake-up costs the lab a write on every link.
 const BATCH: u32 = 100;
-/// The least and the most time between batches.
-const STEPS: [Duration; 2] = [Duration::from_millis(1), Duration::from_millis(10)];
-/// A lab that falls further behind than this, or than ten batches, offers less, rather than a burst.
-const MAX_DEBT: Duration = Duration::from_millis(100);
+const LEAST_BATCH_INTERVAL: Duration = Duration::from_millis(1);
+const MOST_BATCH_INTERVAL: Duration = Duration::from_millis(10);
+/// If the lab falls further behind than this, or than ten batches, it leaves those requests out.
+/// Catching up would make a burst.
+const MAX_LAG: Duration = Duration::from_millis(100);
 
-/// The different requests for each point, where copies will do.
+/// How many different requests each introduction point gets, in a flood that can repeat them.
 const CYCLE: usize = 1024;
 
 #[derive(Default)]
@@ -33,32 +34,36 @@ pub(super) struct Counters {
 }
 
 impl Counters {
-    /// The requests that introduction points were given, and those that they passed on.
-    pub(super) fn read(&self) -> (u64, u64) {
-        let delivered = self.delivered.load(Relaxed);
-        (self.offered.load(Relaxed), delivered)
+    /// The requests that introduction points were given.
+    pub(super) fn offered(&self) -> u64 {
+        self.offered.load(Relaxed)
+    }
+
+    /// The requests that they passed on. Read this first, and it never exceeds [`Self::offered`].
+    pub(super) fn delivered(&self) -> u64 {
+        self.delivered.load(Relaxed)
     }
 }
 
-/// Floods until it is `over`.
+/// Floods until `over` is set.
 pub(super) fn feed(
     experiment: &Experiment,
-    stage: &Stage,
+    testbed: &Testbed,
     hoard: Vec<Pass>,
     counters: &Counters,
     over: &AtomicBool,
 ) -> Result<()> {
     let kind = experiment.kind;
-    let nodes = stage.network.embedded_relays();
+    let nodes = testbed.network.embedded_relays();
     let relays = nodes.iter().map(|node| node.target.clone()).collect();
-    let mut source = Source { kind, relays, hoard, spent: Vec::new() };
-    let mut prepared = Prepared::new(stage.descriptors.current(), kind)?;
+    let mut maker = RequestMaker { kind, relays, hoard, spent: Vec::new() };
+    let mut prepared = Prepared::new(testbed.descriptors.current(), kind)?;
     let interval = Duration::from_secs(1) / experiment.rate;
-    let step = (interval * BATCH).clamp(STEPS[0], STEPS[1]);
+    let step = (interval * BATCH).clamp(LEAST_BATCH_INTERVAL, MOST_BATCH_INTERVAL);
     thread::scope(|scope| {
         let (paid, proofs) = mpsc::sync_channel(1024);
         if let Kind::Paid(cores) = kind {
-            scope.spawn(move || pay(&stage.descriptors, cores, &paid, over));
+            scope.spawn(move || pay(&testbed.descriptors, cores, &paid, over));
         }
         // Our service remembers nothing of a request that fails, so it checks a copy all over
         // again. Sending copies leaves the lab's core for carrying them.
@@ -70,14 +75,14 @@ pub(super) fn feed(
         let mut made = Vec::new();
         while !over.load(Relaxed) {
             thread::sleep(step);
-            let published = stage.descriptors.current();
+            let published = testbed.descriptors.current();
             if !prepared.suits(&published) {
                 prepared = Prepared::new(published, kind)?;
                 turn = 0;
                 made = Vec::new();
             }
             let now = Instant::now();
-            due = due.max(now - MAX_DEBT.min(step * 10).max(interval));
+            due = due.max(now - MAX_LAG.min(step * 10).max(interval));
             let points = &prepared.published.descriptor.introduction_points;
             while due <= now {
                 let proof = proofs.try_recv().ok();
@@ -88,7 +93,7 @@ pub(super) fn feed(
                 let request = match made.get(turn) {
                     Some(request) => request,
                     None => {
-                        fresh = source.request(&prepared, turn % points.len(), proof)?;
+                        fresh = maker.request(&prepared, turn % points.len(), proof)?;
                         made.extend(repeats.then(|| fresh.clone()));
                         &fresh
                     }
@@ -97,7 +102,8 @@ pub(super) fn feed(
                 due += interval;
                 turn = (turn + 1) % (CYCLE * points.len());
                 let node = nodes.iter().find(|node| node.target.identity().rsa == relay);
-                let node = node.context("the service lists a point that is not the lab's own")?;
+                let node = node
+                    .context("the service lists an introduction point that is not the lab's own")?;
                 counters.offered.fetch_add(1, Relaxed);
                 if node.introductions.pass_on(request) {
                     counters.delivered.fetch_add(1, Relaxed);
@@ -109,7 +115,7 @@ pub(super) fn feed(
 }
 
 /// Makes proofs at the suggested effort, working for this share of the time.
-fn pay(descriptors: &Watch, cores: f64, paid: &SyncSender<Proof>, over: &AtomicBool) {
+fn pay(descriptors: &DescriptorWatch, cores: f64, paid: &SyncSender<Proof>, over: &AtomicBool) {
     let solver = &mut tearless_equix::Solver::new();
     while !over.load(Relaxed) {
         let (puzzle, proof) = descriptors.current().puzzle(descriptors.effort().max(1));

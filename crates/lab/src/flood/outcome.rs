@@ -1,4 +1,4 @@
-//! What a flood came to.
+//! What was measured before, during and after a flood.
 
 use std::time::Duration;
 
@@ -22,7 +22,7 @@ pub enum Class {
 impl Class {
     pub(super) const ALL: [Self; 4] = [Self::Pass, Self::Work, Self::Stock, Self::Returning];
 
-    /// As in the table and the JSON.
+    /// Its name in the table and the JSON.
     pub fn name(self) -> &'static str {
         match self {
             Self::Pass => "pass",
@@ -33,7 +33,7 @@ impl Class {
     }
 }
 
-/// Times count from the start of the flood.
+/// One visit, which began `at` this long after the start of the flood.
 #[derive(Clone, Copy)]
 pub(super) struct Visit {
     pub(super) class: Class,
@@ -42,7 +42,7 @@ pub(super) struct Visit {
     pub(super) took: Option<Duration>,
 }
 
-/// The counts of requests are totals so far.
+/// The state of the flood at one moment. The counts of requests are totals so far.
 #[derive(Default)]
 pub(super) struct Sample {
     pub(super) at: Duration,
@@ -66,7 +66,7 @@ pub(super) struct Calm {
 
 impl Calm {
     pub(super) fn median(&self, class: Class) -> Option<Duration> {
-        self.medians.iter().find(|entry| entry.0 == class).map(|entry| entry.1)
+        self.medians.iter().find_map(|&(its_class, median)| (its_class == class).then_some(median))
     }
 }
 
@@ -84,6 +84,14 @@ impl Stall {
         let earliest = latest_first.take_while(|visit| visit.took.is_some()).last()?;
         Some(earliest.at.saturating_sub(self.at + self.length))
     }
+}
+
+/// The share of the lab's cores that was in use.
+pub(super) struct LabLoad {
+    /// The share over the whole flood.
+    pub(super) overall: f64,
+    /// The share over its busiest five seconds.
+    pub(super) busiest: f64,
 }
 
 /// All that was measured.
@@ -104,14 +112,14 @@ pub struct Outcome {
     /// What the service said of itself as the flood ended.
     pub(super) status: Option<Value>,
     pub(super) timeout: Duration,
-    /// Those before any stall.
+    /// The visits before any stall.
     pub(super) visits: Vec<Visit>,
     pub(super) stall: Option<Stall>,
     pub(super) samples: Vec<Sample>,
 }
 
 impl Outcome {
-    /// That of our client with no passes.
+    /// The median visit of our client with no passes, before the flood.
     pub(super) fn calm_median(&self) -> Duration {
         self.calm.median(Class::Work).unwrap_or_default()
     }
@@ -121,9 +129,7 @@ impl Outcome {
         self.samples.iter().find(|sample| sample.effort > self.calm.effort).map(|sample| sample.at)
     }
 
-    /// The share of the lab's cores that was in use: over the whole flood, and over its busiest five
-    /// seconds.
-    pub(super) fn lab_busy(&self) -> [f64; 2] {
+    pub(super) fn lab_load(&self) -> LabLoad {
         let between = |first: &Sample, last: &Sample| {
             let busy = last.lab_time.busy.saturating_sub(first.lab_time.busy);
             busy as f64 / last.lab_time.all.saturating_sub(first.lab_time.all).max(1) as f64
@@ -134,12 +140,13 @@ impl Outcome {
             let last = self.samples.iter().find(|it| it.at >= first.at + Duration::from_secs(5))?;
             Some(between(first, last))
         });
-        [overall, stretches.fold(overall, f64::max)]
+        LabLoad { overall, busiest: stretches.fold(overall, f64::max) }
     }
 }
 
 pub(super) fn median(mut times: Vec<Duration>) -> Option<Duration> {
     times.sort_unstable();
-    let [low, high] = [times.len().checked_sub(1)? / 2, times.len() / 2].map(|at| times[at]);
+    let low = times[times.len().checked_sub(1)? / 2];
+    let high = times[times.len() / 2];
     Some((low + high) / 2)
 }

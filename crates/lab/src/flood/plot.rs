@@ -8,7 +8,8 @@ use super::outcome::Sample;
 use super::{Class, Outcome};
 
 const SIZE: (u32, u32) = (860, 620);
-const FONT: (&str, u32) = ("sans-serif", 14);
+const FONT_FAMILY: &str = "sans-serif";
+const FONT: (&str, u32) = (FONT_FAMILY, 14);
 /// From Okabe and Ito's palette, which colour-blind readers can tell apart.
 const COLOURS: [RGBColor; 4] =
     [RGBColor(0, 158, 115), RGBColor(0, 114, 178), RGBColor(213, 94, 0), RGBColor(230, 159, 0)];
@@ -18,13 +19,13 @@ const PURPLE: RGBColor = RGBColor(204, 121, 167);
 type Area<'a> = DrawingArea<SVGBackend<'a>, Shift>;
 
 impl Outcome {
-    /// As an SVG document.
+    /// Draws the outcome as an SVG document.
     pub fn plot(&self, title: &str) -> Result<String> {
         let mut svg = String::new();
         {
             let root = SVGBackend::with_string(&mut svg, SIZE).into_drawing_area();
             root.fill(&WHITE)?;
-            let (above, below) = root.titled(title, (FONT.0, 20))?.split_vertically(370);
+            let (above, below) = root.titled(title, (FONT_FAMILY, 20))?.split_vertically(370);
             self.draw_visits(&above)?;
             self.draw_flood(&below)?;
             root.present()?;

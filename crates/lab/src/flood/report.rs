@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde_json::{Map, Value, json};
 
-use super::outcome::{Stall, Visit, median};
+use super::outcome::{LabLoad, Stall, Visit, median};
 use super::{Class, Outcome};
 
 /// From this share of its cores on, the lab's own queues are in the figures.
@@ -16,7 +16,7 @@ struct Row {
     class: Class,
     tried: usize,
     served: usize,
-    /// Of those served.
+    /// The median time of those that were served.
     median: Option<Duration>,
 }
 
@@ -61,7 +61,9 @@ fn visitors_table(visits: &[Visit], heading: &str, more: impl Fn(Class) -> Strin
     let mut table =
         format!("  {:<10}{:>6}{:>8}{:>12}{heading:>12}\n", "VISITORS", "TRIED", "SERVED", "MEDIAN");
     for Row { class, tried, served, median } in rows(visits) {
-        let [name, median, more] = [class.name().to_owned(), cell(median), more(class)];
+        let name = class.name();
+        let median = cell(median);
+        let more = more(class);
         table += &format!("  {name:<10}{tried:>6}{served:>8}{median:>12}{more:>12}\n");
     }
     table
@@ -104,10 +106,10 @@ impl Outcome {
         rounded(self.peak_memory as f64 / f64::from(1 << 20))
     }
 
-    /// With the fields that `docs/flood.md` lists.
+    /// The outcome as JSON, with the fields that `docs/development/lab.md` lists.
     pub fn json(&self) -> Value {
         let calm = |class| self.calm.median(class).map(milliseconds);
-        let [lab_busy, lab_busiest] = self.lab_busy().map(percent);
+        let lab = self.lab_load();
         json!({
             "seconds": seconds(self.lasted),
             "offered_per_s": self.per_second(self.offered),
@@ -132,11 +134,11 @@ impl Outcome {
                 "busy_percent": percent(self.cpu.div_duration_f64(self.lasted)),
             },
             "status": self.status,
-            "lab": { "busy_percent": lab_busy, "busiest_percent": lab_busiest },
+            "lab": { "busy_percent": percent(lab.overall), "busiest_percent": percent(lab.busiest) },
         })
     }
 
-    /// Who got in.
+    /// A table of how many visitors of each class got in, and how quickly.
     pub fn visitors_table(&self) -> String {
         visitors_table(&self.visits, "WHEN CALM", |class| cell(self.calm.median(class)))
     }
@@ -155,8 +157,8 @@ impl fmt::Display for Outcome {
         let delivered = self.per_second(self.delivered);
         let lasted = self.lasted.as_secs();
         writeln!(f, "  Flood          {offered} a second for {lasted} s, {delivered} passed on")?;
-        if let [Some(calm), Some(flood)] =
-            [self.calm.download, self.download].map(|time| time.map(milliseconds))
+        if let Some(calm) = self.calm.download.map(milliseconds)
+            && let Some(flood) = self.download.map(milliseconds)
         {
             writeln!(f, "  Open circuit   {flood:.1} ms a download, against {calm:.1} when calm")?;
         }
@@ -171,8 +173,8 @@ impl fmt::Display for Outcome {
         let cpu = self.cpu_microseconds();
         let memory = self.peak_mebibytes();
         writeln!(f, "  Service        {cpu:.1} µs of CPU a request, {memory:.1} MiB at most")?;
-        let [busy, busiest] = self.lab_busy();
-        write!(f, "  Lab's cores    {}% busy, {}% at most", percent(busy), percent(busiest))?;
+        let LabLoad { overall, busiest } = self.lab_load();
+        write!(f, "  Lab's cores    {}% busy, {}% at most", percent(overall), percent(busiest))?;
         let is_bound = busiest >= LAB_BOUND;
         writeln!(f, "{}", if is_bound { ", so its own queues are in these figures" } else { "" })
     }

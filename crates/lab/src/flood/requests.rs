@@ -1,4 +1,6 @@
-//! Makes the requests of a flood. None may be one that a replay cache stops early.
+//! Makes the INTRODUCE1 requests of a flood
+//! (<https://spec.torproject.org/rend-spec/introduction-protocol.html>). None may be one that a replay
+//! cache stops early.
 //!
 //! They share a few client keys, which makes them cheap for the lab. Neither service keeps a
 //! Diffie-Hellman result, so each costs it as much as a real client's.
@@ -20,15 +22,16 @@ use tearless_proto::onion::{
 use super::Kind;
 use super::descriptors::Published;
 
-const KEYS_PER_POINT: usize = 32;
-/// Too many for a CPU to learn their programs' branches.
+const KEYS_PER_INTRODUCTION_POINT: usize = 32;
+/// With this many different proofs, the service's CPU cannot learn the branches of their programs.
 const BAD_PROOFS: usize = 1024;
 /// A bad proof claims twice the suggested effort, within these bounds, so that a service cannot set
 /// it aside unchecked. A claim costs the lab as many hashes.
 const CLAIMED_EFFORTS: RangeInclusive<u32> = 10..=500;
-/// Where a request counts its outer extensions.
+/// The offset of N_EXTENSIONS, which counts the extensions outside the encrypted part.
 const OUTER_EXTENSIONS: usize = 55;
 const PASS_EXTENSION: u8 = 225;
+/// How many spent passes are kept, to be sent again once the hoard has run out.
 const SPENT_KEPT: usize = 4096;
 
 /// What is prepared from one descriptor.
@@ -39,9 +42,9 @@ pub(super) struct Prepared {
 }
 
 /// The state of a flood that outlasts descriptors.
-pub(super) struct Source {
+pub(super) struct RequestMaker {
     pub(super) kind: Kind,
-    /// Rendezvous points. Each is a real relay, where nobody waits.
+    /// The rendezvous points to name. Each is a real relay, where nobody waits.
     pub(super) relays: Vec<Target>,
     pub(super) hoard: Vec<Pass>,
     pub(super) spent: Vec<Vec<u8>>,
@@ -62,7 +65,7 @@ impl Prepared {
         let rng = &mut rand::rng();
         let mut sealers = |point: &IntroductionPoint| {
             let new = |_| IntroduceSealer::new(point, &published.blinded.subcredential, rng);
-            (0..KEYS_PER_POINT).map(new).collect::<Result<Vec<_>, _>>()
+            (0..KEYS_PER_INTRODUCTION_POINT).map(new).collect::<Result<Vec<_>, _>>()
         };
         let points = published.descriptor.introduction_points.iter();
         let sealers = points.map(&mut sealers).collect::<Result<_, _>>()?;
@@ -85,18 +88,19 @@ impl Prepared {
         Ok(Self { published, sealers, bad_proofs })
     }
 
-    /// Whether this will do for `newer` too.
+    /// Whether these keys and proofs are still right for the `newer` descriptor.
     pub(super) fn suits(&self, newer: &Published) -> bool {
         let seed = |it: &Published| it.descriptor.defences.pow.map(|pow| pow.seed);
         let ours = &*self.published;
         let suggested = newer.effort.min(*CLAIMED_EFFORTS.end());
         self.bad_proofs.first().is_none_or(|proof| proof.effort >= suggested)
-            && (ours.blinded, seed(ours), &ours.descriptor.introduction_points)
-                == (newer.blinded, seed(newer), &newer.descriptor.introduction_points)
+            && ours.blinded == newer.blinded
+            && seed(ours) == seed(newer)
+            && ours.descriptor.introduction_points == newer.descriptor.introduction_points
     }
 }
 
-impl Source {
+impl RequestMaker {
     /// A request for the introduction point with this index. `paid` is the proof of a paid flood.
     pub(super) fn request(
         &mut self,
@@ -107,13 +111,13 @@ impl Source {
         let descriptor = &prepared.published.descriptor;
         let rng = &mut rand::rng();
         let relay = self.relays.choose(rng).context("the network has no relay")?;
-        let place = RendezvousPoint {
+        let rendezvous = RendezvousPoint {
             specifiers: relay.specifiers.clone(),
             onion_key: relay.onion_key.unwrap_or_default(),
             cookie: Cookie::random(rng),
         };
         let sealer = prepared.sealers[point].choose(rng).context("no key is prepared")?;
-        let seal = |credential| sealer.seal(descriptor.offer, &place, credential);
+        let seal = |credential| sealer.seal(descriptor.offer, &rendezvous, credential);
         Ok(match self.kind {
             Kind::Plain | Kind::BadProof | Kind::Paid(_) => {
                 let proof = paid.or(prepared.bad_proofs.choose(rng).copied());
@@ -142,7 +146,8 @@ impl Source {
     }
 }
 
-/// The pass is checked first, so what follows it need not decrypt.
+/// Puts `pass` into a request that has none. That spoils the encrypted part, which does not matter,
+/// as a service checks the pass first.
 fn with_pass(mut request: Vec<u8>, pass: &[u8]) -> Vec<u8> {
     let len = request.len();
     let extension = [&[1, PASS_EXTENSION, pass.len() as u8], pass].concat();

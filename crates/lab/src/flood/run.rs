@@ -10,7 +10,7 @@ use anyhow::Result;
 use super::clients::Phase;
 use super::feed::{self, Counters};
 use super::outcome::{Calm, Sample, Stall, Visit};
-use super::stage::Stage;
+use super::testbed::Testbed;
 use super::{Class, Experiment, Kind, Outcome, Progress, join, visits};
 
 const SAMPLE_INTERVAL: Duration = Duration::from_millis(250);
@@ -21,7 +21,7 @@ const LONGEST_RECOVERY: Duration = Duration::from_secs(60);
 /// A flood that is under way.
 struct Run<'a> {
     experiment: &'a Experiment,
-    stage: &'a Stage,
+    testbed: &'a Testbed,
     calm: &'a Calm,
     progress: Progress<'a>,
     began: Instant,
@@ -32,18 +32,18 @@ struct Run<'a> {
 
 pub(super) fn flood(
     experiment: &Experiment,
-    mut stage: Stage,
+    mut testbed: Testbed,
     progress: Progress<'_>,
 ) -> Result<Outcome> {
     progress("Timing visits with no flood");
-    let calm = visits::calm(experiment, &stage)?;
-    let hoard = std::mem::take(&mut stage.hoard);
-    let stage = &stage;
-    let passes_before = stage.clients.passes_held()?;
-    let cpu_before = stage.service.cpu_time()?;
+    let calm = visits::calm(experiment, &testbed)?;
+    let hoard = std::mem::take(&mut testbed.hoard);
+    let testbed = &testbed;
+    let passes_before = testbed.clients.passes_held()?;
+    let cpu_before = testbed.service.cpu_time()?;
     let run = Run {
         experiment,
-        stage,
+        testbed,
         calm: &calm,
         progress,
         began: Instant::now(),
@@ -54,31 +54,32 @@ pub(super) fn flood(
 
     thread::scope(|scope| {
         let feeder =
-            scope.spawn(|| feed::feed(experiment, stage, hoard, &run.counters, &run.is_over));
+            scope.spawn(|| feed::feed(experiment, testbed, hoard, &run.counters, &run.is_over));
         let sampler = scope.spawn(|| run.sample());
         let downloads = scope.spawn(|| {
             let is_over = || run.is_first_phase_over.load(Relaxed);
-            visits::open_circuit_median(stage, experiment.download_pause(), is_over)
+            visits::open_circuit_median(testbed, experiment.download_pause(), is_over)
         });
         let visits = run.visit(Phase::BeforeStall, experiment.span());
         run.is_first_phase_over.store(true, Relaxed);
         let stall = experiment.stall.map(|length| run.stall(length)).transpose();
         let is_ours = !experiment.stock_service;
-        let status = is_ours.then(|| stage.service_status(&experiment.tearless)).flatten();
+        let status = is_ours.then(|| testbed.service_status(&experiment.tearless)).flatten();
         // No error may return before this, or the scope would wait for the flood for ever.
         run.is_over.store(true, Relaxed);
         join(feeder)??;
         let lasted = run.began.elapsed();
-        let cpu = stage.service.cpu_time()? - cpu_before;
-        let passes_spent = passes_before.saturating_sub(stage.clients.passes_held()?);
+        let cpu = testbed.service.cpu_time()? - cpu_before;
+        let passes_spent = passes_before.saturating_sub(testbed.clients.passes_held()?);
 
         let calm_median = calm.median(Class::Work).filter(|_| experiment.times_recovery);
         let recovery = calm_median.and_then(|calm_median| {
             progress("Timing the recovery");
-            visits::recovery(stage, calm_median, run.began + lasted)
+            visits::recovery(testbed, calm_median, run.began + lasted)
         });
         let samples = join(sampler)??;
-        let (offered, delivered) = run.counters.read();
+        let delivered = run.counters.delivered();
+        let offered = run.counters.offered();
         Ok(Outcome {
             lasted,
             offered,
@@ -88,13 +89,15 @@ pub(super) fn flood(
             passes_spent: experiment.has_passes().then_some(passes_spent),
             hoard_ran_out: match experiment.kind {
                 Kind::HoardedPass(count) => {
-                    samples.iter().find(|it| it.offered > count.into()).map(|it| it.at)
+                    let past_the_hoard =
+                        samples.iter().find(|sample| sample.offered > count.into());
+                    past_the_hoard.map(|sample| sample.at)
                 }
                 _ => None,
             },
             recovery,
             cpu,
-            peak_memory: stage.service.peak_resident_bytes()?,
+            peak_memory: testbed.service.peak_resident_bytes()?,
             status,
             timeout: experiment.timeout,
             visits: visits?,
@@ -107,20 +110,20 @@ pub(super) fn flood(
 impl Run<'_> {
     /// Makes all classes' visits of one phase, and waits for them to end.
     fn visit(&self, phase: Phase, span: Duration) -> Result<Vec<Visit>> {
-        let Self { experiment, stage, began, .. } = *self;
+        let Self { experiment, testbed, began, .. } = *self;
         let visit = |class| {
             let awaits_raise = class == Class::Stock && phase == Phase::BeforeStall;
             while awaits_raise
                 && experiment.defence
-                && stage.descriptors.effort() <= self.calm.effort
+                && testbed.descriptors.effort() <= self.calm.effort
                 && began.elapsed() < experiment.wait_for_raise
             {
                 thread::sleep(SAMPLE_INTERVAL);
             }
-            visits::throughout(experiment, stage, (class, phase), span, began)
+            visits::in_phase(experiment, testbed, class, phase, span, began)
         };
         let visits = thread::scope(|scope| {
-            let classes = stage.clients.classes().map(|class| scope.spawn(move || visit(class)));
+            let classes = testbed.clients.classes().map(|class| scope.spawn(move || visit(class)));
             classes.collect::<Vec<_>>().into_iter().map(join).collect::<Result<Vec<_>>>()
         })?;
         Ok(visits.concat())
@@ -128,7 +131,7 @@ impl Run<'_> {
 
     /// Stalls the service's link while the flood goes on, and then makes every visit again.
     fn stall(&self, length: Duration) -> Result<Stall> {
-        let link = self.stage.network.access_link(self.stage.service.address())?;
+        let link = self.testbed.network.access_link(self.testbed.service.address())?;
         (self.progress)("Stalling the service's link");
         let at = self.began.elapsed();
         link.stall()?;
@@ -141,16 +144,17 @@ impl Run<'_> {
 
     fn sample(&self) -> Result<Vec<Sample>> {
         let mut samples = Vec::new();
-        let mut next_word = PROGRESS_INTERVAL;
+        let mut next_report = PROGRESS_INTERVAL;
         while !self.is_over.load(Relaxed) {
             let at = self.began.elapsed();
-            let effort = self.stage.descriptors.effort();
-            let points = self.stage.descriptors.current().descriptor.introduction_points.len();
-            let (offered, delivered) = self.counters.read();
-            let lab_time = self.stage.cores.time_of_lab()?;
+            let effort = self.testbed.descriptors.effort();
+            let points = self.testbed.descriptors.current().descriptor.introduction_points.len();
+            let delivered = self.counters.delivered();
+            let offered = self.counters.offered();
+            let lab_time = self.testbed.cores.time_of_lab()?;
             samples.push(Sample { at, offered, delivered, effort, points, lab_time });
-            if at >= next_word {
-                next_word += PROGRESS_INTERVAL;
+            if at >= next_report {
+                next_report += PROGRESS_INTERVAL;
                 let seconds = at.as_secs();
                 (self.progress)(&format!(
                     "{seconds} s: {offered} requests, {delivered} passed on by {points} \

@@ -10,17 +10,17 @@ use anyhow::Result;
 use super::clients::Phase;
 use super::feed::{self, Counters};
 use super::outcome::Visit;
-use super::stage::Stage;
+use super::testbed::Testbed;
 use super::{Class, Experiment, Kind, Progress, join, visits};
 
 const KINDS: [Kind; 4] = [Kind::Plain, Kind::BadProof, Kind::ForgedPass, Kind::Paid(0.25)];
 /// Visits and downloads go on between floods for this many times as long.
-const CALM: u32 = 5;
+const CALM_PER_FLOOD: u32 = 5;
 
 /// A service after one flood of each kind, and the calm that followed.
 #[derive(Clone, Debug)]
 pub struct Round {
-    /// Since the first began.
+    /// When it ended, counted from the start of the first round.
     pub ended: Duration,
     /// The requests of the floods that reached the service.
     pub requests: u64,
@@ -37,7 +37,7 @@ pub struct Round {
 impl Experiment {
     /// Repeats floods of this rate and length, but of every kind, for at least `time`.
     pub fn soak(&self, time: Duration, progress: Progress<'_>) -> Result<Vec<Round>> {
-        self.on_stage(progress, |stage| {
+        self.on_testbed(progress, |testbed| {
             let began = Instant::now();
             let mut rounds = Vec::new();
             while began.elapsed() < time {
@@ -46,21 +46,24 @@ impl Experiment {
                 let mut unserved = Vec::new();
                 for kind in KINDS {
                     let flood = Self { kind, ..self.clone() };
-                    let mut made = flood.load(&stage, Some(&counters))?;
-                    made.extend(Self { seconds: CALM * self.seconds, ..flood }.load(&stage, None)?);
+                    let mut made = flood.load(&testbed, Some(&counters))?;
+                    made.extend(
+                        Self { seconds: CALM_PER_FLOOD * self.seconds, ..flood }
+                            .load(&testbed, None)?,
+                    );
                     visits += made.len();
                     made.retain(|visit| visit.took.is_none());
                     let count = |class| made.iter().filter(|visit| visit.class == class).count();
                     let counts = Class::ALL.map(|class| (count(class), class, kind));
-                    unserved.extend(counts.into_iter().filter(|entry| entry.0 > 0));
+                    unserved.extend(counts.into_iter().filter(|&(count, ..)| count > 0));
                 }
                 let round = Round {
                     ended: began.elapsed(),
-                    requests: counters.read().1,
+                    requests: counters.delivered(),
                     visits,
                     unserved,
-                    resident_bytes: stage.service.resident_bytes()?,
-                    descriptors: stage.service.open_descriptors()?,
+                    resident_bytes: testbed.service.resident_bytes()?,
+                    descriptors: testbed.service.open_descriptors()?,
                 };
                 progress(&format!("{round:.2?}"));
                 rounds.push(round);
@@ -69,24 +72,25 @@ impl Experiment {
         })
     }
 
-    /// Visits throughout. With `counters`, there is a flood meanwhile.
-    fn load(&self, stage: &Stage, counters: Option<&Counters>) -> Result<Vec<Visit>> {
+    /// Makes every class's visits, and downloads meanwhile. With `counters`, there is a flood too.
+    fn load(&self, testbed: &Testbed, counters: Option<&Counters>) -> Result<Vec<Visit>> {
         let over = &AtomicBool::new(false);
         let began = Instant::now();
         thread::scope(|scope| {
             let feeder = scope.spawn(|| {
-                counters
-                    .map_or(Ok(()), |counters| feed::feed(self, stage, Vec::new(), counters, over))
+                counters.map_or(Ok(()), |counters| {
+                    feed::feed(self, testbed, Vec::new(), counters, over)
+                })
             });
             scope.spawn(|| {
-                visits::open_circuit_median(stage, self.download_pause(), || over.load(Relaxed))
+                visits::open_circuit_median(testbed, self.download_pause(), || over.load(Relaxed))
             });
             let visit = |class| {
                 scope.spawn(move || {
-                    visits::throughout(self, stage, (class, Phase::BeforeStall), self.span(), began)
+                    visits::in_phase(self, testbed, class, Phase::BeforeStall, self.span(), began)
                 })
             };
-            let classes: Vec<_> = stage.clients.classes().map(visit).collect();
+            let classes: Vec<_> = testbed.clients.classes().map(visit).collect();
             let visits: Result<Vec<_>> = classes.into_iter().map(join).collect();
             over.store(true, Relaxed);
             join(feeder)??;

@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 
 use super::clients::Phase;
 use super::outcome::{Calm, Visit, median};
-use super::stage::{DOWNLOAD, PAGE, Stage};
+use super::testbed::{DOWNLOAD_BYTES, DOWNLOAD_PORT, PAGE, Testbed};
 use super::{Class, Experiment, join};
 use crate::{Socks, web};
 
@@ -33,16 +33,16 @@ fn visit(client: &Socks, address: &str, timeout: Duration) -> Option<Duration> {
 }
 
 /// Visits that begin at even steps, whatever became of those before.
-struct Series<'a> {
+struct Schedule<'a> {
     class: Class,
-    /// They take turns.
+    /// The clients, which take turns.
     clients: &'a [Socks],
     count: u32,
     step: Duration,
     timeout: Duration,
 }
 
-impl Series<'_> {
+impl Schedule<'_> {
     /// Waits for all to end. Times count from `epoch`.
     fn run(&self, address: &str, epoch: Instant) -> Vec<Visit> {
         let Self { class, step, timeout, .. } = *self;
@@ -64,32 +64,34 @@ impl Series<'_> {
 }
 
 /// One class's visits in a phase of the flood, which begin over `span`.
-pub(super) fn throughout(
+pub(super) fn in_phase(
     experiment: &Experiment,
-    stage: &Stage,
-    (class, phase): (Class, Phase),
+    testbed: &Testbed,
+    class: Class,
+    phase: Phase,
     span: Duration,
     flood: Instant,
 ) -> Vec<Visit> {
-    let series = Series {
+    let schedule = Schedule {
         class,
-        clients: &stage.clients.for_phase(class, phase),
+        clients: &testbed.clients.for_phase(class, phase),
         count: experiment.visits,
         step: span / experiment.visits.max(1),
         timeout: experiment.timeout,
     };
-    series.run(&stage.address, flood)
+    schedule.run(&testbed.address, flood)
 }
 
 /// Times every class with no flood. It leaves all but `stock` with the calm-time descriptor.
-pub(super) fn calm(experiment: &Experiment, stage: &Stage) -> Result<Calm> {
+pub(super) fn calm(experiment: &Experiment, testbed: &Testbed) -> Result<Calm> {
     let step = (experiment.span() / experiment.visits.max(1)).min(LONGEST_CALM_STEP);
     let epoch = Instant::now();
+    // Without a count, each client of the class makes one visit.
     let time = |class, count: Option<u32>| {
-        let clients = &stage.clients.all_of(class);
+        let clients = &testbed.clients.all_of(class);
         let count = count.unwrap_or(clients.len() as u32);
-        let series = Series { class, clients, count, step, timeout: CALM_TIMEOUT };
-        let times = series.run(&stage.address, epoch).into_iter().map(|visit| visit.took);
+        let schedule = Schedule { class, clients, count, step, timeout: CALM_TIMEOUT };
+        let times = schedule.run(&testbed.address, epoch).into_iter().map(|visit| visit.took);
         times.collect::<Option<Vec<_>>>().and_then(median).with_context(|| {
             format!("the service fails `{}` visitors even with no flood", class.name())
         })
@@ -98,36 +100,38 @@ pub(super) fn calm(experiment: &Experiment, stage: &Stage) -> Result<Calm> {
         // The first visit of each client also fetches the descriptor.
         let first = time(class, None)?;
         anyhow::Ok(match class {
-            // `stock` must not see the service yet, and is what `returning` was at its first visit.
+            // `stock` must not see the service yet. It gets the time of the first visits of
+            // `returning`, which was just as new to the service then.
             Class::Returning => vec![(Class::Stock, first), (class, time(class, None)?)],
             _ => vec![(class, time(class, Some(CALM_VISITS))?)],
         })
     };
     let medians = thread::scope(|scope| {
-        let classes = stage.clients.classes().filter(|&class| class != Class::Stock);
+        let classes = testbed.clients.classes().filter(|&class| class != Class::Stock);
         let timed: Vec<_> = classes.map(|class| scope.spawn(move || medians_from(class))).collect();
         timed.into_iter().map(|class| join(class)?).collect::<Result<Vec<_>>>()
     })?;
-    let download = download(stage).and_then(|_| {
+    let download = download(testbed).and_then(|_| {
         let until = Instant::now() + CALM_DOWNLOADS;
-        open_circuit_median(stage, PAUSE, || until <= Instant::now())
+        open_circuit_median(testbed, PAUSE, || until <= Instant::now())
     });
-    Ok(Calm { medians: medians.concat(), download, effort: stage.descriptors.effort() })
+    Ok(Calm { medians: medians.concat(), download, effort: testbed.descriptors.effort() })
 }
 
 /// How long the larger page takes on a circuit that is open, after the first call has opened it.
-fn download(stage: &Stage) -> Option<Duration> {
-    let socks = stage.clients.all_of(Class::Work).pop()?.with_timeout(RECOVERY_TIMEOUT);
+fn download(testbed: &Testbed) -> Option<Duration> {
+    let socks = testbed.clients.all_of(Class::Work).pop()?.with_timeout(RECOVERY_TIMEOUT);
     let began = Instant::now();
     let page =
-        web::get(socks.connect(&stage.address, DOWNLOAD.0).ok()?, &stage.address, "/").ok()?;
-    (page.len() == DOWNLOAD.1).then(|| began.elapsed())
+        web::get(socks.connect(&testbed.address, DOWNLOAD_PORT).ok()?, &testbed.address, "/")
+            .ok()?;
+    (page.len() == DOWNLOAD_BYTES).then(|| began.elapsed())
 }
 
 /// The median of such downloads, one after each pause, until it is `over`. One that
 /// fails counts as all the time that it was given.
 pub(super) fn open_circuit_median(
-    stage: &Stage,
+    testbed: &Testbed,
     pause: Duration,
     over: impl Fn() -> bool,
 ) -> Option<Duration> {
@@ -137,14 +141,14 @@ pub(super) fn open_circuit_median(
         while Instant::now() < until && !over() {
             thread::sleep(PAUSE / 2);
         }
-        (!over()).then(|| download(stage).unwrap_or(RECOVERY_TIMEOUT))
+        (!over()).then(|| download(testbed).unwrap_or(RECOVERY_TIMEOUT))
     };
     median(std::iter::from_fn(next).collect())
 }
 
 /// The time from the flood's end until the first of a run of quick visits begins.
-pub(super) fn recovery(stage: &Stage, calm: Duration, ended: Instant) -> Option<Duration> {
-    let client = stage.clients.all_of(Class::Work).pop()?;
+pub(super) fn recovery(testbed: &Testbed, calm: Duration, ended: Instant) -> Option<Duration> {
+    let client = testbed.clients.all_of(Class::Work).pop()?;
     let quick = (calm * 3 / 2).max(Duration::from_secs(1));
     let mut run = Vec::new();
     while run.len() < RECOVERED_VISITS {
@@ -152,7 +156,7 @@ pub(super) fn recovery(stage: &Stage, calm: Duration, ended: Instant) -> Option<
         if run.is_empty() && began >= RECOVERY_TIMEOUT {
             return None;
         }
-        match visit(&client, &stage.address, quick) {
+        match visit(&client, &testbed.address, quick) {
             Some(_) => run.push(began),
             None => run.clear(),
         }

@@ -6,26 +6,28 @@ use anyhow::Result;
 use tearless_service::Service;
 use tokio::time::{sleep, timeout};
 
-use super::stage::{Stage, Visitor};
+use super::testbed::{TestClient, Testbed};
 use super::{Setup, messages};
 use crate::report::{Sample, Section, Series};
 
 pub(super) const REPLY: &str = "Start to first reply";
-/// Between a refusal and the next request.
+/// The pause between a refusal and the next request.
 const RETRY: Duration = Duration::from_secs(1);
-/// Time for a client to have asked every directory in vain.
+/// Long enough for a client to have asked every directory in vain.
 const HEAD_START: Duration = Duration::from_secs(15);
 
-pub(super) async fn restart(stage: &Stage, setup: &Setup) -> Result<Section> {
+pub(super) async fn restart(testbed: &Testbed, setup: &Setup) -> Result<Section> {
     let take = async || {
-        let (hosted, visitor) = stage.pair(setup).await?;
-        if let Err(reason) = visitor.connect(&hosted.service).await {
+        let (server, client) = testbed.pair(setup).await?;
+        if let Err(reason) = client.connect(&server.service).await {
             return Ok(Err(format!("before the restart: {reason}")));
         }
-        let _stall = stage.stall(setup, &[&visitor.network, &hosted.network]);
-        let mut hosted = stage.service(setup, Some(hosted.kill().await))?;
-        let started = hosted.start();
-        let replied = timeout(setup.timeout, insist(stage, &visitor, &hosted.service, setup)).await;
+        let _stall = testbed.stall(setup, &[&client.network, &server.network]);
+        let mut server = testbed.service(setup, Some(server.kill().await))?;
+        let started = server.start();
+        let replied =
+            timeout(setup.timeout, retry_until_reply(testbed, &client, &server.service, setup))
+                .await;
         Ok(replied.map(|()| started.elapsed()).map_err(late))
     };
     let note = "The service is killed and started again. A client that holds its old descriptor asks \
@@ -33,15 +35,18 @@ pub(super) async fn restart(stage: &Stage, setup: &Setup) -> Result<Section> {
     Ok(section("Restart", note, setup.sample(take).await?))
 }
 
-pub(super) async fn early_visit(stage: &Stage, setup: &Setup) -> Result<Section> {
+pub(super) async fn early_visit(testbed: &Testbed, setup: &Setup) -> Result<Section> {
     let take = async || {
-        let mut hosted = stage.service(setup, None)?;
-        let visitor = stage.visitor(setup).await?;
-        let service = hosted.service.clone();
-        let visit = timeout(HEAD_START + setup.timeout, insist(stage, &visitor, &service, setup));
+        let mut server = testbed.service(setup, None)?;
+        let client = testbed.client(setup).await?;
+        let service = server.service.clone();
+        let visit = timeout(
+            HEAD_START + setup.timeout,
+            retry_until_reply(testbed, &client, &service, setup),
+        );
         let start = async {
             sleep(HEAD_START).await;
-            (stage.stall(setup, &[&visitor.network]), hosted.start())
+            (testbed.stall(setup, &[&client.network]), server.start())
         };
         let (replied, (_stall, started)) = tokio::join!(visit, start);
         Ok(replied.map(|()| started.elapsed()).map_err(late))
@@ -54,10 +59,15 @@ pub(super) async fn early_visit(stage: &Stage, setup: &Setup) -> Result<Section>
 }
 
 /// Returns once the service has replied.
-async fn insist(stage: &Stage, visitor: &Visitor, service: &Service, setup: &Setup) {
+async fn retry_until_reply(
+    testbed: &Testbed,
+    client: &TestClient,
+    service: &Service,
+    setup: &Setup,
+) {
     loop {
-        if let Ok(stream) = visitor.connect(service).await
-            && messages::exchange(stage, &stream, setup.timeout).await.is_ok()
+        if let Ok(stream) = client.connect(service).await
+            && messages::exchange(testbed, &stream, setup.timeout).await.is_ok()
         {
             return;
         }

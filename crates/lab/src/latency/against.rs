@@ -2,7 +2,7 @@
 //! stock relays. Both run with their defaults, and are driven by the same SOCKS and control commands.
 
 mod controller;
-mod member;
+mod daemons;
 mod stalls;
 
 use std::fs::File;
@@ -17,16 +17,16 @@ use anyhow::{Context, Result, anyhow, ensure};
 use super::{Progress, Setup};
 use crate::report::{Report, Sample, Section, Series, Statistic};
 use crate::{PrivateNetwork, Program, StockTor};
-use member::Ground;
+use daemons::Testbed;
 
 /// tor builds its spare circuits one a second, and has them all after this long.
 const SETTLE: Duration = Duration::from_secs(6);
-/// The same, to replace those that a visit has used.
+/// The time that tor needs to replace those that a visit has used.
 const REFILL: Duration = Duration::from_secs(3);
 const CACHED_VISITS: usize = 3;
 /// How long after a restart the second client asks.
 const LATER: Duration = Duration::from_secs(5);
-/// Enough for most relays to have links to each other, as they do on the public network.
+/// After this many visits most relays have links to each other, as they do on the public network.
 const OPENING_VISITS: usize = 8;
 
 /// A measurement.
@@ -59,7 +59,7 @@ pub struct Against {
     pub tor: StockTor,
 }
 
-/// Ours, and then tor's.
+/// A value for each side of the comparison: first ours, and then tor's.
 type Sides<T> = [T; 2];
 
 impl Against {
@@ -72,20 +72,20 @@ impl Against {
             "the stall row needs a share of stalling relays above 0"
         );
         progress("Starting a private network of stock tor");
-        let network = PrivateNetwork::start(&self.tor, &self.setup.plan())?;
+        let network = PrivateNetwork::start(&self.tor, &self.setup.network_config())?;
         // Daemons sync their files, and must not wait behind a build that has just ended.
         rustix::fs::syncfs(File::open(network.directory())?)?;
-        let ground = Ground::new(&network, timeout)?;
-        both(self.programs(), |program| ground.pair(&program)?.warm_up(OPENING_VISITS))?;
+        let testbed = Testbed::new(&network, timeout)?;
+        both(self.programs(), |program| testbed.pair(&program)?.warm_up(OPENING_VISITS))?;
 
         let mut sections = Vec::new();
         for row in &self.rows {
             sections.extend(match row {
-                Row::Bootstrap => self.bootstrap(&ground, progress)?,
-                Row::Start => self.start(&ground, progress)?,
-                Row::Connection => self.connection(&ground, progress)?,
-                Row::Restart => self.restart(&ground, progress)?,
-                Row::Stall => vec![stalls::measure(self, &network, &ground, progress)?],
+                Row::Bootstrap => self.bootstrap(&testbed, progress)?,
+                Row::Start => self.start(&testbed, progress)?,
+                Row::Connection => self.connection(&testbed, progress)?,
+                Row::Restart => self.restart(&testbed, progress)?,
+                Row::Stall => vec![stalls::measure(self, &network, &testbed, progress)?],
             });
         }
         let rules = self.setup.rules();
@@ -97,23 +97,23 @@ impl Against {
         [Program::Tearless(self.tearless.clone()), Program::Stock(self.tor.clone())]
     }
 
-    fn bootstrap(&self, ground: &Ground<'_>, progress: Progress<'_>) -> Result<Vec<Section>> {
+    fn bootstrap(&self, testbed: &Testbed<'_>, progress: Progress<'_>) -> Result<Vec<Section>> {
         progress("Timing clients' bootstraps");
-        // One at a time, since starting is the one thing here that keeps a core busy.
+        // They go one at a time, since starting is the one thing here that keeps a core busy.
         let samples = self.alternate(1, |program| {
-            let mut client = ground.client(program)?;
+            let mut client = testbed.client(program)?;
             Ok(client.bootstrapped().map(|()| client.started.elapsed()).map_err(reason))
         })?;
         let note = "From an empty directory, until the control port says 100%.";
         Ok(vec![section("Client bootstrap", note, samples)])
     }
 
-    fn start(&self, ground: &Ground<'_>, progress: Progress<'_>) -> Result<Vec<Section>> {
+    fn start(&self, testbed: &Testbed<'_>, progress: Progress<'_>) -> Result<Vec<Section>> {
         progress("Timing services' starts");
         let samples = self.alternate(self.setup.side_by_side, |program| {
-            let mut client = ground.client(program)?;
+            let mut client = testbed.client(program)?;
             client.bootstrapped()?;
-            let mut service = ground.service(program)?;
+            let mut service = testbed.service(program)?;
             let address = service.published().map_err(reason);
             Ok(address.and_then(|address| client.reply(&address, service.started)))
         })?;
@@ -122,41 +122,42 @@ impl Against {
         Ok(vec![section("Service start to a new client's first reply", note, samples)])
     }
 
-    fn connection(&self, ground: &Ground<'_>, progress: Progress<'_>) -> Result<Vec<Section>> {
+    fn connection(&self, testbed: &Testbed<'_>, progress: Progress<'_>) -> Result<Vec<Section>> {
         progress("Timing connections");
         let samples = self.alternate(self.setup.side_by_side, |program| {
-            let pair = ground.pair(program)?;
+            let pair = testbed.pair(program)?;
             let visit_after = |time| {
                 pause(time);
                 pair.visit()
             };
             Ok((visit_after(SETTLE), [REFILL; CACHED_VISITS].map(visit_after)))
         })?;
-        let [(ours, our_later), (tors, tor_later)] =
-            samples.map(|side| side.into_iter().unzip::<_, _, Vec<_>, Vec<_>>());
+        let first =
+            samples.each_ref().map(|side| side.iter().map(|(first, _)| first.clone()).collect());
+        let cached = samples.map(|side| side.into_iter().flat_map(|(_, cached)| cached).collect());
         Ok(vec![
             section(
                 "First connection to first reply byte",
                 "Client and service are new, and have had time to build their spare circuits.",
-                [ours, tors],
+                first,
             ),
             section(
                 "New circuit with the descriptor cached",
                 "The same clients, with new SOCKS credentials each time.",
-                [our_later.concat(), tor_later.concat()],
+                cached,
             ),
         ])
     }
 
-    fn restart(&self, ground: &Ground<'_>, progress: Progress<'_>) -> Result<Vec<Section>> {
+    fn restart(&self, testbed: &Testbed<'_>, progress: Progress<'_>) -> Result<Vec<Section>> {
         progress("Timing services' restarts");
         let stock = Program::Stock(self.tor.clone());
         // These can wait for minutes, and do little meanwhile.
         let samples = self.alternate(4 * self.setup.side_by_side, |program| {
-            let mut service = ground.service(program)?;
+            let mut service = testbed.service(program)?;
             let address = service.published()?;
             let clients = both([(); 2], |()| {
-                let mut client = ground.client(&stock)?;
+                let mut client = testbed.client(&stock)?;
                 client.bootstrapped()?;
                 let reply = client.reply(&address, Instant::now()).map_err(anyhow::Error::msg);
                 reply.map(|_| client).context("a service was out of reach before its restart")
@@ -189,7 +190,7 @@ impl Against {
         let next = AtomicUsize::new(0);
         let count = 2 * self.setup.samples;
         let done = at_once(0..lanes.min(count), |lane| {
-            // Apart, so that daemons do not start together and fight for the cores.
+            // Lanes begin apart, so that daemons do not start together and fight for the cores.
             pause(Duration::from_secs(lane as u64));
             let turns = std::iter::repeat_with(|| next.fetch_add(1, Relaxed));
             let turns = turns.take_while(|turn| *turn < count);
@@ -218,7 +219,8 @@ fn reason(error: anyhow::Error) -> String {
     error.to_string()
 }
 
-/// Up to a second longer at random: tor acts once a second, and samples must not keep step with that.
+/// Sleeps for `time` and up to a second more. tor acts once a second, and samples must not keep step
+/// with that.
 fn pause(time: Duration) {
     thread::sleep(time + Duration::from_secs_f64(rand::random()));
 }

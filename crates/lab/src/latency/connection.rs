@@ -1,19 +1,22 @@
 //! Connection establishment (sections 3.2 and 4.2): the eleven substeps of the paper's Figure 5,
 //! joined across client, introduction point, service and rendezvous point by cookie and request.
 
+use std::time::Duration;
+
 use anyhow::Result;
 use tearless_channel::events::{Event, EventKind, RelayStep, ServiceStep, VisitStep};
 use tearless_timing::steps::{self, Steps, drain, first};
 use tokio::time::Instant;
 
 use super::Setup;
-use super::stage::Stage;
+use super::testbed::Testbed;
 use crate::report::{Section, Series, Span};
 
 pub(super) const TOTAL: &str = "Round trip time";
-/// From the introduction circuit's opening to INTRODUCE1: for the rendezvous point, or for a timer.
+/// The time from the introduction circuit's opening to INTRODUCE1, which is spent waiting for the
+/// rendezvous point or for a timer.
 pub(super) const WAIT: &str = "Wait to introduce";
-/// Figure 5's, and two of ours with which they add up: the sixth and the last.
+/// The substeps of Figure 5, and two of ours with which they add up: the sixth and the last.
 const SUBSTEPS: [&str; 13] = [
     "Fetch descriptor",
     "Open rendezvous circuit",
@@ -30,27 +33,37 @@ const SUBSTEPS: [&str; 13] = [
     "Open stream",
 ];
 
-pub(super) async fn measure(stage: &Stage, setup: &Setup) -> Result<Section> {
+struct TimedConnection {
+    total: Duration,
+    /// Its substeps, or none if some of their events were missed.
+    spans: Vec<Span>,
+}
+
+pub(super) async fn measure(testbed: &Testbed, setup: &Setup) -> Result<Section> {
     let take = async || {
-        let (hosted, visitor) = stage.pair(setup).await?;
-        let mut own = visitor.network.events().subscribe();
+        let (server, client) = testbed.pair(setup).await?;
+        let mut own = client.network.events().subscribe();
         let mut others: Vec<_> =
-            stage.relay_events().chain([hosted.network.events().subscribe()]).collect();
-        let _stall = stage.stall(setup, &[&visitor.network, &hosted.network]);
+            testbed.relay_events().chain([server.network.events().subscribe()]).collect();
+        let _stall = testbed.stall(setup, &[&client.network, &server.network]);
         let began = Instant::now();
-        Ok(visitor.connect(&hosted.service).await.map(|_stream| {
+        Ok(client.connect(&server.service).await.map(|_stream| {
             let others: Vec<_> = others.iter_mut().flat_map(drain).collect();
-            (began.elapsed(), substeps(&drain(&mut own), &others).unwrap_or_default())
+            let spans = substeps(&drain(&mut own), &others).unwrap_or_default();
+            TimedConnection { total: began.elapsed(), spans }
         }))
     };
     let samples = setup.sample(take).await?;
 
-    let mut joined: Vec<_> = samples.iter().flatten().filter(|it| !it.1.is_empty()).collect();
-    let waterfalls: Vec<_> = joined.iter().map(|sample| &sample.1[..]).collect();
+    let mut joined: Vec<_> =
+        samples.iter().flatten().filter(|sample| !sample.spans.is_empty()).collect();
+    let waterfalls: Vec<_> = joined.iter().map(|sample| &sample.spans[..]).collect();
     let mut series = Series::of_steps(&SUBSTEPS, &waterfalls);
-    let totals = samples.iter().map(|it| it.as_ref().map(|it| it.0).map_err(Clone::clone));
+    let totals = samples
+        .iter()
+        .map(|sample| sample.as_ref().map(|sample| sample.total).map_err(Clone::clone));
     series.push(Series::new(TOTAL, totals));
-    joined.sort_by_key(|sample| sample.0);
+    joined.sort_by_key(|sample| sample.total);
     Ok(Section {
         title: "Connection establishment".into(),
         note: "Each sample is a new client and a new service. A circuit counts from the descriptor's \
@@ -58,12 +71,12 @@ pub(super) async fn measure(stage: &Stage, setup: &Setup) -> Result<Section> {
                circuits of the try that worked."
             .into(),
         series,
-        waterfall: joined.get(joined.len() / 2).map(|it| it.1.clone()).unwrap_or_default(),
+        waterfall: joined.get(joined.len() / 2).map(|median| median.spans.clone()).unwrap_or_default(),
         compare_by: None,
     })
 }
 
-/// Those of the try that worked, from the client's events and everyone else's.
+/// The substeps of the attempt that worked, from the client's events and everyone else's.
 fn substeps(own: &[Event], others: &[Event]) -> Option<Vec<Span>> {
     let steps = Steps::of(own)?;
     let cookie = steps.cookie?;

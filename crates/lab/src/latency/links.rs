@@ -31,19 +31,26 @@ pub(super) enum State {
 pub(super) type Switch = watch::Sender<State>;
 
 #[derive(Debug)]
+pub(super) struct SwitchedNode {
+    pub(super) address: SocketAddr,
+    pub(super) switch: Switch,
+}
+
+#[derive(Debug)]
 pub(super) struct Links {
     /// What carries the bytes, unless sockets do.
     pub(super) memory: Option<Memory>,
     pub(super) shape: Mutex<LinkShape>,
-    /// Those that can be dialled.
-    pub(super) nodes: Vec<(SocketAddr, Switch)>,
+    /// The authority and the relays, which are all that can be dialled.
+    pub(super) nodes: Vec<SwitchedNode>,
 }
 
 impl Links {
     /// The host of a node at `address` that obeys `switch`.
     pub(super) fn host(self: &Arc<Self>, address: IpAddr, switch: &Switch) -> Host {
         let Host { clock, transport: base } = self.plain_host(address);
-        let transport = Arc::new(End { links: self.clone(), base, state: switch.subscribe() });
+        let transport =
+            Arc::new(ShapedTransport { links: self.clone(), base, state: switch.subscribe() });
         Host { clock, transport }
     }
 
@@ -60,29 +67,30 @@ impl Links {
     }
 }
 
+/// The transport of one host, which puts a shaped link in front of each connection that it dials.
 #[derive(Debug)]
-struct End {
+struct ShapedTransport {
     links: Arc<Links>,
     base: Arc<dyn Transport>,
     state: watch::Receiver<State>,
 }
 
-impl Transport for End {
+impl Transport for ShapedTransport {
     fn dial(&self, address: SocketAddr) -> BoxFuture<'static, io::Result<Connection>> {
         let refused = || ready(Err(ErrorKind::ConnectionRefused.into())).boxed();
         let links = self.links.clone();
-        let Some(node) = links.nodes.iter().position(|node| node.0 == address) else {
+        let Some(node) = links.nodes.iter().position(|node| node.address == address) else {
             return refused();
         };
-        let ends = [self.state.clone(), links.nodes[node].1.subscribe()];
+        let ends = [self.state.clone(), links.nodes[node].switch.subscribe()];
         if ends.iter().any(|end| end.has_changed().is_err() || *end.borrow() == State::Down) {
             return refused();
         }
         let base = self.base.clone();
         async move {
             let far = base.dial(address).await?;
-            let (near, wire) = duplex(BUFFER);
-            tokio::spawn(join(Box::new(wire), far, move || links.shape(node), ends));
+            let (near, inner) = duplex(BUFFER);
+            tokio::spawn(join(Box::new(inner), far, move || links.shape(node), ends));
             Ok(Box::new(near) as Connection)
         }
         .boxed()
@@ -100,6 +108,7 @@ impl Transport for End {
     }
 }
 
+/// Carries a connection while both `ends` are up, and drops it when either is down.
 async fn join(
     near: Connection,
     far: Connection,
@@ -138,7 +147,7 @@ mod tests {
         let address = SocketAddr::from(([127, 0, 0, 1], 1));
         let delay = Duration::from_millis(30);
         let memory = Some(Memory::default());
-        let nodes = vec![(address, Switch::new(State::Up))];
+        let nodes = vec![SwitchedNode { address, switch: Switch::new(State::Up) }];
         let links = Arc::new(Links { memory, shape: Mutex::new(delay.into()), nodes });
         let (mut incoming, _) =
             links.plain_host(address.ip()).transport.listen(address).await.unwrap();
@@ -146,7 +155,7 @@ mod tests {
         let own = Switch::new(State::Up);
         let transport = links.host(own_address, &own).transport;
 
-        for switch in [&own, &links.nodes[0].1] {
+        for switch in [&own, &links.nodes[0].switch] {
             let mut near = transport.dial(address).await.unwrap();
             let (mut far, source) = incoming.next().await.unwrap().unwrap();
             assert_eq!(source.ip(), own_address);

@@ -1,4 +1,4 @@
-//! Open connections: message transfer (section 4.3) and durability (section 4.4).
+//! Open connections: message transfer (section 4.3 of the paper) and durability (section 4.4).
 
 use std::time::Duration;
 
@@ -8,7 +8,7 @@ use humantime::format_duration;
 use tearless_channel::Stream;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::stage::Stage;
+use super::testbed::Testbed;
 use super::{MINUTE, Setup};
 use crate::report::{Sample, Section, Series};
 
@@ -17,12 +17,19 @@ const MESSAGES: u32 = 10;
 const MESSAGES_PER_HOLD: u32 = 240;
 const STARTS_PER_HOLD: u32 = 48;
 
-/// Sends a message, and says how long it took to reach the backend, and its answer to come back.
+/// How long a message took to reach the backend, and its answer to come back.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Exchange {
+    request: Duration,
+    response: Duration,
+}
+
+/// Sends a message, and waits up to `limit` for the answer.
 pub(super) async fn exchange(
-    stage: &Stage,
+    testbed: &Testbed,
     stream: &Stream,
     limit: Duration,
-) -> Result<[Duration; 2], String> {
+) -> Result<Exchange, String> {
     let sent = Instant::now();
     let mut answer = [0; 8];
     let mut filled = 0;
@@ -40,51 +47,58 @@ pub(super) async fn exchange(
     if filled < answer.len() {
         return Err("the stream ended".into());
     }
-    let arrived = stage.epoch + Duration::from_nanos(u64::from_be_bytes(answer));
-    Ok([arrived - sent, arrived.elapsed()])
+    let arrived = testbed.epoch + Duration::from_nanos(u64::from_be_bytes(answer));
+    Ok(Exchange { request: arrived - sent, response: arrived.elapsed() })
 }
 
-pub(super) async fn transfer(stage: &Stage, setup: &Setup) -> Result<Section> {
+pub(super) async fn transfer(testbed: &Testbed, setup: &Setup) -> Result<Section> {
     let interval = if setup.is_virtual { MINUTE } else { Duration::from_millis(50) };
     let take = async || {
-        let (hosted, visitor) = stage.pair(setup).await?;
+        let (server, client) = testbed.pair(setup).await?;
         let means = async {
-            let stream = visitor.connect(&hosted.service).await?;
-            let _stall = stage.stall(setup, &[&visitor.network, &hosted.network]);
-            let mut sums = [Duration::ZERO; 2];
+            let stream = client.connect(&server.service).await?;
+            let _stall = testbed.stall(setup, &[&client.network, &server.network]);
+            let mut sums = Exchange::default();
             for _ in 0..MESSAGES {
-                let [request, response] = exchange(stage, &stream, setup.timeout).await?;
-                sums = [sums[0] + request, sums[1] + response];
+                let took = exchange(testbed, &stream, setup.timeout).await?;
+                sums.request += took.request;
+                sums.response += took.response;
                 sleep(interval).await;
             }
-            Ok::<_, String>(sums.map(|sum| sum / MESSAGES))
+            Ok::<_, String>(Exchange {
+                request: sums.request / MESSAGES,
+                response: sums.response / MESSAGES,
+            })
         };
         Ok(means.await)
     };
     let samples = setup.sample(take).await?;
-    let series = |name, way: usize| {
-        Series::new(name, samples.iter().map(|means| means.clone().map(|means| means[way])))
+    let series = |name, way: fn(Exchange) -> Duration| {
+        Series::new(name, samples.iter().map(|means| means.clone().map(way)))
     };
     Ok(Section {
         title: "Message transfer".into(),
         note: format!(
             "Each sample is the mean of {MESSAGES} messages between a new client and a new service."
         ),
-        series: vec![series("Mean request time", 0), series("Mean response time", 1)],
+        series: vec![
+            series("Mean request time", |means| means.request),
+            series("Mean response time", |means| means.response),
+        ],
         ..Section::default()
     })
 }
 
-pub(super) async fn durability(stage: &Stage, setup: &Setup) -> Result<Section> {
-    let hosted = stage.running_service(setup).await?;
+pub(super) async fn durability(testbed: &Testbed, setup: &Setup) -> Result<Section> {
+    let server = testbed.running_service(setup).await?;
     let interval = setup.hold / MESSAGES_PER_HOLD;
-    let _failures = stage.fail_relays(setup.lifetime(), interval);
-    let service = &hosted.service;
+    let _failures = testbed.fail_relays(setup.lifetime(), interval);
+    let service = &server.service;
     let take = |number| async move {
         sleep(setup.hold / STARTS_PER_HOLD * number).await;
-        let visitor = stage.visitor(setup).await?;
-        anyhow::Ok(match visitor.connect(service).await {
-            Ok(stream) => Ok(life(stage, &stream, interval, setup).await),
+        let client = testbed.client(setup).await?;
+        anyhow::Ok(match client.connect(service).await {
+            Ok(stream) => Ok(lifetime(testbed, &stream, interval, setup).await),
             Err(reason) => Err(reason),
         })
     };
@@ -104,11 +118,16 @@ pub(super) async fn durability(stage: &Stage, setup: &Setup) -> Result<Section> 
 }
 
 /// How long `stream` works, up to the time that it is to be held.
-async fn life(stage: &Stage, stream: &Stream, interval: Duration, setup: &Setup) -> Duration {
+async fn lifetime(
+    testbed: &Testbed,
+    stream: &Stream,
+    interval: Duration,
+    setup: &Setup,
+) -> Duration {
     let opened = Instant::now();
     let until_broken = async {
         // Between messages nothing is due, so a read returns only if the connection breaks.
-        while exchange(stage, stream, setup.timeout).await.is_ok()
+        while exchange(testbed, stream, setup.timeout).await.is_ok()
             && timeout(interval, stream.read(&mut [0])).await.is_err()
         {}
         opened.elapsed()

@@ -1,5 +1,5 @@
-//! Service publication (sections 3.1 and 4.1): from a start with an empty directory until the
-//! descriptor is at the directories.
+//! Service publication (sections 3.1 and 4.1 of the paper): from a start with an empty directory
+//! until the descriptor is at the directories.
 
 use std::time::Duration;
 
@@ -8,7 +8,7 @@ use tearless_channel::events::{Event, EventKind, ServiceStep, TransferStep};
 use tokio::time::{sleep, timeout_at};
 
 use super::Setup;
-use super::stage::{Hosted, Stage};
+use super::testbed::{TestService, Testbed};
 use crate::report::{Section, Series};
 
 pub(super) const POINTS: &str = "Introduction points";
@@ -17,7 +17,7 @@ pub(super) const EVERYWHERE: &str = "At every directory";
 /// A service reports an upload just before its status counts it.
 const STATUS_LAG: Duration = Duration::from_millis(1);
 
-/// The time from the start to each, if it came.
+/// The time from a service's start to each step of publishing, if it got that far.
 #[derive(Default)]
 pub(super) struct Milestones {
     directory: Option<Duration>,
@@ -26,10 +26,11 @@ pub(super) struct Milestones {
     everywhere: Option<Duration>,
 }
 
-pub(super) async fn start_and_follow(hosted: &mut Hosted, timeout: Duration) -> Milestones {
-    let mut events = hosted.network.events().subscribe();
+/// Starts the service, and follows its events until every directory has its descriptor.
+pub(super) async fn start_and_follow(server: &mut TestService, timeout: Duration) -> Milestones {
+    let mut events = server.network.events().subscribe();
     let mut reached = Milestones::default();
-    let started = hosted.start();
+    let started = server.start();
     let mut last_upload = None;
     while let Ok(received) = timeout_at(started + timeout, events.recv()).await {
         let Ok(Event { at, kind }) = received else { continue };
@@ -49,7 +50,7 @@ pub(super) async fn start_and_follow(hosted: &mut Hosted, timeout: Duration) -> 
             _ => {}
         }
         let is_everywhere =
-            || hosted.service.status().directories.iter().all(|it| it.have >= it.want);
+            || server.service.status().directories.iter().all(|it| it.have >= it.want);
         if last_upload.is_some() && is_everywhere() && events.is_empty() {
             return Milestones { everywhere: last_upload, ..reached };
         }
@@ -57,11 +58,11 @@ pub(super) async fn start_and_follow(hosted: &mut Hosted, timeout: Duration) -> 
     reached
 }
 
-pub(super) async fn measure(stage: &Stage, setup: &Setup) -> Result<Section> {
+pub(super) async fn measure(testbed: &Testbed, setup: &Setup) -> Result<Section> {
     let take = async || {
-        let mut hosted = stage.service(setup, None)?;
-        let _stall = stage.stall(setup, &[]);
-        Ok(start_and_follow(&mut hosted, setup.timeout).await)
+        let mut server = testbed.service(setup, None)?;
+        let _stall = testbed.stall(setup, &[]);
+        Ok(start_and_follow(&mut server, setup.timeout).await)
     };
     let samples = setup.sample(take).await?;
     let series = |name, time: fn(&Milestones) -> Option<Duration>| {

@@ -9,7 +9,7 @@ use super::Experiment::{self, Connection, EarlyVisit, Publication, Restart};
 use super::absence::REPLY;
 use super::connection::{TOTAL, WAIT};
 use super::publication::{EVERYWHERE, OVERALL, POINTS};
-use super::{Setup, Stage};
+use super::{Setup, Testbed};
 use crate::report::Statistic::{self, Mean, Median};
 use crate::report::{Section, Series};
 
@@ -121,7 +121,7 @@ impl Shortcut {
             .then(|| format!("{} {}", if on { "With" } else { "Without" }, self.name))
     }
 
-    pub(super) async fn measure(&self, stage: &Stage, setup: &Setup) -> Result<Section> {
+    pub(super) async fn measure(&self, testbed: &Testbed, setup: &Setup) -> Result<Section> {
         let mut setup = setup.clone();
         let (experiment, row, statistic) = self.figure;
         match self.trouble {
@@ -136,10 +136,10 @@ impl Shortcut {
             Section { title: self.name.into(), compare_by: Some(statistic), ..Section::default() };
         for (side, on) in [("With", true), ("Without", false)] {
             self.set(&mut setup.tuning, on);
-            let Section { title, series, .. } = experiment.run(stage, &setup).await?;
+            let Section { title, series, .. } = experiment.run(testbed, &setup).await?;
             let series = series.into_iter().find(|series| series.name == row);
             section.series.push(Series::new(side, series.context("a row is missing")?.samples));
-            section.note = format!("{title}: {}. {}", row.to_lowercase(), setup.ailments());
+            section.note = format!("{title}: {}. {}", row.to_lowercase(), setup.describe_faults());
         }
         Ok(section)
     }

@@ -10,8 +10,8 @@ use std::{fs, thread};
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
+use super::in_process::InProcess;
 use super::launch::{Nodes, nodes_directory};
-use super::ours::InProcess;
 use super::{NetworkConfig, Software, allow_many_descriptors};
 use crate::gateway::Gateway;
 use crate::process::{Group, POLL_INTERVAL};
@@ -45,7 +45,7 @@ enum Task {
     /// The proxies, if there are any, in front of nodes that are processes of their own.
     Links { shape: Option<LinkShape>, ports: Vec<SocketAddrV4> },
     /// A whole network of ours, in the working directory.
-    Network { plan: NetworkConfig, base_port: u16 },
+    Network { config: NetworkConfig, base_port: u16 },
 }
 
 /// Starts a network in `root` that runs until [`down`](crate::down). If this fails or is
@@ -55,7 +55,7 @@ enum Task {
 /// one more argument, which it must pass to [`reside`].
 pub fn up(
     software: &Software,
-    plan: &NetworkConfig,
+    config: &NetworkConfig,
     root: &Path,
     mut resident: Command,
 ) -> Result<Running> {
@@ -66,27 +66,27 @@ pub fn up(
         "a network is running in {0}; end it with `tearless lab down {0}`",
         root.display()
     );
-    let ports = plan.claim_ports(software)?;
+    let ports = config.claim_ports(software)?;
     let base_port = ports.first();
-    clear(root, used_before)?;
+    prepare_directory(root, used_before)?;
     resident.current_dir(root);
     let log = nodes_directory(root).join("log");
     // The first node leaves its port free at every address but its own.
-    let gateway_port = plan.public_rules.then_some(base_port);
+    let gateway_port = config.public_rules.then_some(base_port);
     let job = |task| serde_json::to_string(&Job { task, gateway_port });
 
     if let Some((tor, tearless)) = software.processes() {
-        let mut nodes = Nodes::create(tor, tearless, plan, root, base_port)?;
-        if plan.link().is_some() || gateway_port.is_some() {
-            let task = Task::Links { shape: plan.link(), ports: nodes.or_ports() };
-            nodes.accompany(resident.arg(job(task)?), &log)?;
+        let mut nodes = Nodes::create(tor, tearless, config, root, base_port)?;
+        if config.link().is_some() || gateway_port.is_some() {
+            let task = Task::Links { shape: config.link(), ports: nodes.or_ports() };
+            nodes.spawn_companion(resident.arg(job(task)?), &log)?;
         }
         nodes.launch()?;
-        announce(root, nodes.network_torrc())?;
+        write_network_torrc(root, nodes.network_torrc())?;
         record::write(root, nodes.process_ids())?;
         nodes.leave_running();
     } else {
-        let task = Task::Network { plan: plan.clone(), base_port };
+        let task = Task::Network { config: config.clone(), base_port };
         let group = Group::new()?;
         let mut process = group.spawn(resident.arg(job(task)?), &log)?;
         let began = Instant::now();
@@ -95,14 +95,14 @@ pub fn up(
             ensure!(
                 began.elapsed() < START_TIMEOUT,
                 "the network was not ready within {START_TIMEOUT:?}; {}",
-                process.last_words()
+                process.log_excerpt()
             );
             thread::sleep(POLL_INTERVAL / 10);
         }
         record::write(root, [process.id()])?;
         process.leave_running();
     }
-    let nodes = plan.node_count(software).into();
+    let nodes = config.node_count(software).into();
     Ok(Running { torrc: torrc_path(root), base_port, nodes, gateway_port })
 }
 
@@ -114,18 +114,18 @@ pub fn reside(job: &str) -> Result<Infallible> {
     let _gateway = job.gateway_port.map(|port| Gateway::start(&addresses, port)).transpose()?;
     match job.task {
         Task::Links { shape, ports } => {
-            hold(shape.map(|shape| DelayedLinks::start(shape, &ports)).transpose()?)
+            keep_forever(shape.map(|shape| DelayedLinks::start(shape, &ports)).transpose()?)
         }
-        Task::Network { plan, base_port } => {
+        Task::Network { config, base_port } => {
             let root = std::env::current_dir()?;
-            let network = InProcess::start(&plan, &root, base_port, None)?;
-            announce(&root, network.torrc())?;
-            hold(network)
+            let network = InProcess::start(&config, &root, base_port, None)?;
+            write_network_torrc(&root, network.torrc())?;
+            keep_forever(network)
         }
     }
 }
 
-fn hold<T>(_running: T) -> ! {
+fn keep_forever<T>(_running: T) -> ! {
     loop {
         thread::park();
     }
@@ -136,7 +136,7 @@ fn torrc_path(root: &Path) -> PathBuf {
 }
 
 /// Makes `root` ready for a new network. Only what an earlier one left there is removed.
-fn clear(root: &Path, used_before: bool) -> Result<()> {
+fn prepare_directory(root: &Path, used_before: bool) -> Result<()> {
     for old in [nodes_directory(root), torrc_path(root)].iter().filter(|path| path.exists()) {
         ensure!(used_before, "{} is in the way; choose another directory", old.display());
         if old.is_dir() { fs::remove_dir_all(old) } else { fs::remove_file(old) }
@@ -147,8 +147,9 @@ fn clear(root: &Path, used_before: bool) -> Result<()> {
     Ok(fs::create_dir(nodes_directory(root))?)
 }
 
-/// The file appears whole or not at all: without its last lines it would name the public network.
-fn announce(root: &Path, torrc: &str) -> Result<()> {
+/// Writes the file with which daemons join. It appears whole or not at all, because without its
+/// last lines it would name the public network.
+fn write_network_torrc(root: &Path, torrc: &str) -> Result<()> {
     let draft = nodes_directory(root).join("network.torrc");
     let path = torrc_path(root);
     fs::write(&draft, torrc)

@@ -1,4 +1,5 @@
-//! The few facts that the lab reads from a consensus (dir-spec). It checks no signature.
+//! The few facts that the lab reads from a consensus
+//! (<https://spec.torproject.org/dir-spec/consensus-formats.html>). It checks no signature.
 
 use std::time::UNIX_EPOCH;
 

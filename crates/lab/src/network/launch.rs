@@ -1,4 +1,5 @@
-//! Bringing nodes that are processes from nothing to a network that clients can use.
+//! Starts nodes that are processes, and leads their authorities to a first consensus
+//! (<https://spec.torproject.org/dir-spec/computing-consensus.html>).
 
 use std::net::{Ipv4Addr, SocketAddrV4};
 use std::path::{Path, PathBuf};
@@ -11,13 +12,13 @@ use rustix::process::Signal;
 use tearless_dir::Authorities;
 
 use super::node::{Node, Role};
-use super::options::{self, FirstVote};
+use super::node_torrc::{self, FirstVote};
 use super::{Consensus, NetworkConfig};
 use crate::process::{Group, POLL_INTERVAL, Process};
-use crate::{StockTor, daemon};
+use crate::{StockTor, torrc};
 
 pub(super) const STEP_TIMEOUT: Duration = Duration::from_secs(180);
-const NUDGE_INTERVAL: Duration = Duration::from_secs(15);
+const RELOAD_INTERVAL: Duration = Duration::from_secs(15);
 
 pub(super) fn nodes_directory(root: &Path) -> PathBuf {
     root.join("nodes")
@@ -29,12 +30,13 @@ pub(super) struct Nodes {
     tor: StockTor,
     /// In a mixed network, what runs our relays.
     tearless: Option<PathBuf>,
-    plan: NetworkConfig,
+    config: NetworkConfig,
     nodes: Vec<Node>,
     network_torrc: String,
     authorities: Authorities,
-    /// By index in `nodes`.
+    /// The process of each node that has been started, at its index in `nodes`.
     processes: Vec<Option<Process>>,
+    /// Other processes that end with the nodes, such as that of the proxies.
     companions: Vec<Process>,
     group: Group,
 }
@@ -62,11 +64,11 @@ impl Nodes {
     pub(super) fn create(
         tor: &StockTor,
         tearless: Option<&Path>,
-        plan: &NetworkConfig,
+        config: &NetworkConfig,
         root: &Path,
         base_port: u16,
     ) -> Result<Self> {
-        let nodes = Node::all(plan, &nodes_directory(root), base_port, tearless.is_some());
+        let nodes = Node::all(config, &nodes_directory(root), base_port, tearless.is_some());
         let group = Group::new()?;
         thread::scope(|scope| {
             let makers: Vec<_> =
@@ -75,9 +77,9 @@ impl Nodes {
                 maker.join().unwrap_or_else(|_| Err(anyhow!("a key-making thread panicked")))
             })
         })?;
-        options::write_resolv_conf(plan, &nodes)?;
+        node_torrc::write_resolv_conf(config, &nodes)?;
 
-        let mut network_torrc = format!("{}TestingTorNetwork 1\n", plan.notice());
+        let mut network_torrc = format!("{}TestingTorNetwork 1\n", config.notice());
         let mut signers = Vec::new();
         let mut servers = Vec::new();
         for authority in nodes.iter().filter(|node| is_authority(node)) {
@@ -89,7 +91,7 @@ impl Nodes {
         Ok(Self {
             tor: tor.clone(),
             tearless: tearless.map(Path::to_owned),
-            plan: plan.clone(),
+            config: config.clone(),
             processes: nodes.iter().map(|_| None).collect(),
             nodes,
             network_torrc,
@@ -106,7 +108,7 @@ impl Nodes {
     }
 
     /// Runs `command` for as long as the nodes run.
-    pub(super) fn accompany(&mut self, command: &mut Command, log: &Path) -> Result<()> {
+    pub(super) fn spawn_companion(&mut self, command: &mut Command, log: &Path) -> Result<()> {
         self.companions.push(self.group.spawn(command, log)?);
         Ok(())
     }
@@ -125,11 +127,11 @@ impl Nodes {
             let descriptors = || node.fetch("/tor/server/all").unwrap_or_default();
             is_relay(node) || descriptors().matches("\nrouter-signature\n").count() == count
         })?;
-        options::write_bandwidths(&self.nodes)?;
+        node_torrc::write_bandwidths(&self.nodes)?;
 
         let listed = self.nodes.iter().filter(|node| node.role != Role::Stray);
         let listed = listed.map(Node::fingerprint).collect::<Result<Vec<_>>>()?;
-        if self.plan.test_reachability {
+        if self.config.test_reachability {
             self.wait("reach every node", |node| is_relay(node) || node.has_reached(&listed))?;
             self.reload_to_vote()?;
         } else {
@@ -138,12 +140,12 @@ impl Nodes {
         let is_ready = |node: &Node| node.role == Role::Stray || node.has_directory(listed.len());
         self.wait("agree on a consensus", |node| is_relay(node) || is_ready(node))?;
 
-        self.nudge(is_relay)?;
+        self.reload(is_relay)?;
         self.wait("download the directory", is_ready)
     }
 
-    /// A restart keeps the descriptors, and resets the shared random protocol, which would
-    /// otherwise stand still until the postponed time.
+    /// Has the authorities vote soon. A restart keeps the descriptors, and resets the shared random
+    /// protocol, which would otherwise stand still until the postponed time.
     fn restart_to_vote(&mut self) -> Result<()> {
         for process in self.processes_of(is_authority) {
             process.terminate()?;
@@ -152,25 +154,26 @@ impl Nodes {
         self.start(is_authority, FirstVote::soon())
     }
 
-    /// A restart would forget which nodes were reached, and take 20 minutes to test them again.
+    /// Has the authorities vote soon, without a restart. After one they would forget which nodes
+    /// they had reached, and take 20 minutes to test them again.
     fn reload_to_vote(&mut self) -> Result<()> {
         let vote = FirstVote::soon();
         for authority in self.nodes.iter().filter(|node| is_authority(node)) {
-            options::write_torrc(&self.plan, authority, &self.network_torrc, vote)?;
+            node_torrc::write_torrc(&self.config, authority, &self.network_torrc, vote)?;
         }
-        self.nudge(is_authority)
+        self.reload(is_authority)
     }
 
     fn seed_shared_random(&self) -> Result<()> {
-        options::seed_shared_random(self.nodes.iter().filter(|node| is_authority(node)))
+        node_torrc::seed_shared_random(self.nodes.iter().filter(|node| is_authority(node)))
     }
 
     fn start(&mut self, which: impl Fn(&Node) -> bool, vote: FirstVote) -> Result<()> {
         for (node, slot) in self.nodes.iter().zip(&mut self.processes) {
             if which(node) {
-                options::write_torrc(&self.plan, node, &self.network_torrc, vote)?;
+                node_torrc::write_torrc(&self.config, node, &self.network_torrc, vote)?;
                 let ours = self.tearless.as_deref().filter(|_| !node.is_stock());
-                let mut command = daemon::command(ours.unwrap_or(self.tor.tor()), &node.home);
+                let mut command = torrc::command(ours.unwrap_or(self.tor.tor()), &node.home);
                 *slot = Some(self.group.spawn(&mut command, &node.home.join("log"))?);
             }
         }
@@ -178,7 +181,7 @@ impl Nodes {
     }
 
     /// tor retries failed downloads at ever longer intervals. A reload retries them now.
-    fn nudge(&mut self, which: impl Fn(&Node) -> bool) -> Result<()> {
+    fn reload(&mut self, which: impl Fn(&Node) -> bool) -> Result<()> {
         self.processes_of(|node| node.is_stock() && which(node))
             .try_for_each(|process| process.signal(Signal::HUP))
     }
@@ -193,7 +196,7 @@ impl Nodes {
 
     fn wait(&mut self, goal: &str, reached: impl Fn(&Node) -> bool) -> Result<()> {
         let began = Instant::now();
-        let mut nudged = began;
+        let mut reloaded = began;
         loop {
             for process in self.processes.iter_mut().flatten().chain(&mut self.companions) {
                 process.check_running()?;
@@ -208,10 +211,10 @@ impl Nodes {
                     crate::log_tail(&log, 12)
                 );
             }
-            if nudged.elapsed() > NUDGE_INTERVAL {
-                // An authority that has not yet set up its signal handlers would die of this.
-                self.nudge(|node| !reached(node) && is_listening(node))?;
-                nudged = Instant::now();
+            if reloaded.elapsed() > RELOAD_INTERVAL {
+                // An authority that has not yet set up its signal handlers would die of SIGHUP.
+                self.reload(|node| !reached(node) && is_listening(node))?;
+                reloaded = Instant::now();
             }
             thread::sleep(2 * POLL_INTERVAL);
         }

@@ -13,9 +13,9 @@ use tearless_dir::directory_server;
 use tearless_proto::{RelayIdentity, Target};
 
 use super::Consensus;
-use super::plan::{AUTHORITIES, EXITS, NetworkConfig, PORTS_PER_NODE};
+use super::config::{AUTHORITIES, EXITS, NetworkConfig, PORTS_PER_NODE};
 use crate::process::Group;
-use crate::{Endpoint, StockTor, daemon, torrc, web};
+use crate::{Endpoint, StockTor, torrc, web};
 
 const KEY_TIMEOUT: Duration = Duration::from_secs(180);
 const FETCH_TIMEOUT: Duration = Duration::from_secs(10);
@@ -42,20 +42,20 @@ pub(super) struct Node {
 }
 
 impl Node {
-    /// The nodes of `plan`, authorities first.
+    /// The nodes of `config`, authorities first.
     pub(super) fn all(
-        plan: &NetworkConfig,
+        config: &NetworkConfig,
         directory: &Path,
         base_port: u16,
         mixed: bool,
     ) -> Vec<Self> {
-        let ours = if mixed { (plan.relays - EXITS).div_ceil(2) } else { 0 };
+        let ours = if mixed { (config.relays - EXITS).div_ceil(2) } else { 0 };
         let kinds = [
             (Role::Authority, "auth", AUTHORITIES),
-            (Role::Relay, "relay", plan.relays - EXITS - ours),
+            (Role::Relay, "relay", config.relays - EXITS - ours),
             (Role::Exit, "exit", EXITS),
             (Role::Ours, "ours", ours),
-            (Role::Stray, "stray", plan.stray_relay.into()),
+            (Role::Stray, "stray", config.stray_relay.into()),
         ];
         let named = kinds.into_iter().flat_map(|(role, prefix, count)| {
             (0..count).map(move |number| (role, format!("{prefix}{number}")))
@@ -98,7 +98,7 @@ impl Node {
         let run = |command: &mut Command| {
             let mut process = group.spawn(command, &self.home.join("keys.log"))?;
             let succeeded = process.wait(KEY_TIMEOUT)?.success();
-            ensure!(succeeded, "cannot make keys; {}", process.last_words());
+            ensure!(succeeded, "cannot make keys; {}", process.log_excerpt());
             Ok(())
         };
         if self.role == Role::Authority {
@@ -113,7 +113,7 @@ impl Node {
             format!("ORPort 127.0.0.1:{}", self.or_port),
         ];
         torrc::write(&self.home.join("torrc"), &offline)?;
-        run(daemon::command(tor.tor(), &self.home).arg("--list-fingerprint"))
+        run(torrc::command(tor.tor(), &self.home).arg("--list-fingerprint"))
     }
 
     /// The digest of its RSA identity key, in hexadecimal.

@@ -8,12 +8,12 @@ use std::time::Instant;
 use anyhow::{Result, ensure};
 
 use super::NetworkConfig;
+use super::config::PORTS_PER_NODE;
 use super::launch::{STEP_TIMEOUT, nodes_directory};
 use super::node::{Node, Role};
-use super::options::{self, FirstVote};
-use super::plan::PORTS_PER_NODE;
+use super::node_torrc::{self, FirstVote};
 use crate::process::{Group, POLL_INTERVAL, Process};
-use crate::{Ports, StockTor, daemon};
+use crate::{Ports, StockTor, torrc};
 
 /// A client keeps three primary guards, and uses two of them.
 const GUARDS: u16 = 3;
@@ -47,11 +47,11 @@ impl StockGuards {
         self.nodes.iter().map(|node| SocketAddrV4::new(Ipv4Addr::LOCALHOST, node.or_port)).collect()
     }
 
-    pub(super) fn start(&mut self, plan: &NetworkConfig, network: &str) -> Result<()> {
-        options::write_resolv_conf(plan, &self.nodes)?;
+    pub(super) fn start(&mut self, config: &NetworkConfig, network: &str) -> Result<()> {
+        node_torrc::write_resolv_conf(config, &self.nodes)?;
         for node in &self.nodes {
-            options::write_torrc(plan, node, network, FirstVote::postponed())?;
-            let mut command = daemon::command(self.tor.tor(), &node.home);
+            node_torrc::write_torrc(config, node, network, FirstVote::postponed())?;
+            let mut command = torrc::command(self.tor.tor(), &node.home);
             self.processes.push(self.group.spawn(&mut command, &node.home.join("log"))?);
         }
         Ok(())
@@ -71,7 +71,7 @@ impl StockGuards {
                 ensure!(
                     began.elapsed() < STEP_TIMEOUT,
                     "a guard did not download the directory; {}",
-                    process.last_words()
+                    process.log_excerpt()
                 );
                 thread::sleep(POLL_INTERVAL);
             }

@@ -6,7 +6,7 @@ use tearless_timing::{rounded, text};
 use super::{Comparison, Report, Section, Series, Span, Statistic};
 
 impl Report {
-    /// A line for each series.
+    /// The report as CSV, with a line for each series.
     pub fn csv(&self) -> String {
         let keys = Statistic::ALL.map(Statistic::key).join(",");
         let mut csv = format!("experiment,time,count,failed,{keys},failures\r\n");
@@ -29,7 +29,8 @@ impl Report {
         csv
     }
 
-    /// With every sample. `rows` has the comparisons, in the form that the benchmarks use.
+    /// The report as JSON, with every sample. `rows` has the comparisons, in the form that the
+    /// benchmarks use.
     pub fn json(&self) -> Value {
         let section = |section: &Section| {
             json!({

@@ -10,7 +10,7 @@ const BINS: usize = 30;
 const LEAST_RANGE: f64 = BINS as f64 / 1e3;
 
 impl Report {
-    /// As an HTML document.
+    /// The report as an HTML document.
     pub fn html(&self) -> String {
         let comparisons = self.comparison_cells();
         let comparisons = match comparisons.is_empty() {
@@ -79,8 +79,10 @@ fn table(cells: &Cells) -> String {
 fn waterfall(spans: &[Span]) -> String {
     let end = spans.iter().map(|span| span.to).max().unwrap_or_default().as_secs_f64();
     let row = |span: &Span| {
-        let [from, length] = [span.from, span.length()].map(|time| time.as_secs_f64());
-        let [left, width] = [from, length].map(|time| 100.0 * time / end.max(1e-9));
+        let from = span.from.as_secs_f64();
+        let length = span.length().as_secs_f64();
+        let left = 100.0 * from / end.max(1e-9);
+        let width = 100.0 * length / end.max(1e-9);
         format!(
             "<span>{}</span><span>{}</span>\
              <div><i style=\"left:{left:.2}%;width:{width:.2}%\" title=\"from {} s\"></i></div>\n",
@@ -102,7 +104,7 @@ fn axis(low: f64, high: f64) -> String {
     format!("<p class=\"axis\">{}</p>\n", marks.concat())
 }
 
-/// Its axis spans all the samples of `peers`.
+/// Draws `series` on an axis that spans all the samples of `peers`.
 fn histogram(series: &Series, peers: &[Series]) -> Option<String> {
     let median = series.summary()?.get(Statistic::Median);
     let all: Vec<f64> = peers.iter().flat_map(Series::seconds).collect();

@@ -10,7 +10,7 @@ use clap::{ValueEnum, value_parser};
 use tearless_lab::flood::{Experiment, Kind};
 use tearless_lab::{Rates, StockTor};
 
-use super::links::{KILOBITS, bytes_per_second};
+use super::flags::{KILOBITS, bytes_per_second};
 
 /// Buying so many takes two minutes.
 const MAX_HOARD: u32 = 500_000;

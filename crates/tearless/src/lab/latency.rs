@@ -12,7 +12,7 @@ use clap::{ValueEnum, value_parser};
 use tearless_lab::StockTor;
 use tearless_lab::latency::{Against, Experiment, Row, Setup, Shortcut};
 
-use super::Links;
+use super::flags::LinkFlags;
 
 const YEAR: u64 = 365 * 24 * 3600;
 const EXPERIMENTS: [(&str, Experiment); 6] = [
@@ -54,7 +54,7 @@ pub struct Args {
     #[arg(long, value_name = "N", default_value_t = Setup::real().relays)]
     relays: u16,
     #[command(flatten)]
-    links: Links,
+    links: LinkFlags,
     /// Keep the public network's rules: its parameters, and its limits on each address
     #[arg(long)]
     public_rules: bool,
@@ -118,8 +118,9 @@ enum Peer {
 fn one_of<T: Copy + Send + Sync + 'static, const N: usize>(
     choices: [(&'static str, T); N],
 ) -> impl TypedValueParser<Value = T> {
-    PossibleValuesParser::new(choices.map(|choice| choice.0)).try_map(move |name| {
-        choices.iter().find(|choice| choice.0 == name).map(|choice| choice.1).ok_or("unknown")
+    PossibleValuesParser::new(choices.map(|(name, _)| name)).try_map(move |given| {
+        let chosen = choices.iter().find(|(name, _)| *name == given);
+        chosen.map(|&(_, value)| value).ok_or("unknown")
     })
 }
 
@@ -162,7 +163,7 @@ impl Args {
 pub fn run(args: Args) -> Result<()> {
     let progress = |line: &str| drop(writeln!(io::stderr(), "{line}"));
     let cannot_write = |path: &PathBuf| format!("cannot write {}", path.display());
-    // Better now than after a long run.
+    // A file that cannot be written is better found now than after a long run.
     for path in [&args.csv, &args.html].into_iter().flatten() {
         File::options().append(true).create(true).open(path).with_context(|| cannot_write(path))?;
     }
@@ -170,7 +171,7 @@ pub fn run(args: Args) -> Result<()> {
     let report = match (args.against, args.gains.as_deref()) {
         (Some(Peer::Tor), _) => Against {
             setup,
-            rows: args.rows.unwrap_or(ROWS.map(|row| row.1).into()),
+            rows: args.rows.unwrap_or(ROWS.map(|(_, row)| row).into()),
             warm_up: args.warm_up.into(),
             tearless: env::current_exe()?,
             tor: StockTor::find()?,

@@ -1,5 +1,6 @@
 //! New circuits while relays stall. Both sides make their visits at the same moments, during the
-//! same stalls, and the relays take turns, so neither is luckier in its vanguards or its points.
+//! same stalls, and the relays take turns, so neither is luckier in its vanguards or its
+//! introduction points.
 
 use std::sync::mpsc;
 use std::thread;
@@ -7,26 +8,26 @@ use std::time::Duration;
 
 use anyhow::Result;
 
-use super::member::Ground;
+use super::daemons::Testbed;
 use super::{Against, REFILL, SETTLE, at_once, both, pause, section};
 use crate::PrivateNetwork;
 use crate::latency::{Progress, whose_turn};
 use crate::report::{Section, Statistic};
 
-/// By each side, in each turn.
+/// How many visits each side makes during each stall.
 const VISITS: u32 = 3;
 const VISIT_INTERVAL: Duration = Duration::from_secs(2);
 
 pub(super) fn measure(
     run: &Against,
     network: &PrivateNetwork,
-    ground: &Ground<'_>,
+    testbed: &Testbed<'_>,
     progress: Progress<'_>,
 ) -> Result<Section> {
     let setup = &run.setup;
     progress(&format!("Letting each side learn its timeouts from {} visits", run.warm_up));
     let mut pairs = both(run.programs(), |program| {
-        let pair = ground.pair(&program)?;
+        let pair = testbed.pair(&program)?;
         pair.warm_up(run.warm_up.max(1)).map(|()| pair)
     })?;
     pause(SETTLE);

@@ -1,6 +1,6 @@
 //! A network in this process, and what goes wrong with its relays.
 
-mod member;
+mod machines;
 
 use std::cell::Cell;
 use std::net::{Ipv4Addr, SocketAddr};
@@ -17,25 +17,26 @@ use tokio::sync::broadcast;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep};
 
-use super::links::{Links, State, Switch};
+use super::links::{Links, State, Switch, SwitchedNode};
 use super::{HOUR, Setup, whose_turn};
 use crate::embedded::{Embedded, Layout, Memory, NodeAddress, Settings};
 use crate::{Ports, Scratch, public_rules};
-pub(super) use member::{Hosted, Visitor};
+pub(super) use machines::{TestClient, TestService};
 
-pub(super) struct Stage {
+pub(super) struct Testbed {
     embedded: Embedded,
     /// Its first node is the authority, and the relays follow.
     links: Arc<Links>,
-    /// Answers each byte with the nanoseconds from `epoch` to its arrival.
+    /// The services' backend, which answers each byte with the nanoseconds from `epoch` to its arrival.
     backend: SocketAddr,
     pub(super) epoch: Instant,
+    /// Counts stalls, so that the relays take turns.
     turn: Cell<usize>,
     _ports: Option<Ports>,
     directory: Scratch,
 }
 
-/// Relays that are not as they should be. Dropping this mends them.
+/// Relays that are stalled or failing. Dropping this brings them all back.
 pub(super) struct Faults {
     switches: Vec<Switch>,
     tasks: JoinSet<()>,
@@ -50,19 +51,22 @@ impl Drop for Faults {
     }
 }
 
-impl Stage {
-    pub(super) async fn set(setup: &Setup) -> Result<Self> {
-        let mut params = setup.plan().params()?;
-        let (memory, ports, directory) = if setup.is_virtual {
+impl Testbed {
+    pub(super) async fn start(setup: &Setup) -> Result<Self> {
+        let mut params = setup.network_config().params()?;
+        let mut ports = None;
+        if setup.is_virtual {
             // Days of padding would be nearly all the work, and it delays nothing.
             params.extend(["nf_ito_low", "nf_ito_high"].map(|name| (name.into(), 0)));
-            (Some(Memory::default()), None, Scratch::in_memory()?)
         } else {
-            (None, Some(Ports::anywhere(setup.relays + 1)?), Scratch::new()?)
-        };
+            ports = Some(Ports::anywhere(setup.relays + 1)?);
+        }
+        let memory = setup.is_virtual.then(Memory::default);
+        let directory = if setup.is_virtual { Scratch::in_memory() } else { Scratch::new() }?;
         let first = ports.as_ref().map_or(9000, Ports::first);
-        let node = |index| {
-            ((public_rules::address_of_node(index), first + index).into(), Switch::new(State::Up))
+        let node = |index| SwitchedNode {
+            address: (public_rules::address_of_node(index), first + index).into(),
+            switch: Switch::new(State::Up),
         };
         let nodes = (0..=setup.relays).map(node).collect();
         let links = Arc::new(Links { memory, shape: setup.links.into(), nodes });
@@ -73,16 +77,18 @@ impl Stage {
         let epoch = Instant::now();
         tokio::spawn(serve(incoming, epoch));
 
-        let place = |node: &(SocketAddr, Switch)| NodeAddress { advertise: node.0, listen: node.0 };
+        let address_of =
+            |node: &SwitchedNode| NodeAddress { advertise: node.address, listen: node.address };
         let layout = Layout {
             absent_relays: 0,
             directory: directory.path().to_owned(),
-            authority: place(&links.nodes[0]),
-            relays: links.nodes[1..].iter().map(place).collect(),
+            authority: address_of(&links.nodes[0]),
+            relays: links.nodes[1..].iter().map(address_of).collect(),
             vote_interval: HOUR,
             params: params.into_iter().collect(),
         };
-        let host_of = |node: usize| links.host(links.nodes[node].0.ip(), &links.nodes[node].1);
+        let host_of =
+            |node: usize| links.host(links.nodes[node].address.ip(), &links.nodes[node].switch);
         let behind_its_switch = |settings: &mut Settings| {
             let node = usize::from(settings.relay.listen[0].port() - first);
             settings.network.host = host_of(node);
@@ -93,13 +99,13 @@ impl Stage {
         Ok(Self { embedded, links, backend, epoch, turn: 0.into(), _ports: ports, directory })
     }
 
-    /// Readies it for an experiment.
+    /// Sets the links as an experiment wants them.
     pub(super) fn begin(&self, setup: &Setup) {
         *lock(&self.links.shape) = setup.links;
         self.turn.set(0);
     }
 
-    /// What the relays do from now on.
+    /// The events of each relay from now on.
     pub(super) fn relay_events(&self) -> impl Iterator<Item = broadcast::Receiver<Event>> {
         self.embedded.relays.iter().map(|relay| relay.network.events().subscribe())
     }
@@ -112,7 +118,7 @@ impl Stage {
         let guards: Vec<_> = long.map(|(_, circuit)| *circuit.path()[0].identity()).collect();
         let relays = self.embedded.relays.iter().zip(&self.links.nodes[1..]);
         let candidates = relays.filter(|(relay, _)| !guards.contains(relay.target.identity()));
-        let candidates: Vec<_> = candidates.map(|(_, (_, switch))| switch).collect();
+        let candidates: Vec<_> = candidates.map(|(_, node)| &node.switch).collect();
 
         let turn = self.turn.replace(self.turn.get() + 1);
         let mut switches = Vec::new();
@@ -127,7 +133,8 @@ impl Stage {
 
     /// Takes each relay down at random, on average once in `lifetime`, and for `outage` each time.
     pub(super) fn fail_relays(&self, lifetime: Duration, outage: Duration) -> Faults {
-        let switches: Vec<_> = self.links.nodes[1..].iter().map(|node| node.1.clone()).collect();
+        let switches: Vec<_> =
+            self.links.nodes[1..].iter().map(|node| node.switch.clone()).collect();
         let fail = |switch: Switch| async move {
             loop {
                 sleep(lifetime.mul_f64(-(1.0 - rand::random::<f64>()).ln())).await;

@@ -1,4 +1,4 @@
-//! The clients and services on a stage. Each has a host and a directory of its own.
+//! The clients and services on a testbed. Each has a host and a directory of its own.
 
 use std::time::Duration;
 
@@ -13,34 +13,35 @@ use tokio::sync::broadcast::error::RecvError;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::Stage;
+use super::Testbed;
 use crate::latency::links::{State, Switch};
 use crate::latency::{Setup, publication};
 use crate::public_rules;
 
 const PORT: u16 = 80;
 
-/// Dropping it is like `kill -9`: its links are cut, and it gets no last word.
+/// The links, tasks and directory of one client or service. Dropping it is like `kill -9`: its links
+/// are cut before it can send anything more.
 struct Machine {
     _switch: Switch,
     tasks: JoinSet<()>,
     home: TempDir,
 }
 
-pub(in crate::latency) struct Visitor {
+pub(in crate::latency) struct TestClient {
     pub(in crate::latency) network: Network,
     client: Client,
     _machine: Machine,
 }
 
-pub(in crate::latency) struct Hosted {
+pub(in crate::latency) struct TestService {
     pub(in crate::latency) network: Network,
     pub(in crate::latency) service: Service,
     failing_uploads: f64,
     machine: Machine,
 }
 
-impl Stage {
+impl Testbed {
     fn machine(&self, setup: &Setup, home: Option<TempDir>) -> Result<(Machine, Network)> {
         let home = home.map_or_else(|| TempDir::new_in(self.directory.path()), Ok)?;
         let switch = Switch::new(State::Up);
@@ -53,7 +54,7 @@ impl Stage {
     }
 
     /// A new client that has settled.
-    pub(in crate::latency) async fn visitor(&self, setup: &Setup) -> Result<Visitor> {
+    pub(in crate::latency) async fn client(&self, setup: &Setup) -> Result<TestClient> {
         let (mut machine, network) = self.machine(setup, None)?;
         let passes = PassConfig::off();
         let config =
@@ -63,9 +64,9 @@ impl Stage {
         timeout(setup.timeout, network.directory().view())
             .await
             .context("a client got no directory in time")?;
-        // Up to a second more, so that samples do not keep step with anything that ticks.
+        // It waits up to a second more, so that samples do not keep step with anything that ticks.
         sleep(setup.settle() + Duration::from_millis(rand::random_range(0..1000))).await;
-        Ok(Visitor { network, client, _machine: machine })
+        Ok(TestClient { network, client, _machine: machine })
     }
 
     /// A service that has its keys, new unless `home` holds some, and is yet to start.
@@ -73,39 +74,42 @@ impl Stage {
         &self,
         setup: &Setup,
         home: Option<TempDir>,
-    ) -> Result<Hosted> {
+    ) -> Result<TestService> {
         let (machine, network) = self.machine(setup, home)?;
         let keys = machine.home.path().join("service");
         std::fs::create_dir_all(&keys).with_context(|| format!("cannot create {keys:?}"))?;
         let config = tearless_service::Config::new(keys, vec![(PORT, Backend::Tcp(self.backend))]);
         let service = Service::open(config, network.clone())?;
-        Ok(Hosted { network, service, failing_uploads: setup.failing_uploads, machine })
+        Ok(TestService { network, service, failing_uploads: setup.failing_uploads, machine })
     }
 
     /// A new service and a new client. If samples shared a service, its guard, vanguards and
     /// introduction points would tilt them all the same way.
-    pub(in crate::latency) async fn pair(&self, setup: &Setup) -> Result<(Hosted, Visitor)> {
-        tokio::try_join!(self.running_service(setup), self.visitor(setup))
+    pub(in crate::latency) async fn pair(
+        &self,
+        setup: &Setup,
+    ) -> Result<(TestService, TestClient)> {
+        tokio::try_join!(self.running_service(setup), self.client(setup))
     }
 
     /// A new service that has published, and settled.
-    pub(in crate::latency) async fn running_service(&self, setup: &Setup) -> Result<Hosted> {
-        let mut hosted = self.service(setup, None)?;
-        let milestones = publication::start_and_follow(&mut hosted, setup.timeout).await;
+    pub(in crate::latency) async fn running_service(&self, setup: &Setup) -> Result<TestService> {
+        let mut server = self.service(setup, None)?;
+        let milestones = publication::start_and_follow(&mut server, setup.timeout).await;
         milestones.first_upload.context("the service published nothing in time")?;
         sleep(setup.settle()).await;
-        Ok(hosted)
+        Ok(server)
     }
 }
 
-impl Visitor {
+impl TestClient {
     /// A stream on a new circuit.
-    pub(in crate::latency) async fn connect(&self, hosted: &Service) -> Result<Stream, String> {
-        self.client.visit(hosted.address(), PORT).await.map_err(|error| error.reason)
+    pub(in crate::latency) async fn connect(&self, service: &Service) -> Result<Stream, String> {
+        self.client.visit(service.address(), PORT).await.map_err(|error| error.reason)
     }
 }
 
-impl Hosted {
+impl TestService {
     /// Starts it, and says when.
     pub(in crate::latency) fn start(&mut self) -> Instant {
         let started = Instant::now();
@@ -118,7 +122,7 @@ impl Hosted {
         started
     }
 
-    /// Leaves only its directory.
+    /// Ends it at once, and returns its directory.
     pub(in crate::latency) async fn kill(self) -> TempDir {
         let Machine { _switch, mut tasks, home } = self.machine;
         drop(_switch);
@@ -139,8 +143,10 @@ fn break_uploads(network: Network, share: f64) -> impl Future<Output = ()> {
             };
             let is_half_built = change.status == CircuitStatus::Extended && change.path.len() == 2;
             if is_half_built && rand::random_bool(share) {
-                let circuits = network.circuits();
-                circuits.iter().filter(|it| it.0 == change.id).for_each(|it| it.1.close());
+                let found = network.circuits().into_iter().find(|(id, _)| *id == change.id);
+                if let Some((_, circuit)) = found {
+                    circuit.close();
+                }
             }
         }
     }

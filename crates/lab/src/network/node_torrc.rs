@@ -6,8 +6,8 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use anyhow::Result;
 use data_encoding::BASE64;
 
+use super::config::{AUTHORITIES, NetworkConfig};
 use super::node::{Node, Role};
-use super::plan::{AUTHORITIES, NetworkConfig};
 use crate::torrc::{self, quote};
 
 const BANDWIDTHS: &str = "bandwidths";
@@ -21,12 +21,12 @@ pub(super) struct FirstVote {
 }
 
 impl FirstVote {
-    /// As late as tor allows, which is longer than a start may take.
+    /// The vote is as late as tor allows, which is longer than a start may take.
     pub(super) fn postponed() -> Self {
         Self::after(1790, 1800)
     }
 
-    /// Time to start up, and then the four seconds that voting takes.
+    /// The vote leaves time to start up, and then the four seconds that voting takes.
     pub(super) fn soon() -> Self {
         Self::after(7, 10)
     }
@@ -50,10 +50,10 @@ pub(super) fn write_bandwidths(nodes: &[Node]) -> Result<()> {
     torrc::write(&nodes[0].home.with_file_name(BANDWIDTHS), &lines)
 }
 
-pub(super) fn write_resolv_conf(plan: &NetworkConfig, nodes: &[Node]) -> Result<()> {
+pub(super) fn write_resolv_conf(config: &NetworkConfig, nodes: &[Node]) -> Result<()> {
     // One of our own ports, on which nothing answers UDP.
     let silent = SocketAddrV4::new(Ipv4Addr::LOCALHOST, nodes[0].or_port);
-    let resolver = plan.resolver.unwrap_or(silent);
+    let resolver = config.resolver.unwrap_or(silent);
     torrc::write(&nodes[0].home.with_file_name(RESOLV_CONF), &[format!("nameserver {resolver}")])
 }
 
@@ -80,9 +80,9 @@ pub(super) fn seed_shared_random<'a>(authorities: impl Iterator<Item = &'a Node>
     Ok(())
 }
 
-/// Writes `node`'s torrc, where `network` is what every member of the network is told.
+/// Writes `node`'s torrc, where `network` is what every node, client and service is told.
 pub(super) fn write_torrc(
-    plan: &NetworkConfig,
+    config: &NetworkConfig,
     node: &Node,
     network: &str,
     vote: FirstVote,
@@ -94,7 +94,7 @@ pub(super) fn write_torrc(
         format!("DataDirectory {}", quote(&node.home)),
         EVERY_NODE.to_owned(),
     ];
-    if plan.link().is_none() && node.role != Role::Stray {
+    if config.link().is_none() && node.role != Role::Stray {
         lines.push(format!("ORPort 127.0.0.1:{}", node.or_port));
     } else {
         lines.push(format!("ORPort 127.0.0.1:{} NoListen", node.or_port));
@@ -106,26 +106,28 @@ pub(super) fn write_torrc(
             format!("ServerDNSResolvConfFile {}", shared(RESOLV_CONF)),
             if node.role == Role::Exit { EXIT } else { "ExitRelay 0" }.to_owned(),
         ]);
-        lines.extend_from_slice(&plan.node_lines);
+        lines.extend_from_slice(&config.node_lines);
     }
     if node.role == Role::Authority {
-        let mut params = plan.params()?;
+        let mut params = config.params()?;
         // tor votes this one by itself, and refuses a vote that has it twice.
         params.remove("AuthDirMaxServersPerAddr");
         let params = params.into_iter().map(|(name, value)| format!("{name}={value}"));
-        lines.push(if plan.test_reachability { TESTING } else { TRUSTING }.to_owned());
+        lines.push(
+            if config.test_reachability { TEST_REACHABILITY } else { ASSUME_REACHABLE }.to_owned(),
+        );
         lines.extend([
             AUTHORITY.to_owned(),
             format!("DirPort 127.0.0.1:{}", node.dir_port()),
             format!("V3BandwidthsFile {}", shared(BANDWIDTHS)),
             format!("ConsensusParams {}", params.collect::<Vec<_>>().join(" ")),
             // tor wants the offset to be within the ordinary interval as well.
-            format!("V3AuthVotingInterval {}", u64::from(plan.vote_interval).max(vote.every)),
+            format!("V3AuthVotingInterval {}", u64::from(config.vote_interval).max(vote.every)),
             format!("TestingV3AuthInitialVotingInterval {}", vote.every),
             format!("TestingV3AuthVotingStartOffset {}", vote.offset),
         ]);
     }
-    let its_own = plan.lines_by_node.iter().filter(|(nickname, _)| *nickname == node.nickname);
+    let its_own = config.lines_by_node.iter().filter(|(nickname, _)| *nickname == node.nickname);
     lines.extend(its_own.map(|(_, line)| line.clone()));
     torrc::write(&node.home.join("torrc"), &lines)
 }
@@ -154,10 +156,10 @@ OutboundBindAddressExit 127.0.0.1
 ExitPolicyRejectLocalInterfaces 1
 ExitPolicy accept 127.0.0.0/8:*, reject private:*, accept *4:*";
 
-const TRUSTING: &str = "AuthDirTestReachability 0";
+const ASSUME_REACHABLE: &str = "AuthDirTestReachability 0";
 
 /// Until it votes, an authority shows whom it has reached only in its log.
-const TESTING: &str = "\
+const TEST_REACHABILITY: &str = "\
 AuthDirTestReachability 1
 Log [dirserv]info notice stdout";
 

@@ -10,8 +10,8 @@ use tearless_circuits::PostQuantum;
 use tearless_host::Host;
 use tokio::runtime::Runtime;
 
+use super::config::{NetworkConfig, PORTS_PER_NODE};
 use super::launch::nodes_directory;
-use super::plan::{NetworkConfig, PORTS_PER_NODE};
 use super::stock_guards::StockGuards;
 use crate::embedded::{Embedded, Layout, NodeAddress, OutsideGuards, Settings};
 use crate::{DelayedLinks, public_rules};
@@ -27,37 +27,37 @@ pub(super) struct InProcess {
 
 impl InProcess {
     pub(super) fn start(
-        plan: &NetworkConfig,
+        config: &NetworkConfig,
         root: &Path,
         base_port: u16,
         mut guards: Option<StockGuards>,
     ) -> Result<Self> {
         let or_port = |index: u16| {
             // Under the public rules relays count each other's links by address, as they do clients'.
-            let address = match plan.public_rules {
+            let address = match config.public_rules {
                 true => public_rules::address_of_node(index),
                 false => Ipv4Addr::LOCALHOST,
             };
             SocketAddrV4::new(address, base_port + index * PORTS_PER_NODE)
         };
-        let ours: Vec<_> = (0..=plan.relays).map(or_port).collect();
+        let ours: Vec<_> = (0..=config.relays).map(or_port).collect();
         let stock = guards.as_ref().map(StockGuards::or_ports).unwrap_or_default();
         let all = [&ours[..], &stock].concat();
-        let links = plan.link().map(|link| DelayedLinks::start(link, &all)).transpose()?;
-        let place = |&or_port: &SocketAddrV4| NodeAddress {
+        let links = config.link().map(|link| DelayedLinks::start(link, &all)).transpose()?;
+        let address_of = |&or_port: &SocketAddrV4| NodeAddress {
             advertise: or_port.into(),
             listen: SocketAddr::from((*or_port.ip(), or_port.port() + u16::from(links.is_some()))),
         };
         let layout = Layout {
             directory: nodes_directory(root),
-            authority: place(&ours[0]),
-            relays: ours.iter().skip(1).map(place).collect(),
-            absent_relays: plan.absent_relays,
-            vote_interval: Duration::from_secs(plan.vote_interval.into()),
-            params: plan.params()?.into_iter().collect(),
+            authority: address_of(&ours[0]),
+            relays: ours.iter().skip(1).map(address_of).collect(),
+            absent_relays: config.absent_relays,
+            vote_interval: Duration::from_secs(config.vote_interval.into()),
+            params: config.params()?.into_iter().collect(),
         };
         let adjust = |settings: &mut Settings| {
-            if plan.public_rules {
+            if config.public_rules {
                 settings.network.host = Host::bound_to(settings.relay.advertise[0].ip().into());
             }
             if !stock.is_empty() {
@@ -72,7 +72,7 @@ impl InProcess {
             Some(guards) => {
                 let outside = OutsideGuards {
                     addresses: stock.iter().map(|&address| address.into()).collect(),
-                    start: &mut |network| guards.start(plan, network),
+                    start: &mut |network| guards.start(config, network),
                 };
                 let start = Embedded::start_beside(Host::default(), &layout, adjust, Some(outside));
                 let started = runtime.block_on(start);
@@ -82,7 +82,7 @@ impl InProcess {
                 embedded
             }
         };
-        let torrc = format!("{}{}", plan.notice(), embedded.torrc());
+        let torrc = format!("{}{}", config.notice(), embedded.torrc());
         Ok(Self { embedded, torrc, links, _guards: guards, runtime })
     }
 

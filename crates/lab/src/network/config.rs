@@ -71,7 +71,7 @@ pub struct NetworkConfig {
     /// [`PrivateNetwork::access_link`](crate::PrivateNetwork::access_link).
     pub proxied: bool,
     /// Votes the [public network's parameters](public_rules::PARAMS), and gives each
-    /// [`Daemon`](crate::Daemon) an address of its own. `consensus_params` go before them.
+    /// [`Daemon`](crate::Daemon) an address of its own. `consensus_params` override them.
     pub public_rules: bool,
     /// Seconds from one consensus to the next.
     pub vote_interval: u32,
@@ -132,12 +132,12 @@ impl NetworkConfig {
         (self.proxied || shape != LinkShape::default()).then_some(shape)
     }
 
-    /// What a member's torrc has besides the authorities.
+    /// What the torrc of a client or service has besides the authorities.
     pub(super) fn notice(&self) -> &'static str {
         if self.public_rules { public_rules::NOTICE } else { "" }
     }
 
-    /// The parameters of the consensus.
+    /// The parameters of the consensus (<https://spec.torproject.org/param-spec.html>).
     pub(crate) fn params(&self) -> Result<BTreeMap<String, i32>> {
         // On a test network tor works the period out from the voting interval and ignores
         // hsdir_interval. Other implementations go by the parameter, so it must say the same.
@@ -153,10 +153,10 @@ impl NetworkConfig {
         public.chain(defaults.iter().chain(&self.consensus_params).map(parse)).collect()
     }
 
-    /// Checks the plan, and then takes the ports that it needs.
+    /// Checks the settings, and then takes the ports that it needs.
     pub(super) fn claim_ports(&self, software: &Software) -> Result<Ports> {
         self.check()?;
-        self.check_fit(software)?;
+        self.check_software(software)?;
         let count = self.node_count(software) * PORTS_PER_NODE;
         match self.base_port {
             Some(first) => Ports::starting_at(first, count).with_context(|| {
@@ -185,7 +185,7 @@ impl NetworkConfig {
         Ok(())
     }
 
-    fn check_fit(&self, software: &Software) -> Result<()> {
+    fn check_software(&self, software: &Software) -> Result<()> {
         if matches!(software, Software::Ours) {
             ensure!(
                 self.resolver.is_none(),
@@ -227,7 +227,7 @@ mod tests {
     }
 
     #[test]
-    fn a_plans_parameters_replace_the_defaults() {
+    fn a_configs_parameters_replace_the_defaults() {
         let params = |entry: &str| {
             NetworkConfig {
                 vote_interval: 20,

@@ -12,35 +12,37 @@ use super::controller::Controller;
 use super::{at_once, both};
 use crate::report::Sample;
 use crate::{
-    Daemon, Endpoint, Ports, PrivateNetwork, Program, Server, SocksError, onion_address, quote,
+    Daemon, Endpoint, Ports, PrivateNetwork, Program, Server, Socks, SocksError, onion_address,
+    quote,
 };
 
 const PORT: u16 = 80;
 const POLL: Duration = Duration::from_millis(2);
-/// Between a refusal and the next request.
+/// The pause between a refusal and the next request.
 const RETRY: Duration = Duration::from_millis(250);
-/// For what must work before anything can be measured.
+/// The limit on what must work before anything can be measured.
 const START_TIMEOUT: Duration = Duration::from_secs(180);
 const WARM_UP_LANES: usize = 10;
 
-/// What all members share: the network, and a backend that sends back what it gets.
-pub(super) struct Ground<'a> {
+/// What all daemons share: the network, and a backend that sends back what it gets.
+pub(super) struct Testbed<'a> {
     network: &'a PrivateNetwork,
     echo: Server,
     timeout: Duration,
 }
 
 /// A daemon with a home of its own. It is killed on drop.
-pub(super) struct Member<'a> {
-    /// Just before its process was.
+pub(super) struct ControlledDaemon<'a> {
+    /// The moment just before its process was started.
     pub(super) started: Instant,
     daemon: Daemon,
     controller: Controller,
-    recipe: Recipe<'a>,
+    config: DaemonConfig<'a>,
 }
 
-struct Recipe<'a> {
-    ground: &'a Ground<'a>,
+/// All that it takes to start a daemon, or to start it again.
+struct DaemonConfig<'a> {
+    testbed: &'a Testbed<'a>,
     program: Program,
     is_service: bool,
     control_port: Ports,
@@ -49,12 +51,12 @@ struct Recipe<'a> {
 
 /// A bootstrapped client, and a service that has published.
 pub(super) struct Pair<'a> {
-    client: Member<'a>,
-    service: Member<'a>,
+    client: ControlledDaemon<'a>,
+    service: ControlledDaemon<'a>,
     address: String,
 }
 
-impl<'a> Ground<'a> {
+impl<'a> Testbed<'a> {
     pub(super) fn new(network: &'a PrivateNetwork, timeout: Duration) -> Result<Self> {
         let echo = Server::start(Endpoint::Tcp(0), |socket| {
             let _ended = io::copy(&mut &socket, &mut &socket);
@@ -62,38 +64,40 @@ impl<'a> Ground<'a> {
         Ok(Self { network, echo, timeout })
     }
 
-    pub(super) fn client(&self, program: &Program) -> Result<Member<'_>> {
-        self.member(program, false)
+    pub(super) fn client(&self, program: &Program) -> Result<ControlledDaemon<'_>> {
+        self.daemon(program, false)
     }
 
-    pub(super) fn service(&self, program: &Program) -> Result<Member<'_>> {
-        self.member(program, true)
+    pub(super) fn service(&self, program: &Program) -> Result<ControlledDaemon<'_>> {
+        self.daemon(program, true)
     }
 
-    fn member(&self, program: &Program, is_service: bool) -> Result<Member<'_>> {
+    fn daemon(&self, program: &Program, is_service: bool) -> Result<ControlledDaemon<'_>> {
         let control_port = Ports::anywhere(1)?;
         let home = TempDir::new_in(self.network.directory())?;
-        Recipe { ground: self, program: program.clone(), is_service, control_port, home }.start()
+        DaemonConfig { testbed: self, program: program.clone(), is_service, control_port, home }
+            .start()
     }
 
     pub(super) fn pair(&self, program: &Program) -> Result<Pair<'_>> {
-        let [mut client, mut service] = both([false, true], |it| self.member(program, it))?;
+        let [mut client, mut service] =
+            both([false, true], |is_service| self.daemon(program, is_service))?;
         client.bootstrapped()?;
         Ok(Pair { address: service.published()?, client, service })
     }
 }
 
-impl<'a> Recipe<'a> {
-    fn start(self) -> Result<Member<'a>> {
+impl<'a> DaemonConfig<'a> {
+    fn start(self) -> Result<ControlledDaemon<'a>> {
         let home = self.home.path();
         let control_port = Endpoint::Tcp(self.control_port.first());
         let mut lines = vec![format!("ControlPort {control_port}")];
         if self.is_service {
             lines.push(format!("HiddenServiceDir {}", quote(&home.join("keys"))));
-            lines.push(format!("HiddenServicePort {PORT} {}", self.ground.echo.endpoint()));
+            lines.push(format!("HiddenServicePort {PORT} {}", self.testbed.echo.endpoint()));
         }
         let started = Instant::now();
-        let mut daemon = Daemon::spawn(&self.program, self.ground.network.torrc(), home, &lines)?;
+        let mut daemon = Daemon::spawn(&self.program, self.testbed.network.torrc(), home, &lines)?;
         let socket = loop {
             daemon.check_running()?;
             match control_port.connect() {
@@ -106,11 +110,11 @@ impl<'a> Recipe<'a> {
         if self.is_service {
             controller.watch_uploads()?;
         }
-        Ok(Member { started, daemon, controller, recipe: self })
+        Ok(ControlledDaemon { started, daemon, controller, config: self })
     }
 }
 
-impl Member<'_> {
+impl ControlledDaemon<'_> {
     pub(super) fn bootstrapped(&mut self) -> Result<()> {
         while !self.controller.is_bootstrapped()? {
             ensure!(self.started.elapsed() < START_TIMEOUT, "a client did not bootstrap");
@@ -122,12 +126,12 @@ impl Member<'_> {
     /// Its address, once a directory has taken its descriptor.
     pub(super) fn published(&mut self) -> Result<String> {
         self.controller.wait_for_upload()?;
-        onion_address(&self.recipe.home.path().join("keys"))
+        onion_address(&self.config.home.path().join("keys"))
     }
 
     pub(super) fn kill_and_restart(self) -> Result<Self> {
         drop(self.daemon);
-        self.recipe.start()
+        self.config.start()
     }
 
     /// The time from `since` until a byte has come back from `address`, over a new circuit. Like
@@ -135,14 +139,8 @@ impl Member<'_> {
     pub(super) fn reply(&self, address: &str, since: Instant) -> Sample {
         let socks = self.daemon.socks().with_credentials(&rand::random::<u64>().to_string(), "-");
         let mut refusal = None;
-        while let Some(left) = self.recipe.ground.timeout.checked_sub(since.elapsed()) {
-            let echoed =
-                socks.clone().with_timeout(left.max(POLL)).connect(address, PORT).and_then(
-                    |mut stream| {
-                        Ok(stream.write_all(b"?").and_then(|()| stream.read_exact(&mut [0]))?)
-                    },
-                );
-            match echoed {
+        while let Some(left) = self.config.testbed.timeout.checked_sub(since.elapsed()) {
+            match echo(&socks.clone().with_timeout(left.max(POLL)), address) {
                 Ok(()) => return Ok(since.elapsed()),
                 Err(SocksError::Refused(code)) => refusal = Some(code),
                 Err(_) => {}
@@ -154,6 +152,13 @@ impl Member<'_> {
             None => "no reply in time".into(),
         })
     }
+}
+
+/// Sends a byte to the service at `address`, and waits for it to come back.
+fn echo(socks: &Socks, address: &str) -> Result<(), SocksError> {
+    let mut stream = socks.connect(address, PORT)?;
+    stream.write_all(b"?")?;
+    Ok(stream.read_exact(&mut [0])?)
 }
 
 impl Pair<'_> {
@@ -173,8 +178,8 @@ impl Pair<'_> {
     /// The fingerprints of the `count` relays at which most of each one's circuits begin.
     pub(super) fn guards(&mut self, count: usize) -> Result<Vec<String>> {
         let mut guards = Vec::new();
-        for member in [&mut self.client, &mut self.service] {
-            let hops = member.controller.first_hops()?;
+        for daemon in [&mut self.client, &mut self.service] {
+            let hops = daemon.controller.first_hops()?;
             ensure!(!hops.is_empty(), "a daemon has no circuit");
             let mut relays = Vec::from_iter(BTreeSet::from_iter(&hops));
             relays.sort_by_key(|&relay| hops.iter().filter(|&hop| hop == relay).count());
