@@ -50,6 +50,7 @@ fn report(flags: &str, classes: &[&str]) -> (Value, String) {
     assert_each_is_served(&report["visitors"], classes);
     for field in [
         "/offered_per_s",
+        "/delivered_per_s",
         "/calm_median_ms",
         "/service/cpu_us_per_request",
         "/service/peak_rss_mib",

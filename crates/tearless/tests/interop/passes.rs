@@ -1,14 +1,15 @@
 //! Onion Pass through stock relays, as operators and visitors use it.
 
 use std::io::{BufRead, BufReader, Read, Write};
+use std::net::Ipv6Addr;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
-use std::{fs, thread};
+use std::{fs, io, thread};
 
 use serde_json::{Value, json};
-use tearless_lab::{Daemon, Endpoint, Ports, Socks, onion_address, web};
+use tearless_lab::{Daemon, Endpoint, Ports, Server, Socks, onion_address, web};
 use tor_hscrypto::pk::HsId;
 
 use crate::harness::Implementation::{Ours, Stock};
@@ -152,14 +153,24 @@ fn a_site_can_be_kept_before_the_daemon_has_ever_run() {
 fn a_stock_service_is_sent_nothing_new() {
     let scene = Scene::shared();
     let service = ["HiddenServicePoWDefensesEnabled 1", "ProtocolWarnings 1"];
-    let pair = Pair::start_with_both(&scene, (Ours, &["OnionPass always"]), (Stock, &service));
+    let client = ["OnionPass always", "Log info stdout"];
+    let mut pair = Pair::start_with_both(&scene, (Ours, &client), (Stock, &service));
     let stream = pair.open();
-    // A request for passes would be queued by then, and go behind the next data.
-    thread::sleep(Duration::from_secs(5));
+
+    // Once the client has earned passes at a site that it visited later, it has had its chance to
+    // ask the stock service for some.
+    let site = web::serve(Endpoint::Tcp(0), "hello").unwrap();
+    let keys = scene.path("issuer-keys");
+    let issuing = lines(&["HiddenServiceOnionPass pow", "HiddenServiceOnionPassPrice 0"]);
+    let _issuer =
+        scene.daemon(Ours, "issuer", &[host(&keys, &[(80, site.endpoint())]), issuing].concat());
+    let _open = pair.socks.connect_within(PATIENCE, &onion_address(&keys).unwrap(), 80).unwrap();
+    pair.client.wait_for_log("Earned 30 passes", PATIENCE).unwrap();
+
+    // A request would go behind the first data, and tor would have read it before the second.
     stream.assert_carries(100);
     stream.assert_carries(100);
     assert!(!pair.service.log().contains("unknown relay command"));
-    assert_eq!(count(&scene), 0);
 }
 
 /// The example site, which ends on drop.
@@ -194,6 +205,14 @@ fn log_in(socks: &Socks, address: &str, password: &str) -> String {
     answer.split(' ').nth(1).unwrap().to_owned()
 }
 
+/// The service's number for the circuit that `socks` uses. Port 7 sends back the PROXY line, whose
+/// source address ends in that number.
+fn circuit_of(socks: &Socks, address: &str) -> u32 {
+    let stream = socks.connect(address, 7).unwrap();
+    let line = BufReader::new(stream).lines().next().unwrap().unwrap();
+    line.split(' ').nth(2).unwrap().parse::<Ipv6Addr>().unwrap().to_bits() as u32
+}
+
 #[test]
 fn a_site_grants_passes_at_login_and_again_under_a_new_key() {
     let scene = Scene::shared();
@@ -202,11 +221,12 @@ fn a_site_grants_passes_at_login_and_again_under_a_new_key() {
     let sockets = tempfile::tempdir().unwrap();
     let [ours, neighbours] = ["ours", "neighbour"].map(|it| sockets.path().join(it).join("grant"));
     let (_site, endpoint) = Site::start(&ours);
+    let echo = Server::start(Endpoint::Tcp(0), |it| drop(io::copy(&mut &it, &mut &it))).unwrap();
     let service = |keys: &Path, socket: &Path| {
         let socket = format!("HiddenServiceOnionPassSocket {}", socket.display());
         let options =
             ["HiddenServiceOnionPass application", "HiddenServiceExportCircuitID haproxy", &socket];
-        [host(keys, &[(80, &endpoint)]), lines(&options)].concat()
+        [host(keys, &[(80, &endpoint), (7, echo.endpoint())]), lines(&options)].concat()
     };
     let options = [
         service(&scene.path("neighbour"), &neighbours),
@@ -221,14 +241,13 @@ fn a_site_grants_passes_at_login_and_again_under_a_new_key() {
     let client = scene.daemon(Ours, "client", &lines(&["OnionPassBatch 50", &keep]));
 
     assert_eq!(log_in(&client.socks(), &address, "wrong"), "403");
-    thread::sleep(Duration::from_secs(3));
-    assert_eq!(count(&scene), 0);
-    // The client may have needed several circuits, but it keeps only the one that won.
+    // Had that earned any passes, the counts below would be higher, and the allowance lower.
+    let circuit = circuit_of(&client.socks(), &address);
     let at = |socket: &Path, circuit: u32| {
         let socket = format!("--socket={}", socket.display());
         pass_with(Path::new("/nonexistent"), &["grant", &circuit.to_string(), "2", &socket])
     };
-    let circuit = (1..500).find(|&circuit| at(&ours, circuit).is_ok()).unwrap();
+    at(&ours, circuit).unwrap();
     eventually(|| count(&scene) == 2);
     assert!(at(&neighbours, circuit).unwrap_err().contains("No visitor has that circuit"));
 
@@ -243,7 +262,7 @@ fn a_site_grants_passes_at_login_and_again_under_a_new_key() {
         eventually(|| count(&scene) == number);
     }
     assert!(grant(circuit, "97").unwrap_err().contains("allows that circuit 96 more"));
-    assert!(grant(100_000, "1").unwrap_err().contains("No visitor has that circuit"));
+    assert!(grant(u32::MAX, "1").unwrap_err().contains("No visitor has that circuit"));
     assert_eq!(log_in(&client.socks(), &address, "sesame"), "200");
     eventually(|| count(&scene) == 34);
 
