@@ -1,4 +1,5 @@
-//! Decides which INTRODUCE2 messages earn a rendezvous, and in what order.
+//! Decides which INTRODUCE2 messages earn a rendezvous, and in what order
+//! (<https://spec.torproject.org/hspow-spec/common-protocol.html>).
 //!
 //! ```text
 //! parse -+- has a pass -> spent? -> inbox -> check pass -> decrypt ----> queue -+
@@ -7,7 +8,6 @@
 //! ```
 
 mod check;
-mod cookies;
 mod counts;
 mod effort;
 pub(crate) mod inbox;
@@ -15,7 +15,6 @@ mod launch;
 mod pacing;
 mod queue;
 mod report;
-mod seeds;
 
 use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -24,26 +23,26 @@ use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use tearless_circuits::PostQuantum;
-use tearless_host::{Clock, Priority, in_background, key_rng, lock};
+use tearless_host::{Clock, Priority, in_background, lock};
 use tearless_pass::Claim;
-use tearless_proto::onion::{Blinded, Introduction, RequestId};
+use tearless_proto::X25519Secret;
+use tearless_proto::onion::{Blinded, Introduction, RequestId, ServiceCapabilities};
 use tokio::sync::{Notify, watch};
 
-use crate::Requests;
-use crate::introduction::Gate;
-use crate::passes::store::{Spend, Store};
-use counts::{Counts, Fate};
+use crate::replay::{Confirmation, CredentialStores, ReplayCache};
+use counts::{Counts, Outcome};
+pub use counts::{LaneCounts, Requests};
 use inbox::{Inbox, Lane};
 use launch::Launches;
 pub(crate) use launch::{Displaced, EXPIRY_UNDER_LOAD, Launch, keep_launching};
 pub use queue::LaunchRate;
 pub(crate) use queue::MAX_AGE;
-use seeds::Seeds;
 
 /// How long a thread with nothing to check waits for more, which saves starting another.
 const LINGER: Duration = Duration::from_millis(5);
 /// A lone request is checked where it arrives, which costs less than waking a thread. This pause
-/// between two such keeps them to a few hundredths of a network thread, however many services it has.
+/// between two such checks keeps them to a few hundredths of a network thread, however many
+/// services it has.
 const LONE_CHECK_INTERVAL: Duration = Duration::from_millis(4);
 /// The requests that wait for each thread before one more is worth waking.
 const BACKLOG_PER_THREAD: usize = 8;
@@ -56,23 +55,32 @@ thread_local! {
 pub(crate) struct Admission {
     clock: Clock,
     periods: Mutex<Arc<[Blinded]>>,
-    /// Set if proofs of work count.
-    seeds: Option<Mutex<Seeds>>,
-    /// Set if passes do.
-    passes: Option<Store>,
+    credentials: CredentialStores,
     refuses_classical: bool,
     max_threads: usize,
     unchecked: Mutex<Backlog>,
     has_unchecked: Condvar,
+    /// Whether the log has been told that a thread could not be started.
     lacks_threads: AtomicBool,
     launches: Mutex<Launches>,
-    /// Rouses the task that launches.
+    /// Wakes the task that launches.
     wake: Notify,
     counts: Counts,
-    /// Whether a descriptor from calm times no longer gets its holder in, while a new one would.
+    /// Whether a client with a descriptor that suggests no effort is shut out, while one with the
+    /// current descriptor gets in.
     pub(crate) calm_is_outbid: watch::Sender<bool>,
 }
 
+/// An introduction point, as admission needs it.
+pub(crate) struct IntroPoint {
+    pub(crate) auth_key: [u8; 32],
+    pub(crate) encryption_key: X25519Secret,
+    /// What the descriptors that list it offer.
+    pub(crate) offer: ServiceCapabilities,
+    pub(crate) replay_cache: ReplayCache,
+}
+
+/// The requests that wait to be checked, and the threads that check them.
 #[derive(Default)]
 struct Backlog {
     inbox: Inbox<Unchecked>,
@@ -82,27 +90,28 @@ struct Backlog {
 
 /// A request that has had no public-key work.
 struct Unchecked {
-    gate: Arc<Gate>,
+    point: Arc<IntroPoint>,
     body: Vec<u8>,
     pass: Option<Claim>,
 }
 
 /// A request that has passed every check.
 pub(crate) struct Admitted {
-    pub(crate) gate: Arc<Gate>,
+    pub(crate) point: Arc<IntroPoint>,
     pub(crate) id: RequestId,
     pub(crate) introduction: Introduction,
     /// What its proof of work has shown.
     pub(crate) effort: u32,
-    /// If it showed a pass, the client must hear nothing until that is on disk as spent.
-    pub(crate) spend: Option<Spend>,
+    pub(crate) lane: Lane,
+    /// The client must hear nothing until its proof or pass is confirmed as spent.
+    pub(crate) confirmation: Confirmation,
 }
 
 impl Admission {
-    /// With a `rate`, proofs of work count and launches keep to it.
+    /// A service that takes proofs of work has a `rate`, which its launches keep to.
     pub(crate) fn new(
         rate: Option<LaunchRate>,
-        passes: Option<Store>,
+        credentials: CredentialStores,
         post_quantum: PostQuantum,
         max_threads: usize,
         clock: Clock,
@@ -110,8 +119,7 @@ impl Admission {
         Arc::new(Self {
             clock,
             periods: Mutex::default(),
-            seeds: rate.map(|_| Seeds::new(clock.now(), &mut key_rng()).into()),
-            passes,
+            credentials,
             refuses_classical: post_quantum >= PostQuantum::Required,
             max_threads,
             unchecked: Mutex::default(),
@@ -131,72 +139,76 @@ impl Admission {
 
     /// What has become of all requests so far.
     pub(crate) fn requests(&self) -> Requests {
-        let tally = self.counts.tally();
-        Requests { pass: tally.lane(Lane::Pass), work: tally.lane(Lane::Work) }
+        let snapshot = self.counts.snapshot();
+        Requests { pass: snapshot.lane(Lane::Pass), work: snapshot.lane(Lane::Work) }
     }
 
-    /// Counts requests that were dropped before they got here. Nobody has seen whether they had passes.
+    /// Counts requests that were dropped before they got here. Nobody has seen whether they had
+    /// passes.
     pub(crate) fn count_shed(&self, count: u32) {
-        self.counts.add_many(Lane::Work, Fate::Shed, count.into());
+        self.counts.add_many(Lane::Work, Outcome::Shed, count.into());
     }
 
     /// Counts a launch whose circuit did not reach the rendezvous point.
     pub(crate) fn count_failure(&self, lane: Lane) {
-        self.counts.add(lane, Fate::Failed);
+        self.counts.add(lane, Outcome::Failed);
     }
 
     /// Counts a launch whose circuit no visitor used.
     pub(crate) fn count_abandoned(&self, lane: Lane) {
-        self.counts.add(lane, Fate::Abandoned);
+        self.counts.add(lane, Outcome::Abandoned);
     }
 
-    /// Takes the requests that came through `gate`. It never waits, and checks at most one.
-    pub(crate) fn submit(self: &Arc<Self>, gate: &Arc<Gate>, bodies: Vec<Vec<u8>>) {
+    /// Takes the requests that came through `point`. It never waits, and checks at most one.
+    pub(crate) fn submit(self: &Arc<Self>, point: &Arc<IntroPoint>, bodies: Vec<Vec<u8>>) {
         let now = self.clock.now();
         let rng = &mut rand::rng();
         let mut backlog = lock(&self.unchecked);
         for body in bodies {
-            match self.screen(gate, body, now) {
+            match self.screen(point, body, now) {
                 Ok((lane, request)) => {
                     if backlog.inbox.push(lane, request, rng).is_some() {
-                        self.counts.add(lane, Fate::Shed);
+                        self.counts.add(lane, Outcome::Shed);
                     }
                 }
-                Err((lane, fate)) => self.counts.add(lane, fate),
+                Err((lane, outcome)) => self.counts.add(lane, outcome),
             }
         }
-        if (backlog.inbox.len(), backlog.threads) == (1, 0)
+        if backlog.inbox.len() == 1
+            && backlog.threads == 0
             && NEXT_LONE_CHECK.get() <= Some(tearless_host::now())
             && let Some((lane, request)) = backlog.inbox.take(rng)
         {
             NEXT_LONE_CHECK.set(Some(tearless_host::now() + LONE_CHECK_INTERVAL));
             drop(backlog);
-            return self.settle(lane, request, Self::check);
+            return self.check_and_enqueue(lane, request, Self::check);
         }
         let needed = backlog.inbox.len().div_ceil(BACKLOG_PER_THREAD).min(self.max_threads);
         if backlog.idle_threads > 0 && needed > backlog.threads - backlog.idle_threads {
             self.has_unchecked.notify_one();
         } else if needed > backlog.threads {
             backlog.threads += 1;
-            tokio::spawn(self.clone().lend_thread());
+            tokio::spawn(self.clone().check_in_background());
         }
     }
 
-    /// A request that causes a panic holds up no other.
-    fn settle(
+    /// Checks `request`, and queues it or counts why not. A request that causes a panic counts as
+    /// invalid, so that it holds up no other.
+    fn check_and_enqueue(
         &self,
         lane: Lane,
         request: Unchecked,
-        check: impl Fn(&Self, Unchecked) -> Result<Admitted, Fate>,
+        check: impl Fn(&Self, Unchecked) -> Result<Admitted, Outcome>,
     ) {
         let checked = catch_unwind(AssertUnwindSafe(|| check(self, request)));
-        match checked.unwrap_or(Err(Fate::Invalid)) {
-            Ok(request) => self.enqueue(lane, request),
-            Err(fate) => self.counts.add(lane, fate),
+        match checked.unwrap_or(Err(Outcome::Invalid)) {
+            Ok(request) => self.enqueue(request),
+            Err(outcome) => self.counts.add(lane, outcome),
         }
     }
 
-    async fn lend_thread(self: Arc<Self>) {
+    /// Checks requests on a thread of low priority, until none is left.
+    async fn check_in_background(self: Arc<Self>) {
         self.wake.notify_one();
         let admission = self.clone();
         let checking = in_background(Priority::Low, move || admission.check_all(Self::check));
@@ -211,15 +223,15 @@ impl Admission {
         }
     }
 
-    /// Returns when the inbox has been empty for a moment.
-    fn check_all(&self, check: impl Fn(&Self, Unchecked) -> Result<Admitted, Fate>) {
+    /// Checks one request after another. Returns when the inbox has been empty for a moment.
+    fn check_all(&self, check: impl Fn(&Self, Unchecked) -> Result<Admitted, Outcome>) {
         let rng = &mut rand::rng();
         let mut backlog = lock(&self.unchecked);
         loop {
             if let Some((lane, request)) = backlog.inbox.take(rng) {
                 drop(backlog);
                 let began = Instant::now();
-                self.settle(lane, request, &check);
+                self.check_and_enqueue(lane, request, &check);
                 let cost = began.elapsed();
                 backlog = lock(&self.unchecked);
                 backlog.inbox.charge(lane, cost);

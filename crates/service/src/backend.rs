@@ -1,4 +1,5 @@
-//! The local servers behind a service's ports.
+//! The local servers behind a service's ports
+//! (<https://spec.torproject.org/rend-spec/managing-streams.html>).
 
 use std::io;
 use std::net::SocketAddr;
@@ -8,20 +9,18 @@ use std::time::Duration;
 
 use rand::seq::IteratorRandom;
 use tearless_channel::{Stream, splice};
-use tearless_host::{Backoff, Connection, lock};
+use tearless_host::{Backoff, Connection, Host, Meter, lock};
 use tearless_proto::relay::EndReason;
 use tokio::io::AsyncWriteExt;
 use tokio::net::{UnixStream, lookup_host};
 use tokio::sync::Semaphore;
 use tokio::time::{sleep, timeout};
 
-use crate::Running;
-
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(60);
 const CHECK_TIMEOUT: Duration = Duration::from_secs(3);
 /// How much longer we try to connect for a stream that has sent data and then ended. It allows for
 /// two lost SYNs.
-const LAST_WORDS_PATIENCE: Duration = Duration::from_secs(4);
+const ENDED_STREAM_TIMEOUT: Duration = Duration::from_secs(4);
 const UNRESOLVED: &str = "its name has not resolved yet";
 const LOOKUP_INTERVAL: Duration = Duration::from_secs(5 * 60);
 
@@ -47,17 +46,17 @@ enum Socket {
 }
 
 /// A service's ports.
-pub(crate) struct Ports(Vec<Arc<Port>>);
+pub(crate) struct VirtualPorts(Vec<Arc<VirtualPort>>);
 
-pub(crate) struct Port {
-    number: u16,
+pub(crate) struct VirtualPort {
+    pub(crate) number: u16,
     backend: Backend,
     socket: Mutex<Socket>,
     /// Why the last try to connect failed, if it did.
     failure: Mutex<Option<String>>,
 }
 
-impl Ports {
+impl VirtualPorts {
     pub(crate) fn new(ports: &[(u16, Backend)]) -> Self {
         let port = |(number, backend): &(u16, Backend)| {
             let socket = match backend {
@@ -67,17 +66,17 @@ impl Ports {
             };
             let backend = backend.clone();
             let socket = socket.into();
-            Arc::new(Port { number: *number, backend, socket, failure: Mutex::default() })
+            Arc::new(VirtualPort { number: *number, backend, socket, failure: Mutex::default() })
         };
         Self(ports.iter().map(port).collect())
     }
 
-    pub(crate) fn choose(&self, number: u16) -> Option<Arc<Port>> {
+    pub(crate) fn choose(&self, number: u16) -> Option<Arc<VirtualPort>> {
         self.0.iter().filter(|port| port.number == number).choose(&mut rand::rng()).cloned()
     }
 
     pub(crate) fn report(&self) -> Vec<(u16, Backend, Option<String>)> {
-        let report = |port: &Arc<Port>| {
+        let report = |port: &Arc<VirtualPort>| {
             let is_unresolved = matches!(&*lock(&port.socket), Socket::Tcp(all) if all.is_empty());
             let failure = is_unresolved.then(|| UNRESOLVED.into()).or(lock(&port.failure).clone());
             (port.number, port.backend.clone(), failure)
@@ -86,11 +85,11 @@ impl Ports {
     }
 
     /// Connects to each backend, or to each that has failed, and hangs up.
-    pub(crate) async fn check(&self, service: &Running, only_failed: bool) {
-        let check = async |port: &Arc<Port>| {
+    pub(crate) async fn check(&self, host: &Host, only_failed: bool) {
+        let check = async |port: &Arc<VirtualPort>| {
             // Without a turn, the last verdict stands.
             let Ok(_turn) = timeout(CHECK_TIMEOUT, CHECKS.acquire()).await else { return };
-            let connect = async { timeout(CHECK_TIMEOUT, port.connect(service)).await? };
+            let connect = async { timeout(CHECK_TIMEOUT, port.connect(host)).await? };
             let failure = connect.await.err().map(|error: io::Error| error.to_string());
             *lock(&port.failure) = failure;
         };
@@ -105,7 +104,7 @@ impl Ports {
         let mut warned = false;
         loop {
             let mut failed = false;
-            for Port { backend, socket, .. } in self.0.iter().map(Arc::as_ref) {
+            for VirtualPort { backend, socket, .. } in self.0.iter().map(Arc::as_ref) {
                 let Backend::Host(name, port) = backend else { continue };
                 match lookup_host((&name[..], *port)).await {
                     Ok(addresses) => *lock(socket) = Socket::Tcp(addresses.collect()),
@@ -132,18 +131,24 @@ pub(crate) fn haproxy_line(circuit: u32, port: u16) -> String {
     format!("PROXY TCP6 fc00:dead:beef:4dad::{high:x}:{low:x} ::1 {low} {port}\r\n")
 }
 
-impl Port {
+impl VirtualPort {
     /// Connects `stream` to this backend, which hears `preamble` first.
-    pub(crate) async fn serve(&self, service: &Running, stream: &Stream, preamble: Option<String>) {
+    pub(crate) async fn serve(
+        &self,
+        host: &Host,
+        stream: &Stream,
+        preamble: Option<String>,
+        meter: &Meter,
+    ) {
         let connect = async {
-            let mut socket = timeout(CONNECT_TIMEOUT, self.connect(service)).await??;
+            let mut socket = timeout(CONNECT_TIMEOUT, self.connect(host)).await??;
             socket.write_all(preamble.unwrap_or_default().as_bytes()).await?;
             io::Result::Ok(socket)
         };
         let abandoned = async {
             stream.ended().await;
             if stream.has_unread() {
-                sleep(LAST_WORDS_PATIENCE).await;
+                sleep(ENDED_STREAM_TIMEOUT).await;
             }
         };
         let connected = tokio::select! {
@@ -155,8 +160,7 @@ impl Port {
         match connected {
             Ok(socket) => {
                 stream.accept();
-                let meter = lock(&service.health.meters).entry(self.number).or_default().clone();
-                splice(socket, stream, &meter).await;
+                splice(socket, stream, meter).await;
             }
             Err(error) => {
                 tracing::debug!("Cannot reach the backend {:?}: {error}.", self.backend);
@@ -166,7 +170,7 @@ impl Port {
         }
     }
 
-    async fn connect(&self, service: &Running) -> io::Result<Connection> {
+    async fn connect(&self, host: &Host) -> io::Result<Connection> {
         let socket = lock(&self.socket).clone();
         let addresses = match socket {
             Socket::Tcp(addresses) => addresses,
@@ -174,7 +178,7 @@ impl Port {
         };
         let mut result = Err(io::Error::other(UNRESOLVED));
         for address in addresses {
-            result = service.network.config().host.transport.connect(address).await;
+            result = host.transport.connect(address).await;
             if result.is_ok() {
                 break;
             }

@@ -1,11 +1,15 @@
-//! A service's settings.
+//! A service's settings, and why they may be refused.
 
 use std::path::PathBuf;
 
+use tearless_dir::key_file::KeyError;
 use tearless_proto::onion::{ClientPublicKey, RateLimit};
 use tor_hscrypto::pk::HsId;
 
-use crate::{Backend, LaunchRate, PassConfig};
+use crate::admission::LaunchRate;
+use crate::backend::Backend;
+use crate::passes::PassConfig;
+use crate::passes::store::StoreError;
 
 /// One service's part of the torrc.
 #[derive(Clone, Debug, PartialEq)]
@@ -28,7 +32,8 @@ pub struct Config {
     pub export_circuit_id: bool,
     /// The limit that introduction points are asked to keep to.
     pub introduction_limit: Option<RateLimit>,
-    /// If set, proofs of work have priority, and rendezvous circuits are launched at most at this rate.
+    /// If set, proofs of work have priority, and rendezvous circuits are launched at most at this
+    /// rate.
     pub proof_of_work: Option<LaunchRate>,
     /// If set, Onion Passes are issued and accepted.
     pub passes: Option<PassConfig>,
@@ -41,7 +46,7 @@ pub struct Config {
 }
 
 impl Config {
-    /// The defaults, on one thread. They are tor's, but that proofs of work count.
+    /// The defaults, on one thread. They are tor's, except that proofs of work count.
     pub fn new(directory: PathBuf, ports: Vec<(u16, Backend)>) -> Self {
         Self {
             directory: Some(directory),
@@ -60,4 +65,25 @@ impl Config {
             threads: 1,
         }
     }
+}
+
+/// Why a service cannot start.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum OpenError {
+    /// Its identity is unusable.
+    #[error(transparent)]
+    Identity(#[from] KeyError),
+    /// Its pass keys cannot be loaded.
+    #[error(transparent)]
+    Passes(#[from] StoreError),
+    /// The key that it was given is degenerate, or it has neither a key nor a directory.
+    #[error("the service has no usable key")]
+    NoKey,
+    /// Its descriptor would be longer than directories accept.
+    #[error(
+        "an onion service's descriptor has room for {0} authorised clients beside its \
+         introduction points; remove some, or split them over two services"
+    )]
+    TooManyClients(usize),
 }

@@ -1,4 +1,4 @@
-//! The fuzzing target for Onion Pass and for a service's files (`docs/fuzzing.md`).
+//! The fuzzing target for Onion Pass and for a service's files (`docs/development/fuzzing.md`).
 
 use std::fs;
 use std::sync::LazyLock;
@@ -13,15 +13,24 @@ use tearless_pass::{
     Wallet,
 };
 
-use crate::introduction::kept;
 use crate::keys::Identity;
-use crate::passes::store::Store;
+use crate::passes::store::PassStore;
+use crate::replay::point_file;
 
 #[test]
 fn service_withstands_the_kept_inputs() {
     tearless_fuzz::run(
         "service",
-        &[TOKENS, PUBLISHED_KEYS, PASS, WALLET, KEY_RING, SPENT_LOG, KEY_FILES, kept::fuzz::POINT],
+        &[
+            TOKENS,
+            PUBLISHED_KEYS,
+            PASS,
+            WALLET,
+            KEY_RING,
+            SPENT_LOG,
+            KEY_FILES,
+            point_file::fuzz::POINT,
+        ],
     );
 }
 
@@ -194,7 +203,7 @@ const SPENT_LOG: Harness = Harness {
         fs::write(directory.join("keys"), RING.encode()).unwrap();
         fs::write(directory.join(format!("spent-{:016x}", u64::from_be_bytes(key.0))), log)
             .unwrap();
-        let store = Store::open(home.path(), SERVICE, Policy::default(), today()).unwrap();
+        let store = PassStore::open(home.path(), SERVICE, Policy::default(), today()).unwrap();
         assert!(store.published().borrow().current(today()).is_ok());
     },
     seeds: || {

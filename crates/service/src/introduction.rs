@@ -1,13 +1,13 @@
-//! Keeps the right number of introduction points, and says which to list (rend-spec-v3, 3.1).
+//! Keeps the right number of introduction points open, and says which the descriptors should list
+//! (<https://spec.torproject.org/rend-spec/introduction-protocol.html>).
 //!
-//! Both time periods' descriptors list the same points, so a change of period needs no new circuit.
+//! `set` decides which relays are introduction points, `establish` keeps the circuit to each, and
+//! `rate_limit` finds how many requests our link can take from them. Both time periods' descriptors
+//! list the same ones, so a change of period needs no new circuit.
 
-pub(crate) mod allowance;
-mod gate;
-mod intake;
-pub(crate) mod kept;
-mod members;
-mod point;
+mod establish;
+mod rate_limit;
+mod set;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -18,11 +18,10 @@ use tearless_proto::onion::{ClientPublicKey, IntroductionPoint, ServiceCapabilit
 use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, sleep_until};
 
-use crate::Running;
-pub(crate) use gate::Gate;
-use members::Members;
+use crate::running::Running;
+use set::IntroPointSet;
 
-/// How long to wait for a full set of points before listing those that there are.
+/// How long to wait for a full set of introduction points before listing those that there are.
 const SETTLE: Duration = Duration::from_secs(2);
 /// How long tor used to want a set unchanged.
 const OLD_SETTLE: Duration = Duration::from_secs(30);
@@ -31,46 +30,51 @@ const EXPECT_VISITS: Duration = Duration::from_secs(30 * 60);
 
 /// What the descriptors should say. It always has an introduction point.
 #[derive(Clone, PartialEq)]
-pub(crate) struct Listing {
+pub(crate) struct IntroPointList {
     pub(crate) offer: ServiceCapabilities,
     pub(crate) points: Vec<IntroductionPoint>,
-    /// Who may learn of these points. It travels with them, so that no upload can pair new points
-    /// with a client who has been shut out.
-    pub(crate) audience: Option<Arc<[ClientPublicKey]>>,
+    /// Who may learn of these introduction points. It travels with them, so that no upload can pair
+    /// new points with a client who has been shut out.
+    pub(crate) authorized_clients: Option<Arc<[ClientPublicKey]>>,
 }
 
-pub(crate) async fn keep_open(service: &Arc<Running>, listing: watch::Sender<Option<Listing>>) {
+/// Keeps the introduction points open, and `listing` up to date. Never returns.
+pub(crate) async fn keep_open(
+    service: &Arc<Running>,
+    listing: watch::Sender<Option<IntroPointList>>,
+) {
     let network = &service.network;
-    let (news, mut inbox) = mpsc::channel(16);
+    let (changes, mut inbox) = mpsc::channel(16);
     let mut setups = service.setup.subscribe();
     let mut defences = service.defences.subscribe();
-    let mut members = Members::new(service, network.directory().view().await, news);
+    let mut set = IntroPointSet::new(service, network.directory().view().await, changes);
     service.report(ServiceStep::Began);
-    members.restore();
+    set.restore();
     let new_backoff = || Backoff::new(Duration::from_millis(250), Duration::from_secs(5));
     let mut backoff = new_backoff();
     let mut launch_at = None;
     // A listing that waits to be published, and until when.
-    let mut waiting: Option<(Listing, Instant)> = None;
-    let mut hosting = network.host_service(members.setup.config.introduction_points);
+    let mut waiting: Option<(IntroPointList, Instant)> = None;
+    let mut hosting = network.host_service(set.setup.config.introduction_points);
     loop {
-        members.setup = setups.borrow_and_update().clone();
-        hosting.set_points(members.setup.config.introduction_points);
-        let mut outbid = members.setup.admission.calm_is_outbid.subscribe();
-        let review_at = members.review();
-        let overdue_at = if launch_at.is_none() { members.launch_missing() } else { None };
+        set.setup = setups.borrow_and_update().clone();
+        hosting.set_points(set.setup.config.introduction_points);
+        let mut outbid = set.setup.admission.calm_is_outbid.subscribe();
+        let review_at = set.review();
+        let overdue_at = if launch_at.is_none() { set.launch_missing() } else { None };
 
-        // Uploads then wait for the new points. A stock client that brings a proof hangs if it is
-        // refused, so the raised effort must not be published beside the old ones.
-        listing.send_if_modified(|listed| listed.take_if(|it| members.is_doomed(it)).is_some());
+        // With no list, uploads wait for the new introduction points. A stock client that brings a
+        // proof hangs if it is refused, so the raised effort must not be published beside the old
+        // ones.
+        listing.send_if_modified(|listed| listed.take_if(|it| set.has_outbid_point(it)).is_some());
 
-        let wanted = members.listing().filter(|wanted| listing.borrow().as_ref() != Some(wanted));
+        let wanted = set.listing().filter(|wanted| listing.borrow().as_ref() != Some(wanted));
         waiting = wanted.map(|wanted| {
             let now = Instant::now();
             let due = match waiting.take() {
                 Some((same, due)) if same == wanted => due,
                 _ if !network.config().tuning.prompt_publication => now + OLD_SETTLE,
-                _ if wanted.points.len() >= members.wanted() => now,
+                _ if wanted.points.len() >= set.wanted() => now,
                 earlier => earlier.map_or(now + SETTLE, |(_, due)| due),
             };
             (wanted, due)
@@ -84,16 +88,16 @@ pub(crate) async fn keep_open(service: &Arc<Running>, listing: watch::Sender<Opt
         let timers = [launch_at, overdue_at, review_at, waiting.as_ref().map(|waiting| waiting.1)];
         let wake = timers.into_iter().flatten().fold(Instant::now() + EXPECT_VISITS, Instant::min);
         tokio::select! {
-            view = network.directory().view_after(&members.view) => members.view = view,
+            view = network.directory().view_after(&set.view) => set.view = view,
             _ = setups.changed() => {}
             _ = outbid.changed() => {}
             _ = defences.changed() => {}
-            Some((auth_key, news)) = inbox.recv() => {
-                members.hear(&auth_key, news);
+            Some((auth_key, change)) = inbox.recv() => {
+                set.note_change(&auth_key, change);
                 backoff = new_backoff();
             }
-            Some(ended) = members.tasks.join_next_with_id() => {
-                if members.remove(ended.map_or_else(|error| error.id(), |(id, ())| id)) {
+            Some(ended) = set.tasks.join_next_with_id() => {
+                if set.remove(ended.map_or_else(|error| error.id(), |(id, ())| id)) {
                     launch_at.get_or_insert_with(|| Instant::now() + backoff.pause());
                 }
             }

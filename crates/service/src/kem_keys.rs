@@ -1,5 +1,5 @@
 //! The ML-KEM keys in a service's descriptors, with which the post-quantum upgrade costs no round
-//! trip. `docs/post-quantum-protocol.md` specifies their use.
+//! trip. `docs/spec/post-quantum-upgrade.md` specifies their use.
 //!
 //! They live only in memory, and not for long: with a recording and a quantum computer, a key shows
 //! what clients sent before their fresh exchange was over. A client that names a key which is gone
@@ -15,7 +15,8 @@ use tokio::time::{Instant, sleep_until};
 
 /// How long a key goes into new descriptors.
 const PUBLISHED_FOR: Duration = Duration::from_secs(3600);
-/// That hour, up to two until the directory gets the next descriptor, and three in a client's cache.
+/// How long a key is kept: the hour in which it is published, up to two more until the directory
+/// gets the next descriptor, and three in a client's cache.
 const KEPT_FOR: Duration = Duration::from_secs(6 * 3600);
 
 /// Each key with the time at which it was made, oldest first.

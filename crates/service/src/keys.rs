@@ -1,4 +1,5 @@
-//! A service's identity, in the files that tor writes.
+//! A service's identity, in the files that tor writes
+//! (<https://spec.torproject.org/rend-spec/encoding-onion-addresses.html>).
 //!
 //! The key is the address. So a new one is made only in a directory that shows no sign of an old
 //! one, and a key that does not match its public half or its `hostname` is never used.
@@ -28,8 +29,9 @@ impl Identity {
     }
 
     pub(crate) fn load_or_create(directory: &Path, group_readable: bool) -> Result<Self, KeyError> {
-        let [secret_path, public_path, hostname_path] =
-            [SECRET, PUBLIC, HOSTNAME].map(|name| directory.join(name));
+        let secret_path = directory.join(SECRET);
+        let public_path = directory.join(PUBLIC);
+        let hostname_path = directory.join(HOSTNAME);
         let hostname = read(&hostname_path)?;
         let generate = || key_file::generate_ed25519(&mut tearless_host::key_rng());
         let secret =
@@ -129,7 +131,8 @@ mod tests {
         for (index, damage) in damages.into_iter().enumerate() {
             for witness in [PUBLIC, HOSTNAME] {
                 let (directory, _) = created();
-                let (directory, path) = (directory.path(), directory.path().join(SECRET));
+                let directory = directory.path();
+                let path = directory.join(SECRET);
                 let key = fs::read(&path).unwrap();
                 fs::remove_file(&path).unwrap();
                 fs::remove_file(directory.join(witness)).unwrap();

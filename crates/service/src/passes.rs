@@ -1,12 +1,16 @@
-//! A service's Onion Passes: `store` keeps the keys and what is spent, `terms` says what earns
-//! passes, and `issue` answers a client. `admission` redeems them.
+//! A service's Onion Passes, as `docs/spec/onion-pass.md` specifies them.
+//!
+//! `store` keeps the keys and what has been spent, `pricing` says what earns passes, and `issue`
+//! answers a client. Passes are redeemed in `admission`.
 
 mod issue;
+mod pricing;
 pub(crate) mod store;
-mod terms;
 
 use std::collections::HashMap;
 use std::path::Path;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
 
@@ -17,9 +21,9 @@ use tokio::sync::{broadcast, watch};
 use tokio::time::timeout;
 use tor_hscrypto::pk::HsId;
 
-use issue::Visit;
-use store::{Store, StoreError};
-use terms::Demand;
+use issue::OpenCircuit;
+use pricing::Demand;
+use store::{PassStore, StoreError};
 
 const UPKEEP_INTERVAL: Duration = Duration::from_secs(60);
 
@@ -90,19 +94,20 @@ struct Shared {
     address: HsId,
     config: Mutex<PassConfig>,
     clock: Clock,
-    store: Store,
+    store: PassStore,
     defences: watch::Sender<Defences>,
     demand: Mutex<Demand>,
     /// The open circuits, by number.
-    visits: Mutex<HashMap<u32, Arc<Visit>>>,
+    circuits: Mutex<HashMap<u32, Arc<OpenCircuit>>>,
     /// Keeps issuing to one thread.
     evaluating: Arc<tokio::sync::Mutex<()>>,
     events: broadcast::Sender<PassEvent>,
+    issued: AtomicU64,
 }
 
 impl Passes {
-    /// Loads the keys in `directory`, or makes one, and lists them in `defences`. Without a directory
-    /// the keys live in memory, and end with the record of what was spent.
+    /// Loads the keys in `directory`, or makes one, and lists them in `defences`. Without a
+    /// directory the keys live in memory, and end with the record of what was spent.
     pub(crate) fn open(
         directory: Option<&Path>,
         address: HsId,
@@ -113,16 +118,22 @@ impl Passes {
         let service = ServiceId(*address.as_ref());
         let now = clock.now();
         let store = match directory {
-            Some(directory) => Store::open(directory, service, config.rotation, now)?,
-            None => Store::in_memory(service, config.rotation, now),
+            Some(directory) => PassStore::open(directory, service, config.rotation, now)?,
+            None => PassStore::in_memory(service, config.rotation, now),
         };
-        let config = Mutex::new(config);
         defences.send_modify(|defences| defences.pass_keys = store.published().borrow().clone());
-        let (demand, visits, evaluating) = Default::default();
-        let events = broadcast::Sender::new(1024);
-        let shared =
-            Shared { address, config, clock, store, defences, demand, visits, evaluating, events };
-        Ok(Self(shared.into()))
+        Ok(Self(Arc::new(Shared {
+            address,
+            config: Mutex::new(config),
+            clock,
+            store,
+            defences,
+            demand: Mutex::default(),
+            circuits: Mutex::default(),
+            evaluating: Arc::default(),
+            events: broadcast::Sender::new(1024),
+            issued: AtomicU64::new(0),
+        })))
     }
 
     pub(crate) fn reconfigure(&self, config: PassConfig) {
@@ -141,18 +152,18 @@ impl Passes {
 
     /// Lets the client on a circuit collect `count` more passes.
     pub fn grant(&self, circuit: u32, count: u32) -> Result<(), GrantError> {
-        let visit =
-            lock(&self.0.visits).get(&circuit).cloned().ok_or(GrantError::UnknownCircuit)?;
+        let open =
+            lock(&self.0.circuits).get(&circuit).cloned().ok_or(GrantError::UnknownCircuit)?;
         if self.config().earning != Earning::Application {
             return Err(GrantError::EarnedByWork);
         }
-        let mut account = lock(&visit.account);
+        let mut account = lock(&open.account);
         let room = account.room(&self.config());
         if count > room {
             return Err(GrantError::OverCap(room));
         }
         account.granted += count;
-        visit.has_grant.notify_one();
+        open.has_grant.notify_one();
         Ok(())
     }
 
@@ -166,7 +177,12 @@ impl Passes {
         self.0.events.subscribe()
     }
 
-    pub(crate) fn store(&self) -> Store {
+    /// How many passes visitors have collected.
+    pub(crate) fn issued(&self) -> u64 {
+        self.0.issued.load(Relaxed)
+    }
+
+    pub(crate) fn store(&self) -> PassStore {
         self.0.store.clone()
     }
 
@@ -183,7 +199,7 @@ impl Passes {
                 old != keys
             });
             if timeout(UPKEEP_INTERVAL, published.changed()).await.is_err() {
-                // Not in this task, which also launches circuits.
+                // Upkeep waits for the disk, and this task also launches circuits.
                 let store = self.store();
                 let now = self.now();
                 let _done = tokio::task::spawn_blocking(move || store.maintain(now)).await;

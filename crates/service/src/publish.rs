@@ -1,11 +1,11 @@
 //! Keeps a current descriptor at every responsible directory, for both time periods
-//! (rend-spec-v3, section 2.2).
+//! (<https://spec.torproject.org/rend-spec/hsdesc.html>).
 //!
 //! Each pair of period and directory has a task of its own, so that a slow or hostile directory
 //! delays no other. `audit` checks that the directories keep what they were given.
 
 mod audit;
-mod edition;
+mod descriptor;
 mod uploader;
 
 use std::collections::{HashMap, HashSet};
@@ -17,26 +17,28 @@ use tearless_proto::onion::Blinded;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 
-use crate::introduction::Listing;
-use crate::{Running, Setup};
-use edition::{Period, Revisions};
-use uploader::{Deposit, Uploader};
+use crate::introduction::IntroPointList;
+use crate::running::Running;
+use crate::setup::Setup;
+use descriptor::{PeriodState, Revisions};
+use uploader::{HsDirState, Uploader};
 
+/// Publishes `listing` whenever it changes, and checks that it stays published. Never returns.
 pub(crate) async fn keep_published(
     service: &Arc<Running>,
-    listing: watch::Receiver<Option<Listing>>,
+    listing: watch::Receiver<Option<IntroPointList>>,
 ) {
-    let (deposits, audited) = watch::channel(Vec::new());
-    tokio::join!(follow_ring(service, listing, deposits), audit::keep_auditing(service, audited));
+    let (states, audited) = watch::channel(Vec::new());
+    tokio::join!(follow_ring(service, listing, states), audit::keep_auditing(service, audited));
 }
 
-/// Keeps an uploader for each responsible directory, and lists them in `deposits`.
+/// Keeps an uploader for each responsible directory, and lists them in `states`.
 async fn follow_ring(
     service: &Arc<Running>,
-    listing: watch::Receiver<Option<Listing>>,
-    deposits: watch::Sender<Vec<Arc<Deposit>>>,
+    listing: watch::Receiver<Option<IntroPointList>>,
+    states: watch::Sender<Vec<Arc<HsDirState>>>,
 ) {
-    let mut periods: Vec<Arc<Period>> = Vec::new();
+    let mut periods: Vec<Arc<PeriodState>> = Vec::new();
     let mut tasks = JoinSet::new();
     let mut uploaders = HashMap::new();
     let mut setups = service.setup.subscribe();
@@ -47,33 +49,33 @@ async fn follow_ring(
         accept_periods(service, &setups.borrow_and_update(), &view);
         let known_or_new = |period| {
             let known = periods.iter().find(|known| known.period == period).cloned();
-            known.or_else(|| Period::new(service, period, revisions.clone()).map(Arc::new))
+            known.or_else(|| PeriodState::new(service, period, revisions.clone()).map(Arc::new))
         };
         periods = view.publication_periods().into_iter().filter_map(known_or_new).collect();
         periods.sort_by_key(|period| period.period != view.time_period());
 
         let mut responsible = HashSet::new();
-        let mut holdings = Vec::new();
+        let mut held_points = Vec::new();
         for period in &periods {
             let id = period.keys.public().id;
             let mut of_period = Vec::new();
             for directory in view.directories_to_fill(id, period.period) {
                 let key = (id, *directory.identity());
                 responsible.insert(key);
-                let (_, deposit) = uploaders.entry(key).or_insert_with(|| {
-                    let deposit = Deposit::new(period.clone(), directory);
-                    let uploader = Uploader::new(service.clone(), deposit.clone(), listing.clone());
-                    (tasks.spawn(uploader.keep_filled()), deposit)
+                let (_, state) = uploaders.entry(key).or_insert_with(|| {
+                    let state = HsDirState::new(period.clone(), directory);
+                    let uploader = Uploader::new(service.clone(), state.clone(), listing.clone());
+                    (tasks.spawn(uploader.keep_filled()), state)
                 });
-                of_period.push(deposit.holding.clone());
+                of_period.push(state.held_points.clone());
             }
-            holdings.push(of_period);
+            held_points.push(of_period);
         }
-        *lock(&service.health.holdings) = holdings;
-        uploaders
-            .extract_if(|key, _| !responsible.contains(key))
-            .for_each(|(_, (task, _))| task.abort());
-        deposits.send_replace(uploaders.values().map(|(_, deposit)| deposit.clone()).collect());
+        *lock(&service.health.held_points) = held_points;
+        for (_, (task, _)) in uploaders.extract_if(|key, _| !responsible.contains(key)) {
+            task.abort();
+        }
+        states.send_replace(uploaders.values().map(|(_, state)| state.clone()).collect());
         tokio::select! {
             newer = service.network.directory().view_after(&view) => view = newer,
             _ = setups.changed() => {}

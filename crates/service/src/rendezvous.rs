@@ -1,4 +1,5 @@
-//! Meets an admitted client at its rendezvous point (rend-spec-v3, 4.2).
+//! Meets an admitted client at its rendezvous point
+//! (<https://spec.torproject.org/rend-spec/rendezvous-protocol.html>).
 
 use std::sync::Arc;
 
@@ -9,17 +10,20 @@ use tearless_dir::Purpose;
 use tearless_proto::{Target, Violation};
 use tokio::time::{Instant, timeout};
 
+use crate::admission::inbox::Lane;
 use crate::admission::{Admitted, Displaced, Launch};
-use crate::{Running, visit};
+use crate::running::Running;
+use crate::visit;
 
-/// Serves one client until its circuit ends. All that only its arrival needs is boxed, and so freed.
+/// Serves one client until its circuit ends. What only the rendezvous needs is boxed, so that it is
+/// freed before the visit begins.
 pub(crate) async fn meet(
     service: Arc<Running>,
     request: Box<Admitted>,
     launch: Launch,
     displaced: Displaced,
 ) {
-    let effort = request.spend.is_none().then_some(request.effort);
+    let effort = (request.lane == Lane::Work).then_some(request.effort);
     let admission = launch.admission.clone();
     let lane = launch.lane;
     let disconnections = service.disconnections.subscribe();
@@ -31,6 +35,7 @@ pub(crate) async fn meet(
     }
 }
 
+/// Makes the rendezvous, and reports how that went.
 async fn arrive(
     service: &Running,
     request: Admitted,
@@ -39,7 +44,9 @@ async fn arrive(
 ) -> Option<Circuit> {
     let cookie = request.introduction.rendezvous.cookie;
     let began = Instant::now();
-    request.gate.commit(request.id).then_some(())?;
+    if !request.point.replay_cache.commit(request.id) {
+        return None;
+    }
     service.report(ServiceStep::Introduced(request.id, cookie));
     // The client does not wait for longer than this.
     let join = timeout(service.network.timeouts().configured(), join(service, request, &launch));
@@ -65,11 +72,11 @@ async fn reach(
     mut paths: u32,
     launch: &Launch,
 ) -> Result<Circuit, Error> {
-    let mut race = HedgedAttempts::new(network);
+    let mut attempts = HedgedAttempts::new(network);
     let mut last_error = Error::Timeout;
     let mut running = 0;
-    while let Some(outcome) = race
-        .next(|pace| {
+    while let Some(outcome) = attempts
+        .next(|timer| {
             paths = paths.checked_sub(1).filter(|_| launch.may_hedge || running == 0)?;
             running += 1;
             Some(async move {
@@ -77,7 +84,7 @@ async fn reach(
                 let purpose = Purpose::Onion(relay);
                 let progress = || launch.note_own_hops_made(network.timeouts().latest_hop_time());
                 network
-                    .try_circuit_in_steps(role, purpose, &pace, launch.may_take_spare, progress)
+                    .try_circuit_in_steps(role, purpose, &timer, launch.may_take_spare, progress)
                     .await
             })
         })
@@ -92,28 +99,25 @@ async fn reach(
     Err(last_error)
 }
 
+/// Builds a circuit to the client's rendezvous point, and sends RENDEZVOUS1.
 async fn join(service: &Running, request: Admitted, launch: &Launch) -> Result<Circuit, Error> {
-    let Admitted { gate, introduction, spend, .. } = request;
+    let Admitted { point, introduction, confirmation, .. } = request;
     let view = service.network.directory().view().await;
     let place = &introduction.rendezvous;
     let relay = view.named_by_peer(&place.specifiers, place.onion_key);
     let relay = relay.ok_or(Violation::Malformed("rendezvous point"))?;
     let (agreement, reply) =
-        introduction.answer(gate.offer, &service.kem_keys.all(), &mut tearless_host::key_rng())?;
+        introduction.answer(point.offer, &service.kem_keys.all(), &mut tearless_host::key_rng())?;
 
-    // Few tries, because each is a circuit that a stranger can make us build.
+    // There are few attempts, because each is a circuit that a stranger can make us build.
     let paths = view.params().get("hs_service_max_rdv_failures", 2, 1..=10);
     let build = reach(&service.network, &relay, paths, launch);
-    // If a crash undoes the spend, the pass has not yet let anyone in.
-    let store = async {
-        match spend {
-            Some(spend) => spend.stored().await.map_err(|_| Error::Closed),
-            None => Ok(()),
-        }
-    };
-    let (circuit, ()) = tokio::try_join!(build, store)?;
-    // A revocation shuts every introduction point, and may have done so while we built.
-    if gate.is_shut() && service.setup().audience.is_some() {
+    // The client is answered only once its credential is confirmed as spent. So if a crash undoes
+    // the spending, the credential has let nobody in.
+    let confirm = async { if confirmation.wait().await { Ok(()) } else { Err(Error::Closed) } };
+    let (circuit, ()) = tokio::try_join!(build, confirm)?;
+    // A revocation closes every introduction point, and may have done so while we built.
+    if point.replay_cache.is_closed() && service.setup().authorized_clients.is_some() {
         return Err(Error::Closed);
     }
     circuit.assign_to(service.identity.address);

@@ -2,23 +2,26 @@
 //! it does not change, so a reload during a flood loses neither the queue nor the suggested effort.
 
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use tearless_circuits::Network;
 use tearless_proto::onion::{ClientPublicKey, Defences, Descriptor};
 use tokio::sync::watch;
 use tor_hscrypto::pk::HsId;
 
-use crate::admission::{self, Admission};
-use crate::backend::Ports;
-use crate::{Config, OpenError, Passes, Running, rendezvous};
+use crate::admission::Admission;
+use crate::backend::VirtualPorts;
+use crate::config::{Config, OpenError};
+use crate::passes::Passes;
+use crate::replay::{CredentialStores, LocalSeeds};
 
 pub(crate) struct Setup {
     pub(crate) config: Config,
     /// Its authorised clients, in order and each once.
-    pub(crate) audience: Option<Arc<[ClientPublicKey]>>,
+    pub(crate) authorized_clients: Option<Arc<[ClientPublicKey]>>,
     pub(crate) admission: Arc<Admission>,
-    pub(crate) ports: Arc<Ports>,
-    /// Kept while passes are off, so that their files are never open twice.
+    pub(crate) ports: Arc<VirtualPorts>,
+    /// This is kept while passes are off, so that their files are never open twice.
     passes: Option<Passes>,
 }
 
@@ -30,22 +33,23 @@ impl Setup {
         network: &Network,
         defences: &watch::Sender<Defences>,
     ) -> Result<Self, OpenError> {
-        let audience = config.authorized_clients.clone().map(|mut clients| {
+        let authorized_clients = config.authorized_clients.clone().map(|mut clients| {
             clients.sort_unstable();
             clients.dedup();
             Arc::<[_]>::from(clients)
         });
         let room = Descriptor::room_for_clients(config.introduction_points);
-        if audience.as_ref().is_some_and(|clients| clients.len() > room) {
+        if authorized_clients.as_ref().is_some_and(|clients| clients.len() > room) {
             return Err(OpenError::TooManyClients(room));
         }
         let clock = network.config().host.clock;
         let mut passes = old.and_then(|old| old.passes.clone());
         match (&passes, config.passes.clone()) {
-            (Some(passes), Some(terms)) => passes.reconfigure(terms),
-            (None, Some(terms)) => {
+            (Some(passes), Some(pass_config)) => passes.reconfigure(pass_config),
+            (None, Some(pass_config)) => {
                 let directory = config.directory.as_deref();
-                passes = Some(Passes::open(directory, address, terms, defences.clone(), clock)?);
+                passes =
+                    Some(Passes::open(directory, address, pass_config, defences.clone(), clock)?);
             }
             (_, None) => {}
         }
@@ -55,7 +59,7 @@ impl Setup {
             Some(old) => old.admission.clone(),
             None => Admission::new(
                 config.proof_of_work,
-                config.passes.as_ref().and(passes.as_ref()).map(Passes::store),
+                credential_stores(&config, passes.as_ref(), network.now()),
                 network.config().post_quantum,
                 config.threads.max(1),
                 clock,
@@ -63,9 +67,9 @@ impl Setup {
         };
         let ports = match old.filter(|old| old.config.ports == config.ports) {
             Some(old) => old.ports.clone(),
-            None => Ports::new(&config.ports).into(),
+            None => VirtualPorts::new(&config.ports).into(),
         };
-        Ok(Self { config, audience, admission, ports, passes })
+        Ok(Self { config, authorized_clients, admission, ports, passes })
     }
 
     /// Its passes, if it has ever had them on. Clients with an older descriptor still ask for some,
@@ -80,55 +84,18 @@ impl Setup {
     }
 }
 
-impl Running {
-    /// Runs the tasks of the current parts. Never returns.
-    pub(crate) async fn follow_setup(self: &Arc<Self>) {
-        let admit = async {
-            loop {
-                let setup = self.setup();
-                let is_replaced = |new: &Arc<Setup>| !Arc::ptr_eq(&new.admission, &setup.admission);
-                self.until_setup(is_replaced, self.admit(&setup)).await;
-            }
-        };
-        let resolve = async {
-            loop {
-                let ports = self.setup().ports.clone();
-                let is_replaced = |new: &Arc<Setup>| !Arc::ptr_eq(&new.ports, &ports);
-                self.until_setup(is_replaced, ports.keep_resolved()).await;
-            }
-        };
-        tokio::join!(admit, resolve);
+/// Chooses where the proofs and passes that `config` accepts are recorded.
+fn credential_stores(
+    config: &Config,
+    passes: Option<&Passes>,
+    now: SystemTime,
+) -> CredentialStores {
+    let mut stores = CredentialStores { seeds: None, passes: None };
+    if config.proof_of_work.is_some() {
+        stores.seeds = Some(Box::new(LocalSeeds::new(now)));
     }
-
-    async fn until_setup(&self, ends: impl FnMut(&Arc<Setup>) -> bool, task: impl Future) {
-        let mut setups = self.setup.subscribe();
-        tokio::select! {
-            _ = task => {}
-            _ = setups.wait_for(ends) => {}
-        }
+    if let Some(passes) = passes.filter(|_| config.passes.is_some()) {
+        stores.passes = Some(Box::new(passes.store()));
     }
-
-    async fn admit(self: &Arc<Self>, setup: &Setup) {
-        self.defences.send_if_modified(|defences| {
-            let before = defences.clone();
-            defences.pow.take_if(|_| setup.config.proof_of_work.is_none());
-            if setup.passes().is_none() {
-                defences.pass_keys = Default::default();
-            }
-            *defences != before
-        });
-        let meet = |request, launch, displaced| {
-            tokio::spawn(rendezvous::meet(self.clone(), Box::new(request), launch, displaced));
-        };
-        let rotate = async {
-            if let Some(passes) = setup.passes() {
-                passes.keep_rotating().await;
-            }
-        };
-        let is_held_up = || self.network.link_state().is_held_up();
-        tokio::join!(
-            admission::keep_launching(&setup.admission, &self.defences, self, is_held_up, meet),
-            rotate
-        );
-    }
+    stores
 }

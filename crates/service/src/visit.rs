@@ -5,8 +5,6 @@
 //!
 //! <https://spec.torproject.org/rend-spec/managing-streams.html>
 
-mod tally;
-
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
@@ -15,23 +13,23 @@ use tearless_channel::{Circuit, Error, Stream, VisitorPermit};
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
-use crate::Running;
-use crate::backend::{self, Port};
-use tally::Loss;
-pub use tally::Streams;
-pub(crate) use tally::Tally;
+use crate::backend::{self, VirtualPort};
+use crate::running::Running;
+use crate::status::Loss;
 
 /// An ended stream holds its socket until the backend has read it out. Uncounted, such streams
 /// would be a way around `HiddenServiceMaxStreams`.
 const SOCKETS_PER_STREAM: usize = 4;
-/// Clients come for a stream that waits. A circuit without one only holds our memory.
-const FIRST_STREAM_PATIENCE: Duration = Duration::from_secs(30);
+/// A client makes a rendezvous because it has a stream waiting. A circuit without one only holds
+/// our memory.
+const FIRST_STREAM_TIMEOUT: Duration = Duration::from_secs(30);
 /// The relays between us and a visitor.
 const HOPS_TO_VISITOR: u32 = 7;
 /// The least and the most time that is allowed for cells which no SENDME will acknowledge.
-const LAST_CELLS: (Duration, Duration) = (Duration::from_secs(2), Duration::from_secs(10));
+const MIN_LAST_CELLS_TIME: Duration = Duration::from_secs(2);
+const MAX_LAST_CELLS_TIME: Duration = Duration::from_secs(10);
 /// How long a visitor may take to acknowledge the rest, and how often we look whether it has.
-const ACKNOWLEDGEMENT_PATIENCE: Duration = Duration::from_secs(120);
+const ACKNOWLEDGEMENT_TIMEOUT: Duration = Duration::from_secs(120);
 const ACKNOWLEDGEMENT_CHECK: Duration = Duration::from_millis(250);
 
 struct Visit<'a> {
@@ -43,21 +41,22 @@ struct Visit<'a> {
     unfinished: watch::Sender<()>,
 }
 
-/// Serves one visitor until its circuit ends. `effort` is `None` if it showed a pass. Returns whether
-/// it asked for any stream.
+/// Serves one visitor until its circuit ends. `effort` is `None` if it showed a pass. Returns
+/// whether it asked for any stream.
 pub(crate) async fn serve(
     service: &Arc<Running>,
     circuit: Circuit,
     effort: Option<u32>,
     mut disconnections: watch::Receiver<()>,
 ) -> bool {
-    // The PROXY line has room for no more.
+    // The PROXY line has room for only 32 bits.
     let number = circuit.id() as u32;
     let visit = Visit { service, circuit: &circuit, number, unfinished: watch::Sender::new(()) };
     let passes = service.setup().issuer().cloned();
+    let is_issuing = || service.issues_passes();
     let issue = async {
         match &passes {
-            Some(passes) => Box::pin(passes.serve(service, &circuit, number)).await,
+            Some(passes) => Box::pin(passes.serve(&is_issuing, &circuit, number)).await,
             None => std::future::pending().await,
         }
     };
@@ -66,7 +65,8 @@ pub(crate) async fn serve(
     tokio::select! {
         biased;
         _ = disconnections.changed() => {}
-        // Ahead of the streams, so that the circuit can be granted passes before a backend hears of it.
+        // This is polled ahead of the streams, so that the circuit can be granted passes before a
+        // backend hears of it.
         () = issue => {}
         () = visit.hold_place(effort, &mut has_asked) => {}
         () = visit.outlast_service() => {}
@@ -74,7 +74,7 @@ pub(crate) async fn serve(
     service.health.open_circuits.fetch_sub(1, Relaxed);
     circuit.close();
     if circuit.closed().await == Error::Overloaded {
-        Loss::EvictedCircuit.count(service);
+        service.count_loss(Loss::EvictedCircuit);
     }
     has_asked
 }
@@ -83,23 +83,29 @@ impl Visit<'_> {
     /// Returns when the circuit has ended, or should end.
     async fn hold_place(&self, effort: Option<u32>, has_asked: &mut bool) {
         let Self { service, circuit, .. } = *self;
-        let Ok(Ok(first)) = timeout(FIRST_STREAM_PATIENCE, circuit.next_stream()).await else {
+        let Ok(Ok(first)) = timeout(FIRST_STREAM_TIMEOUT, circuit.next_stream()).await else {
             return;
         };
         *has_asked = true;
-        let ticket = || effort.map_or("a pass".into(), |effort| format!("an effort of {effort}"));
-        tracing::debug!("{service} met a client with {} over {}.", ticket(), circuit.describe());
-        // Only now, so that a flood's circuits, at whose ends nobody waits, displace no visitor.
+        let credential =
+            || effort.map_or("a pass".into(), |effort| format!("an effort of {effort}"));
+        tracing::debug!(
+            "{service} met a client with {} over {}.",
+            credential(),
+            circuit.describe()
+        );
+        // The place is claimed only now, so that a flood's circuits, at whose ends nobody waits,
+        // displace no visitor.
         if let Some(place) = Box::pin(circuit.claim_place()).await {
             tokio::select! {
                 () = self.take_streams(first) => return,
                 () = place.evicted() => {}
             }
         }
-        Loss::EvictedCircuit.count(service);
+        service.count_loss(Loss::EvictedCircuit);
     }
 
-    /// Returns when the circuit has ended, or when the client has earned its end. A stream that is
+    /// Returns when the circuit has ended, or when the client has misbehaved. A stream that is
     /// dropped here is refused.
     async fn take_streams(&self, first: (Stream, u16)) {
         let service = self.service;
@@ -121,7 +127,7 @@ impl Visit<'_> {
                 open.retain(|other| other.strong_count() > 0);
                 let live = open.iter().filter_map(Weak::upgrade).filter(|other| !other.has_ended());
                 if live.count() >= limit || open.len() >= SOCKETS_PER_STREAM * limit {
-                    Loss::OverMaxStreams.count(service);
+                    service.count_loss(Loss::OverMaxStreams);
                     if config.max_streams_close_circuit {
                         return;
                     }
@@ -138,7 +144,7 @@ impl Visit<'_> {
             };
             let unfinished = self.unfinished.subscribe();
             let Some(place) = Box::pin(stream.claim_socket()).await else {
-                Loss::RefusedStream.count(service);
+                service.count_loss(Loss::RefusedStream);
                 continue;
             };
             let preamble =
@@ -147,24 +153,25 @@ impl Visit<'_> {
         }
     }
 
-    /// Returns once the service has been removed, the streams have ended, and their data has reached
-    /// the visitor. A visitor who kept the circuit would go on asking there, and never find the
-    /// service if it came back.
+    /// Returns once the service has been removed, the streams have ended, and their data has
+    /// reached the visitor. A visitor who kept the circuit would go on asking there, and never find
+    /// the service if it came back.
     async fn outlast_service(&self) {
         drop(self.service.is_hosted.subscribe().wait_for(|is_hosted| !is_hosted).await);
         self.unfinished.closed().await;
         let _never_acknowledged =
-            Box::pin(timeout(ACKNOWLEDGEMENT_PATIENCE, self.delivered())).await;
+            Box::pin(timeout(ACKNOWLEDGEMENT_TIMEOUT, self.delivered())).await;
     }
 
-    /// A relay that is told to destroy a circuit drops the cells that it still has for it.
+    /// Returns once our last cells must have arrived. A relay that is told to destroy a circuit
+    /// drops the cells that it still has for it.
     async fn delivered(&self) {
         let grace = self
             .service
             .network
             .timeouts()
             .estimate(HOPS_TO_VISITOR)
-            .clamp(LAST_CELLS.0, LAST_CELLS.1);
+            .clamp(MIN_LAST_CELLS_TIME, MAX_LAST_CELLS_TIME);
         let mut remaining = grace.saturating_sub(self.circuit.idle_time());
         while self.circuit.awaits_acknowledgement() {
             remaining = grace;
@@ -177,13 +184,15 @@ impl Visit<'_> {
 /// Joins `stream` to `backend` for as long as it keeps its place.
 async fn carry(
     service: Arc<Running>,
-    backend: Arc<Port>,
+    backend: Arc<VirtualPort>,
     stream: Arc<Stream>,
     preamble: Option<String>,
     place: VisitorPermit,
     unfinished: watch::Receiver<()>,
 ) {
     let _open = service.health.streams.open();
+    let host = &service.network.config().host;
+    let meter = service.health.meter(backend.number);
     let note_end = async {
         stream.ended().await;
         drop(unfinished);
@@ -192,10 +201,10 @@ async fn carry(
     let is_evicted = tokio::select! {
         biased;
         () = place.evicted() => true,
-        () = backend.serve(&service, &stream, preamble) => stream.was_shed(),
+        () = backend.serve(host, &stream, preamble, &meter) => stream.was_shed(),
         never = note_end => never,
     };
     if is_evicted {
-        Loss::EvictedStream.count(&service);
+        service.count_loss(Loss::EvictedStream);
     }
 }

@@ -1,4 +1,5 @@
-//! The checks on one request, cheapest first.
+//! The checks on one INTRODUCE2 message, cheapest first
+//! (<https://spec.torproject.org/rend-spec/introduction-protocol.html#PROCESS_INTRO2>).
 
 use std::sync::Arc;
 use std::time::SystemTime;
@@ -7,12 +8,12 @@ use tearless_host::lock;
 use tearless_pass::Rejection;
 use tearless_proto::onion::{Introduction, Puzzle, Sealed};
 
-use super::counts::Fate;
+use super::counts::Outcome;
 use super::inbox::Lane;
-use super::seeds::Standing;
-use super::{Admission, Admitted, Gate, Unchecked};
+use super::{Admission, Admitted, IntroPoint, Unchecked};
+use crate::replay::{Confirmation, ProofRejection};
 
-impl From<Rejection> for Fate {
+impl From<Rejection> for Outcome {
     fn from(rejection: Rejection) -> Self {
         match rejection {
             Rejection::Malformed => Self::Invalid,
@@ -24,66 +25,90 @@ impl From<Rejection> for Fate {
 }
 
 impl Admission {
-    /// All that the network threads do in a flood. Spent passes stop here, or copies of one would thin out the
-    /// pass lane for nothing.
+    /// Finds a request's lane, which is all that the network threads do in a flood. Spent passes
+    /// stop here, or copies of one would push good passes out of their lane at no cost.
     pub(super) fn screen(
         &self,
-        gate: &Arc<Gate>,
+        point: &Arc<IntroPoint>,
         body: Vec<u8>,
         now: SystemTime,
-    ) -> Result<(Lane, Unchecked), (Lane, Fate)> {
-        let sealed = Sealed::parse(&body).map_err(|_| (Lane::Work, Fate::Invalid))?;
-        let pass = self.passes.as_ref().zip(sealed.pass());
-        let pass = pass.map(|(store, extension)| store.screen(extension, now)).transpose();
-        let pass = pass.map_err(|rejection| (Lane::Pass, rejection.into()))?;
+    ) -> Result<(Lane, Unchecked), (Lane, Outcome)> {
+        let sealed = Sealed::parse(&body).map_err(|_| (Lane::Work, Outcome::Invalid))?;
+        let pass = match self.credentials.passes.as_ref().zip(sealed.pass()) {
+            Some((passes, extension)) => {
+                let claim = passes.screen(extension, now);
+                Some(claim.map_err(|rejection| (Lane::Pass, rejection.into()))?)
+            }
+            None => None,
+        };
         let lane = if pass.is_some() { Lane::Pass } else { Lane::Work };
-        Ok((lane, Unchecked { gate: gate.clone(), body, pass }))
+        Ok((lane, Unchecked { point: point.clone(), body, pass }))
     }
 
-    /// The public-key work.
-    pub(super) fn check(&self, request: Unchecked) -> Result<Admitted, Fate> {
-        let Unchecked { gate, body, pass } = request;
-        let sealed = Sealed::parse(&body).map_err(|_| Fate::Invalid)?;
-        if gate.has_served(&sealed.id()) {
-            return Err(Fate::Replayed);
+    /// Does the public-key work: verifies the pass, decrypts the request, and verifies its proof.
+    pub(super) fn check(&self, request: Unchecked) -> Result<Admitted, Outcome> {
+        let Unchecked { point, body, pass } = request;
+        let sealed = Sealed::parse(&body).map_err(|_| Outcome::Invalid)?;
+        if point.replay_cache.contains(&sealed.id()) {
+            return Err(Outcome::Replayed);
         }
-        // Spent even if the rest is junk, or one pass could buy any number of decryptions.
-        let spend = match self.passes.as_ref().zip(pass) {
-            Some((store, claim)) => {
-                Some(store.spend(claim.verify(&sealed.covered_by_pass())?, self.clock.now())?)
+        // The pass is spent even if the rest is junk, or it could buy any number of decryptions.
+        let spent_pass = match self.credentials.passes.as_ref().zip(pass) {
+            Some((passes, claim)) => {
+                let verified = claim.verify(&sealed.covered_by_pass())?;
+                Some(passes.spend(verified, self.clock.now())?)
             }
             None => None,
         };
         let periods = lock(&self.periods).clone();
-        let introduction = sealed.open(&gate.auth_key, &gate.encryption_key, &periods);
-        let introduction = introduction.map_err(|_| Fate::Invalid)?;
+        let introduction = sealed.open(&point.auth_key, &point.encryption_key, &periods);
+        let introduction = introduction.map_err(|_| Outcome::Invalid)?;
         // No handshake with this key can succeed, so a circuit for it would be built only to fail.
         if introduction.rendezvous.onion_key == [0; 32] {
-            return Err(Fate::Invalid);
+            return Err(Outcome::Invalid);
         }
         if self.refuses_classical && !introduction.is_post_quantum() {
-            return Err(Fate::Classical);
+            return Err(Outcome::Classical);
         }
-        // The pass lane has no order, or work could crowd passes out of it.
-        let effort = if spend.is_some() { 0 } else { self.proven_effort(&introduction)? };
-        Ok(Admitted { id: sealed.id(), gate, introduction, effort, spend })
+        let (lane, effort, confirmation) = match spent_pass {
+            // Effort does not count beside a pass, or work could crowd passes out of their lane.
+            Some(confirmation) => (Lane::Pass, 0, confirmation),
+            None => match self.spend_proof(&introduction) {
+                Ok((effort, confirmation)) => (Lane::Work, effort, confirmation),
+                Err(NoEffort::Unproven) => (Lane::Work, 0, Confirmation::immediate()),
+                Err(NoEffort::Refused(outcome)) => return Err(outcome),
+            },
+        };
+        Ok(Admitted { id: sealed.id(), point, introduction, effort, lane, confirmation })
     }
 
-    /// A proof that is only out of date counts as none: its client may have a slow clock, and a
-    /// calm service can serve it.
-    fn proven_effort(&self, introduction: &Introduction) -> Result<u32, Fate> {
-        let Some((seeds, proof)) = self.seeds.as_ref().zip(introduction.proof) else {
-            return Ok(0);
-        };
-        let seed = |record| match lock(seeds).standing(&proof, record) {
-            Standing::Fresh(seed) => Ok(Some(seed)),
-            Standing::Worthless => Ok(None),
-            Standing::Replayed => Err(Fate::Replayed),
-        };
-        let Some(known) = seed(false)? else { return Ok(0) };
-        let puzzle = Puzzle::for_introduction(&introduction.blinded_id, &known, proof.effort);
-        puzzle.check(&proof.work).map_err(|_| Fate::Forged)?;
-        // Another thread may have verified a copy meanwhile.
-        Ok(seed(true)?.map_or(0, |_| proof.effort))
+    /// Verifies and records the request's proof of work, and returns its effort.
+    fn spend_proof(&self, introduction: &Introduction) -> Result<(u32, Confirmation), NoEffort> {
+        let seeds = self.credentials.seeds.as_ref().ok_or(NoEffort::Unproven)?;
+        let proof = introduction.proof.ok_or(NoEffort::Unproven)?;
+        let seed = seeds.screen(&proof)?;
+        let puzzle = Puzzle::for_introduction(&introduction.blinded_id, &seed, proof.effort);
+        puzzle.check(&proof.work).map_err(|_| NoEffort::Refused(Outcome::Forged))?;
+        // Only a verified proof is recorded, or junk could fill the record at no cost. This fails
+        // if another thread has verified a copy meanwhile.
+        Ok((proof.effort, seeds.spend(&proof)?))
+    }
+}
+
+/// Why a request is credited with no effort.
+enum NoEffort {
+    /// It has no proof that counts, and waits behind all that have one.
+    Unproven,
+    /// Its proof is forged or replayed, so it is dropped.
+    Refused(Outcome),
+}
+
+impl From<ProofRejection> for NoEffort {
+    fn from(rejection: ProofRejection) -> Self {
+        match rejection {
+            // Its client may only have a slow clock, and a calm service can serve it.
+            ProofRejection::Worthless => Self::Unproven,
+            ProofRejection::Replayed => Self::Refused(Outcome::Replayed),
+        }
     }
 }

@@ -1,14 +1,60 @@
-//! What became of requests. A flood must not be able to write to the log, so they are only counted.
+//! Counts what became of requests. A flood must not be able to write to the log, so they are only
+//! counted.
 
 use std::fmt;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::inbox::Lane;
-use crate::LaneCounts;
 
+/// What became of the requests with a pass, and of the others.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub struct Requests {
+    pub pass: LaneCounts,
+    pub work: LaneCounts,
+}
+
+/// What became of one lane's requests.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct LaneCounts {
+    /// Dropped unchecked, for want of time.
+    pub shed: u64,
+    /// They did not parse or decrypt.
+    pub invalid: u64,
+    /// Their proof or pass did not verify.
+    pub forged: u64,
+    /// They, their proof or their pass had been used before.
+    pub replayed: u64,
+    /// Their pass was under a key that is gone.
+    pub expired: u64,
+    /// They did not ask for the post-quantum upgrade, which is required.
+    pub classical: u64,
+    /// They passed every check.
+    pub queued: u64,
+    /// Of the queued ones, those that were pushed out by better ones or waited too long.
+    pub dropped: u64,
+    /// Of the queued ones, those whose visit had come by another way and was served.
+    pub duplicate: u64,
+    /// Of the queued ones, those that got a circuit.
+    pub launched: u64,
+    /// Of the launched ones, those whose circuit did not reach the rendezvous point.
+    pub failed: u64,
+    /// Of the launched ones, those whose circuit got there, but was never used.
+    pub abandoned: u64,
+}
+
+impl Requests {
+    /// One count, over both lanes.
+    pub fn both(&self, count: impl Fn(&LaneCounts) -> u64) -> u64 {
+        count(&self.pass) + count(&self.work)
+    }
+}
+
+/// What became of one request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Fate {
+pub(super) enum Outcome {
     /// Dropped unchecked, for want of time.
     Shed,
     /// It does not parse or decrypt.
@@ -31,93 +77,95 @@ pub(super) enum Fate {
     Launched,
     /// That circuit did not reach the rendezvous point.
     Failed,
-    /// It did, but no visitor used it.
+    /// That circuit reached the rendezvous point, but no visitor used it.
     Abandoned,
 }
 
-const FATES: usize = Fate::Abandoned as usize + 1;
+const OUTCOMES: usize = Outcome::Abandoned as usize + 1;
 
+/// How often each outcome has occurred, by lane.
 #[derive(Default)]
-pub(super) struct Counts([[AtomicU64; FATES]; 2]);
+pub(super) struct Counts([[AtomicU64; OUTCOMES]; 2]);
 
-/// The counts over some time.
+/// The counts at one moment, or the difference between two such.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(super) struct Tally([[u64; FATES]; 2]);
+pub(super) struct Snapshot([[u64; OUTCOMES]; 2]);
 
 impl Counts {
-    pub(super) fn add(&self, lane: Lane, fate: Fate) {
-        self.add_many(lane, fate, 1);
+    pub(super) fn add(&self, lane: Lane, outcome: Outcome) {
+        self.add_many(lane, outcome, 1);
     }
 
-    pub(super) fn add_many(&self, lane: Lane, fate: Fate, count: u64) {
-        self.0[lane as usize][fate as usize].fetch_add(count, Relaxed);
+    pub(super) fn add_many(&self, lane: Lane, outcome: Outcome, count: u64) {
+        self.0[lane as usize][outcome as usize].fetch_add(count, Relaxed);
     }
 
-    /// Since the start.
-    pub(super) fn tally(&self) -> Tally {
-        Tally(self.0.each_ref().map(|lane| lane.each_ref().map(|count| count.load(Relaxed))))
+    /// The counts since the start.
+    pub(super) fn snapshot(&self) -> Snapshot {
+        Snapshot(self.0.each_ref().map(|lane| lane.each_ref().map(|count| count.load(Relaxed))))
     }
 }
 
-impl Tally {
+impl Snapshot {
     pub(super) fn since(self, earlier: Self) -> Self {
-        let lane =
-            |lane: usize| std::array::from_fn(|fate| self.0[lane][fate] - earlier.0[lane][fate]);
+        let lane = |lane: usize| {
+            std::array::from_fn(|outcome| self.0[lane][outcome] - earlier.0[lane][outcome])
+        };
         Self(std::array::from_fn(lane))
     }
 
-    pub(super) fn of(&self, lane: Lane, fate: Fate) -> u64 {
-        self.0[lane as usize][fate as usize]
+    pub(super) fn of(&self, lane: Lane, outcome: Outcome) -> u64 {
+        self.0[lane as usize][outcome as usize]
     }
 
     pub(super) fn lane(&self, lane: Lane) -> LaneCounts {
-        let count = |fate| self.of(lane, fate);
+        let count = |outcome| self.of(lane, outcome);
         LaneCounts {
-            shed: count(Fate::Shed),
-            invalid: count(Fate::Invalid),
-            forged: count(Fate::Forged),
-            replayed: count(Fate::Replayed),
-            expired: count(Fate::Expired),
-            classical: count(Fate::Classical),
-            queued: count(Fate::Queued),
-            dropped: count(Fate::Dropped),
-            duplicate: count(Fate::Duplicate),
-            launched: count(Fate::Launched),
-            failed: count(Fate::Failed),
-            abandoned: count(Fate::Abandoned),
+            shed: count(Outcome::Shed),
+            invalid: count(Outcome::Invalid),
+            forged: count(Outcome::Forged),
+            replayed: count(Outcome::Replayed),
+            expired: count(Outcome::Expired),
+            classical: count(Outcome::Classical),
+            queued: count(Outcome::Queued),
+            dropped: count(Outcome::Dropped),
+            duplicate: count(Outcome::Duplicate),
+            launched: count(Outcome::Launched),
+            failed: count(Outcome::Failed),
+            abandoned: count(Outcome::Abandoned),
         }
     }
 
     /// The lane's requests that never reached the queue.
     pub(super) fn junk(&self, lane: Lane) -> u64 {
-        self.0[lane as usize][..Fate::Queued as usize].iter().sum()
+        self.0[lane as usize][..Outcome::Queued as usize].iter().sum()
     }
 
-    /// The same for both lanes.
+    /// Both lanes' requests that never reached the queue.
     pub(super) fn all_junk(&self) -> u64 {
         self.junk(Lane::Pass) + self.junk(Lane::Work)
     }
 
-    pub(super) fn both(&self, fate: Fate) -> u64 {
-        self.of(Lane::Pass, fate) + self.of(Lane::Work, fate)
+    pub(super) fn both(&self, outcome: Outcome) -> u64 {
+        self.of(Lane::Pass, outcome) + self.of(Lane::Work, outcome)
     }
 }
 
-impl fmt::Display for Tally {
+impl fmt::Display for Snapshot {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let by_pass = self.of(Lane::Pass, Fate::Launched);
-        write!(f, "{} launched ({by_pass} by pass)", self.both(Fate::Launched))?;
-        for (fate, words) in [
-            (Fate::Failed, "failed to reach the rendezvous point"),
-            (Fate::Abandoned, "found nobody there"),
-            (Fate::Dropped, "dropped after waiting"),
-            (Fate::Shed, "shed unchecked"),
-            (Fate::Invalid, "invalid"),
-            (Fate::Forged, "forged"),
-            (Fate::Replayed, "replayed"),
-            (Fate::Expired, "expired"),
+        let by_pass = self.of(Lane::Pass, Outcome::Launched);
+        write!(f, "{} launched ({by_pass} by pass)", self.both(Outcome::Launched))?;
+        for (outcome, words) in [
+            (Outcome::Failed, "failed to reach the rendezvous point"),
+            (Outcome::Abandoned, "found nobody there"),
+            (Outcome::Dropped, "dropped after waiting"),
+            (Outcome::Shed, "shed unchecked"),
+            (Outcome::Invalid, "invalid"),
+            (Outcome::Forged, "forged"),
+            (Outcome::Replayed, "replayed"),
+            (Outcome::Expired, "expired"),
         ] {
-            write!(f, ", {} {words}", self.both(fate))?;
+            write!(f, ", {} {words}", self.both(outcome))?;
         }
         Ok(())
     }

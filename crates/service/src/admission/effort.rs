@@ -1,4 +1,5 @@
-//! Chooses the effort that the descriptor suggests. `docs/proof-of-work.md` gives the reasoning.
+//! Chooses the effort that the descriptor suggests
+//! (<https://spec.torproject.org/hspow-spec/common-protocol.html>).
 //!
 //! It follows the price of getting in: the highest effort that was not enough. Sums of effort,
 //! which tor follows, can be driven up by a few requests.
@@ -11,8 +12,8 @@ use std::collections::VecDeque;
 
 use tearless_proto::onion::MAX_EFFORT;
 
-/// The least effort above 0, which is also where tor's clients start when they try again.
-pub(super) const FLOOR: u32 = 8;
+use crate::replay::MIN_EFFORT;
+
 /// Pressure counts if it lasts for most of this many seconds.
 const WINDOW: usize = 5;
 /// The seconds without pressure before the effort starts to fall.
@@ -20,10 +21,10 @@ const HOLD: u32 = 10;
 /// The least seconds between two publications. Each is sixteen circuits to directories.
 const BEFORE_RAISING: u32 = 4;
 const BEFORE_LOWERING: u32 = 20;
-/// While our guards are held up, those sixteen circuits are taken from visitors.
+/// The pause is longer while our guards take few circuits, since visitors then lose those sixteen.
 const BEFORE_RAISING_HELD_UP: u32 = 60;
 
-/// What was short in one second.
+/// How far demand exceeded what the service could launch, in one second.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(super) struct Pressure {
     /// The highest effort that was not enough.
@@ -34,16 +35,17 @@ pub(super) struct Pressure {
     pub(super) is_held_up: bool,
 }
 
-/// Hears of each second, and suggests an effort.
-pub(super) struct Controller {
+/// Is told each second's [`Pressure`], and suggests an effort.
+pub(super) struct EffortController {
     last_seconds: VecDeque<Pressure>,
+    /// The effort that would be suggested if publishing cost nothing.
     wanted: u32,
     suggested: u32,
     seconds_without_pressure: u32,
     seconds_since_change: u32,
 }
 
-impl Controller {
+impl EffortController {
     pub(super) fn new() -> Self {
         Self {
             last_seconds: [Pressure::default(); WINDOW].into(),
@@ -58,7 +60,8 @@ impl Controller {
         self.suggested
     }
 
-    /// Whether a descriptor from calm times no longer gets its holder in, while a new one would.
+    /// Whether a client with a descriptor that suggests no effort is shut out, while one with the
+    /// current descriptor gets in.
     pub(super) fn has_outbid_calm_descriptors(&self) -> bool {
         let seconds = || self.last_seconds.iter();
         seconds().filter(|second| second.needs_proof).count() > WINDOW / 2
@@ -85,7 +88,8 @@ impl Controller {
         self.seconds_since_change = self.seconds_since_change.saturating_add(1);
         // A suggestion is half as much again as the price, so it is stale only once it is off by
         // a good part of that.
-        let Self { wanted, suggested, .. } = *self;
+        let wanted = self.wanted;
+        let suggested = self.suggested;
         let is_too_low = 4 * wanted > 5 * suggested || (wanted == MAX_EFFORT && suggested < wanted);
         let is_too_high = 5 * wanted < 4 * suggested;
         let before_raising = if pressure.is_held_up && suggested > 0 {
@@ -106,17 +110,17 @@ impl Controller {
             std::array::from_fn(|index| self.last_seconds[index].not_enough);
         sorted.sort_unstable();
         let half_again = |effort: u32| effort.saturating_add(effort / 2);
-        let needed = sorted[WINDOW / 2].map(|it| half_again(it).clamp(FLOOR, MAX_EFFORT));
+        let needed = sorted[WINDOW / 2].map(|it| half_again(it).clamp(MIN_EFFORT, MAX_EFFORT));
 
         if let Some(needed) = needed.filter(|&needed| needed >= self.wanted) {
             // A few seconds of great effort must not set the price for everyone.
-            self.wanted = needed.min(FLOOR.max(2 * self.wanted));
+            self.wanted = needed.min(MIN_EFFORT.max(2 * self.wanted));
             self.seconds_without_pressure = 0;
         } else if self.seconds_without_pressure < HOLD {
             self.seconds_without_pressure += 1;
         } else {
             let lower = self.wanted - self.wanted.div_ceil(8);
-            let lower = if lower < FLOOR { 0 } else { lower };
+            let lower = if lower < MIN_EFFORT { 0 } else { lower };
             self.wanted = lower.max(needed.unwrap_or(0));
         }
     }

@@ -1,4 +1,4 @@
-//! Requests that nothing has checked yet, and whose turn it is.
+//! Holds the requests that nothing has checked yet, and decides which is checked next.
 //!
 //! Before the public-key work, a visitor's request looks like a flood's. So what cannot be checked
 //! is dropped at random: by any order of arrival, a flood could time itself to win.
@@ -7,12 +7,13 @@ use std::time::Duration;
 
 use rand::{Rng, RngExt};
 
-/// A tenth of a second of checking for one core, which rides out the bursts in which cells come.
+/// The most requests in a lane. They are a tenth of a second of checking for one core, which rides
+/// out the bursts in which cells come.
 const CAPACITY: usize = 2048;
 /// The most that one check counts for. Its thread may have been set aside in the middle.
 const MAX_COST: Duration = Duration::from_millis(1);
 
-/// The two ways in. Each is sure of half of whatever is short.
+/// The two kinds of request. When CPU time or launches are short, each kind is sure of half.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Lane {
     /// For requests that show a pass.

@@ -1,23 +1,24 @@
-//! The task that starts rendezvous circuits from the queue, and revises the suggested effort.
+//! The task that starts rendezvous circuits from the queue, and revises the suggested effort
+//! (<https://spec.torproject.org/hspow-spec/common-protocol.html>).
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use tearless_host::{key_rng, lock, now};
+use tearless_host::{lock, now};
 use tearless_proto::onion::{Defences, PowParams};
 use tokio::sync::{oneshot, watch};
 use tokio::time::{Instant, timeout_at};
 
-use super::cookies::Cookies;
-use super::counts::{Fate, Tally};
-use super::effort::{Controller, Pressure};
+use super::counts::{Outcome, Snapshot};
+use super::effort::{EffortController, Pressure};
 use super::inbox::Lane;
 use super::pacing::{Payment, Slot};
 use super::queue::{LaunchRate, Queue, Step};
 use super::report::Reporter;
 use super::{Admission, Admitted};
+use crate::replay::{CurrentSeed, RecentCookies};
 
 const TICK: Duration = Duration::from_secs(1);
 /// How long a descriptor that suggests an effort says that its seed lasts, and how much of that is
@@ -25,19 +26,21 @@ const TICK: Duration = Duration::from_secs(1);
 /// again, and so follow the effort up and down. The seed itself stays good.
 pub(crate) const EXPIRY_UNDER_LOAD: Duration = Duration::from_secs(120);
 const RENEWAL_UNDER_LOAD: Duration = Duration::from_secs(45);
+/// With this many circuits under construction the service is under load, even if none waits.
 const CALM_LAUNCHES: usize = 32;
 
+/// The requests that wait for a circuit, and the circuits that are being built.
 pub(super) struct Launches {
-    queue: Queue<(Lane, Admitted)>,
-    cookies: Cookies,
-    /// Dropping one tells its circuit to give way.
+    queue: Queue<Admitted>,
+    cookies: RecentCookies,
+    /// Dropping a sender tells its circuit that it is [`Displaced`].
     building: BTreeMap<Slot, oneshot::Sender<()>>,
 }
 
 impl Launches {
     pub(super) fn new(rate: Option<LaunchRate>) -> Self {
         let queue = Queue::new(rate, now());
-        Self { queue, cookies: Cookies::new(now()), building: BTreeMap::new() }
+        Self { queue, cookies: RecentCookies::new(now()), building: BTreeMap::new() }
     }
 
     fn is_calm(&self) -> bool {
@@ -45,7 +48,7 @@ impl Launches {
     }
 }
 
-/// Leave to build one rendezvous circuit. Drop it when that is built, or has failed.
+/// Permission to build one rendezvous circuit. Drop it when that is built, or has failed.
 pub(crate) struct Launch {
     pub(crate) admission: Arc<Admission>,
     pub(crate) lane: Lane,
@@ -83,10 +86,11 @@ impl Admission {
         lock(&self.launches).queue.len()
     }
 
-    pub(super) fn enqueue(&self, lane: Lane, request: Admitted) {
-        self.counts.add(lane, Fate::Queued);
+    pub(super) fn enqueue(&self, request: Admitted) {
+        let lane = request.lane;
+        self.counts.add(lane, Outcome::Queued);
         let queue = &mut lock(&self.launches).queue;
-        if queue.push(lane, request.effort, (lane, request), now()) {
+        if queue.push(lane, request.effort, request, now()) {
             self.wake.notify_one();
         }
         self.count_dropped(queue);
@@ -94,7 +98,7 @@ impl Admission {
 
     fn count_dropped<T>(&self, queue: &mut Queue<T>) {
         for (lane, count) in [Lane::Pass, Lane::Work].into_iter().zip(queue.take_dropped()) {
-            self.counts.add_many(lane, Fate::Dropped, count);
+            self.counts.add_many(lane, Outcome::Dropped, count);
         }
     }
 
@@ -105,21 +109,24 @@ impl Admission {
     ) -> Result<(Admitted, Launch, Displaced), Option<Instant>> {
         let launches = &mut *lock(&self.launches);
         loop {
-            let ((lane, request), payment, slot) = match launches.queue.next(suggested, now()) {
+            let (request, payment, slot) = match launches.queue.next(suggested, now()) {
                 Step::Wait(until) => return Err(until.map(Instant::from_std)),
                 Step::Launch { request, payment, slot, displaced } => {
-                    displaced.and_then(|slot| launches.building.remove(&slot));
+                    if let Some(slot) = displaced {
+                        launches.building.remove(&slot);
+                    }
                     (request, payment, slot)
                 }
             };
-            let is_new = request.gate.record(request.id)
-                && launches.cookies.record(request.introduction.rendezvous.cookie, now());
+            let lane = request.lane;
+            let is_new = request.point.replay_cache.insert(request.id)
+                && launches.cookies.insert(request.introduction.rendezvous.cookie, now());
             if !is_new {
-                self.counts.add(lane, Fate::Duplicate);
+                self.counts.add(lane, Outcome::Duplicate);
                 launches.queue.release(slot);
                 continue;
             }
-            self.counts.add(lane, Fate::Launched);
+            self.counts.add(lane, Outcome::Launched);
             let may_hedge = launches.is_calm();
             let may_take_spare = may_hedge || payment == Payment::Paid;
             let (keep, displaced) = oneshot::channel();
@@ -129,7 +136,7 @@ impl Admission {
         }
     }
 
-    /// Ages the queue, and says what was short in the past second.
+    /// Ages the queue, and reports the pressure of the past second.
     fn review_queue(&self, is_held_up: bool) -> Pressure {
         let queue = &mut lock(&self.launches).queue;
         queue.pacing.is_held_up = is_held_up;
@@ -139,21 +146,19 @@ impl Admission {
     }
 
     /// Whether nothing waits, and nothing has happened since the counts were `earlier`.
-    fn is_at_rest(&self, earlier: Tally) -> bool {
+    fn is_at_rest(&self, earlier: Snapshot) -> bool {
         let is_checking = lock(&self.unchecked).threads > 0;
         let queue = &lock(&self.launches).queue;
         !is_checking
             && queue.is_empty()
             && queue.pacing.is_at_rest()
-            && self.counts.tally() == earlier
+            && self.counts.snapshot() == earlier
     }
 
     /// Puts the controller's effort, and a current seed, into `defences`.
-    fn publish_effort(&self, controller: &Controller, defences: &watch::Sender<Defences>) {
-        let Some(seeds) = &self.seeds else { return };
-        let mut seeds = lock(seeds);
-        seeds.rotate_if_due(self.clock.now(), &mut key_rng());
-        let (seed, expires) = seeds.current();
+    fn publish_effort(&self, controller: &EffortController, defences: &watch::Sender<Defences>) {
+        let Some(seeds) = &self.credentials.seeds else { return };
+        let CurrentSeed { seed, expires } = seeds.current(self.clock.now());
         let suggested_effort = controller.suggested();
         let expires = match suggested_effort {
             0 => expires,
@@ -167,7 +172,8 @@ impl Admission {
     }
 }
 
-/// The expiry of the `published` parameters while that will do, since each change is an upload.
+/// When the seed should be said to expire while an effort is suggested. The `published` time is
+/// kept until it is near, since each change costs an upload.
 fn expiry_under_load(published: Option<PowParams>, now: SystemTime) -> SystemTime {
     let will_do = now + RENEWAL_UNDER_LOAD..=now + EXPIRY_UNDER_LOAD;
     let published = published.map(|params| params.expires);
@@ -184,31 +190,31 @@ pub(crate) async fn keep_launching(
     is_held_up: impl Fn() -> bool,
     launch: impl Fn(Admitted, Launch, Displaced),
 ) {
-    let mut controller = Controller::new();
+    let mut controller = EffortController::new();
     let mut reporter = Reporter::new();
-    let mut at_last_tick = Tally::default();
+    let mut at_last_tick = Snapshot::default();
     let mut next_tick = Instant::now();
     loop {
         if next_tick <= Instant::now() {
             next_tick = Instant::now() + TICK;
             let mut pressure = admission.review_queue(is_held_up());
-            let tally = admission.counts.tally();
-            let second = tally.since(std::mem::replace(&mut at_last_tick, tally));
+            let snapshot = admission.counts.snapshot();
+            let second = snapshot.since(std::mem::replace(&mut at_last_tick, snapshot));
             // Effort does not stop shedding, but a suggestion tells clients to spend their passes.
-            if second.of(Lane::Work, Fate::Shed) > 0 {
+            if second.of(Lane::Work, Outcome::Shed) > 0 {
                 pressure.not_enough.get_or_insert(0);
             }
-            if admission.seeds.is_some() {
+            if admission.credentials.seeds.is_some() {
                 let before = controller.suggested();
                 controller.tick(pressure);
                 log_change(service, before, controller.suggested());
                 admission.publish_effort(&controller, defences);
             }
-            reporter.report(service, tally);
+            reporter.report(service, snapshot);
         }
         match admission.next_launch(controller.suggested()) {
-            Ok((request, leave, displaced)) => {
-                launch(request, leave, displaced);
+            Ok((request, permit, displaced)) => {
+                launch(request, permit, displaced);
                 tokio::task::coop::consume_budget().await;
             }
             Err(until) => {

@@ -1,9 +1,9 @@
 //! Keeps rendezvous circuits to the pace at which they complete.
 //!
 //! A configured rate knows nothing of the link. Launching faster than the link or the relays carry
-//! only lengthens their queues, until no circuit is ready before its visitor has left. So the circuits
-//! under construction are limited to a window, which grows while hops take their usual time and
-//! shrinks when they take longer.
+//! only lengthens their queues, until no circuit is ready before its visitor has left. So the
+//! circuits under construction are limited to a window, which grows while hops take their usual
+//! time and shrinks when they take longer.
 //!
 //! Only the hops that we choose count. A visitor names the last one, and could make it slow.
 
@@ -12,9 +12,9 @@ use std::time::{Duration, Instant};
 
 /// A circuit that has taken this long gives up its place, or stalled relays would fill the window.
 pub(super) const GRACE: Duration = Duration::from_secs(4);
-/// The largest window.
-const MOST: f64 = 1024.0;
-/// What one late circuit takes off its window, which so halves in the time that they all take.
+const MAX_WINDOW: f64 = 1024.0;
+/// The most that one late circuit takes off its window. If all are late, the window halves in the
+/// time that one circuit takes.
 const MOST_SHRINKAGE: f64 = 0.5;
 /// About how long it takes to accept that hops have become slower through no doing of ours.
 const RELEARNING: Duration = Duration::from_secs(20);
@@ -35,11 +35,12 @@ pub(super) enum Payment {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Slot(pub(super) u64);
 
+/// How one window grows and shrinks.
 struct Policy {
     /// The smallest window.
     least: f64,
-    /// The window while our guards are held up. Requests then wait in the queue, where the newest goes
-    /// first, and not for a guard, which would take them when their visitors have left.
+    /// The window while our guards are held up. Requests then wait in the queue, where the newest
+    /// goes first, and not for a guard, which would take them when their visitors have left.
     held_up: usize,
     /// How much the window grows for each circuit that completes with no delay.
     growth: f64,
@@ -57,7 +58,8 @@ const PAID: Policy = Policy {
     tolerance: 1.5,
     least_tolerance: Duration::from_millis(100),
 };
-/// These get the capacity that is spare, and must not be felt by the others.
+/// Requests that have paid nothing get the capacity that is spare, and must not be felt by the
+/// others.
 const UNPAID: Policy = Policy {
     least: 8.0,
     held_up: 1,
@@ -74,11 +76,18 @@ struct Window {
 }
 
 pub(super) struct Pacing {
+    /// Indexed by [`Payment`].
     windows: [Window; 2],
-    /// The time for a hop when we add no delay of our own, and when that was last revised.
-    usual: Option<(Duration, Instant)>,
+    usual: Option<UsualHopTime>,
     /// Whether our guards take only a few circuits a second, or none.
     pub(super) is_held_up: bool,
+}
+
+/// The time for a hop when we add no delay of our own.
+#[derive(Clone, Copy)]
+struct UsualHopTime {
+    time: Duration,
+    revised: Instant,
 }
 
 impl Window {
@@ -92,7 +101,7 @@ impl Window {
     }
 
     fn resize(&mut self, size: f64) {
-        self.size = size.clamp(self.policy.least, MOST);
+        self.size = size.clamp(self.policy.least, MAX_WINDOW);
     }
 }
 
@@ -158,7 +167,8 @@ impl Pacing {
     /// The usual time falls at once. It rises only while we build too few circuits to be the cause,
     /// or a long flood would teach us that its own delay is usual.
     fn revise_usual(&mut self, hop_time: Duration, now: Instant) -> Duration {
-        let (mut usual, revised) = self.usual.unwrap_or((hop_time, now));
+        let UsualHopTime { time: mut usual, revised } =
+            self.usual.unwrap_or(UsualHopTime { time: hop_time, revised: now });
         let is_light = |window: &Window| window.places.len() as f64 <= window.policy.least;
         if hop_time < usual {
             usual = hop_time;
@@ -166,7 +176,7 @@ impl Pacing {
             let weight = (now - revised).div_duration_f64(RELEARNING).min(0.5);
             usual += (hop_time - usual).mul_f64(weight);
         }
-        self.usual = Some((usual, now));
+        self.usual = Some(UsualHopTime { time: usual, revised: now });
         usual
     }
 }

@@ -1,4 +1,4 @@
-//! Checked requests that wait for a rendezvous circuit, and whose turn it is
+//! Holds the checked requests that wait for a rendezvous circuit, and decides which goes next
 //! (<https://spec.torproject.org/hspow-spec/common-protocol.html>).
 //!
 //! The lanes take turns, and the work lane is ordered by effort. No launch is held back while a
@@ -15,7 +15,7 @@ use super::pacing::{GRACE, Pacing, Payment, Slot};
 
 /// A request that waits this long shows that there is a backlog, and that its effort is not enough.
 const OVERDUE: Duration = Duration::from_secs(1);
-/// By then a client that has learnt the network's times has given up, and tried again.
+/// After this long a client that has learnt the network's times has given up, and tried again.
 const LATE: Duration = Duration::from_secs(6);
 /// A late proof ranks below every proof that counts. It stays above requests with none, since a tor
 /// that has just been installed waits for three minutes and never tries again.
@@ -39,7 +39,7 @@ pub struct LaunchRate {
     pub burst: u32,
 }
 
-/// tor's.
+/// These are tor's defaults.
 impl Default for LaunchRate {
     fn default() -> Self {
         Self { per_second: 250, burst: 2500 }
@@ -56,7 +56,21 @@ pub(super) enum Step<T> {
 }
 
 /// The highest effort comes first, and then the earliest arrival.
-type Rank = (Reverse<u32>, u64);
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Rank {
+    effort: Reverse<u32>,
+    serial: u64,
+}
+
+impl Rank {
+    fn new(effort: u32, serial: u64) -> Self {
+        Self { effort: Reverse(effort), serial }
+    }
+
+    fn effort(self) -> u32 {
+        self.effort.0
+    }
+}
 
 struct Waiting<T> {
     since: Instant,
@@ -112,20 +126,21 @@ impl<T> Queue<T> {
         }
         self.serial += 1;
         let waiting = &mut self.lanes[lane as usize];
-        waiting.insert((Reverse(effort), self.serial), Waiting { since: now, request });
+        waiting.insert(Rank::new(effort, self.serial), Waiting { since: now, request });
         if waiting.len() > self.capacity
-            && let Some((&(lowest, _), _)) = waiting.last_key_value()
-            && let Some((&oldest, _)) = waiting.range((lowest, 0)..).next()
+            && let Some((&last, _)) = waiting.last_key_value()
+            && let Some((&oldest, _)) = waiting.range(Rank::new(last.effort(), 0)..).next()
         {
             let was_in_time = waiting.remove(&oldest).is_some_and(|it| now < it.since + LATE);
             self.dropped[lane as usize] += 1;
             if lane == Lane::Work && was_in_time {
-                self.pushed_out = self.pushed_out.max(Some(lowest.0));
+                self.pushed_out = self.pushed_out.max(Some(oldest.effort()));
             }
         }
-        waiting.first_key_value().is_some_and(|((_, serial), _)| *serial == self.serial)
+        waiting.first_key_value().is_some_and(|(first, _)| first.serial == self.serial)
     }
 
+    /// Takes the request whose turn it is, while the descriptor has this `suggested` effort.
     pub(super) fn next(&mut self, suggested: u32, now: Instant) -> Step<T> {
         // While the service is calm, no honest visitor brings a proof.
         let is_flooded = suggested > 0 || self.lanes[Lane::Work as usize].len() >= FLOODED;
@@ -133,7 +148,7 @@ impl<T> Queue<T> {
         let mut retry_at: Option<Instant> = None;
         for lane in self.order_of_lanes(now) {
             let Some((rank, _)) = self.head(lane, now) else { continue };
-            let is_unpaid = expects_proof && lane == Lane::Work && rank.0 == Reverse(0);
+            let is_unpaid = expects_proof && lane == Lane::Work && rank.effort() == 0;
             let payment = if is_unpaid { Payment::Unpaid } else { Payment::Paid };
             match self.pacing.full_until(payment, now).max(self.limited_until(now)) {
                 Some(until) => retry_at = Some(retry_at.map_or(until, |other| other.min(until))),
@@ -145,7 +160,8 @@ impl<T> Queue<T> {
 
     /// The lanes take turns, but passes whose holders have left go after all work.
     fn order_of_lanes(&self, now: Instant) -> [Lane; 2] {
-        let passes_are_late = self.head(Lane::Pass, now).is_some_and(|head| head.1 + LATE <= now);
+        let passes_are_late =
+            self.head(Lane::Pass, now).is_some_and(|(_, since)| since + LATE <= now);
         if self.last_served == Lane::Pass || passes_are_late {
             [Lane::Work, Lane::Pass]
         } else {
@@ -156,8 +172,8 @@ impl<T> Queue<T> {
     /// The request that `lane` would serve now, and when it came.
     fn head(&self, lane: Lane, now: Instant) -> Option<(Rank, Instant)> {
         let waiting = &self.lanes[lane as usize];
-        let (&(effort, _), oldest) = waiting.first_key_value()?;
-        let mut equals = waiting.range(..=(effort, u64::MAX));
+        let (first, oldest) = waiting.first_key_value()?;
+        let mut equals = waiting.range(..=Rank::new(first.effort(), u64::MAX));
         let head = if oldest.since + OVERDUE <= now { equals.next_back() } else { equals.next() };
         head.map(|(&rank, waiting)| (rank, waiting.since))
     }
@@ -185,14 +201,17 @@ impl<T> Queue<T> {
         let Some(Waiting { request, .. }) = self.lanes[lane as usize].remove(&rank) else {
             return Step::Wait(None);
         };
-        let displaced = self.slowest().map(|(slot, _)| slot).inspect(|&slot| self.release(slot));
+        let displaced = self.slowest().map(|(slot, _)| slot);
+        if let Some(slot) = displaced {
+            self.release(slot);
+        }
         self.serial += 1;
         let slot = Slot(self.serial);
         self.building.insert(slot, now);
         self.pacing.occupy(payment, slot, now);
         self.full_at = self.full_at.max(now) + self.interval();
         self.last_served = lane;
-        self.launched_without_proof += u32::from(lane == Lane::Work && rank.0 == Reverse(0));
+        self.launched_without_proof += u32::from(lane == Lane::Work && rank.effort() == 0);
         Step::Launch { request, payment, slot, displaced }
     }
 
@@ -202,7 +221,7 @@ impl<T> Queue<T> {
         self.pacing.release(slot);
     }
 
-    /// Ages the requests, and says what was short in the past second. Call it once a second.
+    /// Ages the requests, and reports the pressure of the past second. Call it once a second.
     pub(super) fn review(&mut self, now: Instant) -> Pressure {
         self.pacing.tick();
         for (waiting, dropped) in self.lanes.iter_mut().zip(&mut self.dropped) {
@@ -212,12 +231,14 @@ impl<T> Queue<T> {
         }
         let work = &mut self.lanes[Lane::Work as usize];
         let is_late = |waiting: &Waiting<T>| waiting.since + LATE <= now;
-        let with_proof = ..(Reverse(LATE_EFFORT), 0);
+        let with_proof = ..Rank::new(LATE_EFFORT, 0);
         let late: Vec<_> = work.extract_if(with_proof, |_, waiting| is_late(waiting)).collect();
-        work.extend(late.into_iter().map(|((_, serial), it)| ((Reverse(LATE_EFFORT), serial), it)));
+        for (rank, waiting) in late {
+            work.insert(Rank::new(LATE_EFFORT, rank.serial), waiting);
+        }
 
         let overdue = work.iter().find(|(_, it)| it.since + OVERDUE <= now && !is_late(it));
-        let overdue = overdue.map(|((effort, _), _)| effort.0);
+        let overdue = overdue.map(|(rank, _)| rank.effort());
         let without_proof = self.arrivals.get(&0).copied().unwrap_or(0);
         let were_most_left = 2 * std::mem::take(&mut self.launched_without_proof) < without_proof;
         let not_enough = overdue.max(self.pushed_out.take()).max(self.take_surplus());
@@ -225,8 +246,8 @@ impl<T> Queue<T> {
         Pressure { not_enough, needs_proof, is_held_up: self.pacing.is_held_up }
     }
 
-    /// The best of the last second's arrivals that is beyond the rate. The burst may still have served
-    /// it, so this warns before anyone has to wait.
+    /// The best of the last second's arrivals that is beyond the rate. The burst may still have
+    /// served it, so this warns before anyone has to wait.
     fn take_surplus(&mut self) -> Option<u32> {
         let arrivals = std::mem::take(&mut self.arrivals);
         let rate = self.rate.map(|rate| rate.per_second).filter(|&rate| rate > 0)?;

@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::counts::{Fate, Tally};
+use super::counts::{Outcome, Snapshot};
 
-/// Also how long a service with no requests sleeps.
+/// The time between two summaries, which is also how long a service with no requests sleeps.
 const INTERVAL: Duration = Duration::from_secs(60);
 /// This many junk requests in a minute are worth a line.
 const MUCH_JUNK: u64 = 250;
@@ -17,7 +17,7 @@ const MANY_FAILURES: u64 = 5;
 
 pub(super) struct Reporter {
     /// The counts at the last summary, and when the next is due.
-    summarised: Tally,
+    summarised: Snapshot,
     pub(super) next_summary: Instant,
     /// How many classical requests the log has heard of, and when it may hear again.
     classical: u64,
@@ -27,13 +27,18 @@ pub(super) struct Reporter {
 impl Reporter {
     pub(super) fn new() -> Self {
         let now = Instant::now();
-        Self { summarised: Tally::default(), next_summary: now, classical: 0, next_classical: now }
+        Self {
+            summarised: Snapshot::default(),
+            next_summary: now,
+            classical: 0,
+            next_classical: now,
+        }
     }
 
     /// Writes whatever is due, given the counts so far. `service` is its name in the log.
-    pub(super) fn report(&mut self, service: &impl Display, tally: Tally) {
+    pub(super) fn report(&mut self, service: &impl Display, snapshot: Snapshot) {
         let now = Instant::now();
-        let classical = tally.both(Fate::Classical) - self.classical;
+        let classical = snapshot.both(Outcome::Classical) - self.classical;
         if classical > 0 && self.next_classical <= now {
             self.classical += classical;
             self.next_classical = now + INTERVAL;
@@ -44,21 +49,21 @@ impl Reporter {
         }
         if self.next_summary <= now {
             self.next_summary = now + INTERVAL;
-            let minute = tally.since(std::mem::replace(&mut self.summarised, tally));
+            let minute = snapshot.since(std::mem::replace(&mut self.summarised, snapshot));
             if is_notable(&minute) {
                 tracing::info!(
                     "{service} did not serve every request of the last minute: {minute}."
                 );
-            } else if minute != Tally::default() {
+            } else if minute != Snapshot::default() {
                 tracing::debug!("{service} had requests in the last minute: {minute}.");
             }
         }
     }
 }
 
-fn is_notable(minute: &Tally) -> bool {
-    minute.both(Fate::Dropped) + minute.both(Fate::Shed) > 0
-        || minute.both(Fate::Failed) + minute.both(Fate::Abandoned) >= MANY_FAILURES
+fn is_notable(minute: &Snapshot) -> bool {
+    minute.both(Outcome::Dropped) + minute.both(Outcome::Shed) > 0
+        || minute.both(Outcome::Failed) + minute.both(Outcome::Abandoned) >= MANY_FAILURES
         || minute.all_junk() >= MUCH_JUNK
 }
 
@@ -70,15 +75,15 @@ mod tests {
 
     #[test]
     fn one_dropped_request_is_notable_but_one_failure_or_a_little_junk_is_not() {
-        let notable = |fate, count| {
+        let notable = |outcome, count| {
             let counts = Counts::default();
-            counts.add_many(Lane::Work, fate, count);
-            is_notable(&counts.tally())
+            counts.add_many(Lane::Work, outcome, count);
+            is_notable(&counts.snapshot())
         };
-        assert!(notable(Fate::Dropped, 1) && notable(Fate::Shed, 1));
-        assert!(notable(Fate::Failed, 5) && notable(Fate::Abandoned, 5));
-        assert!(notable(Fate::Forged, 250));
-        assert!(!notable(Fate::Failed, 1) && !notable(Fate::Invalid, 20));
-        assert!(!notable(Fate::Launched, 1000));
+        assert!(notable(Outcome::Dropped, 1) && notable(Outcome::Shed, 1));
+        assert!(notable(Outcome::Failed, 5) && notable(Outcome::Abandoned, 5));
+        assert!(notable(Outcome::Forged, 250));
+        assert!(!notable(Outcome::Failed, 1) && !notable(Outcome::Invalid, 20));
+        assert!(!notable(Outcome::Launched, 1000));
     }
 }

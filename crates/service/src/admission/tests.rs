@@ -15,18 +15,20 @@ use tor_hscrypto::time::TimePeriod;
 
 use super::inbox::Lane;
 use super::*;
-use crate::introduction::kept::{self, Kept};
 use crate::keys::Identity;
+use crate::passes::store::PassStore;
+use crate::replay::LocalSeeds;
+use crate::replay::point_file::{self, PointFile};
 
 /// Where the body of the pass extension is.
 const PASS: std::ops::Range<usize> = 58..58 + tearless_pass::EXTENSION_LEN;
 
 struct Fixture {
     admission: Arc<Admission>,
-    gates: [Arc<Gate>; 2],
+    points: [Arc<IntroPoint>; 2],
     periods: [Blinded; 2],
     service: ServiceId,
-    store: Store,
+    store: PassStore,
     directory: TempDir,
     rendezvous_key: [u8; 32],
 }
@@ -42,45 +44,49 @@ impl Fixture {
         let periods = [1, 2].map(|number| Blinded::new(address, period(number)).unwrap());
         let service = ServiceId(*address.as_ref());
         let now = SystemTime::now();
-        let store = Store::open(directory.path(), service, Policy::default(), now).unwrap();
+        let store = PassStore::open(directory.path(), service, Policy::default(), now).unwrap();
         let admission = Admission::new(
             Some(LaunchRate::default()),
-            Some(store.clone()),
+            CredentialStores {
+                seeds: Some(Box::new(LocalSeeds::new(now))),
+                passes: Some(Box::new(store.clone())),
+            },
             PostQuantum::Auto,
             2,
             Clock::virtual_from(now),
         );
         admission.accept_periods([periods[0]].into());
-        let gates = [7, 8].map(|key| {
-            Arc::new(Gate::new(
-                [key; 32],
-                X25519Secret::from_bytes(&[key; 32]),
-                ServiceCapabilities::default(),
-            ))
+        let points = [7, 8].map(|key| {
+            Arc::new(IntroPoint {
+                auth_key: [key; 32],
+                encryption_key: X25519Secret::from_bytes(&[key; 32]),
+                offer: ServiceCapabilities::default(),
+                replay_cache: ReplayCache::default(),
+            })
         });
-        Self { admission, gates, periods, service, store, directory, rendezvous_key: [9; 32] }
+        Self { admission, points, periods, service, store, directory, rendezvous_key: [9; 32] }
     }
 
     fn request_with(
         &self,
-        gate: usize,
+        point: usize,
         period: usize,
         cookie: Cookie,
         credential: Credential,
     ) -> Vec<u8> {
         let identity = RelayIdentity { rsa: [1; 20], ed25519: None };
         let specifiers = LinkSpecifiers::new(&[([192, 0, 2, 1], 443).into()], identity);
-        let point = IntroductionPoint {
+        let entry = IntroductionPoint {
             specifiers: specifiers.clone(),
             onion_key: [9; 32],
-            auth_key: self.gates[gate].auth_key,
-            encryption_key: *self.gates[gate].encryption_key.public(),
+            auth_key: self.points[point].auth_key,
+            encryption_key: *self.points[point].encryption_key.public(),
         };
         let place = RendezvousPoint { specifiers, onion_key: self.rendezvous_key, cookie };
         let subcredential = &self.periods[period].subcredential;
         let rng = &mut rand::rng();
         PendingRendezvous::new(
-            &point,
+            &entry,
             subcredential,
             ServiceCapabilities::default(),
             &place,
@@ -96,7 +102,8 @@ impl Fixture {
     }
 
     fn proof(&self, period: usize, effort: u32) -> Proof {
-        let seed = lock(self.admission.seeds.as_ref().unwrap()).current().0;
+        let seeds = self.admission.credentials.seeds.as_ref().unwrap();
+        let seed = seeds.current(self.admission.clock.now()).seed;
         let puzzle = Puzzle::for_introduction(&self.periods[period].id, &seed, effort);
         let solver = &mut Solver::new();
         let work = (0..).find_map(|_| puzzle.attempt(solver, rand::random())).unwrap();
@@ -124,24 +131,26 @@ impl Fixture {
         })
     }
 
-    fn screen(&self, gate: usize, body: &[u8]) -> Result<(Lane, Unchecked), Fate> {
+    fn screen(&self, point: usize, body: &[u8]) -> Result<(Lane, Unchecked), Outcome> {
         let now = self.admission.clock.now();
-        self.admission.screen(&self.gates[gate], body.to_vec(), now).map_err(|(_, fate)| fate)
+        self.admission
+            .screen(&self.points[point], body.to_vec(), now)
+            .map_err(|(_, outcome)| outcome)
     }
 
     /// The lane and effort with which the request is launched.
-    fn send(&self, body: &[u8]) -> Result<(Lane, u32), Fate> {
+    fn send(&self, body: &[u8]) -> Result<(Lane, u32), Outcome> {
         let (lane, request) = self.screen(0, body)?;
-        self.admission.enqueue(lane, self.admission.check(request)?);
+        self.admission.enqueue(self.admission.check(request)?);
         self.admission
             .next_launch(0)
             .map(|launched| (lane, launched.0.effort))
-            .map_err(|_| Fate::Queued)
+            .map_err(|_| Outcome::Queued)
     }
 }
 
-const PLAIN: Result<(Lane, u32), Fate> = Ok((Lane::Work, 0));
-const BY_PASS: Result<(Lane, u32), Fate> = Ok((Lane::Pass, 0));
+const PLAIN: Result<(Lane, u32), Outcome> = Ok((Lane::Work, 0));
+const BY_PASS: Result<(Lane, u32), Outcome> = Ok((Lane::Pass, 0));
 
 #[tokio::test(start_paused = true)]
 async fn a_replay_is_refused_even_after_its_cookie_is_forgotten() {
@@ -152,7 +161,7 @@ async fn a_replay_is_refused_even_after_its_cookie_is_forgotten() {
         tokio::time::advance(Duration::from_secs(3600)).await;
         assert_eq!(service.send(&service.request(Credential::None)), PLAIN);
     }
-    assert_eq!(service.send(&request), Err(Fate::Replayed));
+    assert_eq!(service.send(&request), Err(Outcome::Replayed));
 }
 
 #[tokio::test]
@@ -161,7 +170,7 @@ async fn copies_that_are_checked_before_any_is_launched_earn_one_rendezvous() {
     let request = service.request(Credential::None);
     for _ in 0..3 {
         let checked = service.admission.check(service.screen(0, &request).unwrap().1).unwrap();
-        service.admission.enqueue(Lane::Work, checked);
+        service.admission.enqueue(checked);
     }
     assert_eq!(std::iter::from_fn(|| service.admission.next_launch(0).ok()).count(), 1);
     assert_eq!(service.admission.requests().work.duplicate, 2);
@@ -174,7 +183,7 @@ async fn an_altered_copy_neither_passes_nor_shuts_out_the_original() {
     for at in 0..request.len() {
         let mut altered = request.clone();
         altered[at] ^= 0x80;
-        assert_eq!(service.send(&altered), Err(Fate::Invalid), "byte {at}");
+        assert_eq!(service.send(&altered), Err(Outcome::Invalid), "byte {at}");
     }
     assert_eq!(service.send(&request), Ok((Lane::Work, 8)));
 }
@@ -183,7 +192,7 @@ async fn an_altered_copy_neither_passes_nor_shuts_out_the_original() {
 async fn one_cookie_earns_one_rendezvous() {
     let service = Fixture::new();
     let send = || service.send(&service.request_with(0, 0, Cookie([1; 20]), Credential::None));
-    assert_eq!([send(), send()], [PLAIN, Err(Fate::Queued)]);
+    assert_eq!([send(), send()], [PLAIN, Err(Outcome::Queued)]);
 }
 
 #[tokio::test]
@@ -192,11 +201,11 @@ async fn a_request_counts_only_in_an_accepted_period_and_its_work_only_in_its_ow
     let request = |proof| service.request_with(0, 1, Cookie([1; 20]), Credential::Work(proof));
     let foreign = request(service.proof(0, 8));
     let own = request(service.proof(1, 8));
-    assert_eq!(service.send(&own), Err(Fate::Invalid));
+    assert_eq!(service.send(&own), Err(Outcome::Invalid));
     service.admission.accept_periods(service.periods.into());
     assert_eq!(
         [service.send(&foreign), service.send(&own)],
-        [Err(Fate::Forged), Ok((Lane::Work, 8))]
+        [Err(Outcome::Forged), Ok((Lane::Work, 8))]
     );
 }
 
@@ -206,8 +215,8 @@ async fn a_proof_counts_once_and_for_no_more_than_its_effort() {
     let send = |proof| service.send(&service.request(Credential::Work(proof)));
     let proof = service.proof(0, 9);
     // A failed proof records nothing, or anyone who guessed a nonce could burn it.
-    assert_eq!(send(Proof { effort: 10, ..proof }), Err(Fate::Forged));
-    assert_eq!([send(proof), send(proof)], [Ok((Lane::Work, 9)), Err(Fate::Replayed)]);
+    assert_eq!(send(Proof { effort: 10, ..proof }), Err(Outcome::Forged));
+    assert_eq!([send(proof), send(proof)], [Ok((Lane::Work, 9)), Err(Outcome::Replayed)]);
     let seed_head = proof.seed_head.map(|byte| !byte);
     assert_eq!(send(Proof { seed_head, ..proof }), PLAIN);
 }
@@ -221,37 +230,40 @@ async fn a_pass_is_refused_if_it_is_forged_lifted_foreign_or_spent() {
     for at in PASS.skip(8) {
         let mut forged = request.clone();
         forged[at] ^= 1;
-        assert_eq!(service.send(&forged), Err(Fate::Forged), "byte {at}");
+        assert_eq!(service.send(&forged), Err(Outcome::Forged), "byte {at}");
     }
     // An introduction point moves the pass to a request of its own.
     let mut lifted = service.request(Credential::Pass(service.pass()));
     lifted[PASS].copy_from_slice(&request[PASS]);
-    assert_eq!(service.send(&lifted), Err(Fate::Forged));
-    assert_eq!(service.send(&service.request(Credential::Pass(other.pass()))), Err(Fate::Expired));
+    assert_eq!(service.send(&lifted), Err(Outcome::Forged));
+    assert_eq!(
+        service.send(&service.request(Credential::Pass(other.pass()))),
+        Err(Outcome::Expired)
+    );
 
     assert_eq!(service.send(&request), BY_PASS);
-    assert_eq!(service.screen(0, &request).err(), Some(Fate::Replayed));
+    assert_eq!(service.screen(0, &request).err(), Some(Outcome::Replayed));
 }
 
 #[tokio::test]
 async fn a_pass_raced_on_two_introduction_points_has_one_winner() {
     let service = Fixture::new();
     for _ in 0..20 {
-        let mut gates = 0..;
+        let mut points = 0..;
         let screened = service.pass_twice().map(|pass| {
-            let gate = gates.next().unwrap();
+            let point = points.next().unwrap();
             let cookie = Cookie::random(&mut rand::rng());
             service
-                .screen(gate, &service.request_with(gate, 0, cookie, Credential::Pass(pass)))
+                .screen(point, &service.request_with(point, 0, cookie, Credential::Pass(pass)))
                 .unwrap()
                 .1
         });
-        let mut fates = std::thread::scope(|scope| {
+        let mut outcomes = std::thread::scope(|scope| {
             let threads = screened.map(|request| scope.spawn(|| service.admission.check(request)));
             threads.map(|thread| thread.join().unwrap().err())
         });
-        fates.sort_by_key(Option::is_some);
-        assert_eq!(fates, [None, Some(Fate::Replayed)]);
+        outcomes.sort_by_key(Option::is_some);
+        assert_eq!(outcomes, [None, Some(Outcome::Replayed)]);
     }
 }
 
@@ -261,13 +273,13 @@ async fn a_pass_stays_spent_after_a_crash_and_an_unspent_one_stays_good() {
     let [first, again] = service.pass_twice();
     let unspent = service.pass();
     let request = service.screen(0, &service.request(Credential::Pass(first))).unwrap().1;
-    service.admission.check(request).unwrap().spend.unwrap().stored().await.unwrap();
+    assert!(service.admission.check(request).unwrap().confirmation.wait().await);
 
     let Fixture { admission, store, directory, .. } = service;
     std::mem::forget((admission, store));
     let service = Fixture::open(directory);
     let send = |pass| service.send(&service.request(Credential::Pass(pass)));
-    assert_eq!([send(again), send(unspent)], [Err(Fate::Replayed), BY_PASS]);
+    assert_eq!([send(again), send(unspent)], [Err(Outcome::Replayed), BY_PASS]);
 }
 
 #[tokio::test(start_paused = true)]
@@ -277,7 +289,7 @@ async fn a_pass_outlives_one_rotation_but_not_its_key() {
     service.store.rotate(SystemTime::now()).unwrap();
     assert_eq!(service.send(&early), BY_PASS);
     tokio::time::advance(Duration::from_secs(15 * 24 * 3600)).await;
-    assert_eq!(service.send(&late), Err(Fate::Expired));
+    assert_eq!(service.send(&late), Err(Outcome::Expired));
 }
 
 #[tokio::test(start_paused = true)]
@@ -285,7 +297,7 @@ async fn junk_is_shed_around_a_pass_and_raises_the_effort_only_while_it_is() {
     let service = Fixture::new();
     let defences = watch::Sender::new(Defences::default());
     let launched = Mutex::new(Vec::new());
-    let launch = |request: Admitted, _, _| lock(&launched).push(request.spend.is_some());
+    let launch = |request: Admitted, _, _| lock(&launched).push(request.lane == Lane::Pass);
     let effort = || defences.borrow().pow.unwrap().suggested_effort;
     let mut junk = service.request(Credential::None);
     junk[200] ^= 1;
@@ -293,7 +305,7 @@ async fn junk_is_shed_around_a_pass_and_raises_the_effort_only_while_it_is() {
         for _ in 0..5 {
             let mut bodies = vec![junk.clone(); count];
             bodies.insert(150, service.request(Credential::Pass(service.pass())));
-            service.admission.submit(&service.gates[0], bodies);
+            service.admission.submit(&service.points[0], bodies);
             tokio::time::sleep(Duration::from_secs(1)).await;
         }
         effort()
@@ -310,36 +322,37 @@ async fn junk_is_shed_around_a_pass_and_raises_the_effort_only_while_it_is() {
         () = keep_launching(&service.admission, &defences, &"", || false, launch) => unreachable!(),
         efforts = floods => assert_eq!(efforts, [0, 8, 0]),
     }
-    let tally = service.admission.counts.tally();
+    let snapshot = service.admission.counts.snapshot();
     assert_eq!(
-        (tally.of(Lane::Work, Fate::Shed), tally.junk(Lane::Work)),
+        (snapshot.of(Lane::Work, Outcome::Shed), snapshot.junk(Lane::Work)),
         (5 * (3000 - 2048), 16_500)
     );
-    assert_eq!((&*lock(&launched), service.gates[0].count()), (&vec![true; 10], 10));
+    assert_eq!((&*lock(&launched), service.points[0].replay_cache.count()), (&vec![true; 10], 10));
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_replay_is_refused_by_a_point_that_has_outlived_a_restart() {
     let service = Fixture::new();
     let home = service.directory.path();
-    service.gates[0].keep(Kept::create(home, &kept::tests::terms()).unwrap(), Vec::new());
+    let file = PointFile::create(home, &point_file::tests::params()).unwrap();
+    service.points[0].replay_cache.attach(file, Vec::new());
     let [served, unseen] = [(); 2].map(|()| service.request(Credential::None));
     let request = service.admission.check(service.screen(0, &served).unwrap().1).unwrap();
-    assert!(request.gate.commit(request.id));
+    assert!(request.point.replay_cache.commit(request.id));
 
-    let Fixture { directory, gates, .. } = service;
+    let Fixture { directory, points, .. } = service;
     // As in a crash, nothing is closed or cleaned up.
-    std::mem::forget((request, gates));
+    std::mem::forget((request, points));
     let service = Fixture::open(directory);
-    let (_, remembered, file) = kept::restore(service.directory.path()).remove(0);
-    service.gates[0].keep(file, remembered);
-    assert_eq!([service.send(&served), service.send(&unseen)], [Err(Fate::Replayed), PLAIN]);
+    let restored = point_file::restore(service.directory.path()).remove(0);
+    service.points[0].replay_cache.attach(restored.file, restored.served);
+    assert_eq!([service.send(&served), service.send(&unseen)], [Err(Outcome::Replayed), PLAIN]);
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_request_whose_rendezvous_key_is_zero_earns_no_circuit() {
     let service = Fixture { rendezvous_key: [0; 32], ..Fixture::new() };
-    assert_eq!(service.send(&service.request(Credential::None)), Err(Fate::Invalid));
+    assert_eq!(service.send(&service.request(Credential::None)), Err(Outcome::Invalid));
 }
 
 #[tokio::test(start_paused = true)]
@@ -349,8 +362,8 @@ async fn a_request_that_causes_a_panic_holds_up_no_other() {
     let poison = service.request(Credential::None);
     // With every thread taken, the requests wait for the one below.
     lock(&admission.unchecked).threads = admission.max_threads;
-    admission.submit(&service.gates[0], vec![poison.clone(); 5]);
-    admission.submit(&service.gates[0], vec![service.request(Credential::None)]);
+    admission.submit(&service.points[0], vec![poison.clone(); 5]);
+    admission.submit(&service.points[0], vec![service.request(Credential::None)]);
     admission.check_all(|admission, request| {
         assert!(request.body != poison, "on purpose");
         admission.check(request)

@@ -1,4 +1,5 @@
-//! Answers one client's requests for passes, on its rendezvous circuit.
+//! Answers one client's requests for passes, on its rendezvous circuit (`docs/spec/onion-pass.md`,
+//! "Issuance").
 
 use std::convert::Infallible;
 use std::sync::atomic::Ordering::Relaxed;
@@ -11,12 +12,11 @@ use tearless_pass::{Malformed, Reassembly, Refusal, Reply, Request};
 use tokio::sync::Notify;
 use tokio::time::timeout;
 
-use super::terms::{Account, Terms};
+use super::pricing::{Account, Pricing};
 use super::{PassEvent, Passes};
-use crate::Running;
 
 /// How long the rest of a request may take once it has begun.
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 /// The requests on one circuit that may come to nothing. Each costs us a reply.
 const MAX_FRUITLESS: u32 = 16;
 
@@ -32,44 +32,53 @@ enum End {
 
 /// One open circuit, as the application can reach it.
 #[derive(Default)]
-pub(super) struct Visit {
+pub(super) struct OpenCircuit {
     pub(super) account: Mutex<Account>,
     pub(super) has_grant: Notify,
 }
 
-/// Keeps a circuit's visit known under its number.
-struct Listed<'a>(&'a Passes, u32);
+/// Lets the application find a circuit by its number, until this is dropped.
+struct Registration<'a> {
+    passes: &'a Passes,
+    number: u32,
+}
 
-impl Drop for Listed<'_> {
+impl Drop for Registration<'_> {
     fn drop(&mut self) {
-        lock(&self.0.0.visits).remove(&self.1);
+        lock(&self.passes.0.circuits).remove(&self.number);
     }
 }
 
 impl Passes {
-    /// Returns when the circuit has ended, or when the client has earned its end.
-    pub(crate) async fn serve(&self, service: &Running, circuit: &Circuit, number: u32) {
-        let visit = Arc::new(Visit::default());
-        lock(&self.0.visits).insert(number, visit.clone());
-        let _listed = Listed(self, number);
-        let Err(end) = self.answer_all(service, circuit, number, &visit).await;
-        tracing::trace!("{service} stops issuing passes on a circuit: {end}.");
+    /// Answers the requests on `circuit`, which backends know as `number`. They are refused unless
+    /// `is_issuing`. Returns when the circuit has ended, or when the client has misbehaved.
+    pub(crate) async fn serve(
+        &self,
+        is_issuing: &impl Fn() -> bool,
+        circuit: &Circuit,
+        number: u32,
+    ) {
+        let open = Arc::new(OpenCircuit::default());
+        lock(&self.0.circuits).insert(number, open.clone());
+        let _registration = Registration { passes: self, number };
+        let Err(end) = self.answer_all(is_issuing, circuit, number, &open).await;
+        tracing::trace!("An onion service stops issuing passes on a circuit: {end}.");
     }
 
     async fn answer_all(
         &self,
-        service: &Running,
+        is_issuing: &impl Fn() -> bool,
         circuit: &Circuit,
         number: u32,
-        visit: &Visit,
+        open: &OpenCircuit,
     ) -> Result<Infallible, End> {
         let mut fruitless = 0;
         let mut owes_approval = false;
         loop {
             let first = tokio::select! {
                 first = circuit.next_token() => first?,
-                () = visit.has_grant.notified(), if owes_approval => {
-                    let approval = lock(&visit.account).approval(&self.config());
+                () = open.has_grant.notified(), if owes_approval => {
+                    let approval = lock(&open.account).approval(&self.config());
                     if approval != (Reply::Approval { granted: 0 }) {
                         circuit.reply_about_passes(approval.encode(), TokenTiming::BehindData)?;
                         owes_approval = false;
@@ -77,15 +86,15 @@ impl Passes {
                     continue;
                 }
             };
-            let request = timeout(PATIENCE, rest_of_request(circuit, first)).await;
+            let request = timeout(TIMEOUT, rest_of_request(circuit, first)).await;
             let request = request.map_err(|_| Malformed::Unfinished)??;
             let count = request.count() as u32;
             let push = request.push_approval;
-            let reply = self.answer(service, visit, request).await;
+            let reply = self.answer(is_issuing, open, request).await;
             owes_approval = push && reply == Reply::Approval { granted: 0 };
             if matches!(reply, Reply::Issued(_)) {
                 fruitless = 0;
-                service.health.passes_issued.fetch_add(count.into(), Relaxed);
+                self.0.issued.fetch_add(count.into(), Relaxed);
                 let _unheard = self.0.events.send(PassEvent::Issued { circuit: number, count });
             } else if fruitless == MAX_FRUITLESS {
                 return Err(End::Pestering);
@@ -100,10 +109,15 @@ impl Passes {
         }
     }
 
-    async fn answer(&self, service: &Running, visit: &Visit, request: Request) -> Reply {
+    async fn answer(
+        &self,
+        is_issuing: &impl Fn() -> bool,
+        open: &OpenCircuit,
+        request: Request,
+    ) -> Reply {
         let shared = self.0.clone();
-        let time = service.network.now();
-        if !service.issues_passes() {
+        let time = self.now();
+        if !is_issuing() {
             return Reply::Refused(Refusal::Unavailable);
         }
         if let Err(refusal) = shared.store.check_key(&request, time) {
@@ -114,8 +128,8 @@ impl Passes {
                 shared.defences.borrow().pow.map_or(0, |pow| pow.suggested_effort);
             let config = &self.config();
             let demand = &mut *lock(&shared.demand);
-            let terms = Terms { config, demand, suggested_effort, now: now() };
-            lock(&visit.account).settle(&request, terms, &mut rand::rng())
+            let pricing = Pricing { config, demand, suggested_effort, now: now() };
+            lock(&open.account).settle(&request, pricing, &mut rand::rng())
         };
         if let Err(reply) = settled {
             return reply;

@@ -1,11 +1,10 @@
 //! One service's pass keys and spent passes, on disk.
 //!
-//! The keys are in one file, and each has a log of its spent passes. A log is made before its key is
-//! stored, and a key is stored before it is published. So a key without a sound log has lost records
-//! and is closed, and a log without a key is rubbish. A copy of a log is not sound: see `name`.
+//! The keys are in one file, and each has a log of its spent passes. A log is made before its key
+//! is stored, and a key is stored before it is published. So a key without a sound log has lost
+//! records and is closed, and a log without a key can be deleted. A copy of a log is not sound: see
+//! [`spent_log::name`].
 
-mod log;
-mod name;
 #[cfg(test)]
 mod tests;
 
@@ -25,10 +24,11 @@ use tokio::sync::watch;
 use tracing::warn;
 use zeroize::Zeroizing;
 
-use log::Log;
+use crate::replay::spent_log::{self, SpentLog};
+use crate::replay::{Confirmation, SpentPasses};
 
 const DIRECTORY: &str = "onion_pass";
-/// Above the longest file of keys, which has 255 of them.
+/// This is above the length of a file with the most keys, which is 255.
 const MAX_KEYS_BYTES: usize = 64 * 1024;
 const KEYS: &str = "keys";
 
@@ -45,10 +45,10 @@ pub enum StoreError {
 
 /// A handle on the store, for any number of threads. The methods that say so wait for the disk.
 #[derive(Clone)]
-pub(crate) struct Store(Arc<Inner>);
+pub(crate) struct PassStore(Arc<Inner>);
 
 struct Inner {
-    /// Without one there are no logs either.
+    /// `None` in a store that is only in memory, which has no logs either.
     directory: Option<PathBuf>,
     /// Replaced as a whole, and never locked while the disk is busy.
     keys: Mutex<Arc<Keys>>,
@@ -59,19 +59,25 @@ struct Inner {
 
 struct Keys {
     ring: KeyRing,
-    logs: Vec<Arc<Log>>,
+    logs: Vec<Arc<SpentLog>>,
 }
 
 /// A pass that is spent in memory, and is yet to be on disk.
 #[must_use = "after a crash the pass could be used again"]
-pub(crate) struct Spend {
-    store: Store,
-    /// Its log, and its position there.
-    record: Option<(Arc<Log>, u64)>,
+struct Spend {
+    store: PassStore,
+    /// `None` in a store without files.
+    record: Option<Record>,
     now: SystemTime,
 }
 
-impl Store {
+/// Where a spent pass will be written.
+struct Record {
+    log: Arc<SpentLog>,
+    position: u64,
+}
+
+impl PassStore {
     /// Loads the store in a HiddenServiceDir, or starts one. Waits for the disk.
     pub(crate) fn open(
         service_directory: &Path,
@@ -94,9 +100,12 @@ impl Store {
     }
 
     fn with(directory: Option<PathBuf>, keys: Keys, now: SystemTime) -> Self {
-        let (changing, published) = Default::default();
-        let store =
-            Self(Arc::new(Inner { directory, keys: Arc::new(keys).into(), changing, published }));
+        let store = Self(Arc::new(Inner {
+            directory,
+            keys: Arc::new(keys).into(),
+            changing: Mutex::default(),
+            published: watch::Sender::default(),
+        }));
         store.maintain(now);
         store
     }
@@ -115,7 +124,8 @@ impl Store {
         self.0.published.subscribe()
     }
 
-    /// Rotates if that is due, and deletes dead keys. Call it every minute or so. Waits for the disk.
+    /// Rotates if that is due, and deletes dead keys. Call it every minute or so. Waits for the
+    /// disk.
     pub(crate) fn maintain(&self, now: SystemTime) {
         let mut failing = lock(&self.0.changing);
         let result = self.change(now, |ring| ring.maintain(now, &mut key_rng()));
@@ -149,17 +159,15 @@ impl Store {
         counted.then_some(evaluations).ok_or(Refusal::Unavailable)
     }
 
-    /// Refuses dead keys and spent passes. Cheap. [`Claim::verify`] comes next, then [`Self::spend`].
-    pub(crate) fn screen(&self, extension: &[u8], now: SystemTime) -> Result<Claim, Rejection> {
-        self.keys().ring.screen(extension, now)
-    }
-
-    /// Decides at once whether this is the pass's first use. Needs no runtime.
-    pub(crate) fn spend(&self, pass: Verified, now: SystemTime) -> Result<Spend, Rejection> {
+    /// Decides at once whether this is the pass's first use. It needs no runtime.
+    fn record(&self, pass: Verified, now: SystemTime) -> Result<Spend, Rejection> {
         let keys = self.keys();
         let (key, fingerprint) = keys.ring.record(pass)?;
-        let log = self.0.directory.as_ref().map(|_| keys.log(key).ok_or(Rejection::DeadKey));
-        let record = log.transpose()?.map(|log| (log.clone(), log.append(fingerprint)));
+        let mut record = None;
+        if self.0.directory.is_some() {
+            let log = keys.log(key).ok_or(Rejection::DeadKey)?;
+            record = Some(Record { log: log.clone(), position: log.append(fingerprint) });
+        }
         Ok(Spend { store: self.clone(), record, now })
     }
 
@@ -176,7 +184,7 @@ impl Store {
         let directory = self.0.directory.as_deref();
         let old = self.keys();
         let delete_all_but =
-            |kept: &[_]| directory.into_iter().for_each(|it| log::delete_all_but(it, kept));
+            |kept: &[_]| directory.into_iter().for_each(|it| spent_log::delete_all_but(it, kept));
         // This takes along spends that nobody waited for. A broken log's file goes first, which
         // keeps its key closed after a restart even if the ring cannot be stored.
         let sound: Vec<_> = old.logs.iter().filter(|log| log.commit()).cloned().collect();
@@ -198,11 +206,24 @@ impl Store {
     }
 }
 
+impl SpentPasses for PassStore {
+    fn screen(&self, extension: &[u8], now: SystemTime) -> Result<Claim, Rejection> {
+        self.keys().ring.screen(extension, now)
+    }
+
+    fn spend(&self, pass: Verified, now: SystemTime) -> Result<Confirmation, Rejection> {
+        let spend = self.record(pass, now)?;
+        Ok(Confirmation::after(async { spend.stored().await.is_ok() }))
+    }
+}
+
 impl Spend {
     /// Waits until the spend is on disk, and only then may the visitor be answered. Writing starts
     /// at the first poll, so join this with building the circuit. All who wait share one write.
-    pub(crate) async fn stored(self) -> Result<(), Rejection> {
-        let Self { store, record: Some((log, position)), now } = self else { return Ok(()) };
+    async fn stored(self) -> Result<(), Rejection> {
+        let Self { store, record: Some(Record { log, position }), now } = self else {
+            return Ok(());
+        };
         let turn = log.turn.clone().lock_owned().await;
         if !log.has_committed(position) {
             let log = log.clone();
@@ -230,7 +251,7 @@ impl Keys {
         };
         let mut logs = Vec::new();
         let ring = KeyRing::decode(service, policy, &bytes, |key| {
-            Log::open(directory, key).map(|log| logs.push(Arc::new(log))).is_some()
+            SpentLog::open(directory, key).map(|log| logs.push(Arc::new(log))).is_some()
         });
         match ring {
             Ok(ring) => Ok(Self { ring, logs }),
@@ -250,7 +271,7 @@ impl Keys {
         let Some(directory) = directory else { return Ok(Self { ring, logs: Vec::new() }) };
         let logs = ring.keys().map(|key| match self.log(key.id()) {
             Some(log) => Ok(log.clone()),
-            None => Log::create(directory, key).map(Arc::new),
+            None => SpentLog::create(directory, key).map(Arc::new),
         });
         let logs = logs.collect::<io::Result<_>>();
         let logs = logs.map_err(|error| StoreError::Io(directory.into(), error))?;
@@ -259,7 +280,7 @@ impl Keys {
         stored.map(|()| Self { ring, logs }).map_err(|error| StoreError::Io(path, error))
     }
 
-    fn log(&self, key: KeyId) -> Option<&Arc<Log>> {
+    fn log(&self, key: KeyId) -> Option<&Arc<SpentLog>> {
         self.logs.iter().find(|log| log.key.id() == key)
     }
 }

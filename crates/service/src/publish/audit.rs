@@ -5,9 +5,9 @@
 //! (<https://spec.torproject.org/rend-spec/hsdesc.html>). Only the signed outer layer is read, so a
 //! private service needs no client key.
 //!
-//! A directory chooses what it answers, but not when it is asked. One that lies costs a further fetch
-//! and one upload, to itself. All directories get an upload only if several have nothing, or for a
-//! descriptor that the service's key signed and that is later than any seen before.
+//! A directory chooses what it answers, but not when it is asked. One that lies costs a further
+//! fetch and one upload, to itself. All directories get an upload only if several have nothing, or
+//! for a descriptor that the service's key signed and that is later than any seen before.
 
 use std::collections::HashSet;
 use std::ops::Range;
@@ -24,16 +24,16 @@ use tearless_proto::onion::{BlindedSecret, DescriptorEnvelope};
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
-use super::edition::Period;
-use super::uploader::Deposit;
-use crate::Running;
+use super::descriptor::PeriodState;
+use super::uploader::HsDirState;
+use crate::running::Running;
 
-/// The pause between two audits. It is as long as a repair within ten minutes allows: each fetch draws
-/// a path, and two daemons with one key overwrite each other this often.
+/// The pause between two audits. It is as long as a repair within ten minutes allows: each fetch
+/// draws a path, and two daemons with one key overwrite each other this often.
 const PAUSE: Range<Duration> = Duration::from_secs(3 * 60)..Duration::from_secs(8 * 60);
-const PATIENCE: Duration = Duration::from_secs(60);
-/// The most directories that one audit asks. If none of them has the descriptor, the rest are taken to
-/// have lost it too.
+const TIMEOUT: Duration = Duration::from_secs(60);
+/// The most directories that one audit asks. If none of them has the descriptor, the rest are taken
+/// to have lost it too.
 const MAX_ASKED: usize = 3;
 
 /// What a directory turned out to hold.
@@ -50,30 +50,34 @@ enum Finding {
 /// Directories, each with the revision counter that it last accepted.
 type Uploads = HashSet<(RelayIdentity, Option<u64>)>;
 
-fn last_upload(deposit: &Deposit) -> (RelayIdentity, Option<u64>) {
-    (*deposit.directory.identity(), deposit.accepted())
+fn last_upload(state: &HsDirState) -> (RelayIdentity, Option<u64>) {
+    (*state.directory.identity(), state.accepted())
 }
 
-/// Audits the directories of `deposits` for ever.
-pub(super) async fn keep_auditing(service: &Running, deposits: watch::Receiver<Vec<Arc<Deposit>>>) {
+/// Audits the directories of `states` for ever.
+pub(super) async fn keep_auditing(
+    service: &Running,
+    states: watch::Receiver<Vec<Arc<HsDirState>>>,
+) {
     let mut earlier = Uploads::new();
     loop {
         sleep(rand::random_range(PAUSE)).await;
-        let deposits = deposits.borrow().clone();
-        // Without a point there is nothing to publish, and most likely no network.
+        let states = states.borrow().clone();
+        // Without an introduction point there is nothing to publish, and most likely no network.
         if service.health.points_listed.load(Relaxed) > 0 {
-            let _next_time = timeout(PATIENCE, Box::pin(audit(service, &deposits, &earlier))).await;
+            let _next_time = timeout(TIMEOUT, Box::pin(audit(service, &states, &earlier))).await;
         }
-        earlier = deposits.iter().map(|deposit| last_upload(deposit)).collect();
+        earlier = states.iter().map(|state| last_upload(state)).collect();
     }
 }
 
+/// Fetches the descriptor from one directory or a few, and asks for any repair that is needed.
 /// `earlier` is how things stood after the last audit.
-async fn audit(service: &Running, deposits: &[Arc<Deposit>], earlier: &Uploads) {
+async fn audit(service: &Running, states: &[Arc<HsDirState>], earlier: &Uploads) {
     let network = &service.network;
     let view = service.network.directory().view().await;
-    let current = || deposits.iter().filter(|it| it.period.period == view.time_period());
-    let Some(period) = current().next().map(|deposit| &deposit.period) else { return };
+    let current = || states.iter().filter(|it| it.period.period == view.time_period());
+    let Some(period) = current().next().map(|state| &state.period) else { return };
     let blinded_id = period.keys.public().id;
     let directories = view.directories_to_ask(blinded_id, &mut rand::rng());
     let mut to_ask: Vec<_> = directories
@@ -83,18 +87,18 @@ async fn audit(service: &Running, deposits: &[Arc<Deposit>], earlier: &Uploads) 
         })
         .collect();
     // One that has had its renewal since would hide a fault at all the others.
-    to_ask.sort_by_key(|(_, deposit)| !earlier.contains(&last_upload(deposit)));
+    to_ask.sort_by_key(|(_, state)| !earlier.contains(&last_upload(state)));
     let mut to_ask = to_ask.into_iter().take(MAX_ASKED);
-    let mut race = HedgedAttempts::new(network);
+    let mut attempts = HedgedAttempts::new(network);
     let mut lost = 0;
-    let mut ask = |pace| {
-        let (directory, deposit) = to_ask.next()?;
+    let mut ask = |timer| {
+        let (directory, state) = to_ask.next()?;
         Some(async move {
             let hs_dir = HsDirRequest { network, address: None, blinded_id, directory };
-            (deposit, deposit.accepted(), hs_dir.fetch_unreported(&pace).await)
+            (state, state.accepted(), hs_dir.fetch_unreported(&timer).await)
         })
     };
-    while let Some((deposit, accepted, answer)) = race.next(&mut ask).await {
+    while let Some((state, accepted, answer)) = attempts.next(&mut ask).await {
         let body = match answer {
             Ok(body) => body,
             Err(Error::Status(404)) => Vec::new(),
@@ -104,15 +108,15 @@ async fn audit(service: &Running, deposits: &[Arc<Deposit>], earlier: &Uploads) 
         let least = accepted.or_else(|| current().filter_map(|it| it.accepted()).min());
         match judge(&body, &period.keys, least, network.now()) {
             Finding::Current => return,
-            Finding::Overwritten(revision) if period.is_new_rival(revision) => {
-                return outrank(service, &view, deposits, period, revision);
+            Finding::Overwritten(revision) if period.is_new_foreign_revision(revision) => {
+                return outrank(service, &view, states, period, revision);
             }
             // Its uploader is still trying, or has been there since we asked.
-            _ if accepted.is_none() || deposit.accepted() != accepted => {}
+            _ if accepted.is_none() || state.accepted() != accepted => {}
             _ => {
                 tracing::debug!("{service} found that a directory has lost its descriptor.");
                 service.health.descriptor_repairs.fetch_add(1, Relaxed);
-                deposit.repair();
+                state.repair();
                 lost += 1;
             }
         }
@@ -121,11 +125,12 @@ async fn audit(service: &Running, deposits: &[Arc<Deposit>], earlier: &Uploads) 
         tracing::info!(
             "{service} found that directories have lost its descriptor. Publishing again."
         );
-        deposits.iter().filter(|it| it.accepted().is_some()).for_each(|deposit| deposit.repair());
+        states.iter().filter(|it| it.accepted().is_some()).for_each(|state| state.repair());
     }
 }
 
-/// `least` is the lowest revision counter that is not out of date.
+/// Says what a directory holds, given the `body` of its reply. `least` is the lowest revision
+/// counter that is not out of date.
 fn judge(body: &[u8], keys: &BlindedSecret, least: Option<u64>, now: SystemTime) -> Finding {
     let envelope =
         str::from_utf8(body).ok().and_then(|text| DescriptorEnvelope::verify(text, now).ok());
@@ -137,12 +142,13 @@ fn judge(body: &[u8], keys: &BlindedSecret, least: Option<u64>, now: SystemTime)
     }
 }
 
-/// Publishes everywhere, with counters above those of the program that made `revision` for `period`.
+/// Publishes everywhere, with counters above those of the program that made `revision` for
+/// `period`.
 fn outrank(
     service: &Running,
     view: &View,
-    deposits: &[Arc<Deposit>],
-    period: &Period,
+    states: &[Arc<HsDirState>],
+    period: &PeriodState,
     revision: u64,
 ) {
     let Some(seconds) = period.seconds_above(revision) else {
@@ -150,8 +156,8 @@ fn outrank(
             "{service} found another program's descriptor under its key, with a revision counter too \
              high to follow. Stop that program. Visitors cannot come until its descriptor expires."
         );
-        let outranked = deposits.iter().filter(|it| it.period.period == period.period);
-        return outranked.for_each(|deposit| lock(&deposit.holding).clear());
+        let outranked = states.iter().filter(|it| it.period.period == period.period);
+        return outranked.for_each(|state| lock(&state.held_points).clear());
     };
     tracing::warn!(
         "{service} found that another daemon has published under its key. Publishing again. If that \
@@ -159,13 +165,14 @@ fn outrank(
     );
     service.health.descriptor_repairs.fetch_add(1, Relaxed);
     // The other daemon's clock is as far ahead of ours in both periods.
-    let by_clock =
-        |period: &Period| view.shared_random_age(period.period, service.network.now()).as_secs();
+    let by_clock = |period: &PeriodState| {
+        view.shared_random_age(period.period, service.network.now()).as_secs()
+    };
     let lead = seconds.saturating_sub(by_clock(period));
-    for deposit in deposits {
-        deposit.period.count_from(by_clock(&deposit.period) + lead);
+    for state in states {
+        state.period.count_from(by_clock(&state.period) + lead);
     }
-    deposits.iter().for_each(|deposit| deposit.repair());
+    states.iter().for_each(|state| state.repair());
 }
 
 #[cfg(test)]

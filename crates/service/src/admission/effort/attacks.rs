@@ -11,13 +11,13 @@ use std::time::{Duration, Instant};
 use super::super::inbox::Lane;
 use super::super::pacing::Slot;
 use super::super::queue::{LaunchRate, Queue, Step};
-use super::{Controller, FLOOR, MAX_EFFORT, Pressure};
+use super::{EffortController, MAX_EFFORT, MIN_EFFORT, Pressure};
 
 const STEPS: u32 = 10;
 const BUILD_TIME: Duration = Duration::from_secs(1);
 const BUILD_TIMEOUT: Duration = Duration::from_secs(60);
 /// How late a request may be launched and still count as served.
-const PATIENCE: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(5);
 
 /// What an attacker sends in one second.
 #[derive(Clone, Copy, Default)]
@@ -48,10 +48,11 @@ impl History {
     fn of(seconds: u32, attack: impl Fn(u32, u32) -> Volley) -> Self {
         let start = Instant::now();
         let mut queue = Queue::new(Some(LaunchRate::default()), start);
-        let mut controller = Controller::new();
+        let mut controller = EffortController::new();
         let mut history = Self { suggested: Vec::new(), served: vec![0; seconds as usize] };
-        // Circuits that will be built, and those that will time out, each in the order of time.
-        let mut building: [VecDeque<(Instant, Slot)>; 2] = Default::default();
+        // When each circuit will be built or will time out, in the order of time.
+        let mut building: VecDeque<(Instant, Slot)> = VecDeque::new();
+        let mut hanging = VecDeque::new();
         for second in 0..seconds {
             let Volley { count, effort, hangs } = attack(second, controller.suggested());
             let known = history.suggested.iter().rev().nth(2).copied().unwrap_or(0);
@@ -61,7 +62,7 @@ impl History {
                     queue.push(Lane::Work, effort, Sender::Attacker { hangs }, now);
                 }
                 queue.push(Lane::Work, known, Sender::Visitor(second, now), now);
-                for circuits in &mut building {
+                for circuits in [&mut building, &mut hanging] {
                     let ended = circuits.partition_point(|circuit| circuit.0 <= now);
                     circuits.drain(..ended).for_each(|(_, slot)| queue.release(slot));
                 }
@@ -71,12 +72,12 @@ impl History {
                     queue.pacing.complete(slot, None, now);
                     match sender {
                         Sender::Attacker { hangs: true } => {
-                            building[1].push_back((now + BUILD_TIMEOUT, slot));
+                            hanging.push_back((now + BUILD_TIMEOUT, slot));
                         }
-                        _ => building[0].push_back((now + BUILD_TIME, slot)),
+                        _ => building.push_back((now + BUILD_TIME, slot)),
                     }
                     if let Sender::Visitor(second, since) = sender {
-                        history.served[second as usize] += u32::from(now <= since + PATIENCE);
+                        history.served[second as usize] += u32::from(now <= since + TIMEOUT);
                     }
                 }
             }
@@ -116,7 +117,7 @@ fn a_flood_of_any_size_raises_the_effort_in_seconds_and_its_end_returns_it_to_no
     for rate in [300, 5000] {
         let history = History::of(160, during(10..100, volley(rate, 0)));
         assert_eq!(history.first(0, |effort| effort > 0), 12);
-        assert_eq!((history.highest(), history.bad_seconds(15..160)), (FLOOR, 0));
+        assert_eq!((history.highest(), history.bad_seconds(15..160)), (MIN_EFFORT, 0));
         assert!(history.first(100, |effort| effort == 0) <= 120);
         assert_eq!(history.publications(), 2);
     }
@@ -147,7 +148,7 @@ fn a_burst_just_before_an_update_changes_nothing() {
 #[test]
 fn cheap_requests_that_overflow_the_queue_push_out_only_each_other() {
     let history = History::of(60, |_, _| volley(20_000, 1));
-    assert_eq!((history.highest(), history.bad_seconds(5..60)), (FLOOR, 0));
+    assert_eq!((history.highest(), history.bad_seconds(5..60)), (MIN_EFFORT, 0));
 }
 
 #[test]
@@ -210,7 +211,7 @@ fn a_long_silence_neither_dulls_the_controller_nor_saves_up_launches() {
 #[test]
 fn calm_descriptors_are_outbid_only_once_a_new_one_would_do() {
     let stages = |not_enough, needs_proof| {
-        let mut controller = Controller::new();
+        let mut controller = EffortController::new();
         let seconds = (0..20).map(|_| {
             controller.tick(Pressure {
                 not_enough: Some(not_enough),
@@ -230,7 +231,7 @@ fn calm_descriptors_are_outbid_only_once_a_new_one_would_do() {
 
 #[test]
 fn an_outage_does_not_lower_the_effort_and_the_pacing_after_it_allows_one_raise_a_minute() {
-    let mut controller = Controller::new();
+    let mut controller = EffortController::new();
     let mut run = |seconds, not_enough, is_held_up| {
         let efforts = (0..seconds).map(|_| {
             controller.tick(Pressure { not_enough, needs_proof: false, is_held_up });
@@ -240,7 +241,7 @@ fn an_outage_does_not_lower_the_effort_and_the_pacing_after_it_allows_one_raise_
         efforts.dedup();
         efforts
     };
-    assert_eq!(run(30, Some(0), false), [0, FLOOR]);
-    assert_eq!(run(120, None, true), [FLOOR]);
+    assert_eq!(run(30, Some(0), false), [0, MIN_EFFORT]);
+    assert_eq!(run(120, None, true), [MIN_EFFORT]);
     assert_eq!(run(60, Some(MAX_EFFORT), true).len(), 2);
 }

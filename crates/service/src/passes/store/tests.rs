@@ -7,6 +7,7 @@ use tearless_pass::{Batch, EXTENSION_LEN};
 use tempfile::TempDir;
 
 use super::*;
+use crate::replay::spent_log::name;
 
 const SERVICE: ServiceId = ServiceId([1; 32]);
 const POLICY: Policy = Policy { period: Duration::from_secs(7 * 86_400), max_issued: 100 };
@@ -17,37 +18,37 @@ fn day(days: u64) -> SystemTime {
     UNIX_EPOCH + Duration::from_secs(1_800_000_000 + 86_400 * days)
 }
 
-fn open(home: &TempDir) -> Store {
-    Store::open(home.path(), SERVICE, POLICY, day(0)).unwrap()
+fn open(home: &TempDir) -> PassStore {
+    PassStore::open(home.path(), SERVICE, POLICY, day(0)).unwrap()
 }
 
-fn fresh() -> (TempDir, Store) {
+fn fresh() -> (TempDir, PassStore) {
     // Hundreds of reopenings are quick only where syncing is free.
     let home = tempfile::tempdir_in("/dev/shm").or_else(|_| tempfile::tempdir()).unwrap();
     let store = open(&home);
     (home, store)
 }
 
-fn listed(store: &Store) -> PublishedKeys {
+fn listed(store: &PassStore) -> PublishedKeys {
     store.published().borrow().clone()
 }
 
-fn batch(store: &Store, count: usize) -> Batch {
+fn batch(store: &PassStore, count: usize) -> Batch {
     Batch::new(SERVICE, &listed(store), count, day(0), &mut rand::rng()).unwrap()
 }
 
-fn earn<const N: usize>(store: &Store) -> [Extension; N] {
+fn earn<const N: usize>(store: &PassStore) -> [Extension; N] {
     let batch = batch(store, N);
     let evaluations = store.issue(&batch.request(), day(0)).unwrap();
     let mut passes = batch.finish(&evaluations).unwrap().passes;
     [(); N].map(|()| passes.pop().unwrap().present(&[]))
 }
 
-fn spend(store: &Store, pass: &Extension) -> Result<Spend, Rejection> {
-    store.spend(store.screen(pass, day(0))?.verify(&[])?, day(0))
+fn spend(store: &PassStore, pass: &Extension) -> Result<Spend, Rejection> {
+    store.record(store.screen(pass, day(0))?.verify(&[])?, day(0))
 }
 
-async fn redeem(store: &Store, pass: &Extension) -> Result<(), Rejection> {
+async fn redeem(store: &PassStore, pass: &Extension) -> Result<(), Rejection> {
     spend(store, pass)?.stored().await
 }
 
@@ -233,7 +234,7 @@ fn files_of_a_later_version_are_left_alone() {
     let (home, _) = fresh();
     let paths = files(&home);
     fs::write(&paths[0], "tearless-pass-keys 2\n").unwrap();
-    let error = Store::open(home.path(), SERVICE, POLICY, day(0)).err();
+    let error = PassStore::open(home.path(), SERVICE, POLICY, day(0)).err();
     assert!(matches!(error, Some(StoreError::Later(_, 2))));
     assert_eq!(files(&home), paths);
     assert_eq!(fs::read(&paths[0]).unwrap(), b"tearless-pass-keys 2\n");

@@ -1,10 +1,11 @@
 //! The name of a key's log, which shows that the log is the original and is up to date
-//! (`docs/files.md`).
+//! (`docs/reference/files.md`).
 //!
 //! A copy of a log lacks the passes that were spent after it was made, and would accept them again.
-//! So the name holds the file's inode and time of birth, which no copy shares. A backup could still be
-//! written over the original, and so the name also changes with every write. Restoring an older state
-//! then has to make a new file. Unlike a check of the file's times, this takes no offence at `chown`.
+//! So the name holds the file's inode and time of birth, which no copy shares. A backup could still
+//! be written over the original, and so the name also changes with every write. Restoring an older
+//! state then has to make a new file. Unlike a check of the file's times, this is not disturbed by
+//! `chown`.
 
 use std::fs::{self, File, Metadata};
 use std::io::{self, ErrorKind};
@@ -17,15 +18,15 @@ use tearless_pass::KeyId;
 pub(super) const PREFIX: &str = "spent-";
 
 /// The present name of one log.
-pub(super) struct Name {
+pub(super) struct LogName {
     path: PathBuf,
     /// The part that does not change.
     stem: String,
 }
 
-/// How the name of every log for `key` begins. It is the whole name of a log that is being made, and
-/// of one from a release that did not check for copies.
-pub(super) fn bare(key: KeyId) -> String {
+/// How the name of every log for `key` begins. It is the whole name of a log that is being made,
+/// and of one from a release that did not check for copies.
+pub(crate) fn bare(key: KeyId) -> String {
     format!("{PREFIX}{:016x}", u64::from_be_bytes(key.0))
 }
 
@@ -37,7 +38,8 @@ fn copied() -> io::Error {
     io::Error::other("it was copied, or restored from a backup, and may be out of date")
 }
 
-/// The log of `key`. If there are two, one was restored, and it may have been copied over the other.
+/// The log of `key`. If there are two, one was restored, and it may have been copied over the
+/// other.
 pub(super) fn find(directory: &Path, key: KeyId) -> io::Result<PathBuf> {
     let start = bare(key);
     let mut found = None;
@@ -51,7 +53,7 @@ pub(super) fn find(directory: &Path, key: KeyId) -> io::Result<PathBuf> {
     found.ok_or_else(|| io::Error::new(ErrorKind::NotFound, "it is missing"))
 }
 
-impl Name {
+impl LogName {
     /// Checks that `file`, which is at `path`, is no copy.
     pub(super) fn verify(path: PathBuf, file: &File, key: KeyId) -> io::Result<Self> {
         let metadata = file.metadata()?;

@@ -1,7 +1,8 @@
-//! One time period's descriptor, signed once for all of its directories.
+//! One time period's descriptor, signed once for all of its directories
+//! (<https://spec.torproject.org/rend-spec/hsdesc.html>).
 //!
-//! A directory takes only a higher revision than it holds. Revisions count seconds, as tor's do, but
-//! run ahead of the clock when they must: for a second change within a second, after a quick
+//! A directory takes only a higher revision than it holds. Revisions count seconds, as tor's do,
+//! but run ahead of the clock when they must: for a second change within a second, after a quick
 //! restart, and when the clock has been set back.
 
 use std::collections::BTreeMap;
@@ -16,47 +17,50 @@ use tearless_proto::onion::{BlindedSecret, Defences, Descriptor, DescriptorError
 use tokio::time::Instant;
 use tor_hscrypto::time::TimePeriod;
 
-use crate::Running;
-use crate::introduction::{Listing, kept};
+use crate::introduction::IntroPointList;
+use crate::replay::point_file;
+use crate::running::Running;
 
 const FILE: &str = "revisions";
 const FIRST_LINE: &str = "tearless-revisions 1";
 const MAX_FILE_BYTES: usize = 4096;
 /// Both current periods, and the one before.
 const PERIODS_KEPT: usize = 3;
-/// We follow another daemon's counter up to this many seconds, which are twelve days. That leaves as
-/// many again for our own editions.
+/// We follow another daemon's counter up to this many seconds, which are twelve days. That leaves
+/// as many again for our own descriptors.
 const MAX_FOLLOWED_SECONDS: u64 = 1 << 20;
-/// After this long an edition is signed anew, so that its certificates are fresh.
-const SHELF_LIFE: Duration = Duration::from_secs(60);
+/// After this long a descriptor is signed anew, so that its certificates are fresh.
+const MAX_REUSE: Duration = Duration::from_secs(60);
 
-pub(super) struct Period {
+/// The keys of one time period, and the descriptor that was last signed with them.
+pub(super) struct PeriodState {
     pub(super) period: TimePeriod,
     pub(super) keys: BlindedSecret,
+    /// Whether the log has said that the descriptor is published.
     pub(super) announced: AtomicBool,
-    latest: Mutex<Option<Arc<Edition>>>,
+    latest: Mutex<Option<Arc<SignedDescriptor>>>,
     /// The highest revision counter that we have seen in another daemon's descriptor.
-    highest_rival: Mutex<Option<u64>>,
+    highest_foreign_revision: Mutex<Option<u64>>,
     revisions: Arc<Mutex<Revisions>>,
 }
 
-pub(super) struct Edition {
+pub(super) struct SignedDescriptor {
     pub(super) text: String,
-    /// What its revision counter encrypts.
+    /// The count of seconds that its revision counter encrypts.
     pub(super) seconds: u64,
     pub(super) revision: u64,
-    pub(super) listing: Listing,
+    pub(super) listing: IntroPointList,
     defences: Defences,
     made: Instant,
 }
 
-/// For each period by its number, the seconds of the last edition.
+/// For each period by its number, the seconds of the last descriptor.
 pub(super) struct Revisions {
     path: Option<PathBuf>,
     last: BTreeMap<u64, u64>,
 }
 
-impl Period {
+impl PeriodState {
     pub(super) fn new(
         service: &Running,
         period: TimePeriod,
@@ -69,15 +73,15 @@ impl Period {
             keys,
             announced: false.into(),
             latest: Mutex::default(),
-            highest_rival: Mutex::default(),
+            highest_foreign_revision: Mutex::default(),
             revisions,
         })
     }
 
-    /// Notes the counter of another daemon's descriptor. Only a higher one than before is news, since a
-    /// directory can show an old one again and again.
-    pub(super) fn is_new_rival(&self, revision: u64) -> bool {
-        let mut highest = lock(&self.highest_rival);
+    /// Notes the counter of another daemon's descriptor. Only a higher one than before is news,
+    /// since a directory can show an old one again and again.
+    pub(super) fn is_new_foreign_revision(&self, revision: u64) -> bool {
+        let mut highest = lock(&self.highest_foreign_revision);
         let is_new = Some(revision) > *highest;
         *highest = highest.max(Some(revision));
         is_new
@@ -95,7 +99,7 @@ impl Period {
         is_above(low).then_some(low)
     }
 
-    /// Makes the next edition a new one, of more than `seconds`.
+    /// Makes the next descriptor a new one, of more than `seconds`.
     pub(super) fn count_from(&self, seconds: u64) {
         let mut latest = lock(&self.latest);
         *latest = None;
@@ -104,21 +108,21 @@ impl Period {
         *last = seconds.max(*last);
     }
 
-    /// An edition with these contents, later than the one of `after` seconds.
-    pub(super) fn edition(
+    /// A descriptor with these contents, later than the one of `after` seconds.
+    pub(super) fn descriptor(
         &self,
         service: &Running,
         view: &View,
-        (listing, defences): (Listing, Defences),
+        (listing, defences): (IntroPointList, Defences),
         after: Option<u64>,
-    ) -> Result<Arc<Edition>, DescriptorError> {
+    ) -> Result<Arc<SignedDescriptor>, DescriptorError> {
         let mut latest = lock(&self.latest);
-        if let Some(edition) = &*latest
-            && (&edition.listing, &edition.defences) == (&listing, &defences)
-            && Some(edition.seconds) > after
-            && edition.made.elapsed() < SHELF_LIFE
+        if let Some(descriptor) = &*latest
+            && (&descriptor.listing, &descriptor.defences) == (&listing, &defences)
+            && Some(descriptor.seconds) > after
+            && descriptor.made.elapsed() < MAX_REUSE
         {
-            return Ok(edition.clone());
+            return Ok(descriptor.clone());
         }
         let now = service.network.now();
         let by_clock = view.shared_random_age(self.period, now).as_secs();
@@ -131,9 +135,10 @@ impl Period {
             introduction_points: listing.points.clone(),
         };
         let single_onion = service.network.config().single_onion;
-        let publication = Publication { clients: listing.audience.as_deref(), single_onion };
+        let publication =
+            Publication { clients: listing.authorized_clients.as_deref(), single_onion };
         let text = descriptor.encode_as(publication, &self.keys, now, &mut rand::rng())?;
-        let edition = Edition {
+        let signed = SignedDescriptor {
             text,
             seconds,
             revision: descriptor.revision,
@@ -141,14 +146,14 @@ impl Period {
             defences,
             made: Instant::now(),
         };
-        Ok(latest.insert(edition.into()).clone())
+        Ok(latest.insert(signed.into()).clone())
     }
 }
 
 impl Revisions {
     /// The file is only an aid. If it is missing or damaged, the clock decides.
     pub(super) fn open(service_directory: Option<&std::path::Path>) -> Self {
-        let path = service_directory.and_then(kept::directory).map(|kept| kept.join(FILE));
+        let path = service_directory.and_then(point_file::directory).map(|found| found.join(FILE));
         let text = path.as_ref().and_then(|path| file::read(path, MAX_FILE_BYTES).ok());
         let text = text.and_then(|bytes| String::from_utf8(bytes).ok());
         Self { last: text.as_deref().and_then(parse).unwrap_or_default(), path }
@@ -197,18 +202,21 @@ mod tests {
     }
 
     #[test]
-    fn a_rivals_counter_is_followed_once_and_not_to_the_end_of_the_range() {
+    fn another_daemons_counter_is_followed_once_and_not_to_the_end_of_the_range() {
         let identity = crate::keys::Identity::from_secret(&[64; 64]).unwrap();
         let number = TimePeriod::from_parts(1440, 7, 0);
-        let period = Period {
+        let period = PeriodState {
             period: number,
             keys: BlindedSecret::new(&identity.keypair, number, &mut rand::rng()).unwrap(),
             announced: false.into(),
             latest: Mutex::default(),
-            highest_rival: Mutex::default(),
+            highest_foreign_revision: Mutex::default(),
             revisions: Arc::new(Revisions::open(None).into()),
         };
-        assert_eq!([5, 5, 4, 6].map(|it| period.is_new_rival(it)), [true, false, false, true]);
+        assert_eq!(
+            [5, 5, 4, 6].map(|it| period.is_new_foreign_revision(it)),
+            [true, false, false, true]
+        );
         let at = |seconds| period.keys.revision(Duration::from_secs(seconds));
         let followed =
             [at(90_000), at(MAX_FOLLOWED_SECONDS), u64::MAX].map(|it| period.seconds_above(it));

@@ -1,6 +1,10 @@
 //! What a flood changes about the set of introduction points: more of them when the link is the
-//! limit, and new ones when descriptors from calm times no longer get anyone in.
-//! `docs/proof-of-work.md` gives the reasoning.
+//! limit, and new ones when descriptors that suggest no effort no longer get anyone in. Such
+//! descriptors, and the introduction points in them, are called outbid.
+//!
+//! A stock client keeps its descriptor for hours, and fetches another only when all of the
+//! introduction points in it have refused. So closing those is the one way to tell it of the raised
+//! effort.
 
 use std::ops::RangeInclusive;
 use std::time::Duration;
@@ -9,32 +13,34 @@ use tearless_host::lock;
 use tearless_proto::onion::Descriptor;
 use tokio::time::Instant;
 
-use super::{Listing, Member, Members, Stage};
-use crate::Setup;
+use super::{IntroPointList, IntroPointSet, Member, Stage};
 use crate::admission::{EXPIRY_UNDER_LOAD, MAX_AGE};
-use crate::status::holding_any;
+use crate::setup::Setup;
+use crate::status::count_holding_any;
 
 /// Stock clients refuse a descriptor with more.
 const MAX_POINTS: usize = 20;
-/// How long outbid points stay open once most directories list a new one, for the other uploads to end.
+/// How long outbid introduction points stay open once most directories list a new one, for the
+/// other uploads to end.
 const HANDOVER: Duration = Duration::from_secs(3);
-/// How often they look whether that is so.
+/// How often we look whether most directories do.
 const HANDOVER_CHECK: Duration = Duration::from_secs(1);
-/// Points are replaced for being outbid at most this often, since each new one draws a path.
+/// Introduction points are replaced for being outbid at most this often, since each new one draws a
+/// path.
 const BETWEEN_REPLACEMENTS: Duration = Duration::from_secs(120);
 
-impl Members<'_> {
-    /// How many points there should be.
+impl IntroPointSet<'_> {
+    /// How many introduction points there should be.
     pub(in crate::introduction) fn wanted(&self) -> usize {
         let possible = self.possible_points();
-        lock(&self.intake).points().unwrap_or(0).clamp(*possible.start(), *possible.end())
+        lock(&self.rate_limiter).points().unwrap_or(0).clamp(*possible.start(), *possible.end())
     }
 
-    /// From the configured number to as many as fit in the descriptor beside the authorised clients.
-    /// An Onionbalance frontend would list no more of them.
+    /// From the configured number to as many as fit in the descriptor beside the authorised
+    /// clients. An Onionbalance frontend would list no more of them.
     pub(super) fn possible_points(&self) -> RangeInclusive<usize> {
-        let Setup { config, audience, .. } = &*self.setup;
-        let clients = audience.as_ref().map_or(0, |clients| clients.len());
+        let Setup { config, authorized_clients, .. } = &*self.setup;
+        let clients = authorized_clients.as_ref().map_or(0, |clients| clients.len());
         let fits = |&points: &usize| {
             config.frontends.is_empty() && clients < Descriptor::room_for_clients(points)
         };
@@ -42,21 +48,23 @@ impl Members<'_> {
         config.introduction_points..=more.last().unwrap_or(config.introduction_points)
     }
 
-    /// Until their replacements are published, visitors come through these.
+    /// How many outbid introduction points are still up. Visitors come through them until their
+    /// replacements are published.
     pub(super) fn outbid_but_up(&self) -> usize {
         let is_outbid = |member: &&Member| matches!(member.stage, Stage::Outbid { .. });
         self.all.iter().filter(is_outbid).filter(|member| member.is_up()).count().min(self.wanted())
     }
 
-    /// Tells the points, the status and the log what the link can drain. Returns when to look again.
-    pub(super) fn review_intake(&self) -> Option<Instant> {
-        let intake = &mut *lock(&self.intake);
+    /// Tells the introduction points, the status and the log what the link can drain. Returns when
+    /// to look again.
+    pub(super) fn review_rate_limit(&self) -> Option<Instant> {
+        let rate_limiter = &mut *lock(&self.rate_limiter);
         let now = tearless_host::now();
-        intake.review(now);
-        let limit = intake.limit();
+        rate_limiter.review(now);
+        let limit = rate_limiter.limit();
         self.link_limit.send_if_modified(|known| std::mem::replace(known, limit) != limit);
 
-        let total = intake.pressed_total(now);
+        let total = rate_limiter.pressed_total(now);
         let before = std::mem::replace(&mut *lock(&self.service.health.link_limit), total);
         if let (None, Some(total)) = (before, total) {
             tracing::info!(
@@ -65,15 +73,16 @@ impl Members<'_> {
                 self.service
             );
         }
-        intake.next_review().map(Instant::from_std)
+        rate_limiter.next_review().map(Instant::from_std)
     }
 
-    /// Takes the points of descriptors whose effort is not enough through their last stages.
-    /// Returns when the next step is due.
+    /// Takes the introduction points of descriptors whose effort is not enough through their last
+    /// stages. Returns when the next step is due.
     pub(super) fn replace_outbid(&mut self) -> Option<Instant> {
         let now = Instant::now();
         let suggested = self.service.defences.borrow().pow.map_or(0, |pow| pow.suggested_effort);
-        // An Onionbalance frontend would go on listing the old points, for up to an hour.
+        // An Onionbalance frontend would go on listing the old introduction points, for up to an
+        // hour.
         let is_instance = !self.setup.config.frontends.is_empty();
         let is_outbid = *self.setup.admission.calm_is_outbid.borrow() && !is_instance;
         // Until the descriptors from the last load have expired, their holders bring proofs, and a
@@ -117,18 +126,18 @@ impl Members<'_> {
         steps.chain(Some(self.next_replacement).filter(|&at| is_outbid && now < at)).min()
     }
 
-    /// Whether `listing` has a point that is about to close for being outbid.
-    pub(in crate::introduction) fn is_doomed(&self, listing: &Listing) -> bool {
+    /// Whether `listing` has an introduction point that is about to close for being outbid.
+    pub(in crate::introduction) fn has_outbid_point(&self, listing: &IntroPointList) -> bool {
         let mut outbid = self.all.iter().filter(|it| matches!(it.stage, Stage::Outbid { .. }));
         outbid.any(|member| listing.points.contains(&member.entry))
     }
 
-    /// Whether most directories of each period can lead a visitor to a listed point.
+    /// Whether most directories of each period can lead a visitor to a listed introduction point.
     fn are_listed_points_published(&self) -> bool {
         let listed = self.all.iter().filter(|it| it.stage == Stage::Listed && it.is_up());
         let listed: Vec<_> = listed.map(|member| member.entry.auth_key).collect();
-        let holdings = lock(&self.service.health.holdings);
-        let mut counts = holdings.iter().map(|period| holding_any(period, &listed));
-        !holdings.is_empty() && counts.all(|count| 2 * count.have > count.want)
+        let held_points = lock(&self.service.health.held_points);
+        let mut counts = held_points.iter().map(|period| count_holding_any(period, &listed));
+        !held_points.is_empty() && counts.all(|count| 2 * count.have > count.want)
     }
 }

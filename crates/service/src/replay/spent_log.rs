@@ -1,8 +1,11 @@
-//! The spent passes of one key: a header, then 8 bytes for each.
+//! The spent passes of one key, on disk: a header, then 8 bytes for each. `docs/reference/files.md`
+//! gives the format.
 //!
 //! A commit appends records and syncs, then counts them in the header and syncs again. That tells a
 //! crash from damage. Whatever lies past the count was never acknowledged and is overwritten, while
 //! a record that is missing or wrong within the count closes the key.
+
+pub(crate) mod name;
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read};
@@ -16,17 +19,18 @@ use tearless_host::{descriptors, file, lock};
 use tearless_pass::{Fingerprint, Key};
 use tracing::warn;
 
-use super::name::{self, Name};
+use name::LogName;
 
 const FIRST_LINE: &[u8] = b"tearless-pass-spent 1\n";
-/// It lies within one disk sector, so it is rewritten whole or not at all.
+/// The header lies within one disk sector, so it is rewritten whole or not at all.
 const HEADER_LEN: usize = FIRST_LINE.len() + 32;
 const RECORD_LEN: usize = 8;
 
-pub(super) struct Log {
-    pub(super) key: Arc<Key>,
+/// The file of one key, and the records that wait to be written to it.
+pub(crate) struct SpentLog {
+    pub(crate) key: Arc<Key>,
     /// Tasks queue here, so that only one at a time takes up a thread.
-    pub(super) turn: Arc<tokio::sync::Mutex<()>>,
+    pub(crate) turn: Arc<tokio::sync::Mutex<()>>,
     /// Its file's bare name, for messages.
     path: PathBuf,
     pending: Mutex<Pending>,
@@ -37,13 +41,13 @@ pub(super) struct Log {
 
 struct Pending {
     records: Vec<[u8; RECORD_LEN]>,
-    /// These and all before them.
+    /// How many records there are, counting those that have been written.
     total: u64,
 }
 
 struct Writer {
     file: File,
-    name: Name,
+    name: LogName,
     header: Header,
     _descriptor: descriptors::HeldDescriptor,
 }
@@ -56,26 +60,26 @@ struct Header {
     checksum: u32,
 }
 
-impl Log {
-    pub(super) fn create(directory: &Path, key: &Arc<Key>) -> io::Result<Self> {
+impl SpentLog {
+    pub(crate) fn create(directory: &Path, key: &Arc<Key>) -> io::Result<Self> {
         let path = path(directory, key);
         file::replace(&path, &Header::default().encode(key), file::PRIVATE)?;
         let file = open(&path)?;
-        let name = Name::give(path, &file, key.id())?;
+        let name = LogName::give(path, &file, key.id())?;
         Self::load(directory, file, name, key)
     }
 
     /// Restores the key's count and spent passes, or says in the log why it cannot.
-    pub(super) fn open(directory: &Path, key: &Arc<Key>) -> Option<Self> {
+    pub(crate) fn open(directory: &Path, key: &Arc<Key>) -> Option<Self> {
         let opened = name::find(directory, key.id()).and_then(|path| {
             let file = open(&path)?;
-            let name = Name::verify(path, &file, key.id())?;
+            let name = LogName::verify(path, &file, key.id())?;
             Self::load(directory, file, name, key)
         });
         opened.inspect_err(|error| report("use", &path(directory, key), error)).ok()
     }
 
-    fn load(directory: &Path, mut file: File, name: Name, key: &Arc<Key>) -> io::Result<Self> {
+    fn load(directory: &Path, mut file: File, name: LogName, key: &Arc<Key>) -> io::Result<Self> {
         let header = restore(&mut file, key).map_err(|error| match error.kind() {
             ErrorKind::UnexpectedEof => io::Error::other("it is truncated"),
             _ => error,
@@ -93,19 +97,19 @@ impl Log {
     }
 
     /// Queues a record for the next commit, and returns its position.
-    pub(super) fn append(&self, pass: Fingerprint) -> u64 {
+    pub(crate) fn append(&self, pass: Fingerprint) -> u64 {
         let mut pending = lock(&self.pending);
         pending.records.push(pass.0.to_be_bytes());
         pending.total += 1;
         pending.total
     }
 
-    pub(super) fn has_committed(&self, position: u64) -> bool {
+    pub(crate) fn has_committed(&self, position: u64) -> bool {
         self.committed.load(SeqCst) >= position
     }
 
     /// Puts the queued records and the key's count on disk, or closes the key and returns false.
-    pub(super) fn commit(&self) -> bool {
+    pub(crate) fn commit(&self) -> bool {
         let mut slot = lock(&self.writer);
         let Some(mut writer) = slot.take() else { return false };
         let records = mem::take(&mut lock(&self.pending).records);
@@ -121,7 +125,7 @@ impl Log {
 
     /// Sends all further writes to a device that is always full.
     #[cfg(test)]
-    pub(super) fn fill_disk(&self) {
+    pub(crate) fn fill_disk(&self) {
         let full = File::options().write(true).open("/dev/full").unwrap();
         self.writer.lock().unwrap().as_mut().unwrap().file = full;
     }
@@ -153,9 +157,14 @@ impl Writer {
 
 impl Header {
     fn encode(&self, key: &Key) -> Vec<u8> {
-        let counts = [self.issued, self.records].map(u64::to_be_bytes);
-        let mut bytes =
-            [FIRST_LINE, &key.id().0, counts.as_flattened(), &self.checksum.to_be_bytes()].concat();
+        let mut bytes = [
+            FIRST_LINE,
+            &key.id().0,
+            &self.issued.to_be_bytes(),
+            &self.records.to_be_bytes(),
+            &self.checksum.to_be_bytes(),
+        ]
+        .concat();
         bytes.extend(crc32fast::hash(&bytes).to_be_bytes());
         bytes
     }
@@ -163,9 +172,13 @@ impl Header {
     fn parse(bytes: &[u8], key: &Key) -> Option<Self> {
         let (issued, rest) = bytes.get(FIRST_LINE.len() + 8..)?.split_first_chunk()?;
         let (records, rest) = rest.split_first_chunk()?;
-        let [issued, records] = [*issued, *records].map(u64::from_be_bytes);
-        let header = Self { issued, records, checksum: u32::from_be_bytes(*rest.first_chunk()?) };
-        (header.encode(key) == bytes && records <= Key::MAX_SPENT as u64).then_some(header)
+        let header = Self {
+            issued: u64::from_be_bytes(*issued),
+            records: u64::from_be_bytes(*records),
+            checksum: u32::from_be_bytes(*rest.first_chunk()?),
+        };
+        // Encoding it again checks the first line, the key and the header's own checksum.
+        (header.encode(key) == bytes && header.records <= Key::MAX_SPENT as u64).then_some(header)
     }
 }
 
@@ -181,7 +194,9 @@ fn restore(file: &mut File, key: &Key) -> io::Result<Header> {
     while left > 0 {
         piece.resize(left.min(8192), [0; RECORD_LEN]);
         file.read_exact(piece.as_flattened_mut())?;
-        piece.iter().for_each(|&record| key.restore_spent(Fingerprint(u64::from_be_bytes(record))));
+        for &record in &piece {
+            key.restore_spent(Fingerprint(u64::from_be_bytes(record)));
+        }
         left -= piece.len();
         checksum = extend(checksum, &piece);
     }
@@ -211,8 +226,9 @@ fn report(action: &str, path: &Path, error: &io::Error) {
     );
 }
 
-/// What cannot be deleted is harmless, and is tried again the next time.
-pub(super) fn delete_all_but(directory: &Path, kept: &[Arc<Log>]) {
+/// Deletes the logs in `directory` that are not `kept`. One that cannot be deleted is harmless, and
+/// is tried again the next time.
+pub(crate) fn delete_all_but(directory: &Path, kept: &[Arc<SpentLog>]) {
     for entry in fs::read_dir(directory).into_iter().flatten().flatten() {
         let found = entry.file_name().to_string_lossy().into_owned();
         let is_kept = kept.iter().any(|log| found.starts_with(&name::bare(log.key.id())));

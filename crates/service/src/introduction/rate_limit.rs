@@ -2,8 +2,8 @@
 //! (<https://spec.torproject.org/rend-spec/introduction-protocol.html#EST_INTRO_DOS_EXT>).
 //!
 //! Requests have no flow control. When more come than the link carries they queue at a relay, grow
-//! stale, and in the end the relay destroys the circuit. A point with a limit refuses the excess at
-//! once instead, and a refused client goes on to the next point.
+//! stale, and in the end the relay destroys the circuit. An introduction point with a limit refuses
+//! the excess at once instead, and a refused client goes on to the next point.
 //!
 //! A limit refuses visitors as readily as a flood, so there is none until the link has proved too
 //! narrow, and it rises again for as long as the link keeps up.
@@ -11,31 +11,36 @@
 use std::collections::{HashMap, VecDeque};
 use std::time::{Duration, Instant};
 
-/// One overflow may come of a stall, and one point may be hostile. Two points that each overflow twice
-/// within this time show a narrow link. Its speed is the best that it has shown within the same time.
+/// One overflow may come of a stall, and one introduction point may be hostile. Two points that
+/// each overflow twice within this time show a narrow link. Its speed is the best that it has shown
+/// within the same time.
 const MEMORY: Duration = Duration::from_secs(120);
 /// The share of the link that requests may take. Visitors' circuits need the rest.
 const SHARE: f64 = 0.7;
 /// With fewer requests a second than this, a destroyed circuit says nothing about the link.
 const LEAST_FLOOD: f64 = 100.0;
-/// tor's default for a point.
+/// The lowest limit that we ask for, which is tor's default.
 const LEAST_LIMIT: u32 = 25;
-/// The points of a service whose link is the limit. A stock client tries each once.
+/// How many introduction points a service opens while its link is the limit. A stock client tries
+/// each once.
 const MOST_POINTS: usize = 12;
-/// Hostile points can fake overflows, so each may help to lower the limit only once in this time.
+/// Hostile introduction points can fake overflows, so each may help to lower the limit only once in
+/// this time.
 const BETWEEN_VOTES: Duration = Duration::from_secs(10 * 60);
-/// Points refill their buckets at whole seconds, so rates are measured over whole seconds too. It is
-/// also the time that the points get to take up a new limit.
+/// Introduction points refill their buckets at whole seconds, so rates are measured over whole
+/// seconds too. It is also the time that the introduction points get to take up a new limit.
 const REVIEW: Duration = Duration::from_secs(3);
-/// A point that passes on this share of its limit is taken to be refusing others.
+/// An introduction point that passes on this share of its limit is taken to be refusing others.
 const PRESSED: f64 = 0.9;
+/// The factor by which a limit is raised for a trial.
 const RAISE: f64 = 1.25;
 /// The first and the longest pause before a higher limit is tried.
-const HOLD: (Duration, Duration) = (Duration::from_secs(30), Duration::from_secs(10 * 60));
-/// How long the link counts as the limit after a point was last pressed.
+const FIRST_HOLD: Duration = Duration::from_secs(30);
+const LONGEST_HOLD: Duration = Duration::from_secs(10 * 60);
+/// How long the link counts as the limit after an introduction point was last pressed.
 const LIMITING: Duration = Duration::from_secs(30);
 /// How long the limit stays after that. Lifting it sooner would let a flood that comes and goes
-/// make us draw paths for new points again and again.
+/// make us draw paths for new introduction points again and again.
 const LINGER: Duration = Duration::from_secs(10 * 60);
 /// How long overflows justify a limit. A flood that pauses at each trial could otherwise keep a
 /// mistaken one in place for ever.
@@ -44,24 +49,32 @@ const LIFETIME: Duration = Duration::from_secs(30 * 60);
 /// An introduction point's authentication key.
 type PointId = [u8; 32];
 
-pub(super) struct Intake {
-    /// The requests through all points in each recent second that had any.
+pub(super) struct RateLimiter {
+    /// The requests through all introduction points in each recent second that had any.
     seconds: VecDeque<(Instant, u32)>,
-    /// When each point last overflowed, and whether that was a repetition.
-    overflows: HashMap<PointId, (Instant, bool)>,
-    /// When each point last helped to lower the limit.
+    /// The last overflow of each introduction point.
+    overflows: HashMap<PointId, Overflow>,
+    /// When each introduction point last helped to lower the limit.
     votes: HashMap<PointId, Instant>,
     limit: Option<Limit>,
+}
+
+struct Overflow {
+    at: Instant,
+    /// Whether the same introduction point had overflowed shortly before.
+    is_repeated: bool,
 }
 
 struct Limit {
     per_point: u32,
     points: usize,
-    /// What the last overflow showed to be safe. A flood that pauses cannot push the limit below it.
+    /// What the last overflow showed to be safe. A flood that pauses cannot push the limit below
+    /// it.
     safe: u32,
     /// Whether `per_point` is a raise that the link has yet to carry.
     is_on_trial: bool,
-    /// The requests through each point since the last review, or `None` while a change settles.
+    /// The requests through each introduction point since the last review, or `None` while a change
+    /// settles.
     measured: Option<HashMap<PointId, u32>>,
     reviewed: Instant,
     hold: Duration,
@@ -70,23 +83,28 @@ struct Limit {
     expires: Instant,
 }
 
-impl Intake {
+impl RateLimiter {
     pub(super) fn new() -> Self {
-        let (overflows, votes) = Default::default();
-        Self { seconds: VecDeque::new(), overflows, votes, limit: None }
+        Self {
+            seconds: VecDeque::new(),
+            overflows: HashMap::new(),
+            votes: HashMap::new(),
+            limit: None,
+        }
     }
 
-    /// The requests a second that each point should pass on at most.
+    /// The requests a second that each introduction point should pass on at most.
     pub(super) fn limit(&self) -> Option<u32> {
         self.limit.as_ref().map(|limit| limit.per_point)
     }
 
-    /// How many points that limit is meant for.
+    /// How many introduction points that limit is meant for.
     pub(super) fn points(&self) -> Option<usize> {
         self.limit.as_ref().map(|limit| limit.points)
     }
 
-    /// The requests a second that all points may pass on, if they have lately had to refuse more.
+    /// The requests a second that all introduction points may pass on, if they have lately had to
+    /// refuse more.
     pub(super) fn pressed_total(&self, now: Instant) -> Option<u32> {
         let limit = self.limit.as_ref().filter(|limit| now < limit.last_pressed + LIMITING)?;
         Some(limit.per_point.saturating_mul(limit.points as u32))
@@ -112,22 +130,23 @@ impl Intake {
         }
     }
 
-    /// A relay has destroyed the flooded circuit of `point`. The service may have this many `points`.
+    /// A relay has destroyed the flooded circuit of `point`. The service may have this many
+    /// `points`.
     pub(super) fn note_overflow(
         &mut self,
         point: PointId,
         points: std::ops::RangeInclusive<usize>,
         now: Instant,
     ) {
-        self.overflows.retain(|_, (at, _)| now < *at + MEMORY);
+        self.overflows.retain(|_, overflow| now < overflow.at + MEMORY);
         self.votes.retain(|_, at| now < *at + BETWEEN_VOTES);
         let is_settling = self.limit.as_ref().is_some_and(|limit| limit.measured.is_none());
         if is_settling || self.votes.contains_key(&point) {
             return;
         }
         let is_repeated = self.overflows.contains_key(&point);
-        self.overflows.insert(point, (now, is_repeated));
-        let repeated = self.overflows.iter().filter(|(_, (_, is_repeated))| *is_repeated);
+        self.overflows.insert(point, Overflow { at: now, is_repeated });
+        let repeated = self.overflows.iter().filter(|(_, overflow)| overflow.is_repeated);
         let voters: Vec<_> = repeated.map(|(point, _)| (*point, now)).collect();
         let speed = self.best_rate(now);
         if voters.len() < (*points.start()).clamp(1, 2) || speed < LEAST_FLOOD {
@@ -148,8 +167,8 @@ impl Intake {
             is_on_trial: false,
             measured: None,
             reviewed: now,
-            hold: HOLD.0,
-            raise_at: now + HOLD.0,
+            hold: FIRST_HOLD,
+            raise_at: now + FIRST_HOLD,
             last_pressed: now,
             expires: now + LIFETIME,
         });
@@ -184,7 +203,7 @@ impl Intake {
         } else if was_on_trial {
             // The step before may have been a little too much as well.
             limit.change(1.0 / (RAISE * RAISE));
-            limit.hold = HOLD.1.min(2 * limit.hold);
+            limit.hold = LONGEST_HOLD.min(2 * limit.hold);
             limit.raise_at = now + limit.hold;
         } else if limit.last_pressed + LINGER <= now {
             self.limit = None;
@@ -203,36 +222,38 @@ impl Limit {
 mod tests {
     use super::*;
 
-    /// Points under an even flood, behind a link that drains only so many requests a second.
+    /// Introduction points under an even flood, behind a link that drains only so many requests a
+    /// second.
     struct Scene {
-        intake: Intake,
+        rate_limiter: RateLimiter,
         now: Instant,
     }
 
     impl Scene {
         fn new() -> Self {
-            Self { intake: Intake::new(), now: Instant::now() }
+            Self { rate_limiter: RateLimiter::new(), now: Instant::now() }
         }
 
-        /// Returns the seconds in which the points passed on more than the link drains.
+        /// Returns the seconds in which the introduction points passed on more than the link
+        /// drains.
         fn run(&mut self, seconds: u32, flood: u32, link: u32) -> u32 {
             let mut congested = 0;
             for _ in 0..seconds {
-                let points = self.intake.points().unwrap_or(3) as u32;
-                let passed = (flood / points).min(self.intake.limit().unwrap_or(u32::MAX));
+                let points = self.rate_limiter.points().unwrap_or(3) as u32;
+                let passed = (flood / points).min(self.rate_limiter.limit().unwrap_or(u32::MAX));
                 congested += u32::from(passed * points > link);
                 for point in 0..points {
                     let count = passed.min(link / points);
-                    self.intake.note_requests(&[point as u8; 32], count, self.now);
+                    self.rate_limiter.note_requests(&[point as u8; 32], count, self.now);
                 }
                 self.now += Duration::from_secs(1);
-                self.intake.review(self.now);
+                self.rate_limiter.review(self.now);
             }
             congested
         }
 
         fn overflow(&mut self, point: u8) {
-            self.intake.note_overflow([point; 32], 3..=20, self.now);
+            self.rate_limiter.note_overflow([point; 32], 3..=20, self.now);
         }
 
         fn overflow_twice(&mut self, points: &[u8], flood: u32, link: u32) {
@@ -248,45 +269,45 @@ mod tests {
         let mut scene = Scene::new();
         scene.run(10, 5000, 100_000);
         (0..3).for_each(|point| scene.overflow(point));
-        assert_eq!(scene.intake.limit(), None);
+        assert_eq!(scene.rate_limiter.limit(), None);
 
         let mut scene = Scene::new();
         scene.overflow_twice(&[0, 1], 60, 100_000);
-        assert_eq!(scene.intake.limit(), None);
+        assert_eq!(scene.rate_limiter.limit(), None);
     }
 
     #[test]
     fn a_narrow_link_gets_a_limit_that_it_drains_and_more_points_until_the_flood_is_long_over() {
         let mut scene = Scene::new();
         scene.overflow_twice(&[0, 1], 2400, 1200);
-        assert_eq!((scene.intake.limit(), scene.intake.points()), (Some(70), Some(12)));
-        assert_eq!(scene.intake.pressed_total(scene.now), Some(840));
+        assert_eq!((scene.rate_limiter.limit(), scene.rate_limiter.points()), (Some(70), Some(12)));
+        assert_eq!(scene.rate_limiter.pressed_total(scene.now), Some(840));
 
         let congested = scene.run(1000, 2400, 1200);
         assert!(congested <= 1000 / 15, "{congested} seconds");
-        assert!(scene.intake.pressed_total(scene.now) >= Some(840));
+        assert!(scene.rate_limiter.pressed_total(scene.now) >= Some(840));
 
         scene.run(60, 30, 1200);
         assert_eq!(
-            (scene.intake.pressed_total(scene.now), scene.intake.points()),
+            (scene.rate_limiter.pressed_total(scene.now), scene.rate_limiter.points()),
             (None, Some(12))
         );
         scene.run(600, 30, 1200);
-        assert_eq!(scene.intake.limit(), None);
+        assert_eq!(scene.rate_limiter.limit(), None);
     }
 
     #[test]
     fn a_very_narrow_link_gets_fewer_points() {
         let mut scene = Scene::new();
         scene.overflow_twice(&[0, 1], 1000, 240);
-        assert_eq!((scene.intake.limit(), scene.intake.points()), (Some(28), Some(6)));
+        assert_eq!((scene.rate_limiter.limit(), scene.rate_limiter.points()), (Some(28), Some(6)));
     }
 
     #[test]
     fn one_point_cannot_set_a_limit_however_often_it_fakes_an_overflow() {
         let mut scene = Scene::new();
         (0..20).for_each(|_| scene.overflow_twice(&[0], 3000, 100_000));
-        assert_eq!(scene.intake.limit(), None);
+        assert_eq!(scene.rate_limiter.limit(), None);
     }
 
     #[test]
@@ -294,7 +315,7 @@ mod tests {
         let mut scene = Scene::new();
         scene.overflow_twice(&[0, 1], 120, 100_000);
         let mut seconds = 0;
-        while let Some(limit) = &scene.intake.limit {
+        while let Some(limit) = &scene.rate_limiter.limit {
             assert!(seconds <= LIFETIME.as_secs());
             scene.run(1, if limit.is_on_trial { 0 } else { 3000 }, 100_000);
             seconds += 1;
@@ -306,11 +327,11 @@ mod tests {
     fn two_hostile_points_that_fake_overflows_cannot_keep_the_limit_low_in_a_steady_flood() {
         let mut scene = Scene::new();
         scene.overflow_twice(&[0, 1], 120, 100_000);
-        assert_eq!(scene.intake.limit(), Some(28));
+        assert_eq!(scene.rate_limiter.limit(), Some(28));
         for _ in 0..15 {
             scene.overflow_twice(&[0, 1], 3000, 100_000);
         }
-        let total = scene.intake.pressed_total(scene.now);
+        let total = scene.rate_limiter.pressed_total(scene.now);
         assert!(total >= Some(2000), "{total:?}");
     }
 }

@@ -1,4 +1,5 @@
-//! The requests that a point has served in this run, in a file that never reaches a disk.
+//! The requests that an introduction point has served in this run, in a file that never reaches a
+//! disk.
 //!
 //! A write to a disk leaves its time in the file's inode, where no program can erase it, and that
 //! would be the time of a visit. Shared memory outlasts `kill -9`, and goes with the power.
@@ -17,19 +18,20 @@ const SHARED_MEMORY: &str = "/dev/shm";
 const FILE: &str = "requests";
 
 /// Random hexadecimal digits.
-pub(super) type Name = [u8; 36];
+pub(super) type JournalName = [u8; 36];
 
 /// Dropping it deletes its file.
 pub(super) struct Journal {
-    name: Name,
-    /// `None` on a system without shared memory. A crash then costs the point.
+    name: JournalName,
+    /// `None` on a system without shared memory. A crash then costs the introduction point.
     directory: Option<PathBuf>,
     requests: Vec<RequestId>,
 }
 
 impl Journal {
     pub(super) fn new() -> Self {
-        let name: Name = std::array::from_fn(|_| b"0123456789abcdef"[rand::random_range(0..16)]);
+        let name: JournalName =
+            std::array::from_fn(|_| b"0123456789abcdef"[rand::random_range(0..16)]);
         // In a directory of its own, so that other users cannot see the file's size or times.
         let create = |directory: &PathBuf| {
             DirBuilder::new().mode(0o700).create(directory)?;
@@ -41,7 +43,7 @@ impl Journal {
         Self { name, directory, requests: Vec::new() }
     }
 
-    pub(super) fn name(&self) -> Name {
+    pub(super) fn name(&self) -> JournalName {
         self.name
     }
 
@@ -59,7 +61,7 @@ impl Journal {
     }
 
     /// The requests in a journal that an earlier run has left. The journal is deleted.
-    pub(super) fn take_over(name: &Name) -> Option<Vec<RequestId>> {
+    pub(super) fn take_over(name: &JournalName) -> Option<Vec<RequestId>> {
         let directory = directory_of(name)?;
         check_is_ours(&directory).ok()?;
         let bytes = file::read(&directory.join(FILE), MAX_FILE_LEN as usize);
@@ -78,7 +80,7 @@ impl Drop for Journal {
     }
 }
 
-pub(super) fn directory_of(name: &Name) -> Option<PathBuf> {
+pub(super) fn directory_of(name: &JournalName) -> Option<PathBuf> {
     let name = str::from_utf8(name).ok().filter(|_| name.iter().all(u8::is_ascii_hexdigit))?;
     Some(Path::new(SHARED_MEMORY).join(format!("tearless-{name}")))
 }

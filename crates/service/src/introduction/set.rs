@@ -1,4 +1,5 @@
-//! The set of a service's introduction points: which to open, to list, to retire and to close.
+//! The set of a service's introduction points: which to open, to list, to retire and to close
+//! (<https://spec.torproject.org/rend-spec/hsdesc.html>).
 
 mod load;
 
@@ -15,42 +16,45 @@ use tokio::task::{AbortHandle, Id, JoinSet};
 use tokio::time::Instant;
 use tor_llcrypto::d::Sha3_256;
 
-use super::Gate;
-use super::Listing;
-use super::intake::Intake;
-use super::kept::{self, Kept, Terms};
-use super::point::{News, Point};
-use crate::{Running, Setup};
+use super::IntroPointList;
+use super::establish::{Change, Establisher};
+use super::rate_limit::RateLimiter;
+use crate::admission::IntroPoint;
+use crate::replay::point_file::{self, IntroPointParams, PointFile, Restored};
+use crate::running::Running;
+use crate::setup::Setup;
 
 /// How many more than are missing are launched, as in tor.
 const SPARES: usize = 2;
-/// A circuit of four hops, and the request over it.
+/// The relays that are passed in building a circuit of four hops, and then by ESTABLISH_INTRO.
 const OPENING_HOPS: u32 = 1 + 2 + 3 + 4 + 4;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Stage {
+    /// Its circuit is being built, and no descriptor of this run lists it yet.
     Opening,
+    /// The current descriptors list it.
     Listed,
     /// Open only for clients who hold an older descriptor.
     Retired,
     /// It is in descriptors that suggest no effort, which no longer gets anyone in. A stock client
-    /// fetches another only when every point has refused it, so this one closes after its handover.
-    Outbid {
-        closes: Option<Instant>,
-    },
+    /// fetches another only when every introduction point has refused it, so this one closes after
+    /// its handover.
+    Outbid { closes: Option<Instant> },
     /// Its circuit is closed, but requests that came through it may still be in the queue.
-    Refusing {
-        until: Instant,
-    },
+    Refusing { until: Instant },
 }
 
+/// One introduction point of the set.
 struct Member {
-    terms: Terms,
+    params: IntroPointParams,
+    /// How descriptors list it.
     entry: IntroductionPoint,
-    gate: Arc<Gate>,
+    point: Arc<IntroPoint>,
     stage: Stage,
     /// Since when it has had no circuit.
     down_since: Option<Instant>,
+    /// Whether it is down for a reason that another relay would not mend.
     is_cut_off: bool,
     /// Whether it has been listed, in this run or an earlier one.
     is_known: bool,
@@ -76,34 +80,34 @@ impl Member {
     }
 }
 
-pub(super) struct Members<'a> {
+pub(super) struct IntroPointSet<'a> {
     service: &'a Arc<Running>,
     pub(super) view: Arc<View>,
     pub(super) setup: Arc<Setup>,
-    /// Where points are kept across restarts, if they are.
+    /// Where introduction points are kept across restarts, if they are.
     directory: Option<PathBuf>,
     /// Oldest first.
     all: Vec<Member>,
     pub(super) tasks: JoinSet<()>,
-    news: mpsc::Sender<([u8; 32], News)>,
-    intake: Arc<Mutex<Intake>>,
+    changes: mpsc::Sender<([u8; 32], Change)>,
+    rate_limiter: Arc<Mutex<RateLimiter>>,
     link_limit: watch::Sender<Option<u32>>,
-    /// When points may next be replaced for being outbid.
+    /// When introduction points may next be replaced for being outbid.
     next_replacement: Instant,
     /// The effort that was suggested at the last review.
     suggested: u32,
 }
 
-impl<'a> Members<'a> {
+impl<'a> IntroPointSet<'a> {
     pub(super) fn new(
         service: &'a Arc<Running>,
         view: Arc<View>,
-        news: mpsc::Sender<([u8; 32], News)>,
+        changes: mpsc::Sender<([u8; 32], Change)>,
     ) -> Self {
         let setup = service.setup();
         let keeps = service.network.config().tuning.kept_points;
         let directory =
-            setup.config.directory.as_deref().filter(|_| keeps).and_then(kept::directory);
+            setup.config.directory.as_deref().filter(|_| keeps).and_then(point_file::directory);
         Self {
             service,
             view,
@@ -111,31 +115,32 @@ impl<'a> Members<'a> {
             directory,
             all: Vec::new(),
             tasks: JoinSet::new(),
-            news,
-            intake: Arc::new(Intake::new().into()),
+            changes,
+            rate_limiter: Arc::new(RateLimiter::new().into()),
             link_limit: watch::Sender::new(None),
             next_replacement: Instant::now(),
             suggested: 0,
         }
     }
 
-    /// Opens the points of the last run again. One of them gives its place in the descriptor to a
-    /// new point: a tor client that asked while we were down shuns all the old ones for minutes.
+    /// Opens the introduction points of the last run again. One of them gives its place in the
+    /// descriptor to a new point: a tor client that asked while we were down shuns all the old ones
+    /// for minutes.
     pub(super) fn restore(&mut self) {
         let Some(directory) = &self.directory else { return };
-        let points = off_reactor(|| kept::restore(directory));
+        let points = off_reactor(|| point_file::restore(directory));
         let now = self.service.network.now();
         let retired = points.len().saturating_sub(self.wanted().saturating_sub(1));
-        for (index, (terms, served, file)) in points.into_iter().enumerate() {
-            if terms.expires + Descriptor::LIFETIME <= now
-                || now + Descriptor::LIFETIME < terms.created
+        for (index, Restored { params, served, file }) in points.into_iter().enumerate() {
+            if params.expires + Descriptor::LIFETIME <= now
+                || now + Descriptor::LIFETIME < params.created
             {
                 let _tried_again_at_the_next_start = file.delete();
                 continue;
             }
-            let is_retired = index < retired || terms.expires <= now;
+            let is_retired = index < retired || params.expires <= now;
             let stage = if is_retired { Stage::Retired } else { Stage::Opening };
-            self.launch(terms, stage, Some((file, served)));
+            self.launch(params, stage, Some((file, served)));
         }
     }
 
@@ -147,12 +152,14 @@ impl<'a> Members<'a> {
         }
     }
 
-    /// What a point is for. Anyone who has learnt of one can use it, so a change of authorised clients
-    /// needs new points. So does a change of the limit, which a point is told only once.
+    /// A digest of what an introduction point is for. Anyone who has learnt of one can use it, so a
+    /// change of authorised clients needs new points. So does a change of the limit, which a point
+    /// is told only once.
     fn purpose(&self) -> [u8; 32] {
         let limit = self.setup.config.introduction_limit.map(|it| [it.per_second, it.burst]);
         let limit = limit.unwrap_or([u64::MAX; 2]).map(u64::to_be_bytes);
-        let modes = [self.service.network.config().single_onion, self.setup.audience.is_some()];
+        let modes =
+            [self.service.network.config().single_onion, self.setup.authorized_clients.is_some()];
         let mut bytes = [
             &self.service.identity.address.as_ref()[..],
             limit.as_flattened(),
@@ -160,7 +167,11 @@ impl<'a> Members<'a> {
         ]
         .concat();
         bytes.extend(
-            self.setup.audience.iter().flat_map(|all| all.iter()).flat_map(|it| it.as_bytes()),
+            self.setup
+                .authorized_clients
+                .iter()
+                .flat_map(|all| all.iter())
+                .flat_map(|it| it.as_bytes()),
         );
         <Sha3_256 as digest::Digest>::digest(bytes).into()
     }
@@ -169,25 +180,25 @@ impl<'a> Members<'a> {
         self.all.iter().filter(|member| member.stage == stage).count()
     }
 
-    pub(super) fn hear(&mut self, auth_key: &[u8; 32], news: News) {
-        if matches!(news, News::Overflowed) {
+    pub(super) fn note_change(&mut self, auth_key: &[u8; 32], change: Change) {
+        if matches!(change, Change::Overflowed) {
             let points = self.possible_points();
-            lock(&self.intake).note_overflow(*auth_key, points, tearless_host::now());
+            lock(&self.rate_limiter).note_overflow(*auth_key, points, tearless_host::now());
         }
         let is_its = |member: &&mut Member| {
             member.entry.auth_key == *auth_key && !matches!(member.stage, Stage::Refusing { .. })
         };
         let Some(member) = self.all.iter_mut().find(is_its) else { return };
-        match news {
-            News::Up => member.down_since = None,
-            News::Down | News::CutOff | News::Overflowed => {
-                // Each further failure must not put off the search for another point.
+        match change {
+            Change::Up => member.down_since = None,
+            Change::Down | Change::CutOff | Change::Overflowed => {
+                // Each further failure must not put off the search for another introduction point.
                 if member.is_up() || member.is_cut_off {
                     member.down_since = Some(Instant::now());
                 }
-                member.is_cut_off = !matches!(news, News::Down);
+                member.is_cut_off = !matches!(change, Change::Down);
             }
-            News::WornOut => member.retire(),
+            Change::WornOut => member.retire(),
         }
         if member.is_up() && member.stage == Stage::Opening {
             member.stage = Stage::Listed;
@@ -195,8 +206,8 @@ impl<'a> Members<'a> {
                 && !self.service.network.avoids_disk_writes()
                 && let Some(directory) = &self.directory
             {
-                match Kept::create(directory, &member.terms) {
-                    Ok(file) => member.gate.keep(file, Vec::new()),
+                match PointFile::create(directory, &member.params) {
+                    Ok(file) => member.point.replay_cache.attach(file, Vec::new()),
                     Err(error) => tracing::warn!(
                         "Cannot write to {directory:?}: {error}. After a restart, visitors will \
                          need a new descriptor."
@@ -206,7 +217,7 @@ impl<'a> Members<'a> {
         }
     }
 
-    /// Returns whether that task's point was still a member.
+    /// Drops the introduction point whose task has ended. Returns whether it was still a member.
     pub(super) fn remove(&mut self, task: Id) -> bool {
         let before = self.all.len();
         self.close(|it| it.task.id() == task && !matches!(it.stage, Stage::Refusing { .. }));
@@ -216,30 +227,30 @@ impl<'a> Members<'a> {
     fn close(&mut self, mut unwanted: impl FnMut(&Member) -> bool) {
         for member in self.all.extract_if(.., |member| unwanted(member)) {
             member.task.abort();
-            member.gate.destroy();
+            member.point.replay_cache.destroy();
         }
     }
 
-    /// Retires the points that are outdated or too many, and closes those that nobody should use.
-    /// Returns when there will be more to do.
+    /// Retires the introduction points that are outdated or too many, and closes those that nobody
+    /// should use. Returns when there will be more to do.
     pub(super) fn review(&mut self) -> Option<Instant> {
-        let next_review = self.review_intake();
+        let next_review = self.review_rate_limit();
         let next_step = self.replace_outbid();
         let offer = self.offer();
         let purpose = self.purpose();
         let wanted = self.wanted();
-        self.close(|member| member.terms.purpose != purpose);
+        self.close(|member| member.params.purpose != purpose);
         for member in &mut self.all {
-            if member.terms.offer != offer || self.view.has_dropped(member.terms.relay.identity()) {
+            if member.params.offer != offer || self.view.has_dropped(member.params.relay.identity())
+            {
                 member.retire();
             }
         }
         while self.count(Stage::Listed) > wanted {
             let listed = self.all.iter_mut().filter(|member| member.stage == Stage::Listed);
-            listed
-                .min_by_key(|member| member.is_up())
-                .into_iter()
-                .for_each(|it| it.stage = Stage::Retired);
+            if let Some(least_useful) = listed.min_by_key(|member| member.is_up()) {
+                least_useful.stage = Stage::Retired;
+            }
         }
         let is_sound = |member: &&Member| member.stage == Stage::Listed && member.is_up();
         let sound = self.all.iter().filter(is_sound).count();
@@ -262,17 +273,20 @@ impl<'a> Members<'a> {
         next_review.into_iter().chain(next_step).min()
     }
 
-    /// Opens new points for those that are missing or overdue. Returns when the next will be overdue.
+    /// Opens new introduction points for those that are missing or overdue. Returns when the next
+    /// will be overdue.
     pub(super) fn launch_missing(&mut self) -> Option<Instant> {
         let now = Instant::now();
         let wanted = self.wanted();
         let is_current = |member: &&Member| member.is_current();
-        let patience = self.service.network.timeouts().overdue_after(OPENING_HOPS);
-        let overdue_at =
-            |member: &Member| Some(member.down_since.filter(|_| !member.is_cut_off)? + patience?);
+        let timeout_estimate = self.service.network.timeouts().overdue_after(OPENING_HOPS);
+        let overdue_at = |member: &Member| {
+            Some(member.down_since.filter(|_| !member.is_cut_off)? + timeout_estimate?)
+        };
         let is_expected = |member: &&Member| overdue_at(member).is_none_or(|at| now < at);
         let expected = self.all.iter().filter(is_current).filter(is_expected).count();
-        // Spares for a kept point would only push it out of the descriptor, being as quick.
+        // A spare opens as quickly as an introduction point of the last run, and would push that
+        // out of the descriptor.
         let awaits_known = self
             .all
             .iter()
@@ -286,12 +300,13 @@ impl<'a> Members<'a> {
         let room = (2 * (wanted + SPARES)).saturating_sub(self.count(Stage::Opening));
         for _ in 0..(missing + spares).min(room) {
             let taken =
-                self.all.iter().filter(is_current).map(|member| *member.terms.relay.identity());
+                self.all.iter().filter(is_current).map(|member| *member.params.relay.identity());
             let relay = self.view.pick_introduction_point(taken, &mut rand::rng());
-            let new =
-                |relay| Terms::new(self.service, &self.view, relay, self.offer(), self.purpose());
-            let Some(terms) = relay.and_then(new) else { break };
-            self.launch(terms, Stage::Opening, None);
+            let new = |relay| {
+                IntroPointParams::new(self.service, &self.view, relay, self.offer(), self.purpose())
+            };
+            let Some(params) = relay.and_then(new) else { break };
+            self.launch(params, Stage::Opening, None);
         }
         self.all
             .iter()
@@ -300,31 +315,34 @@ impl<'a> Members<'a> {
             .min()
     }
 
-    fn launch(&mut self, terms: Terms, stage: Stage, past: Option<(Kept, Vec<RequestId>)>) {
-        let (gate, entry) = terms.open();
+    fn launch(
+        &mut self,
+        params: IntroPointParams,
+        stage: Stage,
+        past: Option<(PointFile, Vec<RequestId>)>,
+    ) {
+        let (point, entry) = params.open();
         let is_known = past.is_some();
         if let Some((file, served)) = past {
-            gate.keep(file, served);
+            point.replay_cache.attach(file, served);
         }
-        let gate = Arc::new(gate);
-        let service = self.service.clone();
-        let keeper = self.news.clone();
-        let point = Point {
-            service,
-            terms: terms.clone(),
-            gate: gate.clone(),
-            keeper,
+        let point = Arc::new(point);
+        let establisher = Establisher {
+            service: self.service.clone(),
+            params: params.clone(),
+            point: point.clone(),
+            changes: self.changes.clone(),
             is_known,
-            intake: self.intake.clone(),
+            rate_limiter: self.rate_limiter.clone(),
             link_limit: self.link_limit.subscribe(),
             closes: None,
         };
         let down_since = Some(Instant::now());
-        let task = self.tasks.spawn(point.run());
+        let task = self.tasks.spawn(establisher.run());
         self.all.push(Member {
-            terms,
+            params,
             entry,
-            gate,
+            point,
             stage,
             down_since,
             is_cut_off: false,
@@ -334,16 +352,22 @@ impl<'a> Members<'a> {
         });
     }
 
-    pub(super) fn listing(&self) -> Option<Listing> {
+    pub(super) fn listing(&self) -> Option<IntroPointList> {
         let listed = self.all.iter().filter(|member| member.stage == Stage::Listed);
         let points: Vec<_> = listed.map(|member| member.entry.clone()).collect();
-        let audience = self.setup.audience.clone();
-        (!points.is_empty()).then(|| Listing { offer: self.offer(), points, audience })
+        let authorized_clients = self.setup.authorized_clients.clone();
+        (!points.is_empty()).then(|| IntroPointList {
+            offer: self.offer(),
+            points,
+            authorized_clients,
+        })
     }
 }
 
-impl Drop for Members<'_> {
+impl Drop for IntroPointSet<'_> {
     fn drop(&mut self) {
-        self.all.iter().for_each(|member| member.gate.shut());
+        for member in &self.all {
+            member.point.replay_cache.close();
+        }
     }
 }

@@ -1,4 +1,7 @@
-//! What a client must do for passes, and how many it can have. Nothing here is a group operation.
+//! What a client must do for passes, and how many it can have (`docs/spec/onion-pass.md`).
+//!
+//! Nothing here is a group operation, so a request that has not been paid for costs the service
+//! little.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
@@ -25,7 +28,7 @@ pub(super) struct Demand {
 impl Demand {
     fn issued(&mut self, now: Instant) -> u32 {
         self.minutes.retain(|(began, _)| now < *began + MINUTE + HOUR);
-        self.minutes.iter().map(|minute| minute.1).sum()
+        self.minutes.iter().map(|(_, passes)| passes).sum()
     }
 
     fn add(&mut self, count: u32, now: Instant) {
@@ -40,7 +43,7 @@ impl Demand {
 #[derive(Default)]
 pub(super) struct Account {
     issued: u32,
-    /// By the application, and not yet collected.
+    /// The passes that the application has granted, and that the client has not yet collected.
     pub(super) granted: u32,
     quote: Option<Quote>,
 }
@@ -52,14 +55,14 @@ struct Quote {
 }
 
 /// The state of the whole service, as it bears on one request.
-pub(super) struct Terms<'a> {
+pub(super) struct Pricing<'a> {
     pub(super) config: &'a PassConfig,
     pub(super) demand: &'a mut Demand,
     pub(super) suggested_effort: u32,
     pub(super) now: Instant,
 }
 
-impl Terms<'_> {
+impl Pricing<'_> {
     /// A pass costs at least the work that it saves. The price stays near that while demand is
     /// light, and then makes it dear to buy up the hour's passes and leave others none.
     fn price(&mut self, count: u32) -> u32 {
@@ -74,26 +77,27 @@ impl Account {
     pub(super) fn settle(
         &mut self,
         request: &Request,
-        mut terms: Terms<'_>,
+        mut pricing: Pricing<'_>,
         rng: &mut impl CryptoRng,
     ) -> Result<(), Reply> {
         // Whatever comes of this request, the quote has had its one try.
         let quote = self.quote.take();
         let count = request.count() as u32;
-        if self.issued + count > terms.config.per_circuit {
+        if self.issued + count > pricing.config.per_circuit {
             return Err(Reply::Refused(Refusal::CircuitCap));
         }
-        if terms.demand.issued(terms.now) + count > terms.config.per_hour {
+        if pricing.demand.issued(pricing.now) + count > pricing.config.per_hour {
             return Err(Reply::Refused(Refusal::HourlyCap));
         }
-        match terms.config.earning {
+        match pricing.config.earning {
             Earning::Application if request.is_enquiry() || self.granted < count => {
-                return Err(self.approval(terms.config));
+                return Err(self.approval(pricing.config));
             }
             Earning::Application => self.granted -= count,
             Earning::Work => {
-                let effort = terms.price(count);
-                // Or a buyer could gather quotes while they are cheap, and pay them all later.
+                let effort = pricing.price(count);
+                // A quote lapses when the price rises, or a buyer could gather quotes while they
+                // are cheap, and pay them all later.
                 let stands =
                     |quote: &Quote| count <= quote.count && effort - effort / 5 <= quote.effort;
                 let answered = !request.is_enquiry() && !request.answer().is_empty();
@@ -111,7 +115,7 @@ impl Account {
             }
         }
         self.issued += count;
-        terms.demand.add(count, terms.now);
+        pricing.demand.add(count, pricing.now);
         Ok(())
     }
 
@@ -152,7 +156,7 @@ mod tests {
             let Self { ref config, ref mut demand, suggested_effort, now } = *self;
             account.settle(
                 request,
-                Terms { config, demand, suggested_effort, now },
+                Pricing { config, demand, suggested_effort, now },
                 &mut rand::rng(),
             )
         }

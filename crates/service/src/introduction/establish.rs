@@ -1,4 +1,6 @@
-//! The life of one introduction point: established, listed, worn out, and closed.
+//! Establishes one introduction point, passes its requests to admission, and builds its circuit
+//! again when that is lost
+//! (<https://spec.torproject.org/rend-spec/introduction-protocol.html#EST_INTRO>).
 
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -11,71 +13,85 @@ use tearless_host::{Backoff, lock};
 use tearless_proto::onion::{
     Descriptor, IntroductionPoint, RateLimit, ServiceCapabilities, establish_intro,
 };
-use tearless_proto::{Target, Violation};
+use tearless_proto::{Target, Violation, X25519Secret};
 use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tor_llcrypto::pk::ed25519::Keypair;
+use zeroize::Zeroizing;
 
-use super::Gate;
-use super::intake::Intake;
-use super::kept::Terms;
-use crate::Running;
+use super::rate_limit::RateLimiter;
+use crate::admission::IntroPoint;
+use crate::replay::ReplayCache;
+use crate::replay::point_file::{AuthKeySeed, EncryptionSecret, IntroPointParams};
+use crate::running::Running;
 
-/// How often relays may end a known point's circuit before the point is given up. Each new path is
-/// a chance for a hostile point's accomplice to be next to a vanguard.
+/// How often relays may end a known introduction point's circuit before the point is given up. Each
+/// new path is a chance for a hostile point's accomplice to be next to a vanguard.
 const MAX_RETRIES: u32 = 3;
-/// The requests that a worn-out point still takes, from clients who hold the old descriptor.
+/// The requests that a worn-out introduction point still takes, from clients who hold the old
+/// descriptor.
 const SURPLUS_REQUESTS: usize = 16_384;
 /// A circuit that is destroyed after this many requests may have overflowed a relay's queue.
 const FLOODED_REQUESTS: usize = 64;
-/// The first and the longest pause after an overflow. A hostile point can fake one, and must not
-/// choose how fast we build circuits. Meanwhile the point refuses visitors, who go to the next.
-const AFTER_OVERFLOW: (Duration, Duration) = (Duration::from_millis(100), Duration::from_secs(10));
+/// The first and the longest pause after an overflow. A hostile introduction point can fake one,
+/// and must not choose how fast we build circuits. Meanwhile the point refuses visitors, who go to
+/// the next.
+const FIRST_OVERFLOW_PAUSE: Duration = Duration::from_millis(100);
+const LONGEST_OVERFLOW_PAUSE: Duration = Duration::from_secs(10);
 /// A circuit that lasts this long starts those pauses afresh.
 const STEADY: Duration = Duration::from_secs(60);
 /// How often the same path is tried before another is drawn.
 const REBUILDS: u32 = 3;
+/// The relays that ESTABLISH_INTRO passes.
 const REQUEST_HOPS: u32 = 4;
+/// The most requests that a consensus can let one introduction point serve.
 const MAX_REQUESTS: u32 = 1 << 20;
 
-/// What a point tells its keeper, with its authentication key.
+/// What has happened to an introduction point. It is sent to the set together with the
+/// authentication key.
 #[derive(Clone, Copy)]
-pub(super) enum News {
+pub(super) enum Change {
     Up,
     Down,
-    /// Down, because our own link has failed. A point at another relay would be no better off.
+    /// Down, because our own link has failed. An introduction point at another relay would be no
+    /// better off.
     CutOff,
-    /// Down, because a flood has overflowed its circuit. Nor would that be better elsewhere.
+    /// Down, because a flood has overflowed its circuit. The flood would follow it to another
+    /// relay.
     Overflowed,
+    /// It has served its share of requests, or its time is over.
     WornOut,
 }
 
-pub(super) struct Point {
+/// The task of one introduction point.
+pub(super) struct Establisher {
     pub(super) service: Arc<Running>,
-    pub(super) terms: Terms,
-    pub(super) gate: Arc<Gate>,
-    pub(super) keeper: mpsc::Sender<([u8; 32], News)>,
+    pub(super) params: IntroPointParams,
+    pub(super) point: Arc<IntroPoint>,
+    pub(super) changes: mpsc::Sender<([u8; 32], Change)>,
     /// Whether clients may know of it. If not, any other relay would do as well.
     pub(super) is_known: bool,
-    pub(super) intake: Arc<Mutex<Intake>>,
-    /// The requests a second that our link can drain from each point, if that is a limit.
+    pub(super) rate_limiter: Arc<Mutex<RateLimiter>>,
+    /// The requests a second that our link can drain from each introduction point, if that is a
+    /// limit.
     pub(super) link_limit: watch::Receiver<Option<u32>>,
     /// Once it is worn out, when the last descriptor that lists it will have expired.
     pub(super) closes: Option<Instant>,
 }
 
-/// Why a point's circuit is no longer served.
+/// Why an introduction point's circuit is no longer served.
 enum Ending {
-    /// No client can still know of the point, or it can take no more requests.
+    /// No client can still know of the introduction point, or it can take no more requests.
     Finished,
-    /// The point must keep to another limit, and is told one only when a circuit is established.
+    /// The introduction point must keep to another limit, and is told one only when a circuit is
+    /// established.
     NewLimit,
     Overflowed,
     Lost(Error),
 }
 
-impl Terms {
-    /// Makes keys for a point at `relay`.
+impl IntroPointParams {
+    /// Makes keys for an introduction point at `relay`.
     pub(super) fn new(
         service: &Running,
         view: &View,
@@ -83,7 +99,7 @@ impl Terms {
         offer: ServiceCapabilities,
         purpose: [u8; 32],
     ) -> Option<Self> {
-        // Random limits keep a point's life from telling how busy the service is.
+        // Random limits keep an introduction point's life from telling how busy the service is.
         let draw = |what: &str, least, most, cap| {
             let least = view.params().get(&format!("hs_intro_min_{what}"), least, 1..=cap);
             let most = view.params().get(&format!("hs_intro_max_{what}"), most, least..=cap);
@@ -91,10 +107,14 @@ impl Terms {
         };
         let created = service.network.now();
         let lifetime = draw("lifetime", 18 * 3600, 24 * 3600, u32::MAX);
-        let mut secrets = zeroize::Zeroizing::new([[0; 32]; 2]);
-        rand::Rng::fill_bytes(&mut tearless_host::key_rng(), secrets.as_flattened_mut());
+        let random_key = || {
+            let mut key = Zeroizing::new([0; 32]);
+            rand::Rng::fill_bytes(&mut tearless_host::key_rng(), &mut key[..]);
+            key
+        };
         Some(Self {
-            secrets,
+            auth_seed: AuthKeySeed(random_key()),
+            encryption_secret: EncryptionSecret(random_key()),
             onion_key: relay.onion_key?,
             relay: relay.specifiers,
             offer,
@@ -106,33 +126,41 @@ impl Terms {
     }
 
     fn auth_key(&self) -> Keypair {
-        Keypair::from_bytes(&self.secrets[0])
+        Keypair::from_bytes(&self.auth_seed.0)
     }
 
-    /// What admission needs of the point, and its entry in the descriptor.
-    pub(super) fn open(&self) -> (Gate, IntroductionPoint) {
-        let encryption_key = tearless_proto::X25519Secret::from_bytes(&self.secrets[1]);
+    /// What admission needs of the introduction point, and its entry in the descriptor.
+    pub(super) fn open(&self) -> (IntroPoint, IntroductionPoint) {
+        let encryption_key = X25519Secret::from_bytes(&self.encryption_secret.0);
         let entry = IntroductionPoint {
             specifiers: self.relay.clone(),
             onion_key: self.onion_key,
             auth_key: self.auth_key().verifying_key().to_bytes(),
             encryption_key: *encryption_key.public(),
         };
-        (Gate::new(entry.auth_key, encryption_key, self.offer), entry)
+        let point = IntroPoint {
+            auth_key: entry.auth_key,
+            encryption_key,
+            offer: self.offer,
+            replay_cache: ReplayCache::default(),
+        };
+        (point, entry)
     }
 }
 
-impl Point {
-    /// Serves requests until the point fails for good, or no client can still know of it.
+impl Establisher {
+    /// Serves requests until the introduction point fails for good, or no client can still know of
+    /// it.
     pub(super) async fn run(mut self) {
-        let left = self.terms.expires.duration_since(self.service.network.now());
+        let left = self.params.expires.duration_since(self.service.network.now());
         let expires = Instant::now() + left.unwrap_or_default();
         let mut failures = 0;
         let mut backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(2));
-        // It may still bring requests. Closing it first would have the point turn visitors away.
+        // The circuit that is being replaced may still bring requests. Closing it first would have
+        // the introduction point turn visitors away.
         let mut earlier: Option<Circuit> = None;
         let mut keeps_path = false;
-        let overflow_backoff = || Backoff::new(AFTER_OVERFLOW.0, AFTER_OVERFLOW.1);
+        let overflow_backoff = || Backoff::new(FIRST_OVERFLOW_PAUSE, LONGEST_OVERFLOW_PAUSE);
         let mut after_overflow = overflow_backoff();
         loop {
             self.link_limit.mark_unchanged();
@@ -145,7 +173,7 @@ impl Point {
                 Ok(circuit) => {
                     drop(same_path);
                     self.is_known = true;
-                    self.tell(News::Up).await;
+                    self.report(Change::Up).await;
                     let began = Instant::now();
                     match self.serve(&circuit, expires).await {
                         Ending::Finished => return,
@@ -157,7 +185,8 @@ impl Point {
                             self.service.report(ServiceStep::IntroductionLost);
                             error
                         }
-                        // Anyone can cause these two, so neither counts against the point or draws a path.
+                        // Anyone can cause these two, so neither counts against the introduction
+                        // point or draws a path.
                         Ending::NewLimit => {
                             after_overflow = overflow_backoff();
                             earlier = Some(circuit);
@@ -184,22 +213,23 @@ impl Point {
             if !self.is_known || failures > MAX_RETRIES || self.is_worn_out(expires) {
                 return;
             }
-            self.tell(if is_local { News::CutOff } else { News::Down }).await;
+            self.report(if is_local { Change::CutOff } else { Change::Down }).await;
             if !is_local {
                 backoff.wait().await;
             }
         }
     }
 
-    /// A new limit ends the pause, since it is the cure.
+    /// Pauses after an overflow. A new rate limit ends the pause, since it stops further overflows.
     async fn wait_after_overflow(&mut self, pause: Duration) {
         self.service.report(ServiceStep::IntroductionLost);
-        self.tell(News::Overflowed).await;
+        self.report(Change::Overflowed).await;
         let _time_is_up = timeout(pause, self.link_limit.changed()).await;
         self.service.network.wait_for_allowance().await;
     }
 
-    /// Makes the point a circuit: along the path of `earlier` if there is one, or else a new path.
+    /// Makes the introduction point a circuit: along the path of `earlier` if there is one, or else
+    /// a new path.
     async fn establish(&self, earlier: Option<&Circuit>) -> Result<Circuit, Error> {
         let began = Instant::now();
         let outcome = match earlier {
@@ -232,22 +262,23 @@ impl Point {
         let service = &self.service;
         let network = &self.service.network;
         let view = network.directory().view().await;
-        let relay = view.relay(self.terms.relay.identity());
-        let relay = relay.or_else(|| view.named_by_peer(&self.terms.relay, self.terms.onion_key));
+        let relay = view.relay(self.params.relay.identity());
+        let relay = relay.or_else(|| view.named_by_peer(&self.params.relay, self.params.onion_key));
         let purpose =
             Purpose::Onion(relay.as_ref().ok_or(Violation::Malformed("introduction point"))?);
-        // A new point has rivals at other relays, and needs none at its own.
+        // Spares for a new introduction point are being opened at other relays, so it needs no
+        // hedged attempt.
         let paths = if self.is_known { 3 } else { 1 };
-        let build = |pace, _| async move {
+        let build = |timer, _| async move {
             service.introduction_paths.take(service.setup().config.introduction_points).await;
-            network.try_circuit(Role::ServiceIntroduction, purpose, &pace).await
+            network.try_circuit(Role::ServiceIntroduction, purpose, &timer).await
         };
         HedgedAttempts::new(network).first_success(paths, build).await
     }
 
     /// Sends ESTABLISH_INTRO, and waits for the answer.
     async fn request(&self, circuit: Circuit) -> Result<Circuit, Error> {
-        let auth_key = self.terms.auth_key();
+        let auth_key = self.params.auth_key();
         let configured = self.service.setup().config.introduction_limit;
         let limit = stricter(configured, *self.link_limit.borrow());
         circuit.assign_to(self.service.identity.address);
@@ -262,33 +293,36 @@ impl Point {
         Ok(circuit)
     }
 
-    /// The request is on its way, and will be at the point before a descriptor can be at a directory.
-    /// So the upload need not wait for the answer, unless that turns out to be overdue. Never returns.
+    /// The request is on its way, and will be at the introduction point before a descriptor can be
+    /// at a directory. So the upload need not wait for the answer, unless that turns out to be
+    /// overdue. Never returns.
     async fn list_ahead_of_answer(&self) {
         let network = &self.service.network;
         if network.config().tuning.prompt_publication {
-            self.tell(News::Up).await;
+            self.report(Change::Up).await;
             sleep(network.timeouts().estimate(REQUEST_HOPS)).await;
-            self.tell(News::Down).await;
+            self.report(Change::Down).await;
         }
         std::future::pending().await
     }
 
     fn is_worn_out(&self, expires: Instant) -> bool {
-        self.gate.count() >= self.terms.max_requests as usize
+        self.point.replay_cache.count() >= self.params.max_requests as usize
             || expires <= Instant::now()
-            || self.gate.is_shut()
+            || self.point.replay_cache.is_closed()
     }
 
+    /// Passes the requests from `circuit` to admission, until there is a reason to stop.
     async fn serve(&mut self, circuit: &Circuit, expires: Instant) -> Ending {
         let mut received = 0;
         loop {
             if self.closes.is_none() && self.is_worn_out(expires) {
                 self.closes = Some(Instant::now() + Descriptor::LIFETIME);
-                self.tell(News::WornOut).await;
+                self.report(Change::WornOut).await;
             }
-            if self.gate.count() >= self.terms.max_requests as usize + SURPLUS_REQUESTS
-                || self.gate.is_shut()
+            if self.point.replay_cache.count()
+                >= self.params.max_requests as usize + SURPLUS_REQUESTS
+                || self.point.replay_cache.is_closed()
                 || self.closes.is_some_and(|closes| closes <= Instant::now())
             {
                 return Ending::Finished;
@@ -314,16 +348,16 @@ impl Point {
     fn submit(&self, circuit: &Circuit, requests: Vec<Vec<u8>>) {
         let shed = circuit.take_shed_introductions();
         let count = requests.len() as u32 + shed;
-        lock(&self.intake).note_requests(&self.gate.auth_key, count, tearless_host::now());
+        lock(&self.rate_limiter).note_requests(&self.point.auth_key, count, tearless_host::now());
         let admission = &self.service.setup().admission;
         admission.count_shed(shed);
-        admission.submit(&self.gate, requests);
+        admission.submit(&self.point, requests);
     }
 
     /// Serves whatever still comes over a circuit that is being replaced. Never returns.
     async fn drain<T>(&self, circuit: Option<Circuit>) -> T {
         while let Some(circuit) = &circuit
-            && self.gate.count() < self.terms.max_requests as usize
+            && self.point.replay_cache.count() < self.params.max_requests as usize
             && let Ok(requests) = circuit.next_introductions().await
         {
             self.submit(circuit, requests);
@@ -331,8 +365,8 @@ impl Point {
         std::future::pending().await
     }
 
-    async fn tell(&self, news: News) {
-        let _keeper_is_gone = self.keeper.send((self.gate.auth_key, news)).await;
+    async fn report(&self, change: Change) {
+        let _the_set_is_gone = self.changes.send((self.point.auth_key, change)).await;
     }
 }
 

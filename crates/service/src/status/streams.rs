@@ -1,12 +1,11 @@
 //! Counts the streams and circuits that visitors lose to a limit, and tells the operator.
 
+use std::fmt::Display;
 use std::sync::Mutex;
 use std::time::Duration;
 
 use tearless_host::{OncePerMinute, lock};
 use tokio::time::Instant;
-
-use crate::Running;
 
 /// A service counts as short of room for this long after a loss.
 const MEMORY: Duration = Duration::from_secs(30);
@@ -29,7 +28,7 @@ pub struct Streams {
 
 /// What a visitor has lost.
 #[derive(Clone, Copy)]
-pub(super) enum Loss {
+pub(crate) enum Loss {
     OverMaxStreams,
     RefusedStream,
     EvictedStream,
@@ -37,7 +36,7 @@ pub(super) enum Loss {
 }
 
 #[derive(Default)]
-pub(crate) struct Tally {
+pub(crate) struct StreamCounters {
     counts: Mutex<Streams>,
     last_shortage: Mutex<Option<Instant>>,
     shortage_warning: OncePerMinute,
@@ -45,7 +44,7 @@ pub(crate) struct Tally {
 }
 
 /// Counts a stream as open until it is dropped.
-pub(super) struct Open<'a>(&'a Tally);
+pub(crate) struct Open<'a>(&'a StreamCounters);
 
 impl Drop for Open<'_> {
     fn drop(&mut self) {
@@ -53,38 +52,36 @@ impl Drop for Open<'_> {
     }
 }
 
-impl Tally {
+impl StreamCounters {
     pub(crate) fn report(&self) -> Streams {
         let is_short_of_room = lock(&self.last_shortage).is_some_and(|at| at.elapsed() < MEMORY);
         Streams { is_short_of_room, ..*lock(&self.counts) }
     }
 
-    pub(super) fn open(&self) -> Open<'_> {
+    pub(crate) fn open(&self) -> Open<'_> {
         lock(&self.counts).open += 1;
         Open(self)
     }
-}
 
-impl Loss {
-    pub(super) fn count(self, service: &Running) {
-        let tally = &service.health.streams;
+    /// Counts a `loss`. `service` is the service's name in the log.
+    pub(crate) fn count(&self, loss: Loss, service: &impl Display) {
         let Streams { refused, evicted, evicted_circuits, .. } = {
-            let mut counts = lock(&tally.counts);
-            match self {
-                Self::OverMaxStreams | Self::RefusedStream => counts.refused += 1,
-                Self::EvictedStream => counts.evicted += 1,
-                Self::EvictedCircuit => counts.evicted_circuits += 1,
+            let mut counts = lock(&self.counts);
+            match loss {
+                Loss::OverMaxStreams | Loss::RefusedStream => counts.refused += 1,
+                Loss::EvictedStream => counts.evicted += 1,
+                Loss::EvictedCircuit => counts.evicted_circuits += 1,
             }
             *counts
         };
-        if let Self::OverMaxStreams = self {
-            if tally.max_streams_warning.is_due() {
+        if let Loss::OverMaxStreams = loss {
+            if self.max_streams_warning.is_due() {
                 tracing::info!("{service} refused a stream beyond HiddenServiceMaxStreams.");
             }
             return;
         }
-        *lock(&tally.last_shortage) = Some(Instant::now());
-        if tally.shortage_warning.is_due() {
+        *lock(&self.last_shortage) = Some(Instant::now());
+        if self.shortage_warning.is_due() {
             tracing::warn!(
                 "{service} is short of sockets or memory, so greedy and idle visitors give way. \
                  So far: streams refused {refused}, streams evicted {evicted}, circuits evicted \

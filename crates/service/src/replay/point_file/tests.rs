@@ -1,21 +1,22 @@
-//! A point comes back with every request that it served, or not at all.
+//! An introduction point comes back with every request that it served, or not at all.
 
 use std::os::unix::fs::PermissionsExt;
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-use tearless_proto::{RelayIdentity, X25519Secret};
+use tearless_proto::RelayIdentity;
 use tempfile::TempDir;
 
 use super::*;
-use crate::introduction::Gate;
+use crate::replay::ReplayCache;
 
 const SERVED: [RequestId; 2] = [RequestId([1; 16]), RequestId([2; 16])];
 
-pub(crate) fn terms() -> Terms {
+pub(crate) fn params() -> IntroPointParams {
     let identity = RelayIdentity { rsa: [1; 20], ed25519: Some([2; 32]) };
-    Terms {
-        secrets: [[3; 32], [4; 32]].into(),
+    IntroPointParams {
+        auth_seed: AuthKeySeed([3; 32].into()),
+        encryption_secret: EncryptionSecret([4; 32].into()),
         relay: LinkSpecifiers::new(&[([192, 0, 2, 1], 443).into()], identity),
         onion_key: [5; 32],
         offer: ServiceCapabilities { sendme_increment: Some(31), cgo: true, post_quantum: false },
@@ -26,30 +27,30 @@ pub(crate) fn terms() -> Terms {
     }
 }
 
-fn in_use() -> (TempDir, Kept) {
+fn in_use() -> (TempDir, PointFile) {
     let home = tempfile::tempdir().unwrap();
-    let mut kept = Kept::create(home.path(), &terms()).unwrap();
-    SERVED.into_iter().for_each(|request| kept.record(request).unwrap());
-    (home, kept)
+    let mut point = PointFile::create(home.path(), &params()).unwrap();
+    SERVED.into_iter().for_each(|request| point.record(request).unwrap());
+    (home, point)
 }
 
-/// The requests that the one point comes back with. It is then stopped again.
+/// The requests that the one introduction point comes back with. It is then stopped again.
 fn restored(home: &TempDir) -> Option<Vec<RequestId>> {
-    let (found, requests, kept) = restore(home.path()).pop()?;
-    assert!(found == terms());
-    kept.close().unwrap();
-    Some(requests)
+    let restored = restore(home.path()).pop()?;
+    assert!(restored.params == params());
+    restored.file.close().unwrap();
+    Some(restored.served)
 }
 
 #[test]
 fn a_killed_service_forgets_no_request_and_its_successor_leaves_no_journal() {
-    let (home, kept) = in_use();
-    assert_eq!(kept.path.metadata().unwrap().mode() & 0o777, 0o600);
-    let first_journal = journal::directory_of(&kept.journal.name()).unwrap();
-    std::mem::forget(kept);
-    let (_, _, mut kept) = restore(home.path()).pop().unwrap();
-    kept.record(RequestId([3; 16])).unwrap();
-    std::mem::forget(kept);
+    let (home, point) = in_use();
+    assert_eq!(point.path.metadata().unwrap().mode() & 0o777, 0o600);
+    let first_journal = journal::directory_of(&point.journal.name()).unwrap();
+    std::mem::forget(point);
+    let mut point = restore(home.path()).pop().unwrap().file;
+    point.record(RequestId([3; 16])).unwrap();
+    std::mem::forget(point);
     for _ in 0..2 {
         assert_eq!(restored(&home).unwrap(), [1, 2, 3].map(|it| RequestId([it; 16])));
     }
@@ -58,34 +59,34 @@ fn a_killed_service_forgets_no_request_and_its_successor_leaves_no_journal() {
 
 #[test]
 fn a_request_changes_neither_the_contents_nor_the_times_of_the_file() {
-    let (_home, mut kept) = in_use();
+    let (_home, mut point) = in_use();
     let look = |path: &Path| {
         let found = path.metadata().unwrap();
         (fs::read(path).unwrap(), found.modified().unwrap(), found.ctime(), found.ctime_nsec())
     };
-    let before = look(&kept.path);
+    let before = look(&point.path);
     // Longer than a tick of the file system's clock.
     std::thread::sleep(Duration::from_millis(20));
-    kept.record(RequestId([3; 16])).unwrap();
-    assert!(look(&kept.path) == before);
+    point.record(RequestId([3; 16])).unwrap();
+    assert!(look(&point.path) == before);
 }
 
 #[test]
 fn only_a_closed_file_outlasts_a_reboot_and_only_until_it_is_used() {
-    let (home, kept) = in_use();
-    kept.close().unwrap();
-    let (_, requests, kept) = restore(home.path()).pop().unwrap();
-    assert_eq!(requests, SERVED);
+    let (home, point) = in_use();
+    point.close().unwrap();
+    let Restored { served, file: point, .. } = restore(home.path()).pop().unwrap();
+    assert_eq!(served, SERVED);
     // Its journal goes, as in a power cut.
-    drop(kept);
+    drop(point);
     assert_eq!(restored(&home), None);
     assert_eq!(fs::read_dir(home.path()).unwrap().count(), 0, "its keys are left behind");
 }
 
 #[test]
 fn a_journal_that_another_user_could_have_made_is_not_believed() {
-    let (home, kept) = in_use();
-    let journal = journal::directory_of(&kept.journal.name()).unwrap();
+    let (home, point) = in_use();
+    let journal = journal::directory_of(&point.journal.name()).unwrap();
     fs::set_permissions(&journal, fs::Permissions::from_mode(0o777)).unwrap();
     assert_eq!(restored(&home), None);
     fs::remove_dir_all(journal).unwrap();
@@ -93,9 +94,9 @@ fn a_journal_that_another_user_could_have_made_is_not_believed() {
 
 #[test]
 fn a_backup_that_lacks_later_requests_is_not_believed() {
-    let (home, kept) = in_use();
-    let path = kept.path.clone();
-    kept.close().unwrap();
+    let (home, point) = in_use();
+    let path = point.path.clone();
+    point.close().unwrap();
     let backup = home.path().join("backup");
     fs::copy(&path, &backup).unwrap();
     fs::rename(backup, path).unwrap();
@@ -103,10 +104,10 @@ fn a_backup_that_lacks_later_requests_is_not_believed() {
 }
 
 #[test]
-fn nor_is_one_that_is_copied_over_the_file() {
-    let (home, kept) = in_use();
-    let path = kept.path.clone();
-    kept.close().unwrap();
+fn a_backup_that_is_copied_over_the_file_is_not_believed() {
+    let (home, point) = in_use();
+    let path = point.path.clone();
+    point.close().unwrap();
     let backup = fs::read(&path).unwrap();
     std::thread::sleep(SAME_WRITE * 5 / 4);
     fs::write(path, backup).unwrap();
@@ -115,9 +116,9 @@ fn nor_is_one_that_is_copied_over_the_file() {
 
 #[test]
 fn two_services_never_share_a_point() {
-    let (home, kept) = in_use();
-    let first = Gate::new([1; 32], X25519Secret::from_bytes(&[2; 32]), terms().offer);
-    first.keep(kept, SERVED.into());
+    let (home, point) = in_use();
+    let first = ReplayCache::default();
+    first.attach(point, SERVED.into());
     assert_eq!(restored(&home).unwrap(), SERVED);
     assert!(!first.commit(RequestId([3; 16])));
     assert_eq!(restored(&home).unwrap(), SERVED);
@@ -125,13 +126,13 @@ fn two_services_never_share_a_point() {
 
 #[test]
 fn a_point_is_not_taken_in_the_middle_of_a_write_or_under_a_second_name() {
-    let (home, kept) = in_use();
-    let _writing = open_locked(&kept.path).unwrap();
+    let (home, point) = in_use();
+    let _writing = open_locked(&point.path).unwrap();
     assert_eq!(restored(&home), None);
 
-    let (_home, kept) = in_use();
+    let (_home, point) = in_use();
     let elsewhere = tempfile::tempdir().unwrap();
-    fs::hard_link(&kept.path, new_path(elsewhere.path())).unwrap();
+    fs::hard_link(&point.path, new_path(elsewhere.path())).unwrap();
     assert_eq!(restored(&elsewhere), None);
 }
 
@@ -150,12 +151,12 @@ fn a_file_of_version_1_opens() {
         &20_000u32.to_be_bytes(),
         &7000u64.to_be_bytes(),
         &8000u64.to_be_bytes(),
-        terms().relay.as_bytes(),
+        params().relay.as_bytes(),
         &[1; 16],
         &[2; 16],
     ]
     .concat();
-    let now = milliseconds(SystemTime::now());
+    let now = milliseconds(SystemTime::now()).to_be_bytes();
     let checksum = crc32fast::hash(&[&body[..], &now].concat()).to_be_bytes();
     let head = format!("tearless-introduction-point 1\n{:36}", "closed");
     let bytes = [head.as_bytes(), &now, &[0, 0, 0, 2], &checksum, &body].concat();
@@ -168,10 +169,10 @@ proptest! {
 
     #[test]
     fn a_cut_or_altered_file_is_not_believed(at: prop::sample::Index, flip: u8) {
-        let (home, kept) = in_use();
-        let at = at.index(kept.len as usize) as u64;
+        let (home, point) = in_use();
+        let at = at.index(point.len as usize) as u64;
         let mut byte = [0];
-        let file = open_locked(&kept.path).unwrap();
+        let file = open_locked(&point.path).unwrap();
         file.read_exact_at(&mut byte, at).unwrap();
         match flip {
             ..128 => file.set_len(at).unwrap(),

@@ -1,0 +1,96 @@
+//! Runs the tasks of a service, and starts again those whose part a new configuration has replaced.
+
+use std::sync::Arc;
+
+use tokio::sync::watch;
+
+use crate::running::Running;
+use crate::setup::Setup;
+use crate::{admission, introduction, publish, rendezvous};
+
+/// Hosts `service` until this is dropped.
+pub(crate) async fn run(service: &Arc<Running>) {
+    let _hosted = Hosted::begin(service);
+    let (listing, listed) = watch::channel(None);
+    tokio::join!(
+        keep_admitting(service),
+        keep_resolving(service),
+        service.kem_keys.keep_erasing(),
+        introduction::keep_open(service, listing),
+        publish::keep_published(service, listed),
+    );
+}
+
+/// Marks a service as hosted until it is dropped.
+struct Hosted<'a>(&'a Running);
+
+impl<'a> Hosted<'a> {
+    fn begin(service: &'a Running) -> Self {
+        service.is_hosted.send_replace(true);
+        Self(service)
+    }
+}
+
+impl Drop for Hosted<'_> {
+    fn drop(&mut self) {
+        self.0.is_hosted.send_replace(false);
+        self.0.health.go_down();
+        self.0.kem_keys.erase_all();
+    }
+}
+
+async fn keep_admitting(service: &Arc<Running>) {
+    loop {
+        let setup = service.setup();
+        let is_replaced = |new: &Arc<Setup>| !Arc::ptr_eq(&new.admission, &setup.admission);
+        run_until(service, is_replaced, admit(service, &setup)).await;
+    }
+}
+
+async fn keep_resolving(service: &Running) {
+    loop {
+        let ports = service.setup().ports.clone();
+        let is_replaced = |new: &Arc<Setup>| !Arc::ptr_eq(&new.ports, &ports);
+        run_until(service, is_replaced, ports.keep_resolved()).await;
+    }
+}
+
+/// Runs `task` until the service gets a setup for which `is_replaced` holds.
+async fn run_until(
+    service: &Running,
+    is_replaced: impl FnMut(&Arc<Setup>) -> bool,
+    task: impl Future,
+) {
+    let mut setups = service.setup.subscribe();
+    tokio::select! {
+        _ = task => {}
+        _ = setups.wait_for(is_replaced) => {}
+    }
+}
+
+/// Launches a rendezvous for each admitted request, and keeps the published defences current.
+async fn admit(service: &Arc<Running>, setup: &Setup) {
+    service.defences.send_if_modified(|defences| {
+        let before = defences.clone();
+        if setup.config.proof_of_work.is_none() {
+            defences.pow = None;
+        }
+        if setup.passes().is_none() {
+            defences.pass_keys = Default::default();
+        }
+        *defences != before
+    });
+    let meet = |request, launch, displaced| {
+        tokio::spawn(rendezvous::meet(service.clone(), Box::new(request), launch, displaced));
+    };
+    let rotate = async {
+        if let Some(passes) = setup.passes() {
+            passes.keep_rotating().await;
+        }
+    };
+    let is_held_up = || service.network.link_state().is_held_up();
+    tokio::join!(
+        admission::keep_launching(&setup.admission, &service.defences, service, is_held_up, meet),
+        rotate
+    );
+}

@@ -1,0 +1,109 @@
+//! The state that the tasks of a running service share.
+
+use std::fmt;
+use std::sync::Arc;
+
+use tearless_channel::events::{EventKind, ServiceStep};
+use tearless_circuits::Network;
+use tearless_host::{Bandwidth, Throttle};
+use tearless_proto::onion::Defences;
+use tokio::sync::{Mutex, watch};
+
+use crate::kem_keys::KemKeys;
+use crate::keys::Identity;
+use crate::setup::Setup;
+use crate::status::{Health, Loss};
+
+pub(crate) struct Running {
+    pub(crate) identity: Identity,
+    pub(crate) kem_keys: KemKeys,
+    pub(crate) network: Network,
+    pub(crate) setup: watch::Sender<Arc<Setup>>,
+    /// What the descriptors should say of proofs of work and passes.
+    pub(crate) defences: watch::Sender<Defences>,
+    pub(crate) health: Health,
+    pub(crate) introduction_paths: PathLimiter,
+    pub(crate) is_hosted: watch::Sender<bool>,
+    /// Each change ends every visit that has begun.
+    pub(crate) disconnections: watch::Sender<()>,
+}
+
+impl Running {
+    pub(crate) fn new(
+        identity: Identity,
+        network: Network,
+        setup: Setup,
+        defences: watch::Sender<Defences>,
+    ) -> Self {
+        Self {
+            identity,
+            kem_keys: KemKeys::default(),
+            network,
+            setup: watch::Sender::new(setup.into()),
+            defences,
+            health: Health::default(),
+            introduction_paths: PathLimiter::new(),
+            is_hosted: watch::Sender::new(false),
+            disconnections: watch::Sender::new(()),
+        }
+    }
+
+    /// The parts that follow from the current configuration.
+    pub(crate) fn setup(&self) -> Arc<Setup> {
+        self.setup.borrow().clone()
+    }
+
+    pub(crate) fn report(&self, step: ServiceStep) {
+        self.network.events().emit(|| EventKind::Service(self.identity.address, step));
+    }
+
+    pub(crate) fn count_loss(&self, loss: Loss) {
+        self.health.streams.count(loss, self);
+    }
+
+    /// A service that has been removed issues no passes, since it must leave its files to any that
+    /// takes its place.
+    pub(crate) fn issues_passes(&self) -> bool {
+        *self.is_hosted.borrow() && self.setup().passes().is_some()
+    }
+}
+
+/// Names the service in the log. Its directory does that without giving its address away.
+impl fmt::Display for Running {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.setup().config.directory {
+            Some(directory) => write!(f, "The onion service in {directory:?}"),
+            None => f.write_str("A controller's onion service"),
+        }
+    }
+}
+
+/// Limits the paths that a service draws for its introduction points to tor's rate. Relays that
+/// keep ending those circuits could otherwise have it try paths until one suits them.
+///
+/// The lock lets one task wait at a time, so that tasks which give up leave no debt.
+pub(crate) struct PathLimiter(Mutex<Throttle>);
+
+impl PathLimiter {
+    const PERIOD_SECONDS: u64 = 300;
+    /// What tor allows in a period, with three introduction points.
+    const USUAL_PATHS: u64 = Self::paths_per_period(3);
+
+    /// For each of two descriptors, tor allows every introduction point, its three retries, and two
+    /// spares.
+    const fn paths_per_period(points: usize) -> u64 {
+        2 * (4 * points as u64 + 2)
+    }
+
+    fn new() -> Self {
+        // Two periods' worth can be saved up, for a network that comes and goes.
+        let burst = 2 * Self::USUAL_PATHS * Self::PERIOD_SECONDS;
+        Self(Throttle::new(Bandwidth { rate: Self::USUAL_PATHS, burst }).into())
+    }
+
+    /// Waits until a service with this many introduction points may draw one more path.
+    pub(crate) async fn take(&self, points: usize) {
+        let cost = Self::PERIOD_SECONDS * Self::USUAL_PATHS / Self::paths_per_period(points);
+        self.0.lock().await.take(cost as usize).await;
+    }
+}
