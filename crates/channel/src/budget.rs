@@ -1,10 +1,10 @@
-//! What all circuits of a daemon may hold together: queued data, and for visitors, sockets and
-//! circuits.
+//! Limits what all circuits may hold together: queued data, and the sockets and circuits of visitors
+//! (<https://spec.torproject.org/dos-spec/>).
 //!
 //! Flow control bounds each stream, but a peer can open many. Past the limit, the circuits whose
 //! data has waited longest are destroyed, which spares those that keep up.
 
-mod places;
+mod permits;
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap};
@@ -14,18 +14,18 @@ use std::time::Instant;
 
 use tearless_host::{OncePerMinute, descriptors, lock};
 
-pub(crate) use places::Activity;
-use places::Places;
-pub use places::VisitorPermit;
+pub(crate) use permits::Activity;
+use permits::Permits;
+pub use permits::VisitorPermit;
 
-/// How much of the limit there must be for each circuit and stream of a visitor. An idle one takes
-/// about half of that, which is not counted as queued data.
+/// The memory limit divided by these gives the most circuits and streams that visitors may have.
+/// An idle one takes about half as much, which is not counted as queued data.
 const BYTES_PER_CIRCUIT: usize = 16 * 1024;
 const BYTES_PER_STREAM: usize = 8 * 1024;
 
 /// Something that holds memory for circuits.
 pub(crate) trait Sheddable: Send + Sync {
-    /// About when its oldest data came.
+    /// The approximate time at which its oldest data arrived.
     fn oldest(&self) -> Option<Instant>;
 
     /// Destroys the circuit with that data, and says whether that freed anything.
@@ -36,12 +36,12 @@ pub(crate) trait Sheddable: Send + Sync {
 pub struct Budget {
     limit: usize,
     used: AtomicUsize,
-    next_ticket: AtomicU64,
-    /// Those who hold data, by ticket.
+    next_key: AtomicU64,
+    /// Everything that holds data just now.
     holders: Mutex<BTreeMap<u64, Weak<dyn Sheddable>>>,
     warning: OncePerMinute,
-    visitors_sockets: Places,
-    visitors_circuits: Places,
+    socket_permits: Permits,
+    circuit_permits: Permits,
 }
 
 impl Budget {
@@ -50,11 +50,11 @@ impl Budget {
         Arc::new(Self {
             limit,
             used: 0.into(),
-            next_ticket: 0.into(),
+            next_key: 0.into(),
             holders: Mutex::default(),
             warning: OncePerMinute::default(),
-            visitors_sockets: Places::default(),
-            visitors_circuits: Places::default(),
+            socket_permits: Permits::default(),
+            circuit_permits: Permits::default(),
         })
     }
 
@@ -66,7 +66,8 @@ impl Budget {
         let holders: Vec<_> = lock(&self.holders).values().filter_map(Weak::upgrade).collect();
         let ranked = |index: usize| Some(Reverse((holders[index].oldest()?, index)));
         let mut by_age: BinaryHeap<_> = (0..holders.len()).filter_map(ranked).collect();
-        // A tenth more than is needed, or a peer could have us rank all holders for each cell.
+        // We free a tenth more than is needed. Otherwise a peer could make us rank every holder
+        // for each cell that it sends.
         while self.used.load(Ordering::Relaxed) > self.limit - self.limit / 10
             && let Some(Reverse((_, index))) = by_age.pop()
         {
@@ -88,7 +89,7 @@ impl Budget {
         circuit: u64,
         activity: Arc<Activity>,
     ) -> Option<VisitorPermit> {
-        self.visitors_sockets.claim(circuit, activity, self.max_sockets()).await
+        self.socket_permits.claim(circuit, activity, self.max_sockets()).await
     }
 
     pub(crate) async fn claim_circuit(
@@ -96,12 +97,12 @@ impl Budget {
         circuit: u64,
         activity: Arc<Activity>,
     ) -> Option<VisitorPermit> {
-        self.visitors_circuits.claim(circuit, activity, self.limit / BYTES_PER_CIRCUIT).await
+        self.circuit_permits.claim(circuit, activity, self.limit / BYTES_PER_CIRCUIT).await
     }
 
     /// Takes sockets from visitors if they have more than is now left for them.
     pub async fn reclaim_sockets(&self) {
-        self.visitors_sockets.shrink_to(self.max_sockets()).await;
+        self.socket_permits.shrink_to(self.max_sockets()).await;
     }
 
     fn max_sockets(&self) -> usize {
@@ -116,38 +117,45 @@ pub(crate) struct Account {
     bytes: usize,
     /// Holdings below this are left out, so that a holder that keeps up takes no shared lock.
     negligible: usize,
-    /// While it holds data: its key among the holders, and since when.
-    ticket: Option<(u64, Instant)>,
-    /// How many bytes must have left, in all, before that time is renewed.
+    /// It is set while the account has bytes in it.
+    holding: Option<Holding>,
+    /// The total of sent bytes at which all the data that was held at `Holding::since` has left.
     renewal: u64,
+}
+
+#[derive(Clone, Copy)]
+struct Holding {
+    /// The holder's key in `Budget::holders`.
+    key: u64,
+    since: Instant,
 }
 
 impl Account {
     /// An account for a link.
     pub(crate) fn new(budget: Arc<Budget>, holder: Weak<dyn Sheddable>) -> Self {
-        Self { budget, holder, bytes: 0, negligible: 64 * 1024, ticket: None, renewal: 0 }
+        Self { budget, holder, bytes: 0, negligible: 64 * 1024, holding: None, renewal: 0 }
     }
 
     /// Little is left out of a circuit's account, since one visitor may have thousands of them.
     pub(crate) fn for_circuit(budget: Arc<Budget>, holder: Weak<dyn Sheddable>) -> Self {
-        Self { budget, holder, bytes: 0, negligible: 4 * 1024, ticket: None, renewal: 0 }
+        Self { budget, holder, bytes: 0, negligible: 4 * 1024, holding: None, renewal: 0 }
     }
 
     pub(crate) fn budget(&self) -> Arc<Budget> {
         self.budget.clone()
     }
 
-    /// About when the holder's oldest data came.
+    /// The approximate time at which the holder's oldest data arrived.
     pub(crate) fn since(&self) -> Option<Instant> {
-        self.ticket.map(|(_, since)| since)
+        self.holding.map(|holding| holding.since)
     }
 
     /// Takes the count of all bytes that have left. A busy circuit is never empty, and without this
     /// would be shed ahead of one that only hoards.
     pub(crate) fn note_progress(&mut self, moved: u64) {
-        match &mut self.ticket {
-            Some((_, since)) if moved >= self.renewal => {
-                *since = tearless_host::now();
+        match &mut self.holding {
+            Some(holding) if moved >= self.renewal => {
+                holding.since = tearless_host::now();
                 self.renewal = moved + self.bytes as u64;
             }
             Some(_) => {}
@@ -160,15 +168,15 @@ impl Account {
         if bytes == self.bytes {
             return;
         }
-        let Budget { used, next_ticket, holders, .. } = &*self.budget;
-        used.fetch_add(bytes.wrapping_sub(self.bytes), Ordering::Relaxed);
+        let budget = &self.budget;
+        budget.used.fetch_add(bytes.wrapping_sub(self.bytes), Ordering::Relaxed);
         self.bytes = bytes;
-        if let Some((ticket, _)) = self.ticket.take_if(|_| bytes == 0) {
-            lock(holders).remove(&ticket);
-        } else if self.ticket.is_none() {
-            let ticket = next_ticket.fetch_add(1, Ordering::Relaxed);
-            self.ticket = Some((ticket, tearless_host::now()));
-            lock(holders).insert(ticket, self.holder.clone());
+        if let Some(holding) = self.holding.take_if(|_| bytes == 0) {
+            lock(&budget.holders).remove(&holding.key);
+        } else if self.holding.is_none() {
+            let key = budget.next_key.fetch_add(1, Ordering::Relaxed);
+            self.holding = Some(Holding { key, since: tearless_host::now() });
+            lock(&budget.holders).insert(key, self.holder.clone());
         }
     }
 }

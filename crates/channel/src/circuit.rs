@@ -1,12 +1,12 @@
-//! A handle on a circuit.
+//! The handle through which a circuit is extended, sent messages and given streams
+//! (<https://spec.torproject.org/tor-spec/relay-cells.html>).
 
-mod list;
 mod record;
 mod stream;
 mod task;
 mod tokens;
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use tearless_host::{key_rng, lock};
 use tearless_proto::Target;
@@ -18,14 +18,12 @@ use tearless_proto::onion::PendingRendezvous;
 use tearless_proto::relay::{Answer, Begin, Command, EndReason};
 use tor_hscrypto::pk::HsId;
 
-use crate::Error;
 use crate::budget::{Budget, VisitorPermit};
 use crate::events::CircuitStatus;
 use crate::link::Link;
-pub use list::CircuitList;
+use crate::{Error, Role};
 pub use record::CircuitPlan;
 use record::Record;
-pub use record::Role;
 pub use stream::Stream;
 use task::Shared;
 pub use tokens::TokenTiming;
@@ -63,7 +61,8 @@ impl Circuit {
         let mut circuit = circuit::Circuit::new(params);
         let create =
             circuit.create(plan.path.first().ok_or(UsageError::WrongState)?, &mut key_rng())?;
-        // A single onion service has no other way to learn that such a link has died.
+        // A single onion service's introduction circuit has one hop. Its link is padded too,
+        // because only unacknowledged padding shows that an idle link has died.
         if plan.path.len() > 1 || plan.role == Role::ServiceIntroduction {
             link.note_user_traffic();
         }
@@ -88,7 +87,7 @@ impl Circuit {
         self.record().report(CircuitStatus::Built);
     }
 
-    /// Gives a spare its use. `path` begins with the spare's own.
+    /// Gives the circuit a new role and path. `path` must begin with the hops that it has.
     pub fn repurpose(&self, role: Role, path: Vec<Target>) {
         self.record().repurpose(role, path);
     }
@@ -137,7 +136,7 @@ impl Circuit {
         lock(&self.0.shared.state).circuit.hops().collect()
     }
 
-    /// The same, for a log line.
+    /// How each hop is protected, in words for a log line.
     pub fn describe(&self) -> String {
         self.hops().iter().map(HopInfo::to_string).collect::<Vec<_>>().join(", ")
     }
@@ -149,7 +148,7 @@ impl Circuit {
 
     /// Waits for the circuit to end, and says why it did.
     pub async fn closed(&self) -> Error {
-        self.0.shared.until(&self.0.shared.news, |state| state.end.clone()).await
+        self.0.shared.until(&self.0.shared.has_event, |state| state.end.clone()).await
     }
 
     /// The link to its first hop.
@@ -162,8 +161,9 @@ impl Circuit {
         self.0.shared.end(Error::Closed);
     }
 
-    /// A place among the circuits of all visitors, if need be that of the idlest.
-    pub async fn claim_place(&self) -> Option<VisitorPermit> {
+    /// Claims one of the permits that all visitors' circuits share, evicting the idlest holder if
+    /// none is free.
+    pub async fn claim_permit(&self) -> Option<VisitorPermit> {
         let shared = &self.0.shared;
         shared.activity.note(tearless_host::now());
         shared.budget().claim_circuit(self.id(), shared.activity.clone()).await
@@ -187,7 +187,7 @@ impl Circuit {
     /// Waits for INTRODUCE_ACK if the circuit is padded, and says whether padding then goes on.
     pub async fn padding_outlasts_acknowledgement(&self) -> bool {
         let shared = &self.0.shared;
-        let outcome = shared.until(&shared.news, |state| match state.end {
+        let outcome = shared.until(&shared.has_event, |state| match state.end {
             Some(_) => Some(false),
             None => state.circuit.padding_outlasted_acknowledgement(),
         });
@@ -224,7 +224,7 @@ impl Circuit {
         Ok(bodies)
     }
 
-    /// How many more were dropped since the last call, because too many were waiting.
+    /// How many INTRODUCE2 messages were dropped since the last call, because too many were waiting.
     pub fn take_shed_introductions(&self) -> u32 {
         lock(&self.0.shared.state).circuit.take_shed_introductions()
     }
@@ -317,7 +317,7 @@ impl Circuit {
     /// The next event, which must be one that `accept` takes.
     async fn next_event<T>(&self, accept: impl FnOnce(Event) -> Option<T>) -> Result<T, Error> {
         let shared = &self.0.shared;
-        let event = shared.until(&shared.news, |state| {
+        let event = shared.until(&shared.has_event, |state| {
             state.circuit.poll_event().map(Ok).or_else(|| state.end.clone().map(Err))
         });
         Ok(accept(event.await?).ok_or(UsageError::WrongState)?)
@@ -328,5 +328,30 @@ impl Circuit {
 impl PartialEq for Circuit {
     fn eq(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+/// The circuits of one network, for reports. Being listed keeps none of them open.
+#[derive(Default)]
+pub struct CircuitList {
+    entries: Vec<Weak<Handle>>,
+}
+
+impl CircuitList {
+    /// Lists `circuit` until it closes.
+    pub fn add(&mut self, circuit: &Circuit) {
+        // Dead entries are removed only when the list would have to grow, so that adding takes
+        // constant time on average.
+        if self.entries.len() == self.entries.capacity() {
+            self.entries.retain(|handle| handle.strong_count() > 0);
+            self.entries.reserve(self.entries.len());
+        }
+        self.entries.push(Arc::downgrade(&circuit.0));
+    }
+
+    /// The open circuits, oldest first, each with its id.
+    pub fn open(&self) -> Vec<(u64, Circuit)> {
+        let live = self.entries.iter().filter_map(Weak::upgrade).map(Circuit);
+        live.filter(|circuit| !circuit.is_closed()).map(|circuit| (circuit.id(), circuit)).collect()
     }
 }

@@ -1,4 +1,5 @@
-//! HTTP/1.0 to a relay's directory, inside a circuit (dir-spec, section 6).
+//! Speaks HTTP/1.0 to a relay's directory, inside a circuit
+//! (<https://spec.torproject.org/dir-spec/general-use-http-urls.html>).
 
 use std::io::Read;
 use std::net::SocketAddr;
@@ -11,6 +12,9 @@ use tokio::time::timeout;
 use crate::{Circuit, Error};
 
 const MAX_HEADER_BYTES: usize = 16 * 1024;
+/// Longer replies are parsed off the reactor, since a run of empty blocks can take seconds.
+const MAX_INLINE_BYTES: usize = 128 * 1024;
+/// A request fails when nothing has come for this long.
 const SILENCE: Duration = Duration::from_secs(30);
 /// The log2 of the largest Zstandard window; tor's are smaller.
 const ZSTD_WINDOW_LOG: u32 = 24;
@@ -30,16 +34,16 @@ pub async fn get(
     get_beside_others(circuit, path, headers, limit, 1).await
 }
 
-/// The same on a circuit that is busy with other replies, and so may leave this one waiting for
-/// `patience` times as long.
+/// Like [`get`], on a circuit that is busy with other replies. The timeout is multiplied by
+/// `timeout_factor`, because those may keep this one waiting.
 pub async fn get_beside_others(
     circuit: &Circuit,
     path: &str,
     headers: &[(&str, String)],
     limit: usize,
-    patience: u32,
+    timeout_factor: u32,
 ) -> Result<Vec<u8>, Error> {
-    exchange(circuit, &head(circuit, "GET", path, headers), limit, patience * SILENCE).await
+    exchange(circuit, &head(circuit, "GET", path, headers), limit, timeout_factor * SILENCE).await
 }
 
 /// Posts `body` to `path`.
@@ -50,6 +54,7 @@ pub async fn post(circuit: &Circuit, path: &str, body: &str) -> Result<(), Error
 
 /// The start of a request, laid out as tor's is.
 fn head(circuit: &Circuit, method: &str, path: &str, headers: &[(&str, String)]) -> String {
+    // A lone hop is named by the address that we dialled, and any other by its IPv4 address.
     let address = match circuit.path() {
         [_, .., last] => {
             last.specifiers.addresses().iter().copied().min_by_key(SocketAddr::is_ipv6)
@@ -81,8 +86,10 @@ async fn exchange(
             return Err(Error::BadReply("too long"));
         }
     }
-    // A long run of empty blocks takes seconds to decompress.
-    if reply.len() > 1 << 17 { off_reactor(|| parse(&reply, limit)) } else { parse(&reply, limit) }
+    if reply.len() > MAX_INLINE_BYTES {
+        return off_reactor(|| parse(&reply, limit));
+    }
+    parse(&reply, limit)
 }
 
 /// The decompressed body of a successful reply.
@@ -176,7 +183,7 @@ mod tests {
     }
 
     #[test]
-    fn so_is_one_made_of_many_small_streams() {
+    fn a_compression_bomb_of_many_small_streams_is_refused() {
         for encoding in ENCODINGS {
             let bomb = reply(encoding, &[&[0; 1000][..]; 51]);
             assert_eq!(parse(&bomb, 50_000), Err(Error::BadReply("too long")));

@@ -10,10 +10,12 @@ mod error;
 pub mod events;
 pub mod http;
 pub mod link;
+mod role;
 mod splice;
 
 pub use budget::{Budget, VisitorPermit};
-pub use circuit::{Circuit, CircuitList, CircuitPlan, Role, Stream, TokenTiming};
+pub use circuit::{Circuit, CircuitList, CircuitPlan, Stream, TokenTiming};
 pub use error::Error;
 pub use events::Phase;
+pub use role::Role;
 pub use splice::splice;

@@ -1,21 +1,21 @@
-//! A link: the task that moves its cells, pads it, and closes it when it is unused.
+//! A link is a TLS connection that carries cells, which the specification also calls a channel
+//! (<https://spec.torproject.org/tor-spec/channels.html>). One task for each link moves its cells,
+//! pads it, and closes it when it is unused.
 
 mod bucket;
-mod dial;
+mod disconnect;
 mod first_hops;
 mod handshake;
 mod idleness;
-mod parting;
 mod port;
 mod queues;
-mod records;
+mod relay_links;
 mod silence;
 mod tls;
+mod writer;
 
 use std::convert::Infallible;
-use std::io;
 use std::net::{IpAddr, SocketAddr};
-use std::ops::RangeInclusive;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
@@ -26,32 +26,28 @@ use tearless_host::{Host, Meter, Socket, Throttle, lock};
 use tearless_proto::RelayIdentity;
 use tearless_proto::cell::{Cell, Frame};
 use tearless_proto::link::Padding;
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite};
 use tokio::sync::{Notify, watch};
-use tokio::time::{Instant, sleep, sleep_until, timeout};
+use tokio::time::Instant;
 
 use crate::Error;
 use crate::budget::{Account, Budget, Sheddable};
 pub use bucket::{CircuitLimit, CircuitPriority};
-pub use dial::Links;
+use disconnect::Disconnect;
+pub use disconnect::GUARDS_TIMEOUT;
 pub use first_hops::{CreatePermit, DialFailure, FirstHops, LinkHistory, Readiness};
-use handshake::{Remainder, Role};
-pub use parting::GUARDS_TIMEOUT;
-use parting::Parting;
+use handshake::{HandshakeLeftovers, LinkRole};
 pub use port::CircuitPort;
-use queues::Queues;
-pub use queues::Status;
+pub use queues::PortStatus;
+use queues::{CreateRequest, Queues};
+pub use relay_links::RelayLinks;
 pub use tls::RelayCredentials;
 
 const READ_BYTES: usize = 32 * 1024;
-/// A link takes at once what it can write in about this time. Cells that it has taken can no longer
-/// be overtaken by a quieter circuit's.
-const WRITE_TIME: Duration = Duration::from_millis(20);
-const WRITE_BYTES: RangeInclusive<usize> = 1024..=60 * 1024;
 
-/// The relay behind a link.
+/// What a link needs of the relay that runs it. A client has none.
 pub trait RelayHandler: Send + Sync {
-    /// What it shows on new links.
+    /// The keys and certificates with which it proves its identity on new links.
     fn credentials(&self) -> Arc<RelayCredentials>;
 
     /// Takes a circuit that the peer began with `create`. It must not wait.
@@ -68,9 +64,9 @@ pub struct LinkContext {
     pub budget: Arc<Budget>,
     /// The limit on how fast all links together read.
     pub reading: Option<Throttle>,
-    /// The limit on how fast they write.
+    /// The limit on how fast all links together write.
     pub writing: Option<Throttle>,
-    /// The bytes of cells that they have carried.
+    /// Counts the bytes of cells that all links have carried.
     pub meter: Meter,
     /// While true, there are no links.
     pub offline: watch::Sender<bool>,
@@ -81,7 +77,7 @@ pub struct LinkContext {
 pub struct Peer {
     /// Its address.
     pub address: SocketAddr,
-    /// What it proved. A client proves nothing.
+    /// The identity that it proved. A client proves none.
     pub identity: Option<RelayIdentity>,
     version: u16,
     was_dialled: bool,
@@ -96,12 +92,12 @@ pub struct Link {
     pub opened: Instant,
     context: Arc<LinkContext>,
     state: Mutex<State>,
-    /// Only a client's links have one.
+    /// Tells whether TCP has delivered what we wrote. Only a client's links have one.
     socket: Option<Arc<dyn Socket>>,
     has_cells: Notify,
     has_written: Notify,
-    has_asked: Notify,
-    /// A stall has begun or ended.
+    has_sent_create: Notify,
+    /// Signals that a stall has begun or ended.
     stall_changed: Notify,
     has_ended: Notify,
     /// Whether it has carried a client's circuit of more than one hop. Only such links are padded.
@@ -115,13 +111,13 @@ struct State {
     last_write: Instant,
     last_circuit: Instant,
     /// When we first asked for a circuit since the peer last sent anything.
-    asked: Option<Instant>,
+    unanswered_create: Option<Instant>,
     stalled_since: Option<Instant>,
     /// The length of all the stalls that have ended.
     time_stalled: Duration,
     /// When the machine last woke from a sleep.
     woke: Option<Instant>,
-    parting: Option<Parting>,
+    disconnect: Option<Disconnect>,
     /// When the peer or the path ended the connection, if they did.
     lost_at: Option<Instant>,
 }
@@ -130,19 +126,19 @@ impl Link {
     /// Runs a link whose handshake is done.
     fn start(
         stream: impl AsyncRead + AsyncWrite + Send + 'static,
-        remainder: Remainder,
+        leftovers: HandshakeLeftovers,
         peer: Peer,
         padding: Padding,
         context: Arc<LinkContext>,
-        role: Role,
+        role: LinkRole,
     ) -> Arc<Self> {
         let (relay, socket) = match role {
-            Role::Client(socket) => (None, socket),
-            Role::Relay(relay) => (Some(relay), None),
+            LinkRole::Client(socket) => (None, socket),
+            LinkRole::Relay(relay) => (Some(relay), None),
         };
         let now = Instant::now();
         let mut queues = Queues::new(now.into_std(), peer.was_dialled, relay.is_some());
-        let mut unsent = &remainder.to_send[..];
+        let mut unsent = &leftovers.to_send[..];
         while let Some((frame, rest)) = Frame::split(unsent) {
             queues.send_urgent(frame);
             unsent = rest;
@@ -158,11 +154,11 @@ impl Link {
                 last_traffic: now,
                 last_write: now,
                 last_circuit: now,
-                asked: None,
+                unanswered_create: None,
                 stalled_since: None,
                 time_stalled: Duration::ZERO,
                 woke: None,
-                parting: None,
+                disconnect: None,
                 lost_at: None,
             };
             Self {
@@ -173,7 +169,7 @@ impl Link {
                 socket,
                 has_cells: Notify::new(),
                 has_written: Notify::new(),
-                has_asked: Notify::new(),
+                has_sent_create: Notify::new(),
                 stall_changed: Notify::new(),
                 has_ended: Notify::new(),
                 carries_users: watch::Sender::new(false),
@@ -183,19 +179,17 @@ impl Link {
         tokio::spawn(async move {
             let link = &running.0;
             let (mut reader, mut writer) = tokio::io::split(stream);
-            // A set polls only what was woken, so cells do not pay for the timers.
-            let is_a_clients = relay.is_none();
-            let mut watch = FuturesUnordered::from_iter([link.watch(padding, is_a_clients)]);
+            let is_client = relay.is_none();
+            // `FuturesUnordered` polls the timers only when they fire, and not for every cell.
+            let mut watch = FuturesUnordered::from_iter([link.watch(padding, is_client)]);
             let write = async {
-                if is_a_clients && !remainder.to_send.is_empty() {
-                    let _no_circuit =
-                        timeout(records::FIRST_CIRCUIT_WAIT, link.has_cells.notified()).await;
-                    sleep(records::BATCH_INTERVAL).await;
+                if is_client && !leftovers.to_send.is_empty() {
+                    link.wait_for_first_circuit().await;
                 }
-                link.write(&mut writer, is_a_clients).await
+                link.write(&mut writer, is_client).await
             };
             let Err(error) = tokio::select! {
-                result = link.read(&mut reader, remainder.received, relay) => result,
+                result = link.read(&mut reader, leftovers.received, relay) => result,
                 result = write => result,
                 Some(result) = watch.next() => result,
             };
@@ -219,37 +213,38 @@ impl Link {
         lock(&self.state).queues.failure.clone()
     }
 
-    fn parting(&self) -> Option<Parting> {
-        lock(&self.state).parting
+    fn disconnect(&self) -> Option<Disconnect> {
+        lock(&self.state).disconnect
     }
 
     /// Records how the connection ended, unless that is known already.
-    fn part(&self, parting: Parting) {
-        lock(&self.state).parting.get_or_insert(parting);
+    fn note_disconnect(&self, disconnect: Disconnect) {
+        lock(&self.state).disconnect.get_or_insert(disconnect);
     }
 
     /// How the connection would end if we closed it now.
-    fn parting_if_closed(&self) -> Parting {
+    fn disconnect_if_closed(&self) -> Disconnect {
         let state = lock(&self.state);
         let at = Instant::now();
-        let ours =
-            state.stalled_since.map_or(Parting::Sent(at), |since| Parting::Silent { since, at });
-        state.parting.unwrap_or(ours)
+        let ours = state
+            .stalled_since
+            .map_or(Disconnect::Orderly(at), |since| Disconnect::Silent { since, at });
+        state.disconnect.unwrap_or(ours)
     }
 
     /// Ends the link's circuits, and tells those who wait for its end.
     fn end(&self, error: Error) {
-        self.part(self.parting_if_closed());
+        self.note_disconnect(self.disconnect_if_closed());
         self.change_queues(|queues| queues.fail(error));
         self.has_ended.notify_waiters();
     }
 
     fn note_failure(&self) {
-        self.note_loss(Parting::Broken(Instant::now()));
+        self.note_loss(Disconnect::Reset(Instant::now()));
     }
 
-    fn note_loss(&self, parting: Parting) {
-        self.part(parting);
+    fn note_loss(&self, disconnect: Disconnect) {
+        self.note_disconnect(disconnect);
         lock(&self.state).lost_at = Some(Instant::now());
     }
 
@@ -295,7 +290,7 @@ impl Link {
                 let mut state = lock(&self.state);
                 if !rest.is_empty() {
                     state.last_traffic = Instant::now();
-                    state.asked = None;
+                    state.unanswered_create = None;
                 }
                 while let Some((frame, tail)) = Frame::split(rest) {
                     state.queues.deliver(frame)?;
@@ -303,7 +298,7 @@ impl Link {
                 }
                 std::mem::take(&mut state.queues.requests)
             };
-            for (circuit, wake, create) in requests {
+            for CreateRequest { circuit, wake, create } in requests {
                 let relay = relay.as_ref().and_then(Weak::upgrade).ok_or(Error::Closed)?;
                 relay.take_circuit(CircuitPort { link: self.clone(), circuit, wake }, create);
             }
@@ -311,7 +306,7 @@ impl Link {
             buffer.reserve(READ_BYTES);
             let len = reader.read_buf(&mut buffer).await.inspect_err(|_| self.note_failure())?;
             if len == 0 {
-                self.note_loss(Parting::Theirs);
+                self.note_loss(Disconnect::ByPeer);
                 return Err(Error::Link("the peer closed it".into()));
             }
             self.context.meter.note_read(len);
@@ -321,74 +316,15 @@ impl Link {
         }
     }
 
-    /// A client writes as tor does. Our relays are not hidden, and write as fast as they can.
-    async fn write(
-        &self,
-        mut writer: impl AsyncWrite + Unpin,
-        is_a_clients: bool,
-    ) -> Result<Infallible, Error> {
-        let throttle = self.context.writing.as_ref();
-        let mut limit = if is_a_clients { records::BURST_BYTES } else { *WRITE_BYTES.start() };
-        let mut buffer = Vec::new();
-        loop {
-            buffer.clear();
-            let now = Instant::now();
-            self.change_queues(|queues| queues.fill(&mut buffer, limit, now.into_std()));
-            if buffer.is_empty() {
-                self.has_cells.notified().await;
-                continue;
-            }
-            self.note_writing(now);
-            if let Some(throttle) = throttle {
-                throttle.take(buffer.len()).await;
-            }
-            self.has_written.notify_one();
-            let written = write_batch(&mut writer, &buffer, is_a_clients).await;
-            written.inspect_err(|_| self.note_failure())?;
-            self.context.meter.note_written(buffer.len());
-            let has_taken_all = buffer.len() < limit;
-            let fits = buffer.len() as f64 * WRITE_TIME.div_duration_f64(now.elapsed());
-            limit = (fits as usize).min(2 * limit).clamp(*WRITE_BYTES.start(), *WRITE_BYTES.end());
-            if is_a_clients && has_taken_all {
-                sleep_until(now + records::BATCH_INTERVAL).await;
-            }
-        }
-    }
-
-    fn note_writing(&self, now: Instant) {
-        let mut state = lock(&self.state);
-        state.last_traffic = now;
-        state.last_write = now;
-        if std::mem::take(&mut state.queues.has_sent_create) && state.asked.is_none() {
-            state.asked = Some(now);
-            self.has_asked.notify_one();
-        }
-    }
-
-    async fn watch(&self, padding: Padding, is_a_clients: bool) -> Result<Infallible, Error> {
+    async fn watch(&self, padding: Padding, is_client: bool) -> Result<Infallible, Error> {
         let mut offline = self.context.offline.subscribe();
         tokio::select! {
             _ = offline.wait_for(|&offline| offline) => Err(Error::Closed),
             result = self.watch_idleness(padding) => result,
             result = self.watch_for_silence() => result,
-            result = self.watch_for_hanging(), if is_a_clients => result,
+            result = self.watch_for_hanging(), if is_client => result,
         }
     }
-}
-
-async fn write_batch(
-    mut writer: impl AsyncWrite + Unpin,
-    batch: &[u8],
-    is_a_clients: bool,
-) -> io::Result<()> {
-    if is_a_clients {
-        for record in records::cut(batch) {
-            writer.write_all(record).await?;
-        }
-    } else {
-        writer.write_all(batch).await?;
-    }
-    writer.flush().await
 }
 
 impl Sheddable for Link {

@@ -1,4 +1,5 @@
-//! Joins a local socket to a stream.
+//! Copies data both ways between a local socket and a stream
+//! (<https://spec.torproject.org/tor-spec/flow-control.html>).
 
 use std::future::poll_fn;
 use std::mem::MaybeUninit;
@@ -19,9 +20,9 @@ const LINGER: Duration = Duration::from_secs(30);
 const LINGER_BYTES: u64 = 1 << 20;
 /// How long the socket may refuse what is left of a stream that has ended cleanly.
 const STALL: Duration = Duration::from_secs(5 * 60);
-/// In place of those times, when there is nothing to lose: the stream is cut short anyway, or all that
+/// This replaces both waits when no data can be lost: the stream was cut short anyway, or all that
 /// we wrote has reached the other socket.
-const BRIEFLY: Duration = Duration::from_secs(1);
+const SHORT_WAIT: Duration = Duration::from_secs(1);
 /// Any socket takes this much, though its owner never reads.
 const LEAST_WINDOW: usize = 16 * 1024;
 
@@ -31,20 +32,20 @@ const LEAST_WINDOW: usize = 16 * 1024;
 /// sent before that is still delivered. `meter` counts what is read from the socket and written to it.
 pub async fn splice(socket: impl AsyncRead + AsyncWrite, stream: &Stream, meter: &Meter) {
     let (mut reader, mut writer) = tokio::io::split(socket);
-    // Says whether the socket's owner stopped writing by itself.
+    // Its result is whether the socket's owner stopped writing by itself.
     let mut outward = pin!(async {
         while let Some(chunk) = next_chunk(&mut reader).await {
             meter.note_read(chunk.len());
             if send(stream, chunk).await.is_err() {
                 let mut rest = reader.take(LINGER_BYTES);
-                return tokio::io::copy(&mut rest, &mut tokio::io::sink()).await.ok()
-                    != Some(LINGER_BYTES);
+                let discarded = tokio::io::copy(&mut rest, &mut tokio::io::sink()).await;
+                return discarded.ok() != Some(LINGER_BYTES);
             }
         }
         let _already_over = stream.finish().await;
         true
     });
-    // Says how long to linger.
+    // Its result is how long the other direction may go on afterwards.
     let mut inward = pin!(async {
         let mut written = 0usize;
         let is_clean = loop {
@@ -63,7 +64,7 @@ pub async fn splice(socket: impl AsyncRead + AsyncWrite, stream: &Stream, meter:
             }
         };
         let _closed = writer.shutdown().await;
-        if is_clean && written > LEAST_WINDOW { LINGER } else { BRIEFLY }
+        if is_clean && written > LEAST_WINDOW { LINGER } else { SHORT_WAIT }
     });
     tokio::select! {
         stopped = &mut outward => match stopped {
@@ -83,11 +84,12 @@ async fn send(stream: &Stream, chunk: Vec<u8>) -> Result<(), Error> {
 async fn give_up_on_socket(stream: &Stream) {
     stream.ended().await;
     if timeout(STALL, stream.broken()).await.is_ok() && !stream.was_shed() {
-        sleep(BRIEFLY).await;
+        sleep(SHORT_WAIT).await;
     }
 }
 
-/// `None` at the end, or on an error. It holds no buffer while it waits, as most streams do.
+/// Reads what the socket has, or `None` at its end or on an error. It holds no buffer while it
+/// waits, because most streams are idle most of the time.
 async fn next_chunk(reader: &mut (impl AsyncRead + Unpin)) -> Option<Vec<u8>> {
     let poll = |context: &mut std::task::Context<'_>| {
         let mut room = [MaybeUninit::uninit(); CHUNK];

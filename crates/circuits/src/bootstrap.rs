@@ -1,23 +1,27 @@
-//! The `Bootstrapped N%` lines that tools wait for (control-spec, section 5).
+//! Tracks how far bootstrapping is, and writes the `Bootstrapped N%` lines that tools wait for
+//! (<https://spec.torproject.org/control-spec/replies.html>). The numbers and words are tor's.
 
 use std::sync::Mutex;
 
 use tearless_channel::events::{EventBus, EventKind, Phase};
 use tearless_host::lock;
 
-/// tor's percentage, tag and summary of a step.
-pub(crate) type Step = (u8, &'static str, &'static str);
-
-pub(crate) const STARTING: Step = (0, "starting", "Starting");
-pub(crate) const CONNECTING: Step = (5, "conn", "Connecting to a relay");
-pub(crate) const CONNECTED: Step = (15, "handshake_done", "Handshake with a relay done");
-pub(crate) const ENOUGH_DIRECTORY: Step =
-    (75, "enough_dirinfo", "Loaded enough directory info to build circuits");
-pub(crate) const BUILDING: Step = (95, "circuit_create", "Establishing a Tor circuit");
-pub(crate) const DONE: Step = (100, "done", "Done");
+pub(crate) const STARTING: Phase = Phase { percent: 0, tag: "starting", summary: "Starting" };
+pub(crate) const CONNECTING: Phase =
+    Phase { percent: 5, tag: "conn", summary: "Connecting to a relay" };
+pub(crate) const CONNECTED: Phase =
+    Phase { percent: 15, tag: "handshake_done", summary: "Handshake with a relay done" };
+pub(crate) const ENOUGH_DIRECTORY: Phase = Phase {
+    percent: 75,
+    tag: "enough_dirinfo",
+    summary: "Loaded enough directory info to build circuits",
+};
+pub(crate) const BUILDING: Phase =
+    Phase { percent: 95, tag: "circuit_create", summary: "Establishing a Tor circuit" };
+pub(crate) const DONE: Phase = Phase { percent: 100, tag: "done", summary: "Done" };
 
 pub(crate) struct Bootstrap {
-    furthest: Mutex<Option<Step>>,
+    furthest: Mutex<Option<Phase>>,
     events: EventBus,
 }
 
@@ -26,22 +30,22 @@ impl Bootstrap {
         Self { furthest: Mutex::default(), events }
     }
 
-    /// Reports `step`, unless we have been that far before.
-    pub(crate) fn reach(&self, step @ (percent, tag, summary): Step) {
+    /// Reports `phase`, unless we have been that far before.
+    pub(crate) fn reach(&self, phase: Phase) {
         let mut furthest = lock(&self.furthest);
-        if furthest.is_none_or(|furthest| furthest.0 < percent) {
-            *furthest = Some(step);
+        if furthest.is_none_or(|furthest| furthest.percent < phase.percent) {
+            *furthest = Some(phase);
+            let Phase { percent, tag, summary } = phase;
             tracing::info!("Bootstrapped {percent}% ({tag}): {summary}");
-            self.events.emit(|| EventKind::Bootstrap(Phase { percent, tag, summary }));
+            self.events.emit(|| EventKind::Bootstrap(phase));
         }
     }
 
     pub(crate) fn phase(&self) -> Phase {
-        let (percent, tag, summary) = lock(&self.furthest).unwrap_or(STARTING);
-        Phase { percent, tag, summary }
+        lock(&self.furthest).unwrap_or(STARTING)
     }
 
     pub(crate) fn is_done(&self) -> bool {
-        self.phase().percent == DONE.0
+        self.phase() == DONE
     }
 }

@@ -1,4 +1,5 @@
-//! Fetches what the directory asks for, from a guard or, at first, from a fallback or authority.
+//! Downloads the consensus, certificates and microdescriptors, from a guard or, at first, from a
+//! fallback or authority (<https://spec.torproject.org/dir-spec/client-operation.html>).
 
 mod servers;
 
@@ -7,7 +8,7 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use futures::{FutureExt, StreamExt, stream};
-use tearless_channel::{Circuit, Error, http};
+use tearless_channel::{Circuit, Error, Phase, http};
 use tearless_dir::{Authorities, Directory, DirectoryError, Request, View};
 use tearless_host::{Backoff, off_reactor};
 use tokio::time::timeout;
@@ -19,14 +20,15 @@ use servers::{ServerId, Servers, Source};
 const MAX_DOCUMENT_BYTES: usize = 16 << 20;
 /// tor sends all its requests at once. This many are enough for 12,000 microdescriptors.
 const PARALLEL_REQUESTS: usize = 24;
-/// While our primary guards are down, each pick is another relay, and few may see us at once.
+/// The most guards that one batch of requests goes to. While our primary guards are down, each pick
+/// is another relay, and every relay that we dial learns our address.
 const MOST_GUARDS: usize = 2;
 /// The limit on all the replies that are on their way together.
 const MAX_BYTES_IN_FLIGHT: usize = 96 << 20;
-/// After this many failures without a view, one that lacks a guard is better than none.
-const DESPERATE_FAILURES: u32 = 8;
+/// After this many failures we use a view even if it lacks one of our guards' microdescriptors.
+const MAX_FAILURES_WITHOUT_VIEW: u32 = 8;
 /// Ends a download that trickles. Like the limit on silence, it is multiplied when more than
-/// [`REQUESTS_PER_TIMEOUT`] share our line.
+/// [`REQUESTS_PER_TIMEOUT`] requests share our connection.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(5 * 60);
 const REQUESTS_PER_TIMEOUT: usize = 4;
 const LONGEST_REFUSAL_PAUSE_SECONDS: u64 = 3600;
@@ -52,7 +54,7 @@ impl Failure {
 
     /// Whether an honest, working server could have caused it, by being behind or because of
     /// our clock. Holding that against guards would walk us through all of them.
-    fn is_innocent(&self) -> bool {
+    fn is_excusable(&self) -> bool {
         use DirectoryError::{Incomplete, NotNewer, Obsolete, Untimely};
         matches!(
             self,
@@ -126,10 +128,11 @@ impl Downloader {
         if let Some(view) = off_reactor(|| self.directory.take_view()) {
             self.withheld = Some(view);
         }
-        let desperate =
-            self.failures >= DESPERATE_FAILURES && self.network.directory().usable_view().is_none();
+        let has_waited_enough = self.failures >= MAX_FAILURES_WITHOUT_VIEW
+            && self.network.directory().usable_view().is_none();
         let guards = self.network.guards();
-        if let Some(view) = self.withheld.take_if(|view| desperate || guards.are_described_by(view))
+        if let Some(view) =
+            self.withheld.take_if(|view| has_waited_enough || guards.are_described_by(view))
         {
             self.network.set_view(view);
         }
@@ -151,13 +154,13 @@ impl Downloader {
             .filter(|_| self.network.directory().usable_view().is_some());
         let has_expired = self.directory.has_expired(self.network.now());
         let (first, longest) = match (failure, interval) {
-            // Each try downloads a whole consensus, and only the operator can make one succeed.
+            // Each attempt downloads a whole consensus, and only the operator can make one succeed.
             (Failure::Document(Obsolete(_) | Untimely), _) => (10 * soon, Duration::from_secs(600)),
             // An outage has just ended, and the failures so far were its doing.
             (Failure::Superseded, _) => (soon, 5 * soon),
             // A server that is behind needs time. But once ours has expired, we may be publishing
             // for the wrong time period, and another server may do better.
-            (_, Some(interval)) if failure.is_innocent() && !has_expired => {
+            (_, Some(interval)) if failure.is_excusable() && !has_expired => {
                 (interval / 100, interval / 6)
             }
             (_, Some(interval)) => (soon, interval / 6),
@@ -198,11 +201,11 @@ impl Downloader {
             self.servers.find_first_guards(&candidates);
         }
         let outcomes = self.exchange(requests, latest).await;
-        self.judge(outcomes)
+        self.report_to_guards(outcomes)
     }
 
-    /// Takes in the answers, and says how each server did. Fallbacks that were not reached have
-    /// no identity there.
+    /// Sends the requests, takes in the answers, and says how each server did. The key is `None` for
+    /// fallbacks that were not reached.
     async fn exchange(
         &mut self,
         requests: Vec<Request>,
@@ -227,7 +230,8 @@ impl Downloader {
             let connection = connections.entry(guard).or_insert_with(connect).clone();
             let exchange = async move {
                 let circuit = connection.await.map_err(|failure| (guard, failure))?;
-                bootstrap.reach(request.bootstrap_step());
+                let (percent, tag, summary) = request.bootstrap_step();
+                bootstrap.reach(Phase { percent, tag, summary });
                 let reply = get(&circuit, &request, parallel).await;
                 Ok((circuit, request, reply))
             };
@@ -254,7 +258,7 @@ impl Downloader {
             outcome.gave_consensus |= request.is_for_consensus();
             // One missing document must not keep the others from being taken in.
             match take_in(&mut self.directory, &request, reply, self.network.now()) {
-                Err(failure) if !failure.is_innocent() => {
+                Err(failure) if !failure.is_excusable() => {
                     outcome.result = Err(failure);
                     circuit.close();
                 }
@@ -266,7 +270,10 @@ impl Downloader {
     }
 
     /// Tells the guard algorithm how each server did, and returns the gravest failure.
-    fn judge(&mut self, outcomes: HashMap<Option<ServerId>, Outcome>) -> Result<(), Failure> {
+    fn report_to_guards(
+        &mut self,
+        outcomes: HashMap<Option<ServerId>, Outcome>,
+    ) -> Result<(), Failure> {
         let is_unproven =
             self.directory.requests(self.network.now()).iter().any(Request::is_for_key_list);
         let mut failures = Vec::new();
@@ -274,7 +281,7 @@ impl Downloader {
             if let Some(server) =
                 circuit.as_ref().and_then(|circuit| circuit.path().first().cloned())
                 && !is_unproven
-                && !result.as_ref().is_err_and(|it| it.is_innocent() || it.is_in_transit())
+                && !result.as_ref().is_err_and(|it| it.is_excusable() || it.is_in_transit())
             {
                 self.network.guards().note_directory_result(server.identity(), result.is_ok());
             }
@@ -283,14 +290,14 @@ impl Downloader {
                 Ok(()) => {}
                 Err(failure) => {
                     let is_our_fault = matches!(failure, Failure::Network(Error::Local(_)));
-                    if let Some(id) = id.filter(|_| !is_our_fault && !failure.is_innocent()) {
+                    if let Some(id) = id.filter(|_| !is_our_fault && !failure.is_excusable()) {
                         self.servers.note_failure(id);
                     }
                     failures.push(failure);
                 }
             }
         }
-        let Some(gravest) = failures.into_iter().min_by_key(Failure::is_innocent) else {
+        let Some(gravest) = failures.into_iter().min_by_key(Failure::is_excusable) else {
             return Ok(());
         };
         self.latest = None;
@@ -312,17 +319,17 @@ impl Outcome {
 
     /// Whether it has failed so that we want no more from it.
     fn is_final(&self) -> bool {
-        self.result.as_ref().is_err_and(|failure| !failure.is_innocent())
+        self.result.as_ref().is_err_and(|failure| !failure.is_excusable())
     }
 }
 
 /// The answer to `request`, which is one of `parallel`.
 async fn get(circuit: &Circuit, request: &Request, parallel: usize) -> Result<Vec<u8>, Error> {
     let limit = MAX_DOCUMENT_BYTES.min(MAX_BYTES_IN_FLIGHT / parallel);
-    let patience = parallel.div_ceil(REQUESTS_PER_TIMEOUT) as u32;
+    let timeout_factor = parallel.div_ceil(REQUESTS_PER_TIMEOUT) as u32;
     let headers = request.headers(http::ENCODINGS);
-    let reply = http::get_beside_others(circuit, &request.path, &headers, limit, patience);
-    timeout(patience * REQUEST_TIMEOUT, reply).await?
+    let reply = http::get_beside_others(circuit, &request.path, &headers, limit, timeout_factor);
+    timeout(timeout_factor * REQUEST_TIMEOUT, reply).await?
 }
 
 fn take_in(

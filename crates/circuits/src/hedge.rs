@@ -1,7 +1,8 @@
-//! Makes another try when one is overdue, and lets both go on.
+//! Hedges an attempt that is overdue with another, and lets both go on (Dean and Barroso, "The Tail
+//! at Scale").
 //!
-//! A timeout that ends a try must be long, or on a slow day nothing ever finishes. One that only
-//! starts a rival can be short.
+//! A timeout that ends an attempt must be long, or on a slow day nothing ever finishes. One that only
+//! starts another attempt can be short.
 
 use std::pin::pin;
 use std::sync::Arc;
@@ -16,52 +17,57 @@ use tokio::time::timeout;
 
 use crate::Network;
 
-/// Tries at one thing. Dropping it ends those that are left.
+/// Attempts at one thing. Dropping it ends those that are left.
 pub struct HedgedAttempts<F> {
     network: Network,
     running: FuturesUnordered<F>,
     /// How many that are not overdue may run together.
     width: usize,
     has_begun: bool,
-    field: Arc<Field>,
+    progress: Arc<Progress>,
 }
 
 #[derive(Default)]
-struct Field {
+struct Progress {
     on_time: AtomicUsize,
     overdue: Notify,
 }
 
-/// One try's place in a [`HedgedAttempts`], which it holds until it ends.
+/// Times the steps of one attempt, and tells its [`HedgedAttempts`] when one is overdue.
 pub struct AttemptTimer {
     network: Network,
-    field: Arc<Field>,
+    progress: Arc<Progress>,
     is_on_time: AtomicBool,
-    /// Grows with the tries that were overdue before it: perhaps it is our own link that is slow.
-    allowance: u32,
+    /// Grows with the attempts that were overdue before it: perhaps it is our own link that is slow.
+    timeout_factor: u32,
     is_first: bool,
 }
 
 impl<F: Future> HedgedAttempts<F> {
-    /// One try at a time, until it is overdue.
+    /// One attempt at a time, until it is overdue.
     pub fn new(network: &Network) -> Self {
         Self::abreast(network, 1)
     }
 
-    /// `width` tries at a time.
+    /// `width` attempts at a time.
     pub fn abreast(network: &Network, width: usize) -> Self {
-        let (running, field) = Default::default();
-        Self { network: network.clone(), running, width, has_begun: false, field }
+        Self {
+            network: network.clone(),
+            running: FuturesUnordered::new(),
+            width,
+            has_begun: false,
+            progress: Arc::default(),
+        }
     }
 
-    /// The outcome of the next try to end, or `None` if there are no more. `launch` is asked for a
-    /// try whenever too few are on time.
+    /// The outcome of the next attempt to end, or `None` if there are no more. `launch` is asked for a
+    /// attempt whenever too few are on time.
     pub async fn next(
         &mut self,
         mut launch: impl FnMut(AttemptTimer) -> Option<F>,
     ) -> Option<F::Output> {
         loop {
-            while self.field.on_time.load(Relaxed) < self.width
+            while self.progress.on_time.load(Relaxed) < self.width
                 && let Some(attempt) = launch(self.timer())
             {
                 self.running.push(attempt);
@@ -69,32 +75,33 @@ impl<F: Future> HedgedAttempts<F> {
             tokio::select! {
                 biased;
                 outcome = self.running.next() => return outcome,
-                () = self.field.overdue.notified() => {}
+                () = self.progress.overdue.notified() => {}
             }
         }
     }
 
     fn timer(&mut self) -> AttemptTimer {
-        let overdue = self.running.len().saturating_sub(self.field.on_time.fetch_add(1, Relaxed));
+        let on_time = self.progress.on_time.fetch_add(1, Relaxed);
+        let overdue = self.running.len().saturating_sub(on_time);
         AttemptTimer {
             network: self.network.clone(),
-            field: self.field.clone(),
+            progress: self.progress.clone(),
             is_on_time: true.into(),
-            allowance: 1 + overdue as u32 / 2,
+            timeout_factor: 1 + overdue as u32 / 2,
             is_first: !std::mem::replace(&mut self.has_begun, true),
         }
     }
 }
 
 impl<T, E, F: Future<Output = Result<T, E>>> HedgedAttempts<F> {
-    /// The first success among up to `tries`, or the failure that leaves none running. `launch` is
-    /// also given the try's number, from 0.
+    /// The first success among up to `attempts`, or the failure that leaves none running. `launch` is
+    /// also given the attempt's number, from 0.
     pub async fn first_success(
         mut self,
-        tries: usize,
+        attempts: usize,
         mut launch: impl FnMut(AttemptTimer, usize) -> F,
     ) -> Result<T, E> {
-        let mut numbers = 0..tries.max(1);
+        let mut numbers = 0..attempts.max(1);
         loop {
             let outcome =
                 self.next(|timer| numbers.next().map(|number| launch(timer, number))).await;
@@ -115,12 +122,12 @@ impl AttemptTimer {
         step: impl Future<Output = Result<T, Error>>,
     ) -> Result<T, Error> {
         let mut step = pin!(timeout(self.network.timeouts().configured(), step));
-        if let Some(patience) = self.network.timeouts().overdue_after(hops) {
-            if let Ok(outcome) = timeout(patience * self.allowance, &mut step).await {
+        if let Some(overdue_after) = self.network.timeouts().overdue_after(hops) {
+            if let Ok(outcome) = timeout(overdue_after * self.timeout_factor, &mut step).await {
                 return outcome?;
             }
-            self.fall_behind();
-            self.field.overdue.notify_one();
+            self.leave_count();
+            self.progress.overdue.notify_one();
         }
         step.await?
     }
@@ -129,15 +136,16 @@ impl AttemptTimer {
         self.is_first
     }
 
-    fn fall_behind(&self) {
+    /// Stops counting this attempt as on time, which makes room for another.
+    fn leave_count(&self) {
         if self.is_on_time.swap(false, Relaxed) {
-            self.field.on_time.fetch_sub(1, Relaxed);
+            self.progress.on_time.fetch_sub(1, Relaxed);
         }
     }
 }
 
 impl Drop for AttemptTimer {
     fn drop(&mut self) {
-        self.fall_behind();
+        self.leave_count();
     }
 }

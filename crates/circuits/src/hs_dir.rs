@@ -1,4 +1,5 @@
-//! Takes an onion service's descriptor to or from one directory (rend-spec-v3, section 2.2.6).
+//! Takes an onion service's descriptor to or from one directory
+//! (<https://spec.torproject.org/rend-spec/hsdesc.html>).
 
 use data_encoding::BASE64_NOPAD;
 use tearless_channel::events::{EventKind, Transfer, TransferStep};
@@ -14,13 +15,16 @@ use crate::{AttemptTimer, HedgedAttempts, Network};
 /// some thirty cells.
 const EXCHANGE_HOPS: u32 = 2 * 4;
 
-/// One service's place at one directory.
+/// Fetches or uploads one service's descriptor at one directory.
 #[derive(Clone, Copy)]
-#[allow(missing_docs)]
 pub struct HsDirRequest<'a> {
+    /// The network that the directory is in.
     pub network: &'a Network,
+    /// The service, if it is known. Only events use it.
     pub address: Option<HsId>,
+    /// The key under which the directory stores the descriptor.
     pub blinded_id: HsBlindId,
+    /// The directory.
     pub directory: &'a Target,
 }
 
@@ -48,7 +52,7 @@ impl HsDirRequest<'_> {
         })
     }
 
-    /// The same on the wire, but listeners do not hear of it.
+    /// Like [`Self::fetch`], but it makes no events.
     pub async fn fetch_unreported(&self, timer: &AttemptTimer) -> Result<Vec<u8>, Error> {
         let path = format!("/tor/hs/3/{}", BASE64_NOPAD.encode(self.blinded_id.as_ref()));
         let circuit = self.reach(Role::ClientDirectory, timer).await?;
@@ -63,16 +67,16 @@ impl HsDirRequest<'_> {
         timer: &AttemptTimer,
     ) -> Result<(), Error> {
         let post = timer.step(EXCHANGE_HOPS, http::post(circuit, "/tor/hs/3/publish", text));
-        self.network
-            .count_use(circuit, Some(self.network.timeouts().estimate(EXCHANGE_HOPS)), post)
-            .await
+        let overdue_after = self.network.timeouts().estimate(EXCHANGE_HOPS);
+        self.network.count_use(circuit, Some(overdue_after), post).await
     }
 
     /// Reports how an upload ended.
     pub fn report_upload(&self, outcome: &Result<(), Error>) {
-        self.report(
-            outcome.clone().map_or_else(TransferStep::UploadFailed, |()| TransferStep::Uploaded),
-        );
+        self.report(match outcome {
+            Ok(()) => TransferStep::Uploaded,
+            Err(error) => TransferStep::UploadFailed(error.clone()),
+        });
     }
 }
 
@@ -91,9 +95,8 @@ impl Network {
             let hs_dir = HsDirRequest { network: self, address, blinded_id, directory: &directory };
             hs_dir.report(TransferStep::Uploading);
             let attempt = |timer, _| async move {
-                hs_dir
-                    .post(&hs_dir.reach(Role::ServiceDirectory, &timer).await?, text, &timer)
-                    .await
+                let circuit = hs_dir.reach(Role::ServiceDirectory, &timer).await?;
+                hs_dir.post(&circuit, text, &timer).await
             };
             hs_dir.report_upload(&HedgedAttempts::new(self).first_success(2, attempt).await);
         };

@@ -2,23 +2,22 @@
 //! (<https://spec.torproject.org/path-spec/>). Start with [`Network`].
 
 mod bootstrap;
+mod config;
 mod current_directory;
 mod download;
 mod hedge;
 mod hs_dir;
 mod network;
-mod pool;
-mod post_quantum;
 mod timeouts;
 mod tuning;
 
+pub use config::{Config, PostQuantum};
 pub use current_directory::CurrentDirectory;
 pub use hedge::{AttemptTimer, HedgedAttempts};
 pub use hs_dir::HsDirRequest;
+pub use network::Network;
 pub use network::changes::{NetworkChange, NetworkChanges};
 pub use network::link_state::LinkState;
 pub use network::spares::Hosting;
-pub use network::{Config, Network};
-pub use post_quantum::PostQuantum;
 pub use timeouts::Timeouts;
 pub use tuning::Tuning;

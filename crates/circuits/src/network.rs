@@ -1,118 +1,46 @@
-//! Our presence on one Tor network: its directory, our guards, and circuits built from them.
+//! Our presence on one Tor network: its directory, our guards, and the circuits built from them
+//! (<https://spec.torproject.org/path-spec/>). The modules below each add one job to [`Network`].
 
-mod allowance;
 mod build;
 pub(crate) mod changes;
-mod disguise;
 mod entry;
 mod link_record;
 pub(crate) mod link_state;
 mod path_bias;
-mod refusals;
+mod pool;
 pub(crate) mod spares;
-mod turns;
+mod throttle;
+mod used;
 
-use std::path::PathBuf;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, SystemTime};
 
-use tearless_channel::Budget;
-use tearless_channel::CircuitList;
 use tearless_channel::events::EventBus;
-use tearless_channel::link::{CircuitLimit, FirstHops, LinkContext, Links, RelayHandler};
-use tearless_channel::{Circuit, Phase};
-use tearless_dir::{
-    AddressFamilies, Authorities, Directory, DirectoryUse, ExitNeed, Guards, GuardsError,
-    PathRules, Paths, Purpose, View,
-};
-use tearless_host::{Backoff, Bandwidth, Host, Meter, Throttle, lock, off_reactor};
-use tearless_proto::link::PaddingLevel;
+use tearless_channel::link::{CircuitLimit, FirstHops, LinkContext, RelayHandler, RelayLinks};
+use tearless_channel::{Budget, Circuit, CircuitList, Phase};
+use tearless_dir::{Directory, DirectoryUse, ExitNeed, Guards, GuardsError, Paths, Purpose, View};
+use tearless_host::{Backoff, Meter, Throttle, lock, off_reactor};
 use tokio::sync::{Notify, watch};
 use tokio::time::sleep;
 
 use crate::bootstrap::{self, Bootstrap};
 use crate::current_directory::CurrentDirectory;
 use crate::download::Downloader;
-use crate::pool::{self, Pool};
 use crate::timeouts::Timeouts;
-use crate::{PostQuantum, Tuning};
-pub(crate) use build::MAX_PATHS;
+use crate::{Config, PostQuantum};
 use link_record::LinkRecord;
 use link_state::LinkState;
+use pool::Pool;
 
-const RETRY: (Duration, Duration) = (Duration::from_millis(20), Duration::from_secs(2));
+/// The first pause after a circuit has failed. Each further one is longer.
+const FIRST_PAUSE: Duration = Duration::from_millis(20);
+const LONGEST_BOOTSTRAP_PAUSE: Duration = Duration::from_secs(10);
 /// The least time between two writes of the guard file.
 const SAVE_INTERVAL: Duration = Duration::from_secs(10);
-/// The same with `AvoidDiskWrites`, as in tor.
+/// With `AvoidDiskWrites`, tor saves this seldom.
 const SLOW_SAVE_INTERVAL: Duration = Duration::from_secs(600);
-
-/// How to join a network.
-#[derive(Clone, Debug)]
-pub struct Config {
-    /// Which network.
-    pub authorities: Authorities,
-    /// Where guards are kept. It must exist, and belong to this process alone.
-    pub data_directory: PathBuf,
-    /// Where the directory is cached. It must exist.
-    pub cache_directory: PathBuf,
-    /// How relays may be dialled.
-    pub families: AddressFamilies,
-    /// How paths are chosen.
-    pub rules: PathRules,
-    /// Whether onion circuits have a second layer of vanguards, and both are kept on disk.
-    pub full_vanguards: bool,
-    /// How links are padded.
-    pub padding: PaddingLevel,
-    /// Whether a client's introduction and rendezvous circuits are padded.
-    pub circuit_padding: bool,
-    /// What is asked of hops, clients and services.
-    pub post_quantum: PostQuantum,
-    /// Whether hops to relays that offer it are upgraded too. With `None` they are if an
-    /// authority's post-quantum key is pinned.
-    pub post_quantum_relays: Option<bool>,
-    /// How long the hops of a circuit may take.
-    pub build_timeout: Duration,
-    /// The most data that may be queued, over all streams and links.
-    pub memory_limit: usize,
-    /// The most that all links together may read, and the most that they may write.
-    pub bandwidth: Option<Bandwidth>,
-    /// Whether a relay serves the directory that we fetch.
-    pub directory_cache: bool,
-    /// Which shortcuts are taken.
-    pub tuning: Tuning,
-    /// Whether services give up their anonymity, and go straight to their introduction and
-    /// rendezvous points.
-    pub single_onion: bool,
-    /// The clock and the sockets.
-    pub host: Host,
-}
-
-impl Config {
-    /// The defaults, with all files in `directory`.
-    pub fn new(authorities: Authorities, directory: PathBuf) -> Self {
-        Self {
-            authorities,
-            cache_directory: directory.clone(),
-            data_directory: directory,
-            families: AddressFamilies::default(),
-            rules: PathRules::default(),
-            full_vanguards: false,
-            padding: PaddingLevel::default(),
-            circuit_padding: true,
-            post_quantum: PostQuantum::default(),
-            post_quantum_relays: None,
-            build_timeout: Duration::from_secs(60),
-            memory_limit: 512 << 20,
-            bandwidth: None,
-            directory_cache: false,
-            tuning: Tuning::default(),
-            single_onion: false,
-            host: Host::default(),
-        }
-    }
-}
 
 /// A handle on the network, shared by the client and every service.
 #[derive(Clone)]
@@ -128,17 +56,18 @@ struct Inner {
     context: Arc<LinkContext>,
     bootstrap: Bootstrap,
     circuits: Mutex<CircuitList>,
-    used_circuits: disguise::UsedCircuits,
+    used_circuits: used::UsedCircuits,
     onion_spares: Pool,
     exit_spares: Pool,
     entry: entry::Entry,
-    refusals: Mutex<refusals::Refusals>,
-    allowance: allowance::Allowance,
-    turns: turns::Turns,
+    refusals: Mutex<link_state::Refusals>,
+    background_rate: throttle::BackgroundRate,
+    build_slots: throttle::BuildSlots,
     timeouts: Timeouts,
     events: EventBus,
     changes: changes::Announcer,
-    has_complained: AtomicBool,
+    /// Whether the log has said that no circuit can be built with the present view.
+    has_warned: AtomicBool,
     avoids_disk_writes: AtomicBool,
 }
 
@@ -160,9 +89,9 @@ impl Network {
             offline: watch::Sender::new(false),
         });
         let events = EventBus::default();
-        let (link_record, footprint) =
+        let (link_record, history) =
             LinkRecord::open(&config.data_directory, config.host.clock.now());
-        let links = FirstHops::new(context.clone(), footprint);
+        let links = FirstHops::new(context.clone(), history);
         if config.directory_cache {
             links.redial_at_once();
         }
@@ -179,13 +108,13 @@ impl Network {
             exit_spares: Pool::new(pool::Kind::Exit),
             entry: Default::default(),
             refusals: Mutex::default(),
-            allowance: Default::default(),
-            turns: Default::default(),
+            background_rate: Default::default(),
+            build_slots: Default::default(),
             timeouts: Timeouts::new(config.build_timeout, config.tuning.learned_timeouts),
             events,
             changes: Default::default(),
             circuits: Mutex::default(),
-            has_complained: false.into(),
+            has_warned: false.into(),
             avoids_disk_writes: false.into(),
             config,
         })))
@@ -216,7 +145,7 @@ impl Network {
     }
 
     async fn prove_circuits_work(&self) {
-        let mut backoff = Backoff::new(RETRY.0, 5 * RETRY.1);
+        let mut backoff = Backoff::new(FIRST_PAUSE, LONGEST_BOOTSTRAP_PAUSE);
         while !self.0.bootstrap.is_done()
             && let Err(error) = self.circuit(Purpose::Rendezvous).await
         {
@@ -252,8 +181,8 @@ impl Network {
 
     /// Links on which `relay` proves its identity. They share our limits, but
     /// never our circuits.
-    pub fn links_for(&self, relay: Weak<dyn RelayHandler>) -> Links {
-        Links::new(self.0.context.clone(), relay)
+    pub fn links_for(&self, relay: Weak<dyn RelayHandler>) -> RelayLinks {
+        RelayLinks::new(self.0.context.clone(), relay)
     }
 
     /// The links that carry our own circuits, for tests that write their own cells.
@@ -316,18 +245,19 @@ impl Network {
 
     /// Whether the exit of `circuit` meets `need`.
     pub fn exit_allows(&self, circuit: &Circuit, need: ExitNeed) -> bool {
-        (self.directory().usable_view().zip(circuit.path().last()))
-            .is_some_and(|(view, exit)| self.0.paths.exit_allows(&view, exit.identity(), need))
+        let Some(view) = self.directory().usable_view() else { return false };
+        let exit = circuit.path().last();
+        exit.is_some_and(|exit| self.0.paths.exit_allows(&view, exit.identity(), need))
     }
 
     pub(crate) fn set_view(&self, view: Arc<View>) {
         self.0.links.set_limit(CircuitLimit::of(view.params()));
-        self.0.allowance.follow(&view);
+        self.0.background_rate.follow(&view);
         off_reactor(|| self.save_circuit_counts());
         self.guards().update(view.clone());
         self.0.guards_changed.notify_one();
         self.0.bootstrap.reach(bootstrap::ENOUGH_DIRECTORY);
-        self.0.has_complained.store(false, Relaxed);
+        self.0.has_warned.store(false, Relaxed);
         self.0.directory.replace(view);
     }
 

@@ -1,6 +1,6 @@
 //! Learns how long the network takes, and from that when a step is overdue.
 //!
-//! tor times whole circuits, and needs a hundred before it trusts the result (path-spec, 2.4). Each
+//! tor times whole circuits, and needs a hundred before it trusts the result (<https://spec.torproject.org/path-spec/>). Each
 //! hop that is added is a round trip through a known number of relays, so one circuit gives several
 //! samples of the time for one relay, and any step can be given a timeout in proportion.
 
@@ -13,7 +13,7 @@ use tearless_host::lock;
 const SAMPLES: std::ops::RangeInclusive<usize> = 3..=100;
 /// The samples of five circuits, which is enough that one slow relay does not move their median.
 const LATEST: usize = 15;
-/// For each relay, until there are samples.
+/// The time allowed for each relay until there are samples.
 const GUESS: Duration = Duration::from_secs(1);
 /// A wider margin than tor's, which gives up on a fifth of all circuits. The narrower it is, the
 /// more that paths favour nearby relays.

@@ -19,7 +19,7 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::{Arc, Weak};
 
-use tearless_channel::link::{CircuitPort, Links, RelayCredentials, RelayHandler};
+use tearless_channel::link::{CircuitPort, RelayCredentials, RelayHandler, RelayLinks};
 use tearless_circuits::{Network, PostQuantum};
 use tearless_dir::key_file::KeyError;
 use tearless_dir::{Documents, View};
@@ -119,7 +119,7 @@ struct Running {
     config: Config,
     network: Network,
     keys: keys::Keys,
-    links: Links,
+    links: RelayLinks,
     pending_handshakes: addresses::Pending,
     circuits_of_clients: addresses::Counter,
     circuits_of_relays: addresses::Counter,

@@ -96,7 +96,7 @@ impl Visit<'_> {
         );
         // The place is claimed only now, so that a flood's circuits, at whose ends nobody waits,
         // displace no visitor.
-        if let Some(place) = Box::pin(circuit.claim_place()).await {
+        if let Some(place) = Box::pin(circuit.claim_permit()).await {
             tokio::select! {
                 () = self.take_streams(first) => return,
                 () = place.evicted() => {}

@@ -1,4 +1,5 @@
-//! What a circuit is for, where it goes and how far it has got, as listeners hear of it.
+//! Records a circuit's role, its path and how far it is built, and reports each change as an event
+//! (<https://spec.torproject.org/control-spec/replies.html>).
 
 use std::sync::OnceLock;
 use std::sync::atomic::Ordering::Relaxed;
@@ -8,43 +9,10 @@ use std::time::SystemTime;
 use tearless_proto::Target;
 use tor_hscrypto::pk::HsId;
 
-use crate::Error;
 use crate::events::{CircuitChange, CircuitStatus, EventBus, EventKind};
+use crate::{Error, Role};
 
 static NEXT_ID: AtomicU64 = AtomicU64::new(1);
-
-/// What a circuit is for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[allow(missing_docs)]
-pub enum Role {
-    /// One hop, for the consensus.
-    Directory,
-    Exit,
-    /// Ready for an onion connection, on either side.
-    Spare,
-    ClientDirectory,
-    ClientIntroduction,
-    ClientRendezvous,
-    ServiceDirectory,
-    ServiceIntroduction,
-    ServiceRendezvous,
-    /// Only to see that it works, or how well.
-    Test,
-}
-
-impl Role {
-    /// Whether an application's request makes us build it.
-    pub fn is_a_clients(self) -> bool {
-        use Role::*;
-        matches!(self, ClientDirectory | ClientIntroduction | ClientRendezvous | Exit)
-    }
-
-    /// Whether a visitor to an onion service waits for it.
-    pub fn is_awaited(self) -> bool {
-        use Role::*;
-        matches!(self, ClientDirectory | ClientIntroduction | ClientRendezvous | ServiceRendezvous)
-    }
-}
 
 /// A circuit that is yet to be made.
 pub struct CircuitPlan {
@@ -59,33 +27,53 @@ pub struct CircuitPlan {
 pub(super) struct Record {
     pub(super) id: u64,
     pub(super) created: SystemTime,
-    plan: CircuitPlan,
-    /// What a spare has become.
-    later: OnceLock<(Role, Vec<Target>)>,
+    events: EventBus,
+    first_use: Use,
     hops_made: AtomicUsize,
     pub(super) service: OnceLock<HsId>,
 }
 
+/// A circuit's role and path. Each later use is chained to the one before, so that a path can be
+/// borrowed without a lock.
+struct Use {
+    role: Role,
+    path: Vec<Target>,
+    next: OnceLock<Box<Use>>,
+}
+
 impl Record {
     pub(super) fn new(plan: CircuitPlan) -> Self {
-        let (later, hops_made, service) = Default::default();
-        let id = NEXT_ID.fetch_add(1, Relaxed);
-        let created = SystemTime::now();
-        let record = Self { id, created, plan, later, hops_made, service };
+        let record = Self {
+            id: NEXT_ID.fetch_add(1, Relaxed),
+            created: SystemTime::now(),
+            events: plan.events,
+            first_use: Use { role: plan.role, path: plan.path, next: OnceLock::new() },
+            hops_made: AtomicUsize::new(0),
+            service: OnceLock::new(),
+        };
         record.report(CircuitStatus::Launched);
         record
     }
 
     pub(super) fn repurpose(&self, role: Role, path: Vec<Target>) {
-        self.later.get_or_init(|| (role, path));
+        let next = Use { role, path, next: OnceLock::new() };
+        self.current_use().next.get_or_init(|| Box::new(next));
+    }
+
+    fn current_use(&self) -> &Use {
+        let mut current = &self.first_use;
+        while let Some(next) = current.next.get() {
+            current = next;
+        }
+        current
     }
 
     pub(super) fn role(&self) -> Role {
-        self.later.get().map_or(self.plan.role, |later| later.0)
+        self.current_use().role
     }
 
     pub(super) fn path(&self) -> &[Target] {
-        self.later.get().map_or(&self.plan.path, |later| &later.1)
+        &self.current_use().path
     }
 
     pub(super) fn is_built(&self) -> bool {
@@ -96,10 +84,10 @@ impl Record {
         if status == CircuitStatus::Extended {
             self.hops_made.fetch_add(1, Relaxed);
         }
-        if !self.plan.events.follows_circuits() {
+        if !self.events.follows_circuits() {
             return;
         }
-        self.plan.events.emit(|| {
+        self.events.emit(|| {
             let made = self.path().iter().take(self.hops_made.load(Relaxed));
             let path = made.map(|hop| *hop.identity()).collect();
             EventKind::Circuit(CircuitChange { id: self.id, role: self.role(), path, status })

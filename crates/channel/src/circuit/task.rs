@@ -1,5 +1,6 @@
 //! The task that owns a circuit. It alone runs the ciphers, so cells are sealed in the order in
-//! which they reach the wire; handles and streams only queue bytes and messages for it.
+//! which they reach the wire; handles and streams only queue bytes and messages for it
+//! (<https://spec.torproject.org/tor-spec/routing-relay-cells.html>).
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, Weak};
@@ -16,8 +17,8 @@ use crate::Error;
 use crate::budget::{Account, Activity, Budget, Sheddable};
 use crate::link::CircuitPort;
 
-/// A turn with fewer cells than this is taken as a pause, in which the ciphers rest. Most circuits are
-/// idle most of the time, and their expanded keys would be most of their memory.
+/// After a step with fewer cells than this, the ciphers free their expanded keys. Most circuits are
+/// idle most of the time, and those keys would be most of their memory.
 const BUSY_CELLS: usize = 16;
 /// The data in a full cell, in the format that holds less.
 const LEAST_FULL_CELL: usize = Format::V1.capacity(Command::Data);
@@ -25,10 +26,10 @@ const LEAST_FULL_CELL: usize = Format::V1.capacity(Command::Data);
 /// What the task shares with the circuit's handles and streams.
 pub(super) struct Shared {
     pub(super) state: Mutex<State>,
-    /// Rouses the task.
+    /// Wakes the task.
     pub(super) wake: Arc<Notify>,
-    /// Rouses those who wait for an event or for the end.
-    pub(super) news: Notify,
+    /// Wakes those who wait for an event or for the end.
+    pub(super) has_event: Notify,
     pub(super) record: Record,
     pub(super) activity: Arc<Activity>,
 }
@@ -80,7 +81,7 @@ impl Shared {
             Self {
                 state: Mutex::new(state),
                 wake: port.wake().clone(),
-                news: Notify::new(),
+                has_event: Notify::new(),
                 record,
                 activity: Activity::new(),
             }
@@ -103,7 +104,7 @@ impl Shared {
         }
         state.circuit.close();
         state.streams.values().for_each(|stream| stream.notify_waiters());
-        self.news.notify_waiters();
+        self.has_event.notify_waiters();
         self.wake.notify_one();
     }
 
@@ -149,7 +150,7 @@ struct Task {
 impl Task {
     async fn run(self) {
         let error = loop {
-            let deadline = match self.turn() {
+            let deadline = match self.step() {
                 Ok(deadline) => deadline,
                 Err(error) => break error,
             };
@@ -168,7 +169,7 @@ impl Task {
     }
 
     /// Takes in one batch of cells and seals another. Returns when a timer next runs out.
-    fn turn(&self) -> Result<Option<Instant>, Error> {
+    fn step(&self) -> Result<Option<Instant>, Error> {
         let mut inbox = Vec::new();
         let link = self.port.collect(&mut inbox);
         let mut guard = lock(&self.shared.state);
@@ -184,7 +185,8 @@ impl Task {
         if let Some(error) = link.end {
             return Err(error);
         }
-        // DESTROY overtakes queued cells, so a circuit waits until its last END has had its time.
+        // Relays let DESTROY overtake queued cells. So an abandoned circuit stays open until its
+        // last stream is forgotten, by which time that stream's END has arrived.
         if state.abandoned && circuit.streams().is_empty() {
             return Err(Error::Closed);
         }
@@ -192,7 +194,7 @@ impl Task {
         let rng = &mut rand::rng();
         let expected = (circuit.streams().next_unsent_bytes() / LEAST_FULL_CELL + 1).min(link.room);
         let mut cells = std::iter::from_fn(|| circuit.poll_transmit(now, rng)).take(link.room);
-        // Many turns send nothing, and allocate nothing.
+        // Many steps send nothing, and allocate nothing.
         let mut outbox = Vec::new();
         if let Some(first) = cells.next() {
             outbox.reserve_exact(expected);
@@ -202,10 +204,13 @@ impl Task {
         if outbox.len() == link.room && link.room > 0 {
             self.shared.wake.notify_one();
         }
-        let changed = circuit.streams().drain_changed();
-        changed.filter_map(|id| state.streams.get(&id)).for_each(|stream| stream.notify_waiters());
+        for id in circuit.streams().drain_changed() {
+            if let Some(stream) = state.streams.get(&id) {
+                stream.notify_waiters();
+            }
+        }
         if circuit.has_events() {
-            self.shared.news.notify_waiters();
+            self.shared.has_event.notify_waiters();
         }
         let is_sending = circuit.streams().next_unsent_bytes() > BUSY_CELLS * LEAST_FULL_CELL;
         if inbox.len() + outbox.len() < BUSY_CELLS && !is_sending {

@@ -50,7 +50,7 @@ impl Circuit {
         self.act(|circuit| circuit.send_tokens(Command::Token2, bodies, now() + timing.draw_wait()))
     }
 
-    /// Whether the last data on it was the other end's, so that ours is likely to follow.
+    /// Whether the other end sent the latest DATA, so that a reply from us is likely to follow.
     pub fn owes_data(&self) -> bool {
         lock(&self.0.shared.state).circuit.owes_data()
     }
@@ -58,13 +58,13 @@ impl Circuit {
     /// The next part of a request for passes, or of a reply.
     pub async fn next_token(&self) -> Result<Vec<u8>, Error> {
         let shared = &self.0.shared;
-        let next = shared.until(&shared.news, |state| {
+        let next = shared.until(&shared.has_event, |state| {
             state.end.clone().map(Err).or_else(|| state.circuit.poll_token().map(Ok))
         });
         next.await
     }
 
-    /// Makes any further such message a violation.
+    /// Makes any further message about passes a protocol violation.
     pub fn stop_taking_tokens(&self) {
         lock(&self.0.shared.state).circuit.take_tokens(None);
     }

@@ -35,13 +35,13 @@ impl CircuitLimit {
 /// Who gets a circuit first when there are too few for all.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum CircuitPriority {
-    /// Without it, no visitor can come.
+    /// A circuit to an introduction point or for the consensus, without which no visitor can come.
     Essential,
-    /// It tells new visitors where to come.
+    /// A circuit that uploads a service's descriptor.
     Upload,
-    /// Someone waits for it.
+    /// A circuit for which someone waits.
     Ordinary,
-    /// Nobody needs it yet.
+    /// A circuit that nobody needs yet.
     Spare,
 }
 
@@ -56,7 +56,7 @@ pub(super) struct Bucket {
 }
 
 impl Bucket {
-    /// One of which this `share` was spent at that time.
+    /// A bucket that lacked this `share` of its tokens `at` that time.
     pub(super) fn new(share: f64, at: Instant, limit: Option<CircuitLimit>) -> Self {
         let spent = limit.map_or(0.0, |limit| share * f64::from(limit.burst));
         Self { spent, updated: at, pending: 0 }
@@ -70,17 +70,17 @@ impl Bucket {
         2.0 * self.spent(limit) > f64::from(limit.burst)
     }
 
-    /// How long `claim` must wait at least, if it must.
-    pub(super) fn wait(&self, claim: CircuitPriority, limit: CircuitLimit) -> Option<Duration> {
+    /// How long a circuit of this `priority` must wait at least, if it must.
+    pub(super) fn wait(&self, priority: CircuitPriority, limit: CircuitLimit) -> Option<Duration> {
         let rate = f64::from(limit.rate);
         let burst = f64::from(limit.burst);
-        let left_for_others = match claim {
+        let left_for_others = match priority {
             CircuitPriority::Essential => 0.0,
             CircuitPriority::Upload => 1.0,
             CircuitPriority::Ordinary => 2.0,
             CircuitPriority::Spare => burst / 2.0,
         };
-        // A relay refills once a second, and taking its last token is the offence.
+        // A relay refills only once a second, and bans the address that takes its last token.
         let needed = (rate + 2.0 + left_for_others).min(burst);
         let lacking = needed + f64::from(self.pending) + self.spent(limit) - burst;
         (lacking > 0.0).then(|| Duration::from_secs_f64(lacking / rate))
@@ -92,7 +92,9 @@ impl Bucket {
 
     pub(super) fn end_request(&mut self, limit: Option<CircuitLimit>) {
         self.pending -= 1;
-        limit.into_iter().for_each(|limit| self.spend(1.0, limit));
+        if let Some(limit) = limit {
+            self.spend(1.0, limit);
+        }
     }
 
     /// Takes back what was refilled during a stall. The requests that were given up meanwhile have
@@ -119,21 +121,21 @@ mod tests {
 
     const PUBLIC: CircuitLimit = CircuitLimit { rate: 2, burst: 60, least_connections: 2 };
 
-    fn take_all(bucket: &mut Bucket, claim: CircuitPriority) -> usize {
-        let take = || bucket.wait(claim, PUBLIC).is_none().then(|| bucket.begin_request());
+    fn take_all(bucket: &mut Bucket, priority: CircuitPriority) -> usize {
+        let take = || bucket.wait(priority, PUBLIC).is_none().then(|| bucket.begin_request());
         std::iter::from_fn(take).count()
     }
 
     #[tokio::test(start_paused = true)]
-    async fn lesser_claims_leave_tokens_to_the_greater_and_none_takes_the_last() {
+    async fn lower_priorities_leave_tokens_to_the_higher_and_none_takes_the_last() {
         let mut bucket = Bucket::new(0.0, Instant::now(), Some(PUBLIC));
-        let claims = [
+        let priorities = [
             CircuitPriority::Spare,
             CircuitPriority::Ordinary,
             CircuitPriority::Upload,
             CircuitPriority::Essential,
         ];
-        assert_eq!(claims.map(|claim| take_all(&mut bucket, claim)), [27, 28, 1, 1]);
+        assert_eq!(priorities.map(|priority| take_all(&mut bucket, priority)), [27, 28, 1, 1]);
     }
 
     #[tokio::test(start_paused = true)]

@@ -1,4 +1,5 @@
-//! A client's links: one to each first hop, whatever address it is named by.
+//! Keeps a client's links: one to each first hop, whatever address it is named by
+//! (<https://spec.torproject.org/tor-spec/channels.html>).
 //!
 //! A second link helps traffic analysis, and lets a guard ban us (see [`super::bucket`]). So a link
 //! is replaced only once it has ended, and while the relay may still count the old one, circuits
@@ -18,7 +19,7 @@ use tokio::sync::Notify;
 use tokio::time::{Instant, sleep};
 
 use super::bucket::{Bucket, CircuitLimit, CircuitPriority};
-use super::parting::{GUARDS_RETRY, GUARDS_TIMEOUT, Leftover, Parting};
+use super::disconnect::{Disconnect, GUARDS_RETRY, GUARDS_TIMEOUT, HalfOpen};
 use super::silence::LONGEST_WAIT;
 use super::{Link, LinkContext};
 use crate::Error;
@@ -26,7 +27,7 @@ pub use connect::DialFailure;
 use connect::{Dial, Unroutable};
 use redial::Redials;
 
-/// How often a circuit that waits for a stalled link, or for its turn, looks again.
+/// How often a circuit that waits for a stalled link, or for a token, looks again.
 const RECHECK: Duration = Duration::from_millis(250);
 /// A link that is replaced this soon after the machine woke did not outlive the sleep.
 const JUST_WOKEN: Duration = Duration::from_secs(10);
@@ -34,43 +35,55 @@ const JUST_WOKEN: Duration = Duration::from_secs(10);
 /// The links on which a client or a service begins circuits.
 pub struct FirstHops {
     shared: Arc<Shared>,
-    /// By the RSA identity, which unlike the other is always given.
-    hops: Mutex<HashMap<[u8; 20], Arc<Mutex<Hop>>>>,
-    predecessor: Predecessor,
+    /// The key is the RSA identity, because the Ed25519 identity is not always known.
+    hops: Mutex<HashMap<[u8; 20], Arc<Mutex<FirstHop>>>>,
+    previous_process: PreviousProcess,
 }
 
 struct Shared {
     context: Arc<LinkContext>,
     limit: Mutex<Option<CircuitLimit>>,
-    /// The [`LinkHistory`] may have grown.
+    /// Signals that the [`LinkHistory`] may have changed.
     changed: Notify,
     pacing_notice: OncePerMinute,
     redials: Redials,
 }
 
-/// One relay.
-struct Hop {
-    /// The latest try at a link.
+/// What we know of our connections to one relay.
+struct FirstHop {
+    /// The latest attempt at a link.
     dial: Option<Dial>,
     /// The latest link, until the next has been made.
     link: Option<Arc<Link>>,
     /// How long that link had been stalled in all, when the bucket last allowed for it.
     time_stalled: Duration,
-    /// The connections that have failed in their handshakes since.
-    failed_handshakes: Vec<(Parting, Option<Ends>)>,
-    /// The dials since that found no route to it.
+    /// The connections that have failed in their handshakes since that link was made.
+    failed_handshakes: Vec<EndedConnection>,
+    /// Counts the dials since then that found no route to the relay.
     unroutable: Unroutable,
     /// Until then the relay may count an earlier connection beside the present one.
-    doubled_until: Option<Instant>,
-    /// It may count these as well, unless we prove that they have ended.
-    leftovers: Vec<Leftover>,
-    /// Whether it might have counted any at the last look.
-    was_doubled: bool,
+    counted_twice_until: Option<Instant>,
+    /// The relay may count these as well, unless we prove that they have ended.
+    half_open: Vec<HalfOpen>,
+    /// Whether it might have counted an earlier connection when we last looked.
+    was_counted_twice: bool,
     /// Whether the last process may have left it a connection, and we have yet to make ours.
     awaits_first_link: bool,
     bucket: Bucket,
-    /// When the machine last woke, and how long it had slept.
-    last_sleep: Option<(Instant, Duration)>,
+    last_sleep: Option<Sleep>,
+}
+
+#[derive(Clone, Copy)]
+struct EndedConnection {
+    disconnect: Disconnect,
+    /// Its two addresses, if it had a real socket.
+    ends: Option<Ends>,
+}
+
+/// A time for which the machine was suspended.
+struct Sleep {
+    woke: Instant,
+    length: Duration,
 }
 
 /// What relays may know of us, which a process must pass on to the next.
@@ -84,9 +97,9 @@ pub struct LinkHistory {
     pub is_busy: bool,
 }
 
-struct Predecessor {
+struct PreviousProcess {
     history: LinkHistory,
-    succeeded_at: Instant,
+    replaced_at: Instant,
 }
 
 /// How soon a relay could be asked for a circuit.
@@ -104,12 +117,12 @@ pub enum Readiness {
 
 /// The right to ask for one circuit. It is to be held until the relay has answered.
 pub struct CreatePermit {
-    hop: Arc<Mutex<Hop>>,
+    hop: Arc<Mutex<FirstHop>>,
     shared: Arc<Shared>,
 }
 
 impl FirstHops {
-    /// No links yet, after a process that left this `history`.
+    /// Starts with no links. `history` is what the previous process left.
     pub fn new(context: Arc<LinkContext>, history: LinkHistory) -> Self {
         let shared = Shared {
             context,
@@ -118,13 +131,13 @@ impl FirstHops {
             pacing_notice: OncePerMinute::default(),
             redials: Redials::new(),
         };
-        let predecessor = Predecessor { history, succeeded_at: Instant::now() };
-        Self { shared: shared.into(), hops: Mutex::default(), predecessor }
+        let previous_process = PreviousProcess { history, replaced_at: Instant::now() };
+        Self { shared: shared.into(), hops: Mutex::default(), previous_process }
     }
 
     /// Drops the pauses that make a client's redials look like tor's. A relay has no need to hide.
     pub fn redial_at_once(&self) {
-        self.shared.redials.waive();
+        self.shared.redials.disable();
     }
 
     /// Whether the latest dial was refused, by its relay or by a router.
@@ -163,17 +176,19 @@ impl FirstHops {
     }
 
     /// Waits until a circuit may be asked for on `link`, which came from [`Self::get`].
-    pub async fn take_turn(
+    pub async fn wait_to_create(
         &self,
         link: &Link,
-        claim: CircuitPriority,
+        priority: CircuitPriority,
     ) -> Result<CreatePermit, Error> {
         let hop = self.hop(&link.peer.identity.ok_or(Error::Closed)?);
         loop {
-            link.failure().map_or(Ok(()), Err)?;
+            if let Some(failure) = link.failure() {
+                return Err(failure);
+            }
             let wait = {
                 let mut state = lock(&hop);
-                let wait = state.wait(link, claim, self.shared.limit());
+                let wait = state.wait(link, priority, self.shared.limit());
                 if wait.is_none() {
                     state.bucket.begin_request();
                 }
@@ -182,7 +197,7 @@ impl FirstHops {
             let Some(wait) = wait else {
                 return Ok(CreatePermit { hop, shared: self.shared.clone() });
             };
-            if claim != CircuitPriority::Spare
+            if priority != CircuitPriority::Spare
                 && !link.is_stalled()
                 && self.shared.pacing_notice.is_due()
             {
@@ -197,7 +212,7 @@ impl FirstHops {
     }
 
     /// How soon `relay` could be asked for a circuit.
-    pub fn readiness(&self, relay: &RelayIdentity, claim: CircuitPriority) -> Readiness {
+    pub fn readiness(&self, relay: &RelayIdentity, priority: CircuitPriority) -> Readiness {
         let Some(hop) = lock(&self.hops).get(&relay.rsa).cloned() else {
             return Readiness::Unconnected;
         };
@@ -206,7 +221,7 @@ impl FirstHops {
             let dialling = hop.dial.as_ref().and_then(Dial::running_for);
             return dialling.map_or(Readiness::Unconnected, Readiness::Dialling);
         };
-        if link.is_mute() || hop.wait(&link, claim, self.shared.limit()).is_some() {
+        if link.is_unresponsive() || hop.wait(&link, priority, self.shared.limit()).is_some() {
             return Readiness::Blocked;
         }
         Readiness::Ready
@@ -215,7 +230,7 @@ impl FirstHops {
     /// Whether circuits are short at every first hop: its link is gone or stalled, or it is paced and
     /// has none to spare.
     pub fn are_all_held_up(&self) -> bool {
-        let is_free = |hop: &Arc<Mutex<Hop>>| {
+        let is_free = |hop: &Arc<Mutex<FirstHop>>| {
             let mut hop = lock(hop);
             let link = hop.link.clone().filter(|link| link.is_open());
             link.is_some_and(|link| {
@@ -225,11 +240,12 @@ impl FirstHops {
         !lock(&self.hops).values().any(is_free)
     }
 
-    /// Checks each link soon, because the machine may have slept. It is known to have for `asleep`.
+    /// Checks each link soon, because the machine may have slept. `asleep` is how long it is known
+    /// to have slept.
     pub fn note_waking(&self, asleep: Duration) {
         for hop in lock(&self.hops).values() {
             let mut hop = lock(hop);
-            hop.last_sleep = Some((Instant::now(), asleep));
+            hop.last_sleep = Some(Sleep { woke: Instant::now(), length: asleep });
             hop.link.iter().for_each(|link| link.note_waking());
         }
     }
@@ -243,9 +259,10 @@ impl FirstHops {
 
     /// What relays may know of us now.
     pub fn history(&self) -> LinkHistory {
-        let inherited = self.predecessor.history;
+        let inherited = self.previous_process.history;
         let mut history = LinkHistory { is_busy: false, ..inherited };
-        history.has_open_links &= self.predecessor.succeeded_at.elapsed() < GUARDS_TIMEOUT
+        // The previous process's links count until they time out, or we have made one of our own.
+        history.has_open_links &= self.previous_process.replaced_at.elapsed() < GUARDS_TIMEOUT
             && lock(&self.hops).values().all(|hop| lock(hop).awaits_first_link);
         let limit = self.shared.limit();
         for hop in lock(&self.hops).values() {
@@ -266,41 +283,41 @@ impl FirstHops {
         history
     }
 
-    /// Waits until the history may have grown.
+    /// Waits until the history may have changed.
     pub async fn changed(&self) {
         self.shared.changed.notified().await;
     }
 
-    fn hop(&self, relay: &RelayIdentity) -> Arc<Mutex<Hop>> {
+    fn hop(&self, relay: &RelayIdentity) -> Arc<Mutex<FirstHop>> {
         let mut hops = lock(&self.hops);
         if let Some(hop) = hops.get(&relay.rsa) {
             return hop.clone();
         }
-        // A single onion service dials relay after relay.
+        // A single onion service dials relay after relay, so those that no longer matter go.
         hops.retain(|_, hop| Arc::strong_count(hop) > 1 || lock(hop).matters(self.shared.limit()));
-        let hop = Arc::new(Mutex::new(self.predecessor.bequest(self.shared.limit())));
+        let hop = Arc::new(Mutex::new(self.previous_process.initial_state(self.shared.limit())));
         hops.insert(relay.rsa, hop.clone());
         hop
     }
 }
 
-impl Predecessor {
+impl PreviousProcess {
     /// The record on disk names no relay, so each is taken to be as badly off as the worst.
-    fn bequest(&self, limit: Option<CircuitLimit>) -> Hop {
+    fn initial_state(&self, limit: Option<CircuitLimit>) -> FirstHop {
         let LinkHistory { has_open_links, counted_until, is_busy } = self.history;
         let spent = if is_busy { 1.0 } else { 0.5 };
         let is_known = self.history != LinkHistory::default();
-        Hop {
+        FirstHop {
             dial: None,
             link: None,
             time_stalled: Duration::ZERO,
             failed_handshakes: Vec::new(),
             unroutable: Unroutable::default(),
-            doubled_until: counted_until,
-            leftovers: Vec::new(),
-            was_doubled: false,
-            awaits_first_link: has_open_links && self.succeeded_at.elapsed() < GUARDS_TIMEOUT,
-            bucket: Bucket::new(if is_known { spent } else { 0.0 }, self.succeeded_at, limit),
+            counted_twice_until: counted_until,
+            half_open: Vec::new(),
+            was_counted_twice: false,
+            awaits_first_link: has_open_links && self.replaced_at.elapsed() < GUARDS_TIMEOUT,
+            bucket: Bucket::new(if is_known { spent } else { 0.0 }, self.replaced_at, limit),
             last_sleep: None,
         }
     }
@@ -312,12 +329,12 @@ impl Shared {
     }
 }
 
-impl Hop {
+impl FirstHop {
     /// How long a circuit on `link` must wait at least, if it must.
     fn wait(
         &mut self,
         link: &Link,
-        claim: CircuitPriority,
+        priority: CircuitPriority,
         limit: Option<CircuitLimit>,
     ) -> Option<Duration> {
         if link.is_stalled() {
@@ -328,28 +345,35 @@ impl Hop {
         if time_stalled > self.time_stalled {
             self.bucket.discount(time_stalled - self.time_stalled, limit);
             self.time_stalled = time_stalled;
-            if self.was_doubled {
+            if self.was_counted_twice {
                 self.await_next_retry();
             }
         }
-        self.was_doubled = Some(Instant::now()) < self.paced_until();
-        self.bucket.wait(claim, limit).filter(|_| self.was_doubled || limit.least_connections == 1)
+        self.was_counted_twice = Some(Instant::now()) < self.paced_until();
+        let could_be_banned = self.was_counted_twice || limit.least_connections == 1;
+        self.bucket.wait(priority, limit).filter(|_| could_be_banned)
     }
 
-    /// The relay will hear of an old connection's end from the reset that its next retry draws. An
-    /// earlier retry may have been lost, or no process of ours was there to know.
+    /// Paces circuits until the relay has retransmitted on the old connection once more. Our kernel
+    /// answers that with a reset, from which the relay learns that the connection has ended.
     fn await_next_retry(&mut self) {
-        self.doubled_until = self.doubled_until.max(Some(Instant::now() + GUARDS_RETRY));
+        self.counted_twice_until =
+            self.counted_twice_until.max(Some(Instant::now() + GUARDS_RETRY));
     }
 
     fn paced_until(&self) -> Option<Instant> {
-        self.leftovers.iter().map(|leftover| leftover.until).chain(self.doubled_until).max()
+        self.half_open
+            .iter()
+            .map(|connection| connection.until)
+            .chain(self.counted_twice_until)
+            .max()
     }
 
     /// The connections that have ended since the latest link was made, that one included.
-    fn partings(&self) -> impl Iterator<Item = (Parting, Option<Ends>)> {
+    fn disconnects(&self) -> impl Iterator<Item = EndedConnection> {
         let link = self.link.as_ref().and_then(|link| {
-            Some((link.parting()?, link.socket.as_ref().map(|socket| socket.ends())))
+            let ends = link.socket.as_ref().map(|socket| socket.ends());
+            Some(EndedConnection { disconnect: link.disconnect()?, ends })
         });
         link.into_iter().chain(self.failed_handshakes.iter().copied())
     }
@@ -358,11 +382,12 @@ impl Hop {
         // If the process ends now, a link that is stalled is as good as given up.
         let open = self.link.as_ref().filter(|link| link.is_open());
         let stalled = open.and_then(|link| lock(&link.state).stalled_since);
-        let stalled = stalled.map(|since| Parting::Silent { since, at: since + LONGEST_WAIT });
-        let partings = self.partings().map(|(parting, _)| parting).chain(stalled);
-        partings.filter_map(Parting::latest_end).chain(self.paced_until()).max()
+        let stalled = stalled.map(|since| Disconnect::Silent { since, at: since + LONGEST_WAIT });
+        let disconnects = self.disconnects().map(|ended| ended.disconnect).chain(stalled);
+        disconnects.filter_map(Disconnect::latest_end).chain(self.paced_until()).max()
     }
 
+    /// Whether forgetting this relay could get us banned there, or lose a link.
     fn matters(&self, limit: Option<CircuitLimit>) -> bool {
         self.dial.as_ref().is_some_and(Dial::is_alive)
             || Some(Instant::now()) < self.counted_until()
@@ -372,24 +397,28 @@ impl Hop {
     /// Takes `link` in place of the last, and works out how long the relay may count both.
     fn replace_link(&mut self, link: Arc<Link>, limit: Option<CircuitLimit>) {
         let now = Instant::now();
-        let was_doubled_until = self.doubled_until;
-        self.leftovers.retain(|leftover| now < leftover.until);
-        for (parting, ends) in self.partings().collect::<Vec<_>>() {
-            let Some(until) = parting.latest_end() else { continue };
-            // A path that fails may also swallow the end of the connection before.
-            let stands_alone = parting.cut_off_at().is_some_and(|at| Some(at) >= was_doubled_until);
+        let was_counted_twice_until = self.counted_twice_until;
+        self.half_open.retain(|connection| now < connection.until);
+        for EndedConnection { disconnect, ends } in self.disconnects().collect::<Vec<_>>() {
+            let Some(until) = disconnect.latest_end() else { continue };
+            // A path that failed while an earlier connection was still counted may have lost that
+            // one's end too. Proving that this one has ended would then not be enough.
+            let stands_alone =
+                disconnect.cut_off_at().is_some_and(|at| Some(at) >= was_counted_twice_until);
             match ends.filter(|_| stands_alone) {
-                Some(ends) => self.leftovers.push(Leftover { ends, until }),
-                None => self.doubled_until = self.doubled_until.max(Some(until)),
+                Some(ends) => self.half_open.push(HalfOpen { ends, until }),
+                None => self.counted_twice_until = self.counted_twice_until.max(Some(until)),
             }
         }
         if self.awaits_first_link {
             self.await_next_retry();
         }
         // Our timers stand still while the machine sleeps, but the relay refills its bucket.
-        let last_sleep = self.last_sleep.take().filter(|&(woke, _)| now < woke + JUST_WOKEN);
-        if let Some(((_, asleep), limit)) = last_sleep.zip(limit) {
-            self.bucket.refill(asleep, limit);
+        let last_sleep = self.last_sleep.take().filter(|sleep| now < sleep.woke + JUST_WOKEN);
+        if let Some(sleep) = last_sleep
+            && let Some(limit) = limit
+        {
+            self.bucket.refill(sleep.length, limit);
         }
         self.link = Some(link);
         self.time_stalled = Duration::ZERO;

@@ -1,4 +1,5 @@
-//! Takes a connection through TLS and the link handshake, from either side.
+//! Takes a connection through TLS and the link handshake, from either side
+//! (<https://spec.torproject.org/tor-spec/negotiating-channels.html>).
 
 use std::net::SocketAddr;
 use std::sync::{Arc, Weak};
@@ -14,13 +15,13 @@ use crate::Error;
 
 /// Far more than the certificates take; only padding could make a handshake longer.
 const MAX_HANDSHAKE_BYTES: usize = 128 * 1024;
-/// For a connection and its handshake together.
+/// The time allowed for a connection and its handshake together.
 pub(super) const TIMEOUT: Duration = Duration::from_secs(20);
 pub(super) const NO_ADDRESS: &str = "it has no address that we may use";
 const TOLERATED_SKEW: Duration = Duration::from_secs(3600);
 
 /// What we are on a link.
-pub(super) enum Role {
+pub(super) enum LinkRole {
     /// The socket is watched for silence, if there is one.
     Client(Option<Arc<dyn Socket>>),
     Relay(Weak<dyn RelayHandler>),
@@ -28,16 +29,16 @@ pub(super) enum Role {
 
 /// What a handshake leaves to its link.
 #[derive(Default)]
-pub(super) struct Remainder {
-    /// The bytes that came after it.
+pub(super) struct HandshakeLeftovers {
+    /// The bytes that came after the handshake.
     pub(super) received: Vec<u8>,
-    /// Its last cells. As in tor, they share a record with the first requests for circuits.
+    /// Our last cells of the handshake. As in tor, they share a record with the first requests for circuits.
     pub(super) to_send: Vec<u8>,
 }
 
 pub(super) async fn initiate(
     context: &Arc<LinkContext>,
-    role: Role,
+    role: LinkRole,
     connection: Connection,
     address: SocketAddr,
     identity: RelayIdentity,
@@ -46,14 +47,14 @@ pub(super) async fn initiate(
     let clock = context.host.clock;
     let (mut stream, certificate) = tls::connect(connection).await?;
     let mut initiator = Initiator::new(identity, address.ip(), certificate);
-    if let Role::Relay(relay) = &role {
+    if let LinkRole::Relay(relay) = &role {
         let credentials = relay.upgrade().ok_or(Error::Closed)?.credentials().link.clone();
         let tls_secret = stream.export_secret(&credentials.exporter_context()[..])?;
         initiator.authenticate(Authentication { credentials, tls_secret, nonce: rand::random() });
     }
     let step = |_: &_, input: &mut &[u8], _: &mut Vec<u8>| initiator.receive(input, clock.now());
-    let (established, surplus) = converse(&mut stream, &Initiator::HELLO, step).await?;
-    if let Some(theirs) = established.peer_time.filter(|_| matches!(role, Role::Client(_))) {
+    let (established, surplus) = exchange_cells(&mut stream, &Initiator::HELLO, step).await?;
+    if let Some(theirs) = established.peer_time.filter(|_| matches!(role, LinkRole::Client(_))) {
         warn_of_skew(clock.now(), theirs);
     }
     let peer = Peer {
@@ -63,8 +64,8 @@ pub(super) async fn initiate(
         was_dialled: true,
         sees_us_as: established.own_address,
     };
-    let remainder = Remainder { received: surplus, to_send: established.reply };
-    Ok(Link::start(stream, remainder, peer, padding, context.clone(), role))
+    let leftovers = HandshakeLeftovers { received: surplus, to_send: established.reply };
+    Ok(Link::start(stream, leftovers, peer, padding, context.clone(), role))
 }
 
 pub(super) async fn respond(
@@ -81,7 +82,7 @@ pub(super) async fn respond(
         let export = |context: &[u8; 32]| stream.export_secret(context).ok();
         responder.receive(input, out, export, context.host.clock.now())
     };
-    let (accepted, surplus) = converse(&mut stream, &[], step).await?;
+    let (accepted, surplus) = exchange_cells(&mut stream, &[], step).await?;
     let peer = Peer {
         address,
         identity: accepted.identity,
@@ -89,13 +90,13 @@ pub(super) async fn respond(
         was_dialled: false,
         sees_us_as: None,
     };
-    let remainder = Remainder { received: surplus, to_send: Vec::new() };
-    Ok(Link::start(stream, remainder, peer, padding, context.clone(), Role::Relay(relay)))
+    let leftovers = HandshakeLeftovers { received: surplus, to_send: Vec::new() };
+    Ok(Link::start(stream, leftovers, peer, padding, context.clone(), LinkRole::Relay(relay)))
 }
 
 /// Sends `first`, and then feeds `step` and sends what it says until it has a result. Returns
 /// with that any bytes that followed the handshake.
-async fn converse<S: Duplex, T>(
+async fn exchange_cells<S: Duplex, T>(
     stream: &mut S,
     first: &[u8],
     mut step: impl FnMut(&S, &mut &[u8], &mut Vec<u8>) -> Result<Option<T>, Violation>,

@@ -10,7 +10,7 @@ use tearless_proto::link::Padding;
 use tokio::time::{Instant, sleep_until};
 
 use super::Link;
-use super::parting::Parting;
+use super::disconnect::Disconnect;
 use crate::Error;
 
 /// The longest that we go without writing, so that firewalls keep the link.
@@ -34,7 +34,7 @@ impl Link {
                 let unused_since =
                     if state.queues.has_circuits() { now } else { state.last_circuit };
                 if now >= unused_since + linger {
-                    state.parting = Some(Parting::Sent(now));
+                    state.disconnect = Some(Disconnect::Orderly(now));
                     state.queues.fail(Error::Closed);
                     return Err(Error::Closed);
                 }

@@ -1,4 +1,5 @@
-//! One circuit's place on a link.
+//! A circuit's access to its link: its id there, and its two queues of cells
+//! (<https://spec.torproject.org/tor-spec/routing-relay-cells.html>).
 
 use std::sync::Arc;
 
@@ -7,9 +8,9 @@ use tearless_proto::cell::Cell;
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
-use super::{Link, Status};
+use super::{Link, PortStatus};
 
-/// One circuit's place on a link. Dropping it destroys the circuit.
+/// Sends and receives the cells of one circuit. Dropping it destroys the circuit.
 pub struct CircuitPort {
     pub(super) link: Arc<Link>,
     pub(super) circuit: u32,
@@ -22,13 +23,13 @@ impl CircuitPort {
         &self.link
     }
 
-    /// Rouses the circuit's task when cells arrive, when room frees up, and at the end.
+    /// Wakes the circuit's task when cells arrive, when room frees up, and at the end.
     pub fn wake(&self) -> &Arc<Notify> {
         &self.wake
     }
 
     /// Moves the cells that have arrived to the empty `inbox`.
-    pub fn collect(&self, inbox: &mut Vec<Cell>) -> Status {
+    pub fn collect(&self, inbox: &mut Vec<Cell>) -> PortStatus {
         lock(&self.link.state).queues.collect(self.circuit, inbox)
     }
 
@@ -37,9 +38,8 @@ impl CircuitPort {
         if cells.is_empty() {
             return 0;
         }
-        let waiting = self
-            .link
-            .change_queues(|queues| queues.send(self.circuit, cells, tearless_host::now()));
+        let now = tearless_host::now();
+        let waiting = self.link.change_queues(|queues| queues.send(self.circuit, cells, now));
         self.link.has_cells.notify_one();
         self.link.context.budget.enforce();
         waiting

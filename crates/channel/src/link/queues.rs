@@ -1,4 +1,7 @@
-//! The cells that wait between a link and its circuits, and whose turn it is to send.
+//! Queues cells between a link and its circuits, and picks the circuit that sends next.
+//!
+//! As in tor, that is the one with the lowest exponentially weighted count of recent cells (Tang and
+//! Goldberg, "An Improved Algorithm for Tor Circuit Scheduling").
 
 use std::cmp::Reverse;
 use std::collections::hash_map::Entry;
@@ -18,19 +21,20 @@ use crate::Error;
 const INBOX_CELLS: usize = 10_000;
 const OUTBOX_CELLS: usize = 256;
 /// How many cells a circuit sends before the choice is made again.
-const TURN_CELLS: usize = 8;
+const CELLS_PER_PICK: usize = 8;
 /// A peer that is owed this many DESTROY cells is not reading.
-const MAX_OWED: usize = 1 << 17;
+const MAX_PENDING_DESTROYS: usize = 1 << 17;
 const TOP_BIT: u32 = 1 << 31;
 const ACTIVITY_HALF_LIFE: Duration = Duration::from_secs(30);
 
 pub(super) struct Queues {
     circuits: HashMap<u32, Slot>,
     /// Circuits with cells to send, quietest first.
-    turns: BinaryHeap<Reverse<(u64, u32)>>,
-    /// Cells for the link itself, and then the circuits to destroy, go before all others.
+    ready: BinaryHeap<Reverse<(u64, u32)>>,
+    /// Cells for the link itself, which go before all others.
     urgent: Vec<u8>,
-    owed: VecDeque<u32>,
+    /// The circuits to destroy, which go next.
+    pending_destroys: VecDeque<u32>,
     started: Instant,
     /// The top bit of the ids that we choose. The side that dialled sets it.
     own_half: u32,
@@ -38,14 +42,21 @@ pub(super) struct Queues {
     /// The bytes that the circuits' slots account for.
     memory: usize,
     /// Circuits that the peer has begun, and that no task has yet.
-    pub(super) requests: Vec<(u32, Arc<Notify>, Cell)>,
+    pub(super) requests: Vec<CreateRequest>,
     pub(super) padding_declined: bool,
     /// Set whenever a request for a circuit leaves.
     pub(super) has_sent_create: bool,
     pub(super) failure: Option<Error>,
 }
 
-/// Its buffers travel with their cells and are freed with them, so an idle circuit has none.
+/// A circuit that the peer has begun with `create`.
+pub(super) struct CreateRequest {
+    pub(super) circuit: u32,
+    pub(super) wake: Arc<Notify>,
+    pub(super) create: Cell,
+}
+
+/// One circuit's queues. Their buffers travel with the cells, so an idle circuit has none.
 #[derive(Default)]
 struct Slot {
     inbox: Vec<Cell>,
@@ -55,10 +66,11 @@ struct Slot {
     /// log2 of the cells sent, each doubled for every half-life from the link's start to its
     /// sending. That orders circuits as a decaying count would, with nothing to update as time passes.
     activity: f64,
-    /// What the circuit holds elsewhere.
+    /// The bytes that the circuit holds outside these queues.
     held: usize,
-    /// About when its oldest data came, and how many cells must leave before that time is renewed.
+    /// The approximate time at which its oldest data arrived.
     holding_since: Option<Instant>,
+    /// How many cells must leave before that time is renewed.
     old_cells: usize,
     end: Option<Error>,
     wake: Arc<Notify>,
@@ -87,7 +99,7 @@ impl Slot {
 }
 
 /// What a circuit learns when it collects its cells.
-pub struct Status {
+pub struct PortStatus {
     /// How many cells of its own it should queue at most.
     pub room: usize,
     /// Set if no cell will follow these.
@@ -98,9 +110,9 @@ impl Queues {
     pub(super) fn new(now: Instant, we_dialled: bool, takes_circuits: bool) -> Self {
         Self {
             circuits: HashMap::new(),
-            turns: BinaryHeap::new(),
+            ready: BinaryHeap::new(),
             urgent: Vec::new(),
-            owed: VecDeque::new(),
+            pending_destroys: VecDeque::new(),
             started: now,
             own_half: if we_dialled { TOP_BIT } else { 0 },
             takes_circuits,
@@ -120,7 +132,7 @@ impl Queues {
         self.memory
     }
 
-    /// Adds a circuit, and returns its id with what rouses its task.
+    /// Adds a circuit, and returns its id with what wakes its task.
     pub(super) fn open(&mut self) -> Result<(u32, Arc<Notify>), Error> {
         if let Some(failure) = &self.failure {
             return Err(failure.clone());
@@ -143,15 +155,15 @@ impl Queues {
         let Some(slot) = self.circuits.remove(&circuit) else { return };
         self.memory -= slot.memory();
         if slot.end != Some(Error::Destroyed) && self.failure.is_none() {
-            self.owed.push_back(circuit);
+            self.pending_destroys.push_back(circuit);
         }
-        // Turns of closed circuits would pile up on a link that does not drain.
-        if self.turns.len() > 2 * self.circuits.len() + 64 {
-            self.turns.retain(|Reverse((_, circuit))| self.circuits.contains_key(circuit));
+        // Entries for closed circuits would pile up on a link that does not drain.
+        if self.ready.len() > 2 * self.circuits.len() + 64 {
+            self.ready.retain(|Reverse((_, circuit))| self.circuits.contains_key(circuit));
         }
     }
 
-    /// About when the oldest data came.
+    /// The approximate time at which the oldest data arrived.
     pub(super) fn oldest(&self) -> Option<Instant> {
         self.circuits
             .values()
@@ -180,18 +192,18 @@ impl Queues {
             slot.end(error.clone());
         }
         self.memory = 0;
-        self.owed = VecDeque::new();
+        self.pending_destroys = VecDeque::new();
         self.failure.get_or_insert(error);
     }
 
     /// Moves the circuit's received cells to the empty `inbox`.
-    pub(super) fn collect(&mut self, circuit: u32, inbox: &mut Vec<Cell>) -> Status {
+    pub(super) fn collect(&mut self, circuit: u32, inbox: &mut Vec<Cell>) -> PortStatus {
         let Some(slot) = self.circuits.get_mut(&circuit) else {
-            return Status { room: 0, end: Some(Error::Closed) };
+            return PortStatus { room: 0, end: Some(Error::Closed) };
         };
         slot.last_batch = slot.inbox.len();
         *inbox = std::mem::take(&mut slot.inbox);
-        Status { room: OUTBOX_CELLS.saturating_sub(slot.outbox.len()), end: slot.end.clone() }
+        PortStatus { room: OUTBOX_CELLS.saturating_sub(slot.outbox.len()), end: slot.end.clone() }
     }
 
     /// Queues all of `cells`, and returns how many now wait.
@@ -206,7 +218,7 @@ impl Queues {
             slot.outbox.extend(cells.drain(..));
         } else if !cells.is_empty() {
             // Floats that are not negative order as their bits do.
-            self.turns.push(Reverse((slot.activity.to_bits(), circuit)));
+            self.ready.push(Reverse((slot.activity.to_bits(), circuit)));
             slot.old_cells = cells.len();
             slot.outbox = std::mem::take(cells).into();
         }
@@ -228,16 +240,13 @@ impl Queues {
         if !self.takes_circuits || circuit == 0 || circuit & TOP_BIT == self.own_half {
             return Err(Violation::UnexpectedCell(command.0));
         }
-        if self.owed.len() > MAX_OWED {
+        if self.pending_destroys.len() > MAX_PENDING_DESTROYS {
             return Err(Violation::Overflow);
         }
         // As in tor, a request for an id that is in use is dropped.
-        if let Entry::Vacant(place) = self.circuits.entry(circuit) {
-            self.requests.push((
-                circuit,
-                place.insert(Slot::default()).wake.clone(),
-                Cell::new(command, body),
-            ));
+        if let Entry::Vacant(entry) = self.circuits.entry(circuit) {
+            let wake = entry.insert(Slot::default()).wake.clone();
+            self.requests.push(CreateRequest { circuit, wake, create: Cell::new(command, body) });
         }
         Ok(())
     }
@@ -258,7 +267,7 @@ impl Queues {
                 self.padding_declined = Padding::is_declined_by(frame.body);
                 return Ok(());
             }
-            // Padding, and commands from the future.
+            // Padding and unknown commands are ignored.
             _ => return Ok(()),
         }
         // Cells may still be on their way to a circuit that we have closed.
@@ -283,18 +292,18 @@ impl Queues {
     pub(super) fn fill(&mut self, out: &mut Vec<u8>, limit: usize, now: Instant) {
         out.append(&mut self.urgent);
         while out.len() < limit
-            && let Some(circuit) = self.owed.pop_front()
+            && let Some(circuit) = self.pending_destroys.pop_front()
         {
             Frame { circuit, command: LinkCommand::DESTROY, body: &[] }.write(out);
         }
         let age = now.duration_since(self.started).div_duration_f64(ACTIVITY_HALF_LIFE);
         while out.len() < limit
-            && let Some(Reverse((_, circuit))) = self.turns.pop()
+            && let Some(Reverse((_, circuit))) = self.ready.pop()
         {
             let slot = self.circuits.get_mut(&circuit).filter(|slot| !slot.outbox.is_empty());
             let Some(slot) = slot else { continue };
             let before = slot.outbox.len();
-            let count = before.min(TURN_CELLS);
+            let count = before.min(CELLS_PER_PICK);
             for cell in slot.outbox.drain(..count) {
                 self.has_sent_create |=
                     matches!(cell.command, LinkCommand::CREATE2 | LinkCommand::CREATE_FAST);
@@ -307,7 +316,7 @@ impl Queues {
             }
             slot.activity = age + ((slot.activity - age).exp2() + count as f64).log2();
             if !slot.outbox.is_empty() {
-                self.turns.push(Reverse((slot.activity.to_bits(), circuit)));
+                self.ready.push(Reverse((slot.activity.to_bits(), circuit)));
             } else {
                 self.memory -= std::mem::take(&mut slot.outbox).capacity() * size_of::<Cell>();
             }

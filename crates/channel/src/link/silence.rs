@@ -13,7 +13,7 @@ use tearless_host::{Delivery, Socket, lock};
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use super::Link;
-use super::parting::{GUARDS_TIMEOUT, Parting};
+use super::disconnect::{Disconnect, GUARDS_TIMEOUT};
 use crate::Error;
 
 /// How often TCP is asked while something is unacknowledged.
@@ -23,12 +23,13 @@ const STALL: Duration = Duration::from_secs(2);
 /// A link is given up when a retry after this much silence goes unanswered too. Just then we know
 /// that it is still dead, and TCP's next retry is furthest away.
 const LEAST_WAIT: Duration = Duration::from_secs(14);
-/// With padding's longest pause, this leaves time to be back within 45 seconds.
+/// A link is given up after this much silence in any case. With padding's longest pause before it,
+/// a service is then back within 45 seconds.
 pub(super) const LONGEST_WAIT: Duration = Duration::from_secs(27);
 /// The wait just after the machine has slept, when the link has most likely been dropped.
 const WAIT_AFTER_SLEEP: Duration = Duration::from_secs(3);
 /// How long a relay whose kernel acknowledges a request for a circuit may send nothing at all.
-const LONGEST_MUTENESS: Duration = Duration::from_secs(60);
+const LONGEST_UNANSWERED: Duration = Duration::from_secs(60);
 /// At least this much of that must follow the acknowledgement, which a full uplink can delay.
 const TIME_TO_ANSWER: Duration = Duration::from_secs(10);
 
@@ -39,13 +40,14 @@ impl Link {
         loop {
             self.has_written.notified().await;
             if let Some(since) = self.wait_for_acknowledgement(&**socket).await {
-                self.part(Parting::Silent { since, at: Instant::now() });
+                self.note_disconnect(Disconnect::Silent { since, at: Instant::now() });
                 return Err(Error::Link("it has gone silent".into()));
             }
         }
     }
 
-    /// If the wait is given up, returns when the silence began.
+    /// Waits until TCP has delivered all that we wrote. If it gives up instead, it returns the time
+    /// at which the silence began.
     async fn wait_for_acknowledgement(&self, socket: &dyn Socket) -> Option<Instant> {
         let mut since = Instant::now();
         let mut known_retries = 0;
@@ -72,7 +74,7 @@ impl Link {
             if silence >= longest || (was_last_try && silence >= LEAST_WAIT) {
                 return Some(since);
             }
-            // The answer to it has until the next look.
+            // A retransmission has just left. It has until the next poll to be acknowledged.
             was_last_try = retries > known_retries && silence >= LEAST_WAIT;
             known_retries = retries;
         }
@@ -92,7 +94,8 @@ impl Link {
     /// Keeps the socket of a silent link open, since only then can we reset it once the network is
     /// back. Returns when that has been done, or can no longer matter.
     pub(super) async fn hold_for_reset(&self) {
-        let (Some(socket), Some(Parting::Silent { .. })) = (&self.socket, self.parting()) else {
+        let (Some(socket), Some(Disconnect::Silent { .. })) = (&self.socket, self.disconnect())
+        else {
             return;
         };
         let hold = async {
@@ -101,7 +104,10 @@ impl Link {
                     Delivery::Closed => break,
                     Delivery::Pending { retries: 1.., .. } => sleep(POLL).await,
                     // The relay has answered after all, so it will hear of the end.
-                    _ => break lock(&self.state).parting = Some(Parting::Sent(Instant::now())),
+                    _ => {
+                        lock(&self.state).disconnect = Some(Disconnect::Orderly(Instant::now()));
+                        break;
+                    }
                 }
             }
         };
@@ -125,8 +131,8 @@ impl Link {
     }
 
     /// Whether the relay has sent nothing for a while, though it was asked for a circuit.
-    pub fn is_mute(&self) -> bool {
-        lock(&self.state).asked.is_some_and(|asked| asked.elapsed() >= STALL)
+    pub fn is_unresponsive(&self) -> bool {
+        lock(&self.state).unanswered_create.is_some_and(|sent| sent.elapsed() >= STALL)
     }
 
     /// Returns when the relay has hung: it was asked for a circuit, nothing is on its way there any
@@ -135,10 +141,10 @@ impl Link {
         let is_on_its_way =
             |socket: &_| matches!(Socket::delivery(socket), Delivery::Pending { .. });
         loop {
-            self.has_asked.notified().await;
-            let Some(asked) = lock(&self.state).asked else { continue };
-            let is_unanswered = || lock(&self.state).asked == Some(asked);
-            sleep_until(asked + LONGEST_MUTENESS - TIME_TO_ANSWER).await;
+            self.has_sent_create.notified().await;
+            let Some(sent) = lock(&self.state).unanswered_create else { continue };
+            let is_unanswered = || lock(&self.state).unanswered_create == Some(sent);
+            sleep_until(sent + LONGEST_UNANSWERED - TIME_TO_ANSWER).await;
             while is_unanswered() && self.socket.as_deref().is_some_and(is_on_its_way) {
                 sleep(POLL).await;
             }

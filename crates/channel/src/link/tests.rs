@@ -3,7 +3,8 @@
 use tearless_proto::Params;
 use tearless_proto::cell::LinkCommand;
 use tearless_proto::link::PaddingLevel;
-use tokio::io::DuplexStream;
+use tokio::io::{AsyncWriteExt, DuplexStream};
+use tokio::time::timeout;
 
 use super::*;
 
@@ -29,7 +30,17 @@ fn start(version: u16, level: PaddingLevel) -> (Arc<Link>, DuplexStream) {
         offline: Default::default(),
     });
     let padding = Padding::new(level, &Params::default());
-    (Link::start(ours, Remainder::default(), peer, padding, context, Role::Client(None)), theirs)
+    (
+        Link::start(
+            ours,
+            HandshakeLeftovers::default(),
+            peer,
+            padding,
+            context,
+            LinkRole::Client(None),
+        ),
+        theirs,
+    )
 }
 
 fn open(link: &Arc<Link>, for_users: bool) -> CircuitPort {

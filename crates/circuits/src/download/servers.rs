@@ -24,7 +24,7 @@ const FALLBACK_HEAD_START: Duration = Duration::from_secs(1);
 /// tor goes on using a circuit for this long, and only then closes it.
 const CIRCUIT_LIFE: Duration = Duration::from_secs(10 * 60);
 
-/// A server's RSA identity, which unlike the other is always known.
+/// A server's RSA identity. Its Ed25519 identity is not always known.
 pub(super) type ServerId = [u8; 20];
 
 /// Whom to ask for the directory.
@@ -54,8 +54,14 @@ pub(super) struct Servers {
     /// Our primary guards, as far as a first consensus tells. One that fails goes last.
     first_guards: Vec<Target>,
     guards_in_use: usize,
-    /// The circuits of a client, each with the end of its life.
-    kept: Mutex<HashMap<ServerId, (Circuit, Instant)>>,
+    /// The circuits that a client keeps for its next requests.
+    kept: Mutex<HashMap<ServerId, KeptCircuit>>,
+}
+
+#[derive(Clone)]
+struct KeptCircuit {
+    circuit: Circuit,
+    expires: Instant,
 }
 
 impl Servers {
@@ -76,16 +82,17 @@ impl Servers {
         let families = self.network.config().families;
         let found = guards.primary_among(candidates, families, now, &mut rand::rng());
         // They are about to see us, so a restart must not draw others.
-        if let Err(error) = found.and_then(|found| {
+        let saved = found.and_then(|found| {
             self.first_guards = found;
             off_reactor(|| guards.save())
-        }) {
+        });
+        if let Err(error) = saved {
             tracing::warn!("{error}");
         }
         self.guards_in_use = candidates.in_use();
     }
 
-    /// The source for one request, after this many tries in a row have failed. Rather than choose
+    /// The source for one request, after this many attempts in a row have failed. Rather than choose
     /// a new fallback or authority, it stays with the `latest` that has served us.
     pub(super) fn pick(&self, failures: u32, latest: Option<&Circuit>) -> Source {
         let Config { families, directory_cache, .. } = *self.network.config();
@@ -107,7 +114,7 @@ impl Servers {
         if let Some(circuit) = latest {
             return Source::Open(circuit.clone());
         }
-        // A relay has no need to hide, and other caches would only pass on what it is to pass on.
+        // A relay has no need to hide, and other caches have nothing newer than the authorities.
         if directory_cache {
             return Source::FirstOf(Vec::from_iter(self.authorities.servers.choose(rng).cloned()));
         }
@@ -140,18 +147,19 @@ impl Servers {
     /// Closes each kept circuit at the end of its life, for ever.
     pub(super) async fn expire_circuits(&self) {
         loop {
-            let soonest = lock(&self.kept).values().map(|(_, end)| *end).min();
+            let soonest = lock(&self.kept).values().map(|kept| kept.expires).min();
             let Some(soonest) = soonest else { return std::future::pending().await };
             sleep_until(soonest).await;
-            lock(&self.kept).retain(|_, (_, end)| *end > soonest);
+            lock(&self.kept).retain(|_, kept| kept.expires > soonest);
         }
     }
 
     async fn enter(&self, server: Target, guard: Option<GuardAttempt>) -> Result<Circuit, Failure> {
         let id = server.identity().rsa;
         let kept = lock(&self.kept).get(&id).cloned();
-        if let Some((circuit, _)) =
-            kept.filter(|(it, end)| !it.is_closed() && Instant::now() < *end)
+        if let Some(KeptCircuit { circuit, expires }) = kept
+            && !circuit.is_closed()
+            && Instant::now() < expires
         {
             let is_usable = match guard {
                 Some(guard) => guard.succeeded().await,
@@ -165,7 +173,8 @@ impl Servers {
         circuit.note_built();
         self.network.bootstrap().reach(bootstrap::CONNECTED);
         if !self.network.config().directory_cache {
-            lock(&self.kept).insert(id, (circuit.clone(), Instant::now() + CIRCUIT_LIFE));
+            let expires = Instant::now() + CIRCUIT_LIFE;
+            lock(&self.kept).insert(id, KeptCircuit { circuit: circuit.clone(), expires });
         }
         Ok(circuit)
     }

@@ -1,7 +1,7 @@
-//! Builds circuits: from a spare, or from a guard hop by hop.
+//! Builds a circuit from a spare, or from a guard hop by hop
+//! (<https://spec.torproject.org/tor-spec/create-created-cells.html>).
 
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
 
 use futures::FutureExt;
 use tearless_channel::{Circuit, Error, Role};
@@ -14,8 +14,8 @@ use super::path_bias::OWN_HOPS;
 use crate::{AttemptTimer, HedgedAttempts, PostQuantum, bootstrap};
 
 /// The paths that one circuit may try while those before are overdue.
-pub(crate) const MAX_PATHS: usize = 4;
-/// TCP, TLS, the link handshake, and the first hop.
+pub(super) const MAX_PATHS: usize = 4;
+/// The round trips that a new link takes: TCP, TLS, the link handshake, and the first hop.
 pub(super) const DIAL_HOPS: u32 = 4;
 
 impl Network {
@@ -41,7 +41,7 @@ impl Network {
         self.try_circuit_in_steps(role, purpose, timer, true, || {}).await
     }
 
-    /// The same, for a caller that paces its circuits. It may leave the spare circuits to others.
+    /// Like [`Self::try_circuit`], for a caller that paces its circuits and may leave spares to others.
     /// `before_last_hop` is called once the hops that we chose ourselves are made, since a peer may
     /// have chosen the last, and so the time that it takes.
     pub async fn try_circuit_in_steps(
@@ -52,9 +52,13 @@ impl Network {
         may_take_spare: bool,
         before_last_hop: impl FnOnce(),
     ) -> Result<Circuit, Error> {
-        let _turn = self.0.turns.take(role).await;
-        let mut call = Some(before_last_hop);
-        let mut before_last_hop = || call.take().into_iter().for_each(|call| call());
+        let _slot = self.0.build_slots.take(role).await;
+        let mut callback = Some(before_last_hop);
+        let mut before_last_hop = || {
+            if let Some(callback) = callback.take() {
+                callback();
+            }
+        };
         let view = self.directory().view().await;
         let spare = if may_take_spare { self.take_spare(&view, role, purpose)? } else { None };
         let circuit = match spare {
@@ -89,7 +93,7 @@ impl Network {
 
     /// A single onion service goes straight to its introduction and rendezvous points, if they are
     /// listed relays: a visitor must not be able to have it dial any address. A lone hop does not
-    /// prove a post-quantum key. A rival try takes a full path, in case our way there is blocked.
+    /// prove a post-quantum key. A hedged attempt takes a full path, in case our way there is blocked.
     fn may_dial(&self, view: &View, role: Role, relay: &Target, timer: &AttemptTimer) -> bool {
         let config = &self.0.config;
         let is_listed = |listed: Target| {
@@ -128,21 +132,17 @@ impl Network {
             made?;
             // Beyond the third hop, a stranger may have chosen the relay, and so the time.
             if hops <= OWN_HOPS {
-                self.note_round_trip(began.elapsed(), hops);
+                self.0.timeouts.record(began.elapsed(), hops);
             }
         }
         circuit.note_built();
-        self.disguise(circuit);
+        self.pad_and_keep(circuit);
         Ok(())
     }
 
-    pub(super) fn note_round_trip(&self, took: Duration, hops: u32) {
-        self.0.timeouts.record(took, hops);
-    }
-
     /// Warns once for each view, but not of a last hop that a peer may have named to mark our log.
-    pub(super) fn complain(&self, purpose: Purpose<'_>, error: &Error) {
-        if !matches!(purpose, Purpose::Onion(_)) && !self.0.has_complained.swap(true, Relaxed) {
+    pub(super) fn warn_once(&self, purpose: Purpose<'_>, error: &Error) {
+        if !matches!(purpose, Purpose::Onion(_)) && !self.0.has_warned.swap(true, Relaxed) {
             tracing::warn!("Cannot build a circuit: {error}.");
         }
     }

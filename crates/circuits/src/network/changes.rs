@@ -1,4 +1,5 @@
-//! Tells the tasks that sleep through long pauses when the reason for their pause may be gone.
+//! Tells the tasks that sleep through long pauses when the reason for their pause may be gone:
+//! the clock has jumped, or the network has returned.
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -20,13 +21,13 @@ pub enum NetworkChange {
 
 #[derive(Default)]
 pub(super) struct Announcer {
-    /// A return is a change that leaves this count alone.
+    /// Counts clock jumps. When the network returns, watchers are woken without changing it.
     jumps: watch::Sender<u64>,
-    /// Since one last answered.
+    /// Whether a dial to a guard has failed since one last succeeded.
     guard_has_failed: AtomicBool,
 }
 
-/// One task's news of changes. It misses none, but hears several as one.
+/// One task's subscription to changes. It misses none, but several in a row arrive as one.
 pub struct NetworkChanges {
     jumps: watch::Receiver<u64>,
     known: u64,
@@ -45,7 +46,7 @@ impl Announcer {
 }
 
 impl NetworkChanges {
-    /// The graver of those since the last call, once there is one.
+    /// Waits for a change since the last call. If there were both kinds, it returns the clock jump.
     pub async fn next(&mut self) -> NetworkChange {
         if self.jumps.changed().await.is_err() {
             return std::future::pending().await;
@@ -67,7 +68,7 @@ impl Network {
         NetworkChanges { jumps, known }
     }
 
-    /// Never returns.
+    /// Announces each jump of the clock. Never returns.
     pub(super) async fn watch_clock(&self) {
         loop {
             let jump = self.0.config.host.clock.jumped().await;
@@ -87,7 +88,7 @@ impl Network {
             if let Jump::Forward { asleep, .. } = jump {
                 self.0.links.note_waking(asleep);
             }
-            // While it was wrong, their certificates may have seemed out of date.
+            // While the clock was wrong, our guards' certificates may have seemed out of date.
             self.guards().retry_all();
             self.0.directory.wake_waiters();
             self.0.changes.jumps.send_modify(|jumps| *jumps += 1);

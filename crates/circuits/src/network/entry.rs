@@ -18,17 +18,19 @@ use tearless_proto::{Params, RelayIdentity, Target};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::build::DIAL_HOPS;
-use super::{Network, RETRY};
+use super::{FIRST_PAUSE, Network};
 
 /// How long a circuit waits for its guard to be dialled while another is ready. It covers a lost SYN.
-const DIAL_PATIENCE: Duration = Duration::from_secs(2);
+const DIAL_WAIT: Duration = Duration::from_secs(2);
 /// How often a circuit that waits for its guard looks whether another is ready.
 const RECHECK: Duration = Duration::from_millis(500);
+/// The longest pause between attempts to reach a guard.
+const LONGEST_PAUSE: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
 pub(super) struct Entry {
     /// Held by the circuit that looks for a working guard on behalf of all.
-    scout: tokio::sync::Mutex<()>,
+    retry_lock: tokio::sync::Mutex<()>,
     /// The guards whose dial is followed though no circuit waits for it.
     followed: Mutex<HashSet<RelayIdentity>>,
     local_error_warning: OncePerMinute,
@@ -49,8 +51,8 @@ impl Network {
         role: Role,
         purpose: Purpose<'_>,
     ) -> Result<Circuit, Error> {
-        let mut backoff = Backoff::new(RETRY.0, RETRY.1);
-        let mut scouting = None;
+        let mut backoff = Backoff::new(FIRST_PAUSE, LONGEST_PAUSE);
+        let mut retrying = None;
         loop {
             let view = self.directory().view().await;
             let mut next = match self.0.paths.pick(&view, purpose, self.now(), &mut rand::rng()) {
@@ -60,8 +62,8 @@ impl Network {
             };
             while let Some(mut path) = next.take() {
                 let allowed = self.0.config.apply_post_quantum(&mut path.hops);
-                allowed.inspect_err(|error| self.complain(purpose, error))?;
-                match self.try_guard(role, purpose, path, || scouting = None).await {
+                allowed.inspect_err(|error| self.warn_once(purpose, error))?;
+                match self.try_guard(role, purpose, path, || retrying = None).await {
                     Progress::Entered(circuit) => return Ok(circuit),
                     Progress::Diverted(path) => next = Some(*path),
                     Progress::Failed => {}
@@ -69,9 +71,9 @@ impl Network {
             }
             backoff.wait().await;
             // In an outage one circuit keeps trying, and the others wait for it to get through.
-            scouting = scouting.or_else(|| self.0.entry.scout.try_lock().ok());
-            if scouting.is_none() {
-                drop(self.0.entry.scout.lock().await);
+            retrying = retrying.or_else(|| self.0.entry.retry_lock.try_lock().ok());
+            if retrying.is_none() {
+                drop(self.0.entry.retry_lock.lock().await);
             }
         }
     }
@@ -83,28 +85,27 @@ impl Network {
         Path { hops, guard }: Path,
         when_linked: impl FnOnce(),
     ) -> Progress {
-        let (Some(first), claim) = (hops.first().cloned(), claim_of(role)) else {
-            return Progress::Failed;
-        };
+        let Some(first) = hops.first().cloned() else { return Progress::Failed };
+        let priority = priority_of(role);
         let identity = *first.identity();
         let mut reach = FollowedDial::new(self, first, guard);
-        let get_turn = async {
+        let get_permit = async {
             let link = reach.link().await?;
             when_linked();
             // A guard that has hung would take the request, and keep the circuit waiting.
-            if link.is_mute() {
+            if link.is_unresponsive() {
                 sleep(RECHECK).await;
             }
-            let turn = self.0.links.take_turn(&link, claim).await.ok()?;
-            Some((link, turn))
+            let permit = self.0.links.wait_to_create(&link, priority).await.ok()?;
+            Some((link, permit))
         };
-        let (link, _turn) = tokio::select! {
+        let (link, _permit) = tokio::select! {
             biased;
-            turn = get_turn => match turn {
-                Some(turn) => turn,
+            permit = get_permit => match permit {
+                Some(permit) => permit,
                 None => return Progress::Failed,
             },
-            path = self.path_through_another(&identity, purpose, claim) => {
+            path = self.path_through_another(&identity, purpose, priority) => {
                 return Progress::Diverted(path.into());
             }
         };
@@ -117,15 +118,15 @@ impl Network {
         }
     }
 
-    /// Waits until `guard` keeps us waiting while another that is in use would not.
+    /// Returns a path through another guard in use, once `guard` is slow and that one is ready.
     async fn path_through_another(
         &self,
         guard: &RelayIdentity,
         purpose: Purpose<'_>,
-        claim: CircuitPriority,
+        priority: CircuitPriority,
     ) -> Path {
         loop {
-            if let Some(path) = self.readier_path(guard, purpose, claim) {
+            if let Some(path) = self.readier_path(guard, purpose, priority) {
                 return path;
             }
             sleep(RECHECK).await;
@@ -136,21 +137,22 @@ impl Network {
         &self,
         guard: &RelayIdentity,
         purpose: Purpose<'_>,
-        claim: CircuitPriority,
+        priority: CircuitPriority,
     ) -> Option<Path> {
         let links = &self.0.links;
-        let readiness = links.readiness(guard, claim);
+        let readiness = links.readiness(guard, priority);
         let is_slow = match readiness {
             Readiness::Ready | Readiness::Unconnected => false,
-            Readiness::Dialling(time) => {
-                time >= DIAL_PATIENCE.max(self.timeouts().estimate(DIAL_HOPS))
-            }
+            Readiness::Dialling(time) => time >= DIAL_WAIT.max(self.timeouts().estimate(DIAL_HOPS)),
             Readiness::Blocked => true,
         };
-        let view = is_slow.then(|| self.directory().usable_view())??;
+        if !is_slow {
+            return None;
+        }
+        let view = self.directory().usable_view()?;
         // If every circuit waits for one dial, nothing else will dial the other guard in use.
         let may_dial = matches!(readiness, Readiness::Dialling(_));
-        let is_ready = |other: &RelayIdentity| match links.readiness(other, claim) {
+        let is_ready = |other: &RelayIdentity| match links.readiness(other, priority) {
             Readiness::Ready => true,
             Readiness::Unconnected => may_dial,
             Readiness::Dialling(_) | Readiness::Blocked => false,
@@ -169,7 +171,7 @@ impl Network {
         self.0.config.apply_post_quantum(&mut hops)?;
         let first = hops.first().ok_or(UsageError::WrongState)?;
         let Some(link) = self.reach(first, guard).await? else { return Ok(None) };
-        let _turn = self.0.links.take_turn(&link, claim_of(role)).await?;
+        let _permit = self.0.links.wait_to_create(&link, priority_of(role)).await?;
         self.create(role, hops, &link).await.map(Some)
     }
 
@@ -238,7 +240,7 @@ impl Network {
         let created =
             timeout(self.timeouts().configured(), create).await.unwrap_or(Err(Error::Timeout));
         if let Ok(circuit) = &created {
-            self.note_round_trip(sent.elapsed(), 1);
+            self.0.timeouts.record(sent.elapsed(), 1);
             lock(&self.0.circuits).add(circuit);
         }
         if let Some(relay) = link.peer().identity {
@@ -294,7 +296,7 @@ impl Drop for FollowedDial {
     }
 }
 
-fn claim_of(role: Role) -> CircuitPriority {
+fn priority_of(role: Role) -> CircuitPriority {
     match role {
         Role::Directory | Role::ServiceIntroduction => CircuitPriority::Essential,
         Role::ServiceDirectory => CircuitPriority::Upload,

@@ -1,4 +1,5 @@
-//! The file in which a process tells the next what its guards may still hold against it.
+//! The file in which a process tells the next what its guards may still count against our address
+//! (<https://spec.torproject.org/param-spec.html#dos>).
 //!
 //! After a crash, or a stop during an outage, a guard may go on counting the old link. A busy
 //! service that came back at full speed would be banned. The file names no relay.
@@ -23,9 +24,9 @@ const NAME: &str = "tearless-links.json";
 const VERSION: u32 = 1;
 const MAX_BYTES: usize = 4096;
 /// The least time between two writes.
-const REST: Duration = Duration::from_secs(1);
+const WRITE_INTERVAL: Duration = Duration::from_secs(1);
 /// How often a history that shrinks by itself is looked at.
-const REVIEW: Duration = Duration::from_secs(60);
+const REVIEW_INTERVAL: Duration = Duration::from_secs(60);
 /// How long a relay may count a link that we have closed for being idle, some time after a visit.
 const ORDERLY_CLOSE: Duration = Duration::from_secs(10);
 
@@ -51,7 +52,7 @@ struct State {
 }
 
 impl LinkRecord {
-    /// Returns with it what the last process left.
+    /// Opens the record, and returns it with the history that the previous process left.
     pub(super) fn open(directory: &Path, now: SystemTime) -> (Self, LinkHistory) {
         let path = directory.join(NAME);
         let history = match file::read(&path, MAX_BYTES) {
@@ -112,25 +113,25 @@ fn unix_seconds(time: SystemTime) -> u64 {
     time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_secs()
 }
 
-/// It is empty on a system that has none.
+/// The id that Linux draws at each boot. It is empty on a system that has none.
 fn boot_id() -> String {
     let id = file::read(Path::new("/proc/sys/kernel/random/boot_id"), MAX_BYTES);
     String::from_utf8_lossy(&id.unwrap_or_default()).trim().to_owned()
 }
 
 impl Network {
-    /// Never returns.
+    /// Rewrites the record whenever the history changes. Never returns.
     pub(super) async fn keep_links_recorded(&self) {
         loop {
             let mut history = self.0.links.history();
             history.has_open_links = true;
             history.is_busy |= !self.0.link_record.has_service.load(Relaxed);
-            // After open links the next process waits for longer than this anyway.
+            // The record says that links are open, so the next process waits longer than this anyway.
             history.counted_until.take_if(|until| *until <= Instant::now() + ORDERLY_CLOSE);
             off_reactor(|| self.0.link_record.write(history, self.now(), false));
-            sleep(REST).await;
+            sleep(WRITE_INTERVAL).await;
             if history.is_busy || history.counted_until.is_some() {
-                let _unchanged = timeout(REVIEW, self.0.links.changed()).await;
+                let _unchanged = timeout(REVIEW_INTERVAL, self.0.links.changed()).await;
             } else {
                 self.0.links.changed().await;
             }
@@ -164,10 +165,10 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn the_next_process_reads_what_the_last_wrote_and_no_damage_paces_it_for_ever() {
         let directory = tempfile::tempdir().unwrap();
-        let now = SystemTime::UNIX_EPOCH + REVIEW;
+        let now = SystemTime::UNIX_EPOCH + REVIEW_INTERVAL;
         let (record, found) = LinkRecord::open(directory.path(), now);
         assert_eq!(found, LinkHistory::default());
-        let counted_until = Some(Instant::now() + REVIEW);
+        let counted_until = Some(Instant::now() + REVIEW_INTERVAL);
         let left = LinkHistory { has_open_links: true, counted_until, is_busy: true };
         record.write(left, now, true);
         record.write(LinkHistory::default(), now, false);
@@ -185,16 +186,17 @@ mod tests {
                 _ => bytes.truncate(place),
             }
             assert!(
-                parse(&bytes, now, REST).counted_until <= Some(Instant::now() + GUARDS_TIMEOUT)
+                parse(&bytes, now, WRITE_INTERVAL).counted_until
+                    <= Some(Instant::now() + GUARDS_TIMEOUT)
             );
         }
-        assert!(parse(b"{", now, REST).has_open_links);
+        assert!(parse(b"{", now, WRITE_INTERVAL).has_open_links);
     }
 
     #[tokio::test(start_paused = true)]
     async fn links_that_were_open_when_the_machine_went_down_count_for_longest() {
         let text = br#"{"version":1,"open_in_boot":"another","busy":false}"#;
-        let until = parse(text, SystemTime::now(), REVIEW).counted_until;
-        assert_eq!(until, Some(Instant::now() + GUARDS_TIMEOUT - REVIEW));
+        let until = parse(text, SystemTime::now(), REVIEW_INTERVAL).counted_until;
+        assert_eq!(until, Some(Instant::now() + GUARDS_TIMEOUT - REVIEW_INTERVAL));
     }
 }

@@ -55,16 +55,16 @@ impl Network {
         CountedStep { network: self, circuit, success, failure, overdue }
     }
 
-    /// Waits for the `answer` of the last hop of `circuit`, and counts whether it came. `patience` is
+    /// Waits for the `answer` of the last hop of `circuit`, and counts whether it came. `overdue_after` is
     /// how long that may take, if it is up to the relays alone. No peer may have chosen that hop, for it
     /// could then write a warning into our log whenever it liked.
     pub async fn count_use<T>(
         &self,
         circuit: &Circuit,
-        patience: Option<Duration>,
+        overdue_after: Option<Duration>,
         answer: impl Future<Output = Result<T, Error>>,
     ) -> Result<T, Error> {
-        let overdue = patience.map(|patience| Instant::now() + patience);
+        let overdue = overdue_after.map(|overdue_after| Instant::now() + overdue_after);
         let success = CircuitOutcome::Used;
         let failure = CircuitOutcome::Unusable;
         let step = CountedStep { network: self, circuit, success, failure, overdue };

@@ -5,7 +5,7 @@ use tearless_dir::{ExitNeed, Purpose, View};
 use tokio::task::{JoinError, JoinSet};
 
 use super::Network;
-use crate::pool::SPARE_EXIT;
+use super::pool::SPARE_EXIT;
 
 /// Tells the network of a service for as long as it lasts.
 pub struct Hosting {
@@ -109,7 +109,7 @@ impl Network {
         self.0
             .config
             .apply_post_quantum(&mut path)
-            .inspect_err(|error| self.complain(purpose, error))?;
+            .inspect_err(|error| self.warn_once(purpose, error))?;
         spare.repurpose(role, path);
         Ok(Some(spare))
     }

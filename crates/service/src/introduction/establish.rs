@@ -225,7 +225,7 @@ impl Establisher {
         self.service.report(ServiceStep::IntroductionLost);
         self.report(Change::Overflowed).await;
         let _time_is_up = timeout(pause, self.link_limit.changed()).await;
-        self.service.network.wait_for_allowance().await;
+        self.service.network.wait_for_background_rate().await;
     }
 
     /// Makes the introduction point a circuit: along the path of `earlier` if there is one, or else

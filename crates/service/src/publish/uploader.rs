@@ -191,7 +191,7 @@ impl Uploader {
             None => {
                 // Peers can cause republishing, but not the first upload, which visitors wait for.
                 if lock(&self.sources).last_sent.is_some() {
-                    hs_dir.network.wait_for_allowance().await;
+                    hs_dir.network.wait_for_background_rate().await;
                 }
                 hs_dir.reach(Role::ServiceDirectory, &timer).await?
             }

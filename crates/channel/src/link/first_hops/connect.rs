@@ -1,4 +1,5 @@
-//! Makes the link to a first hop, and says whose fault it is if that fails.
+//! Makes the link to a first hop, and says whose fault it is if that fails. The guard algorithm
+//! must hear only of the relay's own failures (<https://spec.torproject.org/guard-spec/>).
 
 use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
@@ -14,12 +15,13 @@ use tearless_proto::link::Padding;
 use tearless_proto::{LinkSpecifiers, RelayIdentity};
 use tokio::time::{Instant, timeout_at};
 
-use super::{Hop, Shared};
+use super::{EndedConnection, FirstHop, Shared};
 use crate::Error;
-use crate::link::parting::Parting;
+use crate::link::disconnect::Disconnect;
 use crate::link::{Link, handshake};
 
-/// More than the last bytes to arrive before an outage could account for.
+/// Other relays must be heard between this many failures. The last bytes to arrive before an
+/// outage could account for fewer.
 const LEAST_SIGNS_OF_LIFE: u32 = 5;
 
 /// Tells a relay to which there is no route from a machine that has none at all.
@@ -55,12 +57,12 @@ impl DialFailure {
         Self { error, blames_relay: false }
     }
 
-    fn relays(error: Error) -> Self {
+    fn of_relay(error: Error) -> Self {
         Self { error, blames_relay: true }
     }
 }
 
-/// One try at a link, shared by all who want it. It runs to its end even if they all give up.
+/// One attempt at a link, shared by all who want it. It runs to its end even if they all give up.
 #[derive(Clone)]
 pub(super) struct Dial {
     outcome: future::Shared<BoxFuture<'static, Result<Arc<Link>, DialFailure>>>,
@@ -73,7 +75,7 @@ pub(super) struct Dial {
 impl Dial {
     pub(super) fn start(
         shared: Arc<Shared>,
-        hop: Arc<Mutex<Hop>>,
+        hop: Arc<Mutex<FirstHop>>,
         relay: &LinkSpecifiers,
         padding: Padding,
     ) -> Result<Self, DialFailure> {
@@ -81,7 +83,7 @@ impl Dial {
         addresses.sort_by_key(SocketAddr::is_ipv6);
         addresses.truncate(2);
         if addresses.is_empty() {
-            return Err(DialFailure::relays(Error::Link(handshake::NO_ADDRESS.into())));
+            return Err(DialFailure::of_relay(Error::Link(handshake::NO_ADDRESS.into())));
         }
         let mut offline = shared.context.offline.subscribe();
         let lacks_ipv6 = addresses.iter().all(SocketAddr::is_ipv4);
@@ -127,14 +129,14 @@ impl Dial {
 
 struct Dialler {
     shared: Arc<Shared>,
-    hop: Arc<Mutex<Hop>>,
+    hop: Arc<Mutex<FirstHop>>,
     identity: RelayIdentity,
     padding: Padding,
     lacks_ipv6: bool,
 }
 
 impl Dialler {
-    /// One address after another, because a relay counts each connection from its first packets.
+    /// Tries one address after another and never two at once, because a relay counts each connection from its first packets.
     async fn try_each(self, addresses: Vec<SocketAddr>) -> Result<Arc<Link>, DialFailure> {
         let mut failures = Vec::new();
         for address in addresses {
@@ -153,11 +155,11 @@ impl Dialler {
                 }
             }
         }
-        let telling = failures.into_iter().min_by_key(|failure| !failure.blames_relay);
-        Err(telling.unwrap_or(DialFailure::blameless(Error::Closed)))
+        let most_telling = failures.into_iter().min_by_key(|failure| !failure.blames_relay);
+        Err(most_telling.unwrap_or(DialFailure::blameless(Error::Closed)))
     }
 
-    /// Keeps the footprint up to date for as long as `link` is open.
+    /// Keeps the link history up to date for as long as `link` is open.
     async fn follow(self, link: Arc<Link>) {
         let note_stalls = async {
             loop {
@@ -167,27 +169,27 @@ impl Dialler {
         };
         tokio::select! {
             () = link.closed() => {}
-            _ = future::join(note_stalls, self.end_leftovers(&link)) => {}
+            _ = future::join(note_stalls, self.end_half_open(&link)) => {}
         }
         self.shared.changed.notify_one();
     }
 
     /// Ends the pacing for each earlier connection that took the same way as `link`, and whose end
     /// can be proved.
-    async fn end_leftovers(&self, link: &Link) {
+    async fn end_half_open(&self, link: &Link) {
         let Some(present) = link.socket.as_ref().map(|socket| socket.ends()) else { return };
-        let mut leftovers = lock(&self.hop).leftovers.clone();
-        leftovers.retain(|leftover| leftover.is_provable(present, link.peer.sees_us_as));
-        for leftover in leftovers {
-            let Some(leftover) = leftover.allowing_for_proof() else { continue };
+        let mut half_open = lock(&self.hop).half_open.clone();
+        half_open.retain(|connection| connection.is_provable(present, link.peer.sees_us_as));
+        for connection in half_open {
+            let Some(connection) = connection.allowing_for_proof() else { continue };
             {
                 let mut hop = lock(&self.hop);
-                hop.leftovers.retain(|other| other.ends != leftover.ends);
-                hop.leftovers.push(leftover);
+                hop.half_open.retain(|other| other.ends != connection.ends);
+                hop.half_open.push(connection);
             }
             self.shared.changed.notify_one();
-            match leftover.prove_ended(&*self.shared.context.host.transport).await {
-                Ok(()) => lock(&self.hop).leftovers.retain(|other| *other != leftover),
+            match connection.prove_ended(&*self.shared.context.host.transport).await {
+                Ok(()) => lock(&self.hop).half_open.retain(|other| *other != connection),
                 Err(error) => tracing::debug!("A relay may still count an old link: {error}."),
             }
             self.shared.changed.notify_one();
@@ -203,42 +205,42 @@ impl Dialler {
         let dial = context.host.transport.dial_first_hop(address);
         let dialled = timeout_at(deadline, self.shared.redials.watch(dial, &context.meter)).await;
         let dialled = dialled.unwrap_or_else(|_| Err(ErrorKind::TimedOut.into()));
-        let (connection, socket) = dialled.map_err(|error| self.judge(error))?;
+        let (connection, socket) = dialled.map_err(|error| self.assign_blame(error))?;
 
         // The path works again, so this is when a reset of the old link gets through.
         if let Some(old) = lock(&self.hop).link.as_ref().and_then(|old| old.socket.as_ref()) {
             old.reset();
         }
-        let role = handshake::Role::Client(socket.clone());
+        let role = handshake::LinkRole::Client(socket.clone());
         let identity = self.identity;
         let padding = self.padding;
         let handshake = handshake::initiate(context, role, connection, address, identity, padding);
         let mut handshake = std::pin::pin!(handshake);
-        let (error, parting) = match timeout_at(deadline, &mut handshake).await {
+        let (error, disconnect) = match timeout_at(deadline, &mut handshake).await {
             Ok(Ok(link)) => return Ok(link),
-            Ok(Err(error)) => (error, Parting::Sent(Instant::now())),
+            Ok(Err(error)) => (error, Disconnect::Orderly(Instant::now())),
             Err(_) if socket.as_ref().is_some_and(|it| it.delivery() == Delivery::Complete) => {
-                (Error::Timeout, Parting::Sent(Instant::now()))
+                (Error::Timeout, Disconnect::Orderly(Instant::now()))
             }
             Err(_) => {
-                // That frees its port, for the proof of its end.
+                // The reset frees its port, which `HalfOpen::prove_ended` will need.
                 socket.iter().for_each(|socket| socket.reset());
-                (Error::Timeout, Parting::Silent { since: began, at: Instant::now() })
+                (Error::Timeout, Disconnect::Silent { since: began, at: Instant::now() })
             }
         };
         let failed = &mut lock(&self.hop).failed_handshakes;
-        failed.retain(|(earlier, _)| Some(Instant::now()) < earlier.latest_end());
-        failed.push((parting, socket.map(|socket| socket.ends())));
-        Err(DialFailure::relays(error))
+        failed.retain(|earlier| Some(Instant::now()) < earlier.disconnect.latest_end());
+        failed.push(EndedConnection { disconnect, ends: socket.map(|socket| socket.ends()) });
+        Err(DialFailure::of_relay(error))
     }
 
-    fn judge(&self, error: io::Error) -> DialFailure {
+    fn assign_blame(&self, error: io::Error) -> DialFailure {
         let context = &self.shared.context;
         let blames_relay = match LocalFailure::of(&error) {
             None if error.kind() == ErrorKind::TimedOut => {
-                return DialFailure::relays(Error::Timeout);
+                return DialFailure::of_relay(Error::Timeout);
             }
-            None => return DialFailure::relays(error.into()),
+            None => return DialFailure::of_relay(error.into()),
             Some(LocalFailure::NoMeans) => false,
             // A relay that we cannot reach while others can be reached would otherwise never be left.
             Some(LocalFailure::NoRoute) => {

@@ -25,7 +25,7 @@ pub(super) struct Redials {
 
 #[derive(Default)]
 struct State {
-    is_waived: bool,
+    is_disabled: bool,
     /// Whether no dial has begun since the latest refusal.
     was_refused: bool,
     /// The refusals since a connection was last made.
@@ -34,11 +34,11 @@ struct State {
 
 #[derive(Clone, Copy)]
 struct Refusals {
-    /// The end of the period of the latest.
+    /// The end of the period in which the latest refusal came.
     period_end: Instant,
     in_that_period: u32,
     in_period_before: u32,
-    /// The bytes that all links had read at the latest.
+    /// The bytes that all links had read when the latest refusal came.
     read: u64,
 }
 
@@ -48,8 +48,8 @@ impl Redials {
     }
 
     /// From now on there are no pauses.
-    pub(super) fn waive(&self) {
-        lock(&self.state).is_waived = true;
+    pub(super) fn disable(&self) {
+        lock(&self.state).is_disabled = true;
     }
 
     /// Whether the latest dial was refused, by its relay or by a router.
@@ -60,17 +60,19 @@ impl Redials {
     /// Waits until a relay may be dialled, given when its last link was `lost`.
     pub(super) async fn wait(&self, lost: Option<Instant>, meter: &Meter) {
         let now = Instant::now();
-        let State { is_waived, refusals, .. } = *lock(&self.state);
+        let State { is_disabled, refusals, .. } = *lock(&self.state);
         // While other links work, the refusals are those of single relays, which a peer may name.
         let refusals = refusals.filter(|refusals| refusals.read == meter.traffic().read);
         let earliest = match refusals {
-            Some(it) if it.in_period_before.min(it.in_that_period) >= FAILURES_PER_PERIOD => {
-                Some(it.period_end.max(self.next(TICK, now)))
+            Some(counted)
+                if counted.in_period_before.min(counted.in_that_period) >= FAILURES_PER_PERIOD =>
+            {
+                Some(counted.period_end.max(self.next(TICK, now)))
             }
             Some(_) => Some(self.next(TICK, now)),
             None => lost.map(|lost| self.next(TICK, lost)),
         };
-        if let Some(earliest) = earliest.filter(|_| !is_waived) {
+        if let Some(earliest) = earliest.filter(|_| !is_disabled) {
             sleep_until(earliest).await;
         }
     }
@@ -92,12 +94,17 @@ impl Redials {
         let read = meter.traffic().read;
         let State { refusals, was_refused, .. } = &mut *lock(&self.state);
         *was_refused = outcome.is_err();
-        let (in_period_before, earlier) = match refusals.filter(|it| it.read == read) {
-            Some(it) if it.period_end == period_end => (it.in_period_before, it.in_that_period),
-            Some(it) if it.period_end + PERIOD == period_end => (it.in_that_period, 0),
-            _ => (0, 0),
-        };
-        let counted = Refusals { period_end, in_that_period: earlier + 1, in_period_before, read };
+        let mut counted = Refusals { period_end, in_that_period: 1, in_period_before: 0, read };
+        match refusals.filter(|earlier| earlier.read == read) {
+            Some(earlier) if earlier.period_end == period_end => {
+                counted.in_that_period += earlier.in_that_period;
+                counted.in_period_before = earlier.in_period_before;
+            }
+            Some(earlier) if earlier.period_end + PERIOD == period_end => {
+                counted.in_period_before = earlier.in_that_period;
+            }
+            _ => {}
+        }
         *refusals = outcome.is_err().then_some(counted);
         outcome
     }

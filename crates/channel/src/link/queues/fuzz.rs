@@ -68,7 +68,7 @@ fn play(mut script: Input<'_>) {
                         break;
                     }
                 }
-                for (circuit, ..) in std::mem::take(&mut queues.requests) {
+                for CreateRequest { circuit, .. } in std::mem::take(&mut queues.requests) {
                     assert!(takes_circuits && circuit & TOP_BIT == theirs && circuit != 0);
                     ports.push(circuit);
                 }
@@ -101,7 +101,7 @@ fn check_output(queues: &mut Queues, limit: usize, now: Instant) {
     let mut out = Vec::new();
     let urgent = queues.urgent.len();
     queues.fill(&mut out, limit, now);
-    assert!(out.len() <= urgent.max(limit + TURN_CELLS * (5 + PAYLOAD_LEN)));
+    assert!(out.len() <= urgent.max(limit + CELLS_PER_PICK * (5 + PAYLOAD_LEN)));
     assert!(out.len() >= limit || queues.circuits.values().all(|slot| slot.outbox.is_empty()));
     let mut rest = &out[..];
     while !rest.is_empty() {

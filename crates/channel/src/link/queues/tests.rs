@@ -1,3 +1,5 @@
+//! The queues of one link, with the tests as both its peer and its circuits.
+
 use super::*;
 
 fn cells(count: usize) -> Vec<Cell> {

@@ -9,8 +9,8 @@ use super::{GUARDS_TIMEOUT, parse};
 
 const RECORD: Harness = Harness {
     check: |input| {
-        let footprint = parse(input.0, SystemTime::now(), Duration::ZERO);
-        assert!(footprint.counted_until <= Some(Instant::now() + GUARDS_TIMEOUT));
+        let history = parse(input.0, SystemTime::now(), Duration::ZERO);
+        assert!(history.counted_until <= Some(Instant::now() + GUARDS_TIMEOUT));
     },
     seeds: || {
         tearless_fuzz::texts([

@@ -16,8 +16,9 @@ use tearless_host::{Backoff, lock};
 use tokio::sync::{Notify, oneshot};
 use tokio::time::{Instant, sleep, sleep_until};
 
-use crate::network::MAX_PATHS;
-use crate::{HedgedAttempts, Network};
+use super::Network;
+use super::build::MAX_PATHS;
+use crate::HedgedAttempts;
 pub(crate) use demand::Kind;
 use demand::{Demand, HALF_LIFE, MOST};
 
@@ -106,7 +107,7 @@ impl Pool {
         });
         // Those on a link that does not answer are kept, for when it does again.
         let is_ready = |circuit: &Circuit| {
-            fits(circuit) && !circuit.link().is_stalled() && !circuit.link().is_mute()
+            fits(circuit) && !circuit.link().is_stalled() && !circuit.link().is_unresponsive()
         };
         // Taking the oldest of the commonest sort leaves the next request the widest choice.
         let sorts: Vec<_> = spares.iter().map(Spare::hop_before_last).collect();
@@ -154,17 +155,17 @@ impl Pool {
     }
 
     /// A spare that replaces one that was taken is no more than the taker would have built. Every
-    /// other try, for a pool that grows or a path that is slow or lost, waits for the allowance.
+    /// other try, for a pool that grows or a path that is slow or lost, waits for the background rate.
     async fn build(&self, network: &Network) -> Result<Circuit, Error> {
         let (role, purpose) = match self.kind {
             Kind::Onion => (Role::Spare, Purpose::Rendezvous),
             Kind::Exit => (Role::Exit, Purpose::Exit(SPARE_EXIT)),
         };
-        let attempt = |pace, number| async move {
+        let attempt = |timer, number| async move {
             if number > 0 || !self.claim_replacement() {
-                network.wait_for_allowance().await;
+                network.wait_for_background_rate().await;
             }
-            network.try_circuit_in_steps(role, purpose, &pace, false, || {}).await
+            network.try_circuit_in_steps(role, purpose, &timer, false, || {}).await
         };
         HedgedAttempts::new(network).first_success(MAX_PATHS, attempt).await
     }

@@ -1,4 +1,5 @@
-//! A relay's links to other relays: opens them, and shares each among all circuits that go that way.
+//! Opens a relay's links to other relays, and shares each among all circuits that go that way
+//! (<https://spec.torproject.org/tor-spec/channels.html>).
 
 use std::collections::HashMap;
 use std::net::{IpAddr, SocketAddr};
@@ -15,7 +16,7 @@ use tokio::time::timeout;
 use super::{Link, LinkContext, RelayHandler, handshake};
 use crate::Error;
 
-/// Anyone can name a relay that the consensus lacks.
+/// The most links to relays that the consensus lacks, since any client can name one.
 const MAX_UNLISTED: usize = 256;
 
 type Dialling = Shared<BoxFuture<'static, Result<Arc<Link>, Error>>>;
@@ -27,22 +28,34 @@ enum Listing {
     Unlisted,
 }
 
+struct Dialled {
+    link: Dialling,
+    listing: Listing,
+}
+
+impl Dialled {
+    /// Whether the dial is still running, or has made a link that is still open.
+    fn is_alive(&self) -> bool {
+        self.link.peek().is_none_or(|made| made.as_ref().is_ok_and(|link| link.is_open()))
+    }
+}
+
 /// The links on which a relay extends circuits.
-pub struct Links {
+pub struct RelayLinks {
     context: Arc<LinkContext>,
     relay: Weak<dyn RelayHandler>,
-    /// By address too: otherwise a client could have a relay dial through its proxy, and everyone
-    /// else's circuits would follow.
-    all: Mutex<HashMap<(RelayIdentity, SocketAddr), (Dialling, Listing)>>,
-    /// Those that other relays dialled, by the address that they came from for the same reason. tor
-    /// keeps one link to each relay, and closes a second whenever it has no circuit.
+    /// The links that we dialled. The address is part of the key, or a client could have us dial a
+    /// relay through its own proxy, and everyone else's circuits would follow.
+    dialled: Mutex<HashMap<(RelayIdentity, SocketAddr), Dialled>>,
+    /// The links that other relays dialled, keyed alike. We must use them too, because tor keeps one
+    /// link to each relay, and closes a second whenever it has no circuit.
     accepted: Mutex<HashMap<(RelayIdentity, IpAddr), Weak<Link>>>,
 }
 
-impl Links {
+impl RelayLinks {
     /// An empty set of links, on which `relay` proves its identity.
     pub fn new(context: Arc<LinkContext>, relay: Weak<dyn RelayHandler>) -> Self {
-        Self { context, relay, all: Mutex::default(), accepted: Mutex::default() }
+        Self { context, relay, dialled: Mutex::default(), accepted: Mutex::default() }
     }
 
     /// The link to `relay`, opened if need be.
@@ -50,7 +63,7 @@ impl Links {
         self.find_or_dial(relay, padding, Listing::Listed).await
     }
 
-    /// The same for a relay that the consensus lacks. Such links are limited in number.
+    /// The link to a relay that the consensus lacks. Such links are limited in number.
     pub async fn get_unlisted(
         &self,
         relay: &LinkSpecifiers,
@@ -69,42 +82,48 @@ impl Links {
         // A relay that tried further addresses could be made to open a link for each false first one.
         let first = relay.addresses().iter().copied().min_by_key(SocketAddr::is_ipv6);
         let first = first.ok_or_else(|| Error::Link(handshake::NO_ADDRESS.into()))?;
-        let key = (*relay.identity(), first);
+        let identity = *relay.identity();
+        let key = (identity, first);
 
         let dialling = {
-            let mut all = lock(&self.all);
-            let is_alive = |dialling: &Dialling| {
-                let is_usable = |link: &Arc<Link>| link.is_open();
-                dialling.peek().is_none_or(|result| result.as_ref().is_ok_and(is_usable))
-            };
-            match all.get(&key).filter(|(dialling, _)| is_alive(dialling)) {
-                Some((dialling, _)) => dialling.clone(),
-                None => {
-                    if let Some(link) =
-                        lock(&self.accepted).get(&(key.0, first.ip())).and_then(if_open)
-                    {
-                        return Ok(link);
-                    }
-                    all.retain(|_, (dialling, _)| is_alive(dialling));
-                    let unlisted = all.values().filter(|entry| entry.1 == Listing::Unlisted);
-                    if listing == Listing::Unlisted && unlisted.count() >= MAX_UNLISTED {
-                        return Err(Error::Overloaded);
-                    }
-                    let dialling =
-                        dial(self.context.clone(), self.relay.clone(), first, key.0, padding);
-                    // A shared future that has panicked does so again for whoever looks at it.
-                    let dialling = AssertUnwindSafe(dialling).catch_unwind().map(|outcome| {
-                        outcome.unwrap_or_else(|_| Err(Error::Link("we panicked over it".into())))
-                    });
-                    let dialling = dialling.boxed().shared();
-                    // The attempt runs to its end even if every circuit that wanted it gives up.
-                    tokio::spawn(dialling.clone().map(drop));
-                    all.insert(key, (dialling.clone(), listing));
-                    dialling
+            let mut dialled = lock(&self.dialled);
+            if let Some(known) = dialled.get(&key).filter(|known| known.is_alive()) {
+                known.link.clone()
+            } else if let Some(link) = self.accepted_from(identity, first.ip()) {
+                return Ok(link);
+            } else {
+                dialled.retain(|_, known| known.is_alive());
+                let unlisted = dialled.values().filter(|known| known.listing == Listing::Unlisted);
+                if listing == Listing::Unlisted && unlisted.count() >= MAX_UNLISTED {
+                    return Err(Error::Overloaded);
                 }
+                let link = self.start_dial(first, identity, padding);
+                dialled.insert(key, Dialled { link: link.clone(), listing });
+                link
             }
         };
         dialling.await
+    }
+
+    fn accepted_from(&self, identity: RelayIdentity, address: IpAddr) -> Option<Arc<Link>> {
+        lock(&self.accepted).get(&(identity, address)).and_then(if_open)
+    }
+
+    fn start_dial(
+        &self,
+        address: SocketAddr,
+        identity: RelayIdentity,
+        padding: Padding,
+    ) -> Dialling {
+        let dialling = dial(self.context.clone(), self.relay.clone(), address, identity, padding);
+        // A shared future that has panicked does so again for whoever looks at it.
+        let dialling = AssertUnwindSafe(dialling).catch_unwind().map(|outcome| {
+            outcome.unwrap_or_else(|_| Err(Error::Link("we panicked over it".into())))
+        });
+        let dialling = dialling.boxed().shared();
+        // The attempt runs to its end even if every circuit that wanted it gives up.
+        tokio::spawn(dialling.clone().map(drop));
+        dialling
     }
 
     /// As a relay, answers a connection from `peer`.
@@ -139,7 +158,7 @@ async fn dial(
 ) -> Result<Arc<Link>, Error> {
     let attempt = async {
         let connection = context.host.transport.dial(address).await?;
-        let role = handshake::Role::Relay(relay);
+        let role = handshake::LinkRole::Relay(relay);
         handshake::initiate(&context, role, connection, address, identity, padding).await
     };
     timeout(handshake::TIMEOUT, attempt).await?

@@ -1,9 +1,10 @@
-//! For how long a relay may go on counting a connection that has ended on our side.
+//! Works out how long a relay may go on counting a connection that has ended on our side. It bans
+//! only addresses that have several (<https://spec.torproject.org/param-spec.html#dos>).
 //!
 //! A relay counts it until it hears of the end: from our FIN or reset, from the reset that one of
 //! its own packets draws, or from its own timeout. We can see none of these arrive, and a firewall
 //! that has forgotten the connection drops them all. So the times here are bounds, and only
-//! [`Leftover::prove_ended`] can shorten one.
+//! [`HalfOpen::prove_ended`] can shorten one.
 
 use std::io;
 use std::net::IpAddr;
@@ -13,58 +14,59 @@ use tearless_host::{Ends, Transport};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::time::{Instant, timeout};
 
-/// A relay sends something on every link within five minutes, and Linux tries for 15.5 more.
+/// How long a relay may take to notice a dead link by itself. It sends something on every link
+/// within five minutes, and Linux retransmits for 15.5 more.
 pub const GUARDS_TIMEOUT: Duration = Duration::from_secs(21 * 60);
 /// Linux sends a lost packet again at least every two minutes.
 pub const GUARDS_RETRY: Duration = Duration::from_secs(130);
 /// A relay closes a connection that has not finished its handshake after five minutes.
 const GUARDS_HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5 * 60 + 10);
-/// Time enough for a few tries on a path that works.
+/// This lets a FIN be retransmitted a few times on a path that works.
 const IN_TRANSIT: Duration = Duration::from_secs(10);
 /// A relay answers a connection that closes unused with a TLS alert at most.
-const MAX_FAREWELL_BYTES: u64 = 1024;
+const MAX_REPLY_BYTES: u64 = 1024;
 
 /// How a connection ended.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Parting {
+pub(super) enum Disconnect {
     /// The relay closed it.
-    Theirs,
+    ByPeer,
     /// We closed it while the path worked.
-    Sent(Instant),
+    Orderly(Instant),
     /// The system ended it, as for a reset, which a router may have sent in the relay's name.
-    Broken(Instant),
+    Reset(Instant),
     /// Nothing was acknowledged `since` then, and we gave it up `at` that time.
     Silent { since: Instant, at: Instant },
 }
 
-/// A connection of whose end the relay may never have heard.
+/// A connection that is closed here, but that the relay may still believe to be open.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) struct Leftover {
+pub(super) struct HalfOpen {
     pub(super) ends: Ends,
     /// By then the relay has timed it out.
     pub(super) until: Instant,
 }
 
-impl Parting {
+impl Disconnect {
     /// The time by which the relay has stopped counting it.
     pub(super) fn latest_end(self) -> Option<Instant> {
         match self {
-            Self::Theirs => None,
-            Self::Sent(at) => Some(at + IN_TRANSIT),
-            Self::Broken(at) | Self::Silent { at, .. } => Some(at + GUARDS_TIMEOUT),
+            Self::ByPeer => None,
+            Self::Orderly(at) => Some(at + IN_TRANSIT),
+            Self::Reset(at) | Self::Silent { at, .. } => Some(at + GUARDS_TIMEOUT),
         }
     }
 
     /// When the path failed, if that is why the connection ended.
     pub(super) fn cut_off_at(self) -> Option<Instant> {
         match self {
-            Self::Silent { since: at, .. } | Self::Broken(at) => Some(at),
-            Self::Theirs | Self::Sent(_) => None,
+            Self::Silent { since: at, .. } | Self::Reset(at) => Some(at),
+            Self::ByPeer | Self::Orderly(_) => None,
         }
     }
 }
 
-impl Leftover {
+impl HalfOpen {
     /// Whether [`Self::prove_ended`] would prove anything, when the relay has a link with the
     /// `present` ends and sees us at `seen_as`. A router that translates addresses may choose another
     /// port, and at an address that the relay has left, anyone may answer.
@@ -73,8 +75,8 @@ impl Leftover {
         local == present.local.ip() && Some(local) == seen_as && self.ends.peer == present.peer
     }
 
-    /// The same, lasting for as long as the relay may count a proof that begins now, which is a second
-    /// connection too. There is nothing to prove once the relay has timed it out.
+    /// Extends `until` to cover a proof that begins now, since the relay counts that connection too.
+    /// Returns `None` if the relay has already timed the old one out.
     pub(super) fn allowing_for_proof(self) -> Option<Self> {
         let now = Instant::now();
         let until = self.until.max(now + GUARDS_RETRY + GUARDS_HANDSHAKE_TIMEOUT);
@@ -89,9 +91,9 @@ impl Leftover {
         let open_and_close = async {
             let mut connection = transport.dial_again(self.ends).await?;
             connection.shutdown().await?;
-            let mut farewell = connection.take(MAX_FAREWELL_BYTES);
-            match tokio::io::copy(&mut farewell, &mut tokio::io::sink()).await? {
-                MAX_FAREWELL_BYTES => Err(io::ErrorKind::InvalidData.into()),
+            let mut reply = connection.take(MAX_REPLY_BYTES);
+            match tokio::io::copy(&mut reply, &mut tokio::io::sink()).await? {
+                MAX_REPLY_BYTES => Err(io::ErrorKind::InvalidData.into()),
                 _ => Ok(()),
             }
         };
@@ -109,7 +111,7 @@ mod tests {
             local: local.parse().unwrap(),
             peer: peer.parse().unwrap(),
         };
-        let old = Leftover { ends: ends("192.0.2.1:4000", "192.0.2.9:443"), until: Instant::now() };
+        let old = HalfOpen { ends: ends("192.0.2.1:4000", "192.0.2.9:443"), until: Instant::now() };
         for (local, peer, seen_as, expected) in [
             ("192.0.2.1:4001", "192.0.2.9:443", "192.0.2.1", true),
             ("192.0.2.1:4001", "192.0.2.9:443", "192.0.2.2", false),

@@ -41,7 +41,7 @@ impl Default for UsedCircuits {
 
 impl Network {
     /// To be called once `circuit` has all of its hops, before it is used.
-    pub(super) fn disguise(&self, circuit: &Circuit) {
+    pub(super) fn pad_and_keep(&self, circuit: &Circuit) {
         let is_kept = match circuit.role() {
             Role::ClientDirectory | Role::ServiceDirectory => true,
             Role::ClientIntroduction => {

@@ -1,14 +1,14 @@
-//! Shares a limited number of places, such as sockets, between visitors' circuits.
+//! Shares a limited number of permits, for sockets or for circuits, between visitors' circuits.
 //!
-//! Nothing is taken from anyone while there is room. Once there is none, a newcomer takes the place
+//! Nothing is taken from anyone while there is room. Once there is none, a newcomer takes the permit
 //! of another, so that filling them all shuts nobody out:
 //!
 //! 1. A circuit that holds many gives up its idlest. That stops a visitor with one circuit, however
 //!    busy it keeps its streams.
-//! 2. Otherwise the idlest goes, its idle time multiplied by the places that its circuit holds. That
+//! 2. Otherwise the idlest goes, its idle time multiplied by the permits that its circuit holds. That
 //!    stops a visitor with many circuits, each of which costs it an admission.
 //!
-//! A circuit always gets its first place. It gets a further one only from a circuit that has more, or
+//! A circuit always gets its first permit. It gets a further one only from a circuit that has more, or
 //! from a holder that has been idle for a while.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
@@ -58,19 +58,20 @@ struct Holder {
 #[derive(Default)]
 struct Table {
     holders: BTreeMap<Key, Holder>,
-    /// How many places each circuit holds, and the same in order of that number.
+    /// How many permits each circuit holds.
     counts: HashMap<u64, usize>,
+    /// The same counts with their circuits, smallest first.
     by_count: BTreeSet<(usize, u64)>,
-    /// Where the next search begins, so that every holder has its turn as a candidate.
-    hand: Key,
+    /// Where the next search begins, so that every holder becomes a candidate in time.
+    cursor: Key,
     next_serial: u64,
 }
 
-/// The places of one kind.
+/// The permits of one kind.
 #[derive(Default)]
-pub(crate) struct Places(Arc<Mutex<Table>>);
+pub(crate) struct Permits(Arc<Mutex<Table>>);
 
-/// A visitor's right to a socket or a circuit. Drop it after what it stands for.
+/// A visitor's right to a socket or a circuit. Drop it only once that has been closed.
 pub struct VisitorPermit {
     table: Arc<Mutex<Table>>,
     key: Key,
@@ -79,7 +80,7 @@ pub struct VisitorPermit {
 }
 
 impl VisitorPermit {
-    /// Waits until it has been given to another, who in turn waits until this is dropped.
+    /// Waits until another visitor has claimed the permit. That visitor waits until this is dropped.
     pub async fn evicted(&self) {
         self.evicted.notified().await;
     }
@@ -91,15 +92,15 @@ impl Drop for VisitorPermit {
     }
 }
 
-impl Places {
-    /// One of `capacity` places for `circuit`, or `None` if it has no claim on any.
+impl Permits {
+    /// One of `capacity` permits for `circuit`, or `None` if it has no claim on any.
     pub(crate) async fn claim(
         &self,
         circuit: u64,
         activity: Arc<Activity>,
         capacity: usize,
     ) -> Option<VisitorPermit> {
-        let (place, leaving) = {
+        let (permit, leaving) = {
             let mut table = lock(&self.0);
             let leaving = table.evict_down_to(capacity.saturating_sub(1), Some(circuit));
             if table.holders.len() >= capacity {
@@ -112,7 +113,7 @@ impl Places {
             (VisitorPermit { table: self.0.clone(), key, evicted, _released }, leaving)
         };
         futures::future::join_all(leaving).await;
-        Some(place)
+        Some(permit)
     }
 
     /// Evicts the holders beyond `capacity`, and waits until they have gone.
@@ -151,38 +152,39 @@ impl Table {
         Some(holder)
     }
 
-    /// Stops early if the `claimant` circuit has no claim on the next victim's place.
+    /// Stops early if the `claimant` circuit has no claim on the next victim's permit.
     fn evict_down_to(&mut self, most: usize, claimant: Option<u64>) -> Vec<oneshot::Receiver<()>> {
         let mut leaving = Vec::new();
-        while self.holders.len() > most
-            && let Some((victim, idle)) = self.choose_victim()
-            && let held = claimant.map_or(0, |circuit| self.count(circuit))
-            && (held == 0 || held + 1 < self.count(victim.circuit) || idle >= IDLE)
-            && let Some(holder) = self.remove(victim)
-        {
+        while self.holders.len() > most {
+            let Some((victim, idle)) = self.choose_victim() else { break };
+            let held = claimant.map_or(0, |circuit| self.count(circuit));
+            let has_claim = held == 0 || held + 1 < self.count(victim.circuit) || idle >= IDLE;
+            if !has_claim {
+                break;
+            }
+            let Some(holder) = self.remove(victim) else { break };
             holder.evicted.notify_one();
             leaving.push(holder.released);
         }
         leaving
     }
 
+    /// The holder to evict next, and how long it has been idle.
     fn choose_victim(&mut self) -> Option<(Key, Duration)> {
-        let (first, last) = match *self.by_count.last()? {
-            (count, circuit) if count > MANY => (circuit, circuit),
-            _ => (0, u64::MAX),
-        };
-        let first = Key { circuit: first, serial: 0 };
-        let last = Key { circuit: last, serial: u64::MAX };
-        let start = self.hand.clamp(first, last);
+        let (count, greediest) = *self.by_count.last()?;
+        let circuits = if count > MANY { greediest..=greediest } else { 0..=u64::MAX };
+        let first = Key { circuit: *circuits.start(), serial: 0 };
+        let last = Key { circuit: *circuits.end(), serial: u64::MAX };
+        let start = self.cursor.clamp(first, last);
         let now = now();
-        let in_turn = self.holders.range(start..=last).chain(self.holders.range(first..start));
-        let mut hand = start;
-        let candidates = in_turn.take(CANDIDATES).map(|(key, holder)| {
-            hand = *key;
+        let from_cursor = self.holders.range(start..=last).chain(self.holders.range(first..start));
+        let mut cursor = start;
+        let candidates = from_cursor.take(CANDIDATES).map(|(key, holder)| {
+            cursor = *key;
             (*key, holder.activity.idle_time(now))
         });
         let victim = candidates.max_by_key(|(key, idle)| *idle * self.count(key.circuit) as u32);
-        self.hand = hand;
+        self.cursor = cursor;
         victim
     }
 }
@@ -197,76 +199,80 @@ mod tests {
     const CAPACITY: usize = 1000;
     const SECOND: Duration = Duration::from_secs(1);
 
-    /// Holds a place until it is evicted.
-    struct Visitor(Arc<Activity>, JoinHandle<()>);
-
-    async fn enter(places: &Places, circuit: u64) -> Option<Visitor> {
-        let activity = Activity::new();
-        let place = places.claim(circuit, activity.clone(), CAPACITY).await?;
-        Some(Visitor(activity, tokio::spawn(async move { place.evicted().await })))
+    /// Holds a permit until it is evicted.
+    struct Visitor {
+        activity: Arc<Activity>,
+        task: JoinHandle<()>,
     }
 
-    async fn enter_all(places: &Places, circuits: impl IntoIterator<Item = u64>) -> Vec<Visitor> {
+    async fn enter(permits: &Permits, circuit: u64) -> Option<Visitor> {
+        let activity = Activity::new();
+        let permit = permits.claim(circuit, activity.clone(), CAPACITY).await?;
+        let task = tokio::spawn(async move { permit.evicted().await });
+        Some(Visitor { activity, task })
+    }
+
+    async fn enter_all(permits: &Permits, circuits: impl IntoIterator<Item = u64>) -> Vec<Visitor> {
         let mut visitors = Vec::new();
         for circuit in circuits {
-            visitors.extend(enter(places, circuit).await);
+            visitors.extend(enter(permits, circuit).await);
         }
         visitors
     }
 
     fn staying(visitors: &[Visitor]) -> usize {
-        visitors.iter().filter(|visitor| !visitor.1.is_finished()).count()
+        visitors.iter().filter(|visitor| !visitor.task.is_finished()).count()
     }
 
     #[tokio::test(start_paused = true)]
     async fn one_busy_circuit_gets_only_what_nobody_else_wants() {
-        let places = Places::default();
-        let sleeper = enter_all(&places, [1]).await;
+        let permits = Permits::default();
+        let sleeper = enter_all(&permits, [1]).await;
         sleep(3600 * SECOND).await;
-        let greedy = enter_all(&places, [2; 2 * CAPACITY]).await;
+        let greedy = enter_all(&permits, [2; 2 * CAPACITY]).await;
         assert_eq!(greedy.len(), CAPACITY - 1);
-        let browser = enter_all(&places, [3; 6]).await;
-        assert!(enter(&places, 2).await.is_none());
+        let browser = enter_all(&permits, [3; 6]).await;
+        assert!(enter(&permits, 2).await.is_none());
         assert_eq!([&sleeper, &greedy, &browser].map(|all| staying(all)), [1, CAPACITY - 7, 6]);
 
-        let rival = enter_all(&places, [4; CAPACITY]).await;
-        assert_eq!(staying(&greedy) + staying(&rival), CAPACITY - 7);
-        assert!(staying(&greedy).abs_diff(staying(&rival)) <= 1);
+        let second = enter_all(&permits, [4; CAPACITY]).await;
+        assert_eq!(staying(&greedy) + staying(&second), CAPACITY - 7);
+        assert!(staying(&greedy).abs_diff(staying(&second)) <= 1);
     }
 
     #[tokio::test(start_paused = true)]
     async fn a_hundred_busy_circuits_take_from_each_other_and_not_from_a_sleeper() {
-        let places = Places::default();
-        let sleeper = enter_all(&places, [0]).await;
+        let permits = Permits::default();
+        let sleeper = enter_all(&permits, [0]).await;
         sleep(3600 * SECOND).await;
-        let crowd = enter_all(&places, (1..=100).flat_map(|circuit| [circuit; 32])).await;
+        let crowd = enter_all(&permits, (1..=100).flat_map(|circuit| [circuit; 32])).await;
         assert_eq!([staying(&sleeper), staying(&crowd)], [1, CAPACITY - 1]);
     }
 
     #[tokio::test(start_paused = true)]
     async fn many_idle_circuits_evict_each_other_and_not_a_busy_one() {
-        let places = Places::default();
-        let browser = enter_all(&places, [1; 6]).await;
+        let permits = Permits::default();
+        let browser = enter_all(&permits, [1; 6]).await;
         let mut crowd = Vec::new();
         for circuit in 2..3 * CAPACITY as u64 {
             sleep(SECOND / 10).await;
-            browser.iter().for_each(|stream| stream.0.note(now() - SECOND / 50));
-            crowd.push(enter(&places, circuit).await.unwrap());
+            browser.iter().for_each(|stream| stream.activity.note(now() - SECOND / 50));
+            crowd.push(enter(&permits, circuit).await.unwrap());
         }
         assert_eq!([staying(&browser), staying(&crowd)], [6, CAPACITY - 6]);
         // It can grow at their expense until it holds many itself.
-        assert_eq!(enter_all(&places, [1; 6]).await.len(), MANY + 1 - 6);
+        assert_eq!(enter_all(&permits, [1; 6]).await.len(), MANY + 1 - 6);
     }
 
     #[tokio::test(start_paused = true)]
-    async fn circuits_that_keep_every_place_busy_do_not_shut_a_newcomer_out() {
-        let places = Places::default();
-        let crowd = enter_all(&places, 1..=CAPACITY as u64).await;
-        assert_eq!(enter_all(&places, [0, 0]).await.len(), 1);
+    async fn circuits_that_keep_every_permit_busy_do_not_shut_a_newcomer_out() {
+        let permits = Permits::default();
+        let crowd = enter_all(&permits, 1..=CAPACITY as u64).await;
+        assert_eq!(enter_all(&permits, [0, 0]).await.len(), 1);
         assert_eq!(staying(&crowd), CAPACITY - 1);
-        places.shrink_to(0).await;
+        permits.shrink_to(0).await;
         assert_eq!(staying(&crowd), 0);
-        let table = lock(&places.0);
+        let table = lock(&permits.0);
         assert!(table.holders.is_empty() && table.counts.is_empty() && table.by_count.is_empty());
     }
 }
