@@ -1,5 +1,15 @@
-//! Counter Galois Onion (CGO), the relay cell encryption of Degabriele, Melloni, Münch and Stam,
-//! with the key layout and padding that tor and Arti use.
+//! Counter Galois Onion (CGO), the relay cell encryption that replaces tor1. The design is from
+//! Degabriele, Melloni, Münch and Stam, "Counter Galois Onion: Fast Non-Malleable Onion Encryption
+//! for Tor". The key layout and padding are those of tor and Arti
+//! (<https://spec.torproject.org/proposals/359-cgo-redux.html>). This crate does no I/O, and is
+//! unaudited.
+//!
+//! | | tor1 | CGO |
+//! |---|---|---|
+//! | A bit is flipped before an honest hop, and back after it | Unnoticed, so it can tag a circuit | That cell and all later ones are garbled |
+//! | RELAY is changed to RELAY_EARLY, and back | Unnoticed | That cell and all later ones are garbled |
+//! | A hop's state is seized after a message | It decrypts the message | It does not, since each message replaces the keys |
+//! | Authenticator | 4 bytes | 16 bytes |
 //!
 //! A hop has two independent states, forward (away from the client) and backward. The client holds
 //! them as [`ClientForward`] and [`ClientBackward`], the relay as [`RelayForward`] and
@@ -22,6 +32,32 @@
 //! assert_eq!(&cell[16..21], b"hello");
 //! # Ok::<(), tearless_cgo::KeyLengthError>(())
 //! ```
+//!
+//! # Code paths
+//!
+//! `new` picks the fastest path that the CPU has. [`CodePath::available`] lists them, and
+//! `with_path` picks one.
+//!
+//! | Path | Needs | Works on |
+//! |---|---|---|
+//! | `vaes` | x86-64 with VAES, VPCLMULQDQ and AVX-512 F, BW, VL and VBMI | A whole cell in eight registers. Only this path overlaps the cells of a batch |
+//! | `vaes-avx2` | x86-64 with VAES, VPCLMULQDQ and AVX2 | Two blocks in each register |
+//! | `aes-ni` | x86-64 with AES-NI, PCLMULQDQ and SSE4.1 | One block in each register |
+//! | `portable` | Nothing | The `aes` and `polyval` crates |
+//!
+//! No branch or address depends on a key or a message. Timing does show whether a hop recognised a
+//! cell, since that replaces its keys.
+//!
+//! # Wiping
+//!
+//! Keys live on the heap, so moving a role copies none. An update overwrites the old keys and all
+//! that was derived from them, and dropping a role zeroes them. Every call ends by zeroing the
+//! stack that it used and, on the x86 paths, the vector registers. The caller wipes the key
+//! material that it passed to `new`.
+//!
+//! The compiler decides how much stack a call uses, but the wipe has a fixed size. On Linux the
+//! tests search the state and the stack for old keys. Run them, with and without `--release`, when
+//! the compiler or its flags change.
 
 mod onion;
 mod uiv;

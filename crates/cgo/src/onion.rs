@@ -1,4 +1,5 @@
-//! The onion layer: what clients and relays do with the cipher, cell by cell.
+//! The onion layer: what clients and relays do with the cipher, cell by cell
+//! (<https://spec.torproject.org/proposals/359-cgo-redux.html>).
 //!
 //! Relays encipher in both directions and clients decipher in both. A cell's originator puts the
 //! hop's nonce in its left part, and its recipient recognises it by finding the nonce there.

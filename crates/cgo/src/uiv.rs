@@ -1,4 +1,5 @@
-//! UIV+, the updatable tweakable split-domain cipher under CGO. It knows nothing of hops.
+//! UIV+, the updatable tweakable split-domain cipher under CGO
+//! (<https://spec.torproject.org/proposals/359-cgo-redux.html>). It knows nothing of hops.
 //!
 //! A cell is a 16-byte left part `L` and a right part `R`. The key is `KB | KU | KS | KP`.
 //!
@@ -18,7 +19,7 @@ pub(crate) const BLOCK_LEN: usize = 16;
 pub(crate) type Block = [u8; BLOCK_LEN];
 pub(crate) type Cell = [u8; CELL_LEN];
 pub(crate) type Right = [u8; RIGHT_LEN];
-/// Room for the longest key.
+/// A buffer with room for the longest key.
 pub(crate) type Key = [Block; key_len(32) / BLOCK_LEN];
 
 const RIGHT_LEN: usize = CELL_LEN - BLOCK_LEN;

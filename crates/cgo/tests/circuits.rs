@@ -65,7 +65,8 @@ impl Circuit {
     ) -> Delivery {
         let mut command = RELAY;
         let (nearer, rest) = self.0.split_at_mut(end);
-        let (sent_tag, recognised);
+        let sent_tag;
+        let recognised;
         match way {
             Way::Forward => {
                 sent_tag = rest[0].client_forward.originate(RELAY, &mut cell);

@@ -15,7 +15,8 @@ pub(crate) enum Instructions {
     Avx512,
     #[cfg(target_arch = "x86_64")]
     Avx2,
-    /// What every x86-64 has. It differs from `Portable` in that the solver compiles.
+    /// What every x86-64 CPU has. Unlike on `Portable`, the solver compiles each hash function to
+    /// machine code.
     #[cfg(target_arch = "x86_64")]
     Sse2,
     Portable,

@@ -1,4 +1,5 @@
-//! HashX: a family of hash functions, each a random program for a machine of eight registers.
+//! HashX (<https://github.com/tevador/hashx>): a family of hash functions, each a random program
+//! for a machine of eight registers.
 //!
 //! BLAKE2b turns the seed into two keys. One drives the program's generator. The other spreads an
 //! input over the registers before the program runs, and folds them into the output after it.
@@ -7,11 +8,11 @@
 mod compiler;
 mod generator;
 mod interpreter;
-#[cfg(test)]
-mod known_answers;
 mod program;
 mod sip;
 mod stream;
+#[cfg(test)]
+mod tor_vectors;
 
 use std::array;
 
@@ -133,6 +134,7 @@ impl HashX {
     }
 }
 
+/// Sets each lane's registers from its input.
 #[inline(always)]
 fn spread(key: Key, inputs: Lanes, registers: &mut Registers) {
     for (lane, &input) in inputs.iter().enumerate() {
@@ -142,6 +144,7 @@ fn spread(key: Key, inputs: Lanes, registers: &mut Registers) {
     }
 }
 
+/// The first 64 bits of each lane's hash, from the registers with which the program ended.
 #[inline(always)]
 fn fold(key: Key, registers: &Registers) -> Lanes {
     let mut hashes = Lanes::default();
@@ -151,7 +154,7 @@ fn fold(key: Key, registers: &Registers) -> Lanes {
     hashes
 }
 
-/// The generator's key and the evaluation key.
+/// Derives the generator's key and the evaluation key from a seed.
 fn keys(seed: &[u8]) -> (Key, Key) {
     let digest = blake2b_simd::Params::new().salt(b"HashX v1").hash(seed);
     let (words, _) = digest.as_array().as_chunks();

@@ -1,4 +1,4 @@
-//! What a solution is, and how it is checked.
+//! What a solution of Equi-X is (<https://github.com/tevador/equix>), and how it is checked.
 //!
 //! Its eight indices are the leaves of a binary tree. At each node the left half may not exceed the
 //! right, read as little-endian integers, and the hashes below must sum to zero in their low bits.

@@ -1,4 +1,5 @@
-//! Issuance: the client blinds a batch of tokens, and the service evaluates them with one proof.
+//! Issuance (`docs/spec/onion-pass.md`): the client blinds a batch of tokens, and the service
+//! evaluates them with one proof.
 //!
 //! What earns a batch (work, or the application's approval) is the caller's business.
 
@@ -17,12 +18,7 @@ pub use messages::{Evaluations, MAX_ANSWER_LEN, Refusal, Reply, Request};
 
 use crate::redeem::Token;
 use crate::token::{self, Element, Nonce, Suite, VoprfRng};
-use crate::{BadKeys, Key, KeyRing, Pass, PublishedKey, PublishedKeys, ServiceId};
-
-/// The paper's batch size, at which the proof adds little to the cost of a pass.
-pub const DEFAULT_BATCH: usize = 30;
-/// The most tokens in one request.
-pub const MAX_BATCH: usize = 100;
+use crate::{BadKeys, Key, KeyRing, MAX_BATCH, Pass, PublishedKey, PublishedKeys, ServiceId};
 
 /// The service's evaluations are not those of its published key.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -116,9 +112,10 @@ impl KeyRing {
         let tokens = request.tokens().iter().map(|token| BlindedElement::deserialize(token));
         let tokens = tokens.collect::<voprf::Result<Vec<_>>>().ok();
         let tokens = tokens.filter(|tokens| !tokens.is_empty()).ok_or(Refusal::BadTokens)?;
-        let count =
+        // The limit is checked again as the count rises, since other threads issue at the same time.
+        let add_batch =
             |issued| (issued < self.policy.max_issued).then(|| issued + tokens.len() as u64);
-        key.issued.fetch_update(SeqCst, SeqCst, count).map_err(|_| Refusal::OldKey)?;
+        key.issued.fetch_update(SeqCst, SeqCst, add_batch).map_err(|_| Refusal::OldKey)?;
         let batch = key.server.batch_blind_evaluate(&mut VoprfRng(rng), &tokens);
         let batch = batch.map_err(|_| Refusal::BadTokens)?;
         let elements = batch.messages.iter().map(|element| element.serialize().into()).collect();

@@ -1,17 +1,42 @@
-//! One of a service's secret keys, with its counts of what was issued and spent.
+//! One of a service's secret keys, with its counts of what was issued and spent, and the policy
+//! that says how long a key serves.
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use hmac::{Hmac, Mac};
 use sha2::Sha256;
 use voprf::{Group, VoprfServer};
 use zeroize::Zeroizing;
 
-use crate::published::seconds;
+use crate::published::{DAY, seconds};
 use crate::spent::SpentSet;
 use crate::token::Suite;
-use crate::{Fingerprint, KeyId, MAX_BATCH, Policy, PublishedKey, ServiceId};
+use crate::{Fingerprint, KeyId, MAX_BATCH, PublishedKey, ServiceId};
+
+/// When a new key takes over. A value out of range counts as the nearest one in range.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Policy {
+    /// A new key takes over after this long. A key is valid for twice as long.
+    pub period: Duration,
+    /// A new key takes over after this many passes. The last batch may run over.
+    pub max_issued: u64,
+}
+
+impl Policy {
+    /// The shortest period whose keys clients accept throughout.
+    pub const MIN_PERIOD: Duration = Duration::from_secs(DAY);
+    /// The longest period whose keys clients accept throughout.
+    pub const MAX_PERIOD: Duration = Duration::from_secs(30 * DAY);
+    /// The highest `max_issued`.
+    pub const MAX_ISSUED: u64 = 10_000_000;
+}
+
+impl Default for Policy {
+    fn default() -> Self {
+        Self { period: Duration::from_secs(7 * DAY), max_issued: 1_000_000 }
+    }
+}
 
 /// A key in a [`KeyRing`](crate::KeyRing). Its public methods are for whoever stores the ring.
 pub struct Key {
@@ -42,11 +67,12 @@ impl Key {
         let hash = hash.chain_update(b"Tearless pass v1 spent").finalize().into_bytes();
         let hash = Zeroizing::new(<[u8; 32]>::from(hash));
         let spent = SpentSet::new(Zeroizing::new(*hash.first_chunk()?), Self::MAX_SPENT);
-        let (issued, closed) = Default::default();
+        let issued = AtomicU64::new(0);
+        let closed = AtomicBool::new(false);
         Some(Self { service, seed, server, public, created, issued, spent, closed })
     }
 
-    /// Its name.
+    /// The id by which requests and passes name it.
     pub fn id(&self) -> KeyId {
         self.public.id()
     }
@@ -56,12 +82,12 @@ impl Key {
         self.issued.load(SeqCst)
     }
 
-    /// Takes back a stored count.
+    /// Restores the stored count of issued passes.
     pub fn restore_issued(&self, count: u64) {
         self.issued.fetch_max(count, SeqCst);
     }
 
-    /// Takes back a stored spend.
+    /// Restores one stored spent pass.
     pub fn restore_spent(&self, pass: Fingerprint) {
         // A repeat is harmless, and a set that is full closes the key.
         let _ = self.spent.insert(pass);

@@ -2,7 +2,7 @@
 //!
 //! The scheme is that of Döpmann, Franck and Tschorsch, "Onion Pass: Token-Based Denial-of-Service
 //! Protection for Tor Onion Services" (IFIP, 2021), on the VOPRF of RFC 9497. The wire formats are
-//! in `docs/onion-pass-protocol.md`. Nothing here does I/O: time and randomness are arguments.
+//! in `docs/spec/onion-pass.md`. Nothing here does I/O: time and randomness are arguments.
 //!
 //! | Section III-D | Module | Service | Client |
 //! |---|---|---|---|
@@ -14,7 +14,9 @@
 //! ```
 //! use tearless_pass::{Batch, KeyRing, Policy, Rejection, ServiceId, Wallet};
 //!
-//! let (service, now, rng) = (ServiceId([7; 32]), std::time::SystemTime::now(), &mut rand::rng());
+//! let service = ServiceId([7; 32]);
+//! let now = std::time::SystemTime::now();
+//! let rng = &mut rand::rng();
 //! let mut ring = KeyRing::new(service, Policy::default());
 //! ring.maintain(now, rng);
 //! let keys = ring.published(now);
@@ -31,26 +33,25 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+mod codec;
 mod issue;
 mod key;
 mod published;
-mod reader;
 mod redeem;
 mod rotate;
 mod spent;
-mod stored;
 mod token;
 mod wallet;
 
+pub use codec::Unreadable;
 pub use issue::{
-    BadBatch, Batch, DEFAULT_BATCH, Earned, Evaluations, MAX_ANSWER_LEN, MAX_BATCH, MAX_BODY_LEN,
-    Malformed, Reassembly, Refusal, Reply, Request,
+    BadBatch, Batch, Earned, Evaluations, MAX_ANSWER_LEN, MAX_BODY_LEN, Malformed, Reassembly,
+    Refusal, Reply, Request,
 };
-pub use key::Key;
+pub use key::{Key, Policy};
 pub use published::{BadKeys, KEYWORD, KeyId, PublishedKey, PublishedKeys};
 pub use redeem::{Claim, EXTENSION_LEN, Pass, Rejection, Verified};
-pub use rotate::{KeyRing, Policy};
+pub use rotate::KeyRing;
 pub use spent::Fingerprint;
-pub use stored::Unreadable;
-pub use token::ServiceId;
+pub use token::{DEFAULT_BATCH, MAX_BATCH, ServiceId};
 pub use wallet::{Balance, Reason, Wallet};

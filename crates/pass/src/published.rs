@@ -1,4 +1,5 @@
-//! Key distribution: the keys in a descriptor, and which of them a client accepts.
+//! Key distribution (`docs/spec/onion-pass.md`): the keys in a descriptor, and which of them a
+//! client accepts.
 //!
 //! A pass shows its key, so its holder hides only among those who earned under the same key. These
 //! rules keep a service from making that crowd small. The wallet adds those that need a memory.

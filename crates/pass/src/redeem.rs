@@ -1,4 +1,5 @@
-//! Redemption: a pass in INTRODUCE1, and the service's three steps to accept it.
+//! Redemption (`docs/spec/onion-pass.md`): a pass in INTRODUCE1, and the service's three steps
+//! to accept it.
 //!
 //! The token's secret never travels. It keys a MAC over the request, so the introduction point,
 //! which reads the extension, cannot move the pass to a request of its own.
@@ -10,7 +11,8 @@ use hmac::{Hmac, Mac};
 use sha2::Sha256;
 use zeroize::Zeroizing;
 
-use crate::reader::read_all;
+use crate::codec::read_all;
+use crate::spent::InsertError;
 use crate::token::{self, Nonce};
 use crate::{Fingerprint, Key, KeyId, KeyRing};
 
@@ -81,7 +83,8 @@ pub struct Verified {
 }
 
 impl KeyRing {
-    /// Step 1, cheap: parses the extension's body, and refuses dead keys and spent passes.
+    /// The first step, which is cheap: parses the extension's body, and refuses dead keys and spent
+    /// passes.
     pub fn screen(&self, extension: &[u8], now: SystemTime) -> Result<Claim, Rejection> {
         let fields = read_all(extension, |r| Some((KeyId(r.array()?), r.array()?, r.array()?)));
         let (id, nonce, mac) = fields.ok_or(Rejection::Malformed)?;
@@ -93,17 +96,22 @@ impl KeyRing {
         Ok(Claim { key: key.clone(), nonce, mac, fingerprint })
     }
 
-    /// Step 3, atomic: of all who record the same pass, one succeeds. Returns what to store.
+    /// The third step, which is atomic: of all who record the same pass, one succeeds. Returns what
+    /// to store.
     pub fn record(&self, pass: Verified) -> Result<(KeyId, Fingerprint), Rejection> {
         let key = self.key(pass.key).filter(|key| !key.is_closed()).ok_or(Rejection::DeadKey)?;
-        key.spent.insert(pass.fingerprint)?;
+        key.spent.insert(pass.fingerprint).map_err(|error| match error {
+            InsertError::AlreadySpent => Rejection::Spent,
+            InsertError::Full => Rejection::DeadKey,
+        })?;
         Ok((pass.key, pass.fingerprint))
     }
 }
 
 impl Claim {
-    /// Step 2, one scalar multiplication, during which no lock is held. `covered` is as for
-    /// [`Pass::present`]. A failure records nothing, so who only saw a nonce cannot burn its pass.
+    /// The second step, which costs one scalar multiplication and holds no lock. `covered` is as
+    /// for [`Pass::present`]. A failure records nothing, so someone who has only seen the nonce of
+    /// a pass cannot use that pass up.
     pub fn verify(self, covered: &[&[u8]]) -> Result<Verified, Rejection> {
         // Copies of one pass may have queued up behind the first.
         if self.key.spent.contains(self.fingerprint) {

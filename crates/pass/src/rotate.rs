@@ -1,44 +1,19 @@
-//! Key rotation: a service's current and previous key.
+//! Key rotation (`docs/spec/onion-pass.md`): a service's current and previous key.
 //!
 //! Rotation bounds a hoard of passes and the memory for spent ones. A key issues for one period and
 //! is accepted for one more, so that a visitor has time to come back and top up.
 
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 
 use rand::CryptoRng;
 use zeroize::Zeroizing;
 
-use crate::published::{DAY, HOUR, MAX_KEYS, seconds};
-use crate::reader::read_all;
-use crate::stored::Format;
-use crate::{Key, KeyId, PublishedKeys, ServiceId, Unreadable};
+use crate::codec::{Format, read_all};
+use crate::published::{HOUR, MAX_KEYS, seconds};
+use crate::{Key, KeyId, Policy, PublishedKeys, ServiceId, Unreadable};
 
 const FORMAT: Format = Format { name: "tearless-pass-keys", version: 1 };
-
-/// When a new key takes over. A value out of range counts as the nearest one in range.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Policy {
-    /// After this long. A key is valid for twice as long.
-    pub period: Duration,
-    /// After this many passes. The last batch may run over.
-    pub max_issued: u64,
-}
-
-impl Policy {
-    /// The shortest period whose keys clients accept throughout.
-    pub const MIN_PERIOD: Duration = Duration::from_secs(DAY);
-    /// The longest period whose keys clients accept throughout.
-    pub const MAX_PERIOD: Duration = Duration::from_secs(30 * DAY);
-    /// The highest `max_issued`.
-    pub const MAX_ISSUED: u64 = 10_000_000;
-}
-
-impl Default for Policy {
-    fn default() -> Self {
-        Self { period: Duration::from_secs(7 * DAY), max_issued: 1_000_000 }
-    }
-}
 
 /// A service's keys. A clone shares them and their spent sets, so a rotation can be made on a clone
 /// and stored before it takes effect.
@@ -140,7 +115,11 @@ impl KeyRing {
             })
         });
         let keys = keys.ok_or(Unreadable::Damaged)?;
-        keys.iter().filter(|key| !restore(key)).for_each(|key| key.close());
+        for key in &keys {
+            if !restore(key) {
+                key.close();
+            }
+        }
         Ok(Self { keys, ..Self::new(service, policy) })
     }
 }

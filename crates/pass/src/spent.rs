@@ -15,7 +15,6 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use siphasher::sip::SipHasher24;
 use zeroize::Zeroizing;
 
-use crate::Rejection;
 use crate::token::Nonce;
 
 const TABLES: usize = 256;
@@ -23,6 +22,13 @@ const TABLES: usize = 256;
 /// Stands for a spent pass, in memory and in storage. It means something only under its key.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Fingerprint(pub u64);
+
+/// Why a pass was not added to a set.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum InsertError {
+    AlreadySpent,
+    Full,
+}
 
 pub(crate) struct SpentSet {
     key: Zeroizing<[u8; 16]>,
@@ -45,13 +51,13 @@ impl SpentSet {
     }
 
     /// Succeeds at most once for each pass. A full set forgets nothing and takes nothing.
-    pub(crate) fn insert(&self, pass: Fingerprint) -> Result<(), Rejection> {
+    pub(crate) fn insert(&self, pass: Fingerprint) -> Result<(), InsertError> {
         let mut table = self.table(pass);
         if table.contains(pass) {
-            return Err(Rejection::Spent);
+            return Err(InsertError::AlreadySpent);
         }
         let reserved = self.room.fetch_update(Relaxed, Relaxed, |room| room.checked_sub(1));
-        reserved.map_err(|_| Rejection::DeadKey)?;
+        reserved.map_err(|_| InsertError::Full)?;
         table.insert(pass);
         Ok(())
     }
@@ -70,7 +76,7 @@ impl SpentSet {
 /// and this misses the cache once where the standard table, with its control bytes, misses twice.
 #[derive(Default)]
 struct Table {
-    /// None, or a power of two of which at most 3/4 are taken.
+    /// There are no slots, or a power of two of them, of which at most 3/4 are taken.
     slots: Box<[Option<NonZeroU64>]>,
     len: usize,
 }
@@ -105,7 +111,7 @@ impl Table {
         index
     }
 
-    /// Zero marks a free slot, so it collides with one.
+    /// Zero marks a free slot, so the fingerprint 0 is stored as 1 and collides with that.
     fn entry(pass: Fingerprint) -> NonZeroU64 {
         NonZeroU64::new(pass.0).unwrap_or(NonZeroU64::MIN)
     }
@@ -153,7 +159,7 @@ mod tests {
         let set = set(1, 100);
         let passes = (0..50).map(|number| number << 16 | 0xffff).chain([0]).map(Fingerprint);
         assert!(passes.clone().all(|pass| set.insert(pass).is_ok()));
-        assert!(passes.clone().all(|pass| set.insert(pass) == Err(Rejection::Spent)));
+        assert!(passes.clone().all(|pass| set.insert(pass) == Err(InsertError::AlreadySpent)));
     }
 
     #[test]
@@ -161,8 +167,10 @@ mod tests {
         let set = set(1, 50);
         assert!((0..50).all(|number| !set.is_full() && set.insert(pass(&set, number)).is_ok()));
         assert!(set.is_full());
-        assert_eq!(set.insert(pass(&set, 50)), Err(Rejection::DeadKey));
-        assert!((0..50).all(|number| set.insert(pass(&set, number)) == Err(Rejection::Spent)));
+        assert_eq!(set.insert(pass(&set, 50)), Err(InsertError::Full));
+        assert!(
+            (0..50).all(|number| set.insert(pass(&set, number)) == Err(InsertError::AlreadySpent))
+        );
     }
 
     #[test]

@@ -1,9 +1,15 @@
-//! What a token is: an input of RFC 9497's VOPRF (ristretto255-SHA512), and the secret it yields.
+//! What a token is: an input of the VOPRF of <https://www.rfc-editor.org/rfc/rfc9497>
+//! (ristretto255-SHA512), and the secret that it yields.
 
 use std::fmt;
 
 use rand::CryptoRng;
 use zeroize::{Zeroize, Zeroizing};
+
+/// The paper's batch size, at which the proof adds little to the cost of a pass.
+pub const DEFAULT_BATCH: usize = 30;
+/// The most tokens in one request.
+pub const MAX_BATCH: usize = 100;
 
 pub(crate) type Suite = voprf::Ristretto255;
 /// A serialised group element. Decoding it is a group operation, so it stays bytes until needed.
@@ -15,7 +21,7 @@ pub(crate) type Nonce = [u8; 32];
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct ServiceId(pub [u8; 32]);
 
-/// Which sites a user visits stays out of logs.
+/// It prints no key, so that the sites which a user visits stay out of logs.
 impl fmt::Debug for ServiceId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("ServiceId(..)")

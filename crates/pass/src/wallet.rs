@@ -14,8 +14,8 @@ use crate::{BadKeys, DEFAULT_BATCH, Earned, Pass, PublishedKey, PublishedKeys, S
 /// Leaves room for the two keys of a first visit and three rotations by hand.
 const MAX_NEW_KEYS_A_DAY: usize = 5;
 const REMEMBERED_KEYS: usize = 8;
-/// With fewer under the current key, it is time to top up.
-const LOW: usize = DEFAULT_BATCH / 3;
+/// With fewer passes than this under the current key, it is time to earn more.
+const TOP_UP_BELOW: usize = DEFAULT_BATCH / 3;
 
 /// The passes for every service. Only a deposit, or [`Wallet::keep`], makes it remember a service.
 #[derive(Default)]
@@ -40,7 +40,7 @@ pub struct Balance {
 pub enum Reason {
     /// Passes were deposited. The service is forgotten when its last key expires.
     Deposited = 0,
-    /// The same, in a wallet of version 1, which took the passes of every service unasked.
+    /// Passes were deposited in a wallet of version 1, which took those of every service unasked.
     Inherited = 1,
     /// The user asked for it, so it is remembered even without passes.
     Chosen = 2,
@@ -56,7 +56,8 @@ struct Account {
 /// A key that was seen, and any passes under it. With another expiry time it is another key.
 struct Holding {
     key: PublishedKey,
-    /// It is the time of a visit, so it is never stored, and is `None` for a key that was.
+    /// When the key was first seen. That is the time of a visit, so it is never stored, and a key
+    /// that was read from storage has none.
     first_seen: Option<u64>,
     passes: Vec<Pass>,
 }
@@ -82,7 +83,11 @@ impl Wallet {
             self.account(service).map(|account| account.observe(keys, now)).transpose()?;
         let current = keys.current(now)?;
         let holding = account.and_then(|account| account.holding(current));
-        Ok(if holding.is_some_and(|held| held.passes.len() >= LOW) { 0 } else { DEFAULT_BATCH })
+        Ok(if holding.is_some_and(|held| held.passes.len() >= TOP_UP_BELOW) {
+            0
+        } else {
+            DEFAULT_BATCH
+        })
     }
 
     /// Adds a batch. Beyond [`Self::MAX_PASSES`], the oldest passes go.
@@ -204,7 +209,9 @@ impl Account {
             }
             // Only a new key displaces passes. A stale descriptor, with known keys, costs none.
             let unlisted = |holding: &Holding| !keys.0.contains(&holding.key);
-            self.holdings.iter_mut().filter(|h| unlisted(h)).for_each(|h| h.passes.clear());
+            for holding in self.holdings.iter_mut().filter(|holding| unlisted(holding)) {
+                holding.passes.clear();
+            }
             if self.holdings.len() == REMEMBERED_KEYS {
                 self.holdings.remove(self.holdings.iter().position(unlisted).unwrap_or(0));
             }

@@ -1,37 +1,13 @@
-//! Cells as they cross a link of protocol 4 or 5 (tor-spec, section 3).
+//! Cells as they cross a link of protocol 4 or 5
+//! (<https://spec.torproject.org/tor-spec/cell-packet-format.html>).
+
+pub use crate::command::LinkCommand;
 
 /// The payload size of a fixed-length cell.
 pub const PAYLOAD_LEN: usize = 509;
 
 /// The payload of a fixed-length cell.
 pub type Payload = [u8; PAYLOAD_LEN];
-
-/// The command byte of a cell.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct LinkCommand(pub u8);
-
-#[allow(missing_docs)]
-impl LinkCommand {
-    pub const PADDING: Self = Self(0);
-    pub const RELAY: Self = Self(3);
-    pub const DESTROY: Self = Self(4);
-    pub const CREATE_FAST: Self = Self(5);
-    pub const CREATED_FAST: Self = Self(6);
-    pub(crate) const VERSIONS: Self = Self(7);
-    pub const NETINFO: Self = Self(8);
-    pub const RELAY_EARLY: Self = Self(9);
-    pub const CREATE2: Self = Self(10);
-    pub const CREATED2: Self = Self(11);
-    pub const PADDING_NEGOTIATE: Self = Self(12);
-    pub const VPADDING: Self = Self(128);
-    pub const CERTS: Self = Self(129);
-    pub const AUTH_CHALLENGE: Self = Self(130);
-    pub const AUTHENTICATE: Self = Self(131);
-
-    fn has_variable_length(self) -> bool {
-        self == Self::VERSIONS || self.0 >= 128
-    }
-}
 
 /// A fixed-length cell whose circuit is known from context.
 #[derive(Clone)]
@@ -69,7 +45,7 @@ impl<'a> Frame<'a> {
         Self::split_after_id(u32::from_be_bytes(*circuit), rest)
     }
 
-    /// The same for a link's first cell, whose circuit id has two bytes.
+    /// Splits off a cell that comes before the versions are agreed, whose circuit id has two bytes.
     pub(crate) fn split_first(bytes: &'a [u8]) -> Option<(Self, &'a [u8])> {
         let (circuit, rest) = bytes.split_first_chunk()?;
         Self::split_after_id(u16::from_be_bytes(*circuit).into(), rest)

@@ -1,7 +1,8 @@
 //! The chain from a pinned authority to each relay's ML-KEM onion key, with no classical link in
-//! it. `docs/post-quantum-keys.md` specifies it.
+//! it. `docs/spec/post-quantum-keys.md` specifies it.
 //!
-//! A value of these types has been verified, or signed here. Its time is for the caller to check.
+//! A value of these types has been verified, or was signed here. The caller must check that it is
+//! still valid at the present time.
 
 mod certificate;
 #[cfg(test)]

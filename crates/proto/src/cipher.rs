@@ -1,4 +1,6 @@
-//! The cipher of one hop, tor1 or Counter Galois Onion, and how a handshake's output keys it.
+//! The cipher of one hop, tor1 or Counter Galois Onion, and how a handshake's output keys it
+//! (<https://spec.torproject.org/tor-spec/setting-circuit-keys.html>,
+//! <https://spec.torproject.org/proposals/359-cgo-redux.html>).
 
 pub mod tor1;
 
@@ -34,7 +36,7 @@ pub enum Suite {
     Tor1Onion,
     /// Counter Galois Onion with AES-128.
     Cgo,
-    /// The same with AES-256, which follows the post-quantum upgrade.
+    /// Counter Galois Onion with AES-256, which follows the post-quantum upgrade.
     Cgo256,
 }
 
@@ -122,48 +124,17 @@ impl HopKeys {
     /// Cuts `material` into the keys of `suite`.
     pub fn new(suite: Suite, side: Side, material: &KeyMaterial) -> Self {
         let rest = &mut &material.0[..];
-        let tor1 = |forward, backward| match side {
-            Side::Initiator => (Outgoing::Tor1(forward), Incoming::Tor1(backward)),
-            Side::Responder => (Outgoing::Tor1(backward), Incoming::Tor1(forward)),
-        };
         let (outgoing, incoming) = match suite {
-            Suite::Tor1 => {
-                let df = cut(rest);
-                let db = cut(rest);
-                let kf = cut(rest);
-                let kb = cut(rest);
-                tor1(tor1::Layer::relay(df, kf), tor1::Layer::relay(db, kb))
-            }
-            Suite::Tor1Onion => {
-                let df = cut(rest);
-                let db = cut(rest);
-                let kf = cut(rest);
-                let kb = cut(rest);
-                tor1(tor1::Layer::onion(df, kf), tor1::Layer::onion(db, kb))
-            }
-            Suite::Cgo | Suite::Cgo256 => {
-                const FITS: &str = "the state has the length that its key size asks for";
-                let size = if suite == Suite::Cgo { KeySize::Aes128 } else { KeySize::Aes256 };
-                let states;
-                (states, *rest) = rest.split_at(2 * size.state_len());
-                let (forward, backward) = states.split_at(size.state_len());
-                match side {
-                    Side::Initiator => (
-                        Outgoing::Client(ClientForward::new(size, forward).expect(FITS).into()),
-                        Incoming::Client(ClientBackward::new(size, backward).expect(FITS).into()),
-                    ),
-                    Side::Responder => (
-                        Outgoing::Relay(RelayBackward::new(size, backward).expect(FITS).into()),
-                        Incoming::Relay(RelayForward::new(size, forward).expect(FITS).into()),
-                    ),
-                }
-            }
+            Suite::Tor1 => tor1_layers(tor1::Layer::relay, side, rest),
+            Suite::Tor1Onion => tor1_layers(tor1::Layer::onion, side, rest),
+            Suite::Cgo => cgo_layers(KeySize::Aes128, side, rest),
+            Suite::Cgo256 => cgo_layers(KeySize::Aes256, side, rest),
         };
         let binding = Box::new(Zeroizing::new(*cut(rest)));
         Self { sender: Sender(outgoing), receiver: Receiver(incoming), binding }
     }
 
-    /// Frees what can be derived again at the next cell.
+    /// Frees the expanded keys of an idle hop. The next cell derives them again.
     pub(crate) fn rest(&mut self) {
         match &mut self.sender.0 {
             Outgoing::Tor1(_) => {}
@@ -175,6 +146,39 @@ impl HopKeys {
             Incoming::Client(layer) => layer.rest(),
             Incoming::Relay(layer) => layer.rest(),
         }
+    }
+}
+
+/// Takes the keys of tor1 off the front of `material`, in the specification's order: Df, Db, Kf, Kb.
+fn tor1_layers<const SEED_LEN: usize, const KEY_LEN: usize>(
+    new_layer: fn(&[u8; SEED_LEN], &[u8; KEY_LEN]) -> tor1::Layer,
+    side: Side,
+    material: &mut &[u8],
+) -> (Outgoing, Incoming) {
+    let forward_digest = cut(material);
+    let backward_digest = cut(material);
+    let forward = new_layer(forward_digest, cut(material));
+    let backward = new_layer(backward_digest, cut(material));
+    match side {
+        Side::Initiator => (Outgoing::Tor1(forward), Incoming::Tor1(backward)),
+        Side::Responder => (Outgoing::Tor1(backward), Incoming::Tor1(forward)),
+    }
+}
+
+/// Takes the forward and then the backward state of CGO off the front of `material`.
+fn cgo_layers(size: KeySize, side: Side, material: &mut &[u8]) -> (Outgoing, Incoming) {
+    const FITS: &str = "the material covers both states, and each is cut to length";
+    let forward = material.split_off(..size.state_len()).expect(FITS);
+    let backward = material.split_off(..size.state_len()).expect(FITS);
+    match side {
+        Side::Initiator => (
+            Outgoing::Client(ClientForward::new(size, forward).expect(FITS).into()),
+            Incoming::Client(ClientBackward::new(size, backward).expect(FITS).into()),
+        ),
+        Side::Responder => (
+            Outgoing::Relay(RelayBackward::new(size, backward).expect(FITS).into()),
+            Incoming::Relay(RelayForward::new(size, forward).expect(FITS).into()),
+        ),
     }
 }
 
@@ -199,9 +203,11 @@ impl Sender {
     /// [`Self::pass`] on each cell.
     pub(crate) fn pass_all(&mut self, mut cells: &mut [Cell]) {
         if let Outgoing::Relay(layer) = &mut self.0 {
-            let batches;
-            (batches, cells) = cells.as_chunks_mut();
-            batches.iter_mut().for_each(|batch| layer.pass_batch(&mut as_batch(batch)));
+            let (batches, remainder) = cells.as_chunks_mut();
+            for batch in batches {
+                layer.pass_batch(&mut as_batch(batch));
+            }
+            cells = remainder;
         }
         cells.iter_mut().for_each(|cell| self.pass(cell));
     }
@@ -226,7 +232,8 @@ fn as_batch(cells: &mut [Cell; BATCH]) -> [(u8, &mut Payload); BATCH] {
 }
 
 impl Receiver {
-    /// [`Self::receive`] on each cell, up to the first that has a tag: returns its index with that.
+    /// Calls [`Self::receive`] on each cell until one is recognised, and returns the index and tag
+    /// of that cell. The cells after it are untouched.
     pub(crate) fn receive_until_recognised(
         &mut self,
         cells: &mut [Cell],

@@ -1,9 +1,10 @@
-//! Circuits as state machines: cells go in, and cells and events come out. [`RelayHop`] is a
-//! relay's part, and [`Circuit`] that of the end which built it.
+//! Circuits as state machines: cells go in, and cells and events come out
+//! (<https://spec.torproject.org/tor-spec/routing-relay-cells.html>). [`Circuit`] is the origin,
+//! the end that built the circuit, and [`RelayHop`] is the part of one relay.
 //!
-//! There, only the last hop may speak, and only in answer to something, apart from the padding that
-//! the second was asked for. Every other cell is a [`Violation`], because a relay or peer can use
-//! ignored cells to signal to an accomplice.
+//! At the origin only the last hop may speak, and only in answer to something. The exception is the
+//! padding that the second hop was asked for. Every other cell is a [`Violation`], because a relay
+//! or peer can use ignored cells to signal to an accomplice.
 
 mod edge;
 #[cfg(test)]
@@ -26,7 +27,7 @@ use crate::cell::{Cell, LinkCommand};
 use crate::cipher::{HopKeys, Sender, Side, Suite};
 use crate::flow::FlowParams;
 use crate::handshake::{
-    Agreement, Handshake, OnionUpgrade, Pending, Protection, Upgraded, Upgrading,
+    Agreement, ClientHandshake, Handshake, OnionUpgrade, Protection, RelayUpgrade, Upgraded,
 };
 use crate::onion::PendingRendezvous;
 use crate::relay::{Command, Message, StreamId};
@@ -40,7 +41,8 @@ use streams::Accepts;
 pub use streams::{Progress, Streams};
 
 const MAX_QUEUED_INTRODUCTIONS: usize = 2048;
-/// Two of the longest messages about passes. Nothing slows these, and each side waits its turn.
+/// Room for two of the longest requests or replies about passes, of seven cells each. An honest
+/// peer waits for our answer before it sends another.
 const MAX_QUEUED_TOKENS: usize = 14;
 
 /// Something that the circuit's user must hear of.
@@ -112,8 +114,8 @@ struct Hop {
 }
 
 /// The handshake whose answer would add a hop.
-enum Awaited {
-    Relay(Pending),
+enum PendingHop {
+    Relay(ClientHandshake),
     Service(PendingRendezvous),
 }
 
@@ -132,16 +134,21 @@ pub struct Circuit {
     hops: Vec<Hop>,
     early_cells: EarlyCells,
     padding: Option<ClientPadding>,
-    handshake: Option<Box<Awaited>>,
-    /// While set, the last hop carries nothing else in either direction.
-    upgrading: Option<Box<Upgrading>>,
-    /// That of the hop between a client and a service, which runs beside the streams.
+    handshake: Option<Box<PendingHop>>,
+    /// The upgrade of the last relay hop. While it runs, that hop carries nothing else in either
+    /// direction.
+    relay_upgrade: Option<Box<RelayUpgrade>>,
+    /// The upgrade of the hop between a client and a service, which runs beside the streams.
     onion_upgrade: Option<Box<OnionUpgrade>>,
+    /// The one reply that the last hop owes for a [`Circuit::request`].
     reply: Option<Command>,
-    has_met: bool,
+    /// Whether a service has answered with RENDEZVOUS2.
+    has_rendezvous: bool,
+    /// Whether INTRODUCE2 may come, which it may after INTRO_ESTABLISHED.
     takes_introductions: bool,
     /// The introductions that found the queue full, and have not been counted yet.
     shed_introductions: u32,
+    /// Which of TOKEN1 and TOKEN2 the peer may send.
     takes_tokens: Option<Command>,
     tokens: VecDeque<Vec<u8>>,
     edge: Edge,
@@ -159,10 +166,10 @@ impl Circuit {
             early_cells: EarlyCells::MOST,
             padding: None,
             handshake: None,
-            upgrading: None,
+            relay_upgrade: None,
             onion_upgrade: None,
             reply: None,
-            has_met: false,
+            has_rendezvous: false,
             takes_introductions: false,
             shed_introductions: 0,
             takes_tokens: None,
@@ -206,18 +213,19 @@ impl Circuit {
         if self.handshake.is_some() || self.is_upgrading() || !self.edge.streams.is_empty() {
             return Err(UsageError::WrongState);
         }
-        let (pending, body) = Pending::start(target, rng).map_err(|_| UsageError::BadOnionKey)?;
-        self.handshake = Some(Box::new(Awaited::Relay(pending)));
+        let (pending, body) =
+            ClientHandshake::start(target, rng).map_err(|_| UsageError::BadOnionKey)?;
+        self.handshake = Some(Box::new(PendingHop::Relay(pending)));
         Ok(body)
     }
 
     /// Lets the last hop deliver the service's answer to this introduction, and to no earlier one.
     /// It is too late for that once a service has answered.
     pub fn await_rendezvous(&mut self, pending: PendingRendezvous) -> Result<(), UsageError> {
-        if self.has_met {
+        if self.has_rendezvous {
             return Err(UsageError::WrongState);
         }
-        self.handshake = Some(Box::new(Awaited::Service(pending)));
+        self.handshake = Some(Box::new(PendingHop::Service(pending)));
         Ok(())
     }
 
@@ -230,7 +238,8 @@ impl Circuit {
             Edge::new(&self.params, sendme_increment, handshake == Handshake::HsNtor, accepts);
         let mut keys = HopKeys::new(suite, side, material);
         self.onion_upgrade = OnionUpgrade::start(agreement, &mut keys);
-        // That upgrade lets no stream through under less, so the hop has its protection already.
+        // The onion upgrade lets no stream data through under weaker keys, so the hop counts as
+        // upgraded from the start.
         let (protection, suite) = match self.onion_upgrade {
             Some(_) => (Protection::Hybrid, Suite::Cgo256),
             None => (Protection::Classical, suite),
@@ -238,13 +247,14 @@ impl Circuit {
         let info = HopInfo { handshake, protection, suite, congestion_control };
         self.hops.reserve_exact(1);
         self.hops.push(Hop { info, keys });
-        self.upgrading = Upgrading::start(agreement);
-        let key = self.upgrading.as_ref().map(|upgrading| upgrading.key()).unwrap_or_default();
-        key.into_iter().for_each(|body| self.enqueue(Command::KemKey, body));
+        self.relay_upgrade = RelayUpgrade::start(agreement);
+        for body in self.relay_upgrade.as_deref().map(RelayUpgrade::key).unwrap_or_default() {
+            self.enqueue(Command::KemKey, body);
+        }
     }
 
     fn is_upgrading(&self) -> bool {
-        self.upgrading.is_some() || self.onion_upgrade.is_some()
+        self.relay_upgrade.is_some() || self.onion_upgrade.is_some()
     }
 
     fn enqueue(&mut self, command: Command, body: Vec<u8>) {
@@ -275,13 +285,14 @@ impl Circuit {
         Ok(())
     }
 
-    /// Lets the other end of an onion circuit send TOKEN1 or TOKEN2, or from now on neither.
+    /// Lets the other end of an onion circuit send `command`, which is TOKEN1 or TOKEN2. `None`
+    /// forbids both again.
     pub fn take_tokens(&mut self, command: Option<Command>) {
         self.takes_tokens = command;
     }
 
-    /// The body of the next such message. They queue apart from events, since streams go on
-    /// while passes are issued.
+    /// The body of the next TOKEN1 or TOKEN2 message. These queue apart from events, since streams
+    /// go on while passes are issued.
     pub fn poll_token(&mut self) -> Option<Vec<u8>> {
         self.tokens.pop_front()
     }
@@ -322,7 +333,7 @@ impl Circuit {
         self.edge.tokens.handle_timeout(now);
     }
 
-    /// Frees the memory that it needs only while cells flow.
+    /// Frees the memory that the circuit needs only while cells flow.
     pub fn rest(&mut self) {
         self.hops.iter_mut().for_each(|hop| hop.keys.rest());
         if self.queue.is_empty() {
@@ -334,7 +345,7 @@ impl Circuit {
     pub fn close(&mut self) {
         self.hops.clear();
         self.handshake = None;
-        self.upgrading = None;
+        self.relay_upgrade = None;
         self.onion_upgrade = None;
         self.queue.clear();
     }
@@ -371,7 +382,7 @@ impl Circuit {
         if hops_beyond > 0 {
             return self.receive_padding(hop, message);
         }
-        if let Some(upgrading) = &mut self.upgrading {
+        if let Some(upgrading) = &mut self.relay_upgrade {
             let upgraded = upgrading.receive(message.command, message.body)?;
             return upgraded.map_or(Ok(()), |upgraded| self.rekey(upgraded));
         }
@@ -389,26 +400,34 @@ impl Circuit {
     }
 
     fn receive_created(&mut self, cell: &Cell) -> Result<(), Violation> {
-        match (self.handshake.take().map(|awaited| *awaited), cell.command) {
-            (Some(Awaited::Relay(pending @ Pending::Fast(_))), LinkCommand::CREATED_FAST)
-            | (
-                Some(Awaited::Relay(pending @ (Pending::Ntor(_) | Pending::NtorV3(..)))),
-                LinkCommand::CREATED2,
-            ) => self.complete(&pending.finish(&cell.payload, &self.params)?),
-            _ => return Err(Violation::UnexpectedCell(cell.command.0)),
+        let unexpected = Violation::UnexpectedCell(cell.command.0);
+        let Some(PendingHop::Relay(pending)) = self.take_handshake() else {
+            return Err(unexpected);
+        };
+        let expected = match pending {
+            ClientHandshake::Fast(_) => LinkCommand::CREATED_FAST,
+            ClientHandshake::Ntor(_) | ClientHandshake::NtorV3 { .. } => LinkCommand::CREATED2,
+        };
+        if cell.command != expected {
+            return Err(unexpected);
         }
+        self.complete(&pending.finish(&cell.payload, &self.params)?);
         Ok(())
+    }
+
+    fn take_handshake(&mut self) -> Option<PendingHop> {
+        self.handshake.take().map(|pending| *pending)
     }
 
     fn receive_message(&mut self, command: Command, body: &[u8]) -> Result<(), Violation> {
         match command {
             Command::Extended2 | Command::Rendezvous2 => {
-                let agreement = match (self.handshake.take().map(|awaited| *awaited), command) {
-                    (Some(Awaited::Relay(pending)), Command::Extended2) => {
+                let agreement = match (self.take_handshake(), command) {
+                    (Some(PendingHop::Relay(pending)), Command::Extended2) => {
                         pending.finish(body, &self.params)?
                     }
-                    (Some(Awaited::Service(pending)), Command::Rendezvous2) => {
-                        self.has_met = true;
+                    (Some(PendingHop::Service(pending)), Command::Rendezvous2) => {
+                        self.has_rendezvous = true;
                         pending.finish(body)?
                     }
                     _ => return Err(Violation::Unsolicited(command)),
@@ -416,7 +435,7 @@ impl Circuit {
                 self.complete(&agreement);
             }
             Command::Introduce2 if self.takes_introductions => {
-                // Nothing slows a flood of these, and it must not cost us the circuit.
+                // INTRODUCE2 has no flow control, and a flood of it must not cost us the circuit.
                 if self.events.len() < MAX_QUEUED_INTRODUCTIONS {
                     self.events.push_back(Event::Message(command, body.to_vec()));
                 } else {
@@ -442,16 +461,22 @@ impl Circuit {
 
     fn complete(&mut self, agreement: &Agreement) {
         self.add_hop(agreement, Side::Initiator);
-        self.events.extend(self.upgrading.is_none().then_some(Event::HopAdded));
+        if self.relay_upgrade.is_none() {
+            self.events.push_back(Event::HopAdded);
+        }
     }
 
+    /// Gives the last hop the keys of its finished upgrade. Messages that are already queued still
+    /// go out under the old key.
     fn rekey(&mut self, upgraded: Upgraded) -> Result<(), Violation> {
         let Upgraded { material, side, protection, ciphertext } = upgraded;
         // A ciphertext for a key that we have not finished sending cannot be honest.
         if side == Side::Responder && !self.queue.is_empty() {
             return Err(Violation::Unsolicited(Command::KemCiphertext));
         }
-        ciphertext.into_iter().for_each(|body| self.enqueue(Command::KemCiphertext, body));
+        for body in ciphertext {
+            self.enqueue(Command::KemCiphertext, body);
+        }
         let hop = self.hops.last_mut().ok_or(Violation::Unrecognised)?;
         let HopKeys { sender, receiver, binding } = HopKeys::new(Suite::Cgo256, side, &material);
         hop.keys.receiver = receiver;
@@ -462,8 +487,10 @@ impl Circuit {
             Some(last) => last.rekey = Some(sender.into()),
             None => hop.keys.sender = sender,
         }
-        self.upgrading = None;
-        self.events.extend((side == Side::Initiator).then_some(Event::HopAdded));
+        self.relay_upgrade = None;
+        if side == Side::Initiator {
+            self.events.push_back(Event::HopAdded);
+        }
         Ok(())
     }
 
@@ -477,7 +504,7 @@ impl Circuit {
             }
             return Some(cell);
         }
-        if self.upgrading.is_some() {
+        if self.relay_upgrade.is_some() {
             return None;
         }
         self.poll_edge(now, rng)

@@ -1,4 +1,5 @@
-//! The library primitives that the handshakes share, in the shapes that Tor uses them.
+//! The library primitives that the handshakes share, in the shapes that Tor gives them
+//! (<https://spec.torproject.org/tor-spec/create-created-cells.html>).
 
 use aws_lc_rs::agreement::{self, PrivateKey, UnparsedPublicKey, X25519};
 use ctr::cipher::{KeyIvInit, StreamCipher};
@@ -10,7 +11,11 @@ use zeroize::Zeroizing;
 
 use crate::Violation;
 
+/// Bytes that are wiped when they are dropped.
 pub(crate) type Secret<const N: usize> = Zeroizing<[u8; N]>;
+
+/// The IV for a key that encrypts only one message.
+pub(crate) const ZERO_IV: [u8; 16] = [0; 16];
 
 /// An X25519 key pair. The library wipes the secret half.
 pub struct X25519Secret {
@@ -63,12 +68,40 @@ pub(crate) fn sha3(parts: &[&[u8]]) -> [u8; 32] {
     hash.finalize().into()
 }
 
-pub(crate) fn shake<const N: usize>(parts: &[&[u8]]) -> Secret<N> {
-    let mut hash = Shake256::default();
-    parts.iter().for_each(|part| hash.update(part));
-    let mut output = Zeroizing::new([0; N]);
-    hash.finalize_xof().read(&mut *output);
-    output
+/// SHAKE-256 as a key derivation function. Keys are taken from its output one after another.
+pub(crate) struct Kdf(<Shake256 as ExtendableOutput>::Reader);
+
+impl Kdf {
+    pub(crate) fn new(parts: &[&[u8]]) -> Self {
+        let mut hash = Shake256::default();
+        parts.iter().for_each(|part| hash.update(part));
+        Self(hash.finalize_xof())
+    }
+
+    /// The next `N` bytes of the output.
+    pub(crate) fn take<const N: usize>(&mut self) -> Secret<N> {
+        let mut output = Zeroizing::new([0; N]);
+        self.0.read(&mut *output);
+        output
+    }
+}
+
+/// The keys of the encrypted part of a client's first message, in ntor-v3 and in hs-ntor.
+pub(crate) struct RequestKeys {
+    enc_key: Secret<32>,
+    pub(crate) mac_key: Secret<32>,
+}
+
+impl RequestKeys {
+    pub(crate) fn derive(parts: &[&[u8]]) -> Self {
+        let mut kdf = Kdf::new(parts);
+        Self { enc_key: kdf.take(), mac_key: kdf.take() }
+    }
+
+    /// Encrypts or decrypts in place.
+    pub(crate) fn apply_keystream(&self, data: &mut [u8]) {
+        aes256_ctr(&self.enc_key, &ZERO_IV, data);
+    }
 }
 
 /// The eight-byte length that Tor puts before a variable field in a hash.
@@ -76,16 +109,15 @@ pub(crate) fn length(field: &[u8]) -> [u8; 8] {
     (field.len() as u64).to_be_bytes()
 }
 
-/// The MAC of rend-spec, section 0.3.
+/// The MAC of the onion service protocols: SHA3-256 of the length of the key, the key and the
+/// message.
 pub(crate) fn onion_mac(key: &[u8], message: &[u8]) -> [u8; 32] {
     sha3(&[&length(key), key, message])
 }
 
-/// AES-256 in counter mode. The key and IV must be 32 and 16 bytes.
-pub(crate) fn aes256_ctr(key: &[u8], iv: &[u8], data: &mut [u8]) {
-    ctr::Ctr128BE::<aes::Aes256>::new_from_slices(key, iv)
-        .expect("callers cut keys of the right size")
-        .apply_keystream(data);
+/// Encrypts or decrypts in place, with AES-256 in counter mode.
+pub(crate) fn aes256_ctr(key: &[u8; 32], iv: &[u8; 16], data: &mut [u8]) {
+    ctr::Ctr128BE::<aes::Aes256>::new(key.into(), iv.into()).apply_keystream(data);
 }
 
 /// Compares two authenticators in constant time.

@@ -1,5 +1,6 @@
 //! Flow control: how much a circuit and each of its streams may have in flight
-//! (tor-spec, section 7, and proposal 324).
+//! (<https://spec.torproject.org/tor-spec/flow-control.html>,
+//! <https://spec.torproject.org/proposals/324-rtt-congestion-control.html>).
 
 mod circuit;
 mod stream;
@@ -7,7 +8,7 @@ mod vegas;
 
 pub(crate) use circuit::CircuitFlow;
 pub(crate) use stream::{Permit, StreamFlow};
-use vegas::VegasParams;
+use vegas::{EXIT_PATH, ONION_PATH, VegasParams};
 
 use crate::Params;
 
@@ -35,8 +36,8 @@ impl FlowParams {
             signal_cells: xoff_cells
                 .min(params.get("cc_xoff_exit", 500, 1..=10_000))
                 .min(params.get("cc_xon_rate", 500, 1..=5000)),
-            to_relay: VegasParams::new(params, "exit", [186, 248, 186, 310, 600]),
-            to_onion: VegasParams::new(params, "onion", [186, 372, 248, 434, 475]),
+            to_relay: VegasParams::new(params, &EXIT_PATH),
+            to_onion: VegasParams::new(params, &ONION_PATH),
         }
     }
 

@@ -1,5 +1,5 @@
 //! The handshakes that add a relay to a circuit, and the choice between them
-//! (tor-spec, section 5.1).
+//! (<https://spec.torproject.org/tor-spec/create-created-cells.html>).
 
 pub(crate) mod extensions;
 mod fast;
@@ -17,9 +17,10 @@ use crate::flow::FlowParams;
 use crate::violation::{parse, take_long};
 use crate::{KemKey, Target, Violation};
 pub use extensions::Features;
+use extensions::Granted;
 pub use responder::{OnionKeys, answer_create, extended_body, parse_extend};
 pub use upgrade::{Exchange, Protection, Upgrade};
-pub(crate) use upgrade::{OnionUpgrade, Turn, Upgraded, Upgrading};
+pub(crate) use upgrade::{OnionUpgrade, RelayUpgrade, Turn, Upgraded};
 
 const NTOR: u16 = 2;
 const NTOR_V3: u16 = 3;
@@ -56,7 +57,8 @@ pub struct Agreement {
     pub sendme_increment: Option<u8>,
     /// The keys.
     pub material: KeyMaterial,
-    /// If set, those keys carry nothing but the post-quantum upgrade, which replaces them.
+    /// If this is set, the keys in `material` carry nothing but the post-quantum upgrade, which
+    /// replaces them.
     pub upgrade: Option<Upgrade>,
 }
 
@@ -67,13 +69,13 @@ impl Agreement {
 }
 
 /// A handshake that awaits the relay's answer.
-pub(crate) enum Pending {
+pub(crate) enum ClientHandshake {
     Fast(fast::Client),
     Ntor(ntor::Client),
-    NtorV3(ntor_v3::Client, Features, Option<KemKey>),
+    NtorV3 { client: ntor_v3::Client, asked: Features, kem_key: Option<KemKey> },
 }
 
-impl Pending {
+impl ClientHandshake {
     /// Starts the best handshake that `target` offers, and returns the body of its CREATE_FAST or
     /// CREATE2 cell.
     pub(crate) fn start(
@@ -81,7 +83,9 @@ impl Pending {
         rng: &mut impl CryptoRng,
     ) -> Result<(Self, Vec<u8>), Violation> {
         let offered = target.capabilities;
-        let identity = target.onion_key.and(target.identity().ed25519).filter(|_| offered.ntor_v3);
+        // ntor-v3 names the relay by its Ed25519 identity, and only ntor-v3 can ask for features.
+        let has_ntor_v3 = offered.ntor_v3 && target.onion_key.is_some();
+        let identity = target.identity().ed25519.filter(|_| has_ntor_v3);
         let congestion_control = identity.is_some() && offered.congestion_control;
         let features = Features::best(congestion_control, offered.cgo, offered.post_quantum);
         if target.kem_key.is_some() && features != Features::PostQuantum {
@@ -93,10 +97,13 @@ impl Pending {
         };
         let (pending, kind, data) = match identity {
             Some(identity) => {
-                let kem_key = target.kem_key.as_ref().map(KemKey::id);
-                let message = features.encode(None, kem_key.as_slice().as_flattened());
+                let kem_key = target.kem_key.clone();
+                let message = match &kem_key {
+                    Some(key) => features.encode(None, &key.id()),
+                    None => features.encode(None, &[]),
+                };
                 let (client, data) = ntor_v3::Client::new(&identity, onion_key, &message, rng)?;
-                (Self::NtorV3(client, features, target.kem_key.clone()), NTOR_V3, data)
+                (Self::NtorV3 { client, asked: features, kem_key }, NTOR_V3, data)
             }
             None => {
                 let (client, data) = ntor::Client::new(&target.identity().rsa, onion_key, rng);
@@ -113,16 +120,17 @@ impl Pending {
         match self {
             Self::Fast(client) => Ok(Agreement::tor1(Handshake::Fast, client.finish(body)?)),
             Self::Ntor(client) => Ok(Agreement::tor1(Handshake::Ntor, client.finish(reply()?)?)),
-            Self::NtorV3(client, asked, kem_key) => {
+            Self::NtorV3 { client, asked, kem_key } => {
                 let (material, message) = client.finish(reply()?)?;
-                let (sendme_increment, upgrades) = extensions::parse_reply(&message)?;
+                let Granted { sendme_increment, upgrades } = Granted::parse(&message)?;
                 // CGO is not acknowledged and needs congestion control, so only a plain request
                 // for congestion control may be declined.
                 let acceptable = match sendme_increment {
                     Some(increment) => asked != Features::Plain && params.accepts(increment),
                     None => asked < Features::Cgo,
                 };
-                // An upgrade that was advertised is not up to the relay any more.
+                // A relay that advertised the upgrade may not decline it, and none may claim one
+                // that we did not ask for.
                 if !acceptable || upgrades != (asked == Features::PostQuantum) {
                     return Err(Violation::BadNegotiation);
                 }

@@ -1,4 +1,5 @@
-//! ML-KEM-768 (FIPS 203). The library draws its own randomness, from the system.
+//! ML-KEM-768 (<https://doi.org/10.6028/NIST.FIPS.203>). The library draws its own randomness, from
+//! the system.
 
 use std::sync::Arc;
 
@@ -31,12 +32,13 @@ impl KemKey {
         &*self.0
     }
 
-    /// How a handshake names it.
+    /// The digest by which an ntor-v3 request names the key.
     pub(crate) fn id(&self) -> [u8; 32] {
         sha3(&[self.as_bytes()])
     }
 
-    /// How an introduction names it. A wrong match costs only that connection.
+    /// The start of that digest, by which INTRODUCE1 names the key. A wrong match costs only that
+    /// connection.
     pub(crate) fn short_id(&self) -> [u8; SHORT_ID_LEN] {
         let id = self.id();
         std::array::from_fn(|index| id[index])
@@ -72,15 +74,14 @@ impl KemSecret {
         Zeroizing::new(self.secret.key_bytes().expect("a key has bytes").as_ref().to_vec())
     }
 
-    /// Reads that, and checks that its halves belong together.
+    /// Reads what [`Self::to_bytes`] wrote, and checks that its halves belong together.
     pub fn from_bytes(bytes: &[u8]) -> Option<Self> {
         let secret = DecapsulationKey::new(&ML_KEM_768, bytes).ok()?;
-        let pair = Self {
-            secret,
-            public: KemKey::parse(bytes.get(KEY_IN_SECRET..)?.get(..KEY_LEN)?).ok()?,
-        };
+        let public = KemKey::parse(bytes.get(KEY_IN_SECRET..KEY_IN_SECRET + KEY_LEN)?).ok()?;
+        let pair = Self { secret, public };
         let (sent, ciphertext) = pair.public.encapsulate().ok()?;
-        bool::from(pair.decapsulate(&ciphertext).ok()?.ct_eq(&*sent)).then_some(pair)
+        let received = pair.decapsulate(&ciphertext).ok()?;
+        bool::from(received.ct_eq(&*sent)).then_some(pair)
     }
 
     /// The public half.
@@ -88,7 +89,7 @@ impl KemSecret {
         &self.public
     }
 
-    /// A ciphertext that was altered gives another secret, and no error.
+    /// The secret in `ciphertext`. One that was altered gives a different secret, and no error.
     pub(crate) fn decapsulate(&self, ciphertext: &[u8]) -> Result<Secret<32>, Violation> {
         let secret = self.secret.decapsulate(ciphertext.into());
         shared(secret.map_err(|_| Violation::BadHandshake)?.as_ref())

@@ -1,11 +1,16 @@
-//! What happens on a link apart from its circuits: the opening handshake, and padding.
+//! What happens on a link apart from its circuits: the opening handshake
+//! (<https://spec.torproject.org/tor-spec/negotiating-channels.html>), and padding. The
+//! specification calls a link a channel.
+//!
+//! [`Initiator`] and [`Responder`] are the two sides of the handshake, which follows that of TLS. A
+//! relay needs [`Credentials`] for either side, and a client needs none.
 
 mod certs;
 mod credentials;
 #[cfg(test)]
 pub(crate) mod fuzz;
-mod greeting;
 mod initiator;
+mod negotiation;
 mod padding;
 mod responder;
 

@@ -1,4 +1,11 @@
-//! Onion services (rend-spec-v3): descriptors, introduction and rendezvous.
+//! The documents and messages of onion services
+//! (<https://spec.torproject.org/rend-spec/index.html>).
+//!
+//! A service derives a [`BlindedSecret`] for each time period, opens introduction points with
+//! [`establish_intro`], and lists them in a [`Descriptor`]. A client starts a
+//! [`PendingRendezvous`], which gives it an INTRODUCE1 message. The service reads that as
+//! [`Sealed`], opens it into an [`Introduction`], and answers at the rendezvous point. Under a
+//! flood, the client first solves a [`Puzzle`] or shows a pass.
 
 mod descriptor;
 mod establish;

@@ -1,4 +1,6 @@
-//! How a relay is named, reached and spoken to (tor-spec, section 5.1.2).
+//! How a relay is named and reached (the link specifiers of
+//! <https://spec.torproject.org/tor-spec/create-created-cells.html>), and what it can do
+//! (<https://spec.torproject.org/tor-spec/subprotocol-versioning.html>).
 
 use std::net::{IpAddr, SocketAddr};
 
@@ -103,7 +105,7 @@ impl LinkSpecifiers {
         Some(Self::new(&[ipv4], self.identity))
     }
 
-    /// The counted list.
+    /// The encoding: a count, and then that many link specifiers.
     pub fn as_bytes(&self) -> &[u8] {
         &self.encoded
     }
@@ -135,7 +137,7 @@ pub struct Capabilities {
 }
 
 impl Capabilities {
-    /// Those of our own relays.
+    /// Everything, which is what our own relays offer.
     pub const ALL: Self = Self {
         ntor_v3: true,
         congestion_control: true,

@@ -1,8 +1,9 @@
-//! What a peer can do wrong.
+//! What a peer can do wrong, and the reading of its messages, which turns every parsing error into
+//! such a violation.
 
 use tor_bytes::Reader;
 
-use crate::relay::Command;
+use crate::command::Command;
 
 /// A breach of the protocol. It ends the link or circuit on which it happened.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]

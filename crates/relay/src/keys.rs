@@ -82,12 +82,12 @@ fn link_credentials(
         let tls = tls_certificate(now)?;
         let certificate = *tls.certificates_der().first()?;
         let addresses = config.advertise.iter().map(|address| address.ip()).collect();
-        let identities = (&identity.rsa, &identity.ed25519);
         let link = Credentials::new(
-            identities,
+            &identity.rsa,
+            &identity.ed25519,
             addresses,
             certificate.to_vec(),
-            (now, tls.expiration()),
+            now..tls.expiration(),
             rng,
         )?;
         RelayCredentials::new(link, certificate, &tls.private_key_pkcs8_der().ok()?).ok()

@@ -3,7 +3,7 @@
 #[cfg(test)]
 mod forward_secrecy;
 #[cfg(test)]
-mod known_answers;
+mod tor_vectors;
 
 use std::hint::black_box;
 
@@ -14,7 +14,7 @@ use crate::{CodePath, KeyLengthError, KeySize, Tag};
 
 /// Secrets stay on the heap, so moving a role leaves no copy of them behind.
 pub(super) struct Direction {
-    /// `None` while it rests.
+    /// The expanded keys. This is `None` between a call of `rest` and the next cell.
     cipher: Option<Box<dyn Uiv>>,
     path: CodePath,
     size: KeySize,
@@ -28,7 +28,7 @@ struct Chain {
     /// The left part of the last cell as the relay's cipher put it out. It tweaks the next cell,
     /// which is why one altered cell garbles all that follow.
     previous_tag: Block,
-    /// Zero unless the cipher rests.
+    /// The bare key while `cipher` is `None`, and zeros otherwise.
     resting_key: Key,
 }
 
@@ -53,6 +53,7 @@ impl Direction {
         self.cipher.take_if(|cipher| cipher.export(&mut self.chain.resting_key));
     }
 
+    /// The cipher and the chain, after expanding the keys again if they were freed.
     #[inline(always)]
     fn awake(&mut self) -> (&mut dyn Uiv, &mut Chain) {
         #[cold]
@@ -134,6 +135,7 @@ impl Direction {
     }
 }
 
+/// Applies the cipher under the present tweak, and takes the next tweak from this cell.
 #[inline(always)]
 fn transform(
     cipher: &mut dyn Uiv,
@@ -151,8 +153,8 @@ fn transform(
     };
 }
 
-/// In constant time: all the bits are folded into one, and a barrier keeps the caller's branch from
-/// being merged into the folding. `subtle` does the same, but its barrier is a call.
+/// Compares in constant time. All the bits are folded into one, and a barrier keeps the caller's
+/// branch from being merged into the folding. `subtle` does the same, but its barrier is a call.
 #[inline(always)]
 fn equal(a: &Block, b: &Block) -> bool {
     let difference = u128::from_ne_bytes(*a) ^ u128::from_ne_bytes(*b);

@@ -88,7 +88,7 @@ impl Matcher {
             end += *start;
             *start = end;
         }
-        // Each run fills from its end, which leaves `starts` true to its name.
+        // Each run fills from its end, so afterwards `starts` holds where each one starts.
         for (position, &value) in list.iter().enumerate() {
             let start = &mut starts[value as usize % KEYS];
             *start -= 1;

@@ -40,8 +40,8 @@ pub async fn impostor(
     let ed25519 = ed25519::ExpandedKeypair::from(&ed25519::Keypair::generate(rng));
     let tls = TlsKeyAndCert::create(rng, network.now(), "a.example", "b.example").unwrap();
     let certificate = tls.certificates_der()[0];
-    let life = (network.now(), tls.expiration());
-    let link = Credentials::new((&rsa, &ed25519), Vec::new(), certificate.to_vec(), life, rng);
+    let life = network.now()..tls.expiration();
+    let link = Credentials::new(&rsa, &ed25519, Vec::new(), certificate.to_vec(), life, rng);
     let key = tls.private_key_pkcs8_der().unwrap();
     let credentials = RelayCredentials::new(link.unwrap(), certificate, &key).unwrap().into();
     let identity =

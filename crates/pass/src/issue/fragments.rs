@@ -5,8 +5,6 @@
 
 use std::mem;
 
-use super::{Reply, Request};
-
 /// The longest body of a TOKEN1 or TOKEN2 message. It fits both relay cell formats.
 pub const MAX_BODY_LEN: usize = 488;
 const MAX_PIECE_LEN: usize = MAX_BODY_LEN - 4;
@@ -47,26 +45,23 @@ pub struct Reassembly {
 }
 
 impl Reassembly {
-    /// Takes the body of a TOKEN1 message, and returns the request if that completes it.
-    pub fn request(&mut self, body: &[u8]) -> Result<Option<Request>, Malformed> {
-        self.push(body, Request::MAX_LEN)?.map(|whole| Request::parse(&whole)).transpose()
-    }
-
-    /// Takes the body of a TOKEN2 message, and returns the reply if that completes it.
-    pub fn reply(&mut self, body: &[u8]) -> Result<Option<Reply>, Malformed> {
-        self.push(body, Reply::MAX_LEN)?.map(|whole| Reply::parse(&whole)).transpose()
-    }
-
     /// Fails if a message is half received. Ask when the peer's time is up.
     pub fn check_finished(&self) -> Result<(), Malformed> {
         if self.received.is_empty() { Ok(()) } else { Err(Malformed::Unfinished) }
     }
 
-    fn push(&mut self, body: &[u8], max_len: usize) -> Result<Option<Vec<u8>>, Malformed> {
-        // Taken out, so that an error discards it.
+    /// Takes one fragment, and returns the whole if that completes it.
+    pub(super) fn push(
+        &mut self,
+        body: &[u8],
+        max_len: usize,
+    ) -> Result<Option<Vec<u8>>, Malformed> {
+        // What has come so far is taken out, so that an error discards it.
         let mut received = mem::take(&mut self.received);
-        let (&[a, b, c, d], piece) = body.split_first_chunk().ok_or(Malformed::Length)?;
-        let [total, offset] = [[a, b], [c, d]].map(u16::from_be_bytes).map(usize::from);
+        let (&total, body) = body.split_first_chunk().ok_or(Malformed::Length)?;
+        let (&offset, piece) = body.split_first_chunk().ok_or(Malformed::Length)?;
+        let total = usize::from(u16::from_be_bytes(total));
+        let offset = usize::from(u16::from_be_bytes(offset));
         if total > max_len {
             return Err(Malformed::Oversized);
         }

@@ -4,11 +4,10 @@
 
 use sha2::{Digest, Sha256};
 
-use super::MAX_BATCH;
-use super::fragments::{self, Malformed};
-use crate::KeyId;
-use crate::reader::read_all;
+use super::fragments::{self, Malformed, Reassembly};
+use crate::codec::read_all;
 use crate::token::Element;
+use crate::{KeyId, MAX_BATCH};
 
 /// The longest answer to a challenge.
 pub const MAX_ANSWER_LEN: usize = 64;
@@ -34,7 +33,7 @@ pub struct Request {
 }
 
 impl Request {
-    pub(super) const MAX_LEN: usize = 11 + 32 * MAX_BATCH + 1 + MAX_ANSWER_LEN;
+    const MAX_LEN: usize = 11 + 32 * MAX_BATCH + 1 + MAX_ANSWER_LEN;
 
     /// Asks what `count` passes would take: at least one, and at most [`MAX_BATCH`].
     pub fn enquiry(key: KeyId, count: usize) -> Self {
@@ -93,7 +92,7 @@ impl Request {
         fragments::split(&[&fields.concat()[..], &self.answer].concat())
     }
 
-    pub(super) fn parse(bytes: &[u8]) -> Result<Self, Malformed> {
+    fn parse(bytes: &[u8]) -> Result<Self, Malformed> {
         let request = read_all(bytes, |reader| {
             let kind = reader.u8()?;
             let flags = reader.u8()?;
@@ -153,13 +152,13 @@ impl Refusal {
 /// TOKEN2: the passes, or what the service wants for them.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Reply {
-    /// For [`Batch::finish`](crate::Batch::finish).
+    /// The evaluations, for [`Batch::finish`](crate::Batch::finish).
     Issued(Evaluations),
     /// The service wants work.
     Price {
-        /// For the whole batch.
+        /// The effort that the whole batch costs.
         effort: u32,
-        /// Random and good for one try. The work covers it and [`Request::digest`].
+        /// A random value that is good for one attempt. The work covers it and [`Request::digest`].
         quote: [u8; 32],
     },
     /// The service wants its application's approval.
@@ -172,7 +171,7 @@ pub enum Reply {
 }
 
 impl Reply {
-    pub(super) const MAX_LEN: usize = 2 + 32 * MAX_BATCH + 64;
+    const MAX_LEN: usize = 2 + 32 * MAX_BATCH + 64;
 
     /// The bodies of its TOKEN2 messages, to be sent in order.
     pub fn encode(&self) -> Vec<Vec<u8>> {
@@ -186,7 +185,7 @@ impl Reply {
         })
     }
 
-    pub(super) fn parse(bytes: &[u8]) -> Result<Self, Malformed> {
+    fn parse(bytes: &[u8]) -> Result<Self, Malformed> {
         let reply = read_all(bytes, |reader| {
             Some(match reader.u8()? {
                 ISSUED => {
@@ -204,5 +203,17 @@ impl Reply {
             })
         });
         reply.ok_or(Malformed::Contents)
+    }
+}
+
+impl Reassembly {
+    /// Takes the body of a TOKEN1 message, and returns the request if that completes it.
+    pub fn request(&mut self, body: &[u8]) -> Result<Option<Request>, Malformed> {
+        self.push(body, Request::MAX_LEN)?.map(|whole| Request::parse(&whole)).transpose()
+    }
+
+    /// Takes the body of a TOKEN2 message, and returns the reply if that completes it.
+    pub fn reply(&mut self, body: &[u8]) -> Result<Option<Reply>, Malformed> {
+        self.push(body, Reply::MAX_LEN)?.map(|whole| Reply::parse(&whole)).transpose()
     }
 }

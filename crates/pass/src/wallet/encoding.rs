@@ -1,4 +1,4 @@
-//! A wallet as bytes (`docs/files.md`).
+//! A wallet as bytes (`docs/reference/files.md`).
 //!
 //! Version 1 is read but not written. It lacks each service's [`Reason`], and gives for each key the
 //! hour in which it was first seen, which is the time of a visit.
@@ -6,10 +6,9 @@
 use zeroize::Zeroizing;
 
 use super::{Account, Holding, REMEMBERED_KEYS, Reason, Wallet};
+use crate::codec::{Format, Reader, read_all};
 use crate::published::{HOUR, MAX_LIFE};
-use crate::reader::{Reader, read_all};
 use crate::redeem::Token;
-use crate::stored::Format;
 use crate::{Pass, PublishedKey, ServiceId, Unreadable};
 
 const FORMAT: Format = Format { name: "tearless-wallet", version: 2 };

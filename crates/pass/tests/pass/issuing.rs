@@ -1,3 +1,5 @@
+//! Issuance: honest batches, a service that tries to tag its visitors, and malformed requests.
+
 use std::collections::HashSet;
 
 use tearless_pass::{

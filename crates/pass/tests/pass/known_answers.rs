@@ -1,4 +1,4 @@
-//! The vectors in `docs/onion-pass-protocol.md`, and one of RFC 9497's for the layer below.
+//! The vectors in `docs/spec/onion-pass.md`, and one of RFC 9497's for the layer below.
 
 use std::convert::Infallible;
 

@@ -1,3 +1,5 @@
+//! Redemption: forged, replayed, raced, moved and expired passes.
+
 use std::sync::Barrier;
 use std::thread;
 

@@ -1,3 +1,5 @@
+//! Key rotation and storage at the service, and which keys a client accepts.
+
 use std::sync::Arc;
 use std::time::Duration;
 

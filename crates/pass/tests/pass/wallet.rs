@@ -1,3 +1,5 @@
+//! The client's wallet: what it spends, what it keeps, and how it resists tagging by keys.
+
 use tearless_pass::{BadKeys, Balance, Policy, PublishedKeys, Reason, ServiceId, Wallet};
 
 use crate::parties::{DAY, REQUEST, SERVICE, Service, hour};

@@ -1,4 +1,5 @@
-//! A relay's word, under its ML-DSA identity, on its ML-KEM onion key and its descriptor.
+//! The certificate in which a relay signs its ML-KEM onion key and its descriptor with its ML-DSA
+//! identity (`docs/spec/post-quantum-keys.md`).
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -6,17 +7,19 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use data_encoding::BASE64;
 
-use super::signature::{self, Context, FRAME_LEN, MlDsaId, MlDsaSecret};
+use super::signature::{self, Domain, FRAME_LEN, MlDsaId, MlDsaSecret};
 use crate::crypto::sha3;
 use crate::document::with_object;
 use crate::{KemKey, RelayIdentity, Violation, kem};
 
+/// The frame, the RSA and Ed25519 identities, two times, the digest of the descriptor, and the key.
 pub(super) const LEN: usize = FRAME_LEN + 20 + 32 + 8 + 8 + 32 + kem::KEY_LEN;
 const KEYWORD: &str = "pq-onion-key-cert";
 const LABEL: &str = "PQ ONION KEY CERT";
 const INVALID: Violation = Violation::BadCertificate("ML-DSA");
 
-/// A certificate that its own key has signed. Only a pin says that the key is the relay's.
+/// A certificate with a good signature by the key that it carries. Only a pin of that key shows
+/// that it belongs to the relay.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct RelayCertificate {
     relay: RelayIdentity,
@@ -47,16 +50,16 @@ impl RelayCertificate {
             &sha3(&[descriptor.as_bytes()]),
             onion_key.as_bytes(),
         ];
-        Self::read(&key.sign(Context::RelayCertificate, &body.concat())?)
+        Self::read(&key.sign(Domain::RelayCertificate, &body.concat())?)
     }
 
-    /// Reads one, and checks its signature.
+    /// Reads a certificate, and checks its signature.
     pub fn verify(bytes: &[u8]) -> Result<Self, Violation> {
         Self::read(bytes).ok_or(INVALID)
     }
 
     fn read(bytes: &[u8]) -> Option<Self> {
-        let (body, signer) = signature::verify(Context::RelayCertificate, bytes)?;
+        let (body, signer) = signature::verify(Domain::RelayCertificate, bytes)?;
         let time = |bytes: &[u8; 8]| {
             UNIX_EPOCH.checked_add(Duration::from_secs(u64::from_be_bytes(*bytes)))
         };

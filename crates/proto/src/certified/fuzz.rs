@@ -4,10 +4,10 @@ use std::sync::LazyLock;
 
 use tearless_fuzz::{Harness, Input, chunk};
 
-use super::signature::{Context, FRAME_LEN};
+use super::signature::{Domain, FRAME_LEN};
 use super::*;
 use crate::KemKey;
-use crate::fuzz::{specifiers, today};
+use crate::fuzz::fixtures::{specifiers, today};
 
 const DESCRIPTOR: &str = "router example\n";
 
@@ -21,7 +21,7 @@ static HONEST: LazyLock<RelayCertificate> = LazyLock::new(|| {
 pub(crate) const RELAY_CERTIFICATE: Harness = Harness {
     check: |Input(body)| {
         assert!(RelayCertificate::verify(body).is_err());
-        let bytes = KEY.sign(Context::RelayCertificate, body).unwrap();
+        let bytes = KEY.sign(Domain::RelayCertificate, body).unwrap();
         if let Ok(read) = RelayCertificate::verify(&bytes) {
             assert!(read.as_bytes() == bytes && body.ends_with(read.onion_key().as_bytes()));
         }
@@ -56,7 +56,7 @@ pub(crate) const KEY_LIST: Harness = Harness {
         for start in input.chunks().take(3) {
             body.extend([start, HONEST.as_bytes().get(start.len()..).unwrap_or_default()].concat());
         }
-        if let Ok(list) = KeyList::verify(&KEY.sign(Context::KeyList, &body).unwrap(), KEY.id()) {
+        if let Ok(list) = KeyList::verify(&KEY.sign(Domain::KeyList, &body).unwrap(), KEY.id()) {
             assert!(body.starts_with(list.consensus()));
             assert!(list.certificates().all(|certificate| certificate == *HONEST));
         }

@@ -1,9 +1,10 @@
-//! An authority's word, under its ML-DSA key, on one consensus and its relays' certificates.
+//! The list in which an authority signs one consensus and its relays' certificates with its ML-DSA
+//! key (`docs/spec/post-quantum-keys.md`).
 
 use std::sync::Arc;
 
 use super::certificate::{self, RelayCertificate};
-use super::signature::{self, Context, FRAME_LEN, MlDsaId, MlDsaSecret};
+use super::signature::{self, Domain, FRAME_LEN, MlDsaId, MlDsaSecret};
 use crate::Violation;
 use crate::crypto::sha3;
 
@@ -19,28 +20,33 @@ pub struct KeyList {
 }
 
 impl KeyList {
-    /// How a list names the consensus with this signed text.
+    /// The digest by which a list names the consensus whose signed part is `signed`.
     pub fn digest_of(signed: &str) -> [u8; 32] {
         sha3(&[signed.as_bytes()])
     }
 
-    /// `None` if there are too many certificates, or the key cannot sign.
+    /// Signs a list. Returns `None` if there are too many certificates, or the key cannot sign.
     pub fn sign(
         consensus: [u8; 32],
         certificates: &[RelayCertificate],
         key: &MlDsaSecret,
     ) -> Option<Self> {
-        let count = (certificates.len() <= MAX_CERTIFICATES).then_some(certificates.len() as u16)?;
+        if certificates.len() > MAX_CERTIFICATES {
+            return None;
+        }
+        let count = certificates.len() as u16;
         let mut body = [&consensus[..], &count.to_be_bytes()].concat();
-        certificates.iter().for_each(|certificate| body.extend_from_slice(certificate.as_bytes()));
-        Some(Self { consensus, encoded: key.sign(Context::KeyList, &body)?.into() })
+        for certificate in certificates {
+            body.extend_from_slice(certificate.as_bytes());
+        }
+        Some(Self { consensus, encoded: key.sign(Domain::KeyList, &body)?.into() })
     }
 
-    /// Reads one, and checks that the key with this `pin` signed it.
+    /// Reads a list, and checks that the key with this `pin` signed it.
     pub fn verify(bytes: &[u8], pin: MlDsaId) -> Result<Self, Violation> {
         let read = || {
             let bounded = (bytes.len() <= MAX_LEN).then_some(bytes)?;
-            let (body, signer) = signature::verify(Context::KeyList, bounded)?;
+            let (body, signer) = signature::verify(Domain::KeyList, bounded)?;
             let (&consensus, body) = body.split_first_chunk()?;
             let (&count, certificates) = body.split_first_chunk()?;
             let expected = usize::from(u16::from_be_bytes(count)) * certificate::LEN;

@@ -1,4 +1,5 @@
-//! ML-DSA-65 (FIPS 204), and the frame of a signed document: version, body, key and signature.
+//! ML-DSA-65 (<https://doi.org/10.6028/NIST.FIPS.204>), and the frame of a signed document:
+//! version, body, key and signature.
 
 use aws_lc_rs::signature::{
     KeyPair, ML_DSA_65, ML_DSA_65_SIGNING, PqdsaKeyPair, UnparsedPublicKey,
@@ -15,12 +16,12 @@ pub(super) const FRAME_LEN: usize = 1 + KEY_LEN + SIGNATURE_LEN;
 
 /// What a signature is for, so that none can stand in for another.
 #[derive(Clone, Copy)]
-pub(super) enum Context {
+pub(super) enum Domain {
     RelayCertificate,
     KeyList,
 }
 
-impl Context {
+impl Domain {
     /// The library's stable interface has no FIPS 204 context, so the label leads the message.
     fn message(self, signed: &[u8]) -> Vec<u8> {
         let label: &[u8] = match self {
@@ -54,25 +55,25 @@ impl MlDsaSecret {
         self.0.public_key().as_ref()
     }
 
-    /// How a pin names it.
+    /// The digest by which a pin names the key.
     pub fn id(&self) -> MlDsaId {
         MlDsaId(sha3(&[self.public()]))
     }
 
-    pub(super) fn sign(&self, context: Context, body: &[u8]) -> Option<Vec<u8>> {
+    pub(super) fn sign(&self, domain: Domain, body: &[u8]) -> Option<Vec<u8>> {
         let mut document = [&[VERSION], body, self.public()].concat();
         let mut signature = [0; SIGNATURE_LEN];
-        self.0.sign(&context.message(&document), &mut signature).ok()?;
+        self.0.sign(&domain.message(&document), &mut signature).ok()?;
         document.extend(signature);
         Some(document)
     }
 }
 
 /// The body of `document`, and who signed it.
-pub(super) fn verify(context: Context, document: &[u8]) -> Option<(&[u8], MlDsaId)> {
+pub(super) fn verify(domain: Domain, document: &[u8]) -> Option<(&[u8], MlDsaId)> {
     let (signed, signature) = document.split_last_chunk::<SIGNATURE_LEN>()?;
     let (body, key) = signed.strip_prefix(&[VERSION])?.split_last_chunk::<KEY_LEN>()?;
-    UnparsedPublicKey::new(&ML_DSA_65, key).verify(&context.message(signed), signature).ok()?;
+    UnparsedPublicKey::new(&ML_DSA_65, key).verify(&domain.message(signed), signature).ok()?;
     Some((body, MlDsaId(sha3(&[key]))))
 }
 
@@ -81,10 +82,10 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_signature_holds_only_in_its_own_context() {
+    fn a_signature_holds_only_in_its_own_domain() {
         let key = MlDsaSecret::from_seed(&[1; 32]);
-        let document = key.sign(Context::KeyList, b"body").unwrap();
-        assert_eq!(verify(Context::KeyList, &document), Some((&b"body"[..], key.id())));
-        assert_eq!(verify(Context::RelayCertificate, &document), None);
+        let document = key.sign(Domain::KeyList, b"body").unwrap();
+        assert_eq!(verify(Domain::KeyList, &document), Some((&b"body"[..], key.id())));
+        assert_eq!(verify(Domain::RelayCertificate, &document), None);
     }
 }

@@ -1,4 +1,5 @@
-//! Tor's original relay cipher: AES-CTR with a running digest (tor-spec, sections 5.5 and 6.1).
+//! Tor's original relay cipher: AES-CTR with a running digest
+//! (<https://spec.torproject.org/tor-spec/routing-relay-cells.html>).
 //!
 //! It is malleable, so it is used only with peers that do not offer Counter Galois Onion.
 
@@ -18,9 +19,9 @@ const RECOGNISED: std::ops::Range<usize> = 1..3;
 const DIGEST: std::ops::Range<usize> = 5..9;
 
 /// One direction of one hop. Both ends of the hop hold the same state.
-pub struct Layer(Kind);
+pub struct Layer(Algorithms);
 
-enum Kind {
+enum Algorithms {
     Relay(Box<State<Ctr128BE<Aes128>, Sha1>>),
     Onion(Box<State<Ctr128BE<Aes256>, Sha3_256>>),
 }
@@ -34,37 +35,40 @@ impl Layer {
     /// A layer shared with a relay: AES-128 and SHA-1.
     pub fn relay(digest_seed: &[u8; 20], key: &[u8; 16]) -> Self {
         let cipher = Ctr128BE::new(key.into(), &[0; 16].into());
-        Self(Kind::Relay(Box::new(State { cipher, digest: Sha1::new_with_prefix(digest_seed) })))
+        Self(Algorithms::Relay(Box::new(State {
+            cipher,
+            digest: Sha1::new_with_prefix(digest_seed),
+        })))
     }
 
     /// A layer between a client and a service: AES-256 and SHA3-256.
     pub fn onion(digest_seed: &[u8; 32], key: &[u8; 32]) -> Self {
         let cipher = Ctr128BE::new(key.into(), &[0; 16].into());
         let digest = Sha3_256::new_with_prefix(digest_seed);
-        Self(Kind::Onion(Box::new(State { cipher, digest })))
+        Self(Algorithms::Onion(Box::new(State { cipher, digest })))
     }
 
     /// Seals a message for the other end of this hop.
     pub fn originate(&mut self, cell: &mut Payload) -> Tag {
         match &mut self.0 {
-            Kind::Relay(state) => state.originate(cell),
-            Kind::Onion(state) => state.originate(cell),
+            Algorithms::Relay(state) => state.originate(cell),
+            Algorithms::Onion(state) => state.originate(cell),
         }
     }
 
     /// Adds or removes this layer on a cell that belongs to another hop.
     pub fn pass(&mut self, cell: &mut Payload) {
         match &mut self.0 {
-            Kind::Relay(state) => state.cipher.apply_keystream(cell),
-            Kind::Onion(state) => state.cipher.apply_keystream(cell),
+            Algorithms::Relay(state) => state.cipher.apply_keystream(cell),
+            Algorithms::Onion(state) => state.cipher.apply_keystream(cell),
         }
     }
 
     /// Removes this layer, and returns the tag if the other end of this hop sealed the cell.
     pub fn receive(&mut self, cell: &mut Payload) -> Option<Tag> {
         match &mut self.0 {
-            Kind::Relay(state) => state.receive(cell),
-            Kind::Onion(state) => state.receive(cell),
+            Algorithms::Relay(state) => state.receive(cell),
+            Algorithms::Onion(state) => state.receive(cell),
         }
     }
 }

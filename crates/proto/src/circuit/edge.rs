@@ -1,11 +1,13 @@
-//! The end of a hop at which streams start or stop: their data, under the circuit's flow control.
+//! The edge of a circuit, which is the end of a hop at which streams start or stop. It chooses the
+//! next cell to send, under the circuit's flow control
+//! (<https://spec.torproject.org/tor-spec/flow-control.html>).
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::streams::Accepts;
-use super::tokens::Tokens;
+use super::streams::{Accepts, StreamMessage};
+use super::tokens::{TokenMessage, Tokens};
 use super::{Event, Streams};
 use crate::Violation;
 use crate::cell::{Cell, PAYLOAD_LEN};
@@ -30,7 +32,8 @@ pub(super) struct Edge {
 }
 
 impl Edge {
-    /// With an `increment` it has congestion control, and otherwise fixed windows.
+    /// An edge with congestion control if there is a SENDME `increment`, and otherwise with fixed
+    /// windows.
     pub(super) fn new(
         params: &Arc<FlowParams>,
         increment: Option<u8>,
@@ -88,8 +91,9 @@ impl Edge {
         Ok(())
     }
 
-    /// What [`Self::poll_transmit`] may send next, apart from the circuit's SENDMEs. It can name DATA
-    /// that then turns out to be held back, but it misses none.
+    /// The command that [`Self::poll_transmit`] may send next, apart from the circuit's SENDMEs. It
+    /// can name DATA that a stream's own flow control then holds back, but it never overlooks a
+    /// message.
     pub(super) fn ready(&self) -> Option<Command> {
         let data = || self.streams.has_turns().then_some(Command::Data);
         let in_window = || self.tokens.ready().or_else(data).filter(|_| self.flow.can_send());
@@ -106,15 +110,15 @@ impl Edge {
         if let Some(body) = self.sendmes.pop_front() {
             return Some(seal(Message { command: Command::Sendme, stream: None, body: &body }).0);
         }
-        if let Some((stream, command, body)) = self.streams.next_message() {
+        if let Some(StreamMessage { stream, command, body }) = self.streams.next_message() {
             return Some(seal(Message { command, stream: Some(stream), body: &body }).0);
         }
         if !self.flow.can_send() {
             return None;
         }
-        if let Some((command, body, counts)) = self.tokens.next() {
+        if let Some(TokenMessage { command, body, counts_as_data }) = self.tokens.next() {
             let (cell, tag) = seal(Message { command, stream: None, body: &body });
-            if counts {
+            if counts_as_data {
                 self.flow.sent_data(tag, now);
             }
             return Some(cell);

@@ -11,7 +11,7 @@ use tearless_fuzz::{Harness, Input, chunk};
 use super::{Circuit, RelayHop};
 use crate::cipher::{KEY_MATERIAL_LEN, Side, Suite};
 use crate::flow::FlowParams;
-use crate::fuzz::{KEM_KEY, TARGETS, rng};
+use crate::fuzz::fixtures::{KEM_KEY, TARGETS, rng};
 use crate::handshake::{Agreement, Exchange, Handshake, Upgrade};
 use crate::relay::Command;
 use crate::{KemSecret, Violation};

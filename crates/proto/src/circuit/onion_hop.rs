@@ -1,6 +1,7 @@
 //! What a Tearless client and service say to each other beside their streams: the post-quantum
-//! upgrade and the messages about passes. Both count in flow control as DATA does, or the guards
-//! would see SENDMEs at places where no stock connection has them.
+//! upgrade (`docs/spec/post-quantum-upgrade.md`) and the messages about passes
+//! (`docs/spec/onion-pass.md`). Both count in flow control as DATA does, or the guards would
+//! see SENDMEs at places where no stock connection has them.
 
 use std::time::Instant;
 
@@ -21,7 +22,7 @@ impl Circuit {
         bodies: Vec<Vec<u8>>,
         deadline: Instant,
     ) -> Result<(), UsageError> {
-        let last = self.hops.last().filter(|_| self.upgrading.is_none());
+        let last = self.hops.last().filter(|_| self.relay_upgrade.is_none());
         let capacity = last.ok_or(UsageError::WrongState)?.info.suite.format().capacity(command);
         if bodies.iter().any(|body| body.len() > capacity) {
             return Err(UsageError::TooLong);
@@ -35,7 +36,8 @@ impl Circuit {
         self.edge.owes_data
     }
 
-    /// Shows a message from the last hop to the upgrade, and returns whether it was for that.
+    /// Lets the onion upgrade check a message from the last hop. Returns true if it was an UPGRADE
+    /// message, which needs no further handling.
     pub(super) fn receive_upgrade(
         &mut self,
         message: Message<'_>,

@@ -23,7 +23,7 @@ const STOP: u8 = 1;
 const START: u8 = 2;
 const ACCEPTED: u8 = 1;
 const REFUSED: u8 = 2;
-/// Each side counts the machines of a circuit, and we only ever ask for one.
+/// The `machine_ctr` field, which numbers the machines of a circuit. We only ever ask for one.
 const FIRST: [u8; 4] = 1_u32.to_be_bytes();
 
 /// The machines, by the numbers that tor gives them.

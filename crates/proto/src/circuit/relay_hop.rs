@@ -1,4 +1,5 @@
-//! A relay's part in someone else's circuit: one layer of its cipher (tor-spec, section 5.5).
+//! A relay's part in someone else's circuit: one layer of its cipher
+//! (<https://spec.torproject.org/tor-spec/routing-relay-cells.html>).
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -12,7 +13,7 @@ use crate::Violation;
 use crate::cell::{Cell, LinkCommand};
 use crate::cipher::{HopKeys, SendmeTag, Side, Suite};
 use crate::flow::FlowParams;
-use crate::handshake::{Agreement, Upgrading};
+use crate::handshake::{Agreement, RelayUpgrade};
 use crate::relay::{Command, Message, StreamId};
 
 /// Only RELAY_EARLY can extend a circuit, so this bounds its length. An endless circuit would
@@ -34,11 +35,12 @@ pub enum Inbound<'a> {
 pub struct RelayHop {
     suite: Suite,
     keys: HopKeys,
-    upgrading: Option<Box<Upgrading>>,
+    relay_upgrade: Option<Box<RelayUpgrade>>,
     early_cells: u8,
     params: Arc<FlowParams>,
     sendme_increment: Option<u8>,
-    /// Most circuits only pass through, and never need one.
+    /// The end of the streams to our directory. It is made on first use, because most circuits only
+    /// pass through.
     edge: Option<Box<Edge>>,
 }
 
@@ -47,13 +49,13 @@ impl RelayHop {
     pub fn new(agreement: &Agreement, params: Arc<FlowParams>) -> Self {
         let Agreement { suite, sendme_increment, ref material, .. } = *agreement;
         let keys = HopKeys::new(suite, Side::Responder, material);
-        let upgrading = Upgrading::start(agreement);
-        Self { suite, keys, upgrading, early_cells: 0, params, sendme_increment, edge: None }
+        let relay_upgrade = RelayUpgrade::start(agreement);
+        Self { suite, keys, relay_upgrade, early_cells: 0, params, sendme_increment, edge: None }
     }
 
     /// The cells that go right behind CREATED2: the fresh key of an upgrade, or none.
     pub fn greeting(&mut self, rng: &mut impl CryptoRng) -> Vec<Cell> {
-        let key = self.upgrading.as_ref().map(|upgrading| upgrading.key()).unwrap_or_default();
+        let key = self.relay_upgrade.as_ref().map(|upgrading| upgrading.key()).unwrap_or_default();
         let messages =
             key.iter().map(|body| Message { command: Command::KemKey, stream: None, body });
         messages.map(|message| seal(self.suite, &mut self.keys, message, rng).0).collect()
@@ -61,7 +63,7 @@ impl RelayHop {
 
     /// Whether it still waits for the origin's part of an upgrade.
     pub fn is_upgrading(&self) -> bool {
-        self.upgrading.is_some()
+        self.relay_upgrade.is_some()
     }
 
     /// The secret that binds ESTABLISH_INTRO to this hop.
@@ -105,10 +107,10 @@ impl RelayHop {
         now: Instant,
     ) -> Result<Inbound<'a>, Violation> {
         let message = self.suite.format().decode(&cell.payload)?;
-        if let Some(upgrading) = &mut self.upgrading {
+        if let Some(upgrading) = &mut self.relay_upgrade {
             if let Some(upgraded) = upgrading.receive(message.command, message.body)? {
                 self.suite = Suite::Cgo256;
-                self.upgrading = None;
+                self.relay_upgrade = None;
                 self.keys = HopKeys::new(self.suite, Side::Responder, &upgraded.material);
             }
             return Ok(Inbound::Handled);

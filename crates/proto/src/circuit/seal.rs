@@ -23,7 +23,8 @@ impl EarlyCells {
 
     /// The link command for a message to a hop that has `nearer` hops before it.
     fn spend(&mut self, command: Command, nearer: usize) -> LinkCommand {
-        // Upgrading two relays would otherwise leave none with which to extend.
+        // The ciphertexts for two relays would use up every RELAY_EARLY, and leave none for
+        // EXTEND2.
         let upgrades_relay = command == Command::KemCiphertext;
         if command == Command::Extend2 || (self.0 > 0 && nearer > 0 && !upgrades_relay) {
             self.0 = self.0.saturating_sub(1);
@@ -36,7 +37,7 @@ impl EarlyCells {
 impl Hop {
     /// What a cell that we send as `command` arrives as. CGO authenticates the link command, and a
     /// rendezvous point turns RELAY_EARLY into RELAY.
-    fn sees(&self, command: LinkCommand) -> LinkCommand {
+    fn command_on_arrival(&self, command: LinkCommand) -> LinkCommand {
         if self.info.handshake == Handshake::HsNtor { LinkCommand::RELAY } else { command }
     }
 }
@@ -51,10 +52,10 @@ pub(super) fn seal(
     let (target, nearer) = hops.split_last_mut().expect("a message is for a hop");
     let command = early.spend(message.command, nearer.len());
     let payload = target.info.suite.format().encode(message, rng);
-    let mut cell = Cell { command: target.sees(command), payload };
+    let mut cell = Cell { command: target.command_on_arrival(command), payload };
     let tag = target.keys.sender.originate(&mut cell);
     for hop in nearer.iter_mut().rev() {
-        cell.command = hop.sees(command);
+        cell.command = hop.command_on_arrival(command);
         hop.keys.sender.pass(&mut cell);
     }
     cell.command = command;

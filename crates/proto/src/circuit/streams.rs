@@ -1,10 +1,8 @@
-//! The streams of a circuit: their buffers, their turns, and their lives (tor-spec, section 6).
+//! The streams of a circuit: how they open and end, their buffers, and the order in which they send
+//! (<https://spec.torproject.org/tor-spec/opening-streams.html>).
 //!
 //! END closes both directions. A stream that we ended stays half-closed for a while, so that cells
 //! already on their way are told apart from unsolicited ones.
-
-#[cfg(test)]
-mod audit;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::io::Read;
@@ -22,6 +20,8 @@ const OUTBOUND_BYTES: usize = 32 * 1024;
 const HALF_CLOSED: Duration = Duration::from_secs(120);
 /// The streams that one circuit may have in use; each costs a service a socket.
 const MAX_IN_USE: usize = 4096;
+/// The seconds for which an END that cites the exit policy says that its address is valid.
+const REFUSAL_TTL: u32 = 300;
 
 /// How far a stream has come.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -46,23 +46,34 @@ pub(super) enum Accepts {
     Directory,
 }
 
+/// A stream's message other than DATA, waiting to be sent.
+pub(super) struct StreamMessage {
+    pub(super) stream: StreamId,
+    pub(super) command: Command,
+    pub(super) body: Vec<u8>,
+}
+
 /// The streams of one circuit.
 pub struct Streams {
     params: Arc<FlowParams>,
     congestion_control: bool,
     accepts: Accepts,
-    /// Boxed, since a node has room for eleven and most circuits have one.
+    /// The streams are boxed, because a node of the tree has room for eleven values and most
+    /// circuits have one stream.
     all: BTreeMap<StreamId, Box<Stream>>,
     in_use: usize,
     last_id: u16,
-    messages: VecDeque<(StreamId, Command, Vec<u8>)>,
-    /// Streams with data, in the order of their turns, and those that wait for their rate.
+    messages: VecDeque<StreamMessage>,
+    /// Streams with data, in the order of their turns.
     turns: VecDeque<StreamId>,
-    paced: Vec<StreamId>,
-    paced_until: Option<Instant>,
+    /// Streams with data that wait for the rate which the peer advised.
+    rate_limited: Vec<StreamId>,
+    rate_limited_until: Option<Instant>,
+    /// Released streams on which cells may still arrive, each with when it will be forgotten.
     half_closed: VecDeque<(Instant, StreamId)>,
+    /// What [`Self::drain_changed`] will report.
     changed: Vec<StreamId>,
-    /// In both directions, over all streams.
+    /// The bytes that wait to be read or sent, over all streams.
     buffered: usize,
     /// The bytes that have been read or sent.
     moved: u64,
@@ -100,8 +111,8 @@ impl Streams {
             last_id: 0,
             messages: VecDeque::new(),
             turns: VecDeque::new(),
-            paced: Vec::new(),
-            paced_until: None,
+            rate_limited: Vec::new(),
+            rate_limited_until: None,
             half_closed: VecDeque::new(),
             changed: Vec::new(),
             buffered: 0,
@@ -125,7 +136,7 @@ impl Streams {
         self.last_id = id.get();
         let lookup = command == Command::Resolve;
         self.insert(id, Some(if lookup { Command::Resolved } else { Command::Connected }));
-        self.messages.push_back((id, command, body));
+        self.messages.push_back(StreamMessage { stream: id, command, body });
         Ok(id)
     }
 
@@ -151,17 +162,21 @@ impl Streams {
             && stream.end.is_none()
             && !std::mem::replace(&mut stream.answered, true)
         {
-            self.messages.push_back((id, Command::Connected, Vec::new()));
+            self.messages.push_back(StreamMessage {
+                stream: id,
+                command: Command::Connected,
+                body: Vec::new(),
+            });
         }
     }
 
     /// How far the stream has come.
     pub fn progress(&self, id: StreamId) -> Progress {
-        match self.all.get(&id).map(|stream| (stream.end, stream.answered)) {
-            Some((Some(End::Sent(reason) | End::Received(reason)), _)) => Progress::Ended(reason),
-            Some((None, true)) => Progress::Open,
-            Some((None, false)) => Progress::Waiting,
-            None => Progress::Unknown,
+        let Some(stream) = self.all.get(&id) else { return Progress::Unknown };
+        match stream.end {
+            Some(End::Sent(reason) | End::Received(reason)) => Progress::Ended(reason),
+            None if stream.answered => Progress::Open,
+            None => Progress::Waiting,
         }
     }
 
@@ -177,7 +192,8 @@ impl Streams {
         self.buffered -= len;
         self.moved += len as u64;
         if stream.inbound.is_empty() {
-            // An empty buffer counts towards no limit, and a peer can leave thousands of them.
+            // The allocation is freed, because an empty buffer counts towards no limit and a peer
+            // can leave thousands of them.
             stream.inbound = VecDeque::new();
         }
         stream.signal(id, &mut self.messages);
@@ -245,7 +261,7 @@ impl Streams {
         next.map_or(0, |stream| stream.outbound.len())
     }
 
-    /// That, and what it takes to remember half-closed streams.
+    /// The buffered bytes, plus the memory that it takes to remember half-closed streams.
     pub fn memory(&self) -> usize {
         self.buffered + self.half_closed.len() * size_of::<Stream>()
     }
@@ -272,19 +288,22 @@ impl Streams {
 
     /// When [`Self::handle_timeout`] next has work.
     pub fn poll_timeout(&self) -> Option<Instant> {
-        self.half_closed.front().map(|entry| entry.0).into_iter().chain(self.paced_until).min()
+        let next_forgotten = self.half_closed.front().map(|&(until, _)| until);
+        next_forgotten.into_iter().chain(self.rate_limited_until).min()
     }
 
-    /// Forgets old half-closed streams, and gives paced ones another turn.
+    /// Forgets old half-closed streams, and gives rate-limited ones another turn.
     pub fn handle_timeout(&mut self, now: Instant) {
-        while let Some(&(until, id)) = self.half_closed.front().filter(|entry| entry.0 <= now) {
+        while let Some(&(until, id)) = self.half_closed.front()
+            && until <= now
+        {
             self.half_closed.pop_front();
             if self.all.get(&id).is_some_and(|stream| stream.released == Some(until)) {
                 self.all.remove(&id);
             }
         }
-        if self.paced_until.take_if(|until| *until <= now).is_some() {
-            self.turns.extend(self.paced.drain(..));
+        if self.rate_limited_until.take_if(|until| *until <= now).is_some() {
+            self.turns.extend(self.rate_limited.drain(..));
         }
     }
 
@@ -303,7 +322,7 @@ impl Streams {
         let mut data = &[][..];
         match command {
             _ if matches!(stream.end, Some(End::Received(_))) => return Err(unsolicited),
-            // An empty cell carries nothing but its timing.
+            // Empty DATA is refused, because it carries nothing but its timing.
             Command::Data if stream.awaits.is_none() && !body.is_empty() => {
                 stream.flow.received_data()?;
                 data = body;
@@ -358,7 +377,7 @@ impl Streams {
             (Accepts::Directory, _) if !in_use => Err(EndReason::EXIT_POLICY),
             _ => return Err(Violation::Unsolicited(command)),
         };
-        // More than there are ids means that the peer is cycling them to grow the list.
+        // A list that is longer than there are ids means that the peer reuses them to make it grow.
         if self.half_closed.len() > u16::MAX.into() {
             return Err(Violation::Overflow);
         }
@@ -372,16 +391,17 @@ impl Streams {
         // tor tests a circuit with a BEGIN that must be refused, and blames its guard unless the
         // refusal repeats the address, with a time to live.
         if let Some(address) = Begin::parse_ipv4(body).filter(|_| reason == EndReason::EXIT_POLICY)
-            && let Some((_, _, end)) = self.messages.back_mut()
+            && let Some(end) = self.messages.back_mut()
         {
-            end.extend(address.octets().into_iter().chain(300u32.to_be_bytes()));
+            end.body.extend(address.octets());
+            end.body.extend(REFUSAL_TTL.to_be_bytes());
         }
         Ok(None)
     }
 
     /// The command of the message that is next, other than DATA.
     pub(super) fn next_command(&self) -> Option<Command> {
-        self.messages.front().map(|message| message.1)
+        self.messages.front().map(|message| message.command)
     }
 
     /// Whether any stream may have DATA to send.
@@ -389,7 +409,7 @@ impl Streams {
         !self.turns.is_empty()
     }
 
-    pub(super) fn next_message(&mut self) -> Option<(StreamId, Command, Vec<u8>)> {
+    pub(super) fn next_message(&mut self) -> Option<StreamMessage> {
         self.messages.pop_front()
     }
 
@@ -404,8 +424,9 @@ impl Streams {
                 Permit::Blocked => continue,
                 Permit::At(time) => {
                     stream.has_turn = true;
-                    self.paced.push(id);
-                    self.paced_until = Some(self.paced_until.map_or(time, |other| other.min(time)));
+                    self.rate_limited.push(id);
+                    self.rate_limited_until =
+                        Some(self.rate_limited_until.map_or(time, |other| other.min(time)));
                     continue;
                 }
                 Permit::Now => {}
@@ -430,8 +451,6 @@ impl Streams {
     }
 }
 
-type Messages = VecDeque<(StreamId, Command, Vec<u8>)>;
-
 impl Stream {
     fn take_turn(&mut self, id: StreamId, turns: &mut VecDeque<StreamId>) {
         if !self.outbound.is_empty() && !std::mem::replace(&mut self.has_turn, true) {
@@ -439,19 +458,29 @@ impl Stream {
         }
     }
 
-    fn signal(&mut self, id: StreamId, messages: &mut Messages) {
+    /// Queues the SENDME, XOFF or XON messages that the state of the inbound buffer calls for.
+    fn signal(&mut self, id: StreamId, messages: &mut VecDeque<StreamMessage>) {
         while self.end.is_none()
             && let Some((command, body)) = self.flow.next_signal(self.inbound.len())
         {
-            messages.push_back((id, command, body.to_vec()));
+            messages.push_back(StreamMessage { stream: id, command, body: body.to_vec() });
         }
     }
 
-    fn send_end(&mut self, id: StreamId, reason: EndReason, messages: &mut Messages) {
+    fn send_end(
+        &mut self,
+        id: StreamId,
+        reason: EndReason,
+        messages: &mut VecDeque<StreamMessage>,
+    ) {
         if self.end.is_none() {
             self.end = Some(End::Sent(reason));
             self.flow.ended();
-            messages.push_back((id, Command::End, vec![reason.0]));
+            messages.push_back(StreamMessage {
+                stream: id,
+                command: Command::End,
+                body: vec![reason.0],
+            });
         }
     }
 }
@@ -460,4 +489,39 @@ impl Stream {
 fn take(queue: &mut VecDeque<u8>, buffer: &mut [u8]) -> usize {
     let len = buffer.len().min(queue.len());
     queue.read_exact(&mut buffer[..len]).map_or(0, |()| len)
+}
+
+#[cfg(test)]
+impl Streams {
+    /// Whether this is the end that opens them.
+    pub(super) fn opens(&self) -> bool {
+        self.accepts == Accepts::Nothing
+    }
+
+    /// Asserts what must hold of the streams at any time. The fuzzer calls it after every step.
+    pub(super) fn audit(&self, now: Instant) {
+        let held = |stream: &Stream| stream.inbound.len() + stream.outbound.len();
+        assert_eq!(self.buffered, self.all.values().map(|stream| held(stream)).sum::<usize>());
+        let in_use = self.all.values().filter(|stream| stream.released.is_none());
+        assert!(self.in_use == in_use.count() && self.in_use <= MAX_IN_USE);
+        assert_eq!(self.rate_limited.is_empty(), self.rate_limited_until.is_none());
+        for (id, stream) in &self.all {
+            assert!(stream.outbound.len() <= OUTBOUND_BYTES);
+            assert!(stream.end.is_none() || stream.outbound.is_empty(), "data would follow END");
+            if let StreamFlow::Windows { .. } = stream.flow {
+                assert!(stream.inbound.len() <= 500 * 498, "it holds more than its window");
+            }
+            if let Some(until) = stream.released {
+                assert!(held(stream) == 0 && self.half_closed.contains(&(until, *id)), "it leaks");
+            }
+            if !stream.outbound.is_empty() && !matches!(stream.flow.permit(now), Permit::Blocked) {
+                assert!(
+                    self.turns.contains(id) || self.rate_limited.contains(id),
+                    "it has stalled"
+                );
+            }
+            let has_finished = stream.finishing.is_some() && stream.outbound.is_empty();
+            assert!(!has_finished || stream.end.is_some(), "its END is lost");
+        }
+    }
 }

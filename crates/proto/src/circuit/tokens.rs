@@ -1,4 +1,4 @@
-//! Sends the messages about passes in the shape of stream data. `docs/onion-pass-protocol.md`
+//! Sends the messages about passes in the shape of stream data. `docs/spec/onion-pass.md`
 //! specifies it.
 //!
 //! A guard sees when cells go, and learns from the SENDMEs how many of them are DATA. So these
@@ -12,6 +12,14 @@ use std::time::Instant;
 use crate::Violation;
 use crate::relay::Command;
 
+/// A TOKEN1 or TOKEN2 message that is ready to go.
+pub(super) struct TokenMessage {
+    pub(super) command: Command,
+    pub(super) body: Vec<u8>,
+    pub(super) counts_as_data: bool,
+}
+
+/// The TOKEN1 or TOKEN2 messages that wait to be sent on one circuit.
 #[derive(Default)]
 pub(super) struct Tokens {
     unsent: VecDeque<(Command, Vec<u8>)>,
@@ -45,14 +53,16 @@ impl Tokens {
 
     /// The command of the message that may go now.
     pub(super) fn ready(&self) -> Option<Command> {
-        self.unsent.front().filter(|_| self.waits_until.is_none()).map(|message| message.0)
+        let (command, _) = self.unsent.front()?;
+        self.waits_until.is_none().then_some(*command)
     }
 
-    /// That message, and whether it counts as DATA.
-    pub(super) fn next(&mut self) -> Option<(Command, Vec<u8>, bool)> {
+    /// Takes the message that may go now.
+    pub(super) fn next(&mut self) -> Option<TokenMessage> {
         self.ready()?;
         let (command, body) = self.unsent.pop_front()?;
-        Some((command, body, std::mem::replace(&mut self.has_sent, true)))
+        let counts_as_data = std::mem::replace(&mut self.has_sent, true);
+        Some(TokenMessage { command, body, counts_as_data })
     }
 
     /// Notes a message from the peer, and returns whether it counts as DATA.

@@ -1,4 +1,5 @@
-//! A circuit's window, and the authenticated SENDMEs that move it (tor-spec, section 7.3).
+//! A circuit's window, and the authenticated SENDMEs that move it
+//! (<https://spec.torproject.org/tor-spec/flow-control.html>).
 
 use std::collections::VecDeque;
 use std::time::Instant;
@@ -9,7 +10,9 @@ use crate::Violation;
 use crate::cipher::SendmeTag;
 use crate::violation::{parse, take_long};
 
+/// The cells between SENDMEs without congestion control.
 const FIXED_INCREMENT: u64 = 100;
+/// The version of SENDME that quotes the tag of the cell that it acknowledges.
 const AUTHENTICATED: u8 = 1;
 
 pub(crate) struct CircuitFlow {
@@ -38,11 +41,11 @@ impl CircuitFlow {
     }
 
     pub(crate) fn can_send(&self) -> bool {
-        self.in_flight
-            < match &self.window {
-                Window::Fixed(window) => *window,
-                Window::Vegas(vegas) => vegas.window(),
-            }
+        let window = match &self.window {
+            Window::Fixed(window) => *window,
+            Window::Vegas(vegas) => vegas.window(),
+        };
+        self.in_flight < window
     }
 
     pub(crate) fn awaits_sendme(&self) -> bool {
@@ -64,9 +67,11 @@ impl CircuitFlow {
     /// Counts a DATA cell, and returns the body of a SENDME if one is due.
     pub(crate) fn received_data(&mut self, tag: SendmeTag) -> Option<Vec<u8>> {
         self.received += 1;
+        if !self.received.is_multiple_of(self.increment) {
+            return None;
+        }
         let tag = tag.as_bytes();
-        (self.received.is_multiple_of(self.increment))
-            .then(|| [&[AUTHENTICATED, 0, tag.len() as u8], tag].concat())
+        Some([&[AUTHENTICATED, 0, tag.len() as u8], tag].concat())
     }
 
     /// Opens the window, if the SENDME proves that its sender read the data. Otherwise a peer

@@ -1,5 +1,6 @@
-//! A stream's back-pressure: XON and XOFF under congestion control (proposal 324, section 4), and
-//! otherwise windows (tor-spec, section 7.4).
+//! A stream's back-pressure: XON and XOFF under congestion control
+//! (<https://spec.torproject.org/proposals/324-rtt-congestion-control.html>, section 4), and
+//! otherwise windows (<https://spec.torproject.org/tor-spec/flow-control.html>).
 
 use std::time::{Duration, Instant};
 
@@ -12,7 +13,8 @@ const WINDOW: usize = 500;
 const WINDOW_INCREMENT: usize = 50;
 /// The most that a DATA cell holds.
 const CELL_BYTES: usize = 498;
-/// What may still arrive after we said stop: twice the window at which slow start ends.
+/// How many cells may still arrive after our XOFF or END: twice the window at which slow start
+/// ends.
 const MAX_CELLS_IN_FLIGHT: usize = 10_000;
 /// How far ahead of its advised rate a stream may run.
 const BURST: Duration = Duration::from_millis(100);
@@ -27,20 +29,28 @@ pub(crate) enum Permit {
 
 pub(crate) enum StreamFlow {
     Windows { unacknowledged_out: usize, unacknowledged_in: usize },
-    Signals(Signals),
+    XonXoff(XonXoff),
 }
 
-pub(crate) struct Signals {
+pub(crate) struct XonXoff {
+    /// We send XOFF when more than this waits for the reader.
     xoff_bytes: usize,
-    /// Set once we have said stop: the cells that may still arrive.
-    grace: Option<usize>,
+    /// How many more cells may arrive. It is set once we have sent XOFF or END.
+    cells_after_xoff: Option<usize>,
+    /// Whether the peer has sent XOFF, and no XON since.
     stopped: bool,
-    /// The rate that the peer advised in bytes a second, and when we will have kept to it.
-    pace: Option<(u64, Instant)>,
-    /// Bytes sent that have not yet justified a signal, and what one signal takes. Signals that
-    /// our data cannot have caused would be a free way to mark the circuit.
+    /// Set while the peer's last XON advises a rate.
+    rate_limit: Option<AdvisedRate>,
+    /// The bytes that we have sent, less `signal_cost` for each XOFF or advisory XON of the peer.
+    /// Such a message that our data cannot have caused would be a free way to mark the circuit.
     credit: u64,
     signal_cost: u64,
+}
+
+struct AdvisedRate {
+    bytes_per_second: u64,
+    /// When all that we have sent would have left, had it gone at exactly that rate.
+    drained_at: Instant,
 }
 
 impl StreamFlow {
@@ -48,11 +58,11 @@ impl StreamFlow {
         if !congestion_control {
             return Self::Windows { unacknowledged_out: 0, unacknowledged_in: 0 };
         }
-        Self::Signals(Signals {
+        Self::XonXoff(XonXoff {
             xoff_bytes: params.xoff_cells as usize * CELL_BYTES,
-            grace: None,
+            cells_after_xoff: None,
             stopped: false,
-            pace: None,
+            rate_limit: None,
             credit: 0,
             // The same bytes can cause an XOFF and advice on the rate, and peers round differently.
             signal_cost: u64::from(params.signal_cells) * CELL_BYTES as u64 / 4,
@@ -62,9 +72,11 @@ impl StreamFlow {
     pub(crate) fn permit(&self, now: Instant) -> Permit {
         match self {
             Self::Windows { unacknowledged_out: WINDOW.., .. }
-            | Self::Signals(Signals { stopped: true, .. }) => Permit::Blocked,
-            Self::Signals(Signals { pace: Some((_, even)), .. }) if *even > now + BURST => {
-                Permit::At(*even - BURST / 2)
+            | Self::XonXoff(XonXoff { stopped: true, .. }) => Permit::Blocked,
+            Self::XonXoff(XonXoff { rate_limit: Some(rate), .. })
+                if rate.drained_at > now + BURST =>
+            {
+                Permit::At(rate.drained_at - BURST / 2)
             }
             _ => Permit::Now,
         }
@@ -73,11 +85,11 @@ impl StreamFlow {
     pub(crate) fn sent_data(&mut self, bytes: usize, now: Instant) {
         match self {
             Self::Windows { unacknowledged_out, .. } => *unacknowledged_out += 1,
-            Self::Signals(signals) => {
-                signals.credit += bytes as u64;
-                if let Some((rate, even)) = &mut signals.pace {
-                    let cost = Duration::from_nanos(bytes as u64 * 1_000_000_000 / *rate);
-                    *even = now.max(*even) + cost;
+            Self::XonXoff(state) => {
+                state.credit += bytes as u64;
+                if let Some(rate) = &mut state.rate_limit {
+                    let nanos = bytes as u64 * 1_000_000_000 / rate.bytes_per_second;
+                    rate.drained_at = now.max(rate.drained_at) + Duration::from_nanos(nanos);
                 }
             }
         }
@@ -86,18 +98,20 @@ impl StreamFlow {
     pub(crate) fn received_data(&mut self) -> Result<(), Violation> {
         match self {
             Self::Windows { unacknowledged_in: WINDOW.., .. }
-            | Self::Signals(Signals { grace: Some(0), .. }) => return Err(Violation::Overflow),
+            | Self::XonXoff(XonXoff { cells_after_xoff: Some(0), .. }) => {
+                return Err(Violation::Overflow);
+            }
             Self::Windows { unacknowledged_in, .. } => *unacknowledged_in += 1,
-            Self::Signals(Signals { grace: Some(cells), .. }) => *cells -= 1,
-            Self::Signals(_) => {}
+            Self::XonXoff(XonXoff { cells_after_xoff: Some(cells), .. }) => *cells -= 1,
+            Self::XonXoff(_) => {}
         }
         Ok(())
     }
 
     /// Notes that we sent END, after which only what is in flight may arrive.
     pub(crate) fn ended(&mut self) {
-        if let Self::Signals(signals) = self {
-            signals.grace.get_or_insert(MAX_CELLS_IN_FLIGHT);
+        if let Self::XonXoff(state) = self {
+            state.cells_after_xoff.get_or_insert(MAX_CELLS_IN_FLIGHT);
         }
     }
 
@@ -111,13 +125,13 @@ impl StreamFlow {
                     (Command::Sendme, &[][..])
                 })
             }
-            Self::Signals(signals) => match signals.grace {
-                None if buffered > signals.xoff_bytes => {
-                    signals.grace = Some(MAX_CELLS_IN_FLIGHT);
+            Self::XonXoff(state) => match state.cells_after_xoff {
+                None if buffered > state.xoff_bytes => {
+                    state.cells_after_xoff = Some(MAX_CELLS_IN_FLIGHT);
                     Some((Command::Xoff, &[0]))
                 }
                 Some(_) if buffered == 0 => {
-                    signals.grace = None;
+                    state.cells_after_xoff = None;
                     Some((Command::Xon, &[0; 5]))
                 }
                 _ => None,
@@ -140,16 +154,19 @@ impl StreamFlow {
             (Self::Windows { unacknowledged_out: cells, .. }, Command::Sendme) => {
                 *cells = cells.checked_sub(WINDOW_INCREMENT).ok_or(unsolicited)?;
             }
-            (Self::Signals(signals), Command::Xoff) if !signals.stopped => {
-                signals.spend_credit().ok_or(unsolicited)?;
-                signals.stopped = true;
+            (Self::XonXoff(state), Command::Xoff) if !state.stopped => {
+                state.spend_credit().ok_or(unsolicited)?;
+                state.stopped = true;
             }
-            (Self::Signals(signals), Command::Xon) => {
+            (Self::XonXoff(state), Command::Xon) => {
                 let (_version, rate) = parse("XON", body, |r| Ok((r.take_u8()?, r.take_u32()?)))?;
-                if !std::mem::take(&mut signals.stopped) {
-                    signals.spend_credit().ok_or(unsolicited)?;
+                if !std::mem::take(&mut state.stopped) {
+                    state.spend_credit().ok_or(unsolicited)?;
                 }
-                signals.pace = (rate != 0).then(|| (u64::from(rate) * 1000, now));
+                // The field counts kilobytes a second, and 0 lifts the limit.
+                let bytes_per_second = u64::from(rate) * 1000;
+                state.rate_limit =
+                    (rate != 0).then_some(AdvisedRate { bytes_per_second, drained_at: now });
             }
             _ => return Err(unsolicited),
         }
@@ -157,7 +174,7 @@ impl StreamFlow {
     }
 }
 
-impl Signals {
+impl XonXoff {
     fn spend_credit(&mut self) -> Option<()> {
         self.credit = self.credit.checked_sub(self.signal_cost)?;
         Some(())

@@ -1,5 +1,7 @@
-//! Tor's Vegas congestion control (proposal 324, section 3.3). It estimates how many cells wait in
-//! queues from the rise of the round-trip time, and steers the window to keep that number small.
+//! Tor's Vegas congestion control
+//! (<https://spec.torproject.org/proposals/324-rtt-congestion-control.html>, section 3.3). It
+//! estimates how many cells wait in queues from the rise of the round-trip time, and steers the
+//! window to keep that number small.
 
 use std::time::Duration;
 
@@ -7,56 +9,72 @@ use crate::Params;
 
 const MAX: u32 = i32::MAX as u32;
 
-/// The algorithm's parameters, named as in the proposal. Sizes are in cells.
+/// tor's defaults for the parameters that depend on the length of the path.
+pub(super) struct PathDefaults {
+    /// Ends the names of these parameters in the consensus.
+    suffix: &'static str,
+    alpha: u32,
+    beta: u32,
+    gamma: u32,
+    delta: u32,
+    sscap: u32,
+}
+
+pub(super) const EXIT_PATH: PathDefaults =
+    PathDefaults { suffix: "exit", alpha: 186, beta: 248, gamma: 186, delta: 310, sscap: 600 };
+pub(super) const ONION_PATH: PathDefaults =
+    PathDefaults { suffix: "onion", alpha: 186, beta: 372, gamma: 248, delta: 434, sscap: 475 };
+
+/// The algorithm's parameters, named as in the proposal without its `cc_` prefix. Sizes are in
+/// cells.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct VegasParams {
     alpha: u32,
     beta: u32,
     gamma: u32,
     delta: u32,
-    slow_start_cap: u32,
-    slow_start_max: u32,
-    slow_start_percent: u32,
-    initial: u32,
-    min: u32,
-    max: u32,
-    step: u32,
-    step_rate: u32,
-    full_gap: u32,
-    full_min_percent: u32,
-    full_per_window: bool,
-    ewma_percent: u32,
+    sscap: u32,
+    ss_max: u32,
+    cwnd_inc_pct_ss: u32,
+    cwnd_init: u32,
+    cwnd_min: u32,
+    cwnd_max: u32,
+    cwnd_inc: u32,
+    cwnd_inc_rate: u32,
+    cwnd_full_gap: u32,
+    cwnd_full_minpct: u32,
+    cwnd_full_per_cwnd: bool,
+    ewma_cwnd_pct: u32,
     ewma_max: u32,
-    ewma_slow_start: u32,
-    rtt_reset_percent: u32,
+    ewma_ss: u32,
+    rtt_reset_pct: u32,
 }
 
 impl VegasParams {
-    /// `path` is the suffix of the parameters that depend on the length of the path.
-    pub(super) fn new(params: &Params, path: &str, defaults: [u32; 5]) -> Self {
-        let [alpha, beta, gamma, delta, cap] = defaults;
+    pub(super) fn new(params: &Params, path: &PathDefaults) -> Self {
+        let PathDefaults { suffix, alpha, beta, gamma, delta, sscap } = *path;
         let of_path =
-            |name, default, range| params.get(&format!("cc_{name}_{path}"), default, range);
+            |name, default, range| params.get(&format!("cc_{name}_{suffix}"), default, range);
         Self {
             alpha: of_path("vegas_alpha", alpha, 0..=1000),
             beta: of_path("vegas_beta", beta, 0..=1000),
             gamma: of_path("vegas_gamma", gamma, 0..=1000),
             delta: of_path("vegas_delta", delta, 0..=MAX),
-            slow_start_cap: of_path("sscap", cap, 100..=MAX),
-            slow_start_max: params.get("cc_ss_max", 5000, 500..=MAX),
-            slow_start_percent: params.get("cc_cwnd_inc_pct_ss", 100, 1..=500),
-            initial: params.get("cc_cwnd_init", 124, 31..=10_000),
-            min: params.get("cc_cwnd_min", 124, 31..=1000),
-            max: params.get("cc_cwnd_max", MAX, 500..=MAX),
-            step: params.get("cc_cwnd_inc", 1, 1..=1000),
-            step_rate: params.get("cc_cwnd_inc_rate", 31, 1..=250),
-            full_gap: params.get("cc_cwnd_full_gap", 4, 0..=32_767),
-            full_min_percent: params.get("cc_cwnd_full_minpct", 25, 0..=100),
-            full_per_window: params.get("cc_cwnd_full_per_cwnd", 1, 0..=1) == 1,
-            ewma_percent: params.get("cc_ewma_cwnd_pct", 50, 1..=255),
+            sscap: of_path("sscap", sscap, 100..=MAX),
+            ss_max: params.get("cc_ss_max", 5000, 500..=MAX),
+            cwnd_inc_pct_ss: params.get("cc_cwnd_inc_pct_ss", 100, 1..=500),
+            cwnd_init: params.get("cc_cwnd_init", 124, 31..=10_000),
+            cwnd_min: params.get("cc_cwnd_min", 124, 31..=1000),
+            cwnd_max: params.get("cc_cwnd_max", MAX, 500..=MAX),
+            cwnd_inc: params.get("cc_cwnd_inc", 1, 1..=1000),
+            cwnd_inc_rate: params.get("cc_cwnd_inc_rate", 31, 1..=250),
+            cwnd_full_gap: params.get("cc_cwnd_full_gap", 4, 0..=32_767),
+            cwnd_full_minpct: params.get("cc_cwnd_full_minpct", 25, 0..=100),
+            cwnd_full_per_cwnd: params.get("cc_cwnd_full_per_cwnd", 1, 0..=1) == 1,
+            ewma_cwnd_pct: params.get("cc_ewma_cwnd_pct", 50, 1..=255),
             ewma_max: params.get("cc_ewma_max", 10, 2..=MAX),
-            ewma_slow_start: params.get("cc_ewma_ss", 2, 2..=MAX),
-            rtt_reset_percent: params.get("cc_rtt_reset_pct", 100, 0..=100),
+            ewma_ss: params.get("cc_ewma_ss", 2, 2..=MAX),
+            rtt_reset_pct: params.get("cc_rtt_reset_pct", 100, 0..=100),
         }
     }
 }
@@ -81,7 +99,7 @@ impl Vegas {
         Self {
             params,
             increment: increment.into(),
-            window: params.initial.max(increment.into()).into(),
+            window: params.cwnd_init.max(increment.into()).into(),
             slow_start: true,
             full: false,
             was_blocked: false,
@@ -109,20 +127,21 @@ impl Vegas {
         }
 
         let params = self.params;
-        if in_flight + u64::from(params.full_gap) * self.increment >= self.window {
+        if in_flight + u64::from(params.cwnd_full_gap) * self.increment >= self.window {
             self.full = true;
-        } else if 100 * in_flight < u64::from(params.full_min_percent) * self.window {
+        } else if 100 * in_flight < u64::from(params.cwnd_full_minpct) * self.window {
             self.full = false;
         }
 
-        let capacity = self.window * self.min_rtt / self.smoothed_rtt;
+        // The bandwidth-delay product is what the path holds without queueing.
+        let bdp = self.window * self.min_rtt / self.smoothed_rtt;
         if self.slow_start {
-            self.grow(capacity, blocked);
+            self.grow(bdp, blocked);
         } else if self.sendmes_until_update == 0 {
-            self.steer(capacity, blocked);
+            self.steer(bdp, blocked);
         }
         // A window below the increment would never earn a SENDME.
-        self.window = self.window.min(params.max.into()).max(self.floor());
+        self.window = self.window.min(params.cwnd_max.into()).max(self.floor());
 
         let window_ended = self.sendmes_until_window_end == 0;
         let updated = self.sendmes_until_update == 0;
@@ -132,7 +151,10 @@ impl Vegas {
         if updated {
             self.sendmes_until_update = self.sendmes_per_update();
         }
-        self.full &= !if params.full_per_window { window_ended } else { updated };
+        let is_full_outdated = if params.cwnd_full_per_cwnd { window_ended } else { updated };
+        if is_full_outdated {
+            self.full = false;
+        }
     }
 
     /// Folds a sample into the estimates, unless the clock seems to have stalled or jumped.
@@ -144,9 +166,9 @@ impl Vegas {
         }
         let params = self.params;
         let span = if self.slow_start {
-            params.ewma_slow_start.into()
+            params.ewma_ss.into()
         } else {
-            let span = self.sendmes_per_update() * u64::from(params.ewma_percent) / 100;
+            let span = self.sendmes_per_update() * u64::from(params.ewma_cwnd_pct) / 100;
             span.clamp(2, params.ewma_max.into())
         };
         self.smoothed_rtt = match self.smoothed_rtt {
@@ -158,50 +180,52 @@ impl Vegas {
         } else if !self.slow_start && self.window == self.floor() {
             // One unusually quick sample must not pin the window to its floor for ever.
             let excess = self.smoothed_rtt - self.min_rtt;
-            self.min_rtt += excess * u64::from(params.rtt_reset_percent) / 100;
+            self.min_rtt += excess * u64::from(params.rtt_reset_pct) / 100;
         }
         true
     }
 
     /// Slow start, limited as in RFC 3742.
-    fn grow(&mut self, capacity: u64, blocked: bool) {
+    fn grow(&mut self, bdp: u64, blocked: bool) {
         let params = self.params;
         let gamma = u64::from(params.gamma);
-        let cap = u64::from(params.slow_start_cap);
-        if blocked || self.window - capacity >= gamma {
-            self.window = capacity + gamma;
+        let cap = u64::from(params.sscap);
+        if blocked || self.window - bdp >= gamma {
+            self.window = bdp + gamma;
             self.slow_start = false;
         } else if self.full {
             let growth = if self.window <= cap {
-                (u64::from(params.slow_start_percent) * self.increment + 50) / 100
+                (u64::from(params.cwnd_inc_pct_ss) * self.increment + 50) / 100
             } else {
                 ((self.increment * cap + self.window) / (2 * self.window)).max(1)
             };
             self.window += growth;
-            let steady_growth = u64::from(params.step * params.step_rate);
+            let steady_growth = u64::from(params.cwnd_inc * params.cwnd_inc_rate);
             self.slow_start = growth * self.sendmes_per_window() > steady_growth;
         }
-        if self.window >= params.slow_start_max.into() {
-            self.window = params.slow_start_max.into();
+        if self.window >= params.ss_max.into() {
+            self.window = params.ss_max.into();
             self.slow_start = false;
         }
     }
 
-    fn steer(&mut self, capacity: u64, blocked: bool) {
+    /// Congestion avoidance: moves the window until between `alpha` and `beta` cells wait in
+    /// queues.
+    fn steer(&mut self, bdp: u64, blocked: bool) {
         let params = self.params;
-        let queued = self.window - capacity;
-        let step = u64::from(params.step);
+        let queued = self.window - bdp;
+        let cwnd_inc = u64::from(params.cwnd_inc);
         if queued > params.delta.into() {
-            self.window = (capacity + u64::from(params.delta)).saturating_sub(step);
+            self.window = (bdp + u64::from(params.delta)).saturating_sub(cwnd_inc);
         } else if queued > params.beta.into() || blocked {
-            self.window = self.window.saturating_sub(step);
+            self.window = self.window.saturating_sub(cwnd_inc);
         } else if self.full && queued < params.alpha.into() {
-            self.window += step;
+            self.window += cwnd_inc;
         }
     }
 
     fn floor(&self) -> u64 {
-        self.increment.max(self.params.min.into())
+        self.increment.max(self.params.cwnd_min.into())
     }
 
     fn sendmes_per_window(&self) -> u64 {
@@ -209,7 +233,7 @@ impl Vegas {
     }
 
     fn sendmes_per_update(&self) -> u64 {
-        let cells = u64::from(self.params.step_rate) * self.increment;
+        let cells = u64::from(self.params.cwnd_inc_rate) * self.increment;
         if self.slow_start { 1 } else { (self.window + cells / 2) / cells }
     }
 }

@@ -1,16 +1,18 @@
-//! The extensions that ask for congestion control, CGO and the post-quantum upgrade, in ntor-v3
-//! and in INTRODUCE1 alike.
+//! The extensions that ask for congestion control, CGO and the post-quantum upgrade. They are the
+//! same in ntor-v3 (<https://spec.torproject.org/tor-spec/create-created-cells.html>) and in
+//! INTRODUCE1.
 
 use tor_bytes::Reader;
 
 use crate::Violation;
 use crate::violation::{parse, take_short};
 
-const CONGESTION_REQUEST: u8 = 1;
-const CONGESTION_REPLY: u8 = 2;
+const CC_FIELD_REQUEST: u8 = 1;
+const CC_FIELD_RESPONSE: u8 = 2;
 pub(crate) const PROOF_OF_WORK: u8 = 2;
 const SUBPROTOCOL_REQUEST: u8 = 3;
-/// Both the request and its acceptance. A request may name an ML-KEM onion key.
+/// This type marks both the request for the upgrade and its acceptance. A request may name an
+/// ML-KEM onion key.
 const UPGRADE: u8 = 224;
 /// `Relay=6`, the only subprotocol that may be demanded.
 const CGO: [u8; 2] = [2, 6];
@@ -24,7 +26,7 @@ pub enum Features {
     CongestionControl,
     /// CGO with congestion control.
     Cgo,
-    /// That, and then the post-quantum upgrade.
+    /// CGO with congestion control, and then the post-quantum upgrade.
     PostQuantum,
 }
 
@@ -43,7 +45,7 @@ impl Features {
     /// is empty, or the id of the key that the upgrade is to prove.
     pub(crate) fn encode(self, proof: Option<&[u8]>, kem_key: &[u8]) -> Vec<u8> {
         let list = [
-            (self >= Self::CongestionControl).then_some((CONGESTION_REQUEST, &[][..])),
+            (self >= Self::CongestionControl).then_some((CC_FIELD_REQUEST, &[][..])),
             proof.map(|proof| (PROOF_OF_WORK, proof)),
             (self >= Self::Cgo).then_some((SUBPROTOCOL_REQUEST, &CGO[..])),
             (self == Self::PostQuantum).then_some((UPGRADE, kem_key)),
@@ -56,7 +58,7 @@ impl Features {
     pub(crate) fn requested<'a>(
         extensions: &[(u8, &'a [u8])],
     ) -> Result<(Self, &'a [u8]), Violation> {
-        let congestion_control = find(extensions, CONGESTION_REQUEST).is_some();
+        let congestion_control = find(extensions, CC_FIELD_REQUEST).is_some();
         let upgrade = find(extensions, UPGRADE);
         let cgo = match find(extensions, SUBPROTOCOL_REQUEST) {
             None | Some([]) if upgrade.is_none() => false,
@@ -83,36 +85,47 @@ pub(crate) fn take_list<'a>(reader: &mut Reader<'a>) -> tor_bytes::Result<Vec<(u
 }
 
 pub(crate) fn find<'a>(extensions: &[(u8, &'a [u8])], kind: u8) -> Option<&'a [u8]> {
-    extensions.iter().find(|extension| extension.0 == kind).map(|extension| extension.1)
+    extensions.iter().find_map(|&(found, body)| (found == kind).then_some(body))
 }
 
-/// An ntor-v3 message. An empty one has no extensions.
+/// Reads the extensions in an ntor-v3 message. An empty message has none.
 fn parse_message(message: &[u8]) -> Result<Vec<(u8, &[u8])>, Violation> {
     if message.is_empty() { Ok(Vec::new()) } else { parse("ntor-v3 message", message, take_list) }
 }
 
-/// The SENDME increment in a relay's ntor-v3 reply, if it granted congestion control, and whether
-/// it accepted the upgrade.
-pub(super) fn parse_reply(message: &[u8]) -> Result<(Option<u8>, bool), Violation> {
-    let list = parse_message(message)?;
-    let increment = match find(&list, CONGESTION_REPLY) {
-        None => None,
-        Some(&[increment]) => Some(increment),
-        Some(_) => return Err(Violation::Malformed("ntor-v3 message")),
-    };
-    Ok((increment, find(&list, UPGRADE).is_some()))
-}
-
-/// [`Features::requested`] by a client's ntor-v3 message.
+/// The result of [`Features::requested`] for a client's ntor-v3 message.
 pub(super) fn parse_request(message: &[u8]) -> Result<(Features, &[u8]), Violation> {
     Features::requested(&parse_message(message)?)
 }
 
-pub(super) fn encode_reply(sendme_increment: Option<u8>, upgrades: bool) -> Vec<u8> {
-    let increment = sendme_increment.as_slice();
-    let list = [
-        sendme_increment.map(|_| (CONGESTION_REPLY, increment)),
-        upgrades.then_some((UPGRADE, &[][..])),
-    ];
-    encode_list(&list.into_iter().flatten().collect::<Vec<_>>())
+/// What a relay grants in its ntor-v3 reply.
+#[derive(Clone, Copy)]
+pub(super) struct Granted {
+    /// The cells between SENDMEs, if it grants congestion control.
+    pub(super) sendme_increment: Option<u8>,
+    /// Whether it accepts the post-quantum upgrade.
+    pub(super) upgrades: bool,
+}
+
+impl Granted {
+    pub(super) fn parse(message: &[u8]) -> Result<Self, Violation> {
+        let list = parse_message(message)?;
+        let sendme_increment = match find(&list, CC_FIELD_RESPONSE) {
+            None => None,
+            Some(&[increment]) => Some(increment),
+            Some(_) => return Err(Violation::Malformed("ntor-v3 message")),
+        };
+        Ok(Self { sendme_increment, upgrades: find(&list, UPGRADE).is_some() })
+    }
+
+    pub(super) fn encode(&self) -> Vec<u8> {
+        let mut list = Vec::new();
+        if let Some(increment) = &self.sendme_increment {
+            list.push((CC_FIELD_RESPONSE, std::slice::from_ref(increment)));
+        }
+        if self.upgrades {
+            list.push((UPGRADE, &[]));
+        }
+        encode_list(&list)
+    }
 }

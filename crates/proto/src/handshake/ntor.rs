@@ -1,11 +1,13 @@
-//! The ntor handshake (tor-spec, sections 5.1.4 and 5.2.2).
+//! The ntor handshake (<https://spec.torproject.org/tor-spec/create-created-cells.html>). Keys are
+//! named as in the specification: `b` is the onion key, and `x` and `y` are the ephemeral keys of
+//! the client and the relay.
 
 use aws_lc_rs::{hkdf, hmac};
 use rand::CryptoRng;
 use zeroize::Zeroizing;
 
 use crate::cipher::{KEY_MATERIAL_LEN, KeyMaterial};
-use crate::crypto::{authenticate, join_secret};
+use crate::crypto::{Secret, authenticate, join_secret};
 use crate::violation::parse;
 use crate::{Violation, X25519Secret};
 
@@ -33,9 +35,15 @@ impl Client {
     /// Checks the relay's answer.
     pub fn finish(self, reply: &[u8]) -> Result<KeyMaterial, Violation> {
         let (y, proof) = parse("ntor reply", reply, |r| Ok((r.extract()?, r.take(32)?)))?;
-        let shared = [self.secret.agree(&y)?, self.secret.agree(&self.onion_key)?];
-        let (material, expected) =
-            derive(&shared, &self.identity, &self.onion_key, self.secret.public(), &y);
+        let inputs = SecretInput {
+            xy: self.secret.agree(&y)?,
+            xb: self.secret.agree(&self.onion_key)?,
+            id: &self.identity,
+            b: &self.onion_key,
+            x: self.secret.public(),
+            y: &y,
+        };
+        let (material, expected) = derive(&inputs);
         authenticate(expected.as_ref(), proof)?;
         Ok(material)
     }
@@ -51,24 +59,37 @@ pub fn respond(
     let (names, x) = parse("ntor request", message, |r| Ok((r.take(52)?, r.extract()?)))?;
     authenticate(&[&identity[..], onion_key.public()].concat(), names)?;
     let secret = X25519Secret::generate(rng);
-    let shared = [secret.agree(&x)?, onion_key.agree(&x)?];
-    let (material, proof) = derive(&shared, identity, onion_key.public(), &x, secret.public());
+    let inputs = SecretInput {
+        xy: secret.agree(&x)?,
+        xb: onion_key.agree(&x)?,
+        id: identity,
+        b: onion_key.public(),
+        x: &x,
+        y: secret.public(),
+    };
+    let (material, proof) = derive(&inputs);
     Ok((material, [secret.public(), proof.as_ref()].concat()))
 }
 
-fn derive(
-    [xy, xb]: &[Zeroizing<[u8; 32]>; 2],
-    id: &[u8; 20],
-    b: &[u8; 32],
-    x: &[u8; 32],
-    y: &[u8; 32],
-) -> (KeyMaterial, hmac::Tag) {
+/// The parts of the specification's `secret_input`.
+struct SecretInput<'a> {
+    xy: Secret<32>,
+    xb: Secret<32>,
+    id: &'a [u8; 20],
+    b: &'a [u8; 32],
+    x: &'a [u8; 32],
+    y: &'a [u8; 32],
+}
+
+/// The hop's keys, and AUTH, the relay's proof that it holds the secret half of `b`.
+fn derive(inputs: &SecretInput<'_>) -> (KeyMaterial, hmac::Tag) {
     struct Length;
     impl hkdf::KeyType for Length {
         fn len(&self) -> usize {
             KEY_MATERIAL_LEN
         }
     }
+    let SecretInput { ref xy, ref xb, id, b, x, y } = *inputs;
     let label = |name: &[u8]| [PROTOID, name].concat();
     let mac = |name, data| hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, &label(name)), data);
 

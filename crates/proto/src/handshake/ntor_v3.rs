@@ -1,16 +1,18 @@
-//! The ntor-v3 handshake, which carries an encrypted message each way (proposal 332).
+//! The ntor-v3 handshake, which carries an encrypted message each way
+//! (<https://spec.torproject.org/proposals/332-ntor-v3-with-extra-data.html>).
 
 use rand::CryptoRng;
 use zeroize::Zeroizing;
 
-use crate::cipher::{KEY_MATERIAL_LEN, KeyMaterial};
-use crate::crypto::{Secret, aes256_ctr, authenticate, join_secret, length, sha3, shake};
+use crate::cipher::KeyMaterial;
+use crate::crypto::{
+    Kdf, RequestKeys, Secret, ZERO_IV, aes256_ctr, authenticate, join_secret, length, sha3,
+};
 use crate::violation::parse;
 use crate::{Violation, X25519Secret};
 
 const PROTOID: &[u8] = b"ntor3-curve25519-sha3_256-1";
 const VERIFICATION: &[u8] = b"circuit extend";
-const ZERO_IV: [u8; 16] = [0; 16];
 
 /// The side that builds the circuit.
 pub struct Client {
@@ -31,7 +33,9 @@ struct Request {
 struct Session {
     y: [u8; 32],
     verify: [u8; 32],
-    stream: Secret<{ 32 + KEY_MATERIAL_LEN }>,
+    /// Encrypts the relay's message.
+    enc_key: Secret<32>,
+    material: KeyMaterial,
 }
 
 impl Client {
@@ -47,8 +51,8 @@ impl Client {
         let request = Request { id: *identity, b: *onion_key, x: *secret.public(), bx };
         let keys = request.keys();
         let mut sealed = message.to_vec();
-        aes256_ctr(&keys[..32], &ZERO_IV, &mut sealed);
-        let request_mac = request.mac(&keys[32..], &sealed);
+        keys.apply_keystream(&mut sealed);
+        let request_mac = request.mac(&keys, &sealed);
         let bytes = [identity, onion_key, &request.x, &sealed[..], &request_mac].concat();
         Ok((Self { secret, request, request_mac }, bytes))
     }
@@ -60,8 +64,8 @@ impl Client {
         let session = self.request.session(y, &self.secret.agree(&y)?);
         authenticate(&self.request.proof(&session, &self.request_mac, sealed), proof)?;
         let mut message = sealed.to_vec();
-        aes256_ctr(&session.stream[..32], &ZERO_IV, &mut message);
-        Ok((session.material(), message))
+        aes256_ctr(&session.enc_key, &ZERO_IV, &mut message);
+        Ok((session.material, message))
     }
 }
 
@@ -73,22 +77,26 @@ pub fn respond(
     answer: impl FnOnce(&[u8]) -> Result<Vec<u8>, Violation>,
     rng: &mut impl CryptoRng,
 ) -> Result<(KeyMaterial, Vec<u8>), Violation> {
-    let (names, x, sealed, mac) = parse("ntor-v3 request", bytes, |r| {
-        Ok((r.take(64)?, r.extract()?, r.take_all_but(32)?, r.extract::<[u8; 32]>()?))
+    let (names, x, sealed, mac) = parse("ntor-v3 request", bytes, |reader| {
+        let identity_and_onion_key = reader.take(64)?;
+        let x = reader.extract()?;
+        let sealed = reader.take_all_but(32)?;
+        let mac: [u8; 32] = reader.extract()?;
+        Ok((identity_and_onion_key, x, sealed, mac))
     })?;
     authenticate(&[&identity[..], onion_key.public()].concat(), names)?;
     let request = Request { id: *identity, b: *onion_key.public(), x, bx: onion_key.agree(&x)? };
     let keys = request.keys();
-    authenticate(&request.mac(&keys[32..], sealed), &mac)?;
+    authenticate(&request.mac(&keys, sealed), &mac)?;
     let mut message = sealed.to_vec();
-    aes256_ctr(&keys[..32], &ZERO_IV, &mut message);
+    keys.apply_keystream(&mut message);
 
     let mut sealed = answer(&message)?;
     let secret = X25519Secret::generate(rng);
     let session = request.session(*secret.public(), &secret.agree(&x)?);
-    aes256_ctr(&session.stream[..32], &ZERO_IV, &mut sealed);
+    aes256_ctr(&session.enc_key, &ZERO_IV, &mut sealed);
     let proof = request.proof(&session, &mac, &sealed);
-    Ok((session.material(), [&session.y[..], &proof, &sealed].concat()))
+    Ok((session.material, [&session.y[..], &proof, &sealed].concat()))
 }
 
 /// The prefix that separates one use of a hash from the others.
@@ -102,12 +110,19 @@ fn suffix() -> Vec<u8> {
 }
 
 impl Request {
-    /// The cipher key, then the MAC key, of the client's message.
-    fn keys(&self) -> Secret<64> {
-        shake(&[&tweak("kdf_phase1"), &self.bx[..], &self.id, &self.x, &self.b, &suffix()])
+    fn keys(&self) -> RequestKeys {
+        RequestKeys::derive(&[
+            &tweak("kdf_phase1"),
+            &self.bx[..],
+            &self.id,
+            &self.x,
+            &self.b,
+            &suffix(),
+        ])
     }
 
-    fn mac(&self, key: &[u8], sealed: &[u8]) -> [u8; 32] {
+    fn mac(&self, keys: &RequestKeys, sealed: &[u8]) -> [u8; 32] {
+        let key = &keys.mac_key[..];
         sha3(&[&tweak("msg_mac"), &length(key), key, &self.id, &self.b, &self.x, sealed])
     }
 
@@ -116,21 +131,15 @@ impl Request {
         let secret = join_secret(&[&xy[..], &bx[..], id, b, x, &y, &suffix()]);
         let seed = Zeroizing::new(sha3(&[&tweak("key_seed"), &secret]));
         let verify = sha3(&[&tweak("verify"), &secret]);
-        Session { y, verify, stream: shake(&[&tweak("kdf_final"), &seed[..]]) }
+        let mut kdf = Kdf::new(&[&tweak("kdf_final"), &seed[..]]);
+        Session { y, verify, enc_key: kdf.take(), material: KeyMaterial(kdf.take()) }
     }
 
+    /// AUTH, the relay's proof that it holds the secret half of `b`.
     fn proof(&self, session: &Session, mac: &[u8; 32], sealed: &[u8]) -> [u8; 32] {
         let Self { id, b, x, .. } = self;
         let Session { y, verify, .. } = session;
         let label = tweak("auth_final");
         sha3(&[&label, verify, id, b, y, x, mac, &length(sealed), sealed, PROTOID, b"Server"])
-    }
-}
-
-impl Session {
-    fn material(&self) -> KeyMaterial {
-        let mut material = Zeroizing::new([0; KEY_MATERIAL_LEN]);
-        material.copy_from_slice(&self.stream[32..]);
-        KeyMaterial(material)
     }
 }

@@ -1,12 +1,12 @@
-//! A relay's answer to CREATE_FAST and CREATE2, and what it makes of EXTEND2 (tor-spec, 5.1).
+//! A relay's answer to CREATE_FAST and CREATE2, and how it reads EXTEND2
+//! (<https://spec.torproject.org/tor-spec/create-created-cells.html>).
 
 use std::sync::Arc;
 
 use rand::CryptoRng;
 
-use super::{
-    Agreement, Features, Handshake, NTOR, NTOR_V3, Upgrade, extensions, fast, ntor, ntor_v3,
-};
+use super::extensions::{self, Granted};
+use super::{Agreement, Features, Handshake, NTOR, NTOR_V3, Upgrade, fast, ntor, ntor_v3};
 use crate::cell::{Cell, LinkCommand, PAYLOAD_LEN};
 use crate::cipher::Suite;
 use crate::flow::FlowParams;
@@ -48,39 +48,51 @@ pub fn answer_create(
             (Agreement::tor1(Handshake::Ntor, material), reply)
         }
         (NTOR_V3, Some(ed25519)) => {
-            let mut features = Features::Plain;
-            let mut sendme_increment = None;
-            let mut upgrade = None;
-            let negotiate = |message: &[u8]| {
-                let kem_key;
-                (features, kem_key) = extensions::parse_request(message)?;
-                sendme_increment = (features != Features::Plain).then(|| params.sendme_increment());
-                let named = (!kem_key.is_empty()).then(|| {
-                    let held = onion_keys.kem.iter().find(|held| held.public().id() == kem_key);
-                    held.cloned().ok_or(Violation::BadHandshake)
-                });
-                upgrade = (features == Features::PostQuantum)
-                    .then_some(Upgrade::Respond(named.transpose()?));
-                Ok(extensions::encode_reply(sendme_increment, upgrade.is_some()))
-            };
-            let (material, reply) =
-                ntor_v3::respond(&ed25519, onion_key(32)?, data, negotiate, rng)?;
-            let suite = if features >= Features::Cgo { Suite::Cgo } else { Suite::Tor1 };
-            (
-                Agreement {
-                    handshake: Handshake::NtorV3,
-                    suite,
-                    sendme_increment,
-                    material,
-                    upgrade,
-                },
-                reply,
-            )
+            answer_ntor_v3(data, &ed25519, onion_key(32)?, onion_keys.kem, params, rng)?
         }
         _ => return Err(Violation::Malformed("CREATE2")),
     };
     let body = [&(reply.len() as u16).to_be_bytes()[..], &reply].concat();
     Ok((agreement, Cell::new(LinkCommand::CREATED2, &body)))
+}
+
+/// Grants all that the request asks for, and returns the handshake's reply with the agreement.
+fn answer_ntor_v3(
+    request: &[u8],
+    identity: &[u8; 32],
+    onion_key: &X25519Secret,
+    kem_keys: &[Arc<KemSecret>],
+    params: &FlowParams,
+    rng: &mut impl CryptoRng,
+) -> Result<(Agreement, Vec<u8>), Violation> {
+    let mut suite = Suite::Tor1;
+    let mut sendme_increment = None;
+    let mut upgrade = None;
+    let negotiate = |message: &[u8]| {
+        let (features, kem_key_id) = extensions::parse_request(message)?;
+        if features >= Features::CongestionControl {
+            sendme_increment = Some(params.sendme_increment());
+        }
+        if features >= Features::Cgo {
+            suite = Suite::Cgo;
+        }
+        if features == Features::PostQuantum {
+            upgrade = Some(Upgrade::Respond(find_kem_key(kem_keys, kem_key_id)?));
+        }
+        Ok(Granted { sendme_increment, upgrades: upgrade.is_some() }.encode())
+    };
+    let (material, reply) = ntor_v3::respond(identity, onion_key, request, negotiate, rng)?;
+    let handshake = Handshake::NtorV3;
+    Ok((Agreement { handshake, suite, sendme_increment, material, upgrade }, reply))
+}
+
+/// The ML-KEM onion key that a request names. An empty `id` names none, and an unknown one fails.
+fn find_kem_key(keys: &[Arc<KemSecret>], id: &[u8]) -> Result<Option<Arc<KemSecret>>, Violation> {
+    if id.is_empty() {
+        return Ok(None);
+    }
+    let key = keys.iter().find(|key| key.public().id() == id).ok_or(Violation::BadHandshake)?;
+    Ok(Some(key.clone()))
 }
 
 /// The relay that EXTEND2 names, and the cell to send to it.

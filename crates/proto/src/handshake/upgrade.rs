@@ -1,5 +1,5 @@
 //! The post-quantum upgrade of a hop that has just had its classical handshake.
-//! `docs/post-quantum-protocol.md` specifies it.
+//! `docs/spec/post-quantum-upgrade.md` specifies it.
 //!
 //! ML-KEM fits in neither EXTEND2 nor INTRODUCE1, so it travels inside the new hop. A relay sends a
 //! fresh key right behind its reply, and the ciphertext goes right ahead of the initiator's next
@@ -13,7 +13,7 @@ use zeroize::Zeroizing;
 
 use super::Agreement;
 use crate::cipher::{KeyMaterial, Side};
-use crate::crypto::{Secret, shake};
+use crate::crypto::{Kdf, Secret};
 use crate::kem::{CIPHERTEXT_LEN, KEY_LEN};
 use crate::relay::Command;
 use crate::{KemKey, KemSecret, Violation};
@@ -22,7 +22,8 @@ pub(crate) use onion::{OnionUpgrade, Turn};
 const LABEL: &[u8] = b"Tearless pq-upgrade v1";
 /// What a cell holds after the fragment's number.
 const PIECE_LEN: usize = 489;
-/// The classical hop is CGO with AES-128, whose keys end here. What follows keys nothing else.
+/// Where the keys of the classical hop, which is CGO with AES-128, end in the handshake's output.
+/// The bytes that follow key nothing else, so the upgrade takes them as the classical secret.
 const CLASSICAL_SECRET_AT: usize = 180;
 
 /// Our part in the upgrade that a handshake agreed on.
@@ -30,29 +31,29 @@ const CLASSICAL_SECRET_AT: usize = 180;
 pub enum Upgrade {
     /// Towards a relay. With its ML-KEM onion key, the upgrade also proves who the relay is.
     Initiate(Option<KemKey>),
-    /// As that relay.
+    /// As a relay, with the ML-KEM onion key that the initiator named, if it named one.
     Respond(Option<Arc<KemSecret>>),
     /// Towards a service, with an encapsulation to its descriptor's key if it still has that key.
     Visit(Option<Arc<Exchange>>),
-    /// As that service.
+    /// As a service, with the descriptor's key that the client named, if we still have it.
     Host(Option<Arc<KemSecret>>),
 }
 
 /// What a quantum computer can do against a hop.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Protection {
-    /// Read a recording of it.
+    /// It can read a recording of the hop.
     Classical,
-    /// Impersonate the responder while the hop is made, but read no recording.
+    /// It can impersonate the responder while the hop is made, but it cannot read a recording.
     Hybrid,
-    /// Neither.
+    /// It can neither impersonate the responder nor read a recording.
     Authenticated,
 }
 
 /// A relay hop's upgrade that awaits the peer's fragments. Nothing else may come meanwhile.
-pub(crate) struct Upgrading {
+pub(crate) struct RelayUpgrade {
     role: Role,
-    context: Context,
+    classical: ClassicalSecret,
     received: Vec<u8>,
 }
 
@@ -62,9 +63,9 @@ enum Role {
 }
 
 /// What the classical handshake contributes.
-struct Context {
+struct ClassicalSecret {
     sendme_increment: u8,
-    /// Boxed, so that moving the context leaves no copy that is never wiped.
+    /// It is boxed, so that a move leaves no copy that is never wiped.
     secret: Box<Secret<32>>,
 }
 
@@ -72,9 +73,9 @@ struct Context {
 #[derive(Clone, Copy)]
 enum Purpose {
     Relay = 1,
-    /// Those of a client and a service, until the fresh exchange is over.
+    /// The keys of a client and a service until their fresh exchange is over.
     Interim = 3,
-    /// Theirs from then on.
+    /// The keys of a client and a service after their fresh exchange.
     Final = 4,
 }
 
@@ -94,8 +95,8 @@ pub(crate) struct Upgraded {
     pub(crate) ciphertext: Vec<Vec<u8>>,
 }
 
-impl Upgrading {
-    /// `None` if the agreement has no such upgrade.
+impl RelayUpgrade {
+    /// Starts the upgrade of a relay hop, or returns `None` if the agreement has none.
     pub(crate) fn start(agreement: &Agreement) -> Option<Box<Self>> {
         let role = match agreement.upgrade.clone()? {
             Upgrade::Initiate(onion_key) => Role::Initiator { onion_key },
@@ -104,7 +105,11 @@ impl Upgrading {
             }
             Upgrade::Visit(_) | Upgrade::Host(_) => return None,
         };
-        Some(Box::new(Self { role, context: Context::of(agreement), received: Vec::new() }))
+        Some(Box::new(Self {
+            role,
+            classical: ClassicalSecret::of(agreement),
+            received: Vec::new(),
+        }))
     }
 
     /// The bodies that a responder must send first. An initiator has none.
@@ -144,39 +149,40 @@ impl Upgrading {
     }
 
     fn finish(&self) -> Result<Upgraded, Violation> {
-        let (side, exchanges): (_, Result<Vec<_>, Violation>) = match &self.role {
+        let mut exchanges = Vec::with_capacity(2);
+        let mut ciphertexts = Vec::new();
+        let side = match &self.role {
             Role::Initiator { onion_key } => {
                 let fresh = KemKey::parse(&self.received)?;
-                let keys = std::iter::once(&fresh).chain(onion_key);
-                (Side::Initiator, keys.map(Exchange::encapsulate).collect())
+                for key in std::iter::once(&fresh).chain(onion_key) {
+                    let exchange = Exchange::encapsulate(key)?;
+                    ciphertexts.extend_from_slice(&exchange.ciphertext);
+                    exchanges.push(exchange);
+                }
+                Side::Initiator
             }
             Role::Responder { fresh, onion_key } => {
-                let pairs = std::iter::once(fresh).chain(onion_key.as_deref());
-                let both = pairs.zip(self.received.chunks(CIPHERTEXT_LEN));
-                (
-                    Side::Responder,
-                    both.map(|(pair, part)| Exchange::decapsulate(pair, part)).collect(),
-                )
+                let keys = std::iter::once(fresh).chain(onion_key.as_deref());
+                for (key, ciphertext) in keys.zip(self.received.chunks(CIPHERTEXT_LEN)) {
+                    exchanges.push(Exchange::decapsulate(key, ciphertext)?);
+                }
+                Side::Responder
             }
         };
-        let exchanges = exchanges?;
-        let ours = exchanges.iter().filter(|_| side == Side::Initiator);
+        let used_onion_key = exchanges.len() > 1;
         Ok(Upgraded {
-            material: self.context.derive(Purpose::Relay, &exchanges),
+            material: self.classical.derive(Purpose::Relay, &exchanges),
             side,
-            protection: if exchanges.len() == 1 {
-                Protection::Hybrid
-            } else {
-                Protection::Authenticated
-            },
-            ciphertext: fragments(&ours.map(|it| &it.ciphertext[..]).collect::<Vec<_>>().concat()),
+            protection: if used_onion_key { Protection::Authenticated } else { Protection::Hybrid },
+            ciphertext: fragments(&ciphertexts),
         })
     }
 }
 
 impl Exchange {
     pub(crate) fn encapsulate(key: &KemKey) -> Result<Self, Violation> {
-        key.encapsulate().map(|(secret, ciphertext)| Self { key: key.clone(), ciphertext, secret })
+        let (secret, ciphertext) = key.encapsulate()?;
+        Ok(Self { key: key.clone(), ciphertext, secret })
     }
 
     fn decapsulate(pair: &KemSecret, ciphertext: &[u8]) -> Result<Self, Violation> {
@@ -185,7 +191,7 @@ impl Exchange {
     }
 }
 
-impl Context {
+impl ClassicalSecret {
     fn of(agreement: &Agreement) -> Self {
         let unused = &agreement.material.0[CLASSICAL_SECRET_AT..];
         Self {
@@ -194,7 +200,8 @@ impl Context {
         }
     }
 
-    /// Every part has a fixed length, and the header says how many there are.
+    /// Mixes the classical secret with those of the exchanges. The input is unambiguous, because
+    /// every part has a fixed length and the header says how many there are.
     fn derive<'a>(
         &self,
         purpose: Purpose,
@@ -206,10 +213,11 @@ impl Context {
         for Exchange { key, ciphertext, secret } in exchanges {
             parts.extend([&secret[..], key.as_bytes(), ciphertext]);
         }
-        KeyMaterial(shake(&parts))
+        KeyMaterial(Kdf::new(&parts).take())
     }
 }
 
+/// Cuts a key or the ciphertexts into the bodies of messages, each of which starts with its number.
 fn fragments(whole: &[u8]) -> Vec<Vec<u8>> {
     (0..).zip(whole.chunks(PIECE_LEN)).map(|(number, piece)| [&[number], piece].concat()).collect()
 }

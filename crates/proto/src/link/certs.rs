@@ -1,4 +1,5 @@
-//! The CERTS cell, which ties a TLS certificate to a relay's identities (tor-spec, section 4.2).
+//! The CERTS cell, which ties a TLS certificate to a relay's identities
+//! (<https://spec.torproject.org/tor-spec/negotiating-channels.html>).
 
 use std::collections::BTreeMap;
 use std::time::SystemTime;
@@ -9,15 +10,15 @@ use tor_checkable::{ExternallySigned, SelfSigned, TimeBound};
 use tor_llcrypto::pk::ed25519::Ed25519Identity;
 use tor_llcrypto::util::x509_extract_rsa_subject_kludge;
 
-use super::credentials::{Party, sha256};
+use super::credentials::{AuthIdentity, sha256};
 use crate::violation::{parse, take_long};
 use crate::{RelayIdentity, Violation};
 
 /// What a chain of certificates shows.
 #[derive(Clone, Copy)]
-pub(super) struct Proven {
+pub(super) struct VerifiedChain {
     pub(super) identity: RelayIdentity,
-    pub(super) party: Party,
+    pub(super) auth_identity: AuthIdentity,
     /// What the last certificate certifies.
     pub(super) subject: [u8; 32],
 }
@@ -27,20 +28,22 @@ pub(super) fn verify_responder(
     cell: &[u8],
     tls_certificate: &[u8],
     now: SystemTime,
-) -> Result<Proven, Violation> {
+) -> Result<VerifiedChain, Violation> {
     let proven = verify(cell, CertType::SIGNING_V_TLS_CERT, now)?;
-    (proven.subject == sha256(tls_certificate))
-        .then_some(proven)
-        .ok_or(Violation::BadCertificate("link"))
+    if proven.subject != sha256(tls_certificate) {
+        return Err(Violation::BadCertificate("link"));
+    }
+    Ok(proven)
 }
 
-/// Checks those of a relay that dialled us. It has yet to show that it holds the last key.
-pub(super) fn verify_initiator(cell: &[u8], now: SystemTime) -> Result<Proven, Violation> {
+/// Checks the certificates of a relay that dialled us. It has yet to show, in AUTHENTICATE, that it
+/// holds the key which they certify.
+pub(super) fn verify_initiator(cell: &[u8], now: SystemTime) -> Result<VerifiedChain, Violation> {
     verify(cell, CertType::SIGNING_V_LINK_AUTH, now)
 }
 
 /// Follows the chain from the RSA identity through the Ed25519 one and the signing key to `last`.
-fn verify(cell: &[u8], last: CertType, now: SystemTime) -> Result<Proven, Violation> {
+fn verify(cell: &[u8], last: CertType, now: SystemTime) -> Result<VerifiedChain, Violation> {
     let certs = split(cell)?;
     let find = |kind: CertType| certs.get(&kind.into()).copied().unwrap_or_default();
     let ed25519_cert = |kind, name, signer: Option<&Ed25519Identity>| {
@@ -81,13 +84,14 @@ fn verify(cell: &[u8], last: CertType, now: SystemTime) -> Result<Proven, Violat
         return Err(Violation::BadCertificate("cross"));
     }
     let ed25519 = (*identity).into();
-    Ok(Proven {
+    Ok(VerifiedChain {
         identity: RelayIdentity { rsa: rsa.to_rsa_identity().to_bytes(), ed25519: Some(ed25519) },
-        party: Party { rsa_sha256: sha256(&rsa.to_der()), ed25519 },
+        auth_identity: AuthIdentity { rsa_sha256: sha256(&rsa.to_der()), ed25519 },
         subject,
     })
 }
 
+/// The certificates in a CERTS cell, by type. No type may occur twice.
 fn split(cell: &[u8]) -> Result<BTreeMap<u8, &[u8]>, Violation> {
     let list = parse("CERTS cell", cell, |reader| {
         (0..reader.take_u8()?)

@@ -1,6 +1,8 @@
-//! What a relay shows on its links, and the proof with which it dials (tor-spec, 4.2 and 4.4).
+//! The certificates that a relay shows on its links, and the AUTHENTICATE cell with which it proves
+//! who it is when it dials (<https://spec.torproject.org/tor-spec/negotiating-channels.html>).
 
 use std::net::IpAddr;
+use std::ops::Range;
 use std::time::SystemTime;
 
 use aws_lc_rs::digest::{Context, SHA256, digest};
@@ -17,52 +19,62 @@ pub(super) const METHOD: [u8; 2] = [0, 3];
 
 /// A relay's certificates, and the short-term key with which it authenticates.
 pub struct Credentials {
-    pub(super) party: Party,
+    pub(super) auth_identity: AuthIdentity,
     pub(super) addresses: Vec<IpAddr>,
     pub(super) tls_certificate: Vec<u8>,
-    /// The bodies of CERTS cells.
+    /// The body of its CERTS cell when it is dialled.
     pub(super) as_responder: Vec<u8>,
+    /// The body of its CERTS cell when it dials.
     pub(super) as_initiator: Vec<u8>,
     pub(super) auth_key: Keypair,
 }
 
 /// A relay's identities as AUTHENTICATE names them.
 #[derive(Clone, Copy)]
-pub(super) struct Party {
+pub(super) struct AuthIdentity {
     pub(super) rsa_sha256: [u8; 32],
     pub(super) ed25519: [u8; 32],
 }
 
 impl Credentials {
-    /// Certifies `tls_certificate`, until `expires`, as that of the relay with these identities.
+    /// Certifies `tls_certificate`, for the span of `life`, as that of the relay with these identities.
     /// `None` means that a key or a time is unusable.
     pub fn new(
-        (rsa, ed25519): (&rsa::KeyPair, &ExpandedKeypair),
+        rsa: &rsa::KeyPair,
+        ed25519: &ExpandedKeypair,
         addresses: Vec<IpAddr>,
         tls_certificate: Vec<u8>,
-        (now, expires): (SystemTime, SystemTime),
+        life: Range<SystemTime>,
         rng: &mut impl CryptoRng,
     ) -> Option<Self> {
+        let expires = life.end;
         let signing = Keypair::generate(rng);
         let auth_key = Keypair::generate(rng);
         let subject = |key: &Keypair| CertifiedKey::Ed25519(key.verifying_key().into());
         let cross =
             EncodedRsaCrosscert::encode_and_sign(rsa, &ed25519.public().into(), expires).ok()?;
         let host = random_host("net", rng);
-        let x509 = x509::create_legacy_rsa_id_cert(rng, now, &host, rsa).ok()?;
+        let x509 = x509::create_legacy_rsa_id_cert(rng, life.start, &host, rsa).ok()?;
         let identity = certify(CertType::IDENTITY_V_SIGNING, subject(&signing), ed25519, expires)?;
         let cell = |kind: CertType, subject| {
             let last = certify(kind, subject, &signing, expires)?;
-            let mut body = vec![4];
-            for (kind, cert) in [(2, &x509[..]), (4, &identity), (kind.into(), &last), (7, &cross)]
-            {
-                body.extend([&[kind][..], &(cert.len() as u16).to_be_bytes(), cert].concat());
+            let certs: [(CertType, &[u8]); 4] = [
+                (CertType::RSA_ID_X509, &x509),
+                (CertType::IDENTITY_V_SIGNING, &identity),
+                (kind, &last),
+                (CertType::RSA_ID_V_IDENTITY, &cross),
+            ];
+            let mut body = vec![certs.len() as u8];
+            for (kind, cert) in certs {
+                body.push(kind.into());
+                body.extend((cert.len() as u16).to_be_bytes());
+                body.extend(cert);
             }
             Some(body)
         };
         let tls = CertifiedKey::X509Sha256Digest(sha256(&tls_certificate));
         Some(Self {
-            party: Party {
+            auth_identity: AuthIdentity {
                 rsa_sha256: sha256(&rsa.to_public_key().to_der()),
                 ed25519: ed25519.public().to_bytes(),
             },
@@ -76,7 +88,7 @@ impl Credentials {
 
     /// The context for which TLS must export a secret when this relay dials.
     pub fn exporter_context(&self) -> &[u8; 32] {
-        &self.party.rsa_sha256
+        &self.auth_identity.rsa_sha256
     }
 }
 
@@ -130,12 +142,13 @@ impl Transcript {
     /// The part of AUTHENTICATE that both sides can compute.
     pub(super) fn authenticator(
         &self,
-        [initiator, responder]: [Party; 2],
+        initiator: &AuthIdentity,
+        responder: &AuthIdentity,
         tls_certificate: &[u8],
         tls_secret: &[u8; 32],
     ) -> Vec<u8> {
-        let [server_log, client_log] =
-            [&self.responder, &self.initiator].map(|log| log.clone().finish());
+        let server_log = self.responder.clone().finish();
+        let client_log = self.initiator.clone().finish();
         let fields: [&[u8]; 9] = [
             b"AUTH0003",
             &initiator.rsa_sha256,

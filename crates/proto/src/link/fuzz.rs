@@ -13,14 +13,14 @@ use tor_llcrypto::pk::rsa;
 use super::credentials::{METHOD, Transcript, sha256};
 use super::*;
 use crate::cell::{Frame, LinkCommand, PAYLOAD_LEN};
-use crate::fuzz::{rng, today};
+use crate::fuzz::fixtures::{rng, today};
 use crate::{RelayIdentity, Violation};
 
 const ADDRESS: IpAddr = IpAddr::V4(Ipv4Addr::new(192, 0, 2, 1));
 const TLS_CERTIFICATE: &[u8] = b"certificate";
 const TLS_SECRET: [u8; 32] = [1; 32];
 
-/// It plays both ends.
+/// The one relay, whose keys serve both ends of the link.
 struct Relay {
     identity: RelayIdentity,
     identity_key: ExpandedKeypair,
@@ -30,11 +30,11 @@ struct Relay {
 
 static RELAY: LazyLock<Relay> = LazyLock::new(|| {
     let rng = &mut rng();
-    let life = (today(), today() + Duration::from_secs(3600));
+    let life = today()..today() + Duration::from_secs(3600);
     let rsa = rsa::KeyPair::generate(rng).unwrap();
     let identity_key = ExpandedKeypair::from(&Keypair::generate(rng));
     let credentials =
-        Credentials::new((&rsa, &identity_key), vec![ADDRESS], TLS_CERTIFICATE.into(), life, rng);
+        Credentials::new(&rsa, &identity_key, vec![ADDRESS], TLS_CERTIFICATE.into(), life, rng);
     let identity = RelayIdentity {
         rsa: rsa.to_public_key().to_rsa_identity().to_bytes(),
         ed25519: Some(identity_key.public().to_bytes()),
@@ -78,12 +78,12 @@ fn perform(mut script: Input<'_>, sound_certs: &[u8]) -> (Vec<u8>, bool) {
                 let command = LinkCommand(script.u8());
                 let body = script.chunk();
                 let mut cell = Vec::new();
-                greeting::write(&mut cell, command, &body[..body.len().min(PAYLOAD_LEN)]);
+                negotiation::write(&mut cell, command, &body[..body.len().min(PAYLOAD_LEN)]);
                 out.extend(&cell[if matches!(step, EarlyCell) { 2 } else { 0 }..]);
             }
-            SoundCerts => greeting::write(&mut out, LinkCommand::CERTS, sound_certs),
+            SoundCerts => negotiation::write(&mut out, LinkCommand::CERTS, sound_certs),
             Certs => {
-                greeting::write(&mut out, LinkCommand::CERTS, &certs(&mut script, sound_certs))
+                negotiation::write(&mut out, LinkCommand::CERTS, &certs(&mut script, sound_certs))
             }
             Authenticate => {
                 let method = script.array::<2>();
@@ -93,7 +93,7 @@ fn perform(mut script: Input<'_>, sound_certs: &[u8]) -> (Vec<u8>, bool) {
                 has_proof |= proof.starts_with(&right);
                 proof.extend(RELAY.credentials.auth_key.sign(&proof).to_bytes());
                 let body = [&method[..], &chunk(proof)].concat();
-                greeting::write(&mut out, LinkCommand::AUTHENTICATE, &body);
+                negotiation::write(&mut out, LinkCommand::AUTHENTICATE, &body);
             }
         }
     }
@@ -136,7 +136,8 @@ fn authenticator(sent: &[u8]) -> Vec<u8> {
     responder().receive(&mut &Initiator::HELLO[..], &mut greeting, |_| None, today()).unwrap();
     transcript.initiator.update(sent);
     transcript.responder.update(&greeting[..greeting.len() - 5 - PAYLOAD_LEN]);
-    transcript.authenticator([RELAY.credentials.party; 2], TLS_CERTIFICATE, &TLS_SECRET)
+    let identity = &RELAY.credentials.auth_identity;
+    transcript.authenticator(identity, identity, TLS_CERTIFICATE, &TLS_SECRET)
 }
 
 /// Offers `bytes` to `receive`, `step` more each time. Returns the outcome with what it has left.

@@ -1,12 +1,13 @@
-//! The link handshake of the side that dialled (tor-spec, section 4).
+//! The link handshake of the side that dialled
+//! (<https://spec.torproject.org/tor-spec/negotiating-channels.html>).
 
 use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use super::certs::{self, Proven};
+use super::certs::{self, VerifiedChain};
 use super::credentials::{METHOD, Transcript};
-use super::{Credentials, greeting};
+use super::{Credentials, negotiation};
 use crate::cell::LinkCommand;
 use crate::violation::parse;
 use crate::{RelayIdentity, Violation};
@@ -35,7 +36,7 @@ pub struct Authentication {
 enum Stage {
     Versions,
     Certs { version: u16 },
-    Netinfo { version: u16, peer: Proven, challenged: bool },
+    Netinfo { version: u16, peer: VerifiedChain, challenged: bool },
 }
 
 /// A link whose peer has proven its identity.
@@ -55,7 +56,7 @@ pub struct Established {
 
 impl Initiator {
     /// The bytes to send first: a VERSIONS cell.
-    pub const HELLO: [u8; 11] = greeting::INITIATORS_VERSIONS;
+    pub const HELLO: [u8; 11] = negotiation::INITIATOR_VERSIONS;
 
     /// Expects the relay at `address`, which showed `tls_certificate`, to prove `expected`.
     pub fn new(expected: RelayIdentity, address: IpAddr, tls_certificate: Vec<u8>) -> Self {
@@ -83,7 +84,7 @@ impl Initiator {
         now: SystemTime,
     ) -> Result<Option<Established>, Violation> {
         while let Some((frame, bytes)) =
-            greeting::take_frame(input, matches!(self.stage, Stage::Versions))
+            negotiation::take_frame(input, matches!(self.stage, Stage::Versions))
         {
             if !matches!(self.stage, Stage::Netinfo { challenged: true, .. }) {
                 self.transcript.responder.update(bytes);
@@ -91,7 +92,7 @@ impl Initiator {
             self.stage = match (self.stage, frame.command) {
                 (stage, LinkCommand::VPADDING) => stage,
                 (Stage::Versions, LinkCommand::VERSIONS) => {
-                    Stage::Certs { version: greeting::best_version(frame.body)? }
+                    Stage::Certs { version: negotiation::best_version(frame.body)? }
                 }
                 (Stage::Certs { version }, LinkCommand::CERTS) => {
                     let peer = certs::verify_responder(frame.body, &self.tls_certificate, now)?;
@@ -115,7 +116,7 @@ impl Initiator {
                         version,
                         identity: peer.identity,
                         peer_time,
-                        own_address: greeting::receivers_address(frame.body),
+                        own_address: negotiation::receivers_address(frame.body),
                         reply,
                     }));
                 }
@@ -125,24 +126,25 @@ impl Initiator {
         Ok(None)
     }
 
-    fn reply(&mut self, peer: &Proven, now: SystemTime) -> Vec<u8> {
+    fn reply(&mut self, peer: &VerifiedChain, now: SystemTime) -> Vec<u8> {
         let mut out = Vec::new();
         let Some(Authentication { credentials, tls_secret, nonce }) = &self.authentication else {
-            greeting::write_netinfo(&mut out, self.address, None);
+            negotiation::write_netinfo(&mut out, self.address, None);
             return out;
         };
-        greeting::write(&mut out, LinkCommand::CERTS, &credentials.as_initiator);
+        negotiation::write(&mut out, LinkCommand::CERTS, &credentials.as_initiator);
         self.transcript.initiator.update(&out);
         let mut proof = self.transcript.authenticator(
-            [credentials.party, peer.party],
+            &credentials.auth_identity,
+            &peer.auth_identity,
             &self.tls_certificate,
             tls_secret,
         );
         proof.extend(nonce);
         proof.extend(credentials.auth_key.sign(&proof).to_bytes());
         let body = [&METHOD[..], &(proof.len() as u16).to_be_bytes(), &proof].concat();
-        greeting::write(&mut out, LinkCommand::AUTHENTICATE, &body);
-        greeting::write_netinfo(&mut out, self.address, Some((now, &credentials.addresses)));
+        negotiation::write(&mut out, LinkCommand::AUTHENTICATE, &body);
+        negotiation::write_netinfo(&mut out, self.address, Some((now, &credentials.addresses)));
         out
     }
 }

@@ -1,5 +1,5 @@
 //! Link padding, which keeps routers' flow records from showing when a link was idle
-//! (padding-spec, section 2).
+//! (<https://spec.torproject.org/padding-spec/connection-level-padding.html>).
 
 use std::time::Duration;
 
@@ -61,7 +61,8 @@ impl Padding {
 
     /// How long the link may now be silent before a padding cell, if it pads at all.
     pub fn next_silence(&self, rng: &mut impl Rng) -> Option<Duration> {
-        // With the larger of two draws at each end, the first to fire is about uniform.
+        // Each end takes the larger of two draws, so that the earlier of their two timers is about
+        // uniformly distributed.
         let mut draw = || rng.random_range(self.low_ms..=self.high_ms);
         (self.high_ms > 0).then(|| Duration::from_millis(draw().max(draw()).into()))
     }

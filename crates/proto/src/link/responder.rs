@@ -1,4 +1,5 @@
-//! The link handshake of a relay that was dialled (tor-spec, section 4).
+//! The link handshake of a relay that was dialled
+//! (<https://spec.torproject.org/tor-spec/negotiating-channels.html>).
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -6,9 +7,9 @@ use std::time::SystemTime;
 
 use tor_llcrypto::pk::ed25519::{PublicKey, Signature};
 
-use super::certs::{self, Proven};
+use super::certs::{self, VerifiedChain};
 use super::credentials::{METHOD, Transcript};
-use super::{Credentials, greeting};
+use super::{Credentials, negotiation};
 use crate::cell::LinkCommand;
 use crate::crypto::authenticate;
 use crate::violation::{parse, take_long};
@@ -28,7 +29,7 @@ pub struct Responder {
 enum Stage {
     Versions,
     CertsOrNetinfo,
-    Authenticate(Proven),
+    Authenticate(VerifiedChain),
     Netinfo(RelayIdentity),
 }
 
@@ -64,13 +65,13 @@ impl Responder {
         now: SystemTime,
     ) -> Result<Option<Accepted>, Violation> {
         while let Some((frame, bytes)) =
-            greeting::take_frame(input, matches!(self.stage, Stage::Versions))
+            negotiation::take_frame(input, matches!(self.stage, Stage::Versions))
         {
             let accepted = |identity| Ok(Some(Accepted { version: self.version, identity }));
             self.stage = match (self.stage, frame.command) {
                 (stage, LinkCommand::VPADDING) => stage,
                 (Stage::Versions, LinkCommand::VERSIONS) => {
-                    self.version = greeting::best_version(frame.body)?;
+                    self.version = negotiation::best_version(frame.body)?;
                     self.greet(out, now);
                     Stage::CertsOrNetinfo
                 }
@@ -80,7 +81,7 @@ impl Responder {
                 }
                 (Stage::Authenticate(peer), LinkCommand::AUTHENTICATE) => {
                     let tls_secret =
-                        export(&peer.party.rsa_sha256).ok_or(Violation::BadHandshake)?;
+                        export(&peer.auth_identity.rsa_sha256).ok_or(Violation::BadHandshake)?;
                     self.check_proof(frame.body, &peer, &tls_secret)?;
                     Stage::Netinfo(peer.identity)
                 }
@@ -96,30 +97,34 @@ impl Responder {
 
     fn greet(&mut self, out: &mut Vec<u8>, now: SystemTime) {
         let start = out.len();
-        out.extend(greeting::RESPONDERS_VERSIONS);
-        greeting::write(out, LinkCommand::CERTS, &self.credentials.as_responder);
-        greeting::write(
+        out.extend(negotiation::RESPONDER_VERSIONS);
+        negotiation::write(out, LinkCommand::CERTS, &self.credentials.as_responder);
+        negotiation::write(
             out,
             LinkCommand::AUTH_CHALLENGE,
             &[&self.challenge[..], &[0, 1], &METHOD].concat(),
         );
         self.transcript.responder.update(&out[start..]);
-        greeting::write_netinfo(out, self.peer, Some((now, &self.credentials.addresses)));
+        negotiation::write_netinfo(out, self.peer, Some((now, &self.credentials.addresses)));
     }
 
     fn check_proof(
         &self,
         body: &[u8],
-        peer: &Proven,
+        peer: &VerifiedChain,
         tls_secret: &[u8; 32],
     ) -> Result<(), Violation> {
         let (method, proof) =
             parse("AUTHENTICATE", body, |r| Ok((r.extract::<[u8; 2]>()?, take_long(r)?)))?;
         let (signed, signature) =
             proof.split_last_chunk().filter(|_| method == METHOD).ok_or(Violation::BadHandshake)?;
-        let Credentials { party, tls_certificate, .. } = &*self.credentials;
-        let expected =
-            self.transcript.authenticator([peer.party, *party], tls_certificate, tls_secret);
+        let Credentials { auth_identity, tls_certificate, .. } = &*self.credentials;
+        let expected = self.transcript.authenticator(
+            &peer.auth_identity,
+            auth_identity,
+            tls_certificate,
+            tls_secret,
+        );
         authenticate(&expected, signed.get(..expected.len()).unwrap_or_default())?;
         PublicKey::from_bytes(&peer.subject)
             .and_then(|key| key.verify(signed, &Signature::from_bytes(signature)))

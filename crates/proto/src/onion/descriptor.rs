@@ -1,13 +1,13 @@
-//! Onion service descriptors: a signed wrapper around two encrypted layers
-//! (rend-spec-v3, sections 2.4 and 2.5).
+//! Onion service descriptors: a signed wrapper
+//! (<https://spec.torproject.org/rend-spec/hsdesc-outer.html>) around two encrypted layers
+//! (<https://spec.torproject.org/rend-spec/hsdesc-encrypt.html>).
 
-mod audience;
 mod certificate;
+mod client_auth;
 mod defences;
 #[cfg(test)]
 pub(super) mod fuzz;
 mod inner;
-mod items;
 mod layer;
 
 use std::time::{Duration, SystemTime};
@@ -17,9 +17,10 @@ use rand::CryptoRng;
 use tor_llcrypto::pk::ed25519::{PublicKey, Signature};
 
 use super::{Blinded, BlindedSecret};
-use crate::{KemKey, document};
-pub use audience::{ClientKey, ClientPublicKey};
-use certificate::Kind;
+use crate::KemKey;
+use crate::document::{self, BadItem};
+use certificate::{CertificateItem, Certified};
+pub use client_auth::{ClientKey, ClientPublicKey};
 pub use defences::Defences;
 pub use inner::{IntroductionPoint, ServiceCapabilities};
 use layer::Layer;
@@ -45,12 +46,18 @@ pub enum DescriptorError {
     /// It is authentic, but only the service's authorised clients can read it.
     #[error("the service requires client authorisation")]
     Restricted,
-    /// The same, and the key that we have is not one of theirs.
+    /// Only authorised clients can read it, and the key that we have is not one of theirs.
     #[error("the service does not accept our client key")]
     WrongKey,
     /// It is longer than directories accept.
     #[error("the descriptor is too large")]
     TooLarge,
+}
+
+impl From<BadItem> for DescriptorError {
+    fn from(BadItem(keyword): BadItem) -> Self {
+        Self::Malformed(keyword)
+    }
 }
 
 /// How to reach a service during one time period.
@@ -64,7 +71,7 @@ pub struct Descriptor {
     pub kem_key: Option<KemKey>,
     /// How to get in during a flood.
     pub defences: Defences,
-    /// Where to ask.
+    /// The relays that pass requests on to the service.
     pub introduction_points: Vec<IntroductionPoint>,
 }
 
@@ -86,11 +93,14 @@ impl Descriptor {
     /// How many authorised clients surely fit beside this many introduction points.
     pub fn room_for_clients(introduction_points: usize) -> usize {
         // In base64, only three units of padding stay within `MAX_LEN`.
-        const MIDDLE: usize = 3 * PADDING_UNIT;
-        const ENTRY: usize = 70;
-        const POINT: usize = 1200;
-        const REST: usize = 1200;
-        MIDDLE.saturating_sub(REST + POINT * introduction_points) / ENTRY / 16 * 16
+        const MAX_MIDDLE_LAYER_LEN: usize = 3 * PADDING_UNIT;
+        const CLIENT_LEN: usize = 70;
+        const INTRODUCTION_POINT_LEN: usize = 1200;
+        const OTHER_LINES_LEN: usize = 1200;
+        let taken = OTHER_LINES_LEN + INTRODUCTION_POINT_LEN * introduction_points;
+        let clients = MAX_MIDDLE_LAYER_LEN.saturating_sub(taken) / CLIENT_LEN;
+        // Decoys fill up the last unit, so only whole units fit.
+        clients - clients % client_auth::ENTRIES_UNIT
     }
 
     /// Encrypts and signs the descriptor.
@@ -103,8 +113,9 @@ impl Descriptor {
         self.encode_as(Publication::default(), keys, now, rng)
     }
 
-    /// The same, for a private or a single onion service. If the authorised clients leave no room
-    /// for the ML-KEM key, it is left out: a slower connection is better than none.
+    /// Encrypts and signs the descriptor of a private or a single onion service. If the authorised
+    /// clients leave no room for the ML-KEM key, it is left out: a slower connection is better than
+    /// none.
     pub fn encode_as(
         &self,
         publication: Publication<'_>,
@@ -127,7 +138,7 @@ impl Descriptor {
         now: SystemTime,
         rng: &mut impl CryptoRng,
     ) -> Result<String, DescriptorError> {
-        let (entries, cookie) = audience::encode(publication.clients, &keys.public, rng);
+        let (entries, cookie) = client_auth::encode(publication.clients, &keys.public, rng);
         let inner = inner::encode(self, publication.single_onion, &keys.signing, now)?;
         let inner = Layer::inner(&keys.public, self.revision, cookie.as_ref())
             .seal(inner.into_bytes(), rng);
@@ -139,7 +150,11 @@ impl Descriptor {
         let mut text = format!(
             "hs-descriptor 3\ndescriptor-lifetime {}\n{}\nrevision-counter {}\n{}\n",
             Self::LIFETIME.as_secs() / 60,
-            Kind::SIGNING.issue(keys.signing.verifying_key().to_bytes(), &keys.blinded, now),
+            CertificateItem::SIGNING.issue(
+                keys.signing.verifying_key().to_bytes(),
+                &keys.blinded,
+                now
+            ),
             self.revision,
             document::with_object("superencrypted", MESSAGE, &middle),
         );
@@ -157,7 +172,8 @@ impl Descriptor {
         Self::decode_with(None, text, blinded, now)
     }
 
-    /// The same, with our `key` to the service. A service that is public needs none, and ignores it.
+    /// Like [`Self::decode`], with our `key` to a private service. For a public service the key is
+    /// ignored.
     pub fn decode_with(
         key: Option<&ClientKey>,
         text: &str,
@@ -172,8 +188,8 @@ impl Descriptor {
         let middle = Layer::middle(blinded, revision)
             .open(&sealed)
             .ok_or(DescriptorError::Malformed("superencrypted"))?;
-        let middle = items::split(&middle)?;
-        let inner = items::required(&middle, "encrypted", |item| item.object(MESSAGE))?;
+        let middle = document::split(&middle)?;
+        let inner = document::required(&middle, "encrypted", |item| item.object(MESSAGE))?;
         let cookie = key.and_then(|key| key.cookie(&middle, blinded));
         let shut_out = key.map_or(DescriptorError::Restricted, |_| DescriptorError::WrongKey);
         let inner =
@@ -207,26 +223,27 @@ impl DescriptorEnvelope {
         if text.len() > Descriptor::MAX_LEN {
             return Err(DescriptorError::TooLarge);
         }
-        let outer = items::split(text)?;
-        items::required(outer.first(), "hs-descriptor", |item| {
+        let outer = document::split(text)?;
+        document::required(outer.first(), "hs-descriptor", |item| {
             (item.parsed(0) == Some(3)).then_some(())
         })?;
         // The signature must come last, so that it covers every other item.
-        let (signed_len, signature) = items::required(outer.last(), "signature", |item| {
+        let (signed_len, signature) = document::required(outer.last(), "signature", |item| {
             Some((item.offset, Signature::from_bytes(&item.decoded(0)?)))
         })?;
-        let blinded_id = Kind::SIGNING.signer(&outer)?;
-        let (signing_key, certified_until) = Kind::SIGNING.check(&outer, &blinded_id, now)?;
+        let blinded_id = CertificateItem::SIGNING.signer(&outer)?;
+        let Certified { key: signing_key, expires: certified_until } =
+            CertificateItem::SIGNING.check(&outer, &blinded_id, now)?;
         let signed = [SIGNATURE_PREFIX, &text.as_bytes()[..signed_len]].concat();
         PublicKey::from_bytes(&signing_key)
             .and_then(|key| key.verify(&signed, &signature))
             .map_err(|_| DescriptorError::Forged)?;
 
-        let revision = items::required(&outer, "revision-counter", |item| item.parsed(0))?;
-        let minutes = items::required(&outer, "descriptor-lifetime", |item| {
+        let revision = document::required(&outer, "revision-counter", |item| item.parsed(0))?;
+        let minutes = document::required(&outer, "descriptor-lifetime", |item| {
             item.parsed(0).filter(|minutes: &u64| (1..=720).contains(minutes))
         })?;
-        let sealed = items::required(&outer, "superencrypted", |item| item.object(MESSAGE))?;
+        let sealed = document::required(&outer, "superencrypted", |item| item.object(MESSAGE))?;
         let expires = certified_until.min(now + Duration::from_secs(minutes * 60));
         Ok(Self { blinded_id, revision, expires, signing_key, sealed })
     }

@@ -1,4 +1,5 @@
-//! What services and clients say to an introduction point itself (rend-spec-v3, 3.1 and 3.2).
+//! What services and clients say to an introduction point itself: ESTABLISH_INTRO and INTRODUCE_ACK
+//! (<https://spec.torproject.org/rend-spec/introduction-protocol.html>).
 
 use tor_llcrypto::pk::ed25519::{Keypair, PublicKey, Signature};
 
@@ -10,11 +11,11 @@ use crate::violation::{parse, take_long};
 /// The type and length that precede an Ed25519 authentication key.
 pub(super) const AUTH_KEY_HEADER: [u8; 3] = [2, 0, 32];
 const SIGNATURE_PREFIX: &[u8] = b"Tor establish-intro cell v1";
-const RATE_LIMIT_EXTENSION: u8 = 1;
+const DOS_PARAMS_EXTENSION: u8 = 1;
 const RATE: u8 = 1;
 const BURST: u8 = 2;
 
-/// How many introductions a service wants passed on. Either at 0 means no limit.
+/// How many introductions a service wants passed on. If either number is 0, there is no limit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[allow(missing_docs)]
 pub struct RateLimit {
@@ -29,23 +30,25 @@ pub fn establish_intro(
     limit: Option<RateLimit>,
 ) -> Vec<u8> {
     let mut body = [&AUTH_KEY_HEADER[..], auth_key.verifying_key().as_bytes()].concat();
-    body.push(limit.is_some().into());
-    if let Some(RateLimit { per_second, burst }) = limit {
-        body.extend(
-            [
-                &[RATE_LIMIT_EXTENSION, 19, 2, RATE][..],
-                &per_second.to_be_bytes(),
-                &[BURST],
-                &burst.to_be_bytes(),
-            ]
-            .concat(),
-        );
-    }
+    let dos_params = limit.map(encode_limit);
+    let extension = dos_params.as_deref().map(|params| (DOS_PARAMS_EXTENSION, params));
+    body.extend(extensions::encode_list(extension.as_slice()));
     body.extend(onion_mac(binding, &body));
     let signature = auth_key.sign(&[SIGNATURE_PREFIX, &body].concat());
     body.extend([0, 64]);
     body.extend(signature.to_bytes());
     body
+}
+
+/// The fields of ESTABLISH_INTRO, as yet unchecked.
+struct EstablishIntro<'a> {
+    key_header: &'a [u8],
+    auth_key: [u8; 32],
+    extensions: Vec<(u8, &'a [u8])>,
+    /// The length of what the MAC covers.
+    mac_at: usize,
+    mac: &'a [u8],
+    signature: &'a [u8],
 }
 
 /// Checks an ESTABLISH_INTRO that came over the hop with this `binding`, and returns the key
@@ -54,24 +57,30 @@ pub fn verify_establish_intro(
     body: &[u8],
     binding: &[u8; 20],
 ) -> Result<([u8; 32], Option<RateLimit>), Violation> {
-    let (header, auth_key, list, mac_at, mac, signature) = parse("ESTABLISH_INTRO", body, |r| {
-        Ok((
-            r.take(3)?,
-            r.extract()?,
-            extensions::take_list(r)?,
-            r.consumed(),
-            r.take(32)?,
-            take_long(r)?,
-        ))
-    })?;
-    let signature = (signature.try_into().ok().filter(|_| header == AUTH_KEY_HEADER))
-        .ok_or(Violation::Malformed("ESTABLISH_INTRO"))?;
+    let EstablishIntro { key_header, auth_key, extensions: list, mac_at, mac, signature } =
+        parse("ESTABLISH_INTRO", body, |reader| {
+            Ok(EstablishIntro {
+                key_header: reader.take(AUTH_KEY_HEADER.len())?,
+                auth_key: reader.extract()?,
+                extensions: extensions::take_list(reader)?,
+                mac_at: reader.consumed(),
+                mac: reader.take(32)?,
+                signature: take_long(reader)?,
+            })
+        })?;
+    let signature = signature.try_into().ok().filter(|_| key_header == AUTH_KEY_HEADER);
+    let signature = signature.ok_or(Violation::Malformed("ESTABLISH_INTRO"))?;
     authenticate(&onion_mac(binding, &body[..mac_at]), mac)?;
     let signed = [SIGNATURE_PREFIX, &body[..mac_at + mac.len()]].concat();
     PublicKey::from_bytes(&auth_key)
         .and_then(|key| key.verify(&signed, &Signature::from_bytes(signature)))
         .map_err(|_| Violation::BadHandshake)?;
-    Ok((auth_key, extensions::find(&list, RATE_LIMIT_EXTENSION).and_then(parse_limit)))
+    Ok((auth_key, extensions::find(&list, DOS_PARAMS_EXTENSION).and_then(parse_limit)))
+}
+
+/// The body of the extension: a count of two parameters, and the type and value of each.
+fn encode_limit(limit: RateLimit) -> Vec<u8> {
+    [&[2, RATE][..], &limit.per_second.to_be_bytes(), &[BURST], &limit.burst.to_be_bytes()].concat()
 }
 
 /// As in tor, an extension that is cut short or has an unknown parameter is ignored, which leaves

@@ -9,8 +9,8 @@ use tor_llcrypto::pk::ed25519::{ExpandedKeypair, Keypair};
 pub(crate) use super::descriptor::fuzz::{CERTIFICATE, INNER, MIDDLE, OUTER};
 use super::hs_ntor::Transcript;
 use super::*;
-use crate::crypto::{aes256_ctr, onion_mac};
-use crate::fuzz::{KEM_KEY, NTOR_KEY, assert_is_coherent, rng, specifiers};
+use crate::crypto::{RequestKeys, onion_mac};
+use crate::fuzz::fixtures::{KEM_KEY, NTOR_KEY, assert_is_coherent, rng, specifiers};
 use crate::handshake::{Agreement, Features};
 use crate::{Violation, X25519Secret};
 
@@ -63,7 +63,7 @@ pub(crate) fn introduce(offer: ServiceCapabilities) -> (PendingRendezvous, Vec<u
     .unwrap()
 }
 
-/// That service's hop, and the body of RENDEZVOUS2.
+/// The service's side of the new hop, and the body of RENDEZVOUS2.
 pub(crate) fn answer(
     request: &[u8],
     offer: ServiceCapabilities,
@@ -108,21 +108,21 @@ pub(crate) const INTRODUCE: Harness =
 /// The outer extensions and the plaintext of a request whose MAC is right.
 pub(crate) const SEALED_INTRODUCE: Harness = Harness {
     check: |mut input| {
-        static KEYS: LazyLock<([u8; 32], [u8; 64])> = LazyLock::new(|| {
+        static KEYS: LazyLock<([u8; 32], RequestKeys)> = LazyLock::new(|| {
             let client = X25519Secret::from_bytes(&[10; 32]);
             let auth_key = point().auth_key;
             let b = *NTOR_KEY.public();
             let x = *client.public();
             let transcript = Transcript { auth_key, b, x, xb: client.agree(&b).unwrap() };
-            (x, *transcript.introduction_keys(&SERVICE.public.subcredential))
+            (x, transcript.introduction_keys(&SERVICE.public.subcredential))
         });
         let offer = offer(&mut input);
         let outer = input.chunk();
         let (x, keys) = &*KEYS;
         let mut secret = input.0.to_vec();
-        aes256_ctr(&keys[..32], &[0; 16], &mut secret);
+        keys.apply_keystream(&mut secret);
         let mut body = [&[0; 20][..], &[2, 0, 32], &point().auth_key, outer, x, &secret].concat();
-        body.extend(onion_mac(&keys[32..], &body));
+        body.extend(onion_mac(&*keys.mac_key, &body));
         drop(answer(&body, offer));
     },
     seeds: || {

@@ -1,4 +1,7 @@
-//! A client's request to meet, and the service's answer (rend-spec-v3, sections 3.2 to 4.2).
+//! A client's INTRODUCE1, which reaches the service as INTRODUCE2
+//! (<https://spec.torproject.org/rend-spec/introduction-protocol.html>), and the service's
+//! RENDEZVOUS1, which reaches the client as RENDEZVOUS2
+//! (<https://spec.torproject.org/rend-spec/rendezvous-protocol.html>).
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -9,10 +12,10 @@ use tor_hscrypto::pk::HsBlindId;
 use zeroize::Zeroizing;
 
 use super::establish::AUTH_KEY_HEADER;
-use super::hs_ntor::{Transcript, Verdict};
+use super::hs_ntor::{Transcript, UpgradeStatus};
 use super::{Blinded, Descriptor, IntroductionPoint, Proof, ServiceCapabilities, Subcredential};
 use crate::cipher::{KeyMaterial, Suite};
-use crate::crypto::{Secret, aes256_ctr, authenticate, onion_mac};
+use crate::crypto::{RequestKeys, authenticate, onion_mac};
 use crate::handshake::{Agreement, Exchange, Features, Handshake, Upgrade, extensions};
 use crate::kem::SHORT_ID_LEN;
 use crate::violation::parse;
@@ -32,9 +35,8 @@ const NTOR_KEY_HEADER: [u8; 3] = [1, 0, 32];
 const HEADER_LEN: usize = 55;
 const PASS_EXTENSION: u8 = 225;
 const MAC_LEN: usize = 32;
-const ZERO_IV: [u8; 16] = [0; 16];
 
-/// Pairs a client's and a service's circuits at the rendezvous point.
+/// The rendezvous cookie, which pairs a client's and a service's circuits at the rendezvous point.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Cookie(pub [u8; 20]);
 
@@ -72,7 +74,7 @@ pub enum Credential {
 pub struct IntroduceSealer {
     secret: X25519Secret,
     transcript: Transcript,
-    keys: Secret<64>,
+    keys: RequestKeys,
 }
 
 impl IntroduceSealer {
@@ -125,7 +127,7 @@ impl IntroduceSealer {
             secret = plaintext(&LinkSpecifiers::new(&[ipv4], *specifiers.identity()));
         }
         secret.resize(secret.len().max(PLAINTEXT_LEN), 0);
-        aes256_ctr(&self.keys[..32], &ZERO_IV, &mut secret);
+        self.keys.apply_keystream(&mut secret);
 
         let mut body = Vec::with_capacity(MAX_INTRODUCE_LEN);
         body.extend(LEGACY_KEY_ID);
@@ -136,7 +138,7 @@ impl IntroduceSealer {
         body.extend(extensions::encode_list(outer.as_slice()));
         body.extend(x);
         body.extend(secret);
-        body.extend(onion_mac(&self.keys[32..], &body));
+        body.extend(onion_mac(&*self.keys.mac_key, &body));
         body
     }
 }
@@ -160,16 +162,12 @@ impl PendingRendezvous {
         credential: Credential,
         rng: &mut impl CryptoRng,
     ) -> Result<(Self, Vec<u8>), Violation> {
-        Ok(Self::start(
-            IntroduceSealer::new(point, subcredential, rng)?,
-            offer,
-            None,
-            rendezvous,
-            credential,
-        ))
+        let sealer = IntroduceSealer::new(point, subcredential, rng)?;
+        Ok(Self::start(sealer, offer, None, rendezvous, credential))
     }
 
-    /// The same with the offer and the ML-KEM key of `descriptor`, which lists `point`.
+    /// Like [`Self::new`], with the offer and the ML-KEM key of the `descriptor` that lists the
+    /// introduction point.
     pub fn for_descriptor(
         point: &IntroductionPoint,
         subcredential: &Subcredential,
@@ -204,18 +202,18 @@ impl PendingRendezvous {
     pub fn finish(self, reply: &[u8]) -> Result<Agreement, Violation> {
         let (y, proof) = parse("RENDEZVOUS2", reply, |r| Ok((r.extract()?, r.take(MAC_LEN)?)))?;
         let xy = self.secret.agree(&y)?;
-        let check = |verdict| {
-            let (material, expected) = self.transcript.rendezvous(&y, &xy, verdict);
+        let check = |status| {
+            let (material, expected) = self.transcript.rendezvous(&y, &xy, status);
             authenticate(&expected, proof).map(|()| material)
         };
         let (material, upgrade) = if !self.offer.upgrades() {
-            (check(Verdict::Classical)?, None)
+            (check(UpgradeStatus::Classical)?, None)
         } else if let Some(key) = &self.kem_key
-            && let Ok(material) = check(Verdict::KeyHeld)
+            && let Ok(material) = check(UpgradeStatus::KeyHeld)
         {
             (material, Some(Upgrade::Visit(Some(Exchange::encapsulate(key)?.into()))))
         } else {
-            (check(Verdict::KeyMissing)?, Some(Upgrade::Visit(None)))
+            (check(UpgradeStatus::KeyMissing)?, Some(Upgrade::Visit(None)))
         };
         Ok(agreement(self.offer.best(), self.offer, material, upgrade))
     }
@@ -252,7 +250,7 @@ pub struct Sealed<'a> {
 }
 
 impl<'a> Sealed<'a> {
-    /// Splits the body, which is the same in both.
+    /// Splits the body of either message, since the introduction point passes it on unchanged.
     pub fn parse(body: &'a [u8]) -> Result<Self, Violation> {
         let malformed = Violation::Malformed("INTRODUCE2");
         let parts = body.split_last_chunk::<MAC_LEN>().filter(|_| body.len() <= MAX_INTRODUCE_LEN);
@@ -277,7 +275,8 @@ impl<'a> Sealed<'a> {
         &self.auth_key
     }
 
-    /// What a replay of it would have too. Until the request is opened, anyone can have set it.
+    /// The id that a replay of this request would have too. Until the request is opened, anyone can
+    /// have chosen it.
     pub fn id(&self) -> RequestId {
         RequestId(std::array::from_fn(|index| self.mac[index]))
     }
@@ -287,7 +286,7 @@ impl<'a> Sealed<'a> {
         self.pass
     }
 
-    /// What that pass must have been shown for.
+    /// The parts of the request that the MAC of its pass must cover.
     pub fn covered_by_pass(&self) -> [&[u8]; 3] {
         [self.header, &self.client_key, self.ciphertext]
     }
@@ -303,28 +302,36 @@ impl<'a> Sealed<'a> {
         let b = *encryption_key.public();
         let x = self.client_key;
         let transcript = Transcript { auth_key: *auth_key, b, x, xb: encryption_key.agree(&x)? };
-        let (blinded_id, keys) = (periods.iter())
+        let (blinded_id, keys) = periods
+            .iter()
             .map(|period| (period.id, transcript.introduction_keys(&period.subcredential)))
             .find(|(_, keys)| {
-                authenticate(&onion_mac(&keys[32..], self.authenticated), self.mac).is_ok()
+                authenticate(&onion_mac(&*keys.mac_key, self.authenticated), self.mac).is_ok()
             })
             .ok_or(Violation::BadHandshake)?;
 
         let mut plaintext = Zeroizing::new(self.ciphertext.to_vec());
-        aes256_ctr(&keys[..32], &ZERO_IV, &mut plaintext);
-        let (cookie, list, header, onion_key, rest) = parse("INTRODUCE2", &plaintext, |r| {
-            Ok((r.extract()?, extensions::take_list(r)?, r.take(3)?, r.extract()?, r.take_rest()))
+        keys.apply_keystream(&mut plaintext);
+        let fields = parse("INTRODUCE2", &plaintext, |reader| {
+            Ok(Plaintext {
+                cookie: Cookie(reader.extract()?),
+                extensions: extensions::take_list(reader)?,
+                key_header: reader.take(NTOR_KEY_HEADER.len())?,
+                onion_key: reader.extract()?,
+                link_specifiers: reader.take_rest(),
+            })
         })?;
-        if header != NTOR_KEY_HEADER {
+        let Plaintext { cookie, extensions: list, key_header, onion_key, link_specifiers } = fields;
+        if key_header != NTOR_KEY_HEADER {
             return Err(Violation::Malformed("INTRODUCE2"));
         }
-        let specifiers = LinkSpecifiers::parse(rest)?;
+        let specifiers = LinkSpecifiers::parse(link_specifiers)?;
         let proof = extensions::find(&list, extensions::PROOF_OF_WORK);
         let (features, named) = Features::requested(&list)?;
         let kem_key = (features == Features::PostQuantum).then(|| named.try_into());
         let kem_key = kem_key.transpose().map_err(|_| Violation::BadNegotiation)?;
         Ok(Introduction {
-            rendezvous: RendezvousPoint { specifiers, onion_key, cookie: Cookie(cookie) },
+            rendezvous: RendezvousPoint { specifiers, onion_key, cookie },
             proof: proof.map_or(Ok(None), Proof::parse)?,
             blinded_id,
             features,
@@ -334,7 +341,17 @@ impl<'a> Sealed<'a> {
     }
 }
 
-/// An authentic request to meet.
+/// The fields in the encrypted part of the message. The key and the link specifiers are those of the
+/// rendezvous point.
+struct Plaintext<'a> {
+    cookie: Cookie,
+    extensions: Vec<(u8, &'a [u8])>,
+    key_header: &'a [u8],
+    onion_key: [u8; 32],
+    link_specifiers: &'a [u8],
+}
+
+/// An INTRODUCE2 message that has been authenticated and decrypted.
 pub struct Introduction {
     /// Where the client waits.
     pub rendezvous: RendezvousPoint,
@@ -369,12 +386,12 @@ impl Introduction {
         let xy = secret.agree(&self.transcript.x)?;
         let find = |id| kem_keys.iter().find(|held| held.public().short_id() == id).cloned();
         let held = self.kem_key.map(find);
-        let verdict = match held {
-            None => Verdict::Classical,
-            Some(Some(_)) => Verdict::KeyHeld,
-            Some(None) => Verdict::KeyMissing,
+        let status = match held {
+            None => UpgradeStatus::Classical,
+            Some(Some(_)) => UpgradeStatus::KeyHeld,
+            Some(None) => UpgradeStatus::KeyMissing,
         };
-        let (material, proof) = self.transcript.rendezvous(secret.public(), &xy, verdict);
+        let (material, proof) = self.transcript.rendezvous(secret.public(), &xy, status);
         let mut body = [&self.rendezvous.cookie.0[..], secret.public(), &proof].concat();
         let padding_from = body.len();
         body.resize(RENDEZVOUS_LEN, 0);

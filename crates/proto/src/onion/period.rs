@@ -1,4 +1,5 @@
-//! A service's keys for one time period (rend-spec-v3, sections 2.1 and 2.2, and appendix F).
+//! A service's keys for one time period
+//! (<https://spec.torproject.org/rend-spec/deriving-keys.html>).
 
 use std::time::Duration;
 
@@ -27,7 +28,7 @@ pub struct Blinded {
 
 impl Blinded {
     /// Returns `None` if the address does not hold a usable key. A torsion component would give one
-    /// key several addresses, and anyone can sign for a key of small order (section 2.2.7).
+    /// key several addresses, and anyone can sign for a key of small order.
     pub fn new(address: HsId, period: TimePeriod) -> Option<Self> {
         let point = CompressedEdwardsY(*address.as_ref()).decompress();
         point.filter(|point| point.is_torsion_free() && !point.is_small_order())?;

@@ -1,4 +1,5 @@
-//! tor's proof of work, version 1 (proposal 327), and the same puzzle as the price of passes.
+//! tor's proof of work, version 1 (<https://spec.torproject.org/hspow-spec/v1-equix.html>). The
+//! same puzzle is the price of passes (`docs/spec/onion-pass.md`).
 
 use std::time::SystemTime;
 
@@ -21,7 +22,7 @@ pub const MAX_EFFORT: u32 = 10_000;
 pub struct Seed(pub [u8; 32]);
 
 impl Seed {
-    /// The part by which a proof names it.
+    /// The first bytes, by which a proof names the seed.
     pub fn head(&self) -> [u8; 4] {
         std::array::from_fn(|index| self.0[index])
     }
@@ -48,13 +49,13 @@ pub struct Work {
 }
 
 impl Work {
-    /// As the answer in a request for passes.
+    /// The nonce and then the solution, as they answer a price in a request for passes.
     pub fn to_bytes(&self) -> [u8; 32] {
         let halves = [self.nonce, self.solution];
         std::array::from_fn(|index| halves.as_flattened()[index])
     }
 
-    /// The reverse.
+    /// Reads what [`Self::to_bytes`] wrote.
     pub fn from_bytes(bytes: &[u8]) -> Option<Self> {
         let (nonce, solution) = bytes.split_first_chunk()?;
         Some(Self { nonce: *nonce, solution: solution.try_into().ok()? })
@@ -72,21 +73,23 @@ pub enum BadWork {
     Solution(#[from] tearless_equix::Error),
 }
 
-/// Takes, on average, as many Equi-X solutions to answer as its effort.
+/// A challenge that takes, on average, as many Equi-X solutions to answer as its effort.
 #[derive(Clone, Copy)]
 pub struct Puzzle {
     label: &'static [u8; 16],
+    /// The service's part of the challenge: its blinded key and then its seed, or for passes its
+    /// quote and then the digest of the batch.
     context: [[u8; 32]; 2],
     effort: u32,
 }
 
 impl Puzzle {
-    /// For one introduction, through a point in the descriptor that is filed under `blinded`.
+    /// The puzzle for one introduction to the service whose descriptor is filed under `blinded`.
     pub fn for_introduction(blinded: &HsBlindId, seed: &Seed, effort: u32) -> Self {
         Self { label: INTRODUCTION_LABEL, context: [*blinded.as_ref(), seed.0], effort }
     }
 
-    /// For the one batch of passes with this `digest`, at the price that came with `quote`.
+    /// The puzzle for the batch of passes with this `digest`, at the price that came with `quote`.
     pub fn for_passes(quote: [u8; 32], digest: [u8; 32], effort: u32) -> Self {
         Self { label: PASS_LABEL, context: [quote, digest], effort }
     }
@@ -123,6 +126,7 @@ impl Puzzle {
         challenge
     }
 
+    /// The effort test, which one solution in `effort` passes.
     fn is_enough(&self, challenge: &[u8], solution: &[u8; 16]) -> bool {
         let mut hash = blake2b_simd::Params::new().hash_length(4).to_state();
         let hash = hash.update(challenge).update(solution).finalize();
@@ -149,7 +153,7 @@ impl Proof {
         [&[VERSION][..], &work.nonce, &effort.to_be_bytes(), seed_head, &work.solution].concat()
     }
 
-    /// Reads that. A proof of another version is as good as none.
+    /// Reads the body of the extension. A proof of another version counts as none.
     pub fn parse(body: &[u8]) -> Result<Option<Self>, Violation> {
         parse("proof of work", body, |r| {
             if r.take_u8()? != VERSION {

@@ -1,4 +1,5 @@
-//! The bodies of the messages that open and close streams (tor-spec, sections 6.2 to 6.4).
+//! The bodies of the messages that open and close streams, and that answer a lookup
+//! (<https://spec.torproject.org/tor-spec/opening-streams.html>).
 
 use std::fmt;
 use std::net::{IpAddr, Ipv4Addr};
@@ -111,6 +112,11 @@ pub enum Answer {
 impl Answer {
     /// Reads the body of a RESOLVED message, skipping kinds of answer that we do not know.
     pub fn parse_all(body: &[u8]) -> Result<Vec<Self>, Violation> {
+        const HOSTNAME: u8 = 0;
+        const IPV4: u8 = 4;
+        const IPV6: u8 = 6;
+        const TRANSIENT_ERROR: u8 = 0xf0;
+        const PERMANENT_ERROR: u8 = 0xf1;
         parse("RESOLVED", body, |reader| {
             let mut answers = Vec::new();
             while reader.remaining() > 0 {
@@ -118,13 +124,13 @@ impl Answer {
                 let value = take_short(reader)?;
                 let _time_to_live = reader.take_u32()?;
                 answers.extend(match kind {
-                    0 if value.iter().all(u8::is_ascii_graphic) => {
+                    HOSTNAME if value.iter().all(u8::is_ascii_graphic) => {
                         Some(Self::Name(String::from_utf8_lossy(value).into()))
                     }
-                    4 => <[u8; 4]>::try_from(value).ok().map(|ip| Self::Address(ip.into())),
-                    6 => <[u8; 16]>::try_from(value).ok().map(|ip| Self::Address(ip.into())),
-                    0xf0 => Some(Self::TransientFailure),
-                    0xf1 => Some(Self::NotFound),
+                    IPV4 => <[u8; 4]>::try_from(value).ok().map(|ip| Self::Address(ip.into())),
+                    IPV6 => <[u8; 16]>::try_from(value).ok().map(|ip| Self::Address(ip.into())),
+                    TRANSIENT_ERROR => Some(Self::TransientFailure),
+                    PERMANENT_ERROR => Some(Self::NotFound),
                     _ => None,
                 });
             }

@@ -18,9 +18,9 @@ static RELAYS: LazyLock<[(RelayIdentity, Arc<Credentials>); 3]> = LazyLock::new(
         let rng = &mut rng(number.into());
         let rsa = rsa::KeyPair::generate(rng).unwrap();
         let ed25519 = ed25519::ExpandedKeypair::from(&ed25519::Keypair::generate(rng));
-        let life = (today(), today() + Duration::from_secs(3600));
+        let life = today()..today() + Duration::from_secs(3600);
         let credentials =
-            Credentials::new((&rsa, &ed25519), vec![ADDRESS.into()], vec![number], life, rng);
+            Credentials::new(&rsa, &ed25519, vec![ADDRESS.into()], vec![number], life, rng);
         let rsa = rsa.to_public_key().to_rsa_identity().to_bytes();
         (
             RelayIdentity { rsa, ed25519: Some(ed25519.public().to_bytes()) },

@@ -1,7 +1,7 @@
 //! Adding hops, and what a circuit refuses to hear.
 
 use tearless_proto::cell::{Cell, LinkCommand};
-use tearless_proto::cipher::{HopKeys, KeyMaterial, Side, Suite};
+use tearless_proto::cipher::{KeyMaterial, Side, Suite};
 use tearless_proto::circuit::{Event, UsageError};
 use tearless_proto::handshake::{ntor, ntor_v3};
 use tearless_proto::relay::Command;
@@ -77,7 +77,7 @@ fn each_hop_is_asked_for_all_that_it_offers() {
         puppet.say(Command::Extended2, 0, &reply).unwrap();
         assert_eq!(puppet.circuit.poll_event(), Some(Event::HopAdded));
         assert_eq!(puppet.circuit.hops().last().unwrap().suite, suite);
-        puppet.hops.push((suite, HopKeys::new(suite, Side::Responder, &material)));
+        puppet.play_hop(suite, Side::Responder, &material);
     }
 }
 

@@ -37,7 +37,7 @@ fn damaged(bytes: &[u8], place: Index, mask: u8) -> [Vec<u8>; 3] {
     [changed, bytes[..place.index(bytes.len())].to_vec(), [bytes, &[mask]].concat()]
 }
 
-/// The vector of `docs/post-quantum-keys.md`.
+/// The vector of `docs/spec/post-quantum-keys.md`.
 #[test]
 fn a_list_made_by_another_implementation_of_ml_dsa_verifies() {
     let bytes = hex::decode(include_str!("key-list.hex").replace('\n', "")).unwrap();

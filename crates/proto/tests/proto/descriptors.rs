@@ -1,4 +1,4 @@
-//! Onion service descriptors.
+//! Onion service descriptors: who can read one, who cannot forge one, and what its size hides.
 
 use std::time::Duration;
 

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::time::Instant;
 
 use tearless_proto::cell::{Cell, LinkCommand};
-use tearless_proto::cipher::{HopKeys, Side, Suite};
+use tearless_proto::cipher::{Side, Suite};
 use tearless_proto::circuit::{MiddlePadding, PaddingMachine, UsageError};
 use tearless_proto::flow::FlowParams;
 use tearless_proto::handshake::{OnionKeys, answer_create};
@@ -33,18 +33,14 @@ fn the_first_seven_or_eight_cells_beyond_the_first_hop_are_early_even_end_to_end
                 .unwrap();
         assert_eq!(create.command, LinkCommand::CREATE2);
         puppet.circuit.receive(&mut created, puppet.now).unwrap();
-        puppet
-            .hops
-            .push((first.suite, HopKeys::new(first.suite, Side::Responder, &first.material)));
+        puppet.play_hop(first.suite, Side::Responder, &first.material);
         puppet.circuit.send(Drop, Vec::new()).unwrap();
         assert!(!puppet.listen()[0].is_early, "the first hop knows where it stands");
 
         // Both layers are CGO, which authenticates the command that each of them sees.
         let service = agreement(Suite::Cgo, Some(31), 2);
         puppet.circuit.add_hop(&service, Side::Initiator);
-        puppet
-            .hops
-            .push((Suite::Cgo, HopKeys::new(Suite::Cgo, Side::Responder, &service.material)));
+        puppet.play_hop(Suite::Cgo, Side::Responder, &service.material);
         (0..20).for_each(|_| puppet.circuit.send(Drop, Vec::new()).unwrap());
         let early: Vec<_> = puppet.listen().iter().map(|heard| heard.is_early).collect();
         assert!(early.len() == 20 && early.iter().rev().is_sorted());

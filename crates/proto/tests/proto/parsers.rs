@@ -124,7 +124,7 @@ proptest! {
     }
 
     #[test]
-    fn no_run_of_messages_upsets_a_services_accounts(
+    fn no_run_of_messages_makes_a_service_buffer_more_than_it_was_given(
         increment in select(&[None, Some(31)][..]),
         steps in vec((0..9u8, 1..4u16, vec(any::<u8>(), 0..8)), 0..40),
     ) {

@@ -74,10 +74,16 @@ pub struct Heard {
     pub tag: SendmeTag,
 }
 
+/// The far end of one hop.
+pub struct PuppetHop {
+    suite: Suite,
+    pub keys: HopKeys,
+}
+
 /// The far end of each hop of a circuit, saying whatever the test wants.
 pub struct Puppet {
     pub circuit: Circuit,
-    pub hops: Vec<(Suite, HopKeys)>,
+    pub hops: Vec<PuppetHop>,
     pub now: Instant,
 }
 
@@ -100,17 +106,22 @@ impl Puppet {
                 agreement.handshake = Handshake::NtorV3;
             }
             puppet.circuit.add_hop(&agreement, ours);
-            puppet.hops.push((suite, HopKeys::new(suite, theirs, &agreement.material)));
+            puppet.play_hop(suite, theirs, &agreement.material);
         }
         puppet
     }
 
+    /// Takes `side` of the circuit's newest hop.
+    pub fn play_hop(&mut self, suite: Suite, side: Side, material: &KeyMaterial) {
+        self.hops.push(PuppetHop { suite, keys: HopKeys::new(suite, side, material) });
+    }
+
     pub fn seal(&mut self, hop: usize, command: Command, stream: u16, body: &[u8]) -> Cell {
         let message = Message { command, stream: StreamId::new(stream), body };
-        let payload = self.hops[hop].0.format().encode(message, &mut rand::rng());
+        let payload = self.hops[hop].suite.format().encode(message, &mut rand::rng());
         let mut cell = Cell { command: LinkCommand::RELAY, payload };
-        self.hops[hop].1.sender.originate(&mut cell);
-        self.hops[..hop].iter_mut().rev().for_each(|hop| hop.1.sender.pass(&mut cell));
+        self.hops[hop].keys.sender.originate(&mut cell);
+        self.hops[..hop].iter_mut().rev().for_each(|hop| hop.keys.sender.pass(&mut cell));
         cell
     }
 
@@ -126,7 +137,7 @@ impl Puppet {
         while let Some(mut cell) = self.circuit.poll_transmit(self.now, &mut rand::rng()) {
             let link = cell.command;
             let mut hops = self.hops.iter_mut().zip(self.circuit.hops()).enumerate();
-            let recognised = hops.find_map(|(index, ((_, keys), info))| {
+            let recognised = hops.find_map(|(index, (PuppetHop { keys, .. }, info))| {
                 // A rendezvous point turns RELAY_EARLY into RELAY.
                 let is_spliced = info.handshake == Handshake::HsNtor;
                 cell.command = if is_spliced { LinkCommand::RELAY } else { link };
@@ -134,7 +145,7 @@ impl Puppet {
             });
             let (hop, tag) = recognised.unwrap();
             let Message { command, body, .. } =
-                self.hops[hop].0.format().decode(&cell.payload).unwrap();
+                self.hops[hop].suite.format().decode(&cell.payload).unwrap();
             let is_early = link == LinkCommand::RELAY_EARLY;
             assert!(is_early || command != Command::Extend2);
             heard.push(Heard { hop, is_early, command, body: body.to_vec(), tag });

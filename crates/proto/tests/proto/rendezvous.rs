@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use tearless_proto::cipher::{HopKeys, Side, Suite};
+use tearless_proto::cipher::{Side, Suite};
 use tearless_proto::circuit::{Event, UsageError};
 use tearless_proto::handshake::Agreement;
 use tearless_proto::onion::{
@@ -65,7 +65,7 @@ pub fn answer(
     answer_with(&[], request, offer, point)
 }
 
-/// The same from a service that has these ML-KEM keys.
+/// Like [`answer`], from a service that has these ML-KEM keys.
 pub fn answer_with(
     kem_keys: &[Arc<KemSecret>],
     request: &[u8],
@@ -99,7 +99,7 @@ fn both_ends_agree_on_the_best_that_the_descriptor_offers() {
         client.say(Command::Rendezvous2, 0, &reply).unwrap();
         assert_eq!(client.circuit.poll_event(), Some(Event::HopAdded));
 
-        client.hops.push((suite, HopKeys::new(suite, Side::Responder, &service.material)));
+        client.play_hop(suite, Side::Responder, &service.material);
         client.circuit.streams().open(Command::Begin, b":80\0".to_vec()).unwrap();
         assert_eq!(client.listen()[0].hop, 1);
         assert_eq!(client.say(Command::Connected, 1, &[]), Ok(()));

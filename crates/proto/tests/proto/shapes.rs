@@ -136,7 +136,8 @@ fn twins(optimistic_cells: usize) -> [Connection; 2] {
     [ours, stock]
 }
 
-/// The same after the client's first data, which is a cell longer for the switch of keys.
+/// The two connections after the client's first data, which is a cell longer for the switch of
+/// keys.
 fn twins_after_a_request() -> [Connection; 2] {
     let [mut ours, mut stock] = twins(0);
     assert_eq!([ours.write(CLIENT, FIRST, 1), stock.write(CLIENT, FIRST, 2)], [2, 2]);
@@ -247,7 +248,8 @@ fn messages_about_passes_go_behind_data_and_look_like_a_second_stream() {
 }
 
 #[test]
-fn without_data_they_go_alone_at_their_deadline_and_still_look_like_a_second_stream() {
+fn without_data_messages_about_passes_go_alone_at_their_deadline_and_still_look_like_a_second_stream()
+ {
     let [mut ours, mut stock] = twins_after_a_request();
     for (from, cells) in [(CLIENT, 1), (SERVICE, 1), (CLIENT, 3), (SERVICE, 3)] {
         ours.queue_tokens(from, cells);

@@ -14,12 +14,12 @@ fn recognised(middle: Suite, mark: fn(&mut Cell)) -> [bool; 5] {
         puppet.circuit.send(Command::Drop, vec![number as u8]).unwrap();
         let mut cell = puppet.circuit.poll_transmit(puppet.now, &mut rng(1)).unwrap();
         for hop in &mut puppet.hops[..2] {
-            assert!(hop.1.receiver.receive(&mut cell).is_none());
+            assert!(hop.keys.receiver.receive(&mut cell).is_none());
             if number == 1 {
                 mark(&mut cell);
             }
         }
-        puppet.hops[2].1.receiver.receive(&mut cell).is_some()
+        puppet.hops[2].keys.receiver.receive(&mut cell).is_some()
     })
 }
 

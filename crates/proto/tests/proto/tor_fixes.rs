@@ -1,4 +1,5 @@
-//! Inputs that once crashed or fooled tor (`docs/tor-fixes.md`), and that no other test has.
+//! Inputs that once crashed or fooled tor (`docs/development/tor-fixes.md`), and that no other test
+//! has.
 
 use curve25519_dalek::constants::{ED25519_BASEPOINT_POINT, EIGHT_TORSION};
 use tearless_proto::Violation;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use tearless_proto::cell::{Cell, LinkCommand};
-use tearless_proto::cipher::{HopKeys, Side, Suite};
+use tearless_proto::cipher::{Side, Suite};
 use tearless_proto::circuit::{Circuit, Event, Inbound, RelayHop, UsageError};
 use tearless_proto::handshake::{OnionKeys, Upgrade, answer_create, ntor_v3};
 use tearless_proto::relay::Command;
@@ -143,7 +143,7 @@ fn facing(side: Side) -> Puppet {
     };
     agreement.upgrade = Some(upgrade);
     puppet.circuit.add_hop(&agreement, side);
-    puppet.hops.push((Suite::Cgo, HopKeys::new(Suite::Cgo, other, &agreement.material)));
+    puppet.play_hop(Suite::Cgo, other, &agreement.material);
     puppet
 }
 
@@ -169,7 +169,7 @@ fn relay_fragments(edits: [Edit<Vec<u8>>; 2]) -> Result<(), Violation> {
 }
 
 #[test]
-fn so_does_one_that_is_spoilt_inside_the_classical_encryption() {
+fn a_fragment_that_is_spoilt_inside_the_classical_encryption_ends_the_circuit() {
     assert_eq!(relay_fragments([|_| {}, |_| {}]), Ok(()));
     let mut all: Vec<Edit<Vec<u8>>> = faults().into();
     all[5] = |parts| parts.push(parts[2].clone());

@@ -1,4 +1,4 @@
-//! The fuzzing target of this crate, and the harnesses for its directory (`docs/fuzzing.md`).
+//! The fuzzing target of this crate, and the harnesses for its directory (`docs/development/fuzzing.md`).
 
 use std::time::Duration;
 

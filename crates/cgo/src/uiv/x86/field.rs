@@ -1,4 +1,5 @@
-//! POLYVAL's field (RFC 8452, section 3), one element at a time. A product is `a * b / x^128`.
+//! POLYVAL's field (<https://www.rfc-editor.org/rfc/rfc8452#section-3>), one element at a time. A
+//! product is `a * b / x^128`.
 
 use std::arch::x86_64::*;
 

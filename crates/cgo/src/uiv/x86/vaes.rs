@@ -31,18 +31,19 @@ use stream::Stream;
 #[derive(Zeroize)]
 pub(super) struct Vaes<const ROUND_KEYS: usize, const DECRYPT: bool> {
     /// The key in use, and room to prepare its successor while it is still needed.
-    keys: [Key<ROUND_KEYS>; 2],
+    keys: [ExpandedKey<ROUND_KEYS>; 2],
     /// Which of `keys` is in use.
     second_in_use: bool,
-    /// How many cells it has served, up to two.
+    /// How many cells that key has served, counted up to two.
     uses: u8,
-    /// Zero until its second cell.
+    /// These hold zeros until the key in use serves its second cell.
     tables: Tables,
 }
 
+/// A key with what is derived from it at once.
 #[derive(Zeroize)]
 #[repr(align(64))]
-struct Key<const ROUND_KEYS: usize> {
+struct ExpandedKey<const ROUND_KEYS: usize> {
     schedules: Schedules<ROUND_KEYS>,
     /// From `KU`.
     tweak_hash_key: Squares,
@@ -51,6 +52,7 @@ struct Key<const ROUND_KEYS: usize> {
     nonce: __m128i,
 }
 
+/// What is derived from a key only when it serves a second cell.
 #[derive(Zeroize)]
 struct Tables {
     tweak_hash_key: AllPowers,
@@ -274,7 +276,7 @@ impl<const ROUND_KEYS: usize, const DECRYPT: bool> Vaes<ROUND_KEYS, DECRYPT> {
     }
 }
 
-impl<const ROUND_KEYS: usize> Key<ROUND_KEYS> {
+impl<const ROUND_KEYS: usize> ExpandedKey<ROUND_KEYS> {
     /// Derives everything from `blocks`, at this very place in the code.
     #[inline(always)]
     unsafe fn set(&mut self, mut blocks: KeyBlocks) {
@@ -290,7 +292,7 @@ impl<const ROUND_KEYS: usize> Key<ROUND_KEYS> {
     }
 }
 
-/// The key in use, then the other.
+/// Returns the key in use, and then the other.
 #[inline(always)]
 fn in_order<K>([first, second]: &mut [K; 2], second_in_use: bool) -> (&mut K, &mut K) {
     if second_in_use { (second, first) } else { (first, second) }
@@ -316,7 +318,7 @@ fn encrypt_left<const ROUND_KEYS: usize>(
 /// Adds the stream of `left`, which is in all four lanes. Returns its start and the successor.
 #[inline(always)]
 unsafe fn add_stream<const ROUND_KEYS: usize>(
-    key: &Key<ROUND_KEYS>,
+    key: &ExpandedKey<ROUND_KEYS>,
     left: __m512i,
     right: &mut Right,
 ) -> (__m128i, KeyBlocks) {
@@ -330,7 +332,7 @@ unsafe fn add_stream<const ROUND_KEYS: usize>(
     }
 }
 
-/// In constant time: one instruction tests all the bits.
+/// Compares in constant time, since one instruction tests all the bits.
 #[inline]
 #[target_feature(enable = "sse4.1")]
 fn equal(a: __m128i, b: __m128i) -> bool {

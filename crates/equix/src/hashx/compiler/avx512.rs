@@ -20,28 +20,34 @@ const YET_TO_BRANCH: u8 = 3;
 const SCRATCH: [u8; 5] = [8, 9, 10, 11, 12];
 const LOW_HALVES: u8 = 15;
 
-/// An instruction on 64-bit lanes: its opcode map, its implied prefix and its opcode.
+/// An instruction on 64-bit lanes.
 #[derive(Clone, Copy)]
-struct Evex(u8, u8, u8);
+struct Evex {
+    /// The number of its opcode map.
+    map: u8,
+    /// The number of its implied prefix.
+    prefix: u8,
+    opcode: u8,
+}
 
-const VMOVDQA64_LOAD: Evex = Evex(1, 1, 0x6F);
-const VMOVDQA64_STORE: Evex = Evex(1, 1, 0x7F);
-const VPADDQ: Evex = Evex(1, 1, 0xD4);
-const VPANDQ: Evex = Evex(1, 1, 0xDB);
-const VPMULLQ: Evex = Evex(2, 1, 0x40);
-const VPMULUDQ: Evex = Evex(1, 1, 0xF4);
-const VPORQ: Evex = Evex(1, 1, 0xEB);
-const VPSUBQ: Evex = Evex(1, 1, 0xFB);
-const VPTESTNMQ: Evex = Evex(2, 2, 0x27);
-const VPXORQ: Evex = Evex(1, 1, 0xEF);
+const VMOVDQA64_LOAD: Evex = Evex { map: 1, prefix: 1, opcode: 0x6F };
+const VMOVDQA64_STORE: Evex = Evex { map: 1, prefix: 1, opcode: 0x7F };
+const VPADDQ: Evex = Evex { map: 1, prefix: 1, opcode: 0xD4 };
+const VPANDQ: Evex = Evex { map: 1, prefix: 1, opcode: 0xDB };
+const VPMULLQ: Evex = Evex { map: 2, prefix: 1, opcode: 0x40 };
+const VPMULUDQ: Evex = Evex { map: 1, prefix: 1, opcode: 0xF4 };
+const VPORQ: Evex = Evex { map: 1, prefix: 1, opcode: 0xEB };
+const VPSUBQ: Evex = Evex { map: 1, prefix: 1, opcode: 0xFB };
+const VPTESTNMQ: Evex = Evex { map: 2, prefix: 2, opcode: 0x27 };
+const VPXORQ: Evex = Evex { map: 1, prefix: 1, opcode: 0xEF };
 
 /// A shift by a constant: the instruction and its opcode extension.
 type Shift = (Evex, u8);
 
-const VPRORQ: Shift = (Evex(1, 1, 0x72), 0);
-const VPSLLQ: Shift = (Evex(1, 1, 0x73), 6);
-const VPSRAQ: Shift = (Evex(1, 1, 0x72), 4);
-const VPSRLQ: Shift = (Evex(1, 1, 0x73), 2);
+const VPRORQ: Shift = (Evex { map: 1, prefix: 1, opcode: 0x72 }, 0);
+const VPSLLQ: Shift = (Evex { map: 1, prefix: 1, opcode: 0x73 }, 6);
+const VPSRAQ: Shift = (Evex { map: 1, prefix: 1, opcode: 0x72 }, 4);
+const VPSRLQ: Shift = (Evex { map: 1, prefix: 1, opcode: 0x73 }, 2);
 
 const KANDW: u8 = 0x41;
 const KANDNW: u8 = 0x42;
@@ -144,7 +150,8 @@ impl Assembler {
         self.registers(VPADDQ, a, high, carry);
     }
 
-    /// For scratch values: under a mask, a write would wait for the register's old contents.
+    /// Emits code that writes every lane, for scratch values. Under a mask, a write would wait for
+    /// the old contents of the register.
     fn unmasked(&mut self, emit: impl FnOnce(&mut Self)) {
         let mask = std::mem::replace(&mut self.mask, ALL_LANES);
         emit(self);
@@ -178,7 +185,8 @@ impl Assembler {
     }
 
     /// The EVEX prefix for 512 bits and registers below 16, then the opcode.
-    fn opcode(&mut self, Evex(map, prefix, opcode): Evex, [reg, v, rm]: [u8; 3], broadcast: bool) {
+    fn opcode(&mut self, operation: Evex, [reg, v, rm]: [u8; 3], broadcast: bool) {
+        let Evex { map, prefix, opcode } = operation;
         self.code.extend([
             0x62,
             (!reg & 8) << 4 | (!rm & 8) << 2 | 0x50 | map,

@@ -6,12 +6,12 @@ use rand::rngs::StdRng;
 
 use crate::cell::{Cell, LinkCommand};
 use crate::cipher::{HopKeys, SendmeTag, Side, Suite};
-use crate::fuzz::rng;
-use crate::handshake::{Agreement, Handshake, OnionUpgrade, Turn, Upgrading, parse_extend};
+use crate::fuzz::fixtures::rng;
+use crate::handshake::{Agreement, Handshake, OnionUpgrade, RelayUpgrade, Turn, parse_extend};
 use crate::relay::{Command, Message, StreamId};
 
 pub(super) struct Peer {
-    pub(super) hops: Vec<Far>,
+    pub(super) hops: Vec<PeerHop>,
     /// The CREATE cell that it has yet to answer.
     pub(super) create: Option<Cell>,
     /// Set once it may have made up a part of an upgrade, after which the keys may differ.
@@ -19,11 +19,11 @@ pub(super) struct Peer {
     rng: StdRng,
 }
 
-pub(super) struct Far {
+pub(super) struct PeerHop {
     pub(super) keys: HopKeys,
     suite: Suite,
     is_end_to_end: bool,
-    upgrading: Option<Box<Upgrading>>,
+    relay_upgrade: Option<Box<RelayUpgrade>>,
     onion_upgrade: Option<Box<OnionUpgrade>>,
     has_heard_token: bool,
     /// The fragments of an honest upgrade that it has yet to send, and its keys after those.
@@ -42,17 +42,17 @@ impl Peer {
     }
 
     pub(super) fn add_hop(&mut self, agreement: &Agreement, side: Side) {
-        let upgrading = Upgrading::start(agreement);
+        let upgrading = RelayUpgrade::start(agreement);
         let key = upgrading.iter().flat_map(|upgrading| upgrading.key());
         let mut keys = HopKeys::new(agreement.suite, side, &agreement.material);
-        self.hops.push(Far {
+        self.hops.push(PeerHop {
             onion_upgrade: OnionUpgrade::start(agreement, &mut keys),
             has_heard_token: false,
             keys,
             suite: agreement.suite,
             is_end_to_end: agreement.handshake == Handshake::HsNtor,
             fragments: key.map(|body| (Command::KemKey, body)).collect(),
-            upgrading,
+            relay_upgrade: upgrading,
             next_keys: None,
             increment: agreement.sendme_increment,
             cells: 0,
@@ -111,14 +111,14 @@ impl Peer {
         };
         let Message { command, stream, body } = hop.suite.format().decode(&cell.payload).unwrap();
         assert!(link == LinkCommand::RELAY_EARLY || command != Command::Extend2);
-        if let Some(upgrading) = &mut hop.upgrading {
+        if let Some(upgrading) = &mut hop.relay_upgrade {
             // This refuses all else, so nothing else goes out under the classical keys.
             if let Some(upgraded) = upgrading.receive(command, body).unwrap() {
                 let ciphertext = upgraded.ciphertext.into_iter();
                 hop.fragments.extend(ciphertext.map(|body| (Command::KemCiphertext, body)));
                 hop.next_keys =
                     Some(HopKeys::new(Suite::Cgo256, upgraded.side, &upgraded.material));
-                hop.upgrading = None;
+                hop.relay_upgrade = None;
                 hop.rekey();
             }
             return;
@@ -154,7 +154,7 @@ impl Peer {
     }
 }
 
-impl Far {
+impl PeerHop {
     fn count(&mut self, tag: SendmeTag) {
         self.cells += 1;
         if self.cells.is_multiple_of(self.increment.unwrap_or(100).into()) {

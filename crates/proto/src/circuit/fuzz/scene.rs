@@ -12,9 +12,10 @@ use crate::cipher::Side;
 use crate::circuit::{Circuit, Inbound, Progress, RelayHop, Streams};
 use crate::circuit::{MAX_QUEUED_INTRODUCTIONS, MAX_QUEUED_TOKENS};
 use crate::flow::FlowParams;
+use crate::fuzz::fixtures;
 use crate::onion::ServiceCapabilities;
 use crate::relay::{Command, EndReason, Message, StreamId};
-use crate::{Violation, fuzz, onion};
+use crate::{Violation, onion};
 
 /// Enough to fill the windows many times, and few enough to try many scripts.
 const MAX_CELLS: usize = 2500;
@@ -83,7 +84,7 @@ pub(super) struct Scene {
 impl Scene {
     pub(super) fn new(end: End, peer: Peer, params: Arc<FlowParams>) -> Self {
         let now = Instant::now();
-        let rng = fuzz::rng();
+        let rng = fixtures::rng();
         Self { end, peer, params, introduction: None, cells: 0, now, rng }
     }
 
@@ -215,7 +216,7 @@ impl Scene {
             self.tell(Command::Rendezvous2, &reply)?;
             agreement
         } else if let Some(create) = self.peer.create.take() {
-            let (agreement, created) = fuzz::answer(&create, &self.params).unwrap();
+            let (agreement, created) = fixtures::answer(&create, &self.params).unwrap();
             if self.peer.hops.is_empty() {
                 self.deliver(created).unwrap();
             } else {
@@ -300,7 +301,7 @@ impl Scene {
         let is_idle = circuit.handshake.is_none() && !circuit.is_upgrading();
         match step {
             Step::Extend if circuit.hops.len() < 8 => {
-                let target = fuzz::target(&mut Input(&[number]));
+                let target = fixtures::target(&mut Input(&[number]));
                 if !circuit.hops.is_empty() {
                     let _may_be_refused = circuit.extend(&target, &mut self.rng);
                 } else if let Ok(cell) = circuit.create(&target, &mut self.rng) {

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use tearless_fuzz::{Harness, Input};
 
 use super::{ClientPadding, MiddlePadding, PaddingMachine, Stage};
-use crate::fuzz::rng;
+use crate::fuzz::fixtures::rng;
 use crate::relay::Command;
 
 const MACHINES: [PaddingMachine; 2] = [PaddingMachine::Introduction, PaddingMachine::Rendezvous];

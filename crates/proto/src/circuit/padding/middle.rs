@@ -1,4 +1,5 @@
-//! A relay's end of the padding machines.
+//! A relay's end of the circuit-padding machines
+//! (<https://spec.torproject.org/padding-spec/circuit-level-padding.html>).
 
 use std::time::{Duration, Instant};
 
@@ -56,7 +57,9 @@ impl MiddlePadding {
         };
         if command == STOP {
             // A machine that has ended has said so already.
-            let is_meant = |it: &mut Running| (it.machine as u8, it.counter) == (number, counter);
+            let is_meant = |running: &mut Running| {
+                running.machine as u8 == number && running.counter == counter
+            };
             let stopped = self.running.take_if(is_meant);
             return Ok(stopped.map(|_| negotiated(STOP, ACCEPTED, number, counter)));
         }

@@ -1,5 +1,5 @@
 //! The post-quantum upgrade between a client and a service, in the shape of a stock connection.
-//! `docs/post-quantum-protocol.md` specifies it.
+//! `docs/spec/post-quantum-upgrade.md` specifies it.
 //!
 //! Both guards see the direction, number and time of the cells, and they know who we are. So the
 //! upgrade has no flight of its own. Each of its three parts waits for a stream's message and goes
@@ -18,7 +18,7 @@ use std::sync::Arc;
 
 use rand::{CryptoRng, RngExt};
 
-use super::{Context, Exchange, Purpose, Upgrade};
+use super::{ClassicalSecret, Exchange, Purpose, Upgrade};
 use crate::cipher::{HopKeys, Receiver, Sender, Side, Suite};
 use crate::handshake::Agreement;
 use crate::kem::{CIPHERTEXT_LEN, KEY_LEN};
@@ -38,17 +38,17 @@ const UNSOLICITED: Violation = Violation::Unsolicited(Command::Upgrade);
 pub(crate) struct OnionUpgrade {
     /// Whether both ends have the descriptor's key. If not, the interim keys are only classical.
     is_interim_hybrid: bool,
-    awaited: Awaited,
+    awaited: AwaitedPart,
     received: Vec<u8>,
     pieces: usize,
     unsent: Option<Part>,
 }
 
 /// The part that the peer has yet to send.
-enum Awaited {
-    Opening { context: Context, descriptor_key: Option<Arc<KemSecret>> },
-    Answer { context: Context, first: Option<Arc<Exchange>>, fresh: KemSecret },
-    Switch { then: Receiver },
+enum AwaitedPart {
+    Opening { classical: ClassicalSecret, descriptor_key: Option<Arc<KemSecret>> },
+    Answer { classical: ClassicalSecret, first: Option<Arc<Exchange>>, fresh: KemSecret },
+    Switch { next_key: Receiver },
     Nothing,
 }
 
@@ -59,7 +59,7 @@ struct Part {
     /// Set once the part has begun, after which nothing comes between its pieces.
     cells_left: Option<usize>,
     /// The key for all that follows it.
-    then: Sender,
+    next_key: Sender,
 }
 
 /// What the hop may send next.
@@ -73,21 +73,26 @@ pub(crate) enum Turn {
 }
 
 impl OnionUpgrade {
-    /// `None` if the agreement has no such upgrade. `keys` are the hop's classical keys.
+    /// Starts the upgrade between a client and a service, or returns `None` if the agreement has
+    /// none. `keys` are the hop's classical keys.
     pub(crate) fn start(agreement: &Agreement, keys: &mut HopKeys) -> Option<Box<Self>> {
-        let context = Context::of(agreement);
-        let (is_interim_hybrid, awaited, unsent) = match agreement.upgrade.clone()? {
+        let classical = ClassicalSecret::of(agreement);
+        let is_interim_hybrid;
+        let mut unsent = None;
+        let awaited = match agreement.upgrade.clone()? {
             Upgrade::Visit(first) => {
+                is_interim_hybrid = first.is_some();
                 let fresh = KemSecret::generate();
                 let ciphertext = first.as_ref().map_or(&[][..], |first| &first.ciphertext);
                 let opening = [ciphertext, fresh.public().as_bytes()].concat();
-                let interim = context.keys(Purpose::Interim, Side::Initiator, first.as_deref());
+                let interim = classical.keys(Purpose::Interim, Side::Initiator, first.as_deref());
                 keys.receiver = interim.receiver;
-                let opening = Part::new(opening, SPARE_OPENING_CELLS, interim.sender);
-                (first.is_some(), Awaited::Answer { context, first, fresh }, Some(opening))
+                unsent = Some(Part::new(opening, SPARE_OPENING_CELLS, interim.sender));
+                AwaitedPart::Answer { classical, first, fresh }
             }
             Upgrade::Host(descriptor_key) => {
-                (descriptor_key.is_some(), Awaited::Opening { context, descriptor_key }, None)
+                is_interim_hybrid = descriptor_key.is_some();
+                AwaitedPart::Opening { classical, descriptor_key }
             }
             Upgrade::Initiate(_) | Upgrade::Respond(_) => return None,
         };
@@ -96,18 +101,18 @@ impl OnionUpgrade {
 
     /// Whether both directions have their final keys.
     pub(crate) fn is_finished(&self) -> bool {
-        matches!(self.awaited, Awaited::Nothing) && self.unsent.is_none()
+        matches!(self.awaited, AwaitedPart::Nothing) && self.unsent.is_none()
     }
 
     /// Checks that a message other than UPGRADE may come under the present key.
     pub(crate) fn admit(&self, command: Command) -> Result<(), Violation> {
         let is_allowed = match self.awaited {
-            Awaited::Opening { .. } => false,
-            Awaited::Answer { .. } => {
+            AwaitedPart::Opening { .. } => false,
+            AwaitedPart::Answer { .. } => {
                 self.is_interim_hybrid && self.unsent.is_none() && !needs_final_key(command)
             }
-            Awaited::Switch { .. } => self.is_interim_hybrid,
-            Awaited::Nothing => true,
+            AwaitedPart::Switch { .. } => self.is_interim_hybrid,
+            AwaitedPart::Nothing => true,
         };
         if is_allowed && self.pieces == 0 { Ok(()) } else { Err(Violation::Unsolicited(command)) }
     }
@@ -118,11 +123,11 @@ impl OnionUpgrade {
         let total = match self.awaited {
             // Each part replies to the one before, so none can be honest until ours has gone.
             _ if self.unsent.is_some() => return Err(UNSOLICITED),
-            Awaited::Opening { .. } if self.is_interim_hybrid => CIPHERTEXT_LEN + KEY_LEN,
-            Awaited::Opening { .. } => KEY_LEN,
-            Awaited::Answer { .. } => CIPHERTEXT_LEN,
-            Awaited::Switch { .. } => 0,
-            Awaited::Nothing => return Err(UNSOLICITED),
+            AwaitedPart::Opening { .. } if self.is_interim_hybrid => CIPHERTEXT_LEN + KEY_LEN,
+            AwaitedPart::Opening { .. } => KEY_LEN,
+            AwaitedPart::Answer { .. } => CIPHERTEXT_LEN,
+            AwaitedPart::Switch { .. } => 0,
+            AwaitedPart::Nothing => return Err(UNSOLICITED),
         };
         let missing = total - self.received.len();
         if piece.len() > missing || (piece.is_empty() && missing > 0) || self.pieces == MAX_PIECES {
@@ -139,29 +144,30 @@ impl OnionUpgrade {
         self.take_part(&part, keys)
     }
 
-    /// The ML-KEM secrets that the part was for are wiped when this returns.
+    /// Acts on a whole part, and wipes the ML-KEM secrets that it was encrypted to.
     fn take_part(&mut self, part: &[u8], keys: &mut HopKeys) -> Result<(), Violation> {
-        match std::mem::replace(&mut self.awaited, Awaited::Nothing) {
-            Awaited::Opening { context, descriptor_key } => {
+        match std::mem::replace(&mut self.awaited, AwaitedPart::Nothing) {
+            AwaitedPart::Opening { classical, descriptor_key } => {
                 let (ciphertext, fresh_key) = part.split_at(part.len() - KEY_LEN);
                 let first = descriptor_key.map(|key| Exchange::decapsulate(&key, ciphertext));
                 let first = first.transpose()?;
                 let fresh = Exchange::encapsulate(&KemKey::parse(fresh_key)?)?;
                 let both = first.iter().chain([&fresh]);
-                let last = context.keys(Purpose::Final, Side::Responder, both);
-                *keys = context.keys(Purpose::Interim, Side::Responder, &first);
-                self.unsent = Some(Part::new(fresh.ciphertext, SPARE_ANSWER_CELLS, last.sender));
-                self.awaited = Awaited::Switch { then: last.receiver };
+                let final_keys = classical.keys(Purpose::Final, Side::Responder, both);
+                *keys = classical.keys(Purpose::Interim, Side::Responder, &first);
+                self.unsent =
+                    Some(Part::new(fresh.ciphertext, SPARE_ANSWER_CELLS, final_keys.sender));
+                self.awaited = AwaitedPart::Switch { next_key: final_keys.receiver };
             }
-            Awaited::Answer { context, first, fresh } => {
+            AwaitedPart::Answer { classical, first, fresh } => {
                 let fresh = Exchange::decapsulate(&fresh, part)?;
                 let both = first.as_deref().into_iter().chain([&fresh]);
-                let last = context.keys(Purpose::Final, Side::Initiator, both);
-                keys.receiver = last.receiver;
-                self.unsent = Some(Part::new(Vec::new(), 0, last.sender));
+                let final_keys = classical.keys(Purpose::Final, Side::Initiator, both);
+                keys.receiver = final_keys.receiver;
+                self.unsent = Some(Part::new(Vec::new(), 0, final_keys.sender));
             }
-            Awaited::Switch { then } => keys.receiver = then,
-            Awaited::Nothing => return Err(UNSOLICITED),
+            AwaitedPart::Switch { next_key } => keys.receiver = next_key,
+            AwaitedPart::Nothing => return Err(UNSOLICITED),
         }
         Ok(())
     }
@@ -170,13 +176,13 @@ impl OnionUpgrade {
     pub(crate) fn turn(&mut self, ready: Option<Command>, rng: &mut impl CryptoRng) -> Turn {
         let Some(part) = &mut self.unsent else {
             return match self.awaited {
-                Awaited::Opening { .. } => Turn::Wait,
-                Awaited::Answer { .. } if !self.is_interim_hybrid => Turn::Wait,
+                AwaitedPart::Opening { .. } => Turn::Wait,
+                AwaitedPart::Answer { .. } if !self.is_interim_hybrid => Turn::Wait,
                 _ => Turn::Streams,
             };
         };
         if part.cells_left.is_none() {
-            let is_opening = matches!(self.awaited, Awaited::Answer { .. });
+            let is_opening = matches!(self.awaited, AwaitedPart::Answer { .. });
             if is_opening && ready.is_none() {
                 return Turn::Wait;
             }
@@ -186,19 +192,20 @@ impl OnionUpgrade {
         }
         let piece = part.cut_piece(rng);
         let sent = self.unsent.take_if(|part| part.cells_left == Some(0));
-        Turn::Piece(piece, sent.map(|part| part.then))
+        Turn::Piece(piece, sent.map(|part| part.next_key))
     }
 }
 
-/// The others say nothing but that a stream ends or should change its pace. They bring no part
-/// along, since a stock refusal or acknowledgement is a single cell.
+/// Whether a message must wait for the final keys, and so take the next part of the upgrade along.
+/// The exceptions only end a stream or change its pace. A stock peer sends each of those as a
+/// single cell, so a part ahead of one would stand out.
 fn needs_final_key(command: Command) -> bool {
     !matches!(command, Command::End | Command::Sendme | Command::Xoff | Command::Xon)
 }
 
 impl Part {
-    fn new(bytes: Vec<u8>, spare_cells: usize, then: Sender) -> Self {
-        Self { bytes, spare_cells, cells_left: None, then }
+    fn new(bytes: Vec<u8>, spare_cells: usize, next_key: Sender) -> Self {
+        Self { bytes, spare_cells, cells_left: None, next_key }
     }
 
     fn cut_piece(&mut self, rng: &mut impl CryptoRng) -> Vec<u8> {
@@ -210,7 +217,7 @@ impl Part {
     }
 }
 
-impl Context {
+impl ClassicalSecret {
     fn keys<'a>(
         &self,
         purpose: Purpose,

@@ -17,7 +17,7 @@ pub(super) fn agreement(classical: u8, upgrade: Upgrade) -> Agreement {
     Agreement { handshake: Handshake::NtorV3, suite, sendme_increment, material, upgrade }
 }
 
-fn feed(end: &mut Upgrading, command: Command, bodies: &[Vec<u8>]) -> Upgraded {
+fn feed(end: &mut RelayUpgrade, command: Command, bodies: &[Vec<u8>]) -> Upgraded {
     bodies.iter().find_map(|body| end.receive(command, body).unwrap()).unwrap()
 }
 
@@ -69,8 +69,8 @@ fn the_keys_are_those_of_the_specification() {
             "e0444074af9b6d94612a0e0a7087d26e71981567",
         ),
     ] {
-        let context = Context::of(&agreement(0, Upgrade::Initiate(None)));
-        let material = context.derive(purpose, &exchanges[..count]);
+        let classical = ClassicalSecret::of(&agreement(0, Upgrade::Initiate(None)));
+        let material = classical.derive(purpose, &exchanges[..count]);
         assert_eq!(hex::encode(&material.0[..16]), start);
         assert_eq!(
             hex::encode(**HopKeys::new(Suite::Cgo256, Side::Initiator, &material).binding),
@@ -84,7 +84,7 @@ fn the_keys_are_those_of_the_specification() {
 #[test]
 fn only_all_the_secrets_together_give_the_traffic_keys() {
     let onion_key = Arc::new(KemSecret::generate());
-    let start = |classical, upgrade| Upgrading::start(&agreement(classical, upgrade)).unwrap();
+    let start = |classical, upgrade| RelayUpgrade::start(&agreement(classical, upgrade)).unwrap();
     let responder = start(0, Upgrade::Respond(Some(onion_key.clone())));
     let mut initiator = start(0, Upgrade::Initiate(Some(onion_key.public().clone())));
     let sent = feed(&mut initiator, Command::KemKey, &responder.key());
@@ -104,7 +104,7 @@ fn only_all_the_secrets_together_give_the_traffic_keys() {
         );
         let classical = agreement(u8::from(!has_classical), Upgrade::Respond(None));
         let material =
-            Context::of(&classical).derive(Purpose::Relay, &exchanges.collect::<Vec<_>>());
+            ClassicalSecret::of(&classical).derive(Purpose::Relay, &exchanges.collect::<Vec<_>>());
         let mut copy = Cell::new(cell.command, &cell.payload);
         HopKeys::new(Suite::Cgo256, Side::Responder, &material)
             .receiver
@@ -136,7 +136,7 @@ proptest! {
     fn only_the_right_fragments_in_order_finish_an_upgrade(
         parts in vec((0..3u8, prop::sample::select(&[0, 109, 110, 489, 489][..])), 1..6),
     ) {
-        let mut responder = Upgrading::start(&agreement(0, Upgrade::Respond(None))).unwrap();
+        let mut responder = RelayUpgrade::start(&agreement(0, Upgrade::Respond(None))).unwrap();
         let right = [(0, 489), (1, 489), (2, 110)];
         for (at, part) in parts.iter().enumerate().take(3) {
             let result = responder.receive(Command::KemCiphertext, &[vec![part.0], vec![7; part.1]].concat());

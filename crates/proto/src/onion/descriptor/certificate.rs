@@ -1,4 +1,4 @@
-//! The Ed25519 certificates inside a descriptor (cert-spec).
+//! The Ed25519 certificates inside a descriptor (<https://spec.torproject.org/cert-spec.html>).
 
 use std::time::{Duration, SystemTime};
 
@@ -7,22 +7,34 @@ use tor_checkable::{SelfSigned, TimeBound};
 use tor_llcrypto::pk::ed25519::{Ed25519PublicKey, Ed25519SigningKey};
 
 use super::DescriptorError;
-use super::items::{self, Item};
-use crate::document;
+use crate::document::{self, BadItem, Item};
 use crate::link::certify;
 
 const LABEL: &str = "ED25519 CERT";
 const LIFETIME: Duration = Duration::from_secs(54 * 3600);
 
-/// The keyword of the item that holds a kind of certificate, and that kind.
+/// An item of a descriptor that holds a certificate.
 #[derive(Clone, Copy)]
-pub(super) struct Kind(&'static str, CertType);
+pub(super) struct CertificateItem {
+    keyword: &'static str,
+    cert_type: CertType,
+}
 
-impl Kind {
-    pub(super) const SIGNING: Self =
-        Self("descriptor-signing-key-cert", CertType::HS_BLINDED_ID_V_SIGNING);
-    pub(super) const AUTH: Self = Self("auth-key", CertType::HS_IP_V_SIGNING);
-    pub(super) const ENCRYPTION: Self = Self("enc-key-cert", CertType::HS_IP_CC_SIGNING);
+/// What a good certificate says.
+pub(super) struct Certified {
+    pub(super) key: [u8; 32],
+    pub(super) expires: SystemTime,
+}
+
+impl CertificateItem {
+    pub(super) const SIGNING: Self = Self {
+        keyword: "descriptor-signing-key-cert",
+        cert_type: CertType::HS_BLINDED_ID_V_SIGNING,
+    };
+    pub(super) const AUTH: Self =
+        Self { keyword: "auth-key", cert_type: CertType::HS_IP_V_SIGNING };
+    pub(super) const ENCRYPTION: Self =
+        Self { keyword: "enc-key-cert", cert_type: CertType::HS_IP_CC_SIGNING };
 
     /// The item in which `signer` certifies `subject`.
     pub(super) fn issue(
@@ -32,14 +44,14 @@ impl Kind {
         now: SystemTime,
     ) -> String {
         let certificate =
-            certify(self.1, CertifiedKey::Ed25519(subject.into()), signer, now + LIFETIME)
+            certify(self.cert_type, CertifiedKey::Ed25519(subject.into()), signer, now + LIFETIME)
                 .expect("every field is set, and the signer is the one named");
-        document::with_object(self.0, LABEL, &certificate)
+        document::with_object(self.keyword, LABEL, &certificate)
     }
 
     /// The key that the certificate in `items` names as its signer, unchecked.
-    pub(super) fn signer(self, items: &[Item<'_>]) -> Result<[u8; 32], DescriptorError> {
-        items::required(items, self.0, |item| {
+    pub(super) fn signer(self, items: &[Item<'_>]) -> Result<[u8; 32], BadItem> {
+        document::required(items, self.keyword, |item| {
             let certificate = Ed25519Cert::decode(&item.object(LABEL)?).ok()?;
             Some((*certificate.should_have_signing_key().ok()?.peek_signing_key()).into())
         })
@@ -51,17 +63,20 @@ impl Kind {
         items: &[Item<'_>],
         signer: &[u8; 32],
         now: SystemTime,
-    ) -> Result<([u8; 32], SystemTime), DescriptorError> {
-        let certificate = items::required(items, self.0, |item| {
+    ) -> Result<Certified, DescriptorError> {
+        let certificate = document::required(items, self.keyword, |item| {
             let certificate = Ed25519Cert::decode(&item.object(LABEL)?).ok()?;
-            (certificate.peek_cert_type() == self.1).then_some(certificate)
+            (certificate.peek_cert_type() == self.cert_type).then_some(certificate)
         })?;
-        let certificate = (certificate.should_be_signed_with(&(*signer).into()).ok())
+        let certificate = certificate
+            .should_be_signed_with(&(*signer).into())
+            .ok()
             .and_then(|certificate| certificate.check_signature().ok())
             .ok_or(DescriptorError::Forged)?
             .if_valid_at(&now)
             .map_err(|_| DescriptorError::Expired)?;
         let subject = certificate.subject_key().as_ed25519();
-        Ok(((*subject.ok_or(DescriptorError::Malformed(self.0))?).into(), certificate.expiry()))
+        let subject = subject.ok_or(DescriptorError::Malformed(self.keyword))?;
+        Ok(Certified { key: (*subject).into(), expires: certificate.expiry() })
     }
 }

@@ -1,11 +1,12 @@
-//! The lines of the inner layer that say how to get in during a flood.
+//! The lines of the inner layer that say how to get in during a flood: `pow-params`
+//! (<https://spec.torproject.org/rend-spec/hsdesc-encrypt.html>) and `onion-pass-key`
+//! (`docs/spec/onion-pass.md`).
 
 use data_encoding::BASE64;
 use tearless_pass::PublishedKeys;
 
 use super::DescriptorError;
-use super::items::{self, Item};
-use crate::document;
+use crate::document::{self, Item};
 use crate::onion::{PowParams, Seed};
 
 const POW: &str = "pow-params";
@@ -41,7 +42,7 @@ impl Defences {
                 expires: humantime::parse_rfc3339_weak(item.arguments().nth(3)?).ok()?,
             })
         };
-        let pow = items::optional(of_v1, POW)?;
+        let pow = document::optional(of_v1, POW)?;
         let pow = pow.map(|item| read(item).ok_or(DescriptorError::Malformed(POW))).transpose()?;
         let keys = header.iter().filter(|item| item.keyword == tearless_pass::KEYWORD);
         let keys = keys.map(|item| item.arguments().collect::<Vec<_>>().join(" "));
@@ -62,7 +63,7 @@ mod tests {
         "pow-params v1 BwcHBwcHBwcHBwcHBwcHBwcHBwcHBwcHBwcHBwcHBwc= 42 2001-09-09T01:46:40\n";
 
     fn decode(text: &str) -> Result<Option<PowParams>, DescriptorError> {
-        Defences::decode(&items::split(text)?).map(|defences| defences.pow)
+        Defences::decode(&document::split(text)?).map(|defences| defences.pow)
     }
 
     #[test]

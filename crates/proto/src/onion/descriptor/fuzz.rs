@@ -4,7 +4,7 @@ use tearless_fuzz::{Harness, Input};
 use tearless_pass::{KeyRing, Policy, ServiceId};
 
 use super::*;
-use crate::fuzz::{rng, today};
+use crate::fuzz::fixtures::{rng, today};
 use crate::onion::fuzz::{OFFER, SERVICE, point};
 use crate::onion::{PowParams, Seed};
 
@@ -21,7 +21,7 @@ fn signing_key() -> [u8; 32] {
 fn outer(middle: &[u8]) -> String {
     format!(
         "hs-descriptor 3\ndescriptor-lifetime 180\n{}\nrevision-counter {REVISION}\n{}\n",
-        Kind::SIGNING.issue(signing_key(), &SERVICE.blinded, today()),
+        CertificateItem::SIGNING.issue(signing_key(), &SERVICE.blinded, today()),
         document::with_object("superencrypted", MESSAGE, middle),
     )
 }
@@ -58,7 +58,7 @@ pub(crate) const MIDDLE: Harness = Harness {
     },
     seeds: || {
         let seed = |clients| {
-            let (entries, cookie) = audience::encode(clients, &SERVICE.public, &mut rng());
+            let (entries, cookie) = client_auth::encode(clients, &SERVICE.public, &mut rng());
             let inner = Layer::inner(&SERVICE.public, REVISION, cookie.as_ref());
             let inner = inner.seal(b"create2-formats 2\n".into(), &mut rng());
             entries + &document::with_object("encrypted", MESSAGE, &inner)
@@ -106,15 +106,17 @@ pub(crate) const CERTIFICATE: Harness = Harness {
     check: |Input(body)| {
         let bytes = [body, &SERVICE.signing.sign(body).to_bytes()].concat();
         let text = document::with_object("auth-key", "ED25519 CERT", &bytes);
-        let items = items::split(&text).unwrap();
-        let _named = Kind::AUTH.signer(&items);
-        if let Ok((subject, expires)) = Kind::AUTH.check(&items, &signing_key(), today()) {
+        let items = document::split(&text).unwrap();
+        let _named = CertificateItem::AUTH.signer(&items);
+        if let Ok(Certified { key: subject, expires }) =
+            CertificateItem::AUTH.check(&items, &signing_key(), today())
+        {
             assert!(subject == body[7..39] && expires >= today());
         }
     },
     seeds: || {
-        let text = Kind::AUTH.issue([1; 32], &SERVICE.signing, today());
-        let bytes = items::split(&text).unwrap()[0].object("ED25519 CERT").unwrap();
+        let text = CertificateItem::AUTH.issue([1; 32], &SERVICE.signing, today());
+        let bytes = document::split(&text).unwrap()[0].object("ED25519 CERT").unwrap();
         vec![bytes[..bytes.len() - 64].to_vec()]
     },
 };

@@ -1,5 +1,5 @@
 //! A descriptor's innermost layer: what the service offers, and its introduction points
-//! (rend-spec-v3, section 2.5.2.2).
+//! (<https://spec.torproject.org/rend-spec/hsdesc-encrypt.html>).
 
 use std::time::SystemTime;
 
@@ -8,16 +8,16 @@ use tor_llcrypto::pk::ed25519::Keypair;
 use tor_llcrypto::pk::keymanip::convert_curve25519_to_ed25519_public;
 use tor_protover::{ProtoKind, Protocols};
 
-use super::certificate::Kind;
-use super::items::{self, Item};
+use super::certificate::CertificateItem;
 use super::{Defences, Descriptor, DescriptorError};
+use crate::document::{self, Item};
 use crate::handshake::Features;
 use crate::{Capabilities, KemKey, LinkSpecifiers};
 
-const MAX_POINTS: usize = 20;
+const MAX_INTRODUCTION_POINTS: usize = 20;
 const UPGRADE: &str = "pq-upgrade";
 const UPGRADE_VERSION: &str = "2";
-const POINT: &str = "introduction-point";
+const INTRODUCTION_POINT: &str = "introduction-point";
 
 /// What a client may ask of a service.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -48,18 +48,19 @@ pub struct IntroductionPoint {
     pub specifiers: LinkSpecifiers,
     /// Its ntor key.
     pub onion_key: [u8; 32],
-    /// Names the service's circuit there.
+    /// The key that names the service's circuit at that relay.
     pub auth_key: [u8; 32],
-    /// The service's X25519 key for requests through this point.
+    /// The service's X25519 key for requests through this introduction point.
     pub encryption_key: [u8; 32],
 }
 
 pub(super) fn encode(
-    Descriptor { offer, kem_key, defences, introduction_points, .. }: &Descriptor,
+    descriptor: &Descriptor,
     single_onion: bool,
     signing: &Keypair,
     now: SystemTime,
 ) -> Result<String, DescriptorError> {
+    let Descriptor { offer, kem_key, defences, introduction_points, .. } = descriptor;
     let mut lines = vec!["create2-formats 2".to_owned()];
     lines.extend(single_onion.then(|| "single-onion-service".to_owned()));
     lines.extend(offer.sendme_increment.map(|cells| format!("flow-control 1-2 {cells}")));
@@ -73,11 +74,11 @@ pub(super) fn encode(
         let as_ed25519 = convert_curve25519_to_ed25519_public(&point.encryption_key.into(), 0)
             .ok_or(DescriptorError::Malformed("enc-key"))?;
         lines.extend([
-            format!("{POINT} {}", BASE64.encode(point.specifiers.as_bytes())),
+            format!("{INTRODUCTION_POINT} {}", BASE64.encode(point.specifiers.as_bytes())),
             format!("onion-key ntor {}", BASE64.encode(&point.onion_key)),
-            Kind::AUTH.issue(point.auth_key, signing, now),
+            CertificateItem::AUTH.issue(point.auth_key, signing, now),
             format!("enc-key ntor {}", BASE64.encode(&point.encryption_key)),
-            Kind::ENCRYPTION.issue(as_ed25519.to_bytes(), signing, now),
+            CertificateItem::ENCRYPTION.issue(as_ed25519.to_bytes(), signing, now),
         ]);
     }
     Ok(lines.join("\n") + "\n")
@@ -89,17 +90,20 @@ pub(super) fn decode(
     signing_key: &[u8; 32],
     now: SystemTime,
 ) -> Result<Descriptor, DescriptorError> {
-    let items = items::split(text)?;
-    let header_len = items.iter().take_while(|item| item.keyword != POINT).count();
+    let items = document::split(text)?;
+    let header_len = items.iter().take_while(|item| item.keyword != INTRODUCTION_POINT).count();
     let (header, rest) = items.split_at(header_len);
-    items::required(header, "create2-formats", |item| item.arguments().find(|&kind| kind == "2"))?;
-    if items::optional(header, "intro-auth-required")?.is_some() {
+    document::required(header, "create2-formats", |item| {
+        item.arguments().find(|&kind| kind == "2")
+    })?;
+    if document::optional(header, "intro-auth-required")?.is_some() {
         return Err(DescriptorError::Malformed("intro-auth-required"));
     }
     // As in tor, a bad introduction point costs only itself.
-    let points = (rest.chunk_by(|_, next| next.keyword != POINT))
-        .take(MAX_POINTS)
-        .filter_map(|items| decode_point(items, signing_key, now).ok());
+    let points = rest
+        .chunk_by(|_, next| next.keyword != INTRODUCTION_POINT)
+        .take(MAX_INTRODUCTION_POINTS)
+        .filter_map(|items| decode_introduction_point(items, signing_key, now).ok());
     let (offer, kem_key) = decode_offer(header)?;
     let defences = Defences::decode(header)?;
     Ok(Descriptor { revision, offer, kem_key, defences, introduction_points: points.collect() })
@@ -109,23 +113,24 @@ fn decode_offer(
     header: &[Item<'_>],
 ) -> Result<(ServiceCapabilities, Option<KemKey>), DescriptorError> {
     let mut offer = ServiceCapabilities::default();
-    if let Some(item) = items::optional(header, "flow-control")? {
+    if let Some(item) = document::optional(header, "flow-control")? {
         let versions = item.arguments().next().unwrap_or_default();
         let versions = Protocols::from_kind_and_versions(ProtoKind::FlowCtrl, versions).ok();
-        let (versions, increment) = (versions
-            .zip(item.parsed::<u8>(1).filter(|&cells| cells != 0)))
-        .ok_or(DescriptorError::Malformed("flow-control"))?;
+        let increment = item.parsed::<u8>(1).filter(|&cells| cells != 0);
+        let (Some(versions), Some(increment)) = (versions, increment) else {
+            return Err(DescriptorError::Malformed("flow-control"));
+        };
         let offered = Capabilities::from(&versions).congestion_control;
         offer.sendme_increment = offered.then_some(increment);
     }
-    if let Some(item) = items::optional(header, "proto")? {
+    if let Some(item) = document::optional(header, "proto")? {
         let protocols = item.arguments().collect::<Vec<_>>().join(" ").parse::<Protocols>();
         let protocols = protocols.map_err(|_| DescriptorError::Malformed("proto"))?;
         offer.cgo = Capabilities::from(&protocols).cgo;
     }
     let of_our_version =
         header.iter().filter(|item| item.arguments().next() == Some(UPGRADE_VERSION));
-    let upgrade = items::optional(of_our_version, UPGRADE)?;
+    let upgrade = document::optional(of_our_version, UPGRADE)?;
     offer.post_quantum = upgrade.is_some();
     // A broken key voids the descriptor, since it must never be a way to a classical connection.
     let kem_key = upgrade.filter(|item| item.arguments().nth(1).is_some()).map(|item| {
@@ -135,22 +140,22 @@ fn decode_offer(
     Ok((offer, kem_key.transpose()?))
 }
 
-fn decode_point(
+fn decode_introduction_point(
     items: &[Item<'_>],
     signing_key: &[u8; 32],
     now: SystemTime,
 ) -> Result<IntroductionPoint, DescriptorError> {
     let ntor_key = |keyword| {
         let of_ntor = items.iter().filter(|item| item.arguments().next() == Some("ntor"));
-        items::required(of_ntor, keyword, |item| item.decoded(1))
+        document::required(of_ntor, keyword, |item| item.decoded(1))
     };
-    Kind::ENCRYPTION.check(items, signing_key, now)?;
+    CertificateItem::ENCRYPTION.check(items, signing_key, now)?;
     Ok(IntroductionPoint {
-        specifiers: items::required(items, POINT, |item| {
+        specifiers: document::required(items, INTRODUCTION_POINT, |item| {
             LinkSpecifiers::parse(&item.decoded::<Vec<u8>>(0)?).ok()
         })?,
         onion_key: ntor_key("onion-key")?,
-        auth_key: Kind::AUTH.check(items, signing_key, now)?.0,
+        auth_key: CertificateItem::AUTH.check(items, signing_key, now)?.key,
         encryption_key: ntor_key("enc-key")?,
     })
 }

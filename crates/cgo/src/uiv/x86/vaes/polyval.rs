@@ -64,8 +64,8 @@ pub(super) struct FewPowers {
 }
 
 impl FewPowers {
-    /// The products mostly wait for each other, so `meanwhile` is
-    /// called three times between them.
+    /// Computes the powers. The products mostly wait for each other, so `meanwhile` is called three
+    /// times between them, to give the CPU other work.
     ///
     /// # Safety
     /// See [the kernel](super#inlining).
@@ -272,7 +272,7 @@ fn first_four(key: __m512i, square: __m512i) -> __m512i {
     _mm512_mask_mov_epi64(key, 0b11_1111, Multiplier::new(two_one_one).times(two_two_one).reduce())
 }
 
-/// Three shuffles side by side are quicker than two in turn.
+/// Adds up the four lanes. Three shuffles side by side are quicker than two in turn.
 #[inline]
 #[target_feature(enable = "avx512f")]
 fn sum_lanes(lanes: __m512i) -> Sum {

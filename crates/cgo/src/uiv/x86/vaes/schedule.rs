@@ -58,20 +58,20 @@ unsafe fn expand_128<const ROUND_KEYS: usize>(
         let mut previous = d0;
         let mut pairs = [pair(d1, d2), pair(d0, d1)];
         macro_rules! rounds {
-        ($($round:literal)*) => {$(
-            let constant = ROUND_CONSTANTS[$round - 1].rotate_left(8 * $round);
-            let addend = _mm256_xor_si256(unrotated[0], _mm256_set1_epi32(constant));
-            let next = _mm256_aesenclast_epi128(unrotated[3], addend);
-            unrotated = [unrotated[1], unrotated[2], unrotated[3], next];
+            ($($round:literal)*) => {$(
+                let constant = ROUND_CONSTANTS[$round - 1].rotate_left(8 * $round);
+                let addend = _mm256_xor_si256(unrotated[0], _mm256_set1_epi32(constant));
+                let next = _mm256_aesenclast_epi128(unrotated[3], addend);
+                unrotated = [unrotated[1], unrotated[2], unrotated[3], next];
 
-            let word = rotate(next, $round);
-            let newest = pair(word, previous);
-            let keys = xor_masked(newest, pairs[0], _mm256_setr_epi64x(-1, 0, -1, 0));
-            schedules.0[$round] = halves(keys);
-            previous = word;
-            pairs = [pairs[1], newest];
-        )*};
-    }
+                let word = rotate(next, $round);
+                let newest = pair(word, previous);
+                let keys = xor_masked(newest, pairs[0], _mm256_setr_epi64x(-1, 0, -1, 0));
+                schedules.0[$round] = halves(keys);
+                previous = word;
+                pairs = [pairs[1], newest];
+            )*};
+        }
         rounds!(1 2 3 4 5 6 7 8 9 10);
         let _ = (unrotated, previous, pairs);
     }

@@ -41,8 +41,8 @@ fn classical_keys(classical: u8, side: Side) -> HopKeys {
     HopKeys::new(Suite::Cgo, side, &agreement(classical, Upgrade::Host(None)).material)
 }
 
-fn context() -> Context {
-    Context::of(&agreement(0, Upgrade::Host(None)))
+fn classical_secret() -> ClassicalSecret {
+    ClassicalSecret::of(&agreement(0, Upgrade::Host(None)))
 }
 
 fn seal(keys: &mut HopKeys, command: Command, body: &[u8]) -> Cell {
@@ -112,7 +112,7 @@ fn eavesdrop(
     [(forward, Side::Responder), (backward, Side::Initiator)].map(|(cells, side)| {
         let mut messages = read(cells, || classical_keys(0, side));
         for purpose in [Purpose::Interim, Purpose::Final] {
-            messages.extend(read(cells, || context().keys(purpose, side, &first)));
+            messages.extend(read(cells, || classical_secret().keys(purpose, side, &first)));
         }
         sort(messages).1
     })
@@ -185,7 +185,7 @@ fn a_service_takes_no_stream_under_classical_keys() {
     }
     // Without the descriptor's key, the interim keys are classical too.
     let mut cells = drain(&mut end(0, visit(None)));
-    let interim = &mut context().keys(Purpose::Interim, Side::Initiator, None);
+    let interim = &mut classical_secret().keys(Purpose::Interim, Side::Initiator, None);
     cells.push(seal(interim, Command::Begin, b":80\0"));
     assert_eq!(deliver(&cells, &mut end(0, Upgrade::Host(None))), refusal);
 }
@@ -199,7 +199,8 @@ fn a_client_takes_no_stream_from_a_service_that_skips_the_fresh_exchange() {
             if has_opened {
                 drain(&mut client);
             }
-            let interim = &mut context().keys(Purpose::Interim, Side::Responder, first.as_deref());
+            let interim =
+                &mut classical_secret().keys(Purpose::Interim, Side::Responder, first.as_deref());
             deliver(&[seal(interim, command, body)], &mut client)
         };
         let refusal = Err(Violation::Unsolicited(Command::Connected));

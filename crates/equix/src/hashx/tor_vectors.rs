@@ -4,7 +4,7 @@ use serde_json::Value;
 
 use super::program::{Instruction, Opcode, Program};
 use super::{HashX, generator, keys, stream};
-use crate::known_answers::{bytes, for_each_vector};
+use crate::tor_vectors::{bytes, for_each_vector};
 
 fn integer(value: &Value) -> u64 {
     u64::from_str_radix(value.as_str().unwrap(), 16).unwrap()

@@ -1,4 +1,5 @@
-//! The cells that both sides of a link send: VERSIONS and NETINFO (tor-spec, 4.1 and 4.5).
+//! The cells that both sides of a link send: VERSIONS and NETINFO
+//! (<https://spec.torproject.org/tor-spec/negotiating-channels.html>).
 
 use std::net::IpAddr;
 use std::time::SystemTime;
@@ -7,11 +8,11 @@ use crate::Violation;
 use crate::cell::{Frame, LinkCommand};
 
 const VERSIONS: [u16; 2] = [4, 5];
-/// What a relay of ours answers with: the versions that we speak.
-pub(super) const RESPONDERS_VERSIONS: [u8; 9] = [0, 0, 7, 0, 4, 0, 4, 0, 5];
+/// The whole VERSIONS cell with which a relay of ours answers.
+pub(super) const RESPONDER_VERSIONS: [u8; 9] = [0, 0, 7, 0, 4, 0, 4, 0, 5];
 /// The side that dials offers version 3 as well, because tor does and the cell's length shows on
 /// the wire. Every relay must have a later version, so none chooses it.
-pub(super) const INITIATORS_VERSIONS: [u8; 11] = [0, 0, 7, 0, 6, 0, 3, 0, 4, 0, 5];
+pub(super) const INITIATOR_VERSIONS: [u8; 11] = [0, 0, 7, 0, 6, 0, 3, 0, 4, 0, 5];
 
 pub(super) fn best_version(offered: &[u8]) -> Result<u16, Violation> {
     let (versions, []) = offered.as_chunks() else {
@@ -21,7 +22,8 @@ pub(super) fn best_version(offered: &[u8]) -> Result<u16, Violation> {
     versions.filter(|version| VERSIONS.contains(version)).max().ok_or(Violation::NoCommonVersion)
 }
 
-/// Takes a whole cell off `input`, and returns it with its bytes. Before VERSIONS, ids are short.
+/// Takes a whole cell off `input`, and returns it with its bytes. Until VERSIONS has come, a
+/// circuit id has two bytes.
 pub(super) fn take_frame<'a>(
     input: &mut &'a [u8],
     before_versions: bool,
@@ -46,7 +48,8 @@ pub(super) fn receivers_address(netinfo: &[u8]) -> Option<IpAddr> {
     }
 }
 
-/// A relay tells its time and addresses. A client tells neither: both would identify it.
+/// Writes NETINFO. A `relay` tells its time and its addresses. A client tells neither, because both
+/// would identify it.
 pub(super) fn write_netinfo(
     out: &mut Vec<u8>,
     peer: IpAddr,

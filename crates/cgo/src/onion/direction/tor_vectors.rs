@@ -1,4 +1,7 @@
-//! Tor's published vectors, on every code path. They set the previous tag, which the API cannot.
+//! tor's published vectors, on every code path. They set the previous tag, which the API cannot.
+//!
+//! The vectors are outside the repository, so these tests are ignored unless they are asked for.
+//! `tests/known_answers.rs` has the answers that are always checked.
 
 use std::path::Path;
 

@@ -1,4 +1,7 @@
 //! Verdicts and solutions from tor's Equi-X, on every code path.
+//!
+//! The vectors are outside the repository, so these tests are ignored unless they are asked for.
+//! `tests/known_answers.rs` has the answers that are always checked.
 
 use std::path::Path;
 
