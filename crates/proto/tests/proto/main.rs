@@ -6,6 +6,7 @@ mod authentication;
 mod building;
 mod certified;
 mod descriptors;
+mod known_answers;
 mod likeness;
 mod link;
 mod parsers;

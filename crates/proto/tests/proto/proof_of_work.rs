@@ -1,4 +1,6 @@
-//! tor's proof of work: its published vectors, and its place in an introduction.
+//! tor's proof of work: its published vectors, what it is bound to, and its place in an
+//! introduction. The vectors are outside the repository; `known_answers` has those that are always
+//! checked.
 
 use std::path::Path;
 
@@ -19,7 +21,7 @@ fn vectors(group: &str) -> Vec<Value> {
     vectors
 }
 
-fn bytes<const N: usize>(value: &Value) -> [u8; N] {
+pub fn bytes<const N: usize>(value: &Value) -> [u8; N] {
     hex::decode(value.as_str().unwrap()).unwrap().try_into().unwrap()
 }
 
