@@ -19,6 +19,7 @@ usage: cargo xtask test                          run the quick tests, fetching s
        cargo xtask test --all                    run every test
        cargo xtask test [CARGO TEST ARGUMENTS]   run the tests that these select, such as by name
        cargo xtask bench NAME [--json]           run one benchmark beside its peers
+       cargo xtask bench all                     run them all, and write docs/benchmarks.md
        cargo xtask fuzz [TARGET] [--seconds N]   fuzz each target, or one; --keep stores its inputs
        cargo xtask licences                      check the licences of all that is in the binary
        cargo xtask package [--binary FILE]       build the Debian package, and print its path
@@ -50,7 +51,7 @@ fn main() -> ExitCode {
 
 fn bench(arguments: &[String]) -> Result<()> {
     let packages = ["--release", "--package", "tearless-bench"];
-    let on_a_network = ["directory", "relay", "service", "soak"];
+    let on_a_network = ["all", "directory", "relay", "service", "soak"];
     if !arguments.iter().any(|argument| on_a_network.contains(&argument.as_str())) {
         return run(cargo(None).arg("run").args(packages).arg("--").args(arguments));
     }

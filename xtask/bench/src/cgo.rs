@@ -1,4 +1,5 @@
 //! The cost of one cell at one hop, in each role, for our ciphers and Arti's.
+//! CGO is specified in <https://spec.torproject.org/proposals/359-cgo-redux.html>.
 //!
 //! Short batches of every case take turns, so that a busy machine slows all of them alike, and the
 //! median batch is reported, so that interruptions drop out.
@@ -64,16 +65,16 @@ pub fn run() -> Report {
             pair.peer.sample();
         }
     }
-    let rows = pairs.into_iter().map(|Pair { name, ours, peer }| Row {
-        name,
-        ours: ours.median_per_cell(),
-        peer: peer.median_per_cell(),
-        unit: "ns/cell",
+    let rows = pairs.into_iter().map(|Pair { name, ours, peer }| {
+        Row::new(name, ours.median_per_cell(), peer.median_per_cell(), "ns/cell")
     });
     let method = format!(
-        "The median of {BATCHES} interleaved batches of {BATCH_CELLS} cells. The peer is Arti's \
-         tor-proto.\nUnless a row says otherwise: CGO, AES-128, our {} path, one cell a call.\n\
-         In the -batch rows our CGO takes {CALL_CELLS} cells a call; the others have no such call.",
+        "Counter Galois Onion (CGO), by Degabriele, Melloni, Münch and Stam, encrypts relay cells. \
+         Each figure is the time for one cell at one hop, with the key update and wiping, as the \
+         median of {BATCHES} interleaved samples of {BATCH_CELLS} cells. Arti's `tor-proto` runs in \
+         the same program. Unless a row says otherwise, keys are AES-128, and ours is the `{}` \
+         code path. Each call takes one cell, except that in the batch rows ours takes \
+         {CALL_CELLS}; Arti has no such call.",
         paths[0].name()
     );
     Report { method, rows: rows.collect() }
@@ -112,7 +113,7 @@ impl Case {
     }
 
     fn sample(&mut self) {
-        // The case before this one has had the caches and the branch predictor.
+        // An untimed batch warms the caches and the branch predictor after the previous case.
         (self.batch)();
         self.samples.push((self.batch)());
     }

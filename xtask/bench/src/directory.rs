@@ -9,8 +9,7 @@ use tearless_dir::{AddressFamilies, ExitNeed, Guards, PathRules, Paths, Purpose}
 use tearless_host::Clock;
 use tearless_lab::{NetworkConfig, PrivateNetwork, Program, Scratch, Software};
 
-use crate::report::{Report, Row};
-use crate::samples::Samples;
+use crate::report::{Report, Row, Samples, mebibytes};
 use crate::service::Pair;
 
 const RELAYS: u16 = 9000;
@@ -37,44 +36,38 @@ pub fn run(tearless: &Path) -> Result<Report> {
     let service = &hosting.daemon;
     let written_before = service.written_bytes()?;
     let before = service.cpu_time()?;
-    let () = sleep(IDLE);
+    sleep(IDLE);
     let after = service.cpu_time()?;
-    let mebibytes = |bytes: u64| bytes as f64 / f64::from(1 << 20);
-    let readings = [
-        ("idle", (after - before).as_secs_f64() * 1e3, "ms of CPU"),
-        ("idle-written", mebibytes(service.written_bytes()? - written_before), "MiB"),
-        ("idle-memory", mebibytes(service.resident_bytes()?), "MiB"),
-        ("peak-memory", mebibytes(service.peak_resident_bytes()?), "MiB"),
-    ];
-    rows.extend(readings.map(|(name, ours, unit)| Row {
-        name: name.into(),
-        ours,
-        peer: f64::NAN,
-        unit,
-    }));
+    rows.extend([
+        Row::new("idle", (after - before).as_secs_f64() * 1e3, None, "ms of CPU"),
+        Row::new("idle-written", mebibytes(service.written_bytes()? - written_before), None, "MiB"),
+        Row::new("idle-memory", mebibytes(service.resident_bytes()?), None, "MiB"),
+        Row::new("peak-memory", mebibytes(service.peak_resident_bytes()?), None, "MiB"),
+    ]);
     let method = format!(
-        "A generated consensus of {RELAYS} relays, whose microdescriptors average 3.5 kB.\n\
-         One in a hundred changes at each vote. Paths are the median of {ROUNDS} times {PATHS}.\n\
-         Memory is a service's, after one visit and {IDLE:?} with a \
-         consensus every {VOTE_SECONDS}s; only the peak counts mapped files."
+        "A generated consensus lists {RELAYS} relays, whose microdescriptors are as large as real \
+         ones. One in a hundred changes at each vote. A path's time is the median of {ROUNDS} \
+         samples of {PATHS} paths. The service has one visit, and is then idle for {IDLE:?} with \
+         a new consensus every {VOTE_SECONDS}s. Only its peak memory counts mapped files."
     );
     Ok(Report { method, rows })
 }
 
 async fn paths(network: &PrivateNetwork) -> Result<Vec<Row>> {
-    let homes = [Scratch::new()?, Scratch::new()?];
-    let config = network.member_config(homes[0].path().into());
+    let client_home = Scratch::new()?;
+    let guards_home = Scratch::new()?;
+    let config = network.member_config(client_home.path().into());
     let client = tearless_circuits::Network::new(config)?;
     tokio::spawn(client.clone().run());
     let mut view = client.directory().view().await;
     while view.relays().count() < RELAYS.into() {
         view = client.directory().view_after(&view).await;
     }
-    let guards = Guards::open(homes[1].path(), AddressFamilies::default(), Clock::default())?;
+    let guards = Guards::open(guards_home.path(), AddressFamilies::default(), Clock::default())?;
     guards.update(view.clone());
-    // The guard algorithm takes that in, in a task of its own.
+    // The guard algorithm reads the new directory in a task of its own.
     tokio::time::sleep(Duration::from_secs(1)).await;
-    // The relays that have any weight to speak of share a subnet.
+    // Nearly all of the weight is with the running relays, which share a subnet.
     let paths =
         Paths::new(PathRules { allow_shared_subnets: true, ..PathRules::default() }, guards);
     let last = view.relays().next().context("there is no relay")?;
@@ -87,7 +80,7 @@ async fn paths(network: &PrivateNetwork) -> Result<Vec<Row>> {
         let pick = |_| paths.pick(&view, purpose, SystemTime::now(), &mut rand::rng()).map(drop);
         let mut samples = Samples::default();
         (0..ROUNDS).try_for_each(|_| samples.time(PATHS, || (0..PATHS).try_for_each(pick)))?;
-        Ok(Row { name: name.into(), ours: samples.micros(), peer: f64::NAN, unit: "µs of CPU" })
+        Ok(Row::new(name, samples.micros(), None, "µs of CPU"))
     };
     purposes.into_iter().map(time).collect()
 }

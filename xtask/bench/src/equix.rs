@@ -10,8 +10,7 @@ use equix::{EquiXBuilder, RuntimeOption, SolverMemory};
 use rand::Rng;
 use tearless_equix::{CodePath, Solution, Solver, verify_on};
 
-use crate::report::{Report, Row};
-use crate::samples::cpu_micros;
+use crate::report::{Report, Row, Samples};
 
 const BATCHES: usize = 31;
 const BATCH_CHECKS: usize = 32;
@@ -35,26 +34,33 @@ pub fn run() -> Report {
     for batch in 0..BATCHES {
         let unsolved = [(); BATCH_SOLVES].map(|()| challenge());
         for (turn, contender) in ours.iter_mut().chain(&mut peers).enumerate() {
-            // Proofs are too dear to make for each contender, but can reach each at another time.
+            // Proofs take long to make, so the contenders share them, each in another round.
             contender.sample(&valid[(batch + turn * spacing) % BATCHES], &unsolved);
         }
     }
 
     let [interpreted, compiled] = peers.map(Contender::costs);
+    let peer = Costs {
+        verify: interpreted.verify.min(compiled.verify),
+        reject: interpreted.reject.min(compiled.reject),
+        solve: interpreted.solve.min(compiled.solve),
+    };
     let mut rows = Vec::new();
     for (rank, (path, contender)) in paths.iter().zip(ours).enumerate() {
         let prefix = if rank == 0 { String::new() } else { format!("{}/", path.name()) };
-        let names = [("verify", "µs"), ("reject", "µs"), ("solve", "µs/solution")];
-        for (i, ((name, unit), ours)) in names.into_iter().zip(contender.costs()).enumerate() {
-            let peer = interpreted[i].min(compiled[i]);
-            rows.push(Row { name: format!("{prefix}{name}"), ours, peer, unit });
-        }
+        let ours = contender.costs();
+        rows.extend([
+            Row::new(format!("{prefix}verify"), ours.verify, peer.verify, "µs"),
+            Row::new(format!("{prefix}reject"), ours.reject, peer.reject, "µs"),
+            Row::new(format!("{prefix}solve"), ours.solve, peer.solve, "µs/solution"),
+        ]);
     }
     let method = format!(
-        "Thread CPU time: the median of {BATCHES} interleaved batches of {BATCH_CHECKS} checks or \
-         {BATCH_SOLVES} solves, each of a new challenge.\nUnless a row says otherwise: our {} \
-         path. The peer is the equix crate, in its better mode for each row:\n\
-         interpreted {interpreted:.1?}, compiled {compiled:.1?}.",
+        "Equi-X, by tevador, is the puzzle in Tor's proof of work. Each figure is the thread's CPU \
+         time, as the median of {BATCHES} interleaved samples of {BATCH_CHECKS} checks or \
+         {BATCH_SOLVES} solves. Ours is the `{}` code path. Arti's `equix` runs in the same \
+         program, interpreted or compiled, whichever is faster for the row. The number of \
+         solutions varies by chance, which moves the time to find one by about a tenth.",
         paths[0].name()
     );
     Report { method, rows }
@@ -79,8 +85,9 @@ fn valid_proof(solver: &mut Solver) -> Proof {
 struct Contender {
     accepts: Box<dyn Fn(&Proof) -> bool>,
     count_solutions: Box<dyn FnMut(&Challenge) -> usize>,
-    /// Microseconds a challenge, batch by batch, to verify, to reject and to solve.
-    samples: [Vec<f64>; 3],
+    verifying: Samples,
+    rejecting: Samples,
+    solving: Samples,
     solutions: usize,
 }
 
@@ -96,8 +103,9 @@ impl Contender {
     }
 
     fn peer(runtime: RuntimeOption) -> Self {
-        let [mut verifier, mut solver] = [EquiXBuilder::new(), EquiXBuilder::new()];
+        let mut verifier = EquiXBuilder::new();
         verifier.runtime(runtime);
+        let mut solver = EquiXBuilder::new();
         solver.runtime(runtime);
         let mut memory = SolverMemory::new();
         Self::new(
@@ -115,31 +123,47 @@ impl Contender {
     ) -> Self {
         let accepts = Box::new(accepts);
         let count_solutions = Box::new(count_solutions);
-        Self { accepts, count_solutions, samples: Default::default(), solutions: 0 }
+        Self {
+            accepts,
+            count_solutions,
+            verifying: Samples::default(),
+            rejecting: Samples::default(),
+            solving: Samples::default(),
+            solutions: 0,
+        }
     }
 
     /// The assertions keep a row from measuring the wrong verdict.
     fn sample(&mut self, valid: &[Proof], unsolved: &[Challenge]) {
         // One challenge's solution is well ordered, but wrong, for another.
         let invalid: Vec<_> = valid.iter().map(|&(_, solution)| (challenge(), solution)).collect();
-        // The contender before this one has had the caches.
+        // An untimed check warms the caches after the previous contender.
         black_box((self.accepts)(&(challenge(), valid[0].1)));
-        let [verify, reject, solve] = &mut self.samples;
-        verify.push(time(valid, |proof| assert!((self.accepts)(proof))));
-        reject.push(time(&invalid, |proof| assert!(!(self.accepts)(proof))));
-        solve.push(time(unsolved, |challenge| self.solutions += (self.count_solutions)(challenge)));
+        time(&mut self.verifying, valid, |proof| assert!((self.accepts)(proof)));
+        time(&mut self.rejecting, &invalid, |proof| assert!(!(self.accepts)(proof)));
+        time(&mut self.solving, unsolved, |challenge| {
+            self.solutions += (self.count_solutions)(challenge);
+        });
     }
 
-    fn costs(self) -> [f64; 3] {
-        let [verify, reject, solve] = self.samples.map(|mut samples| {
-            samples.sort_unstable_by(f64::total_cmp);
-            samples[samples.len() / 2]
-        });
-        [verify, reject, solve * (BATCHES * BATCH_SOLVES) as f64 / self.solutions as f64]
+    fn costs(self) -> Costs {
+        let solutions_per_challenge = self.solutions as f64 / (BATCHES * BATCH_SOLVES) as f64;
+        Costs {
+            verify: self.verifying.micros(),
+            reject: self.rejecting.micros(),
+            solve: self.solving.micros() / solutions_per_challenge,
+        }
     }
 }
 
-/// Microseconds of this thread's CPU time for each item.
-fn time<T>(items: &[T], mut step: impl FnMut(&T)) -> f64 {
-    cpu_micros(|| items.iter().for_each(|item| step(black_box(item)))).1 / items.len() as f64
+/// In microseconds.
+struct Costs {
+    verify: f64,
+    reject: f64,
+    /// For each solution that is found.
+    solve: f64,
+}
+
+fn time<T>(samples: &mut Samples, items: &[T], mut step: impl FnMut(&T)) {
+    samples.time(items.len(), || items.iter().for_each(|item| step(black_box(item))));
 }

@@ -1,11 +1,12 @@
-//! Runs one benchmark and prints its rows.
+//! Runs one benchmark and prints its rows, or runs them all and writes the page.
 
 use std::env;
 use std::io::{self, Write};
 use std::path::PathBuf;
 
+use anyhow::Context;
 use clap::{Parser, Subcommand};
-use tearless_bench::{cgo, directory, equix, kem, pass, relay, service, soak};
+use tearless_bench::{cgo, directory, equix, kem, pass, relay, service, suite};
 
 /// Measure Tearless beside its peers.
 #[derive(Parser)]
@@ -19,10 +20,12 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Benchmark {
+    /// Every benchmark, into docs/benchmarks.md and the README; it takes half an hour
+    All(suite::Options),
     /// Relay cell encryption, per cell, beside Arti's tor-proto
     Cgo,
     /// Paths and memory with a consensus of 9,000 relays
-    Directory,
+    Directory(Executable),
     /// Checking and solving the proof of work, beside Arti's equix
     Equix,
     /// Key encapsulation and three-layer onions, beside the QSOR paper
@@ -38,23 +41,41 @@ enum Benchmark {
         plot: Option<PathBuf>,
     },
     /// One middle relay's CPU, memory and throughput, beside stock tor's
-    Relay,
+    Relay(Executable),
     /// An onion service's CPU and memory, beside stock tor's
     Service {
         /// Make this many times 1,000 circuits and 10 services; above 1, tor is left out
         #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u8).range(1..=10))]
         scale: u8,
+        #[command(flatten)]
+        executable: Executable,
     },
     /// An onion service's memory and file descriptors through rounds of visits and floods
     Soak {
         /// For how long
         #[arg(long, default_value_t = 60, value_parser = clap::value_parser!(u16).range(10..=1440))]
         minutes: u16,
+        #[command(flatten)]
+        executable: Executable,
     },
 }
 
-/// The executable that was built beside this one.
-fn tearless() -> anyhow::Result<PathBuf> {
+/// The program that a benchmark of a whole process measures.
+#[derive(clap::Args)]
+struct Executable {
+    /// Measure this executable [default: the one that was built beside this program]
+    #[arg(long, value_name = "FILE")]
+    tearless: Option<PathBuf>,
+}
+
+impl Executable {
+    fn path(self) -> anyhow::Result<PathBuf> {
+        let Some(path) = self.tearless else { return built_tearless() };
+        path.canonicalize().with_context(|| format!("cannot find {}", path.display()))
+    }
+}
+
+fn built_tearless() -> anyhow::Result<PathBuf> {
     let path = env::current_exe()?.with_file_name("tearless");
     anyhow::ensure!(
         path.is_file(),
@@ -70,14 +91,17 @@ fn main() -> anyhow::Result<()> {
         eprintln!("warning: this is a debug build, so the figures mean little; add --release");
     }
     let report = match arguments.benchmark {
+        Benchmark::All(options) => return suite::run(&options, built_tearless),
         Benchmark::Cgo => cgo::run(),
-        Benchmark::Directory => directory::run(&tearless()?)?,
+        Benchmark::Directory(executable) => directory::run(&executable.path()?)?,
         Benchmark::Equix => equix::run(),
         Benchmark::Kem { plot } => kem::run(plot.as_deref())?,
         Benchmark::Pass { plot } => pass::run(plot.as_deref())?,
-        Benchmark::Relay => relay::run(&tearless()?)?,
-        Benchmark::Service { scale } => service::run(&tearless()?, scale.into())?,
-        Benchmark::Soak { minutes } => soak::run(&tearless()?, minutes)?,
+        Benchmark::Relay(executable) => relay::run(&executable.path()?)?,
+        Benchmark::Service { scale, executable } => {
+            service::run(&executable.path()?, scale.into())?
+        }
+        Benchmark::Soak { minutes, executable } => service::soak(&executable.path()?, minutes)?,
     };
     if arguments.json {
         writeln!(io::stdout(), "{}", serde_json::to_string(&report)?)?;

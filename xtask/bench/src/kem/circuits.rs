@@ -5,10 +5,9 @@ use std::array;
 use anyhow::{Result, ensure};
 
 use super::onion::{self, Node};
+use super::paper;
 use super::schemes::{KeyPair, POST_QUANTUM, RSA_2048, Scheme};
-use super::{ROUNDS, paper, row};
-use crate::report::Row;
-use crate::samples::Samples;
+use crate::report::{Row, Samples};
 
 const HOPS: usize = 3;
 const MESSAGE_LEN: usize = 32;
@@ -18,7 +17,7 @@ const CELL_LEN: usize = 512;
 /// One scheme's key for each hop.
 type Keys = Vec<Box<dyn KeyPair>>;
 
-pub(super) fn rows() -> Result<Vec<Row>> {
+pub(super) fn rows(rounds: usize) -> Result<Vec<Row>> {
     let keys = |scheme: &Scheme| (0..HOPS).map(|_| (scheme.generate)()).collect::<Result<Keys>>();
     let classical = keys(&RSA_2048)?;
     let quantum = POST_QUANTUM.iter().map(keys).collect::<Result<Vec<_>>>()?;
@@ -28,7 +27,7 @@ pub(super) fn rows() -> Result<Vec<Row>> {
     circuits.extend(schemes().map(|(scheme, keys)| Circuit::new("QSO", scheme, &[keys])));
     circuits
         .extend(schemes().map(|(scheme, keys)| Circuit::new("HSO", scheme, &[&classical, keys])));
-    for _ in 0..ROUNDS {
+    for _ in 0..rounds {
         circuits.iter_mut().try_for_each(Circuit::sample)?;
     }
     Ok(circuits.iter().flat_map(Circuit::rows).collect())
@@ -76,7 +75,7 @@ impl<'a> Circuit<'a> {
         array::from_fn(|column| {
             let (what, ours, unit) = columns[column];
             let peer = paper::circuit(&self.name).map(|figures| figures[column]);
-            row(format!("table-5/{}/{what}", self.name), ours, peer, unit)
+            Row::new(format!("table-5/{}/{what}", self.name), ours, peer, unit)
         })
     }
 }

@@ -1,4 +1,5 @@
-//! What the paper left for later: real circuits, on a network with latency.
+//! The time that our upgrade adds to real circuits on a network with latency, which the paper left for
+//! later work.
 //!
 //! Each mode has a client and a service of its own on one lab network. They measure at the same
 //! time, and spend nearly all of it waiting.
@@ -17,44 +18,45 @@ use tearless_lab::{
 use tearless_proto::handshake::Protection;
 use tearless_service::{Backend, Service};
 
-use crate::report::Row;
-use crate::samples::median;
+use crate::report::{Row, median};
 
 pub(super) const DELAY: Duration = Duration::from_millis(25);
-pub(super) const SAMPLES: usize = 31;
+pub(super) const SAMPLES: usize = 15;
 /// Enough circuits to open every link between the relays, whose handshakes are not what is measured.
 const WARM_UP: usize = 300;
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIMEOUT: Duration = Duration::from_secs(120);
 
-/// Beside the classical times.
+/// Median times, in milliseconds.
+struct Times {
+    /// To build three hops.
+    build: f64,
+    /// To open a stream on a new onion circuit.
+    connect: f64,
+}
+
+/// The upgraded times, each beside the classical one.
 pub(super) fn rows() -> Result<Vec<Row>> {
     let plan = NetworkConfig { delay: DELAY, public_rules: true, ..NetworkConfig::default() };
     let network = PrivateNetwork::start_on(&Software::Ours, &plan)?;
     let scratch = Scratch::new()?;
     let site = web::serve(Endpoint::Tcp(0), "")?;
     let Endpoint::Tcp(port) = *site.endpoint() else { unreachable!("it was asked for TCP") };
-    let modes = [
-        (PostQuantum::Off, Protection::Classical),
-        (PostQuantum::Auto, Protection::Hybrid),
-        (PostQuantum::Strict, Protection::Authenticated),
+    let start = |mode| Pair::start(&network, mode, &scratch.path().join(format!("{mode:?}")), port);
+    let pairs = [
+        (start(PostQuantum::Off)?, Protection::Classical),
+        (start(PostQuantum::Auto)?, Protection::Hybrid),
+        (start(PostQuantum::Strict)?, Protection::Authenticated),
     ];
-    let pair = |mode| Pair::start(&network, mode, &scratch.path().join(format!("{mode:?}")), port);
-    let pairs = modes.iter().map(|mode| pair(mode.0)).collect::<Result<Vec<_>>>()?;
-    let times = thread::scope(|scope| {
+    let [classical, upgraded, strict] = thread::scope(|scope| {
         let threads =
-            pairs.iter().zip(modes).map(|(pair, mode)| scope.spawn(move || pair.measure(mode.1)));
-        let threads: Vec<_> = threads.collect();
-        let joined = threads
-            .into_iter()
-            .map(|thread| thread.join().map_err(|_| anyhow!("a thread panicked"))?);
-        joined.collect::<Result<Vec<_>>>()
-    })?;
+            pairs.each_ref().map(|(pair, expected)| scope.spawn(|| pair.measure(*expected)));
+        threads.map(|thread| thread.join().map_err(|_| anyhow!("a thread panicked"))?)
+    });
+    let classical = classical?;
     let mut rows = Vec::new();
-    for (index, what) in ["build", "connect"].into_iter().enumerate() {
-        for (mode, ours) in ["upgraded", "strict"].into_iter().zip(&times[1..]) {
-            let name = format!("{what}/{mode}");
-            rows.push(Row { name, ours: ours[index], peer: times[0][index], unit: "ms" });
-        }
+    for (mode, times) in [("upgraded", upgraded?), ("strict", strict?)] {
+        rows.push(Row::new(format!("build/{mode}"), times.build, classical.build, "ms"));
+        rows.push(Row::new(format!("connect/{mode}"), times.connect, classical.connect, "ms"));
     }
     Ok(rows)
 }
@@ -93,12 +95,11 @@ impl Pair {
             anyhow::Ok(())
         })?;
         let address = onion_address(&keys)?;
-        client.socks.connect_within(PATIENCE, &address, 80)?;
+        client.socks.connect_within(TIMEOUT, &address, 80)?;
         Ok(Self { client, address, _host: host })
     }
 
-    /// The median milliseconds to build three hops, and to open a stream on a new onion circuit.
-    fn measure(&self, expected: Protection) -> Result<[f64; 2]> {
+    fn measure(&self, expected: Protection) -> Result<Times> {
         let mut builds = Vec::new();
         let mut connections = Vec::new();
         for number in 0..SAMPLES {
@@ -117,6 +118,6 @@ impl Pair {
         ensure!(
             (end_to_end.protection == Protection::Classical) == (expected == Protection::Classical)
         );
-        Ok([builds, connections].map(median))
+        Ok(Times { build: median(builds), connect: median(connections) })
     }
 }

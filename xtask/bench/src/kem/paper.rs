@@ -5,10 +5,6 @@
 /// The clock that section 4.1 states.
 const CYCLES_PER_SECOND: f64 = 2_399_753_472.0;
 
-pub(super) const NOT_RUN: &str = "Not run, with the paper's public key, private key and ciphertext \
-    in bytes:\nSIKE-p503 (378, 434, 402) was broken in 2022; NewHope-512-CCA (928, 1888, 1120) was \
-    not standardised.";
-
 fn micros(cycles: u32) -> f64 {
     f64::from(cycles) / CYCLES_PER_SECOND * 1e6
 }

@@ -11,14 +11,20 @@ use tearless_proto::{
     Capabilities, KemSecret, LinkSpecifiers, RelayIdentity, Target, X25519Secret,
 };
 
-use super::ROUNDS;
-use crate::report::Row;
-use crate::samples::Samples;
+use crate::report::{Row, Samples};
 
 const HOPS_A_ROUND: usize = 20;
 
-/// Beside the classical hop.
-pub(super) fn rows() -> Result<Vec<Row>> {
+/// One kind of hop.
+struct Case {
+    target: Target,
+    /// The cells that it takes beyond CREATE2 and CREATED2, which show that the right kind was made.
+    extra_cells: usize,
+    samples: Samples,
+}
+
+/// The upgraded hops, each beside the classical one.
+pub(super) fn rows(rounds: usize) -> Result<Vec<Row>> {
     let ntor = [X25519Secret::generate(&mut key_rng())];
     let kem = [Arc::new(KemSecret::generate())];
     let identity = RelayIdentity { rsa: [1; 20], ed25519: Some([2; 32]) };
@@ -29,29 +35,26 @@ pub(super) fn rows() -> Result<Vec<Row>> {
         capabilities: Capabilities::ALL,
     };
     let capabilities = Capabilities { post_quantum: false, ..Capabilities::ALL };
+    let case = |target, extra_cells| Case { target, extra_cells, samples: Samples::default() };
     let mut cases = [
-        (Target { capabilities, ..upgraded.clone() }, 0),
-        (upgraded.clone(), 6),
-        (Target { kem_key: Some(kem[0].public().clone()), ..upgraded }, 8),
-    ]
-    .map(|(target, cells)| (target, cells, Samples::default()));
-    for _ in 0..ROUNDS {
-        for (target, cells, samples) in &mut cases {
+        case(Target { capabilities, ..upgraded.clone() }, 0),
+        case(upgraded.clone(), 6),
+        case(Target { kem_key: Some(kem[0].public().clone()), ..upgraded }, 8),
+    ];
+    for _ in 0..rounds {
+        for Case { target, extra_cells, samples } in &mut cases {
             let hop = |_| {
-                ensure!(make_hop(target, OnionKeys { ntor: &ntor, kem: &kem })? == *cells);
+                ensure!(make_hop(target, OnionKeys { ntor: &ntor, kem: &kem })? == *extra_cells);
                 Ok(())
             };
             samples.time(HOPS_A_ROUND, || (0..HOPS_A_ROUND).try_for_each(hop))?;
         }
     }
-    let [classical, upgraded, strict] = cases.map(|(.., samples)| samples.micros());
-    let row = |(name, ours): (&str, f64)| Row {
-        name: name.into(),
-        ours,
-        peer: classical,
-        unit: "µs/hop",
-    };
-    Ok([("hop-cpu/upgraded", upgraded), ("hop-cpu/strict", strict)].map(row).into())
+    let [classical, upgraded, strict] = cases.map(|case| case.samples.micros());
+    Ok(vec![
+        Row::new("hop-cpu/upgraded", upgraded, classical, "µs/hop"),
+        Row::new("hop-cpu/strict", strict, classical, "µs/hop"),
+    ])
 }
 
 /// Runs until both ends have their final keys, and returns the cells beyond CREATE2 and CREATED2.

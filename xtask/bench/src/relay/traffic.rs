@@ -16,7 +16,7 @@ const CELL_DATA_BYTES: f64 = 488.0;
 const CELLS_PER_SENDME: f64 = 31.0;
 const CHUNK_BYTES: usize = 64 << 10;
 static ZEROS: [u8; CHUNK_BYTES] = [0; CHUNK_BYTES];
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIMEOUT: Duration = Duration::from_secs(120);
 
 #[derive(Clone, Copy)]
 pub enum Direction {
@@ -69,7 +69,7 @@ impl Backend {
         };
         let streams: JoinSet<_> =
             circuits.iter().map(|c| exchange(c.clone(), self.port, send, receive)).collect();
-        let outcomes = timeout(PATIENCE, streams.join_all()).await;
+        let outcomes = timeout(TIMEOUT, streams.join_all()).await;
         outcomes.context("the streams stalled")?.into_iter().collect()
     }
 }

@@ -10,12 +10,12 @@ use tearless_lab::{
 };
 
 const PORT: u16 = 80;
-const PATIENCE: Duration = Duration::from_secs(300);
+const TIMEOUT: Duration = Duration::from_secs(300);
 const VISITS_AT_ONCE: usize = 10;
 
 pub struct Pair {
     client: Daemon,
-    /// The first service's.
+    /// The onion address of the first service.
     address: String,
     pub service: Hosting,
 }
@@ -46,7 +46,7 @@ impl Pair {
         let client = start("client", &lasting)?;
         for directory in &keys {
             let stream =
-                client.socks().connect_within(PATIENCE, &onion_address(directory)?, PORT)?;
+                client.socks().connect_within(TIMEOUT, &onion_address(directory)?, PORT)?;
             fetch(stream, 1)?;
         }
         let address = onion_address(&keys[0])?;
@@ -64,7 +64,7 @@ impl Pair {
         let visit = |_| {
             let socks =
                 self.client.socks().with_credentials("-", &rand::random::<u64>().to_string());
-            fetch(socks.connect_within(PATIENCE, &self.address, PORT)?, 1).map(drop)
+            fetch(socks.connect_within(TIMEOUT, &self.address, PORT)?, 1).map(drop)
         };
         thread::scope(|scope| {
             let share = |first| {
@@ -93,7 +93,8 @@ fn fetch(mut stream: Socket, bytes: u32) -> Result<Socket> {
     Ok(stream)
 }
 
-/// It leaves closing to the visitor, so that no end can overtake the data.
+/// The backend: reads a length and sends that many bytes. It leaves closing to the visitor, so that
+/// the end of the stream cannot overtake the data.
 fn send_as_asked(mut stream: Socket) {
     let mut bytes = [0; 4];
     while stream.read_exact(&mut bytes).is_ok() {
@@ -101,6 +102,8 @@ fn send_as_asked(mut stream: Socket) {
             1 << 16,
             io::repeat(7).take(u32::from_be_bytes(bytes).into()),
         );
-        let _visitor_left = io::copy(&mut reply, &mut stream);
+        if io::copy(&mut reply, &mut stream).is_err() {
+            return;
+        }
     }
 }

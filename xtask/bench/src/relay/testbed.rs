@@ -14,9 +14,9 @@ use tokio::time::timeout;
 /// Every circuit comes from one address, which tor would take for an attack.
 pub(super) const NO_FLOOD_LIMITS: [&str; 2] =
     ["DoSCircuitCreationEnabled 0", "DoSConnectionEnabled 0"];
-const BOOTSTRAP_PATIENCE: Duration = Duration::from_secs(60);
+const BOOTSTRAP_TIMEOUT: Duration = Duration::from_secs(60);
 
-pub struct Rig {
+pub struct Testbed {
     pub client: tearless_circuits::Network,
     /// Two of each, so that the relay has four links to spread over its threads.
     pub guards: [Target; 2],
@@ -41,7 +41,7 @@ pub(crate) fn start_network(tor: &StockTor) -> Result<tearless_lab::PrivateNetwo
     tearless_lab::PrivateNetwork::start(tor, &plan)
 }
 
-impl Rig {
+impl Testbed {
     pub async fn join(network: &tearless_lab::PrivateNetwork) -> Result<Self> {
         let directory = Scratch::new()?;
         let authorities = network.authorities().clone();
@@ -66,7 +66,7 @@ impl Rig {
 /// The node with this data directory, once the client has its microdescriptor.
 async fn listed(client: &tearless_circuits::Network, data: impl AsRef<Path>) -> Result<Target> {
     let rsa = fingerprint(data.as_ref())?;
-    let found = timeout(BOOTSTRAP_PATIENCE, async {
+    let found = timeout(BOOTSTRAP_TIMEOUT, async {
         let mut view = client.directory().view().await;
         loop {
             if let Some(relay) = view.relays().find(|relay| relay.identity().rsa == rsa) {
