@@ -24,7 +24,7 @@ use crate::link::Link;
 use crate::{Error, Role};
 pub use record::CircuitPlan;
 use record::Record;
-pub use stream::Stream;
+pub use stream::{Loan, Stream, StreamIo};
 use task::Shared;
 pub use tokens::TokenTiming;
 

@@ -13,7 +13,7 @@ use tokio::sync::broadcast;
 use tokio::time::Instant;
 use tor_hscrypto::pk::{HsBlindId, HsId};
 
-use crate::{Error, Role};
+use crate::{Error, Failure, Role};
 
 /// A listener that falls this far behind is told how many it has missed.
 const BACKLOG: usize = 4096;
@@ -45,6 +45,8 @@ pub enum EventKind {
     Relay(RelayStep),
     /// A descriptor went to or from a directory.
     Descriptor(Transfer),
+    /// A service did something with its passes.
+    Pass(HsId, PassEvent),
 }
 
 /// How far bootstrapping is, in tor's terms.
@@ -81,7 +83,7 @@ pub enum CircuitStatus {
     Closed(Error),
 }
 
-/// A SOCKS request, and how far it is.
+/// A client's request for a stream, and how far it is.
 #[derive(Clone)]
 #[allow(missing_docs)]
 pub struct StreamChange {
@@ -131,14 +133,20 @@ pub enum VisitStep {
     /// The service has accepted the stream, which ends the visit's steps.
     StreamOpen,
     /// One try failed for this reason, and another follows.
-    Setback(Stage, String),
+    Setback(Stage, Failure),
     /// The visit failed for this reason. Running out of time counts.
-    Failed(Stage, String),
+    Failed(Stage, Failure),
 }
 
-/// The parts of a visit, in order.
+/// The steps of making a connection, in order. A visit's events name those from the descriptor on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Stage {
+    /// Checking the request, before anything is sent.
+    Request,
+    /// Waiting for the network's directory.
+    Bootstrap,
+    /// Building a circuit to an exit. A connection to an onion service has no such step.
+    Exit,
     /// Fetching the descriptor.
     Descriptor,
     /// Setting up the rendezvous point.
@@ -151,6 +159,52 @@ pub enum Stage {
     Answer,
     /// Opening the stream.
     Stream,
+}
+
+impl Stage {
+    /// Its name in metrics and in JSON.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Request => "request",
+            Self::Bootstrap => "bootstrap",
+            Self::Exit => "exit",
+            Self::Descriptor => "descriptor",
+            Self::Rendezvous => "rendezvous",
+            Self::Work => "work",
+            Self::Introduction => "introduction",
+            Self::Answer => "answer",
+            Self::Stream => "stream",
+        }
+    }
+
+    /// What the client does in it, in words that can follow "while".
+    pub fn activity(self) -> &'static str {
+        match self {
+            Self::Request => "checking the request",
+            Self::Bootstrap => "joining the network",
+            Self::Exit => "building a circuit to an exit",
+            Self::Descriptor => "fetching the descriptor",
+            Self::Rendezvous => "setting up the rendezvous",
+            Self::Work => "doing the proof of work",
+            Self::Introduction => "sending the introduction",
+            Self::Answer => "waiting for the service",
+            Self::Stream => "opening the stream",
+        }
+    }
+}
+
+/// What a service has done with its passes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PassEvent {
+    /// A client has collected passes.
+    Issued {
+        /// The low 32 bits of the circuit's number, as backends are told it.
+        circuit: u32,
+        /// How many.
+        count: u32,
+    },
+    /// A new key has taken over.
+    Rotated,
 }
 
 /// A service's steps. Its uploads are [`Transfer`]s.

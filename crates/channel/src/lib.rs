@@ -8,14 +8,16 @@ mod budget;
 mod circuit;
 mod error;
 pub mod events;
+mod failure;
 pub mod http;
 pub mod link;
 mod role;
 mod splice;
 
 pub use budget::{Budget, VisitorPermit};
-pub use circuit::{Circuit, CircuitList, CircuitPlan, Stream, TokenTiming};
+pub use circuit::{Circuit, CircuitList, CircuitPlan, Loan, Stream, StreamIo, TokenTiming};
 pub use error::Error;
 pub use events::Phase;
+pub use failure::Failure;
 pub use role::Role;
 pub use splice::splice;

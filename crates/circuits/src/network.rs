@@ -21,7 +21,7 @@ use tearless_channel::events::EventBus;
 use tearless_channel::link::{CircuitLimit, FirstHops, LinkContext, RelayHandler, RelayLinks};
 use tearless_channel::{Budget, Circuit, CircuitList, Phase};
 use tearless_dir::{Directory, DirectoryUse, ExitNeed, Guards, GuardsError, Paths, Purpose, View};
-use tearless_host::{Backoff, Meter, Throttle, lock, off_reactor};
+use tearless_host::{Backoff, Meter, TaskGroup, Throttle, lock, off_reactor};
 use tokio::sync::{Notify, watch};
 use tokio::time::sleep;
 
@@ -65,6 +65,7 @@ struct Inner {
     build_slots: throttle::BuildSlots,
     timeouts: Timeouts,
     events: EventBus,
+    tasks: TaskGroup,
     changes: changes::Announcer,
     /// Whether the log has said that no circuit can be built with the present view.
     has_warned: AtomicBool,
@@ -112,6 +113,7 @@ impl Network {
             build_slots: Default::default(),
             timeouts: Timeouts::new(config.build_timeout, config.tuning.learned_timeouts),
             events,
+            tasks: TaskGroup::default(),
             changes: Default::default(),
             circuits: Mutex::default(),
             has_warned: false.into(),
@@ -199,6 +201,18 @@ impl Network {
     /// Closes every link, and makes dialling wait until this is undone.
     pub fn set_offline(&self, offline: bool) {
         self.0.context.offline.send_replace(offline);
+    }
+
+    /// Where the roles start the tasks that would not end with their circuits.
+    pub fn tasks(&self) -> &TaskGroup {
+        &self.0.tasks
+    }
+
+    /// Closes every link, which ends its circuits, and ends all other tasks but [`Self::run`].
+    pub fn stop(&self) {
+        self.set_offline(true);
+        self.0.tasks.stop();
+        self.guards().stop();
     }
 
     /// Says whether to write less often, and to keep nothing that only makes a restart quicker.

@@ -1,10 +1,10 @@
-//! What the host in a SOCKS request means (address-spec).
+//! What the host in a request means (<https://spec.torproject.org/address-spec.html>).
 
 use std::net::IpAddr;
 
 use tor_hscrypto::pk::HsId;
 
-use crate::failure::Failure;
+use tearless_channel::Failure;
 
 /// The longest that DNS can carry (RFC 1035, section 2.3.4).
 const MAX_NAME_LEN: usize = 253;
@@ -31,9 +31,7 @@ impl Destination {
                 let address = format!("{}.onion", labels.next().unwrap_or_default());
                 address.parse().map(Self::Onion).map_err(|_| Failure::BadOnionAddress)
             }
-            Some("exit" | "noconnect") => {
-                Err(Failure::NotAllowed("tor's special names are not supported"))
-            }
+            Some("exit" | "noconnect") => Err(Failure::SpecialName),
             _ if name.len() <= MAX_NAME_LEN && name.split('.').all(is_label) => {
                 Ok(Self::Name(name))
             }

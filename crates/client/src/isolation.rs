@@ -1,4 +1,5 @@
-//! Which streams may share a circuit (proposal 171).
+//! Which streams may share a circuit
+//! (<https://spec.torproject.org/path-spec/stream-isolation.html>).
 
 use std::net::IpAddr;
 
@@ -11,7 +12,7 @@ use crate::destination::Destination;
 /// What Tor Browser names as the site of a request that belongs to no tab.
 const NO_SITE: &str = "--unknown--";
 
-/// The differences that keep a listener's streams apart.
+/// The differences that keep a SOCKS listener's streams apart.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Isolation {
     /// Listeners with different groups never share circuits.
@@ -30,25 +31,43 @@ pub struct Isolation {
     pub keep_alive: bool,
 }
 
-/// Streams may share a circuit if these are equal.
+/// Decides which streams may share a circuit: only those whose tokens are equal.
+///
+/// Streams on one circuit can be linked by the service or the exit at its end. Passes are kept for
+/// each token too, as a browser keeps cookies. So use one token for each user, account or session.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(crate) struct Token {
-    /// A hash, so that credentials and destinations do not outlive their streams in memory.
+pub struct IsolationToken {
+    /// Random, or else a hash, so that credentials and destinations do not outlive their streams
+    /// in memory.
     digest: [u8; 32],
     /// The number of the identity under which the stream was asked for. A stream that is still
     /// trying at NEWNYM must not build a circuit that a later one then shares.
     identity: u64,
     pub(crate) keep_alive: bool,
+    pub(crate) is_single_use: bool,
 }
 
-impl Token {
-    /// For a stream that shares nothing with any other.
-    pub(crate) fn unique() -> Self {
-        Self { digest: rand::random(), identity: 0, keep_alive: false }
+impl IsolationToken {
+    /// A token that is equal to its copies, and to no other.
+    #[allow(clippy::new_without_default, reason = "a default token would look like a shared one")]
+    pub fn new() -> Self {
+        Self { digest: rand::random(), identity: 0, keep_alive: false, is_single_use: false }
+    }
+
+    /// A token whose every stream gets a new circuit, which closes with the stream.
+    pub fn single_use() -> Self {
+        Self { is_single_use: true, ..Self::new() }
     }
 
     pub(crate) fn under_identity(self, identity: u64) -> Self {
         Self { identity, ..self }
+    }
+}
+
+/// Shows nothing, since a token from SOCKS is a hash of credentials.
+impl std::fmt::Debug for IsolationToken {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("IsolationToken").finish_non_exhaustive()
     }
 }
 
@@ -80,7 +99,7 @@ impl Party {
 }
 
 impl Isolation {
-    pub(crate) fn token(&self, request: &SocksRequest, client: Option<IpAddr>) -> Token {
+    pub(crate) fn token(&self, request: &SocksRequest, client: Option<IpAddr>) -> IsolationToken {
         let (user, password): (&[u8], &[u8]) = match request.auth() {
             SocksAuth::Socks4(user) => (user, &[]),
             SocksAuth::Username(user, password) => (user, password),
@@ -108,7 +127,7 @@ impl Isolation {
         digest.copy_from_slice(hash.finish().as_ref());
         let has_credentials = !(user.is_empty() && password.is_empty());
         let keep_alive = self.keep_alive && self.credentials && has_credentials;
-        Token { digest, identity: 0, keep_alive }
+        IsolationToken { digest, identity: 0, keep_alive, is_single_use: false }
     }
 }
 

@@ -1,173 +1,100 @@
-//! The visitor's side: a SOCKS proxy that reaches onion services, and the internet through exits.
+//! The visitor's side: streams to onion services, and to the internet through exits
+//! (<https://spec.torproject.org/rend-spec/>).
 //!
-//! No log line from here names a destination.
+//! A request comes from [`Client::connect`] or from `socks`. `request` checks it and hands it to
+//! `onion` or `exit`, which look in `circuit_table` for a circuit with the same `isolation` before
+//! they build one. `identity` holds what has been learnt from services, `solver` does their proofs
+//! of work, and [`wallet`] keeps passes on disk. No log line from here names a destination.
 
-mod circuits;
+mod circuit_table;
+mod config;
 mod destination;
 mod exit;
-mod failure;
+mod identity;
 mod isolation;
 mod onion;
+mod request;
 mod socks;
 mod solver;
+mod state;
 mod streams;
 pub mod wallet;
 
-use std::collections::HashSet;
-use std::sync::atomic::AtomicU64;
-use std::sync::{Arc, Mutex};
+use std::io;
+use std::net::IpAddr;
+use std::sync::Arc;
 use std::time::Duration;
 
-use tearless_channel::Circuit;
 use tearless_channel::events::StreamChange;
+use tearless_channel::{Circuit, Stream, StreamIo};
 use tearless_circuits::Network;
-use tearless_host::{Meter, lock, off_reactor};
+use tearless_host::{lock, off_reactor};
+use tearless_proto::RelayIdentity;
 use tearless_proto::onion::ClientKey;
+use tokio::io::{AsyncRead, AsyncWrite};
 use tor_hscrypto::pk::HsId;
 
-pub use isolation::Isolation;
-use isolation::Party;
-use onion::Identity;
-pub use onion::VisitError;
+use circuit_table::Goal;
+pub use config::{Config, PassConfig, Spending};
+use destination::Destination;
+pub use isolation::{Isolation, IsolationToken};
+pub use request::ConnectError;
 pub use socks::Listener;
-use wallet::{Storage, Wallet};
+use state::State;
 
 /// How often expired passes are forgotten, and the wallet file is written anew.
 const TIDY_INTERVAL: Duration = Duration::from_secs(3600);
-/// With `AvoidDiskWrites`, an unchanged wallet is written anew only once in so many intervals.
+/// With `AvoidDiskWrites`, an unchanged wallet is written anew only once in this many intervals.
 const SPARING_INTERVALS: u64 = 24;
 
-/// What holds for every listener.
-#[derive(Clone, Debug)]
-pub struct Config {
-    /// How long a request may take.
-    pub timeout: Duration,
-    /// How long a circuit takes new streams.
-    pub max_dirtiness: Duration,
-    /// Refuses requests that name an IP address: the application may have leaked a DNS query.
-    pub safe_socks: bool,
-    /// Logs of every request whether it names an IP address.
-    pub test_socks: bool,
-    /// Refuses requests for private addresses, which would reach an exit's own network.
-    pub reject_internal_addresses: bool,
-    /// Disbelieves an exit that resolves a name to a private address.
-    pub reject_internal_answers: bool,
-    /// How Onion Passes are earned, kept and spent.
-    pub passes: PassConfig,
-    /// The most threads that solve proofs of work.
-    pub threads: usize,
-}
-
-/// tor's defaults, on one thread.
-impl Default for Config {
-    fn default() -> Self {
-        Self {
-            timeout: Duration::from_secs(120),
-            max_dirtiness: Duration::from_secs(600),
-            safe_socks: false,
-            test_socks: false,
-            reject_internal_addresses: true,
-            reject_internal_answers: true,
-            passes: PassConfig::default(),
-            threads: 1,
-        }
-    }
-}
-
-/// When a pass is spent.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Spending {
-    /// None is, and none is earned.
-    Never,
-    /// When the service suggests an effort, or has left a try unanswered.
-    UnderLoad,
-    /// On every connection.
-    Always,
-}
-
-/// The `OnionPass` options.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct PassConfig {
-    /// When a pass is spent.
-    pub spending: Spending,
-    /// Whose passes are kept on disk, and shared across isolation.
-    pub storage: Storage,
-    /// Whether to write the wallet seldom when nothing in it has changed.
-    pub avoid_disk_writes: bool,
-    /// How many passes to ask for at once.
-    pub batch: usize,
-}
-
-impl PassConfig {
-    /// For a client that neither earns nor spends, and leaves the wallet alone.
-    pub fn off() -> Self {
-        Self { spending: Spending::Never, storage: Storage::Memory, ..Self::default() }
-    }
-}
-
-impl Default for PassConfig {
-    fn default() -> Self {
-        Self {
-            spending: Spending::UnderLoad,
-            storage: Storage::Kept(Vec::new()),
-            avoid_disk_writes: false,
-            batch: tearless_pass::DEFAULT_BATCH,
-        }
-    }
-}
-
-/// The state that all SOCKS connections share.
+/// A handle on a client.
 #[derive(Clone)]
-pub struct Client(Arc<Inner>);
-
-struct Inner {
-    network: Network,
-    config: Mutex<Config>,
-    streams: streams::Streams,
-    meter: Meter,
-    visits: AtomicU64,
-    seen_applications: Mutex<HashSet<socks::ApplicationKind>>,
-    circuits: circuits::Circuits,
-    identity: Mutex<Arc<Identity>>,
-    wallet: Arc<Wallet>,
-}
-
-impl Inner {
-    fn config(&self) -> Config {
-        lock(&self.config).clone()
-    }
-
-    /// A page could otherwise learn through onions that it embeds which of them are kept, or use
-    /// their passes as a cookie that every site shares.
-    fn spending(&self, party: Party) -> Spending {
-        if party == Party::First { self.config().passes.spending } else { Spending::Never }
-    }
-
-    fn identity(&self) -> Arc<Identity> {
-        lock(&self.identity).clone()
-    }
-}
+pub struct Client(Arc<State>);
 
 impl Client {
     /// A client on `network`.
     pub fn new(network: Network, config: Config) -> Self {
-        let circuits = circuits::Circuits::new(network.clone(), config.max_dirtiness);
-        let directory = &network.config().data_directory;
-        let storage = config.passes.storage.clone();
-        let wallet = Arc::new(off_reactor(|| Wallet::open(directory, storage, network.now())));
-        let identity = Arc::new(Identity::first(wallet.clone(), config.threads));
         network.expect_visits();
-        Self(Arc::new(Inner {
-            network,
-            config: config.into(),
-            streams: Default::default(),
-            meter: Meter::default(),
-            visits: AtomicU64::new(0),
-            seen_applications: Mutex::default(),
-            circuits,
-            identity: identity.into(),
-            wallet,
-        }))
+        Self(Arc::new(State::new(network, config)))
+    }
+
+    /// Opens a stream to an onion service, or through an exit. A task of the network's lists it for
+    /// controllers, and sends what is still unsent when the result is dropped.
+    pub async fn connect(
+        &self,
+        host: &str,
+        port: u16,
+        token: IsolationToken,
+    ) -> Result<StreamIo, ConnectError> {
+        let listed = self.0.streams.list(host, port, false);
+        let outcome = match Destination::parse(host) {
+            Ok(destination) => request::connect(&self.0, destination, port, token).await,
+            Err(failure) => Err(ConnectError::of_request(failure)),
+        };
+        let stream = outcome.inspect_err(|error| listed.failed(error.failure.end_reason()))?;
+        listed.succeeded(Some(stream.circuit().id()));
+        let (io, loan) = Arc::new(stream).lend(self.0.meter.clone());
+        self.0.network.tasks().spawn(async move {
+            loan.returned().await;
+            drop(listed);
+        });
+        Ok(io)
+    }
+
+    /// Opens a stream to a service, on a new circuit that nothing else will use.
+    pub async fn visit(&self, address: HsId, port: u16) -> Result<Stream, ConnectError> {
+        let token = IsolationToken::single_use();
+        request::connect(&self.0, Destination::Onion(address), port, token).await
+    }
+
+    /// Speaks SOCKS to one application, which connected to `listener` from `peer`, until it is done.
+    pub async fn serve(
+        &self,
+        socket: impl AsyncRead + AsyncWrite + Unpin,
+        listener: &Listener,
+        peer: Option<IpAddr>,
+    ) -> io::Result<()> {
+        socks::serve(&self.0, socket, listener, peer).await
     }
 
     /// Applies `config` to the requests that come from now on. The threads stay as they are.
@@ -179,8 +106,9 @@ impl Client {
 
     /// Sets or removes our key to a private service. New streams use nothing that the old one got us.
     pub fn set_key(&self, address: HsId, key: Option<ClientKey>) {
-        if lock(&self.0.identity).set_key(address, key) {
-            self.0.circuits.retire_where(|goal| goal == circuits::Goal::Onion(address));
+        let has_changed = lock(&self.0.identity).descriptors.set_key(address, key);
+        if has_changed {
+            self.0.circuits.retire_where(|goal| goal == Goal::Onion(address));
         }
     }
 
@@ -199,9 +127,32 @@ impl Client {
         off_reactor(|| old.purses.clear(self.0.network.now()));
     }
 
-    /// The SOCKS requests that have not ended, oldest first.
+    /// Makes the next visit fetch the service's descriptor.
+    pub async fn forget_descriptor(&self, address: HsId) {
+        self.0.identity().descriptors.forget(address);
+    }
+
+    /// Fetches the service's descriptor now, from one of `servers` or else from one of its
+    /// directories. Events tell what came of it. The descriptor goes to the identity that we have
+    /// at this call, however late the result is awaited.
+    pub fn fetch_descriptor(
+        &self,
+        address: HsId,
+        servers: Vec<RelayIdentity>,
+    ) -> impl Future<Output = ()> + Send + use<> {
+        let record = self.0.identity().descriptors.record(address, None);
+        let network = self.0.network.clone();
+        async move { record.lock().await.refresh(&network, address, &servers).await }
+    }
+
+    /// The requests that have not ended, oldest first.
     pub fn streams(&self) -> Vec<StreamChange> {
         self.0.streams.all()
+    }
+
+    /// The circuits that may take new streams.
+    pub fn circuits(&self) -> Vec<Circuit> {
+        self.0.circuits.all()
     }
 
     /// Erases expired passes, and with them the record of visits. Never returns.
@@ -225,10 +176,5 @@ impl Client {
         let now = self.0.network.now();
         self.0.identity().purses.tidy(now);
         self.0.wallet.tidy(now, rewrite);
-    }
-
-    /// The circuits that may take new streams.
-    pub fn circuits(&self) -> Vec<Circuit> {
-        self.0.circuits.all()
     }
 }

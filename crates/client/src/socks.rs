@@ -1,13 +1,17 @@
-//! One SOCKS 4, 4a or 5 connection, with tor's lookup commands (socks-extensions).
+//! One SOCKS 4, 4a or 5 connection, with tor's commands for looking up names
+//! (<https://spec.torproject.org/socks-extensions.html>).
+
+mod status;
 
 use std::io;
 use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tearless_channel::{Error, Stream, splice};
+use tearless_channel::events::Stage;
+use tearless_channel::{Error, Failure, Stream, splice};
 use tearless_host::lock;
-use tearless_proto::relay::{Answer, Begin, IpPreference};
+use tearless_proto::relay::{Answer, IpPreference};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::time::timeout;
 use tor_socksproto::{
@@ -15,20 +19,23 @@ use tor_socksproto::{
     SocksStatus, SocksVersion,
 };
 
+use crate::circuit_table::Progress;
 use crate::destination::{Destination, reverse_name};
-use crate::failure::Failure;
-use crate::isolation::{Party, Token};
-use crate::onion::{Identity, Requester};
-use crate::{Client, Isolation};
+use crate::identity::Requester;
+use crate::isolation::{Isolation, Party};
+use crate::state::{ApplicationKind, State};
+use crate::{exit, request};
+use status::Refusal;
 
 /// What an application may send ahead of our reply before we stop reading.
 const EARLY_BYTES: usize = 16 * 1024;
 /// How long we go on connecting, and working, for an application that has sent its last byte.
-const HALF_CLOSED_PATIENCE: Duration = Duration::from_secs(30);
+const HALF_CLOSED_TIMEOUT: Duration = Duration::from_secs(30);
 /// SOCKS 5's "command not supported", with an empty address.
 const UNSUPPORTED_COMMAND: [u8; 10] = [5, 7, 0, 1, 0, 0, 0, 0, 0, 0];
 const NOT_AN_HTTP_PROXY: &str = "HTTP/1.0 501 Tor is not an HTTP Proxy\r\n\
     Content-Type: text/plain\r\n\r\nThis is a SOCKS proxy. Configure your browser to use it as one.\n";
+const ONIONS_ONLY: Refusal = Refusal::Forbidden("this SocksPort is for onion addresses");
 
 /// The flags of one `SocksPort`.
 #[derive(Clone, Copy, Debug)]
@@ -45,12 +52,17 @@ pub struct Listener {
     pub addresses: Option<IpPreference>,
 }
 
-/// What tells applications apart, of the things in a request that no site can change.
-#[derive(PartialEq, Eq, Hash)]
-pub(crate) struct ApplicationKind {
-    listener_group: u64,
-    uses_socks4: bool,
-    has_credentials: bool,
+/// The flags of a `SocksPort` line that gives none.
+impl Default for Listener {
+    fn default() -> Self {
+        Self {
+            isolation: Isolation { client_address: true, credentials: true, ..Default::default() },
+            extended_errors: false,
+            onions: true,
+            names: true,
+            addresses: Some(IpPreference::Ipv4First),
+        }
+    }
 }
 
 enum Outcome {
@@ -58,145 +70,146 @@ enum Outcome {
     Resolved(SocksAddr),
 }
 
-impl Client {
-    /// Serves one application, which connected to `listener` from `peer`, until it is done.
-    pub async fn serve(
-        &self,
-        mut socket: impl AsyncRead + AsyncWrite + Unpin,
-        listener: &Listener,
-        peer: Option<IpAddr>,
-    ) -> io::Result<()> {
-        let limit = self.0.config().timeout;
-        let (request, mut early) = timeout(limit, negotiate(&mut socket)).await??;
-        let identity = self.0.identity();
-        let token = listener.isolation.token(&request, peer).under_identity(identity.number);
-        let listed = self.0.streams.list(&self.0.network, &request);
-        let outcome = tokio::select! {
-            outcome = timeout(limit, self.perform(&request, listener, identity, token)) => outcome,
-            error = hang_up(&mut socket, &mut early) => return Err(error),
-        };
-        let outcome = outcome.unwrap_or(Err(Error::Timeout.into()));
-        match &outcome {
-            Ok(Outcome::Connected(stream)) => listed.succeeded(Some(stream.circuit().id())),
-            Ok(Outcome::Resolved(_)) => listed.succeeded(None),
-            Err(failure) => listed.failed(failure.end_reason()),
+/// Serves one application, which connected to `listener` from `peer`, until it is done.
+pub(crate) async fn serve(
+    state: &Arc<State>,
+    mut socket: impl AsyncRead + AsyncWrite + Unpin,
+    listener: &Listener,
+    peer: Option<IpAddr>,
+) -> io::Result<()> {
+    let limit = state.config().timeout;
+    let (request, mut early) = timeout(limit, negotiate(&mut socket)).await??;
+    let token = listener.isolation.token(&request, peer);
+    let requester = Requester::new(state.identity(), token, Party::First);
+    let token = requester.token;
+    let is_lookup = request.command() != SocksCmd::CONNECT;
+    let listed = state.streams.list(&request.addr().to_string(), request.port(), is_lookup);
+    let outcome = tokio::select! {
+        outcome = timeout(limit, perform(state, &request, listener, requester)) => outcome,
+        error = hang_up(&mut socket, &mut early) => return Err(error),
+    };
+    let outcome = outcome.unwrap_or(Err(Failure::from(Error::Timeout).into()));
+    let reply = match &outcome {
+        Ok(Outcome::Connected(stream)) => {
+            listed.succeeded(Some(stream.circuit().id()));
+            request.reply(SocksStatus::SUCCEEDED, None)
         }
-        let reply = match &outcome {
-            Ok(Outcome::Connected(_)) => request.reply(SocksStatus::SUCCEEDED, None),
-            Ok(Outcome::Resolved(answer)) => request.reply(SocksStatus::SUCCEEDED, Some(answer)),
-            Err(failure) => {
-                // A site chooses when a request fails, and why, so the default log is not told.
-                tracing::debug!("A SOCKS request failed: {failure}.");
-                request.reply(failure.status(listener.extended_errors), None)
-            }
-        };
-        socket.write_all(&reply.map_err(io::Error::other)?).await?;
-        if let Ok(Outcome::Connected(stream)) = outcome {
-            let _in_use = self.0.circuits.keep_alive(token, stream.circuit());
-            // A stream that has ended already may still hold an answer.
-            let _ended = stream.write_all(&std::mem::take(&mut early)).await;
-            splice(socket, &stream, &self.0.meter).await;
+        Ok(Outcome::Resolved(answer)) => {
+            listed.succeeded(None);
+            request.reply(SocksStatus::SUCCEEDED, Some(answer))
         }
-        Ok(())
+        Err(refusal) => {
+            listed.failed(refusal.end_reason());
+            // A site chooses when a request fails, and why, so the default log is not told.
+            tracing::debug!("A SOCKS request failed: {refusal}.");
+            request.reply(refusal.status(listener.extended_errors), None)
+        }
+    };
+    socket.write_all(&reply.map_err(io::Error::other)?).await?;
+    if let Ok(Outcome::Connected(stream)) = outcome {
+        let _in_use = state.circuits.keep_alive(token, stream.circuit());
+        // A stream that has ended already may still hold an answer.
+        let _ended = stream.write_all(&std::mem::take(&mut early)).await;
+        splice(socket, &stream, &state.meter).await;
     }
+    Ok(())
+}
 
-    async fn perform(
-        &self,
-        request: &SocksRequest,
-        listener: &Listener,
-        identity: Arc<Identity>,
-        token: Token,
-    ) -> Result<Outcome, Failure> {
-        // Proposal 351 reserves such names for parameters, which must not be ignored.
-        if let SocksAuth::Username(user, _) = request.auth() {
-            let parameters = user.strip_prefix(b"<torS0X>");
-            forbid(parameters.is_some_and(|rest| rest != b"0"), "unknown SOCKS parameters")?;
-        }
-        let destination = Destination::parse(&request.addr().to_string())?;
-        let config = self.0.config();
-        let command = request.command();
-        let port = request.port();
-        let connecting = command == SocksCmd::CONNECT;
-        if connecting {
-            self.look_for_a_leaked_lookup(request, listener, &destination);
-        }
-        if let Destination::Onion(address) = destination {
+async fn perform(
+    state: &Arc<State>,
+    request: &SocksRequest,
+    listener: &Listener,
+    mut requester: Requester,
+) -> Result<Outcome, Refusal> {
+    // Proposal 351 reserves such names for parameters, which must not be ignored.
+    if let SocksAuth::Username(user, _) = request.auth() {
+        let parameters = user.strip_prefix(b"<torS0X>");
+        forbid(parameters.is_some_and(|rest| rest != b"0"), "unknown SOCKS parameters")?;
+    }
+    let destination = Destination::parse(&request.addr().to_string())?;
+    if request.command() != SocksCmd::CONNECT {
+        let answer = look_up(state, request.command(), listener, requester, destination).await?;
+        return Ok(Outcome::Resolved(answer));
+    }
+    look_for_a_leaked_lookup(state, request, listener, &destination);
+    let preference = match destination {
+        Destination::Onion(address) => {
             forbid(!listener.onions, "this SocksPort does not allow onion addresses")?;
-            forbid(!connecting, "an onion address has no IP address")?;
-            let requester = Requester { identity, token, party: Party::of(request, address) };
-            return self.connect_to_onion(requester, address, port).await.map(Outcome::Connected);
+            requester.party = Party::of(request, address);
+            IpPreference::default()
         }
-        let preference = listener
-            .addresses
-            .ok_or(Failure::NotAllowed("this SocksPort is for onion addresses"))?;
-        forbid(
-            config.reject_internal_addresses && destination.is_internal(),
-            "the address is private",
-        )?;
+        Destination::Name(_) => {
+            forbid(!listener.names, "this SocksPort does not allow host names")?;
+            listener.addresses.ok_or(ONIONS_ONLY)?
+        }
+        Destination::Address(address) => {
+            let preference = listener.addresses.ok_or(ONIONS_ONLY)?;
+            forbid(state.config().safe_socks, "SafeSocks forbids connecting to an IP address")?;
+            let is_forbidden = rank(preference, address).is_none();
+            forbid(is_forbidden, "this SocksPort forbids that kind of address")?;
+            preference
+        }
+    };
+    let progress = &mut Progress::new(Stage::Request);
+    let port = request.port();
+    let stream = request::open(state, requester, destination, port, preference, progress).await?;
+    Ok(Outcome::Connected(stream))
+}
 
-        let (host, preference) = match (destination, command) {
-            (Destination::Name(name), SocksCmd::CONNECT | SocksCmd::RESOLVE) if listener.names => {
-                (name, preference)
-            }
-            (Destination::Address(address), SocksCmd::CONNECT) => {
-                forbid(config.safe_socks, "SafeSocks forbids connecting to an IP address")?;
-                forbid(
-                    rank(preference, address).is_none(),
-                    "this SocksPort forbids that kind of address",
-                )?;
-                match address {
-                    IpAddr::V4(ip) => (ip.to_string(), IpPreference::Ipv4Only),
-                    IpAddr::V6(ip) => (format!("[{ip}]"), IpPreference::Ipv6Only),
-                }
-            }
-            (Destination::Address(address), SocksCmd::RESOLVE) => {
-                return Ok(Outcome::Resolved(SocksAddr::Ip(address)));
-            }
-            (Destination::Address(address), SocksCmd::RESOLVE_PTR) if listener.names => {
-                let name = self.resolve(token, &reverse_name(address), first_name).await?;
-                return Ok(Outcome::Resolved(name));
-            }
-            _ => return Err(Failure::NotAllowed("this SocksPort does not allow that lookup")),
-        };
-        if connecting {
-            let begin = Begin { host: &host, port, preference };
-            return self.connect_through_exit(token, begin).await.map(Outcome::Connected);
+/// Answers RESOLVE or RESOLVE_PTR.
+async fn look_up(
+    state: &State,
+    command: SocksCmd,
+    listener: &Listener,
+    requester: Requester,
+    destination: Destination,
+) -> Result<SocksAddr, Refusal> {
+    forbid(matches!(destination, Destination::Onion(_)), "an onion address has no IP address")?;
+    let preference = listener.addresses.ok_or(ONIONS_ONLY)?;
+    request::check(state, &destination)?;
+    match (destination, command) {
+        (Destination::Name(name), SocksCmd::RESOLVE) if listener.names => {
+            let public_only = state.config().reject_internal_answers;
+            let best = |answers: &[Answer]| best_address(answers, preference, public_only);
+            Ok(SocksAddr::Ip(exit::resolve(state, requester.token, &name, best).await?))
         }
-        let best =
-            |answers: &[Answer]| best_address(answers, preference, config.reject_internal_answers);
-        Ok(Outcome::Resolved(SocksAddr::Ip(self.resolve(token, &host, best).await?)))
-    }
-
-    /// Warns of an application that gives an IP address, having perhaps looked the name up itself.
-    ///
-    /// Only its first request counts, unless `TestSocks` is set. Any later one may be for an address
-    /// that a page embeds, in order to leave a line in the log at a time of its choosing.
-    fn look_for_a_leaked_lookup(
-        &self,
-        request: &SocksRequest,
-        listener: &Listener,
-        destination: &Destination,
-    ) {
-        let kind = ApplicationKind {
-            listener_group: listener.isolation.group,
-            uses_socks4: request.version() == SocksVersion::V4,
-            has_credentials: matches!(request.auth(), SocksAuth::Username(..)),
-        };
-        let is_first = lock(&self.0.seen_applications).insert(kind);
-        let is_tested = self.0.config().test_socks;
-        match destination {
-            Destination::Address(_) if is_first || is_tested => tracing::warn!(
-                "An application gave us an IP address. If it looked the name up itself, that has \
-                 leaked. Use socks5h or SOCKS 4a, or refuse it with SafeSocks 1."
-            ),
-            _ if is_tested => tracing::info!("An application left a name for us to look up. Good."),
-            _ => {}
+        (Destination::Address(address), SocksCmd::RESOLVE) => Ok(SocksAddr::Ip(address)),
+        (Destination::Address(address), SocksCmd::RESOLVE_PTR) if listener.names => {
+            Ok(exit::resolve(state, requester.token, &reverse_name(address), first_name).await?)
         }
+        _ => Err(Refusal::Forbidden("this SocksPort does not allow that lookup")),
     }
 }
 
-fn forbid(condition: bool, why: &'static str) -> Result<(), Failure> {
-    if condition { Err(Failure::NotAllowed(why)) } else { Ok(()) }
+/// Warns of an application that gives an IP address, having perhaps looked the name up itself.
+///
+/// Only its first request counts, unless `TestSocks` is set. Any later one may be for an address
+/// that a page embeds, in order to leave a line in the log at a time of its choosing.
+fn look_for_a_leaked_lookup(
+    state: &State,
+    request: &SocksRequest,
+    listener: &Listener,
+    destination: &Destination,
+) {
+    let kind = ApplicationKind {
+        listener_group: listener.isolation.group,
+        uses_socks4: request.version() == SocksVersion::V4,
+        has_credentials: matches!(request.auth(), SocksAuth::Username(..)),
+    };
+    let is_first = lock(&state.seen_applications).insert(kind);
+    let is_tested = state.config().test_socks;
+    match destination {
+        Destination::Address(_) if is_first || is_tested => tracing::warn!(
+            "An application gave us an IP address. If it looked the name up itself, that has \
+             leaked. Use socks5h or SOCKS 4a, or refuse it with SafeSocks 1."
+        ),
+        _ if is_tested => tracing::info!("An application left a name for us to look up. Good."),
+        _ => {}
+    }
+}
+
+fn forbid(condition: bool, why: &'static str) -> Result<(), Refusal> {
+    if condition { Err(Refusal::Forbidden(why)) } else { Ok(()) }
 }
 
 /// 0 for the preferred kind of address, 1 for the other, and `None` for a forbidden one.
@@ -216,7 +229,7 @@ fn best_address(answers: &[Answer], preference: IpPreference, public_only: bool)
         }
         _ => None,
     });
-    ranked.min_by_key(|entry| entry.0).map(|entry| entry.1)
+    ranked.min_by_key(|(rank, _)| *rank).map(|(_, address)| address)
 }
 
 fn first_name(answers: &[Answer]) -> Option<SocksAddr> {
@@ -260,7 +273,7 @@ async fn hang_up(socket: &mut (impl AsyncRead + Unpin), early: &mut Vec<u8>) -> 
             Ok(0) if early.is_empty() => return io::ErrorKind::UnexpectedEof.into(),
             // It may only have closed its sending half, but it may also be gone.
             Ok(0) => {
-                tokio::time::sleep(HALF_CLOSED_PATIENCE).await;
+                tokio::time::sleep(HALF_CLOSED_TIMEOUT).await;
                 return io::ErrorKind::TimedOut.into();
             }
             Ok(_) => {}

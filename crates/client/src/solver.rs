@@ -1,4 +1,5 @@
-//! Solves puzzles on threads of low priority, within budgets of time.
+//! Solves puzzles on threads of low priority, within budgets of time
+//! (<https://spec.torproject.org/hspow-spec/v1-equix.html>).
 //!
 //! Work is done in short slices that take turns, so a service that asks for too much slows another's
 //! puzzle down but cannot hold it up.
@@ -15,7 +16,7 @@ use tearless_proto::onion::{Puzzle, Work};
 use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::time::{interval_at, timeout};
 
-use crate::isolation::Token;
+use crate::isolation::IsolationToken;
 
 const SLICE: Duration = Duration::from_millis(50);
 /// Up to this effort for each thread, another thread would cost more than it saves.
@@ -25,7 +26,8 @@ const PROGRESS_INTERVAL: Duration = Duration::from_secs(5);
 /// What one isolation may spend in the background: half a minute of one core at once, and a
 /// twentieth of a core for ever.
 const BACKGROUND_BUDGET: Bandwidth = Bandwidth { rate: 50, burst: 30_000 };
-/// So many isolations can work in the background at their full pace. More take turns.
+/// This many isolations can work in the background at their full pace. If there are more, they take
+/// turns.
 const BACKGROUND_SHARES: usize = 4;
 /// The most isolations whose budgets are remembered.
 const MAX_ISOLATIONS: usize = 1024;
@@ -34,9 +36,9 @@ pub(crate) struct Solver {
     priority: Priority,
     max_threads: usize,
     own: Allowance,
-    /// What it has in common with the solvers of other isolations.
+    /// The allowance that it shares with the solvers of other isolations.
     ceiling: Option<Arc<Allowance>>,
-    patience: Duration,
+    time_limit: Duration,
 }
 
 struct Allowance {
@@ -66,7 +68,7 @@ impl Allowance {
 pub(crate) struct BackgroundSolvers {
     ceiling: Arc<Allowance>,
     /// The one that was used longest ago comes first.
-    solvers: Mutex<Vec<(Token, Arc<Solver>)>>,
+    solvers: Mutex<Vec<(IsolationToken, Arc<Solver>)>>,
 }
 
 impl BackgroundSolvers {
@@ -80,7 +82,7 @@ impl BackgroundSolvers {
         }
     }
 
-    pub(crate) fn of(&self, token: Token) -> Arc<Solver> {
+    pub(crate) fn of(&self, token: IsolationToken) -> Arc<Solver> {
         let mut solvers = lock(&self.solvers);
         let solver = match solvers.iter().position(|(owner, _)| *owner == token) {
             Some(index) => solvers.remove(index).1,
@@ -115,9 +117,14 @@ impl Solver {
         Self::new(Priority::Low, threads.clamp(1, MAX_THREADS), budget, Duration::from_secs(60))
     }
 
-    fn new(priority: Priority, max_threads: usize, budget: Bandwidth, patience: Duration) -> Self {
+    fn new(
+        priority: Priority,
+        max_threads: usize,
+        budget: Bandwidth,
+        time_limit: Duration,
+    ) -> Self {
         let own = Allowance::new(max_threads, budget);
-        Self { priority, max_threads, own, ceiling: None, patience }
+        Self { priority, max_threads, own, ceiling: None, time_limit }
     }
 
     /// `None` if its time ran out. Dropping the future stops the work within one nonce.
@@ -138,12 +145,12 @@ impl Solver {
                         "A busy onion service wants a proof of work. Still solving at effort \
                          {effort}, after {} of at most {} seconds.",
                         began.elapsed().as_secs(),
-                        self.patience.as_secs(),
+                        self.time_limit.as_secs(),
                     ),
                 }
             }
         };
-        let work = timeout(self.patience, search).await.ok().flatten();
+        let work = timeout(self.time_limit, search).await.ok().flatten();
         let outcome = if work.is_some() { "Solved" } else { "Gave up on" };
         tracing::debug!("{outcome} a puzzle of effort {effort} after {:.1?}.", began.elapsed());
         work
@@ -197,7 +204,10 @@ mod tests {
         let solver = frugal();
         let began = tokio::time::Instant::now();
         assert_eq!(solver.solve(puzzle(u32::MAX)).await, None);
-        assert_eq!((began.elapsed(), solver.own.threads.available_permits()), (solver.patience, 2));
+        assert_eq!(
+            (began.elapsed(), solver.own.threads.available_permits()),
+            (solver.time_limit, 2)
+        );
     }
 
     #[tokio::test(start_paused = true)]
@@ -224,23 +234,23 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn one_isolation_cannot_slow_another_and_many_stay_under_the_ceiling() {
         let solvers = BackgroundSolvers::new();
-        let greedy = Token::unique();
+        let greedy = IsolationToken::new();
         let full = slices_at_once(&solvers.of(greedy)).await;
         assert_eq!((full, slices_at_once(&solvers.of(greedy)).await), (600, 0));
         let busy = solvers.of(greedy);
         let _its_thread = busy.own.threads.acquire().await;
-        assert_eq!(slices_at_once(&solvers.of(Token::unique())).await, full);
+        assert_eq!(slices_at_once(&solvers.of(IsolationToken::new())).await, full);
 
         let mut total = 2 * full;
         for _ in 0..2 * MAX_ISOLATIONS {
-            total += slices_at_once(&solvers.of(Token::unique())).await;
+            total += slices_at_once(&solvers.of(IsolationToken::new())).await;
         }
         assert_eq!((total, lock(&solvers.solvers).len()), (4 * full, MAX_ISOLATIONS));
     }
 
     #[tokio::test(start_paused = true)]
     async fn an_absurd_effort_does_not_hold_up_an_honest_one() {
-        let solver = Solver { patience: Duration::from_secs(600), ..frugal() };
+        let solver = Solver { time_limit: Duration::from_secs(600), ..frugal() };
         tokio::select! {
             biased;
             _ = solver.solve(puzzle(u32::MAX)) => panic!("the honest puzzle never had a turn"),

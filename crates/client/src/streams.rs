@@ -1,50 +1,46 @@
-//! The SOCKS requests that have not ended, for controllers.
+//! The requests that have not ended, as controllers list them and events report them
+//! (<https://spec.torproject.org/control-spec/replies.html>).
 
 use std::collections::BTreeMap;
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
 
-use tearless_channel::events::{EventKind, StreamChange, StreamStatus};
-use tearless_circuits::Network;
+use tearless_channel::events::{EventBus, EventKind, StreamChange, StreamStatus};
 use tearless_host::lock;
 use tearless_proto::relay::EndReason;
-use tor_socksproto::{SocksCmd, SocksRequest};
 
-#[derive(Default)]
 pub(crate) struct Streams {
+    events: EventBus,
     open: Mutex<BTreeMap<u64, StreamChange>>,
     last_id: AtomicU64,
 }
 
-/// Keeps a request listed.
-pub(crate) struct Listed<'a> {
-    streams: &'a Streams,
-    network: &'a Network,
+/// Keeps a request listed until it is dropped.
+pub(crate) struct Listed {
+    streams: Arc<Streams>,
     id: u64,
 }
 
 impl Streams {
+    pub(crate) fn new(events: EventBus) -> Self {
+        Self { events, open: Mutex::default(), last_id: AtomicU64::new(0) }
+    }
+
     pub(crate) fn all(&self) -> Vec<StreamChange> {
         lock(&self.open).values().cloned().collect()
     }
 
-    pub(crate) fn list<'a>(&'a self, network: &'a Network, request: &SocksRequest) -> Listed<'a> {
+    pub(crate) fn list(self: &Arc<Self>, host: &str, port: u16, is_lookup: bool) -> Listed {
         let id = self.last_id.fetch_add(1, Ordering::Relaxed) + 1;
-        let stream = StreamChange {
-            id,
-            host: request.addr().to_string().into(),
-            port: request.port(),
-            is_lookup: request.command() != SocksCmd::CONNECT,
-            circuit: None,
-            status: StreamStatus::New,
-        };
-        network.events().emit(|| EventKind::Stream(stream.clone()));
+        let status = StreamStatus::New;
+        let stream = StreamChange { id, host: host.into(), port, is_lookup, circuit: None, status };
+        self.events.emit(|| EventKind::Stream(stream.clone()));
         lock(&self.open).insert(id, stream);
-        Listed { streams: self, network, id }
+        Listed { streams: self.clone(), id }
     }
 }
 
-impl Listed<'_> {
+impl Listed {
     pub(crate) fn succeeded(&self, circuit: Option<u64>) {
         self.change(StreamStatus::Succeeded, circuit);
     }
@@ -57,12 +53,12 @@ impl Listed<'_> {
         if let Some(stream) = lock(&self.streams.open).get_mut(&self.id) {
             stream.status = status;
             stream.circuit = stream.circuit.or(circuit);
-            self.network.events().emit(|| EventKind::Stream(stream.clone()));
+            self.streams.events.emit(|| EventKind::Stream(stream.clone()));
         }
     }
 }
 
-impl Drop for Listed<'_> {
+impl Drop for Listed {
     fn drop(&mut self) {
         self.change(StreamStatus::Closed, None);
         lock(&self.streams.open).remove(&self.id);

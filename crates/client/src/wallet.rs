@@ -1,5 +1,5 @@
 //! The wallet: a file in the DataDirectory with the passes of the sites that the user keeps
-//! (`docs/onion-pass.md`).
+//! (`docs/spec/onion-pass.md`).
 //!
 //! Each use locks the file, reads it and replaces it. So the daemon can neither write back what
 //! `tearless pass forget` has erased, nor hand out a pass that is still on disk, and it sees at once
@@ -22,8 +22,8 @@ use tracing::{debug, info, warn};
 
 use file::Locked;
 
-/// After a failure, how long no more work is spent on earning.
-const QUIET: Duration = Duration::from_secs(3600);
+/// How long no work is spent on earning after the file could not be used.
+const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(3600);
 
 /// Why the wallet file cannot be used.
 #[derive(Debug, thiserror::Error)]
@@ -31,10 +31,10 @@ pub enum WalletError {
     /// The file system refused.
     #[error("Cannot use the wallet {0:?}: {1}. Check its owner, and the free space on its disk.")]
     Io(PathBuf, io::Error),
-    /// It is not what was written.
+    /// Its contents are not what was written.
     #[error("The wallet {0:?} is damaged. `tearless pass forget` erases it.")]
     Damaged(PathBuf),
-    /// It was left as it is.
+    /// A later version wrote it, in this format. It was left as it is.
     #[error("The wallet {0:?} has format {1}, from a later Tearless, and is left as it is.")]
     Later(PathBuf, u32),
     /// No further site can be kept.
@@ -48,11 +48,11 @@ pub enum WalletError {
 /// Which sites are kept: their passes are on disk, and all isolations share them.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Storage {
-    /// None, and the file is not touched.
+    /// No site is kept, and the file is not touched.
     Memory,
-    /// These, and those that the file itself marks as kept.
+    /// These sites are kept, and those that the file itself marks as kept.
     Kept(Vec<HsId>),
-    /// All.
+    /// Every site is kept.
     Disk,
 }
 
@@ -144,7 +144,7 @@ pub(crate) fn service_id(address: HsId) -> ServiceId {
     ServiceId(*address.as_ref())
 }
 
-/// The daemon's use of the file.
+/// A running client's use of the file.
 pub(crate) struct Wallet {
     directory: PathBuf,
     storage: Mutex<Storage>,
@@ -157,10 +157,13 @@ pub(crate) struct Wallet {
 impl Wallet {
     /// Brings the file, if there is one, into the current format.
     pub(crate) fn open(data_directory: &Path, storage: Storage, now: SystemTime) -> Self {
-        let (last_stored, failed) = Default::default();
         let is_selective = matches!(storage, Storage::Kept(_));
-        let wallet =
-            Self { directory: data_directory.into(), storage: storage.into(), last_stored, failed };
+        let wallet = Self {
+            directory: data_directory.into(),
+            storage: storage.into(),
+            last_stored: Mutex::default(),
+            failed: Mutex::default(),
+        };
         wallet.tidy(now, true);
         let inherited = |(_, reason): &(_, Reason)| *reason == Reason::Inherited;
         let count = lock(&wallet.last_stored).services().filter(inherited).count();
@@ -228,7 +231,7 @@ impl Wallet {
     /// Whether work for passes would probably be wasted.
     pub(crate) fn failed_lately(&self, now: SystemTime) -> bool {
         let failed = *lock(&self.failed);
-        failed.is_some_and(|failed| (failed..failed + QUIET).contains(&now))
+        failed.is_some_and(|failed| (failed..failed + PAUSE_AFTER_FAILURE).contains(&now))
     }
 
     fn keeps(&self, passes: &Passes, address: HsId) -> bool {

@@ -207,6 +207,7 @@ fn measure(Entry { service, config, .. }: &Entry) -> ServiceReport {
             Backend::Tcp(address) => address.to_string(),
             Backend::Host(name, port) => format!("{name}:{port}"),
             Backend::Unix(path) => format!("unix:{}", path.display()),
+            Backend::Accept => "this program".into(),
         }),
         error: error.as_deref().map(printable),
     };

@@ -44,7 +44,7 @@ const SIGNER_ORDER: [[u8; 2]; 9] = [
 const FALLBACK_TRIES: u32 = 3;
 
 /// The roots of one network.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Authorities {
     /// The keys of which more than half must have signed a consensus.
     pub signers: Vec<[u8; 20]>,

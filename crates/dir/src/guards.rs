@@ -14,7 +14,7 @@ use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use futures::FutureExt;
-use tearless_host::{Clock, lock};
+use tearless_host::{Clock, TaskGroup, lock};
 use tearless_proto::{RelayIdentity, Target};
 use tor_dircommon::fallback::FallbackList;
 use tor_guardmgr::bridge::BridgeConfig;
@@ -49,6 +49,8 @@ pub struct Guards(Arc<Inner>);
 
 struct Inner {
     algorithm: GuardMgr<Runtime>,
+    /// The tasks that the algorithm has started.
+    tasks: TaskGroup,
     feed: Arc<Feed>,
     storage: Storage,
     /// Held while the state passes between the algorithm and the storage.
@@ -111,7 +113,8 @@ impl Guards {
     ) -> Result<Self, GuardsError> {
         let failed =
             |error: &dyn std::error::Error| GuardsError(format!("Cannot set up guards: {error}"));
-        let tasks = tokio::runtime::Handle::try_current().map_err(|error| failed(&error))?;
+        let tasks = TaskGroup::default();
+        let handle = tokio::runtime::Handle::try_current().map_err(|error| failed(&error))?;
         let storage = Storage::open(directory)?;
         let path_bias = PathBias::open(directory)?;
         if storage.sampled().is_empty()
@@ -124,7 +127,7 @@ impl Guards {
         }
         let feed = Arc::new(Feed::new(clock));
         let algorithm = GuardMgr::new(
-            runtime::new(tasks, GuardClock(feed.clone())),
+            runtime::new(handle, tasks.clone(), GuardClock(feed.clone())),
             storage.clone(),
             &NoFallbacks::default(),
         )
@@ -139,7 +142,12 @@ impl Guards {
         let provider: Arc<dyn NetDirProvider> = feed.clone();
         algorithm.install_netdir_provider(&provider).map_err(|error| failed(&error))?;
         let (storing, outage) = Default::default();
-        Ok(Self(Arc::new(Inner { algorithm, feed, storage, storing, path_bias, outage })))
+        Ok(Self(Arc::new(Inner { algorithm, tasks, feed, storage, storing, path_bias, outage })))
+    }
+
+    /// Ends the tasks of the guard algorithm, for good.
+    pub fn stop(&self) {
+        self.0.tasks.stop();
     }
 
     /// Takes in a new view of the network.

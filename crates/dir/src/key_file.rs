@@ -9,8 +9,10 @@ use tor_llcrypto::d::Sha512;
 use tor_llcrypto::pk::ed25519::ExpandedKeypair;
 use zeroize::Zeroizing;
 
-const SECRET_HEADER: &[u8; 32] = b"== ed25519v1-secret: type0 ==\0\0\0";
-const PUBLIC_HEADER: &[u8; 32] = b"== ed25519v1-public: type0 ==\0\0\0";
+/// How a file with an Ed25519 secret key begins.
+pub const SECRET_HEADER: &[u8; 32] = b"== ed25519v1-secret: type0 ==\0\0\0";
+/// How a file with an Ed25519 public key begins.
+pub const PUBLIC_HEADER: &[u8; 32] = b"== ed25519v1-public: type0 ==\0\0\0";
 /// Several times the longest key file, which is a relay's ML-KEM key.
 const MAX_BYTES: usize = 16 * 1024;
 

@@ -44,7 +44,7 @@ impl AddressFamilies {
 }
 
 /// The user's say in choosing paths.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct PathRules {
     /// Lets two relays of an exit circuit be in the same IPv4 /16 or IPv6 /32.
     pub allow_shared_subnets: bool,

@@ -8,6 +8,7 @@ pub mod descriptors;
 pub mod file;
 mod meter;
 mod occasional;
+mod tasks;
 mod throttle;
 mod transport;
 
@@ -18,6 +19,7 @@ pub use backoff::Backoff;
 pub use clock::{Clock, Jump};
 pub use meter::{Meter, Traffic};
 pub use occasional::OncePerMinute;
+pub use tasks::{Task, TaskGroup};
 pub use throttle::{Bandwidth, Throttle};
 pub use transport::{
     Connection, Delivery, Duplex, Ends, Host, Incoming, LocalFailure, OutboundAddresses, Socket,

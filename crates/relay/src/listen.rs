@@ -29,8 +29,9 @@ pub(crate) async fn take_links(relay: &Arc<Running>, listeners: Vec<Incoming>) {
         else {
             continue;
         };
+        let tasks = relay.network.tasks();
         let relay = relay.clone();
-        tokio::spawn(async move {
+        tasks.spawn(async move {
             let accepted = Box::pin(relay.links.accept(connection, peer, relay.padding())).await;
             drop((relay, pending));
             match accepted {

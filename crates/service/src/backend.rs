@@ -36,6 +36,8 @@ pub enum Backend {
     Host(String, u16),
     /// A Unix socket.
     Unix(PathBuf),
+    /// The program that hosts the service, which accepts them.
+    Accept,
 }
 
 /// A backend with its name resolved. A name that does not resolve yet has no addresses.
@@ -43,6 +45,7 @@ pub enum Backend {
 enum Socket {
     Tcp(Vec<SocketAddr>),
     Unix(PathBuf),
+    None,
 }
 
 /// A service's ports.
@@ -50,7 +53,7 @@ pub(crate) struct VirtualPorts(Vec<Arc<VirtualPort>>);
 
 pub(crate) struct VirtualPort {
     pub(crate) number: u16,
-    backend: Backend,
+    pub(crate) backend: Backend,
     socket: Mutex<Socket>,
     /// Why the last try to connect failed, if it did.
     failure: Mutex<Option<String>>,
@@ -63,6 +66,7 @@ impl VirtualPorts {
                 Backend::Tcp(address) => Socket::Tcp(vec![*address]),
                 Backend::Host(..) => Socket::Tcp(Vec::new()),
                 Backend::Unix(path) => Socket::Unix(path.clone()),
+                Backend::Accept => Socket::None,
             };
             let backend = backend.clone();
             let socket = socket.into();
@@ -93,7 +97,8 @@ impl VirtualPorts {
             let failure = connect.await.err().map(|error: io::Error| error.to_string());
             *lock(&port.failure) = failure;
         };
-        let due = self.0.iter().filter(|port| !only_failed || lock(&port.failure).is_some());
+        let sockets = self.0.iter().filter(|port| port.backend != Backend::Accept);
+        let due = sockets.filter(|port| !only_failed || lock(&port.failure).is_some());
         futures::future::join_all(due.map(check)).await;
     }
 
@@ -175,6 +180,7 @@ impl VirtualPort {
         let addresses = match socket {
             Socket::Tcp(addresses) => addresses,
             Socket::Unix(path) => return Ok(Box::new(UnixStream::connect(path).await?)),
+            Socket::None => return Err(io::ErrorKind::Unsupported.into()),
         };
         let mut result = Err(io::Error::other(UNRESOLVED));
         for address in addresses {

@@ -35,6 +35,7 @@ impl Drop for Hosted<'_> {
     fn drop(&mut self) {
         self.0.is_hosted.send_replace(false);
         self.0.health.go_down();
+        self.0.accept_queue.clear();
         self.0.kem_keys.erase_all();
     }
 }
@@ -81,7 +82,8 @@ async fn admit(service: &Arc<Running>, setup: &Setup) {
         *defences != before
     });
     let meet = |request, launch, displaced| {
-        tokio::spawn(rendezvous::meet(service.clone(), Box::new(request), launch, displaced));
+        let visit = rendezvous::meet(service.clone(), Box::new(request), launch, displaced);
+        service.network.tasks().spawn(visit);
     };
     let rotate = async {
         if let Some(passes) = setup.passes() {

@@ -3,9 +3,10 @@
 //! `hosting` runs the tasks. `introduction` keeps introduction points open, and `publish` lists
 //! them with the directories. `admission` checks each request that comes through them, asking
 //! `replay` whether any part of it has been used before. `rendezvous` goes to meet the client,
-//! `visit` takes its streams, and `backend` joins them to the local server. `passes` issues Onion
-//! Passes.
+//! `visit` takes its streams, and `backend` joins them to the local server or they wait in
+//! `accept`. `passes` issues Onion Passes.
 
+mod accept;
 mod admission;
 mod backend;
 mod config;
@@ -30,16 +31,18 @@ use tearless_circuits::Network;
 use tokio::sync::watch;
 use tor_hscrypto::pk::HsId;
 
+pub use accept::Incoming;
 #[doc(hidden)]
 pub use admission::inbox::{Inbox, Lane};
 pub use admission::{LaneCounts, LaunchRate, Requests};
 pub use backend::Backend;
 pub use config::{Config, OpenError};
 pub use passes::store::StoreError;
-pub use passes::{Earning, GrantError, PassConfig, PassEvent, Passes};
+pub use passes::{Earning, GrantError, PassConfig, Passes};
 use running::Running;
 use setup::Setup;
 pub use status::{Count, Status, Streams};
+pub use tearless_channel::events::PassEvent;
 pub use tearless_dir::key_file::KeyError;
 
 /// A handle on a service whose keys are loaded.
@@ -98,7 +101,21 @@ impl Service {
 
     /// How it is doing.
     pub fn status(&self) -> Status {
-        self.0.health.status(&self.0.setup(), &self.0.defences.borrow())
+        let mut status = self.0.health.status(&self.0.setup(), &self.0.defences.borrow());
+        status.streams.waiting = self.0.accept_queue.len();
+        status
+    }
+
+    /// Grants the next request for a port whose backend is [`Backend::Accept`]. None is lost if the
+    /// future is dropped.
+    pub async fn accept(&self) -> Incoming {
+        loop {
+            let incoming = self.0.accept_queue.next().await;
+            if incoming.stream.accept() {
+                return incoming;
+            }
+            self.0.count_loss(status::Loss::Unaccepted);
+        }
     }
 
     /// Tries its backends, or only those that have failed, so that its status is up to date.

@@ -14,6 +14,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
 
+use tearless_channel::events::{EventBus, EventKind, PassEvent};
+use tearless_circuits::Network;
 use tearless_host::{Clock, lock, off_reactor};
 use tearless_pass::{Policy, ServiceId};
 use tearless_proto::onion::Defences;
@@ -58,20 +60,6 @@ impl PassConfig {
     }
 }
 
-/// Something that a controller may want to hear of.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum PassEvent {
-    /// A client has collected passes.
-    Issued {
-        /// The circuit's number, as backends are told it.
-        circuit: u32,
-        /// How many.
-        count: u32,
-    },
-    /// A new key has taken over.
-    Rotated,
-}
-
 /// Why passes were not granted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum GrantError {
@@ -102,6 +90,7 @@ struct Shared {
     /// Keeps issuing to one thread.
     evaluating: Arc<tokio::sync::Mutex<()>>,
     events: broadcast::Sender<PassEvent>,
+    bus: EventBus,
     issued: AtomicU64,
 }
 
@@ -113,9 +102,10 @@ impl Passes {
         address: HsId,
         config: PassConfig,
         defences: watch::Sender<Defences>,
-        clock: Clock,
+        network: &Network,
     ) -> Result<Self, StoreError> {
         let service = ServiceId(*address.as_ref());
+        let clock = network.config().host.clock;
         let now = clock.now();
         let store = match directory {
             Some(directory) => PassStore::open(directory, service, config.rotation, now)?,
@@ -132,6 +122,7 @@ impl Passes {
             circuits: Mutex::default(),
             evaluating: Arc::default(),
             events: broadcast::Sender::new(1024),
+            bus: network.events().clone(),
             issued: AtomicU64::new(0),
         })))
     }
@@ -182,6 +173,11 @@ impl Passes {
         self.0.issued.load(Relaxed)
     }
 
+    fn report(&self, event: PassEvent) {
+        let _unheard = self.0.events.send(event);
+        self.0.bus.emit(|| EventKind::Pass(self.0.address, event));
+    }
+
     pub(crate) fn store(&self) -> PassStore {
         self.0.store.clone()
     }
@@ -194,7 +190,7 @@ impl Passes {
             self.0.defences.send_if_modified(|defences| {
                 let old = std::mem::replace(&mut defences.pass_keys, keys.clone());
                 if keys.current(self.now()).is_ok_and(|key| Ok(key) != old.current(self.now())) {
-                    let _unheard = self.0.events.send(PassEvent::Rotated);
+                    self.report(PassEvent::Rotated);
                 }
                 old != keys
             });

@@ -9,6 +9,7 @@ use tearless_host::{Bandwidth, Throttle};
 use tearless_proto::onion::Defences;
 use tokio::sync::{Mutex, watch};
 
+use crate::accept::AcceptQueue;
 use crate::kem_keys::KemKeys;
 use crate::keys::Identity;
 use crate::setup::Setup;
@@ -22,6 +23,7 @@ pub(crate) struct Running {
     /// What the descriptors should say of proofs of work and passes.
     pub(crate) defences: watch::Sender<Defences>,
     pub(crate) health: Health,
+    pub(crate) accept_queue: AcceptQueue,
     pub(crate) introduction_paths: PathLimiter,
     pub(crate) is_hosted: watch::Sender<bool>,
     /// Each change ends every visit that has begun.
@@ -42,6 +44,7 @@ impl Running {
             setup: watch::Sender::new(setup.into()),
             defences,
             health: Health::default(),
+            accept_queue: AcceptQueue::default(),
             introduction_paths: PathLimiter::new(),
             is_hosted: watch::Sender::new(false),
             disconnections: watch::Sender::new(()),
@@ -73,7 +76,7 @@ impl fmt::Display for Running {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.setup().config.directory {
             Some(directory) => write!(f, "The onion service in {directory:?}"),
-            None => f.write_str("A controller's onion service"),
+            None => f.write_str("An ephemeral onion service"),
         }
     }
 }

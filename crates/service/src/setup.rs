@@ -49,7 +49,7 @@ impl Setup {
             (None, Some(pass_config)) => {
                 let directory = config.directory.as_deref();
                 passes =
-                    Some(Passes::open(directory, address, pass_config, defences.clone(), clock)?);
+                    Some(Passes::open(directory, address, pass_config, defences.clone(), network)?);
             }
             (_, None) => {}
         }

@@ -13,7 +13,8 @@ use tearless_channel::{Circuit, Error, Stream, VisitorPermit};
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
-use crate::backend::{self, VirtualPort};
+use crate::accept::Incoming;
+use crate::backend::{self, Backend, VirtualPort};
 use crate::running::Running;
 use crate::status::Loss;
 
@@ -149,7 +150,8 @@ impl Visit<'_> {
             };
             let preamble =
                 config.export_circuit_id.then(|| backend::haproxy_line(self.number, port));
-            tokio::spawn(carry(service.clone(), backend, stream, preamble, place, unfinished));
+            let task = carry(service.clone(), backend, stream, preamble, place, unfinished);
+            service.network.tasks().spawn(task);
         }
     }
 
@@ -193,6 +195,13 @@ async fn carry(
     let _open = service.health.streams.open();
     let host = &service.network.config().host;
     let meter = service.health.meter(backend.number);
+    let serve = async {
+        if backend.backend == Backend::Accept {
+            Box::pin(lend_to_program(&service, stream.clone(), backend.number)).await;
+        } else {
+            backend.serve(host, &stream, preamble, &meter).await;
+        }
+    };
     let note_end = async {
         stream.ended().await;
         drop(unfinished);
@@ -201,10 +210,23 @@ async fn carry(
     let is_evicted = tokio::select! {
         biased;
         () = place.evicted() => true,
-        () = backend.serve(host, &stream, preamble, &meter) => stream.was_shed(),
+        () = serve => stream.was_shed(),
         never = note_end => never,
     };
     if is_evicted {
         service.count_loss(Loss::EvictedStream);
     }
+}
+
+/// Queues `stream` to be accepted, and returns when the program that hosts us is done with it.
+async fn lend_to_program(service: &Running, stream: Arc<Stream>, port: u16) {
+    let (stream, loan) = stream.lend(service.health.meter(port));
+    if service.accept_queue.push(Incoming { stream, port }).is_some() {
+        service.count_loss(Loss::Unaccepted);
+    }
+    // The service may have been stopped since this stream's task began.
+    if !*service.is_hosted.borrow() {
+        service.accept_queue.clear();
+    }
+    loan.returned().await;
 }

@@ -166,7 +166,7 @@ pub fn waterfall(events: &[Event]) -> Vec<Span> {
 pub fn setbacks(events: &[Event]) -> Vec<(Duration, Stage, String)> {
     let Some(steps) = Steps::of(events) else { return Vec::new() };
     let setback = |(at, step): (Instant, &VisitStep)| match step {
-        VisitStep::Setback(stage, reason) => Some((at - steps.began, *stage, reason.clone())),
+        VisitStep::Setback(stage, reason) => Some((at - steps.began, *stage, reason.to_string())),
         _ => None,
     };
     visit(events).filter_map(setback).collect()

@@ -1,5 +1,7 @@
 //! A handle on a stream.
 
+mod io;
+
 use std::sync::Arc;
 
 use tearless_host::lock;
@@ -10,6 +12,7 @@ use tokio::sync::Notify;
 use super::Circuit;
 use crate::Error;
 use crate::budget::{Activity, VisitorPermit};
+pub use io::{Loan, StreamIo};
 
 /// A stream on a circuit. One task may read it while another writes.
 ///
@@ -209,5 +212,7 @@ impl Drop for Stream {
         state.circuit.streams().release(self.id, self.reason, tearless_host::now());
         state.settle_account();
         shared.wake.notify_one();
+        // Whoever has borrowed it may be waiting for it.
+        self.changed.notify_waiters();
     }
 }

@@ -285,10 +285,10 @@ impl Drop for FollowedDial {
                 network.0.links.readiness(&guard, CircuitPriority::Spare),
                 Readiness::Dialling(_)
             )
-            && let Ok(runtime) = tokio::runtime::Handle::try_current()
+            && tokio::runtime::Handle::try_current().is_ok()
             && lock(&network.0.entry.followed).insert(guard)
         {
-            runtime.spawn(async move {
+            self.network.tasks().spawn(async move {
                 reach.await;
                 lock(&network.0.entry.followed).remove(&guard);
             });

@@ -1,17 +1,19 @@
-//! What to show a service at each try of one connection: nothing, work or a pass.
+//! What to show a service at each attempt of one connection: nothing, work or a pass
+//! (<https://spec.torproject.org/hspow-spec/common-protocol.html>).
 
 use std::sync::Arc;
 
 use tearless_channel::events::{Stage, VisitStep};
 use tearless_proto::onion::{Credential, MAX_EFFORT, Proof, Puzzle};
 
-use super::descriptors::Known;
-use super::purses::{Purse, Unanswered};
 use super::visit::Visit;
-use crate::Spending;
+use crate::config::Spending;
+use crate::identity::descriptors::Verified;
+use crate::identity::purses::{Purse, Unanswered};
 
-/// Where tor's clients start when they try again, and from where they raise the effort more slowly.
+/// The least effort with which tor's clients try again.
 const RETRY_EFFORT: u32 = 8;
+/// Below this effort tor's clients double it for each retry. From here on they add a half.
 const DOUBLE_UNTIL: u32 = 1000;
 const MAX_PASSES_A_CONNECTION: u8 = 2;
 
@@ -24,11 +26,11 @@ enum Choice {
 /// What one connection has shown so far.
 pub(super) struct Credentials {
     spending: Spending,
-    /// Where the pass for the next try is to come from.
+    /// Where the pass for the next attempt is to come from.
     purse: Option<Arc<Purse>>,
     /// The passes that have gone unanswered from the purse that this connection uses.
     unanswered: Unanswered,
-    /// The least effort for the next try.
+    /// The least effort for the next attempt.
     effort: u32,
     last: Option<Choice>,
     passes_shown: u8,
@@ -37,11 +39,18 @@ pub(super) struct Credentials {
 
 impl Credentials {
     pub(super) fn new(spending: Spending) -> Self {
-        let (purse, unanswered) = Default::default();
-        Self { spending, purse, unanswered, effort: 0, last: None, passes_shown: 0, silences: 0 }
+        Self {
+            spending,
+            purse: None,
+            unanswered: Unanswered::default(),
+            effort: 0,
+            last: None,
+            passes_shown: 0,
+            silences: 0,
+        }
     }
 
-    /// The tries that an introduction point passed on, and that the service did not answer.
+    /// How many attempts an introduction point passed on, and the service did not answer.
     pub(super) fn silences(&self) -> u32 {
         self.silences
     }
@@ -50,7 +59,7 @@ impl Credentials {
         self.last == Some(Choice::Pass)
     }
 
-    /// Where an answer to the last try is to be noted, if that showed a pass.
+    /// Where an answer to the last attempt is to be noted, if that showed a pass.
     pub(super) fn unanswered_pass(&self) -> Option<Unanswered> {
         self.showed_pass().then(|| self.unanswered.clone())
     }
@@ -61,7 +70,7 @@ impl Credentials {
             Spending::UnderLoad => suggested > Some(0) || self.silences > 0,
             Spending::Always => true,
         };
-        // A second pass only once work has failed twice.
+        // A second pass is spent only once work has failed twice.
         let is_due = self.passes_shown == 0
             || (self.passes_shown < MAX_PASSES_A_CONNECTION && self.silences > 2);
         wanted && is_due && !self.showed_pass() && self.unanswered.has_room()
@@ -79,15 +88,15 @@ impl Credentials {
         }
     }
 
-    /// Does the work for the next try, which may overlap with building its circuits. `Ok(None)`
+    /// Does the work for the next attempt, which may overlap with building its circuits. `Ok(None)`
     /// means that a pass is to go instead: [`Self::take_pass`] once it can be sent.
     pub(super) async fn prepare(
         &mut self,
         visit: &Visit,
-        known: &Known,
+        verified: &Verified,
     ) -> Result<Option<Credential>, TooMuchWork> {
-        let defences = &known.descriptor.defences;
-        let now = visit.client.network.now();
+        let defences = &verified.descriptor.defences;
+        let now = visit.state.network.now();
         let suggested = defences.pow.map(|pow| pow.suggested_effort);
         if !defences.pass_keys.is_empty()
             && self.spending != Spending::Never
@@ -107,28 +116,26 @@ impl Credentials {
         let solver = visit.requester.solver_for_connecting();
         visit.reach(Stage::Work);
         let work =
-            solver.solve(Puzzle::for_introduction(&known.blinded.id, &pow.seed, effort)).await;
+            solver.solve(Puzzle::for_introduction(&verified.blinded.id, &pow.seed, effort)).await;
         let proof = Proof { effort, seed_head: pow.seed.head(), work: work.ok_or(TooMuchWork)? };
         visit.report(VisitStep::WorkDone(effort));
         Ok(Some(Credential::Work(proof)))
     }
 
-    /// If the purse has none to give after all, the try goes without, and the next with work.
-    pub(super) async fn take_pass(&mut self, visit: &Visit, known: &Known) -> Credential {
+    /// If the purse has none to give after all, the attempt goes without, and the next with work.
+    pub(super) async fn take_pass(&mut self, visit: &Visit, verified: &Verified) -> Credential {
         // Other connections may have sent theirs while our circuits were built.
         let Some(purse) = self.purse.take().filter(|_| self.unanswered.has_room()) else {
             self.note(Choice::Effort(0));
             return Credential::None;
         };
         self.note(Choice::Pass);
-        let keys = known.descriptor.defences.pass_keys.clone();
-        purse
-            .take(keys, visit.client.network.now())
-            .await
-            .map_or(Credential::None, Credential::Pass)
+        let keys = verified.descriptor.defences.pass_keys.clone();
+        let pass = purse.take(keys, visit.state.network.now()).await;
+        pass.map_or(Credential::None, Credential::Pass)
     }
 
-    /// The last try was passed on, and has had no answer.
+    /// The last attempt was passed on, and has had no answer.
     pub(super) fn note_silence(&mut self) {
         self.silences += 1;
         if let Some(Choice::Effort(effort)) = self.last {
@@ -146,9 +153,9 @@ mod tests {
     use Choice::{Effort, Pass};
 
     use super::*;
-    use crate::onion::purses::MAX_UNANSWERED;
+    use crate::identity::purses::UNANSWERED_WINDOW;
 
-    /// The first tries of a connection that is never answered, with a full wallet.
+    /// The first attempts of a connection that is never answered, with a full wallet.
     fn tries_at<const N: usize>(
         service: &Unanswered,
         spending: Spending,
@@ -197,7 +204,7 @@ mod tests {
         assert_eq!([passes(), passes(), passes()], [2, 1, 0]);
         service.note_answer();
         assert_eq!([passes(), passes()], [1, 0]);
-        tokio::time::advance(MAX_UNANSWERED.1).await;
+        tokio::time::advance(UNANSWERED_WINDOW).await;
         assert_eq!(passes(), 2);
     }
 }

@@ -1,4 +1,5 @@
-//! Earns passes in the background, on a circuit that is open anyway (Onion Pass, section III-D).
+//! Earns passes in the background, on a circuit that is open anyway (`docs/spec/onion-pass.md`;
+//! section III-D of the Onion Pass paper).
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,11 +14,11 @@ use tearless_proto::onion::{MAX_EFFORT, Puzzle};
 use tokio::time::{sleep, timeout};
 use tor_hscrypto::pk::HsId;
 
-use super::descriptors::Known;
-use super::identity::Requester;
-use super::purses::Purse;
 use super::visit::Visit;
-use crate::Inner;
+use crate::identity::Requester;
+use crate::identity::descriptors::Verified;
+use crate::identity::purses::Purse;
+use crate::state::State;
 use crate::wallet::service_id;
 
 /// The most effort for one batch. It buys a pass even while the highest effort is suggested.
@@ -49,25 +50,24 @@ enum Stop {
 
 const NO_THREAD: Stop = Stop::Other("no thread could be started");
 
-/// Tops up the visitor's purse over `circuit`, if the service in `known` has passes and the purse is
+/// Tops up the visitor's purse over `circuit`, if the service in `verified` has passes and the purse is
 /// short of them.
-pub(super) fn start(visit: &Visit, circuit: &Circuit, known: Arc<Known>) {
-    let keys = known.descriptor.defences.pass_keys.clone();
+pub(super) fn start(visit: &Visit, circuit: &Circuit, verified: Arc<Verified>) {
+    let keys = verified.descriptor.defences.pass_keys.clone();
     if keys.is_empty() {
         return;
     }
-    let client = visit.client.clone();
+    let state = visit.state.clone();
     let requester = visit.requester.clone();
     let address = visit.address;
     let circuit = circuit.clone();
-    tokio::spawn(async move {
+    visit.state.network.tasks().spawn(async move {
         let earn = async {
-            let purse =
-                requester.purse(address, client.network.now()).await.ok_or(Stop::NewIdentity)?;
-            let client = &client;
-            let requester = &requester;
-            let circuit = &circuit;
-            Earner { client, requester, address, purse, circuit }.top_up(keys).await
+            let purse = requester.purse(address, state.network.now()).await;
+            let purse = purse.ok_or(Stop::NewIdentity)?;
+            let earner =
+                Earner { state: &state, requester: &requester, address, purse, circuit: &circuit };
+            earner.top_up(keys).await
         };
         let outcome = tokio::select! {
             biased;
@@ -92,8 +92,14 @@ pub(super) fn start(visit: &Visit, circuit: &Circuit, known: Arc<Known>) {
     });
 }
 
+/// The work that a service asks for one batch.
+struct Price {
+    quote: [u8; 32],
+    effort: u32,
+}
+
 struct Earner<'a> {
-    client: &'a Arc<Inner>,
+    state: &'a State,
     requester: &'a Requester,
     address: HsId,
     purse: Arc<Purse>,
@@ -102,8 +108,8 @@ struct Earner<'a> {
 
 impl Earner<'_> {
     async fn top_up(&self, mut keys: PublishedKeys) -> Result<(), Stop> {
-        let network = &self.client.network;
-        let mut count = self.client.config().passes.batch;
+        let network = &self.state.network;
+        let mut count = self.state.config().passes.batch;
         for _ in 0..MAX_ROUNDS {
             if self.purse.wanted(keys.clone(), network.now()).await? == 0 {
                 break;
@@ -124,7 +130,7 @@ impl Earner<'_> {
                     if self.purse.wanted(keys.clone(), network.now()).await? == 0 {
                         break;
                     }
-                    self.collect(&keys, count, Some((quote, effort))).await?;
+                    self.collect(&keys, count, Some(Price { quote, effort })).await?;
                 }
                 Reply::Price { effort, .. } => {
                     count = count * MAX_PRICE as usize / effort as usize;
@@ -146,27 +152,27 @@ impl Earner<'_> {
     /// The service chooses when we fetch it. So it stays out of the cache, where other isolations
     /// would wait for it, and then show by using it that they belong to the same client.
     async fn newer_keys(&self) -> Result<PublishedKeys, Stop> {
-        sleep(super::descriptors::FRESH_AFTER_FAILURE).await;
+        sleep(crate::identity::descriptors::FRESH_AFTER_FAILURE).await;
         let mut record = self.requester.identity.descriptors.blank_record(self.address);
-        let known = record.descriptor(&self.client.network, self.address, false).await;
-        Ok(known.map_err(|_| Refusal::OldKey)?.descriptor.defences.pass_keys.clone())
+        let verified = record.descriptor(&self.state.network, self.address, false).await;
+        Ok(verified.map_err(|_| Refusal::OldKey)?.descriptor.defences.pass_keys.clone())
     }
 
-    /// Gets one batch, which is approved or else has this quote and price. If the terms have
+    /// Gets one batch, which the site has approved unless it has a `price`. If the terms have
     /// changed meanwhile, the next round learns the new ones.
     async fn collect(
         &self,
         keys: &PublishedKeys,
         count: usize,
-        price: Option<([u8; 32], u32)>,
+        price: Option<Price>,
     ) -> Result<(), Stop> {
         let service = service_id(self.address);
         let keys = keys.clone();
-        let now = self.client.network.now();
+        let now = self.state.network.now();
         let blind = move || Batch::new(service, &keys, count, now, &mut key_rng());
         let batch = in_background(Priority::Lowest, blind).await.ok_or(NO_THREAD)??;
         let mut request = batch.request();
-        if let Some((quote, effort)) = price {
+        if let Some(Price { quote, effort }) = price {
             let solver = self.requester.background_solver();
             let work = solver.solve(Puzzle::for_passes(quote, request.digest(), effort));
             let work = work.await.ok_or(Stop::Other("the work took too long"))?;
@@ -179,7 +185,7 @@ impl Earner<'_> {
         };
         let unblind = in_background(Priority::Lowest, move || batch.finish(&evaluations));
         let earned = unblind.await.ok_or(NO_THREAD)??;
-        if !self.purse.deposit(earned, self.client.network.now()).await {
+        if !self.purse.deposit(earned, self.state.network.now()).await {
             return Err(Stop::Other("the wallet cannot be written"));
         }
         tracing::debug!("Earned {count} passes.");
@@ -189,13 +195,13 @@ impl Earner<'_> {
     async fn ask(&self, request: Request) -> Result<Reply, Stop> {
         self.circuit.request_passes(request.encode(), TokenTiming::BehindData)?;
         let reply = async { self.rest_of_reply(self.circuit.next_token().await?).await };
-        let limit = self.client.network.timeouts().configured() + 2 * TokenTiming::LONGEST_WAIT;
+        let limit = self.state.network.timeouts().configured() + 2 * TokenTiming::LONGEST_WAIT;
         timeout(limit, reply).await.map_err(Error::from)?
     }
 
     /// Waits for the application to grant passes, for as long as the circuit takes new streams.
     async fn approval(&self) -> Result<Reply, Stop> {
-        while self.client.circuits.all().contains(self.circuit) {
+        while self.state.circuits.all().contains(self.circuit) {
             if let Ok(first) = timeout(CHECK_INTERVAL, self.circuit.next_token()).await {
                 let reply = timeout(CHECK_INTERVAL, self.rest_of_reply(first?)).await;
                 return reply.map_err(|_| Malformed::Unfinished)?;

@@ -1,83 +1,81 @@
-//! One new connection to a service, and the events that tell of its steps.
+//! The making of one new circuit to a service, and the events that tell of its steps
+//! (<https://spec.torproject.org/rend-spec/protocol-overview.html>).
 
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex};
 
-use tearless_channel::Stream;
 use tearless_channel::events::{EventKind, Stage, VisitStep};
-use tearless_host::lock;
+use tearless_channel::{Error, Failure, Stream};
 use tor_hscrypto::pk::HsId;
 
-use super::identity::Requester;
-use crate::Inner;
-use crate::failure::Failure;
-
-/// Why a visit failed.
-#[derive(Clone, Debug, thiserror::Error)]
-#[error("{reason}")]
-pub struct VisitError {
-    /// What it was doing.
-    pub stage: Stage,
-    /// What went wrong. It names no destination.
-    pub reason: String,
-}
+use crate::circuit_table::Progress;
+use crate::identity::Requester;
+use crate::state::State;
 
 /// Who is visiting which service. If it is dropped before its end, it has run out of time.
 pub(super) struct Visit {
-    pub(super) client: Arc<Inner>,
+    pub(super) state: Arc<State>,
     pub(super) address: HsId,
     pub(super) requester: Requester,
     number: u64,
-    /// `None` before it begins, and after it ends.
-    stage: Mutex<Option<Stage>>,
+    progress: Progress,
+    /// A visit never begins if its stream shares the circuit that another is making.
+    is_under_way: AtomicBool,
 }
 
 impl Visit {
-    pub(super) fn new(client: Arc<Inner>, address: HsId, requester: Requester) -> Self {
-        let number = client.visits.fetch_add(1, Relaxed) + 1;
-        Self { client, address, requester, number, stage: Mutex::default() }
+    pub(super) fn new(
+        state: Arc<State>,
+        address: HsId,
+        requester: Requester,
+        progress: Progress,
+    ) -> Self {
+        let number = state.visits.fetch_add(1, Relaxed) + 1;
+        Self { state, address, requester, number, progress, is_under_way: false.into() }
     }
 
     pub(super) fn begin(&self) {
+        self.is_under_way.store(true, Relaxed);
         self.reach(Stage::Descriptor);
         self.report(VisitStep::Began);
     }
 
     pub(super) fn report(&self, step: VisitStep) {
-        self.client.network.events().emit(|| EventKind::Visit(self.number, step));
+        self.state.network.events().emit(|| EventKind::Visit(self.number, step));
     }
 
     pub(super) fn reach(&self, stage: Stage) {
-        *lock(&self.stage) = Some(stage);
+        self.progress.reach(stage);
     }
 
     /// Moves on to `next`, unless something other than `done` is being waited for.
-    pub(super) fn pass(&self, done: Stage, next: Stage) {
-        lock(&self.stage)
-            .iter_mut()
-            .filter(|stage| **stage == done)
-            .for_each(|stage| *stage = next);
+    pub(super) fn advance(&self, done: Stage, next: Stage) {
+        if self.progress.stage() == done {
+            self.reach(next);
+        }
     }
 
-    pub(super) fn set_back(&self, stage: Stage, reason: &impl std::fmt::Display) {
-        tracing::debug!("An attempt to reach an onion service failed: {reason}.");
+    /// Reports that one attempt has failed.
+    pub(super) fn set_back(&self, stage: Stage, failure: Failure) {
+        tracing::debug!("An attempt to reach an onion service failed: {failure}.");
         self.reach(stage);
-        self.report(VisitStep::Setback(stage, reason.to_string()));
+        self.report(VisitStep::Setback(stage, failure));
     }
 
-    /// Reports the outcome, if this visit made the circuit and did not share another's.
-    pub(super) fn end(&self, outcome: &Result<Stream, Failure>) -> Stage {
-        let Some(stage) = lock(&self.stage).take() else { return Stage::Stream };
-        self.report(match outcome {
-            Ok(_) => VisitStep::StreamOpen,
-            Err(failure) => VisitStep::Failed(stage, failure.to_string()),
-        });
-        stage
+    /// Reports the outcome, if the visit has begun and has not been reported yet.
+    pub(super) fn end(&self, outcome: &Result<Stream, Failure>) {
+        if self.is_under_way.swap(false, Relaxed) {
+            self.report(match outcome {
+                Ok(_) => VisitStep::StreamOpen,
+                Err(failure) => VisitStep::Failed(self.progress.stage(), failure.clone()),
+            });
+        }
     }
 }
 
 impl Drop for Visit {
     fn drop(&mut self) {
-        self.end(&Err(tearless_channel::Error::Timeout.into()));
+        self.end(&Err(Error::Timeout.into()));
     }
 }

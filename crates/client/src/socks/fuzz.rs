@@ -1,11 +1,12 @@
 //! The fuzzing target for what applications and exits say to a client, and for its wallet file
-//! (`docs/fuzzing.md`).
+//! (`docs/development/fuzzing.md`).
 
 use std::time::SystemTime;
 
 use aws_lc_rs::digest::{SHA256, digest};
 use futures::FutureExt;
 use tearless_fuzz::{Harness, chunk, scratch};
+use tearless_proto::relay::Begin;
 
 use super::*;
 use crate::wallet;

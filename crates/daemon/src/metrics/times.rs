@@ -110,7 +110,7 @@ impl Times {
         }
         page.family("tearless_client_failures_total", "Visits that failed, by where.");
         for (stage, count) in &gathered.failures {
-            page.sample(&[("step", step_name(*stage))], count);
+            page.sample(&[("step", stage.name())], count);
         }
     }
 }
@@ -132,7 +132,7 @@ impl Gathered {
             VisitStep::StreamOpen => Stage::Stream,
             _ => return,
         };
-        let (name, Some((began, done))) = (step_name(stage), self.visits.get_mut(&number)) else {
+        let (name, Some((began, done))) = (stage.name(), self.visits.get_mut(&number)) else {
             return;
         };
         if !done.contains(&name) {
@@ -167,15 +167,4 @@ fn begin<K: Eq + std::hash::Hash, V>(under_way: &mut HashMap<K, V>, key: K, valu
         under_way.clear();
     }
     under_way.insert(key, value);
-}
-
-fn step_name(stage: Stage) -> &'static str {
-    match stage {
-        Stage::Descriptor => "descriptor",
-        Stage::Rendezvous => "rendezvous",
-        Stage::Work => "work",
-        Stage::Introduction => "introduction",
-        Stage::Answer => "answer",
-        Stage::Stream => "stream",
-    }
 }

@@ -11,6 +11,7 @@ use async_trait::async_trait;
 use futures::future::BoxFuture;
 use futures::task::{FutureObj, Spawn, SpawnError};
 use futures::{AsyncRead, AsyncWrite, FutureExt};
+use tearless_host::TaskGroup;
 use tokio::runtime::Handle;
 use tor_rtcompat::tls::{TlsAcceptorSettings, TlsConnector};
 use tor_rtcompat::unimpl::{FakeListener, FakeStream};
@@ -27,17 +28,22 @@ type UnixAddress = std::os::unix::net::SocketAddr;
 pub(super) type Runtime =
     CompoundRuntime<Tasks, GuardClock, RealCoarseTimeProvider, Offline, Offline, Offline, Offline>;
 
-pub(super) fn new(tasks: Handle, clock: GuardClock) -> Runtime {
+pub(super) fn new(runtime: Handle, group: TaskGroup, clock: GuardClock) -> Runtime {
     let coarse_clock = RealCoarseTimeProvider::new();
-    CompoundRuntime::new(Tasks(tasks), clock, coarse_clock, Offline, Offline, Offline, Offline)
+    let tasks = Tasks { runtime, group };
+    CompoundRuntime::new(tasks, clock, coarse_clock, Offline, Offline, Offline, Offline)
 }
 
 #[derive(Clone)]
-pub(super) struct Tasks(Handle);
+pub(super) struct Tasks {
+    runtime: Handle,
+    group: TaskGroup,
+}
 
 impl Spawn for Tasks {
     fn spawn_obj(&self, task: FutureObj<'static, ()>) -> Result<(), SpawnError> {
-        self.0.spawn(task);
+        let _inside = self.runtime.enter();
+        self.group.spawn(task);
         Ok(())
     }
 }
@@ -50,11 +56,11 @@ impl Blocking for Tasks {
         F: FnOnce() -> T + Send + 'static,
         T: Send + 'static,
     {
-        self.0.spawn_blocking(work).map(|result| result.expect("the work panicked")).boxed()
+        self.runtime.spawn_blocking(work).map(|result| result.expect("the work panicked")).boxed()
     }
 
     fn reenter_block_on<F: Future<Output: Send + 'static>>(&self, future: F) -> F::Output {
-        self.0.block_on(future)
+        self.runtime.block_on(future)
     }
 }
 

@@ -95,7 +95,7 @@ impl Passes {
             if matches!(reply, Reply::Issued(_)) {
                 fruitless = 0;
                 self.0.issued.fetch_add(count.into(), Relaxed);
-                let _unheard = self.0.events.send(PassEvent::Issued { circuit: number, count });
+                self.report(PassEvent::Issued { circuit: number, count });
             } else if fruitless == MAX_FRUITLESS {
                 return Err(End::Pestering);
             } else {

@@ -22,6 +22,11 @@ pub struct Streams {
     pub evicted: u64,
     /// Circuits that were closed to make room for another, or to free memory.
     pub evicted_circuits: u64,
+    /// The open ones that wait for the program to accept them.
+    pub waiting: usize,
+    /// Those that the program did not accept in time: they were pushed out of a full queue, or had
+    /// ended when their turn came.
+    pub unaccepted: u64,
     /// Whether a visitor has lately lost anything for want of sockets or memory.
     pub is_short_of_room: bool,
 }
@@ -33,6 +38,7 @@ pub(crate) enum Loss {
     RefusedStream,
     EvictedStream,
     EvictedCircuit,
+    Unaccepted,
 }
 
 #[derive(Default)]
@@ -41,6 +47,7 @@ pub(crate) struct StreamCounters {
     last_shortage: Mutex<Option<Instant>>,
     shortage_warning: OncePerMinute,
     max_streams_warning: OncePerMinute,
+    unaccepted_warning: OncePerMinute,
 }
 
 /// Counts a stream as open until it is dropped.
@@ -71,12 +78,19 @@ impl StreamCounters {
                 Loss::OverMaxStreams | Loss::RefusedStream => counts.refused += 1,
                 Loss::EvictedStream => counts.evicted += 1,
                 Loss::EvictedCircuit => counts.evicted_circuits += 1,
+                Loss::Unaccepted => counts.unaccepted += 1,
             }
             *counts
         };
         if let Loss::OverMaxStreams = loss {
             if self.max_streams_warning.is_due() {
                 tracing::info!("{service} refused a stream beyond HiddenServiceMaxStreams.");
+            }
+            return;
+        }
+        if let Loss::Unaccepted = loss {
+            if self.unaccepted_warning.is_due() {
+                tracing::warn!("{service} loses streams, because they are accepted too slowly.");
             }
             return;
         }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 use tearless_channel::events::Stage;
-use tearless_client::VisitError;
+use tearless_client::ConnectError;
 use tearless_timing::steps::NAMES;
 use tearless_timing::{self as timing, Series, Span, Statistic};
 
@@ -27,7 +27,7 @@ pub(super) enum Status {
 
 pub(super) struct Visit {
     pub(super) took: Duration,
-    pub(super) failure: Option<VisitError>,
+    pub(super) failure: Option<ConnectError>,
     /// Whether it was the time limit that ended it.
     pub(super) was_cut_short: bool,
     /// Those that it finished.
@@ -58,6 +58,9 @@ impl From<Status> for ExitCode {
 /// A stage's name in JSON, what the client does in it, and what to check if it fails.
 fn describe(stage: Stage) -> [&'static str; 3] {
     match stage {
+        Stage::Request | Stage::Bootstrap | Stage::Exit => {
+            [stage.name(), stage.activity(), "Check this machine's connection and clock."]
+        }
         Stage::Descriptor => [
             "descriptor",
             "fetching the descriptor",
@@ -109,7 +112,7 @@ impl Visit {
         };
         json!({
             "took": timing::seconds(&self.took),
-            "failure": self.failure.as_ref().map(|it| trouble(it.stage, &it.reason)),
+            "failure": self.failure.as_ref().map(|it| trouble(it.stage, &it.failure.to_string())),
             "steps": Value::from_iter(self.steps.iter().map(Span::json)),
             "setbacks": Value::from_iter(self.setbacks.iter().map(setback)),
         })
@@ -138,7 +141,9 @@ impl fmt::Display for Visit {
         let took = self.took.as_secs_f64();
         match &self.failure {
             None => write!(f, "connected in {took:.3} s"),
-            Some(it) => write!(f, "failed after {took:.3} s {}", explain(it.stage, &it.reason)),
+            Some(it) => {
+                write!(f, "failed after {took:.3} s {}", explain(it.stage, &it.failure.to_string()))
+            }
         }
     }
 }
@@ -154,7 +159,7 @@ impl Findings {
     fn total(&self) -> Series {
         let sample = |visit: &Visit| match &visit.failure {
             None => Ok(visit.took),
-            Some(failure) => Err(explain(failure.stage, &failure.reason)),
+            Some(failure) => Err(explain(failure.stage, &failure.failure.to_string())),
         };
         Series::new("Total", self.visits.iter().map(sample))
     }
@@ -238,8 +243,10 @@ mod tests {
     fn findings(seconds: &[u64], slow: u64) -> Findings {
         let visit = |seconds: &u64| Visit {
             took: Duration::from_secs(*seconds),
-            failure: (*seconds == 0)
-                .then(|| VisitError { stage: Stage::Answer, reason: "timed out".into() }),
+            failure: (*seconds == 0).then(|| ConnectError {
+                stage: Stage::Answer,
+                failure: tearless_channel::Error::Timeout.into(),
+            }),
             was_cut_short: true,
             steps: Vec::new(),
             setbacks: Vec::new(),

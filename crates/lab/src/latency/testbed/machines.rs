@@ -105,7 +105,7 @@ impl Testbed {
 impl TestClient {
     /// A stream on a new circuit.
     pub(in crate::latency) async fn connect(&self, service: &Service) -> Result<Stream, String> {
-        self.client.visit(service.address(), PORT).await.map_err(|error| error.reason)
+        self.client.visit(service.address(), PORT).await.map_err(|error| error.failure.to_string())
     }
 }
 

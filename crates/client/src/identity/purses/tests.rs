@@ -14,11 +14,12 @@ fn by_default() -> (TempDir, Purses) {
 async fn nothing_that_a_site_does_to_one_purse_shows_in_another() {
     let (home, purses) = by_default();
     let site = Site::new(1);
-    let [first, second] = [(); 2].map(|()| purses.find(Token::unique(), site.address, day(0)));
+    let [first, second] =
+        [(); 2].map(|()| purses.find(IsolationToken::new(), site.address, day(0)));
     assert!(first.deposit(site.issue(10), day(0)).await);
     assert_eq!(first.wanted(site.keys(), day(0)).await, Ok(0));
     let _working = first.working.try_lock().unwrap();
-    (0..MAX_UNANSWERED.0).for_each(|_| first.unanswered.note_sent());
+    (0..MAX_UNANSWERED).for_each(|_| first.unanswered.note_sent());
     for _ in 0..5 {
         let _verdict = first.wanted(Site::new(1).keys(), day(0)).await;
     }
@@ -34,10 +35,10 @@ async fn nothing_that_a_site_does_to_one_purse_shows_in_another() {
 async fn endless_isolations_take_bounded_memory_and_displace_only_their_own_site() {
     let (_home, purses) = by_default();
     let site = Site::new(1);
-    let token = Token::unique();
+    let token = IsolationToken::new();
     assert!(purses.find(token, site.address, day(0)).deposit(site.issue(1), day(0)).await);
     for _ in 0..2 * MAX_PURSES {
-        purses.find(Token::unique(), [2; 32].into(), day(0));
+        purses.find(IsolationToken::new(), [2; 32].into(), day(0));
     }
     assert_eq!(lock(&purses.all).len(), MAX_PURSES);
     purses.tidy(day(0));
@@ -53,7 +54,7 @@ async fn clearing_wipes_all_passes_but_those_of_a_site_that_is_kept_by_then() {
     let sites = [Site::new(1), Site::new(2)];
     let mut held = Vec::new();
     for site in [&sites[0], &sites[0], &sites[1]] {
-        let purse = purses.find(Token::unique(), site.address, day(0));
+        let purse = purses.find(IsolationToken::new(), site.address, day(0));
         assert!(purse.deposit(site.issue(2), day(0)).await);
         held.push(purse);
     }

@@ -1,12 +1,13 @@
-//! Fetches and keeps services' descriptors (rend-spec-v3, section 2.2.6). They stay in memory,
+//! Fetches and keeps services' descriptors
+//! (<https://spec.torproject.org/rend-spec/deriving-keys.html#WHERE-HSDESC>). They stay in memory,
 //! because on disk they would be a record of visits.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
 
-use tearless_channel::Error;
 use tearless_channel::events::TransferStep;
+use tearless_channel::{Error, Failure};
 use tearless_circuits::{AttemptTimer, HedgedAttempts, HsDirRequest, Network, PostQuantum};
 use tearless_dir::View;
 use tearless_host::{Backoff, lock};
@@ -15,8 +16,7 @@ use tearless_proto::{RelayIdentity, Target};
 use tokio::time::{Instant, sleep_until, timeout};
 use tor_hscrypto::pk::HsId;
 
-use crate::failure::Failure;
-use crate::isolation::Token;
+use crate::isolation::IsolationToken;
 
 const MAX_SERVICES: usize = 1024;
 /// How long an introduction point that failed is tried last.
@@ -24,33 +24,34 @@ const SUSPICION: Duration = Duration::from_secs(120);
 /// The pause between two fruitless rounds of the directories. Within these bounds it is a quarter of
 /// the time since the first, so a service that comes late is found at most a quarter later.
 const REQUERY: (Duration, Duration) = (Duration::from_millis(500), Duration::from_secs(60));
-/// tor's pause.
+/// The pause that tor makes.
 const SLOW_REQUERY: Duration = Duration::from_secs(15 * 60);
-/// A request waits for a pause that ends this soon, and does not fail.
+/// If a pause ends this soon, a request waits for that instead of failing.
 const WORTH_WAITING: Duration = Duration::from_secs(2);
 /// How old a descriptor may be while it asks for effort, or while its seed has expired. The flood
 /// may be over, and then our work or pass would go for nothing.
 const FRESH_UNDER_LOAD: Duration = Duration::from_secs(60);
-/// The same, after a request was refused or left unanswered.
-pub(super) const FRESH_AFTER_FAILURE: Duration = Duration::from_secs(2);
+/// How old a descriptor may be after an introduction was refused or left unanswered.
+pub(crate) const FRESH_AFTER_FAILURE: Duration = Duration::from_secs(2);
 /// How long a connection waits for a newer descriptor than one that it could use.
-const REFRESH_PATIENCE: Duration = Duration::from_secs(5);
-/// Once one has said no, the other directories get the time for two whole fetches.
+const REFRESH_TIMEOUT: Duration = Duration::from_secs(5);
+/// Once one directory has said no, the others get the time that this many hops take, which is that
+/// of two whole fetches.
 const STRAGGLER_HOPS: u32 = 36;
 
 /// A verified descriptor.
-pub(super) struct Known {
-    pub(super) blinded: Blinded,
-    pub(super) descriptor: Descriptor,
+pub(crate) struct Verified {
+    pub(crate) blinded: Blinded,
+    pub(crate) descriptor: Descriptor,
     /// Whether `PostQuantum` rules it out. Another directory, or a later descriptor, may do better.
-    pub(super) is_too_weak: bool,
+    pub(crate) is_too_weak: bool,
     expires: SystemTime,
 }
 
 /// What we know of one service.
 #[derive(Default)]
-pub(super) struct Record {
-    held: Option<Arc<Known>>,
+pub(crate) struct Record {
+    held: Option<Arc<Verified>>,
     /// When we last asked a directory.
     asked: Option<Instant>,
     /// Introduction points that failed, by authentication key, and when.
@@ -70,70 +71,76 @@ struct Pause {
 }
 
 /// Locked during a fetch, so that streams to one service share it.
-pub(super) type Slot = Arc<tokio::sync::Mutex<Record>>;
+pub(crate) type SharedRecord = Arc<tokio::sync::Mutex<Record>>;
 
 /// A service, and the isolation of the site that embeds it, if one does.
 ///
 /// As in tor, the services that the user asks for share one record across isolation. An embedded
 /// one has a record for each site: otherwise a page could time it to learn where its reader has
 /// been, and a tracker could follow a reader by giving each its own descriptor.
-type SlotName = (HsId, Option<Token>);
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct RecordName {
+    address: HsId,
+    embedder: Option<IsolationToken>,
+}
 
 #[derive(Default)]
-pub(super) struct Descriptors {
-    slots: Mutex<HashMap<SlotName, Slot>>,
-    /// Our keys to private services. `slots` is never locked under this.
+pub(crate) struct Descriptors {
+    records: Mutex<HashMap<RecordName, SharedRecord>>,
+    /// Our keys to private services. `records` is never locked under this.
     keys: Arc<Mutex<HashMap<HsId, ClientKey>>>,
 }
 
 impl Descriptors {
     /// An empty cache with the same keys.
-    pub(super) fn successor(&self) -> Self {
-        Self { slots: Mutex::default(), keys: self.keys.clone() }
+    pub(crate) fn successor(&self) -> Self {
+        Self { records: Mutex::default(), keys: self.keys.clone() }
     }
 
-    pub(super) fn slot(&self, address: HsId, embedder: Option<Token>) -> Slot {
-        let mut slots = lock(&self.slots);
-        let name = (address, embedder);
-        if slots.len() >= MAX_SERVICES && !slots.contains_key(&name) {
-            let expiry =
-                |slot: &Slot| Some(slot.try_lock().ok()?.held.as_ref().map(|known| known.expires));
-            let idle = slots.iter().filter_map(|(name, slot)| Some((expiry(slot)?, *name)));
-            if let Some((_, soonest)) = idle.min_by_key(|entry| entry.0) {
-                slots.remove(&soonest);
+    pub(crate) fn record(&self, address: HsId, embedder: Option<IsolationToken>) -> SharedRecord {
+        let mut records = lock(&self.records);
+        let name = RecordName { address, embedder };
+        if records.len() >= MAX_SERVICES && !records.contains_key(&name) {
+            // Of the records that no fetch has locked, the one that expires first makes room.
+            let idle = records.iter().filter_map(|(name, record)| {
+                let expires = record.try_lock().ok()?.held.as_ref().map(|held| held.expires);
+                Some((expires, *name))
+            });
+            if let Some((_, soonest)) = idle.min_by_key(|(expires, _)| *expires) {
+                records.remove(&soonest);
             }
         }
-        slots.entry(name).or_insert_with(|| Arc::new(self.blank_record(address).into())).clone()
+        records.entry(name).or_insert_with(|| Arc::new(self.blank_record(address).into())).clone()
     }
 
     /// A record that is in no cache.
-    pub(super) fn blank_record(&self, address: HsId) -> Record {
+    pub(crate) fn blank_record(&self, address: HsId) -> Record {
         Record { key: lock(&self.keys).get(&address).cloned(), ..Record::default() }
     }
 
-    /// Returns whether that is a change.
-    pub(super) fn set_key(&self, address: HsId, key: Option<ClientKey>) -> bool {
-        let mut slots = lock(&self.slots);
+    /// Sets or removes our key to a private service, and returns whether that is a change.
+    pub(crate) fn set_key(&self, address: HsId, key: Option<ClientKey>) -> bool {
+        let mut records = lock(&self.records);
         let mut keys = lock(&self.keys);
         let has_changed = keys.remove(&address) != key;
         keys.extend(key.map(|key| (address, key)));
         if has_changed {
-            slots.retain(|name, _| name.0 != address);
+            records.retain(|name, _| name.address != address);
         }
         has_changed
     }
 
-    pub(super) fn forget(&self, address: HsId) {
-        lock(&self.slots).retain(|name, _| name.0 != address);
+    pub(crate) fn forget(&self, address: HsId) {
+        lock(&self.records).retain(|name, _| name.address != address);
     }
 }
 
 impl Record {
-    pub(super) fn is_suspect(&self, point: &IntroductionPoint) -> bool {
+    pub(crate) fn is_suspect(&self, point: &IntroductionPoint) -> bool {
         self.suspects.get(&point.auth_key).is_some_and(|at| at.elapsed() < SUSPICION)
     }
 
-    pub(super) fn note_attempt(&mut self, auth_key: &[u8; 32], worked: bool) {
+    pub(crate) fn note_attempt(&mut self, auth_key: &[u8; 32], worked: bool) {
         self.suspects.retain(|key, at| key != auth_key && at.elapsed() < SUSPICION);
         if worked {
             self.pause = None;
@@ -151,30 +158,32 @@ impl Record {
             || (under_load && asked.elapsed() >= FRESH_UNDER_LOAD)
     }
 
-    /// The descriptor that we hold, if we may use it and it lists a point that has not failed lately.
-    fn promising(&self) -> Option<Arc<Known>> {
-        let points = &self.held.as_ref()?.descriptor.introduction_points;
-        self.held
-            .clone()
-            .filter(|held| !held.is_too_weak && !points.iter().all(|point| self.is_suspect(point)))
+    /// The descriptor that we hold, if we may use it and it lists an introduction point that has not
+    /// failed lately.
+    fn promising(&self) -> Option<Arc<Verified>> {
+        let held = self.held.as_ref()?;
+        let points = &held.descriptor.introduction_points;
+        let have_all_failed = points.iter().all(|point| self.is_suspect(point));
+        (!held.is_too_weak && !have_all_failed).then(|| held.clone())
     }
 
-    /// The best current descriptor. When all points of ours have failed, the service may have
-    /// moved on, so the directories are asked again.
-    pub(super) async fn descriptor(
+    /// The best current descriptor. When every introduction point in ours has failed, the service
+    /// may have moved on, so the directories are asked again.
+    pub(crate) async fn descriptor(
         &mut self,
         network: &Network,
         address: HsId,
         after_failure: bool,
-    ) -> Result<Arc<Known>, Failure> {
+    ) -> Result<Arc<Verified>, Failure> {
         let mut unanswered = Backoff::new(REQUERY.0, REQUERY.1);
         let mut has_asked = false;
         loop {
             let view = network.directory().view().await;
             let blinded =
                 Blinded::new(address, view.time_period()).ok_or(Failure::BadOnionAddress)?;
-            let outdated =
-                |known: &mut Arc<Known>| known.blinded != blinded || known.expires <= network.now();
+            let outdated = |verified: &mut Arc<Verified>| {
+                verified.blinded != blinded || verified.expires <= network.now()
+            };
             if self.held.take_if(outdated).is_some() {
                 self.pause = None;
             }
@@ -182,11 +191,11 @@ impl Record {
             let responsible = || view.directories_to_ask(blinded.id, &mut rand::rng());
             if self.promising().is_some() && self.is_stale(after_failure, network.now()) {
                 let refresh = self.ask_directories(search, responsible());
-                let _ours_will_do = timeout(REFRESH_PATIENCE, refresh).await;
+                let _ours_will_do = timeout(REFRESH_TIMEOUT, refresh).await;
                 self.asked = Some(Instant::now());
             }
-            if let Some(known) = self.promising() {
-                return Ok(known);
+            if let Some(verified) = self.promising() {
+                return Ok(verified);
             }
             if let Some(pause) = self.pause.as_ref().filter(|pause| Instant::now() < pause.until) {
                 if has_asked || self.held.is_some() || Instant::now() + WORTH_WAITING < pause.until
@@ -196,7 +205,7 @@ impl Record {
                 sleep_until(pause.until).await;
             }
             match self.ask_directories(search, responsible()).await {
-                Ok(known) => return Ok(known),
+                Ok(verified) => return Ok(verified),
                 // No directory answered at all, which says nothing about the service.
                 Err(None) if self.held.is_none() => unanswered.wait().await,
                 Err(failure) => {
@@ -218,7 +227,7 @@ impl Record {
     }
 
     /// Asks `servers`, or else the responsible directories, whatever we hold.
-    pub(super) async fn refresh(
+    pub(crate) async fn refresh(
         &mut self,
         network: &Network,
         address: HsId,
@@ -230,7 +239,7 @@ impl Record {
             [] => view.directories_to_ask(blinded.id, &mut rand::rng()),
             _ => servers.iter().filter_map(|server| view.relay(server)).collect(),
         };
-        self.held.take_if(|known| known.blinded != blinded);
+        self.held.take_if(|verified| verified.blinded != blinded);
         let search = Search { network, view: &view, address, blinded };
         let _events_tell = self.ask_directories(search, directories).await;
     }
@@ -241,42 +250,38 @@ impl Record {
         &mut self,
         search: Search<'_>,
         directories: Vec<Target>,
-    ) -> Result<Arc<Known>, Option<Failure>> {
+    ) -> Result<Arc<Verified>, Option<Failure>> {
         self.asked = Some(Instant::now());
         let network = search.network;
         let key = self.key.clone();
         let mut verdict = None;
         let mut directories = directories.into_iter();
-        let mut race = HedgedAttempts::new(network);
+        let mut attempts = HedgedAttempts::new(network);
         let mut outstanding = 0;
         loop {
-            let next = race.next(|timer| {
+            let next = attempts.next(|timer| {
                 let may_ask = outstanding == 0 || network.config().tuning.second_point;
                 let directory = may_ask.then(|| directories.next())??;
                 outstanding += 1;
                 Some(fetch(search, key.as_ref(), directory, timer))
             });
-            let outcome = match network
-                .timeouts()
-                .overdue_after(STRAGGLER_HOPS)
-                .filter(|_| verdict.is_some())
-            {
-                Some(patience) => {
-                    timeout(patience.max(REFRESH_PATIENCE), next).await.ok().flatten()
+            let outcome = match network.timeouts().overdue_after(STRAGGLER_HOPS) {
+                Some(limit) if verdict.is_some() => {
+                    timeout(limit.max(REFRESH_TIMEOUT), next).await.ok().flatten()
                 }
-                None => next.await,
+                _ => next.await,
             };
             let Some(outcome) = outcome else { return Err(verdict) };
             outstanding -= 1;
             match outcome {
-                Ok(known) => {
+                Ok(verified) => {
                     // A directory must not be able to bring back an older descriptor.
-                    let revision = known.descriptor.revision;
+                    let revision = verified.descriptor.revision;
                     if self.held.as_ref().is_none_or(|held| held.descriptor.revision <= revision) {
-                        self.held = Some(Arc::new(known));
+                        self.held = Some(Arc::new(verified));
                     }
-                    if let Some(known) = self.promising() {
-                        return Ok(known);
+                    if let Some(verified) = self.promising() {
+                        return Ok(verified);
                     }
                 }
                 Err(Failure::BadDescriptor(
@@ -308,7 +313,7 @@ async fn fetch(
     key: Option<&ClientKey>,
     directory: Target,
     timer: AttemptTimer,
-) -> Result<Known, Failure> {
+) -> Result<Verified, Failure> {
     let hs_dir = HsDirRequest {
         network,
         address: Some(address),
@@ -333,5 +338,5 @@ async fn fetch(
     }
     let is_too_weak =
         network.config().post_quantum >= PostQuantum::Required && !descriptor.offer.upgrades();
-    Ok(Known { blinded, descriptor, is_too_weak, expires })
+    Ok(Verified { blinded, descriptor, is_too_weak, expires })
 }

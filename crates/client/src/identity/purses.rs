@@ -1,5 +1,5 @@
 //! Which passes a connection may spend, and where those that it earns go
-//! (`docs/onion-pass-protocol.md`).
+//! (`docs/spec/onion-pass.md`).
 //!
 //! A service sees whether a visitor asks for passes, and so whether it has some. Passes are thus as
 //! good as a cookie, and are confined like one: each isolation has its own purse for each service,
@@ -14,65 +14,66 @@ use tearless_pass::{BadKeys, Earned, Pass, PublishedKeys, Wallet as Passes};
 use tokio::time::Instant;
 use tor_hscrypto::pk::HsId;
 
-use crate::isolation::Token;
+use crate::isolation::IsolationToken;
 use crate::wallet::{Wallet, service_id};
 
 const MAX_PURSES: usize = 1024;
-/// How many passes from one purse may go unanswered within this time.
-pub(super) const MAX_UNANSWERED: (usize, Duration) = (3, Duration::from_secs(60));
+/// How many passes from one purse may go unanswered within [`UNANSWERED_WINDOW`].
+pub(crate) const MAX_UNANSWERED: usize = 3;
+pub(crate) const UNANSWERED_WINDOW: Duration = Duration::from_secs(60);
 
 /// When each pass was sent that one service has not answered. Counting from the sending covers
 /// every way to lose one: a flood, a hostile introduction point, and an application that hangs up.
 #[derive(Clone, Default)]
-pub(super) struct Unanswered(Arc<Mutex<Vec<Instant>>>);
+pub(crate) struct Unanswered(Arc<Mutex<Vec<Instant>>>);
 
 impl Unanswered {
-    pub(super) fn has_room(&self) -> bool {
+    pub(crate) fn has_room(&self) -> bool {
         let mut sent = lock(&self.0);
-        sent.retain(|at| at.elapsed() < MAX_UNANSWERED.1);
-        sent.len() < MAX_UNANSWERED.0
+        sent.retain(|at| at.elapsed() < UNANSWERED_WINDOW);
+        sent.len() < MAX_UNANSWERED
     }
 
-    pub(super) fn note_sent(&self) {
+    pub(crate) fn note_sent(&self) {
         lock(&self.0).push(Instant::now());
     }
 
-    pub(super) fn note_answer(&self) {
+    pub(crate) fn note_answer(&self) {
         lock(&self.0).pop();
     }
 }
 
 /// The passes for one service, and all else about them that the service could observe.
-pub(super) struct Purse {
+pub(crate) struct Purse {
     address: HsId,
     place: Place,
-    pub(super) unanswered: Unanswered,
+    pub(crate) unanswered: Unanswered,
     /// Held while a circuit works for a batch, so that others do not work for one too.
-    pub(super) working: tokio::sync::Mutex<()>,
+    pub(crate) working: tokio::sync::Mutex<()>,
 }
 
 enum Place {
     /// They belong to this isolation, and hold the keys that it alone has seen.
-    Memory(Token, Mutex<Passes>),
+    Memory(IsolationToken, Mutex<Passes>),
     Wallet(Arc<Wallet>),
 }
 
 impl Purse {
     /// Whether it has any pass.
-    pub(super) async fn holds(&self, now: SystemTime) -> bool {
+    pub(crate) async fn holds(&self, now: SystemTime) -> bool {
         let service = service_id(self.address);
         let balances = self.change(now, move |passes| passes.list(now)).await;
         balances.is_some_and(|all| all.iter().any(|balance| balance.service == service))
     }
 
     /// Removes a pass under one of `keys`. If that cannot be stored, there is no pass.
-    pub(super) async fn take(&self, keys: PublishedKeys, now: SystemTime) -> Option<Pass> {
+    pub(crate) async fn take(&self, keys: PublishedKeys, now: SystemTime) -> Option<Pass> {
         let service = service_id(self.address);
         self.change(now, move |passes| passes.take(service, &keys, now)).await?
     }
 
     /// How many passes to earn now, or why this service's keys are not to be used.
-    pub(super) async fn wanted(
+    pub(crate) async fn wanted(
         &self,
         keys: PublishedKeys,
         now: SystemTime,
@@ -85,7 +86,7 @@ impl Purse {
     }
 
     /// Adds a batch, and returns whether it could be stored.
-    pub(super) async fn deposit(&self, earned: Earned, now: SystemTime) -> bool {
+    pub(crate) async fn deposit(&self, earned: Earned, now: SystemTime) -> bool {
         self.change(now, move |passes| passes.deposit(earned, now)).await.is_some()
     }
 
@@ -120,12 +121,12 @@ pub(crate) struct Purses {
 }
 
 impl Purses {
-    pub(super) fn new(wallet: Arc<Wallet>) -> Self {
+    pub(crate) fn new(wallet: Arc<Wallet>) -> Self {
         Self { wallet, all: Mutex::default() }
     }
 
     /// The purse for a connection to `address` under the isolation `token`.
-    pub(super) fn find(&self, token: Token, address: HsId, now: SystemTime) -> Arc<Purse> {
+    pub(crate) fn find(&self, token: IsolationToken, address: HsId, now: SystemTime) -> Arc<Purse> {
         let is_kept = self.wallet.kept_sites().contains(address);
         if is_kept {
             self.move_to_wallet(|kept| kept == address, now);
@@ -141,8 +142,8 @@ impl Purses {
                 true => Place::Wallet(self.wallet.clone()),
                 false => Place::Memory(token, Mutex::default()),
             };
-            let (unanswered, working) = Default::default();
-            Arc::new(Purse { address, place, unanswered, working })
+            let unanswered = Unanswered::default();
+            Arc::new(Purse { address, place, unanswered, working: Default::default() })
         });
         all.push(purse.clone());
         if all.len() > MAX_PURSES {

@@ -1,4 +1,5 @@
-//! The circuits that may take new streams, and those being built for streams that wait.
+//! The circuits that may take new streams, and those being built for streams that wait
+//! (<https://spec.torproject.org/path-spec/attaching-streams-to-circuits.html>).
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
@@ -6,7 +7,8 @@ use std::time::Duration;
 
 use futures::FutureExt;
 use futures::future::{BoxFuture, WeakShared};
-use tearless_channel::Circuit;
+use tearless_channel::events::Stage;
+use tearless_channel::{Circuit, Failure};
 use tearless_circuits::Network;
 use tearless_dir::ExitNeed;
 use tearless_host::lock;
@@ -14,8 +16,7 @@ use tokio::sync::oneshot;
 use tokio::time::{Instant, timeout_at};
 use tor_hscrypto::pk::HsId;
 
-use crate::failure::Failure;
-use crate::isolation::Token;
+use crate::isolation::IsolationToken;
 
 /// Where a circuit must lead.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -25,54 +26,83 @@ pub(crate) enum Goal {
 }
 
 #[derive(Clone)]
-pub(crate) struct Circuits {
+pub(crate) struct CircuitTable {
     network: Network,
     table: Arc<Mutex<Table>>,
 }
 
-type Build = WeakShared<BoxFuture<'static, Result<Circuit, Failure>>>;
+/// How far a request is, so that its failure or timeout can name the stage. Clones follow each other.
+#[derive(Clone)]
+pub(crate) struct Progress(Arc<Mutex<Stage>>);
+
+/// A circuit that is being built.
+struct Building {
+    token: IsolationToken,
+    goal: Goal,
+    progress: Progress,
+    /// The waiting streams own the future, so a build stops when the last of them gives up.
+    build: WeakShared<BoxFuture<'static, Result<Circuit, Failure>>>,
+}
 
 #[derive(Default)]
 struct Table {
     max_dirtiness: Duration,
-    /// Rises whenever circuits are retired wholesale, so that those being built are too.
+    /// Rises whenever circuits are retired wholesale. A circuit whose build began in an earlier era
+    /// serves the streams that waited for it, but takes no others.
     era: u64,
-    ready: HashMap<Token, Vec<Ready>>,
-    /// The waiting streams own these, so a build stops when the last of them gives up.
-    building: Vec<(Token, Goal, Build)>,
+    ready: HashMap<IsolationToken, Vec<Ready>>,
+    building: Vec<Building>,
 }
 
 struct Ready {
     goal: Goal,
     circuit: Circuit,
     until: Instant,
-    /// The streams that keep it from ageing.
+    /// How many streams keep it from ageing.
     keepers: usize,
     /// Dropping it ends the task that watches the circuit, which would keep it open.
     _kept: oneshot::Sender<()>,
 }
 
 /// Keeps a circuit from ageing until it is dropped.
-pub(crate) struct KeptAlive<'a>(&'a Circuits, Token, &'a Circuit);
+pub(crate) struct KeptAlive<'a> {
+    circuits: &'a CircuitTable,
+    token: IsolationToken,
+    circuit: &'a Circuit,
+}
+
+impl Progress {
+    pub(crate) fn new(stage: Stage) -> Self {
+        Self(Arc::new(stage.into()))
+    }
+
+    pub(crate) fn stage(&self) -> Stage {
+        *lock(&self.0)
+    }
+
+    pub(crate) fn reach(&self, stage: Stage) {
+        *lock(&self.0) = stage;
+    }
+}
 
 impl Table {
-    fn entry(&mut self, token: Token, circuit: &Circuit) -> Option<&mut Ready> {
+    fn entry(&mut self, token: IsolationToken, circuit: &Circuit) -> Option<&mut Ready> {
         self.ready.get_mut(&token)?.iter_mut().find(|ready| ready.circuit == *circuit)
     }
 }
 
 impl Drop for KeptAlive<'_> {
     fn drop(&mut self) {
-        let mut table = lock(&self.0.table);
+        let mut table = lock(&self.circuits.table);
         let until = Instant::now() + table.max_dirtiness;
-        if let Some(ready) = table.entry(self.1, self.2) {
+        if let Some(ready) = table.entry(self.token, self.circuit) {
             ready.keepers -= 1;
             ready.until = until;
         }
     }
 }
 
-impl Circuits {
+impl CircuitTable {
     pub(crate) fn new(network: Network, max_dirtiness: Duration) -> Self {
         Self { network, table: Arc::new(Table { max_dirtiness, ..Table::default() }.into()) }
     }
@@ -86,11 +116,11 @@ impl Circuits {
     }
 
     /// An open circuit that a stream with `token` may use to reach `goal`.
-    pub(crate) fn find(&self, token: Token, goal: Goal) -> Option<Circuit> {
+    pub(crate) fn find(&self, token: IsolationToken, goal: Goal) -> Option<Circuit> {
         self.find_in(&mut lock(&self.table), token, goal)
     }
 
-    fn find_in(&self, table: &mut Table, token: Token, goal: Goal) -> Option<Circuit> {
+    fn find_in(&self, table: &mut Table, token: IsolationToken, goal: Goal) -> Option<Circuit> {
         let now = Instant::now();
         let ready = table.ready.get_mut(&token)?.iter_mut().find(|ready| {
             let leads_there = match (ready.goal, goal) {
@@ -106,30 +136,44 @@ impl Circuits {
         Some(ready.circuit.clone())
     }
 
-    /// The same, made by `build` unless one is open or another stream is already making it.
+    /// A circuit that a stream with `token` may use to reach `goal`. It is made by `build`, unless
+    /// one is open or another stream is already making one. `progress` then follows that stream's.
     pub(crate) async fn find_or_build(
         &self,
-        token: Token,
+        token: IsolationToken,
         goal: Goal,
+        progress: &mut Progress,
         build: impl Future<Output = Result<Circuit, Failure>> + Send + 'static,
     ) -> Result<Circuit, Failure> {
+        if token.is_single_use {
+            return build.boxed().await;
+        }
         let building = {
             let mut table = lock(&self.table);
             if let Some(circuit) = self.find_in(&mut table, token, goal) {
                 return Ok(circuit);
             }
-            table
-                .building
-                .retain(|entry| entry.2.upgrade().is_some_and(|build| build.peek().is_none()));
-            let same = table.building.iter().filter(|entry| (entry.0, entry.1) == (token, goal));
-            same.filter_map(|entry| entry.2.upgrade()).next().unwrap_or_else(|| {
+            let is_running = |entry: &Building| {
+                entry.build.upgrade().is_some_and(|build| build.peek().is_none())
+            };
+            table.building.retain(is_running);
+            let joined = (table.building.iter())
+                .filter(|entry| entry.token == token && entry.goal == goal)
+                .find_map(|entry| Some((entry.build.upgrade()?, entry.progress.clone())));
+            if let Some((build, its_progress)) = joined {
+                *progress = its_progress;
+                build
+            } else {
                 let circuits = self.clone();
                 let era = table.era;
                 let build = async move { Ok(circuits.insert(era, token, goal, build.await?)) };
-                let build = build.boxed().shared();
-                table.building.extend(build.downgrade().map(|weak| (token, goal, weak)));
-                build
-            })
+                let shared = build.boxed().shared();
+                if let Some(build) = shared.downgrade() {
+                    let progress = progress.clone();
+                    table.building.push(Building { token, goal, progress, build });
+                }
+                shared
+            }
         };
         building.await
     }
@@ -138,16 +182,18 @@ impl Circuits {
     /// a site could hold one stream open, and see a new path for the next.
     pub(crate) fn keep_alive<'a>(
         &'a self,
-        token: Token,
+        token: IsolationToken,
         circuit: &'a Circuit,
     ) -> Option<KeptAlive<'a>> {
-        token.keep_alive.then_some(())?;
+        if !token.keep_alive {
+            return None;
+        }
         lock(&self.table).entry(token, circuit)?.keepers += 1;
-        Some(KeptAlive(self, token, circuit))
+        Some(KeptAlive { circuits: self, token, circuit })
     }
 
     /// Gives `circuit` no more streams. Those that it has go on.
-    pub(crate) fn retire(&self, token: Token, circuit: &Circuit) {
+    pub(crate) fn retire(&self, token: IsolationToken, circuit: &Circuit) {
         let mut table = lock(&self.table);
         let Some(list) = table.ready.get_mut(&token) else { return };
         list.retain(|ready| ready.circuit != *circuit);
@@ -156,7 +202,7 @@ impl Circuits {
         }
     }
 
-    /// The same for every circuit whose goal is `unwanted`, and for all that are being built.
+    /// Retires every circuit whose goal is `unwanted`, and all that are being built.
     pub(crate) fn retire_where(&self, unwanted: impl Fn(Goal) -> bool) {
         let mut table = lock(&self.table);
         table.era += 1;
@@ -167,7 +213,7 @@ impl Circuits {
         });
     }
 
-    fn insert(&self, era: u64, token: Token, goal: Goal, circuit: Circuit) -> Circuit {
+    fn insert(&self, era: u64, token: IsolationToken, goal: Goal, circuit: Circuit) -> Circuit {
         let mut table = lock(&self.table);
         if table.era == era {
             let until = Instant::now() + table.max_dirtiness;
@@ -175,18 +221,19 @@ impl Circuits {
             let ready = Ready { goal, circuit: circuit.clone(), until, keepers: 0, _kept: kept };
             table.ready.entry(token).or_default().push(ready);
             let due = self.clone().retire_when_due(token, circuit.clone());
-            tokio::spawn(futures::future::select(Box::pin(due), retired).map(drop));
+            self.network.tasks().spawn(futures::future::select(Box::pin(due), retired).map(drop));
         }
         circuit
     }
 
-    async fn retire_when_due(self, token: Token, circuit: Circuit) {
+    async fn retire_when_due(self, token: IsolationToken, circuit: Circuit) {
         let due = || {
             let mut table = lock(&self.table);
             let now = Instant::now();
             let fresh = now + table.max_dirtiness;
             let ready = table.entry(token, &circuit)?;
-            Some(if ready.keepers > 0 { fresh } else { ready.until }).filter(|&until| now < until)
+            let until = if ready.keepers > 0 { fresh } else { ready.until };
+            (now < until).then_some(until)
         };
         while let Some(until) = due()
             && timeout_at(until, circuit.closed()).await.is_err()

@@ -4,23 +4,25 @@
 //! NEWNYM does not clear this, but puts a new one in its place. A request holds on to the identity
 //! under which it was made, so whatever it learns later cannot reach the new one.
 
+pub(crate) mod descriptors;
+pub(crate) mod purses;
+
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use tearless_proto::onion::ClientKey;
 use tokio::sync::watch;
 use tor_hscrypto::pk::HsId;
 
-use super::descriptors::{Descriptors, Slot};
-use super::purses::{Purse, Purses};
-use crate::isolation::{Party, Token};
+use crate::isolation::{IsolationToken, Party};
 use crate::solver::{BackgroundSolvers, Solver};
 use crate::wallet::Wallet;
+use descriptors::{Descriptors, SharedRecord};
+use purses::{Purse, Purses};
 
 pub(crate) struct Identity {
     /// How many came before it.
-    pub(crate) number: u64,
-    pub(super) descriptors: Descriptors,
+    number: u64,
+    pub(crate) descriptors: Descriptors,
     pub(crate) purses: Purses,
     /// A budget that a site has used up would show through NEWNYM, so the solvers are replaced too.
     solver: Arc<Solver>,
@@ -51,13 +53,8 @@ impl Identity {
         Self::new(self.number + 1, self.descriptors.successor(), wallet, threads)
     }
 
-    pub(super) async fn ended(&self) {
+    pub(crate) async fn ended(&self) {
         drop(self.has_ended.subscribe().wait_for(|&ended| ended).await);
-    }
-
-    /// Sets or removes our key to a private service, and returns whether that is a change.
-    pub(crate) fn set_key(&self, address: HsId, key: Option<ClientKey>) -> bool {
-        self.descriptors.set_key(address, key)
     }
 }
 
@@ -65,30 +62,34 @@ impl Identity {
 #[derive(Clone)]
 pub(crate) struct Requester {
     pub(crate) identity: Arc<Identity>,
-    pub(crate) token: Token,
+    pub(crate) token: IsolationToken,
     pub(crate) party: Party,
 }
 
 impl Requester {
-    pub(super) fn descriptor_slot(&self, address: HsId) -> Slot {
+    pub(crate) fn new(identity: Arc<Identity>, token: IsolationToken, party: Party) -> Self {
+        Self { token: token.under_identity(identity.number), identity, party }
+    }
+
+    pub(crate) fn descriptor_record(&self, address: HsId) -> SharedRecord {
         let embedder = (self.party == Party::Third).then_some(self.token);
-        self.identity.descriptors.slot(address, embedder)
+        self.identity.descriptors.record(address, embedder)
     }
 
     /// What a page embeds must not use up the budget of the sites that the user asks for.
-    pub(super) fn solver_for_connecting(&self) -> Arc<Solver> {
+    pub(crate) fn solver_for_connecting(&self) -> Arc<Solver> {
         match self.party {
             Party::First => self.identity.solver.clone(),
             Party::Third => self.background_solver(),
         }
     }
 
-    pub(super) fn background_solver(&self) -> Arc<Solver> {
+    pub(crate) fn background_solver(&self) -> Arc<Solver> {
         self.identity.background.of(self.token)
     }
 
     /// Its passes for the service. There are none once the identity has ended.
-    pub(super) async fn purse(&self, address: HsId, now: SystemTime) -> Option<Arc<Purse>> {
+    pub(crate) async fn purse(&self, address: HsId, now: SystemTime) -> Option<Arc<Purse>> {
         let identity = self.identity.clone();
         let token = self.token;
         let found = tokio::task::spawn_blocking(move || identity.purses.find(token, address, now));

@@ -1,4 +1,5 @@
-//! The two circuits of a try: to the rendezvous point, and to an introduction point.
+//! The two circuits of an attempt: to the rendezvous point, and to an introduction point
+//! (<https://spec.torproject.org/rend-spec/rendezvous-protocol.html>).
 
 use tearless_channel::events::VisitStep;
 use tearless_channel::{Circuit, Error, Role};
@@ -10,24 +11,24 @@ use tearless_proto::relay::Command;
 
 use super::visit::Visit;
 
-/// The paths that either may try while those before are overdue.
+/// How many paths each of the two circuits may try, each when those before it are overdue.
 const MAX_PATHS: usize = 4;
 const RENDEZVOUS_HOPS: u32 = 3;
 
-/// A circuit to a relay that waits for the service on our behalf.
-pub(super) struct Meeting {
+/// A circuit to a rendezvous point, which has answered ESTABLISH_RENDEZVOUS.
+pub(super) struct Rendezvous {
     pub(super) circuit: Circuit,
     pub(super) point: RendezvousPoint,
 }
 
-impl Meeting {
+impl Rendezvous {
     pub(super) async fn establish(visit: &Visit) -> Result<Self, Error> {
-        let race = HedgedAttempts::new(&visit.client.network);
-        race.first_success(MAX_PATHS, |timer, _| Self::try_one(visit, timer)).await
+        let attempts = HedgedAttempts::new(&visit.state.network);
+        attempts.first_success(MAX_PATHS, |timer, _| Self::attempt(visit, timer)).await
     }
 
-    async fn try_one(visit: &Visit, timer: AttemptTimer) -> Result<Self, Error> {
-        let network = &visit.client.network;
+    async fn attempt(visit: &Visit, timer: AttemptTimer) -> Result<Self, Error> {
+        let network = &visit.state.network;
         let circuit =
             network.try_circuit(Role::ClientRendezvous, Purpose::Rendezvous, &timer).await?;
         let relay = circuit.path().last().ok_or(UsageError::WrongState)?;
@@ -42,24 +43,24 @@ impl Meeting {
         let reply = Command::RendezvousEstablished;
         let answer =
             timer.step(RENDEZVOUS_HOPS, circuit.request(command, cookie.0.to_vec(), reply));
-        network
-            .count_use(&circuit, Some(network.timeouts().estimate(RENDEZVOUS_HOPS)), answer)
-            .await?;
+        let expected = network.timeouts().estimate(RENDEZVOUS_HOPS);
+        network.count_use(&circuit, Some(expected), answer).await?;
         visit.report(VisitStep::RendezvousEstablished(cookie));
         Ok(Self { circuit, point })
     }
 }
 
 /// A circuit to the first of `candidates`, or to a later one if that is overdue. There must be one.
-/// A failure without an error means that the point is at an address where no relay can be.
+/// A failure without an error means that the introduction point is at an address where no relay
+/// can be.
 ///
 /// The circuits that lose are closed. Their last relays could link any further use to the service.
-pub(super) async fn reach_a_point<'a>(
+pub(super) async fn reach_introduction_point<'a>(
     visit: &Visit,
     candidates: &[&'a IntroductionPoint],
 ) -> (&'a IntroductionPoint, Result<Circuit, Option<Error>>) {
-    let network = &visit.client.network;
-    let tuning = visit.client.network.config().tuning;
+    let network = &visit.state.network;
+    let tuning = network.config().tuning;
     let width = if tuning.parallel_introductions { candidates.len().min(2) } else { 1 };
     let choice = if tuning.second_point { candidates.len() } else { width };
     let attempt = |timer: AttemptTimer, number: usize| {

@@ -1,0 +1,267 @@
+//! Hosting an onion service: its handle, its settings and how it is doing
+//! (<https://spec.torproject.org/rend-spec/protocol-overview.html>).
+
+mod config;
+mod directory;
+
+use std::fmt;
+use std::sync::{Arc, Mutex, Weak};
+
+use safelog::DisplayRedacted;
+use tearless_host::lock;
+pub use tearless_pass::Policy;
+pub use tearless_proto::onion::{MAX_EFFORT, RateLimit};
+use tearless_service::Incoming;
+pub use tearless_service::{
+    Backend, Count, Earning, GrantError, LaneCounts, LaunchRate, PassConfig, Requests, Status,
+    StoreError, Streams,
+};
+use tokio::sync::watch;
+use tor_hscrypto::pk::HsId;
+
+use crate::events::Events;
+use crate::instance::{Instance, RunningService};
+use crate::stream::{Circuit, Stream};
+pub use config::{Identity, ServiceConfig, room_for_clients};
+use directory::host_error;
+pub use directory::{HostError, PRIVATE_MARKER, SINGLE_ONION_MARKER};
+
+/// A handle on an onion service, from [`Tor::host`](crate::Tor::host).
+///
+/// Dropping the last clone [stops](Self::stop) the service. It does not keep its instance alive.
+#[derive(Clone)]
+pub struct Service(pub(crate) Arc<Hosted>);
+
+pub(crate) struct Hosted {
+    pub(crate) instance: Weak<Instance>,
+    pub(crate) service: Arc<tearless_service::Service>,
+    config: Mutex<ServiceConfig>,
+    phase: watch::Sender<Phase>,
+    instance_has_stopped: watch::Receiver<bool>,
+}
+
+/// A service goes through these in order, and may leave out the second.
+#[derive(Clone, Copy, PartialEq)]
+enum Phase {
+    Opened,
+    Started,
+    Stopped,
+}
+
+/// The service, or its instance, has stopped. It will accept no more streams.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("the onion service has stopped")]
+pub struct Stopped;
+
+impl Service {
+    pub(crate) fn open(instance: &Arc<Instance>, config: ServiceConfig) -> Result<Self, HostError> {
+        if let Some(field) = config.field_out_of_range() {
+            return Err(HostError::OutOfRange(field));
+        }
+        if *instance.has_stopped.borrow() {
+            return Err(HostError::Stopped);
+        }
+        let _inside = instance.runtime.enter();
+        let settings = config.for_service(instance.first_config.threads);
+        let network = instance.network.clone();
+        let service = match &config.identity {
+            Identity::Directory(path) => {
+                directory::prepare(path, &config, instance.first_config.single_onion)?;
+                tearless_service::Service::open(settings, network)
+            }
+            Identity::Ephemeral(key) => {
+                tearless_service::Service::ephemeral(key.expanded(), settings, network)
+            }
+        };
+        Ok(Self(Arc::new(Hosted {
+            instance: Arc::downgrade(instance),
+            service: Arc::new(service.map_err(host_error)?),
+            config: config.into(),
+            phase: watch::Sender::new(Phase::Opened),
+            instance_has_stopped: instance.has_stopped.subscribe(),
+        })))
+    }
+
+    /// Its address.
+    pub fn address(&self) -> HsId {
+        self.0.service.address()
+    }
+
+    /// Its address as text, with `.onion` at the end.
+    pub fn hostname(&self) -> String {
+        self.address().display_unredacted().to_string()
+    }
+
+    /// Waits for a visitor's stream to one of the ports whose backend is [`Backend::Accept`].
+    ///
+    /// The visitor's connection succeeds at this moment. None is lost if the future is dropped, and
+    /// several tasks may accept at once.
+    ///
+    /// At most 1,024 streams wait to be accepted, and circuits take turns. Beyond that, the circuit
+    /// with most waiting loses one. [`Streams::unaccepted`] counts such losses.
+    pub async fn accept(&self) -> Result<Stream, Stopped> {
+        let Incoming { stream, port } = tokio::select! {
+            biased;
+            () = self.stopped() => return Err(Stopped),
+            incoming = self.0.service.accept() => incoming,
+        };
+        let service = Arc::downgrade(&self.0.service);
+        let circuit = Circuit::of_visitor(stream.circuit().clone(), service);
+        Ok(Stream::new(stream, circuit, port))
+    }
+
+    /// Waits until visitors can find the service: most of the directories that they ask hold its
+    /// descriptor. It also returns if the service stops.
+    pub async fn reachable(&self) {
+        let Some(instance) = self.0.instance.upgrade() else { return };
+        let mut events = Events::new(instance.network.events());
+        drop(instance);
+        let is_published = |held: &Count| held.have > 0 && held.have * 4 >= held.want * 3;
+        while !self.status().directories.first().is_some_and(is_published) {
+            tokio::select! {
+                _look_again = events.next() => {}
+                () = self.stopped() => return,
+            }
+        }
+    }
+
+    async fn stopped(&self) {
+        let mut phase = self.0.phase.subscribe();
+        let mut instance = self.0.instance_has_stopped.clone();
+        tokio::select! {
+            _ = phase.wait_for(|&phase| phase == Phase::Stopped) => {}
+            _ = instance.wait_for(|&has_stopped| has_stopped) => {}
+        }
+    }
+
+    /// Starts a service that came from [`Tor::open_service`](crate::Tor::open_service). For one that
+    /// is running, this does nothing.
+    pub fn start(&self) -> Result<(), HostError> {
+        let instance = self.0.instance.upgrade().ok_or(HostError::Stopped)?;
+        let mut running = lock(&instance.running);
+        let services = &mut running.as_mut().ok_or(HostError::Stopped)?.services;
+        match *self.0.phase.borrow() {
+            Phase::Opened if services.contains_key(&self.address()) => {
+                return Err(HostError::AddressInUse);
+            }
+            Phase::Opened => {}
+            Phase::Started => return Ok(()),
+            Phase::Stopped => return Err(HostError::Stopped),
+        }
+        let service = tearless_service::Service::clone(&self.0.service);
+        let work = service.clone().run();
+        let task = instance.keep("onion service", work);
+        services.insert(self.address(), RunningService { service, _task: task });
+        self.0.phase.send_replace(Phase::Started);
+        Ok(())
+    }
+
+    /// Stops the service for good. Open streams go on, but no visitor can open another.
+    pub fn stop(&self) {
+        self.0.stop();
+    }
+
+    /// Its settings.
+    pub fn config(&self) -> ServiceConfig {
+        lock(&self.0.config).clone()
+    }
+
+    /// Applies all of `config` but its identity, or on an error nothing. Open circuits stay, and their
+    /// new streams follow the new ports and limits.
+    pub fn reconfigure(&self, mut config: ServiceConfig) -> Result<(), HostError> {
+        if let Some(field) = config.field_out_of_range() {
+            return Err(HostError::OutOfRange(field));
+        }
+        let instance = self.0.instance.upgrade().ok_or(HostError::Stopped)?;
+        let _inside = instance.runtime.enter();
+        let mut current = lock(&self.0.config);
+        config.identity = current.identity.clone();
+        let settings = config.for_service(instance.first_config.threads);
+        self.0.service.reconfigure(settings).map_err(host_error)?;
+        directory::mark_if_private(&config);
+        *current = config;
+        Ok(())
+    }
+
+    /// Its counts at this moment: introduction points, directories, requests, streams and losses.
+    pub fn status(&self) -> Status {
+        self.0.service.status()
+    }
+
+    /// Connects to each backend that is a socket, or only to those that have failed, so that
+    /// [`Status::backends`] is up to date.
+    pub async fn check_backends(&self, only_failed: bool) {
+        self.0.service.check_backends(only_failed).await;
+    }
+
+    /// Closes every visitor's circuit, and returns how many there were. Whoever may visit can come
+    /// back at once.
+    pub fn disconnect_visitors(&self) -> usize {
+        self.0.service.disconnect_visitors()
+    }
+
+    /// Grants passes like [`Circuit::grant_passes`], for a backend that knows a circuit only by the
+    /// number in its PROXY line.
+    pub fn grant_passes(&self, circuit: u32, count: u32) -> Result<(), GrantError> {
+        self.0.service.passes().ok_or(GrantError::UnknownCircuit)?.grant(circuit, count)
+    }
+
+    /// Issues passes under a new key from now on. Those under the key that it replaces stay good, and
+    /// older ones do not. If passes are off, this does nothing.
+    pub fn rotate_pass_key(&self) -> Result<(), StoreError> {
+        let Some(instance) = self.0.instance.upgrade() else { return Ok(()) };
+        let _inside = instance.runtime.enter();
+        self.0.service.passes().map_or(Ok(()), |passes| passes.rotate())
+    }
+}
+
+impl Hosted {
+    fn stop(&self) {
+        let Some(instance) = self.instance.upgrade() else { return };
+        let _inside = instance.runtime.enter();
+        // The phase changes under the instance's lock, as it does in `start`.
+        let mut running = lock(&instance.running);
+        if self.phase.send_replace(Phase::Stopped) == Phase::Started
+            && let Some(running) = running.as_mut()
+        {
+            running.services.remove(&self.service.address());
+        }
+    }
+}
+
+impl Drop for Hosted {
+    fn drop(&mut self) {
+        self.stop();
+    }
+}
+
+/// Shows nothing of it. Its address must not reach a log by accident.
+impl fmt::Debug for Service {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Service").finish_non_exhaustive()
+    }
+}
+
+#[cfg(feature = "axum")]
+impl axum::serve::Listener for Service {
+    type Io = Stream;
+    type Addr = Circuit;
+
+    /// axum has no way to hear that a listener has ended, so after a stop this waits for ever.
+    async fn accept(&mut self) -> (Stream, Circuit) {
+        let Ok(stream) = Service::accept(self).await else { return std::future::pending().await };
+        let circuit = stream.circuit();
+        (stream, circuit)
+    }
+
+    fn local_addr(&self) -> std::io::Result<Circuit> {
+        Err(std::io::ErrorKind::Unsupported.into())
+    }
+}
+
+#[cfg(feature = "axum")]
+impl axum::extract::connect_info::Connected<axum::serve::IncomingStream<'_, Service>> for Circuit {
+    fn connect_info(stream: axum::serve::IncomingStream<'_, Service>) -> Self {
+        stream.remote_addr().clone()
+    }
+}
