@@ -1,4 +1,5 @@
-//! Whom we trust to describe the network, and whom we ask before we know it (dir-spec, 5.1).
+//! Whom we trust to describe the network, and whom we ask before we know it
+//! (<https://spec.torproject.org/dir-spec/client-operation.html>).
 
 use std::net::SocketAddr;
 
@@ -11,7 +12,7 @@ use tor_dircommon::fallback::FallbackListBuilder;
 use tor_linkspec::{HasAddrs, HasRelayIdsLegacy};
 use tor_llcrypto::pk::rsa::RsaIdentity;
 
-use crate::AddressFamilies;
+use crate::view::AddressFamilies;
 
 /// The ORPorts and relay identities of the public network's authorities, as of tor 0.4.9.
 const PUBLIC_AUTHORITIES: [(&str, &str); 9] = [
@@ -43,7 +44,7 @@ const SIGNER_ORDER: [[u8; 2]; 9] = [
 /// Authorities are few, so they are asked only when this many tries at fallbacks have failed.
 const FALLBACK_TRIES: u32 = 3;
 
-/// The roots of one network.
+/// The authorities and fallback directories of one network.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Authorities {
     /// The keys of which more than half must have signed a consensus.

@@ -1,17 +1,16 @@
 //! Keeps the directory current: says what to fetch and when, and checks what comes back
-//! (dir-spec, section 5).
+//! (<https://spec.torproject.org/dir-spec/client-operation.html>).
 
 mod cache;
 #[cfg(test)]
 mod fuzz;
 mod key_list;
-#[cfg(test)]
-mod later_fixes;
 mod microdescriptors;
 #[cfg(test)]
 mod public_directory;
 mod request;
-mod store;
+#[cfg(test)]
+mod tests;
 mod trust;
 
 use std::collections::{HashMap, HashSet};
@@ -31,14 +30,14 @@ use tor_netdoc::doc::microdesc::MdDigest;
 use tor_netdoc::doc::netstatus::{Lifetime, MdConsensus, NetParams};
 use tor_protover::Protocols;
 
-use crate::view::{is_reasonably_live, usable_until};
-use crate::{Authorities, Documents, GuardCandidates, View};
+use crate::authorities::Authorities;
+use crate::guards::GuardCandidates;
+use crate::view::{Documents, KemKeys, View, is_reasonably_live, usable_until};
 use cache::{Cache, Entry};
-pub(crate) use key_list::KemKeys;
 use key_list::Pinned;
-use request::Kind;
+use microdescriptors::MicrodescriptorFile;
 pub use request::Request;
-use store::Store;
+use request::RequestKind;
 use trust::{Trust, Verdict};
 
 /// The protocols that we speak as a client.
@@ -95,10 +94,11 @@ pub enum DirectoryUse {
     /// Choosing paths.
     #[default]
     Client,
-    /// The same, believing only what the pinned ML-DSA key vouches for. Without a pin, no relay
-    /// has an ML-KEM key.
+    /// Choosing paths, and believing only what the pinned ML-DSA key vouches for. Without a pin, no
+    /// relay has an ML-KEM key.
     StrictClient,
-    /// Serving it too. It is fetched earlier, and its texts are kept. With a pin, it is strict.
+    /// Choosing paths, and serving the directory. It is fetched earlier, and its texts are kept.
+    /// With a pin, it is strict.
     Cache,
 }
 
@@ -111,22 +111,29 @@ pub struct Directory {
     trust: Trust,
     pinned: Option<Pinned>,
     consensus: Option<Accepted>,
-    /// A consensus that waits for its key list or for certificates, and the request for them.
-    unverified: Option<(String, Request)>,
-    /// A request for the certificates that the accepted consensus could do without. It is sent once.
+    unverified: Option<Unverified>,
+    /// A request for the certificates that the accepted consensus could do without. It is sent
+    /// once.
     other_certificates: Option<Request>,
-    /// From a consensus that came before any view, until they are taken.
+    /// The possible guards in a consensus that came before any view, until the caller takes them.
     guard_candidates: Option<GuardCandidates>,
     /// The accepted consensus, for as long as some of its microdescriptors are missing.
     partial: Option<PartialNetDir>,
     partial_changed: bool,
-    microdescriptors: Store,
+    microdescriptors: MicrodescriptorFile,
     supported: Protocols,
     /// The recommended protocols that we lack, as last reported.
     missing_recommended: String,
     view: Option<Arc<View>>,
 }
 
+/// A consensus that cannot be judged before its key list or some certificates have come.
+struct Unverified {
+    text: String,
+    awaited: Request,
+}
+
+/// The consensus that we hold.
 struct Accepted {
     text: String,
     /// The digest by which diffs name it; `None` once a diff from it has failed.
@@ -134,9 +141,10 @@ struct Accepted {
     lifetime: Lifetime,
     refresh_at: SystemTime,
     params: Params,
+    /// The microdescriptors that it lists, and in a cache those that the consensus before listed.
     listed: HashSet<MdDigest>,
     listed_before: HashSet<MdDigest>,
-    /// Its own list, and in a cache the one before. Empty unless a pin is in force.
+    /// Its own key list, and in a cache the one before. Empty unless a pin is in force.
     key_lists: Vec<KeyList>,
     kem_keys: KemKeys,
 }
@@ -155,7 +163,7 @@ impl Directory {
             signers: authorities.signers.clone(),
             testing: authorities.testing,
             kept_for,
-            microdescriptors: Store::open(cache.path(Entry::Microdescriptors)),
+            microdescriptors: MicrodescriptorFile::open(cache.path(Entry::Microdescriptors)),
             cache,
             trust: Trust::new(&authorities.signers),
             pinned: authorities.pin.filter(|_| kept_for != DirectoryUse::Client).map(Pinned::new),
@@ -182,7 +190,7 @@ impl Directory {
             tracing::debug!("No usable consensus is cached: {error}.");
         }
         // Servers keep no old lists, and must not be blamed for lacking this one.
-        directory.unverified.take_if(|(_, request)| request.is_for_key_list());
+        directory.unverified.take_if(|unverified| unverified.awaited.is_for_key_list());
         directory
     }
 
@@ -191,20 +199,23 @@ impl Directory {
         Cache(cache_directory.to_owned()).read(Entry::Consensus)
     }
 
-    /// The same for the microdescriptors that it lists.
+    /// The texts of the microdescriptors that the consensus in a cache lists.
     pub fn cached_microdescriptors(cache_directory: &Path) -> String {
         let cache = Cache(cache_directory.to_owned());
         let consensus = cache.read(Entry::Consensus);
         let listed = consensus.lines().filter_map(|line| {
             BASE64_NOPAD.decode(line.strip_prefix("m ")?.as_bytes()).ok()?.try_into().ok()
         });
-        Store::open(cache.path(Entry::Microdescriptors)).texts(listed).map(|it| it.1).collect()
+        MicrodescriptorFile::open(cache.path(Entry::Microdescriptors))
+            .texts(listed)
+            .map(|(_, text)| text)
+            .collect()
     }
 
     /// What to fetch now. With nothing, ask again at [`Self::refresh_at`].
     pub fn requests(&self, now: SystemTime) -> Vec<Request> {
-        if let Some((_, request)) = &self.unverified {
-            return vec![request.clone()];
+        if let Some(unverified) = &self.unverified {
+            return vec![unverified.awaited.clone()];
         }
         let missing = self.partial.iter().flat_map(|partial| partial.missing_microdescs());
         let batches = Request::microdescriptors(missing.copied().collect());
@@ -221,7 +232,8 @@ impl Directory {
         self.other_certificates.clone().into_iter().chain(batches).chain(consensus).collect()
     }
 
-    /// What a first consensus says of guards, once, so that ours can be asked for the rest.
+    /// The possible guards in a first consensus, so that our guards can be asked for the
+    /// microdescriptors. They are returned once.
     pub fn take_guard_candidates(&mut self) -> Option<GuardCandidates> {
         self.guard_candidates.take()
     }
@@ -267,19 +279,23 @@ impl Directory {
     ) -> Result<(), DirectoryError> {
         self.other_certificates.take_if(|_| request.is_optional());
         // A consensus gets one chance to be backed, so that a forged one cannot hold us up.
-        let waiting = self.unverified.take_if(|(_, awaited)| awaited.kind == request.kind);
-        let waiting = waiting.map(|(text, _)| text).ok_or(DirectoryError::Incomplete);
+        let waiting = self.unverified.take_if(|unverified| unverified.awaited.kind == request.kind);
+        let waiting = waiting.map(|unverified| unverified.text).ok_or(DirectoryError::Incomplete);
         let text = |body| String::from_utf8(body).map_err(|_| DirectoryError::Malformed);
         let text = |body| text(body).and_then(within_bounds);
         let consensus = match request.kind {
-            Kind::Microdescriptors => return self.receive_microdescriptors(request, &text(body)?),
-            Kind::Consensus => match text(body)? {
+            RequestKind::Microdescriptors => {
+                return self.receive_microdescriptors(request, &text(body)?);
+            }
+            RequestKind::Consensus => match text(body)? {
                 diff if tor_consdiff::looks_like_diff(&diff) => {
                     within_bounds(self.apply_diff(&diff)?)?
                 }
                 whole => whole,
             },
-            Kind::Certificates | Kind::CurrentCertificates | Kind::OtherCertificates => {
+            RequestKind::Certificates
+            | RequestKind::CurrentCertificates
+            | RequestKind::OtherCertificates => {
                 self.trust.add_certificates(&text(body)?, now);
                 self.cache.write(Entry::Certificates, self.trust.certificate_texts());
                 if request.is_optional() {
@@ -287,17 +303,17 @@ impl Directory {
                 }
                 waiting?
             }
-            Kind::KeyList => {
+            RequestKind::KeyList => {
                 self.pinned.as_mut().ok_or(DirectoryError::Unlisted)?.add(&body)?;
                 waiting?
             }
         };
         self.consider(consensus, now, rng)?;
         match (&self.unverified, &self.consensus) {
-            (Some((_, awaited)), _) if awaited.kind == request.kind => {
+            (Some(Unverified { awaited, .. }), _) if awaited.kind == request.kind => {
                 self.request_failed(request);
                 return Err(match request.kind {
-                    Kind::KeyList => DirectoryError::Unlisted,
+                    RequestKind::KeyList => DirectoryError::Unlisted,
                     _ => DirectoryError::Incomplete,
                 });
             }
@@ -316,7 +332,7 @@ impl Directory {
     /// certificates or a key list is forgotten: it may be forged.
     pub fn request_failed(&mut self, request: &Request) {
         self.other_certificates.take_if(|_| request.is_optional());
-        self.unverified.take_if(|(_, awaited)| awaited.kind == request.kind);
+        self.unverified.take_if(|unverified| unverified.awaited.kind == request.kind);
     }
 
     /// A new view, if what has arrived since the last call makes one that is complete enough.
@@ -368,6 +384,8 @@ impl Directory {
         result.ok_or(DirectoryError::BadDiff)
     }
 
+    /// Adopts the consensus in `text` if it is genuine, timely and newer than ours, or else notes
+    /// what is needed to judge it.
     fn consider(
         &mut self,
         text: String,
@@ -376,12 +394,12 @@ impl Directory {
     ) -> Result<(), DirectoryError> {
         let (signed, _, consensus) =
             MdConsensus::parse(&text).map_err(|_| DirectoryError::Malformed)?;
-        // Diffs and key lists name a consensus alike.
+        // Diffs and key lists name a consensus by the same digest.
         let digest = KeyList::digest_of(signed);
         // This comes first: until it passes, nothing that the consensus says may have any effect.
         let key_list = self.pinned.as_ref().and_then(|pinned| pinned.list_for(&digest));
         if self.pinned.is_some() && key_list.is_none() {
-            self.unverified = Some((text, Request::key_list(&digest)));
+            self.unverified = Some(Unverified { text, awaited: Request::key_list(&digest) });
             return Ok(());
         }
         // Its time is checked below, with the tolerance that clients have.
@@ -393,7 +411,8 @@ impl Directory {
         let (consensus, other_certificates) = match verdict? {
             Verdict::Authentic(consensus, missing) => (*consensus, missing),
             Verdict::Needs(certificates) => {
-                self.unverified = Some((text, self.request_certificates(&certificates)));
+                self.unverified =
+                    Some(Unverified { text, awaited: self.request_certificates(&certificates) });
                 return Ok(());
             }
         };
@@ -433,7 +452,7 @@ impl Directory {
         });
         self.other_certificates = (!other_certificates.is_empty()).then(|| {
             let mut request = self.request_certificates(&other_certificates);
-            request.kind = Kind::OtherCertificates;
+            request.kind = RequestKind::OtherCertificates;
             request
         });
         let is_first = self.view.is_none() && self.kept_for != DirectoryUse::Cache;
@@ -498,8 +517,7 @@ fn within_bounds(text: String) -> Result<String, DirectoryError> {
     fits.then_some(text).ok_or(DirectoryError::TooLarge)
 }
 
-/// A cache fetches soon after the next consensus is out, and a client by when caches have it
-/// (dir-spec, sections 4.1 and 5.1).
+/// A cache fetches soon after the next consensus is out, and a client once caches have it.
 fn refresh_time(lifetime: &Lifetime, kept_for: DirectoryUse, rng: &mut impl Rng) -> SystemTime {
     if kept_for == DirectoryUse::Cache {
         let interval = lifetime.voting_period();

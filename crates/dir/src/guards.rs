@@ -1,17 +1,20 @@
-//! Entry guards (guard-spec): the adapter around `tor-guardmgr`.
+//! Our entry guards (<https://spec.torproject.org/guard-spec/>).
+//!
+//! The algorithm is `tor-guardmgr`'s. This module gives it our directory, clock and storage, and
+//! keeps outages and peers from moving us to new guards.
 
-mod feed;
 mod first;
 #[cfg(test)]
 mod fuzz;
 mod path_bias;
+mod provider;
 mod runtime;
 mod storage;
 mod tor_state;
 
 use std::collections::HashSet;
 use std::path::Path;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use futures::FutureExt;
 use tearless_host::{Clock, TaskGroup, lock};
@@ -25,23 +28,20 @@ use tor_guardmgr::{
 use tor_linkspec::{HasAddrs, HasRelayIds, RelayId, RelayIdSet, RelayIds};
 use tor_netdir::{NetDirProvider, Relay};
 
-use crate::{AddressFamilies, PathError, View, directory_server};
-use feed::{Feed, GuardClock};
+use crate::authorities::directory_server;
+use crate::state_file::GuardsError;
+use crate::view::{AddressFamilies, View};
 pub use first::GuardCandidates;
 pub use path_bias::CircuitOutcome;
 use path_bias::PathBias;
+use provider::{GuardClock, ViewProvider};
 use runtime::Runtime;
 use storage::Storage;
 
-/// Enough to come upon each of the few guards that are in use at once.
+/// This many draws are enough to come upon each of the few guards that are in use at once.
 const DRAWS: usize = 32;
 /// How many guards are primary, unless the consensus says otherwise.
 const PRIMARY: usize = 3;
-
-/// Why the guards could not be loaded or saved.
-#[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-pub struct GuardsError(pub(crate) String);
 
 /// The relays through which we enter the network.
 #[derive(Clone)]
@@ -51,7 +51,7 @@ struct Inner {
     algorithm: GuardMgr<Runtime>,
     /// The tasks that the algorithm has started.
     tasks: TaskGroup,
-    feed: Arc<Feed>,
+    provider: Arc<ViewProvider>,
     storage: Storage,
     /// Held while the state passes between the algorithm and the storage.
     storing: Mutex<()>,
@@ -59,14 +59,15 @@ struct Inner {
     outage: Mutex<Outage>,
 }
 
-/// `tor-guardmgr` notices outages through a clock that only Arti's own links set, so we do.
+/// What we know of a possible outage of our own network. `tor-guardmgr` notices one only through a
+/// clock that Arti's own links set, so we keep track ourselves.
 #[derive(Default)]
 struct Outage {
     /// The guards that have not been reached since they last failed.
     down: HashSet<RelayIds>,
     /// Whether any has failed since all were last given another try.
     has_new_failures: bool,
-    /// How often a new connection has had all tried again.
+    /// Counts the rechecks, in which a new connection causes all guards to be tried again.
     rechecks: u64,
     /// The guard whose connection caused the last recheck, until a guard that was down is reached.
     /// It causes no second one, or guards that are really down would be tried for ever.
@@ -122,27 +123,38 @@ impl Guards {
             && !inherited.is_empty()
         {
             storage.adopt(&inherited, clock.now());
-            inherited.iter().for_each(|guard| path_bias.restore(guard.rsa, guard.counts));
+            for guard in &inherited {
+                path_bias.restore(guard.rsa, guard.counts);
+            }
             tracing::info!("Taking over the {} guards in tor's state file.", inherited.len());
         }
-        let feed = Arc::new(Feed::new(clock));
+        let provider = Arc::new(ViewProvider::new(clock));
         let algorithm = GuardMgr::new(
-            runtime::new(handle, tasks.clone(), GuardClock(feed.clone())),
+            runtime::new(handle, tasks.clone(), GuardClock(provider.clone())),
             storage.clone(),
             &NoFallbacks::default(),
         )
         .map_err(|error| failed(&error))?;
         if families != AddressFamilies::default() {
-            let patterns = [(families.ipv4, "0.0.0.0/0:*"), (families.ipv6, "[::]/0:*")];
-            let allowed = patterns.into_iter().filter(|pattern| pattern.0);
+            let allowed =
+                [families.ipv4.then_some("0.0.0.0/0:*"), families.ipv6.then_some("[::]/0:*")];
             let mut filter = GuardFilter::unfiltered();
-            filter.push_reachable_addresses(allowed.filter_map(|pattern| pattern.1.parse().ok()));
+            filter.push_reachable_addresses(
+                allowed.into_iter().filter_map(|pattern| pattern?.parse().ok()),
+            );
             algorithm.set_filter(filter);
         }
-        let provider: Arc<dyn NetDirProvider> = feed.clone();
-        algorithm.install_netdir_provider(&provider).map_err(|error| failed(&error))?;
-        let (storing, outage) = Default::default();
-        Ok(Self(Arc::new(Inner { algorithm, tasks, feed, storage, storing, path_bias, outage })))
+        let installed: Arc<dyn NetDirProvider> = provider.clone();
+        algorithm.install_netdir_provider(&installed).map_err(|error| failed(&error))?;
+        Ok(Self(Arc::new(Inner {
+            algorithm,
+            tasks,
+            provider,
+            storage,
+            storing: Mutex::default(),
+            path_bias,
+            outage: Mutex::default(),
+        })))
     }
 
     /// Ends the tasks of the guard algorithm, for good.
@@ -152,7 +164,7 @@ impl Guards {
 
     /// Takes in a new view of the network.
     pub fn update(&self, view: Arc<View>) {
-        let Inner { algorithm, storage, storing, feed, .. } = &*self.0;
+        let Inner { algorithm, storage, storing, provider, .. } = &*self.0;
         let _storing = lock(storing);
         if algorithm.store_persistent_state().is_ok()
             && storage.complete_identities(&view)
@@ -160,7 +172,7 @@ impl Guards {
         {
             tracing::warn!("Cannot take over tor's guards: {error}.");
         }
-        feed.publish(view);
+        provider.publish(view);
     }
 
     /// Whether `view` describes our primary guards. One that does not would move us to others.
@@ -171,7 +183,7 @@ impl Guards {
             && self.0.algorithm.netdir_is_sufficient(&view.netdir)
     }
 
-    /// Forgets which guards have failed: the fault was ours.
+    /// Forgets which guards have failed. Call it when the fault has turned out to be ours.
     pub fn retry_all(&self) {
         self.outage().has_new_failures = false;
         self.0.algorithm.mark_all_guards_retriable();
@@ -207,14 +219,14 @@ impl Guards {
         &self,
         view: &'a View,
         fits: impl Fn(&Relay<'a>) -> bool,
-    ) -> Result<(Relay<'a>, GuardAttempt), PathError> {
+    ) -> Option<(Relay<'a>, GuardAttempt)> {
         let usage = GuardUsageBuilder::new();
         let first = self.select_relay(view, &usage)?;
         if fits(&first.0) || view.netdir.params().guard_use_parallelism.get() == 1 {
-            return Ok(first);
+            return Some(first);
         }
         // Given a restriction, the algorithm would fill the place of a guard that it rules out.
-        Ok(self.draw_primary(view, &usage, fits).unwrap_or(first))
+        self.draw_primary(view, &usage, fits).or(Some(first))
     }
 
     /// The best guard that `fits`, whether or not it is in use.
@@ -222,7 +234,7 @@ impl Guards {
         &self,
         view: &'a View,
         fits: impl Fn(&Relay<'a>) -> bool,
-    ) -> Result<(Relay<'a>, GuardAttempt), PathError> {
+    ) -> Option<(Relay<'a>, GuardAttempt)> {
         let unfit = view.netdir.relays().filter(|relay| !fits(relay));
         let avoid: RelayIdSet = unfit.map(|relay| RelayId::from(*relay.id())).collect();
         let mut usage = GuardUsageBuilder::new();
@@ -234,13 +246,13 @@ impl Guards {
         &self,
         view: &'a View,
         usage: &GuardUsageBuilder,
-    ) -> Result<(Relay<'a>, GuardAttempt), PathError> {
-        let (guard, attempt) = self.select(usage).ok_or(PathError::NoGuard)?;
-        Ok((guard.get_relay(&view.netdir).ok_or(PathError::NoGuard)?, attempt))
+    ) -> Option<(Relay<'a>, GuardAttempt)> {
+        let (guard, attempt) = self.select(usage)?;
+        Some((guard.get_relay(&view.netdir)?, attempt))
     }
 
-    /// A primary guard that is in use, or stands in for one that is down, and is `ready`. This never
-    /// brings in another guard.
+    /// A primary guard that is in use, or stands in for one that is down, and is `ready`. This
+    /// never brings in another guard.
     pub(crate) fn pick_ready<'a>(
         &self,
         view: &'a View,
@@ -319,14 +331,14 @@ impl Guards {
     }
 
     fn outage(&self) -> MutexGuard<'_, Outage> {
-        self.0.outage.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.0.outage)
     }
 }
 
 /// One try at reaching a guard. Dropping it says nothing about the guard.
 pub struct GuardAttempt {
     guards: Guards,
-    /// How many there had been when its guard was picked.
+    /// How many rechecks there had been when its guard was picked.
     rechecks: u64,
     ids: RelayIds,
     monitor: GuardMonitor,

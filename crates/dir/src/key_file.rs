@@ -59,8 +59,8 @@ pub fn read(path: &Path) -> Result<Option<Zeroizing<Vec<u8>>>, KeyError> {
     }
 }
 
-/// Whether the file at `path` has `contents`, which follow from the secret key at `secret`. One that
-/// is missing or cut short has not, and may be written again. Any other is an error.
+/// Whether the file at `path` has `contents`, which follow from the secret key at `secret`. One
+/// that is missing or cut short has not, and may be written again. Any other is an error.
 pub fn is_intact(path: &Path, contents: &[u8], secret: &Path) -> Result<bool, KeyError> {
     match read(path)? {
         Some(found) if contents.starts_with(&found) => Ok(found.len() == contents.len()),
@@ -74,7 +74,8 @@ pub fn write(path: &Path, contents: &[u8], mode: u32) -> Result<(), KeyError> {
     file::replace(path, contents, mode).map_err(|error| KeyError::Write(path.to_owned(), error))
 }
 
-/// A new Ed25519 secret key file. tor stores the scalar clamped and unreduced (RFC 8032, section 5.1.5).
+/// A new Ed25519 secret key file. tor stores the scalar clamped and unreduced (RFC 8032, section
+/// 5.1.5).
 pub fn generate_ed25519(rng: &mut impl CryptoRng) -> Zeroizing<Vec<u8>> {
     let seed = Zeroizing::new(rng.random::<[u8; 32]>());
     let mut key = Zeroizing::new(<[u8; 64]>::from(<Sha512 as digest::Digest>::digest(&seed[..])));

@@ -4,7 +4,6 @@
 //! Document formats, weights and the guard algorithm come from Arti's crates.
 
 mod authorities;
-mod documents;
 mod download;
 mod guards;
 pub mod key_file;
@@ -15,8 +14,8 @@ mod view;
 mod weights;
 
 pub use authorities::{Authorities, directory_server};
-pub use documents::{Certificate, Documents};
 pub use download::{Directory, DirectoryError, DirectoryUse, Request};
-pub use guards::{CircuitOutcome, GuardAttempt, GuardCandidates, Guards, GuardsError};
-pub use path::{AddressFamilies, ExitNeed, Path, PathError, PathRules, Paths, Purpose, SpareRules};
-pub use view::{View, is_internal};
+pub use guards::{CircuitOutcome, GuardAttempt, GuardCandidates, Guards};
+pub use path::{ExitNeed, Path, PathError, PathRules, Paths, Purpose, SpareRules};
+pub use state_file::GuardsError;
+pub use view::{AddressFamilies, Certificate, Documents, View, is_internal};

@@ -4,46 +4,24 @@
 mod onion;
 
 use std::collections::HashSet;
-use std::net::SocketAddr;
 use std::time::SystemTime;
 
 use rand::Rng;
-use tearless_proto::{LinkSpecifiers, RelayIdentity, Target};
+use tearless_proto::{RelayIdentity, Target};
 use tor_netdir::{FamilyRules, Relay, SubnetConfig};
 use tor_relay_selection::{
     LowLevelRelayPredicate, RelayExclusion, RelaySelectionConfig, RelaySelector, RelayUsage,
     TargetPort,
 };
 
+use crate::guards::{GuardAttempt, Guards};
+use crate::state_file::GuardsError;
 use crate::vanguards::Vanguards;
-use crate::view::identity;
+use crate::view::{View, identity};
 use crate::weights::Position;
-use crate::{GuardAttempt, Guards, GuardsError, View};
 pub use onion::SpareRules;
 
-/// The kinds of address at which we may dial a relay.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[allow(missing_docs)]
-pub struct AddressFamilies {
-    pub ipv4: bool,
-    pub ipv6: bool,
-}
-
-impl Default for AddressFamilies {
-    fn default() -> Self {
-        Self { ipv4: true, ipv6: true }
-    }
-}
-
-impl AddressFamilies {
-    /// The addresses of `relay` that may be dialled.
-    pub fn usable(self, relay: &LinkSpecifiers) -> impl Iterator<Item = SocketAddr> {
-        let addresses = relay.addresses().iter().copied();
-        addresses.filter(move |address| if address.is_ipv4() { self.ipv4 } else { self.ipv6 })
-    }
-}
-
-/// The user's say in choosing paths.
+/// The options that bear on the choice of paths.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct PathRules {
     /// Lets two relays of an exit circuit be in the same IPv4 /16 or IPv6 /32.
@@ -71,8 +49,8 @@ pub enum Purpose<'a> {
     Rendezvous,
     /// Guard, vanguards, middle, and this relay, which someone else may have chosen.
     Onion(&'a Target),
-    /// A service's own introduction point or directory. The same, but a third layer of vanguards
-    /// takes the middle's place.
+    /// A service's own introduction point or directory. The path is as for [`Self::Onion`], but a
+    /// third layer of vanguards takes the middle's place.
     Hosting(&'a Target),
 }
 
@@ -80,7 +58,7 @@ pub enum Purpose<'a> {
 pub struct Path {
     /// The relays.
     pub hops: Vec<Target>,
-    /// Must be told whether the first was reached.
+    /// This must be told whether the first relay was reached.
     pub guard: GuardAttempt,
 }
 
@@ -138,7 +116,7 @@ impl Paths {
         self.pick_from(view, purpose, None, now, rng)
     }
 
-    /// The same, but only through a guard that is in use and `is_ready`.
+    /// Chooses a path for `purpose`, but only through a guard that is in use and `is_ready`.
     pub fn pick_if_ready(
         &self,
         view: &View,
@@ -164,14 +142,16 @@ impl Paths {
         }
     }
 
-    /// A guard that is in use. It `fits` only if one of those does.
+    /// Picks a guard that is in use, and one that `fits` if there is such a one.
     fn pick_guard<'a>(
         &self,
         view: &'a View,
         is_ready: Option<GuardTest<'_>>,
         fits: impl Fn(&Relay<'a>) -> bool,
     ) -> Result<(Relay<'a>, GuardAttempt), PathError> {
-        let Some(is_ready) = is_ready else { return self.guards.pick(view, fits) };
+        let Some(is_ready) = is_ready else {
+            return self.guards.pick(view, fits).ok_or(PathError::NoGuard);
+        };
         let picked = self.guards.pick_ready(view, |it| fits(it) && is_ready(&identity(it)));
         let picked = picked.or_else(|| self.guards.pick_ready(view, |it| is_ready(&identity(it))));
         picked.ok_or(PathError::NoGuard)
@@ -211,7 +191,7 @@ impl Paths {
         RelayUsage::exit_to_all_ports(&self.config(), vec![port])
     }
 
-    /// No two relays may share a family or a subnet.
+    /// Chooses a path to an exit. No two of its relays may share a family or a subnet.
     fn pick_exit(
         &self,
         view: &View,
@@ -237,7 +217,8 @@ impl Paths {
             if is_ready.is_some() || other_exit(self.exit_usage(ExitNeed::Lookup)).is_ok() {
                 exit = other_exit(usage.clone())?;
             } else {
-                (guard, attempt) = self.guards.pick_beyond_those_in_use(view, fits)?;
+                (guard, attempt) =
+                    self.guards.pick_beyond_those_in_use(view, fits).ok_or(PathError::NoGuard)?;
             }
         }
 

@@ -8,12 +8,16 @@ use std::sync::Mutex;
 use serde_json::{Value, json};
 use tearless_host::{file, lock};
 
-use crate::GuardsError;
-
 const VERSION: u64 = 1;
 /// The largest is a full sample of guards, which takes some tens of kilobytes.
 const MAX_BYTES: usize = 16 << 20;
 
+/// Why the guards could not be loaded or saved.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct GuardsError(pub(crate) String);
+
+/// One such file.
 pub(crate) struct StateFile {
     path: PathBuf,
     /// What it holds, in words for the log.
@@ -23,9 +27,9 @@ pub(crate) struct StateFile {
 }
 
 impl StateFile {
-    /// Returns with it what `interpret` makes of the state. There is none if the file is missing or
-    /// damaged. A file that cannot be read is an error, since starting afresh would show us to new
-    /// relays.
+    /// Opens the file, and returns what `interpret` makes of its state. There is none if the file
+    /// is missing or damaged. A file that cannot be read is an error, since starting afresh would
+    /// show us to new relays.
     pub(crate) fn open<T>(
         path: &Path,
         contents: &'static str,

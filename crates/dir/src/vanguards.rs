@@ -23,10 +23,9 @@ use tor_llcrypto::pk::rsa::RsaIdentity;
 use tor_netdir::Relay;
 use tor_relay_selection::{RelaySelector, RelayUsage};
 
-use crate::state_file::StateFile;
-use crate::view::excluding;
+use crate::state_file::{GuardsError, StateFile};
+use crate::view::{View, excluding};
 use crate::weights::Position;
-use crate::{GuardsError, View};
 
 const FILE_NAME: &str = "tearless-vanguards.json";
 const HOUR: u32 = 3600;
@@ -37,7 +36,8 @@ const DRAWS: usize = 32;
 /// The layers behind the guard, nearest first.
 pub(crate) struct Vanguards {
     layers: Mutex<Vec<Layer>>,
-    /// Full vanguards have one. As in tor, the single layer of the lite kind is kept in memory only.
+    /// Only full vanguards have a file. As in tor, the single layer of the lite kind is kept in
+    /// memory only.
     file: Option<StateFile>,
 }
 
@@ -57,7 +57,7 @@ struct Member {
 }
 
 /// How large a layer is, and for how many seconds its members serve.
-struct Terms {
+struct LayerRules {
     seats: usize,
     shortest: u32,
     longest: u32,
@@ -65,12 +65,12 @@ struct Terms {
     favours_long: bool,
 }
 
-const FULL: [Terms; 2] = [
-    Terms { seats: 4, shortest: 30 * DAY, longest: 60 * DAY, favours_long: false },
-    Terms { seats: 6, shortest: HOUR, longest: 48 * HOUR, favours_long: true },
+const FULL: [LayerRules; 2] = [
+    LayerRules { seats: 4, shortest: 30 * DAY, longest: 60 * DAY, favours_long: false },
+    LayerRules { seats: 6, shortest: HOUR, longest: 48 * HOUR, favours_long: true },
 ];
 
-impl Terms {
+impl LayerRules {
     fn lite(view: &View) -> Self {
         let params = view.params();
         let shortest = params.get("guard-hs-l2-lifetime-min", DAY, 1..=u32::MAX);
@@ -118,15 +118,15 @@ impl Vanguards {
         self.file.as_ref().map_or(Ok(()), |file| file.write(|| json!(*lock(&self.layers))))
     }
 
-    /// The layers, once those members have been replaced that are old or unfit. Nothing else changes
-    /// them, so a peer cannot have new ones drawn.
+    /// The layers, once those members have been replaced that are old or unfit. Nothing else
+    /// changes them, so a peer cannot have new ones drawn.
     pub(crate) fn current(&self, view: &View, now: SystemTime, rng: &mut impl Rng) -> Vec<Layer> {
         let now = now.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
-        let lite = [Terms::lite(view)];
-        let terms = if self.are_full() { &FULL[..] } else { &lite[..] };
+        let lite = [LayerRules::lite(view)];
+        let rules = if self.are_full() { &FULL[..] } else { &lite[..] };
         let mut layers = lock(&self.layers);
-        for (layer, terms) in layers.iter_mut().zip(terms) {
-            layer.renew(terms, view, now, rng);
+        for (layer, rules) in layers.iter_mut().zip(rules) {
+            layer.renew(rules, view, now, rng);
         }
         layers.clone()
     }
@@ -174,7 +174,8 @@ impl Layer {
         members.choose(rng).cloned()
     }
 
-    /// On a network so small that a group has no fit relay, one from another group has its seat.
+    /// The seat that naming `relay` rules out. On a network so small that a group has no fit relay,
+    /// one from another group has its seat.
     fn seat_ruled_out_by(&self, relay: &RsaIdentity) -> usize {
         let own = self.seats.iter().position(|seat| seat.is_some_and(|it| it.rsa == *relay));
         own.unwrap_or_else(|| self.group_of(relay))
@@ -186,8 +187,8 @@ impl Layer {
         number as usize % self.seats.len().max(1)
     }
 
-    fn renew(&mut self, terms: &Terms, view: &View, now: u64, rng: &mut impl Rng) {
-        self.seats.resize(terms.seats, None);
+    fn renew(&mut self, rules: &LayerRules, view: &View, now: u64, rng: &mut impl Rng) {
+        self.seats.resize(rules.seats, None);
         let fit = selector([]);
         for seat in &mut self.seats {
             seat.take_if(|member| {
@@ -196,17 +197,17 @@ impl Layer {
                 member.retires <= now || is_unfit || view.has_dropped(&identity)
             });
         }
-        for seat in 0..terms.seats {
+        for seat in 0..rules.seats {
             if self.seats[seat].is_none() {
-                let retires = now + terms.draw_lifetime(rng);
+                let retires = now + rules.draw_lifetime(rng);
                 self.seats[seat] =
                     self.draw_for(seat, view, rng).map(|rsa| Member { rsa, retires });
             }
         }
     }
 
-    /// The groups of a large network weigh about the same, so each relay is as likely to be drawn
-    /// as it is in tor.
+    /// Draws a relay from the group of `seat`. The groups of a large network weigh about the same,
+    /// so each relay is as likely to be drawn as it is in tor.
     fn draw_for(&self, seat: usize, view: &View, rng: &mut impl Rng) -> Option<RsaIdentity> {
         let selector = selector(self.seats.iter().flatten().map(Member::identity));
         let mut drawn = None;

@@ -1,12 +1,15 @@
-//! One verified consensus with its microdescriptors, and the questions asked of it.
+//! One verified consensus with its microdescriptors, and the questions that are asked of it
+//! (<https://spec.torproject.org/dir-spec/consensus-formats.html>).
 
+use std::collections::HashMap;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use rand::Rng;
+use tearless_proto::certified::KeyList;
 use tearless_proto::flow::FlowParams;
-use tearless_proto::{Capabilities, LinkSpecifiers, Params, RelayIdentity, Target};
+use tearless_proto::{Capabilities, KemKey, LinkSpecifiers, Params, RelayIdentity, Target};
 use tor_hscrypto::pk::HsBlindId;
 use tor_hscrypto::time::TimePeriod;
 use tor_linkspec::{CircTarget, HasAddrs, RelayIdSet};
@@ -16,8 +19,6 @@ use tor_netdir::{NetDir, Relay};
 use tor_netdoc::doc::netstatus::Lifetime;
 use tor_relay_selection::{RelayExclusion, RelaySelector, RelayUsage};
 
-use crate::Documents;
-use crate::download::KemKeys;
 use crate::weights::Weights;
 
 /// How far outside its stated life a consensus is still "reasonably live".
@@ -31,13 +32,16 @@ pub(crate) fn usable_until(lifetime: &Lifetime) -> SystemTime {
     lifetime.valid_until() + TOLERANCE
 }
 
+/// The relays' ML-KEM onion keys.
+pub(crate) type KemKeys = HashMap<RelayIdentity, KemKey>;
+
 /// The network at one moment.
 pub struct View {
     pub(crate) netdir: Arc<NetDir>,
     pub(crate) weights: Weights,
     params: Params,
     flow: Arc<FlowParams>,
-    /// Those whose certificates last for as long as the view can be used.
+    /// The keys whose certificates last for as long as the view can be used.
     kem_keys: KemKeys,
     documents: Option<Arc<Documents>>,
     testing: bool,
@@ -68,7 +72,7 @@ impl View {
         &self.params
     }
 
-    /// Those that govern flow control.
+    /// The consensus parameters that govern flow control.
     pub fn flow(&self) -> &Arc<FlowParams> {
         &self.flow
     }
@@ -181,6 +185,55 @@ impl View {
     pub fn directories_to_fill(&self, id: HsBlindId, period: TimePeriod) -> Vec<Target> {
         let relays = self.netdir.hs_dirs_upload(id, period);
         relays.into_iter().flatten().map(|relay| self.target(&relay)).collect()
+    }
+}
+
+/// A consensus and everything that it refers to, as the texts that a cache or an authority serves.
+#[derive(Clone)]
+pub struct Documents {
+    /// The microdescriptor consensus.
+    pub consensus: String,
+    /// When it took effect.
+    pub valid_after: SystemTime,
+    /// The certificates of the authorities' signing keys.
+    pub certificates: Vec<Certificate>,
+    /// Microdescriptors, by their SHA-256 digests.
+    pub microdescriptors: HashMap<[u8; 32], Arc<[u8]>>,
+    /// The pinned authority's list for this consensus. After it comes the list for the consensus
+    /// before, which a client may have fetched just before we moved on.
+    pub key_lists: Vec<KeyList>,
+}
+
+/// An authority's certificate.
+#[derive(Clone)]
+pub struct Certificate {
+    /// The authority's fingerprint.
+    pub authority: [u8; 20],
+    /// The fingerprint of the key that it certifies.
+    pub signing_key: [u8; 20],
+    /// The document.
+    pub text: Arc<[u8]>,
+}
+
+/// The kinds of address at which we may dial a relay.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub struct AddressFamilies {
+    pub ipv4: bool,
+    pub ipv6: bool,
+}
+
+impl Default for AddressFamilies {
+    fn default() -> Self {
+        Self { ipv4: true, ipv6: true }
+    }
+}
+
+impl AddressFamilies {
+    /// The addresses of `relay` that may be dialled.
+    pub fn usable(self, relay: &LinkSpecifiers) -> impl Iterator<Item = SocketAddr> {
+        let addresses = relay.addresses().iter().copied();
+        addresses.filter(move |address| if address.is_ipv4() { self.ipv4 } else { self.ipv6 })
     }
 }
 

@@ -1,7 +1,9 @@
-//! Draws relays by weight, in a time that hardly grows with the network.
+//! Draws relays by weight, in a time that hardly grows with the network
+//! (<https://spec.torproject.org/path-spec/path-selection-constraints.html>).
 //!
-//! Arti's selector tests and weighs every relay for each hop. We draw among all relays from a table,
-//! and draw again if the selector refuses the result, which gives each relay the same chance.
+//! Arti's selector tests and weighs every relay for each hop. We draw among all relays from a
+//! table, and draw again if the selector refuses the result, which gives each relay the same
+//! chance.
 
 use std::sync::OnceLock;
 

@@ -1,13 +1,14 @@
-//! Long computations that strangers can cause, kept below the priority of open circuits.
+//! Keeps slow work away from the threads that carry circuits. Computations that strangers can cause
+//! also run at a lower priority than those.
 
 use std::thread;
 
-/// How far a computation stands back.
+/// How far a computation gives way to other threads. The numbers are nice values.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Priority {
     /// Someone waits for it. Against a busy thread it gets a tenth of a core, so it cannot starve.
     Low = 10,
-    /// Nobody does.
+    /// Nobody waits for it.
     Lowest = 19,
 }
 
@@ -17,12 +18,12 @@ pub fn in_background<T: Send + 'static>(
     priority: Priority,
     work: impl FnOnce() -> T + Send + 'static,
 ) -> impl Future<Output = Option<T>> {
-    // A thread cannot win its priority back, so tokio's own only waits. That it waits keeps a
-    // paused clock from running ahead of the work.
+    // A thread cannot raise its priority again, so the work gets a new one. One of tokio's blocking
+    // threads waits for it, which keeps a paused clock from running ahead of the work.
     let runtime = tokio::runtime::Handle::current();
     let waiter = tokio::task::spawn_blocking(move || {
         let worker = thread::Builder::new().name("background".into()).spawn(move || {
-            // Elsewhere the call would lower the whole process.
+            // On other systems the call would lower the whole process.
             if cfg!(target_os = "linux") {
                 let _runs_as_it_is = rustix::process::nice(priority as i32);
             }
@@ -32,6 +33,14 @@ pub fn in_background<T: Send + 'static>(
         worker.ok()?.join().ok()
     });
     async { waiter.await.ok().flatten() }
+}
+
+/// Runs work that computes for long or waits for the disk, without holding up circuits.
+pub fn off_reactor<T>(work: impl FnOnce() -> T) -> T {
+    match tokio::runtime::Handle::current().runtime_flavor() {
+        tokio::runtime::RuntimeFlavor::MultiThread => tokio::task::block_in_place(work),
+        _ => work(),
+    }
 }
 
 #[cfg(all(test, target_os = "linux"))]

@@ -13,7 +13,10 @@ const COMPARISON: Duration = Duration::from_secs(1);
 
 /// Tells the time of day.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Clock(Option<&'static watch::Sender<Reading>>);
+pub struct Clock(
+    /// A virtual clock has the reading at which it was last set. The system's has none.
+    Option<&'static watch::Sender<Reading>>,
+);
 
 /// What a clock read, and when.
 #[derive(Clone, Copy, Debug)]
@@ -23,7 +26,8 @@ struct Reading {
     taken: Instant,
 }
 
-/// A change in the time of day that timers did not follow. To them, a suspend is one too.
+/// A change in the time of day that timers did not follow. A suspend is such a change too, since
+/// timers stand still during it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Jump {
     /// The clock was set forward, or the machine has slept.

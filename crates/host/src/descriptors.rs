@@ -9,6 +9,8 @@ use rustix::process::{Resource, getrlimit};
 const LEAST_RESERVE: usize = 96;
 const MOST_RESERVE: usize = 8192;
 
+/// The limit on file descriptors is that of the process, so all users of this crate share one
+/// count.
 static HELD: AtomicUsize = AtomicUsize::new(0);
 
 /// Counts one descriptor that stays open for long, and is not a visitor's. Visitors get one fewer

@@ -87,11 +87,12 @@ impl Drop for Locked {
     }
 }
 
-/// Tells a file from any copy of it. An inode's number is reused, but not with its time of birth.
+/// A file's inode number and time of birth, which tell it from any copy. An inode's number is
+/// reused, but not with its time of birth.
 pub fn birthmark(metadata: &Metadata) -> [u8; 16] {
     let born = metadata.created().ok().and_then(|born| born.duration_since(UNIX_EPOCH).ok());
-    (u128::from(metadata.ino()) << 64 | born.unwrap_or_default().as_nanos() & u128::from(u64::MAX))
-        .to_be_bytes()
+    let nanoseconds = born.unwrap_or_default().as_nanos() as u64;
+    (u128::from(metadata.ino()) << 64 | u128::from(nanoseconds)).to_be_bytes()
 }
 
 /// Writes `contents` to `path`, durably and in one step. One process writes a path at a time.
@@ -101,11 +102,12 @@ pub fn replace(path: &Path, contents: &[u8], mode: u32) -> io::Result<()> {
     File::open(parent.unwrap_or(Path::new(".")))?.sync_all()
 }
 
-/// The same for a private file that a power cut may be allowed to damage.
+/// Writes a private file in one step, without waiting for the disk. A power cut may damage it.
 pub fn replace_hastily(path: &Path, contents: &[u8]) -> io::Result<()> {
     swap(path, contents, PRIVATE, |_| Ok(()))
 }
 
+/// Writes a temporary file, lets `settle` put it on the disk, and renames it to `path`.
 fn swap(
     path: &Path,
     contents: &[u8],

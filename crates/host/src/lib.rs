@@ -2,28 +2,22 @@
 //! whose clock and sockets are virtual.
 
 mod background;
-mod backoff;
 mod clock;
 pub mod descriptors;
 pub mod file;
-mod meter;
-mod occasional;
+mod pacing;
 mod tasks;
-mod throttle;
 mod transport;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-pub use background::{Priority, in_background};
-pub use backoff::Backoff;
+pub use background::{Priority, in_background, off_reactor};
 pub use clock::{Clock, Jump};
-pub use meter::{Meter, Traffic};
-pub use occasional::OncePerMinute;
+pub use pacing::{Backoff, Bandwidth, OncePerMinute, Throttle};
 pub use tasks::{Task, TaskGroup};
-pub use throttle::{Bandwidth, Throttle};
 pub use transport::{
-    Connection, Delivery, Duplex, Ends, Host, Incoming, LocalFailure, OutboundAddresses, Socket,
-    Transport, Watched,
+    Connection, Delivery, Duplex, Ends, Host, Incoming, LocalFailure, Meter, OutboundAddresses,
+    Socket, Traffic, Transport, Watched,
 };
 
 /// Locks `mutex` even if a panic poisoned it, so that one failed task takes no other with it.
@@ -40,12 +34,4 @@ pub fn key_rng() -> impl rand::CryptoRng {
 /// The monotonic time for the state machines. It follows tokio's clock, which tests can pause.
 pub fn now() -> std::time::Instant {
     tokio::time::Instant::now().into_std()
-}
-
-/// Runs work that computes for long or waits for the disk, without holding up circuits.
-pub fn off_reactor<T>(work: impl FnOnce() -> T) -> T {
-    match tokio::runtime::Handle::current().runtime_flavor() {
-        tokio::runtime::RuntimeFlavor::MultiThread => tokio::task::block_in_place(work),
-        _ => work(),
-    }
 }

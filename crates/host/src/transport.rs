@@ -1,4 +1,5 @@
-//! The machine that we run on: its clock and its sockets. Tests swap in virtual ones.
+//! Connections to relays and to local servers. They are made through a [`Transport`], which is TCP
+//! unless a test supplies one in memory.
 
 mod socket;
 
@@ -6,6 +7,8 @@ use std::fmt::Debug;
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
 use futures::future::BoxFuture;
 use futures::stream::BoxStream;
@@ -71,7 +74,7 @@ pub enum LocalFailure {
 }
 
 impl LocalFailure {
-    /// The one that `error` shows, if any.
+    /// The local failure that `error` shows, if it shows one.
     pub fn of(error: &io::Error) -> Option<Self> {
         use io::ErrorKind::*;
         use rustix::io::Errno;
@@ -144,6 +147,39 @@ impl OutboundAddresses {
     }
 }
 
+/// The bytes that have passed so far.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub struct Traffic {
+    pub read: u64,
+    pub written: u64,
+}
+
+/// Adds up the traffic of any number of sockets.
+#[derive(Default)]
+pub struct Meter {
+    read: AtomicU64,
+    written: AtomicU64,
+}
+
+impl Meter {
+    /// The totals.
+    pub fn traffic(&self) -> Traffic {
+        Traffic { read: self.read.load(Relaxed), written: self.written.load(Relaxed) }
+    }
+
+    /// Counts bytes that were read.
+    pub fn note_read(&self, bytes: usize) {
+        self.read.fetch_add(bytes as u64, Relaxed);
+    }
+
+    /// Counts bytes that were written.
+    pub fn note_written(&self, bytes: usize) {
+        self.written.fetch_add(bytes as u64, Relaxed);
+    }
+}
+
+/// The system's own sockets.
 #[derive(Debug)]
 struct Tcp {
     outbound: OutboundAddresses,
@@ -222,7 +258,8 @@ impl Transport for Tcp {
     }
 }
 
-/// For a link whose silence nobody watches.
+/// Sets up the socket of a link between relays. Nothing of ours watches such a link for silence, so
+/// the kernel has to give it up.
 fn tune_for_link(socket: TcpStream) -> io::Result<Connection> {
     keep_queue_short(&socket)?;
     socket.set_nodelay(true)?;
@@ -233,14 +270,16 @@ fn tune_for_link(socket: TcpStream) -> io::Result<Connection> {
     Ok(buffered(socket))
 }
 
-/// Cells that wait in the kernel cannot be overtaken by a quieter circuit's.
+/// Limits the unsent bytes in the kernel, because cells that wait there cannot be overtaken by a
+/// quieter circuit's.
 fn keep_queue_short(socket: &TcpStream) -> io::Result<()> {
     #[cfg(target_os = "linux")]
     socket2::SockRef::from(socket).set_tcp_notsent_lowat(32 * 1024)?;
     Ok(())
 }
 
-/// OpenSSL reads a record's header and its body apart, which would be two system calls for each.
+/// Buffers the reads from `stream`. OpenSSL reads a record's header and its body apart, which would
+/// be two system calls for each.
 fn buffered(stream: impl Duplex + 'static) -> Connection {
     Box::new(tokio::io::BufReader::with_capacity(64 * 1024, stream))
 }

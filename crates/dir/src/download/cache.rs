@@ -9,7 +9,8 @@ pub(super) const MAX_BYTES: usize = 256 << 20;
 /// The first line of every file. A file with another is ignored, and downloaded again.
 pub(super) const HEADER: &[u8] = b"tearless-cache 1\n";
 
-/// The files have their own names, so that tor can use the same directory again.
+/// One file of the cache. The files have names of their own, so that tor can use the same directory
+/// again.
 #[derive(Clone, Copy)]
 pub(super) enum Entry {
     Consensus,
@@ -18,6 +19,7 @@ pub(super) enum Entry {
     KeyList,
 }
 
+/// The directory that holds the files.
 pub(super) struct Cache(pub(super) PathBuf);
 
 impl Cache {
@@ -37,15 +39,20 @@ impl Cache {
 
     pub(super) fn read_bytes(&self, entry: Entry) -> Vec<u8> {
         let mut bytes = file::read(&self.path(entry), MAX_BYTES).unwrap_or_default();
-        bytes.drain(..if bytes.starts_with(HEADER) { HEADER.len() } else { bytes.len() });
+        if !bytes.starts_with(HEADER) {
+            return Vec::new();
+        }
+        bytes.drain(..HEADER.len());
         bytes
     }
 
-    /// A failure costs only a download at the next start, so it is logged and no more. So does a
-    /// power cut, which is why bootstrapping need not wait for the disk.
+    /// Replaces the entry. A failure costs only a download at the next start, so it is merely
+    /// logged. A power cut costs no more, so bootstrapping need not wait for the disk.
     pub(super) fn write(&self, entry: Entry, documents: impl IntoIterator<Item: AsRef<[u8]>>) {
         let mut bytes = HEADER.to_vec();
-        documents.into_iter().for_each(|document| bytes.extend_from_slice(document.as_ref()));
+        for document in documents {
+            bytes.extend_from_slice(document.as_ref());
+        }
         let path = self.path(entry);
         if let Err(error) = file::replace_hastily(&path, &bytes) {
             tracing::warn!("Cannot cache the directory in {path:?}: {error}.");

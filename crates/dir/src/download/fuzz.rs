@@ -1,5 +1,5 @@
 //! The fuzzing target for what this crate reads from disk and from directory servers
-//! (`docs/fuzzing.md`).
+//! (`docs/development/fuzzing.md`).
 
 use std::fs;
 use std::sync::LazyLock;
@@ -82,7 +82,7 @@ const MICRODESCRIPTORS: Harness = Harness {
         let home = scratch();
         let path = home.path().join("tearless-microdescs");
         fs::write(&path, format!("tearless-cache 1\n{text}")).unwrap();
-        let store = Store::open(path);
+        let store = MicrodescriptorFile::open(path);
         let digests = microdescriptors::split(&text).map(|entry| entry.0);
         let whole = documents.iter().filter(|it| it.starts_with("onion-key") && it.ends_with('\n'));
         assert!(store.texts(digests).map(|entry| entry.1).eq(whole.copied()));

@@ -1,18 +1,14 @@
 //! Holds each consensus to the list that the pinned authority signed for it with ML-DSA
-//! (`docs/post-quantum-keys.md`).
+//! (`docs/spec/post-quantum-keys.md`).
 
-use std::collections::HashMap;
 use std::time::SystemTime;
 
 use tearless_proto::certified::{KeyList, MlDsaId};
-use tearless_proto::{KemKey, RelayIdentity};
 
 use super::DirectoryError;
+use crate::view::KemKeys;
 
-/// The relays' ML-KEM onion keys.
-pub(crate) type KemKeys = HashMap<RelayIdentity, KemKey>;
-
-/// The pin, and what has been verified under it.
+/// The pinned key, and the latest list that has been verified under it.
 pub(super) struct Pinned {
     pin: MlDsaId,
     latest: Option<KeyList>,
@@ -44,8 +40,8 @@ pub(super) fn kem_keys(list: &KeyList, until: SystemTime) -> KemKeys {
 mod tests {
     use std::time::{Duration, UNIX_EPOCH};
 
-    use tearless_proto::KemSecret;
     use tearless_proto::certified::{MlDsaSecret, RelayCertificate};
+    use tearless_proto::{KemSecret, RelayIdentity};
 
     use super::*;
 

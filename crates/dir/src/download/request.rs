@@ -1,4 +1,5 @@
-//! What we ask of a directory cache (<https://spec.torproject.org/dir-spec/general-use-http-urls.html>).
+//! What we ask of a directory cache
+//! (<https://spec.torproject.org/dir-spec/general-use-http-urls.html>).
 //!
 //! The cache sees our address, so each request is tor's to the letter.
 
@@ -10,12 +11,13 @@ use tor_netdoc::doc::microdesc::MdDigest;
 
 /// Microdescriptors are asked for in this many requests, as far as their size allows.
 const BATCHES: usize = 3;
-const BATCH_SIZE: (usize, usize) = (32, 500);
+const MIN_BATCH: usize = 32;
+const MAX_BATCH: usize = 500;
 
 /// One HTTP request.
 #[derive(Clone, Debug)]
 pub struct Request {
-    pub(super) kind: Kind,
+    pub(super) kind: RequestKind,
     /// How many microdescriptors it asks for.
     pub(super) count: usize,
     /// The path to get.
@@ -25,13 +27,13 @@ pub struct Request {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Kind {
+pub(super) enum RequestKind {
     Consensus,
-    /// Whichever some authorities use.
+    /// The certificates that some authorities use now.
     CurrentCertificates,
-    /// Those of particular signing keys.
+    /// The certificates of particular signing keys.
     Certificates,
-    /// Those that a consensus names, though it had enough signatures without them.
+    /// Certificates that a consensus names, though it had enough signatures without them.
     OtherCertificates,
     Microdescriptors,
     KeyList,
@@ -47,12 +49,12 @@ impl Request {
         let mut signers: Vec<_> = signers.iter().map(|key| HEXUPPER.encode(&key[..3])).collect();
         signers.sort();
         let path = format!("/tor/status-vote/current/consensus-microdesc/{}.z", signers.join("+"));
-        Self { since, diff_base: base.copied(), ..Self::new(Kind::Consensus, path) }
+        Self { since, diff_base: base.copied(), ..Self::new(RequestKind::Consensus, path) }
     }
 
     pub(super) fn current_certificates(signers: &[[u8; 20]]) -> Self {
         let signers: Vec<_> = signers.iter().map(|key| HEXUPPER.encode(key)).collect();
-        Self::new(Kind::CurrentCertificates, format!("/tor/keys/fp/{}", signers.join("+")))
+        Self::new(RequestKind::CurrentCertificates, format!("/tor/keys/fp/{}", signers.join("+")))
     }
 
     pub(super) fn certificates(wanted: &[AuthCertKeyIds]) -> Self {
@@ -60,7 +62,7 @@ impl Request {
             format!("{}-{}", ids.id_fingerprint.as_hex_upper(), ids.sk_fingerprint.as_hex_upper())
         };
         let pairs: Vec<_> = wanted.iter().map(pair).collect();
-        Self::new(Kind::Certificates, format!("/tor/keys/fp-sk/{}", pairs.join("+")))
+        Self::new(RequestKind::Certificates, format!("/tor/keys/fp-sk/{}", pairs.join("+")))
     }
 
     /// The requests for all of `wanted`.
@@ -69,17 +71,20 @@ impl Request {
         let request = |batch: &[MdDigest]| {
             let digests: Vec<_> = batch.iter().map(|digest| BASE64_NOPAD.encode(digest)).collect();
             let path = format!("/tor/micro/d/{}.z", digests.join("-"));
-            Self { count: batch.len(), ..Self::new(Kind::Microdescriptors, path) }
+            Self { count: batch.len(), ..Self::new(RequestKind::Microdescriptors, path) }
         };
-        let size = wanted.len().div_ceil(BATCHES).clamp(BATCH_SIZE.0, BATCH_SIZE.1);
+        let size = wanted.len().div_ceil(BATCHES).clamp(MIN_BATCH, MAX_BATCH);
         wanted.chunks(size).map(request).collect()
     }
 
     pub(super) fn key_list(consensus: &[u8; 32]) -> Self {
-        Self::new(Kind::KeyList, format!("/tor/post-quantum/keys/{}", HEXUPPER.encode(consensus)))
+        Self::new(
+            RequestKind::KeyList,
+            format!("/tor/post-quantum/keys/{}", HEXUPPER.encode(consensus)),
+        )
     }
 
-    fn new(kind: Kind, path: String) -> Self {
+    fn new(kind: RequestKind, path: String) -> Self {
         Self { kind, count: 0, path, since: None, diff_base: None }
     }
 
@@ -92,33 +97,35 @@ impl Request {
 
     /// Whether it asks for a consensus.
     pub fn is_for_consensus(&self) -> bool {
-        self.kind == Kind::Consensus
+        self.kind == RequestKind::Consensus
     }
 
     /// Whether it is for the server that sent the latest consensus.
     pub fn follows_consensus(&self) -> bool {
-        !matches!(self.kind, Kind::Consensus | Kind::Microdescriptors)
+        !matches!(self.kind, RequestKind::Consensus | RequestKind::Microdescriptors)
     }
 
     /// Whether we can do without its answer.
     pub fn is_optional(&self) -> bool {
-        self.kind == Kind::OtherCertificates
+        self.kind == RequestKind::OtherCertificates
     }
 
     /// Whether it asks for the list that must back the consensus that the server has just sent.
     pub fn is_for_key_list(&self) -> bool {
-        self.kind == Kind::KeyList
+        self.kind == RequestKind::KeyList
     }
 
     /// The step of bootstrapping that this is: tor's percentage, tag and summary.
     pub fn bootstrap_step(&self) -> (u8, &'static str, &'static str) {
         match self.kind {
-            Kind::Consensus => (25, "requesting_status", "Asking for networkstatus consensus"),
-            Kind::CurrentCertificates
-            | Kind::Certificates
-            | Kind::OtherCertificates
-            | Kind::KeyList => (40, "loading_keys", "Loading authority key certs"),
-            Kind::Microdescriptors => {
+            RequestKind::Consensus => {
+                (25, "requesting_status", "Asking for networkstatus consensus")
+            }
+            RequestKind::CurrentCertificates
+            | RequestKind::Certificates
+            | RequestKind::OtherCertificates
+            | RequestKind::KeyList => (40, "loading_keys", "Loading authority key certs"),
+            RequestKind::Microdescriptors => {
                 (45, "requesting_descriptors", "Asking for relay descriptors")
             }
         }

@@ -1,4 +1,5 @@
-//! Decides whether a consensus is the authorities' (dir-spec, sections 3.1 and 3.4.1).
+//! Decides whether a consensus is the authorities'
+//! (<https://spec.torproject.org/dir-spec/creating-key-certificates.html>).
 
 use std::time::SystemTime;
 
@@ -8,7 +9,7 @@ use tor_netdoc::doc::authcert::{AuthCert, AuthCertKeyIds};
 use tor_netdoc::doc::netstatus::{MdConsensus, UnvalidatedMdConsensus};
 
 use super::DirectoryError;
-use crate::Certificate;
+use crate::view::Certificate;
 
 /// An authority has two signing keys while it changes them. Whoever can forge its certificates must
 /// not be able to make us keep many.
@@ -17,7 +18,13 @@ const CERTIFICATES_PER_AUTHORITY: usize = 4;
 /// The authorities' identities, and the signing keys that they have certified.
 pub(super) struct Trust {
     signers: Vec<RsaIdentity>,
-    certificates: Vec<(AuthCert, String)>,
+    certificates: Vec<Known>,
+}
+
+/// A certificate that has been verified, and its text.
+struct Known {
+    certificate: AuthCert,
+    text: String,
 }
 
 /// What became of a consensus.
@@ -46,9 +53,10 @@ impl Trust {
             if let Some(certificate) = checked.and_then(|cert| cert.if_valid_at(&now).ok())
                 && self.signers.contains(certificate.id_fingerprint())
             {
-                self.certificates.retain(|(known, _)| known.key_ids() != certificate.key_ids());
-                let of_same = |known: &(AuthCert, String)| {
-                    known.0.id_fingerprint() == certificate.id_fingerprint()
+                self.certificates
+                    .retain(|known| known.certificate.key_ids() != certificate.key_ids());
+                let of_same = |known: &Known| {
+                    known.certificate.id_fingerprint() == certificate.id_fingerprint()
                 };
                 if self.certificates.iter().filter(|known| of_same(known)).count()
                     == CERTIFICATES_PER_AUTHORITY
@@ -56,14 +64,14 @@ impl Trust {
                 {
                     self.certificates.remove(oldest);
                 }
-                self.certificates.push((certificate, source));
+                self.certificates.push(Known { certificate, text: source });
             }
         }
     }
 
     /// Whether we hold any certificate of `authority`.
     pub(super) fn knows(&self, authority: &RsaIdentity) -> bool {
-        self.certificates.iter().any(|(certificate, _)| certificate.id_fingerprint() == authority)
+        self.certificates.iter().any(|known| known.certificate.id_fingerprint() == authority)
     }
 
     pub(super) fn forget_certificates(&mut self) {
@@ -71,11 +79,11 @@ impl Trust {
     }
 
     pub(super) fn certificate_texts(&self) -> impl Iterator<Item = &str> {
-        self.certificates.iter().map(|(_, text)| text.as_str())
+        self.certificates.iter().map(|known| known.text.as_str())
     }
 
     pub(super) fn certificates(&self) -> Vec<Certificate> {
-        let served = |(certificate, text): &(AuthCert, String)| Certificate {
+        let served = |Known { certificate, text }: &Known| Certificate {
             authority: certificate.key_ids().id_fingerprint.to_bytes(),
             signing_key: certificate.key_ids().sk_fingerprint.to_bytes(),
             text: text.as_bytes().into(),
@@ -83,6 +91,7 @@ impl Trust {
         self.certificates.iter().map(served).collect()
     }
 
+    /// Checks that more than half of the authorities have signed `consensus`.
     pub(super) fn judge(
         &mut self,
         consensus: UnvalidatedMdConsensus,
@@ -92,8 +101,9 @@ impl Trust {
         if !consensus.authorities_are_correct(&self.signers.iter().collect::<Vec<_>>()) {
             return Err(DirectoryError::Forged);
         }
-        self.certificates.retain(|(certificate, _)| now <= certificate.expires());
-        let certificates: Vec<_> = self.certificates.iter().map(|entry| entry.0.clone()).collect();
+        self.certificates.retain(|known| now <= known.certificate.expires());
+        let certificates: Vec<_> =
+            self.certificates.iter().map(|known| known.certificate.clone()).collect();
         let is_missing = |ids: &AuthCertKeyIds| {
             self.signers.contains(&ids.id_fingerprint)
                 && certificates.iter().all(|certificate| certificate.key_ids() != *ids)

@@ -16,7 +16,8 @@ use tor_netdoc::doc::netstatus::{MdConsensus, MdRouterStatus, RelayWeight};
 
 use super::tor_state::TorGuard;
 use super::{Guards, GuardsError, PRIMARY};
-use crate::{AddressFamilies, directory_server};
+use crate::authorities::directory_server;
+use crate::view::AddressFamilies;
 
 /// The relays that a consensus lists as fit to be guards.
 pub struct GuardCandidates {
@@ -111,7 +112,8 @@ impl Guards {
     }
 }
 
-/// One after another, because the first drawn are the ones that are used.
+/// Draws the primary guards by weight. They are drawn one after another, because the first drawn
+/// are the ones that are used.
 fn draw(candidates: &[&Candidate], rng: &mut impl Rng) -> Vec<[u8; 20]> {
     let mut drawn = Vec::new();
     while drawn.len() < PRIMARY {

@@ -1,5 +1,5 @@
 //! The fuzzing target for tor's `state` file, the vanguards and the counts of circuits
-//! (`docs/fuzzing.md`).
+//! (`docs/development/fuzzing.md`).
 
 use std::fs;
 use std::sync::LazyLock;

@@ -37,17 +37,17 @@ pub enum CircuitOutcome {
     Unusable,
 }
 
-/// The counts are fractions, because old ones are scaled down.
+/// How many attempts have succeeded. The counts are fractions, because old ones are scaled down.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub(super) struct Tally {
+pub(super) struct SuccessCount {
     attempts: f64,
     successes: f64,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(super) struct Counts {
-    pub(super) built: Tally,
-    pub(super) used: Tally,
+    pub(super) built: SuccessCount,
+    pub(super) used: SuccessCount,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -57,7 +57,13 @@ enum Alarm {
     Extreme,
 }
 
-/// When a tally is judged, and how.
+#[derive(Default)]
+struct Alarms {
+    of_building: Option<Alarm>,
+    of_use: Option<Alarm>,
+}
+
+/// When a count is judged, and how.
 struct Thresholds {
     least_attempts: u32,
     scale_above: u32,
@@ -68,8 +74,8 @@ struct Thresholds {
 #[derive(Default)]
 struct Record {
     counts: Counts,
-    /// The worst that this process has reported of building, and of use.
-    reported: [Option<Alarm>; 2],
+    /// The worst alarms that this process has reported.
+    reported: Alarms,
 }
 
 pub(super) struct PathBias {
@@ -77,8 +83,8 @@ pub(super) struct PathBias {
     guards: Mutex<HashMap<[u8; 20], Record>>,
 }
 
-impl Tally {
-    /// From numbers that were read, and may make no sense.
+impl SuccessCount {
+    /// Takes numbers from a file, and sets those that make no sense to zero.
     pub(super) fn new(attempts: f64, successes: f64) -> Self {
         let sane = |count: f64| if (0.0..=MAX_COUNT).contains(&count) { count } else { 0.0 };
         Self { attempts: sane(attempts), successes: sane(successes).min(sane(attempts)) }
@@ -129,7 +135,7 @@ impl Thresholds {
 
 impl Record {
     /// Returns the alarms about building and about use that are worse than any before.
-    fn count(&mut self, outcome: CircuitOutcome, params: &Params) -> [Option<Alarm>; 2] {
+    fn count(&mut self, outcome: CircuitOutcome, params: &Params) -> Alarms {
         use CircuitOutcome::{Built, Collapsed, NotBuilt, Unusable, Used};
         let for_building = Thresholds::for_building(params);
         let for_use = Thresholds::for_use(params);
@@ -143,12 +149,15 @@ impl Record {
         if matches!(outcome, Collapsed | Unusable) {
             built.successes = f64::max(built.successes - 1.0, 0.0);
         }
-        let mut alarms = [built.alarm(&for_building), used.alarm(&for_use)];
-        for (alarm, reported) in alarms.iter_mut().zip(&mut self.reported) {
-            *alarm = alarm.filter(|&alarm| Some(alarm) > *reported);
-            *reported = alarm.or(*reported);
+        let if_worse = |alarm: Option<Alarm>, reported: &mut Option<Alarm>| {
+            let worse = alarm.filter(|_| alarm > *reported);
+            *reported = worse.or(*reported);
+            worse
+        };
+        Alarms {
+            of_building: if_worse(built.alarm(&for_building), &mut self.reported.of_building),
+            of_use: if_worse(used.alarm(&for_use), &mut self.reported.of_use),
         }
-        alarms
     }
 }
 
@@ -164,14 +173,15 @@ impl PathBias {
     }
 
     pub(super) fn restore(&self, guard: [u8; 20], Counts { built, used }: Counts) {
-        let [built, used] = [built, used].map(|it| Tally::new(it.attempts, it.successes));
+        let built = SuccessCount::new(built.attempts, built.successes);
+        let used = SuccessCount::new(used.attempts, used.successes);
         if built.attempts + used.attempts > 0.0 {
             lock(&self.guards).entry(guard).or_default().counts = Counts { built, used };
         }
     }
 
     pub(super) fn count(&self, guard: [u8; 20], outcome: CircuitOutcome, params: &Params) {
-        let ([of_building, of_use], counts) = {
+        let (Alarms { of_building, of_use }, counts) = {
             let mut guards = lock(&self.guards);
             let record = guards.entry(guard).or_default();
             (record.count(outcome, params), record.counts)
@@ -197,7 +207,7 @@ impl PathBias {
 }
 
 /// Logs get shared, so unlike tor's these lines do not name the guard.
-fn report(alarm: Alarm, what: &str, Tally { attempts, successes }: Tally) {
+fn report(alarm: Alarm, what: &str, SuccessCount { attempts, successes }: SuccessCount) {
     let counts = format!("{successes:.0} of {attempts:.0} {what}");
     match alarm {
         Alarm::Notice => tracing::info!(
@@ -230,7 +240,8 @@ mod tests {
         let params = params.iter().copied().collect();
         let mut raised = Vec::new();
         for (outcome, number) in outcomes.into_iter().zip(1..) {
-            let alarms = record.count(outcome, &params).into_iter().zip([false, true]);
+            let Alarms { of_building, of_use } = record.count(outcome, &params);
+            let alarms = [of_building, of_use].into_iter().zip([false, true]);
             raised.extend(alarms.filter_map(|(alarm, is_use)| Some((number, is_use, alarm?))));
         }
         raised
@@ -277,7 +288,8 @@ mod tests {
         }
         before.save(&[[1; 20]]).unwrap();
         let after = PathBias::open(home.path()).unwrap().guards.into_inner().unwrap();
-        let counts = Counts { built: Tally::new(2.0, 1.0), used: Tally::new(1.0, 1.0) };
+        let counts =
+            Counts { built: SuccessCount::new(2.0, 1.0), used: SuccessCount::new(1.0, 1.0) };
         assert_eq!((after.len(), after[&[1; 20]].counts), (1, counts));
     }
 }

@@ -20,7 +20,7 @@ use tor_rtcompat::{
     TcpListenOptions, TlsProvider, UdpProvider, UdpSocket, UnixListenOptions,
 };
 
-use super::feed::GuardClock;
+use super::provider::GuardClock;
 
 type Address = std::net::SocketAddr;
 type UnixAddress = std::os::unix::net::SocketAddr;

@@ -1,4 +1,5 @@
-//! The guard file, whose state is `tor-guardmgr`'s, and tor's guards in that form.
+//! Keeps `tor-guardmgr`'s state in the guard file, and converts tor's guards into that form
+//! (<https://spec.torproject.org/guard-spec/appendices.html#persistent-state>).
 
 use std::path::Path;
 use std::sync::{Arc, Mutex};
@@ -15,8 +16,8 @@ use tor_persist::{LockStatus, StateMgr};
 
 use super::GuardsError;
 use super::tor_state::TorGuard;
-use crate::View;
 use crate::state_file::StateFile;
+use crate::view::View;
 
 const NAME: &str = "tearless-guards.json";
 

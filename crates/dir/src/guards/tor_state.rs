@@ -13,7 +13,7 @@ use data_encoding::HEXUPPER_PERMISSIVE;
 use tearless_host::file;
 
 use super::GuardsError;
-use super::path_bias::{Counts, Tally};
+use super::path_bias::{Counts, SuccessCount};
 
 const NAME: &str = "state";
 const MAX_BYTES: usize = 16 << 20;
@@ -77,8 +77,11 @@ fn parse_line(line: &str) -> Option<(u32, TorGuard)> {
         confirmed_on: date("confirmed_on"),
         unlisted_since: date("unlisted_since").filter(|_| !is_listed),
         counts: Counts {
-            built: Tally::new(count("pb_circ_attempts"), count("pb_successful_circuits_closed")),
-            used: Tally::new(count("pb_use_attempts"), count("pb_use_successes")),
+            built: SuccessCount::new(
+                count("pb_circ_attempts"),
+                count("pb_successful_circuits_closed"),
+            ),
+            used: SuccessCount::new(count("pb_use_attempts"), count("pb_use_successes")),
         },
     };
     Some((index("sampled_idx").or_else(|| index("confirmed_idx")).unwrap_or(u32::MAX), guard))
@@ -181,7 +184,7 @@ mod tests {
              pb_successful_circuits_closed=7.000000 pb_use_attempts=NaN pb_use_successes=3\n\
              Guard in=default rsa_id={one} sampled_idx=2\n"
         ));
-        let counts = Counts { built: Tally::new(8.5, 7.0), used: Tally::default() };
+        let counts = Counts { built: SuccessCount::new(8.5, 7.0), used: SuccessCount::default() };
         let found: Vec<_> = guards.iter().map(|guard| (guard.rsa, guard.counts)).collect();
         assert_eq!(found, [([1; 20], counts)]);
     }

@@ -1,9 +1,9 @@
 //! The paths of onion circuits
 //! (<https://spec.torproject.org/vanguards-spec/path-construction.html>).
 //!
-//! A peer picks the last hop of many of them, and may run that relay and see the hop before. Neither
-//! may show it a guard or a vanguard. So families and subnets are ignored, the guard may be the last
-//! hop, and naming a vanguard has the same effect as naming any other relay.
+//! A peer picks the last hop of many of them, and may run that relay and see the hop before.
+//! Neither may show it a guard or a vanguard. So families and subnets are ignored, the guard may be
+//! the last hop, and naming a vanguard has the same effect as naming any other relay.
 
 use std::time::SystemTime;
 
@@ -14,16 +14,15 @@ use tor_netdir::Relay;
 use tor_relay_selection::RelayUsage;
 
 use super::{GuardTest, Path, PathError, Paths, Purpose, select};
-use crate::View;
 use crate::vanguards::Layer;
-use crate::view::{excluding, identity};
+use crate::view::{View, excluding, identity};
 use crate::weights::Position;
 
 /// Says which circuits that were built for [`Purpose::Rendezvous`] may serve one request.
 pub struct SpareRules {
     /// The RSA identities in each layer of vanguards.
     layers: Vec<Vec<[u8; 20]>>,
-    /// Those of the last layer that the request does not rule out.
+    /// The vanguards of the last layer that the request does not rule out.
     allowed: Vec<[u8; 20]>,
     last: Option<[u8; 20]>,
 }
@@ -107,7 +106,7 @@ impl Paths {
     }
 }
 
-/// A middle before `last`, or without that a rendezvous point.
+/// Draws the middle relay before `last`, or a rendezvous point if there is no `last`.
 fn random_hop<'a>(
     view: &'a View,
     last: Option<&RelayIdentity>,
@@ -122,8 +121,8 @@ fn random_hop<'a>(
 }
 
 /// The identity of `target`, unless its Ed25519 key is that of another listed relay. No circuit to
-/// such a target can work. But a middle refuses to dial it only if that key is of the hop before, so
-/// a peer who listens at its address would learn whether the key is a vanguard's.
+/// such a target can work. But a middle refuses to dial it only if that key is of the hop before,
+/// so a peer who listens at its address would learn whether the key is a vanguard's.
 fn one_relay<'a>(view: &View, target: &'a Target) -> Result<&'a RelayIdentity, PathError> {
     let named = target.identity();
     let owner = named.ed25519.and_then(|key| view.netdir.by_id(&Ed25519Identity::from(key)));

@@ -7,13 +7,14 @@ mod tors_guards;
 use std::collections::HashSet;
 use std::time::{Duration, SystemTime};
 
-use tearless_proto::Params;
+use tearless_proto::{LinkSpecifiers, Params};
 use tempfile::TempDir;
 use tor_netdir::testnet;
 use tor_netdoc::doc::netstatus::Lifetime;
 use tor_netdoc::types::relay_flags::RelayFlag;
 
 use super::*;
+use crate::view::AddressFamilies;
 
 /// The network, with the relays in `unstable` no longer fit to be vanguards.
 fn view(unstable: &HashSet<u8>) -> std::sync::Arc<View> {

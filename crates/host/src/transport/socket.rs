@@ -108,7 +108,7 @@ mod linux {
         }
     }
 
-    /// Returns with it the bytes that are unsent or unacknowledged.
+    /// TCP's state for `stream`, and how many bytes are unsent or unacknowledged.
     #[allow(unsafe_code)]
     fn tcp_info(stream: &TcpStream) -> Option<(libc::tcp_info, libc::c_int)> {
         let mut queued: libc::c_int = 0;

@@ -1,4 +1,5 @@
-//! Taking over the guards in tor's `state` file. The tests against stock tor have one that it wrote.
+//! Taking over the guards in tor's `state` file. The tests against stock tor have one that it
+//! wrote.
 
 use data_encoding::HEXUPPER;
 

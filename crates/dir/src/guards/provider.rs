@@ -1,22 +1,25 @@
 //! Presents our view of the network, and the time, to `tor-guardmgr`.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, SystemTime};
 
 use futures::StreamExt;
 use futures::channel::mpsc;
 use futures::stream::BoxStream;
-use tearless_host::Clock;
+use tearless_host::{Clock, lock};
 use tokio::time::{Instant, Sleep};
 use tor_netdir::params::NetParameters;
 use tor_netdir::{DirEvent, Error, NetDir, NetDirProvider, Timeliness};
 use tor_netdoc::doc::netstatus::ProtoStatuses;
 use tor_rtcompat::SleepProvider;
 
-use crate::View;
-use crate::view::usable_until;
+use crate::view::{View, usable_until};
 
-pub(super) struct Feed(Mutex<State>, Clock);
+/// Holds the latest view, and tells the guard algorithm when it changes.
+pub(super) struct ViewProvider {
+    state: Mutex<State>,
+    clock: Clock,
+}
 
 #[derive(Default)]
 struct State {
@@ -24,9 +27,9 @@ struct State {
     listeners: Vec<mpsc::Sender<DirEvent>>,
 }
 
-impl Feed {
+impl ViewProvider {
     pub(super) fn new(clock: Clock) -> Self {
-        Self(Mutex::default(), clock)
+        Self { state: Mutex::default(), clock }
     }
 
     pub(super) fn publish(&self, view: Arc<View>) {
@@ -39,14 +42,14 @@ impl Feed {
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.state)
     }
 }
 
-impl NetDirProvider for Feed {
+impl NetDirProvider for ViewProvider {
     fn netdir(&self, timeliness: Timeliness) -> Result<Arc<NetDir>, Error> {
         let view = self.state().view.clone().ok_or(Error::NoInfo)?;
-        let acceptable = timeliness == Timeliness::Unchecked || view.is_usable(self.1.now());
+        let acceptable = timeliness == Timeliness::Unchecked || view.is_usable(self.clock.now());
         acceptable.then(|| view.netdir.clone()).ok_or(Error::DirExpired)
     }
 
@@ -70,11 +73,11 @@ impl NetDirProvider for Feed {
 
 /// The clock of the guard algorithm.
 #[derive(Clone)]
-pub(super) struct GuardClock(pub(super) Arc<Feed>);
+pub(super) struct GuardClock(pub(super) Arc<ViewProvider>);
 
 impl std::fmt::Debug for GuardClock {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        self.0.1.fmt(f)
+        self.0.clock.fmt(f)
     }
 }
 
@@ -82,8 +85,9 @@ impl SleepProvider for GuardClock {
     type SleepFuture = Sleep;
 
     fn sleep(&self, duration: Duration) -> Sleep {
-        // It tidies up every second, which would be most of the work of a virtual week.
-        let least = if self.0.1.is_virtual() { Duration::from_secs(600) } else { Duration::ZERO };
+        // The algorithm tidies up every second, which would be most of the work of a virtual week.
+        let least =
+            if self.0.clock.is_virtual() { Duration::from_secs(600) } else { Duration::ZERO };
         tokio::time::sleep(duration.max(least))
     }
 
@@ -91,10 +95,10 @@ impl SleepProvider for GuardClock {
         Instant::now().into_std()
     }
 
-    /// Never later than a consensus vouches for (guard-spec, section 4.1). Guards expire by it, so
+    /// The time of day, but never later than a consensus vouches for. Guards expire by it, so
     /// whoever can set our clock forward could otherwise have us draw new ones until one is theirs.
     fn wallclock(&self) -> SystemTime {
         let vouched = self.0.state().view.as_ref().map(|view| usable_until(view.netdir.lifetime()));
-        self.0.1.now().min(vouched.unwrap_or(SystemTime::UNIX_EPOCH))
+        self.0.clock.now().min(vouched.unwrap_or(SystemTime::UNIX_EPOCH))
     }
 }

@@ -1,4 +1,5 @@
-//! A token bucket, for `BandwidthRate` and `BandwidthBurst` and for other rates.
+//! Decides how soon something may be done again: pauses between retries, a token bucket, and a
+//! limit on messages in the log.
 
 use std::sync::Mutex;
 use std::time::Duration;
@@ -6,6 +7,31 @@ use std::time::Duration;
 use tokio::time::{Instant, sleep_until};
 
 use crate::lock;
+
+/// Pauses that double up to a limit, each shortened at random so that peers do not retry in step.
+pub struct Backoff {
+    next: Duration,
+    longest: Duration,
+}
+
+impl Backoff {
+    /// Starts at about `first`, and never exceeds `longest`.
+    pub fn new(first: Duration, longest: Duration) -> Self {
+        Self { next: first.min(longest), longest }
+    }
+
+    /// The next pause.
+    pub fn pause(&mut self) -> Duration {
+        let pause = rand::random_range(self.next / 2..=self.next);
+        self.next = self.longest.min(self.next * 2);
+        pause
+    }
+
+    /// Sleeps for the next pause.
+    pub async fn wait(&mut self) {
+        tokio::time::sleep(self.pause()).await;
+    }
+}
 
 /// A rate a second, and how much may go at once after a pause.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -15,10 +41,11 @@ pub struct Bandwidth {
     pub burst: u64,
 }
 
-/// Keeps its users, together, to a [`Bandwidth`].
+/// A token bucket that keeps its users, together, to a [`Bandwidth`].
 #[derive(Debug)]
 pub struct Throttle {
     rate: u64,
+    /// The time in which an empty bucket fills.
     burst: Duration,
     /// When the bucket will be full again.
     full_at: Mutex<Instant>,
@@ -33,17 +60,18 @@ impl Throttle {
 
     /// Takes `amount`, and waits until the bucket has covered it. Users are served in turn.
     pub async fn take(&self, amount: usize) {
-        let (now, full_at) = (Instant::now(), {
+        let now = Instant::now();
+        let full_at = {
             let mut full_at = lock(&self.full_at);
-            *full_at = Instant::now().max(*full_at) + time_for(amount as u64, self.rate);
+            *full_at = now.max(*full_at) + time_for(amount as u64, self.rate);
             *full_at
-        });
+        };
         if full_at > now + self.burst {
             sleep_until(full_at - self.burst).await;
         }
     }
 
-    /// Takes one, if there is one.
+    /// Takes one token without waiting, and returns whether there was one.
     pub fn try_take_one(&self) -> bool {
         let now = Instant::now();
         let mut full_at = lock(&self.full_at);
@@ -59,6 +87,26 @@ impl Throttle {
 fn time_for(amount: u64, rate: u64) -> Duration {
     let nanoseconds = u128::from(amount) * 1_000_000_000 / u128::from(rate);
     Duration::from_nanos(nanoseconds.min(u128::from(u64::MAX >> 2)) as u64)
+}
+
+/// Lets something be done at most once a minute, so that a message which strangers can cause does
+/// not fill the log.
+#[derive(Default)]
+pub struct OncePerMinute(Mutex<Option<Instant>>);
+
+impl OncePerMinute {
+    const INTERVAL: Duration = Duration::from_secs(60);
+
+    /// Whether to do it now. If so, the next minute begins.
+    pub fn is_due(&self) -> bool {
+        let mut last = lock(&self.0);
+        let now = Instant::now();
+        let is_due = last.is_none_or(|last| now >= last + Self::INTERVAL);
+        if is_due {
+            *last = Some(now);
+        }
+        is_due
+    }
 }
 
 #[cfg(test)]

@@ -1,4 +1,4 @@
-//! Faults in fetching the directory that tor mended after 0.4.9.11.
+//! Hostile and unusual answers from a directory cache.
 
 use tempfile::TempDir;
 use tor_checkable::ExternallySigned;
@@ -40,13 +40,13 @@ fn directory(home: &TempDir) -> Directory {
     directory
 }
 
-fn request_for(directory: &Directory, kind: Kind) -> Option<Request> {
+fn request_for(directory: &Directory, kind: RequestKind) -> Option<Request> {
     directory.requests(NOW).into_iter().find(|request| request.kind == kind)
 }
 
 /// Answers the request for the microdescriptor, which must still be wanted.
 fn serve(directory: &mut Directory, text: String) -> Result<(), DirectoryError> {
-    let request = request_for(directory, Kind::Microdescriptors).unwrap();
+    let request = request_for(directory, RequestKind::Microdescriptors).unwrap();
     directory.receive(&request, text.into(), NOW, &mut rand::rng())
 }
 
@@ -55,7 +55,7 @@ fn a_microdescriptor_needs_no_tap_key() {
     let home = TempDir::new().unwrap();
     let mut directory = directory(&home);
     assert_eq!(serve(&mut directory, microdescriptor()), Ok(()));
-    assert!(request_for(&directory, Kind::Microdescriptors).is_none());
+    assert!(request_for(&directory, RequestKind::Microdescriptors).is_none());
 }
 
 #[test]
@@ -79,7 +79,7 @@ fn no_answer_makes_us_give_up_on_a_microdescriptor() {
 fn a_diff_with_too_many_lines_is_refused_before_it_is_applied() {
     let home = TempDir::new().unwrap();
     let mut directory = directory(&home);
-    let request = request_for(&directory, Kind::Consensus).unwrap();
+    let request = request_for(&directory, RequestKind::Consensus).unwrap();
     let mut receive = |lines| {
         let diff = format!("network-status-diff-version 1\n{}", "1d\n".repeat(lines));
         directory.receive(&request, diff.into(), NOW, &mut rand::rng())
