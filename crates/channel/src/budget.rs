@@ -1,5 +1,5 @@
-//! Limits what all circuits may hold together: queued data, and the sockets and circuits of visitors
-//! (<https://spec.torproject.org/dos-spec/>).
+//! Limits what all circuits may hold together: queued data, and the sockets and circuits of
+//! visitors (<https://spec.torproject.org/dos-spec/>).
 //!
 //! Flow control bounds each stream, but a peer can open many. Past the limit, the circuits whose
 //! data has waited longest are destroyed, which spares those that keep up.
@@ -30,6 +30,12 @@ pub(crate) trait Sheddable: Send + Sync {
 
     /// Destroys the circuit with that data, and says whether that freed anything.
     fn shed(&self) -> bool;
+
+    /// Whether the data is from a site that our client visits. That site could fill the budget on
+    /// purpose, to leave a line in its visitor's log.
+    fn is_a_visit(&self) -> bool {
+        false
+    }
 }
 
 /// The limit on the data that all streams and links of a daemon may queue.
@@ -66,16 +72,20 @@ impl Budget {
         let holders: Vec<_> = lock(&self.holders).values().filter_map(Weak::upgrade).collect();
         let ranked = |index: usize| Some(Reverse((holders[index].oldest()?, index)));
         let mut by_age: BinaryHeap<_> = (0..holders.len()).filter_map(ranked).collect();
+        let mut only_visits = true;
         // We free a tenth more than is needed. Otherwise a peer could make us rank every holder
         // for each cell that it sends.
         while self.used.load(Ordering::Relaxed) > self.limit - self.limit / 10
             && let Some(Reverse((_, index))) = by_age.pop()
         {
             if holders[index].shed() {
+                only_visits &= holders[index].is_a_visit();
                 by_age.extend(ranked(index));
             }
         }
-        if self.warning.is_due() {
+        if only_visits {
+            tracing::debug!("A client's circuits were destroyed to keep within MaxMemInQueues.");
+        } else if self.warning.is_due() {
             tracing::warn!(
                 "More than {} MiB of data waits to be read or sent, so the circuits with the oldest \
                  are destroyed. Look for a program that does not read, or raise MaxMemInQueues.",

@@ -22,7 +22,7 @@ use tearless_channel::link::{CircuitLimit, FirstHops, LinkContext, RelayHandler,
 use tearless_channel::{Budget, Circuit, CircuitList, Phase};
 use tearless_dir::{Directory, DirectoryUse, ExitNeed, Guards, GuardsError, Paths, Purpose, View};
 use tearless_host::{Backoff, Meter, TaskGroup, Throttle, lock, off_reactor};
-use tokio::sync::{Notify, watch};
+use tokio::sync::watch;
 use tokio::time::sleep;
 
 use crate::bootstrap::{self, Bootstrap};
@@ -50,7 +50,6 @@ struct Inner {
     config: Config,
     directory: CurrentDirectory,
     paths: Paths,
-    guards_changed: Notify,
     links: FirstHops,
     link_record: LinkRecord,
     context: Arc<LinkContext>,
@@ -99,7 +98,6 @@ impl Network {
         Ok(Self(Arc::new(Inner {
             directory: CurrentDirectory::new(config.host.clock),
             paths,
-            guards_changed: Notify::new(),
             links,
             link_record,
             context,
@@ -142,6 +140,7 @@ impl Network {
             self.keep_used_circuits(),
             self.watch_clock(),
             self.keep_links_recorded(),
+            self.keep_record_covered(),
             self.keep_guards_saved()
         );
     }
@@ -156,14 +155,24 @@ impl Network {
         }
     }
 
+    /// Saves the guards at the start and with each new consensus, whether or not they have changed.
+    /// A visit can confirm a guard, replace a vanguard or change a count, and a write at that
+    /// moment would leave the visit's time on the disk.
     async fn keep_guards_saved(&self) {
+        let mut view = self.directory().view().await;
+        // The first circuits confirm their guards meanwhile, so a start has two writes.
+        self.save_and_rest().await;
         loop {
-            self.0.guards_changed.notified().await;
-            // The guard algorithm takes in a report in a task of its own.
-            sleep(Duration::from_millis(100)).await;
-            off_reactor(|| self.save());
-            sleep(if self.avoids_disk_writes() { SLOW_SAVE_INTERVAL } else { SAVE_INTERVAL }).await;
+            self.save_and_rest().await;
+            view = self.directory().view_after(&view).await;
         }
+    }
+
+    async fn save_and_rest(&self) {
+        // The guard algorithm takes in a view in a task of its own.
+        sleep(Duration::from_millis(100)).await;
+        off_reactor(|| self.save());
+        sleep(if self.avoids_disk_writes() { SLOW_SAVE_INTERVAL } else { SAVE_INTERVAL }).await;
     }
 
     /// The settings.
@@ -225,8 +234,8 @@ impl Network {
         self.0.avoids_disk_writes.load(Relaxed)
     }
 
-    /// Writes the guards and any full vanguards to disk now.
-    pub fn save(&self) {
+    /// Writes the guards, their counts of circuits and any full vanguards to disk now.
+    fn save(&self) {
         if let Err(error) = self.0.paths.save() {
             tracing::warn!("{error}");
         }
@@ -267,9 +276,7 @@ impl Network {
     pub(crate) fn set_view(&self, view: Arc<View>) {
         self.0.links.set_limit(CircuitLimit::of(view.params()));
         self.0.background_rate.follow(&view);
-        off_reactor(|| self.save_circuit_counts());
         self.guards().update(view.clone());
-        self.0.guards_changed.notify_one();
         self.0.bootstrap.reach(bootstrap::ENOUGH_DIRECTORY);
         self.0.has_warned.store(false, Relaxed);
         self.0.directory.replace(view);

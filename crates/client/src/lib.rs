@@ -104,10 +104,13 @@ impl Client {
         *lock(&self.0.config) = config;
     }
 
-    /// Sets or removes our key to a private service. New streams use nothing that the old one got us.
+    /// Sets or removes our key to a private service. New streams use no circuit, descriptor or pass
+    /// that the old key got us, apart from the passes of a kept site.
     pub fn set_key(&self, address: HsId, key: Option<ClientKey>) {
-        let has_changed = lock(&self.0.identity).descriptors.set_key(address, key);
-        if has_changed {
+        let identity = lock(&self.0.identity);
+        if identity.descriptors.set_key(address, key) {
+            identity.purses.forget(address);
+            drop(identity);
             self.0.circuits.retire_where(|goal| goal == Goal::Onion(address));
         }
     }

@@ -189,7 +189,7 @@ impl Guards {
         self.0.algorithm.mark_all_guards_retriable();
     }
 
-    /// Writes the guards to disk, if they have changed.
+    /// Writes the guards to disk.
     pub fn save(&self) -> Result<(), GuardsError> {
         self.store()?;
         self.0.storage.flush()
@@ -206,9 +206,8 @@ impl Guards {
         self.0.path_bias.count(guard.rsa, outcome, view.params());
     }
 
-    /// Writes those counts to disk, if they have changed. They change with every visit, so a caller
-    /// must do this at times that show none.
-    pub fn save_circuit_counts(&self) -> Result<(), GuardsError> {
+    /// Writes those counts to disk.
+    pub(crate) fn save_circuit_counts(&self) -> Result<(), GuardsError> {
         self.store()?;
         self.0.path_bias.save(&self.0.storage.sampled())
     }

@@ -95,9 +95,10 @@ impl Paths {
         Ok(Self { vanguards: Vanguards::full(directory)?, ..self })
     }
 
-    /// Writes the guards and any full vanguards to disk, if they have changed.
+    /// Writes the guards, their counts of circuits and any full vanguards to disk. The files show
+    /// when that was done, so no visit may be the cause of a call.
     pub fn save(&self) -> Result<(), GuardsError> {
-        self.guards.save().and(self.vanguards.save())
+        self.guards.save().and(self.guards.save_circuit_counts()).and(self.vanguards.save())
     }
 
     /// The guards.

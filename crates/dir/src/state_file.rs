@@ -22,8 +22,7 @@ pub(crate) struct StateFile {
     path: PathBuf,
     /// What it holds, in words for the log.
     contents: &'static str,
-    /// Locked while writing.
-    on_disk: Mutex<Value>,
+    writing: Mutex<()>,
 }
 
 impl StateFile {
@@ -35,8 +34,8 @@ impl StateFile {
         contents: &'static str,
         interpret: impl FnOnce(&Value) -> Option<T>,
     ) -> Result<(Self, Option<T>), GuardsError> {
-        let mut opened = Self { path: path.to_owned(), contents, on_disk: Mutex::default() };
-        let mut whole: Value = match file::read(path, MAX_BYTES) {
+        let opened = Self { path: path.to_owned(), contents, writing: Mutex::default() };
+        let whole: Value = match file::read(path, MAX_BYTES) {
             Ok(bytes) => serde_json::from_slice(&bytes).unwrap_or_default(),
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok((opened, None)),
             Err(error) => {
@@ -54,26 +53,21 @@ impl StateFile {
             }
             None => None,
         };
-        match state {
-            Some(_) => opened.on_disk = whole["state"].take().into(),
-            None => opened.set_aside(),
+        if state.is_none() {
+            opened.set_aside();
         }
         Ok((opened, state))
     }
 
-    /// Writes what `current` returns, if that has changed.
+    /// Writes what `current` returns, even if that has not changed. A visit can change the state,
+    /// so the time of the last change must not stay on the disk.
     pub(crate) fn write(&self, current: impl FnOnce() -> Value) -> Result<(), GuardsError> {
-        let Self { path, contents, on_disk } = self;
-        let mut on_disk = lock(on_disk);
-        let state = current();
-        if state != *on_disk {
-            let text = json!({ "version": VERSION, "state": state }).to_string();
-            file::replace(path, text.as_bytes(), file::PRIVATE).map_err(|error| {
-                GuardsError(format!("Cannot save the {contents} in {path:?}: {error}."))
-            })?;
-            *on_disk = state;
-        }
-        Ok(())
+        let Self { path, contents, writing } = self;
+        let _writing = lock(writing);
+        let text = json!({ "version": VERSION, "state": current() }).to_string();
+        file::replace(path, text.as_bytes(), file::PRIVATE).map_err(|error| {
+            GuardsError(format!("Cannot save the {contents} in {path:?}: {error}."))
+        })
     }
 
     /// Moves a damaged file out of the way.

@@ -13,7 +13,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use background::{Priority, in_background, off_reactor};
 pub use clock::{Clock, Jump};
-pub use pacing::{Backoff, Bandwidth, OncePerMinute, Throttle};
+pub use pacing::{Backoff, Bandwidth, OncePerMinute, Throttle, cover_pause};
 pub use tasks::{Task, TaskGroup};
 pub use transport::{
     Connection, Delivery, Duplex, Ends, Host, Incoming, LocalFailure, Meter, OutboundAddresses,

@@ -33,6 +33,15 @@ impl Backoff {
     }
 }
 
+/// A random pause with this `mean`, for writes that only hide when a file was last needed.
+///
+/// A write leaves its time in the file's inode, where no program can erase it, but the next write
+/// replaces it. These pauses are exponential, so no time is likelier than another, and a write that
+/// a visit caused does not stand out from those between.
+pub fn cover_pause(mean: Duration) -> Duration {
+    mean.mul_f64((1.0 - rand::random::<f64>()).ln().abs())
+}
+
 /// A rate a second, and how much may go at once after a pause.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[allow(missing_docs)]
@@ -112,6 +121,16 @@ impl OncePerMinute {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    /// The bounds are more than eight standard deviations away.
+    #[test]
+    fn cover_pauses_have_their_mean_and_are_as_often_short_or_long_as_exponential_ones() {
+        let mean = Duration::from_secs(60);
+        let pauses: Vec<_> = (0..10_000).map(|_| cover_pause(mean)).collect();
+        assert!((55..65).contains(&(pauses.iter().sum::<Duration>() / 10_000).as_secs()));
+        assert!((700..1200).contains(&pauses.iter().filter(|&&pause| pause < mean / 10).count()));
+        assert!((1050..1650).contains(&pauses.iter().filter(|&&pause| pause > 2 * mean).count()));
+    }
 
     #[tokio::test(start_paused = true)]
     async fn a_burst_goes_at_once_and_the_rest_at_the_rate() {

@@ -51,11 +51,11 @@ pub(crate) async fn keep_current(relay: &Running) {
             published.is_none_or(|(at, key)| key != onion_key || at.elapsed() >= RENEWAL);
         if (outdated || unlisted)
             && relay.config.authority.is_none()
-            && let Some(text) = descriptor(relay, started.elapsed(), relay.network.now())
+            && let Some(texts) = descriptors(relay, started.elapsed())
         {
             let servers = &relay.network.config().authorities.servers;
             let uploads =
-                servers.iter().map(|server| timeout(CHECK_INTERVAL, upload(relay, server, &text)));
+                servers.iter().map(|server| timeout(CHECK_INTERVAL, offer(relay, server, &texts)));
             let accepted =
                 join_all(uploads).await.into_iter().filter(|result| *result == Ok(true)).count();
             // With a majority the relay is listed; the others fetch its descriptor from them.
@@ -78,6 +78,31 @@ pub(crate) async fn keep_current(relay: &Running) {
             published = None;
         }
     }
+}
+
+/// The descriptor with a TAP onion key and without, first in the form that the consensus asks for.
+///
+/// Nothing uses that key. Authorities of tor 0.4.9.11 refuse a descriptor without it, and later
+/// ones are to refuse a descriptor with it
+/// (<https://spec.torproject.org/proposals/350-remove-tap.html>).
+fn descriptors(relay: &Running, uptime: Duration) -> Option<[String; 2]> {
+    let wants_tap_key =
+        relay.with_params(|params| params.get("publish-dummy-tap-key", 1, 0..=1)) == 1;
+    let now = relay.network.now();
+    Some([
+        descriptor(relay, wants_tap_key, uptime, now)?,
+        descriptor(relay, !wants_tap_key, uptime, now)?,
+    ])
+}
+
+/// Uploads one form of the descriptor after another, and returns whether the authority took any.
+async fn offer(relay: &Running, authority: &Target, texts: &[String]) -> bool {
+    for text in texts {
+        if upload(relay, authority, text).await {
+            return true;
+        }
+    }
+    false
 }
 
 /// Tries until the authority answers, and returns whether it said yes.
@@ -104,7 +129,12 @@ async fn upload(relay: &Running, authority: &Target, text: &str) -> bool {
 }
 
 /// `None` if a key cannot sign.
-fn descriptor(relay: &Running, uptime: Duration, now: SystemTime) -> Option<String> {
+fn descriptor(
+    relay: &Running,
+    has_tap_key: bool,
+    uptime: Duration,
+    now: SystemTime,
+) -> Option<String> {
     let config = &relay.config;
     let identity = &relay.keys.identity;
     let onion = relay.keys.onion();
@@ -116,9 +146,7 @@ fn descriptor(relay: &Running, uptime: Duration, now: SystemTime) -> Option<Stri
     let signing = Keypair::generate(&mut key_rng());
     let subject = CertifiedKey::Ed25519(signing.verifying_key().into());
     let identity_cert = certify(CertType::IDENTITY_V_SIGNING, subject, &identity.ed25519, expires)?;
-    // These two prove that the onion keys are ours, and not copied from a relay that we mean to mimic.
-    let tap_cert =
-        identity.tap.sign(&[&identity.public.rsa[..], master.as_bytes()].concat()).ok()?;
+    // Cross-certificates prove that the onion keys are ours, and not copied from another relay.
     let (ntor_signer, sign) = &onion.signer;
     let mut ntor_cert = Ed25519Cert::builder();
     ntor_cert
@@ -144,12 +172,20 @@ fn descriptor(relay: &Running, uptime: Duration, now: SystemTime) -> Option<Stri
         format!("fingerprint {}", fingerprint.join(" ")),
         format!("uptime {}", uptime.as_secs()),
         format!("bandwidth {} {} 0", rate.min(UNLIMITED.rate), burst.min(UNLIMITED.burst)),
-        with_object("onion-key", "RSA PUBLIC KEY", &identity.tap.to_public_key().to_der()),
         with_object("signing-key", "RSA PUBLIC KEY", &identity.rsa.to_public_key().to_der()),
-        with_object("onion-key-crosscert", "CROSSCERT", &tap_cert),
         with_object(&format!("ntor-onion-key-crosscert {sign}"), "ED25519 CERT", &ntor_cert),
         "hidden-service-dir".into(),
     ]);
+    if has_tap_key {
+        let tap_cert =
+            identity.tap.sign(&[&identity.public.rsa[..], master.as_bytes()].concat()).ok()?;
+        lines.push(with_object(
+            "onion-key",
+            "RSA PUBLIC KEY",
+            &identity.tap.to_public_key().to_der(),
+        ));
+        lines.push(with_object("onion-key-crosscert", "CROSSCERT", &tap_cert));
+    }
     // A line break in it would let the text become items of the descriptor.
     lines.extend(
         config

@@ -30,6 +30,7 @@ fn service_withstands_the_kept_inputs() {
             SPENT_LOG,
             KEY_FILES,
             point_file::fuzz::POINT,
+            point_file::fuzz::JOURNAL,
         ],
     );
 }

@@ -87,7 +87,9 @@ async fn admit(service: &Arc<Running>, setup: &Setup) {
     };
     let rotate = async {
         if let Some(passes) = setup.passes() {
-            passes.keep_rotating().await;
+            let store = passes.store();
+            let avoids_disk_writes = || service.network.avoids_disk_writes();
+            tokio::join!(passes.keep_rotating(), store.keep_covered(avoids_disk_writes));
         }
     };
     let is_held_up = || service.network.link_state().is_held_up();

@@ -130,6 +130,10 @@ impl Sheddable for Shared {
         lock(&self.state).account.since()
     }
 
+    fn is_a_visit(&self) -> bool {
+        self.record.role().is_a_clients()
+    }
+
     fn shed(&self) -> bool {
         self.end(Error::Overloaded);
         let mut state = lock(&self.state);

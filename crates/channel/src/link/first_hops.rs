@@ -9,7 +9,7 @@ mod connect;
 mod redial;
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use tearless_host::{Ends, OncePerMinute, lock};
@@ -45,7 +45,8 @@ struct Shared {
     limit: Mutex<Option<CircuitLimit>>,
     /// Signals that the [`LinkHistory`] may have changed.
     changed: Notify,
-    pacing_notice: OncePerMinute,
+    /// Set if the log is told when circuits are held back.
+    pacing_notice: OnceLock<OncePerMinute>,
     redials: Redials,
 }
 
@@ -128,7 +129,7 @@ impl FirstHops {
             context,
             limit: Mutex::default(),
             changed: Notify::new(),
-            pacing_notice: OncePerMinute::default(),
+            pacing_notice: OnceLock::new(),
             redials: Redials::new(),
         };
         let previous_process = PreviousProcess { history, replaced_at: Instant::now() };
@@ -138,6 +139,12 @@ impl FirstHops {
     /// Drops the pauses that make a client's redials look like tor's. A relay has no need to hide.
     pub fn redial_at_once(&self) {
         self.shared.redials.disable();
+    }
+
+    /// From now on, tells the log when circuits are held back. That is for the operator of a
+    /// service. In a client's log the line would show the time of a visit.
+    pub fn log_pacing(&self) {
+        self.shared.pacing_notice.get_or_init(OncePerMinute::default);
     }
 
     /// Whether the latest dial was refused, by its relay or by a router.
@@ -199,7 +206,7 @@ impl FirstHops {
             };
             if priority != CircuitPriority::Spare
                 && !link.is_stalled()
-                && self.shared.pacing_notice.is_due()
+                && self.shared.pacing_notice.get().is_some_and(OncePerMinute::is_due)
             {
                 tracing::info!(
                     "A guard may still count a link that we have dropped. Circuits are being held \
@@ -227,8 +234,8 @@ impl FirstHops {
         Readiness::Ready
     }
 
-    /// Whether circuits are short at every first hop: its link is gone or stalled, or it is paced and
-    /// has none to spare.
+    /// Whether circuits are short at every first hop: its link is gone or stalled, or it is paced
+    /// and has none to spare.
     pub fn are_all_held_up(&self) -> bool {
         let is_free = |hop: &Arc<Mutex<FirstHop>>| {
             let mut hop = lock(hop);

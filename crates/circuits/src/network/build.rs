@@ -41,9 +41,9 @@ impl Network {
         self.try_circuit_in_steps(role, purpose, timer, true, || {}).await
     }
 
-    /// Like [`Self::try_circuit`], for a caller that paces its circuits and may leave spares to others.
-    /// `before_last_hop` is called once the hops that we chose ourselves are made, since a peer may
-    /// have chosen the last, and so the time that it takes.
+    /// Like [`Self::try_circuit`], for a caller that paces its circuits and may leave spares to
+    /// others. `before_last_hop` is called once the hops that we chose ourselves are made, since a
+    /// peer may have chosen the last, and so the time that it takes.
     pub async fn try_circuit_in_steps(
         &self,
         role: Role,
@@ -93,7 +93,8 @@ impl Network {
 
     /// A single onion service goes straight to its introduction and rendezvous points, if they are
     /// listed relays: a visitor must not be able to have it dial any address. A lone hop does not
-    /// prove a post-quantum key. A hedged attempt takes a full path, in case our way there is blocked.
+    /// prove a post-quantum key. A hedged attempt takes a full path, in case our way there is
+    /// blocked.
     fn may_dial(&self, view: &View, role: Role, relay: &Target, timer: &AttemptTimer) -> bool {
         let config = &self.0.config;
         let is_listed = |listed: Target| {
@@ -140,9 +141,11 @@ impl Network {
         Ok(())
     }
 
-    /// Warns once for each view, but not of a last hop that a peer may have named to mark our log.
+    /// Warns once for each view. A peer names the last hop of an onion circuit, and a page the port
+    /// that an exit must allow, so either could use a warning about those to mark our log.
     pub(super) fn warn_once(&self, purpose: Purpose<'_>, error: &Error) {
-        if !matches!(purpose, Purpose::Onion(_)) && !self.0.has_warned.swap(true, Relaxed) {
+        let is_ours_alone = matches!(purpose, Purpose::Rendezvous | Purpose::Hosting(_));
+        if is_ours_alone && !self.0.has_warned.swap(true, Relaxed) {
             tracing::warn!("Cannot build a circuit: {error}.");
         }
     }

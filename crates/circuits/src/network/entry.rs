@@ -20,7 +20,8 @@ use tokio::time::{Instant, sleep, timeout};
 use super::build::DIAL_HOPS;
 use super::{FIRST_PAUSE, Network};
 
-/// How long a circuit waits for its guard to be dialled while another is ready. It covers a lost SYN.
+/// How long a circuit waits for its guard to be dialled while another is ready. It covers a lost
+/// SYN.
 const DIAL_WAIT: Duration = Duration::from_secs(2);
 /// How often a circuit that waits for its guard looks whether another is ready.
 const RECHECK: Duration = Duration::from_millis(500);
@@ -194,7 +195,6 @@ impl Network {
         let outcome = self.0.links.get(&relay.specifiers, padding).await;
         let outcome = outcome.inspect_err(|failure| self.warn_of_local_error(&failure.error));
         let Some(guard) = guard else { return outcome.map(Some).map_err(|it| it.error) };
-        self.0.guards_changed.notify_one();
         match outcome {
             Ok(link) => {
                 let is_usable = if link.opened >= began {

@@ -15,12 +15,14 @@ use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 use tearless_channel::link::{GUARDS_TIMEOUT, LinkHistory};
-use tearless_host::{Clock, file, lock, off_reactor};
+use tearless_host::{Clock, cover_pause, file, lock, off_reactor};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::Network;
 
 const NAME: &str = "tearless-links.json";
+/// The mean time between the writes that hide when a service was last busy.
+const COVER_INTERVAL: Duration = Duration::from_secs(10 * 60);
 const VERSION: u32 = 1;
 const MAX_BYTES: usize = 4096;
 /// The least time between two writes.
@@ -69,9 +71,21 @@ impl LinkRecord {
             return;
         }
         state.is_final = is_final;
-        if state.written == history {
-            return;
+        if state.written != history {
+            self.store(&mut state, history, now);
         }
+    }
+
+    /// Writes the same again.
+    fn rewrite(&self, now: SystemTime) {
+        let mut state = lock(&self.state);
+        if !state.is_final {
+            let history = state.written;
+            self.store(&mut state, history, now);
+        }
+    }
+
+    fn store(&self, state: &mut State, history: LinkHistory, now: SystemTime) {
         let contents = Contents {
             version: VERSION,
             open_in_boot: history.has_open_links.then(boot_id),
@@ -126,7 +140,8 @@ impl Network {
             let mut history = self.0.links.history();
             history.has_open_links = true;
             history.is_busy |= !self.0.link_record.has_service.load(Relaxed);
-            // The record says that links are open, so the next process waits longer than this anyway.
+            // The record says that links are open, so the next process waits longer than this
+            // anyway.
             history.counted_until.take_if(|until| *until <= Instant::now() + ORDERLY_CLOSE);
             off_reactor(|| self.0.link_record.write(history, self.now(), false));
             sleep(WRITE_INTERVAL).await;
@@ -138,16 +153,27 @@ impl Network {
         }
     }
 
+    /// Rewrites a service's record at random times. A burst of visits changes the record, and the
+    /// time of that write would otherwise stay on the disk until the next burst. Never returns.
+    pub(super) async fn keep_record_covered(&self) {
+        loop {
+            sleep(cover_pause(COVER_INTERVAL)).await;
+            if self.0.link_record.has_service.load(Relaxed) {
+                off_reactor(|| self.0.link_record.rewrite(self.now()));
+            }
+        }
+    }
+
     /// Notes that this process hosts a service. After a crash it must be back at once unless it was
     /// busy, so the record then tells the truth about that.
     pub fn note_service(&self) {
         self.0.link_record.has_service.store(true, Relaxed);
+        self.0.links.log_pacing();
     }
 
     /// Saves all that the next process needs. This one is about to end, and so close its links.
     pub fn save_for_exit(&self) {
         self.save();
-        self.save_circuit_counts();
         self.0.link_record.write(self.0.links.history_at_exit(), self.now(), true);
     }
 }

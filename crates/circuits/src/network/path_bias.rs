@@ -55,9 +55,9 @@ impl Network {
         CountedStep { network: self, circuit, success, failure, overdue }
     }
 
-    /// Waits for the `answer` of the last hop of `circuit`, and counts whether it came. `overdue_after` is
-    /// how long that may take, if it is up to the relays alone. No peer may have chosen that hop, for it
-    /// could then write a warning into our log whenever it liked.
+    /// Waits for the `answer` of the last hop of `circuit`, and counts whether it came.
+    /// `overdue_after` is how long that may take, if it is up to the relays alone. No peer may have
+    /// chosen that hop, for it could then write a warning into our log whenever it liked.
     pub async fn count_use<T>(
         &self,
         circuit: &Circuit,
@@ -88,13 +88,6 @@ impl Network {
             && let Some(view) = self.directory().usable_view()
         {
             self.guards().count_circuit(&view, guard.identity(), outcome);
-        }
-    }
-
-    /// This is done with each new consensus and at exit, so that the file's time shows no visit.
-    pub(super) fn save_circuit_counts(&self) {
-        if let Err(error) = self.guards().save_circuit_counts() {
-            tracing::warn!("{error}");
         }
     }
 }

@@ -174,6 +174,15 @@ impl Purses {
         }
     }
 
+    /// Wipes one service's passes in memory. Unlike the other methods, it never waits for the disk.
+    pub(crate) fn forget(&self, address: HsId) {
+        for purse in lock(&self.all).extract_if(.., |purse| purse.address == address) {
+            if let Some(passes) = purse.in_memory() {
+                lock(passes).forget(None);
+            }
+        }
+    }
+
     /// Hands over what was earned from a site before it was kept.
     fn move_to_wallet(&self, is_kept: impl Fn(HsId) -> bool, now: SystemTime) {
         let kept: Vec<_> =

@@ -70,7 +70,7 @@ fn use_file(name: &str, contents: &[u8]) {
         {
             paths.guards().count_circuit(&VIEW, path.hops[0].identity(), CircuitOutcome::NotBuilt);
         }
-        paths.save().and(paths.guards().save_circuit_counts()).and(open()).unwrap();
+        paths.save().and(open()).unwrap();
         assert!(!home.path().join("tearless-guards.json.damaged").exists());
     };
     tokio::runtime::Builder::new_current_thread()

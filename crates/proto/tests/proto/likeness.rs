@@ -1,8 +1,13 @@
-//! What relays see of our circuits is what they see of tor's: RELAY_EARLY, link specifiers, padding.
+//! What relays see of our circuits is what they see of tor's: RELAY_EARLY, link specifiers,
+//! padding.
 
 use std::collections::BTreeSet;
 use std::time::Instant;
 
+use proptest::collection::vec;
+use proptest::prelude::*;
+use proptest::sample::select;
+use proptest::test_runner::RngSeed;
 use tearless_proto::cell::{Cell, LinkCommand};
 use tearless_proto::cipher::{Side, Suite};
 use tearless_proto::circuit::{MiddlePadding, PaddingMachine, UsageError};
@@ -191,4 +196,69 @@ fn our_relay_stops_when_asked_and_cannot_be_made_to_pad_without_end() {
     assert_eq!(ask(1, 0), (Ok(Some(answer(1, 1, 0).1)), false));
     assert_eq!(ask(3, 0).0, Err(Violation::Malformed("PADDING_NEGOTIATE")));
     assert_eq!((0..100).take_while(|_| ask(2, 0).0.is_ok()).count(), 6);
+}
+
+/// The body of a padding message in which each field is sometimes wrong, and which sometimes has
+/// the wrong length. `third` and `fourth` are the usual values of the bytes after the command.
+fn nearly_right(third: Vec<u8>, fourth: Vec<u8>) -> impl Strategy<Value = Vec<u8>> {
+    let field = |usual: Vec<u8>| prop_oneof![12 => select(usual), 1 => any::<u8>()];
+    let fields =
+        [vec![0], vec![1, 2], third, fourth, vec![0], vec![0], vec![0], vec![1]].map(field);
+    (fields, prop_oneof![8 => Just(8_usize), 1 => 0..12_usize]).prop_map(|(fields, length)| {
+        let mut body = fields.to_vec();
+        body.resize(length, 0);
+        body
+    })
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+    #[test]
+    fn a_relay_answers_only_a_well_formed_padding_request_and_echoes_its_machine_and_counter(
+        request in nearly_right(vec![0, 1], vec![0, 1]),
+    ) {
+        let mut middle = MiddlePadding::default();
+        let reply = middle.negotiate(&request, Instant::now(), &mut rng(1));
+        let expected = match request[..] {
+            [0, 2, machine, 0 | 1, a, b, c, d, ..] => {
+                let response = if machine <= 1 { 1 } else { 2 };
+                Ok(Some(vec![0, 2, response, machine, a, b, c, d]))
+            }
+            [0, 1, _, 0 | 1, _, _, _, _, ..] => Ok(None),
+            _ => Err(Violation::Malformed("PADDING_NEGOTIATE")),
+        };
+        let has_started = matches!(&expected, Ok(Some(reply)) if reply[2] == 1);
+        prop_assert_eq!(middle.poll_timeout().is_some(), has_started);
+        prop_assert_eq!(reply, expected);
+    }
+
+    #[test]
+    fn a_client_takes_only_the_two_answers_to_its_own_padding_request(
+        machine in select(vec![PaddingMachine::Introduction, PaddingMachine::Rendezvous]),
+        body in nearly_right(vec![1, 2], vec![0, 1]),
+    ) {
+        let message = (PaddingNegotiated, body);
+        let is_an_answer = [1, 2].map(|response| answer(2, response, machine as u8)).contains(&message);
+        prop_assert_eq!(say_from(&mut started(machine), MIDDLE, &message).is_ok(), is_an_answer);
+    }
+
+    #[test]
+    fn whatever_a_middle_sends_a_client_takes_no_more_padding_than_its_machine_has(
+        is_introduction: bool,
+        choices in vec(prop_oneof![10 => Just(0_usize), 3 => 1..4_usize], 0..24),
+    ) {
+        let (machine, most_drops, most_answers) = match is_introduction {
+            true => (PaddingMachine::Introduction, 10, 2),
+            false => (PaddingMachine::Rendezvous, 1, 1),
+        };
+        let number = machine as u8;
+        let messages = [(Drop, Vec::new()), answer(2, 1, number), answer(2, 2, number), answer(1, 1, number)];
+        let mut puppet = started(machine);
+        let (drops, answers): (Vec<usize>, Vec<usize>) = choices
+            .into_iter()
+            .take_while(|&choice| say_from(&mut puppet, MIDDLE, &messages[choice]).is_ok())
+            .partition(|&choice| choice == 0);
+        prop_assert!(drops.len() <= most_drops && answers.len() <= most_answers);
+    }
 }

@@ -6,7 +6,7 @@ use tearless_equix::Solver;
 use tearless_pass::{Batch, Pass, Policy, ServiceId};
 use tearless_proto::onion::{
     Cookie, Credential, Defences, IntroductionPoint, PendingRendezvous, Proof, Puzzle,
-    RendezvousPoint, ServiceCapabilities,
+    RendezvousPoint, Seed, ServiceCapabilities,
 };
 use tearless_proto::{LinkSpecifiers, RelayIdentity, X25519Secret};
 use tempfile::TempDir;
@@ -17,8 +17,8 @@ use super::inbox::Lane;
 use super::*;
 use crate::keys::Identity;
 use crate::passes::store::PassStore;
-use crate::replay::LocalSeeds;
 use crate::replay::point_file::{self, PointFile};
+use crate::replay::{CurrentSeed, LocalSeeds, ProofRejection, SeedStore};
 
 /// Where the body of the pass extension is.
 const PASS: std::ops::Range<usize> = 58..58 + tearless_pass::EXTENSION_LEN;
@@ -219,6 +219,44 @@ async fn a_proof_counts_once_and_for_no_more_than_its_effort() {
     assert_eq!([send(proof), send(proof)], [Ok((Lane::Work, 9)), Err(Outcome::Replayed)]);
     let seed_head = proof.seed_head.map(|byte| !byte);
     assert_eq!(send(Proof { seed_head, ..proof }), PLAIN);
+}
+
+/// Stands for a store that is shared with another machine, where every proof has been used already.
+struct SharedSeeds {
+    local: LocalSeeds,
+    asked: Arc<AtomicBool>,
+}
+
+impl SeedStore for SharedSeeds {
+    fn current(&self, now: SystemTime) -> CurrentSeed {
+        self.local.current(now)
+    }
+
+    fn screen(&self, proof: &Proof) -> Result<Seed, ProofRejection> {
+        self.local.screen(proof)
+    }
+
+    fn spend(&self, _: &Proof) -> Result<Confirmation, ProofRejection> {
+        let asked = self.asked.clone();
+        Ok(Confirmation::after(async move {
+            asked.store(true, Relaxed);
+            false
+        }))
+    }
+}
+
+#[tokio::test]
+async fn a_store_is_asked_to_confirm_a_proof_only_once_its_request_is_launched() {
+    let mut service = Fixture::new();
+    let asked = Arc::new(AtomicBool::new(false));
+    let seeds = SharedSeeds { local: LocalSeeds::new(SystemTime::now()), asked: asked.clone() };
+    Arc::get_mut(&mut service.admission).unwrap().credentials.seeds = Some(Box::new(seeds));
+    let request = service.request(Credential::Work(service.proof(0, 8)));
+    let admission = &service.admission;
+    admission.enqueue(admission.check(service.screen(0, &request).unwrap().1).unwrap());
+    let (launched, ..) = admission.next_launch(0).unwrap();
+    assert!(!asked.load(Relaxed));
+    assert!(!launched.confirmation.wait().await && asked.load(Relaxed));
 }
 
 #[tokio::test]

@@ -13,9 +13,10 @@ use std::io::{self, ErrorKind};
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
-use tearless_host::{file, key_rng, lock};
+use rand::seq::IndexedRandom;
+use tearless_host::{cover_pause, file, key_rng, lock};
 use tearless_pass::{
     Claim, Evaluations, KeyId, KeyRing, Policy, PublishedKeys, Refusal, Rejection, Request,
     ServiceId, Unreadable, Verified,
@@ -31,6 +32,10 @@ const DIRECTORY: &str = "onion_pass";
 /// This is above the length of a file with the most keys, which is 255.
 const MAX_KEYS_BYTES: usize = 64 * 1024;
 const KEYS: &str = "keys";
+/// The mean time between the writes that hide when a pass was last issued or spent.
+const COVER_INTERVAL: Duration = Duration::from_secs(60);
+/// The same with `AvoidDiskWrites`.
+const SLOW_COVER_INTERVAL: Duration = Duration::from_secs(10 * 60);
 
 /// Why the keys cannot be loaded or changed.
 #[derive(Debug, thiserror::Error)]
@@ -133,6 +138,19 @@ impl PassStore {
             warn!("{error} The onion service gets no new pass key until then.");
         }
         *failing = result.is_err();
+    }
+
+    /// Rewrites the logs at random times, so that no visit's time stays on the disk. A visit writes
+    /// to one log, and so does each of these writes. Never returns.
+    pub(crate) async fn keep_covered(&self, avoids_disk_writes: impl Fn() -> bool) {
+        loop {
+            let mean = if avoids_disk_writes() { SLOW_COVER_INTERVAL } else { COVER_INTERVAL };
+            tokio::time::sleep(cover_pause(mean)).await;
+            let chosen = self.keys().logs.choose(&mut rand::rng()).cloned();
+            if let Some(log) = chosen {
+                let _done = tokio::task::spawn_blocking(move || log.rewrite()).await;
+            }
+        }
     }
 
     /// Rotates now. Waits for the disk.

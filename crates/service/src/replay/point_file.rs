@@ -21,6 +21,7 @@ use std::fs::{self, DirBuilder, File, Metadata, OpenOptions};
 use std::io::{self, Read};
 use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
+use std::sync::Once;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use tearless_host::file::{self, Locked, birthmark};
@@ -138,13 +139,25 @@ pub(crate) fn restore(directory: &Path) -> Vec<Restored> {
     for path in paths {
         match PointFile::open(&path) {
             Some(restored) => points.push(restored),
-            None => {
-                let _tried_again_at_the_next_start = fs::remove_file(&path);
-            }
+            None => discard(&path),
         }
     }
+    // This looks at the journals of all services, so once is enough for a process with many.
+    static SWEEP: Once = Once::new();
+    SWEEP.call_once(journal::remove_all_abandoned);
     points.sort_by_key(|point| point.params.created);
     points
+}
+
+/// Deletes a file that cannot be trusted, and its journal. A copy names the journal of its
+/// original, which stays.
+fn discard(path: &Path) {
+    let bytes = Zeroizing::new(file::read(path, MAX_FILE_LEN as usize).unwrap_or_default());
+    let _tried_again_at_the_next_start = fs::remove_file(path);
+    if let Some(state) = bytes.strip_prefix(FIRST_LINE).and_then(|mut rest| State::take(&mut rest))
+    {
+        journal::remove_if_abandoned(&state.journal, SystemTime::now());
+    }
 }
 
 impl PointFile {
@@ -152,8 +165,8 @@ impl PointFile {
         let path = new_path(directory);
         let file = options().create_new(true).open(&path)?;
         let mut point = Self {
+            journal: Journal::new(&path),
             path,
-            journal: Journal::new(),
             len: BODY_START as u64,
             requests: 0,
             checksum: crc32fast::Hasher::new(),
@@ -197,14 +210,15 @@ impl PointFile {
         let was_closed = state.journal == CLOSED;
         let journalled = if was_closed { Vec::new() } else { Journal::take_over(&state.journal)? };
 
+        let renamed = new_path(path.parent()?);
+        fs::rename(path, &renamed).ok()?;
         let mut point = Self {
-            path: new_path(path.parent()?),
-            journal: Journal::new(),
+            journal: Journal::new(&renamed),
+            path: renamed,
             len: len as u64,
             requests: state.requests,
             checksum,
         };
-        fs::rename(path, &point.path).ok()?;
         let mut mark_in_use = || {
             point.append_requests(&file, &journalled)?;
             point.write_state(&file, point.journal.name())?;

@@ -123,6 +123,16 @@ impl SpentLog {
         true
     }
 
+    /// Writes the header again, in the steps with which a commit ends, so that the file's times no
+    /// longer tell when a pass was issued or spent. The bytes stay the same, so a failure loses
+    /// nothing, and is left for the next commit to find.
+    pub(crate) fn rewrite(&self) {
+        if let Some(writer) = &mut *lock(&self.writer) {
+            let _nothing_is_lost =
+                writer.name.change().and_then(|()| writer.write_header(&self.key));
+        }
+    }
+
     /// Sends all further writes to a device that is always full.
     #[cfg(test)]
     pub(crate) fn fill_disk(&self) {
@@ -148,10 +158,14 @@ impl Writer {
             header.checksum = extend(header.checksum, records);
         }
         header.issued = issued;
-        file.write_all_at(&header.encode(key), 0)?;
+        self.write_header(key)
+    }
+
+    fn write_header(&mut self, key: &Key) -> io::Result<()> {
+        self.file.write_all_at(&self.header.encode(key), 0)?;
         // A backup that was made just now has the old header under the present name.
-        name.change()?;
-        file.sync_data()
+        self.name.change()?;
+        self.file.sync_data()
     }
 }
 

@@ -337,3 +337,33 @@ async fn a_backup_from_before_the_upgrade_is_noticed_too() {
         }
     }
 }
+
+/// Each log is passed over for an hour once in 10^13 runs.
+#[tokio::test(start_paused = true)]
+async fn the_time_at_which_a_pass_was_spent_is_overwritten_and_nothing_else_changes() {
+    let (home, store) = fresh();
+    let [previous] = earn(&store);
+    store.rotate(day(0)).unwrap();
+    let [current, unspent] = earn(&store);
+    for pass in [previous, current] {
+        redeem(&store, &pass).await.unwrap();
+    }
+    let logs = || files(&home).split_off(1);
+    let contents = || logs().iter().map(|log| fs::read(log).unwrap()).collect::<Vec<_>>();
+    let before = contents();
+    for log in logs() {
+        File::open(log).unwrap().set_modified(UNIX_EPOCH).unwrap();
+    }
+    let hour = Duration::from_secs(3600);
+    tokio::time::timeout(hour, store.keep_covered(|| false)).await.unwrap_err();
+    // The clock stands still until a write that was under way has ended.
+    tokio::time::sleep(hour).await;
+
+    assert!(logs().iter().all(|log| log.metadata().unwrap().modified().unwrap() > UNIX_EPOCH));
+    assert_eq!(contents(), before);
+    let reopened = open(&home);
+    for pass in [previous, current] {
+        assert_eq!(redeem(&reopened, &pass).await, Err(Rejection::Spent));
+    }
+    assert_eq!(redeem(&reopened, &unspent).await, Ok(()));
+}

@@ -1,6 +1,6 @@
-//! The fuzzing harness for a kept introduction point.
+//! The fuzzing harnesses for an introduction point's file and its journal.
 
-use tearless_fuzz::{Harness, scratch};
+use tearless_fuzz::{Harness, Input, scratch};
 
 use super::*;
 
@@ -34,4 +34,27 @@ pub(crate) const POINT: Harness = Harness {
         let contents = [&tests::params().encode([0; 16])[16..], &[1; REQUEST_LEN]].concat();
         vec![[vec![0, 0, 0, 1], tearless_fuzz::chunk(contents), vec![0; 90]].concat()]
     },
+};
+
+/// The contents of a journal that a killed daemon has left.
+pub(crate) const JOURNAL: Harness = Harness {
+    check: |Input(contents)| {
+        let home = scratch();
+        let point = PointFile::create(home.path(), &tests::params()).unwrap();
+        let journal = journal::directory_of(&point.journal.name()).unwrap();
+        fs::write(journal.join(journal::REQUESTS), contents).unwrap();
+        // A file is not believed if the machine stalled while it was being written.
+        let is_timely = || {
+            let bytes = fs::read(&point.path).unwrap();
+            let state = State::take(&mut &bytes[FIRST_LINE.len()..]).unwrap();
+            state.is_last_write(&point.path.metadata().unwrap())
+        };
+        let is_whole = contents.len().is_multiple_of(REQUEST_LEN) && is_timely();
+        let served = restore(home.path()).pop().map(|restored| {
+            restored.served.iter().flat_map(|request| request.0).collect::<Vec<_>>()
+        });
+        assert_eq!(served.as_deref(), is_whole.then_some(contents));
+        assert!(!journal.exists(), "the journal is left behind");
+    },
+    seeds: || vec![Vec::new(), vec![1; 2 * REQUEST_LEN], vec![1; REQUEST_LEN + 1]],
 };

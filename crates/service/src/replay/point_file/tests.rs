@@ -136,6 +136,47 @@ fn a_point_is_not_taken_in_the_middle_of_a_write_or_under_a_second_name() {
     assert_eq!(restored(&elsewhere), None);
 }
 
+/// The journal of a daemon that has been killed.
+fn left_behind(point: PointFile) -> (JournalName, PathBuf) {
+    let name = point.journal.name();
+    std::mem::forget(point);
+    (name, journal::directory_of(&name).unwrap())
+}
+
+#[test]
+fn a_killed_services_journal_stays_only_while_a_restart_could_use_it() {
+    let (home, point) = in_use();
+    let (_, journal) = left_behind(point);
+    journal::remove_all_abandoned();
+    assert!(journal.exists());
+    drop(home);
+    journal::remove_all_abandoned();
+    assert!(!journal.exists());
+
+    let (_home, point) = in_use();
+    let (name, journal) = left_behind(point);
+    let is_left_after = |days: u64| {
+        journal::remove_if_abandoned(&name, SystemTime::now() + Duration::from_secs(days * 86_400));
+        journal.exists()
+    };
+    assert_eq!([is_left_after(2), is_left_after(4)], [true, false]);
+}
+
+#[test]
+fn a_file_that_is_not_believed_takes_its_own_journal_along_but_not_its_originals() {
+    let (home, point) = in_use();
+    let path = point.path.clone();
+    let (_, journal) = left_behind(point);
+    let elsewhere = tempfile::tempdir().unwrap();
+    fs::copy(&path, new_path(elsewhere.path())).unwrap();
+    assert_eq!(restored(&elsewhere), None);
+    assert!(journal.exists());
+
+    options().open(path).unwrap().set_len(BODY_START as u64).unwrap();
+    assert_eq!(restored(&home), None);
+    assert!(!journal.exists());
+}
+
 /// The bytes are laid out here one by one, so that a change of the format cannot go unnoticed.
 #[test]
 fn a_file_of_version_1_opens() {
@@ -166,6 +207,31 @@ fn a_file_of_version_1_opens() {
 
 proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+    #[test]
+    fn a_journal_gives_back_its_requests_in_order_unless_one_is_torn(
+        requests: Vec<[u8; REQUEST_LEN]>,
+        torn in prop_oneof![Just(0), 1..REQUEST_LEN],
+    ) {
+        let point = tempfile::NamedTempFile::new().unwrap();
+        let requests: Vec<_> = requests.into_iter().map(RequestId).collect();
+        let mut journal = Journal::new(point.path());
+        for &request in &requests {
+            journal.record(request).unwrap();
+        }
+        let path = journal::directory_of(&journal.name()).unwrap().join(journal::REQUESTS);
+        fs::write(&path, [fs::read(&path).unwrap(), vec![7; torn]].concat()).unwrap();
+        prop_assert_eq!(Journal::take_over(&journal.name()), (torn == 0).then_some(requests));
+        prop_assert_eq!(Journal::take_over(&journal.name()), None);
+    }
+
+    #[test]
+    fn no_name_in_a_file_leads_out_of_shared_memory(name in "[0-9a-f]{36}|[0-9a-f./]{36}|[\\x00-\\x7f]{36}") {
+        let directory = journal::directory_of(name.as_bytes().try_into().unwrap());
+        let is_hexadecimal = name.chars().all(|digit| digit.is_ascii_hexdigit());
+        let expected = is_hexadecimal.then(|| PathBuf::from(format!("/dev/shm/tearless-{name}")));
+        prop_assert_eq!(directory, expected);
+    }
 
     #[test]
     fn a_cut_or_altered_file_is_not_believed(at: prop::sample::Index, flip: u8) {
