@@ -103,9 +103,9 @@ impl Section {
         let mut sections = vec![
             Self { sharing: Sharing::Foreground, ..lab("latency", LATENCY_COMMAND, 420) },
             Self { sharing: Sharing::Background, ..bench("directory", 270) },
-            Self { sharing: Sharing::Background, ..lab("shortcuts", SHORTCUTS_COMMAND, 150) },
+            Self { sharing: Sharing::Background, ..lab("shortcuts", SHORTCUTS_COMMAND, 240) },
             bench("cgo", 10),
-            bench("equix", 15),
+            bench("equix", 20),
             Self { plot_flag: Some("--plot"), ..bench("pass", 40) },
             Self { plot_flag: Some("--plot"), ..bench("kem", 80) },
             bench("service", 150),

@@ -100,21 +100,19 @@ impl Run {
 
     /// Returns the names of the sections that failed, or for which there was no time.
     fn measure_all(&self, sections: &[Section]) -> Vec<String> {
-        let in_turn = |sharing| {
-            let mut unfinished = Vec::new();
-            for section in sections.iter().filter(|section| section.sharing == sharing) {
-                if let Err(error) = self.measure(section) {
-                    eprintln!("{}: {error:#}", section.name);
-                    unfinished.push(section.name.clone());
-                }
-            }
-            unfinished
+        let name_if_unfinished = |section: &Section| {
+            let error = self.measure(section).err()?;
+            eprintln!("{}: {error:#}", section.name);
+            Some(section.name.clone())
         };
-        let mut unfinished = thread::scope(|scope| {
-            let background = scope.spawn(|| in_turn(Sharing::Background));
-            [in_turn(Sharing::Foreground), background.join().expect("it does not panic")].concat()
+        let (alone, together): (Vec<_>, Vec<_>) =
+            sections.iter().partition(|section| section.sharing == Sharing::Alone);
+        let mut unfinished: Vec<_> = thread::scope(|scope| {
+            let start = |section| scope.spawn(move || name_if_unfinished(section));
+            let threads: Vec<_> = together.into_iter().map(start).collect();
+            threads.into_iter().filter_map(|it| it.join().expect("it does not panic")).collect()
         });
-        unfinished.extend(in_turn(Sharing::Alone));
+        unfinished.extend(alone.into_iter().filter_map(name_if_unfinished));
         unfinished
     }
 
