@@ -1,7 +1,7 @@
 //! A private network on loopback: ours, stock tor's, or a mixture.
 //!
 //! Our nodes run `in_process`. Stock ones are processes, which `launch` starts and brings to a
-//! consensus (<https://spec.torproject.org/dir-spec/outline.html>). `background` leaves a network
+//! consensus (<https://spec.torproject.org/dir-spec/index.html>). `background` leaves a network
 //! of either kind running.
 
 mod background;

@@ -1,6 +1,6 @@
 //! A directory authority for a network of its own. It has no peers, so it does not vote: at each
 //! interval it signs a consensus of the relays that it can reach, and the list of their
-//! post-quantum keys (<https://spec.torproject.org/dir-spec/directory-authority-operation-formats.html>).
+//! post-quantum keys (<https://spec.torproject.org/dir-spec/computing-consensus.html>).
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;

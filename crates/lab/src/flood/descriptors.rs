@@ -1,5 +1,5 @@
 //! Follows the service's descriptor at its directories, as an attacker would
-//! (<https://spec.torproject.org/rend-spec/hsdesc.html>).
+//! (<https://spec.torproject.org/rend-spec/hsdesc-encrypt.html>).
 
 use std::collections::HashMap;
 use std::sync::Arc;

@@ -1,5 +1,5 @@
 //! The little of the control protocol by which the lab watches either daemon
-//! (<https://spec.torproject.org/control-spec/commands.html>).
+//! (<https://spec.torproject.org/control-spec/replies.html>).
 
 use std::io::{BufRead, BufReader, Write};
 use std::time::Duration;
