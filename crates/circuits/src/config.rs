@@ -58,7 +58,7 @@ pub struct Config {
     pub bandwidth: Option<Bandwidth>,
     /// Whether a relay serves the directory that we fetch.
     pub directory_cache: bool,
-    /// Which shortcuts are taken.
+    /// The delays, counts and widths of publishing and connecting.
     pub tuning: Tuning,
     /// Whether services give up their anonymity, and go straight to their introduction and
     /// rendezvous points.

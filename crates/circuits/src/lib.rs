@@ -20,4 +20,4 @@ pub use network::changes::{NetworkChange, NetworkChanges};
 pub use network::link_state::LinkState;
 pub use network::spares::Hosting;
 pub use timeouts::Timeouts;
-pub use tuning::Tuning;
+pub use tuning::{Pauses, Tuning};

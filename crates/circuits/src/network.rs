@@ -202,6 +202,11 @@ impl Network {
         &self.0.links
     }
 
+    /// Whether the latest attempt to dial a first hop was refused.
+    pub(crate) fn last_dial_was_refused(&self) -> bool {
+        self.0.links.was_refused()
+    }
+
     /// How the links to our guards are doing.
     pub fn link_state(&self) -> LinkState<'_> {
         LinkState(&self.0)

@@ -1,49 +1,75 @@
-//! The shortcuts of the performance analysis by Dingledine, Loesing, Murdoch and Wilms (section 5).
-//! The lab turns each off to show what it gains. None changes a path's length or its guards.
+//! The delays, counts and widths that decide how soon a service is published and a visit connects.
+//!
+//! Most defaults follow section 5 of "Tor Hidden Service Performance Analysis" by Dingledine,
+//! Loesing, Murdoch and Wilms, and the lab varies them to show what each gains. None changes the
+//! length of a path or its guards (<https://spec.torproject.org/path-spec/>).
 
-/// Which shortcuts are taken.
+use std::time::Duration;
+
+/// The parameters of publishing and connecting.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Tuning {
-    /// Publishes as soon as the introduction points are ready, and not once they have been
-    /// unchanged for 30 seconds.
-    pub prompt_publication: bool,
-    /// Retries each failed upload within seconds, and not at the next renewal.
-    pub upload_retry: bool,
-    /// Launches two more introduction circuits than a service needs, and keeps the first to finish.
-    pub spare_introductions: bool,
-    /// Keeps circuits ready, as many as recent demand suggests.
+    /// Whether circuits are built before they are needed. `__DisablePredictedCircuits` clears it.
     pub pool: bool,
-    /// Introduces as soon as both circuits are ready, and not at the next tick of a second.
-    pub event_driven: bool,
-    /// Prepares the rendezvous while the descriptor is being fetched.
-    pub early_rendezvous: bool,
-    /// Learns timeouts from observed times, instead of waiting for the configured one at each step.
+    /// Whether a step is hedged once it is overdue by the times seen so far
+    /// (`LearnCircuitBuildTimeout`).
     pub learned_timeouts: bool,
-    /// Tries a second introduction point, or directory, when the first is slow.
-    pub second_point: bool,
-    /// Tries two introduction points at once. That shows two relays that someone is visiting, so
-    /// this one is off by default.
+    /// Whether a client tries two introduction points at once (`ParallelIntroductions`). That shows
+    /// two relays that someone is visiting, so it is off by default.
     pub parallel_introductions: bool,
-    /// Keeps introduction points and their keys across a restart.
-    pub kept_points: bool,
-    /// Asks again soon for a descriptor that was not there, and not after 15 minutes.
-    pub early_retry: bool,
+
+    /// How long a service's introduction points must stay the same before it publishes them.
+    pub publication_delay: Duration,
+    /// How many more introduction circuits a service launches than it lacks. It keeps the first to
+    /// finish.
+    pub spare_introductions: usize,
+    /// The pauses after failed uploads to one directory, which double each time.
+    pub upload_retry: Pauses,
+    /// The longest such pause while most directories cannot lead visitors to the service. At other
+    /// times it is longer, or one hostile directory could have the service draw paths all day.
+    pub urgent_upload_retry: Duration,
+
+    /// How long a client waits for a descriptor before it sets up the rendezvous point meanwhile.
+    pub rendezvous_delay: Duration,
+    /// How long a client holds INTRODUCE1 back once both of its circuits are ready.
+    pub introduction_delay: Duration,
+    /// How many further introduction points, or directories, a client may turn to while those that
+    /// it has asked are overdue.
+    pub max_hedges: usize,
+    /// The pauses between rounds of the directories that find no descriptor. Within these bounds a
+    /// pause is a quarter of the time since the first round, so a service that comes late is found
+    /// at most a quarter later.
+    pub descriptor_retry: Pauses,
+}
+
+/// The bounds on the pauses between retries.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Pauses {
+    /// The first pause.
+    pub first: Duration,
+    /// The most that they grow to.
+    pub longest: Duration,
 }
 
 impl Default for Tuning {
     fn default() -> Self {
         Self {
-            prompt_publication: true,
-            upload_retry: true,
-            spare_introductions: true,
             pool: true,
-            event_driven: true,
-            early_rendezvous: true,
             learned_timeouts: true,
-            second_point: true,
             parallel_introductions: false,
-            kept_points: true,
-            early_retry: true,
+            publication_delay: Duration::ZERO,
+            // tor launches as many.
+            spare_introductions: 2,
+            upload_retry: Pauses { first: Duration::from_secs(1), longest: Duration::from_mins(5) },
+            urgent_upload_retry: Duration::from_secs(5),
+            rendezvous_delay: Duration::ZERO,
+            introduction_delay: Duration::ZERO,
+            // The descriptor and the hash ring already bound the relays that there are to ask.
+            max_hedges: usize::MAX,
+            descriptor_retry: Pauses {
+                first: Duration::from_millis(500),
+                longest: Duration::from_mins(1),
+            },
         }
     }
 }

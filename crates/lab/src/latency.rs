@@ -15,11 +15,11 @@ mod publication;
 mod shortcuts;
 mod testbed;
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use futures::{StreamExt, TryStreamExt, stream};
-use tearless_circuits::Tuning;
 use tokio::runtime::Builder;
 
 use crate::report::{Report, Section};
@@ -77,7 +77,7 @@ pub struct Setup {
     /// The mean time between one relay's failures meanwhile. `None` is in proportion to `hold`.
     pub relay_lifetime: Option<Duration>,
     /// The shortcuts that clients and services take.
-    pub tuning: Tuning,
+    pub shortcuts: BTreeSet<Shortcut>,
     /// How many samples each experiment takes.
     pub samples: usize,
     /// How many are taken at a time.
@@ -99,7 +99,7 @@ impl Setup {
             failing_uploads: 0.0,
             hold: Duration::from_secs(30),
             relay_lifetime: None,
-            tuning: Tuning::default(),
+            shortcuts: Shortcut::defaults(),
             samples: 20,
             side_by_side: 4,
             timeout: MINUTE,
@@ -130,7 +130,7 @@ impl Setup {
         self.on_testbed(progress, async |testbed| {
             let mut sections = Vec::new();
             for shortcut in shortcuts {
-                progress(&format!("Timing with and without {}", shortcut.name));
+                progress(&format!("Timing with and without {}", shortcut.name()));
                 sections.push(shortcut.measure(testbed, self).await?);
             }
             Ok(sections)
@@ -193,8 +193,7 @@ impl Setup {
 
     fn describe(&self) -> String {
         let clock = if self.is_virtual { "in virtual time" } else { "on real sockets" };
-        let changes = Shortcut::ALL.iter().filter_map(|shortcut| shortcut.change_in(self.tuning));
-        let changes: String = changes.map(|change| format!(" {change}.")).collect();
+        let changes = shortcuts::describe_changes(&self.shortcuts);
         format!(
             "{} Tearless relays, {clock}{}. {}{changes}",
             self.relays,

@@ -110,12 +110,7 @@ async fn upload(relay: &Running, authority: &Target, text: &str) -> bool {
     let mut backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(30));
     loop {
         let attempt = async {
-            http::post(
-                &relay.network.circuit_through(vec![authority.clone()]).await?,
-                "/tor/",
-                text,
-            )
-            .await
+            http::post(&relay.network.circuit_to_authority(authority).await?, "/tor/", text).await
         };
         match attempt.await {
             Ok(()) => return true,

@@ -23,8 +23,6 @@ use set::IntroPointSet;
 
 /// How long to wait for a full set of introduction points before listing those that there are.
 const SETTLE: Duration = Duration::from_secs(2);
-/// How long tor used to want a set unchanged.
-const OLD_SETTLE: Duration = Duration::from_secs(30);
 /// How often the pool hears that a service which has had no visitor still expects one.
 const EXPECT_VISITS: Duration = Duration::from_secs(30 * 60);
 
@@ -71,11 +69,11 @@ pub(crate) async fn keep_open(
         let wanted = set.listing().filter(|wanted| listing.borrow().as_ref() != Some(wanted));
         waiting = wanted.map(|wanted| {
             let now = Instant::now();
+            let earliest = now + network.config().tuning.publication_delay;
             let due = match waiting.take() {
                 Some((same, due)) if same == wanted => due,
-                _ if !network.config().tuning.prompt_publication => now + OLD_SETTLE,
-                _ if wanted.points.len() >= set.wanted() => now,
-                earlier => earlier.map_or(now + SETTLE, |(_, due)| due),
+                _ if wanted.points.len() >= set.wanted() => earliest,
+                earlier => earlier.map_or(now + SETTLE, |(_, due)| due).max(earliest),
             };
             (wanted, due)
         });

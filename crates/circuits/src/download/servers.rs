@@ -125,7 +125,7 @@ impl Servers {
     /// Whether a client has no directory, and its latest dial was refused.
     pub(super) fn are_refusing(&self) -> bool {
         let network = &self.network;
-        network.links().was_refused()
+        network.last_dial_was_refused()
             && network.directory().usable_view().is_none()
             && !network.config().directory_cache
     }

@@ -150,6 +150,16 @@ impl Network {
         }
     }
 
+    /// Builds the one-hop circuit over which a relay gives its descriptor to `authority`. A relay's
+    /// address is public, but this would give away that of a client or service, so they are refused.
+    pub async fn circuit_to_authority(&self, authority: &Target) -> Result<Circuit, Error> {
+        let config = self.config();
+        if !config.directory_cache || !config.authorities.servers.contains(authority) {
+            return Err(Error::Local("only a relay may bypass its guards, to an authority".into()));
+        }
+        self.build_along(Role::Test, vec![authority.clone()]).await
+    }
+
     /// Builds a circuit through exactly these relays, bypassing guards and path rules. That gives
     /// up anonymity: it is for testing and measuring relays.
     pub async fn circuit_through(&self, hops: Vec<Target>) -> Result<Circuit, Error> {

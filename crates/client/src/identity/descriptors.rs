@@ -21,11 +21,9 @@ use crate::isolation::IsolationToken;
 const MAX_SERVICES: usize = 1024;
 /// How long an introduction point that failed is tried last.
 const SUSPICION: Duration = Duration::from_secs(120);
-/// The pause between two fruitless rounds of the directories. Within these bounds it is a quarter of
-/// the time since the first, so a service that comes late is found at most a quarter later.
-const REQUERY: (Duration, Duration) = (Duration::from_millis(500), Duration::from_secs(60));
-/// The pause that tor makes.
-const SLOW_REQUERY: Duration = Duration::from_secs(15 * 60);
+/// The first and the longest pause between rounds in which no directory answers at all.
+const FIRST_UNANSWERED_PAUSE: Duration = Duration::from_millis(500);
+const LONGEST_UNANSWERED_PAUSE: Duration = Duration::from_secs(60);
 /// If a pause ends this soon, a request waits for that instead of failing.
 const WORTH_WAITING: Duration = Duration::from_secs(2);
 /// How old a descriptor may be while it asks for effort, or while its seed has expired. The flood
@@ -175,7 +173,7 @@ impl Record {
         address: HsId,
         after_failure: bool,
     ) -> Result<Arc<Verified>, Failure> {
-        let mut unanswered = Backoff::new(REQUERY.0, REQUERY.1);
+        let mut unanswered = Backoff::new(FIRST_UNANSWERED_PAUSE, LONGEST_UNANSWERED_PAUSE);
         let mut has_asked = false;
         loop {
             let view = network.directory().view().await;
@@ -219,10 +217,8 @@ impl Record {
     fn pause_after(&mut self, failure: Failure, network: &Network) {
         let now = Instant::now();
         let since = self.pause.as_ref().map_or(now, |pause| pause.since);
-        let length = match network.config().tuning.early_retry {
-            true => ((now - since) / 4).clamp(REQUERY.0, REQUERY.1),
-            false => SLOW_REQUERY,
-        };
+        let bounds = network.config().tuning.descriptor_retry;
+        let length = ((now - since) / 4).max(bounds.first).min(bounds.longest);
         self.pause = Some(Pause { since, until: now + length, failure });
     }
 
@@ -260,7 +256,7 @@ impl Record {
         let mut outstanding = 0;
         loop {
             let next = attempts.next(|timer| {
-                let may_ask = outstanding == 0 || network.config().tuning.second_point;
+                let may_ask = outstanding <= network.config().tuning.max_hedges;
                 let directory = may_ask.then(|| directories.next())??;
                 outstanding += 1;
                 Some(fetch(search, key.as_ref(), directory, timer))

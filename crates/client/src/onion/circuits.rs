@@ -62,7 +62,7 @@ pub(super) async fn reach_introduction_point<'a>(
     let network = &visit.state.network;
     let tuning = network.config().tuning;
     let width = if tuning.parallel_introductions { candidates.len().min(2) } else { 1 };
-    let choice = if tuning.second_point { candidates.len() } else { width };
+    let choice = candidates.len().min(width.saturating_add(tuning.max_hedges));
     let attempt = |timer: AttemptTimer, number: usize| {
         let point = candidates[number % choice];
         async move {

@@ -21,7 +21,7 @@ use tearless_proto::onion::{
 };
 use tearless_proto::relay::Command;
 use tokio::sync::mpsc;
-use tokio::time::{Instant, sleep, sleep_until, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::circuits::{Rendezvous, reach_introduction_point};
 use super::credentials::{Credentials, TooMuchWork};
@@ -238,13 +238,14 @@ impl Attempts<'_> {
             record.descriptor(network, visit.address, has_failed).await
         };
         let prepare = async {
+            delay(network.config().tuning.rendezvous_delay).await;
             (&mut self.spare).await;
             std::future::pending().await
         };
         let verified = tokio::select! {
             biased;
             verified = fetch => verified?,
-            never = prepare, if network.config().tuning.early_rendezvous => never,
+            never = prepare => never,
         };
         if verified.is_too_weak {
             return Err(Failure::NotPostQuantum);
@@ -280,7 +281,6 @@ impl Attempts<'_> {
     ) -> Result<Joined, Setback> {
         let visit = self.visit;
         let network = &self.visit.state.network;
-        let began = Instant::now();
         visit.reach(Stage::Rendezvous);
         let spare = &mut self.spare;
         let rendezvous = async {
@@ -307,12 +307,7 @@ impl Attempts<'_> {
             }
         };
         visit.reach(Stage::Introduction);
-        if !network.config().tuning.event_driven {
-            // A loop that runs once a second is at a random point of its second when we begin.
-            let first_tick = began + Duration::from_millis(rand::random_range(0..1000));
-            let missed = first_tick.elapsed().as_secs_f32().ceil();
-            sleep_until(first_tick + Duration::from_secs_f32(missed)).await;
-        }
+        delay(network.config().tuning.introduction_delay).await;
         let credential = match credential {
             Some(credential) => credential,
             None => self.credentials.take_pass(visit, verified).await,
@@ -370,8 +365,8 @@ async fn send(
         return Setback::Refused;
     };
     let limit = network.timeouts().configured() / 2;
-    let is_eager = network.config().tuning.second_point;
-    let learned = network.timeouts().overdue_after(INTRODUCTION_HOPS).filter(|_| is_eager);
+    let may_hedge = (overdue as usize) < network.config().tuning.max_hedges;
+    let learned = network.timeouts().overdue_after(INTRODUCTION_HOPS).filter(|_| may_hedge);
     let ack_timeout = learned.map_or(limit, |learned| (learned * (1 + overdue)).min(limit));
 
     visit.report(VisitStep::IntroduceSent(id, joined.cookie));
@@ -415,5 +410,12 @@ impl Setback {
             Self::TooMuchWork => Failure::TooMuchWork,
             Self::Introduction(error) | Self::Rendezvous(error) => error.clone().into(),
         }
+    }
+}
+
+/// Sleeps for `length`. tokio's own sleep would wait for its next millisecond even if that is zero.
+async fn delay(length: Duration) {
+    if !length.is_zero() {
+        sleep(length).await;
     }
 }

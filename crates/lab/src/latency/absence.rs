@@ -23,7 +23,7 @@ pub(super) async fn restart(testbed: &Testbed, setup: &Setup) -> Result<Section>
             return Ok(Err(format!("before the restart: {reason}")));
         }
         let _stall = testbed.stall(setup, &[&client.network, &server.network]);
-        let mut server = testbed.service(setup, Some(server.kill().await))?;
+        let mut server = testbed.service(setup, Some(server.kill(setup).await?))?;
         let started = server.start();
         let replied =
             timeout(setup.timeout, retry_until_reply(testbed, &client, &server.service, setup))

@@ -3,7 +3,6 @@
 use std::num::NonZeroU64;
 use std::time::Duration;
 
-use tearless_circuits::Tuning;
 use tearless_lab::LinkShape;
 use tearless_lab::latency::{Experiment, Setup, Shortcut};
 use tearless_lab::report::{Section, Series, Statistic};
@@ -42,8 +41,9 @@ fn assert_crosses(section: &Section, name: &str, links: u32) {
 fn steps_take_as_many_links_as_they_cross_and_add_up() {
     let experiments = [Experiment::Publication, Experiment::Connection, Experiment::Transfer];
     // So that no step in line takes no time.
-    let tuning = Tuning { event_driven: false, ..Tuning::default() };
-    let [publication, connection, transfer] = run(&Setup { tuning, ..setup(3) }, experiments);
+    let mut setup = setup(3);
+    setup.shortcuts.remove(&Shortcut::EventDriven);
+    let [publication, connection, transfer] = run(&setup, experiments);
     assert!(times(&connection, "Wait to introduce").iter().any(|wait| !wait.is_zero()));
 
     for sample in 0..3 {
@@ -114,10 +114,10 @@ fn a_connection_lasts_four_hours_unless_a_relay_of_its_own_fails() {
     assert!(lives(four_hours / 5).get(Statistic::Maximum) < four_hours.as_secs_f64());
 }
 
-/// Each of `names` must gain at least `least` seconds.
-fn assert_gains(setup: &Setup, names: &[&str], least: f64) {
-    let shortcuts: Vec<_> = names.iter().map(|name| Shortcut::named(name).unwrap()).collect();
-    let report = setup.gains(&shortcuts, &|_| {}).unwrap();
+/// Each of `shortcuts` must gain at least `least` seconds.
+fn assert_gains(setup: &Setup, shortcuts: &[Shortcut], least: f64) {
+    let names: Vec<_> = shortcuts.iter().map(|shortcut| shortcut.name()).collect();
+    let report = setup.gains(shortcuts, &|_| {}).unwrap();
     let gains = report.comparisons().into_iter().filter(|row| row.peer - row.ours >= least);
     assert_eq!(gains.map(|row| row.name).collect::<Vec<_>>(), names, "{report}");
 }
@@ -125,12 +125,26 @@ fn assert_gains(setup: &Setup, names: &[&str], least: f64) {
 #[test]
 fn not_waiting_for_a_timer_gains_most() {
     let setup = Setup { failing_uploads: 0.6, ..setup(1) };
-    assert_gains(&setup, &["upload-retry"], 1000.0);
+    assert_gains(&setup, &[Shortcut::UploadRetry], 1000.0);
     let setup = Setup { failing_uploads: 0.0, ..setup };
-    assert_gains(&setup, &["prompt-publication", "early-retry"], 25.0);
+    assert_gains(&setup, &[Shortcut::PromptPublication, Shortcut::EarlyRetry], 25.0);
 }
 
 #[test]
 fn doing_things_early_gains_round_trips() {
-    assert_gains(&setup(3), &["pool", "kept-points"], 0.2);
+    assert_gains(&setup(3), &[Shortcut::Pool, Shortcut::KeptPoints], 0.2);
+}
+
+#[test]
+fn the_rendezvous_point_is_set_up_during_the_fetch_unless_that_shortcut_is_off() {
+    // From the end of the fetch to the start of ESTABLISH_RENDEZVOUS, or `None` if that came first.
+    let lag = |setup: &Setup| {
+        let [connection] = run(setup, [Experiment::Connection]);
+        let span = |name| connection.waterfall.iter().find(|span| span.name == name).unwrap();
+        span("ESTABLISH_RENDEZVOUS").from.checked_sub(span("Fetch descriptor").to)
+    };
+    let mut setup = setup(3);
+    assert_eq!(lag(&setup), None);
+    setup.shortcuts.remove(&Shortcut::EarlyRendezvous);
+    assert!(lag(&setup).is_some());
 }

@@ -163,3 +163,18 @@ async fn circuits_that_fail_behind_a_guard_are_counted_and_it_is_kept() {
     assert_eq!(build(Role::Spare, Purpose::Rendezvous).await, 0);
     assert!(failures() >= before + 30.0);
 }
+
+#[tokio::test(start_paused = true)]
+async fn only_a_relay_may_bypass_its_guards_and_only_to_an_authority() {
+    let mut world = World::typical(6, &[]).await;
+    let client = world.visitor(TYPICAL).await.network;
+    let authority = client.config().authorities.servers[0].clone();
+    let other = client.directory().view().await.relays().next().unwrap();
+    let mut config = world.new_host(TYPICAL);
+    config.directory_cache = true;
+    let relay = Network::new(config).unwrap();
+
+    assert!(client.circuit_to_authority(&authority).await.is_err());
+    assert!(relay.circuit_to_authority(&other).await.is_err());
+    assert_eq!(relay.circuit_to_authority(&authority).await.unwrap().path().len(), 1);
+}

@@ -297,12 +297,9 @@ impl Establisher {
     /// at a directory. So the upload need not wait for the answer, unless that turns out to be
     /// overdue. Never returns.
     async fn list_ahead_of_answer(&self) {
-        let network = &self.service.network;
-        if network.config().tuning.prompt_publication {
-            self.report(Change::Up).await;
-            sleep(network.timeouts().estimate(REQUEST_HOPS)).await;
-            self.report(Change::Down).await;
-        }
+        self.report(Change::Up).await;
+        sleep(self.service.network.timeouts().estimate(REQUEST_HOPS)).await;
+        self.report(Change::Down).await;
         std::future::pending().await
     }
 

@@ -24,8 +24,6 @@ use crate::replay::point_file::{self, IntroPointParams, PointFile, Restored};
 use crate::running::Running;
 use crate::setup::Setup;
 
-/// How many more than are missing are launched, as in tor.
-const SPARES: usize = 2;
 /// The relays that are passed in building a circuit of four hops, and then by ESTABLISH_INTRO.
 const OPENING_HOPS: u32 = 1 + 2 + 3 + 4 + 4;
 
@@ -105,9 +103,7 @@ impl<'a> IntroPointSet<'a> {
         changes: mpsc::Sender<([u8; 32], Change)>,
     ) -> Self {
         let setup = service.setup();
-        let keeps = service.network.config().tuning.kept_points;
-        let directory =
-            setup.config.directory.as_deref().filter(|_| keeps).and_then(point_file::directory);
+        let directory = setup.config.directory.as_deref().and_then(point_file::directory);
         Self {
             service,
             view,
@@ -293,11 +289,10 @@ impl<'a> IntroPointSet<'a> {
             .filter(is_current)
             .filter(is_expected)
             .any(|it| it.is_known && !it.is_up());
-        let takes_spares =
-            self.service.network.config().tuning.spare_introductions && !awaits_known;
+        let most_spares = self.service.network.config().tuning.spare_introductions;
         let missing = wanted.saturating_sub(expected);
-        let spares = if missing > 0 && takes_spares { SPARES } else { 0 };
-        let room = (2 * (wanted + SPARES)).saturating_sub(self.count(Stage::Opening));
+        let spares = if missing > 0 && !awaits_known { most_spares } else { 0 };
+        let room = (2 * (wanted + most_spares)).saturating_sub(self.count(Stage::Opening));
         for _ in 0..(missing + spares).min(room) {
             let taken =
                 self.all.iter().filter(is_current).map(|member| *member.params.relay.identity());

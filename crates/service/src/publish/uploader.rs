@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use tearless_channel::events::TransferStep;
 use tearless_channel::{Circuit, Error, Role};
-use tearless_circuits::{AttemptTimer, HedgedAttempts, HsDirRequest, NetworkChange};
+use tearless_circuits::{AttemptTimer, HedgedAttempts, HsDirRequest, NetworkChange, Pauses};
 use tearless_host::{Backoff, lock};
 use tearless_proto::Target;
 use tearless_proto::onion::{Defences, Descriptor};
@@ -23,12 +23,6 @@ use crate::status::HeldPoints;
 const RENEWAL_MINUTES: std::ops::RangeInclusive<u64> = 60..=120;
 /// The least time between two uploads, however fast things change.
 const REST: Duration = Duration::from_secs(1);
-/// The first and the longest pause after a failure.
-const FIRST_RETRY: Duration = Duration::from_secs(1);
-const LONGEST_RETRY: Duration = Duration::from_secs(5 * 60);
-/// The longest pause while most directories cannot lead visitors to us. At other times it is
-/// longer, or one hostile directory could have us draw paths all day.
-const URGENT_RETRY: Duration = Duration::from_secs(5);
 /// The paths that one upload may try while those before are overdue.
 const MAX_PATHS: usize = 3;
 
@@ -94,6 +88,8 @@ impl Uploader {
 
     pub(super) async fn keep_filled(self) {
         let service = &self.service;
+        let tuning = service.network.config().tuning;
+        let Pauses { first, longest } = tuning.upload_retry;
         let mut backoff = None;
         let mut changes = service.network.changes();
         let mut stored_at = Instant::now();
@@ -108,16 +104,15 @@ impl Uploader {
                     self.note_stored(&descriptor);
                     renewal
                 }
-                Err(_) if !service.network.config().tuning.upload_retry => renewal,
                 Err(error) => {
                     tracing::debug!("{service} failed to upload a descriptor: {error}.");
                     // By the next try, what the directory holds may have expired.
-                    if stored_at.elapsed() + LONGEST_RETRY >= Descriptor::LIFETIME {
+                    if stored_at.elapsed() + longest >= Descriptor::LIFETIME {
                         lock(&self.state.held_points).clear();
                     }
-                    let pause =
-                        backoff.get_or_insert(Backoff::new(FIRST_RETRY, LONGEST_RETRY)).pause();
-                    if self.is_urgent() { pause.min(URGENT_RETRY) } else { pause }
+                    let pause = backoff.get_or_insert(Backoff::new(first, longest)).pause();
+                    let limit = if self.is_urgent() { tuning.urgent_upload_retry } else { longest };
+                    pause.min(limit).min(renewal)
                 }
             };
             let mut listing = lock(&self.sources).listing.clone();

@@ -125,7 +125,7 @@ fn one_of<T: Copy + Send + Sync + 'static, const N: usize>(
 }
 
 fn shortcut() -> impl TypedValueParser<Value = Shortcut> {
-    one_of(Shortcut::ALL.map(|shortcut| (shortcut.name, shortcut)))
+    one_of(Shortcut::ALL.map(|shortcut| (shortcut.name(), shortcut)))
 }
 
 fn seconds() -> impl TypedValueParser<Value = Duration> {
@@ -141,8 +141,10 @@ impl Args {
         } else if self.gains.is_some() {
             usual.samples = usual.samples.min(100);
         }
-        usual.tuning.parallel_introductions = self.parallel_introductions;
-        self.without.iter().for_each(|shortcut| shortcut.set(&mut usual.tuning, false));
+        if self.parallel_introductions {
+            usual.shortcuts.insert(Shortcut::ParallelIntroductions);
+        }
+        usual.shortcuts.retain(|shortcut| !self.without.contains(shortcut));
         Setup {
             relays: self.relays,
             links: self.links.shape(usual.links.delay),

@@ -15,10 +15,13 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::Testbed;
 use crate::latency::links::{State, Switch};
-use crate::latency::{Setup, publication};
+use crate::latency::{Setup, Shortcut, publication, shortcuts};
 use crate::public_rules;
 
 const PORT: u16 = 80;
+const SERVICE_DIRECTORY: &str = "service";
+/// Where in that directory a service keeps its introduction points (`docs/reference/files.md`).
+const KEPT_POINTS: &str = "introduction_points";
 
 /// The links, tasks and directory of one client or service. Dropping it is like `kill -9`: its links
 /// are cut before it can send anything more.
@@ -47,7 +50,7 @@ impl Testbed {
         let switch = Switch::new(State::Up);
         let network = Network::new(Config {
             host: self.links.host(public_rules::address_of(home.path()).into(), &switch),
-            tuning: setup.tuning,
+            tuning: shortcuts::tuning(&setup.shortcuts),
             ..Config::new(self.embedded.authorities().clone(), home.path().to_owned())
         })?;
         Ok((Machine { _switch: switch, tasks: JoinSet::new(), home }, network))
@@ -76,7 +79,7 @@ impl Testbed {
         home: Option<TempDir>,
     ) -> Result<TestService> {
         let (machine, network) = self.machine(setup, home)?;
-        let keys = machine.home.path().join("service");
+        let keys = machine.home.path().join(SERVICE_DIRECTORY);
         std::fs::create_dir_all(&keys).with_context(|| format!("cannot create {keys:?}"))?;
         let config = tearless_service::Config::new(keys, vec![(PORT, Backend::Tcp(self.backend))]);
         let service = Service::open(config, network.clone())?;
@@ -122,12 +125,17 @@ impl TestService {
         started
     }
 
-    /// Ends it at once, and returns its directory.
-    pub(in crate::latency) async fn kill(self) -> TempDir {
+    /// Ends it at once, and returns its directory, in which the introduction points are kept
+    /// only if `setup` takes that shortcut.
+    pub(in crate::latency) async fn kill(self, setup: &Setup) -> Result<TempDir> {
         let Machine { _switch, mut tasks, home } = self.machine;
         drop(_switch);
         tasks.shutdown().await;
-        home
+        if !setup.shortcuts.contains(&Shortcut::KeptPoints) {
+            let kept = home.path().join(SERVICE_DIRECTORY).join(KEPT_POINTS);
+            std::fs::remove_dir_all(&kept).with_context(|| format!("cannot remove {kept:?}"))?;
+        }
+        Ok(home)
     }
 }
 
