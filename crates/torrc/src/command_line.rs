@@ -1,21 +1,25 @@
-//! tor's command line, where any torrc option is a flag and dashes are optional.
+//! Reads tor's command line, on which any torrc option is a flag and dashes are optional.
 
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
 
 use zeroize::Zeroizing;
 
-use crate::HashedPassword;
-use crate::Severity;
-use crate::{Entry, Origin, Report, Sources, quote};
+use crate::password::HashedPassword;
+use crate::report::{Report, Severity, quote};
+use crate::setting::{Entry, Origin};
+use crate::sources::Sources;
 
 const UNIMPLEMENTED_FLAGS: &str = "--dump-config --list-fingerprint --keygen \
     --keygen-family --key-expiration --format --newpass --no-passphrase --passphrase-fd \
     --list-modules --library-versions --list-torrc-options --list-deprecated-options";
 
+/// What the arguments ask for.
 #[derive(Debug)]
 pub struct CommandLine {
+    /// Where the configuration comes from.
     pub sources: Sources,
+    /// Whether only to check the configuration.
     pub verify_config: bool,
     /// What `--hash-password` is to print.
     pub hashed_password: Option<HashedPassword>,
@@ -24,7 +28,7 @@ pub struct CommandLine {
 }
 
 impl CommandLine {
-    /// `arguments` does not include the program's name.
+    /// Reads `arguments`, which do not include the program's name.
     pub fn parse(arguments: impl IntoIterator<Item = OsString>, report: &mut Report) -> Self {
         let mut parsed = Self {
             sources: Sources::default(),

@@ -1,325 +1,238 @@
-//! What the options mean: a checked configuration, as plain data.
+//! What the lines mean together: a checked configuration, as plain data.
 //!
-//! Names, defaults and limits are those of tor's manual page.
+//! The table reads every option that takes one value into [`Options`]. The modules below read the
+//! lists, and check the options against each other. [`crate::library`] turns the result into the settings of
+//! `tearless-onion`.
 
 pub(crate) mod authorized_clients;
-pub(crate) mod bandwidth;
+mod bandwidth;
 pub(crate) mod client_keys;
 pub(crate) mod control;
 mod defences;
 pub(crate) mod directory;
-mod key_files;
-pub mod key_text;
-pub(crate) mod listen;
 pub(crate) mod log;
 pub(crate) mod metrics;
-mod onionbalance;
 mod outbound;
-pub(crate) mod process;
+pub(crate) mod policy;
 pub(crate) mod relay;
 pub(crate) mod service;
-pub(crate) mod single_onion;
+mod service_port;
 pub(crate) mod socks;
-pub(crate) mod socks_policy;
-#[cfg(test)]
-mod tests;
-pub(crate) mod transition;
-mod unsupported;
-pub(crate) mod value;
+mod unimplemented;
 
-use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::path::{self, PathBuf};
 
-use nix::unistd::User;
-use tearless_circuits::PostQuantum;
+use tearless_onion::config::{Bandwidth, OutboundAddresses, PostQuantum};
+use tearless_onion::wallet::{MAX_SITES, Storage};
 
-use crate::{Report, Settings};
-use bandwidth::Bandwidth;
+use crate::key_text::parse_address;
+use crate::report::{Report, quote};
+use crate::settings::Settings;
+use crate::table::types::{KeptSites, Optional, Path, Scrubbing, WalletMode};
+use crate::table::{self, Options};
+use crate::{directories, value};
 use client_keys::ClientKeys;
 use control::Control;
-pub(crate) use defences::{granting_socket, take_storage};
 use directory::Network;
 use log::Log;
 use metrics::Metrics;
-use process::Process;
+use policy::SocksPolicy;
 use relay::Relay;
 use service::Service;
 use socks::SocksPort;
-use socks_policy::SocksPolicy;
 
-const DEFAULT_LONG_LIVED_PORTS: [u16; 12] =
-    [21, 22, 706, 1863, 5050, 5190, 5222, 5223, 6523, 6667, 6697, 8300];
-const MAX_THREADS: usize = 1024;
-const MIN_CIRCUIT_DIRTINESS: Duration = Duration::from_secs(10);
-const MAX_CIRCUIT_DIRTINESS: Duration = Duration::from_secs(30 * 24 * 60 * 60);
-
-/// Every implemented option, with defaults filled in. All paths are absolute.
+/// Every option that is obeyed, with defaults filled in. All paths are absolute.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Config {
-    pub data_directory: PathBuf,
-    pub cache_directory: PathBuf,
+    /// The options that take one value.
     pub options: Options,
-    /// Empty if there is no `Log` line: the console is used then.
+    /// Where the daemon keeps its state.
+    pub data_directory: PathBuf,
+    /// Where it keeps the documents of the directory.
+    pub cache_directory: PathBuf,
+    /// The `Log` lines. If there is none, the console is used.
     pub logs: Vec<Log>,
     /// Whether addresses are scrubbed from the log.
     pub safe_logging: bool,
+    /// The Tor network to join.
     pub network: Network,
+    /// The addresses that links to relays come from.
+    pub outbound: OutboundAddresses,
+    /// The limit on the traffic of all links together, if there is one.
     pub bandwidth: Option<Bandwidth>,
+    /// The control port.
     pub control: Control,
+    /// The metrics port.
     pub metrics: Metrics,
-
+    /// The SOCKS listeners.
     pub socks_ports: Vec<SocksPort>,
+    /// Who may use them.
     pub socks_policy: SocksPolicy,
-    pub passes: tearless_client::PassConfig,
+    /// The sites whose passes the client keeps on disk.
+    pub pass_storage: Storage,
+    /// The client's keys to private services.
     pub client_keys: ClientKeys,
-
-    pub outbound: tearless_host::OutboundAddresses,
-
+    /// The onion services.
     pub services: Vec<Service>,
     /// Whether the services give up their own anonymity for shorter circuits.
     pub single_onion: bool,
+    /// The relay, if one is to run.
     pub relay: Option<Relay>,
 }
 
-/// The options that take one plain value.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Options {
-    /// The daemon exits when this process does.
-    pub owning_process: Option<u32>,
-    /// The times in the logs are multiples of this.
-    pub log_time_granularity: Duration,
-    pub avoid_disk_writes: bool,
-    pub disable_network: bool,
-    /// `None` is one for each core.
-    pub worker_threads: Option<usize>,
-    pub socks_timeout: Duration,
-    /// Refuse requests that name an IP address: the application may have leaked a DNS query.
-    pub safe_socks: bool,
-    /// Log whether each request names an IP address.
-    pub test_socks: bool,
-    pub client_reject_internal_addresses: bool,
-    pub client_dns_reject_internal_addresses: bool,
-    pub parallel_introductions: bool,
-    pub full_vanguards: bool,
-    /// In bytes.
-    pub max_mem_in_queues: Option<u64>,
-    pub max_circuit_dirtiness: Duration,
-    /// `None` is the default.
-    pub circuit_build_timeout: Option<Duration>,
-    pub learn_circuit_build_timeout: bool,
-    pub disable_predicted_circuits: bool,
-    pub long_lived_ports: Vec<u16>,
-    pub post_quantum: PostQuantum,
-    /// `None` is `auto`: upgrade relay hops if an authority's post-quantum key is pinned.
-    pub post_quantum_relays: Option<bool>,
-    pub enforce_distinct_subnets: bool,
-    /// `None` is `auto`: pad when the relay supports it.
-    pub connection_padding: Option<bool>,
-    pub reduced_connection_padding: bool,
-    pub circuit_padding: bool,
-    pub reduced_circuit_padding: bool,
-    pub client_use_ipv4: bool,
-    pub client_use_ipv6: bool,
-    pub user: Option<User>,
-    /// Whether `user` may still listen on ports below 1024. `None` is only if one is configured.
-    pub keep_bind_capabilities: Option<bool>,
-    pub run_as_daemon: bool,
-    pub pid_file: Option<PathBuf>,
-    pub disable_debugger_attachment: bool,
-    pub reload_torrc_on_sighup: bool,
-}
-
 impl Config {
-    /// Reads the key files that `settings` lead to as well. Returns `None` if the report holds
+    /// Reads `settings` and the key files that they lead to. Returns `None` if the report then holds
     /// any error.
     pub fn interpret(settings: &Settings, report: &mut Report) -> Option<Self> {
-        let mut settings = settings.clone();
-        let config = Self::take_from(&mut settings, report);
-        // An option that nothing took is one that nothing implements.
-        for setting in settings.into_rest() {
-            unsupported::judge(&setting, report);
-        }
-        report.errors().is_empty().then_some(config)
-    }
-
-    fn take_from(settings: &mut Settings, report: &mut Report) -> Self {
-        let network = Network::take_from(settings, report);
-        let public = !network.testing;
-        let socks_ports = socks::take_from(settings, report);
-        let socks_policy = SocksPolicy::take_from(settings, "SocksPolicy", report);
-        let single_onion = single_onion::take_from(settings, report, !socks_ports.is_empty());
-        let client_keys = ClientKeys::take_from(settings, report);
-        let metrics = Metrics::take_from(settings, report);
-        let post_quantum = settings
-            .parse("PostQuantum", report, |text| post_quantum(text, &network))
-            .unwrap_or_default();
-        let post_quantum_relays = settings
-            .parse("PostQuantumRelays", report, |text| post_quantum_relays(text, post_quantum))
-            .flatten();
-        let passes = defences::take_client_passes(settings, report);
-        let services = service::take_from(settings, report, single_onion);
-        let relay = Relay::take_from(settings, report, &network);
-        let bandwidth = bandwidth::take_from(settings, report, relay.is_some());
-        let logs = log::take_from(settings, report);
-        let log_time_granularity = log::take_time_granularity(settings, report);
-        let (client_use_ipv4, client_use_ipv6) = address_families(settings, report);
-        let outbound = outbound::take_from(settings, report);
-        let max_circuit_dirtiness = max_circuit_dirtiness(settings, report);
-
+        let options = Options::read(settings.all(), report);
         let data_directory = data_directory(settings, report);
-        let control = Control::take_from(settings, report, &data_directory);
-        let cache = settings.take_one("CacheDirectory").and_then(|line| value::path(&line, report));
-        let process = Process::take_from(settings, report);
-        let owning_process = settings.parse("__OwningControllerProcess", report, process::id);
-
-        let socks_timeout = settings.parse("SocksTimeout", report, value::positive_interval);
-        let build_timeout = settings.parse("CircuitBuildTimeout", report, value::interval);
-        let long_lived_ports = settings.parse("LongLivedPorts", report, value::ports);
-        let connection_padding = settings.parse("ConnectionPadding", report, value::auto_flag);
-        let max_mem_in_queues = settings.parse("MaxMemInQueues", report, value::size);
-        let safe_logging =
-            settings.parse("SafeLogging", report, |text| safe_logging(text, relay.is_some()));
-        let threads =
-            settings.parse("NumCPUs", report, |text| value::number(text, 0..=MAX_THREADS));
-        let mut flag = |name, default| settings.parse(name, report, value::flag).unwrap_or(default);
-
-        Self {
-            cache_directory: cache.unwrap_or_else(|| data_directory.clone()),
-            data_directory,
-            options: Options {
-                owning_process,
-                log_time_granularity,
-                avoid_disk_writes: flag("AvoidDiskWrites", false),
-                disable_network: flag("DisableNetwork", false),
-                worker_threads: threads.filter(|&threads| threads != 0),
-                socks_timeout: socks_timeout.unwrap_or(Duration::from_secs(120)),
-                safe_socks: flag("SafeSocks", false),
-                test_socks: flag("TestSocks", false),
-                client_reject_internal_addresses: flag("ClientRejectInternalAddresses", public),
-                client_dns_reject_internal_addresses: flag(
-                    "ClientDNSRejectInternalAddresses",
-                    public,
-                ),
-                parallel_introductions: flag("ParallelIntroductions", false),
-                full_vanguards: flag("FullVanguards", false),
-                max_mem_in_queues: max_mem_in_queues.filter(|&bytes| bytes != 0),
-                max_circuit_dirtiness,
-                circuit_build_timeout: build_timeout.filter(|timeout| !timeout.is_zero()),
-                learn_circuit_build_timeout: flag("LearnCircuitBuildTimeout", true),
-                disable_predicted_circuits: flag("__DisablePredictedCircuits", false),
-                long_lived_ports: long_lived_ports.unwrap_or(DEFAULT_LONG_LIVED_PORTS.to_vec()),
-                post_quantum,
-                post_quantum_relays,
-                enforce_distinct_subnets: flag("EnforceDistinctSubnets", public),
-                connection_padding: connection_padding.flatten(),
-                reduced_connection_padding: flag("ReducedConnectionPadding", false),
-                circuit_padding: flag("CircuitPadding", true),
-                reduced_circuit_padding: flag("ReducedCircuitPadding", false),
-                client_use_ipv4,
-                client_use_ipv6,
-                user: process.user,
-                keep_bind_capabilities: process.keep_bind_capabilities,
-                run_as_daemon: process.run_as_daemon,
-                pid_file: process.pid_file,
-                disable_debugger_attachment: process.disable_debugger_attachment,
-                reload_torrc_on_sighup: process.reload_torrc_on_sighup,
+        let network = Network::read(settings, &options, report);
+        let relay = Relay::read(settings, &network, report);
+        let socks_ports = socks::read(settings, &options, report);
+        let single_onion = single_onion(settings, &options, !socks_ports.is_empty(), report);
+        check_post_quantum(settings, &options, &network, report);
+        check_address_families(settings, &options, report);
+        for line in settings.all() {
+            unimplemented::judge(line, relay.is_some(), report);
+        }
+        let config = Self {
+            cache_directory: options
+                .separate_cache_directory
+                .clone()
+                .unwrap_or_else(|| data_directory.clone()),
+            logs: log::read(settings, &options, report),
+            safe_logging: match options.scrubbing {
+                Scrubbing::Never => false,
+                Scrubbing::Always => true,
+                // Scrubbing is one switch for the whole process.
+                Scrubbing::InRelay => relay.is_some(),
             },
-            logs,
-            safe_logging: safe_logging.unwrap_or(true),
+            outbound: outbound::read(settings, report),
+            bandwidth: bandwidth::read(settings, &options, relay.as_ref(), report),
+            control: Control::read(settings, &data_directory, report),
+            metrics: Metrics::read(settings, report),
+            socks_policy: SocksPolicy::read(settings, "SocksPolicy", report),
+            pass_storage: pass_storage(settings, report),
+            client_keys: ClientKeys::read(settings, &options, report),
+            services: service::read(settings, single_onion, report),
+            options,
+            data_directory,
             network,
-            bandwidth,
-            control,
-            metrics,
             socks_ports,
-            socks_policy,
-            passes,
-            client_keys,
-            outbound,
-            services,
             single_onion,
             relay,
+        };
+        (report.error_count() == 0).then_some(config)
+    }
+
+    /// Says what is wrong with each directory that the daemon would write to. Nothing is changed.
+    pub fn directory_faults(&self) -> Vec<String> {
+        let mut all = vec![&self.data_directory];
+        if self.cache_directory != self.data_directory {
+            all.push(&self.cache_directory);
         }
+        all.extend(self.services.iter().map(|service| &service.directory));
+        let faults = all.into_iter().filter_map(|directory| directories::check(directory).err());
+        faults.map(|fault| fault.to_string()).collect()
     }
 }
 
-pub fn data_directory(settings: &mut Settings, report: &mut Report) -> PathBuf {
-    let named = settings.take_one("DataDirectory");
-    named.and_then(|line| value::path(&line, report)).unwrap_or_else(|| default_directory(settings))
-}
-
-fn default_directory(settings: &Settings) -> PathBuf {
-    let user = settings.lines("User").last().map(|line| String::from_utf8_lossy(&line.value));
-    let account = user.and_then(|name| process::account(&name).ok());
+/// Reads `DataDirectory`, whose default depends on `User`, without judging any other option.
+pub(crate) fn data_directory(settings: &Settings, report: &mut Report) -> PathBuf {
+    if let Some(named) = table::read::<Optional<Path>>("DataDirectory", settings.all(), report) {
+        return named;
+    }
+    let user = settings.last("User").map(|line| String::from_utf8_lossy(&line.value));
+    let account = user.and_then(|name| value::account(&name).ok());
     match account.map(|account| account.dir).or_else(std::env::home_dir) {
-        Some(home) if home != Path::new("/") && home.is_absolute() => home.join(".tor"),
+        Some(home) if home != path::Path::new("/") && home.is_absolute() => home.join(".tor"),
         _ => PathBuf::from("/var/lib/tor"),
     }
 }
 
-/// `relay` asks to scrub what a relay logs. Scrubbing is one switch for the whole process.
-fn safe_logging(text: &str, is_relay: bool) -> Result<bool, String> {
-    if text.eq_ignore_ascii_case("relay") {
-        return Ok(is_relay);
+/// Reads `OnionPassWallet` and `OnionPassKeep`, without judging any other option.
+pub(crate) fn pass_storage(settings: &Settings, report: &mut Report) -> Storage {
+    let address = |text: &str| {
+        parse_address(text).ok_or_else(|| format!("{} is not an onion address", quote(text)))
+    };
+    let lines: Vec<_> = settings.lines("OnionPassKeep").collect();
+    let named = lines.iter().filter_map(|line| report.parse(line, address)).collect();
+    if let Some(excess) = lines.get(MAX_SITES) {
+        report.refuse(excess, format!("a wallet keeps at most {MAX_SITES} sites"));
     }
-    value::flag(text).map_err(|_| format!("{} is not 0, 1 or relay", crate::quote(text)))
-}
-
-fn post_quantum(text: &str, network: &Network) -> Result<PostQuantum, String> {
-    match &*text.to_ascii_lowercase() {
-        "0" => Ok(PostQuantum::Off),
-        "auto" => Ok(PostQuantum::Auto),
-        "required" => Ok(PostQuantum::Required),
-        "strict" if network.pin().is_none() => {
-            Err("strict needs an authority that lists the relays' post-quantum keys, pinned with \
-             mldsa= on its DirAuthority line, and the public Tor network has none; use required"
-                .to_owned())
+    match table::read::<WalletMode>("OnionPassWallet", settings.all(), report) {
+        KeptSites::Named => Storage::Kept(named),
+        KeptSites::All => Storage::Disk,
+        KeptSites::None => {
+            if let Some(line) = settings.last("OnionPassWallet").filter(|_| !lines.is_empty()) {
+                report.refuse(line, "this contradicts OnionPassKeep; remove one of them");
+            }
+            Storage::Memory
         }
-        "strict" => Ok(PostQuantum::Strict),
-        _ => Err(format!("{} is not auto, 0, required or strict", crate::quote(text))),
-    }
-}
-
-fn post_quantum_relays(text: &str, level: PostQuantum) -> Result<Option<bool>, String> {
-    match (value::auto_flag(text)?, level) {
-        (Some(true), PostQuantum::Off) => {
-            Err("PostQuantum 0 turns every upgrade off; remove one of the two".to_owned())
-        }
-        (Some(false), PostQuantum::Strict) => {
-            Err("PostQuantum strict upgrades every relay hop; remove one of the two".to_owned())
-        }
-        (wanted, _) => Ok(wanted),
     }
 }
 
-fn address_families(settings: &mut Settings, report: &mut Report) -> (bool, bool) {
-    let ipv4 = settings.parse("ClientUseIPv4", report, value::flag).unwrap_or(true);
-    let Some(setting) = settings.take_one("ClientUseIPv6") else { return (ipv4, true) };
-    let ipv6 = setting.parse(report, value::flag).unwrap_or(true);
-    if !ipv4 && !ipv6 {
-        report.refuse(&setting, "with ClientUseIPv4 also 0 no relay can be reached; set one to 1");
-    }
-    (ipv4, ipv6)
-}
-
-fn max_circuit_dirtiness(settings: &mut Settings, report: &mut Report) -> Duration {
-    let configured = settings.take_one("MaxCircuitDirtiness").and_then(|setting| {
-        let wanted = setting.parse(report, value::interval)?;
-        let allowed = wanted.clamp(MIN_CIRCUIT_DIRTINESS, MAX_CIRCUIT_DIRTINESS);
-        if allowed != wanted {
-            report.warn(&setting, format!("out of range; using {} seconds", allowed.as_secs()));
+/// Whether the services are single onion services. As in tor, giving up their anonymity takes two
+/// options, so that it cannot happen by accident.
+fn single_onion(
+    settings: &Settings,
+    options: &Options,
+    has_socks: bool,
+    report: &mut Report,
+) -> bool {
+    const SINGLE_HOP: &str = "HiddenServiceSingleHopMode";
+    const NON_ANONYMOUS: &str = "HiddenServiceNonAnonymousMode";
+    let single_hop = settings.last(SINGLE_HOP).filter(|_| options.single_hop_mode);
+    let non_anonymous = settings.last(NON_ANONYMOUS).filter(|_| options.non_anonymous_mode);
+    match (single_hop, non_anonymous) {
+        (None, None) => return false,
+        (Some(line), None) | (None, Some(line)) => {
+            let fix = format!(
+                "set both {SINGLE_HOP} and {NON_ANONYMOUS} to 1 if you accept that, or neither"
+            );
+            report.refuse(line, format!("this reveals where every service here is; {fix}"));
         }
-        Some(allowed)
-    });
-    configured.unwrap_or(Duration::from_secs(600))
+        (Some(_), Some(line)) if has_socks => {
+            let fix = "set SocksPort 0, and run another daemon as the client";
+            report
+                .refuse(line, format!("a daemon that is not anonymous cannot be a client; {fix}"));
+        }
+        (Some(_), Some(line)) => {
+            report.warn(line, "the services here are not anonymous; their visitors still are");
+        }
+    }
+    true
 }
 
-impl Config {
-    /// What is wrong with each of the configuration's directories.
-    pub fn directory_faults(&self) -> Vec<String> {
-        let cache = Some(&self.cache_directory).filter(|cache| **cache != self.data_directory);
-        let services = self.services.iter().map(|service| &service.directory);
-        let all = [&self.data_directory].into_iter().chain(cache).chain(services);
-        all.filter_map(|directory| Some(crate::directories::check(directory).err()?.to_string()))
-            .collect()
+fn check_post_quantum(
+    settings: &Settings,
+    options: &Options,
+    network: &Network,
+    report: &mut Report,
+) {
+    if let Some(line) = settings.last("PostQuantum")
+        && options.post_quantum == PostQuantum::Strict
+        && network.pin().is_none()
+    {
+        let cause = "strict needs an authority that lists the relays' post-quantum keys, pinned with \
+                     mldsa= on its DirAuthority line, and the public Tor network has none; use required";
+        report.refuse(line, cause);
+    }
+    let contradiction = match (options.post_quantum, options.post_quantum_relays) {
+        (PostQuantum::Off, Some(true)) => "PostQuantum 0 turns every upgrade off",
+        (PostQuantum::Strict, Some(false)) => "PostQuantum strict upgrades every relay hop",
+        _ => return,
+    };
+    if let Some(line) = settings.last("PostQuantumRelays") {
+        report.refuse(line, format!("{contradiction}; remove one of the two"));
+    }
+}
+
+fn check_address_families(settings: &Settings, options: &Options, report: &mut Report) {
+    if let Some(line) = settings.last("ClientUseIPv6")
+        && !options.client_use_ipv4
+        && !options.client_use_ipv6
+    {
+        report.refuse(line, "with ClientUseIPv4 also 0 no relay can be reached; set one to 1");
     }
 }

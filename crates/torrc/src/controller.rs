@@ -1,39 +1,102 @@
-//! The options as a controller reads and changes them.
+//! The options as a controller lists, reads and changes them: GETCONF, SETCONF, RESETCONF, the
+//! arguments of ADD_ONION, and `GETINFO config/...`
+//! (<https://spec.torproject.org/control-spec/commands.html#getconf>).
 
-use crate::snapshot::{self as view, Pair, SERVICES};
-use crate::{Entry, Kind, Origin, Report, Service, Setting, Settings, Snapshot, names};
+use std::path::PathBuf;
 
-pub fn get(view: &Snapshot, key: &str) -> Option<Vec<String>> {
-    let pairs = match find(key)? {
-        _ if key.eq_ignore_ascii_case(SERVICES) => view.services(),
-        // A listener's lines are all given under its plain name.
-        (name, _) if key.starts_with("__") && is_listener(name) => {
-            return Some(vec![format!("__{name}")]);
-        }
-        (name, kind) => view.option(name, kind),
-    };
-    Some(pairs.iter().map(reply_line).collect())
+use crate::config::service::Service;
+use crate::report::Report;
+use crate::row::{Kind, Row, Scope};
+use crate::setting::{Entry, Origin, Setting};
+use crate::settings::Settings;
+use crate::snapshot::{self, Reading, SERVICES, Snapshot};
+use crate::table;
+
+/// What a key without a value asks for.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum BareKey {
+    /// To SETCONF it is 0, or `auto`, for an option that can have that value.
+    Zero,
+    /// To RESETCONF it is the default.
+    Default,
 }
 
-/// Also knows the names that tor gives to groups of lines.
-fn find(key: &str) -> Option<(&'static str, Kind)> {
-    if key.eq_ignore_ascii_case(SERVICES) {
-        return names::find("HiddenServiceDir");
+/// Why a command's assignments make no change.
+#[derive(Debug)]
+pub enum BadChange {
+    /// No option has this name.
+    UnknownOption(String),
+    /// A service after the first has no directory.
+    EmptyServiceDirectory,
+}
+
+/// A change to some options, which leaves the others as they are.
+#[derive(Debug)]
+pub struct Change {
+    /// The slots that are forgotten before the entries are applied.
+    forgotten: Vec<&'static str>,
+    entries: Vec<Entry>,
+}
+
+/// Lays the entries over the settings, as one more source would.
+impl From<Vec<Entry>> for Change {
+    fn from(entries: Vec<Entry>) -> Self {
+        Self { forgotten: Vec::new(), entries }
     }
-    let lower = key.to_ascii_lowercase();
-    let listener = lower.strip_suffix("lines").and_then(names::find);
-    listener.filter(|(name, _)| is_listener(name)).or_else(|| names::find(key))
 }
 
-fn is_listener(name: &str) -> bool {
-    name.ends_with("Port") && names::find(name).is_some_and(|(_, kind)| kind == Kind::List)
+impl Change {
+    /// The change that SETCONF or RESETCONF asks for with these keys and values.
+    pub fn new(assignments: Vec<(String, Vec<u8>)>, bare_key: BareKey) -> Result<Self, BadChange> {
+        let mut change = Self::from(Vec::new());
+        for (key, mut value) in assignments {
+            let Some(row) = find(&key) else { return Err(BadChange::UnknownOption(key)) };
+            // Skipping an empty HiddenServiceDir would give its ports to the service before.
+            if row.name == "HiddenServiceDir"
+                && value.is_empty()
+                && change.entries.iter().any(|entry| entry.key == row.name)
+            {
+                return Err(BadChange::EmptyServiceDirectory);
+            }
+            change.forgotten.push(row.slot());
+            if value.is_empty() && bare_key == BareKey::Zero && !row.is_list() {
+                value = row.kind.zero().unwrap_or_default().into();
+            }
+            if !value.is_empty() {
+                // The two underscores keep a listener out of a saved torrc.
+                let key = if key.starts_with("__") { key } else { row.name.to_owned() };
+                change.entries.push(Entry { key, value, origin: Origin::Controller });
+            }
+        }
+        Ok(change)
+    }
+
+    /// Makes the change. The new values are judged when the settings are interpreted.
+    pub fn apply(self, settings: &mut Settings, report: &mut Report) {
+        self.forgotten.iter().for_each(|slot| settings.forget(slot));
+        settings.overlay(self.entries, report);
+    }
+}
+
+/// The lines with which GETCONF answers for `key`, or `None` if that is no option.
+pub fn get(snapshot: &Snapshot, key: &str) -> Option<Vec<String>> {
+    let row = find(key)?;
+    if key.starts_with("__") && is_listener(row) {
+        // All of a listener's lines are given under its plain name.
+        return Some(vec![format!("__{}", row.name)]);
+    }
+    let is_group = key.eq_ignore_ascii_case(SERVICES);
+    let readings = if is_group { snapshot.read_services() } else { snapshot.read(row) };
+    Some(readings.iter().map(Reading::to_string).collect())
 }
 
 /// `config/names`: each option with tor's name for its type.
 pub fn names() -> Vec<String> {
     let mut lines = vec![format!("{SERVICES} Virtual")];
-    for (name, kind) in names::all() {
-        let type_name = match kind {
+    for row in table::rows() {
+        let name = row.name;
+        let type_name = match row.kind {
+            _ if row.scope == Scope::Service => "Dependent",
             Kind::Flag => "Boolean",
             Kind::AutoFlag => "Boolean+Auto",
             Kind::Number => "Integer",
@@ -45,12 +108,12 @@ pub fn names() -> Vec<String> {
             Kind::Path => "Filename",
             Kind::Commas => "CommaList",
             Kind::Relays => "RouterList",
-            Kind::List if is_listener(name) => {
-                lines.extend([format!("{name}Lines Virtual"), format!("__{name} Dependent")]);
+            Kind::List if is_listener(row) => {
+                lines.push(format!("{name}Lines Virtual"));
+                lines.push(format!("__{name} Dependent"));
                 "Dependent"
             }
             Kind::List => "LineList",
-            Kind::Service => "Dependent",
             Kind::Obsolete => continue,
         };
         lines.push(format!("{name} {type_name}"));
@@ -59,88 +122,42 @@ pub fn names() -> Vec<String> {
     lines
 }
 
-/// `config/defaults`.
+/// `config/defaults`: each option that has a default, with that in quotes.
 pub fn defaults() -> Vec<String> {
-    let line = |(name, kind)| Some(format!("{name} \"{}\"", view::default(name, kind)?));
-    names::all().filter_map(line).collect()
+    let line = |row: &Row| {
+        let value = snapshot::default(row, false)?;
+        Some(format!("{} \"{}\"", row.name, value.escape_ascii()))
+    };
+    table::rows().filter_map(line).collect()
 }
 
-/// `Key=value`, or `Key` if it has none.
-pub fn reply_line((name, value): &Pair) -> String {
-    match value {
-        Some(value) if crate::needs_quotes(value) => format!("{name}=\"{}\"", value.escape_ascii()),
-        Some(value) => format!("{name}={}", String::from_utf8_lossy(value)),
-        None => (*name).to_owned(),
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum BareKey {
-    Zero,
-    Default,
-}
-
-#[derive(Debug)]
-pub enum BadChange {
-    UnknownOption(String),
-    EmptyServiceDirectory,
-}
-
-#[derive(Debug)]
-pub struct Change {
-    unset: Vec<&'static str>,
-    entries: Vec<Entry>,
-}
-
-impl From<Vec<Entry>> for Change {
-    fn from(entries: Vec<Entry>) -> Self {
-        Self { unset: Vec::new(), entries }
-    }
-}
-
-impl Change {
-    pub fn new(assignments: Vec<(String, Vec<u8>)>, bare_key: BareKey) -> Result<Self, BadChange> {
-        let mut unset = Vec::new();
-        let mut entries = Vec::new();
-        for (key, mut value) in assignments {
-            let (name, kind) = find(&key).ok_or_else(|| BadChange::UnknownOption(key.clone()))?;
-            // Skipping it would give its ports to the service before.
-            if name == "HiddenServiceDir"
-                && value.is_empty()
-                && entries.iter().any(|entry: &Entry| entry.key == name)
-            {
-                return Err(BadChange::EmptyServiceDirectory);
-            }
-            unset.push(kind.slot(name));
-            if value.is_empty() && bare_key == BareKey::Zero {
-                value = view::zero(kind).unwrap_or_default().into();
-            }
-            if !value.is_empty() {
-                // The two underscores keep a listener out of a saved torrc.
-                let key = if key.starts_with("__") { key } else { name.to_owned() };
-                entries.push(Entry { key, value, origin: Origin::Controller });
-            }
-        }
-        Ok(Self { unset, entries })
-    }
-
-    pub fn apply(self, settings: &mut Settings, report: &mut Report) {
-        self.unset.iter().for_each(|slot| settings.forget(slot));
-        settings.overlay(self.entries, report);
-    }
-}
-
+/// The kind of value that the option `key` takes.
 pub fn kind(key: &str) -> Option<Kind> {
-    names::find(key).map(|(_, kind)| kind)
+    table::find(key).map(|row| row.kind)
 }
 
+/// A controller's line for the option `key`, or `None` if that is no option.
 pub fn setting(key: &str, value: Vec<u8>) -> Option<Setting> {
-    let (name, kind) = names::find(key)?;
-    Some(Setting { name, kind, value, origin: Origin::Controller, transient: true })
+    let row = table::find(key)?;
+    Some(Setting { row, value, origin: Origin::Controller, is_transient: true })
 }
 
+/// The service that ADD_ONION asks for with `lines`, or its first mistake. It has no directory.
 pub fn service(lines: &[Setting]) -> Result<Service, String> {
     let mut report = Report::default();
-    let service = crate::config::service::service(lines, &mut report);
+    let service = Service::from_lines(PathBuf::new(), lines, &mut report);
     report.errors().into_iter().next().map_or(Ok(service), Err)
+}
+
+/// Finds an option, also by the names that tor gives to groups of lines.
+fn find(key: &str) -> Option<&'static Row> {
+    if key.eq_ignore_ascii_case(SERVICES) {
+        return table::find("HiddenServiceDir");
+    }
+    let listener = key.to_ascii_lowercase().strip_suffix("lines").and_then(table::find);
+    listener.filter(|row| is_listener(row)).or_else(|| table::find(key))
+}
+
+fn is_listener(row: &Row) -> bool {
+    row.name.ends_with("Port") && row.kind == Kind::List && row.scope != Scope::Service
 }

@@ -1,21 +1,28 @@
-//! Keeps the directories that a torrc names private to the daemon's user.
+//! Keeps the directories that a torrc names private to the daemon's user, and reads the key files
+//! in them. An error says why, and gives the command that mends it if there is one.
 
 use std::fs::{self, DirBuilder, Metadata, Permissions};
-use std::io::ErrorKind;
+use std::io::{self, ErrorKind};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{bail, ensure};
 use rustix::io::Errno;
+use tearless_host::file;
+use zeroize::Zeroizing;
 
+/// The mode of a directory that only its owner may enter.
 pub const PRIVATE_MODE: u32 = 0o700;
-pub const GROUP_READABLE_MODE: u32 = 0o750;
+pub(crate) const GROUP_READABLE_MODE: u32 = 0o750;
+/// The file in a `HiddenServiceDir` that holds the service's identity key.
 pub const SECRET_KEY: &str = "hs_ed25519_secret_key";
-/// What a backup that root restored most often leaves unreadable.
+/// A backup that root has restored often leaves these unreadable.
 const NEEDED_FILES: [&str; 4] = [SECRET_KEY, "hs_ed25519_public_key", "hostname", "lock"];
+/// This is many times the longest file of a client's key.
+const MAX_KEY_FILE_BYTES: usize = 4096;
 
 /// Checks a directory without changing anything. One that does not exist yet passes.
-pub fn check(path: &Path) -> anyhow::Result<Option<Metadata>> {
+pub(crate) fn check(path: &Path) -> anyhow::Result<Option<Metadata>> {
     let metadata = match fs::metadata(path) {
         Ok(metadata) => metadata,
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
@@ -32,7 +39,7 @@ pub fn check(path: &Path) -> anyhow::Result<Option<Metadata>> {
 }
 
 /// If it is the owner or the mode of `path` that keeps us from reading it, says so with the fix.
-pub fn why_unreadable(path: &Path) -> Option<String> {
+fn why_unreadable(path: &Path) -> Option<String> {
     let metadata = fs::metadata(path).ok()?;
     let is_denied = rustix::fs::access(path, rustix::fs::Access::READ_OK) == Err(Errno::ACCESS);
     let user = rustix::process::geteuid().as_raw();
@@ -82,7 +89,34 @@ pub fn make_private(path: &Path, wanted: u32) -> anyhow::Result<Option<String>> 
     Ok(Some(format!("{path:?} had mode {mode:03o}; it is now {wanted:o}.")))
 }
 
-pub fn shell_word(path: &Path) -> String {
+/// The paths in `directory`, in name order. A missing directory is empty, but a broken link is an
+/// error: its target may be on a volume that is not mounted yet.
+pub(crate) fn list(directory: &Path) -> Result<Vec<PathBuf>, String> {
+    let entries = match fs::read_dir(directory) {
+        Err(error) if error.kind() == ErrorKind::NotFound && !directory.is_symlink() => {
+            return Ok(Vec::new());
+        }
+        entries => entries.and_then(|all| all.map(|entry| Ok(entry?.path())).collect()),
+    };
+    let mut paths: Vec<_> = entries.map_err(|error| explain(directory, &error))?;
+    paths.sort();
+    Ok(paths)
+}
+
+pub(crate) fn read_small_file(path: &Path) -> Result<Zeroizing<Vec<u8>>, String> {
+    file::read(path, MAX_KEY_FILE_BYTES).map(Zeroizing::new).map_err(|error| explain(path, &error))
+}
+
+fn explain(path: &Path, error: &io::Error) -> String {
+    why_unreadable(path).unwrap_or_else(|| format!("cannot read {path:?}: {error}"))
+}
+
+pub(crate) fn file_name(path: &Path) -> String {
+    path.file_name().unwrap_or_default().to_string_lossy().into_owned()
+}
+
+/// Quotes `path` for a command that a message suggests.
+pub(crate) fn shell_word(path: &Path) -> String {
     format!("'{}'", path.to_string_lossy().replace('\'', r"'\''"))
 }
 

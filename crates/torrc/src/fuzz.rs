@@ -1,16 +1,17 @@
 //! The fuzzing target for the torrc, the command line and the files that they lead to
-//! (`docs/fuzzing.md`). Every path that would be read is replaced by one in a scratch directory.
+//! (`docs/development/fuzzing.md`). Every path that would be read is replaced by one in a scratch
+//! directory.
 
 use std::ffi::OsStr;
 use std::fs;
 use std::os::unix::ffi::OsStrExt;
-
-use tearless_fuzz::{Harness, Input, scratch, texts};
-
 use std::path::Path;
 
-use super::*;
-use crate::snapshot as view;
+use tearless_fuzz::{Harness, Input, scratch, texts};
+use tearless_onion::keys::ClientKey;
+
+use crate::row::{Row, Scope};
+use crate::*;
 
 const ADDRESS: &str = "pg6mmjiyjmcrsslvykfwnntlaru7p5svn6y2ymmju6nubxndf4pscryd";
 
@@ -20,7 +21,7 @@ fn torrc_withstands_the_kept_inputs() {
 }
 
 fn parse(bytes: &[u8], report: &mut Report) -> Vec<Entry> {
-    syntax::parse(Path::new("torrc"), &normalise(bytes).unwrap_or_default(), report)
+    syntax::parse(Path::new("torrc"), bytes, report).unwrap_or_default()
 }
 
 /// Every value survives being saved.
@@ -43,14 +44,17 @@ const SYNTAX: Harness = Harness {
 fn interpret(mut entries: Vec<Entry>, home: &Path, report: &mut Report) -> Option<Snapshot> {
     entries.retain_mut(|Entry { key, value, .. }| {
         let key = key.strip_prefix(['+', '/']).unwrap_or(key);
-        let option = names::find(key).or_else(|| names::find_abbreviated(key));
-        if let Some(("HiddenServiceDir", _) | (_, Kind::Path)) = option
+        // Unknown names have a harness of their own.
+        let Some(row) = table::find(key).or_else(|| table::find_abbreviated(key)) else {
+            return false;
+        };
+        if row.kind == Kind::Path
             && let Some(first) = value.first()
         {
             *value = home.join((first % 4).to_string()).as_os_str().as_bytes().into();
         }
-        // Looking a user up may ask a server, and unknown names have a harness of their own.
-        !matches!(option, Some(("User", _)) | None)
+        // Looking a user up may ask a server.
+        row.name != "User"
     });
     let is_transient = |entry: &Entry| entry.key.contains("__") || entry.key.starts_with('+');
     let is_saved_whole = !entries.iter().any(is_transient);
@@ -59,18 +63,17 @@ fn interpret(mut entries: Vec<Entry>, home: &Path, report: &mut Report) -> Optio
         settings.overlay(entries, report);
         Snapshot::new(settings, report)
     };
-    let view = load(entries, report);
-    let view = view?;
-    for Setting { name, kind, .. } in view.settings.clone().into_rest() {
-        let lines: String = view.option(name, kind).iter().map(controller::reply_line).collect();
+    let snapshot = load(entries, report)?;
+    for line in snapshot.settings.all() {
+        let lines = controller::get(&snapshot, line.name()).unwrap().concat();
         assert!(lines.is_ascii() && !lines.contains(char::is_control));
     }
     if is_saved_whole {
-        let saved = view.settings.to_torrc().join("\n");
+        let saved = snapshot.settings.to_torrc().join("\n");
         let again = load(parse(saved.as_bytes(), report), report);
-        assert_eq!(again.map(|again| again.config).as_ref(), Some(&view.config), "{saved}");
+        assert_eq!(again.map(|again| again.config).as_ref(), Some(&snapshot.config), "{saved}");
     }
-    Some(view)
+    Some(snapshot)
 }
 
 const CONFIGURATION: Harness = Harness {
@@ -80,11 +83,11 @@ const CONFIGURATION: Harness = Harness {
     },
     seeds: || {
         let service = "HiddenServiceDir a\nHiddenServicePort 80\n";
-        let line = |(name, kind)| {
-            let value = view::default(name, kind).unwrap_or("1");
-            format!("{}{name} {value}\n", if kind == Kind::Service { service } else { "" })
+        let line = |row: &Row| {
+            let above = if row.scope == Scope::Service { service } else { "" };
+            format!("{above}{} {}\n", row.name, row.default.unwrap_or("1"))
         };
-        let all = names::all().filter(|(_, kind)| *kind != Kind::Obsolete).map(line);
+        let all = table::rows().filter(|row| row.kind != Kind::Obsolete).map(line);
         texts(all.chain(include_str!("fuzz.torrc").split("\n\n").map(String::from)))
     },
 };
@@ -156,16 +159,15 @@ const KEY_FILE: Harness = Harness {
         };
         load("HiddenServiceDir 1\nHiddenServicePort 1\nHiddenServiceOnionbalanceInstance 1");
         // No slip in the file may open the service.
-        let view = load("HiddenServiceDir 0\nHiddenServicePort 1\nClientOnionAuthDir 2").unwrap();
-        let clients = view.config.services[0].authorized_clients.as_deref();
+        let snapshot =
+            load("HiddenServiceDir 0\nHiddenServicePort 1\nClientOnionAuthDir 2").unwrap();
+        let clients = snapshot.config.services[0].authorized_clients.as_deref();
         assert_eq!(clients, Some(public.as_slice()));
     },
     seeds: || {
-        let key = tearless_proto::onion::ClientKey::from_bytes(&[1; 32]);
-        let private = key_text::private_line(
-            crate::key_text::parse_address(ADDRESS).unwrap(),
-            key.as_bytes(),
-        );
+        let key = ClientKey::from_bytes(&[1; 32]);
+        let private =
+            key_text::private_line(key_text::parse_address(ADDRESS).unwrap(), key.as_bytes());
         let frontend = format!("MasterOnionAddress {ADDRESS}.onion\n");
         texts([&key_text::public_line(&key.public()), &*private, &frontend])
     },
@@ -173,6 +175,8 @@ const KEY_FILE: Harness = Harness {
 
 /// The search for a likely name is slow, and would hold up the other harnesses.
 const NAME: Harness = Harness {
-    check: |input| assert!(!names::Unknown(&input.text()).to_string().contains(char::is_control)),
+    check: |input| {
+        assert!(!table::UnknownKey(&input.text()).to_string().contains(char::is_control))
+    },
     seeds: || texts(["SockPort", "Log=1"]),
 };

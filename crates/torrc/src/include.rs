@@ -1,4 +1,6 @@
 //! `%include`: puts the entries of other files in place of the line that names them.
+//!
+//! The rules are those of the `%include` paragraph in tor's manual page.
 
 use std::ffi::OsStr;
 use std::fs;
@@ -6,22 +8,24 @@ use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use super::report::typing_hint;
-use super::{Entry, Origin, Report, encoding, expand_home, syntax};
+use crate::report::{CURLY_QUOTES, Report, typing_hint};
+use crate::setting::{Entry, Origin};
+use crate::value::expand_home;
+use crate::{syntax, text};
 
-/// tor's limit.
+/// This is tor's limit too.
 const MAX_DEPTH: usize = 31;
 /// Files that each include the next one twice would otherwise take exponential time.
 const MAX_FILES: usize = 10_000;
 
 /// The entries of `bytes`, which were read from `file`, and of all that it includes. After a loop
 /// or past a limit there are none, so that the refusal comes quickly and stands alone.
-pub fn expand(file: &Path, bytes: &[u8], report: &mut Report) -> Vec<Entry> {
-    let (entries, open, spent) = Default::default();
-    let mut expansion = Expansion { entries, open, spent, report };
+pub(crate) fn expand(file: &Path, bytes: &[u8], report: &mut Report) -> Vec<Entry> {
+    let mut expansion =
+        Expansion { entries: Vec::new(), open: Vec::new(), totals: Totals::default(), report };
     match expansion.add(file, bytes) {
         Ok(()) => expansion.entries,
-        Err(Runaway(origin, cause)) => {
+        Err(Runaway { origin, cause }) => {
             report.error(&origin, cause);
             Vec::new()
         }
@@ -32,35 +36,38 @@ struct Expansion<'a> {
     entries: Vec<Entry>,
     /// The chain of files being read, with links resolved.
     open: Vec<PathBuf>,
-    spent: Spent,
+    totals: Totals,
     report: &'a mut Report,
 }
 
-/// A file counts each time that it is included.
+/// What has been included so far. A file counts each time that it is included.
 #[derive(Default)]
-struct Spent {
+struct Totals {
     files: usize,
     bytes: usize,
     entries: usize,
 }
 
 /// Where reading was given up, and why.
-struct Runaway(Origin, String);
+struct Runaway {
+    origin: Origin,
+    cause: String,
+}
 
 impl Expansion<'_> {
     fn add(&mut self, file: &Path, bytes: &[u8]) -> Result<(), Runaway> {
-        let text = match encoding::normalise(bytes) {
-            Ok(text) => text,
+        let entries = match syntax::parse(file, bytes, self.report) {
+            Ok(entries) => entries,
             Err(cause) => {
                 self.report.error(&Origin::File(file.into()), format!("the file {cause}"));
                 return Ok(());
             }
         };
         self.open.push(resolved(file));
-        for entry in syntax::parse(file, &text, self.report) {
-            self.spent.entries += 1;
-            if self.spent.entries > syntax::MAX_ENTRIES {
-                return Err(Runaway(entry.origin, syntax::too_many_entries()));
+        for entry in entries {
+            self.totals.entries += 1;
+            if self.totals.entries > syntax::MAX_ENTRIES {
+                return Err(Runaway { origin: entry.origin, cause: syntax::too_many_entries() });
             }
             if entry.key.eq_ignore_ascii_case("%include") {
                 self.include(&entry)?;
@@ -77,7 +84,7 @@ impl Expansion<'_> {
         for path in self.or_report(line, paths) {
             let files = files_at(&path).map_err(|error| unreadable(&path, &error));
             for file in self.or_report(line, files) {
-                let bytes = encoding::read_file(&file);
+                let bytes = text::read_file(&file);
                 let cost = match &bytes {
                     Ok(bytes) => bytes.len(),
                     Err(error) if error.kind() == io::ErrorKind::FileTooLarge => usize::MAX,
@@ -85,8 +92,10 @@ impl Expansion<'_> {
                 };
                 let bytes = bytes.map_err(|error| unreadable(&file, &error));
                 let bytes = self.or_report(line, bytes);
-                self.admit(&file, cost)
-                    .map_err(|cause| Runaway(line.origin.clone(), format!("%include: {cause}")))?;
+                self.admit(&file, cost).map_err(|cause| Runaway {
+                    origin: line.origin.clone(),
+                    cause: format!("%include: {cause}"),
+                })?;
                 self.add(&file, &bytes)?;
             }
         }
@@ -94,16 +103,16 @@ impl Expansion<'_> {
     }
 
     fn admit(&mut self, file: &Path, bytes: usize) -> Result<(), String> {
-        self.spent.files += 1;
-        self.spent.bytes = self.spent.bytes.saturating_add(bytes);
+        self.totals.files += 1;
+        self.totals.bytes = self.totals.bytes.saturating_add(bytes);
         if self.open.contains(&resolved(file)) {
             Err(format!("{file:?} ends up including itself; break the loop"))
         } else if self.open.len() > MAX_DEPTH {
             Err(format!("includes nest more than {MAX_DEPTH} deep; flatten them"))
-        } else if self.spent.files > MAX_FILES {
+        } else if self.totals.files > MAX_FILES {
             Err(format!("over {MAX_FILES} files are included; merge some"))
-        } else if self.spent.bytes > encoding::MAX_BYTES {
-            Err(format!("over {} MB are included; check the path", encoding::MAX_BYTES >> 20))
+        } else if self.totals.bytes > text::MAX_BYTES {
+            Err(format!("over {} MB are included; check the path", text::MAX_BYTES >> 20))
         } else {
             Ok(())
         }
@@ -133,7 +142,7 @@ fn matches(pattern: &Path) -> Result<Vec<PathBuf>, String> {
     let Some(text) = pattern.to_str().filter(|text| text.contains(['*', '?'])) else {
         return Ok(vec![pattern.to_owned()]);
     };
-    if text.starts_with(syntax::CURLY_QUOTES) {
+    if text.starts_with(CURLY_QUOTES) {
         return Err("the pattern can match nothing".into());
     }
     let mut translated = String::new();

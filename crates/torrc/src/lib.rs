@@ -1,46 +1,63 @@
-//! Reads tor's configuration: its syntax, and the table of options.
-
-#![allow(missing_docs)]
+//! Reads tor's configuration, and turns it into the settings of `tearless-onion`.
+//!
+//! An option passes through these modules in turn:
+//!
+//! 1. `command_line` and `sources` find the files. `text`, `syntax` and `include` turn their bytes
+//!    into [`Entry`]s.
+//! 2. `settings` looks each key up in `table`, and lays each source over the one before.
+//! 3. `config` reads the values with the table's types and defaults, and checks them against each other.
+//! 4. `library` gives the result to the library, and `snapshot` and [`controller`] to the control port.
+//!
+//! Every step goes on after a mistake, so that one [`Report`] lists them all.
+//!
+//! To add an option, write its row in `table/obeyed.rs`, and use the field that the row gives. A test
+//! then says how to regenerate `docs/reference/options.md`.
 
 mod command_line;
 mod config;
 pub mod controller;
 pub mod directories;
-mod encoding;
 #[cfg(test)]
 mod fuzz;
 mod include;
+pub mod key_text;
+mod library;
+mod listen;
 pub mod locate;
-mod names;
 mod password;
 mod report;
+mod row;
 pub mod save;
+mod setting;
 mod settings;
 mod snapshot;
 mod sources;
 mod syntax;
+mod table;
+#[cfg(test)]
+mod tests;
+mod text;
+mod value;
 
 pub use command_line::CommandLine;
+pub use config::Config;
 pub use config::authorized_clients::holds_a_stray_key;
-pub use config::bandwidth::Bandwidth;
 pub use config::client_keys::{ClientKeys, StoredKey};
 pub use config::control::{Control, SharedFile};
-pub use config::directory::{Authority, DirServer, Network};
-pub use config::listen::{Access, Listen};
+pub use config::directory::Network;
 pub use config::log::{Destination, Log};
 pub use config::metrics::Metrics;
+pub use config::policy::SocksPolicy;
 pub use config::relay::Relay;
-pub use config::service::{Service, ServiceOptions, ServicePort, Target};
-pub use config::socks::{Isolation, SocksPort};
-pub use config::socks_policy::SocksPolicy;
-pub use config::{Config, Options, key_text};
-use encoding::normalise;
-pub use names::Kind;
+pub use config::service::Service;
+pub use config::socks::SocksPort;
+pub use listen::{Access, Listen};
 pub use password::HashedPassword;
-pub use report::{Origin, Report, Severity, quote};
-pub use settings::{Setting, Settings};
+pub use report::{Report, Severity, quote};
+pub use row::Kind;
+pub use setting::{Entry, Origin, Setting};
+pub use settings::Settings;
 pub use snapshot::Snapshot;
 pub use sources::Sources;
-use sources::{entries, expand_home};
-use syntax::{CURLY_QUOTES, needs_quotes};
-pub use syntax::{Entry, unquote};
+pub use syntax::unquote;
+pub use table::{Options, ServiceOptions};

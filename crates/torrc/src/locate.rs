@@ -1,21 +1,28 @@
-//! What a torrc says about where a daemon keeps its files and can be reached.
+//! What a torrc tells the commands that run beside a daemon: where it keeps its files, where it can
+//! be reached, and how its client behaves.
 //!
 //! Only the options in question are judged. The others may be overridden on the daemon's command
 //! line, or name directories that only its user can read.
 
 use std::path::{Path, PathBuf};
 
-use anyhow::ensure;
-use tearless_client::wallet::Storage;
+use anyhow::{Context, ensure};
+use tearless_onion::HsId;
+use tearless_onion::keys::ClientKey;
+use tearless_onion::wallet::Storage;
 
-use crate::config::{self, control::Control};
+use crate::config::control::Control;
+use crate::config::{self, Config};
 use crate::directories::{PRIVATE_MODE, make_private};
-use crate::{Report, Settings, Sources};
+use crate::listen::granting_socket;
+use crate::report::Report;
+use crate::settings::Settings;
+use crate::sources::Sources;
 
 /// The `DataDirectory` of a daemon started with this `-f` and `--defaults-torrc`. A file that is
 /// `None` is looked for where the daemon looks.
 pub fn data_directory(torrc: Option<&Path>, defaults: Option<&Path>) -> anyhow::Result<PathBuf> {
-    read(torrc, defaults, config::data_directory)
+    read(torrc, defaults, |settings, report| config::data_directory(settings, report))
 }
 
 /// Where a daemon has its wallet, and whose passes it keeps there.
@@ -28,12 +35,12 @@ pub struct WalletPlace {
 }
 
 impl WalletPlace {
-    /// That of a daemon started with this `-f` and `--defaults-torrc`.
+    /// Finds that of a daemon started with this `-f` and `--defaults-torrc`.
     pub fn find(torrc: Option<&Path>, defaults: Option<&Path>) -> anyhow::Result<Self> {
         read(torrc, defaults, |settings, report| Self {
-            switches_user: settings.lines("User").count() > 0,
+            switches_user: settings.last("User").is_some(),
             directory: config::data_directory(settings, report),
-            storage: config::take_storage(settings, report),
+            storage: config::pass_storage(settings, report),
         })
     }
 
@@ -59,8 +66,8 @@ pub fn granting_sockets(
 ) -> anyhow::Result<Vec<PathBuf>> {
     read(torrc, defaults, |settings, report| {
         let lines = settings.lines("HiddenServiceDir");
-        let lines = lines.filter(|line| line.name == "HiddenServiceOnionPassSocket");
-        let sockets = lines.filter_map(|line| line.parse(report, config::granting_socket));
+        let lines = lines.filter(|line| line.name() == "HiddenServiceOnionPassSocket");
+        let sockets = lines.filter_map(|line| report.parse(line, granting_socket));
         sockets.map(|(path, _)| path).collect()
     })
 }
@@ -70,14 +77,50 @@ pub fn has_control_port(torrc: Option<&Path>, defaults: Option<&Path>) -> anyhow
     control(torrc, defaults).map(|control| !control.ports.is_empty())
 }
 
+/// How a controller reaches the daemon and authenticates.
 pub fn control(torrc: Option<&Path>, defaults: Option<&Path>) -> anyhow::Result<Control> {
     read(torrc, defaults, |settings, report| {
         let data = config::data_directory(settings, report);
-        Control::take_from(settings, report, &data)
+        Control::read(settings, &data, report)
     })
 }
 
-pub fn read<T>(
+/// What a client needs to behave like the daemon's own, as that of `tearless probe` does.
+pub struct Visitor {
+    /// The daemon's settings. Its directories must be replaced.
+    pub config: tearless_onion::Config,
+    /// The keys in `ClientOnionAuthDir`.
+    pub keys: Vec<(HsId, ClientKey)>,
+    /// What was wrong with that directory.
+    pub key_warnings: Vec<String>,
+}
+
+impl Visitor {
+    /// Reads the files that `-f` and `--defaults-torrc` name. An option that the daemon refuses, such
+    /// as `UseBridges`, is refused here too.
+    pub fn read(torrc: Option<&Path>, defaults: Option<&Path>) -> anyhow::Result<Self> {
+        let (daemon, notes) = read(torrc, defaults, |settings, report| {
+            // Only the daemon's user can read the services' directories.
+            settings.forget("HiddenServiceDir");
+            (Config::interpret(settings, report), report.notes().to_vec())
+        })?;
+        let daemon = daemon.context("the configuration has mistakes")?;
+        ensure!(!daemon.options.disable_network, "the configuration has DisableNetwork 1");
+        let mut config = daemon.tor_config();
+        config.directory_cache = false;
+        config.single_onion = false;
+        let keys = daemon.client_keys.keys.iter();
+        let notes = notes.into_iter().map(|(_, text)| text);
+        Ok(Self {
+            config,
+            keys: keys.map(|key| (key.address, ClientKey::from_bytes(&key.secret))).collect(),
+            key_warnings: notes.filter(|text| text.contains("ClientOnionAuthDir")).collect(),
+        })
+    }
+}
+
+/// Reads the sources, and fails if they or what `take` looks at have mistakes.
+fn read<T>(
     torrc: Option<&Path>,
     defaults: Option<&Path>,
     take: impl FnOnce(&mut Settings, &mut Report) -> T,

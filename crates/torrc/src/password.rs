@@ -1,4 +1,5 @@
-//! `HashedControlPassword`: OpenPGP's iterated and salted SHA-1 (control-spec, section 5.1).
+//! `HashedControlPassword`: OpenPGP's iterated and salted SHA-1
+//! (<https://spec.torproject.org/control-spec/implementation-notes.html#authentication>).
 
 use std::fmt;
 use std::str::FromStr;
@@ -14,6 +15,7 @@ const DIGEST_BYTES: usize = 20;
 /// Stands for 65,536 bytes, as in every hash that tor makes.
 const CODED_COUNT: u8 = 0x60;
 
+/// The hash of a controller's password. It parses from, and displays as, `16:` and hex digits.
 #[derive(Clone, PartialEq)]
 pub struct HashedPassword {
     salt: [u8; SALT_BYTES],
@@ -22,12 +24,14 @@ pub struct HashedPassword {
 }
 
 impl HashedPassword {
+    /// Hashes `password` with a fresh salt.
     pub fn new(password: &[u8]) -> Self {
         let mut salt = [0; SALT_BYTES];
         tearless_host::key_rng().fill_bytes(&mut salt);
         Self { salt, coded_count: CODED_COUNT, digest: stretch(&salt, CODED_COUNT, password) }
     }
 
+    /// Whether this is the hash of `password`. The comparison takes constant time.
     pub fn matches(&self, password: &[u8]) -> bool {
         let digest = stretch(&self.salt, self.coded_count, password);
         verify_slices_are_equal(&digest, &self.digest).is_ok()

@@ -1,4 +1,5 @@
-//! Writes a torrc anew, keeping a copy of one that a person wrote.
+//! Writes a torrc anew for SAVECONF, keeping a copy of one that a person wrote
+//! (<https://spec.torproject.org/control-spec/commands.html#saveconf>).
 
 use std::fs;
 use std::io::{self, ErrorKind};
@@ -7,7 +8,8 @@ use std::path::Path;
 
 use tearless_host::file;
 
-use super::Report;
+use crate::report::Report;
+use crate::{syntax, text};
 
 const HEADER: &str =
     "# Written by Tearless for a controller. The next SAVECONF discards any edits.";
@@ -15,12 +17,13 @@ const MAX_BACKUPS: usize = 100;
 
 /// Whether writing `path` anew would cut it off from files that it includes.
 pub fn has_includes(path: &Path) -> bool {
-    let entries = super::entries(path, &mut Report::default()).unwrap_or_default();
+    let entries = syntax::read(path, &mut Report::default()).unwrap_or_default();
     entries.iter().any(|entry| entry.key.eq_ignore_ascii_case("%include"))
 }
 
+/// Replaces the torrc at `path` with `lines`, in one step and with the same mode.
 pub fn write(path: &Path, lines: &[String]) -> io::Result<()> {
-    // A link stays a link.
+    // Writing to the target of a link leaves the link in place.
     let path = path.canonicalize().unwrap_or_else(|_| path.to_owned());
     let mode = match fs::metadata(&path) {
         // Renaming over a device such as /dev/null would destroy it.
@@ -36,9 +39,9 @@ pub fn write(path: &Path, lines: &[String]) -> io::Result<()> {
     file::replace(&path, format!("{HEADER}\n\n{}\n", lines.join("\n")).as_bytes(), mode)
 }
 
-/// Under the name that tor would give it.
+/// Copies a torrc that we did not write to the first free `torrc.orig.N`, as tor does.
 fn back_up(path: &Path, mode: u32) -> io::Result<()> {
-    let old = super::encoding::read_file(path)?;
+    let old = text::read_file(path)?;
     if old.starts_with(HEADER.as_bytes()) {
         return Ok(());
     }

@@ -1,115 +1,185 @@
-//! The options as a controller reads them: defaults filled in, times in seconds, sizes in bytes.
+//! A configuration together with the lines that gave it, and what may differ in the next one.
+//!
+//! Two snapshots are compared as a controller reads them: with defaults filled in, times in seconds
+//! and sizes in bytes. Writing the same value in another way is therefore no change.
 
+use std::fmt;
 use std::os::unix::ffi::OsStrExt;
 use std::sync::Arc;
 
-use crate::config::{Config, authorized_clients, transition, value};
-use crate::{Kind, Report, Setting, Settings, names};
+use crate::config::Config;
+use crate::report::{Report, Severity};
+use crate::row::{Kind, Row, Scope};
+use crate::setting::Setting;
+use crate::settings::Settings;
+use crate::{syntax, table, value};
 
-/// An option's name, and its value if it has one.
-pub type Pair = (&'static str, Option<Vec<u8>>);
+/// To a controller, this name stands for all the lines of all services.
+pub(crate) const SERVICES: &str = "HiddenServiceOptions";
 
-/// Stands for all the lines of all services.
-pub const SERVICES: &str = "HiddenServiceOptions";
-
-/// A configuration, and the settings from which it was made.
+/// A configuration, and the lines from which it was made.
 #[derive(Clone, Debug)]
 pub struct Snapshot {
+    /// What the lines mean.
     pub config: Arc<Config>,
+    /// The lines.
     pub settings: Settings,
 }
 
+/// An option as a controller reads it. It displays as `Key=value`, or as `Key` if it is unset.
+#[derive(Debug, PartialEq)]
+pub(crate) struct Reading {
+    name: &'static str,
+    value: Option<Vec<u8>>,
+}
+
 impl Snapshot {
+    /// Interprets `settings`. Returns `None` if the report then holds any error.
     pub fn new(settings: Settings, report: &mut Report) -> Option<Self> {
         Some(Self { config: Config::interpret(&settings, report)?.into(), settings })
     }
 
-    /// At least one pair.
-    pub fn option(&self, name: &'static str, kind: Kind) -> Vec<Pair> {
-        let lines = self.settings.lines(kind.slot(name)).filter(|line| line.name == name);
-        match (self.derived(name), lines.map(pair).collect::<Vec<_>>()) {
-            (Some(value), _) => vec![(name, Some(value))],
-            (None, pairs) if pairs.is_empty() => vec![(name, default(name, kind).map(Into::into))],
-            (None, pairs) => pairs,
+    /// The lines of a CONF_CHANGED event for the step from `earlier` to this.
+    pub fn changes_since(&self, earlier: &Self) -> Vec<String> {
+        let mut changes = Vec::new();
+        for row in self.changed_rows(earlier) {
+            changes.extend(self.read(row));
+        }
+        if self.read_services() != earlier.read_services() {
+            changes.extend(self.read_services());
+        }
+        changes.iter().map(Reading::to_string).collect()
+    }
+
+    /// Reports each change from this to `next` that needs a restart.
+    pub fn check_transition(&self, next: &Self, report: &mut Report) {
+        let has_relay = self.config.relay.is_some() || next.config.relay.is_some();
+        for row in next.changed_rows(self) {
+            if !row.needs_restart || (row.scope == Scope::Relay && !has_relay) {
+                continue;
+            }
+            // An option with no line before or after only follows another, which is reported.
+            if let Some(line) =
+                next.settings.lines(row.name).chain(self.settings.lines(row.name)).next()
+            {
+                report.refuse(
+                    line,
+                    "this cannot change while the daemon runs; undo that, or restart",
+                );
+            }
         }
     }
 
-    pub fn services(&self) -> Vec<Pair> {
-        let pairs: Vec<_> = self.settings.lines("HiddenServiceDir").map(pair).collect();
-        if pairs.is_empty() { vec![(SERVICES, None)] } else { pairs }
-    }
-
-    /// The values that depend on more than the option's own line.
-    fn derived(&self, name: &str) -> Option<Vec<u8>> {
-        let config = &self.config;
-        let flag = match name {
-            "DataDirectory" => return Some(config.data_directory.as_os_str().as_bytes().into()),
-            "MaxCircuitDirtiness" => {
-                return Some(config.options.max_circuit_dirtiness.as_secs().to_string().into());
-            }
-            "ClientRejectInternalAddresses" => config.options.client_reject_internal_addresses,
-            "ClientDNSRejectInternalAddresses" => {
-                config.options.client_dns_reject_internal_addresses
-            }
-            "EnforceDistinctSubnets" => config.options.enforce_distinct_subnets,
-            "ExtendAllowPrivateAddresses" => config.relay.as_ref()?.extend_to_private_addresses,
-            _ => return None,
-        };
-        Some(vec![b'0' + u8::from(flag)])
-    }
-
-    /// What reads differently here than in `earlier`.
-    pub fn changes_since(&self, earlier: &Self) -> Vec<String> {
-        self.changed_pairs(earlier).iter().map(crate::controller::reply_line).collect()
-    }
-
-    pub fn check_transition(&self, next: &Self, report: &mut Report) {
-        transition::check(self, next, report);
-    }
-
+    /// Keeps each service that is private here private in `next`. Revoking its last key must not let
+    /// everyone in, even if its directory could not be marked as private.
     pub fn keep_private(&self, next: &mut Self, report: &mut Report) {
-        transition::keep_private(self, next, report);
+        for service in &mut Arc::make_mut(&mut next.config).services {
+            let before = self.config.services.iter().find(|old| old.directory == service.directory);
+            let was_private = before.is_some_and(|old| old.authorized_clients.is_some());
+            if was_private && service.authorized_clients.is_none() {
+                service.authorized_clients = Some(Vec::new());
+                let text = format!(
+                    "{:?} has no client key left, so nobody can connect. A restart would open it to \
+                     everyone; to prevent that, put an empty file in its authorized_clients.",
+                    service.directory
+                );
+                report.note(Severity::Warn, text);
+            }
+        }
     }
 
+    /// Takes out the client keys whose files are gone. This does not read the torrc, so no mistake
+    /// there can hold up a revocation.
     pub fn revoke_client_keys(&mut self) {
-        Arc::make_mut(&mut self.config).services.iter_mut().for_each(authorized_clients::revoke);
+        for service in &mut Arc::make_mut(&mut self.config).services {
+            service.revoke_client_keys();
+        }
     }
 
+    /// Marks the directory of each service that has client keys, so that it stays private without them.
     pub fn mark_private_services(&self) {
-        self.config.services.iter().for_each(authorized_clients::remember);
+        self.config.services.iter().for_each(|service| service.mark_if_private());
     }
 
-    pub fn changed_pairs(&self, earlier: &Self) -> Vec<Pair> {
-        let options = names::all().filter(|(_, kind)| *kind != Kind::Service);
-        let both = |(name, kind)| (self.option(name, kind), earlier.option(name, kind));
-        let all = options.map(both).chain([(self.services(), earlier.services())]);
-        all.filter(|(now, before)| now != before).flat_map(|(now, _)| now).collect()
+    /// The options, other than those of services, that read differently in `other`.
+    fn changed_rows(&self, other: &Self) -> Vec<&'static Row> {
+        let rows = table::rows().filter(|row| row.scope != Scope::Service);
+        rows.filter(|row| self.read(row) != other.read(row)).collect()
+    }
+
+    /// A reading for each line of the option, or else one for its default.
+    pub(crate) fn read(&self, row: &Row) -> Vec<Reading> {
+        let name = row.name;
+        if let Some(value) = self.computed_value(name) {
+            return vec![Reading { name, value: Some(value) }];
+        }
+        let lines = self.settings.all().iter().filter(|line| line.name() == name);
+        let mut readings: Vec<_> = lines.map(Reading::of).collect();
+        if readings.is_empty() {
+            readings
+                .push(Reading { name, value: default(row, self.config.options.testing_network) });
+        }
+        readings
+    }
+
+    /// A reading for each line of each service, or else one that says that there is none.
+    pub(crate) fn read_services(&self) -> Vec<Reading> {
+        let readings: Vec<_> = self.settings.lines("HiddenServiceDir").map(Reading::of).collect();
+        if readings.is_empty() { vec![Reading { name: SERVICES, value: None }] } else { readings }
+    }
+
+    /// The value of an option that may differ from both its line and its default.
+    fn computed_value(&self, name: &str) -> Option<Vec<u8>> {
+        match name {
+            "DataDirectory" => Some(self.config.data_directory.as_os_str().as_bytes().into()),
+            "MaxCircuitDirtiness" => {
+                Some(self.config.options.max_circuit_dirtiness.as_secs().to_string().into())
+            }
+            _ => None,
+        }
     }
 }
 
-fn pair(setting: &Setting) -> Pair {
-    let text = String::from_utf8_lossy(&setting.value);
-    let number = match setting.kind {
+impl Reading {
+    fn of(line: &Setting) -> Self {
+        Self { name: line.name(), value: Some(in_base_units(line.row, &line.value)) }
+    }
+}
+
+impl fmt::Display for Reading {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name)?;
+        match &self.value {
+            Some(value) if syntax::needs_quotes(value) => {
+                write!(f, "=\"{}\"", value.escape_ascii())
+            }
+            Some(value) => write!(f, "={}", String::from_utf8_lossy(value)),
+            None => Ok(()),
+        }
+    }
+}
+
+/// What a controller reads when no line sets the option. As in tor, a list then reads as unset.
+pub(crate) fn default(row: &Row, is_testing_network: bool) -> Option<Vec<u8>> {
+    if row.is_list() {
+        return None;
+    }
+    let text = row.default_on(is_testing_network).or(row.kind.zero())?;
+    Some(in_base_units(row, text.as_bytes()))
+}
+
+fn in_base_units(row: &Row, written: &[u8]) -> Vec<u8> {
+    let text = String::from_utf8_lossy(written);
+    let converted = match row.kind {
+        // tor gives the lines of a service as they were written.
+        _ if row.scope == Scope::Service => None,
         Kind::Interval => value::interval(&text).ok().map(|time| time.as_secs().to_string()),
-        Kind::Milliseconds => value::milliseconds(&text).ok().map(|t| t.as_millis().to_string()),
+        Kind::Milliseconds => {
+            value::milliseconds(&text).ok().map(|time| time.as_millis().to_string())
+        }
         Kind::Size => value::size(&text).ok().map(|bytes| bytes.to_string()),
         Kind::AutoFlag => Some(text.to_ascii_lowercase()),
         _ => None,
     };
-    (setting.name, Some(number.map_or_else(|| setting.value.clone(), Into::into)))
-}
-
-pub fn default(name: &str, kind: Kind) -> Option<&'static str> {
-    let mut lines = include_str!("config/defaults.txt").lines();
-    lines.find_map(|line| line.strip_prefix(name)?.strip_prefix(' ')).or(zero(kind))
-}
-
-/// What a controller means by an option with no value, where that is not "unset".
-pub fn zero(kind: Kind) -> Option<&'static str> {
-    use Kind::*;
-    match kind {
-        AutoFlag => Some("auto"),
-        Flag | Number | Fraction | Interval | Milliseconds | Size => Some("0"),
-        Text | Path | Commas | Relays | List | Service | Obsolete => None,
-    }
+    converted.map_or_else(|| written.to_vec(), String::into_bytes)
 }

@@ -1,14 +1,17 @@
-//! Reads torrc files and command-line options into one list of settings.
+//! Finds and reads the three sources of options: the defaults file, the torrc and the command line.
 //!
-//! This module knows tor's syntax (`doc/torrc_format.txt`), the names of the options and which
-//! source overrides which. What a value means is left to [`crate::config`].
+//! Each overrides the one before, as tor's manual page describes.
 
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
-use crate::{Entry, Origin, Report, Settings, Severity, encoding, include, normalise, syntax};
+use crate::report::{Report, Severity};
+use crate::setting::{Entry, Origin};
+use crate::settings::Settings;
+use crate::value::expand_home;
+use crate::{include, text};
 
 const SYSTEM_TORRC: &str = "/etc/tor/torrc";
 const SYSTEM_DEFAULTS: &str = "/etc/tor/torrc-defaults";
@@ -16,18 +19,22 @@ const SYSTEM_DEFAULTS: &str = "/etc/tor/torrc-defaults";
 /// Where the options come from. A file that is `None` is looked for where tor looks.
 #[derive(Debug, Default)]
 pub struct Sources {
+    /// The defaults file.
     pub defaults: Option<PathBuf>,
-    /// `-` is standard input.
+    /// The torrc. `-` is standard input.
     pub torrc: Option<PathBuf>,
+    /// Whether a torrc that is named may be missing.
     pub ignore_missing_torrc: bool,
+    /// The options on the command line.
     pub command_line: Vec<Entry>,
     /// What standard input held, once it has been read.
     pub piped: OnceLock<Vec<u8>>,
     /// The same for defaults that are not in a regular file, and so can be read only once.
     pub piped_defaults: OnceLock<Vec<u8>>,
-    /// Decided at the first reading. A pipe that takes a file's place later is refused, since waiting
-    /// for its writer would hang the running daemon.
+    /// This is decided at the first reading. A pipe that takes the file's place later is refused,
+    /// since waiting for its writer would hang the running daemon.
     pub is_torrc_a_pipe: OnceLock<bool>,
+    /// The same for the defaults file.
     pub are_defaults_a_pipe: OnceLock<bool>,
 }
 
@@ -42,6 +49,7 @@ impl Sources {
         settings
     }
 
+    /// Where the defaults file is looked for.
     pub fn defaults_path(&self) -> PathBuf {
         expand_home(self.defaults.as_deref().unwrap_or(Path::new(SYSTEM_DEFAULTS)))
     }
@@ -72,13 +80,10 @@ fn read_defaults(sources: &Sources, report: &mut Report) -> Vec<Entry> {
     let kept = &sources.piped_defaults;
     let is_pipe = || path.metadata().is_ok_and(|found| !found.is_file() && !found.is_dir());
     if kept.get().is_none() && *sources.are_defaults_a_pipe.get_or_init(is_pipe) {
-        match encoding::read_pipe(&path) {
+        match text::read_pipe(&path) {
             Ok(bytes) => drop(kept.set(bytes)),
             Err(error) => {
-                report.error(
-                    &Origin::File(path.as_path().into()),
-                    format!("cannot be read: {error}"),
-                );
+                report_unreadable(&path, &error, report);
                 return Vec::new();
             }
         }
@@ -86,7 +91,7 @@ fn read_defaults(sources: &Sources, report: &mut Report) -> Vec<Entry> {
     if let Some(bytes) = kept.get() {
         return include::expand(&path, bytes, report);
     }
-    read_if_present(&path, encoding::read_file(&path), report).unwrap_or_else(|| {
+    read_if_present(&path, text::read_file(&path), report).unwrap_or_else(|| {
         if sources.defaults.is_some() {
             report.note(Severity::Warn, format!("The defaults file {path:?} does not exist."));
         }
@@ -96,7 +101,7 @@ fn read_defaults(sources: &Sources, report: &mut Report) -> Vec<Entry> {
 
 fn read_torrc(sources: &Sources, report: &mut Report) -> Vec<Entry> {
     let Some(path) = sources.torrc_path() else { return read_standard_input(sources, report) };
-    let read = if sources.is_named_pipe() { encoding::read_pipe } else { encoding::read_file };
+    let read = if sources.is_named_pipe() { text::read_pipe } else { text::read_file };
     read_if_present(&path, read(&path), report).unwrap_or_else(|| {
         if sources.torrc.is_none() || sources.ignore_missing_torrc {
             report.note(Severity::Notice, format!("There is no {path:?}; using the defaults."));
@@ -124,7 +129,7 @@ fn read_if_present(
             None
         }
         Err(error) => {
-            report.error(&Origin::File(path.into()), format!("cannot be read: {error}"));
+            report_unreadable(path, &error, report);
             Some(Vec::new())
         }
     }
@@ -132,25 +137,15 @@ fn read_if_present(
 
 fn read_standard_input(sources: &Sources, report: &mut Report) -> Vec<Entry> {
     let name = Path::new("<stdin>");
-    match encoding::read_all(io::stdin().lock()) {
+    match text::read_all(io::stdin().lock()) {
         Ok(bytes) => include::expand(name, sources.piped.get_or_init(|| bytes), report),
         Err(error) => {
-            report.error(&Origin::File(name.into()), format!("cannot be read: {error}"));
+            report_unreadable(name, &error, report);
             Vec::new()
         }
     }
 }
 
-/// The entries of one file in a torrc's syntax. `%include` lines are left as they are.
-pub fn entries(path: &Path, report: &mut Report) -> Result<Vec<Entry>, String> {
-    let bytes = encoding::read_file(path).map_err(|error| format!("cannot be read: {error}"))?;
-    Ok(syntax::parse(path, &normalise(&bytes)?, report))
-}
-
-/// Replaces a leading `~` with the home directory.
-pub fn expand_home(path: &Path) -> PathBuf {
-    match (path.strip_prefix("~"), std::env::home_dir()) {
-        (Ok(rest), Some(home)) => home.join(rest),
-        _ => path.to_owned(),
-    }
+fn report_unreadable(file: &Path, error: &io::Error, report: &mut Report) {
+    report.error(&Origin::File(file.into()), format!("cannot be read: {error}"));
 }

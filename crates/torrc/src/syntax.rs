@@ -1,96 +1,111 @@
 //! Splits a torrc into entries: comments, continued lines and quoted values.
+//!
+//! The grammar is that of `doc/torrc_format.txt` in tor's source.
 
 use std::path::Path;
 use std::sync::Arc;
 
-use super::{Origin, Report};
+use crate::report::{CURLY_QUOTES, Report, quote};
+use crate::setting::{Entry, Origin};
+use crate::text::{self, NulInLine, UNDECODABLE};
 
-/// What word processors and web pages put in place of `"` and `'`.
-pub const CURLY_QUOTES: [char; 7] = ['“', '”', '„', '‘', '’', '«', '»'];
+/// This is room for thousands of services, and few enough that comparing them all is quick.
+pub(crate) const MAX_ENTRIES: usize = 20_000;
 
-/// Room for thousands of services, and few enough that comparing each with the others is quick.
-pub const MAX_ENTRIES: usize = 20_000;
+const NOT_DECODED: &str = "the line has bytes that are not UTF-8, perhaps Latin-1 or Windows-1252; \
+                           save the file as UTF-8, or write each such byte as \\xNN in quotes";
 
-/// One option as written.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Entry {
-    /// With its `+` or `/`, if it has one.
-    pub key: String,
-    pub value: Vec<u8>,
-    pub origin: Origin,
+/// The entries of one file, with its `%include` lines left as they are. An error completes a sentence
+/// about the file.
+pub(crate) fn read(file: &Path, report: &mut Report) -> Result<Vec<Entry>, String> {
+    let bytes = text::read_file(file).map_err(|error| format!("cannot be read: {error}"))?;
+    parse(file, &bytes, report)
 }
 
-impl Entry {
-    /// An option as if it were given on the command line.
-    pub fn new(key: &str, value: impl AsRef<std::ffi::OsStr>) -> Self {
-        let value = value.as_ref().as_encoded_bytes().to_vec();
-        Self { key: key.to_owned(), value, origin: Origin::CommandLine }
-    }
-}
-
-/// `text` has `\n` line ends. A malformed entry is reported and skipped. A text with too many gives none.
-pub fn parse(file: &Path, text: &[u8], report: &mut Report) -> Vec<Entry> {
+/// The same for `bytes` that were read from `file`. A malformed entry is reported and skipped, and a
+/// file with too many entries gives none.
+pub(crate) fn parse(file: &Path, bytes: &[u8], report: &mut Report) -> Result<Vec<Entry>, String> {
+    let text = text::decode(bytes).map_err(|NulInLine(line)| {
+        format!(
+            "has a NUL byte in line {line}, so it is damaged, or is UTF-16 without a byte order \
+             mark; save it as UTF-8"
+        )
+    })?;
     let file: Arc<Path> = file.into();
     let mut entries = Vec::new();
-    let mut lines = text.split(|&byte| byte == b'\n').zip(1..);
+    let mut lines = text::lines(&text).zip(1..);
     let mut count = 0;
     while let Some((line, number)) = lines.next() {
         let line = line.trim_ascii_start();
-        if line.is_empty() || line.starts_with(b"#") {
+        if line.is_empty() || line.starts_with('#') {
             continue;
         }
         let origin = Origin::Line(file.clone(), number);
         count += 1;
         if count > MAX_ENTRIES {
             report.error(&origin, too_many_entries());
-            return Vec::new();
+            return Ok(Vec::new());
         }
-        let body = line.strip_suffix(b"\\").unwrap_or(line);
-        let key_end = body.iter().position(|&byte| byte.is_ascii_whitespace() || byte == b'#');
-        let (key, rest) = line.split_at(key_end.unwrap_or(body.len()));
-        let key = String::from_utf8_lossy(key).into_owned();
-        let rest = rest.trim_ascii_start();
-        let value = if rest.starts_with(b"\"") {
+        let (key, rest) = split_key(line);
+        let value = if rest.starts_with('"') {
             quoted_value(rest)
         } else {
-            Ok(plain_value(rest, lines.by_ref().map(|(line, _)| line)))
+            plain_value(rest, lines.by_ref().map(|(line, _)| line))
         };
-        match value {
-            Ok(value) => entries.push(Entry { key, value, origin }),
-            Err(cause) => report.error(&origin, format!("{}: {cause}", super::quote(&key))),
+        match check_is_decoded(key).and(value) {
+            Ok(value) => entries.push(Entry { key: key.to_owned(), value, origin }),
+            Err(cause) => report.error(&origin, format!("{}: {cause}", quote(key))),
         }
     }
-    entries
+    Ok(entries)
 }
 
-pub fn too_many_entries() -> String {
+pub(crate) fn too_many_entries() -> String {
     format!(
         "there are over {MAX_ENTRIES} options by here, too many for a torrc; is this the right file?"
     )
 }
 
-fn before_comment(line: &[u8]) -> Option<&[u8]> {
-    line.iter().position(|&byte| byte == b'#').map(|start| &line[..start])
+/// The key ends at a blank, at a comment, or at the backslash that continues the line.
+fn split_key(line: &str) -> (&str, &str) {
+    let body = line.strip_suffix('\\').unwrap_or(line);
+    let end = body.find(|c: char| c.is_ascii_whitespace() || c == '#').unwrap_or(body.len());
+    let (key, rest) = line.split_at(end);
+    (key, rest.trim_ascii_start())
 }
 
-fn plain_value<'a>(first: &'a [u8], rest: impl Iterator<Item = &'a [u8]>) -> Vec<u8> {
-    if let Some(value) = before_comment(first) {
-        return value.trim_ascii().to_vec();
-    }
-    let mut value = Vec::new();
-    for line in std::iter::once(first).chain(rest) {
-        // Once an entry is continued, a comment continues it too, as in tor.
-        let continued = before_comment(line).or_else(|| line.strip_suffix(b"\\"));
-        value.extend_from_slice(continued.unwrap_or(line));
-        if continued.is_none() {
-            break;
+fn check_is_decoded(text: &str) -> Result<(), String> {
+    if text.contains(UNDECODABLE) { Err(NOT_DECODED.into()) } else { Ok(()) }
+}
+
+fn before_comment(line: &str) -> Option<&str> {
+    line.split_once('#').map(|(before, _)| before)
+}
+
+fn plain_value<'a>(
+    first: &'a str,
+    following: impl Iterator<Item = &'a str>,
+) -> Result<Vec<u8>, String> {
+    let mut value = String::new();
+    if let Some(whole) = before_comment(first) {
+        value += whole;
+    } else {
+        for line in std::iter::once(first).chain(following) {
+            // Once an entry is continued, a comment continues it too, as in tor.
+            let continued = before_comment(line).or_else(|| line.strip_suffix('\\'));
+            value += continued.unwrap_or(line);
+            if continued.is_none() {
+                break;
+            }
         }
     }
-    value.trim_ascii().to_vec()
+    check_is_decoded(&value)?;
+    Ok(value.trim_ascii().into())
 }
 
-fn quoted_value(text: &[u8]) -> Result<Vec<u8>, String> {
-    let (value, rest) = unquote(text)?;
+fn quoted_value(text: &str) -> Result<Vec<u8>, String> {
+    let (value, rest) = unquote(text.as_bytes())?;
+    check_is_decoded(&text[..text.len() - rest.len()])?;
     match rest.trim_ascii_start() {
         [] | [b'#', ..] => Ok(value),
         _ => Err("there is text after the closing quote; put the whole value in quotes".into()),
@@ -120,13 +135,13 @@ pub fn unquote(text: &[u8]) -> Result<(Vec<u8>, &[u8]), String> {
 }
 
 /// Whether `value` would not be read back as it is from a line without quotes.
-pub fn needs_quotes(value: &[u8]) -> bool {
+pub(crate) fn needs_quotes(value: &[u8]) -> bool {
     matches!(value, [b'"' | b' ', ..] | [.., b'\\' | b' '])
         || value.iter().any(|&byte| byte == b'#' || !matches!(byte, b' '..=b'~'))
 }
 
-/// One line, whatever `value` holds.
-pub fn write(key: &str, value: &[u8]) -> String {
+/// Writes an entry on one line, whatever `value` holds.
+pub(crate) fn write(key: &str, value: &[u8]) -> String {
     if needs_quotes(value) {
         format!("{key} \"{}\"", value.escape_ascii())
     } else {
@@ -134,7 +149,7 @@ pub fn write(key: &str, value: &[u8]) -> String {
     }
 }
 
-/// `text` is what follows a backslash.
+/// Decodes the escape whose backslash comes just before `text`, and returns what follows it too.
 fn escape(text: &[u8]) -> Result<(u8, &[u8]), String> {
     let number =
         |digits: &[u8], radix| u8::from_str_radix(str::from_utf8(digits).ok()?, radix).ok();
@@ -162,9 +177,9 @@ fn escape(text: &[u8]) -> Result<(u8, &[u8]), String> {
 mod tests {
     use super::*;
 
-    fn read(text: &str) -> (Vec<String>, Vec<String>) {
+    fn read(text: impl AsRef<[u8]>) -> (Vec<String>, Vec<String>) {
         let mut report = Report::default();
-        let entries = parse(Path::new("f"), text.as_bytes(), &mut report);
+        let entries = parse(Path::new("f"), text.as_ref(), &mut report).unwrap();
         let show = |e: &Entry| format!("{}|{}|{}", e.origin, e.key, e.value.escape_ascii());
         (entries.iter().map(show).collect(), report.errors())
     }
@@ -185,6 +200,27 @@ mod tests {
     fn quotes_protect_hashes_and_decode_escapes() {
         let (entries, _) = read(r#"A " #\x41\101\7\t\\" # comment"#);
         assert_eq!(entries, [r"f line 1|A| #AA\x07\t\\"]);
+    }
+
+    #[test]
+    fn latin_1_is_harmless_in_a_comment_and_refused_anywhere_else() {
+        let (entries, errors) = read(
+            b"# caf\xe9\nA 1 # \xe9\nB \"\\xe9\" # \xe9\nC /caf\xe9\nD \"\xe9\"\nE\xa01\nF \\\n\x93",
+        );
+        assert_eq!(entries, ["f line 2|A|1", r"f line 3|B|\xe9"]);
+        assert_eq!(errors.len(), 4, "{errors:?}");
+        for (error, line) in errors.iter().zip(4..) {
+            assert!(
+                error.contains(&format!("line {line}:")) && error.contains("Latin-1"),
+                "{error}"
+            );
+        }
+    }
+
+    #[test]
+    fn utf_16_without_its_mark_is_named() {
+        let cause = parse(Path::new("f"), b"A\0 \x001\0", &mut Report::default()).unwrap_err();
+        assert!(cause.contains("UTF-16 without a byte order mark; save it as UTF-8"), "{cause}");
     }
 
     #[test]

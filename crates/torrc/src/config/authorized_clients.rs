@@ -12,29 +12,27 @@
 use std::path::Path;
 
 use safelog::DisplayRedacted;
-use tearless_dir::key_file;
 use tearless_host::file;
-use tearless_proto::onion::{ClientPublicKey, Descriptor};
-use tor_hscrypto::pk::HsId;
+use tearless_onion::HsId;
+use tearless_onion::keys::{ClientPublicKey, IdentityKey, read_key_file};
 
-use super::service::Service;
-use super::{key_files, key_text};
-use crate::directories::{SECRET_KEY, shell_word};
+use crate::directories::{self, SECRET_KEY, file_name, shell_word};
+use crate::key_text;
 
 const DIRECTORY: &str = "authorized_clients";
-/// Beside it: the service has been private, so deleting the last key does not open it.
+/// This file shows that the service has been private, so deleting the last key does not open it.
 const MARKER: &str = "tearless-private";
-/// Beside it: the address that is public, so that a key which is copied over the old one does not
+/// This file holds the address that is public, so that a key which is copied over the old one does not
 /// inherit that. While it is empty, it is the operator's word for whichever key is there.
 const CONFIRMATION: &str = "tearless-public";
-/// How many slips of the finger still count as an attempt at that name.
+/// A name within this many edits of [`DIRECTORY`] counts as a mistyping of it.
 const MAX_EDITS: usize = 4;
 
-/// `None` if the service is public.
-pub fn read(service: &Path, warn: &mut dyn FnMut(String)) -> Option<Vec<ClientPublicKey>> {
+/// The keys of those who may visit the service in this directory, or `None` if everyone may.
+pub(super) fn read(service: &Path, warn: &mut dyn FnMut(String)) -> Option<Vec<ClientPublicKey>> {
     let mut keys = Vec::new();
     let mut faults = misplaced(service);
-    let files = key_files::list(&service.join(DIRECTORY)).unwrap_or_else(|cause| {
+    let files = directories::list(&service.join(DIRECTORY)).unwrap_or_else(|cause| {
         faults.push(cause);
         Vec::new()
     });
@@ -47,6 +45,7 @@ pub fn read(service: &Path, warn: &mut dyn FnMut(String)) -> Option<Vec<ClientPu
     }
     if keys.is_empty() && faults.is_empty() {
         let marker = service.join(MARKER);
+        // Only a service that has never been private is public.
         marker.symlink_metadata().ok()?;
         warn(format!(
             "there is no client key left, so nobody can connect; to open the service to everyone, \
@@ -63,7 +62,7 @@ pub fn read(service: &Path, warn: &mut dyn FnMut(String)) -> Option<Vec<ClientPu
 }
 
 /// Refuses to serve everyone from `directory` with a key that may be that of a private service.
-pub fn check_is_meant_to_be_public(directory: &Path) -> Result<(), String> {
+pub(super) fn check_is_meant_to_be_public(directory: &Path) -> Result<(), String> {
     if !holds_a_stray_key(directory) {
         return Ok(());
     }
@@ -78,13 +77,13 @@ pub fn check_is_meant_to_be_public(directory: &Path) -> Result<(), String> {
 ///
 /// tor and Tearless write the address and make `authorized_clients` wherever they serve a key.
 pub fn holds_a_stray_key(directory: &Path) -> bool {
-    let read = |name| key_file::read(&directory.join(name)).transpose();
+    let read = |name| read_key_file(&directory.join(name)).transpose();
     // A key that cannot be used is reported when the service is opened.
     let secret = read(SECRET_KEY).and_then(Result::ok);
-    let Some(keypair) = secret.and_then(|file| key_file::parse_ed25519(&file)) else {
+    let Some(key) = secret.and_then(|file| IdentityKey::from_file(&file)) else {
         return false;
     };
-    let address = HsId::from(*keypair.public().as_bytes()).display_unredacted().to_string();
+    let address = key.address().display_unredacted().to_string();
     if let Some(Ok(confirmed)) = read(CONFIRMATION) {
         return ![b"", address.as_bytes()].contains(&confirmed.trim_ascii());
     }
@@ -99,48 +98,30 @@ pub fn holds_a_stray_key(directory: &Path) -> bool {
     !(was_served_here && directory.join(DIRECTORY).is_dir())
 }
 
-/// Comes before a public service's key is made, so that a crash cannot leave a stray one.
-pub fn confirm_a_new_key(service: &Service) {
-    let has_key = service.directory.join(SECRET_KEY).symlink_metadata().is_ok();
-    if service.authorized_clients.is_none() && !has_key {
-        let path = service.directory.join(CONFIRMATION);
-        let _then_the_key_cannot_be_written_either = file::replace(&path, b"", file::PRIVATE);
+/// Confirms a public service's key before it is made, so that a crash cannot leave a stray one.
+pub(super) fn confirm_a_new_key(service: &Path) {
+    if service.join(SECRET_KEY).symlink_metadata().is_err() {
+        // If this fails, so does writing the key, which is reported.
+        let _ = file::replace(&service.join(CONFIRMATION), b"", file::PRIVATE);
     }
 }
 
-/// Notes in the service's directory whether `address` is public. That may be mounted read-only.
-pub fn record_access(service: &Service, address: HsId) {
-    let path = service.directory.join(CONFIRMATION);
+/// Notes in the service's directory whether `address` is public.
+pub(super) fn record_access(service: &Path, address: HsId, is_public: bool) {
+    let path = service.join(CONFIRMATION);
     let line = format!("{}\n", address.display_unredacted());
-    let _may_be_read_only = match service.authorized_clients {
-        Some(_) => std::fs::remove_file(path),
-        None if file::read(&path, line.len()).is_ok_and(|found| found == line.as_bytes()) => Ok(()),
-        None => file::replace(&path, line.as_bytes(), file::PRIVATE),
-    };
-}
-
-/// Shuts out whoever is no longer listed in the service's directory, and lets in nobody new.
-pub fn revoke(service: &mut Service) {
-    let listed = read(&service.directory, &mut |_| {}).unwrap_or_default();
-    match &mut service.authorized_clients {
-        Some(clients) => clients.retain(|client| listed.contains(client)),
-        // A directory that cannot be read just now is no reason to close a public service.
-        None if listed.is_empty() => {}
-        None => {
-            let room = Descriptor::room_for_clients(service.options.introduction_points.into());
-            service.authorized_clients =
-                Some(if listed.len() <= room { listed } else { Vec::new() });
-        }
+    // The directory may be mounted read-only, so a failure is no fault.
+    if !is_public {
+        let _ = std::fs::remove_file(path);
+    } else if !file::read(&path, line.len()).is_ok_and(|found| found == line.as_bytes()) {
+        let _ = file::replace(&path, line.as_bytes(), file::PRIVATE);
     }
-    remember(service);
 }
 
-/// Leaves the marker, if the service has a key. A failure must not stop a key from taking effect.
-pub fn remember(service: &Service) {
-    let marker = service.directory.join(MARKER);
-    let has_key = service.authorized_clients.as_ref().is_some_and(|keys| !keys.is_empty());
-    if has_key
-        && !marker.exists()
+/// Leaves the marker of a private service. A failure must not stop a key from taking effect.
+pub(super) fn mark_as_private(service: &Path) {
+    let marker = service.join(MARKER);
+    if !marker.exists()
         && let Err(error) = file::replace(&marker, b"", file::PRIVATE)
     {
         tracing::warn!(
@@ -150,17 +131,17 @@ pub fn remember(service: &Service) {
     }
 }
 
-/// Such as `.gitkeep`.
+/// Whether the file is one such as `.gitkeep`, which says nothing about who may visit.
 fn is_clutter(file: &Path) -> bool {
-    let name = key_files::name(file).to_ascii_lowercase();
+    let name = file_name(file).to_ascii_lowercase();
     name.starts_with('.') && !name.contains("auth")
 }
 
 fn key(file: &Path, warn: &mut dyn FnMut(String)) -> Result<ClientPublicKey, String> {
-    if !key_files::name(file).ends_with(".auth") {
+    if !file_name(file).ends_with(".auth") {
         return Err(format!("skipping {file:?}: a client key's name must end in .auth"));
     }
-    let contents = key_files::read(file)?;
+    let contents = directories::read_small_file(file)?;
     let key =
         key_text::parse_public(&contents).map_err(|cause| format!("skipping {file:?}: {cause}"))?;
     if !contents.trim_ascii().eq_ignore_ascii_case(key_text::public_line(&key).as_bytes()) {
@@ -169,16 +150,16 @@ fn key(file: &Path, warn: &mut dyn FnMut(String)) -> Result<ClientPublicKey, Str
     Ok(key)
 }
 
-/// Keys beside the directory in which they belong, or in one with nearly its name.
+/// Complains of keys beside the directory in which they belong, or in one with nearly its name.
 fn misplaced(service: &Path) -> Vec<String> {
     let is_misplaced = |path: &Path| {
-        let name = key_files::name(path);
+        let name = file_name(path);
         let lower = name.to_ascii_lowercase();
         let is_near = name != DIRECTORY && strsim::osa_distance(&lower, DIRECTORY) <= MAX_EDITS;
-        lower.ends_with(".auth") || (is_near && key_files::list(path) != Ok(Vec::new()))
+        lower.ends_with(".auth") || (is_near && directories::list(path) != Ok(Vec::new()))
     };
     // If this cannot be listed, the check of the directory's owner says why.
-    let found = key_files::list(service).unwrap_or_default();
+    let found = directories::list(service).unwrap_or_default();
     let fault = |path| format!("skipping {path:?}: client keys belong in {DIRECTORY}/NAME.auth");
     found.into_iter().filter(|path| is_misplaced(path)).map(fault).collect()
 }

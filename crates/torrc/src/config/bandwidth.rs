@@ -1,71 +1,67 @@
 //! `BandwidthRate`, `BandwidthBurst` and their `Relay` forms, which all limit one token bucket.
 
-use super::value;
-use crate::{Report, Setting, Settings};
+use tearless_onion::config::Bandwidth;
 
-/// tor's default for both the rate and the burst.
-const GIGABYTE: u64 = 1 << 30;
-/// tor's lowest rate for a relay. A slower one stalls every circuit that picks it.
+use super::relay::Relay;
+use crate::report::Report;
+use crate::settings::Settings;
+use crate::table::Options;
+
+/// This is tor's lowest rate for a relay. A slower one stalls every circuit that picks it.
 const MIN_RELAY_RATE: u64 = 75 << 10;
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Bandwidth {
-    /// In bytes a second.
-    pub rate: u64,
-    /// In bytes, and never below the rate.
-    pub burst: u64,
-}
-
-/// A number of bytes, and the line that gave it.
-type Given = Option<(u64, Setting)>;
-
-/// `None` is no limit.
-pub fn take_from(
-    settings: &mut Settings,
+/// The lower of the daemon's and the relay's limits, or `None` if no line sets one.
+pub(super) fn read(
+    settings: &Settings,
+    options: &Options,
+    relay: Option<&Relay>,
     report: &mut Report,
-    is_relay: bool,
 ) -> Option<Bandwidth> {
-    let mut take = |name, parse: fn(&str) -> Result<u64, String>| -> Given {
-        let setting = settings.take_one(name)?;
-        Some((setting.parse(report, parse)?, setting)).filter(|(bytes, _)| *bytes != 0)
-    };
-    let rate = take("BandwidthRate", positive);
-    let burst = take("BandwidthBurst", positive);
-    let mut relayed = |name| if is_relay { take(name, value::size) } else { None };
-    let relay_rate = relayed("RelayBandwidthRate");
-    let relay_burst = relayed("RelayBandwidthBurst");
-
-    // As in tor, either of the relay's pair stands in for the other.
-    let slowest = [&rate, if relay_rate.is_some() { &relay_rate } else { &relay_burst }];
-    for (bytes, setting) in slowest.into_iter().flatten() {
-        if is_relay && *bytes < MIN_RELAY_RATE {
-            report.refuse(setting, "a relay needs at least 75 KB a second; raise it");
+    let general = general_limit(settings, options, report);
+    let Some(relay) = relay else { return general };
+    check_is_enough_for_a_relay("BandwidthRate", options.bandwidth_rate, settings, report);
+    match (general, relay_limit(settings, relay, report)) {
+        (Some(one), Some(other)) => {
+            Some(Bandwidth { rate: one.rate.min(other.rate), burst: one.burst.min(other.burst) })
         }
+        (one, other) => one.or(other),
     }
-    let bytes = |given: &Given| given.as_ref().map(|(bytes, _)| *bytes);
-    let general = bytes(&rate).or(bytes(&burst).map(|_| GIGABYTE));
-    let general = general.map(|rate| bucket(rate, &burst, rate.max(GIGABYTE), report));
-    let relayed = bytes(&relay_rate).or(bytes(&relay_burst));
-    let relayed = relayed.map(|rate| bucket(rate, &relay_burst, rate, report));
-    general
-        .into_iter()
-        .chain(relayed)
-        .reduce(|a, b| Bandwidth { rate: a.rate.min(b.rate), burst: a.burst.min(b.burst) })
 }
 
-fn bucket(rate: u64, burst: &Given, default_burst: u64, report: &mut Report) -> Bandwidth {
-    let Some((burst, setting)) = burst else { return Bandwidth { rate, burst: default_burst } };
-    if *burst < rate {
-        let other = setting.name.replace("Burst", "Rate");
-        let cause = format!("this is below the {other} of {rate} bytes; raise it, or lower that");
-        report.refuse(setting, cause);
-    }
-    Bandwidth { rate, burst: *burst }
+fn general_limit(settings: &Settings, options: &Options, report: &mut Report) -> Option<Bandwidth> {
+    // tor's default of a gigabyte a second is not worth the cost of a bucket.
+    settings.last("BandwidthRate").or(settings.last("BandwidthBurst"))?;
+    let limit = Bandwidth { rate: options.bandwidth_rate, burst: options.bandwidth_burst };
+    check_burst("BandwidthBurst", limit, settings, report);
+    // A rate above the default burst raises that.
+    Some(Bandwidth { burst: limit.burst.max(limit.rate), ..limit })
 }
 
-fn positive(text: &str) -> Result<u64, String> {
-    match value::size(text)? {
-        0 => Err("0 would stop all traffic; remove the line to have no limit".into()),
-        bytes => Ok(bytes),
+/// As in tor, either of the relay's two options stands in for the other.
+fn relay_limit(settings: &Settings, relay: &Relay, report: &mut Report) -> Option<Bandwidth> {
+    let (name, rate) = match relay.options.bandwidth_rate {
+        Some(rate) => ("RelayBandwidthRate", rate),
+        None => ("RelayBandwidthBurst", relay.options.bandwidth_burst?),
+    };
+    check_is_enough_for_a_relay(name, rate, settings, report);
+    let limit = Bandwidth { rate, burst: relay.options.bandwidth_burst.unwrap_or(rate) };
+    check_burst("RelayBandwidthBurst", limit, settings, report);
+    Some(limit)
+}
+
+fn check_burst(name: &str, limit: Bandwidth, settings: &Settings, report: &mut Report) {
+    if let Some(line) = settings.last(name).filter(|_| limit.burst < limit.rate) {
+        let other = name.replace("Burst", "Rate");
+        let rate = limit.rate;
+        report.refuse(
+            line,
+            format!("this is below the {other} of {rate} bytes; raise it, or lower that"),
+        );
+    }
+}
+
+fn check_is_enough_for_a_relay(name: &str, rate: u64, settings: &Settings, report: &mut Report) {
+    if let Some(line) = settings.last(name).filter(|_| rate < MIN_RELAY_RATE) {
+        report.refuse(line, "a relay needs at least 75 KB a second; raise it");
     }
 }

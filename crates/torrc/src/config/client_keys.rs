@@ -1,4 +1,5 @@
-//! `ClientOnionAuthDir`: the keys with which this client visits private services.
+//! `ClientOnionAuthDir`: the keys with which this client visits private services
+//! (<https://spec.torproject.org/rend-spec/restricted-discovery.html>).
 
 use std::fmt;
 use std::fs;
@@ -7,25 +8,34 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 use tearless_host::file;
-use tor_hscrypto::pk::HsId;
+use tearless_onion::HsId;
 use zeroize::Zeroizing;
 
-use super::{key_files, key_text, value};
-use crate::directories::{PRIVATE_MODE, make_private, shell_word};
-use crate::{Report, Settings};
+use crate::directories::{self, PRIVATE_MODE, file_name, make_private, shell_word};
+use crate::key_text;
+use crate::report::Report;
+use crate::settings::Settings;
+use crate::table::Options;
 
 const ENDING: &str = ".auth_private";
+/// The length of an onion address without `.onion`.
+const ADDRESS_CHARS: usize = 56;
 
+/// A client's directory of keys, and what it held when it was read.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct ClientKeys {
+    /// The `ClientOnionAuthDir`.
     pub directory: Option<PathBuf>,
-    /// At most one for each address.
+    /// The keys, at most one for each address.
     pub keys: Vec<StoredKey>,
 }
 
+/// A client's key to one private service.
 #[derive(Clone)]
 pub struct StoredKey {
+    /// The service.
     pub address: HsId,
+    /// The X25519 secret key.
     pub secret: Zeroizing<[u8; 32]>,
 }
 
@@ -43,18 +53,20 @@ impl fmt::Debug for StoredKey {
 }
 
 impl ClientKeys {
-    pub fn take_from(settings: &mut Settings, report: &mut Report) -> Self {
-        let Some(line) = settings.take_one("ClientOnionAuthDir") else { return Self::default() };
-        let Some(directory) = value::path(&line, report) else { return Self::default() };
+    pub(super) fn read(settings: &Settings, options: &Options, report: &mut Report) -> Self {
+        let Some(line) = settings.last("ClientOnionAuthDir") else { return Self::default() };
+        let Some(directory) = options.client_onion_auth_directory.clone() else {
+            return Self::default();
+        };
         match fs::metadata(&directory) {
             Ok(found) if found.mode() & 0o077 != 0 => {
                 let fix = format!("chmod 700 {}", shell_word(&directory));
-                report.warn(&line, format!("its mode lets others see these keys; run: {fix}"));
+                report.warn(line, format!("its mode lets others see these keys; run: {fix}"));
             }
             Ok(_) => {}
-            Err(_) => report.warn(&line, format!("{directory:?} is not there, so there is no key")),
+            Err(_) => report.warn(line, format!("{directory:?} is not there, so there is no key")),
         }
-        let files = key_files::list(&directory).map_err(|cause| report.refuse(&line, cause));
+        let files = directories::list(&directory).map_err(|cause| report.refuse(line, cause));
         let mut keys: Vec<StoredKey> = Vec::new();
         for file in files.unwrap_or_default() {
             let key = read(&file).and_then(|key| {
@@ -63,11 +75,11 @@ impl ClientKeys {
             });
             match key {
                 Ok(key) => keys.push(key),
-                Err(_) if key_files::name(&file).starts_with('.') => {}
+                Err(_) if file_name(&file).starts_with('.') => {}
                 // tor names these files for the address, which the log must not show.
                 Err(cause) => {
-                    let cause = cause.replace(&key_files::name(&file), &shortened(&file));
-                    report.warn(&line, format!("skipping {}: {cause}", shortened(&file)));
+                    let cause = cause.replace(&file_name(&file), &shortened(&file));
+                    report.warn(line, format!("skipping {}: {cause}", shortened(&file)));
                 }
             }
         }
@@ -78,20 +90,20 @@ impl ClientKeys {
     pub fn store(&self, address: HsId, secret: &[u8; 32]) -> anyhow::Result<()> {
         let directory = self.directory.as_ref().context("There is no ClientOnionAuthDir")?;
         make_private(directory, PRIVATE_MODE)?;
-        let path = directory.join(crate::key_text::bare(address) + ENDING);
+        let path = directory.join(key_text::bare(address) + ENDING);
         file::replace(&path, key_text::private_line(address, secret).as_bytes(), file::PRIVATE)
             .with_context(|| format!("Cannot write a key in {directory:?}"))?;
         self.delete(address, Some(&path)).map(drop)
     }
 
-    /// Returns whether there was a file with a key for `address`.
+    /// Deletes every file with a key for `address`, and returns whether there was one.
     pub fn remove(&self, address: HsId) -> anyhow::Result<bool> {
         self.delete(address, None)
     }
 
     fn delete(&self, address: HsId, except: Option<&Path>) -> anyhow::Result<bool> {
         let Some(directory) = &self.directory else { return Ok(false) };
-        let mut files = key_files::list(directory).map_err(anyhow::Error::msg)?;
+        let mut files = directories::list(directory).map_err(anyhow::Error::msg)?;
         files.retain(|file| {
             Some(&**file) != except && read(file).is_ok_and(|key| key.address == address)
         });
@@ -102,15 +114,15 @@ impl ClientKeys {
 }
 
 fn read(file: &Path) -> Result<StoredKey, String> {
-    if !key_files::name(file).ends_with(ENDING) {
+    if !file_name(file).ends_with(ENDING) {
         return Err(format!("a key's name must end in {ENDING}"));
     }
-    let (address, key) = key_text::parse_private(&key_files::read(file)?)?;
+    let (address, key) = key_text::parse_private(&directories::read_small_file(file)?)?;
     Ok(StoredKey { address, secret: Zeroizing::new(*key.as_bytes()) })
 }
 
 /// The file's name, cut short if it is long enough to hold an address.
 fn shortened(file: &Path) -> String {
-    let name = key_files::name(file);
-    if name.len() < 56 { name } else { name.chars().take(3).chain(['*']).collect() }
+    let name = file_name(file);
+    if name.len() < ADDRESS_CHARS { name } else { name.chars().take(3).chain(['*']).collect() }
 }

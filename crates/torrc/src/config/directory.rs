@@ -1,29 +1,31 @@
-//! Which Tor network to join: `DirAuthority`, `FallbackDir` and `TestingTorNetwork`.
+//! Which Tor network to join: `DirAuthority`, `FallbackDir` and `TestingTorNetwork`, as in tor's
+//! manual page. `mldsa=` is described in `docs/spec/post-quantum-keys.md`.
 
 use std::net::{IpAddr, SocketAddr, SocketAddrV6};
 
-use tearless_proto::certified::MlDsaId;
+use data_encoding::HEXUPPER_PERMISSIVE;
+use tearless_onion::config::MlDsaId;
 
-use super::value;
-use crate::{Report, Settings, quote};
+use crate::report::{Report, quote};
+use crate::settings::Settings;
+use crate::table::Options;
+use crate::value;
 
 /// The SHA-1 digest of an RSA key.
-pub type Fingerprint = [u8; 20];
+type Fingerprint = [u8; 20];
 
+/// The authorities and fallbacks that the torrc names.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Network {
-    /// `TestingTorNetwork`: relays may have private addresses, and time periods are short.
-    pub testing: bool,
-    /// Empty for the public network. Otherwise at least one has a `v3_identity`.
-    pub authorities: Vec<Authority>,
-    pub fallbacks: Vec<DirServer>,
-    /// Whether to use the public network's built-in fallbacks. Never with lines of either kind.
-    pub use_default_fallbacks: bool,
+    /// With none, it is the public network. Otherwise at least one has a `v3_identity`.
+    pub(crate) authorities: Vec<Authority>,
+    pub(crate) fallbacks: Vec<DirServer>,
+    /// Whether to use the public network's built-in fallbacks. Lines of either kind turn that off.
+    pub(crate) use_default_fallbacks: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Authority {
-    pub nickname: Option<String>,
+pub(crate) struct Authority {
     /// The key that certifies its consensus signatures. A bridge authority has none.
     pub v3_identity: Option<Fingerprint>,
     /// The key that signs its lists of post-quantum keys. At most one authority has one.
@@ -32,43 +34,38 @@ pub struct Authority {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct DirServer {
+pub(crate) struct DirServer {
     pub rsa_identity: Fingerprint,
     /// The `orport=` on the main address, then the `ipv6=` address if there is one.
     pub or_addresses: Vec<SocketAddr>,
-    pub dir_address: Option<SocketAddr>,
 }
 
 impl Network {
-    pub fn pin(&self) -> Option<MlDsaId> {
+    pub(crate) fn pin(&self) -> Option<MlDsaId> {
         self.authorities.iter().find_map(|authority| authority.pin)
     }
 
-    pub fn take_from(settings: &mut Settings, report: &mut Report) -> Self {
-        let lines = settings.take_all("DirAuthority");
-        let authorities: Vec<_> = lines.iter().filter_map(|s| s.parse(report, authority)).collect();
-        let fallbacks = settings.take_all("FallbackDir");
+    pub(super) fn read(settings: &Settings, options: &Options, report: &mut Report) -> Self {
+        let lines: Vec<_> = settings.lines("DirAuthority").collect();
+        let authorities: Vec<_> =
+            lines.iter().filter_map(|line| report.parse(line, authority)).collect();
         let fallbacks: Vec<_> =
-            fallbacks.iter().filter_map(|s| s.parse(report, fallback)).collect();
-        let defaults =
-            settings.parse("UseDefaultFallbackDirs", report, value::flag).unwrap_or(true);
-        let testing = settings.take_one("TestingTorNetwork");
-        let testing = testing.filter(|setting| setting.parse(report, value::flag) == Some(true));
+            settings.lines("FallbackDir").filter_map(|line| report.parse(line, fallback)).collect();
+        let testing = settings.last("TestingTorNetwork").filter(|_| options.testing_network);
 
         if let Some(last) = lines.last()
             && authorities.iter().filter(|authority| authority.pin.is_some()).count() > 1
         {
             report.refuse(last, "only one authority can be pinned; keep mldsa= on one line");
         }
-        match (lines.first(), &testing) {
+        let are_all_read = authorities.len() == lines.len();
+        let has_signer = authorities.iter().any(|authority| authority.v3_identity.is_some());
+        match (lines.first(), testing) {
             (None, Some(testing)) => report.refuse(
                 testing,
                 "this is unsafe on the public network; add your own network's DirAuthority lines",
             ),
-            (Some(first), _)
-                if authorities.len() == lines.len()
-                    && authorities.iter().all(|authority| authority.v3_identity.is_none()) =>
-            {
+            (Some(first), _) if are_all_read && !has_signer => {
                 report.refuse(first, "no consensus could be checked; add v3ident= to these lines");
             }
             (Some(first), None) => {
@@ -79,12 +76,9 @@ impl Network {
             }
             (None, None) => {}
         }
-        Self {
-            testing: testing.is_some(),
-            use_default_fallbacks: defaults && authorities.is_empty() && fallbacks.is_empty(),
-            authorities,
-            fallbacks,
-        }
+        let names_none = authorities.is_empty() && fallbacks.is_empty();
+        let use_default_fallbacks = options.use_default_fallbacks && names_none;
+        Self { authorities, fallbacks, use_default_fallbacks }
     }
 }
 
@@ -114,22 +108,19 @@ impl OrPorts {
         let (host, dir_port) = value::host_and_port(address);
         let ip: IpAddr =
             host.parse().map_err(|_| format!("{} is not an IP address", quote(host)))?;
-        let dir_port = dir_port.filter(|port| *port != "0").map(value::port).transpose()?;
+        // The DirPort is never dialled, but tor would refuse a malformed one.
+        dir_port.filter(|port| *port != "0").map(value::port).transpose()?;
         let or_port =
             self.port.ok_or("directories are reached at their ORPort; add orport=PORT")?;
         let or_addresses = [Some((ip, or_port).into()), self.ipv6.map(SocketAddr::V6)];
-        Ok(DirServer {
-            rsa_identity,
-            or_addresses: or_addresses.into_iter().flatten().collect(),
-            dir_address: dir_port.map(|port| (ip, port).into()),
-        })
+        Ok(DirServer { rsa_identity, or_addresses: or_addresses.into_iter().flatten().collect() })
     }
 }
 
 /// `[nickname] [flags] address:dirport fingerprint`
 fn authority(text: &str) -> Result<Authority, String> {
     let mut words = text.split_ascii_whitespace().peekable();
-    let nickname = words.next_if(|word| word.bytes().all(|byte| byte.is_ascii_alphanumeric()));
+    let _nickname = words.next_if(|word| word.bytes().all(|byte| byte.is_ascii_alphanumeric()));
     let mut or_ports = OrPorts::default();
     let mut v3_identity = None;
     let mut pin = None;
@@ -138,14 +129,14 @@ fn authority(text: &str) -> Result<Authority, String> {
         match key.to_ascii_lowercase().as_str() {
             "v3ident" => v3_identity = Some(fingerprint(argument)?),
             "mldsa" => pin = Some(ml_dsa_id(argument)?),
-            // Obsolete, or of use only to relays, bridge users and other authorities.
+            // These are obsolete, or of use only to relays, bridge users and other authorities.
             "bridge" | "hs" | "no-hs" | "no-v2" | "v1" | "upload" | "download" | "vote" => {}
             key => or_ports.set(key, argument)?,
         }
     }
     let address = words.next().ok_or("the line must end with address:dirport and a fingerprint")?;
     let server = or_ports.server(address, fingerprint(&words.collect::<String>())?)?;
-    Ok(Authority { nickname: nickname.map(str::to_owned), v3_identity, pin, server })
+    Ok(Authority { v3_identity, pin, server })
 }
 
 /// `address[:dirport] orport=PORT id=FINGERPRINT [flags]`, in any order.
@@ -170,16 +161,14 @@ fn fallback(text: &str) -> Result<DirServer, String> {
 }
 
 fn ml_dsa_id(text: &str) -> Result<MlDsaId, String> {
-    let bytes = data_encoding::HEXUPPER_PERMISSIVE.decode(text.as_bytes()).ok();
-    let id = bytes.and_then(|bytes| bytes.try_into().ok()).map(MlDsaId);
-    id.ok_or_else(|| {
-        format!("{} is not 64 hex digits; copy mldsa= from network.torrc", quote(text))
-    })
+    let wrong = || format!("{} is not 64 hex digits; copy mldsa= from network.torrc", quote(text));
+    from_hex(text).map(MlDsaId).ok_or_else(wrong)
 }
 
 fn fingerprint(text: &str) -> Result<Fingerprint, String> {
-    let bytes = data_encoding::HEXUPPER_PERMISSIVE.decode(text.as_bytes()).ok();
-    bytes
-        .and_then(|bytes| bytes.try_into().ok())
-        .ok_or_else(|| format!("{} is not a fingerprint of 40 hex digits", quote(text)))
+    from_hex(text).ok_or_else(|| format!("{} is not a fingerprint of 40 hex digits", quote(text)))
+}
+
+fn from_hex<const N: usize>(text: &str) -> Option<[u8; N]> {
+    HEXUPPER_PERMISSIVE.decode(text.as_bytes()).ok()?.try_into().ok()
 }

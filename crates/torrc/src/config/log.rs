@@ -1,43 +1,58 @@
-//! `Log` lines: `severity[-severity] stdout|stderr|syslog|file PATH`.
+//! `Log` lines: `severity[-severity] stdout|stderr|syslog|file PATH`, as in tor's manual page.
 
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
-use std::time::Duration;
 
-use super::value;
-use crate::Severity;
-use crate::{Report, Settings, quote, unquote};
+use crate::report::{Report, Severity, quote};
+use crate::settings::Settings;
+use crate::syntax::unquote;
+use crate::table::Options;
+use crate::value;
 
-pub fn take_from(settings: &mut Settings, report: &mut Report) -> Vec<Log> {
-    let tag = settings.parse("SyslogIdentityTag", report, syslog_tag);
-    let truncates = settings.parse("TruncateLogFile", report, value::flag) == Some(true);
+/// One `Log` line.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Log {
+    /// The messages that it takes.
+    pub severities: RangeInclusive<Severity>,
+    /// Where they go.
+    pub destination: Destination,
+    /// Whether a file is emptied each time that it is opened.
+    pub truncates: bool,
+}
+
+/// Where a log goes.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Destination {
+    /// Standard output.
+    Stdout,
+    /// Standard error.
+    Stderr,
+    /// The system's log, with the `SyslogIdentityTag` if there is one.
+    Syslog(Option<String>),
+    /// A file.
+    File(PathBuf),
+}
+
+pub(super) fn read(settings: &Settings, options: &Options, report: &mut Report) -> Vec<Log> {
     let mut logs = Vec::new();
-    for setting in settings.take_all("Log") {
-        let Some((log, has_domains)) = setting.parse(report, |text| log(text, &tag)) else {
+    for line in settings.lines("Log") {
+        let Some((log, has_domains)) = report.parse(line, |text| parse(text, options)) else {
             continue;
         };
         if has_domains {
-            report.warn(&setting, "there are no log domains; ranges that name one are skipped");
+            report.warn(line, "there are no log domains; ranges that name one are skipped");
         }
         if *log.severities.start() < Severity::Notice {
-            report.warn(&setting, "below notice, a log can reveal who talks to whom and when");
+            report.warn(line, "below notice, a log can reveal who talks to whom and when");
         }
-        logs.push(Log { truncates, ..log });
+        logs.push(log);
     }
     logs
 }
 
-pub fn take_time_granularity(settings: &mut Settings, report: &mut Report) -> Duration {
-    let parse = |text: &str| match value::milliseconds(text)? {
-        granularity if granularity.as_millis() == 0 => Err("it must be at least 1 msec".to_owned()),
-        granularity => Ok(granularity),
-    };
-    settings.parse("LogTimeGranularity", report, parse).unwrap_or(Duration::from_secs(1))
-}
-
 /// Also says whether a range was skipped for naming domains. Widening such a range to everything
 /// would log more than the user agreed to.
-fn log(mut text: &str, tag: &Option<String>) -> Result<(Log, bool), String> {
+fn parse(mut text: &str, options: &Options) -> Result<(Log, bool), String> {
     let mut severities = None;
     let mut has_domains = false;
     let destination = loop {
@@ -51,9 +66,12 @@ fn log(mut text: &str, tag: &Option<String>) -> Result<(Log, bool), String> {
         match word.to_ascii_lowercase().as_str() {
             "" | "stdout" => break Destination::Stdout,
             "stderr" => break Destination::Stderr,
-            "syslog" => break Destination::Syslog(tag.clone()),
+            "syslog" => break Destination::Syslog(options.syslog_identity_tag.clone()),
             "file" => break file(std::mem::take(&mut text))?,
-            _ if domains != "*" => has_domains = range(word).map(|_| true)?,
+            _ if domains != "*" => {
+                range(word)?;
+                has_domains = true;
+            }
             _ if severities.is_none() => severities = Some(range(word)?),
             _ => return Err(format!("{} is not stdout, stderr, syslog or file PATH", quote(word))),
         }
@@ -64,14 +82,7 @@ fn log(mut text: &str, tag: &Option<String>) -> Result<(Log, bool), String> {
     let severities = severities
         .or(has_domains.then_some(Severity::Notice..=Severity::Err))
         .ok_or("the severity is missing; write, for example, Log notice stdout")?;
-    Ok((Log { severities, destination, truncates: false }, has_domains))
-}
-
-fn syslog_tag(text: &str) -> Result<String, String> {
-    if !text.bytes().all(|byte| byte.is_ascii_graphic() && !b":[]".contains(&byte)) {
-        return Err(format!("{} is not one word of ASCII without : [ or ]", quote(text)));
-    }
-    Ok(text.to_owned())
+    Ok((Log { severities, destination, truncates: options.truncate_log_file }, has_domains))
 }
 
 fn file(text: &str) -> Result<Destination, String> {
@@ -96,22 +107,4 @@ fn range(text: &str) -> Result<RangeInclusive<Severity>, String> {
 fn severity(text: &str) -> Result<Severity, String> {
     let found = Severity::ALL.into_iter().find(|known| known.name().eq_ignore_ascii_case(text));
     found.ok_or_else(|| format!("{} is not debug, info, notice, warn or err", quote(text)))
-}
-
-/// One `Log` line.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Log {
-    pub severities: RangeInclusive<Severity>,
-    pub destination: Destination,
-    /// Whether a file is emptied each time that it is opened.
-    pub truncates: bool,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub enum Destination {
-    Stdout,
-    Stderr,
-    /// With the `SyslogIdentityTag`.
-    Syslog(Option<String>),
-    File(PathBuf),
 }

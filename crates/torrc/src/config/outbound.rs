@@ -2,32 +2,33 @@
 
 use std::net::IpAddr;
 
-use tearless_host::OutboundAddresses;
+use tearless_onion::config::OutboundAddresses;
 
-use crate::{Report, Settings, quote};
+use crate::report::{Report, quote};
+use crate::settings::Settings;
 
-/// In each family, `OutboundBindAddressOR` goes before `OutboundBindAddress`.
-pub fn take_from(settings: &mut Settings, report: &mut Report) -> OutboundAddresses {
-    let general = take_option("OutboundBindAddress", settings, report);
-    let for_relays = take_option("OutboundBindAddressOR", settings, report);
+/// In each family, `OutboundBindAddressOR` overrides `OutboundBindAddress`.
+pub(super) fn read(settings: &Settings, report: &mut Report) -> OutboundAddresses {
+    let general = read_option("OutboundBindAddress", settings, report);
+    let for_relays = read_option("OutboundBindAddressOR", settings, report);
     OutboundAddresses {
         ipv4: for_relays.ipv4.or(general.ipv4),
         ipv6: for_relays.ipv6.or(general.ipv6),
     }
 }
 
-fn take_option(name: &str, settings: &mut Settings, report: &mut Report) -> OutboundAddresses {
+fn read_option(name: &str, settings: &Settings, report: &mut Report) -> OutboundAddresses {
     let mut addresses = OutboundAddresses::default();
-    for setting in settings.take_all(name) {
+    for line in settings.lines(name) {
         // As in tor, the unspecified address is the same as no line.
-        let address = setting.parse(report, parse_address).filter(|ip| !ip.is_unspecified());
+        let address = report.parse(line, parse_address).filter(|ip| !ip.is_unspecified());
         let is_second = match address {
             Some(IpAddr::V4(ip)) => addresses.ipv4.replace(ip).is_some(),
             Some(IpAddr::V6(ip)) => addresses.ipv6.replace(ip).is_some(),
             None => false,
         };
         if is_second {
-            report.refuse(&setting, "there can be one IPv4 and one IPv6 address; remove a line");
+            report.refuse(line, "there can be one IPv4 and one IPv6 address; remove a line");
         }
     }
     addresses
@@ -43,7 +44,7 @@ fn parse_address(text: &str) -> Result<IpAddr, String> {
 
 #[cfg(test)]
 mod tests {
-    use crate::config::tests::load;
+    use crate::tests::load;
 
     #[test]
     fn the_address_for_relays_goes_before_the_general_one_in_its_family() {

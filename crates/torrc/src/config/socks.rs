@@ -1,32 +1,35 @@
-//! `SocksPort` lines: where to listen, and how to treat the streams that arrive there.
+//! `SocksPort` lines: where to listen, and how to treat the streams that arrive there. The flags are
+//! those of tor's manual page.
 
-use super::listen::{Access, LOOPBACK, Listen};
-use super::value;
-use crate::Severity;
-use crate::{Report, Settings};
+use crate::listen::{Access, Listen, split_negation};
+use crate::report::Report;
+use crate::settings::Settings;
+use crate::table::{self, Options};
+use crate::value;
 
-const DEFAULT_PORT: u16 = 9050;
-
+/// One SOCKS listener.
 #[derive(Clone, Debug, PartialEq)]
 pub struct SocksPort {
+    /// Where it listens.
     pub listen: Listen,
-    pub isolation: Isolation,
-    /// Listeners with the same number may share circuits. One with `None` shares with no other.
-    pub session_group: Option<u32>,
-    pub keep_alive_isolate_socks_auth: bool,
-    pub extended_errors: bool,
-    pub onion_traffic: bool,
-    /// Whether host names other than onion addresses are accepted.
-    pub dns_request: bool,
-    pub ipv4_traffic: bool,
-    pub ipv6_traffic: bool,
-    pub prefer_ipv6: bool,
+    /// Who may use it, if it is a Unix socket.
     pub access: Access,
+    pub(crate) isolation: IsolationFlags,
+    /// Listeners with the same number may share circuits. One with `None` shares with no other.
+    pub(crate) session_group: Option<u32>,
+    pub(crate) keep_alive_isolate_socks_auth: bool,
+    pub(crate) extended_errors: bool,
+    pub(crate) onion_traffic: bool,
+    /// Whether host names other than onion addresses are accepted.
+    pub(crate) dns_request: bool,
+    pub(crate) ipv4_traffic: bool,
+    pub(crate) ipv6_traffic: bool,
+    pub(crate) prefer_ipv6: bool,
 }
 
 /// Streams that differ in a property that is set here never share a circuit.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Isolation {
+pub(crate) struct IsolationFlags {
     pub client_addr: bool,
     pub socks_auth: bool,
     pub client_protocol: bool,
@@ -34,54 +37,54 @@ pub struct Isolation {
     pub dest_addr: bool,
 }
 
-pub fn take_from(settings: &mut Settings, report: &mut Report) -> Vec<SocksPort> {
-    let group_writable =
-        settings.parse("UnixSocksGroupWritable", report, value::flag) == Some(true);
-    let lines = settings.take_all("SocksPort");
-    if lines.is_empty() && !settings.was_cleared("SocksPort") {
-        return vec![SocksPort::new(Listen::Tcp((LOOPBACK, DEFAULT_PORT).into()))];
+pub(super) fn read(settings: &Settings, options: &Options, report: &mut Report) -> Vec<SocksPort> {
+    if settings.last("SocksPort").is_none() && !settings.was_cleared("SocksPort") {
+        return Vec::from_iter(default_port());
     }
     let mut ports: Vec<SocksPort> = Vec::new();
     let mut disabled_by = None;
-    for setting in &lines {
-        let mut idle_flags = Vec::new();
-        let Some(parsed) = setting.parse(report, |text| parse(text, &mut idle_flags)) else {
+    for line in settings.lines("SocksPort") {
+        let mut ignored_flags = Vec::new();
+        let Some(parsed) = report.parse(line, |text| parse(text, &mut ignored_flags)) else {
             continue;
         };
-        for flag in idle_flags {
-            report.remark(Severity::Notice, setting, format!("{flag} has no effect in Tearless"));
+        for flag in ignored_flags {
+            report.notice(line, format!("{flag} has no effect in Tearless"));
         }
         let Some(mut port) = parsed else {
-            disabled_by = Some(setting);
+            disabled_by = Some(line);
             continue;
         };
-        if !port.listen.is_auto() && ports.iter().any(|other| other.listen == port.listen) {
-            report.refuse(setting, "another SocksPort line has this address; remove one");
+        if ports.iter().any(|other| other.listen.collides_with(&port.listen)) {
+            report.refuse(line, "another SocksPort line has this address; remove one");
         }
         if let Some(ip) = port.listen.exposed_ip() {
-            report.warn(
-                setting,
-                format!(
-                    "other machines may reach {ip}, and SOCKS is neither authenticated nor \
-                     encrypted; listen on 127.0.0.1, or limit access with SocksPolicy"
-                ),
-            );
+            let risk = "SOCKS is neither authenticated nor encrypted";
+            let fix = "listen on 127.0.0.1, or limit access with SocksPolicy";
+            report.warn(line, format!("other machines may reach {ip}, and {risk}; {fix}"));
         }
-        port.access.group_writable |= group_writable && matches!(port.listen, Listen::Unix(_));
+        if options.unix_socks_group_writable && matches!(port.listen, Listen::Unix(_)) {
+            port.access.group_writable = true;
+        }
         ports.push(port);
     }
-    if let Some(setting) = disabled_by.filter(|_| !ports.is_empty()) {
-        report.refuse(setting, "0 turns SOCKS off, but another line turns it on; remove one");
+    if let Some(line) = disabled_by.filter(|_| !ports.is_empty()) {
+        report.refuse(line, "0 turns SOCKS off, but another line turns it on; remove one");
     }
     ports
 }
 
-/// `None` is `SocksPort 0`.
-fn parse(text: &str, idle_flags: &mut Vec<String>) -> Result<Option<SocksPort>, String> {
+fn default_port() -> Option<SocksPort> {
+    let text = table::find("SocksPort")?.default?;
+    parse(text, &mut Vec::new()).ok()?
+}
+
+/// The address 0 gives `None`.
+fn parse(text: &str, ignored_flags: &mut Vec<String>) -> Result<Option<SocksPort>, String> {
     let Some((listen, flags)) = Listen::parse(text)? else { return Ok(None) };
     let mut port = SocksPort::new(listen);
     for flag in flags.split_ascii_whitespace() {
-        port.set(flag, idle_flags)?;
+        port.set(flag, ignored_flags)?;
     }
     port.check()?;
     Ok(Some(port))
@@ -91,7 +94,7 @@ impl SocksPort {
     fn new(listen: Listen) -> Self {
         Self {
             listen,
-            isolation: Isolation {
+            isolation: IsolationFlags {
                 client_addr: true,
                 socks_auth: true,
                 client_protocol: false,
@@ -110,7 +113,7 @@ impl SocksPort {
         }
     }
 
-    fn set(&mut self, flag: &str, idle_flags: &mut Vec<String>) -> Result<(), String> {
+    fn set(&mut self, flag: &str, ignored_flags: &mut Vec<String>) -> Result<(), String> {
         let lower = flag.to_ascii_lowercase();
         if let Some(group) = lower.strip_prefix("sessiongroup=") {
             let group = value::number(group, 0..=i32::MAX.unsigned_abs())?;
@@ -119,7 +122,7 @@ impl SocksPort {
                 None => Ok(()),
             };
         }
-        let (name, on) = lower.strip_prefix("no").map_or((&*lower, true), |name| (name, false));
+        let (name, on) = split_negation(&lower);
         let field = match name {
             "isolateclientaddr" | "isolateclientaddrs" => &mut self.isolation.client_addr,
             "isolatesocksauth" | "isolatesocksauths" => &mut self.isolation.socks_auth,
@@ -143,7 +146,7 @@ impl SocksPort {
             }
             "cachedns" | "cacheipv4dns" | "cacheipv6dns" | "usednscache" | "useipv4cache"
             | "useipv6cache" | "preferipv6automap" | "prefersocksnoauth" => {
-                idle_flags.push(flag.to_owned());
+                ignored_flags.push(flag.to_owned());
                 return Ok(());
             }
             _ => return self.access.set(flag),

@@ -2,8 +2,13 @@
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
-use crate::config::value;
-use crate::{Report, Setting, Settings, quote};
+use tearless_onion::config::is_internal;
+
+use crate::listen::{MISSING_PORT, port_or_auto};
+use crate::report::{Report, quote};
+use crate::setting::Setting;
+use crate::settings::Settings;
+use crate::value;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Family {
@@ -26,40 +31,45 @@ impl Family {
 
 struct OrPort {
     ip: Option<IpAddr>,
-    /// 0 is `auto`.
+    /// Port 0 stands for `auto`.
     port: u16,
     only: Option<Family>,
     listen: bool,
     advertise: bool,
 }
 
+pub(super) struct Addresses {
+    pub listen: Vec<SocketAddr>,
+    /// The IPv4 address comes first.
+    pub advertise: Vec<SocketAddr>,
+}
+
 /// The `ORPort` lines that ask for a relay.
-pub fn take_lines(settings: &mut Settings, report: &mut Report) -> Vec<Setting> {
-    let (off, on): (Vec<_>, Vec<_>) = settings
-        .take_all("ORPort")
-        .into_iter()
-        .partition(|line| value::first_word(&String::from_utf8_lossy(&line.value)).0 == "0");
+pub(super) fn enabled_lines<'a>(settings: &'a Settings, report: &mut Report) -> Vec<&'a Setting> {
+    let is_off =
+        |line: &&Setting| value::first_word(&String::from_utf8_lossy(&line.value)).0 == "0";
+    let (off, on): (Vec<_>, Vec<_>) = settings.lines("ORPort").partition(is_off);
     if let Some(line) = off.first().filter(|_| !on.is_empty()) {
         report.refuse(line, "0 turns the relay off, but another line turns it on; remove one");
     }
     on
 }
 
-/// The addresses to listen on, and those to advertise with the IPv4 one first.
-pub fn addresses(
-    lines: &[Setting],
-    settings: &mut Settings,
+/// Works out from the `ORPort` `lines` where to listen, and what to advertise.
+pub(super) fn addresses(
+    lines: &[&Setting],
+    settings: &Settings,
+    is_public: bool,
     report: &mut Report,
-    public: bool,
-) -> (Vec<SocketAddr>, Vec<SocketAddr>) {
-    let errors_before = report.errors().len();
-    let own = own_addresses(settings, report, public);
+) -> Addresses {
+    let errors_before = report.error_count();
+    let own = own_addresses(settings, is_public, report);
     let own = |family| own.iter().copied().find(|ip| Family::of(*ip) == family);
     let mut listen = Vec::<SocketAddr>::new();
     let mut advertise = Vec::<SocketAddr>::new();
 
     for line in lines {
-        let Some(port) = line.parse(report, parse) else { continue };
+        let Some(port) = report.parse(line, parse) else { continue };
         let families = match port.ip.map(Family::of).or(port.only) {
             Some(family) => vec![family],
             // Nobody would be told of an IPv6 listener, and the machine may have no IPv6.
@@ -86,7 +96,7 @@ pub fn addresses(
                 listen.rotate_right(1);
             }
             let ip = own(family).unwrap_or(bound.ip());
-            match why_unreachable(ip, public) {
+            match why_unreachable(ip, is_public) {
                 None => advertise.push((ip, port.port).into()),
                 Some(why) => report.refuse(
                     line,
@@ -102,14 +112,14 @@ pub fn addresses(
     advertise.sort_by_key(SocketAddr::is_ipv6);
 
     // After another mistake, these would only repeat it.
-    if let Some(first) = lines.first().filter(|_| report.errors().len() == errors_before) {
+    if let Some(first) = lines.first().filter(|_| report.error_count() == errors_before) {
         if listen.is_empty() {
             report.refuse(first, "every line has NoListen; add one that listens");
         } else if !advertise.first().is_some_and(SocketAddr::is_ipv4) {
             report.refuse(first, "a relay must advertise an IPv4 port; add an ORPort that does");
         }
     }
-    (listen, advertise)
+    Addresses { listen, advertise }
 }
 
 /// Whether both cannot be bound at once.
@@ -119,10 +129,10 @@ fn overlap(a: SocketAddr, b: SocketAddr) -> bool {
     same_port && a.is_ipv4() == b.is_ipv4() && (wildcard || a.ip() == b.ip())
 }
 
-fn why_unreachable(ip: IpAddr, public: bool) -> Option<String> {
+fn why_unreachable(ip: IpAddr, is_public: bool) -> Option<String> {
     if ip.is_unspecified() || ip.is_multicast() {
         Some("this gives no address to advertise".into())
-    } else if public && tearless_dir::is_internal(ip) {
+    } else if is_public && is_internal(ip) {
         Some(format!("the public network cannot reach {ip}"))
     } else {
         None
@@ -130,10 +140,10 @@ fn why_unreachable(ip: IpAddr, public: bool) -> Option<String> {
 }
 
 /// The `Address` lines: at most one of each family.
-fn own_addresses(settings: &mut Settings, report: &mut Report, public: bool) -> Vec<IpAddr> {
+fn own_addresses(settings: &Settings, is_public: bool, report: &mut Report) -> Vec<IpAddr> {
     let mut own: Vec<IpAddr> = Vec::new();
-    for line in settings.take_all("Address") {
-        let ip = line.parse(report, |text| {
+    for line in settings.lines("Address") {
+        let ip = report.parse(line, |text| {
             let ip = match value::host_and_port(text) {
                 (host, None) => ip_address(host)?,
                 _ => return Err("the port belongs on the ORPort line; remove it here".into()),
@@ -141,7 +151,7 @@ fn own_addresses(settings: &mut Settings, report: &mut Report, public: bool) -> 
             if own.iter().any(|other| Family::of(*other) == Family::of(ip)) {
                 return Err("another Address line has the same family; remove one".into());
             }
-            match why_unreachable(ip, public) {
+            match why_unreachable(ip, is_public) {
                 Some(why) => Err(format!("{why}; write the one at which others reach you")),
                 None => Ok(ip),
             }
@@ -165,13 +175,11 @@ fn parse(text: &str) -> Result<OrPort, String> {
     let (ip, port) = match value::host_and_port(address) {
         (host, Some(port)) => (Some(ip_address(host)?), port),
         (host, None) if host.parse::<IpAddr>().is_ok() => {
-            return Err(
-                "the port is missing; write ADDRESS:PORT, or [ADDRESS]:PORT for IPv6".into()
-            );
+            return Err(MISSING_PORT.into());
         }
         (port, None) => (None, port),
     };
-    let port = if port.eq_ignore_ascii_case("auto") { 0 } else { value::port(port)? };
+    let port = port_or_auto(port)?;
     let mut or_port = OrPort { ip, port, only: None, listen: true, advertise: true };
     for flag in flags.split_ascii_whitespace() {
         match flag.to_ascii_lowercase().as_str() {

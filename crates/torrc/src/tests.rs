@@ -1,23 +1,22 @@
-//! Whole configurations, from text to [`Config`].
+//! Whole configurations, from text to [`Config`] and on to the library.
 
 mod control;
 mod defences;
 mod key_files;
+mod library;
 mod properties;
-mod reference;
 mod relay;
 mod samples;
+mod table;
 
 use std::fs;
 use std::net::SocketAddr;
+use std::time::Duration;
 
-use super::listen::Listen;
-use super::service::Target;
-use super::socks::Isolation;
-use super::*;
-use crate::Sources;
-use crate::command_line::CommandLine;
-use crate::{Destination, Severity};
+use tearless_onion::service::Backend;
+
+use crate::config::socks::IsolationFlags;
+use crate::*;
 
 const AUTHORITY: &str = "DirAuthority test orport=5000 no-v2 ipv6=[::1]:5001 \
     v3ident=aaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaa 127.0.0.1:7000 \
@@ -36,11 +35,11 @@ fn load_from(sources: &Sources, report: &mut Report) -> Option<Config> {
     Config::interpret(&sources.read(report), report)
 }
 
-pub fn load(torrc: impl AsRef<[u8]>) -> (Option<Config>, Report) {
+pub(crate) fn load(torrc: impl AsRef<[u8]>) -> (Option<Config>, Report) {
     load_layers("", torrc.as_ref(), &[])
 }
 
-fn accepted(torrc: impl AsRef<[u8]>) -> Config {
+pub(crate) fn accepted(torrc: impl AsRef<[u8]>) -> Config {
     let (config, report) = load(torrc);
     config.unwrap_or_else(|| panic!("{:#?}", report.errors()))
 }
@@ -131,13 +130,11 @@ fn a_testing_network_changes_defaults_but_not_explicit_values() {
     assert!(
         config.options.enforce_distinct_subnets && !config.options.client_reject_internal_addresses
     );
-    assert!(config.network.testing && !config.network.use_default_fallbacks);
+    assert!(config.options.testing_network && !config.network.use_default_fallbacks);
     let authority = &config.network.authorities[0];
-    assert_eq!(authority.nickname.as_deref(), Some("test"));
     assert_eq!(authority.v3_identity, Some([0xaa; 20]));
     assert_eq!(authority.server.rsa_identity, [0xbb; 20]);
     assert_eq!(authority.server.or_addresses, ["127.0.0.1:5000", "[::1]:5001"].map(address));
-    assert_eq!(authority.server.dir_address, Some(address("127.0.0.1:7000")));
 }
 
 #[test]
@@ -160,7 +157,10 @@ fn socks_ports_take_addresses_and_flags() {
     assert_eq!(ports[0].listen, Listen::Tcp(address("127.0.0.1:0")));
     let default = ports[1].isolation;
     assert!(default.client_addr && default.socks_auth && !default.dest_port);
-    assert_eq!(ports[0].isolation, Isolation { client_addr: false, dest_port: true, ..default });
+    assert_eq!(
+        ports[0].isolation,
+        IsolationFlags { client_addr: false, dest_port: true, ..default }
+    );
     assert_eq!((ports[0].session_group, ports[0].extended_errors), (Some(7), true));
     assert_eq!(ports[1].listen, Listen::Tcp(address("[::1]:9150")));
     assert!(ports[1].onion_traffic && !ports[1].dns_request);
@@ -198,7 +198,7 @@ fn the_first_matching_socks_rule_decides() {
 
 #[test]
 fn every_form_of_target_is_read() {
-    let tcp = |text| Target::Tcp(address(text));
+    let tcp = |text| Backend::Tcp(address(text));
     for (text, target) in [
         ("", tcp("127.0.0.1:80")),
         ("8080", tcp("127.0.0.1:8080")),
@@ -207,13 +207,13 @@ fn every_form_of_target_is_read() {
         ("[::1]:81", tcp("[::1]:81")),
         ("[::1]", tcp("[::1]:80")),
         ("::1", tcp("[::1]:80")),
-        ("web_1:81", Target::Host("web_1".into(), 81)),
-        ("web.invalid", Target::Host("web.invalid".into(), 80)),
-        ("unix:/run/a", Target::Unix("/run/a".into())),
-        (r#"unix:"/run/caf\xc3\xa9 é""#, Target::Unix("/run/café é".into())),
+        ("web_1:81", Backend::Host("web_1".into(), 81)),
+        ("web.invalid", Backend::Host("web.invalid".into(), 80)),
+        ("unix:/run/a", Backend::Unix("/run/a".into())),
+        (r#"unix:"/run/caf\xc3\xa9 é""#, Backend::Unix("/run/café é".into())),
     ] {
         let config = accepted(format!("HiddenServiceDir /s\nHiddenServicePort 80\t{text}"));
-        assert_eq!(config.services[0].ports[0].target, target);
+        assert_eq!(config.services[0].ports, [(80, target)]);
     }
 }
 
@@ -305,13 +305,8 @@ fn post_quantum_options_that_contradict_each_other_are_refused() {
 }
 
 #[test]
-fn metrics_go_only_to_this_machine_or_to_whom_the_policy_accepts() {
-    let permits = |policy: &str, peer: &str| {
-        let torrc = format!("MetricsPort 9035 prometheus\n{policy}");
-        accepted(torrc).metrics.permits(peer.parse().unwrap())
-    };
-    assert!(permits("", "127.0.0.1") && !permits("", "192.0.2.1"));
-    let policy = "MetricsPortPolicy accept 192.0.2.1";
-    assert!(permits(policy, "192.0.2.1"));
-    assert!(!permits(policy, "192.0.2.2") && !permits(policy, "127.0.0.1"));
+fn the_packaged_torrc_is_valid_with_and_without_its_example() {
+    let torrc = include_str!("../../../packaging/torrc");
+    assert!(accepted(torrc).services.is_empty());
+    assert_eq!(accepted(torrc.replace("#Hidden", "Hidden")).services.len(), 1);
 }

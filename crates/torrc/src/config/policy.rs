@@ -4,13 +4,15 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 
-use super::value;
-use crate::{Report, Settings, quote};
+use crate::report::{Report, quote};
+use crate::settings::Settings;
+use crate::value;
 
 /// What `private` stands for in tor's policies.
 const PRIVATE: &str = "0.0.0.0/8 10.0.0.0/8 127.0.0.0/8 169.254.0.0/16 172.16.0.0/12 \
                        192.168.0.0/16 ::/8 fc00::/7 fe80::/10 fec0::/10 ff00::/8";
 
+/// Rules that accept or reject the addresses from which connections come.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct SocksPolicy {
     rules: Vec<Rule>,
@@ -23,20 +25,20 @@ struct Rule {
 }
 
 impl SocksPolicy {
-    pub fn take_from(settings: &mut Settings, name: &str, report: &mut Report) -> Self {
-        let line = |text: &str| -> Result<Vec<Rule>, String> {
-            text.split(',').map(str::trim_ascii).filter(|item| !item.is_empty()).map(rule).collect()
-        };
-        let lines = settings.take_all(name);
-        Self { rules: lines.iter().filter_map(|s| s.parse(report, line)).flatten().collect() }
+    /// Reads the lines of the option `name`.
+    pub(super) fn read(settings: &Settings, name: &str, report: &mut Report) -> Self {
+        let parse = |text: &str| value::items(text).map(rule).collect::<Result<Vec<_>, _>>();
+        let lines = settings.lines(name).filter_map(|line| report.parse(line, parse));
+        Self { rules: lines.flatten().collect() }
     }
 
-    /// The first rule that matches decides. With none, the address is accepted, as in tor.
+    /// Whether `address` may connect. The first rule that matches decides, and no match accepts.
     pub fn permits(&self, address: IpAddr) -> bool {
         self.verdict(address).unwrap_or(true)
     }
 
-    pub fn verdict(&self, address: IpAddr) -> Option<bool> {
+    /// Whether the first rule that matches `address` accepts it.
+    pub(super) fn verdict(&self, address: IpAddr) -> Option<bool> {
         // A listener on `[::]` sees IPv4 peers as mapped addresses.
         let address = address.to_canonical();
         let matches = |rule: &&Rule| rule.networks.iter().any(|net| net.contains(&address));

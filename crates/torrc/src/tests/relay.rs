@@ -2,16 +2,16 @@
 
 use std::net::SocketAddr;
 
+use tearless_onion::config::Bandwidth;
+
 use super::{AUTHORITY, accepted, address, load};
-use crate::Severity;
-use crate::config::bandwidth::Bandwidth;
-use crate::config::relay::Relay;
+use crate::{Relay, Severity};
 
 const KB: u64 = 1 << 10;
 const MB: u64 = 1 << 20;
 
 /// `lines`, from line 1 on, for a private network.
-fn private(lines: &str) -> String {
+pub(super) fn private(lines: &str) -> String {
     format!("{lines}\nTestingTorNetwork 1\n{AUTHORITY}")
 }
 
@@ -102,16 +102,16 @@ fn an_or_port_that_cannot_work_is_refused_with_its_fix() {
 #[test]
 fn what_a_relay_cannot_do_is_refused_with_its_fix() {
     for (line, cause) in [
-        ("ExitRelay 1", "never an exit; set it to 0"),
-        ("ReducedExitPolicy 1", "never an exit"),
-        ("IPv6Exit 1", "never an exit"),
+        ("ExitRelay 1", "never be an exit"),
+        ("ReducedExitPolicy 1", "never be an exit"),
+        ("IPv6Exit 1", "never be an exit"),
         ("ExitPolicy reject *:25, ACCEPT *:80, reject *:*", "write ExitPolicy reject *:*"),
         ("ExitPolicy accept6 *6:*", "never an exit"),
         ("ExitPolicy reject *:25", "end them with reject *:*"),
         ("ExitPolicy deny *:*", "accept or reject"),
-        ("BridgeRelay 1", "never a bridge"),
-        ("ServerTransportPlugin obfs4 exec /usr/bin/obfs4proxy", "never a bridge"),
-        ("BridgeDistribution none", "never a bridge"),
+        ("BridgeRelay 1", "never be a bridge"),
+        ("ServerTransportPlugin obfs4 exec /usr/bin/obfs4proxy", "never be a bridge"),
+        ("BridgeDistribution none", "never be a bridge"),
         ("ExtORPort auto", "not implemented"),
         ("DirPort 9030", "not implemented"),
         ("MyFamily Fern7", "several of your relays"),

@@ -124,11 +124,12 @@ proptest! {
     fn style_and_encoding_change_nothing(
         styles: [u8; 6],
         line_end in select(&["\n", "\r\n", "\r"][..]),
-        mark in select(&["", "\u{feff}"][..]),
+        is_marked: bool,
         utf16: bool,
     ) {
         let clean = CLEAN.map(|(key, value)| format!("{key} {value}\n")).concat();
         let text: String = CLEAN.into_iter().zip(styles).map(|(line, style)| restyle(line, style)).collect();
+        let mark = if is_marked || utf16 { "\u{feff}" } else { "" };
         let text = format!("{mark}{}", text.replace('\n', line_end));
         let saved = if utf16 { text.encode_utf16().flat_map(u16::to_le_bytes).collect() } else { text.into_bytes() };
         prop_assert_eq!(accepted(saved), accepted(clean));

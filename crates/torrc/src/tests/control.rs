@@ -4,7 +4,7 @@ use std::path::Path;
 
 use super::{accepted, address, load};
 use crate::Severity;
-use crate::config::listen::{Access, Listen};
+use crate::{Access, Listen};
 
 const HASH: &str = "16:660537E3E1CD49996044A3BF558097A981F539FEA2F9DA662B4626C1C2";
 

@@ -1,12 +1,15 @@
-//! Client authorisation keys as tor's files spell them (rend-spec, appendix G).
+//! Onion addresses and client authorisation keys as tor's files spell them
+//! (<https://spec.torproject.org/rend-spec/restricted-discovery.html>).
 //!
 //! No error repeats its input, which may be a secret.
 
 use data_encoding::BASE32_NOPAD;
 use safelog::DisplayRedacted;
-use tearless_proto::onion::{ClientKey, ClientPublicKey};
-use tor_hscrypto::pk::HsId;
+use tearless_onion::HsId;
+use tearless_onion::keys::{ClientKey, ClientPublicKey};
 use zeroize::Zeroizing;
+
+use crate::text;
 
 const PREFIX: &str = "descriptor:x25519:";
 
@@ -43,13 +46,19 @@ pub fn parse_private(file: &[u8]) -> Result<(HsId, ClientKey), &'static str> {
 }
 
 fn only_line(file: &[u8]) -> Result<Zeroizing<String>, &'static str> {
-    const NOT_TEXT: &str = "it is not plain text";
-    let text = Zeroizing::new(crate::normalise(file).map_err(|_| NOT_TEXT)?);
-    match str::from_utf8(&text).map_err(|_| NOT_TEXT)?.trim() {
-        "" => Err("it is empty"),
-        text if text.contains('\n') => Err("it has several lines, and a file holds one key"),
-        line => Ok(Zeroizing::new(line.to_owned())),
+    let text = text::decode(file).map_err(|_| {
+        "it has NUL bytes, so it is damaged, or is UTF-16 without a byte order mark; save it as UTF-8"
+    })?;
+    let text = Zeroizing::new(text.into_owned());
+    if text.contains(text::UNDECODABLE) {
+        return Err("it has bytes that are not UTF-8; save it as UTF-8");
     }
+    let mut lines = text::lines(&text).map(str::trim).filter(|line| !line.is_empty());
+    let line = lines.next().ok_or("it is empty")?;
+    if lines.next().is_some() {
+        return Err("it has several lines, and a file holds one key");
+    }
+    Ok(Zeroizing::new(line.to_owned()))
 }
 
 fn key(text: &str) -> Result<Zeroizing<[u8; 32]>, &'static str> {
@@ -66,7 +75,7 @@ pub fn parse_address(text: &str) -> Option<HsId> {
     format!("{}.onion", text.strip_suffix(".onion").unwrap_or(&text)).parse().ok()
 }
 
-/// Without `.onion`, as in all of tor's commands and events.
+/// Writes an onion address without `.onion`, as in all of tor's commands and events.
 pub fn bare(address: HsId) -> String {
     address.display_unredacted().to_string().trim_end_matches(".onion").to_owned()
 }

@@ -7,17 +7,16 @@ use std::path::{Path, PathBuf};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use safelog::DisplayRedacted;
-use tearless_dir::key_file;
-use tearless_proto::onion::{ClientKey, ClientPublicKey};
+use tearless_onion::HsId;
+use tearless_onion::keys::{ClientKey, ClientPublicKey, IdentityKey};
 use tempfile::TempDir;
-use tor_hscrypto::pk::HsId;
 
 use super::{accepted, load};
-use crate::config::key_text::{parse_private, parse_public, private_line, public_line};
+use crate::key_text::{parse_private, parse_public, private_line, public_line};
 
 const SINGLE_ONION: &str = "HiddenServiceSingleHopMode 1\nHiddenServiceNonAnonymousMode 1";
 
-pub fn public(seed: u8) -> ClientPublicKey {
+fn public(seed: u8) -> ClientPublicKey {
     ClientKey::from_bytes(&[seed; 32]).public()
 }
 
@@ -35,7 +34,7 @@ fn directory(files: &[(&str, &str)]) -> TempDir {
     dir
 }
 
-pub fn service(directory: &Path) -> String {
+fn service(directory: &Path) -> String {
     format!("HiddenServiceDir {}\nHiddenServicePort 80\n", directory.display())
 }
 
@@ -54,9 +53,10 @@ fn a_service_is_public_only_with_no_sign_of_keys() {
 
 #[test]
 fn a_key_without_its_directory_serves_everyone_only_once_that_is_confirmed() {
-    let secret = key_file::generate_ed25519(&mut rand::rng());
-    let identity = *key_file::parse_ed25519(&secret).unwrap().public().as_bytes();
-    let [own, other] = [identity.into(), address(1)].map(|it| it.display_unredacted().to_string());
+    let key = IdentityKey::generate();
+    let secret = key.to_file();
+    let own = key.address().display_unredacted().to_string();
+    let other = address(1).display_unredacted().to_string();
     let folder = ("authorized_clients/.gitkeep", "");
     let client = public_line(&public(1));
     let is_accepted = |files: &[(&str, &str)]| {
@@ -101,6 +101,48 @@ fn a_key_is_read_however_it_was_saved() {
         let (keys, notes) = clients(&directory(&[("authorized_clients/a.auth", &text)]));
         assert_eq!(keys, Some(vec![public(1)]));
         assert_eq!(notes.contains("tor would skip"), !tor_agrees, "{text:?}");
+    }
+}
+
+/// `text` as Notepad, PowerShell and old Macs save it.
+fn ways_of_saving(text: &str) -> [Vec<u8>; 4] {
+    let windows = format!("\u{feff}{text}\r\n");
+    let little_endian = windows.encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let big_endian = windows.encode_utf16().flat_map(u16::to_be_bytes).collect();
+    [windows.into_bytes(), little_endian, big_endian, format!("\r{text}\r").into_bytes()]
+}
+
+#[test]
+fn every_file_that_a_torrc_leads_to_is_decoded_as_the_torrc_is() {
+    let frontend = format!("MasterOnionAddress {}", address(2).display_unredacted());
+    let files = [
+        ("site/authorized_clients/a.auth", public_line(&public(1))),
+        ("site/ob_config", frontend),
+        ("keys/a.auth_private", private_line(address(3), &[3; 32]).to_string()),
+        ("included", "SafeSocks 1".to_owned()),
+    ];
+    let dir = directory(&files.each_ref().map(|(name, text)| (*name, text.as_str())));
+    let root = dir.path().display();
+    let torrc = service(&dir.path().join("site"))
+        + &format!("HiddenServiceOnionbalanceInstance 1\nClientOnionAuthDir {root}/keys\n")
+        + &format!("%include {root}/included");
+    let clean = accepted(&torrc);
+    assert_eq!(clean.services[0].authorized_clients, Some(vec![public(1)]));
+    assert!(clean.client_keys.keys.len() == 1 && clean.options.safe_socks);
+
+    for (name, text) in &files {
+        let path = dir.path().join(name);
+        let unmarked: Vec<u8> = text.encode_utf16().flat_map(u16::to_le_bytes).collect();
+        let latin_1 = [text.as_bytes(), b"\xa0"].concat();
+        for (saved, cause) in [(unmarked, "without a byte order mark"), (latin_1, "not UTF-8")] {
+            fs::write(&path, saved).unwrap();
+            let report = format!("{:?}", load(&torrc).1);
+            assert!(report.contains(cause), "{name}: {report}");
+        }
+        for saved in ways_of_saving(text) {
+            fs::write(&path, &saved).unwrap();
+            assert_eq!(accepted(&torrc), clean, "{name}: {saved:?}");
+        }
     }
 }
 
@@ -218,7 +260,7 @@ fn an_instance_needs_a_frontend_and_is_warned_about_its_defences() {
     let (config, report) = instance(&[("ob_config", &(line(1) + &line(2)))]);
     let service = config.unwrap().services.remove(0);
     assert!(service.frontends == [address(1), address(2)]);
-    assert_eq!(service.defences.proof_of_work(), None);
+    assert_eq!(service.service_config().proof_of_work, None);
     assert!(format!("{:?}", report.notes()).contains("neither proof of work nor Onion Pass"));
 
     assert!(instance(&[]).1.errors()[0].contains("torrc line 3"));

@@ -1,4 +1,6 @@
-//! The kinds of value that many options share. An error says what was found and what is wanted.
+//! Parses the forms of value that many options share, with the units of tor's manual page.
+//!
+//! An error says what was found and what is wanted.
 
 use std::ffi::OsStr;
 use std::ops::RangeInclusive;
@@ -6,27 +8,45 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use crate::{CURLY_QUOTES, Report, Setting, expand_home, quote, unquote};
+use nix::unistd::User;
+
+use crate::report::{CURLY_QUOTES, quote};
+use crate::syntax::unquote;
 
 /// What fits in `sun_path` on Linux, less the final NUL.
 const MAX_SOCKET_PATH_BYTES: usize = 107;
 
-pub fn flag(text: &str) -> Result<bool, String> {
-    match text {
-        "0" => Ok(false),
-        "1" => Ok(true),
-        _ => Err(format!("{} is not 0 or 1", quote(text))),
+pub(crate) fn flag(text: &str) -> Result<bool, String> {
+    keyword(text, [("0", false), ("1", true)])
+}
+
+/// `None` is `auto`.
+pub(crate) fn auto_flag(text: &str) -> Result<Option<bool>, String> {
+    keyword(text, [("0", Some(false)), ("1", Some(true)), ("auto", None)])
+}
+
+/// Reads one of a few words, in any letter case.
+pub(crate) fn keyword<T, const N: usize>(text: &str, choices: [(&str, T); N]) -> Result<T, String> {
+    let mut words = Vec::new();
+    for (word, value) in choices {
+        if word.eq_ignore_ascii_case(text) {
+            return Ok(value);
+        }
+        words.push(word);
+    }
+    let last = words.pop().unwrap_or_default();
+    Err(format!("{} is not {} or {last}", quote(text), words.join(", ")))
+}
+
+pub(crate) fn account(name: &str) -> Result<User, String> {
+    match User::from_name(name) {
+        Ok(Some(user)) => Ok(user),
+        Ok(None) => Err(format!("there is no user {}; create it, or name another", quote(name))),
+        Err(error) => Err(format!("cannot look up the user {}: {error}", quote(name))),
     }
 }
 
-pub fn auto_flag(text: &str) -> Result<Option<bool>, String> {
-    if text.eq_ignore_ascii_case("auto") {
-        return Ok(None);
-    }
-    flag(text).map(Some).map_err(|_| format!("{} is not 0, 1 or auto", quote(text)))
-}
-
-pub fn number<T>(text: &str, range: RangeInclusive<T>) -> Result<T, String>
+pub(crate) fn number<T>(text: &str, range: RangeInclusive<T>) -> Result<T, String>
 where
     T: std::str::FromStr + PartialOrd + std::fmt::Display,
 {
@@ -35,12 +55,17 @@ where
     })
 }
 
-pub fn port(text: &str) -> Result<u16, String> {
+pub(crate) fn port(text: &str) -> Result<u16, String> {
     number(text, 1..=u16::MAX).map_err(|_| format!("{} is not a port from 1 to 65535", quote(text)))
 }
 
-pub fn ports(text: &str) -> Result<Vec<u16>, String> {
-    text.split(',').map(str::trim_ascii).filter(|item| !item.is_empty()).map(port).collect()
+/// The items of a list with commas, without the empty ones.
+pub(crate) fn items(text: &str) -> impl Iterator<Item = &str> {
+    text.split(',').map(str::trim_ascii).filter(|item| !item.is_empty())
+}
+
+pub(crate) fn ports(text: &str) -> Result<Vec<u16>, String> {
+    items(text).map(port).collect()
 }
 
 /// Splits `90seconds` or `1.5 GB`. The unit comes back in lower case.
@@ -66,7 +91,7 @@ fn duration(text: &str, seconds_without_unit: f64) -> Result<Duration, String> {
         Some(number * seconds)
     });
     match parsed {
-        // tor's limit, which also keeps `Instant + Duration` from overflowing.
+        // This is tor's limit. It also keeps `Instant + Duration` from overflowing.
         Some(seconds) if seconds <= f64::from(i32::MAX) => Ok(Duration::from_secs_f64(seconds)),
         Some(_) => Err(format!("{} is too long; the limit is 68 years", quote(text))),
         None => Err(format!(
@@ -76,21 +101,16 @@ fn duration(text: &str, seconds_without_unit: f64) -> Result<Duration, String> {
     }
 }
 
-pub fn interval(text: &str) -> Result<Duration, String> {
+pub(crate) fn interval(text: &str) -> Result<Duration, String> {
     duration(text, 1.0)
 }
 
-pub fn positive_interval(text: &str) -> Result<Duration, String> {
-    let interval = interval(text)?;
-    if interval.is_zero() { Err("the time must be above 0".into()) } else { Ok(interval) }
-}
-
-pub fn milliseconds(text: &str) -> Result<Duration, String> {
+pub(crate) fn milliseconds(text: &str) -> Result<Duration, String> {
     duration(text, 0.001)
 }
 
-/// In bytes.
-pub fn size(text: &str) -> Result<u64, String> {
+/// Reads an amount of data, and returns it in bytes.
+pub(crate) fn size(text: &str) -> Result<u64, String> {
     const PREFIXES: [(&str, &str); 4] =
         [("k", "kilo"), ("m", "mega"), ("g", "giga"), ("t", "tera")];
     let parsed = amount(text).and_then(|(number, unit)| {
@@ -111,13 +131,13 @@ pub fn size(text: &str) -> Result<u64, String> {
 }
 
 /// Splits off the first word, and the blanks after it.
-pub fn first_word(text: &str) -> (&str, &str) {
+pub(crate) fn first_word(text: &str) -> (&str, &str) {
     let (word, rest) = text.split_once(|c: char| c.is_ascii_whitespace()).unwrap_or((text, ""));
     (word, rest.trim_ascii_start())
 }
 
 /// Splits `host`, `host:port`, `[v6]`, `[v6]:port` or a bare IPv6 address.
-pub fn host_and_port(text: &str) -> (&str, Option<&str>) {
+pub(crate) fn host_and_port(text: &str) -> (&str, Option<&str>) {
     if let Some(bracketed) = text.strip_prefix('[') {
         return match (bracketed.split_once("]:"), bracketed.strip_suffix(']')) {
             (Some((host, port)), _) => (host, Some(port)),
@@ -130,29 +150,24 @@ pub fn host_and_port(text: &str) -> (&str, Option<&str>) {
     }
 }
 
-/// The whole value as a path.
-pub fn path(setting: &Setting, report: &mut Report) -> Option<PathBuf> {
-    let path = absolute(&setting.value).map_err(|cause| report.refuse(setting, cause)).ok()?;
-    // Either can quietly lead to a new directory, and so to new keys and a new address.
-    if !setting.value.starts_with(b"/") && !setting.value.starts_with(b"~/") {
-        report.warn(setting, format!("the path is relative; from here it means {path:?}"));
+/// Replaces a leading `~` with the home directory.
+pub(crate) fn expand_home(path: &Path) -> PathBuf {
+    match (path.strip_prefix("~"), std::env::home_dir()) {
+        (Ok(rest), Some(home)) => home.join(rest),
+        _ => path.to_owned(),
     }
-    if path.to_str().is_none() {
-        report.warn(setting, format!("{path:?} is not UTF-8; check the file's encoding"));
-    }
-    Some(path)
 }
 
-pub fn absolute(bytes: &[u8]) -> Result<PathBuf, String> {
+/// Reads a path, which starts from the working directory if it is relative.
+pub(crate) fn absolute(bytes: &[u8]) -> Result<PathBuf, String> {
     let text = String::from_utf8_lossy(bytes);
-    // 0x91 to 0x94 are the curly quotes of Windows-1252.
-    if text.starts_with(CURLY_QUOTES) || matches!(bytes, [b'\'' | 0x91..=0x94, ..]) {
+    if text.starts_with(CURLY_QUOTES) || text.starts_with('\'') {
         return Err("only straight double quotes can enclose a path".into());
     }
     if text.trim() != text.trim_ascii() {
         return Err(format!("the path {} starts or ends with an unusual space", quote(&text)));
     }
-    // Pasted unseen, these would lead to a new directory.
+    // These are pasted without being seen, and would lead to a new directory with new keys.
     if text.contains("\x1b[") || text.contains(['\u{200b}', '\u{feff}']) {
         return Err(format!("the path {} is not what it looks like", quote(&text)));
     }
@@ -161,7 +176,7 @@ pub fn absolute(bytes: &[u8]) -> Result<PathBuf, String> {
 }
 
 /// Reads what follows `unix:`, a word or a quoted string, and returns the rest of the line too.
-pub fn socket_path(text: &str) -> Result<(PathBuf, &str), String> {
+pub(crate) fn socket_path(text: &str) -> Result<(PathBuf, &str), String> {
     let (bytes, rest) = if text.starts_with('"') {
         let (bytes, rest) = unquote(text.as_bytes())?;
         (bytes, text[text.len() - rest.len()..].trim_ascii_start())

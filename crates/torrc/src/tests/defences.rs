@@ -1,16 +1,15 @@
 //! The options of the flood defences.
 
-use tearless_client::Spending;
-use tearless_client::wallet::Storage;
-use tearless_service::{Earning, LaunchRate, PassConfig};
+use tearless_onion::ServiceConfig;
+use tearless_onion::service::{Earning, LaunchRate, PassConfig};
+use tearless_onion::wallet::{Spending, Storage};
 
-use super::super::defences::Defences;
 use super::{accepted, load};
 
 const SERVICE: &str = "HiddenServiceDir /nowhere/a\nHiddenServicePort 80\n";
 
-fn defences(lines: &str) -> Defences {
-    accepted(format!("{SERVICE}{lines}")).services.remove(0).defences
+fn defences(lines: &str) -> ServiceConfig {
+    accepted(format!("{SERVICE}{lines}")).services[0].service_config()
 }
 
 #[test]
@@ -19,41 +18,42 @@ fn limits_are_tors_and_count_only_while_their_defence_is_on() {
         "HiddenServicePoWDefensesEnabled 0\nHiddenServicePoWQueueRate 5000\n\
          HiddenServiceEnableIntroDoSRatePerSec 900",
     );
-    assert_eq!((off.proof_of_work(), off.introduction_limit(), off.passes()), (None, None, None));
+    assert_eq!((off.proof_of_work, off.introduction_limit, off.passes), (None, None, None));
     let on = defences("HiddenServicePoWDefensesEnabled 1\nHiddenServiceEnableIntroDoSDefense 1");
-    assert_eq!(on.proof_of_work(), Some(LaunchRate { per_second: 250, burst: 2500 }));
-    assert_eq!(on.introduction_limit().map(|it| (it.per_second, it.burst)), Some((25, 200)));
+    assert_eq!(on.proof_of_work, Some(LaunchRate { per_second: 250, burst: 2500 }));
+    assert_eq!(on.introduction_limit.map(|it| (it.per_second, it.burst)), Some((25, 200)));
 }
 
 #[test]
 fn proof_of_work_is_on_unasked_and_then_no_rate_is_refused() {
-    assert_eq!(defences("").proof_of_work(), Some(LaunchRate::default()));
-    let fast = defences("HiddenServicePoWQueueRate 5000").proof_of_work();
+    assert_eq!(defences("").proof_of_work, Some(LaunchRate::default()));
+    let fast = defences("HiddenServicePoWQueueRate 5000").proof_of_work;
     assert_eq!(fast, Some(LaunchRate { per_second: 5000, burst: 5000 }));
 }
 
 #[test]
 fn passes_bring_proof_of_work_unless_it_is_turned_off() {
     let on = defences("HiddenServiceOnionPassPrice 7\nhiddenserviceonionpass POW");
-    assert_eq!(on.passes(), Some(PassConfig { price: 7, ..PassConfig::new(Earning::Work) }));
-    assert!(on.proof_of_work().is_some());
+    assert_eq!(on.passes, Some(PassConfig { price: 7, ..PassConfig::new(Earning::Work) }));
+    assert!(on.proof_of_work.is_some());
     let alone = defences("HiddenServicePoWDefensesEnabled 0\nHiddenServiceOnionPass pow");
-    assert!(alone.passes().is_some() && alone.proof_of_work().is_none());
+    assert!(alone.passes.is_some() && alone.proof_of_work.is_none());
 }
 
 #[test]
 fn a_client_keeps_on_disk_only_the_sites_that_it_is_told_to() {
-    let passes = accepted("OnionPass always\nOnionPassWallet memory\nOnionPassBatch 100").passes;
-    assert_eq!((passes.spending, passes.batch), (Spending::Always, 100));
-    assert_eq!(passes.storage, Storage::Memory);
-    let passes = accepted("").passes;
-    assert_eq!((passes.spending, passes.batch), (Spending::UnderLoad, 30));
-    assert_eq!(passes.storage, Storage::Kept(Vec::new()));
-    assert_eq!(accepted("OnionPassWallet disk").passes.storage, Storage::Disk);
+    let client =
+        accepted("OnionPass always\nOnionPassWallet memory\nOnionPassBatch 100").tor_config();
+    assert_eq!((client.pass_spending, client.pass_batch), (Spending::Always, 100));
+    assert_eq!(client.pass_storage, Storage::Memory);
+    let client = accepted("").tor_config();
+    assert_eq!((client.pass_spending, client.pass_batch), (Spending::UnderLoad, 30));
+    assert_eq!(client.pass_storage, Storage::Kept(Vec::new()));
+    assert_eq!(accepted("OnionPassWallet disk").pass_storage, Storage::Disk);
 
     let onion = "pg6mmjiyjmcrsslvykfwnntlaru7p5svn6y2ymmju6nubxndf4pscryd.onion";
     let keep = format!("OnionPassKeep {onion}\n");
-    assert_eq!(accepted(&keep).passes.storage, Storage::Kept(vec![onion.parse().unwrap()]));
+    assert_eq!(accepted(&keep).pass_storage, Storage::Kept(vec![onion.parse().unwrap()]));
     assert!(load(format!("{keep}OnionPassWallet memory")).0.is_none());
     assert!(load(keep.repeat(256)).0.is_some() && load(keep.repeat(257)).0.is_none());
 }

@@ -1,0 +1,385 @@
+//! The rows of every other option of tor 0.4.9, grouped by what Tearless does about them and why.
+//!
+//! [`Support`] gives the rule by which they are judged. A value that asks for nothing, such as
+//! `UseBridges 0`, is always accepted. To implement an option, move it to `obeyed.rs`.
+
+use crate::row::Kind::{self, *};
+use crate::row::Support::{self, *};
+use crate::row::{Row, Scope};
+
+/// Options whose rows differ only in name.
+#[derive(Clone, Copy)]
+struct Alike {
+    kind: Kind,
+    names: &'static str,
+    default: Option<&'static str>,
+    also_harmless: Option<&'static str>,
+}
+
+const fn of(kind: Kind, names: &'static str) -> Alike {
+    Alike { kind, names, default: None, also_harmless: None }
+}
+
+impl Alike {
+    /// Without this, the default is 0, `auto` or unset, according to the kind.
+    const fn default(self, value: &'static str) -> Self {
+        Self { default: Some(value), ..self }
+    }
+
+    const fn also_harmless(self, value: &'static str) -> Self {
+        Self { also_harmless: Some(value), ..self }
+    }
+}
+
+pub(super) fn rows() -> Vec<Row> {
+    let mut rows = Vec::new();
+    for &(support, options) in GROUPS {
+        for &Alike { kind, names, default, also_harmless } in options {
+            for name in names.split_whitespace() {
+                let row = Row::new(name, kind, Scope::Daemon, "");
+                rows.push(Row { support, default, also_harmless, ..row });
+            }
+        }
+    }
+    rows
+}
+
+#[rustfmt::skip]
+const GROUPS: &[(Support, &[Alike])] = &[
+    (Refused("you would connect to public relays, in plain view"), &[
+        of(Flag, "UseBridges"),
+    ]),
+    (Refused("connections would bypass your proxy"), &[
+        of(Text, "HTTPProxy HTTPSProxy Socks4Proxy Socks5Proxy TCPProxy"),
+    ]),
+    (Refused("connections would go to addresses and ports that you ruled out"), &[
+        of(Flag, "FascistFirewall"),
+        of(List, "ReachableAddresses ReachableORAddresses"),
+    ]),
+    (Refused("you would join the public network"), &[
+        of(List, "AlternateDirAuthority"),
+    ]),
+    (Refused("traffic would go on past your quota"), &[
+        of(Size, "AccountingMax"),
+    ]),
+    (Refused("the daemon would use the network at once"), &[
+        of(Flag, "DormantOnFirstStartup"),
+    ]),
+    (Refused("an idle daemon would go on using the network"), &[
+        of(Interval, "DormantClientTimeout CircuitsAvailableTimeout"),
+    ]),
+    (Refused("circuits could use relays that you ruled out"), &[
+        of(Relays, "
+            EntryNodes MiddleNodes ExitNodes ExcludeNodes ExcludeExitNodes HSLayer2Nodes
+            HSLayer3Nodes
+        "),
+        of(List, "NodeFamily"),
+        of(AutoFlag, "GeoIPExcludeUnknown").also_harmless("0"),
+    ]),
+    (Refused("the same guards would see you wherever you go"), &[
+        of(Flag, "UseEntryGuards").default("1"),
+    ]),
+    (Refused("more guards could see you than you allowed"), &[
+        of(Number, "NumEntryGuards NumPrimaryGuards NumDirectoryGuards"),
+        of(Interval, "GuardLifetime"),
+    ]),
+    (Refused("a guard that breaks circuits would be kept"), &[
+        of(AutoFlag, "PathBiasDropGuards").also_harmless("0"),
+    ]),
+    (Refused("you would be warned of a guard that breaks circuits at the consensus's thresholds, not yours"), &[
+        of(Number, "
+            PathBiasCircThreshold PathBiasScaleThreshold PathBiasScaleUseThreshold
+            PathBiasUseThreshold
+        ").default("-1"),
+        of(Fraction, "
+            PathBiasExtremeRate PathBiasExtremeUseRate PathBiasNoticeRate PathBiasNoticeUseRate
+            PathBiasWarnRate
+        ").default("-1"),
+    ]),
+    (Refused("circuits could be built from less of the network than you asked for"), &[
+        of(Fraction, "PathsNeededToBuildCircuits").default("-1"),
+    ]),
+    (Refused("directories would get requests that you turned off"), &[
+        of(Flag, "
+            PublishHidServDescriptors FetchHidServDescriptors FetchServerDescriptors
+        ").default("1"),
+    ]),
+    (Refused("directory requests would not be anonymous"), &[
+        of(Flag, "__AllDirActionsPrivate"),
+    ]),
+    (Refused("streams would go to the address that you meant to replace"), &[
+        of(List, "MapAddress"),
+    ]),
+    (Refused("exits could read what is sent to these ports"), &[
+        of(Commas, "RejectPlaintextPorts"),
+    ]),
+    (Refused("streams would not wait for your controller"), &[
+        of(Flag, "__LeaveStreamsUnattached"),
+    ]),
+    (Refused("the daemon and its services would outlive their controller"), &[
+        of(Number, "__OwningControllerFD").default("18446744073709551615"),
+    ]),
+    (Refused("anyone could connect to the service"), &[
+        of(Obsolete, "HiddenServiceAuthorizeClient"),
+    ]),
+    (Refused("puzzles that strangers choose would be compiled to machine code"), &[
+        of(AutoFlag, "CompiledProofOfWorkHash").also_harmless("1"),
+    ]),
+    (Refused("the daemon would run without a sandbox"), &[
+        of(Flag, "Sandbox"),
+    ]),
+    (Refused("keys could be written to swap"), &[
+        of(Flag, "DisableAllSwap"),
+    ]),
+    (Refused("the relay would never be an exit"), &[
+        of(AutoFlag, "ExitRelay").also_harmless("0"),
+    ]),
+    (Refused("the relay would never be a bridge, and would be listed publicly"), &[
+        of(Flag, "BridgeRelay"),
+    ]),
+    (Refused("nothing would answer on this port"), &[
+        of(List, "DirPort ExtORPort").also_harmless("0"),
+    ]),
+    (Refused("the authority that you expect would not run"), &[
+        of(Flag, "AuthoritativeDirectory V3AuthoritativeDirectory BridgeAuthoritativeDir"),
+    ]),
+    (RefusedInRelay("the relay would never be an exit"), &[
+        of(Flag, "ReducedExitPolicy IPv6Exit"),
+    ]),
+    (RefusedInRelay("the relay would never be a bridge, and would be listed publicly"), &[
+        of(List, "ServerTransportListenAddr ServerTransportOptions ServerTransportPlugin"),
+        of(Text, "BridgeDistribution"),
+    ]),
+    (RefusedInRelay("clients could put several of your relays in one circuit"), &[
+        of(List, "MyFamily FamilyId"),
+    ]),
+    (RefusedInRelay("the identity key would be made and kept here"), &[
+        of(Flag, "OfflineMasterKey"),
+    ]),
+    (RefusedInRelay("the relay would use the keys in DataDirectory/keys"), &[
+        of(Path, "KeyDirectory"),
+    ]),
+    // Refusing to start would leave these ports just as closed, and all the others too.
+    (Warned("nothing answers on this port; send its applications to a SocksPort"), &[
+        of(List, "TransPort NATDPort DNSPort HTTPTunnelPort").also_harmless("0"),
+    ]),
+    (Warned("onion addresses cannot be resolved to virtual ones"), &[
+        of(Flag, "AutomapHostsOnResolve"),
+    ]),
+    (Warned("a site may see you come from several exits"), &[
+        of(Commas, "TrackHostExits"),
+    ]),
+    (Warned("connections to these ports are not reported"), &[
+        of(Commas, "WarnPlaintextPorts"),
+    ]),
+    // Ignoring a 0 can only leave the user better protected.
+    (Warned("onion circuits still use vanguards"), &[
+        of(AutoFlag, "VanguardsLiteEnabled").also_harmless("1"),
+    ]),
+    (Warned("relays are dialled over IPv4 first; ClientUseIPv4 0 prevents that"), &[
+        of(AutoFlag, "ClientPreferIPv6ORPort").also_harmless("0"),
+    ]),
+    (Warned("signals still stop or reload the daemon"), &[
+        of(Flag, "__DisableSignalHandlers"),
+    ]),
+    (Warned("only the owner can read the directory"), &[
+        of(Flag, "DataDirectoryGroupReadable"),
+        of(AutoFlag, "CacheDirectoryGroupReadable").also_harmless("0"),
+    ]),
+    (Warned("one link may use all the bandwidth"), &[
+        of(Size, "PerConnBWRate PerConnBWBurst"),
+    ]),
+    (Warned("a relay may advertise more"), &[
+        of(Size, "MaxAdvertisedBandwidth").default("1073741824"),
+    ]),
+    (Warned("a relay always serves the directory"), &[
+        of(Flag, "DirCache").default("1"),
+    ]),
+    (Warned("a relay serves the directory to everyone"), &[
+        of(List, "DirPolicy"),
+    ]),
+    (Ignored("it is obsolete in tor too; remove it"), &[
+        of(Obsolete, "
+            __UseFilteringSSLBufferevents AllowDotExit AllowInvalidNodes AllowSingleHopCircuits
+            AllowSingleHopExits AlternateHSAuthority AndroidIdentityTag AuthDirBadDir
+            AuthDirBadDirCCs AuthDirListBadDirs AuthDirMaxServersPerAuthAddr AuthDirRejectUnlisted
+            CircuitIdleTimeout ClientAutoIPv6ORPort
+            ClientBootstrapConsensusAuthorityOnlyMaxDownloadTries
+            ClientBootstrapConsensusMaxDownloadTries CloseHSClientCircuitsImmediatelyOnTimeout
+            CloseHSServiceRendCircuitsImmediatelyOnTimeout ControlListenAddress DirListenAddress
+            DisableIOCP DisableV2DirectoryInfo_ DNSListenAddress DynamicDHGroups
+            ExcludeSingleHopRelays FallbackNetworkstatusFile FastFirstHopPK FetchV2Networkstatus
+            Group HidServAuth HidServDirectoryV2 MaxOnionsPending NamingAuthoritativeDirectory
+            NATDListenAddress OptimisticData ORListenAddress PathBiasDisableRate
+            PathBiasMultFactor PathBiasScaleFactor PathBiasUseCloseCounts PortForwarding
+            PortForwardingHelper PredictedPortsRelevanceTime PreferTunneledDirConns
+            RecommendedPackages RunTesting SchedulerHighWaterMark__ SchedulerLowWaterMark__
+            SchedulerMaxFlushCells__ SocksListenAddress StrictEntryNodes StrictExitNodes
+            Support022HiddenServices TestingCertMaxDownloadTries TestingConsensusMaxDownloadTries
+            TestingDescriptorMaxDownloadTries TestingEnableTbEmptyEvent
+            TestingEstimatedDescriptorPropagationTime TestingMicrodescMaxDownloadTries TLSECGroup
+            Tor2webMode Tor2webRendezvousPoints TransListenAddress TunnelDirConns
+            UseEntryGuardsAsDirGuards UseFilteringSSLBufferevents UseNTorHandshake
+            UserspaceIOCPBuffers V1AuthoritativeDirectory V2AuthoritativeDirectory
+            VoteOnHidServDirectoriesV2 WarnUnsafeSocks
+        "),
+    ]),
+    (Ignored("it only adjusts an option that is not implemented"), &[
+        of(List, "Bridge ClientTransportPlugin AlternateBridgeAuthority OutboundBindAddressPT"),
+        of(Flag, "
+            UpdateBridgesFromAuthority ReconfigDropsBridgeDescs StrictNodes
+            ExtORPortCookieAuthFileGroupReadable
+        "),
+        of(Text, "
+            TestingBridgeBootstrapDownloadInitialDelay TestingBridgeDownloadInitialDelay
+            HTTPProxyAuthenticator HTTPSProxyAuthenticator Socks5ProxyPassword Socks5ProxyUsername
+            AccountingStart VirtualAddrNetworkIPv4 VirtualAddrNetworkIPv6 TransProxyType
+        "),
+        of(Commas, "FirewallPorts AutomapHostsSuffixes"),
+        of(Path, "
+            GeoIPFile GeoIPv6File ExtORPortCookieAuthFile DirPortFrontPage FamilyKeyDirectory
+        "),
+        of(Text, "AccountingRule").default("max"),
+        of(Interval, "TrackHostExitsExpire"),
+        of(AutoFlag, "KeyDirectoryGroupReadable"),
+    ]),
+    (Ignored("the daemon never goes dormant"), &[
+        of(Flag, "
+            DormantCanceledByStartup DormantTimeoutDisabledByIdleStreams DormantTimeoutEnabled
+        "),
+    ]),
+    (Ignored("the daemon starts no other program"), &[
+        of(Flag, "NoExec"),
+    ]),
+    (Ignored("directories are reached only at their ORPort"), &[
+        of(List, "ReachableDirAddresses"),
+        of(AutoFlag, "ClientPreferIPv6DirPort"),
+    ]),
+    (Ignored("the daemon fetches only the documents that it needs, on its own schedule"), &[
+        of(AutoFlag, "UseMicrodescriptors"),
+        of(Flag, "
+            FetchDirInfoEarly FetchDirInfoExtraEarly FetchUselessDescriptors DownloadExtraInfo
+        "),
+        of(Fraction, "DirAuthorityFallbackRate"),
+        of(Number, "ClientBootstrapConsensusMaxInProgressTries"),
+        of(Text, "
+            ClientBootstrapConsensusAuthorityDownloadInitialDelay
+            ClientBootstrapConsensusAuthorityOnlyDownloadInitialDelay
+            ClientBootstrapConsensusFallbackDownloadInitialDelay
+            TestingClientConsensusDownloadInitialDelay TestingClientDownloadInitialDelay
+            TestingServerConsensusDownloadInitialDelay TestingServerDownloadInitialDelay
+        "),
+        of(Interval, "TestingClientMaxIntervalWithoutRequest TestingDirConnectionMaxStall"),
+    ]),
+    (Ignored("the daemon times its own circuits, streams and links"), &[
+        of(Interval, "NewCircuitPeriod CircuitStreamTimeout KeepalivePeriod ShutdownWaitLength"),
+        of(Number, "MaxClientCircuitsPending"),
+    ]),
+    (Ignored("this part of the protocol cannot be adjusted"), &[
+        of(Flag, "__AlwaysCongestionControl AllowNonRFC953Hostnames"),
+        of(AutoFlag, "ExtendByEd25519ID UseGuardFraction"),
+    ]),
+    (Ignored("there is no conflux"), &[
+        of(AutoFlag, "ConfluxEnabled").default("0"),
+        of(Text, "ConfluxClientUX"),
+    ]),
+    (Ignored("the daemon schedules its own cells, and manages its own sockets and ciphers"), &[
+        of(Commas, "Schedulers"),
+        of(Fraction, "KISTSockBufSizeFactor CircuitPriorityHalflife"),
+        of(Milliseconds, "KISTSchedRunInterval TokenBucketRefillInterval"),
+        of(Flag, "CountPrivateBandwidth ConstrainedSockets DisableOOSCheck HardwareAccel"),
+        of(Number, "ConnLimit"),
+        of(Size, "ConstrainedSockSize"),
+        of(Text, "AccelName"),
+        of(Path, "AccelDir"),
+    ]),
+    (Ignored("the daemon does not log or report this"), &[
+        of(Interval, "HeartbeatPeriod"),
+        of(Flag, "
+            LogMessageDomains ProtocolWarnings MainloopStats TestingEnableCellStatsEvent
+            TestingEnableConnBwEvent
+        "),
+        of(Size, "MaxUnparseableDescSizeToLog"),
+    ]),
+    (Ignored("no statistics are gathered or published"), &[
+        of(Flag, "
+            CellStatistics ConnDirectionStatistics DirReqStatistics EntryStatistics
+            ExitPortStatistics ExtraInfoStatistics HiddenServiceStatistics OverloadStatistics
+            PaddingStatistics BridgeRecordUsageByCountry
+        "),
+        of(Interval, "RephistTrackTime"),
+    ]),
+    (Ignored("only an exit uses it"), &[
+        of(Flag, "
+            ExitPolicyRejectLocalInterfaces ReevaluateExitPolicy ServerDNSAllowBrokenConfig
+            ServerDNSAllowNonRFC953Hostnames ServerDNSDetectHijacking ServerDNSRandomizeCase
+            ServerDNSSearchDomains __SbwsExit
+        "),
+        of(Flag, "ExitPolicyRejectPrivate").default("1"),
+        of(AutoFlag, "RefuseUnknownExits DoSStreamCreationEnabled"),
+        of(List, "OutboundBindAddressExit"),
+        of(Path, "ServerDNSResolvConfFile"),
+        of(Commas, "ServerDNSTestAddresses"),
+        of(Number, "DoSStreamCreationBurst DoSStreamCreationDefenseType DoSStreamCreationRate"),
+    ]),
+    (Ignored("a relay has its own limits, or takes them from the consensus"), &[
+        of(AutoFlag, "DoSRefuseSingleHopClientRendezvous"),
+        of(Number, "
+            DoSCircuitCreationBurst DoSCircuitCreationDefenseType DoSCircuitCreationMinConnections
+            DoSCircuitCreationRate DoSConnectionConnectBurst DoSConnectionConnectRate
+            DoSConnectionDefenseType
+        "),
+        of(Interval, "
+            DoSCircuitCreationDefenseTimePeriod DoSConnectionConnectDefenseTimePeriod
+            MaxConsensusAgeForDiffs
+        "),
+        of(Milliseconds, "MaxOnionQueueDelay"),
+    ]),
+    (Ignored("a relay neither discovers nor tests its own address"), &[
+        of(Flag, "AddressDisableIPv6 AssumeReachable DirAllowPrivateAddresses"),
+        of(AutoFlag, "AssumeReachableIPv6"),
+    ]),
+    (Ignored("a relay renews its keys and its descriptor on its own schedule"), &[
+        of(Interval, "
+            SigningKeyLifetime SSLKeyLifetime TestingAuthKeyLifetime TestingAuthKeySlop
+            TestingLinkCertLifetime TestingLinkKeySlop TestingSigningKeySlop
+            TestingMinTimeToReportBandwidth
+        "),
+    ]),
+    (Ignored("only a directory authority uses it"), &[
+        of(Flag, "
+            AuthDirHasIPv6Connectivity AuthDirListBadExits AuthDirListMiddleOnly AuthDirPinKeys
+            AuthDirRejectRequestsUnderLoad AuthDirSharedRandomness AuthDirTestEd25519LinkKeys
+            AuthDirTestReachability V3AuthUseLegacyKey TestingDirAuthVoteExitIsStrict
+            TestingDirAuthVoteGuardIsStrict TestingDirAuthVoteHSDirIsStrict
+            VersioningAuthoritativeDirectory
+        "),
+        of(Number, "
+            AuthDirMaxServersPerAddr V3AuthNIntervalsValid MinMeasuredBWsForAuthToIgnoreAdvertised
+        "),
+        of(Fraction, "AuthDirVoteGuardBwThresholdFraction AuthDirVoteGuardGuaranteeWFU"),
+        of(Interval, "
+            AuthDirVoteGuardGuaranteeTimeKnown AuthDirVoteStableGuaranteeMinUptime
+            AuthDirVoteStableGuaranteeMTBF V3AuthDistDelay V3AuthVoteDelay V3AuthVotingInterval
+            TestingAuthDirTimeToLearnReachability TestingV3AuthInitialDistDelay
+            TestingV3AuthInitialVoteDelay TestingV3AuthInitialVotingInterval
+            TestingV3AuthVotingStartOffset MinUptimeHidServDirectoryV2
+        "),
+        of(Size, "
+            AuthDirFastGuarantee AuthDirGuardBWGuarantee TestingMinExitFlagThreshold
+            TestingMinFastFlagThreshold
+        "),
+        of(Commas, "AuthDirBadExitCCs AuthDirInvalidCCs AuthDirMiddleOnlyCCs AuthDirRejectCCs"),
+        of(Relays, "
+            AuthDirVoteGuard TestingDirAuthVoteExit TestingDirAuthVoteGuard
+            TestingDirAuthVoteHSDir
+        "),
+        of(List, "
+            AuthDirBadExit AuthDirInvalid AuthDirMiddleOnly AuthDirReject
+            RecommendedClientVersions RecommendedServerVersions RecommendedVersions
+            ConsensusParams
+        "),
+        of(Path, "V3BandwidthsFile GuardfractionFile"),
+        of(Text, "MinimalAcceptedServerVersion BridgePassword"),
+    ]),
+];
