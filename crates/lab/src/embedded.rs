@@ -80,7 +80,7 @@ pub struct Node {
     /// Its introduction points, which take requests as if circuits had brought them.
     pub introductions: tearless_relay::IntroductionPoints,
     /// Its bans, and the circuits that it has destroyed at a queue limit.
-    pub punishments: tearless_relay::Punishments,
+    pub punishments: tearless_relay::DosMitigation,
     pub(crate) network: Network,
     _tasks: JoinSet<()>,
 }
@@ -101,7 +101,7 @@ impl Node {
         let target = relay.target();
         let introductions = relay.introductions();
         let mut tasks = JoinSet::new();
-        let punishments = relay.punishments();
+        let punishments = relay.dos_mitigation();
         tasks.spawn(relay.run());
         tasks.spawn(network.clone().run());
         Ok(Self { target, introductions, punishments, network, _tasks: tasks })

@@ -1,4 +1,5 @@
-//! Limits what one IP address may hold.
+//! Limits what one IP address may hold at a time. These limits are the relay's own and always
+//! apply, unlike those in `dos`, which the consensus sets.
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
@@ -10,7 +11,8 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 type Counts = Arc<Mutex<HashMap<IpAddr, usize>>>;
 
-/// One subscriber has a whole IPv6 /64.
+/// The address under which `address` is counted. For IPv6 that is its /64, since one subscriber has
+/// all of those.
 pub(crate) fn subscriber(address: IpAddr) -> IpAddr {
     match address.to_canonical() {
         IpAddr::V6(ip) => Ipv6Addr::from_bits(ip.to_bits() >> 64 << 64).into(),
@@ -18,6 +20,7 @@ pub(crate) fn subscriber(address: IpAddr) -> IpAddr {
     }
 }
 
+/// Counts how many of one kind of thing each address holds, up to a limit.
 pub(crate) struct Counter {
     limit: usize,
     counts: Counts,
@@ -34,7 +37,7 @@ impl Counter {
         Self { limit, counts: Counts::default() }
     }
 
-    /// `None` if the address is at its limit.
+    /// Counts one more thing for `address`, or returns `None` if it is at its limit.
     pub(crate) fn admit(&self, address: IpAddr) -> Option<Counted> {
         let address = subscriber(address);
         let mut counts = lock(&self.counts);
@@ -57,21 +60,27 @@ impl Drop for Counted {
 }
 
 /// A limit on work in progress, of which one address can take only a share.
-pub(crate) struct Pending {
+pub(crate) struct WorkLimit {
     total: Arc<Semaphore>,
     shares: Counter,
 }
 
-/// One piece of such work, until this is dropped.
-pub(crate) type Turn = (Counted, OwnedSemaphorePermit);
+/// Stands for one piece of work in progress, until it is dropped.
+pub(crate) struct WorkPermit {
+    _of_share: Counted,
+    _of_total: OwnedSemaphorePermit,
+}
 
-impl Pending {
-    pub(crate) fn new((total, share): (usize, usize)) -> Self {
+impl WorkLimit {
+    pub(crate) fn new(total: usize, share: usize) -> Self {
         Self { total: Arc::new(Semaphore::new(total)), shares: Counter::new(share) }
     }
 
-    pub(crate) fn admit(&self, address: IpAddr) -> Option<Turn> {
-        Some((self.shares.admit(address)?, self.total.clone().try_acquire_owned().ok()?))
+    pub(crate) fn admit(&self, address: IpAddr) -> Option<WorkPermit> {
+        Some(WorkPermit {
+            _of_share: self.shares.admit(address)?,
+            _of_total: self.total.clone().try_acquire_owned().ok()?,
+        })
     }
 }
 
@@ -80,10 +89,10 @@ mod tests {
     use super::*;
 
     #[test]
-    fn one_address_leaves_turns_for_others() {
-        let pending = Pending::new((3, 2));
-        let turns = [1, 1, 1, 2, 3].map(|host| pending.admit([192, 0, 2, host].into()));
-        assert_eq!(turns.each_ref().map(Option::is_some), [true, true, false, true, false]);
+    fn one_address_leaves_permits_for_others() {
+        let pending = WorkLimit::new(3, 2);
+        let permits = [1, 1, 1, 2, 3].map(|host| pending.admit([192, 0, 2, host].into()));
+        assert_eq!(permits.each_ref().map(Option::is_some), [true, true, false, true, false]);
     }
 
     #[test]

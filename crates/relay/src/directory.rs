@@ -1,10 +1,12 @@
-//! What a relay serves over BEGIN_DIR: the network's directory, and onion descriptors.
+//! What a relay serves over BEGIN_DIR: the network's directory
+//! (<https://spec.torproject.org/dir-spec/index.html>), and onion descriptors
+//! (<https://spec.torproject.org/rend-spec/hsdesc-outer.html>).
 
-mod exchanges;
 #[cfg(test)]
 mod fuzz;
 mod onion_store;
 mod request;
+mod streams;
 
 use std::collections::VecDeque;
 use std::io::Read;
@@ -17,17 +19,24 @@ use tearless_dir::{Certificate, Documents};
 use tearless_host::lock;
 use tearless_proto::onion::DescriptorEnvelope;
 
-use crate::Running;
-pub(crate) use exchanges::Exchanges;
+use crate::RelayContext;
 use onion_store::Store;
 use request::Request;
+pub(crate) use streams::DirectoryStreams;
 
+/// A piece of a reply, which all who are sent it share.
 type Part = Arc<[u8]>;
 
 pub(crate) struct Directory {
     onions: Mutex<Store>,
-    /// The last consensus served: its time, its text, and its text compressed.
-    consensus: Mutex<Option<(SystemTime, Part, Part)>>,
+    consensus: Mutex<Option<ServedConsensus>>,
+}
+
+/// The consensus that was last asked for, in both encodings.
+struct ServedConsensus {
+    valid_after: SystemTime,
+    plain: Part,
+    compressed: Part,
 }
 
 impl Directory {
@@ -36,7 +45,12 @@ impl Directory {
     }
 
     /// The parts of the HTTP reply. `anonymous` says that the request came through another relay.
-    fn answer(&self, relay: &Running, request: Request<'_>, anonymous: bool) -> VecDeque<Part> {
+    fn answer(
+        &self,
+        relay: &RelayContext,
+        request: Request<'_>,
+        anonymous: bool,
+    ) -> VecDeque<Part> {
         let now = relay.network.now();
         let encoding = match request {
             Request::Consensus { deflate: true, .. } => "deflate",
@@ -61,9 +75,10 @@ impl Directory {
         [head.as_bytes().into()].into_iter().chain(body).collect()
     }
 
+    /// The body of the reply, or the HTTP status with which to refuse.
     fn find(
         &self,
-        relay: &Running,
+        relay: &RelayContext,
         request: Request<'_>,
         anonymous: bool,
         now: SystemTime,
@@ -78,7 +93,7 @@ impl Directory {
                 .and_then(|view| view.documents().cloned())
                 .ok_or(404),
         };
-        let any = |parts: Vec<Part>| if parts.is_empty() { Err(404) } else { Ok(parts) };
+        let unless_empty = |parts: Vec<Part>| if parts.is_empty() { Err(404) } else { Ok(parts) };
         match request {
             Request::Bad(status) => Err(status),
             Request::Consensus { since, deflate } => {
@@ -90,37 +105,29 @@ impl Directory {
                 Ok(vec![self.consensus(&documents, deflate)])
             }
             Request::Certificates(wanted) => {
-                let is_wanted = |found: &&Certificate| {
-                    wanted.is_empty()
-                        || wanted.iter().any(|(authority, key)| {
-                            *authority == found.authority
-                                && key.is_none_or(|key| key == found.signing_key)
-                        })
+                let is_wanted = |certificate: &&Certificate| {
+                    wanted.is_empty() || wanted.iter().any(|name| name.matches(certificate))
                 };
-                any(documents()?
-                    .certificates
-                    .iter()
-                    .filter(is_wanted)
-                    .map(|found| found.text.clone())
-                    .collect())
+                let documents = documents()?;
+                let found = documents.certificates.iter().filter(is_wanted);
+                unless_empty(found.map(|certificate| certificate.text.clone()).collect())
             }
             Request::Microdescriptors(digests) => {
                 let documents = documents()?;
-                any(digests
-                    .iter()
-                    .filter_map(|digest| documents.microdescriptors.get(digest).cloned())
-                    .collect())
+                let found = digests.iter().filter_map(|id| documents.microdescriptors.get(id));
+                unless_empty(found.cloned().collect())
             }
             Request::KeyList(digest) => {
                 let documents = documents()?;
                 let list = documents.key_lists.iter().find(|list| *list.consensus() == digest);
                 Ok(vec![list.ok_or(404u16)?.encoded().clone()])
             }
-            Request::StoreRelayDescriptor(text) => authority
-                .is_some_and(|authority| authority.receive_descriptor(text))
-                .then(Vec::new)
-                .ok_or(400),
-            // Serving these to someone whose address we see would invite giving it away.
+            Request::StoreRelayDescriptor(text) => match authority {
+                Some(authority) if authority.receive_descriptor(text) => Ok(Vec::new()),
+                _ => Err(400),
+            },
+            // A client or service that asked directly would show us its address, so that must not
+            // work.
             Request::OnionDescriptor(_) | Request::StoreOnionDescriptor(_) if !anonymous => {
                 Err(503)
             }
@@ -131,10 +138,9 @@ impl Directory {
             }
             Request::StoreOnionDescriptor(text) => {
                 let envelope = DescriptorEnvelope::verify(text, now).map_err(|_| 400u16)?;
-                lock(&self.onions)
-                    .insert(&envelope, text.as_bytes(), now)
-                    .then_some(())
-                    .ok_or(400u16)?;
+                if !lock(&self.onions).insert(&envelope, text.as_bytes(), now) {
+                    return Err(400);
+                }
                 tracing::debug!("Stored an onion descriptor.");
                 Ok(Vec::new())
             }
@@ -144,15 +150,19 @@ impl Directory {
     /// Compresses each consensus once, so that asking for it costs us no work.
     fn consensus(&self, documents: &Documents, deflate: bool) -> Part {
         let mut last = lock(&self.consensus);
-        last.take_if(|last| last.0 != documents.valid_after);
-        let (_, plain, compressed) = last.get_or_insert_with(|| {
+        last.take_if(|last| last.valid_after != documents.valid_after);
+        let served = last.get_or_insert_with(|| {
             let text = documents.consensus.as_bytes();
             let mut compressed = Vec::new();
             ZlibEncoder::new(text, Compression::default())
                 .read_to_end(&mut compressed)
                 .expect("memory can be read");
-            (documents.valid_after, text.into(), compressed.into())
+            ServedConsensus {
+                valid_after: documents.valid_after,
+                plain: text.into(),
+                compressed: compressed.into(),
+            }
         });
-        if deflate { compressed.clone() } else { plain.clone() }
+        if deflate { served.compressed.clone() } else { served.plain.clone() }
     }
 }

@@ -3,7 +3,8 @@
 //! <https://spec.torproject.org/param-spec.html#dos>).
 //!
 //! A client that is tested against this relay must meet the bans that a public guard would give it.
-//! So the rules keep tor's edges: buckets fill in whole seconds, and the last token is the offence.
+//! So the rules keep tor's details: buckets fill in whole seconds, and taking the last token is
+//! already the offence.
 
 use std::collections::HashMap;
 use std::net::IpAddr;
@@ -16,7 +17,8 @@ use tokio::time::Instant;
 
 use crate::addresses::subscriber;
 
-/// When this many addresses are remembered, those with no link are forgotten, the harmless first.
+/// When this many addresses are remembered, those with no connection are forgotten. Banned ones go
+/// only if that does not free enough.
 const MAX_ADDRESSES: usize = 1 << 17;
 const MAX_PARAM: u32 = i32::MAX as u32;
 /// The value of a `DefenseType` parameter that refuses. The other one only keeps count.
@@ -76,7 +78,7 @@ pub(crate) struct Rules {
     max_connections: u32,
     /// The cells that one circuit may have waiting towards its origin.
     pub(crate) max_queued_inwards: usize,
-    /// The same, towards the next relay.
+    /// The cells that one circuit may have waiting towards the next relay.
     pub(crate) max_queued_outwards: usize,
     pub(crate) refuses_single_hop_rendezvous: bool,
 }
@@ -165,15 +167,15 @@ impl State {
 
 /// A relay's bans, and the counts that lead to them.
 #[derive(Clone)]
-pub struct Punishments(Arc<Mutex<State>>);
+pub struct DosMitigation(Arc<Mutex<State>>);
 
 /// Counts as one of an address's connections until it is dropped.
 pub(crate) struct CountedConnection {
     address: IpAddr,
-    punishments: Punishments,
+    dos_mitigation: DosMitigation,
 }
 
-impl Punishments {
+impl DosMitigation {
     pub(crate) fn new(rules: Rules, clock: Clock) -> Self {
         let state = State { rules, clock, records: HashMap::new(), overflowed_circuits: 0 };
         Self(Arc::new(Mutex::new(state)))
@@ -210,7 +212,7 @@ impl Punishments {
         {
             record.connections_banned_until = Some(defence.end_of_ban(now));
         }
-        Some(CountedConnection { address, punishments: self.clone() })
+        Some(CountedConnection { address, dos_mitigation: self.clone() })
     }
 
     /// Counts a CREATE from a client, and returns whether it may be answered. One that is refused
@@ -234,7 +236,7 @@ impl Punishments {
         lock(&self.0).overflowed_circuits += 1;
     }
 
-    /// Holds it against a client that it has sent more than the next relay takes.
+    /// Counts against a client that it has sent more than the next relay takes.
     pub(crate) fn blame_for_overflow(&self, address: IpAddr) {
         let now = Instant::now();
         let state = &mut *lock(&self.0);
@@ -271,7 +273,7 @@ impl Punishments {
 
 impl Drop for CountedConnection {
     fn drop(&mut self) {
-        if let Some(record) = lock(&self.punishments.0).records.get_mut(&self.address) {
+        if let Some(record) = lock(&self.dos_mitigation.0).records.get_mut(&self.address) {
             record.connections -= 1;
         }
     }

@@ -23,12 +23,13 @@ const MAX_WAITING: usize = 10_000;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Status {
     PassedOn = 0,
-    /// Also the answer when over a limit, as in tor.
+    /// No service has that key. As in tor, this is also the answer to a request over the rate
+    /// limit.
     UnknownService = 1,
     BadFormat = 2,
 }
 
-struct Point {
+struct IntroductionPoint {
     requests: mpsc::Sender<Vec<u8>>,
     /// What the service asked for, if it did not leave that to the consensus.
     limit: Option<RateLimit>,
@@ -36,7 +37,7 @@ struct Point {
 }
 
 struct State {
-    by_auth_key: HashMap<[u8; 32], Point>,
+    by_auth_key: HashMap<[u8; 32], IntroductionPoint>,
     consensus_allowance: Option<Allowance>,
     started: Instant,
 }
@@ -75,7 +76,7 @@ impl IntroductionPoints {
 
     pub(crate) fn establish(&self, auth_key: [u8; 32], limit: Option<RateLimit>) -> Requests {
         let (requests, receiver) = mpsc::channel(MAX_WAITING);
-        let point = Point { requests, limit, bucket: Bucket::default() };
+        let point = IntroductionPoint { requests, limit, bucket: Bucket::default() };
         lock(&self.0).by_auth_key.insert(auth_key, point);
         Requests { receiver, auth_key, points: self.clone() }
     }

@@ -1,4 +1,5 @@
-//! A relay's keys: identities for life, onion keys for weeks, and link keys for days.
+//! A relay's keys (<https://spec.torproject.org/tor-spec/relay-keys.html>): identities for life,
+//! onion keys for weeks, and link keys for days.
 
 #[cfg(test)]
 pub(crate) mod fuzz;
@@ -30,8 +31,12 @@ pub(crate) struct Keys {
     pub(crate) identity: Identity,
     directory: PathBuf,
     onion: Mutex<Arc<OnionKeys>>,
-    /// With when they were made.
-    link: Mutex<(Arc<RelayCredentials>, SystemTime)>,
+    link: Mutex<LinkKeys>,
+}
+
+struct LinkKeys {
+    credentials: Arc<RelayCredentials>,
+    made: SystemTime,
 }
 
 impl Keys {
@@ -41,7 +46,8 @@ impl Keys {
         created.map_err(|error| KeyError::Write(directory.clone(), error))?;
         let identity = Identity::open(&config.data_directory, &directory, &config.nickname)?;
         let onion = Arc::new(OnionKeys::open(&directory, now)?).into();
-        let link = (link_credentials(&identity, config, now)?, now).into();
+        let credentials = link_credentials(&identity, config, now)?;
+        let link = LinkKeys { credentials, made: now }.into();
         Ok(Self { identity, directory, onion, link })
     }
 
@@ -50,7 +56,7 @@ impl Keys {
     }
 
     pub(crate) fn credentials(&self) -> Arc<RelayCredentials> {
-        lock(&self.link).0.clone()
+        lock(&self.link).credentials.clone()
     }
 
     /// Replaces the keys that are due.
@@ -60,10 +66,10 @@ impl Keys {
         params: &Params,
         now: SystemTime,
     ) -> Result<(), RelayError> {
-        let made = lock(&self.link).1;
+        let made = lock(&self.link).made;
         if now >= made + LINK_KEY_LIFE {
             let credentials = link_credentials(&self.identity, config, now)?;
-            *lock(&self.link) = (credentials, now);
+            *lock(&self.link) = LinkKeys { credentials, made: now };
         }
         if let Some(keys) = self.onion().renew(&self.directory, params, now)? {
             *lock(&self.onion) = Arc::new(keys);

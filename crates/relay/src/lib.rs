@@ -1,8 +1,8 @@
 //! A Tor relay that is neither an exit nor a bridge.
 //!
 //! `listen` takes links, and `circuit` runs one task for each circuit on them. Such a task passes
-//! cells on, or is an `introduction` point, a `rendezvous` point, or a way to the `directory`.
-//! `keys` and `publish` keep the relay's identity, and make it known. `dos` bans as tor does.
+//! cells on, or is an `introduction` point, a rendezvous point, or a way to the `directory`. `keys`
+//! keeps the relay's identity, `publish` makes it known, and `dos` bans addresses as tor does.
 
 mod addresses;
 mod circuit;
@@ -12,29 +12,28 @@ mod introduction;
 mod keys;
 mod listen;
 mod publish;
-mod rendezvous;
 
 use std::io;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::{Arc, Weak};
 
-use tearless_channel::link::{CircuitPort, RelayCredentials, RelayHandler, RelayLinks};
+use tearless_channel::link::RelayLinks;
 use tearless_circuits::{Network, PostQuantum};
 use tearless_dir::key_file::KeyError;
 use tearless_dir::{Documents, View};
 use tearless_host::{Incoming, off_reactor};
-use tearless_proto::cell::Cell;
 use tearless_proto::link::{Padding, PaddingLevel};
 use tearless_proto::{Capabilities, LinkSpecifiers, Params, RelayIdentity, Target};
 
 #[doc(hidden)]
-pub use dos::Punishments;
+pub use dos::DosMitigation;
 #[doc(hidden)]
 pub use introduction::IntroductionPoints;
 
-/// The circuit handshakes that may wait for a core, in all and from one address.
-const MAX_PENDING_HANDSHAKES: (usize, usize) = (8192, 1024);
+/// The circuit handshakes that may wait for a core.
+const MAX_PENDING_HANDSHAKES: usize = 8192;
+const MAX_PENDING_HANDSHAKES_PER_ADDRESS: usize = 1024;
 /// A listed relay speaks for many clients, and may begin this many times the circuits of one.
 const LISTED_RELAY_FACTOR: usize = 8;
 
@@ -61,7 +60,8 @@ pub struct Config {
     pub dos_options: Params,
     /// The size of the store of onion descriptors.
     pub descriptor_cache_bytes: usize,
-    /// Makes it the front of a directory authority, which neither fetches nor publishes.
+    /// If this is set, the relay serves the documents of this directory authority, and neither
+    /// fetches a directory nor publishes a descriptor.
     pub authority: Option<Arc<dyn Authority>>,
 }
 
@@ -110,22 +110,22 @@ pub enum RelayError {
 
 /// A relay whose keys are loaded and whose ports are open.
 pub struct Relay {
-    running: Arc<Running>,
+    context: Arc<RelayContext>,
     listeners: Vec<Incoming>,
 }
 
 /// What the tasks of a relay share.
-struct Running {
+struct RelayContext {
     config: Config,
     network: Network,
     keys: keys::Keys,
     links: RelayLinks,
-    pending_handshakes: addresses::Pending,
+    pending_handshakes: addresses::WorkLimit,
     circuits_of_clients: addresses::Counter,
     circuits_of_relays: addresses::Counter,
-    punishments: Punishments,
+    dos_mitigation: DosMitigation,
     introductions: introduction::IntroductionPoints,
-    rendezvous: rendezvous::Waiting,
+    rendezvous: circuit::RendezvousPoints,
     directory: directory::Directory,
 }
 
@@ -144,24 +144,25 @@ impl Relay {
             let opened = network.config().host.transport.listen(address).await;
             let (incoming, bound) = opened.map_err(|error| RelayError::Listen(address, error))?;
             tracing::info!("Opened OR listener connection (ready) on {bound}");
-            let automatic =
-                |other: &&mut SocketAddr| other.port() == 0 && other.is_ipv4() == bound.is_ipv4();
-            config
-                .advertise
-                .iter_mut()
-                .filter(automatic)
-                .for_each(|other| other.set_port(bound.port()));
+            for advertised in &mut config.advertise {
+                if advertised.port() == 0 && advertised.is_ipv4() == bound.is_ipv4() {
+                    advertised.set_port(bound.port());
+                }
+            }
             listeners.push(incoming);
         }
         let keys = off_reactor(|| keys::Keys::open(&config, network.now()))?;
-        let running = Arc::new_cyclic(|me: &Weak<Running>| Running {
+        let context = Arc::new_cyclic(|me: &Weak<RelayContext>| RelayContext {
             links: network.links_for(me.clone()),
-            pending_handshakes: addresses::Pending::new(MAX_PENDING_HANDSHAKES),
+            pending_handshakes: addresses::WorkLimit::new(
+                MAX_PENDING_HANDSHAKES,
+                MAX_PENDING_HANDSHAKES_PER_ADDRESS,
+            ),
             circuits_of_clients: addresses::Counter::new(config.max_circuits_per_address),
             circuits_of_relays: addresses::Counter::new(
                 config.max_circuits_per_address.saturating_mul(LISTED_RELAY_FACTOR),
             ),
-            punishments: Punishments::new(
+            dos_mitigation: DosMitigation::new(
                 dos::Rules::new(&Params::default(), &config.dos_options),
                 network.config().host.clock,
             ),
@@ -172,23 +173,23 @@ impl Relay {
             network,
             keys,
         });
-        Ok(Self { running, listeners })
+        Ok(Self { context, listeners })
     }
 
     /// Who the relay is.
     pub fn identity(&self) -> RelayIdentity {
-        self.running.keys.identity.public
+        self.context.keys.identity.public
     }
 
     /// How to make it a hop, until its onion key rotates.
     pub fn target(&self) -> Target {
-        let onion = self.running.keys.onion();
+        let onion = self.context.keys.onion();
         Target {
-            specifiers: LinkSpecifiers::new(&self.running.config.advertise, self.identity()),
-            onion_key: Some(*onion.current().public()),
-            kem_key: self.running.upgrades().then(|| onion.current_kem().clone()),
+            specifiers: LinkSpecifiers::new(&self.context.config.advertise, self.identity()),
+            onion_key: Some(*onion.current_ntor().public()),
+            kem_key: self.context.upgrades().then(|| onion.current_kem().clone()),
             capabilities: Capabilities {
-                post_quantum: self.running.upgrades(),
+                post_quantum: self.context.upgrades(),
                 ..Capabilities::ALL
             },
         }
@@ -197,36 +198,31 @@ impl Relay {
     /// Its introduction points, for a lab that runs the relay in its own process.
     #[doc(hidden)]
     pub fn introductions(&self) -> IntroductionPoints {
-        self.running.introductions.clone()
+        self.context.introductions.clone()
     }
 
-    /// Its bans, for the same.
+    /// Its bans, for a lab that runs the relay in its own process.
     #[doc(hidden)]
-    pub fn punishments(&self) -> Punishments {
-        self.running.punishments.clone()
+    pub fn dos_mitigation(&self) -> DosMitigation {
+        self.context.dos_mitigation.clone()
     }
 
-    /// Relays. Never returns.
+    /// Runs the relay. This never returns.
     pub async fn run(self) {
-        let Self { running, listeners } = self;
+        let Self { context, listeners } = self;
         tokio::join!(
-            running.follow_consensus(),
-            listen::take_links(&running, listeners),
-            publish::keep_current(&running)
+            context.follow_consensus(),
+            listen::take_links(&context, listeners),
+            publish::keep_current(&context)
         );
     }
 }
 
-impl Running {
+impl RelayContext {
     /// Reads the consensus parameters, or the defaults while there is no consensus.
     fn with_params<T>(&self, read: impl FnOnce(&Params) -> T) -> T {
-        read(
-            self.network
-                .directory()
-                .usable_view()
-                .as_deref()
-                .map_or(&Params::default(), View::params),
-        )
+        let view = self.network.directory().usable_view();
+        read(view.as_deref().map_or(&Params::default(), View::params))
     }
 
     fn is_listed(&self, relay: &RelayIdentity) -> bool {
@@ -246,7 +242,7 @@ impl Running {
                 );
             }
             reported = missing;
-            self.punishments.set_rules(dos::Rules::new(view.params(), &self.config.dos_options));
+            self.dos_mitigation.set_rules(dos::Rules::new(view.params(), &self.config.dos_options));
             self.introductions.follow_consensus(view.params());
             view = self.network.directory().view_after(&view).await;
         }
@@ -259,28 +255,5 @@ impl Running {
 
     fn padding(&self) -> Padding {
         self.with_params(|params| Padding::new(PaddingLevel::Normal, params))
-    }
-}
-
-impl RelayHandler for Running {
-    fn credentials(&self) -> Arc<RelayCredentials> {
-        self.keys.credentials()
-    }
-
-    fn take_circuit(self: Arc<Self>, port: CircuitPort, create: Cell) {
-        let peer = port.link().peer();
-        let from_a_relay = peer.identity.is_some_and(|identity| self.is_listed(&identity));
-        let circuits =
-            if from_a_relay { &self.circuits_of_relays } else { &self.circuits_of_clients };
-        let address = peer.address.ip();
-        // Dropping the port destroys the circuit.
-        if peer.identity.is_none() && !self.punishments.admit_circuit(address) {
-            return;
-        }
-        if let Some((counted, pending)) =
-            circuits.admit(address).zip(self.pending_handshakes.admit(address))
-        {
-            tokio::spawn(circuit::run(self, port, Box::new(create), counted, pending));
-        }
     }
 }

@@ -1,4 +1,5 @@
-//! The relay's descriptor, and its upload to the authorities (dir-spec, section 2.1).
+//! The relay's descriptor (<https://spec.torproject.org/dir-spec/server-descriptor-format.html>),
+//! and its upload to the authorities.
 
 use std::time::{Duration, SystemTime};
 
@@ -17,7 +18,7 @@ use tor_cert::{CertType, CertifiedKey, Ed25519Cert};
 use tor_llcrypto::d::{Sha1, Sha256};
 use tor_llcrypto::pk::ed25519::Keypair;
 
-use crate::Running;
+use crate::RelayContext;
 
 pub(crate) const PROTOCOLS: &str = "Cons=1-2 Desc=1-4 DirCache=1-2 FlowCtrl=1-2 HSDir=2 HSIntro=4-5 HSRend=1-2 \
     Link=4-5 LinkAuth=3 Microdesc=1-3 Padding=2 Relay=2-6";
@@ -31,8 +32,9 @@ const CHECK_INTERVAL: Duration = Duration::from_secs(5 * 60);
 /// What tor announces when it has no limit.
 const UNLIMITED: Bandwidth = Bandwidth { rate: 1 << 30, burst: 1 << 30 };
 
-/// Keeps the keys fresh, and the authorities told.
-pub(crate) async fn keep_current(relay: &Running) {
+/// Renews the keys when they are due, and uploads a new descriptor whenever the last is outdated or
+/// the consensus lacks the relay.
+pub(crate) async fn keep_current(relay: &RelayContext) {
     let started = Instant::now();
     let mut changes = relay.network.changes();
     let mut published: Option<(Instant, [u8; 32])> = None;
@@ -41,7 +43,7 @@ pub(crate) async fn keep_current(relay: &Running) {
         if let Err(error) = off_reactor(|| relay.with_params(renew)) {
             tracing::warn!("Cannot renew the relay's keys. {error}");
         }
-        let onion_key = *relay.keys.onion().current().public();
+        let onion_key = *relay.keys.onion().current_ntor().public();
         let unlisted = relay
             .network
             .directory()
@@ -85,7 +87,7 @@ pub(crate) async fn keep_current(relay: &Running) {
 /// Nothing uses that key. Authorities of tor 0.4.9.11 refuse a descriptor without it, and later
 /// ones are to refuse a descriptor with it
 /// (<https://spec.torproject.org/proposals/350-remove-tap.html>).
-fn descriptors(relay: &Running, uptime: Duration) -> Option<[String; 2]> {
+fn descriptors(relay: &RelayContext, uptime: Duration) -> Option<[String; 2]> {
     let wants_tap_key =
         relay.with_params(|params| params.get("publish-dummy-tap-key", 1, 0..=1)) == 1;
     let now = relay.network.now();
@@ -96,7 +98,7 @@ fn descriptors(relay: &Running, uptime: Duration) -> Option<[String; 2]> {
 }
 
 /// Uploads one form of the descriptor after another, and returns whether the authority took any.
-async fn offer(relay: &Running, authority: &Target, texts: &[String]) -> bool {
+async fn offer(relay: &RelayContext, authority: &Target, texts: &[String]) -> bool {
     for text in texts {
         if upload(relay, authority, text).await {
             return true;
@@ -106,7 +108,7 @@ async fn offer(relay: &Running, authority: &Target, texts: &[String]) -> bool {
 }
 
 /// Tries until the authority answers, and returns whether it said yes.
-async fn upload(relay: &Running, authority: &Target, text: &str) -> bool {
+async fn upload(relay: &RelayContext, authority: &Target, text: &str) -> bool {
     let mut backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(30));
     loop {
         let attempt = async {
@@ -123,9 +125,9 @@ async fn upload(relay: &Running, authority: &Target, text: &str) -> bool {
     }
 }
 
-/// `None` if a key cannot sign.
+/// The signed descriptor, or `None` if a key cannot sign.
 fn descriptor(
-    relay: &Running,
+    relay: &RelayContext,
     has_tap_key: bool,
     uptime: Duration,
     now: SystemTime,
@@ -142,13 +144,13 @@ fn descriptor(
     let subject = CertifiedKey::Ed25519(signing.verifying_key().into());
     let identity_cert = certify(CertType::IDENTITY_V_SIGNING, subject, &identity.ed25519, expires)?;
     // Cross-certificates prove that the onion keys are ours, and not copied from another relay.
-    let (ntor_signer, sign) = &onion.signer;
+    let sign = onion.sign_bit;
     let mut ntor_cert = Ed25519Cert::builder();
     ntor_cert
         .cert_type(CertType::NTOR_CC_IDENTITY)
         .expiration(expires)
         .cert_key(CertifiedKey::Ed25519(master.into()));
-    let ntor_cert = ntor_cert.encode_and_sign(ntor_signer).ok()?;
+    let ntor_cert = ntor_cert.encode_and_sign(&onion.signer).ok()?;
 
     let fingerprint: Vec<_> =
         identity.public.rsa.chunks(2).map(|pair| HEXUPPER.encode(pair)).collect();
@@ -189,7 +191,7 @@ fn descriptor(
             .map(|text| format!("contact {}", text.replace(char::is_control, " "))),
     );
     lines.extend([
-        format!("ntor-onion-key {}", BASE64_NOPAD.encode(onion.current().public())),
+        format!("ntor-onion-key {}", BASE64_NOPAD.encode(onion.current_ntor().public())),
         "reject *:*".into(),
         "tunnelled-dir-server".into(),
     ]);

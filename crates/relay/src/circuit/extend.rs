@@ -1,4 +1,5 @@
-//! Extends a circuit, if it may go where its origin asks (tor-spec, section 5.1.2).
+//! Extends a circuit, if it may go where its origin asks
+//! (<https://spec.torproject.org/tor-spec/create-created-cells.html>).
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -9,9 +10,10 @@ use tearless_dir::is_internal;
 use tearless_proto::cell::Cell;
 use tearless_proto::{LinkSpecifiers, RelayIdentity};
 
-use crate::Running;
+use crate::RelayContext;
 
-/// Two relays that dialled each other at once have two links, which can end together. The third is new.
+/// Two relays that dialled each other at once have two links, which can end together. So it may
+/// take a third attempt to get a new link.
 const MAX_LINKS_TRIED: u32 = 3;
 
 /// The address at which to dial `next` for a circuit that came from `previous`, or why not to.
@@ -44,13 +46,13 @@ pub(super) fn choose_address(
 
 /// Sends `create` to the next relay. Returns the circuit's place on that link, and at least one cell.
 pub(super) async fn create(
-    relay: Arc<Running>,
+    relay: Arc<RelayContext>,
     identity: RelayIdentity,
     address: SocketAddr,
     create: Cell,
 ) -> Result<(CircuitPort, Vec<Cell>), Error> {
-    // Named by its RSA key alone, a relay must still prove the other key that is listed for it, and
-    // gets no link of its own.
+    // A relay that is named by its RSA key alone must still prove the Ed25519 key that the
+    // consensus lists for it. That also lets the circuit share the existing link to that relay.
     let listed = relay.network.directory().usable_view().and_then(|view| view.relay(&identity));
     let identity = listed.as_ref().map_or(identity, |listed| *listed.identity());
     let is_listed = listed.is_some_and(|it| it.specifiers.addresses().contains(&address));

@@ -78,8 +78,12 @@ fn envelope() -> DescriptorEnvelope {
     let rng = &mut rand::rng();
     let identity = ExpandedKeypair::from(&Keypair::from_bytes(&[1; 32])).into();
     let keys = BlindedSecret::new(&identity, TimePeriod::from_parts(1440, 1, 0), rng).unwrap();
-    let (offer, defences, introduction_points) = Default::default();
-    let descriptor =
-        Descriptor { revision: 0, offer, kem_key: None, defences, introduction_points };
+    let descriptor = Descriptor {
+        revision: 0,
+        offer: Default::default(),
+        kem_key: None,
+        defences: Default::default(),
+        introduction_points: Vec::new(),
+    };
     DescriptorEnvelope::verify(&descriptor.encode(&keys, now, rng).unwrap(), now).unwrap()
 }

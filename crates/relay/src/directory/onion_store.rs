@@ -1,4 +1,5 @@
-//! The onion descriptors that services have left with us (rend-spec-v3, section 2.2.5).
+//! The onion descriptors that services have left with us
+//! (<https://spec.torproject.org/rend-spec/deriving-keys.html>).
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -9,7 +10,7 @@ use tearless_proto::onion::DescriptorEnvelope;
 pub(super) struct Store {
     limit: usize,
     bytes: usize,
-    /// By blinded key.
+    /// The descriptors, by their blinded keys.
     entries: HashMap<[u8; 32], Entry>,
 }
 

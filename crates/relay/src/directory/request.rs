@@ -1,8 +1,9 @@
-//! Reads an HTTP request to the directory (dir-spec, appendix B).
+//! Reads an HTTP request to the directory (<https://spec.torproject.org/dir-spec/index.html>).
 
 use std::time::SystemTime;
 
 use data_encoding::{BASE64_NOPAD, HEXUPPER_PERMISSIVE};
+use tearless_dir::Certificate;
 
 /// Room for the largest onion descriptor, or for a thousand digests.
 const MAX_BYTES: usize = 56 * 1024;
@@ -13,16 +14,30 @@ pub(super) enum Request<'a> {
         since: Option<SystemTime>,
         deflate: bool,
     },
-    /// Those with these authorities and, where given, signing keys. With none named, all.
-    Certificates(Vec<([u8; 20], Option<[u8; 20]>)>),
+    /// The authority certificates with these names, or all of them if none is named.
+    Certificates(Vec<CertificateName>),
     Microdescriptors(Vec<[u8; 32]>),
     /// The list of post-quantum keys for the consensus with this digest.
     KeyList([u8; 32]),
     OnionDescriptor([u8; 32]),
     StoreOnionDescriptor(&'a str),
     StoreRelayDescriptor(&'a str),
-    /// One that we answer with this status.
+    /// A request that we refuse with this status.
     Bad(u16),
+}
+
+/// Names the certificates of one authority, or only the one for a certain signing key.
+#[derive(Debug, PartialEq, Eq)]
+pub(super) struct CertificateName {
+    authority: [u8; 20],
+    signing_key: Option<[u8; 20]>,
+}
+
+impl CertificateName {
+    pub(super) fn matches(&self, certificate: &Certificate) -> bool {
+        self.authority == certificate.authority
+            && self.signing_key.is_none_or(|key| key == certificate.signing_key)
+    }
 }
 
 /// The request at the start of `bytes`, or `None` if more of it is to come.
@@ -79,8 +94,11 @@ fn parse_get(path: &str, since: Option<SystemTime>, deflate: bool) -> Option<Req
         Some(Request::Microdescriptors(digests))
     } else if let Some(list) = path.strip_prefix("keys/fp-sk/").or(path.strip_prefix("keys/fp/")) {
         let entry = |entry: &str| match entry.split_once('-') {
-            Some((authority, signing_key)) => Some((hex(authority)?, Some(hex(signing_key)?))),
-            None => Some((hex(entry)?, None)),
+            Some((authority, signing_key)) => Some(CertificateName {
+                authority: hex(authority)?,
+                signing_key: Some(hex(signing_key)?),
+            }),
+            None => Some(CertificateName { authority: hex(entry)?, signing_key: None }),
         };
         list.split('+').map(entry).collect::<Option<_>>().map(Request::Certificates)
     } else if let Some(digest) = path.strip_prefix("post-quantum/keys/") {

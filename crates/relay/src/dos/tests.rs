@@ -1,3 +1,5 @@
+//! Each ban under the public network's parameters, at the exact point where tor imposes it.
+
 use std::net::Ipv4Addr;
 
 use tokio::time::advance;
@@ -8,7 +10,7 @@ const CLIENT: IpAddr = IpAddr::V4(Ipv4Addr::new(192, 0, 2, 1));
 const OTHER: IpAddr = IpAddr::V4(Ipv4Addr::new(192, 0, 2, 2));
 const MINUTE: Duration = Duration::from_secs(60);
 
-fn public_with(options: &[(&str, i32)]) -> Punishments {
+fn public_with(options: &[(&str, i32)]) -> DosMitigation {
     let consensus = Params::from_iter([
         ("DoSCircuitCreationEnabled", 1),
         ("DoSCircuitCreationBurst", 60),
@@ -19,14 +21,14 @@ fn public_with(options: &[(&str, i32)]) -> Punishments {
         ("dos_num_circ_max_outq", 5),
     ]);
     let rules = Rules::new(&consensus, &options.iter().copied().collect());
-    Punishments::new(rules, Clock::virtual_from(UNIX_EPOCH))
+    DosMitigation::new(rules, Clock::virtual_from(UNIX_EPOCH))
 }
 
-fn connect(relay: &Punishments, count: usize) -> Vec<CountedConnection> {
+fn connect(relay: &DosMitigation, count: usize) -> Vec<CountedConnection> {
     (0..count).filter_map(|_| relay.admit_connection(CLIENT)).collect()
 }
 
-fn circuits(relay: &Punishments, count: usize) -> usize {
+fn circuits(relay: &DosMitigation, count: usize) -> usize {
     (0..count).filter(|_| relay.admit_circuit(CLIENT)).count()
 }
 
@@ -94,7 +96,7 @@ async fn the_fifth_outward_overflow_earns_a_ban() {
 async fn nobody_is_banned_unless_the_consensus_asks_and_the_torrc_allows() {
     let lifted = public_with(&[("DoSCircuitCreationEnabled", 0), ("DoSConnectionEnabled", 0)]);
     let unasked =
-        Punishments::new(Rules::new(&Params::default(), &Params::default()), Clock::default());
+        DosMitigation::new(Rules::new(&Params::default(), &Params::default()), Clock::default());
     for relay in [lifted, unasked] {
         let connections = connect(&relay, 200);
         (0..10).for_each(|_| relay.blame_for_overflow(CLIENT));

@@ -8,7 +8,7 @@ use tearless_fuzz::{Harness, scratch};
 
 use super::*;
 
-/// The first five are the identity's.
+/// The key files. The first five belong to the identity, and the others to the onion keys.
 const NAMES: [&str; 9] = [
     "secret_id_key",
     "secret_onion_key",

@@ -22,7 +22,8 @@ pub(crate) struct Identity {
     pub(crate) rsa: KeyPair,
     pub(crate) ed25519: ExpandedKeypair,
     pub(crate) ml_dsa: MlDsaSecret,
-    /// For a handshake that no longer exists. Authorities still demand it in descriptors.
+    /// The onion key of TAP, a handshake that no longer exists. Authorities still demand it in
+    /// descriptors.
     pub(crate) tap: KeyPair,
 }
 
@@ -32,15 +33,18 @@ impl Identity {
         keys: &Path,
         nickname: &str,
     ) -> Result<Self, KeyError> {
-        let fingerprints =
-            ["fingerprint", "fingerprint-ed25519"].map(|name| data_directory.join(name));
-        let [secret_path, public_path] =
-            ["secret", "public"].map(|half| keys.join(format!("ed25519_master_id_{half}_key")));
+        let rsa_fingerprint_path = data_directory.join("fingerprint");
+        let ed25519_fingerprint_path = data_directory.join("fingerprint-ed25519");
+        let secret_path = keys.join("ed25519_master_id_secret_key");
+        let public_path = keys.join("ed25519_master_id_public_key");
 
-        let rsa =
-            rsa_key(&keys.join("secret_id_key"), &[&fingerprints[0], &secret_path, &public_path])?;
+        let rsa = rsa_key(
+            &keys.join("secret_id_key"),
+            &[&rsa_fingerprint_path, &secret_path, &public_path],
+        )?;
         let generate = || key_file::generate_ed25519(&mut key_rng());
-        let secret = read_or_create(&secret_path, &[&public_path, &fingerprints[1]], generate)?;
+        let secret =
+            read_or_create(&secret_path, &[&public_path, &ed25519_fingerprint_path], generate)?;
         let ed25519 = key_file::parse_ed25519(&secret)
             .ok_or_else(|| KeyError::Damaged(secret_path.clone()))?;
         let public_file = key_file::public_ed25519(&ed25519);
@@ -50,9 +54,10 @@ impl Identity {
 
         let fingerprint = rsa.to_public_key().to_rsa_identity().to_bytes();
         let key = ed25519.public().to_bytes();
-        for (path, text) in
-            fingerprints.iter().zip([HEXUPPER.encode(&fingerprint), BASE64_NOPAD.encode(&key)])
-        {
+        for (path, text) in [
+            (&rsa_fingerprint_path, HEXUPPER.encode(&fingerprint)),
+            (&ed25519_fingerprint_path, BASE64_NOPAD.encode(&key)),
+        ] {
             write(path, format!("{nickname} {text}\n").as_bytes(), PRIVATE)?;
         }
         let tap = rsa_key(&keys.join("secret_onion_key"), &[])?;
@@ -66,6 +71,8 @@ impl Identity {
     }
 }
 
+/// Reads the key at `path`. It is made anew only if none of `witnesses` exists, since each of those
+/// files shows that there was a key before.
 fn rsa_key(path: &Path, witnesses: &[&Path]) -> Result<KeyPair, KeyError> {
     let file = read_or_create(path, witnesses, || {
         let key = KeyPair::generate(&mut key_rng()).expect("the size and exponent are fixed");

@@ -26,12 +26,14 @@ const HEADER: &[u8; 32] = b"== c25519v1: onion ==\0\0\0\0\0\0\0\0\0\0\0";
 const DAY: Duration = Duration::from_secs(24 * 3600);
 
 pub(crate) struct OnionKeys {
-    /// The current key, and then perhaps the previous one.
-    keys: Vec<X25519Secret>,
-    /// The same, for ML-KEM.
+    /// The current ntor key, and then perhaps the previous one.
+    ntor: Vec<X25519Secret>,
+    /// The current ML-KEM key, and then perhaps the previous one.
     kem: Vec<Arc<KemSecret>>,
-    /// The current key as a signing key, with the sign of its point, to certify the identity.
-    pub(crate) signer: (ExpandedKeypair, u8),
+    /// The current ntor key as a signing key, with which it certifies the identity.
+    pub(crate) signer: ExpandedKeypair,
+    /// The sign of that signing key's point, which the ntor key alone does not give.
+    pub(crate) sign_bit: u8,
     /// When the current key was made, which its file's time records.
     since: SystemTime,
 }
@@ -44,16 +46,17 @@ impl OnionKeys {
             None => create(&path, now)?,
         };
         let since = fs::metadata(&path).and_then(|meta| meta.modified()).unwrap_or(now).min(now);
-        let signer = convert_curve25519_to_ed25519_private(&StaticSecret::from(*secret))
-            .ok_or(KeyError::Damaged(path))?;
+        let (signer, sign_bit) =
+            convert_curve25519_to_ed25519_private(&StaticSecret::from(*secret))
+                .ok_or(KeyError::Damaged(path))?;
         let secrets = [Some(secret), load(&directory.join(PREVIOUS))?].into_iter().flatten();
-        let keys: Vec<_> = secrets.map(|secret| X25519Secret::from_bytes(&secret)).collect();
+        let ntor: Vec<_> = secrets.map(|secret| X25519Secret::from_bytes(&secret)).collect();
 
         let path = directory.join(CURRENT_KEM);
         let previous = load_kem(&directory.join(PREVIOUS_KEM))?;
         // A rotation copies both keys and replaces the ntor key. Its last step is here, so that
         // one that was cut short is finished.
-        let ntor_rotated = matches!(&keys[..], [new, old] if new.public() != old.public());
+        let ntor_rotated = matches!(&ntor[..], [new, old] if new.public() != old.public());
         let is_retired = |key: &KemSecret| {
             ntor_rotated && previous.as_ref().is_some_and(|old| old.public() == key.public())
         };
@@ -62,15 +65,15 @@ impl OnionKeys {
             _ => create_kem(&path)?,
         };
         let kem = [current].into_iter().chain(previous).map(Arc::new).collect();
-        Ok(Self { keys, kem, signer, since })
+        Ok(Self { ntor, kem, signer, sign_bit, since })
     }
 
-    pub(crate) fn current(&self) -> &X25519Secret {
-        &self.keys[0]
+    pub(crate) fn current_ntor(&self) -> &X25519Secret {
+        &self.ntor[0]
     }
 
-    pub(crate) fn all(&self) -> &[X25519Secret] {
-        &self.keys
+    pub(crate) fn all_ntor(&self) -> &[X25519Secret] {
+        &self.ntor
     }
 
     pub(crate) fn current_kem(&self) -> &KemKey {
@@ -92,7 +95,7 @@ impl OnionKeys {
         let grace = params.get("onion-key-grace-period-days", 7, 1..=rotation);
         if now >= self.since + DAY * rotation {
             self.retire(directory, now)?;
-        } else if now >= self.since + DAY * grace && (self.keys.len() > 1 || self.kem.len() > 1) {
+        } else if now >= self.since + DAY * grace && (self.ntor.len() > 1 || self.kem.len() > 1) {
             for path in [PREVIOUS_KEM, PREVIOUS].map(|name| directory.join(name)) {
                 if let Err(error) = fs::remove_file(&path)
                     && error.kind() != ErrorKind::NotFound
@@ -108,11 +111,11 @@ impl OnionKeys {
 
     fn retire(&self, directory: &Path, now: SystemTime) -> Result<(), KeyError> {
         let on_disk = load(&directory.join(CURRENT))?.map(|key| X25519Secret::from_bytes(&key));
-        // An earlier try got this far, and a second would overwrite the published keys.
-        if on_disk.is_some_and(|key| key.public() != self.current().public()) {
+        // An earlier attempt got this far, and a second would overwrite the published keys.
+        if on_disk.is_some_and(|key| key.public() != self.current_ntor().public()) {
             return Ok(());
         }
-        // Copies, so that a failure at any step leaves the published keys on disk.
+        // The keys are copied and not moved, so that a failure at any step leaves them on disk.
         for (current, previous) in [(CURRENT, PREVIOUS), (CURRENT_KEM, PREVIOUS_KEM)] {
             if let Some(file) = read(&directory.join(current))? {
                 write(&directory.join(previous), &file, PRIVATE)?;
@@ -163,8 +166,8 @@ mod tests {
             let now = start + DAY * day;
             let keys = OnionKeys::open(directory, now).unwrap();
             let keys = keys.renew(directory, &Params::default(), now).unwrap().unwrap_or(keys);
-            assert_eq!(keys.all().len(), keys.all_kem().len());
-            let both = keys.all().iter().zip(keys.all_kem());
+            assert_eq!(keys.all_ntor().len(), keys.all_kem().len());
+            let both = keys.all_ntor().iter().zip(keys.all_kem());
             both.map(|(ntor, kem)| (*ntor.public(), kem.public().clone())).collect()
         };
         let first = keys_on(0);
@@ -187,6 +190,6 @@ mod tests {
         let new = old.renew(directory, &Params::default(), due).unwrap().unwrap();
         assert_ne!(new.current_kem(), old.current_kem());
         assert_eq!(new.all_kem()[1].public(), old.current_kem());
-        assert_eq!(new.all()[1].public(), old.current().public());
+        assert_eq!(new.all_ntor()[1].public(), old.current_ntor().public());
     }
 }

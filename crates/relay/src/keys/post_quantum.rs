@@ -1,5 +1,5 @@
-//! The files of a relay's ML-DSA identity and ML-KEM onion keys. Each starts with a line that
-//! gives its kind and version.
+//! The files of a relay's ML-DSA identity and ML-KEM onion keys (`docs/spec/post-quantum-keys.md`).
+//! Each starts with a line that gives its kind and version.
 
 use std::path::Path;
 
@@ -20,11 +20,12 @@ const SECRET_HEADER: &[u8] = b"tearless-mldsa65-seed 1\n";
 const PUBLIC_HEADER: &[u8] = b"tearless-mldsa65-public 1\n";
 const KEM_HEADER: &[u8] = b"tearless-mlkem768-secret 1\n";
 
-/// It is made only where no file shows that there was one: an authority that has pinned the old
-/// identity refuses any other.
+/// Reads the ML-DSA identity. A new one is made only if no file shows that there was one, because
+/// an authority that has pinned the old identity refuses any other.
 pub(super) fn open_identity(keys: &Path) -> Result<MlDsaSecret, KeyError> {
-    let [secret_path, public_path, kem_path] =
-        [SECRET, PUBLIC, CURRENT_KEM].map(|name| keys.join(name));
+    let secret_path = keys.join(SECRET);
+    let public_path = keys.join(PUBLIC);
+    let kem_path = keys.join(CURRENT_KEM);
     let file = read_or_create(&secret_path, &[&public_path, &kem_path], || {
         let mut file = Zeroizing::new([SECRET_HEADER, &[0; 32]].concat());
         key_rng().fill_bytes(&mut file[SECRET_HEADER.len()..]);

@@ -11,18 +11,19 @@ use tearless_proto::circuit::{Progress, RelayHop, Streams};
 use tearless_proto::relay::{EndReason, StreamId};
 
 use super::request;
-use crate::Running;
+use crate::RelayContext;
 
 /// More than a client that is fetching every microdescriptor has open.
 const MAX_OPEN: usize = 256;
 
 #[derive(Default)]
-pub(crate) struct Exchanges {
-    open: Vec<Exchange>,
+pub(crate) struct DirectoryStreams {
+    open: Vec<DirectoryStream>,
+    /// The memory that the link has been told that these streams hold.
     held: usize,
 }
 
-struct Exchange {
+struct DirectoryStream {
     stream: StreamId,
     request: Vec<u8>,
     /// The parts still to be written, which all readers of a document share.
@@ -30,16 +31,16 @@ struct Exchange {
     written: usize,
 }
 
-impl Exchanges {
+impl DirectoryStreams {
     pub(crate) fn open(&mut self, stream: StreamId) -> Result<(), Violation> {
-        self.open.push(Exchange { stream, request: Vec::new(), reply: None, written: 0 });
+        self.open.push(DirectoryStream { stream, request: Vec::new(), reply: None, written: 0 });
         if self.open.len() <= MAX_OPEN { Ok(()) } else { Err(Violation::Overflow) }
     }
 
-    /// Advances every exchange, and seals up to `room` cells. Returns when a timer next runs out.
+    /// Advances every stream, and seals up to `room` cells. Returns when a timer next runs out.
     pub(crate) fn serve(
         &mut self,
-        relay: &Running,
+        relay: &RelayContext,
         port: &CircuitPort,
         hop: &mut RelayHop,
         outbox: &mut Vec<Cell>,
@@ -49,18 +50,18 @@ impl Exchanges {
         let streams = hop.streams()?;
         streams.handle_timeout(now);
         let anonymous = port.link().peer().identity.is_some();
-        self.open.retain_mut(|exchange| exchange.advance(relay, streams, anonymous, now));
+        self.open.retain_mut(|stream| stream.advance(relay, streams, anonymous, now));
 
         let before = outbox.len();
         let rng = &mut rand::rng();
         outbox.extend(std::iter::from_fn(|| hop.poll_transmit(now, rng)).take(room));
         if outbox.len() > before {
-            // That has made room in the streams.
+            // Sending has made room in the streams, so the task must run again to fill it.
             port.wake().notify_one();
         }
         let streams = hop.streams()?;
         streams.drain_changed().for_each(drop);
-        let held = streams.memory() + self.open.iter().map(Exchange::memory).sum::<usize>();
+        let held = streams.memory() + self.open.iter().map(DirectoryStream::memory).sum::<usize>();
         if std::mem::replace(&mut self.held, held) != held {
             port.hold(held);
         }
@@ -68,16 +69,17 @@ impl Exchanges {
     }
 }
 
-impl Exchange {
+impl DirectoryStream {
     fn memory(&self) -> usize {
         self.request.len()
             + self.reply.as_ref().map_or(0, |parts| parts.len() * size_of::<Arc<[u8]>>())
     }
 
-    /// Returns whether there is more to do.
+    /// Reads the request and writes the reply, as far as is possible now. Returns false once the
+    /// stream is over.
     fn advance(
         &mut self,
-        relay: &Running,
+        relay: &RelayContext,
         streams: &mut Streams,
         anonymous: bool,
         now: Instant,
