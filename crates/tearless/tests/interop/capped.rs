@@ -1,7 +1,6 @@
 //! The daemon under the kernel's limits on memory and CPU time, against a torrc and local peers
 //! that never end. It needs no network.
 
-use std::cell::RefCell;
 use std::fs::{self, DirBuilder, File};
 use std::io::{ErrorKind, Read, Write};
 use std::net::TcpListener;
@@ -182,13 +181,13 @@ fn a_pipe_or_a_huge_file_in_place_of_any_of_ours_is_refused_at_once() {
         let output = File::create(home.join("output")).unwrap();
         let mut command = capped(MEBIBYTES, home, &lines);
         command.stdout(output.try_clone().unwrap()).stderr(output);
-        let daemon = RefCell::new(Running(command.spawn().unwrap()));
-        eventually(|| daemon.borrow_mut().0.try_wait().unwrap().is_some());
+        let mut daemon = Running(command.spawn().unwrap());
+        eventually(|| daemon.0.try_wait().unwrap().is_some());
         let text = fs::read_to_string(home.join("output")).unwrap();
         let cause = if is_pipe { "named pipe" } else { " over " };
         let explains = |line: &str| line.contains(name) && line.contains(cause);
         assert!(text.lines().any(explains), "{name}: {text}");
-        assert_eq!(daemon.borrow_mut().0.wait().unwrap().code(), Some(1), "{name}");
+        assert_eq!(daemon.0.wait().unwrap().code(), Some(1), "{name}");
     }
 }
 

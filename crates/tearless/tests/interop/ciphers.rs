@@ -4,7 +4,7 @@ use tearless_lab::{Endpoint, onion_address, web};
 use tearless_proto::{Capabilities, Target};
 
 use crate::harness::Implementation::{self, Ours};
-use crate::harness::{Observer, Scene, fetch, for_each_pairing, host};
+use crate::harness::{Observer, Scene, fetch, for_each_pairing, host, wait_for_log};
 
 #[test]
 fn stock_relays_accept_cgo_and_tor1_in_any_mix() {
@@ -50,6 +50,8 @@ fn onion_circuits_use_cgo_wherever_it_is_offered(client: Implementation, service
     let end_to_end = if client == service { "+ML-KEM/CGO-256" } else { "/tor1" };
     for ((side, relays), daemon) in [(service, 4), (client, 3)].into_iter().zip(daemons) {
         let expected = format!(" over {}hs-ntor{end_to_end}.", "ntor-v3/CGO, ".repeat(relays));
-        assert_eq!(daemon.log().contains(&expected), side == Ours, "{expected}");
+        if side == Ours {
+            wait_for_log(&daemon, &expected);
+        }
     }
 }

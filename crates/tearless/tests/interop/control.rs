@@ -10,7 +10,7 @@ use tearless_daemon::Controller;
 use tearless_lab::{Daemon, Program, Scratch, quote};
 
 use crate::harness::Implementation::{self, Ours, Stock};
-use crate::harness::PATIENCE;
+use crate::harness::{PATIENCE, eventually};
 
 /// The control port needs no network, so this one's authority never has to exist.
 const NO_NETWORK: &str = "DisableNetwork 1\nTestingTorNetwork 1\n\
@@ -88,13 +88,13 @@ fn hash_by(implementation: Implementation) -> String {
     String::from_utf8(output.unwrap().stdout).unwrap().trim_end().to_owned()
 }
 
-struct Port {
+struct ControlPort {
     daemon: Daemon,
     address: String,
     torrc: PathBuf,
 }
 
-impl Port {
+impl ControlPort {
     fn open(implementation: Implementation, hash: &str, home: &Path) -> Self {
         let list = home.join("ports");
         let lines = [
@@ -108,6 +108,7 @@ impl Port {
         let ready =
             if implementation == Ours { "DisableNetwork is set" } else { "Bootstrapped 0%" };
         daemon.wait_for_log(ready, PATIENCE).unwrap();
+        eventually(|| fs::read_to_string(&list).is_ok_and(|text| text.ends_with('\n')));
         let address = fs::read_to_string(list).unwrap().trim_end().replace("PORT=", "");
         Self { daemon, address, torrc: home.join("torrc") }
     }
@@ -126,8 +127,8 @@ impl Port {
 #[test]
 fn the_same_dialogues_get_the_same_codes_behind_each_others_password_hashes() {
     let scratch = Scratch::new().unwrap();
-    let stock = Port::open(Stock, &hash_by(Ours), &scratch.path().join("stock"));
-    let ours = Port::open(Ours, &hash_by(Stock), &scratch.path().join("ours"));
+    let stock = ControlPort::open(Stock, &hash_by(Ours), &scratch.path().join("stock"));
+    let ours = ControlPort::open(Ours, &hash_by(Stock), &scratch.path().join("ours"));
 
     let after_login = AFTER_LOGIN.iter().map(|lines| format!("{LOGIN}|{}", expand(lines)));
     let dialogues = BEFORE_LOGIN.iter().map(|&lines| lines.to_owned()).chain(after_login);

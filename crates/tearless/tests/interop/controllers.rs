@@ -18,10 +18,10 @@ use std::sync::Mutex;
 use std::{env, thread};
 
 use rustix::process::{Pid, Signal, kill_process, kill_process_group};
-use tearless_lab::{Daemon, Endpoint, quote};
+use tearless_lab::{Daemon, quote};
 
 use crate::harness::Implementation::Ours;
-use crate::harness::{PATIENCE, Scene, TEARLESS, eventually};
+use crate::harness::{PATIENCE, Scene, TEARLESS, eventually, port_of};
 
 /// One of the programs that `cargo xtask test` unpacks. Any `tor` that it starts is Tearless on the
 /// scene's network, and ends with the tests at the latest.
@@ -131,11 +131,6 @@ fn curl(url: &str) -> Command {
     curl.env_clear().env("PATH", env::var_os("PATH").unwrap());
     curl.args(["-q", "-fsS", "--max-time", "60", url]);
     curl
-}
-
-fn port_of(endpoint: &Endpoint) -> u16 {
-    let Endpoint::Tcp(port) = endpoint else { unreachable!() };
-    *port
 }
 
 /// A controller that keeps the events that it has been sent.

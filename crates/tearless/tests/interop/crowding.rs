@@ -1,10 +1,10 @@
 //! Stock visitors who take more streams, sockets or memory than there is, under the public rules.
 
+use std::fs;
 use std::io::Write;
 use std::net::TcpListener;
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
-use std::{fs, io};
 
 use rustix::process::{Resource, Rlimit, getrlimit, prlimit, setrlimit};
 use serde_json::Value;
@@ -12,7 +12,7 @@ use tearless_lab::{Daemon, Endpoint, Server, Socket, Socks, onion_address, web};
 
 use crate::harness::Implementation::{Ours, Stock};
 use crate::harness::traffic::{assert_arrives, payload};
-use crate::harness::{PATIENCE, Scene, eventually, fetch, host};
+use crate::harness::{PATIENCE, Scene, echo_server, eventually, fetch, host, wait_for_log};
 use crate::operating::{Reloadable, tearless};
 
 /// The ports of a [`Site`]: a web page, and the backend that the test brings.
@@ -95,7 +95,9 @@ fn one_visitors_idle_streams_leave_room_for_others_for_a_reload_and_for_status()
         let counts = ["open", "refused", "evicted"].map(|field| streams[field].as_u64().unwrap());
         counts.iter().sum::<u64>() > 1500
     });
-    assert!((800..950).contains(&site.descriptors()), "{}", site.descriptors());
+    // A stream counts as open a moment before its connection to the backend is made.
+    eventually(|| site.descriptors() >= 800);
+    assert!(site.descriptors() < 950, "{}", site.descriptors());
 
     for other in 0..3 {
         let stream = site.circuit(other).connect(&site.address, PAGE).unwrap();
@@ -111,15 +113,17 @@ fn one_visitors_idle_streams_leave_room_for_others_for_a_reload_and_for_status()
     let added = host(&site.scene.path("added"), &[(PAGE, site.page.endpoint())]).join("\n");
     site.service.edit(|torrc| format!("{torrc}\n{added}\n"));
     site.service.reload();
+    eventually(|| onion_address(&site.scene.path("added")).is_ok());
     let added = onion_address(&site.scene.path("added")).unwrap();
     assert_eq!(fetch(&site.visitor.socks(), &added, PAGE), "hello");
+    wait_for_log(&site.service.daemon, "is short of sockets or memory");
     let log = site.service.daemon.log();
-    assert!(log.contains("is short of sockets or memory") && !log.contains("os error 24"), "{log}");
+    assert!(!log.contains("os error 24"), "{log}");
 }
 
 #[test]
 fn a_visitor_with_many_circuits_loses_its_idle_streams_and_a_busy_one_stays() {
-    let echo = Server::start(Endpoint::Tcp(0), |it| drop(io::copy(&mut &it, &mut &it))).unwrap();
+    let echo = echo_server();
     let site = Site::start(echo.endpoint(), &[]);
     // Half of these are in reserve.
     site.limit_descriptors(48);
@@ -130,9 +134,8 @@ fn a_visitor_with_many_circuits_loses_its_idle_streams_and_a_busy_one_stays() {
         idle.push(open(name));
         assert_arrives(&busy, &busy, 100);
     }
-    assert!(site.streams("evicted") >= 41 - 24);
+    eventually(|| site.streams("evicted") >= 41 - 24 && site.services()[0]["state"] == "degraded");
     assert_eq!(site.streams("refused"), 0);
-    assert_eq!(site.services()[0]["state"], "degraded");
 }
 
 #[test]
@@ -181,8 +184,8 @@ fn uploads_to_a_backend_that_never_reads_keep_within_the_memory_limit() {
     eprintln!("{} descriptors; the peak grew by {growth} bytes from {before}", site.descriptors());
     assert!(site.descriptors() as u64 <= most_streams + 30);
     assert!(growth < 2 * (MEBIBYTES << 20));
-    assert!(site.streams("evicted") > UPLOADS && site.streams("evicted_circuits") > 0);
-    assert!(site.service.daemon.log().contains("raise MaxMemInQueues"));
+    eventually(|| site.streams("evicted") > UPLOADS && site.streams("evicted_circuits") > 0);
+    wait_for_log(&site.service.daemon, "raise MaxMemInQueues");
     assert_eq!(fetch(&site.circuit("other"), &site.address, PAGE), "hello");
 }
 
@@ -210,7 +213,7 @@ fn serve_many(count: usize, limit: u64) {
         eventually(|| fs::read_dir(&points).is_ok_and(|files| files.count() > 3));
     }
     eventually(|| site.descriptors() < before + 10);
-    assert_eq!(site.services().len(), count);
+    eventually(|| site.services().len() == count);
     for number in [1, count / 2, count - 1] {
         let address = onion_address(&directory(number)).unwrap();
         assert_eq!(fetch(&site.visitor.socks(), &address, PAGE), "hello");

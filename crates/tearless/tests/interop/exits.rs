@@ -6,14 +6,9 @@ use tearless_lab::{Endpoint, Server, SocksError, web};
 
 use crate::harness::Implementation::Ours;
 use crate::harness::traffic::MB;
-use crate::harness::{PATIENCE, Scene, Stream, dns, fetch};
+use crate::harness::{PATIENCE, Scene, Stream, dns, fetch, port_of};
 
 const HOST_UNREACHABLE: u8 = 0x04;
-
-fn port_of(server: &Server) -> u16 {
-    let Endpoint::Tcp(port) = server.endpoint() else { unreachable!() };
-    *port
-}
 
 #[test]
 fn streams_reach_a_host_by_address_and_by_name() {
@@ -21,7 +16,7 @@ fn streams_reach_a_host_by_address_and_by_name() {
     let site = web::serve(Endpoint::Tcp(0), "beyond the exit").unwrap();
     let client = scene.daemon(Ours, "client", &[]);
     for host in ["127.0.0.1", dns::LOOPBACK_NAME] {
-        assert_eq!(fetch(&client.socks(), host, port_of(&site)), "beyond the exit");
+        assert_eq!(fetch(&client.socks(), host, port_of(site.endpoint())), "beyond the exit");
     }
 }
 
@@ -31,11 +26,11 @@ fn an_exit_stream_carries_many_windows_each_way() {
         let (accept, accepted) = mpsc::channel();
         let server = Server::start(Endpoint::Tcp(0), move |end| drop(accept.send(end))).unwrap();
         let client = scene.daemon(Ours, "client", &[]);
-        let application =
-            client.socks().connect_within(PATIENCE, "127.0.0.1", port_of(&server)).unwrap();
-        let backend = accepted.recv_timeout(PATIENCE).unwrap();
-        backend.set_read_timeout(Some(PATIENCE)).unwrap();
-        Stream { application, backend }.assert_carries(2 * MB);
+        let application = client
+            .socks()
+            .connect_within(PATIENCE, "127.0.0.1", port_of(server.endpoint()))
+            .unwrap();
+        Stream::join(application, &accepted).assert_carries(2 * MB);
     }
 }
 
@@ -55,7 +50,7 @@ fn names_and_addresses_are_resolved_at_the_exit() {
 fn an_address_in_place_of_a_name_is_warned_of_once_or_refused_by_safe_socks() {
     let scene = Scene::shared();
     let site = web::serve(Endpoint::Tcp(0), "beyond the exit").unwrap();
-    let port = port_of(&site);
+    let port = port_of(site.endpoint());
     let client = scene.daemon(Ours, "client", &[]);
     (0..2).for_each(|_| drop(fetch(&client.socks(), "127.0.0.1", port)));
     assert_eq!(client.log().matches("gave us an IP address").count(), 1);

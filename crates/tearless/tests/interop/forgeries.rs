@@ -124,15 +124,13 @@ fn a_forged_consensus_is_refused() {
 fn a_cached_consensus_is_verified_again_and_cannot_be_replayed() {
     let scene = Scene::shared();
     let observer = Observer::join(&scene);
+    let authorities = observer.authorities.clone();
+    // It may still be writing its cache.
+    drop(observer);
     let cache = scene.path("observer");
     let rng = &mut rand::rng();
-    let mut directory = Directory::open(
-        &observer.authorities,
-        DirectoryUse::Client,
-        &cache,
-        SystemTime::now(),
-        rng,
-    );
+    let mut directory =
+        Directory::open(&authorities, DirectoryUse::Client, &cache, SystemTime::now(), rng);
     assert!(directory.take_view().is_some());
 
     let path = cache.join("tearless-consensus");
@@ -143,12 +141,7 @@ fn a_cached_consensus_is_verified_again_and_cannot_be_replayed() {
     assert_eq!(directory.receive(&request, same.into(), due, rng), Err(DirectoryError::NotNewer));
 
     std::fs::write(&path, cached.replacen("w Bandwidth=", "w Bandwidth=9", 1)).unwrap();
-    let mut directory = Directory::open(
-        &observer.authorities,
-        DirectoryUse::Client,
-        &cache,
-        SystemTime::now(),
-        rng,
-    );
+    let mut directory =
+        Directory::open(&authorities, DirectoryUse::Client, &cache, SystemTime::now(), rng);
     assert!(directory.take_view().is_none());
 }

@@ -10,20 +10,47 @@ pub mod traffic;
 use std::thread;
 use std::time::{Duration, Instant};
 
-pub use observer::Observer;
+use tearless_lab::{Daemon, Endpoint, Server, Socks};
+
+pub use observer::{Observer, build_despite_overload};
 pub use pair::{Pair, Stream};
 pub use scene::{Implementation, Scene, TEARLESS, fetch, host};
 
 /// How long anything may take. Every test runs at once, on what may be two cores.
 pub const PATIENCE: Duration = Duration::from_secs(150);
 
+/// Well formed, from the examples in rend-spec, and hosted by nobody on a private network.
+pub const UNHOSTED: &str = "pg6mmjiyjmcrsslvykfwnntlaru7p5svn6y2ymmju6nubxndf4pscryd.onion";
+
+/// Waits until `condition` holds, and fails the test if that takes too long.
 #[track_caller]
-pub fn eventually(condition: impl Fn() -> bool) {
+pub fn eventually(mut condition: impl FnMut() -> bool) {
     let deadline = Instant::now() + PATIENCE;
     while !condition() {
         assert!(Instant::now() < deadline, "waited in vain");
         thread::sleep(Duration::from_millis(200));
     }
+}
+
+/// Waits for a line that a daemon may write a moment after the test has seen what it reports.
+#[track_caller]
+pub fn wait_for_log(daemon: &Daemon, text: &str) {
+    eventually(|| daemon.log().contains(text));
+}
+
+/// The same proxy under new credentials, whose streams share a circuit with no earlier one.
+pub fn on_a_new_circuit(socks: &Socks) -> Socks {
+    socks.with_credentials(&rand::random::<u64>().to_string(), "-")
+}
+
+/// A backend that sends back whatever it receives.
+pub fn echo_server() -> Server {
+    Server::start(Endpoint::Tcp(0), |it| drop(std::io::copy(&mut &it, &mut &it))).unwrap()
+}
+
+pub fn port_of(endpoint: &Endpoint) -> u16 {
+    let Endpoint::Tcp(port) = endpoint else { panic!("{endpoint} has no port") };
+    *port
 }
 
 /// Makes a module of three tests from `fn(client, service)`: one for each pairing with Tearless.

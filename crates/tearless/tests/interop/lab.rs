@@ -136,8 +136,11 @@ fn under_the_public_rules_tor_and_ours_each_dial_from_the_address_that_they_are_
         let base_port = report["base_port"].as_u64().unwrap();
         let source = u32::from_ne_bytes([127, 0, 0, host]);
         let link_to = |node: u64| format!(":{:04X} {source:08X}:", base_port + 3 * node + 1);
-        let sockets = fs::read_to_string("/proc/net/tcp").unwrap();
-        assert!((0..8).any(|node| sockets.contains(&link_to(node))), "{implementation:?}");
+        // One reading of the table can miss a row while other tests open and close sockets.
+        eventually(|| {
+            let sockets = fs::read_to_string("/proc/net/tcp").unwrap();
+            (0..8).any(|node| sockets.contains(&link_to(node)))
+        });
     }
 }
 

@@ -1,14 +1,13 @@
 //! Tearless against unmodified tor, on private networks of its relays and of ours.
 //!
 //! Most know a daemon only as its users do: by torrc, SOCKS, files and log. Run them with
-//! `cargo xtask test`, which finds tor; `docs/testing.md` says how to look into a failure.
+//! `cargo xtask test`, which finds tor; `docs/development/testing.md` says how to look into a failure.
 
 #![allow(clippy::unwrap_used, reason = "a failure anywhere here is a failed test")]
 
 mod back_pressure;
 mod capped;
 mod ciphers;
-mod closing;
 mod control;
 mod controllers;
 mod crowding;
@@ -16,7 +15,6 @@ mod exits;
 mod forgeries;
 mod harness;
 mod introduction_limits;
-mod isolation;
 mod lab;
 mod likeness;
 mod listeners;
@@ -31,11 +29,9 @@ mod proof_of_work;
 mod publishing;
 mod punishments;
 mod refusals;
-mod relay_identity;
 mod restarts;
 mod returning;
 mod rotation;
 mod scarcity;
 mod stalls;
-mod strict;
 mod transfers;

@@ -11,7 +11,7 @@ use tearless_lab::NetworkConfig;
 
 use crate::harness::Implementation::Stock;
 use crate::harness::traffic::{MB, assert_arrives};
-use crate::harness::{Observer, Pair, Scene};
+use crate::harness::{Observer, PATIENCE, Pair, Scene, on_a_new_circuit};
 
 const OURS: [&str; 4] = ["ours0", "ours1", "ours2", CAPPED];
 const CAPPED: &str = "ours3";
@@ -20,14 +20,14 @@ const CAP: usize = 256 << 10;
 
 /// The only nodes that a stock client or service may use.
 #[derive(Clone, Copy)]
-struct Way<'a> {
+struct AllowedNodes<'a> {
     /// tor refuses to host a service with fewer than two.
     guards: &'a [&'a str],
     second: &'a str,
     others: &'a [&'a str],
 }
 
-const ALL_STOCK: Way = Way {
+const ALL_STOCK: AllowedNodes = AllowedNodes {
     guards: &["relay0", "relay1"],
     second: "relay2",
     others: &["relay0", "relay1", "relay2", "exit0", "exit1", "auth0", "auth1", "auth2"],
@@ -63,16 +63,16 @@ impl Turn {
         Self { scene, logged_before, _alone }
     }
 
-    fn pair(&self, client: Way, service: Way, service_options: &[&str]) -> Pair {
-        let [client, service] = [client, service].map(|way| self.confine_to(way));
+    fn pair(&self, client: AllowedNodes, service: AllowedNodes, service_options: &[&str]) -> Pair {
+        let [client, service] = [client, service].map(|allowed| self.confine_to(allowed));
         let client: Vec<_> = client.iter().map(String::as_str).collect();
         let service = service.iter().map(String::as_str);
         let service: Vec<_> = service_options.iter().copied().chain(service).collect();
         Pair::start_with_both(&self.scene, (Stock, &client), (Stock, &service))
     }
 
-    fn confine_to(&self, way: Way) -> Vec<String> {
-        let nodes = [way.guards, &[way.second], way.others].concat();
+    fn confine_to(&self, allowed: AllowedNodes) -> Vec<String> {
+        let nodes = [allowed.guards, &[allowed.second], allowed.others].concat();
         let consensus = self.scene.network.consensus().unwrap();
         let listed = consensus.values("r").map(|entry| entry.split(' ').next().unwrap());
         let excluded: Vec<_> = listed.filter(|nickname| !nodes.contains(nickname)).collect();
@@ -80,8 +80,8 @@ impl Turn {
             nicknames.iter().map(|name| self.fingerprint(name)).collect::<Vec<_>>().join(",")
         };
         vec![
-            format!("EntryNodes {}", list(way.guards)),
-            format!("HSLayer2Nodes {}", list(&[way.second])),
+            format!("EntryNodes {}", list(allowed.guards)),
+            format!("HSLayer2Nodes {}", list(&[allowed.second])),
             format!("ExcludeNodes {}", list(&excluded)),
             "StrictNodes 1".to_owned(),
         ]
@@ -125,18 +125,22 @@ fn stock_authorities_list_ours_as_running_only_if_they_can_connect() {
 #[test]
 fn ours_is_the_guard() {
     let turn = Turn::take();
-    let client = Way { guards: &["ours0"], ..ALL_STOCK };
-    let service = Way { guards: &["ours1", "ours2"], ..client };
+    let client = AllowedNodes { guards: &["ours0"], ..ALL_STOCK };
+    let service = AllowedNodes { guards: &["ours1", "ours2"], ..client };
     turn.pair(client, service, &[]).open().assert_carries(2 * MB);
-    for way in [client, service] {
-        assert!(turn.saw(way.guards, "Relaying a circuit from a client"), "{:?}", way.guards);
+    for allowed in [client, service] {
+        assert!(
+            turn.saw(allowed.guards, "Relaying a circuit from a client"),
+            "{:?}",
+            allowed.guards
+        );
     }
 }
 
 #[test]
 fn ours_is_the_middle() {
     let turn = Turn::take();
-    let [client, service] = ["ours0", "ours1"].map(|second| Way { second, ..ALL_STOCK });
+    let [client, service] = ["ours0", "ours1"].map(|second| AllowedNodes { second, ..ALL_STOCK });
     turn.pair(client, service, &[]).open().assert_carries(2 * MB);
     for middle in ["ours0", "ours1"] {
         assert!(turn.saw(&[middle], "Relaying a circuit from a relay"), "{middle}");
@@ -149,8 +153,8 @@ fn ours_is_the_directory_the_introduction_point_and_the_rendezvous_point() {
     let ours = &OURS[..3];
     // The two may use no stock node in common, so descriptor and introduction must pass through
     // ours. The service has three stock nodes, so one of four introduction points is ours.
-    let client = Way { guards: &["auth0"], second: "auth1", others: ours };
-    let service = Way { guards: &["relay0", "auth2"], second: "relay1", others: ours };
+    let client = AllowedNodes { guards: &["auth0"], second: "auth1", others: ours };
+    let service = AllowedNodes { guards: &["relay0", "auth2"], second: "relay1", others: ours };
     let pair = turn.pair(client, service, &["HiddenServiceNumIntroductionPoints 4"]);
     pair.open().assert_carries(2 * MB);
     for event in [
@@ -163,11 +167,11 @@ fn ours_is_the_directory_the_introduction_point_and_the_rendezvous_point() {
     }
 
     // The client picks its rendezvous point by weight, of which authorities have very little.
-    if !turn.saw(ours, "Joined a rendezvous") {
-        let again = pair.connect(&pair.socks.with_credentials("another", "circuit"));
-        pair.join(again).assert_carries(2 * MB);
+    let deadline = Instant::now() + PATIENCE;
+    while !turn.saw(ours, "Joined a rendezvous") {
+        assert!(Instant::now() < deadline, "none of ours was the rendezvous point");
+        pair.join(pair.connect(&on_a_new_circuit(&pair.socks))).assert_carries(2 * MB);
     }
-    assert!(turn.saw(ours, "Joined a rendezvous"));
 }
 
 #[test]
@@ -192,7 +196,7 @@ fn ours_is_the_directory_from_which_stock_tor_bootstraps() {
 #[test]
 fn bandwidth_rate_caps_what_a_relay_carries() {
     let turn = Turn::take();
-    let pair = turn.pair(Way { guards: &[CAPPED], ..ALL_STOCK }, ALL_STOCK, &[]);
+    let pair = turn.pair(AllowedNodes { guards: &[CAPPED], ..ALL_STOCK }, ALL_STOCK, &[]);
     let stream = pair.open();
     let began = Instant::now();
     assert_arrives(&stream.backend, &stream.application, 7 * CAP);
@@ -213,8 +217,7 @@ fn our_relays_are_upgraded_wherever_they_stand_among_stock_ones() {
             _ => (ours[at].clone(), "ntor-v3+ML-KEM/CGO-256"),
         });
         let (hops, expected): (Vec<_>, Vec<_>) = hops.unzip();
-        // Like any client's, a circuit may be turned away by a stock relay on a busy machine.
-        let circuit = observer.circuit(&hops).or_else(|_| observer.circuit(&hops)).unwrap();
+        let circuit = observer.circuit(&hops).unwrap();
         assert_eq!(circuit.describe(), expected.join(", "));
         assert!(observer.get(&circuit, "/tor/keys/all").unwrap().contains("dir-key-certificate"));
     }

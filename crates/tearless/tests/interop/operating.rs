@@ -41,9 +41,15 @@ pub(crate) fn tearless(
 
 /// The lines that answer `commands`, on a control socket with no authentication.
 pub(crate) fn ask(socket: &Path, commands: &str) -> String {
-    let mut control = UnixStream::connect(socket).unwrap();
+    // A socket's file appears a moment before the daemon listens on it.
+    let mut connection = None;
+    eventually(|| {
+        connection = UnixStream::connect(socket).ok();
+        connection.is_some()
+    });
+    let mut control = connection.unwrap();
     control.set_read_timeout(Some(PATIENCE)).unwrap();
-    write!(control, "AUTHENTICATE\r\n{commands}\r\nQUIT\r\n").unwrap();
+    control.write_all(format!("AUTHENTICATE\r\n{commands}\r\nQUIT\r\n").as_bytes()).unwrap();
     BufReader::new(control).lines().map(|line| line.unwrap() + "\n").collect()
 }
 
@@ -83,7 +89,8 @@ impl Reloadable {
         eventually(|| count() > before);
     }
 
+    /// Waits until the daemon has read the torrc. It may not have applied it yet.
     pub(crate) fn reload(&self) {
-        self.reload_until("Read configuration file \"");
+        self.reload_until(&format!("Read configuration file {:?}", self.torrc));
     }
 }

@@ -6,14 +6,16 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
-use std::{fs, io, thread};
+use std::{fs, thread};
 
 use serde_json::{Value, json};
-use tearless_lab::{Daemon, Endpoint, Ports, Server, Socks, onion_address, web};
+use tearless_lab::{Daemon, Endpoint, Ports, Socks, onion_address, web};
 use tor_hscrypto::pk::HsId;
 
 use crate::harness::Implementation::{Ours, Stock};
-use crate::harness::{PATIENCE, Pair, Scene, TEARLESS, eventually, fetch, host};
+use crate::harness::{
+    PATIENCE, Pair, Scene, TEARLESS, echo_server, eventually, fetch, host, on_a_new_circuit,
+};
 
 const BY_PASS: &str = "met a client with a pass";
 
@@ -43,10 +45,6 @@ fn count(scene: &Scene) -> u64 {
     wallet(scene)[0]["count"].as_u64().unwrap_or(0)
 }
 
-fn on_a_new_circuit(client: &Daemon) -> Socks {
-    client.socks().with_credentials(&rand::random::<u64>().to_string(), "-")
-}
-
 #[test]
 fn passes_are_earned_and_spent_once_whoever_is_killed() {
     let scene = Scene::shared();
@@ -60,8 +58,9 @@ fn passes_are_earned_and_spent_once_whoever_is_killed() {
     let service = scene.daemon(Ours, "service", &service_lines);
     let client = start_client();
     let address = onion_address(&keys).unwrap();
-    let visit =
-        |client: &Daemon| assert_eq!(fetch(&on_a_new_circuit(client), &address, 80), "hello");
+    let visit = |client: &Daemon| {
+        assert_eq!(fetch(&on_a_new_circuit(&client.socks()), &address, 80), "hello")
+    };
 
     // The daemon is running, and needs no signal.
     assert!(pass(&scene, "client", &["keep", &address]).unwrap().starts_with("Keeping "));
@@ -74,7 +73,7 @@ fn passes_are_earned_and_spent_once_whoever_is_killed() {
     let file = scene.path("client").join("data/tearless-wallet");
     assert_eq!(file.metadata().unwrap().permissions().mode() & 0o777, 0o600);
     let before = fs::read(&file).unwrap();
-    // On a slow machine a try with work can overtake the one with the pass.
+    // On a slow machine an attempt with work can overtake the one with the pass.
     eventually(|| {
         visit(&client);
         service.log().contains(BY_PASS)
@@ -221,7 +220,7 @@ fn a_site_grants_passes_at_login_and_again_under_a_new_key() {
     let sockets = tempfile::tempdir().unwrap();
     let [ours, neighbours] = ["ours", "neighbour"].map(|it| sockets.path().join(it).join("grant"));
     let (_site, endpoint) = Site::start(&ours);
-    let echo = Server::start(Endpoint::Tcp(0), |it| drop(io::copy(&mut &it, &mut &it))).unwrap();
+    let echo = echo_server();
     let service = |keys: &Path, socket: &Path| {
         let socket = format!("HiddenServiceOnionPassSocket {}", socket.display());
         let options =

@@ -1,12 +1,12 @@
-//! The `PostQuantum` option among stock peers, and the status of a circuit.
+//! The `PostQuantum` option between real daemons, and the status of a circuit.
 
 use std::io::{Read, Write};
 use std::net::TcpStream;
 
-use tearless_lab::{Ports, SocksError};
+use tearless_lab::{Endpoint, Ports, SocksError, onion_address, web};
 
 use crate::harness::Implementation::{Ours, Stock};
-use crate::harness::{PATIENCE, Pair, Scene, eventually};
+use crate::harness::{PATIENCE, Pair, Scene, eventually, fetch, host, wait_for_log};
 
 const NOT_ALLOWED: u8 = 2;
 
@@ -42,9 +42,10 @@ fn a_client_that_requires_it_refuses_a_service_without_it_and_says_so() {
             Ok(_) => panic!("a classical connection was made"),
             Err(error) => matches!(error, SocksError::Refused(NOT_ALLOWED)),
         });
+        wait_for_log(&pair.client, "lacks the post-quantum upgrade");
         let log = pair.client.log();
         let mut said = log.lines().filter(|line| line.contains("lacks the post-quantum upgrade"));
-        assert!(said.clone().count() > 0 && said.all(|line| line.contains("[info]")), "{log}");
+        assert!(said.all(|line| line.contains("[info]")), "{log}");
     }
 }
 
@@ -67,7 +68,23 @@ fn turned_off_it_is_asked_of_no_relay_and_no_service() {
     let pair =
         Pair::start_with_both(&scene, (Ours, &["PostQuantum 0", "Log info stdout"]), (Ours, &[]));
     pair.open().assert_carries(100);
-    assert!(
-        pair.client.log().contains(&format!(" over {}hs-ntor/CGO.", "ntor-v3/CGO, ".repeat(3)))
-    );
+    wait_for_log(&pair.client, &format!(" over {}hs-ntor/CGO.", "ntor-v3/CGO, ".repeat(3)));
+}
+
+/// The network's authority is pinned, as `strict` needs.
+#[test]
+fn a_strict_client_fetches_a_page_from_a_strict_service() {
+    let scene = Scene::ours(true);
+    let site = web::serve(Endpoint::Tcp(0), "hello").unwrap();
+    let keys = scene.path("keys");
+    let strict = ["PostQuantum strict", "Log info stdout"].map(str::to_owned).to_vec();
+    let lines = [strict.clone(), host(&keys, &[(80, site.endpoint())])].concat();
+    let service = scene.daemon(Ours, "service", &lines);
+    let client = scene.daemon(Ours, "client", &strict);
+    assert_eq!(fetch(&client.socks(), &onion_address(&keys).unwrap(), 80), "hello");
+
+    for (daemon, relays) in [(service, 4), (client, 3)] {
+        let hops = "ntor-v3+ML-KEM-auth/CGO-256, ".repeat(relays);
+        wait_for_log(&daemon, &format!(" over {hops}hs-ntor+ML-KEM/CGO-256."));
+    }
 }

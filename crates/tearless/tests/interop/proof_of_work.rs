@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use tearless_lab::{Daemon, Endpoint, onion_address, web};
 
 use crate::harness::Implementation::{self, Ours, Stock};
-use crate::harness::{Observer, PATIENCE, Pair, Scene, fetch, host};
+use crate::harness::{Observer, PATIENCE, Pair, Scene, fetch, host, on_a_new_circuit};
 
 /// One rendezvous a second, so that a handful of requests is a flood.
 const NARROW: [&str; 3] = [
@@ -64,7 +64,7 @@ fn stock_tor_follows_our_suggested_effort_and_its_proof_passes() {
             thread::sleep(Duration::from_secs(1));
             return false;
         }
-        let socks = stock.socks().with_credentials(&rand::random::<u64>().to_string(), "-");
+        let socks = on_a_new_circuit(&stock.socks());
         pair.join(pair.connect(&socks)).assert_carries(100);
         logs_effort(&pair.service, "with an effort of ")
     });
@@ -76,7 +76,7 @@ fn silence_makes_our_client_work_and_its_proof_passes_at_stock_tor() {
     let scene = Scene::shared();
     let pair = start(&scene, Stock, "Log [rend]info notice stdout");
     under_load(&scene, &pair, |_| {
-        let socks = pair.socks.with_credentials(&rand::random::<u64>().to_string(), "-");
+        let socks = on_a_new_circuit(&pair.socks);
         pair.join(pair.connect(&socks)).assert_carries(100);
         logs_effort(&pair.service, "Dequeued pending rendezvous request with effort: ")
     });

@@ -1,24 +1,14 @@
 //! What services put at the directories.
 
 use std::collections::HashSet;
-use std::thread;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, SystemTime};
 
 use tearless_lab::{NetworkConfig, Socks};
 use tearless_proto::onion::{Blinded, BlindedSecret, Descriptor, DescriptorError};
 use tor_llcrypto::pk::ed25519::ExpandedKeypair;
 
 use crate::harness::Implementation::{Ours, Stock};
-use crate::harness::{Observer, PATIENCE, Pair, Scene};
-
-#[track_caller]
-fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
-    let deadline = Instant::now() + PATIENCE;
-    while !holds() {
-        assert!(Instant::now() < deadline, "never saw {what}");
-        thread::sleep(Duration::from_secs(1));
-    }
-}
+use crate::harness::{Observer, Pair, Scene, eventually, on_a_new_circuit};
 
 #[test]
 fn every_responsible_directory_gets_both_periods_descriptors() {
@@ -28,7 +18,7 @@ fn every_responsible_directory_gets_both_periods_descriptors() {
     let periods = observer.view.publication_periods();
     assert_eq!(periods.len(), 2);
     for period in periods {
-        eventually("five points at eight directories", || {
+        eventually(|| {
             let descriptors = observer.descriptors(&pair.address, period);
             descriptors.iter().map(|found| found.introduction_points.len()).eq([5; 8])
         });
@@ -48,7 +38,7 @@ fn our_revision_counters_continue_stock_tors() {
         ExpandedKeypair::from_secret_key_bytes(secret[32..].try_into().unwrap()).unwrap().into();
     for period in observer.view.publication_periods() {
         let mut found = None;
-        eventually("tor's descriptor", || {
+        eventually(|| {
             found = observer.descriptors(&pair.address, period).pop();
             found.is_some()
         });
@@ -101,9 +91,8 @@ fn worn_out_introduction_points_are_replaced_without_turning_visitors_away() {
 
     // The client keeps its first descriptor, so these visits go on through retired points.
     let visit = |socks: Socks| pair.join(socks.connect(&pair.address, Pair::PORT).unwrap());
-    eventually("all points replaced", || {
-        visit(pair.socks.with_credentials("visit", &rand::random::<u64>().to_string()))
-            .assert_carries(100);
+    eventually(|| {
+        visit(on_a_new_circuit(&pair.socks)).assert_carries(100);
         let now = listed();
         !now.is_empty() && now.is_disjoint(&first)
     });

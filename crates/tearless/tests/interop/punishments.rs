@@ -22,7 +22,7 @@ use tokio::runtime::{Builder, Runtime};
 use tokio::time::{sleep, timeout};
 use tor_llcrypto::pk::ed25519::Keypair;
 
-use crate::harness::{Implementation, Observer, PATIENCE, Scene};
+use crate::harness::{Implementation, Observer, PATIENCE, Scene, build_despite_overload};
 
 const CIRCUIT_BURST: u64 = 60;
 const CIRCUITS_PER_SECOND: u64 = 2;
@@ -102,7 +102,7 @@ impl Stage {
     }
 
     async fn create(&self, client: &Network) -> Result<Circuit, Error> {
-        client.circuit_through(vec![self.relay.clone()]).await
+        build_despite_overload(client, std::slice::from_ref(&self.relay)).await
     }
 
     /// How many circuits are granted before the first is refused.
@@ -128,8 +128,8 @@ impl Stage {
 
     /// Whether the introduction point says that it has passed `request` on.
     async fn introduce(&self, client: &Network, request: &[u8]) -> bool {
-        let hops = vec![self.other.clone(), self.relay.clone()];
-        let circuit = client.circuit_through(hops).await.unwrap();
+        let hops = [self.other.clone(), self.relay.clone()];
+        let circuit = build_despite_overload(client, &hops).await.unwrap();
         let reply = circuit.request(Command::Introduce1, request.into(), Command::IntroduceAck);
         parse_introduce_ack(&reply.await.unwrap()).unwrap() == 0
     }
@@ -182,10 +182,14 @@ fn an_address_may_hold_fifty_one_connections(stage: &Stage) {
     stage.run(async {
         let client = stage.client();
         let mut connections = Vec::new();
-        for _ in 0..52 {
-            connections.push(stage.connect(&client).await);
-            // Half the rate that earns a ban.
-            sleep(Duration::from_millis(100)).await;
+        // A relay that stalls accepts all that waits at once, and 40 would earn a ban. It accepts
+        // in order, so its answer on another client's new link shows that it has caught up.
+        for _ in 0..4 {
+            for _ in 0..13 {
+                connections.push(stage.connect(&client).await);
+            }
+            stage.create(&stage.client()).await.unwrap();
+            sleep(Duration::from_millis(1100)).await;
         }
         assert!(connections.pop().unwrap().read_u8().await.is_err());
         assert!(!connections.iter_mut().any(is_closed));
@@ -211,8 +215,8 @@ fn the_fifth_outward_overflow_earns_a_ban(stage: &Stage) {
     // Once the link to the next relay is clogged, no circuit can be extended over it.
     let builds = [(); 5].map(|()| {
         let client = client.clone();
-        let hops = vec![stage.relay.clone(), next.target.clone()];
-        stage.runtime.spawn(async move { client.circuit_through(hops).await.unwrap() })
+        let hops = [stage.relay.clone(), next.target.clone()];
+        stage.runtime.spawn(async move { build_despite_overload(&client, &hops).await.unwrap() })
     });
     let circuits = stalling.block_on(join_all(builds));
     stage.run(async {

@@ -4,16 +4,13 @@ use tearless_lab::{Endpoint, Ports, Socket, Socks, SocksError};
 
 use crate::harness::Implementation::{self, Ours, Stock};
 use crate::harness::traffic::assert_ends;
-use crate::harness::{Pair, Scene, for_each_pairing};
+use crate::harness::{Pair, Scene, UNHOSTED, for_each_pairing};
 
 const GENERAL_FAILURE: u8 = 0x01;
 const HOST_UNREACHABLE: u8 = 0x04;
 const CONNECTION_REFUSED: u8 = 0x05;
 const DESCRIPTOR_NOT_FOUND: u8 = 0xf0;
 const BAD_ADDRESS: u8 = 0xf6;
-
-/// Well formed, from the examples in rend-spec, and hosted by nobody on a private network.
-const UNHOSTED: &str = "pg6mmjiyjmcrsslvykfwnntlaru7p5svn6y2ymmju6nubxndf4pscryd.onion";
 
 #[track_caller]
 fn reply_code(outcome: Result<Socket, SocksError>) -> u8 {

@@ -12,7 +12,7 @@ use tearless_lab::{Endpoint, Server, onion_address, quote, web};
 
 use crate::harness::Implementation::{Ours, Stock};
 use crate::harness::traffic::{MB, assert_ends, payload, receive};
-use crate::harness::{PATIENCE, Scene, eventually, fetch, host};
+use crate::harness::{PATIENCE, Scene, Stream, eventually, fetch, host};
 use crate::operating::{Reloadable, ask, tearless};
 
 fn with_control_socket(scene: &Scene) -> Reloadable {
@@ -56,7 +56,7 @@ fn visit_across_a_removal<F: FnOnce()>(
 }
 
 #[test]
-fn after_its_controller_has_left_and_come_back() {
+fn a_visitor_is_served_again_after_its_controller_has_left_and_come_back() {
     let scene = Scene::public_rules(Stock);
     let _service = with_control_socket(&scene);
     let (address, key) = new_key(&scene);
@@ -72,7 +72,7 @@ fn after_its_controller_has_left_and_come_back() {
 }
 
 #[test]
-fn after_del_onion() {
+fn a_visitor_is_served_again_after_del_onion() {
     let scene = Scene::public_rules(Stock);
     let _service = with_control_socket(&scene);
     let (address, key) = new_key(&scene);
@@ -85,7 +85,7 @@ fn after_del_onion() {
 }
 
 #[test]
-fn after_two_reloads() {
+fn a_visitor_is_served_again_after_two_reloads() {
     let scene = Scene::public_rules(Stock);
     let service = &Reloadable::start(&scene, Ours, "service", &[]);
     let (address, _) = new_key(&scene);
@@ -113,7 +113,8 @@ fn a_removed_service_delivers_all_that_was_sent_and_then_closes_the_circuit() {
     let control = add_onion(&socket, &key, backend.endpoint());
     let visitor = scene.daemon(Stock, "visitor", &[]);
     let download = visitor.socks().connect_within(PATIENCE, &address, 80).unwrap();
-    let mut connection = connections.recv().unwrap();
+    let Stream { application: download, backend: mut connection } =
+        Stream::join(download, &connections);
     let has_visitor = || ask(&socket, "GETINFO circuit-status").contains("HS_SERVICE_REND");
     assert!(has_visitor());
     thread::scope(|scope| {
@@ -129,7 +130,7 @@ fn a_removed_service_delivers_all_that_was_sent_and_then_closes_the_circuit() {
 
 #[test]
 #[ignore = "it waits for up to eight minutes; the virtual_time tests cover the same"]
-fn after_a_second_daemon_with_a_copy_of_the_directory_was_killed() {
+fn a_visitor_is_served_again_after_a_second_daemon_with_a_copy_of_the_directory_was_killed() {
     let scene = Scene::public_rules(Stock);
     let page = web::serve(Endpoint::Tcp(0), "first").unwrap();
     let start = |name: &str, keys: &str| {

@@ -12,7 +12,7 @@ use rustix::process::{Pid, Resource, Rlimit, getrlimit, prlimit};
 use tearless_lab::{Daemon, Endpoint, onion_address, quote, web};
 
 use crate::harness::Implementation::{Ours, Stock};
-use crate::harness::{Scene, eventually, fetch, host};
+use crate::harness::{Scene, eventually, fetch, host, on_a_new_circuit};
 
 fn with_passes(home: &Path, backend: &Endpoint) -> Vec<String> {
     let mut lines = host(&home.join("keys"), &[(80, backend)]);
@@ -97,7 +97,7 @@ fn a_service_goes_on_with_a_full_disk_and_starts_again_on_it() {
     let client =
         scene.daemon(Ours, "client", &["OnionPass always".into(), "OnionPassWallet disk".into()]);
     let visit = || {
-        let socks = client.socks().with_credentials(&rand::random::<u64>().to_string(), "-");
+        let socks = on_a_new_circuit(&client.socks());
         assert_eq!(fetch(&socks, &address, 80), "hello");
     };
     visit();
@@ -147,7 +147,7 @@ fn a_pass_that_a_full_disk_cannot_record_is_refused_and_its_holder_gets_in_witho
     let client =
         scene.daemon(Ours, "client", &["OnionPass always".into(), "OnionPassWallet disk".into()]);
     eventually(|| {
-        let socks = client.socks().with_credentials(&rand::random::<u64>().to_string(), "-");
+        let socks = on_a_new_circuit(&client.socks());
         assert_eq!(fetch(&socks, &address, 80), "hello");
         service.log().contains("Cannot write the record of spent passes")
     });

@@ -20,7 +20,8 @@ const VISITORS: usize = 6;
 /// The local and the remote end of each open connection from `address` to a relay.
 fn links(address: Ipv4Addr) -> BTreeSet<(String, String)> {
     let from = format!("{:08X}:", u32::from_ne_bytes(address.octets()));
-    let table = fs::read_to_string("/proc/net/tcp").unwrap();
+    // One reading of the table can miss a row while other tests open and close sockets.
+    let table: String = (0..3).map(|_| fs::read_to_string("/proc/net/tcp").unwrap()).collect();
     let rows = table.lines().map(|line| line.split_whitespace().collect::<Vec<_>>());
     let open = rows.filter(|row| row[1].starts_with(&from) && row[3] == "01");
     open.map(|row| (row[1].to_owned(), row[2].to_owned())).collect()

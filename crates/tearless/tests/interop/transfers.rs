@@ -1,9 +1,13 @@
-//! Data arrives intact: in bulk and on many streams, with and without congestion control.
+//! Data arrives intact: in bulk, on many streams and just before a close, with and without
+//! congestion control.
 
 use std::io::{self, Write};
-use std::thread;
+use std::thread::{self, ScopedJoinHandle};
+use std::time::Duration;
 
-use crate::harness::traffic::{MB, payload, receive};
+use tearless_lab::Socket;
+
+use crate::harness::traffic::{MB, assert_ends, payload, receive};
 use crate::harness::{Implementation, Pair, Scene, for_each_pairing};
 
 const STREAMS: usize = 100;
@@ -40,7 +44,7 @@ fn with_fixed_windows(client: Implementation, service: Implementation) {
 }
 
 fn echo_on_many_streams(pair: &Pair, length: usize) {
-    // The descriptor is known after this, so every request below must succeed at its first try.
+    // The descriptor is known after this, so every request below must succeed at its first attempt.
     let _first = pair.open();
     let socks = &pair.socks;
     let address = &pair.address;
@@ -49,17 +53,51 @@ fn echo_on_many_streams(pair: &Pair, length: usize) {
             (0..STREAMS).map(|_| scope.spawn(|| socks.connect(address, Pair::PORT))).collect();
         requests.into_iter().map(|request| request.join().unwrap().unwrap()).collect()
     });
-    for _ in 0..STREAMS {
-        let backend = pair.accept();
-        thread::spawn(move || io::copy(&mut &backend, &mut &backend));
-    }
     thread::scope(|scope| {
-        for mut application in &applications {
-            scope.spawn(move || {
-                let data = payload(length);
-                application.write_all(&data).unwrap();
-                receive(application, &data).unwrap();
-            });
+        let exchange = |mut application: &Socket| {
+            let data = payload(length);
+            application.write_all(&data).unwrap();
+            receive(application, &data).unwrap();
+        };
+        let exchanges: Vec<_> =
+            applications.iter().map(|socket| scope.spawn(move || exchange(socket))).collect();
+        // Attempts that the client gave up may have reached the backend too, so there is no count.
+        while !exchanges.iter().all(ScopedJoinHandle::is_finished) {
+            if let Some(backend) = pair.accept_within(Duration::from_millis(100)) {
+                thread::spawn(move || io::copy(&mut &backend, &mut &backend));
+            }
         }
     });
+}
+
+/// Less than a cell, and more than any window.
+const LAST_WORDS_LENGTHS: [usize; 2] = [100, MB];
+
+for_each_pairing!(what_is_written_just_before_a_close_is_delivered);
+fn what_is_written_just_before_a_close_is_delivered(
+    client: Implementation,
+    service: Implementation,
+) {
+    let scene = Scene::shared();
+    let pair = Pair::start(&scene, client, service);
+    // Acknowledgements for the closed streams are still to come, and must not cost the circuit.
+    let bystander = pair.open();
+    for length in LAST_WORDS_LENGTHS {
+        let stream = pair.open();
+        write_and_close(stream.backend, &stream.application, length);
+        let stream = pair.open();
+        write_and_close(stream.application, &stream.backend, length);
+    }
+    bystander.assert_carries(1000);
+}
+
+#[track_caller]
+fn write_and_close(mut writer: Socket, reader: &Socket, length: usize) {
+    let data = &payload(length);
+    thread::scope(|scope| {
+        scope.spawn(move || writer.write_all(data).unwrap());
+        receive(reader, data)
+    })
+    .unwrap();
+    assert_ends(reader);
 }

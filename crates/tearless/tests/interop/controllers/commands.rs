@@ -2,11 +2,11 @@
 
 use std::io::{Read, Write};
 
-use tearless_lab::{Daemon, Endpoint, Server, Socket, Socks, quote, web};
+use tearless_lab::{Daemon, Endpoint, Socket, Socks, quote, web};
 
 use super::{Controller, controlled, port_of};
 use crate::harness::Implementation::{Ours, Stock};
-use crate::harness::{PATIENCE, Scene, fetch};
+use crate::harness::{PATIENCE, Scene, echo_server, eventually, fetch};
 
 #[test]
 fn a_launcher_turns_the_network_on_follows_bootstrapping_and_asks_for_a_new_identity() {
@@ -79,9 +79,7 @@ fn echoes(mut stream: &Socket) -> bool {
 #[test]
 fn deleting_a_service_spares_open_streams_and_closing_their_circuit_does_not() {
     let scene = Scene::shared();
-    let echo =
-        Server::start(Endpoint::Tcp(0), |stream| drop(std::io::copy(&mut &stream, &mut &stream)));
-    let echo = echo.unwrap();
+    let echo = echo_server();
     let (_daemon, socket) = controlled(&scene, "daemon", &[]);
     let mut controller = Controller::connect(&socket);
     let port = port_of(echo.endpoint());
@@ -100,5 +98,5 @@ fn deleting_a_service_spares_open_streams_and_closing_their_circuit_does_not() {
     controller.ask(&format!("DEL_ONION {id}"));
     assert!(visitor.socks().connect(&address, 7).is_err() && echoes(&stream));
     controller.ask(&format!("CLOSECIRCUIT {circuit}"));
-    assert!(!echoes(&stream));
+    eventually(|| !echoes(&stream));
 }

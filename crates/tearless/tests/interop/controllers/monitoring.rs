@@ -12,7 +12,7 @@ use tearless_lab::{Endpoint, Ports, onion_address, web};
 
 use super::{Controller, Running, controlled, curl, debian};
 use crate::harness::Implementation::{Ours, Stock};
-use crate::harness::{Scene, TEARLESS, eventually, fetch, host};
+use crate::harness::{Scene, TEARLESS, eventually, fetch, host, on_a_new_circuit};
 
 fn status(scene: &Scene) -> Command {
     let mut tearless = Command::new(TEARLESS);
@@ -60,13 +60,15 @@ fn status_and_its_event_follow_a_backend_that_comes_and_goes() {
     assert_eq!(outcome(&mut status("--check")).0, 0);
 
     drop((site, steady));
-    let report: Value = serde_json::from_str(&outcome(&mut status("--json")).1).unwrap();
-    let service = &report["services"][0];
-    assert_eq!([&service["state"], &service["problems"][0]["cause"]], ["down", "backend"]);
-    assert_eq!(
-        [&service["introduction_points"]["have"], &service["directories"][0]["want"]],
-        [3, 8]
-    );
+    let mut service = Value::Null;
+    // The service counts as reachable before the last of its introduction points is up.
+    eventually(|| {
+        let report: Value = serde_json::from_str(&outcome(&mut status("--json")).1).unwrap();
+        service = report["services"][0].clone();
+        service["state"] == "down" && service["introduction_points"]["have"] == 3
+    });
+    assert_eq!(service["problems"][0]["cause"], "backend");
+    assert_eq!(service["directories"][0]["want"], 8);
     assert_eq!(outcome(&mut status("--check")).0, 4);
 
     daemon.stop().unwrap();
@@ -169,7 +171,7 @@ fn metrics_pass_promtool_count_what_happened_and_have_all_of_tors_names() {
     };
     assert_eq!(value("tor_hs_intro_num_total", ""), 0.0);
     eventually(|| {
-        let stranger = visitor.socks().with_credentials(&rand::random::<u64>().to_string(), "-");
+        let stranger = on_a_new_circuit(&visitor.socks());
         fetch(&stranger, &address, 80) == "counted"
             && value("tearless_hs_passes_redeemed_total", "") > 0.0
     });
@@ -183,7 +185,8 @@ fn metrics_pass_promtool_count_what_happened_and_have_all_of_tors_names() {
         ("tearless_hs_launched_total", ",lane=\"pass\"", 1.0),
         ("tearless_hs_step_seconds_count", ",step=\"upload\"", 1.0),
     ] {
-        assert!(value(name, labels) >= least, "{name}");
+        eprintln!("waiting for {name}");
+        eventually(|| value(name, labels) >= least);
     }
 
     let [page, tors, visitors] = [&ours, &stock, &client].map(|port| scrape(port).unwrap());

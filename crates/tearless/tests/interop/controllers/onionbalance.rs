@@ -1,6 +1,5 @@
 //! Onionbalance, with Tearless as its frontend and as its instances.
 
-use std::cell::RefCell;
 use std::collections::HashSet;
 use std::fs::{self, DirBuilder};
 use std::os::unix::fs::DirBuilderExt;
@@ -18,7 +17,7 @@ use zeroize::Zeroizing;
 
 use super::{Controller, Running, controlled, debian};
 use crate::harness::Implementation::{Ours, Stock};
-use crate::harness::{Scene, eventually, fetch, host};
+use crate::harness::{Scene, eventually, fetch, host, on_a_new_circuit};
 
 const DAY: Duration = Duration::from_secs(24 * 3600);
 
@@ -87,10 +86,10 @@ fn one_address_is_spread_over_two_instances() {
     // Of two points at one relay stock tor uses only the first, and on so small a network the
     // instances often share their relays.
     let visitor = scene.daemon(Ours, "regular", &[]);
-    let answers = RefCell::new(HashSet::new());
+    let mut answers = HashSet::new();
     eventually(|| {
-        let stranger = visitor.socks().with_credentials(&rand::random::<u64>().to_string(), "-");
-        answers.borrow_mut().insert(fetch(&stranger, &address, 80));
-        answers.borrow().len() == 2
+        let stranger = on_a_new_circuit(&visitor.socks());
+        answers.insert(fetch(&stranger, &address, 80));
+        answers.len() == 2
     });
 }

@@ -19,15 +19,15 @@ fn script(scene: &Scene, name: &str) -> Command {
 }
 
 /// What the command prints, once it succeeds.
-fn printed(command: Command) -> Vec<u8> {
-    let command = std::cell::RefCell::new(command);
-    let printed = std::cell::OnceCell::new();
+fn printed(mut command: Command) -> Vec<u8> {
+    let mut printed = Vec::new();
     eventually(|| {
-        let output = command.borrow_mut().output().unwrap();
+        let output = command.output().unwrap();
         eprint!("{}", String::from_utf8_lossy(&output.stderr));
-        output.status.success() && printed.set(output.stdout).is_ok()
+        printed = output.stdout;
+        output.status.success()
     });
-    printed.into_inner().unwrap()
+    printed
 }
 
 fn download(proxy: &Endpoint, url: &str) -> Vec<u8> {

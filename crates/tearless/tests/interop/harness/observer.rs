@@ -19,6 +19,21 @@ use tor_hscrypto::time::TimePeriod;
 
 use super::{PATIENCE, Scene};
 
+/// Builds a circuit that nothing should prevent. A stock relay destroys a circuit whose handshake has
+/// waited five seconds for a core, so on a machine that stalls this may take another attempt. A ban
+/// or a fault in a handshake fails them all.
+pub async fn build_despite_overload(network: &Network, hops: &[Target]) -> Result<Circuit, Error> {
+    for _ in 0..2 {
+        match network.circuit_through(hops.to_vec()).await {
+            Err(error @ (Error::Destroyed | Error::Timeout)) => {
+                eprintln!("building again: {error}")
+            }
+            outcome => return outcome,
+        }
+    }
+    network.circuit_through(hops.to_vec()).await
+}
+
 pub struct Observer {
     pub authorities: Authorities,
     pub view: Arc<View>,
@@ -45,7 +60,7 @@ impl Observer {
     }
 
     pub fn circuit(&self, hops: &[Target]) -> Result<Circuit, Error> {
-        self.runtime.block_on(self.network.circuit_through(hops.to_vec()))
+        self.runtime.block_on(build_despite_overload(&self.network, hops))
     }
 
     /// A document from the directory of the circuit's last hop.
@@ -102,7 +117,7 @@ impl Observer {
         self.view.directories_to_fill(blinded.id, period).iter().filter_map(fetch).collect()
     }
 
-    /// The same, verified.
+    /// A service's descriptor at each of its directories that has one, verified and decrypted.
     pub fn descriptors(&self, address: &str, period: TimePeriod) -> Vec<Descriptor> {
         let blinded = Blinded::new(address.parse().unwrap(), period).unwrap();
         let decode =

@@ -2,11 +2,14 @@
 
 use std::io::{Read, Write};
 use std::sync::mpsc::{self, Receiver};
+use std::time::Duration;
 
 use tearless_lab::{Daemon, Endpoint, Server, Socket, Socks, onion_address};
 
 use super::traffic::assert_arrives;
 use super::{Implementation, PATIENCE, Scene, host};
+
+const NO_CONNECTION: &str = "no connection reached the backend";
 
 /// What runs a client or service, and more lines for its torrc.
 type Side<'a> = (Implementation, &'a [&'a str]);
@@ -18,6 +21,23 @@ pub struct Stream {
 }
 
 impl Stream {
+    /// Finds the other end of `application` among the connections that a backend has `accepted`. An
+    /// attempt that the client gave up may have reached the backend before it.
+    #[track_caller]
+    pub fn join(mut application: Socket, accepted: &Receiver<Socket>) -> Self {
+        let marker: [u8; 8] = rand::random();
+        application.write_all(&marker).unwrap();
+        loop {
+            let mut backend = accepted.recv_timeout(PATIENCE).expect(NO_CONNECTION);
+            backend.set_read_timeout(Some(PATIENCE)).unwrap();
+            let mut received = [0; 8];
+            if backend.read_exact(&mut received).is_ok() {
+                assert_eq!(received, marker);
+                return Self { application, backend };
+            }
+        }
+    }
+
     /// Sends `length` bytes each way, one way after the other.
     #[track_caller]
     pub fn assert_carries(&self, length: usize) {
@@ -106,23 +126,18 @@ impl Pair {
 
     /// Finds the other end of the stream that was last opened.
     #[track_caller]
-    pub fn join(&self, mut application: Socket) -> Stream {
-        // An attempt that the client gave up may have reached the backend all the same.
-        let marker: [u8; 8] = rand::random();
-        application.write_all(&marker).unwrap();
-        loop {
-            let mut backend = self.accept();
-            let mut received = [0; 8];
-            if backend.read_exact(&mut received).is_ok() {
-                assert_eq!(received, marker);
-                return Stream { application, backend };
-            }
-        }
+    pub fn join(&self, application: Socket) -> Stream {
+        Stream::join(application, &self.accepted)
+    }
+
+    /// A connection that the service makes to the backend within `time`.
+    pub fn accept_within(&self, time: Duration) -> Option<Socket> {
+        self.accepted.recv_timeout(time).ok()
     }
 
     /// The next connection that the service made to the backend.
     #[track_caller]
     pub fn accept(&self) -> Socket {
-        self.accepted.recv_timeout(PATIENCE).expect("no connection reached the backend")
+        self.accept_within(PATIENCE).expect(NO_CONNECTION)
     }
 }

@@ -11,10 +11,7 @@ use tearless_proto::onion::ClientKey;
 
 use super::{each, finish, json, tearless};
 use crate::harness::Implementation::Stock;
-use crate::harness::{Scene, eventually, host};
-
-/// Well formed, from the examples in rend-spec, and hosted by nobody on a private network.
-const UNHOSTED: &str = "pg6mmjiyjmcrsslvykfwnntlaru7p5svn6y2ymmju6nubxndf4pscryd.onion";
+use crate::harness::{Scene, UNHOSTED, eventually, host};
 
 /// A probe whose torrc is `network` and `lines`, and whose user has `home`.
 fn probe(home: &Scratch, network: &str, lines: &str, arguments: &str) -> Command {
@@ -105,7 +102,7 @@ fn it_shows_each_step_of_a_visit_or_the_one_that_failed() {
     assert_eq!(stopped["visits"][0]["steps"][0]["name"], steps[0]);
     let setbacks = stopped["visits"][0]["setbacks"].as_array().unwrap();
     let refused = setbacks.iter().find(|setback| setback["step"] == "introduction").unwrap();
-    // The waterfall is that of one try, and not of all those that followed it.
+    // The waterfall is that of one attempt, and not of all those that followed it.
     let shown = stopped["visits"][0]["steps"].as_array().unwrap();
     if setbacks.iter().all(|setback| setback["step"] != "answer") {
         let end = |step: &Value| step["start"].as_f64().unwrap() + step["took"].as_f64().unwrap();

@@ -1,9 +1,9 @@
 //! The ways in which init systems and tools start tor.
 
 use std::fs::{self, File};
-use std::io::{BufRead, BufReader, Write};
+use std::io::{BufRead, BufReader, Read, Write};
 use std::os::unix::fs::{MetadataExt, chown};
-use std::os::unix::net::UnixDatagram;
+use std::os::unix::net::{UnixDatagram, UnixStream};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 
@@ -41,6 +41,18 @@ impl Home {
     fn run(&self, lines: &str, flags: &[&str]) -> Result<String, String> {
         let arguments = [&NO_DEFAULTS, &["-f", "-"], flags].concat();
         tearless(self.0.path(), &arguments, &self.torrc(lines))
+    }
+
+    /// Waits until the daemon answers on its control socket. Before that it may not have written its
+    /// process id, nor be ready for a signal.
+    fn wait_until_running(&self) {
+        let answers = || {
+            let mut control = UnixStream::connect(self.path("control"))?;
+            control.set_read_timeout(Some(PATIENCE))?;
+            control.write_all(b"PROTOCOLINFO\r\n")?;
+            control.read_exact(&mut [0; 3])
+        };
+        eventually(|| answers().is_ok() && pid_in(&self.path("pid")).is_some());
     }
 
     fn pid(&self) -> Pid {
@@ -111,7 +123,7 @@ fn a_torrc_in_a_named_pipe_is_never_read_twice() {
     assert!(String::from_utf8(refused.stdout).unwrap().contains("Send it to -f - instead"));
 
     let mut child = start("ControlSocket @/control\nLog notice file @/log\nGeoIPFile @/geoip");
-    eventually(|| home.path("control").exists());
+    home.wait_until_running();
     fs::remove_file(home.path("log")).unwrap();
     home.signal(Signal::HUP);
     eventually(|| log_has(&home.path("log"), "GeoIPFile"));
@@ -135,7 +147,7 @@ fn defaults_in_a_pipe_outlast_a_reload() {
     assert!(String::from_utf8(refused.stdout).unwrap().contains("Put them in a file"));
 
     let mut child = start("ControlSocket @/control");
-    eventually(|| home.path("control").exists());
+    home.wait_until_running();
     let replies = super::ask(&home.path("control"), "SIGNAL RELOAD\r\nGETCONF SafeSocks");
     assert!(replies.contains("SafeSocks=1") && !replies.contains("553"), "{replies}");
     home.signal(Signal::TERM);
@@ -157,6 +169,7 @@ fn a_piped_torrc_outlasts_a_closed_console_and_a_reload() {
     );
     child.stdin.take().unwrap().write_all(torrc.as_bytes()).unwrap();
     await_line(&mut child, "Opened Control listener");
+    home.wait_until_running();
 
     fs::rename(home.path("log"), home.path("log.1")).unwrap();
     home.signal(Signal::HUP);
@@ -173,8 +186,8 @@ fn the_log_keeps_to_its_granularity_and_can_be_emptied_at_each_start() {
     let lines = "RunAsDaemon 1\nSocksPort 0\nLog notice file @/log\nTruncateLogFile 1\n\
                  LogTimeGranularity 1 minute";
     home.run(lines, &[]).unwrap();
+    eventually(|| log_has(&home.path("log"), "DisableNetwork is set"));
     let log = fs::read_to_string(home.path("log")).unwrap();
-    assert!(log.contains("DisableNetwork is set"), "{log}");
     assert!(log.lines().all(|line| line.contains(":00.000 [")), "{log}");
 }
 
@@ -187,7 +200,7 @@ fn txtorcon_gives_every_option_on_the_command_line() {
     command.args(torrc.lines().flat_map(|line| line.splitn(2, ' ')));
     let mut child = command.stdout(Stdio::piped()).spawn().unwrap();
     await_line(&mut child, "Opening Control listener");
-    eventually(|| home.path("control").exists());
+    home.wait_until_running();
     home.signal(Signal::INT);
     assert!(child.wait().unwrap().success());
 }

@@ -10,7 +10,9 @@ use tearless_proto::onion::DescriptorError;
 use super::{Reloadable, tearless};
 use crate::harness::Implementation::{self, Ours, Stock};
 use crate::harness::traffic::assert_ends;
-use crate::harness::{Scene, TEARLESS, eventually, fetch, for_each_pairing, host};
+use crate::harness::{
+    Scene, TEARLESS, eventually, fetch, for_each_pairing, host, on_a_new_circuit, wait_for_log,
+};
 
 const INTRODUCTION_FAILED: u8 = 0xf2;
 const MISSING_KEY: u8 = 0xf4;
@@ -110,7 +112,7 @@ fn a_malformed_key_admits_nobody_until_it_is_mended() {
     let listed = site.scene.path("site/authorized_clients/a.auth");
     fs::write(&listed, &fs::read(&good).unwrap()[..60]).unwrap();
     let service = site.start(Ours);
-    assert!(service.daemon.log().contains("nobody can connect"));
+    wait_for_log(&service.daemon, "nobody can connect");
     site.assert_refuses(&site.visitor(Stock, "stranger"), MISSING_KEY);
 
     fs::copy(good, listed).unwrap();
@@ -133,7 +135,7 @@ fn a_reload_revokes_keys_down_to_the_last() {
     service.reload();
     // He holds the old descriptor. Each name takes a circuit of its own, as his first stays open.
     let bob_is_shut_out = || {
-        let socks = bob.daemon.socks().with_credentials(&rand::random::<u64>().to_string(), "x");
+        let socks = on_a_new_circuit(&bob.daemon.socks());
         matches!(socks.connect(&site.address, 80), Err(SocksError::Refused(WRONG_KEY)))
     };
     eventually(bob_is_shut_out);
@@ -167,7 +169,7 @@ fn a_typo_holds_up_no_revocation_and_the_revoked_clients_circuit_can_be_ended() 
     fs::remove_file(site.scene.path(&listed("bob"))).unwrap();
     service.edit(|torrc| torrc + "\nSockPort 1\n");
     service.reload_until("Keeping the old configuration");
-    let newcomer = || bob.daemon.socks().with_credentials(&rand::random::<u64>().to_string(), "x");
+    let newcomer = || on_a_new_circuit(&bob.daemon.socks());
     eventually(|| {
         let outcome = newcomer().connect(&site.address, 80);
         matches!(outcome, Err(SocksError::Refused(INTRODUCTION_FAILED | WRONG_KEY)))

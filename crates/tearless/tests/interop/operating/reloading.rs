@@ -2,11 +2,11 @@
 
 use std::io::{Read, Write};
 
-use tearless_lab::{Endpoint, Server, Socket, Socks, SocksError, onion_address, web};
+use tearless_lab::{Endpoint, Socket, Socks, SocksError, onion_address, web};
 
 use super::Reloadable;
 use crate::harness::Implementation::{Ours, Stock};
-use crate::harness::{PATIENCE, Scene, eventually, fetch, host};
+use crate::harness::{PATIENCE, Scene, echo_server, eventually, fetch, host};
 
 const CONNECTION_REFUSED: u8 = 0x05;
 
@@ -22,9 +22,7 @@ fn assert_echoes(mut stream: &Socket) {
 #[test]
 fn a_reload_applies_a_good_torrc_ignores_a_bad_one_and_drops_no_connection() {
     let scene = Scene::shared();
-    let echo =
-        Server::start(Endpoint::Tcp(0), |stream| drop(std::io::copy(&mut &stream, &mut &stream)));
-    let echo = echo.unwrap();
+    let echo = echo_server();
     let site = web::serve(Endpoint::Tcp(0), "added").unwrap();
     let first = scene.path("first");
     let second = scene.path("second");
@@ -42,6 +40,7 @@ fn a_reload_applies_a_good_torrc_ignores_a_bad_one_and_drops_no_connection() {
     let new_socks = Endpoint::Unix(scene.path("socks"));
     ours.edit(|torrc| format!("{torrc}\nSocksPort {new_socks}\n"));
     ours.reload();
+    eventually(|| new_socks.connect().is_ok() && onion_address(&second).is_ok());
     assert_eq!(fetch(&Socks::new(new_socks), &address, 80), "added");
     assert_eq!(fetch(&stock.socks(), &onion_address(&second).unwrap(), 80), "added");
     streams.iter().for_each(assert_echoes);
