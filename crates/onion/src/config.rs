@@ -16,6 +16,9 @@ pub use crate::directory::DirectoryLock;
 
 /// Longer times are of no use, and could overflow a clock.
 const MAX_TIME: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
+/// tor's ports of long sessions, such as SSH and chat, whose circuits need stable relays.
+const LONG_LIVED_PORTS: [u16; 12] =
+    [21, 22, 706, 1863, 5050, 5190, 5222, 5223, 6523, 6667, 6697, 8300];
 
 /// The settings of an instance. Start from [`Config::new`], and change the fields that you need.
 ///
@@ -129,7 +132,7 @@ impl Config {
             cache_directory: None,
             host: network.host,
             families: network.families,
-            path_rules: network.rules,
+            path_rules: PathRules { long_lived_ports: LONG_LIVED_PORTS.into(), ..network.rules },
             full_vanguards: network.full_vanguards,
             padding: network.padding,
             circuit_padding: network.circuit_padding,

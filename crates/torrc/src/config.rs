@@ -8,7 +8,6 @@ pub(crate) mod authorized_clients;
 mod bandwidth;
 pub(crate) mod client_keys;
 pub(crate) mod control;
-mod defences;
 pub(crate) mod directory;
 pub(crate) mod log;
 pub(crate) mod metrics;
@@ -16,7 +15,6 @@ mod outbound;
 pub(crate) mod policy;
 pub(crate) mod relay;
 pub(crate) mod service;
-mod service_port;
 pub(crate) mod socks;
 mod unimplemented;
 

@@ -3,6 +3,7 @@
 
 use std::collections::{HashMap, HashSet};
 use std::fs;
+use std::net::{IpAddr, Ipv4Addr};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
@@ -10,17 +11,17 @@ use anyhow::Context;
 use tearless_host::file;
 use tearless_onion::HsId;
 use tearless_onion::keys::ClientPublicKey;
-use tearless_onion::service::{Backend, SINGLE_ONION_MARKER, room_for_clients};
+use tearless_onion::service::{Backend, Earning, SINGLE_ONION_MARKER, room_for_clients};
 
-use super::{authorized_clients, defences, service_port};
+use super::authorized_clients;
 use crate::directories::{GROUP_READABLE_MODE, PRIVATE_MODE, SECRET_KEY, make_private, shell_word};
 use crate::key_text::parse_address;
 use crate::report::{Report, quote};
 use crate::setting::{Entry, Origin, Setting};
 use crate::settings::Settings;
-use crate::syntax;
 use crate::table::ServiceOptions;
 use crate::table::types::{self, ValueType};
+use crate::{syntax, value};
 
 /// The only key of an Onionbalance instance's `ob_config`.
 const FRONTEND_KEY: &str = "MasterOnionAddress";
@@ -89,13 +90,13 @@ impl Service {
         let mut seen = HashSet::new();
         for line in lines {
             if line.name() == "HiddenServicePort" {
-                ports.extend(report.parse(line, service_port::parse));
+                ports.extend(report.parse(line, port));
             } else if !seen.insert(line.name()) {
                 report.warn(line, "given more than once for this service; the last value is used");
             }
         }
         let options = ServiceOptions::read(lines, report);
-        defences::check(&options, lines, report);
+        check_defences(&options, lines, report);
         Self { directory, options, ports, authorized_clients: None, frontends: Vec::new() }
     }
 
@@ -164,6 +165,97 @@ impl Service {
         }
         self.mark_if_private();
     }
+}
+
+/// Reads `VIRTPORT [PORT | HOST[:PORT] | unix:PATH]`.
+fn port(text: &str) -> Result<(u16, Backend), String> {
+    let (virtual_port, text) = value::first_word(text);
+    let virtual_port = value::port(virtual_port)?;
+    let (backend, rest) = match text.strip_prefix("unix:") {
+        Some(path) => value::socket_path(path).map(|(path, rest)| (Backend::Unix(path), rest))?,
+        None => {
+            let (word, rest) = value::first_word(text);
+            (tcp_backend(word, virtual_port)?, rest)
+        }
+    };
+    if !rest.is_empty() {
+        let fix = "write one target a line, and a path with spaces as unix:\"PATH\"";
+        return Err(format!("{} follows the target; {fix}", quote(rest)));
+    }
+    Ok((virtual_port, backend))
+}
+
+fn tcp_backend(text: &str, virtual_port: u16) -> Result<Backend, String> {
+    if text.bytes().all(|byte| byte.is_ascii_digit()) {
+        let port = if text.is_empty() { virtual_port } else { value::port(text)? };
+        return Ok(Backend::Tcp((Ipv4Addr::LOCALHOST, port).into()));
+    }
+    let wrong = || format!("{} is not PORT, HOST:PORT, [IPV6]:PORT or unix:PATH", quote(text));
+    if text.contains('/') {
+        return Err(wrong());
+    }
+    let (host, port) = value::host_and_port(text);
+    let port = port.map_or(Ok(virtual_port), value::port)?;
+    match host.parse::<IpAddr>() {
+        Ok(ip) => Ok(Backend::Tcp((ip, port).into())),
+        // A name is left unresolved, so that a backend which appears later does not stop the daemon.
+        Err(_) if is_host_name(host) => Ok(Backend::Host(host.to_owned(), port)),
+        Err(_) => Err(wrong()),
+    }
+}
+
+/// A name that ends in a number is a mistyped address, and must not be sent to a resolver.
+fn is_host_name(text: &str) -> bool {
+    let mut labels = text.strip_suffix('.').unwrap_or(text).split('.');
+    let allowed = |byte: u8| byte.is_ascii_alphanumeric() || byte == b'-' || byte == b'_';
+    labels.clone().all(|label| !label.is_empty() && label.bytes().all(allowed))
+        && labels.next_back().is_some_and(|last| last.bytes().any(|b| b.is_ascii_alphabetic()))
+}
+
+/// Checks the defences against floods (<https://spec.torproject.org/dos-spec/index.html>) for options
+/// that contradict each other. As in tor, a limit counts only while its defence is on.
+fn check_defences(options: &ServiceOptions, lines: &[Setting], report: &mut Report) {
+    if options.limits_introductions
+        && let Some(line) = last_starting_with("HiddenServiceEnableIntroDoS", lines)
+    {
+        check_burst(line, options.introduction_rate, options.introduction_burst, report);
+    }
+    // Proof of work is on unasked. A torrc that does not ask for it starts tor whatever its rate and
+    // burst are, so it must start us too.
+    if options.wants_proof_of_work.unwrap_or(options.earning.is_some())
+        && let Some(line) = last_starting_with("HiddenServicePoWQueue", lines)
+    {
+        check_burst(line, options.launch_rate.into(), options.launch_burst.into(), report);
+    }
+    check_passes(options, lines, report);
+}
+
+fn check_burst(line: &Setting, rate: u64, burst: u64, report: &mut Report) {
+    if burst < rate {
+        report.refuse(line, format!("the burst, {burst}, is below the rate, {rate}; raise it"));
+    }
+}
+
+fn check_passes(options: &ServiceOptions, lines: &[Setting], report: &mut Report) {
+    let site_grants = options.earning == Some(Earning::Application);
+    let mode = lines.iter().rfind(|line| line.name() == "HiddenServiceOnionPass");
+    if let Some(socket) = last_starting_with("HiddenServiceOnionPassSocket", lines)
+        && !site_grants
+    {
+        let fix = "set HiddenServiceOnionPass application, or remove this line";
+        report.refuse(socket, format!("this service's site grants no passes; {fix}"));
+    } else if let Some(mode) = mode {
+        if site_grants && !options.export_circuit_id {
+            let fix = "add HiddenServiceExportCircuitID haproxy";
+            report.refuse(mode, format!("the site could not tell whom to grant passes; {fix}"));
+        }
+    } else if let Some(line) = last_starting_with("HiddenServiceOnionPass", lines) {
+        report.warn(line, "passes are off; add HiddenServiceOnionPass pow or application");
+    }
+}
+
+fn last_starting_with<'a>(prefix: &str, lines: &'a [Setting]) -> Option<&'a Setting> {
+    lines.iter().rfind(|line| line.name().starts_with(prefix))
 }
 
 /// A key serves either an anonymous or a single onion service, never both. Relays have seen where

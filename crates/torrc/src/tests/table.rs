@@ -1,7 +1,7 @@
 //! Every row of the table does what it says.
 
 use super::relay::private;
-use super::{accepted, load};
+use super::{AUTHORITY, accepted, load};
 use crate::row::{Kind, Row, Scope, Support};
 use crate::{Entry, Report, Settings, Severity, Snapshot, table};
 
@@ -24,19 +24,19 @@ fn demanding_value(row: &Row) -> &'static str {
 fn every_obeyed_option_is_read() {
     for row in table::rows().filter(|row| row.support == Support::Obeyed) {
         // No type takes a terminal's colour code, so only an option that nothing reads accepts this.
-        let (_, report) = load(private(&format!("{RELAY}\n{SERVICE}\n{} \x1b[0m", row.name)));
+        let (_, report) = load(format!("{AUTHORITY}\n{RELAY}\n{SERVICE}\n{} \x1b[0m", row.name));
         let errors = report.errors().concat();
-        assert!(errors.contains(&format!("line 4: {}: ", row.name)), "{}: {errors}", row.name);
+        assert!(errors.contains(&format!("line 5: {}: ", row.name)), "{}: {errors}", row.name);
     }
 }
 
 #[test]
 fn stating_a_default_changes_nothing() {
-    let roles = format!("{RELAY}\n{SERVICE}");
-    let unstated = accepted(private(&roles));
+    let roles = format!("{AUTHORITY}\n{RELAY}\n{SERVICE}");
+    let unstated = accepted(&roles);
     for row in table::rows().filter(|row| row.support == Support::Obeyed) {
-        let Some(default) = row.default_on(true) else { continue };
-        let mut stated = accepted(private(&format!("{roles}\n{} {default}", row.name)));
+        let Some(default) = row.default else { continue };
+        let mut stated = accepted(format!("{roles}\n{} {default}", row.name));
         // Stating tor's gigabyte a second makes a limit of it.
         stated.bandwidth = None;
         assert_eq!(stated, unstated, "{}", row.name);
