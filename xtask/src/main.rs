@@ -4,6 +4,7 @@ mod debian;
 mod fuzz;
 mod licences;
 mod namespace;
+mod outside;
 mod package;
 mod tests;
 mod tools;
@@ -22,6 +23,7 @@ usage: cargo xtask test                          run the quick tests, fetching s
        cargo xtask bench all                     run them all, and write docs/benchmarks.md
        cargo xtask fuzz [TARGET] [--seconds N]   fuzz each target, or one; --keep stores its inputs
        cargo xtask licences                      check the licences of all that is in the binary
+       cargo xtask outside [--fresh]             run the library's examples from a crate elsewhere
        cargo xtask package [--binary FILE]       build the Debian package, and print its path
        cargo xtask stock-tor                     only fetch stock tor, and print its path";
 
@@ -32,6 +34,7 @@ fn main() -> ExitCode {
         Some(("bench", rest @ [_, ..])) => bench(rest),
         Some(("fuzz", rest)) => fuzz::run(rest),
         Some(("licences", [])) => licences::check(),
+        Some(("outside", rest)) => outside::check(rest),
         Some(("package", rest)) => package::run(rest),
         Some(("stock-tor", [])) => tools::tor().map(|tor| println!("{}", tor.display())),
         Some((namespace::ENTER, rest)) => namespace::enter(rest),
