@@ -13,6 +13,7 @@ use std::fs;
 use std::net::SocketAddr;
 use std::time::Duration;
 
+use proptest::test_runner::{self, RngSeed};
 use tearless_onion::service::Backend;
 
 use crate::config::socks::IsolationFlags;
@@ -42,6 +43,16 @@ pub(crate) fn load(torrc: impl AsRef<[u8]>) -> (Option<Config>, Report) {
 pub(crate) fn accepted(torrc: impl AsRef<[u8]>) -> Config {
     let (config, report) = load(torrc);
     config.unwrap_or_else(|| panic!("{:#?}", report.errors()))
+}
+
+/// Property tests draw from a fixed seed, so that a failure repeats.
+fn seeded() -> test_runner::Config {
+    test_runner::Config {
+        cases: 200,
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..test_runner::Config::default()
+    }
 }
 
 fn address(text: &str) -> SocketAddr {

@@ -5,7 +5,6 @@ use std::os::unix::fs::{MetadataExt, symlink};
 use std::path::{Path, PathBuf};
 
 use proptest::prelude::*;
-use proptest::test_runner::RngSeed;
 use safelog::DisplayRedacted;
 use tearless_onion::HsId;
 use tearless_onion::keys::{ClientKey, ClientPublicKey, IdentityKey};
@@ -270,12 +269,7 @@ fn an_instance_needs_a_frontend_and_is_warned_about_its_defences() {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig {
-        cases: 200,
-        rng_seed: RngSeed::Fixed(1),
-        failure_persistence: None,
-        ..ProptestConfig::default()
-    })]
+    #![proptest_config(super::seeded())]
 
     #[test]
     fn keys_survive_their_text(secret: [u8; 32], seed: u8) {

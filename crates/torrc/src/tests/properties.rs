@@ -5,7 +5,6 @@ use std::os::unix::ffi::OsStrExt;
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::select;
-use proptest::test_runner::RngSeed;
 
 use super::{AUTHORITY, accepted, load};
 
@@ -83,12 +82,7 @@ fn restyle((key, value): (&str, &str), style: u8) -> String {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig {
-        cases: 200,
-        rng_seed: RngSeed::Fixed(1),
-        failure_persistence: None,
-        ..ProptestConfig::default()
-    })]
+    #![proptest_config(super::seeded())]
 
     #[test]
     fn jumbled_lines_are_accepted_or_refused_by_line_in_plain_text(lines in vec(line(), 1..12)) {
