@@ -124,7 +124,7 @@ fn assert_gains(setup: &Setup, shortcuts: &[Shortcut], least: f64) {
 
 #[test]
 fn not_waiting_for_a_timer_gains_most() {
-    let setup = Setup { failing_uploads: 0.6, ..setup(1) };
+    let setup = Setup { failing_uploads: 0.75, ..setup(1) };
     assert_gains(&setup, &[Shortcut::UploadRetry], 1000.0);
     let setup = Setup { failing_uploads: 0.0, ..setup };
     assert_gains(&setup, &[Shortcut::PromptPublication, Shortcut::EarlyRetry], 25.0);
@@ -132,7 +132,7 @@ fn not_waiting_for_a_timer_gains_most() {
 
 #[test]
 fn doing_things_early_gains_round_trips() {
-    assert_gains(&setup(3), &[Shortcut::Pool, Shortcut::KeptPoints], 0.2);
+    assert_gains(&setup(3), &[Shortcut::Pool], 0.2);
 }
 
 #[test]

@@ -159,3 +159,23 @@ fn break_uploads(network: Network, share: f64) -> impl Future<Output = ()> {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// What the shortcut gains in time depends on the paths that are drawn, so this looks at the files.
+    #[tokio::test(start_paused = true)]
+    async fn a_killed_service_keeps_its_introduction_points_only_with_that_shortcut() {
+        let mut setup = Setup { relays: 6, ..Setup::in_virtual_time() };
+        let testbed = Testbed::start(&setup).await.unwrap();
+        let kept_files = async |setup: &Setup| {
+            let home = testbed.running_service(setup).await.unwrap().kill(setup).await.unwrap();
+            let kept = home.path().join(SERVICE_DIRECTORY).join(KEPT_POINTS);
+            kept.read_dir().map_or(0, Iterator::count)
+        };
+        assert!(kept_files(&setup).await >= 3);
+        setup.shortcuts.remove(&Shortcut::KeptPoints);
+        assert_eq!(kept_files(&setup).await, 0);
+    }
+}
