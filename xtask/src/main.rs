@@ -8,6 +8,7 @@ mod outside;
 mod package;
 mod tests;
 mod tools;
+mod without_lab;
 
 use std::env;
 use std::path::Path;
@@ -25,7 +26,8 @@ usage: cargo xtask test                          run the quick tests, fetching s
        cargo xtask licences                      check the licences of all that is in the binary
        cargo xtask outside [--fresh]             run the library's examples from a crate elsewhere
        cargo xtask package [--binary FILE]       build the Debian package, and print its path
-       cargo xtask stock-tor                     only fetch stock tor, and print its path";
+       cargo xtask stock-tor                     only fetch stock tor, and print its path
+       cargo xtask without-lab                   check that a build without the lab has none of it";
 
 fn main() -> ExitCode {
     let arguments: Vec<String> = env::args().skip(1).collect();
@@ -37,6 +39,7 @@ fn main() -> ExitCode {
         Some(("outside", rest)) => outside::check(rest),
         Some(("package", rest)) => package::run(rest),
         Some(("stock-tor", [])) => tools::tor().map(|tor| println!("{}", tor.display())),
+        Some(("without-lab", [])) => without_lab::check(),
         Some((namespace::ENTER, rest)) => namespace::enter(rest),
         _ => {
             eprintln!("{USAGE}");

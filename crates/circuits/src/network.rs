@@ -197,7 +197,7 @@ impl Network {
     }
 
     /// The links that carry our own circuits, for tests that write their own cells.
-    #[doc(hidden)]
+    #[cfg(feature = "back-doors")]
     pub fn links(&self) -> &FirstHops {
         &self.0.links
     }

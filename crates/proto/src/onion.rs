@@ -21,9 +21,10 @@ pub use descriptor::{
     IntroductionPoint, Publication, ServiceCapabilities,
 };
 pub use establish::{RateLimit, establish_intro, parse_introduce_ack, verify_establish_intro};
+#[cfg(feature = "back-doors")]
+pub use introduce::IntroduceSealer;
 pub use introduce::{
-    Cookie, Credential, IntroduceSealer, Introduction, PendingRendezvous, RendezvousPoint,
-    RequestId, Sealed,
+    Cookie, Credential, Introduction, PendingRendezvous, RendezvousPoint, RequestId, Sealed,
 };
 pub use period::{Blinded, BlindedSecret, Subcredential};
 pub use pow::{BadWork, MAX_EFFORT, PowParams, Proof, Puzzle, Seed, Work};

@@ -254,6 +254,7 @@ impl DosMitigation {
     }
 
     /// Whether `address` has been banned from making circuits or connections, now or earlier.
+    #[cfg(any(test, feature = "back-doors"))]
     pub fn has_banned(&self, address: IpAddr) -> bool {
         lock(&self.0).records.get(&subscriber(address)).is_some_and(|record| {
             record.circuits_banned_until.or(record.connections_banned_until).is_some()
@@ -261,11 +262,13 @@ impl DosMitigation {
     }
 
     /// How many connections from `address` the relay believes to be open.
+    #[cfg(any(test, feature = "back-doors"))]
     pub fn connections_from(&self, address: IpAddr) -> u32 {
         lock(&self.0).records.get(&subscriber(address)).map_or(0, |record| record.connections)
     }
 
     /// How many circuits have been destroyed at a queue limit.
+    #[cfg(feature = "back-doors")]
     pub fn overflowed_circuits(&self) -> u64 {
         lock(&self.0).overflowed_circuits
     }

@@ -82,6 +82,7 @@ impl IntroductionPoints {
     }
 
     /// Takes a request as if a circuit had brought it, and returns whether it is passed on.
+    #[cfg(any(test, feature = "back-doors"))]
     pub fn pass_on(&self, body: &[u8]) -> bool {
         self.introduce(body) == Status::PassedOn
     }

@@ -26,9 +26,9 @@ use tearless_host::{Incoming, off_reactor};
 use tearless_proto::link::{Padding, PaddingLevel};
 use tearless_proto::{Capabilities, LinkSpecifiers, Params, RelayIdentity, Target};
 
-#[doc(hidden)]
+#[cfg(feature = "back-doors")]
 pub use dos::DosMitigation;
-#[doc(hidden)]
+#[cfg(feature = "back-doors")]
 pub use introduction::IntroductionPoints;
 
 /// The circuit handshakes that may wait for a core.
@@ -123,7 +123,7 @@ struct RelayContext {
     pending_handshakes: addresses::WorkLimit,
     circuits_of_clients: addresses::Counter,
     circuits_of_relays: addresses::Counter,
-    dos_mitigation: DosMitigation,
+    dos_mitigation: dos::DosMitigation,
     introductions: introduction::IntroductionPoints,
     rendezvous: circuit::RendezvousPoints,
     directory: directory::Directory,
@@ -162,11 +162,11 @@ impl Relay {
             circuits_of_relays: addresses::Counter::new(
                 config.max_circuits_per_address.saturating_mul(LISTED_RELAY_FACTOR),
             ),
-            dos_mitigation: DosMitigation::new(
+            dos_mitigation: dos::DosMitigation::new(
                 dos::Rules::new(&Params::default(), &config.dos_options),
                 network.config().host.clock,
             ),
-            introductions: IntroductionPoints::new(),
+            introductions: introduction::IntroductionPoints::new(),
             rendezvous: Default::default(),
             directory: directory::Directory::new(config.descriptor_cache_bytes),
             config,
@@ -196,13 +196,13 @@ impl Relay {
     }
 
     /// Its introduction points, for a lab that runs the relay in its own process.
-    #[doc(hidden)]
+    #[cfg(feature = "back-doors")]
     pub fn introductions(&self) -> IntroductionPoints {
         self.context.introductions.clone()
     }
 
     /// Its bans, for a lab that runs the relay in its own process.
-    #[doc(hidden)]
+    #[cfg(feature = "back-doors")]
     pub fn dos_mitigation(&self) -> DosMitigation {
         self.context.dos_mitigation.clone()
     }

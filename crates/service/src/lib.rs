@@ -32,7 +32,7 @@ use tokio::sync::watch;
 use tor_hscrypto::pk::HsId;
 
 pub use accept::Incoming;
-#[doc(hidden)]
+#[cfg(feature = "back-doors")]
 pub use admission::inbox::{Inbox, Lane};
 pub use admission::{LaneCounts, LaunchRate, Requests};
 pub use backend::Backend;

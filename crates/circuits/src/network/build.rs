@@ -162,6 +162,7 @@ impl Network {
 
     /// Builds a circuit through exactly these relays, bypassing guards and path rules. That gives
     /// up anonymity: it is for testing and measuring relays.
+    #[cfg(feature = "back-doors")]
     pub async fn circuit_through(&self, hops: Vec<Target>) -> Result<Circuit, Error> {
         self.build_along(Role::Test, hops).await
     }

@@ -70,7 +70,6 @@ pub enum Credential {
 
 /// A client's one-time key for one introduction point. Two requests under one key would give away
 /// what both say, so only a benchmark or a lab has reason to use this directly.
-#[doc(hidden)]
 pub struct IntroduceSealer {
     secret: X25519Secret,
     transcript: Transcript,
@@ -78,6 +77,7 @@ pub struct IntroduceSealer {
 }
 
 impl IntroduceSealer {
+    /// Draws the key, and derives from it the keys of a request to `point`.
     pub fn new(
         point: &IntroductionPoint,
         subcredential: &Subcredential,
@@ -91,6 +91,7 @@ impl IntroduceSealer {
     }
 
     /// The body of INTRODUCE1.
+    #[cfg(feature = "back-doors")]
     pub fn seal(
         &self,
         offer: ServiceCapabilities,
