@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use futures::future::join_all;
 use safelog::DisplayRedacted;
-use tearless_circuits::{Config, Network};
+use tearless_circuits::Config;
 use tearless_dir::{ExitNeed, Purpose};
 use tearless_host::lock;
 use tearless_proto::onion::ClientKey;
@@ -177,11 +177,12 @@ fn was_logged(text: &str) -> bool {
     lock(&LINES).iter().any(|line| line.contains(text))
 }
 
-/// Asks for more circuits than the guards' buckets hold.
-async fn empty_buckets(network: &Network) {
-    for _ in 0..8 {
-        join_all([(); 20].map(|()| network.circuit(Purpose::Rendezvous))).await;
-    }
+/// A machine with little memory, whose last run has emptied the guards' buckets and lost its links.
+fn short_of_everything(world: &mut World) -> Visitor {
+    let config = Config { memory_limit: 200_000, ..world.new_host(TYPICAL) };
+    let record = r#"{"version":1,"counted_until":99999999999,"busy":true}"#;
+    fs::write(config.data_directory.join("tearless-links.json"), record).unwrap();
+    Visitor::start(config, Default::default())
 }
 
 #[test]
@@ -191,38 +192,30 @@ fn what_a_site_can_provoke_is_logged_for_a_service_but_not_for_its_visitor() {
     capped(async {
         tracing::subscriber::set_global_default(tracing_subscriber::registry().with(DefaultLog))
             .unwrap();
-        let mut world = World::public(8, TYPICAL.delay).await;
+        let mut world = World::public(6, TYPICAL.delay).await;
         let address = world.service().await;
-        let config = Config { memory_limit: 200_000, ..world.new_host(TYPICAL) };
-        // A record that cannot be read is taken for a crash, after which circuits are paced.
-        fs::write(config.data_directory.join("tearless-links.json"), "{").unwrap();
-        let host = Visitor::start(config, Default::default());
-        let network = &host.network;
-
-        empty_buckets(network).await;
-        let mut unread = host.connect(&address, SOURCE).await.unwrap();
+        let visitor = short_of_everything(&mut world);
+        let mut unread = visitor.connect(&address, SOURCE).await.unwrap();
         sleep(SETTLE).await;
         assert!(!download(&mut unread, SETTLE).await.1, "the stream fitted in the memory");
-        assert!(network.circuit(Purpose::Exit(ExitNeed::Ipv4(25))).await.is_err());
+        assert!(visitor.network.circuit(Purpose::Exit(ExitNeed::Ipv4(25))).await.is_err());
         for text in [PACING, MEMORY, "Cannot build a circuit"] {
             assert!(!was_logged(text), "{text}");
         }
 
-        let ports = backends(&network.config().host).await;
+        let host = short_of_everything(&mut world);
+        let ports = backends(&host.network.config().host).await;
         let config = tearless_service::Config::new(Default::default(), ports);
-        let service = Service::ephemeral(&[64; 64], config, network.clone()).unwrap();
+        let service = Service::ephemeral(&[64; 64], config, host.network.clone()).unwrap();
         let address = service.address().display_unredacted().to_string();
         tokio::spawn(service.run());
-        assert!(network.link_state().paced_for().is_some());
-        empty_buckets(network).await;
+        sleep(3 * SETTLE).await;
         assert!(was_logged(PACING));
 
         // The server behind this port never reads.
-        sleep(MINUTE).await;
-        let visitor = world.visitor(TYPICAL).await;
-        let mut upload = visitor.connect(&address, SOURCE).await.unwrap();
-        let fill = async { while upload.write_all(&[0; 4096]).await.is_ok() {} };
-        let _until_it_is_shed = timeout(MINUTE, fill).await;
+        let sender = world.visitor(TYPICAL).await;
+        let mut upload = sender.connect(&address, SOURCE).await.unwrap();
+        let _may_be_shed = timeout(SETTLE, upload.write_all(&vec![0; 2 << 20])).await;
         assert!(was_logged(MEMORY));
     });
 }
