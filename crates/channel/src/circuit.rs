@@ -1,12 +1,13 @@
 //! The handle through which a circuit is extended, sent messages and given streams
 //! (<https://spec.torproject.org/tor-spec/relay-cells.html>).
 
+mod conflux;
 mod record;
 mod stream;
 mod task;
 mod tokens;
 
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 
 use tearless_host::{key_rng, lock};
 use tearless_proto::Target;
@@ -35,6 +36,8 @@ pub struct Circuit(Arc<Handle>);
 struct Handle {
     shared: Arc<Shared>,
     link: Arc<Link>,
+    /// The other conflux leg of its pair, which carries no streams.
+    other_leg: OnceLock<Circuit>,
 }
 
 impl Drop for Handle {
@@ -68,7 +71,8 @@ impl Circuit {
         }
         let port = link.open()?;
         let shared = Shared::spawn(circuit, Record::new(plan), create, port, budget);
-        let circuit = Self(Arc::new(Handle { shared, link: link.clone() }));
+        let circuit =
+            Self(Arc::new(Handle { shared, link: link.clone(), other_leg: OnceLock::new() }));
         circuit.hop_added().await?;
         circuit.record().report(CircuitStatus::Extended);
         Ok(circuit)
@@ -80,6 +84,16 @@ impl Circuit {
         self.hop_added().await?;
         self.record().report(CircuitStatus::Extended);
         Ok(())
+    }
+
+    /// Whether it is open, and relays would let it grow by a hop to `next`. None of them extends a
+    /// circuit to itself or to the hop before it.
+    pub fn can_extend_to(&self, next: &Target) -> bool {
+        let mut last_two = self.path().iter().rev().take(2);
+        let state = lock(&self.0.shared.state);
+        state.end.is_none()
+            && state.circuit.has_early_cell()
+            && last_two.all(|hop| hop.identity().rsa != next.identity().rsa)
     }
 
     /// Tells listeners that it has every hop of its path.

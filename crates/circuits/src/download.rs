@@ -216,10 +216,11 @@ impl Downloader {
         let parallel = requests.len().clamp(1, PARALLEL_REQUESTS);
         let mut connections = HashMap::<Option<ServerId>, _>::new();
         let mut exchanges = Vec::new();
+        let holds_consensus = self.directory.voting_interval().is_some();
         for request in requests {
             let source = match latest.clone().filter(|_| request.follows_consensus()) {
                 Some(circuit) => Source::Open(circuit),
-                None => servers.pick(self.failures, latest.as_ref()),
+                None => servers.pick(holds_consensus, self.failures, latest.as_ref()),
             };
             let mut guard = source.guard();
             let guards: Vec<_> = connections.keys().flatten().copied().collect();

@@ -58,6 +58,7 @@ struct Inner {
     used_circuits: used::UsedCircuits,
     onion_spares: Pool,
     exit_spares: Pool,
+    conflux_spares: Pool,
     entry: entry::Entry,
     refusals: Mutex<link_state::Refusals>,
     background_rate: throttle::BackgroundRate,
@@ -105,6 +106,7 @@ impl Network {
             used_circuits: Default::default(),
             onion_spares: Pool::new(pool::Kind::Onion),
             exit_spares: Pool::new(pool::Kind::Exit),
+            conflux_spares: Pool::new(pool::Kind::Conflux),
             entry: Default::default(),
             refusals: Mutex::default(),
             background_rate: Default::default(),
@@ -145,7 +147,14 @@ impl Network {
         );
     }
 
+    /// Bootstrapping ends with the first circuit. As in tor that is a spare, if we keep any, so that
+    /// the guard sees no circuit that is closed unused.
     async fn prove_circuits_work(&self) {
+        let builds_spares = self.keeps_spares() && !self.0.config.directory_cache;
+        while builds_spares && !self.0.bootstrap.is_done() {
+            self.expect_visits();
+            sleep(LONGEST_BOOTSTRAP_PAUSE).await;
+        }
         let mut backoff = Backoff::new(FIRST_PAUSE, LONGEST_BOOTSTRAP_PAUSE);
         while !self.0.bootstrap.is_done()
             && let Err(error) = self.circuit(Purpose::Rendezvous).await

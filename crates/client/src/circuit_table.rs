@@ -104,10 +104,12 @@ impl Drop for KeptAlive<'_> {
 
 impl CircuitTable {
     pub(crate) fn new(network: Network, max_dirtiness: Duration) -> Self {
+        network.set_max_dirtiness(max_dirtiness);
         Self { network, table: Arc::new(Table { max_dirtiness, ..Table::default() }.into()) }
     }
 
     pub(crate) fn set_max_dirtiness(&self, max_dirtiness: Duration) {
+        self.network.set_max_dirtiness(max_dirtiness);
         lock(&self.table).max_dirtiness = max_dirtiness;
     }
 

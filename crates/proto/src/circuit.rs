@@ -205,6 +205,11 @@ impl Circuit {
         self.send(Command::Extend2, [specifiers.as_bytes(), &create].concat())
     }
 
+    /// Whether a RELAY_EARLY cell is left, without which relays refuse to extend it.
+    pub fn has_early_cell(&self) -> bool {
+        self.early_cells.left() > self.queue.len()
+    }
+
     fn start_handshake(
         &mut self,
         target: &Target,
@@ -281,7 +286,7 @@ impl Circuit {
     ) -> Result<(), UsageError> {
         self.send(command, body)?;
         self.reply = Some(reply);
-        self.advance_padding(command);
+        self.advance_padding(command, &[]);
         Ok(())
     }
 
@@ -450,7 +455,7 @@ impl Circuit {
             }
             _ if self.reply == Some(command) => {
                 self.reply = None;
-                self.advance_padding(command);
+                self.advance_padding(command, body);
                 self.takes_introductions |= command == Command::IntroEstablished;
                 self.events.push_back(Event::Message(command, body.to_vec()));
             }

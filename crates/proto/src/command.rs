@@ -49,6 +49,9 @@ pub enum Command {
     BeginDir = 13,
     Extend2 = 14,
     Extended2 = 15,
+    ConfluxLink = 19,
+    ConfluxLinked = 20,
+    ConfluxLinkedAck = 21,
     EstablishIntro = 32,
     EstablishRendezvous = 33,
     Introduce1 = 34,
@@ -73,12 +76,12 @@ impl Command {
     pub(crate) fn from_byte(byte: u8) -> Option<Self> {
         use Command::*;
         #[rustfmt::skip]
-        const ALL: [Command; 30] = [
+        const ALL: [Command; 33] = [
             Data, Sendme, Begin, End, Connected, Truncated, Drop, Resolve, Resolved, BeginDir,
             Extend2, Extended2, EstablishIntro, EstablishRendezvous, Introduce1, Introduce2,
             Rendezvous1, Rendezvous2, IntroEstablished, RendezvousEstablished, IntroduceAck,
             PaddingNegotiate, PaddingNegotiated, Xoff, Xon, KemKey, KemCiphertext, Token1, Token2,
-            Upgrade,
+            Upgrade, ConfluxLink, ConfluxLinked, ConfluxLinkedAck,
         ];
         ALL.into_iter().find(|&command| command as u8 == byte)
     }

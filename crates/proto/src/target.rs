@@ -134,16 +134,19 @@ pub struct Capabilities {
     pub post_quantum: bool,
     /// The padding machines for a client's introduction and rendezvous circuits.
     pub padding: bool,
+    /// Conflux, by which an exit joins circuits into sets.
+    pub conflux: bool,
 }
 
 impl Capabilities {
-    /// Everything, which is what our own relays offer.
+    /// All that our own relays offer. They are no exits, so that leaves out conflux.
     pub const ALL: Self = Self {
         ntor_v3: true,
         congestion_control: true,
         cgo: true,
         post_quantum: true,
         padding: true,
+        conflux: false,
     };
 }
 
@@ -156,6 +159,7 @@ impl From<&Protocols> for Capabilities {
             cgo: has(named::RELAY_NEGOTIATE_SUBPROTO) && has(named::RELAY_CRYPT_CGO),
             post_quantum: protocols.supports_subver("PqUpgrade", 1),
             padding: protocols.supports_subver("Padding", 2),
+            conflux: protocols.supports_subver("Conflux", 1),
         }
     }
 }

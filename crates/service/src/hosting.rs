@@ -2,8 +2,6 @@
 
 use std::sync::Arc;
 
-use tokio::sync::watch;
-
 use crate::running::Running;
 use crate::setup::Setup;
 use crate::{admission, introduction, publish, rendezvous};
@@ -11,13 +9,13 @@ use crate::{admission, introduction, publish, rendezvous};
 /// Hosts `service` until this is dropped.
 pub(crate) async fn run(service: &Arc<Running>) {
     let _hosted = Hosted::begin(service);
-    let (listing, listed) = watch::channel(None);
+    let listings = introduction::Listings::default();
     tokio::join!(
         keep_admitting(service),
         keep_resolving(service),
         service.kem_keys.keep_erasing(),
-        introduction::keep_open(service, listing),
-        publish::keep_published(service, listed),
+        introduction::keep_open(service, &listings),
+        publish::keep_published(service, &listings),
     );
 }
 

@@ -1,32 +1,42 @@
-//! Keeps the right number of introduction points open, and says which the descriptors should list
+//! Keeps the right number of introduction points open, and says which each descriptor should list
 //! (<https://spec.torproject.org/rend-spec/introduction-protocol.html>).
 //!
 //! `set` decides which relays are introduction points, `establish` keeps the circuit to each, and
-//! `rate_limit` finds how many requests our link can take from them. Both time periods' descriptors
-//! list the same ones, so a change of period needs no new circuit.
+//! `rate_limit` finds how many requests our link can take from them.
+//!
+//! As in tor, each time period's descriptor has a set of its own, which opens when the period is
+//! first published and closes when it no longer is. A guard can count the circuits, and sees the
+//! requests move from one set to the other when the period changes.
 
 mod establish;
 mod rate_limit;
 mod set;
 
-use std::sync::Arc;
+use std::collections::HashMap;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use futures::StreamExt;
+use futures::stream::FuturesUnordered;
 use tearless_channel::events::ServiceStep;
-use tearless_host::Backoff;
+use tearless_dir::View;
+use tearless_host::{Backoff, lock};
 use tearless_proto::onion::{ClientPublicKey, IntroductionPoint, ServiceCapabilities};
 use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, sleep_until};
+use tor_hscrypto::time::TimePeriod;
 
 use crate::running::Running;
+use establish::Report;
 use set::IntroPointSet;
 
 /// How long to wait for a full set of introduction points before listing those that there are.
 const SETTLE: Duration = Duration::from_secs(2);
-/// How often the pool hears that a service which has had no visitor still expects one.
-const EXPECT_VISITS: Duration = Duration::from_secs(30 * 60);
+/// The sets are reviewed at least this often.
+const LONGEST_SLEEP: Duration = Duration::from_secs(30 * 60);
 
-/// What the descriptors should say. It always has an introduction point.
+/// What a descriptor should say. It always has an introduction point.
 #[derive(Clone, PartialEq)]
 pub(crate) struct IntroPointList {
     pub(crate) offer: ServiceCapabilities,
@@ -36,70 +46,174 @@ pub(crate) struct IntroPointList {
     pub(crate) authorized_clients: Option<Arc<[ClientPublicKey]>>,
 }
 
-/// Keeps the introduction points open, and `listing` up to date. Never returns.
-pub(crate) async fn keep_open(
-    service: &Arc<Running>,
-    listing: watch::Sender<Option<IntroPointList>>,
-) {
+/// Carries each time period's list from its set of introduction points to its uploaders.
+#[derive(Default)]
+pub(crate) struct Listings(Mutex<HashMap<u64, watch::Sender<Option<IntroPointList>>>>);
+
+impl Listings {
+    /// The channel of `period`. Either side may be the first to learn of a period.
+    pub(crate) fn of(&self, period: TimePeriod) -> watch::Sender<Option<IntroPointList>> {
+        let mut channels = lock(&self.0);
+        channels.retain(|_, channel| channel.sender_count() + channel.receiver_count() > 1);
+        channels.entry(period.interval_num()).or_default().clone()
+    }
+}
+
+/// Keeps the introduction points open, and `listings` up to date. Never returns.
+pub(crate) async fn keep_open(service: &Arc<Running>, listings: &Listings) {
     let network = &service.network;
-    let (changes, mut inbox) = mpsc::channel(16);
     let mut setups = service.setup.subscribe();
     let mut defences = service.defences.subscribe();
-    let mut set = IntroPointSet::new(service, network.directory().view().await, changes);
+    let mut view = network.directory().view().await;
     service.report(ServiceStep::Began);
-    set.restore();
-    let new_backoff = || Backoff::new(Duration::from_millis(250), Duration::from_secs(5));
-    let mut backoff = new_backoff();
-    let mut launch_at = None;
-    // A listing that waits to be published, and until when.
-    let mut waiting: Option<(IntroPointList, Instant)> = None;
-    let mut hosting = network.host_service(set.setup.config.introduction_points);
-    loop {
-        set.setup = setups.borrow_and_update().clone();
-        hosting.set_points(set.setup.config.introduction_points);
-        let mut outbid = set.setup.admission.calm_is_outbid.subscribe();
-        let review_at = set.review();
-        let overdue_at = if launch_at.is_none() { set.launch_missing() } else { None };
+    let _hosting = network.host_service();
 
+    let mut periods = Vec::new();
+    follow_periods(&mut periods, service, &view, listings);
+    set::restore(service, periods.iter_mut().map(|period| &mut period.set));
+    loop {
+        let setup = setups.borrow_and_update().clone();
+        let mut outbid = setup.admission.calm_is_outbid.subscribe();
+        let mut wake = Instant::now() + LONGEST_SLEEP;
+        for period in &mut periods {
+            period.set.setup = setup.clone();
+            period.set.view = view.clone();
+            wake = period.review(service).into_iter().fold(wake, Instant::min);
+        }
+        report_health(service, &periods);
+
+        let mut changes: FuturesUnordered<_> =
+            periods.iter_mut().map(Period::next_change).collect();
+        let newer = tokio::select! {
+            newer = network.directory().view_after(&view) => Some(newer),
+            _ = setups.changed() => None,
+            _ = outbid.changed() => None,
+            _ = defences.changed() => None,
+            Some(()) = changes.next() => None,
+            () = sleep_until(wake) => None,
+        };
+        drop(changes);
+        if let Some(newer) = newer {
+            view = newer;
+            follow_periods(&mut periods, service, &view, listings);
+        }
+    }
+}
+
+/// Makes `periods` those that `view` has us publish for, with the current one first.
+fn follow_periods<'a>(
+    periods: &mut Vec<Period<'a>>,
+    service: &'a Arc<Running>,
+    view: &Arc<View>,
+    listings: &Listings,
+) {
+    let published = view.publication_periods();
+    for mut over in periods.extract_if(.., |known| !published.contains(&known.set.period)) {
+        over.listing.send_replace(None);
+        over.set.close_all();
+    }
+    for period in published {
+        if periods.iter().all(|known| known.set.period != period) {
+            let (reports, inbox) = mpsc::channel(16);
+            periods.push(Period {
+                set: IntroPointSet::new(service, view.clone(), period, reports),
+                inbox,
+                listing: listings.of(period),
+                pending: None,
+                backoff: new_backoff(),
+                launch_at: None,
+            });
+        }
+    }
+    periods.sort_by_key(|known| known.set.period != view.time_period());
+}
+
+/// The status counts the introduction points of the current period, which visitors use.
+fn report_health(service: &Running, periods: &[Period<'_>]) {
+    let health = &service.health;
+    let sets = || periods.iter().map(|period| &period.set);
+    *lock(&health.points_up) = sets().flat_map(IntroPointSet::points_up).collect();
+    health.points_listed.store(sets().next().map_or(0, IntroPointSet::usable_count), Relaxed);
+    *lock(&health.link_limit) =
+        sets().filter_map(|set| set.pressed_total).reduce(u32::saturating_add);
+}
+
+fn new_backoff() -> Backoff {
+    Backoff::new(Duration::from_millis(250), Duration::from_secs(5))
+}
+
+/// One time period's introduction points, and what its descriptor says of them.
+struct Period<'a> {
+    set: IntroPointSet<'a>,
+    inbox: mpsc::Receiver<Report>,
+    listing: watch::Sender<Option<IntroPointList>>,
+    pending: Option<PendingList>,
+    backoff: Backoff,
+    /// After an introduction point has failed, no other is opened until then.
+    launch_at: Option<Instant>,
+}
+
+/// A list that waits to be published, in case more introduction points open soon.
+struct PendingList {
+    list: IntroPointList,
+    due: Instant,
+}
+
+impl Period<'_> {
+    /// Does all that is due, and returns when there will be more to do.
+    fn review(&mut self, service: &Running) -> Option<Instant> {
+        self.launch_at.take_if(|at| *at <= Instant::now());
+        let review_at = self.set.review();
+        let launch_at = self.launch_at.or_else(|| self.set.launch_missing());
+        self.update_listing(service);
+        let publish_at = self.pending.as_ref().map(|pending| pending.due);
+        [review_at, launch_at, publish_at].into_iter().flatten().min()
+    }
+
+    fn update_listing(&mut self, service: &Running) {
         // With no list, uploads wait for the new introduction points. A stock client that brings a
         // proof hangs if it is refused, so the raised effort must not be published beside the old
         // ones.
-        listing.send_if_modified(|listed| listed.take_if(|it| set.has_outbid_point(it)).is_some());
+        let is_outbid = |list: &mut IntroPointList| self.set.has_outbid_point(list);
+        self.listing.send_if_modified(|listed| listed.take_if(is_outbid).is_some());
 
-        let wanted = set.listing().filter(|wanted| listing.borrow().as_ref() != Some(wanted));
-        waiting = wanted.map(|wanted| {
-            let now = Instant::now();
-            let earliest = now + network.config().tuning.publication_delay;
-            let due = match waiting.take() {
-                Some((same, due)) if same == wanted => due,
-                _ if wanted.points.len() >= set.wanted() => earliest,
-                earlier => earlier.map_or(now + SETTLE, |(_, due)| due).max(earliest),
-            };
-            (wanted, due)
-        });
-        if let Some((due, _)) = waiting.take_if(|(_, due)| *due <= Instant::now()) {
-            tracing::debug!("{service} lists {} introduction points.", due.points.len());
-            service.report(ServiceStep::Listed(due.points.len()));
-            listing.send_replace(Some(due));
+        let now = Instant::now();
+        let earlier = self.pending.take();
+        let Some(list) = self.set.listing() else { return };
+        if self.listing.borrow().as_ref() == Some(&list) {
+            return;
         }
+        let earliest = now + service.network.config().tuning.publication_delay;
+        let due = match earlier {
+            Some(earlier) if earlier.list == list => earlier.due,
+            _ if list.points.len() >= self.set.wanted() => earliest,
+            Some(earlier) => earlier.due.max(earliest),
+            None => earliest.max(now + SETTLE),
+        };
+        if now < due {
+            self.pending = Some(PendingList { list, due });
+            return;
+        }
+        tracing::debug!("{service} lists {} introduction points.", list.points.len());
+        if self.set.period == self.set.view.time_period() {
+            service.report(ServiceStep::Listed(list.points.len()));
+        }
+        self.listing.send_replace(Some(list));
+    }
 
-        let timers = [launch_at, overdue_at, review_at, waiting.as_ref().map(|waiting| waiting.1)];
-        let wake = timers.into_iter().flatten().fold(Instant::now() + EXPECT_VISITS, Instant::min);
+    /// Takes in one change to an introduction point, once there is one.
+    async fn next_change(&mut self) {
         tokio::select! {
-            view = network.directory().view_after(&set.view) => set.view = view,
-            _ = setups.changed() => {}
-            _ = outbid.changed() => {}
-            _ = defences.changed() => {}
-            Some((auth_key, change)) = inbox.recv() => {
-                set.note_change(&auth_key, change);
-                backoff = new_backoff();
+            Some(report) = self.inbox.recv() => {
+                self.set.note_change(report);
+                self.backoff = new_backoff();
             }
-            Some(ended) = set.tasks.join_next_with_id() => {
-                if set.remove(ended.map_or_else(|error| error.id(), |(id, ())| id)) {
-                    launch_at.get_or_insert_with(|| Instant::now() + backoff.pause());
+            Some(ended) = self.set.tasks.join_next_with_id() => {
+                let task = ended.map_or_else(|error| error.id(), |(id, ())| id);
+                if self.set.remove(task) && self.launch_at.is_none() {
+                    self.launch_at = Some(Instant::now() + self.backoff.pause());
                 }
             }
-            () = sleep_until(wake) => drop(launch_at.take_if(|at| *at <= wake)),
         }
     }
 }

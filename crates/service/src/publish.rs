@@ -17,25 +17,22 @@ use tearless_proto::onion::Blinded;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 
-use crate::introduction::IntroPointList;
+use crate::introduction::Listings;
 use crate::running::Running;
 use crate::setup::Setup;
 use descriptor::{PeriodState, Revisions};
 use uploader::{HsDirState, Uploader};
 
-/// Publishes `listing` whenever it changes, and checks that it stays published. Never returns.
-pub(crate) async fn keep_published(
-    service: &Arc<Running>,
-    listing: watch::Receiver<Option<IntroPointList>>,
-) {
+/// Publishes each of `listings` when it changes, and checks that it stays published. Never returns.
+pub(crate) async fn keep_published(service: &Arc<Running>, listings: &Listings) {
     let (states, audited) = watch::channel(Vec::new());
-    tokio::join!(follow_ring(service, listing, states), audit::keep_auditing(service, audited));
+    tokio::join!(follow_ring(service, listings, states), audit::keep_auditing(service, audited));
 }
 
 /// Keeps an uploader for each responsible directory, and lists them in `states`.
 async fn follow_ring(
     service: &Arc<Running>,
-    listing: watch::Receiver<Option<IntroPointList>>,
+    listings: &Listings,
     states: watch::Sender<Vec<Arc<HsDirState>>>,
 ) {
     let mut periods: Vec<Arc<PeriodState>> = Vec::new();
@@ -64,7 +61,8 @@ async fn follow_ring(
                 responsible.insert(key);
                 let (_, state) = uploaders.entry(key).or_insert_with(|| {
                     let state = HsDirState::new(period.clone(), directory);
-                    let uploader = Uploader::new(service.clone(), state.clone(), listing.clone());
+                    let listing = listings.of(period.period).subscribe();
+                    let uploader = Uploader::new(service.clone(), state.clone(), listing);
                     (tasks.spawn(uploader.keep_filled()), state)
                 });
                 of_period.push(state.held_points.clone());

@@ -21,8 +21,6 @@ use crate::{Config, Network, bootstrap};
 /// after the one before.
 const RACED_FALLBACKS: usize = 3;
 const FALLBACK_HEAD_START: Duration = Duration::from_secs(1);
-/// tor goes on using a circuit for this long, and only then closes it.
-const CIRCUIT_LIFE: Duration = Duration::from_secs(10 * 60);
 
 /// A server's RSA identity. Its Ed25519 identity is not always known.
 pub(super) type ServerId = [u8; 20];
@@ -94,13 +92,21 @@ impl Servers {
 
     /// The source for one request, after this many attempts in a row have failed. Rather than choose
     /// a new fallback or authority, it stays with the `latest` that has served us.
-    pub(super) fn pick(&self, failures: u32, latest: Option<&Circuit>) -> Source {
+    ///
+    /// tor finds its guards only through a consensus. So unless we hold one, however old, no guard
+    /// is asked: it would be getting a request that it never gets from tor.
+    pub(super) fn pick(
+        &self,
+        holds_consensus: bool,
+        failures: u32,
+        latest: Option<&Circuit>,
+    ) -> Source {
         let Config { families, directory_cache, .. } = *self.network.config();
         let view = self.network.directory().usable_view();
         let rng = &mut rand::rng();
         // Guards remembered from long ago may all be gone, so they take turns with the fallbacks.
         let guards_turn = view.is_some() || failures < 3 || failures.is_multiple_of(3);
-        if guards_turn && !directory_cache {
+        if holds_consensus && guards_turn && !directory_cache {
             if let Some((guard, attempt)) =
                 self.network.guards().pick_for_directory(view.as_deref())
             {
@@ -173,7 +179,8 @@ impl Servers {
         circuit.note_built();
         self.network.bootstrap().reach(bootstrap::CONNECTED);
         if !self.network.config().directory_cache {
-            let expires = Instant::now() + CIRCUIT_LIFE;
+            // tor goes on using a circuit for this long, and only then closes it.
+            let expires = Instant::now() + self.network.max_dirtiness();
             lock(&self.kept).insert(id, KeptCircuit { circuit: circuit.clone(), expires });
         }
         Ok(circuit)

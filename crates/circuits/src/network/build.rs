@@ -91,6 +91,21 @@ impl Network {
         self.build_along(earlier.role(), earlier.path().to_vec()).await
     }
 
+    /// Extends an introduction circuit that was refused to the `next` introduction point, as tor
+    /// does. Ask [`Circuit::can_extend_to`] first.
+    pub async fn extend_refused(
+        &self,
+        circuit: &Circuit,
+        next: &Target,
+        timer: &AttemptTimer,
+    ) -> Result<(), Error> {
+        let mut path = circuit.path().to_vec();
+        path.push(next.clone());
+        self.0.config.apply_post_quantum(&mut path)?;
+        circuit.repurpose(circuit.role(), path);
+        self.finish(circuit, timer, || {}).await
+    }
+
     /// A single onion service goes straight to its introduction and rendezvous points, if they are
     /// listed relays: a visitor must not be able to have it dial any address. A lone hop does not
     /// prove a post-quantum key. A hedged attempt takes a full path, in case our way there is
@@ -109,7 +124,7 @@ impl Network {
     }
 
     /// Makes the hops that `circuit` lacks, and learns from the time that each takes.
-    async fn finish(
+    pub(super) async fn finish(
         &self,
         circuit: &Circuit,
         timer: &AttemptTimer,

@@ -52,11 +52,21 @@ impl Network {
         role: Role,
         purpose: Purpose<'_>,
     ) -> Result<Circuit, Error> {
+        self.through_guard_other_than(None, role, purpose).await
+    }
+
+    /// The same, but through another guard than `avoided` if another is in use.
+    pub(super) async fn through_guard_other_than(
+        &self,
+        avoided: Option<RelayIdentity>,
+        role: Role,
+        purpose: Purpose<'_>,
+    ) -> Result<Circuit, Error> {
         let mut backoff = Backoff::new(FIRST_PAUSE, LONGEST_PAUSE);
         let mut retrying = None;
         loop {
             let view = self.directory().view().await;
-            let mut next = match self.0.paths.pick(&view, purpose, self.now(), &mut rand::rng()) {
+            let mut next = match self.pick_path(&view, purpose, avoided) {
                 Ok(path) => Some(path),
                 Err(PathError::NoGuard) => None,
                 Err(error) => return Err(error.into()),
@@ -79,6 +89,28 @@ impl Network {
         }
     }
 
+    fn pick_path(
+        &self,
+        view: &View,
+        purpose: Purpose<'_>,
+        avoided: Option<RelayIdentity>,
+    ) -> Result<Path, PathError> {
+        let paths = &self.0.paths;
+        let rng = &mut rand::rng();
+        if let Some(avoided) = avoided
+            && let Some(path) = paths.pick_if_ready(
+                view,
+                purpose,
+                &|guard| guard.rsa != avoided.rsa,
+                self.now(),
+                rng,
+            )
+        {
+            return Ok(path);
+        }
+        paths.pick(view, purpose, self.now(), rng)
+    }
+
     async fn try_guard(
         &self,
         role: Role,
@@ -87,7 +119,7 @@ impl Network {
         when_linked: impl FnOnce(),
     ) -> Progress {
         let Some(first) = hops.first().cloned() else { return Progress::Failed };
-        let priority = priority_of(role);
+        let priority = self.priority_of(role);
         let identity = *first.identity();
         let mut reach = FollowedDial::new(self, first, guard);
         let get_permit = async {
@@ -172,7 +204,7 @@ impl Network {
         self.0.config.apply_post_quantum(&mut hops)?;
         let first = hops.first().ok_or(UsageError::WrongState)?;
         let Some(link) = self.reach(first, guard).await? else { return Ok(None) };
-        let _permit = self.0.links.wait_to_create(&link, priority_of(role)).await?;
+        let _permit = self.0.links.wait_to_create(&link, self.priority_of(role)).await?;
         self.create(role, hops, &link).await.map(Some)
     }
 
@@ -212,6 +244,16 @@ impl Network {
                 }
                 Err(failure.error)
             }
+        }
+    }
+
+    fn priority_of(&self, role: Role) -> CircuitPriority {
+        match role {
+            Role::Directory | Role::ServiceIntroduction => CircuitPriority::Essential,
+            Role::ServiceDirectory => CircuitPriority::Upload,
+            // Bootstrapping waits for the first spare.
+            Role::Spare if self.0.bootstrap.is_done() => CircuitPriority::Spare,
+            _ => CircuitPriority::Ordinary,
         }
     }
 
@@ -293,14 +335,5 @@ impl Drop for FollowedDial {
                 lock(&network.0.entry.followed).remove(&guard);
             });
         }
-    }
-}
-
-fn priority_of(role: Role) -> CircuitPriority {
-    match role {
-        Role::Directory | Role::ServiceIntroduction => CircuitPriority::Essential,
-        Role::ServiceDirectory => CircuitPriority::Upload,
-        Role::Spare => CircuitPriority::Spare,
-        _ => CircuitPriority::Ordinary,
     }
 }

@@ -1,6 +1,7 @@
-//! Spare circuits. Those for onions are guard, vanguards and middle, as in tor, each ready to end at
-//! a rendezvous point or to take one more hop. So a circuit made from one has the path that it would
-//! have had anyway.
+//! Keeps a pool of spare circuits filled (<https://spec.torproject.org/path-spec/when-we-build.html>).
+//!
+//! Spares for onions are guard, vanguards and middle, as in tor, each ready to end at a rendezvous
+//! point or to take one more hop. So a circuit made from one has the path that it would have had anyway.
 
 mod demand;
 
@@ -35,6 +36,7 @@ struct State {
     /// Oldest first.
     spares: VecDeque<Spare>,
     demand: Demand,
+    /// Whether a spare has been asked for since the pool was last filled.
     has_served: bool,
     /// The spares that were taken and are not being replaced yet.
     taken: usize,
@@ -50,7 +52,7 @@ struct Spare {
 }
 
 impl Spare {
-    /// Spares that share it are ruled out by the same requests.
+    /// The last vanguard. Spares that share it are ruled out by the same requests.
     fn hop_before_last(&self) -> Option<[u8; 20]> {
         Some(self.circuit.path().iter().nth_back(1)?.identity().rsa)
     }
@@ -73,16 +75,21 @@ impl Pool {
         self.changed.notify_one();
     }
 
-    /// The same, as if a spare had been asked for.
-    pub(crate) fn expect_requests(&self) {
-        lock(&self.state).demand.note_request(Instant::now());
+    /// Sets how many spares it holds while few are asked for.
+    pub(crate) fn set_usual_size(&self, size: usize) {
+        lock(&self.state).demand.usual_size = size.min(MOST);
         self.changed.notify_one();
     }
 
-    /// Takes in that a service has gone from `before` introduction points to `after`.
-    pub(crate) fn change_points(&self, before: usize, after: usize) {
-        lock(&self.state).demand.change_points(before, after, Instant::now());
+    /// Takes in that a service has started, or else that one has stopped.
+    pub(crate) fn note_hosting(&self, has_started: bool) {
+        lock(&self.state).demand.note_hosting(has_started, Instant::now());
         self.changed.notify_one();
+    }
+
+    /// When an unused circuit that is built now should be closed.
+    pub(crate) fn draw_expiry(&self) -> Instant {
+        lock(&self.state).demand.draw_expiry(Instant::now())
     }
 
     pub(crate) fn is_hosting(&self) -> bool {
@@ -109,11 +116,13 @@ impl Pool {
         let is_ready = |circuit: &Circuit| {
             fits(circuit) && !circuit.link().is_stalled() && !circuit.link().is_unresponsive()
         };
-        // Taking the oldest of the commonest sort leaves the next request the widest choice.
-        let sorts: Vec<_> = spares.iter().map(Spare::hop_before_last).collect();
+        // Taking the oldest spare with the commonest vanguard leaves the next request the widest
+        // choice.
+        let vanguards: Vec<_> = spares.iter().map(Spare::hop_before_last).collect();
         let ready = (0..spares.len()).rev().filter(|&index| is_ready(&spares[index].circuit));
-        let best =
-            ready.max_by_key(|&index| sorts.iter().filter(|it| **it == sorts[index]).count());
+        let sharing =
+            |&index: &usize| vanguards.iter().filter(|it| **it == vanguards[index]).count();
+        let best = ready.max_by_key(sharing);
         let spare = spares.remove(best?)?;
         state.taken = MOST.min(state.taken + 1);
         Some(spare.circuit)
@@ -155,16 +164,17 @@ impl Pool {
     }
 
     /// A spare that replaces one that was taken is no more than the taker would have built. Every
-    /// other try, for a pool that grows or a path that is slow or lost, waits for the background rate.
+    /// other attempt, for a pool that grows or a path that is slow or lost, is a background circuit.
     async fn build(&self, network: &Network) -> Result<Circuit, Error> {
-        let (role, purpose) = match self.kind {
-            Kind::Onion => (Role::Spare, Purpose::Rendezvous),
-            Kind::Exit => (Role::Exit, Purpose::Exit(SPARE_EXIT)),
-        };
         let attempt = |timer, number| async move {
             if number > 0 || !self.claim_replacement() {
                 network.wait_for_background_rate().await;
             }
+            let (role, purpose) = match self.kind {
+                Kind::Onion => (Role::Spare, Purpose::Rendezvous),
+                Kind::Exit => (Role::Exit, Purpose::Exit(SPARE_EXIT)),
+                Kind::Conflux => return network.try_conflux_pair(SPARE_EXIT, &timer).await,
+            };
             network.try_circuit_in_steps(role, purpose, &timer, false, || {}).await
         };
         HedgedAttempts::new(network).first_success(MAX_PATHS, attempt).await
@@ -182,26 +192,25 @@ impl Pool {
         let mut backoff = new_backoff();
         let mut resume = Instant::now();
         // Each builds a spare and holds it, and says whether that ended badly.
-        let mut places = FuturesUnordered::new();
+        let mut slots = FuturesUnordered::new();
         loop {
             let now = Instant::now();
             let (size, has_grown) = {
                 let state = &mut *lock(&self.state);
                 if std::mem::take(&mut state.is_outdated) {
-                    places.clear();
+                    slots.clear();
                 }
                 if std::mem::take(&mut state.has_served) {
                     backoff = new_backoff();
                     resume = now;
                 }
                 let size = state.demand.size(now);
-                let surplus =
-                    state.spares.len().saturating_sub(size.max(state.demand.least_size()));
+                let surplus = state.spares.len().saturating_sub(size.max(state.demand.usual_size));
                 state.spares.drain(..surplus);
-                (size, places.len().max(size) > state.demand.idle_size(now))
+                (size, slots.len().max(size) > state.demand.idle_size(now))
             };
-            while resume <= now && places.len() < size {
-                places.push(async {
+            while resume <= now && slots.len() < size {
+                slots.push(async {
                     match Box::pin(self.build(network)).await {
                         Ok(spare) => self.hold(network, spare).await,
                         Err(_) => true,
@@ -209,7 +218,7 @@ impl Pool {
                 });
             }
             tokio::select! {
-                Some(has_failed) = places.next() => {
+                Some(has_failed) = slots.next() => {
                     // Spares that are lost together count once.
                     if has_failed && resume <= Instant::now() {
                         resume = Instant::now() + backoff.pause();

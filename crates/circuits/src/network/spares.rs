@@ -1,4 +1,5 @@
-//! Which requests get a spare circuit, and what keeps the two pools filled.
+//! Decides which requests get a spare circuit, and keeps the pools filled as tor keeps its own
+//! (<https://spec.torproject.org/path-spec/when-we-build.html>).
 
 use tearless_channel::{Circuit, Error, Role};
 use tearless_dir::{ExitNeed, Purpose, View};
@@ -6,27 +7,17 @@ use tokio::task::{JoinError, JoinSet};
 
 use super::Network;
 use super::pool::SPARE_EXIT;
+use crate::AttemptTimer;
+
+/// CONFLUX_LINK and its answer pass this many relays.
+const LINKING_HOPS: u32 = 3;
 
 /// Tells the network of a service for as long as it lasts.
-pub struct Hosting {
-    network: Network,
-    points: usize,
-}
-
-impl Hosting {
-    /// Says how many introduction points the service is set to have.
-    pub fn set_points(&mut self, points: usize) {
-        if points != self.points {
-            let before = std::mem::replace(&mut self.points, points);
-            self.network.0.onion_spares.change_points(before, points);
-            self.network.0.exit_spares.change_points(before, points);
-        }
-    }
-}
+pub struct Hosting(Network);
 
 impl Drop for Hosting {
     fn drop(&mut self) {
-        self.set_points(0);
+        self.0.note_hosting(false);
     }
 }
 
@@ -34,14 +25,18 @@ impl Network {
     /// Keeps spare circuits ready for 30 to 60 minutes, though none has been asked for.
     pub fn expect_visits(&self) {
         self.0.onion_spares.expect_demand();
-        self.0.exit_spares.expect_demand();
+        self.0.conflux_spares.expect_demand();
     }
 
     /// Keeps spare circuits ready, and the vanguards as they are, until the result is dropped.
-    pub fn host_service(&self, introduction_points: usize) -> Hosting {
-        let mut hosting = Hosting { network: self.clone(), points: 0 };
-        hosting.set_points(introduction_points);
-        hosting
+    pub fn host_service(&self) -> Hosting {
+        self.note_hosting(true);
+        Hosting(self.clone())
+    }
+
+    fn note_hosting(&self, has_started: bool) {
+        self.0.onion_spares.note_hosting(has_started);
+        self.0.conflux_spares.note_hosting(has_started);
     }
 
     /// Draws new vanguards, which could link the old identity to the new. They stay while a service
@@ -55,11 +50,12 @@ impl Network {
         }
     }
 
-    fn keeps_spares(&self) -> bool {
+    pub(super) fn keeps_spares(&self) -> bool {
         self.0.config.tuning.pool && !self.0.config.single_onion
     }
 
-    /// In a task of its own, which goes on while this one parses a consensus or waits for the disk.
+    /// Fills the pools from a task of its own, which goes on while this one parses a consensus or
+    /// waits for the disk.
     pub(super) async fn keep_pools_filled(&self) {
         if !self.keeps_spares() {
             return;
@@ -78,11 +74,24 @@ impl Network {
 
     /// tor expects to need exits after each start, even if it only hosts a service.
     async fn keep_exits_ready(&self) {
-        if !self.0.config.directory_cache {
-            self.directory().view_where(|view| self.0.paths.has_exit(view, SPARE_EXIT)).await;
-            self.0.exit_spares.expect_requests();
-            self.0.exit_spares.keep_filled(self).await;
+        if self.0.config.directory_cache {
+            return;
         }
+        let has_exit = |view: &_| self.0.paths.has_exit(view, SPARE_EXIT);
+        let mut view = self.directory().view_where(|view| has_exit(view)).await;
+        self.0.exit_spares.expect_demand();
+        self.0.conflux_spares.expect_demand();
+        let follow_consensus = async {
+            loop {
+                self.0.conflux_spares.set_usual_size(prebuilt_conflux_sets(&view));
+                view = self.directory().view_after(&view).await;
+            }
+        };
+        tokio::join!(
+            follow_consensus,
+            self.0.conflux_spares.keep_filled(self),
+            self.0.exit_spares.keep_filled(self)
+        );
     }
 
     /// Spares are for circuits on which someone waits. A service's other circuits come in bursts that
@@ -100,16 +109,14 @@ impl Network {
             Purpose::Onion(last) if role.is_awaited() => Some(last),
             _ => return Ok(None),
         };
-        self.0.exit_spares.expect_demand();
+        self.0.conflux_spares.expect_demand();
         let rules = self.0.paths.spare_rules(view, last, self.now(), &mut rand::rng())?;
         let is_current = |spare: &Circuit| rules.is_current(spare.path());
         let spare = self.0.onion_spares.take(is_current, |spare| rules.allow(spare.path()));
         let Some(spare) = spare else { return Ok(None) };
         let mut path: Vec<_> = spare.path().iter().chain(last).cloned().collect();
-        self.0
-            .config
-            .apply_post_quantum(&mut path)
-            .inspect_err(|error| self.warn_once(purpose, error))?;
+        let allowed = self.0.config.apply_post_quantum(&mut path);
+        allowed.inspect_err(|error| self.warn_once(purpose, error))?;
         spare.repurpose(role, path);
         Ok(Some(spare))
     }
@@ -121,6 +128,44 @@ impl Network {
         {
             return None;
         }
-        self.0.exit_spares.take(|_| true, |spare| self.exit_allows(spare, need))
+        // tor prefers a conflux set to a plain circuit.
+        let fits = |spare: &Circuit| self.exit_allows(spare, need);
+        self.0.exit_spares.expect_demand();
+        let pair = self.0.conflux_spares.take(|_| true, fits);
+        pair.or_else(|| self.0.exit_spares.take(|_| true, fits))
     }
+
+    /// Builds two conflux legs through different guards, as tor builds a set. The one that is
+    /// returned carries any streams, and holds the other open.
+    pub(super) async fn try_conflux_pair(
+        &self,
+        need: ExitNeed,
+        timer: &AttemptTimer,
+    ) -> Result<Circuit, Error> {
+        let purpose = Purpose::Exit(need);
+        let complete = async |leg: &Circuit| {
+            self.finish(leg, timer, || {}).await?;
+            timer.step(LINKING_HOPS, leg.link_conflux()).await
+        };
+        let first = self.through_guard(Role::Exit, purpose).await?;
+        let second = async {
+            self.wait_for_background_rate().await;
+            let used = first.path().first().map(|guard| *guard.identity());
+            let second = self.through_guard_other_than(used, Role::Exit, purpose).await?;
+            complete(&second).await?;
+            Ok::<_, Error>(second)
+        };
+        let ((), second) = tokio::try_join!(complete(&first), second)?;
+        first.pair_with(second);
+        Ok(first)
+    }
+}
+
+/// How many conflux sets tor would keep ready on this network.
+fn prebuilt_conflux_sets(view: &View) -> usize {
+    let is_enabled = view.params().get("cfx_enabled", 1, 0..=1) == 1;
+    if !is_enabled || !view.relays().any(|relay| relay.capabilities.conflux) {
+        return 0;
+    }
+    view.params().get("cfx_max_prebuilt_set", 3, 0..=255) as usize
 }

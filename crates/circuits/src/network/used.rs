@@ -13,12 +13,11 @@ use tearless_channel::{Circuit, Role};
 use tearless_host::lock;
 use tearless_proto::circuit::PaddingMachine;
 use tokio::sync::{mpsc, watch};
-use tokio::time::{Instant, sleep_until, timeout};
+use tokio::time::{Instant, sleep_until};
 
 use super::Network;
 
-/// tor's default `MaxCircuitDirtiness`.
-const LIFETIME: Duration = Duration::from_secs(10 * 60);
+const DEFAULT_MAX_DIRTINESS: Duration = Duration::from_secs(10 * 60);
 /// tor looks for old circuits this often, and so closes them in batches.
 const SWEEP_SECONDS: u64 = 31;
 /// Beyond this many, circuits close when they are done. A flood makes a service upload again and
@@ -27,19 +26,49 @@ const MAX_KEPT: usize = 512;
 
 /// The way to the task that keeps used circuits open.
 pub(super) struct UsedCircuits {
-    sender: mpsc::Sender<Circuit>,
-    receiver: Mutex<Option<mpsc::Receiver<Circuit>>>,
+    sender: mpsc::Sender<Kept>,
+    receiver: Mutex<Option<mpsc::Receiver<Kept>>>,
     retirements: watch::Sender<()>,
+    max_dirtiness: Mutex<Duration>,
+}
+
+struct Kept {
+    circuit: Circuit,
+    expires: Instant,
+    /// Whether it has carried a request, and so belongs to the present identity.
+    is_dirty: bool,
 }
 
 impl Default for UsedCircuits {
     fn default() -> Self {
         let (sender, receiver) = mpsc::channel(MAX_KEPT);
-        Self { sender, receiver: Mutex::new(Some(receiver)), retirements: watch::Sender::new(()) }
+        Self {
+            sender,
+            receiver: Mutex::new(Some(receiver)),
+            retirements: watch::Sender::new(()),
+            max_dirtiness: DEFAULT_MAX_DIRTINESS.into(),
+        }
     }
 }
 
 impl Network {
+    /// Sets `MaxCircuitDirtiness`, which is how long circuits stay open after their first use.
+    pub fn set_max_dirtiness(&self, max_dirtiness: Duration) {
+        *lock(&self.0.used_circuits.max_dirtiness) = max_dirtiness;
+    }
+
+    pub(crate) fn max_dirtiness(&self) -> Duration {
+        *lock(&self.0.used_circuits.max_dirtiness)
+    }
+
+    /// Leaves open a circuit that was built and then not needed, for as long as a spare would
+    /// last. tor does so with the introduction circuits that finish last, and never uses them.
+    pub fn keep_unused(&self, circuit: Circuit) {
+        circuit.repurpose(Role::Spare, circuit.path().to_vec());
+        let kept = Kept { circuit, expires: self.0.onion_spares.draw_expiry(), is_dirty: false };
+        let _has_room = self.0.used_circuits.sender.try_send(kept);
+    }
+
     /// To be called once `circuit` has all of its hops, before it is used.
     pub(super) fn pad_and_keep(&self, circuit: &Circuit) {
         let is_kept = match circuit.role() {
@@ -55,7 +84,9 @@ impl Network {
             _ => false,
         };
         if is_kept {
-            let _has_room = self.0.used_circuits.sender.try_send(circuit.clone());
+            let expires = Instant::now() + self.max_dirtiness();
+            let kept = Kept { circuit: circuit.clone(), expires, is_dirty: true };
+            let _has_room = self.0.used_circuits.sender.try_send(kept);
         }
     }
 
@@ -83,10 +114,10 @@ impl Network {
         let mut kept = FuturesUnordered::new();
         loop {
             tokio::select! {
-                Some(circuit) = arrivals.recv() => {
+                Some(arrival) = arrivals.recv() => {
                     if kept.len() < MAX_KEPT {
                         let retirements = self.0.used_circuits.retirements.subscribe();
-                        kept.push(hold(circuit, retirements, first_sweep));
+                        kept.push(hold(arrival, retirements, first_sweep));
                     }
                 }
                 Some(()) = kept.next() => {}
@@ -95,9 +126,13 @@ impl Network {
     }
 }
 
-async fn hold(circuit: Circuit, mut retirements: watch::Receiver<()>, first_sweep: Instant) {
+async fn hold(kept: Kept, mut retirements: watch::Receiver<()>, first_sweep: Instant) {
+    let Kept { circuit, expires, is_dirty } = kept;
     let is_swept = async {
-        let _old_either_way = timeout(LIFETIME, retirements.changed()).await;
+        tokio::select! {
+            () = sleep_until(expires) => {}
+            _ = retirements.changed(), if is_dirty => {}
+        }
         let sweeps = first_sweep.elapsed().as_secs() / SWEEP_SECONDS + 1;
         sleep_until(first_sweep + Duration::from_secs(sweeps * SWEEP_SECONDS)).await;
     };

@@ -54,10 +54,14 @@ impl Rendezvous {
 /// A failure without an error means that the introduction point is at an address where no relay
 /// can be.
 ///
+/// The first attempt extends the circuit that was last `refused`, if it can. tor does so too, and a
+/// guard sees which of the two happens.
+///
 /// The circuits that lose are closed. Their last relays could link any further use to the service.
 pub(super) async fn reach_introduction_point<'a>(
     visit: &Visit,
     candidates: &[&'a IntroductionPoint],
+    mut refused: Option<Circuit>,
 ) -> (&'a IntroductionPoint, Result<Circuit, Option<Error>>) {
     let network = &visit.state.network;
     let tuning = network.config().tuning;
@@ -65,10 +69,17 @@ pub(super) async fn reach_introduction_point<'a>(
     let choice = candidates.len().min(width.saturating_add(tuning.max_hedges));
     let attempt = |timer: AttemptTimer, number: usize| {
         let point = candidates[number % choice];
+        let refused = refused.take();
         async move {
             let relay =
                 network.directory().view().await.named_by_peer(&point.specifiers, point.onion_key);
             let relay = relay.ok_or((point, None))?;
+            // If this fails, the relay that refused may be to blame, and not the next one.
+            if let Some(circuit) = refused.filter(|circuit| circuit.can_extend_to(&relay))
+                && network.extend_refused(&circuit, &relay, &timer).await.is_ok()
+            {
+                return Ok((point, circuit));
+            }
             let built =
                 network.try_circuit(Role::ClientIntroduction, Purpose::Onion(&relay), &timer);
             built.await.map(|circuit| (point, circuit)).map_err(|error| (point, Some(error)))

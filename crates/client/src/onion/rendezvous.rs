@@ -98,6 +98,8 @@ struct Attempts<'a> {
     overdue: u32,
     /// Whether its one attempt so far was refused, at a service that takes proofs of work.
     was_refused: bool,
+    /// The introduction circuit of the latest attempt, if that was refused.
+    refused_circuit: Option<Circuit>,
 }
 
 /// Builds a circuit whose last hop is the service.
@@ -112,6 +114,7 @@ pub(super) async fn join(visit: &Visit) -> Result<Joined, Failure> {
         tried: HashMap::new(),
         overdue: 0,
         was_refused: false,
+        refused_circuit: None,
     };
     let (unanswered, mut handed_over) = mpsc::channel(MAX_SILENCES as usize);
     let mut open = FuturesUnordered::<BoxFuture<'_, Option<Joined>>>::new();
@@ -293,9 +296,10 @@ impl Attempts<'_> {
             };
             rendezvous.inspect(|_| visit.advance(Stage::Rendezvous, Stage::Introduction))
         };
+        let refused = self.refused_circuit.take();
         let work = self.credentials.prepare(visit, verified);
         let (rendezvous, (reached, introduction), credential) =
-            tokio::join!(rendezvous, reach_introduction_point(visit, candidates), work);
+            tokio::join!(rendezvous, reach_introduction_point(visit, candidates, refused), work);
         *point = reached;
         let credential = credential.map_err(|TooMuchWork| Setback::TooMuchWork)?;
         let rendezvous = rendezvous.map_err(Setback::Rendezvous)?;
@@ -335,14 +339,18 @@ impl Attempts<'_> {
         };
 
         let silences = self.credentials.silences();
+        let mut refused = None;
+        let sent =
+            send(visit, introduction, request, joined(), self.overdue, silences, &mut refused);
         // The service's answer may overtake the acknowledgement, or arrive although that is lost.
         let setback = tokio::select! {
             added = rendezvous.circuit.hop_added() => match added {
                 Ok(()) => return Ok(joined()),
                 Err(error) => Setback::Rendezvous(error),
             },
-            setback = send(visit, introduction, request, joined(), self.overdue, silences) => setback,
+            setback = sent => setback,
         };
+        self.refused_circuit = refused;
         if matches!(setback, Setback::Refused) {
             self.spare = MaybeDone::Done(Ok(rendezvous));
         }
@@ -351,7 +359,7 @@ impl Attempts<'_> {
 }
 
 /// Sends INTRODUCE1, and returns when it is time for another attempt. `overdue` and `silences`
-/// count earlier attempts.
+/// count earlier attempts. If the introduction point refuses, its circuit is left in `refused`.
 async fn send(
     visit: &Visit,
     introduction: Circuit,
@@ -359,6 +367,7 @@ async fn send(
     joined: Joined,
     overdue: u32,
     silences: u32,
+    refused: &mut Option<Circuit>,
 ) -> Setback {
     let network = &visit.state.network;
     let Ok(id) = Sealed::parse(&request).map(|sealed| sealed.id()) else {
@@ -377,10 +386,12 @@ async fn send(
         }
         return Setback::Overdue(Pending { joined, _introduction: Some(introduction) });
     };
-    drop(introduction);
     match reply.and_then(|body| Ok(parse_introduce_ack(&body)?)) {
-        Ok(0) => {}
-        Ok(_) => return Setback::Refused,
+        Ok(0) => drop(introduction),
+        Ok(_) => {
+            *refused = Some(introduction);
+            return Setback::Refused;
+        }
         Err(error) => return Setback::Introduction(error),
     }
     visit.report(VisitStep::IntroduceAcknowledged(id));

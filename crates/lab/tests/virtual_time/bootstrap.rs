@@ -85,6 +85,21 @@ async fn the_relays_that_send_the_first_microdescriptors_stay_our_guards() {
     }
 }
 
+/// tor cannot find its guards without a consensus, so they never get its first request.
+#[tokio::test(start_paused = true)]
+async fn stored_guards_are_not_asked_for_a_first_consensus() {
+    let mut world = World::public(8, TYPICAL.delay).await;
+    let mut machine = Machine::start(&mut world, |_| {}).await;
+    let guards = machine.guards().await;
+    let consensus = machine.network.config().cache_directory.join("tearless-consensus");
+    for _ in 0..4 {
+        machine = machine.restart(async { std::fs::remove_file(&consensus).unwrap() }).await;
+        machine.take_dials();
+        assert_eq!(machine.guards().await, guards);
+        assert_eq!(machine.take_dials()[0], relay_place(250).listen);
+    }
+}
+
 #[tokio::test(start_paused = true)]
 async fn a_client_that_has_guards_waits_for_them_however_slow_they_are() {
     let mut world = World::public_with(5, TYPICAL.delay, &UNPADDED, |_| {}).await;

@@ -95,6 +95,18 @@ impl Machine {
         Self { trouble, network, service, config, ip, dials, tasks }
     }
 
+    /// Starts a machine that has had no time to run again, with other settings for its network.
+    pub async fn with_network(
+        mut self,
+        adjust: impl FnOnce(&mut tearless_circuits::Config),
+    ) -> Self {
+        self.tasks.shutdown().await;
+        drop(self.service);
+        let mut network = self.network.config().clone();
+        adjust(&mut network);
+        Self::boot(self.trouble, self.ip, self.dials, network, self.config)
+    }
+
     /// Stops the service, and starts it again after `meanwhile`.
     pub async fn restart(self, meanwhile: impl Future) -> Self {
         self.network.save_for_exit();

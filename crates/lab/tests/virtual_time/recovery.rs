@@ -242,7 +242,7 @@ async fn the_guard_is_lost_and_an_idle_link_to_the_next_has_died() {
 async fn every_introduction_point_crashes() {
     let (mut world, machine) = start(16, &[]).await;
     let paths = machine.introductions();
-    assert_eq!(paths.len(), 3);
+    assert_eq!(paths.len(), 6);
     paths.iter().for_each(|path| world.memory.switch_off(place(&path[3]).ip()));
     assert_recovers(&mut world, &machine, "lost points").await;
 }

@@ -22,7 +22,7 @@ pub fn built(kind: EventKind) -> Option<CircuitChange> {
     (change.status == CircuitStatus::Built).then_some(change)
 }
 
-fn fetch(kind: EventKind) -> Option<()> {
+pub fn fetch(kind: EventKind) -> Option<()> {
     matches!(kind, EventKind::Descriptor(Transfer { step: TransferStep::Requested, .. }))
         .then_some(())
 }
@@ -116,11 +116,16 @@ async fn an_overdue_try_gets_a_rival_and_may_still_win() {
 }
 
 pub fn spares(network: &Network) -> Vec<Circuit> {
+    // An introduction circuit that was left unused has four hops.
+    let is_usable = |circuit: &Circuit| circuit.path().len() == 3;
     let circuits = network.circuits().into_iter().map(|entry| entry.1);
-    circuits.filter(|circuit| circuit.role() == Role::Spare && circuit.is_built()).collect()
+    circuits
+        .filter(|circuit| circuit.role() == Role::Spare && circuit.is_built())
+        .filter(is_usable)
+        .collect()
 }
 
-/// The counts are those of tor 0.4.9.11. This network has no exits, so it gets no exit circuits.
+/// The counts are those of tor 0.4.9.11, but for a service's three spares in its first hour. This network has no exits, so it gets no exit circuits.
 #[tokio::test(start_paused = true)]
 async fn an_idle_client_or_service_keeps_as_many_circuits_as_tor() {
     const MINUTE: Duration = Duration::from_secs(60);
@@ -141,14 +146,14 @@ async fn an_idle_client_or_service_keeps_as_many_circuits_as_tor() {
         samples.sort_unstable();
         samples[7]
     };
-    assert_eq!(counts().await, [3, 6 + 4]);
+    assert_eq!(counts().await, [3, 6 + 4 + 3]);
 
     let meet = |_| machine.network.circuit_for(Role::ServiceRendezvous, Purpose::Rendezvous);
     drop(join_all((0..32).map(meet)).await);
     sleep(20 * SECOND).await;
     assert_eq!(spares(&machine.network).len(), 32);
     sleep(5 * MINUTE).await;
-    assert_eq!(counts().await, [3, 6 + 4]);
+    assert_eq!(counts().await, [3, 6 + 4 + 3]);
 
     sleep(58 * MINUTE).await;
     assert_eq!(counts().await, [0, 6 + 3]);

@@ -13,6 +13,7 @@ mod middle;
 use super::{Circuit, Queued};
 use crate::Violation;
 use crate::handshake::Handshake;
+use crate::onion::parse_introduce_ack;
 use crate::relay::{Command, Message};
 pub use middle::MiddlePadding;
 
@@ -23,8 +24,6 @@ const STOP: u8 = 1;
 const START: u8 = 2;
 const ACCEPTED: u8 = 1;
 const REFUSED: u8 = 2;
-/// The `machine_ctr` field, which numbers the machines of a circuit. We only ever ask for one.
-const FIRST: [u8; 4] = 1_u32.to_be_bytes();
 
 /// The machines, by the numbers that tor gives them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -62,12 +61,36 @@ enum Stage {
 pub(super) struct ClientPadding {
     machine: PaddingMachine,
     stage: Stage,
+    /// How many machines we have asked for on this circuit. Each message names the latest by it.
+    counter: u32,
     drops_received: u8,
     /// Whether the machine had yet to stop when INTRODUCE_ACK came, once that has come.
     outlasted_acknowledgement: Option<bool>,
 }
 
 impl ClientPadding {
+    fn new(machine: PaddingMachine) -> Self {
+        Self {
+            machine,
+            stage: Stage::Ready,
+            counter: 0,
+            drops_received: 0,
+            outlasted_acknowledgement: None,
+        }
+    }
+
+    /// Moves on to a new machine, and returns the body of the PADDING_NEGOTIATE that asks for it.
+    fn start(&mut self) -> Vec<u8> {
+        self.stage = Stage::Requested;
+        self.counter += 1;
+        self.drops_received = 0;
+        self.negotiate(START)
+    }
+
+    fn negotiate(&self, command: u8) -> Vec<u8> {
+        [[VERSION, command, self.machine as u8, 0], self.counter.to_be_bytes()].concat()
+    }
+
     fn is_active(&self) -> bool {
         matches!(self.stage, Stage::Requested | Stage::Running)
     }
@@ -81,7 +104,8 @@ impl ClientPadding {
         }
         let says = |verb, response| {
             command == Command::PaddingNegotiated
-                && body == negotiated(verb, response, self.machine as u8, FIRST)
+                && body
+                    == negotiated(verb, response, self.machine as u8, self.counter.to_be_bytes())
         };
         let ends_by_itself = self.machine == PaddingMachine::Introduction;
         self.stage = match self.stage {
@@ -96,15 +120,12 @@ impl ClientPadding {
 
 impl Circuit {
     /// Has the second hop run `machine`, once the circuit gets to where that starts. The hop must
-    /// offer `Padding=2`. Only the first call counts, and only if there is a hop beyond the second.
+    /// offer `Padding=2`, and there must be a hop beyond it. A circuit keeps its first kind of
+    /// machine. Call this again for each further introduction point that it is extended to.
     pub fn pad_with(&mut self, machine: PaddingMachine) {
-        if self.padding.is_none() && self.hops.len() > MIDDLE + 1 {
-            self.padding = Some(ClientPadding {
-                machine,
-                stage: Stage::Ready,
-                drops_received: 0,
-                outlasted_acknowledgement: None,
-            });
+        if self.hops.len() > MIDDLE + 1 {
+            let padding = self.padding.get_or_insert_with(|| ClientPadding::new(machine));
+            padding.outlasted_acknowledgement = None;
         }
     }
 
@@ -115,21 +136,28 @@ impl Circuit {
     }
 
     /// Tells the machine of a request that we have queued, or of the reply to one.
-    pub(super) fn advance_padding(&mut self, command: Command) {
+    pub(super) fn advance_padding(&mut self, command: Command, body: &[u8]) {
+        use PaddingMachine::{Introduction, Rendezvous};
         let Some(padding) = &mut self.padding else { return };
-        let machine = padding.machine;
-        match (machine, command, padding.stage) {
-            (PaddingMachine::Introduction, Command::Introduce1, Stage::Ready)
-            | (PaddingMachine::Rendezvous, Command::RendezvousEstablished, Stage::Ready) => {
-                padding.stage = Stage::Requested;
-                let request = [[VERSION, START, machine as u8, 0], FIRST].concat();
+        match (padding.machine, command, padding.stage) {
+            (Introduction, Command::Introduce1, Stage::Ready | Stage::Stopped) => {
+                let request = padding.start();
                 self.enqueue_for_middle(Command::PaddingNegotiate, request);
-                if machine == PaddingMachine::Rendezvous {
-                    self.enqueue_for_middle(Command::Drop, Vec::new());
-                }
             }
-            (_, Command::IntroduceAck, _) => {
-                padding.outlasted_acknowledgement = Some(padding.is_active());
+            (Rendezvous, Command::RendezvousEstablished, Stage::Ready) => {
+                let request = padding.start();
+                self.enqueue_for_middle(Command::PaddingNegotiate, request);
+                self.enqueue_for_middle(Command::Drop, Vec::new());
+            }
+            (Introduction, Command::IntroduceAck, _) => {
+                let is_refusal = parse_introduce_ack(body).is_ok_and(|status| status != 0);
+                padding.outlasted_acknowledgement = Some(padding.is_active() && !is_refusal);
+                // tor stops the machine on a refusal. The relay says once that it has stopped,
+                // whether or not this reaches it in time.
+                if padding.is_active() && is_refusal {
+                    let request = padding.negotiate(STOP);
+                    self.enqueue_for_middle(Command::PaddingNegotiate, request);
+                }
             }
             _ => {}
         }

@@ -21,6 +21,10 @@ impl EarlyCells {
         Self(rng.random_range(Self::MOST.0 - 1..=Self::MOST.0))
     }
 
+    pub(super) fn left(&self) -> usize {
+        self.0.into()
+    }
+
     /// The link command for a message to a hop that has `nearer` hops before it.
     fn spend(&mut self, command: Command, nearer: usize) -> LinkCommand {
         // The ciphertexts for two relays would use up every RELAY_EARLY, and leave none for

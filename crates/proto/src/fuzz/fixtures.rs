@@ -46,6 +46,7 @@ pub(crate) fn target(input: &mut Input<'_>) -> Target {
             cgo,
             post_quantum,
             padding: true,
+            conflux: false,
         },
     }
 }

@@ -161,6 +161,58 @@ fn a_guard_cannot_tell_us_from_tor_by_sending_a_drop() {
 }
 
 #[test]
+fn a_drop_on_a_circuit_of_one_hop_is_ignored_too() {
+    let (guard, key) = relay(specifiers(1));
+    // A directory circuit begins with CREATE_FAST if we lack the guard's onion key.
+    for onion_key in [guard.onion_key, None] {
+        let guard = Target { onion_key, ..guard.clone() };
+        let mut puppet = Puppet::without_hops();
+        let create = puppet.circuit.create(&guard, &mut rng(1)).unwrap();
+        let keys = OnionKeys { ntor: std::slice::from_ref(&key), kem: &[] };
+        let (hop, mut created): (_, Cell) =
+            answer_create(&create, guard.identity(), keys, &FlowParams::default(), &mut rng(2))
+                .unwrap();
+        puppet.circuit.receive(&mut created, puppet.now).unwrap();
+        puppet.play_hop(hop.suite, Side::Responder, &hop.material);
+        assert!(puppet.circuit.poll_event().is_some());
+
+        (0..100).for_each(|_| say_from(&mut puppet, 0, &(Drop, Vec::new())).unwrap());
+        assert!(puppet.listen().is_empty() && !puppet.circuit.has_events());
+        let other = say_from(&mut puppet, 0, &answer(2, 1, 0));
+        assert_eq!(other, Err(Violation::Unsolicited(PaddingNegotiated)));
+    }
+}
+
+#[test]
+fn a_refusal_stops_the_padding_and_the_next_introduction_starts_it_again() {
+    let heard = |puppet: &mut Puppet| -> Vec<_> {
+        puppet.listen().into_iter().map(|it| (it.command, it.body)).collect()
+    };
+    let request = |verb, counter| (PaddingNegotiate, vec![0, verb, 0, 0, 0, 0, 0, counter]);
+    for has_stopped_by_itself in [false, true] {
+        let mut puppet = asking(PaddingMachine::Introduction);
+        puppet.listen();
+        say_from(&mut puppet, MIDDLE, &answer(2, 1, 0)).unwrap();
+        if has_stopped_by_itself {
+            say_from(&mut puppet, MIDDLE, &answer(1, 1, 0)).unwrap();
+        }
+        puppet.say(IntroduceAck, 0, &[0, 1, 0]).unwrap();
+        assert_eq!(puppet.circuit.padding_outlasted_acknowledgement(), Some(false));
+        if !has_stopped_by_itself {
+            assert_eq!(heard(&mut puppet), [request(1, 1)]);
+            say_from(&mut puppet, MIDDLE, &answer(1, 1, 0)).unwrap();
+        }
+
+        puppet.circuit.pad_with(PaddingMachine::Introduction);
+        puppet.circuit.request(Introduce1, Vec::new(), IntroduceAck).unwrap();
+        assert_eq!(heard(&mut puppet), [(Introduce1, Vec::new()), request(2, 2)]);
+        assert_eq!(puppet.circuit.padding_outlasted_acknowledgement(), None);
+        let of_the_first = say_from(&mut puppet, MIDDLE, &answer(2, 1, 0));
+        assert_eq!(of_the_first, Err(Violation::Unsolicited(PaddingNegotiated)));
+    }
+}
+
+#[test]
 fn our_relay_runs_both_machines_to_our_clients_satisfaction() {
     for (machine, expected) in
         [(PaddingMachine::Introduction, vec![9, 10, 11]), (PaddingMachine::Rendezvous, vec![2])]

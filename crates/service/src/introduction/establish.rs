@@ -14,7 +14,7 @@ use tearless_proto::onion::{
     Descriptor, IntroductionPoint, RateLimit, ServiceCapabilities, establish_intro,
 };
 use tearless_proto::{Target, Violation, X25519Secret};
-use tokio::sync::{mpsc, watch};
+use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tor_llcrypto::pk::ed25519::Keypair;
 use zeroize::Zeroizing;
@@ -47,8 +47,15 @@ const REQUEST_HOPS: u32 = 4;
 /// The most requests that a consensus can let one introduction point serve.
 const MAX_REQUESTS: u32 = 1 << 20;
 
-/// What has happened to an introduction point. It is sent to the set together with the
-/// authentication key.
+/// Tells the set of a change to the introduction point with this authentication key.
+pub(super) struct Report {
+    pub(super) auth_key: [u8; 32],
+    pub(super) change: Change,
+    /// The set drops this as it takes the change in.
+    pub(super) heard: oneshot::Sender<()>,
+}
+
+/// What has happened to an introduction point.
 #[derive(Clone, Copy)]
 pub(super) enum Change {
     Up,
@@ -68,7 +75,9 @@ pub(super) struct Establisher {
     pub(super) service: Arc<Running>,
     pub(super) params: IntroPointParams,
     pub(super) point: Arc<IntroPoint>,
-    pub(super) changes: mpsc::Sender<([u8; 32], Change)>,
+    pub(super) reports: mpsc::Sender<Report>,
+    /// It closes when the set has enough introduction points without this one.
+    pub(super) membership: watch::Receiver<()>,
     /// Whether clients may know of it. If not, any other relay would do as well.
     pub(super) is_known: bool,
     pub(super) rate_limiter: Arc<Mutex<RateLimiter>>,
@@ -170,6 +179,7 @@ impl Establisher {
                 never = self.drain(earlier.take()) => never,
             };
             let error = match established {
+                _ if self.is_dismissed() => return,
                 Ok(circuit) => {
                     drop(same_path);
                     self.is_known = true;
@@ -234,8 +244,11 @@ impl Establisher {
         let began = Instant::now();
         let outcome = match earlier {
             Some(earlier) => self.establish_again(earlier).await,
-            None => async { self.request(self.draw_circuit().await?).await }.await,
+            None => self.establish_on_new_path().await,
         };
+        if self.is_dismissed() {
+            return outcome;
+        }
         self.service.report(match &outcome {
             Ok(_) => ServiceStep::IntroductionEstablished(began.elapsed()),
             Err(error) => {
@@ -244,6 +257,24 @@ impl Establisher {
             }
         });
         outcome
+    }
+
+    async fn establish_on_new_path(&self) -> Result<Circuit, Error> {
+        let circuit = self.draw_circuit().await?;
+        // ESTABLISH_INTRO will be at the introduction point before a descriptor can be at a
+        // directory, so the upload need not wait for the answer.
+        if !self.is_known {
+            self.report(Change::Up).await;
+        }
+        if self.is_dismissed() {
+            self.service.network.keep_unused(circuit);
+            return Err(Error::Closed);
+        }
+        self.request(circuit).await
+    }
+
+    fn is_dismissed(&self) -> bool {
+        self.membership.has_changed().is_err()
     }
 
     /// The flood may overflow the new circuit too, before we hear that it is established.
@@ -266,11 +297,17 @@ impl Establisher {
         let relay = relay.or_else(|| view.named_by_peer(&self.params.relay, self.params.onion_key));
         let purpose =
             Purpose::Onion(relay.as_ref().ok_or(Violation::Malformed("introduction point"))?);
-        // Spares for a new introduction point are being opened at other relays, so it needs no
-        // hedged attempt.
+        // If a new introduction point is overdue the set opens another, so it needs no hedged
+        // attempt.
         let paths = if self.is_known { 3 } else { 1 };
         let build = |timer, _| async move {
-            service.introduction_paths.take(service.setup().config.introduction_points).await;
+            let points = service.setup().config.introduction_points;
+            let mut membership = self.membership.clone();
+            tokio::select! {
+                biased;
+                () = service.introduction_paths.take(points) => {}
+                _ = membership.changed() => return Err(Error::Closed),
+            }
             network.try_circuit(Role::ServiceIntroduction, purpose, &timer).await
         };
         HedgedAttempts::new(network).first_success(paths, build).await
@@ -288,16 +325,13 @@ impl Establisher {
         tokio::select! {
             biased;
             answer = answer => answer??,
-            () = self.list_ahead_of_answer(), if !self.is_known => {}
+            () = self.report_if_overdue(), if !self.is_known => {}
         }
         Ok(circuit)
     }
 
-    /// The request is on its way, and will be at the introduction point before a descriptor can be
-    /// at a directory. So the upload need not wait for the answer, unless that turns out to be
-    /// overdue. Never returns.
-    async fn list_ahead_of_answer(&self) {
-        self.report(Change::Up).await;
+    /// Takes back the early `Up` if the answer to ESTABLISH_INTRO is overdue. Never returns.
+    async fn report_if_overdue(&self) {
         sleep(self.service.network.timeouts().estimate(REQUEST_HOPS)).await;
         self.report(Change::Down).await;
         std::future::pending().await
@@ -362,8 +396,12 @@ impl Establisher {
         std::future::pending().await
     }
 
+    /// Tells the set of `change`, and waits until it has heard.
     async fn report(&self, change: Change) {
-        let _the_set_is_gone = self.changes.send((self.point.auth_key, change)).await;
+        let (heard, until_heard) = oneshot::channel();
+        let report = Report { auth_key: self.point.auth_key, change, heard };
+        let _the_set_is_gone = self.reports.send(report).await;
+        let _dropped = until_heard.await;
     }
 }
 

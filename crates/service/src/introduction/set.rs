@@ -1,10 +1,9 @@
-//! The set of a service's introduction points: which to open, to list, to retire and to close
+//! The set of one time period's introduction points: which to open, to list, to retire and to close
 //! (<https://spec.torproject.org/rend-spec/hsdesc.html>).
 
 mod load;
 
 use std::path::PathBuf;
-use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
 use tearless_circuits::PostQuantum;
@@ -14,10 +13,11 @@ use tearless_proto::onion::{Descriptor, IntroductionPoint, RequestId, ServiceCap
 use tokio::sync::{mpsc, watch};
 use tokio::task::{AbortHandle, Id, JoinSet};
 use tokio::time::Instant;
+use tor_hscrypto::time::TimePeriod;
 use tor_llcrypto::d::Sha3_256;
 
 use super::IntroPointList;
-use super::establish::{Change, Establisher};
+use super::establish::{Change, Establisher, Report};
 use super::rate_limit::RateLimiter;
 use crate::admission::IntroPoint;
 use crate::replay::point_file::{self, IntroPointParams, PointFile, Restored};
@@ -59,6 +59,8 @@ struct Member {
     /// Whether it may be in a descriptor that suggests no effort.
     was_listed_calm: bool,
     task: AbortHandle,
+    /// Its task learns from the drop of this that it has left the set.
+    _membership: watch::Sender<()>,
 }
 
 impl Member {
@@ -80,6 +82,7 @@ impl Member {
 
 pub(super) struct IntroPointSet<'a> {
     service: &'a Arc<Running>,
+    pub(super) period: TimePeriod,
     pub(super) view: Arc<View>,
     pub(super) setup: Arc<Setup>,
     /// Where introduction points are kept across restarts, if they are.
@@ -87,53 +90,76 @@ pub(super) struct IntroPointSet<'a> {
     /// Oldest first.
     all: Vec<Member>,
     pub(super) tasks: JoinSet<()>,
-    changes: mpsc::Sender<([u8; 32], Change)>,
+    reports: mpsc::Sender<Report>,
     rate_limiter: Arc<Mutex<RateLimiter>>,
     link_limit: watch::Sender<Option<u32>>,
+    /// The requests a second that its points pass on together, while they have to refuse more.
+    pub(super) pressed_total: Option<u32>,
     /// When introduction points may next be replaced for being outbid.
     next_replacement: Instant,
     /// The effort that was suggested at the last review.
     suggested: u32,
 }
 
+/// Gives the introduction points of the last run to the `sets` that they belong to, and deletes the
+/// files of the others.
+pub(super) fn restore<'s, 'a: 's>(
+    service: &Running,
+    sets: impl Iterator<Item = &'s mut IntroPointSet<'a>>,
+) {
+    let mut sets = sets.peekable();
+    let Some(directory) = sets.peek().and_then(|set| set.directory.clone()) else { return };
+    let now = service.network.now();
+    let may_be_known = |Restored { params, .. }: &Restored| {
+        now < params.expires + Descriptor::LIFETIME && params.created <= now + Descriptor::LIFETIME
+    };
+    let stored = off_reactor(|| point_file::restore(&directory));
+    let (mut points, outdated): (Vec<_>, Vec<_>) = stored.into_iter().partition(may_be_known);
+    sets.for_each(|set| set.adopt(&mut points));
+    for unwanted in points.into_iter().chain(outdated) {
+        let _tried_again_at_the_next_start = unwanted.file.delete();
+    }
+}
+
 impl<'a> IntroPointSet<'a> {
     pub(super) fn new(
         service: &'a Arc<Running>,
         view: Arc<View>,
-        changes: mpsc::Sender<([u8; 32], Change)>,
+        period: TimePeriod,
+        reports: mpsc::Sender<Report>,
     ) -> Self {
         let setup = service.setup();
         let directory = setup.config.directory.as_deref().and_then(point_file::directory);
         Self {
             service,
+            period,
             view,
             setup,
             directory,
             all: Vec::new(),
             tasks: JoinSet::new(),
-            changes,
+            reports,
             rate_limiter: Arc::new(RateLimiter::new().into()),
             link_limit: watch::Sender::new(None),
+            pressed_total: None,
             next_replacement: Instant::now(),
             suggested: 0,
         }
     }
 
-    /// Opens the introduction points of the last run again. One of them gives its place in the
-    /// descriptor to a new point: a tor client that asked while we were down shuns all the old ones
-    /// for minutes.
-    pub(super) fn restore(&mut self) {
-        let Some(directory) = &self.directory else { return };
-        let points = off_reactor(|| point_file::restore(directory));
+    /// Opens those of the last run's `points` that are its own, and takes them out of the list. One
+    /// of them gives its place in the descriptor to a new point: a tor client that asked while we
+    /// were down shuns all the old ones for minutes.
+    fn adopt(&mut self, points: &mut Vec<Restored>) {
+        let purpose = self.purpose();
+        // A file may name no period. The current period's set asks first, and so takes those.
+        let purposes = [purpose, self.purpose_in(None)];
+        let own: Vec<_> =
+            points.extract_if(.., |it| purposes.contains(&it.params.purpose)).collect();
         let now = self.service.network.now();
-        let retired = points.len().saturating_sub(self.wanted().saturating_sub(1));
-        for (index, Restored { params, served, file }) in points.into_iter().enumerate() {
-            if params.expires + Descriptor::LIFETIME <= now
-                || now + Descriptor::LIFETIME < params.created
-            {
-                let _tried_again_at_the_next_start = file.delete();
-                continue;
-            }
+        let retired = own.len().saturating_sub(self.wanted().saturating_sub(1));
+        for (index, Restored { mut params, served, file }) in own.into_iter().enumerate() {
+            params.purpose = purpose;
             let is_retired = index < retired || params.expires <= now;
             let stage = if is_retired { Stage::Retired } else { Stage::Opening };
             self.launch(params, stage, Some((file, served)));
@@ -152,23 +178,23 @@ impl<'a> IntroPointSet<'a> {
     /// change of authorised clients needs new points. So does a change of the limit, which a point
     /// is told only once.
     fn purpose(&self) -> [u8; 32] {
-        let limit = self.setup.config.introduction_limit.map(|it| [it.per_second, it.burst]);
+        self.purpose_in(Some(self.period))
+    }
+
+    fn purpose_in(&self, period: Option<TimePeriod>) -> [u8; 32] {
+        let Setup { config, authorized_clients, .. } = &*self.setup;
+        let limit = config.introduction_limit.map(|limit| [limit.per_second, limit.burst]);
         let limit = limit.unwrap_or([u64::MAX; 2]).map(u64::to_be_bytes);
-        let modes =
-            [self.service.network.config().single_onion, self.setup.authorized_clients.is_some()];
-        let mut bytes = [
-            &self.service.identity.address.as_ref()[..],
-            limit.as_flattened(),
-            &modes.map(u8::from),
-        ]
-        .concat();
-        bytes.extend(
-            self.setup
-                .authorized_clients
-                .iter()
-                .flat_map(|all| all.iter())
-                .flat_map(|it| it.as_bytes()),
-        );
+        let mut bytes = self.service.identity.address.as_ref().to_vec();
+        bytes.extend(limit.as_flattened());
+        bytes.push(self.service.network.config().single_onion.into());
+        bytes.push(authorized_clients.is_some().into());
+        for client in authorized_clients.as_deref().unwrap_or_default() {
+            bytes.extend(client.as_bytes());
+        }
+        if let Some(period) = period {
+            bytes.extend(period.interval_num().to_be_bytes());
+        }
         <Sha3_256 as digest::Digest>::digest(bytes).into()
     }
 
@@ -176,13 +202,14 @@ impl<'a> IntroPointSet<'a> {
         self.all.iter().filter(|member| member.stage == stage).count()
     }
 
-    pub(super) fn note_change(&mut self, auth_key: &[u8; 32], change: Change) {
+    pub(super) fn note_change(&mut self, Report { auth_key, change, heard }: Report) {
+        drop(heard);
         if matches!(change, Change::Overflowed) {
             let points = self.possible_points();
-            lock(&self.rate_limiter).note_overflow(*auth_key, points, tearless_host::now());
+            lock(&self.rate_limiter).note_overflow(auth_key, points, tearless_host::now());
         }
         let is_its = |member: &&mut Member| {
-            member.entry.auth_key == *auth_key && !matches!(member.stage, Stage::Refusing { .. })
+            member.entry.auth_key == auth_key && !matches!(member.stage, Stage::Refusing { .. })
         };
         let Some(member) = self.all.iter_mut().find(is_its) else { return };
         match change {
@@ -220,6 +247,11 @@ impl<'a> IntroPointSet<'a> {
         self.all.len() < before
     }
 
+    /// Closes every introduction point for good, because its period is over.
+    pub(super) fn close_all(&mut self) {
+        self.close(|_| true);
+    }
+
     fn close(&mut self, mut unwanted: impl FnMut(&Member) -> bool) {
         for member in self.all.extract_if(.., |member| unwanted(member)) {
             member.task.abort();
@@ -248,25 +280,33 @@ impl<'a> IntroPointSet<'a> {
                 least_useful.stage = Stage::Retired;
             }
         }
-        let is_sound = |member: &&Member| member.stage == Stage::Listed && member.is_up();
-        let sound = self.all.iter().filter(is_sound).count();
-        if sound == wanted {
+        if self.listed_and_up() == wanted {
             let late = self.all.iter_mut().filter(|member| member.stage == Stage::Opening);
             late.for_each(|member| member.stage = Stage::Retired);
         }
-        self.close(|member| member.stage == Stage::Retired && !member.is_known);
+        // The circuits of those that came too late are finished all the same, as tor's are.
+        self.all.retain(|member| member.stage != Stage::Retired || member.is_known);
         let mut surplus = self.count(Stage::Retired).saturating_sub(wanted);
         self.close(|member| {
             let goes = member.stage == Stage::Retired && surplus > 0;
             surplus -= usize::from(goes);
             goes
         });
-
-        let health = &self.service.health;
-        let up = self.all.iter().filter(|member| member.is_up());
-        *lock(&health.points_up) = up.map(|member| member.entry.auth_key).collect();
-        health.points_listed.store(sound.max(self.outbid_but_up()), Relaxed);
         next_review.into_iter().chain(next_step).min()
+    }
+
+    fn listed_and_up(&self) -> usize {
+        self.all.iter().filter(|member| member.stage == Stage::Listed && member.is_up()).count()
+    }
+
+    /// How many introduction points a visitor with the latest descriptor can come through.
+    pub(super) fn usable_count(&self) -> usize {
+        self.listed_and_up().max(self.outbid_but_up())
+    }
+
+    /// The authentication keys of the introduction points whose circuits are up.
+    pub(super) fn points_up(&self) -> impl Iterator<Item = [u8; 32]> {
+        self.all.iter().filter(|member| member.is_up()).map(|member| member.entry.auth_key)
     }
 
     /// Opens new introduction points for those that are missing or overdue. Returns when the next
@@ -281,17 +321,10 @@ impl<'a> IntroPointSet<'a> {
         };
         let is_expected = |member: &&Member| overdue_at(member).is_none_or(|at| now < at);
         let expected = self.all.iter().filter(is_current).filter(is_expected).count();
-        // A spare opens as quickly as an introduction point of the last run, and would push that
-        // out of the descriptor.
-        let awaits_known = self
-            .all
-            .iter()
-            .filter(is_current)
-            .filter(is_expected)
-            .any(|it| it.is_known && !it.is_up());
+        // As in tor, only an empty set launches more than it needs, and takes the first to finish.
         let most_spares = self.service.network.config().tuning.spare_introductions;
         let missing = wanted.saturating_sub(expected);
-        let spares = if missing > 0 && !awaits_known { most_spares } else { 0 };
+        let spares = if expected == 0 { most_spares } else { 0 };
         let room = (2 * (wanted + most_spares)).saturating_sub(self.count(Stage::Opening));
         for _ in 0..(missing + spares).min(room) {
             let taken =
@@ -322,11 +355,13 @@ impl<'a> IntroPointSet<'a> {
             point.replay_cache.attach(file, served);
         }
         let point = Arc::new(point);
+        let membership = watch::Sender::new(());
         let establisher = Establisher {
             service: self.service.clone(),
             params: params.clone(),
             point: point.clone(),
-            changes: self.changes.clone(),
+            reports: self.reports.clone(),
+            membership: membership.subscribe(),
             is_known,
             rate_limiter: self.rate_limiter.clone(),
             link_limit: self.link_limit.subscribe(),
@@ -344,6 +379,7 @@ impl<'a> IntroPointSet<'a> {
             is_known,
             was_listed_calm: is_known,
             task,
+            _membership: membership,
         });
     }
 

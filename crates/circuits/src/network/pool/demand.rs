@@ -2,7 +2,7 @@
 //! (<https://spec.torproject.org/path-spec/when-we-build.html>).
 //!
 //! A guard can count our circuits, so when nothing happens there are as many as tor keeps, for as
-//! long as it keeps them. Only a burst of requests adds to that, for a few minutes.
+//! long as it keeps them. Only a burst of requests for onion circuits adds to that, for a few minutes.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -12,9 +12,7 @@ use tokio::time::Instant;
 /// As in tor. It is also what a first visit takes: the directory, the rendezvous and the
 /// introduction.
 const FOR_ONIONS: usize = 3;
-/// tor keeps three pairs of exit circuits for conflux whenever it keeps any spares, and one plain
-/// circuit more if it expects streams through exits.
-const FOR_CONFLUX: usize = 6;
+/// The largest size of a pool.
 pub(super) const MOST: usize = 32;
 /// Circuits that are asked for within this time cannot count on each other's replacements.
 const BURST: Duration = Duration::from_secs(1);
@@ -23,46 +21,59 @@ pub(super) const HALF_LIFE: Duration = Duration::from_secs(60);
 /// How long spares are kept up after the last sign that one may be wanted.
 const INTEREST_SECONDS: std::ops::Range<u64> = 1800..3600;
 
-/// What a pool's circuits are for.
+/// What a pool holds.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Kind {
+    /// Circuits that can end at a rendezvous point, or take one more hop.
     Onion,
+    /// A plain circuit to an exit.
     Exit,
+    /// Pairs of conflux legs, each of which counts as one spare.
+    Conflux,
 }
 
 pub(super) struct Demand {
     kind: Kind,
+    /// The size while spares are wanted but few are asked for.
+    pub(super) usual_size: usize,
     /// The requests of the last second.
     latest: VecDeque<Instant>,
-    /// The largest recent burst, and when it was.
-    peak: Option<(usize, Instant)>,
-    /// Drawn anew whenever spares are wanted after a time without.
+    peak: Option<Peak>,
+    /// How long spares stay wanted. It is drawn anew whenever they are wanted after a time without.
     interest: Duration,
     wanted_until: Option<Instant>,
-    /// Until when streams through exits are expected.
-    exits_until: Option<Instant>,
-    /// Since when some service has been hosted.
-    hosting_since: Option<Instant>,
-    /// The introduction points of all services.
-    points: usize,
+    /// Spares are always wanted while a service is hosted.
+    services: usize,
+}
+
+/// The largest recent burst.
+#[derive(Clone, Copy)]
+struct Peak {
+    requests: usize,
+    at: Instant,
 }
 
 impl Demand {
     pub(super) fn new(kind: Kind) -> Self {
+        let usual_size = match kind {
+            Kind::Onion => FOR_ONIONS,
+            Kind::Exit => 1,
+            // The consensus decides.
+            Kind::Conflux => 0,
+        };
         Self {
             kind,
+            usual_size,
             latest: VecDeque::new(),
             peak: None,
             interest: Duration::ZERO,
             wanted_until: None,
-            exits_until: None,
-            hosting_since: None,
-            points: 0,
+            services: 0,
         }
     }
 
     pub(super) fn expect(&mut self, now: Instant) {
-        if self.idle_size(now) == 0 {
+        if !self.is_wanted(now) {
             self.interest = Duration::from_secs(rand::random_range(INTEREST_SECONDS));
         }
         self.wanted_until = Some(now + self.interest);
@@ -70,8 +81,7 @@ impl Demand {
 
     pub(super) fn note_request(&mut self, now: Instant) {
         self.expect(now);
-        if self.kind == Kind::Exit {
-            self.exits_until = self.wanted_until;
+        if self.kind != Kind::Onion {
             return;
         }
         self.latest.retain(|&at| now < at + BURST);
@@ -80,19 +90,26 @@ impl Demand {
         }
         self.latest.push_back(now);
         if self.latest.len() >= self.peak(now) {
-            self.peak = Some((self.latest.len(), now));
+            self.peak = Some(Peak { requests: self.latest.len(), at: now });
         }
     }
 
-    /// Takes in that a service has gone from `before` introduction points to `after`.
-    pub(super) fn change_points(&mut self, before: usize, after: usize, now: Instant) {
+    /// Takes in that a service has started, or else that one has stopped.
+    pub(super) fn note_hosting(&mut self, has_started: bool, now: Instant) {
         self.expect(now);
-        self.points = self.points + after - before;
-        self.hosting_since = (self.points > 0).then(|| self.hosting_since.unwrap_or(now));
+        if has_started {
+            self.services += 1;
+        } else {
+            self.services -= 1;
+        }
     }
 
     pub(super) fn is_hosting(&self) -> bool {
-        self.hosting_since.is_some()
+        self.services > 0
+    }
+
+    fn is_wanted(&self, now: Instant) -> bool {
+        self.is_hosting() || Some(now) < self.wanted_until
     }
 
     pub(super) fn forget_requests(&mut self) {
@@ -102,30 +119,14 @@ impl Demand {
     }
 
     fn peak(&self, now: Instant) -> usize {
-        let Some((peak, at)) = self.peak else { return 0 };
-        peak.checked_shr((now - at).div_duration_f32(HALF_LIFE) as u32).unwrap_or(0)
+        let Some(Peak { requests, at }) = self.peak else { return 0 };
+        let halvings = (now - at).div_duration_f32(HALF_LIFE) as u32;
+        requests.checked_shr(halvings).unwrap_or(0)
     }
 
-    /// The size while spares are wanted but few are asked for.
-    pub(super) fn least_size(&self) -> usize {
-        match self.kind {
-            Kind::Onion => FOR_ONIONS,
-            Kind::Exit => FOR_CONFLUX + 1,
-        }
-    }
-
-    /// tor opens a second set of introduction points for its second descriptor, where we list the
-    /// same ones twice, so a service has a spare for each. At first tor also has one more, left over
-    /// from the race for its points.
+    /// The size that it would have without any burst.
     pub(super) fn idle_size(&self, now: Instant) -> usize {
-        match (self.kind, self.hosting_since) {
-            (_, None) if self.wanted_until <= Some(now) => 0,
-            (Kind::Exit, _) => FOR_CONFLUX + usize::from(Some(now) < self.exits_until),
-            (Kind::Onion, None) => FOR_ONIONS,
-            (Kind::Onion, Some(since)) => {
-                MOST.min(FOR_ONIONS + self.points + usize::from(now < since + self.interest))
-            }
-        }
+        if self.is_wanted(now) { self.usual_size } else { 0 }
     }
 
     pub(super) fn size(&self, now: Instant) -> usize {
@@ -163,12 +164,13 @@ mod tests {
     }
 
     #[test]
-    fn exit_circuits_are_as_many_as_tors_for_a_client_and_for_a_service() {
-        let mut demand = Demand::new(Kind::Exit);
+    fn a_pool_of_exit_circuits_never_grows_and_lasts_while_a_service_is_hosted() {
+        let mut demand = Demand::new(Kind::Conflux);
+        demand.usual_size = 3;
         let now = Instant::now();
         (0..100).for_each(|_| demand.note_request(now));
-        assert_eq!([0, 29, 60].map(|minutes| demand.size(now + HALF_LIFE * minutes)), [7, 7, 0]);
-        demand.change_points(0, 3, now);
-        assert_eq!([0, 60, 6000].map(|minutes| demand.size(now + HALF_LIFE * minutes)), [7, 6, 6]);
+        assert_eq!([0, 29, 60].map(|minutes| demand.size(now + HALF_LIFE * minutes)), [3, 3, 0]);
+        demand.note_hosting(true, now);
+        assert_eq!(demand.size(now + HALF_LIFE * 6000), 3);
     }
 }

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use tearless_fuzz::{Harness, Input};
 
-use super::{ClientPadding, MiddlePadding, PaddingMachine, Stage};
+use super::{ClientPadding, MiddlePadding, PaddingMachine};
 use crate::fuzz::fixtures::rng;
 use crate::relay::Command;
 
@@ -14,12 +14,8 @@ const MACHINES: [PaddingMachine; 2] = [PaddingMachine::Introduction, PaddingMach
 pub(crate) const CLIENT_PADDING: Harness = Harness {
     check: |mut input| {
         let machine = input.pick(&MACHINES);
-        let mut padding = ClientPadding {
-            machine,
-            stage: Stage::Requested,
-            drops_received: 0,
-            outlasted_acknowledgement: None,
-        };
+        let mut padding = ClientPadding::new(machine);
+        padding.start();
         let accepted = input.0.chunks(8).take_while(|&message| match message {
             [1..=255, ..] => padding.accepts(Command::Drop, &[]),
             _ => padding.accepts(Command::PaddingNegotiated, message),

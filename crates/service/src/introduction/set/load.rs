@@ -57,7 +57,7 @@ impl IntroPointSet<'_> {
 
     /// Tells the introduction points, the status and the log what the link can drain. Returns when
     /// to look again.
-    pub(super) fn review_rate_limit(&self) -> Option<Instant> {
+    pub(super) fn review_rate_limit(&mut self) -> Option<Instant> {
         let rate_limiter = &mut *lock(&self.rate_limiter);
         let now = tearless_host::now();
         rate_limiter.review(now);
@@ -65,7 +65,7 @@ impl IntroPointSet<'_> {
         self.link_limit.send_if_modified(|known| std::mem::replace(known, limit) != limit);
 
         let total = rate_limiter.pressed_total(now);
-        let before = std::mem::replace(&mut *lock(&self.service.health.link_limit), total);
+        let before = std::mem::replace(&mut self.pressed_total, total);
         if let (None, Some(total)) = (before, total) {
             tracing::info!(
                 "{} gets more requests than its link can carry. Its introduction points now pass on \
@@ -132,12 +132,13 @@ impl IntroPointSet<'_> {
         outbid.any(|member| listing.points.contains(&member.entry))
     }
 
-    /// Whether most directories of each period can lead a visitor to a listed introduction point.
+    /// Whether most directories of its period can lead a visitor to a listed introduction point.
     fn are_listed_points_published(&self) -> bool {
         let listed = self.all.iter().filter(|it| it.stage == Stage::Listed && it.is_up());
         let listed: Vec<_> = listed.map(|member| member.entry.auth_key).collect();
         let held_points = lock(&self.service.health.held_points);
         let mut counts = held_points.iter().map(|period| count_holding_any(period, &listed));
-        !held_points.is_empty() && counts.all(|count| 2 * count.have > count.want)
+        // No other period's directories hold any of these introduction points.
+        counts.any(|count| 2 * count.have > count.want)
     }
 }
