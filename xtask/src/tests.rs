@@ -27,7 +27,8 @@ const COMPARISONS: &str = "likeness::";
 const LONGEST_TEST: &str = "rotation::our_service_is_reachable_across";
 /// The tests that are marked `#[ignore]` for their length. All others so marked need the reference
 /// data, and run when that is there.
-const EXHAUSTIVE_TESTS: [&str; 4] = [
+const EXHAUSTIVE_TESTS: [&str; 5] = [
+    "likeness::differences::",
     "a_million_challenges_agree",
     "thousands_of_solves_agree",
     "four_hundred_services",

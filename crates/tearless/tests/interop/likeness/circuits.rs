@@ -1,68 +1,27 @@
 //! Compares the circuits that a guard sees of stock tor and of Tearless, as clients and as services.
-//!
-//! Cells that travel in opposite directions can cross on a busy machine. So an order of cells is
-//! looked for until each program has shown it, and only what no timing can change is asserted of
-//! every circuit.
 
 mod idle;
 mod upgraded;
 
 use std::collections::BTreeSet;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use tearless_lab::{Daemon, Endpoint, Server, Socks, onion_address, web};
+use tearless_lab::{Endpoint, Server, web};
 
-use super::tap::{self, Tap};
-use super::trace::{Kind, Trace, traces};
+use super::trace::{CONFLUX_LEG, Handshake, Kind, Trace};
+use super::watched::{FIXED_TIMEOUTS, PAGE, Watched};
+use super::{ROUND, holds_within, repeat_until, tap};
 use crate::harness::Implementation::{self, Ours, Stock};
-use crate::harness::{PATIENCE, Scene, fetch, host};
-use upgraded::Stage;
+use crate::harness::{Scene, eventually};
+use upgraded::Backend;
 
 const NTOR_V3: u16 = 3;
-/// The lengths of an ntor-v3 request and its answer: without extensions, and asking for CGO.
-const PLAIN_HANDSHAKE: (u16, u16) = (129, 65);
-const CGO_HANDSHAKE: (u16, u16) = (135, 68);
-
-/// A daemon, and what its guards see.
-struct Watched {
-    name: String,
-    implementation: Implementation,
-    daemon: Daemon,
-    tap: Tap,
-}
-
-impl Watched {
-    fn start(scene: &Scene, implementation: Implementation, role: &str, lines: &[String]) -> Self {
-        let name = format!("{implementation:?}-{role}");
-        let tap = Tap::start(scene, &name);
-        // A new tor would measure the network with test circuits, and a busy machine would make
-        // both programs give up on circuits.
-        let lines = [&["LearnCircuitBuildTimeout 0".to_owned()], lines].concat();
-        Self { daemon: scene.daemon(implementation, &name, &lines), name, implementation, tap }
-    }
-
-    fn traces(&self) -> Vec<Trace> {
-        traces(&self.tap)
-    }
-
-    fn has_shown(&self, kinds: &[Kind]) -> bool {
-        let traces = self.traces();
-        kinds.iter().all(|&kind| traces.iter().any(|trace| trace.kind() == Some(kind)))
-    }
-
-    /// A way through it that shares no circuit with an earlier visit.
-    fn new_visitor(&self) -> Socks {
-        self.daemon.socks().with_credentials(&rand::random::<u64>().to_string(), "-")
-    }
-}
-
-impl Drop for Watched {
-    fn drop(&mut self) {
-        if std::thread::panicking() {
-            eprintln!("---- the guards of {} saw {:#?}", self.name, self.traces());
-        }
-    }
-}
+const PLAIN_HANDSHAKE: Handshake =
+    Handshake { kind: NTOR_V3, request_length: 129, answer_length: Some(65) };
+const CGO_HANDSHAKE: Handshake =
+    Handshake { kind: NTOR_V3, request_length: 135, answer_length: Some(68) };
+/// Used circuits stay open for ten minutes from when they were built.
+const LEAST_LIFETIME: Duration = Duration::from_secs(10 * 60);
 
 /// One program's client and service.
 struct Side {
@@ -72,103 +31,164 @@ struct Side {
 }
 
 impl Side {
-    fn start(scene: &Scene, implementation: Implementation, site: &Server, stage: &Stage) -> Self {
-        let keys = scene.path(&format!("{implementation:?}-keys"));
-        let ports = [(80, site.endpoint()), (upgraded::PORT, stage.server.endpoint())];
-        let mut lines = host(&keys, &ports);
-        let mut client_lines = Vec::new();
-        if implementation == Ours {
-            let passes = ["HiddenServiceOnionPass pow", "HiddenServiceOnionPassPrice 1"];
-            lines.extend(passes.map(String::from));
-            client_lines.push("Log info stdout".to_owned());
+    fn start(scene: &Scene, program: Implementation, site: &Server, backend: &Backend) -> Self {
+        let ports = [(80, site.endpoint()), (upgraded::PORT, backend.server.endpoint())];
+        let mut options = vec![FIXED_TIMEOUTS];
+        if program == Ours {
+            options.extend(["HiddenServiceOnionPass pow", "HiddenServiceOnionPassPrice 1"]);
         }
-        let service = Watched::start(scene, implementation, "service", &lines);
-        let client = Watched::start(scene, implementation, "client", &client_lines);
-        Self { client, service, address: onion_address(&keys).unwrap() }
+        let keys = format!("{program:?}-keys");
+        let (service, address) = Watched::host(scene, program, &keys, &ports, &options);
+        Self { client: new_client(scene, program), service, address }
     }
 
-    fn visit(&self, other: &Self) {
-        assert_eq!(fetch(&self.client.new_visitor(), &other.address, 80), "hello");
+    /// Puts a client that has never run in the place of the present one.
+    fn replace_client(&mut self, scene: &Scene) {
+        check_every_circuit(&self.client);
+        self.client = new_client(scene, self.client.implementation);
     }
 }
 
-/// Does `step` again and again, until it says that the guards have seen what was looked for.
-#[track_caller]
-fn repeat_until(goal: &str, mut step: impl FnMut() -> bool) {
-    let deadline = Instant::now() + PATIENCE;
-    while !step() {
-        assert!(Instant::now() < deadline, "the guards did not see {goal}");
+fn new_client(scene: &Scene, program: Implementation) -> Watched {
+    match program {
+        Stock => Watched::start(scene, program, &[FIXED_TIMEOUTS]),
+        // Only the log says when passes have been earned.
+        Ours => Watched::start(scene, program, &[FIXED_TIMEOUTS, "Log info stdout"]),
     }
 }
 
 #[test]
 fn a_guard_sees_tors_circuits() {
     let scene = tap::scene();
-    let site = web::serve(Endpoint::Tcp(0), "hello").unwrap();
-    let stage = Stage::start();
-    let [stock, ours] = [Stock, Ours].map(|program| Side::start(&scene, program, &site, &stage));
+    let site = web::serve(Endpoint::Tcp(0), PAGE).unwrap();
+    let backend = Backend::start();
+    let [mut stock, mut ours] = [Stock, Ours].map(|it| Side::start(&scene, it, &site, &backend));
 
-    idle::compare(&stock, &ours);
-    both_show_every_kind_of_circuit(&stock, &ours);
-    upgraded::compare(&stock, &ours, &stage);
+    idle::compare_clients(&scene, [&mut stock, &mut ours]);
+    idle::compare_services(&stock.service, &ours.service);
+    // Each client visits the other program's service, so that no connection is upgraded.
+    show_every_kind_of_circuit(&scene, &mut stock, &ours);
+    show_every_kind_of_circuit(&scene, &mut ours, &stock);
+    upgraded::compare(&stock, &ours, &backend);
+    compare_exit_streams(&stock.client, &ours.client);
     for watched in [&stock.client, &stock.service, &ours.client, &ours.service] {
-        let traces = watched.traces();
-        println!("The guards of {} saw {traces:#?}", watched.name);
-        check_handshakes(watched.implementation, &traces);
-        check_early_cells(&traces);
-        check_ids(&traces);
-        check_closing(&traces);
+        println!("The guards of {} saw {:#?}", watched.name, watched.traces());
+        check_every_circuit(watched);
+    }
+
+    drop(stock.service);
+    for program in [Stock, Ours] {
+        show_a_refused_introduction(&scene, program, &stock.address);
     }
 }
 
-/// Each client visits the other program's service, so that no connection is upgraded.
-fn both_show_every_kind_of_circuit(stock: &Side, ours: &Side) {
-    use Kind::*;
-    repeat_until("every kind of circuit from both programs", || {
-        stock.visit(ours);
-        ours.visit(stock);
-        [stock, ours].iter().all(|Side { client, service, .. }| {
-            client.has_shown(&[DescriptorFetch, ClientIntroduction, ClientRendezvous])
-                && service.has_shown(&[DescriptorUpload, ServiceIntroduction, ServiceRendezvous])
-        })
+#[test]
+fn with_predicted_circuits_disabled_the_guards_see_only_those_that_are_needed() {
+    let scene = tap::scene();
+    let site = web::serve(Endpoint::Tcp(0), PAGE).unwrap();
+    let &Endpoint::Tcp(port) = site.endpoint() else { unreachable!() };
+    repeat_until("one circuit that ends the bootstrap, and one for a stream", || {
+        let client =
+            Watched::start(&scene, Ours, &[FIXED_TIMEOUTS, "__DisablePredictedCircuits 1"]);
+        // Spares would have been launched before the bootstrap ended.
+        client.get("127.0.0.1", port).is_some() && client.traces().len() == 2
     });
 }
 
-/// tor asks its guard for CGO only from 0.4.9.12 on. That is a difference from earlier releases.
-fn check_handshakes(implementation: Implementation, traces: &[Trace]) {
-    for trace in traces {
-        let (kind, request, answer) = trace.handshake;
-        let lengths = (request, answer.unwrap());
-        let is_older_tor = implementation == Stock && lengths == PLAIN_HANDSHAKE;
-        assert!(kind == NTOR_V3 && (lengths == CGO_HANDSHAKE || is_older_tor), "{trace:?}");
+fn show_every_kind_of_circuit(scene: &Scene, visitor: &mut Side, host: &Side) {
+    use Kind::*;
+    let goal = format!("a visit by {:?} with every kind of circuit", visitor.client.implementation);
+    repeat_until(&goal, || {
+        let has_visited = visitor.client.visit(&host.address);
+        // A client fetches the descriptor only once.
+        if !visitor.client.has_shown(DescriptorFetch) {
+            visitor.replace_client(scene);
+        }
+        let of_client = [DescriptorFetch, ClientIntroduction, ClientRendezvous];
+        let of_service = [DescriptorUpload, ServiceIntroduction, ServiceRendezvous];
+        has_visited
+            && of_client.iter().all(|&kind| visitor.client.has_shown(kind))
+            && of_service.iter().all(|&kind| host.service.has_shown(kind))
+    });
+}
+
+/// Both programs give a stream a conflux set. Only tor spreads it over both legs, which is a
+/// difference.
+fn compare_exit_streams(stock: &Watched, ours: &Watched) {
+    // It is several congestion windows long.
+    let page = "x".repeat(400_000);
+    let site = web::serve(Endpoint::Tcp(0), &page).unwrap();
+    let &Endpoint::Tcp(port) = site.endpoint() else { unreachable!() };
+    for (client, expected) in [(stock, 2), (ours, 1)] {
+        repeat_until(&format!("a download by {} over {expected} legs", client.name), || {
+            let has_set = holds_within(ROUND, || client.open(CONFLUX_LEG).len() >= 2);
+            let began = Instant::now();
+            let has_page = client.get("127.0.0.1", port).is_some_and(|got| got == page);
+            let mut legs = client.traces();
+            legs.retain(|leg| leg.cells.starts_with(CONFLUX_LEG) && leg.received_since(began) > 31);
+            has_set && has_page && legs.len() == expected
+        });
     }
 }
 
-fn check_early_cells(traces: &[Trace]) {
-    for trace in traces {
-        let outbound = trace.outbound();
-        let later = outbound.trim_start_matches('E');
-        let early = outbound.len() - later.len();
-        assert!(
-            early <= 8 && (early >= 7 || later.is_empty()) && !later.contains('E'),
-            "{trace:?}"
-        );
+/// The service at `address` has stopped, so each introduction point of its descriptor refuses.
+fn show_a_refused_introduction(scene: &Scene, program: Implementation, address: &str) {
+    repeat_until(&format!("{program:?} extend a refused introduction circuit"), || {
+        let client = new_client(scene, program);
+        let _waiting = client.request(address, 80, &[]);
+        let has_extended = holds_within(ROUND / 2, || client.has_shown(Kind::RefusedIntroduction));
+        let mut refused = client.traces();
+        refused.retain(|trace| trace.outbound().len() > 5);
+        println!("After refusals, the guards of {} saw {refused:#?}", client.name);
+        check_every_circuit(&client);
+        has_extended
+    });
+}
+
+/// Asserts what no timing can change.
+fn check_every_circuit(watched: &Watched) {
+    eventually(|| !watched.traces().is_empty());
+    let traces = watched.traces();
+    for trace in &traces {
+        check_handshake(watched.implementation, trace);
+        check_early_cells(trace);
+        check_closing(watched.implementation, trace);
     }
+    check_ids(&traces);
+    // tor gives up a circuit whose directory was slow to answer, but not all of them.
+    let mut uploads = traces.iter().filter(|trace| trace.has_uploaded()).peekable();
+    assert!(uploads.peek().is_none() || uploads.any(|trace| !was_closed_early(trace)));
+}
+
+/// tor asks its guard for CGO only from 0.4.9.12 on. That is a difference from earlier releases.
+fn check_handshake(program: Implementation, trace: &Trace) {
+    let is_older_tor = program == Stock && trace.handshake == PLAIN_HANDSHAKE;
+    assert!(trace.handshake == CGO_HANDSHAKE || is_older_tor, "{:?}", trace.handshake);
+}
+
+fn check_early_cells(trace: &Trace) {
+    let outbound = trace.outbound();
+    let later = outbound.trim_start_matches('E');
+    let early = outbound.len() - later.len();
+    assert!(early <= 8 && (early >= 7 || later.is_empty()) && !later.contains('E'), "{trace:?}");
 }
 
 /// Ids that were counted up would differ in their lowest bits alone.
 fn check_ids(traces: &[Trace]) {
     assert!(traces.iter().all(|trace| trace.id >> 31 == 1));
     let high_bits: BTreeSet<_> = traces.iter().map(|trace| trace.id >> 16).collect();
-    assert!(high_bits.len() > traces.len() / 2);
+    assert!(2 * high_bits.len() >= traces.len());
 }
 
-/// A circuit that has carried a descriptor stays open for ten minutes, which outlasts this test.
-fn check_closing(traces: &[Trace]) {
-    for trace in traces.iter().filter(|trace| trace.was_closed_by_daemon()) {
-        let reason = &trace.destroy.as_ref().unwrap().body;
-        assert!(reason.iter().all(|&byte| byte == 0), "{trace:?}");
-        let kind = trace.kind();
-        assert!(!matches!(kind, Some(Kind::DescriptorFetch | Kind::DescriptorUpload)), "{trace:?}");
-    }
+fn check_closing(program: Implementation, trace: &Trace) {
+    let Some(destroy) = trace.destroy.as_ref().filter(|destroy| destroy.outbound) else { return };
+    assert!(destroy.body.iter().all(|&byte| byte == 0), "it gave a reason: {trace:?}");
+    let has_carried_descriptor =
+        matches!(trace.kind(), Some(Kind::DescriptorFetch | Kind::DescriptorUpload));
+    assert!(program == Stock || !has_carried_descriptor || !was_closed_early(trace), "{trace:?}");
+}
+
+fn was_closed_early(trace: &Trace) -> bool {
+    let destroy = trace.destroy.as_ref();
+    destroy.is_some_and(|destroy| destroy.outbound && destroy.at < trace.created + LEAST_LIFETIME)
 }

@@ -8,6 +8,7 @@ use std::io;
 use std::net::{Ipv4Addr, SocketAddrV4};
 use std::path::Path;
 use std::pin::Pin;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, LazyLock, Mutex};
 use std::time::{Duration, Instant, SystemTime};
 
@@ -65,11 +66,9 @@ pub fn scene() -> Scene {
 
 /// One connection from the daemon to a relay.
 #[derive(Clone)]
-#[allow(dead_code, reason = "each comparison reads its own part")]
 pub struct Link {
     /// The relay's nickname.
     pub relay: String,
-    pub opened: Instant,
     pub closed: Option<Instant>,
     /// What the daemon sent over TCP, read by read.
     pub sent: Vec<(Instant, Vec<u8>)>,
@@ -78,7 +77,6 @@ pub struct Link {
 }
 
 #[derive(Clone)]
-#[allow(dead_code, reason = "each comparison reads its own part")]
 pub struct Cell {
     pub at: Instant,
     /// Whether the daemon sent it.
@@ -93,6 +91,7 @@ type Recording = Arc<Mutex<Link>>;
 /// It must outlive the daemon, whose links end with it.
 pub struct Tap {
     links: Arc<Mutex<Vec<Recording>>>,
+    blocks_extensions: Arc<AtomicBool>,
     _runtime: Runtime,
 }
 
@@ -102,6 +101,7 @@ struct Relay {
     address: SocketAddrV4,
     /// Certifies the tap's TLS certificate as this relay's.
     link_certificate: Vec<u8>,
+    blocks_extensions: Arc<AtomicBool>,
 }
 
 impl Tap {
@@ -111,14 +111,23 @@ impl Tap {
         let member = public_rules::address_of(&scene.path(name));
         let access_link = scene.network.access_link(member).unwrap();
         let links = Arc::new(Mutex::new(Vec::new()));
+        let blocks_extensions = Arc::new(AtomicBool::new(false));
         for home in scene.network.directory().join("nodes").read_dir().unwrap() {
-            let Some(relay) = Relay::at(&home.unwrap().path()).map(Arc::new) else { continue };
+            let Some(relay) = Relay::at(&home.unwrap().path(), &blocks_extensions) else {
+                continue;
+            };
+            let relay = Arc::new(relay);
             let listener = runtime.block_on(TcpListener::bind((Ipv4Addr::LOCALHOST, 0))).unwrap();
             let port = listener.local_addr().unwrap().port();
             access_link.divert(relay.address, SocketAddrV4::new(Ipv4Addr::LOCALHOST, port));
             runtime.spawn(serve(listener, relay, links.clone()));
         }
-        Self { links, _runtime: runtime }
+        Self { links, blocks_extensions, _runtime: runtime }
+    }
+
+    /// From now on no RELAY_EARLY cell reaches a guard, so no new circuit gets beyond it.
+    pub fn block_extensions(&self) {
+        self.blocks_extensions.store(true, Relaxed);
     }
 
     /// All that it has seen so far, the oldest link first.
@@ -129,7 +138,7 @@ impl Tap {
 
 impl Relay {
     /// The node in `home`, if that is a node's directory.
-    fn at(home: &Path) -> Option<Self> {
+    fn at(home: &Path, blocks_extensions: &Arc<AtomicBool>) -> Option<Self> {
         let torrc = std::fs::read_to_string(home.join("torrc")).ok()?;
         let listener = torrc.lines().find_map(|line| line.strip_suffix(" NoAdvertise")).unwrap();
         let key_file = std::fs::read(home.join("keys/ed25519_signing_secret_key")).unwrap();
@@ -145,6 +154,7 @@ impl Relay {
             nickname: home.file_name().unwrap().display().to_string(),
             address: listener.strip_prefix("ORPort ").unwrap().parse().unwrap(),
             link_certificate: link_certificate.unwrap(),
+            blocks_extensions: blocks_extensions.clone(),
         })
     }
 
@@ -170,7 +180,6 @@ async fn serve(listener: TcpListener, relay: Arc<Relay>, links: Arc<Mutex<Vec<Re
     while let Ok((connection, _)) = listener.accept().await {
         let link = Arc::new(Mutex::new(Link {
             relay: relay.nickname.clone(),
-            opened: Instant::now(),
             closed: None,
             sent: Vec::new(),
             cells: Vec::new(),
@@ -246,7 +255,8 @@ async fn record_cells(
             lock(link).cells.push(cell);
             if command == LinkCommand::CERTS && !outbound {
                 Frame { body: &relay.recertify(body), ..frame }.write(&mut passed);
-            } else {
+            } else if command != LinkCommand::RELAY_EARLY || !relay.blocks_extensions.load(Relaxed)
+            {
                 passed.extend(&rest[std::mem::take(&mut added_bytes)..rest.len() - tail.len()]);
             }
             rest = tail;

@@ -1,11 +1,18 @@
 //! One circuit as its guard sees it, and the kinds of circuit that the guard can tell apart.
 
 use std::fmt;
+use std::time::Instant;
 
 use tearless_proto::cell::LinkCommand;
 
 use super::tap::{Cell, Link, Tap};
 
+/// EXTEND2 and EXTENDED2, for a path of three relays.
+pub const THREE_HOPS: &str = "EiEi";
+/// Three hops, and then CONFLUX_LINK, its answer, and the acknowledgement of that.
+pub const CONFLUX_LEG: &str = "EiEiEiE";
+/// Four hops, and then ESTABLISH_INTRO and its answer.
+pub const INTRODUCTION_POINT: &str = "EiEiEiEi";
 /// EXTEND2 and EXTENDED2, for a path of four relays.
 pub const FOUR_HOPS: &str = "EiEiEi";
 /// ESTABLISH_RENDEZVOUS and its answer, a request for padding with one DROP, their answers, and
@@ -14,12 +21,27 @@ pub const CLIENT_JOINED: &str = "EiEiEiEEiii";
 
 pub struct Trace {
     pub id: u32,
-    /// The type of its first handshake, and the length of the request and of the answer.
-    pub handshake: (u16, u16, Option<u16>),
+    /// The nickname of its guard.
+    pub guard: String,
+    pub created: Instant,
+    pub handshake: Handshake,
     /// Its relay cells in order: `E` for RELAY_EARLY, `o` for any other from the daemon, and `i` for
     /// one towards it.
     pub cells: String,
+    /// When each of those cells passed the tap.
+    pub times: Vec<Instant>,
     pub destroy: Option<Cell>,
+    /// Whether neither it nor its link has ended.
+    pub is_open: bool,
+}
+
+/// The handshake with the guard.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Handshake {
+    pub kind: u16,
+    pub request_length: u16,
+    /// A circuit that has gone beyond its guard always has one.
+    pub answer_length: Option<u16>,
 }
 
 /// What a sequence of cells gives away.
@@ -27,6 +49,7 @@ pub struct Trace {
 pub enum Kind {
     DescriptorFetch,
     ClientIntroduction,
+    RefusedIntroduction,
     ClientRendezvous,
     DescriptorUpload,
     ServiceIntroduction,
@@ -56,12 +79,20 @@ impl Trace {
             (LinkCommand::RELAY, false) => Some('i'),
             _ => None,
         };
-        let answer = find(LinkCommand::CREATED2).map(|created| number(created, 0));
+        let destroy = find(LinkCommand::DESTROY).cloned();
         Self {
             id: create.circuit,
-            handshake: (number(create, 0), number(create, 2), answer),
+            guard: link.relay.clone(),
+            created: create.at,
+            handshake: Handshake {
+                kind: number(create, 0),
+                request_length: number(create, 2),
+                answer_length: find(LinkCommand::CREATED2).map(|created| number(created, 0)),
+            },
             cells: cells().filter_map(letter).collect(),
-            destroy: find(LinkCommand::DESTROY).cloned(),
+            times: cells().filter(|cell| letter(cell).is_some()).map(|cell| cell.at).collect(),
+            is_open: destroy.is_none() && link.closed.is_none(),
+            destroy,
         }
     }
 
@@ -87,11 +118,14 @@ impl Trace {
         }
         match self.runs_after(FOUR_HOPS)?[..] {
             // BEGIN_DIR and a request; CONNECTED, the descriptor and END. It takes a cell more
-            // under CGO, whose cells hold less. A client fetches once, so here the cells may cross.
-            [2, 31 | 32] | [1, 1, 1, 30 | 31] => Some(Kind::DescriptorFetch),
+            // under CGO, whose cells hold less.
+            [2, 31 | 32] => Some(Kind::DescriptorFetch),
             [30 | 31, 3] => Some(Kind::DescriptorUpload),
             // INTRODUCE1 and a request for padding; its answer, 7 to 9 DROPs, its end, and the ACK.
             [2, 10..=12] => Some(Kind::ClientIntroduction),
+            // The same up to a refusal. Then EXTEND2, behind a request to stop any padding that still
+            // runs; the answers; and the next INTRODUCE1 with its request for padding.
+            [2, _, 1 | 2, _, 2, _, ..] => Some(Kind::RefusedIntroduction),
             // ESTABLISH_INTRO; its answer and at least one INTRODUCE2.
             [1, 2..=usize::MAX] => Some(Kind::ServiceIntroduction),
             // RENDEZVOUS1, BEGIN, CONNECTED, the request, and the reply with END.
@@ -103,6 +137,17 @@ impl Trace {
     /// The cells that the daemon sent, in order.
     pub fn outbound(&self) -> String {
         self.cells.replace('i', "")
+    }
+
+    /// How many cells the daemon has received on it since `time`.
+    pub fn received_since(&self, time: Instant) -> usize {
+        let cells = self.cells.chars().zip(&self.times);
+        cells.filter(|&(letter, &at)| letter == 'i' && time <= at).count()
+    }
+
+    /// Whether it has sent a descriptor and had the whole answer, in whatever order.
+    pub fn has_uploaded(&self) -> bool {
+        self.outbound().len() >= 33 && (6..=12).contains(&self.received_since(self.created))
     }
 
     pub fn was_closed_by_daemon(&self) -> bool {
@@ -117,6 +162,6 @@ impl fmt::Debug for Trace {
             Some(_) => ", closed by the guard",
             None => "",
         };
-        write!(f, "{:?} {}{end}", self.handshake, self.cells)
+        write!(f, "{} {:.120}{end}", self.guard, self.cells)
     }
 }

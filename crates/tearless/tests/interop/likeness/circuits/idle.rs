@@ -1,52 +1,82 @@
-//! The circuits that a client and a service keep while nobody uses them.
+//! The circuits that a client and a service open at a start, and keep while nobody uses them.
 
-use super::{Side, Watched};
-use crate::harness::eventually;
+use std::collections::BTreeMap;
+use std::time::Instant;
 
-/// A circuit of three hops that has not been used.
-const SPARE: &str = "EiEi";
-/// The same, and then CONFLUX_LINK, its answer, and the acknowledgement of that.
-const CONFLUX_LEG: &str = "EiEiEiE";
-/// ESTABLISH_INTRO and its answer, at the end of four hops.
-const INTRODUCTION_POINT: &str = "EiEiEiEi";
+use super::Side;
+use crate::harness::Scene;
+use crate::likeness::trace::{CONFLUX_LEG, FOUR_HOPS, INTRODUCTION_POINT, THREE_HOPS, Trace};
+use crate::likeness::watched::Watched;
+use crate::likeness::{ROUND, holds_within, repeat_until};
 
-impl Watched {
-    /// The cells of each open circuit, except those that have uploaded a descriptor.
-    fn idle_circuits(&self) -> Vec<String> {
-        let mut traces = self.traces();
-        traces.retain(|trace| trace.destroy.is_none() && trace.outbound().len() < 8);
-        traces.into_iter().map(|trace| trace.cells).collect()
-    }
-
-    fn count(&self, cells: &str) -> usize {
-        self.idle_circuits().iter().filter(|it| *it == cells).count()
+/// Both clients keep three spares for onions, one for an exit, and three conflux legs at each of
+/// their two guards. They keep no other circuit, and have closed none.
+pub(super) fn compare_clients(scene: &Scene, sides: [&mut Side; 2]) {
+    // On so small a network tor often draws a path that its relays refuse.
+    let is_the_daemons_choice = |trace: &&Trace| trace.is_open || trace.was_closed_by_daemon();
+    for side in sides {
+        repeat_until(&format!("{:?} keep ten circuits", side.client.implementation), || {
+            let client = &side.client;
+            let is_as_expected = holds_within(ROUND, || {
+                let mut legs_by_guard = BTreeMap::<_, usize>::new();
+                for leg in client.open(CONFLUX_LEG) {
+                    *legs_by_guard.entry(leg.guard).or_default() += 1;
+                }
+                legs_by_guard.into_values().eq([3, 3])
+                    && client.open(THREE_HOPS).len() == 4
+                    && client.traces().iter().filter(is_the_daemons_choice).count() == 10
+            });
+            if !is_as_expected {
+                println!("The guards of {} saw {:#?}", client.name, client.traces());
+                side.replace_client(scene);
+            }
+            is_as_expected
+        });
     }
 }
 
-/// To be called before the first visit.
-pub(super) fn compare(stock: &Side, ours: &Side) {
-    // tor builds its circuits over some seconds. A failure can leave either with a few to spare.
-    for (stock, ours, expected) in
-        [(&stock.client, &ours.client, 10), (&stock.service, &ours.service, 17)]
-    {
-        eventually(|| {
-            let [tors, our_own] = [stock, ours].map(|it| it.idle_circuits().len());
-            (expected..=expected + 2).contains(&our_own)
-                && (expected - 2..=expected + 5).contains(&tors)
+/// A service starts only once here, so these bounds allow for failed circuits and late answers.
+/// `differences::a_service_has_three_spares_more_and_after_a_restart_two_more_points` is exact.
+pub(super) fn compare_services(stock: &Watched, ours: &Watched) {
+    for service in [stock, ours] {
+        repeat_until(&format!("{} publish, with six introduction points", service.name), || {
+            holds_within(ROUND, || {
+                service.has_published()
+                    && service.open(INTRODUCTION_POINT).len() >= 6
+                    && service.open(CONFLUX_LEG).len() >= 4
+            })
         });
     }
 
-    // The rest are differences, which docs/threat-model.md lists.
-    eventually(|| stock.client.count(CONFLUX_LEG) >= 4 && ours.client.count(SPARE) == 10);
-    eventually(|| {
-        let [tors, our_own] = [stock, ours].map(|side| side.service.count(INTRODUCTION_POINT));
-        tors >= 6 && our_own == 3
+    // We close a circuit at a start only if it has failed, or if the other leg of its pair has.
+    let traces = ours.traces();
+    let is_whole = |trace: &Trace| trace.cells.ends_with('i') || trace.cells == CONFLUX_LEG;
+    let ended = traces.iter().filter(|trace| !trace.is_open);
+    let (given_up, failed): (Vec<_>, Vec<_>) =
+        ended.partition(|trace| is_whole(trace) && trace.was_closed_by_daemon());
+    assert!(given_up.len() <= failed.len(), "{given_up:?}");
+    // Each period's five circuits either become introduction points, or stay open unused.
+    repeat_until("the last introduction circuits stay open", || {
+        holds_within(ROUND, || {
+            let lost = ours.traces().iter().filter(|trace| !trace.is_open).count();
+            ours.open(INTRODUCTION_POINT).len() + ours.open(FOUR_HOPS).len() + lost >= 10
+        })
     });
-    // One circuit proves that the network works, and a service starts two introduction circuits more
-    // than it keeps. If a relay fails one, it does so again.
-    for (watched, most) in [(&ours.client, 1), (&ours.service, 1 + 3 * 2)] {
-        let mut closed = watched.traces();
-        closed.retain(|trace| trace.was_closed_by_daemon());
-        assert!(closed.len() <= most, "{closed:?}");
-    }
+
+    // This is a difference: tor turns to the directories only once it has its introduction points.
+    assert!(!reaches_a_directory_first(stock) && reaches_a_directory_first(ours));
+}
+
+/// Whether it extended a circuit to a directory before three introduction points had answered.
+fn reaches_a_directory_first(service: &Watched) -> bool {
+    let traces = service.traces();
+    let time_of_last = |trace: &Trace, cells: &str| -> Option<Instant> {
+        trace.cells.starts_with(cells).then(|| trace.times[cells.len() - 1])
+    };
+    let points = traces.iter().filter(|trace| trace.outbound().len() == 4);
+    let mut established: Vec<_> =
+        points.filter_map(|it| time_of_last(it, INTRODUCTION_POINT)).collect();
+    established.sort();
+    let uploads = traces.iter().filter(|trace| trace.has_uploaded());
+    uploads.filter_map(|it| time_of_last(it, "EiEiE")).any(|extended| extended < established[2])
 }

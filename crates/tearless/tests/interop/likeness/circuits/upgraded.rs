@@ -6,22 +6,23 @@ use std::sync::mpsc::{self, Receiver};
 
 use tearless_lab::{Endpoint, Server, Socket};
 
-use super::{Side, Watched, repeat_until};
-use crate::harness::{PATIENCE, eventually};
+use super::Side;
 use crate::likeness::trace::{CLIENT_JOINED, FOUR_HOPS};
+use crate::likeness::watched::Watched;
+use crate::likeness::{ROUND, holds_within, repeat_until};
 
-/// The port of each service that leads to the [`Stage`].
+/// The port of each service that leads to the [`Backend`].
 pub(super) const PORT: u16 = 81;
 /// The data in a cell between two stock ends.
 const CELL_BYTES: usize = 498;
 
-/// A backend whose connections the test holds.
-pub(super) struct Stage {
+/// A server whose connections the test holds.
+pub(super) struct Backend {
     pub(super) server: Server,
     connections: Receiver<Socket>,
 }
 
-impl Stage {
+impl Backend {
     pub(super) fn start() -> Self {
         let (accept, connections) = mpsc::channel();
         let server = Server::start(Endpoint::Tcp(0), move |socket| drop(accept.send(socket)));
@@ -33,16 +34,11 @@ impl Stage {
     fn act_out(&self, side: &Side, runs: &[usize]) -> Option<[Socket; 2]> {
         // BEGIN and CONNECTED are the first cell each way.
         let bytes = |turn: usize| vec![0; (runs[turn] - usize::from(turn < 2)) * CELL_BYTES];
-        let mut application = side.client.daemon.socks().proxy().connect().unwrap();
-        application.set_read_timeout(Some(PATIENCE)).unwrap();
-        // A SOCKS4a request under a new user name, with optimistic data behind it.
-        let names = format!("{}\0{}\0", rand::random::<u64>(), side.address);
-        let request =
-            [&[4, 1][..], &PORT.to_be_bytes(), &[0, 0, 0, 1], names.as_bytes(), &bytes(0)];
-        application.write_all(&request.concat()).unwrap();
-
-        let backend = self.connections.recv_timeout(PATIENCE).unwrap();
-        backend.set_read_timeout(Some(PATIENCE)).unwrap();
+        // An earlier round may have been given up before its connection came.
+        self.connections.try_iter().for_each(drop);
+        let mut application = side.client.request(&side.address, PORT, &bytes(0));
+        let backend = self.connections.recv_timeout(ROUND).ok()?;
+        backend.set_read_timeout(Some(ROUND)).ok()?;
         (&backend).read_exact(&mut bytes(0)).ok()?;
         (&backend).write_all(&bytes(1)).ok()?;
         application.read_exact(&mut [0; 8]).ok()?;
@@ -77,8 +73,9 @@ impl Side {
         let earned = || self.client.daemon.log().matches("Earned 30 passes").count();
         let batches = earned();
         let earlier = self.client.runs_after(CLIENT_JOINED);
-        self.visit(self);
-        eventually(|| earned() > batches);
+        if !self.client.visit(&self.address) || !holds_within(ROUND, || earned() > batches) {
+            return None;
+        }
         // A rendezvous circuit that went unused has no run of inbound cells after its opening.
         let mut circuits = self.client.runs_after(CLIENT_JOINED).into_iter();
         let is_new = |id: u32| earlier.iter().all(|(old, _)| *old != id);
@@ -86,15 +83,16 @@ impl Side {
     }
 }
 
-pub(super) fn compare(stock: &Side, ours: &Side, stage: &Stage) {
-    let mut runs = Vec::new();
-    repeat_until("an upgraded visit that the client opens", || {
-        runs = ours.visit_and_earn().unwrap_or_default();
-        matches!(runs[..], [6..=8, 4..=12, ..]) && ours.has_carried(&runs)
+pub(super) fn compare(stock: &Side, ours: &Side, backend: &Backend) {
+    // Each round has a visit of its own, in case crossing cells have given one a freak shape.
+    repeat_until("stock tor repeat an upgraded visit that earns passes", || {
+        let runs = ours.visit_and_earn().unwrap_or_default();
+        println!("An upgraded visit that earns passes has these runs of cells: {runs:?}");
+        let is_repeated =
+            |_| backend.act_out(stock, &runs).is_some_and(|_ends| stock.has_carried(&runs));
+        matches!(runs[..], [6..=8, 4..=12, ..])
+            && ours.has_carried(&runs)
+            && (0..4).any(is_repeated)
     });
     assert!(ours.client.daemon.log().contains("hs-ntor+ML-KEM/CGO-256"));
-    println!("An upgraded visit that earns passes has these runs of cells: {runs:?}");
-    repeat_until("stock tor repeat that visit", || {
-        stage.act_out(stock, &runs).is_some_and(|_ends| stock.has_carried(&runs))
-    });
 }
