@@ -3,8 +3,10 @@
 //! They stay in this process, and are made only while someone listens. They name destinations, so
 //! they have no `Debug`, and must not reach a log. Requests that admission turns away make none.
 
+mod health;
+
 use std::sync::{Arc, OnceLock};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use tearless_proto::RelayIdentity;
 use tearless_proto::onion::{Cookie, RequestId};
@@ -14,6 +16,7 @@ use tokio::time::Instant;
 use tor_hscrypto::pk::{HsBlindId, HsId};
 
 use crate::{Error, Failure, Role};
+pub use health::{Cause, Health, Problem, State};
 
 /// A listener that falls this far behind is told how many it has missed.
 const BACKLOG: usize = 4096;
@@ -47,6 +50,10 @@ pub enum EventKind {
     Descriptor(Transfer),
     /// A service did something with its passes.
     Pass(HsId, PassEvent),
+    /// A service has started, or its health has changed.
+    Health(HsId, Health),
+    /// A consensus that is valid after this time has come into use.
+    Consensus(SystemTime),
 }
 
 /// How far bootstrapping is, in tor's terms.
@@ -227,6 +234,8 @@ pub enum ServiceStep {
     RendezvousCircuitOpen(Cookie, Duration),
     /// That circuit could not be built.
     RendezvousFailed(Cookie),
+    /// It is no longer hosted.
+    Stopped,
 }
 
 /// A relay's steps.

@@ -38,6 +38,14 @@ impl CurrentDirectory {
         self.view_where(|view| !Arc::ptr_eq(view, known)).await
     }
 
+    /// Waits until there is no usable view.
+    pub async fn expired(&self) {
+        let mut views = self.latest.subscribe();
+        while self.usable_view().is_some() {
+            let _unchanged = timeout(RECHECK_INTERVAL, views.changed()).await;
+        }
+    }
+
     pub(crate) async fn view_where(&self, wanted: impl Fn(&Arc<View>) -> bool) -> Arc<View> {
         let mut views = self.latest.subscribe();
         loop {

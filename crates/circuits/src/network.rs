@@ -61,6 +61,8 @@ struct Inner {
     conflux_spares: Pool,
     entry: entry::Entry,
     refusals: Mutex<link_state::Refusals>,
+    /// Changes whenever a circuit finds a guard that refuses or is paced.
+    link_trouble: watch::Sender<()>,
     background_rate: throttle::BackgroundRate,
     build_slots: throttle::BuildSlots,
     timeouts: Timeouts,
@@ -109,6 +111,7 @@ impl Network {
             conflux_spares: Pool::new(pool::Kind::Conflux),
             entry: Default::default(),
             refusals: Mutex::default(),
+            link_trouble: watch::Sender::new(()),
             background_rate: Default::default(),
             build_slots: Default::default(),
             timeouts: Timeouts::new(config.build_timeout, config.tuning.learned_timeouts),

@@ -4,228 +4,222 @@
 //! the new configuration leaves as it was is kept, with its connections. A change never waits, so
 //! it cannot be cancelled half-way.
 
-pub(crate) mod keyring;
-pub(crate) mod listeners;
-pub(crate) mod pulse;
-pub(crate) mod services;
-pub(crate) mod tasks;
+use std::net::IpAddr;
+use std::path::Path;
+use std::sync::{Arc, Mutex, Weak};
 
-use std::sync::{Arc, Mutex};
-use std::time::Instant;
+use anyhow::{anyhow, ensure};
+use tearless_host::{Task, lock};
+use tearless_onion::config::DirectoryLock;
+use tearless_onion::{HsId, Service, Tor, socks};
+use tearless_torrc::controller::Change;
+use tearless_torrc::{Config, Entry};
 
-use anyhow::ensure;
-use tearless_circuits::Network;
-use tearless_client::Client;
-use tearless_host::{lock, off_reactor};
-use tearless_relay::Relay;
-use tor_hscrypto::pk::HsId;
+use crate::control::{self, ChangeError, Event, EventType, Signal, Subscribers};
+use crate::dispatch::Dispatcher;
+use crate::keyring::Keyring;
+use crate::listeners::{Listener, Listeners, Purpose};
+use crate::metrics::Exporter;
+use crate::running_config::{Candidate, RunningConfig};
+use crate::services::Services;
+use crate::socket::{ListenerKind, Socket};
+use crate::status::{self, Reporter};
+use crate::tasks::Tasks;
+use crate::{grant, metrics, supervisor};
 
-use crate::control::{self, Events};
-use crate::current::{Candidate, Current};
-use crate::startup::supervisor;
-use crate::{metrics, roles, status};
-use keyring::Keyring;
-use listeners::Listeners;
-use services::Services;
-use tasks::{Task, Tasks};
-use tearless_torrc::Config;
-
+/// The parts of a daemon. Each is given those of the others that it needs, and never the whole.
 pub(crate) struct Daemon {
-    pub current: Current,
-    pub events: Events,
-    pub network: Network,
-    pub client: Client,
-    pub services: Services,
-    pub(crate) keyring: Keyring,
-    pub listeners: Listeners,
-    pub gate: control::Gate,
-    pub bandwidth: pulse::Bandwidth,
-    pub times: metrics::Times,
-    pub tasks: Tasks,
-    pub started: Instant,
-    /// Why the last reload was refused, if it was.
-    pub(crate) refused_reload: Mutex<Option<String>>,
-    /// Its lock is held for the whole of a change.
-    lasting: Mutex<Lasting>,
+    pub(crate) tor: Tor,
+    pub(crate) config: RunningConfig,
+    pub(crate) services: Services,
+    pub(crate) keyring: Arc<Keyring>,
+    pub(crate) listeners: Arc<Listeners>,
+    pub(crate) subscribers: Subscribers,
+    pub(crate) reporter: Reporter,
+    pub(crate) control: Arc<control::Context>,
+    pub(crate) tasks: Tasks,
+    control_files: control::Files,
+    exporter: Arc<Exporter>,
+    background: Mutex<Background>,
 }
 
-/// The tasks that no change ends.
+/// The tasks that belong to no listener.
 #[derive(Default)]
-struct Lasting {
-    network: Option<Task>,
-    others: Vec<Task>,
+struct Background {
+    permanent: Vec<Task>,
+    /// Runs only while `__OwningControllerProcess` is set.
+    owner_watch: Option<Task>,
     has_stopped: bool,
 }
 
-/// The right to make the next configuration, which is thus made from the one that it replaces.
-pub(crate) struct Change<'a> {
-    daemon: &'a Arc<Daemon>,
-    lasting: &'a mut Lasting,
-}
-
 impl Daemon {
-    /// Nothing listens or dials yet.
-    pub(crate) fn new(current: Current, events: Events) -> anyhow::Result<Arc<Self>> {
-        let config = current.config();
-        let network = Network::new(roles::network(&config))?;
-        let client = Client::new(network.clone(), roles::client(&config));
+    /// Nothing listens or dials until [`Self::start`] has succeeded.
+    pub(crate) fn new(
+        config: RunningConfig,
+        directory_lock: DirectoryLock,
+        subscribers: Subscribers,
+    ) -> anyhow::Result<Arc<Self>> {
+        let mut tor_config = config.get().tor_config();
+        tor_config.offline = true;
+        let tor = Tor::with_lock(tor_config, directory_lock)?;
         let tasks = Tasks::default();
-        Ok(Arc::new(Self {
-            services: Services::new(network.clone(), events.clone(), tasks.clone()),
-            keyring: Keyring::new(client.clone()),
-            listeners: Listeners::default(),
-            gate: control::Gate::default(),
-            bandwidth: pulse::Bandwidth::default(),
-            times: metrics::Times::default(),
-            started: Instant::now(),
-            refused_reload: Mutex::default(),
-            lasting: Mutex::default(),
-            current,
-            events,
-            network,
-            client,
-            tasks,
+        let services = Services::new(tor.clone(), tasks.clone());
+        let keyring = Arc::new(Keyring::new(tor.clone()));
+        let listeners = Arc::new(Listeners::default());
+        let reporter = Reporter::new(tor.inspect(), services.clone(), config.clone());
+        let exporter = Arc::new(Exporter::new(tor.inspect(), services.clone()));
+        Ok(Arc::new_cyclic(|daemon: &Weak<Self>| {
+            let control = Arc::new(control::Context {
+                tor: tor.clone(),
+                config: config.clone(),
+                services: services.clone(),
+                keyring: keyring.clone(),
+                listeners: listeners.clone(),
+                subscribers: subscribers.clone(),
+                reporter: reporter.clone(),
+                tasks: tasks.clone(),
+                traffic: control::TrafficHistory::default(),
+                reconfigurer: daemon.clone(),
+            });
+            Self {
+                tor,
+                config,
+                services,
+                keyring,
+                listeners,
+                subscribers,
+                reporter,
+                control,
+                tasks,
+                control_files: control::Files::default(),
+                exporter,
+                background: Mutex::default(),
+            }
         }))
     }
 
+    /// Opens the listeners, hosts the services and joins the network.
     pub(crate) async fn start(self: &Arc<Self>) -> anyhow::Result<()> {
-        let config = self.current.config();
-        let tasks = &self.tasks;
-        let relay = match config.relay.as_ref().filter(|_| !config.options.disable_network) {
-            Some(relay) => {
-                Some(Relay::open(roles::relay(&config, relay)?, self.network.clone()).await?)
-            }
-            None => None,
-        };
-        let events = self.events.clone();
-        self.network.events().follow_circuits_while(move || events.is_wanted("CIRC"));
-        let mut others = vec![
-            tasks.keep(
-                "reporter",
-                pulse::report_news(self.clone(), self.network.events().subscribe()),
-            ),
-            tasks.keep("consensus reporter", pulse::report_consensuses(self.clone())),
-            tasks.keep("clock", pulse::beat(self.clone())),
-            tasks.keep("backend checker", pulse::retry_backends(self.clone())),
-            tasks.keep("wallet", self.client.clone().keep_wallet_pruned()),
-            tasks.keep("watchdog", supervisor::feed_watchdog()),
+        let config = self.config.get();
+        if let Some(relay) = &config.relay
+            && !config.options.disable_network
+        {
+            self.tor.start_relay(relay.relay_config()?).await?;
+        }
+        let subscribers = self.subscribers.clone();
+        self.tor.inspect().follow_circuits_while(move || subscribers.want(EventType::Circ));
+
+        let dispatcher = Dispatcher::new(
+            &self.tor,
+            self.services.clone(),
+            self.subscribers.clone(),
+            self.exporter.clone(),
+        );
+        let bandwidth =
+            self.control.traffic.clone().record(self.tor.inspect(), self.subscribers.clone());
+        let mut permanent = vec![
+            self.tasks.keep("event dispatcher", dispatcher.run()),
+            self.tasks.keep("bandwidth", bandwidth),
+            self.tasks.keep("watchdog", supervisor::feed_watchdog()),
         ];
         match status::socket::open(&config.data_directory) {
-            Ok(socket) => {
-                others
-                    .push(tasks.keep("status socket", status::socket::serve(socket, self.clone())));
-            }
+            Ok(socket) => permanent.push(self.serve_status(socket)),
             Err(error) => tracing::warn!("tearless status will not find this daemon: {error:#}."),
         }
-        self.change(|change| {
-            change.converge(&config)?;
-            others.extend(relay.map(|relay| tasks.keep("relay", relay.run())));
-            change.lasting.others = others;
+        self.exclusively(|| {
+            self.converge(&config)?;
+            lock(&self.background).permanent = permanent;
             Ok(())
         })
     }
 
     /// Closes the listeners, removes their files and saves the guards and the wallet.
     pub(crate) fn stop(&self) {
-        let mut lasting = lock(&self.lasting);
-        *lasting = Lasting { has_stopped: true, ..Lasting::default() };
-        self.listeners.close();
-        self.services.clear();
-        self.gate.withdraw_files();
-        self.network.save_for_exit();
-        self.client.save_for_exit();
-    }
-
-    pub(crate) fn change<T>(self: &Arc<Self>, act: impl FnOnce(&mut Change<'_>) -> T) -> T {
-        let _fatal = self.tasks.fail_on_panic("change of configuration");
-        off_reactor(|| act(&mut Change { daemon: self, lasting: &mut lock(&self.lasting) }))
-    }
-
-    /// SIGHUP. The reason for a refusal has been logged.
-    pub(crate) fn reload(self: &Arc<Self>) -> Result<(), String> {
-        tracing::info!("Received reload signal (hup). Reloading config.");
-        supervisor::reloading();
-        let outcome = self.change(|change| {
-            let outcome = change.reload();
-            if outcome.is_err() {
-                change.revoke();
-                tracing::warn!(
-                    "Keeping the old configuration. Correct the above, and reload again."
-                );
-            }
-            *lock(&self.refused_reload) = outcome.clone().err();
-            outcome
+        self.exclusively(|| {
+            *lock(&self.background) = Background { has_stopped: true, ..Background::default() };
+            self.listeners.close();
+            self.services.remove(|_| true);
+            self.control_files.withdraw();
+            self.tor.stop();
         });
-        supervisor::ready();
-        self.events.emit("SIGNAL", "RELOAD");
-        outcome
+    }
+
+    /// Waits until the daemon is to exit, and returns the error that made it, if one did.
+    pub(crate) async fn ending(&self) -> anyhow::Result<()> {
+        tokio::select! {
+            outcome = self.tasks.ending() => outcome,
+            failure = self.tor.failed() => Err(anyhow!("{failure}")),
+        }
+    }
+
+    /// Runs `change` while no other change does, so that each configuration is made from the one
+    /// that it replaces.
+    fn exclusively<T>(&self, change: impl FnOnce() -> T) -> T {
+        let _fatal = self.tasks.fail_on_panic("change of configuration");
+        self.config.exclusively(change)
     }
 
     /// Ends the circuits of one service's visitors, and returns how many there were, if there is such
     /// a service. Revocations come first, or a client could come back before a reload shuts it out.
-    pub(crate) fn disconnect_visitors(self: &Arc<Self>, address: HsId) -> Option<usize> {
-        let mut all = self.services.all().into_iter().map(|entry| entry.service);
-        let service = all.find(|service| service.address() == address)?;
-        self.change(|change| change.revoke());
+    fn disconnect_visitors(&self, address: HsId) -> Option<usize> {
+        let service = self.services.with_address(address)?;
+        self.exclusively(|| self.revoke_client_keys());
         let count = service.disconnect_visitors();
         tracing::info!("Ended {count} circuits of an onion service's visitors, as asked.");
         Some(count)
     }
 
-    /// SIGUSR1.
-    pub(crate) fn dump(&self) {
-        status::log(self);
-        self.events.emit("SIGNAL", "DUMP");
+    /// Shuts out the clients whose keys have been deleted, and changes nothing else.
+    fn revoke_client_keys(&self) {
+        self.services.follow_revocations(&self.config.revoke_client_keys());
     }
-}
 
-impl Change<'_> {
-    fn reload(&mut self) -> Result<(), String> {
-        let candidate = self.daemon.current.reload().map_err(|refusal| refusal.to_string())?;
+    fn reread_torrc(&self) -> Result<(), String> {
+        let candidate = self.config.reload().map_err(|refusal| refusal.to_string())?;
         let applied = self.apply(candidate).map_err(|error| format!("{error:#}"));
         applied.inspect_err(|cause| tracing::warn!("{cause}"))
     }
 
-    /// Shuts out the clients whose keys have been deleted, and changes nothing else.
-    fn revoke(&self) {
-        self.daemon.services.follow_revocations(&self.daemon.current.revoke());
-    }
-
-    /// On an error the old configuration is still in force.
-    pub(crate) fn apply(&mut self, candidate: Candidate) -> anyhow::Result<()> {
-        let Daemon { current, events, tasks, .. } = &**self.daemon;
-        let old = current.config();
+    /// After an error the old configuration is still in force.
+    fn apply(&self, candidate: Candidate) -> anyhow::Result<()> {
+        let old = self.config.get();
         let new = candidate.config();
-        ensure!(!self.lasting.has_stopped, "The daemon is stopping.");
+        ensure!(!lock(&self.background).has_stopped, "The daemon is stopping.");
         ensure!(
             old.relay.is_none() || old.options.disable_network == new.options.disable_network,
             "DisableNetwork cannot change while a relay runs; undo that, or restart."
         );
         if let Err(error) = self.converge(new) {
             if let Err(cause) = self.restore(&old) {
-                tasks.fail(cause.context("Cannot go back to the old configuration"));
+                self.tasks.fail(cause.context("Cannot go back to the old configuration"));
             }
             return Err(error);
         }
-        events.configuration_changed(current.commit(candidate));
+        let changes = self.config.commit(candidate);
+        if !changes.is_empty() {
+            self.subscribers.emit(Event::ConfChanged(&changes));
+        }
         Ok(())
     }
 
-    fn converge(&mut self, config: &Arc<Config>) -> anyhow::Result<()> {
-        let Daemon { services, listeners, gate, network, client, keyring, tasks, .. } =
-            &**self.daemon;
-        // Listeners come first, so that a second daemon leaves the first one's cookie alone.
-        let sockets = listeners.open(config)?;
-        services.follow(config, || gate.follow(&config.control, &sockets.control()))?;
-        listeners.serve(sockets, self.daemon, config);
-        client.reconfigure(roles::client(config));
-        keyring.follow(&config.client_keys);
-        network.set_avoids_disk_writes(config.options.avoid_disk_writes);
-        network.set_offline(config.options.disable_network);
+    /// Makes every part of the daemon follow `config`.
+    fn converge(&self, config: &Arc<Config>) -> anyhow::Result<()> {
+        let tor_config = config.tor_config();
+        self.tor.can_reconfigure(&tor_config)?;
+        // Listeners come next, so that a second daemon leaves the first one's cookie alone.
+        let opened = self.listeners.open(config)?;
+        let control_ports = opened.addresses(ListenerKind::Control);
+        let publish_files = || self.control_files.publish(&config.control, &control_ports);
+        self.services.follow(config, publish_files)?;
+
+        // Nothing fails from here on, so a change that is refused never takes us online.
+        self.tor.reconfigure(&tor_config)?;
+        self.keyring.follow(&config.client_keys);
+        self.listeners.serve(opened, |listener| self.answer_on(listener, config));
+        let owner = config.options.owning_process;
+        lock(&self.background).owner_watch = owner.map(|process| self.exit_with(process));
         if config.options.disable_network {
             tracing::info!("DisableNetwork is set: only controllers can connect.");
-        } else if self.lasting.network.is_none() {
-            self.lasting.network = Some(tasks.keep("network", network.clone().run()));
         }
         Ok(())
     }
@@ -233,12 +227,128 @@ impl Change<'_> {
     /// Undoes what a failed change may have done: closed a port that was in its way, or replaced
     /// the controllers' files.
     fn restore(&self, config: &Arc<Config>) -> anyhow::Result<()> {
-        let Daemon { listeners, gate, .. } = &**self.daemon;
-        let sockets = listeners.open(config)?;
-        if let Err(error) = gate.follow(&config.control, &sockets.control()) {
+        let opened = self.listeners.open(config)?;
+        let control_ports = opened.addresses(ListenerKind::Control);
+        if let Err(error) = self.control_files.publish(&config.control, &control_ports) {
             tracing::warn!("{error:#}");
         }
-        listeners.serve(sockets, self.daemon, config);
+        self.listeners.serve(opened, |listener| self.answer_on(listener, config));
         Ok(())
+    }
+
+    /// Starts the task that answers a listener's connections.
+    fn answer_on(&self, listener: &Listener, config: &Arc<Config>) -> Task {
+        let socket = listener.socket.clone();
+        let inspector = self.tor.inspect();
+        match &listener.purpose {
+            Purpose::Socks(port) => {
+                let flags = port.listener(listener.number);
+                let accept = accept_socks(socket, self.tor.clone(), flags, config.clone());
+                self.tasks.keep("SocksPort", accept)
+            }
+            Purpose::Control => {
+                let credentials = self.control_files.credentials(&config.control);
+                let accept = control::accept(socket, self.control.clone(), credentials);
+                self.tasks.keep("ControlPort", accept)
+            }
+            Purpose::Metrics => {
+                let accept =
+                    metrics::accept(socket, inspector, self.exporter.clone(), config.clone());
+                self.tasks.keep("MetricsPort", accept)
+            }
+            Purpose::Granting { service_directory } => {
+                let service = self.services.in_directory(service_directory);
+                self.tasks.keep("granting socket", grant::accept(socket, inspector, service))
+            }
+        }
+    }
+
+    fn serve_status(self: &Arc<Self>, socket: Socket) -> Task {
+        let daemon = Arc::downgrade(self);
+        let disconnect = move |address| daemon.upgrade()?.disconnect_visitors(address);
+        let accept =
+            status::socket::accept(socket, self.tor.inspect(), self.reporter.clone(), disconnect);
+        self.tasks.keep("status socket", accept)
+    }
+
+    /// Starts a task that makes the daemon exit once `process` has.
+    fn exit_with(&self, process: u32) -> Task {
+        let tasks = self.tasks.clone();
+        Task::spawn(async move {
+            supervisor::process_ended(process).await;
+            tasks.finish("Owning controller process has vanished");
+        })
+    }
+}
+
+impl control::Reconfigure for Daemon {
+    fn reload(&self) -> Result<(), String> {
+        tracing::info!("Received reload signal (hup). Reloading config.");
+        supervisor::reloading();
+        let outcome = self.exclusively(|| {
+            let outcome = self.reread_torrc();
+            if outcome.is_err() {
+                self.revoke_client_keys();
+                tracing::warn!(
+                    "Keeping the old configuration. Correct the above, and reload again."
+                );
+            }
+            self.config.set_refused_reload(outcome.clone().err());
+            outcome
+        });
+        supervisor::ready();
+        self.subscribers.emit(Event::Signal(Signal::Reload));
+        outcome
+    }
+
+    fn change(&self, change: Change) -> Result<(), ChangeError> {
+        self.exclusively(|| {
+            let candidate = self.config.change(change).map_err(ChangeError::Refused)?;
+            self.apply(candidate).map_err(ChangeError::Failed)
+        })
+    }
+}
+
+/// Hands the library every connection to a `SocksPort` that `SocksPolicy` allows.
+async fn accept_socks(socket: Arc<Socket>, tor: Tor, flags: socks::Listener, config: Arc<Config>) {
+    let answer = |connection, peer: Option<IpAddr>| {
+        if let Some(peer) = peer
+            && !config.socks_policy.permits(peer)
+        {
+            tracing::info!("SocksPolicy refuses {}.", safelog::sensitive(peer));
+            return None;
+        }
+        let tor = tor.clone();
+        Some(async move {
+            if let Err(error) = tor.serve_socks(connection, &flags, peer).await {
+                tracing::debug!("A SOCKS connection ended early: {}.", error.kind());
+            }
+        })
+    };
+    socket.serve(&tor.inspect(), answer).await;
+}
+
+/// A running daemon, for the program that has embedded it. Use it only on the daemon's runtime.
+#[derive(Clone)]
+pub struct Handle(pub(crate) Arc<Daemon>);
+
+impl Handle {
+    /// The library instance on which the daemon runs.
+    pub fn tor(&self) -> &Tor {
+        &self.0.tor
+    }
+
+    /// The service whose `HiddenServiceDir` is `directory`.
+    pub fn service_in(&self, directory: &Path) -> Option<Service> {
+        self.0.services.in_directory(directory)
+    }
+
+    /// Lays `options` over those in force, so that services among them replace all services. After
+    /// an error nothing has changed.
+    pub fn set_options(&self, options: Vec<Entry>) -> anyhow::Result<()> {
+        control::Reconfigure::change(&*self.0, options.into()).map_err(|error| match error {
+            ChangeError::Refused(refusal) => anyhow!("{refusal}"),
+            ChangeError::Failed(error) => error,
+        })
     }
 }

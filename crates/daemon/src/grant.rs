@@ -1,40 +1,37 @@
 //! `HiddenServiceOnionPassSocket`: a socket through which a site can grant passes to its own
-//! visitors, and do nothing else (`docs/onion-pass.md`).
+//! visitors, and do nothing else (`docs/guide/passes.md`).
 //!
 //! A site is the part of an onion service that is most likely to be broken into. The control port
 //! would show an intruder the guards, so this takes one kind of request, one to a connection.
-
-#[cfg(test)]
-pub(crate) mod fuzz;
 
 use std::fmt;
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::Ipv6Addr;
 use std::os::unix::net::UnixStream;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, bail};
-use tearless_pass::MAX_BATCH;
-use tearless_service::{GrantError, Service};
+use tearless_onion::Service;
+use tearless_onion::inspect::Inspector;
+use tearless_onion::service::GrantError;
+use tearless_onion::wallet::MAX_BATCH;
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::time::timeout;
 
-use crate::daemon::Daemon;
-use crate::listen::Socket;
 use crate::logging::printable;
+use crate::socket::Socket;
 
 /// The first half of every source address that `HiddenServiceExportCircuitID haproxy` makes up.
 const CIRCUIT_PREFIX: [u16; 4] = [0xfc00, 0xdead, 0xbeef, 0x4dad];
-/// For a request or a reply, with its end of line.
+/// The longest request or reply, with its end of line.
 const MAX_LINE_BYTES: u64 = 128;
-/// For a whole connection.
-const PATIENCE: Duration = Duration::from_secs(10);
+const CONNECTION_TIMEOUT: Duration = Duration::from_secs(10);
 const GRANTED: &str = "OK";
 const UNKNOWN: &str = "UNKNOWN this service has no visitor on that circuit";
 
-/// Leave for the visitor on a circuit to collect passes.
+/// Permission for the visitor on a circuit to collect passes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Grant {
     /// As `HiddenServiceExportCircuitID` numbers it.
@@ -73,13 +70,13 @@ impl Grant {
                 "cannot connect to {socket:?}; check that the daemon runs, and who may use that"
             )
         })?;
-        stream.set_read_timeout(Some(PATIENCE))?;
+        stream.set_read_timeout(Some(CONNECTION_TIMEOUT))?;
         let mut reply = Vec::new();
-        (stream.write_all(self.to_string().as_bytes()))
-            .and_then(|()| {
-                BufReader::new(stream.take(MAX_LINE_BYTES)).read_until(b'\n', &mut reply)
-            })
-            .with_context(|| format!("no answer from {socket:?}"))?;
+        let mut exchange = || {
+            stream.write_all(self.to_string().as_bytes())?;
+            BufReader::new((&stream).take(MAX_LINE_BYTES)).read_until(b'\n', &mut reply)
+        };
+        exchange().with_context(|| format!("no answer from {socket:?}"))?;
         read_reply(&reply)
     }
 }
@@ -100,19 +97,15 @@ fn read_reply(line: &[u8]) -> anyhow::Result<bool> {
     }
 }
 
-/// Answers on `socket` for the service in `directory`. A reload starts this anew.
-pub(crate) async fn accept(socket: Arc<Socket>, daemon: Arc<Daemon>, directory: PathBuf) {
-    let mut services = daemon.services.all().into_iter();
-    let entry = services.find(|entry| entry.config.directory.as_ref() == Some(&directory));
-    let service = entry.map(|entry| entry.service);
-    drop(services);
+/// Answers on `socket` for `service`. A reload starts this anew.
+pub(crate) async fn accept(socket: Arc<Socket>, inspector: Inspector, service: Option<Service>) {
     let answer = |stream, _| {
-        let passes = service.as_ref().and_then(Service::passes);
+        let service = service.clone();
         Some(answer(stream, move |Grant { circuit, count }| {
-            passes.ok_or(GrantError::UnknownCircuit)?.grant(circuit, count)
+            service.ok_or(GrantError::UnknownCircuit)?.grant_passes(circuit, count)
         }))
     };
-    socket.serve(daemon.network.budget(), answer).await;
+    socket.serve(&inspector, answer).await;
 }
 
 async fn answer(
@@ -131,7 +124,66 @@ async fn answer(
         };
         stream.write_all(reply.as_bytes()).await
     };
-    let _the_site_has_gone = timeout(PATIENCE, exchange).await;
+    let _the_site_has_gone = timeout(CONNECTION_TIMEOUT, exchange).await;
+}
+
+/// The fuzzing harness for both ends of a granting socket.
+#[cfg(test)]
+pub(crate) mod fuzz {
+    use futures::FutureExt;
+    use tearless_fuzz::Harness;
+    use tearless_onion::service::GrantError;
+
+    use super::{Grant, MAX_LINE_BYTES, answer, read_reply};
+
+    pub(crate) const REQUEST: Harness = Harness {
+        check: |input| check(input.0),
+        seeds: || {
+            tearless_fuzz::texts([
+                "GRANT 211 30\n",
+                "GRANT fc00:dead:beef:4dad::0:d3 100\r\n",
+                "OK\n",
+            ])
+        },
+    };
+
+    /// What is granted for `input` by a service whose verdict is `outcome`, and the reply.
+    pub(super) fn exchange(
+        input: &[u8],
+        outcome: Result<(), GrantError>,
+    ) -> (Option<Grant>, Vec<u8>) {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
+        let _entered = runtime.enter();
+        let mut stream = tokio::io::join(input, Vec::new());
+        let mut granted = None;
+        let grant = |grant| {
+            granted = Some(grant);
+            outcome
+        };
+        answer(&mut stream, grant).now_or_never().expect("memory never blocks");
+        (granted, stream.into_inner().1)
+    }
+
+    pub(super) fn check(input: &[u8]) {
+        for (outcome, expected) in [
+            (Ok(()), Some(true)),
+            (Err(GrantError::UnknownCircuit), Some(false)),
+            (Err(GrantError::OverCap(u32::MAX)), None),
+            (Err(GrantError::EarnedByWork), None),
+        ] {
+            let (grant, reply) = exchange(input, outcome);
+            assert!(reply.len() as u64 <= MAX_LINE_BYTES);
+            assert_eq!(reply.iter().position(u8::is_ascii_control), Some(reply.len() - 1));
+            assert_eq!(read_reply(&reply).ok(), grant.and(expected));
+            if let Some(grant) = grant {
+                assert!(input.starts_with(b"GRANT ") && (1..=100).contains(&grant.count));
+                assert_eq!(Grant::parse(grant.to_string().as_bytes()), Ok(grant));
+            }
+        }
+        if let Err(error) = read_reply(input) {
+            assert!(!error.to_string().contains(['\n', '\x1b']));
+        }
+    }
 }
 
 #[cfg(test)]
@@ -168,7 +220,8 @@ mod tests {
     async fn a_site_that_never_ends_its_line_is_cut_off() {
         let (mut site, ours) = tokio::io::duplex(64);
         site.write_all(b"GRANT 7 3").await.unwrap();
-        let served = timeout(2 * PATIENCE, answer(ours, |_| panic!("nothing was granted"))).await;
+        let served =
+            timeout(2 * CONNECTION_TIMEOUT, answer(ours, |_| panic!("nothing was granted"))).await;
         assert!(served.is_ok() && site.read_u8().await.is_err());
     }
 

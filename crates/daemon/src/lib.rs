@@ -1,29 +1,31 @@
-//! The daemon: reads tor's command line and torrc, takes its directories, and starts the roles.
+//! The daemon: what turns a torrc into a running [`tearless_onion::Tor`], and lets other programs
+//! use and watch it.
+//!
+//! Each module uses only those after it in this list. `process` starts and ends the program, and
+//! `daemon` applies each configuration. `dispatch` passes on the library's events. `control`, `metrics`, `status` and `grant` answer on the
+//! sockets that `listeners` keeps open. `services`, `keyring` and `running_config` hold what a
+//! reload or a controller can change.
 
 mod control;
-mod current;
 mod daemon;
-mod data_directory;
+mod dispatch;
 mod grant;
-mod heap;
-mod listen;
+mod keyring;
+mod listeners;
 mod logging;
 mod metrics;
-mod pid_file;
-mod roles;
-mod run;
-mod startup;
+mod process;
+mod running_config;
+mod services;
+mod socket;
 pub mod status;
-mod visitor;
+mod supervisor;
+mod tasks;
 
 pub use control::client::Controller;
+pub use daemon::Handle;
 pub use grant::{Grant, parse_circuit};
-pub use run::Handle;
-pub use startup::{start, start_with};
-pub use tearless_torrc::holds_a_stray_key;
-pub use tearless_torrc::key_text::{self, parse_address};
-pub use tearless_torrc::locate::{WalletPlace, data_directory, granting_sockets, has_control_port};
-pub use visitor::Visitor;
+pub use process::{start, start_embedded};
 
 /// The release of tor whose protocol and options we follow, by which tools pick features, and then
 /// our own. stem allows no space inside the brackets.

@@ -10,17 +10,26 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use tearless_host::lock;
-use tearless_torrc::Log;
-pub(crate) use tearless_torrc::Severity;
+use tearless_torrc::{Log, Severity};
 use tracing::field::{Field, Visit};
 use tracing::level_filters::LevelFilter;
 use tracing::{Event, Level, Metadata, Subscriber};
 use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
 
-use crate::control::Events;
 pub(crate) use sink::{Sink, printable, set_time_granularity};
 
-/// Libraries rank lower: their news is not for the operator, and their errors are not fatal.
+/// Takes log messages besides the configured logs, as controllers do.
+pub(crate) trait LogListener: Send + Sync {
+    /// Whether it may want messages of this severity. `tracing` caches the answer, so call
+    /// [`tracing::callsite::rebuild_interest_cache`] when it changes.
+    fn wants(&self, severity: Severity) -> bool;
+
+    /// Takes one message. It must not log.
+    fn hear(&self, severity: Severity, text: &str);
+}
+
+/// Other people's crates rank lower: their messages are not meant for the operator, and their
+/// errors are not fatal.
 fn severity_of(metadata: &Metadata<'_>) -> Option<Severity> {
     match (metadata.target().starts_with("tearless"), *metadata.level()) {
         (true, Level::ERROR) => Some(Severity::Err),
@@ -74,19 +83,22 @@ impl Logs {
                 usual(panic);
                 let place = panic.location().map(ToString::to_string).unwrap_or_default();
                 let text = format!("Panic {count}, at {place}. This is a bug; please report it.");
-                // Not through `tracing`, whose way to controllers takes locks that we may hold.
+                // `tracing` would take the controllers' locks, which this thread may hold.
                 self.sinks().iter().for_each(|sink| sink.write(Severity::Warn, &text));
             }
         }));
     }
 
-    /// A subscriber that writes each event to the logs and the controllers that want it.
-    pub(crate) fn subscriber(self, events: Option<Events>) -> impl Subscriber + Send + Sync {
-        tracing_subscriber::registry().with(TorLog { logs: self, events })
+    /// A subscriber that writes each event to the logs and to `listener`, if they want it.
+    pub(crate) fn subscriber(
+        self,
+        listener: Option<Arc<dyn LogListener>>,
+    ) -> impl Subscriber + Send + Sync {
+        tracing_subscriber::registry().with(TorLog { logs: self, listener })
     }
 }
 
-/// Logs at a severity that is not known until now.
+/// Logs at a severity that is known only at run time.
 pub(crate) fn write(severity: Severity, text: &str) {
     match severity {
         Severity::Debug => tracing::trace!("{text}"),
@@ -99,13 +111,13 @@ pub(crate) fn write(severity: Severity, text: &str) {
 
 struct TorLog {
     logs: Logs,
-    events: Option<Events>,
+    listener: Option<Arc<dyn LogListener>>,
 }
 
 impl TorLog {
     fn wants(&self, severity: Severity) -> bool {
         self.logs.sinks().iter().any(|sink| sink.wants(severity))
-            || self.events.as_ref().is_some_and(|events| events.carries(severity))
+            || self.listener.as_ref().is_some_and(|listener| listener.wants(severity))
     }
 }
 
@@ -134,8 +146,8 @@ impl<S: Subscriber> Layer<S> for TorLog {
         for sink in self.logs.sinks().iter() {
             sink.write(severity, text.trim_start());
         }
-        if let Some(events) = &self.events {
-            events.log(severity, text.trim_start());
+        if let Some(listener) = &self.listener {
+            listener.hear(severity, text.trim_start());
         }
     }
 }
@@ -161,7 +173,6 @@ mod tests {
     use std::ops::RangeInclusive;
 
     use tearless_torrc::Destination;
-
     use tracing::{debug, error, info, trace, warn};
 
     use super::*;

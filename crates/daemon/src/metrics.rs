@@ -1,39 +1,44 @@
-//! `MetricsPort`: answers one request for `/metrics` on each connection.
+//! `MetricsPort`: answers one HTTP request for `/metrics` on each connection
+//! (`docs/reference/monitoring.md`).
 
 mod exposition;
-#[cfg(test)]
-pub(crate) mod fuzz;
 mod series;
-mod times;
+mod step_times;
 
 use std::io;
 use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use tearless_onion::inspect::Inspector;
+use tearless_torrc::Config;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::time::timeout;
 
-use crate::daemon::Daemon;
-use crate::listen::Socket;
-use tearless_torrc::Config;
-pub(crate) use times::Times;
+use crate::socket::Socket;
+pub(crate) use series::Exporter;
 
-/// For the request and the reply together, so that a byte at a time does not extend it.
-const PATIENCE: Duration = Duration::from_secs(10);
+/// This covers the request and the reply together, so that a byte at a time does not extend it.
+const EXCHANGE_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_REQUEST_BYTES: usize = 8192;
 const MAX_HEADERS: usize = 64;
 
-/// Answers collectors for ever.
-pub(crate) async fn accept(socket: Arc<Socket>, daemon: Arc<Daemon>, config: Arc<Config>) {
+/// Answers the collectors that `MetricsPortPolicy` allows, for ever.
+pub(crate) async fn accept(
+    socket: Arc<Socket>,
+    inspector: Inspector,
+    exporter: Arc<Exporter>,
+    config: Arc<Config>,
+) {
     let answer = |stream, peer: Option<IpAddr>| {
-        let daemon = daemon.clone();
+        if peer.is_some_and(|peer| !config.metrics.permits(peer)) {
+            return None;
+        }
+        let exporter = exporter.clone();
         let is_local = peer.is_some_and(|peer| peer.is_loopback());
-        peer.is_none_or(|peer| config.metrics.permits(peer)).then_some(async move {
-            drop(answer(stream, is_local, || series::render(&daemon)).await);
-        })
+        Some(async move { drop(answer(stream, is_local, || exporter.render()).await) })
     };
-    socket.serve(daemon.network.budget(), answer).await;
+    socket.serve(&inspector, answer).await;
 }
 
 async fn answer(
@@ -53,8 +58,10 @@ async fn answer(
                 break verdict;
             }
         };
-        let (status, body) =
-            verdict.map_or_else(|s| (s, format!("{s}\n")), |()| ("200 OK", render()));
+        let (status, body) = match verdict {
+            Ok(()) => ("200 OK", render()),
+            Err(status) => (status, format!("{status}\n")),
+        };
         let head = format!(
             "HTTP/1.1 {status}\r\nContent-Type: text/plain; version=0.0.4; charset=utf-8\r\n\
              Content-Length: {}\r\nX-Content-Type-Options: nosniff\r\nConnection: close\r\n\r\n",
@@ -63,7 +70,7 @@ async fn answer(
         stream.write_all((head + &body).as_bytes()).await?;
         stream.shutdown().await
     };
-    timeout(PATIENCE, exchange).await?
+    timeout(EXCHANGE_TIMEOUT, exchange).await?
 }
 
 /// `None` until the request is whole. An error is an HTTP status.
@@ -93,6 +100,33 @@ fn is_literal(host: &[u8]) -> bool {
     name.starts_with('[') || name == "localhost" || name.parse::<IpAddr>().is_ok()
 }
 
+/// The fuzzing harness for requests to the metrics port.
+#[cfg(test)]
+pub(crate) mod fuzz {
+    use tearless_fuzz::Harness;
+
+    use super::judge;
+
+    pub(crate) const REQUEST: Harness = Harness {
+        check: |mut input| {
+            let [is_local] = input.flags();
+            let cut = input.u8();
+            let bytes = input.0;
+            let verdict = judge(bytes, is_local);
+            let early = judge(&bytes[..bytes.len().saturating_sub(cut.into())], is_local);
+            assert!(early.is_none() || early == verdict);
+            assert!(
+                verdict != Some(Ok(())) || String::from_utf8_lossy(bytes).contains("GET /metrics")
+            );
+        },
+        seeds: || {
+            let request =
+                |host| format!("\x01\x01GET /metrics?a HTTP/1.1\r\nHost: {host}:1\r\n\r\n");
+            tearless_fuzz::texts(["localhost", "[::1]", "127.0.0.1", "a.example"].map(request))
+        },
+    };
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -100,7 +134,8 @@ mod tests {
     async fn status(request: &str) -> String {
         let (mut ours, theirs) = tokio::io::duplex(1 << 16);
         ours.write_all(request.as_bytes()).await.unwrap();
-        let (_, mut reply) = (answer(theirs, true, || "secret".into()).await, String::new());
+        let _may_time_out = answer(theirs, true, || "secret".into()).await;
+        let mut reply = String::new();
         ours.read_to_string(&mut reply).await.unwrap();
         assert_eq!(reply.contains("secret"), reply.starts_with("HTTP/1.1 200"));
         reply.get(9..12).unwrap_or("nothing").to_owned()

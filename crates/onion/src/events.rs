@@ -26,6 +26,7 @@ pub use tearless_channel::events::{
     Stage, StreamChange, StreamStatus, Transfer, TransferStep, VisitStep,
 };
 pub use tearless_channel::{Error as NetworkError, Failure, Role};
+use tearless_circuits::Network;
 pub use tearless_host::Traffic;
 pub use tearless_proto::onion::DescriptorError;
 pub use tearless_proto::relay::EndReason;
@@ -66,5 +67,19 @@ impl Events {
                 outcome => return outcome.ok(),
             }
         }
+    }
+}
+
+/// Tells of each consensus that comes into use. Never returns.
+pub(crate) async fn announce_consensuses(network: Network) {
+    let mut view = network.directory().view().await;
+    let mut announced = None;
+    loop {
+        // A view is also replaced when more microdescriptors come.
+        let valid_after = view.valid_after();
+        if announced.replace(valid_after) != Some(valid_after) {
+            network.events().emit(|| EventKind::Consensus(valid_after));
+        }
+        view = network.directory().view_after(&view).await;
     }
 }

@@ -17,6 +17,7 @@ use tor_hscrypto::pk::HsId;
 
 use crate::config::Config;
 use crate::directory::{DirectoryLock, StartError};
+use crate::events::announce_consensuses;
 
 /// A task without which the instance is half dead has ended. Drop the instance, and start another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -76,7 +77,10 @@ impl Instance {
             has_stopped: watch::Sender::new(false),
             running: Mutex::new(None),
         };
-        let others = vec![instance.keep("wallet", instance.client.clone().keep_wallet_pruned())];
+        let others = vec![
+            instance.keep("wallet", instance.client.clone().keep_wallet_pruned()),
+            instance.keep("consensus", announce_consensuses(instance.network.clone())),
+        ];
         *lock(&instance.running) =
             Some(Running { network: None, others, services: HashMap::new(), directory });
         instance.apply(&instance.first_config);

@@ -40,6 +40,8 @@
 pub mod config;
 mod directory;
 pub mod events;
+pub mod health;
+pub mod inspect;
 mod instance;
 pub mod keys;
 pub mod relay;

@@ -19,7 +19,8 @@ pub use tearless_service::{
 use tokio::sync::watch;
 use tor_hscrypto::pk::HsId;
 
-use crate::events::Events;
+use crate::events::{EventKind, Events, ServiceStep};
+use crate::health::{Health, Monitor};
 use crate::instance::{Instance, RunningService};
 use crate::stream::{Circuit, Stream};
 pub use config::{Identity, ServiceConfig, room_for_clients};
@@ -35,6 +36,7 @@ pub struct Service(pub(crate) Arc<Hosted>);
 pub(crate) struct Hosted {
     pub(crate) instance: Weak<Instance>,
     pub(crate) service: Arc<tearless_service::Service>,
+    monitor: Arc<Monitor>,
     config: Mutex<ServiceConfig>,
     phase: watch::Sender<Phase>,
     instance_has_stopped: watch::Receiver<bool>,
@@ -73,9 +75,11 @@ impl Service {
                 tearless_service::Service::ephemeral(key.expanded(), settings, network)
             }
         };
+        let service = service.map_err(host_error)?;
         Ok(Self(Arc::new(Hosted {
             instance: Arc::downgrade(instance),
-            service: Arc::new(service.map_err(host_error)?),
+            monitor: Arc::new(Monitor::new(service.clone(), instance.network.clone())),
+            service: Arc::new(service),
             config: config.into(),
             phase: watch::Sender::new(Phase::Opened),
             instance_has_stopped: instance.has_stopped.subscribe(),
@@ -149,7 +153,14 @@ impl Service {
             Phase::Stopped => return Err(HostError::Stopped),
         }
         let service = tearless_service::Service::clone(&self.0.service);
-        let work = service.clone().run();
+        let hosting = service.clone().run();
+        let monitor = self.0.monitor.clone();
+        let work = async move {
+            tokio::select! {
+                () = hosting => {}
+                () = monitor.run() => {}
+            }
+        };
         let task = instance.keep("onion service", work);
         services.insert(self.address(), RunningService { service, _task: task });
         self.0.phase.send_replace(Phase::Started);
@@ -181,6 +192,12 @@ impl Service {
         directory::mark_if_private(&config);
         *current = config;
         Ok(())
+    }
+
+    /// Whether it is reachable, degraded or down at this moment, and why. Each change is an
+    /// [event](EventKind::Health) too.
+    pub fn health(&self) -> Health {
+        self.0.monitor.health()
     }
 
     /// Its counts at this moment: introduction points, directories, requests, streams and losses.
@@ -224,7 +241,9 @@ impl Hosted {
         if self.phase.send_replace(Phase::Stopped) == Phase::Started
             && let Some(running) = running.as_mut()
         {
-            running.services.remove(&self.service.address());
+            let address = self.service.address();
+            running.services.remove(&address);
+            instance.network.events().emit(|| EventKind::Service(address, ServiceStep::Stopped));
         }
     }
 }

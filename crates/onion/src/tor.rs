@@ -14,6 +14,7 @@ use tor_hscrypto::pk::HsId;
 use crate::config::{Config, ReconfigureError};
 use crate::directory::{DirectoryLock, StartError, create_private};
 use crate::events::Events;
+use crate::inspect::Inspector;
 use crate::instance::{Instance, TaskFailure};
 use crate::relay::{RelayConfig, RelayError};
 use crate::service::{HostError, Service, ServiceConfig};
@@ -132,18 +133,29 @@ impl Tor {
         Events::new(self.0.network.events())
     }
 
+    /// A look at its circuits, streams, traffic and directory.
+    pub fn inspect(&self) -> Inspector {
+        Inspector { network: self.0.network.clone(), client: self.0.client.clone() }
+    }
+
     /// Applies the settings that can change while the instance runs. Open streams stay.
     ///
     /// A change to any other is refused. [`Config::host`] and [`Config::threads`] are not compared,
     /// and stay as they were.
     pub fn reconfigure(&self, config: &Config) -> Result<(), ReconfigureError> {
+        self.can_reconfigure(config)?;
+        self.0.apply(config);
+        Ok(())
+    }
+
+    /// Says whether [`Self::reconfigure`] would accept `config`, and changes nothing.
+    pub fn can_reconfigure(&self, config: &Config) -> Result<(), ReconfigureError> {
         if let Some(field) = config.field_out_of_range() {
             return Err(ReconfigureError::OutOfRange(field));
         }
         if let Some(field) = self.0.first_config.fixed_field_changed_in(config) {
             return Err(ReconfigureError::Fixed(field));
         }
-        self.0.apply(config);
         Ok(())
     }
 

@@ -137,6 +137,11 @@ impl Admission {
         *lock(&self.periods) = periods;
     }
 
+    /// Waits until a request has been launched or lost. Only one task may wait.
+    pub(crate) async fn launched_or_lost(&self) {
+        self.counts.changed.notified().await;
+    }
+
     /// What has become of all requests so far.
     pub(crate) fn requests(&self) -> Requests {
         let snapshot = self.counts.snapshot();

@@ -1,6 +1,7 @@
 //! The local servers behind a service's ports
 //! (<https://spec.torproject.org/rend-spec/managing-streams.html>).
 
+use std::fmt;
 use std::io;
 use std::net::SocketAddr;
 use std::path::PathBuf;
@@ -13,7 +14,7 @@ use tearless_host::{Backoff, Connection, Host, Meter, lock};
 use tearless_proto::relay::EndReason;
 use tokio::io::AsyncWriteExt;
 use tokio::net::{UnixStream, lookup_host};
-use tokio::sync::Semaphore;
+use tokio::sync::{Notify, Semaphore};
 use tokio::time::{sleep, timeout};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(60);
@@ -40,6 +41,18 @@ pub enum Backend {
     Accept,
 }
 
+/// As a torrc writes it.
+impl fmt::Display for Backend {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Tcp(address) => write!(f, "{address}"),
+            Self::Host(name, port) => write!(f, "{name}:{port}"),
+            Self::Unix(path) => write!(f, "unix:{}", path.display()),
+            Self::Accept => f.write_str("this program"),
+        }
+    }
+}
+
 /// A backend with its name resolved. A name that does not resolve yet has no addresses.
 #[derive(Clone, Debug)]
 enum Socket {
@@ -49,7 +62,11 @@ enum Socket {
 }
 
 /// A service's ports.
-pub(crate) struct VirtualPorts(Vec<Arc<VirtualPort>>);
+pub(crate) struct VirtualPorts {
+    all: Vec<Arc<VirtualPort>>,
+    /// Notified when a backend begins or ceases to fail.
+    pub(crate) changed: Arc<Notify>,
+}
 
 pub(crate) struct VirtualPort {
     pub(crate) number: u16,
@@ -57,10 +74,12 @@ pub(crate) struct VirtualPort {
     socket: Mutex<Socket>,
     /// Why the last try to connect failed, if it did.
     failure: Mutex<Option<String>>,
+    changed: Arc<Notify>,
 }
 
 impl VirtualPorts {
     pub(crate) fn new(ports: &[(u16, Backend)]) -> Self {
+        let changed = Arc::<Notify>::default();
         let port = |(number, backend): &(u16, Backend)| {
             let socket = match backend {
                 Backend::Tcp(address) => Socket::Tcp(vec![*address]),
@@ -68,15 +87,19 @@ impl VirtualPorts {
                 Backend::Unix(path) => Socket::Unix(path.clone()),
                 Backend::Accept => Socket::None,
             };
-            let backend = backend.clone();
-            let socket = socket.into();
-            Arc::new(VirtualPort { number: *number, backend, socket, failure: Mutex::default() })
+            Arc::new(VirtualPort {
+                number: *number,
+                backend: backend.clone(),
+                socket: socket.into(),
+                failure: Mutex::default(),
+                changed: changed.clone(),
+            })
         };
-        Self(ports.iter().map(port).collect())
+        Self { all: ports.iter().map(port).collect(), changed }
     }
 
     pub(crate) fn choose(&self, number: u16) -> Option<Arc<VirtualPort>> {
-        self.0.iter().filter(|port| port.number == number).choose(&mut rand::rng()).cloned()
+        self.all.iter().filter(|port| port.number == number).choose(&mut rand::rng()).cloned()
     }
 
     pub(crate) fn report(&self) -> Vec<(u16, Backend, Option<String>)> {
@@ -85,7 +108,7 @@ impl VirtualPorts {
             let failure = is_unresolved.then(|| UNRESOLVED.into()).or(lock(&port.failure).clone());
             (port.number, port.backend.clone(), failure)
         };
-        self.0.iter().map(report).collect()
+        self.all.iter().map(report).collect()
     }
 
     /// Connects to each backend, or to each that has failed, and hangs up.
@@ -94,10 +117,9 @@ impl VirtualPorts {
             // Without a turn, the last verdict stands.
             let Ok(_turn) = timeout(CHECK_TIMEOUT, CHECKS.acquire()).await else { return };
             let connect = async { timeout(CHECK_TIMEOUT, port.connect(host)).await? };
-            let failure = connect.await.err().map(|error: io::Error| error.to_string());
-            *lock(&port.failure) = failure;
+            port.note_attempt(&connect.await);
         };
-        let sockets = self.0.iter().filter(|port| port.backend != Backend::Accept);
+        let sockets = self.all.iter().filter(|port| port.backend != Backend::Accept);
         let due = sockets.filter(|port| !only_failed || lock(&port.failure).is_some());
         futures::future::join_all(due.map(check)).await;
     }
@@ -109,10 +131,13 @@ impl VirtualPorts {
         let mut warned = false;
         loop {
             let mut failed = false;
-            for VirtualPort { backend, socket, .. } in self.0.iter().map(Arc::as_ref) {
+            for VirtualPort { backend, socket, .. } in self.all.iter().map(Arc::as_ref) {
                 let Backend::Host(name, port) = backend else { continue };
                 match lookup_host((&name[..], *port)).await {
-                    Ok(addresses) => *lock(socket) = Socket::Tcp(addresses.collect()),
+                    Ok(addresses) => {
+                        *lock(socket) = Socket::Tcp(addresses.collect());
+                        self.changed.notify_one();
+                    }
                     Err(error) => {
                         if !warned {
                             tracing::warn!(
@@ -161,7 +186,7 @@ impl VirtualPort {
             connected = connect => connected,
             () = abandoned => return,
         };
-        *lock(&self.failure) = connected.as_ref().err().map(io::Error::to_string);
+        self.note_attempt(&connected);
         match connected {
             Ok(socket) => {
                 stream.accept();
@@ -172,6 +197,15 @@ impl VirtualPort {
                 // One reason for every cause, so that a visitor learns nothing about this machine.
                 stream.refuse(EndReason::CONNECT_REFUSED);
             }
+        }
+    }
+
+    fn note_attempt(&self, outcome: &io::Result<Connection>) {
+        let failure = outcome.as_ref().err().map(io::Error::to_string);
+        let mut known = lock(&self.failure);
+        if *known != failure {
+            *known = failure;
+            self.changed.notify_one();
         }
     }
 

@@ -13,7 +13,6 @@ mod rate_limit;
 mod set;
 
 use std::collections::HashMap;
-use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -132,10 +131,9 @@ fn follow_periods<'a>(
 fn report_health(service: &Running, periods: &[Period<'_>]) {
     let health = &service.health;
     let sets = || periods.iter().map(|period| &period.set);
-    *lock(&health.points_up) = sets().flat_map(IntroPointSet::points_up).collect();
-    health.points_listed.store(sets().next().map_or(0, IntroPointSet::usable_count), Relaxed);
-    *lock(&health.link_limit) =
-        sets().filter_map(|set| set.pressed_total).reduce(u32::saturating_add);
+    let up = sets().flat_map(IntroPointSet::points_up).collect();
+    health.set_points(up, sets().next().map_or(0, IntroPointSet::usable_count));
+    health.set_link_limit(sets().filter_map(|set| set.pressed_total).reduce(u32::saturating_add));
 }
 
 fn new_backoff() -> Backoff {

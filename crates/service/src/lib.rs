@@ -42,7 +42,6 @@ pub use passes::{Earning, GrantError, PassConfig, Passes};
 use running::Running;
 use setup::Setup;
 pub use status::{Count, Status, Streams};
-pub use tearless_channel::events::PassEvent;
 pub use tearless_dir::key_file::KeyError;
 
 /// A handle on a service whose keys are loaded.
@@ -104,6 +103,28 @@ impl Service {
         let mut status = self.0.health.status(&self.0.setup(), &self.0.defences.borrow());
         status.streams.waiting = self.0.accept_queue.len();
         status
+    }
+
+    /// Whether it is private, and authorises no client.
+    pub fn admits_nobody(&self) -> bool {
+        self.0.setup().config.authorized_clients.as_ref().is_some_and(Vec::is_empty)
+    }
+
+    /// Ends once anything that bears on the service's health has changed since this call: all of
+    /// [`Status`] but its running totals of traffic, junk and open streams. Only one task may wait.
+    pub fn status_changed(&self) -> impl Future<Output = ()> {
+        let mut setups = self.0.setup.subscribe();
+        let mut defences = self.0.defences.subscribe();
+        let setup = self.0.setup();
+        async move {
+            tokio::select! {
+                _ = setups.changed() => {}
+                _ = defences.changed() => {}
+                () = self.0.health.changed.notified() => {}
+                () = setup.ports.changed.notified() => {}
+                () = setup.admission.launched_or_lost() => {}
+            }
+        }
     }
 
     /// Grants the next request for a port whose backend is [`Backend::Accept`]. None is lost if the

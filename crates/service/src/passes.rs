@@ -19,7 +19,7 @@ use tearless_circuits::Network;
 use tearless_host::{Clock, lock, off_reactor};
 use tearless_pass::{Policy, ServiceId};
 use tearless_proto::onion::Defences;
-use tokio::sync::{broadcast, watch};
+use tokio::sync::watch;
 use tokio::time::timeout;
 use tor_hscrypto::pk::HsId;
 
@@ -89,7 +89,6 @@ struct Shared {
     circuits: Mutex<HashMap<u32, Arc<OpenCircuit>>>,
     /// Keeps issuing to one thread.
     evaluating: Arc<tokio::sync::Mutex<()>>,
-    events: broadcast::Sender<PassEvent>,
     bus: EventBus,
     issued: AtomicU64,
 }
@@ -121,7 +120,6 @@ impl Passes {
             demand: Mutex::default(),
             circuits: Mutex::default(),
             evaluating: Arc::default(),
-            events: broadcast::Sender::new(1024),
             bus: network.events().clone(),
             issued: AtomicU64::new(0),
         })))
@@ -163,18 +161,12 @@ impl Passes {
         off_reactor(|| self.0.store.rotate(self.now()))
     }
 
-    /// What happens from now on.
-    pub fn events(&self) -> broadcast::Receiver<PassEvent> {
-        self.0.events.subscribe()
-    }
-
     /// How many passes visitors have collected.
     pub(crate) fn issued(&self) -> u64 {
         self.0.issued.load(Relaxed)
     }
 
     fn report(&self, event: PassEvent) {
-        let _unheard = self.0.events.send(event);
         self.0.bus.emit(|| EventKind::Pass(self.0.address, event));
     }
 

@@ -70,6 +70,7 @@ async fn follow_ring(
             held_points.push(of_period);
         }
         *lock(&service.health.held_points) = held_points;
+        service.health.changed.notify_one();
         for (_, (task, _)) in uploaders.extract_if(|key, _| !responsible.contains(key)) {
             task.abort();
         }

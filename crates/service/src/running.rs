@@ -62,6 +62,7 @@ impl Running {
 
     pub(crate) fn count_loss(&self, loss: Loss) {
         self.health.streams.count(loss, self);
+        self.health.changed.notify_one();
     }
 
     /// A service that has been removed issues no passes, since it must leave its files to any that

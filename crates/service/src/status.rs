@@ -9,6 +9,7 @@ use std::sync::{Arc, Mutex};
 
 use tearless_host::{Meter, Traffic, lock};
 use tearless_proto::onion::Defences;
+use tokio::sync::Notify;
 
 use crate::admission::Requests;
 use crate::backend::Backend;
@@ -61,7 +62,7 @@ pub struct Count {
 #[derive(Default)]
 pub(crate) struct Health {
     /// The authentication keys of the introduction points whose circuits are up.
-    pub(crate) points_up: Mutex<Vec<[u8; 32]>>,
+    points_up: Mutex<Vec<[u8; 32]>>,
     pub(crate) points_listed: AtomicUsize,
     /// For each period and directory, the introduction points in the descriptor that it last
     /// accepted.
@@ -69,8 +70,10 @@ pub(crate) struct Health {
     pub(crate) descriptor_repairs: AtomicU64,
     pub(crate) open_circuits: AtomicUsize,
     pub(crate) streams: StreamCounters,
-    pub(crate) link_limit: Mutex<Option<u32>>,
+    link_limit: Mutex<Option<u32>>,
     meters: Mutex<BTreeMap<u16, Arc<Meter>>>,
+    /// Notified when the introduction points, the directories, the link or the losses change.
+    pub(crate) changed: Notify,
 }
 
 /// The authentication keys of the introduction points in the descriptor that one directory holds.
@@ -88,9 +91,23 @@ impl Health {
         lock(&self.meters).entry(port).or_default().clone()
     }
 
+    /// Notes which introduction points are up, and how many of them are listed.
+    pub(crate) fn set_points(&self, up: Vec<[u8; 32]>, listed: usize) {
+        let mut points_up = lock(&self.points_up);
+        if self.points_listed.swap(listed, Relaxed) != listed || *points_up != up {
+            *points_up = up;
+            self.changed.notify_one();
+        }
+    }
+
+    pub(crate) fn set_link_limit(&self, limit: Option<u32>) {
+        if std::mem::replace(&mut *lock(&self.link_limit), limit) != limit {
+            self.changed.notify_one();
+        }
+    }
+
     pub(crate) fn go_down(&self) {
-        lock(&self.points_up).clear();
-        self.points_listed.store(0, Relaxed);
+        self.set_points(Vec::new(), 0);
     }
 
     /// How many of one period's `directories` can lead a visitor to us.

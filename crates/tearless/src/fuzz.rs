@@ -1,4 +1,4 @@
-//! The fuzzing target for our own commands' arguments and input (`docs/fuzzing.md`). No command runs.
+//! The fuzzing target for our own commands' arguments and input (`docs/development/fuzzing.md`). No command runs.
 
 use std::cell::RefCell;
 use std::ffi::OsStr;
@@ -7,7 +7,7 @@ use std::os::unix::ffi::OsStrExt;
 use tearless_fuzz::{Harness, Input, texts};
 
 use super::*;
-use crate::key::forms::Key;
+use crate::key::forms::{Key, for_add_onion};
 use crate::probe::target::Target;
 
 const ADDRESS: &str = "pg6mmjiyjmcrsslvykfwnntlaru7p5svn6y2ymmju6nubxndf4pscryd";
@@ -57,7 +57,7 @@ const TARGET: Harness = Harness {
 const KEY: Harness = Harness {
     check: |Input(file)| {
         if let Ok(Key::Secret(key)) = Key::parse(file.to_vec().into()) {
-            for form in [key.file(), key.public_file(), key.for_add_onion().as_bytes()] {
+            for form in [&key.to_file()[..], &key.public_file(), for_add_onion(&key).as_bytes()] {
                 let again = Key::parse(form.to_vec().into());
                 assert_eq!(again.map(|again| again.address()), Ok(key.address()));
             }
@@ -66,8 +66,10 @@ const KEY: Harness = Harness {
     seeds: || {
         let text = format!("250-PrivateKey=ED25519-V3:{}A==\r\n", "B".repeat(85));
         let Ok(Key::Secret(key)) = Key::parse(text.clone().into_bytes().into()) else { panic!() };
-        let client = tearless_daemon::key_text::private_line(key.address(), &[1; 32]);
-        [text.as_bytes(), key.file(), key.public_file(), client.as_bytes()].map(Vec::from).into()
+        let client = tearless_torrc::key_text::private_line(key.address(), &[1; 32]);
+        [text.as_bytes(), &key.to_file(), &key.public_file(), client.as_bytes()]
+            .map(Vec::from)
+            .into()
     },
 };
 

@@ -10,22 +10,22 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, anyhow, ensure};
 use safelog::DisplayRedacted;
 use serde_json::{Value, json};
-use tearless_daemon::{holds_a_stray_key, key_text, parse_address};
-use tearless_dir::key_file;
-use tearless_host::file;
-use tearless_host::file::PRIVATE;
-use tearless_proto::onion::ClientKey;
-use tor_hscrypto::pk::HsId;
+use tearless_host::file::{self, PRIVATE};
+use tearless_onion::HsId;
+use tearless_onion::keys::{ClientKey, IdentityKey};
+use tearless_onion::service::{PRIVATE_MARKER, SINGLE_ONION_MARKER};
+use tearless_torrc::holds_a_stray_key;
+use tearless_torrc::key_text::{self, parse_address};
 use zeroize::Zeroizing;
 
-use forms::{Key, SecretKey};
+use forms::Key;
 
 const SECRET: &str = "hs_ed25519_secret_key";
 const PUBLIC: &str = "hs_ed25519_public_key";
 const CLIENTS: &str = "authorized_clients";
-const PRIVATE_MARKER: &str = "tearless-private";
 const PUBLIC_MARKER: &str = "tearless-public";
-const GUARDS: [&str; 3] = [CLIENTS, PRIVATE_MARKER, "onion_service_non_anonymous"];
+/// The files beside a key that restrict how its service may be run.
+const RESTRICTIONS: [&str; 3] = [CLIENTS, PRIVATE_MARKER, SINGLE_ONION_MARKER];
 /// A client's public key may be written by root and read by the daemon's user.
 const READABLE: u32 = 0o644;
 const MAX_KEY_BYTES: usize = 4096;
@@ -89,11 +89,12 @@ pub fn run(Args { action, json }: Args) -> Result<()> {
         Action::Export { key: path, key_only } => {
             let key = read_secret(&path)?;
             if !key_only {
-                check_is_unguarded(&path, ", or give --key-only")?;
+                check_is_unrestricted(&path, ", or give --key-only")?;
             }
-            // By hand, so that the secret is not copied about. Neither value needs an escape.
+            // The JSON is written by hand, so that the secret is not copied. Neither value needs an
+            // escape.
             let address = name_of(key.address());
-            let text = key.for_add_onion();
+            let text = forms::for_add_onion(&key);
             let mut out = io::stdout();
             if json {
                 return Ok(writeln!(out, r#"{{"address":"{address}","key":"{}"}}"#, *text)?);
@@ -102,7 +103,7 @@ pub fn run(Args { action, json }: Args) -> Result<()> {
         }
         Action::Import { key, directory, public, private } => {
             let secret = read_secret(&key)?;
-            check_is_unguarded(&key, "")?;
+            check_is_unrestricted(&key, "")?;
             ensure!(
                 public || private || home_of(&key).is_some_and(|home| !holds_a_stray_key(&home)),
                 "a key does not say who may visit its service; give --public or --private"
@@ -110,9 +111,7 @@ pub fn run(Args { action, json }: Args) -> Result<()> {
             print_address(install(&secret, &directory, private)?)
         }
         Action::New { directory } => {
-            let key =
-                SecretKey::from_file(key_file::generate_ed25519(&mut tearless_host::key_rng()));
-            print_address(install(&key.map_err(anyhow::Error::msg)?, &directory, false)?)
+            print_address(install(&IdentityKey::generate(), &directory, false)?)
         }
     }
 }
@@ -150,7 +149,7 @@ fn read(path: &Path) -> Result<Key> {
     Key::parse(bytes).map_err(|cause| anyhow!("{path:?} {cause}"))
 }
 
-fn read_secret(path: &Path) -> Result<SecretKey> {
+fn read_secret(path: &Path) -> Result<IdentityKey> {
     match read(path)? {
         Key::Secret(key) => Ok(key),
         Key::Public(_) => Err(anyhow!("{path:?} has no secret key of a service; use its {SECRET}")),
@@ -166,23 +165,25 @@ fn home_of(key: &Path) -> Option<PathBuf> {
 
 /// Without the files beside it, a private service's key would serve everyone, and a key whose
 /// location is known would pass for anonymous.
-fn check_is_unguarded(key: &Path, other_way: &str) -> Result<()> {
+fn check_is_unrestricted(key: &Path, other_way: &str) -> Result<()> {
     let Some(home) = home_of(key) else { return Ok(()) };
     let is_empty = |path: &Path| fs::read_dir(path).is_ok_and(|mut all| all.next().is_none());
-    let mut guards = GUARDS.into_iter().map(|name| home.join(name));
-    match guards.find(|path| path.symlink_metadata().is_ok() && !is_empty(path)) {
-        Some(guard) => Err(anyhow!(
-            "{guard:?} would be left behind; copy the whole directory with cp -a{other_way}"
+    let mut restrictions = RESTRICTIONS.into_iter().map(|name| home.join(name));
+    match restrictions.find(|path| path.symlink_metadata().is_ok() && !is_empty(path)) {
+        Some(restriction) => Err(anyhow!(
+            "{restriction:?} would be left behind; copy the whole directory with cp -a{other_way}"
         )),
         None => Ok(()),
     }
 }
 
-fn install(key: &SecretKey, directory: &Path, is_private: bool) -> Result<HsId> {
+fn install(key: &IdentityKey, directory: &Path, is_private: bool) -> Result<HsId> {
     let hostname = name_of(key.address()) + "\n";
+    let secret_file = key.to_file();
+    let public_file = key.public_file();
     let mut files = vec![
-        (SECRET, key.file(), PRIVATE),
-        (PUBLIC, key.public_file(), PRIVATE),
+        (SECRET, &secret_file[..], PRIVATE),
+        (PUBLIC, &public_file[..], PRIVATE),
         ("hostname", hostname.as_bytes(), PRIVATE),
     ];
     if is_private && !directory.join(PRIVATE_MARKER).exists() {

@@ -2,7 +2,6 @@
 
 #[cfg(feature = "lab")]
 mod demo;
-mod disconnect;
 mod equix;
 #[cfg(test)]
 mod fuzz;
@@ -11,6 +10,8 @@ mod key;
 mod lab;
 #[cfg(not(feature = "lab"))]
 mod lab_absent;
+#[cfg(test)]
+mod layers;
 mod manual;
 mod pass;
 mod probe;
@@ -44,7 +45,7 @@ struct Cli {
 enum Command {
     Completions(manual::Completions),
     Demo(demo::Args),
-    Disconnect(disconnect::Args),
+    Disconnect(status::Disconnect),
     Equix(equix::Args),
     Key(key::Args),
     Lab(lab::Args),
@@ -72,7 +73,7 @@ fn main() -> ExitCode {
         match command {
             Command::Completions(args) => manual::print_completions(args, described()),
             Command::Demo(args) => demo::run(args),
-            Command::Disconnect(args) => disconnect::run(args),
+            Command::Disconnect(args) => status::disconnect(args),
             Command::Equix(args) => equix::run(args),
             Command::Key(args) => key::run(args),
             Command::Lab(args) => lab::run(args),

@@ -7,11 +7,11 @@ use std::time::SystemTime;
 use anyhow::{Result, bail, ensure};
 use safelog::DisplayRedacted;
 use serde_json::json;
-use tearless_client::wallet::{self, Entry, Reason, Storage};
-use tearless_daemon::{
-    Controller, Grant, WalletPlace, granting_sockets, has_control_port, parse_circuit,
-};
-use tor_hscrypto::pk::HsId;
+use tearless_daemon::{Controller, Grant, parse_circuit};
+use tearless_onion::HsId;
+use tearless_onion::wallet::{self, Entry, Reason, Storage};
+use tearless_torrc::key_text::parse_address;
+use tearless_torrc::locate::{WalletPlace, granting_sockets, has_control_port};
 
 /// Manage Onion Pass
 #[derive(Debug, clap::Args)]
@@ -192,5 +192,5 @@ fn kept_by(entry: &Entry, storage: &Storage) -> Option<&'static str> {
 }
 
 fn onion_address(text: &str) -> Result<HsId, &'static str> {
-    tearless_daemon::parse_address(text).ok_or("that is not an onion address")
+    parse_address(text).ok_or("that is not an onion address")
 }

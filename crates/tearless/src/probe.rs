@@ -11,12 +11,12 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 use clap::value_parser;
-use tearless_circuits::Network;
-use tearless_client::{Client, PassConfig};
-use tearless_daemon::Visitor;
+use tearless_onion::wallet::{Spending, Storage};
+use tearless_onion::{IsolationToken, Tor};
 use tearless_timing::steps;
+use tearless_torrc::locate::Visitor;
 use tokio::runtime::Runtime;
-use tokio::time::{Instant, sleep, timeout_at};
+use tokio::time::{Instant, sleep, timeout};
 
 use findings::{Findings, Status, Visit};
 use home::Home;
@@ -93,38 +93,38 @@ fn probe(args: &Args) -> Result<Findings> {
     for warning in &visitor.key_warnings {
         let _ = writeln!(io::stderr(), "tearless: {warning}");
     }
-    let home = Home::enter(args.data_directory.as_deref(), &visitor.network.authorities)?;
+    let mut config = visitor.config;
+    let home = Home::enter(args.data_directory.as_deref(), &config.authorities)?;
+    config.data_directory = home.path().into();
+    config.cache_directory = None;
+    config.connect_timeout = args.timeout;
+    // It visits as a stranger: it spends no pass, and leaves no record of the service on disk.
+    config.pass_spending = Spending::Never;
+    config.pass_storage = Storage::Memory;
+
     let runtime = Runtime::new()?;
     let findings = runtime.block_on(async {
-        let network = Network::new(tearless_circuits::Config {
-            data_directory: home.path().into(),
-            cache_directory: home.path().into(),
-            ..visitor.network
-        })?;
-        // A stranger's visit: it spends no pass, and leaves no record of the service on disk.
-        let passes = PassConfig::off();
-        let config = tearless_client::Config { timeout: args.timeout, passes, ..visitor.client };
-        let client = Client::new(network.clone(), config);
-        visitor.keys.into_iter().for_each(|(address, key)| client.set_key(address, Some(key)));
-        let findings = measure(args, &network, &client).await;
-        network.save_for_exit();
-        findings
+        let tor = Tor::with_lock(config, home.lock())?;
+        for (address, key) in visitor.keys {
+            tor.set_client_key(address, Some(key));
+        }
+        measure(args, &tor).await
     });
     runtime.shutdown_timeout(Duration::from_secs(1));
     findings
 }
 
-async fn measure(args: &Args, network: &Network, client: &Client) -> Result<Findings> {
-    let bootstrap = join(network, args.timeout).await?;
+async fn measure(args: &Args, tor: &Tor) -> Result<Findings> {
+    let bootstrap = join(tor, args.timeout).await?;
     let mut visits = Vec::new();
     for number in 1..=args.count {
         if number > 1 {
             sleep(args.interval).await;
         }
         if !args.keep_descriptor {
-            client.forget_descriptor(args.target.address).await;
+            tor.inspect().forget_descriptor(args.target.address).await;
         }
-        let visit = visit(network, client, args).await;
+        let visit = visit(tor, args).await;
         if args.count > 1 && !args.json {
             let _ = writeln!(io::stderr(), "Visit {number} {visit}");
         }
@@ -133,31 +133,33 @@ async fn measure(args: &Args, network: &Network, client: &Client) -> Result<Find
     Ok(Findings { target: args.target, bootstrap, visits, slow: args.slow })
 }
 
-/// Starts `network`, and says how long it took to have a circuit.
-async fn join(network: &Network, patience: Duration) -> Result<Duration> {
-    let mut events = network.events().subscribe();
+/// Waits until `tor` has a circuit, and says how long that took.
+async fn join(tor: &Tor, limit: Duration) -> Result<Duration> {
     let began = Instant::now();
-    tokio::spawn(network.clone().run());
-    while network.bootstrap_phase().percent < 100 {
-        if timeout_at(began + patience, events.recv()).await.is_err() {
-            let phase = network.bootstrap_phase();
-            bail!(
-                "could not join the Tor network in {patience:?}, and got as far as {}% ({}); check \
-                 this machine's connection and clock, or raise --timeout",
-                phase.percent,
-                phase.summary
-            );
-        }
+    if timeout(limit, tor.bootstrapped()).await.is_err() {
+        let phase = tor.inspect().bootstrap_phase();
+        bail!(
+            "could not join the Tor network in {limit:?}, and got as far as {}% ({}); check this \
+             machine's connection and clock, or raise --timeout",
+            phase.percent,
+            phase.summary
+        );
     }
     Ok(began.elapsed())
 }
 
-async fn visit(network: &Network, client: &Client, Args { target, timeout, .. }: &Args) -> Visit {
-    let mut events = network.events().subscribe();
+async fn visit(tor: &Tor, args: &Args) -> Visit {
+    let mut events = tor.events();
     let began = Instant::now();
-    let outcome = client.visit(target.address, target.port).await;
+    let host = args.target.hostname();
+    let outcome = tor.connect(&host, args.target.port, IsolationToken::single_use()).await;
     let took = began.elapsed();
-    let events = steps::drain(&mut events);
-    let (steps, setbacks) = (steps::waterfall(&events), steps::setbacks(&events));
-    Visit { took, failure: outcome.err(), was_cut_short: took >= *timeout, steps, setbacks }
+    let events: Vec<_> = std::iter::from_fn(|| events.try_next()).collect();
+    Visit {
+        took,
+        failure: outcome.err(),
+        was_cut_short: took >= args.timeout,
+        steps: steps::waterfall(&events),
+        setbacks: steps::setbacks(&events),
+    }
 }

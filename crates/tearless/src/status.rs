@@ -1,4 +1,5 @@
-//! `tearless status`: asks a running daemon how its services are doing.
+//! The commands that use a running daemon's status socket. `tearless status` asks how its services
+//! are doing, and `tearless disconnect` ends the circuits of one service's visitors.
 
 use std::io::{self, ErrorKind, Write};
 use std::path::{Path, PathBuf};
@@ -8,7 +9,7 @@ use std::time::{Duration, SystemTime};
 use anyhow::{Result, bail};
 use tearless_daemon::status::{Report, Reports, ServiceReport, State};
 
-use crate::serve;
+use crate::{key, serve};
 
 /// Where our Debian package and tor's keep their data.
 const SYSTEM_DIRECTORIES: [&str; 2] = ["/var/lib/tearless", "/var/lib/tor"];
@@ -30,9 +31,22 @@ pub struct Args {
     json: bool,
 }
 
+/// End the open circuits of one service's visitors, as after deleting a client's key
+#[derive(clap::Args)]
+#[command(
+    after_help = "Client keys that have been deleted are revoked first. Every other visitor \
+                        can come back at once. Run it as the daemon's user, or as root."
+)]
+pub struct Disconnect {
+    /// The service's onion address, or its HiddenServiceDir
+    service: PathBuf,
+    #[command(flatten)]
+    daemon: WhichDaemon,
+}
+
 /// The flags that pick a running daemon.
 #[derive(clap::Args)]
-pub struct WhichDaemon {
+struct WhichDaemon {
     /// The daemon's torrc [default: look in the usual places]
     #[arg(short = 'f', long = "torrc-file", value_name = "TORRC")]
     torrc: Option<PathBuf>,
@@ -45,7 +59,7 @@ pub struct WhichDaemon {
 }
 
 impl WhichDaemon {
-    pub fn connect(&self) -> Result<Reports> {
+    fn connect(&self) -> Result<Reports> {
         find(&places(self)?)
     }
 }
@@ -62,16 +76,26 @@ pub fn run(args: Args) -> ExitCode {
     }
 }
 
+/// A circuit names no client, so after a revocation this is the only way to end that client's.
+pub fn disconnect(Disconnect { service, daemon }: Disconnect) -> Result<()> {
+    let address = key::address_of(&service)?;
+    let count = daemon.connect()?.disconnect_visitors(address)?;
+    let noun = if count == 1 { "circuit" } else { "circuits" };
+    Ok(writeln!(io::stdout(), "Ended {count} {noun}.")?)
+}
+
 /// Returns the worst state.
 fn show(args: &Args) -> Result<Option<State>> {
     let mut reports = args.daemon.connect()?;
     let mut shown = None;
     loop {
         let report = reports.receive()?;
-        let timeless = Some(Report { uptime_seconds: 0, ..report.clone() }.to_json());
-        if std::mem::replace(&mut shown, timeless.clone()) == timeless {
+        // The uptime always changes, and is no reason to report again.
+        let without_uptime = Report { uptime_seconds: 0, ..report.clone() }.to_json();
+        if shown.as_ref() == Some(&without_uptime) {
             continue;
         }
+        shown = Some(without_uptime);
         let now = humantime::format_rfc3339_seconds(SystemTime::now());
         let text = match (args.json, args.watch) {
             (true, _) => report.to_json() + "\n",
@@ -92,7 +116,7 @@ fn places(args: &WhichDaemon) -> Result<Vec<PathBuf>> {
     }
     let torrc = args.torrc.as_deref();
     let defaults = args.defaults_torrc.as_deref();
-    let configured = tearless_daemon::data_directory(torrc, defaults);
+    let configured = tearless_torrc::locate::data_directory(torrc, defaults);
     if torrc.or(defaults).is_some() {
         return Ok(vec![configured?]);
     }

@@ -8,8 +8,8 @@ use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use data_encoding::HEXLOWER;
-use tearless_dir::Authorities;
 use tearless_host::file::{self, Locked};
+use tearless_onion::config::Authorities;
 
 /// This user's directory for `command`, if the user has a home.
 pub fn directory(command: &str) -> Option<PathBuf> {
@@ -20,9 +20,10 @@ pub fn directory(command: &str) -> Option<PathBuf> {
 
 /// The directory within it for one network. Each network has its own guards.
 pub fn for_network(command: &str, authorities: &Authorities) -> Option<PathBuf> {
-    let network = match authorities.signers == Authorities::public().signers {
-        true => "public".to_owned(),
-        false => HEXLOWER.encode(&authorities.signers.iter().min()?[..8]),
+    let network = if authorities.signers == Authorities::public().signers {
+        "public".to_owned()
+    } else {
+        HEXLOWER.encode(&authorities.signers.iter().min()?[..8])
     };
     Some(directory(command)?.join(network))
 }

@@ -286,7 +286,7 @@ impl Network {
             lock(&self.0.circuits).add(circuit);
         }
         if let Some(relay) = link.peer().identity {
-            lock(&self.0.refusals).note(relay, created.as_ref().map(drop));
+            self.link_state().note_answer(relay, created.as_ref().map(drop));
         }
         created
     }

@@ -44,6 +44,32 @@ impl LinkState<'_> {
         self.0.links.history().is_busy
     }
 
+    /// Whether dialling has been turned off.
+    pub fn is_offline(&self) -> bool {
+        *self.0.context.offline.borrow()
+    }
+
+    /// Ends once, after this call, dialling is turned on or off or a circuit finds a guard that
+    /// refuses or is paced. Those two end with time alone, and nothing tells of that.
+    pub fn changed(&self) -> impl Future<Output = ()> + use<> {
+        let mut offline = self.0.context.offline.subscribe();
+        let mut trouble = self.0.link_trouble.subscribe();
+        async move {
+            tokio::select! {
+                _ = offline.changed() => {}
+                _ = trouble.changed() => {}
+            }
+        }
+    }
+
+    /// Takes in how the first hop `relay` answered a request for a circuit.
+    pub(super) fn note_answer(&self, relay: RelayIdentity, answer: Result<(), &Error>) {
+        lock(&self.0.refusals).note(relay, answer);
+        if self.refusing_guards() > 0 || self.paced_for().is_some() {
+            self.0.link_trouble.send_replace(());
+        }
+    }
+
     /// The bytes of cells that all links have carried.
     pub fn traffic(&self) -> Traffic {
         self.0.context.meter.traffic()

@@ -1,20 +1,19 @@
-//! ADD_ONION and DEL_ONION (control-spec, sections 3.27 and 3.28).
+//! ADD_ONION and DEL_ONION (<https://spec.torproject.org/control-spec/commands.html#add_onion>).
 //!
 //! Most arguments are a service's torrc options under shorter names, and are judged as those are.
 
-use data_encoding::{BASE64, BASE64_NOPAD};
-use tearless_dir::key_file;
-use tearless_proto::onion::ClientPublicKey;
-use tearless_service::{OpenError, Service};
+use data_encoding::BASE64;
+use tearless_onion::HostError;
+use tearless_onion::keys::{ClientPublicKey, IdentityKey};
+use tearless_onion::service::Identity;
+use tearless_torrc::key_text::{bare, parse_address};
 use tearless_torrc::{controller, key_text};
 use zeroize::Zeroizing;
 
-use super::commands::Session;
+use super::context::Context;
 use super::reply::{Code, Line, Reply};
-use super::syntax::{Command, Options};
-use super::{bare, parse_address};
-use crate::daemon::services::{Collision, Entry, Owner};
-use crate::roles;
+use super::syntax::{Command, Options, decode_secret};
+use crate::services::{Hosted, Owner};
 
 const KEY_TYPE: &str = "ED25519-V3";
 
@@ -37,45 +36,51 @@ pub(super) const ARGUMENTS: [&str; 14] = [
 pub(super) const FLAGS: [&str; 5] =
     ["DiscardPK", "Detach", "MaxStreamsCloseCircuit", "V3Auth", "NonAnonymous"];
 
-pub(super) fn add(session: &mut Session<'_>, command: &Command<'_>) -> Result<Reply, Reply> {
-    let daemon = &session.server.daemon;
+/// The service belongs to `owner`, unless it is detached.
+pub(super) fn add(command: &Command<'_>, context: &Context, owner: Owner) -> Result<Reply, Reply> {
     let ([key], options) = command.with_options(&ARGUMENTS)?;
     let flags = flags(&options)?;
-    let running = daemon.current.config();
     let has = |flag| flags.contains(&flag);
-    let mut wanted = settings(&options, command)?;
-    wanted.options.max_streams_close_circuit = has("MaxStreamsCloseCircuit");
-    wanted.authorized_clients = audience(&options, has("V3Auth"))?;
-    if has("NonAnonymous") != running.single_onion {
-        let mode = if running.single_onion { "non-anonymous" } else { "anonymous" };
+    let mut config = settings(&options, command)?.service_config();
+    config.max_streams_close_circuit = has("MaxStreamsCloseCircuit");
+    config.authorized_clients = authorized_clients(&options, has("V3Auth"))?;
+    let is_single_onion = context.config.get().single_onion;
+    if has("NonAnonymous") != is_single_onion {
+        let mode = if is_single_onion { "non-anonymous" } else { "anonymous" };
         return Err(bad(format!("Tor is in {mode} hidden service mode")));
     }
-    let (secret, is_new) = secret_key(key)?;
+    let given = given_key(key)?;
+    let shows_key = given.is_none() && !has("DiscardPK");
+    let key = given.unwrap_or_else(IdentityKey::generate);
+    config.identity = Identity::Ephemeral(key.clone());
 
-    let config = tearless_service::Config { directory: None, ..roles::service(&running, &wanted) };
-    let service = Service::ephemeral(&secret, config.clone(), daemon.network.clone());
-    let service = service.map_err(|error| match error {
-        OpenError::NoKey => Reply::new(Code::Failed, "Failed to generate onion address"),
+    let owner = if has("Detach") { Owner::Detached } else { owner };
+    let address = context.services.add(config, owner).map_err(|error| match error {
+        HostError::AddressInUse => Reply::new(Code::Unspecified, "Onion address collision"),
         other => Reply::new(Code::Failed, format!("Failed to add Onion Service: {other}")),
     })?;
-    let mut lines = vec![format!("ServiceID={}", bare(service.address()))];
-    let owner = if has("Detach") { Owner::Detached } else { session.owner };
-    let added = daemon.services.add(Entry::new(service, owner, config));
-    added.map_err(|Collision| Reply::new(Code::Unspecified, "Onion address collision"))?;
 
-    if is_new && !has("DiscardPK") {
-        let encoded = Zeroizing::new(BASE64.encode(&*secret));
+    let mut lines = vec![format!("ServiceID={}", bare(address))];
+    if shows_key {
+        let encoded = Zeroizing::new(BASE64.encode(key.expanded()));
         lines.push(["PrivateKey=", KEY_TYPE, ":", &encoded].concat());
     }
     lines.extend(values(&options, "ClientAuthV3").map(|key| format!("ClientAuthV3={key}")));
     Ok(Reply::ok().after(lines.into_iter().map(Line::Text)))
 }
 
-pub(super) fn delete(session: &mut Session<'_>, command: &Command<'_>) -> Result<Reply, Reply> {
+/// Only a service of `owner`, or a detached one, can be removed.
+pub(super) fn delete(
+    command: &Command<'_>,
+    context: &Context,
+    owner: Owner,
+) -> Result<Reply, Reply> {
     let [id] = command.exactly(["one service id"])?;
     let address = parse_address(id).ok_or_else(|| bad("Malformed Onion Service id"))?;
-    let may_remove = |owner| owner == session.owner || owner == Owner::Detached;
-    if session.server.daemon.services.remove(|owner, other| other == address && may_remove(owner)) {
+    let is_meant = |hosted: &Hosted| {
+        hosted.service.address() == address && [owner, Owner::Detached].contains(&hosted.owner)
+    };
+    if context.services.remove(is_meant) {
         Ok(Reply::ok())
     } else {
         Err(Reply::new(Code::UnknownEntity, "Unknown Onion Service id"))
@@ -98,6 +103,7 @@ fn flags(options: &Options<'_>) -> Result<Vec<&'static str>, Reply> {
     values(options, "Flags").flat_map(|list| list.split(',')).map(find).collect()
 }
 
+/// Reads the arguments that are torrc options.
 fn settings(
     options: &Options<'_>,
     command: &Command<'_>,
@@ -108,7 +114,8 @@ fn settings(
         let value = if is_port { value.replacen(',', " ", 1) } else { value.into() }.into_bytes();
         let line = controller::setting(&format!("HiddenService{argument}"), value);
         let Some(line) = line else { continue };
-        // Alone, `application` would be refused for want of another argument.
+        // Each is first judged alone, so that the reply can name it as tor does. `OnionPass` cannot
+        // be, since `application` is valid only beside `ExportCircuitID`.
         if argument != "OnionPass" && controller::service(std::slice::from_ref(&line)).is_err() {
             return Err(bad(format!(
                 "Invalid {}",
@@ -122,7 +129,7 @@ fn settings(
 }
 
 /// Keys without the flag, or the flag without keys, must not make a public service.
-fn audience(
+fn authorized_clients(
     options: &Options<'_>,
     is_private: bool,
 ) -> Result<Option<Vec<ClientPublicKey>>, Reply> {
@@ -138,27 +145,17 @@ fn audience(
     }
 }
 
-/// The expanded key, and whether it is new.
-fn secret_key(word: &str) -> Result<(Zeroizing<[u8; 64]>, bool), Reply> {
+/// `None` if the controller asks for a new key.
+fn given_key(word: &str) -> Result<Option<IdentityKey>, Reply> {
     let (kind, blob) = word.split_once(':').ok_or_else(|| bad("Invalid key type/blob"))?;
     let is = |text: &str, name| text.eq_ignore_ascii_case(name);
     if is(kind, "NEW") && (is(blob, "BEST") || is(blob, KEY_TYPE)) {
-        let file = key_file::generate_ed25519(&mut tearless_host::key_rng());
-        let mut key = Zeroizing::new([0; 64]);
-        key.copy_from_slice(&file[file.len() - 64..]);
-        Ok((key, true))
-    } else if is(kind, KEY_TYPE) {
-        let key = decode_secret(blob).ok_or_else(|| bad("Failed to decode ED25519-V3 key"))?;
-        Ok((key, false))
-    } else {
-        Err(Reply::new(Code::BadArgument, "Invalid key type"))
+        return Ok(None);
     }
-}
-
-/// Base64, padded or not.
-pub(super) fn decode_secret<const N: usize>(text: &str) -> Option<Zeroizing<[u8; N]>> {
-    let text = text.trim_end_matches('=').as_bytes();
-    let mut key = Zeroizing::new([0; N]);
-    let fits = BASE64_NOPAD.decode_len(text.len()) == Ok(N);
-    (fits && BASE64_NOPAD.decode_mut(text, &mut *key).is_ok()).then_some(key)
+    if !is(kind, KEY_TYPE) {
+        return Err(Reply::new(Code::BadArgument, "Invalid key type"));
+    }
+    let expanded = decode_secret(blob).ok_or_else(|| bad("Failed to decode ED25519-V3 key"))?;
+    let degenerate = || Reply::new(Code::Failed, "Failed to generate onion address");
+    IdentityKey::from_expanded(&expanded).ok_or_else(degenerate).map(Some)
 }

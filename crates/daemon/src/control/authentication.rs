@@ -1,28 +1,84 @@
-//! PROTOCOLINFO, AUTHCHALLENGE and AUTHENTICATE (control-spec, sections 3.21, 3.24 and 3.5).
+//! PROTOCOLINFO, AUTHCHALLENGE and AUTHENTICATE, and the cookie that both ends prove they know
+//! (<https://spec.torproject.org/control-spec/commands.html#authchallenge>).
 
+use std::fs::File;
+use std::io::{self, Read};
 use std::os::unix::ffi::OsStrExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use aws_lc_rs::constant_time::verify_slices_are_equal;
-use aws_lc_rs::hmac::Tag;
+use aws_lc_rs::hmac::{Context, HMAC_SHA256, Key, Tag};
 use data_encoding::HEXUPPER;
+use rand::Rng;
+use tearless_torrc::HashedPassword;
+use zeroize::Zeroizing;
 
-use super::HashedPassword;
-use super::cookie::{self, Cookie};
 use super::reply::{Code, Line, Reply};
 use super::syntax::{self, BadString, Command};
 
+const SERVER_KEY: &[u8] = b"Tor safe cookie authentication server-to-controller hash";
+const CONTROLLER_KEY: &[u8] = b"Tor safe cookie authentication controller-to-server hash";
+
+/// The secret in `CookieAuthFile`. It is boxed, so that moving it leaves no copy.
+pub(super) struct Cookie(Box<Zeroizing<[u8; 32]>>);
+
+/// The hashes by which each end shows that it knows the cookie.
+pub(super) struct Proofs {
+    pub(super) server: Tag,
+    pub(super) controller: Tag,
+}
+
+impl Cookie {
+    pub(super) fn generate() -> Self {
+        let mut cookie = Self(Box::default());
+        tearless_host::key_rng().fill_bytes(cookie.0.as_mut_slice());
+        cookie
+    }
+
+    pub(super) fn read(path: &Path) -> io::Result<Self> {
+        let mut file = tearless_host::file::open(path, File::options().read(true))?;
+        let mut cookie = Self(Box::default());
+        if file.metadata()?.len() != cookie.0.len() as u64 {
+            return Err(io::Error::other("it is not 32 bytes long"));
+        }
+        file.read_exact(cookie.0.as_mut_slice())?;
+        Ok(cookie)
+    }
+
+    pub(super) fn as_bytes(&self) -> &[u8] {
+        self.0.as_slice()
+    }
+
+    pub(super) fn proofs(&self, controller_nonce: &[u8], server_nonce: &[u8]) -> Proofs {
+        let prove = |key| {
+            let mut mac = Context::with_key(&Key::new(HMAC_SHA256, key));
+            for part in [self.as_bytes(), controller_nonce, server_nonce] {
+                mac.update(part);
+            }
+            mac.sign()
+        };
+        Proofs { server: prove(SERVER_KEY), controller: prove(CONTROLLER_KEY) }
+    }
+}
+
+pub(super) fn random_nonce() -> [u8; 32] {
+    let mut nonce = [0; 32];
+    tearless_host::key_rng().fill_bytes(&mut nonce);
+    nonce
+}
+
 /// What a controller may show. With none of these, it need only ask.
-pub(super) struct Credentials {
-    pub cookie: Option<(Arc<Cookie>, PathBuf)>,
-    pub(crate) passwords: Vec<HashedPassword>,
+pub(crate) struct Credentials {
+    /// The cookie, and the file in which controllers find it.
+    pub(super) cookie: Option<(Arc<Cookie>, PathBuf)>,
+    pub(super) passwords: Vec<HashedPassword>,
 }
 
 /// How far one controller has come.
 #[derive(Default)]
 pub(super) struct Authentication {
-    pub is_done: bool,
+    pub(super) is_done: bool,
     asked_protocol_info: bool,
     /// The one answer that AUTHENTICATE accepts after a challenge.
     expected_proof: Option<Tag>,
@@ -65,12 +121,16 @@ impl Authentication {
         if command.words()?.iter().any(|version| version.parse::<u32>().is_err()) {
             return Err(Reply::new(Code::BadArgument, "A version is a number"));
         }
-        let methods = [
-            (credentials.is_empty(), "NULL"),
-            (credentials.cookie.is_some(), "COOKIE,SAFECOOKIE"),
-            (!credentials.passwords.is_empty(), "HASHEDPASSWORD"),
-        ];
-        let methods: Vec<_> = methods.iter().filter(|(on, _)| *on).map(|(_, name)| *name).collect();
+        let mut methods = Vec::new();
+        if credentials.is_empty() {
+            methods.push("NULL");
+        }
+        if credentials.cookie.is_some() {
+            methods.extend(["COOKIE", "SAFECOOKIE"]);
+        }
+        if !credentials.passwords.is_empty() {
+            methods.push("HASHEDPASSWORD");
+        }
         let mut auth = format!("AUTH METHODS={}", methods.join(","));
         if let Some((_, path)) = &credentials.cookie {
             auth += &format!(" COOKIEFILE={}", syntax::quoted(path.as_os_str().as_bytes()));
@@ -99,10 +159,11 @@ impl Authentication {
             BadString::NotHex => Reply::new(Code::BadArgument, "The nonce is not hex"),
             BadString::Malformed => misused(),
         })?;
-        let server_nonce = cookie::nonce();
+        let server_nonce = random_nonce();
         let proofs = cookie.proofs(&nonce, &server_nonce);
         self.expected_proof = Some(proofs.controller);
-        let [hash, nonce] = [proofs.server.as_ref(), &server_nonce].map(|b| HEXUPPER.encode(b));
+        let hash = HEXUPPER.encode(proofs.server.as_ref());
+        let nonce = HEXUPPER.encode(&server_nonce);
         Ok(Reply::new(Code::Ok, format!("AUTHCHALLENGE SERVERHASH={hash} SERVERNONCE={nonce}")))
     }
 

@@ -1,18 +1,19 @@
-//! Circuits and streams as controllers read them, and CLOSECIRCUIT (control-spec, sections 4.1.1,
-//! 4.1.2 and 3.14).
+//! Circuits and streams as controllers read them, and CLOSECIRCUIT
+//! (<https://spec.torproject.org/control-spec/replies.html>).
 
 use data_encoding::HEXUPPER;
-use tearless_channel::events::{CircuitChange, CircuitStatus, StreamChange, StreamStatus};
-use tearless_channel::{Circuit, Error, Role};
-use tearless_circuits::Network;
-use tearless_proto::RelayIdentity;
+use tearless_onion::config::RelayIdentity;
+use tearless_onion::events::{
+    CircuitChange, CircuitStatus, EndReason, NetworkError, Role, StreamChange, StreamStatus,
+};
+use tearless_onion::inspect::{CircuitInfo, Inspector};
+use tearless_torrc::key_text::bare;
+use tearless_torrc::quote;
 
-use super::bare;
 use super::reply::{Code, Reply};
 use super::syntax::Command;
-use crate::daemon::Daemon;
 
-/// By their numbers in an END message, from 1.
+/// The names of the reasons in an END message, in the order of their numbers, which start at 1.
 const END_REASONS: [&str; 14] = [
     "MISC",
     "RESOLVEFAILED",
@@ -30,19 +31,18 @@ const END_REASONS: [&str; 14] = [
     "NOTDIRECTORY",
 ];
 
-pub(super) fn close(command: &Command<'_>, daemon: &Daemon) -> Result<Reply, Reply> {
+pub(super) fn close(command: &Command<'_>, inspector: &Inspector) -> Result<Reply, Reply> {
     let words = command.words()?;
     let (word, flags) = words.split_first().ok_or_else(|| command.misused("give a circuit"))?;
-    let mut circuits = daemon.network.circuits().into_iter();
-    let (id, circuit) = circuits.find(|(id, _)| word.parse() == Ok(*id)).ok_or_else(|| {
-        Reply::new(Code::UnknownEntity, format!("Unknown circuit {}", tearless_torrc::quote(word)))
-    })?;
-    let is_used = || {
-        circuit.role() == Role::ServiceRendezvous
-            || daemon.client.streams().iter().any(|stream| stream.circuit == Some(id))
+    let circuit = inspector.circuits().into_iter().find(|circuit| word.parse() == Ok(circuit.id));
+    let Some(circuit) = circuit else {
+        return Err(Reply::new(Code::UnknownEntity, format!("Unknown circuit {}", quote(word))));
     };
-    if !(flags.iter().any(|flag| flag.eq_ignore_ascii_case("IfUnused")) && is_used()) {
-        circuit.close();
+    let only_if_unused = flags.iter().any(|flag| flag.eq_ignore_ascii_case("IfUnused"));
+    let is_used = circuit.role == Role::ServiceRendezvous
+        || inspector.streams().iter().any(|stream| stream.circuit == Some(circuit.id));
+    if !(only_if_unused && is_used) {
+        inspector.close_circuit(circuit.id);
     }
     Ok(Reply::ok())
 }
@@ -52,19 +52,23 @@ pub(super) fn relay_name(relay: &RelayIdentity) -> String {
 }
 
 /// A line of `circuit-status`, with one field of our own.
-pub(super) fn status(circuit: &Circuit) -> String {
-    let hops: Vec<_> = circuit.hops().iter().map(ToString::to_string).collect();
-    let state = match hops.len() {
-        0 => "LAUNCHED",
-        made if made < circuit.path().len() => "EXTENDED",
-        _ => "BUILT",
+pub(super) fn status(circuit: &CircuitInfo) -> String {
+    let state = if circuit.path.is_empty() {
+        "LAUNCHED"
+    } else if circuit.is_built {
+        "BUILT"
+    } else {
+        "EXTENDED"
     };
-    let path = circuit.path().iter().take(hops.len()).map(|relay| relay.identity());
-    let mut line = describe(circuit.id(), state, path, circuit.role());
-    line.extend(circuit.service().map(|address| format!(" REND_QUERY={}", bare(address))));
-    let created = humantime::format_rfc3339_micros(circuit.created()).to_string();
+    let mut line = describe(circuit.id, state, &circuit.path, circuit.role);
+    if let Some(address) = circuit.service {
+        line += &format!(" REND_QUERY={}", bare(address));
+    }
+    let created = humantime::format_rfc3339_micros(circuit.created).to_string();
     line += &format!(" TIME_CREATED={}", created.trim_end_matches('Z'));
-    line.extend((!hops.is_empty()).then(|| format!(" HOP_CRYPTO={}", hops.join(","))));
+    if !circuit.hop_crypto.is_empty() {
+        line += &format!(" HOP_CRYPTO={}", circuit.hop_crypto.join(","));
+    }
     line
 }
 
@@ -77,18 +81,13 @@ pub(super) fn change(CircuitChange { id, role, path, status }: &CircuitChange) -
         CircuitStatus::Failed(error) => ("FAILED", Some(error)),
         CircuitStatus::Closed(error) => ("CLOSED", Some(error)),
     };
-    let mut line = describe(*id, state, path.iter(), *role);
+    let mut line = describe(*id, state, path, *role);
     line.extend(cause.map(|error| format!(" REASON={}", reason(error))));
     line
 }
 
-fn describe<'a>(
-    id: u64,
-    state: &str,
-    path: impl Iterator<Item = &'a RelayIdentity>,
-    role: Role,
-) -> String {
-    let path = path.map(relay_name).collect::<Vec<_>>().join(",");
+fn describe(id: u64, state: &str, path: &[RelayIdentity], role: Role) -> String {
+    let path = path.iter().map(relay_name).collect::<Vec<_>>().join(",");
     let space = if path.is_empty() { "" } else { " " };
     let flags = match role {
         Role::Exit => "",
@@ -109,17 +108,22 @@ fn describe<'a>(
     format!("{id} {state}{space}{path}{flags} PURPOSE={purpose}")
 }
 
-fn reason(error: &Error) -> &'static str {
+fn reason(error: &NetworkError) -> &'static str {
     match error {
-        Error::Link(_) => "CHANNEL_CLOSED",
-        Error::Violation(_) => "TORPROTOCOL",
-        Error::Path(_) | Error::NotPostQuantum => "NOPATH",
-        Error::Destroyed => "DESTROYED",
-        Error::Closed => "FINISHED",
-        Error::Overloaded => "RESOURCELIMIT",
-        Error::Timeout => "TIMEOUT",
+        NetworkError::Link(_) => "CHANNEL_CLOSED",
+        NetworkError::Violation(_) => "TORPROTOCOL",
+        NetworkError::Path(_) | NetworkError::NotPostQuantum => "NOPATH",
+        NetworkError::Destroyed => "DESTROYED",
+        NetworkError::Closed => "FINISHED",
+        NetworkError::Overloaded => "RESOURCELIMIT",
+        NetworkError::Timeout => "TIMEOUT",
         _ => "INTERNAL",
     }
+}
+
+fn end_reason(EndReason(number): EndReason) -> &'static str {
+    let index = usize::from(number).checked_sub(1);
+    index.and_then(|index| END_REASONS.get(index).copied()).unwrap_or("MISC")
 }
 
 /// A line of `stream-status`, or the text of a STREAM event.
@@ -127,10 +131,10 @@ pub(super) fn stream(stream: &StreamChange) -> String {
     let (state, cause) = match stream.status {
         StreamStatus::New => (if stream.is_lookup { "NEWRESOLVE" } else { "NEW" }, None),
         StreamStatus::Succeeded => ("SUCCEEDED", None),
-        StreamStatus::Failed(reason) => ("FAILED", Some(usize::from(reason.0).wrapping_sub(1))),
+        StreamStatus::Failed(reason) => ("FAILED", Some(end_reason(reason))),
         StreamStatus::Closed => ("CLOSED", None),
     };
-    let cause = cause.map(|index| format!(" REASON={}", END_REASONS.get(index).unwrap_or(&"MISC")));
+    let cause = cause.map(|reason| format!(" REASON={reason}"));
     // A page chooses the host, and a space or a quote in it would start a field.
     let is_plain = |c: char| c.is_ascii_alphanumeric() || ".-_:".contains(c);
     let host = stream.host.replace(|c| !is_plain(c), "?");
@@ -142,11 +146,12 @@ pub(super) fn stream(stream: &StreamChange) -> String {
 }
 
 /// `entry-guards`: the first hops of the open circuits.
-pub(super) fn guards(network: &Network) -> Vec<String> {
-    let circuits = network.circuits();
-    let guarded = circuits.iter().filter(|(_, circuit)| circuit.hops().len() > 2);
-    let first_hops = guarded.filter_map(|(_, circuit)| circuit.path().first());
-    let mut lines: Vec<_> = first_hops.map(|hop| relay_name(hop.identity()) + " up").collect();
+pub(super) fn guards(inspector: &Inspector) -> Vec<String> {
+    let circuits = inspector.circuits();
+    // A shorter circuit is for the directory, and may start at any relay.
+    let guarded = circuits.iter().filter(|circuit| circuit.hop_crypto.len() > 2);
+    let first_hops = guarded.filter_map(|circuit| circuit.path.first());
+    let mut lines: Vec<_> = first_hops.map(|guard| relay_name(guard) + " up").collect();
     lines.sort();
     lines.dedup();
     lines

@@ -1,4 +1,5 @@
-//! A controller that finds a running daemon by its torrc.
+//! The controller's end of the protocol, for our own commands. It finds a running daemon by its
+//! torrc (<https://spec.torproject.org/control-spec/index.html>).
 
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpStream};
@@ -10,20 +11,18 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use aws_lc_rs::constant_time::verify_slices_are_equal;
 use data_encoding::{HEXUPPER, HEXUPPER_PERMISSIVE};
+use tearless_torrc::key_text::{bare, parse_address};
+use tearless_torrc::{Control, Listen, locate, quote};
 use zeroize::Zeroizing;
 
-use super::cookie::{self, Cookie};
+use super::authentication::{Cookie, random_nonce};
 use super::files;
 use crate::logging::printable;
-use tearless_torrc::Control;
-use tearless_torrc::Listen;
-use tearless_torrc::locate;
-use tearless_torrc::quote;
 
 /// Other users can read a process's arguments, but not its environment.
 const PASSWORD_VARIABLE: &str = "TEARLESS_CONTROL_PASSWORD";
-const PATIENCE: Duration = Duration::from_secs(30);
-/// For a reply, or the list of ports.
+const IO_TIMEOUT: Duration = Duration::from_secs(30);
+/// The most that is read of a reply, or of the list of ports.
 const MAX_BYTES: u64 = 64 * 1024;
 
 trait Stream: Read + Write + Send {}
@@ -47,10 +46,10 @@ impl Controller {
 
     /// Makes the service at the onion `address` issue passes under a new key.
     pub fn rotate_pass_key(&mut self, address: &str) -> Result<()> {
-        let parsed = tearless_torrc::key_text::parse_address(address).with_context(|| {
+        let parsed = parse_address(address).with_context(|| {
             format!("{} is not an onion address; copy it from the hostname file", quote(address))
         })?;
-        self.ask(&format!("ONIONPASS_ROTATE {}", tearless_torrc::key_text::bare(parsed))).map(drop)
+        self.ask(&format!("ONIONPASS_ROTATE {}", bare(parsed))).map(drop)
     }
 
     pub(super) fn connect_to(config: &Control, password: Option<&[u8]>) -> Result<Self> {
@@ -95,7 +94,7 @@ impl Controller {
 
     /// Checks the daemon's proof that it knows the cookie, and returns ours in hex.
     fn challenge(&mut self, cookie: &Cookie) -> Result<String> {
-        let nonce = cookie::nonce();
+        let nonce = random_nonce();
         let reply = self.ask(&format!("AUTHCHALLENGE SAFECOOKIE {}", HEXUPPER.encode(&nonce)))?;
         let field = |name| {
             let hex = reply.split(' ').find_map(|word| word.strip_prefix(name));
@@ -122,11 +121,13 @@ impl Controller {
 pub(super) fn read_reply(input: impl BufRead) -> Result<String> {
     for line in input.take(MAX_BYTES).lines() {
         let line = line.context("no answer from the control port")?;
-        let parts = line.split_at_checked(3).filter(|(code, _)| code.parse::<u16>().is_ok());
-        match parts.and_then(|(code, rest)| Some((code, rest.split_at_checked(1)?))) {
-            Some((_, ("-", _))) => {}
-            Some(("250", (" ", text))) => return Ok(text.into()),
-            Some((code, (" ", text))) => bail!("the daemon refused: {} ({code})", printable(text)),
+        let code = line.get(..3).filter(|code| code.parse::<u16>().is_ok());
+        let separator = line.get(3..4);
+        let text = line.get(4..).unwrap_or_default();
+        match (code, separator) {
+            (Some(_), Some("-")) => {}
+            (Some("250"), Some(" ")) => return Ok(text.into()),
+            (Some(code), Some(" ")) => bail!("the daemon refused: {} ({code})", printable(text)),
             _ => bail!("the answer {} is not from a control port; check the torrc", quote(&line)),
         }
     }
@@ -171,17 +172,56 @@ fn dial(listen: &Listen) -> io::Result<Box<dyn Stream>> {
                 ip if ip.is_ipv4() => Ipv4Addr::LOCALHOST.into(),
                 _ => Ipv6Addr::LOCALHOST.into(),
             };
-            let stream = TcpStream::connect_timeout(&(ip, address.port()).into(), PATIENCE)?;
-            stream.set_read_timeout(Some(PATIENCE))?;
+            let stream = TcpStream::connect_timeout(&(ip, address.port()).into(), IO_TIMEOUT)?;
+            stream.set_read_timeout(Some(IO_TIMEOUT))?;
             Box::new(stream)
         }
         Listen::Unix(path) => {
             let stream = UnixStream::connect(path)?;
-            stream.set_read_timeout(Some(PATIENCE))?;
+            stream.set_read_timeout(Some(IO_TIMEOUT))?;
             Box::new(stream)
         }
     })
 }
 
+/// The fuzzing harness for our own controller, which may have reached an impostor.
 #[cfg(test)]
-pub(super) mod fuzz;
+pub(super) mod fuzz {
+    use tearless_fuzz::{Harness, Input};
+
+    use super::*;
+
+    /// Answers with its bytes, whatever it is asked.
+    struct Impostor(io::Cursor<Vec<u8>>);
+
+    impl Read for Impostor {
+        fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+            self.0.read(buffer)
+        }
+    }
+
+    impl Write for Impostor {
+        fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+            Ok(bytes.len())
+        }
+
+        fn flush(&mut self) -> io::Result<()> {
+            Ok(())
+        }
+    }
+
+    pub(in crate::control) const ANSWERS: Harness = Harness {
+        check: |Input(bytes)| {
+            let impostor = Impostor(io::Cursor::new(bytes.into()));
+            let mut controller = Controller(BufReader::new(Box::new(impostor)));
+            let error = controller.challenge(&Cookie::generate()).expect_err("it lacks the cookie");
+            assert!(!error.to_string().contains(char::is_control), "{error:?}");
+        },
+        seeds: || {
+            tearless_fuzz::texts([
+                "250-a\r\n250 AUTHCHALLENGE SERVERHASH=00 SERVERNONCE=01\r\n",
+                "515 a\n",
+            ])
+        },
+    };
+}

@@ -1,20 +1,18 @@
-//! ONION_CLIENT_AUTH_ADD, _REMOVE and _VIEW (control-spec, sections 3.30 to 3.32).
-
-use std::sync::Arc;
+//! ONION_CLIENT_AUTH_ADD, _REMOVE and _VIEW
+//! (<https://spec.torproject.org/control-spec/commands.html#onion_client_auth_add>).
 
 use data_encoding::BASE64;
-use tearless_proto::onion::ClientKey;
-use tor_hscrypto::pk::HsId;
+use tearless_onion::HsId;
+use tearless_onion::keys::ClientKey;
+use tearless_torrc::key_text::{bare, parse_address};
 use zeroize::Zeroizing;
 
-use super::add_onion::decode_secret;
+use super::context::Context;
 use super::reply::{Code, Line, Reply, unrecognized};
-use super::syntax::Command;
-use super::{bare, parse_address};
-use crate::daemon::Daemon;
-use crate::daemon::keyring::Credential;
+use super::syntax::{Command, decode_secret};
+use crate::keyring::Credential;
 
-pub(super) fn add(command: &Command<'_>, daemon: &Arc<Daemon>) -> Result<Reply, Reply> {
+pub(super) fn add(command: &Command<'_>, context: &Context) -> Result<Reply, Reply> {
     let ([address, key], options) = command.with_options(&["ClientName", "Flags"])?;
     let address = service(address)?;
     let key = client_key(key)?;
@@ -29,34 +27,34 @@ pub(super) fn add(command: &Command<'_>, daemon: &Arc<Daemon>) -> Result<Reply, 
         }
     }
     // A reload must not read the files before this, and apply them after it.
-    daemon.change(|_| {
+    context.config.exclusively(|| {
         if credential.is_permanent {
-            let files = &daemon.current.config().client_keys;
+            let files = &context.config.get().client_keys;
             files.store(address, credential.key.as_bytes()).map_err(|error| {
                 Reply::new(Code::Impossible, format!("Unable to store creds: {error:#}"))
             })?;
         }
-        Ok(match daemon.keyring.set(address, Some(credential)) {
+        Ok(match context.keyring.set(address, Some(credential)) {
             true => Reply::new(Code::Unneeded, "Client for onion existed and replaced"),
             false => Reply::ok(),
         })
     })
 }
 
-pub(super) fn remove(command: &Command<'_>, daemon: &Arc<Daemon>) -> Result<Reply, Reply> {
+pub(super) fn remove(command: &Command<'_>, context: &Context) -> Result<Reply, Reply> {
     let [word] = command.exactly(["one onion address"])?;
     let address = service(word)?;
-    daemon.change(|_| {
-        let removed = daemon.current.config().client_keys.remove(address);
+    context.config.exclusively(|| {
+        let removed = context.config.get().client_keys.remove(address);
         let had_file = removed.map_err(|error| Reply::new(Code::Failed, format!("{error:#}")))?;
-        Ok(match daemon.keyring.set(address, None) || had_file {
+        Ok(match context.keyring.set(address, None) || had_file {
             true => Reply::ok(),
             false => Reply::new(Code::Unneeded, format!("No credentials for \"{word}\"")),
         })
     })
 }
 
-pub(super) fn view(command: &Command<'_>, daemon: &Daemon) -> Result<Reply, Reply> {
+pub(super) fn view(command: &Command<'_>, context: &Context) -> Result<Reply, Reply> {
     let chosen = command.words()?.first().copied().map(service).transpose()?;
     let heading = chosen.map(|address| format!(" {}", bare(address))).unwrap_or_default();
     let describe = |(address, Credential { key, name, is_permanent })| {
@@ -65,7 +63,7 @@ pub(super) fn view(command: &Command<'_>, daemon: &Daemon) -> Result<Reply, Repl
         let flags = if is_permanent { " Flags=Permanent" } else { "" };
         ["CLIENT ", &bare(address), " x25519:", &key, &name, flags].concat()
     };
-    let keys = daemon.keyring.all().into_iter();
+    let keys = context.keyring.all().into_iter();
     let keys = keys.filter(|(address, _)| chosen.is_none_or(|chosen| chosen == *address));
     let mut lines: Vec<_> = keys.map(describe).collect();
     lines.sort();

@@ -1,143 +1,105 @@
-//! Finds what answers each command (control-spec, section 3).
+//! Finds what answers each command (<https://spec.torproject.org/control-spec/commands.html>).
 
-use std::sync::atomic::{AtomicU64, Ordering};
-
-use super::authentication::Authentication;
-use super::descriptors::Errands;
-use super::events::Subscription;
+use super::events::EventType;
+use super::info::FEATURES;
 use super::reply::{Code, Reply, unrecognized};
+use super::session::{Session, Then};
 use super::syntax::Command;
-use super::{Server, add_onion, circuits, client_keys, configuration, info, onion_pass, signals};
-use crate::daemon::services::Owner;
+use super::{add_onion, circuits, client_keys, configuration, info, onion_pass, signals};
 
-/// Both are always on, in tor too.
-pub(super) const FEATURES: [&str; 2] = ["VERBOSE_NAMES", "EXTENDED_EVENTS"];
-
+/// Gives the reply to a command, or the refusal.
 type Handler = fn(&mut Session<'_>, &Command<'_>) -> Result<Reply, Reply>;
 
 pub(super) const COMMANDS: &[(&str, Handler)] = &[
-    ("PROTOCOLINFO", |s, command| s.authentication.protocol_info(command, &s.server.credentials)),
-    ("AUTHCHALLENGE", |s, command| s.authentication.challenge(command, &s.server.credentials)),
-    ("AUTHENTICATE", |s, command| s.authentication.authenticate(command, &s.server.credentials)),
-    ("QUIT", |session, _| {
-        session.then = Then::Close;
-        Ok(Reply::new(Code::Ok, "closing connection"))
+    ("PROTOCOLINFO", |session, command| {
+        session.authentication.protocol_info(command, session.credentials)
     }),
-    ("USEFEATURE", |_, command| use_features(&command.words()?)),
-    ("GETINFO", |session, command| info::get(&command.words()?, session)),
-    ("SETEVENTS", |session, command| session.subscription.choose(&command.words()?)),
+    ("AUTHCHALLENGE", |session, command| {
+        session.authentication.challenge(command, session.credentials)
+    }),
+    ("AUTHENTICATE", |session, command| {
+        session.authentication.authenticate(command, session.credentials)
+    }),
+    ("QUIT", quit),
+    ("USEFEATURE", |_, command| use_features(command)),
+    ("GETINFO", |session, command| info::get(command, session.context, session.owner)),
+    ("SETEVENTS", set_events),
     ("SIGNAL", signals::send),
-    ("GETCONF", |session, command| configuration::get(command, &session.server.daemon.current)),
-    ("SETCONF", reconfigure),
-    ("RESETCONF", reconfigure),
+    ("GETCONF", |session, command| configuration::get(command, &session.context.config)),
+    ("SETCONF", |session, command| configuration::set(command, session.context)),
+    ("RESETCONF", |session, command| configuration::set(command, session.context)),
     ("SAVECONF", |session, command| {
-        let daemon = &session.server.daemon;
-        daemon.change(|_| configuration::save(command, &daemon.current))
+        let config = &session.context.config;
+        config.exclusively(|| configuration::save(command, config))
     }),
-    ("TAKEOWNERSHIP", |session, command| session.own(command, true)),
-    ("DROPOWNERSHIP", |session, command| session.own(command, false)),
-    ("ADD_ONION", add_onion::add),
-    ("DEL_ONION", add_onion::delete),
-    ("ONION_CLIENT_AUTH_ADD", |s, command| client_keys::add(command, &s.server.daemon)),
-    ("ONION_CLIENT_AUTH_REMOVE", |s, command| client_keys::remove(command, &s.server.daemon)),
-    ("ONION_CLIENT_AUTH_VIEW", |s, command| client_keys::view(command, &s.server.daemon)),
-    ("CLOSECIRCUIT", |session, command| circuits::close(command, &session.server.daemon)),
-    ("HSFETCH", |session, command| session.errands.fetch(command, &session.server.daemon)),
-    ("+HSPOST", |session, command| session.errands.post(command, &session.server.daemon)),
-    ("ONIONPASS_GRANT", |session, command| onion_pass::grant(command, &*session.server.passes)),
-    ("ONIONPASS_ROTATE", |session, command| onion_pass::rotate(command, &*session.server.passes)),
+    ("TAKEOWNERSHIP", |session, command| set_ownership(session, command, true)),
+    ("DROPOWNERSHIP", |session, command| set_ownership(session, command, false)),
+    ("ADD_ONION", |session, command| add_onion::add(command, session.context, session.owner)),
+    ("DEL_ONION", |session, command| add_onion::delete(command, session.context, session.owner)),
+    ("ONION_CLIENT_AUTH_ADD", |session, command| client_keys::add(command, session.context)),
+    ("ONION_CLIENT_AUTH_REMOVE", |session, command| client_keys::remove(command, session.context)),
+    ("ONION_CLIENT_AUTH_VIEW", |session, command| client_keys::view(command, session.context)),
+    ("CLOSECIRCUIT", |session, command| circuits::close(command, &session.context.tor.inspect())),
+    ("HSFETCH", |session, command| {
+        session.transfers.fetch(command, &session.context.tor.inspect())
+    }),
+    ("+HSPOST", |session, command| session.transfers.post(command, &session.context.tor.inspect())),
+    ("ONIONPASS_GRANT", |session, command| onion_pass::grant(command, session.issuers)),
+    ("ONIONPASS_ROTATE", |session, command| onion_pass::rotate(command, session.issuers)),
 ];
 
-/// What follows a reply.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Then {
-    Continue,
-    Close,
-    ShutDown,
+/// Any refusal before authentication ends the connection, so that each guess costs a new one.
+pub(super) fn answer(session: &mut Session<'_>, command: &Command<'_>) -> (Reply, Then) {
+    match run(session, command) {
+        Ok(reply) => (reply, std::mem::replace(&mut session.then, Then::Continue)),
+        Err(refusal) if session.is_authenticated() => (refusal, Then::Continue),
+        Err(refusal) => (refusal, Then::Close),
+    }
 }
 
-/// What one controller has established. It ends with the connection, however that ends.
-pub(super) struct Session<'a> {
-    pub server: &'a Server,
-    /// Of the services that it adds.
-    pub owner: Owner,
-    pub then: Then,
-    subscription: &'a Subscription,
-    authentication: Authentication,
-    errands: Errands,
+fn run(session: &mut Session<'_>, command: &Command<'_>) -> Result<Reply, Reply> {
+    if !session.authentication.permits(&command.keyword) {
+        return Err(Reply::new(Code::AuthenticationRequired, "Authentication required."));
+    }
+    match COMMANDS.iter().find(|(keyword, _)| *keyword == command.keyword) {
+        Some((_, handler)) => handler(session, command),
+        None => Err(Reply::new(Code::UnknownCommand, unrecognized("command", &command.keyword))),
+    }
+}
+
+fn quit(session: &mut Session<'_>, _: &Command<'_>) -> Result<Reply, Reply> {
+    session.then = Then::Close;
+    Ok(Reply::new(Code::Ok, "closing connection"))
+}
+
+fn use_features(command: &Command<'_>) -> Result<Reply, Reply> {
+    for word in command.words()? {
+        if !FEATURES.iter().any(|name| name.eq_ignore_ascii_case(word)) {
+            return Err(Reply::new(Code::UnknownEntity, unrecognized("feature", word)));
+        }
+    }
+    Ok(Reply::ok())
+}
+
+/// An unknown name changes nothing.
+fn set_events(session: &mut Session<'_>, command: &Command<'_>) -> Result<Reply, Reply> {
+    let mut types = Vec::new();
+    for word in command.words()? {
+        if !word.eq_ignore_ascii_case("EXTENDED") {
+            let unknown = || Reply::new(Code::UnknownEntity, unrecognized("event", word));
+            types.push(EventType::named(word).ok_or_else(unknown)?);
+        }
+    }
+    session.context.subscribers.set(session.subscription, types);
+    Ok(Reply::ok())
+}
+
+fn set_ownership(
+    session: &mut Session<'_>,
+    command: &Command<'_>,
     owns_daemon: bool,
-}
-
-impl<'a> Session<'a> {
-    pub(super) fn new(server: &'a Server, subscription: &'a Subscription) -> Self {
-        static SESSIONS: AtomicU64 = AtomicU64::new(0);
-        Self {
-            server,
-            owner: Owner::Controller(SESSIONS.fetch_add(1, Ordering::Relaxed)),
-            then: Then::Continue,
-            subscription,
-            authentication: Authentication::default(),
-            errands: Errands::default(),
-            owns_daemon: false,
-        }
-    }
-
-    pub(super) fn is_authenticated(&self) -> bool {
-        self.authentication.is_done
-    }
-
-    /// Any refusal before authentication is the last word: each guess costs a connection.
-    pub(super) fn answer(&mut self, command: &Command<'_>) -> (Reply, Then) {
-        match self.run(command) {
-            Ok(reply) => (reply, std::mem::replace(&mut self.then, Then::Continue)),
-            Err(refusal) if self.is_authenticated() => (refusal, Then::Continue),
-            Err(refusal) => (refusal, Then::Close),
-        }
-    }
-
-    fn run(&mut self, command: &Command<'_>) -> Result<Reply, Reply> {
-        if !self.authentication.permits(&command.keyword) {
-            return Err(Reply::new(Code::AuthenticationRequired, "Authentication required."));
-        }
-        match COMMANDS.iter().find(|(keyword, _)| *keyword == command.keyword) {
-            Some((_, handler)) => handler(self, command),
-            None => {
-                Err(Reply::new(Code::UnknownCommand, unrecognized("command", &command.keyword)))
-            }
-        }
-    }
-
-    fn own(&mut self, command: &Command<'_>, owns: bool) -> Result<Reply, Reply> {
-        command.with_options::<0>(&[])?;
-        self.owns_daemon = owns;
-        Ok(Reply::ok())
-    }
-}
-
-impl Drop for Session<'_> {
-    fn drop(&mut self) {
-        let daemon = &self.server.daemon;
-        self.subscription.replace(Vec::new());
-        daemon.services.remove(|owner, _| owner == self.owner);
-        if self.owns_daemon {
-            daemon.tasks.finish("Owning controller connection has closed");
-        }
-    }
-}
-
-fn reconfigure(session: &mut Session<'_>, command: &Command<'_>) -> Result<Reply, Reply> {
-    let daemon = &session.server.daemon;
-    daemon.change(|change| {
-        let applied = change.apply(configuration::change(command, &daemon.current)?);
-        let refusal =
-            |error| Reply::new(Code::Impossible, format!("Unable to set option: {error:#}"));
-        applied.map(|()| Reply::ok()).map_err(refusal)
-    })
-}
-
-fn use_features(words: &[&str]) -> Result<Reply, Reply> {
-    match words.iter().find(|word| !FEATURES.iter().any(|name| name.eq_ignore_ascii_case(word))) {
-        Some(word) => Err(Reply::new(Code::UnknownEntity, unrecognized("feature", word))),
-        None => Ok(Reply::ok()),
-    }
+) -> Result<Reply, Reply> {
+    command.with_options::<0>(&[])?;
+    session.owns_daemon = owns_daemon;
+    Ok(Reply::ok())
 }

@@ -1,27 +1,28 @@
-//! Reading, changing and saving the configuration (control-spec, sections 3.1 to 3.3 and 3.6).
+//! Reading, changing and saving the configuration: GETCONF, SETCONF, RESETCONF and SAVECONF
+//! (<https://spec.torproject.org/control-spec/commands.html#setconf>).
 
 #[cfg(test)]
 mod tests;
 
 use tearless_torrc::controller::{self, BadChange, BareKey, Change};
-pub(super) use tearless_torrc::controller::{defaults, names};
 use tearless_torrc::{save, unquote};
 
-use super::reply::{Code, Line, Reply, Size, unrecognized};
+use super::context::{ChangeError, Context};
+use super::reply::{Code, Line, Reply, SizeLimit, unrecognized};
 use super::syntax::Command;
-use crate::current::{Candidate, Current, Refusal};
+use crate::running_config::{Refusal, RunningConfig};
 
 /// Far more than a thousand services need, and few enough that comparing them all stays quick.
 const MAX_CHANGES: usize = 10_000;
 
 /// GETCONF gives every value, or else names every unknown key.
-pub(super) fn get(command: &Command<'_>, current: &Current) -> Result<Reply, Reply> {
-    let view = current.view();
+pub(super) fn get(command: &Command<'_>, config: &RunningConfig) -> Result<Reply, Reply> {
+    let snapshot = config.snapshot();
     let mut lines = Vec::new();
     let mut unknown = Vec::new();
-    let mut size = Size::default();
+    let mut size = SizeLimit::default();
     for key in command.words()? {
-        match controller::get(&view, key) {
+        match controller::get(&snapshot, key) {
             Some(values) => {
                 size.add(&values)?;
                 lines.extend(values);
@@ -40,10 +41,20 @@ pub(super) fn get(command: &Command<'_>, current: &Current) -> Result<Reply, Rep
 }
 
 /// SETCONF and RESETCONF. They differ in what a key without a value means: zero, or the default.
-pub(super) fn change(command: &Command<'_>, current: &Current) -> Result<Candidate, Reply> {
+pub(super) fn set(command: &Command<'_>, context: &Context) -> Result<Reply, Reply> {
+    match context.reconfigurer()?.change(parse_change(command)?) {
+        Ok(()) => Ok(Reply::ok()),
+        Err(ChangeError::Refused(refusal)) => Err(refuse(refusal)),
+        Err(ChangeError::Failed(error)) => {
+            Err(Reply::new(Code::Impossible, format!("Unable to set option: {error:#}")))
+        }
+    }
+}
+
+pub(super) fn parse_change(command: &Command<'_>) -> Result<Change, Reply> {
     let assignments = assignments(command.arguments).map_err(|cause| command.misused(&cause))?;
     let bare_key = if command.keyword == "SETCONF" { BareKey::Zero } else { BareKey::Default };
-    let change = Change::new(assignments, bare_key).map_err(|error| match error {
+    Change::new(assignments, bare_key).map_err(|error| match error {
         BadChange::UnknownOption(key) => {
             let cause = format!("Unrecognized option: Unknown option '{key:.80}'.  Failing.");
             Reply::new(Code::UnknownEntity, cause)
@@ -51,15 +62,18 @@ pub(super) fn change(command: &Command<'_>, current: &Current) -> Result<Candida
         BadChange::EmptyServiceDirectory => {
             Reply::new(Code::BadArgument, "Unacceptable option value: a HiddenServiceDir is empty")
         }
-    })?;
-    current.change(change).map_err(|refusal| match refusal {
+    })
+}
+
+pub(super) fn refuse(refusal: Refusal) -> Reply {
+    match refusal {
         Refusal::Invalid(_) => {
             Reply::new(Code::BadArgument, format!("Unacceptable option value: {refusal}"))
         }
         Refusal::NeedsRestart(_) => {
             Reply::new(Code::Impossible, format!("Transition not allowed: {refusal}"))
         }
-    })
+    }
 }
 
 /// `Key`, `Key=word` and `Key="quoted string"`, with spaces between them.
@@ -90,14 +104,14 @@ pub(super) fn assignments(mut rest: &[u8]) -> Result<Vec<(String, Vec<u8>)>, Str
 }
 
 /// SAVECONF.
-pub(super) fn save(command: &Command<'_>, current: &Current) -> Result<Reply, Reply> {
+pub(super) fn save(command: &Command<'_>, config: &RunningConfig) -> Result<Reply, Reply> {
     let forced = command.words()?.iter().any(|word| word.eq_ignore_ascii_case("FORCE"));
-    let saved = match current.torrc_path() {
+    let saved = match config.torrc_path() {
         None => Err("the torrc came from standard input".to_owned()),
-        Some(_) if !forced && !current.can_save() => {
+        Some(_) if !forced && !config.can_save() => {
             Err("that would drop its %include lines, which takes SAVECONF FORCE".to_owned())
         }
-        Some(path) => save::write(&path, &text(current)).map_err(|error| error.to_string()),
+        Some(path) => save::write(&path, &text(config)).map_err(|error| error.to_string()),
     };
     saved.map(|()| Reply::ok()).map_err(|cause| {
         tracing::warn!("Cannot save the configuration: {cause}.");
@@ -106,6 +120,6 @@ pub(super) fn save(command: &Command<'_>, current: &Current) -> Result<Reply, Re
 }
 
 /// `config-text`: what SAVECONF would write.
-pub(super) fn text(current: &Current) -> Vec<String> {
-    current.view().settings.to_torrc()
+pub(super) fn text(config: &RunningConfig) -> Vec<String> {
+    config.snapshot().settings.to_torrc()
 }

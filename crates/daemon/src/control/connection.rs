@@ -1,6 +1,8 @@
-//! One controller, from its first byte to its last.
+//! One controller, from its first byte to its last
+//! (<https://spec.torproject.org/control-spec/protocol-outline.html>).
 
 use std::io;
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures::FutureExt;
@@ -9,22 +11,36 @@ use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep_until, timeout};
 use zeroize::Zeroizing;
 
-use super::Server;
-use super::commands::{Session, Then};
-use super::events::Queued;
+use super::authentication::Credentials;
+use super::commands;
+use super::context::Context;
 use super::reader::{Reader, SHORT_COMMAND_BYTES};
 use super::reply::{Code, Reply};
+use super::session::{Server, Session, Then};
+use super::subscribers::Queued;
 use super::syntax::Command;
+use crate::socket::Socket;
 
-/// After authentication. It is tor's limit.
+/// The limit after authentication, which is tor's.
 pub(super) const MAX_COMMAND_BYTES: usize = 1 << 20;
-const AUTHENTICATION_PATIENCE: Duration = Duration::from_secs(30);
+const AUTHENTICATION_TIMEOUT: Duration = Duration::from_secs(30);
 /// Events go first, but no flood of them keeps a command waiting for longer than this.
 const EVENTS_BETWEEN_COMMANDS: usize = 32;
-const WRITE_PATIENCE: Duration = Duration::from_secs(60);
+const WRITE_TIMEOUT: Duration = Duration::from_secs(60);
+
+/// Answers the controllers that connect to `socket`, for ever.
+pub(crate) async fn accept(socket: Arc<Socket>, context: Arc<Context>, credentials: Credentials) {
+    let inspector = context.tor.inspect();
+    let server = Arc::new(Server::new(context, credentials));
+    let answer = |stream, _| {
+        let server = server.clone();
+        Some(async move { serve(stream, &server).await })
+    };
+    socket.serve(&inspector, answer).await;
+}
 
 pub(super) async fn serve(mut stream: impl AsyncRead + AsyncWrite + Unpin, server: &Server) {
-    let (subscription, events) = server.daemon.events.subscribe();
+    let (subscription, events) = server.context.subscribers.subscribe();
     let session = Session::new(server, &subscription);
     tokio::select! {
         biased;
@@ -45,8 +61,8 @@ async fn converse(
     mut session: Session<'_>,
     mut events: mpsc::Receiver<Queued>,
 ) -> io::Result<()> {
-    // One deadline for all of authentication: sending a byte at a time does not extend it.
-    let deadline = Instant::now() + AUTHENTICATION_PATIENCE;
+    // All of authentication has one deadline, so sending a byte at a time does not extend it.
+    let deadline = Instant::now() + AUTHENTICATION_TIMEOUT;
     let mut reader = Reader::new();
     let mut burst = 0;
     loop {
@@ -58,7 +74,10 @@ async fn converse(
             Some(event) = events.recv() => {
                 send(stream, &event.text).await?;
                 burst = (burst + 1) % EVENTS_BETWEEN_COMMANDS;
-                match (burst == 0).then(|| reader.next(stream, limit).now_or_never()).flatten() {
+                if burst > 0 {
+                    continue;
+                }
+                match reader.next(stream, limit).now_or_never() {
                     Some(command) => command?,
                     None => continue,
                 }
@@ -66,19 +85,19 @@ async fn converse(
             command = reader.next(stream, limit) => command?,
         };
         let (reply, then) = match command {
-            Some(bytes) => session.answer(&Command::parse(&bytes)),
+            Some(bytes) => commands::answer(&mut session, &Command::parse(&bytes)),
             None => (Reply::new(Code::Protocol, "Line too long."), Then::Close),
         };
         let sent = send(stream, &Zeroizing::new(reply.to_string())).await;
         match then {
             Then::Continue => sent?,
             Then::Close => return sent,
-            // Only now, or the process could end before the reply is out.
-            Then::ShutDown => session.server.daemon.tasks.finish("A controller sent a signal"),
+            // This follows the reply, or the process could end before that is out.
+            Then::ShutDown => session.context.tasks.finish("A controller sent a signal"),
         }
     }
 }
 
 async fn send(stream: &mut (impl AsyncWrite + Unpin), text: &str) -> io::Result<()> {
-    timeout(WRITE_PATIENCE, stream.write_all(text.as_bytes())).await?
+    timeout(WRITE_TIMEOUT, stream.write_all(text.as_bytes())).await?
 }

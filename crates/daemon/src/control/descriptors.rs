@@ -1,115 +1,94 @@
-//! HSFETCH and HSPOST, on which Onionbalance is built (control-spec, sections 3.26 and 3.29).
+//! HSFETCH and HSPOST, on which Onionbalance is built
+//! (<https://spec.torproject.org/control-spec/commands.html#hsfetch>).
+//!
 //! Both answer at once, and events tell how they went.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use data_encoding::HEXUPPER_PERMISSIVE;
-use tearless_dir::View;
-use tearless_proto::RelayIdentity;
-use tearless_proto::onion::{Blinded, DescriptorEnvelope};
+use tearless_onion::config::RelayIdentity;
+use tearless_onion::inspect::Inspector;
+use tearless_torrc::key_text::parse_address;
+use tearless_torrc::quote;
 use tokio::sync::Semaphore;
-use tor_hscrypto::pk::{HsBlindId, HsId};
 
-use super::parse_address;
 use super::reply::{Code, Reply};
 use super::syntax::{Command, Options};
-use crate::daemon::Daemon;
-use tearless_torrc::quote;
 
 /// Onionbalance asks for all the instances of all its services at once.
-pub(super) const MAX_ERRANDS: usize = 256;
+pub(super) const MAX_TRANSFERS: usize = 256;
 const MAX_SERVERS: usize = 32;
-const PATIENCE: Duration = Duration::from_secs(300);
+/// Without a limit, a transfer would wait for as long as the network is away.
+const TRANSFER_TIMEOUT: Duration = Duration::from_secs(300);
 
-/// One controller's transfers. They outlast its connection, as a script may post and hang up.
-pub(super) struct Errands(Arc<Semaphore>);
+/// Bounds one controller's transfers. They outlast its connection, as a script may post and hang up.
+pub(super) struct Transfers(Arc<Semaphore>);
 
-impl Default for Errands {
+impl Default for Transfers {
     fn default() -> Self {
-        Self(Semaphore::new(MAX_ERRANDS).into())
+        Self(Arc::new(Semaphore::new(MAX_TRANSFERS)))
     }
 }
 
-impl Errands {
-    pub(super) fn fetch(&self, command: &Command<'_>, daemon: &Daemon) -> Result<Reply, Reply> {
+impl Transfers {
+    pub(super) fn fetch(
+        &self,
+        command: &Command<'_>,
+        inspector: &Inspector,
+    ) -> Result<Reply, Reply> {
         let ([word], options) = command.with_options(&["SERVER"])?;
         let invalid = || Reply::new(Code::BadArgument, format!("Invalid argument {}", quote(word)));
         let address = parse_address(word).ok_or_else(invalid)?;
-        let servers = servers(command, &options, daemon)?;
-        // All are made now, so that one which starts after NEWNYM is not for the new identity.
-        let fetch = |servers| daemon.client.fetch_descriptor(address, servers);
-        let fetches: Vec<_> = match servers.is_empty() {
-            true => vec![fetch(Vec::new())],
-            false => servers.into_iter().map(|server| fetch(vec![server])).collect(),
-        };
-        self.run(async move {
-            for fetch in fetches {
-                fetch.await;
-            }
-        })
+        self.start(inspector.fetch_descriptor(address, servers(command, &options, inspector)?))
     }
 
-    pub(super) fn post(&self, command: &Command<'_>, daemon: &Daemon) -> Result<Reply, Reply> {
+    pub(super) fn post(
+        &self,
+        command: &Command<'_>,
+        inspector: &Inspector,
+    ) -> Result<Reply, Reply> {
         let ([], options) = command.with_options(&["SERVER", "HSADDRESS"])?;
-        let mut servers = servers(command, &options, daemon)?;
+        let servers = servers(command, &options, inspector)?;
         let address = options.iter().rfind(|(name, _)| *name == "HSADDRESS").map(|(_, word)| {
             parse_address(word).ok_or_else(|| Reply::new(Code::Syntax, "Malformed onion address"))
         });
-        let address = address.transpose()?;
-        let network = daemon.network.clone();
         let text = command.data().trim_end().to_owned() + "\n";
-        let envelope = DescriptorEnvelope::verify(&text, network.now());
-        let envelope =
-            envelope.map_err(|_| Reply::new(Code::InvalidDescriptor, "Invalid descriptor"))?;
-        self.run(async move {
-            if servers.is_empty() {
-                servers = responsible(
-                    &*network.directory().view().await,
-                    envelope.blinded_id.into(),
-                    address,
-                );
-            }
-            let _verified_above = network.post_descriptor(&text, address, servers).await;
-        })
+        match inspector.post_descriptor(text, address.transpose()?, servers) {
+            Some(upload) => self.start(upload),
+            None => Err(Reply::new(Code::InvalidDescriptor, "Invalid descriptor")),
+        }
     }
 
-    fn run(&self, errand: impl Future<Output = ()> + Send + 'static) -> Result<Reply, Reply> {
-        let place = self.0.clone().try_acquire_owned();
-        let place = place.map_err(|_| Reply::new(Code::Failed, "Too many transfers under way"))?;
+    fn start(&self, transfer: impl Future<Output = ()> + Send + 'static) -> Result<Reply, Reply> {
+        let permit = self.0.clone().try_acquire_owned();
+        let permit =
+            permit.map_err(|_| Reply::new(Code::Failed, "Too many transfers under way"))?;
         tokio::spawn(async move {
-            let _offline = tokio::time::timeout(PATIENCE, errand).await;
-            drop(place);
+            let _offline = tokio::time::timeout(TRANSFER_TIMEOUT, transfer).await;
+            drop(permit);
         });
         Ok(Reply::ok())
     }
 }
 
-/// Without an address, the descriptor is taken to be for the current period.
-fn responsible(view: &View, id: HsBlindId, address: Option<HsId>) -> Vec<RelayIdentity> {
-    let blinded = |period| Some(Blinded::new(address?, period)?.id);
-    let period = view.publication_periods().into_iter().find(|period| blinded(*period) == Some(id));
-    let directories = view.directories_to_fill(id, period.unwrap_or(view.time_period()));
-    directories.iter().map(|directory| *directory.identity()).collect()
-}
-
+/// The relays that the command's `SERVER` arguments name. Each must be in the consensus.
 fn servers(
     command: &Command<'_>,
     options: &Options<'_>,
-    daemon: &Daemon,
+    inspector: &Inspector,
 ) -> Result<Vec<RelayIdentity>, Reply> {
-    let view = daemon.network.directory().usable_view();
-    let listed = |word| Some(*view.as_ref()?.relay(&fingerprint(word)?)?.identity());
-    let find = |&(_, word): &(_, _)| {
-        let unknown =
-            || Reply::new(Code::UnknownEntity, format!("Server {} not found", quote(word)));
-        listed(word).ok_or_else(unknown)
-    };
     let named = options.iter().filter(|(name, _)| *name == "SERVER");
     if named.clone().count() > MAX_SERVERS {
         return Err(command.misused("there are too many servers"));
     }
-    named.map(find).collect()
+    let find = |word: &str| {
+        let listed = fingerprint(word).and_then(|relay| inspector.listed_relay(&relay));
+        listed.ok_or_else(|| {
+            Reply::new(Code::UnknownEntity, format!("Server {} not found", quote(word)))
+        })
+    };
+    named.map(|(_, word)| find(word)).collect()
 }
 
 /// `$FINGERPRINT~NICKNAME`, of which only the fingerprint is needed.

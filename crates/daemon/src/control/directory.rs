@@ -1,36 +1,29 @@
-//! The directory as controllers read it. Its text is not kept in memory, so it comes from the cache.
+//! The consensus as controllers read it: the router status entries of `ns/all` and NEWCONSENSUS
+//! (<https://spec.torproject.org/control-spec/commands.html#getinfo>).
 
 use data_encoding::BASE64_NOPAD;
-use tearless_circuits::Network;
-use tearless_dir::Directory;
-use tearless_host::off_reactor;
+use tearless_onion::inspect::Inspector;
 
-/// `None` until a consensus has been verified.
-pub(super) fn consensus(network: &Network) -> Option<String> {
-    network.directory().usable_view()?;
-    let text = off_reactor(|| Directory::cached_consensus(&network.config().cache_directory));
-    Some(text).filter(|text| !text.is_empty())
+/// The entries of the relays that `is_wanted` by nickname and identity.
+pub(super) fn statuses(
+    inspector: &Inspector,
+    is_wanted: impl Fn(&str, &[u8]) -> bool,
+) -> Vec<String> {
+    entries(&inspector.consensus().unwrap_or_default(), is_wanted)
 }
 
-pub(super) fn microdescriptors(network: &Network) -> String {
-    let read = |_| Directory::cached_microdescriptors(&network.config().cache_directory);
-    off_reactor(|| network.directory().usable_view().map(read).unwrap_or_default())
-}
-
-/// The lines of `ns/all` for the relays that `is_wanted` by nickname and identity.
-pub(super) fn statuses(network: &Network, is_wanted: impl Fn(&str, &[u8]) -> bool) -> Vec<String> {
-    entries(&consensus(network).unwrap_or_default(), is_wanted)
-}
-
-/// An entry of the full consensus has a descriptor's digest after the identity. Like tor, this puts
-/// the start of the microdescriptor's there.
+/// Controllers expect the entries of the full consensus, which have a descriptor's digest after the
+/// identity. Like tor, this puts the start of the microdescriptor's digest there.
 pub(super) fn entries(consensus: &str, is_wanted: impl Fn(&str, &[u8]) -> bool) -> Vec<String> {
     let entry = |text: &str| {
         let (nickname, rest) = text.lines().next()?.split_once(' ')?;
         let (identity, rest) = rest.split_once(' ')?;
-        is_wanted(nickname, &BASE64_NOPAD.decode(identity.as_bytes()).ok()?).then_some(())?;
+        if !is_wanted(nickname, &BASE64_NOPAD.decode(identity.as_bytes()).ok()?) {
+            return None;
+        }
         let digest = text.lines().find_map(|line| line.strip_prefix("m "))?;
-        let digest = BASE64_NOPAD.encode(BASE64_NOPAD.decode(digest.as_bytes()).ok()?.get(..20)?);
+        let digest = BASE64_NOPAD.decode(digest.as_bytes()).ok()?;
+        let digest = BASE64_NOPAD.encode(digest.get(..20)?);
         let is_shown = |line: &&str| ["a ", "s ", "w "].iter().any(|start| line.starts_with(start));
         let mut lines = vec![format!("r {nickname} {identity} {digest} {rest}")];
         lines.extend(text.lines().skip(1).filter(is_shown).map(String::from));

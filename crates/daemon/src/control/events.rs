@@ -1,182 +1,287 @@
-//! Asynchronous events, and who has asked for them (control-spec, sections 3.4 and 4.1).
+//! Asynchronous events, and their text (<https://spec.torproject.org/control-spec/replies.html#asynchronous-events>).
+//!
+//! A new event needs an [`EventType`] with a line in [`EventType::NAMES`], and an [`Event`].
 
-use std::sync::{Arc, Mutex, Weak};
+use data_encoding::BASE64_NOPAD;
+use tearless_onion::HsId;
+use tearless_onion::events::{
+    CircuitChange, NetworkError, PassEvent, Phase, StreamChange, Traffic, Transfer, TransferStep,
+};
+use tearless_onion::health::{Cause, Health};
+use tearless_onion::inspect::Inspector;
+use tearless_torrc::Severity;
+use tearless_torrc::key_text::bare;
 
-use tearless_host::lock;
-use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, mpsc};
+use super::reply::{Code, Line, Reply};
+use super::{circuits, directory, syntax};
 
-use super::reply::{Code, Line, Reply, unrecognized};
-use crate::logging::Severity;
-
-/// A controller that falls this many events behind is disconnected.
-pub(super) const MAX_QUEUED: usize = 1024;
-/// The same in bytes, since one event may hold a whole configuration or consensus.
-const MAX_QUEUED_BYTES: usize = 32 << 20;
-/// A stranger can cause these in any number. So they fill only half of a queue and are then left out,
-/// or a flood would cut off the controller that owns the services.
-const EXPENDABLE: [&str; 9] =
-    ["CIRC", "STREAM", "BW", "DEBUG", "INFO", "NOTICE", "WARN", "ERR", "ONIONPASS"];
 const MAX_LOG_CHARS: usize = 4096;
 
-/// The last three never occur, but stem and txtorcon ask for them: a relay neither discovers its
-/// address nor tests its reachability, and the client maps no addresses.
-pub(super) const NAMES: [&str; 19] = [
-    "CIRC",
-    "STREAM",
-    "BW",
-    "DEBUG",
-    "INFO",
-    "NOTICE",
-    "WARN",
-    "ERR",
-    "SIGNAL",
-    "CONF_CHANGED",
-    "STATUS_CLIENT",
-    "NEWCONSENSUS",
-    "HS_DESC",
-    "HS_DESC_CONTENT",
-    "ONIONPASS",
-    "ONION_STATUS",
-    "STATUS_GENERAL",
-    "STATUS_SERVER",
-    "ADDRMAP",
-];
-
-/// Sends events to the controllers that want them. It never waits, and works from any thread.
-#[derive(Clone, Default)]
-pub(crate) struct Events(Arc<Mutex<Vec<Weak<Subscription>>>>);
-
-/// One controller's choice of events.
-pub(super) struct Subscription {
-    names: Mutex<Vec<&'static str>>,
-    queue: mpsc::Sender<Queued>,
-    /// The bytes that the queue still has room for.
-    room: Arc<Semaphore>,
-    overflow: Notify,
+/// What SETEVENTS can ask for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum EventType {
+    Circ,
+    Stream,
+    Bw,
+    Log(Severity),
+    Signal,
+    ConfChanged,
+    StatusClient,
+    NewConsensus,
+    HsDesc,
+    HsDescContent,
+    OnionPass,
+    OnionStatus,
+    // These three never occur, but stem and txtorcon ask for them. A relay of ours neither discovers
+    // its address nor tests its reachability, and the client maps no addresses.
+    StatusGeneral,
+    StatusServer,
+    AddrMap,
 }
 
-/// An event on its way to one controller.
-pub(super) struct Queued {
-    pub(super) text: Arc<str>,
-    _room: OwnedSemaphorePermit,
+impl EventType {
+    pub(super) const NAMES: [(Self, &str); 19] = [
+        (Self::Circ, "CIRC"),
+        (Self::Stream, "STREAM"),
+        (Self::Bw, "BW"),
+        (Self::Log(Severity::Debug), "DEBUG"),
+        (Self::Log(Severity::Info), "INFO"),
+        (Self::Log(Severity::Notice), "NOTICE"),
+        (Self::Log(Severity::Warn), "WARN"),
+        (Self::Log(Severity::Err), "ERR"),
+        (Self::Signal, "SIGNAL"),
+        (Self::ConfChanged, "CONF_CHANGED"),
+        (Self::StatusClient, "STATUS_CLIENT"),
+        (Self::NewConsensus, "NEWCONSENSUS"),
+        (Self::HsDesc, "HS_DESC"),
+        (Self::HsDescContent, "HS_DESC_CONTENT"),
+        (Self::OnionPass, "ONIONPASS"),
+        (Self::OnionStatus, "ONION_STATUS"),
+        (Self::StatusGeneral, "STATUS_GENERAL"),
+        (Self::StatusServer, "STATUS_SERVER"),
+        (Self::AddrMap, "ADDRMAP"),
+    ];
+
+    /// The type that `word` names, in any letter case.
+    pub(super) fn named(word: &str) -> Option<Self> {
+        let found = Self::NAMES.iter().find(|(_, name)| name.eq_ignore_ascii_case(word));
+        found.map(|(event_type, _)| *event_type)
+    }
+
+    /// A type that is missing from the table cannot be subscribed to, so its name is never needed.
+    fn name(self) -> &'static str {
+        let found = Self::NAMES.iter().find(|(event_type, _)| *event_type == self);
+        found.map_or("", |(_, name)| name)
+    }
+
+    /// Whether a stranger can cause any number of these.
+    pub(super) fn can_flood(self) -> bool {
+        matches!(self, Self::Circ | Self::Stream | Self::Bw | Self::Log(_) | Self::OnionPass)
+    }
 }
 
-impl Events {
-    /// A subscription to nothing as yet, and the events that it will bring.
-    pub(super) fn subscribe(&self) -> (Arc<Subscription>, mpsc::Receiver<Queued>) {
-        let (queue, received) = mpsc::channel(MAX_QUEUED);
-        let room = Semaphore::new(MAX_QUEUED_BYTES).into();
-        let subscription = Arc::new(Subscription {
-            names: Mutex::default(),
-            queue,
-            room,
-            overflow: Notify::new(),
-        });
-        let mut all = lock(&self.0);
-        all.retain(|other| other.strong_count() > 0);
-        all.push(Arc::downgrade(&subscription));
-        (subscription, received)
-    }
+/// Something to tell controllers. It only borrows, and its text is made only if one wants it.
+#[derive(Clone, Copy)]
+pub(crate) enum Event<'a> {
+    Circ(&'a CircuitChange),
+    Stream(&'a StreamChange),
+    /// The traffic of the last second.
+    Bw(Traffic),
+    Log(Severity, &'a str),
+    Signal(Signal),
+    /// The lines that GETCONF now answers differently.
+    ConfChanged(&'a [String]),
+    StatusClient(ClientStatus),
+    /// The consensus is long, so it is read only when the text is made.
+    NewConsensus(&'a Inspector),
+    HsDesc(&'a Transfer),
+    HsDescContent(&'a Transfer, &'a str),
+    /// This is Tearless's own: a service has issued passes, or changed its key.
+    OnionPass(HsId, &'a PassEvent),
+    /// This is Tearless's own: a service is new, or its state or the reasons for it have changed.
+    OnionStatus(HsId, &'a Health),
+}
 
-    /// The log calls this, so it must not log.
-    pub(crate) fn emit(&self, name: &str, text: &str) {
-        self.emit_with(name, || text.to_owned());
-    }
+/// The signals that the daemon reports having obeyed.
+#[derive(Clone, Copy)]
+pub(crate) enum Signal {
+    Reload,
+    Dump,
+    Heartbeat,
+    NewNym,
+    Active,
+    ClearDnsCache,
+}
 
-    /// The same, if the text is worth making only when it is wanted.
-    pub(super) fn emit_with(&self, name: &str, text: impl FnOnce() -> String) {
-        self.send(name, || Reply::new(Code::Event, format!("{name} {}", text())));
-    }
+/// The actions of a STATUS_CLIENT event.
+#[derive(Clone, Copy)]
+pub(crate) enum ClientStatus {
+    Bootstrap(Phase),
+    EnoughDirInfo,
+    CircuitEstablished,
+    ConsensusArrived,
+}
 
-    /// An event of several lines, which ends with `OK`.
-    pub(super) fn emit_lines(&self, name: &str, lines: impl FnOnce() -> Vec<Line>) {
-        self.send(name, || Reply::new(Code::Event, "OK").after(lines()));
-    }
-
-    fn send(&self, name: &str, event: impl FnOnce() -> Reply) {
-        debug_assert!(NAMES.contains(&name));
-        let mut subscribers = self.subscribers(name);
-        if EXPENDABLE.contains(&name) {
-            subscribers.retain(|subscription| subscription.queue.capacity() > MAX_QUEUED / 2);
-        }
-        if subscribers.is_empty() {
-            return;
-        }
-        let text: Arc<str> = event().to_string().into();
-        for subscription in subscribers {
-            if subscription.enqueue(text.clone()).is_none() {
-                subscription.overflow.notify_one();
+impl<'a> Event<'a> {
+    /// The event that follows the end of a fetch. Its content is empty if the fetch failed.
+    pub(crate) fn content_of(transfer: &'a Transfer) -> Option<Self> {
+        match &transfer.step {
+            TransferStep::Received(text) => Some(Self::HsDescContent(transfer, text)),
+            TransferStep::NotFound | TransferStep::Invalid | TransferStep::FetchFailed(_) => {
+                Some(Self::HsDescContent(transfer, ""))
             }
+            _ => None,
         }
     }
 
-    fn subscribers(&self, name: &str) -> Vec<Arc<Subscription>> {
-        let wants = |subscription: &Arc<Subscription>| lock(&subscription.names).contains(&name);
-        lock(&self.0).iter().filter_map(Weak::upgrade).filter(wants).collect()
+    pub(super) fn event_type(self) -> EventType {
+        match self {
+            Self::Circ(_) => EventType::Circ,
+            Self::Stream(_) => EventType::Stream,
+            Self::Bw(_) => EventType::Bw,
+            Self::Log(severity, _) => EventType::Log(severity),
+            Self::Signal(_) => EventType::Signal,
+            Self::ConfChanged(_) => EventType::ConfChanged,
+            Self::StatusClient(_) => EventType::StatusClient,
+            Self::NewConsensus(_) => EventType::NewConsensus,
+            Self::HsDesc(_) => EventType::HsDesc,
+            Self::HsDescContent(..) => EventType::HsDescContent,
+            Self::OnionPass(..) => EventType::OnionPass,
+            Self::OnionStatus(..) => EventType::OnionStatus,
+        }
     }
 
-    pub(crate) fn is_wanted(&self, name: &str) -> bool {
-        !self.subscribers(name).is_empty()
-    }
-
-    /// Whether log messages of this severity may be events.
-    pub(crate) fn carries(&self, severity: Severity) -> bool {
-        severity >= Severity::Notice || self.is_wanted(log_event(severity))
-    }
-
-    pub(crate) fn log(&self, severity: Severity, text: &str) {
-        self.emit_with(log_event(severity), || text.chars().take(MAX_LOG_CHARS).collect());
-    }
-
-    /// `changes` are the lines that GETCONF now answers differently.
-    pub(crate) fn configuration_changed(&self, changes: Vec<String>) {
-        if !changes.is_empty() {
-            let lines = std::iter::once("CONF_CHANGED".into()).chain(changes);
-            self.emit_lines("CONF_CHANGED", || lines.map(Line::Text).collect());
+    pub(super) fn to_reply(self) -> Reply {
+        let name = self.event_type().name();
+        let one_line = |text: &str| Reply::new(Code::Event, format!("{name} {text}"));
+        let many_lines = |lines: Vec<Line>| Reply::new(Code::Event, "OK").after(lines);
+        match self {
+            Self::Circ(change) => one_line(&circuits::change(change)),
+            Self::Stream(change) => one_line(&circuits::stream(change)),
+            Self::Bw(Traffic { read, written }) => one_line(&format!("{read} {written}")),
+            Self::Log(_, text) => one_line(&String::from_iter(text.chars().take(MAX_LOG_CHARS))),
+            Self::Signal(signal) => one_line(signal.name()),
+            Self::ConfChanged(changes) => {
+                let lines = std::iter::once(name.to_owned()).chain(changes.iter().cloned());
+                many_lines(lines.map(Line::Text).collect())
+            }
+            Self::StatusClient(status) => one_line(&status.text()),
+            Self::NewConsensus(inspector) => {
+                let entries = directory::statuses(inspector, |_, _| true);
+                many_lines(vec![Line::Data(name.into(), entries)])
+            }
+            Self::HsDesc(transfer) => one_line(&hs_desc(transfer)),
+            Self::HsDescContent(transfer, text) => {
+                let TransferNames { address, directory, id } = TransferNames::of(transfer);
+                let heading = format!("{name} {address} {id} {directory}");
+                many_lines(vec![Line::Data(heading, text.lines().map(String::from).collect())])
+            }
+            Self::OnionPass(address, event) => one_line(&onion_pass(address, event)),
+            Self::OnionStatus(address, health) => one_line(&onion_status(address, health)),
         }
     }
 }
 
-fn log_event(severity: Severity) -> &'static str {
-    match severity {
-        Severity::Debug => "DEBUG",
-        Severity::Info => "INFO",
-        Severity::Notice => "NOTICE",
-        Severity::Warn => "WARN",
-        Severity::Err => "ERR",
+impl Signal {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Reload => "RELOAD",
+            Self::Dump => "DUMP",
+            Self::Heartbeat => "HEARTBEAT",
+            Self::NewNym => "NEWNYM",
+            Self::Active => "ACTIVE",
+            Self::ClearDnsCache => "CLEARDNSCACHE",
+        }
     }
 }
 
-impl Subscription {
-    /// SETEVENTS. An unknown name changes nothing.
-    pub(super) fn choose(&self, words: &[&str]) -> Result<Reply, Reply> {
-        let find = |word: &&str| {
-            let name = NAMES.into_iter().find(|name| name.eq_ignore_ascii_case(word));
-            name.ok_or_else(|| Reply::new(Code::UnknownEntity, unrecognized("event", word)))
-        };
-        let names = words.iter().filter(|word| !word.eq_ignore_ascii_case("EXTENDED")).map(find);
-        self.replace(names.collect::<Result<_, _>>()?);
-        Ok(Reply::ok())
-    }
-
-    pub(super) fn replace(&self, names: Vec<&'static str>) {
-        let detail = |names: &[&str]| ["DEBUG", "INFO"].map(|name| names.contains(&name));
-        let wanted = detail(&names);
-        let earlier = std::mem::replace(&mut *lock(&self.names), names);
-        // `tracing` remembers which messages nobody wants.
-        if detail(&earlier) != wanted {
-            tracing::callsite::rebuild_interest_cache();
+impl ClientStatus {
+    /// The action that tor reports together with this phase of bootstrapping, if there is one.
+    pub(crate) fn reached_at(phase: Phase) -> Option<Self> {
+        match phase.tag {
+            "enough_dirinfo" => Some(Self::EnoughDirInfo),
+            "done" => Some(Self::CircuitEstablished),
+            _ => None,
         }
     }
 
-    /// Returns `None` if there is no room.
-    fn enqueue(&self, text: Arc<str>) -> Option<()> {
-        let room = self.room.clone().try_acquire_many_owned(text.len().try_into().ok()?).ok()?;
-        self.queue.try_send(Queued { text, _room: room }).ok()
+    pub(super) fn text(self) -> String {
+        match self {
+            Self::Bootstrap(Phase { percent, tag, summary }) => {
+                format!("NOTICE BOOTSTRAP PROGRESS={percent} TAG={tag} SUMMARY=\"{summary}\"")
+            }
+            Self::EnoughDirInfo => "NOTICE ENOUGH_DIR_INFO".into(),
+            Self::CircuitEstablished => "NOTICE CIRCUIT_ESTABLISHED".into(),
+            Self::ConsensusArrived => "NOTICE CONSENSUS_ARRIVED".into(),
+        }
     }
+}
 
-    /// Waits until an event has been lost for want of room.
-    pub(super) async fn overflowed(&self) {
-        self.overflow.notified().await;
+/// How both kinds of event name a transfer.
+struct TransferNames {
+    address: String,
+    directory: String,
+    id: String,
+}
+
+impl TransferNames {
+    fn of(transfer: &Transfer) -> Self {
+        Self {
+            address: transfer.address.map_or_else(|| "UNKNOWN".into(), bare),
+            directory: circuits::relay_name(&transfer.directory),
+            id: BASE64_NOPAD.encode(transfer.blinded_id.as_ref()),
+        }
+    }
+}
+
+fn hs_desc(transfer: &Transfer) -> String {
+    use TransferStep::*;
+    let (action, reason) = match &transfer.step {
+        Requested => ("REQUESTED", None),
+        Received(_) => ("RECEIVED", None),
+        Uploading => ("UPLOAD", None),
+        Uploaded => ("UPLOADED", None),
+        NotFound => ("FAILED", Some("NOT_FOUND")),
+        Invalid => ("FAILED", Some("BAD_DESC")),
+        FetchFailed(NetworkError::Status(_)) => ("FAILED", Some("QUERY_REJECTED")),
+        UploadFailed(NetworkError::Status(_)) => ("FAILED", Some("UPLOAD_REJECTED")),
+        FetchFailed(_) | UploadFailed(_) => ("FAILED", Some("UNEXPECTED")),
+    };
+    let is_upload = matches!(transfer.step, Uploading | Uploaded | UploadFailed(_));
+    let auth_type = if is_upload { "UNKNOWN" } else { "NO_AUTH" };
+    let reason = reason.map(|reason| format!(" REASON={reason}")).unwrap_or_default();
+    let TransferNames { address, directory, id } = TransferNames::of(transfer);
+    format!("{action} {address} {auth_type} {directory} {id}{reason}")
+}
+
+fn onion_pass(address: HsId, event: &PassEvent) -> String {
+    let address = bare(address);
+    match event {
+        PassEvent::Issued { circuit, count } => {
+            format!("ISSUED {address} Circuit={circuit} Count={count}")
+        }
+        PassEvent::Rotated => format!("ROTATED {address}"),
+    }
+}
+
+fn onion_status(address: HsId, health: &Health) -> String {
+    let mut line = format!("{} {}", bare(address), health.state.to_string().to_uppercase());
+    if !health.problems.is_empty() {
+        let reasons: Vec<_> = health.causes().into_iter().map(reason).collect();
+        let summary = syntax::quoted(health.summary().as_bytes());
+        line += &format!(" REASONS={} SUMMARY={summary}", reasons.join(","));
+    }
+    line
+}
+
+fn reason(cause: Cause) -> &'static str {
+    match cause {
+        Cause::Network => "NETWORK",
+        Cause::IntroductionPoints => "INTRODUCTION_POINTS",
+        Cause::Directories => "DIRECTORIES",
+        Cause::Backend => "BACKEND",
+        Cause::Clients => "CLIENTS",
+        Cause::Load => "LOAD",
+        Cause::Link => "LINK",
     }
 }

@@ -1,37 +1,79 @@
-//! The files by which controllers find the daemon: its cookie, and the list of its ports.
+//! The files by which controllers find their way in: `CookieAuthFile` and `ControlPortWriteToFile`
+//! (<https://spec.torproject.org/control-spec/implementation-notes.html>).
 
 use std::fs;
 use std::net::SocketAddr;
 use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, ensure};
 use aws_lc_rs::constant_time::verify_slices_are_equal;
-use tearless_host::file;
+use tearless_host::{file, lock};
+use tearless_torrc::{Control, Listen, SharedFile};
 use zeroize::Zeroizing;
 
-use tearless_torrc::Listen;
-use tearless_torrc::SharedFile;
+use super::authentication::{Cookie, Credentials};
 
 const GROUP_READABLE: u32 = 0o640;
 
+/// The two files, and the cookie, which outlasts every reload.
+pub(crate) struct Files {
+    cookie: Arc<Cookie>,
+    cookie_file: Mutex<Published>,
+    port_file: Mutex<Published>,
+}
+
+impl Default for Files {
+    fn default() -> Self {
+        Self {
+            cookie: Arc::new(Cookie::generate()),
+            cookie_file: Mutex::default(),
+            port_file: Mutex::default(),
+        }
+    }
+}
+
+impl Files {
+    /// Writes the files that `config` names, and removes any others. Without `listeners` there is
+    /// no way in to describe.
+    pub(crate) fn publish(&self, config: &Control, listeners: &[Listen]) -> anyhow::Result<()> {
+        let cookie_file = config.cookie_file.as_ref().filter(|_| !listeners.is_empty());
+        let port_file = config.port_file.as_ref().filter(|_| !listeners.is_empty());
+        lock(&self.cookie_file).set("CookieAuthFile", cookie_file, self.cookie.as_bytes())?;
+        // Launchers wait for this file, so it comes last.
+        lock(&self.port_file).set("ControlPortWriteToFile", port_file, &list_ports(listeners))
+    }
+
+    pub(crate) fn withdraw(&self) {
+        *lock(&self.cookie_file) = Published::default();
+        *lock(&self.port_file) = Published::default();
+    }
+
+    /// What a controller must show under `config`.
+    pub(crate) fn credentials(&self, config: &Control) -> Credentials {
+        let cookie = |file: &SharedFile| (self.cookie.clone(), file.path.clone());
+        Credentials {
+            cookie: config.cookie_file.as_ref().map(cookie),
+            passwords: config.passwords.clone(),
+        }
+    }
+}
+
 /// A file that is removed on drop, so that it never points to a daemon that has gone.
 #[derive(Default)]
-pub(super) struct Published(Option<SharedFile>);
+struct Published(Option<SharedFile>);
 
 impl Published {
     /// Writes `contents` to `file`, if there is one, in place of what was published before.
-    pub(super) fn set(
+    fn set(
         &mut self,
         option: &str,
         file: Option<&SharedFile>,
         contents: &[u8],
     ) -> anyhow::Result<()> {
-        // So that a full disk does not stand in the way of every reload.
-        let holds =
-            |found: Vec<u8>| verify_slices_are_equal(&Zeroizing::new(found), contents).is_ok();
-        if self.0.as_ref() == file
-            && file.is_some_and(|file| file::read(&file.path, contents.len()).is_ok_and(holds))
-        {
+        // A file that is right already is left alone, so that a full disk stops no reload.
+        if self.0.as_ref() == file && file.is_some_and(|file| holds(&file.path, contents)) {
             return Ok(());
         }
         if let Some(SharedFile { path, group_readable }) = file {
@@ -43,6 +85,7 @@ impl Published {
                     "Cannot write the {option} {path:?}; its directory must exist and be writable"
                 )
             })?;
+            // If the old name was another spelling of this one, the file must not be removed.
             self.0.take_if(|old| old.path.canonicalize().ok() == path.canonicalize().ok());
         }
         *self = Self(file.cloned());
@@ -56,6 +99,11 @@ impl Drop for Published {
             let _already_gone = fs::remove_file(path);
         }
     }
+}
+
+fn holds(path: &Path, contents: &[u8]) -> bool {
+    let found = file::read(path, contents.len()).map(Zeroizing::new);
+    found.is_ok_and(|found| verify_slices_are_equal(&found, contents).is_ok())
 }
 
 /// The contents of `ControlPortWriteToFile`.

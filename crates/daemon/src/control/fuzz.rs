@@ -1,15 +1,19 @@
 //! The fuzzing target for both ends of the control port, the metrics port and granting sockets
-//! (`docs/fuzzing.md`).
+//! (`docs/development/fuzzing.md`).
 
 use futures::FutureExt;
 use tearless_fuzz::{Harness, scratch, texts};
+use tearless_onion::config::DirectoryLock;
+use tearless_torrc::key_text::{bare, parse_address};
+use tearless_torrc::{HashedPassword, Kind, controller};
 
-use super::commands::{Session, Then};
+use super::authentication::{Cookie, Credentials};
 use super::reply::Reply;
+use super::session::{Server, Session, Then};
 use super::syntax::Command;
 use super::*;
-use crate::current::Current;
-use tearless_torrc::{Kind, controller};
+use crate::daemon::Daemon;
+use crate::running_config::RunningConfig;
 
 const ADDRESS: &str = "pg6mmjiyjmcrsslvykfwnntlaru7p5svn6y2ymmju6nubxndf4pscryd";
 
@@ -70,7 +74,9 @@ const SESSION: Harness = Harness {
         std::fs::write(&torrc, text).unwrap();
         let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
         let _entered = runtime.enter();
-        let daemon = Daemon::new(Current::from_file(&torrc), Events::default()).unwrap();
+        let lock = DirectoryLock::take(home.path()).unwrap();
+        let config = RunningConfig::from_file(&torrc);
+        let daemon = Daemon::new(config, lock, Subscribers::default()).unwrap();
         let credentials = Credentials {
             cookie: is_locked.then(|| (Cookie::generate().into(), torrc)),
             passwords: is_locked
@@ -78,8 +84,8 @@ const SESSION: Harness = Harness {
                 .into_iter()
                 .collect(),
         };
-        let (subscription, _events) = daemon.events.subscribe();
-        let server = Server { passes: daemon.clone(), daemon, credentials };
+        let (subscription, _events) = daemon.subscribers.subscribe();
+        let server = Server::new(daemon.control.clone(), credentials);
         let mut session = Session::new(&server, &subscription);
         let login: &[u8] = if is_locked { b"" } else { b"AUTHENTICATE\r\n" };
         for bytes in read(login, input.0, usize::MAX).iter().take(16) {
@@ -144,12 +150,14 @@ fn answer(session: &mut Session<'_>, command: &Command<'_>) -> Option<(Reply, Th
                 .iter()
                 .all(is_scalar)
                 .then_some(())?;
-            let refusal = configuration::change(command, &session.server.daemon.current).err();
+            let judge =
+                |change| session.context.config.change(change).map_err(configuration::refuse);
+            let refusal = configuration::parse_change(command).and_then(judge).err();
             Some((refusal?, Then::Continue))
         }
         "SIGNAL" if arguments.contains("RELOAD") || arguments.contains("HUP") => None,
         "GETINFO" if arguments.contains("PROCESS/USER") => None,
-        _ => Some(session.answer(command)),
+        _ => Some(commands::answer(session, command)),
     }
 }
 

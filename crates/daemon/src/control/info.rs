@@ -1,4 +1,4 @@
-//! GETINFO (control-spec, section 3.9).
+//! GETINFO (<https://spec.torproject.org/control-spec/commands.html#getinfo>).
 
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
@@ -6,18 +6,23 @@ use std::path::Path;
 use nix::unistd::{Uid, User};
 use rustix::process::{Resource, getrlimit};
 use tearless_host::{Traffic, file};
+use tearless_onion::inspect::Inspector;
+use tearless_torrc::key_text::bare;
+use tearless_torrc::{Listen, controller};
 
-use super::commands::{self, Session};
-use super::reply::{Code, Line, Reply, Size, unrecognized};
-use super::{bare, circuits, configuration, descriptors, directory, events, news, signals, syntax};
-use crate::daemon::Daemon;
-use crate::daemon::services::Owner;
-use crate::listen::Kind;
-use crate::status;
-use tearless_torrc::Listen;
+use super::context::Context;
+use super::events::{ClientStatus, EventType};
+use super::reply::{Code, Line, Reply, SizeLimit, unrecognized};
+use super::syntax::{self, Command};
+use super::{circuits, configuration, descriptors, directory, signals};
+use crate::services::Owner;
+use crate::socket::ListenerKind;
 
+/// What USEFEATURE accepts. Both are always on, in tor too.
+pub(super) const FEATURES: [&str; 2] = ["VERBOSE_NAMES", "EXTENDED_EVENTS"];
 const MAX_FINGERPRINT_BYTES: usize = 1024;
 
+/// The answer for one key.
 enum Value {
     /// Sent as data if there are several.
     Lines(Vec<String>),
@@ -25,13 +30,14 @@ enum Value {
     Data(Vec<String>),
     /// Says why there is none.
     Missing(&'static str),
-    /// The part of the key that names something, names nothing.
+    /// The key is unknown, or what stands in place of its `*` is.
     Unknown,
 }
 
 /// What is asked.
 struct Query<'a> {
-    daemon: &'a Daemon,
+    context: &'a Context,
+    inspector: &'a Inspector,
     owner: Owner,
     /// What stands in place of the key's `*`.
     rest: &'a str,
@@ -45,7 +51,7 @@ const NOT_A_RELAY: Value = Value::Missing("Not running in server mode");
 const KEYS: &[Key] = &[
     ("version", "The version of tor that is followed, and of Tearless.", |_| text(crate::VERSION)),
     ("status/version/current", "Always unknown: authorities rate only tor.", |_| text("unknown")),
-    ("uptime", "Seconds since the start.", |q| text(q.daemon.started.elapsed().as_secs())),
+    ("uptime", "Seconds since the start.", |query| text(query.context.reporter.uptime().as_secs())),
     ("process/pid", "The daemon's process id.", |_| text(std::process::id())),
     ("process/uid", "Its user's id.", |_| text(Uid::effective())),
     ("process/user", "Its user's name.", |_| {
@@ -54,91 +60,92 @@ const KEYS: &[Key] = &[
     ("process/descriptor-limit", "How many files it may have open.", |_| {
         getrlimit(Resource::Nofile).current.map_or_else(|| text(-1), text)
     }),
-    ("config-file", "Where the torrc is.", |q| match q.daemon.current.torrc_path() {
+    ("config-file", "Where the torrc is.", |query| match query.context.config.torrc_path() {
         Some(torrc) => path(&torrc),
         None => Value::Missing("The torrc came from standard input"),
     }),
-    ("config-defaults-file", "Where the defaults are.", |q| {
-        path(&q.daemon.current.defaults_path())
+    ("config-defaults-file", "Where the defaults are.", |query| {
+        path(&query.context.config.defaults_path())
     }),
-    ("config-text", "What SAVECONF would write.", |q| {
-        Value::Data(configuration::text(&q.daemon.current))
+    ("config-text", "What SAVECONF would write.", |query| {
+        Value::Data(configuration::text(&query.context.config))
     }),
-    ("config-can-saveconf", "Whether SAVECONF needs no FORCE.", |q| {
-        flag(q.daemon.current.can_save())
+    ("config-can-saveconf", "Whether SAVECONF needs no FORCE.", |query| {
+        flag(query.context.config.can_save())
     }),
-    ("config/names", "Each option and its type.", |_| Value::Lines(configuration::names())),
-    ("config/defaults", "Each option's default.", |_| Value::Lines(configuration::defaults())),
+    ("config/names", "Each option and its type.", |_| Value::Lines(controller::names())),
+    ("config/defaults", "Each option's default.", |_| Value::Lines(controller::defaults())),
     ("net/listeners/*", "Where connections of one kind are accepted.", listeners),
-    ("status/bootstrap-phase", "How far bootstrapping is.", |q| {
-        text(news::bootstrap(q.daemon.network.bootstrap_phase()))
+    ("status/bootstrap-phase", "How far bootstrapping is.", |query| {
+        text(ClientStatus::Bootstrap(query.inspector.bootstrap_phase()).text())
     }),
-    ("status/enough-dir-info", "Whether the directory is usable.", |q| {
-        flag(q.daemon.network.directory().usable_view().is_some())
+    ("status/enough-dir-info", "Whether the directory is usable.", |query| {
+        flag(query.inspector.has_directory())
     }),
-    ("status/circuit-established", "Whether circuits can be built.", |q| flag(is_connected(q))),
-    ("network-liveness", "Whether a circuit is open.", |q| {
-        let is_up = q.daemon.network.circuits().iter().any(|(_, circuit)| circuit.is_built());
+    ("status/circuit-established", "Whether circuits can be built.", |query| {
+        flag(is_connected(query))
+    }),
+    ("network-liveness", "Whether a circuit is open.", |query| {
+        let is_up = query.inspector.circuits().iter().any(|circuit| circuit.is_built);
         text(if is_up { "up" } else { "down" })
     }),
     ("dormant", "Always 0.", |_| flag(false)),
     ("accounting/enabled", "Always 0.", |_| flag(false)),
-    ("traffic/read", "Bytes read from relays.", |q| {
-        text(q.daemon.network.link_state().traffic().read)
+    ("traffic/read", "Bytes read from relays.", |query| text(query.inspector.traffic().read)),
+    ("traffic/written", "Bytes written to relays.", |query| {
+        text(query.inspector.traffic().written)
     }),
-    ("traffic/written", "Bytes written to relays.", |q| {
-        text(q.daemon.network.link_state().traffic().written)
-    }),
-    ("bw-event-cache", "The last BW events.", |q| {
+    ("bw-event-cache", "The last BW events.", |query| {
         let pair = |Traffic { read, written }| format!("{read},{written}");
-        text(q.daemon.bandwidth.recent().into_iter().map(pair).collect::<Vec<_>>().join(" "))
+        text(query.context.traffic.recent().into_iter().map(pair).collect::<Vec<_>>().join(" "))
     }),
-    ("circuit-status", "The open circuits, with each hop's handshake and cipher.", |q| {
-        let open = q.daemon.network.circuits();
-        Value::Lines(open.iter().map(|(_, circuit)| circuits::status(circuit)).collect())
+    ("circuit-status", "The open circuits, with each hop's handshake and cipher.", |query| {
+        Value::Lines(query.inspector.circuits().iter().map(circuits::status).collect())
     }),
-    ("stream-status", "The SOCKS requests that have not ended.", |q| {
-        Value::Lines(q.daemon.client.streams().iter().map(circuits::stream).collect())
+    ("stream-status", "The SOCKS requests that have not ended.", |query| {
+        Value::Lines(query.inspector.streams().iter().map(circuits::stream).collect())
     }),
-    ("entry-guards", "The guards in use.", |q| Value::Data(circuits::guards(&q.daemon.network))),
-    ("address-mappings/*", "Always empty.", |q| match q.rest {
+    ("entry-guards", "The guards in use.", |query| Value::Data(circuits::guards(query.inspector))),
+    ("address-mappings/*", "Always empty.", |query| match query.rest {
         "all" | "config" | "cache" | "control" => text(""),
         _ => Value::Unknown,
     }),
-    ("onions/current", "The services that end with this connection.", |q| onions(q, q.owner)),
-    ("onions/detached", "The detached services.", |q| onions(q, Owner::Detached)),
-    ("onions/status", "What tearless status --json prints.", |q| {
-        text(status::report(q.daemon).to_json())
+    ("onions/current", "The services that end with this connection.", |query| {
+        onions(query, query.owner)
     }),
-    ("ns/all", "Each relay's entry in the consensus.", |q| {
-        Value::Lines(directory::statuses(&q.daemon.network, |_, _| true))
+    ("onions/detached", "The detached services.", |query| onions(query, Owner::Detached)),
+    ("onions/status", "What tearless status --json prints.", |query| {
+        text(query.context.reporter.report().to_json())
     }),
-    ("ns/id/*", "The entry with this fingerprint.", |q| {
-        let wanted = descriptors::fingerprint(q.rest);
-        relay(q, |_, identity| wanted.is_some_and(|wanted| wanted.rsa == identity))
+    ("ns/all", "Each relay's entry in the consensus.", |query| {
+        Value::Lines(directory::statuses(query.inspector, |_, _| true))
     }),
-    ("ns/name/*", "The entries with this nickname.", |q| {
-        relay(q, |nickname, _| nickname.eq_ignore_ascii_case(q.rest))
+    ("ns/id/*", "The entry with this fingerprint.", |query| {
+        let wanted = descriptors::fingerprint(query.rest);
+        relay(query, |_, identity| wanted.is_some_and(|wanted| wanted.rsa == identity))
     }),
-    ("md/all", "Every microdescriptor.", |q| {
-        document(&directory::microdescriptors(&q.daemon.network))
+    ("ns/name/*", "The entries with this nickname.", |query| {
+        relay(query, |nickname, _| nickname.eq_ignore_ascii_case(query.rest))
     }),
-    ("dir/status-vote/current/consensus-microdesc", "The consensus.", |q| {
-        let consensus = directory::consensus(&q.daemon.network);
+    ("md/all", "Every microdescriptor.", |query| document(&query.inspector.microdescriptors())),
+    ("dir/status-vote/current/consensus-microdesc", "The consensus.", |query| {
+        let consensus = query.inspector.consensus();
         consensus.map_or(Value::Missing("No consensus yet"), |consensus| document(&consensus))
     }),
     ("fingerprint", "A relay's fingerprint.", fingerprint),
-    ("address", "A relay's address.", |q| {
-        let config = q.daemon.current.config();
+    ("address", "A relay's address.", |query| {
+        let config = query.context.config.get();
         let address = config.relay.as_ref().and_then(|relay| relay.advertise.first());
         address.map_or(Value::Missing("Address unknown"), |address| text(address.ip()))
     }),
-    ("ip-to-country/*", "There is no GeoIP data.", |q| match q.rest {
+    ("ip-to-country/*", "There is no GeoIP data.", |query| match query.rest {
         "ipv4-available" | "ipv6-available" => flag(false),
         _ => Value::Missing("GeoIP data not loaded"),
     }),
-    ("events/names", "What SETEVENTS accepts.", |_| text(events::NAMES.join(" "))),
-    ("features/names", "What USEFEATURE accepts.", |_| text(commands::FEATURES.join(" "))),
+    ("events/names", "What SETEVENTS accepts.", |_| {
+        text(EventType::NAMES.map(|(_, name)| name).join(" "))
+    }),
+    ("features/names", "What USEFEATURE accepts.", |_| text(FEATURES.join(" "))),
     ("signal/names", "What SIGNAL accepts.", |_| {
         text(signals::SIGNALS.map(|(name, _)| name).join(" "))
     }),
@@ -147,18 +154,19 @@ const KEYS: &[Key] = &[
     }),
 ];
 
-/// Gives every value, or else names every unknown key.
-pub(super) fn get(names: &[&str], session: &Session<'_>) -> Result<Reply, Reply> {
+/// Gives every value, or else names every unknown key. `owner` is the controller that asks.
+pub(super) fn get(command: &Command<'_>, context: &Context, owner: Owner) -> Result<Reply, Reply> {
+    let inspector = &context.tor.inspect();
     let mut lines = Vec::new();
     let mut unknown = Vec::new();
-    let mut size = Size::default();
-    for name in names {
+    let mut size = SizeLimit::default();
+    for name in command.words()? {
         let answer = |(key, _, value): &Key| {
             let rest = match key.strip_suffix('*') {
                 Some(prefix) => name.strip_prefix(prefix)?,
-                None => (key == name).then_some("")?,
+                None => (*key == name).then_some("")?,
             };
-            Some(value(&Query { daemon: &session.server.daemon, owner: session.owner, rest }))
+            Some(value(&Query { context, inspector, owner, rest }))
         };
         let value = KEYS.iter().find_map(answer).unwrap_or(Value::Unknown);
         if let Value::Lines(data) | Value::Data(data) = &value {
@@ -196,19 +204,19 @@ fn path(path: &Path) -> Value {
     text(std::path::absolute(path).as_deref().unwrap_or(path).display())
 }
 
-fn is_connected(Query { daemon, .. }: &Query<'_>) -> bool {
-    daemon.network.bootstrap_phase().percent == 100
-        && daemon.network.directory().usable_view().is_some()
-        && !daemon.current.config().options.disable_network
+fn is_connected(Query { context, inspector, .. }: &Query<'_>) -> bool {
+    inspector.bootstrap_phase().percent == 100
+        && inspector.has_directory()
+        && !context.config.get().options.disable_network
 }
 
-fn listeners(Query { daemon, rest, .. }: &Query<'_>) -> Value {
+fn listeners(Query { context, rest, .. }: &Query<'_>) -> Value {
     let all = match *rest {
-        "socks" => daemon.listeners.bound(Kind::Socks),
-        "control" => daemon.listeners.bound(Kind::Control),
-        "metrics" => daemon.listeners.bound(Kind::Metrics),
+        "socks" => context.listeners.addresses(ListenerKind::Socks),
+        "control" => context.listeners.addresses(ListenerKind::Control),
+        "metrics" => context.listeners.addresses(ListenerKind::Metrics),
         "or" => {
-            let config = daemon.current.config();
+            let config = context.config.get();
             let relay = config.relay.iter().filter(|_| !config.options.disable_network);
             relay.flat_map(|relay| &relay.listen).copied().map(Listen::Tcp).collect()
         }
@@ -223,17 +231,17 @@ fn listeners(Query { daemon, rest, .. }: &Query<'_>) -> Value {
 }
 
 fn onions(query: &Query<'_>, owner: Owner) -> Value {
-    let owned = query.daemon.services.all().into_iter().filter(|entry| entry.owner == owner);
-    Value::Lines(owned.map(|entry| bare(entry.service.address())).collect())
+    let owned = query.context.services.all().into_iter().filter(|hosted| hosted.owner == owner);
+    Value::Lines(owned.map(|hosted| bare(hosted.service.address())).collect())
 }
 
 fn relay(query: &Query<'_>, is_wanted: impl Fn(&str, &[u8]) -> bool) -> Value {
-    let lines = directory::statuses(&query.daemon.network, is_wanted);
+    let lines = directory::statuses(query.inspector, is_wanted);
     if lines.is_empty() { Value::Unknown } else { Value::Lines(lines) }
 }
 
 fn fingerprint(query: &Query<'_>) -> Value {
-    let config = query.daemon.current.config();
+    let config = query.context.config.get();
     let path = config.data_directory.join("fingerprint");
     let read = |_| String::from_utf8(file::read(&path, MAX_FINGERPRINT_BYTES).ok()?).ok();
     let file = config.relay.as_ref().and_then(read).unwrap_or_default();

@@ -1,4 +1,5 @@
-//! Cuts a controller's bytes into commands of bounded size (control-spec, section 2.2).
+//! Cuts a controller's bytes into commands of bounded size
+//! (<https://spec.torproject.org/control-spec/message-format.html>).
 
 use std::io::{self, ErrorKind};
 use std::ops::Range;

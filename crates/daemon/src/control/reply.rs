@@ -1,4 +1,5 @@
-//! Replies and events as they go on the wire (control-spec, sections 2.3 and 4).
+//! Replies and events as they go on the wire
+//! (<https://spec.torproject.org/control-spec/replies.html>).
 //!
 //! All text is escaped here, so nothing that a user or a peer wrote can start a line of its own.
 
@@ -11,7 +12,7 @@ use crate::logging::printable;
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Code {
     Ok = 250,
-    /// Done, though there was one already, or none to remove.
+    /// The command was carried out, but what it adds was there already, or what it removes was not.
     Unneeded = 251,
     Protocol = 500,
     UnknownCommand = 510,
@@ -62,12 +63,12 @@ impl Reply {
 /// The longest value is not counted. It is no longer than what the daemon holds anyway, and there
 /// would be no other way to get it.
 #[derive(Default)]
-pub(super) struct Size {
+pub(super) struct SizeLimit {
     total: usize,
     longest: usize,
 }
 
-impl Size {
+impl SizeLimit {
     const MAX_BYTES: usize = 16 << 20;
 
     /// Counts the lines of one more value, and refuses the command if they are too much.

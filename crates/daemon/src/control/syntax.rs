@@ -1,6 +1,7 @@
-//! The parts of a command: its keyword, words and quoted strings (control-spec, section 2).
+//! The parts of a command: its keyword, words and quoted strings
+//! (<https://spec.torproject.org/control-spec/message-format.html>).
 
-use data_encoding::HEXUPPER_PERMISSIVE;
+use data_encoding::{BASE64_NOPAD, HEXUPPER_PERMISSIVE};
 use zeroize::Zeroizing;
 
 use super::reply::{Code, Reply};
@@ -8,11 +9,11 @@ use super::reply::{Code, Reply};
 /// Keeps the reply to one command small.
 const MAX_WORDS: usize = 1024;
 
-/// It has no `Debug`, because arguments can be secret.
+/// One command. It has no `Debug`, because arguments can be secret.
 pub(super) struct Command<'a> {
     /// In upper case, with its `+` if it has one.
-    pub keyword: String,
-    pub arguments: &'a [u8],
+    pub(super) keyword: String,
+    pub(super) arguments: &'a [u8],
     /// The lines after the first, as they were sent.
     data: &'a [u8],
 }
@@ -68,12 +69,13 @@ impl<'a> Command<'a> {
         if words.len() > MAX_WORDS { Err(self.misused("there are too many")) } else { Ok(words) }
     }
 
-    /// The same, for a command whose arguments are those that `names` describes.
+    /// The arguments of a command that takes just those that `names` describes.
     pub(super) fn exactly<const N: usize>(&self, names: [&str; N]) -> Result<[&'a str; N], Reply> {
         let wanted = |_| self.misused(&format!("give {}", names.join(" and ")));
         self.words()?.try_into().map_err(wanted)
     }
 
+    /// The refusal of this command for a mistake in its arguments.
     pub(super) fn misused(&self, cause: &str) -> Reply {
         Reply::new(Code::Syntax, format!("Bad arguments to {}: {cause}", self.keyword))
     }
@@ -108,7 +110,15 @@ pub(super) fn hex_or_quoted(text: &[u8]) -> Result<Zeroizing<Vec<u8>>, BadString
     }
 }
 
-/// Encodes a string for a reply, with C's escapes as tor does (section 2.1.1).
+/// Decodes a key of `N` bytes from base64, padded or not.
+pub(super) fn decode_secret<const N: usize>(text: &str) -> Option<Zeroizing<[u8; N]>> {
+    let text = text.trim_end_matches('=').as_bytes();
+    let mut key = Zeroizing::new([0; N]);
+    let fits = BASE64_NOPAD.decode_len(text.len()) == Ok(N);
+    (fits && BASE64_NOPAD.decode_mut(text, &mut *key).is_ok()).then_some(key)
+}
+
+/// Encodes a string for a reply, with C's escapes as tor does.
 pub(super) fn quoted(bytes: &[u8]) -> String {
     let escape = |&byte: &u8| match byte {
         b'"' | b'\\' => format!("\\{}", char::from(byte)),

@@ -4,21 +4,28 @@
 mod attacks;
 mod client;
 mod commands;
+mod health;
 mod properties;
 mod reference;
 mod reloading;
 mod services;
 
 use std::path::PathBuf;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
+use tearless_onion::HsId;
+use tearless_onion::config::DirectoryLock;
+use tearless_torrc::key_text::{bare, parse_address};
+use tearless_torrc::{Control, HashedPassword};
 use tempfile::TempDir;
 use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream};
-use tor_hscrypto::pk::HsId;
 
-use super::onion_pass::Refusal;
+use super::authentication::{Cookie, Credentials};
+use super::onion_pass::{PassIssuers, PassRefusal};
+use super::session::Server;
 use super::*;
-use crate::current::Current;
+use crate::daemon::Daemon;
+use crate::running_config::RunningConfig;
 
 const ADDRESS: &str = "pg6mmjiyjmcrsslvykfwnntlaru7p5svn6y2ymmju6nubxndf4pscryd";
 const LOGIN: &str = "AUTHENTICATE \"open \\\"sesame\\\"\"\r\n";
@@ -26,28 +33,28 @@ const PASSWORD: &[u8] = b"open \"sesame\"";
 
 /// Has the service at [`ADDRESS`], and refuses circuits 0 to 2 each in its own way.
 #[derive(Default)]
-struct Services(Mutex<Vec<String>>);
+struct RecordingIssuers(Mutex<Vec<String>>);
 
-impl Services {
+impl RecordingIssuers {
     fn done(&self) -> Vec<String> {
         self.0.lock().unwrap().clone()
     }
 }
 
-impl Passes for Services {
-    fn grant(&self, circuit: u32, count: u32) -> Result<(), Refusal> {
+impl PassIssuers for RecordingIssuers {
+    fn grant(&self, circuit: u32, count: u32) -> Result<(), PassRefusal> {
         match circuit {
-            0 => return Err(Refusal::UnknownCircuit),
-            1 => return Err(Refusal::NotEnabled),
-            2 => return Err(Refusal::Failed("full\r\n250 OK".into())),
+            0 => return Err(PassRefusal::UnknownCircuit),
+            1 => return Err(PassRefusal::NotEnabled),
+            2 => return Err(PassRefusal::Failed("full\r\n250 OK".into())),
             _ => self.0.lock().unwrap().push(format!("{count} to {circuit}")),
         }
         Ok(())
     }
 
-    fn rotate(&self, address: HsId) -> Result<(), Refusal> {
-        if tearless_torrc::key_text::bare(address) != ADDRESS {
-            return Err(Refusal::UnknownService);
+    fn rotate(&self, address: HsId) -> Result<(), PassRefusal> {
+        if bare(address) != ADDRESS {
+            return Err(PassRefusal::UnknownService);
         }
         self.0.lock().unwrap().push("rotated".into());
         Ok(())
@@ -86,18 +93,20 @@ impl Home {
     }
 
     fn daemon(&self) -> Arc<Daemon> {
-        Daemon::new(Current::from_file(&self.torrc()), Events::default()).unwrap()
+        let lock = DirectoryLock::take(self.0.path()).unwrap();
+        Daemon::new(RunningConfig::from_file(&self.torrc()), lock, Subscribers::default()).unwrap()
     }
 }
 
 /// A server that is reached through memory.
-struct Port {
-    server: Arc<Server>,
-    services: Arc<Services>,
+struct TestServer {
+    daemon: Arc<Daemon>,
+    shared: Arc<Server>,
+    issuers: Arc<RecordingIssuers>,
     home: Home,
 }
 
-impl Port {
+impl TestServer {
     /// Takes a cookie, and two passwords of which [`PASSWORD`] is the second.
     fn locked() -> Self {
         Self::new(Credentials {
@@ -116,15 +125,18 @@ impl Port {
 
     /// Takes [`LOGIN`]. Its daemon has opened what `lines` ask for.
     async fn started(lines: &str) -> Self {
-        let port = Self::at(Home::new(lines), Credentials { cookie: None, passwords: Vec::new() });
-        port.server.daemon.start().await.unwrap();
-        port
+        let server =
+            Self::at(Home::new(lines), Credentials { cookie: None, passwords: Vec::new() });
+        server.daemon.start().await.unwrap();
+        server
     }
 
     fn at(home: Home, credentials: Credentials) -> Self {
-        let services = Arc::<Services>::default();
-        let server = Server { daemon: home.daemon(), passes: services.clone(), credentials };
-        Self { server: server.into(), services, home }
+        let daemon = home.daemon();
+        let issuers = Arc::<RecordingIssuers>::default();
+        let context = daemon.control.clone();
+        let shared = Arc::new(Server { context, issuers: issuers.clone(), credentials });
+        Self { daemon, shared, issuers, home }
     }
 
     /// The replies to `commands`, each line ended by a plain newline.
@@ -136,7 +148,7 @@ impl Port {
     /// The connection holds 4 KiB each way. The task ends when the server lets go of it.
     fn connect(&self) -> (DuplexStream, tokio::task::JoinHandle<()>) {
         let (ours, theirs) = tokio::io::duplex(4096);
-        let server = self.server.clone();
+        let server = self.shared.clone();
         (ours, tokio::spawn(async move { connection::serve(theirs, &server).await }))
     }
 

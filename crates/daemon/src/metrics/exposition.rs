@@ -1,6 +1,8 @@
-//! Prometheus's text format, version 0.0.4.
+//! Prometheus's text format, version 0.0.4
+//! (<https://prometheus.io/docs/instrumenting/exposition_formats/>).
 //!
-//! The client libraries add `_total` to a counter's name, and tor's names must stay as they are.
+//! It is written here because the client libraries add `_total` to a counter's name, and tor's names
+//! must stay as they are.
 
 use std::fmt::Display;
 

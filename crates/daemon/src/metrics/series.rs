@@ -1,85 +1,163 @@
 //! What is served: tor's series for onion services under tor's names, and ours beside them.
 
-use tearless_host::Traffic;
-use tearless_service::{LaneCounts, Status};
+use std::sync::Mutex;
+
+use tearless_host::{Traffic, lock};
+use tearless_onion::events::{Event, EventKind, ServiceStep};
+use tearless_onion::health::State;
+use tearless_onion::inspect::Inspector;
+use tearless_onion::service::{LaneCounts, Status};
+use tearless_torrc::key_text::bare;
 
 use super::exposition::Exposition;
-use crate::control::bare;
-use crate::daemon::Daemon;
-use crate::status::{self, State, fates, losses};
+use super::step_times::StepTimes;
+use crate::services::{Hosted, Services};
+use crate::status::{fates, losses};
 
-/// A name, its help, and how to find a service's one value.
-type Series = (&'static str, &'static str, fn(&Status) -> u64);
+/// A series that has one value for each service.
+struct Series {
+    name: &'static str,
+    help: &'static str,
+    value: fn(&Status) -> u64,
+}
 
 const PLAIN: &[Series] = &[
-    ("tor_hs_intro_num_total", "Introduction requests received.", |s| {
-        lanes(s).iter().flat_map(|(_, lane)| fates(lane)).map(|(_, count)| count).sum()
-    }),
-    ("tor_hs_intro_established_count", "Introduction points that are up.", |s| {
-        s.introduction_points.have as u64
-    }),
-    ("tor_hs_rdv_num_total", "Rendezvous circuits launched.", |s| {
-        s.requests.both(|lane| lane.launched)
-    }),
-    ("tor_hs_rdv_established_count", "Rendezvous circuits that are open.", |s| {
-        s.open_circuits as u64
-    }),
-    ("tor_hs_rdv_error_count", "Rendezvous points not reached.", |s| {
-        s.requests.both(|lane| lane.failed)
-    }),
-    ("tor_hs_rdv_pow_pqueue_count", "Checked requests that wait for a circuit.", |s| {
-        s.queued as u64
-    }),
-    ("tor_hs_pow_suggested_effort", "The effort that is suggested.", |s| s.suggested_effort.into()),
-    ("tearless_hs_passes_issued_total", "Passes that visitors have collected.", |s| {
-        s.passes_issued
-    }),
-    ("tearless_hs_passes_redeemed_total", "Passes accepted.", |s| s.requests.pass.queued),
-    (
-        "tearless_hs_link_limit",
-        "Requests a second passed on while the link is the limit, or 0.",
-        |s| s.link_limit.unwrap_or(0).into(),
-    ),
-    ("tearless_hs_open_streams", "Streams that hold a socket.", |s| s.streams.open as u64),
-    ("tearless_hs_streams_refused_total", "Streams refused at a limit.", |s| s.streams.refused),
-    ("tearless_hs_streams_evicted_total", "Streams closed to make room.", |s| s.streams.evicted),
-    ("tearless_hs_circuits_evicted_total", "Circuits closed to make room.", |s| {
-        s.streams.evicted_circuits
-    }),
-    ("tearless_hs_descriptor_repairs_total", "Descriptors found lost or overwritten.", |s| {
-        s.descriptor_repairs
-    }),
-    ("tearless_hs_failing_backends", "Backends that failed their last try.", |s| {
-        s.backends.iter().filter(|(.., error)| error.is_some()).count() as u64
-    }),
+    Series {
+        name: "tor_hs_intro_num_total",
+        help: "Introduction requests received.",
+        value: |status| {
+            lanes(status).iter().flat_map(|(_, lane)| fates(lane)).map(|(_, count)| count).sum()
+        },
+    },
+    Series {
+        name: "tor_hs_intro_established_count",
+        help: "Introduction points that are up.",
+        value: |status| status.introduction_points.have as u64,
+    },
+    Series {
+        name: "tor_hs_rdv_num_total",
+        help: "Rendezvous circuits launched.",
+        value: |status| status.requests.both(|lane| lane.launched),
+    },
+    Series {
+        name: "tor_hs_rdv_established_count",
+        help: "Rendezvous circuits that are open.",
+        value: |status| status.open_circuits as u64,
+    },
+    Series {
+        name: "tor_hs_rdv_error_count",
+        help: "Rendezvous points not reached.",
+        value: |status| status.requests.both(|lane| lane.failed),
+    },
+    Series {
+        name: "tor_hs_rdv_pow_pqueue_count",
+        help: "Checked requests that wait for a circuit.",
+        value: |status| status.queued as u64,
+    },
+    Series {
+        name: "tor_hs_pow_suggested_effort",
+        help: "The effort that is suggested.",
+        value: |status| status.suggested_effort.into(),
+    },
+    Series {
+        name: "tearless_hs_passes_issued_total",
+        help: "Passes that visitors have collected.",
+        value: |status| status.passes_issued,
+    },
+    Series {
+        name: "tearless_hs_passes_redeemed_total",
+        help: "Passes accepted.",
+        value: |status| status.requests.pass.queued,
+    },
+    Series {
+        name: "tearless_hs_link_limit",
+        help: "Requests a second passed on while the link is the limit, or 0.",
+        value: |status| status.link_limit.unwrap_or(0).into(),
+    },
+    Series {
+        name: "tearless_hs_open_streams",
+        help: "Streams that hold a socket.",
+        value: |status| status.streams.open as u64,
+    },
+    Series {
+        name: "tearless_hs_streams_refused_total",
+        help: "Streams refused at a limit.",
+        value: |status| status.streams.refused,
+    },
+    Series {
+        name: "tearless_hs_streams_evicted_total",
+        help: "Streams closed to make room.",
+        value: |status| status.streams.evicted,
+    },
+    Series {
+        name: "tearless_hs_circuits_evicted_total",
+        help: "Circuits closed to make room.",
+        value: |status| status.streams.evicted_circuits,
+    },
+    Series {
+        name: "tearless_hs_descriptor_repairs_total",
+        help: "Descriptors found lost or overwritten.",
+        value: |status| status.descriptor_repairs,
+    },
+    Series {
+        name: "tearless_hs_failing_backends",
+        help: "Backends that failed their last try.",
+        value: |status| status.backends.iter().filter(|(.., error)| error.is_some()).count() as u64,
+    },
 ];
+
+/// Makes the page of metrics. Counts are read when it is asked for, and times come from events.
+pub(crate) struct Exporter {
+    inspector: Inspector,
+    services: Services,
+    step_times: Mutex<StepTimes>,
+}
+
+impl Exporter {
+    pub(crate) fn new(inspector: Inspector, services: Services) -> Self {
+        Self { inspector, services, step_times: Mutex::default() }
+    }
+
+    pub(crate) fn observe(&self, event: &Event) {
+        match event.kind {
+            EventKind::Service(address, ServiceStep::Stopped) => {
+                lock(&self.step_times).retain_services(|other| *other != address);
+            }
+            _ => lock(&self.step_times).observe(event),
+        }
+    }
+
+    /// Drops the times of every service that is gone, in case the event that said so was missed.
+    pub(crate) fn forget_stopped_services(&self) {
+        let hosted = self.services.all();
+        let addresses: Vec<_> = hosted.iter().map(|it| it.service.address()).collect();
+        lock(&self.step_times).retain_services(|address| addresses.contains(address));
+    }
+
+    pub(super) fn render(&self) -> String {
+        let mut page = Exposition::default();
+        let hosted = self.services.all();
+        let addresses: Vec<_> = hosted.iter().map(|it| it.service.address()).collect();
+        let statuses: Vec<_> =
+            hosted.iter().map(|it| (bare(it.service.address()), it.service.status())).collect();
+        for series in PLAIN {
+            page.family(series.name, series.help);
+            for (onion, status) in &statuses {
+                page.sample(&[("onion", onion)], (series.value)(status));
+            }
+        }
+        traffic(&mut page, &statuses);
+        admission(&mut page, &statuses);
+        directories(&mut page, &statuses);
+        states(&mut page, &hosted);
+        network(&mut page, &self.inspector);
+        lock(&self.step_times).render(&mut page, &addresses);
+        page.text
+    }
+}
 
 fn lanes(status: &Status) -> [(&'static str, &LaneCounts); 2] {
     [("pass", &status.requests.pass), ("work", &status.requests.work)]
-}
-
-pub(super) fn render(daemon: &Daemon) -> String {
-    let mut page = Exposition::default();
-    let services: Vec<_> = daemon.services.all().into_iter().map(|entry| entry.service).collect();
-    let statuses: Vec<_> = services.iter().map(|s| (bare(s.address()), s.status())).collect();
-    for (name, help, value) in PLAIN {
-        page.family(name, help);
-        for (onion, status) in &statuses {
-            page.sample(&[("onion", onion)], value(status));
-        }
-    }
-    traffic(&mut page, &statuses);
-    admission(&mut page, &statuses);
-    page.family("tearless_hs_directories", "Directories that hold the descriptor of each period.");
-    for (onion, status) in &statuses {
-        for (period, held) in ["current", "other"].iter().zip(&status.directories) {
-            page.sample(&[("onion", onion), ("period", period)], held.have);
-        }
-    }
-    health(&mut page, daemon);
-    let labelled = services.iter().zip(&statuses).map(|(s, (onion, _))| (s.address(), &**onion));
-    daemon.times.render(&mut page, &labelled.collect::<Vec<_>>());
-    page.text
 }
 
 fn traffic(page: &mut Exposition, statuses: &[(String, Status)]) {
@@ -130,19 +208,31 @@ fn admission(page: &mut Exposition, statuses: &[(String, Status)]) {
     }
 }
 
-fn health(page: &mut Exposition, daemon: &Daemon) {
-    let report = status::report(daemon);
-    let traffic = daemon.network.link_state().traffic();
-    page.family("tearless_hs_state", "1 for the state that tearless status shows.");
-    for service in &report.services {
-        let onion = service.address.trim_end_matches(".onion");
-        for state in [State::Reachable, State::Degraded, State::Down] {
-            let labels = [("onion", onion), ("state", &state.to_string())];
-            page.sample(&labels, u8::from(state == service.state));
+fn directories(page: &mut Exposition, statuses: &[(String, Status)]) {
+    page.family("tearless_hs_directories", "Directories that hold the descriptor of each period.");
+    for (onion, status) in statuses {
+        for (period, held) in ["current", "other"].iter().zip(&status.directories) {
+            page.sample(&[("onion", onion), ("period", period)], held.have);
         }
     }
+}
+
+fn states(page: &mut Exposition, hosted: &[Hosted]) {
+    page.family("tearless_hs_state", "1 for the state that tearless status shows.");
+    for Hosted { service, .. } in hosted {
+        let onion = bare(service.address());
+        let current = service.health().state;
+        for state in [State::Reachable, State::Degraded, State::Down] {
+            let labels = [("onion", onion.as_str()), ("state", &state.to_string())];
+            page.sample(&labels, u8::from(state == current));
+        }
+    }
+}
+
+fn network(page: &mut Exposition, inspector: &Inspector) {
     page.family("tearless_bootstrapped_ratio", "How far bootstrapping is, from 0 to 1.");
-    page.sample(&[], f64::from(report.bootstrapped_percent) / 100.0);
+    page.sample(&[], f64::from(inspector.bootstrap_phase().percent) / 100.0);
+    let traffic = inspector.traffic();
     page.family("tearless_traffic_bytes_total", "Bytes of cells on all links.");
     page.sample(&[("direction", "read")], traffic.read);
     page.sample(&[("direction", "written")], traffic.written);

@@ -1,7 +1,7 @@
 //! The socket in the data directory through which `tearless status` finds a daemon.
 //!
-//! Whoever connects gets a report as a line of JSON at once, and another each second. Only the
-//! daemon's user can connect, as a report names the services.
+//! Whoever connects gets a report as a line of JSON at once, and another each second that it stays,
+//! since a report holds running counts. Only the daemon's user can connect, as it names the services.
 //!
 //! It takes one request, after which it hangs up: `disconnect ` and the 32 bytes of a service's
 //! identity. The answer is a line of `ended ` and the number of circuits, or of `unknown`.
@@ -11,36 +11,37 @@ use std::io::{self, BufRead, BufReader, Read, Write};
 use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
-use futures::future::join_all;
 use tearless_host::Connection;
+use tearless_onion::HsId;
+use tearless_onion::inspect::Inspector;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::time::timeout;
-use tor_hscrypto::pk::HsId;
 
-use super::{FORMAT, Report, report};
-use crate::daemon::Daemon;
-use crate::listen::{Kind, Socket};
+use super::report::{FORMAT, Report};
+use super::reporter::Reporter;
+use crate::socket::{ListenerKind, Socket};
 
 const NAME: &str = "tearless-status";
-/// The longest that every system takes for a socket.
+/// The longest path that every system accepts for a socket.
 const MAX_PATH_BYTES: usize = 103;
-const INTERVAL: Duration = Duration::from_secs(1);
-const PATIENCE: Duration = Duration::from_secs(30);
+const REPORT_INTERVAL: Duration = Duration::from_secs(1);
+const IO_TIMEOUT: Duration = Duration::from_secs(30);
 const MAX_REPORT_BYTES: u64 = 64 << 20;
 const DISCONNECT: &[u8; 11] = b"disconnect ";
 
 pub(crate) fn open(data_directory: &Path) -> anyhow::Result<Socket> {
     let path = data_directory.join(NAME);
-    let socket =
-        with_short_path(data_directory, |alias| Socket::private(Kind::Status, &path, alias));
+    let socket = with_short_path(data_directory, |alias| {
+        Socket::private(ListenerKind::Status, &path, alias)
+    });
     socket.with_context(|| format!("cannot listen on {path:?}"))
 }
 
-/// Linux can name a deep directory by a descriptor.
+/// Calls `act` with a path to the socket that is short enough. On Linux, an open directory has a
+/// short name however deep it lies.
 fn with_short_path<T>(directory: &Path, act: impl FnOnce(&Path) -> io::Result<T>) -> io::Result<T> {
     let path = directory.join(NAME);
     if path.as_os_str().len() <= MAX_PATH_BYTES || !cfg!(target_os = "linux") {
@@ -50,25 +51,36 @@ fn with_short_path<T>(directory: &Path, act: impl FnOnce(&Path) -> io::Result<T>
     act(&PathBuf::from(format!("/proc/self/fd/{}/{NAME}", directory.as_raw_fd())))
 }
 
-pub(crate) async fn serve(socket: Socket, daemon: Arc<Daemon>) {
+/// Answers on `socket` for ever. `disconnect` ends the circuits of one service's visitors and returns
+/// their number, if there is such a service.
+pub(crate) async fn accept(
+    socket: Socket,
+    inspector: Inspector,
+    reporter: Reporter,
+    disconnect: impl Fn(HsId) -> Option<usize> + Clone + Send + Sync + 'static,
+) {
     let answer = |stream, _| {
-        let daemon = daemon.clone();
-        Some(async move { drop(keep_reporting(stream, &daemon).await) })
+        let reporter = reporter.clone();
+        let disconnect = disconnect.clone();
+        Some(async move { drop(keep_reporting(stream, &reporter, disconnect).await) })
     };
-    socket.serve(daemon.network.budget(), answer).await;
+    socket.serve(&inspector, answer).await;
 }
 
-async fn keep_reporting(mut stream: Connection, daemon: &Arc<Daemon>) -> io::Result<()> {
-    // A backend that works is tried once, as each try may leave a line in its log.
+async fn keep_reporting(
+    mut stream: Connection,
+    reporter: &Reporter,
+    disconnect: impl Fn(HsId) -> Option<usize>,
+) -> io::Result<()> {
+    // A backend that works is tried once, as each attempt may leave a line in its log.
     let mut only_failed = false;
     loop {
-        let services = daemon.services.all();
-        join_all(services.iter().map(|entry| entry.service.check_backends(only_failed))).await;
+        reporter.check_backends(only_failed).await;
         only_failed = true;
-        let line = report(daemon).to_json() + "\n";
-        timeout(PATIENCE, stream.write_all(line.as_bytes())).await??;
-        if let Ok(first_byte) = timeout(INTERVAL, stream.read_u8()).await {
-            return timeout(PATIENCE, take_request(first_byte?, &mut stream, daemon)).await?;
+        let line = reporter.report().to_json() + "\n";
+        timeout(IO_TIMEOUT, stream.write_all(line.as_bytes())).await??;
+        if let Ok(first_byte) = timeout(REPORT_INTERVAL, stream.read_u8()).await {
+            return timeout(IO_TIMEOUT, take_request(first_byte?, &mut stream, disconnect)).await?;
         }
     }
 }
@@ -76,7 +88,7 @@ async fn keep_reporting(mut stream: Connection, daemon: &Arc<Daemon>) -> io::Res
 async fn take_request(
     first_byte: u8,
     stream: &mut Connection,
-    daemon: &Arc<Daemon>,
+    disconnect: impl Fn(HsId) -> Option<usize>,
 ) -> io::Result<()> {
     let mut word = [first_byte; DISCONNECT.len()];
     let mut identity = [0; 32];
@@ -85,7 +97,7 @@ async fn take_request(
         return Ok(());
     }
     stream.read_exact(&mut identity).await?;
-    let answer = match daemon.disconnect_visitors(identity.into()) {
+    let answer = match disconnect(identity.into()) {
         Some(count) => format!("ended {count}\n"),
         None => "unknown\n".to_owned(),
     };
@@ -99,7 +111,7 @@ impl Reports {
     /// Connects to the daemon that has this `DataDirectory`.
     pub fn open(data_directory: &Path) -> io::Result<Self> {
         let stream = with_short_path(data_directory, |path| UnixStream::connect(path))?;
-        stream.set_read_timeout(Some(PATIENCE))?;
+        stream.set_read_timeout(Some(IO_TIMEOUT))?;
         Ok(Self(BufReader::new(stream)))
     }
 

@@ -4,6 +4,7 @@
 #![allow(clippy::unwrap_used)]
 
 mod connecting;
+mod health;
 mod hosting;
 #[allow(dead_code, reason = "its `main` only calls `run`")]
 #[path = "../../examples/in_memory.rs"]
@@ -73,7 +74,7 @@ async fn the_example_site_grants_passes_to_the_example_client_only_for_the_right
 fn no_test_of_this_crate_can_start_an_instance_on_the_public_network() {
     let public = ["Tor::new(Config", "::new("].concat();
     let mut checked = 0;
-    for folder in ["src", "src/service", "tests/library"] {
+    for folder in ["src", "src/health", "src/service", "tests/library"] {
         let folder = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join(folder);
         for path in folder.read_dir().unwrap().map(|entry| entry.unwrap().path()) {
             let text = std::fs::read_to_string(&path).unwrap_or_default();

@@ -5,6 +5,8 @@ use std::fmt;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
+use tokio::sync::Notify;
+
 use super::inbox::Lane;
 
 /// What became of the requests with a pass, and of the others.
@@ -85,7 +87,11 @@ const OUTCOMES: usize = Outcome::Abandoned as usize + 1;
 
 /// How often each outcome has occurred, by lane.
 #[derive(Default)]
-pub(super) struct Counts([[AtomicU64; OUTCOMES]; 2]);
+pub(super) struct Counts {
+    lanes: [[AtomicU64; OUTCOMES]; 2],
+    /// Notified of every launch, and of every request that deserved one but led to no visit.
+    pub(super) changed: Notify,
+}
 
 /// The counts at one moment, or the difference between two such.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -97,12 +103,16 @@ impl Counts {
     }
 
     pub(super) fn add_many(&self, lane: Lane, outcome: Outcome, count: u64) {
-        self.0[lane as usize][outcome as usize].fetch_add(count, Relaxed);
+        use Outcome::*;
+        self.lanes[lane as usize][outcome as usize].fetch_add(count, Relaxed);
+        if count > 0 && matches!(outcome, Shed | Dropped | Launched | Failed | Abandoned) {
+            self.changed.notify_one();
+        }
     }
 
     /// The counts since the start.
     pub(super) fn snapshot(&self) -> Snapshot {
-        Snapshot(self.0.each_ref().map(|lane| lane.each_ref().map(|count| count.load(Relaxed))))
+        Snapshot(self.lanes.each_ref().map(|lane| lane.each_ref().map(|count| count.load(Relaxed))))
     }
 }
 

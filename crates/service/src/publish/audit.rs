@@ -116,7 +116,7 @@ async fn audit(service: &Running, states: &[Arc<HsDirState>], earlier: &Uploads)
             _ => {
                 tracing::debug!("{service} found that a directory has lost its descriptor.");
                 service.health.descriptor_repairs.fetch_add(1, Relaxed);
-                state.repair();
+                state.repair(service);
                 lost += 1;
             }
         }
@@ -125,7 +125,7 @@ async fn audit(service: &Running, states: &[Arc<HsDirState>], earlier: &Uploads)
         tracing::info!(
             "{service} found that directories have lost its descriptor. Publishing again."
         );
-        states.iter().filter(|it| it.accepted().is_some()).for_each(|state| state.repair());
+        states.iter().filter(|it| it.accepted().is_some()).for_each(|state| state.repair(service));
     }
 }
 
@@ -157,7 +157,8 @@ fn outrank(
              high to follow. Stop that program. Visitors cannot come until its descriptor expires."
         );
         let outranked = states.iter().filter(|it| it.period.period == period.period);
-        return outranked.for_each(|state| lock(&state.held_points).clear());
+        outranked.for_each(|state| lock(&state.held_points).clear());
+        return service.health.changed.notify_one();
     };
     tracing::warn!(
         "{service} found that another daemon has published under its key. Publishing again. If that \
@@ -172,7 +173,7 @@ fn outrank(
     for state in states {
         state.period.count_from(by_clock(&state.period) + lead);
     }
-    states.iter().for_each(|state| state.repair());
+    states.iter().for_each(|state| state.repair(service));
 }
 
 #[cfg(test)]

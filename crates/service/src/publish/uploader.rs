@@ -52,8 +52,9 @@ impl HsDirState {
     }
 
     /// Counts the directory as empty until the next upload, and asks for that now.
-    pub(super) fn repair(&self) {
+    pub(super) fn repair(&self, service: &Running) {
         lock(&self.held_points).clear();
+        service.health.changed.notify_one();
         *lock(&self.accepted) = None;
         self.needs_repair.notify_one();
     }
@@ -109,6 +110,7 @@ impl Uploader {
                     // By the next try, what the directory holds may have expired.
                     if stored_at.elapsed() + longest >= Descriptor::LIFETIME {
                         lock(&self.state.held_points).clear();
+                        service.health.changed.notify_one();
                     }
                     let pause = backoff.get_or_insert(Backoff::new(first, longest)).pause();
                     let limit = if self.is_urgent() { tuning.urgent_upload_retry } else { longest };
@@ -147,6 +149,7 @@ impl Uploader {
         *lock(&self.state.held_points) =
             descriptor.listing.points.iter().map(|point| point.auth_key).collect();
         *lock(&self.state.accepted) = Some(descriptor.revision);
+        self.service.health.changed.notify_one();
         if !self.state.period.announced.swap(true, Relaxed) {
             let service = &self.service;
             let number = self.state.period.period.interval_num();

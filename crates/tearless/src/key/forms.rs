@@ -1,26 +1,20 @@
 //! The forms in which a service's key is written: tor's two files, and the text of ADD_ONION.
 
 use data_encoding::{BASE64, BASE64_NOPAD};
-use tearless_daemon::key_text;
-use tearless_dir::key_file;
-use tor_hscrypto::pk::HsId;
+use tearless_onion::HsId;
+use tearless_onion::keys::IdentityKey;
+use tearless_torrc::key_text;
 use zeroize::Zeroizing;
 
 pub const ADD_ONION_PREFIX: &str = "ED25519-V3:";
-const HEADER_BYTES: usize = 32;
 const SECRET_HEADER: &[u8] = b"== ed25519v1-secret: type0 ==\0\0\0";
 const PUBLIC_HEADER: &[u8] = b"== ed25519v1-public: type0 ==\0\0\0";
 const DAMAGED: &str = "holds a damaged key; restore it from a backup";
 
+/// What a file can say about a service: its secret key, or only its address.
 pub enum Key {
-    Secret(SecretKey),
+    Secret(IdentityKey),
     Public(HsId),
-}
-
-pub struct SecretKey {
-    file: Zeroizing<Vec<u8>>,
-    public_file: Vec<u8>,
-    address: HsId,
 }
 
 impl Key {
@@ -30,7 +24,7 @@ impl Key {
             return <[u8; 32]>::try_from(key).map(|key| Self::Public(key.into())).or(Err(DAMAGED));
         }
         if bytes.starts_with(SECRET_HEADER) {
-            return SecretKey::from_file(bytes).map(Self::Secret);
+            return IdentityKey::from_file(&bytes).map(Self::Secret).ok_or(DAMAGED);
         }
         if let Ok((address, _)) = key_text::parse_private(&bytes) {
             return Ok(Self::Public(address));
@@ -44,40 +38,22 @@ impl Key {
         }
         let encoded = after.split_whitespace().next().unwrap_or_default().trim_end_matches('=');
         let key = Zeroizing::new(BASE64_NOPAD.decode(encoded.as_bytes()).or(Err(DAMAGED))?);
-        SecretKey::from_file([SECRET_HEADER, &key].concat().into()).map(Self::Secret)
+        let expanded = key.as_slice().try_into().or(Err(DAMAGED))?;
+        IdentityKey::from_expanded(expanded).map(Self::Secret).ok_or(DAMAGED)
     }
 
     pub fn address(&self) -> HsId {
         match self {
-            Self::Secret(key) => key.address,
+            Self::Secret(key) => key.address(),
             Self::Public(address) => *address,
         }
     }
 }
 
-impl SecretKey {
-    pub fn from_file(file: Zeroizing<Vec<u8>>) -> Result<Self, &'static str> {
-        let keypair = key_file::parse_ed25519(&file).ok_or(DAMAGED)?;
-        let address = HsId::from(*keypair.public().as_bytes());
-        Ok(Self { file, public_file: key_file::public_ed25519(&keypair), address })
-    }
-
-    pub fn address(&self) -> HsId {
-        self.address
-    }
-
-    pub fn file(&self) -> &[u8] {
-        &self.file
-    }
-
-    pub fn public_file(&self) -> &[u8] {
-        &self.public_file
-    }
-
-    pub fn for_add_onion(&self) -> Zeroizing<String> {
-        let encoded = Zeroizing::new(BASE64.encode(&self.file[HEADER_BYTES..]));
-        [ADD_ONION_PREFIX, &encoded].concat().into()
-    }
+/// The key as ADD_ONION takes it.
+pub fn for_add_onion(key: &IdentityKey) -> Zeroizing<String> {
+    let encoded = Zeroizing::new(BASE64.encode(key.expanded()));
+    [ADD_ONION_PREFIX, &encoded].concat().into()
 }
 
 #[cfg(test)]
@@ -89,8 +65,9 @@ mod tests {
 
     use super::*;
 
-    fn key(seed: u64) -> SecretKey {
-        SecretKey::from_file(key_file::generate_ed25519(&mut StdRng::seed_from_u64(seed))).unwrap()
+    fn key(seed: u64) -> IdentityKey {
+        let file = tearless_dir::key_file::generate_ed25519(&mut StdRng::seed_from_u64(seed));
+        IdentityKey::from_file(&file).unwrap()
     }
 
     proptest! {
@@ -104,15 +81,15 @@ mod tests {
         #[test]
         fn a_key_survives_the_add_onion_form(seed: u64) {
             let key = key(seed);
-            let reply = format!("250-PrivateKey={}\r\n250 OK\r\n", *key.for_add_onion());
+            let reply = format!("250-PrivateKey={}\r\n250 OK\r\n", *for_add_onion(&key));
             let parsed = Key::parse(reply.into_bytes().into());
-            prop_assert!(matches!(parsed, Ok(Key::Secret(read)) if read.file() == key.file()));
+            prop_assert!(matches!(parsed, Ok(Key::Secret(read)) if read == key));
         }
 
         #[test]
         fn a_key_that_is_cut_short_is_refused_in_every_form(seed: u64, cut in 3..60usize) {
             let key = key(seed);
-            for form in [key.file(), key.public_file(), key.for_add_onion().as_bytes()] {
+            for form in [&key.to_file()[..], &key.public_file(), for_add_onion(&key).as_bytes()] {
                 prop_assert!(Key::parse(form.to_vec().into()).unwrap().address() == key.address());
                 prop_assert!(Key::parse(form[..form.len() - cut].to_vec().into()).is_err());
             }

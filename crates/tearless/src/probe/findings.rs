@@ -5,14 +5,14 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use serde_json::{Value, json};
-use tearless_channel::events::Stage;
-use tearless_client::ConnectError;
+use tearless_onion::ConnectError;
+use tearless_onion::events::Stage;
 use tearless_timing::steps::NAMES;
 use tearless_timing::{self as timing, Series, Span, Statistic};
 
-use super::Target;
+use super::target::Target;
 
-/// A visit can have hundreds, and the last say the most.
+/// A visit can have hundreds of failed attempts, and the last say the most.
 const SETBACKS_SHOWN: usize = 8;
 
 /// The exit codes of Nagios plugins, which other monitors follow.
@@ -32,7 +32,7 @@ pub(super) struct Visit {
     pub(super) was_cut_short: bool,
     /// Those that it finished.
     pub(super) steps: Vec<Span>,
-    /// The tries that failed on the way: when, at what, and why.
+    /// The attempts that failed on the way: when, at what, and why.
     pub(super) setbacks: Vec<(Duration, Stage, String)>,
 }
 
@@ -45,7 +45,12 @@ pub(super) struct Findings {
 
 impl Status {
     pub(super) fn word(self) -> &'static str {
-        ["ok", "warning", "critical", "unknown"][self as usize]
+        match self {
+            Self::Ok => "ok",
+            Self::Warning => "warning",
+            Self::Critical => "critical",
+            Self::Unknown => "unknown",
+        }
     }
 }
 
@@ -55,56 +60,45 @@ impl From<Status> for ExitCode {
     }
 }
 
-/// A stage's name in JSON, what the client does in it, and what to check if it fails.
-fn describe(stage: Stage) -> [&'static str; 3] {
+/// What to check if a visit fails at `stage`.
+fn advice(stage: Stage) -> &'static str {
     match stage {
         Stage::Request | Stage::Bootstrap | Stage::Exit => {
-            [stage.name(), stage.activity(), "Check this machine's connection and clock."]
+            "Check this machine's connection and clock."
         }
-        Stage::Descriptor => [
-            "descriptor",
-            "fetching the descriptor",
+        Stage::Descriptor => {
             "Check that the service runs and that its clock is right. A private service needs its \
-             key in the torrc's ClientOnionAuthDir.",
-        ],
-        Stage::Rendezvous => [
-            "rendezvous",
-            "setting up the rendezvous",
-            "The service has no part in this step. Check this machine's connection.",
-        ],
-        Stage::Work => [
-            "work",
-            "doing the proof of work",
-            "The service is under load, and asks for more work than a visit has time for.",
-        ],
-        Stage::Introduction => [
-            "introduction",
-            "sending the introduction",
+             key in the torrc's ClientOnionAuthDir."
+        }
+        Stage::Rendezvous => {
+            "The service has no part in this step. Check this machine's connection."
+        }
+        Stage::Work => {
+            "The service is under load, and asks for more work than a visit has time for."
+        }
+        Stage::Introduction => {
             "The service has published a descriptor, but is not at its introduction points. It may \
-             have stopped, or lost its connection.",
-        ],
-        Stage::Answer => [
-            "answer",
-            "waiting for the service",
+             have stopped, or lost its connection."
+        }
+        Stage::Answer => {
             "The service was sent the request and did not come. It may be flooded, frozen or unable \
-             to build circuits.",
-        ],
-        Stage::Stream => [
-            "stream",
-            "opening the stream",
+             to build circuits."
+        }
+        Stage::Stream => {
             "The service is up. Check that it has a HiddenServicePort for this port, and that the \
-             server behind it runs.",
-        ],
+             server behind it runs."
+        }
     }
 }
 
 fn explain(stage: Stage, reason: &str) -> String {
-    format!("while {}: {reason}", describe(stage)[1])
+    format!("while {}: {reason}", stage.activity())
 }
 
 impl Visit {
     fn json(&self) -> Value {
-        let trouble = |stage, reason: &str| json!({ "step": describe(stage)[0], "reason": reason });
+        let trouble =
+            |stage: Stage, reason: &str| json!({ "step": stage.name(), "reason": reason });
         let setback = |(at, stage, reason): &(Duration, Stage, String)| {
             let mut setback = trouble(*stage, reason);
             setback["at"] = timing::seconds(at).into();
@@ -132,7 +126,7 @@ impl Visit {
         let Some(failure) = &self.failure else { return Ok(()) };
         let doubt =
             if self.was_cut_short { "Unless it only needs a longer --timeout:\n" } else { "" };
-        writeln!(f, "\n{doubt}{}", describe(failure.stage)[2])
+        writeln!(f, "\n{doubt}{}", advice(failure.stage))
     }
 }
 
@@ -245,7 +239,7 @@ mod tests {
             took: Duration::from_secs(*seconds),
             failure: (*seconds == 0).then(|| ConnectError {
                 stage: Stage::Answer,
-                failure: tearless_channel::Error::Timeout.into(),
+                failure: tearless_onion::events::NetworkError::Timeout.into(),
             }),
             was_cut_short: true,
             steps: Vec::new(),

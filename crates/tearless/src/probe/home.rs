@@ -1,12 +1,14 @@
 //! Where the probe keeps its guards and its cache. If every run chose new guards, a monitor would
 //! sooner or later go through a hostile one.
 
-use std::fs::{self, DirEntry};
+use std::fs::{self, DirBuilder, DirEntry};
 use std::io::{self, ErrorKind};
+use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use tearless_dir::Authorities;
+use tearless_onion::StartError;
+use tearless_onion::config::{Authorities, DirectoryLock};
 
 use crate::user_state;
 
@@ -15,7 +17,7 @@ pub(super) struct Home {
     path: PathBuf,
     /// Whether another probe has the real directory, so that this one works on a copy.
     is_copy: bool,
-    _lock: tearless_host::file::Locked,
+    lock: DirectoryLock,
 }
 
 impl Home {
@@ -34,18 +36,24 @@ impl Home {
         let mut path = original.clone();
         let mut copies = 0;
         let lock = loop {
-            if let Some(lock) = user_state::try_lock(&path, "lock")? {
-                break lock;
+            DirBuilder::new().recursive(true).mode(0o700).create(&path)?;
+            match DirectoryLock::take(&path) {
+                Err(StartError::InUse(_)) => {}
+                outcome => break outcome?,
             }
             copies += 1;
             path = original.join(format!("copy{copies}"));
         };
-        let home = Self { path, is_copy: copies > 0, _lock: lock };
+        let home = Self { path, is_copy: copies > 0, lock };
         if home.is_copy {
             remove_files(&home.path)?;
             copy_files(&original, &home.path)?;
         }
         Ok(home)
+    }
+
+    pub(super) fn lock(&self) -> DirectoryLock {
+        self.lock.clone()
     }
 
     pub(super) fn path(&self) -> &Path {

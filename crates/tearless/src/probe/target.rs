@@ -5,7 +5,8 @@ use std::num::NonZeroU16;
 use std::str::FromStr;
 
 use safelog::DisplayRedacted;
-use tor_hscrypto::pk::HsId;
+use tearless_onion::HsId;
+use tearless_torrc::key_text::parse_address;
 
 const MISTYPED: &str = "an onion address is 56 letters and digits, which include a checksum, and \
                         then .onion; check for a typing mistake";
@@ -14,6 +15,12 @@ const MISTYPED: &str = "an onion address is 56 letters and digits, which include
 pub struct Target {
     pub(super) address: HsId,
     pub(super) port: u16,
+}
+
+impl Target {
+    pub(super) fn hostname(&self) -> String {
+        self.address.display_unredacted().to_string()
+    }
 }
 
 impl FromStr for Target {
@@ -37,16 +44,13 @@ impl FromStr for Target {
         // A service never learns of subdomains.
         let label = host.strip_suffix(".onion").and_then(|name| name.rsplit('.').next());
         let address = label.or((!host.contains('.')).then_some(host));
-        Ok(Self {
-            address: address.and_then(tearless_daemon::parse_address).ok_or(MISTYPED)?,
-            port,
-        })
+        Ok(Self { address: address.and_then(parse_address).ok_or(MISTYPED)?, port })
     }
 }
 
 impl fmt::Display for Target {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}:{}", self.address.display_unredacted(), self.port)
+        write!(f, "{}:{}", self.hostname(), self.port)
     }
 }
 

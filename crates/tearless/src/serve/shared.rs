@@ -15,23 +15,33 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::sync::{Arc, Mutex};
 use std::thread;
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use data_encoding::HEXUPPER;
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use tearless_daemon::{Handle, Visitor};
-use tearless_dir::{Authorities, Directory};
-use tearless_host::{file, lock};
+use tearless_daemon::Handle;
+use tearless_host::{file, lock, off_reactor};
+use tearless_onion::config::Authorities;
+use tearless_onion::inspect::cached_consensus;
+use tearless_torrc::Entry;
+use tearless_torrc::locate::Visitor;
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt};
+use tokio::net::unix::WriteHalf;
 
-use super::{NO_FILE, RETRY, STATUS_SOCKET, Site, daemon_arguments, stop, tell};
+use super::progress::{Announcer, ProgressFeed};
+use super::site::{NO_FILE, STATUS_SOCKET, Site, all_directories, stop_process};
 use crate::user_state;
 
 const SOCKET: &str = "tearless-serve";
 const GUARDS: &str = "tearless-guards.json";
 const LINKS: &str = "tearless-links.json";
 const MAX_BYTES: usize = 16 << 20;
+const RETRY_INTERVAL: Duration = Duration::from_millis(100);
 
-/// What a later command sends to the first, as a line of JSON. The answer is null, or an error.
+/// What a later command sends to the first, as a line of JSON. The answer is a line with an error, or
+/// one with null and then a line for each change in the site's progress.
 #[derive(Serialize, Deserialize)]
 struct Request {
     settings: Settings,
@@ -64,7 +74,7 @@ impl SharedDaemon {
         };
         let contents = torrc.filter(|path| *path != NO_FILE).map(read).transpose()?;
         let none = Path::new(NO_FILE);
-        let authorities = Visitor::read(torrc.or(Some(none)), Some(none))?.network.authorities;
+        let authorities = Visitor::read(torrc.or(Some(none)), Some(none))?.config.authorities;
         let directory = user_state::for_network("serve", &authorities);
         Ok(Self {
             directory: directory.context("there is no home directory; give --data-directory")?,
@@ -74,8 +84,8 @@ impl SharedDaemon {
     }
 
     /// Has `site` hosted, by this process or another, until this one is stopped.
-    pub(super) fn serve(&self, site: &Site) -> Result<ExitCode> {
-        // So that `tearless status --data-directory` finds the daemon by the site's directory.
+    pub(super) fn serve(&self, site: &Site, announcer: Announcer) -> Result<ExitCode> {
+        // This link lets `tearless status --data-directory` find the daemon by the site's directory.
         let link = site.directory().join(STATUS_SOCKET);
         let _none_there = fs::remove_file(&link);
         std::os::unix::fs::symlink(self.directory.join(STATUS_SOCKET), &link)
@@ -85,43 +95,48 @@ impl SharedDaemon {
             if let Some(_lock) =
                 leading.with_context(|| format!("cannot lock {:?}", self.directory))?
             {
-                return self.lead(site);
+                return self.lead(site, announcer);
             }
             // An error in talking to it means that the other has yet to start, or has ended.
-            if let Ok(Some(refusal)) = self.join(site) {
+            if let Ok(refusal) = self.join(site, &announcer) {
                 bail!("{refusal}");
             }
-            thread::sleep(RETRY);
+            thread::sleep(RETRY_INTERVAL);
         }
     }
 
-    fn lead(&self, site: &Site) -> Result<ExitCode> {
+    fn lead(&self, site: &Site, announcer: Announcer) -> Result<ExitCode> {
         self.take_over_guards(site).context("cannot take over the guards of an earlier run")?;
         let _none_there = fs::remove_file(self.directory.join(SOCKET));
         let listener = self.with_socket_path(|path| UnixListener::bind(path));
         let listener =
             listener.with_context(|| format!("cannot listen in {:?}", self.directory))?;
+        listener.set_nonblocking(true)?;
         let torrc = self.settings.torrc.as_ref().map(|(path, _)| Path::new(path));
-        let mut arguments = daemon_arguments(torrc, &self.directory, site);
+        let mut sources = site.daemon_sources(torrc, &self.directory);
         // Reading the options again would drop the other commands' sites.
-        arguments.extend(["__ReloadTorrcOnSIGHUP".into(), "0".into()]);
+        sources.command_line.push(Entry::new("__ReloadTorrcOnSIGHUP", "0"));
         let settings = self.settings.clone();
-        let sites = Mutex::new(vec![site.clone()]);
-        Ok(tearless_daemon::start_with(arguments, move |daemon| {
-            let leader = Arc::new(Leader { daemon, settings, sites });
-            thread::spawn(move || leader.accept_others(&listener));
+        let site = site.clone();
+        Ok(tearless_daemon::start_embedded(sources, move |daemon| {
+            tokio::spawn(announcer.follow(daemon.clone(), site.clone()));
+            let leader = Leader { daemon, settings, sites: Mutex::new(vec![site]) };
+            tokio::spawn(Arc::new(leader).accept_others(listener));
         }))
     }
 
-    /// Returns when the daemon has ended, or with its reason for refusing.
-    fn join(&self, site: &Site) -> io::Result<Option<String>> {
-        let mut stream = BufReader::new(self.with_socket_path(|path| UnixStream::connect(path))?);
-        send(stream.get_mut(), &Request { settings: self.settings.clone(), site: site.clone() })?;
-        let refusal: Option<String> = receive(&mut stream)?;
-        if refusal.is_none() {
-            io::copy(&mut stream, &mut io::sink())?;
+    /// Returns the other command's reason for refusing, or else only with an error.
+    fn join(&self, site: &Site, announcer: &Announcer) -> io::Result<String> {
+        let mut stream = self.with_socket_path(|path| UnixStream::connect(path))?;
+        let request = Request { settings: self.settings.clone(), site: site.clone() };
+        stream.write_all(&json_line(&request)?)?;
+        let mut stream = BufReader::new(stream);
+        if let Some(refusal) = receive(&mut stream)? {
+            return Ok(refusal);
         }
-        Ok(refusal)
+        loop {
+            announcer.take_in(receive(&mut stream)?);
+        }
     }
 
     /// A socket's path may be only about a hundred bytes long, but Linux has a short name for any
@@ -143,18 +158,16 @@ impl SharedDaemon {
             return Ok(());
         }
         let is_of_this_network = |directory: &PathBuf| {
-            let consensus = Directory::cached_consensus(directory);
-            self.authorities
-                .signers
-                .iter()
-                .any(|signer| consensus.contains(&HEXUPPER.encode(signer)))
+            let consensus = cached_consensus(directory);
+            let mut signers = self.authorities.signers.iter();
+            signers.any(|signer| consensus.contains(&HEXUPPER.encode(signer)))
         };
         // Guards that a running daemon uses would get a second link. The site's lock is ours.
         let is_free = |directory: &PathBuf| {
             directory == site.directory()
                 || user_state::try_lock(directory, "lock").is_ok_and(|lock| lock.is_some())
         };
-        let candidates = super::all_directories().filter(is_of_this_network).filter(is_free);
+        let candidates = all_directories().filter(is_of_this_network).filter(is_free);
         let ranked = candidates.filter_map(|directory| {
             let last_used = directory.join(GUARDS).metadata().ok()?.modified().ok()?;
             Some((directory == site.directory(), last_used, directory))
@@ -178,33 +191,52 @@ struct Leader {
 }
 
 impl Leader {
-    fn accept_others(self: Arc<Self>, listener: &UnixListener) {
+    async fn accept_others(self: Arc<Self>, listener: UnixListener) {
+        let listener = match tokio::net::UnixListener::from_std(listener) {
+            Ok(listener) => listener,
+            Err(error) => return give_up(&format!("other commands cannot join this one: {error}")),
+        };
         loop {
-            match listener.accept() {
-                Ok((stream, _)) => {
-                    let leader = self.clone();
-                    thread::spawn(move || leader.attend(BufReader::new(stream)));
-                }
-                Err(_) => thread::sleep(RETRY),
+            match listener.accept().await {
+                Ok((stream, _)) => drop(tokio::spawn(self.clone().attend(stream))),
+                Err(_) => tokio::time::sleep(RETRY_INTERVAL).await,
             }
         }
     }
 
-    fn attend(&self, mut stream: BufReader<UnixStream>) {
-        let added = match receive(&mut stream) {
-            Ok(request) => self.add(request),
-            Err(error) => {
-                Err(error).context("the tearless serve that is running did not understand")
+    /// Hosts another command's site for as long as that stays connected.
+    async fn attend(self: Arc<Self>, mut stream: tokio::net::UnixStream) {
+        let (input, mut output) = stream.split();
+        let mut input = tokio::io::BufReader::new(input.take(MAX_BYTES as u64));
+        let mut line = String::new();
+        let _an_error_leaves_no_request = input.read_line(&mut line).await;
+        let request = serde_json::from_str(&line);
+        let request = request.context("the tearless serve that is running did not understand");
+        let site = match request.and_then(|request| self.add(request)) {
+            Ok(site) => site,
+            Err(refusal) => {
+                let refusal = json_line(&format!("{refusal:#}")).unwrap_or_default();
+                let _it_has_gone = output.write_all(&refusal).await;
+                return;
             }
         };
-        let refusal = added.as_ref().err().map(|error| format!("{error:#}"));
-        let answered = send(stream.get_mut(), &refusal);
-        let Ok(site) = added else { return };
-        let _ended = answered.and_then(|()| io::copy(&mut stream, &mut io::sink()));
+        // It sends nothing more, so any read that ends means that it has gone.
+        tokio::select! {
+            _ = input.read_u8() => {}
+            _ = self.send_progress(&site, &mut output) => {}
+        }
         // Its port may soon be another program's, so it must not stay published at any cost.
         if let Err(error) = self.change_sites(|sites| sites.retain(|other| *other != site)) {
-            tell(&format!("tearless: stopping, as another port cannot be withdrawn: {error:#}"));
-            stop();
+            give_up(&format!("another port cannot be withdrawn: {error:#}"));
+        }
+    }
+
+    /// Returns only with an error.
+    async fn send_progress(&self, site: &Site, output: &mut WriteHalf<'_>) -> io::Result<()> {
+        output.write_all(&json_line(&None::<String>)?).await?;
+        let mut feed = ProgressFeed::open(self.daemon.clone(), site.clone()).await;
+        loop {
+            output.write_all(&json_line(&feed.next().await)?).await?;
         }
     }
 
@@ -219,20 +251,27 @@ impl Leader {
     }
 
     fn change_sites(&self, change: impl FnOnce(&mut Vec<Site>)) -> Result<()> {
-        let mut sites = lock(&self.sites);
-        let mut changed = sites.clone();
-        change(&mut changed);
-        self.daemon.set_options(changed.iter().flat_map(Site::options).collect())?;
-        *sites = changed;
-        Ok(())
+        off_reactor(|| {
+            let mut sites = lock(&self.sites);
+            let mut changed = sites.clone();
+            change(&mut changed);
+            self.daemon.set_options(changed.iter().flat_map(Site::options).collect())?;
+            *sites = changed;
+            Ok(())
+        })
     }
 }
 
-fn send(stream: &mut UnixStream, message: &impl Serialize) -> io::Result<()> {
-    stream.write_all((serde_json::to_string(message)? + "\n").as_bytes())
+fn give_up(cause: &str) {
+    let _unread = writeln!(io::stderr(), "tearless: stopping, as {cause}");
+    stop_process();
 }
 
-fn receive<T: serde::de::DeserializeOwned>(stream: &mut BufReader<UnixStream>) -> io::Result<T> {
+fn json_line(message: &impl Serialize) -> io::Result<Vec<u8>> {
+    Ok((serde_json::to_string(message)? + "\n").into_bytes())
+}
+
+fn receive<T: DeserializeOwned>(stream: &mut BufReader<UnixStream>) -> io::Result<T> {
     let mut line = String::new();
     stream.take(MAX_BYTES as u64).read_line(&mut line)?;
     Ok(serde_json::from_str(&line)?)

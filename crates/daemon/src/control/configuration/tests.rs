@@ -6,9 +6,9 @@ use std::path::PathBuf;
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-use tempfile::TempDir;
-
+use tearless_torrc::controller::{defaults, names};
 use tearless_torrc::{Entry, Origin, Report, Snapshot};
+use tempfile::TempDir;
 
 use super::*;
 use crate::control::syntax::quoted;
@@ -16,7 +16,7 @@ use crate::control::syntax::quoted;
 struct Rig {
     dir: TempDir,
     torrc: PathBuf,
-    current: Current,
+    config: RunningConfig,
 }
 
 impl Rig {
@@ -25,17 +25,18 @@ impl Rig {
         let torrc = dir.path().join("torrc");
         fs::write(torrc.with_extension("defaults"), defaults).unwrap();
         fs::write(&torrc, text).unwrap();
-        Self { dir, current: Current::from_file(&torrc), torrc }
+        Self { dir, config: RunningConfig::from_file(&torrc), torrc }
     }
 
     /// The reply with `|` between its lines. For a change that works, the event's lines instead.
     fn ask(&self, line: impl AsRef<[u8]>) -> String {
         let command = Command::parse(line.as_ref());
         let reply = match command.keyword.as_str() {
-            "GETCONF" => get(&command, &self.current),
-            "SAVECONF" => save(&command, &self.current),
-            _ => match change(&command, &self.current) {
-                Ok(candidate) => return self.current.commit(candidate).join("|"),
+            "GETCONF" => get(&command, &self.config),
+            "SAVECONF" => save(&command, &self.config),
+            _ => match parse_change(&command).and_then(|it| self.config.change(it).map_err(refuse))
+            {
+                Ok(candidate) => return self.config.commit(candidate).join("|"),
                 Err(refusal) => Err(refusal),
             },
         };
@@ -44,9 +45,9 @@ impl Rig {
 
     fn assert_saves_what_it_runs(&self) {
         assert_eq!(self.ask("SAVECONF"), "250 OK");
-        let saved = Current::from_file(&self.torrc);
-        assert_eq!(saved.view().changes_since(&self.current.view()), [""; 0]);
-        assert_eq!(saved.config(), self.current.config());
+        let saved = RunningConfig::from_file(&self.torrc);
+        assert_eq!(saved.snapshot().changes_since(&self.config.snapshot()), [""; 0]);
+        assert_eq!(saved.get(), self.config.get());
     }
 }
 
@@ -85,16 +86,16 @@ fn every_listed_option_answers_and_no_default_is_a_change() {
         assert!(reply.starts_with(&format!("250 {}", name.trim_end_matches("Lines"))), "{reply}");
     }
     let stated = Rig::new("", &defaults().join("\n"));
-    assert_eq!(stated.current.view().changes_since(&rig.current.view()), [""; 0]);
+    assert_eq!(stated.config.snapshot().changes_since(&rig.config.snapshot()), [""; 0]);
     // Stating tor's gigabyte a second makes a limit of it.
-    let stated = tearless_torrc::Config { bandwidth: None, ..(*stated.current.config()).clone() };
-    assert_eq!(stated, *rig.current.config());
+    let stated = tearless_torrc::Config { bandwidth: None, ..(*stated.config.get()).clone() };
+    assert_eq!(stated, *rig.config.get());
 }
 
 #[test]
 fn a_bare_key_is_zero_to_setconf_and_the_default_to_resetconf() {
     let rig = Rig::new("", "__OwningControllerProcess 7 launcher\nSocksPort 1");
-    assert_eq!(rig.current.config().options.owning_process, Some(7));
+    assert_eq!(rig.config.get().options.owning_process, Some(7));
     for (command, event) in [
         ("SETCONF MaxCircuitDirtiness", "MaxCircuitDirtiness=10"),
         ("RESETCONF maxcircuitdirtiness", "MaxCircuitDirtiness=600"),
@@ -112,13 +113,13 @@ fn a_bare_key_is_zero_to_setconf_and_the_default_to_resetconf() {
     ] {
         assert_eq!(rig.ask(command), event);
     }
-    assert_eq!(rig.current.config().options.owning_process, None);
+    assert_eq!(rig.config.get().options.owning_process, None);
 }
 
 #[test]
 fn a_refused_command_changes_nothing() {
     let rig = Rig::new("", "");
-    let before = rig.current.config();
+    let before = rig.config.get();
     for (arguments, reply) in [
         ("foo=1", "552 Unrecognized option: Unknown option 'foo'.  Failing."),
         ("%include=/dev/null", "552 "),
@@ -133,7 +134,7 @@ fn a_refused_command_changes_nothing() {
     ] {
         let answer = rig.ask(format!("SETCONF SafeSocks=1 {arguments}"));
         assert!(answer.starts_with(reply), "{answer}");
-        assert_eq!(rig.current.config(), before);
+        assert_eq!(rig.config.get(), before);
     }
 }
 
@@ -149,7 +150,7 @@ fn saveconf_keeps_the_written_torrc_and_overrides_the_defaults_file() {
 
     rig.ask("SETCONF __OwningControllerProcess=7");
     let lines = "HiddenServiceDir /s|HiddenServicePort 80|/SafeSocks|SocksPort 1|SocksPort 2";
-    assert_eq!(text(&rig.current).join("|"), lines);
+    assert_eq!(text(&rig.config).join("|"), lines);
 }
 
 #[test]
@@ -158,7 +159,7 @@ fn saveconf_drops_an_include_only_when_forced() {
     assert_eq!(rig.ask("SAVECONF"), "551 Unable to write configuration to disk.");
     assert_eq!(fs::read_to_string(&rig.torrc).unwrap(), "%include /dev/null");
     assert_eq!(rig.ask("SAVECONF FORCE"), "250 OK");
-    assert!(rig.current.can_save());
+    assert!(rig.config.can_save());
 }
 
 #[test]
@@ -184,8 +185,8 @@ proptest! {
     ]) {
         let rig = Rig::new("", "");
         rig.ask(format!("SETCONF BridgePassword={}", quoted(&value)));
-        fs::write(&rig.torrc, text(&rig.current).join("\n") + "\nSafeSocks 0").unwrap();
-        let read = Current::from_file(&rig.torrc).view();
+        fs::write(&rig.torrc, text(&rig.config).join("\n") + "\nSafeSocks 0").unwrap();
+        let read = RunningConfig::from_file(&rig.torrc).snapshot();
         let values: Vec<_> = read.settings.lines("BridgePassword").map(|line| &line.value).collect();
         prop_assert_eq!(values, [&value]);
     }
@@ -205,7 +206,7 @@ fn no_service_is_given_anothers_port() {
         "HiddenServiceDir=/public HiddenServicePort=80 HiddenServiceDir=\"\" HiddenServicePort=22";
     assert!(rig.ask(format!("SETCONF {change}")).starts_with("513 "));
 
-    let mut settings = rig.current.view().settings.clone();
+    let mut settings = rig.config.snapshot().settings.clone();
     let entry = |(key, value): (&str, &str)| Entry {
         key: key.into(),
         value: value.into(),
@@ -220,7 +221,7 @@ fn no_service_is_given_anothers_port() {
 fn a_password_from_the_command_line_joins_the_torrcs_and_is_not_saved() {
     let hash = |digit: &str| format!("16:{}", digit.repeat(58));
     let written = format!("HashedControlPassword {}", hash("6"));
-    let mut settings = Rig::new("", &written).current.view().settings.clone();
+    let mut settings = Rig::new("", &written).config.snapshot().settings.clone();
     let key = "hashedcontrolpassword".into();
     let value = hash("7").into();
     let report = &mut Report::default();

@@ -3,18 +3,19 @@
 use std::time::Duration;
 
 use data_encoding::HEXUPPER;
-use tearless_channel::events::{StreamChange, StreamStatus};
-use tearless_proto::relay::EndReason;
+use tearless_onion::events::{
+    CircuitChange, CircuitStatus, EndReason, Role, StreamChange, StreamStatus,
+};
+use tearless_torrc::Severity;
 use tokio::io::{AsyncBufReadExt, BufReader};
 
 use super::*;
-use crate::logging::Severity;
 
 const GRANT: &str = "ONIONPASS_GRANT 7 30\r\n";
 
 #[tokio::test]
 async fn nothing_runs_before_authentication_and_a_refusal_ends_the_connection() {
-    let port = Port::locked();
+    let server = TestServer::locked();
     for (opening, codes) in [
         (GRANT, "514"),
         ("SETEVENTS NOTICE\r\n", "514"),
@@ -28,27 +29,27 @@ async fn nothing_runs_before_authentication_and_a_refusal_ends_the_connection() 
         ("AUTHENTICATE sesame\r\n", "551"),
         ("AUTHENTICATE \"sesame\r\n", "512"),
     ] {
-        assert_eq!(port.codes(&format!("{opening}{LOGIN}{GRANT}")).await, codes, "{opening}");
+        assert_eq!(server.codes(&format!("{opening}{LOGIN}{GRANT}")).await, codes, "{opening}");
     }
-    assert!(port.services.done().is_empty());
+    assert!(server.issuers.done().is_empty());
 }
 
 #[tokio::test]
 async fn the_cookie_opens_the_port_and_a_part_of_it_does_not() {
-    let port = Port::locked();
-    let cookie = HEXUPPER.encode(port.server.credentials.cookie.as_ref().unwrap().0.as_bytes());
-    assert_eq!(port.codes(&format!("AUTHENTICATE {cookie}\r\n")).await, "250");
-    assert_eq!(port.codes(&format!("AUTHENTICATE {}\r\n", &cookie[..62])).await, "515");
+    let server = TestServer::locked();
+    let cookie = HEXUPPER.encode(server.shared.credentials.cookie.as_ref().unwrap().0.as_bytes());
+    assert_eq!(server.codes(&format!("AUTHENTICATE {cookie}\r\n")).await, "250");
+    assert_eq!(server.codes(&format!("AUTHENTICATE {}\r\n", &cookie[..62])).await, "515");
     let downgrade = format!("AUTHCHALLENGE SAFECOOKIE 00\r\nAUTHENTICATE {cookie}\r\n");
-    assert_eq!(port.codes(&downgrade).await, "250 515");
+    assert_eq!(server.codes(&downgrade).await, "250 515");
 }
 
 #[tokio::test]
 async fn a_safe_cookie_proof_can_be_neither_reflected_nor_replayed() {
-    let port = Port::locked();
-    let (cookie, _) = port.server.credentials.cookie.as_ref().unwrap();
+    let server = TestServer::locked();
+    let (cookie, _) = server.shared.credentials.cookie.as_ref().unwrap();
     let challenge = async || {
-        let mut stream = BufReader::new(port.connect().0);
+        let mut stream = BufReader::new(server.connect().0);
         let mut reply = String::new();
         stream.write_all(b"AUTHCHALLENGE SAFECOOKIE \"n\"\r\n").await.unwrap();
         stream.read_line(&mut reply).await.unwrap();
@@ -67,31 +68,31 @@ async fn a_safe_cookie_proof_can_be_neither_reflected_nor_replayed() {
 
 #[tokio::test]
 async fn a_web_page_cannot_post_commands_even_to_a_port_without_credentials() {
-    let port = Port::open();
+    let server = TestServer::open();
     let body = format!("AUTHENTICATE\r\n{GRANT}");
-    assert_eq!(port.codes(&format!("POST / HTTP/1.1\r\nHost: a\r\n\r\n{body}")).await, "514");
-    assert!(port.services.done().is_empty());
-    assert_eq!(port.codes(&body).await, "250 250");
+    assert_eq!(server.codes(&format!("POST / HTTP/1.1\r\nHost: a\r\n\r\n{body}")).await, "514");
+    assert!(server.issuers.done().is_empty());
+    assert_eq!(server.codes(&body).await, "250 250");
 }
 
 #[tokio::test]
 async fn an_endless_command_is_cut_off_and_sooner_before_authentication() {
-    let port = Port::locked();
+    let server = TestServer::locked();
     let long = format!("GETINFO{}version\r\n", " ".repeat(reader::SHORT_COMMAND_BYTES));
-    assert_eq!(port.codes(&long).await, "500");
-    assert_eq!(port.codes(&format!("{LOGIN}{long}")).await, "250 250");
+    assert_eq!(server.codes(&long).await, "500");
+    assert_eq!(server.codes(&format!("{LOGIN}{long}")).await, "250 250");
     let line = "a".repeat(connection::MAX_COMMAND_BYTES + 1);
     let data = format!("+A\n{}", format!("{}\n", &line[..1023]).repeat(1024));
     for endless in [line, data] {
-        assert_eq!(port.codes(&format!("{LOGIN}{endless}\r\n.\r\n{GRANT}")).await, "250 500");
+        assert_eq!(server.codes(&format!("{LOGIN}{endless}\r\n.\r\n{GRANT}")).await, "250 500");
     }
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_stranger_cannot_linger_by_trickling_but_a_controller_may_idle() {
-    let port = Port::locked();
-    let (controller, _) = port.subscribe("").await;
-    let (mut stranger, task) = port.connect();
+    let server = TestServer::locked();
+    let (controller, _) = server.subscribe("").await;
+    let (mut stranger, task) = server.connect();
     for _ in 0..10 {
         let _may_be_cut_off = stranger.write_all(b"A").await;
         tokio::time::sleep(Duration::from_secs(10)).await;
@@ -102,11 +103,11 @@ async fn a_stranger_cannot_linger_by_trickling_but_a_controller_may_idle() {
 
 #[tokio::test(start_paused = true)]
 async fn a_controller_that_stops_reading_events_is_dropped_and_no_other() {
-    let port = Port::locked();
-    let (_stalled, task) = port.subscribe("SIGNAL").await;
-    let (bystander, _) = port.subscribe("WARN").await;
-    for _ in 0..2 * events::MAX_QUEUED {
-        port.server.daemon.events.emit("SIGNAL", "ACTIVE");
+    let server = TestServer::locked();
+    let (_stalled, task) = server.subscribe("SIGNAL").await;
+    let (bystander, _) = server.subscribe("WARN").await;
+    for _ in 0..2 * subscribers::MAX_QUEUED {
+        server.daemon.subscribers.emit(Event::Signal(Signal::Active));
         tokio::task::yield_now().await;
     }
     assert!(task.is_finished());
@@ -115,34 +116,34 @@ async fn a_controller_that_stops_reading_events_is_dropped_and_no_other() {
 
 #[tokio::test(start_paused = true)]
 async fn a_controller_that_stops_reading_replies_is_dropped() {
-    let (mut stalled, task) = Port::locked().subscribe("").await;
+    let (mut stalled, task) = TestServer::locked().subscribe("").await;
     assert!(stalled.write_all("GETINFO info/names\r\n".repeat(10_000).as_bytes()).await.is_err());
     task.await.unwrap();
 }
 
 #[tokio::test]
 async fn text_from_elsewhere_cannot_forge_a_line() {
-    let port = Port::locked();
-    let (stream, _) = port.subscribe("WARN").await;
-    port.server.daemon.events.log(Severity::Warn, "peer said\r\n650 SIGNAL RELOAD");
+    let server = TestServer::locked();
+    let (stream, _) = server.subscribe("WARN").await;
+    server.daemon.subscribers.emit(Event::Log(Severity::Warn, "peer said\r\n650 SIGNAL RELOAD"));
     assert_eq!(
         finish(stream, "ONIONPASS_GRANT 2 1\r\nGETINFO config-file\r\n").await,
-        port.home.expand(
+        server.home.expand(
             "650 WARN peer said\\r\\n650 SIGNAL RELOAD\r\n551 full\\r\\n250 OK\r\n\
          250-config-file=@/a\\r\\n250 b\r\n250 OK\r\n"
         )
     );
-    assert!(port.say("PROTOCOLINFO\r\n").await.contains(r#" COOKIEFILE="/a\"\012""#));
+    assert!(server.say("PROTOCOLINFO\r\n").await.contains(r#" COOKIEFILE="/a\"\012""#));
 }
 
 #[tokio::test]
 async fn the_data_of_an_unknown_command_is_not_run() {
-    let port = Port::locked();
+    let server = TestServer::locked();
     assert_eq!(
-        port.codes(&format!("{LOGIN}+NEW\r\n{GRANT}..\r\n.\r\nQUIT\r\n")).await,
+        server.codes(&format!("{LOGIN}+NEW\r\n{GRANT}..\r\n.\r\nQUIT\r\n")).await,
         "250 510 250"
     );
-    assert!(port.services.done().is_empty());
+    assert!(server.issuers.done().is_empty());
 }
 
 #[test]
@@ -161,40 +162,46 @@ fn a_host_name_cannot_add_a_field_to_a_stream() {
 #[tokio::test(start_paused = true)]
 async fn a_fetch_from_a_relay_that_is_not_listed_is_only_refused() {
     let fetch = format!("HSFETCH {ADDRESS} SERVER=${}", "AB".repeat(20));
-    let codes = Port::locked().codes(&format!("{LOGIN}{fetch}\r\nGETINFO version\r\n")).await;
+    let codes = TestServer::locked().codes(&format!("{LOGIN}{fetch}\r\nGETINFO version\r\n")).await;
     assert_eq!(codes, "250 552 250");
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_controller_cannot_pile_up_transfers() {
-    let fetches = format!("HSFETCH {ADDRESS}\r\n").repeat(descriptors::MAX_ERRANDS + 1);
-    let codes = Port::locked().codes(&format!("{LOGIN}{fetches}")).await;
-    assert_eq!(codes, "250 ".repeat(descriptors::MAX_ERRANDS + 1) + "551");
+    let fetches = format!("HSFETCH {ADDRESS}\r\n").repeat(descriptors::MAX_TRANSFERS + 1);
+    let codes = TestServer::locked().codes(&format!("{LOGIN}{fetches}")).await;
+    assert_eq!(codes, "250 ".repeat(descriptors::MAX_TRANSFERS + 1) + "551");
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_flood_of_circuits_neither_cuts_a_controller_off_nor_holds_up_its_commands() {
-    let port = Port::locked();
-    let (mut owner, _) = port.subscribe("CIRC SIGNAL").await;
-    let events = &port.server.daemon.events;
-    (0..10 * events::MAX_QUEUED).for_each(|_| events.emit("CIRC", "7 LAUNCHED"));
-    events.emit("SIGNAL", "ACTIVE");
+    let server = TestServer::locked();
+    let (mut owner, _) = server.subscribe("CIRC SIGNAL").await;
+    let events = &server.daemon.subscribers;
+    let launched = CircuitChange {
+        id: 7,
+        role: Role::Exit,
+        path: Vec::new(),
+        status: CircuitStatus::Launched,
+    };
+    (0..10 * subscribers::MAX_QUEUED).for_each(|_| events.emit(Event::Circ(&launched)));
+    events.emit(Event::Signal(Signal::Active));
     owner.write_all(GRANT.as_bytes()).await.unwrap();
     let mut lines = BufReader::new(owner).lines();
     let mut seen = Vec::new();
     while seen.last().is_none_or(|line| line != "650 SIGNAL ACTIVE") {
         seen.push(lines.next_line().await.unwrap().unwrap());
     }
-    assert!(seen[..100].contains(&"250 OK".to_owned()) && seen.len() < events::MAX_QUEUED);
+    assert!(seen[..100].contains(&"250 OK".to_owned()) && seen.len() < subscribers::MAX_QUEUED);
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_few_long_events_are_too_many_for_a_controller_that_does_not_read() {
-    let port = Port::open();
-    let (_stream, serving) = port.subscribe("CONF_CHANGED").await;
+    let server = TestServer::open();
+    let (_stream, serving) = server.subscribe("CONF_CHANGED").await;
     let began = tokio::time::Instant::now();
     for _ in 0..40 {
-        port.server.daemon.events.configuration_changed(vec!["a".repeat(1 << 20)]);
+        server.daemon.subscribers.emit(Event::ConfChanged(&["a".repeat(1 << 20)]));
     }
     serving.await.unwrap();
     assert_eq!(began.elapsed(), Duration::ZERO);

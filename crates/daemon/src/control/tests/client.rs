@@ -9,7 +9,7 @@ use tokio::runtime::Runtime;
 
 use super::*;
 use crate::Controller;
-use crate::listen::Kind;
+use crate::socket::ListenerKind;
 use tearless_torrc::locate;
 
 struct Running {
@@ -100,7 +100,7 @@ fn a_crowd_on_one_listener_is_capped_and_leaves_the_other_usable() {
         stream.read_exact(&mut [0; 8]).map(|()| stream)
     };
     let _crowd: Vec<_> =
-        (0..Kind::Control.max_connections()).map(|_| enter("public").unwrap()).collect();
+        (0..ListenerKind::Control.max_connections()).map(|_| enter("public").unwrap()).collect();
     assert!(enter("public").is_err() && enter("private").is_ok());
 }
 
@@ -113,7 +113,8 @@ fn the_status_socket_is_private_and_capped_and_goes_with_the_daemon() {
         let mut reports = crate::status::Reports::open(&running.home.path(""))?;
         reports.receive().map(|_| reports)
     };
-    let _crowd: Vec<_> = (0..Kind::Status.max_connections()).map(|_| enter().unwrap()).collect();
+    let _crowd: Vec<_> =
+        (0..ListenerKind::Status.max_connections()).map(|_| enter().unwrap()).collect();
     assert!(enter().is_err());
     running.runtime.block_on(async { running.daemon.stop() });
     assert!(!path.exists());

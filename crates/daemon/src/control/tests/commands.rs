@@ -1,13 +1,13 @@
 //! What an authenticated controller can do.
 
 use futures::FutureExt;
-use tearless_service::PassEvent;
+use tearless_onion::events::PassEvent;
 
 use super::*;
 
 #[tokio::test]
 async fn passes_are_granted_within_bounds_and_refusals_have_their_codes() {
-    let port = Port::locked();
+    let server = TestServer::locked();
     for (arguments, code) in [
         ("4294967295 100", 250),
         ("211 1", 250),
@@ -19,35 +19,35 @@ async fn passes_are_granted_within_bounds_and_refusals_have_their_codes() {
         ("7", 512),
         ("7 1 1", 512),
     ] {
-        let codes = port.codes(&format!("{LOGIN}onionpass_grant {arguments}\r\n")).await;
+        let codes = server.codes(&format!("{LOGIN}onionpass_grant {arguments}\r\n")).await;
         assert_eq!(codes, format!("250 {code}"), "{arguments}");
     }
-    assert_eq!(port.services.done(), ["100 to 4294967295", "1 to 211"]);
+    assert_eq!(server.issuers.done(), ["100 to 4294967295", "1 to 211"]);
 }
 
 #[tokio::test]
 async fn a_key_is_rotated_by_its_address_with_or_without_the_suffix() {
-    let port = Port::locked();
+    let server = TestServer::locked();
     let addresses = [
         ADDRESS.to_owned(),
         format!("{ADDRESS}.onion").to_uppercase(),
-        tearless_torrc::key_text::bare(HsId::from([7; 32])),
+        bare(HsId::from([7; 32])),
         ADDRESS.replace("pg6", "pg7"),
     ];
     let commands = addresses.map(|address| format!("ONIONPASS_ROTATE {address}\n")).concat();
-    assert_eq!(port.codes(&format!("{LOGIN}{commands}")).await, "250 250 250 552 512");
-    assert_eq!(port.services.done(), ["rotated", "rotated"]);
+    assert_eq!(server.codes(&format!("{LOGIN}{commands}")).await, "250 250 250 552 512");
+    assert_eq!(server.issuers.done(), ["rotated", "rotated"]);
 }
 
 #[tokio::test]
 async fn only_the_chosen_events_arrive() {
-    let port = Port::locked();
-    let (stream, _) = port.subscribe("EXTENDED onionpass").await;
-    let events = &port.server.daemon.events;
-    let address = tearless_torrc::key_text::parse_address(ADDRESS).unwrap();
-    events.onion_pass(address, PassEvent::Issued { circuit: 211, count: 30 });
-    events.log(crate::logging::Severity::Err, "unwanted");
-    events.onion_pass(address, PassEvent::Rotated);
+    let server = TestServer::locked();
+    let (stream, _) = server.subscribe("EXTENDED onionpass").await;
+    let events = &server.daemon.subscribers;
+    let address = parse_address(ADDRESS).unwrap();
+    events.emit(Event::OnionPass(address, &PassEvent::Issued { circuit: 211, count: 30 }));
+    events.emit(Event::Log(tearless_torrc::Severity::Err, "unwanted"));
+    events.emit(Event::OnionPass(address, &PassEvent::Rotated));
     assert_eq!(
         finish(stream, "").await,
         format!(
@@ -60,13 +60,13 @@ async fn only_the_chosen_events_arrive() {
 #[tokio::test]
 async fn an_unknown_event_changes_nothing_and_an_empty_list_ends_all() {
     let commands = "SETEVENTS SIGNAL\nSETEVENTS WARN X\nSIGNAL active\nSETEVENTS\nSIGNAL ACTIVE\n";
-    let codes = Port::locked().codes(&format!("{LOGIN}{commands}")).await;
+    let codes = TestServer::locked().codes(&format!("{LOGIN}{commands}")).await;
     assert_eq!(codes, "250 250 552 250 650 250 250");
 }
 
 #[tokio::test]
 async fn only_a_signal_to_stop_or_the_loss_of_an_owner_stops_the_daemon() {
-    let port = Port::locked();
+    let server = TestServer::locked();
     for (commands, codes, stops) in [
         ("SIGNAL DORMANT", "552", false),
         ("SIGNAL NEWNYM\nSIGNAL DUMP", "250 250", false),
@@ -74,8 +74,8 @@ async fn only_a_signal_to_stop_or_the_loss_of_an_owner_stops_the_daemon() {
         ("TAKEOWNERSHIP\nDROPOWNERSHIP", "250 250", false),
         ("TAKEOWNERSHIP", "250", true),
     ] {
-        assert_eq!(port.codes(&format!("{LOGIN}{commands}\r\n")).await, format!("250 {codes}"));
-        let ending = port.server.daemon.tasks.ending().now_or_never();
+        assert_eq!(server.codes(&format!("{LOGIN}{commands}\r\n")).await, format!("250 {codes}"));
+        let ending = server.daemon.tasks.ending().now_or_never();
         assert_eq!(ending.map(|outcome| outcome.is_ok()), stops.then_some(true), "{commands}");
     }
 }
@@ -84,22 +84,22 @@ async fn only_a_signal_to_stop_or_the_loss_of_an_owner_stops_the_daemon() {
 async fn the_daemon_stops_when_its_owning_process_has_gone() {
     let mut owner = std::process::Command::new("cat");
     let mut owner = owner.stdin(std::process::Stdio::piped()).spawn().unwrap();
-    let port = Port::started(&format!("__OwningControllerProcess {}", owner.id())).await;
-    let (mut watcher, _) = port.subscribe("BW").await;
+    let server = TestServer::started(&format!("__OwningControllerProcess {}", owner.id())).await;
+    let (mut watcher, _) = server.subscribe("BW").await;
     watcher.read_exact(&mut [0; 2 * "650 BW 0 0\r\n".len()]).await.unwrap();
-    assert!(port.server.daemon.tasks.ending().now_or_never().is_none());
+    assert!(server.daemon.tasks.ending().now_or_never().is_none());
     owner.wait().unwrap();
-    port.server.daemon.tasks.ending().await.unwrap();
+    server.daemon.tasks.ending().await.unwrap();
 }
 
 #[tokio::test]
 async fn getinfo_gives_real_values() {
-    let port = Port::started(r#"ControlPort unix:"@/run/a b""#).await;
+    let server = TestServer::started(r#"ControlPort unix:"@/run/a b""#).await;
     let keys = "process/pid net/listeners/control net/listeners/socks status/circuit-established";
     let expected = format!(
         "250-process/pid={}\n250-net/listeners/control=\"unix:@/run/a b\"\n\
          250-net/listeners/socks=\n250-status/circuit-established=0\n250 OK\n",
         std::process::id()
     );
-    assert_eq!(port.ask(&format!("GETINFO {keys}")).await, port.home.expand(&expected));
+    assert_eq!(server.ask(&format!("GETINFO {keys}")).await, server.home.expand(&expected));
 }

@@ -5,6 +5,7 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::test_runner::RngSeed;
+use tearless_torrc::Listen;
 
 use super::reply::{Code, Line, Reply};
 use super::*;
@@ -49,9 +50,9 @@ proptest! {
     #[test]
     fn a_jumble_gets_whole_lines_back_and_no_passes_without_a_login(text in jumble()) {
         let (stranger, granted, member) = block_on(async {
-            let port = Port::locked();
-            let stranger = port.say(&format!("{text}\nONIONPASS_GRANT 7 1\n")).await;
-            (stranger, port.services.done(), port.say(&format!("{LOGIN}{text}")).await)
+            let server = TestServer::locked();
+            let stranger = server.say(&format!("{text}\nONIONPASS_GRANT 7 1\n")).await;
+            (stranger, server.issuers.done(), server.say(&format!("{LOGIN}{text}")).await)
         });
         prop_assert!(granted.is_empty());
         for line in stranger.split_terminator("\r\n").chain(member.split_terminator("\r\n")) {
@@ -66,9 +67,9 @@ proptest! {
     ) {
         let command = format!("{keyword} {}", words.concat().replace('#', ADDRESS));
         let (codes, added) = block_on(async {
-            let port = Port::open();
-            let codes = port.codes(&format!("{LOGIN}{command}\n")).await;
-            let daemon = &port.server.daemon;
+            let server = TestServer::open();
+            let codes = server.codes(&format!("{LOGIN}{command}\n")).await;
+            let daemon = &server.daemon;
             (codes, daemon.services.all().len() + daemon.keyring.all().len())
         });
         prop_assert!(codes.len() == 7 && (codes == "250 250" || added == 0), "{}", codes);

@@ -20,11 +20,11 @@ fn listed(heading: &str) -> BTreeSet<&'static str> {
 #[tokio::test]
 async fn the_tables_name_exactly_what_is_implemented() {
     assert_eq!(listed("Commands"), COMMANDS.iter().map(|(name, _)| *name).collect());
-    assert_eq!(listed("Events"), events::NAMES.into());
+    assert_eq!(listed("Events"), EventType::NAMES.map(|(_, name)| name).into());
     assert_eq!(listed("Signals"), signals::SIGNALS.map(|(name, _)| name).into());
     let arguments = add_onion::ARGUMENTS.into_iter().chain(add_onion::FLAGS);
     assert_eq!(listed("ADD_ONION"), arguments.collect());
-    let keys = Port::open().ask("GETINFO info/names").await;
+    let keys = TestServer::open().ask("GETINFO info/names").await;
     let keys: BTreeSet<_> =
         keys.lines().filter_map(|line| Some(line.split_once(" -- ")?.0)).collect();
     assert_eq!(keys, listed("GETINFO keys"));
@@ -32,7 +32,7 @@ async fn the_tables_name_exactly_what_is_implemented() {
 
 #[tokio::test]
 async fn what_is_listed_as_unsupported_is_refused() {
-    let port = Port::open();
+    let server = TestServer::open();
     let manual = include_str!("../../../../../docs/reference/control.md");
     for (kind, command, code) in [
         ("Commands", "", 510),
@@ -43,7 +43,7 @@ async fn what_is_listed_as_unsupported_is_refused() {
         let row =
             manual.lines().find_map(|line| line.strip_prefix(&format!("| {kind} | {code} | ")));
         for name in row.unwrap().split('`').skip(1).step_by(2) {
-            let reply = port.ask(&format!("{command}{name}\r\n.")).await;
+            let reply = server.ask(&format!("{command}{name}\r\n.")).await;
             assert!(reply.starts_with(&code.to_string()), "{name}: {reply}");
         }
     }

@@ -1,0 +1,137 @@
+//! Which controllers have asked for which events, and their queues
+//! (<https://spec.torproject.org/control-spec/commands.html#setevents>).
+
+use std::sync::{Arc, Mutex, Weak};
+
+use tearless_host::lock;
+use tearless_torrc::Severity;
+use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, mpsc};
+
+use super::events::{Event, EventType};
+use crate::logging::LogListener;
+
+/// A controller that falls this many events behind is disconnected.
+pub(super) const MAX_QUEUED: usize = 1024;
+/// So is one that falls this many bytes behind, since one event may hold a whole consensus.
+const MAX_QUEUED_BYTES: usize = 32 << 20;
+
+/// Sends events to the controllers that want them. It never waits, and works from any thread.
+#[derive(Clone, Default)]
+pub(crate) struct Subscribers(Arc<Shared>);
+
+#[derive(Default)]
+struct Shared {
+    subscriptions: Mutex<Vec<Weak<Subscription>>>,
+    /// Notified whenever a controller chooses other events.
+    changed: Notify,
+}
+
+/// One controller's choice of events.
+pub(super) struct Subscription {
+    types: Mutex<Vec<EventType>>,
+    queue: mpsc::Sender<Queued>,
+    /// The bytes that the queue still has room for.
+    room: Arc<Semaphore>,
+    overflow: Notify,
+}
+
+/// An event on its way to one controller.
+pub(super) struct Queued {
+    pub(super) text: Arc<str>,
+    _room: OwnedSemaphorePermit,
+}
+
+impl Subscribers {
+    /// A subscription to nothing as yet, and the events that it will bring.
+    pub(super) fn subscribe(&self) -> (Arc<Subscription>, mpsc::Receiver<Queued>) {
+        let (queue, received) = mpsc::channel(MAX_QUEUED);
+        let subscription = Arc::new(Subscription {
+            types: Mutex::default(),
+            queue,
+            room: Arc::new(Semaphore::new(MAX_QUEUED_BYTES)),
+            overflow: Notify::new(),
+        });
+        let mut all = lock(&self.0.subscriptions);
+        all.retain(|other| other.strong_count() > 0);
+        all.push(Arc::downgrade(&subscription));
+        (subscription, received)
+    }
+
+    /// Makes `types` the events that `subscription` brings.
+    pub(super) fn set(&self, subscription: &Subscription, types: Vec<EventType>) {
+        let verbose_logs = |types: &[EventType]| {
+            [Severity::Debug, Severity::Info].map(|it| types.contains(&EventType::Log(it)))
+        };
+        let wanted = verbose_logs(&types);
+        let earlier = std::mem::replace(&mut *lock(&subscription.types), types);
+        if verbose_logs(&earlier) != wanted {
+            tracing::callsite::rebuild_interest_cache();
+        }
+        self.0.changed.notify_waiters();
+    }
+
+    /// The log calls this, so it must not log.
+    pub(crate) fn emit(&self, event: Event<'_>) {
+        let event_type = event.event_type();
+        let mut receivers = self.of(event_type);
+        // Such events fill only half of a queue, and are then left out. Otherwise a flood would cut
+        // off the controller that owns the services.
+        if event_type.can_flood() {
+            receivers.retain(|subscription| subscription.queue.capacity() > MAX_QUEUED / 2);
+        }
+        if receivers.is_empty() {
+            return;
+        }
+        let text: Arc<str> = event.to_reply().to_string().into();
+        for subscription in receivers {
+            if subscription.enqueue(text.clone()).is_none() {
+                subscription.overflow.notify_one();
+            }
+        }
+    }
+
+    /// Whether any controller wants events of this type.
+    pub(crate) fn want(&self, event_type: EventType) -> bool {
+        !self.of(event_type).is_empty()
+    }
+
+    /// Waits until one does.
+    pub(super) async fn wanted(&self, event_type: EventType) {
+        loop {
+            let changed = self.0.changed.notified();
+            if self.want(event_type) {
+                return;
+            }
+            changed.await;
+        }
+    }
+
+    fn of(&self, event_type: EventType) -> Vec<Arc<Subscription>> {
+        let all = lock(&self.0.subscriptions);
+        let open = all.iter().filter_map(Weak::upgrade);
+        open.filter(|subscription| lock(&subscription.types).contains(&event_type)).collect()
+    }
+}
+
+impl LogListener for Subscribers {
+    fn wants(&self, severity: Severity) -> bool {
+        severity >= Severity::Notice || self.want(EventType::Log(severity))
+    }
+
+    fn hear(&self, severity: Severity, text: &str) {
+        self.emit(Event::Log(severity, text));
+    }
+}
+
+impl Subscription {
+    /// Returns `None` if there is no room.
+    fn enqueue(&self, text: Arc<str>) -> Option<()> {
+        let room = self.room.clone().try_acquire_many_owned(text.len().try_into().ok()?).ok()?;
+        self.queue.try_send(Queued { text, _room: room }).ok()
+    }
+
+    /// Waits until an event has been lost for want of room.
+    pub(super) async fn overflowed(&self) {
+        self.overflow.notified().await;
+    }
+}

@@ -1,0 +1,128 @@
+//! Reads the library's one stream of events, and passes each on to the controllers and the metrics.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use tearless_onion::events::{self, EventKind, ServiceStep};
+use tearless_onion::health::{Cause, Health, State};
+use tearless_onion::inspect::Inspector;
+use tearless_onion::{HsId, Tor};
+
+use crate::control::{ClientStatus, Event, Subscribers};
+use crate::metrics::Exporter;
+use crate::services::Services;
+
+/// More than the stream holds. The bound keeps a flood from putting off the catching up for ever.
+const MAX_STALE_EVENTS: usize = 8192;
+
+pub(crate) struct Dispatcher {
+    events: events::Events,
+    inspector: Inspector,
+    services: Services,
+    subscribers: Subscribers,
+    exporter: Arc<Exporter>,
+    /// What controllers were last told of each service. They hear of a new state or cause, but not
+    /// of a new figure in a problem's text.
+    verdicts: HashMap<HsId, (State, Vec<Cause>)>,
+    /// The `valid-after` time of the consensus that they were last told of.
+    consensus: Option<SystemTime>,
+}
+
+impl Dispatcher {
+    /// It will pass on every event from now on.
+    pub(crate) fn new(
+        tor: &Tor,
+        services: Services,
+        subscribers: Subscribers,
+        exporter: Arc<Exporter>,
+    ) -> Self {
+        Self {
+            events: tor.events(),
+            inspector: tor.inspect(),
+            services,
+            subscribers,
+            exporter,
+            verdicts: HashMap::new(),
+            consensus: None,
+        }
+    }
+
+    /// Never returns.
+    pub(crate) async fn run(mut self) {
+        loop {
+            match self.events.next().await {
+                Ok(event) => {
+                    self.exporter.observe(&event);
+                    self.tell_controllers(&event.kind);
+                }
+                Err(events::Missed(count)) => {
+                    tracing::debug!("Controllers and metrics have missed {count} events.");
+                    self.catch_up();
+                }
+            }
+        }
+    }
+
+    fn tell_controllers(&mut self, kind: &EventKind) {
+        let subscribers = &self.subscribers;
+        match kind {
+            EventKind::Bootstrap(phase) => {
+                subscribers.emit(Event::StatusClient(ClientStatus::Bootstrap(*phase)));
+                if let Some(milestone) = ClientStatus::reached_at(*phase) {
+                    subscribers.emit(Event::StatusClient(milestone));
+                }
+            }
+            EventKind::Circuit(change) => subscribers.emit(Event::Circ(change)),
+            EventKind::Stream(change) => subscribers.emit(Event::Stream(change)),
+            EventKind::Descriptor(transfer) => {
+                subscribers.emit(Event::HsDesc(transfer));
+                if let Some(content) = Event::content_of(transfer) {
+                    subscribers.emit(content);
+                }
+            }
+            EventKind::Pass(address, event) => subscribers.emit(Event::OnionPass(*address, event)),
+            EventKind::Consensus(valid_after) => self.announce_consensus(*valid_after),
+            EventKind::Health(address, health) => self.announce_health(*address, health),
+            EventKind::Service(address, ServiceStep::Stopped) => {
+                self.verdicts.remove(address);
+            }
+            _ => {}
+        }
+    }
+
+    fn announce_consensus(&mut self, valid_after: SystemTime) {
+        if self.consensus.replace(valid_after) != Some(valid_after) {
+            self.subscribers.emit(Event::StatusClient(ClientStatus::ConsensusArrived));
+            self.subscribers.emit(Event::NewConsensus(&self.inspector));
+        }
+    }
+
+    fn announce_health(&mut self, address: HsId, health: &Health) {
+        let verdict = (health.state, health.causes());
+        if self.verdicts.insert(address, verdict.clone()) != Some(verdict) {
+            self.subscribers.emit(Event::OnionStatus(address, health));
+        }
+    }
+
+    /// A flood can push events out of the stream, and is just when a controller needs to hear of a
+    /// service's health. So whatever describes a lasting state is read afresh.
+    fn catch_up(&mut self) {
+        // The events that are still waiting are older than what is about to be read.
+        for _ in 0..MAX_STALE_EVENTS {
+            let Some(event) = self.events.try_next() else { break };
+            self.exporter.observe(&event);
+            self.tell_controllers(&event.kind);
+        }
+        self.exporter.forget_stopped_services();
+        let told = std::mem::take(&mut self.verdicts);
+        for hosted in self.services.all() {
+            let address = hosted.service.address();
+            self.verdicts.extend(told.get(&address).map(|verdict| (address, verdict.clone())));
+            self.announce_health(address, &hosted.service.health());
+        }
+        if let Some(valid_after) = self.inspector.consensus_valid_after() {
+            self.announce_consensus(valid_after);
+        }
+    }
+}

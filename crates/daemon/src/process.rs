@@ -1,0 +1,266 @@
+//! The life of the process, from its options to its exit: the user, the directories, the logs, the
+//! PID file and the signals.
+
+mod runtime;
+mod user;
+
+use std::ffi::OsString;
+use std::io::{self, Write};
+use std::process::ExitCode;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, ensure};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tearless_onion::config::DirectoryLock;
+use tearless_torrc::directories::{PRIVATE_MODE, make_private};
+use tearless_torrc::{CommandLine, Config, Report, Severity, Snapshot, Sources};
+use tokio::signal::unix::{SignalKind, signal};
+
+use crate::control::{Event, Reconfigure, Signal, Subscribers};
+use crate::daemon::{Daemon, Handle};
+use crate::logging::{self, Logs, Sink};
+use crate::running_config::RunningConfig;
+use crate::supervisor::{self, PidFile, detach};
+
+/// How long a thread that still waits for the disk may hold up the exit.
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(1);
+
+/// What the process was asked to do.
+struct Invocation {
+    sources: Sources,
+    /// The mistakes and warnings so far.
+    report: Report,
+    /// Whether only to check the configuration.
+    verify_config: bool,
+    /// The command line, with which `RunAsDaemon` starts a copy. An embedded daemon has none, and
+    /// stays in the foreground.
+    arguments: Option<Vec<OsString>>,
+    on_start: Box<dyn FnOnce(Handle)>,
+}
+
+/// Runs the daemon with tor's command-line `arguments` (without the program's name) until it
+/// shuts down. Any failure has been logged by the time this returns.
+pub fn start(arguments: Vec<OsString>) -> ExitCode {
+    let mut report = Report::default();
+    let command_line = CommandLine::parse(arguments.iter().cloned(), &mut report);
+    if let Some(hash) = &command_line.hashed_password
+        && report.errors().is_empty()
+    {
+        return writeln!(io::stdout(), "{hash}").map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS);
+    }
+    let invocation = Invocation {
+        sources: command_line.sources,
+        report,
+        verify_config: command_line.verify_config,
+        arguments: Some(arguments),
+        on_start: Box::new(drop),
+    };
+    invocation.run(command_line.console)
+}
+
+/// Runs the daemon for another command of this program, with only warnings on the console.
+/// `on_start` is called on the daemon's runtime once its services are hosted, and must not block.
+pub fn start_embedded(sources: Sources, on_start: impl FnOnce(Handle) + 'static) -> ExitCode {
+    let invocation = Invocation {
+        sources,
+        report: Report::default(),
+        verify_config: false,
+        arguments: None,
+        on_start: Box::new(on_start),
+    };
+    invocation.run(Some(Severity::Warn))
+}
+
+impl Invocation {
+    fn run(self, console_level: Option<Severity>) -> ExitCode {
+        let mut log = StartupLog::new(console_level);
+        self.launch(&mut log).unwrap_or_else(|error| {
+            log.write(Severity::Err, &format!("{error:#}"));
+            ExitCode::FAILURE
+        })
+    }
+
+    fn launch(mut self, log: &mut StartupLog) -> anyhow::Result<ExitCode> {
+        let report = &mut self.report;
+        // After a mistake on the command line we cannot be sure which files were meant.
+        let settings = report.errors().is_empty().then(|| self.sources.read(report));
+        // Who runs the daemon decides which key files it can read, so they are read again below.
+        let draft = settings.as_ref().and_then(|all| Config::interpret(all, &mut report.clone()));
+        if let Some(draft) = &draft {
+            logging::set_time_granularity(draft.options.log_time_granularity);
+            if let Some(arguments) = &self.arguments
+                && draft.options.run_as_daemon
+                && !self.verify_config
+                && !detach::resume()
+            {
+                return start_in_background(arguments, &self.sources);
+            }
+            user::switch(draft)?;
+        }
+        let snapshot = settings.and_then(|settings| Snapshot::new(settings, report));
+
+        let version = env!("CARGO_PKG_VERSION");
+        log.write(Severity::Notice, &format!("Tearless {version} is starting."));
+        for (severity, text) in report.notes() {
+            log.write(*severity, text);
+        }
+        let mut errors = report.errors();
+        errors.extend(snapshot.iter().flat_map(|snapshot| snapshot.config.directory_faults()));
+        for error in &errors {
+            log.write(Severity::Warn, error);
+        }
+        let snapshot = snapshot.filter(|_| draft.is_some() && errors.is_empty());
+        // stem looks for these last three words, and then shows the warning before them instead.
+        let snapshot = snapshot.context("The configuration was refused; see warnings above.")?;
+        if !self.verify_config {
+            self.run_daemon(snapshot, log)?;
+        } else if log.console_level.is_some() {
+            // Scripts match tor's words. The exit code carries the verdict if stdout is closed.
+            let _ = writeln!(io::stdout(), "Configuration was valid");
+        }
+        Ok(ExitCode::SUCCESS)
+    }
+
+    fn run_daemon(self, snapshot: Snapshot, log: &mut StartupLog) -> anyhow::Result<()> {
+        let config = snapshot.config.clone();
+        #[cfg(target_os = "linux")]
+        if config.options.disable_debugger_attachment {
+            use rustix::process::{DumpableBehavior, set_dumpable_behavior};
+            set_dumpable_behavior(DumpableBehavior::NotDumpable).context(
+                "Cannot keep debuggers out; set DisableDebuggerAttachment 0 to run anyway",
+            )?;
+        }
+        for directory in [&config.data_directory, &config.cache_directory] {
+            if let Some(warning) = make_private(directory, PRIVATE_MODE)? {
+                log.write(Severity::Warn, &warning);
+            }
+        }
+        // The lock comes first and goes last, so that two daemons leave each other's files alone.
+        let directory_lock = DirectoryLock::take(&config.data_directory)?;
+        log.open(&config)?;
+        let subscribers = Subscribers::default();
+        let subscriber = log.logs.clone().subscriber(Some(Arc::new(subscribers.clone())));
+        tracing::subscriber::set_global_default(subscriber).context("Cannot start logging")?;
+        log.logs.clone().record_panics();
+        let _pid_file = config.options.pid_file.as_deref().map(PidFile::write).transpose()?;
+        let running = RunningConfig::new(self.sources, snapshot, &self.report, log.logs.clone());
+
+        // Every stream takes a file descriptor, and the usual soft limit is 1024.
+        let limit = getrlimit(Resource::Nofile);
+        let raised = Rlimit { current: limit.maximum, ..limit };
+        let _kept_as_it_was = setrlimit(Resource::Nofile, raised);
+
+        let runtime = runtime::start(&config).context("Cannot start threads")?;
+        let outcome = runtime.block_on(async {
+            let signals = Signals::catch()?;
+            let daemon = Daemon::new(running, directory_lock.clone(), subscribers)?;
+            let outcome = serve(&daemon, signals, self.on_start).await;
+            supervisor::stopping();
+            daemon.stop();
+            outcome
+        });
+        runtime.shutdown_timeout(SHUTDOWN_TIMEOUT);
+        outcome
+    }
+}
+
+fn start_in_background(arguments: &[OsString], sources: &Sources) -> anyhow::Result<ExitCode> {
+    ensure!(
+        !sources.is_named_pipe(),
+        "RunAsDaemon reads the torrc twice, and this one is a pipe. Send it to -f - instead."
+    );
+    ensure!(
+        sources.piped_defaults.get().is_none_or(Vec::is_empty),
+        "RunAsDaemon reads the defaults twice, and these are in a pipe. Put them in a file."
+    );
+    detach::start_copy(arguments, sources.piped.get().map_or(&[], |text| text))
+}
+
+/// The signals that tor obeys.
+struct Signals {
+    interrupt: tokio::signal::unix::Signal,
+    terminate: tokio::signal::unix::Signal,
+    hangup: tokio::signal::unix::Signal,
+    dump: tokio::signal::unix::Signal,
+    debug: tokio::signal::unix::Signal,
+}
+
+impl Signals {
+    fn catch() -> io::Result<Self> {
+        Ok(Self {
+            interrupt: signal(SignalKind::interrupt())?,
+            terminate: signal(SignalKind::terminate())?,
+            hangup: signal(SignalKind::hangup())?,
+            dump: signal(SignalKind::user_defined1())?,
+            debug: signal(SignalKind::user_defined2())?,
+        })
+    }
+}
+
+/// Starts the daemon, and obeys signals until it is to exit.
+async fn serve(
+    daemon: &Arc<Daemon>,
+    mut signals: Signals,
+    on_start: impl FnOnce(Handle),
+) -> anyhow::Result<()> {
+    daemon.start().await?;
+    on_start(Handle(daemon.clone()));
+    supervisor::ready();
+    loop {
+        tokio::select! {
+            _ = signals.interrupt.recv() => break,
+            _ = signals.terminate.recv() => break,
+            ending = daemon.ending() => return ending,
+            _ = signals.hangup.recv() => {
+                let _already_logged = daemon.reload();
+            }
+            _ = signals.dump.recv() => {
+                daemon.reporter.log();
+                daemon.subscribers.emit(Event::Signal(Signal::Dump));
+            }
+            _ = signals.debug.recv() => {
+                tracing::warn!("Ignoring SIGUSR2. For more detail, change a Log line and reload.");
+            }
+        }
+    }
+    tracing::info!("Caught a signal; exiting cleanly.");
+    Ok(())
+}
+
+/// Messages about starting and failing go to the console, where the operator is looking, and to
+/// the configured logs once those are open.
+struct StartupLog {
+    console_level: Option<Severity>,
+    backlog: Vec<(Severity, String)>,
+    logs: Logs,
+}
+
+impl StartupLog {
+    fn new(console_level: Option<Severity>) -> Self {
+        Self { console_level, backlog: Vec::new(), logs: Logs::new(console_level) }
+    }
+
+    fn write(&mut self, severity: Severity, text: &str) {
+        if let Some(lowest) = self.console_level {
+            Sink::stdout(lowest).write(severity, text);
+        }
+        self.write_to_sinks(severity, text);
+        self.backlog.push((severity, text.to_owned()));
+    }
+
+    fn write_to_sinks(&self, severity: Severity, text: &str) {
+        let shown = self.console_level.is_some_and(|lowest| severity >= lowest);
+        for sink in self.logs.sinks().iter().filter(|sink| !(shown && sink.is_console())) {
+            sink.write(severity, text);
+        }
+    }
+
+    fn open(&mut self, config: &Config) -> anyhow::Result<()> {
+        self.logs.switch_to(self.logs.open(&config.logs)?);
+        for (severity, text) in std::mem::take(&mut self.backlog) {
+            self.write_to_sinks(severity, &text);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,230 @@
+//! The onion services that are hosted: those of the torrc, and those that controllers have added.
+
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use anyhow::{Context, ensure};
+use tearless_host::{lock, off_reactor};
+use tearless_onion::keys::{IdentityKey, read_key_file};
+use tearless_onion::{HostError, HsId, Service, ServiceConfig, Tor};
+use tearless_torrc::Config;
+use tearless_torrc::directories::SECRET_KEY;
+
+use crate::tasks::Tasks;
+
+/// A handle on the list of services. Those of the torrc come first, in its order.
+#[derive(Clone)]
+pub(crate) struct Services {
+    tor: Tor,
+    tasks: Tasks,
+    hosted: Arc<Mutex<Vec<Hosted>>>,
+}
+
+#[derive(Clone)]
+pub(crate) struct Hosted {
+    pub(crate) service: Service,
+    pub(crate) owner: Owner,
+}
+
+/// Who can remove a service.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Owner {
+    Torrc,
+    /// The controller on the connection with this number.
+    Controller(u64),
+    /// Any controller.
+    Detached,
+}
+
+/// One service of a configuration that is about to be applied.
+struct Planned {
+    service: Service,
+    config: ServiceConfig,
+    /// What it runs with now. A new service has been opened but not started, and has nothing here.
+    old_config: Option<ServiceConfig>,
+}
+
+impl Services {
+    pub(crate) fn new(tor: Tor, tasks: Tasks) -> Self {
+        Self { tor, tasks, hosted: Arc::default() }
+    }
+
+    /// A reload holds this lock while it waits for the disk. Whoever has to wait for it first
+    /// leaves the runtime's worker, so that circuits are not held up.
+    fn lock(&self) -> MutexGuard<'_, Vec<Hosted>> {
+        self.hosted.try_lock().ok().unwrap_or_else(|| off_reactor(|| lock(&self.hosted)))
+    }
+
+    pub(crate) fn all(&self) -> Vec<Hosted> {
+        self.lock().clone()
+    }
+
+    pub(crate) fn with_address(&self, address: HsId) -> Option<Service> {
+        self.find(|service| service.address() == address)
+    }
+
+    pub(crate) fn in_directory(&self, directory: &Path) -> Option<Service> {
+        self.find(|service| service.config().directory() == Some(directory))
+    }
+
+    fn find(&self, is_wanted: impl Fn(&Service) -> bool) -> Option<Service> {
+        self.lock().iter().map(|hosted| &hosted.service).find(|it| is_wanted(it)).cloned()
+    }
+
+    /// Hosts a controller's service, and returns its address.
+    pub(crate) fn add(&self, config: ServiceConfig, owner: Owner) -> Result<HsId, HostError> {
+        let mut hosted = self.lock();
+        let service = self.tor.host(config)?;
+        let address = service.address();
+        hosted.push(Hosted { service, owner });
+        Ok(address)
+    }
+
+    /// Stops the services that `is_meant` picks, and returns whether there were any. Their open
+    /// streams go on, but a visitor can open no more: the backend's port may soon be another
+    /// program's.
+    pub(crate) fn remove(&self, is_meant: impl Fn(&Hosted) -> bool) -> bool {
+        stop_where(&mut self.lock(), is_meant) > 0
+    }
+
+    /// Makes the torrc's services those of `config`. None changes unless `last_step` works, and
+    /// after an error all are as they were.
+    pub(crate) fn follow(
+        &self,
+        config: &Config,
+        last_step: impl FnOnce() -> anyhow::Result<()>,
+    ) -> anyhow::Result<()> {
+        let mut hosted = self.lock();
+        let plan = self.plan(config, &hosted)?;
+        last_step()?;
+        self.reconfigure_all_or_none(&plan)?;
+
+        let staying = plan.iter().filter(|planned| planned.old_config.is_some());
+        let staying: Vec<_> = staying.map(|planned| planned.service.address()).collect();
+        stop_where(&mut hosted, |old| {
+            old.owner == Owner::Torrc && !staying.contains(&old.service.address())
+        });
+        for new in plan.iter().filter(|planned| planned.old_config.is_none()) {
+            // The plan has ruled out a second service with the same address.
+            if let Err(error) = new.service.start() {
+                self.tasks.fail(error.into());
+            }
+        }
+        hosted.retain(|other| other.owner != Owner::Torrc);
+        let of_torrc =
+            plan.into_iter().map(|it| Hosted { service: it.service, owner: Owner::Torrc });
+        hosted.splice(..0, of_torrc);
+        Ok(())
+    }
+
+    /// Finds the running service for each of `config`'s, or else opens its keys.
+    fn plan(&self, config: &Config, hosted: &[Hosted]) -> anyhow::Result<Vec<Planned>> {
+        let mut running = Vec::new();
+        let mut addresses = Vec::new();
+        for Hosted { service, .. } in hosted {
+            match service.config().directory() {
+                Some(directory) => running.push((resolve(directory), service)),
+                None => addresses.push(service.address()),
+            }
+        }
+        let mut plan = Vec::new();
+        for wanted in &config.services {
+            wanted.prepare_directory(config.single_onion)?;
+            let config = wanted.service_config();
+            let directory = resolve(&wanted.directory);
+            let planned = match running.iter().find(|(other, _)| *other == directory) {
+                Some((_, service)) if !has_another_key(&directory, service) => {
+                    let old_config = Some(service.config());
+                    Planned { service: (*service).clone(), config, old_config }
+                }
+                _ => {
+                    let service = self.tor.open_service(config.clone())?;
+                    Planned { service, config, old_config: None }
+                }
+            };
+            let address = planned.service.address();
+            ensure!(
+                !addresses.contains(&address),
+                "{directory:?} holds the key of another service here. Remove one of the two."
+            );
+            wanted.record_access(address);
+            addresses.push(address);
+            plan.push(planned);
+        }
+        Ok(plan)
+    }
+
+    fn reconfigure_all_or_none(&self, plan: &[Planned]) -> anyhow::Result<()> {
+        let mut changed: Vec<(&Service, &ServiceConfig)> = Vec::new();
+        for Planned { service, config, old_config } in plan {
+            let Some(old_config) = old_config else { continue };
+            if let Err(error) = reconfigure(service, config) {
+                for (service, old_config) in changed {
+                    if let Err(cause) = reconfigure(service, old_config) {
+                        self.tasks.fail(cause.context("Cannot go back to the old configuration"));
+                    }
+                }
+                return Err(error);
+            }
+            changed.push((service, old_config));
+        }
+        Ok(())
+    }
+
+    /// Gives the torrc's services the authorised clients that they have in `config`, which is the
+    /// running configuration in all else.
+    pub(crate) fn follow_revocations(&self, config: &Config) {
+        for Hosted { service, .. } in self.all() {
+            let mut running = service.config();
+            let Some(directory) = running.directory().map(resolve) else { continue };
+            let wanted = config.services.iter().find(|it| resolve(&it.directory) == directory);
+            let Some(wanted) = wanted else { continue };
+            if running.authorized_clients == wanted.authorized_clients {
+                continue;
+            }
+            running.authorized_clients.clone_from(&wanted.authorized_clients);
+            match reconfigure(&service, &running) {
+                Ok(()) => tracing::info!(
+                    "The onion service in {:?} now admits only clients whose keys it still lists.",
+                    wanted.directory
+                ),
+                // To go on would be to serve a client who has been shut out.
+                Err(cause) => self.tasks.fail(cause),
+            }
+        }
+    }
+}
+
+/// Returns how many were stopped.
+fn stop_where(hosted: &mut Vec<Hosted>, is_meant: impl Fn(&Hosted) -> bool) -> usize {
+    let mut count = 0;
+    for removed in hosted.extract_if(.., |hosted| is_meant(hosted)) {
+        removed.service.stop();
+        count += 1;
+    }
+    count
+}
+
+fn reconfigure(service: &Service, config: &ServiceConfig) -> anyhow::Result<()> {
+    let directory = config.directory().unwrap_or(Path::new(""));
+    let outcome = service.reconfigure(config.clone());
+    outcome.with_context(|| format!("Cannot change the service in {directory:?}"))
+}
+
+/// A key that has gone may only be out of reach for now, so its service goes on.
+fn has_another_key(directory: &Path, running: &Service) -> bool {
+    let path = directory.join(SECRET_KEY);
+    let file = read_key_file(&path).ok().flatten();
+    let Some(key) = file.and_then(|file| IdentityKey::from_file(&file)) else {
+        tracing::warn!(
+            "{path:?} is missing or unusable. Its service keeps its address until the daemon stops; \
+             restore the key, or remove the service from the torrc."
+        );
+        return false;
+    };
+    running.address() != key.address()
+}
+
+fn resolve(directory: &Path) -> PathBuf {
+    directory.canonicalize().unwrap_or_else(|_| directory.to_owned())
+}

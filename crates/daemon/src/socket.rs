@@ -1,0 +1,256 @@
+//! Opens a listening socket, and accepts its connections within the limits of its kind.
+
+use std::fmt;
+use std::fs::{self, DirBuilder, Permissions};
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+use std::os::unix::fs::{DirBuilderExt, FileTypeExt, MetadataExt, PermissionsExt};
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, ensure};
+use tearless_host::{Connection, descriptors};
+use tearless_onion::inspect::Inspector;
+use tearless_torrc::{Access, Listen};
+use tokio::net::{TcpListener, TcpSocket, UnixListener};
+use tokio::sync::Semaphore;
+
+/// Accepting fails when descriptors run out, and retrying at once would spin.
+const PAUSE_AFTER_FAILURE: Duration = Duration::from_millis(250);
+const BACKLOG: u32 = 1024;
+
+/// What a socket is for, as in tor's log.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum ListenerKind {
+    Socks,
+    Control,
+    Metrics,
+    Status,
+    Granting,
+}
+
+impl ListenerKind {
+    /// The option that asks for it.
+    fn option(self) -> String {
+        match self {
+            Self::Granting => "HiddenServiceOnionPassSocket".into(),
+            _ => format!("{self}Port"),
+        }
+    }
+
+    /// The limit holds for each listener alone, so that strangers who fill a TCP port leave a
+    /// private socket usable.
+    pub(crate) fn max_connections(self) -> usize {
+        match self {
+            // Applications must leave the reserve alone, and some descriptors for visitors.
+            Self::Socks => (descriptors::unreserved() / 8 * 7).min(Semaphore::MAX_PERMITS),
+            Self::Control | Self::Granting => 128,
+            Self::Metrics | Self::Status => 32,
+        }
+    }
+}
+
+impl fmt::Display for ListenerKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Debug::fmt(self, f)
+    }
+}
+
+/// A listening socket. A Unix socket's file is removed when this is dropped.
+pub(crate) struct Socket {
+    kind: ListenerKind,
+    address: Listen,
+    acceptor: Acceptor,
+    permits: Arc<Semaphore>,
+}
+
+enum Acceptor {
+    Tcp(TcpListener),
+    Unix(UnixListener),
+}
+
+impl Socket {
+    pub(crate) fn open(
+        kind: ListenerKind,
+        listen: &Listen,
+        access: Access,
+    ) -> anyhow::Result<Self> {
+        let option = kind.option();
+        let advice = format!("Is another Tearless or tor running? Stop it, or change {option}");
+        let (acceptor, address) = match listen {
+            Listen::Tcp(address) => {
+                let listener = bind_tcp(*address);
+                let listener =
+                    listener.with_context(|| format!("Cannot listen on {address}. {advice}"))?;
+                let address = listener.local_addr()?;
+                (Acceptor::Tcp(listener), Listen::Tcp(address))
+            }
+            Listen::Unix(path) => {
+                guard_directory(path, kind, access, rustix::process::geteuid().as_raw())?;
+                let listener = bind_unix(path, access);
+                let listener =
+                    listener.with_context(|| format!("Cannot listen on {path:?}. {advice}"))?;
+                (Acceptor::Unix(listener), listen.clone())
+            }
+        };
+        // These lines must wait until the socket is open, as txtorcon connects when it reads them.
+        tracing::info!("Opening {kind} listener on {listen}");
+        if let Listen::Tcp(address) = &address
+            && listen.is_auto()
+        {
+            tracing::info!("{kind} listener listening on port {}.", address.port());
+        }
+        tracing::info!("Opened {kind} listener connection (ready) on {address}");
+        Ok(Self::new(kind, acceptor, address))
+    }
+
+    /// A socket at `path` for our own user, bound by way of `alias`, a shorter name for it.
+    pub(crate) fn private(kind: ListenerKind, path: &Path, alias: &Path) -> io::Result<Self> {
+        let listener = bind_unix(alias, Access::default())?;
+        Ok(Self::new(kind, Acceptor::Unix(listener), Listen::Unix(path.to_owned())))
+    }
+
+    fn new(kind: ListenerKind, acceptor: Acceptor, address: Listen) -> Self {
+        Self { kind, address, acceptor, permits: Semaphore::new(kind.max_connections()).into() }
+    }
+
+    /// Its address, with the port that `auto` became.
+    pub(crate) fn address(&self) -> &Listen {
+        &self.address
+    }
+
+    /// Gives `answer` each connection with its peer's address, and runs the future that it returns
+    /// in a task of its own. The connection is closed if it returns none, or if there are too many.
+    /// If file descriptors are short, one is taken from a visitor. This never returns.
+    pub(crate) async fn serve<F: Future<Output = ()> + Send + 'static>(
+        &self,
+        inspector: &Inspector,
+        answer: impl Fn(Connection, Option<IpAddr>) -> Option<F>,
+    ) {
+        let mut warned = false;
+        loop {
+            let (connection, peer) = self.accept().await;
+            let Some(work) = answer(connection, peer) else { continue };
+            let Ok(permit) = self.permits.clone().try_acquire_owned() else {
+                if !std::mem::replace(&mut warned, true) {
+                    let Self { kind, address, .. } = self;
+                    let most = kind.max_connections();
+                    tracing::warn!("{address} has {most} {kind} connections; refusing any more.");
+                }
+                continue;
+            };
+            warned = false;
+            let descriptor = descriptors::HeldDescriptor::count();
+            inspector.reclaim_sockets().await;
+            tokio::spawn(async move {
+                work.await;
+                drop((permit, descriptor));
+            });
+        }
+    }
+
+    /// Waits for a connection, through any failures.
+    async fn accept(&self) -> (Connection, Option<IpAddr>) {
+        let mut warned = false;
+        loop {
+            let accepted = match &self.acceptor {
+                Acceptor::Tcp(listener) => listener.accept().await.map(|(socket, peer)| {
+                    let _already_closed = socket.set_nodelay(true);
+                    (Box::new(socket) as Connection, Some(peer.ip().to_canonical()))
+                }),
+                Acceptor::Unix(listener) => {
+                    listener.accept().await.map(|(socket, _)| (Box::new(socket) as _, None))
+                }
+            };
+            match accepted {
+                Ok(accepted) => return accepted,
+                Err(_) if warned => {}
+                Err(error) => tracing::warn!("Cannot accept a {} connection: {error}.", self.kind),
+            }
+            warned = true;
+            tokio::time::sleep(PAUSE_AFTER_FAILURE).await;
+        }
+    }
+}
+
+impl Drop for Socket {
+    fn drop(&mut self) {
+        if let Listen::Unix(path) = &self.address {
+            let _already_gone = fs::remove_file(path);
+        }
+    }
+}
+
+fn bind_tcp(address: SocketAddr) -> io::Result<TcpListener> {
+    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+    socket.set_reuseaddr(true)?;
+    socket.bind(address)?;
+    socket.listen(BACKLOG)
+}
+
+/// Some systems ignore a socket's own mode, so as in tor its directory must keep strangers out.
+fn guard_directory(
+    socket: &Path,
+    kind: ListenerKind,
+    access: Access,
+    user: u32,
+) -> anyhow::Result<()> {
+    let Some(directory) = socket.parent().filter(|_| !access.world_writable) else { return Ok(()) };
+    let option = kind.option();
+    let mode = if access.group_writable { 0o750 } else { 0o700 };
+    if !directory.exists() {
+        let created = DirBuilder::new().mode(mode).create(directory);
+        created.with_context(|| format!("Cannot create {directory:?} for the {option}"))?;
+    }
+    let (owner, found) =
+        fs::metadata(directory).map(|found| (found.uid(), found.mode() & 0o777))?;
+    ensure!(
+        owner == user,
+        "{directory:?} holds a {option} but belongs to user {owner}, who could replace it, and \
+         Tearless runs as user {user}. Use a directory of its own."
+    );
+    let forbidden = if access.relax_dir_mode_check { 0o022 } else { !mode };
+    ensure!(
+        found & forbidden == 0,
+        "{directory:?} holds a {option} but has mode {found:o}. Give it mode {mode:o}, or add \
+         WorldWritable to that {option}."
+    );
+    Ok(())
+}
+
+fn bind_unix(path: &Path, access: Access) -> io::Result<UnixListener> {
+    // A socket that nobody answers on is left from a crash. Anything else is not ours to remove.
+    let is_socket = fs::symlink_metadata(path).is_ok_and(|meta| meta.file_type().is_socket());
+    if is_socket && std::os::unix::net::UnixStream::connect(path).is_err() {
+        fs::remove_file(path)?;
+    }
+    let listener = UnixListener::bind(path)?;
+    let mode = match (access.world_writable, access.group_writable) {
+        (true, _) => 0o666,
+        (_, true) => 0o660,
+        _ => 0o600,
+    };
+    fs::set_permissions(path, Permissions::from_mode(mode))?;
+    Ok(listener)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_socket_goes_only_in_our_own_private_directory() {
+        let home = tempfile::tempdir().unwrap();
+        let socket = home.path().join("run/socket");
+        let us = rustix::process::geteuid().as_raw();
+        let guard = |user| {
+            guard_directory(&socket, ListenerKind::Control, Access::default(), user)
+                .map_err(|e| e.to_string())
+        };
+        assert_eq!(guard(us), Ok(()));
+        assert!(guard(us + 1).unwrap_err().contains(&format!("belongs to user {us}")));
+        fs::set_permissions(home.path().join("run"), Permissions::from_mode(0o755)).unwrap();
+        assert!(guard(us).unwrap_err().contains("has mode 755"));
+    }
+}

@@ -1,0 +1,116 @@
+//! What `tearless status --json` prints (`docs/reference/monitoring.md`). Scripts rely on the name
+//! and the meaning of every field.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+use tearless_onion::health::{Problem, State};
+
+/// Changes when a field goes or changes its meaning, but not when one is added.
+pub(super) const FORMAT: u32 = 1;
+
+/// A daemon at one moment. No text in it holds a control character.
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+#[allow(missing_docs)]
+pub struct Report {
+    pub format: u32,
+    pub version: String,
+    pub pid: u32,
+    pub uptime_seconds: u64,
+    pub bootstrapped_percent: u8,
+    /// Whether `DisableNetwork` is set.
+    pub network_disabled: bool,
+    /// How many guards keep refusing circuits.
+    #[serde(default)]
+    pub refusing_guards: usize,
+    /// How long circuits will yet be paced, if that holds any back.
+    pub paced_seconds: Option<u64>,
+    /// Why the last reload was refused, if it was. The configuration before it is then in force.
+    pub refused_reload: Option<String>,
+    pub services: Vec<ServiceReport>,
+}
+
+/// One service. Totals count from when it started.
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+#[allow(missing_docs)]
+pub struct ServiceReport {
+    pub address: String,
+    /// A controller's service has none.
+    pub directory: Option<String>,
+    pub state: State,
+    /// Why it is not simply reachable, the worst first.
+    pub problems: Vec<Problem>,
+    pub introduction_points: Count,
+    /// Those that hold its descriptor, for each time period, the current one first.
+    pub directories: Vec<Count>,
+    pub backends: Vec<BackendReport>,
+    /// `None` if everyone may visit.
+    pub authorized_clients: Option<usize>,
+    /// `None` if proofs of work are off.
+    pub suggested_effort: Option<u32>,
+    /// `None` if Onion Pass is off.
+    pub passes: Option<PassCounts>,
+    pub open_circuits: usize,
+    pub streams: StreamCounts,
+    pub descriptor_repairs: u64,
+    pub queued_requests: usize,
+    /// What became of the requests, by the names that the metrics use.
+    pub requests: BTreeMap<String, u64>,
+    /// While its link is the limit, the requests a second that its introduction points pass on.
+    #[serde(default)]
+    pub link_limit: Option<u32>,
+    pub bytes_read: u64,
+    pub bytes_written: u64,
+}
+
+/// How many there are, and how many there should be.
+#[derive(Clone, Copy, Debug, Default, Deserialize, Serialize)]
+#[allow(missing_docs)]
+pub struct Count {
+    pub have: usize,
+    pub want: usize,
+}
+
+/// Where a port leads.
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+#[allow(missing_docs)]
+pub struct BackendReport {
+    pub port: u16,
+    pub target: String,
+    /// Why the last attempt to connect failed, if it did.
+    pub error: Option<String>,
+}
+
+/// How many passes visitors have collected, and how many have been accepted.
+#[derive(Clone, Copy, Debug, Default, Deserialize, Serialize)]
+#[allow(missing_docs)]
+pub struct PassCounts {
+    pub issued: u64,
+    pub redeemed: u64,
+}
+
+/// Visitors' streams, and what they have lost to the limits on sockets and memory.
+#[derive(Clone, Copy, Debug, Default, Deserialize, Serialize)]
+#[allow(missing_docs)]
+pub struct StreamCounts {
+    pub open: usize,
+    pub refused: u64,
+    pub evicted: u64,
+    pub evicted_circuits: u64,
+    /// Whether that has happened lately.
+    pub short_of_room: bool,
+}
+
+impl Report {
+    /// On one line.
+    pub fn to_json(&self) -> String {
+        serde_json::json!(self).to_string()
+    }
+}
+
+impl fmt::Display for Count {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} of {}", self.have, self.want)
+    }
+}

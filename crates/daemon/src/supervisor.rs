@@ -1,0 +1,110 @@
+//! Deals with whoever started the daemon: systemd (`sd_notify(3)`), the process that waits for
+//! `RunAsDaemon`, a script that reads the `PidFile`, or a controller that owns it.
+
+pub(crate) mod detach;
+
+use std::fs::{self, File};
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::Context;
+use rustix::io::Errno;
+use rustix::process::{Pid, test_kill_process};
+use sd_notify::NotifyState;
+use tearless_host::file;
+
+const OWNER_CHECK_INTERVAL: Duration = Duration::from_secs(1);
+
+/// The listeners are open, or a reload is over. The network may not be reachable yet.
+pub(crate) fn ready() {
+    notify(&[NotifyState::Ready]);
+    detach::release_parent();
+}
+
+pub(crate) fn reloading() {
+    let mut states = vec![NotifyState::Reloading];
+    states.extend(NotifyState::monotonic_usec_now().ok());
+    notify(&states);
+}
+
+pub(crate) fn stopping() {
+    notify(&[NotifyState::Stopping]);
+}
+
+/// Never ends. It runs among the daemon's other tasks, so it starves if they are stuck.
+pub(crate) async fn feed_watchdog() {
+    let mut microseconds = 0;
+    if !sd_notify::watchdog_enabled(false, &mut microseconds) || microseconds == 0 {
+        return std::future::pending().await;
+    }
+    loop {
+        notify(&[NotifyState::Watchdog]);
+        tokio::time::sleep(Duration::from_micros(microseconds) / 3).await;
+    }
+}
+
+fn notify(states: &[NotifyState<'_>]) {
+    if let Err(error) = sd_notify::notify(false, states) {
+        tracing::warn!("Cannot reach systemd through NOTIFY_SOCKET: {error}.");
+    }
+}
+
+/// Waits until `process` has ended. Not every system can report that of a stranger, so this asks.
+pub(crate) async fn process_ended(process: u32) {
+    let Some(pid) = i32::try_from(process).ok().and_then(Pid::from_raw) else { return };
+    // Another user's process gives a different error: that we may not signal it.
+    while test_kill_process(pid) != Err(Errno::SRCH) {
+        tokio::time::sleep(OWNER_CHECK_INTERVAL).await;
+    }
+}
+
+/// A file that names this process. It is removed when this is dropped.
+pub(crate) struct PidFile {
+    path: PathBuf,
+}
+
+impl PidFile {
+    pub(crate) fn write(path: &Path) -> anyhow::Result<Self> {
+        let opened = file::open(path, File::options().write(true).create(true).truncate(true));
+        opened.and_then(|mut file| file.write_all(pid_line().as_bytes())).with_context(|| {
+            format!("Cannot write the PidFile {path:?}; its directory must exist and be writable")
+        })?;
+        Ok(Self { path: path.to_owned() })
+    }
+}
+
+impl Drop for PidFile {
+    fn drop(&mut self) {
+        // The path may since have been taken by another daemon, or be `/dev/null`.
+        let ours = pid_line().into_bytes();
+        let is_ours = file::read(&self.path, ours.len()).is_ok_and(|found| found == ours);
+        if is_ours && let Err(error) = fs::remove_file(&self.path) {
+            tracing::warn!("Cannot remove the PidFile {:?}: {error}", self.path);
+        }
+    }
+}
+
+fn pid_line() -> String {
+    format!("{}\n", std::process::id())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_file_is_removed_only_while_it_names_this_process() {
+        let dir = tempfile::tempdir().unwrap();
+        let path = dir.path().join("pid");
+        let file = PidFile::write(&path).unwrap();
+        assert_eq!(fs::read_to_string(&path).unwrap().trim().parse(), Ok(std::process::id()));
+        drop(file);
+        assert!(!path.exists());
+
+        let file = PidFile::write(&path).unwrap();
+        fs::write(&path, "0\n").unwrap();
+        drop(file);
+        assert!(path.exists());
+    }
+}
