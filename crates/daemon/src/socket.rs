@@ -136,7 +136,14 @@ impl Socket {
                 if !std::mem::replace(&mut warned, true) {
                     let Self { kind, address, .. } = self;
                     let most = kind.max_connections();
-                    tracing::warn!("{address} has {most} {kind} connections; refusing any more.");
+                    let text =
+                        format!("{address} has {most} {kind} connections; refusing any more.");
+                    // A page can have its browser fill a SocksPort, to leave a line in the default log.
+                    if *kind == ListenerKind::Socks {
+                        tracing::debug!("{text}");
+                    } else {
+                        tracing::warn!("{text}");
+                    }
                 }
                 continue;
             };

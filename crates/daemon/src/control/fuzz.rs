@@ -28,6 +28,7 @@ fn control_withstands_the_kept_inputs() {
             client::fuzz::ANSWERS,
             crate::metrics::fuzz::REQUEST,
             crate::grant::fuzz::REQUEST,
+            crate::status::socket::fuzz::REQUEST,
         ],
     );
 }

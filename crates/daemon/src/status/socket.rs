@@ -14,7 +14,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
-use tearless_host::Connection;
+use tearless_host::{Connection, Duplex};
 use tearless_onion::HsId;
 use tearless_onion::inspect::Inspector;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -87,7 +87,7 @@ async fn keep_reporting(
 
 async fn take_request(
     first_byte: u8,
-    stream: &mut Connection,
+    stream: &mut impl Duplex,
     disconnect: impl Fn(HsId) -> Option<usize>,
 ) -> io::Result<()> {
     let mut word = [first_byte; DISCONNECT.len()];
@@ -146,3 +146,6 @@ impl Reports {
         Ok(line)
     }
 }
+
+#[cfg(test)]
+pub(crate) mod fuzz;

@@ -73,6 +73,32 @@ impl Drop for Running {
 }
 
 #[test]
+fn a_page_that_fills_the_socks_port_leaves_no_line_in_the_default_log() {
+    let scratch = Scratch::new().unwrap();
+    let home = scratch.path();
+    let lines = format!(
+        "SocksPort unix:@/data/socks\nLog notice file @/notice\nLog info file @/info\n\
+         __OwningControllerProcess {}",
+        std::process::id()
+    );
+    let inner = capped(MEBIBYTES, home, &lines);
+    let mut command = Command::new("sh");
+    // This leaves room for 91 connections.
+    command.args(["-ec", r#"ulimit -n 200; exec "$@""#, "sh"]);
+    command.arg(inner.get_program()).args(inner.get_args()).stdout(Stdio::null());
+    let _daemon = Running(command.spawn().unwrap());
+    let connect = || UnixStream::connect(home.join("data/socks"));
+    eventually(|| connect().is_ok());
+
+    let _held: Vec<_> = (0..100).map(|_| connect().unwrap()).collect();
+    let has_line = |log| {
+        fs::read_to_string(home.join(log)).is_ok_and(|text| text.contains("refusing any more"))
+    };
+    eventually(|| has_line("info"));
+    assert!(!has_line("notice") && home.join("notice").exists());
+}
+
+#[test]
 fn silent_slow_and_endless_control_and_socks_peers_are_dropped() {
     let scratch = Scratch::new().unwrap();
     let lines = format!(
