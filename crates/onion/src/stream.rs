@@ -1,5 +1,5 @@
 //! A stream, whether we opened it or accepted it, and the circuit that carries it
-//! (<https://spec.torproject.org/tor-spec/streams.html>).
+//! (<https://spec.torproject.org/tor-spec/opening-streams.html>).
 
 use std::pin::Pin;
 use std::sync::Weak;

@@ -3,7 +3,7 @@
 use tearless_onion::events::{
     DescriptorError, EndReason, EventKind, Failure, NetworkError, Stage, VisitStep,
 };
-use tearless_onion::keys::{ClientKey, IdentityKey};
+use tearless_onion::keys::ClientKey;
 use tearless_onion::{ConnectError, IsolationToken, Tor};
 
 use crate::{MINUTE, Scene, ephemeral, soon};
@@ -93,7 +93,7 @@ async fn an_instance_that_is_offline_or_not_anonymous_connects_to_nothing() {
 #[tokio::test(start_paused = true)]
 async fn a_private_service_is_reached_only_with_its_key() {
     let key = ClientKey::from_bytes(&[7; 32]);
-    let mut config = tearless_onion::ServiceConfig::ephemeral(IdentityKey::generate());
+    let mut config = ephemeral();
     config.authorized_clients = Some(vec![key.public()]);
     let scene = Scene::with(config).await;
     let restricted = Failure::BadDescriptor(DescriptorError::Restricted);

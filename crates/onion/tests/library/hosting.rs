@@ -7,7 +7,7 @@ use futures::future::join_all;
 use tearless_lab::TestNetwork;
 use tearless_onion::config::PostQuantum;
 use tearless_onion::events::{EventKind, Events, PassEvent};
-use tearless_onion::keys::ClientKey;
+use tearless_onion::keys::{ClientKey, IdentityKey};
 use tearless_onion::service::{GrantError, Stopped};
 use tearless_onion::wallet::Spending;
 use tearless_onion::{HostError, IsolationToken, ServiceConfig, Tor};
@@ -37,7 +37,7 @@ fn demanding_visitor(scene: &Scene) -> Tor {
 
 #[tokio::test(start_paused = true)]
 async fn by_default_a_service_is_post_quantum_counts_work_and_sells_passes_that_it_takes() {
-    let scene = Scene::start().await;
+    let scene = Scene::with(ServiceConfig::ephemeral(IdentityKey::generate())).await;
     assert!(scene.service.config().proof_of_work.is_some());
     let mut events = scene.host.events();
     let visitor = demanding_visitor(&scene);
@@ -55,7 +55,7 @@ async fn by_default_a_service_is_post_quantum_counts_work_and_sells_passes_that_
 
 #[tokio::test(start_paused = true)]
 async fn granted_passes_go_to_that_circuits_token_alone() {
-    let scene = Scene::with(ephemeral().granting_passes()).await;
+    let scene = Scene::start().await;
     let mut events = scene.host.events();
     let visitor = demanding_visitor(&scene);
     let member = IsolationToken::new();

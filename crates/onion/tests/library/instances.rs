@@ -64,7 +64,7 @@ fn dropping_an_instance_ends_all_its_tasks_although_its_services_and_streams_are
     Builder::new_current_thread().enable_all().build().unwrap().block_on(async {
         let host = network.instance().await.unwrap();
         let visitor = network.instance().await.unwrap();
-        let service = host.host(ephemeral().granting_passes()).unwrap();
+        let service = host.host(ephemeral()).unwrap();
         soon(service.reachable()).await;
         let (near, far) = open(&visitor, &service, IsolationToken::new()).await;
         let alive = || Handle::current().metrics().num_alive_tasks();

@@ -49,8 +49,9 @@ impl Scene {
     }
 }
 
+/// It sells no passes, for which every visitor would really work while virtual time stands still.
 fn ephemeral() -> ServiceConfig {
-    ServiceConfig::ephemeral(IdentityKey::generate())
+    ServiceConfig::ephemeral(IdentityKey::generate()).granting_passes()
 }
 
 async fn open(visitor: &Tor, service: &Service, isolation: IsolationToken) -> (Stream, Stream) {
@@ -74,10 +75,15 @@ async fn the_example_site_grants_passes_to_the_example_client_only_for_the_right
 fn no_test_of_this_crate_can_start_an_instance_on_the_public_network() {
     let public = ["Tor::new(Config", "::new("].concat();
     let mut checked = 0;
-    for folder in ["src", "src/health", "src/service", "tests/library"] {
-        let folder = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join(folder);
+    let root = std::path::Path::new(env!("CARGO_MANIFEST_DIR"));
+    let mut folders = vec![root.join("src"), root.join("tests")];
+    while let Some(folder) = folders.pop() {
         for path in folder.read_dir().unwrap().map(|entry| entry.unwrap().path()) {
-            let text = std::fs::read_to_string(&path).unwrap_or_default();
+            if path.is_dir() {
+                folders.push(path);
+                continue;
+            }
+            let text = std::fs::read_to_string(&path).unwrap();
             // The parts alternate between the text and the examples in its documentation.
             for (index, part) in text.split(&"`".repeat(3)).enumerate() {
                 let starts_one = part.contains(if index % 2 == 0 { &public } else { "Tor::new(" });

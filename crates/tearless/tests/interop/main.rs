@@ -16,6 +16,7 @@ mod forgeries;
 mod harness;
 mod introduction_limits;
 mod lab;
+mod library;
 mod likeness;
 mod listeners;
 mod measuring;
