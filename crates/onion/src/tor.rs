@@ -48,13 +48,17 @@ impl Tor {
         Ok(Self(Arc::new(Instance::start(config, lock)?)))
     }
 
-    /// Waits until it has the network's directory, and has built a circuit.
+    /// Waits until it has the network's directory, and has built a circuit. It also returns if the
+    /// instance stops.
     ///
     /// An instance keeps trying for ever, so put a timeout around this if you would rather give up.
     pub async fn bootstrapped(&self) {
         let mut events = self.events();
         while self.0.network.bootstrap_phase().percent < 100 {
-            let _look_again = events.next().await;
+            tokio::select! {
+                _look_again = events.next() => {}
+                () = self.0.stopped() => return,
+            }
         }
     }
 

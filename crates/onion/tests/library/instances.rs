@@ -47,12 +47,16 @@ async fn a_directory_has_one_instance_at_a_time_and_is_free_once_that_is_dropped
     assert!(matches!(Tor::new(config.clone()), Err(StartError::InUse(_))));
 
     drop(clone);
-    let next = Tor::new(config).unwrap();
+    let next = Tor::new(config.clone()).unwrap();
     assert_eq!(service.accept().await.err(), Some(Stopped));
     soon(next.bootstrapped()).await;
     next.stop();
     let refused = next.connect(&service.hostname(), 80, IsolationToken::new()).await;
     assert_eq!(refused.unwrap_err().failure, Failure::Stopped);
+
+    let stopped_at_once = Tor::new(config).unwrap();
+    stopped_at_once.stop();
+    soon(stopped_at_once.bootstrapped()).await;
 }
 
 /// The instances have a runtime to themselves, so its tasks are theirs. Its clock is frozen before
