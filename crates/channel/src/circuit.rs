@@ -86,14 +86,17 @@ impl Circuit {
         Ok(())
     }
 
-    /// Whether it is open, and relays would let it grow by a hop to `next`. None of them extends a
-    /// circuit to itself or to the hop before it.
+    /// Whether it is open, and has a RELAY_EARLY cell left for another hop.
+    pub fn can_extend(&self) -> bool {
+        let state = lock(&self.0.shared.state);
+        state.end.is_none() && state.circuit.has_early_cell()
+    }
+
+    /// Whether relays would let it grow by a hop to `next`. None of them extends a circuit to itself
+    /// or to the hop before it.
     pub fn can_extend_to(&self, next: &Target) -> bool {
         let mut last_two = self.path().iter().rev().take(2);
-        let state = lock(&self.0.shared.state);
-        state.end.is_none()
-            && state.circuit.has_early_cell()
-            && last_two.all(|hop| hop.identity().rsa != next.identity().rsa)
+        self.can_extend() && last_two.all(|hop| hop.identity().rsa != next.identity().rsa)
     }
 
     /// Tells listeners that it has every hop of its path.

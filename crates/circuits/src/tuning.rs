@@ -20,8 +20,8 @@ pub struct Tuning {
 
     /// How long a service's introduction points must stay the same before it publishes them.
     pub publication_delay: Duration,
-    /// How many more introduction circuits a service launches than it lacks. It keeps the first to
-    /// finish.
+    /// How many more introduction circuits a service launches than it lacks, when none of a
+    /// period's points works. It uses the first to finish.
     pub spare_introductions: usize,
     /// The pauses after failed uploads to one directory, which double each time.
     pub upload_retry: Pauses,

@@ -150,6 +150,7 @@ impl Attempts<'_> {
         let mut persistence = PERSISTENCE;
         let mut failure = Failure::IntroductionFailed;
         let mut backoff = Backoff::new(Duration::from_millis(20), Duration::from_secs(2));
+        let mut is_immediate = false;
         loop {
             let verified = self.descriptor().await?;
             let record = shared_record.lock().await;
@@ -222,7 +223,13 @@ impl Attempts<'_> {
                 Setback::Rendezvous(_) => Failure::RendezvousFailed,
             };
             tried.failures += cost;
-            backoff.wait().await;
+            // tor extends a refused circuit at once, and the guard would see a pause. Every other
+            // attempt still waits, so that refusals cannot make us build circuits at any rate.
+            is_immediate =
+                !is_immediate && self.refused_circuit.as_ref().is_some_and(Circuit::can_extend);
+            if !is_immediate {
+                backoff.wait().await;
+            }
         }
     }
 

@@ -3,7 +3,7 @@
 
 mod flooder;
 mod site;
-mod stock;
+pub mod stock;
 
 use std::time::Duration;
 

@@ -14,6 +14,7 @@ use tearless_lab::embedded::{Node, Settings};
 use tearless_proto::Target;
 use tokio::time::{Instant, sleep};
 
+use crate::floods::stock::Fetched;
 use crate::machine::{Machine, seen, spoilable};
 use crate::simulation::tell;
 use crate::world::{ECHO, HOUR, TYPICAL, UNPADDED, World, relay_place, round_trip};
@@ -241,9 +242,11 @@ async fn the_guard_is_lost_and_an_idle_link_to_the_next_has_died() {
 #[tokio::test(start_paused = true)]
 async fn every_introduction_point_crashes() {
     let (mut world, machine) = start(16, &[]).await;
-    let paths = machine.introductions();
-    assert_eq!(paths.len(), 6);
-    paths.iter().for_each(|path| world.memory.switch_off(place(&path[3]).ip()));
+    let observer = world.visitor(TYPICAL).await;
+    let fetched = Fetched::from_directories(&observer.network, machine.service.address()).await;
+    let points = &fetched.descriptor.introduction_points;
+    assert_eq!(points.len(), 3);
+    points.iter().for_each(|point| world.memory.switch_off(point.specifiers.addresses()[0].ip()));
     assert_recovers(&mut world, &machine, "lost points").await;
 }
 

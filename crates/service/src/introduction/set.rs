@@ -321,10 +321,13 @@ impl<'a> IntroPointSet<'a> {
         };
         let is_expected = |member: &&Member| overdue_at(member).is_none_or(|at| now < at);
         let expected = self.all.iter().filter(is_current).filter(is_expected).count();
-        // As in tor, only an empty set launches more than it needs, and takes the first to finish.
+        // As in tor, only a set with no working point launches more than it needs, and takes the
+        // first to finish. A spare would also push out a known point that is about to be back.
+        let awaits_known =
+            self.all.iter().filter(is_current).filter(is_expected).any(|it| it.is_known);
         let most_spares = self.service.network.config().tuning.spare_introductions;
         let missing = wanted.saturating_sub(expected);
-        let spares = if expected == 0 { most_spares } else { 0 };
+        let spares = if missing > 0 && !awaits_known { most_spares } else { 0 };
         let room = (2 * (wanted + most_spares)).saturating_sub(self.count(Stage::Opening));
         for _ in 0..(missing + spares).min(room) {
             let taken =
