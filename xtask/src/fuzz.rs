@@ -1,5 +1,5 @@
 //! Builds the unit tests with coverage counters, and runs their harnesses under libFuzzer
-//! (`docs/fuzzing.md`).
+//! (`docs/development/fuzzing.md`).
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;

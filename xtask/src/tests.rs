@@ -1,4 +1,5 @@
-//! `cargo xtask test`: which tests are quick, and what they need around them (`docs/testing.md`).
+//! `cargo xtask test`: which tests are quick, and what they need around them
+//! (`docs/development/testing.md`).
 //!
 //! Every test is in exactly one of [`quick_runs`] and [`other_runs`]. A new test is quick unless it
 //! is in one of [`SLOW_TARGETS`] or named in [`SLOW_TESTS`].

@@ -1,4 +1,5 @@
-//! A members' site that gives Onion Passes to whoever logs in. `docs/onion-pass.md` has its torrc.
+//! A members' site that gives Onion Passes to whoever logs in. `docs/guide/passes.md` has its
+//! torrc.
 //!
 //! ```text
 //! MEMBERS_PASSWORD=... members_site 127.0.0.1:8080 /run/tearless-site/grant

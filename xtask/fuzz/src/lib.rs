@@ -1,4 +1,4 @@
-//! Runs the harnesses that the crates keep among their unit tests (`docs/fuzzing.md`).
+//! Runs the harnesses that the crates keep among their unit tests (`docs/development/fuzzing.md`).
 //!
 //! A target is one test, which calls [`run`]. In an ordinary build that replays the seeds and the
 //! kept inputs. In the build that `cargo xtask fuzz` makes, it hands over to libFuzzer.

@@ -1,5 +1,5 @@
 //! The messages about passes on a circuit between a client and a service.
-//! `docs/onion-pass-protocol.md` specifies them.
+//! `docs/spec/onion-pass.md` specifies them.
 
 use std::time::Duration;
 

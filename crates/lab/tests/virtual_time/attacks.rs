@@ -1,4 +1,4 @@
-//! Peers that try to exhaust us, each under a cap on memory and time (`docs/limits.md`).
+//! Peers that try to exhaust us, each under a cap on memory and time (`docs/reference/limits.md`).
 
 use std::io::Read;
 use std::iter::{once, repeat, repeat_n};

@@ -1,4 +1,4 @@
-//! Faults that tor has had, and that take a network to show (`docs/tor-fixes.md`).
+//! Faults that tor has had, and that take a network to show (`docs/development/tor-fixes.md`).
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};

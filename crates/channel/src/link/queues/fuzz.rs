@@ -1,5 +1,5 @@
 //! The fuzzing target of this crate, and the harness for a link whose handshake is over
-//! (`docs/fuzzing.md`).
+//! (`docs/development/fuzzing.md`).
 
 use tearless_fuzz::{Harness, Input};
 use tearless_proto::cell::PAYLOAD_LEN;

@@ -142,7 +142,7 @@ fn refused_dials_are_at_least_a_second_apart() {
     assert!(alike("dials once a second at most", &seen, |took| *took >= Duration::from_secs(3)));
 }
 
-/// This difference stays. `docs/threat-model.md` says why.
+/// This difference stays. `docs/security.md` says why.
 #[test]
 fn we_give_up_an_unanswered_handshake_while_tor_still_waits() {
     let [tor, we] = observe_both(|implementation| {
