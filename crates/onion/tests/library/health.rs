@@ -64,6 +64,8 @@ async fn the_events_keep_up_with_a_start_and_with_going_offline() {
     let mut comparison = Comparison { service: &service, events, announced: None };
     comparison.until(|health| health.state == State::Reachable).await;
 
+    // Just after the circuits of a start, a dropped link could count as paced, which lapses by time.
+    sleep(2 * MINUTE).await;
     config.offline = true;
     tor.reconfigure(&config).unwrap();
     comparison.until(|health| health.causes() == [Cause::Network]).await;
