@@ -1,6 +1,6 @@
 //! What the manual links to or names exists, and so does every page that the code names.
 
-#![allow(clippy::unwrap_used)]
+#![allow(clippy::unwrap_used, reason = "a failure anywhere here is a failed test")]
 
 use std::fs;
 use std::path::{Path, PathBuf};

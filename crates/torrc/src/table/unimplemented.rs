@@ -279,7 +279,7 @@ const GROUPS: &[(Support, &[Alike])] = &[
         of(Flag, "__AlwaysCongestionControl AllowNonRFC953Hostnames"),
         of(AutoFlag, "ExtendByEd25519ID UseGuardFraction"),
     ]),
-    (Ignored("there is no conflux"), &[
+    (Ignored("conflux legs follow the consensus, and a stream uses only one"), &[
         of(AutoFlag, "ConfluxEnabled").default("0"),
         of(Text, "ConfluxClientUX"),
     ]),
