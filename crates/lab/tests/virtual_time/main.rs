@@ -19,7 +19,6 @@ mod recovery;
 mod requests;
 mod shortcuts;
 mod simulation;
-mod socks;
 mod strict;
 mod tap_key;
 mod tor_fixes;

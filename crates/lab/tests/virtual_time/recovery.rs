@@ -16,7 +16,7 @@ use tokio::time::{Instant, sleep};
 
 use crate::floods::stock::Fetched;
 use crate::machine::{Machine, seen, spoilable};
-use crate::simulation::tell;
+use crate::simulation::print_events;
 use crate::world::{ECHO, HOUR, TYPICAL, UNPADDED, World, relay_place, round_trip};
 
 pub const PROMISE: Duration = Duration::from_secs(10);
@@ -38,7 +38,7 @@ async fn assert_recovers_within(limit: Duration, world: &mut World, machine: &Ma
     let began = Instant::now();
     let took = machine.time_to_serve(|| world.new_host(TYPICAL)).await;
     if took > limit {
-        tell(events, began);
+        print_events(events, began);
     }
     assert!(took <= limit, "{from}: {took:?}");
     sleep(MINUTE).await;
@@ -119,7 +119,7 @@ async fn links_go_silent_for_good_without_closing() {
     let (mut world, machine) = start(8, &[]).await;
     let before = machine.guards().await;
     for _ in 0..3 {
-        machine.trouble.send_modify(|now| now.era += 1);
+        machine.trouble.send_modify(|now| now.router_resets += 1);
         assert_recovers_within(SILENT_PROMISE, &mut world, &machine, "silent links").await;
         assert_keeps_guards(&machine, &before).await;
     }
@@ -146,7 +146,7 @@ async fn a_short_outage_costs_neither_streams_nor_the_guard() {
 async fn the_machine_sleeps_and_wakes_with_dead_links() {
     let (mut world, machine) = start(8, &[]).await;
     for length in [10 * MINUTE, 4 * HOUR, 18 * HOUR] {
-        machine.trouble.send_modify(|now| now.era += 1);
+        machine.trouble.send_modify(|now| now.router_resets += 1);
         world.skip(length, machine.clock());
         assert_recovers(&mut world, &machine, &format!("a sleep of {length:?}")).await;
     }
@@ -161,7 +161,9 @@ async fn the_consensus_is_renewed_at_once_after_a_sleep_or_an_outage() {
             machine.network.circuit_through(vec![relay]).await.unwrap();
         }
         let old = machine.network.directory().view().await;
-        machine.trouble.send_modify(|now| (now.unplugged, now.era) = (unplugged, now.era + 1));
+        machine.trouble.send_modify(|now| {
+            (now.unplugged, now.router_resets) = (unplugged, now.router_resets + 1)
+        });
         world.skip(4 * HOUR, machine.clock());
         if unplugged {
             sleep(3 * MINUTE).await;
@@ -185,8 +187,7 @@ async fn caches_that_are_a_moment_behind_are_soon_asked_again_once_the_consensus
     let authority = relay_place(250).listen;
     lines.iter().for_each(|line| line.send_modify(|now| now.hung = [authority].into()));
     world.skip(4 * HOUR, machine.clock());
-    let renewal =
-        |patience| tokio::time::timeout(patience, machine.network.directory().view_after(&old));
+    let renewal = |limit| tokio::time::timeout(limit, machine.network.directory().view_after(&old));
     assert!(renewal(PROMISE / 2).await.is_err(), "the caches were not behind");
     lines.iter().for_each(|line| line.send_modify(|now| now.hung.clear()));
     assert!(renewal(PROMISE).await.is_ok());
@@ -234,19 +235,26 @@ async fn the_guard_is_lost_and_an_idle_link_to_the_next_has_died() {
     for relay in world.targets::<6>() {
         machine.network.circuit_through(vec![relay]).await.unwrap();
     }
-    machine.trouble.send_modify(|now| (now.silent, now.era) = ([first].into(), 1));
+    machine.trouble.send_modify(|now| (now.silent, now.router_resets) = ([first].into(), 1));
     let name = "a silent guard and forgotten links";
     assert_recovers_within(SILENT_PROMISE, &mut world, &machine, name).await;
 }
 
 #[tokio::test(start_paused = true)]
 async fn every_introduction_point_crashes() {
-    let (mut world, machine) = start(16, &[]).await;
-    let observer = world.visitor(TYPICAL).await;
-    let fetched = Fetched::from_directories(&observer.network, machine.service.address()).await;
-    let points = &fetched.descriptor.introduction_points;
+    // On a network this small both guards can be introduction points too. Losing them is another fault.
+    let (mut world, machine, points) = loop {
+        let (mut world, machine) = start(16, &[]).await;
+        let observer = world.visitor(TYPICAL).await;
+        let fetched = Fetched::from_directories(&observer.network, machine.service.address()).await;
+        let listed = fetched.descriptor.introduction_points.iter();
+        let points: HashSet<_> = listed.map(|point| point.specifiers.addresses()[0]).collect();
+        if !machine.guards().await.is_subset(&points) {
+            break (world, machine, points);
+        }
+    };
     assert_eq!(points.len(), 3);
-    points.iter().for_each(|point| world.memory.switch_off(point.specifiers.addresses()[0].ip()));
+    points.iter().for_each(|point| world.memory.switch_off(point.ip()));
     assert_recovers(&mut world, &machine, "lost points").await;
 }
 

@@ -28,18 +28,19 @@ pub fn fetch(kind: EventKind) -> Option<()> {
 }
 
 #[tokio::test(start_paused = true)]
-async fn spares_and_rivals_have_tors_lengths_guard_and_vanguards() {
+async fn spares_and_hedged_attempts_have_tors_lengths_guard_and_vanguards() {
     let mut world = World::typical(12, &[]).await;
     let machine = Machine::start(&mut world, |_| {}).await;
     let visitor = Visitor::start(world.new_host(TYPICAL), Default::default());
-    let mut journals = [machine.network.events().subscribe(), visitor.network.events().subscribe()];
+    let mut subscriptions =
+        [machine.network.events().subscribe(), visitor.network.events().subscribe()];
     sleep(10 * SECOND).await;
     let address = machine.address();
     for _ in 0..4 {
         let visits = join_all((0..5).map(|_| visitor.connect(&address, ECHO))).await;
         assert!(visits.iter().all(Result::is_ok));
     }
-    for events in &mut journals {
+    for events in &mut subscriptions {
         let mut circuits = seen(events, built);
         circuits.retain(|circuit| circuit.role != Role::Directory);
         assert!(circuits.len() > 40);
@@ -91,27 +92,28 @@ async fn asking_again_soon_cannot_be_made_into_a_stream_of_circuits() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn an_overdue_try_gets_a_rival_and_may_still_win() {
+async fn an_overdue_attempt_is_hedged_and_may_still_win() {
     let mut world = World::typical(6, &[]).await;
     let visitor = world.visitor(TYPICAL).await;
     let network = &visitor.network;
     sleep(10 * SECOND).await;
-    let patience = network.timeouts().estimate(4);
-    assert!(patience < 2 * SECOND);
-    // For each try, how many times the patience it takes; then who wins, and how many were made.
+    let estimate = network.timeouts().estimate(4);
+    assert!(estimate < 2 * SECOND);
+    // Each case gives every attempt's time as a multiple of the estimate, the attempt that wins, and
+    // how many are made.
     for (takes, winner, made) in
         [([0.9, 0.1, 0.1], 0, 1), ([9.0, 0.5, 0.1], 1, 2), ([2.5, 9.0, 9.0], 0, 3)]
     {
-        let tries = AtomicUsize::new(0);
-        let won = HedgedAttempts::new(network).first_success(3, |pace, number| {
-            tries.fetch_add(1, Relaxed);
+        let attempts = AtomicUsize::new(0);
+        let won = HedgedAttempts::new(network).first_success(3, |timer, number| {
+            attempts.fetch_add(1, Relaxed);
             let step = async move {
-                sleep(patience.mul_f32(takes[number])).await;
+                sleep(estimate.mul_f32(takes[number])).await;
                 Ok::<_, Error>(number)
             };
-            async move { pace.step(4, step).await }
+            async move { timer.step(4, step).await }
         });
-        assert_eq!((won.await, tries.load(Relaxed)), (Ok(winner), made));
+        assert_eq!((won.await, attempts.load(Relaxed)), (Ok(winner), made));
     }
 }
 

@@ -140,7 +140,7 @@ async fn run(world: &mut World, seed: u64) -> Vec<String> {
         let ended = Instant::now();
         let took = machine.time_to_serve(|| world.new_host(TYPICAL)).await;
         if took > fault.promise() {
-            tell(events, ended);
+            print_events(events, ended);
         }
         slowest = slowest.max(took);
         let spent = machine.service.status().requests.pass.launched;
@@ -164,8 +164,8 @@ async fn run(world: &mut World, seed: u64) -> Vec<String> {
     broken
 }
 
-/// Prints what the service did. A seed may well not fail again.
-pub fn tell(mut events: Receiver<Event>, since: Instant) {
+/// Prints what the service did, because keys and paths are random and the seed may not fail again.
+pub fn print_events(mut events: Receiver<Event>, since: Instant) {
     let name = |relay: &RelayIdentity| format!("{:02x}{:02x}", relay.rsa[0], relay.rsa[1]);
     while !events.is_empty() {
         let Ok(Event { at, kind }) = events.try_recv() else { continue };
@@ -197,12 +197,12 @@ pub fn tell(mut events: Receiver<Event>, since: Instant) {
     }
 }
 
-/// From a second, and as often seconds as minutes or hours.
+/// Draws a length of at least a second, evenly on a logarithmic scale.
 fn up_to(longest: Duration, rng: &mut StdRng) -> Duration {
     Duration::from_secs_f64(longest.as_secs_f64().powf(rng.random()))
 }
 
-/// Returns when the fault ends. Those that are for good end as they begin.
+/// Returns when the fault ends. For a permanent fault, the time counts from its start.
 async fn inflict(fault: Fault, machine: Machine, world: &World, rng: &mut StdRng) -> Machine {
     let trouble = &machine.trouble;
     let clock = machine.clock();
@@ -235,7 +235,7 @@ async fn inflict(fault: Fault, machine: Machine, world: &World, rng: &mut StdRng
             return machine.restart(last.map(|()| truncate_one(&home, rng))).await;
         }
         Suspend | ForgottenLinks => {
-            trouble.send_modify(|now| now.era += 1);
+            trouble.send_modify(|now| now.router_resets += 1);
             if matches!(fault, Suspend) {
                 world.skip(skipped, clock);
             }

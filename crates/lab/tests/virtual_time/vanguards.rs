@@ -92,7 +92,8 @@ async fn full_vanguards_lengthen_each_path_as_specified_and_outlast_a_restart() 
     };
     let host = start();
     let visitor = start();
-    let mut journals = [host.network.events().subscribe(), visitor.network.events().subscribe()];
+    let mut subscriptions =
+        [host.network.events().subscribe(), visitor.network.events().subscribe()];
     let ports = backends(&host.network.config().host).await;
     let config = tearless_service::Config::new(Default::default(), ports);
     let config = tearless_service::Config { directory: None, ..config };
@@ -103,7 +104,7 @@ async fn full_vanguards_lengthen_each_path_as_specified_and_outlast_a_restart() 
     for _ in 0..10 {
         round_trip(&mut visitor.connect(&address, ECHO).await.unwrap()).await;
     }
-    for events in &mut journals {
+    for events in &mut subscriptions {
         let mut circuits = seen(events, built);
         circuits.retain(|circuit| circuit.role != Role::Directory);
         assert!(circuits.len() > 30);

@@ -54,7 +54,7 @@ impl Fetched {
         let directories = view.directories_to_ask(blinded.id, &mut rand::rng());
         for directory in directories.iter().cycle() {
             let hs_dir = HsDirRequest { network, address: None, blinded_id: blinded.id, directory };
-            let fetch = |pace, _| async move { hs_dir.fetch(&pace).await };
+            let fetch = |timer, _| async move { hs_dir.fetch(&timer).await };
             if let Ok(body) = HedgedAttempts::new(network).first_success(1, fetch).await {
                 let text = str::from_utf8(&body).unwrap();
                 let (descriptor, _) = Descriptor::decode(text, &blinded, network.now()).unwrap();

@@ -38,9 +38,9 @@ pub struct Trouble {
     pub silent: HashSet<SocketAddr>,
     /// These peers take packets but do not answer, until that ends.
     pub hung: HashSet<SocketAddr>,
-    /// Links from before this last rose are silent for good, as when a router has forgotten them.
-    pub era: u32,
-    /// Rises when so many hours are skipped that peers would have timed out every dropped link.
+    /// Raising this silences all existing links permanently, as when a router has forgotten them.
+    pub router_resets: u32,
+    /// Counts the times when so many hours were skipped that peers would have timed out every dropped link.
     pub long_skips: u32,
     /// The reset with which the machine drops a link never arrives.
     pub loses_resets: bool,
@@ -76,7 +76,7 @@ pub(super) struct Flow {
     trouble: watch::Receiver<Trouble>,
     peer: SocketAddr,
     is_to_first_hop: bool,
-    era: u32,
+    router_resets: u32,
     local: SocketAddr,
     state: Mutex<State>,
     was_reset: Notify,
@@ -95,7 +95,7 @@ struct State {
 impl Flow {
     fn loses_packets(&self) -> bool {
         let now = self.trouble.borrow();
-        now.lossy || now.silent.contains(&self.peer) || now.era != self.era
+        now.lossy || now.silent.contains(&self.peer) || now.router_resets != self.router_resets
     }
 
     /// Returns once a packet gets through.
@@ -117,7 +117,7 @@ impl Flow {
         mut from: impl AsyncRead + Unpin,
         mut to: impl AsyncWrite + Unpin,
     ) -> io::Result<()> {
-        let patience = if self.is_to_first_hop { KERNELS_TIMEOUT } else { RELAYS_TIMEOUT };
+        let limit = if self.is_to_first_hop { KERNELS_TIMEOUT } else { RELAYS_TIMEOUT };
         let mut buffer = vec![0; BUFFER];
         loop {
             let len = from.read(&mut buffer).await?;
@@ -127,7 +127,7 @@ impl Flow {
                 uplink.take(len).await;
             }
             let note_retry = || *lock(&self.state).retries.get_or_insert(0) += 1;
-            timeout(patience, self.deliver(FIRST_RETRY, note_retry)).await?;
+            timeout(limit, self.deliver(FIRST_RETRY, note_retry)).await?;
             {
                 let mut state = lock(&self.state);
                 state.retries = None;
@@ -249,7 +249,7 @@ impl Line {
             trouble,
             peer,
             is_to_first_hop,
-            era: now.era,
+            router_resets: now.router_resets,
             local: SocketAddr::new(address, flows.len().try_into().unwrap()),
             state: State { retries: None, last_heard: Instant::now(), is_dropped: false }.into(),
             was_reset: Notify::new(),

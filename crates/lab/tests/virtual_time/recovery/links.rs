@@ -105,7 +105,7 @@ async fn assert_is_not_paced(machine: &Machine) {
 #[tokio::test(start_paused = true)]
 async fn links_that_a_firewall_forgets_in_an_outage_are_ended_at_the_guard_and_cost_no_pacing() {
     let (mut world, machine) = start(8, &[]).await;
-    machine.trouble.send_modify(|now| now.era += 1);
+    machine.trouble.send_modify(|now| now.router_resets += 1);
     stall(&machine, MINUTE).await;
     assert!(machine.time_to_serve(|| world.new_host(TYPICAL)).await <= SILENT_PROMISE);
     assert_eq!(machine.guards().await.len(), 2);
@@ -122,7 +122,7 @@ async fn links_whose_end_cannot_be_proved_are_allowed_for_until_the_guard_gives_
         let (mut world, machine) = start(8, &[]).await;
         machine.trouble.send_replace(trouble);
         assert_eq!(machine.guards().await.len(), 2);
-        machine.trouble.send_modify(|now| now.era += 1);
+        machine.trouble.send_modify(|now| now.router_resets += 1);
         stall(&machine, MINUTE).await;
         sleep(13 * MINUTE).await;
         assert_eq!(most_links(&mut world, &machine), 2);
@@ -151,7 +151,7 @@ async fn a_busy_service_that_wakes_behind_a_router_knows_that_its_buckets_have_r
     let visitors = machine.keep_busy();
     sleep(MINUTE).await;
     drop(visitors);
-    machine.trouble.send_modify(|now| now.era += 1);
+    machine.trouble.send_modify(|now| now.router_resets += 1);
     world.skip(5 * MINUTE, machine.clock());
     // Empty buckets would give half as many in this time.
     let crowd = join_all((0..60).map(|_| machine.network.circuit(Purpose::Rendezvous)));
