@@ -15,14 +15,19 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 /// It behaves like a TCP stream, with one exception: **Tor has no half-close**. `shutdown` sends what
 /// has been written and then ends both directions, so read the answer first.
 ///
-/// Writing waits while the circuit or the reader at the other end is slow. What has been written is
-/// still sent after the stream is dropped, for as long as its [`Tor`](crate::Tor) runs.
+/// Writing waits while the circuit or the reader at the other end is slow. `flush` waits for nothing,
+/// and only reports a loss that is already known. `shutdown` waits until all that was written has been
+/// passed to the circuit. Neither shows that it has arrived: only an answer does.
+///
+/// What has been written is still sent after the stream is dropped, for up to five minutes. Closing
+/// the [circuit](Circuit::close) or stopping the [`Tor`](crate::Tor) loses whatever is unsent, and may
+/// lose what is on its way, even after `shutdown`.
 ///
 /// | Result | Meaning |
 /// |---|---|
-/// | A read of no bytes | The other end has closed the stream |
-/// | `BrokenPipe` | A write came after either end closed it |
-/// | `ConnectionReset` | Its circuit has ended. The error holds a [`NetworkError`](crate::events::NetworkError) |
+/// | A read of no bytes | The other end has closed the stream. A client never says why, so at a service this does not show that a request is whole |
+/// | `BrokenPipe` | A write came after either end closed it. From `flush` or `shutdown`: the other end closed it while written bytes were unsent |
+/// | `ConnectionReset` | Its circuit has ended, or the other end has broken it off. A read gives the data that had arrived first. The error holds a [`NetworkError`](crate::events::NetworkError) |
 /// | `ConnectionAborted` | It was closed to make room for other visitors, or its instance has stopped |
 pub struct Stream {
     io: StreamIo,

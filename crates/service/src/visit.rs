@@ -214,6 +214,7 @@ async fn carry(
         never = note_end => never,
     };
     if is_evicted {
+        stream.note_cut_short();
         service.count_loss(Loss::EvictedStream);
     }
 }

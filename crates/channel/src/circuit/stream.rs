@@ -3,6 +3,8 @@
 mod io;
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use tearless_host::lock;
 use tearless_proto::circuit::{Progress, Streams};
@@ -23,6 +25,7 @@ pub struct Stream {
     changed: Arc<Notify>,
     /// The reason that we give when we end it.
     reason: EndReason,
+    is_cut_short: AtomicBool,
     activity: Arc<Activity>,
 }
 
@@ -44,7 +47,14 @@ impl Stream {
     pub(super) fn new(circuit: Circuit, id: StreamId, reason: EndReason) -> Self {
         let changed = Arc::new(Notify::new());
         lock(&circuit.0.shared.state).streams.insert(id, changed.clone());
-        Self { circuit, id, changed, reason, activity: Activity::new() }
+        Self {
+            circuit,
+            id,
+            changed,
+            reason,
+            is_cut_short: AtomicBool::new(false),
+            activity: Activity::new(),
+        }
     }
 
     /// The circuit that carries it.
@@ -60,6 +70,15 @@ impl Stream {
     /// Turns the client's request down.
     pub fn refuse(&self, reason: EndReason) {
         self.act(|streams| streams.finish(self.id, reason));
+    }
+
+    /// Notes that it is about to be dropped before all of its data has been sent.
+    ///
+    /// A service then ends it with CONNRESET, as tor does when a backend resets the connection, so that
+    /// the visitor does not take a part for the whole. RESOURCELIMIT would give away the service's
+    /// load. A client still says MISC, since tor's clients never give another reason.
+    pub fn note_cut_short(&self) {
+        self.is_cut_short.store(true, Relaxed);
     }
 
     /// Whether either side has ended the stream, or its circuit is gone.
@@ -209,7 +228,12 @@ impl Drop for Stream {
         let shared = &self.circuit.0.shared;
         let mut state = lock(&shared.state);
         state.streams.remove(&self.id);
-        state.circuit.streams().release(self.id, self.reason, tearless_host::now());
+        let streams = state.circuit.streams();
+        let is_reset = *self.is_cut_short.get_mut()
+            && self.reason == EndReason::DONE
+            && streams.progress(self.id) == Progress::Open;
+        let reason = if is_reset { EndReason::CONNECTION_RESET } else { self.reason };
+        streams.release(self.id, reason, tearless_host::now());
         state.settle_account();
         shared.wake.notify_one();
         // Whoever has borrowed it may be waiting for it.

@@ -81,6 +81,27 @@ async fn a_reader_that_stalls_holds_up_its_writer_and_no_other_stream() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn flush_and_shutdown_fail_only_if_the_other_ends_close_has_lost_written_bytes() {
+    let scene = Scene::start().await;
+    let token = IsolationToken::new();
+    let (mut writer, stalled) = scene.open(token).await;
+    let data = pattern(1 << 16);
+    while timeout(MINUTE, writer.write_all(&data)).await.is_ok() {}
+    drop(stalled);
+    assert_eq!(soon(writer.read(&mut [0])).await.unwrap(), 0);
+    assert_eq!(writer.flush().await.unwrap_err().kind(), ErrorKind::BrokenPipe);
+    assert_eq!(writer.shutdown().await.unwrap_err().kind(), ErrorKind::BrokenPipe);
+
+    let (mut writer, mut reader) = scene.open(token).await;
+    writer.write_u8(1).await.unwrap();
+    soon(reader.read_u8()).await.unwrap();
+    drop(reader);
+    assert_eq!(soon(writer.read(&mut [0])).await.unwrap(), 0);
+    writer.flush().await.unwrap();
+    writer.shutdown().await.unwrap();
+}
+
+#[tokio::test(start_paused = true)]
 async fn closing_a_visitors_circuit_resets_its_streams_and_spares_other_visitors() {
     let scene = Scene::start().await;
     let pest = IsolationToken::new();
@@ -91,6 +112,7 @@ async fn closing_a_visitors_circuit_resets_its_streams_and_spares_other_visitors
     accepted.circuit().close();
     for stream in [&mut first, &mut second] {
         assert_eq!(soon(stream.read_u8()).await.unwrap_err().kind(), ErrorKind::ConnectionReset);
+        assert_eq!(stream.flush().await.unwrap_err().kind(), ErrorKind::ConnectionReset);
     }
     served.write_all(b"still here").await.unwrap();
     drop(served);

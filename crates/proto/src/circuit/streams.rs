@@ -92,6 +92,8 @@ struct Stream {
     inbound: VecDeque<u8>,
     outbound: VecDeque<u8>,
     has_turn: bool,
+    /// Set if the peer's END came while `outbound` held data.
+    has_lost_unsent: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -152,6 +154,7 @@ impl Streams {
             inbound: VecDeque::new(),
             outbound: VecDeque::new(),
             has_turn: false,
+            has_lost_unsent: false,
         };
         self.all.insert(id, Box::new(stream));
     }
@@ -183,6 +186,11 @@ impl Streams {
     /// Whether the request for the stream was granted, even if it has ended since.
     pub fn was_answered(&self, id: StreamId) -> bool {
         self.all.get(&id).is_some_and(|stream| stream.answered)
+    }
+
+    /// Whether the peer's END discarded data that had been written and not yet sent.
+    pub fn has_lost_unsent(&self, id: StreamId) -> bool {
+        self.all.get(&id).is_some_and(|stream| stream.has_lost_unsent)
     }
 
     /// Moves received bytes into `buffer`, and returns their number.
@@ -342,6 +350,7 @@ impl Streams {
                     Some(&reason) => EndReason(reason),
                 };
                 stream.end = Some(End::Received(reason));
+                stream.has_lost_unsent = !stream.outbound.is_empty();
                 self.buffered -= std::mem::take(&mut stream.outbound).len();
             }
             Command::Sendme | Command::Xoff | Command::Xon => {

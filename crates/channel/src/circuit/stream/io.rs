@@ -13,6 +13,7 @@ use std::time::Duration;
 
 use tearless_host::{Meter, lock};
 use tearless_proto::circuit::{Progress, Streams};
+use tearless_proto::relay::EndReason;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::sync::futures::OwnedNotified;
 use tokio::sync::oneshot;
@@ -66,7 +67,9 @@ impl Loan {
     /// Waits until the borrower has dropped the stream, and what it wrote has been sent.
     pub async fn returned(self) {
         let _dropped = self.returned.await;
-        let _peer_is_gone_or_stalled = timeout(LINGER, self.stream.finish()).await;
+        if timeout(LINGER, self.stream.finish()).await.is_err() {
+            self.stream.note_cut_short();
+        }
     }
 }
 
@@ -130,6 +133,16 @@ fn has_ended(streams: &Streams, stream: &Stream) -> bool {
     matches!(streams.progress(stream.id), Progress::Ended(_))
 }
 
+/// Once the stream has ended, whether all that was written had been sent by then.
+fn outcome_of_writes(streams: &Streams, stream: &Stream) -> Option<io::Result<()>> {
+    let Progress::Ended(reason) = streams.progress(stream.id) else { return None };
+    Some(if streams.has_lost_unsent(stream.id) { broken_pipe(reason) } else { Ok(()) })
+}
+
+fn broken_pipe<T>(reason: EndReason) -> io::Result<T> {
+    Err(io::Error::new(ErrorKind::BrokenPipe, Error::Ended(reason)))
+}
+
 impl AsyncRead for StreamIo {
     fn poll_read(
         mut self: Pin<&mut Self>,
@@ -140,7 +153,12 @@ impl AsyncRead for StreamIo {
         let len = ready!(self.reader.poll(&stream, context, |streams| {
             let unread = streams.unread(stream.id);
             if unread == 0 && buffer.remaining() > 0 {
-                return has_ended(streams, &stream).then_some(Ok(0));
+                return match streams.progress(stream.id) {
+                    // A service or an exit closes with DONE, and a client with MISC.
+                    Progress::Ended(EndReason::DONE | EndReason::MISC) => Some(Ok(0)),
+                    Progress::Ended(reason) => Some(cut_short(Error::Ended(reason))),
+                    _ => None,
+                };
             }
             let room = buffer.initialize_unfilled_to(unread.min(buffer.remaining()));
             let len = streams.read(stream.id, room);
@@ -168,7 +186,7 @@ impl AsyncWrite for StreamIo {
         let stream = self.stream()?;
         let len = ready!(self.writer.poll(&stream, context, |streams| {
             if let Progress::Ended(reason) = streams.progress(stream.id) {
-                return Some(Err(io::Error::new(ErrorKind::BrokenPipe, Error::Ended(reason))));
+                return Some(broken_pipe(reason));
             }
             let len = streams.write(stream.id, data);
             (len > 0 || data.is_empty()).then_some(Ok(len))
@@ -179,9 +197,12 @@ impl AsyncWrite for StreamIo {
         Poll::Ready(Ok(len))
     }
 
-    /// What was written is sent as soon as the window allows, so there is nothing to wait for.
+    /// What was written is sent as soon as the window allows, so this only reports a loss.
     fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Poll::Ready(Ok(()))
+        let stream = self.stream()?;
+        let mut state = lock(&stream.circuit.0.shared.state);
+        let outcome = outcome_of_writes(state.circuit.streams(), &stream);
+        Poll::Ready(outcome.unwrap_or_else(|| state.end.clone().map_or(Ok(()), cut_short)))
     }
 
     /// Sends what is queued, and then END. Tor has no half-close, so that ends both directions.
@@ -192,7 +213,7 @@ impl AsyncWrite for StreamIo {
                 streams.finish(stream.id, stream.reason);
                 stream.circuit.0.shared.wake.notify_one();
             }
-            has_ended(streams, &stream).then_some(Ok(()))
+            outcome_of_writes(streams, &stream)
         })
     }
 }
