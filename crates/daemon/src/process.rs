@@ -11,6 +11,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
+use futures::FutureExt;
+use futures::future::LocalBoxFuture;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tearless_onion::config::DirectoryLock;
 use tearless_torrc::directories::{PRIVATE_MODE, make_private};
@@ -36,8 +38,11 @@ struct Invocation {
     /// The command line, with which `RunAsDaemon` starts a copy. An embedded daemon has none, and
     /// stays in the foreground.
     arguments: Option<Vec<OsString>>,
-    on_start: Box<dyn FnOnce(Handle)>,
+    on_start: OnStart,
 }
+
+/// See [`start_embedded`].
+type OnStart = Box<dyn FnOnce(Handle) -> LocalBoxFuture<'static, ()>>;
 
 /// Runs the daemon with tor's command-line `arguments` (without the program's name) until it
 /// shuts down. Any failure has been logged by the time this returns.
@@ -54,20 +59,26 @@ pub fn start(arguments: Vec<OsString>) -> ExitCode {
         report,
         verify_config: command_line.verify_config,
         arguments: Some(arguments),
-        on_start: Box::new(drop),
+        on_start: Box::new(|_| async {}.boxed_local()),
     };
     invocation.run(command_line.console)
 }
 
 /// Runs the daemon for another command of this program, with only warnings on the console.
 /// `on_start` is called on the daemon's runtime once its services are hosted, and must not block.
-pub fn start_embedded(sources: Sources, on_start: impl FnOnce(Handle) + 'static) -> ExitCode {
+///
+/// The future that it returns is first polled on SIGINT or SIGTERM. The daemon then goes on until
+/// that future ends, or until a second such signal.
+pub fn start_embedded<F: Future<Output = ()> + 'static>(
+    sources: Sources,
+    on_start: impl FnOnce(Handle) -> F + 'static,
+) -> ExitCode {
     let invocation = Invocation {
         sources,
         report: Report::default(),
         verify_config: false,
         arguments: None,
-        on_start: Box::new(on_start),
+        on_start: Box::new(|daemon| on_start(daemon).boxed_local()),
     };
     invocation.run(Some(Severity::Warn))
 }
@@ -202,15 +213,17 @@ impl Signals {
 async fn serve(
     daemon: &Arc<Daemon>,
     mut signals: Signals,
-    on_start: impl FnOnce(Handle),
+    on_start: OnStart,
 ) -> anyhow::Result<()> {
     daemon.start().await?;
-    on_start(Handle(daemon.clone()));
+    let mut winding_down = on_start(Handle(daemon.clone()));
+    let mut stop_signals = 0;
     supervisor::ready();
-    loop {
+    while stop_signals < 2 {
         tokio::select! {
-            _ = signals.interrupt.recv() => break,
-            _ = signals.terminate.recv() => break,
+            _ = signals.interrupt.recv() => stop_signals += 1,
+            _ = signals.terminate.recv() => stop_signals += 1,
+            () = &mut winding_down, if stop_signals > 0 => break,
             ending = daemon.ending() => return ending,
             _ = signals.hangup.recv() => {
                 let _already_logged = daemon.reload();

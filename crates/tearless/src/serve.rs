@@ -64,7 +64,7 @@ fn serve(args: &Args) -> Result<ExitCode> {
     let announcer = Announcer::start(site.clone(), take_stdout()?);
     let torrc = args.torrc.as_deref();
     if args.data_directory.is_none() || is_a_ports_usual_directory(directory) {
-        return SharedDaemon::find(torrc)?.serve(&site, announcer);
+        return SharedDaemon::find(torrc)?.serve(&site, lock, announcer);
     }
     // The daemon takes the lock itself, and its socket takes the place of any link to a shared one.
     let _none_there = fs::remove_file(directory.join(STATUS_SOCKET));
@@ -72,6 +72,7 @@ fn serve(args: &Args) -> Result<ExitCode> {
     let sources = site.daemon_sources(torrc, directory);
     Ok(tearless_daemon::start_embedded(sources, move |daemon| {
         tokio::spawn(announcer.follow(daemon, site));
+        std::future::ready(())
     }))
 }
 

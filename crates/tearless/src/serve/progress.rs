@@ -2,12 +2,14 @@
 
 use std::fs::File;
 use std::io::{self, Write};
-use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
+use std::sync::mpsc::RecvTimeoutError;
+use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 use tearless_daemon::Handle;
+use tearless_host::lock;
 use tearless_onion::Service;
 use tearless_onion::events::{EventKind, Events};
 use tearless_onion::health::{Cause, State};
@@ -81,18 +83,41 @@ impl ProgressFeed {
 
 /// Prints the address when it first works, and tells of each change of health.
 #[derive(Clone)]
-pub(super) struct Announcer(Sender<Progress>);
+pub(super) struct Announcer(Arc<Latest>);
+
+/// The progress that has yet to be told. A newer one replaces it, so that nothing piles up behind a
+/// terminal that is stopped.
+#[derive(Default)]
+struct Latest {
+    progress: Mutex<Option<Progress>>,
+    has_come: Condvar,
+}
+
+impl Latest {
+    fn put(&self, progress: Progress) {
+        *lock(&self.progress) = Some(progress);
+        self.has_come.notify_one();
+    }
+
+    fn take_within(&self, limit: Duration) -> Option<Progress> {
+        let waited =
+            self.has_come.wait_timeout_while(lock(&self.progress), limit, |it| it.is_none());
+        waited.unwrap_or_else(PoisonError::into_inner).0.take()
+    }
+}
 
 impl Announcer {
     /// The printing has a thread of its own, so that a terminal that is stopped holds up no visitor.
     pub(super) fn start(site: Site, output: File) -> Self {
-        let (sender, receiver) = mpsc::channel();
-        thread::spawn(move || announce(&site, &receiver, output, io::stderr(), QUIET_START));
-        Self(sender)
+        let latest = Arc::<Latest>::default();
+        let announcer = Self(latest.clone());
+        let next_within = move |limit| latest.take_within(limit).ok_or(RecvTimeoutError::Timeout);
+        thread::spawn(move || announce(&site, next_within, output, io::stderr(), QUIET_START));
+        announcer
     }
 
     pub(super) fn take_in(&self, progress: Progress) {
-        let _its_thread_never_ends = self.0.send(progress);
+        self.0.put(progress);
     }
 
     /// Takes in the progress of a site that this process hosts. Never returns.
@@ -104,15 +129,15 @@ impl Announcer {
     }
 }
 
-/// Writes the address to `output` and all else to `console`, until no more `updates` can come.
+/// Writes the address to `output` and all else to `console`, until no more progress can come.
 fn announce(
     site: &Site,
-    updates: &Receiver<Progress>,
+    mut next_within: impl FnMut(Duration) -> Result<Progress, RecvTimeoutError>,
     mut output: impl Write,
     mut console: impl Write,
     quiet_start: Duration,
 ) {
-    let Ok(mut progress) = updates.recv() else { return };
+    let Ok(mut progress) = next_within(Duration::MAX) else { return };
     let port = site.port;
     let directory = site.directory();
     let _unread = writeln!(console, "Publishing 127.0.0.1:{port}. Its key is in {directory:?}.");
@@ -135,12 +160,7 @@ fn announce(
             let _unread = writeln!(console, "The service is {}.", progress.description);
             told = verdict;
         }
-        let next = if is_quiet {
-            updates.recv_timeout(quiet_for)
-        } else {
-            updates.recv().map_err(Into::into)
-        };
-        match next {
+        match next_within(if is_quiet { quiet_for } else { Duration::MAX }) {
             Ok(next) => progress = next,
             Err(RecvTimeoutError::Timeout) => {}
             Err(RecvTimeoutError::Disconnected) => return,
@@ -166,12 +186,11 @@ mod tests {
     /// What goes to standard output, and the lines after the first that go to the console.
     fn announced(quiet_start: Duration, updates: &[Progress]) -> (String, Vec<String>) {
         let site = Site::new("/site".into(), 8080.try_into().unwrap(), 22.try_into().unwrap());
-        let (sender, receiver) = mpsc::channel();
-        updates.iter().for_each(|progress| sender.send(progress.clone()).unwrap());
-        drop(sender);
+        let mut updates = updates.iter().cloned();
+        let next_within = |_| updates.next().ok_or(RecvTimeoutError::Disconnected);
         let mut output = Vec::new();
         let mut console = Vec::new();
-        announce(&site, &receiver, &mut output, &mut console, quiet_start);
+        announce(&site, next_within, &mut output, &mut console, quiet_start);
         let console = String::from_utf8(console).unwrap();
         assert!(console.starts_with("Publishing 127.0.0.1:8080."));
         (String::from_utf8(output).unwrap(), console.lines().skip(1).map(String::from).collect())
@@ -194,6 +213,15 @@ mod tests {
         assert_eq!(output, "a.onion:22\n");
         let states = ["down [Backend]", "degraded [Load]", "reachable []"];
         assert_eq!(told, states.map(|state| format!("The service is {state}.")));
+    }
+
+    #[test]
+    fn only_the_latest_progress_waits_to_be_told() {
+        let latest = Latest::default();
+        latest.put(progress(State::Down, &[Cause::Network], false));
+        latest.put(progress(State::Reachable, &[], true));
+        assert_eq!(latest.take_within(Duration::MAX).unwrap().state, State::Reachable);
+        assert!(latest.take_within(Duration::ZERO).is_none());
     }
 
     #[test]

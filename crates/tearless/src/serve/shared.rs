@@ -3,8 +3,9 @@
 //! Every set of guards is one more chance that a hostile relay learns this machine's address. But two
 //! daemons must not use one set: a guard bans an address that has two links to it and asks for many
 //! circuits, which any visitor can bring about. So the first command runs the daemon, and each later
-//! one has its site hosted there for as long as it stays connected. When the first ends, another
-//! takes its place.
+//! one has its site hosted there for as long as it stays connected. When the first is told to
+//! stop, it withdraws its own site but stays for the others. If it is ended all the same, another takes
+//! its place.
 
 use std::ffi::OsString;
 use std::fs::{self, File};
@@ -22,13 +23,15 @@ use data_encoding::HEXUPPER;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tearless_daemon::Handle;
-use tearless_host::{file, lock, off_reactor};
+use tearless_host::file::Locked;
+use tearless_host::{Task, file, lock, off_reactor};
 use tearless_onion::config::Authorities;
 use tearless_onion::inspect::cached_consensus;
 use tearless_torrc::Entry;
 use tearless_torrc::locate::Visitor;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt};
 use tokio::net::unix::WriteHalf;
+use tokio::sync::Notify;
 
 use super::progress::{Announcer, ProgressFeed};
 use super::site::{NO_FILE, STATUS_SOCKET, Site, all_directories, stop_process};
@@ -83,8 +86,14 @@ impl SharedDaemon {
         })
     }
 
-    /// Has `site` hosted, by this process or another, until this one is stopped.
-    pub(super) fn serve(&self, site: &Site, announcer: Announcer) -> Result<ExitCode> {
+    /// Has `site` hosted, by this process or another, until this one is stopped. `site_lock` is
+    /// released when the site has been withdrawn.
+    pub(super) fn serve(
+        &self,
+        site: &Site,
+        site_lock: Locked,
+        announcer: Announcer,
+    ) -> Result<ExitCode> {
         // This link lets `tearless status --data-directory` find the daemon by the site's directory.
         let link = site.directory().join(STATUS_SOCKET);
         let _none_there = fs::remove_file(&link);
@@ -95,7 +104,7 @@ impl SharedDaemon {
             if let Some(_lock) =
                 leading.with_context(|| format!("cannot lock {:?}", self.directory))?
             {
-                return self.lead(site, announcer);
+                return self.lead(site, site_lock, announcer);
             }
             // An error in talking to it means that the other has yet to start, or has ended.
             if let Ok(refusal) = self.join(site, &announcer) {
@@ -105,7 +114,7 @@ impl SharedDaemon {
         }
     }
 
-    fn lead(&self, site: &Site, announcer: Announcer) -> Result<ExitCode> {
+    fn lead(&self, site: &Site, site_lock: Locked, announcer: Announcer) -> Result<ExitCode> {
         self.take_over_guards(site).context("cannot take over the guards of an earlier run")?;
         let _none_there = fs::remove_file(self.directory.join(SOCKET));
         let listener = self.with_socket_path(|path| UnixListener::bind(path));
@@ -119,9 +128,18 @@ impl SharedDaemon {
         let settings = self.settings.clone();
         let site = site.clone();
         Ok(tearless_daemon::start_embedded(sources, move |daemon| {
-            tokio::spawn(announcer.follow(daemon.clone(), site.clone()));
-            let leader = Leader { daemon, settings, sites: Mutex::new(vec![site]) };
-            tokio::spawn(Arc::new(leader).accept_others(listener));
+            let announcing = Task::spawn(announcer.follow(daemon.clone(), site.clone()));
+            let sites = Mutex::new(vec![site.clone()]);
+            let leader = Arc::new(Leader { daemon, settings, sites, must_exit: Notify::new() });
+            tokio::spawn(leader.clone().accept_others(listener));
+            async move {
+                drop(announcing);
+                tokio::select! {
+                    biased;
+                    () = leader.must_exit.notified() => {}
+                    () = leader.stay_for_others(&site, site_lock) => {}
+                }
+            }
         }))
     }
 
@@ -188,13 +206,43 @@ struct Leader {
     daemon: Handle,
     settings: Settings,
     sites: Mutex<Vec<Site>>,
+    /// Notified when no site is left, or when one cannot be withdrawn in any other way.
+    must_exit: Notify,
 }
 
 impl Leader {
+    /// Withdraws this command's own site. Returns at once unless there are others.
+    async fn stay_for_others(&self, own: &Site, site_lock: Locked) {
+        if self.withdraw(own).is_err() || lock(&self.sites).is_empty() {
+            return;
+        }
+        drop(site_lock);
+        let _unread = writeln!(
+            io::stderr(),
+            "127.0.0.1:{} is no longer published. This command stays while it carries the sites of \
+             other tearless serve commands. Interrupt it again to end it now, which cuts their open \
+             connections.",
+            own.port
+        );
+        std::future::pending().await
+    }
+
+    fn withdraw(&self, site: &Site) -> Result<()> {
+        self.change_sites(|sites| sites.retain(|other| other != site))
+    }
+
+    fn give_up(&self, cause: &str) {
+        let _unread = writeln!(io::stderr(), "tearless: stopping, as {cause}");
+        self.must_exit.notify_one();
+        stop_process();
+    }
+
     async fn accept_others(self: Arc<Self>, listener: UnixListener) {
         let listener = match tokio::net::UnixListener::from_std(listener) {
             Ok(listener) => listener,
-            Err(error) => return give_up(&format!("other commands cannot join this one: {error}")),
+            Err(error) => {
+                return self.give_up(&format!("other commands cannot join this one: {error}"));
+            }
         };
         loop {
             match listener.accept().await {
@@ -226,8 +274,8 @@ impl Leader {
             _ = self.send_progress(&site, &mut output) => {}
         }
         // Its port may soon be another program's, so it must not stay published at any cost.
-        if let Err(error) = self.change_sites(|sites| sites.retain(|other| *other != site)) {
-            give_up(&format!("another port cannot be withdrawn: {error:#}"));
+        if let Err(error) = self.withdraw(&site) {
+            self.give_up(&format!("another port cannot be withdrawn: {error:#}"));
         }
     }
 
@@ -255,16 +303,15 @@ impl Leader {
             let mut sites = lock(&self.sites);
             let mut changed = sites.clone();
             change(&mut changed);
-            self.daemon.set_options(changed.iter().flat_map(Site::options).collect())?;
+            if changed.is_empty() {
+                self.must_exit.notify_one();
+            } else {
+                self.daemon.set_options(changed.iter().flat_map(Site::options).collect())?;
+            }
             *sites = changed;
             Ok(())
         })
     }
-}
-
-fn give_up(cause: &str) {
-    let _unread = writeln!(io::stderr(), "tearless: stopping, as {cause}");
-    stop_process();
 }
 
 fn json_line(message: &impl Serialize) -> io::Result<Vec<u8>> {

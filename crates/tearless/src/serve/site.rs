@@ -67,7 +67,7 @@ pub(super) fn all_directories() -> impl Iterator<Item = PathBuf> {
     root.into_iter().flat_map(fs::read_dir).flatten().flatten().map(|entry| entry.path())
 }
 
-/// Withdraws every site of this process, and lets its daemon save its guards if it has one.
+/// Does what SIGTERM does, so that this command's site is withdrawn and its daemon saves its guards.
 pub(super) fn stop_process() {
     if kill_process(getpid(), Signal::TERM).is_err() {
         std::process::exit(1);

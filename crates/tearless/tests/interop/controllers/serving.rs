@@ -9,7 +9,7 @@ use tearless_lab::{Endpoint, web};
 
 use super::{Running, port_of};
 use crate::harness::Implementation::Stock;
-use crate::harness::{Scene, TEARLESS, eventually, fetch};
+use crate::harness::{PATIENCE, Scene, TEARLESS, eventually, fetch};
 
 #[test]
 fn all_of_a_users_serve_commands_share_one_daemon_and_the_guards_that_a_port_had() {
@@ -71,6 +71,15 @@ fn all_of_a_users_serve_commands_share_one_daemon_and_the_guards_that_a_port_had
     unlike.wait_for(|said| said.find("with another torrc"));
 
     let leader = report(0).pid;
+    let open = visitor.socks().connect_within(PATIENCE, &first_address, 80).unwrap();
+    second.signal(Signal::INT);
+    second.wait_for(|said| said.find("is no longer published"));
+    assert_eq!((report(0).pid, report(0).services.len()), (leader, 1));
+    assert_eq!(web::get(open, &first_address, "/").unwrap(), "first");
+    let back = Running::start(&scene, "back", &mut command(1, &torrc));
+    eventually(|| report(0).services.len() == 2);
+    drop(back);
+
     second.signal(Signal::TERM);
     second.finish("");
     eventually(|| {
@@ -81,4 +90,12 @@ fn all_of_a_users_serve_commands_share_one_daemon_and_the_guards_that_a_port_had
     });
     assert_eq!(fetch(&scene.daemon(Stock, "later", &[]).socks(), &first_address, 80), "first");
     assert_eq!(first.output().matches(".onion").count(), 1);
+
+    // A command that stays for others ends with the last of them.
+    let last = Running::start(&scene, "last", &mut command(2, &torrc));
+    eventually(|| report(0).services.len() == 2);
+    first.signal(Signal::TERM);
+    first.wait_for(|said| said.find("is no longer published"));
+    drop(last);
+    first.finish("");
 }
