@@ -13,6 +13,7 @@ use tokio::time::sleep;
 
 use super::load::{self, History, RequestCounts};
 use super::verdict::{self, NetworkState};
+use crate::events::Events;
 use crate::inspect::pacing_left;
 
 /// A flood changes the counts all the time. This bounds the judgements that it can cause.
@@ -33,6 +34,7 @@ pub(crate) struct Monitor {
 struct Judgement {
     health: Health,
     has_directory: bool,
+    bootstrapped_percent: u8,
     /// Whether time alone may change the verdict.
     may_lapse: bool,
 }
@@ -63,6 +65,7 @@ impl Monitor {
         Judgement {
             health: verdict::judge(&network, &status, self.service.admits_nobody(), load),
             has_directory: network.has_directory,
+            bootstrapped_percent: network.bootstrapped_percent,
             may_lapse: recent.has_losses()
                 || status.streams.is_short_of_room
                 || network.refusing_guards > 0
@@ -86,7 +89,7 @@ impl Monitor {
             let status_changed = self.service.status_changed();
             let links_changed = self.network.link_state().changed();
 
-            let Judgement { health, has_directory, may_lapse } = self.judge();
+            let Judgement { health, has_directory, bootstrapped_percent, may_lapse } = self.judge();
             if announced.as_ref() != Some(&health) {
                 has_failing_backend.send_replace(health.causes().contains(&Cause::Backend));
                 let event = || EventKind::Health(self.service.address(), health.clone());
@@ -101,8 +104,16 @@ impl Monitor {
                 () = links_changed => {}
                 () = directory.expired(), if has_directory => {}
                 _ = directory.view(), if !has_directory => {}
+                () = self.bootstrapped_beyond(bootstrapped_percent), if !has_directory => {}
                 () = sleep(LAPSE_INTERVAL), if may_lapse => {}
             }
+        }
+    }
+
+    async fn bootstrapped_beyond(&self, percent: u8) {
+        let mut events = Events::new(self.network.events());
+        while self.network.bootstrap_phase().percent == percent {
+            let _look_again = events.next().await;
         }
     }
 

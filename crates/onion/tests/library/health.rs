@@ -44,6 +44,9 @@ impl Comparison<'_> {
             if health == self.service.health() && status == self.service.status() {
                 let announced = self.announced.as_ref().unwrap();
                 assert_eq!((announced.state, announced.causes()), (health.state, health.causes()));
+                if health.to_string().contains('%') {
+                    assert_eq!(announced.to_string(), health.to_string());
+                }
                 if is_reached(&health) {
                     return;
                 }
@@ -62,6 +65,8 @@ async fn the_events_keep_up_with_a_start_and_with_going_offline() {
     let events = tor.events();
     let service = tor.host(ephemeral()).unwrap();
     let mut comparison = Comparison { service: &service, events, announced: None };
+    let is_part_way = |text: String| text.contains("%)") && !text.contains("(0%)");
+    comparison.until(|health| is_part_way(health.to_string())).await;
     comparison.until(|health| health.state == State::Reachable).await;
 
     // Just after the circuits of a start, a dropped link could count as paced, which lapses by time.
