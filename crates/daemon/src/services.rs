@@ -6,9 +6,10 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use anyhow::{Context, ensure};
 use tearless_host::{lock, off_reactor};
 use tearless_onion::keys::{IdentityKey, read_key_file};
+use tearless_onion::service::marks::SECRET_KEY;
+use tearless_onion::service::room_for_clients;
 use tearless_onion::{HostError, HsId, Service, ServiceConfig, Tor};
 use tearless_torrc::Config;
-use tearless_torrc::directories::SECRET_KEY;
 
 use crate::tasks::Tasks;
 
@@ -88,7 +89,7 @@ impl Services {
     }
 
     /// Makes the torrc's services those of `config`. None changes unless `last_step` works, and
-    /// after an error all are as they were.
+    /// after an error all are as they were, except that one which has become private stays so.
     pub(crate) fn follow(
         &self,
         config: &Config,
@@ -160,7 +161,7 @@ impl Services {
             let Some(old_config) = old_config else { continue };
             if let Err(error) = reconfigure(service, config) {
                 for (service, old_config) in changed {
-                    if let Err(cause) = reconfigure(service, old_config) {
+                    if let Err(cause) = roll_back(service, old_config) {
                         self.tasks.fail(cause.context("Cannot go back to the old configuration"));
                     }
                 }
@@ -205,9 +206,31 @@ fn stop_where(hosted: &mut Vec<Hosted>, is_meant: impl Fn(&Hosted) -> bool) -> u
     count
 }
 
+/// A service that was public and has just been given clients keeps them.
+fn roll_back(service: &Service, old_config: &ServiceConfig) -> anyhow::Result<()> {
+    let mut config = old_config.clone();
+    if config.authorized_clients.is_none() {
+        let room = room_for_clients(config.introduction_points);
+        let clients = service.config().authorized_clients;
+        config.authorized_clients =
+            clients.map(|all| if all.len() <= room { all } else { Vec::new() });
+    }
+    reconfigure(service, &config)
+}
+
+/// Only a restart opens a private service. After a rollback one may be private though the running
+/// configuration says that it is public, and then no clients means nobody.
 fn reconfigure(service: &Service, config: &ServiceConfig) -> anyhow::Result<()> {
     let directory = config.directory().unwrap_or(Path::new(""));
-    let outcome = service.reconfigure(config.clone());
+    let mut kept_private = config.clone();
+    if config.authorized_clients.is_none() && service.config().authorized_clients.is_some() {
+        tracing::warn!(
+            "The service in {directory:?} has become private and has no client key, so nobody can \
+             connect. Add a key, or restart to open it to everyone."
+        );
+        kept_private.authorized_clients = Some(Vec::new());
+    }
+    let outcome = service.reconfigure(kept_private);
     outcome.with_context(|| format!("Cannot change the service in {directory:?}"))
 }
 

@@ -5,6 +5,7 @@
 
 use std::collections::HashMap;
 use std::panic::AssertUnwindSafe;
+use std::path::PathBuf;
 use std::sync::Mutex;
 
 use futures::FutureExt;
@@ -54,6 +55,7 @@ pub(crate) struct Running {
 /// A service that has been started. Dropping this stops it.
 pub(crate) struct RunningService {
     pub(crate) service: tearless_service::Service,
+    pub(crate) directory: Option<PathBuf>,
     pub(crate) _task: Task,
 }
 

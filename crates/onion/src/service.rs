@@ -3,8 +3,10 @@
 
 mod config;
 mod directory;
+pub mod marks;
 
 use std::fmt;
+use std::path::Path;
 use std::sync::{Arc, Mutex, Weak};
 
 use safelog::DisplayRedacted;
@@ -24,8 +26,8 @@ use crate::health::{Health, Monitor};
 use crate::instance::{Instance, RunningService};
 use crate::stream::{Circuit, Stream};
 pub use config::{Identity, ServiceConfig, room_for_clients};
+pub use directory::HostError;
 use directory::host_error;
-pub use directory::{HostError, PRIVATE_MARKER, SINGLE_ONION_MARKER};
 
 /// A handle on an onion service, from [`Tor::host`](crate::Tor::host).
 ///
@@ -76,6 +78,7 @@ impl Service {
             }
         };
         let service = service.map_err(host_error)?;
+        directory::record_access(&config, service.address());
         Ok(Self(Arc::new(Hosted {
             instance: Arc::downgrade(instance),
             monitor: Arc::new(Monitor::new(service.clone(), instance.network.clone())),
@@ -142,6 +145,7 @@ impl Service {
     /// is running, this does nothing.
     pub fn start(&self) -> Result<(), HostError> {
         let instance = self.0.instance.upgrade().ok_or(HostError::Stopped)?;
+        let directory = lock(&self.0.config).directory().map(Path::to_owned);
         let mut running = lock(&instance.running);
         let services = &mut running.as_mut().ok_or(HostError::Stopped)?.services;
         match *self.0.phase.borrow() {
@@ -162,7 +166,7 @@ impl Service {
             }
         };
         let task = instance.keep("onion service", work);
-        services.insert(self.address(), RunningService { service, _task: task });
+        services.insert(self.address(), RunningService { service, directory, _task: task });
         self.0.phase.send_replace(Phase::Started);
         Ok(())
     }
@@ -179,17 +183,39 @@ impl Service {
 
     /// Applies all of `config` but its identity, or on an error nothing. Open circuits stay, and their
     /// new streams follow the new ports and limits.
+    ///
+    /// A private service stays private: settings without authorised clients are refused, so that a
+    /// slip cannot do what only [`Self::make_public`] should.
     pub fn reconfigure(&self, mut config: ServiceConfig) -> Result<(), HostError> {
         if let Some(field) = config.field_out_of_range() {
             return Err(HostError::OutOfRange(field));
         }
+        let mut current = lock(&self.0.config);
+        if current.authorized_clients.is_some() && config.authorized_clients.is_none() {
+            return Err(HostError::IsPrivate);
+        }
+        config.identity = current.identity.clone();
+        self.apply(config, &mut current)
+    }
+
+    /// Opens a private service to everyone, and removes the mark that keeps its directory private.
+    /// This is refused while that directory's `authorized_clients` holds any key.
+    pub fn make_public(&self) -> Result<(), HostError> {
+        let mut current = lock(&self.0.config);
+        if let Some(path) = current.directory() {
+            directory::unmark_as_private(path)?;
+        }
+        let config = ServiceConfig { authorized_clients: None, ..current.clone() };
+        let outcome = self.apply(config, &mut current);
+        outcome.inspect_err(|_| directory::record_access(&current, self.address()))
+    }
+
+    fn apply(&self, config: ServiceConfig, current: &mut ServiceConfig) -> Result<(), HostError> {
         let instance = self.0.instance.upgrade().ok_or(HostError::Stopped)?;
         let _inside = instance.runtime.enter();
-        let mut current = lock(&self.0.config);
-        config.identity = current.identity.clone();
         let settings = config.for_service(instance.first_config.threads);
         self.0.service.reconfigure(settings).map_err(host_error)?;
-        directory::mark_if_private(&config);
+        directory::record_access(&config, self.address());
         *current = config;
         Ok(())
     }

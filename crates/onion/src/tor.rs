@@ -1,6 +1,7 @@
 //! The handle on an instance, through which a program connects and hosts.
 
 use std::net::IpAddr;
+use std::path::Path;
 use std::sync::Arc;
 use std::{fmt, io};
 
@@ -112,7 +113,6 @@ impl Tor {
     /// # }
     /// ```
     pub fn host(&self, config: ServiceConfig) -> Result<Service, HostError> {
-        // Opening a directory changes its files, which a running service may be using.
         if config.address().is_some_and(|address| self.is_hosting(address)) {
             return Err(HostError::AddressInUse);
         }
@@ -123,8 +123,27 @@ impl Tor {
 
     /// Loads a service's keys, or makes them, but sends nothing until [`Service::start`]. This lets
     /// a program find out that all of several services can be hosted before it starts any.
+    ///
+    /// A running service's directory is refused, unless another key has been put there. Its key in
+    /// another place is not, so that a successor can be opened before that service is stopped.
     pub fn open_service(&self, config: ServiceConfig) -> Result<Service, HostError> {
+        // Opening a directory changes its files, which the running service is using.
+        if self.is_hosting_from_directory_of(&config) {
+            return Err(HostError::AddressInUse);
+        }
         Service::open(&self.0, config)
+    }
+
+    fn is_hosting_from_directory_of(&self, config: &ServiceConfig) -> bool {
+        let Some(Ok(wanted)) = config.directory().map(Path::canonicalize) else { return false };
+        let address = config.address();
+        let in_use: Vec<_> = lock(&self.0.running)
+            .iter()
+            .flat_map(|running| &running.services)
+            .filter(|(other, _)| address.is_none_or(|address| address == **other))
+            .filter_map(|(_, service)| service.directory.clone())
+            .collect();
+        in_use.iter().any(|directory| directory.canonicalize().is_ok_and(|found| found == wanted))
     }
 
     fn is_hosting(&self, address: HsId) -> bool {

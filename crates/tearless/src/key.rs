@@ -13,19 +13,18 @@ use serde_json::{Value, json};
 use tearless_host::file::{self, PRIVATE};
 use tearless_onion::HsId;
 use tearless_onion::keys::{ClientKey, IdentityKey};
-use tearless_onion::service::{PRIVATE_MARKER, SINGLE_ONION_MARKER};
-use tearless_torrc::holds_a_stray_key;
+use tearless_onion::service::marks::{
+    AUTHORIZED_CLIENTS, PRIVATE_MARKER, PUBLIC_MARKER, SECRET_KEY, SINGLE_ONION_MARKER,
+    holds_a_stray_key,
+};
 use tearless_torrc::key_text::{self, parse_address};
 use zeroize::Zeroizing;
 
 use forms::Key;
 
-const SECRET: &str = "hs_ed25519_secret_key";
 const PUBLIC: &str = "hs_ed25519_public_key";
-const CLIENTS: &str = "authorized_clients";
-const PUBLIC_MARKER: &str = "tearless-public";
 /// The files beside a key that restrict how its service may be run.
-const RESTRICTIONS: [&str; 3] = [CLIENTS, PRIVATE_MARKER, SINGLE_ONION_MARKER];
+const RESTRICTIONS: [&str; 3] = [AUTHORIZED_CLIENTS, PRIVATE_MARKER, SINGLE_ONION_MARKER];
 /// A client's public key may be written by root and read by the daemon's user.
 const READABLE: u32 = 0o644;
 const MAX_KEY_BYTES: usize = 4096;
@@ -132,7 +131,7 @@ fn read(path: &Path) -> Result<Key> {
     );
     // A shell's `<(...)` is a pipe, but one among a service's files is a mistake.
     let open = if path.is_dir() { file::open } else { file::open_file_or_pipe };
-    let path = match [SECRET, PUBLIC].map(|name| path.join(name)) {
+    let path = match [SECRET_KEY, PUBLIC].map(|name| path.join(name)) {
         _ if !path.is_dir() => path.to_owned(),
         [secret, public] if public.exists() && !secret.exists() => public,
         [secret, _] => secret,
@@ -152,14 +151,16 @@ fn read(path: &Path) -> Result<Key> {
 fn read_secret(path: &Path) -> Result<IdentityKey> {
     match read(path)? {
         Key::Secret(key) => Ok(key),
-        Key::Public(_) => Err(anyhow!("{path:?} has no secret key of a service; use its {SECRET}")),
+        Key::Public(_) => {
+            Err(anyhow!("{path:?} has no secret key of a service; use its {SECRET_KEY}"))
+        }
     }
 }
 
 /// The `HiddenServiceDir` that `key` is, or of which it is the secret key.
 fn home_of(key: &Path) -> Option<PathBuf> {
     let key = key.canonicalize().ok().filter(|_| key != Path::new("-"))?;
-    let home = if key.ends_with(SECRET) { key.parent()? } else { &key };
+    let home = if key.ends_with(SECRET_KEY) { key.parent()? } else { &key };
     home.is_dir().then(|| home.to_owned())
 }
 
@@ -182,7 +183,7 @@ fn install(key: &IdentityKey, directory: &Path, is_private: bool) -> Result<HsId
     let secret_file = key.to_file();
     let public_file = key.public_file();
     let mut files = vec![
-        (SECRET, &secret_file[..], PRIVATE),
+        (SECRET_KEY, &secret_file[..], PRIVATE),
         (PUBLIC, &public_file[..], PRIVATE),
         ("hostname", hostname.as_bytes(), PRIVATE),
     ];
@@ -194,7 +195,7 @@ fn install(key: &IdentityKey, directory: &Path, is_private: bool) -> Result<HsId
     }
     create_all(directory, &files)?;
     // This comes last, since it shows the daemon that the directory is complete.
-    let clients = directory.join(CLIENTS);
+    let clients = directory.join(AUTHORIZED_CLIENTS);
     let created = DirBuilder::new().recursive(true).mode(0o700).create(&clients);
     created.with_context(|| format!("cannot create {clients:?}"))?;
     Ok(key.address())

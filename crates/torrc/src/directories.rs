@@ -9,13 +9,12 @@ use std::path::{Path, PathBuf};
 use anyhow::{bail, ensure};
 use rustix::io::Errno;
 use tearless_host::file;
+use tearless_onion::service::marks::SECRET_KEY;
 use zeroize::Zeroizing;
 
 /// The mode of a directory that only its owner may enter.
 pub const PRIVATE_MODE: u32 = 0o700;
 pub(crate) const GROUP_READABLE_MODE: u32 = 0o750;
-/// The file in a `HiddenServiceDir` that holds the service's identity key.
-pub const SECRET_KEY: &str = "hs_ed25519_secret_key";
 /// A backup that root has restored often leaves these unreadable.
 const NEEDED_FILES: [&str; 4] = [SECRET_KEY, "hs_ed25519_public_key", "hostname", "lock"];
 /// This is many times the longest file of a client's key.

@@ -41,7 +41,6 @@ mod value;
 
 pub use command_line::CommandLine;
 pub use config::Config;
-pub use config::authorized_clients::holds_a_stray_key;
 pub use config::client_keys::{ClientKeys, StoredKey};
 pub use config::control::{Control, SharedFile};
 pub use config::directory::Network;

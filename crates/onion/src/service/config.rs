@@ -7,11 +7,10 @@ use tearless_proto::onion::{ClientPublicKey, Descriptor, MAX_EFFORT, RateLimit};
 use tearless_service::{Backend, Earning, LaunchRate, PassConfig};
 use tor_hscrypto::pk::HsId;
 
+use super::marks::SECRET_KEY;
 use crate::config::first_false;
 use crate::keys::{IdentityKey, read_key_file};
 
-/// The file of a service's directory that holds its identity key.
-pub(super) const SECRET_KEY: &str = "hs_ed25519_secret_key";
 /// The most that clients accept in a descriptor.
 const MAX_INTRODUCTION_POINTS: usize = 20;
 
@@ -47,7 +46,7 @@ pub struct ServiceConfig {
     /// Each port that visitors may ask for, and where its streams go. If a port is listed twice, each
     /// stream picks at random.
     pub ports: Vec<(u16, Backend)>,
-    /// How many introduction points its descriptor lists, at most 20.
+    /// How many introduction points its descriptor lists, from 1 to 20.
     pub introduction_points: usize,
     /// The most streams that one circuit may have open.
     pub max_streams: Option<usize>,
@@ -141,7 +140,10 @@ impl ServiceConfig {
         };
         first_false([
             ("ports", self.ports.iter().all(|(port, _)| *port != 0)),
-            ("introduction_points", self.introduction_points <= MAX_INTRODUCTION_POINTS),
+            (
+                "introduction_points",
+                (1..=MAX_INTRODUCTION_POINTS).contains(&self.introduction_points),
+            ),
             ("max_streams", self.max_streams.is_none_or(|most| (1..=0xffff).contains(&most))),
             ("passes", self.passes.as_ref().is_none_or(is_usable)),
         ])

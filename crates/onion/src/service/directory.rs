@@ -1,22 +1,15 @@
-//! The marks in a service's directory that keep a slip from undoing its protection.
-//!
-//! A key that has been served without anonymity must never pass for anonymous, nor the other way
-//! round. And a private service must not open to everyone because a program left out its clients.
-//! The daemon keeps the same marks, so a directory can move between it and any other program.
+//! Checks a service's directory against its [marks](super::marks) before it is opened, and says why a
+//! service is refused.
 
 use std::io;
 use std::path::{Path, PathBuf};
 
-use tearless_host::file;
 use tearless_service::{KeyError, OpenError, StoreError};
+use tor_hscrypto::pk::HsId;
 
-use super::config::{SECRET_KEY, ServiceConfig};
+use super::config::ServiceConfig;
+use super::marks::{self, PRIVATE_MARKER, PUBLIC_MARKER, SINGLE_ONION_MARKER};
 use crate::directory::create_private;
-
-/// The file in a service's directory which says that relays have seen where its key is served from.
-pub const SINGLE_ONION_MARKER: &str = "onion_service_non_anonymous";
-/// The file in a service's directory which says that the service has been private.
-pub const PRIVATE_MARKER: &str = "tearless-private";
 
 /// Why a service cannot be hosted, or its settings cannot change.
 #[derive(Debug, thiserror::Error)]
@@ -28,6 +21,9 @@ pub enum HostError {
     /// Its directory, or a mark in it, cannot be created.
     #[error("Cannot create {0:?}: {1}. Check the path, its owner and the free space.")]
     Create(PathBuf, io::Error),
+    /// This mark of a private service cannot be removed.
+    #[error("Cannot remove {0:?}: {1}. Check its directory's owner and mode.")]
+    Remove(PathBuf, io::Error),
     /// Its identity key is unusable. No file has been replaced.
     #[error(transparent)]
     Identity(KeyError),
@@ -43,6 +39,17 @@ pub enum HostError {
          everyone by removing {PRIVATE_MARKER} and the keys in authorized_clients."
     )]
     WasPrivate(PathBuf),
+    /// The service is private, and only [`Service::make_public`](crate::Service::make_public) opens it
+    /// to everyone.
+    #[error("The service is private. Give it its authorised clients, or call make_public.")]
+    IsPrivate,
+    /// The key in this directory is without the files that show who could visit its service.
+    #[error(
+        "The key in {0:?} is without the rest of its directory, and may be that of a private \
+         service. Give it its authorised clients, or confirm that everyone may visit by leaving an \
+         empty file {PUBLIC_MARKER} beside it."
+    )]
+    StrayKey(PathBuf),
     /// The key in this directory has served in the other mode: as a single onion service if the
     /// instance is anonymous, and anonymously if it is not.
     #[error(
@@ -50,7 +57,7 @@ pub enum HostError {
          second gives away where the first is. Use a new directory."
     )]
     OtherAnonymity(PathBuf),
-    /// Another service of this instance has the same address.
+    /// Another service of this instance has the same address, or runs in the same directory.
     #[error("Another service of this instance has the same address.")]
     AddressInUse,
     /// The service, or its instance, has been stopped.
@@ -74,40 +81,51 @@ pub(super) fn prepare(
     is_single_onion: bool,
 ) -> Result<(), HostError> {
     create_private(directory).map_err(|error| HostError::Create(directory.to_owned(), error))?;
-    let holds = |name| directory.join(name).symlink_metadata().is_ok();
-    if config.authorized_clients.is_none() && (holds(PRIVATE_MARKER) || lists_clients(directory)) {
+    let is_public = config.authorized_clients.is_none();
+    if is_public && (marks::holds(directory, PRIVATE_MARKER) || marks::may_list_clients(directory))
+    {
         return Err(HostError::WasPrivate(directory.to_owned()));
     }
-    if is_single_onion != holds(SINGLE_ONION_MARKER) {
-        if !is_single_onion || holds(SECRET_KEY) {
-            return Err(HostError::OtherAnonymity(directory.to_owned()));
-        }
-        // The mark comes before the key, so that no crash leaves a key that passes for anonymous.
-        let marker = directory.join(SINGLE_ONION_MARKER);
-        let written = file::replace(&marker, b"", file::PRIVATE);
-        written.map_err(|error| HostError::Create(marker, error))?;
+    if is_public && marks::holds_a_stray_key(directory) {
+        return Err(HostError::StrayKey(directory.to_owned()));
     }
-    mark_if_private(config);
+    if marks::has_other_anonymity(directory, is_single_onion) {
+        return Err(HostError::OtherAnonymity(directory.to_owned()));
+    }
+    if is_single_onion {
+        let marked = marks::mark_as_single_onion(directory);
+        marked.map_err(|error| HostError::Create(directory.join(SINGLE_ONION_MARKER), error))?;
+    }
+    if is_public {
+        marks::confirm_a_new_key(directory);
+    }
+    mark_if_private(directory, config);
     Ok(())
 }
 
-/// A failure is only logged, since it must not stop a list of clients from taking effect.
-pub(super) fn mark_if_private(config: &ServiceConfig) {
-    let has_clients = config.authorized_clients.as_ref().is_some_and(|keys| !keys.is_empty());
-    if let Some(marker) = config.directory().map(|directory| directory.join(PRIVATE_MARKER))
-        && has_clients
-        && !marker.exists()
-        && let Err(error) = file::replace(&marker, b"", file::PRIVATE)
-    {
-        tracing::warn!(
-            "Cannot write {marker:?}: {error}. Without it, a start with no client key would open \
-             the service to everyone."
-        );
+/// Notes in its directory, if it has one, who may visit the service that now runs with `config`.
+pub(super) fn record_access(config: &ServiceConfig, address: HsId) {
+    let Some(directory) = config.directory() else { return };
+    mark_if_private(directory, config);
+    marks::record_access(directory, address, config.authorized_clients.is_none());
+}
+
+fn mark_if_private(directory: &Path, config: &ServiceConfig) {
+    if config.authorized_clients.as_ref().is_some_and(|keys| !keys.is_empty()) {
+        marks::mark_as_private(directory);
     }
 }
 
-/// Whether tor would take the service in `directory` to be private.
-fn lists_clients(directory: &Path) -> bool {
-    let files = directory.join("authorized_clients").read_dir().into_iter().flatten();
-    files.flatten().any(|file| file.path().extension().is_some_and(|ending| ending == "auth"))
+/// Lets the service in `directory` be opened as a public one from now on.
+pub(super) fn unmark_as_private(directory: &Path) -> Result<(), HostError> {
+    if marks::may_list_clients(directory) {
+        return Err(HostError::WasPrivate(directory.to_owned()));
+    }
+    let marker = directory.join(PRIVATE_MARKER);
+    match std::fs::remove_file(&marker) {
+        Err(error) if error.kind() != io::ErrorKind::NotFound => {
+            Err(HostError::Remove(marker, error))
+        }
+        _ => Ok(()),
+    }
 }

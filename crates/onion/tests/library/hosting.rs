@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::io::ErrorKind;
+use std::os::unix::fs::symlink;
 
 use futures::future::join_all;
 use tearless_lab::TestNetwork;
@@ -113,7 +114,9 @@ async fn a_stream_that_the_program_holds_idle_still_gives_way_to_a_newcomer() {
     soon(service.reachable()).await;
     let visitor = network.instance().await.unwrap();
     let hoarder = IsolationToken::new();
-    let (_near, mut idlest) = open(&visitor, &service, hoarder).await;
+    let (mut cut_short, mut idlest) = open(&visitor, &service, hoarder).await;
+    idlest.write_all(b"half").await.unwrap();
+    sleep(MINUTE / 60).await;
     let reader = tokio::spawn(async move { idlest.read_u8().await });
     let mut hoard = Vec::new();
     for _ in 1..128 {
@@ -124,6 +127,9 @@ async fn a_stream_that_the_program_holds_idle_still_gives_way_to_a_newcomer() {
     open(&visitor, &service, IsolationToken::new()).await;
     assert_eq!(soon(reader).await.unwrap().unwrap_err().kind(), ErrorKind::ConnectionAborted);
     assert_eq!(service.status().streams.evicted, 1);
+    let mut received = Vec::new();
+    let end = soon(cut_short.read_to_end(&mut received)).await.unwrap_err();
+    assert_eq!((&received[..], end.kind()), (&b"half"[..], ErrorKind::ConnectionReset));
 }
 
 #[tokio::test(start_paused = true)]
@@ -170,7 +176,71 @@ async fn a_directory_keeps_its_address_its_privacy_and_its_anonymity() {
     }
 
     assert!(matches!(tor.host(in_directory("unmounted/keys")), Err(HostError::Create(..))));
-    let mut absurd = ephemeral();
-    absurd.introduction_points = 21;
-    assert!(matches!(tor.host(absurd), Err(HostError::OutOfRange("introduction_points"))));
+    for count in [0, 21] {
+        let mut absurd = ephemeral();
+        absurd.introduction_points = count;
+        assert!(matches!(tor.host(absurd), Err(HostError::OutOfRange("introduction_points"))));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_private_service_opens_to_everyone_only_when_it_is_told_to() {
+    let network = TestNetwork::start().await.unwrap();
+    let tor = Tor::new(network.config()).unwrap();
+    let home = tempfile::tempdir().unwrap();
+    for public in [ephemeral(), ServiceConfig::new(home.path().join("site"))] {
+        let mut private = public.clone();
+        private.authorized_clients = Some(vec![ClientKey::from_bytes(&[7; 32]).public()]);
+        let service = tor.host(private.clone()).unwrap();
+        assert!(matches!(service.reconfigure(public.clone()), Err(HostError::IsPrivate)));
+        if let Some(directory) = public.directory() {
+            let listed = directory.join("authorized_clients/alice.auth");
+            fs::write(&listed, "").unwrap();
+            assert!(matches!(service.make_public(), Err(HostError::WasPrivate(_))));
+            fs::remove_file(listed).unwrap();
+        }
+        assert_eq!(service.config(), private);
+
+        service.make_public().unwrap();
+        assert_eq!(service.config(), public);
+        drop(service);
+        tor.host(public).unwrap();
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_running_services_directory_is_not_opened_again_by_any_name() {
+    let network = TestNetwork::start().await.unwrap();
+    let tor = Tor::new(network.config()).unwrap();
+    let home = tempfile::tempdir().unwrap();
+    let in_directory = |name| ServiceConfig::new(home.path().join(name));
+    let service = tor.host(in_directory("site")).unwrap();
+    symlink("site", home.path().join("link")).unwrap();
+    for name in ["site", "link"] {
+        assert!(matches!(tor.open_service(in_directory(name)), Err(HostError::AddressInUse)));
+    }
+    drop(service);
+    tor.open_service(in_directory("link")).unwrap();
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_key_whose_clients_are_missing_or_unreadable_is_not_served_to_everyone() {
+    let network = TestNetwork::start().await.unwrap();
+    let tor = Tor::new(network.config()).unwrap();
+    let home = tempfile::tempdir().unwrap();
+    let path = |name| home.path().join(name);
+    let host = || tor.host(ServiceConfig::new(home.path()));
+    let put_a_key = || fs::write(path("hs_ed25519_secret_key"), IdentityKey::generate().to_file());
+    put_a_key().unwrap();
+    assert!(matches!(host(), Err(HostError::StrayKey(_))));
+    fs::write(path("tearless-public"), "").unwrap();
+
+    symlink("unmounted", path("authorized_clients")).unwrap();
+    assert!(matches!(host(), Err(HostError::WasPrivate(_))));
+    fs::remove_file(path("authorized_clients")).unwrap();
+    host().unwrap();
+
+    // The confirmation was for that key alone.
+    put_a_key().unwrap();
+    assert!(matches!(host(), Err(HostError::StrayKey(_))));
 }

@@ -8,13 +8,13 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
-use tearless_host::file;
 use tearless_onion::HsId;
 use tearless_onion::keys::ClientPublicKey;
-use tearless_onion::service::{Backend, Earning, SINGLE_ONION_MARKER, room_for_clients};
+use tearless_onion::service::marks::{self, SECRET_KEY, SINGLE_ONION_MARKER};
+use tearless_onion::service::{Backend, Earning, room_for_clients};
 
 use super::authorized_clients;
-use crate::directories::{GROUP_READABLE_MODE, PRIVATE_MODE, SECRET_KEY, make_private, shell_word};
+use crate::directories::{GROUP_READABLE_MODE, PRIVATE_MODE, make_private, shell_word};
 use crate::key_text::parse_address;
 use crate::report::{Report, quote};
 use crate::setting::{Entry, Origin, Setting};
@@ -124,12 +124,11 @@ impl Service {
         }
         self.mark_if_private();
         if self.authorized_clients.is_none() {
-            authorized_clients::confirm_a_new_key(&self.directory);
+            marks::confirm_a_new_key(&self.directory);
         }
-        // The mark comes before the key, so that no crash leaves a key that passes for anonymous.
-        let marker = self.directory.join(SINGLE_ONION_MARKER);
-        if is_single_onion && !marker.exists() {
-            file::replace(&marker, b"", file::PRIVATE)
+        if is_single_onion {
+            let marker = self.directory.join(SINGLE_ONION_MARKER);
+            marks::mark_as_single_onion(&self.directory)
                 .with_context(|| format!("Cannot write {marker:?}; check the free space"))?;
         }
         Ok(())
@@ -137,17 +136,13 @@ impl Service {
 
     /// Notes in the directory whether the service, which has `address`, is public.
     pub fn record_access(&self, address: HsId) {
-        authorized_clients::record_access(
-            &self.directory,
-            address,
-            self.authorized_clients.is_none(),
-        );
+        marks::record_access(&self.directory, address, self.authorized_clients.is_none());
     }
 
     /// Marks the directory as that of a private service, if the service has a client key.
     pub(crate) fn mark_if_private(&self) {
         if self.authorized_clients.as_ref().is_some_and(|keys| !keys.is_empty()) {
-            authorized_clients::mark_as_private(&self.directory);
+            marks::mark_as_private(&self.directory);
         }
     }
 
@@ -261,17 +256,18 @@ fn last_starting_with<'a>(prefix: &str, lines: &'a [Setting]) -> Option<&'a Sett
 /// A key serves either an anonymous or a single onion service, never both. Relays have seen where
 /// a single onion service is, and that would locate the anonymous one too.
 fn check_mode(directory: &Path, is_single_onion: bool) -> Result<(), String> {
-    let holds = |name| directory.join(name).symlink_metadata().is_ok();
-    match (is_single_onion, holds(SINGLE_ONION_MARKER)) {
-        (false, true) => Err("this key served a single onion service, so its location is known; \
-                              use a new directory for an anonymous one"
-            .into()),
-        (true, false) if holds(SECRET_KEY) => Err(format!(
+    if !marks::has_other_anonymity(directory, is_single_onion) {
+        Ok(())
+    } else if is_single_onion {
+        Err(format!(
             "this key may have served an anonymous service, whose location would be revealed; \
              use a new directory, or confirm with: touch {}",
             shell_word(&directory.join(SINGLE_ONION_MARKER))
-        )),
-        _ => Ok(()),
+        ))
+    } else {
+        Err("this key served a single onion service, so its location is known; use a new \
+             directory for an anonymous one"
+            .into())
     }
 }
 

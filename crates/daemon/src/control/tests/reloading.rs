@@ -99,6 +99,39 @@ async fn a_service_that_cannot_change_undoes_the_others_and_stops_nothing() {
 }
 
 #[tokio::test]
+async fn a_service_that_became_private_in_a_failed_change_stays_private_and_stops_nothing() {
+    let key = ClientKey::from_bytes(&[1; 32]).public();
+    for (contents, clients) in [(public_line(&key), vec![key]), ("malformed".into(), vec![])] {
+        let both = format!("{SITE}HiddenServiceDir @/other\nHiddenServicePort 22\n");
+        let server = TestServer::started(&both).await;
+        let site = server.daemon.services.all().remove(0).service;
+        let file = server.home.path("site/authorized_clients/a.auth");
+        fs::write(&file, contents).unwrap();
+        fs::write(server.home.path("other/hs_ed25519_secret_key"), "damaged").unwrap();
+        server.home.write(&format!("{both}HiddenServiceDirGroupReadable 1"));
+        assert!(server.ask("SIGNAL RELOAD").await.contains("Cannot change the service"));
+        assert_eq!(site.config().authorized_clients, Some(clients));
+
+        fs::remove_file(file).unwrap();
+        server.home.write(&both);
+        assert_eq!(server.ask("SIGNAL RELOAD").await, "250 OK\n");
+        assert_eq!(site.config().authorized_clients, Some(Vec::new()));
+        assert!(server.daemon.tasks.ending().now_or_never().is_none());
+    }
+}
+
+#[tokio::test]
+async fn a_service_can_move_to_another_directory_in_one_reload() {
+    let server = TestServer::started(SITE).await;
+    let address = server.daemon.services.all().remove(0).service.address();
+    fs::rename(server.home.path("site"), server.home.path("moved")).unwrap();
+    server.home.write("HiddenServiceDir @/moved\nHiddenServicePort 80\n");
+    assert_eq!(server.ask("SIGNAL RELOAD").await, "250 OK\n");
+    let moved = server.daemon.services.in_directory(&server.home.path("moved")).unwrap();
+    assert!(moved.address() == address);
+}
+
+#[tokio::test]
 async fn a_replaced_key_replaces_the_service_and_a_deleted_one_does_not() {
     let site = format!("{SITE}HiddenServiceOnionPass pow\n");
     let server = TestServer::started(&site).await;
