@@ -15,7 +15,7 @@ use tokio::sync::broadcast;
 use tokio::time::Instant;
 use tor_hscrypto::pk::{HsBlindId, HsId};
 
-use crate::{Error, Failure, Role};
+use crate::{Error, Failure};
 pub use health::{Cause, Health, Problem, State};
 
 /// A listener that falls this far behind is told how many it has missed.
@@ -58,28 +58,72 @@ pub enum EventKind {
 
 /// How far bootstrapping is, in tor's terms.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[allow(missing_docs)]
 pub struct Phase {
+    /// From 0 to 100. It never falls.
     pub percent: u8,
+    /// The name by which controllers know the phase, such as `conn_done`.
     pub tag: &'static str,
+    /// The phase in words.
     pub summary: &'static str,
+}
+
+/// What a circuit is for. The roles match tor's circuit purposes
+/// (<https://spec.torproject.org/control-spec/replies.html>).
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    /// It has one hop, and fetches the consensus and the microdescriptors.
+    Directory,
+    /// It ends at an exit.
+    Exit,
+    /// It is built ahead of need, for an onion connection on either side.
+    Spare,
+    /// A client fetches a service's descriptor over it.
+    ClientDirectory,
+    /// A client sends INTRODUCE1 over it.
+    ClientIntroduction,
+    /// A client meets a service over it.
+    ClientRendezvous,
+    /// A service uploads its descriptor over it.
+    ServiceDirectory,
+    /// A service receives INTRODUCE2 over it.
+    ServiceIntroduction,
+    /// A service meets a client over it.
+    ServiceRendezvous,
+    /// It is built only to see that circuits work, or how well.
+    Test,
+}
+
+impl Role {
+    /// Whether an application's request makes us build it.
+    pub fn is_a_clients(self) -> bool {
+        use Role::*;
+        matches!(self, ClientDirectory | ClientIntroduction | ClientRendezvous | Exit)
+    }
+
+    /// Whether a visitor to an onion service waits for it.
+    pub fn is_awaited(self) -> bool {
+        use Role::*;
+        matches!(self, ClientDirectory | ClientIntroduction | ClientRendezvous | ServiceRendezvous)
+    }
 }
 
 /// A circuit, and what became of it.
 #[derive(Clone)]
-#[allow(missing_docs)]
 pub struct CircuitChange {
+    /// A number that no other circuit in this process has.
     pub id: u64,
+    /// What it is for.
     pub role: Role,
     /// The hops that have been made, nearest first.
     pub path: Vec<RelayIdentity>,
+    /// How far it is now.
     pub status: CircuitStatus,
 }
 
 /// How far a circuit is.
 #[derive(Clone, PartialEq)]
-#[allow(missing_docs)]
 pub enum CircuitStatus {
+    /// Building has begun.
     Launched,
     /// It has one more hop.
     Extended,
@@ -87,31 +131,37 @@ pub enum CircuitStatus {
     Built,
     /// It ended before it was built.
     Failed(Error),
+    /// It ended after it was built, for this reason.
     Closed(Error),
 }
 
 /// A client's request for a stream, and how far it is.
 #[derive(Clone)]
-#[allow(missing_docs)]
 pub struct StreamChange {
+    /// A number that no other stream of this client has.
     pub id: u64,
     /// As the application wrote it, so it may hold any character.
     pub host: Arc<str>,
+    /// The port that was asked for.
     pub port: u16,
     /// Whether it is a name lookup, and not a connection.
     pub is_lookup: bool,
     /// The circuit that carries it, once it is open.
     pub circuit: Option<u64>,
+    /// How far it is now.
     pub status: StreamStatus,
 }
 
 /// How far a stream is.
 #[derive(Clone, Copy, PartialEq)]
-#[allow(missing_docs)]
 pub enum StreamStatus {
+    /// The application has asked for it.
     New,
+    /// The other end has granted it.
     Succeeded,
+    /// It could not be opened, for this reason.
     Failed(EndReason),
+    /// It is over.
     Closed,
 }
 
@@ -252,28 +302,35 @@ pub enum RelayStep {
 
 /// One descriptor on its way to or from one directory.
 #[derive(Clone)]
-#[allow(missing_docs)]
 pub struct Transfer {
     /// Unknown only if a controller posts a descriptor without saying whose it is.
     pub address: Option<HsId>,
+    /// The key under which directories store it in its time period.
     pub blinded_id: HsBlindId,
+    /// The relay that is asked for it, or given it.
     pub directory: RelayIdentity,
+    /// How far it is now.
     pub step: TransferStep,
 }
 
 /// How far a transfer is.
 #[derive(Clone)]
-#[allow(missing_docs)]
 pub enum TransferStep {
+    /// A fetch has begun.
     Requested,
     /// It is authentic. This is its text.
     Received(Arc<str>),
+    /// The directory does not have it.
     NotFound,
     /// What came is not a descriptor of that service.
     Invalid,
+    /// The fetch got no usable answer, for this reason.
     FetchFailed(Error),
+    /// An upload has begun.
     Uploading,
+    /// The directory has accepted it.
     Uploaded,
+    /// The directory was not reached, or did not accept it.
     UploadFailed(Error),
 }
 

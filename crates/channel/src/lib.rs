@@ -11,13 +11,11 @@ pub mod events;
 mod failure;
 pub mod http;
 pub mod link;
-mod role;
 mod splice;
 
 pub use budget::{Budget, VisitorPermit};
 pub use circuit::{Circuit, CircuitList, CircuitPlan, Loan, Stream, StreamIo, TokenTiming};
 pub use error::Error;
-pub use events::Phase;
+pub use events::{Phase, Role};
 pub use failure::Failure;
-pub use role::Role;
 pub use splice::splice;

@@ -2,21 +2,18 @@
 //!
 //! `connection` drives one controller: `reader` and `syntax` take its bytes apart, `authentication`
 //! decides whether it may go on, and `commands` finds what answers it. A command works on the
-//! controller's `session` and on the daemon's `context`. `events` puts what happens into tor's
+//! controller's `session`, which leads to the daemon. `events` puts what happens into tor's
 //! words, and `subscribers` sends them. `client` is the other end, for our own command line.
 
 mod add_onion;
 mod authentication;
-mod bandwidth;
 mod circuits;
 pub(crate) mod client;
 mod client_keys;
 mod commands;
 mod configuration;
 mod connection;
-mod context;
 mod descriptors;
-mod directory;
 mod events;
 mod files;
 #[cfg(test)]
@@ -32,9 +29,8 @@ mod syntax;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use bandwidth::TrafficHistory;
 pub(crate) use connection::accept;
-pub(crate) use context::{ChangeError, Context, Reconfigure};
 pub(crate) use events::{ClientStatus, Event, EventType, Signal};
 pub(crate) use files::Files;
-pub(crate) use subscribers::Subscribers;
+pub(crate) use session::{ChangeError, Context, Reconfigure};
+pub(crate) use subscribers::{Subscribers, TrafficHistory};

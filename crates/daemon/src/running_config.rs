@@ -11,8 +11,8 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
 use tearless_host::{lock, off_reactor};
-use tearless_torrc::controller::Change;
-use tearless_torrc::{Config, Report, Settings, Severity, Snapshot, Sources, save};
+use tearless_torrc::controller::{Change, has_includes};
+use tearless_torrc::{Config, Report, Settings, Severity, Snapshot, Sources};
 
 use crate::logging::{self, Logs, Sink};
 
@@ -130,7 +130,7 @@ impl RunningConfig {
 
     /// Whether the torrc can be written anew without losing what it includes.
     pub(crate) fn can_save(&self) -> bool {
-        self.torrc_path().is_some_and(|path| !save::has_includes(&path))
+        self.torrc_path().is_some_and(|path| !has_includes(&path))
     }
 
     /// Reads the torrc and the key files again, and logs any mistakes. The logs are reopened even

@@ -217,9 +217,10 @@ pub struct Certificate {
 
 /// The kinds of address at which we may dial a relay.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[allow(missing_docs)]
 pub struct AddressFamilies {
+    /// Whether we may dial IPv4 addresses.
     pub ipv4: bool,
+    /// Whether we may dial IPv6 addresses.
     pub ipv6: bool,
 }
 

@@ -44,9 +44,10 @@ pub fn cover_pause(mean: Duration) -> Duration {
 
 /// A rate a second, and how much may go at once after a pause.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[allow(missing_docs)]
 pub struct Bandwidth {
+    /// Bytes a second.
     pub rate: u64,
+    /// The bytes that may go at once after a pause.
     pub burst: u64,
 }
 

@@ -91,9 +91,10 @@ impl LocalFailure {
 
 /// A clock and a transport. The default is the system's time, and TCP.
 #[derive(Clone, Debug)]
-#[allow(missing_docs)]
 pub struct Host {
+    /// Tells the time of day.
     pub clock: Clock,
+    /// Makes and accepts connections.
     pub transport: Arc<dyn Transport>,
 }
 
@@ -149,9 +150,10 @@ impl OutboundAddresses {
 
 /// The bytes that have passed so far.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[allow(missing_docs)]
 pub struct Traffic {
+    /// The bytes that were read from the socket or link.
     pub read: u64,
+    /// The bytes that were written to it.
     pub written: u64,
 }
 

@@ -13,7 +13,7 @@ use crate::accept::AcceptQueue;
 use crate::kem_keys::KemKeys;
 use crate::keys::Identity;
 use crate::setup::Setup;
-use crate::status::{Health, Loss};
+use crate::status::{Loss, StatusRecord};
 
 pub(crate) struct Running {
     pub(crate) identity: Identity,
@@ -22,7 +22,7 @@ pub(crate) struct Running {
     pub(crate) setup: watch::Sender<Arc<Setup>>,
     /// What the descriptors should say of proofs of work and passes.
     pub(crate) defences: watch::Sender<Defences>,
-    pub(crate) health: Health,
+    pub(crate) health: StatusRecord,
     pub(crate) accept_queue: AcceptQueue,
     pub(crate) introduction_paths: PathLimiter,
     pub(crate) is_hosted: watch::Sender<bool>,
@@ -43,7 +43,7 @@ impl Running {
             network,
             setup: watch::Sender::new(setup.into()),
             defences,
-            health: Health::default(),
+            health: StatusRecord::default(),
             accept_queue: AcceptQueue::default(),
             introduction_paths: PathLimiter::new(),
             is_hosted: watch::Sender::new(false),

@@ -52,15 +52,16 @@ pub struct Status {
 
 /// How many there are, and how many there should be.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[allow(missing_docs)]
 pub struct Count {
+    /// How many there are.
     pub have: usize,
+    /// How many there should be.
     pub want: usize,
 }
 
 /// What the service's tasks note for its status.
 #[derive(Default)]
-pub(crate) struct Health {
+pub(crate) struct StatusRecord {
     /// The authentication keys of the introduction points whose circuits are up.
     points_up: Mutex<Vec<[u8; 32]>>,
     pub(crate) points_listed: AtomicUsize,
@@ -85,7 +86,7 @@ pub(crate) fn count_holding_any(directories: &[HeldPoints], points: &[[u8; 32]])
     Count { have: directories.iter().filter(holds_one).count(), want: directories.len() }
 }
 
-impl Health {
+impl StatusRecord {
     /// The meter for the streams to `port`.
     pub(crate) fn meter(&self, port: u16) -> Arc<Meter> {
         lock(&self.meters).entry(port).or_default().clone()

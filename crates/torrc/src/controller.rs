@@ -1,8 +1,13 @@
-//! The options as a controller lists, reads and changes them: GETCONF, SETCONF, RESETCONF, the
-//! arguments of ADD_ONION, and `GETINFO config/...`
+//! The options as a controller lists, reads, changes and saves them: GETCONF, SETCONF, RESETCONF,
+//! SAVECONF, the arguments of ADD_ONION, and `GETINFO config/...`
 //! (<https://spec.torproject.org/control-spec/commands.html#getconf>).
 
-use std::path::PathBuf;
+use std::fs;
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use tearless_host::file;
 
 use crate::config::service::Service;
 use crate::report::Report;
@@ -10,7 +15,11 @@ use crate::row::{Kind, Row, Scope};
 use crate::setting::{Entry, Origin, Setting};
 use crate::settings::Settings;
 use crate::snapshot::{self, Reading, SERVICES, Snapshot};
-use crate::table;
+use crate::{syntax, table, text};
+
+const HEADER: &str =
+    "# Written by Tearless for a controller. The next SAVECONF discards any edits.";
+const MAX_BACKUPS: usize = 100;
 
 /// What a key without a value asks for.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -160,4 +169,40 @@ fn find(key: &str) -> Option<&'static Row> {
 
 fn is_listener(row: &Row) -> bool {
     row.name.ends_with("Port") && row.kind == Kind::List && row.scope != Scope::Service
+}
+
+/// Whether writing `path` anew would cut it off from files that it includes.
+pub fn has_includes(path: &Path) -> bool {
+    let entries = syntax::read(path, &mut Report::default()).unwrap_or_default();
+    entries.iter().any(|entry| entry.key.eq_ignore_ascii_case("%include"))
+}
+
+/// Replaces the torrc at `path` with `lines`, in one step and with the same mode.
+pub fn save(path: &Path, lines: &[String]) -> io::Result<()> {
+    // Writing to the target of a link leaves the link in place.
+    let path = path.canonicalize().unwrap_or_else(|_| path.to_owned());
+    let mode = match fs::metadata(&path) {
+        // Renaming over a device such as /dev/null would destroy it.
+        Ok(found) if !found.is_file() => return Err(io::Error::other("it is not a file")),
+        Ok(found) => {
+            let mode = found.permissions().mode() & 0o777;
+            back_up(&path, mode)?;
+            mode
+        }
+        Err(error) if error.kind() == ErrorKind::NotFound => file::PRIVATE,
+        Err(error) => return Err(error),
+    };
+    file::replace(&path, format!("{HEADER}\n\n{}\n", lines.join("\n")).as_bytes(), mode)
+}
+
+/// Copies a torrc that we did not write to the first free `torrc.orig.N`, as tor does.
+fn back_up(path: &Path, mode: u32) -> io::Result<()> {
+    let old = text::read_file(path)?;
+    if old.starts_with(HEADER.as_bytes()) {
+        return Ok(());
+    }
+    let mut names = (1..=MAX_BACKUPS).map(|n| path.with_added_extension(format!("orig.{n}")));
+    let free = names.find(|name| name.symlink_metadata().is_err());
+    let free = free.ok_or_else(|| io::Error::other("there are too many .orig copies of it"))?;
+    file::replace(&free, &old, mode)
 }

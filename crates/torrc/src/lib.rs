@@ -27,7 +27,6 @@ pub mod locate;
 mod password;
 mod report;
 mod row;
-pub mod save;
 mod setting;
 mod settings;
 mod snapshot;

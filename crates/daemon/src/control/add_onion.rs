@@ -10,8 +10,8 @@ use tearless_torrc::key_text::{bare, parse_address};
 use tearless_torrc::{controller, key_text};
 use zeroize::Zeroizing;
 
-use super::context::Context;
 use super::reply::{Code, Line, Reply};
+use super::session::Context;
 use super::syntax::{Command, Options, decode_secret};
 use crate::services::{Hosted, Owner};
 

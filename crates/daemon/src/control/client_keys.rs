@@ -7,8 +7,8 @@ use tearless_onion::keys::ClientKey;
 use tearless_torrc::key_text::{bare, parse_address};
 use zeroize::Zeroizing;
 
-use super::context::Context;
 use super::reply::{Code, Line, Reply, unrecognized};
+use super::session::Context;
 use super::syntax::{Command, decode_secret};
 use crate::keyring::Credential;
 

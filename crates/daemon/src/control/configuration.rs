@@ -5,10 +5,10 @@
 mod tests;
 
 use tearless_torrc::controller::{self, BadChange, BareKey, Change};
-use tearless_torrc::{save, unquote};
+use tearless_torrc::unquote;
 
-use super::context::{ChangeError, Context};
 use super::reply::{Code, Line, Reply, SizeLimit, unrecognized};
+use super::session::{ChangeError, Context};
 use super::syntax::Command;
 use crate::running_config::{Refusal, RunningConfig};
 
@@ -111,7 +111,7 @@ pub(super) fn save(command: &Command<'_>, config: &RunningConfig) -> Result<Repl
         Some(_) if !forced && !config.can_save() => {
             Err("that would drop its %include lines, which takes SAVECONF FORCE".to_owned())
         }
-        Some(path) => save::write(&path, &text(config)).map_err(|error| error.to_string()),
+        Some(path) => controller::save(&path, &text(config)).map_err(|error| error.to_string()),
     };
     saved.map(|()| Reply::ok()).map_err(|cause| {
         tracing::warn!("Cannot save the configuration: {cause}.");

@@ -13,10 +13,9 @@ use zeroize::Zeroizing;
 
 use super::authentication::Credentials;
 use super::commands;
-use super::context::Context;
 use super::reader::{Reader, SHORT_COMMAND_BYTES};
 use super::reply::{Code, Reply};
-use super::session::{Server, Session, Then};
+use super::session::{Context, Server, Session, Then};
 use super::subscribers::Queued;
 use super::syntax::Command;
 use crate::socket::Socket;

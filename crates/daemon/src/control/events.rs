@@ -13,7 +13,7 @@ use tearless_torrc::Severity;
 use tearless_torrc::key_text::bare;
 
 use super::reply::{Code, Line, Reply};
-use super::{circuits, directory, syntax};
+use super::{circuits, syntax};
 
 const MAX_LOG_CHARS: usize = 4096;
 
@@ -167,7 +167,7 @@ impl<'a> Event<'a> {
             }
             Self::StatusClient(status) => one_line(&status.text()),
             Self::NewConsensus(inspector) => {
-                let entries = directory::statuses(inspector, |_, _| true);
+                let entries = circuits::router_statuses(inspector, |_, _| true);
                 many_lines(vec![Line::Data(name.into(), entries)])
             }
             Self::HsDesc(transfer) => one_line(&hs_desc(transfer)),

@@ -179,7 +179,9 @@ fn check_framing(reply: &str) {
 const TEXT: Harness = Harness {
     check: |input| {
         let text = input.text();
-        assert!(directory::entries(&text, |_, _| true).iter().all(|line| !line.contains('\n')));
+        assert!(
+            circuits::router_entries(&text, |_, _| true).iter().all(|line| !line.contains('\n'))
+        );
         assert!(files::tcp_ports(&text).count() <= text.lines().count());
         descriptors::fingerprint(&text);
         if let Ok(hash) = text.parse::<HashedPassword>() {

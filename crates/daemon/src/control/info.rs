@@ -10,11 +10,11 @@ use tearless_onion::inspect::Inspector;
 use tearless_torrc::key_text::bare;
 use tearless_torrc::{Listen, controller};
 
-use super::context::Context;
 use super::events::{ClientStatus, EventType};
 use super::reply::{Code, Line, Reply, SizeLimit, unrecognized};
+use super::session::Context;
 use super::syntax::{self, Command};
-use super::{circuits, configuration, descriptors, directory, signals};
+use super::{circuits, configuration, descriptors, signals};
 use crate::services::Owner;
 use crate::socket::ListenerKind;
 
@@ -118,7 +118,7 @@ const KEYS: &[Key] = &[
         text(query.context.reporter.report().to_json())
     }),
     ("ns/all", "Each relay's entry in the consensus.", |query| {
-        Value::Lines(directory::statuses(query.inspector, |_, _| true))
+        Value::Lines(circuits::router_statuses(query.inspector, |_, _| true))
     }),
     ("ns/id/*", "The entry with this fingerprint.", |query| {
         let wanted = descriptors::fingerprint(query.rest);
@@ -236,7 +236,7 @@ fn onions(query: &Query<'_>, owner: Owner) -> Value {
 }
 
 fn relay(query: &Query<'_>, is_wanted: impl Fn(&str, &[u8]) -> bool) -> Value {
-    let lines = directory::statuses(query.inspector, is_wanted);
+    let lines = circuits::router_statuses(query.inspector, is_wanted);
     if lines.is_empty() { Value::Unknown } else { Value::Lines(lines) }
 }
 

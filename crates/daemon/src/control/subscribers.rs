@@ -1,11 +1,15 @@
-//! Which controllers have asked for which events, and their queues
+//! Which controllers have asked for which events, their queues, and the BW event that runs for them
 //! (<https://spec.torproject.org/control-spec/commands.html#setevents>).
 
+use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, Weak};
+use std::time::Duration;
 
-use tearless_host::lock;
+use tearless_host::{Traffic, lock};
+use tearless_onion::inspect::Inspector;
 use tearless_torrc::Severity;
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, mpsc};
+use tokio::time::{Instant, MissedTickBehavior, interval_at};
 
 use super::events::{Event, EventType};
 use crate::logging::LogListener;
@@ -14,6 +18,9 @@ use crate::logging::LogListener;
 pub(super) const MAX_QUEUED: usize = 1024;
 /// So is one that falls this many bytes behind, since one event may hold a whole consensus.
 const MAX_QUEUED_BYTES: usize = 32 << 20;
+const SECOND: Duration = Duration::from_secs(1);
+/// As many BW events as tor remembers.
+const REMEMBERED_SECONDS: usize = 300;
 
 /// Sends events to the controllers that want them. It never waits, and works from any thread.
 #[derive(Clone, Default)]
@@ -133,5 +140,44 @@ impl Subscription {
     /// Waits until an event has been lost for want of room.
     pub(super) async fn overflowed(&self) {
         self.overflow.notified().await;
+    }
+}
+
+/// The traffic in the latest BW events, for `bw-event-cache`. As in tor, it is sampled only while a
+/// controller has asked for that event.
+#[derive(Clone, Default)]
+pub(crate) struct TrafficHistory(Arc<Mutex<VecDeque<Traffic>>>);
+
+impl TrafficHistory {
+    /// Oldest first.
+    pub(super) fn recent(&self) -> Vec<Traffic> {
+        lock(&self.0).iter().copied().collect()
+    }
+
+    /// Sends and remembers the traffic of each second in which it is wanted. Never returns.
+    pub(crate) async fn record(self, inspector: Inspector, subscribers: Subscribers) {
+        loop {
+            subscribers.wanted(EventType::Bw).await;
+            let mut ticks = interval_at(Instant::now() + SECOND, SECOND);
+            ticks.set_missed_tick_behavior(MissedTickBehavior::Skip);
+            let mut before = inspector.traffic();
+            while subscribers.want(EventType::Bw) {
+                ticks.tick().await;
+                let now = inspector.traffic();
+                let second =
+                    Traffic { read: now.read - before.read, written: now.written - before.written };
+                before = now;
+                self.remember(second);
+                subscribers.emit(Event::Bw(second));
+            }
+        }
+    }
+
+    fn remember(&self, second: Traffic) {
+        let mut seconds = lock(&self.0);
+        if seconds.len() == REMEMBERED_SECONDS {
+            seconds.pop_front();
+        }
+        seconds.push_back(second);
     }
 }

@@ -17,9 +17,10 @@ const BURST: u8 = 2;
 
 /// How many introductions a service wants passed on. If either number is 0, there is no limit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[allow(missing_docs)]
 pub struct RateLimit {
+    /// The rate that each introduction point keeps to.
     pub per_second: u64,
+    /// How many it passes on at once after a pause.
     pub burst: u64,
 }
 

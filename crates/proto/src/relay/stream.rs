@@ -64,17 +64,25 @@ impl Begin<'_> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct EndReason(pub u8);
 
-#[allow(missing_docs)]
 impl EndReason {
+    /// No reason is given. Clients always say this.
     pub const MISC: Self = Self(1);
+    /// The name could not be looked up.
     pub const RESOLVE_FAILED: Self = Self(2);
+    /// The destination refused the connection.
     pub const CONNECT_REFUSED: Self = Self(3);
+    /// The exit's policy forbids the destination.
     pub const EXIT_POLICY: Self = Self(4);
+    /// The connection was closed in the ordinary way.
     pub const DONE: Self = Self(6);
+    /// The connection, or the attempt to make it, timed out.
     pub const TIMEOUT: Self = Self(7);
+    /// There is no route to the destination.
     pub const NO_ROUTE: Self = Self(8);
+    /// The relay is hibernating.
     pub const HIBERNATING: Self = Self(9);
     pub(crate) const RESOURCE_LIMIT: Self = Self(11);
+    /// The connection was broken off.
     pub const CONNECTION_RESET: Self = Self(12);
 }
 

@@ -11,9 +11,10 @@ use super::inbox::Lane;
 
 /// What became of the requests with a pass, and of the others.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[allow(missing_docs)]
 pub struct Requests {
+    /// The requests that came with a pass.
     pub pass: LaneCounts,
+    /// All others, whether or not they came with a proof of work.
     pub work: LaneCounts,
 }
 
