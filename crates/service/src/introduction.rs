@@ -28,6 +28,7 @@ use tor_hscrypto::time::TimePeriod;
 
 use crate::running::Running;
 use establish::Report;
+use rate_limit::RateLimiter;
 use set::IntroPointSet;
 
 /// How long to wait for a full set of introduction points before listing those that there are.
@@ -67,13 +68,16 @@ pub(crate) async fn keep_open(service: &Arc<Running>, listings: &Listings) {
     service.report(ServiceStep::Began);
     let _hosting = network.host_service();
 
+    let rate_limiter = Arc::new(Mutex::new(RateLimiter::new()));
+    let mut pressed_total = None;
     let mut periods = Vec::new();
-    follow_periods(&mut periods, service, &view, listings);
+    follow_periods(&mut periods, service, &view, listings, &rate_limiter);
     set::restore(service, periods.iter_mut().map(|period| &mut period.set));
     loop {
         let setup = setups.borrow_and_update().clone();
         let mut outbid = setup.admission.calm_is_outbid.subscribe();
-        let mut wake = Instant::now() + LONGEST_SLEEP;
+        let next_review = review_rate_limit(service, &rate_limiter, &mut pressed_total);
+        let mut wake = next_review.unwrap_or_else(|| Instant::now() + LONGEST_SLEEP);
         for period in &mut periods {
             period.set.setup = setup.clone();
             period.set.view = view.clone();
@@ -94,7 +98,7 @@ pub(crate) async fn keep_open(service: &Arc<Running>, listings: &Listings) {
         drop(changes);
         if let Some(newer) = newer {
             view = newer;
-            follow_periods(&mut periods, service, &view, listings);
+            follow_periods(&mut periods, service, &view, listings, &rate_limiter);
         }
     }
 }
@@ -105,6 +109,7 @@ fn follow_periods<'a>(
     service: &'a Arc<Running>,
     view: &Arc<View>,
     listings: &Listings,
+    rate_limiter: &Arc<Mutex<RateLimiter>>,
 ) {
     let published = view.publication_periods();
     for mut over in periods.extract_if(.., |known| !published.contains(&known.set.period)) {
@@ -115,7 +120,13 @@ fn follow_periods<'a>(
         if periods.iter().all(|known| known.set.period != period) {
             let (reports, inbox) = mpsc::channel(16);
             periods.push(Period {
-                set: IntroPointSet::new(service, view.clone(), period, reports),
+                set: IntroPointSet::new(
+                    service,
+                    view.clone(),
+                    period,
+                    reports,
+                    rate_limiter.clone(),
+                ),
                 inbox,
                 listing: listings.of(period),
                 pending: None,
@@ -127,13 +138,33 @@ fn follow_periods<'a>(
     periods.sort_by_key(|known| known.set.period != view.time_period());
 }
 
+/// Adjusts the limit, and tells the status and the log what the link can drain. `reported` is the
+/// total that they were last told. Returns when to look again.
+fn review_rate_limit(
+    service: &Running,
+    rate_limiter: &Mutex<RateLimiter>,
+    reported: &mut Option<u32>,
+) -> Option<Instant> {
+    let mut rate_limiter = lock(rate_limiter);
+    let now = tearless_host::now();
+    rate_limiter.review(now);
+    let total = rate_limiter.pressed_total(now);
+    service.health.set_link_limit(total);
+    if let (None, Some(total)) = (std::mem::replace(reported, total), total) {
+        tracing::info!(
+            "{service} gets more requests than its link can carry. Its introduction points now pass \
+             on about {total} a second, and refuse the rest. Only a faster link would serve more."
+        );
+    }
+    rate_limiter.next_review().map(Instant::from_std)
+}
+
 /// The status counts the introduction points of the current period, which visitors use.
 fn report_health(service: &Running, periods: &[Period<'_>]) {
     let health = &service.health;
     let sets = || periods.iter().map(|period| &period.set);
     let up = sets().flat_map(IntroPointSet::points_up).collect();
     health.set_points(up, sets().next().map_or(0, IntroPointSet::usable_count));
-    health.set_link_limit(sets().filter_map(|set| set.pressed_total).reduce(u32::saturating_add));
 }
 
 fn new_backoff() -> Backoff {

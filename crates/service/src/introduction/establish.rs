@@ -16,10 +16,11 @@ use tearless_proto::onion::{
 use tearless_proto::{Target, Violation, X25519Secret};
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::{Instant, sleep, sleep_until, timeout};
+use tor_hscrypto::time::TimePeriod;
 use tor_llcrypto::pk::ed25519::Keypair;
 use zeroize::Zeroizing;
 
-use super::rate_limit::RateLimiter;
+use super::rate_limit::{PointId, RateLimiter};
 use crate::admission::IntroPoint;
 use crate::replay::ReplayCache;
 use crate::replay::point_file::{AuthKeySeed, EncryptionSecret, IntroPointParams};
@@ -80,6 +81,7 @@ pub(super) struct Establisher {
     pub(super) membership: watch::Receiver<()>,
     /// Whether clients may know of it. If not, any other relay would do as well.
     pub(super) is_known: bool,
+    pub(super) period: TimePeriod,
     pub(super) rate_limiter: Arc<Mutex<RateLimiter>>,
     /// The requests a second that our link can drain from each introduction point, if that is a
     /// limit.
@@ -379,7 +381,8 @@ impl Establisher {
     fn submit(&self, circuit: &Circuit, requests: Vec<Vec<u8>>) {
         let shed = circuit.take_shed_introductions();
         let count = requests.len() as u32 + shed;
-        lock(&self.rate_limiter).note_requests(&self.point.auth_key, count, tearless_host::now());
+        let point = PointId { period: self.period.interval_num(), auth_key: self.point.auth_key };
+        lock(&self.rate_limiter).note_requests(&point, count, tearless_host::now());
         let admission = &self.service.setup().admission;
         admission.count_shed(shed);
         admission.submit(&self.point, requests);

@@ -7,8 +7,11 @@
 //!
 //! A limit refuses visitors as readily as a flood, so there is none until the link has proved too
 //! narrow, and it rises again for as long as the link keeps up.
+//!
+//! The introduction points of both time periods are behind one link. So its speed is measured over
+//! all of them, and the periods that are flooded split one total. A quiet period has no limit.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{HashMap, HashSet, VecDeque};
 use std::time::{Duration, Instant};
 
 /// One overflow may come of a stall, and one introduction point may be hostile. Two points that
@@ -45,9 +48,17 @@ const LINGER: Duration = Duration::from_secs(10 * 60);
 /// How long overflows justify a limit. A flood that pauses at each trial could otherwise keep a
 /// mistaken one in place for ever.
 const LIFETIME: Duration = Duration::from_secs(30 * 60);
+/// A period whose introduction points pass on this share of the total is taken to be flooded.
+const FLOODED: f64 = 0.2;
 
-/// An introduction point's authentication key.
-type PointId = [u8; 32];
+/// The number of a time period.
+type PeriodId = u64;
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) struct PointId {
+    pub(super) period: PeriodId,
+    pub(super) auth_key: [u8; 32],
+}
 
 pub(super) struct RateLimiter {
     /// The requests through all introduction points in each recent second that had any.
@@ -66,8 +77,15 @@ struct Overflow {
 }
 
 struct Limit {
+    /// The limit of each introduction point while only one period is flooded.
     per_point: u32,
+    /// How many introduction points each limited period has.
     points: usize,
+    /// The periods that are limited. None leaves, or a flood that moves between them would make us
+    /// draw paths for new introduction points.
+    periods: HashSet<PeriodId>,
+    /// How many periods split the total.
+    shares: u32,
     /// What the last overflow showed to be safe. A flood that pauses cannot push the limit below
     /// it.
     safe: u32,
@@ -93,21 +111,25 @@ impl RateLimiter {
         }
     }
 
-    /// The requests a second that each introduction point should pass on at most.
-    pub(super) fn limit(&self) -> Option<u32> {
-        self.limit.as_ref().map(|limit| limit.per_point)
+    /// The requests a second that each introduction point of `period` should pass on at most.
+    pub(super) fn limit(&self, period: PeriodId) -> Option<u32> {
+        self.limit_of(period).map(Limit::split_per_point)
     }
 
     /// How many introduction points that limit is meant for.
-    pub(super) fn points(&self) -> Option<usize> {
-        self.limit.as_ref().map(|limit| limit.points)
+    pub(super) fn points(&self, period: PeriodId) -> Option<usize> {
+        self.limit_of(period).map(|limit| limit.points)
+    }
+
+    fn limit_of(&self, period: PeriodId) -> Option<&Limit> {
+        self.limit.as_ref().filter(|limit| limit.periods.contains(&period))
     }
 
     /// The requests a second that all introduction points may pass on, if they have lately had to
     /// refuse more.
     pub(super) fn pressed_total(&self, now: Instant) -> Option<u32> {
         let limit = self.limit.as_ref().filter(|limit| now < limit.last_pressed + LIMITING)?;
-        Some(limit.per_point.saturating_mul(limit.points as u32))
+        Some(limit.total())
     }
 
     /// When [`Self::review`] next has something to do.
@@ -153,16 +175,22 @@ impl RateLimiter {
             return;
         }
         self.votes.extend(voters);
-        self.overflows.clear();
+        let mut periods: HashSet<_> =
+            self.overflows.drain().map(|(point, _)| point.period).collect();
+        let shares = periods.len() as u32;
+        let earlier = self.limit.take();
+        periods.extend(earlier.iter().flat_map(|limit| &limit.periods));
 
         let total = (SHARE * speed) as u32;
         let most = (*points.end()).min(MOST_POINTS);
         let points = ((total / LEAST_LIMIT) as usize).min(most).max(*points.start());
-        let lowered = self.limit().map_or(u32::MAX, |limit| (SHARE * f64::from(limit)) as u32);
+        let lowered = earlier.map_or(u32::MAX, |limit| (SHARE * f64::from(limit.per_point)) as u32);
         let per_point = (total / points.max(1) as u32).min(lowered).max(LEAST_LIMIT);
         self.limit = Some(Limit {
             per_point,
             points,
+            periods,
+            shares,
             safe: per_point,
             is_on_trial: false,
             measured: None,
@@ -191,12 +219,20 @@ impl RateLimiter {
         };
         let elapsed = now - std::mem::replace(&mut limit.reviewed, now);
         let Some(measured) = limit.measured.replace(HashMap::new()) else { return };
-        let full = PRESSED * f64::from(limit.per_point) * elapsed.as_secs_f64();
+        let full = PRESSED * f64::from(limit.split_per_point()) * elapsed.as_secs_f64();
         let is_pressed = measured.values().any(|&count| f64::from(count) >= full);
         let was_on_trial = std::mem::take(&mut limit.is_on_trial);
-        if is_pressed {
+        let flooded = limit.flooded_periods(&measured, elapsed);
+        let shares = flooded.len().max(1) as u32;
+        limit.periods.extend(flooded);
+        if shares > limit.shares {
             limit.last_pressed = now;
-            if limit.raise_at <= now {
+            limit.split(shares, now);
+        } else if is_pressed {
+            limit.last_pressed = now;
+            if limit.raise_at <= now && shares < limit.shares {
+                limit.split(shares, now);
+            } else if limit.raise_at <= now {
                 limit.change(RAISE);
                 limit.is_on_trial = true;
             }
@@ -212,6 +248,36 @@ impl RateLimiter {
 }
 
 impl Limit {
+    fn total(&self) -> u32 {
+        self.per_point.saturating_mul(self.points as u32)
+    }
+
+    fn split_per_point(&self) -> u32 {
+        self.per_point / self.shares
+    }
+
+    fn flooded_periods(
+        &self,
+        measured: &HashMap<PointId, u32>,
+        elapsed: Duration,
+    ) -> Vec<PeriodId> {
+        let mut requests = HashMap::<PeriodId, f64>::new();
+        for (point, &count) in measured {
+            *requests.entry(point.period).or_default() += f64::from(count);
+        }
+        let least = FLOODED * f64::from(self.total()) * elapsed.as_secs_f64();
+        requests.retain(|_, count| *count >= least);
+        requests.into_keys().collect()
+    }
+
+    /// Splits the total anew. The pause keeps a flood that comes and goes from choosing how often
+    /// the introduction points are told another limit.
+    fn split(&mut self, shares: u32, now: Instant) {
+        self.shares = shares;
+        self.measured = None;
+        self.raise_at = now + self.hold;
+    }
+
     fn change(&mut self, factor: f64) {
         self.per_point = ((f64::from(self.per_point) * factor) as u32).max(self.safe);
         self.measured = None;
@@ -221,6 +287,13 @@ impl Limit {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    const CURRENT: PeriodId = 0;
+    const OTHER: PeriodId = 1;
+
+    fn id(period: PeriodId, point: u8) -> PointId {
+        PointId { period, auth_key: [point; 32] }
+    }
 
     /// Introduction points under an even flood, behind a link that drains only so many requests a
     /// second.
@@ -237,14 +310,28 @@ mod tests {
         /// Returns the seconds in which the introduction points passed on more than the link
         /// drains.
         fn run(&mut self, seconds: u32, flood: u32, link: u32) -> u32 {
+            self.run_both(seconds, [flood, 0], link)
+        }
+
+        /// The same, with the requests a second that each period gets.
+        fn run_both(&mut self, seconds: u32, floods: [u32; 2], link: u32) -> u32 {
             let mut congested = 0;
             for _ in 0..seconds {
-                let points = self.rate_limiter.points().unwrap_or(3) as u32;
-                let passed = (flood / points).min(self.rate_limiter.limit().unwrap_or(u32::MAX));
-                congested += u32::from(passed * points > link);
-                for point in 0..points {
-                    let count = passed.min(link / points);
-                    self.rate_limiter.note_requests(&[point as u8; 32], count, self.now);
+                let mut passed = Vec::new();
+                for (period, flood) in [CURRENT, OTHER].into_iter().zip(floods) {
+                    let points = self.rate_limiter.points(period).unwrap_or(3) as u32;
+                    let limit = self.rate_limiter.limit(period).unwrap_or(u32::MAX);
+                    let each = limit.min(flood / points);
+                    passed.extend((0..points).map(|point| (id(period, point as u8), each)));
+                }
+                let total: u32 = passed.iter().map(|(_, count)| count).sum();
+                congested += u32::from(total > link);
+                for (point, count) in passed {
+                    self.rate_limiter.note_requests(
+                        &point,
+                        count * link / total.max(link),
+                        self.now,
+                    );
                 }
                 self.now += Duration::from_secs(1);
                 self.rate_limiter.review(self.now);
@@ -252,8 +339,23 @@ mod tests {
             congested
         }
 
+        /// Floods a link of 1,200 requests a second until a point of each period has overflowed
+        /// twice.
+        fn overflow_both(&mut self, floods: [u32; 2]) {
+            for _ in 0..2 {
+                self.run_both(5, floods, 1200);
+                for period in [CURRENT, OTHER] {
+                    self.rate_limiter.note_overflow(id(period, 0), 3..=20, self.now);
+                }
+            }
+        }
+
+        fn limits(&self) -> [Option<u32>; 2] {
+            [CURRENT, OTHER].map(|period| self.rate_limiter.limit(period))
+        }
+
         fn overflow(&mut self, point: u8) {
-            self.rate_limiter.note_overflow([point; 32], 3..=20, self.now);
+            self.rate_limiter.note_overflow(id(CURRENT, point), 3..=20, self.now);
         }
 
         fn overflow_twice(&mut self, points: &[u8], flood: u32, link: u32) {
@@ -269,18 +371,21 @@ mod tests {
         let mut scene = Scene::new();
         scene.run(10, 5000, 100_000);
         (0..3).for_each(|point| scene.overflow(point));
-        assert_eq!(scene.rate_limiter.limit(), None);
+        assert_eq!(scene.rate_limiter.limit(CURRENT), None);
 
         let mut scene = Scene::new();
         scene.overflow_twice(&[0, 1], 60, 100_000);
-        assert_eq!(scene.rate_limiter.limit(), None);
+        assert_eq!(scene.rate_limiter.limit(CURRENT), None);
     }
 
     #[test]
     fn a_narrow_link_gets_a_limit_that_it_drains_and_more_points_until_the_flood_is_long_over() {
         let mut scene = Scene::new();
         scene.overflow_twice(&[0, 1], 2400, 1200);
-        assert_eq!((scene.rate_limiter.limit(), scene.rate_limiter.points()), (Some(70), Some(12)));
+        assert_eq!(
+            (scene.rate_limiter.limit(CURRENT), scene.rate_limiter.points(CURRENT)),
+            (Some(70), Some(12))
+        );
         assert_eq!(scene.rate_limiter.pressed_total(scene.now), Some(840));
 
         let congested = scene.run(1000, 2400, 1200);
@@ -289,25 +394,57 @@ mod tests {
 
         scene.run(60, 30, 1200);
         assert_eq!(
-            (scene.rate_limiter.pressed_total(scene.now), scene.rate_limiter.points()),
+            (scene.rate_limiter.pressed_total(scene.now), scene.rate_limiter.points(CURRENT)),
             (None, Some(12))
         );
         scene.run(600, 30, 1200);
-        assert_eq!(scene.rate_limiter.limit(), None);
+        assert_eq!(scene.rate_limiter.limit(CURRENT), None);
+    }
+
+    #[test]
+    fn floods_at_both_periods_split_one_total() {
+        let mut scene = Scene::new();
+        scene.overflow_both([2400, 2400]);
+        assert_eq!(scene.limits(), [Some(35), Some(35)]);
+        assert_eq!(scene.rate_limiter.pressed_total(scene.now), Some(840));
+        let congested = scene.run_both(1000, [2400, 2400], 1200);
+        assert!(congested <= 1000 / 15, "{congested} seconds");
+    }
+
+    #[test]
+    fn a_flood_at_the_other_period_does_not_make_the_link_seem_narrow_to_visitors() {
+        let mut scene = Scene::new();
+        scene.overflow_both([150, 2250]);
+        assert_eq!(scene.limits(), [Some(35), Some(35)]);
+        scene.run_both(36, [150, 2250], 1200);
+        assert_eq!(scene.limits(), [Some(70), Some(70)]);
+    }
+
+    #[test]
+    fn a_quiet_period_has_no_limit_until_the_flood_spreads_to_it() {
+        let mut scene = Scene::new();
+        scene.overflow_twice(&[0, 1], 2400, 1200);
+        scene.run_both(12, [2400, 30], 1200);
+        assert_eq!(scene.limits(), [Some(70), None]);
+        assert_eq!(scene.run_both(20, [2400, 2400], 1200), 3);
+        assert_eq!(scene.limits(), [Some(35), Some(35)]);
     }
 
     #[test]
     fn a_very_narrow_link_gets_fewer_points() {
         let mut scene = Scene::new();
         scene.overflow_twice(&[0, 1], 1000, 240);
-        assert_eq!((scene.rate_limiter.limit(), scene.rate_limiter.points()), (Some(28), Some(6)));
+        assert_eq!(
+            (scene.rate_limiter.limit(CURRENT), scene.rate_limiter.points(CURRENT)),
+            (Some(28), Some(6))
+        );
     }
 
     #[test]
     fn one_point_cannot_set_a_limit_however_often_it_fakes_an_overflow() {
         let mut scene = Scene::new();
         (0..20).for_each(|_| scene.overflow_twice(&[0], 3000, 100_000));
-        assert_eq!(scene.rate_limiter.limit(), None);
+        assert_eq!(scene.rate_limiter.limit(CURRENT), None);
     }
 
     #[test]
@@ -327,7 +464,7 @@ mod tests {
     fn two_hostile_points_that_fake_overflows_cannot_keep_the_limit_low_in_a_steady_flood() {
         let mut scene = Scene::new();
         scene.overflow_twice(&[0, 1], 120, 100_000);
-        assert_eq!(scene.rate_limiter.limit(), Some(28));
+        assert_eq!(scene.rate_limiter.limit(CURRENT), Some(28));
         for _ in 0..15 {
             scene.overflow_twice(&[0, 1], 3000, 100_000);
         }

@@ -18,7 +18,7 @@ use tor_llcrypto::d::Sha3_256;
 
 use super::IntroPointList;
 use super::establish::{Change, Establisher, Report};
-use super::rate_limit::RateLimiter;
+use super::rate_limit::{PointId, RateLimiter};
 use crate::admission::IntroPoint;
 use crate::replay::point_file::{self, IntroPointParams, PointFile, Restored};
 use crate::running::Running;
@@ -91,10 +91,9 @@ pub(super) struct IntroPointSet<'a> {
     all: Vec<Member>,
     pub(super) tasks: JoinSet<()>,
     reports: mpsc::Sender<Report>,
+    /// The sets of all periods share it.
     rate_limiter: Arc<Mutex<RateLimiter>>,
     link_limit: watch::Sender<Option<u32>>,
-    /// The requests a second that its points pass on together, while they have to refuse more.
-    pub(super) pressed_total: Option<u32>,
     /// When introduction points may next be replaced for being outbid.
     next_replacement: Instant,
     /// The effort that was suggested at the last review.
@@ -127,6 +126,7 @@ impl<'a> IntroPointSet<'a> {
         view: Arc<View>,
         period: TimePeriod,
         reports: mpsc::Sender<Report>,
+        rate_limiter: Arc<Mutex<RateLimiter>>,
     ) -> Self {
         let setup = service.setup();
         let directory = setup.config.directory.as_deref().and_then(point_file::directory);
@@ -139,9 +139,8 @@ impl<'a> IntroPointSet<'a> {
             all: Vec::new(),
             tasks: JoinSet::new(),
             reports,
-            rate_limiter: Arc::new(RateLimiter::new().into()),
+            rate_limiter,
             link_limit: watch::Sender::new(None),
-            pressed_total: None,
             next_replacement: Instant::now(),
             suggested: 0,
         }
@@ -206,7 +205,8 @@ impl<'a> IntroPointSet<'a> {
         drop(heard);
         if matches!(change, Change::Overflowed) {
             let points = self.possible_points();
-            lock(&self.rate_limiter).note_overflow(auth_key, points, tearless_host::now());
+            let point = PointId { period: self.period.interval_num(), auth_key };
+            lock(&self.rate_limiter).note_overflow(point, points, tearless_host::now());
         }
         let is_its = |member: &&mut Member| {
             member.entry.auth_key == auth_key && !matches!(member.stage, Stage::Refusing { .. })
@@ -262,7 +262,7 @@ impl<'a> IntroPointSet<'a> {
     /// Retires the introduction points that are outdated or too many, and closes those that nobody
     /// should use. Returns when there will be more to do.
     pub(super) fn review(&mut self) -> Option<Instant> {
-        let next_review = self.review_rate_limit();
+        self.pass_on_rate_limit();
         let next_step = self.replace_outbid();
         let offer = self.offer();
         let purpose = self.purpose();
@@ -292,7 +292,7 @@ impl<'a> IntroPointSet<'a> {
             surplus -= usize::from(goes);
             goes
         });
-        next_review.into_iter().chain(next_step).min()
+        next_step
     }
 
     fn listed_and_up(&self) -> usize {
@@ -366,6 +366,7 @@ impl<'a> IntroPointSet<'a> {
             reports: self.reports.clone(),
             membership: membership.subscribe(),
             is_known,
+            period: self.period,
             rate_limiter: self.rate_limiter.clone(),
             link_limit: self.link_limit.subscribe(),
             closes: None,

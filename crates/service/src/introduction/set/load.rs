@@ -33,7 +33,8 @@ impl IntroPointSet<'_> {
     /// How many introduction points there should be.
     pub(in crate::introduction) fn wanted(&self) -> usize {
         let possible = self.possible_points();
-        lock(&self.rate_limiter).points().unwrap_or(0).clamp(*possible.start(), *possible.end())
+        let for_limit = lock(&self.rate_limiter).points(self.period.interval_num());
+        for_limit.unwrap_or(0).clamp(*possible.start(), *possible.end())
     }
 
     /// From the configured number to as many as fit in the descriptor beside the authorised
@@ -55,25 +56,10 @@ impl IntroPointSet<'_> {
         self.all.iter().filter(is_outbid).filter(|member| member.is_up()).count().min(self.wanted())
     }
 
-    /// Tells the introduction points, the status and the log what the link can drain. Returns when
-    /// to look again.
-    pub(super) fn review_rate_limit(&mut self) -> Option<Instant> {
-        let rate_limiter = &mut *lock(&self.rate_limiter);
-        let now = tearless_host::now();
-        rate_limiter.review(now);
-        let limit = rate_limiter.limit();
+    /// Tells the introduction points what the link can drain from each.
+    pub(super) fn pass_on_rate_limit(&self) {
+        let limit = lock(&self.rate_limiter).limit(self.period.interval_num());
         self.link_limit.send_if_modified(|known| std::mem::replace(known, limit) != limit);
-
-        let total = rate_limiter.pressed_total(now);
-        let before = std::mem::replace(&mut self.pressed_total, total);
-        if let (None, Some(total)) = (before, total) {
-            tracing::info!(
-                "{} gets more requests than its link can carry. Its introduction points now pass on \
-                 about {total} a second, and refuse the rest. Only a faster link would serve more.",
-                self.service
-            );
-        }
-        rate_limiter.next_review().map(Instant::from_std)
     }
 
     /// Takes the introduction points of descriptors whose effort is not enough through their last
