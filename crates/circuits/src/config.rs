@@ -45,6 +45,8 @@ pub struct Config {
     pub padding: PaddingLevel,
     /// Whether a client's introduction and rendezvous circuits are padded.
     pub circuit_padding: bool,
+    /// Whether spare exit circuits include conflux legs. With `None` the consensus decides.
+    pub conflux: Option<bool>,
     /// How much of the post-quantum upgrade is asked of hops, clients and services.
     pub post_quantum: PostQuantum,
     /// Whether hops to relays that offer it are upgraded too. With `None` they are if an
@@ -79,6 +81,7 @@ impl Config {
             full_vanguards: false,
             padding: PaddingLevel::default(),
             circuit_padding: true,
+            conflux: None,
             post_quantum: PostQuantum::default(),
             post_quantum_relays: None,
             build_timeout: Duration::from_secs(60),

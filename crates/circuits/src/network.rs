@@ -59,6 +59,7 @@ struct Inner {
     onion_spares: Pool,
     exit_spares: Pool,
     conflux_spares: Pool,
+    idle_launches: pool::IdleLaunches,
     entry: entry::Entry,
     refusals: Mutex<link_state::Refusals>,
     /// Changes whenever a circuit finds a guard that refuses or is paced.
@@ -109,6 +110,7 @@ impl Network {
             onion_spares: Pool::new(pool::Kind::Onion),
             exit_spares: Pool::new(pool::Kind::Exit),
             conflux_spares: Pool::new(pool::Kind::Conflux),
+            idle_launches: pool::IdleLaunches::default(),
             entry: Default::default(),
             refusals: Mutex::default(),
             link_trouble: watch::Sender::new(()),

@@ -54,6 +54,9 @@ pub struct Config {
     pub padding: PaddingLevel,
     /// Whether a client's introduction and rendezvous circuits are padded.
     pub circuit_padding: bool,
+    /// Whether spare exit circuits include conflux legs. With `None` the consensus decides, as it
+    /// does for tor. A guard can see any other choice.
+    pub conflux: Option<bool>,
     /// What is asked of clients, services and relays.
     pub post_quantum: PostQuantum,
     /// Whether hops to relays that offer the upgrade take it. With `None` they do only on a network
@@ -136,6 +139,7 @@ impl Config {
             full_vanguards: network.full_vanguards,
             padding: network.padding,
             circuit_padding: network.circuit_padding,
+            conflux: network.conflux,
             post_quantum: network.post_quantum,
             post_quantum_relays: network.post_quantum_relays,
             build_timeout: network.build_timeout,
@@ -173,6 +177,7 @@ impl Config {
         network.full_vanguards = self.full_vanguards;
         network.padding = self.padding;
         network.circuit_padding = self.circuit_padding;
+        network.conflux = self.conflux;
         network.post_quantum = self.post_quantum;
         network.post_quantum_relays = self.post_quantum_relays;
         network.build_timeout = self.build_timeout;
@@ -232,6 +237,7 @@ impl Config {
             full_vanguards,
             padding,
             circuit_padding,
+            conflux,
             post_quantum,
             post_quantum_relays,
             build_timeout,

@@ -49,6 +49,7 @@ impl Config {
         };
         tor.full_vanguards = options.full_vanguards;
         tor.circuit_padding = options.circuit_padding && !options.reduced_circuit_padding;
+        tor.conflux = options.conflux;
         tor.post_quantum = options.post_quantum;
         tor.post_quantum_relays = options.post_quantum_relays;
         tor.build_timeout = options.circuit_build_timeout.unwrap_or(tor.build_timeout);

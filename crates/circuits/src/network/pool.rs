@@ -26,6 +26,26 @@ use demand::{Demand, HALF_LIFE, MOST};
 /// What the exit of a spare allows. It is the port that tor expects to need.
 pub(crate) const SPARE_EXIT: ExitNeed = ExitNeed::Ipv4(443);
 
+/// tor launches one spare in this time, apart from its conflux legs.
+const BETWEEN_IDLE_LAUNCHES: Duration = Duration::from_secs(1);
+
+/// Spaces out the spares of all pools that nobody has lately asked for. It holds the time from
+/// which the next may be launched.
+#[derive(Default)]
+pub(crate) struct IdleLaunches(Mutex<Option<Instant>>);
+
+impl IdleLaunches {
+    /// Takes the turn to launch a spare, or says when the next turn comes.
+    fn claim(&self, now: Instant) -> Result<(), Instant> {
+        let mut next_turn = lock(&self.0);
+        if let Some(later) = next_turn.filter(|&at| now < at) {
+            return Err(later);
+        }
+        *next_turn = Some(now + BETWEEN_IDLE_LAUNCHES);
+        Ok(())
+    }
+}
+
 pub(crate) struct Pool {
     kind: Kind,
     state: Mutex<State>,
@@ -187,6 +207,8 @@ impl Pool {
 
     /// Builds spares as they are taken, close or age. Never returns.
     pub(crate) async fn keep_filled(&self, network: &Network) {
+        // Spares that waited for the directory would all be launched as it arrives.
+        network.directory().view().await;
         // Whoever destroys our spares must not be able to make us draw paths without end.
         let new_backoff = || Backoff::new(Duration::from_millis(50), Duration::from_secs(30));
         let mut backoff = new_backoff();
@@ -209,7 +231,13 @@ impl Pool {
                 state.spares.drain(..surplus);
                 (size, slots.len().max(size) > state.demand.idle_size(now))
             };
+            let is_paced = lock(&self.state).demand.is_paced(now);
+            let mut next_turn = None;
             while resume <= now && slots.len() < size {
+                if is_paced && let Err(later) = network.0.idle_launches.claim(now) {
+                    next_turn = Some(later);
+                    break;
+                }
                 slots.push(async {
                     match Box::pin(self.build(network)).await {
                         Ok(spare) => self.hold(network, spare).await,
@@ -226,6 +254,7 @@ impl Pool {
                 }
                 () = self.changed.notified() => {}
                 () = sleep_until(resume), if now < resume => {}
+                () = sleep_until(next_turn.unwrap_or(now)), if next_turn.is_some() => {}
                 () = sleep(HALF_LIFE), if has_grown => {}
             }
         }

@@ -83,7 +83,8 @@ impl Network {
         self.0.conflux_spares.expect_demand();
         let follow_consensus = async {
             loop {
-                self.0.conflux_spares.set_usual_size(prebuilt_conflux_sets(&view));
+                let sets = prebuilt_conflux_sets(&view, self.0.config.conflux);
+                self.0.conflux_spares.set_usual_size(sets);
                 view = self.directory().view_after(&view).await;
             }
         };
@@ -161,9 +162,9 @@ impl Network {
     }
 }
 
-/// How many conflux sets tor would keep ready on this network.
-fn prebuilt_conflux_sets(view: &View) -> usize {
-    let is_enabled = view.params().get("cfx_enabled", 1, 0..=1) == 1;
+/// How many conflux sets tor would keep ready on this network, with `ConfluxEnabled` as `configured`.
+fn prebuilt_conflux_sets(view: &View, configured: Option<bool>) -> usize {
+    let is_enabled = configured.unwrap_or_else(|| view.params().get("cfx_enabled", 1, 0..=1) == 1);
     if !is_enabled || !view.relays().any(|relay| relay.capabilities.conflux) {
         return 0;
     }

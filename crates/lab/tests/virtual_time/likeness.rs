@@ -8,14 +8,14 @@ use digest::Digest;
 use tearless_channel::Role;
 use tearless_channel::events::{CircuitStatus, EventKind};
 use tearless_circuits::{Config, PostQuantum};
-use tearless_dir::Authorities;
+use tearless_dir::{Authorities, Purpose};
 use tearless_lab::embedded::HostLink;
 use tearless_proto::handshake::Protection;
 use tokio::time::{sleep, timeout};
 use tor_llcrypto::d::Sha3_256;
 
 use crate::machine::{Machine, seen};
-use crate::shortcuts::{built, fetch};
+use crate::shortcuts::{built, fetch, spares};
 use crate::world::{ECHO, HOUR, TYPICAL, UNPADDED, Visitor, World, round_trip};
 
 const SECOND: Duration = Duration::from_secs(1);
@@ -153,6 +153,44 @@ async fn a_start_closes_no_circuit_and_leaves_the_slowest_introduction_circuits_
     // A point whose answer is late stays open beside the one that takes its place.
     let points = introduction_circuits(&machine).len();
     assert!(points >= 6 && !unused.is_empty() && points + unused.len() == 10, "{points}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_idle_client_launches_one_spare_a_second() {
+    let mut world = World::typical(8, &[]).await;
+    let mut config = world.new_host(TYPICAL);
+    config.tuning.learned_timeouts = false;
+    let visitor = Visitor::start(config, Default::default());
+    visitor.network.directory().view().await;
+    sleep(SECOND * 9 / 10).await;
+    // The first may still be waiting for its link.
+    assert!(open_circuits(&visitor, Role::Spare) <= 1);
+    sleep(SECOND).await;
+    assert_eq!(open_circuits(&visitor, Role::Spare), 2);
+    sleep(SECOND).await;
+    assert_eq!(open_circuits(&visitor, Role::Spare), 3);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_new_service_keeps_two_spares_and_replaces_one_that_a_visitor_takes() {
+    let mut world = World::typical(10, &[]).await;
+    let machine = start_without_hedging(&mut world).await;
+    sleep(30 * SECOND).await;
+    let before = spares(&machine.network);
+    let taken = machine.network.circuit_for(Role::ServiceRendezvous, Purpose::Rendezvous).await;
+    assert!(before.len() == 2 && before.contains(&taken.unwrap()));
+    sleep(5 * SECOND).await;
+    assert_eq!(spares(&machine.network).len(), 2);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_service_that_wants_no_introduction_point_builds_no_circuit_to_one() {
+    let mut world = World::typical(8, &[]).await;
+    let machine = Machine::start(&mut world, |config| config.introduction_points = 0).await;
+    let mut events = machine.network.events().subscribe();
+    sleep(30 * SECOND).await;
+    let roles: Vec<_> = seen(&mut events, built).iter().map(|circuit| circuit.role).collect();
+    assert!(roles.contains(&Role::Spare) && !roles.contains(&Role::ServiceIntroduction));
 }
 
 #[tokio::test(start_paused = true)]

@@ -127,7 +127,7 @@ pub fn spares(network: &Network) -> Vec<Circuit> {
         .collect()
 }
 
-/// The counts are those of tor 0.4.9.11, but for a service's three spares in its first hour. This network has no exits, so it gets no exit circuits.
+/// The counts are those of tor 0.4.9.11. This network has no exits, so it gets no exit circuits.
 #[tokio::test(start_paused = true)]
 async fn an_idle_client_or_service_keeps_as_many_circuits_as_tor() {
     const MINUTE: Duration = Duration::from_secs(60);
@@ -148,13 +148,14 @@ async fn an_idle_client_or_service_keeps_as_many_circuits_as_tor() {
         samples.sort_unstable();
         samples[7]
     };
-    assert_eq!(counts().await, [3, 6 + 4 + 3]);
+    assert_eq!(counts().await, [3, 6 + 4 + 2]);
 
     let meet = |_| machine.network.circuit_for(Role::ServiceRendezvous, Purpose::Rendezvous);
     drop(join_all((0..32).map(meet)).await);
     sleep(20 * SECOND).await;
     assert_eq!(spares(&machine.network).len(), 32);
     sleep(5 * MINUTE).await;
+    // As in tor, a third spare that is already there is not closed.
     assert_eq!(counts().await, [3, 6 + 4 + 3]);
 
     sleep(58 * MINUTE).await;

@@ -186,6 +186,9 @@ table! {
             FullVanguards: Flag = "0" => full_vanguards, needs_restart();
             /// Builds no spare circuits.
             __DisablePredictedCircuits: Flag = "0" => disable_predicted_circuits, needs_restart();
+            /// Keeps [conflux legs](../spec/tor-protocol.md#paths) among the spare exit circuits.
+            /// `auto` follows the consensus. A guard can see any other choice.
+            ConfluxEnabled: AutoFlag = "auto" => conflux, needs_restart();
             /// A client tries two introduction points at once, so two relays see each visit.
             ParallelIntroductions: Flag = "0" => parallel_introductions, needs_restart();
             /// The memory for stream data and a relay's cells. It also bounds the number of visitors'

@@ -279,8 +279,7 @@ const GROUPS: &[(Support, &[Alike])] = &[
         of(Flag, "__AlwaysCongestionControl AllowNonRFC953Hostnames"),
         of(AutoFlag, "ExtendByEd25519ID UseGuardFraction"),
     ]),
-    (Ignored("conflux legs follow the consensus, and a stream uses only one"), &[
-        of(AutoFlag, "ConfluxEnabled").default("0"),
+    (Ignored("a stream stays on one conflux leg, so there is no traffic to schedule"), &[
         of(Text, "ConfluxClientUX"),
     ]),
     (Ignored("the daemon schedules its own cells, and manages its own sockets and ciphers"), &[

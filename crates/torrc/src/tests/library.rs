@@ -39,7 +39,7 @@ fn an_empty_torrc_gives_the_librarys_defaults() {
         learn_build_timeout predicted_circuits parallel_introductions bandwidth directory_cache
         single_onion threads offline avoid_disk_writes connect_timeout max_circuit_dirtiness
         reject_internal_addresses reject_internal_answers safe_socks test_socks pass_spending
-        pass_storage pass_batch
+        pass_storage pass_batch conflux
     );
     assert_eq!(ours.path_rules.allow_shared_subnets, library.path_rules.allow_shared_subnets);
     assert_eq!(ours.path_rules.long_lived_ports, library.path_rules.long_lived_ports);
@@ -87,6 +87,12 @@ fn a_private_network_keeps_nothing_of_the_public_one() {
     let authorities = tor(AUTHORITY).authorities;
     assert_eq!(authorities.signers, [[0xaa; 20]]);
     assert_eq!((authorities.servers.len(), authorities.fallbacks.len()), (1, 0));
+}
+
+#[test]
+fn conflux_follows_its_option() {
+    let settings = ["", "ConfluxEnabled 0", "ConfluxEnabled 1"];
+    assert_eq!(settings.map(|torrc| tor(torrc).conflux), [None, Some(false), Some(true)]);
 }
 
 #[test]

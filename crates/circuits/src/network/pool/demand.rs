@@ -12,6 +12,9 @@ use tokio::time::Instant;
 /// As in tor. It is also what a first visit takes: the directory, the rendezvous and the
 /// introduction.
 const FOR_ONIONS: usize = 3;
+/// tor counts the introduction circuits that a service's start leaves unused as spares. So until
+/// those close it has no more than this many that it can use.
+const FOR_NEW_SERVICES: usize = 2;
 /// The largest size of a pool.
 pub(super) const MOST: usize = 32;
 /// Circuits that are asked for within this time cannot count on each other's replacements.
@@ -44,6 +47,8 @@ pub(super) struct Demand {
     wanted_until: Option<Instant>,
     /// Spares are always wanted while a service is hosted.
     services: usize,
+    /// When the introduction circuits that the latest service's start leaves unused will close.
+    service_is_new_until: Option<Instant>,
 }
 
 /// The largest recent burst.
@@ -69,6 +74,7 @@ impl Demand {
             interest: Duration::ZERO,
             wanted_until: None,
             services: 0,
+            service_is_new_until: None,
         }
     }
 
@@ -99,6 +105,7 @@ impl Demand {
         self.expect(now);
         if has_started {
             self.services += 1;
+            self.service_is_new_until = Some(now + self.interest);
         } else {
             self.services -= 1;
         }
@@ -126,7 +133,18 @@ impl Demand {
 
     /// The size that it would have without any burst.
     pub(super) fn idle_size(&self, now: Instant) -> usize {
-        if self.is_wanted(now) { self.usual_size } else { 0 }
+        let has_new_service = self.is_hosting() && Some(now) < self.service_is_new_until;
+        match self.kind {
+            _ if !self.is_wanted(now) => 0,
+            Kind::Onion if has_new_service => FOR_NEW_SERVICES,
+            _ => self.usual_size,
+        }
+    }
+
+    /// Whether spares are launched one at a time, as tor's are. For a minute or so after a request
+    /// for an onion circuit they are not, since more requests are likely.
+    pub(super) fn is_paced(&self, now: Instant) -> bool {
+        self.kind != Kind::Conflux && self.peak(now) == 0
     }
 
     pub(super) fn size(&self, now: Instant) -> usize {

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use tearless_lab::{Endpoint, Server, web};
 
-use super::trace::{CONFLUX_LEG, Handshake, Kind, Trace};
+use super::trace::{CONFLUX_LEG, Handshake, Kind, THREE_HOPS, Trace};
 use super::watched::{FIXED_TIMEOUTS, PAGE, Watched};
 use super::{ROUND, holds_within, repeat_until, tap};
 use crate::harness::Implementation::{self, Ours, Stock};
@@ -93,6 +93,21 @@ fn with_predicted_circuits_disabled_the_guards_see_only_those_that_are_needed() 
         // Spares would have been launched before the bootstrap ended.
         client.get("127.0.0.1", port).is_some() && client.traces().len() == 2
     });
+}
+
+#[test]
+fn with_conflux_disabled_both_clients_keep_four_spares_and_no_legs() {
+    let scene = tap::scene();
+    for program in [Stock, Ours] {
+        repeat_until(&format!("{program:?} keep four circuits"), || {
+            let client = Watched::start(&scene, program, &[FIXED_TIMEOUTS, "ConfluxEnabled 0"]);
+            // Legs would have been launched before the last spare.
+            let has_spares = holds_within(ROUND, || client.open(THREE_HOPS).len() == 4);
+            let traces = client.traces();
+            assert!(traces.iter().all(|trace| trace.outbound().len() <= 2), "{traces:?}");
+            has_spares && traces.iter().filter(|trace| trace.is_open).count() == 4
+        });
+    }
 }
 
 fn show_every_kind_of_circuit(scene: &Scene, visitor: &mut Side, host: &Side) {
