@@ -14,7 +14,7 @@ use tearless_lab::{Daemon, Endpoint, Server, Socks};
 
 pub use observer::{Observer, build_despite_overload};
 pub use pair::{Pair, Stream};
-pub use scene::{Implementation, Scene, TEARLESS, fetch, host};
+pub use scene::{Implementation, Scene, TEARLESS, fetch, host, stock_tor};
 
 /// How long anything may take. Every test runs at once, on what may be two cores.
 pub const PATIENCE: Duration = Duration::from_secs(150);

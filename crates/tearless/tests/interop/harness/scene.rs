@@ -29,7 +29,7 @@ impl Implementation {
     }
 }
 
-fn stock_tor() -> &'static StockTor {
+pub fn stock_tor() -> &'static StockTor {
     static TOR: OnceLock<StockTor> = OnceLock::new();
     TOR.get_or_init(|| StockTor::find().unwrap())
 }

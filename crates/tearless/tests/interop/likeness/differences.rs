@@ -3,6 +3,9 @@
 //! These tests count circuits exactly and go by the clock, so they need an idle machine:
 //! `cargo xtask test likeness::differences -- --ignored`.
 
+mod load;
+mod stale;
+
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -27,7 +30,7 @@ fn published(scene: &Scene, program: Implementation, site: &Endpoint) -> (Watche
 
 #[test]
 #[ignore = "it needs an idle machine"]
-fn a_service_has_three_spares_more_and_after_a_restart_two_more_points() {
+fn a_service_has_up_to_two_spares_more_and_after_a_restart_two_more_points() {
     let site = web::serve(Endpoint::Tcp(0), PAGE).unwrap();
     let [tors, ours] = observe_both(|program| {
         let scene = tap::scene();
@@ -42,7 +45,7 @@ fn a_service_has_three_spares_more_and_after_a_restart_two_more_points() {
     });
     // One of the spares is for an exit. tor keeps any other that its uploads have not taken.
     assert!(matches!(tors, [[6, 4, 6, 1..=3], [6, 4, 6, 1..=3]]), "{tors:?}");
-    assert_eq!(ours, [[6, 4, 6, 4], [8, 0, 6, 4]]);
+    assert_eq!(ours, [[6, 4, 6, 3], [8, 0, 6, 3]]);
 }
 
 #[test]

@@ -52,15 +52,17 @@ pub fn tls_context() -> io::Result<SslContext> {
     Ok(context.build())
 }
 
-/// The network that can be tapped: stock relays, under the public network's rules.
+/// A network that can be tapped: stock relays, under the public network's rules.
+pub fn plan() -> NetworkConfig {
+    // Without a delay, answers would come between cells that are sent together.
+    let delay = Duration::from_millis(10);
+    NetworkConfig { public_rules: true, delay, relays: 6, ..NetworkConfig::default() }
+}
+
+/// A scene on the one such network that the tests share.
 pub fn scene() -> Scene {
-    static NETWORK: LazyLock<Arc<tearless_lab::PrivateNetwork>> = LazyLock::new(|| {
-        // Without a delay, answers would come between cells that are sent together.
-        let delay = Duration::from_millis(10);
-        let plan =
-            NetworkConfig { public_rules: true, delay, relays: 6, ..NetworkConfig::default() };
-        Scene::private(&plan).network.clone()
-    });
+    static NETWORK: LazyLock<Arc<tearless_lab::PrivateNetwork>> =
+        LazyLock::new(|| Scene::private(&plan()).network.clone());
     Scene::on_network(NETWORK.clone())
 }
 

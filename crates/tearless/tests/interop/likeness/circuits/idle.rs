@@ -36,7 +36,8 @@ pub(super) fn compare_clients(scene: &Scene, sides: [&mut Side; 2]) {
 }
 
 /// A service starts only once here, so these bounds allow for failed circuits and late answers.
-/// `differences::a_service_has_three_spares_more_and_after_a_restart_two_more_points` is exact.
+/// `differences::a_service_has_up_to_two_spares_more_and_after_a_restart_two_more_points` is
+/// exact.
 pub(super) fn compare_services(stock: &Watched, ours: &Watched) {
     for service in [stock, ours] {
         repeat_until(&format!("{} publish, with six introduction points", service.name), || {
