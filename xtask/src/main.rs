@@ -11,8 +11,9 @@ mod tools;
 mod without_lab;
 
 use std::env;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
+use std::sync::LazyLock;
 
 use anyhow::{Context, Result, ensure};
 
@@ -29,7 +30,10 @@ usage: cargo xtask test                          run the quick tests, fetching s
        cargo xtask stock-tor                     only fetch stock tor, and print its path
        cargo xtask without-lab                   check that a build without the lab has none of it";
 
+static OWN_PATH: LazyLock<Option<PathBuf>> = LazyLock::new(|| env::current_exe().ok());
+
 fn main() -> ExitCode {
+    LazyLock::force(&OWN_PATH);
     let arguments: Vec<String> = env::args().skip(1).collect();
     let outcome = match arguments.split_first().map(|(task, rest)| (task.as_str(), rest)) {
         Some(("test", rest)) => tests::run(rest),
@@ -64,7 +68,7 @@ fn bench(arguments: &[String]) -> Result<()> {
     // These run a network, with stock tor and the `tearless` that is built beside it.
     let tor = tools::tor()?;
     run(cargo(None).arg("build").args(packages).args(["--package", "tearless"]))?;
-    let xtask = env::current_exe()?;
+    let xtask = own_path()?;
     let target = xtask.ancestors().nth(2).context("cannot find the target directory")?;
     let program = target.join("release/tearless-bench");
     let mut benchmark = match namespace::wrapper()? {
@@ -78,6 +82,12 @@ fn bench(arguments: &[String]) -> Result<()> {
     let status = status.with_context(|| format!("cannot run {}", program.display()))?;
     ensure!(status.success(), "the benchmark failed ({status})");
     Ok(())
+}
+
+/// Where this program was when it started. Building the tests can replace the file with another build
+/// of it, and the system then gives a path that ends in "(deleted)".
+fn own_path() -> Result<&'static Path> {
+    OWN_PATH.as_deref().context("cannot find the path of xtask itself")
 }
 
 fn workspace_root() -> &'static Path {

@@ -1,22 +1,23 @@
 //! Running a command in a network namespace that has only loopback, so that no test can reach
 //! the public Tor network or collide with the machine's own ports.
 
-use std::env;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketType};
 
+use crate::own_path;
+
 /// The task by which xtask calls itself once it is inside the namespace.
 pub const ENTER: &str = "enter-namespace";
 
 /// A command that runs its further arguments in a new namespace, if this user may make one.
 pub fn wrapper() -> Result<Option<Command>> {
-    let xtask = env::current_exe()?;
+    let xtask = own_path()?;
     let wrapper = |flags: &[&str]| {
         let mut command = Command::new("unshare");
-        command.args(flags).arg(&xtask).arg(ENTER);
+        command.args(flags).arg(xtask).arg(ENTER);
         command
     };
     let ways = [&["--net"][..], &["--net", "--user", "--map-root-user"]];

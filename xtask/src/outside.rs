@@ -7,13 +7,13 @@
 //! reuse what is built already, the crate is given them all the same. With `--fresh` it gets none,
 //! and builds the newest versions that our manifests allow, as a new user would.
 
+use std::fs;
 use std::path::Path;
 use std::process::{Command, Stdio};
-use std::{env, fs};
 
 use anyhow::{Context, Result, bail, ensure};
 
-use crate::{cargo, run, workspace_root};
+use crate::{cargo, own_path, run, workspace_root};
 
 const EXAMPLES: [&str; 3] = ["client.rs", "in_memory.rs", "site.rs"];
 /// The TLS hello is tor's only with this series of OpenSSL, which our manifests must hold to.
@@ -26,7 +26,7 @@ pub fn check(arguments: &[String]) -> Result<()> {
         _ => bail!("the only argument is --fresh"),
     };
     let root = workspace_root();
-    let xtask = env::current_exe()?;
+    let xtask = own_path()?;
     let target = xtask.ancestors().nth(2).context("cannot find the target directory")?;
     // Cargo keeps a clone for each URL, so this one stays the same.
     let repository = target.join("outside/tearless.git");

@@ -29,7 +29,7 @@ const COMPLETIONS: [(&str, &str); 3] = [
 
 /// Prints the path of the package.
 pub fn run(arguments: &[String]) -> Result<()> {
-    let xtask = std::env::current_exe()?;
+    let xtask = crate::own_path()?;
     let target = xtask.ancestors().nth(2).context("cannot find the target directory")?;
     let binary = match arguments {
         [] => {
