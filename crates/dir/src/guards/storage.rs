@@ -11,6 +11,7 @@ use serde_json::{Value, json};
 use tearless_host::lock;
 use tearless_proto::RelayIdentity;
 use tor_linkspec::RelayIds;
+use tor_llcrypto::pk::ed25519::Ed25519Identity;
 use tor_llcrypto::pk::rsa::RsaIdentity;
 use tor_persist::{LockStatus, StateMgr};
 
@@ -82,15 +83,23 @@ impl Storage {
         confirmed.filter_map(incomplete_identity).collect()
     }
 
-    /// Gives tor's guards the Ed25519 identities that `view` has for them, and says whether there
-    /// were any. `tor-guardmgr` drops a guard whose second identity it finds out by itself.
+    /// Gives the guards that are known only by their RSA identities the Ed25519 identities that
+    /// `view` has for them, and says whether anything changed. `tor-guardmgr` drops a guard whose
+    /// second identity it finds out by itself.
+    ///
+    /// It also panics if such a guard is listed but has no usable microdescriptor. That guard gets a
+    /// [stand-in](stand_in_identity), so the algorithm waits for its microdescriptor as for any other.
     pub(super) fn complete_identities(&self, view: &View) -> bool {
         let mut has_changed = false;
         let mut complete = |id: &mut Value| {
-            if let Some(relay) = incomplete_identity(id).and_then(|known| view.find(&known)) {
-                *id = json!(RelayIds::from_relay_ids(&relay));
-                has_changed = true;
-            }
+            let Some(known) = incomplete_identity(id) else { return };
+            let completed = match view.find(&known) {
+                Some(relay) => json!(RelayIds::from_relay_ids(&relay)),
+                None if view.has_dropped(&known) => return,
+                None => json!({ "rsa": id["rsa"], "ed25519": stand_in_identity(known.rsa) }),
+            };
+            has_changed |= *id != completed;
+            *id = completed;
         };
         let mut state = lock(&self.0.current);
         if let Some(Value::Array(guards)) = state.pointer_mut("/default/guards") {
@@ -108,10 +117,9 @@ fn all_guards(state: &Value) -> impl Iterator<Item = &Value> {
     samples.filter_map(|sample| sample["guards"].as_array()).flatten()
 }
 
-/// `tor-guardmgr` panics on a guard that has no identity.
+/// `tor-guardmgr` can panic on a guard that has no RSA identity.
 fn is_plausible(state: &Value) -> bool {
-    let is_named =
-        |guard: &Value| guard["id"]["ed25519"].is_string() || guard["id"]["rsa"].is_string();
+    let is_named = |guard: &Value| guard["id"]["rsa"].is_string();
     (state.is_null() || state.is_object()) && all_guards(state).all(is_named)
 }
 
@@ -120,8 +128,16 @@ fn rsa_identity(id: &Value) -> Option<[u8; 20]> {
 }
 
 fn incomplete_identity(id: &Value) -> Option<RelayIdentity> {
-    let rsa = rsa_identity(id).filter(|_| id["ed25519"].is_null())?;
-    Some(RelayIdentity { rsa, ed25519: None })
+    let rsa = rsa_identity(id)?;
+    let is_incomplete = id["ed25519"].is_null() || id["ed25519"] == json!(stand_in_identity(rsa));
+    is_incomplete.then_some(RelayIdentity { rsa, ed25519: None })
+}
+
+/// The RSA identity followed by zeros. Nobody has the key to it, and no two guards share one.
+fn stand_in_identity(rsa: [u8; 20]) -> Ed25519Identity {
+    let mut bytes = [0; 32];
+    bytes[..rsa.len()].copy_from_slice(&rsa);
+    bytes.into()
 }
 
 impl StateMgr for Storage {

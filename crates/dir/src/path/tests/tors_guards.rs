@@ -69,6 +69,35 @@ async fn a_guard_of_tors_that_is_unlisted_just_now_is_used_when_it_returns() {
 }
 
 #[tokio::test]
+async fn a_guard_whose_microdescriptor_is_missing_is_kept_and_used_when_that_arrives() {
+    let directory = TempDir::new().unwrap();
+    write_state(&directory, &[(25, Some(3)), (26, Some(2))]);
+    let without = testnet::construct_custom_netdir(|index, relay, _| relay.omit_md = index == 25);
+    let without = view_of(without.unwrap());
+    for _restart in 0..2 {
+        let paths = open(&directory, &without).await;
+        assert!(!paths.guards().are_described_by(&without));
+        let path = paths.pick(&without, Purpose::Rendezvous, SystemTime::now(), &mut rand::rng());
+        // The algorithm either waits for it, or uses the next guard meanwhile.
+        assert!(path.ok().is_none_or(|path| numbers(&path)[0] == 26));
+        paths.save().unwrap();
+    }
+    let with = view(&HashSet::new());
+    let paths = open(&directory, &with).await;
+    assert_eq!(use_guard(&paths, &with).await, 25);
+}
+
+#[tokio::test]
+async fn a_missing_microdescriptor_of_a_guard_that_is_not_primary_holds_nothing_up() {
+    let directory = TempDir::new().unwrap();
+    write_state(&directory, &[(21, Some(5)), (23, Some(4)), (27, Some(3)), (25, Some(2))]);
+    let without = testnet::construct_custom_netdir(|index, relay, _| relay.omit_md = index == 25);
+    let without = view_of(without.unwrap());
+    let paths = open(&directory, &without).await;
+    assert_eq!(use_guard(&paths, &without).await, 21);
+}
+
+#[tokio::test]
 async fn our_own_guards_come_before_tors_but_an_empty_file_of_ours_does_not() {
     let directory = TempDir::new().unwrap();
     let view = view(&HashSet::new());
