@@ -108,7 +108,7 @@ impl Section {
             bench("equix", 20),
             Self { plot_flag: Some("--plot"), ..bench("pass", 40) },
             Self { plot_flag: Some("--plot"), ..bench("kem", 80) },
-            bench("service", 150),
+            bench("service", 360),
             bench("relay", 210),
         ];
         for flood in &FLOODS {
