@@ -65,12 +65,12 @@ fn extract(packages: &[&str], root: &Path, apt_options: &[String]) -> Result<()>
     Ok(fs::remove_dir_all(&downloads)?)
 }
 
-/// The libraries in a simulated installation, Python and its modules among them, but no tor. The C
-/// library must match the machine's loader, so it is never replaced.
+/// The libraries in a simulated installation, Python's and Go's parts among them, but no tor. The
+/// C library must match the machine's loader, so it is never replaced.
 fn missing_libraries(plan: &str) -> impl Iterator<Item = &str> {
     plan.lines()
         .filter_map(|line| line.strip_prefix("Inst ")?.split(' ').next())
-        .filter(|name| ["lib", "zlib", "python3"].iter().any(|start| name.starts_with(start)))
+        .filter(|name| ["lib", "zlib", "python3", "golang"].iter().any(|it| name.starts_with(it)))
         .filter(|name| !name.starts_with("libjs"))
         .filter(|name| !name.starts_with("libc6") && !name.starts_with("libc-"))
 }

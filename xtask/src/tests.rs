@@ -22,13 +22,17 @@ const SLOW_TARGETS: [&str; 4] = ["interop", "flood", "against_arti", "against_eq
 const SLOW_TESTS: [&str; 4] = ["floods::", "recovery::", "simulation::", "week::"];
 /// The one test in `interop` that is quick.
 const VISIT: &str = "transfers::a_first_visit";
+/// How the names start of the tests that use what [`tools::controllers`] gets.
+const WITH_CONTROLLERS: [&str; 4] = ["applications::", "bridges::", "controllers::", "reaching::"];
 /// These compare what stock tor and Tearless do in a calm network, so they run by themselves.
 const COMPARISONS: &str = "likeness::";
 /// It waits seven minutes for a time period to end, so it runs beside all the others.
 const LONGEST_TEST: &str = "rotation::our_service_is_reachable_across";
 /// The tests that are marked `#[ignore]` for their length. All others so marked need the reference
 /// data, and run when that is there.
-const EXHAUSTIVE_TESTS: [&str; 5] = [
+const EXHAUSTIVE_TESTS: [&str; 7] = [
+    "applications::firefox::",
+    "applications::on_stock_tor::",
     "likeness::differences::",
     "a_million_challenges_agree",
     "thousands_of_solves_agree",
@@ -142,7 +146,7 @@ impl Runner {
     fn needs_controllers(&self, run: &Run) -> Result<bool> {
         let listing = self.command(run)?.arg("--list").output().context("cannot run cargo")?;
         let listing = String::from_utf8_lossy(&listing.stdout);
-        Ok(listing.lines().any(|line| line.starts_with("controllers::")))
+        Ok(listing.lines().any(|line| WITH_CONTROLLERS.iter().any(|it| line.starts_with(it))))
     }
 }
 
@@ -180,7 +184,7 @@ pub fn run(arguments: &[String]) -> Result<()> {
     if is_a_selection {
         let selection = Run { for_tests, ..Run::default() };
         tools::curl()?;
-        if !tools::has_controllers() && runner.needs_controllers(&selection)? {
+        if runner.needs_controllers(&selection)? {
             tools::controllers()?;
         }
         return runner.run(&selection);

@@ -10,7 +10,7 @@ use anyhow::{Context, Result, ensure};
 
 use crate::{debian, workspace_root};
 
-const CONTROLLER_PACKAGES: [&str; 7] = [
+const CONTROLLER_PACKAGES: [&str; 11] = [
     "python3-stem",
     "python3-txtorcon",
     "nyx",
@@ -18,16 +18,25 @@ const CONTROLLER_PACKAGES: [&str; 7] = [
     "onionbalance",
     "torsocks",
     "prometheus",
+    "vanguards",
+    "obfs4proxy",
+    "nftables",
+    "tor-geoipdb",
 ];
 /// Each with arguments that show that it runs, and start nothing.
-const CONTROLLERS: [(&str, &[&str]); 6] = [
+const CONTROLLERS: [(&str, &[&str]); 9] = [
     (debian::PYTHON, &["-c", "import stem, txtorcon"]),
     ("nyx", &["--version"]),
     ("onionshare-cli", &["--help"]),
     ("onionbalance", &["--version"]),
     ("torsocks", &["true"]),
     ("promtool", &["--version"]),
+    ("vanguards", &["--help"]),
+    ("obfs4proxy", &["-version"]),
+    ("nft", &["--version"]),
 ];
+/// A program of ours around LND's `tor` module, whose `go.sum` pins what it downloads.
+const LIGHTNING_NODE: &str = "crates/tearless/tests/interop/applications/lnd";
 
 /// The lab looks here too.
 fn unpacked() -> PathBuf {
@@ -75,17 +84,21 @@ pub fn tor() -> Result<PathBuf> {
     Ok(tor)
 }
 
-pub fn has_controllers() -> bool {
+fn has_controllers() -> bool {
     let list = fs::read_to_string(workspace_root().join("target/controllers/unpacked"));
     list.is_ok_and(|list| list == CONTROLLER_PACKAGES.join(" "))
 }
 
-/// Unpacks the tools that people use with tor. They are always Debian's, and the tests find them by
-/// their place.
+/// Gets the programs that people use with tor. The tests find them by their place.
 pub fn controllers() -> Result<()> {
-    if has_controllers() {
-        return Ok(());
+    if !has_controllers() {
+        unpack_controllers()?;
     }
+    build_lightning_node()
+}
+
+/// They are always Debian's, whatever the machine has.
+fn unpack_controllers() -> Result<()> {
     let root = workspace_root().join("target/controllers");
     let runs = |(program, arguments): &(&str, &[&str])| {
         let output = Command::new(root.join("bin").join(program))
@@ -98,6 +111,35 @@ pub fn controllers() -> Result<()> {
     debian::unpack(&CONTROLLER_PACKAGES, &programs, &root, || CONTROLLERS.iter().all(runs))
         .context("cannot get the controllers from apt")?;
     Ok(fs::write(root.join("unpacked"), CONTROLLER_PACKAGES.join(" "))?)
+}
+
+/// Go's own cache makes this quick when nothing has changed.
+fn build_lightning_node() -> Result<()> {
+    let mut build = Command::new(go()?);
+    build.args(["build", "-buildvcs=false", "-o"]);
+    build.arg(workspace_root().join("target/controllers/bin/lnd-tor"));
+    build.current_dir(workspace_root().join(LIGHTNING_NODE)).env("CGO_ENABLED", "0");
+    let status = build.status().context("cannot run go")?;
+    ensure!(
+        status.success(),
+        "cannot build {LIGHTNING_NODE} ({status}); it needs Go 1.19 or later"
+    );
+    Ok(())
+}
+
+/// The machine's Go, or else Debian's.
+fn go() -> Result<PathBuf> {
+    let runs = |go: &Path| {
+        Command::new(go).arg("version").output().is_ok_and(|output| output.status.success())
+    };
+    let root = workspace_root().join("target/go");
+    let debians = root.join("bin/go");
+    if let Some(found) = [Path::new("go"), &debians].into_iter().find(|go| runs(go)) {
+        return Ok(found.to_owned());
+    }
+    debian::unpack(&["golang-go"], &["go"], &root, || runs(&debians))
+        .context("cannot get Go from apt; install it")?;
+    Ok(debians)
 }
 
 /// Unpacks curl, if the machine has none.

@@ -40,7 +40,7 @@ pub(crate) trait Sheddable: Send + Sync {
 
 /// The limit on the data that all streams and links of a daemon may queue.
 pub struct Budget {
-    limit: usize,
+    limit: AtomicUsize,
     used: AtomicUsize,
     next_key: AtomicU64,
     /// Everything that holds data just now.
@@ -54,7 +54,7 @@ impl Budget {
     /// A budget of `limit` bytes, none of them used.
     pub fn new(limit: usize) -> Arc<Self> {
         Arc::new(Self {
-            limit,
+            limit: limit.into(),
             used: 0.into(),
             next_key: 0.into(),
             holders: Mutex::default(),
@@ -64,9 +64,19 @@ impl Budget {
         })
     }
 
+    /// Changes the limit. If more than that is held, the excess is shed when data next arrives.
+    pub fn set_limit(&self, limit: usize) {
+        self.limit.store(limit, Ordering::Relaxed);
+    }
+
+    fn limit(&self) -> usize {
+        self.limit.load(Ordering::Relaxed)
+    }
+
     /// Sheds holders if the limit is exceeded. The caller must hold none of their locks.
     pub(crate) fn enforce(&self) {
-        if self.used.load(Ordering::Relaxed) <= self.limit {
+        let limit = self.limit();
+        if self.used.load(Ordering::Relaxed) <= limit {
             return;
         }
         let holders: Vec<_> = lock(&self.holders).values().filter_map(Weak::upgrade).collect();
@@ -75,7 +85,7 @@ impl Budget {
         let mut only_visits = true;
         // We free a tenth more than is needed. Otherwise a peer could make us rank every holder
         // for each cell that it sends.
-        while self.used.load(Ordering::Relaxed) > self.limit - self.limit / 10
+        while self.used.load(Ordering::Relaxed) > limit - limit / 10
             && let Some(Reverse((_, index))) = by_age.pop()
         {
             if holders[index].shed() {
@@ -89,7 +99,7 @@ impl Budget {
             tracing::warn!(
                 "More than {} MiB of data waits to be read or sent, so the circuits with the oldest \
                  are destroyed. Look for a program that does not read, or raise MaxMemInQueues.",
-                self.limit >> 20
+                limit >> 20
             );
         }
     }
@@ -107,7 +117,7 @@ impl Budget {
         circuit: u64,
         activity: Arc<Activity>,
     ) -> Option<VisitorPermit> {
-        self.circuit_permits.claim(circuit, activity, self.limit / BYTES_PER_CIRCUIT).await
+        self.circuit_permits.claim(circuit, activity, self.limit() / BYTES_PER_CIRCUIT).await
     }
 
     /// Takes sockets from visitors if they have more than is now left for them.
@@ -116,7 +126,7 @@ impl Budget {
     }
 
     fn max_sockets(&self) -> usize {
-        descriptors::for_visitors().min(self.limit / BYTES_PER_STREAM)
+        descriptors::for_visitors().min(self.limit() / BYTES_PER_STREAM)
     }
 }
 
@@ -229,6 +239,9 @@ mod tests {
             budget.enforce();
         }
         assert_eq!(holders.each_ref().map(|holder| lock(&holder.0).bytes), [2 * MB, 0, 2 * MB]);
+        budget.set_limit(3 * MB);
+        budget.enforce();
+        assert_eq!(holders.each_ref().map(|holder| lock(&holder.0).bytes), [2 * MB, 0, 0]);
         drop(holders);
         assert_eq!(budget.used.load(Ordering::Relaxed), 0);
     }

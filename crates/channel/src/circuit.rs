@@ -2,7 +2,9 @@
 //! (<https://spec.torproject.org/tor-spec/relay-cells.html>).
 
 mod conflux;
+mod launch;
 mod record;
+mod reports;
 mod stream;
 mod task;
 mod tokens;
@@ -17,12 +19,12 @@ use tearless_proto::flow::FlowParams;
 use tearless_proto::handshake::Agreement;
 use tearless_proto::onion::PendingRendezvous;
 use tearless_proto::relay::{Answer, Begin, Command, EndReason};
-use tor_hscrypto::pk::HsId;
 
 use crate::budget::{Budget, VisitorPermit};
-use crate::events::CircuitStatus;
+use crate::events::{CircuitStatus, OnionStep};
 use crate::link::Link;
 use crate::{Error, Role};
+pub use launch::Launch;
 pub use record::CircuitPlan;
 use record::Record;
 pub use stream::{Loan, Stream, StreamIo};
@@ -118,24 +120,9 @@ impl Circuit {
         self.record().id
     }
 
-    /// When it was launched, for reports.
-    pub fn created(&self) -> std::time::SystemTime {
-        self.record().created
-    }
-
     /// What it is for.
     pub fn role(&self) -> Role {
         self.record().role()
-    }
-
-    /// The service of ours that it belongs to.
-    pub fn service(&self) -> Option<HsId> {
-        self.record().service.get().copied()
-    }
-
-    /// Marks it as that service's.
-    pub fn assign_to(&self, service: HsId) {
-        self.record().service.get_or_init(|| service);
     }
 
     /// Whether it has every hop of its path.
@@ -219,7 +206,12 @@ impl Circuit {
         reply: Command,
     ) -> Result<Vec<u8>, Error> {
         self.act(|circuit| circuit.request(command, body, reply))?;
-        self.next_message(reply).await
+        if command == Command::Introduce1 {
+            self.record().set_onion_step(OnionStep::Introduced);
+        }
+        let body = self.next_message(reply).await?;
+        self.note_reply(reply, &body);
+        Ok(body)
     }
 
     /// Makes the last hop an introduction point. `body` makes ESTABLISH_INTRO from the hop's secret.
@@ -248,12 +240,19 @@ impl Circuit {
 
     /// As a client, lets the service answer `pending`. Follow with [`Self::hop_added`].
     pub fn await_rendezvous(&self, pending: PendingRendezvous) -> Result<(), Error> {
-        self.act(|circuit| circuit.await_rendezvous(pending))
+        self.act(|circuit| circuit.await_rendezvous(pending))?;
+        self.record().set_onion_step(OnionStep::Introduced);
+        Ok(())
     }
 
     /// Waits until the handshake in progress has added its hop.
     pub async fn hop_added(&self) -> Result<(), Error> {
-        self.next_event(|event| (event == Event::HopAdded).then_some(())).await
+        self.next_event(|event| (event == Event::HopAdded).then_some(())).await?;
+        // A hop beyond the relays of its path is the service.
+        if self.is_built() {
+            self.record().set_onion_step(OnionStep::Done);
+        }
+        Ok(())
     }
 
     /// As a service, sends `rendezvous1` and starts to accept the client's streams, and its
@@ -269,7 +268,9 @@ impl Circuit {
             circuit.send(Command::Rendezvous1, rendezvous1)?;
             circuit.add_hop(agreement, Side::Responder);
             Ok(())
-        })
+        })?;
+        self.record().set_onion_step(OnionStep::Done);
+        Ok(())
     }
 
     /// The client's next request, and the port that it names. Dropping the stream refuses it.

@@ -3,20 +3,38 @@
 //! They stay in this process, and are made only while someone listens. They name destinations, so
 //! they have no `Debug`, and must not reach a log. Requests that admission turns away make none.
 
+mod circuits;
 mod health;
+mod links;
+mod status;
+mod streams;
 
+use std::net::SocketAddr;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, SystemTime};
 
+use tearless_host::Traffic;
 use tearless_proto::RelayIdentity;
 use tearless_proto::onion::{Cookie, RequestId};
-use tearless_proto::relay::EndReason;
 use tokio::sync::broadcast;
 use tokio::time::Instant;
 use tor_hscrypto::pk::{HsBlindId, HsId};
 
 use crate::{Error, Failure};
+pub use circuits::{
+    CircuitChange, CircuitDetails, CircuitEnding, CircuitStatus, CircuitTraffic, OnionStep,
+    PurposeChange, Role, SocksLogin,
+};
 pub use health::{Cause, Health, Problem, State};
+pub use links::{LinkChange, LinkEnd, LinkEndReason, LinkReport, LinkStatus, Route};
+pub use status::{
+    BootstrapProblem, BuildTimes, GuardStatus, Phase, ProblemCause, SkewSource, Status,
+    TransportEvent, TransportMessage,
+};
+pub use streams::{
+    AddressMapped, ClientProtocol, Isolation, RequestWarning, StreamChange, StreamEnd,
+    StreamOrigin, StreamStatus,
+};
 
 /// A listener that falls this far behind is told how many it has missed.
 const BACKLOG: usize = 4096;
@@ -36,10 +54,21 @@ pub struct Event {
 pub enum EventKind {
     /// Bootstrapping got further.
     Bootstrap(Phase),
+    /// A link to a first hop changed.
+    Link(LinkChange),
+    /// The program of a pluggable transport reported something.
+    Transport(TransportEvent),
     /// A circuit that ends here changed.
     Circuit(CircuitChange),
     /// A client's stream changed.
     Stream(StreamChange),
+    /// The stream with this number has read this much from its application, and written this much
+    /// to it, since that was last reported.
+    StreamTraffic(u64, Traffic),
+    /// A client has a new address mapping, or the answer to a controller's lookup.
+    AddressMapped(AddressMapped),
+    /// An application's request may do harm.
+    RequestWarning(RequestWarning),
     /// A client's connection to an onion service, numbered within that client, took a step.
     Visit(u64, VisitStep),
     /// A service took a step.
@@ -54,115 +83,22 @@ pub enum EventKind {
     Health(HsId, Health),
     /// A consensus that is valid after this time has come into use.
     Consensus(SystemTime),
-}
-
-/// How far bootstrapping is, in tor's terms.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Phase {
-    /// From 0 to 100. It never falls.
-    pub percent: u8,
-    /// The name by which controllers know the phase, such as `conn_done`.
-    pub tag: &'static str,
-    /// The phase in words.
-    pub summary: &'static str,
-}
-
-/// What a circuit is for. The roles match tor's circuit purposes
-/// (<https://spec.torproject.org/control-spec/replies.html>).
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Role {
-    /// It has one hop, and fetches the consensus and the microdescriptors.
-    Directory,
-    /// It ends at an exit.
-    Exit,
-    /// It is built ahead of need, for an onion connection on either side.
-    Spare,
-    /// A client fetches a service's descriptor over it.
-    ClientDirectory,
-    /// A client sends INTRODUCE1 over it.
-    ClientIntroduction,
-    /// A client meets a service over it.
-    ClientRendezvous,
-    /// A service uploads its descriptor over it.
-    ServiceDirectory,
-    /// A service receives INTRODUCE2 over it.
-    ServiceIntroduction,
-    /// A service meets a client over it.
-    ServiceRendezvous,
-    /// It is built only to see that circuits work, or how well.
-    Test,
-}
-
-impl Role {
-    /// Whether an application's request makes us build it.
-    pub fn is_a_clients(self) -> bool {
-        use Role::*;
-        matches!(self, ClientDirectory | ClientIntroduction | ClientRendezvous | Exit)
-    }
-
-    /// Whether a visitor to an onion service waits for it.
-    pub fn is_awaited(self) -> bool {
-        use Role::*;
-        matches!(self, ClientDirectory | ClientIntroduction | ClientRendezvous | ServiceRendezvous)
-    }
-}
-
-/// A circuit, and what became of it.
-#[derive(Clone)]
-pub struct CircuitChange {
-    /// A number that no other circuit in this process has.
-    pub id: u64,
-    /// What it is for.
-    pub role: Role,
-    /// The hops that have been made, nearest first.
-    pub path: Vec<RelayIdentity>,
-    /// How far it is now.
-    pub status: CircuitStatus,
-}
-
-/// How far a circuit is.
-#[derive(Clone, PartialEq)]
-pub enum CircuitStatus {
-    /// Building has begun.
-    Launched,
-    /// It has one more hop.
-    Extended,
-    /// It has all of them. A spare is built again when it is extended for a use.
-    Built,
-    /// It ended before it was built.
-    Failed(Error),
-    /// It ended after it was built, for this reason.
-    Closed(Error),
-}
-
-/// A client's request for a stream, and how far it is.
-#[derive(Clone)]
-pub struct StreamChange {
-    /// A number that no other stream of this client has.
-    pub id: u64,
-    /// As the application wrote it, so it may hold any character.
-    pub host: Arc<str>,
-    /// The port that was asked for.
-    pub port: u16,
-    /// Whether it is a name lookup, and not a connection.
-    pub is_lookup: bool,
-    /// The circuit that carries it, once it is open.
-    pub circuit: Option<u64>,
-    /// How far it is now.
-    pub status: StreamStatus,
-}
-
-/// How far a stream is.
-#[derive(Clone, Copy, PartialEq)]
-pub enum StreamStatus {
-    /// The application has asked for it.
-    New,
-    /// The other end has granted it.
-    Succeeded,
-    /// It could not be opened, for this reason.
-    Failed(EndReason),
-    /// It is over.
-    Closed,
+    /// Something stands in the way of bootstrapping.
+    BootstrapProblem(BootstrapProblem),
+    /// A circuit's purpose changed. It comes only while [`Detail::Purposes`] are wanted.
+    CircuitPurpose(PurposeChange),
+    /// A circuit has carried cells. It comes only while [`Detail::Traffic`] is wanted.
+    CircuitTraffic(CircuitTraffic),
+    /// The learned timeout was worked out anew. It comes only while [`Detail::Timeouts`] are wanted.
+    BuildTimes(BuildTimes),
+    /// A guard or a vanguard changed.
+    Guard(RelayIdentity, GuardStatus),
+    /// The descriptor of this bridge has arrived.
+    BridgeDescriptor(RelayIdentity),
+    /// A service has made a descriptor, which directories will store under this key.
+    DescriptorCreated(HsId, HsBlindId),
+    /// What the instance can do, or knows of its clock, has changed.
+    Status(Status),
 }
 
 /// The client's steps. Tries may overlap: a cookie or a request tells which a step belongs to.
@@ -334,6 +270,18 @@ pub enum TransferStep {
     UploadFailed(Error),
 }
 
+/// The events that come with every circuit, and that are made only on request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Detail {
+    /// [`EventKind::CircuitPurpose`].
+    Purposes,
+    /// [`EventKind::CircuitTraffic`].
+    Traffic,
+    /// [`EventKind::BuildTimes`].
+    Timeouts,
+}
+
 /// Where events go.
 #[derive(Clone, Default)]
 pub struct EventBus(Arc<Listeners>);
@@ -342,6 +290,8 @@ pub struct EventBus(Arc<Listeners>);
 struct Listeners {
     sender: OnceLock<broadcast::Sender<Event>>,
     want_circuits: OnceLock<Box<dyn Fn() -> bool + Send + Sync>>,
+    want_detail: OnceLock<Box<dyn Fn(Detail) -> bool + Send + Sync>>,
+    links: Arc<links::LinkTable>,
 }
 
 impl EventBus {
@@ -357,6 +307,39 @@ impl EventBus {
 
     pub(crate) fn follows_circuits(&self) -> bool {
         self.0.want_circuits.get().is_none_or(|wanted| wanted())
+    }
+
+    /// Adds each kind of detail whenever it is `wanted`. Only the first call counts.
+    pub fn follow_details_while(&self, wanted: impl Fn(Detail) -> bool + Send + Sync + 'static) {
+        self.0.want_detail.get_or_init(|| Box::new(wanted));
+    }
+
+    /// Whether events with this detail are wanted now.
+    pub fn follows(&self, detail: Detail) -> bool {
+        self.0.want_detail.get().is_some_and(|wanted| wanted(detail))
+    }
+
+    /// Begins the report of a connection to the first hop at `address`.
+    pub fn link_launched(
+        &self,
+        relay: Option<RelayIdentity>,
+        address: SocketAddr,
+        route: Route,
+    ) -> LinkReport {
+        let events = self.clone();
+        let tell = move |change: &LinkChange| events.emit(|| EventKind::Link(change.clone()));
+        LinkReport::launch(self.0.links.clone(), Box::new(tell), relay, address, route)
+    }
+
+    /// The connections to first hops that are open or being made, oldest first.
+    pub fn links(&self) -> Vec<LinkChange> {
+        self.0.links.all()
+    }
+
+    /// Has `observer` see each change of a link as it happens, with the number of the other links
+    /// that are open or being made. Only the first call counts.
+    pub fn observe_links(&self, observer: impl Fn(&LinkChange, usize) + Send + Sync + 'static) {
+        self.0.links.observe(Box::new(observer));
     }
 
     /// Tells listeners, if there are any, of something that has just happened.

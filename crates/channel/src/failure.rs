@@ -22,6 +22,15 @@ pub enum Failure {
     /// The host would be on an exit's own network.
     #[error("the address is private")]
     PrivateAddress,
+    /// The settings, or the flags of the port that was asked, rule the request out for this reason.
+    #[error("{0}")]
+    Forbidden(&'static str),
+    /// The host cannot be mapped, for this reason.
+    #[error("{0}")]
+    Mapping(&'static str),
+    /// A controller has closed the stream, and given this reason.
+    #[error("a controller closed the stream")]
+    ClosedByController(EndReason),
     /// The instance hosts single onion services, so relays know who it is.
     #[error("an instance that hosts single onion services cannot be a client")]
     NotAnonymous,
@@ -69,7 +78,7 @@ impl Failure {
     /// The nearest of the reasons for which a stream can end.
     pub fn end_reason(&self) -> EndReason {
         match self {
-            Self::Network(Error::Ended(reason)) => *reason,
+            Self::Network(Error::Ended(reason)) | Self::ClosedByController(reason) => *reason,
             Self::NoDescriptor => EndReason::RESOLVE_FAILED,
             Self::Network(Error::Timeout)
             | Self::IntroductionTimedOut

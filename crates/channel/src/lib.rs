@@ -14,7 +14,7 @@ pub mod link;
 mod splice;
 
 pub use budget::{Budget, VisitorPermit};
-pub use circuit::{Circuit, CircuitList, CircuitPlan, Loan, Stream, StreamIo, TokenTiming};
+pub use circuit::{Circuit, CircuitList, CircuitPlan, Launch, Loan, Stream, StreamIo, TokenTiming};
 pub use error::Error;
 pub use events::{Phase, Role};
 pub use failure::Failure;

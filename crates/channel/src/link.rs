@@ -3,15 +3,19 @@
 //! pads it, and closes it when it is unused.
 
 mod bucket;
+mod dial_rules;
 mod disconnect;
 mod first_hops;
 mod handshake;
 mod idleness;
 mod port;
+mod proxy;
 mod queues;
+pub mod reach;
 mod relay_links;
 mod silence;
 mod tls;
+mod transports;
 mod writer;
 
 use std::convert::Infallible;
@@ -21,8 +25,7 @@ use std::time::Duration;
 
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
-use tearless_dir::AddressFamilies;
-use tearless_host::{Host, Meter, Socket, Throttle, lock};
+use tearless_host::{BandwidthLimit, Host, Meter, Socket, lock};
 use tearless_proto::RelayIdentity;
 use tearless_proto::cell::{Cell, Frame};
 use tearless_proto::link::Padding;
@@ -32,7 +35,9 @@ use tokio::time::Instant;
 
 use crate::Error;
 use crate::budget::{Account, Budget, Sheddable};
+use crate::events::EventBus;
 pub use bucket::{CircuitLimit, CircuitPriority};
+pub use dial_rules::DialRules;
 use disconnect::Disconnect;
 pub use disconnect::GUARDS_TIMEOUT;
 pub use first_hops::{CreatePermit, DialFailure, FirstHops, LinkHistory, Readiness};
@@ -58,18 +63,44 @@ pub trait RelayHandler: Send + Sync {
 pub struct LinkContext {
     /// The clock and the sockets.
     pub host: Host,
-    /// How relays may be dialled.
-    pub families: AddressFamilies,
+    /// How first hops may be dialled. Only [`FirstHops::reconfigure`] replaces it.
+    rules: Mutex<Arc<DialRules>>,
+    /// Where links and transports report.
+    pub events: EventBus,
     /// The limit on queued data.
     pub budget: Arc<Budget>,
     /// The limit on how fast all links together read.
-    pub reading: Option<Throttle>,
+    pub reading: BandwidthLimit,
     /// The limit on how fast all links together write.
-    pub writing: Option<Throttle>,
+    pub writing: BandwidthLimit,
     /// Counts the bytes of cells that all links have carried.
     pub meter: Meter,
     /// While true, there are no links.
     pub offline: watch::Sender<bool>,
+    /// While true, links send no padding.
+    pub dormant: watch::Sender<bool>,
+}
+
+impl LinkContext {
+    /// It is online and awake, and has no limit on bandwidth.
+    pub fn new(host: Host, rules: DialRules, budget: Arc<Budget>, events: EventBus) -> Self {
+        Self {
+            host,
+            rules: Mutex::new(Arc::new(rules)),
+            events,
+            budget,
+            reading: BandwidthLimit::default(),
+            writing: BandwidthLimit::default(),
+            meter: Meter::default(),
+            offline: watch::Sender::new(false),
+            dormant: watch::Sender::new(false),
+        }
+    }
+
+    /// How first hops may be dialled now.
+    pub fn rules(&self) -> Arc<DialRules> {
+        lock(&self.rules).clone()
+    }
 }
 
 /// Who is at the other end of a link.
@@ -83,6 +114,8 @@ pub struct Peer {
     was_dialled: bool,
     /// Our address, as a relay that we dialled has told it.
     sees_us_as: Option<IpAddr>,
+    /// How many seconds our clock is ahead of that relay's, if they differ by much.
+    clock_skew: Option<i64>,
 }
 
 /// A TLS connection that carries cells.
@@ -102,6 +135,8 @@ pub struct Link {
     has_ended: Notify,
     /// Whether it has carried a client's circuit of more than one hop. Only such links are padded.
     carries_users: watch::Sender<bool>,
+    /// When we pad it. What the relay does was settled at the start.
+    padding: watch::Sender<Padding>,
 }
 
 struct State {
@@ -120,6 +155,7 @@ struct State {
     disconnect: Option<Disconnect>,
     /// When the peer or the path ended the connection, if they did.
     lost_at: Option<Instant>,
+    circuits_at_end: usize,
 }
 
 impl Link {
@@ -160,6 +196,7 @@ impl Link {
                 woke: None,
                 disconnect: None,
                 lost_at: None,
+                circuits_at_end: 0,
             };
             Self {
                 peer,
@@ -173,6 +210,7 @@ impl Link {
                 stall_changed: Notify::new(),
                 has_ended: Notify::new(),
                 carries_users: watch::Sender::new(false),
+                padding: watch::Sender::new(padding),
             }
         });
         let running = Running(link.clone());
@@ -181,7 +219,7 @@ impl Link {
             let (mut reader, mut writer) = tokio::io::split(stream);
             let is_client = relay.is_none();
             // `FuturesUnordered` polls the timers only when they fire, and not for every cell.
-            let mut watch = FuturesUnordered::from_iter([link.watch(padding, is_client)]);
+            let mut watch = FuturesUnordered::from_iter([link.watch(is_client)]);
             let write = async {
                 if is_client && !leftovers.to_send.is_empty() {
                     link.wait_for_first_circuit().await;
@@ -217,6 +255,18 @@ impl Link {
         lock(&self.state).disconnect
     }
 
+    /// How the relay's connection may have ended, if ours went to a proxy. Unless we closed a link
+    /// that worked, the way beyond the proxy may have failed, which our socket does not show.
+    fn disconnect_beyond_proxy(&self) -> Option<Disconnect> {
+        let state = lock(&self.state);
+        let has_worked = state.queues.failure == Some(Error::Closed);
+        Some(match (state.disconnect?, state.lost_at) {
+            (Disconnect::ByPeer, Some(at)) => Disconnect::Reset(at),
+            (Disconnect::Orderly(at), _) if !has_worked => Disconnect::Reset(at),
+            (other, _) => other,
+        })
+    }
+
     /// Records how the connection ended, unless that is known already.
     fn note_disconnect(&self, disconnect: Disconnect) {
         lock(&self.state).disconnect.get_or_insert(disconnect);
@@ -235,8 +285,18 @@ impl Link {
     /// Ends the link's circuits, and tells those who wait for its end.
     fn end(&self, error: Error) {
         self.note_disconnect(self.disconnect_if_closed());
+        if self.is_open() {
+            let state = &mut *lock(&self.state);
+            state.circuits_at_end = state.queues.circuit_count();
+        }
         self.change_queues(|queues| queues.fail(error));
         self.has_ended.notify_waiters();
+    }
+
+    /// Ends the link with a reset, after which not even the kernel sends any more of it.
+    fn cut_off(&self) {
+        self.end(Error::Closed);
+        self.socket.iter().for_each(|socket| socket.reset());
     }
 
     fn note_failure(&self) {
@@ -310,17 +370,16 @@ impl Link {
                 return Err(Error::Link("the peer closed it".into()));
             }
             self.context.meter.note_read(len);
-            if let Some(throttle) = &self.context.reading {
-                throttle.take(len).await;
-            }
+            self.context.reading.take(len).await;
         }
     }
 
-    async fn watch(&self, padding: Padding, is_client: bool) -> Result<Infallible, Error> {
+    async fn watch(&self, is_client: bool) -> Result<Infallible, Error> {
         let mut offline = self.context.offline.subscribe();
         tokio::select! {
             _ = offline.wait_for(|&offline| offline) => Err(Error::Closed),
-            result = self.watch_idleness(padding) => result,
+            () = self.closed() => Err(Error::Closed),
+            result = self.watch_idleness() => result,
             result = self.watch_for_silence() => result,
             result = self.watch_for_hanging(), if is_client => result,
         }

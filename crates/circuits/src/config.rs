@@ -4,12 +4,15 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use tearless_channel::Error;
-use tearless_dir::{AddressFamilies, Authorities, PathRules};
+use tearless_channel::link::reach::Reach;
+use tearless_dir::{AddressFamilies, Authorities, GuardLimits, PathRules};
 use tearless_host::{Bandwidth, Host};
 use tearless_proto::Target;
 use tearless_proto::link::PaddingLevel;
 
 use crate::Tuning;
+use crate::bridges::Bridges;
+use crate::dormancy::Dormancy;
 
 /// The `PostQuantum` option. Each level includes the one before.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -37,6 +40,14 @@ pub struct Config {
     pub cache_directory: PathBuf,
     /// How relays may be dialled.
     pub families: AddressFamilies,
+    /// The proxy through which first hops are dialled, and the addresses that may be.
+    pub reach: Reach,
+    /// The bridges that take the place of guards.
+    pub bridges: Bridges,
+    /// How many guards or bridges are used, and for how long.
+    pub guard_limits: GuardLimits,
+    /// When an idle instance stops using the network.
+    pub dormancy: Dormancy,
     /// How paths are chosen.
     pub rules: PathRules,
     /// Whether onion circuits have a second layer of vanguards, and both are kept on disk.
@@ -45,6 +56,8 @@ pub struct Config {
     pub padding: PaddingLevel,
     /// Whether a client's introduction and rendezvous circuits are padded.
     pub circuit_padding: bool,
+    /// Spares are kept up for one to two times this long after the last request.
+    pub spare_timeout: Duration,
     /// Whether spare exit circuits include conflux legs. With `None` the consensus decides.
     pub conflux: Option<bool>,
     /// How much of the post-quantum upgrade is asked of hops, clients and services.
@@ -58,6 +71,10 @@ pub struct Config {
     pub memory_limit: usize,
     /// The most that all links together may read, and the most that they may write.
     pub bandwidth: Option<Bandwidth>,
+    /// Whether services upload their descriptors.
+    pub publishes_descriptors: bool,
+    /// Whether a client asks for services' descriptors.
+    pub fetches_descriptors: bool,
     /// Whether a relay serves the directory that we fetch.
     pub directory_cache: bool,
     /// The delays, counts and widths of publishing and connecting.
@@ -77,16 +94,23 @@ impl Config {
             cache_directory: directory.clone(),
             data_directory: directory,
             families: AddressFamilies::default(),
+            reach: Reach::default(),
+            bridges: Bridges::default(),
+            guard_limits: GuardLimits::default(),
+            dormancy: Dormancy::default(),
             rules: PathRules::default(),
             full_vanguards: false,
             padding: PaddingLevel::default(),
             circuit_padding: true,
+            spare_timeout: Duration::from_secs(30 * 60),
             conflux: None,
             post_quantum: PostQuantum::default(),
             post_quantum_relays: None,
             build_timeout: Duration::from_secs(60),
             memory_limit: 512 << 20,
             bandwidth: None,
+            publishes_descriptors: true,
+            fetches_descriptors: true,
             directory_cache: false,
             tuning: Tuning::default(),
             single_onion: false,

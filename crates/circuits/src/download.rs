@@ -1,6 +1,9 @@
 //! Downloads the consensus, certificates and microdescriptors, from a guard or, at first, from a
-//! fallback or authority (<https://spec.torproject.org/dir-spec/client-operation.html>).
+//! fallback or authority. With bridges in use, only they are asked
+//! (<https://spec.torproject.org/dir-spec/client-operation.html>).
 
+mod bridge_descriptors;
+mod kept;
 mod servers;
 
 use std::collections::HashMap;
@@ -9,11 +12,12 @@ use std::time::{Duration, SystemTime};
 
 use futures::{FutureExt, StreamExt, stream};
 use tearless_channel::{Circuit, Error, Phase, http};
-use tearless_dir::{Authorities, Directory, DirectoryError, Request, View};
+use tearless_dir::{Directory, DirectoryError, Request, View};
 use tearless_host::{Backoff, off_reactor};
 use tokio::time::timeout;
 
 use crate::{Network, NetworkChange};
+use kept::KeptCircuits;
 use servers::{ServerId, Servers, Source};
 
 /// Several times the public network's largest document.
@@ -32,6 +36,7 @@ const MAX_FAILURES_WITHOUT_VIEW: u32 = 8;
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(5 * 60);
 const REQUESTS_PER_TIMEOUT: usize = 4;
 const LONGEST_REFUSAL_PAUSE_SECONDS: u64 = 3600;
+const BRIDGE_RECHECK: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Debug, thiserror::Error)]
 enum Failure {
@@ -78,8 +83,8 @@ pub(crate) struct Downloader {
 }
 
 impl Downloader {
-    pub(crate) fn new(network: Network, authorities: Authorities, directory: Directory) -> Self {
-        let servers = Servers::new(network.clone(), authorities);
+    pub(crate) fn new(network: Network, directory: Directory) -> Self {
+        let servers = Servers::new(network.clone());
         Self {
             network,
             servers,
@@ -91,10 +96,21 @@ impl Downloader {
         }
     }
 
-    /// Keeps the network's view current, for ever.
-    pub(crate) async fn run(mut self) {
+    /// Keeps the network's view and the bridges' descriptors current, for ever.
+    pub(crate) async fn run(self) {
+        let network = self.network.clone();
+        let circuits: Arc<KeptCircuits> = self.servers.circuits.clone();
+        tokio::join!(
+            self.keep_view_current(),
+            bridge_descriptors::keep_current(&network, &circuits),
+            circuits.expire()
+        );
+    }
+
+    async fn keep_view_current(mut self) {
         let mut changes = self.network.changes();
         loop {
+            self.network.awake().await;
             self.offer_view();
             let now = self.network.now();
             let requests = self.directory.requests(now);
@@ -104,6 +120,9 @@ impl Downloader {
                 self.failures = 0;
                 self.refusal_pause = 0;
                 until_refresh.unwrap_or_default()
+            } else if self.network.guards().lacks_a_working_bridge() {
+                self.wait_for_a_bridge().await;
+                continue;
             } else if let Err(failure) = self.fetch(requests).await {
                 self.report(&failure);
                 self.offer_view();
@@ -113,18 +132,29 @@ impl Downloader {
             } else {
                 continue;
             };
-            let change = tokio::select! {
-                change = timeout(pause, changes.next()) => change.ok(),
-                () = self.servers.expire_circuits() => None,
-            };
-            if change == Some(NetworkChange::ClockJumped) {
+            if timeout(pause, changes.next()).await == Ok(NetworkChange::ClockJumped) {
                 self.directory.refresh_now();
                 self.failures = 0;
             }
         }
     }
 
+    /// Waits until a bridge can be asked, or bridges are no longer in use.
+    async fn wait_for_a_bridge(&mut self) {
+        let guards = self.network.guards();
+        let mut changes = guards.bridge_changes();
+        while guards.lacks_a_working_bridge() {
+            // A descriptor can also become valid as the clock moves.
+            let _unchanged = timeout(BRIDGE_RECHECK, changes.changed()).await;
+        }
+        self.failures = 0;
+        self.refusal_pause = 0;
+    }
+
     fn offer_view(&mut self) {
+        if let Some(candidates) = self.directory.take_guard_candidates() {
+            self.network.guards().take_in_consensus(candidates);
+        }
         if let Some(view) = off_reactor(|| self.directory.take_view()) {
             self.withheld = Some(view);
         }
@@ -195,11 +225,7 @@ impl Downloader {
             requests.iter().for_each(|request| self.directory.request_failed(request));
             return Err(Error::Closed.into());
         }
-        if let Some(candidates) = self.directory.take_guard_candidates()
-            && self.network.directory().usable_view().is_none()
-        {
-            self.servers.find_first_guards(&candidates);
-        }
+        self.servers.find_first_guards();
         let outcomes = self.exchange(requests, latest).await;
         self.report_to_guards(outcomes)
     }
@@ -258,7 +284,11 @@ impl Downloader {
             }
             outcome.gave_consensus |= request.is_for_consensus();
             // One missing document must not keep the others from being taken in.
-            match take_in(&mut self.directory, &request, reply, self.network.now()) {
+            let taken = take_in(&mut self.directory, &request, reply, self.network.now());
+            if let Some(seconds) = self.directory.take_clock_skew() {
+                bootstrap.note_consensus_skew(seconds);
+            }
+            match taken {
                 Err(failure) if !failure.is_excusable() => {
                     outcome.result = Err(failure);
                     circuit.close();

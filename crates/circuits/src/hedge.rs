@@ -5,15 +5,16 @@
 //! starts another attempt can be short.
 
 use std::pin::pin;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::{Arc, OnceLock};
 
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
 use tearless_channel::Error;
 use tokio::sync::Notify;
 use tokio::time::timeout;
+use tor_hscrypto::pk::HsId;
 
 use crate::Network;
 
@@ -41,6 +42,7 @@ pub struct AttemptTimer {
     /// Grows with the attempts that were overdue before it: perhaps it is our own link that is slow.
     timeout_factor: u32,
     is_first: bool,
+    service: OnceLock<HsId>,
 }
 
 impl<F: Future> HedgedAttempts<F> {
@@ -89,6 +91,7 @@ impl<F: Future> HedgedAttempts<F> {
             is_on_time: true.into(),
             timeout_factor: 1 + overdue as u32 / 2,
             is_first: !std::mem::replace(&mut self.has_begun, true),
+            service: OnceLock::new(),
         }
     }
 }
@@ -130,6 +133,15 @@ impl AttemptTimer {
             self.progress.overdue.notify_one();
         }
         step.await?
+    }
+
+    /// Says which onion service the attempt is for, so that its circuit is reported as that one's.
+    pub fn name_service(&self, service: HsId) {
+        self.service.get_or_init(|| service);
+    }
+
+    pub(crate) fn service(&self) -> Option<HsId> {
+        self.service.get().copied()
     }
 
     pub(crate) fn is_first(&self) -> bool {

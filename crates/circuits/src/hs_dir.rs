@@ -40,6 +40,9 @@ impl HsDirRequest<'_> {
 
     /// A circuit to the directory.
     pub async fn reach(&self, role: Role, timer: &AttemptTimer) -> Result<Circuit, Error> {
+        if let Some(address) = self.address {
+            timer.name_service(address);
+        }
         self.network.try_circuit(role, Purpose::Onion(self.directory), timer).await
     }
 

@@ -1,14 +1,20 @@
 //! Our presence on one Tor network: its directory, our guards, and the circuits built from them
 //! (<https://spec.torproject.org/path-spec/>). The modules below each add one job to [`Network`].
 
+pub(crate) mod activity;
 mod build;
 pub(crate) mod changes;
+mod dialling;
 mod entry;
+mod entry_rules;
 mod link_record;
 pub(crate) mod link_state;
 mod path_bias;
 mod pool;
+pub(crate) mod rules;
 pub(crate) mod spares;
+mod status;
+pub(crate) mod steering;
 mod throttle;
 mod used;
 
@@ -21,7 +27,7 @@ use tearless_channel::events::EventBus;
 use tearless_channel::link::{CircuitLimit, FirstHops, LinkContext, RelayHandler, RelayLinks};
 use tearless_channel::{Budget, Circuit, CircuitList, Phase};
 use tearless_dir::{Directory, DirectoryUse, ExitNeed, Guards, GuardsError, Paths, Purpose, View};
-use tearless_host::{Backoff, Meter, TaskGroup, Throttle, lock, off_reactor};
+use tearless_host::{Backoff, Clock, TaskGroup, lock, off_reactor};
 use tokio::sync::watch;
 use tokio::time::sleep;
 
@@ -47,13 +53,17 @@ const SLOW_SAVE_INTERVAL: Duration = Duration::from_secs(600);
 pub struct Network(Arc<Inner>);
 
 struct Inner {
-    config: Config,
+    config: watch::Sender<Arc<Config>>,
+    clock: Clock,
     directory: CurrentDirectory,
     paths: Paths,
+    rules: rules::RuleState,
     links: FirstHops,
     link_record: LinkRecord,
     context: Arc<LinkContext>,
-    bootstrap: Bootstrap,
+    bootstrap: Arc<Bootstrap>,
+    activity: activity::Activity,
+    steered: steering::Steered,
     circuits: Mutex<CircuitList>,
     used_circuits: used::UsedCircuits,
     onion_spares: Pool,
@@ -61,6 +71,7 @@ struct Inner {
     conflux_spares: Pool,
     idle_launches: pool::IdleLaunches,
     entry: entry::Entry,
+    entry_rules: entry_rules::EntryRules,
     refusals: Mutex<link_state::Refusals>,
     /// Changes whenever a circuit finds a guard that refuses or is paced.
     link_trouble: watch::Sender<()>,
@@ -78,40 +89,40 @@ struct Inner {
 impl Network {
     /// Loads the guards. Nothing is dialled until [`Self::run`] runs.
     pub fn new(config: Config) -> Result<Self, GuardsError> {
-        let guards = Guards::open(&config.data_directory, config.families, config.host.clock)?;
-        let mut paths = Paths::new(config.rules.clone(), guards);
-        if config.full_vanguards {
-            paths = paths.with_full_vanguards(&config.data_directory)?;
-        }
-        let context = Arc::new(LinkContext {
-            host: config.host.clone(),
-            families: config.families,
-            budget: Budget::new(config.memory_limit),
-            reading: config.bandwidth.map(Throttle::new),
-            writing: config.bandwidth.map(Throttle::new),
-            meter: Meter::default(),
-            offline: watch::Sender::new(false),
-        });
+        let starts_dormant = activity::starts_dormant(&config);
+        let guards = Guards::open(&config.data_directory, config.host.clock)?;
         let events = EventBus::default();
+        let paths = rules::open_paths(&config, guards, events.clone())?;
+        let budget = Budget::new(config.memory_limit);
+        let context =
+            LinkContext::new(config.host.clone(), config.dial_rules(), budget, events.clone());
+        context.reading.set(config.bandwidth);
+        context.writing.set(config.bandwidth);
+        let context = Arc::new(context);
+        context.dormant.send_replace(starts_dormant);
         let (link_record, history) =
             LinkRecord::open(&config.data_directory, config.host.clock.now());
         let links = FirstHops::new(context.clone(), history);
         if config.directory_cache {
             links.redial_at_once();
         }
-        Ok(Self(Arc::new(Inner {
+        let network = Self(Arc::new(Inner {
             directory: CurrentDirectory::new(config.host.clock),
             paths,
+            rules: Default::default(),
             links,
             link_record,
             context,
             bootstrap: Bootstrap::new(events.clone()),
+            activity: Default::default(),
+            steered: Default::default(),
             used_circuits: Default::default(),
-            onion_spares: Pool::new(pool::Kind::Onion),
-            exit_spares: Pool::new(pool::Kind::Exit),
-            conflux_spares: Pool::new(pool::Kind::Conflux),
+            onion_spares: Pool::new(pool::Kind::Onion, config.spare_timeout),
+            exit_spares: Pool::new(pool::Kind::Exit, config.spare_timeout),
+            conflux_spares: Pool::new(pool::Kind::Conflux, config.spare_timeout),
             idle_launches: pool::IdleLaunches::default(),
             entry: Default::default(),
+            entry_rules: Default::default(),
             refusals: Mutex::default(),
             link_trouble: watch::Sender::new(()),
             background_rate: Default::default(),
@@ -123,29 +134,36 @@ impl Network {
             circuits: Mutex::default(),
             has_warned: false.into(),
             avoids_disk_writes: false.into(),
-            config,
-        })))
+            clock: config.host.clock,
+            config: watch::Sender::new(Arc::new(config)),
+        }));
+        network.set_up_guards();
+        Ok(network)
     }
 
     /// Bootstraps, and then keeps the directory current and the guards saved. Never returns.
     pub async fn run(self) {
-        self.0.bootstrap.reach(bootstrap::STARTING);
-        let Config { authorities, cache_directory, .. } = &self.0.config;
-        let kept_for = match self.0.config.post_quantum {
-            _ if self.0.config.directory_cache => DirectoryUse::Cache,
+        self.announce_start();
+        self.follow_links();
+        let Config { authorities, cache_directory, .. } = &*self.config();
+        let kept_for = match self.config().post_quantum {
+            _ if self.config().directory_cache => DirectoryUse::Cache,
             PostQuantum::Strict => DirectoryUse::StrictClient,
             _ => DirectoryUse::Client,
         };
         let directory = off_reactor(|| {
             Directory::open(authorities, kept_for, cache_directory, self.now(), &mut rand::rng())
         });
-        let downloader = Downloader::new(self.clone(), authorities.clone(), directory);
+        let downloader = Downloader::new(self.clone(), directory);
         tokio::join!(
             downloader.run(),
             self.keep_pools_filled(),
             self.prove_circuits_work(),
             self.keep_used_circuits(),
+            self.keep_rules_judged(),
             self.watch_clock(),
+            self.watch_activity(),
+            self.keep_status_current(),
             self.keep_links_recorded(),
             self.keep_record_covered(),
             self.keep_guards_saved()
@@ -155,8 +173,9 @@ impl Network {
     /// Bootstrapping ends with the first circuit. As in tor that is a spare, if we keep any, so that
     /// the guard sees no circuit that is closed unused.
     async fn prove_circuits_work(&self) {
-        let builds_spares = self.keeps_spares() && !self.0.config.directory_cache;
-        while builds_spares && !self.0.bootstrap.is_done() {
+        self.awake().await;
+        let builds_spares = || self.keeps_spares() && !self.config().directory_cache;
+        while builds_spares() && !self.0.bootstrap.is_done() {
             self.expect_visits();
             sleep(LONGEST_BOOTSTRAP_PAUSE).await;
         }
@@ -189,9 +208,23 @@ impl Network {
         sleep(if self.avoids_disk_writes() { SLOW_SAVE_INTERVAL } else { SAVE_INTERVAL }).await;
     }
 
-    /// The settings.
-    pub fn config(&self) -> &Config {
-        &self.0.config
+    /// The settings that are in force now.
+    pub fn config(&self) -> Arc<Config> {
+        self.0.config.borrow().clone()
+    }
+
+    /// Puts new settings into force. The caller sees to it that only those differ which can change.
+    pub fn reconfigure(&self, config: Config) {
+        self.0.timeouts.reconfigure(config.build_timeout, config.tuning.learned_timeouts);
+        self.reconfigure_links(&config);
+        let earlier = self.0.config.send_replace(Arc::new(config));
+        self.apply_path_rules(&earlier);
+        self.apply_guard_rules();
+    }
+
+    /// Waits until services may upload their descriptors.
+    pub async fn until_publishing(&self) {
+        drop(self.0.config.subscribe().wait_for(|config| config.publishes_descriptors).await);
     }
 
     /// What its circuits may hold together.
@@ -201,7 +234,7 @@ impl Network {
 
     /// The time of day.
     pub fn now(&self) -> SystemTime {
-        self.0.config.host.clock.now()
+        self.0.clock.now()
     }
 
     /// Links on which `relay` proves its identity. They share our limits, but
@@ -228,7 +261,10 @@ impl Network {
 
     /// Closes every link, and makes dialling wait until this is undone.
     pub fn set_offline(&self, offline: bool) {
-        self.0.context.offline.send_replace(offline);
+        if offline {
+            self.0.bootstrap.note_circuits_lost();
+        }
+        self.0.links.set_offline(offline);
     }
 
     /// Where the roles start the tasks that would not end with their circuits.

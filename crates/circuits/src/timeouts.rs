@@ -6,8 +6,11 @@
 
 use std::collections::VecDeque;
 use std::sync::Mutex;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::Duration;
 
+use tearless_channel::events::BuildTimes;
 use tearless_host::lock;
 
 const SAMPLES: std::ops::RangeInclusive<usize> = 3..=100;
@@ -20,22 +23,50 @@ const GUESS: Duration = Duration::from_secs(1);
 const TIMES_THE_MEDIAN: u32 = 3;
 /// Covers a busy processor, and a relay that must first open a link, where round trips are short.
 const LEAST: Duration = Duration::from_millis(300);
+/// The round trips that build a circuit of three hops pass this many relays.
+const CIRCUIT_HOPS: u32 = 1 + 2 + 3;
+/// How far a short configured time can rise.
+const LONGEST_LEARNED: Duration = Duration::from_secs(60);
+/// The share of the recent round trips that an estimate allows for.
+const QUANTILE: f64 = 0.9;
 
 /// The configured timeout, and the shorter ones that are learned from the network.
 pub struct Timeouts {
-    configured: Duration,
-    is_learning: bool,
+    configured_nanoseconds: AtomicU64,
+    is_learning: AtomicBool,
     round_trips: Mutex<RoundTrips>,
+    built: AtomicU64,
+    given_up: AtomicU64,
 }
 
 impl Timeouts {
     pub(crate) fn new(configured: Duration, is_learning: bool) -> Self {
-        Self { configured, is_learning, round_trips: Mutex::default() }
+        let timeouts = Self {
+            configured_nanoseconds: 0.into(),
+            is_learning: false.into(),
+            round_trips: Mutex::default(),
+            built: 0.into(),
+            given_up: 0.into(),
+        };
+        timeouts.reconfigure(configured, is_learning);
+        timeouts
     }
 
-    /// How long the hops of a circuit may take, and so any one exchange over it.
+    /// Applies to the steps that begin from now on.
+    pub(crate) fn reconfigure(&self, configured: Duration, is_learning: bool) {
+        let nanoseconds = configured.as_nanos().try_into().unwrap_or(u64::MAX);
+        self.configured_nanoseconds.store(nanoseconds, Relaxed);
+        self.is_learning.store(is_learning, Relaxed);
+    }
+
+    /// How long the hops of a circuit may take, and so any one exchange over it. While we learn, a
+    /// short time is only a first guess, as it is in tor, and rises if the network is slower.
     pub fn configured(&self) -> Duration {
-        self.configured
+        let configured = Duration::from_nanos(self.configured_nanoseconds.load(Relaxed));
+        if configured >= LONGEST_LEARNED || !self.has_learned() {
+            return configured;
+        }
+        self.estimate(2 * CIRCUIT_HOPS).clamp(configured, LONGEST_LEARNED)
     }
 
     /// How long round trips through `hops` relays in all may take, going by those seen so far.
@@ -45,7 +76,7 @@ impl Timeouts {
 
     /// When to hedge such a step with another attempt. It is `None` unless timeouts are learned.
     pub fn overdue_after(&self, hops: u32) -> Option<Duration> {
-        self.is_learning.then(|| self.estimate(hops))
+        self.is_learning.load(Relaxed).then(|| self.estimate(hops))
     }
 
     /// The median time of the latest round trips to the first three hops of our circuits, for each
@@ -56,6 +87,48 @@ impl Timeouts {
 
     pub(crate) fn record(&self, took: Duration, hops: u32) {
         lock(&self.round_trips).record(took, hops);
+    }
+
+    /// Counts a circuit that was built, or else one that ran out of time.
+    pub(crate) fn count_circuit(&self, was_built: bool) {
+        let count = if was_built { &self.built } else { &self.given_up };
+        count.fetch_add(1, Relaxed);
+    }
+
+    pub(crate) fn has_learned(&self) -> bool {
+        self.is_learning.load(Relaxed) && lock(&self.round_trips).sorted.len() >= *SAMPLES.start()
+    }
+
+    pub(crate) fn forget(&self) {
+        *lock(&self.round_trips) = RoundTrips::default();
+        self.built.store(0, Relaxed);
+        self.given_up.store(0, Relaxed);
+    }
+
+    /// What is known, in the terms in which tor describes its own estimate.
+    pub(crate) fn summary(&self, is_reset: bool) -> BuildTimes {
+        let given_up_after = self.configured();
+        let trips = lock(&self.round_trips);
+        let times = || trips.sorted.iter().map(|&sample| sample * CIRCUIT_HOPS);
+        let samples = trips.sorted.len();
+        let typical = times().nth(samples / 2).unwrap_or_default();
+        let tail: f64 = times().map(|time| time.div_duration_f64(typical).max(1.0).ln()).sum();
+        let is_learning = self.is_learning.load(Relaxed);
+        let learned = is_learning.then(|| trips.estimate(CIRCUIT_HOPS));
+        let overdue_after = learned.unwrap_or(Duration::MAX).min(given_up_after);
+        let overdue = times().filter(|&time| time > overdue_after).count();
+        let given_up = self.given_up.load(Relaxed);
+        BuildTimes {
+            is_reset,
+            samples,
+            typical,
+            tail_shape: if tail > 0.0 { samples as f64 / tail } else { 0.0 },
+            overdue_after,
+            quantile: QUANTILE,
+            overdue_rate: overdue as f64 / samples.max(1) as f64,
+            given_up_after,
+            given_up_rate: given_up as f64 / (given_up + self.built.load(Relaxed)).max(1) as f64,
+        }
     }
 }
 
@@ -107,6 +180,37 @@ mod tests {
         let mut trips = RoundTrips::default();
         milliseconds.into_iter().for_each(|each| trips.record(2 * Duration::from_millis(each), 2));
         trips
+    }
+
+    #[test]
+    fn the_summary_follows_the_samples_the_settings_and_a_reset() {
+        let timeouts = Timeouts::new(Duration::from_secs(60), true);
+        for milliseconds in [100; 19].into_iter().chain([1000]) {
+            timeouts.record(Duration::from_millis(milliseconds), 1);
+        }
+        [true, true, true, false].into_iter().for_each(|it| timeouts.count_circuit(it));
+        let times = timeouts.summary(false);
+        assert_eq!((times.samples, times.typical.as_millis()), (20, 600));
+        assert_eq!(times.overdue_after.as_millis(), 1800);
+        assert_eq!((times.overdue_rate, times.given_up_rate), (0.05, 0.25));
+        assert!((times.tail_shape - 20.0 / 10f64.ln()).abs() < 1e-6);
+
+        timeouts.reconfigure(Duration::from_secs(7), false);
+        timeouts.forget();
+        let times = timeouts.summary(true);
+        assert_eq!((times.samples, times.overdue_after.as_secs(), times.tail_shape), (0, 7, 0.0));
+        assert_eq!((timeouts.configured().as_secs(), timeouts.overdue_after(1)), (7, None));
+    }
+
+    #[test]
+    fn a_short_configured_time_rises_on_a_slow_network_only_while_we_learn() {
+        let after = |milliseconds, is_learning| {
+            let timeouts = Timeouts::new(Duration::from_secs(5), is_learning);
+            (0..3).for_each(|_| timeouts.record(Duration::from_millis(milliseconds), 1));
+            timeouts.configured().as_secs()
+        };
+        assert_eq!([after(50, true), after(500, true), after(5000, true)], [5, 18, 60]);
+        assert_eq!(after(500, false), 5);
     }
 
     #[test]

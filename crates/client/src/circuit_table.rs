@@ -40,6 +40,8 @@ struct Building {
     token: IsolationToken,
     goal: Goal,
     progress: Progress,
+    /// The version of the rules under which it began. A stream that comes later may not share it.
+    rules: u64,
     /// The waiting streams own the future, so a build stops when the last of them gives up.
     build: WeakShared<BoxFuture<'static, Result<Circuit, Failure>>>,
 }
@@ -129,7 +131,11 @@ impl CircuitTable {
                 (Goal::Exit(_), Goal::Exit(need)) => self.network.exit_allows(&ready.circuit, need),
                 (held, wanted) => held == wanted,
             };
-            leads_there && (now < ready.until || ready.keepers > 0) && !ready.circuit.is_closed()
+            leads_there
+                && (now < ready.until || ready.keepers > 0)
+                && !ready.circuit.is_closed()
+                && !ready.circuit.is_steered()
+                && self.network.obeys_rules(&ready.circuit)
         })?;
         // As in tor, an onion circuit ages from its last stream and an exit circuit from its first.
         if token.keep_alive || matches!(goal, Goal::Onion(_)) {
@@ -159,8 +165,9 @@ impl CircuitTable {
                 entry.build.upgrade().is_some_and(|build| build.peek().is_none())
             };
             table.building.retain(is_running);
+            let rules = self.network.rules_version();
             let joined = (table.building.iter())
-                .filter(|entry| entry.token == token && entry.goal == goal)
+                .filter(|entry| entry.token == token && entry.goal == goal && entry.rules == rules)
                 .find_map(|entry| Some((entry.build.upgrade()?, entry.progress.clone())));
             if let Some((build, its_progress)) = joined {
                 *progress = its_progress;
@@ -172,7 +179,7 @@ impl CircuitTable {
                 let shared = build.boxed().shared();
                 if let Some(build) = shared.downgrade() {
                     let progress = progress.clone();
-                    table.building.push(Building { token, goal, progress, build });
+                    table.building.push(Building { token, goal, progress, rules, build });
                 }
                 shared
             }

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use crate::stream_rules::StreamRules;
 use crate::wallet::Storage;
 
 /// The settings that hold for every request.
@@ -19,10 +20,14 @@ pub struct Config {
     pub reject_internal_addresses: bool,
     /// Disbelieves an exit that resolves a name to a private address.
     pub reject_internal_answers: bool,
+    /// What is done with a request before it gets a circuit.
+    pub stream_rules: StreamRules,
     /// How Onion Passes are earned, kept and spent.
     pub passes: PassConfig,
     /// The most threads that solve proofs of work.
     pub threads: usize,
+    /// Whether puzzles may be compiled to machine code.
+    pub compiles_puzzles: bool,
 }
 
 /// tor's defaults, on one thread.
@@ -35,8 +40,10 @@ impl Default for Config {
             test_socks: false,
             reject_internal_addresses: true,
             reject_internal_answers: true,
+            stream_rules: StreamRules::default(),
             passes: PassConfig::default(),
             threads: 1,
+            compiles_puzzles: true,
         }
     }
 }

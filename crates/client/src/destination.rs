@@ -2,12 +2,15 @@
 
 use std::net::IpAddr;
 
+use hickory_proto::rr::Name;
 use tor_hscrypto::pk::HsId;
 
 use tearless_channel::Failure;
 
 /// The longest that DNS can carry (RFC 1035, section 2.3.4).
 const MAX_NAME_LEN: usize = 253;
+/// The length of an onion address without `.onion`.
+const ONION_LABEL_LEN: usize = 56;
 
 /// A host. It has no `Debug`, so that it cannot slip into a log.
 #[derive(Clone, PartialEq, Eq)]
@@ -19,8 +22,7 @@ pub(crate) enum Destination {
 
 impl Destination {
     pub(crate) fn parse(host: &str) -> Result<Self, Failure> {
-        let bare = host.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')).unwrap_or(host);
-        if let Ok(address) = bare.parse() {
+        if let Some(address) = ip_address(host) {
             return Ok(Self::Address(address));
         }
         let name = host.strip_suffix('.').unwrap_or(host).to_ascii_lowercase();
@@ -32,9 +34,7 @@ impl Destination {
                 address.parse().map(Self::Onion).map_err(|_| Failure::BadOnionAddress)
             }
             Some("exit" | "noconnect") => Err(Failure::SpecialName),
-            _ if name.len() <= MAX_NAME_LEN && name.split('.').all(is_label) => {
-                Ok(Self::Name(name))
-            }
+            _ if is_name(&name) => Ok(Self::Name(name)),
             _ => Err(Failure::BadName),
         }
     }
@@ -47,6 +47,34 @@ impl Destination {
             Self::Address(address) => tearless_dir::is_internal(*address),
         }
     }
+}
+
+/// The one spelling of `host` under which it is mapped. An IPv6 address has brackets.
+pub(crate) fn canonical(host: &str) -> String {
+    match ip_address(host).map(|address| address.to_canonical()) {
+        Some(IpAddr::V4(address)) => address.to_string(),
+        Some(IpAddr::V6(address)) => format!("[{address}]"),
+        None => host.strip_suffix('.').unwrap_or(host).to_ascii_lowercase(),
+    }
+}
+
+/// Whether `host` is an IP address or has the form of a name, whatever that name means.
+pub(crate) fn is_well_formed(host: &str) -> bool {
+    ip_address(host).is_some() || is_name(host)
+}
+
+/// Whether an onion address is any part of `host`.
+pub(crate) fn holds_onion_address(host: &str) -> bool {
+    let mut pairs = host.split('.').zip(host.split('.').skip(1));
+    pairs.any(|(label, next)| label.len() == ONION_LABEL_LEN && next.eq_ignore_ascii_case("onion"))
+}
+
+fn ip_address(host: &str) -> Option<IpAddr> {
+    host.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')).unwrap_or(host).parse().ok()
+}
+
+fn is_name(name: &str) -> bool {
+    name.len() <= MAX_NAME_LEN && name.split('.').all(is_label)
 }
 
 fn is_label(label: &str) -> bool {
@@ -65,6 +93,19 @@ pub(crate) fn reverse_name(address: IpAddr) -> String {
             let nibbles = |byte: &u8| format!("{:x}.{:x}.", byte & 15, byte >> 4);
             ip.octets().iter().rev().map(nibbles).collect::<String>() + "ip6.arpa"
         }
+    }
+}
+
+/// The address that `host` is, or whose [`reverse_name`] it is.
+pub(crate) fn reversed_address(host: &str) -> Option<IpAddr> {
+    match Destination::parse(host).ok()? {
+        Destination::Address(address) => Some(address),
+        Destination::Name(name) => {
+            let name = Name::from_labels(name.split('.').map(str::as_bytes)).ok()?;
+            let network = name.parse_arpa_name().ok()?;
+            (network.prefix_len() == network.max_prefix_len()).then(|| network.addr())
+        }
+        Destination::Onion(_) => None,
     }
 }
 
@@ -116,6 +157,9 @@ mod tests {
         assert_eq!(reverse_name([192, 0, 2, 1].into()), "1.2.0.192.in-addr.arpa");
         let name = reverse_name("2001:db8::ab".parse().unwrap());
         assert!(name.starts_with("b.a.0.0.") && name.ends_with(".8.b.d.0.1.0.0.2.ip6.arpa"));
+        assert_eq!(reversed_address(&name), "2001:db8::ab".parse().ok());
+        assert_eq!(reversed_address("1.2.0.192.IN-ADDR.arpa."), Some([192, 0, 2, 1].into()));
+        assert_eq!(reversed_address("2.0.192.in-addr.arpa"), None);
     }
 
     proptest! {

@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use tearless_channel::events::Stage;
+use tearless_channel::events::{Stage, StreamEnd};
 use tearless_channel::{Circuit, Error, Failure, Role, Stream};
 use tearless_dir::{ExitNeed, Purpose};
 use tearless_host::Backoff;
@@ -16,15 +16,24 @@ use tokio::time::timeout;
 use crate::circuit_table::{Goal, Progress};
 use crate::isolation::IsolationToken;
 use crate::state::State;
+use crate::streams::Listed;
 
 /// How long one exit has to answer before the next is tried.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(15);
 /// How many exits may refuse before we believe them.
 const MAX_REFUSALS: u32 = 3;
 
+/// What decides which circuits a request is sent on.
+pub(crate) struct Route<'a> {
+    pub(crate) state: &'a State,
+    pub(crate) token: IsolationToken,
+    pub(crate) listed: &'a Listed,
+    /// The circuit that a controller wants tried first.
+    pub(crate) chosen: Option<Circuit>,
+}
+
 pub(crate) async fn connect(
-    state: &State,
-    token: IsolationToken,
+    route: Route<'_>,
     begin: Begin<'_>,
     progress: &mut Progress,
 ) -> Result<Stream, Failure> {
@@ -33,36 +42,27 @@ pub(crate) async fn connect(
         _ => ExitNeed::Ipv4(begin.port),
     };
     let request = |circuit: Circuit| async move { circuit.connect(begin).await };
-    try_exits(state, token, need, progress, request).await
+    try_exits(route, need, progress, request).await
 }
 
-/// Looks `name` up, and returns the answer that `choose` picks.
-pub(crate) async fn resolve<T>(
-    state: &State,
-    token: IsolationToken,
-    name: &str,
-    choose: impl Fn(&[Answer]) -> Option<T>,
-) -> Result<T, Failure> {
-    const NOT_FOUND: Error = Error::Ended(EndReason::RESOLVE_FAILED);
+/// Looks `name` up.
+pub(crate) async fn resolve(route: Route<'_>, name: &str) -> Result<Vec<Answer>, Failure> {
+    const FAILED: Error = Error::Ended(EndReason::RESOLVE_FAILED);
     let request = |circuit: Circuit| async move {
         let answers = circuit.resolve(name).await?;
-        if answers.contains(&Answer::TransientFailure) { Err(NOT_FOUND) } else { Ok(answers) }
+        if answers.contains(&Answer::TransientFailure) { Err(FAILED) } else { Ok(answers) }
     };
-    let progress = &mut Progress::new(Stage::Exit);
-    let answers = try_exits(state, token, ExitNeed::Lookup, progress, request).await?;
-    Ok(choose(&answers).ok_or(NOT_FOUND)?)
+    try_exits(route, ExitNeed::Lookup, &mut Progress::new(Stage::Exit), request).await
 }
 
 /// Tries `request` on one circuit after another. The caller sets the overall time limit.
 async fn try_exits<T, F: Future<Output = Result<T, Error>>>(
-    state: &State,
-    token: IsolationToken,
+    Route { state, token, listed, mut chosen }: Route<'_>,
     need: ExitNeed,
     progress: &mut Progress,
     request: impl Fn(Circuit) -> F,
 ) -> Result<T, Failure> {
     let mut backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(5));
-    let mut refusals = 0;
     loop {
         let network = state.network.clone();
         let is_first_use = Arc::new(AtomicBool::new(false));
@@ -72,11 +72,16 @@ async fn try_exits<T, F: Future<Output = Result<T, Error>>>(
             Ok(network.circuit_for(Role::Exit, Purpose::Exit(need)).await?)
         };
         *progress = Progress::new(Stage::Exit);
-        match state.circuits.find_or_build(token, Goal::Exit(need), progress, build).await {
+        let circuit = match chosen.take() {
+            Some(circuit) => Ok(circuit),
+            None => state.circuits.find_or_build(token, Goal::Exit(need), progress, build).await,
+        };
+        match circuit {
             Err(failure @ Failure::Network(Error::Path(_))) => return Err(failure),
             Err(failure) => tracing::debug!("An exit circuit failed: {failure}."),
             Ok(circuit) => {
                 *progress = Progress::new(Stage::Stream);
+                listed.sent(&circuit);
                 let answer = request(circuit.clone());
                 // Path bias counts each circuit's use once, and only for the commonest port. With a
                 // rare port, a page could pick the exits whose failures count against our guard.
@@ -85,17 +90,20 @@ async fn try_exits<T, F: Future<Output = Result<T, Error>>>(
                 } else {
                     timeout(ANSWER_TIMEOUT, answer).await
                 };
-                match result.unwrap_or(Err(Error::Timeout)) {
+                let error = match result.unwrap_or(Err(Error::Timeout)) {
                     Ok(value) => return Ok(value),
-                    Err(error @ Error::Ended(reason)) => {
-                        refusals += 1;
-                        if refusals == MAX_REFUSALS || !may_be_the_exits_fault(reason) {
-                            return Err(error.into());
-                        }
-                    }
-                    Err(error) => tracing::debug!("An exit failed: {error}."),
+                    Err(error) => error,
+                };
+                if let Error::Ended(reason) = error
+                    && (listed.count_refusal() >= MAX_REFUSALS || !may_be_the_exits_fault(reason))
+                {
+                    return Err(error.into());
                 }
+                tracing::debug!("An exit failed: {error}.");
                 state.circuits.retire(token, &circuit);
+                drop(circuit);
+                let end = StreamEnd::from(&Failure::Network(error));
+                listed.detached(end, state.leaves_unattached()).await;
             }
         }
         backoff.wait().await;

@@ -7,9 +7,10 @@
 pub(crate) mod descriptors;
 pub(crate) mod purses;
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::SystemTime;
 
+use tearless_host::lock;
 use tokio::sync::watch;
 use tor_hscrypto::pk::HsId;
 
@@ -21,11 +22,11 @@ use purses::{Purse, Purses};
 
 pub(crate) struct Identity {
     /// How many came before it.
-    number: u64,
+    pub(crate) number: u64,
     pub(crate) descriptors: Descriptors,
     pub(crate) purses: Purses,
     /// A budget that a site has used up would show through NEWNYM, so the solvers are replaced too.
-    solver: Arc<Solver>,
+    solver: Mutex<Arc<Solver>>,
     background: BackgroundSolvers,
     has_ended: watch::Sender<bool>,
 }
@@ -41,7 +42,7 @@ impl Identity {
             number,
             descriptors,
             purses: Purses::new(wallet),
-            solver: Solver::for_connecting(threads).into(),
+            solver: Mutex::new(Solver::for_connecting(threads).into()),
             background: BackgroundSolvers::new(),
             has_ended: watch::Sender::new(false),
         }
@@ -51,6 +52,11 @@ impl Identity {
     pub(crate) fn end(&self, wallet: Arc<Wallet>, threads: usize) -> Self {
         self.has_ended.send_replace(true);
         Self::new(self.number + 1, self.descriptors.successor(), wallet, threads)
+    }
+
+    /// A puzzle that is being solved keeps the threads that it has.
+    pub(crate) fn set_threads(&self, threads: usize) {
+        *lock(&self.solver) = Solver::for_connecting(threads).into();
     }
 
     pub(crate) async fn ended(&self) {
@@ -79,7 +85,7 @@ impl Requester {
     /// What a page embeds must not use up the budget of the sites that the user asks for.
     pub(crate) fn solver_for_connecting(&self) -> Arc<Solver> {
         match self.party {
-            Party::First => self.identity.solver.clone(),
+            Party::First => lock(&self.identity.solver).clone(),
             Party::Third => self.background_solver(),
         }
     }

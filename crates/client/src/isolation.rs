@@ -1,35 +1,14 @@
 //! Which streams may share a circuit
 //! (<https://spec.torproject.org/path-spec/stream-isolation.html>).
 
-use std::net::IpAddr;
-
 use aws_lc_rs::digest::{Context, SHA256};
+use tearless_channel::events::{ClientProtocol, StreamOrigin};
 use tor_hscrypto::pk::HsId;
-use tor_socksproto::{SocksAuth, SocksRequest};
 
 use crate::destination::Destination;
 
 /// What Tor Browser names as the site of a request that belongs to no tab.
 const NO_SITE: &str = "--unknown--";
-
-/// The differences that keep a SOCKS listener's streams apart.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Isolation {
-    /// Listeners with different groups never share circuits.
-    pub group: u64,
-    /// The application's IP address.
-    pub client_address: bool,
-    /// The SOCKS credentials.
-    pub credentials: bool,
-    /// The SOCKS version.
-    pub protocol: bool,
-    /// The destination's port.
-    pub port: bool,
-    /// The destination's host.
-    pub host: bool,
-    /// Lets a circuit isolated by credentials take new streams for as long as it is in use.
-    pub keep_alive: bool,
-}
 
 /// Decides which streams may share a circuit: only those whose tokens are equal.
 ///
@@ -59,6 +38,33 @@ impl IsolationToken {
         Self { is_single_use: true, ..Self::new() }
     }
 
+    /// The token of an application's request. As in tor, `host` is taken before it is mapped.
+    pub(crate) fn of(origin: &StreamOrigin, host: &str, port: u16) -> Self {
+        let StreamOrigin { protocol, peer, username, password, isolation } = origin;
+        let client = peer.map(|peer| peer.ip().to_string()).unwrap_or_default();
+        let host = host.to_ascii_lowercase();
+        let fields: [(bool, &[u8]); 7] = [
+            (true, &isolation.group.to_be_bytes()),
+            (isolation.client_address, client.as_bytes()),
+            (isolation.credentials, username.as_slice()),
+            (isolation.credentials, password.as_slice()),
+            (isolation.protocol, &[*protocol as u8]),
+            (isolation.port, &port.to_be_bytes()),
+            (isolation.host, host.as_bytes()),
+        ];
+        let mut hash = Context::new(&SHA256);
+        for (counts, field) in fields {
+            let field = if counts { field } else { &[] };
+            hash.update(&field.len().to_be_bytes());
+            hash.update(field);
+        }
+        let mut digest = [0; 32];
+        digest.copy_from_slice(hash.finish().as_ref());
+        let has_credentials = !(username.is_empty() && password.is_empty());
+        let keep_alive = isolation.keep_alive && isolation.credentials && has_credentials;
+        Self { digest, identity: 0, keep_alive, is_single_use: false }
+    }
+
     pub(crate) fn under_identity(self, identity: u64) -> Self {
         Self { identity, ..self }
     }
@@ -82,9 +88,11 @@ impl Party {
     /// Tor Browser's SOCKS username is the site in the address bar, a colon, and the number of the
     /// tab's container; other browsers give the site alone. With a username that is no site's name,
     /// nothing is known to be embedded.
-    pub(crate) fn of(request: &SocksRequest, service: HsId) -> Self {
-        let SocksAuth::Username(user, _) = request.auth() else { return Self::First };
-        let user = String::from_utf8_lossy(user);
+    pub(crate) fn of(origin: &StreamOrigin, service: HsId) -> Self {
+        if origin.protocol != ClientProtocol::Socks5 {
+            return Self::First;
+        }
+        let user = String::from_utf8_lossy(&origin.username);
         let is_number = |text: &str| !text.is_empty() && text.bytes().all(|it| it.is_ascii_digit());
         let site = match user.rsplit_once(':') {
             // Such a site need not be a host name: it may be `--unknown--`, or an `about:` page.
@@ -98,56 +106,26 @@ impl Party {
     }
 }
 
-impl Isolation {
-    pub(crate) fn token(&self, request: &SocksRequest, client: Option<IpAddr>) -> IsolationToken {
-        let (user, password): (&[u8], &[u8]) = match request.auth() {
-            SocksAuth::Socks4(user) => (user, &[]),
-            SocksAuth::Username(user, password) => (user, password),
-            _ => (&[], &[]),
-        };
-        let client = client.map(|address| address.to_string()).unwrap_or_default();
-        let host = request.addr().to_string().to_ascii_lowercase();
-        let version = request.version().to_string();
-        let fields: [(bool, &[u8]); 7] = [
-            (true, &self.group.to_be_bytes()),
-            (self.client_address, client.as_bytes()),
-            (self.credentials, user),
-            (self.credentials, password),
-            (self.protocol, version.as_bytes()),
-            (self.port, &request.port().to_be_bytes()),
-            (self.host, host.as_bytes()),
-        ];
-        let mut hash = Context::new(&SHA256);
-        for (counts, field) in fields {
-            let field = if counts { field } else { &[] };
-            hash.update(&field.len().to_be_bytes());
-            hash.update(field);
-        }
-        let mut digest = [0; 32];
-        digest.copy_from_slice(hash.finish().as_ref());
-        let has_credentials = !(user.is_empty() && password.is_empty());
-        let keep_alive = self.keep_alive && self.credentials && has_credentials;
-        IsolationToken { digest, identity: 0, keep_alive, is_single_use: false }
-    }
-}
-
 #[cfg(test)]
 mod tests {
-    use tor_socksproto::{SocksAddr, SocksCmd, SocksVersion};
+    use tearless_channel::events::Isolation;
 
     use super::*;
 
-    fn request(host: &str, port: u16, user: &str, password: &str) -> SocksRequest {
-        let host = SocksAddr::Hostname(host.to_owned().try_into().unwrap());
-        let auth = SocksAuth::Username(user.into(), password.into());
-        SocksRequest::new(SocksVersion::V5, SocksCmd::CONNECT, host, port, auth).unwrap()
+    fn socks(username: &str, password: &str) -> StreamOrigin {
+        StreamOrigin {
+            protocol: ClientProtocol::Socks5,
+            username: Vec::from(username).into(),
+            password: Vec::from(password).into(),
+            ..StreamOrigin::default()
+        }
     }
 
     #[test]
     fn an_onion_is_a_third_party_when_a_browser_names_any_other_site() {
         let onion = "pg6mmjiyjmcrsslvykfwnntlaru7p5svn6y2ymmju6nubxndf4pscryd.onion";
         let other = "2gzyxa5ihm7nsggfxnu52rck2vv4rvmdlkiu3zzui5du4xyclen53wid.onion";
-        let party = |user: &str| Party::of(&request(onion, 80, user, "-"), onion.parse().unwrap());
+        let party = |user: &str| Party::of(&socks(user, "-"), onion.parse().unwrap());
         for site in ["example.com", other, "192.0.2.1", NO_SITE] {
             for container in ["", ":0", ":12"] {
                 assert_eq!(party(&format!("{site}{container}")), Party::Third, "{site}{container}");
@@ -164,17 +142,30 @@ mod tests {
     #[test]
     fn a_difference_separates_streams_only_when_its_flag_is_set() {
         let off = Isolation::default();
-        let base = request("a.example", 80, "ab", "c");
+        let base = (socks("ab", "c"), "a.example", 80);
+        let token = |isolation, (origin, host, port): &(StreamOrigin, &str, u16)| {
+            IsolationToken::of(&StreamOrigin { isolation, ..origin.clone() }, host, *port)
+        };
+        let from = |origin| (origin, "a.example", 80);
+        let peer = Some(([127, 0, 0, 2], 1).into());
+        let protocol = ClientProtocol::HttpConnect;
         let cases = [
-            (Isolation { host: true, ..off }, request("b.example", 80, "ab", "c"), None),
-            (Isolation { port: true, ..off }, request("a.example", 81, "ab", "c"), None),
-            (Isolation { credentials: true, ..off }, request("a.example", 80, "a", "bc"), None),
-            (Isolation { client_address: true, ..off }, base.clone(), Some([127, 0, 0, 2].into())),
+            (Isolation { host: true, ..off }, (socks("ab", "c"), "b.example", 80)),
+            (Isolation { port: true, ..off }, (socks("ab", "c"), "a.example", 81)),
+            (Isolation { credentials: true, ..off }, from(socks("a", "bc"))),
+            (
+                Isolation { client_address: true, ..off },
+                from(StreamOrigin { peer, ..socks("ab", "c") }),
+            ),
+            (
+                Isolation { protocol: true, ..off },
+                from(StreamOrigin { protocol, ..socks("ab", "c") }),
+            ),
         ];
-        for (on, other, client) in cases {
-            assert!(off.token(&base, None) == off.token(&other, client));
-            assert!(on.token(&base, None) != on.token(&other, client), "{on:?}");
+        for (on, other) in cases {
+            assert!(token(off, &base) == token(off, &other));
+            assert!(token(on, &base) != token(on, &other), "{on:?}");
         }
-        assert!(off.token(&base, None) != Isolation { group: 1, ..off }.token(&base, None));
+        assert!(token(off, &base) != token(Isolation { group: 1, ..off }, &base));
     }
 }

@@ -1,31 +1,41 @@
 //! The visitor's side: streams to onion services, and to the internet through exits
 //! (<https://spec.torproject.org/rend-spec/>).
 //!
-//! A request comes from [`Client::connect`] or from `socks`. `request` checks it and hands it to
-//! `onion` or `exit`, which look in `circuit_table` for a circuit with the same `isolation` before
-//! they build one. `identity` holds what has been learnt from services, `solver` does their proofs
-//! of work, and [`wallet`] keeps passes on disk. No log line from here names a destination.
+//! A request comes from [`Client::connect`], `socks`, `http_tunnel` or `dns`, and `streams` lists it
+//! for controllers, who may use `steering`. `request` applies the `address_map`, checks the result
+//! and hands it to `onion` or `exit`, which look in `circuit_table` for a circuit with the same
+//! `isolation` before they build one. `identity` holds what has been learnt from services, `solver`
+//! does their proofs of work, and [`wallet`] keeps passes on disk. No log line from here names a
+//! destination.
 
+mod address_map;
 mod circuit_table;
 mod config;
 mod destination;
+mod dns;
+mod entrance;
 mod exit;
+mod http_tunnel;
 mod identity;
 mod isolation;
+mod listener;
 mod onion;
 mod request;
 mod socks;
 mod solver;
 mod state;
+mod steering;
+pub mod stream_rules;
 mod streams;
 pub mod wallet;
 
 use std::io;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
-use tearless_channel::events::StreamChange;
+pub use tearless_channel::events::Isolation;
+use tearless_channel::events::{StreamChange, StreamOrigin};
 use tearless_channel::{Circuit, Stream, StreamIo};
 use tearless_circuits::Network;
 use tearless_host::{lock, off_reactor};
@@ -34,13 +44,18 @@ use tearless_proto::onion::ClientKey;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tor_hscrypto::pk::HsId;
 
+pub use address_map::{MappingSource, VirtualKind};
 use circuit_table::Goal;
 pub use config::{Config, PassConfig, Spending};
-use destination::Destination;
-pub use isolation::{Isolation, IsolationToken};
+pub use dns::refuse_dns;
+pub use entrance::Entrance;
+pub use isolation::IsolationToken;
+pub use listener::Listener;
 pub use request::ConnectError;
-pub use socks::Listener;
+pub use request::lookup::Lookup;
+use request::{Asked, Pending};
 use state::State;
+pub use steering::{SteeringError, StreamSteering};
 
 /// How often expired passes are forgotten, and the wallet file is written anew.
 const TIDY_INTERVAL: Duration = Duration::from_secs(3600);
@@ -66,25 +81,24 @@ impl Client {
         port: u16,
         token: IsolationToken,
     ) -> Result<StreamIo, ConnectError> {
-        let listed = self.0.streams.list(host, port, false);
-        let outcome = match Destination::parse(host) {
-            Ok(destination) => request::connect(&self.0, destination, port, token).await,
-            Err(failure) => Err(ConnectError::of_request(failure)),
-        };
-        let stream = outcome.inspect_err(|error| listed.failed(error.failure.end_reason()))?;
-        listed.succeeded(Some(stream.circuit().id()));
-        let (io, loan) = Arc::new(stream).lend(self.0.meter.clone());
+        let asked = Asked { host, port, is_lookup: false, origin: StreamOrigin::default() };
+        let pending = Pending::with_token(&self.0, &Listener::default(), asked, token);
+        let stream = Arc::new(pending.connect().await?);
+        let request = pending.into_request();
+        let (io, loan) = stream.clone().lend(request.listed.entry().meter.clone());
         self.0.network.tasks().spawn(async move {
-            loan.returned().await;
-            drop(listed);
+            tokio::select! {
+                () = loan.returned() => request.listed.ended(&stream),
+                () = request.listed.closed() => {}
+            }
+            drop((stream, request));
         });
         Ok(io)
     }
 
     /// Opens a stream to a service, on a new circuit that nothing else will use.
     pub async fn visit(&self, address: HsId, port: u16) -> Result<Stream, ConnectError> {
-        let token = IsolationToken::single_use();
-        request::connect(&self.0, Destination::Onion(address), port, token).await
+        request::visit(&self.0, address, port).await
     }
 
     /// Speaks SOCKS to one application, which connected to `listener` from `peer`, until it is done.
@@ -94,13 +108,49 @@ impl Client {
         listener: &Listener,
         peer: Option<IpAddr>,
     ) -> io::Result<()> {
-        socks::serve(&self.0, socket, listener, peer).await
+        socks::serve(&self.0, socket, listener, peer.map(|address| (address, 0).into())).await
     }
 
-    /// Applies `config` to the requests that come from now on. The threads stay as they are.
+    /// The same for an application that comes by any `entrance`.
+    pub async fn serve_entrance(
+        &self,
+        entrance: Entrance,
+        socket: impl AsyncRead + AsyncWrite + Unpin,
+        listener: &Listener,
+        peer: Option<SocketAddr>,
+    ) -> io::Result<()> {
+        match entrance {
+            Entrance::Socks => socks::serve(&self.0, socket, listener, peer).await,
+            Entrance::HttpTunnel => http_tunnel::serve(&self.0, socket, listener, peer).await,
+            Entrance::Transparent(original) => {
+                entrance::serve_transparently(&self.0, socket, listener, peer, original).await
+            }
+        }
+    }
+
+    /// The response to a DNS query that came to `listener` from `peer`, if it gets one.
+    pub async fn answer_dns(
+        &self,
+        query: &[u8],
+        listener: &Listener,
+        peer: Option<SocketAddr>,
+    ) -> Option<Vec<u8>> {
+        dns::answer(&self.0, query, listener, peer).await
+    }
+
+    /// A handle for steering its streams.
+    pub fn steering(&self) -> StreamSteering {
+        StreamSteering(self.0.clone())
+    }
+
+    /// Applies `config` to the requests that come from now on.
     pub fn reconfigure(&self, config: Config) {
+        if config.threads != self.0.config().threads {
+            self.0.identity().set_threads(config.threads);
+        }
         self.0.circuits.set_max_dirtiness(config.max_dirtiness);
         self.0.wallet.set_storage(config.passes.storage.clone());
+        lock(&self.0.addresses).follow(&config.stream_rules);
         *lock(&self.0.config) = config;
     }
 
@@ -128,6 +178,11 @@ impl Client {
         };
         self.0.circuits.retire_where(|_| true);
         off_reactor(|| old.purses.clear(self.0.network.now()));
+    }
+
+    /// The text of the descriptor that it holds of a service that the user has asked for.
+    pub fn cached_descriptor(&self, address: HsId) -> Option<Arc<str>> {
+        self.0.identity().descriptors.text(address, self.0.network.now())
     }
 
     /// Makes the next visit fetch the service's descriptor.

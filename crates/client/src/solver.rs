@@ -128,13 +128,13 @@ impl Solver {
     }
 
     /// `None` if its time ran out. Dropping the future stops the work within one nonce.
-    pub(crate) async fn solve(&self, puzzle: Puzzle) -> Option<Work> {
+    pub(crate) async fn solve(&self, puzzle: Puzzle, may_compile: bool) -> Option<Work> {
         let stop = Stop::default();
         let began = tokio::time::Instant::now();
         let effort = puzzle.effort();
         let threads = (effort.div_ceil(EFFORT_PER_THREAD) as usize).clamp(1, self.max_threads);
         let mut searches: FuturesUnordered<_> =
-            (0..threads).map(|_| self.search(puzzle, &stop.0)).collect();
+            (0..threads).map(|_| self.search(puzzle, may_compile, &stop.0)).collect();
         let mut progress = interval_at(began + PROGRESS_INTERVAL, PROGRESS_INTERVAL);
         let awaited = self.priority == Priority::Low;
         let search = async {
@@ -165,20 +165,29 @@ impl Solver {
         }
     }
 
-    async fn search(&self, puzzle: Puzzle, stop: &Arc<AtomicBool>) -> Option<Work> {
+    async fn search(
+        &self,
+        puzzle: Puzzle,
+        may_compile: bool,
+        stop: &Arc<AtomicBool>,
+    ) -> Option<Work> {
         loop {
             let _threads = self.take_slice().await?;
             let stop = stop.clone();
-            if let Some(work) = in_background(self.priority, move || slice(&puzzle, &stop)).await? {
+            let attempts = move || slice(&puzzle, may_compile, &stop);
+            if let Some(work) = in_background(self.priority, attempts).await? {
                 return Some(work);
             }
         }
     }
 }
 
-fn slice(puzzle: &Puzzle, stop: &AtomicBool) -> Option<Work> {
+fn slice(puzzle: &Puzzle, may_compile: bool, stop: &AtomicBool) -> Option<Work> {
     let began = Instant::now();
-    let solver = &mut tearless_equix::Solver::new();
+    let solver = &mut match may_compile {
+        true => tearless_equix::Solver::new(),
+        false => tearless_equix::Solver::interpreting(),
+    };
     // Each nonce is fresh, so that none tells the service how long the search was.
     let nonces = std::iter::repeat_with(rand::random).enumerate();
     nonces
@@ -203,7 +212,7 @@ mod tests {
     async fn an_absurd_effort_gets_only_its_budget_and_is_given_up() {
         let solver = frugal();
         let began = tokio::time::Instant::now();
-        assert_eq!(solver.solve(puzzle(u32::MAX)).await, None);
+        assert_eq!(solver.solve(puzzle(u32::MAX), true).await, None);
         assert_eq!(
             (began.elapsed(), solver.own.threads.available_permits()),
             (solver.time_limit, 2)
@@ -213,7 +222,9 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn work_stops_when_nobody_waits_for_it() {
         let solver = frugal();
-        assert!(timeout(Duration::from_secs(1), solver.solve(puzzle(u32::MAX))).await.is_err());
+        assert!(
+            timeout(Duration::from_secs(1), solver.solve(puzzle(u32::MAX), true)).await.is_err()
+        );
         tokio::time::sleep(Duration::from_secs(4)).await;
         let unused =
             std::iter::repeat_with(|| solver.own.budget.try_take_one()).take_while(|&it| it);
@@ -253,8 +264,8 @@ mod tests {
         let solver = Solver { time_limit: Duration::from_secs(600), ..frugal() };
         tokio::select! {
             biased;
-            _ = solver.solve(puzzle(u32::MAX)) => panic!("the honest puzzle never had a turn"),
-            work = solver.solve(puzzle(1)) => assert_eq!(puzzle(1).check(&work.unwrap()), Ok(())),
+            _ = solver.solve(puzzle(u32::MAX), true) => panic!("the honest puzzle never had a turn"),
+            work = solver.solve(puzzle(1), false) => assert_eq!(puzzle(1).check(&work.unwrap()), Ok(())),
         }
     }
 }

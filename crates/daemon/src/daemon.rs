@@ -4,18 +4,18 @@
 //! the new configuration leaves as it was is kept, with its connections. A change never waits, so
 //! it cannot be cancelled half-way.
 
-use std::net::IpAddr;
 use std::path::Path;
 use std::sync::{Arc, Mutex, Weak};
 
-use anyhow::{anyhow, ensure};
+use anyhow::{Context, anyhow, ensure};
 use tearless_host::{Task, lock};
 use tearless_onion::config::DirectoryLock;
-use tearless_onion::{HsId, Service, Tor, socks};
+use tearless_onion::{HsId, Service, Tor};
 use tearless_torrc::controller::Change;
+use tearless_torrc::directories::{PRIVATE_MODE, make_private};
 use tearless_torrc::{Config, Entry};
 
-use crate::control::{self, ChangeError, Event, EventType, Signal, Subscribers};
+use crate::control::{self, ChangeError, Event, Signal, Subscribers};
 use crate::dispatch::Dispatcher;
 use crate::keyring::Keyring;
 use crate::listeners::{Listener, Listeners, Purpose};
@@ -25,7 +25,10 @@ use crate::services::Services;
 use crate::socket::{ListenerKind, Socket};
 use crate::status::{self, Reporter};
 use crate::tasks::Tasks;
-use crate::{grant, metrics, supervisor};
+use crate::{applications, grant, metrics, supervisor};
+
+/// tor's words for a listener that cannot be opened.
+pub(crate) const BIND_FAILURE: &str = "Failed to bind one of the listener ports";
 
 /// The parts of a daemon. Each is given those of the others that it needs, and never the whole.
 pub(crate) struct Daemon {
@@ -106,9 +109,6 @@ impl Daemon {
         {
             self.tor.start_relay(relay.relay_config()?).await?;
         }
-        let subscribers = self.subscribers.clone();
-        self.tor.inspect().follow_circuits_while(move || subscribers.want(EventType::Circ));
-
         let dispatcher = Dispatcher::new(
             &self.tor,
             self.services.clone(),
@@ -117,9 +117,14 @@ impl Daemon {
         );
         let bandwidth =
             self.control.traffic.clone().record(self.tor.inspect(), self.subscribers.clone());
+        let circuit_traffic =
+            control::report_circuit_traffic(self.tor.inspect(), self.subscribers.clone());
+        let stream_traffic = control::follow_streams(&self.tor.inspect(), self.subscribers.clone());
         let mut permanent = vec![
             self.tasks.keep("event dispatcher", dispatcher.run()),
             self.tasks.keep("bandwidth", bandwidth),
+            self.tasks.keep("circuit traffic", circuit_traffic),
+            self.tasks.keep("stream traffic", stream_traffic),
             self.tasks.keep("watchdog", supervisor::feed_watchdog()),
         ];
         match status::socket::open(&config.data_directory) {
@@ -128,9 +133,17 @@ impl Daemon {
         }
         self.exclusively(|| {
             self.converge(&config)?;
+            // Launchers wait for this line, even while the network is disabled.
+            self.tor.inspect().announce_start();
             lock(&self.background).permanent = permanent;
             Ok(())
         })
+    }
+
+    /// Starts answering the controller at the other end of `__OwningControllerFD`.
+    pub(crate) fn answer_owner(&self, socket: tokio::net::UnixStream) {
+        let credentials = self.control_files.credentials(&self.config.get().control);
+        tokio::spawn(control::serve_owner(socket, self.control.clone(), credentials));
     }
 
     /// Closes the listeners, removes their files and saves the guards and the wallet.
@@ -189,7 +202,8 @@ impl Daemon {
             old.relay.is_none() || old.options.disable_network == new.options.disable_network,
             "DisableNetwork cannot change while a relay runs; undo that, or restart."
         );
-        if let Err(error) = self.converge(new) {
+        if let Err(error) = set_directory_modes(&old, new).and_then(|()| self.converge(new)) {
+            let _they_were_set_before = set_directory_modes(new, &old);
             if let Err(cause) = self.restore(&old) {
                 self.tasks.fail(cause.context("Cannot go back to the old configuration"));
             }
@@ -207,7 +221,7 @@ impl Daemon {
         let tor_config = config.tor_config();
         self.tor.can_reconfigure(&tor_config)?;
         // Listeners come next, so that a second daemon leaves the first one's cookie alone.
-        let opened = self.listeners.open(config)?;
+        let opened = self.listeners.open(config).context(BIND_FAILURE)?;
         let control_ports = opened.addresses(ListenerKind::Control);
         let publish_files = || self.control_files.publish(&config.control, &control_ports);
         self.services.follow(config, publish_files)?;
@@ -241,10 +255,11 @@ impl Daemon {
         let socket = listener.socket.clone();
         let inspector = self.tor.inspect();
         match &listener.purpose {
-            Purpose::Socks(port) => {
+            Purpose::Applications(port) => {
                 let flags = port.listener(listener.number);
-                let accept = accept_socks(socket, self.tor.clone(), flags, config.clone());
-                self.tasks.keep("SocksPort", accept)
+                let tor = self.tor.clone();
+                let accept = applications::accept(port.kind, socket, tor, flags, config.clone());
+                self.tasks.keep(port.kind.option(), accept)
             }
             Purpose::Control => {
                 let credentials = self.control_files.credentials(&config.control);
@@ -307,25 +322,28 @@ impl control::Reconfigure for Daemon {
             self.apply(candidate).map_err(ChangeError::Failed)
         })
     }
+
+    fn load(&self, torrc: &str) -> Result<(), ChangeError> {
+        self.exclusively(|| {
+            let candidate = self.config.load(torrc).map_err(ChangeError::Refused)?;
+            self.apply(candidate).map_err(ChangeError::Failed)
+        })
+    }
 }
 
-/// Hands the library every connection to a `SocksPort` that `SocksPolicy` allows.
-async fn accept_socks(socket: Arc<Socket>, tor: Tor, flags: socks::Listener, config: Arc<Config>) {
-    let answer = |connection, peer: Option<IpAddr>| {
-        if let Some(peer) = peer
-            && !config.socks_policy.permits(peer)
-        {
-            tracing::info!("SocksPolicy refuses {}.", safelog::sensitive(peer));
-            return None;
+/// Opens directories to their group, or closes them, where `new` differs from `old` in that.
+fn set_directory_modes(old: &Config, new: &Config) -> anyhow::Result<()> {
+    let before = old.state_directories();
+    let mut after = new.state_directories();
+    // A client has no directory of keys once no option speaks of it.
+    let dropped = before.iter().skip(after.len());
+    after.extend(dropped.map(|(directory, _)| (directory.clone(), PRIVATE_MODE)));
+    for (directory, mode) in after.iter().filter(|it| !before.contains(it)) {
+        if let Some(warning) = make_private(directory, *mode)? {
+            tracing::warn!("{warning}");
         }
-        let tor = tor.clone();
-        Some(async move {
-            if let Err(error) = tor.serve_socks(connection, &flags, peer).await {
-                tracing::debug!("A SOCKS connection ended early: {}.", error.kind());
-            }
-        })
-    };
-    socket.serve(&tor.inspect(), answer).await;
+    }
+    Ok(())
 }
 
 /// A running daemon, for the program that has embedded it. Use it only on the daemon's runtime.

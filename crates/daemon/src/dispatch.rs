@@ -2,14 +2,13 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::SystemTime;
 
 use tearless_onion::events::{self, EventKind, ServiceStep};
 use tearless_onion::health::{Cause, Health, State};
 use tearless_onion::inspect::Inspector;
 use tearless_onion::{HsId, Tor};
 
-use crate::control::{ClientStatus, Event, Subscribers};
+use crate::control::{self, Announcer, Event, Subscribers};
 use crate::metrics::Exporter;
 use crate::services::Services;
 
@@ -25,8 +24,7 @@ pub(crate) struct Dispatcher {
     /// What controllers were last told of each service. They hear of a new state or cause, but not
     /// of a new figure in a problem's text.
     verdicts: HashMap<HsId, (State, Vec<Cause>)>,
-    /// The `valid-after` time of the consensus that they were last told of.
-    consensus: Option<SystemTime>,
+    announcer: Announcer,
 }
 
 impl Dispatcher {
@@ -40,18 +38,23 @@ impl Dispatcher {
         Self {
             events: tor.events(),
             inspector: tor.inspect(),
+            announcer: Announcer::new(tor.inspect(), subscribers.clone()),
             services,
             subscribers,
             exporter,
             verdicts: HashMap::new(),
-            consensus: None,
         }
     }
 
     /// Never returns.
     pub(crate) async fn run(mut self) {
         loop {
-            match self.events.next().await {
+            let next = tokio::select! {
+                biased;
+                () = self.announcer.prepare_for_changes() => continue,
+                next = self.events.next() => next,
+            };
+            match next {
                 Ok(event) => {
                     self.exporter.observe(&event);
                     self.tell_controllers(&event.kind);
@@ -67,34 +70,18 @@ impl Dispatcher {
     fn tell_controllers(&mut self, kind: &EventKind) {
         let subscribers = &self.subscribers;
         match kind {
-            EventKind::Bootstrap(phase) => {
-                subscribers.emit(Event::StatusClient(ClientStatus::Bootstrap(*phase)));
-                if let Some(milestone) = ClientStatus::reached_at(*phase) {
-                    subscribers.emit(Event::StatusClient(milestone));
-                }
-            }
-            EventKind::Circuit(change) => subscribers.emit(Event::Circ(change)),
             EventKind::Stream(change) => subscribers.emit(Event::Stream(change)),
-            EventKind::Descriptor(transfer) => {
-                subscribers.emit(Event::HsDesc(transfer));
-                if let Some(content) = Event::content_of(transfer) {
-                    subscribers.emit(content);
-                }
+            EventKind::StreamTraffic(id, traffic) => {
+                control::announce_traffic(subscribers, *id, *traffic)
             }
+            EventKind::AddressMapped(mapped) => control::announce_mapping(subscribers, mapped),
+            EventKind::RequestWarning(warning) => control::announce_warning(subscribers, warning),
             EventKind::Pass(address, event) => subscribers.emit(Event::OnionPass(*address, event)),
-            EventKind::Consensus(valid_after) => self.announce_consensus(*valid_after),
             EventKind::Health(address, health) => self.announce_health(*address, health),
             EventKind::Service(address, ServiceStep::Stopped) => {
                 self.verdicts.remove(address);
             }
-            _ => {}
-        }
-    }
-
-    fn announce_consensus(&mut self, valid_after: SystemTime) {
-        if self.consensus.replace(valid_after) != Some(valid_after) {
-            self.subscribers.emit(Event::StatusClient(ClientStatus::ConsensusArrived));
-            self.subscribers.emit(Event::NewConsensus(&self.inspector));
+            other => self.announcer.tell(other),
         }
     }
 
@@ -122,7 +109,7 @@ impl Dispatcher {
             self.announce_health(address, &hosted.service.health());
         }
         if let Some(valid_after) = self.inspector.consensus_valid_after() {
-            self.announce_consensus(valid_after);
+            self.announcer.announce_consensus(valid_after);
         }
     }
 }

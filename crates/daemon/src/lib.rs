@@ -2,10 +2,11 @@
 //! use and watch it.
 //!
 //! Each module uses only those after it in this list. `process` starts and ends the program, and
-//! `daemon` applies each configuration. `dispatch` passes on the library's events. `control`, `metrics`, `status` and `grant` answer on the
-//! sockets that `listeners` keeps open. `services`, `keyring` and `running_config` hold what a
-//! reload or a controller can change.
+//! `daemon` applies each configuration. `dispatch` passes on the library's events. `applications`,
+//! `control`, `metrics`, `status` and `grant` answer on the sockets that `listeners` keeps open.
+//! `services`, `keyring` and `running_config` hold what a reload or a controller can change.
 
+mod applications;
 mod control;
 mod daemon;
 mod dispatch;

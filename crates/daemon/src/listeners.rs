@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
 use tearless_host::{Task, lock};
-use tearless_torrc::{Access, Config, Listen, SocksPort};
+use tearless_torrc::{Access, ClientPort, Config, Listen};
 
 use crate::socket::{ListenerKind, Socket};
 
@@ -33,7 +33,7 @@ pub(crate) struct Listener {
 /// What a listener answers. This may change while its socket stays open.
 #[derive(Clone)]
 pub(crate) enum Purpose {
-    Socks(SocksPort),
+    Applications(ClientPort),
     Control,
     Metrics,
     Granting { service_directory: PathBuf },
@@ -126,8 +126,8 @@ fn wanted(config: &Config) -> Vec<(Purpose, Binding)> {
         wanted.push((purpose, Binding { kind, address: address.clone(), access: *access }));
     };
     if !config.options.disable_network {
-        for port in &config.socks_ports {
-            add(ListenerKind::Socks, Purpose::Socks(port.clone()), &port.listen, &port.access);
+        for port in config.client_ports() {
+            add(port.kind.into(), Purpose::Applications(port.clone()), &port.listen, &port.access);
         }
         for (address, access) in &config.metrics.ports {
             add(ListenerKind::Metrics, Purpose::Metrics, address, access);

@@ -16,7 +16,7 @@ use tracing::level_filters::LevelFilter;
 use tracing::{Event, Level, Metadata, Subscriber};
 use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
 
-pub(crate) use sink::{Sink, printable, set_time_granularity};
+pub(crate) use sink::{LOG_FILE_MODE, Sink, printable, set_time_granularity};
 
 /// Takes log messages besides the configured logs, as controllers do.
 pub(crate) trait LogListener: Send + Sync {
@@ -64,6 +64,12 @@ impl Logs {
 
     pub(crate) fn switch_to(&self, sinks: Arc<[Sink]>) {
         *lock(&self.sinks) = sinks;
+        tracing::callsite::rebuild_interest_cache();
+    }
+
+    /// Makes the open logs take every severity, or only those of their `Log` lines again.
+    pub(crate) fn take_everything(&self, takes: bool) {
+        self.sinks().iter().for_each(|sink| sink.take_everything(takes));
         tracing::callsite::rebuild_interest_cache();
     }
 

@@ -15,7 +15,7 @@ use tearless_torrc::Config;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::time::timeout;
 
-use crate::socket::Socket;
+use crate::socket::{Peer, Socket};
 pub(crate) use series::Exporter;
 
 /// This covers the request and the reply together, so that a byte at a time does not extend it.
@@ -30,7 +30,8 @@ pub(crate) async fn accept(
     exporter: Arc<Exporter>,
     config: Arc<Config>,
 ) {
-    let answer = |stream, peer: Option<IpAddr>| {
+    let answer = |stream, peer: Option<Peer>| {
+        let peer = peer.map(|peer| peer.address.ip());
         if peer.is_some_and(|peer| !config.metrics.permits(peer)) {
             return None;
         }

@@ -2,10 +2,14 @@
 //! PID file and the signals.
 
 mod runtime;
+#[cfg(all(target_os = "linux", any(target_arch = "x86_64", target_arch = "aarch64")))]
+pub(crate) mod sandbox;
+mod startup_log;
 mod user;
 
 use std::ffi::OsString;
 use std::io::{self, Write};
+use std::os::unix::net::UnixStream;
 use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::Duration;
@@ -15,15 +19,16 @@ use futures::FutureExt;
 use futures::future::LocalBoxFuture;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tearless_onion::config::DirectoryLock;
-use tearless_torrc::directories::{PRIVATE_MODE, make_private};
-use tearless_torrc::{CommandLine, Config, Report, Severity, Snapshot, Sources};
+use tearless_torrc::directories::make_private;
+use tearless_torrc::{Action, CommandLine, Config, Dump, Report, Severity, Snapshot, Sources};
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::control::{Event, Reconfigure, Signal, Subscribers};
-use crate::daemon::{Daemon, Handle};
-use crate::logging::{self, Logs, Sink};
+use crate::daemon::{BIND_FAILURE, Daemon, Handle};
+use crate::logging;
 use crate::running_config::RunningConfig;
 use crate::supervisor::{self, PidFile, detach};
+use startup_log::StartupLog;
 
 /// How long a thread that still waits for the disk may hold up the exit.
 const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(1);
@@ -49,19 +54,39 @@ type OnStart = Box<dyn FnOnce(Handle) -> LocalBoxFuture<'static, ()>>;
 pub fn start(arguments: Vec<OsString>) -> ExitCode {
     let mut report = Report::default();
     let command_line = CommandLine::parse(arguments.iter().cloned(), &mut report);
-    if let Some(hash) = &command_line.hashed_password
-        && report.errors().is_empty()
-    {
-        return writeln!(io::stdout(), "{hash}").map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS);
+    if report.errors().is_empty() {
+        match &command_line.action {
+            Action::HashPassword(hash) => return print(&[hash.to_string()]),
+            Action::List(listing) => return print(&listing.lines()),
+            Action::DumpConfig(dump) => return dump_config(&command_line.sources, *dump),
+            Action::Run | Action::VerifyConfig => {}
+        }
     }
     let invocation = Invocation {
         sources: command_line.sources,
         report,
-        verify_config: command_line.verify_config,
+        verify_config: matches!(command_line.action, Action::VerifyConfig),
         arguments: Some(arguments),
         on_start: Box::new(|_| async {}.boxed_local()),
     };
     invocation.run(command_line.console)
+}
+
+/// Scripts read the output, so mistakes go to standard error and remarks nowhere.
+fn dump_config(sources: &Sources, dump: Dump) -> ExitCode {
+    let mut report = Report::default();
+    if let Some(snapshot) = Snapshot::new(sources.read(&mut report), &mut report) {
+        return print(&snapshot.dump(dump));
+    }
+    for error in report.errors() {
+        let _unread = writeln!(io::stderr(), "tearless: {}", logging::printable(&error));
+    }
+    ExitCode::FAILURE
+}
+
+fn print(lines: &[String]) -> ExitCode {
+    let printed = lines.iter().try_for_each(|line| writeln!(io::stdout(), "{line}"));
+    printed.map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
 }
 
 /// Runs the daemon for another command of this program, with only warnings on the console.
@@ -87,7 +112,12 @@ impl Invocation {
     fn run(self, console_level: Option<Severity>) -> ExitCode {
         let mut log = StartupLog::new(console_level);
         self.launch(&mut log).unwrap_or_else(|error| {
-            log.write(Severity::Err, &format!("{error:#}"));
+            if error.downcast_ref::<&str>() == Some(&BIND_FAILURE) {
+                let causes: Vec<_> = error.chain().skip(1).map(ToString::to_string).collect();
+                log.refuse(&[causes.join(": ")], Some(&format!("{BIND_FAILURE}.")));
+            } else {
+                log.write(Severity::Err, &format!("{error:#}"));
+            }
             ExitCode::FAILURE
         })
     }
@@ -107,6 +137,11 @@ impl Invocation {
             {
                 return start_in_background(arguments, &self.sources);
             }
+            if draft.options.disable_all_swap && !self.verify_config {
+                runtime::lock_memory().context(
+                    "Cannot keep memory out of swap; start as root, or set DisableAllSwap 0",
+                )?;
+            }
             user::switch(draft)?;
         }
         let snapshot = settings.and_then(|settings| Snapshot::new(settings, report));
@@ -118,12 +153,10 @@ impl Invocation {
         }
         let mut errors = report.errors();
         errors.extend(snapshot.iter().flat_map(|snapshot| snapshot.config.directory_faults()));
-        for error in &errors {
-            log.write(Severity::Warn, error);
-        }
-        let snapshot = snapshot.filter(|_| draft.is_some() && errors.is_empty());
-        // stem looks for these last three words, and then shows the warning before them instead.
-        let snapshot = snapshot.context("The configuration was refused; see warnings above.")?;
+        let Some(snapshot) = snapshot.filter(|_| draft.is_some() && errors.is_empty()) else {
+            log.refuse(&errors, report.tors_words());
+            return Ok(ExitCode::FAILURE);
+        };
         if !self.verify_config {
             self.run_daemon(snapshot, log)?;
         } else if log.console_level.is_some() {
@@ -135,6 +168,8 @@ impl Invocation {
 
     fn run_daemon(self, snapshot: Snapshot, log: &mut StartupLog) -> anyhow::Result<()> {
         let config = snapshot.config.clone();
+        let owner =
+            config.options.owning_descriptor.map(supervisor::inherited_socket).transpose()?;
         #[cfg(target_os = "linux")]
         if config.options.disable_debugger_attachment {
             use rustix::process::{DumpableBehavior, set_dumpable_behavior};
@@ -142,8 +177,8 @@ impl Invocation {
                 "Cannot keep debuggers out; set DisableDebuggerAttachment 0 to run anyway",
             )?;
         }
-        for directory in [&config.data_directory, &config.cache_directory] {
-            if let Some(warning) = make_private(directory, PRIVATE_MODE)? {
+        for (directory, mode) in config.state_directories() {
+            if let Some(warning) = make_private(&directory, mode)? {
                 log.write(Severity::Warn, &warning);
             }
         }
@@ -155,18 +190,22 @@ impl Invocation {
         tracing::subscriber::set_global_default(subscriber).context("Cannot start logging")?;
         log.logs.clone().record_panics();
         let _pid_file = config.options.pid_file.as_deref().map(PidFile::write).transpose()?;
-        let running = RunningConfig::new(self.sources, snapshot, &self.report, log.logs.clone());
 
         // Every stream takes a file descriptor, and the usual soft limit is 1024.
         let limit = getrlimit(Resource::Nofile);
         let raised = Rlimit { current: limit.maximum, ..limit };
         let _kept_as_it_was = setrlimit(Resource::Nofile, raised);
 
+        if config.options.sandbox {
+            confine(&config, &self.sources, &self.report)
+                .context("Cannot obey Sandbox 1; set it to 0 to run without a sandbox")?;
+        }
+        let running = RunningConfig::new(self.sources, snapshot, &self.report, log.logs.clone());
         let runtime = runtime::start(&config).context("Cannot start threads")?;
         let outcome = runtime.block_on(async {
             let signals = Signals::catch()?;
             let daemon = Daemon::new(running, directory_lock.clone(), subscribers)?;
-            let outcome = serve(&daemon, signals, self.on_start).await;
+            let outcome = serve(&daemon, signals, owner, self.on_start).await;
             supervisor::stopping();
             daemon.stop();
             outcome
@@ -174,6 +213,14 @@ impl Invocation {
         runtime.shutdown_timeout(SHUTDOWN_TIMEOUT);
         outcome
     }
+}
+
+#[cfg(all(target_os = "linux", any(target_arch = "x86_64", target_arch = "aarch64")))]
+use sandbox::confine;
+
+#[cfg(not(all(target_os = "linux", any(target_arch = "x86_64", target_arch = "aarch64"))))]
+fn confine(_: &Config, _: &Sources, _: &Report) -> anyhow::Result<()> {
+    anyhow::bail!("there is one only for Linux on x86-64 and AArch64")
 }
 
 fn start_in_background(arguments: &[OsString], sources: &Sources) -> anyhow::Result<ExitCode> {
@@ -213,9 +260,13 @@ impl Signals {
 async fn serve(
     daemon: &Arc<Daemon>,
     mut signals: Signals,
+    owner: Option<UnixStream>,
     on_start: OnStart,
 ) -> anyhow::Result<()> {
     daemon.start().await?;
+    if let Some(socket) = owner {
+        daemon.answer_owner(tokio::net::UnixStream::from_std(socket)?);
+    }
     let mut winding_down = on_start(Handle(daemon.clone()));
     let mut stop_signals = 0;
     supervisor::ready();
@@ -233,47 +284,11 @@ async fn serve(
                 daemon.subscribers.emit(Event::Signal(Signal::Dump));
             }
             _ = signals.debug.recv() => {
-                tracing::warn!("Ignoring SIGUSR2. For more detail, change a Log line and reload.");
+                daemon.config.log_everything();
+                daemon.subscribers.emit(Event::Signal(Signal::Debug));
             }
         }
     }
     tracing::info!("Caught a signal; exiting cleanly.");
     Ok(())
-}
-
-/// Messages about starting and failing go to the console, where the operator is looking, and to
-/// the configured logs once those are open.
-struct StartupLog {
-    console_level: Option<Severity>,
-    backlog: Vec<(Severity, String)>,
-    logs: Logs,
-}
-
-impl StartupLog {
-    fn new(console_level: Option<Severity>) -> Self {
-        Self { console_level, backlog: Vec::new(), logs: Logs::new(console_level) }
-    }
-
-    fn write(&mut self, severity: Severity, text: &str) {
-        if let Some(lowest) = self.console_level {
-            Sink::stdout(lowest).write(severity, text);
-        }
-        self.write_to_sinks(severity, text);
-        self.backlog.push((severity, text.to_owned()));
-    }
-
-    fn write_to_sinks(&self, severity: Severity, text: &str) {
-        let shown = self.console_level.is_some_and(|lowest| severity >= lowest);
-        for sink in self.logs.sinks().iter().filter(|sink| !(shown && sink.is_console())) {
-            sink.write(severity, text);
-        }
-    }
-
-    fn open(&mut self, config: &Config) -> anyhow::Result<()> {
-        self.logs.switch_to(self.logs.open(&config.logs)?);
-        for (severity, text) in std::mem::take(&mut self.backlog) {
-            self.write_to_sinks(severity, &text);
-        }
-        Ok(())
-    }
 }

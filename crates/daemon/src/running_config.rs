@@ -23,6 +23,8 @@ pub(crate) struct RunningConfig(Arc<Shared>);
 struct Shared {
     sources: Sources,
     logs: Logs,
+    /// The configuration at the start, which decided what a sandbox allows.
+    first: Arc<Config>,
     snapshot: Mutex<Arc<Snapshot>>,
     /// The warnings that were logged about it, which a controller's change does not repeat.
     notes: Mutex<Vec<(Severity, String)>>,
@@ -75,6 +77,7 @@ impl RunningConfig {
         Self(Arc::new(Shared {
             sources,
             logs,
+            first: snapshot.config.clone(),
             notes: Mutex::new(report.notes().to_vec()),
             unscrubbed: Mutex::new(unscrub(&snapshot.config)),
             snapshot: Mutex::new(Arc::new(snapshot)),
@@ -133,10 +136,19 @@ impl RunningConfig {
         self.torrc_path().is_some_and(|path| !has_includes(&path))
     }
 
+    /// Makes every log take every severity until the next reload, as SIGUSR2 does in tor.
+    pub(crate) fn log_everything(&self) {
+        tracing::warn!(
+            "Logging at debug until the next reload. Such a log can reveal who talks to whom and when."
+        );
+        self.0.logs.take_everything(true);
+    }
+
     /// Reads the torrc and the key files again, and logs any mistakes. The logs are reopened even
     /// then, as that is what logrotate sends SIGHUP for.
     pub(crate) fn reload(&self) -> Result<Candidate, Refusal> {
         let running = self.snapshot();
+        self.0.logs.take_everything(false);
         match self.0.logs.open(&running.config.logs) {
             Ok(sinks) => self.0.logs.switch_to(sinks),
             Err(error) => tracing::warn!("Keeping the logs that are open: {error:#}"),
@@ -168,6 +180,13 @@ impl RunningConfig {
         self.propose(settings, report, false)
     }
 
+    /// The configuration that `torrc` would give in place of the file.
+    pub(crate) fn load(&self, torrc: &str) -> Result<Candidate, Refusal> {
+        let mut report = Report::default();
+        let settings = self.0.sources.with_torrc(torrc, &self.snapshot().settings, &mut report);
+        self.propose(settings, report, false)
+    }
+
     fn propose(
         &self,
         settings: Settings,
@@ -176,10 +195,13 @@ impl RunningConfig {
     ) -> Result<Candidate, Refusal> {
         let running = self.snapshot();
         let snapshot = Snapshot::new(settings, &mut report);
-        let mut snapshot = snapshot.ok_or_else(|| Refusal::Invalid(report.errors()))?;
+        let mut snapshot =
+            snapshot.ok_or_else(|| Refusal::Invalid(report.errors_after_tors_words()))?;
         running.check_transition(&snapshot, &mut report);
-        if !report.errors().is_empty() {
-            return Err(Refusal::NeedsRestart(report.errors()));
+        let mut mistakes = report.errors_after_tors_words();
+        mistakes.extend(self.0.first.beyond_its_sandbox(&snapshot.config));
+        if !mistakes.is_empty() {
+            return Err(Refusal::NeedsRestart(mistakes));
         }
         running.keep_private(&mut snapshot, &mut report);
         let logs = Some(&snapshot.config.logs).filter(|logs| **logs != running.config.logs);

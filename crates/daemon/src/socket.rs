@@ -1,20 +1,21 @@
-//! Opens a listening socket, and accepts its connections within the limits of its kind.
+//! Opens a listening socket, and takes its connections or datagrams within the limits of its kind.
 
 use std::fmt;
 use std::fs::{self, DirBuilder, Permissions};
 use std::io;
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 use std::os::unix::fs::{DirBuilderExt, FileTypeExt, MetadataExt, PermissionsExt};
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
+use rustix::net::{AddressFamily, SocketType, sockopt};
 use tearless_host::{Connection, descriptors};
 use tearless_onion::inspect::Inspector;
-use tearless_torrc::{Access, Listen};
-use tokio::net::{TcpListener, TcpSocket, UnixListener};
-use tokio::sync::Semaphore;
+use tearless_torrc::{Access, Listen, PortKind};
+use tokio::net::{TcpListener, TcpSocket, TcpStream, UdpSocket, UnixListener};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 /// Accepting fails when descriptors run out, and retrying at once would spin.
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_millis(250);
@@ -24,10 +25,24 @@ const BACKLOG: u32 = 1024;
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum ListenerKind {
     Socks,
+    HttpTunnel,
+    Transparent,
+    Dns,
     Control,
     Metrics,
     Status,
     Granting,
+}
+
+impl From<PortKind> for ListenerKind {
+    fn from(kind: PortKind) -> Self {
+        match kind {
+            PortKind::Socks => Self::Socks,
+            PortKind::HttpTunnel => Self::HttpTunnel,
+            PortKind::Transparent => Self::Transparent,
+            PortKind::Dns => Self::Dns,
+        }
+    }
 }
 
 impl ListenerKind {
@@ -35,6 +50,8 @@ impl ListenerKind {
     fn option(self) -> String {
         match self {
             Self::Granting => "HiddenServiceOnionPassSocket".into(),
+            Self::HttpTunnel => PortKind::HttpTunnel.option().into(),
+            Self::Transparent => PortKind::Transparent.option().into(),
             _ => format!("{self}Port"),
         }
     }
@@ -44,7 +61,11 @@ impl ListenerKind {
     pub(crate) fn max_connections(self) -> usize {
         match self {
             // Applications must leave the reserve alone, and some descriptors for visitors.
-            Self::Socks => (descriptors::unreserved() / 8 * 7).min(Semaphore::MAX_PERMITS),
+            Self::Socks | Self::HttpTunnel | Self::Transparent => {
+                (descriptors::unreserved() / 8 * 7).min(Semaphore::MAX_PERMITS)
+            }
+            // These are the queries that wait for their answers.
+            Self::Dns => 1024,
             Self::Control | Self::Granting => 128,
             Self::Metrics | Self::Status => 32,
         }
@@ -53,8 +74,21 @@ impl ListenerKind {
 
 impl fmt::Display for ListenerKind {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Debug::fmt(self, f)
+        match self {
+            Self::HttpTunnel => f.write_str("HTTP tunnel"),
+            Self::Transparent => f.write_str("Transparent pf/netfilter"),
+            Self::Dns => f.write_str("DNS"),
+            _ => fmt::Debug::fmt(self, f),
+        }
     }
+}
+
+/// The other end of a TCP connection.
+#[derive(Clone, Copy)]
+pub(crate) struct Peer {
+    pub(crate) address: SocketAddr,
+    /// Where the connection was going before a firewall sent it to a `TransPort`.
+    pub(crate) redirected_from: Option<SocketAddr>,
 }
 
 /// A listening socket. A Unix socket's file is removed when this is dropped.
@@ -67,6 +101,7 @@ pub(crate) struct Socket {
 
 enum Acceptor {
     Tcp(TcpListener),
+    Udp(UdpSocket),
     Unix(UnixListener),
 }
 
@@ -79,8 +114,15 @@ impl Socket {
         let option = kind.option();
         let advice = format!("Is another Tearless or tor running? Stop it, or change {option}");
         let (acceptor, address) = match listen {
+            Listen::Tcp(address) if kind == ListenerKind::Dns => {
+                let socket = bind_udp(*address);
+                let socket =
+                    socket.with_context(|| format!("Cannot listen on {address}. {advice}"))?;
+                let address = socket.local_addr()?;
+                (Acceptor::Udp(socket), Listen::Tcp(address))
+            }
             Listen::Tcp(address) => {
-                let listener = bind_tcp(*address);
+                let listener = bind_tcp(*address, kind);
                 let listener =
                     listener.with_context(|| format!("Cannot listen on {address}. {advice}"))?;
                 let address = listener.local_addr()?;
@@ -126,20 +168,23 @@ impl Socket {
     pub(crate) async fn serve<F: Future<Output = ()> + Send + 'static>(
         &self,
         inspector: &Inspector,
-        answer: impl Fn(Connection, Option<IpAddr>) -> Option<F>,
+        answer: impl Fn(Connection, Option<Peer>) -> Option<F>,
     ) {
         let mut warned = false;
         loop {
             let (connection, peer) = self.accept().await;
             let Some(work) = answer(connection, peer) else { continue };
-            let Ok(permit) = self.permits.clone().try_acquire_owned() else {
+            let Some(permit) = self.claim_place() else {
                 if !std::mem::replace(&mut warned, true) {
                     let Self { kind, address, .. } = self;
                     let most = kind.max_connections();
                     let text =
                         format!("{address} has {most} {kind} connections; refusing any more.");
-                    // A page can have its browser fill a SocksPort, to leave a line in the default log.
-                    if *kind == ListenerKind::Socks {
+                    // A page can have its browser fill these ports, to leave a line in the default log.
+                    if matches!(
+                        kind,
+                        ListenerKind::Socks | ListenerKind::HttpTunnel | ListenerKind::Transparent
+                    ) {
                         tracing::debug!("{text}");
                     } else {
                         tracing::warn!("{text}");
@@ -157,15 +202,45 @@ impl Socket {
         }
     }
 
+    /// The right to serve one more connection or query, if there are not too many.
+    pub(crate) fn claim_place(&self) -> Option<OwnedSemaphorePermit> {
+        self.permits.clone().try_acquire_owned().ok()
+    }
+
+    /// Waits for a datagram, through any failures, and returns its length in `buffer` and its sender.
+    pub(crate) async fn receive(&self, buffer: &mut [u8]) -> (usize, SocketAddr) {
+        let Acceptor::Udp(socket) = &self.acceptor else { return std::future::pending().await };
+        loop {
+            match socket.recv_from(buffer).await {
+                Ok(received) => return received,
+                Err(error) => tracing::debug!("Cannot receive a {} query: {error}.", self.kind),
+            }
+            tokio::time::sleep(PAUSE_AFTER_FAILURE).await;
+        }
+    }
+
+    pub(crate) async fn send(&self, datagram: &[u8], to: SocketAddr) -> io::Result<()> {
+        let Acceptor::Udp(socket) = &self.acceptor else {
+            return Err(io::ErrorKind::Unsupported.into());
+        };
+        socket.send_to(datagram, to).await.map(drop)
+    }
+
     /// Waits for a connection, through any failures.
-    async fn accept(&self) -> (Connection, Option<IpAddr>) {
+    async fn accept(&self) -> (Connection, Option<Peer>) {
         let mut warned = false;
         loop {
             let accepted = match &self.acceptor {
                 Acceptor::Tcp(listener) => listener.accept().await.map(|(socket, peer)| {
                     let _already_closed = socket.set_nodelay(true);
-                    (Box::new(socket) as Connection, Some(peer.ip().to_canonical()))
+                    let is_transparent = self.kind == ListenerKind::Transparent;
+                    let peer = Peer {
+                        address: (peer.ip().to_canonical(), peer.port()).into(),
+                        redirected_from: is_transparent.then(|| redirected_from(&socket)).flatten(),
+                    };
+                    (Box::new(socket) as Connection, Some(peer))
                 }),
+                Acceptor::Udp(_) => std::future::pending().await,
                 Acceptor::Unix(listener) => {
                     listener.accept().await.map(|(socket, _)| (Box::new(socket) as _, None))
                 }
@@ -184,13 +259,47 @@ impl Socket {
 impl Drop for Socket {
     fn drop(&mut self) {
         if let Listen::Unix(path) = &self.address {
-            let _already_gone = fs::remove_file(path);
+            let _already_gone = tearless_host::file::remove(path);
         }
     }
 }
 
-fn bind_tcp(address: SocketAddr) -> io::Result<TcpListener> {
+/// The kernel gives the socket's own address for a connection that came straight to it, and carrying
+/// that would ask an exit for our listener.
+#[cfg(target_os = "linux")]
+fn redirected_from(socket: &TcpStream) -> Option<SocketAddr> {
+    let local = socket.local_addr().ok()?;
+    let original: SocketAddr = match local {
+        SocketAddr::V4(_) => sockopt::ip_original_dst(socket).ok()?.into(),
+        SocketAddr::V6(_) => sockopt::ipv6_original_dst(socket).ok()?.into(),
+    };
+    (original.ip() != local.ip() || original.port() != local.port()).then_some(original)
+}
+
+#[cfg(not(target_os = "linux"))]
+fn redirected_from(_: &TcpStream) -> Option<SocketAddr> {
+    None
+}
+
+fn bind_udp(address: SocketAddr) -> io::Result<UdpSocket> {
+    let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
+    let socket = rustix::net::socket(family, SocketType::DGRAM, None)?;
+    rustix::io::fcntl_setfd(&socket, rustix::io::FdFlags::CLOEXEC)?;
+    if address.is_ipv6() {
+        sockopt::set_ipv6_v6only(&socket, true)?;
+    }
+    rustix::net::bind(&socket, &address)?;
+    let socket = std::net::UdpSocket::from(socket);
+    socket.set_nonblocking(true)?;
+    UdpSocket::from_std(socket)
+}
+
+fn bind_tcp(address: SocketAddr, kind: ListenerKind) -> io::Result<TcpListener> {
     let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+    // A gateway has one such port on `0.0.0.0` and one on `[::]`, which must not take IPv4 as well.
+    if address.is_ipv6() && matches!(kind, ListenerKind::Transparent | ListenerKind::HttpTunnel) {
+        sockopt::set_ipv6_v6only(&socket, true)?;
+    }
     socket.set_reuseaddr(true)?;
     socket.bind(address)?;
     socket.listen(BACKLOG)
@@ -230,7 +339,7 @@ fn bind_unix(path: &Path, access: Access) -> io::Result<UnixListener> {
     // A socket that nobody answers on is left from a crash. Anything else is not ours to remove.
     let is_socket = fs::symlink_metadata(path).is_ok_and(|meta| meta.file_type().is_socket());
     if is_socket && std::os::unix::net::UnixStream::connect(path).is_err() {
-        fs::remove_file(path)?;
+        tearless_host::file::remove(path)?;
     }
     let listener = UnixListener::bind(path)?;
     let mode = match (access.world_writable, access.group_writable) {

@@ -3,13 +3,18 @@
 
 pub(crate) mod detach;
 
-use std::fs::{self, File};
-use std::io::Write;
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::fd::{BorrowedFd, RawFd};
+use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
 use std::time::Duration;
 
 use anyhow::Context;
-use rustix::io::Errno;
+use nix::unistd::{Uid, User};
+use rustix::io::{Errno, FdFlags, fcntl_setfd};
+use rustix::net::{SocketType, sockopt};
 use rustix::process::{Pid, test_kill_process};
 use sd_notify::NotifyState;
 use tearless_host::file;
@@ -59,6 +64,37 @@ pub(crate) async fn process_ended(process: u32) {
     }
 }
 
+/// The socket that `__OwningControllerFD` names. No file may have been opened yet, or the number could
+/// be that of one of ours.
+pub(crate) fn inherited_socket(number: RawFd) -> anyhow::Result<UnixStream> {
+    // SAFETY: Nothing in this process closes a descriptor that it has inherited. If there is none of
+    // this number, the first call below fails.
+    #[allow(unsafe_code)]
+    let inherited = unsafe { BorrowedFd::borrow_raw(number) };
+    let take = || -> io::Result<UnixStream> {
+        if sockopt::socket_type(inherited)? != SocketType::STREAM {
+            return Err(io::Error::other("it is not a stream"));
+        }
+        // A pluggable transport must not inherit control of the daemon.
+        fcntl_setfd(inherited, FdFlags::CLOEXEC)?;
+        let socket = UnixStream::from(inherited.try_clone_to_owned()?);
+        socket.set_nonblocking(true)?;
+        Ok(socket)
+    };
+    take().with_context(|| {
+        format!(
+            "Cannot use __OwningControllerFD {number}; it must be an inherited, connected socket"
+        )
+    })
+}
+
+/// The name of the user that we run as. It is looked up once, since a sandbox hides the list of users.
+pub(crate) fn user_name() -> &'static str {
+    static NAME: LazyLock<Option<User>> =
+        LazyLock::new(|| User::from_uid(Uid::effective()).ok().flatten());
+    NAME.as_ref().map_or("", |user| &user.name)
+}
+
 /// A file that names this process. It is removed when this is dropped.
 pub(crate) struct PidFile {
     path: PathBuf,
@@ -79,7 +115,7 @@ impl Drop for PidFile {
         // The path may since have been taken by another daemon, or be `/dev/null`.
         let ours = pid_line().into_bytes();
         let is_ours = file::read(&self.path, ours.len()).is_ok_and(|found| found == ours);
-        if is_ours && let Err(error) = fs::remove_file(&self.path) {
+        if is_ours && let Err(error) = file::remove(&self.path) {
             tracing::warn!("Cannot remove the PidFile {:?}: {error}", self.path);
         }
     }
@@ -91,6 +127,8 @@ fn pid_line() -> String {
 
 #[cfg(test)]
 mod tests {
+    use std::fs;
+
     use super::*;
 
     #[test]

@@ -12,8 +12,6 @@ use tor_dircommon::fallback::FallbackListBuilder;
 use tor_linkspec::{HasAddrs, HasRelayIdsLegacy};
 use tor_llcrypto::pk::rsa::RsaIdentity;
 
-use crate::view::AddressFamilies;
-
 /// The ORPorts and relay identities of the public network's authorities, as of tor 0.4.9.
 const PUBLIC_AUTHORITIES: [(&str, &str); 9] = [
     ("128.31.0.39:9201", "1A25C6358DB91342AA51720A5038B72742732498"),
@@ -87,17 +85,16 @@ impl Authorities {
         }
     }
 
-    /// Up to `count` different servers to bootstrap from, after `failures` tries have failed.
+    /// Up to `count` different `allowed` servers to bootstrap from, after `failures` tries have failed.
     pub fn pick_sources(
         &self,
         count: usize,
         failures: u32,
-        families: AddressFamilies,
+        allowed: impl Fn(&Target) -> bool,
         rng: &mut impl Rng,
     ) -> Vec<Target> {
         let mut pick = |list: &[Target]| {
-            let reachable = |target: &&Target| families.usable(&target.specifiers).next().is_some();
-            let list: Vec<_> = list.iter().filter(reachable).collect();
+            let list: Vec<_> = list.iter().filter(|target| allowed(target)).collect();
             let chosen: Vec<_> = list.sample(rng, count).map(|&target| target.clone()).collect();
             Some(chosen).filter(|chosen| !chosen.is_empty())
         };
@@ -125,8 +122,7 @@ mod tests {
         assert_eq!((public.signers.len(), public.servers.len()), (9, 9));
         assert!(public.fallbacks.len() >= 100);
         let is_authority = |failures| {
-            let sources =
-                public.pick_sources(3, failures, AddressFamilies::default(), &mut rand::rng());
+            let sources = public.pick_sources(3, failures, |_| true, &mut rand::rng());
             assert_eq!(sources.len(), 3);
             sources.iter().any(|source| public.servers.contains(source))
         };

@@ -32,7 +32,7 @@ use tor_protover::Protocols;
 
 use crate::authorities::Authorities;
 use crate::guards::GuardCandidates;
-use crate::view::{Documents, KemKeys, View, is_reasonably_live, usable_until};
+use crate::view::{Documents, KemKeys, Listing, View, is_reasonably_live, usable_until};
 use cache::{Cache, Entry};
 use key_list::Pinned;
 use microdescriptors::MicrodescriptorFile;
@@ -45,6 +45,8 @@ const SUPPORTED: &str = "Cons=1-2 Desc=1-4 DirCache=1-2 FlowCtrl=1-2 HSDir=2 HSI
     HSRend=1-2 Link=4-5 Microdesc=1-3 Relay=1-6";
 /// A newer consensus begins at least this long after ours, or half the time between two.
 const NEWER_BY: Duration = Duration::from_secs(180);
+/// A consensus that comes longer than this before its time shows that our clock is behind.
+const TOLERATED_EARLINESS: Duration = Duration::from_secs(60);
 /// Caches keep no diffs from an older consensus.
 const OLDEST_DIFF_BASE: Duration = Duration::from_secs(72 * 3600);
 /// Parsing comes before any signature is checked, and takes far more memory for a line or a word
@@ -125,6 +127,8 @@ pub struct Directory {
     /// The recommended protocols that we lack, as last reported.
     missing_recommended: String,
     view: Option<Arc<View>>,
+    /// How long before its time the latest authentic consensus came, until the caller takes it.
+    earliness: Option<Duration>,
 }
 
 /// A consensus that cannot be judged before its key list or some certificates have come.
@@ -147,6 +151,7 @@ struct Accepted {
     /// Its own key list, and in a cache the one before. Empty unless a pin is in force.
     key_lists: Vec<KeyList>,
     kem_keys: KemKeys,
+    listing: Arc<Listing>,
 }
 
 impl Directory {
@@ -176,15 +181,20 @@ impl Directory {
             supported: SUPPORTED.parse().expect("the list is well formed"),
             missing_recommended: String::new(),
             view: None,
+            earliness: None,
         };
-        directory.trust.add_certificates(&directory.cache.read(Entry::Certificates), now);
+        let certificates = directory.cache.read(Entry::Certificates);
+        directory.trust.add_certificates(&certificates, now);
         if let Some(pinned) = &mut directory.pinned
             && pinned.add(&directory.cache.read_bytes(Entry::KeyList)).is_err()
         {
             tracing::debug!("No usable key list is cached.");
         }
+        directory.cache.convert_consensus();
+        // Without our certificates it is one that tor has left, and may be of any age.
         let cached = directory.cache.read(Entry::Consensus);
         if !cached.is_empty()
+            && !certificates.is_empty()
             && let Err(error) = directory.consider(cached, now, rng)
         {
             tracing::debug!("No usable consensus is cached: {error}.");
@@ -210,6 +220,19 @@ impl Directory {
             .texts(listed)
             .map(|(_, text)| text)
             .collect()
+    }
+
+    /// The text of one microdescriptor in a cache.
+    pub fn cached_microdescriptor(cache_directory: &Path, digest: [u8; 32]) -> Option<String> {
+        let path = Cache(cache_directory.to_owned()).path(Entry::Microdescriptors);
+        let file = MicrodescriptorFile::open(path);
+        file.texts([digest]).next().map(|(_, text)| text)
+    }
+
+    /// By how many seconds our clock is wrong at least, if a consensus has shown that since the last
+    /// call. They are negative, since only a clock that is behind can be found out so.
+    pub fn take_clock_skew(&mut self) -> Option<i64> {
+        Some(-i64::try_from(self.earliness.take()?.as_secs()).ok()?)
     }
 
     /// What to fetch now. With nothing, ask again at [`Self::refresh_at`].
@@ -352,7 +375,8 @@ impl Directory {
         let netdir = complete.or_else(|| self.partial.clone())?.unwrap_if_sufficient().ok()?;
         let params = held.params.clone();
         let kem_keys = held.kem_keys.clone();
-        self.view = Some(Arc::new(View::new(netdir, params, kem_keys, documents, self.testing)));
+        let view = View::new(netdir, params, kem_keys, documents, self.testing);
+        self.view = Some(Arc::new(view.with_listing(held.listing.clone())));
         self.view.clone()
     }
 
@@ -417,6 +441,8 @@ impl Directory {
             }
         };
         let lifetime = consensus.lifetime().clone();
+        let earliness = lifetime.valid_after().duration_since(now).ok();
+        self.earliness = earliness.filter(|&earliness| earliness > TOLERATED_EARLINESS);
         if !is_reasonably_live(&lifetime, now) {
             return Err(DirectoryError::Untimely);
         }
@@ -448,6 +474,7 @@ impl Directory {
             refresh_at: refresh_time(&lifetime, self.kept_for, rng).min(now + life),
             params: consensus.params().iter().map(|(name, &value)| (name, value)).collect(),
             listed: consensus.relays().iter().map(|relay| *relay.md_digest()).collect(),
+            listing: Listing::of(&consensus),
             lifetime,
         });
         self.other_certificates = (!other_certificates.is_empty()).then(|| {

@@ -1,47 +1,55 @@
-//! Our entry guards (<https://spec.torproject.org/guard-spec/>).
+//! Our entry guards, or the bridges in their place (<https://spec.torproject.org/guard-spec/>).
 //!
-//! The algorithm is `tor-guardmgr`'s. This module gives it our directory, clock and storage, and
-//! keeps outages and peers from moving us to new guards.
+//! The algorithm for guards is `tor-guardmgr`'s. This module gives it our directory, clock, storage
+//! and settings, and keeps outages and peers from moving us to new guards.
 
-mod first;
+mod attempt;
+mod bridge_descriptor;
+mod bridges;
+mod candidates;
+mod first_hop;
 #[cfg(test)]
 mod fuzz;
 mod path_bias;
+mod pick;
 mod provider;
 mod runtime;
+mod selection;
+mod status;
 mod storage;
 mod tor_state;
 
-use std::collections::HashSet;
+use std::net::SocketAddr;
 use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use futures::FutureExt;
 use tearless_host::{Clock, TaskGroup, lock};
-use tearless_proto::{RelayIdentity, Target};
+use tearless_proto::RelayIdentity;
+use tokio::sync::watch;
 use tor_dircommon::fallback::FallbackList;
 use tor_guardmgr::bridge::BridgeConfig;
-use tor_guardmgr::{
-    ExternalActivity, GuardFilter, GuardMgr, GuardMgrConfig, GuardMonitor, GuardRestriction,
-    GuardUsable, GuardUsageBuilder, GuardUsageKind,
-};
-use tor_linkspec::{HasAddrs, HasRelayIds, RelayId, RelayIdSet, RelayIds};
-use tor_netdir::{NetDirProvider, Relay};
+use tor_guardmgr::{ExternalActivity, GuardMgr, GuardMgrConfig};
+use tor_linkspec::RelayIds;
+use tor_netdir::NetDirProvider;
 
-use crate::authorities::directory_server;
 use crate::state_file::GuardsError;
-use crate::view::{AddressFamilies, View};
-pub use first::GuardCandidates;
+use crate::view::View;
+pub use attempt::GuardAttempt;
+use attempt::Outage;
+pub use bridge_descriptor::{BridgeDescriptor, BridgeDescriptorError};
+use bridges::Bridges;
+pub use bridges::{BridgeLine, BridgeStatus, MAX_BRIDGES};
+pub use candidates::GuardCandidates;
+pub(crate) use first_hop::FirstHop;
 pub use path_bias::CircuitOutcome;
 use path_bias::PathBias;
 use provider::{GuardClock, ViewProvider};
 use runtime::Runtime;
+use selection::Selection;
+pub use selection::{GuardLimits, GuardRules};
+use status::Statuses;
+pub use status::{GuardChange, GuardInfo, GuardState};
 use storage::Storage;
-
-/// This many draws are enough to come upon each of the few guards that are in use at once.
-const DRAWS: usize = 32;
-/// How many guards are primary, unless the consensus says otherwise.
-const PRIMARY: usize = 3;
 
 /// The relays through which we enter the network.
 #[derive(Clone)]
@@ -51,35 +59,15 @@ struct Inner {
     algorithm: GuardMgr<Runtime>,
     /// The tasks that the algorithm has started.
     tasks: TaskGroup,
+    clock: Clock,
     provider: Arc<ViewProvider>,
     storage: Storage,
-    /// Held while the state passes between the algorithm and the storage.
-    storing: Mutex<()>,
+    /// Held while a guard is picked, and while the state passes to or from the storage.
+    selection: Mutex<Selection>,
+    bridges: Bridges,
+    statuses: Statuses,
     path_bias: PathBias,
     outage: Mutex<Outage>,
-}
-
-/// What we know of a possible outage of our own network. `tor-guardmgr` notices one only through a
-/// clock that Arti's own links set, so we keep track ourselves.
-#[derive(Default)]
-struct Outage {
-    /// The guards that have not been reached since they last failed.
-    down: HashSet<RelayIds>,
-    /// Whether any has failed since all were last given another try.
-    has_new_failures: bool,
-    /// Counts the rechecks, in which a new connection causes all guards to be tried again.
-    rechecks: u64,
-    /// The guard whose connection caused the last recheck, until a guard that was down is reached.
-    /// It causes no second one, or guards that are really down would be tried for ever.
-    last_witness: Option<RelayIds>,
-}
-
-impl Outage {
-    fn note_reached(&mut self, guard: &RelayIds) {
-        if self.down.remove(guard) {
-            self.last_witness = None;
-        }
-    }
 }
 
 /// We pick bootstrap sources ourselves, because `DirAuthority` lines lack Ed25519 identities.
@@ -105,13 +93,9 @@ impl GuardMgrConfig for NoFallbacks {
 }
 
 impl Guards {
-    /// Loads the guards kept in `directory`: ours, or else tor's. Must be called inside a tokio
-    /// runtime.
-    pub fn open(
-        directory: &Path,
-        families: AddressFamilies,
-        clock: Clock,
-    ) -> Result<Self, GuardsError> {
+    /// Loads the guards kept in `directory`: ours, or else tor's. Any of them may be used until
+    /// [`Self::set_rules`] says otherwise. Must be called inside a tokio runtime.
+    pub fn open(directory: &Path, clock: Clock) -> Result<Self, GuardsError> {
         let failed =
             |error: &dyn std::error::Error| GuardsError(format!("Cannot set up guards: {error}"));
         let tasks = TaskGroup::default();
@@ -135,26 +119,22 @@ impl Guards {
             &NoFallbacks::default(),
         )
         .map_err(|error| failed(&error))?;
-        if families != AddressFamilies::default() {
-            let allowed =
-                [families.ipv4.then_some("0.0.0.0/0:*"), families.ipv6.then_some("[::]/0:*")];
-            let mut filter = GuardFilter::unfiltered();
-            filter.push_reachable_addresses(
-                allowed.into_iter().filter_map(|pattern| pattern?.parse().ok()),
-            );
-            algorithm.set_filter(filter);
-        }
         let installed: Arc<dyn NetDirProvider> = provider.clone();
         algorithm.install_netdir_provider(&installed).map_err(|error| failed(&error))?;
-        Ok(Self(Arc::new(Inner {
+        let guards = Self(Arc::new(Inner {
             algorithm,
             tasks,
+            clock,
             provider,
             storage,
-            storing: Mutex::default(),
+            selection: Mutex::default(),
+            bridges: Bridges::open(directory, clock.now())?,
+            statuses: Statuses::default(),
             path_bias,
             outage: Mutex::default(),
-        })))
+        }));
+        guards.store(&guards.selection());
+        Ok(guards)
     }
 
     /// Ends the tasks of the guard algorithm, for good.
@@ -162,43 +142,46 @@ impl Guards {
         self.0.tasks.stop();
     }
 
-    /// Takes in a new view of the network.
-    pub fn update(&self, view: Arc<View>) {
-        let Inner { algorithm, storage, storing, provider, .. } = &*self.0;
-        let _storing = lock(storing);
-        if algorithm.store_persistent_state().is_ok()
-            && storage.complete_identities(&view)
-            && let Err(error) = algorithm.reload_persistent_state()
-        {
-            tracing::warn!("Cannot take over tor's guards: {error}.");
-        }
-        provider.publish(view);
+    /// Has `listener` told what becomes of each guard and bridge. Only the first call counts. The
+    /// listener must not call back into the guards.
+    pub fn listen(&self, listener: impl Fn(RelayIdentity, GuardChange) + Send + Sync + 'static) {
+        self.0.statuses.listen(Box::new(listener));
     }
 
-    /// Whether `view` describes our primary guards. One that does not would move us to others.
-    pub fn are_described_by(&self, view: &View) -> bool {
-        // The algorithm may pass over tor's guards for as long as it lacks their addresses.
-        let is_settled = |guard| view.find(guard).is_some() || view.has_dropped(guard);
-        self.0.storage.incomplete_confirmed().iter().take(PRIMARY).all(is_settled)
-            && self.0.algorithm.netdir_is_sufficient(&view.netdir)
+    /// The sample in use, or the bridges whose identities are known, each in their order.
+    pub fn list(&self) -> Vec<GuardInfo> {
+        let statuses = &self.0.statuses;
+        let status = |rsa, is_used, is_usable, unlisted_since| match (is_used, is_usable) {
+            (false, _) => GuardInfo::new(rsa, GuardState::NeverConnected, None),
+            (true, false) => GuardInfo::new(rsa, GuardState::Unusable, unlisted_since),
+            (true, true) => statuses.of_used(rsa),
+        };
+        if let Some(bridges) = self.0.bridges.all() {
+            let of_bridge = |bridge: &BridgeStatus| {
+                Some(status(bridge.rsa()?, bridge.descriptor.is_some(), bridge.is_allowed, None))
+            };
+            return bridges.iter().filter_map(of_bridge).collect();
+        }
+        let mut selection = self.selection();
+        self.apply_rules(&mut selection);
+        let of_guard = |guard: storage::Sampled| {
+            let is_usable = guard.unlisted_since.is_none() && selection.allows(&guard.rsa);
+            status(guard.rsa, guard.is_confirmed, is_usable, guard.unlisted_since)
+        };
+        self.0.storage.sample_in_use().into_iter().map(of_guard).collect()
     }
 
     /// Forgets which guards have failed. Call it when the fault has turned out to be ours.
     pub fn retry_all(&self) {
         self.outage().has_new_failures = false;
         self.0.algorithm.mark_all_guards_retriable();
+        self.0.bridges.retry_all();
     }
 
-    /// Writes the guards to disk.
+    /// Writes the guards and the bridges to disk.
     pub fn save(&self) -> Result<(), GuardsError> {
-        self.store()?;
-        self.0.storage.flush()
-    }
-
-    fn store(&self) -> Result<(), GuardsError> {
-        let _storing = lock(&self.0.storing);
-        let stored = self.0.algorithm.store_persistent_state();
-        stored.map_err(|error| GuardsError(format!("Cannot save the guards: {error}")))
+        self.store(&self.selection());
+        self.0.storage.flush().and(self.0.bridges.save(self.0.clock.now()))
     }
 
     /// Counts what became of a circuit through `guard`, and warns if too many have failed.
@@ -208,96 +191,15 @@ impl Guards {
 
     /// Writes those counts to disk.
     pub(crate) fn save_circuit_counts(&self) -> Result<(), GuardsError> {
-        self.store()?;
-        self.0.path_bias.save(&self.0.storage.sampled())
+        self.store(&self.selection());
+        self.0.path_bias.save(&self.identities())
     }
 
-    /// A guard that is in use, and that `fits` if any of those does. Nothing that a circuit needs
-    /// brings in another guard, since a peer may have a say in that.
-    pub(crate) fn pick<'a>(
-        &self,
-        view: &'a View,
-        fits: impl Fn(&Relay<'a>) -> bool,
-    ) -> Option<(Relay<'a>, GuardAttempt)> {
-        let usage = GuardUsageBuilder::new();
-        let first = self.select_relay(view, &usage)?;
-        if fits(&first.0) || view.netdir.params().guard_use_parallelism.get() == 1 {
-            return Some(first);
-        }
-        // Given a restriction, the algorithm would fill the place of a guard that it rules out.
-        self.draw_primary(view, &usage, fits).or(Some(first))
-    }
-
-    /// The best guard that `fits`, whether or not it is in use.
-    pub(crate) fn pick_beyond_those_in_use<'a>(
-        &self,
-        view: &'a View,
-        fits: impl Fn(&Relay<'a>) -> bool,
-    ) -> Option<(Relay<'a>, GuardAttempt)> {
-        let unfit = view.netdir.relays().filter(|relay| !fits(relay));
-        let avoid: RelayIdSet = unfit.map(|relay| RelayId::from(*relay.id())).collect();
-        let mut usage = GuardUsageBuilder::new();
-        usage.restrictions().push(GuardRestriction::AvoidAllIds(avoid));
-        self.select_relay(view, &usage)
-    }
-
-    fn select_relay<'a>(
-        &self,
-        view: &'a View,
-        usage: &GuardUsageBuilder,
-    ) -> Option<(Relay<'a>, GuardAttempt)> {
-        let (guard, attempt) = self.select(usage)?;
-        Some((guard.get_relay(&view.netdir)?, attempt))
-    }
-
-    /// A primary guard that is in use, or stands in for one that is down, and is `ready`. This
-    /// never brings in another guard.
-    pub(crate) fn pick_ready<'a>(
-        &self,
-        view: &'a View,
-        ready: impl Fn(&Relay<'a>) -> bool,
-    ) -> Option<(Relay<'a>, GuardAttempt)> {
-        let down = self.outage().down.clone();
-        let avoid = down.iter().flat_map(|ids| ids.identities().map(|id| id.to_owned()));
-        let mut usage = GuardUsageBuilder::new();
-        usage.restrictions().push(GuardRestriction::AvoidAllIds(avoid.collect()));
-        self.draw_primary(view, &usage, ready)
-    }
-
-    fn draw_primary<'a>(
-        &self,
-        view: &'a View,
-        usage: &GuardUsageBuilder,
-        fits: impl Fn(&Relay<'a>) -> bool,
-    ) -> Option<(Relay<'a>, GuardAttempt)> {
-        for _ in 0..DRAWS {
-            let (guard, mut attempt) = self.try_select(usage)?;
-            // Only a primary guard is usable before anything is known of it.
-            (&mut attempt.usable).now_or_never()?.ok()?;
-            if let Some(relay) = guard.get_relay(&view.netdir).filter(&fits) {
-                return Some((relay, attempt));
-            }
-        }
-        None
-    }
-
-    /// A guard to ask for the directory. It needs no view, so that a client returning after weeks
-    /// shows itself to no new relay.
-    pub fn pick_for_directory(&self, view: Option<&View>) -> Option<(Target, GuardAttempt)> {
-        let (guard, attempt) =
-            self.select(GuardUsageBuilder::new().kind(GuardUsageKind::OneHopDirectory))?;
-        if let Some(view) = view
-            && let Some(relay) = guard.get_relay(&view.netdir)
-        {
-            return Some((view.target(&relay), attempt));
-        }
-        let ed25519 = guard.ed_identity().map(|&key| key.into());
-        let identity = RelayIdentity { rsa: guard.rsa_identity()?.to_bytes(), ed25519 };
-        Some((directory_server(&guard.addrs().collect::<Vec<_>>(), identity), attempt))
-    }
-
-    /// Records whether a guard gave useful directory information.
+    /// Records whether a guard or a bridge gave useful directory information.
     pub fn note_directory_result(&self, guard: &RelayIdentity, useful: bool) {
+        if self.0.bridges.are_in_use() {
+            return self.0.bridges.note_directory_result(guard.rsa, useful);
+        }
         let mut ids = RelayIds::builder();
         ids.rsa_identity(guard.rsa.into());
         if let Some(key) = guard.ed25519 {
@@ -310,82 +212,85 @@ impl Guards {
         }
     }
 
-    fn select(&self, usage: &GuardUsageBuilder) -> Option<(tor_guardmgr::FirstHop, GuardAttempt)> {
-        let selected = self.try_select(usage);
-        // With every guard marked down, the fault is most likely ours: start over from the top.
-        if selected.is_none() && std::mem::take(&mut self.outage().has_new_failures) {
-            self.0.algorithm.mark_all_guards_retriable();
-        }
-        selected
+    /// The bridges in the order of our preference, if they are in use.
+    pub fn bridges(&self) -> Option<Vec<BridgeStatus>> {
+        self.0.bridges.all()
     }
 
-    fn try_select(
+    /// The bridge in use whose line has this address.
+    pub fn bridge_at(&self, address: SocketAddr) -> Option<BridgeStatus> {
+        self.0.bridges.at(address)
+    }
+
+    /// Signals whenever a bridge may have become usable or unusable, or the rules have changed.
+    pub fn bridge_changes(&self) -> watch::Receiver<()> {
+        self.0.bridges.changed.subscribe()
+    }
+
+    /// Takes in the descriptor that the bridge at `address` sent, on a link to `proven`. Returns it
+    /// if it is news.
+    pub fn receive_bridge_descriptor(
         &self,
-        usage: &GuardUsageBuilder,
-    ) -> Option<(tor_guardmgr::FirstHop, GuardAttempt)> {
-        let (guard, monitor, usable) = self.0.algorithm.select_guard(usage.build().ok()?).ok()?;
-        let ids = RelayIds::from_relay_ids(&guard);
-        let rechecks = self.outage().rechecks;
-        Some((guard, GuardAttempt { guards: self.clone(), rechecks, ids, monitor, usable }))
+        address: SocketAddr,
+        proven: &RelayIdentity,
+        body: &[u8],
+    ) -> Result<Option<Arc<BridgeDescriptor>>, BridgeDescriptorError> {
+        let text = str::from_utf8(body).map_err(|_| BridgeDescriptorError::Malformed)?;
+        let descriptor = BridgeDescriptor::verify(text)?;
+        let news = self.0.bridges.receive(address, proven, descriptor, self.0.clock.now())?;
+        // Only now may it turn out that the bridge is excluded.
+        self.apply_rules(&mut self.selection());
+        Ok(news)
+    }
+
+    /// Notes that the bridge at `address` has been reached.
+    pub fn note_bridge_up(&self, address: SocketAddr) {
+        self.0.bridges.note_up(address);
+        if let Some(rsa) = self.bridge_at(address).and_then(|bridge| bridge.rsa()) {
+            self.0.statuses.note_up(rsa);
+        }
+    }
+
+    /// Notes that the bridge at `address` cannot be reached, or has yet to give a valid descriptor.
+    pub fn note_bridge_down(&self, address: SocketAddr) {
+        self.0.bridges.note_down(address);
+        if let Some(rsa) = self.bridge_at(address).and_then(|bridge| bridge.rsa()) {
+            self.0.statuses.note_down(rsa, self.0.clock.now());
+        }
+    }
+
+    /// Lets other bridges take the place of the one at `address`, until it has been reached.
+    pub fn pass_over_bridge(&self, address: SocketAddr) {
+        self.0.bridges.note_down(address);
+    }
+
+    /// Passes the algorithm's state to the storage, and reports the guards that came or went. The
+    /// caller shows that it holds the lock.
+    fn store(&self, _locked: &Selection) {
+        // The storage keeps it in memory, which cannot fail.
+        if self.0.algorithm.store_persistent_state().is_ok() {
+            self.0.statuses.note_all(&self.identities());
+        }
+    }
+
+    /// Passes the storage's state to the algorithm, and takes back what that makes of it.
+    fn reload(&self, locked: &Selection) {
+        if let Err(error) = self.0.algorithm.reload_persistent_state() {
+            tracing::warn!("Cannot change the guards: {error}.");
+        }
+        self.store(locked);
+    }
+
+    /// The RSA identities of all guards and bridges, whether or not they are in use.
+    fn identities(&self) -> Vec<[u8; 20]> {
+        [self.0.storage.sampled(), self.0.bridges.identities()].concat()
+    }
+
+    fn selection(&self) -> MutexGuard<'_, Selection> {
+        lock(&self.0.selection)
     }
 
     fn outage(&self) -> MutexGuard<'_, Outage> {
         lock(&self.0.outage)
-    }
-}
-
-/// One try at reaching a guard. Dropping it says nothing about the guard.
-pub struct GuardAttempt {
-    guards: Guards,
-    /// How many rechecks there had been when its guard was picked.
-    rechecks: u64,
-    ids: RelayIds,
-    monitor: GuardMonitor,
-    usable: GuardUsable,
-}
-
-impl GuardAttempt {
-    /// No connection to the guard could be made.
-    pub fn failed(self) {
-        let mut outage = self.guards.outage();
-        // If the network has come back meanwhile, the guard has yet to have a fair try.
-        if self.rechecks == outage.rechecks {
-            outage.down.insert(self.ids);
-            outage.has_new_failures = true;
-            self.monitor.failed();
-        }
-    }
-
-    /// A new connection to the guard was made. The guards that failed before it may have met an
-    /// outage of ours, so they get another try first. Returns what [`Self::succeeded`] does.
-    pub async fn connected(self) -> bool {
-        {
-            let mut outage = self.guards.outage();
-            outage.note_reached(&self.ids);
-            if std::mem::take(&mut outage.has_new_failures)
-                && !outage.down.is_empty()
-                && outage.last_witness.as_ref() != Some(&self.ids)
-            {
-                outage.last_witness = Some(self.ids.clone());
-                outage.rechecks += 1;
-                self.guards.0.algorithm.mark_all_guards_retriable();
-            }
-        }
-        self.succeeded().await
-    }
-
-    /// There is a link to the guard. Returns whether it may be used, which it may not while a
-    /// better guard might work: an outage must not move us to new guards.
-    pub async fn succeeded(self) -> bool {
-        {
-            let mut outage = self.guards.outage();
-            outage.note_reached(&self.ids);
-            // Every circuit that was begun before a recheck has passed over the same guards.
-            if self.rechecks != outage.rechecks {
-                return false;
-            }
-        }
-        self.monitor.succeeded();
-        self.usable.await.unwrap_or(false)
     }
 }

@@ -1,34 +1,33 @@
 //! Chooses the relays of a circuit
 //! (<https://spec.torproject.org/path-spec/path-selection-constraints.html>).
 
+mod exit;
 mod onion;
+mod selector;
 
-use std::collections::HashSet;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::SystemTime;
 
 use rand::Rng;
+use tearless_host::lock;
 use tearless_proto::{RelayIdentity, Target};
-use tor_netdir::{FamilyRules, Relay, SubnetConfig};
-use tor_relay_selection::{
-    LowLevelRelayPredicate, RelayExclusion, RelaySelectionConfig, RelaySelector, RelayUsage,
-    TargetPort,
-};
 
-use crate::guards::{GuardAttempt, Guards};
+use crate::guards::{FirstHop, GuardAttempt, Guards};
+use crate::rules::{PathRules, RelayRules};
 use crate::state_file::GuardsError;
-use crate::vanguards::Vanguards;
-use crate::view::{View, identity};
-use crate::weights::Position;
+use crate::vanguards::{NamedGroups, VanguardChange, Vanguards};
+use crate::view::View;
 pub use onion::SpareRules;
+use selector::Selector;
 
-/// The options that bear on the choice of paths.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct PathRules {
-    /// Lets two relays of an exit circuit be in the same IPv4 /16 or IPv6 /32.
-    pub allow_shared_subnets: bool,
-    /// Ports whose streams need relays with the Stable flag.
-    pub long_lived_ports: HashSet<u16>,
-}
+/// Under narrow rules one hop can leave no relay for the next. The hops behind the guard are then
+/// drawn again, up to this many times.
+const TRIES: usize = 32;
+
+const NO_COUNTRIES: &str = "relays are chosen by country, and GeoIPFile cannot be read";
+const NO_VANGUARDS: &str = "FullVanguards is set, and their file cannot be read";
 
 /// What an exit must allow.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -72,6 +71,9 @@ pub enum PathError {
     /// The consensus lists no relay for the named position.
     #[error("no relay is suitable as {0}")]
     NoRelay(&'static str),
+    /// The options that choose relays leave no path, for the reason given.
+    #[error("{0}")]
+    RuledOut(&'static str),
 }
 
 /// Says whether a guard will do.
@@ -79,26 +81,98 @@ type GuardTest<'a> = &'a dyn Fn(&RelayIdentity) -> bool;
 
 /// The state that path selection keeps.
 pub struct Paths {
-    rules: PathRules,
+    rules: Mutex<Arc<RelayRules>>,
     guards: Guards,
-    vanguards: Vanguards,
+    lite_vanguards: Vanguards,
+    /// They are loaded when they are first wanted.
+    full_vanguards: OnceLock<Vanguards>,
+    wants_full_vanguards: AtomicBool,
+    named_groups: NamedGroups,
 }
 
 impl Paths {
-    /// Chooses paths that start at `guards`.
+    /// Chooses paths that start at `guards`. This reads the GeoIP file if `rules` need it.
     pub fn new(rules: PathRules, guards: Guards) -> Self {
-        Self { rules, guards, vanguards: Vanguards::lite() }
+        Self {
+            rules: Arc::new(RelayRules::new(rules, None)).into(),
+            guards,
+            lite_vanguards: Vanguards::lite(),
+            full_vanguards: OnceLock::new(),
+            wants_full_vanguards: false.into(),
+            named_groups: NamedGroups::default(),
+        }
     }
 
     /// Gives onion circuits two layers of vanguards, which are kept in `directory`.
     pub fn with_full_vanguards(self, directory: &std::path::Path) -> Result<Self, GuardsError> {
-        Ok(Self { vanguards: Vanguards::full(directory)?, ..self })
+        self.set_vanguards(true, directory)?;
+        Ok(self)
+    }
+
+    /// The rules that are in force.
+    pub fn rules(&self) -> Arc<RelayRules> {
+        lock(&self.rules).clone()
+    }
+
+    /// Puts `options` into force, and says whether they are new. A GeoIP file that
+    /// could not be read is tried again.
+    pub fn set_rules(&self, options: &PathRules) -> bool {
+        let earlier = self.rules();
+        let has_changed = earlier.options() != options;
+        if has_changed || earlier.has_failed_to_read() {
+            let rules = RelayRules::new(options.clone(), Some(&earlier));
+            *lock(&self.rules) = Arc::new(rules);
+        }
+        has_changed
+    }
+
+    /// Says whether vanguards are to be full ones, and loads from `directory` what they and the
+    /// rules need. If full vanguards cannot be loaded, onion circuits fail until they can.
+    pub fn set_vanguards(
+        &self,
+        are_full: bool,
+        directory: &std::path::Path,
+    ) -> Result<(), GuardsError> {
+        let mut loaded = Ok(());
+        if are_full && self.full_vanguards.get().is_none() {
+            loaded = Vanguards::full(directory).map(|full| drop(self.full_vanguards.set(full)));
+        }
+        self.wants_full_vanguards.store(are_full, Relaxed);
+        let rules = self.rules();
+        if !rules.options().layer2_nodes.is_empty() || !rules.options().layer3_nodes.is_empty() {
+            self.named_groups.keep_in(directory)?;
+        }
+        loaded
+    }
+
+    fn vanguards(&self) -> Result<&Vanguards, PathError> {
+        if !self.wants_full_vanguards.load(Relaxed) {
+            return Ok(&self.lite_vanguards);
+        }
+        self.full_vanguards.get().ok_or(PathError::RuledOut(NO_VANGUARDS))
+    }
+
+    /// Why no onion circuit can be built, if that is known without trying.
+    pub fn obstacle(&self) -> Option<&'static str> {
+        let countries = self.rules().lacks_countries().then_some(NO_COUNTRIES);
+        let vanguards = self.vanguards().is_err().then_some(NO_VANGUARDS);
+        countries.or(vanguards).or_else(|| self.guards.ruled_out())
+    }
+
+    /// Has `observer` told of each lite vanguard that is drawn or dropped.
+    pub fn watch_vanguards(
+        &mut self,
+        observer: impl Fn(RelayIdentity, VanguardChange) + Send + Sync + 'static,
+    ) {
+        self.lite_vanguards.observer = Box::new(observer);
     }
 
     /// Writes the guards, their counts of circuits and any full vanguards to disk. The files show
     /// when that was done, so no visit may be the cause of a call.
     pub fn save(&self) -> Result<(), GuardsError> {
-        self.guards.save().and(self.guards.save_circuit_counts()).and(self.vanguards.save())
+        let guards = self.guards.save().and(self.guards.save_circuit_counts());
+        let vanguards = self.full_vanguards.get().map_or(Ok(()), Vanguards::save);
+        guards.and(vanguards)
     }
 
     /// The guards.
@@ -137,10 +211,29 @@ impl Paths {
         now: SystemTime,
         rng: &mut impl Rng,
     ) -> Result<Path, PathError> {
+        let rules = self.rules();
+        let selector = Selector::new(view, &rules)?;
         match purpose {
-            Purpose::Exit(need) => self.pick_exit(view, need, is_ready, rng),
-            _ => self.pick_onion(view, purpose, is_ready, now, rng),
+            Purpose::Exit(need) => self.pick_exit(selector, need, is_ready, rng),
+            _ => self.pick_onion(selector, purpose, is_ready, now, rng),
         }
+    }
+
+    /// Whether the rules in force could have given a circuit for `purpose` the hops that `path` has
+    /// behind its guard. A last hop that `purpose` names is not judged.
+    pub fn allow(
+        &self,
+        view: &View,
+        purpose: Purpose<'_>,
+        path: &[Target],
+        now: SystemTime,
+        rng: &mut impl Rng,
+    ) -> bool {
+        let rules = self.rules();
+        Selector::new(view, &rules).is_ok_and(|selector| match purpose {
+            Purpose::Exit(_) => selector.allows_exit_path(path),
+            _ => self.allow_onion_path(selector, purpose, path, now, rng),
+        })
     }
 
     /// Picks a guard that is in use, and one that `fits` if there is such a one.
@@ -148,105 +241,33 @@ impl Paths {
         &self,
         view: &'a View,
         is_ready: Option<GuardTest<'_>>,
-        fits: impl Fn(&Relay<'a>) -> bool,
-    ) -> Result<(Relay<'a>, GuardAttempt), PathError> {
+        fits: impl Fn(&FirstHop<'a>) -> bool,
+    ) -> Result<(FirstHop<'a>, GuardAttempt), PathError> {
         let Some(is_ready) = is_ready else {
-            return self.guards.pick(view, fits).ok_or(PathError::NoGuard);
+            let none = || self.guards.ruled_out().map_or(PathError::NoGuard, PathError::RuledOut);
+            return self.guards.pick(view, fits).ok_or_else(none);
         };
-        let picked = self.guards.pick_ready(view, |it| fits(it) && is_ready(&identity(it)));
-        let picked = picked.or_else(|| self.guards.pick_ready(view, |it| is_ready(&identity(it))));
+        let picked = self.guards.pick_ready(view, |it| fits(it) && is_ready(it.identity()));
+        let picked = picked.or_else(|| self.guards.pick_ready(view, |it| is_ready(it.identity())));
         picked.ok_or(PathError::NoGuard)
+    }
+
+    /// Picks a guard that `fits`, even one that is not in use. This is only for a guard behind
+    /// which the network or the rules leave no path at all, since no peer has a say in those.
+    fn pick_other_guard<'a>(
+        &self,
+        view: &'a View,
+        fits: impl Fn(&FirstHop<'a>) -> bool,
+    ) -> Option<(FirstHop<'a>, GuardAttempt)> {
+        let in_use = self.guards.pick(view, &fits).filter(|(guard, _)| fits(guard));
+        let picked = in_use.or_else(|| self.guards.pick_beyond_those_in_use(view, &fits));
+        picked.filter(|(guard, _)| fits(guard))
     }
 
     /// Makes the next path draw new vanguards, unless they are full ones.
     pub fn forget_vanguards(&self) {
-        self.vanguards.forget();
+        self.lite_vanguards.forget();
     }
-
-    /// Whether any exit meets `need`.
-    pub fn has_exit(&self, view: &View, need: ExitNeed) -> bool {
-        let usage = self.exit_usage(need);
-        view.netdir.relays().any(|relay| usage.low_level_predicate_permits_relay(&relay))
-    }
-
-    /// Whether the exit of an existing circuit also meets `need`.
-    pub fn exit_allows(&self, view: &View, exit: &RelayIdentity, need: ExitNeed) -> bool {
-        let usage = self.exit_usage(need);
-        view.find(exit).is_some_and(|relay| usage.low_level_predicate_permits_relay(&relay))
-    }
-
-    fn config(&self) -> RelaySelectionConfig<'_> {
-        let subnet_config = match self.rules.allow_shared_subnets {
-            true => SubnetConfig::no_addresses_match(),
-            false => SubnetConfig::default(),
-        };
-        RelaySelectionConfig { long_lived_ports: &self.rules.long_lived_ports, subnet_config }
-    }
-
-    fn exit_usage(&self, need: ExitNeed) -> RelayUsage {
-        let port = match need {
-            ExitNeed::Lookup => return RelayUsage::any_exit(&self.config()),
-            ExitNeed::Ipv4(port) => TargetPort::ipv4(port),
-            ExitNeed::Ipv6(port) => TargetPort::ipv6(port),
-        };
-        RelayUsage::exit_to_all_ports(&self.config(), vec![port])
-    }
-
-    /// Chooses a path to an exit. No two of its relays may share a family or a subnet.
-    fn pick_exit(
-        &self,
-        view: &View,
-        need: ExitNeed,
-        is_ready: Option<GuardTest<'_>>,
-        rng: &mut impl Rng,
-    ) -> Result<Path, PathError> {
-        let families = FamilyRules::from(view.netdir.params());
-        let kin_of = |relays| {
-            RelayExclusion::exclude_relays_in_same_family(&self.config(), relays, families)
-        };
-        let usage = self.exit_usage(need);
-        let mut exit = select(view, Position::Exit, usage.clone(), kin_of(Vec::new()), rng)?;
-
-        let unrelated = kin_of(vec![exit.clone()]);
-        let fits = |guard: &Relay<'_>| unrelated.low_level_predicate_permits_relay(guard);
-        let (mut guard, mut attempt) = self.pick_guard(view, is_ready, fits)?;
-        // A page picks the port, and so narrows the exits. It is therefore the exit that gives way,
-        // unless the network is so small that this guard could have no exit circuit at all.
-        if !fits(&guard) {
-            let mut other_exit =
-                |usage| select(view, Position::Exit, usage, kin_of(vec![guard.clone()]), &mut *rng);
-            if is_ready.is_some() || other_exit(self.exit_usage(ExitNeed::Lookup)).is_ok() {
-                exit = other_exit(usage.clone())?;
-            } else {
-                (guard, attempt) =
-                    self.guards.pick_beyond_those_in_use(view, fits).ok_or(PathError::NoGuard)?;
-            }
-        }
-
-        let usage = RelayUsage::middle_relay(Some(&usage));
-        let exclusion = kin_of(vec![guard.clone(), exit.clone()]);
-        let middle = select(view, Position::Middle, usage, exclusion, rng)?;
-        Ok(Path {
-            hops: [guard, middle, exit].map(|relay| view.target(&relay)).into(),
-            guard: attempt,
-        })
-    }
-}
-
-fn select<'a>(
-    view: &'a View,
-    position: Position,
-    usage: RelayUsage,
-    exclusion: RelayExclusion<'a>,
-    rng: &mut impl Rng,
-) -> Result<Relay<'a>, PathError> {
-    let selector = RelaySelector::new(usage, exclusion);
-    let name = match position {
-        Position::Middle => "a middle hop",
-        Position::Rendezvous => "a rendezvous point",
-        Position::Exit => "an exit",
-    };
-    view.weights.draw(&view.netdir, position, &selector, rng).ok_or(PathError::NoRelay(name))
 }
 
 #[cfg(test)]

@@ -8,12 +8,13 @@
 //! each layer splits all relays into secret groups, and has one seat for each group. Naming any
 //! relay rules out its group's seat, and shows nothing of who has that seat.
 
+mod named;
+
 use std::path::Path;
 use std::sync::Mutex;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use aws_lc_rs::hmac;
-use rand::seq::IndexedRandom;
 use rand::{Rng, RngExt};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -21,11 +22,13 @@ use tearless_host::lock;
 use tearless_proto::RelayIdentity;
 use tor_llcrypto::pk::rsa::RsaIdentity;
 use tor_netdir::Relay;
-use tor_relay_selection::{RelaySelector, RelayUsage};
+use tor_relay_selection::{LowLevelRelayPredicate, RelayUsage};
 
+use crate::rules::RelayRules;
 use crate::state_file::{GuardsError, StateFile};
-use crate::view::{View, excluding};
+use crate::view::View;
 use crate::weights::Position;
+pub(crate) use named::NamedGroups;
 
 const FILE_NAME: &str = "tearless-vanguards.json";
 const HOUR: u32 = 3600;
@@ -33,12 +36,24 @@ const DAY: u32 = 24 * HOUR;
 /// For each seat of a layer, how many relays are drawn in search of one from the right group.
 const DRAWS: usize = 32;
 
+/// What has happened to a vanguard.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum VanguardChange {
+    /// It has been drawn.
+    Added,
+    /// It has retired, or is no longer fit.
+    Removed,
+}
+
+type Observer = dyn Fn(RelayIdentity, VanguardChange) + Send + Sync;
+
 /// The layers behind the guard, nearest first.
 pub(crate) struct Vanguards {
     layers: Mutex<Vec<Layer>>,
     /// Only full vanguards have a file. As in tor, the single layer of the lite kind is kept in
     /// memory only.
     file: Option<StateFile>,
+    pub(crate) observer: Box<Observer>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -91,7 +106,7 @@ impl LayerRules {
 
 impl Vanguards {
     pub(crate) fn lite() -> Self {
-        Self { layers: vec![Layer::new()].into(), file: None }
+        Self { layers: vec![Layer::new()].into(), file: None, observer: Box::new(|_, _| {}) }
     }
 
     /// The full vanguards that are kept in `directory`.
@@ -99,7 +114,11 @@ impl Vanguards {
         let interpret = |state: &Value| <[Layer; 2]>::deserialize(state).ok();
         let (file, layers) = StateFile::open(&directory.join(FILE_NAME), "vanguards", interpret)?;
         let layers = layers.unwrap_or_else(|| [Layer::new(), Layer::new()]);
-        Ok(Self { layers: Vec::from(layers).into(), file: Some(file) })
+        Ok(Self {
+            layers: Vec::from(layers).into(),
+            file: Some(file),
+            observer: Box::new(|_, _| {}),
+        })
     }
 
     pub(crate) fn are_full(&self) -> bool {
@@ -118,23 +137,31 @@ impl Vanguards {
         self.file.as_ref().map_or(Ok(()), |file| file.write(|| json!(*lock(&self.layers))))
     }
 
-    /// The layers, once those members have been replaced that are old or unfit. Nothing else
-    /// changes them, so a peer cannot have new ones drawn.
-    pub(crate) fn current(&self, view: &View, now: SystemTime, rng: &mut impl Rng) -> Vec<Layer> {
+    /// The layers, once those members have been replaced that are old, unfit or excluded. Nothing
+    /// else changes them, so a peer cannot have new ones drawn.
+    pub(crate) fn current(
+        &self,
+        view: &View,
+        allowed: &RelayRules,
+        now: SystemTime,
+        rng: &mut impl Rng,
+    ) -> Vec<Layer> {
         let now = now.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
         let lite = [LayerRules::lite(view)];
         let rules = if self.are_full() { &FULL[..] } else { &lite[..] };
         let mut layers = lock(&self.layers);
         for (layer, rules) in layers.iter_mut().zip(rules) {
-            layer.renew(rules, view, now, rng);
+            layer.renew(rules, view, allowed, &*self.observer, now, rng);
         }
         layers.clone()
     }
 }
 
-/// Takes relays that are Fast, Stable and not MiddleOnly, other than `members`.
-fn selector<'a>(members: impl IntoIterator<Item = RelayIdentity>) -> RelaySelector<'a> {
-    RelaySelector::new(RelayUsage::new_rend_point(), excluding(members))
+/// Whether `relay` is Fast and Stable, and neither MiddleOnly nor excluded. `MiddleNodes` has no
+/// say, as in tor: a peer sees our middles, and would so learn where to look for our vanguards.
+fn is_fit(view: &View, allowed: &RelayRules, relay: &Relay<'_>) -> bool {
+    RelayUsage::new_rend_point().low_level_predicate_permits_relay(relay)
+        && !allowed.excludes_listed(view, relay)
 }
 
 impl Member {
@@ -148,37 +175,18 @@ impl Layer {
         Self { secret: rand::random(), seats: Vec::new() }
     }
 
-    /// The members that `view` describes, but for the one that naming `last` rules out.
-    pub(crate) fn members<'a>(
-        &self,
-        view: &'a View,
-        last: Option<&RelayIdentity>,
-    ) -> Vec<Relay<'a>> {
-        let ruled_out = last.map(|last| self.seat_ruled_out_by(&last.rsa.into()));
-        let seats = self.seats.iter().enumerate().filter(|(seat, _)| Some(*seat) != ruled_out);
-        seats.filter_map(|(_, member)| view.find(&member.as_ref()?.identity())).collect()
+    /// The members that `view` describes.
+    pub(crate) fn members<'a>(&self, view: &'a View) -> Vec<Relay<'a>> {
+        self.seats.iter().flatten().filter_map(|member| view.find(&member.identity())).collect()
     }
 
-    /// One of [`Self::members`] that is none of `others`.
-    pub(crate) fn pick<'a, 'b: 'c, 'c>(
-        &self,
-        view: &'a View,
-        last: Option<&RelayIdentity>,
-        others: impl Iterator<Item = &'c Relay<'b>>,
-        rng: &mut impl Rng,
-    ) -> Option<Relay<'a>> {
-        let mut members = self.members(view, last);
-        for other in others {
-            members.retain(|member| member.rsa_id() != other.rsa_id());
-        }
-        members.choose(rng).cloned()
-    }
-
-    /// The seat that naming `relay` rules out. On a network so small that a group has no fit relay,
-    /// one from another group has its seat.
-    fn seat_ruled_out_by(&self, relay: &RsaIdentity) -> usize {
-        let own = self.seats.iter().position(|seat| seat.is_some_and(|it| it.rsa == *relay));
-        own.unwrap_or_else(|| self.group_of(relay))
+    /// The member that naming `relay` rules out. On a network so small that a group has no fit
+    /// relay, one from another group has its seat.
+    pub(crate) fn member_ruled_out_by(&self, relay: &RelayIdentity) -> Option<RsaIdentity> {
+        let relay = RsaIdentity::from(relay.rsa);
+        let own = self.seats.iter().position(|seat| seat.is_some_and(|it| it.rsa == relay));
+        let seat = own.unwrap_or_else(|| self.group_of(&relay));
+        self.seats.get(seat)?.map(|member| member.rsa)
     }
 
     fn group_of(&self, relay: &RsaIdentity) -> usize {
@@ -187,32 +195,53 @@ impl Layer {
         number as usize % self.seats.len().max(1)
     }
 
-    fn renew(&mut self, rules: &LayerRules, view: &View, now: u64, rng: &mut impl Rng) {
+    fn renew(
+        &mut self,
+        rules: &LayerRules,
+        view: &View,
+        allowed: &RelayRules,
+        observer: &Observer,
+        now: u64,
+        rng: &mut impl Rng,
+    ) {
         self.seats.resize(rules.seats, None);
-        let fit = selector([]);
         for seat in &mut self.seats {
-            seat.take_if(|member| {
+            let retired = seat.take_if(|member| {
                 let identity = member.identity();
-                let is_unfit = view.find(&identity).is_some_and(|it| !fit.permits_relay(&it));
+                let is_unfit = view.find(&identity).is_some_and(|it| !is_fit(view, allowed, &it));
                 member.retires <= now || is_unfit || view.has_dropped(&identity)
             });
+            if let Some(member) = retired {
+                observer(member.identity(), VanguardChange::Removed);
+            }
         }
         for seat in 0..rules.seats {
             if self.seats[seat].is_none() {
-                let retires = now + rules.draw_lifetime(rng);
-                self.seats[seat] =
-                    self.draw_for(seat, view, rng).map(|rsa| Member { rsa, retires });
+                // If one seat finds no relay, neither will the next.
+                let Some(rsa) = self.draw_for(seat, view, allowed, rng) else { return };
+                let member = Member { rsa, retires: now + rules.draw_lifetime(rng) };
+                self.seats[seat] = Some(member);
+                observer(member.identity(), VanguardChange::Added);
             }
         }
     }
 
     /// Draws a relay from the group of `seat`. The groups of a large network weigh about the same,
     /// so each relay is as likely to be drawn as it is in tor.
-    fn draw_for(&self, seat: usize, view: &View, rng: &mut impl Rng) -> Option<RsaIdentity> {
-        let selector = selector(self.seats.iter().flatten().map(Member::identity));
+    fn draw_for(
+        &self,
+        seat: usize,
+        view: &View,
+        allowed: &RelayRules,
+        rng: &mut impl Rng,
+    ) -> Option<RsaIdentity> {
+        let is_suitable = |relay: &Relay<'_>| {
+            let mut members = self.seats.iter().flatten();
+            members.all(|member| member.rsa != *relay.rsa_id()) && is_fit(view, allowed, relay)
+        };
         let mut drawn = None;
         for _ in 0..DRAWS * self.seats.len() {
-            let relay = view.weights.draw(&view.netdir, Position::Middle, &selector, rng)?;
+            let relay = view.weights.draw(&view.netdir, Position::Middle, is_suitable, rng)?;
             drawn = Some(*relay.rsa_id());
             if self.group_of(relay.rsa_id()) == seat {
                 break;

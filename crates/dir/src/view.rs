@@ -1,6 +1,8 @@
 //! One verified consensus with its microdescriptors, and the questions that are asked of it
 //! (<https://spec.torproject.org/dir-spec/consensus-formats.html>).
 
+mod listing;
+
 use std::collections::HashMap;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
@@ -17,9 +19,10 @@ use tor_llcrypto::pk::ed25519::Ed25519Identity;
 use tor_llcrypto::pk::rsa::RsaIdentity;
 use tor_netdir::{NetDir, Relay};
 use tor_netdoc::doc::netstatus::Lifetime;
-use tor_relay_selection::{RelayExclusion, RelaySelector, RelayUsage};
+use tor_relay_selection::RelayExclusion;
 
 use crate::weights::Weights;
+pub(crate) use listing::Listing;
 
 /// How far outside its stated life a consensus is still "reasonably live".
 const TOLERANCE: Duration = Duration::from_secs(24 * 3600);
@@ -45,6 +48,7 @@ pub struct View {
     kem_keys: KemKeys,
     documents: Option<Arc<Documents>>,
     testing: bool,
+    listing: Arc<Listing>,
 }
 
 impl View {
@@ -59,7 +63,16 @@ impl View {
         let documents = documents.map(Arc::new);
         let netdir = Arc::new(netdir);
         let weights = Weights::default();
-        Self { netdir, weights, flow, params, kem_keys, documents, testing }
+        Self {
+            netdir,
+            weights,
+            flow,
+            params,
+            kem_keys,
+            documents,
+            testing,
+            listing: Arc::default(),
+        }
     }
 
     /// The documents behind it, if the directory is kept for a cache.
@@ -141,16 +154,6 @@ impl View {
             kem_key: listed.as_ref().and_then(|relay| self.kem_keys.get(&identity(relay)).cloned()),
             capabilities: listed.map(|relay| relay.protovers().into()).unwrap_or_default(),
         })
-    }
-
-    /// A relay fit to be an introduction point, other than those in `taken`.
-    pub fn pick_introduction_point(
-        &self,
-        taken: impl IntoIterator<Item = RelayIdentity>,
-        rng: &mut impl Rng,
-    ) -> Option<Target> {
-        let selector = RelaySelector::new(RelayUsage::new_intro_point(), excluding(taken));
-        selector.select_relay(rng, &self.netdir).0.map(|relay| self.target(&relay))
     }
 
     /// The time period for which clients fetch descriptors.

@@ -38,6 +38,11 @@ impl Solver {
         Self::on(CodePath::fastest())
     }
 
+    /// Makes a solver that generates no machine code. It is slower on x86-64.
+    pub fn interpreting() -> Self {
+        Self { may_compile: false, ..Self::new() }
+    }
+
     /// Makes a solver on a chosen path, for tests and benchmarks.
     pub fn on(path: CodePath) -> Self {
         Self {

@@ -6,12 +6,41 @@ use std::io::{self, ErrorKind, Read, Write};
 use std::ops::Deref;
 use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::Path;
+use std::sync::OnceLock;
 use std::time::UNIX_EPOCH;
 
 use rustix::fs::{OFlags, fcntl_getfl, fcntl_setfl};
 
 /// The mode of a file that only its owner may read.
 pub const PRIVATE: u32 = 0o600;
+
+static DEPUTY: OnceLock<Box<dyn Deputy>> = OnceLock::new();
+
+/// Acts on files for a process that has confined itself. This module turns to it whenever the system
+/// denies access, and it decides by the path what is allowed.
+pub trait Deputy: Send + Sync {
+    /// Opens a file, in the one way that its path allows.
+    fn open(&self, path: &Path) -> io::Result<File>;
+    /// Does what [`replace`] does.
+    fn replace(&self, path: &Path, contents: &[u8], mode: u32) -> io::Result<()>;
+    /// Removes a file.
+    fn remove(&self, path: &Path) -> io::Result<()>;
+}
+
+/// Gives the whole process a deputy, unless it has one. That is for a program to do, never a library.
+pub fn appoint(deputy: impl Deputy + 'static) {
+    DEPUTY.get_or_init(|| Box::new(deputy));
+}
+
+fn or_by_deputy<T>(
+    outcome: io::Result<T>,
+    ask: impl FnOnce(&dyn Deputy) -> io::Result<T>,
+) -> io::Result<T> {
+    match (outcome, DEPUTY.get()) {
+        (Err(error), Some(deputy)) if error.kind() == ErrorKind::PermissionDenied => ask(&**deputy),
+        (outcome, _) => outcome,
+    }
+}
 
 /// The contents of the regular file at `path`, unless it has more than `limit` bytes.
 ///
@@ -47,7 +76,8 @@ pub fn open(path: &Path, options: &OpenOptions) -> io::Result<File> {
 /// and one that has no reader is an error.
 pub fn open_file_or_pipe(path: &Path, options: &OpenOptions) -> io::Result<File> {
     let flags = OFlags::NONBLOCK | OFlags::NOCTTY;
-    let file = options.clone().custom_flags(flags.bits() as i32).open(path).map_err(|error| {
+    let opened = options.clone().custom_flags(flags.bits() as i32).open(path);
+    let file = or_by_deputy(opened, |deputy| deputy.open(path)).map_err(|error| {
         let is_pipe = path.metadata().is_ok_and(|found| found.file_type().is_fifo());
         if is_pipe && error.kind() != ErrorKind::PermissionDenied {
             io::Error::new(ErrorKind::InvalidInput, "it is a named pipe that nobody reads")
@@ -97,9 +127,15 @@ pub fn birthmark(metadata: &Metadata) -> [u8; 16] {
 
 /// Writes `contents` to `path`, durably and in one step. One process writes a path at a time.
 pub fn replace(path: &Path, contents: &[u8], mode: u32) -> io::Result<()> {
-    swap(path, contents, mode, File::sync_all)?;
     let parent = path.parent().filter(|parent| !parent.as_os_str().is_empty());
-    File::open(parent.unwrap_or(Path::new(".")))?.sync_all()
+    let settle_name = |()| File::open(parent.unwrap_or(Path::new(".")))?.sync_all();
+    let replaced = swap(path, contents, mode, File::sync_all).and_then(settle_name);
+    or_by_deputy(replaced, |deputy| deputy.replace(path, contents, mode))
+}
+
+/// Removes a file that may lie outside our own directories.
+pub fn remove(path: &Path) -> io::Result<()> {
+    or_by_deputy(fs::remove_file(path), |deputy| deputy.remove(path))
 }
 
 /// Writes a private file in one step, without waiting for the disk. A power cut may damage it.

@@ -2,6 +2,7 @@
 //! whose clock and sockets are virtual.
 
 mod background;
+mod child;
 mod clock;
 pub mod descriptors;
 pub mod file;
@@ -12,8 +13,9 @@ mod transport;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use background::{Priority, in_background, off_reactor};
+pub use child::{Child, ChildOutput};
 pub use clock::{Clock, Jump};
-pub use pacing::{Backoff, Bandwidth, OncePerMinute, Throttle, cover_pause};
+pub use pacing::{Backoff, Bandwidth, BandwidthLimit, OncePerMinute, Throttle, cover_pause};
 pub use tasks::{Task, TaskGroup};
 pub use transport::{
     Connection, Delivery, Duplex, Ends, Host, Incoming, LocalFailure, Meter, OutboundAddresses,

@@ -1,9 +1,10 @@
 //! Decides how soon something may be done again: pauses between retries, a token bucket, and a
 //! limit on messages in the log.
 
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use tokio::sync::watch;
 use tokio::time::{Instant, sleep_until};
 
 use crate::lock;
@@ -94,6 +95,37 @@ impl Throttle {
     }
 }
 
+/// A [`Throttle`] that can be set, changed and lifted while it is in use. At first there is none.
+#[derive(Default)]
+pub struct BandwidthLimit(watch::Sender<Option<(Bandwidth, Arc<Throttle>)>>);
+
+impl BandwidthLimit {
+    /// Puts `limit` into force. If it is a new one, its bucket is full and those who wait go on.
+    pub fn set(&self, limit: Option<Bandwidth>) {
+        self.0.send_if_modified(|present| {
+            let is_new = present.as_ref().map(|(limit, _)| *limit) != limit;
+            if is_new {
+                *present = limit.map(|limit| (limit, Arc::new(Throttle::new(limit))));
+            }
+            is_new
+        });
+    }
+
+    /// Takes `amount`, and waits until the bucket has covered it or has been replaced.
+    pub async fn take(&self, amount: usize) {
+        if self.0.borrow().is_none() {
+            return;
+        }
+        let mut limit = self.0.subscribe();
+        let Some((_, throttle)) = limit.borrow_and_update().clone() else { return };
+        tokio::select! {
+            biased;
+            () = throttle.take(amount) => {}
+            _ = limit.changed() => {}
+        }
+    }
+}
+
 fn time_for(amount: u64, rate: u64) -> Duration {
     let nanoseconds = u128::from(amount) * 1_000_000_000 / u128::from(rate);
     Duration::from_nanos(nanoseconds.min(u128::from(u64::MAX >> 2)) as u64)
@@ -131,6 +163,28 @@ mod tests {
         assert!((55..65).contains(&(pauses.iter().sum::<Duration>() / 10_000).as_secs()));
         assert!((700..1200).contains(&pauses.iter().filter(|&&pause| pause < mean / 10).count()));
         assert!((1050..1650).contains(&pauses.iter().filter(|&&pause| pause > 2 * mean).count()));
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_limit_that_is_lifted_lets_those_who_wait_go_on_and_one_that_is_repeated_does_not() {
+        let limit = BandwidthLimit::default();
+        let slow = Some(Bandwidth { rate: 1, burst: 1 });
+        limit.set(slow);
+        let start = Instant::now();
+        let change = async {
+            for next in [slow, None] {
+                tokio::time::sleep(Duration::from_secs(5)).await;
+                limit.set(next);
+            }
+        };
+        let (waited, ()) = tokio::join!(
+            async {
+                limit.take(1000).await;
+                start.elapsed()
+            },
+            change
+        );
+        assert_eq!(waited.as_secs(), 10);
     }
 
     #[tokio::test(start_paused = true)]

@@ -49,6 +49,11 @@ pub trait Transport: Debug + Send + Sync {
         std::future::ready(Err(io::ErrorKind::Unsupported.into())).boxed()
     }
 
+    /// The same transport, but with links that come from `outbound`, if it can choose that.
+    fn bound_to(&self, _outbound: OutboundAddresses) -> Option<Arc<dyn Transport>> {
+        None
+    }
+
     /// Whether there is a route to the IPv6 internet. Asking sends nothing.
     fn has_ipv6_route(&self) -> bool {
         false
@@ -110,6 +115,17 @@ impl Host {
     pub fn bound_to(outbound: OutboundAddresses) -> Self {
         Self { clock: Clock::default(), transport: Arc::new(Tcp { outbound }) }
     }
+
+    /// Its transport, with links that come from the addresses that `outbound` names.
+    pub fn transport_from(&self, outbound: OutboundAddresses) -> io::Result<Arc<dyn Transport>> {
+        if outbound == OutboundAddresses::default() {
+            return Ok(self.transport.clone());
+        }
+        self.transport.bound_to(outbound).ok_or_else(|| {
+            let text = "this host cannot choose the address that links come from";
+            io::Error::new(io::ErrorKind::AddrNotAvailable, text)
+        })
+    }
 }
 
 /// The local addresses that links to relays come from. Where there is none, the system chooses.
@@ -131,6 +147,14 @@ impl From<IpAddr> for OutboundAddresses {
 }
 
 impl OutboundAddresses {
+    /// Only the address that a link to `peer` would come from.
+    pub fn for_dialling(self, peer: SocketAddr) -> Self {
+        Self {
+            ipv4: self.ipv4.filter(|_| peer.is_ipv4()),
+            ipv6: self.ipv6.filter(|_| peer.is_ipv6()),
+        }
+    }
+
     /// A socket from which to dial `relay`. Unlike tor we bind for a relay on loopback too, so
     /// that the daemons of a private network can each have an address.
     fn socket_for(self, relay: SocketAddr) -> io::Result<TcpSocket> {
@@ -200,6 +224,14 @@ impl Transport for Tcp {
             Ok(Box::new(socket.connect(ends.peer).await?) as Connection)
         }
         .boxed()
+    }
+
+    fn bound_to(&self, outbound: OutboundAddresses) -> Option<Arc<dyn Transport>> {
+        let outbound = OutboundAddresses {
+            ipv4: outbound.ipv4.or(self.outbound.ipv4),
+            ipv6: outbound.ipv6.or(self.outbound.ipv6),
+        };
+        Some(Arc::new(Self { outbound }))
     }
 
     fn has_ipv6_route(&self) -> bool {

@@ -76,10 +76,9 @@ impl Visitor {
 async fn accept(listener: TcpListener, client: Client) {
     let flags = Listener {
         isolation: Isolation { credentials: true, ..Isolation::default() },
-        extended_errors: false,
-        onions: true,
         names: false,
         addresses: None,
+        ..Listener::default()
     };
     loop {
         let Ok((socket, peer)) = listener.accept().await else {

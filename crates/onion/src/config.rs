@@ -3,10 +3,15 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-pub use tearless_circuits::PostQuantum;
+pub use tearless_channel::link::reach;
+pub use tearless_circuits::{PostQuantum, bridges, dormancy};
+pub use tearless_client::stream_rules;
 use tearless_client::wallet::Storage;
 use tearless_client::{PassConfig, Spending};
-pub use tearless_dir::{AddressFamilies, Authorities, PathRules, directory_server, is_internal};
+pub use tearless_dir::{
+    AddressFamilies, Authorities, GeoIpFiles, GuardLimits, PathRules, RelaySet, RelaySetError,
+    directory_server, is_internal,
+};
 pub use tearless_host::{Bandwidth, Host, OutboundAddresses};
 pub use tearless_proto::RelayIdentity;
 pub use tearless_proto::certified::MlDsaId;
@@ -35,7 +40,7 @@ const LONG_LIVED_PORTS: [u16; 12] =
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Config {
-    /// The network to join.
+    /// The network to join. Only its fallbacks can change while the instance runs.
     pub authorities: Authorities,
     /// Where the guards are kept. Use the same one at every start: each new directory draws new
     /// guards, and so is one more chance of a hostile one. It is created if its parent exists.
@@ -44,46 +49,64 @@ pub struct Config {
     pub cache_directory: Option<PathBuf>,
     /// The clock and the sockets. [`Host::bound_to`] chooses the address that relays are dialled from.
     pub host: Host,
-    /// Whether relays are dialled over IPv4, IPv6 or both.
-    pub families: AddressFamilies,
-    /// How paths are chosen.
-    pub path_rules: PathRules,
-    /// Whether onion circuits have a second layer of vanguards, and both are kept on disk.
-    pub full_vanguards: bool,
-    /// How links to guards are padded.
-    pub padding: PaddingLevel,
-    /// Whether a client's introduction and rendezvous circuits are padded.
-    pub circuit_padding: bool,
-    /// Whether spare exit circuits include conflux legs. With `None` the consensus decides, as it
-    /// does for tor. A guard can see any other choice.
-    pub conflux: Option<bool>,
     /// What is asked of clients, services and relays.
     pub post_quantum: PostQuantum,
     /// Whether hops to relays that offer the upgrade take it. With `None` they do only on a network
     /// whose authority's post-quantum key is pinned, since it shows a relay that we are not tor.
     pub post_quantum_relays: Option<bool>,
-    /// The longest that building a circuit may take.
-    pub build_timeout: Duration,
-    /// Whether shorter timeouts are learnt from the times that circuits take.
-    pub learn_build_timeout: bool,
-    /// Whether circuits are built ahead of need.
-    pub predicted_circuits: bool,
-    /// Whether a visit tries two introduction points at once, which shows both that someone visits.
-    pub parallel_introductions: bool,
-    /// The most bytes that may be queued, over all streams and links.
-    pub memory_limit: usize,
-    /// The most that all links together may read, and the most that they may write.
-    pub bandwidth: Option<Bandwidth>,
     /// Whether all of the directory is fetched and kept, as a [relay](crate::relay) needs.
     pub directory_cache: bool,
     /// Whether the services give up their anonymity, and go straight to their introduction and
     /// rendezvous points. Such an instance cannot connect to anything.
     pub single_onion: bool,
-    /// The most threads that check a service's requests, and that solve one proof of work.
-    pub threads: usize,
 
     /// Whether all links are closed, and none is dialled.
     pub offline: bool,
+    /// Whether relays are dialled over IPv4, IPv6 or both.
+    pub families: AddressFamilies,
+    /// How links to guards are padded. Less padding applies only to new links.
+    pub padding: PaddingLevel,
+    /// The most that all links together may read, and the most that they may write.
+    pub bandwidth: Option<Bandwidth>,
+    /// The proxy and the transports through which first hops are dialled, and the addresses that may be.
+    pub reach: reach::Reach,
+    /// The bridges that take the place of guards. Their transports are in [`Self::reach`].
+    pub bridges: bridges::Bridges,
+    /// How many guards or bridges are used, and for how long.
+    pub guard_limits: GuardLimits,
+    /// When an idle instance stops using the network.
+    pub dormancy: dormancy::Dormancy,
+    /// How paths are chosen.
+    pub path_rules: PathRules,
+    /// Whether onion circuits have a second layer of vanguards, and both are kept on disk.
+    pub full_vanguards: bool,
+    /// Whether spare exit circuits include conflux legs. With `None` the consensus decides, as it
+    /// does for tor. A guard can see any other choice.
+    pub conflux: Option<bool>,
+    /// Whether circuits are built ahead of need.
+    pub predicted_circuits: bool,
+    /// They are kept up for one to two times this long after the last request. It is at most a day.
+    pub spare_timeout: Duration,
+    /// What is done with a request before it gets a circuit.
+    pub stream_rules: stream_rules::StreamRules,
+    /// Whether a client's introduction and rendezvous circuits are padded.
+    pub circuit_padding: bool,
+    /// The longest that building a circuit may take.
+    pub build_timeout: Duration,
+    /// Whether shorter timeouts are learnt from the times that circuits take.
+    pub learn_build_timeout: bool,
+    /// Whether a visit tries two introduction points at once, which shows both that someone visits.
+    pub parallel_introductions: bool,
+    /// The most bytes that may be queued, over all streams and links.
+    pub memory_limit: usize,
+    /// The most threads that check a service's requests, and that solve one proof of work.
+    pub threads: usize,
+    /// Whether a client may compile puzzles to machine code, which solves them faster.
+    pub compile_puzzles: bool,
+    /// Whether services upload their descriptors. Without them, nobody new can find a service.
+    pub publish_descriptors: bool,
+    /// Whether a client fetches services' descriptors. Without them, it reaches no new service.
+    pub fetch_descriptors: bool,
     /// Whether files are written less often, and nothing is kept that only makes a restart quicker.
     pub avoid_disk_writes: bool,
     /// How long a connection may take to open. That includes any wait for bootstrapping.
@@ -145,13 +168,22 @@ impl Config {
             build_timeout: network.build_timeout,
             learn_build_timeout: network.tuning.learned_timeouts,
             predicted_circuits: network.tuning.pool,
+            spare_timeout: network.spare_timeout,
             parallel_introductions: network.tuning.parallel_introductions,
             memory_limit: network.memory_limit,
             bandwidth: network.bandwidth,
             directory_cache: network.directory_cache,
             single_onion: network.single_onion,
             threads: std::thread::available_parallelism().map_or(1, usize::from),
+            compile_puzzles: client.compiles_puzzles,
+            publish_descriptors: network.publishes_descriptors,
+            fetch_descriptors: network.fetches_descriptors,
             offline: false,
+            reach: network.reach,
+            bridges: network.bridges,
+            guard_limits: network.guard_limits,
+            dormancy: network.dormancy,
+            stream_rules: client.stream_rules,
             avoid_disk_writes: client.passes.avoid_disk_writes,
             connect_timeout: client.timeout,
             max_circuit_dirtiness: client.max_dirtiness,
@@ -173,6 +205,10 @@ impl Config {
         }
         network.host = self.host.clone();
         network.families = self.families;
+        network.reach = self.reach.clone();
+        network.bridges = self.bridges.clone();
+        network.guard_limits = self.guard_limits;
+        network.dormancy = self.dormancy.clone();
         network.rules = self.path_rules.clone();
         network.full_vanguards = self.full_vanguards;
         network.padding = self.padding;
@@ -183,9 +219,12 @@ impl Config {
         network.build_timeout = self.build_timeout;
         network.tuning.learned_timeouts = self.learn_build_timeout;
         network.tuning.pool = self.predicted_circuits;
+        network.spare_timeout = self.spare_timeout;
         network.tuning.parallel_introductions = self.parallel_introductions;
         network.memory_limit = self.memory_limit;
         network.bandwidth = self.bandwidth;
+        network.publishes_descriptors = self.publish_descriptors;
+        network.fetches_descriptors = self.fetch_descriptors;
         network.directory_cache = self.directory_cache;
         network.single_onion = self.single_onion;
         network
@@ -199,6 +238,7 @@ impl Config {
             test_socks: self.test_socks,
             reject_internal_addresses: self.reject_internal_addresses,
             reject_internal_answers: self.reject_internal_answers,
+            stream_rules: self.stream_rules.clone(),
             passes: PassConfig {
                 spending: self.pass_spending,
                 storage: self.pass_storage.clone(),
@@ -206,6 +246,7 @@ impl Config {
                 batch: self.pass_batch,
             },
             threads: self.threads,
+            compiles_puzzles: self.compile_puzzles,
         }
     }
 
@@ -214,10 +255,14 @@ impl Config {
         first_false([
             ("authorities", !self.authorities.signers.is_empty()),
             ("families", self.families.ipv4 || self.families.ipv6),
+            ("reach", self.reach.is_well_formed()),
             ("build_timeout", !self.build_timeout.is_zero() && self.build_timeout <= MAX_TIME),
+            ("spare_timeout", (1..=24 * 3600).contains(&self.spare_timeout.as_secs())),
             ("memory_limit", self.memory_limit > 0),
             ("bandwidth", self.bandwidth.is_none_or(|bandwidth| bandwidth.rate > 0)),
             ("threads", self.threads > 0),
+            ("bridges", self.bridges.are_well_formed()),
+            ("bridges", !(self.bridges.are_in_use() && self.directory_cache)),
             ("max_circuit_dirtiness", self.max_circuit_dirtiness <= MAX_TIME),
             ("pass_batch", (1..=tearless_pass::MAX_BATCH).contains(&self.pass_batch)),
         ])
@@ -228,24 +273,16 @@ impl Config {
         macro_rules! unchanged {
             ($($field:ident),*) => { [$((stringify!($field), self.$field == new.$field)),*] };
         }
+        // Guards and services that moved to another network would link the two.
+        let network = |of: &Self| Authorities { fallbacks: Vec::new(), ..of.authorities.clone() };
+        if network(self) != network(new) {
+            return Some("authorities");
+        }
         first_false(unchanged!(
-            authorities,
             data_directory,
             cache_directory,
-            families,
-            path_rules,
-            full_vanguards,
-            padding,
-            circuit_padding,
-            conflux,
             post_quantum,
             post_quantum_relays,
-            build_timeout,
-            learn_build_timeout,
-            predicted_circuits,
-            parallel_introductions,
-            memory_limit,
-            bandwidth,
             directory_cache,
             single_onion
         ))

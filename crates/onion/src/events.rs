@@ -22,12 +22,20 @@
 
 use tearless_channel::events::EventBus;
 pub use tearless_channel::events::{
-    CircuitChange, CircuitStatus, Event, EventKind, PassEvent, Phase, RelayStep, ServiceStep,
-    Stage, StreamChange, StreamStatus, Transfer, TransferStep, VisitStep,
+    AddressMapped, ClientProtocol, RequestWarning, StreamEnd, StreamOrigin,
+};
+pub use tearless_channel::events::{
+    BootstrapProblem, BuildTimes, CircuitChange, CircuitDetails, CircuitEnding, CircuitStatus,
+    CircuitTraffic, Detail, Event, EventKind, GuardStatus, LinkChange, LinkEnd, LinkEndReason,
+    LinkStatus, OnionStep, PassEvent, Phase, ProblemCause, PurposeChange, RelayStep, Route,
+    ServiceStep, SkewSource, SocksLogin, Stage, Status, StreamChange, StreamStatus, Transfer,
+    TransferStep, TransportEvent, TransportMessage, VisitStep,
 };
 pub use tearless_channel::{Error as NetworkError, Failure, Role};
 use tearless_circuits::Network;
 pub use tearless_host::Traffic;
+pub use tearless_proto::circuit::{CellCount, CellCounts};
+pub use tearless_proto::flow::CongestionState;
 pub use tearless_proto::onion::DescriptorError;
 pub use tearless_proto::relay::EndReason;
 use tokio::sync::broadcast::Receiver;

@@ -3,18 +3,27 @@
 //!
 //! Most programs need none of this. What it shows includes the guards, which must stay secret.
 
+mod documents;
+mod guards;
+mod steering;
+
 use std::path::Path;
 use std::time::{Duration, SystemTime};
 
-use tearless_channel::events::{Phase, StreamChange};
-use tearless_channel::{Circuit, Role};
+use tearless_channel::Role;
+use tearless_channel::events::{CircuitChange, CircuitDetails, CircuitStatus, Phase, StreamChange};
+pub use tearless_circuits::CircuitSteeringError;
 use tearless_circuits::Network;
 use tearless_client::Client;
+pub use tearless_client::{Lookup, MappingSource, SteeringError, StreamSteering, VirtualKind};
 use tearless_dir::{Directory, View};
+pub use tearless_dir::{GuardInfo, GuardState};
 use tearless_host::{Traffic, off_reactor};
 use tearless_proto::RelayIdentity;
 use tearless_proto::onion::{Blinded, DescriptorEnvelope};
 use tor_hscrypto::pk::{HsBlindId, HsId};
+
+pub use guards::BridgeInfo;
 
 /// A handle from [`Tor::inspect`](crate::Tor::inspect). It does not keep the instance running.
 #[derive(Clone)]
@@ -41,25 +50,31 @@ pub struct CircuitInfo {
     pub service: Option<HsId>,
     /// When it was launched.
     pub created: SystemTime,
+    /// All else that events tell of it.
+    pub details: CircuitDetails,
 }
 
 impl CircuitInfo {
-    fn of(circuit: &Circuit) -> Self {
-        let hop_crypto: Vec<_> = circuit.hops().iter().map(ToString::to_string).collect();
-        let reached = circuit.path().iter().take(hop_crypto.len());
-        Self {
-            id: circuit.id(),
-            role: circuit.role(),
-            path: reached.map(|relay| *relay.identity()).collect(),
-            is_built: circuit.is_built(),
-            hop_crypto,
-            service: circuit.service(),
-            created: circuit.created(),
-        }
+    fn new(circuit: CircuitChange, hop_crypto: Vec<String>) -> Self {
+        let CircuitChange { id, role, path, status, details } = circuit;
+        let is_built = status == CircuitStatus::Built;
+        let CircuitDetails { service, created, .. } = details;
+        Self { id, role, path, is_built, hop_crypto, service, created, details }
     }
 }
 
 impl Inspector {
+    /// The code of the country of `address` in lower case, or `??` if that is unknown. There is
+    /// none if the GeoIP file of its family cannot be read. The first call for a family reads it.
+    pub fn country_of(&self, address: std::net::IpAddr) -> Option<String> {
+        self.network.relay_rules().country_code(address)
+    }
+
+    /// Whether the GeoIP file for IPv6, or else for IPv4, can be read.
+    pub fn has_geoip(&self, is_ipv6: bool) -> bool {
+        self.country_of(if is_ipv6 { [0u16; 8].into() } else { [0u8; 4].into() }).is_some()
+    }
+
     /// How far it is in joining the network.
     pub fn bootstrap_phase(&self) -> Phase {
         self.network.bootstrap_phase()
@@ -82,19 +97,32 @@ impl Inspector {
 
     /// The open circuits that end here, oldest first.
     pub fn circuits(&self) -> Vec<CircuitInfo> {
-        self.network.circuits().iter().map(|(_, circuit)| CircuitInfo::of(circuit)).collect()
+        let launched = self.network.launched_circuits();
+        let open = self.network.circuits().into_iter().map(|(_, circuit)| {
+            let hop_crypto = circuit.hops().iter().map(ToString::to_string).collect();
+            CircuitInfo::new(circuit.snapshot(), hop_crypto)
+        });
+        let launched = launched.into_iter().map(|circuit| CircuitInfo::new(circuit, Vec::new()));
+        let mut all: Vec<_> = open.chain(launched).collect();
+        // One that has just got its first hop can be in both lists.
+        all.sort_by_key(|circuit| circuit.id);
+        all.dedup_by_key(|circuit| circuit.id);
+        all
     }
 
     /// Closes the circuit with this number, if it is open.
     pub fn close_circuit(&self, id: u64) {
-        if let Some((_, circuit)) = self.network.circuits().iter().find(|(other, _)| *other == id) {
-            circuit.close();
-        }
+        self.network.close_circuit(id);
     }
 
     /// The client's streams and lookups that have not ended, oldest first.
     pub fn streams(&self) -> Vec<StreamChange> {
         self.client.streams()
+    }
+
+    /// A handle for attaching and closing those streams, and for mapping addresses.
+    pub fn stream_steering(&self) -> StreamSteering {
+        self.client.steering()
     }
 
     /// Leaves circuits out of every listener's events whenever they are not `wanted`, which saves

@@ -7,6 +7,8 @@ use std::collections::HashMap;
 use std::panic::AssertUnwindSafe;
 use std::path::PathBuf;
 use std::sync::Mutex;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
 use futures::FutureExt;
 use tearless_circuits::Network;
@@ -34,6 +36,7 @@ pub struct TaskFailure {
 pub(crate) struct Instance {
     /// The settings with which it was started. Only the fixed ones are still sure to be in force.
     pub(crate) first_config: Config,
+    threads: AtomicUsize,
     pub(crate) network: Network,
     pub(crate) client: Client,
     pub(crate) runtime: Handle,
@@ -72,6 +75,7 @@ impl Instance {
         let network = network.map_err(|error| StartError::Guards(error.into()))?;
         let instance = Self {
             client: Client::new(network.clone(), config.for_client()),
+            threads: config.threads.into(),
             first_config: config,
             network,
             runtime,
@@ -93,12 +97,28 @@ impl Instance {
     pub(crate) fn apply(&self, config: &Config) {
         let mut running = lock(&self.running);
         let Some(running) = running.as_mut() else { return };
+        // Going offline comes first and going online last, so that nothing is dialled under settings
+        // that were never meant to be online.
+        if config.offline {
+            self.network.set_offline(true);
+        }
+        let mut network = config.for_network();
+        network.host = self.first_config.host.clone();
+        self.network.reconfigure(network);
         self.client.reconfigure(config.for_client());
+        self.network.budget().set_limit(config.memory_limit);
+        self.threads.store(config.threads, Relaxed);
+        running.services.values().for_each(|hosted| hosted.service.set_threads(config.threads));
         self.network.set_avoids_disk_writes(config.avoid_disk_writes);
         self.network.set_offline(config.offline);
         if !config.offline && running.network.is_none() {
             running.network = Some(self.keep("network", self.network.clone().run()));
         }
+    }
+
+    /// The [`Config::threads`] in force.
+    pub(crate) fn threads(&self) -> usize {
+        self.threads.load(Relaxed)
     }
 
     /// Runs `work`, which should never end. If it ends or panics, the instance has failed.

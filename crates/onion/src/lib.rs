@@ -46,6 +46,7 @@ mod instance;
 pub mod keys;
 pub mod relay;
 pub mod service;
+pub mod socks;
 mod stream;
 mod tor;
 
@@ -57,12 +58,6 @@ pub use stream::{Circuit, Stream};
 pub use tearless_client::{ConnectError, IsolationToken};
 pub use tor::Tor;
 pub use tor_hscrypto::pk::HsId;
-
-/// The flags of a SOCKS listener, for [`Tor::serve_socks`].
-pub mod socks {
-    pub use tearless_client::{Isolation, Listener};
-    pub use tearless_proto::relay::IpPreference;
-}
 
 /// The passes that a client keeps on disk, for the sites that its user has chosen.
 ///

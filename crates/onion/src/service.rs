@@ -66,7 +66,7 @@ impl Service {
             return Err(HostError::Stopped);
         }
         let _inside = instance.runtime.enter();
-        let settings = config.for_service(instance.first_config.threads);
+        let settings = config.for_service(instance.threads());
         let network = instance.network.clone();
         let service = match &config.identity {
             Identity::Directory(path) => {
@@ -97,6 +97,11 @@ impl Service {
     /// Its address as text, with `.onion` at the end.
     pub fn hostname(&self) -> String {
         self.address().display_unredacted().to_string()
+    }
+
+    /// The text of the descriptor that visitors fetch now, once it has made one.
+    pub fn descriptor(&self) -> Option<String> {
+        self.0.service.descriptor()
     }
 
     /// Waits for a visitor's stream to one of the ports whose backend is [`Backend::Accept`].
@@ -213,7 +218,7 @@ impl Service {
     fn apply(&self, config: ServiceConfig, current: &mut ServiceConfig) -> Result<(), HostError> {
         let instance = self.0.instance.upgrade().ok_or(HostError::Stopped)?;
         let _inside = instance.runtime.enter();
-        let settings = config.for_service(instance.first_config.threads);
+        let settings = config.for_service(instance.threads());
         self.0.service.reconfigure(settings).map_err(host_error)?;
         directory::record_access(&config, self.address());
         *current = config;

@@ -50,11 +50,12 @@ impl Tor {
     }
 
     /// Waits until it has the network's directory, and has built a circuit. It also returns if the
-    /// instance stops.
+    /// instance stops. A dormant instance is woken.
     ///
     /// An instance keeps trying for ever, so put a timeout around this if you would rather give up.
     pub async fn bootstrapped(&self) {
         let mut events = self.events();
+        self.0.network.note_activity();
         while self.0.network.bootstrap_phase().percent < 100 {
             tokio::select! {
                 _look_again = events.next() => {}
@@ -163,8 +164,7 @@ impl Tor {
 
     /// Applies the settings that can change while the instance runs. Open streams stay.
     ///
-    /// A change to any other is refused. [`Config::host`] and [`Config::threads`] are not compared,
-    /// and stay as they were.
+    /// A change to any other is refused. [`Config::host`] is not compared, and stays as it was.
     pub fn reconfigure(&self, config: &Config) -> Result<(), ReconfigureError> {
         self.can_reconfigure(config)?;
         self.0.apply(config);

@@ -6,6 +6,7 @@
 //! padding that the second hop was asked for. Every other cell is a [`Violation`], because a relay
 //! or peer can use ignored cells to signal to an accomplice.
 
+mod counts;
 mod edge;
 #[cfg(test)]
 pub(crate) mod fuzz;
@@ -24,14 +25,15 @@ use std::time::Instant;
 use rand::CryptoRng;
 
 use crate::cell::{Cell, LinkCommand};
-use crate::cipher::{HopKeys, Sender, Side, Suite};
-use crate::flow::FlowParams;
+use crate::cipher::{HopKeys, Sender, SendmeTag, Side, Suite};
+use crate::flow::{CongestionState, FlowParams};
 use crate::handshake::{
     Agreement, ClientHandshake, Handshake, OnionUpgrade, Protection, RelayUpgrade, Upgraded,
 };
 use crate::onion::PendingRendezvous;
 use crate::relay::{Command, Message, StreamId};
 use crate::{Target, Violation};
+pub use counts::{CellCount, CellCounts};
 use edge::Edge;
 use padding::ClientPadding;
 pub use padding::{MiddlePadding, PaddingMachine};
@@ -133,6 +135,7 @@ pub struct Circuit {
     params: Arc<FlowParams>,
     hops: Vec<Hop>,
     early_cells: EarlyCells,
+    counts: CellCounts,
     padding: Option<ClientPadding>,
     handshake: Option<Box<PendingHop>>,
     /// The upgrade of the last relay hop. While it runs, that hop carries nothing else in either
@@ -164,6 +167,7 @@ impl Circuit {
             params,
             hops: Vec::new(),
             early_cells: EarlyCells::MOST,
+            counts: CellCounts::default(),
             padding: None,
             handshake: None,
             relay_upgrade: None,
@@ -182,6 +186,16 @@ impl Circuit {
     /// How many INTRODUCE2 messages were dropped since the last call, because too many were waiting.
     pub fn take_shed_introductions(&mut self) -> u32 {
         std::mem::take(&mut self.shed_introductions)
+    }
+
+    /// The relay cells since the last call.
+    pub fn take_counts(&mut self) -> CellCounts {
+        std::mem::take(&mut self.counts)
+    }
+
+    /// The state of congestion control towards the last hop, if that has any.
+    pub fn congestion(&self) -> Option<CongestionState> {
+        self.edge.flow.congestion()
     }
 
     /// Starts the handshake with the first hop, and returns the cell to send to it.
@@ -370,6 +384,7 @@ impl Circuit {
         if self.hops.is_empty() {
             return self.receive_created(cell);
         }
+        self.counts.read.note_cell();
         // RELAY_EARLY towards the origin has been used to mark circuits.
         if cell.command != LinkCommand::RELAY {
             return Err(Violation::UnexpectedCell(cell.command.0));
@@ -384,9 +399,22 @@ impl Circuit {
         if self.is_padding_from_guard(hop, message.command) {
             return Ok(());
         }
+        let body_len = message.body.len();
         if hops_beyond > 0 {
-            return self.receive_padding(hop, message);
+            self.receive_padding(hop, message)?;
+        } else {
+            self.receive_from_last_hop(message, tag, now)?;
         }
+        self.counts.read.note_message(body_len);
+        Ok(())
+    }
+
+    fn receive_from_last_hop(
+        &mut self,
+        message: Message<'_>,
+        tag: SendmeTag,
+        now: Instant,
+    ) -> Result<(), Violation> {
         if let Some(upgrading) = &mut self.relay_upgrade {
             let upgraded = upgrading.receive(message.command, message.body)?;
             return upgraded.map_or(Ok(()), |upgraded| self.rekey(upgraded));
@@ -503,7 +531,8 @@ impl Circuit {
     pub fn poll_transmit(&mut self, now: Instant, rng: &mut impl CryptoRng) -> Option<Cell> {
         if let Some(Queued { hop, command, body, rekey }) = self.queue.pop_front() {
             let message = Message { command, stream: None, body: &body };
-            let (cell, _) = seal(&mut self.hops[..=hop], &mut self.early_cells, message, rng);
+            let sent = &mut self.counts.written;
+            let (cell, _) = seal(&mut self.hops[..=hop], &mut self.early_cells, sent, message, rng);
             if let Some(sender) = rekey {
                 self.hops[hop].keys.sender = *sender;
             }

@@ -8,6 +8,7 @@ mod vegas;
 
 pub(crate) use circuit::CircuitFlow;
 pub(crate) use stream::{Permit, StreamFlow};
+pub use vegas::CongestionState;
 use vegas::{EXIT_PATH, ONION_PATH, VegasParams};
 
 use crate::Params;

@@ -30,6 +30,7 @@ type Part = Arc<[u8]>;
 pub(crate) struct Directory {
     onions: Mutex<Store>,
     consensus: Mutex<Option<ServedConsensus>>,
+    own_descriptor: Mutex<Option<Part>>,
 }
 
 /// The consensus that was last asked for, in both encodings.
@@ -41,7 +42,13 @@ struct ServedConsensus {
 
 impl Directory {
     pub(crate) fn new(onion_bytes: usize) -> Self {
-        Self { onions: Mutex::new(Store::new(onion_bytes)), consensus: Mutex::default() }
+        let onions = Mutex::new(Store::new(onion_bytes));
+        Self { onions, consensus: Mutex::default(), own_descriptor: Mutex::default() }
+    }
+
+    /// From now on this is what a client gets that has the relay in a `Bridge` line.
+    pub(crate) fn set_own_descriptor(&self, text: &str) {
+        *lock(&self.own_descriptor) = Some(text.as_bytes().into());
     }
 
     /// The parts of the HTTP reply. `anonymous` says that the request came through another relay.
@@ -121,6 +128,9 @@ impl Directory {
                 let documents = documents()?;
                 let list = documents.key_lists.iter().find(|list| *list.consensus() == digest);
                 Ok(vec![list.ok_or(404u16)?.encoded().clone()])
+            }
+            Request::OwnDescriptor => {
+                unless_empty(Vec::from_iter(lock(&self.own_descriptor).clone()))
             }
             Request::StoreRelayDescriptor(text) => match authority {
                 Some(authority) if authority.receive_descriptor(text) => Ok(Vec::new()),

@@ -55,6 +55,7 @@ pub(crate) async fn keep_current(relay: &RelayContext) {
             && relay.config.authority.is_none()
             && let Some(texts) = descriptors(relay, started.elapsed())
         {
+            relay.directory.set_own_descriptor(&texts[0]);
             let servers = &relay.network.config().authorities.servers;
             let uploads =
                 servers.iter().map(|server| timeout(CHECK_INTERVAL, offer(relay, server, &texts)));

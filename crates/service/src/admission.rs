@@ -18,7 +18,7 @@ mod report;
 
 use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
@@ -57,7 +57,7 @@ pub(crate) struct Admission {
     periods: Mutex<Arc<[Blinded]>>,
     credentials: CredentialStores,
     refuses_classical: bool,
-    max_threads: usize,
+    max_threads: AtomicUsize,
     unchecked: Mutex<Backlog>,
     has_unchecked: Condvar,
     /// Whether the log has been told that a thread could not be started.
@@ -121,7 +121,7 @@ impl Admission {
             periods: Mutex::default(),
             credentials,
             refuses_classical: post_quantum >= PostQuantum::Required,
-            max_threads,
+            max_threads: max_threads.into(),
             unchecked: Mutex::default(),
             has_unchecked: Condvar::new(),
             lacks_threads: false.into(),
@@ -130,6 +130,11 @@ impl Admission {
             counts: Counts::default(),
             calm_is_outbid: watch::Sender::new(false),
         })
+    }
+
+    /// Changes the most threads that check requests. Those beyond it end once they are idle.
+    pub(crate) fn set_max_threads(&self, threads: usize) {
+        self.max_threads.store(threads.max(1), Relaxed);
     }
 
     /// Sets the time periods whose descriptors clients may be holding, likeliest first.
@@ -188,7 +193,8 @@ impl Admission {
             drop(backlog);
             return self.check_and_enqueue(lane, request, Self::check);
         }
-        let needed = backlog.inbox.len().div_ceil(BACKLOG_PER_THREAD).min(self.max_threads);
+        let max_threads = self.max_threads.load(Relaxed);
+        let needed = backlog.inbox.len().div_ceil(BACKLOG_PER_THREAD).min(max_threads);
         if backlog.idle_threads > 0 && needed > backlog.threads - backlog.idle_threads {
             self.has_unchecked.notify_one();
         } else if needed > backlog.threads {

@@ -223,8 +223,8 @@ const KEY_FILES: Harness = Harness {
         let present = files.iter().filter(|file| !file.1.is_empty());
         present.clone().for_each(|(name, file)| fs::write(home.path().join(name), file).unwrap());
         let is_loaded = Identity::load_or_create(home.path(), false).is_ok();
-        assert!(!is_loaded || !files[0].1.is_empty() || present.clone().count() == 0);
-        for (name, file) in present.filter(|file| !is_loaded || file.0 != "hostname") {
+        assert!(!is_loaded || !files[0].1.is_empty() || files[1].1.is_empty());
+        for (name, file) in present.filter(|file| !is_loaded || file.0 == KEY_NAMES[0]) {
             assert_eq!(fs::read(home.path().join(name)).unwrap(), *file);
         }
     },

@@ -64,6 +64,8 @@ pub(crate) async fn keep_open(service: &Arc<Running>, listings: &Listings) {
     let network = &service.network;
     let mut setups = service.setup.subscribe();
     let mut defences = service.defences.subscribe();
+    let mut rule_changes = network.rule_changes();
+    let _awake = network.stay_awake();
     let mut view = network.directory().view().await;
     service.report(ServiceStep::Began);
     let _hosting = network.host_service();
@@ -92,6 +94,7 @@ pub(crate) async fn keep_open(service: &Arc<Running>, listings: &Listings) {
             _ = setups.changed() => None,
             _ = outbid.changed() => None,
             _ = defences.changed() => None,
+            () = rule_changes.next() => None,
             Some(()) = changes.next() => None,
             () = sleep_until(wake) => None,
         };

@@ -2,20 +2,25 @@
 //! (<https://spec.torproject.org/rend-spec/encoding-onion-addresses.html>).
 //!
 //! The key is the address. So a new one is made only in a directory that shows no sign of an old
-//! one, and a key that does not match its public half or its `hostname` is never used.
+//! one, and a key that does not match its public half or its `hostname` is never used. An empty file
+//! is no such sign, and nor is what a service of version 2 has left.
 
 use std::fs::{self, DirBuilder};
+use std::io::ErrorKind;
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use safelog::DisplayRedacted;
-use tearless_dir::key_file::{self, KeyError, read, write};
+use tearless_dir::key_file::{self, KeyError, PUBLIC_HEADER, read, write};
 use tearless_host::file;
 use tor_hscrypto::pk::{HsId, HsIdKey, HsIdKeypair};
+use zeroize::Zeroizing;
 
 const SECRET: &str = "hs_ed25519_secret_key";
+const ENCRYPTED_SECRET: &str = "hs_ed25519_secret_key_encrypted";
 const PUBLIC: &str = "hs_ed25519_public_key";
 const HOSTNAME: &str = "hostname";
+const VERSION_2_ADDRESS_CHARS: usize = 16;
 
 pub(crate) struct Identity {
     pub(crate) keypair: HsIdKeypair,
@@ -30,12 +35,26 @@ impl Identity {
 
     pub(crate) fn load_or_create(directory: &Path, group_readable: bool) -> Result<Self, KeyError> {
         let secret_path = directory.join(SECRET);
-        let public_path = directory.join(PUBLIC);
-        let hostname_path = directory.join(HOSTNAME);
-        let hostname = read(&hostname_path)?;
-        let generate = || key_file::generate_ed25519(&mut tearless_host::key_rng());
-        let secret =
-            key_file::read_or_create(&secret_path, &[&public_path, &hostname_path], generate)?;
+        let public = Derived::read(directory.join(PUBLIC))?;
+        let hostname = Derived::read(directory.join(HOSTNAME))?;
+        let named = hostname.contents.as_deref().and_then(|text| named_address(text));
+        let secret = match read(&secret_path)?.filter(|secret| !secret.is_empty()) {
+            Some(secret) => secret,
+            None => {
+                let encrypted = directory.join(ENCRYPTED_SECRET);
+                let witnesses = [
+                    (public.is_unreadable() || public.holds(|key| !key.is_empty()), &public.path),
+                    (hostname.is_unreadable() || named.is_some(), &hostname.path),
+                    (encrypted.exists(), &encrypted),
+                ];
+                if let Some((_, witness)) = witnesses.into_iter().find(|(shows, _)| *shows) {
+                    return Err(KeyError::Missing(secret_path, witness.clone()));
+                }
+                let secret = key_file::generate_ed25519(&mut tearless_host::key_rng());
+                write(&secret_path, &secret, file::PRIVATE)?;
+                secret
+            }
+        };
         let keypair = key_file::parse_ed25519(&secret)
             .ok_or_else(|| KeyError::Damaged(secret_path.clone()))?;
         let public_file = key_file::public_ed25519(&keypair);
@@ -43,24 +62,68 @@ impl Identity {
         let address = HsIdKey::from(&keypair).id();
         let name = address.display_unredacted().to_string();
 
-        let hostname = hostname.as_ref().map(|text| text.trim_ascii());
         // With two keys that agree, a stale `hostname` is only what tor would rewrite.
-        if !key_file::is_intact(&public_path, &public_file, &secret_path)? {
-            if hostname.is_some_and(|found| !name.as_bytes().starts_with(found)) {
-                return Err(KeyError::Mismatch(secret_path, hostname_path));
+        if !public.holds(|key| key == public_file) {
+            let is_anothers = |key: &[u8]| {
+                key.starts_with(PUBLIC_HEADER) && key.iter().zip(&public_file).any(|(a, b)| a != b)
+            };
+            if public.holds(is_anothers) {
+                return Err(KeyError::Mismatch(secret_path, public.path));
             }
-            write(&public_path, &public_file, file::PRIVATE)?;
+            if named.is_some_and(|found| !name.as_bytes().starts_with(&found.to_ascii_lowercase()))
+            {
+                return Err(KeyError::Mismatch(secret_path, hostname.path));
+            }
+            write(&public.path, &public_file, file::PRIVATE)?;
         }
         let mode = if group_readable { 0o640 } else { file::PRIVATE };
         let has_mode = |meta: fs::Metadata| meta.permissions().mode() & 0o777 == mode;
-        if hostname != Some(name.as_bytes()) || !fs::metadata(&hostname_path).is_ok_and(has_mode) {
-            write(&hostname_path, format!("{name}\n").as_bytes(), mode)?;
+        let write_hostname = || write(&hostname.path, format!("{name}\n").as_bytes(), mode);
+        if !hostname.holds(|text| text.trim_ascii() == name.as_bytes()) {
+            write_hostname()?;
+        } else if !fs::metadata(&hostname.path).is_ok_and(has_mode)
+            && let Err(error) = write_hostname()
+            && group_readable
+        {
+            // The directory may be mounted read-only, which does not keep tor from starting either.
+            tracing::warn!("The group may be unable to read the service's address. {error}");
         }
         let clients = directory.join("authorized_clients");
         let created = DirBuilder::new().recursive(true).mode(0o700).create(&clients);
         created.map_err(|error| KeyError::Write(clients, error))?;
         Ok(Self { keypair, address })
     }
+}
+
+/// A file that follows from the secret key.
+struct Derived {
+    path: PathBuf,
+    /// `None` if it is missing, or is another user's.
+    contents: Option<Zeroizing<Vec<u8>>>,
+}
+
+impl Derived {
+    fn read(path: PathBuf) -> Result<Self, KeyError> {
+        let contents = match read(&path) {
+            Err(KeyError::Read(_, error)) if error.kind() == ErrorKind::PermissionDenied => None,
+            found => found?,
+        };
+        Ok(Self { path, contents })
+    }
+
+    fn is_unreadable(&self) -> bool {
+        self.contents.is_none() && self.path.exists()
+    }
+
+    fn holds(&self, is_meant: impl FnOnce(&[u8]) -> bool) -> bool {
+        self.contents.as_ref().is_some_and(|contents| is_meant(contents))
+    }
+}
+
+/// As much of a version 3 address as a `hostname` file starts with. One of version 2 is none.
+fn named_address(hostname: &[u8]) -> Option<&[u8]> {
+    let first_word = hostname.split(|byte| !byte.is_ascii_alphanumeric()).find(|it| !it.is_empty());
+    first_word.filter(|word| word.len() > VERSION_2_ADDRESS_CHARS)
 }
 
 #[cfg(test)]
@@ -88,6 +151,23 @@ mod tests {
             }
             assert_eq!(Identity::load_or_create(directory.path(), false).unwrap().address, address);
             assert_eq!(contents(directory.path()), whole);
+        }
+    }
+
+    #[test]
+    fn a_new_key_is_made_beside_files_that_name_no_identity() {
+        for (files, gets_a_key) in [
+            (&[(HOSTNAME, "expyuzz4wqqyqhjn.onion\n"), ("private_key", "RSA")][..], true),
+            (&[(HOSTNAME, ""), (PUBLIC, ""), (SECRET, "")], true),
+            (&[(HOSTNAME, "\u{feff}pg6mmjiyjmcrsslvykfwnntlaru7p5")], false),
+            (&[(ENCRYPTED_SECRET, "key")], false),
+        ] {
+            let directory = tempfile::tempdir().unwrap();
+            for (name, text) in files {
+                fs::write(directory.path().join(name), text).unwrap();
+            }
+            let opened = Identity::load_or_create(directory.path(), false);
+            assert_eq!(opened.is_ok(), gets_a_key, "{files:?}");
         }
     }
 

@@ -88,9 +88,21 @@ impl Service {
         Ok(())
     }
 
+    /// Changes [`Config::threads`] alone.
+    pub fn set_threads(&self, threads: usize) {
+        self.0.setup().admission.set_max_threads(threads);
+    }
+
     /// Its address.
     pub fn address(&self) -> HsId {
         self.0.identity.address
+    }
+
+    /// The text of the descriptor that visitors fetch now, once it has made one.
+    pub fn descriptor(&self) -> Option<String> {
+        let now = self.0.network.directory().usable_view()?.time_period();
+        let descriptors = tearless_host::lock(&self.0.descriptors);
+        descriptors.iter().find(|(period, _)| *period == now).map(|(_, text)| text.clone())
     }
 
     /// Its passes, if it has them on.

@@ -39,6 +39,7 @@ async fn follow_ring(
     let mut tasks = JoinSet::new();
     let mut uploaders = HashMap::new();
     let mut setups = service.setup.subscribe();
+    let mut rule_changes = service.network.rule_changes();
     let revisions = Revisions::open(service.setup().config.directory.as_deref());
     let revisions = Arc::new(Mutex::new(revisions));
     let mut view = service.network.directory().view().await;
@@ -56,7 +57,10 @@ async fn follow_ring(
         for period in &periods {
             let id = period.keys.public().id;
             let mut of_period = Vec::new();
-            for directory in view.directories_to_fill(id, period.period) {
+            let mut directories = view.directories_to_fill(id, period.period);
+            let network = &service.network;
+            network.relay_rules().prefer(&mut directories, |it| network.excludes(&it.specifiers));
+            for directory in directories {
                 let key = (id, *directory.identity());
                 responsible.insert(key);
                 let (_, state) = uploaders.entry(key).or_insert_with(|| {
@@ -78,6 +82,7 @@ async fn follow_ring(
         tokio::select! {
             newer = service.network.directory().view_after(&view) => view = newer,
             _ = setups.changed() => {}
+            () = rule_changes.next() => {}
             // An uploader ends by itself only in a panic, which must not go unnoticed.
             Some(Err(ended)) = tasks.join_next() => {
                 if let Ok(panic) = ended.try_into_panic() {

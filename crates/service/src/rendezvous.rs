@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use tearless_channel::events::ServiceStep;
 use tearless_channel::{Circuit, Error, Role};
-use tearless_circuits::{HedgedAttempts, Network};
+use tearless_circuits::HedgedAttempts;
 use tearless_dir::Purpose;
 use tearless_proto::{Target, Violation};
 use tokio::time::{Instant, timeout};
@@ -67,11 +67,12 @@ async fn arrive(
 
 /// Tries up to `paths`, each when the one before has failed or, if `launch` allows, is overdue.
 async fn reach(
-    network: &Network,
+    service: &Running,
     relay: &Target,
     mut paths: u32,
     launch: &Launch,
 ) -> Result<Circuit, Error> {
+    let network = &service.network;
     let mut attempts = HedgedAttempts::new(network);
     let mut last_error = Error::Timeout;
     let mut running = 0;
@@ -79,6 +80,7 @@ async fn reach(
         .next(|timer| {
             paths = paths.checked_sub(1).filter(|_| launch.may_hedge || running == 0)?;
             running += 1;
+            timer.name_service(service.identity.address);
             Some(async move {
                 let role = Role::ServiceRendezvous;
                 let purpose = Purpose::Onion(relay);
@@ -111,7 +113,7 @@ async fn join(service: &Running, request: Admitted, launch: &Launch) -> Result<C
 
     // There are few attempts, because each is a circuit that a stranger can make us build.
     let paths = view.params().get("hs_service_max_rdv_failures", 2, 1..=10);
-    let build = reach(&service.network, &relay, paths, launch);
+    let build = reach(service, &relay, paths, launch);
     // The client is answered only once its credential is confirmed as spent. So if a crash undoes
     // the spending, the credential has let nobody in.
     let confirm = async { if confirmation.wait().await { Ok(()) } else { Err(Error::Closed) } };
@@ -120,7 +122,6 @@ async fn join(service: &Running, request: Admitted, launch: &Launch) -> Result<C
     if point.replay_cache.is_closed() && service.setup().authorized_clients.is_some() {
         return Err(Error::Closed);
     }
-    circuit.assign_to(service.identity.address);
     circuit.join_client(reply, &agreement, service.setup().issuer().is_some())?;
     Ok(circuit)
 }

@@ -8,6 +8,7 @@ use tearless_circuits::Network;
 use tearless_host::{Bandwidth, Throttle};
 use tearless_proto::onion::Defences;
 use tokio::sync::{Mutex, watch};
+use tor_hscrypto::time::TimePeriod;
 
 use crate::accept::AcceptQueue;
 use crate::kem_keys::KemKeys;
@@ -28,6 +29,8 @@ pub(crate) struct Running {
     pub(crate) is_hosted: watch::Sender<bool>,
     /// Each change ends every visit that has begun.
     pub(crate) disconnections: watch::Sender<()>,
+    /// The latest descriptor of each time period for which it publishes.
+    pub(crate) descriptors: std::sync::Mutex<Vec<(TimePeriod, String)>>,
 }
 
 impl Running {
@@ -48,6 +51,7 @@ impl Running {
             introduction_paths: PathLimiter::new(),
             is_hosted: watch::Sender::new(false),
             disconnections: watch::Sender::new(()),
+            descriptors: Default::default(),
         }
     }
 

@@ -53,8 +53,7 @@ impl Setup {
             }
             (_, None) => {}
         }
-        let admits =
-            |config: &Config| (config.proof_of_work, config.passes.is_some(), config.threads);
+        let admits = |config: &Config| (config.proof_of_work, config.passes.is_some());
         let admission = match old.filter(|old| admits(&old.config) == admits(&config)) {
             Some(old) => old.admission.clone(),
             None => Admission::new(
@@ -65,6 +64,7 @@ impl Setup {
                 clock,
             ),
         };
+        admission.set_max_threads(config.threads);
         let ports = match old.filter(|old| old.config.ports == config.ports) {
             Some(old) => old.ports.clone(),
             None => VirtualPorts::new(&config.ports).into(),

@@ -5,24 +5,37 @@ use std::os::unix::ffi::OsStringExt;
 
 use zeroize::Zeroizing;
 
+use crate::listing::{Dump, Listing};
 use crate::password::HashedPassword;
 use crate::report::{Report, Severity, quote};
 use crate::setting::{Entry, Origin};
 use crate::sources::Sources;
 
-const UNIMPLEMENTED_FLAGS: &str = "--dump-config --list-fingerprint --keygen \
-    --keygen-family --key-expiration --format --newpass --no-passphrase --passphrase-fd \
-    --list-modules --library-versions --list-torrc-options --list-deprecated-options";
+const UNIMPLEMENTED_FLAGS: &str = "--list-fingerprint --keygen --keygen-family --key-expiration \
+    --format --newpass --no-passphrase --passphrase-fd --library-versions";
+
+/// What the program is to do.
+#[derive(Debug)]
+pub enum Action {
+    /// Run the daemon.
+    Run,
+    /// Only check the configuration.
+    VerifyConfig,
+    /// Print the configuration.
+    DumpConfig(Dump),
+    /// Print this hash.
+    HashPassword(HashedPassword),
+    /// Print a list that no configuration changes.
+    List(Listing),
+}
 
 /// What the arguments ask for.
 #[derive(Debug)]
 pub struct CommandLine {
     /// Where the configuration comes from.
     pub sources: Sources,
-    /// Whether only to check the configuration.
-    pub verify_config: bool,
-    /// What `--hash-password` is to print.
-    pub hashed_password: Option<HashedPassword>,
+    /// What to do with it.
+    pub action: Action,
     /// The lowest severity shown on the console. `None` is `--quiet`.
     pub console: Option<Severity>,
 }
@@ -32,13 +45,12 @@ impl CommandLine {
     pub fn parse(arguments: impl IntoIterator<Item = OsString>, report: &mut Report) -> Self {
         let mut parsed = Self {
             sources: Sources::default(),
-            verify_config: false,
-            hashed_password: None,
+            action: Action::Run,
             console: Some(Severity::Notice),
         };
         let mut arguments = arguments.into_iter();
         while let Some(argument) = arguments.next() {
-            if let Err(cause) = parsed.take(&argument.to_string_lossy(), &mut arguments) {
+            if let Err(cause) = parsed.take(&argument.to_string_lossy(), &mut arguments, report) {
                 report.error(&Origin::CommandLine, cause);
             }
         }
@@ -49,9 +61,13 @@ impl CommandLine {
         &mut self,
         flag: &str,
         rest: &mut impl Iterator<Item = OsString>,
+        report: &mut Report,
     ) -> Result<(), String> {
         let mut value = || {
             rest.next().ok_or_else(|| {
+                let tors_words =
+                    format!("Command-line option '{flag:.80}' with no value. Failing.");
+                report.note(Severity::Warn, tors_words);
                 format!("{} is neither a command nor followed by a value; see --help", quote(flag))
             })
         };
@@ -66,10 +82,20 @@ impl CommandLine {
             "--ignore-missing-torrc" | "--allow-missing-torrc" => {
                 self.sources.ignore_missing_torrc = true;
             }
-            "--verify-config" => self.verify_config = true,
+            "--verify-config" => self.action = Action::VerifyConfig,
+            "--dump-config" => {
+                self.action = Action::DumpConfig(match rest.next().unwrap_or_default().to_str() {
+                    Some("short" | "non-builtin") => Dump::Short,
+                    Some("full") => Dump::Full,
+                    _ => return Err(format!("put short or full after {flag}")),
+                });
+            }
+            "--list-torrc-options" => self.action = Action::List(Listing::Options),
+            "--list-deprecated-options" => self.action = Action::List(Listing::Deprecated),
+            "--list-modules" => self.action = Action::List(Listing::Modules),
             "--hash-password" => {
                 let password = Zeroizing::new(value()?.into_vec());
-                self.hashed_password = Some(HashedPassword::new(&password));
+                self.action = Action::HashPassword(HashedPassword::new(&password));
                 // The rest of a password must be neither dropped nor echoed as an unknown option.
                 if rest.any(|next| next != "--quiet" && next != "--hush") {
                     rest.for_each(drop);
@@ -129,6 +155,8 @@ mod tests {
             ("--SocksPort=0", "a space after"),
             ("/etc/tor/torrc", "put -f before"),
             ("-f a -f b", "%include"),
+            ("--dump-config", "short or full"),
+            ("--dump-config long", "short or full"),
             ("--newpass secret", "not implemented"),
             ("--hash-password my secret words", "in quotes"),
         ] {

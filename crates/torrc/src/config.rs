@@ -6,21 +6,26 @@
 
 pub(crate) mod authorized_clients;
 mod bandwidth;
+pub(crate) mod bridges;
 pub(crate) mod client_keys;
 pub(crate) mod control;
 pub(crate) mod directory;
+pub(crate) mod entrances;
 pub(crate) mod log;
 pub(crate) mod metrics;
+pub(crate) mod nodes;
 mod outbound;
 pub(crate) mod policy;
+pub(crate) mod reach;
 pub(crate) mod relay;
 pub(crate) mod service;
 pub(crate) mod socks;
+pub(crate) mod steering;
 mod unimplemented;
 
 use std::path::{self, PathBuf};
 
-use tearless_onion::config::{Bandwidth, OutboundAddresses, PostQuantum};
+use tearless_onion::config::{Bandwidth, PostQuantum};
 use tearless_onion::wallet::{MAX_SITES, Storage};
 
 use crate::key_text::parse_address;
@@ -28,16 +33,21 @@ use crate::report::{Report, quote};
 use crate::settings::Settings;
 use crate::table::types::{KeptSites, Optional, Path, Scrubbing, WalletMode};
 use crate::table::{self, Options};
-use crate::{directories, value};
+use crate::{directories, sandbox, value};
+use bridges::BridgeSettings;
 use client_keys::ClientKeys;
 use control::Control;
 use directory::Network;
+use entrances::EntranceSettings;
 use log::Log;
 use metrics::Metrics;
+use nodes::NodeSettings;
 use policy::SocksPolicy;
+use reach::ReachSettings;
 use relay::Relay;
 use service::Service;
-use socks::SocksPort;
+use socks::{ClientPort, PortKind};
+use steering::SteeringSettings;
 
 /// Every option that is obeyed, with defaults filled in. All paths are absolute.
 #[derive(Clone, Debug, PartialEq)]
@@ -54,8 +64,16 @@ pub struct Config {
     pub safe_logging: bool,
     /// The Tor network to join.
     pub network: Network,
-    /// The addresses that links to relays come from.
-    pub outbound: OutboundAddresses,
+    /// The proxy, and the addresses that may be dialled.
+    pub reach: ReachSettings,
+    /// The bridges and their transports.
+    pub bridges: BridgeSettings,
+    /// The relays that paths may use.
+    pub nodes: NodeSettings,
+    /// The client's other listeners, and its address maps.
+    pub entrances: EntranceSettings,
+    /// What a controller may steer, and dormancy.
+    pub steering: SteeringSettings,
     /// The limit on the traffic of all links together, if there is one.
     pub bandwidth: Option<Bandwidth>,
     /// The control port.
@@ -63,7 +81,7 @@ pub struct Config {
     /// The metrics port.
     pub metrics: Metrics,
     /// The SOCKS listeners.
-    pub socks_ports: Vec<SocksPort>,
+    pub socks_ports: Vec<ClientPort>,
     /// Who may use them.
     pub socks_policy: SocksPolicy,
     /// The sites whose passes the client keeps on disk.
@@ -86,10 +104,13 @@ impl Config {
         let data_directory = data_directory(settings, report);
         let network = Network::read(settings, &options, report);
         let relay = Relay::read(settings, &network, report);
-        let socks_ports = socks::read(settings, &options, report);
-        let single_onion = single_onion(settings, &options, !socks_ports.is_empty(), report);
+        let socks_ports = socks::read(PortKind::Socks, settings, &options, report);
+        let entrances = EntranceSettings::read(settings, &options, report);
+        let is_client = !socks_ports.is_empty() || !entrances.ports.is_empty();
+        let single_onion = single_onion(settings, &options, is_client, report);
         check_post_quantum(settings, &options, &network, report);
         check_address_families(settings, &options, report);
+        sandbox::check(settings, &options, report);
         for line in settings.all() {
             unimplemented::judge(line, relay.is_some(), report);
         }
@@ -105,7 +126,10 @@ impl Config {
                 // Scrubbing is one switch for the whole process.
                 Scrubbing::InRelay => relay.is_some(),
             },
-            outbound: outbound::read(settings, report),
+            reach: ReachSettings::read(settings, relay.is_some(), report),
+            bridges: BridgeSettings::read(settings, report),
+            nodes: NodeSettings::read(settings, report),
+            steering: SteeringSettings::read(settings, report),
             bandwidth: bandwidth::read(settings, &options, relay.as_ref(), report),
             control: Control::read(settings, &data_directory, report),
             metrics: Metrics::read(settings, report),
@@ -117,20 +141,49 @@ impl Config {
             data_directory,
             network,
             socks_ports,
+            entrances,
             single_onion,
             relay,
         };
+        config.bridges.check_against(settings, config.relay.is_some(), single_onion, report);
         (report.error_count() == 0).then_some(config)
+    }
+
+    /// The data directory, and those for the cache and a relay's keys if they are others, each with
+    /// the mode that it is to have.
+    pub fn state_directories(&self) -> Vec<(PathBuf, u32)> {
+        let options = &self.options;
+        let mode = |is_shared| match is_shared {
+            true => directories::GROUP_READABLE_MODE,
+            false => directories::PRIVATE_MODE,
+        };
+        let is_data_shared = options.data_directory_group_readable;
+        let is_cache_shared = options.cache_directory_group_readable;
+        let data = self.data_directory.clone();
+        let mut all = if self.cache_directory == data {
+            // As in tor, the cache's option has the last word on a directory that is both.
+            vec![(data, mode(is_cache_shared.unwrap_or(is_data_shared)))]
+        } else {
+            let cache = (self.cache_directory.clone(), mode(is_cache_shared == Some(true)));
+            vec![(data, mode(is_data_shared)), cache]
+        };
+        let are_keys_shared = options.key_directory_group_readable;
+        if self.relay.is_some() || are_keys_shared.is_some() {
+            all.push((self.data_directory.join("keys"), mode(are_keys_shared == Some(true))));
+        }
+        all
+    }
+
+    /// Every listener for applications.
+    pub fn client_ports(&self) -> impl Iterator<Item = &ClientPort> {
+        self.socks_ports.iter().chain(&self.entrances.ports)
     }
 
     /// Says what is wrong with each directory that the daemon would write to. Nothing is changed.
     pub fn directory_faults(&self) -> Vec<String> {
-        let mut all = vec![&self.data_directory];
-        if self.cache_directory != self.data_directory {
-            all.push(&self.cache_directory);
-        }
-        all.extend(self.services.iter().map(|service| &service.directory));
-        let faults = all.into_iter().filter_map(|directory| directories::check(directory).err());
+        let of_state = self.state_directories().into_iter().map(|(directory, _)| directory);
+        let all = of_state.chain(self.services.iter().map(|service| service.directory.clone()));
+        let faults = all.filter_map(|directory| directories::check(&directory).err());
         faults.map(|fault| fault.to_string()).collect()
     }
 }
@@ -142,7 +195,7 @@ pub(crate) fn data_directory(settings: &Settings, report: &mut Report) -> PathBu
     }
     let user = settings.last("User").map(|line| String::from_utf8_lossy(&line.value));
     let account = user.and_then(|name| value::account(&name).ok());
-    match account.map(|account| account.dir).or_else(std::env::home_dir) {
+    match account.map(|account| account.dir).or_else(value::home) {
         Some(home) if home != path::Path::new("/") && home.is_absolute() => home.join(".tor"),
         _ => PathBuf::from("/var/lib/tor"),
     }
@@ -175,7 +228,7 @@ pub(crate) fn pass_storage(settings: &Settings, report: &mut Report) -> Storage 
 fn single_onion(
     settings: &Settings,
     options: &Options,
-    has_socks: bool,
+    is_client: bool,
     report: &mut Report,
 ) -> bool {
     const SINGLE_HOP: &str = "HiddenServiceSingleHopMode";
@@ -189,9 +242,16 @@ fn single_onion(
                 "set both {SINGLE_HOP} and {NON_ANONYMOUS} to 1 if you accept that, or neither"
             );
             report.refuse(line, format!("this reveals where every service here is; {fix}"));
+            let given = line.name();
+            let missing = if given == SINGLE_HOP { NON_ANONYMOUS } else { SINGLE_HOP };
+            report.as_tor_says(format_args!(
+                "{given} does not provide any server anonymity. It must be used with {missing} set \
+                 to 1."
+            ));
         }
-        (Some(_), Some(line)) if has_socks => {
-            let fix = "set SocksPort 0, and run another daemon as the client";
+        (Some(_), Some(line)) if is_client => {
+            let fix = "set SocksPort 0, remove any other port for applications, and run \
+                       another daemon as the client";
             report
                 .refuse(line, format!("a daemon that is not anonymous cannot be a client; {fix}"));
         }
@@ -231,6 +291,7 @@ fn check_address_families(settings: &Settings, options: &Options, report: &mut R
         && !options.client_use_ipv4
         && !options.client_use_ipv6
     {
-        report.refuse(line, "with ClientUseIPv4 also 0 no relay can be reached; set one to 1");
+        // Briar passes through this on its way from one family to the other.
+        report.warn(line, "has no effect: with ClientUseIPv4 0, relays are dialled over IPv6");
     }
 }

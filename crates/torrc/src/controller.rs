@@ -90,7 +90,7 @@ impl Change {
 /// The lines with which GETCONF answers for `key`, or `None` if that is no option.
 pub fn get(snapshot: &Snapshot, key: &str) -> Option<Vec<String>> {
     let row = find(key)?;
-    if key.starts_with("__") && is_listener(row) {
+    if key.starts_with("__") && row.is_listener() {
         // All of a listener's lines are given under its plain name.
         return Some(vec![format!("__{}", row.name)]);
     }
@@ -117,7 +117,7 @@ pub fn names() -> Vec<String> {
             Kind::Path => "Filename",
             Kind::Commas => "CommaList",
             Kind::Relays => "RouterList",
-            Kind::List if is_listener(row) => {
+            Kind::List if row.is_listener() => {
                 lines.push(format!("{name}Lines Virtual"));
                 lines.push(format!("__{name} Dependent"));
                 "Dependent"
@@ -148,7 +148,7 @@ pub fn kind(key: &str) -> Option<Kind> {
 /// A controller's line for the option `key`, or `None` if that is no option.
 pub fn setting(key: &str, value: Vec<u8>) -> Option<Setting> {
     let row = table::find(key)?;
-    Some(Setting { row, value, origin: Origin::Controller, is_transient: true })
+    Some(Setting { row, value, origin: Origin::Controller, is_transient: true, is_hidden: false })
 }
 
 /// The service that ADD_ONION asks for with `lines`, or its first mistake. It has no directory.
@@ -164,11 +164,7 @@ fn find(key: &str) -> Option<&'static Row> {
         return table::find("HiddenServiceDir");
     }
     let listener = key.to_ascii_lowercase().strip_suffix("lines").and_then(table::find);
-    listener.filter(|row| is_listener(row)).or_else(|| table::find(key))
-}
-
-fn is_listener(row: &Row) -> bool {
-    row.name.ends_with("Port") && row.kind == Kind::List && row.scope != Scope::Service
+    listener.filter(|row| row.is_listener()).or_else(|| table::find(key))
 }
 
 /// Whether writing `path` anew would cut it off from files that it includes.
@@ -195,14 +191,23 @@ pub fn save(path: &Path, lines: &[String]) -> io::Result<()> {
     file::replace(&path, format!("{HEADER}\n\n{}\n", lines.join("\n")).as_bytes(), mode)
 }
 
+/// Every file that saving the torrc at `path` may write.
+pub fn saved_files(path: &Path) -> Vec<PathBuf> {
+    let path = path.canonicalize().unwrap_or_else(|_| path.to_owned());
+    backups(&path).chain([path.clone()]).collect()
+}
+
+fn backups(path: &Path) -> impl Iterator<Item = PathBuf> {
+    (1..=MAX_BACKUPS).map(move |n| path.with_added_extension(format!("orig.{n}")))
+}
+
 /// Copies a torrc that we did not write to the first free `torrc.orig.N`, as tor does.
 fn back_up(path: &Path, mode: u32) -> io::Result<()> {
     let old = text::read_file(path)?;
     if old.starts_with(HEADER.as_bytes()) {
         return Ok(());
     }
-    let mut names = (1..=MAX_BACKUPS).map(|n| path.with_added_extension(format!("orig.{n}")));
-    let free = names.find(|name| name.symlink_metadata().is_err());
+    let free = backups(path).find(|name| name.symlink_metadata().is_err());
     let free = free.ok_or_else(|| io::Error::other("there are too many .orig copies of it"))?;
     file::replace(&free, &old, mode)
 }

@@ -15,8 +15,10 @@ use zeroize::Zeroizing;
 /// The mode of a directory that only its owner may enter.
 pub const PRIVATE_MODE: u32 = 0o700;
 pub(crate) const GROUP_READABLE_MODE: u32 = 0o750;
-/// A backup that root has restored often leaves these unreadable.
-const NEEDED_FILES: [&str; 4] = [SECRET_KEY, "hs_ed25519_public_key", "hostname", "lock"];
+/// A backup that root has restored often leaves files unreadable. One of each group is needed: the
+/// public key and the address each show that the secret key is the right one.
+const NEEDED_FILES: [&[&str]; 3] =
+    [&[SECRET_KEY], &["hs_ed25519_public_key", "hostname"], &["lock"]];
 /// This is many times the longest file of a client's key.
 const MAX_KEY_FILE_BYTES: usize = 4096;
 
@@ -29,8 +31,10 @@ pub(crate) fn check(path: &Path) -> anyhow::Result<Option<Metadata>> {
     };
     ensure!(metadata.is_dir(), "{path:?} is not a directory. Move it away, or use another path.");
     check_owner(path, metadata.uid(), rustix::process::geteuid().as_raw())?;
-    for file in NEEDED_FILES.map(|name| path.join(name)) {
-        if let Some(cause) = why_unreadable(&file) {
+    for group in NEEDED_FILES {
+        let present = group.iter().map(|name| path.join(name)).filter(|file| file.exists());
+        let causes: Option<Vec<_>> = present.map(|file| why_unreadable(&file)).collect();
+        if let Some(cause) = causes.into_iter().flatten().next() {
             bail!(cause);
         }
     }
@@ -62,12 +66,15 @@ fn check_owner(path: &Path, owner: u32, user: u32) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// Creates the directory, or gives an existing one the `wanted` mode and returns a warning.
+/// Creates the directory, or gives an existing one the `wanted` mode, and returns any warning. As in
+/// tor, a mode that cannot be changed is an error only if it lets more users in.
 pub fn make_private(path: &Path, wanted: u32) -> anyhow::Result<Option<String>> {
     let Some(metadata) = check(path)? else {
         // Parents are not created: a missing one is often a volume that is not mounted, and
         // starting afresh there would mean new guards.
-        return match DirBuilder::new().mode(wanted).create(path) {
+        let created = DirBuilder::new().mode(wanted).create(path);
+        // The umask may have taken the group's share.
+        return match created.and_then(|()| set_mode(path, wanted)) {
             Ok(()) => Ok(None),
             Err(error) => bail!(
                 "Cannot create {path:?}: {error}. Check the path, or run: \
@@ -81,11 +88,26 @@ pub fn make_private(path: &Path, wanted: u32) -> anyhow::Result<Option<String>> 
     if mode == wanted {
         return Ok(None);
     }
-    if let Err(error) = fs::set_permissions(path, Permissions::from_mode(wanted)) {
-        let fix = format!("chmod {wanted:o} {}", shell_word(path));
-        bail!("{path:?} has mode {mode:03o}, and changing it failed: {error}. Run: {fix}");
+    let was_too_open = mode & !wanted != 0;
+    let Err(error) = set_mode(path, wanted) else {
+        let warning = format!("{path:?} had mode {mode:03o}; it is now {wanted:o}.");
+        return Ok(was_too_open.then_some(warning));
+    };
+    let fix = format!("chmod {wanted:o} {}", shell_word(path));
+    let failure =
+        format!("{path:?} has mode {mode:03o}, and changing it failed: {error}. Run: {fix}");
+    ensure!(!was_too_open, "{failure}");
+    let shuts_out_the_group = wanted & !mode & 0o070 != 0;
+    Ok(shuts_out_the_group.then_some(failure))
+}
+
+/// Keeps the set-group-id bit, by which an operator chooses the group of new files.
+fn set_mode(directory: &Path, wanted: u32) -> io::Result<()> {
+    let mode = fs::metadata(directory)?.mode();
+    if mode & 0o777 == wanted {
+        return Ok(());
     }
-    Ok(Some(format!("{path:?} had mode {mode:03o}; it is now {wanted:o}.")))
+    fs::set_permissions(directory, Permissions::from_mode(mode & 0o2000 | wanted))
 }
 
 /// The paths in `directory`, in name order. A missing directory is empty, but a broken link is an
@@ -134,6 +156,14 @@ mod tests {
         fs::set_permissions(&path, Permissions::from_mode(0o755)).unwrap();
         assert!(make_private(&path, PRIVATE_MODE).unwrap().unwrap().contains("755"));
         assert_eq!(mode(), 0o700);
+    }
+
+    #[test]
+    fn a_directory_is_opened_to_its_group_in_silence_and_keeps_its_setgid_bit() {
+        let root = tempfile::tempdir().unwrap();
+        fs::set_permissions(&root, Permissions::from_mode(0o2700)).unwrap();
+        assert_eq!(make_private(root.path(), GROUP_READABLE_MODE).unwrap(), None);
+        assert_eq!(fs::metadata(&root).unwrap().mode() & 0o7777, 0o2750);
     }
 
     #[test]

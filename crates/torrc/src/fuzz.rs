@@ -106,6 +106,7 @@ const COMMAND_LINE: Harness = Harness {
             "--SocksPort 1 +SocksPort 2 /Log -PidFile a",
             "--quiet --hash-password a",
             "--keygen a",
+            "--dump-config full --list-modules",
         ];
         texts(lines.map(|line| line.replace(' ', "\0")))
     },

@@ -80,7 +80,9 @@ impl Expansion<'_> {
     }
 
     fn include(&mut self, line: &Entry) -> Result<(), Runaway> {
-        let paths = matches(&expand_home(Path::new(OsStr::from_bytes(&line.value))));
+        let pattern = expand_home(Path::new(OsStr::from_bytes(&line.value)));
+        let paths = matches(&pattern);
+        self.report.note_include(pattern);
         for path in self.or_report(line, paths) {
             let files = files_at(&path).map_err(|error| unreadable(&path, &error));
             for file in self.or_report(line, files) {
@@ -126,6 +128,11 @@ impl Expansion<'_> {
             Vec::new()
         })
     }
+}
+
+/// The files that `%include pattern` would read now, without those that they include in turn.
+pub fn included_files(pattern: &Path) -> Vec<PathBuf> {
+    matches(pattern).unwrap_or_default().iter().flat_map(|path| files_at(path)).flatten().collect()
 }
 
 fn resolved(file: &Path) -> PathBuf {

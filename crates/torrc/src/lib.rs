@@ -10,7 +10,7 @@
 //!
 //! Every step goes on after a mistake, so that one [`Report`] lists them all.
 //!
-//! To add an option, write its row in `table/obeyed.rs`, and use the field that the row gives. A test
+//! To add an option, write its row under `table/obeyed/`, and use the field that the row gives. A test
 //! then says how to regenerate `docs/reference/options.md`.
 
 mod command_line;
@@ -23,10 +23,12 @@ mod include;
 pub mod key_text;
 mod library;
 mod listen;
+mod listing;
 pub mod locate;
 mod password;
 mod report;
 mod row;
+pub mod sandbox;
 mod setting;
 mod settings;
 mod snapshot;
@@ -38,7 +40,7 @@ mod tests;
 mod text;
 mod value;
 
-pub use command_line::CommandLine;
+pub use command_line::{Action, CommandLine};
 pub use config::Config;
 pub use config::client_keys::{ClientKeys, StoredKey};
 pub use config::control::{Control, SharedFile};
@@ -48,8 +50,9 @@ pub use config::metrics::Metrics;
 pub use config::policy::SocksPolicy;
 pub use config::relay::Relay;
 pub use config::service::Service;
-pub use config::socks::SocksPort;
+pub use config::socks::{ClientPort, PortKind};
 pub use listen::{Access, Listen};
+pub use listing::{Dump, Listing};
 pub use password::HashedPassword;
 pub use report::{Report, Severity, quote};
 pub use row::Kind;

@@ -1,10 +1,12 @@
 //! Turns a configuration into the settings of `tearless-onion`: those of the instance, of each SOCKS
 //! listener, of each service and of the relay. Most options have their one use here.
 
+use std::sync::LazyLock;
+
 use anyhow::Context;
 use tearless_onion::ServiceConfig;
 use tearless_onion::config::{
-    AddressFamilies, Authorities, Host, PaddingLevel, PathRules, RelayIdentity, directory_server,
+    AddressFamilies, Authorities, PaddingLevel, PathRules, RelayIdentity, directory_server,
 };
 use tearless_onion::relay::RelayConfig;
 use tearless_onion::service::{LaunchRate, PassConfig, Policy, RateLimit};
@@ -14,7 +16,8 @@ use crate::config::Config;
 use crate::config::directory::DirServer;
 use crate::config::relay::Relay;
 use crate::config::service::Service;
-use crate::config::socks::SocksPort;
+use crate::config::socks::ClientPort;
+use crate::listen::Listen;
 
 const UNNAMED_RELAY: &str = "Unnamed";
 
@@ -28,13 +31,15 @@ impl Config {
         tor.avoid_disk_writes = options.avoid_disk_writes;
         tor.offline = options.disable_network;
         tor.threads = self.threads();
+        tor.compile_puzzles = self.compiles_puzzles();
+        tor.publish_descriptors = options.publish_descriptors;
+        tor.fetch_descriptors = options.fetch_descriptors;
         tor.directory_cache = self.relay.is_some();
         tor.single_onion = self.single_onion;
         if let Some(bytes) = options.max_mem_in_queues {
             tor.memory_limit = bytes.try_into().unwrap_or(usize::MAX);
         }
 
-        tor.host = Host::bound_to(self.outbound);
         tor.families = self.address_families();
         tor.bandwidth = self.bandwidth;
         tor.padding = match (options.connection_padding, options.reduced_connection_padding) {
@@ -46,6 +51,7 @@ impl Config {
         tor.path_rules = PathRules {
             allow_shared_subnets: !options.enforce_distinct_subnets,
             long_lived_ports: options.long_lived_ports.iter().copied().collect(),
+            ..PathRules::default()
         };
         tor.full_vanguards = options.full_vanguards;
         tor.circuit_padding = options.circuit_padding && !options.reduced_circuit_padding;
@@ -66,21 +72,28 @@ impl Config {
         tor.pass_spending = options.pass_spending;
         tor.pass_storage = self.pass_storage.clone();
         tor.pass_batch = options.pass_batch;
+
+        self.reach.apply(&mut tor);
+        self.bridges.apply(&mut tor);
+        self.nodes.apply(&mut tor);
+        self.entrances.apply(&mut tor);
+        self.steering.apply(&mut tor);
         tor
     }
 
     /// The most threads that may compute at once: `NumCPUs`, or else one for each core.
     pub fn threads(&self) -> usize {
-        let cores = || std::thread::available_parallelism().map_or(1, usize::from);
-        self.options.worker_threads.unwrap_or_else(cores)
+        // They are counted once, since a sandbox hides the files that give a container's share.
+        static CORES: LazyLock<usize> =
+            LazyLock::new(|| std::thread::available_parallelism().map_or(1, usize::from));
+        self.options.worker_threads.unwrap_or(*CORES)
     }
 
-    /// Unlike tor, we try a relay's IPv6 address when its IPv4 one fails. If only IPv4 is bound, as to
-    /// a VPN, that would show the relay another address of ours just when the VPN is down.
+    /// As in tor, IPv6 is used if it is preferred or is all that is left.
     fn address_families(&self) -> AddressFamilies {
         let ipv4 = self.options.client_use_ipv4;
-        let would_escape = ipv4 && self.outbound.ipv4.is_some() && self.outbound.ipv6.is_none();
-        AddressFamilies { ipv4, ipv6: self.options.client_use_ipv6 && !would_escape }
+        let ipv6 = self.options.client_use_ipv6 || !ipv4 || self.reach.rules.prefer_ipv6;
+        AddressFamilies { ipv4, ipv6 }
     }
 
     /// With any `DirAuthority` line, nothing of the public network is left.
@@ -108,16 +121,18 @@ impl Config {
     }
 }
 
-impl SocksPort {
+impl ClientPort {
+    /// The group of the listener with the number 0. It is above every group that a torrc can name.
+    pub const FIRST_OWN_GROUP: u64 = 1 << u32::BITS;
+
     /// The library's settings for this listener. Unless they name the same `SessionGroup`, listeners
     /// with different `number`s never share a circuit.
     pub fn listener(&self, number: usize) -> socks::Listener {
-        // This is above every group that a torrc can name.
-        let own_group = (1 << u32::BITS) + number as u64;
+        let own_group = Self::FIRST_OWN_GROUP + number as u64;
         socks::Listener {
             isolation: socks::Isolation {
                 group: self.session_group.map_or(own_group, u64::from),
-                client_address: self.isolation.client_addr,
+                client_address: self.isolation.client_addr && matches!(self.listen, Listen::Tcp(_)),
                 credentials: self.isolation.socks_auth,
                 protocol: self.isolation.client_protocol,
                 port: self.isolation.dest_port,
@@ -125,6 +140,7 @@ impl SocksPort {
                 keep_alive: self.keep_alive_isolate_socks_auth,
             },
             extended_errors: self.extended_errors,
+            prefer_ipv6_automap: self.prefer_ipv6_automap,
             onions: self.onion_traffic,
             names: self.dns_request,
             addresses: match (self.ipv4_traffic, self.ipv6_traffic) {

@@ -15,7 +15,7 @@ pub(crate) const MISSING_PORT: &str =
 /// The address of a listener.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Listen {
-    /// A TCP port. Port 0 is `auto`, which lets the system pick one.
+    /// A TCP port, or the UDP port of a `DNSPort`. Port 0 is `auto`, which lets the system pick one.
     Tcp(SocketAddr),
     /// A Unix socket.
     Unix(PathBuf),

@@ -4,10 +4,12 @@
 //! Only the options in question are judged. The others may be overridden on the daemon's command
 //! line, or name directories that only its user can read.
 
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
 use tearless_onion::HsId;
+use tearless_onion::config::reach::TransportPlugin;
 use tearless_onion::keys::ClientKey;
 use tearless_onion::wallet::Storage;
 
@@ -97,7 +99,7 @@ pub struct Visitor {
 
 impl Visitor {
     /// Reads the files that `-f` and `--defaults-torrc` name. An option that the daemon refuses, such
-    /// as `UseBridges`, is refused here too.
+    /// as `UseEntryGuards 0`, is refused here too.
     pub fn read(torrc: Option<&Path>, defaults: Option<&Path>) -> anyhow::Result<Self> {
         let (daemon, notes) = read(torrc, defaults, |settings, report| {
             // Only the daemon's user can read the services' directories.
@@ -106,6 +108,7 @@ impl Visitor {
         })?;
         let daemon = daemon.context("the configuration has mistakes")?;
         ensure!(!daemon.options.disable_network, "the configuration has DisableNetwork 1");
+        check_may_run_transports(&daemon, rustix::process::geteuid().as_raw())?;
         let mut config = daemon.tor_config();
         config.directory_cache = false;
         config.single_onion = false;
@@ -117,6 +120,23 @@ impl Visitor {
             key_warnings: notes.filter(|text| text.contains("ClientOnionAuthDir")).collect(),
         })
     }
+}
+
+/// The daemon's user, or its controllers, can choose the program of a transport. So nobody else runs
+/// that, least of all root.
+fn check_may_run_transports(daemon: &Config, running_as: u32) -> anyhow::Result<()> {
+    let mut plugins = daemon.reach.rules.transports.iter();
+    let runs_a_program = daemon.bridges.options.use_bridges
+        && plugins.any(|plugin| matches!(plugin, TransportPlugin::Managed { .. }));
+    let named = daemon.options.user.as_ref().map(|user| user.uid.as_raw());
+    let owner = daemon.data_directory.metadata().ok().map(|found| found.uid());
+    if let Some(other) = named.into_iter().chain(owner).find(|user| *user != running_as) {
+        ensure!(
+            !runs_a_program,
+            "the configuration starts a pluggable transport for user {other}; run this as that user"
+        );
+    }
+    Ok(())
 }
 
 /// Reads the sources, and fails if they or what `take` looks at have mistakes.
@@ -143,6 +163,23 @@ mod tests {
     use std::fs;
 
     use super::*;
+    use crate::tests::accepted;
+
+    #[test]
+    fn only_the_daemons_user_starts_its_transports() {
+        let home = tempfile::tempdir().unwrap();
+        let us = rustix::process::geteuid().as_raw();
+        let daemon = |uses_bridges: u8| {
+            accepted(format!(
+                "DataDirectory {}\nUseBridges {uses_bridges}\nBridge obfs4 192.0.2.1:1\n\
+                 ClientTransportPlugin obfs4 exec /bin/true",
+                home.path().display()
+            ))
+        };
+        assert!(check_may_run_transports(&daemon(1), us + 1).is_err());
+        assert!(check_may_run_transports(&daemon(1), us).is_ok());
+        assert!(check_may_run_transports(&daemon(0), us + 1).is_ok());
+    }
 
     #[test]
     fn the_torrc_overrides_the_defaults_and_other_options_are_not_judged() {

@@ -1,6 +1,7 @@
 //! What reading a configuration has to tell the user, and where each thing was found.
 
 use std::fmt::Display;
+use std::path::PathBuf;
 
 use crate::setting::{Origin, Setting};
 
@@ -48,6 +49,8 @@ pub struct Report {
     errors: Vec<(Origin, String)>,
     unlisted_errors: usize,
     notes: Vec<(Severity, String)>,
+    tors_words: Option<String>,
+    includes: Vec<PathBuf>,
 }
 
 impl Report {
@@ -64,6 +67,21 @@ impl Report {
             sentences.push(format!("Further mistakes, not listed: {}.", self.unlisted_errors));
         }
         sentences
+    }
+
+    /// How tor would put one of the mistakes, if tools are known to look for that.
+    pub fn tors_words(&self) -> Option<&str> {
+        self.tors_words.as_deref()
+    }
+
+    /// tor's words, if there are any, and then all [`errors`](Self::errors).
+    pub fn errors_after_tors_words(&self) -> Vec<String> {
+        self.tors_words.iter().cloned().chain(self.errors()).collect()
+    }
+
+    /// The path or pattern of each `%include` line.
+    pub fn includes(&self) -> &[PathBuf] {
+        &self.includes
     }
 
     /// The messages that do not keep the daemon from starting.
@@ -83,6 +101,15 @@ impl Report {
         }
     }
 
+    /// Gives tor's words for a mistake. Like tor's, they name only the first.
+    pub(crate) fn as_tor_says(&mut self, words: impl Display) {
+        self.tors_words.get_or_insert_with(|| words.to_string());
+    }
+
+    pub(crate) fn note_include(&mut self, pattern: PathBuf) {
+        self.includes.push(pattern);
+    }
+
     pub(crate) fn note(&mut self, severity: Severity, text: String) {
         self.notes.push((severity, text));
     }
@@ -94,7 +121,11 @@ impl Report {
         parse: impl FnOnce(&str) -> Result<T, String>,
     ) -> Option<T> {
         let text = str::from_utf8(&line.value).map_err(|_| "the value is not UTF-8".to_owned());
-        text.and_then(parse).map_err(|cause| self.refuse(line, cause)).ok()
+        let parsed = text.and_then(parse).map_err(|cause| self.refuse(line, cause)).ok();
+        if parsed.is_none() && line.row.is_listener() {
+            self.as_tor_says(format_args!("Invalid {} configuration.", line.name()));
+        }
+        parsed
     }
 
     pub(crate) fn refuse(&mut self, line: &Setting, cause: impl Display) {

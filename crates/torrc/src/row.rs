@@ -140,7 +140,12 @@ impl Row {
 
     /// Whether a second line adds to the first, instead of replacing it.
     pub fn is_list(&self) -> bool {
-        self.scope == Scope::Service || matches!(self.kind, Kind::List | Kind::Obsolete)
+        self.scope == Scope::Service
+            || matches!(self.kind, Kind::List | Kind::Relays | Kind::Obsolete)
+    }
+
+    pub fn is_listener(&self) -> bool {
+        self.name.ends_with("Port") && self.kind == Kind::List && self.scope != Scope::Service
     }
 
     pub fn default_on(&self, is_testing_network: bool) -> Option<&'static str> {

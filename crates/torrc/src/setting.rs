@@ -33,7 +33,7 @@ impl fmt::Display for Origin {
 }
 
 /// A key and its value as they were written. The key need not be an option.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, PartialEq)]
 pub struct Entry {
     /// The key, with its `+` or `/` if it has one.
     pub key: String,
@@ -52,7 +52,7 @@ impl Entry {
 }
 
 /// A known option and its value.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct Setting {
     pub(crate) row: &'static Row,
     /// The value, without its quotes.
@@ -60,11 +60,27 @@ pub struct Setting {
     pub(crate) origin: Origin,
     /// It is never saved to the torrc, because a launcher gives it again at each start.
     pub(crate) is_transient: bool,
+    /// Its key began with two underscores, which keeps it out of a dump too.
+    pub(crate) is_hidden: bool,
 }
 
 impl Setting {
     /// The option's name, as the manual spells it.
     pub fn name(&self) -> &'static str {
         self.row.name
+    }
+}
+
+/// The value is left out, since it may be a password or a bridge's secret.
+impl fmt::Debug for Entry {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?} in {}", self.key, self.origin)
+    }
+}
+
+/// The value is left out here too.
+impl fmt::Debug for Setting {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} in {}", self.name(), self.origin)
     }
 }

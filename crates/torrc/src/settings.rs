@@ -19,6 +19,8 @@ pub struct Settings {
     inherited: Vec<Setting>,
     /// The slots for which a source had `/Option`.
     cleared: HashSet<&'static str>,
+    /// Those of them that the defaults file had.
+    inherited_as_cleared: HashSet<&'static str>,
 }
 
 impl Settings {
@@ -55,7 +57,10 @@ impl Settings {
         } else if line.row.is_list() {
             report.warn(line, "there is no value; skipping the line");
         } else {
-            report.warn(line, "there is no value; using the default");
+            // Messengers that bring no GeoIP files say so in this way.
+            if !matches!(line.name(), "GeoIPFile" | "GeoIPv6File") {
+                report.warn(line, "there is no value; using the default");
+            }
             self.remove(line.row.slot());
         }
     }
@@ -75,6 +80,13 @@ impl Settings {
     /// Notes that all lines so far are from the defaults file.
     pub(crate) fn mark_inherited(&mut self) {
         self.inherited = self.lines.clone();
+        self.inherited_as_cleared = self.cleared.clone();
+    }
+
+    /// The settings as they were after the defaults file.
+    pub(crate) fn of_defaults_file(&self) -> Self {
+        let cleared = self.inherited_as_cleared.clone();
+        Self { lines: self.inherited.clone(), cleared, ..self.clone() }
     }
 
     /// Makes it as if no source had mentioned `slot`.
@@ -131,13 +143,14 @@ fn resolve(Entry { key, value, origin }: Entry, report: &mut Report) -> Option<S
     let name = key.strip_prefix(['+', '/']).unwrap_or(&key);
     let mut row = find_in_full_or_abbreviated(name, &origin, report)?;
     let is_argument = origin == Origin::CommandLine;
-    let mut is_transient = name.starts_with("__") || (is_argument && key.starts_with('+'));
+    let is_hidden = name.starts_with("__");
+    let mut is_transient = is_hidden || (is_argument && key.starts_with('+'));
     // A launcher's password is for one run. As in tor, it is added to those of the torrc.
     if row.name == "HashedControlPassword" && is_argument && !value.is_empty() {
         row = table::find("__HashedControlSessionPassword").expect("the option has a row");
         is_transient = true;
     }
-    Some(Setting { row, value, origin, is_transient })
+    Some(Setting { row, value, origin, is_transient, is_hidden })
 }
 
 fn find_in_full_or_abbreviated(
@@ -150,6 +163,7 @@ fn find_in_full_or_abbreviated(
     }
     let Some(row) = table::find_abbreviated(key) else {
         report.error(origin, table::UnknownKey(key));
+        report.as_tor_says(format_args!("Unknown option '{key:.80}'.  Failing."));
         return None;
     };
     let text =

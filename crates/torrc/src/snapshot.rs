@@ -27,7 +27,7 @@ pub struct Snapshot {
 }
 
 /// An option as a controller reads it. It displays as `Key=value`, or as `Key` if it is unset.
-#[derive(Debug, PartialEq)]
+#[derive(PartialEq)]
 pub(crate) struct Reading {
     name: &'static str,
     value: Option<Vec<u8>>,
@@ -62,6 +62,10 @@ impl Snapshot {
             if let Some(line) =
                 next.settings.lines(row.name).chain(self.settings.lines(row.name)).next()
             {
+                let name = row.name;
+                report.as_tor_says(format_args!(
+                    "While Tor is running, changing {name} is not allowed."
+                ));
                 report.refuse(
                     line,
                     "this cannot change while the daemon runs; undo that, or restart",
@@ -115,6 +119,13 @@ impl Snapshot {
         }
         let lines = self.settings.all().iter().filter(|line| line.name() == name);
         let mut readings: Vec<_> = lines.map(Reading::of).collect();
+        // tor reads the lines of a set of relays as one.
+        if row.kind == Kind::Relays && !readings.is_empty() {
+            let lines: Vec<_> = readings.into_iter().filter_map(|line| line.value).collect();
+            let entries = lines.iter().flat_map(|line| line.split(|&byte| byte == b','));
+            let entries = entries.map(<[u8]>::trim_ascii).filter(|entry| !entry.is_empty());
+            return vec![Reading { name, value: Some(Vec::from_iter(entries).join(&b',')) }];
+        }
         if readings.is_empty() {
             readings
                 .push(Reading { name, value: default(row, self.config.options.testing_network) });
@@ -129,7 +140,7 @@ impl Snapshot {
     }
 
     /// The value of an option that may differ from both its line and its default.
-    fn computed_value(&self, name: &str) -> Option<Vec<u8>> {
+    pub(crate) fn computed_value(&self, name: &str) -> Option<Vec<u8>> {
         match name {
             "DataDirectory" => Some(self.config.data_directory.as_os_str().as_bytes().into()),
             "MaxCircuitDirtiness" => {
@@ -168,7 +179,7 @@ pub(crate) fn default(row: &Row, is_testing_network: bool) -> Option<Vec<u8>> {
     Some(in_base_units(row, text.as_bytes()))
 }
 
-fn in_base_units(row: &Row, written: &[u8]) -> Vec<u8> {
+pub(crate) fn in_base_units(row: &Row, written: &[u8]) -> Vec<u8> {
     let text = String::from_utf8_lossy(written);
     let converted = match row.kind {
         // tor gives the lines of a service as they were written.

@@ -2,6 +2,7 @@
 //!
 //! Each overrides the one before, as tor's manual page describes.
 
+use std::fmt;
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
@@ -17,7 +18,7 @@ const SYSTEM_TORRC: &str = "/etc/tor/torrc";
 const SYSTEM_DEFAULTS: &str = "/etc/tor/torrc-defaults";
 
 /// Where the options come from. A file that is `None` is looked for where tor looks.
-#[derive(Debug, Default)]
+#[derive(Default)]
 pub struct Sources {
     /// The defaults file.
     pub defaults: Option<PathBuf>,
@@ -38,6 +39,14 @@ pub struct Sources {
     pub are_defaults_a_pipe: OnceLock<bool>,
 }
 
+/// What came through a pipe is left out, since it may hold a password.
+impl fmt::Debug for Sources {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut shown = f.debug_struct("Sources");
+        shown.field("defaults", &self.defaults).field("torrc", &self.torrc).finish_non_exhaustive()
+    }
+}
+
 impl Sources {
     /// Reads as much as can be read, so that the report lists every mistake at once.
     pub fn read(&self, report: &mut Report) -> Settings {
@@ -45,6 +54,16 @@ impl Sources {
         settings.overlay(read_defaults(self, report), report);
         settings.mark_inherited();
         settings.overlay(read_torrc(self, report), report);
+        settings.overlay(self.command_line.clone(), report);
+        settings
+    }
+
+    /// The `running` settings with `text` in place of the torrc and of all changes since, as a
+    /// controller's LOADCONF asks. Unlike in tor the defaults file still counts, since it may hold
+    /// protections that the controller knows nothing of.
+    pub fn with_torrc(&self, text: &str, running: &Settings, report: &mut Report) -> Settings {
+        let mut settings = running.of_defaults_file();
+        settings.overlay(include::expand(Path::new("<LOADCONF>"), text.as_bytes(), report), report);
         settings.overlay(self.command_line.clone(), report);
         settings
     }
@@ -104,8 +123,11 @@ fn read_torrc(sources: &Sources, report: &mut Report) -> Vec<Entry> {
     let read = if sources.is_named_pipe() { text::read_pipe } else { text::read_file };
     read_if_present(&path, read(&path), report).unwrap_or_else(|| {
         if sources.torrc.is_none() || sources.ignore_missing_torrc {
-            report.note(Severity::Notice, format!("There is no {path:?}; using the defaults."));
+            let text =
+                format!("Configuration file {path:?} not present, using reasonable defaults.");
+            report.note(Severity::Notice, text);
         } else {
+            report.note(Severity::Warn, format!("Unable to open configuration file {path:?}."));
             let fix = "correct the path, or add --ignore-missing-torrc";
             report.error(&Origin::CommandLine, format!("{path:?} does not exist; {fix}"));
         }

@@ -4,7 +4,7 @@
 //! reloaded, whether it is obeyed, and its description. Its rows are in `obeyed` and `unimplemented`.
 //! This module finds a row by its name, and the likeliest name for a wrong one.
 
-mod obeyed;
+pub(crate) mod obeyed;
 #[cfg(test)]
 mod reference;
 pub(crate) mod types;
@@ -15,14 +15,17 @@ use std::sync::LazyLock;
 
 use crate::report::{quote, typing_hint};
 use crate::row::{Kind, Row};
-pub(crate) use obeyed::{ControlOptions, RelayOptions, read};
-pub use obeyed::{Options, ServiceOptions};
+pub(crate) use obeyed::control::ControlOptions;
+pub use obeyed::daemon::Options;
+pub(crate) use obeyed::read;
+pub(crate) use obeyed::relay::RelayOptions;
+pub use obeyed::service::ServiceOptions;
 
 /// Comparing names costs time for each character, and no option is nearly this long.
 const MAX_COMPARED_CHARS: usize = 80;
 
 static ROWS: LazyLock<Vec<Row>> = LazyLock::new(|| {
-    let obeyed = obeyed::SECTIONS.iter().flat_map(|section| section.rows);
+    let obeyed = obeyed::sections().flat_map(|section| section.rows);
     obeyed.copied().chain(unimplemented::rows()).collect()
 });
 

@@ -92,7 +92,7 @@ fn strict_needs_exactly_one_pinned_authority() {
 fn later_sources_replace_lists_unless_they_append() {
     let ports = |torrc: &str, arguments: &[&str]| -> Vec<u16> {
         let config = load_layers("SocksPort 1\nSocksPort 2", torrc.as_bytes(), arguments).0;
-        let port = |socks: SocksPort| match socks.listen {
+        let port = |socks: ClientPort| match socks.listen {
             Listen::Tcp(address) => address.port(),
             Listen::Unix(_) => unreachable!(),
         };

@@ -3,11 +3,14 @@
 //! An error says what was found and what is wanted.
 
 use std::ffi::OsStr;
+use std::net::IpAddr;
 use std::ops::RangeInclusive;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::sync::{LazyLock, OnceLock};
 use std::time::Duration;
 
+use ipnet::IpNet;
 use nix::unistd::User;
 
 use crate::report::{CURLY_QUOTES, quote};
@@ -38,9 +41,17 @@ pub(crate) fn keyword<T, const N: usize>(text: &str, choices: [(&str, T); N]) ->
     Err(format!("{} is not {} or {last}", quote(text), words.join(", ")))
 }
 
+/// The first user that is found is remembered, since a sandbox hides the list of users.
 pub(crate) fn account(name: &str) -> Result<User, String> {
+    static FIRST: OnceLock<User> = OnceLock::new();
+    if let Some(user) = FIRST.get().filter(|user| user.name == name) {
+        return Ok(user.clone());
+    }
     match User::from_name(name) {
-        Ok(Some(user)) => Ok(user),
+        Ok(Some(user)) => {
+            FIRST.get_or_init(|| user.clone());
+            Ok(user)
+        }
         Ok(None) => Err(format!("there is no user {}; create it, or name another", quote(name))),
         Err(error) => Err(format!("cannot look up the user {}: {error}", quote(name))),
     }
@@ -62,6 +73,18 @@ pub(crate) fn port(text: &str) -> Result<u16, String> {
 /// The items of a list with commas, without the empty ones.
 pub(crate) fn items(text: &str) -> impl Iterator<Item = &str> {
     text.split(',').map(str::trim_ascii).filter(|item| !item.is_empty())
+}
+
+/// Reads `ADDRESS`, `ADDRESS/BITS` or `ADDRESS/MASK`. An IPv6 address may have brackets.
+pub(crate) fn network(text: &str) -> Option<IpNet> {
+    let (host, mask) = text.split_once('/').map_or((text, None), |(host, mask)| (host, Some(mask)));
+    let unbracketed = host.strip_prefix('[').and_then(|host| host.strip_suffix(']'));
+    let address: IpAddr = unbracketed.unwrap_or(host).parse().ok()?;
+    match mask {
+        None => Some(address.into()),
+        Some(mask) if mask.contains('.') => IpNet::with_netmask(address, mask.parse().ok()?).ok(),
+        Some(bits) => IpNet::new(address, bits.parse().ok()?).ok(),
+    }
 }
 
 pub(crate) fn ports(text: &str) -> Result<Vec<u16>, String> {
@@ -150,9 +173,15 @@ pub(crate) fn host_and_port(text: &str) -> (&str, Option<&str>) {
     }
 }
 
+/// The home directory, which is looked up once for the same reason as an [`account`].
+pub(crate) fn home() -> Option<PathBuf> {
+    static HOME: LazyLock<Option<PathBuf>> = LazyLock::new(std::env::home_dir);
+    HOME.clone()
+}
+
 /// Replaces a leading `~` with the home directory.
 pub(crate) fn expand_home(path: &Path) -> PathBuf {
-    match (path.strip_prefix("~"), std::env::home_dir()) {
+    match (path.strip_prefix("~"), home()) {
         (Ok(rest), Some(home)) => home.join(rest),
         _ => path.to_owned(),
     }

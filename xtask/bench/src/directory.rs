@@ -5,7 +5,7 @@ use std::thread::sleep;
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
-use tearless_dir::{AddressFamilies, ExitNeed, Guards, PathRules, Paths, Purpose};
+use tearless_dir::{ExitNeed, Guards, PathRules, Paths, Purpose};
 use tearless_host::Clock;
 use tearless_lab::{NetworkConfig, PrivateNetwork, Program, Scratch, Software};
 
@@ -63,7 +63,7 @@ async fn paths(network: &PrivateNetwork) -> Result<Vec<Row>> {
     while view.relays().count() < RELAYS.into() {
         view = client.directory().view_after(&view).await;
     }
-    let guards = Guards::open(guards_home.path(), AddressFamilies::default(), Clock::default())?;
+    let guards = Guards::open(guards_home.path(), Clock::default())?;
     guards.update(view.clone());
     // The guard algorithm reads the new directory in a task of its own.
     tokio::time::sleep(Duration::from_secs(1)).await;

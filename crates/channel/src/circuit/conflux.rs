@@ -32,11 +32,17 @@ impl Circuit {
         if !linked.starts_with(&set) {
             return Err(Violation::Malformed("CONFLUX_LINKED").into());
         }
+        self.record().set_conflux_set(nonce.first_chunk().copied());
         self.act(|circuit| circuit.send(Command::ConfluxLinkedAck, Vec::new()))
     }
 
     /// Keeps `other` open for as long as this circuit is held, as the two legs of a set would be.
     pub fn pair_with(&self, other: Circuit) {
         self.0.other_leg.get_or_init(|| other);
+    }
+
+    /// The circuit that it has been paired with.
+    pub fn other_leg(&self) -> Option<&Circuit> {
+        self.0.other_leg.get()
     }
 }

@@ -88,6 +88,19 @@ impl Stream {
             || matches!(state.circuit.streams().progress(self.id), Progress::Ended(_))
     }
 
+    /// The address to which the exit says that it has connected the stream.
+    pub fn connected_to(&self) -> Option<std::net::IpAddr> {
+        lock(&self.circuit.0.shared.state).circuit.streams().connected_to(self.id)
+    }
+
+    /// The reason in the END that either side has sent, if one has.
+    pub fn end_reason(&self) -> Option<EndReason> {
+        match lock(&self.circuit.0.shared.state).circuit.streams().progress(self.id) {
+            Progress::Ended(reason) => Some(reason),
+            _ => None,
+        }
+    }
+
     /// Waits until it [has ended](Self::has_ended).
     pub async fn ended(&self) {
         let _by_end_or_with_its_circuit = self.until_end().await;

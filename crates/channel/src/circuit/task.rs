@@ -15,6 +15,7 @@ use tokio::sync::Notify;
 use super::Record;
 use crate::Error;
 use crate::budget::{Account, Activity, Budget, Sheddable};
+use crate::events::CircuitEnding;
 use crate::link::CircuitPort;
 
 /// After a step with fewer cells than this, the ciphers free their expanded keys. Most circuits are
@@ -99,6 +100,7 @@ impl Shared {
     pub(super) fn end(&self, error: Error) {
         let mut state = lock(&self.state);
         if state.end.is_none() {
+            self.record.report_traffic(&mut state.circuit);
             self.record.report_end(&error);
             state.end = Some(error);
         }
@@ -187,6 +189,9 @@ impl Task {
         circuit.handle_timeout(now);
         inbox.iter_mut().try_for_each(|cell| circuit.receive(cell, now))?;
         if let Some(error) = link.end {
+            if let Some(reason) = link.destroy_reason {
+                self.shared.record.note_ending(CircuitEnding::Destroyed(reason));
+            }
             return Err(error);
         }
         // Relays let DESTROY overtake queued cells. So an abandoned circuit stays open until its

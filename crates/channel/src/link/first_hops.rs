@@ -5,10 +5,13 @@
 //! is replaced only once it has ended, and while the relay may still count the old one, circuits
 //! are paced.
 
+mod carriers;
 mod connect;
+mod dials;
 mod redial;
 
 use std::collections::HashMap;
+use std::net::SocketAddr;
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
@@ -19,12 +22,17 @@ use tokio::sync::Notify;
 use tokio::time::{Instant, sleep};
 
 use super::bucket::{Bucket, CircuitLimit, CircuitPriority};
+use super::dial_rules::{DialRules, Place};
 use super::disconnect::{Disconnect, GUARDS_RETRY, GUARDS_TIMEOUT, HalfOpen};
+use super::reach::BridgeRoute;
 use super::silence::LONGEST_WAIT;
+use super::transports::Programs;
 use super::{Link, LinkContext};
 use crate::Error;
+use crate::events::Route as Carrier;
 pub use connect::DialFailure;
-use connect::{Dial, Unroutable};
+use connect::Unroutable;
+use dials::{Dial, Dials};
 use redial::Redials;
 
 /// How often a circuit that waits for a stalled link, or for a token, looks again.
@@ -35,9 +43,17 @@ const JUST_WOKEN: Duration = Duration::from_secs(10);
 /// The links on which a client or a service begins circuits.
 pub struct FirstHops {
     shared: Arc<Shared>,
-    /// The key is the RSA identity, because the Ed25519 identity is not always known.
-    hops: Mutex<HashMap<[u8; 20], Arc<Mutex<FirstHop>>>>,
+    hops: Mutex<HashMap<HopName, Arc<Mutex<FirstHop>>>>,
+    dials: Dials,
     previous_process: PreviousProcess,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum HopName {
+    /// The RSA identity, because the Ed25519 identity is not always known.
+    Identity([u8; 20]),
+    /// The address of a bridge whose identity is yet to be learned.
+    Address(SocketAddr),
 }
 
 struct Shared {
@@ -48,6 +64,9 @@ struct Shared {
     /// Set if the log is told when circuits are held back.
     pacing_notice: OnceLock<OncePerMinute>,
     redials: Redials,
+    programs: Programs,
+    /// Limits the warnings about proxies, transports and bridges.
+    carrier_warning: Mutex<OncePerMinute>,
 }
 
 /// What we know of our connections to one relay.
@@ -56,6 +75,8 @@ struct FirstHop {
     dial: Option<Dial>,
     /// The latest link, until the next has been made.
     link: Option<Arc<Link>>,
+    /// What carries that link.
+    carrier: Carrier,
     /// How long that link had been stalled in all, when the bucket last allowed for it.
     time_stalled: Duration,
     /// The connections that have failed in their handshakes since that link was made.
@@ -131,9 +152,16 @@ impl FirstHops {
             changed: Notify::new(),
             pacing_notice: OnceLock::new(),
             redials: Redials::new(),
+            programs: Programs::default(),
+            carrier_warning: Mutex::default(),
         };
         let previous_process = PreviousProcess { history, replaced_at: Instant::now() };
-        Self { shared: shared.into(), hops: Mutex::default(), previous_process }
+        Self {
+            shared: shared.into(),
+            hops: Mutex::default(),
+            dials: Dials::default(),
+            previous_process,
+        }
     }
 
     /// Drops the pauses that make a client's redials look like tor's. A relay has no need to hide.
@@ -157,29 +185,127 @@ impl FirstHops {
         *lock(&self.shared.limit) = limit;
     }
 
-    /// The link to `relay`, opened if need be.
+    /// Puts `rules` into force. When this returns, the dials, links and transports that break them
+    /// have ended, and nothing more is sent for them.
+    pub fn reconfigure(&self, rules: DialRules) {
+        let Shared { context, redials, programs, carrier_warning, .. } = &*self.shared;
+        if self.dials.reconfigure(context, rules) {
+            let rules = context.rules();
+            programs.retain(|launch| rules.needs(launch));
+            redials.forget();
+            *lock(carrier_warning) = OncePerMinute::default();
+        }
+    }
+
+    /// Ends the dials and links whose first hops are not to be kept. `keep` gets the identity, if that
+    /// is known, and the address. It must not call back.
+    pub fn close_unless(&self, keep: impl Fn(Option<&RelayIdentity>, SocketAddr) -> bool) {
+        self.dials.end_unless(keep);
+    }
+
+    /// Closes every link and kills the programs of transports, and makes dialling wait until this is
+    /// undone.
+    pub fn set_offline(&self, offline: bool) {
+        self.shared.context.offline.send_replace(offline);
+        self.shared.programs.retain(|_| !offline);
+    }
+
+    /// Changes when we pad the links that are open.
+    pub fn pad_open_links(&self, padding: Padding) {
+        for hop in lock(&self.hops).values() {
+            if let Some(link) = &lock(hop).link {
+                link.padding.send_replace(padding);
+            }
+        }
+    }
+
+    /// The link to `relay`, opened if need be. While bridges are in use, none is opened.
     pub async fn get(
         &self,
         relay: &LinkSpecifiers,
         padding: Padding,
     ) -> Result<Arc<Link>, DialFailure> {
-        drop(self.shared.context.offline.subscribe().wait_for(|offline| !offline).await);
-        let hop = self.hop(relay.identity());
-        let dial = {
-            let mut state = lock(&hop);
-            match state.dial.clone().filter(Dial::is_alive) {
-                Some(dial) => dial,
-                None => {
-                    let dial = Dial::start(self.shared.clone(), hop.clone(), relay, padding)?;
-                    state.dial.insert(dial).clone()
-                }
+        self.get_at(&Place::Relay(relay.addresses().to_vec()), relay.identity(), padding).await
+    }
+
+    /// The link to a bridge, which is opened only if `route` is in use. The bridge must prove the
+    /// identity of its route, and the one that is `known` from an earlier link.
+    pub async fn get_bridge(
+        &self,
+        route: &BridgeRoute,
+        known: Option<&RelayIdentity>,
+        padding: Padding,
+    ) -> Result<Arc<Link>, DialFailure> {
+        let place = Place::Bridge(route.clone());
+        let identity = match (route.identity, known) {
+            (Some(named), Some(known)) if named.rsa != known.rsa => return Err(wrong_identity()),
+            (Some(named), Some(known)) => {
+                RelayIdentity { ed25519: named.ed25519.or(known.ed25519), ..named }
             }
+            (Some(identity), None) | (None, Some(&identity)) => identity,
+            (None, None) => self.identify(&place, route.address, padding).await?,
         };
-        let link = dial.outcome_for(relay).await?;
+        self.get_at(&place, &identity, padding).await
+    }
+
+    async fn get_at(
+        &self,
+        place: &Place,
+        identity: &RelayIdentity,
+        padding: Padding,
+    ) -> Result<Arc<Link>, DialFailure> {
+        let dial = self.dial(&self.hop(identity), place, Some(*identity), padding)?;
+        let link = dial.outcome_for(place).await?;
         match link.peer.identity {
-            Some(proven) if relay.identity().is_proven_by(&proven) => Ok(link),
-            _ => Err(DialFailure::blameless(Violation::WrongIdentity.into())),
+            Some(proven) if identity.is_proven_by(&proven) => Ok(link),
+            _ => Err(wrong_identity()),
         }
+    }
+
+    /// Learns who the bridge at `address` is, and keeps the link as the one to that identity.
+    async fn identify(
+        &self,
+        place: &Place,
+        address: SocketAddr,
+        padding: Padding,
+    ) -> Result<RelayIdentity, DialFailure> {
+        let unnamed = self.hop_named(HopName::Address(address));
+        let dial = self.dial(&unnamed, place, None, padding)?;
+        let link = dial.clone().outcome_for(place).await?;
+        let identity = link.peer.identity.ok_or_else(wrong_identity)?;
+        let carrier = lock(&unnamed).carrier;
+        let named = self.hop(&identity);
+        let earlier = {
+            let mut named = lock(&named);
+            let earlier = named.dial.clone().filter(Dial::is_alive);
+            if earlier.is_none() {
+                named.dial = Some(dial.clone());
+                named.replace_link(link.clone(), carrier, self.shared.limit());
+            }
+            earlier
+        };
+        // Another line leads to the same bridge, and one link is enough.
+        if let Some(earlier) = earlier.filter(|earlier| !earlier.is(&dial)) {
+            link.cut_off();
+            lock(&unnamed).dial = Some(earlier);
+        }
+        Ok(identity)
+    }
+
+    /// The dial of `hop` that is running or has made its link, or else a new one.
+    fn dial(
+        &self,
+        hop: &Arc<Mutex<FirstHop>>,
+        place: &Place,
+        identity: Option<RelayIdentity>,
+        padding: Padding,
+    ) -> Result<Dial, DialFailure> {
+        let mut state = lock(hop);
+        if let Some(dial) = state.dial.clone().filter(Dial::is_alive) {
+            return Ok(dial);
+        }
+        let dial = self.dials.start(&self.shared, hop, place, identity, padding)?;
+        Ok(state.dial.insert(dial).clone())
     }
 
     /// Waits until a circuit may be asked for on `link`, which came from [`Self::get`].
@@ -220,7 +346,7 @@ impl FirstHops {
 
     /// How soon `relay` could be asked for a circuit.
     pub fn readiness(&self, relay: &RelayIdentity, priority: CircuitPriority) -> Readiness {
-        let Some(hop) = lock(&self.hops).get(&relay.rsa).cloned() else {
+        let Some(hop) = lock(&self.hops).get(&HopName::Identity(relay.rsa)).cloned() else {
             return Readiness::Unconnected;
         };
         let mut hop = lock(&hop);
@@ -296,16 +422,24 @@ impl FirstHops {
     }
 
     fn hop(&self, relay: &RelayIdentity) -> Arc<Mutex<FirstHop>> {
+        self.hop_named(HopName::Identity(relay.rsa))
+    }
+
+    fn hop_named(&self, name: HopName) -> Arc<Mutex<FirstHop>> {
         let mut hops = lock(&self.hops);
-        if let Some(hop) = hops.get(&relay.rsa) {
+        if let Some(hop) = hops.get(&name) {
             return hop.clone();
         }
         // A single onion service dials relay after relay, so those that no longer matter go.
         hops.retain(|_, hop| Arc::strong_count(hop) > 1 || lock(hop).matters(self.shared.limit()));
         let hop = Arc::new(Mutex::new(self.previous_process.initial_state(self.shared.limit())));
-        hops.insert(relay.rsa, hop.clone());
+        hops.insert(name, hop.clone());
         hop
     }
+}
+
+fn wrong_identity() -> DialFailure {
+    DialFailure::blameless(Violation::WrongIdentity.into())
 }
 
 impl PreviousProcess {
@@ -317,6 +451,7 @@ impl PreviousProcess {
         FirstHop {
             dial: None,
             link: None,
+            carrier: Carrier::Direct,
             time_stalled: Duration::ZERO,
             failed_handshakes: Vec::new(),
             unroutable: Unroutable::default(),
@@ -379,8 +514,13 @@ impl FirstHop {
     /// The connections that have ended since the latest link was made, that one included.
     fn disconnects(&self) -> impl Iterator<Item = EndedConnection> {
         let link = self.link.as_ref().and_then(|link| {
-            let ends = link.socket.as_ref().map(|socket| socket.ends());
-            Some(EndedConnection { disconnect: link.disconnect()?, ends })
+            let socket = link.socket.as_ref().filter(|_| self.carrier == Carrier::Direct);
+            let disconnect = match self.carrier {
+                Carrier::Proxy => link.disconnect_beyond_proxy()?,
+                // A relay does not count the connections that come through a transport.
+                Carrier::Direct | Carrier::Transport => link.disconnect()?,
+            };
+            Some(EndedConnection { disconnect, ends: socket.map(|socket| socket.ends()) })
         });
         link.into_iter().chain(self.failed_handshakes.iter().copied())
     }
@@ -402,7 +542,7 @@ impl FirstHop {
     }
 
     /// Takes `link` in place of the last, and works out how long the relay may count both.
-    fn replace_link(&mut self, link: Arc<Link>, limit: Option<CircuitLimit>) {
+    fn replace_link(&mut self, link: Arc<Link>, carrier: Carrier, limit: Option<CircuitLimit>) {
         let now = Instant::now();
         let was_counted_twice_until = self.counted_twice_until;
         self.half_open.retain(|connection| now < connection.until);
@@ -428,6 +568,7 @@ impl FirstHop {
             self.bucket.refill(sleep.length, limit);
         }
         self.link = Some(link);
+        self.carrier = carrier;
         self.time_stalled = Duration::ZERO;
         self.failed_handshakes.clear();
         self.unroutable = Unroutable::default();

@@ -36,16 +36,16 @@ pub(super) struct HandshakeLeftovers {
     pub(super) to_send: Vec<u8>,
 }
 
+/// Takes over from [`tls::connect`]. Without an `identity`, the peer may prove any.
 pub(super) async fn initiate(
     context: &Arc<LinkContext>,
     role: LinkRole,
-    connection: Connection,
+    (mut stream, certificate): (tls::TlsStream, Vec<u8>),
     address: SocketAddr,
-    identity: RelayIdentity,
+    identity: Option<RelayIdentity>,
     padding: Padding,
 ) -> Result<Arc<Link>, Error> {
     let clock = context.host.clock;
-    let (mut stream, certificate) = tls::connect(connection).await?;
     let mut initiator = Initiator::new(identity, address.ip(), certificate);
     if let LinkRole::Relay(relay) = &role {
         let credentials = relay.upgrade().ok_or(Error::Closed)?.credentials().link.clone();
@@ -54,15 +54,15 @@ pub(super) async fn initiate(
     }
     let step = |_: &_, input: &mut &[u8], _: &mut Vec<u8>| initiator.receive(input, clock.now());
     let (established, surplus) = exchange_cells(&mut stream, &Initiator::HELLO, step).await?;
-    if let Some(theirs) = established.peer_time.filter(|_| matches!(role, LinkRole::Client(_))) {
-        warn_of_skew(clock.now(), theirs);
-    }
+    let their_time = established.peer_time.filter(|_| matches!(role, LinkRole::Client(_)));
+    let clock_skew = their_time.and_then(|theirs| warn_of_skew(clock.now(), theirs));
     let peer = Peer {
         address,
         identity: Some(established.identity),
         version: established.version,
         was_dialled: true,
         sees_us_as: established.own_address,
+        clock_skew,
     };
     let leftovers = HandshakeLeftovers { received: surplus, to_send: established.reply };
     Ok(Link::start(stream, leftovers, peer, padding, context.clone(), role))
@@ -89,6 +89,7 @@ pub(super) async fn respond(
         version: accepted.version,
         was_dialled: false,
         sees_us_as: None,
+        clock_skew: None,
     };
     let leftovers = HandshakeLeftovers { received: surplus, to_send: Vec::new() };
     Ok(Link::start(stream, leftovers, peer, padding, context.clone(), LinkRole::Relay(relay)))
@@ -120,13 +121,16 @@ async fn exchange_cells<S: Duplex, T>(
     Err(Violation::Overflow.into())
 }
 
-fn warn_of_skew(ours: SystemTime, theirs: SystemTime) {
-    let (skew, direction) = match ours.duration_since(theirs) {
-        Ok(skew) => (skew, "ahead of"),
-        Err(behind) => (behind.duration(), "behind"),
+/// Returns by how many seconds our clock is ahead, if that is too much either way.
+fn warn_of_skew(ours: SystemTime, theirs: SystemTime) -> Option<i64> {
+    let (skew, sign, direction) = match ours.duration_since(theirs) {
+        Ok(skew) => (skew, 1, "ahead of"),
+        Err(behind) => (behind.duration(), -1, "behind"),
     };
-    if skew > TOLERATED_SKEW {
-        let minutes = skew.as_secs() / 60;
-        tracing::warn!("Our clock is {minutes} minutes {direction} a relay's. Check the time.");
+    if skew <= TOLERATED_SKEW {
+        return None;
     }
+    let minutes = skew.as_secs() / 60;
+    tracing::warn!("Our clock is {minutes} minutes {direction} a relay's. Check the time.");
+    Some(sign * i64::try_from(skew.as_secs()).ok()?)
 }

@@ -18,7 +18,18 @@ const KEEPALIVE: Duration = Duration::from_secs(5 * 60);
 
 impl Link {
     /// Returns some time after the link's last circuit has ended.
-    pub(super) async fn watch_idleness(&self, padding: Padding) -> Result<Infallible, Error> {
+    pub(super) async fn watch_idleness(&self) -> Result<Infallible, Error> {
+        let mut schedule = self.padding.subscribe();
+        loop {
+            let padding = *schedule.borrow_and_update();
+            tokio::select! {
+                result = self.pad_until_unused(padding) => return result,
+                _ = schedule.changed() => {}
+            }
+        }
+    }
+
+    async fn pad_until_unused(&self, padding: Padding) -> Result<Infallible, Error> {
         let linger = padding.linger(&mut rand::rng());
         let mut users = self.carries_users.subscribe();
         // Traffic begins a new silence without waking this task. So the length of that silence is
@@ -61,11 +72,14 @@ impl Link {
         }
     }
 
-    /// Sends one padding cell.
+    /// Sends one padding cell, unless we are dormant.
     pub(super) fn pad(&self) {
         let mut state = lock(&self.state);
         state.last_traffic = Instant::now();
         state.last_write = state.last_traffic;
+        if *self.context.dormant.borrow() {
+            return;
+        }
         state.queues.send_urgent(Frame { circuit: 0, command: LinkCommand::PADDING, body: &[] });
         self.has_cells.notify_one();
     }

@@ -73,6 +73,7 @@ struct Slot {
     /// How many cells must leave before that time is renewed.
     old_cells: usize,
     end: Option<Error>,
+    destroy_reason: Option<u8>,
     wake: Arc<Notify>,
 }
 
@@ -104,6 +105,8 @@ pub struct PortStatus {
     pub room: usize,
     /// Set if no cell will follow these.
     pub end: Option<Error>,
+    /// The reason in the DESTROY cell that ended the circuit, if one did.
+    pub destroy_reason: Option<u8>,
 }
 
 impl Queues {
@@ -126,6 +129,10 @@ impl Queues {
 
     pub(super) fn has_circuits(&self) -> bool {
         !self.circuits.is_empty()
+    }
+
+    pub(super) fn circuit_count(&self) -> usize {
+        self.circuits.len()
     }
 
     pub(super) fn memory(&self) -> usize {
@@ -199,11 +206,15 @@ impl Queues {
     /// Moves the circuit's received cells to the empty `inbox`.
     pub(super) fn collect(&mut self, circuit: u32, inbox: &mut Vec<Cell>) -> PortStatus {
         let Some(slot) = self.circuits.get_mut(&circuit) else {
-            return PortStatus { room: 0, end: Some(Error::Closed) };
+            return PortStatus { room: 0, end: Some(Error::Closed), destroy_reason: None };
         };
         slot.last_batch = slot.inbox.len();
         *inbox = std::mem::take(&mut slot.inbox);
-        PortStatus { room: OUTBOX_CELLS.saturating_sub(slot.outbox.len()), end: slot.end.clone() }
+        PortStatus {
+            room: OUTBOX_CELLS.saturating_sub(slot.outbox.len()),
+            end: slot.end.clone(),
+            destroy_reason: slot.destroy_reason,
+        }
     }
 
     /// Queues all of `cells`, and returns how many now wait.
@@ -278,6 +289,7 @@ impl Queues {
             slot.wake.notify_one();
         }
         if frame.command == LinkCommand::DESTROY {
+            slot.destroy_reason = frame.body.first().copied();
             self.memory -= slot.end(Error::Destroyed);
         } else if slot.inbox.len() == INBOX_CELLS {
             slot.inbox = Vec::new();

@@ -13,7 +13,7 @@ use tearless_proto::link::Padding;
 use tearless_proto::{LinkSpecifiers, RelayIdentity};
 use tokio::time::timeout;
 
-use super::{Link, LinkContext, RelayHandler, handshake};
+use super::{Link, LinkContext, RelayHandler, handshake, tls};
 use crate::Error;
 
 /// The most links to relays that the consensus lacks, since any client can name one.
@@ -156,10 +156,17 @@ async fn dial(
     identity: RelayIdentity,
     padding: Padding,
 ) -> Result<Arc<Link>, Error> {
+    let rules = context.rules();
+    if !rules.are_direct() || !rules.reach.is_reachable(address) {
+        return Err(Error::Local(
+            "a relay cannot work behind a proxy, bridges or a firewall".into(),
+        ));
+    }
     let attempt = async {
-        let connection = context.host.transport.dial(address).await?;
+        let connection = context.host.transport_from(rules.reach.outbound)?.dial(address).await?;
+        let secured = tls::connect(connection).await?;
         let role = handshake::LinkRole::Relay(relay);
-        handshake::initiate(&context, role, connection, address, identity, padding).await
+        handshake::initiate(&context, role, secured, address, Some(identity), padding).await
     };
     timeout(handshake::TIMEOUT, attempt).await?
 }

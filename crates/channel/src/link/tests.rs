@@ -16,19 +16,11 @@ fn start(version: u16, level: PaddingLevel) -> (Arc<Link>, DuplexStream) {
         version,
         was_dialled: true,
         sees_us_as: None,
+        clock_skew: None,
     };
-    let host = Host::default();
-    let families = AddressFamilies::default();
     let budget = Budget::new(1 << 30);
-    let context = Arc::new(LinkContext {
-        host,
-        families,
-        budget,
-        reading: None,
-        writing: None,
-        meter: Default::default(),
-        offline: Default::default(),
-    });
+    let rules = DialRules::default();
+    let context = Arc::new(LinkContext::new(Host::default(), rules, budget, EventBus::default()));
     let padding = Padding::new(level, &Params::default());
     (
         Link::start(
@@ -77,6 +69,20 @@ async fn an_idle_link_is_padded_as_the_user_asked() {
             assert!(command == LinkCommand::PADDING && silences.contains(&silence.as_millis()));
         }
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn padding_begins_on_an_open_link_when_it_is_turned_on_and_rests_while_we_are_dormant() {
+    let (link, mut relay) = start(4, PaddingLevel::Off);
+    let _circuit = open(&link, true);
+    let minute = Duration::from_secs(60);
+    assert!(timeout(minute, next(&mut relay)).await.is_err());
+    link.padding.send_replace(Padding::new(PaddingLevel::Normal, &Params::default()));
+    for _ in 0..10 {
+        assert!(next(&mut relay).await.unwrap().1.as_millis() <= 9500);
+    }
+    link.context.dormant.send_replace(true);
+    assert!(timeout(10 * minute, next(&mut relay)).await.is_err());
 }
 
 #[tokio::test(start_paused = true)]

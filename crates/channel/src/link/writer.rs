@@ -42,7 +42,6 @@ impl Link {
         mut writer: impl AsyncWrite + Unpin,
         is_client: bool,
     ) -> Result<Infallible, Error> {
-        let throttle = self.context.writing.as_ref();
         let mut limit = if is_client { BURST_BYTES } else { MIN_BATCH_BYTES };
         let mut buffer = Vec::new();
         loop {
@@ -54,9 +53,7 @@ impl Link {
                 continue;
             }
             self.note_writing(now);
-            if let Some(throttle) = throttle {
-                throttle.take(buffer.len()).await;
-            }
+            self.context.writing.take(buffer.len()).await;
             self.has_written.notify_one();
             let written = write_batch(&mut writer, &buffer, is_client).await;
             written.inspect_err(|_| self.note_failure())?;

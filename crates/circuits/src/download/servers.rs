@@ -1,21 +1,21 @@
-//! Chooses whom to ask for the directory, and keeps the circuits to them
+//! Chooses whom to ask for the directory
 //! (<https://spec.torproject.org/dir-spec/client-operation.html>).
 
-use std::collections::HashMap;
-use std::sync::Mutex;
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
 use rand::seq::IndexedRandom;
-use tearless_channel::{Circuit, Role};
-use tearless_dir::{Authorities, GuardAttempt, GuardCandidates};
-use tearless_host::{lock, off_reactor};
+use tearless_channel::Circuit;
+use tearless_dir::{GuardAttempt, RelayFacts, View};
+use tearless_host::off_reactor;
 use tearless_proto::Target;
-use tokio::time::{Instant, sleep_until, timeout};
+use tokio::time::timeout;
 
 use super::Failure;
-use crate::{Config, Network, bootstrap};
+use super::kept::KeptCircuits;
+use crate::Network;
 
 /// As in tor, a client with no directory dials up to this many fallbacks at once, each this long
 /// after the one before.
@@ -27,7 +27,7 @@ pub(super) type ServerId = [u8; 20];
 
 /// Whom to ask for the directory.
 pub(super) enum Source {
-    /// A guard is never raced: whoever could slow one down would be shown the next. There is no
+    /// A guard or a bridge is never raced: whoever could slow one down would be shown the next. There is no
     /// attempt while the guard algorithm has yet to see a directory.
     Guard(Box<Target>, Option<GuardAttempt>),
     /// Whichever of these fallbacks or authorities answers first.
@@ -48,46 +48,31 @@ impl Source {
 
 pub(super) struct Servers {
     network: Network,
-    authorities: Authorities,
+    pub(super) circuits: Arc<KeptCircuits>,
     /// Our primary guards, as far as a first consensus tells. One that fails goes last.
     first_guards: Vec<Target>,
     guards_in_use: usize,
-    /// The circuits that a client keeps for its next requests.
-    kept: Mutex<HashMap<ServerId, KeptCircuit>>,
-}
-
-#[derive(Clone)]
-struct KeptCircuit {
-    circuit: Circuit,
-    expires: Instant,
 }
 
 impl Servers {
-    pub(super) fn new(network: Network, authorities: Authorities) -> Self {
-        Self {
-            network,
-            authorities,
-            first_guards: Vec::new(),
-            guards_in_use: 1,
-            kept: Mutex::default(),
-        }
+    pub(super) fn new(network: Network) -> Self {
+        let circuits = Arc::new(KeptCircuits::new(network.clone()));
+        Self { network, circuits, first_guards: Vec::new(), guards_in_use: 0 }
     }
 
-    /// Finds the guards to ask until there is a view.
-    pub(super) fn find_first_guards(&mut self, candidates: &GuardCandidates) {
+    /// Finds the guards to ask until there is a view, under the settings that are now in force.
+    pub(super) fn find_first_guards(&mut self) {
         let guards = self.network.guards();
-        let now = self.network.now();
-        let families = self.network.config().families;
-        let found = guards.primary_among(candidates, families, now, &mut rand::rng());
-        // They are about to see us, so a restart must not draw others.
-        let saved = found.and_then(|found| {
+        let (found, in_use) = guards.primary_before_view();
+        self.guards_in_use = in_use;
+        self.first_guards.retain(|guard| found.contains(guard));
+        if self.first_guards.len() < found.len() {
             self.first_guards = found;
-            off_reactor(|| guards.save())
-        });
-        if let Err(error) = saved {
-            tracing::warn!("{error}");
+            // They are about to see us, so a restart must not draw others.
+            if let Err(error) = off_reactor(|| guards.save()) {
+                tracing::warn!("{error}");
+            }
         }
-        self.guards_in_use = candidates.in_use();
     }
 
     /// The source for one request, after this many attempts in a row have failed. Rather than choose
@@ -101,9 +86,16 @@ impl Servers {
         failures: u32,
         latest: Option<&Circuit>,
     ) -> Source {
-        let Config { families, directory_cache, .. } = *self.network.config();
+        let config = self.network.config();
+        let directory_cache = config.directory_cache;
         let view = self.network.directory().usable_view();
         let rng = &mut rand::rng();
+        if config.bridges.are_in_use() {
+            return match self.network.guards().pick_for_directory(view.as_deref()) {
+                Some((bridge, attempt)) => Source::Guard(bridge.into(), Some(attempt)),
+                None => Source::FirstOf(Vec::new()),
+            };
+        }
         // Guards remembered from long ago may all be gone, so they take turns with the fallbacks.
         let guards_turn = view.is_some() || failures < 3 || failures.is_multiple_of(3);
         if holds_consensus && guards_turn && !directory_cache {
@@ -122,10 +114,31 @@ impl Servers {
         }
         // A relay has no need to hide, and other caches have nothing newer than the authorities.
         if directory_cache {
-            return Source::FirstOf(Vec::from_iter(self.authorities.servers.choose(rng).cloned()));
+            return Source::FirstOf(Vec::from_iter(
+                config.authorities.servers.choose(rng).cloned(),
+            ));
         }
         let count = if view.is_some() || self.are_refusing() { 1 } else { RACED_FALLBACKS };
-        Source::FirstOf(self.authorities.pick_sources(count, failures, families, rng))
+        Source::FirstOf(self.pick_fallbacks(count, failures, view.as_deref()))
+    }
+
+    /// As in tor, `EntryNodes` has no say here, since a consensus is needed to find those relays.
+    /// An excluded server is asked only if there is no other, and never under `StrictNodes` or
+    /// for want of the countries.
+    fn pick_fallbacks(&self, count: usize, failures: u32, view: Option<&View>) -> Vec<Target> {
+        let config = self.network.config();
+        let dialling = config.dial_rules();
+        let rules = self.network.relay_rules();
+        let pick = |heeds_exclusions: bool| {
+            let allowed = |server: &Target| {
+                server.specifiers.addresses().iter().any(|address| dialling.allows_relay(*address))
+                    && !(heeds_exclusions && rules.excludes(RelayFacts::of_target(view, server)))
+            };
+            config.authorities.pick_sources(count, failures, allowed, &mut rand::rng())
+        };
+        let preferred = pick(true);
+        let may_relent = !rules.is_strict() && !rules.lacks_countries();
+        if preferred.is_empty() && may_relent { pick(false) } else { preferred }
     }
 
     /// Whether a client has no directory, and its latest dial was refused.
@@ -134,6 +147,7 @@ impl Servers {
         network.last_dial_was_refused()
             && network.directory().usable_view().is_none()
             && !network.config().directory_cache
+            && !network.config().bridges.are_in_use()
     }
 
     /// A circuit to `source`.
@@ -150,40 +164,8 @@ impl Servers {
         self.first_guards.sort_by_key(|guard| guard.identity().rsa == server);
     }
 
-    /// Closes each kept circuit at the end of its life, for ever.
-    pub(super) async fn expire_circuits(&self) {
-        loop {
-            let soonest = lock(&self.kept).values().map(|kept| kept.expires).min();
-            let Some(soonest) = soonest else { return std::future::pending().await };
-            sleep_until(soonest).await;
-            lock(&self.kept).retain(|_, kept| kept.expires > soonest);
-        }
-    }
-
     async fn enter(&self, server: Target, guard: Option<GuardAttempt>) -> Result<Circuit, Failure> {
-        let id = server.identity().rsa;
-        let kept = lock(&self.kept).get(&id).cloned();
-        if let Some(KeptCircuit { circuit, expires }) = kept
-            && !circuit.is_closed()
-            && Instant::now() < expires
-        {
-            let is_usable = match guard {
-                Some(guard) => guard.succeeded().await,
-                None => true,
-            };
-            return if is_usable { Ok(circuit) } else { Err(Failure::Superseded) };
-        }
-        self.network.bootstrap().reach(bootstrap::CONNECTING);
-        let circuit = self.network.enter(Role::Directory, vec![server], guard).await?;
-        let circuit = circuit.ok_or(Failure::Superseded)?;
-        circuit.note_built();
-        self.network.bootstrap().reach(bootstrap::CONNECTED);
-        if !self.network.config().directory_cache {
-            // tor goes on using a circuit for this long, and only then closes it.
-            let expires = Instant::now() + self.network.max_dirtiness();
-            lock(&self.kept).insert(id, KeptCircuit { circuit: circuit.clone(), expires });
-        }
-        Ok(circuit)
+        self.circuits.to(server, guard).await?.ok_or(Failure::Superseded)
     }
 
     /// A circuit to the first of `servers` that answers. The list of fallbacks is as old as the

@@ -4,6 +4,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use futures::FutureExt;
+use tearless_channel::events::{CircuitEnding, Detail, EventKind};
 use tearless_channel::{Circuit, Error, Role};
 use tearless_dir::{Purpose, View};
 use tearless_proto::Target;
@@ -52,6 +53,10 @@ impl Network {
         may_take_spare: bool,
         before_last_hop: impl FnOnce(),
     ) -> Result<Circuit, Error> {
+        // The pools build with no request behind them, and leave spares to others.
+        if may_take_spare && (role.is_a_clients() || role == Role::Test) {
+            self.note_activity();
+        }
         let _slot = self.0.build_slots.take(role).await;
         let mut callback = Some(before_last_hop);
         let mut before_last_hop = || {
@@ -60,6 +65,8 @@ impl Network {
             }
         };
         let view = self.directory().view().await;
+        let rule_changes = self.rule_changes();
+        self.check_last_hop(&view, role, purpose)?;
         let spare = if may_take_spare { self.take_spare(&view, role, purpose)? } else { None };
         let circuit = match spare {
             Some(spare) => spare,
@@ -76,16 +83,21 @@ impl Network {
                 _ => Box::pin(self.through_guard(role, purpose)).await?,
             },
         };
+        if let Some(service) = timer.service() {
+            circuit.assign_to(service);
+        }
         self.0.bootstrap.reach(bootstrap::BUILDING);
-        self.finish(&circuit, timer, before_last_hop).await?;
+        let finish = self.finish(&circuit, timer, before_last_hop);
+        self.while_allowed(rule_changes, &circuit, finish).await?;
         self.0.bootstrap.reach(bootstrap::DONE);
         Ok(circuit)
     }
 
     /// Builds a circuit through the very relays of `earlier`, which shows us to no new relay. It
-    /// fails if the link of `earlier` has ended, as its guard may no longer be the one to use.
+    /// fails if the link of `earlier` has ended, as its guard may no longer be the one to use, or if
+    /// the rules no longer allow those relays.
     pub async fn rebuild(&self, earlier: &Circuit) -> Result<Circuit, Error> {
-        if earlier.link().closed().now_or_never().is_some() {
+        if earlier.link().closed().now_or_never().is_some() || !self.obeys_rules(earlier) {
             return Err(Error::Closed);
         }
         self.build_along(earlier.role(), earlier.path().to_vec()).await
@@ -101,7 +113,11 @@ impl Network {
     ) -> Result<(), Error> {
         let mut path = circuit.path().to_vec();
         path.push(next.clone());
-        self.0.config.apply_post_quantum(&mut path)?;
+        // The introduction point that refused becomes a middle hop.
+        if self.relay_rules().are_narrowed() && !self.allows(circuit.role(), &path) {
+            return Err(Error::Closed);
+        }
+        self.config().apply_post_quantum(&mut path)?;
         circuit.repurpose(circuit.role(), path);
         self.finish(circuit, timer, || {}).await
     }
@@ -111,7 +127,7 @@ impl Network {
     /// prove a post-quantum key. A hedged attempt takes a full path, in case our way there is
     /// blocked.
     fn may_dial(&self, view: &View, role: Role, relay: &Target, timer: &AttemptTimer) -> bool {
-        let config = &self.0.config;
+        let config = self.config();
         let is_listed = |listed: Target| {
             let mut named = relay.specifiers.addresses().iter();
             named.all(|address| listed.specifiers.addresses().contains(address))
@@ -120,7 +136,9 @@ impl Network {
             && matches!(role, Role::ServiceIntroduction | Role::ServiceRendezvous)
             && config.post_quantum != PostQuantum::Strict
             && timer.is_first()
+            && self.may_go_straight_to(view, relay)
             && view.relay(relay.identity()).is_some_and(is_listed)
+            && self.0.context.rules().may_dial(relay.specifiers.addresses())
     }
 
     /// Makes the hops that `circuit` lacks, and learns from the time that each takes.
@@ -145,14 +163,22 @@ impl Network {
             if let Some(step) = counted.take_if(|_| made.is_err() || hops == OWN_HOPS) {
                 step.end(made.as_ref().err());
             }
+            if made == Err(Error::Timeout) {
+                circuit.note_ending(CircuitEnding::TimedOut);
+                self.0.timeouts.count_circuit(false);
+            }
             made?;
             // Beyond the third hop, a stranger may have chosen the relay, and so the time.
-            if hops <= OWN_HOPS {
+            if hops <= OWN_HOPS && !circuit.is_steered() {
                 self.0.timeouts.record(began.elapsed(), hops);
             }
         }
         circuit.note_built();
         self.pad_and_keep(circuit);
+        self.0.timeouts.count_circuit(true);
+        if self.events().follows(Detail::Timeouts) && self.0.timeouts.has_learned() {
+            self.events().emit(|| EventKind::BuildTimes(self.0.timeouts.summary(false)));
+        }
         Ok(())
     }
 

@@ -5,6 +5,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use tearless_channel::events::{EventKind, Status};
 use tearless_host::Jump;
 use tokio::sync::watch;
 
@@ -15,7 +16,7 @@ use super::Network;
 pub enum NetworkChange {
     /// The clock was set, or the machine has slept.
     ClockJumped,
-    /// A guard has answered after one had not.
+    /// A guard has answered after one had not, or the settings offer other first hops.
     NetworkReturned,
 }
 
@@ -40,8 +41,13 @@ impl Announcer {
 
     pub(super) fn note_guard_answered(&self) {
         if self.guard_has_failed.swap(false, Relaxed) {
-            self.jumps.send_modify(|_| {});
+            self.announce_return();
         }
+    }
+
+    /// Tells those who wait for the network that it may be there now.
+    pub(super) fn announce_return(&self) {
+        self.jumps.send_modify(|_| {});
     }
 }
 
@@ -71,11 +77,14 @@ impl Network {
     /// Announces each jump of the clock. Never returns.
     pub(super) async fn watch_clock(&self) {
         loop {
-            let jump = self.0.config.host.clock.jumped().await;
-            let (direction, by) = match jump {
-                Jump::Forward { by, .. } => ("forward, or this computer has slept,", by),
-                Jump::Back(by) => ("back", by),
+            let jump = self.0.clock.jumped().await;
+            let (direction, sign, by) = match jump {
+                Jump::Forward { by, .. } => ("forward, or this computer has slept,", 1, by),
+                Jump::Back(by) => ("back", -1, by),
             };
+            let seconds = sign * i64::try_from(by.as_secs()).unwrap_or(i64::MAX);
+            self.0.bootstrap.note_circuits_lost();
+            self.events().emit(|| EventKind::Status(Status::ClockJumped(seconds)));
             let by = humantime::format_duration(Duration::from_secs(by.as_secs()));
             if self.0.directory.latest().is_some() && self.directory().usable_view().is_none() {
                 tracing::warn!(

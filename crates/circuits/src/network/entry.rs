@@ -8,8 +8,9 @@ use std::collections::HashSet;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use tearless_channel::link::{CircuitPriority, Link, Readiness};
-use tearless_channel::{Circuit, CircuitPlan, Error, Role};
+use tearless_channel::link::reach::BridgeRoute;
+use tearless_channel::link::{CircuitPriority, DialFailure, Link, Readiness};
+use tearless_channel::{Circuit, CircuitPlan, Error, Launch, Role};
 use tearless_dir::{GuardAttempt, Path, PathError, Purpose, View};
 use tearless_host::{Backoff, OncePerMinute, lock};
 use tearless_proto::circuit::UsageError;
@@ -72,7 +73,7 @@ impl Network {
                 Err(error) => return Err(error.into()),
             };
             while let Some(mut path) = next.take() {
-                let allowed = self.0.config.apply_post_quantum(&mut path.hops);
+                let allowed = self.config().apply_post_quantum(&mut path.hops);
                 allowed.inspect_err(|error| self.warn_once(purpose, error))?;
                 match self.try_guard(role, purpose, path, || retrying = None).await {
                     Progress::Entered(circuit) => return Ok(circuit),
@@ -89,7 +90,7 @@ impl Network {
         }
     }
 
-    fn pick_path(
+    pub(super) fn pick_path(
         &self,
         view: &View,
         purpose: Purpose<'_>,
@@ -142,7 +143,7 @@ impl Network {
                 return Progress::Diverted(path.into());
             }
         };
-        match self.create(role, hops, &link).await {
+        match self.create(None, role, hops, &link).await {
             Ok(circuit) => Progress::Entered(circuit),
             Err(error) => {
                 tracing::debug!("A guard did not make a circuit: {error}.");
@@ -198,14 +199,25 @@ impl Network {
     pub(crate) async fn enter(
         &self,
         role: Role,
+        hops: Vec<Target>,
+        guard: Option<GuardAttempt>,
+    ) -> Result<Option<Circuit>, Error> {
+        self.enter_as(None, role, hops, guard).await
+    }
+
+    /// The same, for a circuit that may have been announced already.
+    pub(crate) async fn enter_as(
+        &self,
+        launch: Option<Launch>,
+        role: Role,
         mut hops: Vec<Target>,
         guard: Option<GuardAttempt>,
     ) -> Result<Option<Circuit>, Error> {
-        self.0.config.apply_post_quantum(&mut hops)?;
+        self.config().apply_post_quantum(&mut hops)?;
         let first = hops.first().ok_or(UsageError::WrongState)?;
         let Some(link) = self.reach(first, guard).await? else { return Ok(None) };
         let _permit = self.0.links.wait_to_create(&link, self.priority_of(role)).await?;
-        self.create(role, hops, &link).await.map(Some)
+        self.create(launch, role, hops, &link).await.map(Some)
     }
 
     /// The first hop of a path that does not come from the guard algorithm.
@@ -219,12 +231,28 @@ impl Network {
         relay: &Target,
         guard: Option<GuardAttempt>,
     ) -> Result<Option<Arc<Link>>, Error> {
-        let view = self.0.directory.latest();
-        let defaults = Params::default();
-        let params = view.as_deref().map_or(&defaults, View::params);
+        // Launchers change the settings while we are offline. A relay that was picked before that
+        // must not be dialled afterwards.
+        let changes = self.entry_changes();
+        drop(self.0.context.offline.subscribe().wait_for(|offline| !offline).await);
+        if changes.has_changed().unwrap_or(true) {
+            return Err(Error::Closed);
+        }
         let began = Instant::now();
-        let padding = Padding::new(self.0.config.padding, params);
-        let outcome = self.0.links.get(&relay.specifiers, padding).await;
+        let config = self.config();
+        let outcome = match config.bridges.at(relay.specifiers.addresses()) {
+            Some(route)
+                if self.guards().bridge_at(route.address).is_some_and(|it| it.is_allowed) =>
+            {
+                self.0.links.get_bridge(route, Some(relay.identity()), self.padding()).await
+            }
+            _ if config.bridges.are_in_use()
+                || guard.as_ref().is_some_and(GuardAttempt::is_for_bridge) =>
+            {
+                return Err(Error::Closed);
+            }
+            _ => self.0.links.get(&relay.specifiers, self.padding()).await,
+        };
         let outcome = outcome.inspect_err(|failure| self.warn_of_local_error(&failure.error));
         let Some(guard) = guard else { return outcome.map(Some).map_err(|it| it.error) };
         match outcome {
@@ -245,6 +273,26 @@ impl Network {
                 Err(failure.error)
             }
         }
+    }
+
+    /// The link to a bridge, which may be the first that we learn of its identity.
+    pub(crate) async fn link_to_bridge(
+        &self,
+        route: &BridgeRoute,
+        known: Option<&RelayIdentity>,
+    ) -> Result<Arc<Link>, DialFailure> {
+        let began = Instant::now();
+        let link = self.0.links.get_bridge(route, known, self.padding()).await?;
+        if link.opened >= began {
+            self.0.changes.note_guard_answered();
+        }
+        Ok(link)
+    }
+
+    fn padding(&self) -> Padding {
+        let view = self.0.directory.latest();
+        let defaults = Params::default();
+        Padding::new(self.config().padding, view.as_deref().map_or(&defaults, View::params))
     }
 
     fn priority_of(&self, role: Role) -> CircuitPriority {
@@ -270,12 +318,13 @@ impl Network {
 
     async fn create(
         &self,
+        launch: Option<Launch>,
         role: Role,
         path: Vec<Target>,
         link: &Arc<Link>,
     ) -> Result<Circuit, Error> {
         let flow = self.0.directory.latest().map(|view| view.flow().clone());
-        let plan = CircuitPlan { role, path, events: self.0.events.clone() };
+        let plan = CircuitPlan { role, path, events: self.0.events.clone(), launch };
         let sent = Instant::now();
         let budget = self.0.context.budget.clone();
         let create = Circuit::create(link, plan, flow.unwrap_or_default(), budget);

@@ -174,6 +174,7 @@ impl Network {
     /// Saves all that the next process needs. This one is about to end, and so close its links.
     pub fn save_for_exit(&self) {
         self.save();
+        self.save_dormancy();
         self.0.link_record.write(self.0.links.history_at_exit(), self.now(), true);
     }
 }

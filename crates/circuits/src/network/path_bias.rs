@@ -84,6 +84,7 @@ impl Network {
         let link = circuit.link();
         if let [guard, _, _, ..] = circuit.path()
             && is_counted
+            && !circuit.is_steered()
             && !link.is_stalled()
             && let Some(view) = self.directory().usable_view()
         {

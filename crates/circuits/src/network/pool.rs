@@ -56,7 +56,7 @@ struct State {
     /// Oldest first.
     spares: VecDeque<Spare>,
     demand: Demand,
-    /// Whether a spare has been asked for since the pool was last filled.
+    /// Whether a spare has been asked for, or the rules have changed, since the pool was last filled.
     has_served: bool,
     /// The spares that were taken and are not being replaced yet.
     taken: usize,
@@ -79,10 +79,10 @@ impl Spare {
 }
 
 impl Pool {
-    pub(crate) fn new(kind: Kind) -> Self {
+    pub(crate) fn new(kind: Kind, least_interest: Duration) -> Self {
         let state = State {
             spares: VecDeque::new(),
-            demand: Demand::new(kind),
+            demand: Demand::new(kind, least_interest),
             has_served: false,
             taken: 0,
             is_outdated: false,
@@ -98,6 +98,20 @@ impl Pool {
     /// Sets how many spares it holds while few are asked for.
     pub(crate) fn set_usual_size(&self, size: usize) {
         lock(&self.state).demand.usual_size = size.min(MOST);
+        self.changed.notify_one();
+    }
+
+    /// Sets the least time for which spares are kept up after one was last asked for.
+    pub(crate) fn set_least_interest(&self, least_interest: Duration) {
+        lock(&self.state).demand.set_least_interest(least_interest);
+    }
+
+    /// Drops the spares that the rules no longer allow. Rules that left no path may leave one now,
+    /// so any pause after a failure ends.
+    pub(crate) fn keep_only(&self, is_allowed: impl Fn(&Circuit) -> bool) {
+        let mut state = lock(&self.state);
+        state.spares.retain(|spare| is_allowed(&spare.circuit));
+        state.has_served = true;
         self.changed.notify_one();
     }
 
@@ -130,7 +144,7 @@ impl Pool {
         self.changed.notify_one();
         let spares = &mut state.spares;
         spares.retain(|Spare { circuit, expires, .. }| {
-            now < *expires && !circuit.is_closed() && is_current(circuit)
+            now < *expires && !circuit.is_closed() && !circuit.is_steered() && is_current(circuit)
         });
         // Those on a link that does not answer are kept, for when it does again.
         let is_ready = |circuit: &Circuit| {
@@ -148,6 +162,13 @@ impl Pool {
         Some(spare.circuit)
     }
 
+    /// Takes `circuit` out of the pool, and says whether it was there.
+    pub(crate) fn withdraw(&self, circuit: &Circuit) -> bool {
+        let spares = &mut lock(&self.state).spares;
+        let index = spares.iter().position(|spare| spare.circuit == *circuit);
+        index.and_then(|index| spares.remove(index)).is_some()
+    }
+
     /// Drops the spares, and those that are being built. No more are built until one is asked for,
     /// so that doing this again and again costs no circuits.
     pub(crate) fn start_afresh(&self) {
@@ -163,18 +184,22 @@ impl Pool {
         let (_watched, taken) = oneshot::channel();
         let expires = {
             let mut state = lock(&self.state);
-            if state.is_outdated {
+            if state.is_outdated || !network.obeys_rules(&circuit) {
                 return false;
             }
             let expires = state.demand.draw_expiry(Instant::now());
             state.spares.push_back(Spare { circuit: circuit.clone(), expires, _watched });
             expires
         };
+        let has_expired = async {
+            sleep_until(expires).await;
+            network.awake().await;
+        };
         let loss = tokio::select! {
             biased;
             _ = taken => return false,
             cause = circuit.closed() => Some(cause),
-            () = sleep_until(expires) => None,
+            () = has_expired => None,
         };
         lock(&self.state).spares.retain(|spare| spare.circuit != circuit);
         if matches!(loss, Some(Error::Destroyed | Error::Violation(_))) {
@@ -187,6 +212,7 @@ impl Pool {
     /// other attempt, for a pool that grows or a path that is slow or lost, is a background circuit.
     async fn build(&self, network: &Network) -> Result<Circuit, Error> {
         let attempt = |timer, number| async move {
+            network.awake().await;
             if number > 0 || !self.claim_replacement() {
                 network.wait_for_background_rate().await;
             }

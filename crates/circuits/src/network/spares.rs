@@ -6,8 +6,8 @@ use tearless_dir::{ExitNeed, Purpose, View};
 use tokio::task::{JoinError, JoinSet};
 
 use super::Network;
-use super::pool::SPARE_EXIT;
-use crate::AttemptTimer;
+use super::pool::{Pool, SPARE_EXIT};
+use crate::{AttemptTimer, Config};
 
 /// CONFLUX_LINK and its answer pass this many relays.
 const LINKING_HOPS: u32 = 3;
@@ -44,22 +44,44 @@ impl Network {
     /// do full vanguards. Spares then stay too, as nothing else ties them to an identity.
     pub fn new_identity(&self) {
         self.retire_used_circuits();
-        if !self.0.onion_spares.is_hosting() && !self.0.config.full_vanguards {
+        if !self.0.onion_spares.is_hosting() && !self.config().full_vanguards {
             self.0.paths.forget_vanguards();
             self.0.onion_spares.start_afresh();
         }
     }
 
+    /// Keeps `circuit` from being given out as a spare, and says whether it was one.
+    pub fn withdraw_spare(&self, circuit: &Circuit) -> bool {
+        self.pools().into_iter().any(|pool| pool.withdraw(circuit))
+    }
+
     pub(super) fn keeps_spares(&self) -> bool {
-        self.0.config.tuning.pool && !self.0.config.single_onion
+        wants_spares(&self.config())
+    }
+
+    pub(super) fn pools(&self) -> [&Pool; 3] {
+        [&self.0.onion_spares, &self.0.exit_spares, &self.0.conflux_spares]
+    }
+
+    /// Keeps the pools filled whenever the settings ask for spares, and otherwise empty.
+    pub(super) async fn keep_pools_filled(&self) {
+        let mut configs = self.0.config.subscribe();
+        loop {
+            if !self.keeps_spares() {
+                drop(configs.wait_for(|config| wants_spares(config)).await);
+                self.expect_visits();
+            }
+            let is_unwanted = async { drop(configs.wait_for(|it| !wants_spares(it)).await) };
+            tokio::select! {
+                () = self.fill_pools() => return,
+                () = is_unwanted => self.pools().into_iter().for_each(Pool::start_afresh),
+            }
+        }
     }
 
     /// Fills the pools from a task of its own, which goes on while this one parses a consensus or
     /// waits for the disk.
-    pub(super) async fn keep_pools_filled(&self) {
-        if !self.keeps_spares() {
-            return;
-        }
+    async fn fill_pools(&self) {
         let network = self.clone();
         let mut task = JoinSet::new();
         task.spawn(async move {
@@ -74,7 +96,7 @@ impl Network {
 
     /// tor expects to need exits after each start, even if it only hosts a service.
     async fn keep_exits_ready(&self) {
-        if self.0.config.directory_cache {
+        if self.config().directory_cache {
             return;
         }
         let has_exit = |view: &_| self.0.paths.has_exit(view, SPARE_EXIT);
@@ -82,10 +104,18 @@ impl Network {
         self.0.exit_spares.expect_demand();
         self.0.conflux_spares.expect_demand();
         let follow_consensus = async {
+            let mut changes = self.rule_changes();
+            let mut earlier = None;
             loop {
-                let sets = prebuilt_conflux_sets(&view, self.0.config.conflux);
+                let sets = prebuilt_conflux_sets(&view, self.config().conflux);
                 self.0.conflux_spares.set_usual_size(sets);
-                view = self.directory().view_after(&view).await;
+                if earlier.replace(sets) == Some(0) && sets > 0 {
+                    self.0.conflux_spares.expect_demand();
+                }
+                tokio::select! {
+                    newer = self.directory().view_after(&view) => view = newer,
+                    () = changes.next() => {}
+                }
             }
         };
         tokio::join!(
@@ -112,11 +142,14 @@ impl Network {
         };
         self.0.conflux_spares.expect_demand();
         let rules = self.0.paths.spare_rules(view, last, self.now(), &mut rand::rng())?;
+        if !rules.can_allow_any() {
+            return Ok(None);
+        }
         let is_current = |spare: &Circuit| rules.is_current(spare.path());
         let spare = self.0.onion_spares.take(is_current, |spare| rules.allow(spare.path()));
         let Some(spare) = spare else { return Ok(None) };
         let mut path: Vec<_> = spare.path().iter().chain(last).cloned().collect();
-        let allowed = self.0.config.apply_post_quantum(&mut path);
+        let allowed = self.config().apply_post_quantum(&mut path);
         allowed.inspect_err(|error| self.warn_once(purpose, error))?;
         spare.repurpose(role, path);
         Ok(Some(spare))
@@ -125,7 +158,7 @@ impl Network {
     fn take_exit_spare(&self, need: ExitNeed) -> Option<Circuit> {
         // A spare's middle need not be Stable.
         if let ExitNeed::Ipv4(port) | ExitNeed::Ipv6(port) = need
-            && self.0.config.rules.long_lived_ports.contains(&port)
+            && self.config().rules.long_lived_ports.contains(&port)
         {
             return None;
         }
@@ -144,8 +177,9 @@ impl Network {
         timer: &AttemptTimer,
     ) -> Result<Circuit, Error> {
         let purpose = Purpose::Exit(need);
+        let changes = self.rule_changes();
         let complete = async |leg: &Circuit| {
-            self.finish(leg, timer, || {}).await?;
+            self.while_allowed(changes.clone(), leg, self.finish(leg, timer, || {})).await?;
             timer.step(LINKING_HOPS, leg.link_conflux()).await
         };
         let first = self.through_guard(Role::Exit, purpose).await?;
@@ -160,6 +194,10 @@ impl Network {
         first.pair_with(second);
         Ok(first)
     }
+}
+
+fn wants_spares(config: &Config) -> bool {
+    config.tuning.pool && !config.single_onion
 }
 
 /// How many conflux sets tor would keep ready on this network, with `ConfluxEnabled` as `configured`.

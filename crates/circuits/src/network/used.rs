@@ -34,6 +34,8 @@ pub(super) struct UsedCircuits {
 
 struct Kept {
     circuit: Circuit,
+    /// What its path was chosen for.
+    role: Role,
     expires: Instant,
     /// Whether it has carried a request, and so belongs to the present identity.
     is_dirty: bool,
@@ -64,8 +66,10 @@ impl Network {
     /// Leaves open a circuit that was built and then not needed, for as long as a spare would
     /// last. tor does so with the introduction circuits that finish last, and never uses them.
     pub fn keep_unused(&self, circuit: Circuit) {
+        let role = circuit.role();
         circuit.repurpose(Role::Spare, circuit.path().to_vec());
-        let kept = Kept { circuit, expires: self.0.onion_spares.draw_expiry(), is_dirty: false };
+        let expires = self.0.onion_spares.draw_expiry();
+        let kept = Kept { circuit, role, expires, is_dirty: false };
         let _has_room = self.0.used_circuits.sender.try_send(kept);
     }
 
@@ -85,7 +89,8 @@ impl Network {
         };
         if is_kept {
             let expires = Instant::now() + self.max_dirtiness();
-            let kept = Kept { circuit: circuit.clone(), expires, is_dirty: true };
+            let kept =
+                Kept { circuit: circuit.clone(), role: circuit.role(), expires, is_dirty: true };
             let _has_room = self.0.used_circuits.sender.try_send(kept);
         }
     }
@@ -97,7 +102,7 @@ impl Network {
             switches.iter().all(|name| view.params().get(name, 0, 0..=1) == 0)
         });
         let is_offered = circuit.path().get(1).is_some_and(|middle| middle.capabilities.padding);
-        if self.0.config.circuit_padding && is_allowed && is_offered {
+        if self.config().circuit_padding && is_allowed && is_offered {
             circuit.pad_with(machine);
         }
     }
@@ -117,7 +122,7 @@ impl Network {
                 Some(arrival) = arrivals.recv() => {
                     if kept.len() < MAX_KEPT {
                         let retirements = self.0.used_circuits.retirements.subscribe();
-                        kept.push(hold(arrival, retirements, first_sweep));
+                        kept.push(hold(self, arrival, retirements, first_sweep));
                     }
                 }
                 Some(()) = kept.next() => {}
@@ -126,15 +131,29 @@ impl Network {
     }
 }
 
-async fn hold(kept: Kept, mut retirements: watch::Receiver<()>, first_sweep: Instant) {
-    let Kept { circuit, expires, is_dirty } = kept;
+async fn hold(
+    network: &Network,
+    kept: Kept,
+    mut retirements: watch::Receiver<()>,
+    first_sweep: Instant,
+) {
+    let Kept { circuit, role, expires, is_dirty } = kept;
+    let is_ruled_out = async {
+        let mut changes = network.rule_changes();
+        while network.rules_version() == 0 || network.allows(role, circuit.path()) {
+            changes.next().await;
+        }
+    };
     let is_swept = async {
         tokio::select! {
             () = sleep_until(expires) => {}
             _ = retirements.changed(), if is_dirty => {}
+            // tor closes an unused circuit at once when the rules change.
+            () = is_ruled_out => if !is_dirty { return },
         }
         let sweeps = first_sweep.elapsed().as_secs() / SWEEP_SECONDS + 1;
         sleep_until(first_sweep + Duration::from_secs(sweeps * SWEEP_SECONDS)).await;
+        network.awake().await;
     };
     // tor closes an introduction circuit on its acknowledgement, unless padding is still arriving.
     let has_ended = async {

@@ -9,7 +9,7 @@ use std::time::{Duration, SystemTime};
 use tearless_channel::events::TransferStep;
 use tearless_channel::{Error, Failure};
 use tearless_circuits::{AttemptTimer, HedgedAttempts, HsDirRequest, Network, PostQuantum};
-use tearless_dir::View;
+use tearless_dir::{PathError, View};
 use tearless_host::{Backoff, lock};
 use tearless_proto::onion::{Blinded, ClientKey, Descriptor, DescriptorError, IntroductionPoint};
 use tearless_proto::{RelayIdentity, Target};
@@ -37,6 +37,8 @@ const REFRESH_TIMEOUT: Duration = Duration::from_secs(5);
 /// of two whole fetches.
 const STRAGGLER_HOPS: u32 = 36;
 
+const ALL_EXCLUDED: &str =
+    "ExcludeNodes has every directory of the service, and StrictNodes is set";
 /// A verified descriptor.
 pub(crate) struct Verified {
     pub(crate) blinded: Blinded,
@@ -44,6 +46,7 @@ pub(crate) struct Verified {
     /// Whether `PostQuantum` rules it out. Another directory, or a later descriptor, may do better.
     pub(crate) is_too_weak: bool,
     expires: SystemTime,
+    text: Arc<str>,
 }
 
 /// What we know of one service.
@@ -128,6 +131,14 @@ impl Descriptors {
         has_changed
     }
 
+    /// The text of the descriptor that we hold of a service that the user has asked for. There is none
+    /// while it is being fetched.
+    pub(crate) fn text(&self, address: HsId, now: SystemTime) -> Option<Arc<str>> {
+        let shared = lock(&self.records).get(&RecordName { address, embedder: None })?.clone();
+        let record = shared.try_lock().ok()?;
+        record.held.as_ref().filter(|held| now < held.expires).map(|held| held.text.clone())
+    }
+
     pub(crate) fn forget(&self, address: HsId) {
         lock(&self.records).retain(|name, _| name.address != address);
     }
@@ -186,7 +197,8 @@ impl Record {
                 self.pause = None;
             }
             let search = Search { network, view: &view, address, blinded };
-            let responsible = || view.directories_to_ask(blinded.id, &mut rand::rng());
+            network.check_onion_paths(&view)?;
+            let responsible = || search.responsible_directories();
             if self.promising().is_some() && self.is_stale(after_failure, network.now()) {
                 let refresh = self.ask_directories(search, responsible());
                 let _ours_will_do = timeout(REFRESH_TIMEOUT, refresh).await;
@@ -202,7 +214,11 @@ impl Record {
                 }
                 sleep_until(pause.until).await;
             }
-            match self.ask_directories(search, responsible()).await {
+            let directories = responsible();
+            if directories.is_empty() && self.held.is_none() && network.relay_rules().is_strict() {
+                return Err(Error::Path(PathError::RuledOut(ALL_EXCLUDED)).into());
+            }
+            match self.ask_directories(search, directories).await {
                 Ok(verified) => return Ok(verified),
                 // No directory answered at all, which says nothing about the service.
                 Err(None) if self.held.is_none() => unanswered.wait().await,
@@ -231,12 +247,12 @@ impl Record {
     ) {
         let view = network.directory().view().await;
         let Some(blinded) = Blinded::new(address, view.time_period()) else { return };
+        let search = Search { network, view: &view, address, blinded };
         let directories = match servers {
-            [] => view.directories_to_ask(blinded.id, &mut rand::rng()),
+            [] => search.responsible_directories(),
             _ => servers.iter().filter_map(|server| view.relay(server)).collect(),
         };
         self.held.take_if(|verified| verified.blinded != blinded);
-        let search = Search { network, view: &view, address, blinded };
         let _events_tell = self.ask_directories(search, directories).await;
     }
 
@@ -249,6 +265,9 @@ impl Record {
     ) -> Result<Arc<Verified>, Option<Failure>> {
         self.asked = Some(Instant::now());
         let network = search.network;
+        if !network.config().fetches_descriptors {
+            return Err(Some(Failure::NoDescriptor));
+        }
         let key = self.key.clone();
         let mut verdict = None;
         let mut directories = directories.into_iter();
@@ -304,6 +323,16 @@ struct Search<'a> {
     blinded: Blinded,
 }
 
+impl Search<'_> {
+    /// The directories to ask, in their order.
+    fn responsible_directories(self) -> Vec<Target> {
+        let Self { network, view, blinded, .. } = self;
+        let mut directories = view.directories_to_ask(blinded.id, &mut rand::rng());
+        network.relay_rules().prefer(&mut directories, |it| network.excludes(&it.specifiers));
+        directories
+    }
+}
+
 async fn fetch(
     Search { network, view, address, blinded }: Search<'_>,
     key: Option<&ClientKey>,
@@ -334,5 +363,5 @@ async fn fetch(
     }
     let is_too_weak =
         network.config().post_quantum >= PostQuantum::Required && !descriptor.offer.upgrades();
-    Ok(Verified { blinded, descriptor, is_too_weak, expires })
+    Ok(Verified { blinded, descriptor, is_too_weak, expires, text: text.into() })
 }

@@ -29,6 +29,7 @@ impl Rendezvous {
 
     async fn attempt(visit: &Visit, timer: AttemptTimer) -> Result<Self, Error> {
         let network = &visit.state.network;
+        timer.name_service(visit.address);
         let circuit =
             network.try_circuit(Role::ClientRendezvous, Purpose::Rendezvous, &timer).await?;
         let relay = circuit.path().last().ok_or(UsageError::WrongState)?;
@@ -80,6 +81,7 @@ pub(super) async fn reach_introduction_point<'a>(
             {
                 return Ok((point, circuit));
             }
+            timer.name_service(visit.address);
             let built =
                 network.try_circuit(Role::ClientIntroduction, Purpose::Onion(&relay), &timer);
             built.await.map(|circuit| (point, circuit)).map_err(|error| (point, Some(error)))

@@ -115,8 +115,9 @@ impl Credentials {
         };
         let solver = visit.requester.solver_for_connecting();
         visit.reach(Stage::Work);
-        let work =
-            solver.solve(Puzzle::for_introduction(&verified.blinded.id, &pow.seed, effort)).await;
+        let puzzle = Puzzle::for_introduction(&verified.blinded.id, &pow.seed, effort);
+        let may_compile = visit.state.config().compiles_puzzles;
+        let work = solver.solve(puzzle, may_compile).await;
         let proof = Proof { effort, seed_head: pow.seed.head(), work: work.ok_or(TooMuchWork)? };
         visit.report(VisitStep::WorkDone(effort));
         Ok(Some(Credential::Work(proof)))

@@ -174,7 +174,8 @@ impl Earner<'_> {
         let mut request = batch.request();
         if let Some(Price { quote, effort }) = price {
             let solver = self.requester.background_solver();
-            let work = solver.solve(Puzzle::for_passes(quote, request.digest(), effort));
+            let puzzle = Puzzle::for_passes(quote, request.digest(), effort);
+            let work = solver.solve(puzzle, self.state.config().compiles_puzzles);
             let work = work.await.ok_or(Stop::Other("the work took too long"))?;
             request = request.with_answer(work.to_bytes());
         }

@@ -15,6 +15,7 @@ use futures::{FutureExt, StreamExt};
 use rand::seq::SliceRandom;
 use tearless_channel::events::{Stage, VisitStep};
 use tearless_channel::{Circuit, Error, Failure};
+use tearless_dir::PathError;
 use tearless_host::Backoff;
 use tearless_proto::onion::{
     Cookie, Defences, IntroductionPoint, PendingRendezvous, Sealed, parse_introduce_ack,
@@ -48,6 +49,8 @@ const HASTY_SILENCES: u32 = 4;
 const SILENCE_HOPS: u32 = 1 + 2 + 3 + 4;
 const MAX_SILENCES: u32 = 16;
 const INTRODUCTION_HOPS: u32 = 4;
+const ALL_EXCLUDED: &str =
+    "ExcludeNodes has every introduction point of the service, and StrictNodes is set";
 
 /// How one attempt went wrong.
 enum Setback {
@@ -153,7 +156,8 @@ impl Attempts<'_> {
         let mut is_immediate = false;
         loop {
             let verified = self.descriptor().await?;
-            let record = shared_record.lock().await;
+            let mut record = shared_record.lock().await;
+            self.note_excluded(&verified, &mut record)?;
             if began.elapsed() < persistence && self.candidates(&verified, &record).is_empty() {
                 self.tried.clear();
             }
@@ -218,6 +222,7 @@ impl Attempts<'_> {
                         is_first_setback && verified.descriptor.defences.pow.is_some();
                     Failure::IntroductionFailed
                 }
+                Setback::Introduction(error @ Error::Path(PathError::RuledOut(_))) => error.into(),
                 Setback::Introduction(Error::Timeout) => Failure::IntroductionTimedOut,
                 Setback::Introduction(_) => Failure::IntroductionFailed,
                 Setback::Rendezvous(_) => Failure::RendezvousFailed,
@@ -264,8 +269,23 @@ impl Attempts<'_> {
         Ok(verified)
     }
 
+    /// Under `StrictNodes` an excluded introduction point counts as failed, so that a new descriptor
+    /// is fetched once the others have failed too. It is an error if there are no others.
+    fn note_excluded(&self, verified: &Verified, record: &mut Record) -> Result<(), Error> {
+        let network = &self.visit.state.network;
+        let points = &verified.descriptor.introduction_points;
+        let is_strict = network.relay_rules().is_strict();
+        let excluded: Vec<_> =
+            points.iter().filter(|it| is_strict && network.excludes(&it.specifiers)).collect();
+        excluded.iter().for_each(|point| record.note_attempt(&point.auth_key, false));
+        match !excluded.is_empty() && excluded.len() == points.len() {
+            true => Err(PathError::RuledOut(ALL_EXCLUDED).into()),
+            false => Ok(()),
+        }
+    }
+
     /// The introduction points that are worth an attempt: the least tried first, and otherwise at
-    /// random.
+    /// random. As in tor, an excluded one is worth it only when no other is.
     fn candidates<'k>(
         &self,
         verified: &'k Verified,
@@ -278,6 +298,11 @@ impl Attempts<'_> {
         points.shuffle(&mut rand::rng());
         points.retain(|point| tried(point).failures < MAX_FAILURES_PER_POINT);
         points.sort_by_key(|point| (tried(point), record.is_suspect(point)));
+        let network = &self.visit.state.network;
+        let is_allowed = |point: &&IntroductionPoint| !network.excludes(&point.specifiers);
+        if network.relay_rules().is_strict() || points.iter().any(is_allowed) {
+            points.retain(is_allowed);
+        }
         points
     }
 
@@ -296,7 +321,9 @@ impl Attempts<'_> {
         let rendezvous = async {
             (&mut *spare).await;
             let rendezvous = match std::pin::Pin::new(spare).take_output() {
-                Some(Ok(Rendezvous { circuit, .. })) if circuit.is_closed() => {
+                Some(Ok(Rendezvous { circuit, .. }))
+                    if circuit.is_closed() || !network.obeys_rules(&circuit) =>
+                {
                     Rendezvous::establish(visit).await
                 }
                 outcome => outcome.unwrap_or(Err(Error::Closed)),

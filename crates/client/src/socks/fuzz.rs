@@ -6,16 +6,23 @@ use std::time::SystemTime;
 use aws_lc_rs::digest::{SHA256, digest};
 use futures::FutureExt;
 use tearless_fuzz::{Harness, chunk, scratch};
-use tearless_proto::relay::Begin;
+use tearless_proto::relay::{Answer, Begin};
 
 use super::*;
-use crate::wallet;
+use crate::destination::{Destination, reverse_name, reversed_address};
+use crate::isolation::{IsolationToken, Party};
+use crate::request::lookup::{best_address, first_name};
+use crate::stream_rules::Mapping;
+use crate::{dns, http_tunnel, wallet};
 
 const ONION: &str = "pg6mmjiyjmcrsslvykfwnntlaru7p5svn6y2ymmju6nubxndf4pscryd.onion";
 
 #[test]
 fn client_withstands_the_kept_inputs() {
-    tearless_fuzz::run("client", &[DESTINATION, SOCKS, WALLET_FILE]);
+    tearless_fuzz::run(
+        "client",
+        &[DESTINATION, SOCKS, WALLET_FILE, dns::tests::HARNESS, http_tunnel::tests::HARNESS],
+    );
 }
 
 const DESTINATION: Harness = Harness {
@@ -24,6 +31,9 @@ const DESTINATION: Harness = Harness {
 };
 
 fn check_host(host: &str) {
+    if let Ok(mapping) = Mapping::new(host, "a.example") {
+        assert_eq!(Mapping::new(&mapping.source(), &mapping.target()), Ok(mapping));
+    }
     let Ok(destination) = Destination::parse(host) else { return };
     destination.is_internal();
     match destination {
@@ -33,7 +43,7 @@ fn check_host(host: &str) {
             assert_eq!(Begin::parse_port(&body), Ok(1));
         }
         Destination::Address(address) => {
-            assert!(Destination::parse(&reverse_name(address)).is_ok())
+            assert_eq!(reversed_address(&reverse_name(address)), Some(address));
         }
         Destination::Onion(_) => assert!(host.to_ascii_lowercase().contains(".onion")),
     }
@@ -47,7 +57,7 @@ const SOCKS: Harness = Harness {
         let bytes = input.0;
         let first = input.take(cut.into());
         let mut socket = tokio::io::join(AsyncReadExt::chain(first, input.0), Vec::new());
-        let outcome = negotiate(&mut socket).now_or_never().expect("memory never blocks");
+        let outcome = negotiate(&mut socket, drop).now_or_never().expect("memory never blocks");
         let (unread, sent) = socket.into_inner();
         assert!(sent.len() <= NOT_AN_HTTP_PROXY.len());
         let Ok((request, early)) = outcome else { return };
@@ -55,12 +65,14 @@ const SOCKS: Harness = Harness {
         assert!(bytes.ends_with(&[&early, first, second].concat()));
 
         check_host(&request.addr().to_string());
-        Party::of(&request, ONION.parse().unwrap());
-        Isolation { credentials: true, host: true, ..Isolation::default() }.token(&request, None);
-        let address = best_address(&answers, IpPreference::Ipv6First, true);
-        assert!(!address.is_some_and(tearless_dir::is_internal));
-        for answer in [None, address.map(SocksAddr::Ip), first_name(&answers)] {
-            request.reply(SocksStatus::SUCCEEDED, answer.as_ref()).unwrap();
+        let origin = origin(&request, &Listener::default(), None);
+        Party::of(&origin, ONION.parse().unwrap());
+        IsolationToken::of(&origin, &request.addr().to_string(), request.port());
+        let is_public = |address| !tearless_dir::is_internal(address);
+        let address = best_address(&answers, IpPreference::Ipv6First, is_public);
+        assert!(address.is_none_or(is_public));
+        for found in [address.map(Resolved::Address), first_name(&answers).map(Resolved::Name)] {
+            answer(&request, found.unwrap_or(Resolved::NotFound)).unwrap();
         }
     },
     seeds: || {

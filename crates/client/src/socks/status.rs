@@ -1,4 +1,4 @@
-//! Why a SOCKS request failed, and the reply code that says so
+//! The reply code that says why a SOCKS request failed
 //! (<https://spec.torproject.org/socks-extensions.html>).
 
 use tearless_channel::{Error, Failure};
@@ -6,50 +6,32 @@ use tearless_proto::onion::DescriptorError;
 use tearless_proto::relay::EndReason;
 use tor_socksproto::SocksStatus;
 
-#[derive(Debug, thiserror::Error)]
-pub(super) enum Refusal {
-    /// The listener's flags or `SafeSocks` rule the request out.
-    #[error("{0}")]
-    Forbidden(&'static str),
-    #[error(transparent)]
-    Failed(#[from] Failure),
-}
-
-impl Refusal {
-    /// The nearest reason for which a stream can end.
-    pub(super) fn end_reason(&self) -> EndReason {
-        match self {
-            Self::Forbidden(_) => EndReason::MISC,
-            Self::Failed(failure) => failure.end_reason(),
+/// tor's `extended` codes confuse applications that did not ask for them.
+pub(super) fn of(failure: &Failure, extended: bool) -> SocksStatus {
+    use SocksStatus as S;
+    let (plain, exact) = match failure {
+        Failure::Forbidden(_)
+        | Failure::SpecialName
+        | Failure::PrivateAddress
+        | Failure::NotAnonymous
+        | Failure::NotPostQuantum => return S::NOT_ALLOWED,
+        Failure::ClosedByController(reason) => return network_status(&Error::Ended(*reason)),
+        Failure::Network(error) => return network_status(error),
+        Failure::BadOnionAddress => (S::GENERAL_FAILURE, S::HS_BAD_ADDRESS),
+        Failure::NoDescriptor => (S::HOST_UNREACHABLE, S::HS_DESC_NOT_FOUND),
+        Failure::BadDescriptor(DescriptorError::Restricted) => {
+            (S::GENERAL_FAILURE, S::HS_MISSING_CLIENT_AUTH)
         }
-    }
-
-    /// The reply code. tor's `extended` codes confuse applications that did not ask for them.
-    pub(super) fn status(&self, extended: bool) -> SocksStatus {
-        use SocksStatus as S;
-        let Self::Failed(failure) = self else { return S::NOT_ALLOWED };
-        let (plain, exact) = match failure {
-            Failure::SpecialName
-            | Failure::PrivateAddress
-            | Failure::NotAnonymous
-            | Failure::NotPostQuantum => return S::NOT_ALLOWED,
-            Failure::Network(error) => return network_status(error),
-            Failure::BadOnionAddress => (S::GENERAL_FAILURE, S::HS_BAD_ADDRESS),
-            Failure::NoDescriptor => (S::HOST_UNREACHABLE, S::HS_DESC_NOT_FOUND),
-            Failure::BadDescriptor(DescriptorError::Restricted) => {
-                (S::GENERAL_FAILURE, S::HS_MISSING_CLIENT_AUTH)
-            }
-            Failure::BadDescriptor(DescriptorError::WrongKey) => {
-                (S::GENERAL_FAILURE, S::HS_WRONG_CLIENT_AUTH)
-            }
-            Failure::BadDescriptor(_) => (S::HOST_UNREACHABLE, S::HS_DESC_INVALID),
-            Failure::IntroductionFailed => (S::HOST_UNREACHABLE, S::HS_INTRO_FAILED),
-            Failure::IntroductionTimedOut => (S::TTL_EXPIRED, S::HS_INTRO_TIMEOUT),
-            Failure::RendezvousFailed | Failure::TooMuchWork => (S::TTL_EXPIRED, S::HS_REND_FAILED),
-            _ => return S::GENERAL_FAILURE,
-        };
-        if extended { exact } else { plain }
-    }
+        Failure::BadDescriptor(DescriptorError::WrongKey) => {
+            (S::GENERAL_FAILURE, S::HS_WRONG_CLIENT_AUTH)
+        }
+        Failure::BadDescriptor(_) => (S::HOST_UNREACHABLE, S::HS_DESC_INVALID),
+        Failure::IntroductionFailed => (S::HOST_UNREACHABLE, S::HS_INTRO_FAILED),
+        Failure::IntroductionTimedOut => (S::TTL_EXPIRED, S::HS_INTRO_TIMEOUT),
+        Failure::RendezvousFailed | Failure::TooMuchWork => (S::TTL_EXPIRED, S::HS_REND_FAILED),
+        _ => return S::GENERAL_FAILURE,
+    };
+    if extended { exact } else { plain }
 }
 
 fn network_status(error: &Error) -> SocksStatus {

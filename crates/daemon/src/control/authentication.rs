@@ -135,7 +135,9 @@ impl Authentication {
         if let Some((_, path)) = &credentials.cookie {
             auth += &format!(" COOKIEFILE={}", syntax::quoted(path.as_os_str().as_bytes()));
         }
-        let version = format!("VERSION Tor={}", syntax::quoted(crate::VERSION.as_bytes()));
+        // LND and bine split this at its dots, so it is tor's release alone.
+        let (release, _ours) = syntax::first_word(crate::VERSION.as_bytes());
+        let version = format!("VERSION Tor={}", syntax::quoted(release));
         Ok(Reply::ok().after(["PROTOCOLINFO 1".into(), auth, version].map(Line::Text)))
     }
 

@@ -1,58 +1,37 @@
-//! Circuits, streams and relays as controllers read them, and CLOSECIRCUIT
-//! (<https://spec.torproject.org/control-spec/replies.html>).
+//! Circuits as controllers read them (<https://spec.torproject.org/control-spec/replies.html>).
 
-use data_encoding::{BASE64_NOPAD, HEXUPPER};
+use std::time::SystemTime;
+
+use data_encoding::HEXUPPER;
 use tearless_onion::config::RelayIdentity;
 use tearless_onion::events::{
-    CircuitChange, CircuitStatus, EndReason, NetworkError, Role, StreamChange, StreamStatus,
+    CellCounts, CircuitChange, CircuitDetails, CircuitEnding, CircuitStatus, CircuitTraffic,
+    NetworkError, OnionStep, PurposeChange, Role,
 };
 use tearless_onion::inspect::{CircuitInfo, Inspector};
 use tearless_torrc::key_text::bare;
-use tearless_torrc::quote;
 
-use super::reply::{Code, Reply};
-use super::syntax::Command;
+use super::{relays, syntax};
 
-/// The names of the reasons in an END message, in the order of their numbers, which start at 1.
-const END_REASONS: [&str; 14] = [
-    "MISC",
-    "RESOLVEFAILED",
-    "CONNECTREFUSED",
-    "EXITPOLICY",
-    "DESTROY",
-    "DONE",
-    "TIMEOUT",
-    "NOROUTE",
-    "HIBERNATING",
-    "INTERNAL",
-    "RESOURCELIMIT",
-    "CONNRESET",
+/// The names of the reasons in a DESTROY cell, in the order of their numbers.
+const DESTROY_REASONS: [&str; 13] = [
+    "NONE",
     "TORPROTOCOL",
-    "NOTDIRECTORY",
+    "INTERNAL",
+    "REQUESTED",
+    "HIBERNATING",
+    "RESOURCELIMIT",
+    "CONNECTFAILED",
+    "OR_IDENTITY",
+    "CHANNEL_CLOSED",
+    "FINISHED",
+    "TIMEOUT",
+    "DESTROYED",
+    "NOSUCHSERVICE",
 ];
 
-pub(super) fn close(command: &Command<'_>, inspector: &Inspector) -> Result<Reply, Reply> {
-    let words = command.words()?;
-    let (word, flags) = words.split_first().ok_or_else(|| command.misused("give a circuit"))?;
-    let circuit = inspector.circuits().into_iter().find(|circuit| word.parse() == Ok(circuit.id));
-    let Some(circuit) = circuit else {
-        return Err(Reply::new(Code::UnknownEntity, format!("Unknown circuit {}", quote(word))));
-    };
-    let only_if_unused = flags.iter().any(|flag| flag.eq_ignore_ascii_case("IfUnused"));
-    let is_used = circuit.role == Role::ServiceRendezvous
-        || inspector.streams().iter().any(|stream| stream.circuit == Some(circuit.id));
-    if !(only_if_unused && is_used) {
-        inspector.close_circuit(circuit.id);
-    }
-    Ok(Reply::ok())
-}
-
-pub(super) fn relay_name(relay: &RelayIdentity) -> String {
-    format!("${}", HEXUPPER.encode(&relay.rsa))
-}
-
 /// A line of `circuit-status`, with one field of our own.
-pub(super) fn status(circuit: &CircuitInfo) -> String {
+pub(super) fn status(circuit: &CircuitInfo, inspector: &Inspector) -> String {
     let state = if circuit.path.is_empty() {
         "LAUNCHED"
     } else if circuit.is_built {
@@ -60,12 +39,8 @@ pub(super) fn status(circuit: &CircuitInfo) -> String {
     } else {
         "EXTENDED"
     };
-    let mut line = describe(circuit.id, state, &circuit.path, circuit.role);
-    if let Some(address) = circuit.service {
-        line += &format!(" REND_QUERY={}", bare(address));
-    }
-    let created = humantime::format_rfc3339_micros(circuit.created).to_string();
-    line += &format!(" TIME_CREATED={}", created.trim_end_matches('Z'));
+    let fields = describe(&circuit.path, circuit.role, &circuit.details, inspector);
+    let mut line = format!("{} {state} {fields}", circuit.id);
     if !circuit.hop_crypto.is_empty() {
         line += &format!(" HOP_CRYPTO={}", circuit.hop_crypto.join(","));
     }
@@ -73,7 +48,8 @@ pub(super) fn status(circuit: &CircuitInfo) -> String {
 }
 
 /// The text of a CIRC event.
-pub(super) fn change(CircuitChange { id, role, path, status }: &CircuitChange) -> String {
+pub(super) fn change(circuit: &CircuitChange, inspector: &Inspector) -> String {
+    let CircuitChange { id, role, path, status, details } = circuit;
     let (state, cause) = match status {
         CircuitStatus::Launched => ("LAUNCHED", None),
         CircuitStatus::Extended => ("EXTENDED", None),
@@ -81,20 +57,93 @@ pub(super) fn change(CircuitChange { id, role, path, status }: &CircuitChange) -
         CircuitStatus::Failed(error) => ("FAILED", Some(error)),
         CircuitStatus::Closed(error) => ("CLOSED", Some(error)),
     };
-    let mut line = describe(*id, state, path, *role);
-    line.extend(cause.map(|error| format!(" REASON={}", reason(error))));
+    let mut line = format!("{id} {state} {}", describe(path, *role, details, inspector));
+    line.extend(cause.map(|error| format!(" REASON={}", reason(error, details.ending))));
     line
 }
 
-fn describe(id: u64, state: &str, path: &[RelayIdentity], role: Role) -> String {
-    let path = path.iter().map(relay_name).collect::<Vec<_>>().join(",");
-    let space = if path.is_empty() { "" } else { " " };
-    let flags = match role {
-        Role::Exit => "",
-        Role::Directory => " BUILD_FLAGS=ONEHOP_TUNNEL,IS_INTERNAL",
-        _ => " BUILD_FLAGS=IS_INTERNAL",
-    };
-    let purpose = match role {
+/// The text of a CIRC_MINOR event.
+pub(super) fn purpose_change(change: &PurposeChange, inspector: &Inspector) -> String {
+    let CircuitChange { id, role, path, details, .. } = &change.circuit;
+    let fields = describe(path, *role, details, inspector);
+    let mut line =
+        format!("{id} PURPOSE_CHANGED {fields} OLD_PURPOSE={}", purpose(change.old_role));
+    let old_state = onion_state(change.old_role, change.old_step);
+    line.extend(old_state.map(|state| format!(" OLD_HS_STATE={state}")));
+    line
+}
+
+/// The text of a CIRC_BW event.
+pub(super) fn traffic(traffic: &CircuitTraffic) -> String {
+    let CellCounts { read, written } = traffic.counts;
+    let mut line = format!(
+        "ID={} READ={} WRITTEN={} TIME={} DELIVERED_READ={} OVERHEAD_READ={} \
+         DELIVERED_WRITTEN={} OVERHEAD_WRITTEN={}",
+        traffic.id,
+        read.bytes(),
+        written.bytes(),
+        exact_time(SystemTime::now()),
+        read.delivered(),
+        read.overhead(),
+        written.delivered(),
+        written.overhead(),
+    );
+    if let Some(state) = traffic.congestion {
+        line += &format!(
+            " SS={} CWND={} RTT={} MIN_RTT={}",
+            u8::from(state.is_slow_start),
+            state.window,
+            state.round_trip.as_millis(),
+            state.least_round_trip.as_millis(),
+        );
+    }
+    line
+}
+
+fn exact_time(time: SystemTime) -> String {
+    humantime::format_rfc3339_micros(time).to_string().trim_end_matches('Z').to_owned()
+}
+
+/// The path and the fields that every report of a circuit has, in tor's order.
+fn describe(
+    path: &[RelayIdentity],
+    role: Role,
+    details: &CircuitDetails,
+    inspector: &Inspector,
+) -> String {
+    let path: Vec<_> = path.iter().map(|relay| relays::name(relay, inspector)).collect();
+    let mut fields = Vec::from_iter((!path.is_empty()).then(|| path.join(",")));
+    if !details.has_explicit_path {
+        fields.push(format!("BUILD_FLAGS={}", build_flags(role)));
+    }
+    fields.push(format!("PURPOSE={}", purpose(role)));
+    if let Some(state) = onion_state(role, details.onion_step) {
+        fields.push(format!("HS_STATE={state}"));
+        fields.extend(details.service.map(|address| format!("REND_QUERY={}", bare(address))));
+    }
+    fields.push(format!("TIME_CREATED={}", exact_time(details.created)));
+    if let Some(login) = &details.login {
+        for (name, value) in [("USERNAME", &login.username), ("PASSWORD", &login.password)] {
+            if !value.is_empty() {
+                fields.push(format!("SOCKS_{name}={}", syntax::quoted(value)));
+            }
+        }
+    }
+    fields.extend(details.conflux_set.map(|set| format!("CONFLUX_ID={}", HEXUPPER.encode(&set))));
+    fields.join(" ")
+}
+
+fn build_flags(role: Role) -> &'static str {
+    match role {
+        Role::Exit | Role::Controller => "NEED_CAPACITY",
+        Role::Directory => "ONEHOP_TUNNEL,IS_INTERNAL,NEED_CAPACITY",
+        Role::Spare | Role::ServiceIntroduction => "IS_INTERNAL,NEED_CAPACITY,NEED_UPTIME",
+        _ => "IS_INTERNAL,NEED_CAPACITY",
+    }
+}
+
+fn purpose(role: Role) -> &'static str {
+    match role {
         Role::Directory | Role::Exit => "GENERAL",
         Role::Spare => "HS_VANGUARDS",
         Role::ClientDirectory => "HS_CLIENT_HSDIR",
@@ -104,110 +153,48 @@ fn describe(id: u64, state: &str, path: &[RelayIdentity], role: Role) -> String 
         Role::ServiceIntroduction => "HS_SERVICE_INTRO",
         Role::ServiceRendezvous => "HS_SERVICE_REND",
         Role::Test => "TESTING",
-    };
-    format!("{id} {state}{space}{path}{flags} PURPOSE={purpose}")
-}
-
-fn reason(error: &NetworkError) -> &'static str {
-    match error {
-        NetworkError::Link(_) => "CHANNEL_CLOSED",
-        NetworkError::Violation(_) => "TORPROTOCOL",
-        NetworkError::Path(_) | NetworkError::NotPostQuantum => "NOPATH",
-        NetworkError::Destroyed => "DESTROYED",
-        NetworkError::Closed => "FINISHED",
-        NetworkError::Overloaded => "RESOURCELIMIT",
-        NetworkError::Timeout => "TIMEOUT",
-        _ => "INTERNAL",
+        Role::Controller => "CONTROLLER",
     }
 }
 
-fn end_reason(EndReason(number): EndReason) -> &'static str {
-    let index = usize::from(number).checked_sub(1);
-    index.and_then(|index| END_REASONS.get(index).copied()).unwrap_or("MISC")
+fn onion_state(role: Role, step: OnionStep) -> Option<&'static str> {
+    use OnionStep::*;
+    Some(match (role, step) {
+        (Role::ClientIntroduction, Introduced) => "HSCI_INTRO_SENT",
+        (Role::ClientIntroduction, Done) => "HSCI_DONE",
+        (Role::ClientIntroduction | Role::ClientDirectory, _) => "HSCI_CONNECTING",
+        (Role::ClientRendezvous, Connecting) => "HSCR_CONNECTING",
+        (Role::ClientRendezvous, Established) => "HSCR_ESTABLISHED_IDLE",
+        (Role::ClientRendezvous, Introduced) => "HSCR_ESTABLISHED_WAITING",
+        (Role::ClientRendezvous, Done) => "HSCR_JOINED",
+        (Role::ServiceIntroduction, Established) => "HSSI_ESTABLISHED",
+        (Role::ServiceIntroduction | Role::ServiceDirectory, _) => "HSSI_CONNECTING",
+        (Role::ServiceRendezvous, Done) => "HSSR_JOINED",
+        (Role::ServiceRendezvous, _) => "HSSR_CONNECTING",
+        _ => return None,
+    })
 }
 
-/// A line of `stream-status`, or the text of a STREAM event.
-pub(super) fn stream(stream: &StreamChange) -> String {
-    let (state, cause) = match stream.status {
-        StreamStatus::New => (if stream.is_lookup { "NEWRESOLVE" } else { "NEW" }, None),
-        StreamStatus::Succeeded => ("SUCCEEDED", None),
-        StreamStatus::Failed(reason) => ("FAILED", Some(end_reason(reason))),
-        StreamStatus::Closed => ("CLOSED", None),
-    };
-    let cause = cause.map(|reason| format!(" REASON={reason}"));
-    // A page chooses the host, and a space or a quote in it would start a field.
-    let is_plain = |c: char| c.is_ascii_alphanumeric() || ".-_:".contains(c);
-    let host = stream.host.replace(|c| !is_plain(c), "?");
-    let host = if host.contains(':') { format!("[{host}]") } else { host };
-    let id = stream.id;
-    let circuit = stream.circuit.unwrap_or(0);
-    let port = stream.port;
-    format!("{id} {state} {circuit} {host}:{port}{}", cause.unwrap_or_default())
-}
-
-/// `entry-guards`: the first hops of the open circuits.
-pub(super) fn guards(inspector: &Inspector) -> Vec<String> {
-    let circuits = inspector.circuits();
-    // A shorter circuit is for the directory, and may start at any relay.
-    let guarded = circuits.iter().filter(|circuit| circuit.hop_crypto.len() > 2);
-    let first_hops = guarded.filter_map(|circuit| circuit.path.first());
-    let mut lines: Vec<_> = first_hops.map(|guard| relay_name(guard) + " up").collect();
-    lines.sort();
-    lines.dedup();
-    lines
-}
-
-/// The entries, for `ns/all` and NEWCONSENSUS, of the relays that `is_wanted` by nickname and identity.
-pub(super) fn router_statuses(
-    inspector: &Inspector,
-    is_wanted: impl Fn(&str, &[u8]) -> bool,
-) -> Vec<String> {
-    router_entries(&inspector.consensus().unwrap_or_default(), is_wanted)
-}
-
-/// Controllers expect the entries of the full consensus, which have a descriptor's digest after the
-/// identity. Like tor, this puts the start of the microdescriptor's digest there.
-pub(super) fn router_entries(
-    consensus: &str,
-    is_wanted: impl Fn(&str, &[u8]) -> bool,
-) -> Vec<String> {
-    let entry = |text: &str| {
-        let (nickname, rest) = text.lines().next()?.split_once(' ')?;
-        let (identity, rest) = rest.split_once(' ')?;
-        if !is_wanted(nickname, &BASE64_NOPAD.decode(identity.as_bytes()).ok()?) {
-            return None;
+/// The value of `REASON`, and the `REMOTE_REASON` that follows it if a relay ended the circuit.
+fn reason(error: &NetworkError, ending: Option<CircuitEnding>) -> String {
+    let local = match (ending, error) {
+        (Some(CircuitEnding::Destroyed(number)), _) => {
+            return match DESTROY_REASONS.get(usize::from(number)) {
+                Some(name) => format!("DESTROYED REMOTE_REASON={name}"),
+                None => format!("DESTROYED REMOTE_REASON=UNKNOWN_{number}"),
+            };
         }
-        let digest = text.lines().find_map(|line| line.strip_prefix("m "))?;
-        let digest = BASE64_NOPAD.decode(digest.as_bytes()).ok()?;
-        let digest = BASE64_NOPAD.encode(digest.get(..20)?);
-        let is_shown = |line: &&str| ["a ", "s ", "w "].iter().any(|start| line.starts_with(start));
-        let mut lines = vec![format!("r {nickname} {identity} {digest} {rest}")];
-        lines.extend(text.lines().skip(1).filter(is_shown).map(String::from));
-        Some(lines)
+        (Some(CircuitEnding::Requested), _) => "REQUESTED",
+        (Some(CircuitEnding::TimedOut), _) | (_, NetworkError::Timeout) => "TIMEOUT",
+        // The vanguards add-on looks for this when a link to a guard is cut.
+        (_, NetworkError::Link(_)) => "DESTROYED REMOTE_REASON=CHANNEL_CLOSED",
+        (_, NetworkError::Local(_)) => "CONNECTFAILED",
+        (_, NetworkError::Violation(_)) => "TORPROTOCOL",
+        (_, NetworkError::Path(_) | NetworkError::NotPostQuantum) => "NOPATH",
+        (_, NetworkError::Destroyed) => "DESTROYED",
+        (_, NetworkError::Closed) => "FINISHED",
+        (_, NetworkError::Overloaded) => "RESOURCELIMIT",
+        _ => "INTERNAL",
     };
-    consensus.split("\nr ").skip(1).filter_map(entry).flatten().collect()
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn an_entry_gains_a_digest_and_keeps_its_addresses_flags_and_weight() {
-        let identity = BASE64_NOPAD.encode(&[1; 20]);
-        let digest = BASE64_NOPAD.encode(&[2; 32]);
-        let place = "2038-01-01 00:00:00 10.0.0.1 9001 0";
-        let relay = |name| {
-            format!(
-                "r {name} {identity} {place}\na [::1]:1\nm {digest}\ns Fast\nv Tor\nw Bandwidth=7\n"
-            )
-        };
-        let consensus =
-            format!("vote-status consensus\n{}{}directory-footer\n", relay("a"), relay("s"));
-        let first = format!("r s {identity} {} {place}", BASE64_NOPAD.encode(&[2; 20]));
-        assert_eq!(
-            router_entries(&consensus, |name, identity| name == "s" && identity == [1; 20]),
-            [&first, "a [::1]:1", "s Fast", "w Bandwidth=7"]
-        );
-    }
+    local.into()
 }

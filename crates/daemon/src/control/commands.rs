@@ -5,7 +5,9 @@ use super::info::FEATURES;
 use super::reply::{Code, Reply, unrecognized};
 use super::session::{Session, Then};
 use super::syntax::Command;
-use super::{add_onion, circuits, client_keys, configuration, info, onion_pass, signals};
+use super::{
+    add_onion, addresses, client_keys, configuration, info, onion_pass, paths, signals, streams,
+};
 
 /// Gives the reply to a command, or the refusal.
 type Handler = fn(&mut Session<'_>, &Command<'_>) -> Result<Reply, Reply>;
@@ -28,6 +30,7 @@ pub(super) const COMMANDS: &[(&str, Handler)] = &[
     ("GETCONF", |session, command| configuration::get(command, &session.context.config)),
     ("SETCONF", |session, command| configuration::set(command, session.context)),
     ("RESETCONF", |session, command| configuration::set(command, session.context)),
+    ("+LOADCONF", |session, command| configuration::load(command, session.context)),
     ("SAVECONF", |session, command| {
         let config = &session.context.config;
         config.exclusively(|| configuration::save(command, config))
@@ -39,7 +42,23 @@ pub(super) const COMMANDS: &[(&str, Handler)] = &[
     ("ONION_CLIENT_AUTH_ADD", |session, command| client_keys::add(command, session.context)),
     ("ONION_CLIENT_AUTH_REMOVE", |session, command| client_keys::remove(command, session.context)),
     ("ONION_CLIENT_AUTH_VIEW", |session, command| client_keys::view(command, session.context)),
-    ("CLOSECIRCUIT", |session, command| circuits::close(command, &session.context.tor.inspect())),
+    ("EXTENDCIRCUIT", |session, command| paths::extend(command, &session.context.tor.inspect())),
+    ("SETCIRCUITPURPOSE", |session, command| {
+        paths::set_purpose(command, &session.context.tor.inspect())
+    }),
+    ("CLOSECIRCUIT", |session, command| paths::close(command, &session.context.tor.inspect())),
+    ("DROPGUARDS", |session, command| paths::drop_guards(command, &session.context.tor.inspect())),
+    ("DROPTIMEOUTS", |session, command| {
+        paths::drop_timeouts(command, &session.context.tor.inspect())
+    }),
+    ("+POSTDESCRIPTOR", |_, command| paths::post_descriptor(command)),
+    ("ATTACHSTREAM", |session, command| streams::attach(command, &session.context.tor.inspect())),
+    ("REDIRECTSTREAM", |session, command| {
+        streams::redirect(command, &session.context.tor.inspect())
+    }),
+    ("CLOSESTREAM", |session, command| streams::close(command, &session.context.tor.inspect())),
+    ("MAPADDRESS", |session, command| addresses::map(command, &session.context.tor.inspect())),
+    ("RESOLVE", |session, command| addresses::resolve(command, &session.context.tor.inspect())),
     ("HSFETCH", |session, command| {
         session.transfers.fetch(command, &session.context.tor.inspect())
     }),
@@ -63,7 +82,7 @@ fn run(session: &mut Session<'_>, command: &Command<'_>) -> Result<Reply, Reply>
     }
     match COMMANDS.iter().find(|(keyword, _)| *keyword == command.keyword) {
         Some((_, handler)) => handler(session, command),
-        None => Err(Reply::new(Code::UnknownCommand, unrecognized("command", &command.keyword))),
+        None => Err(Reply::new(Code::UnknownCommand, unrecognized("command", &command.as_sent()))),
     }
 }
 

@@ -1,11 +1,12 @@
-//! Reading, changing and saving the configuration: GETCONF, SETCONF, RESETCONF and SAVECONF
-//! (<https://spec.torproject.org/control-spec/commands.html#setconf>).
+//! Reading, changing and saving the configuration: GETCONF, SETCONF, RESETCONF, LOADCONF and
+//! SAVECONF (<https://spec.torproject.org/control-spec/commands.html#setconf>).
 
 #[cfg(test)]
 mod tests;
 
 use tearless_torrc::controller::{self, BadChange, BareKey, Change};
 use tearless_torrc::unquote;
+use zeroize::Zeroizing;
 
 use super::reply::{Code, Line, Reply, SizeLimit, unrecognized};
 use super::session::{ChangeError, Context};
@@ -49,6 +50,25 @@ pub(super) fn set(command: &Command<'_>, context: &Context) -> Result<Reply, Rep
             Err(Reply::new(Code::Impossible, format!("Unable to set option: {error:#}")))
         }
     }
+}
+
+/// LOADCONF. stem finds an unknown option's name by its position in the reply.
+pub(super) fn load(command: &Command<'_>, context: &Context) -> Result<Reply, Reply> {
+    command.with_options::<0>(&[])?;
+    let torrc = Zeroizing::new(command.data());
+    let (code, heading, cause) = match context.reconfigurer()?.load(&torrc) {
+        Ok(()) => return Ok(Reply::ok()),
+        Err(ChangeError::Refused(refusal @ Refusal::Invalid(_))) => {
+            (Code::UnknownEntity, "Invalid config file", refusal.to_string())
+        }
+        Err(ChangeError::Refused(refusal)) => {
+            (Code::Impossible, "Transition not allowed", refusal.to_string())
+        }
+        Err(ChangeError::Failed(error)) => {
+            (Code::Impossible, "Unable to set option", format!("{error:#}"))
+        }
+    };
+    Err(Reply::new(code, format!("{heading}: Failed to parse/validate config: {cause}")))
 }
 
 pub(super) fn parse_change(command: &Command<'_>) -> Result<Change, Reply> {

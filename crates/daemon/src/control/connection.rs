@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use futures::FutureExt;
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
+use tokio::net::UnixStream;
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep_until, timeout};
 use zeroize::Zeroizing;
@@ -38,9 +39,28 @@ pub(crate) async fn accept(socket: Arc<Socket>, context: Arc<Context>, credentia
     socket.serve(&inspector, answer).await;
 }
 
-pub(super) async fn serve(mut stream: impl AsyncRead + AsyncWrite + Unpin, server: &Server) {
+/// Answers the controller that started the daemon and left it a socket, which shows who it is.
+pub(crate) async fn serve_owner(
+    socket: UnixStream,
+    context: Arc<Context>,
+    credentials: Credentials,
+) {
+    serve_as(socket, &Server::new(context, credentials), true).await;
+}
+
+pub(super) async fn serve(stream: impl AsyncRead + AsyncWrite + Unpin, server: &Server) {
+    serve_as(stream, server, false).await;
+}
+
+async fn serve_as(
+    mut stream: impl AsyncRead + AsyncWrite + Unpin,
+    server: &Server,
+    is_owner: bool,
+) {
     let (subscription, events) = server.context.subscribers.subscribe();
-    let session = Session::new(server, &subscription);
+    let mut session = Session::new(server, &subscription);
+    session.authentication.is_done = is_owner;
+    session.owns_daemon = is_owner;
     tokio::select! {
         biased;
         () = subscription.overflowed() => {

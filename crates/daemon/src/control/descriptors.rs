@@ -1,4 +1,4 @@
-//! HSFETCH and HSPOST, on which Onionbalance is built
+//! HSFETCH and HSPOST, on which Onionbalance is built, and the events about descriptors
 //! (<https://spec.torproject.org/control-spec/commands.html#hsfetch>).
 //!
 //! Both answer at once, and events tell how they went.
@@ -6,13 +6,16 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use data_encoding::HEXUPPER_PERMISSIVE;
+use data_encoding::{BASE64_NOPAD, HEXUPPER};
+use tearless_onion::HsId;
 use tearless_onion::config::RelayIdentity;
+use tearless_onion::events::{NetworkError, Transfer, TransferStep};
 use tearless_onion::inspect::Inspector;
-use tearless_torrc::key_text::parse_address;
+use tearless_torrc::key_text::{bare, parse_address};
 use tearless_torrc::quote;
 use tokio::sync::Semaphore;
 
+use super::relays;
 use super::reply::{Code, Reply};
 use super::syntax::{Command, Options};
 
@@ -83,7 +86,8 @@ fn servers(
         return Err(command.misused("there are too many servers"));
     }
     let find = |word: &str| {
-        let listed = fingerprint(word).and_then(|relay| inspector.listed_relay(&relay));
+        let listed =
+            relays::named(word, inspector).and_then(|relay| inspector.listed_relay(&relay));
         listed.ok_or_else(|| {
             Reply::new(Code::UnknownEntity, format!("Server {} not found", quote(word)))
         })
@@ -91,9 +95,69 @@ fn servers(
     named.map(|(_, word)| find(word)).collect()
 }
 
-/// `$FINGERPRINT~NICKNAME`, of which only the fingerprint is needed.
-pub(super) fn fingerprint(word: &str) -> Option<RelayIdentity> {
-    let hex = word.trim_start_matches('$').split(['~', '=']).next()?;
-    let rsa = HEXUPPER_PERMISSIVE.decode(hex.as_bytes()).ok()?.try_into().ok()?;
-    Some(RelayIdentity { rsa, ed25519: None })
+/// The text of the HS_DESC event for a descriptor that a service has made.
+pub(super) fn created(address: HsId, id: impl AsRef<[u8; 32]>) -> String {
+    format!("CREATED {} UNKNOWN UNKNOWN {}", bare(address), BASE64_NOPAD.encode(id.as_ref()))
+}
+
+/// The text of the HS_DESC event for a step of a transfer.
+pub(super) fn step(transfer: &Transfer, inspector: &Inspector) -> String {
+    use TransferStep::*;
+    let (action, reason) = match &transfer.step {
+        Requested => ("REQUESTED", None),
+        Received(_) => ("RECEIVED", None),
+        Uploading => ("UPLOAD", None),
+        Uploaded => ("UPLOADED", None),
+        NotFound => ("FAILED", Some("NOT_FOUND")),
+        Invalid => ("FAILED", Some("BAD_DESC")),
+        FetchFailed(NetworkError::Status(_)) => ("FAILED", Some("QUERY_REJECTED")),
+        UploadFailed(NetworkError::Status(_)) => ("FAILED", Some("UPLOAD_REJECTED")),
+        FetchFailed(_) | UploadFailed(_) => ("FAILED", Some("UNEXPECTED")),
+    };
+    let is_upload = matches!(transfer.step, Uploading | Uploaded | UploadFailed(_));
+    let auth_type = if is_upload { "UNKNOWN" } else { "NO_AUTH" };
+    let TransferNames { address, directory, id } = TransferNames::of(transfer, inspector);
+    let mut line = format!("{action} {address} {auth_type} {directory}");
+    if !matches!(transfer.step, Uploaded | UploadFailed(_)) {
+        line += &format!(" {id}");
+    }
+    if matches!(transfer.step, Requested | Uploading)
+        && let Some(index) = inspector.ring_index(transfer)
+    {
+        line += &format!(" HSDIR_INDEX={}", HEXUPPER.encode(&index));
+    }
+    line.extend(reason.map(|reason| format!(" REASON={reason}")));
+    line
+}
+
+/// The data of the HS_DESC_CONTENT event that follows the end of a fetch. It is empty after a failure.
+pub(super) fn content(transfer: &Transfer) -> Option<&str> {
+    match &transfer.step {
+        TransferStep::Received(text) => Some(text),
+        TransferStep::NotFound | TransferStep::Invalid | TransferStep::FetchFailed(_) => Some(""),
+        _ => None,
+    }
+}
+
+/// The first line of that event.
+pub(super) fn content_heading(transfer: &Transfer, inspector: &Inspector) -> String {
+    let TransferNames { address, directory, id } = TransferNames::of(transfer, inspector);
+    format!("HS_DESC_CONTENT {address} {id} {directory}")
+}
+
+/// How both kinds of event name a transfer.
+struct TransferNames {
+    address: String,
+    directory: String,
+    id: String,
+}
+
+impl TransferNames {
+    fn of(transfer: &Transfer, inspector: &Inspector) -> Self {
+        Self {
+            address: transfer.address.map_or_else(|| "UNKNOWN".into(), bare),
+            directory: relays::name(&transfer.directory, inspector),
+            id: BASE64_NOPAD.encode(transfer.blinded_id.as_ref()),
+        }
+    }
 }

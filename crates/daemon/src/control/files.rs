@@ -1,7 +1,6 @@
 //! The files by which controllers find their way in: `CookieAuthFile` and `ControlPortWriteToFile`
 //! (<https://spec.torproject.org/control-spec/implementation-notes.html>).
 
-use std::fs;
 use std::net::SocketAddr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
@@ -96,7 +95,7 @@ impl Published {
 impl Drop for Published {
     fn drop(&mut self) {
         if let Some(SharedFile { path, .. }) = &self.0 {
-            let _already_gone = fs::remove_file(path);
+            let _already_gone = file::remove(path);
         }
     }
 }

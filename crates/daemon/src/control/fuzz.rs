@@ -29,6 +29,8 @@ fn control_withstands_the_kept_inputs() {
             crate::metrics::fuzz::REQUEST,
             crate::grant::fuzz::REQUEST,
             crate::status::socket::fuzz::REQUEST,
+            #[cfg(all(target_os = "linux", any(target_arch = "x86_64", target_arch = "aarch64")))]
+            crate::process::sandbox::deputy::fuzz::REQUEST,
         ],
     );
 }
@@ -108,6 +110,8 @@ const SESSION: Harness = Harness {
             "\x01PROTOCOLINFO 1\nAUTHCHALLENGE SAFECOOKIE 00\nAUTHENTICATE 00".to_owned(),
             "\x01AUTHENTICATE \"a\"".into(),
             "\0USEFEATURE VERBOSE_NAMES\nSETEVENTS EXTENDED SIGNAL\nSIGNAL NEWNYM\nQUIT".into(),
+            "\0MAPADDRESS *.a=*.b .=c ::=d\nGETINFO address-mappings/all\nATTACHSTREAM 1 0 HOP=2"
+                .into(),
             "\0GETINFO version net/listeners/socks onions/status config-text\nGETINFO ns/id/$a~b"
                 .into(),
             "\0GETCONF SocksPortLines __SocksPort HiddenServiceOptions\nSAVECONF FORCE".into(),
@@ -127,6 +131,8 @@ const SESSION: Harness = Harness {
                 "\0HSFETCH {ADDRESS} SERVER=$a\n+HSPOST HSADDRESS={ADDRESS}\nhs-descriptor 3\n."
             ),
             format!("\0HSFETCH {ADDRESS}"),
+            format!("\0EXTENDCIRCUIT 0 ${}=a,b purpose=controller", "AB".repeat(20)),
+            "\0SETCIRCUITPURPOSE 1 purpose=general\n+POSTDESCRIPTOR cache=no\nrouter a\n.".into(),
             format!("\0ONIONPASS_GRANT 1 1\nONIONPASS_ROTATE {ADDRESS}"),
         ];
         let options =
@@ -179,11 +185,10 @@ fn check_framing(reply: &str) {
 const TEXT: Harness = Harness {
     check: |input| {
         let text = input.text();
-        assert!(
-            circuits::router_entries(&text, |_, _| true).iter().all(|line| !line.contains('\n'))
-        );
+        let mut lines = relays::Entry::all_in(&text).flat_map(|entry| entry.lines());
+        assert!(lines.all(|line| !line.contains('\n')));
         assert!(files::tcp_ports(&text).count() <= text.lines().count());
-        descriptors::fingerprint(&text);
+        relays::fingerprint(&text);
         if let Ok(hash) = text.parse::<HashedPassword>() {
             assert!(hash.to_string().eq_ignore_ascii_case(&text));
         }
@@ -194,7 +199,8 @@ const TEXT: Harness = Harness {
     seeds: || {
         texts([
             format!(
-                "\nr a AAAA 1970-01-01 00:00:00 192.0.2.1 1 0\nm {}\ns Valid\n",
+                "\nr a {} 1970-01-01 00:00:00 192.0.2.1 1 0\nm {}\ns Valid\n",
+                "A".repeat(27),
                 "A".repeat(43)
             ),
             "PORT=127.0.0.1:1\nUNIX_PORT=/a\n".to_owned(),

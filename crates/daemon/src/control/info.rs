@@ -1,26 +1,28 @@
 //! GETINFO (<https://spec.torproject.org/control-spec/commands.html#getinfo>).
 
+mod directory;
+mod relay;
+
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use nix::unistd::{Uid, User};
+use nix::unistd::Uid;
 use rustix::process::{Resource, getrlimit};
-use tearless_host::{Traffic, file};
+use tearless_host::Traffic;
 use tearless_onion::inspect::Inspector;
 use tearless_torrc::key_text::bare;
 use tearless_torrc::{Listen, controller};
 
-use super::events::{ClientStatus, EventType};
+use super::events::EventType;
 use super::reply::{Code, Line, Reply, SizeLimit, unrecognized};
 use super::session::Context;
 use super::syntax::{self, Command};
-use super::{circuits, configuration, descriptors, signals};
+use super::{addresses, circuits, configuration, signals, status, streams};
 use crate::services::Owner;
 use crate::socket::ListenerKind;
 
 /// What USEFEATURE accepts. Both are always on, in tor too.
 pub(super) const FEATURES: [&str; 2] = ["VERBOSE_NAMES", "EXTENDED_EVENTS"];
-const MAX_FINGERPRINT_BYTES: usize = 1024;
 
 /// The answer for one key.
 enum Value {
@@ -30,6 +32,8 @@ enum Value {
     Data(Vec<String>),
     /// Says why there is none.
     Missing(&'static str),
+    /// The same, where tor answers as it does for an unknown key.
+    Absent(&'static str),
     /// The key is unknown, or what stands in place of its `*` is.
     Unknown,
 }
@@ -46,7 +50,7 @@ struct Query<'a> {
 /// A name, a description, and how to find the value.
 type Key = (&'static str, &'static str, fn(&Query<'_>) -> Value);
 
-const NOT_A_RELAY: Value = Value::Missing("Not running in server mode");
+const TIME_FORMAT: &str = "%Y-%m-%dT%H:%M:%S";
 
 const KEYS: &[Key] = &[
     ("version", "The version of tor that is followed, and of Tearless.", |_| text(crate::VERSION)),
@@ -54,9 +58,7 @@ const KEYS: &[Key] = &[
     ("uptime", "Seconds since the start.", |query| text(query.context.reporter.uptime().as_secs())),
     ("process/pid", "The daemon's process id.", |_| text(std::process::id())),
     ("process/uid", "Its user's id.", |_| text(Uid::effective())),
-    ("process/user", "Its user's name.", |_| {
-        text(User::from_uid(Uid::effective()).ok().flatten().map(|u| u.name).unwrap_or_default())
-    }),
+    ("process/user", "Its user's name.", |_| text(crate::supervisor::user_name())),
     ("process/descriptor-limit", "How many files it may have open.", |_| {
         getrlimit(Resource::Nofile).current.map_or_else(|| text(-1), text)
     }),
@@ -76,21 +78,33 @@ const KEYS: &[Key] = &[
     ("config/names", "Each option and its type.", |_| Value::Lines(controller::names())),
     ("config/defaults", "Each option's default.", |_| Value::Lines(controller::defaults())),
     ("net/listeners/*", "Where connections of one kind are accepted.", listeners),
-    ("status/bootstrap-phase", "How far bootstrapping is.", |query| {
-        text(ClientStatus::Bootstrap(query.inspector.bootstrap_phase()).text())
+    ("current-time/*", "The time, local or utc.", |query| match query.rest {
+        "local" => text(chrono::Local::now().format(TIME_FORMAT)),
+        "utc" => text(chrono::Utc::now().format(TIME_FORMAT)),
+        _ => Value::Unknown,
+    }),
+    ("limits/max-mem-in-queues", "The most bytes that may be queued.", |query| {
+        text(query.inspector.memory_limit())
+    }),
+    ("status/bootstrap-phase", "How far bootstrapping is, or what holds it up.", |query| {
+        text(match query.inspector.bootstrap_problem() {
+            Some(problem) => status::problem(&problem),
+            None => status::progress(query.inspector.bootstrap_phase()),
+        })
     }),
     ("status/enough-dir-info", "Whether the directory is usable.", |query| {
         flag(query.inspector.has_directory())
     }),
     ("status/circuit-established", "Whether circuits can be built.", |query| {
-        flag(is_connected(query))
+        flag(query.inspector.has_established_circuit())
     }),
-    ("network-liveness", "Whether a circuit is open.", |query| {
-        let is_up = query.inspector.circuits().iter().any(|circuit| circuit.is_built);
-        text(if is_up { "up" } else { "down" })
+    ("network-liveness", "Whether relays can be reached.", |query| {
+        text(if query.inspector.network_is_live() { "up" } else { "down" })
     }),
-    ("dormant", "Always 0.", |_| flag(false)),
-    ("accounting/enabled", "Always 0.", |_| flag(false)),
+    ("dormant", "Whether the client is dormant.", |query| flag(query.inspector.is_dormant())),
+    ("downloads/*", "tor's schedules of downloads.", |_| {
+        Value::Missing("Tearless keeps no schedule for each document")
+    }),
     ("traffic/read", "Bytes read from relays.", |query| text(query.inspector.traffic().read)),
     ("traffic/written", "Bytes written to relays.", |query| {
         text(query.inspector.traffic().written)
@@ -100,15 +114,14 @@ const KEYS: &[Key] = &[
         text(query.context.traffic.recent().into_iter().map(pair).collect::<Vec<_>>().join(" "))
     }),
     ("circuit-status", "The open circuits, with each hop's handshake and cipher.", |query| {
-        Value::Lines(query.inspector.circuits().iter().map(circuits::status).collect())
+        let open = query.inspector.circuits();
+        Value::Lines(open.iter().map(|it| circuits::status(it, query.inspector)).collect())
     }),
-    ("stream-status", "The SOCKS requests that have not ended.", |query| {
-        Value::Lines(query.inspector.streams().iter().map(circuits::stream).collect())
+    ("stream-status", "The requests that have not ended.", |query| {
+        Value::Lines(query.inspector.streams().iter().filter_map(streams::status).collect())
     }),
-    ("entry-guards", "The guards in use.", |query| Value::Data(circuits::guards(query.inspector))),
-    ("address-mappings/*", "Always empty.", |query| match query.rest {
-        "all" | "config" | "cache" | "control" => text(""),
-        _ => Value::Unknown,
+    ("address-mappings/*", "The hosts that stand for others.", |query| {
+        addresses::mappings(query.inspector, query.rest).map_or(Value::Unknown, Value::Lines)
     }),
     ("onions/current", "The services that end with this connection.", |query| {
         onions(query, query.owner)
@@ -116,31 +129,6 @@ const KEYS: &[Key] = &[
     ("onions/detached", "The detached services.", |query| onions(query, Owner::Detached)),
     ("onions/status", "What tearless status --json prints.", |query| {
         text(query.context.reporter.report().to_json())
-    }),
-    ("ns/all", "Each relay's entry in the consensus.", |query| {
-        Value::Lines(circuits::router_statuses(query.inspector, |_, _| true))
-    }),
-    ("ns/id/*", "The entry with this fingerprint.", |query| {
-        let wanted = descriptors::fingerprint(query.rest);
-        relay(query, |_, identity| wanted.is_some_and(|wanted| wanted.rsa == identity))
-    }),
-    ("ns/name/*", "The entries with this nickname.", |query| {
-        relay(query, |nickname, _| nickname.eq_ignore_ascii_case(query.rest))
-    }),
-    ("md/all", "Every microdescriptor.", |query| document(&query.inspector.microdescriptors())),
-    ("dir/status-vote/current/consensus-microdesc", "The consensus.", |query| {
-        let consensus = query.inspector.consensus();
-        consensus.map_or(Value::Missing("No consensus yet"), |consensus| document(&consensus))
-    }),
-    ("fingerprint", "A relay's fingerprint.", fingerprint),
-    ("address", "A relay's address.", |query| {
-        let config = query.context.config.get();
-        let address = config.relay.as_ref().and_then(|relay| relay.advertise.first());
-        address.map_or(Value::Missing("Address unknown"), |address| text(address.ip()))
-    }),
-    ("ip-to-country/*", "There is no GeoIP data.", |query| match query.rest {
-        "ipv4-available" | "ipv6-available" => flag(false),
-        _ => Value::Missing("GeoIP data not loaded"),
     }),
     ("events/names", "What SETEVENTS accepts.", |_| {
         text(EventType::NAMES.map(|(_, name)| name).join(" "))
@@ -150,9 +138,16 @@ const KEYS: &[Key] = &[
         text(signals::SIGNALS.map(|(name, _)| name).join(" "))
     }),
     ("info/names", "What GETINFO accepts.", |_| {
-        Value::Lines(KEYS.iter().map(|(name, about, _)| format!("{name} -- {about}")).collect())
+        let mut lines: Vec<_> =
+            keys().map(|(name, about, _)| format!("{name} -- {about}")).collect();
+        lines.sort();
+        Value::Lines(lines)
     }),
 ];
+
+fn keys() -> impl Iterator<Item = &'static Key> {
+    KEYS.iter().chain(directory::KEYS).chain(relay::KEYS)
+}
 
 /// Gives every value, or else names every unknown key. `owner` is the controller that asks.
 pub(super) fn get(command: &Command<'_>, context: &Context, owner: Owner) -> Result<Reply, Reply> {
@@ -168,7 +163,7 @@ pub(super) fn get(command: &Command<'_>, context: &Context, owner: Owner) -> Res
             };
             Some(value(&Query { context, inspector, owner, rest }))
         };
-        let value = KEYS.iter().find_map(answer).unwrap_or(Value::Unknown);
+        let value = keys().find_map(answer).unwrap_or(Value::Unknown);
         if let Value::Lines(data) | Value::Data(data) = &value {
             size.add(data)?;
         }
@@ -181,6 +176,7 @@ pub(super) fn get(command: &Command<'_>, context: &Context, owner: Owner) -> Res
                 lines.push(Line::Data(format!("{name}="), data));
             }
             Value::Missing(cause) => return Err(Reply::new(Code::Failed, cause)),
+            Value::Absent(cause) => unknown.push(cause.to_owned()),
             Value::Unknown => unknown.push(unrecognized("key", name)),
         }
     }
@@ -204,15 +200,12 @@ fn path(path: &Path) -> Value {
     text(std::path::absolute(path).as_deref().unwrap_or(path).display())
 }
 
-fn is_connected(Query { context, inspector, .. }: &Query<'_>) -> bool {
-    inspector.bootstrap_phase().percent == 100
-        && inspector.has_directory()
-        && !context.config.get().options.disable_network
-}
-
 fn listeners(Query { context, rest, .. }: &Query<'_>) -> Value {
     let all = match *rest {
         "socks" => context.listeners.addresses(ListenerKind::Socks),
+        "httptunnel" => context.listeners.addresses(ListenerKind::HttpTunnel),
+        "trans" => context.listeners.addresses(ListenerKind::Transparent),
+        "dns" => context.listeners.addresses(ListenerKind::Dns),
         "control" => context.listeners.addresses(ListenerKind::Control),
         "metrics" => context.listeners.addresses(ListenerKind::Metrics),
         "or" => {
@@ -220,7 +213,7 @@ fn listeners(Query { context, rest, .. }: &Query<'_>) -> Value {
             let relay = config.relay.iter().filter(|_| !config.options.disable_network);
             relay.flat_map(|relay| &relay.listen).copied().map(Listen::Tcp).collect()
         }
-        "dir" | "extor" | "trans" | "natd" | "dns" | "httptunnel" => Vec::new(),
+        "dir" | "extor" | "natd" => Vec::new(),
         _ => return Value::Unknown,
     };
     let name = |listener: &Listen| match listener {
@@ -233,17 +226,4 @@ fn listeners(Query { context, rest, .. }: &Query<'_>) -> Value {
 fn onions(query: &Query<'_>, owner: Owner) -> Value {
     let owned = query.context.services.all().into_iter().filter(|hosted| hosted.owner == owner);
     Value::Lines(owned.map(|hosted| bare(hosted.service.address())).collect())
-}
-
-fn relay(query: &Query<'_>, is_wanted: impl Fn(&str, &[u8]) -> bool) -> Value {
-    let lines = circuits::router_statuses(query.inspector, is_wanted);
-    if lines.is_empty() { Value::Unknown } else { Value::Lines(lines) }
-}
-
-fn fingerprint(query: &Query<'_>) -> Value {
-    let config = query.context.config.get();
-    let path = config.data_directory.join("fingerprint");
-    let read = |_| String::from_utf8(file::read(&path, MAX_FINGERPRINT_BYTES).ok()?).ok();
-    let file = config.relay.as_ref().and_then(read).unwrap_or_default();
-    file.split_whitespace().nth(1).map_or(NOT_A_RELAY, text)
 }

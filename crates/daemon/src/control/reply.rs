@@ -14,6 +14,7 @@ pub(super) enum Code {
     Ok = 250,
     /// The command was carried out, but what it adds was there already, or what it removes was not.
     Unneeded = 251,
+    Exhausted = 451,
     Protocol = 500,
     UnknownCommand = 510,
     Syntax = 512,
@@ -25,6 +26,7 @@ pub(super) enum Code {
     UnknownEntity = 552,
     Impossible = 553,
     InvalidDescriptor = 554,
+    Unmanaged = 555,
     Event = 650,
 }
 

@@ -42,6 +42,9 @@ pub(crate) trait Reconfigure: Send + Sync {
 
     /// Changes some options. After an error the old configuration is still in force.
     fn change(&self, change: Change) -> Result<(), ChangeError>;
+
+    /// Takes `torrc` in place of the file's text, by the same rules.
+    fn load(&self, torrc: &str) -> Result<(), ChangeError>;
 }
 
 /// Why options were not changed.

@@ -2,7 +2,7 @@
 
 use super::events::{Event, Signal};
 use super::reply::{Code, Reply, unrecognized};
-use super::session::{Session, Then};
+use super::session::{Context, Session, Then};
 use super::syntax::Command;
 
 /// What a controller can ask for.
@@ -12,21 +12,23 @@ pub(super) enum Order {
     ShutDown,
 }
 
-pub(super) const SIGNALS: [(&str, Order); 12] = [
+pub(super) const SIGNALS: [(&str, Order); 15] = [
     ("RELOAD", Order::Obey(Signal::Reload)),
     ("HUP", Order::Obey(Signal::Reload)),
     ("SHUTDOWN", Order::ShutDown),
+    ("DUMP", Order::Obey(Signal::Dump)),
+    ("USR1", Order::Obey(Signal::Dump)),
+    ("DEBUG", Order::Obey(Signal::Debug)),
+    ("USR2", Order::Obey(Signal::Debug)),
     ("HALT", Order::ShutDown),
     ("TERM", Order::ShutDown),
     ("INT", Order::ShutDown),
-    ("DUMP", Order::Obey(Signal::Dump)),
-    ("USR1", Order::Obey(Signal::Dump)),
-    ("HEARTBEAT", Order::Obey(Signal::Heartbeat)),
     ("NEWNYM", Order::Obey(Signal::NewNym)),
-    ("ACTIVE", Order::Obey(Signal::Active)),
     ("CLEARDNSCACHE", Order::Obey(Signal::ClearDnsCache)),
+    ("HEARTBEAT", Order::Obey(Signal::Heartbeat)),
+    ("ACTIVE", Order::Obey(Signal::Active)),
+    ("DORMANT", Order::Obey(Signal::Dormant)),
 ];
-const UNIMPLEMENTED: [&str; 3] = ["DEBUG", "USR2", "DORMANT"];
 
 pub(super) fn send(session: &mut Session<'_>, command: &Command<'_>) -> Result<Reply, Reply> {
     let [word] = command.exactly(["one signal"])?;
@@ -43,22 +45,27 @@ pub(super) fn send(session: &mut Session<'_>, command: &Command<'_>) -> Result<R
             });
         }
         Signal::Dump | Signal::Heartbeat => context.reporter.log(),
+        Signal::Debug => context.config.log_everything(),
+        Signal::Active => context.tor.inspect().note_activity(),
+        Signal::Dormant => become_dormant(context),
         Signal::NewNym => context.tor.new_identity(),
-        // The daemon is never dormant and caches no names, so there is nothing left to do.
-        Signal::Active | Signal::ClearDnsCache => {}
+        // No names are cached.
+        Signal::ClearDnsCache => {}
     }
     context.subscribers.emit(Event::Signal(signal));
     Ok(Reply::ok())
 }
 
+fn become_dormant(context: &Context) {
+    if context.tor.inspect().become_dormant() {
+        tracing::info!("Going dormant because of controller request.");
+    } else {
+        tracing::info!("Staying awake, since an onion service or a relay needs the network.");
+    }
+}
+
 fn order(word: &str) -> Result<Order, Reply> {
-    let name = word.to_ascii_uppercase();
-    let cause = match SIGNALS.into_iter().find(|(known, _)| *known == name) {
-        Some((_, order)) => return Ok(order),
-        None if UNIMPLEMENTED.contains(&name.as_str()) => {
-            format!("Tearless does not implement the signal {name}")
-        }
-        None => unrecognized("signal code", word),
-    };
-    Err(Reply::new(Code::UnknownEntity, cause))
+    let known = SIGNALS.into_iter().find(|(name, _)| name.eq_ignore_ascii_case(word));
+    let unknown = || Reply::new(Code::UnknownEntity, unrecognized("signal code", word));
+    known.map(|(_, order)| order).ok_or_else(unknown)
 }

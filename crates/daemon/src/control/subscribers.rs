@@ -2,6 +2,8 @@
 //! (<https://spec.torproject.org/control-spec/commands.html#setevents>).
 
 use std::collections::VecDeque;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
@@ -12,6 +14,7 @@ use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, mpsc};
 use tokio::time::{Instant, MissedTickBehavior, interval_at};
 
 use super::events::{Event, EventType};
+use super::reply::{Code, Reply};
 use crate::logging::LogListener;
 
 /// A controller that falls this many events behind is disconnected.
@@ -29,6 +32,8 @@ pub(crate) struct Subscribers(Arc<Shared>);
 #[derive(Default)]
 struct Shared {
     subscriptions: Mutex<Vec<Weak<Subscription>>>,
+    /// The types that any controller wants. Every circuit asks, so reading it takes no lock.
+    wanted: AtomicU64,
     /// Notified whenever a controller chooses other events.
     changed: Notify,
 }
@@ -71,25 +76,57 @@ impl Subscribers {
         };
         let wanted = verbose_logs(&types);
         let earlier = std::mem::replace(&mut *lock(&subscription.types), types);
+        self.gather_wishes();
         if verbose_logs(&earlier) != wanted {
             tracing::callsite::rebuild_interest_cache();
         }
         self.0.changed.notify_waiters();
     }
 
+    fn gather_wishes(&self) {
+        let all = lock(&self.0.subscriptions);
+        let mut wanted = 0;
+        for subscription in all.iter().filter_map(Weak::upgrade) {
+            lock(&subscription.types).iter().for_each(|event_type| wanted |= event_type.bit());
+        }
+        self.0.wanted.store(wanted, Relaxed);
+    }
+
     /// The log calls this, so it must not log.
     pub(crate) fn emit(&self, event: Event<'_>) {
-        let event_type = event.event_type();
+        self.emit_reply(event.event_type(), || event.to_reply());
+    }
+
+    /// Sends an event of one line. `text` is what follows its name, and is made only if it is wanted.
+    pub(crate) fn emit_text(&self, event_type: EventType, text: impl FnOnce() -> String) {
+        let reply = || Reply::new(Code::Event, format!("{} {}", event_type.name(), text()));
+        self.emit_reply(event_type, reply);
+    }
+
+    pub(super) fn emit_reply(&self, event_type: EventType, reply: impl FnOnce() -> Reply) {
+        self.emit_floodable(event_type, event_type.can_flood(), reply);
+    }
+
+    /// `can_flood` says whether a stranger can cause any number of events like this one.
+    pub(super) fn emit_floodable(
+        &self,
+        event_type: EventType,
+        can_flood: bool,
+        reply: impl FnOnce() -> Reply,
+    ) {
+        if !self.want(event_type) {
+            return;
+        }
         let mut receivers = self.of(event_type);
         // Such events fill only half of a queue, and are then left out. Otherwise a flood would cut
         // off the controller that owns the services.
-        if event_type.can_flood() {
+        if can_flood {
             receivers.retain(|subscription| subscription.queue.capacity() > MAX_QUEUED / 2);
         }
         if receivers.is_empty() {
             return;
         }
-        let text: Arc<str> = event.to_reply().to_string().into();
+        let text: Arc<str> = reply().to_string().into();
         for subscription in receivers {
             if subscription.enqueue(text.clone()).is_none() {
                 subscription.overflow.notify_one();
@@ -99,11 +136,11 @@ impl Subscribers {
 
     /// Whether any controller wants events of this type.
     pub(crate) fn want(&self, event_type: EventType) -> bool {
-        !self.of(event_type).is_empty()
+        self.0.wanted.load(Relaxed) & event_type.bit() != 0
     }
 
     /// Waits until one does.
-    pub(super) async fn wanted(&self, event_type: EventType) {
+    pub(crate) async fn wanted(&self, event_type: EventType) {
         loop {
             let changed = self.0.changed.notified();
             if self.want(event_type) {

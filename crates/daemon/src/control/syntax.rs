@@ -13,6 +13,7 @@ const MAX_WORDS: usize = 1024;
 pub(super) struct Command<'a> {
     /// In upper case, with its `+` if it has one.
     pub(super) keyword: String,
+    spelling: &'a [u8],
     pub(super) arguments: &'a [u8],
     /// The lines after the first, as they were sent.
     data: &'a [u8],
@@ -31,9 +32,14 @@ pub(super) enum BadString {
 impl<'a> Command<'a> {
     pub(super) fn parse(bytes: &'a [u8]) -> Self {
         let line = bytes.split(|&byte| byte == b'\n').next().unwrap_or_default();
-        let (keyword, arguments) = first_word(line);
-        let keyword = String::from_utf8_lossy(keyword).to_ascii_uppercase();
-        Self { keyword, arguments, data: bytes.get(line.len() + 1..).unwrap_or_default() }
+        let (spelling, arguments) = first_word(line);
+        let keyword = String::from_utf8_lossy(spelling).to_ascii_uppercase();
+        Self { keyword, spelling, arguments, data: bytes.get(line.len() + 1..).unwrap_or_default() }
+    }
+
+    /// The keyword in the letter case in which it came.
+    pub(super) fn as_sent(&self) -> String {
+        String::from_utf8_lossy(self.spelling).into_owned()
     }
 
     /// The data of a command that starts with `+`, with plain line ends and its dots unstuffed.

@@ -2,6 +2,7 @@
 //! asked.
 
 mod attacks;
+mod circuit_reports;
 mod client;
 mod commands;
 mod health;
@@ -9,6 +10,7 @@ mod properties;
 mod reference;
 mod reloading;
 mod services;
+mod streams;
 
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};

@@ -6,13 +6,14 @@ use std::ops::RangeInclusive;
 use std::os::unix::fs::OpenOptionsExt;
 use std::os::unix::net::UnixDatagram;
 use std::path::PathBuf;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use anyhow::Context;
 use chrono::{DateTime, Local, NaiveDateTime, Utc};
 use tearless_torrc::{Destination, Log, Severity};
 
+pub(crate) const LOG_FILE_MODE: u32 = 0o640;
 const SYSLOG_SOCKET: &str = "/dev/log";
 const SYSLOG_FACILITY_DAEMON: u8 = 3 << 3;
 
@@ -34,6 +35,8 @@ fn round_down(time: DateTime<Utc>, milliseconds: u64) -> DateTime<Utc> {
 pub(crate) struct Sink {
     severities: RangeInclusive<Severity>,
     output: Output,
+    /// Whether it takes every severity for now, whatever its `Log` line says.
+    takes_everything: AtomicBool,
 }
 
 enum Output {
@@ -49,8 +52,12 @@ enum Output {
 }
 
 impl Sink {
+    fn new(severities: RangeInclusive<Severity>, output: Output) -> Self {
+        Self { severities, output, takes_everything: false.into() }
+    }
+
     pub(crate) fn stdout(lowest: Severity) -> Self {
-        Self { severities: lowest..=Severity::Err, output: Output::Stdout }
+        Self::new(lowest..=Severity::Err, Output::Stdout)
     }
 
     pub(crate) fn open(log: &Log) -> anyhow::Result<Self> {
@@ -63,7 +70,7 @@ impl Sink {
             Destination::File(path) => {
                 let file = tearless_host::file::open_file_or_pipe(
                     path,
-                    OpenOptions::new().append(true).create(true).mode(0o640),
+                    OpenOptions::new().append(true).create(true).mode(LOG_FILE_MODE),
                 );
                 let file = file.with_context(|| {
                     format!(
@@ -76,11 +83,15 @@ impl Sink {
                 Output::File(file)
             }
         };
-        Ok(Self { severities: log.severities.clone(), output })
+        Ok(Self::new(log.severities.clone(), output))
     }
 
     pub(crate) fn wants(&self, severity: Severity) -> bool {
-        self.severities.contains(&severity)
+        self.severities.contains(&severity) || self.takes_everything.load(Relaxed)
+    }
+
+    pub(super) fn take_everything(&self, takes: bool) {
+        self.takes_everything.store(takes, Relaxed);
     }
 
     pub(crate) fn is_console(&self) -> bool {
@@ -176,7 +187,7 @@ mod tests {
         let dir = tempfile::tempdir().unwrap();
         let path = dir.path().join("log");
         let output = syslog(path.clone(), Some("shop")).unwrap();
-        let sink = Sink { severities: Severity::Notice..=Severity::Err, output };
+        let sink = Sink::new(Severity::Notice..=Severity::Err, output);
         sink.write(Severity::Err, "nobody is listening");
         let daemon = UnixDatagram::bind(path).unwrap();
         daemon.set_nonblocking(true).unwrap();

@@ -28,6 +28,24 @@ pub(super) fn start(config: &Config) -> std::io::Result<Runtime> {
     Ok(runtime)
 }
 
+/// `DisableAllSwap`. The limit is lifted first, since no allocation would succeed beyond it.
+#[cfg(target_os = "linux")]
+pub(super) fn lock_memory() -> std::io::Result<()> {
+    use rustix::process::{Resource, Rlimit, setrlimit};
+
+    setrlimit(Resource::Memlock, Rlimit { current: None, maximum: None })?;
+    // SAFETY: The call takes no pointer, and changes the contents of no memory.
+    #[allow(unsafe_code)]
+    let status =
+        unsafe { libc::mlockall(libc::MCL_CURRENT | libc::MCL_FUTURE | libc::MCL_ONFAULT) };
+    if status == 0 { Ok(()) } else { Err(std::io::Error::last_os_error()) }
+}
+
+#[cfg(not(target_os = "linux"))]
+pub(super) fn lock_memory() -> std::io::Result<()> {
+    Err(std::io::ErrorKind::Unsupported.into())
+}
+
 fn workers(config: &Config) -> usize {
     // A client's or a service's cells share a link or two, so further workers mostly pay for waking
     // each other. Its other cores check requests and solve puzzles.

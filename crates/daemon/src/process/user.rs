@@ -29,7 +29,7 @@ pub(super) fn switch(config: &Config) -> anyhow::Result<()> {
 
 fn has_low_port(config: &Config) -> bool {
     let others = config.control.ports.iter().chain(&config.metrics.ports).map(|(listen, _)| listen);
-    let listeners = config.socks_ports.iter().map(|port| &port.listen).chain(others);
+    let listeners = config.client_ports().map(|port| &port.listen).chain(others);
     let addresses = listeners.filter_map(|listen| match listen {
         Listen::Tcp(address) => Some(address),
         Listen::Unix(_) => None,

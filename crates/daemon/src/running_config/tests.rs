@@ -50,7 +50,7 @@ fn a_bad_torrc_keeps_the_old_configuration_and_names_every_mistake() {
     for (text, causes) in [
         ("SockPort 1\nSafeSocks maybe", &["line 1", "line 2"][..]),
         ("Log notice file /dev/null/log", &["Cannot open the log"]),
-        ("DataDirectory /elsewhere\nNumCPUs 1", &["line 1: DataDirectory", "line 2", "restart"]),
+        ("DataDirectory /elsewhere\nSandbox 1", &["line 1: DataDirectory", "line 2", "restart"]),
         (AUTHORITY, &["DirAuthority", "restart"]),
         ("ORPort 127.0.0.1:9001 NoAdvertise\nORPort 9.9.9.9:9001 NoListen", &["ORPort", "restart"]),
     ] {
@@ -65,8 +65,8 @@ fn a_bad_torrc_keeps_the_old_configuration_and_names_every_mistake() {
 
 #[test]
 fn an_option_that_is_fixed_may_be_respelt() {
-    let (_dir, torrc, config) = running("BandwidthRate 1 MB");
-    fs::write(torrc, "bandwidthrate 1024 KB\nClientUseIPv4 1\nContactInfo me").unwrap();
+    let (_dir, torrc, config) = running("PostQuantum required");
+    fs::write(torrc, "postquantum required\nRunAsDaemon 0\nContactInfo me").unwrap();
     assert_eq!(reload(&config).unwrap(), ["ContactInfo=me"]);
 }
 

@@ -12,7 +12,7 @@ use tearless_proto::certified::MlDsaSecret;
 use tor_netdir::testnet;
 
 use super::*;
-use crate::{AddressFamilies, Guards, key_file};
+use crate::{Guards, key_file};
 
 #[test]
 fn directory_withstands_the_kept_inputs() {
@@ -52,8 +52,7 @@ fn use_guards(file: Option<&[u8]>) -> Option<Vec<u8>> {
     file.inspect(|file| fs::write(&path, file).unwrap());
     let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
     runtime.block_on(async {
-        let guards =
-            Guards::open(home.path(), AddressFamilies::default(), Clock::default()).ok()?;
+        let guards = Guards::open(home.path(), Clock::default()).ok()?;
         guards.update(VIEW.clone());
         for works in [false, true] {
             tokio::task::yield_now().await;
@@ -100,7 +99,12 @@ const DOWNLOADS: Harness = Harness {
             Authorities { signers, pin, servers: vec![], fallbacks: vec![], testing: true };
         let home = scratch();
         let kept_for = input.pick(&[DirectoryUse::Client, DirectoryUse::Cache]);
-        for name in ["tearless-consensus", "tearless-certs", "tearless-key-list"] {
+        for name in [
+            "tearless-consensus",
+            "cached-microdesc-consensus",
+            "tearless-certs",
+            "tearless-key-list",
+        ] {
             fs::write(home.path().join(name), input.chunk()).unwrap();
         }
         let now = SystemTime::UNIX_EPOCH;

@@ -14,7 +14,7 @@ use tempfile::TempDir;
 use tor_netdoc::doc::microdesc::MicrodescAndHash;
 
 use super::*;
-use crate::{AddressFamilies, ExitNeed, Guards, PathRules, Paths, Purpose};
+use crate::{ExitNeed, Guards, PathRules, Paths, Purpose};
 
 const RELAYS: usize = 8878;
 const REAL_MICRODESCRIPTORS: usize = 829;
@@ -159,7 +159,7 @@ impl Public {
 
     async fn paths(&self, view: &Arc<View>) -> Paths {
         let clock = Clock::virtual_from(now());
-        let guards = Guards::open(self.home.path(), AddressFamilies::default(), clock).unwrap();
+        let guards = Guards::open(self.home.path(), clock).unwrap();
         guards.update(view.clone());
         // The guard algorithm takes that in, in a task of its own.
         tokio::time::sleep(Duration::from_secs(1)).await;
@@ -280,7 +280,8 @@ fn introduction_points_and_descriptor_directories_are_fit_for_their_work() {
     let mut public = Public::adopt();
     let view = public.complete();
     let rng = &mut rand::rng();
-    let pick = |_| public.listed(&view.pick_introduction_point([], rng).unwrap());
+    let rules = crate::RelayRules::default();
+    let pick = |_| public.listed(&rules.pick_introduction_point(&view, [], rng).unwrap());
     let points: Vec<_> = (0..DRAWS / 10).map(pick).collect();
     public.assert_weighted(&points, 'm', |it| it.is("Fast Stable") && !it.is("MiddleOnly"));
 

@@ -1,4 +1,4 @@
-//! The fuzzing target for tor's `state` file, the vanguards and the counts of circuits
+//! The fuzzing target for tor's `state` file, the vanguards, the counts of circuits and the bridges
 //! (`docs/development/fuzzing.md`).
 
 use std::fs;
@@ -14,7 +14,10 @@ use crate::{PathRules, Paths, Purpose};
 
 #[test]
 fn guards_withstand_the_kept_inputs() {
-    tearless_fuzz::run("guards", &[TORS_STATE, VANGUARDS, CIRCUIT_COUNTS]);
+    tearless_fuzz::run(
+        "guards",
+        &[TORS_STATE, VANGUARDS, CIRCUIT_COUNTS, RELAY_SETS, COUNTRIES, NAMED_GROUPS, BRIDGES],
+    );
 }
 
 const TORS_STATE: Harness = Harness {
@@ -49,6 +52,40 @@ const CIRCUIT_COUNTS: Harness = Harness {
     },
 };
 
+const RELAY_SETS: Harness = Harness {
+    check: |Input(text)| drop(String::from_utf8_lossy(text).parse::<crate::RelaySet>()),
+    seeds: || {
+        texts([format!("${}~a,b,{{de}},1.2.3.4/255.0.0.0:1-9,[::1]/8,*6:*", "15".repeat(20))])
+    },
+};
+
+const COUNTRIES: Harness = Harness {
+    check: |Input(text)| {
+        for address in [std::net::IpAddr::from([0, 0, 0, 7]), [0u16; 8].into()] {
+            let text = String::from_utf8_lossy(text);
+            drop(crate::geoip::Countries::parse(&text, address.is_ipv6()).map(|it| it.of(address)));
+        }
+    },
+    seeds: || texts(["# A\n9,20,??\n\"1\",\"8\",\"DE\",x\n".to_owned(), "::,::9,FR\n".to_owned()]),
+};
+
+const NAMED_GROUPS: Harness = Harness {
+    check: |Input(file)| {
+        let home = scratch();
+        fs::write(home.path().join("tearless-layers.json"), file).unwrap();
+        drop(crate::vanguards::NamedGroups::default().keep_in(home.path()));
+    },
+    seeds: || texts([serde_json::json!({ "version": 1, "state": vec![7; 32] }).to_string()]),
+};
+
+const BRIDGES: Harness = Harness {
+    check: |Input(file)| use_file("tearless-bridges.json", file),
+    seeds: || {
+        let bridge = serde_json::json!({ "address": "192.0.2.1:443", "descriptor": "router a" });
+        texts([serde_json::json!({ "version": 1, "state": [bridge, bridge] }).to_string()])
+    },
+};
+
 /// Starts on a directory that has only this file, draws a path, and saves what can then be loaded.
 fn use_file(name: &str, contents: &[u8]) {
     static VIEW: LazyLock<Arc<View>> = LazyLock::new(|| {
@@ -58,7 +95,7 @@ fn use_file(name: &str, contents: &[u8]) {
     let home = scratch();
     fs::write(home.path().join(name), contents).unwrap();
     let open = || {
-        let guards = Guards::open(home.path(), AddressFamilies::default(), Clock::default())?;
+        let guards = Guards::open(home.path(), Clock::default())?;
         Paths::new(PathRules::default(), guards).with_full_vanguards(home.path())
     };
     let use_and_save = async {

@@ -10,7 +10,7 @@ use tearless_host::{Clock, lock};
 use tokio::time::{Instant, Sleep};
 use tor_netdir::params::NetParameters;
 use tor_netdir::{DirEvent, Error, NetDir, NetDirProvider, Timeliness};
-use tor_netdoc::doc::netstatus::ProtoStatuses;
+use tor_netdoc::doc::netstatus::{NetParams, ProtoStatuses};
 use tor_rtcompat::SleepProvider;
 
 use crate::view::{View, usable_until};
@@ -24,7 +24,22 @@ pub(super) struct ViewProvider {
 #[derive(Default)]
 struct State {
     view: Option<Arc<View>>,
+    /// The consensus parameters that the settings replace.
+    overrides: NetParams<i32>,
+    /// The view's relays with those parameters.
+    netdir: Option<Arc<NetDir>>,
     listeners: Vec<mpsc::Sender<DirEvent>>,
+}
+
+impl State {
+    fn apply_overrides(&mut self) {
+        self.netdir = self.view.as_ref().map(|view| view.netdir.clone());
+        if let Some(netdir) = &mut self.netdir
+            && self.overrides.iter().next().is_some()
+        {
+            Arc::make_mut(netdir).replace_overridden_parameters(&self.overrides);
+        }
+    }
 }
 
 impl ViewProvider {
@@ -35,9 +50,19 @@ impl ViewProvider {
     pub(super) fn publish(&self, view: Arc<View>) {
         let mut state = self.state();
         state.view = Some(view);
+        state.apply_overrides();
         for listener in &mut state.listeners {
             // A full queue already holds the same news.
             let _ = listener.try_send(DirEvent::NewConsensus);
+        }
+    }
+
+    /// From now on the algorithm reads `overrides` in place of the consensus's parameters.
+    pub(super) fn set_overrides(&self, overrides: NetParams<i32>) {
+        let mut state = self.state();
+        if state.overrides != overrides {
+            state.overrides = overrides;
+            state.apply_overrides();
         }
     }
 
@@ -48,9 +73,10 @@ impl ViewProvider {
 
 impl NetDirProvider for ViewProvider {
     fn netdir(&self, timeliness: Timeliness) -> Result<Arc<NetDir>, Error> {
-        let view = self.state().view.clone().ok_or(Error::NoInfo)?;
+        let state = self.state();
+        let (view, netdir) = state.view.as_ref().zip(state.netdir.as_ref()).ok_or(Error::NoInfo)?;
         let acceptable = timeliness == Timeliness::Unchecked || view.is_usable(self.clock.now());
-        acceptable.then(|| view.netdir.clone()).ok_or(Error::DirExpired)
+        acceptable.then(|| netdir.clone()).ok_or(Error::DirExpired)
     }
 
     fn events(&self) -> BoxStream<'static, DirEvent> {

@@ -1,7 +1,9 @@
 //! Path selection on Arti's made-up network of 40 relays: ten each of middles, exits, guards and
 //! guard-exits, in families of two and in five subnets.
 
+mod guard_rules;
 mod onion;
+mod rules;
 mod tors_guards;
 
 use std::collections::HashSet;
@@ -14,7 +16,6 @@ use tor_netdoc::doc::netstatus::Lifetime;
 use tor_netdoc::types::relay_flags::RelayFlag;
 
 use super::*;
-use crate::view::AddressFamilies;
 
 /// The network, with the relays in `unstable` no longer fit to be vanguards.
 fn view(unstable: &HashSet<u8>) -> std::sync::Arc<View> {
@@ -37,9 +38,7 @@ fn view_of(netdir: tor_netdir::PartialNetDir) -> std::sync::Arc<View> {
 }
 
 async fn open(directory: &TempDir, view: &std::sync::Arc<View>) -> Paths {
-    let guards =
-        Guards::open(directory.path(), AddressFamilies::default(), tearless_host::Clock::default())
-            .unwrap();
+    let guards = Guards::open(directory.path(), tearless_host::Clock::default()).unwrap();
     guards.update(view.clone());
     settle().await;
     Paths::new(PathRules::default(), guards)
@@ -194,9 +193,7 @@ async fn guards_that_are_really_down_are_left() {
 async fn a_damaged_guard_file_is_set_aside_and_a_later_format_is_left_alone() {
     let directory = TempDir::new().unwrap();
     let path = directory.path().join("tearless-guards.json");
-    let open = || {
-        Guards::open(directory.path(), AddressFamilies::default(), tearless_host::Clock::default())
-    };
+    let open = || Guards::open(directory.path(), tearless_host::Clock::default());
     for damaged in [r#"{"version":1,"sta"#, r#"{"version":1,"state":7}"#, "[]"] {
         std::fs::write(&path, damaged).unwrap();
         assert!(open().is_ok());
@@ -215,7 +212,7 @@ async fn ruling_out_one_guard_in_use_brings_in_no_third() {
     let view = view_with(&HashSet::new(), 2);
     let paths = open(&directory, &view).await;
     let guard = |avoid: Option<RelayIdentity>| {
-        identity(&paths.guards().pick(&view, |relay| Some(identity(relay)) != avoid).unwrap().0)
+        *paths.guards().pick(&view, |it| Some(*it.identity()) != avoid).unwrap().0.identity()
     };
     let in_use: HashSet<_> = (0..50).map(|_| guard(None)).collect();
     let [first, second] = Vec::from_iter(in_use).try_into().unwrap();
@@ -252,7 +249,7 @@ async fn is_kept(directory: &TempDir, day: u32, consensus_days: u32) -> bool {
     let view: std::sync::Arc<_> =
         View::new(netdir, Params::default(), Default::default(), None, true).into();
     let clock = tearless_host::Clock::virtual_from(start);
-    let guards = Guards::open(directory.path(), AddressFamilies::default(), clock).unwrap();
+    let guards = Guards::open(directory.path(), clock).unwrap();
     let paths = Paths::new(PathRules::default(), guards);
     paths.guards().update(view.clone());
     settle().await;
@@ -281,7 +278,7 @@ async fn a_clock_that_is_set_forward_costs_no_guard() {
     let directory = TempDir::new().unwrap();
     assert!(is_kept(&directory, 365, 1).await);
     let wrong = tearless_host::Clock::virtual_from(SystemTime::now() + 365 * DAY);
-    let restarted = Guards::open(directory.path(), AddressFamilies::default(), wrong).unwrap();
+    let restarted = Guards::open(directory.path(), wrong).unwrap();
     settle().await;
     assert!(has_used_guard(&directory, &restarted));
 }

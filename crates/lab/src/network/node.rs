@@ -164,8 +164,7 @@ impl Node {
 
     /// Whether a client could bootstrap from this node alone.
     pub(super) fn has_directory(&self, nodes: usize) -> bool {
-        let file =
-            if self.is_stock() { "cached-microdesc-consensus" } else { "tearless-consensus" };
+        let file = "cached-microdesc-consensus";
         Consensus::from(self.read(file)).is_complete(nodes) && self.microdescriptor_count() >= nodes
     }
 

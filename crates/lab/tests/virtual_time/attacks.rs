@@ -259,9 +259,7 @@ fn silent_slow_and_endless_socks_peers_are_dropped() {
     capped(async {
         let (config, _directory) = alone();
         let client = Client::new(Network::new(config).unwrap(), Default::default());
-        let (isolation, addresses) = Default::default();
-        let listener =
-            Listener { isolation, extended_errors: false, onions: true, names: true, addresses };
+        let listener = Listener::default();
         let socks4 = [4, 1, 0, 80, 0, 0, 0, 1];
         let endless = [b'a'; 4096];
         let cases: [(&[u8], &[u8], u64); 3] =

@@ -91,7 +91,7 @@ async fn stored_guards_are_not_asked_for_a_first_consensus() {
     let mut world = World::public(8, TYPICAL.delay).await;
     let mut machine = Machine::start(&mut world, |_| {}).await;
     let guards = machine.guards().await;
-    let consensus = machine.network.config().cache_directory.join("tearless-consensus");
+    let consensus = machine.network.config().cache_directory.join("cached-microdesc-consensus");
     for _ in 0..4 {
         machine = machine.restart(async { std::fs::remove_file(&consensus).unwrap() }).await;
         machine.take_dials();

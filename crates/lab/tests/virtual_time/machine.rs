@@ -102,7 +102,7 @@ impl Machine {
     ) -> Self {
         self.tasks.shutdown().await;
         drop(self.service);
-        let mut network = self.network.config().clone();
+        let mut network = self.network.config().as_ref().clone();
         adjust(&mut network);
         Self::boot(self.trouble, self.ip, self.dials, network, self.config)
     }
@@ -119,7 +119,13 @@ impl Machine {
         self.network.set_offline(true);
         drop(self.service);
         meanwhile.await;
-        Self::boot(self.trouble, self.ip, self.dials, self.network.config().clone(), self.config)
+        Self::boot(
+            self.trouble,
+            self.ip,
+            self.dials,
+            self.network.config().as_ref().clone(),
+            self.config,
+        )
     }
 
     pub fn address(&self) -> String {

@@ -170,7 +170,7 @@ pub fn print_events(mut events: Receiver<Event>, since: Instant) {
     while !events.is_empty() {
         let Ok(Event { at, kind }) = events.try_recv() else { continue };
         let what = match kind {
-            EventKind::Circuit(CircuitChange { id, role, path, status }) => {
+            EventKind::Circuit(CircuitChange { id, role, path, status, .. }) => {
                 let path = path.iter().map(name).collect::<Vec<_>>().join(" ");
                 let status = match status {
                     CircuitStatus::Launched => "launched".into(),

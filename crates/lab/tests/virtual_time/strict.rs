@@ -206,7 +206,7 @@ async fn a_consensus_with_only_its_rsa_signature_is_refused_and_leaves_no_trace(
 #[tokio::test(start_paused = true)]
 async fn a_list_for_another_consensus_backs_none_from_the_network_or_the_disk() {
     let mut world = strict_world(4, &[]).await;
-    let config = world.visitor(HostLink::default()).await.network.config().clone();
+    let config = world.visitor(HostLink::default()).await.network.config().as_ref().clone();
     let cache = &config.cache_directory;
     let first = world.embedded.documents().unwrap();
     sleep(HOUR).await;

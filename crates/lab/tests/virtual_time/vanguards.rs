@@ -121,7 +121,7 @@ async fn full_vanguards_lengthen_each_path_as_specified_and_outlast_a_restart() 
     visitor.client.new_identity();
     visitor.network.save_for_exit();
     visitor.network.set_offline(true);
-    let config = visitor.network.config().clone();
+    let config = visitor.network.config().as_ref().clone();
     drop(visitor);
     let restarted = Visitor::start(config, Default::default());
     assert_eq!(hops_in_use(&restarted.network, 200).await[1..], before[1..]);

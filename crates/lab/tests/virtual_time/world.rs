@@ -246,9 +246,9 @@ impl Visitor {
         let listener = Listener {
             isolation,
             extended_errors: true,
-            onions: true,
             names: false,
             addresses: None,
+            ..Listener::default()
         };
         let client = self.client.clone();
         tokio::spawn(async move { client.serve(theirs, &listener, None).await });

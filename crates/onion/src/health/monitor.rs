@@ -54,6 +54,8 @@ impl Monitor {
             is_offline: links.is_offline(),
             has_directory: self.network.directory().usable_view().is_some(),
             bootstrapped_percent: self.network.bootstrap_phase().percent,
+            obstacle: self.network.obstacle(),
+            is_strict: self.network.relay_rules().is_strict(),
             refusing_guards: links.refusing_guards(),
             paced_for: pacing_left(&self.network),
         };

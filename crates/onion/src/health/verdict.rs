@@ -12,6 +12,10 @@ pub(super) struct NetworkState {
     pub(super) is_offline: bool,
     pub(super) has_directory: bool,
     pub(super) bootstrapped_percent: u8,
+    /// Why the options that choose relays leave no path.
+    pub(super) obstacle: Option<&'static str>,
+    /// Whether `StrictNodes` is set.
+    pub(super) is_strict: bool,
     pub(super) refusing_guards: usize,
     /// How long circuits will yet be paced, if that holds any back.
     pub(super) paced_for: Option<Duration>,
@@ -47,6 +51,10 @@ pub(super) fn judge(
     // Without the network there is nothing to say about publication.
     let mut findings = match why_unconnected(network) {
         Some(text) => vec![Finding::down(Cause::Network, text)],
+        None if network.is_strict && status.directories.first().is_some_and(|it| it.want == 0) => {
+            let text = "ExcludeNodes has every directory of its descriptor, and StrictNodes is set";
+            vec![Finding::down(Cause::Directories, text)]
+        }
         None => publication(status),
     };
     findings.extend(backends(status));
@@ -66,6 +74,9 @@ pub(super) fn judge(
 fn why_unconnected(network: &NetworkState) -> Option<String> {
     match network.bootstrapped_percent {
         _ if network.is_offline => Some("DisableNetwork is set".into()),
+        _ if network.obstacle.is_some() => {
+            network.obstacle.map(|cause| format!("no circuit can be built: {cause}"))
+        }
         _ if network.has_directory => None,
         100 => Some("the consensus has expired; check the connection and the clock".into()),
         percent => Some(format!("the daemon is joining the network ({percent}%)")),
@@ -140,6 +151,8 @@ mod tests {
         is_offline: false,
         has_directory: true,
         bootstrapped_percent: 100,
+        obstacle: None,
+        is_strict: false,
         refusing_guards: 0,
         paced_for: None,
     };

@@ -17,7 +17,7 @@ use safelog::DisplayRedacted;
 use tearless_host::file;
 use tor_hscrypto::pk::HsId;
 
-use crate::keys::{IdentityKey, read_key_file};
+use crate::keys::{IdentityKey, KeyError, read_key_file};
 
 /// The file that holds the service's identity key.
 pub const SECRET_KEY: &str = "hs_ed25519_secret_key";
@@ -75,7 +75,11 @@ pub fn is_clutter(file: &Path) -> bool {
 ///
 /// tor and Tearless write the address and make `authorized_clients` wherever they serve a key.
 pub fn holds_a_stray_key(directory: &Path) -> bool {
-    let read = |name| read_key_file(&directory.join(name)).transpose();
+    // Another user's file shows nothing, and is written anew if it follows from the key.
+    let read = |name| match read_key_file(&directory.join(name)) {
+        Err(KeyError::Read(_, error)) if error.kind() == io::ErrorKind::PermissionDenied => None,
+        found => found.transpose(),
+    };
     // A key that cannot be used is reported when the service is opened.
     let secret = read(SECRET_KEY).and_then(Result::ok);
     let Some(key) = secret.and_then(|file| IdentityKey::from_file(&file)) else {

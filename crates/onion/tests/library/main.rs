@@ -3,6 +3,7 @@
 
 #![allow(clippy::unwrap_used)]
 
+mod choosing;
 mod connecting;
 mod health;
 mod hosting;
@@ -10,6 +11,7 @@ mod hosting;
 #[path = "../../examples/in_memory.rs"]
 mod in_memory;
 mod instances;
+mod reaching;
 mod streams;
 
 use std::time::Duration;

@@ -64,14 +64,15 @@ impl Circuit {
         };
         let hops = &mut self.hops;
         let early_cells = &mut self.early_cells;
+        let sent = &mut self.counts.written;
         match turn {
             Turn::Wait => None,
             Turn::Streams => self
                 .edge
-                .poll_transmit(format, now, |message| seal(hops, early_cells, message, rng)),
+                .poll_transmit(format, now, |message| seal(hops, early_cells, sent, message, rng)),
             Turn::Piece(body, next_key) => {
                 let message = Message { command: Command::Upgrade, stream: None, body: &body };
-                let (cell, tag) = seal(hops, early_cells, message, rng);
+                let (cell, tag) = seal(hops, early_cells, sent, message, rng);
                 self.edge.flow.sent_data(tag, now);
                 if let Some(sender) = next_key {
                     self.hops.last_mut()?.keys.sender = sender;

@@ -3,7 +3,7 @@
 
 use rand::{CryptoRng, Rng, RngExt};
 
-use super::Hop;
+use super::{CellCount, Hop};
 use crate::cell::{Cell, LinkCommand};
 use crate::cipher::SendmeTag;
 use crate::handshake::Handshake;
@@ -50,10 +50,13 @@ impl Hop {
 pub(super) fn seal(
     hops: &mut [Hop],
     early: &mut EarlyCells,
+    sent: &mut CellCount,
     message: Message<'_>,
     rng: &mut impl CryptoRng,
 ) -> (Cell, SendmeTag) {
     let (target, nearer) = hops.split_last_mut().expect("a message is for a hop");
+    sent.note_cell();
+    sent.note_message(message.body.len());
     let command = early.spend(message.command, nearer.len());
     let payload = target.info.suite.format().encode(message, rng);
     let mut cell = Cell { command: target.command_on_arrival(command), payload };

@@ -6,6 +6,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::io::Read;
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -83,6 +84,8 @@ struct Stream {
     /// The message that will answer our request.
     awaits: Option<Command>,
     answered: bool,
+    /// The address that CONNECTED named, if it named one.
+    connected_to: Option<IpAddr>,
     end: Option<End>,
     /// Set by `finish`: END follows once `outbound` is empty.
     finishing: Option<EndReason>,
@@ -147,6 +150,7 @@ impl Streams {
         let stream = Stream {
             awaits,
             answered: false,
+            connected_to: None,
             end: None,
             finishing: None,
             released: None,
@@ -186,6 +190,11 @@ impl Streams {
     /// Whether the request for the stream was granted, even if it has ended since.
     pub fn was_answered(&self, id: StreamId) -> bool {
         self.all.get(&id).is_some_and(|stream| stream.answered)
+    }
+
+    /// The address to which the exit says that it has connected the stream.
+    pub fn connected_to(&self, id: StreamId) -> Option<IpAddr> {
+        self.all.get(&id)?.connected_to
     }
 
     /// Whether the peer's END discarded data that had been written and not yet sent.
@@ -341,6 +350,12 @@ impl Streams {
                 if command == Command::Resolved {
                     data = body;
                     stream.end = Some(End::Received(EndReason::DONE));
+                } else {
+                    stream.connected_to = match body {
+                        [0, 0, 0, 0, 6, rest @ ..] => rest.first_chunk::<16>().map(|&ip| ip.into()),
+                        [0, 0, 0, 0, ..] => None,
+                        _ => body.first_chunk::<4>().map(|&ip| ip.into()),
+                    };
                 }
             }
             Command::End => {

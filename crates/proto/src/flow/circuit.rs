@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use std::time::Instant;
 
 use super::FlowParams;
-use super::vegas::Vegas;
+use super::vegas::{CongestionState, Vegas};
 use crate::Violation;
 use crate::cipher::SendmeTag;
 use crate::violation::{parse, take_long};
@@ -46,6 +46,13 @@ impl CircuitFlow {
             Window::Vegas(vegas) => vegas.window(),
         };
         self.in_flight < window
+    }
+
+    pub(crate) fn congestion(&self) -> Option<CongestionState> {
+        match &self.window {
+            Window::Fixed(_) => None,
+            Window::Vegas(vegas) => Some(vegas.state()),
+        }
     }
 
     pub(crate) fn awaits_sendme(&self) -> bool {

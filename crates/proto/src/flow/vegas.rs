@@ -94,6 +94,19 @@ pub(super) struct Vegas {
     min_rtt: u64,
 }
 
+/// What congestion control has measured, and has made of that.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct CongestionState {
+    /// Whether the window still grows quickly.
+    pub is_slow_start: bool,
+    /// How many cells may be in flight.
+    pub window: u64,
+    /// The smoothed round-trip time. It is zero until one is measured.
+    pub round_trip: Duration,
+    /// The least of those.
+    pub least_round_trip: Duration,
+}
+
 impl Vegas {
     pub(super) fn new(params: VegasParams, increment: u8) -> Self {
         Self {
@@ -107,6 +120,15 @@ impl Vegas {
             sendmes_until_window_end: 0,
             smoothed_rtt: 0,
             min_rtt: 0,
+        }
+    }
+
+    pub(super) fn state(&self) -> CongestionState {
+        CongestionState {
+            is_slow_start: self.slow_start,
+            window: self.window,
+            round_trip: Duration::from_micros(self.smoothed_rtt),
+            least_round_trip: Duration::from_micros(self.min_rtt),
         }
     }
 

@@ -14,7 +14,7 @@ use crate::{RelayIdentity, Violation};
 
 /// The handshake that follows TLS, from the side that dialled.
 pub struct Initiator {
-    expected: RelayIdentity,
+    expected: Option<RelayIdentity>,
     address: IpAddr,
     tls_certificate: Vec<u8>,
     authentication: Option<Authentication>,
@@ -58,12 +58,17 @@ impl Initiator {
     /// The bytes to send first: a VERSIONS cell.
     pub const HELLO: [u8; 11] = negotiation::INITIATOR_VERSIONS;
 
-    /// Expects the relay at `address`, which showed `tls_certificate`, to prove `expected`.
-    pub fn new(expected: RelayIdentity, address: IpAddr, tls_certificate: Vec<u8>) -> Self {
+    /// Expects the relay at `address`, which showed `tls_certificate`, to prove `expected`. With
+    /// `None`, as for a bridge that is known only by its address, it may prove any identity.
+    pub fn new(
+        expected: impl Into<Option<RelayIdentity>>,
+        address: IpAddr,
+        tls_certificate: Vec<u8>,
+    ) -> Self {
         let mut transcript = Transcript::new();
         transcript.initiator.update(&Self::HELLO);
         Self {
-            expected,
+            expected: expected.into(),
             address,
             tls_certificate,
             authentication: None,
@@ -96,7 +101,7 @@ impl Initiator {
                 }
                 (Stage::Certs { version }, LinkCommand::CERTS) => {
                     let peer = certs::verify_responder(frame.body, &self.tls_certificate, now)?;
-                    if !self.expected.is_proven_by(&peer.identity) {
+                    if self.expected.is_some_and(|it| !it.is_proven_by(&peer.identity)) {
                         return Err(Violation::WrongIdentity);
                     }
                     Stage::Netinfo { version, peer, challenged: false }

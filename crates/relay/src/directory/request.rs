@@ -19,6 +19,8 @@ pub(super) enum Request<'a> {
     Microdescriptors(Vec<[u8; 32]>),
     /// The list of post-quantum keys for the consensus with this digest.
     KeyList([u8; 32]),
+    /// The descriptor of the relay itself.
+    OwnDescriptor,
     OnionDescriptor([u8; 32]),
     StoreOnionDescriptor(&'a str),
     StoreRelayDescriptor(&'a str),
@@ -103,6 +105,8 @@ fn parse_get(path: &str, since: Option<SystemTime>, deflate: bool) -> Option<Req
         list.split('+').map(entry).collect::<Option<_>>().map(Request::Certificates)
     } else if let Some(digest) = path.strip_prefix("post-quantum/keys/") {
         HEXUPPER_PERMISSIVE.decode(digest.as_bytes()).ok()?.try_into().ok().map(Request::KeyList)
+    } else if path == "server/authority" {
+        Some(Request::OwnDescriptor)
     } else if path == "keys/all" {
         Some(Request::Certificates(Vec::new()))
     } else {

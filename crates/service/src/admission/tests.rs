@@ -399,7 +399,7 @@ async fn a_request_that_causes_a_panic_holds_up_no_other() {
     let admission = &service.admission;
     let poison = service.request(Credential::None);
     // With every thread taken, the requests wait for the one below.
-    lock(&admission.unchecked).threads = admission.max_threads;
+    lock(&admission.unchecked).threads = admission.max_threads.load(Relaxed);
     admission.submit(&service.points[0], vec![poison.clone(); 5]);
     admission.submit(&service.points[0], vec![service.request(Credential::None)]);
     admission.check_all(|admission, request| {

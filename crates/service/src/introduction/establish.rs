@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use tearless_channel::events::ServiceStep;
 use tearless_channel::{Circuit, Error, Role};
-use tearless_circuits::HedgedAttempts;
+use tearless_circuits::{AttemptTimer, HedgedAttempts, RuleChanges};
 use tearless_dir::{Purpose, View};
 use tearless_host::{Backoff, lock};
 use tearless_proto::onion::{
@@ -98,6 +98,8 @@ enum Ending {
     /// established.
     NewLimit,
     Overflowed,
+    /// The options that choose relays no longer allow its path.
+    RuledOut,
     Lost(Error),
 }
 
@@ -174,6 +176,8 @@ impl Establisher {
         let overflow_backoff = || Backoff::new(FIRST_OVERFLOW_PAUSE, LONGEST_OVERFLOW_PAUSE);
         let mut after_overflow = overflow_backoff();
         loop {
+            self.wait_for_paths(&mut earlier).await;
+            let mut rule_changes = self.service.network.rule_changes();
             self.link_limit.mark_unchanged();
             let same_path = earlier.clone().filter(|_| std::mem::take(&mut keeps_path));
             let established = tokio::select! {
@@ -187,7 +191,7 @@ impl Establisher {
                     self.is_known = true;
                     self.report(Change::Up).await;
                     let began = Instant::now();
-                    match self.serve(&circuit, expires).await {
+                    match self.serve(&circuit, expires, &mut rule_changes).await {
                         Ending::Finished => return,
                         Ending::Lost(error) => {
                             tracing::debug!(
@@ -196,6 +200,11 @@ impl Establisher {
                             );
                             self.service.report(ServiceStep::IntroductionLost);
                             error
+                        }
+                        // The same relay and keys on a new path keep the descriptor as it is.
+                        Ending::RuledOut => {
+                            earlier = Some(circuit);
+                            continue;
                         }
                         // Anyone can cause these two, so neither counts against the introduction
                         // point or draws a path.
@@ -229,6 +238,20 @@ impl Establisher {
             if !is_local {
                 backoff.wait().await;
             }
+        }
+    }
+
+    /// Waits while the options leave no path to any relay, and closes the `earlier` circuit if so.
+    /// Another introduction point would be no better off, and clients still know this one.
+    async fn wait_for_paths(&self, earlier: &mut Option<Circuit>) {
+        let network = &self.service.network;
+        let mut changes = network.rule_changes();
+        while let Some(view) = network.directory().usable_view()
+            && network.check_onion_paths(&view).is_err()
+        {
+            *earlier = None;
+            self.report(Change::CutOff).await;
+            network.until_paths_may_differ(&mut changes, &view).await;
         }
     }
 
@@ -302,7 +325,8 @@ impl Establisher {
         // If a new introduction point is overdue the set opens another, so it needs no hedged
         // attempt.
         let paths = if self.is_known { 3 } else { 1 };
-        let build = |timer, _| async move {
+        let build = |timer: AttemptTimer, _| async move {
+            timer.name_service(service.identity.address);
             let points = service.setup().config.introduction_points;
             let mut membership = self.membership.clone();
             tokio::select! {
@@ -346,7 +370,12 @@ impl Establisher {
     }
 
     /// Passes the requests from `circuit` to admission, until there is a reason to stop.
-    async fn serve(&mut self, circuit: &Circuit, expires: Instant) -> Ending {
+    async fn serve(
+        &mut self,
+        circuit: &Circuit,
+        expires: Instant,
+        rule_changes: &mut RuleChanges,
+    ) -> Ending {
         let mut received = 0;
         loop {
             if self.closes.is_none() && self.is_worn_out(expires) {
@@ -363,6 +392,9 @@ impl Establisher {
             let requests = tokio::select! {
                 requests = circuit.next_introductions() => requests,
                 Ok(()) = self.link_limit.changed() => return Ending::NewLimit,
+                () = self.service.network.until_ruled_out(rule_changes, circuit) => {
+                    return Ending::RuledOut;
+                }
                 () = sleep_until(self.closes.unwrap_or(expires)) => continue,
             };
             match requests {
@@ -388,13 +420,25 @@ impl Establisher {
         admission.submit(&self.point, requests);
     }
 
-    /// Serves whatever still comes over a circuit that is being replaced. Never returns.
+    /// Serves whatever still comes over a circuit that is being replaced. One that the rules no
+    /// longer allow is closed if its successor takes longer than a circuit may. Never returns.
     async fn drain<T>(&self, circuit: Option<Circuit>) -> T {
-        while let Some(circuit) = &circuit
-            && self.point.replay_cache.count() < self.params.max_requests as usize
-            && let Ok(requests) = circuit.next_introductions().await
-        {
-            self.submit(circuit, requests);
+        let network = &self.service.network;
+        let is_ruled_out = circuit.as_ref().is_some_and(|it| !network.obeys_rules(it));
+        let serve = async {
+            while let Some(circuit) = &circuit
+                && self.point.replay_cache.count() < self.params.max_requests as usize
+                && let Ok(requests) = circuit.next_introductions().await
+            {
+                self.submit(circuit, requests);
+            }
+        };
+        if !is_ruled_out {
+            serve.await;
+        } else {
+            let _time_is_up = timeout(network.timeouts().configured(), serve).await;
+            drop(circuit);
+            self.report(Change::CutOff).await;
         }
         std::future::pending().await
     }

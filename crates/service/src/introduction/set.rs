@@ -267,7 +267,10 @@ impl<'a> IntroPointSet<'a> {
         let offer = self.offer();
         let purpose = self.purpose();
         let wanted = self.wanted();
-        self.close(|member| member.params.purpose != purpose);
+        let service = self.service;
+        self.close(|member| {
+            member.params.purpose != purpose || service.network.excludes(&member.params.relay)
+        });
         for member in &mut self.all {
             if member.params.offer != offer || self.view.has_dropped(member.params.relay.identity())
             {
@@ -332,7 +335,8 @@ impl<'a> IntroPointSet<'a> {
         for _ in 0..(missing + spares).min(room) {
             let taken =
                 self.all.iter().filter(is_current).map(|member| *member.params.relay.identity());
-            let relay = self.view.pick_introduction_point(taken, &mut rand::rng());
+            let rules = self.service.network.relay_rules();
+            let relay = rules.pick_introduction_point(&self.view, taken, &mut rand::rng());
             let new = |relay| {
                 IntroPointParams::new(self.service, &self.view, relay, self.offer(), self.purpose())
             };

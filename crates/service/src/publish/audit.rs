@@ -64,7 +64,8 @@ pub(super) async fn keep_auditing(
         sleep(rand::random_range(PAUSE)).await;
         let states = states.borrow().clone();
         // Without an introduction point there is nothing to publish, and most likely no network.
-        if service.health.points_listed.load(Relaxed) > 0 {
+        let has_points = service.health.points_listed.load(Relaxed) > 0;
+        if has_points && service.network.config().publishes_descriptors {
             let _next_time = timeout(TIMEOUT, Box::pin(audit(service, &states, &earlier))).await;
         }
         earlier = states.iter().map(|state| last_upload(state)).collect();

@@ -11,6 +11,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use tearless_channel::events::EventKind;
 use tearless_dir::View;
 use tearless_host::{file, lock};
 use tearless_proto::onion::{BlindedSecret, Defences, Descriptor, DescriptorError, Publication};
@@ -138,6 +139,7 @@ impl PeriodState {
         let publication =
             Publication { clients: listing.authorized_clients.as_deref(), single_onion };
         let text = descriptor.encode_as(publication, &self.keys, now, &mut rand::rng())?;
+        self.announce(service, view, &text);
         let signed = SignedDescriptor {
             text,
             seconds,
@@ -147,6 +149,19 @@ impl PeriodState {
             made: Instant::now(),
         };
         Ok(latest.insert(signed.into()).clone())
+    }
+
+    /// Shows controllers that `text` is this period's descriptor now.
+    fn announce(&self, service: &Running, view: &View, text: &str) {
+        let current = view.publication_periods();
+        let mut descriptors = lock(&service.descriptors);
+        descriptors.retain(|(period, _)| *period != self.period && current.contains(period));
+        descriptors.push((self.period, text.to_owned()));
+        let id = self.keys.public().id;
+        service
+            .network
+            .events()
+            .emit(|| EventKind::DescriptorCreated(service.identity.address, id));
     }
 }
 

@@ -159,6 +159,7 @@ impl Uploader {
 
     async fn upload(&self) -> Result<Arc<SignedDescriptor>, Error> {
         let network = &self.service.network;
+        network.until_publishing().await;
         // The directory's onion key may have changed since this task began.
         let listed = network.directory().view().await.relay(self.state.directory.identity());
         let hs_dir = HsDirRequest {
@@ -197,6 +198,9 @@ impl Uploader {
         let mut listing = lock(&self.sources).listing.clone();
         drop(listing.wait_for(Option::is_some).await);
         let view = hs_dir.network.directory().view().await;
+        if !hs_dir.network.config().publishes_descriptors || !hs_dir.network.obeys_rules(&circuit) {
+            return Err(Error::Closed);
+        }
         let contents = self.contents().ok_or(Error::Closed)?;
         let after = lock(&self.sources).last_sent;
         let descriptor =

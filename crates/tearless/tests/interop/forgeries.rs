@@ -133,10 +133,10 @@ fn a_cached_consensus_is_verified_again_and_cannot_be_replayed() {
         Directory::open(&authorities, DirectoryUse::Client, &cache, SystemTime::now(), rng);
     assert!(directory.take_view().is_some());
 
-    let path = cache.join("tearless-consensus");
+    let path = cache.join("cached-microdesc-consensus");
     let cached = std::fs::read_to_string(&path).unwrap();
     let due = directory.refresh_at();
-    let same = cached.split_once('\n').unwrap().1;
+    let same = cached.as_str();
     let request = directory.requests(due).remove(0);
     assert_eq!(directory.receive(&request, same.into(), due, rng), Err(DirectoryError::NotNewer));
 

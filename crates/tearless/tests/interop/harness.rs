@@ -1,9 +1,14 @@
 //! What the tests are made of: a [`Scene`] starts daemons on a network, and a [`Pair`] is a client
 //! and a service whose streams the test holds at both ends.
 
+mod bridge;
+mod controller;
 pub mod dns;
 mod observer;
+mod packets;
 mod pair;
+mod programs;
+pub mod proxy;
 mod scene;
 pub mod traffic;
 
@@ -12,8 +17,12 @@ use std::time::{Duration, Instant};
 
 use tearless_lab::{Daemon, Endpoint, Server, Socks};
 
+pub use bridge::StockBridge;
+pub use controller::{Controller, controlled};
 pub use observer::{Observer, build_despite_overload};
+pub use packets::Enclosure;
 pub use pair::{Pair, Stream};
+pub use programs::{Running, debian, unpacked};
 pub use scene::{Implementation, Scene, TEARLESS, fetch, host, stock_tor};
 
 /// How long anything may take. Every test runs at once, on what may be two cores.

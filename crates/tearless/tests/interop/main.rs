@@ -5,12 +5,16 @@
 
 #![allow(clippy::unwrap_used, reason = "a failure anywhere here is a failed test")]
 
+mod applications;
 mod back_pressure;
+mod bridges;
 mod capped;
+mod choosing;
 mod ciphers;
 mod control;
 mod controllers;
 mod crowding;
+mod entrances;
 mod exits;
 mod forgeries;
 mod harness;
@@ -29,6 +33,7 @@ mod post_quantum;
 mod proof_of_work;
 mod publishing;
 mod punishments;
+mod reaching;
 mod refusals;
 mod restarts;
 mod returning;

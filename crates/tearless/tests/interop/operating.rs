@@ -1,14 +1,18 @@
 //! What an operator does: starting, reloading, keys and private services.
 
+mod command_line;
+mod directories;
 mod keys;
 mod launching;
 mod private;
 mod reloading;
+mod sandbox;
 mod single_onion;
 
 use std::ffi::OsStr;
 use std::fs;
 use std::io::{BufRead, BufReader, Write};
+use std::os::unix::fs::chown;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::process::{Command, Stdio};
@@ -22,6 +26,35 @@ use crate::harness::{Implementation, PATIENCE, Scene, TEARLESS, eventually};
 const OFFLINE: &str = "DisableNetwork 1\nDirAuthority absent orport=1 \
     v3ident=aaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaa 127.0.0.1:2 \
     bbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbb\n";
+
+const NOBODY: u32 = 65534;
+
+/// Whether this process is root, and has other users to become. If so, `home` is given to nobody.
+fn can_switch_user(home: &Path) -> bool {
+    let can = chown(home, Some(NOBODY), None).is_ok();
+    if !can {
+        // Unlike `eprintln!`, this is not hidden by the test harness.
+        std::io::stderr().write_all(b"skipped: switching user needs root\n").unwrap();
+    }
+    can
+}
+
+/// Starts a daemon with no network in `home`, for which `@` stands in `lines`. An error has its log.
+fn start_offline(
+    implementation: Implementation,
+    home: &Path,
+    lines: &str,
+) -> Result<Daemon, String> {
+    let lines: Vec<_> =
+        lines.lines().map(|line| line.replace('@', home.to_str().unwrap())).collect();
+    let mut daemon = Daemon::spawn(&implementation.program(), OFFLINE, home, &lines).unwrap();
+    let ready = match implementation {
+        Implementation::Ours => "DisableNetwork is set",
+        Implementation::Stock => "Bootstrapped 0%",
+    };
+    daemon.wait_for_log(ready, PATIENCE).map_err(|_| daemon.log())?;
+    Ok(daemon)
+}
 
 /// Runs `tearless` in `directory` to its end. Gives all that it wrote, as `Err` if it failed.
 pub(crate) fn tearless(

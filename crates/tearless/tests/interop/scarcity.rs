@@ -31,7 +31,8 @@ fn being_killed_while_starting_loses_no_key_and_needs_no_repair() {
     let spawn = || Daemon::spawn(&Ours.program(), scene.network.torrc(), &home, &lines).unwrap();
     // The files appear in this order, and the daemon dies soon after each.
     let mut first_key = None;
-    for file in ["keys", "keys/hs_ed25519_secret_key", "keys/onion_pass", "data/tearless-consensus"]
+    for file in
+        ["keys", "keys/hs_ed25519_secret_key", "keys/onion_pass", "data/cached-microdesc-consensus"]
     {
         for milliseconds in [0, 1, 5, 50] {
             let mut daemon = spawn();

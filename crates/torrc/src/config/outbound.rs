@@ -1,4 +1,4 @@
-//! `OutboundBindAddress` and `OutboundBindAddressOR`: where links to relays come from.
+//! `OutboundBindAddress` and its `OR` and `PT` forms: where links to relays come from.
 
 use std::net::IpAddr;
 
@@ -7,14 +7,18 @@ use tearless_onion::config::OutboundAddresses;
 use crate::report::{Report, quote};
 use crate::settings::Settings;
 
-/// In each family, `OutboundBindAddressOR` overrides `OutboundBindAddress`.
-pub(super) fn read(settings: &Settings, report: &mut Report) -> OutboundAddresses {
+/// The addresses for our own links, and those for transports. In each family, the option for either
+/// overrides `OutboundBindAddress`.
+pub(super) fn read(
+    settings: &Settings,
+    report: &mut Report,
+) -> (OutboundAddresses, OutboundAddresses) {
     let general = read_option("OutboundBindAddress", settings, report);
-    let for_relays = read_option("OutboundBindAddressOR", settings, report);
-    OutboundAddresses {
-        ipv4: for_relays.ipv4.or(general.ipv4),
-        ipv6: for_relays.ipv6.or(general.ipv6),
-    }
+    let mut overridden_by = |name: &str| {
+        let own = read_option(name, settings, report);
+        OutboundAddresses { ipv4: own.ipv4.or(general.ipv4), ipv6: own.ipv6.or(general.ipv6) }
+    };
+    (overridden_by("OutboundBindAddressOR"), overridden_by("OutboundBindAddressPT"))
 }
 
 fn read_option(name: &str, settings: &Settings, report: &mut Report) -> OutboundAddresses {
@@ -50,7 +54,9 @@ mod tests {
     fn the_address_for_relays_goes_before_the_general_one_in_its_family() {
         let torrc = "OutboundBindAddress 192.0.2.1\nOutboundBindAddress [2001:db8::1]\n\
             OutboundBindAddressOR 192.0.2.2\nOutboundBindAddressOR ::";
-        let outbound = load(torrc).0.unwrap().outbound;
+        let reach = load(torrc).0.unwrap().tor_config().reach;
+        assert_eq!(reach.transport_outbound.ipv4, "192.0.2.1".parse().ok());
+        let outbound = reach.outbound;
         assert_eq!(outbound.ipv4, "192.0.2.2".parse().ok());
         assert_eq!(outbound.ipv6, "2001:db8::1".parse().ok());
     }

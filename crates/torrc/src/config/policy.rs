@@ -6,7 +6,7 @@ use ipnet::IpNet;
 
 use crate::report::{Report, quote};
 use crate::settings::Settings;
-use crate::value;
+use crate::value::{self, network};
 
 /// What `private` stands for in tor's policies.
 const PRIVATE: &str = "0.0.0.0/8 10.0.0.0/8 127.0.0.0/8 169.254.0.0/16 172.16.0.0/12 \
@@ -19,9 +19,9 @@ pub struct SocksPolicy {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-struct Rule {
-    accept: bool,
-    networks: Vec<IpNet>,
+pub(super) struct Rule {
+    pub(super) accept: bool,
+    pub(super) networks: Vec<IpNet>,
 }
 
 impl SocksPolicy {
@@ -46,7 +46,7 @@ impl SocksPolicy {
     }
 }
 
-fn rule(text: &str) -> Result<Rule, String> {
+pub(super) fn rule(text: &str) -> Result<Rule, String> {
     let (verb, pattern) = value::first_word(text);
     let (accept, only_ipv6) = match verb.to_ascii_lowercase().as_str() {
         "accept" => (true, false),
@@ -66,7 +66,7 @@ fn rule(text: &str) -> Result<Rule, String> {
 }
 
 /// The syntax is that of exit policies, but tor disregards the ports here.
-fn without_ports(pattern: &str) -> &str {
+pub(super) fn without_ports(pattern: &str) -> &str {
     let is_ports = |text: &str| text.bytes().all(|b| b.is_ascii_digit() || b == b'-' || b == b'*');
     match pattern.rsplit_once(':') {
         Some((address, ports))
@@ -87,15 +87,4 @@ fn networks(pattern: &str) -> Option<Vec<IpNet>> {
         _ => return network(pattern).map(|network| vec![network]),
     };
     named.split_whitespace().map(network).collect()
-}
-
-fn network(text: &str) -> Option<IpNet> {
-    let (host, mask) = text.split_once('/').map_or((text, None), |(host, mask)| (host, Some(mask)));
-    let unbracketed = host.strip_prefix('[').and_then(|host| host.strip_suffix(']'));
-    let address: IpAddr = unbracketed.unwrap_or(host).parse().ok()?;
-    match mask {
-        None => Some(address.into()),
-        Some(mask) if mask.contains('.') => IpNet::with_netmask(address, mask.parse().ok()?).ok(),
-        Some(bits) => IpNet::new(address, bits.parse().ok()?).ok(),
-    }
 }

@@ -1,5 +1,5 @@
-//! `SocksPort` lines: where to listen, and how to treat the streams that arrive there. The flags are
-//! those of tor's manual page.
+//! The lines of `SocksPort` and of the other ports for applications: where to listen, and how to
+//! treat the streams that arrive there. The flags are those of tor's manual page.
 
 use crate::listen::{Access, Listen, split_negation};
 use crate::report::Report;
@@ -7,9 +7,36 @@ use crate::settings::Settings;
 use crate::table::{self, Options};
 use crate::value;
 
-/// One SOCKS listener.
+/// What applications speak to a listener.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum PortKind {
+    /// SOCKS 4, 4a or 5.
+    Socks,
+    /// HTTP CONNECT.
+    HttpTunnel,
+    /// Nothing: the firewall redirects their connections.
+    Transparent,
+    /// DNS, over UDP.
+    Dns,
+}
+
+impl PortKind {
+    /// The option that asks for such a listener.
+    pub fn option(self) -> &'static str {
+        match self {
+            Self::Socks => "SocksPort",
+            Self::HttpTunnel => "HTTPTunnelPort",
+            Self::Transparent => "TransPort",
+            Self::Dns => "DNSPort",
+        }
+    }
+}
+
+/// One listener for applications.
 #[derive(Clone, Debug, PartialEq)]
-pub struct SocksPort {
+pub struct ClientPort {
+    /// What they speak to it.
+    pub kind: PortKind,
     /// Where it listens.
     pub listen: Listen,
     /// Who may use it, if it is a Unix socket.
@@ -25,6 +52,7 @@ pub struct SocksPort {
     pub(crate) ipv4_traffic: bool,
     pub(crate) ipv6_traffic: bool,
     pub(crate) prefer_ipv6: bool,
+    pub(crate) prefer_ipv6_automap: bool,
 }
 
 /// Streams that differ in a property that is set here never share a circuit.
@@ -37,15 +65,21 @@ pub(crate) struct IsolationFlags {
     pub dest_addr: bool,
 }
 
-pub(super) fn read(settings: &Settings, options: &Options, report: &mut Report) -> Vec<SocksPort> {
-    if settings.last("SocksPort").is_none() && !settings.was_cleared("SocksPort") {
-        return Vec::from_iter(default_port());
+pub(super) fn read(
+    kind: PortKind,
+    settings: &Settings,
+    options: &Options,
+    report: &mut Report,
+) -> Vec<ClientPort> {
+    let option = kind.option();
+    if settings.last(option).is_none() && !settings.was_cleared(option) {
+        return Vec::from_iter(default_port(kind));
     }
-    let mut ports: Vec<SocksPort> = Vec::new();
+    let mut ports: Vec<ClientPort> = Vec::new();
     let mut disabled_by = None;
-    for line in settings.lines("SocksPort") {
+    for line in settings.lines(option) {
         let mut ignored_flags = Vec::new();
-        let Some(parsed) = report.parse(line, |text| parse(text, &mut ignored_flags)) else {
+        let Some(parsed) = report.parse(line, |text| parse(kind, text, &mut ignored_flags)) else {
             continue;
         };
         for flag in ignored_flags {
@@ -56,10 +90,10 @@ pub(super) fn read(settings: &Settings, options: &Options, report: &mut Report) 
             continue;
         };
         if ports.iter().any(|other| other.listen.collides_with(&port.listen)) {
-            report.refuse(line, "another SocksPort line has this address; remove one");
+            report.refuse(line, format!("another {option} line has this address; remove one"));
         }
         if let Some(ip) = port.listen.exposed_ip() {
-            let risk = "SOCKS is neither authenticated nor encrypted";
+            let risk = "this port is neither authenticated nor encrypted";
             let fix = "listen on 127.0.0.1, or limit access with SocksPolicy";
             report.warn(line, format!("other machines may reach {ip}, and {risk}; {fix}"));
         }
@@ -69,20 +103,24 @@ pub(super) fn read(settings: &Settings, options: &Options, report: &mut Report) 
         ports.push(port);
     }
     if let Some(line) = disabled_by.filter(|_| !ports.is_empty()) {
-        report.refuse(line, "0 turns SOCKS off, but another line turns it on; remove one");
+        report.refuse(line, "0 turns the port off, but another line turns it on; remove one");
     }
     ports
 }
 
-fn default_port() -> Option<SocksPort> {
-    let text = table::find("SocksPort")?.default?;
-    parse(text, &mut Vec::new()).ok()?
+fn default_port(kind: PortKind) -> Option<ClientPort> {
+    let text = table::find(kind.option())?.default?;
+    parse(kind, text, &mut Vec::new()).ok()?
 }
 
 /// The address 0 gives `None`.
-fn parse(text: &str, ignored_flags: &mut Vec<String>) -> Result<Option<SocksPort>, String> {
+fn parse(
+    kind: PortKind,
+    text: &str,
+    ignored_flags: &mut Vec<String>,
+) -> Result<Option<ClientPort>, String> {
     let Some((listen, flags)) = Listen::parse(text)? else { return Ok(None) };
-    let mut port = SocksPort::new(listen);
+    let mut port = ClientPort::new(kind, listen);
     for flag in flags.split_ascii_whitespace() {
         port.set(flag, ignored_flags)?;
     }
@@ -90,9 +128,10 @@ fn parse(text: &str, ignored_flags: &mut Vec<String>) -> Result<Option<SocksPort
     Ok(Some(port))
 }
 
-impl SocksPort {
-    fn new(listen: Listen) -> Self {
+impl ClientPort {
+    fn new(kind: PortKind, listen: Listen) -> Self {
         Self {
+            kind,
             listen,
             isolation: IsolationFlags {
                 client_addr: true,
@@ -109,6 +148,7 @@ impl SocksPort {
             ipv4_traffic: true,
             ipv6_traffic: true,
             prefer_ipv6: false,
+            prefer_ipv6_automap: true,
             access: Access::default(),
         }
     }
@@ -138,6 +178,7 @@ impl SocksPort {
             "ipv4traffic" => &mut self.ipv4_traffic,
             "ipv6traffic" => &mut self.ipv6_traffic,
             "preferipv6" => &mut self.prefer_ipv6,
+            "preferipv6automap" => &mut self.prefer_ipv6_automap,
             "oniontrafficonly" if on => {
                 self.dns_request = false;
                 self.ipv4_traffic = false;
@@ -145,7 +186,7 @@ impl SocksPort {
                 return Ok(());
             }
             "cachedns" | "cacheipv4dns" | "cacheipv6dns" | "usednscache" | "useipv4cache"
-            | "useipv6cache" | "preferipv6automap" | "prefersocksnoauth" => {
+            | "useipv6cache" | "prefersocksnoauth" => {
                 ignored_flags.push(flag.to_owned());
                 return Ok(());
             }
@@ -157,7 +198,13 @@ impl SocksPort {
 
     fn check(&self) -> Result<(), &'static str> {
         let exit_traffic = self.ipv4_traffic || self.ipv6_traffic;
-        if !exit_traffic && !self.onion_traffic {
+        if self.kind != PortKind::Socks && matches!(self.listen, Listen::Unix(_)) {
+            Err("this cannot be a Unix socket; give a port")
+        } else if self.kind == PortKind::Transparent && !cfg!(target_os = "linux") {
+            Err("this works on Linux only; send its applications to a SocksPort")
+        } else if self.kind == PortKind::Dns && !self.dns_request {
+            Err("NoDNSRequest and OnionTrafficOnly leave a DNSPort nothing to answer; remove them")
+        } else if !exit_traffic && !self.onion_traffic {
             Err("the flags forbid IPv4, IPv6 and onion traffic alike; allow one")
         } else if self.keep_alive_isolate_socks_auth && !self.isolation.socks_auth {
             Err("KeepAliveIsolateSOCKSAuth contradicts NoIsolateSOCKSAuth; remove one")

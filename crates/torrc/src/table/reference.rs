@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::Path;
 
-use super::obeyed::SECTIONS;
+use super::obeyed::sections;
 use super::unimplemented;
 use crate::row::{Row, Scope, Support};
 
@@ -75,7 +75,7 @@ fn page() -> String {
         "<!-- Generated from crates/torrc/src/table/. Edit that, then run: {UPDATE}=1 {COMMAND} -->\n\n"
     );
     page += INTRODUCTION;
-    for section in SECTIONS {
+    for section in sections() {
         page += &format!("\n## {}\n\n", section.title);
         if !section.introduction.is_empty() {
             section.introduction.lines().for_each(|line| page += &format!("{}\n", line.trim()));

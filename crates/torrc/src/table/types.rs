@@ -63,6 +63,7 @@ value_types! {
 
     // The module under `config` that such an option belongs to parses each of its lines.
     Lines: List => () = |_| Ok(());
+    Relays: Relays => () = |_| Ok(());
 
     Timeout: Interval => Duration = timeout;
     TimeGranularity: Milliseconds => Duration = time_granularity;
@@ -70,6 +71,7 @@ value_types! {
     Rate: Size => u64 = rate;
     Account: Text => User = value::account;
     ProcessId: Text => u32 = process_id;
+    Descriptor: Number => Option<i32> = descriptor;
     SyslogTag: Text => String = syslog_tag;
     Nickname: Text => String = nickname;
     Contact: Text => String = contact;
@@ -240,6 +242,14 @@ fn rate(text: &str) -> Result<u64, String> {
 fn process_id(text: &str) -> Result<u32, String> {
     let number = text.split([' ', ':']).next().unwrap_or(text);
     Number::<u32, 1, INT_MAX>::parse(number)
+}
+
+/// To tor, the largest number stands for none.
+fn descriptor(text: &str) -> Result<Option<i32>, String> {
+    if text.parse() == Ok(u64::MAX) {
+        return Ok(None);
+    }
+    Number::<i32, 0, INT_MAX>::parse(text).map(Some)
 }
 
 fn syslog_tag(text: &str) -> Result<String, String> {

@@ -41,6 +41,10 @@ pub(super) fn rows() -> Vec<Row> {
             }
         }
     }
+    // INTERIM: the lead deletes the rows that have moved.
+    rows.retain(|row| {
+        super::obeyed::sections().flat_map(|it| it.rows).all(|it| it.name != row.name)
+    });
     rows
 }
 
@@ -100,9 +104,7 @@ const GROUPS: &[(Support, &[Alike])] = &[
         of(Fraction, "PathsNeededToBuildCircuits").default("-1"),
     ]),
     (Refused("directories would get requests that you turned off"), &[
-        of(Flag, "
-            PublishHidServDescriptors FetchHidServDescriptors FetchServerDescriptors
-        ").default("1"),
+        of(Flag, "FetchServerDescriptors").default("1"),
     ]),
     (Refused("directory requests would not be anonymous"), &[
         of(Flag, "__AllDirActionsPrivate"),
@@ -116,20 +118,8 @@ const GROUPS: &[(Support, &[Alike])] = &[
     (Refused("streams would not wait for your controller"), &[
         of(Flag, "__LeaveStreamsUnattached"),
     ]),
-    (Refused("the daemon and its services would outlive their controller"), &[
-        of(Number, "__OwningControllerFD").default("18446744073709551615"),
-    ]),
     (Refused("anyone could connect to the service"), &[
         of(Obsolete, "HiddenServiceAuthorizeClient"),
-    ]),
-    (Refused("puzzles that strangers choose would be compiled to machine code"), &[
-        of(AutoFlag, "CompiledProofOfWorkHash").also_harmless("1"),
-    ]),
-    (Refused("the daemon would run without a sandbox"), &[
-        of(Flag, "Sandbox"),
-    ]),
-    (Refused("keys could be written to swap"), &[
-        of(Flag, "DisableAllSwap"),
     ]),
     (Refused("the relay would never be an exit"), &[
         of(AutoFlag, "ExitRelay").also_harmless("0"),
@@ -138,7 +128,7 @@ const GROUPS: &[(Support, &[Alike])] = &[
         of(Flag, "BridgeRelay"),
     ]),
     (Refused("nothing would answer on this port"), &[
-        of(List, "DirPort ExtORPort").also_harmless("0"),
+        of(List, "DirPort").also_harmless("0"),
     ]),
     (Refused("the authority that you expect would not run"), &[
         of(Flag, "AuthoritativeDirectory V3AuthoritativeDirectory BridgeAuthoritativeDir"),
@@ -148,6 +138,7 @@ const GROUPS: &[(Support, &[Alike])] = &[
     ]),
     (RefusedInRelay("the relay would never be a bridge, and would be listed publicly"), &[
         of(List, "ServerTransportListenAddr ServerTransportOptions ServerTransportPlugin"),
+        of(List, "ExtORPort").also_harmless("0"),
         of(Text, "BridgeDistribution"),
     ]),
     (RefusedInRelay("clients could put several of your relays in one circuit"), &[
@@ -181,10 +172,6 @@ const GROUPS: &[(Support, &[Alike])] = &[
     ]),
     (Warned("signals still stop or reload the daemon"), &[
         of(Flag, "__DisableSignalHandlers"),
-    ]),
-    (Warned("only the owner can read the directory"), &[
-        of(Flag, "DataDirectoryGroupReadable"),
-        of(AutoFlag, "CacheDirectoryGroupReadable").also_harmless("0"),
     ]),
     (Warned("one link may use all the bandwidth"), &[
         of(Size, "PerConnBWRate PerConnBWBurst"),
@@ -241,7 +228,6 @@ const GROUPS: &[(Support, &[Alike])] = &[
         "),
         of(Text, "AccountingRule").default("max"),
         of(Interval, "TrackHostExitsExpire"),
-        of(AutoFlag, "KeyDirectoryGroupReadable"),
     ]),
     (Ignored("the daemon never goes dormant"), &[
         of(Flag, "
@@ -287,7 +273,7 @@ const GROUPS: &[(Support, &[Alike])] = &[
         of(Fraction, "KISTSockBufSizeFactor CircuitPriorityHalflife"),
         of(Milliseconds, "KISTSchedRunInterval TokenBucketRefillInterval"),
         of(Flag, "CountPrivateBandwidth ConstrainedSockets DisableOOSCheck HardwareAccel"),
-        of(Number, "ConnLimit"),
+        of(Number, "ConnLimit").default("1000"),
         of(Size, "ConstrainedSockSize"),
         of(Text, "AccelName"),
         of(Path, "AccelDir"),

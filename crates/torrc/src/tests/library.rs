@@ -104,11 +104,12 @@ fn circuit_padding_and_upgrades_of_relay_hops_follow_their_options() {
 }
 
 #[test]
-fn a_client_bound_to_an_ipv4_address_does_not_fall_back_to_unbound_ipv6() {
-    let uses_ipv6 = |more| tor(&format!("OutboundBindAddress 192.0.2.1\n{more}")).families.ipv6;
-    assert!(!uses_ipv6(""));
-    assert!(uses_ipv6("OutboundBindAddress [2001:db8::1]"));
-    assert!(uses_ipv6("ClientUseIPv4 0"));
+fn ipv6_is_used_whenever_it_is_preferred_or_is_all_that_is_left() {
+    let uses_ipv6 = |more| tor(&format!("ClientUseIPv6 0\n{more}")).families.ipv6;
+    assert_eq!(
+        ["", "ClientUseIPv4 0", "ClientPreferIPv6ORPort 1"].map(uses_ipv6),
+        [false, true, true]
+    );
 }
 
 #[test]

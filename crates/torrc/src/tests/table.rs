@@ -82,12 +82,8 @@ fn a_value_that_asks_for_nothing_is_accepted_in_silence() {
 #[test]
 fn options_that_bear_on_anonymity_are_refused() {
     for line in [
-        "UseBridges 1",
-        "Socks5Proxy 127.0.0.1:1",
-        "ExcludeNodes {zz}",
         "UseEntryGuards 0",
         "DirPort auto",
-        "CircuitsAvailableTimeout 1 minute",
         "PathsNeededToBuildCircuits 0.9",
         "PathBiasDropGuards 1",
         "PathBiasCircThreshold 100",
@@ -106,7 +102,7 @@ fn options_that_bear_on_anonymity_are_refused() {
 
 #[test]
 fn an_ignored_value_is_checked_but_never_repeated() {
-    let (config, report) = load("Socks5ProxyPassword hunter2");
+    let (config, report) = load("HTTPProxyAuthenticator me:hunter2");
     let notes = format!("{:?}", report.notes());
     assert!(config.is_some() && notes.contains("has no effect") && !notes.contains("hunter2"));
     assert!(load("HeartbeatPeriod often").1.errors().concat().contains("not a time"));
@@ -133,5 +129,20 @@ fn a_flag_can_change_while_the_daemon_runs_unless_its_row_says_otherwise() {
         assert_eq!(is_refused, row.needs_restart && row.scope == Scope::Daemon, "{}", row.name);
         needing_restart.extend(is_refused.then_some(row.name));
     }
-    assert!(needing_restart.contains(&"FullVanguards") && !needing_restart.contains(&"SafeSocks"));
+    assert!(needing_restart.contains(&"RunAsDaemon") && !needing_restart.contains(&"SafeSocks"));
+}
+
+#[test]
+fn whatever_tor_can_change_in_a_client_or_service_needs_no_restart() {
+    /// Those that tor 0.4.9 marks as immutable.
+    const FIXED_IN_TOR: &str = "AccelDir AccelName CacheDirectory DataDirectory DisableAllSwap \
+        DisableDebuggerAttachment FamilyKeyDirectory HardwareAccel HiddenServiceNonAnonymousMode \
+        HiddenServiceSingleHopMode KeepBindCapabilities KeyDirectory NoExec PidFile RunAsDaemon \
+        Sandbox SyslogIdentityTag TestingTorNetwork TokenBucketRefillInterval User \
+        __DisableSignalHandlers __OwningControllerFD";
+    let fixed = table::rows().filter(|row| row.needs_restart && row.scope != Scope::Relay);
+    let only_here =
+        fixed.map(|row| row.name).filter(|name| !FIXED_IN_TOR.split(' ').any(|it| it == *name));
+    // Guards and services that moved to another network would link the two. The others are not tor's.
+    assert_eq!(Vec::from_iter(only_here), ["DirAuthority", "PostQuantum", "PostQuantumRelays"]);
 }

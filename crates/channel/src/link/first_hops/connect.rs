@@ -3,22 +3,21 @@
 
 use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
 
-use futures::FutureExt;
-use futures::future::{self, BoxFuture};
-use tearless_host::{Delivery, LocalFailure, lock};
+use futures::future;
+use tearless_host::{Delivery, LocalFailure, OutboundAddresses, Socket, Watched, lock};
 use tearless_proto::link::Padding;
-use tearless_proto::{LinkSpecifiers, RelayIdentity};
+use tearless_proto::{RelayIdentity, Violation};
 use tokio::time::{Instant, timeout_at};
 
+use super::carriers::TRANSPORT_PATIENCE;
 use super::{EndedConnection, FirstHop, Shared};
 use crate::Error;
+use crate::events::{LinkEndReason, LinkReport, LinkStatus, Route as Carrier};
+use crate::link::dial_rules::{Route, Via};
 use crate::link::disconnect::Disconnect;
-use crate::link::{Link, handshake};
+use crate::link::{Link, handshake, tls};
 
 /// Other relays must be heard between this many failures. The last bytes to arrive before an
 /// outage could account for fewer.
@@ -57,99 +56,74 @@ impl DialFailure {
         Self { error, blames_relay: false }
     }
 
-    fn of_relay(error: Error) -> Self {
+    pub(super) fn of_relay(error: Error) -> Self {
         Self { error, blames_relay: true }
     }
 }
 
-/// One attempt at a link, shared by all who want it. It runs to its end even if they all give up.
-#[derive(Clone)]
-pub(super) struct Dial {
-    outcome: future::Shared<BoxFuture<'static, Result<Arc<Link>, DialFailure>>>,
-    began: Instant,
-    /// The addresses that the relay was named by.
-    named: Arc<[SocketAddr]>,
-    has_blamed: Arc<AtomicBool>,
+/// The failure of one route, with the reason that controllers are given.
+pub(super) struct Setback {
+    pub(super) failure: DialFailure,
+    pub(super) reason: LinkEndReason,
 }
 
-impl Dial {
-    pub(super) fn start(
-        shared: Arc<Shared>,
-        hop: Arc<Mutex<FirstHop>>,
-        relay: &LinkSpecifiers,
-        padding: Padding,
-    ) -> Result<Self, DialFailure> {
-        let mut addresses: Vec<_> = shared.context.families.usable(relay).collect();
-        addresses.sort_by_key(SocketAddr::is_ipv6);
-        addresses.truncate(2);
-        if addresses.is_empty() {
-            return Err(DialFailure::of_relay(Error::Link(handshake::NO_ADDRESS.into())));
-        }
-        let mut offline = shared.context.offline.subscribe();
-        let lacks_ipv6 = addresses.iter().all(SocketAddr::is_ipv4);
-        let dialler = Dialler { shared, hop, identity: *relay.identity(), padding, lacks_ipv6 };
-        let task = tokio::spawn(async move {
-            tokio::select! {
-                biased;
-                _ = offline.wait_for(|&offline| offline) => Err(DialFailure::blameless(Error::Closed)),
-                outcome = dialler.try_each(addresses) => outcome,
-            }
-        });
-        let panicked = || DialFailure::blameless(Error::Link("we panicked over it".into()));
-        let outcome = task.map(move |outcome| outcome.unwrap_or_else(|_| Err(panicked())));
-        let outcome = outcome.boxed().shared();
-        // A shared future knows its outcome only if someone waits for it.
-        tokio::spawn(outcome.clone().map(drop));
-        let named = relay.addresses().into();
-        Ok(Self { outcome, began: Instant::now(), named, has_blamed: Arc::default() })
-    }
-
-    /// Whether it is running, or has made a link that is still open.
-    pub(super) fn is_alive(&self) -> bool {
-        self.outcome.peek().is_none_or(|made| made.as_ref().is_ok_and(|link| link.is_open()))
-    }
-
-    pub(super) fn running_for(&self) -> Option<Duration> {
-        self.outcome.peek().is_none().then(|| self.began.elapsed())
-    }
-
-    /// A failure at addresses that someone else has named says nothing about those of `relay`.
-    pub(super) async fn outcome_for(
-        self,
-        relay: &LinkSpecifiers,
-    ) -> Result<Arc<Link>, DialFailure> {
-        self.outcome.await.map_err(|mut failure| {
-            failure.blames_relay = failure.blames_relay
-                && *self.named == *relay.addresses()
-                && !self.has_blamed.swap(true, Relaxed);
-            failure
-        })
+impl Setback {
+    fn of_relay(error: Error, reason: LinkEndReason) -> Self {
+        Self { failure: DialFailure::of_relay(error), reason }
     }
 }
 
-struct Dialler {
-    shared: Arc<Shared>,
-    hop: Arc<Mutex<FirstHop>>,
-    identity: RelayIdentity,
-    padding: Padding,
-    lacks_ipv6: bool,
+/// Resets the socket of a handshake that is called off. A socket that is merely closed goes on
+/// sending, perhaps to a relay that new settings rule out.
+struct Unfinished(Option<Arc<dyn Socket>>);
+
+impl Drop for Unfinished {
+    fn drop(&mut self) {
+        self.0.iter().for_each(|socket| socket.reset());
+    }
+}
+
+pub(super) struct Dialler {
+    pub(super) shared: Arc<Shared>,
+    pub(super) hop: Arc<Mutex<FirstHop>>,
+    pub(super) identity: Option<RelayIdentity>,
+    pub(super) padding: Padding,
+    pub(super) is_bridge: bool,
+    /// Whether we may use IPv6, but not to this relay.
+    pub(super) lacks_ipv6: bool,
 }
 
 impl Dialler {
-    /// Tries one address after another and never two at once, because a relay counts each connection from its first packets.
-    async fn try_each(self, addresses: Vec<SocketAddr>) -> Result<Arc<Link>, DialFailure> {
+    /// Tries one route after another and never two at once, because a relay counts each connection
+    /// from its first packets.
+    pub(super) async fn try_each<'a>(
+        &self,
+        routes: &'a [Route],
+    ) -> Result<(&'a Route, Arc<Link>, LinkReport), DialFailure> {
+        let context = &self.shared.context;
         let mut failures = Vec::new();
-        for address in addresses {
-            match self.connect(address).await {
+        for route in routes {
+            let lost = lock(&self.hop).link.as_ref().and_then(|old| old.lost_at());
+            self.shared.redials.wait(lost, &context.meter).await;
+            let carrier = carrier_of(route);
+            let report = context.events.link_launched(self.identity, route.address, carrier);
+            match self.connect(route, &report).await {
                 Ok(link) => {
-                    lock(&self.hop).replace_link(link.clone(), self.shared.limit());
+                    lock(&self.hop).replace_link(link.clone(), carrier, self.shared.limit());
                     self.shared.changed.notify_one();
-                    tokio::spawn(self.follow(link.clone()));
-                    return Ok(link);
+                    if let Some(proven) = link.peer.identity {
+                        report.connected(proven, link.peer.clock_skew);
+                    }
+                    return Ok((route, link, report));
                 }
-                Err(failure) => {
-                    if matches!(failure.error, Error::Violation(_)) {
-                        tracing::warn!("Refusing the relay at {address}: {}.", failure.error);
+                Err(Setback { failure, reason }) => {
+                    let error = &failure.error;
+                    match error {
+                        Error::Link(cause) | Error::Local(cause) => report.end(reason, cause, 0),
+                        _ => report.end(reason, &error.to_string(), 0),
+                    }
+                    if matches!(error, Error::Violation(_)) {
+                        self.warn_of_violation(route.address, error);
                     }
                     failures.push(failure);
                 }
@@ -159,8 +133,17 @@ impl Dialler {
         Err(most_telling.unwrap_or(DialFailure::blameless(Error::Closed)))
     }
 
-    /// Keeps the link history up to date for as long as `link` is open.
-    async fn follow(self, link: Arc<Link>) {
+    fn warn_of_violation(&self, address: SocketAddr, error: &Error) {
+        if !self.is_bridge {
+            tracing::warn!("Refusing the relay at {address}: {error}.");
+        } else if lock(&self.shared.carrier_warning).is_due() {
+            let address = safelog::sensitive(address);
+            tracing::warn!("Refusing the bridge at {address}: {error}. Check its Bridge line.");
+        }
+    }
+
+    /// Keeps the link history up to date for as long as `link` is open, and then reports its end.
+    pub(super) async fn follow(&self, link: &Link, report: &LinkReport) {
         let note_stalls = async {
             loop {
                 link.stall_changed.notified().await;
@@ -169,15 +152,28 @@ impl Dialler {
         };
         tokio::select! {
             () = link.closed() => {}
-            _ = future::join(note_stalls, self.end_half_open(&link)) => {}
+            _ = future::join(note_stalls, self.end_half_open(link)) => {}
         }
         self.shared.changed.notify_one();
+        let error = link.failure().unwrap_or(Error::Closed);
+        let reason = match (link.disconnect(), &error) {
+            (_, Error::Closed) | (Some(Disconnect::ByPeer), _) => LinkEndReason::Done,
+            (Some(Disconnect::Reset(_)), _) => LinkEndReason::Reset,
+            // It has gone silent, or has hung.
+            (_, Error::Link(_)) => LinkEndReason::Timeout,
+            _ => LinkEndReason::Misc,
+        };
+        let circuits = lock(&link.state).circuits_at_end;
+        report.end(reason, &error.to_string(), circuits);
     }
 
     /// Ends the pacing for each earlier connection that took the same way as `link`, and whose end
     /// can be proved.
     async fn end_half_open(&self, link: &Link) {
-        let Some(present) = link.socket.as_ref().map(|socket| socket.ends()) else { return };
+        // The proof is a connection straight to the relay.
+        let is_direct = lock(&self.hop).carrier == Carrier::Direct;
+        let socket = link.socket.as_ref().filter(|_| is_direct);
+        let Some(present) = socket.map(|socket| socket.ends()) else { return };
         let mut half_open = lock(&self.hop).half_open.clone();
         half_open.retain(|connection| connection.is_provable(present, link.peer.sees_us_as));
         for connection in half_open {
@@ -196,60 +192,137 @@ impl Dialler {
         }
     }
 
-    async fn connect(&self, address: SocketAddr) -> Result<Arc<Link>, DialFailure> {
-        let lost = lock(&self.hop).link.as_ref().and_then(|old| old.lost_at());
-        self.shared.redials.wait(lost, &self.shared.context.meter).await;
-        let context = &self.shared.context;
+    async fn connect(&self, route: &Route, report: &LinkReport) -> Result<Arc<Link>, Setback> {
         let began = Instant::now();
-        let deadline = began + handshake::TIMEOUT;
-        let dial = context.host.transport.dial_first_hop(address);
-        let dialled = timeout_at(deadline, self.shared.redials.watch(dial, &context.meter)).await;
-        let dialled = dialled.unwrap_or_else(|_| Err(ErrorKind::TimedOut.into()));
-        let (connection, socket) = dialled.map_err(|error| self.assign_blame(error))?;
+        let (connection, socket) = self.open(route, report).await?;
+        report.step(LinkStatus::Reached);
+        let carrier = carrier_of(route);
+        let deadline = match carrier {
+            Carrier::Direct => began + handshake::TIMEOUT,
+            Carrier::Proxy => Instant::now() + handshake::TIMEOUT,
+            Carrier::Transport => Instant::now() + TRANSPORT_PATIENCE,
+        };
 
         // The path works again, so this is when a reset of the old link gets through.
         if let Some(old) = lock(&self.hop).link.as_ref().and_then(|old| old.socket.as_ref()) {
             old.reset();
         }
         let role = handshake::LinkRole::Client(socket.clone());
-        let identity = self.identity;
-        let padding = self.padding;
-        let handshake = handshake::initiate(context, role, connection, address, identity, padding);
-        let mut handshake = std::pin::pin!(handshake);
-        let (error, disconnect) = match timeout_at(deadline, &mut handshake).await {
+        let mut handshake = std::pin::pin!(async {
+            let secured = tls::connect(connection).await.map_err(tls_setback)?;
+            report.step(LinkStatus::Handshaking);
+            let Self { shared, identity, padding, .. } = self;
+            let address = route.address;
+            handshake::initiate(&shared.context, role, secured, address, *identity, *padding)
+                .await
+                .map_err(handshake_setback)
+        });
+        let mut unfinished = Unfinished(socket.clone());
+        let outcome = timeout_at(deadline, &mut handshake).await;
+        unfinished.0 = None;
+        // What a proxy has acknowledged need not have reached the relay.
+        let has_delivered = || {
+            carrier != Carrier::Proxy
+                && socket.as_ref().is_some_and(|it| it.delivery() == Delivery::Complete)
+        };
+        let timed_out = Setback::of_relay(Error::Timeout, LinkEndReason::Timeout);
+        let (setback, disconnect) = match outcome {
             Ok(Ok(link)) => return Ok(link),
-            Ok(Err(error)) => (error, Disconnect::Orderly(Instant::now())),
-            Err(_) if socket.as_ref().is_some_and(|it| it.delivery() == Delivery::Complete) => {
-                (Error::Timeout, Disconnect::Orderly(Instant::now()))
-            }
+            Ok(Err(setback)) => (setback, Disconnect::Orderly(Instant::now())),
+            Err(_) if has_delivered() => (timed_out, Disconnect::Orderly(Instant::now())),
             Err(_) => {
                 // The reset frees its port, which `HalfOpen::prove_ended` will need.
                 socket.iter().for_each(|socket| socket.reset());
-                (Error::Timeout, Disconnect::Silent { since: began, at: Instant::now() })
+                (timed_out, Disconnect::Silent { since: began, at: Instant::now() })
             }
         };
+        let ends = socket.as_ref().filter(|_| carrier == Carrier::Direct).map(|it| it.ends());
         let failed = &mut lock(&self.hop).failed_handshakes;
         failed.retain(|earlier| Some(Instant::now()) < earlier.disconnect.latest_end());
-        failed.push(EndedConnection { disconnect, ends: socket.map(|socket| socket.ends()) });
-        Err(DialFailure::of_relay(error))
+        failed.push(EndedConnection { disconnect, ends });
+        Err(setback)
+    }
+
+    /// A connection whose bytes reach the first hop.
+    async fn open(&self, route: &Route, report: &LinkReport) -> Result<Watched, Setback> {
+        let Shared { redials, context, .. } = &*self.shared;
+        let address = route.address;
+        let outcome = match &route.via {
+            Via::Direct(from) => {
+                let dialled = self.dial_directly(address, *from).await;
+                return dialled.map_err(|error| Setback {
+                    reason: LinkEndReason::of(&error),
+                    failure: self.assign_blame(error),
+                });
+            }
+            Via::Proxy(proxy, from) => {
+                redials.note_dial();
+                self.through_proxy(proxy, *from, address, report).await
+            }
+            Via::Transport(transport, provider) => {
+                redials.note_dial();
+                self.through_transport(transport, provider, address, report).await
+            }
+        };
+        redials.note_outcome(outcome.is_err(), &context.meter);
+        outcome
+    }
+
+    async fn dial_directly(
+        &self,
+        address: SocketAddr,
+        from: OutboundAddresses,
+    ) -> io::Result<Watched> {
+        let Shared { redials, context, .. } = &*self.shared;
+        let deadline = Instant::now() + handshake::TIMEOUT;
+        let dial = context.host.transport_from(from)?.dial_first_hop(address);
+        let dialled = timeout_at(deadline, redials.watch(dial, &context.meter)).await;
+        dialled.unwrap_or_else(|_| Err(ErrorKind::TimedOut.into()))
     }
 
     fn assign_blame(&self, error: io::Error) -> DialFailure {
-        let context = &self.shared.context;
         let blames_relay = match LocalFailure::of(&error) {
             None if error.kind() == ErrorKind::TimedOut => {
                 return DialFailure::of_relay(Error::Timeout);
             }
             None => return DialFailure::of_relay(error.into()),
             Some(LocalFailure::NoMeans) => false,
-            // A relay that we cannot reach while others can be reached would otherwise never be left.
             Some(LocalFailure::NoRoute) => {
-                lock(&self.hop).unroutable.is_alone(context.meter.traffic().read)
-                    || (self.lacks_ipv6
-                        && context.families.ipv6
-                        && context.host.transport.has_ipv6_route())
+                self.is_alone_unroutable()
+                    || (self.lacks_ipv6 && self.shared.context.host.transport.has_ipv6_route())
             }
         };
         DialFailure { error: Error::Local(error.to_string()), blames_relay }
     }
+
+    /// Takes in that there is no route to the relay, and says whether there are routes to others. A
+    /// relay that we cannot reach while others can be reached would otherwise never be left.
+    pub(super) fn is_alone_unroutable(&self) -> bool {
+        lock(&self.hop).unroutable.is_alone(self.shared.context.meter.traffic().read)
+    }
+}
+
+fn carrier_of(route: &Route) -> Carrier {
+    match route.via {
+        Via::Direct(_) => Carrier::Direct,
+        Via::Proxy(..) => Carrier::Proxy,
+        Via::Transport(..) => Carrier::Transport,
+    }
+}
+
+fn tls_setback(error: io::Error) -> Setback {
+    let reason = match LinkEndReason::of(&error) {
+        LinkEndReason::Misc => LinkEndReason::Tls,
+        other => other,
+    };
+    Setback::of_relay(error.into(), reason)
+}
+
+fn handshake_setback(error: Error) -> Setback {
+    let reason = match error {
+        Error::Violation(Violation::WrongIdentity) => LinkEndReason::Identity,
+        Error::Link(_) => LinkEndReason::Done,
+        _ => LinkEndReason::Misc,
+    };
+    Setback::of_relay(error, reason)
 }

@@ -52,6 +52,11 @@ impl Redials {
         lock(&self.state).is_disabled = true;
     }
 
+    /// Forgets the refusals, which say nothing about dials under new settings.
+    pub(super) fn forget(&self) {
+        lock(&self.state).refusals = None;
+    }
+
     /// Whether the latest dial was refused, by its relay or by a router.
     pub(super) fn was_refused(&self) -> bool {
         lock(&self.state).was_refused
@@ -83,17 +88,26 @@ impl Redials {
         mut dial: BoxFuture<'static, io::Result<Watched>>,
         meter: &Meter,
     ) -> io::Result<Watched> {
-        lock(&self.state).was_refused = false;
+        self.note_dial();
         let outcome = match futures::poll!(&mut dial) {
             // This machine has said no by itself. No packet has left, so no pause could be seen.
             Poll::Ready(Err(error)) if LocalFailure::of(&error).is_some() => return Err(error),
             Poll::Ready(outcome) => outcome,
             Poll::Pending => dial.await,
         };
+        self.note_outcome(outcome.is_err(), meter);
+        outcome
+    }
+
+    pub(super) fn note_dial(&self) {
+        lock(&self.state).was_refused = false;
+    }
+
+    pub(super) fn note_outcome(&self, is_refusal: bool, meter: &Meter) {
         let period_end = self.next(PERIOD, Instant::now());
         let read = meter.traffic().read;
         let State { refusals, was_refused, .. } = &mut *lock(&self.state);
-        *was_refused = outcome.is_err();
+        *was_refused = is_refusal;
         let mut counted = Refusals { period_end, in_that_period: 1, in_period_before: 0, read };
         match refusals.filter(|earlier| earlier.read == read) {
             Some(earlier) if earlier.period_end == period_end => {
@@ -105,8 +119,7 @@ impl Redials {
             }
             _ => {}
         }
-        *refusals = outcome.is_err().then_some(counted);
-        outcome
+        *refusals = is_refusal.then_some(counted);
     }
 
     /// When the next span of this `length` begins after `time`.

@@ -6,10 +6,12 @@ use tearless_proto::cell::PAYLOAD_LEN;
 
 use super::*;
 use crate::http;
+use crate::link::proxy::tests::ANSWERS;
+use crate::link::transports::tests::OUTPUT;
 
 #[test]
 fn network_withstands_the_kept_inputs() {
-    tearless_fuzz::run("network", &[http::fuzz::REPLY, http::fuzz::BODY, CELLS]);
+    tearless_fuzz::run("network", &[http::fuzz::REPLY, http::fuzz::BODY, CELLS, ANSWERS, OUTPUT]);
 }
 
 #[derive(Clone, Copy)]

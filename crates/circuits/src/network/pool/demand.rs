@@ -21,8 +21,6 @@ pub(super) const MOST: usize = 32;
 const BURST: Duration = Duration::from_secs(1);
 /// How soon the pool halves once bursts have become smaller.
 pub(super) const HALF_LIFE: Duration = Duration::from_secs(60);
-/// How long spares are kept up after the last sign that one may be wanted.
-const INTEREST_SECONDS: std::ops::Range<u64> = 1800..3600;
 
 /// What a pool holds.
 #[derive(Clone, Copy, PartialEq)]
@@ -42,6 +40,8 @@ pub(super) struct Demand {
     /// The requests of the last second.
     latest: VecDeque<Instant>,
     peak: Option<Peak>,
+    /// Spares stay wanted for one to two times this long after the last sign that they may be.
+    least_interest: Duration,
     /// How long spares stay wanted. It is drawn anew whenever they are wanted after a time without.
     interest: Duration,
     wanted_until: Option<Instant>,
@@ -59,7 +59,7 @@ struct Peak {
 }
 
 impl Demand {
-    pub(super) fn new(kind: Kind) -> Self {
+    pub(super) fn new(kind: Kind, least_interest: Duration) -> Self {
         let usual_size = match kind {
             Kind::Onion => FOR_ONIONS,
             Kind::Exit => 1,
@@ -71,6 +71,7 @@ impl Demand {
             usual_size,
             latest: VecDeque::new(),
             peak: None,
+            least_interest,
             interest: Duration::ZERO,
             wanted_until: None,
             services: 0,
@@ -78,9 +79,19 @@ impl Demand {
         }
     }
 
+    pub(super) fn set_least_interest(&mut self, least_interest: Duration) {
+        if std::mem::replace(&mut self.least_interest, least_interest) != least_interest {
+            self.draw_interest();
+        }
+    }
+
+    fn draw_interest(&mut self) {
+        self.interest = self.least_interest.mul_f64(rand::random_range(1.0..2.0));
+    }
+
     pub(super) fn expect(&mut self, now: Instant) {
         if !self.is_wanted(now) {
-            self.interest = Duration::from_secs(rand::random_range(INTEREST_SECONDS));
+            self.draw_interest();
         }
         self.wanted_until = Some(now + self.interest);
     }
@@ -168,7 +179,7 @@ mod tests {
 
     #[test]
     fn the_size_follows_bursts_up_to_the_cap_and_then_falls_to_nothing() {
-        let mut demand = Demand::new(Kind::Onion);
+        let mut demand = Demand::new(Kind::Onion, HALF_LIFE * 30);
         let start = Instant::now();
         assert_eq!(demand.size(start), 0);
         (0..100).for_each(|second| demand.note_request(start + BURST * second));
@@ -182,8 +193,18 @@ mod tests {
     }
 
     #[test]
+    fn spares_are_wanted_for_one_to_two_times_the_timeout_that_is_set() {
+        let mut demand = Demand::new(Kind::Exit, HALF_LIFE * 30);
+        let now = Instant::now();
+        demand.expect(now);
+        demand.set_least_interest(HALF_LIFE * 1000);
+        demand.note_request(now);
+        assert_eq!([999, 2000].map(|minutes| demand.size(now + HALF_LIFE * minutes)), [1, 0]);
+    }
+
+    #[test]
     fn a_pool_of_exit_circuits_never_grows_and_lasts_while_a_service_is_hosted() {
-        let mut demand = Demand::new(Kind::Conflux);
+        let mut demand = Demand::new(Kind::Conflux, HALF_LIFE * 30);
         demand.usual_size = 3;
         let now = Instant::now();
         (0..100).for_each(|_| demand.note_request(now));

@@ -3,9 +3,7 @@
 use std::time::Duration;
 
 use data_encoding::HEXUPPER;
-use tearless_onion::events::{
-    CircuitChange, CircuitStatus, EndReason, Role, StreamChange, StreamStatus,
-};
+use tearless_onion::events::{CircuitChange, CircuitStatus, Role};
 use tearless_torrc::Severity;
 use tokio::io::{AsyncBufReadExt, BufReader};
 
@@ -146,19 +144,6 @@ async fn the_data_of_an_unknown_command_is_not_run() {
     assert!(server.issuers.done().is_empty());
 }
 
-#[test]
-fn a_host_name_cannot_add_a_field_to_a_stream() {
-    let stream = StreamChange {
-        id: 3,
-        host: "a:1 PURPOSE=\"x\"\r\n".into(),
-        port: 80,
-        is_lookup: false,
-        circuit: None,
-        status: StreamStatus::Failed(EndReason(0)),
-    };
-    assert_eq!(circuits::stream(&stream), "3 FAILED 0 [a:1?PURPOSE??x???]:80 REASON=MISC");
-}
-
 #[tokio::test(start_paused = true)]
 async fn a_fetch_from_a_relay_that_is_not_listed_is_only_refused() {
     let fetch = format!("HSFETCH {ADDRESS} SERVER=${}", "AB".repeat(20));
@@ -183,8 +168,11 @@ async fn a_flood_of_circuits_neither_cuts_a_controller_off_nor_holds_up_its_comm
         role: Role::Exit,
         path: Vec::new(),
         status: CircuitStatus::Launched,
+        details: tearless_onion::events::CircuitDetails::new(std::time::SystemTime::now()),
     };
-    (0..10 * subscribers::MAX_QUEUED).for_each(|_| events.emit(Event::Circ(&launched)));
+    let inspector = server.daemon.tor.inspect();
+    let text = || circuits::change(&launched, &inspector);
+    (0..10 * subscribers::MAX_QUEUED).for_each(|_| events.emit_text(EventType::Circ, text));
     events.emit(Event::Signal(Signal::Active));
     owner.write_all(GRANT.as_bytes()).await.unwrap();
     let mut lines = BufReader::new(owner).lines();

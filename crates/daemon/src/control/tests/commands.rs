@@ -68,7 +68,7 @@ async fn an_unknown_event_changes_nothing_and_an_empty_list_ends_all() {
 async fn only_a_signal_to_stop_or_the_loss_of_an_owner_stops_the_daemon() {
     let server = TestServer::locked();
     for (commands, codes, stops) in [
-        ("SIGNAL DORMANT", "552", false),
+        ("SIGNAL SLEEP", "552", false),
         ("SIGNAL NEWNYM\nSIGNAL DUMP", "250 250", false),
         ("SIGNAL int", "250", true),
         ("TAKEOWNERSHIP\nDROPOWNERSHIP", "250 250", false),

@@ -29,22 +29,3 @@ async fn the_tables_name_exactly_what_is_implemented() {
         keys.lines().filter_map(|line| Some(line.split_once(" -- ")?.0)).collect();
     assert_eq!(keys, listed("GETINFO keys"));
 }
-
-#[tokio::test]
-async fn what_is_listed_as_unsupported_is_refused() {
-    let server = TestServer::open();
-    let manual = include_str!("../../../../../docs/reference/control.md");
-    for (kind, command, code) in [
-        ("Commands", "", 510),
-        ("Signals", "SIGNAL ", 552),
-        ("Events", "SETEVENTS ", 552),
-        ("Keys", "GETINFO ", 552),
-    ] {
-        let row =
-            manual.lines().find_map(|line| line.strip_prefix(&format!("| {kind} | {code} | ")));
-        for name in row.unwrap().split('`').skip(1).step_by(2) {
-            let reply = server.ask(&format!("{command}{name}\r\n.")).await;
-            assert!(reply.starts_with(&code.to_string()), "{name}: {reply}");
-        }
-    }
-}

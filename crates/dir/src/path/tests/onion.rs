@@ -2,16 +2,18 @@
 
 use rand::SeedableRng;
 use rand::rngs::StdRng;
+use tor_netdir::Relay;
 
 use super::*;
+use crate::view::identity;
 
 const HOUR: Duration = Duration::from_secs(3600);
 
 /// The members of each layer, after `time`.
 fn members(vanguards: &Vanguards, view: &View, time: SystemTime) -> Vec<HashSet<u8>> {
-    let layers = vanguards.current(view, time, &mut rand::rng());
+    let layers = vanguards.current(view, &RelayRules::default(), time, &mut rand::rng());
     let number = |relay: &Relay<'_>| identity(relay).rsa[0];
-    layers.iter().map(|layer| layer.members(view, None).iter().map(number).collect()).collect()
+    layers.iter().map(|layer| layer.members(view).iter().map(number).collect()).collect()
 }
 
 #[tokio::test]
@@ -24,7 +26,7 @@ async fn a_peer_who_picks_the_last_hop_moves_neither_guard_nor_vanguards() {
             paths = paths.with_full_vanguards(directory.path()).unwrap();
         }
         let guard = use_guard(&paths, &view).await;
-        let layers = members(&paths.vanguards, &view, SystemTime::now());
+        let layers = members(paths.vanguards().unwrap(), &view, SystemTime::now());
         for last in view.relays().collect::<Vec<_>>().iter().cycle().take(400) {
             let with_middle = 4 + usize::from(are_full);
             for (purpose, length) in
@@ -52,7 +54,7 @@ async fn every_relay_that_is_named_rules_out_one_vanguard_for_new_paths_and_spar
     let paths = open(&directory, &view).await;
     let now = SystemTime::now();
     let guard = use_guard(&paths, &view).await;
-    while members(&paths.vanguards, &view, now)[0].contains(&guard) {
+    while members(&paths.lite_vanguards, &view, now)[0].contains(&guard) {
         paths.forget_vanguards();
     }
     let spares: Vec<_> = (0..20).map(|_| pick(&paths, &view, Purpose::Rendezvous)).collect();
@@ -133,11 +135,10 @@ fn full_vanguards_are_kept_on_disk_with_their_lifetimes_and_groups() {
         vanguards.forget();
         let layers = members(&vanguards, &view, start + time);
         vanguards.save().unwrap();
-        let third = vanguards.current(&view, start + time, &mut rand::rng()).remove(1);
-        let left_by = |last: Target| -> Vec<_> {
-            third.members(&view, Some(last.identity())).iter().map(identity).collect()
-        };
-        (layers, view.relays().map(left_by).collect::<Vec<_>>())
+        let rules = RelayRules::default();
+        let third = vanguards.current(&view, &rules, start + time, &mut rand::rng()).remove(1);
+        let ruled_out_by = |last: Target| third.member_ruled_out_by(last.identity());
+        (layers, view.relays().map(ruled_out_by).collect::<Vec<_>>())
     };
     let first = after_restart(Duration::ZERO);
     assert_eq!([first.0[0].len(), first.0[1].len()], [4, 6]);
@@ -167,7 +168,8 @@ async fn a_middle_only_relay_is_no_vanguard_introduction_point_or_rendezvous_poi
     let paths = open(&directory, &view).await;
     for _ in 0..50 {
         paths.forget_vanguards();
-        let point = view.pick_introduction_point([], &mut rand::rng()).unwrap().identity().rsa[0];
+        let point = paths.rules().pick_introduction_point(&view, [], &mut rand::rng());
+        let point = point.unwrap().identity().rsa[0];
         let path = numbers(&pick(&paths, &view, Purpose::Rendezvous));
         assert_eq!([point % 2, path[1] % 2, path[2] % 2], [0; 3]);
     }

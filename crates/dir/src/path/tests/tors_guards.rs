@@ -6,7 +6,7 @@ use data_encoding::HEXUPPER;
 use super::*;
 
 /// The relays in `sample`, in that order, each with how many days ago it was confirmed.
-fn write_state(directory: &TempDir, sample: &[(u8, Option<u32>)]) -> String {
+pub(super) fn write_state(directory: &TempDir, sample: &[(u8, Option<u32>)]) -> String {
     let date = |days: u32| {
         let text = humantime::format_rfc3339_seconds(SystemTime::now() - days * DAY).to_string();
         text.replace('Z', "")
@@ -102,7 +102,7 @@ async fn our_own_guards_come_before_tors_but_an_empty_file_of_ours_does_not() {
     let directory = TempDir::new().unwrap();
     let view = view(&HashSet::new());
     let clock = tearless_host::Clock::default();
-    Guards::open(directory.path(), AddressFamilies::default(), clock).unwrap().save().unwrap();
+    Guards::open(directory.path(), clock).unwrap().save().unwrap();
     for tors in [24, 29] {
         write_state(&directory, &[(tors, Some(1))]);
         let paths = open(&directory, &view).await;

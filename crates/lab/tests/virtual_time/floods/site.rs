@@ -79,7 +79,8 @@ impl Site {
         self.network.set_offline(true);
         self.tasks.shutdown().await;
         drop(self.service);
-        let (network, service, tasks) = boot(self.network.config().clone(), &self.config).await;
+        let (network, service, tasks) =
+            boot(self.network.config().as_ref().clone(), &self.config).await;
         Self { network, service, tasks, ..self }
     }
 

@@ -1,6 +1,6 @@
-//! The DNS server that the shared network's exits ask (RFC 1035).
+//! The DNS server that the shared network's exits ask, and a client for a `DNSPort` (RFC 1035).
 
-use std::net::{Ipv4Addr, SocketAddrV4, UdpSocket};
+use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4, UdpSocket};
 use std::thread;
 
 /// Resolves to 127.0.0.1.
@@ -10,8 +10,9 @@ pub const LOOPBACK_NAME: &str = "here.example";
 pub const LISTED: (&str, Ipv4Addr) = ("listed.example", Ipv4Addr::new(192, 0, 2, 7));
 
 const HEADER_LENGTH: usize = 12;
-const A: u8 = 1;
-const PTR: u8 = 12;
+pub const A: u8 = 1;
+pub const PTR: u8 = 12;
+pub const AAAA: u8 = 28;
 const NO_SUCH_NAME: u8 = 3;
 
 /// Answers queries for as long as the tests run.
@@ -27,6 +28,28 @@ pub fn start() -> SocketAddrV4 {
         }
     });
     SocketAddrV4::new(Ipv4Addr::LOCALHOST, port)
+}
+
+pub fn query(name: &str, kind: u8) -> Vec<u8> {
+    [&[0, 7, 1, 0, 0, 1, 0, 0, 0, 0, 0, 0][..], &encode(name), &[0, kind, 0, 1]].concat()
+}
+
+/// The response's code, and the data of its one record if it has one.
+pub fn ask(server: SocketAddr, name: &str, kind: u8) -> (u8, Vec<u8>) {
+    let socket = UdpSocket::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
+    socket.set_read_timeout(Some(super::PATIENCE)).unwrap();
+    let query = query(name, kind);
+    socket.send_to(&query, server).unwrap();
+    let mut response = [0; 512];
+    let length = socket.recv(&mut response).unwrap();
+    assert_eq!(response[HEADER_LENGTH..query.len()], query[HEADER_LENGTH..]);
+    // The record's name is a pointer to the question's, or else ends in a zero.
+    let record = &response[query.len()..length];
+    let name_end = match record {
+        [0xc0, ..] => Some(2),
+        _ => record.iter().position(|byte| *byte == 0).map(|zero| zero + 1),
+    };
+    (response[3] & 15, name_end.map(|end| record[end + 10..].to_vec()).unwrap_or_default())
 }
 
 fn respond(query: &[u8]) -> Option<Vec<u8>> {

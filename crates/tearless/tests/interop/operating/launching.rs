@@ -11,10 +11,9 @@ use rustix::fs::{CWD, Mode, mkfifoat};
 use rustix::process::{Pid, Signal, getsid, kill_process};
 use tearless_lab::{Scratch, quote};
 
-use super::{OFFLINE, ask, pid_in, tearless};
+use super::{NOBODY, OFFLINE, ask, can_switch_user, pid_in, tearless};
 use crate::harness::{PATIENCE, TEARLESS, eventually};
 
-const NOBODY: u32 = 65534;
 const NO_DEFAULTS: [&str; 2] = ["--defaults-torrc", "/dev/null"];
 
 /// A directory for a daemon, which is killed on drop if its `PidFile` is still there.
@@ -88,16 +87,6 @@ fn log_has(log: &Path, text: &str) -> bool {
     fs::read_to_string(log).is_ok_and(|log| log.contains(text))
 }
 
-/// Whether this process is root, and has other users to become.
-fn can_switch_user(home: &Home) -> bool {
-    let can = chown(home.0.path(), Some(NOBODY), None).is_ok();
-    if !can {
-        // Unlike `eprintln!`, this is not hidden by the test harness.
-        std::io::stderr().write_all(b"skipped: switching user needs root\n").unwrap();
-    }
-    can
-}
-
 #[test]
 fn the_version_names_both_programs_unless_it_is_a_password() {
     let run = |arguments: &[&str]| tearless(Path::new("/"), arguments, "").unwrap();
@@ -122,11 +111,11 @@ fn a_torrc_in_a_named_pipe_is_never_read_twice() {
     let refused = start("RunAsDaemon 1").wait_with_output().unwrap();
     assert!(String::from_utf8(refused.stdout).unwrap().contains("Send it to -f - instead"));
 
-    let mut child = start("ControlSocket @/control\nLog notice file @/log\nGeoIPFile @/geoip");
+    let mut child = start("ControlSocket @/control\nLog notice file @/log\nHardwareAccel 1");
     home.wait_until_running();
     fs::remove_file(home.path("log")).unwrap();
     home.signal(Signal::HUP);
-    eventually(|| log_has(&home.path("log"), "GeoIPFile"));
+    eventually(|| log_has(&home.path("log"), "HardwareAccel"));
     home.signal(Signal::TERM);
     assert!(child.wait().unwrap().success());
 }
@@ -165,7 +154,7 @@ fn a_piped_torrc_outlasts_a_closed_console_and_a_reload() {
         "SocksPort auto\nControlSocket @/control\nCookieAuthentication 1\nCookieAuthFile @/cookie\n\
          AvoidDiskWrites 1\nLog notice stdout\nLog notice file @/log\nGeoIPFile @/geoip\n\
          GeoIPv6File @/geoip6\nClientTransportPlugin meek_lite,obfs4 exec /usr/bin/obfs4proxy\n\
-         ClientTransportPlugin snowflake exec /usr/bin/snowflake-client",
+         ClientTransportPlugin snowflake exec /usr/bin/snowflake-client\nHardwareAccel 1",
     );
     child.stdin.take().unwrap().write_all(torrc.as_bytes()).unwrap();
     await_line(&mut child, "Opened Control listener");
@@ -173,7 +162,7 @@ fn a_piped_torrc_outlasts_a_closed_console_and_a_reload() {
 
     fs::rename(home.path("log"), home.path("log.1")).unwrap();
     home.signal(Signal::HUP);
-    eventually(|| log_has(&home.path("log"), "GeoIPFile"));
+    eventually(|| log_has(&home.path("log"), "HardwareAccel"));
     assert!(home.path("control").exists());
     home.signal(Signal::TERM);
     assert!(child.wait().unwrap().success() && !home.path("pid").exists());
@@ -302,7 +291,7 @@ fn root_is_given_up_before_anything_is_written() {
         [("auto", "0000000000000000"), ("127.0.0.1:951", "0000000000000400")]
     {
         let home = Home::new();
-        if !can_switch_user(&home) {
+        if !can_switch_user(home.0.path()) {
             return;
         }
         let lines = format!("User nobody\nRunAsDaemon 1\nControlPort {port}\nLog warn file @/log");
@@ -321,7 +310,7 @@ fn root_is_given_up_before_anything_is_written() {
 #[test]
 fn what_root_left_unreadable_is_reported_with_both_ids_and_the_fix() {
     let home = Home::new();
-    if !can_switch_user(&home) {
+    if !can_switch_user(home.0.path()) {
         return;
     }
     let verify = || {
@@ -337,9 +326,8 @@ fn what_root_left_unreadable_is_reported_with_both_ids_and_the_fix() {
         )
     };
     tearless(home.0.path(), &["key", "new", "site"], "").unwrap();
-    for name in
-        ["site", "site/hs_ed25519_secret_key", "site/hs_ed25519_public_key", "site/hostname"]
-    {
+    // One of the public key and the address is enough, as the other is written anew.
+    for name in ["site", "site/hs_ed25519_secret_key", "site/hs_ed25519_public_key"] {
         assert!(verify().unwrap_err().contains(&complaint(name)), "{name}");
         chown(home.path(name), Some(NOBODY), None).unwrap();
     }

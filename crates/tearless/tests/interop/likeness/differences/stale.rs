@@ -24,7 +24,8 @@ const SIGNATURE: &str = "directory-signature ";
 #[ignore = "it starts each program many times"]
 fn after_two_days_both_ask_a_fallback_and_only_tor_still_knows_its_onion_key() {
     let options = [FIXED_TIMEOUTS.to_owned()];
-    for (program, file) in [(Stock, "cached-microdesc-consensus"), (Ours, "tearless-consensus")] {
+    let file = "cached-microdesc-consensus";
+    for program in [Stock, Ours] {
         repeat_until(&format!("whom {program:?} asks first"), || {
             let scene = tap::scene();
             let tap = Tap::start(&scene, "client");
