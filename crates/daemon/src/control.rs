@@ -38,7 +38,7 @@ mod tests;
 pub(crate) use addresses::announce as announce_mapping;
 pub(crate) use announcer::{Announcer, report_circuit_traffic};
 pub(crate) use connection::{accept, serve_owner};
-pub(crate) use events::{Event, EventType, Signal};
+pub(crate) use events::{Event, Signal};
 pub(crate) use files::Files;
 pub(crate) use session::{ChangeError, Context, Reconfigure};
 pub(crate) use streams::{announce_traffic, announce_warning, follow as follow_streams};

@@ -172,3 +172,21 @@ async fn circuits_hear_when_their_link_dies() {
     timeout(Duration::from_secs(1), circuit.wake().notified()).await.unwrap();
     assert!(matches!(circuit.collect(&mut Vec::new()).end, Some(Error::Link(_))));
 }
+
+#[tokio::test(start_paused = true)]
+async fn behind_a_proxy_only_our_own_close_shows_that_the_relay_no_longer_counts_a_link() {
+    let counted_for = async |link: &Link| {
+        link.closed().await;
+        link.disconnect_beyond_proxy().unwrap().latest_end().unwrap() - Instant::now()
+    };
+    let (closed_by_proxy, _) = start(5, PaddingLevel::Normal);
+    assert_eq!(counted_for(&closed_by_proxy).await, GUARDS_TIMEOUT);
+
+    let (hung, _proxy) = start(5, PaddingLevel::Normal);
+    let circuit = open(&hung, false);
+    circuit.send(&mut vec![Cell::new(LinkCommand::CREATE2, &[])]);
+    assert_eq!(counted_for(&hung).await, GUARDS_TIMEOUT);
+
+    let (unused, _proxy) = start(5, PaddingLevel::Normal);
+    assert_eq!(counted_for(&unused).await.as_secs(), 10);
+}

@@ -8,7 +8,9 @@ mod protocol;
 #[cfg(test)]
 pub(super) mod tests;
 
+use std::convert::Infallible;
 use std::ffi::OsStr;
+use std::future::pending;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -32,6 +34,8 @@ const SETUP_TIMEOUT: Duration = Duration::from_secs(60);
 const FIRST_PAUSE: Duration = Duration::from_secs(1);
 /// The longest pause before a program is started again. One that has run for longer starts afresh.
 const LONGEST_PAUSE: Duration = Duration::from_secs(60);
+/// How long the output of a program that has ended is still read, if another keeps the pipe open.
+const LAST_WORDS: Duration = Duration::from_secs(1);
 const MAX_LINE_BYTES: u64 = 16 * 1024;
 /// How many of a program's messages a second reach the log and the controllers.
 const MESSAGE_RATE: Bandwidth = Bandwidth { rate: 20, burst: 200 };
@@ -202,28 +206,26 @@ impl Supervisor {
                 Err(fault) => fault,
             }
         };
-        let drain_and_time = async {
-            let overdue = async {
-                sleep(SETUP_TIMEOUT).await;
-                if self.is_ready() {
-                    std::future::pending::<()>().await;
-                }
-            };
-            let drain = async {
-                self.drain(BufReader::new(stderr)).await;
-                std::future::pending::<()>().await;
-            };
-            tokio::select! {
-                () = overdue => {}
-                () = drain => {}
-            }
+        let end = async {
+            let ending = child.ended().await;
+            sleep(LAST_WORDS).await;
+            ending
+        };
+        let overdue = async {
+            sleep(SETUP_TIMEOUT).await;
+            if self.is_ready() { pending().await } else { "has offered no transport in time" }
+        };
+        let drain = async {
+            self.drain(BufReader::new(stderr)).await;
+            pending::<Infallible>().await
         };
         // What it has written comes first, since that may say why it has ended.
         tokio::select! {
             biased;
             ending = follow => ending,
-            ending = child.ended() => ending,
-            () = drain_and_time => "has not said which transports it offers".to_owned(),
+            never = drain => match never {},
+            ending = end => ending,
+            ending = overdue => ending.to_owned(),
         }
     }
 

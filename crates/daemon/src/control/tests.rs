@@ -23,6 +23,7 @@ use tempfile::TempDir;
 use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream};
 
 use super::authentication::{Cookie, Credentials};
+use super::events::EventType;
 use super::onion_pass::{PassIssuers, PassRefusal};
 use super::session::Server;
 use super::*;

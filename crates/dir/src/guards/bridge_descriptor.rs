@@ -105,3 +105,74 @@ fn claimed_bandwidth(text: &str) -> Option<u64> {
     let mut numbers = line.split_ascii_whitespace().map(|word| word.parse::<u64>().ok());
     Some(numbers.next()??.min(numbers.nth(1)??))
 }
+
+/// What tor 0.4.9.11 made on a private network. Its family names every exit of Arti's test network.
+#[cfg(test)]
+pub(super) const SAMPLE: &str = include_str!("bridge_descriptor/sample.txt");
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+    use tearless_host::Clock;
+    use tor_netdir::testnet;
+
+    use super::*;
+    use crate::{BridgeLine, ExitNeed, GuardRules, Guards, PathRules, Paths, Purpose, View};
+
+    #[test]
+    fn tors_descriptor_is_read_and_lasts_five_days() {
+        let descriptor = BridgeDescriptor::verify(SAMPLE).unwrap();
+        assert_eq!(descriptor.nickname, "sample");
+        assert_eq!(descriptor.identity.rsa[..2], [0x51, 0x34]);
+        assert!(descriptor.capabilities.congestion_control);
+        let after = |hours: u64| descriptor.published + Duration::from_secs(3600 * hours);
+        assert!(descriptor.is_valid_at(after(119)) && !descriptor.is_valid_at(after(121)));
+    }
+
+    #[test]
+    fn a_second_descriptor_and_endless_padding_are_refused() {
+        let padded = SAMPLE.to_owned() + &"\n".repeat(BridgeDescriptor::MAX_BYTES);
+        for text in [SAMPLE.repeat(2), padded] {
+            assert_eq!(
+                BridgeDescriptor::verify(&text).err(),
+                Some(BridgeDescriptorError::Malformed)
+            );
+        }
+    }
+
+    /// A hostile bridge could otherwise name every exit but its own.
+    #[tokio::test]
+    async fn the_family_that_a_bridge_claims_rules_out_no_exit() {
+        let BridgeDescriptor { identity, published, .. } =
+            BridgeDescriptor::verify(SAMPLE).unwrap();
+        let directory = tempfile::tempdir().unwrap();
+        let guards = Guards::open(directory.path(), Clock::virtual_from(published)).unwrap();
+        let address = ([192, 0, 2, 1], 443).into();
+        let line = BridgeLine { address, identity: None, is_dialable: true };
+        guards.set_rules(GuardRules { bridges: Some(vec![line]), ..GuardRules::default() });
+        guards.receive_bridge_descriptor(address, &identity, SAMPLE.as_bytes()).unwrap();
+
+        let netdir = testnet::construct_netdir().unwrap_if_sufficient().unwrap();
+        let view = View::new(netdir, Default::default(), Default::default(), None, true);
+        let paths = Paths::new(PathRules::default(), guards);
+        let purpose = Purpose::Exit(ExitNeed::Ipv4(80));
+        let path = paths.pick(&view, purpose, published, &mut rand::rng()).unwrap();
+        assert_eq!(*path.hops[0].identity(), identity);
+        let exit = data_encoding::HEXUPPER.encode(&path.hops[2].identity().rsa);
+        assert!(SAMPLE.lines().any(|line| line.starts_with("family ") && line.contains(&exit)));
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+        #[test]
+        fn nothing_can_be_put_into_the_signed_part(at: prop::sample::Index, extra in "[ -~é\n]{1,8}") {
+            let mut text = SAMPLE.to_owned();
+            text.insert_str(4 + at.index(SAMPLE.find("router-signature").unwrap() - 4), &extra);
+            prop_assert!(BridgeDescriptor::verify(&text).is_err());
+        }
+    }
+}

@@ -9,6 +9,7 @@ use tearless_fuzz::{Harness, Input, scratch, texts};
 use tearless_proto::Params;
 use tor_netdir::testnet;
 
+use super::bridge_descriptor::SAMPLE;
 use super::*;
 use crate::{PathRules, Paths, Purpose};
 
@@ -16,7 +17,16 @@ use crate::{PathRules, Paths, Purpose};
 fn guards_withstand_the_kept_inputs() {
     tearless_fuzz::run(
         "guards",
-        &[TORS_STATE, VANGUARDS, CIRCUIT_COUNTS, RELAY_SETS, COUNTRIES, NAMED_GROUPS, BRIDGES],
+        &[
+            TORS_STATE,
+            VANGUARDS,
+            CIRCUIT_COUNTS,
+            RELAY_SETS,
+            COUNTRIES,
+            NAMED_GROUPS,
+            BRIDGES,
+            BRIDGE_DESCRIPTOR,
+        ],
     );
 }
 
@@ -81,9 +91,14 @@ const NAMED_GROUPS: Harness = Harness {
 const BRIDGES: Harness = Harness {
     check: |Input(file)| use_file("tearless-bridges.json", file),
     seeds: || {
-        let bridge = serde_json::json!({ "address": "192.0.2.1:443", "descriptor": "router a" });
+        let bridge = serde_json::json!({ "address": "192.0.2.1:443", "descriptor": SAMPLE });
         texts([serde_json::json!({ "version": 1, "state": [bridge, bridge] }).to_string()])
     },
+};
+
+const BRIDGE_DESCRIPTOR: Harness = Harness {
+    check: |Input(text)| drop(BridgeDescriptor::verify(&String::from_utf8_lossy(text))),
+    seeds: || texts([SAMPLE]),
 };
 
 /// Starts on a directory that has only this file, draws a path, and saves what can then be loaded.

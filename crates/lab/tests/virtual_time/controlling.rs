@@ -217,8 +217,10 @@ async fn a_messenger_hears_of_a_wrong_clock_and_of_each_return_to_the_network() 
 async fn a_descriptors_directories_are_neighbours_by_the_places_that_controllers_are_told() {
     let mut world = start().await;
     let visitor = world.visitor(TYPICAL).await;
+    let mut times = HashSet::new();
     for _ in 0..2 {
         let view = visitor.network.directory().view().await;
+        assert!(times.insert(view.valid_after()));
         for period in view.publication_periods() {
             let chosen = names(&view.directories_to_fill([7; 32].into(), period));
             let mut ring = chosen.clone();
@@ -229,7 +231,7 @@ async fn a_descriptors_directories_are_neighbours_by_the_places_that_controllers
             let nickname = view.nickname(&chosen[0]).unwrap();
             assert_eq!(view.relay_named(&nickname.to_uppercase()).unwrap().rsa, chosen[0].rsa);
         }
-        visitor.network.note_activity();
-        sleep(12 * HOUR).await;
+        world.clock().suspend(12 * HOUR);
+        sleep(10 * MINUTE).await;
     }
 }

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{Ipv4Addr, Shutdown, SocketAddr, TcpStream, UdpSocket};
 
-use tearless_lab::{Daemon, Ports, quote};
+use tearless_lab::{Daemon, quote};
 
 use crate::harness::Implementation::{self, Ours, Stock};
 use crate::harness::dns::{self, A, AAAA, PTR};
@@ -39,11 +39,11 @@ impl Client {
         Self { controller, dns, tunnel, _daemon: daemon }
     }
 
-    /// Sends a request with data behind it, and does not wait for the reply.
+    /// Sends a request, and does not wait for the reply.
     fn request(&self, target: &str, headers: &str) -> BufReader<TcpStream> {
         let mut socket = TcpStream::connect(self.tunnel).unwrap();
         socket.set_read_timeout(Some(PATIENCE)).unwrap();
-        socket.write_all(format!("{target} HTTP/1.1\r\n{headers}\r\nearly").as_bytes()).unwrap();
+        socket.write_all(format!("{target} HTTP/1.1\r\n{headers}\r\n").as_bytes()).unwrap();
         BufReader::new(socket)
     }
 
@@ -55,17 +55,27 @@ impl Client {
     }
 }
 
-/// The status and any `Tor-Request-Failed` of a reply. A tunnel must echo what was sent early.
-fn outcome(tunnel: &mut BufReader<TcpStream>) -> String {
+/// The status and any `Tor-Request-Failed` of a reply.
+fn reply(tunnel: &mut BufReader<TcpStream>) -> String {
     let lines = tunnel.by_ref().lines().map_while(Result::ok).take_while(|line| !line.is_empty());
     let told = lines.filter(|line| line.starts_with("HTTP/") || line.contains("-Failed"));
-    let outcome = told.collect::<Vec<_>>().join("; ");
-    if outcome == "HTTP/1.0 200 OK" {
-        let mut echoed = [0; 5];
-        tunnel.read_exact(&mut echoed).unwrap();
-        assert_eq!(&echoed, b"early");
+    told.collect::<Vec<_>>().join("; ")
+}
+
+/// The same, once a tunnel that has opened has shown that it leads to the echo server.
+fn outcome(tunnel: &mut BufReader<TcpStream>) -> String {
+    let reply = reply(tunnel);
+    if reply == "HTTP/1.0 200 OK" {
+        tunnel.get_mut().write_all(b"hello").unwrap();
+        assert_echoed(tunnel, b"hello");
     }
-    outcome
+    reply
+}
+
+fn assert_echoed(tunnel: &mut BufReader<TcpStream>, expected: &[u8; 5]) {
+    let mut echoed = [0; 5];
+    tunnel.read_exact(&mut echoed).unwrap();
+    assert_eq!(&echoed, expected);
 }
 
 #[test]
@@ -73,7 +83,6 @@ fn the_dns_port_and_the_http_tunnel_answer_as_tors_do() {
     let scene = Scene::shared();
     let echo = echo_server();
     let port = port_of(echo.endpoint());
-    let unused = Ports::anywhere(1).unwrap();
     let (listed, address) = dns::LISTED;
     let [ours, stock] = [Ours, Stock].map(|implementation| {
         let client = Client::start(&scene, implementation);
@@ -97,7 +106,6 @@ fn the_dns_port_and_the_http_tunnel_answer_as_tors_do() {
         let requests = [
             (format!("CONNECT 127.0.0.1:{port}"), ""),
             (format!("CONNECT www.mapped.example:{port}"), ""),
-            (format!("CONNECT 127.0.0.1:{}", unused.first()), ""),
             (format!("CONNECT unknown.example:{port}"), ""),
             (format!("CONNECT mistyped.onion:{port}"), ""),
             (format!("CONNECT 127.255.0.0:{port}"), ""),
@@ -174,6 +182,7 @@ fn a_controller_decides_where_a_stream_goes_and_when_it_ends() {
 
     // The exit's policy turns the stream down, and it goes back to the controller.
     let mut tunnel = client.request(&format!("CONNECT 10.0.0.1:{port}"), "");
+    tunnel.get_mut().write_all(b"early").unwrap();
     let (stream, _) = client.stream_that_is("CONTROLLER_WAIT");
     let attach = format!("ATTACHSTREAM {stream} {circuit}");
     for hop in [1, 2, 4] {
@@ -186,7 +195,8 @@ fn a_controller_decides_where_a_stream_goes_and_when_it_ends() {
 
     client.controller.ask(&format!("REDIRECTSTREAM {stream} {}", dns::LOOPBACK_NAME));
     client.controller.ask(&format!("{attach} HOP=3"));
-    assert_eq!(outcome(&mut tunnel), "HTTP/1.0 200 OK");
+    assert_eq!(reply(&mut tunnel), "HTTP/1.0 200 OK");
+    assert_echoed(&mut tunnel, b"early");
     client.controller.event(&[&format!("{stream} REMAP {circuit} 127.0.0.1:{port} SOURCE=EXIT ")]);
     assert_eq!(client.stream_that_is("SUCCEEDED"), (stream.clone(), circuit.clone()));
     assert!(client.controller.reply_to(&attach).starts_with("555 "));

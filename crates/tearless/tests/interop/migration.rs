@@ -20,6 +20,21 @@ fn stock_tor_takes_over_a_service_directory_from_us() {
     hand_over(Ours, Stock);
 }
 
+/// Both keep the consensus in the same file.
+#[test]
+fn both_programs_bootstrap_in_turn_on_one_data_directory() {
+    let scene = Scene::shared();
+    for program in [Ours, Stock, Ours] {
+        let client = scene.daemon(program, "client", &[]);
+        let log = client.log();
+        assert!(!log.contains("Couldn't load"), "{program:?}: {log}");
+        assert!(client.stop().unwrap().success());
+        let path = scene.path("client").join("data/cached-microdesc-consensus");
+        let consensus = fs::read_to_string(path).unwrap();
+        assert!(consensus.starts_with("network-status-version 3 microdesc\n"), "{program:?}");
+    }
+}
+
 /// The first host publishes, so the second has to outbid its descriptor's revision counter.
 fn hand_over(first: Implementation, second: Implementation) {
     let scene = Scene::shared();

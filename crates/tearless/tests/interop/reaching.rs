@@ -2,7 +2,7 @@
 //! takes another way.
 
 use std::fs;
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr, TcpStream, UdpSocket};
 
 use rustix::process::{Pid, Signal, kill_process, test_kill_process};
 use tearless_lab::{Daemon, Endpoint, Ports, Server, onion_address, public_rules, quote, web};
@@ -34,6 +34,24 @@ fn proxies(port: u16) -> [(&'static str, String); 6] {
 fn only(assignments: &str) -> String {
     let others = NO_PROXY.split(' ').filter(|name| !assignments.contains(&format!("{name}=")));
     format!("SETCONF {} {assignments}", Vec::from_iter(others).join(" "))
+}
+
+#[test]
+fn the_counter_sees_a_dial_to_a_relay_and_a_query_to_any_resolver() {
+    let scene = Scene::public_rules(Stock);
+    let enclosure = Enclosure::new(&scene, &[]);
+    let query =
+        |resolver: &str| drop(UdpSocket::bind("0.0.0.0:0").unwrap().send_to(b"?", resolver));
+    let leaks: [&(dyn Fn() + Sync); 3] =
+        [&|| query("192.0.2.53:53"), &|| query("127.0.0.1:53"), &|| {
+            drop(TcpStream::connect((Ipv4Addr::LOCALHOST, enclosure.relay_ports[0])).unwrap())
+        }];
+    assert_eq!(enclosure.strays(), 0);
+    for leak in leaks {
+        let before = enclosure.strays();
+        enclosure.inside(leak);
+        assert!(enclosure.strays() > before);
+    }
 }
 
 #[test]
@@ -90,6 +108,16 @@ fn behind_a_proxy_no_packet_goes_straight_to_a_relay_or_a_resolver() {
     let direct = enclosure.strays();
     visit();
     assert!(direct > 0);
+
+    // A firewall binds what the proxy is asked for too.
+    let behind_firewall = Proxy::new(enclosure.address);
+    let listener = enclosure.listen(0, behind_firewall.handler());
+    let allowed = &enclosure.relay_ports[enclosure.relay_ports.len() / 2..];
+    let rules = Vec::from_iter(allowed.iter().map(|port| format!("*:{port}"))).join(",");
+    controller
+        .ask(&format!("SETCONF Socks5Proxy={} ReachableAddresses={rules}", listener.endpoint()));
+    visit();
+    assert!(behind_firewall.requests().iter().all(|request| allowed.contains(&request.port)));
     assert_eq!(enclosure.strays(), direct);
 }
 

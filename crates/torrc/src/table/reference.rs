@@ -119,7 +119,7 @@ fn unimplemented_tables() -> String {
             Support::RefusedInRelay(reason) => (REFUSED_IN_RELAY, reason),
             Support::Warned(reason) => (WARNED, reason),
             Support::Ignored(reason) => (IGNORED, reason),
-            Support::Obeyed => panic!("{} belongs in obeyed.rs", group[0].name),
+            Support::Obeyed => panic!("{} belongs under obeyed/", group[0].name),
         };
         if heading != last_heading {
             tables += heading;

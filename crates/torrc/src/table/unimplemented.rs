@@ -1,7 +1,7 @@
 //! The rows of every other option of tor 0.4.9, grouped by what Tearless does about them and why.
 //!
 //! [`Support`] gives the rule by which they are judged. A value that asks for nothing, such as
-//! `UseBridges 0`, is always accepted. To implement an option, move it to `obeyed.rs`.
+//! `BridgeRelay 0`, is always accepted. To implement an option, move it under `obeyed/`.
 
 use crate::row::Kind::{self, *};
 use crate::row::Support::{self, *};
@@ -41,24 +41,13 @@ pub(super) fn rows() -> Vec<Row> {
             }
         }
     }
-    // INTERIM: the lead deletes the rows that have moved.
-    rows.retain(|row| {
-        super::obeyed::sections().flat_map(|it| it.rows).all(|it| it.name != row.name)
-    });
     rows
 }
 
 #[rustfmt::skip]
 const GROUPS: &[(Support, &[Alike])] = &[
-    (Refused("you would connect to public relays, in plain view"), &[
-        of(Flag, "UseBridges"),
-    ]),
-    (Refused("connections would bypass your proxy"), &[
-        of(Text, "HTTPProxy HTTPSProxy Socks4Proxy Socks5Proxy TCPProxy"),
-    ]),
-    (Refused("connections would go to addresses and ports that you ruled out"), &[
-        of(Flag, "FascistFirewall"),
-        of(List, "ReachableAddresses ReachableORAddresses"),
+    (Refused("links to relays would bypass this proxy, as they do in tor (HTTPSProxy carries them)"), &[
+        of(Text, "HTTPProxy"),
     ]),
     (Refused("you would join the public network"), &[
         of(List, "AlternateDirAuthority"),
@@ -66,26 +55,8 @@ const GROUPS: &[(Support, &[Alike])] = &[
     (Refused("traffic would go on past your quota"), &[
         of(Size, "AccountingMax"),
     ]),
-    (Refused("the daemon would use the network at once"), &[
-        of(Flag, "DormantOnFirstStartup"),
-    ]),
-    (Refused("an idle daemon would go on using the network"), &[
-        of(Interval, "DormantClientTimeout CircuitsAvailableTimeout"),
-    ]),
-    (Refused("circuits could use relays that you ruled out"), &[
-        of(Relays, "
-            EntryNodes MiddleNodes ExitNodes ExcludeNodes ExcludeExitNodes HSLayer2Nodes
-            HSLayer3Nodes
-        "),
-        of(List, "NodeFamily"),
-        of(AutoFlag, "GeoIPExcludeUnknown").also_harmless("0"),
-    ]),
     (Refused("the same guards would see you wherever you go"), &[
         of(Flag, "UseEntryGuards").default("1"),
-    ]),
-    (Refused("more guards could see you than you allowed"), &[
-        of(Number, "NumEntryGuards NumPrimaryGuards NumDirectoryGuards"),
-        of(Interval, "GuardLifetime"),
     ]),
     (Refused("a guard that breaks circuits would be kept"), &[
         of(AutoFlag, "PathBiasDropGuards").also_harmless("0"),
@@ -108,15 +79,6 @@ const GROUPS: &[(Support, &[Alike])] = &[
     ]),
     (Refused("directory requests would not be anonymous"), &[
         of(Flag, "__AllDirActionsPrivate"),
-    ]),
-    (Refused("streams would go to the address that you meant to replace"), &[
-        of(List, "MapAddress"),
-    ]),
-    (Refused("exits could read what is sent to these ports"), &[
-        of(Commas, "RejectPlaintextPorts"),
-    ]),
-    (Refused("streams would not wait for your controller"), &[
-        of(Flag, "__LeaveStreamsUnattached"),
     ]),
     (Refused("anyone could connect to the service"), &[
         of(Obsolete, "HiddenServiceAuthorizeClient"),
@@ -152,23 +114,10 @@ const GROUPS: &[(Support, &[Alike])] = &[
     ]),
     // Refusing to start would leave these ports just as closed, and all the others too.
     (Warned("nothing answers on this port; send its applications to a SocksPort"), &[
-        of(List, "TransPort NATDPort DNSPort HTTPTunnelPort").also_harmless("0"),
-    ]),
-    (Warned("onion addresses cannot be resolved to virtual ones"), &[
-        of(Flag, "AutomapHostsOnResolve"),
+        of(List, "NATDPort").also_harmless("0"),
     ]),
     (Warned("a site may see you come from several exits"), &[
         of(Commas, "TrackHostExits"),
-    ]),
-    (Warned("connections to these ports are not reported"), &[
-        of(Commas, "WarnPlaintextPorts"),
-    ]),
-    // Ignoring a 0 can only leave the user better protected.
-    (Warned("onion circuits still use vanguards"), &[
-        of(AutoFlag, "VanguardsLiteEnabled").also_harmless("1"),
-    ]),
-    (Warned("relays are dialled over IPv4 first; ClientUseIPv4 0 prevents that"), &[
-        of(AutoFlag, "ClientPreferIPv6ORPort").also_harmless("0"),
     ]),
     (Warned("signals still stop or reload the daemon"), &[
         of(Flag, "__DisableSignalHandlers"),
@@ -212,30 +161,15 @@ const GROUPS: &[(Support, &[Alike])] = &[
         "),
     ]),
     (Ignored("it only adjusts an option that is not implemented"), &[
-        of(List, "Bridge ClientTransportPlugin AlternateBridgeAuthority OutboundBindAddressPT"),
-        of(Flag, "
-            UpdateBridgesFromAuthority ReconfigDropsBridgeDescs StrictNodes
-            ExtORPortCookieAuthFileGroupReadable
-        "),
+        of(List, "AlternateBridgeAuthority"),
+        of(Flag, "ReconfigDropsBridgeDescs ExtORPortCookieAuthFileGroupReadable"),
         of(Text, "
             TestingBridgeBootstrapDownloadInitialDelay TestingBridgeDownloadInitialDelay
-            HTTPProxyAuthenticator HTTPSProxyAuthenticator Socks5ProxyPassword Socks5ProxyUsername
-            AccountingStart VirtualAddrNetworkIPv4 VirtualAddrNetworkIPv6 TransProxyType
+            HTTPProxyAuthenticator AccountingStart
         "),
-        of(Commas, "FirewallPorts AutomapHostsSuffixes"),
-        of(Path, "
-            GeoIPFile GeoIPv6File ExtORPortCookieAuthFile DirPortFrontPage FamilyKeyDirectory
-        "),
+        of(Path, "ExtORPortCookieAuthFile DirPortFrontPage FamilyKeyDirectory"),
         of(Text, "AccountingRule").default("max"),
         of(Interval, "TrackHostExitsExpire"),
-    ]),
-    (Ignored("the daemon never goes dormant"), &[
-        of(Flag, "
-            DormantCanceledByStartup DormantTimeoutDisabledByIdleStreams DormantTimeoutEnabled
-        "),
-    ]),
-    (Ignored("the daemon starts no other program"), &[
-        of(Flag, "NoExec"),
     ]),
     (Ignored("directories are reached only at their ORPort"), &[
         of(List, "ReachableDirAddresses"),

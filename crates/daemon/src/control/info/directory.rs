@@ -78,7 +78,8 @@ pub(super) const KEYS: &[Key] = &[
         "valid-after" | "fresh-until" | "valid-until" => {
             header(query, query.rest).map_or(NO_CONSENSUS, text)
         }
-        "packages" => Value::Missing("The consensus lists no packages"),
+        // The authorities no longer vote on packages.
+        "packages" => text(""),
         _ => Value::Unknown,
     }),
     ("status/version/recommended", "The versions of tor that it recommends.", |query| {

@@ -183,7 +183,7 @@ async fn a_refused_reload_still_revokes_down_to_the_last_key_and_admits_nobody_n
     fs::remove_file(file(1)).unwrap();
     add(4);
     fs::write(file(5), "malformed").unwrap();
-    assert_eq!(clients_after("NumCPUs 7").await, keys(&[2, 3]));
+    assert_eq!(clients_after("RunAsDaemon 1").await, keys(&[2, 3]));
     fs::remove_file(file(2)).unwrap();
     let busy_port = format!("ControlPort {}", taken.local_addr().unwrap());
     assert_eq!(clients_after(&busy_port).await, keys(&[3]));

@@ -182,3 +182,47 @@ async fn a_controller_cannot_pile_up_lookups() {
     assert!(next(events).await.starts_with("ADDRMAP last.example <error> "));
     assert_eq!(server.daemon.tor.inspect().streams().len(), 256);
 }
+
+/// All that a `SocksPort` with these flags replies to `request`.
+async fn socks_replies(server: &TestServer, flags: Listener, request: &[u8]) -> Vec<u8> {
+    let (mut ours, theirs) = tokio::io::duplex(4096);
+    ours.write_all(request).await.unwrap();
+    let _may_be_refused = server.daemon.tor.serve(Entrance::Socks, theirs, &flags, None).await;
+    let mut replies = Vec::new();
+    ours.read_to_end(&mut replies).await.unwrap();
+    replies
+}
+
+#[tokio::test]
+async fn a_socks_lookup_gets_a_virtual_address_of_the_kind_that_its_port_prefers() {
+    let server = TestServer::started("AutomapHostsOnResolve 1").await;
+    let usual = Listener::default();
+    let host = format!("{ADDRESS}.onion");
+    let socks5 = [&b"\x05\x01\x00\x05\xf0\x00\x03\x3e"[..], host.as_bytes(), b"\0\0"].concat();
+    let socks4 = [&b"\x04\xf0\0\0\0\0\0\x01\0"[..], host.as_bytes(), b"\0"].concat();
+    assert_eq!(socks_replies(&server, usual, &socks5).await[2..7], [5, 0, 0, 4, 0xfe]);
+    let ipv4 = Listener { prefer_ipv6_automap: false, ..usual };
+    let replies = socks_replies(&server, ipv4, &socks5).await;
+    assert_eq!(replies[2..7], [5, 0, 0, 1, 127]);
+    assert_eq!(socks_replies(&server, usual, &socks4).await[4..], replies[6..10]);
+    let no_onions = Listener { onions: false, ..usual };
+    assert_eq!(socks_replies(&server, no_onions, &socks5).await[3], 2);
+}
+
+#[tokio::test]
+async fn controllers_hear_of_a_leaked_lookup_and_of_another_protocol() {
+    let server = TestServer::started("SafeSocks 1").await;
+    let events = &mut BufReader::new(server.subscribe("STATUS_CLIENT").await.0);
+    let cases: [(&[u8], &str); 2] = [
+        (b"\x04\x01\0\x50\xc0\0\x02\x01\0", "DANGEROUS_SOCKS PROTOCOL=SOCKS4 ADDRESS=192.0.2.1:80"),
+        (b"GET /\"\r\nHost: a", r#"SOCKS_UNKNOWN_PROTOCOL DATA="GET /\"\015\012""#),
+    ];
+    for (request, expected) in cases {
+        socks_replies(&server, Listener::default(), request).await;
+        let mut event = next(events).await;
+        while event.contains("BOOTSTRAP") {
+            event = next(events).await;
+        }
+        assert_eq!(event, format!("STATUS_CLIENT WARN {expected}"));
+    }
+}

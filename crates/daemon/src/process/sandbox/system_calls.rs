@@ -25,7 +25,7 @@ const BASICS: &[c_long] = &[
 /// Landlock decides which paths these may open or change.
 #[rustfmt::skip]
 const FILES: &[c_long] = &[
-    SYS_openat, SYS_mkdirat, SYS_renameat, SYS_renameat2, SYS_unlinkat, SYS_faccessat, SYS_faccessat2,
+    SYS_openat, SYS_mkdirat, SYS_renameat2, SYS_unlinkat, SYS_faccessat, SYS_faccessat2,
     SYS_fstat, SYS_newfstatat, SYS_statx, SYS_readlinkat, SYS_getcwd, SYS_getdents64, SYS_close,
     SYS_read, SYS_readv, SYS_pread64, SYS_write, SYS_writev, SYS_pwrite64, SYS_lseek, SYS_flock,
     SYS_fsync, SYS_fdatasync, SYS_ftruncate, SYS_recvfrom, SYS_recvmsg, SYS_sendmsg,
@@ -42,10 +42,11 @@ const THREADS_AND_SOCKETS: &[c_long] = &[
 #[rustfmt::skip]
 const OLDER_FORMS: &[c_long] = &[
     SYS_open, SYS_mkdir, SYS_rename, SYS_rmdir, SYS_unlink, SYS_access, SYS_lstat, SYS_stat,
-    SYS_readlink, SYS_dup2, SYS_epoll_wait, SYS_poll, SYS_time,
+    SYS_readlink, SYS_renameat, SYS_dup2, SYS_epoll_wait, SYS_poll, SYS_time,
 ];
-#[cfg(not(target_arch = "x86_64"))]
-const OLDER_FORMS: &[c_long] = &[];
+/// Only `renameat`, which the `libc` crate does not name here.
+#[cfg(target_arch = "aarch64")]
+const OLDER_FORMS: &[c_long] = &[38];
 
 const NAMESPACES: c_int = CLONE_NEWCGROUP
     | CLONE_NEWIPC

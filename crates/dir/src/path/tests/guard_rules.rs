@@ -1,4 +1,5 @@
-//! Guards under the user's settings. Relays 20 to 39 can be guards, and relay `n` is at `n % 5`.0.0.3.
+//! Guards under the user's settings. Relays 20 to 39 have the Guard flag, and the even ones are
+//! directory caches, as a new guard must be.
 
 use std::sync::{Arc, Mutex};
 
@@ -57,7 +58,10 @@ async fn an_excluded_guard_is_passed_over_and_comes_back_with_the_file_unmarked(
 #[tokio::test]
 async fn entry_nodes_get_a_lasting_sample_of_their_own_and_no_failure_leads_beyond_it() {
     let directory = TempDir::new().unwrap();
-    let view = view(&HashSet::new());
+    let all_caches = testnet::construct_custom_netdir(|_, relay, _| {
+        relay.rs.protos("DirCache=2".parse().unwrap());
+    });
+    let view = view_of(all_caches.unwrap());
     let paths = open(&directory, &view).await;
     let guard = use_guard(&paths, &view).await;
     let before = saved(&directory, &paths);
@@ -96,7 +100,7 @@ async fn settings_that_leave_no_guard_fail_closed_and_say_so() {
     let guard = use_guard(&paths, &view).await;
     let firewall = GuardRules { is_dialable: Arc::new(|_| false), ..GuardRules::default() };
     // Relay 3 lacks the Guard flag.
-    for rules in [choosing(&[3], &[]), choosing(&[25], &[25]), firewall] {
+    for rules in [choosing(&[3], &[]), choosing(&[24], &[24]), firewall] {
         paths.guards().set_rules(rules);
         let picked = paths.pick(&view, Purpose::Rendezvous, SystemTime::now(), &mut rand::rng());
         assert!(matches!(picked, Err(PathError::RuledOut(cause)) if cause.contains("Guard flag")));

@@ -201,7 +201,8 @@ pub fn run_on(implementation: Implementation) {
     browser.send(&format!("onion_client_auth_add {id} x25519:{}", client_key().0));
     browser.assert_refused(&private, WRONG_KEY);
     let add = format!("onion_client_auth_add {id} x25519:{key} Flags=Permanent");
-    assert!(browser.controller.reply_to(&add).starts_with("251 "));
+    let reply = browser.controller.reply_to(&add);
+    assert!(["251 ", "252 "].contains(&&reply[..4]), "{reply}");
     browser.visit(&private, "first");
     browser.quit();
 

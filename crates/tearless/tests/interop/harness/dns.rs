@@ -43,13 +43,16 @@ pub fn ask(server: SocketAddr, name: &str, kind: u8) -> (u8, Vec<u8>) {
     let mut response = [0; 512];
     let length = socket.recv(&mut response).unwrap();
     assert_eq!(response[HEADER_LENGTH..query.len()], query[HEADER_LENGTH..]);
-    // The record's name is a pointer to the question's, or else ends in a zero.
-    let record = &response[query.len()..length];
-    let name_end = match record {
-        [0xc0, ..] => Some(2),
-        _ => record.iter().position(|byte| *byte == 0).map(|zero| zero + 1),
+    // The record's name ends in a zero, or in a pointer to the end of another.
+    let mut record = &response[query.len()..length];
+    while let [label @ 1..64, rest @ ..] = record {
+        record = &rest[usize::from(*label)..];
+    }
+    let data = match record {
+        [0, rest @ ..] | [_, _, rest @ ..] => &rest[10..],
+        _ => &[],
     };
-    (response[3] & 15, name_end.map(|end| record[end + 10..].to_vec()).unwrap_or_default())
+    (response[3] & 15, data.to_vec())
 }
 
 fn respond(query: &[u8]) -> Option<Vec<u8>> {

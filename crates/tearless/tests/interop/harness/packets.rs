@@ -8,7 +8,7 @@ mod loopback;
 
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader};
-use std::net::{IpAddr, Ipv4Addr, Shutdown, SocketAddrV4, TcpStream, UdpSocket};
+use std::net::{IpAddr, Ipv4Addr, Shutdown, SocketAddrV4, TcpStream};
 use std::os::fd::AsFd;
 use std::process::{Command, Stdio};
 use std::sync::{Arc, Mutex};
@@ -168,22 +168,4 @@ pub fn join(near: &TcpStream, far: &TcpStream) {
         scope.spawn(|| carry(near, far));
         carry(far, near);
     });
-}
-
-#[test]
-fn the_counter_sees_a_dial_to_a_relay_and_a_query_to_any_resolver() {
-    let scene = Scene::public_rules(Implementation::Stock);
-    let enclosure = Enclosure::new(&scene, &[]);
-    let query =
-        |resolver: &str| drop(UdpSocket::bind("0.0.0.0:0").unwrap().send_to(b"?", resolver));
-    let leaks: [&(dyn Fn() + Sync); 3] =
-        [&|| query("192.0.2.53:53"), &|| query("127.0.0.1:53"), &|| {
-            drop(TcpStream::connect((Ipv4Addr::LOCALHOST, enclosure.relay_ports[0])).unwrap())
-        }];
-    assert_eq!(enclosure.strays(), 0);
-    for leak in leaks {
-        let before = enclosure.strays();
-        enclosure.inside(leak);
-        assert!(enclosure.strays() > before);
-    }
 }

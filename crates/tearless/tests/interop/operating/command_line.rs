@@ -68,7 +68,8 @@ fn dumps_and_lists_are_tors() {
         assert_eq!(names(&ours), names(&tors), "{flag}");
     }
     let [ours, tors] = both("", "--list-torrc-options").map(|list| names(&list));
-    assert_eq!(Vec::from_iter(tors.difference(&ours)), [&String::new(); 0]);
+    let missing = Vec::from_iter(tors.difference(&ours));
+    assert!(tors.len() > 300 && missing.is_empty(), "{missing:?}");
 }
 
 #[test]

@@ -27,7 +27,7 @@ const KEY_ENDINGS: [(&str, &str); 21] = [
     ("extra-info/digest/*", "<relay0>"),
     ("hs/client/desc/id*", "/<onion> /<unhosted> /x"),
     ("hs/service/desc/id/*", "<onion> <unhosted> x"),
-    ("ip-to-country/*", "127.0.0.1 192.0.2.1 ::1 x ipv4-available"),
+    ("ip-to-country/*", "127.0.0.1 192.0.2.1 ::1 ::2 x ipv4-available"),
     ("md/id/*", "<relay0> <nobody>"),
     ("md/name/*", "relay0 nobody"),
     ("net/listeners/*", "socks control or dir extor trans natd dns httptunnel metrics nosuch"),
@@ -122,10 +122,12 @@ pub fn run(mut session: Session<'_>, names: &Names) -> Transcript {
     map_and_resolve(session);
     configure(session, names);
     signal(session, names);
-    session.send_all(Text, "DEL_ONION <onion>|DROPGUARDS|TAKEOWNERSHIP|DROPOWNERSHIP|QUIT");
+    session.send_all(Text, "DEL_ONION <onion>|DROPGUARDS");
+    session.expect(Code, "WARN");
+    session.send_all(Text, "TAKEOWNERSHIP|DROPOWNERSHIP|QUIT");
 
     for event in names.events.iter().filter(|event| !NOT_PROVOKED.contains(&event.as_str())) {
-        assert!(session.transcript.has_step(&format!("650 {event}")), "{event} is not expected");
+        assert!(session.transcript.has_step(&format!("650 {event}")), "no step awaits {event}");
     }
     std::mem::take(&mut session.transcript)
 }
@@ -195,6 +197,9 @@ fn host_and_visit(session: &mut Session<'_>, echo: &Server) -> Socket {
          CIRC_MINOR PURPOSE_CHANGED HS_STATE=HSCI_INTRO_SENT|\
          CIRC_MINOR PURPOSE_CHANGED HS_STATE=HSCR_JOINED",
     );
+    // The fields of these two are allowed to differ, but not whether they come.
+    session.expect(Code, "CIRC_MINOR HS_STATE=HSCI_INTRO_SENT");
+    session.expect(Code, "CIRC_MINOR HS_STATE=HSCR_JOINED");
     stream
 }
 
@@ -300,7 +305,6 @@ fn configure(session: &mut Session<'_>, names: &Names) {
     session.send_all(Text, "SETCONF SocksTimeout=100|GETCONF SocksTimeout|RESETCONF SocksTimeout");
     session.expect(Text, "CONF_CHANGED SocksTimeout=100");
     session.send_all(Text, "SETCONF SocksTimeout=x|SETCONF Nosuch=1|SETCONF DataDirectory=/x");
-    session.expect(Code, "WARN");
 
     let torrc = fs::read_to_string(session.home.join("torrc")).unwrap();
     session.define("torrc", torrc.replace("DisableNetwork 1", "SafeSocks 1").trim_end());

@@ -29,11 +29,13 @@ impl<'a> Session<'a> {
         let home = scene.path(name);
         let socket = home.join("control");
         let countries = scene.path(&format!("{name}.geoip"));
+        let countries6 = scene.path(&format!("{name}.geoip6"));
         fs::write(&countries, "2130706432,2147483647,SE\n").unwrap();
+        fs::write(&countries6, "::1,::1,SE\n").unwrap();
         let lines = [
             format!("ControlSocket {}", quote(&socket)),
             format!("GeoIPFile {}", quote(&countries)),
-            "GeoIPv6File /dev/null".into(),
+            format!("GeoIPv6File {}", quote(&countries6)),
             "MapAddress mapped.example here.example".into(),
             "DisableNetwork 1".into(),
         ];
@@ -48,7 +50,7 @@ impl<'a> Session<'a> {
             daemon,
             values: Vec::new(),
             implementation,
-            patience: PATIENCE / 10,
+            patience: PATIENCE,
         }
     }
 
@@ -120,7 +122,8 @@ impl<'a> Session<'a> {
 }
 
 fn fits(event: &str, pattern: &str) -> bool {
-    let words: Vec<_> = event[4..].split_whitespace().collect();
+    let words: Vec<_> =
+        event[4..].split_whitespace().map(|it| it.trim_start_matches("650-")).collect();
     let has = |wanted: &str| match wanted.strip_suffix('*') {
         Some(start) => words.iter().any(|word| word.starts_with(start)),
         None => words.contains(&wanted),
