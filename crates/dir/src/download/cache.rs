@@ -60,6 +60,7 @@ impl Cache {
         let Ok(old) = file::read(&old_path, MAX_BYTES) else { return };
         let old = old.strip_prefix(HEADER).and_then(|text| str::from_utf8(text).ok());
         let present = self.read(Entry::Consensus);
+        self.share_certificates();
         if let Some(old) = old.filter(|old| valid_after(old) > valid_after(&present))
             && file::replace_hastily(&self.path(Entry::Consensus), old.as_bytes()).is_err()
         {
@@ -68,9 +69,25 @@ impl Cache {
         let _tried_again_at_the_next_start = std::fs::remove_file(old_path);
     }
 
+    /// Copies our certificates to tor's file of them. A tor that finds a consensus without its
+    /// certificates fetches them, but then never looks at that consensus again, and waits.
+    fn share_certificates(&self) {
+        let ours = self.read_bytes(Entry::Certificates);
+        let path = self.0.join("cached-certs");
+        if !ours.is_empty()
+            && file::read(&path, MAX_BYTES).ok().as_ref() != Some(&ours)
+            && let Err(error) = file::replace_hastily(&path, &ours)
+        {
+            tracing::debug!("Cannot write {path:?}: {error}.");
+        }
+    }
+
     /// Replaces the entry. A failure costs only a download at the next start, so it is merely
     /// logged. A power cut costs no more, so bootstrapping need not wait for the disk.
     pub(super) fn write(&self, entry: Entry, documents: impl IntoIterator<Item: AsRef<[u8]>>) {
+        if matches!(entry, Entry::Consensus) {
+            self.share_certificates();
+        }
         let mut bytes = entry.header().to_vec();
         for document in documents {
             bytes.extend_from_slice(document.as_ref());

@@ -27,7 +27,7 @@ fn both_programs_bootstrap_in_turn_on_one_data_directory() {
     for program in [Ours, Stock, Ours] {
         let client = scene.daemon(program, "client", &[]);
         let log = client.log();
-        assert!(!log.contains("Couldn't load"), "{program:?}: {log}");
+        assert!(!log.contains("Couldn't set consensus"), "{program:?}: {log}");
         assert!(client.stop().unwrap().success());
         let path = scene.path("client").join("data/cached-microdesc-consensus");
         let consensus = fs::read_to_string(path).unwrap();
