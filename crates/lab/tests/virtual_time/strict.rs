@@ -51,7 +51,10 @@ async fn every_relay_proves_its_key_before_and_after_the_keys_rotate() {
     assert_visits_with_every_relay_proven(&visitor, &address).await;
     let before: Vec<_> = visitor.network.directory().view().await.relays().collect();
 
-    sleep(30 * HOUR).await;
+    // A client that is idle for a day stops fetching the directory.
+    sleep(15 * HOUR).await;
+    visitor.network.note_activity();
+    sleep(15 * HOUR).await;
     let view = visitor.network.directory().view().await;
     assert!(before.iter().all(|old| view.relay(old.identity()).unwrap().kem_key != old.kem_key));
     assert_visits_with_every_relay_proven(&visitor, &address).await;

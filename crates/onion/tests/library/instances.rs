@@ -116,6 +116,6 @@ async fn settings_that_cannot_work_or_cannot_change_are_named() {
     assert!(matches!(outside, Err(StartError::NoRuntime)));
 
     let tor = Tor::new(config.clone()).unwrap();
-    config.full_vanguards = true;
-    assert_eq!(tor.reconfigure(&config), Err(ReconfigureError::Fixed("full_vanguards")));
+    config.single_onion = true;
+    assert_eq!(tor.reconfigure(&config), Err(ReconfigureError::Fixed("single_onion")));
 }

@@ -161,15 +161,16 @@ const GROUPS: &[(Support, &[Alike])] = &[
         "),
     ]),
     (Ignored("it only adjusts an option that is not implemented"), &[
-        of(List, "AlternateBridgeAuthority"),
-        of(Flag, "ReconfigDropsBridgeDescs ExtORPortCookieAuthFileGroupReadable"),
-        of(Text, "
-            TestingBridgeBootstrapDownloadInitialDelay TestingBridgeDownloadInitialDelay
-            HTTPProxyAuthenticator AccountingStart
-        "),
+        of(Flag, "ExtORPortCookieAuthFileGroupReadable"),
+        of(Text, "HTTPProxyAuthenticator AccountingStart"),
         of(Path, "ExtORPortCookieAuthFile DirPortFrontPage FamilyKeyDirectory"),
         of(Text, "AccountingRule").default("max"),
         of(Interval, "TrackHostExitsExpire"),
+    ]),
+    (Ignored("only a bridge itself is asked for its descriptor, on the daemon's own schedule"), &[
+        of(List, "AlternateBridgeAuthority"),
+        of(Flag, "ReconfigDropsBridgeDescs"),
+        of(Text, "TestingBridgeBootstrapDownloadInitialDelay TestingBridgeDownloadInitialDelay"),
     ]),
     (Ignored("directories are reached only at their ORPort"), &[
         of(List, "ReachableDirAddresses"),

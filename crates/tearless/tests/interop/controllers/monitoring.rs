@@ -147,7 +147,8 @@ fn metrics_pass_promtool_count_what_happened_and_have_all_of_tors_names() {
         lines
     };
     let mut selling = lines("keys", &ours, "HiddenServiceOnionPass pow");
-    // Passes are earned at the lowest priority, and other tests keep the cores busy.
+    // Passes are earned at the lowest priority, and other tests keep the cores busy. So the visitor
+    // buys only two, at the least price.
     selling.push("HiddenServiceOnionPassPrice 1".into());
     let (_service, socket) = controlled(&scene, "service", &selling);
     let _stock = scene.daemon(
@@ -161,6 +162,7 @@ fn metrics_pass_promtool_count_what_happened_and_have_all_of_tors_names() {
         &[
             format!("MetricsPort {client}"),
             "OnionPass always".into(),
+            "OnionPassBatch 2".into(),
             "OnionPassWallet disk".into(),
         ],
     );
@@ -181,7 +183,7 @@ fn metrics_pass_promtool_count_what_happened_and_have_all_of_tors_names() {
         ("tor_hs_intro_established_count", "", 1.0),
         ("tor_hs_app_read_bytes_total", ",port=\"80\"", 100.0),
         ("tor_hs_rend_circ_build_time_bucket", ",le=\"60000.00\"", 2.0),
-        ("tearless_hs_passes_issued_total", "", 30.0),
+        ("tearless_hs_passes_issued_total", "", 2.0),
         ("tearless_hs_launched_total", ",lane=\"pass\"", 1.0),
         ("tearless_hs_step_seconds_count", ",step=\"upload\"", 1.0),
     ] {

@@ -104,7 +104,7 @@ fn shape(line: &str) -> Shape {
                 continue;
             }
             _ if is_constant(word) => word,
-            _ if word.starts_with('$') && word.contains('~') => "named relay",
+            // Whether a nickname follows depends on how much of the directory has come.
             _ if word.starts_with('$') => "relay",
             _ if word.parse::<i64>().is_ok() => "number",
             _ => "text",
