@@ -11,7 +11,7 @@ use anyhow::{Context, Result, bail, ensure};
 use crate::{cargo, namespace, workspace_root};
 
 /// Each target's name, the crate whose tests hold it, and its longest input.
-const TARGETS: [(&str, &str, usize); 14] = [
+const TARGETS: [(&str, &str, usize); 15] = [
     ("messages", "tearless_proto", 4096),
     ("documents", "tearless_proto", 16_384),
     ("links", "tearless_proto", 4096),
@@ -23,6 +23,7 @@ const TARGETS: [(&str, &str, usize); 14] = [
     ("relay", "tearless_relay", 4096),
     ("client", "tearless_client", 2048),
     ("service", "tearless_service", 4096),
+    ("cluster", "tearless_cluster", 512),
     ("torrc", "tearless_torrc", 2048),
     ("control", "tearless_daemon", 2048),
     ("commands", "tearless", 1024),

@@ -28,6 +28,7 @@ usage: cargo xtask test                          run the quick tests, fetching s
        cargo xtask outside [--fresh]             run the library's examples from a crate elsewhere
        cargo xtask package [--binary FILE]       build the Debian package, and print its path
        cargo xtask stock-tor                     only fetch stock tor, and print its path
+       cargo xtask store                         only fetch a cluster's store, and print its path
        cargo xtask without-lab                   check that a build without the lab has none of it";
 
 static OWN_PATH: LazyLock<Option<PathBuf>> = LazyLock::new(|| env::current_exe().ok());
@@ -43,6 +44,7 @@ fn main() -> ExitCode {
         Some(("outside", rest)) => outside::check(rest),
         Some(("package", rest)) => package::run(rest),
         Some(("stock-tor", [])) => tools::tor().map(|tor| println!("{}", tor.display())),
+        Some(("store", [])) => tools::store().map(|server| println!("{}", server.display())),
         Some(("without-lab", [])) => without_lab::check(),
         Some((namespace::ENTER, rest)) => namespace::enter(rest),
         _ => {

@@ -30,7 +30,10 @@ const COMPARISONS: &str = "likeness::";
 const LONGEST_TEST: &str = "rotation::our_service_is_reachable_across";
 /// The tests that are marked `#[ignore]` for their length. All others so marked need the reference
 /// data, and run when that is there.
-const EXHAUSTIVE_TESTS: [&str; 7] = [
+const EXHAUSTIVE_TESTS: [&str; 10] = [
+    "onionbalance::measured",
+    "failover::million::",
+    "failover::the_demo",
     "applications::firefox::",
     "applications::on_stock_tor::",
     "likeness::differences::",
@@ -173,6 +176,7 @@ pub fn run(arguments: &[String]) -> Result<()> {
         reference_data.display()
     );
     let runner = Runner { tor: tools::tor()?, path: tools::path()?, has_reference_data, common };
+    tools::store()?;
 
     // There is no registry inside the namespace, so everything is downloaded and built first.
     let to_build = runner.common.iter().filter(|it| !["--doc", "--no-run"].contains(&it.as_str()));

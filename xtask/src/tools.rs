@@ -152,6 +152,23 @@ pub fn curl() -> Result<()> {
     Ok(())
 }
 
+/// The path of a Valkey or Redis server: the machine's, or else Debian's. The lab looks in the same
+/// places.
+pub fn store() -> Result<PathBuf> {
+    let root = workspace_root().join("target/store");
+    let debians = root.join("bin/redis-server");
+    let runs = |server: &PathBuf| version_banner(server).is_some();
+    let names = ["valkey-server", "redis-server"];
+    let on_path = search_path().into_iter().flat_map(|it| names.map(|name| it.join(name)));
+    if let Some(found) = on_path.chain([debians.clone()]).find(runs) {
+        return Ok(found);
+    }
+    // The server is a link to a program among the tools.
+    debian::unpack(&["redis-server", "redis-tools"], &["redis-server"], &root, || runs(&debians))
+        .context("cannot get redis-server from apt; install it or valkey-server")?;
+    Ok(debians)
+}
+
 /// A value for `PATH` on which tor and curl are found, once they have been fetched.
 pub fn path() -> Result<OsString> {
     Ok(env::join_paths(search_path())?)

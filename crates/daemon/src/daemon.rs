@@ -25,7 +25,7 @@ use crate::services::Services;
 use crate::socket::{ListenerKind, Socket};
 use crate::status::{self, Reporter};
 use crate::tasks::Tasks;
-use crate::{applications, grant, metrics, supervisor};
+use crate::{applications, drain, grant, metrics, supervisor};
 
 /// tor's words for a listener that cannot be opened.
 pub(crate) const BIND_FAILURE: &str = "Failed to bind one of the listener ports";
@@ -281,8 +281,16 @@ impl Daemon {
     fn serve_status(self: &Arc<Self>, socket: Socket) -> Task {
         let daemon = Arc::downgrade(self);
         let disconnect = move |address| daemon.upgrade()?.disconnect_visitors(address);
-        let accept =
-            status::socket::accept(socket, self.tor.inspect(), self.reporter.clone(), disconnect);
+        let services = self.services.clone();
+        let tasks = self.tasks.clone();
+        let drain = move |limit| drain::then_exit(&services, &tasks, limit, "Drained as asked");
+        let accept = status::socket::accept(
+            socket,
+            self.tor.inspect(),
+            self.reporter.clone(),
+            disconnect,
+            drain,
+        );
         self.tasks.keep("status socket", accept)
     }
 

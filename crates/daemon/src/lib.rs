@@ -4,12 +4,14 @@
 //! Each module uses only those after it in this list. `process` starts and ends the program, and
 //! `daemon` applies each configuration. `dispatch` passes on the library's events. `applications`,
 //! `control`, `metrics`, `status` and `grant` answer on the sockets that `listeners` keeps open.
+//! `drain` lets visitors finish before an exit.
 //! `services`, `keyring` and `running_config` hold what a reload or a controller can change.
 
 mod applications;
 mod control;
 mod daemon;
 mod dispatch;
+mod drain;
 mod grant;
 mod keyring;
 mod listeners;

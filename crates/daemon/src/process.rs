@@ -25,9 +25,9 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use crate::control::{Event, Reconfigure, Signal, Subscribers};
 use crate::daemon::{BIND_FAILURE, Daemon, Handle};
-use crate::logging;
 use crate::running_config::RunningConfig;
 use crate::supervisor::{self, PidFile, detach};
+use crate::{drain, logging};
 use startup_log::StartupLog;
 
 /// How long a thread that still waits for the disk may hold up the exit.
@@ -267,7 +267,12 @@ async fn serve(
     if let Some(socket) = owner {
         daemon.answer_owner(tokio::net::UnixStream::from_std(socket)?);
     }
-    let mut winding_down = on_start(Handle(daemon.clone()));
+    let embedder = on_start(Handle(daemon.clone()));
+    let mut winding_down = std::pin::pin!(async {
+        embedder.await;
+        let limit = drain::shutdown_wait(&daemon.config.get());
+        drain::run(&daemon.services, limit).await;
+    });
     let mut stop_signals = 0;
     supervisor::ready();
     while stop_signals < 2 {

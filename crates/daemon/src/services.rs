@@ -5,8 +5,8 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use anyhow::{Context, ensure};
 use tearless_host::{lock, off_reactor};
-use tearless_onion::keys::{IdentityKey, read_key_file};
-use tearless_onion::service::marks::SECRET_KEY;
+use tearless_onion::keys::Delegation;
+use tearless_onion::service::marks::{SECRET_KEY, address_in, holds};
 use tearless_onion::service::room_for_clients;
 use tearless_onion::{HostError, HsId, Service, ServiceConfig, Tor};
 use tearless_torrc::Config;
@@ -96,9 +96,10 @@ impl Services {
         last_step: impl FnOnce() -> anyhow::Result<()>,
     ) -> anyhow::Result<()> {
         let mut hosted = self.lock();
-        let plan = self.plan(config, &hosted)?;
+        let mut plan = self.plan(config, &hosted)?;
         last_step()?;
         self.reconfigure_all_or_none(&plan)?;
+        plan.iter_mut().for_each(|planned| self.join_or_leave_cluster(planned));
 
         let staying = plan.iter().filter(|planned| planned.old_config.is_some());
         let staying: Vec<_> = staying.map(|planned| planned.service.address()).collect();
@@ -172,6 +173,27 @@ impl Services {
         Ok(())
     }
 
+    /// A running service can do neither, so it is stopped and hosted again. Its open streams go on.
+    fn join_or_leave_cluster(&self, Planned { service, config, .. }: &mut Planned) {
+        let running = service.config();
+        if running.cluster.is_some() == config.cluster.is_some() || service.status().is_draining {
+            return;
+        }
+        // The running settings are those of `config` already, but keep a private service private.
+        let mut wanted = running.clone();
+        wanted.cluster = config.cluster.clone();
+        service.stop();
+        let hosted = self.tor.host(wanted).or_else(|cause| {
+            let directory = running.directory().unwrap_or(Path::new(""));
+            tracing::warn!("The service in {directory:?} cannot join or leave a cluster: {cause}");
+            self.tor.host(running.clone())
+        });
+        match hosted {
+            Ok(successor) => *service = successor,
+            Err(error) => self.tasks.fail(error.into()),
+        }
+    }
+
     /// Gives the torrc's services the authorised clients that they have in `config`, which is the
     /// running configuration in all else.
     pub(crate) fn follow_revocations(&self, config: &Config) {
@@ -230,22 +252,32 @@ fn reconfigure(service: &Service, config: &ServiceConfig) -> anyhow::Result<()> 
         );
         kept_private.authorized_clients = Some(Vec::new());
     }
+    let cluster = service.config().cluster;
+    if cluster.is_some() != config.cluster.is_some() {
+        kept_private.cluster = cluster;
+    }
     let outcome = service.reconfigure(kept_private);
     outcome.with_context(|| format!("Cannot change the service in {directory:?}"))
 }
 
 /// A key that has gone may only be out of reach for now, so its service goes on.
 fn has_another_key(directory: &Path, running: &Service) -> bool {
-    let path = directory.join(SECRET_KEY);
-    let file = read_key_file(&path).ok().flatten();
-    let Some(key) = file.and_then(|file| IdentityKey::from_file(&file)) else {
+    let is_delegated = running.status().delegation.is_some();
+    let Some(address) = address_in(directory) else {
+        let path = directory.join(if is_delegated { Delegation::FILE } else { SECRET_KEY });
         tracing::warn!(
             "{path:?} is missing or unusable. Its service keeps its address until the daemon stops; \
              restore the key, or remove the service from the torrc."
         );
         return false;
     };
-    running.address() != key.address()
+    if running.address() == address && !is_delegated && !holds(directory, SECRET_KEY) {
+        tracing::warn!(
+            "The service in {directory:?} still has its identity key in memory. Restart the daemon \
+             to run it on the delegation."
+        );
+    }
+    running.address() != address
 }
 
 fn resolve(directory: &Path) -> PathBuf {

@@ -8,7 +8,10 @@ mod report;
 mod reporter;
 pub(crate) mod socket;
 
-pub use report::{BackendReport, Count, PassCounts, Report, ServiceReport, StreamCounts};
+pub use report::{
+    BackendReport, ClusterReport, Count, MemberReport, PassCounts, Report, ServiceReport,
+    StreamCounts,
+};
 pub(crate) use reporter::{Reporter, fates, losses};
 pub use socket::Reports;
 pub use tearless_onion::health::{Cause, Problem, State};

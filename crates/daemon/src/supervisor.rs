@@ -37,6 +37,14 @@ pub(crate) fn stopping() {
     notify(&[NotifyState::Stopping]);
 }
 
+/// Asks systemd not to kill the daemon during a drain that may last for `limit`.
+pub(crate) fn draining(limit: Duration) {
+    let allowance = limit.saturating_add(Duration::from_secs(10)).as_micros();
+    // The library's own form of this message holds only 71 minutes.
+    let extension = format!("EXTEND_TIMEOUT_USEC={}", allowance.min(i64::MAX as u128));
+    notify(&[NotifyState::Custom(&extension)]);
+}
+
 /// Never ends. It runs among the daemon's other tasks, so it starves if they are stuck.
 pub(crate) async fn feed_watchdog() {
     let mut microseconds = 0;

@@ -9,6 +9,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
+use rustix::process::Signal;
 
 use crate::gateway::Gateway;
 use crate::process::{Group, POLL_INTERVAL, Process};
@@ -173,6 +174,10 @@ impl Daemon {
     /// Waits for it to end by itself.
     pub fn wait(&mut self, timeout: Duration) -> Result<ExitStatus> {
         self.process.wait(timeout)
+    }
+
+    pub(crate) fn signal(&mut self, signal: Signal) -> Result<()> {
+        self.process.signal(signal)
     }
 
     /// Sends SIGTERM and waits for it to end.

@@ -24,8 +24,11 @@ use std::time::Duration;
 use anyhow::{Result, anyhow, ensure};
 
 use crate::{Rates, StockTor};
+pub(crate) use clients::{build_timeout, remember_build_times};
+pub(crate) use descriptors::DescriptorWatch;
 pub use outcome::{Class, Outcome};
 pub use soak::Round;
+pub(crate) use testbed::buy_hoard;
 use testbed::{DOWNLOAD_BYTES, Testbed};
 
 const MAX_RATE: u32 = 1_000_000;
@@ -176,6 +179,6 @@ impl Experiment {
     }
 }
 
-fn join<T>(thread: ScopedJoinHandle<'_, T>) -> Result<T> {
+pub(crate) fn join<T>(thread: ScopedJoinHandle<'_, T>) -> Result<T> {
     thread.join().map_err(|_| anyhow!("a thread of the lab panicked"))
 }

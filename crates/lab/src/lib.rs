@@ -2,10 +2,11 @@
 //! a SOCKS client and small backends. The tests and `tearless demo` are built from these.
 //!
 //! [`PrivateNetwork`] starts a network on sockets, and [`embedded`] one in this process, which can
-//! run in virtual time. [`flood`] and [`latency`] are the experiments.
+//! run in virtual time. [`flood`], [`latency`] and [`cluster`] are the experiments.
 //!
 //! It works only on Linux. `docs/development/lab.md` describes the networks.
 
+pub mod cluster;
 mod daemon;
 mod delay;
 pub mod embedded;
@@ -21,6 +22,7 @@ pub mod report;
 mod server;
 mod socks;
 mod stock;
+mod store_server;
 mod test_network;
 mod torrc;
 mod visitor;
@@ -36,6 +38,7 @@ pub use server::{Endpoint, Server};
 pub use socket2::Socket;
 pub use socks::{Socks, SocksError};
 pub use stock::StockTor;
+pub use store_server::StoreServer;
 pub use test_network::TestNetwork;
 pub use torrc::quote;
 pub use visitor::Visitor;

@@ -1,4 +1,4 @@
-//! A service's identity key, and the keys of the clients that a private service authorises
+//! A service's identity key, its delegations, and the keys of the clients that a private service authorises
 //! (<https://spec.torproject.org/rend-spec/restricted-discovery.html>).
 
 use std::fmt;
@@ -7,6 +7,7 @@ use subtle::ConstantTimeEq;
 use tearless_dir::key_file;
 pub use tearless_dir::key_file::{KeyError, read as read_key_file};
 pub use tearless_proto::onion::{ClientKey, ClientPublicKey};
+pub use tearless_service::{DelegateError, Delegation};
 use tor_hscrypto::pk::HsId;
 use zeroize::Zeroizing;
 

@@ -37,6 +37,7 @@
 //! | `vendored-openssl` (default) | Builds in the OpenSSL whose TLS hello is tor's. Without it, the system's is linked |
 //! | `axum` | A [`Service`] is a listener for `axum::serve`, and handlers get `ConnectInfo<Circuit>` |
 
+pub mod cluster;
 pub mod config;
 mod directory;
 pub mod events;

@@ -16,11 +16,12 @@ pub use tearless_proto::onion::{MAX_EFFORT, RateLimit};
 use tearless_service::Incoming;
 pub use tearless_service::{
     Backend, Count, Earning, GrantError, LaneCounts, LaunchRate, PassConfig, Requests, Status,
-    StoreError, Streams,
+    StoreError, Streams, Term, TermStage,
 };
 use tokio::sync::watch;
 use tor_hscrypto::pk::HsId;
 
+use crate::cluster::CurrentStore;
 use crate::events::{EventKind, Events, ServiceStep};
 use crate::health::{Health, Monitor};
 use crate::instance::{Instance, RunningService};
@@ -39,6 +40,7 @@ pub(crate) struct Hosted {
     pub(crate) instance: Weak<Instance>,
     pub(crate) service: Arc<tearless_service::Service>,
     monitor: Arc<Monitor>,
+    store: Option<Arc<CurrentStore>>,
     config: Mutex<ServiceConfig>,
     phase: watch::Sender<Phase>,
     instance_has_stopped: watch::Receiver<bool>,
@@ -66,8 +68,10 @@ impl Service {
             return Err(HostError::Stopped);
         }
         let _inside = instance.runtime.enter();
-        let settings = config.for_service(instance.threads());
         let network = instance.network.clone();
+        let open = |choice| CurrentStore::new(choice, network.clone(), instance.client.clone());
+        let store = config.cluster.as_ref().map(open).map(Arc::new);
+        let settings = config.for_service(instance.threads(), store.as_ref());
         let service = match &config.identity {
             Identity::Directory(path) => {
                 directory::prepare(path, &config, instance.first_config.single_onion)?;
@@ -83,6 +87,7 @@ impl Service {
             instance: Arc::downgrade(instance),
             monitor: Arc::new(Monitor::new(service.clone(), instance.network.clone())),
             service: Arc::new(service),
+            store,
             config: config.into(),
             phase: watch::Sender::new(Phase::Opened),
             instance_has_stopped: instance.has_stopped.subscribe(),
@@ -164,10 +169,18 @@ impl Service {
         let service = tearless_service::Service::clone(&self.0.service);
         let hosting = service.clone().run();
         let monitor = self.0.monitor.clone();
+        let (store, member) = (self.0.store.clone(), service.clone());
+        let connecting = async move {
+            match store {
+                Some(store) => store.run(&member).await,
+                None => std::future::pending().await,
+            }
+        };
         let work = async move {
             tokio::select! {
                 () = hosting => {}
                 () = monitor.run() => {}
+                () = connecting => {}
             }
         };
         let task = instance.keep("onion service", work);
@@ -181,13 +194,26 @@ impl Service {
         self.0.stop();
     }
 
+    /// Stops the service without cutting anyone short. It withdraws its introduction points at once,
+    /// and serves each visitor's circuit until that has no stream left and all data has arrived.
+    ///
+    /// A visitor can keep a stream open for ever, so give this a timeout. If the future is dropped,
+    /// the service stays withdrawn until it is stopped.
+    pub async fn drain(&self) {
+        tokio::select! {
+            () = self.0.service.drain() => self.stop(),
+            () = self.stopped() => {}
+        }
+    }
+
     /// Its settings.
     pub fn config(&self) -> ServiceConfig {
         lock(&self.0.config).clone()
     }
 
     /// Applies all of `config` but its identity, or on an error nothing. Open circuits stay, and their
-    /// new streams follow the new ports and limits.
+    /// new streams follow the new ports and limits. A service that runs on a
+    /// [delegation](crate::keys::Delegation) also reads that again.
     ///
     /// A private service stays private: settings without authorised clients are refused, so that a
     /// slip cannot do what only [`Self::make_public`] should.
@@ -198,6 +224,9 @@ impl Service {
         let mut current = lock(&self.0.config);
         if current.authorized_clients.is_some() && config.authorized_clients.is_none() {
             return Err(HostError::IsPrivate);
+        }
+        if config.cluster.is_some() != current.cluster.is_some() {
+            return Err(HostError::JoinsOrLeaves);
         }
         config.identity = current.identity.clone();
         self.apply(config, &mut current)
@@ -218,8 +247,13 @@ impl Service {
     fn apply(&self, config: ServiceConfig, current: &mut ServiceConfig) -> Result<(), HostError> {
         let instance = self.0.instance.upgrade().ok_or(HostError::Stopped)?;
         let _inside = instance.runtime.enter();
-        let settings = config.for_service(instance.threads());
+        let settings = config.for_service(instance.threads(), self.0.store.as_ref());
         self.0.service.reconfigure(settings).map_err(host_error)?;
+        if let (Some(store), Some(choice)) = (&self.0.store, &config.cluster)
+            && config.cluster != current.cluster
+        {
+            store.replace(choice);
+        }
         directory::record_access(&config, self.address());
         *current = config;
         Ok(())

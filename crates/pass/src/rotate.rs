@@ -71,6 +71,23 @@ impl KeyRing {
         self.keys.truncate(MAX_KEYS);
     }
 
+    /// Takes the keys of another machine's `encoded` ring, or none if that cannot be read. A key that
+    /// it has already keeps its counts. Returns whether anything changed.
+    ///
+    /// A new key knows of no spent pass, so the caller must share a record of those.
+    pub fn adopt(&mut self, encoded: &[u8]) -> bool {
+        if *self.encode() == encoded {
+            return false;
+        }
+        let other = Self::decode(self.service, self.policy, encoded, |_| true);
+        let keys = other.map(|other| other.keys).unwrap_or_default();
+        let keys: Vec<_> =
+            keys.iter().map(|key| self.key(key.id()).unwrap_or(key).clone()).collect();
+        let has_changed = !(keys.is_empty() && self.keys.is_empty());
+        self.keys = keys;
+        has_changed
+    }
+
     fn is_due(&self, key: &Key, now: SystemTime) -> bool {
         // The key may have been made under a shorter period than today's.
         let period = self.policy.period.as_secs().min((key.public.expires - key.created) / 2);

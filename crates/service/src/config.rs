@@ -8,6 +8,7 @@ use tor_hscrypto::pk::HsId;
 
 use crate::admission::LaunchRate;
 use crate::backend::Backend;
+use crate::cluster::store::Cluster;
 use crate::passes::PassConfig;
 use crate::passes::store::StoreError;
 
@@ -41,6 +42,8 @@ pub struct Config {
     pub authorized_clients: Option<Vec<ClientPublicKey>>,
     /// The Onionbalance addresses whose visitors it takes too.
     pub frontends: Vec<HsId>,
+    /// If set, it serves its address together with the other machines that use this store.
+    pub cluster: Option<Cluster>,
     /// The most threads that check requests.
     pub threads: usize,
 }
@@ -62,6 +65,7 @@ impl Config {
             passes: None,
             authorized_clients: None,
             frontends: Vec::new(),
+            cluster: None,
             threads: 1,
         }
     }

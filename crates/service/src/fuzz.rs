@@ -13,7 +13,7 @@ use tearless_pass::{
     Wallet,
 };
 
-use crate::keys::Identity;
+use crate::keys::{Delegation, Identity};
 use crate::passes::store::PassStore;
 use crate::replay::point_file;
 
@@ -29,8 +29,10 @@ fn service_withstands_the_kept_inputs() {
             KEY_RING,
             SPENT_LOG,
             KEY_FILES,
+            DELEGATION,
             point_file::fuzz::POINT,
             point_file::fuzz::JOURNAL,
+            crate::cluster::fuzz::RECORD,
         ],
     );
 }
@@ -210,6 +212,21 @@ const SPENT_LOG: Harness = Harness {
     seeds: || {
         let sealed = [&[1][..], &9u64.to_be_bytes(), &2u64.to_be_bytes(), &[7; 20]].concat();
         vec![sealed, [&b"\0tearless-pass-spent 1\n"[..], &[0; 32]].concat()]
+    },
+};
+
+/// A delegation's file without its checksum, which would stop nearly every input.
+const DELEGATION: Harness = Harness {
+    check: |input| {
+        let file = [input.0, &crc32fast::hash(input.0).to_be_bytes()].concat();
+        if let Some(delegation) = Delegation::parse(&file) {
+            assert_eq!(*delegation.to_file(), file);
+            assert!(delegation.term(today(), None).to_string().contains("delegation"));
+        }
+    },
+    seeds: || {
+        let file = Delegation::new(&[64; 64], 1440, today(), today()).unwrap().to_file();
+        vec![file[..file.len() - 4].to_vec()]
     },
 };
 

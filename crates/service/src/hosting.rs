@@ -4,18 +4,27 @@ use std::sync::Arc;
 
 use crate::running::Running;
 use crate::setup::Setup;
-use crate::{admission, introduction, publish, rendezvous};
+use crate::{admission, introduction, membership, publish, rendezvous, term};
 
 /// Hosts `service` until this is dropped.
 pub(crate) async fn run(service: &Arc<Running>) {
     let _hosted = Hosted::begin(service);
     let listings = introduction::Listings::default();
+    let pooled = introduction::Listings::default();
+    let member = service.setup().member.clone();
+    let take_part = async {
+        if let Some(member) = &member {
+            Box::pin(membership::keep_up(service, member, &listings, &pooled)).await;
+        }
+    };
     tokio::join!(
+        take_part,
         keep_admitting(service),
         keep_resolving(service),
+        term::keep_watching(service),
         service.kem_keys.keep_erasing(),
         introduction::keep_open(service, &listings),
-        publish::keep_published(service, &listings),
+        publish::keep_published(service, if member.is_some() { &pooled } else { &listings }),
     );
 }
 

@@ -65,6 +65,7 @@ pub(crate) async fn keep_open(service: &Arc<Running>, listings: &Listings) {
     let mut setups = service.setup.subscribe();
     let mut defences = service.defences.subscribe();
     let mut rule_changes = network.rule_changes();
+    let mut withdrawals = service.withdrawal.changes();
     let _awake = network.stay_awake();
     let mut view = network.directory().view().await;
     service.report(ServiceStep::Began);
@@ -93,6 +94,7 @@ pub(crate) async fn keep_open(service: &Arc<Running>, listings: &Listings) {
             newer = network.directory().view_after(&view) => Some(newer),
             _ = setups.changed() => None,
             _ = outbid.changed() => None,
+            _ = withdrawals.changed() => None,
             _ = defences.changed() => None,
             () = rule_changes.next() => None,
             Some(()) = changes.next() => None,
@@ -194,6 +196,13 @@ struct PendingList {
 impl Period<'_> {
     /// Does all that is due, and returns when there will be more to do.
     fn review(&mut self, service: &Running) -> Option<Instant> {
+        if service.withdrawal.is_withdrawn() {
+            self.pending = None;
+            self.listing.send_if_modified(|listed| listed.take().is_some());
+            self.set.withdraw();
+            return self.set.review();
+        }
+        self.set.end_withdrawal();
         self.launch_at.take_if(|at| *at <= Instant::now());
         let review_at = self.set.review();
         let launch_at = self.launch_at.or_else(|| self.set.launch_missing());

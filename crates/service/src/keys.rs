@@ -4,17 +4,28 @@
 //! The key is the address. So a new one is made only in a directory that shows no sign of an old
 //! one, and a key that does not match its public half or its `hostname` is never used. An empty file
 //! is no such sign, and nor is what a service of version 2 has left.
+//!
+//! A directory may hold a `delegation` in place of the key. tor will not start on one, because it
+//! finds a public key whose secret is missing.
+
+mod delegation;
 
 use std::fs::{self, DirBuilder};
 use std::io::ErrorKind;
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use safelog::DisplayRedacted;
 use tearless_dir::key_file::{self, KeyError, PUBLIC_HEADER, read, write};
 use tearless_host::file;
+use tearless_proto::onion::BlindedSecret;
+use tokio::sync::watch;
 use tor_hscrypto::pk::{HsId, HsIdKey, HsIdKeypair};
+use tor_hscrypto::time::TimePeriod;
 use zeroize::Zeroizing;
+
+pub use delegation::{DelegateError, Delegation, Term, TermStage};
 
 const SECRET: &str = "hs_ed25519_secret_key";
 const ENCRYPTED_SECRET: &str = "hs_ed25519_secret_key_encrypted";
@@ -23,23 +34,100 @@ const HOSTNAME: &str = "hostname";
 const VERSION_2_ADDRESS_CHARS: usize = 16;
 
 pub(crate) struct Identity {
-    pub(crate) keypair: HsIdKeypair,
+    signer: watch::Sender<Signer>,
     pub(crate) address: HsId,
 }
 
+/// Where the keys of each time period come from.
+pub(crate) enum Signer {
+    Key(Box<HsIdKeypair>),
+    Delegation(Arc<Delegation>),
+}
+
+impl Signer {
+    /// The key in `directory`, or else its delegation.
+    fn read(directory: &Path) -> Result<Option<Self>, KeyError> {
+        let path = directory.join(SECRET);
+        match read(&path)?.filter(|secret| !secret.is_empty()) {
+            Some(secret) => Self::parse_key(&secret, &path).map(Some),
+            None => Ok(Delegation::read(directory)?.map(|found| Self::Delegation(found.into()))),
+        }
+    }
+
+    fn parse_key(secret: &[u8], path: &Path) -> Result<Self, KeyError> {
+        let keypair = key_file::parse_ed25519(secret);
+        let keypair = keypair.ok_or_else(|| KeyError::Damaged(path.to_owned()))?;
+        Ok(Self::Key(Box::new(keypair.into())))
+    }
+
+    fn address(&self) -> HsId {
+        match self {
+            Self::Key(keypair) => HsIdKey::from(&**keypair).id(),
+            Self::Delegation(delegation) => delegation.address(),
+        }
+    }
+}
+
 impl Identity {
+    fn new(signer: Signer) -> Self {
+        Self { address: signer.address(), signer: watch::Sender::new(signer) }
+    }
+
     pub(crate) fn from_secret(key: &[u8; 64]) -> Option<Self> {
-        let keypair = HsIdKeypair::from(key_file::expanded_ed25519(key)?);
-        Some(Self { address: HsIdKey::from(&keypair).id(), keypair })
+        Some(Self::new(Signer::Key(Box::new(key_file::expanded_ed25519(key)?.into()))))
+    }
+
+    /// The keys that sign the descriptors of `period`, unless it is outside our delegation.
+    pub(crate) fn period_keys(&self, period: TimePeriod) -> Option<BlindedSecret> {
+        match &*self.signer.borrow() {
+            Signer::Key(key) => BlindedSecret::new(key, period, &mut tearless_host::key_rng()),
+            Signer::Delegation(delegation) => delegation.period_keys(period),
+        }
+    }
+
+    /// A secret that the key and all of its delegations share, those that have ended too.
+    pub(crate) fn cluster_secret(&self) -> Zeroizing<[u8; 32]> {
+        match &*self.signer.borrow() {
+            Signer::Key(key) => delegation::cluster_secret_of(key),
+            Signer::Delegation(delegation) => delegation.cluster_secret(),
+        }
+    }
+
+    /// A secret that the key shares only with the delegations that cover `period`.
+    pub(crate) fn period_secret(&self, period: TimePeriod) -> Option<Zeroizing<[u8; 32]>> {
+        Some(self.period_keys(period)?.shared_secret())
+    }
+
+    pub(crate) fn delegation(&self) -> Option<Arc<Delegation>> {
+        match &*self.signer.borrow() {
+            Signer::Key(_) => None,
+            Signer::Delegation(delegation) => Some(delegation.clone()),
+        }
+    }
+
+    /// Changes whenever [`Self::period_keys`] may have keys for more periods.
+    pub(crate) fn renewals(&self) -> watch::Receiver<Signer> {
+        self.signer.subscribe()
+    }
+
+    /// If it runs on a delegation, takes up what `directory` now holds for the same address.
+    pub(crate) fn renew(&self, directory: &Path) -> Result<(), KeyError> {
+        if self.delegation().is_some()
+            && let Some(signer) = Signer::read(directory)?
+            && signer.address() == self.address
+        {
+            self.signer.send_replace(signer);
+        }
+        Ok(())
     }
 
     pub(crate) fn load_or_create(directory: &Path, group_readable: bool) -> Result<Self, KeyError> {
-        let secret_path = directory.join(SECRET);
+        let mut secret_path = directory.join(SECRET);
         let public = Derived::read(directory.join(PUBLIC))?;
         let hostname = Derived::read(directory.join(HOSTNAME))?;
         let named = hostname.contents.as_deref().and_then(|text| named_address(text));
-        let secret = match read(&secret_path)?.filter(|secret| !secret.is_empty()) {
-            Some(secret) => secret,
+        let signer = match Signer::read(directory)? {
+            Some(signer) => signer,
             None => {
                 let encrypted = directory.join(ENCRYPTED_SECRET);
                 let witnesses = [
@@ -52,14 +140,14 @@ impl Identity {
                 }
                 let secret = key_file::generate_ed25519(&mut tearless_host::key_rng());
                 write(&secret_path, &secret, file::PRIVATE)?;
-                secret
+                Signer::parse_key(&secret, &secret_path)?
             }
         };
-        let keypair = key_file::parse_ed25519(&secret)
-            .ok_or_else(|| KeyError::Damaged(secret_path.clone()))?;
-        let public_file = key_file::public_ed25519(&keypair);
-        let keypair = HsIdKeypair::from(keypair);
-        let address = HsIdKey::from(&keypair).id();
+        if let Signer::Delegation(_) = signer {
+            secret_path = directory.join(Delegation::FILE);
+        }
+        let address = signer.address();
+        let public_file = [&PUBLIC_HEADER[..], address.as_ref()].concat();
         let name = address.display_unredacted().to_string();
 
         // With two keys that agree, a stale `hostname` is only what tor would rewrite.
@@ -91,7 +179,7 @@ impl Identity {
         let clients = directory.join("authorized_clients");
         let created = DirBuilder::new().recursive(true).mode(0o700).create(&clients);
         created.map_err(|error| KeyError::Write(clients, error))?;
-        Ok(Self { keypair, address })
+        Ok(Self::new(signer))
     }
 }
 

@@ -4,11 +4,13 @@
 //! them with the directories. `admission` checks each request that comes through them, asking
 //! `replay` whether any part of it has been used before. `rendezvous` goes to meet the client,
 //! `visit` takes its streams, and `backend` joins them to the local server or they wait in
-//! `accept`. `passes` issues Onion Passes.
+//! `accept`. `passes` issues Onion Passes. `cluster` and `membership` share the address with
+//! other machines.
 
 mod accept;
 mod admission;
 mod backend;
+mod cluster;
 mod config;
 #[cfg(test)]
 mod fuzz;
@@ -16,6 +18,7 @@ mod hosting;
 mod introduction;
 mod kem_keys;
 mod keys;
+mod membership;
 mod passes;
 mod publish;
 mod rendezvous;
@@ -23,9 +26,12 @@ mod replay;
 mod running;
 mod setup;
 mod status;
+mod term;
 mod visit;
+mod withdrawal;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use tearless_circuits::Network;
 use tokio::sync::watch;
@@ -36,13 +42,21 @@ pub use accept::Incoming;
 pub use admission::inbox::{Inbox, Lane};
 pub use admission::{LaneCounts, LaunchRate, Requests};
 pub use backend::Backend;
+pub use cluster::status::{ClusterStatus, MemberHealth, MemberStatus};
+pub use cluster::store::{
+    Added, Cluster, Exchanged, MAX_MEMBERS, MAX_RECORD_LEN, Store, StoreFailure, StoreName,
+};
 pub use config::{Config, OpenError};
+pub use keys::{DelegateError, Delegation, Term, TermStage};
 pub use passes::store::StoreError;
 pub use passes::{Earning, GrantError, PassConfig, Passes};
 use running::Running;
 use setup::Setup;
 pub use status::{Count, Status, Streams};
 pub use tearless_dir::key_file::KeyError;
+
+/// How long a drain allows for requests that were on their way when the introduction points closed.
+const LAST_REQUESTS_TIME: Duration = Duration::from_millis(250);
 
 /// A handle on a service whose keys are loaded.
 #[derive(Clone)]
@@ -65,16 +79,27 @@ impl Service {
     fn new(identity: keys::Identity, config: Config, network: Network) -> Result<Self, OpenError> {
         network.note_service();
         let defences = watch::Sender::default();
-        let setup = Setup::new(config, None, identity.address, &network, &defences)?;
+        let setup = Setup::new(config, None, &identity, &network, &defences)?;
         Ok(Self(Arc::new(Running::new(identity, network, setup, defences))))
     }
 
-    /// Applies all of `config` but its directory, or on an error nothing. Open circuits stay, and
-    /// their new streams follow the new ports and limits.
+    /// Applies all of `config` but its directory and its cluster, or on an error nothing. Open
+    /// circuits stay, and their new streams follow the new ports and limits. A renewed delegation is
+    /// taken up too.
     pub fn reconfigure(&self, config: Config) -> Result<(), OpenError> {
         let Running { identity, network, defences, .. } = &*self.0;
         let old = self.0.setup();
-        let config = Config { directory: old.config.directory.clone(), ..config };
+        let config = Config {
+            directory: old.config.directory.clone(),
+            cluster: old.config.cluster.clone(),
+            ..config
+        };
+        if let Some(directory) = &config.directory
+            && let Err(error) = identity.renew(directory)
+        {
+            // This must not hold up the rest, which may shut a client out.
+            tracing::warn!("{} keeps its old delegation. {error}", self.0);
+        }
         if config == old.config {
             return Ok(());
         }
@@ -83,7 +108,7 @@ impl Service {
         {
             keys::Identity::load_or_create(directory, config.group_readable)?;
         }
-        let new = Setup::new(config, Some(&old), identity.address, network, defences)?;
+        let new = Setup::new(config, Some(&old), identity, network, defences)?;
         self.0.setup.send_replace(new.into());
         Ok(())
     }
@@ -114,6 +139,8 @@ impl Service {
     pub fn status(&self) -> Status {
         let mut status = self.0.health.status(&self.0.setup(), &self.0.defences.borrow());
         status.streams.waiting = self.0.accept_queue.len();
+        status.delegation = term::of(&self.0);
+        status.is_draining = self.0.withdrawal.is_draining();
         status
     }
 
@@ -165,6 +192,22 @@ impl Service {
     /// ended. Dropping [`Self::run`] does that too, but an aborted task is not dropped at once.
     pub fn stop_hosting(&self) {
         self.0.is_hosted.send_replace(false);
+    }
+
+    /// Withdraws its introduction points for good, and returns once the visitors who have come
+    /// through them have no stream left, and have received all that they were sent.
+    pub async fn drain(&self) {
+        let withdrawal = &self.0.withdrawal;
+        withdrawal.begin_drain();
+        self.0.health.changed.notify_one();
+        loop {
+            withdrawal.released().await;
+            tokio::time::sleep(LAST_REQUESTS_TIME).await;
+            let has_requests = self.is_hosted() && self.0.setup().admission.queued() > 0;
+            if !has_requests && !withdrawal.is_held() {
+                return;
+            }
+        }
     }
 
     /// Ends its visitors' circuits, with their streams, and those that are being built. Returns how

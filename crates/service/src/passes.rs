@@ -74,6 +74,16 @@ pub enum GrantError {
     OverCap(u32),
 }
 
+/// Where a service's pass keys are kept.
+pub(crate) enum KeyHome<'a> {
+    /// In its directory.
+    Directory(&'a Path),
+    /// In memory, where they end with the record of what was spent.
+    Memory,
+    /// In the memory of a cluster's members, who agree on them.
+    Cluster,
+}
+
 /// A handle on the passes of one service.
 #[derive(Clone)]
 pub struct Passes(Arc<Shared>);
@@ -94,10 +104,9 @@ struct Shared {
 }
 
 impl Passes {
-    /// Loads the keys in `directory`, or makes one, and lists them in `defences`. Without a
-    /// directory the keys live in memory, and end with the record of what was spent.
+    /// Loads the keys, or makes one, and lists them in `defences`.
     pub(crate) fn open(
-        directory: Option<&Path>,
+        home: KeyHome<'_>,
         address: HsId,
         config: PassConfig,
         defences: watch::Sender<Defences>,
@@ -106,9 +115,12 @@ impl Passes {
         let service = ServiceId(*address.as_ref());
         let clock = network.config().host.clock;
         let now = clock.now();
-        let store = match directory {
-            Some(directory) => PassStore::open(directory, service, config.rotation, now)?,
-            None => PassStore::in_memory(service, config.rotation, now),
+        let store = match home {
+            KeyHome::Directory(directory) => {
+                PassStore::open(directory, service, config.rotation, now)?
+            }
+            KeyHome::Memory => PassStore::in_memory(service, config.rotation, now),
+            KeyHome::Cluster => PassStore::shared(service, config.rotation, now),
         };
         defences.send_modify(|defences| defences.pass_keys = store.published().borrow().clone());
         Ok(Self(Arc::new(Shared {
@@ -156,7 +168,8 @@ impl Passes {
         Ok(())
     }
 
-    /// Makes a new key now. Passes under the one that it replaces stay good; older ones do not.
+    /// Makes a new key now, or in a cluster as soon as the store answers. Passes under the one that
+    /// it replaces stay good; older ones do not.
     pub fn rotate(&self) -> Result<(), StoreError> {
         off_reactor(|| self.0.store.rotate(self.now()))
     }
@@ -164,6 +177,16 @@ impl Passes {
     /// How many passes visitors have collected.
     pub(crate) fn issued(&self) -> u64 {
         self.0.issued.load(Relaxed)
+    }
+
+    /// Counts what other members of a cluster have issued, against the hour's cap and the key's.
+    pub(crate) fn count_issued_elsewhere(&self, count: u64) {
+        if count > 0 {
+            let count = count.min(self.config().per_hour.into());
+            lock(&self.0.demand).add(count as u32, tearless_host::now());
+            let ring = self.0.store.ring();
+            ring.keys().take(1).for_each(|newest| newest.restore_issued(newest.issued() + count));
+        }
     }
 
     fn report(&self, event: PassEvent) {

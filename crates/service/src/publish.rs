@@ -9,6 +9,7 @@ mod descriptor;
 mod uploader;
 
 use std::collections::{HashMap, HashSet};
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
 use tearless_dir::View;
@@ -39,6 +40,7 @@ async fn follow_ring(
     let mut tasks = JoinSet::new();
     let mut uploaders = HashMap::new();
     let mut setups = service.setup.subscribe();
+    let mut renewals = service.identity.renewals();
     let mut rule_changes = service.network.rule_changes();
     let revisions = Revisions::open(service.setup().config.directory.as_deref());
     let revisions = Arc::new(Mutex::new(revisions));
@@ -60,7 +62,7 @@ async fn follow_ring(
             let mut directories = view.directories_to_fill(id, period.period);
             let network = &service.network;
             network.relay_rules().prefer(&mut directories, |it| network.excludes(&it.specifiers));
-            for directory in directories {
+            for (place, directory) in directories.into_iter().enumerate() {
                 let key = (id, *directory.identity());
                 responsible.insert(key);
                 let (_, state) = uploaders.entry(key).or_insert_with(|| {
@@ -69,6 +71,7 @@ async fn follow_ring(
                     let uploader = Uploader::new(service.clone(), state.clone(), listing);
                     (tasks.spawn(uploader.keep_filled()), state)
                 });
+                state.place.store(place, Relaxed);
                 of_period.push(state.held_points.clone());
             }
             held_points.push(of_period);
@@ -82,6 +85,7 @@ async fn follow_ring(
         tokio::select! {
             newer = service.network.directory().view_after(&view) => view = newer,
             _ = setups.changed() => {}
+            _ = renewals.changed() => {}
             () = rule_changes.next() => {}
             // An uploader ends by itself only in a panic, which must not go unnoticed.
             Some(Err(ended)) = tasks.join_next() => {

@@ -23,6 +23,7 @@ pub(crate) async fn meet(
     launch: Launch,
     displaced: Displaced,
 ) {
+    let _unfinished = service.withdrawal.hold();
     let effort = (request.lane == Lane::Work).then_some(request.effort);
     let admission = launch.admission.clone();
     let lane = launch.lane;
@@ -117,7 +118,13 @@ async fn join(service: &Running, request: Admitted, launch: &Launch) -> Result<C
     // The client is answered only once its credential is confirmed as spent. So if a crash undoes
     // the spending, the credential has let nobody in.
     let confirm = async { if confirmation.wait().await { Ok(()) } else { Err(Error::Closed) } };
-    let (circuit, ()) = tokio::try_join!(build, confirm)?;
+    let circuit = if service.setup().member.is_some() {
+        // A proof or a pass that is shown to every machine must cost the cluster only one circuit.
+        confirm.await.inspect_err(|_| launch.refund())?;
+        build.await?
+    } else {
+        tokio::try_join!(build, confirm)?.0
+    };
     // A revocation closes every introduction point, and may have done so while we built.
     if point.replay_cache.is_closed() && service.setup().authorized_clients.is_some() {
         return Err(Error::Closed);

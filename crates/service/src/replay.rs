@@ -18,7 +18,7 @@
 
 pub(crate) mod point_file;
 mod requests;
-mod seeds;
+pub(crate) mod seeds;
 pub(crate) mod spent_log;
 
 use std::time::SystemTime;
@@ -38,6 +38,11 @@ pub(crate) trait SeedStore: Send + Sync {
     /// The seed to publish. One that is due to be replaced is replaced first.
     fn current(&self, now: SystemTime) -> CurrentSeed;
 
+    /// The effort to publish, given the one that this machine's load calls for.
+    fn suggest(&self, own_effort: u32) -> u32 {
+        own_effort
+    }
+
     /// The seed against which to verify `proof`, if the proof could still count.
     fn screen(&self, proof: &Proof) -> Result<Seed, ProofRejection>;
 
@@ -48,6 +53,11 @@ pub(crate) trait SeedStore: Send + Sync {
 /// The passes that have been used under a service's keys. Like a [`SeedStore`], it answers from
 /// memory.
 pub(crate) trait SpentPasses: Send + Sync {
+    /// Whether a pass could be recorded now. If not, a request is treated as if it had none.
+    fn is_available(&self) -> bool {
+        true
+    }
+
     /// Parses the pass in an INTRODUCE2 `extension`, and refuses dead keys and spent passes.
     fn screen(&self, extension: &[u8], now: SystemTime) -> Result<Claim, Rejection>;
 

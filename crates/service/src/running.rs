@@ -15,6 +15,7 @@ use crate::kem_keys::KemKeys;
 use crate::keys::Identity;
 use crate::setup::Setup;
 use crate::status::{Loss, StatusRecord};
+use crate::withdrawal::Withdrawal;
 
 pub(crate) struct Running {
     pub(crate) identity: Identity,
@@ -27,6 +28,7 @@ pub(crate) struct Running {
     pub(crate) accept_queue: AcceptQueue,
     pub(crate) introduction_paths: PathLimiter,
     pub(crate) is_hosted: watch::Sender<bool>,
+    pub(crate) withdrawal: Withdrawal,
     /// Each change ends every visit that has begun.
     pub(crate) disconnections: watch::Sender<()>,
     /// The latest descriptor of each time period for which it publishes.
@@ -50,6 +52,7 @@ impl Running {
             accept_queue: AcceptQueue::default(),
             introduction_paths: PathLimiter::new(),
             is_hosted: watch::Sender::new(false),
+            withdrawal: Withdrawal::default(),
             disconnections: watch::Sender::new(()),
             descriptors: Default::default(),
         }

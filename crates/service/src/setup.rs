@@ -7,12 +7,14 @@ use std::time::SystemTime;
 use tearless_circuits::Network;
 use tearless_proto::onion::{ClientPublicKey, Defences, Descriptor};
 use tokio::sync::watch;
-use tor_hscrypto::pk::HsId;
 
 use crate::admission::Admission;
 use crate::backend::VirtualPorts;
+use crate::cluster::Member;
+use crate::cluster::ledger::{SharedPasses, SharedSeeds};
 use crate::config::{Config, OpenError};
-use crate::passes::Passes;
+use crate::keys::Identity;
+use crate::passes::{KeyHome, Passes};
 use crate::replay::{CredentialStores, LocalSeeds};
 
 pub(crate) struct Setup {
@@ -21,6 +23,8 @@ pub(crate) struct Setup {
     pub(crate) authorized_clients: Option<Arc<[ClientPublicKey]>>,
     pub(crate) admission: Arc<Admission>,
     pub(crate) ports: Arc<VirtualPorts>,
+    /// Set if it is in a cluster. No new configuration changes this.
+    pub(crate) member: Option<Arc<Member>>,
     /// This is kept while passes are off, so that their files are never open twice.
     passes: Option<Passes>,
 }
@@ -29,7 +33,7 @@ impl Setup {
     pub(crate) fn new(
         config: Config,
         old: Option<&Self>,
-        address: HsId,
+        identity: &Identity,
         network: &Network,
         defences: &watch::Sender<Defences>,
     ) -> Result<Self, OpenError> {
@@ -43,13 +47,22 @@ impl Setup {
             return Err(OpenError::TooManyClients(room));
         }
         let clock = network.config().host.clock;
+        let join = |cluster| Member::new(cluster, &identity.cluster_secret(), network.now()).into();
+        let member: Option<Arc<Member>> = match old {
+            Some(old) => old.member.clone(),
+            None => config.cluster.as_ref().map(join),
+        };
         let mut passes = old.and_then(|old| old.passes.clone());
         match (&passes, config.passes.clone()) {
             (Some(passes), Some(pass_config)) => passes.reconfigure(pass_config),
             (None, Some(pass_config)) => {
-                let directory = config.directory.as_deref();
-                passes =
-                    Some(Passes::open(directory, address, pass_config, defences.clone(), network)?);
+                let home = match (&member, &config.directory) {
+                    (Some(_), _) => KeyHome::Cluster,
+                    (None, Some(directory)) => KeyHome::Directory(directory),
+                    (None, None) => KeyHome::Memory,
+                };
+                let address = identity.address;
+                passes = Some(Passes::open(home, address, pass_config, defences.clone(), network)?);
             }
             (_, None) => {}
         }
@@ -58,7 +71,7 @@ impl Setup {
             Some(old) => old.admission.clone(),
             None => Admission::new(
                 config.proof_of_work,
-                credential_stores(&config, passes.as_ref(), network.now()),
+                credential_stores(&config, passes.as_ref(), member.as_deref(), network.now()),
                 network.config().post_quantum,
                 config.threads.max(1),
                 clock,
@@ -69,7 +82,7 @@ impl Setup {
             Some(old) => old.ports.clone(),
             None => VirtualPorts::new(&config.ports).into(),
         };
-        Ok(Self { config, authorized_clients, admission, ports, passes })
+        Ok(Self { config, authorized_clients, admission, ports, member, passes })
     }
 
     /// Its passes, if it has ever had them on. Clients with an older descriptor still ask for some,
@@ -88,14 +101,22 @@ impl Setup {
 fn credential_stores(
     config: &Config,
     passes: Option<&Passes>,
+    member: Option<&Member>,
     now: SystemTime,
 ) -> CredentialStores {
     let mut stores = CredentialStores { seeds: None, passes: None };
     if config.proof_of_work.is_some() {
-        stores.seeds = Some(Box::new(LocalSeeds::new(now)));
+        stores.seeds = match member {
+            Some(member) => Some(Box::new(SharedSeeds(member.ledger.clone()))),
+            None => Some(Box::new(LocalSeeds::new(now))),
+        };
     }
     if let Some(passes) = passes.filter(|_| config.passes.is_some()) {
-        stores.passes = Some(Box::new(passes.store()));
+        let keys = passes.store();
+        stores.passes = match member {
+            Some(member) => Some(Box::new(SharedPasses { ledger: member.ledger.clone(), keys })),
+            None => Some(Box::new(keys)),
+        };
     }
     stores
 }

@@ -13,6 +13,8 @@ use tokio::sync::Notify;
 
 use crate::admission::Requests;
 use crate::backend::Backend;
+use crate::cluster::status::ClusterStatus;
+use crate::keys::Term;
 use crate::passes::Passes;
 use crate::setup::Setup;
 pub use streams::Streams;
@@ -48,6 +50,12 @@ pub struct Status {
     pub backends: Vec<(u16, Backend, Option<String>)>,
     /// The passes that visitors have collected.
     pub passes_issued: u64,
+    /// Its cluster, if it is in one.
+    pub cluster: Option<ClusterStatus>,
+    /// If it runs without its identity key, how long it can.
+    pub delegation: Option<Term>,
+    /// Whether it has withdrawn for good, and only waits for its streams to end.
+    pub is_draining: bool,
 }
 
 /// How many there are, and how many there should be.
@@ -101,6 +109,10 @@ impl StatusRecord {
         }
     }
 
+    pub(crate) fn points_up(&self) -> Vec<[u8; 32]> {
+        lock(&self.points_up).clone()
+    }
+
     pub(crate) fn set_link_limit(&self, limit: Option<u32>) {
         if std::mem::replace(&mut *lock(&self.link_limit), limit) != limit {
             self.changed.notify_one();
@@ -134,6 +146,9 @@ impl StatusRecord {
             traffic,
             backends: setup.ports.report(),
             passes_issued: setup.issuer().map_or(0, Passes::issued),
+            cluster: setup.member.as_ref().map(|member| lock(&member.status).clone()),
+            delegation: None,
+            is_draining: false,
         }
     }
 }

@@ -40,6 +40,8 @@ struct Visit<'a> {
     number: u32,
     /// Each stream holds a receiver of this until it has ended.
     unfinished: watch::Sender<()>,
+    /// How many streams the visitor has asked for.
+    requests: watch::Sender<u64>,
 }
 
 /// Serves one visitor until its circuit ends. `effort` is `None` if it showed a pass. Returns
@@ -52,7 +54,13 @@ pub(crate) async fn serve(
 ) -> bool {
     // The PROXY line has room for only 32 bits.
     let number = circuit.id() as u32;
-    let visit = Visit { service, circuit: &circuit, number, unfinished: watch::Sender::new(()) };
+    let visit = Visit {
+        service,
+        circuit: &circuit,
+        number,
+        unfinished: watch::Sender::new(()),
+        requests: watch::Sender::new(0),
+    };
     let passes = service.setup().issuer().cloned();
     let is_issuing = || service.issues_passes();
     let issue = async {
@@ -71,6 +79,7 @@ pub(crate) async fn serve(
         () = issue => {}
         () = visit.hold_place(effort, &mut has_asked) => {}
         () = visit.outlast_service() => {}
+        () = visit.outlast_drain() => {}
     }
     service.health.open_circuits.fetch_sub(1, Relaxed);
     circuit.close();
@@ -116,6 +125,7 @@ impl Visit<'_> {
             Some(first) => Ok(first),
             None => self.circuit.next_stream().await,
         } {
+            self.requests.send_modify(|count| *count += 1);
             // The port of a removed service's backend may soon be another program's. And a request
             // that was withdrawn at once must not cost another visitor its socket.
             if !*service.is_hosted.borrow() || (stream.has_ended() && !stream.has_unread()) {
@@ -165,6 +175,25 @@ impl Visit<'_> {
             Box::pin(timeout(ACKNOWLEDGEMENT_TIMEOUT, self.delivered())).await;
     }
 
+    /// Returns once the service is draining, and the circuit has fallen idle with all of its data
+    /// delivered. Until then new streams are served: a stock client sends them down the circuit that
+    /// it has, and takes a refusal for the service's last word.
+    async fn outlast_drain(&self) {
+        Box::pin(self.service.withdrawal.draining()).await;
+        let mut requests = self.requests.subscribe();
+        // A visitor who has only just been met has a stream on its way.
+        drop(Box::pin(requests.wait_for(|&count| count > 0)).await);
+        loop {
+            requests.mark_unchanged();
+            self.unfinished.closed().await;
+            let _never_acknowledged =
+                Box::pin(timeout(ACKNOWLEDGEMENT_TIMEOUT, self.delivered())).await;
+            if self.unfinished.is_closed() && !requests.has_changed().unwrap_or(false) {
+                return;
+            }
+        }
+    }
+
     /// Returns once our last cells must have arrived. A relay that is told to destroy a circuit
     /// drops the cells that it still has for it.
     async fn delivered(&self) {
@@ -193,6 +222,8 @@ async fn carry(
     unfinished: watch::Receiver<()>,
 ) {
     let _open = service.health.streams.open();
+    // The backend may still be reading an upload when the circuit has ended.
+    let _unfinished = service.withdrawal.hold();
     let host = &service.network.config().host;
     let meter = service.health.meter(backend.number);
     let serve = async {

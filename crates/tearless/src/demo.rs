@@ -1,5 +1,6 @@
 //! `tearless demo`: host a page on a private network, fetch it, and show the way that it came.
-//! Then flood a service, without its defences and with them.
+//! Then flood a service, without its defences and with them. With `--cluster` it shows a
+//! machine of a cluster dying instead.
 
 use std::io::{self, Write};
 use std::time::{Duration, Instant};
@@ -7,12 +8,14 @@ use std::{env, thread};
 
 use anyhow::{Context, Result, ensure};
 use tearless_channel::Circuit;
+use tearless_lab::cluster::{self, Fault, Fleet};
 use tearless_lab::flood::Experiment;
 use tearless_lab::{
     Consensus, Daemon, Endpoint, NetworkConfig, PrivateNetwork, Program, Scratch, Software,
-    Visitor, log_tail, onion_address, quote, web,
+    StoreServer, Visitor, log_tail, onion_address, quote, web,
 };
 
+use crate::lab::cluster::RELAYS;
 use crate::lab::flags::SoftwareFlags;
 
 const PAGE: &str =
@@ -32,11 +35,17 @@ pub struct Args {
     /// Leave out the floods
     #[arg(long)]
     no_flood: bool,
+    /// Instead, serve one address from three machines, and kill one; needs valkey-server or redis-server
+    #[arg(long, conflicts_with_all = ["keep", "no_flood"])]
+    cluster: bool,
 }
 
 /// Runs the demonstration. Its processes and files go away however it ends.
 pub fn run(args: Args) -> Result<()> {
     let software = args.software.find()?;
+    if args.cluster {
+        return show_cluster(&software);
+    }
     let ourselves = Program::Tearless(env::current_exe()?);
     let scratch = Scratch::new()?;
     let service_home = scratch.path().join("service");
@@ -84,6 +93,32 @@ pub fn run(args: Args) -> Result<()> {
             thread::park();
         }
     }
+    Ok(())
+}
+
+fn show_cluster(software: &Software) -> Result<()> {
+    let ourselves = env::current_exe()?;
+    let store = step("Starting a store", StoreServer::start)?;
+    let config = NetworkConfig { relays: RELAYS, public_rules: true, ..NetworkConfig::default() };
+    let network = step("Starting a private network on loopback", || {
+        PrivateNetwork::start_on(software, &config)
+    })?;
+    let mut fleet = step("Starting three machines with one key", || {
+        Fleet::cluster(&ourselves, &network, &store.url())
+    })?;
+    println!("They all serve http://{}/", fleet.address());
+    let experiment = cluster::Experiment {
+        faults: vec![Fault::KillPublisher],
+        clients: 2,
+        span: Duration::from_secs(10),
+        ..cluster::Experiment::new(Program::Tearless(ourselves))
+    };
+    let outcome = experiment.run(&network, &mut fleet, &|line| println!("{line}"));
+    let outcome = outcome.inspect_err(|_| eprint!("{}", fleet.log_tails()))?;
+    println!(
+        "\n{}\nMENDED is the time until no directory listed the dead machine.",
+        outcome.table()
+    );
     Ok(())
 }
 

@@ -1,5 +1,6 @@
 //! `tearless key`: makes and converts keys. No daemon needs to run, and no key is ever replaced.
 
+mod delegate;
 pub mod forms;
 
 use std::fs::{self, DirBuilder, File};
@@ -12,7 +13,7 @@ use safelog::DisplayRedacted;
 use serde_json::{Value, json};
 use tearless_host::file::{self, PRIVATE};
 use tearless_onion::HsId;
-use tearless_onion::keys::{ClientKey, IdentityKey};
+use tearless_onion::keys::{ClientKey, Delegation, IdentityKey};
 use tearless_onion::service::marks::{
     AUTHORIZED_CLIENTS, PRIVATE_MARKER, PUBLIC_MARKER, SECRET_KEY, SINGLE_ONION_MARKER,
     holds_a_stray_key,
@@ -44,7 +45,9 @@ pub struct Args {
 #[derive(clap::Subcommand)]
 enum Action {
     /// Print the onion address of a key
-    Address { key: PathBuf },
+    Address {
+        key: PathBuf,
+    },
     /// Make NAME.auth for a private service, and NAME.auth_private for its visitor
     Client {
         /// The service's onion address, or its KEY
@@ -55,6 +58,7 @@ enum Action {
         #[arg(long, value_name = "DIR", default_value = ".")]
         out: PathBuf,
     },
+    Delegate(delegate::Args),
     /// Print a service's secret key as ADD_ONION takes it
     Export {
         key: PathBuf,
@@ -74,7 +78,9 @@ enum Action {
         private: bool,
     },
     /// Make a HiddenServiceDir with a new address
-    New { directory: PathBuf },
+    New {
+        directory: PathBuf,
+    },
 }
 
 pub fn run(Args { action, json }: Args) -> Result<()> {
@@ -85,6 +91,7 @@ pub fn run(Args { action, json }: Args) -> Result<()> {
     match action {
         Action::Address { key } => print_address(read(&key)?.address()),
         Action::Client { service, name, out } => make_client(&service, &name, &out, json),
+        Action::Delegate(args) => delegate::run(&args, json),
         Action::Export { key: path, key_only } => {
             let key = read_secret(&path)?;
             if !key_only {
@@ -129,6 +136,10 @@ fn read(path: &Path) -> Result<Key> {
         !path.to_string_lossy().contains(forms::ADD_ONION_PREFIX),
         "other users can see a key on the command line; put it in a file, or pipe it in with -"
     );
+    ensure!(
+        !path.ends_with(Delegation::FILE),
+        "{path:?} is a delegation, and no key; for its address, name its directory"
+    );
     // A shell's `<(...)` is a pipe, but one among a service's files is a mistake.
     let open = if path.is_dir() { file::open } else { file::open_file_or_pipe };
     let path = match [SECRET_KEY, PUBLIC].map(|name| path.join(name)) {
@@ -151,6 +162,9 @@ fn read(path: &Path) -> Result<Key> {
 fn read_secret(path: &Path) -> Result<IdentityKey> {
     match read(path)? {
         Key::Secret(key) => Ok(key),
+        Key::Public(_) if path.join(Delegation::FILE).exists() => Err(anyhow!(
+            "{path:?} holds a delegation, from which no secret key follows; use the key that made it"
+        )),
         Key::Public(_) => {
             Err(anyhow!("{path:?} has no secret key of a service; use its {SECRET_KEY}"))
         }

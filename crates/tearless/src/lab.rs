@@ -1,5 +1,6 @@
 //! `tearless lab`: start and end a private network, or run an experiment on one.
 
+pub mod cluster;
 pub mod flags;
 mod flood;
 mod latency;
@@ -38,6 +39,8 @@ enum Action {
     },
     /// Flood a service on a network of its own, and count the visitors who still get in
     Flood(flood::Args),
+    /// Kill and restart the machines of a cluster, and count the stock visitors who still get in
+    Cluster(cluster::Args),
     /// Time every step of publishing a service and connecting to it, on a network of its own
     Latency(Box<latency::Args>),
     /// The process that `up` leaves behind, for our nodes and the links' proxies
@@ -82,6 +85,7 @@ pub fn run(args: Args) -> Result<()> {
     match args.action {
         Action::Up(args) => up(args),
         Action::Flood(args) => flood::run(args),
+        Action::Cluster(args) => cluster::run(args),
         Action::Latency(args) => latency::run(*args),
         Action::Down { dir, json } => {
             let ended = tearless_lab::down(&dir)?;

@@ -1,5 +1,6 @@
 //! The commands that use a running daemon's status socket. `tearless status` asks how its services
-//! are doing, and `tearless disconnect` ends the circuits of one service's visitors.
+//! are doing, `tearless disconnect` ends the circuits of one service's visitors, and
+//! `tearless drain` stops it once they have finished.
 
 use std::io::{self, ErrorKind, Write};
 use std::path::{Path, PathBuf};
@@ -7,7 +8,7 @@ use std::process::ExitCode;
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Result, bail};
-use tearless_daemon::status::{Report, Reports, ServiceReport, State};
+use tearless_daemon::status::{MemberReport, Report, Reports, ServiceReport, State};
 
 use crate::{key, serve};
 
@@ -40,6 +41,19 @@ pub struct Args {
 pub struct Disconnect {
     /// The service's onion address, or its HiddenServiceDir
     service: PathBuf,
+    #[command(flatten)]
+    daemon: WhichDaemon,
+}
+
+/// Have a running daemon take no new visitors, and exit once open streams have finished
+#[derive(clap::Args)]
+#[command(
+    after_help = "It returns when the daemon has exited. Run it as the daemon's user, or as root."
+)]
+pub struct Drain {
+    /// Cut the streams that are still open after this long
+    #[arg(long, value_name = "SECONDS", default_value_t = 600)]
+    wait: u32,
     #[command(flatten)]
     daemon: WhichDaemon,
 }
@@ -82,6 +96,13 @@ pub fn disconnect(Disconnect { service, daemon }: Disconnect) -> Result<()> {
     let count = daemon.connect()?.disconnect_visitors(address)?;
     let noun = if count == 1 { "circuit" } else { "circuits" };
     Ok(writeln!(io::stdout(), "Ended {count} {noun}.")?)
+}
+
+pub fn drain(Drain { wait, daemon }: Drain) -> Result<()> {
+    let reports = daemon.connect()?;
+    writeln!(io::stdout(), "Waiting up to {wait} seconds for open streams to finish.")?;
+    reports.drain(wait)?;
+    Ok(writeln!(io::stdout(), "The daemon has exited.")?)
 }
 
 /// Returns the worst state.
@@ -175,6 +196,18 @@ fn describe(report: &Report) -> String {
     text
 }
 
+fn describe_member(member: &MemberReport) -> String {
+    let MemberReport { open_circuits, queued_requests, launched, suggested_effort, .. } = member;
+    format!(
+        "{}{}{}; {} points, {open_circuits} connected, {queued_requests} waiting, {launched} \
+         served, effort {suggested_effort}",
+        member.health.replace('_', " "),
+        if member.is_publisher { ", publishes" } else { "" },
+        if member.is_self { ", this machine" } else { "" },
+        member.introduction_points,
+    )
+}
+
 fn rows(service: &ServiceReport) -> Vec<(String, String)> {
     let mut rows = Vec::new();
     let mut row = |name: &str, value: String| rows.push((name.to_owned(), value));
@@ -183,6 +216,9 @@ fn rows(service: &ServiceReport) -> Vec<(String, String)> {
     }
     row("access", if service.authorized_clients.is_some() { "private" } else { "public" }.into());
     row("keys", service.directory.clone().unwrap_or("from a controller".into()));
+    if let Some(ends) = &service.delegation_ends {
+        row("delegated until", ends.clone());
+    }
     row("introduction points", service.introduction_points.to_string());
     let held = match &service.directories[..] {
         [] => "none yet".into(),
@@ -224,5 +260,12 @@ fn rows(service: &ServiceReport) -> Vec<(String, String)> {
     row("suggested effort", effort.unwrap_or("proof of work is off".into()));
     let passes = service.passes.map(|p| format!("{} issued, {} redeemed", p.issued, p.redeemed));
     row("passes", passes.unwrap_or("Onion Pass is off".into()));
+    if let Some(cluster) = &service.cluster {
+        let store = if cluster.store_error.is_some() { "cannot be used" } else { "answers" };
+        row("cluster's store", store.into());
+        for member in &cluster.members {
+            row(&format!("member {:.8}", member.id), describe_member(member));
+        }
+    }
     rows
 }

@@ -146,6 +146,9 @@ impl Config {
             relay,
         };
         config.bridges.check_against(settings, config.relay.is_some(), single_onion, report);
+        let hides_its_links =
+            config.reach.rules.proxy.is_some() || config.bridges.options.use_bridges;
+        service::check_stores(settings, single_onion, hides_its_links, report);
         (report.error_count() == 0).then_some(config)
     }
 

@@ -81,7 +81,14 @@ impl Change {
     }
 
     /// Makes the change. The new values are judged when the settings are interpreted.
-    pub fn apply(self, settings: &mut Settings, report: &mut Report) {
+    pub fn apply(mut self, settings: &mut Settings, report: &mut Report) {
+        // To change one service, a controller sets the lines of all as it has read them, which is
+        // without their stores' passwords. Only the very same URL gets its password back.
+        for line in settings.all().iter().filter(|line| line.store_url().is_some()) {
+            let shown = line.shown_value();
+            let is_same = |entry: &&mut Entry| entry.key == line.name() && entry.value == shown;
+            self.entries.iter_mut().filter(is_same).for_each(|it| it.value.clone_from(&line.value));
+        }
         self.forgotten.iter().for_each(|slot| settings.forget(slot));
         settings.overlay(self.entries, report);
     }

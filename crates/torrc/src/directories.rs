@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{bail, ensure};
 use rustix::io::Errno;
 use tearless_host::file;
+use tearless_onion::keys::Delegation;
 use tearless_onion::service::marks::SECRET_KEY;
 use zeroize::Zeroizing;
 
@@ -18,7 +19,7 @@ pub(crate) const GROUP_READABLE_MODE: u32 = 0o750;
 /// A backup that root has restored often leaves files unreadable. One of each group is needed: the
 /// public key and the address each show that the secret key is the right one.
 const NEEDED_FILES: [&[&str]; 3] =
-    [&[SECRET_KEY], &["hs_ed25519_public_key", "hostname"], &["lock"]];
+    [&[SECRET_KEY, Delegation::FILE], &["hs_ed25519_public_key", "hostname"], &["lock"]];
 /// This is many times the longest file of a client's key.
 const MAX_KEY_FILE_BYTES: usize = 4096;
 

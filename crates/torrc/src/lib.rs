@@ -42,6 +42,7 @@ mod value;
 
 pub use command_line::{Action, CommandLine};
 pub use config::Config;
+pub use config::authorized_clients::is_private_service;
 pub use config::client_keys::{ClientKeys, StoredKey};
 pub use config::control::{Control, SharedFile};
 pub use config::directory::Network;

@@ -168,6 +168,7 @@ impl Service {
         service.export_circuit_id = options.export_circuit_id;
         service.authorized_clients = self.authorized_clients.clone();
         service.frontends = self.frontends.clone();
+        service.cluster = options.cluster.clone().map(Into::into);
         service.introduction_limit = options.limits_introductions.then_some(RateLimit {
             per_second: options.introduction_rate,
             burst: options.introduction_burst,

@@ -75,7 +75,9 @@ impl Snapshot {
     fn lines_or_default(&self, row: &Row, settings: &Settings) -> Vec<String> {
         let shown = settings.lines(row.name).filter(|line| !line.is_hidden);
         let lines: Vec<_> = shown
-            .map(|line| syntax::write(line.name(), &snapshot::in_base_units(line.row, &line.value)))
+            .map(|line| {
+                syntax::write(line.name(), &snapshot::in_base_units(line.row, &line.shown_value()))
+            })
             .collect();
         // An option without effect reads as 0, which tor might refuse.
         let has_no_default = matches!(row.support, Support::Ignored(_)) && row.default.is_none();

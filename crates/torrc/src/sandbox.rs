@@ -54,6 +54,9 @@ impl Config {
             if let Some((path, access)) = &service.options.granting_socket {
                 add("HiddenServiceOnionPassSocket", path, Usage::Listen(*access));
             }
+            for path in service.options.cluster.iter().flat_map(|url| url.files()) {
+                add("HiddenServiceCluster", path, Usage::Read);
+            }
         }
         if let Some(directory) = &self.client_keys.directory {
             add("ClientOnionAuthDir", directory, Usage::Own);

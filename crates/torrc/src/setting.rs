@@ -6,6 +6,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::Arc;
 
+use tearless_onion::cluster::StoreUrl;
+
 use crate::row::Row;
 
 /// Where something was written.
@@ -68,6 +70,19 @@ impl Setting {
     /// The option's name, as the manual spells it.
     pub fn name(&self) -> &'static str {
         self.row.name
+    }
+
+    /// The value without a store's password. Only a saved torrc has that.
+    pub(crate) fn shown_value(&self) -> Vec<u8> {
+        if self.name() != "HiddenServiceCluster" {
+            return self.value.clone();
+        }
+        self.store_url().map(|url| url.to_string().into()).unwrap_or_default()
+    }
+
+    pub(crate) fn store_url(&self) -> Option<StoreUrl> {
+        let text = str::from_utf8(&self.value).ok();
+        text.filter(|_| self.name() == "HiddenServiceCluster")?.parse().ok()
     }
 }
 

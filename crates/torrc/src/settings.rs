@@ -118,14 +118,23 @@ impl Settings {
 
     /// The lines of a torrc that, with the same defaults file, gives these settings.
     pub fn to_torrc(&self) -> Vec<String> {
+        self.write(|line| line.value.clone())
+    }
+
+    /// The same lines, with `***` for the password of each cluster's store.
+    pub fn to_torrc_without_passwords(&self) -> Vec<String> {
+        self.write(Setting::shown_value)
+    }
+
+    fn write(&self, value: fn(&Setting) -> Vec<u8>) -> Vec<String> {
         let mentioned = self.lines.iter().chain(&self.inherited).map(|line| line.row.slot());
         let slots: BTreeSet<_> = mentioned.chain(self.cleared.iter().copied()).collect();
         let mut torrc = Vec::new();
         for slot in slots {
-            let lines = saved_lines(&self.lines, slot);
+            let lines = saved_lines(&self.lines, slot, value);
             if self.lines(slot).next().is_none() {
                 torrc.push(format!("/{slot}"));
-            } else if lines != saved_lines(&self.inherited, slot) {
+            } else if lines != saved_lines(&self.inherited, slot, value) {
                 torrc.extend(lines);
             }
         }
@@ -133,9 +142,9 @@ impl Settings {
     }
 }
 
-fn saved_lines(lines: &[Setting], slot: &str) -> Vec<String> {
+fn saved_lines(lines: &[Setting], slot: &str, value: fn(&Setting) -> Vec<u8>) -> Vec<String> {
     let saved = lines.iter().filter(|line| line.row.slot() == slot && !line.is_transient);
-    saved.map(|line| syntax::write(line.name(), &line.value)).collect()
+    saved.map(|line| syntax::write(line.name(), &value(line))).collect()
 }
 
 /// Looks up the option that `entry` names.

@@ -153,7 +153,7 @@ impl Snapshot {
 
 impl Reading {
     fn of(line: &Setting) -> Self {
-        Self { name: line.name(), value: Some(in_base_units(line.row, &line.value)) }
+        Self { name: line.name(), value: Some(in_base_units(line.row, &line.shown_value())) }
     }
 }
 

@@ -45,6 +45,12 @@ pub enum Cause {
     Load,
     /// Requests come faster than its link to the guard can carry them.
     Link,
+    /// Its delegation ends soon, has ended, or does not suit the network.
+    Delegation,
+    /// It takes no new visitors, and is about to stop.
+    Draining,
+    /// It cannot use the store of its cluster.
+    Store,
 }
 
 /// One thing that is wrong with a service.

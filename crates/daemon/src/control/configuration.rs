@@ -131,7 +131,10 @@ pub(super) fn save(command: &Command<'_>, config: &RunningConfig) -> Result<Repl
         Some(_) if !forced && !config.can_save() => {
             Err("that would drop its %include lines, which takes SAVECONF FORCE".to_owned())
         }
-        Some(path) => controller::save(&path, &text(config)).map_err(|error| error.to_string()),
+        Some(path) => {
+            let lines = config.snapshot().settings.to_torrc();
+            controller::save(&path, &lines).map_err(|error| error.to_string())
+        }
     };
     saved.map(|()| Reply::ok()).map_err(|cause| {
         tracing::warn!("Cannot save the configuration: {cause}.");
@@ -139,7 +142,7 @@ pub(super) fn save(command: &Command<'_>, config: &RunningConfig) -> Result<Repl
     })
 }
 
-/// `config-text`: what SAVECONF would write.
+/// `config-text`: what SAVECONF would write, but for the passwords of stores.
 pub(super) fn text(config: &RunningConfig) -> Vec<String> {
-    config.snapshot().settings.to_torrc()
+    config.snapshot().settings.to_torrc_without_passwords()
 }

@@ -23,6 +23,7 @@ use crate::socket::Socket;
 
 /// The limit after authentication, which is tor's.
 pub(super) const MAX_COMMAND_BYTES: usize = 1 << 20;
+const SIGNALLED: &str = "A controller sent a signal";
 const AUTHENTICATION_TIMEOUT: Duration = Duration::from_secs(30);
 /// Events go first, but no flood of them keeps a command waiting for longer than this.
 const EVENTS_BETWEEN_COMMANDS: usize = 32;
@@ -112,7 +113,12 @@ async fn converse(
             Then::Continue => sent?,
             Then::Close => return sent,
             // This follows the reply, or the process could end before that is out.
-            Then::ShutDown => session.context.tasks.finish("A controller sent a signal"),
+            Then::Halt => session.context.tasks.finish(SIGNALLED),
+            Then::ShutDown => {
+                let context = session.context;
+                let limit = crate::drain::shutdown_wait(&context.config.get());
+                crate::drain::then_exit(&context.services, &context.tasks, limit, SIGNALLED);
+            }
         }
     }
 }

@@ -221,5 +221,8 @@ fn reason(cause: Cause) -> &'static str {
         Cause::Clients => "CLIENTS",
         Cause::Load => "LOAD",
         Cause::Link => "LINK",
+        Cause::Store => "STORE",
+        Cause::Delegation => "DELEGATION",
+        Cause::Draining => "DRAINING",
     }
 }

@@ -78,6 +78,7 @@ pub(super) enum Then {
     Continue,
     Close,
     ShutDown,
+    Halt,
 }
 
 pub(super) struct Session<'a> {

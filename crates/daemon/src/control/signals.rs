@@ -9,7 +9,10 @@ use super::syntax::Command;
 #[derive(Clone, Copy)]
 pub(super) enum Order {
     Obey(Signal),
+    /// Exit after `ShutdownWaitLength` at the latest.
     ShutDown,
+    /// Exit at once.
+    Halt,
 }
 
 pub(super) const SIGNALS: [(&str, Order); 15] = [
@@ -20,8 +23,8 @@ pub(super) const SIGNALS: [(&str, Order); 15] = [
     ("USR1", Order::Obey(Signal::Dump)),
     ("DEBUG", Order::Obey(Signal::Debug)),
     ("USR2", Order::Obey(Signal::Debug)),
-    ("HALT", Order::ShutDown),
-    ("TERM", Order::ShutDown),
+    ("HALT", Order::Halt),
+    ("TERM", Order::Halt),
     ("INT", Order::ShutDown),
     ("NEWNYM", Order::Obey(Signal::NewNym)),
     ("CLEARDNSCACHE", Order::Obey(Signal::ClearDnsCache)),
@@ -33,8 +36,9 @@ pub(super) const SIGNALS: [(&str, Order); 15] = [
 pub(super) fn send(session: &mut Session<'_>, command: &Command<'_>) -> Result<Reply, Reply> {
     let [word] = command.exactly(["one signal"])?;
     let context = session.context;
-    let Order::Obey(signal) = order(word)? else {
-        session.then = Then::ShutDown;
+    let order = order(word)?;
+    let Order::Obey(signal) = order else {
+        session.then = if matches!(order, Order::Halt) { Then::Halt } else { Then::ShutDown };
         return Ok(Reply::ok());
     };
     match signal {

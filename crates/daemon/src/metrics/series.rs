@@ -1,8 +1,10 @@
 //! What is served: tor's series for onion services under tor's names, and ours beside them.
 
 use std::sync::Mutex;
+use std::time::UNIX_EPOCH;
 
 use tearless_host::{Traffic, lock};
+use tearless_onion::cluster::{ClusterStatus, MemberHealth};
 use tearless_onion::events::{Event, EventKind, ServiceStep};
 use tearless_onion::health::State;
 use tearless_onion::inspect::Inspector;
@@ -149,6 +151,8 @@ impl Exporter {
         traffic(&mut page, &statuses);
         admission(&mut page, &statuses);
         directories(&mut page, &statuses);
+        clusters(&mut page, &statuses);
+        delegations(&mut page, &statuses);
         states(&mut page, &hosted);
         network(&mut page, &self.inspector);
         lock(&self.step_times).render(&mut page, &addresses);
@@ -215,6 +219,45 @@ fn directories(page: &mut Exposition, statuses: &[(String, Status)]) {
             page.sample(&[("onion", onion), ("period", period)], held.have);
         }
     }
+}
+
+fn delegations(page: &mut Exposition, statuses: &[(String, Status)]) {
+    page.family("tearless_hs_delegation_end_timestamp", "When the delegation ends, in Unix time.");
+    for (onion, status) in statuses {
+        if let Some(term) = status.delegation {
+            let ends = term.ends.duration_since(UNIX_EPOCH).unwrap_or_default();
+            page.sample(&[("onion", onion)], ends.as_secs());
+        }
+    }
+}
+
+/// Only a service in a cluster has these series.
+fn clusters(page: &mut Exposition, statuses: &[(String, Status)]) {
+    let mut series = |name, help, value: fn(&ClusterStatus) -> u64| {
+        page.family(name, help);
+        for (onion, status) in statuses {
+            if let Some(cluster) = &status.cluster {
+                page.sample(&[("onion", onion)], value(cluster));
+            }
+        }
+    };
+    series("tearless_hs_cluster_store_up", "1 while the store can be used.", |cluster| {
+        cluster.store_error.is_none().into()
+    });
+    series(
+        "tearless_hs_cluster_store_losses_total",
+        "Times that the store lost data.",
+        |cluster| cluster.store_losses,
+    );
+    series("tearless_hs_cluster_members", "Machines in the cluster.", |cluster| {
+        cluster.members.len() as u64
+    });
+    series("tearless_hs_cluster_serving_members", "Machines known to take visitors.", |cluster| {
+        cluster.members.iter().filter(|it| it.health == MemberHealth::Serving).count() as u64
+    });
+    series("tearless_hs_cluster_publisher", "1 if this machine publishes.", |cluster| {
+        cluster.members.iter().any(|it| it.is_self && it.is_publisher).into()
+    });
 }
 
 fn states(page: &mut Exposition, hosted: &[Hosted]) {

@@ -38,6 +38,9 @@ pub struct ServiceReport {
     pub address: String,
     /// A controller's service has none.
     pub directory: Option<String>,
+    /// When its delegation ends, as in RFC 3339. `None` if it has its identity key.
+    #[serde(default)]
+    pub delegation_ends: Option<String>,
     pub state: State,
     /// Why it is not simply reachable, the worst first.
     pub problems: Vec<Problem>,
@@ -62,6 +65,37 @@ pub struct ServiceReport {
     pub link_limit: Option<u32>,
     pub bytes_read: u64,
     pub bytes_written: u64,
+    /// `None` without `HiddenServiceCluster`.
+    #[serde(default)]
+    pub cluster: Option<ClusterReport>,
+}
+
+/// A cluster, as this machine sees it.
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+pub struct ClusterReport {
+    /// Why the store cannot be used, if it cannot. Other members' loads are then the last known.
+    pub store_error: Option<String>,
+    /// How often this machine has learnt that the store lost data.
+    pub store_losses: u64,
+    /// This machine too, in the order in which they joined.
+    pub members: Vec<MemberReport>,
+}
+
+/// One machine of a cluster.
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+#[allow(missing_docs)]
+pub struct MemberReport {
+    /// It is random, and lasts until the machine restarts.
+    pub id: String,
+    pub is_self: bool,
+    pub is_publisher: bool,
+    /// `serving`, or a word for why it is not.
+    pub health: String,
+    pub introduction_points: usize,
+    pub open_circuits: usize,
+    pub queued_requests: usize,
+    pub launched: u64,
+    pub suggested_effort: u32,
 }
 
 /// How many there are, and how many there should be.

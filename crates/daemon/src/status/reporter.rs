@@ -9,12 +9,14 @@ use std::time::{Duration, Instant};
 
 use futures::future::join_all;
 use tearless_onion::Service;
+use tearless_onion::cluster::{ClusterStatus, MemberHealth, MemberStatus};
 use tearless_onion::health::Problem;
 use tearless_onion::inspect::Inspector;
 use tearless_onion::service::{self, LaneCounts, Requests};
 
 use super::report::{
-    BackendReport, Count, FORMAT, PassCounts, Report, ServiceReport, StreamCounts,
+    BackendReport, ClusterReport, Count, FORMAT, MemberReport, PassCounts, Report, ServiceReport,
+    StreamCounts,
 };
 use crate::logging::printable;
 use crate::running_config::RunningConfig;
@@ -105,6 +107,9 @@ fn service_report(service: &Service) -> ServiceReport {
     ServiceReport {
         address: service.hostname(),
         directory: config.directory().map(|path| printable(&path.to_string_lossy())),
+        delegation_ends: status
+            .delegation
+            .map(|term| humantime::format_rfc3339_seconds(term.ends).to_string()),
         state: health.state,
         problems: health.problems.iter().map(problem).collect(),
         backends: backends.collect(),
@@ -127,6 +132,34 @@ fn service_report(service: &Service) -> ServiceReport {
         link_limit: status.link_limit,
         bytes_read: status.traffic.values().map(|traffic| traffic.read).sum(),
         bytes_written: status.traffic.values().map(|traffic| traffic.written).sum(),
+        cluster: status.cluster.as_ref().map(cluster_report),
+    }
+}
+
+fn cluster_report(cluster: &ClusterStatus) -> ClusterReport {
+    let member = |member: &MemberStatus| MemberReport {
+        id: printable(&member.id),
+        is_self: member.is_self,
+        is_publisher: member.is_publisher,
+        health: match member.health {
+            MemberHealth::Serving => "serving",
+            MemberHealth::NoPoints => "no_introduction_points",
+            MemberHealth::BackendDown => "backend_down",
+            MemberHealth::Draining => "draining",
+            MemberHealth::Mismatched => "settings_differ",
+            MemberHealth::Unknown => "unknown",
+        }
+        .into(),
+        introduction_points: member.introduction_points,
+        open_circuits: member.open_circuits,
+        queued_requests: member.queued,
+        launched: member.launched,
+        suggested_effort: member.suggested_effort,
+    };
+    ClusterReport {
+        store_error: cluster.store_error.as_deref().map(printable),
+        store_losses: cluster.store_losses,
+        members: cluster.members.iter().map(member).collect(),
     }
 }
 

@@ -5,6 +5,9 @@
 //!
 //! It takes one request, after which it hangs up: `disconnect ` and the 32 bytes of a service's
 //! identity. The answer is a line of `ended ` and the number of circuits, or of `unknown`.
+//!
+//! The other request is `drain for: ` and four bytes of seconds. The answer is a line of `draining`,
+//! and the connection then lasts as long as the process.
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read, Write};
@@ -31,6 +34,8 @@ const REPORT_INTERVAL: Duration = Duration::from_secs(1);
 const IO_TIMEOUT: Duration = Duration::from_secs(30);
 const MAX_REPORT_BYTES: u64 = 64 << 20;
 const DISCONNECT: &[u8; 11] = b"disconnect ";
+const DRAIN: &[u8; 11] = b"drain for: ";
+const DRAINING: &str = "draining\n";
 
 pub(crate) fn open(data_directory: &Path) -> anyhow::Result<Socket> {
     let path = data_directory.join(NAME);
@@ -52,17 +57,19 @@ fn with_short_path<T>(directory: &Path, act: impl FnOnce(&Path) -> io::Result<T>
 }
 
 /// Answers on `socket` for ever. `disconnect` ends the circuits of one service's visitors and returns
-/// their number, if there is such a service.
+/// their number, if there is such a service. `drain` has the daemon exit within a time.
 pub(crate) async fn accept(
     socket: Socket,
     inspector: Inspector,
     reporter: Reporter,
     disconnect: impl Fn(HsId) -> Option<usize> + Clone + Send + Sync + 'static,
+    drain: impl Fn(Duration) + Clone + Send + Sync + 'static,
 ) {
     let answer = |stream, _| {
         let reporter = reporter.clone();
         let disconnect = disconnect.clone();
-        Some(async move { drop(keep_reporting(stream, &reporter, disconnect).await) })
+        let drain = drain.clone();
+        Some(async move { drop(keep_reporting(stream, &reporter, disconnect, drain).await) })
     };
     socket.serve(&inspector, answer).await;
 }
@@ -71,6 +78,7 @@ async fn keep_reporting(
     mut stream: Connection,
     reporter: &Reporter,
     disconnect: impl Fn(HsId) -> Option<usize>,
+    drain: impl Fn(Duration),
 ) -> io::Result<()> {
     // A backend that works is tried once, as each attempt may leave a line in its log.
     let mut only_failed = false;
@@ -80,28 +88,39 @@ async fn keep_reporting(
         let line = reporter.report().to_json() + "\n";
         timeout(IO_TIMEOUT, stream.write_all(line.as_bytes())).await??;
         if let Ok(first_byte) = timeout(REPORT_INTERVAL, stream.read_u8()).await {
-            return timeout(IO_TIMEOUT, take_request(first_byte?, &mut stream, disconnect)).await?;
+            let request = take_request(first_byte?, &mut stream, disconnect);
+            if let Some(limit) = timeout(IO_TIMEOUT, request).await?? {
+                timeout(IO_TIMEOUT, stream.write_all(DRAINING.as_bytes())).await??;
+                // The exit closes it. Whoever waits for that finds the data directory free.
+                std::mem::forget(stream);
+                drain(limit);
+            }
+            return Ok(());
         }
     }
 }
 
+/// Returns the time for a drain, if that is what is asked.
 async fn take_request(
     first_byte: u8,
     stream: &mut impl Duplex,
     disconnect: impl Fn(HsId) -> Option<usize>,
-) -> io::Result<()> {
+) -> io::Result<Option<Duration>> {
     let mut word = [first_byte; DISCONNECT.len()];
     let mut identity = [0; 32];
     stream.read_exact(&mut word[1..]).await?;
+    if word == *DRAIN {
+        return Ok(Some(Duration::from_secs(stream.read_u32().await?.into())));
+    }
     if word != *DISCONNECT {
-        return Ok(());
+        return Ok(None);
     }
     stream.read_exact(&mut identity).await?;
     let answer = match disconnect(identity.into()) {
         Some(count) => format!("ended {count}\n"),
         None => "unknown\n".to_owned(),
     };
-    stream.write_all(answer.as_bytes()).await
+    stream.write_all(answer.as_bytes()).await.map(|()| None)
 }
 
 /// A running daemon's reports. Its calls block.
@@ -137,6 +156,18 @@ impl Reports {
                 );
             }
         }
+    }
+
+    /// Has the daemon let its visitors finish for up to `seconds`, and waits until it has exited.
+    pub fn drain(mut self, seconds: u32) -> anyhow::Result<()> {
+        let request = [&DRAIN[..], &seconds.to_be_bytes()].concat();
+        self.0.get_mut().write_all(&request).context("the daemon has stopped")?;
+        // Reports may come first.
+        while self.read_line().context("the daemon has not agreed to drain")? != DRAINING {}
+        let limit = Duration::from_secs(seconds.into()) + IO_TIMEOUT;
+        self.0.get_ref().set_read_timeout(Some(limit))?;
+        self.0.fill_buf().context("the daemon has not exited in time; see its log")?;
+        Ok(())
     }
 
     fn read_line(&mut self) -> anyhow::Result<String> {

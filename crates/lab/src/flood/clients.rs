@@ -105,7 +105,7 @@ impl Clients {
 
 /// The timeout at `quantile`, from 0 to 1, among those of real clients. No client learns a timeout that
 /// its circuits cannot meet, so slow links raise it.
-fn build_timeout(delay: Duration, quantile: f64) -> Duration {
+pub(crate) fn build_timeout(delay: Duration, quantile: f64) -> Duration {
     let needed = delay * CROSSINGS_PER_BUILD * 5 / 4;
     let shortest = needed.max(*BUILD_TIMEOUTS.start());
     let longest = needed.max(*BUILD_TIMEOUTS.end());
@@ -114,7 +114,7 @@ fn build_timeout(delay: Duration, quantile: f64) -> Duration {
 
 /// Gives tor the history from which it learns `timeout`. Without one it takes a minute, and so waits
 /// three for a service. `CircuitBuildTimeout` would take only whole seconds.
-fn remember_build_times(data_directory: &Path, timeout: Duration) -> Result<()> {
+pub(crate) fn remember_build_times(data_directory: &Path, timeout: Duration) -> Result<()> {
     let longest = timeout.as_millis();
     let shortest = longest - 10;
     let state = format!(

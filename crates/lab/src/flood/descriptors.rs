@@ -12,7 +12,7 @@ use tearless_channel::{Circuit, http};
 use tearless_circuits::Network;
 use tearless_dir::Purpose;
 use tearless_proto::Target;
-use tearless_proto::onion::{Blinded, Descriptor};
+use tearless_proto::onion::{Blinded, Descriptor, IntroductionPoint};
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 use tor_hscrypto::pk::HsId;
@@ -23,18 +23,20 @@ const INTERVAL: Duration = Duration::from_millis(500);
 const FETCH_TIMEOUT: Duration = Duration::from_secs(15);
 
 /// The newest descriptor.
-pub(super) struct Published {
-    pub(super) blinded: Blinded,
-    pub(super) descriptor: Descriptor,
+pub(crate) struct Published {
+    pub(crate) blinded: Blinded,
+    pub(crate) descriptor: Descriptor,
+    /// The introduction points that any directory lists.
+    pub(crate) listed: Vec<IntroductionPoint>,
     /// The lowest effort that any directory suggests. Every new visitor is told at least this.
-    pub(super) effort: u32,
+    pub(crate) effort: u32,
 }
 
-pub(super) struct DescriptorWatch(watch::Receiver<Arc<Published>>);
+pub(crate) struct DescriptorWatch(watch::Receiver<Arc<Published>>);
 
 impl DescriptorWatch {
     /// Returns once every directory that a client would ask has the descriptor.
-    pub(super) fn start(observer: &Visitor, address: &str, limit: Duration) -> Result<Self> {
+    pub(crate) fn start(observer: &Visitor, address: &str, limit: Duration) -> Result<Self> {
         let network = observer.network().clone();
         let address = address.parse()?;
         let mut directories =
@@ -48,11 +50,11 @@ impl DescriptorWatch {
         })
     }
 
-    pub(super) fn current(&self) -> Arc<Published> {
+    pub(crate) fn current(&self) -> Arc<Published> {
         self.0.borrow().clone()
     }
 
-    pub(super) fn effort(&self) -> u32 {
+    pub(crate) fn effort(&self) -> u32 {
         self.0.borrow().effort
     }
 }
@@ -121,7 +123,10 @@ impl Directories {
         }
         let effort =
             all.iter().map(|it| it.defences.pow.map_or(0, |pow| pow.suggested_effort)).min()?;
+        let mut listed: Vec<_> = all.iter().flat_map(|it| it.introduction_points.clone()).collect();
+        listed.sort_by_key(|point| point.auth_key);
+        listed.dedup_by_key(|point| point.auth_key);
         let descriptor = all.into_iter().max_by_key(|descriptor| descriptor.revision)?;
-        Some(Published { blinded, descriptor, effort })
+        Some(Published { blinded, descriptor, listed, effort })
     }
 }

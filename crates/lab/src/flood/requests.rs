@@ -53,7 +53,7 @@ pub(super) struct RequestMaker {
 impl Published {
     /// The puzzle at `effort`, and the proof that work makes of it. A service with no seed gets
     /// proofs all the same.
-    pub(super) fn puzzle(&self, effort: u32) -> (Puzzle, impl Fn(Work) -> Proof + use<>) {
+    pub(crate) fn puzzle(&self, effort: u32) -> (Puzzle, impl Fn(Work) -> Proof + use<>) {
         let seed = self.descriptor.defences.pow.map_or(Seed([0; 32]), |pow| pow.seed);
         let proof = move |work| Proof { effort, seed_head: seed.head(), work };
         (Puzzle::for_introduction(&self.blinded.id, &seed, effort), proof)

@@ -8,6 +8,7 @@ use std::thread;
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Result, bail, ensure};
+use rand::CryptoRng;
 use serde_json::Value;
 use tearless_channel::{Circuit, TokenTiming};
 use tearless_host::key_rng;
@@ -90,7 +91,7 @@ impl Testbed {
         if let Kind::HoardedPass(count) = experiment.kind {
             progress(&format!("Hoarding {count} passes"));
             let keys = &descriptors.current().descriptor.defences.pass_keys;
-            hoard = buy_hoard(&observer, &address, keys, count as usize)?;
+            hoard = buy_hoard(&observer, &address, keys, count as usize, &mut key_rng())?;
         }
         if let Some(holder) = clients.all_of(Class::Pass).first() {
             progress("Earning passes");
@@ -169,11 +170,12 @@ fn start_service(
 }
 
 /// Buys `count` passes from the lab's service, which gives them away.
-fn buy_hoard(
+pub(crate) fn buy_hoard(
     visitor: &Visitor,
     address: &str,
     keys: &PublishedKeys,
     count: usize,
+    rng: &mut impl CryptoRng,
 ) -> Result<Vec<Pass>> {
     let _open = visitor.socks.connect_within(TIMEOUT, address, 80)?;
     let circuit = visitor.circuit()?;
@@ -184,7 +186,7 @@ fn buy_hoard(
     let solver = &mut tearless_equix::Solver::new();
     while passes.len() < count {
         let size = MAX_BATCH.min(count - passes.len());
-        let batch = Batch::new(service, keys, size, SystemTime::now(), &mut key_rng())?;
+        let batch = Batch::new(service, keys, size, SystemTime::now(), rng)?;
         let request = batch.request();
         let Reply::Price { effort, quote } = ask(Request::enquiry(request.key(), size))? else {
             bail!("the service named no price for passes");

@@ -1,6 +1,7 @@
 //! Who gets in during a flood, under the public network's rules. Time is virtual, so checking
 //! requests costs nothing here: what is short is the link, the launches and the relays' queues.
 
+mod cluster;
 mod flooder;
 mod site;
 pub mod stock;

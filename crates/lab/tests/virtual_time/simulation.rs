@@ -6,6 +6,7 @@
 //! faults, their lengths and their times. Keys and paths stay random.
 //! `TEARLESS_SEEDS=0..1000` runs other seeds than the few that are usual.
 
+mod cluster;
 pub mod hostile;
 
 use std::fs;
@@ -80,20 +81,27 @@ impl Fault {
 
 #[tokio::test(start_paused = true)]
 async fn mixed_faults_break_no_promise() {
-    let range = std::env::var("TEARLESS_SEEDS").unwrap_or("0..3".into());
-    let (first, end) = range.split_once("..").unwrap();
-    let seeds: Vec<u64> = (first.parse().unwrap()..end.parse().unwrap()).collect();
     let mut broken = Vec::new();
-    for seeds in seeds.chunks(SEEDS_PER_WORLD) {
+    for seeds in seeds("0..3").chunks(SEEDS_PER_WORLD) {
         let mut world = World::public(10, TYPICAL.delay).await;
         for &seed in seeds {
             let of_seed = run(&mut world, seed).await;
             println!("seed {seed} broke {of_seed:#?}");
             broken.extend(of_seed);
         }
-        (0..=u8::MAX).for_each(|number| world.memory.switch_off(relay_place(number).listen.ip()));
+        switch_off_relays(&world);
     }
     assert!(broken.is_empty(), "{broken:#?}");
+}
+
+fn seeds(usual: &str) -> Vec<u64> {
+    let range = std::env::var("TEARLESS_SEEDS").unwrap_or(usual.into());
+    let (first, end) = range.split_once("..").unwrap();
+    (first.parse().unwrap()..end.parse().unwrap()).collect()
+}
+
+fn switch_off_relays(world: &World) {
+    (0..=u8::MAX).for_each(|number| world.memory.switch_off(relay_place(number).listen.ip()));
 }
 
 /// Returns the promises that were broken.

@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 use std::time::Duration;
 
 use tearless_channel::events::{Cause, Health, Problem, State};
-use tearless_service::{Count, Status};
+use tearless_service::{Count, Status, TermStage};
 
 /// What all of an instance's services depend on.
 pub(super) struct NetworkState {
@@ -50,6 +50,9 @@ pub(super) fn judge(
 ) -> Health {
     // Without the network there is nothing to say about publication.
     let mut findings = match why_unconnected(network) {
+        _ if status.is_draining => {
+            vec![Finding::down(Cause::Draining, "it is draining, and takes no new visitors")]
+        }
         Some(text) => vec![Finding::down(Cause::Network, text)],
         None if network.is_strict && status.directories.first().is_some_and(|it| it.want == 0) => {
             let text = "ExcludeNodes has every directory of its descriptor, and StrictNodes is set";
@@ -57,10 +60,16 @@ pub(super) fn judge(
         }
         None => publication(status),
     };
+    // This comes first among its equals, since it explains why directories hold nothing.
+    findings.splice(..0, delegation(status));
     findings.extend(backends(status));
     if admits_nobody {
         let text = "it is private, and authorized_clients has no usable key";
         findings.push(Finding::down(Cause::Clients, text));
+    }
+    if let Some(cause) = status.cluster.as_ref().and_then(|cluster| cluster.store_error.as_ref()) {
+        let text = format!("the cluster's store cannot be used: {cause}");
+        findings.push(Finding::degraded(Cause::Store, text));
     }
     findings.extend(guards(network));
     findings.extend(load);
@@ -108,6 +117,16 @@ fn directories(periods: &[Count]) -> Option<Finding> {
     let descriptor = if short == 0 { "its descriptor" } else { "its other period's descriptor" };
     let text = format!("{have} of {want} directories hold {descriptor}");
     Some(Finding::degraded(Cause::Directories, text))
+}
+
+fn delegation(status: &Status) -> Option<Finding> {
+    let term = status.delegation?;
+    let state = match term.stage {
+        TermStage::Valid => return None,
+        TermStage::Ending => State::Degraded,
+        TermStage::Ended | TermStage::Unsuited => State::Down,
+    };
+    Some(Finding::new(state, Cause::Delegation, term.to_string()))
 }
 
 fn backends(status: &Status) -> Vec<Finding> {

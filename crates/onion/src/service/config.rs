@@ -1,15 +1,17 @@
 //! A service's settings, whose defaults turn every defence on.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use tearless_pass::Policy;
 use tearless_proto::onion::{ClientPublicKey, Descriptor, MAX_EFFORT, RateLimit};
-use tearless_service::{Backend, Earning, LaunchRate, PassConfig};
+use tearless_service::{Backend, Cluster, Earning, LaunchRate, PassConfig};
 use tor_hscrypto::pk::HsId;
 
-use super::marks::SECRET_KEY;
+use super::marks;
+use crate::cluster::{ClusterStore, CurrentStore};
 use crate::config::first_false;
-use crate::keys::{IdentityKey, read_key_file};
+use crate::keys::IdentityKey;
 
 /// The most that clients accept in a descriptor.
 const MAX_INTRODUCTION_POINTS: usize = 20;
@@ -68,6 +70,10 @@ pub struct ServiceConfig {
     pub authorized_clients: Option<Vec<ClientPublicKey>>,
     /// The Onionbalance addresses for which it is an instance.
     pub frontends: Vec<HsId>,
+    /// The store in which it meets the other machines that serve its address. A running service can
+    /// move to another store, but cannot join or leave a [cluster](crate::cluster). An instance for
+    /// Onionbalance can have none.
+    pub cluster: Option<ClusterStore>,
 }
 
 impl ServiceConfig {
@@ -97,6 +103,7 @@ impl ServiceConfig {
             passes: Some(PassConfig::new(Earning::Work)),
             authorized_clients: None,
             frontends: Vec::new(),
+            cluster: None,
         }
     }
 
@@ -120,10 +127,7 @@ impl ServiceConfig {
     /// Its address, if it has a usable key already.
     pub(crate) fn address(&self) -> Option<HsId> {
         match &self.identity {
-            Identity::Directory(directory) => {
-                let file = read_key_file(&directory.join(SECRET_KEY)).ok()??;
-                Some(IdentityKey::from_file(&file)?.address())
-            }
+            Identity::Directory(directory) => marks::address_in(directory),
             Identity::Ephemeral(key) => Some(key.address()),
         }
     }
@@ -146,10 +150,15 @@ impl ServiceConfig {
             ),
             ("max_streams", self.max_streams.is_none_or(|most| (1..=0xffff).contains(&most))),
             ("passes", self.passes.as_ref().is_none_or(is_usable)),
+            ("cluster", self.cluster.is_none() || self.frontends.is_empty()),
         ])
     }
 
-    pub(super) fn for_service(&self, threads: usize) -> tearless_service::Config {
+    pub(super) fn for_service(
+        &self,
+        threads: usize,
+        store: Option<&Arc<CurrentStore>>,
+    ) -> tearless_service::Config {
         tearless_service::Config {
             directory: self.directory().map(Path::to_owned),
             group_readable: self.group_readable,
@@ -164,6 +173,7 @@ impl ServiceConfig {
             passes: self.passes.clone(),
             authorized_clients: self.authorized_clients.clone(),
             frontends: self.frontends.clone(),
+            cluster: store.map(|store| Cluster(store.clone())),
             threads,
         }
     }

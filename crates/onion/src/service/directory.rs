@@ -57,6 +57,9 @@ pub enum HostError {
          second gives away where the first is. Use a new directory."
     )]
     OtherAnonymity(PathBuf),
+    /// The new settings have a cluster and the running ones have none, or the other way round.
+    #[error("A running service cannot join or leave a cluster. Stop it, and host it again.")]
+    JoinsOrLeaves,
     /// Another service of this instance has the same address, or runs in the same directory.
     #[error("Another service of this instance has the same address.")]
     AddressInUse,

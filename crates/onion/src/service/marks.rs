@@ -17,7 +17,7 @@ use safelog::DisplayRedacted;
 use tearless_host::file;
 use tor_hscrypto::pk::HsId;
 
-use crate::keys::{IdentityKey, KeyError, read_key_file};
+use crate::keys::{Delegation, IdentityKey, KeyError, read_key_file};
 
 /// The file that holds the service's identity key.
 pub const SECRET_KEY: &str = "hs_ed25519_secret_key";
@@ -37,13 +37,25 @@ pub fn holds(directory: &Path, name: &str) -> bool {
     directory.join(name).symlink_metadata().is_ok()
 }
 
+/// The address of the key in `directory`, or else of its delegation, if that is usable.
+pub fn address_in(directory: &Path) -> Option<HsId> {
+    match read_key_file(&directory.join(SECRET_KEY)).ok()?.filter(|file| !file.is_empty()) {
+        Some(file) => Some(IdentityKey::from_file(&file)?.address()),
+        None => Some(Delegation::read(directory).ok()??.address()),
+    }
+}
+
+fn holds_keys(directory: &Path) -> bool {
+    holds(directory, SECRET_KEY) || holds(directory, Delegation::FILE)
+}
+
 /// Whether the key in `directory` has served anonymously and is now to serve a single onion service,
 /// or the other way round. Relays see where a single onion service is, which would locate both.
 pub fn has_other_anonymity(directory: &Path, is_single_onion: bool) -> bool {
     if holds(directory, SINGLE_ONION_MARKER) {
         !is_single_onion
     } else {
-        is_single_onion && holds(directory, SECRET_KEY)
+        is_single_onion && holds_keys(directory)
     }
 }
 
@@ -71,7 +83,7 @@ pub fn is_clutter(file: &Path) -> bool {
     name.starts_with('.') && !name.to_ascii_lowercase().contains("auth")
 }
 
-/// Whether `directory` holds a service's secret key, but does not show who could visit that service.
+/// Whether `directory` holds a service's secret key or a delegation, but does not show who could visit that service.
 ///
 /// tor and Tearless write the address and make `authorized_clients` wherever they serve a key.
 pub fn holds_a_stray_key(directory: &Path) -> bool {
@@ -81,11 +93,8 @@ pub fn holds_a_stray_key(directory: &Path) -> bool {
         found => found.transpose(),
     };
     // A key that cannot be used is reported when the service is opened.
-    let secret = read(SECRET_KEY).and_then(Result::ok);
-    let Some(key) = secret.and_then(|file| IdentityKey::from_file(&file)) else {
-        return false;
-    };
-    let address = key.address().display_unredacted().to_string();
+    let Some(address) = address_in(directory) else { return false };
+    let address = address.display_unredacted().to_string();
     if let Some(Ok(confirmed)) = read(PUBLIC_MARKER) {
         return ![b"", address.as_bytes()].contains(&confirmed.trim_ascii());
     }
@@ -102,7 +111,7 @@ pub fn holds_a_stray_key(directory: &Path) -> bool {
 
 /// Confirms a public service's key before it is made, so that a crash cannot leave a stray one.
 pub fn confirm_a_new_key(directory: &Path) {
-    if !holds(directory, SECRET_KEY) {
+    if !holds_keys(directory) {
         // If this fails, so does writing the key, which is reported.
         let _ = file::replace(&directory.join(PUBLIC_MARKER), b"", file::PRIVATE);
     }

@@ -5,6 +5,7 @@
 
 mod choosing;
 mod connecting;
+mod draining;
 mod health;
 mod hosting;
 #[allow(dead_code, reason = "its `main` only calls `run`")]

@@ -150,11 +150,7 @@ impl Descriptor {
         let mut text = format!(
             "hs-descriptor 3\ndescriptor-lifetime {}\n{}\nrevision-counter {}\n{}\n",
             Self::LIFETIME.as_secs() / 60,
-            CertificateItem::SIGNING.issue(
-                keys.signing.verifying_key().to_bytes(),
-                &keys.blinded,
-                now
-            ),
+            CertificateItem::of_signing_key(keys, now),
             self.revision,
             document::with_object("superencrypted", MESSAGE, &middle),
         );

@@ -34,7 +34,8 @@ impl Admission {
         now: SystemTime,
     ) -> Result<(Lane, Unchecked), (Lane, Outcome)> {
         let sealed = Sealed::parse(&body).map_err(|_| (Lane::Work, Outcome::Invalid))?;
-        let pass = match self.credentials.passes.as_ref().zip(sealed.pass()) {
+        let shown = self.credentials.passes.as_ref().zip(sealed.pass());
+        let pass = match shown.filter(|(passes, _)| passes.is_available()) {
             Some((passes, extension)) => {
                 let claim = passes.screen(extension, now);
                 Some(claim.map_err(|rejection| (Lane::Pass, rejection.into()))?)

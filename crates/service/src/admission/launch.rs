@@ -64,6 +64,11 @@ pub(crate) struct Launch {
 pub(crate) type Displaced = oneshot::Receiver<()>;
 
 impl Launch {
+    /// No circuit will be built, so the launch does not count against the rate.
+    pub(crate) fn refund(&self) {
+        lock(&self.admission.launches).queue.refund();
+    }
+
     /// The circuit has every hop but the visitor's, and the latest hops are taking `hop_time`.
     pub(crate) fn note_own_hops_made(&self, hop_time: Option<Duration>) {
         lock(&self.admission.launches).queue.pacing.complete(self.slot, hop_time, now());
@@ -84,6 +89,11 @@ impl Admission {
     /// The checked requests that wait.
     pub(crate) fn queued(&self) -> usize {
         lock(&self.launches).queue.len()
+    }
+
+    /// Has the published defences looked at again, though no request has come.
+    pub(crate) fn review_soon(&self) {
+        self.wake.notify_one();
     }
 
     pub(super) fn enqueue(&self, request: Admitted) {
@@ -159,7 +169,7 @@ impl Admission {
     fn publish_effort(&self, controller: &EffortController, defences: &watch::Sender<Defences>) {
         let Some(seeds) = &self.credentials.seeds else { return };
         let CurrentSeed { seed, expires } = seeds.current(self.clock.now());
-        let suggested_effort = controller.suggested();
+        let suggested_effort = seeds.suggest(controller.suggested());
         let expires = match suggested_effort {
             0 => expires,
             _ => expires.min(expiry_under_load(defences.borrow().pow, self.clock.now())),

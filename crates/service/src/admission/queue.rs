@@ -186,6 +186,11 @@ impl<T> Queue<T> {
         has_launch.max(has_slot).filter(|&until| now < until)
     }
 
+    /// Puts one launch back into the bucket.
+    pub(super) fn refund(&mut self) {
+        self.full_at = self.full_at.checked_sub(self.interval()).unwrap_or(self.full_at);
+    }
+
     fn interval(&self) -> Duration {
         let per_second = self.rate.map_or(0, |rate| rate.per_second);
         Duration::from_secs(1).checked_div(per_second).unwrap_or_default()

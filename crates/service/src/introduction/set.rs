@@ -41,6 +41,8 @@ enum Stage {
     Outbid { closes: Option<Instant> },
     /// Its circuit is closed, but requests that came through it may still be in the queue.
     Refusing { until: Instant },
+    /// Its circuit is closed because the service has withdrawn. It keeps its file, for a restart.
+    Withdrawn,
 }
 
 /// One introduction point of the set.
@@ -71,6 +73,11 @@ impl Member {
     /// Whether it is, or is to be, in the descriptor.
     fn is_current(&self) -> bool {
         matches!(self.stage, Stage::Opening | Stage::Listed)
+    }
+
+    /// Whether we have ended its task.
+    fn is_shut(&self) -> bool {
+        matches!(self.stage, Stage::Refusing { .. } | Stage::Withdrawn)
     }
 
     fn retire(&mut self) {
@@ -208,9 +215,7 @@ impl<'a> IntroPointSet<'a> {
             let point = PointId { period: self.period.interval_num(), auth_key };
             lock(&self.rate_limiter).note_overflow(point, points, tearless_host::now());
         }
-        let is_its = |member: &&mut Member| {
-            member.entry.auth_key == auth_key && !matches!(member.stage, Stage::Refusing { .. })
-        };
+        let is_its = |member: &&mut Member| member.entry.auth_key == auth_key && !member.is_shut();
         let Some(member) = self.all.iter_mut().find(is_its) else { return };
         match change {
             Change::Up => member.down_since = None,
@@ -243,13 +248,28 @@ impl<'a> IntroPointSet<'a> {
     /// Drops the introduction point whose task has ended. Returns whether it was still a member.
     pub(super) fn remove(&mut self, task: Id) -> bool {
         let before = self.all.len();
-        self.close(|it| it.task.id() == task && !matches!(it.stage, Stage::Refusing { .. }));
+        self.close(|it| it.task.id() == task && !it.is_shut());
         self.all.len() < before
     }
 
     /// Closes every introduction point for good, because its period is over.
     pub(super) fn close_all(&mut self) {
         self.close(|_| true);
+    }
+
+    /// Closes the circuit of every introduction point. The requests that came through them are still
+    /// served.
+    pub(super) fn withdraw(&mut self) {
+        for member in self.all.iter_mut().filter(|member| !member.is_shut()) {
+            member.task.abort();
+            member.down_since = Some(Instant::now());
+            member.stage = Stage::Withdrawn;
+        }
+    }
+
+    /// Forgets the introduction points that were withdrawn. Visitors whom they refused shun them.
+    pub(super) fn end_withdrawal(&mut self) {
+        self.close(|member| member.stage == Stage::Withdrawn);
     }
 
     fn close(&mut self, mut unwanted: impl FnMut(&Member) -> bool) {

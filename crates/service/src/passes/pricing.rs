@@ -31,7 +31,8 @@ impl Demand {
         self.minutes.iter().map(|(_, passes)| passes).sum()
     }
 
-    fn add(&mut self, count: u32, now: Instant) {
+    pub(super) fn add(&mut self, count: u32, now: Instant) {
+        self.minutes.retain(|(began, _)| now < *began + MINUTE + HOUR);
         match self.minutes.back_mut().filter(|(began, _)| now < *began + MINUTE) {
             Some((_, passes)) => *passes += count,
             None => self.minutes.push_back((now, count)),

@@ -12,6 +12,7 @@ use std::fs::{self, DirBuilder, File, Permissions};
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
 
@@ -60,6 +61,8 @@ struct Inner {
     /// Held while the keys change. It says whether the last try at upkeep failed.
     changing: Mutex<bool>,
     published: watch::Sender<PublishedKeys>,
+    /// Set if a cluster decides on the keys. It says whether the operator wants a new one.
+    wants_rotation: Option<AtomicBool>,
 }
 
 struct Keys {
@@ -96,20 +99,26 @@ impl PassStore {
             .and_then(|()| File::open(service_directory)?.sync_all())
             .map_err(|error| StoreError::Io(directory.clone(), error))?;
         let keys = Keys::load(&directory, service, policy)?;
-        Ok(Self::with(Some(directory), keys, now))
+        Ok(Self::with(Some(directory), keys, false, now))
     }
 
     /// A store that ends with the process.
     pub(crate) fn in_memory(service: ServiceId, policy: Policy, now: SystemTime) -> Self {
-        Self::with(None, Keys { ring: KeyRing::new(service, policy), logs: Vec::new() }, now)
+        Self::with(None, Keys { ring: KeyRing::new(service, policy), logs: Vec::new() }, false, now)
     }
 
-    fn with(directory: Option<PathBuf>, keys: Keys, now: SystemTime) -> Self {
+    /// A store in memory that makes no key itself, but is given a cluster's.
+    pub(crate) fn shared(service: ServiceId, policy: Policy, now: SystemTime) -> Self {
+        Self::with(None, Keys { ring: KeyRing::new(service, policy), logs: Vec::new() }, true, now)
+    }
+
+    fn with(directory: Option<PathBuf>, keys: Keys, is_shared: bool, now: SystemTime) -> Self {
         let store = Self(Arc::new(Inner {
             directory,
             keys: Arc::new(keys).into(),
             changing: Mutex::default(),
             published: watch::Sender::default(),
+            wants_rotation: is_shared.then(AtomicBool::default),
         }));
         store.maintain(now);
         store
@@ -133,7 +142,8 @@ impl PassStore {
     /// disk.
     pub(crate) fn maintain(&self, now: SystemTime) {
         let mut failing = lock(&self.0.changing);
-        let result = self.change(now, |ring| ring.maintain(now, &mut key_rng()));
+        let is_own = self.0.wants_rotation.is_none();
+        let result = self.change(now, |ring| is_own && ring.maintain(now, &mut key_rng()));
         if let (Err(error), false) = (&result, *failing) {
             warn!("{error} The onion service gets no new pass key until then.");
         }
@@ -155,11 +165,38 @@ impl PassStore {
 
     /// Rotates now. Waits for the disk.
     pub(crate) fn rotate(&self, now: SystemTime) -> Result<(), StoreError> {
+        if let Some(wants_rotation) = &self.0.wants_rotation {
+            wants_rotation.store(true, Relaxed);
+            return Ok(());
+        }
         let _changing = lock(&self.0.changing);
         self.change(now, |ring| {
             ring.rotate(now, &mut key_rng());
             true
         })
+    }
+
+    /// Whether the operator waits for the cluster to make a new key.
+    pub(crate) fn wants_rotation(&self) -> bool {
+        self.0.wants_rotation.as_ref().is_some_and(|wants| wants.load(Relaxed))
+    }
+
+    pub(crate) fn note_rotated(&self) {
+        self.0.wants_rotation.iter().for_each(|wants| wants.store(false, Relaxed));
+    }
+
+    /// A copy of the ring, which shares its keys.
+    pub(crate) fn ring(&self) -> KeyRing {
+        self.keys().ring.clone()
+    }
+
+    /// Takes a cluster's keys.
+    pub(crate) fn install(&self, new: KeyRing, now: SystemTime) {
+        let _changing = lock(&self.0.changing);
+        let _memory_cannot_fail = self.change(now, |ring| {
+            *ring = new;
+            true
+        });
     }
 
     /// Whether the key that `request` names still issues. Cheap.

@@ -26,6 +26,7 @@ use tokio::time::{sleep, timeout};
 
 use super::descriptor::PeriodState;
 use super::uploader::HsDirState;
+use crate::cluster::{Member, Role};
 use crate::running::Running;
 
 /// The pause between two audits. It is as long as a repair within ten minutes allows: each fetch
@@ -35,6 +36,8 @@ const TIMEOUT: Duration = Duration::from_secs(60);
 /// The most directories that one audit asks. If none of them has the descriptor, the rest are taken
 /// to have lost it too.
 const MAX_ASKED: usize = 3;
+/// A member that is cut off from its cluster leaves another's descriptor alone for this many seconds.
+const CUT_OFF_PATIENCE: u64 = 10 * 60;
 
 /// What a directory turned out to hold.
 #[derive(Debug, PartialEq)]
@@ -65,7 +68,8 @@ pub(super) async fn keep_auditing(
         let states = states.borrow().clone();
         // Without an introduction point there is nothing to publish, and most likely no network.
         let has_points = service.health.points_listed.load(Relaxed) > 0;
-        if has_points && service.network.config().publishes_descriptors {
+        let follows = service.setup().member.as_ref().is_some_and(|it| it.role() == Role::Follower);
+        if has_points && !follows && service.network.config().publishes_descriptors {
             let _next_time = timeout(TIMEOUT, Box::pin(audit(service, &states, &earlier))).await;
         }
         earlier = states.iter().map(|state| last_upload(state)).collect();
@@ -107,7 +111,11 @@ async fn audit(service: &Running, states: &[Arc<HsDirState>], earlier: &Uploads)
         };
         // A directory that takes nothing from us may still have the descriptor of our last run.
         let least = accepted.or_else(|| current().filter_map(|it| it.accepted()).min());
-        match judge(&body, &period.keys, least, network.now()) {
+        let finding = judge(&body, &period.keys, least, period.last_revision(), network.now());
+        if let Some(member) = service.setup().member.as_ref().filter(|_| finding != Finding::Lost) {
+            return audit_for_cluster(service, member, &view, states, period, &body);
+        }
+        match finding {
             Finding::Current => return,
             Finding::Overwritten(revision) if period.is_new_foreign_revision(revision) => {
                 return outrank(service, &view, states, period, revision);
@@ -130,15 +138,54 @@ async fn audit(service: &Running, states: &[Arc<HsDirState>], earlier: &Uploads)
     }
 }
 
+/// Deals with an authentic descriptor in `body`, which another member may have published.
+///
+/// The holder of the lease replaces it. A member that is cut off does so only once it is old, in
+/// case its author has died, so members that cannot see each other do not fight.
+fn audit_for_cluster(
+    service: &Running,
+    member: &Member,
+    view: &View,
+    states: &[Arc<HsDirState>],
+    period: &PeriodState,
+    body: &[u8],
+) {
+    let now = service.network.now();
+    let Some(DescriptorEnvelope { revision, .. }) = envelope(body, now) else { return };
+    if period.last_revision().is_none_or(|ours| revision <= ours) {
+        return;
+    }
+    let Some(seconds) = period.seconds_above(revision) else {
+        return outrank(service, view, states, period, revision);
+    };
+    let by_clock = view.shared_random_age(period.period, now).as_secs();
+    let ours = member.least_seconds(period.period.interval_num(), by_clock);
+    if member.role() == Role::Publisher || seconds + CUT_OFF_PATIENCE <= ours {
+        tracing::info!("{service} found another machine's descriptor. Publishing again.");
+        publish_above(service, view, states, period, seconds);
+    }
+}
+
+fn envelope(body: &[u8], now: SystemTime) -> Option<DescriptorEnvelope> {
+    DescriptorEnvelope::verify(str::from_utf8(body).ok()?, now).ok()
+}
+
 /// Says what a directory holds, given the `body` of its reply. `least` is the lowest revision
-/// counter that is not out of date.
-fn judge(body: &[u8], keys: &BlindedSecret, least: Option<u64>, now: SystemTime) -> Finding {
-    let envelope =
-        str::from_utf8(body).ok().and_then(|text| DescriptorEnvelope::verify(text, now).ok());
-    match envelope.filter(|envelope| envelope.blinded_id == *keys.public().id.as_ref()) {
+/// counter that is not out of date, and `last` the highest that we have used. Every copy of a
+/// delegation has the same signing key, so only a higher counter gives another one away.
+fn judge(
+    body: &[u8],
+    keys: &BlindedSecret,
+    least: Option<u64>,
+    last: Option<u64>,
+    now: SystemTime,
+) -> Finding {
+    match envelope(body, now).filter(|envelope| envelope.blinded_id == *keys.public().id.as_ref()) {
         None => Finding::Lost,
         Some(envelope) if Some(envelope.revision) < least => Finding::Lost,
-        Some(envelope) if envelope.is_signed_by(keys) => Finding::Current,
+        Some(envelope) if envelope.is_signed_by(keys) && Some(envelope.revision) <= last => {
+            Finding::Current
+        }
         Some(envelope) => Finding::Overwritten(envelope.revision),
     }
 }
@@ -165,6 +212,17 @@ fn outrank(
         "{service} found that another daemon has published under its key. Publishing again. If that \
          daemon still runs, stop it; if it is not yours, the key is stolen."
     );
+    publish_above(service, view, states, period, seconds);
+}
+
+/// Publishes everywhere, with more than `seconds` for `period`.
+fn publish_above(
+    service: &Running,
+    view: &View,
+    states: &[Arc<HsDirState>],
+    period: &PeriodState,
+    seconds: u64,
+) {
     service.health.descriptor_repairs.fetch_add(1, Relaxed);
     // The other daemon's clock is as far ahead of ours in both periods.
     let by_clock = |period: &PeriodState| {
@@ -188,7 +246,7 @@ mod tests {
     fn keys(secret: u8) -> BlindedSecret {
         let identity = Identity::from_secret(&[secret; 64]);
         let period = TimePeriod::from_parts(1440, 1, 0);
-        BlindedSecret::new(&identity.unwrap().keypair, period, &mut rand::rng()).unwrap()
+        identity.unwrap().period_keys(period).unwrap()
     }
 
     #[test]
@@ -209,6 +267,7 @@ mod tests {
         for (text, expected) in [
             (signed(&ours, 50), Finding::Current),
             (signed(&ours, 51), Finding::Current),
+            (signed(&ours, 52), Finding::Overwritten(52)),
             (signed(&ours, 49), Finding::Lost),
             (signed(&twin, 49), Finding::Lost),
             (signed(&twin, 50), Finding::Overwritten(50)),
@@ -216,7 +275,7 @@ mod tests {
             (inflated, Finding::Lost),
             (String::new(), Finding::Lost),
         ] {
-            assert_eq!(judge(text.as_bytes(), &ours, Some(50), now), expected);
+            assert_eq!(judge(text.as_bytes(), &ours, Some(50), Some(51), now), expected);
         }
     }
 }

@@ -18,6 +18,7 @@ use tearless_proto::onion::{BlindedSecret, Defences, Descriptor, DescriptorError
 use tokio::time::Instant;
 use tor_hscrypto::time::TimePeriod;
 
+use crate::cluster::{Role, pool};
 use crate::introduction::IntroPointList;
 use crate::replay::point_file;
 use crate::running::Running;
@@ -50,6 +51,7 @@ pub(super) struct SignedDescriptor {
     /// The count of seconds that its revision counter encrypts.
     pub(super) seconds: u64,
     pub(super) revision: u64,
+    /// In a cluster, this is the whole pool from which its points were selected.
     pub(super) listing: IntroPointList,
     defences: Defences,
     made: Instant,
@@ -67,8 +69,7 @@ impl PeriodState {
         period: TimePeriod,
         revisions: Arc<Mutex<Revisions>>,
     ) -> Option<Self> {
-        let keys =
-            BlindedSecret::new(&service.identity.keypair, period, &mut tearless_host::key_rng())?;
+        let keys = service.identity.period_keys(period)?;
         Some(Self {
             period,
             keys,
@@ -86,6 +87,12 @@ impl PeriodState {
         let is_new = Some(revision) > *highest;
         *highest = highest.max(Some(revision));
         is_new
+    }
+
+    /// No descriptor that we have signed for this period has a higher revision counter.
+    pub(super) fn last_revision(&self) -> Option<u64> {
+        let seconds = *lock(&self.revisions).last.get(&self.period.interval_num())?;
+        Some(self.keys.revision(Duration::from_secs(seconds)))
     }
 
     /// The fewest seconds whose counter is above `revision`, unless they are too many to follow.
@@ -109,46 +116,68 @@ impl PeriodState {
         *last = seconds.max(*last);
     }
 
-    /// A descriptor with these contents, later than the one of `after` seconds.
+    /// A descriptor with these contents, later than the one of `after` seconds. In a cluster it is
+    /// only for the directory at `place`, and shares its revision with those for the others.
     pub(super) fn descriptor(
         &self,
         service: &Running,
         view: &View,
         (listing, defences): (IntroPointList, Defences),
         after: Option<u64>,
+        place: usize,
     ) -> Result<Arc<SignedDescriptor>, DescriptorError> {
         let mut latest = lock(&self.latest);
-        if let Some(descriptor) = &*latest
-            && (&descriptor.listing, &descriptor.defences) == (&listing, &defences)
-            && Some(descriptor.seconds) > after
-            && descriptor.made.elapsed() < MAX_REUSE
-        {
+        let member = service.setup().member.clone();
+        let reusable = latest.clone().filter(|descriptor| {
+            (&descriptor.listing, &descriptor.defences) == (&listing, &defences)
+                && Some(descriptor.seconds) > after
+                && descriptor.made.elapsed() < MAX_REUSE
+        });
+        if let (Some(descriptor), None) = (&reusable, &member) {
             return Ok(descriptor.clone());
         }
         let now = service.network.now();
+        let number = self.period.interval_num();
         let by_clock = view.shared_random_age(self.period, now).as_secs();
-        let seconds = lock(&self.revisions).next(self.period.interval_num(), by_clock);
+        let least = member.as_ref().map_or(by_clock, |it| it.least_seconds(number, by_clock));
+        let seconds = match &reusable {
+            Some(descriptor) => descriptor.seconds,
+            None => lock(&self.revisions).next(number, least),
+        };
+        let introduction_points = match &member {
+            Some(member) => {
+                member.note_signed(number, seconds);
+                let clients = listing.authorized_clients.as_ref().map_or(0, |all| all.len());
+                pool::select(&listing.points, place, clients, member.role() == Role::CutOff)
+            }
+            None => listing.points.clone(),
+        };
+        // An ML-KEM key never leaves its machine, so a cluster's visitors make the fresh exchange.
+        let has_kem_key = listing.offer.post_quantum && member.is_none();
         let descriptor = Descriptor {
             revision: self.keys.revision(Duration::from_secs(seconds)),
             offer: listing.offer,
-            kem_key: listing.offer.post_quantum.then(|| service.kem_keys.current()),
+            kem_key: has_kem_key.then(|| service.kem_keys.current()),
             defences: defences.clone(),
-            introduction_points: listing.points.clone(),
+            introduction_points,
         };
         let single_onion = service.network.config().single_onion;
         let publication =
             Publication { clients: listing.authorized_clients.as_deref(), single_onion };
         let text = descriptor.encode_as(publication, &self.keys, now, &mut rand::rng())?;
-        self.announce(service, view, &text);
-        let signed = SignedDescriptor {
+        let signed = Arc::new(SignedDescriptor {
             text,
             seconds,
             revision: descriptor.revision,
             listing,
             defences,
             made: Instant::now(),
-        };
-        Ok(latest.insert(signed.into()).clone())
+        });
+        if reusable.is_none() {
+            self.announce(service, view, &signed.text);
+            *latest = Some(signed.clone());
+        }
+        Ok(signed)
     }
 
     /// Shows controllers that `text` is this period's descriptor now.
@@ -222,7 +251,7 @@ mod tests {
         let number = TimePeriod::from_parts(1440, 7, 0);
         let period = PeriodState {
             period: number,
-            keys: BlindedSecret::new(&identity.keypair, number, &mut rand::rng()).unwrap(),
+            keys: identity.period_keys(number).unwrap(),
             announced: false.into(),
             latest: Mutex::default(),
             highest_foreign_revision: Mutex::default(),

@@ -1,6 +1,7 @@
 //! Keeps one period's descriptor current at one directory
 //! (<https://spec.torproject.org/rend-spec/hsdesc.html>).
 
+use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -31,6 +32,8 @@ pub(super) struct HsDirState {
     pub(super) period: Arc<PeriodState>,
     pub(super) directory: Target,
     pub(super) held_points: HeldPoints,
+    /// Its place among the period's directories, which decides its share of a cluster's points.
+    pub(super) place: AtomicUsize,
     accepted: Mutex<Option<u64>>,
     needs_repair: Notify,
 }
@@ -41,6 +44,7 @@ impl HsDirState {
             period,
             directory,
             held_points: HeldPoints::default(),
+            place: AtomicUsize::new(0),
             accepted: Mutex::default(),
             needs_repair: Notify::new(),
         })
@@ -160,6 +164,11 @@ impl Uploader {
     async fn upload(&self) -> Result<Arc<SignedDescriptor>, Error> {
         let network = &self.service.network;
         network.until_publishing().await;
+        // A member of a cluster has no list, and so needs no circuit, until its turn to publish.
+        if self.service.setup().member.is_some() {
+            let mut listing = lock(&self.sources).listing.clone();
+            drop(listing.wait_for(Option::is_some).await);
+        }
         // The directory's onion key may have changed since this task began.
         let listed = network.directory().view().await.relay(self.state.directory.identity());
         let hs_dir = HsDirRequest {
@@ -203,8 +212,9 @@ impl Uploader {
         }
         let contents = self.contents().ok_or(Error::Closed)?;
         let after = lock(&self.sources).last_sent;
+        let place = self.state.place.load(Relaxed);
         let descriptor =
-            self.state.period.descriptor(&self.service, &view, contents, after).map_err(
+            self.state.period.descriptor(&self.service, &view, contents, after, place).map_err(
                 |error| {
                     tracing::warn!("{} cannot be published: {error}.", self.service);
                     Error::Closed

@@ -18,13 +18,13 @@ use super::{Confirmation, CurrentSeed, ProofRejection, SeedStore};
 /// The least effort that counts, which is also where tor's clients start when they try again.
 pub(crate) const MIN_EFFORT: u32 = 8;
 /// How long a seed lasts. This is tor's range.
-const LIFETIME_SECONDS: RangeInclusive<u64> = 105 * 60..=120 * 60;
+pub(crate) const LIFETIME_SECONDS: RangeInclusive<u64> = 105 * 60..=120 * 60;
 /// How long a seed outlives its expiry, for slow solvers and slow clocks.
 const OVERLAP: Duration = Duration::from_secs(10 * 60);
 /// How long before its expiry a seed is replaced, so that clients who then ask find the next.
-const LEAD: Duration = Duration::from_secs(2 * 60);
+pub(crate) const LEAD: Duration = Duration::from_secs(2 * 60);
 /// The most nonces under one seed. They fit a table of 2^20 places, at 9 bytes each.
-const MAX_NONCES: usize = 900_000;
+pub(crate) const MAX_NONCES: usize = 900_000;
 
 /// The [`SeedStore`] of a service that runs on one machine.
 pub(crate) struct LocalSeeds {
@@ -39,17 +39,43 @@ struct Generations {
     previous: Option<Generation>,
 }
 
-struct Generation {
-    seed: Seed,
+/// One seed, and the shortened nonces that have been used with it.
+pub(crate) struct Generation {
+    pub(crate) seed: Seed,
     expires: SystemTime,
-    nonces: HashSet<u64>,
+    pub(crate) nonces: HashSet<u64>,
 }
 
 impl Generation {
     fn new(now: SystemTime) -> Self {
         let mut rng = key_rng();
         let expires = now + Duration::from_secs(rng.random_range(LIFETIME_SECONDS));
-        Self { seed: Seed(rng.random()), expires, nonces: HashSet::new() }
+        Self::with(Seed(rng.random()), expires)
+    }
+
+    pub(crate) fn with(seed: Seed, expires: SystemTime) -> Self {
+        Self { seed, expires, nonces: HashSet::new() }
+    }
+
+    /// The shortened nonce of `proof`, if that could still count.
+    pub(crate) fn screen(
+        &self,
+        proof: &Proof,
+        hasher: &RandomState,
+        max_nonces: usize,
+    ) -> Result<u64, ProofRejection> {
+        let nonce = hasher.hash_one(proof.work.nonce);
+        if self.nonces.contains(&nonce) {
+            return Err(ProofRejection::Replayed);
+        }
+        // Cheap proofs must not be able to fill the set, and so void everyone's work. Once it is
+        // half full, the least effort that counts doubles with each further twentieth.
+        let used = self.nonces.len();
+        let least_effort = MIN_EFFORT << (20 * used / max_nonces).saturating_sub(10);
+        if proof.effort < least_effort || used >= max_nonces {
+            return Err(ProofRejection::Worthless);
+        }
+        Ok(nonce)
     }
 }
 
@@ -68,17 +94,7 @@ impl LocalSeeds {
         let mut known = std::iter::once(&mut generations.current).chain(&mut generations.previous);
         let generation = known.find(|known| known.seed.head() == proof.seed_head);
         let generation = generation.ok_or(ProofRejection::Worthless)?;
-        let nonce = self.hasher.hash_one(proof.work.nonce);
-        if generation.nonces.contains(&nonce) {
-            return Err(ProofRejection::Replayed);
-        }
-        // Cheap proofs must not be able to fill the set, and so void everyone's work. Once it is
-        // half full, the least effort that counts doubles with each further twentieth.
-        let used = generation.nonces.len();
-        let least_effort = MIN_EFFORT << (20 * used / self.max_nonces).saturating_sub(10);
-        if proof.effort < least_effort || used >= self.max_nonces {
-            return Err(ProofRejection::Worthless);
-        }
+        let nonce = generation.screen(proof, &self.hasher, self.max_nonces)?;
         Ok((generation, nonce))
     }
 }

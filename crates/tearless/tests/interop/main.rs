@@ -16,6 +16,7 @@ mod controllers;
 mod crowding;
 mod entrances;
 mod exits;
+mod failover;
 mod forgeries;
 mod harness;
 mod introduction_limits;

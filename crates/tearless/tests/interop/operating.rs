@@ -1,7 +1,10 @@
 //! What an operator does: starting, reloading, keys and private services.
 
+mod cluster_store;
 mod command_line;
+mod delegating;
 mod directories;
+mod draining;
 mod keys;
 mod launching;
 mod private;

@@ -52,6 +52,11 @@ pub(super) fn read(service: &Path, warn: &mut dyn FnMut(String)) -> Option<Vec<C
     Some(keys)
 }
 
+/// Whether anything in a service's `directory` shows that not everyone may visit.
+pub fn is_private_service(directory: &Path) -> bool {
+    read(directory, &mut drop).is_some()
+}
+
 /// Refuses to serve everyone from `directory` with a key that may be that of a private service.
 pub(super) fn check_is_meant_to_be_public(directory: &Path) -> Result<(), String> {
     if !holds_a_stray_key(directory) {

@@ -83,6 +83,29 @@ pub(super) fn read(
     services
 }
 
+/// Refuses each cluster's store that this machine could never connect to.
+pub(super) fn check_stores(
+    settings: &Settings,
+    is_single_onion: bool,
+    hides_its_links: bool,
+    report: &mut Report,
+) {
+    for line in settings.lines("HiddenServiceDir") {
+        let cause = match line.store_url() {
+            Some(url) if url.is_onion() && is_single_onion => {
+                "the machine of a single onion service connects to no onion address; use a private \
+                 address or rediss://"
+            }
+            Some(url) if url.has_public_address() && hides_its_links => {
+                "a connection beyond the private network would go around the bridges or the proxy; \
+                 use a private address or an onion address"
+            }
+            _ => continue,
+        };
+        report.refuse(line, cause);
+    }
+}
+
 impl Service {
     /// The service that `lines` describe. Its directory is not read.
     pub(crate) fn from_lines(directory: PathBuf, lines: &[Setting], report: &mut Report) -> Self {
@@ -97,6 +120,12 @@ impl Service {
         }
         let options = ServiceOptions::read(lines, report);
         check_defences(&options, lines, report);
+        if options.is_onionbalance_instance
+            && let Some(line) = last_starting_with("HiddenServiceCluster", lines)
+        {
+            let fix = "remove this line or HiddenServiceOnionBalanceInstance";
+            report.refuse(line, format!("an Onionbalance instance cannot be in a cluster; {fix}"));
+        }
         Self { directory, options, ports, authorized_clients: None, frontends: Vec::new() }
     }
 

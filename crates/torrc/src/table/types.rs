@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use nix::unistd::User;
+use tearless_onion::cluster::StoreUrl;
 use tearless_onion::config::PostQuantum;
 use tearless_onion::service::{Earning, Policy};
 use tearless_onion::wallet::Spending;
@@ -77,6 +78,7 @@ value_types! {
     Contact: Text => String = contact;
     ServiceVersion: Number => u8 = service_version;
     SocketPath: Text => (PathBuf, Access) = granting_socket;
+    Store: Text => StoreUrl = |text| text.parse::<StoreUrl>().map_err(|error| error.to_string());
     Publication: Commas => () = publication;
 
     ScrubbingMode: Text => Scrubbing = |text| keyword(text, [

@@ -193,7 +193,7 @@ const GROUPS: &[(Support, &[Alike])] = &[
         of(Interval, "TestingClientMaxIntervalWithoutRequest TestingDirConnectionMaxStall"),
     ]),
     (Ignored("the daemon times its own circuits, streams and links"), &[
-        of(Interval, "NewCircuitPeriod CircuitStreamTimeout KeepalivePeriod ShutdownWaitLength"),
+        of(Interval, "NewCircuitPeriod CircuitStreamTimeout KeepalivePeriod"),
         of(Number, "MaxClientCircuitsPending"),
     ]),
     (Ignored("this part of the protocol cannot be adjusted"), &[

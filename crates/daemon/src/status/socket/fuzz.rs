@@ -21,7 +21,14 @@ pub(crate) const REQUEST: Harness = Harness {
         assert!(outcome.disconnected == Vec::from_iter(identity.map(|&it| HsId::from(it))));
         assert_eq!(outcome.answer, if identity.is_some() { "ended 3\n" } else { "" });
     },
-    seeds: || vec![request([7; 32]), b"disconnect \n".to_vec(), b"GET / HTTP/1.1\r\n".to_vec()],
+    seeds: || {
+        vec![
+            request([7; 32]),
+            b"disconnect \n".to_vec(),
+            b"drain for: 0000".to_vec(),
+            b"GET / HTTP/1.1\r\n".to_vec(),
+        ]
+    },
 };
 
 struct Outcome {

@@ -32,15 +32,17 @@ pub struct Flood {
 }
 
 /// A descriptor, and a key with which to seal requests for each of its points.
-struct Aim {
+pub struct Aim {
     fetched: Arc<Fetched>,
     sealers: Vec<IntroduceSealer>,
 }
 
 impl Aim {
     async fn at(site: &Site) -> Self {
-        let fetched =
-            Fetched::from_directories(&site.observer.network, site.service.address()).await;
+        Self::new(Fetched::from_directories(&site.observer.network, site.service.address()).await)
+    }
+
+    pub fn new(fetched: Arc<Fetched>) -> Self {
         let points = fetched.descriptor.introduction_points.iter();
         let sealer =
             |point| IntroduceSealer::new(point, &fetched.blinded.subcredential, &mut rand::rng());
@@ -67,7 +69,7 @@ impl Flood {
                 steps.tick().await;
                 let sent_by = |step: u32| (step * self.per_second).div_ceil(STEPS_A_SECOND);
                 for number in sent_by(step)..sent_by(step + 1) {
-                    self.send(&aim.borrow(), &site.relays, number as usize);
+                    self.requests.send(&aim.borrow(), &site.relays, number as usize);
                 }
             }
         };
@@ -76,8 +78,11 @@ impl Flood {
             _ = async { tokio::join!(follow, feed) } => unreachable!("a flood has no end of its own"),
         }
     }
+}
 
-    fn send(
+impl Requests {
+    /// Hands one request to the point whose turn it is at this `number`.
+    pub fn send(
         self,
         Aim { fetched, sealers }: &Aim,
         relays: &[(Target, IntroductionPoints)],
@@ -85,14 +90,14 @@ impl Flood {
     ) {
         let descriptor = &fetched.descriptor;
         let rng = &mut rand::rng();
-        let credential = match self.requests {
-            Requests::Plain => Credential::None,
-            Requests::BadProof => Credential::Work(Proof {
+        let credential = match self {
+            Self::Plain => Credential::None,
+            Self::BadProof => Credential::Work(Proof {
                 effort: 100,
                 seed_head: descriptor.defences.pow.unwrap().seed.head(),
                 work: Work { nonce: rand::random(), solution: rand::random() },
             }),
-            Requests::Paid(effort) => fetched.work(effort),
+            Self::Paid(effort) => fetched.work(effort),
         };
         let nobody_waits_at = &relays.choose(rng).unwrap().0;
         let place = RendezvousPoint {

@@ -15,6 +15,7 @@ use tearless_channel::{Circuit, Error};
 use tearless_circuits::{HedgedAttempts, HsDirRequest, Network};
 use tearless_dir::Purpose;
 use tearless_equix::Solver;
+use tearless_proto::Target;
 use tearless_proto::onion::{
     Blinded, Cookie, Credential, Descriptor, IntroductionPoint, PendingRendezvous, Proof, Puzzle,
     RendezvousPoint, ServiceCapabilities, parse_introduce_ack,
@@ -53,15 +54,24 @@ impl Fetched {
         let blinded = Blinded::new(address, view.time_period()).unwrap();
         let directories = view.directories_to_ask(blinded.id, &mut rand::rng());
         for directory in directories.iter().cycle() {
-            let hs_dir = HsDirRequest { network, address: None, blinded_id: blinded.id, directory };
-            let fetch = |timer, _| async move { hs_dir.fetch(&timer).await };
-            if let Ok(body) = HedgedAttempts::new(network).first_success(1, fetch).await {
-                let text = str::from_utf8(&body).unwrap();
-                let (descriptor, _) = Descriptor::decode(text, &blinded, network.now()).unwrap();
-                return Arc::new(Self { blinded, descriptor });
+            if let Some(fetched) = Self::from_directory(network, &blinded, directory).await {
+                return fetched;
             }
         }
         unreachable!("the service has directories")
+    }
+
+    pub async fn from_directory(
+        network: &Network,
+        blinded: &Blinded,
+        directory: &Target,
+    ) -> Option<Arc<Self>> {
+        let hs_dir = HsDirRequest { network, address: None, blinded_id: blinded.id, directory };
+        let fetch = |timer, _| async move { hs_dir.fetch(&timer).await };
+        let body = HedgedAttempts::new(network).first_success(1, fetch).await.ok()?;
+        let text = str::from_utf8(&body).unwrap();
+        let (descriptor, _) = Descriptor::decode(text, blinded, network.now()).unwrap();
+        Some(Arc::new(Self { blinded: *blinded, descriptor }))
     }
 
     /// A real proof.
@@ -78,8 +88,11 @@ impl Fetched {
 
 impl StockClient {
     pub async fn start(site: &mut Site) -> Self {
-        let visitor = site.world.visitor(site.world.wire).await;
-        Self { visitor, address: site.service.address() }
+        Self::new(site.world.visitor(site.world.wire).await, site.service.address())
+    }
+
+    pub fn new(visitor: Visitor, address: HsId) -> Self {
+        Self { visitor, address }
     }
 
     pub async fn fetch(&self) -> Arc<Fetched> {

@@ -9,6 +9,7 @@ use tor_llcrypto::pk::ed25519::{Ed25519PublicKey, Ed25519SigningKey};
 use super::DescriptorError;
 use crate::document::{self, BadItem, Item};
 use crate::link::certify;
+use crate::onion::period::{BlindedSecret, Certifier};
 
 const LABEL: &str = "ED25519 CERT";
 const LIFETIME: Duration = Duration::from_secs(54 * 3600);
@@ -35,6 +36,18 @@ impl CertificateItem {
         Self { keyword: "auth-key", cert_type: CertType::HS_IP_V_SIGNING };
     pub(super) const ENCRYPTION: Self =
         Self { keyword: "enc-key-cert", cert_type: CertType::HS_IP_CC_SIGNING };
+
+    /// The item in which the blinded key certifies the key that signs the descriptor.
+    pub(super) fn of_signing_key(keys: &BlindedSecret, now: SystemTime) -> String {
+        match &keys.certifier {
+            Certifier::Key(blinded) => {
+                Self::SIGNING.issue(keys.signing.verifying_key().to_bytes(), &**blinded, now)
+            }
+            Certifier::Certificate(made) => {
+                document::with_object(Self::SIGNING.keyword, LABEL, made)
+            }
+        }
+    }
 
     /// The item in which `signer` certifies `subject`.
     pub(super) fn issue(

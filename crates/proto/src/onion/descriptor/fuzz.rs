@@ -21,7 +21,7 @@ fn signing_key() -> [u8; 32] {
 fn outer(middle: &[u8]) -> String {
     format!(
         "hs-descriptor 3\ndescriptor-lifetime 180\n{}\nrevision-counter {REVISION}\n{}\n",
-        CertificateItem::SIGNING.issue(signing_key(), &SERVICE.blinded, today()),
+        CertificateItem::of_signing_key(&SERVICE, today()),
         document::with_object("superencrypted", MESSAGE, middle),
     )
 }

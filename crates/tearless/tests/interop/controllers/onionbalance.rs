@@ -3,13 +3,15 @@
 use std::collections::HashSet;
 use std::fs::{self, DirBuilder};
 use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use aws_lc_rs::digest::{SHA3_256, digest};
 use safelog::DisplayRedacted;
 use tearless_daemon::status::{Reports, State};
 use tearless_dir::key_file;
-use tearless_lab::{Endpoint, Ports, onion_address, web};
+use tearless_lab::cluster::{Experiment, Fault, Fleet};
+use tearless_lab::{Endpoint, NetworkConfig, Ports, onion_address, web};
 use tearless_proto::onion::Blinded;
 use tor_hscrypto::pk::{HsIdKey, HsIdKeypair};
 use tor_hscrypto::time::TimePeriod;
@@ -41,19 +43,38 @@ fn frontend_key(now: SystemTime) -> (Zeroizing<Vec<u8>>, String) {
     }
 }
 
+/// Writes the frontend's key, and returns its address and the name of its current descriptor.
+fn prepare_frontend(scene: &Scene, socket: &Path) -> (String, &'static str) {
+    let consensus =
+        Controller::connect(socket).ask("GETINFO dir/status-vote/current/consensus-microdesc");
+    let valid_after = consensus.lines().find_map(|line| line.strip_prefix("valid-after ")).unwrap();
+    let (secret, address) = frontend_key(humantime::parse_rfc3339_weak(valid_after).unwrap());
+    fs::write(scene.path("frontend.key"), &secret).unwrap();
+    // The current period's descriptor is the first until noon, and the second from then on.
+    (address, if valid_after[11..] < *"12" { "first" } else { "second" })
+}
+
+/// Runs Onionbalance for the instances whose keys are in `directories`.
+fn run_frontend(scene: &Scene, socket: &Path, directories: &[PathBuf]) -> Running {
+    let mut config = "services:\n- key: frontend.key\n  instances:\n".to_owned();
+    for keys in directories {
+        config += &format!("  - address: {}\n", onion_address(keys).unwrap());
+    }
+    fs::write(scene.path("config.yaml"), config).unwrap();
+
+    // Without the socket it would try whatever has port 9051.
+    let mut balance = debian(scene, "onionbalance");
+    let unused = Ports::anywhere(1).unwrap();
+    balance.args(["--verbosity", "debug", "--port", &unused.first().to_string()]);
+    balance.arg("--socket").arg(socket).arg("--config").arg(scene.path("config.yaml"));
+    Running::start(scene, "onionbalance", &mut balance)
+}
+
 #[test]
 fn one_address_is_spread_over_two_instances() {
     let scene = Scene::shared();
     let (_frontend, socket) = controlled(&scene, "frontend", &[]);
-    let consensus =
-        Controller::connect(&socket).ask("GETINFO dir/status-vote/current/consensus-microdesc");
-    let valid_after = consensus.lines().find_map(|line| line.strip_prefix("valid-after ")).unwrap();
-    let (secret, address) = frontend_key(humantime::parse_rfc3339_weak(valid_after).unwrap());
-    // The current period's descriptor is the first until noon, and the second from then on.
-    let current = if valid_after[11..] < *"12" { "first" } else { "second" };
-    fs::write(scene.path("frontend.key"), &secret).unwrap();
-
-    let mut config = "services:\n- key: frontend.key\n  instances:\n".to_owned();
+    let (address, current) = prepare_frontend(&scene, &socket);
     let _instances = ["one", "two"].map(|name| {
         let site = web::serve(Endpoint::Tcp(0), name).unwrap();
         let keys = scene.path(&format!("{name}-keys"));
@@ -65,17 +86,9 @@ fn one_address_is_spread_over_two_instances() {
         assert!(instance.log().contains("carry neither proof of work nor Onion Pass"));
         let reports = || Reports::open(&scene.path(name).join("data")).unwrap();
         eventually(|| reports().receive().unwrap().services[0].state == State::Reachable);
-        config += &format!("  - address: {}\n", onion_address(&keys).unwrap());
         (site, instance)
     });
-    fs::write(scene.path("config.yaml"), config).unwrap();
-
-    // Without the socket it would try whatever has port 9051.
-    let mut balance = debian(&scene, "onionbalance");
-    let unused = Ports::anywhere(1).unwrap();
-    balance.args(["--verbosity", "debug", "--port", &unused.first().to_string()]);
-    balance.arg("--socket").arg(socket).arg("--config").arg(scene.path("config.yaml"));
-    let balance = Running::start(&scene, "onionbalance", &mut balance);
+    let balance = run_frontend(&scene, &socket, &["one-keys", "two-keys"].map(|it| scene.path(it)));
     let visitor = scene.daemon(Stock, "visitor", &[]);
     let uploaded = format!("Successfully uploaded descriptor for {}", &address[..56]);
     let uploading = format!("Uploading {current} descriptor");
@@ -92,4 +105,20 @@ fn one_address_is_spread_over_two_instances() {
         answers.insert(fetch(&stranger, &address, 80));
         answers.len() == 2
     });
+}
+
+/// Prints the table of `tearless lab cluster` for three instances of stock tor.
+#[test]
+#[ignore = "it is a measurement, and takes minutes"]
+fn measured_on_the_faults_of_a_cluster() {
+    let scene =
+        Scene::private(&NetworkConfig { relays: 16, public_rules: true, ..Default::default() });
+    let (_frontend, socket) = controlled(&scene, "frontend", &[]);
+    let (address, _) = prepare_frontend(&scene, &socket);
+    let mut fleet = Fleet::instances(Stock.program(), &scene.network, &address).unwrap();
+    let _balance = run_frontend(&scene, &socket, &[0, 1, 2].map(|machine| fleet.keys(machine)));
+    let experiment = Experiment { faults: vec![Fault::Kill], ..Experiment::new(Stock.program()) };
+    let outcome = experiment.run(&scene.network, &mut fleet, &|line| println!("{line}")).unwrap();
+    print!("{}", outcome.table());
+    assert!(outcome.phases.iter().all(|phase| !phase.times.is_empty()));
 }

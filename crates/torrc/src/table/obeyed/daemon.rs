@@ -33,6 +33,10 @@ table! {
             /// Runs in the background. The command returns once the listeners are open, or fails with
             /// the reason. The working directory does not change.
             RunAsDaemon: Flag = "0" => run_as_daemon, needs_restart();
+            /// On SIGTERM, SIGINT or `SIGNAL SHUTDOWN`, services take no new visitors, and open streams
+            /// get this long to [finish](../guide/restart.md). tor applies it only to relays.
+            ShutdownWaitLength: Optional<Interval> => shutdown_wait,
+                default_meaning("30 seconds with a `HiddenServiceCluster`, and otherwise 0");
             /// The daemon exits when this process does.
             __OwningControllerProcess: Optional<ProcessId> => owning_process, syntax("PID");
             /// An inherited socket to a controller, which need not authenticate. The daemon exits when

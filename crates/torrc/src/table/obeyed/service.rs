@@ -35,6 +35,11 @@ table! {
                 syntax("haproxy|none");
             /// Serves the frontends that [`ob_config`](../guide/private-services.md#onionbalance) names.
             HiddenServiceOnionBalanceInstance: Flag = "0" => is_onionbalance_instance;
+            /// Serves the address together with every machine that has its keys and names the same
+            /// Valkey or Redis server: `redis://[USER:PASSWORD@]HOST[:PORT][/DATABASE]` on the private
+            /// network or at an onion address, `rediss://...[?ca=FILE][&cert=FILE&key=FILE]`, or
+            /// `unix://[USER:PASSWORD@]/PATH[?db=DATABASE]`. The password is shown as `***`.
+            HiddenServiceCluster: Optional<Store> => cluster, syntax("URL");
         }
 
         /// These too belong to the `HiddenServiceDir` above them. The [guide to floods](../guide/floods.md)

@@ -1,0 +1,128 @@
+//! Thirty machines behind one address. Each launches few circuits, so that a flood which is too much
+//! for one costs little to simulate.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::future::join_all;
+use tearless_circuits::PostQuantum;
+use tearless_lab::embedded::Settings;
+use tearless_proto::Target;
+use tearless_proto::onion::Blinded;
+use tearless_relay::IntroductionPoints;
+use tearless_service::LaunchRate;
+use tokio::time::{interval, sleep};
+
+use super::flooder::{Aim, Requests};
+use super::stock::{Fetched, StockClient};
+use super::{SECOND, Visits};
+use crate::fleet::Fleet;
+use crate::world::{TYPICAL, Visitor, World};
+
+const MACHINES: usize = 30;
+const RELAYS: u8 = 32;
+const LAUNCH_RATE: LaunchRate = LaunchRate { per_second: 2, burst: 4 };
+const FLOOD_TIME: Duration = Duration::from_secs(45);
+
+struct Site {
+    fleet: Fleet,
+    observer: Visitor,
+    relays: Vec<(Target, IntroductionPoints)>,
+    world: World,
+}
+
+impl Site {
+    async fn start(machines: usize) -> Self {
+        let as_stock = |relay: &mut Settings| relay.network.post_quantum = PostQuantum::Off;
+        let mut world = World::public_with(RELAYS, TYPICAL.delay, &[], as_stock).await;
+        let nodes = world.embedded.relays().iter();
+        let relays = nodes.map(|node| (node.target.clone(), node.introductions.clone())).collect();
+        let observer = world.visitor(world.wire).await;
+        let fleet =
+            Fleet::start(&mut world, machines, |config| config.proof_of_work = Some(LAUNCH_RATE));
+        Self { fleet: fleet.await, observer, relays, world }
+    }
+
+    /// The descriptor at each directory that a visitor may ask.
+    async fn descriptors(&self) -> Vec<Arc<Fetched>> {
+        let network = &self.observer.network;
+        let view = network.directory().view().await;
+        let address = self.fleet.machines[0].service.address();
+        let blinded = Blinded::new(address, view.time_period()).unwrap();
+        let directories = view.directories_to_ask(blinded.id, &mut rand::rng());
+        let fetches = directories.iter().map(|it| Fetched::from_directory(network, &blinded, it));
+        join_all(fetches).await.into_iter().map(Option::unwrap).collect()
+    }
+
+    /// Sends `requests` without end, to each point of each descriptor in turn.
+    async fn flood(&self, requests: Requests, per_second: f64) {
+        let aims: Vec<_> = self.descriptors().await.into_iter().map(Aim::new).collect();
+        let mut steps = interval(SECOND.div_f64(per_second));
+        for number in 0.. {
+            steps.tick().await;
+            requests.send(&aims[number % aims.len()], &self.relays, number / aims.len());
+        }
+    }
+
+    /// Whether every request of a flood is served as it comes, so that no visitor has to work.
+    async fn absorbs(&self, per_second: f64) -> bool {
+        let queued = || self.fleet.requests(|requests| requests.work.queued);
+        let before = queued();
+        let watch = async {
+            for _ in 0..FLOOD_TIME.as_secs() {
+                sleep(SECOND).await;
+                if self.fleet.machines.iter().any(|it| it.service.status().suggested_effort > 0) {
+                    return false;
+                }
+            }
+            let sent = per_second * (FLOOD_TIME.as_secs_f64() - 3.0);
+            assert!((queued() - before) as f64 >= sent, "the flood did not arrive");
+            true
+        };
+        tokio::select! {
+            is_absorbed = watch => is_absorbed,
+            () = self.flood(Requests::Plain, per_second) => unreachable!("a flood has no end"),
+        }
+    }
+
+    async fn stock_client(&mut self) -> StockClient {
+        let visitor = self.world.visitor(self.world.wire).await;
+        StockClient::new(visitor, self.fleet.machines[0].service.address())
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn thirty_machines_share_the_visits_and_junk_never_reaches_their_store() {
+    let mut site = Site::start(MACHINES).await;
+    let stock = site.stock_client().await;
+    let descriptors = site.descriptors().await;
+    let visit = async |number: u32| {
+        stock.visit(descriptors[number as usize % descriptors.len()].clone()).await
+    };
+    assert_eq!(Visits::make(750, 50 * SECOND, visit).await.percent_served(), 100);
+    let launched = site.fleet.machines.iter().map(|it| it.service.status().requests.work.launched);
+    let loads: Vec<u64> = launched.collect();
+    let mean = loads.iter().sum::<u64>() as f64 / MACHINES as f64;
+    println!("the mean load is {mean}, of {loads:?}");
+    assert!(loads.iter().all(|&load| 0 < load && load as f64 <= 2.0 * mean), "{loads:?}");
+
+    let fleet = &site.fleet;
+    let operations = || [fleet.store.exchanges(), fleet.store.adds()];
+    let before = operations();
+    let _ = tokio::time::timeout(10 * SECOND, site.flood(Requests::BadProof, 300.0)).await;
+    let [exchanges, additions] = [0, 1].map(|kind| operations()[kind] - before[kind]);
+    let longest = fleet.store.snapshot().records().map(|(.., it)| it.len()).max().unwrap();
+    println!("{exchanges} exchanges in 10 s, with records of up to {longest} bytes");
+    assert!(fleet.requests(|requests| requests.work.forged) >= 2000);
+    assert!(additions == 0 && exchanges <= 6 * MACHINES as u64, "{additions}, {exchanges}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn thirty_machines_absorb_25_times_a_flood_that_is_too_much_for_one() {
+    let too_much = 1.1 * f64::from(LAUNCH_RATE.per_second);
+    let alone = Site::start(1).await;
+    assert!(alone.absorbs(0.95 * f64::from(LAUNCH_RATE.per_second)).await);
+    assert!(!alone.absorbs(too_much).await);
+    drop(alone);
+    assert!(Site::start(MACHINES).await.absorbs(25.0 * too_much).await);
+}

@@ -1,0 +1,170 @@
+//! Which members are alive, and which of them holds the lease (`docs/spec/cluster.md`, "Members").
+//!
+//! No two clocks are compared. A member is alive while its records keep coming and echo our own
+//! recent ones, which no recording can do. The lease follows from the same records, so the store
+//! can neither hold it nor give it to the dead.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::record::{MemberId, Presence, Record};
+use super::store::MAX_MEMBERS;
+
+/// The time between two records of a member.
+pub(crate) const BEAT: Duration = Duration::from_secs(2);
+/// A member that is silent for this long is dead.
+const SILENCE: Duration = Duration::from_secs(10);
+/// The further time that members get to find a store which has restarted.
+const RECONNECTION: Duration = Duration::from_secs(5);
+/// How long a newcomer waits to learn whether the records that it found are of the living.
+const SETTLE: Duration = Duration::from_secs(8);
+/// A member is forgotten once its record must have left the store.
+const MEMORY: Duration = Duration::from_secs(60);
+/// An echo of an earlier beat than this many ago proves nothing.
+const RECENT_BEATS: u64 = 32;
+/// The seniority of a member that has not yet read the store.
+const NEWEST: u32 = u32::MAX;
+
+pub(crate) struct Roster {
+    id: MemberId,
+    beat: u64,
+    seniority: u32,
+    peers: BTreeMap<MemberId, Peer>,
+    first_read: Option<Instant>,
+    /// Members are judged as of this time, so none dies while we cannot read the store.
+    last_read: Instant,
+    is_settled: bool,
+}
+
+struct Peer {
+    record: Record,
+    changed: Instant,
+    /// `None` until it has echoed us.
+    alive_until: Option<Instant>,
+}
+
+/// What has happened to the store since it was last read.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Interruption {
+    pub(crate) was_unreachable: bool,
+    pub(crate) has_restarted: bool,
+}
+
+/// What a reading of the store has shown.
+#[derive(Default)]
+pub(crate) struct News {
+    /// Whether a member waits for our echo.
+    pub(crate) has_newcomer: bool,
+    /// The passes that the others have issued since the last reading.
+    pub(crate) passes_issued: u64,
+}
+
+impl Roster {
+    pub(crate) fn new(id: MemberId, now: Instant) -> Self {
+        Self {
+            id,
+            beat: 0,
+            seniority: NEWEST,
+            peers: BTreeMap::new(),
+            first_read: None,
+            last_read: now,
+            is_settled: false,
+        }
+    }
+
+    /// When the store was last read, or else when we began.
+    pub(crate) fn last_read(&self) -> Instant {
+        self.last_read
+    }
+
+    /// Counts one more record of ours.
+    pub(crate) fn next_beat(&mut self) {
+        self.beat += 1;
+    }
+
+    pub(crate) fn presence(&self) -> Presence {
+        let echoes = self.peers.iter().map(|(id, peer)| (*id, peer.record.presence.beat)).collect();
+        Presence { id: self.id, beat: self.beat, seniority: self.seniority, echoes }
+    }
+
+    /// Takes in the authentic `records` of one reading.
+    pub(crate) fn read(
+        &mut self,
+        records: impl Iterator<Item = Record>,
+        interruption: Interruption,
+        now: Instant,
+    ) -> News {
+        self.allow_for(interruption, now);
+        self.last_read = now;
+        self.peers.retain(|_, peer| now < peer.changed + MEMORY || peer.alive_until > Some(now));
+        let mut news = News::default();
+        for record in records {
+            self.note(record, &mut news);
+        }
+        if self.seniority == NEWEST {
+            let taken = self.peers.values().map(|peer| peer.record.presence.seniority);
+            self.seniority = taken.filter(|&it| it != NEWEST).max().map_or(0, |last| last + 1);
+        }
+        self.is_settled |= *self.first_read.get_or_insert(now) + SETTLE <= now
+            || self.peers.values().all(|peer| peer.alive_until.is_some());
+        news
+    }
+
+    /// Silence does not count against a member while the store was away.
+    fn allow_for(&mut self, interruption: Interruption, now: Instant) {
+        let mut allowance = Duration::ZERO;
+        if interruption.was_unreachable {
+            allowance += (now - self.last_read).saturating_sub(BEAT);
+        }
+        if interruption.has_restarted {
+            allowance += RECONNECTION;
+        }
+        let deadlines = self.peers.values_mut().filter_map(|peer| peer.alive_until.as_mut());
+        for until in deadlines.filter(|until| self.last_read < **until) {
+            *until = (*until + allowance).min(now + SILENCE + RECONNECTION);
+        }
+    }
+
+    fn note(&mut self, record: Record, news: &mut News) {
+        let now = self.last_read;
+        let Presence { id, beat, echoes, .. } = &record.presence;
+        let id = *id;
+        let is_recent_echo = |&(echoed, beat): &(MemberId, u64)| {
+            echoed == self.id && self.beat.saturating_sub(beat) <= RECENT_BEATS
+        };
+        let proven_until = echoes.iter().any(is_recent_echo).then_some(now + SILENCE);
+        let known = self.peers.get(&id);
+        let is_full = known.is_none() && self.peers.len() >= 2 * MAX_MEMBERS;
+        if id == self.id || is_full || known.is_some_and(|it| it.record.presence.beat >= *beat) {
+            return;
+        }
+        let earlier = known.and_then(|known| known.alive_until);
+        news.has_newcomer |= known.is_none() || (earlier.is_none() && proven_until.is_some());
+        if let Some(known) = known.filter(|_| proven_until.is_some()) {
+            let before = known.record.report.passes_issued;
+            news.passes_issued += record.report.passes_issued.saturating_sub(before);
+        }
+        self.peers.insert(id, Peer { record, changed: now, alive_until: proven_until.or(earlier) });
+    }
+
+    /// The latest records of the other members that are alive.
+    pub(crate) fn alive(&self) -> impl Iterator<Item = &Record> + Clone {
+        let peers = self.peers.values();
+        peers.filter(|peer| peer.alive_until > Some(self.last_read)).map(|peer| &peer.record)
+    }
+
+    /// The same with our `own`, in the order of joining.
+    pub(crate) fn members<'a>(&'a self, own: &'a Record) -> Vec<&'a Record> {
+        let mut members: Vec<_> = self.alive().chain([own]).collect();
+        members.sort_by_key(|member| (member.presence.seniority, member.presence.id));
+        members
+    }
+
+    /// The holder of the lease: the most senior member that can publish, or else the most senior.
+    pub(crate) fn lease_holder<'a>(&'a self, own: &'a Record) -> Option<&'a Record> {
+        let holder = self.members(own).into_iter().min_by_key(|member| !member.report.can_publish);
+        holder.filter(|_| self.is_settled)
+    }
+}
