@@ -41,6 +41,8 @@ const LONGEST_SLEEP: Duration = Duration::from_secs(30 * 60);
 pub(crate) struct IntroPointList {
     pub(crate) offer: ServiceCapabilities,
     pub(crate) points: Vec<IntroductionPoint>,
+    /// In a cluster, the same points by member.
+    pub(crate) shares: Vec<Vec<IntroductionPoint>>,
     /// Who may learn of these introduction points. It travels with them, so that no upload can pair
     /// new points with a client who has been shut out.
     pub(crate) authorized_clients: Option<Arc<[ClientPublicKey]>>,

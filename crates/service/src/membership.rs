@@ -6,7 +6,7 @@
 
 mod report;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::pin::pin;
 use std::sync::atomic::AtomicU32;
 use std::time::Duration;
@@ -32,6 +32,9 @@ const REST: Duration = Duration::from_millis(250);
 const CUT_OFF_AFTER: Duration = Duration::from_secs(15);
 /// After this long, it no longer goes by the load that the others last reported.
 const LOAD_MEMORY: Duration = Duration::from_secs(120);
+/// How long into a time period the key of the one before still opens records. No live consensus is
+/// older, and the thief of a delegation that has just ended has that key too.
+const OLD_KEY_OVERLAP: Duration = Duration::from_secs(3 * 3600);
 
 struct Membership<'a> {
     service: &'a Running,
@@ -45,6 +48,9 @@ struct Membership<'a> {
     /// The time periods that it publishes for and has keys to, the current one first.
     periods: Vec<(TimePeriod, RecordKey)>,
     failure: Option<StoreFailure>,
+    /// Set once it has met a private member while it was not private itself. It stays set when that
+    /// member stops, or a restart of the others would open the site to everyone.
+    is_barred: bool,
 }
 
 /// Takes part in the cluster, and keeps `pooled` up to date. Never returns.
@@ -54,9 +60,19 @@ pub(crate) async fn keep_up(service: &Running, member: &Member, own: &Listings, 
         service.network.directory().view().await;
         let roster = Roster::new(rand::random(), Instant::now());
         let periods = Vec::new();
-        Membership { service, member, own, pooled, failed_ports, roster, periods, failure: None }
-            .keep_exchanging()
-            .await;
+        Membership {
+            service,
+            member,
+            own,
+            pooled,
+            failed_ports,
+            roster,
+            periods,
+            failure: None,
+            is_barred: false,
+        }
+        .keep_exchanging()
+        .await;
     };
     tokio::join!(take_part, report::keep_probing(service, failed_ports));
 }
@@ -129,14 +145,18 @@ impl Membership<'_> {
 
     /// Takes in the store's `sealed` records. Returns whether the others should hear from us soon.
     async fn read(&mut self, view: &View, sealed: &[Vec<u8>], has_restarted: bool) -> bool {
-        let open = |sealed: &Vec<u8>| {
-            Record::decode(&self.periods.iter().find_map(|(_, key)| key.open(sealed))?)
+        let counts = |period: &TimePeriod| {
+            period.range().is_ok_and(|times| view.valid_after() < times.end + OLD_KEY_OVERLAP)
         };
+        let keys: Vec<_> = self.periods.iter().filter(|(period, _)| counts(period)).collect();
+        let open =
+            |sealed: &Vec<u8>| Record::decode(&keys.iter().find_map(|(_, key)| key.open(sealed))?);
         let records = sealed.iter().take(MAX_MEMBERS).filter_map(open);
         let was_unreachable = self.failure.take().is_some();
         let interruption = Interruption { was_unreachable, has_restarted };
         let news = self.roster.read(records, interruption, Instant::now());
 
+        self.keep_private();
         let own = self.record(view);
         let holder = self.roster.lease_holder(&own).map(|holder| holder.presence.id);
         let holds_lease = holder == Some(own.presence.id);
@@ -152,6 +172,21 @@ impl Membership<'_> {
             ledger.rotate(keys, holds_lease, now).await;
         }
         news.has_newcomer || !ledger.epochs().0.has_keys_of(&own.epoch)
+    }
+
+    /// Keeps a machine that lacks the authorised clients from publishing a private site to all.
+    fn keep_private(&mut self) {
+        if self.service.setup().authorized_clients.is_some() {
+            self.is_barred = false;
+        } else if !self.is_barred && self.roster.alive().any(|other| other.report.is_private) {
+            self.is_barred = true;
+            tracing::warn!(
+                "{} has no authorised clients, but another machine of its cluster has. This one \
+                 serves nobody until it has them too. To make the site public, remove them \
+                 everywhere, and then restart each machine.",
+                self.service
+            );
+        }
     }
 
     /// Does all that follows from the latest records.
@@ -178,7 +213,12 @@ impl Membership<'_> {
         // If all machines had lost a backend and withdrew, the ports that work would go too.
         let failed_ports = own.report.failed_ports;
         let has_better = others().any(|it| it.point_count() > 0 && it.failed_ports < failed_ports);
-        service.withdrawal.set_unfit(has_better);
+        // Without the store, the others may have lost the same backend unknown to us.
+        let ports: HashSet<_> =
+            service.setup().config.ports.iter().map(|(port, _)| *port).collect();
+        let is_sure = role != Role::CutOff && self.failure.is_none();
+        let gives_way = has_better && (is_sure || failed_ports as usize >= ports.len());
+        service.withdrawal.set_unfit(gives_way || self.is_barred);
 
         let mut members = roster.members(&own);
         if role == Role::CutOff {
@@ -196,7 +236,7 @@ impl Membership<'_> {
             {
                 self.note_published(index, pool.as_ref(), published);
             }
-            let listing = pool.filter(|_| role != Role::Follower);
+            let listing = pool.filter(|_| role != Role::Follower && !self.is_barred);
             // Another machine has published meanwhile, perhaps with points that are gone.
             let is_overwritten = role == Role::Publisher && later > 0 && listing.is_some();
             self.pooled.of(*period).send_if_modified(|listed| {
@@ -224,11 +264,13 @@ impl Membership<'_> {
             if ours.points.is_empty() { offering.clone().next()?.offer } else { ours.offer };
         let points: Vec<_> =
             offering.filter(|it| it.offer == offer).map(|it| &it.points[..]).collect();
+        let shares = pool::shares(&points);
         let setup = self.service.setup();
         // A reload may have come since our record was made.
         (self.terms(&setup) == own.report.terms).then(|| IntroPointList {
             offer,
-            points: pool::interleave(&points),
+            points: shares.concat(),
+            shares,
             authorized_clients: setup.authorized_clients.clone(),
         })
     }
@@ -272,7 +314,9 @@ impl Membership<'_> {
                 },
                 health: match report.health {
                     _ if !is_self && store_error.is_some() => MemberHealth::Unknown,
-                    MemberHealth::Serving if is_left_out && !is_late => MemberHealth::Mismatched,
+                    MemberHealth::Serving | MemberHealth::NoPoints if is_left_out && !is_late => {
+                        MemberHealth::Mismatched
+                    }
                     health => health,
                 },
                 introduction_points: report.point_count(),

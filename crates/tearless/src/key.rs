@@ -193,6 +193,10 @@ fn check_is_unrestricted(key: &Path, other_way: &str) -> Result<()> {
 }
 
 fn install(key: &IdentityKey, directory: &Path, is_private: bool) -> Result<HsId> {
+    ensure!(
+        directory.join(Delegation::FILE).symlink_metadata().is_err(),
+        "{directory:?} holds a delegation, and no key is ever replaced; choose another place"
+    );
     let hostname = name_of(key.address()) + "\n";
     let secret_file = key.to_file();
     let public_file = key.public_file();

@@ -171,6 +171,8 @@ fn find_in_full_or_abbreviated(
         return Some(row);
     }
     let Some(row) = table::find_abbreviated(key) else {
+        // A store's URL may have slipped into the key, with its password.
+        let key = key.split_inclusive("://").next().unwrap_or(key);
         report.error(origin, table::UnknownKey(key));
         report.as_tor_says(format_args!("Unknown option '{key:.80}'.  Failing."));
         return None;

@@ -18,8 +18,6 @@ use zeroize::Zeroizing;
 
 use crate::url::{Place, StoreUrl, TlsFiles};
 
-/// Names under these mean nothing on the internet.
-const PRIVATE_DOMAINS: [&str; 5] = [".localhost", ".local", ".internal", ".lan", ".home.arpa"];
 const PLAIN_BEYOND: &str = "its name leads beyond the private network, where anyone on the way \
                             could link the machines; use a private address, an onion address or \
                             rediss://";
@@ -80,9 +78,8 @@ pub(super) async fn dial(
             (stream, is_public, ip.to_string())
         }
         Place::Name(name, port) => {
-            // The question alone would go around a proxy.
-            let is_private = PRIVATE_DOMAINS.iter().any(|domain| name.ends_with(domain));
-            dialler.range().check(name.contains('.') && !is_private)?;
+            // The question alone would go around a proxy, however private the name may look.
+            dialler.range().check(name != "localhost")?;
             let found = lookup_host((name.as_str(), *port)).await;
             let found = found.map_err(|error| format!("its name is not found: {error}"))?;
             let (stream, is_public) = first_of(url, found.collect(), dialler).await?;
@@ -209,9 +206,11 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn behind_a_proxy_a_public_name_is_not_looked_up() {
-        let recorder = Recorder(Range::PrivateNetwork, Mutex::default());
-        let outcome = dial(&"rediss://store.invalid".parse().unwrap(), &recorder).await;
-        assert_eq!(outcome.err().unwrap(), AROUND_THE_PROXY);
+    async fn behind_a_proxy_no_name_is_looked_up() {
+        for url in ["rediss://store.invalid", "redis://store", "redis://store.lan"] {
+            let recorder = Recorder(Range::PrivateNetwork, Mutex::default());
+            let outcome = dial(&url.parse().unwrap(), &recorder).await;
+            assert_eq!(outcome.err().unwrap(), AROUND_THE_PROXY, "{url}");
+        }
     }
 }

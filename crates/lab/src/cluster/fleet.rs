@@ -6,7 +6,7 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use rustix::process::Signal;
 use serde_json::Value;
 
@@ -21,7 +21,6 @@ pub const MACHINES: usize = 3;
 pub(super) const PAGE_PORT: u16 = 80;
 /// The port that sends back what it gets, so that its visitor decides how long a download lasts.
 pub(super) const ECHO_PORT: u16 = 7;
-const KEY_FILES: [&str; 2] = ["hs_ed25519_secret_key", "hs_ed25519_public_key"];
 
 /// The machines. They are killed on drop.
 pub struct Fleet {
@@ -46,12 +45,14 @@ impl Fleet {
         let mut fleet = Self::new(Program::Tearless(tearless.into()), network, &lines)?;
         fleet.start_machine(0)?;
         fleet.address = onion_address(&fleet.keys(0))?;
+        // It is stopped so that its files hold still while they are copied.
+        fleet.kill(0);
         for machine in 1..MACHINES {
-            for file in KEY_FILES {
-                fs::copy(fleet.keys(0).join(file), fleet.keys(machine).join(file))?;
-            }
-            fleet.start_machine(machine)?;
+            let mut copy = Command::new("cp");
+            copy.arg("-a").arg(fleet.keys(0).join(".")).arg(fleet.keys(machine));
+            ensure!(copy.status()?.success(), "cannot copy the service's directory");
         }
+        (0..MACHINES).try_for_each(|machine| fleet.start_machine(machine))?;
         Ok(fleet)
     }
 

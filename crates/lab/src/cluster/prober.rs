@@ -32,7 +32,7 @@ const VISIT_TIMEOUT: Duration = Duration::from_secs(10);
 const RUNNER_UP_TIMEOUT: Duration = Duration::from_secs(2);
 /// A lower effort counts as none.
 const LEAST_EFFORT: u32 = 8;
-const DOWNLOAD_PIECE: [u8; 20_000] = [7; 20_000];
+static DOWNLOAD_PIECE: [u8; 20_000] = [7; 20_000];
 
 /// Looks at one address as a visitor can.
 pub struct Prober {

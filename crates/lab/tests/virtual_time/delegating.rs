@@ -41,7 +41,9 @@ async fn a_delegation_serves_to_its_end_and_a_reload_takes_up_the_next() {
     assert_eq!(stage(), TermStage::Valid);
     assert!(is_reachable(&mut world, &machine).await);
 
-    sleep((ends - HOUR / 4).duration_since(clock.now()).unwrap()).await;
+    let nearly_all = (ends - 3 * HOUR / 2).duration_since(clock.now()).unwrap();
+    world.skip(nearly_all, machine.network.config().host.clock);
+    sleep(5 * HOUR / 4).await;
     assert_eq!(stage(), TermStage::Ending);
     assert!(is_reachable(&mut world, &machine).await);
 

@@ -78,7 +78,7 @@ async fn visit(visitor: &Visitor, machine: &Machine) {
 async fn passes_and_the_upgrade_work_at_any_member_and_visits_outlast_the_store() {
     let mut world = World::typical(12, &UNPADDED).await;
     let store = MemoryStore::default();
-    let passes = PassConfig { price: 0, ..PassConfig::new(Earning::Work) };
+    let passes = PassConfig { price: 0, per_hour: 30, ..PassConfig::new(Earning::Work) };
     let with_passes = |config: &mut Config| config.passes = Some(passes.clone());
     let machines = [
         join(&mut world, store.connect(), with_passes).await,
@@ -114,11 +114,21 @@ async fn passes_and_the_upgrade_work_at_any_member_and_visits_outlast_the_store(
     let spent = || machines.iter().map(by_pass).sum::<u64>();
     assert_eq!(store.adds() - adds, spent());
 
+    // The hour's passes are gone, at the member that issued none too.
+    for _ in 0..4 {
+        let late = world.visitor(TYPICAL).await;
+        let _asking = late.connect(&other.address(), ECHO).await.unwrap();
+        sleep(40 * SECOND).await;
+    }
+    assert_eq!(machines.iter().map(issued).sum::<u64>(), 30);
+
     let before = spent();
     store.set_down(true);
     until("each publishes", || machines.iter().all(publishes)).await;
     visit(&visitor, other).await;
-    sleep(20 * SECOND).await;
+    sleep(35 * 60 * SECOND).await;
+    let repairs = machines.iter().map(|it| it.service.status().descriptor_repairs).sum::<u64>();
+    assert!(repairs <= 3, "members that cannot see each other overwrote {repairs} descriptors");
     visit(&world.visitor(TYPICAL).await, other).await;
     assert_eq!(spent(), before);
 
@@ -178,6 +188,14 @@ async fn a_private_cluster_leaves_out_a_member_with_other_clients_or_a_dead_back
     assert_eq!(visits_at(&keys[0], senior).await, 0);
     senior.service.reconfigure(senior.config.clone()).unwrap();
     settle(&machines).await;
+
+    // A machine that was given no clients must not open the site, even once it is alone.
+    let public = join(&mut world, store.connect(), |_| {}).await;
+    until("it is left out", || health(&public).last() == Some(&MemberHealth::Mismatched)).await;
+    machines.drain(..).for_each(|machine| machine.network.set_offline(true));
+    until("it is alone", || health(&public).len() == 1).await;
+    sleep(60 * SECOND).await;
+    assert_eq!(public.service.descriptor(), None);
 }
 
 /// Someone in charge of the store, who keeps all that is written to it.

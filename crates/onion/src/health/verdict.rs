@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 use std::time::Duration;
 
 use tearless_channel::events::{Cause, Health, Problem, State};
-use tearless_service::{Count, Status, TermStage};
+use tearless_service::{Count, MemberHealth, Status, TermStage};
 
 /// What all of an instance's services depend on.
 pub(super) struct NetworkState {
@@ -70,6 +70,13 @@ pub(super) fn judge(
     if let Some(cause) = status.cluster.as_ref().and_then(|cluster| cluster.store_error.as_ref()) {
         let text = format!("the cluster's store cannot be used: {cause}");
         findings.push(Finding::degraded(Cause::Store, text));
+    }
+    let mut members = status.cluster.iter().flat_map(|cluster| &cluster.members);
+    if members.any(|member| member.health == MemberHealth::Mismatched) {
+        // Whichever machine publishes next would put its own list in force, and undo a revocation.
+        let text = "the cluster's machines differ in their authorised clients or their defences; \
+                    give them all the same, and reload";
+        findings.push(Finding::degraded(Cause::Clients, text));
     }
     findings.extend(guards(network));
     findings.extend(load);

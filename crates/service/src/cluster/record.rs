@@ -48,6 +48,8 @@ pub(crate) struct Report {
     pub(crate) health: MemberHealth,
     pub(crate) can_publish: bool,
     pub(crate) is_publishing: bool,
+    /// Whether it admits only authorised clients.
+    pub(crate) is_private: bool,
     /// A digest of the settings that all points in one descriptor must share.
     pub(crate) terms: [u8; 16],
     /// Its ports at which no backend answers.
@@ -194,7 +196,12 @@ impl Report {
 
     fn write(&self, out: &mut Writer) {
         let health = HEALTH.iter().position(|health| *health == self.health).unwrap_or(1);
-        out.put([health as u8, self.can_publish.into(), self.is_publishing.into()]);
+        out.put([
+            health as u8,
+            self.can_publish.into(),
+            self.is_publishing.into(),
+            self.is_private.into(),
+        ]);
         out.put(self.terms).number(self.failed_ports).number(self.effort);
         out.number(self.open_circuits).number(self.queued);
         out.number(self.launched).number(self.passes_issued);
@@ -206,6 +213,7 @@ impl Report {
             health: *HEALTH.get(usize::from(input.byte()?))?,
             can_publish: input.flag()?,
             is_publishing: input.flag()?,
+            is_private: input.flag()?,
             terms: input.array()?,
             failed_ports: input.number()?,
             effort: input.number()?,

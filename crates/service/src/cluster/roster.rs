@@ -20,8 +20,8 @@ const SILENCE: Duration = Duration::from_secs(10);
 const RECONNECTION: Duration = Duration::from_secs(5);
 /// How long a newcomer waits to learn whether the records that it found are of the living.
 const SETTLE: Duration = Duration::from_secs(8);
-/// A member is forgotten once its record must have left the store.
-const MEMORY: Duration = Duration::from_secs(60);
+/// A member is remembered until the echoes in its last record are too old to bring it back.
+const MEMORY: Duration = Duration::from_secs(120);
 /// An echo of an earlier beat than this many ago proves nothing.
 const RECENT_BEATS: u64 = 32;
 /// The seniority of a member that has not yet read the store.
@@ -43,6 +43,9 @@ struct Peer {
     changed: Instant,
     /// `None` until it has echoed us.
     alive_until: Option<Instant>,
+    /// Whether it has had time to reconnect since it last echoed us. A store that claimed to restart
+    /// again and again could otherwise keep the lease with the dead.
+    was_excused: bool,
 }
 
 /// What has happened to the store since it was last read.
@@ -114,16 +117,18 @@ impl Roster {
 
     /// Silence does not count against a member while the store was away.
     fn allow_for(&mut self, interruption: Interruption, now: Instant) {
-        let mut allowance = Duration::ZERO;
-        if interruption.was_unreachable {
-            allowance += (now - self.last_read).saturating_sub(BEAT);
-        }
-        if interruption.has_restarted {
-            allowance += RECONNECTION;
-        }
-        let deadlines = self.peers.values_mut().filter_map(|peer| peer.alive_until.as_mut());
-        for until in deadlines.filter(|until| self.last_read < **until) {
-            *until = (*until + allowance).min(now + SILENCE + RECONNECTION);
+        let absence = match interruption.was_unreachable {
+            true => (now - self.last_read).saturating_sub(BEAT),
+            false => Duration::ZERO,
+        };
+        for peer in self.peers.values_mut() {
+            let Some(until) = peer.alive_until.as_mut().filter(|it| self.last_read < **it) else {
+                continue;
+            };
+            *until += absence;
+            if interruption.has_restarted && !std::mem::replace(&mut peer.was_excused, true) {
+                *until += RECONNECTION;
+            }
         }
     }
 
@@ -132,7 +137,7 @@ impl Roster {
         let Presence { id, beat, echoes, .. } = &record.presence;
         let id = *id;
         let is_recent_echo = |&(echoed, beat): &(MemberId, u64)| {
-            echoed == self.id && self.beat.saturating_sub(beat) <= RECENT_BEATS
+            echoed == self.id && self.beat.checked_sub(beat).is_some_and(|age| age <= RECENT_BEATS)
         };
         let proven_until = echoes.iter().any(is_recent_echo).then_some(now + SILENCE);
         let known = self.peers.get(&id);
@@ -146,7 +151,9 @@ impl Roster {
             let before = known.record.report.passes_issued;
             news.passes_issued += record.report.passes_issued.saturating_sub(before);
         }
-        self.peers.insert(id, Peer { record, changed: now, alive_until: proven_until.or(earlier) });
+        let was_excused = proven_until.is_none() && known.is_some_and(|known| known.was_excused);
+        let alive_until = proven_until.or(earlier);
+        self.peers.insert(id, Peer { record, changed: now, alive_until, was_excused });
     }
 
     /// The latest records of the other members that are alive.

@@ -252,19 +252,41 @@ fn the_lease_passes_from_the_dead_and_a_recording_brings_nobody_back() {
 }
 
 #[test]
+fn neither_a_store_that_keeps_restarting_nor_an_echo_of_the_future_keeps_a_member_alive() {
+    let start = Instant::now();
+    let mut roster = Roster::new([1; 8], start);
+    let mut other = Record::default();
+    for (echo, alive) in [(u64::MAX, 0), (0, 1)] {
+        other.presence.beat += 1;
+        other.presence.echoes = vec![([1; 8], echo)];
+        beat(&mut roster, std::slice::from_ref(&other), start);
+        assert_eq!(roster.alive().count(), alive);
+    }
+    let restart = Interruption { was_unreachable: false, has_restarted: true };
+    let beats_alive = (1..30).filter(|&beats| {
+        roster.read(std::iter::empty(), restart, start + beats * BEAT);
+        roster.alive().count() == 1
+    });
+    assert_eq!(beats_alive.count(), 7);
+}
+
+#[test]
 fn thirty_members_share_the_directories_evenly_though_one_has_opened_more_points() {
     let points =
         |member: u8| (0..if member == 0 { 20 } else { 3 }).map(move |it| point(member, it));
     let members: Vec<Vec<_>> = (0..30).map(|member| points(member).collect()).collect();
-    let all = pool::interleave(&members.iter().map(Vec::as_slice).collect::<Vec<_>>());
+    let all = pool::shares(&members.iter().map(Vec::as_slice).collect::<Vec<_>>());
     let mut places = [0; 30];
     for point in (0..8).flat_map(|place| pool::select(&all, place, 0, false)) {
         places[usize::from(point.auth_key[0])] += 1;
     }
     assert!(places.iter().all(|count| (5..=6).contains(count)), "{places:?}");
     assert_eq!(pool::select(&all, 0, 300, false).len(), 6);
-    assert!(pool::select(&all, 2, 0, true).contains(&all[0]));
-    assert_eq!(pool::select(&[point(1, 1), point(1, 1)], 0, 0, false).len(), 1);
+    assert!(pool::select(&all, 2, 0, true).contains(&all[0][0]));
+    assert_eq!(pool::select(&[vec![point(1, 1)], vec![point(1, 1)]], 0, 0, false).len(), 1);
+    // The first member gives way at the only relay of the second.
+    let crowded = [vec![point(1, 1), point(1, 2)], vec![point(1, 1)]];
+    assert_eq!(pool::select(&crowded, 0, 0, false), [point(1, 2), point(1, 1)]);
 }
 
 #[test]

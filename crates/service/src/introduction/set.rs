@@ -418,6 +418,7 @@ impl<'a> IntroPointSet<'a> {
         (!points.is_empty()).then(|| IntroPointList {
             offer: self.offer(),
             points,
+            shares: Vec::new(),
             authorized_clients,
         })
     }

@@ -81,6 +81,7 @@ impl Membership<'_> {
                 && service.network.config().publishes_descriptors
                 && self.periods.len() == view.publication_periods().len(),
             is_publishing,
+            is_private: setup.authorized_clients.is_some(),
             terms: self.terms(&setup),
             failed_ports,
             effort: setup.config.proof_of_work.map_or(0, |_| self.member.ledger.own_effort()),

@@ -148,7 +148,7 @@ impl PeriodState {
             Some(member) => {
                 member.note_signed(number, seconds);
                 let clients = listing.authorized_clients.as_ref().map_or(0, |all| all.len());
-                pool::select(&listing.points, place, clients, member.role() == Role::CutOff)
+                pool::select(&listing.shares, place, clients, member.role() == Role::CutOff)
             }
             None => listing.points.clone(),
         };

@@ -105,6 +105,13 @@ pub fn run(args: &Args, json: bool) -> Result<()> {
     if keeps_clients {
         text += "\nIts authorised clients are left as they were.";
     }
+    if is_private && home.as_deref().is_some_and(|home| !is_private_service(home)) {
+        text += "\nThe key's own directory is public. Put the clients' keys there too, or the next \
+                 delegation that is made from it will serve everyone.";
+    }
+    if is_renewal && is_private && !was_private {
+        text += "\nIt was public. A server stays so unless you copy the whole directory to it.";
+    }
     if is_renewal {
         text += "\nReload the service to take that up.";
     }

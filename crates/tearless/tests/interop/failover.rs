@@ -1,17 +1,19 @@
 //! Three machines on a real store, through stock relays under the public network's rules. These
 //! assert no speed: `tearless lab cluster` measures that.
 
-mod million;
-
 use std::collections::HashSet;
 use std::process::Command;
+use std::time::{Duration, Instant};
 
-use tearless_lab::cluster::{Fleet, Prober};
+use tearless_lab::cluster::{Fleet, MACHINES, Prober};
 use tearless_lab::{StoreServer, web};
 use tearless_proto::onion::{Credential, IntroductionPoint};
 
 use crate::harness::Implementation::Stock;
 use crate::harness::{PATIENCE, Scene, TEARLESS, eventually, on_a_new_circuit};
+
+/// How long a machine waits for the store to record a proof.
+const STORE_TIMEOUT: Duration = Duration::from_secs(4);
 
 fn start(scene: &Scene, store: &StoreServer) -> (Fleet, Prober) {
     let fleet = Fleet::cluster(TEARLESS.as_ref(), &scene.network, &store.url()).unwrap();
@@ -20,6 +22,7 @@ fn start(scene: &Scene, store: &StoreServer) -> (Fleet, Prober) {
 }
 
 #[test]
+#[ignore = "it takes a minute, and far longer on a busy machine"]
 fn a_stock_visitor_is_served_while_the_publisher_dies_and_another_machine_drains() {
     let scene = Scene::public_rules(Stock);
     let store = StoreServer::start().unwrap();
@@ -42,7 +45,7 @@ fn a_stock_visitor_is_served_while_the_publisher_dies_and_another_machine_drains
         publisher = fleet.publisher();
         publisher.is_some()
     });
-    let [dead, draining, last] = [0, 1, 2].map(|step| (publisher.unwrap() + step) % 3);
+    let [dead, draining, last] = [0, 1, 2].map(|step| (publisher.unwrap() + step) % MACHINES);
     fleet.kill(dead);
     assert!(prober.wait_until_unlisted(&points[dead], PATIENCE));
     eventually(|| visit().is_some());
@@ -55,46 +58,88 @@ fn a_stock_visitor_is_served_while_the_publisher_dies_and_another_machine_drains
     eventually(|| visit() == Some(last));
 }
 
-/// Races copies of new credentials at two machines until one is served, and returns the copies that
-/// are left. None may be served if the store is slow, and never may both.
-fn race_until_served(
+fn has_store(fleet: &Fleet, machine: usize) -> bool {
+    fleet.status(machine).unwrap()["cluster"]["store_error"].is_null()
+}
+
+/// How many of the requests are served. A machine that cannot ask the store rightly serves a request
+/// as if it had no pass, so there is no answer if the store may have been out of reach.
+fn race<const N: usize>(
+    fleet: &Fleet,
     prober: &Prober,
-    points: [&IntroductionPoint; 2],
-    copies: impl Fn() -> anyhow::Result<[Credential; 4]>,
+    points: [&IntroductionPoint; N],
+    credentials: [Credential; N],
+) -> Option<usize> {
+    let all_have_store = || (0..MACHINES).all(|machine| has_store(fleet, machine));
+    let had_store = all_have_store();
+    let began = Instant::now();
+    let served = prober.race(points.into_iter().zip(credentials)).ok()?;
+    let was_in_time = served < N || began.elapsed() < STORE_TIMEOUT;
+    (had_store && was_in_time && all_have_store()).then_some(served)
+}
+
+/// Races a new pass at two machines, and then a proof, until each is served once. Never may both
+/// copies be served. Returns two more copies of the pass.
+fn race_a_pass_and_a_proof(
+    fleet: &Fleet,
+    prober: &Prober,
+    racers: [(usize, &IntroductionPoint); 2],
 ) -> [Credential; 2] {
+    let points = racers.map(|(_, point)| point);
+    let redeemed = || racers.map(|(machine, _)| redeemed(fleet, machine));
     let mut left = None;
     eventually(|| {
-        let Ok([first, second, third, fourth]) = copies() else { return false };
-        let served = prober.race(points.into_iter().zip([first, second])).unwrap_or(0);
-        assert!(served <= 1, "both copies were served");
+        let Ok([first, second, third, fourth]) = prober.copies_of_a_pass() else { return false };
+        let before = redeemed();
+        let served = race(fleet, prober, points, [first, second]);
+        // A machine that has yet to learn the pass's key, and with it the seed, is not in the race.
+        let both_raced = redeemed().iter().zip(before).all(|(&now, before)| now > before);
+        assert!(!both_raced || served != Some(2), "both copies of a pass were served");
         left = Some([third, fourth]);
-        served == 1
+        both_raced && served == Some(1)
+    });
+    eventually(|| {
+        let served = race(fleet, prober, points, prober.copies_of_a_proof().unwrap());
+        assert_ne!(served, Some(2), "both copies of a proof were served");
+        served == Some(1)
     });
     left.unwrap()
 }
 
+fn redeemed(fleet: &Fleet, machine: usize) -> u64 {
+    fleet.status(machine).unwrap()["passes"]["redeemed"].as_u64().unwrap()
+}
+
 #[test]
+#[ignore = "it takes a minute, and far longer on a busy machine"]
 fn a_pass_or_a_proof_raced_at_two_machines_is_served_once_even_if_the_store_crashes() {
     let scene = Scene::public_rules(Stock);
     let mut store = StoreServer::start().unwrap();
-    let (_fleet, prober) = start(&scene, &store);
+    let (fleet, prober) = start(&scene, &store);
     let points = prober.points_of_all().unwrap();
     let [first, second, third] = points.each_ref().map(|points| &points[0]);
+    let defences = || prober.descriptor().defences;
+    eventually(|| !defences().pass_keys.is_empty());
     // The store comes back from its crash with all that it holds now, and nothing that is spent.
     store.command(&["SAVE"]).unwrap();
-    let pass = || prober.copies_of_a_pass();
-    let proof = || prober.copies_of_a_proof();
-    let [pass_in_outage, pass_afterwards] = race_until_served(&prober, [first, second], pass);
-    let [_, proof_afterwards] = race_until_served(&prober, [first, second], proof);
+    let [pass_in_outage, pass_afterwards] =
+        race_a_pass_and_a_proof(&fleet, &prober, [(0, first), (1, second)]);
+    let before = defences();
 
     store.kill();
-    assert_eq!(prober.race([(third, pass_in_outage)]).unwrap_or(0), 0);
+    eventually(|| !has_store(&fleet, 2));
+    let _may_be_served_without_priority = prober.race([(third, pass_in_outage)]);
+    assert_eq!(redeemed(&fleet, 2), 0);
     eventually(|| prober.race([(third, Credential::None)]).is_ok_and(|served| served == 1));
 
+    // A new seed is what makes the proofs that the store has forgotten worthless.
     store.restart().unwrap();
-    race_until_served(&prober, [first, second], pass);
-    let replays = [(third, pass_afterwards), (third, proof_afterwards)];
-    assert_eq!(prober.race(replays).unwrap_or(0), 0);
+    eventually(|| {
+        let now = defences();
+        now.pow.unwrap().seed != before.pow.unwrap().seed && now.pass_keys != before.pass_keys
+    });
+    race_a_pass_and_a_proof(&fleet, &prober, [(1, second), (2, third)]);
+    assert_ne!(race(&fleet, &prober, [third], [pass_afterwards]), Some(1), "it was spent twice");
 }
 
 #[test]

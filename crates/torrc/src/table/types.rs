@@ -69,6 +69,10 @@ value_types! {
     Timeout: Interval => Duration = timeout;
     TimeGranularity: Milliseconds => Duration = time_granularity;
     KeyPeriod: Interval => Duration = key_period;
+    // Controllers read an option of the kind `Interval` as a number, which `auto` is not.
+    AutoInterval: Text => Option<Duration> = |text| {
+        (!text.eq_ignore_ascii_case("auto")).then(|| value::interval(text)).transpose()
+    };
     Rate: Size => u64 = rate;
     Account: Text => User = value::account;
     ProcessId: Text => u32 = process_id;

@@ -73,6 +73,14 @@ fn a_cluster_is_refused_beside_what_cannot_work_with_it() {
 }
 
 #[test]
+fn a_mistyped_line_does_not_show_its_password() {
+    for line in [format!("HiddenServiceCluster={SECRET}"), SECRET.into()] {
+        let errors = load(format!("{SERVICE}{line}")).1.errors_after_tors_words().concat();
+        assert!(errors.contains("unknown option") && !errors.contains("hunter2"), "{errors}");
+    }
+}
+
+#[test]
 fn a_sandbox_lets_the_authorities_be_read() {
     let config = accepted(format!("{SERVICE}HiddenServiceCluster rediss://store?ca=/etc/our.pem"));
     assert!(config.file_uses().iter().any(|it| it.path.ends_with("our.pem")));

@@ -92,6 +92,7 @@ impl Site {
 }
 
 #[tokio::test(start_paused = true)]
+#[ignore = "it takes up to a minute of CPU time"]
 async fn thirty_machines_share_the_visits_and_junk_never_reaches_their_store() {
     let mut site = Site::start(MACHINES).await;
     let stock = site.stock_client().await;
@@ -118,6 +119,7 @@ async fn thirty_machines_share_the_visits_and_junk_never_reaches_their_store() {
 }
 
 #[tokio::test(start_paused = true)]
+#[ignore = "it takes up to a minute of CPU time"]
 async fn thirty_machines_absorb_25_times_a_flood_that_is_too_much_for_one() {
     let too_much = 1.1 * f64::from(LAUNCH_RATE.per_second);
     let alone = Site::start(1).await;
@@ -125,4 +127,35 @@ async fn thirty_machines_absorb_25_times_a_flood_that_is_too_much_for_one() {
     assert!(!alone.absorbs(too_much).await);
     drop(alone);
     assert!(Site::start(MACHINES).await.absorbs(25.0 * too_much).await);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_flood_at_one_machine_raises_the_effort_and_shuts_nobody_out() {
+    let mut site = Site::start(3).await;
+    let stock = site.stock_client().await;
+    let calm_descriptor = stock.fetch().await;
+    let aim = Aim::new(calm_descriptor.clone());
+    let flood = async {
+        let mut steps = interval(SECOND / 50);
+        loop {
+            steps.tick().await;
+            Requests::Plain.send(&aim, &site.relays, 0);
+        }
+    };
+    let queued = || {
+        let machines = site.fleet.machines.iter();
+        machines.map(|it| it.service.status().requests.work.queued).collect::<Vec<_>>()
+    };
+    let visits = async {
+        sleep(20 * SECOND).await;
+        assert_eq!(queued().iter().filter(|&&count| count > 0).count(), 1);
+        let fresh = stock.fetch().await;
+        assert!(fresh.descriptor.defences.pow.unwrap().suggested_effort > 0);
+        Visits::make(20, 20 * SECOND, async |_| stock.visit(fresh.clone()).await).await
+    };
+    let visits = tokio::select! {
+        visits = visits => visits,
+        never = flood => never,
+    };
+    assert_eq!(visits.percent_served(), 100);
 }

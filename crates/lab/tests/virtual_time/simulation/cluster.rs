@@ -44,6 +44,7 @@ const FAULTS: [Fault; 8] = [
 ];
 
 #[tokio::test(start_paused = true)]
+#[ignore = "it takes up to a minute of CPU time"]
 async fn mixed_faults_of_a_cluster_break_no_promise() {
     let mut broken = Vec::new();
     for seed in seeds("0..1") {

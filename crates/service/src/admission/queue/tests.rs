@@ -37,6 +37,16 @@ fn effort_goes_first_then_age_and_the_lanes_take_turns() {
 }
 
 #[test]
+fn a_launch_that_is_refunded_goes_to_the_next_request() {
+    let now = Instant::now();
+    let mut queue = at_rate(10, 2, now);
+    (0..5).for_each(|name| _ = queue.push(Lane::Work, 8, name, now));
+    assert_eq!(drain(&mut queue, now), [0, 1]);
+    queue.refund();
+    assert_eq!(drain(&mut queue, now), [2]);
+}
+
+#[test]
 fn no_launch_goes_unused_while_a_request_waits_and_what_grows_too_old_is_counted() {
     let start = Instant::now();
     let mut queue = at_rate(10, 30, start);

@@ -85,20 +85,29 @@ fn machines_join_by_an_onion_address_and_a_socket_and_tell_when_the_store_is_dow
     set(&mut near_controller, "near-keys", Some(&store.socket_url()));
 
     eventually(|| serving_members(&scene, "far") == 2 && serving_members(&scene, "near") == 2);
-    let text = status(&scene, "far", &[]);
-    assert!(text.matches("  member ").count() == 2 && text.contains("this machine"), "{text}");
-    assert_eq!(metric("tearless_hs_cluster_store_up"), "1");
+    eventually(|| {
+        let text = status(&scene, "far", &[]);
+        text.matches("  member ").count() == 2 && text.contains("this machine")
+    });
+    eventually(|| metric("tearless_hs_cluster_store_up") == "1");
     let address = onion_address(&scene.path("far-keys")).unwrap();
     assert!(fetch(&stock.socks(), &address, 80).contains("together"));
 
+    let has_problem = |name, cause: &str| {
+        let report = report(&scene, name);
+        report["problems"].as_array().unwrap().iter().any(|problem| problem["cause"] == cause)
+    };
     store.kill();
-    eventually(|| {
-        let report = report(&scene, "near");
-        report["problems"].as_array().unwrap().iter().any(|problem| problem["cause"] == "store")
-    });
+    eventually(|| has_problem("near", "store"));
     assert_eq!(metric("tearless_hs_cluster_store_up"), "0");
     store.restart().unwrap();
     eventually(|| serving_members(&scene, "near") == 2);
+
+    // A client whom only one machine knows shows on the other.
+    let key = format!("descriptor:x25519:{}", data_encoding::BASE32_NOPAD.encode(&[9; 32]));
+    fs::write(scene.path("near-keys/authorized_clients/bob.auth"), key).unwrap();
+    set(&mut near_controller, "near-keys", Some(&store.socket_url()));
+    eventually(|| has_problem("far", "clients"));
 
     set(&mut far_controller, "far-keys", None);
     assert!(report(&scene, "far")["cluster"].is_null());

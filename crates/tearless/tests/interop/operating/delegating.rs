@@ -141,7 +141,7 @@ fn a_delegation_replaces_no_key_opens_no_service_and_gets_no_new_address_from_to
     };
     authorise_alice(root);
     assert!(run(root, "key delegate offline copy --days 1 --public").is_err());
-    run(root, "key delegate offline online --days 2").unwrap();
+    assert!(run(root, "key delegate offline online --days 2").unwrap().contains("It was public"));
     fs::remove_file(root.join("online/authorized_clients/alice.auth")).unwrap();
     for key in ["offline", "bare"] {
         run(root, &format!("key delegate {key} online --days 3")).unwrap();
@@ -151,9 +151,18 @@ fn a_delegation_replaces_no_key_opens_no_service_and_gets_no_new_address_from_to
     let file = |directory| root.join(directory).join("tearless-delegation");
     fs::copy(file("online"), file("stray")).unwrap();
     assert!(verify("stray").unwrap_err().contains("may be that of a private service"));
+    assert!(run(root, "key new stray").unwrap_err().contains("holds a delegation"));
 
     fs::write(file("online"), "damaged").unwrap();
     let refusal = start_offline(Ours, &root.join("ours"), &lines).unwrap_err();
     assert!(refusal.contains("tearless-delegation\" is damaged"), "{refusal}");
     assert!(!secret("online").exists());
+
+    // The key takes the delegation's place, for both programs, and the service stays private.
+    fs::copy(secret("offline"), secret("online")).unwrap();
+    let ours = start_offline(Ours, &root.join("ours"), &lines).unwrap();
+    assert!(ours.log().contains("nobody can connect"));
+    drop(ours);
+    start_offline(Stock, &root.join("tor"), &lines).unwrap();
+    assert_eq!(onion_address(&root.join("online")).unwrap(), address.trim());
 }

@@ -34,9 +34,9 @@ table! {
             /// the reason. The working directory does not change.
             RunAsDaemon: Flag = "0" => run_as_daemon, needs_restart();
             /// On SIGTERM, SIGINT or `SIGNAL SHUTDOWN`, services take no new visitors, and open streams
-            /// get this long to [finish](../guide/restart.md). tor applies it only to relays.
-            ShutdownWaitLength: Optional<Interval> => shutdown_wait,
-                default_meaning("30 seconds with a `HiddenServiceCluster`, and otherwise 0");
+            /// get this long to [finish](../guide/restart.md). `auto` is 30 seconds with a
+            /// `HiddenServiceCluster`, and otherwise 0. tor applies it only to relays.
+            ShutdownWaitLength: AutoInterval = "auto" => shutdown_wait, syntax("TIME|auto");
             /// The daemon exits when this process does.
             __OwningControllerProcess: Optional<ProcessId> => owning_process, syntax("PID");
             /// An inherited socket to a controller, which need not authenticate. The daemon exits when
