@@ -12,7 +12,7 @@ use tearless_channel::Role;
 use tearless_channel::events::EventKind;
 use tearless_lab::embedded::{Node, Settings};
 use tearless_proto::Target;
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout};
 
 use crate::floods::stock::Fetched;
 use crate::machine::{Machine, seen, spoilable};
@@ -280,6 +280,14 @@ async fn directories_hang_while_the_service_starts() {
     sleep(10 * MINUTE).await;
     assert_eq!(machine.service.status().directories[0].have, 0);
     lines.iter().for_each(|(_, line)| line.send_modify(|now| now.hung.clear()));
+    // The directories are most of this network's relays, so the service may have used up its paths
+    // to introduction points without getting one. It then keeps to tor's rate, of one in 11 seconds.
+    let has_a_point = async {
+        while machine.service.status().introduction_points.have == 0 {
+            sleep(PROMISE / 100).await;
+        }
+    };
+    timeout(2 * MINUTE, has_a_point).await.unwrap();
     assert_recovers(&mut world, &machine, "hung directories").await;
 }
 
