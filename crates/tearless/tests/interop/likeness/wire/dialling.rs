@@ -132,7 +132,7 @@ fn refused_dials_are_at_least_a_second_apart() {
         let once_a_dial = if implementation == Stock {
             "connection_connect(): Connecting"
         } else {
-            "Connection refused"
+            "CONNECTREFUSED"
         };
         eventually(|| lone.daemon.log().matches(once_a_dial).count() >= 5);
         began.elapsed()
