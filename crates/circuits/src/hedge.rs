@@ -4,7 +4,7 @@
 //! A timeout that ends an attempt must be long, or on a slow day nothing ever finishes. One that only
 //! starts another attempt can be short.
 
-use std::pin::pin;
+use std::pin::{Pin, pin};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, OnceLock};
@@ -21,7 +21,8 @@ use crate::Network;
 /// Attempts at one thing. Dropping it ends those that are left.
 pub struct HedgedAttempts<F> {
     network: Network,
-    running: FuturesUnordered<F>,
+    /// Boxed, since the set allocates room for one more than it holds.
+    running: FuturesUnordered<Pin<Box<F>>>,
     /// How many that are not overdue may run together.
     width: usize,
     has_begun: bool,
@@ -72,7 +73,7 @@ impl<F: Future> HedgedAttempts<F> {
             while self.progress.on_time.load(Relaxed) < self.width
                 && let Some(attempt) = launch(self.timer())
             {
-                self.running.push(attempt);
+                self.running.push(Box::pin(attempt));
             }
             tokio::select! {
                 biased;

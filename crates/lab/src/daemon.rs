@@ -141,6 +141,11 @@ impl Daemon {
         self.memory("RssAnon:")
     }
 
+    /// Its resident memory, mapped files included.
+    pub fn all_resident_bytes(&self) -> Result<u64> {
+        self.memory("VmRSS:")
+    }
+
     /// The most memory that it has had resident, mapped files included.
     pub fn peak_resident_bytes(&self) -> Result<u64> {
         self.memory("VmHWM:")

@@ -50,6 +50,14 @@ enum Benchmark {
         #[command(flatten)]
         executable: Executable,
     },
+    /// The memory of a daemon with hundreds of services, beside stock tor's
+    Services {
+        /// How many
+        #[arg(long, default_value_t = 500, value_parser = clap::value_parser!(u16).range(1..=1000))]
+        count: u16,
+        #[command(flatten)]
+        executable: Executable,
+    },
     /// An onion service's memory and file descriptors through rounds of visits and floods
     Soak {
         /// For how long
@@ -100,6 +108,9 @@ fn main() -> anyhow::Result<()> {
         Benchmark::Relay(executable) => relay::run(&executable.path()?)?,
         Benchmark::Service { scale, executable } => {
             service::run(&executable.path()?, scale.into())?
+        }
+        Benchmark::Services { count, executable } => {
+            service::many::run(&executable.path()?, count.into())?
         }
         Benchmark::Soak { minutes, executable } => service::soak(&executable.path()?, minutes)?,
     };

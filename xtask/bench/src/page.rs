@@ -84,7 +84,7 @@ fn benchmarks_page(results: &Results, provenance: &Provenance) -> Result<Markdow
             tor. Means under stalls are noisy, since a few slow samples decide them.";
         gains.show(&mut page, method, ["With", "Without"]);
     }
-    for layout in &LAYOUTS {
+    for layout in LAYOUTS {
         let section = layout.section;
         let Some(report) = results.get::<Report>(section)? else { continue };
         page.line(&format!("## {}", layout.heading));

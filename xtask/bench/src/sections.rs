@@ -108,7 +108,8 @@ impl Section {
             bench("equix", 20),
             Self { plot_flag: Some("--plot"), ..bench("pass", 40) },
             Self { plot_flag: Some("--plot"), ..bench("kem", 80) },
-            bench("service", 360),
+            bench("service", 420),
+            bench("services", 360),
             bench("relay", 210),
         ];
         for flood in &FLOODS {

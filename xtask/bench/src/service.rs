@@ -1,6 +1,7 @@
 //! What an onion service costs, ours and stock tor's, each with a client of its own kind,
 //! and whether those costs stay flat over a long run.
 
+pub mod many;
 mod pair;
 
 use std::path::Path;
@@ -17,6 +18,7 @@ pub(crate) use pair::Pair;
 
 /// Few enough for the usual limit of 1,024 file descriptors.
 const STREAMS: usize = 400;
+const VISITS: usize = 1000;
 const ROUNDS: usize = 3;
 const MEGABYTES: u32 = 50;
 /// Lets caches, pools and allocators reach their size.
@@ -30,14 +32,24 @@ pub fn run(tearless: &Path, scale: usize) -> Result<Report> {
     let tor = StockTor::find()?;
     eprintln!("Starting a private network of stock tor.");
     let network = PrivateNetwork::start(&tor, &public_rules_at_one_address())?;
-    let ours = costs(&network, &Program::Tearless(tearless.to_owned()), scale)?;
+    let tearless = Program::Tearless(tearless.to_owned());
+    let tor = Program::Stock(tor);
+    let ours = costs(&network, &tearless, scale)?;
+    eprintln!("Making {VISITS} connections from stock tor.");
+    let from_stock = connection(&Pair::start_mixed(&network, &tearless, &tor, 1)?, VISITS)?;
     // tor's client slows to a crawl with thousands of isolated circuits.
-    let peer = if scale == 1 { Some(costs(&network, &Program::Stock(tor), 1)?) } else { None };
+    let peer = if scale == 1 { Some(costs(&network, &tor, 1)?) } else { None };
     let row = |name, unit, cost: fn(&Costs) -> f64| {
         Row::new(name, cost(&ours), peer.as_ref().map(cost), unit)
     };
     let rows = vec![
         row("connection", "µs of CPU", |costs| costs.connection.cpu_seconds * 1e6),
+        Row::new(
+            "stock-connection",
+            from_stock.cpu_seconds * 1e6,
+            peer.as_ref().map(|costs| costs.connection.cpu_seconds * 1e6),
+            "µs of CPU",
+        ),
         row("megabyte", "ms of CPU", |costs| costs.megabyte_cpu_seconds * 1e3),
         row("circuit", "bytes", |costs| costs.connection.resident_bytes),
         row("stream", "bytes", |costs| costs.stream.resident_bytes),
@@ -45,13 +57,13 @@ pub fn run(tearless: &Path, scale: usize) -> Result<Report> {
         row("service-memory", "kB", |costs| costs.service.resident_bytes / 1e3),
     ];
     let method = format!(
-        "Our service and tor's each have a client of their own kind and default settings, and go \
-         through stock relays. The network has the public parameters, without the limits on one \
+        "Our service and tor's have default settings and go through stock relays. Unless a row says \
+         otherwise, each has a client of its own kind. The network has the public parameters, without the limits on one \
          address. CPU is the service's user and system time, and memory is the growth of its \
          resident anonymous pages. They are measured over {} connections whose circuits stay open, \
          {STREAMS} idle streams, the median of {ROUNDS} downloads of {MEGABYTES} MB, and {} \
          services in one daemon.",
-        1000 * scale,
+        VISITS * scale,
         10 * scale
     );
     Ok(Report { method, rows })
@@ -90,15 +102,21 @@ impl Usage {
     }
 }
 
+/// What each of this many `visits` costs the service.
+fn connection(pair: &Pair, visits: usize) -> Result<Usage> {
+    pair.visit(WARM_UP_VISITS)?;
+    let before = Usage::read(pair)?;
+    pair.visit(visits)?;
+    Ok(Usage::read(pair)?.each_since(before, visits))
+}
+
 fn costs(network: &PrivateNetwork, program: &Program, scale: usize) -> Result<Costs> {
-    let visits = 1000 * scale;
+    let visits = VISITS * scale;
     let services = 10 * scale;
     eprintln!("Making {visits} connections.");
     let pair = Pair::start(network, program, 1)?;
     let with_one_service = Usage::read(&pair)?;
-    pair.visit(WARM_UP_VISITS)?;
-    let before_visits = Usage::read(&pair)?;
-    pair.visit(visits)?;
+    let connection = connection(&pair, visits)?;
     let after_visits = Usage::read(&pair)?;
     let streams = pair.open_streams(STREAMS)?;
     let with_streams = Usage::read(&pair)?;
@@ -118,7 +136,7 @@ fn costs(network: &PrivateNetwork, program: &Program, scale: usize) -> Result<Co
     eprintln!("Starting {services} services.");
     let with_all_services = Usage::read(&Pair::start(network, program, services)?)?;
     Ok(Costs {
-        connection: after_visits.each_since(before_visits, visits),
+        connection,
         stream: with_streams.each_since(after_visits, STREAMS),
         service: with_all_services.each_since(with_one_service, services - 1),
         megabyte_cpu_seconds,

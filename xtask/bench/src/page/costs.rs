@@ -19,19 +19,28 @@ pub(super) struct Layout {
     pub(super) plot: Option<&'static str>,
 }
 
-pub(super) const LAYOUTS: [Layout; 7] = [
+pub(super) const LAYOUTS: &[Layout] = &[
     Layout {
         section: "service",
         heading: "An onion service",
         peer: Some("tor"),
         rows: &[
             ("connection", "A connection, which is post-quantum with Tearless"),
+            ("stock-connection", "A connection from stock tor"),
             ("megabyte", "A megabyte of a download"),
             ("circuit", "An open circuit"),
             ("stream", "An idle stream, which is too small to measure well"),
             ("service-start", "Starting and visiting one more service"),
             ("service-memory", "One more service"),
         ],
+        grids: &[],
+        plot: None,
+    },
+    Layout {
+        section: "services",
+        heading: "Hundreds of services",
+        peer: Some("tor"),
+        rows: &[("peak", "Peak memory"), ("settled", "Settled memory")],
         grids: &[],
         plot: None,
     },

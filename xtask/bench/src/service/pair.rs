@@ -29,6 +29,16 @@ pub struct Hosting {
 impl Pair {
     /// Returns once each of the `services` has answered.
     pub fn start(network: &PrivateNetwork, program: &Program, services: usize) -> Result<Self> {
+        Self::start_mixed(network, program, program, services)
+    }
+
+    /// Like [`Self::start`], with one program for the `host` and another for the `visitor`.
+    pub fn start_mixed(
+        network: &PrivateNetwork,
+        host: &Program,
+        visitor: &Program,
+        services: usize,
+    ) -> Result<Self> {
         let home = Scratch::new()?;
         let backend = Server::start(Endpoint::Tcp(0), send_as_asked)?;
         let keys: Vec<_> = (0..services).map(|n| home.path().join(format!("keys{n}"))).collect();
@@ -38,12 +48,13 @@ impl Pair {
         for directory in &keys {
             lines.extend([format!("HiddenServiceDir {}", quote(directory)), port.clone()]);
         }
-        let start =
-            |name, lines| Daemon::start(program, network.torrc(), &home.path().join(name), lines);
-        let service = start("service", &lines)?;
+        let start = |program, name, lines| {
+            Daemon::start(program, network.torrc(), &home.path().join(name), lines)
+        };
+        let service = start(host, "service", &lines)?;
         // Otherwise the first circuits would be closed before the last are open.
         let lasting = ["MaxCircuitDirtiness 86400".to_owned()];
-        let client = start("client", &lasting)?;
+        let client = start(visitor, "client", &lasting)?;
         for directory in &keys {
             let stream =
                 client.socks().connect_within(TIMEOUT, &onion_address(directory)?, PORT)?;
