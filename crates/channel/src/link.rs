@@ -16,6 +16,7 @@ mod relay_links;
 mod silence;
 mod tls;
 mod transports;
+mod waits;
 mod writer;
 
 use std::convert::Infallible;
@@ -47,6 +48,7 @@ pub use queues::PortStatus;
 use queues::{CreateRequest, Queues};
 pub use relay_links::RelayLinks;
 pub use tls::RelayCredentials;
+pub use waits::Waits;
 
 const READ_BYTES: usize = 32 * 1024;
 
@@ -75,6 +77,10 @@ pub struct LinkContext {
     pub writing: BandwidthLimit,
     /// Counts the bytes of cells that all links have carried.
     pub meter: Meter,
+    /// How long links have lately waited for `reading` and `writing`.
+    pub rationed: Waits,
+    /// How long they have lately waited for their sockets to take data.
+    pub blocked: Waits,
     /// While true, there are no links.
     pub offline: watch::Sender<bool>,
     /// While true, links send no padding.
@@ -92,6 +98,8 @@ impl LinkContext {
             reading: BandwidthLimit::default(),
             writing: BandwidthLimit::default(),
             meter: Meter::default(),
+            rationed: Waits::default(),
+            blocked: Waits::default(),
             offline: watch::Sender::new(false),
             dormant: watch::Sender::new(false),
         }
@@ -370,7 +378,7 @@ impl Link {
                 return Err(Error::Link("the peer closed it".into()));
             }
             self.context.meter.note_read(len);
-            self.context.reading.take(len).await;
+            self.context.rationed.time(self.context.reading.take(len)).await;
         }
     }
 

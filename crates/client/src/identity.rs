@@ -6,6 +6,7 @@
 
 pub(crate) mod descriptors;
 pub(crate) mod purses;
+pub(crate) mod tally;
 
 use std::sync::{Arc, Mutex};
 use std::time::SystemTime;
@@ -19,12 +20,14 @@ use crate::solver::{BackgroundSolvers, Solver};
 use crate::wallet::Wallet;
 use descriptors::{Descriptors, SharedRecord};
 use purses::{Purse, Purses};
+use tally::Tally;
 
 pub(crate) struct Identity {
     /// How many came before it.
     pub(crate) number: u64,
     pub(crate) descriptors: Descriptors,
     pub(crate) purses: Purses,
+    pub(crate) tally: Tally,
     /// A budget that a site has used up would show through NEWNYM, so the solvers are replaced too.
     solver: Mutex<Arc<Solver>>,
     background: BackgroundSolvers,
@@ -42,6 +45,7 @@ impl Identity {
             number,
             descriptors,
             purses: Purses::new(wallet),
+            tally: Tally::default(),
             solver: Mutex::new(Solver::for_connecting(threads).into()),
             background: BackgroundSolvers::new(),
             has_ended: watch::Sender::new(false),

@@ -49,6 +49,7 @@ use circuit_table::Goal;
 pub use config::{Config, PassConfig, Spending};
 pub use dns::refuse_dns;
 pub use entrance::Entrance;
+pub use identity::tally::{VisitCounts, Visits};
 pub use isolation::IsolationToken;
 pub use listener::Listener;
 pub use request::ConnectError;
@@ -208,6 +209,11 @@ impl Client {
         self.0.streams.all()
     }
 
+    /// What has come of its visits to onion services since the last new identity.
+    pub fn visits(&self) -> Visits {
+        self.0.identity().tally.visits()
+    }
+
     /// The circuits that may take new streams.
     pub fn circuits(&self) -> Vec<Circuit> {
         self.0.circuits.all()
@@ -233,6 +239,7 @@ impl Client {
     fn tidy_passes(&self, rewrite: bool) {
         let now = self.0.network.now();
         self.0.identity().purses.tidy(now);
+        self.0.identity().tally.forget_old_sites();
         self.0.wallet.tidy(now, rewrite);
     }
 }

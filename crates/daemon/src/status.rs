@@ -4,13 +4,14 @@
 //! A report is built only when somebody asks for one. Whoever wants to hear of changes follows the
 //! library's events instead.
 
+mod advice;
 mod report;
 mod reporter;
 pub(crate) mod socket;
 
 pub use report::{
-    BackendReport, ClusterReport, Count, MemberReport, PassCounts, Report, ServiceReport,
-    StreamCounts,
+    BackendReport, ClusterReport, Count, LimitReport, MemberReport, PassCounts, PassMode, Report,
+    ServiceReport, StreamCounts, Timed, VisitCounts, VisitorReport,
 };
 pub(crate) use reporter::{Reporter, fates, losses};
 pub use socket::Reports;

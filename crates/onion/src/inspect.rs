@@ -15,7 +15,9 @@ use tearless_channel::events::{CircuitChange, CircuitDetails, CircuitStatus, Pha
 pub use tearless_circuits::CircuitSteeringError;
 use tearless_circuits::Network;
 use tearless_client::Client;
-pub use tearless_client::{Lookup, MappingSource, SteeringError, StreamSteering, VirtualKind};
+pub use tearless_client::{
+    Lookup, MappingSource, SteeringError, StreamSteering, VirtualKind, VisitCounts, Visits,
+};
 use tearless_dir::{Directory, View};
 pub use tearless_dir::{GuardInfo, GuardState};
 use tearless_host::{Traffic, off_reactor};
@@ -118,6 +120,11 @@ impl Inspector {
     /// The client's streams and lookups that have not ended, oldest first.
     pub fn streams(&self) -> Vec<StreamChange> {
         self.client.streams()
+    }
+
+    /// What has come of the client's visits to onion services since its last new identity.
+    pub fn visits(&self) -> Visits {
+        self.client.visits()
     }
 
     /// A handle for attaching and closing those streams, and for mapping addresses.

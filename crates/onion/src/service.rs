@@ -15,8 +15,8 @@ pub use tearless_pass::Policy;
 pub use tearless_proto::onion::{MAX_EFFORT, RateLimit};
 use tearless_service::Incoming;
 pub use tearless_service::{
-    Backend, Count, Earning, GrantError, LaneCounts, LaunchRate, PassConfig, Requests, Status,
-    StoreError, Streams, Term, TermStage,
+    Backend, Count, Earning, GrantError, Issuing, LaneCounts, LaunchRate, Limit, LimitKind,
+    PassConfig, Requests, Status, StoreError, Streams, Term, TermStage, Timings,
 };
 use tokio::sync::watch;
 use tor_hscrypto::pk::HsId;

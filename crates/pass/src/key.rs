@@ -77,6 +77,12 @@ impl Key {
         self.public.id()
     }
 
+    /// When it was made.
+    pub fn created(&self) -> SystemTime {
+        let since_1970 = Duration::from_secs(self.created);
+        SystemTime::UNIX_EPOCH.checked_add(since_1970).unwrap_or(SystemTime::UNIX_EPOCH)
+    }
+
     /// How many passes it has issued.
     pub fn issued(&self) -> u64 {
         self.issued.load(SeqCst)

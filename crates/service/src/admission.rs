@@ -15,6 +15,7 @@ mod launch;
 mod pacing;
 mod queue;
 mod report;
+mod strain;
 
 use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -29,7 +30,9 @@ use tearless_proto::X25519Secret;
 use tearless_proto::onion::{Blinded, Introduction, RequestId, ServiceCapabilities};
 use tokio::sync::{Notify, watch};
 
+use crate::limit::Limit;
 use crate::replay::{Confirmation, CredentialStores, ReplayCache};
+use crate::timings::Timings;
 use counts::{Counts, Outcome};
 pub use counts::{LaneCounts, Requests};
 use inbox::{Inbox, Lane};
@@ -37,6 +40,7 @@ use launch::Launches;
 pub(crate) use launch::{Displaced, EXPIRY_UNDER_LOAD, Launch, keep_launching};
 pub use queue::LaunchRate;
 pub(crate) use queue::MAX_AGE;
+use strain::Strain;
 
 /// How long a thread with nothing to check waits for more, which saves starting another.
 const LINGER: Duration = Duration::from_millis(5);
@@ -66,6 +70,8 @@ pub(crate) struct Admission {
     /// Wakes the task that launches.
     wake: Notify,
     counts: Counts,
+    visits: Mutex<Timings>,
+    strain: Mutex<Strain>,
     /// Whether a client with a descriptor that suggests no effort is shut out, while one with the
     /// current descriptor gets in.
     pub(crate) calm_is_outbid: watch::Sender<bool>,
@@ -103,6 +109,8 @@ pub(crate) struct Admitted {
     /// What its proof of work has shown.
     pub(crate) effort: u32,
     pub(crate) lane: Lane,
+    /// When it passed them.
+    pub(crate) checked: Instant,
     /// The client must hear nothing until its proof or pass is confirmed as spent.
     pub(crate) confirmation: Confirmation,
 }
@@ -128,6 +136,8 @@ impl Admission {
             launches: Launches::new(rate).into(),
             wake: Notify::new(),
             counts: Counts::default(),
+            visits: Mutex::default(),
+            strain: Mutex::default(),
             calm_is_outbid: watch::Sender::new(false),
         })
     }
@@ -162,6 +172,21 @@ impl Admission {
     /// Counts a launch whose circuit did not reach the rendezvous point.
     pub(crate) fn count_failure(&self, lane: Lane) {
         self.counts.add(lane, Outcome::Failed);
+    }
+
+    /// Counts a visitor who has asked for a first stream. Its request was `checked` at that time.
+    pub(crate) fn count_visit(&self, checked: Instant) {
+        lock(&self.visits).add(tearless_host::now() - checked);
+    }
+
+    /// The visitors so far, and how long they waited.
+    pub(crate) fn visits(&self) -> Timings {
+        *lock(&self.visits)
+    }
+
+    /// Why requests have lately been shed or have had to wait, if they have.
+    pub(crate) fn limit(&self) -> Option<Limit> {
+        lock(&self.strain).limit()
     }
 
     /// Counts a launch whose circuit no visitor used.

@@ -1,6 +1,8 @@
 //! The local servers behind a service's ports
 //! (<https://spec.torproject.org/rend-spec/managing-streams.html>).
 
+mod replies;
+
 use std::fmt;
 use std::io;
 use std::net::SocketAddr;
@@ -16,6 +18,10 @@ use tokio::io::AsyncWriteExt;
 use tokio::net::{UnixStream, lookup_host};
 use tokio::sync::{Notify, Semaphore};
 use tokio::time::{sleep, timeout};
+
+use crate::limit::Limit;
+use crate::timings::Timings;
+use replies::{Replies, Wait};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(60);
 const CHECK_TIMEOUT: Duration = Duration::from_secs(3);
@@ -74,6 +80,7 @@ pub(crate) struct VirtualPort {
     socket: Mutex<Socket>,
     /// Why the last try to connect failed, if it did.
     failure: Mutex<Option<String>>,
+    replies: Mutex<Replies>,
     changed: Arc<Notify>,
 }
 
@@ -92,6 +99,7 @@ impl VirtualPorts {
                 backend: backend.clone(),
                 socket: socket.into(),
                 failure: Mutex::default(),
+                replies: Mutex::default(),
                 changed: changed.clone(),
             })
         };
@@ -103,12 +111,20 @@ impl VirtualPorts {
     }
 
     pub(crate) fn report(&self) -> Vec<(u16, Backend, Option<String>)> {
-        let report = |port: &Arc<VirtualPort>| {
-            let is_unresolved = matches!(&*lock(&port.socket), Socket::Tcp(all) if all.is_empty());
-            let failure = is_unresolved.then(|| UNRESOLVED.into()).or(lock(&port.failure).clone());
-            (port.number, port.backend.clone(), failure)
-        };
-        self.all.iter().map(report).collect()
+        self.all.iter().map(|port| (port.number, port.backend.clone(), port.failure())).collect()
+    }
+
+    /// How long all backends have taken to begin their replies.
+    pub(crate) fn replies(&self) -> Timings {
+        self.all.iter().fold(Timings::default(), |sum, port| sum.plus(lock(&port.replies).timings))
+    }
+
+    /// The first backend that fails, or else the first that is slow.
+    pub(crate) fn limit(&self) -> Option<Limit> {
+        let failing = self.all.iter().find(|port| port.failure().is_some());
+        let slow = self.all.iter().find(|port| lock(&port.replies).are_slow());
+        let slow = slow.map(|port| Limit::BackendSlow(port.number));
+        failing.map(|port| Limit::BackendFails(port.number)).or(slow)
     }
 
     /// Connects to each backend, or to each that has failed, and hangs up.
@@ -162,6 +178,12 @@ pub(crate) fn haproxy_line(circuit: u32, port: u16) -> String {
 }
 
 impl VirtualPort {
+    /// Why the backend cannot be reached, as far as is known.
+    fn failure(&self) -> Option<String> {
+        let is_unresolved = matches!(&*lock(&self.socket), Socket::Tcp(all) if all.is_empty());
+        is_unresolved.then(|| UNRESOLVED.into()).or(lock(&self.failure).clone())
+    }
+
     /// Connects `stream` to this backend, which hears `preamble` first.
     pub(crate) async fn serve(
         &self,
@@ -170,6 +192,7 @@ impl VirtualPort {
         preamble: Option<String>,
         meter: &Meter,
     ) {
+        let wait = Wait::begin(&self.replies);
         let connect = async {
             let mut socket = timeout(CONNECT_TIMEOUT, self.connect(host)).await??;
             socket.write_all(preamble.unwrap_or_default().as_bytes()).await?;
@@ -190,7 +213,7 @@ impl VirtualPort {
         match connected {
             Ok(socket) => {
                 stream.accept();
-                splice(socket, stream, meter).await;
+                splice(wait.watch(socket), stream, meter).await;
             }
             Err(error) => {
                 tracing::debug!("Cannot reach the backend {:?}: {error}.", self.backend);

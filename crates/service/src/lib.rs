@@ -18,6 +18,7 @@ mod hosting;
 mod introduction;
 mod kem_keys;
 mod keys;
+mod limit;
 mod membership;
 mod passes;
 mod publish;
@@ -27,6 +28,7 @@ mod running;
 mod setup;
 mod status;
 mod term;
+mod timings;
 mod visit;
 mod withdrawal;
 
@@ -48,12 +50,14 @@ pub use cluster::store::{
 };
 pub use config::{Config, OpenError};
 pub use keys::{DelegateError, Delegation, Term, TermStage};
+pub use limit::{Limit, LimitKind};
 pub use passes::store::StoreError;
-pub use passes::{Earning, GrantError, PassConfig, Passes};
+pub use passes::{Earning, GrantError, Issuing, PassConfig, Passes};
 use running::Running;
 use setup::Setup;
 pub use status::{Count, Status, Streams};
 pub use tearless_dir::key_file::KeyError;
+pub use timings::Timings;
 
 /// How long a drain allows for requests that were on their way when the introduction points closed.
 const LAST_REQUESTS_TIME: Duration = Duration::from_millis(250);
@@ -139,6 +143,7 @@ impl Service {
     pub fn status(&self) -> Status {
         let mut status = self.0.health.status(&self.0.setup(), &self.0.defences.borrow());
         status.streams.waiting = self.0.accept_queue.len();
+        status.limit = self.0.limit();
         status.delegation = term::of(&self.0);
         status.is_draining = self.0.withdrawal.is_draining();
         status
@@ -150,7 +155,8 @@ impl Service {
     }
 
     /// Ends once anything that bears on the service's health has changed since this call: all of
-    /// [`Status`] but its running totals of traffic, junk and open streams. Only one task may wait.
+    /// [`Status`] but its limit, its passes, its timings and its running totals of traffic, junk and
+    /// open streams. Only one task may wait.
     pub fn status_changed(&self) -> impl Future<Output = ()> {
         let mut setups = self.0.setup.subscribe();
         let mut defences = self.0.defences.subscribe();

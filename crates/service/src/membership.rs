@@ -324,6 +324,7 @@ impl Membership<'_> {
                 queued: report.queued as usize,
                 launched: report.launched,
                 suggested_effort: report.effort,
+                limit: report.limit,
             }
         };
         let members = self.roster.members(own).into_iter().map(describe).collect();

@@ -24,7 +24,7 @@ use tokio::time::timeout;
 use tor_hscrypto::pk::HsId;
 
 use issue::OpenCircuit;
-use pricing::Demand;
+use pricing::{Demand, Pricing};
 use store::{PassStore, StoreError};
 
 const UPKEEP_INTERVAL: Duration = Duration::from_secs(60);
@@ -58,6 +58,22 @@ impl PassConfig {
     pub fn new(earning: Earning) -> Self {
         Self { earning, price: 30, per_circuit: 100, per_hour: 6000, rotation: Policy::default() }
     }
+}
+
+/// The terms on which a service issues passes at one moment.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Issuing {
+    /// What earns passes.
+    pub earning: Earning,
+    /// The effort that one pass costs now, if work earns them.
+    pub price: Option<u32>,
+    /// When its current key was made. A cluster's member has none at first.
+    pub key_created: Option<SystemTime>,
+    /// The passes that count against the hourly cap. Those of a cluster's other members do too.
+    pub issued_this_hour: u32,
+    /// That cap.
+    pub per_hour: u32,
 }
 
 /// Why passes were not granted.
@@ -177,6 +193,23 @@ impl Passes {
     /// How many passes visitors have collected.
     pub(crate) fn issued(&self) -> u64 {
         self.0.issued.load(Relaxed)
+    }
+
+    /// Its terms, while its descriptors suggest this effort.
+    pub(crate) fn issuing(&self, suggested_effort: u32) -> Issuing {
+        let config = &self.config();
+        let key_created = self.0.store.ring().keys().next().map(|newest| newest.created());
+        let now = tearless_host::now();
+        let demand = &mut *lock(&self.0.demand);
+        let issued_this_hour = demand.issued(now);
+        let price = Pricing { config, demand, suggested_effort, now }.price(1);
+        Issuing {
+            earning: config.earning,
+            price: (config.earning == Earning::Work).then_some(price),
+            key_created,
+            issued_this_hour,
+            per_hour: config.per_hour,
+        }
     }
 
     /// Counts what other members of a cluster have issued, against the hour's cap and the key's.

@@ -27,11 +27,12 @@ pub(crate) async fn meet(
     let effort = (request.lane == Lane::Work).then_some(request.effort);
     let admission = launch.admission.clone();
     let lane = launch.lane;
+    let checked = request.checked;
     let disconnections = service.disconnections.subscribe();
     let Some(circuit) = Box::pin(arrive(&service, *request, launch, displaced)).await else {
         return admission.count_failure(lane);
     };
-    if !visit::serve(&service, circuit, effort, disconnections).await {
+    if !visit::serve(&service, circuit, effort, checked, disconnections).await {
         admission.count_abandoned(lane);
     }
 }

@@ -13,6 +13,7 @@ use tor_hscrypto::time::TimePeriod;
 use crate::accept::AcceptQueue;
 use crate::kem_keys::KemKeys;
 use crate::keys::Identity;
+use crate::limit::Limit;
 use crate::setup::Setup;
 use crate::status::{Loss, StatusRecord};
 use crate::withdrawal::Withdrawal;
@@ -70,6 +71,19 @@ impl Running {
     pub(crate) fn count_loss(&self, loss: Loss) {
         self.health.streams.count(loss, self);
         self.health.changed.notify_one();
+    }
+
+    /// What holds its visitors back, if anything does.
+    pub(crate) fn limit(&self) -> Option<Limit> {
+        let setup = self.setup();
+        let own = [
+            setup.ports.limit(),
+            setup.admission.limit(),
+            self.health.link_limit().map(Limit::Downlink),
+            self.health.streams.report().is_short_of_room.then_some(Limit::Room),
+        ];
+        let all = own.into_iter().flatten().chain(Limit::of_links(&self.network));
+        all.min_by_key(|limit| limit.rank())
     }
 
     /// A service that has been removed issues no passes, since it must leave its files to any that

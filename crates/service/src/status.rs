@@ -15,8 +15,10 @@ use crate::admission::Requests;
 use crate::backend::Backend;
 use crate::cluster::status::ClusterStatus;
 use crate::keys::Term;
-use crate::passes::Passes;
+use crate::limit::Limit;
+use crate::passes::{Issuing, Passes};
 use crate::setup::Setup;
+use crate::timings::Timings;
 pub use streams::Streams;
 pub(crate) use streams::{Loss, StreamCounters};
 
@@ -50,6 +52,16 @@ pub struct Status {
     pub backends: Vec<(u16, Backend, Option<String>)>,
     /// The passes that visitors have collected.
     pub passes_issued: u64,
+    /// The terms on which it issues passes, if it has them on.
+    pub issuing: Option<Issuing>,
+    /// The visitors who opened a stream, and their time from the check of their request until then.
+    /// These start again with `requests`.
+    pub visits: Timings,
+    /// The streams on which a backend replied or was given up on, and how long it took. These start
+    /// again if a reload changes the ports.
+    pub backend_replies: Timings,
+    /// What holds its visitors back, if anything does.
+    pub limit: Option<Limit>,
     /// Its cluster, if it is in one.
     pub cluster: Option<ClusterStatus>,
     /// If it runs without its identity key, how long it can.
@@ -113,6 +125,10 @@ impl StatusRecord {
         lock(&self.points_up).clone()
     }
 
+    pub(crate) fn link_limit(&self) -> Option<u32> {
+        *lock(&self.link_limit)
+    }
+
     pub(crate) fn set_link_limit(&self, limit: Option<u32>) {
         if std::mem::replace(&mut *lock(&self.link_limit), limit) != limit {
             self.changed.notify_one();
@@ -133,19 +149,24 @@ impl StatusRecord {
         let mut traffic: BTreeMap<_, _> =
             setup.config.ports.iter().map(|(port, _)| (*port, Traffic::default())).collect();
         traffic.extend(lock(&self.meters).iter().map(|(port, meter)| (*port, meter.traffic())));
+        let suggested_effort = defences.pow.map_or(0, |pow| pow.suggested_effort);
         Status {
             introduction_points: Count { have, want: have.max(setup.config.introduction_points) },
             directories: lock(&self.held_points).iter().map(|period| self.useful(period)).collect(),
-            suggested_effort: defences.pow.map_or(0, |pow| pow.suggested_effort),
+            suggested_effort,
             queued: setup.admission.queued(),
             open_circuits: self.open_circuits.load(Relaxed),
             streams: self.streams.report(),
             descriptor_repairs: self.descriptor_repairs.load(Relaxed),
             requests: setup.admission.requests(),
-            link_limit: *lock(&self.link_limit),
+            link_limit: self.link_limit(),
             traffic,
             backends: setup.ports.report(),
             passes_issued: setup.issuer().map_or(0, Passes::issued),
+            issuing: setup.passes().map(|passes| passes.issuing(suggested_effort)),
+            visits: setup.admission.visits(),
+            backend_replies: setup.ports.replies(),
+            limit: None,
             cluster: setup.member.as_ref().map(|member| lock(&member.status).clone()),
             delegation: None,
             is_draining: false,

@@ -7,7 +7,7 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use tearless_channel::{Circuit, Error, Stream, VisitorPermit};
 use tokio::sync::watch;
@@ -38,6 +38,8 @@ struct Visit<'a> {
     circuit: &'a Circuit,
     /// What backends and controllers call the circuit.
     number: u32,
+    /// When the visitor's request passed its checks.
+    checked: Instant,
     /// Each stream holds a receiver of this until it has ended.
     unfinished: watch::Sender<()>,
     /// How many streams the visitor has asked for.
@@ -50,6 +52,7 @@ pub(crate) async fn serve(
     service: &Arc<Running>,
     circuit: Circuit,
     effort: Option<u32>,
+    checked: Instant,
     mut disconnections: watch::Receiver<()>,
 ) -> bool {
     // The PROXY line has room for only 32 bits.
@@ -58,6 +61,7 @@ pub(crate) async fn serve(
         service,
         circuit: &circuit,
         number,
+        checked,
         unfinished: watch::Sender::new(()),
         requests: watch::Sender::new(0),
     };
@@ -97,6 +101,7 @@ impl Visit<'_> {
             return;
         };
         *has_asked = true;
+        service.setup().admission.count_visit(self.checked);
         let credential =
             || effort.map_or("a pass".into(), |effort| format!("an effort of {effort}"));
         tracing::debug!(

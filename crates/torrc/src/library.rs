@@ -83,10 +83,15 @@ impl Config {
 
     /// The most threads that may compute at once: `NumCPUs`, or else one for each core.
     pub fn threads(&self) -> usize {
+        self.options.worker_threads.unwrap_or(Self::cores())
+    }
+
+    /// The cores that this process has.
+    pub fn cores() -> usize {
         // They are counted once, since a sandbox hides the files that give a container's share.
         static CORES: LazyLock<usize> =
             LazyLock::new(|| std::thread::available_parallelism().map_or(1, usize::from));
-        self.options.worker_threads.unwrap_or(*CORES)
+        *CORES
     }
 
     /// As in tor, IPv6 is used if it is preferred or is all that is left.

@@ -53,9 +53,10 @@ impl Link {
                 continue;
             }
             self.note_writing(now);
-            self.context.writing.take(buffer.len()).await;
+            self.context.rationed.time(self.context.writing.take(buffer.len())).await;
             self.has_written.notify_one();
-            let written = write_batch(&mut writer, &buffer, is_client).await;
+            let written =
+                self.context.blocked.time(write_batch(&mut writer, &buffer, is_client)).await;
             written.inspect_err(|_| self.note_failure())?;
             self.context.meter.note_written(buffer.len());
             let has_taken_all = buffer.len() < limit;

@@ -44,6 +44,16 @@ impl LinkState<'_> {
         self.0.links.history().is_busy
     }
 
+    /// Whether links have lately spent most of their time waiting for the configured bandwidth.
+    pub fn is_rationed(&self) -> bool {
+        self.0.context.rationed.are_lasting()
+    }
+
+    /// Whether links have lately spent most of their time waiting for their sockets to take data.
+    pub fn is_uplink_full(&self) -> bool {
+        self.0.context.blocked.are_lasting()
+    }
+
     /// Whether dialling has been turned off.
     pub fn is_offline(&self) -> bool {
         *self.0.context.offline.borrow()

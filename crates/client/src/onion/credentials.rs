@@ -133,7 +133,7 @@ impl Credentials {
         self.note(Choice::Pass);
         let keys = verified.descriptor.defences.pass_keys.clone();
         let pass = purse.take(keys, visit.state.network.now()).await;
-        pass.map_or(Credential::None, Credential::Pass)
+        pass.inspect(|_| visit.note_pass_shown()).map_or(Credential::None, Credential::Pass)
     }
 
     /// The last attempt was passed on, and has had no answer.

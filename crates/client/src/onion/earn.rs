@@ -189,6 +189,8 @@ impl Earner<'_> {
         if !self.purse.deposit(earned, self.state.network.now()).await {
             return Err(Stop::Other("the wallet cannot be written"));
         }
+        let tally = &self.requester.identity.tally;
+        tally.count(self.address, |counts| counts.passes_earned += count as u64);
         tracing::debug!("Earned {count} passes.");
         Ok(())
     }

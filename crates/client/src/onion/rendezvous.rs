@@ -136,6 +136,7 @@ pub(super) async fn join(visit: &Visit) -> Result<Joined, Failure> {
     if let Some(passes) = &joined.unanswered_pass {
         passes.note_answer();
     }
+    visit.count_connection(&joined.circuit, joined.unanswered_pass.is_some());
     visit.report(VisitStep::Joined(joined.cookie));
     Ok(joined)
 }

@@ -2,11 +2,12 @@
 //! (<https://spec.torproject.org/rend-spec/protocol-overview.html>).
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use tearless_channel::events::{EventKind, Stage, VisitStep};
-use tearless_channel::{Error, Failure, Stream};
+use tearless_channel::{Circuit, Error, Failure, Stream};
+use tearless_proto::handshake::Protection;
 use tor_hscrypto::pk::HsId;
 
 use crate::circuit_table::Progress;
@@ -22,6 +23,8 @@ pub(super) struct Visit {
     progress: Progress,
     /// A visit never begins if its stream shares the circuit that another is making.
     is_under_way: AtomicBool,
+    /// The passes that it has shown, and has not counted as spent or lost yet.
+    shown_passes: AtomicU64,
 }
 
 impl Visit {
@@ -32,7 +35,15 @@ impl Visit {
         progress: Progress,
     ) -> Self {
         let number = state.visits.fetch_add(1, Relaxed) + 1;
-        Self { state, address, requester, number, progress, is_under_way: false.into() }
+        Self {
+            state,
+            address,
+            requester,
+            number,
+            progress,
+            is_under_way: false.into(),
+            shown_passes: 0.into(),
+        }
     }
 
     pub(super) fn begin(&self) {
@@ -63,6 +74,23 @@ impl Visit {
         self.report(VisitStep::Setback(stage, failure));
     }
 
+    pub(super) fn note_pass_shown(&self) {
+        self.shown_passes.fetch_add(1, Relaxed);
+    }
+
+    /// Counts the `circuit` that has reached the service. Every pass is lost but one that led to it.
+    pub(super) fn count_connection(&self, circuit: &Circuit, is_by_pass: bool) {
+        let shown = self.shown_passes.swap(0, Relaxed);
+        let spent = shown.min(is_by_pass.into());
+        let protection = circuit.hops().last().map_or(Protection::Classical, |hop| hop.protection);
+        self.requester.identity.tally.count(self.address, |counts| {
+            counts.connections += 1;
+            counts.post_quantum += u64::from(protection != Protection::Classical);
+            counts.passes_spent += spent;
+            counts.passes_lost += shown - spent;
+        });
+    }
+
     /// Reports the outcome, if the visit has begun and has not been reported yet.
     pub(super) fn end(&self, outcome: &Result<Stream, Failure>) {
         if self.is_under_way.swap(false, Relaxed) {
@@ -77,5 +105,8 @@ impl Visit {
 impl Drop for Visit {
     fn drop(&mut self) {
         self.end(&Err(Error::Timeout.into()));
+        if let lost @ 1.. = self.shown_passes.load(Relaxed) {
+            self.requester.identity.tally.count(self.address, |counts| counts.passes_lost += lost);
+        }
     }
 }

@@ -29,6 +29,30 @@ pub struct Report {
     /// Why the last reload was refused, if it was. The configuration before it is then in force.
     pub refused_reload: Option<String>,
     pub services: Vec<ServiceReport>,
+    #[serde(default)]
+    pub visitor: VisitorReport,
+}
+
+/// The daemon's own visits to onion services, since its last new identity.
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+pub struct VisitorReport {
+    /// Of all sites.
+    #[serde(flatten)]
+    pub counts: VisitCounts,
+    /// Of each site that it has visited within the hour. Show these only to a user who asks.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub sites: Option<BTreeMap<String, VisitCounts>>,
+}
+
+/// Circuits that reached a service, and passes. A pass that is shown is either spent or lost.
+#[derive(Clone, Copy, Debug, Default, Deserialize, Serialize, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub struct VisitCounts {
+    pub connections: u64,
+    pub post_quantum: u64,
+    pub passes_earned: u64,
+    pub passes_spent: u64,
+    pub passes_lost: u64,
 }
 
 /// One service. Totals count from when it started.
@@ -68,6 +92,34 @@ pub struct ServiceReport {
     /// `None` without `HiddenServiceCluster`.
     #[serde(default)]
     pub cluster: Option<ClusterReport>,
+    /// `None` while nothing holds its visitors back.
+    #[serde(default)]
+    pub limit: Option<LimitReport>,
+    /// The visitors who opened a stream, timed from the check of their request.
+    #[serde(default)]
+    pub visits: Timed,
+    /// The streams on which a backend replied or was given up on.
+    #[serde(default)]
+    pub backend_replies: Timed,
+}
+
+/// What holds a service's visitors back.
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+pub struct LimitReport {
+    /// The name of a [`LimitKind`](tearless_onion::service::LimitKind).
+    pub kind: String,
+    /// What was measured.
+    pub reason: String,
+    /// The one thing to do about it.
+    pub remedy: String,
+}
+
+/// How often something has happened, and how long all of that took.
+#[derive(Clone, Copy, Debug, Default, Deserialize, Serialize)]
+#[allow(missing_docs)]
+pub struct Timed {
+    pub count: u64,
+    pub total_ms: u64,
 }
 
 /// A cluster, as this machine sees it.
@@ -96,6 +148,9 @@ pub struct MemberReport {
     pub queued_requests: usize,
     pub launched: u64,
     pub suggested_effort: u32,
+    /// The kind of its limit, if it has one.
+    #[serde(default)]
+    pub limit: Option<String>,
 }
 
 /// How many there are, and how many there should be.
@@ -116,12 +171,30 @@ pub struct BackendReport {
     pub error: Option<String>,
 }
 
-/// How many passes visitors have collected, and how many have been accepted.
+/// How many passes visitors have collected and had accepted, and the terms for more.
 #[derive(Clone, Copy, Debug, Default, Deserialize, Serialize)]
+#[serde(default)]
 #[allow(missing_docs)]
 pub struct PassCounts {
     pub issued: u64,
     pub redeemed: u64,
+    pub mode: PassMode,
+    /// The effort that one pass costs now, if work earns them.
+    pub price: Option<u32>,
+    /// `None` until a cluster has agreed on a key.
+    pub key_age_seconds: Option<u64>,
+    pub issued_this_hour: u32,
+    pub hourly_cap: u32,
+}
+
+/// What earns passes, by the values of `HiddenServiceOnionPass`.
+#[derive(Clone, Copy, Debug, Default, Deserialize, Serialize, PartialEq, Eq)]
+#[serde(rename_all = "snake_case")]
+#[allow(missing_docs)]
+pub enum PassMode {
+    #[default]
+    Pow,
+    Application,
 }
 
 /// Visitors' streams, and what they have lost to the limits on sockets and memory.

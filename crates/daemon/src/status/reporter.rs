@@ -8,15 +8,17 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
 use futures::future::join_all;
+use safelog::DisplayRedacted;
 use tearless_onion::Service;
 use tearless_onion::cluster::{ClusterStatus, MemberHealth, MemberStatus};
 use tearless_onion::health::Problem;
-use tearless_onion::inspect::Inspector;
-use tearless_onion::service::{self, LaneCounts, Requests};
+use tearless_onion::inspect::{self, Inspector};
+use tearless_onion::service::{self, Earning, Issuing, LaneCounts, Requests, Status, Timings};
 
+use super::advice::{self, Cores};
 use super::report::{
-    BackendReport, ClusterReport, Count, FORMAT, MemberReport, PassCounts, Report, ServiceReport,
-    StreamCounts,
+    BackendReport, ClusterReport, Count, FORMAT, MemberReport, PassCounts, PassMode, Report,
+    ServiceReport, StreamCounts, Timed, VisitCounts, VisitorReport,
 };
 use crate::logging::printable;
 use crate::running_config::RunningConfig;
@@ -51,6 +53,8 @@ impl Reporter {
     pub(crate) fn report(&self) -> Report {
         #[cfg(test)]
         self.reports_built.fetch_add(1, Ordering::Relaxed);
+        let present = tearless_torrc::Config::cores();
+        let cores = Cores { allowed: self.config.get().threads(), present };
         Report {
             format: FORMAT,
             version: env!("CARGO_PKG_VERSION").into(),
@@ -61,7 +65,13 @@ impl Reporter {
             refusing_guards: self.inspector.refusing_guards(),
             paced_seconds: self.inspector.paced_for().map(|left| left.as_secs()),
             refused_reload: self.config.refused_reload().as_deref().map(printable),
-            services: self.services.all().iter().map(|it| service_report(&it.service)).collect(),
+            services: self
+                .services
+                .all()
+                .iter()
+                .map(|it| service_report(&it.service, cores))
+                .collect(),
+            visitor: visitor_report(&self.inspector.visits()),
         }
     }
 
@@ -92,7 +102,40 @@ impl Reporter {
     }
 }
 
-fn service_report(service: &Service) -> ServiceReport {
+fn visitor_report(visits: &inspect::Visits) -> VisitorReport {
+    let counts = |counts: &inspect::VisitCounts| VisitCounts {
+        connections: counts.connections,
+        post_quantum: counts.post_quantum,
+        passes_earned: counts.passes_earned,
+        passes_spent: counts.passes_spent,
+        passes_lost: counts.passes_lost,
+    };
+    let sites = visits.sites.iter();
+    let sites = sites.map(|(site, it)| (site.display_unredacted().to_string(), counts(it)));
+    VisitorReport { counts: counts(&visits.total), sites: Some(sites.collect()) }
+}
+
+fn pass_counts(status: &Status, issuing: Issuing) -> PassCounts {
+    let age = |created: std::time::SystemTime| created.elapsed().unwrap_or_default().as_secs();
+    PassCounts {
+        issued: status.passes_issued,
+        redeemed: status.requests.pass.queued,
+        mode: match issuing.earning {
+            Earning::Work => PassMode::Pow,
+            Earning::Application => PassMode::Application,
+        },
+        price: issuing.price,
+        key_age_seconds: issuing.key_created.map(age),
+        issued_this_hour: issuing.issued_this_hour,
+        hourly_cap: issuing.per_hour,
+    }
+}
+
+fn timed(timings: Timings) -> Timed {
+    Timed { count: timings.count, total_ms: timings.total.as_millis() as u64 }
+}
+
+fn service_report(service: &Service, cores: Cores) -> ServiceReport {
     let config = service.config();
     let health = service.health();
     let status = service.status();
@@ -103,7 +146,6 @@ fn service_report(service: &Service) -> ServiceReport {
         target: printable(&backend.to_string()),
         error: error.as_deref().map(printable),
     });
-    let passes = PassCounts { issued: status.passes_issued, redeemed: status.requests.pass.queued };
     ServiceReport {
         address: service.hostname(),
         directory: config.directory().map(|path| printable(&path.to_string_lossy())),
@@ -117,7 +159,7 @@ fn service_report(service: &Service) -> ServiceReport {
         directories: status.directories.iter().map(count).collect(),
         authorized_clients: config.authorized_clients.as_ref().map(Vec::len),
         suggested_effort: config.proof_of_work.map(|_| status.suggested_effort),
-        passes: config.passes.as_ref().map(|_| passes),
+        passes: status.issuing.map(|issuing| pass_counts(&status, issuing)),
         open_circuits: status.open_circuits,
         streams: StreamCounts {
             open: status.streams.open,
@@ -133,6 +175,9 @@ fn service_report(service: &Service) -> ServiceReport {
         bytes_read: status.traffic.values().map(|traffic| traffic.read).sum(),
         bytes_written: status.traffic.values().map(|traffic| traffic.written).sum(),
         cluster: status.cluster.as_ref().map(cluster_report),
+        limit: status.limit.map(|limit| advice::describe(limit, &config, cores)),
+        visits: timed(status.visits),
+        backend_replies: timed(status.backend_replies),
     }
 }
 
@@ -155,6 +200,7 @@ fn cluster_report(cluster: &ClusterStatus) -> ClusterReport {
         queued_requests: member.queued,
         launched: member.launched,
         suggested_effort: member.suggested_effort,
+        limit: member.limit.map(|kind| kind.name().into()),
     };
     ClusterReport {
         store_error: cluster.store_error.as_deref().map(printable),

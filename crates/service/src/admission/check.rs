@@ -80,7 +80,8 @@ impl Admission {
                 Err(NoEffort::Refused(outcome)) => return Err(outcome),
             },
         };
-        Ok(Admitted { id: sealed.id(), point, introduction, effort, lane, confirmation })
+        let checked = tearless_host::now();
+        Ok(Admitted { id: sealed.id(), point, introduction, effort, lane, checked, confirmation })
     }
 
     /// Verifies and records the request's proof of work, and returns its effort.

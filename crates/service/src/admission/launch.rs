@@ -17,6 +17,7 @@ use super::inbox::Lane;
 use super::pacing::{Payment, Slot};
 use super::queue::{LaunchRate, Queue, Step};
 use super::report::Reporter;
+use super::strain::Second;
 use super::{Admission, Admitted};
 use crate::replay::{CurrentSeed, RecentCookies};
 
@@ -155,6 +156,24 @@ impl Admission {
         pressure
     }
 
+    /// Takes note of what held requests back in the past second, whose `counts` these are.
+    fn note_strain(&self, counts: Snapshot, is_held_up: bool, lateness: Duration) {
+        let (overdue, rate) = {
+            let queue = &lock(&self.launches).queue;
+            (queue.overdue(now()), queue.rate())
+        };
+        let second = Second {
+            shed: counts.both(Outcome::Shed),
+            launched: counts.both(Outcome::Launched),
+            visits: self.visits().count,
+            overdue,
+            rate,
+            is_held_up,
+            lateness,
+        };
+        lock(&self.strain).note(second);
+    }
+
     /// Whether nothing waits, and nothing has happened since the counts were `earlier`.
     fn is_at_rest(&self, earlier: Snapshot) -> bool {
         let is_checking = lock(&self.unchecked).threads > 0;
@@ -206,10 +225,13 @@ pub(crate) async fn keep_launching(
     let mut next_tick = Instant::now();
     loop {
         if next_tick <= Instant::now() {
+            // After a rest this is long too, but then no request has been waiting.
+            let lateness = next_tick.elapsed();
             next_tick = Instant::now() + TICK;
             let mut pressure = admission.review_queue(is_held_up());
             let snapshot = admission.counts.snapshot();
             let second = snapshot.since(std::mem::replace(&mut at_last_tick, snapshot));
+            admission.note_strain(second, pressure.is_held_up, lateness);
             // Effort does not stop shedding, but a suggestion tells clients to spend their passes.
             if second.of(Lane::Work, Outcome::Shed) > 0 {
                 pressure.not_enough.get_or_insert(0);

@@ -55,6 +55,17 @@ pub(super) enum Step<T> {
     Wait(Option<Instant>),
 }
 
+/// The best kind of request that has waited too long.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) enum Overdue {
+    #[default]
+    None,
+    /// One with neither a proof nor a pass.
+    Unpaid,
+    /// One with either.
+    Paid,
+}
+
 /// The highest effort comes first, and then the earliest arrival.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct Rank {
@@ -266,6 +277,22 @@ impl<T> Queue<T> {
     /// For each lane, the requests that were dropped since the last call.
     pub(super) fn take_dropped(&mut self) -> [u64; 2] {
         std::mem::take(&mut self.dropped)
+    }
+
+    pub(super) fn overdue(&self, now: Instant) -> Overdue {
+        let best_overdue = |lane: Lane| {
+            let mut waiting = self.lanes[lane as usize].iter();
+            waiting.find(|(_, it)| it.since + OVERDUE <= now).map(|(rank, _)| rank.effort())
+        };
+        match (best_overdue(Lane::Pass), best_overdue(Lane::Work)) {
+            (None, None) => Overdue::None,
+            (None, Some(0)) => Overdue::Unpaid,
+            _ => Overdue::Paid,
+        }
+    }
+
+    pub(super) fn rate(&self) -> Option<LaunchRate> {
+        self.rate
     }
 
     /// The requests that wait.

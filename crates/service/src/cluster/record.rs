@@ -7,6 +7,7 @@ use zeroize::Zeroizing;
 
 use super::status::MemberHealth;
 use super::store::MAX_RECORD_LEN;
+use crate::limit::LimitKind;
 
 pub(crate) type MemberId = [u8; 8];
 pub(super) type EpochId = [u8; 8];
@@ -59,6 +60,7 @@ pub(crate) struct Report {
     pub(crate) queued: u32,
     pub(crate) launched: u64,
     pub(crate) passes_issued: u64,
+    pub(crate) limit: Option<LimitKind>,
     /// The current time period is first.
     pub(crate) periods: Vec<PeriodReport>,
 }
@@ -205,6 +207,8 @@ impl Report {
         out.put(self.terms).number(self.failed_ports).number(self.effort);
         out.number(self.open_circuits).number(self.queued);
         out.number(self.launched).number(self.passes_issued);
+        let limit = LimitKind::ALL.iter().position(|kind| Some(*kind) == self.limit);
+        out.put([limit.map_or(u8::MAX, |index| index as u8)]);
         out.list(&self.periods, |out, period| period.write(out));
     }
 
@@ -221,6 +225,7 @@ impl Report {
             queued: input.number()?,
             launched: input.number()?,
             passes_issued: input.number()?,
+            limit: LimitKind::ALL.get(usize::from(input.byte()?)).copied(),
             periods: input.list(PeriodReport::read)?,
         })
     }

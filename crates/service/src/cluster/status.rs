@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use crate::limit::LimitKind;
+
 /// A cluster at one moment.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
@@ -37,6 +39,8 @@ pub struct MemberStatus {
     pub launched: u64,
     /// The effort that its own load calls for.
     pub suggested_effort: u32,
+    /// The part of it that holds visitors back, if any does.
+    pub limit: Option<LimitKind>,
 }
 
 /// Whether a member takes visitors, or why not.

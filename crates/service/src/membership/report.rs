@@ -89,6 +89,7 @@ impl Membership<'_> {
             queued: setup.admission.queued() as u32,
             launched: requests.pass.launched + requests.work.launched,
             passes_issued: setup.issuer().map_or(0, Passes::issued),
+            limit: service.limit().map(|limit| limit.kind()),
             periods: self.periods.iter().enumerate().map(describe).collect(),
         }
     }

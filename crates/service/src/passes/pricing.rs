@@ -26,7 +26,7 @@ pub(super) struct Demand {
 }
 
 impl Demand {
-    fn issued(&mut self, now: Instant) -> u32 {
+    pub(super) fn issued(&mut self, now: Instant) -> u32 {
         self.minutes.retain(|(began, _)| now < *began + MINUTE + HOUR);
         self.minutes.iter().map(|(_, passes)| passes).sum()
     }
@@ -66,7 +66,7 @@ pub(super) struct Pricing<'a> {
 impl Pricing<'_> {
     /// A pass costs at least the work that it saves. The price stays near that while demand is
     /// light, and then makes it dear to buy up the hour's passes and leave others none.
-    fn price(&mut self, count: u32) -> u32 {
+    pub(super) fn price(&mut self, count: u32) -> u32 {
         let used = f64::from(self.demand.issued(self.now)) / f64::from(self.config.per_hour);
         let each = f64::from(self.config.price) + f64::from(self.suggested_effort);
         (f64::from(count) * each * (DOUBLINGS * used * used).exp2()) as u32
