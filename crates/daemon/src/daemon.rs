@@ -4,13 +4,15 @@
 //! the new configuration leaves as it was is kept, with its connections. A change never waits, so
 //! it cannot be cancelled half-way.
 
+mod commands;
+
 use std::path::Path;
 use std::sync::{Arc, Mutex, Weak};
 
 use anyhow::{Context, anyhow, ensure};
 use tearless_host::{Task, lock};
 use tearless_onion::config::DirectoryLock;
-use tearless_onion::{HsId, Service, Tor};
+use tearless_onion::{Service, Tor};
 use tearless_torrc::controller::Change;
 use tearless_torrc::directories::{PRIVATE_MODE, make_private};
 use tearless_torrc::{Config, Entry};
@@ -25,7 +27,7 @@ use crate::services::Services;
 use crate::socket::{ListenerKind, Socket};
 use crate::status::{self, Reporter};
 use crate::tasks::Tasks;
-use crate::{applications, drain, grant, metrics, supervisor};
+use crate::{applications, command, grant, metrics, supervisor};
 
 /// tor's words for a listener that cannot be opened.
 pub(crate) const BIND_FAILURE: &str = "Failed to bind one of the listener ports";
@@ -131,6 +133,10 @@ impl Daemon {
             Ok(socket) => permanent.push(self.serve_status(socket)),
             Err(error) => tracing::warn!("tearless status will not find this daemon: {error:#}."),
         }
+        match command::open(&config.data_directory) {
+            Ok(socket) => permanent.push(self.serve_commands(socket)),
+            Err(error) => tracing::warn!("No tearless command will reach this daemon: {error:#}."),
+        }
         self.exclusively(|| {
             self.converge(&config)?;
             // Launchers wait for this line, even while the network is disabled.
@@ -170,16 +176,6 @@ impl Daemon {
     fn exclusively<T>(&self, change: impl FnOnce() -> T) -> T {
         let _fatal = self.tasks.fail_on_panic("change of configuration");
         self.config.exclusively(change)
-    }
-
-    /// Ends the circuits of one service's visitors, and returns how many there were, if there is such
-    /// a service. Revocations come first, or a client could come back before a reload shuts it out.
-    fn disconnect_visitors(&self, address: HsId) -> Option<usize> {
-        let service = self.services.with_address(address)?;
-        self.exclusively(|| self.revoke_client_keys());
-        let count = service.disconnect_visitors();
-        tracing::info!("Ended {count} circuits of an onion service's visitors, as asked.");
-        Some(count)
     }
 
     /// Shuts out the clients whose keys have been deleted, and changes nothing else.
@@ -278,20 +274,14 @@ impl Daemon {
         }
     }
 
-    fn serve_status(self: &Arc<Self>, socket: Socket) -> Task {
-        let daemon = Arc::downgrade(self);
-        let disconnect = move |address| daemon.upgrade()?.disconnect_visitors(address);
-        let services = self.services.clone();
-        let tasks = self.tasks.clone();
-        let drain = move |limit| drain::then_exit(&services, &tasks, limit, "Drained as asked");
-        let accept = status::socket::accept(
-            socket,
-            self.tor.inspect(),
-            self.reporter.clone(),
-            disconnect,
-            drain,
-        );
+    fn serve_status(&self, socket: Socket) -> Task {
+        let accept = status::socket::accept(socket, self.tor.inspect(), self.reporter.clone());
         self.tasks.keep("status socket", accept)
+    }
+
+    fn serve_commands(self: &Arc<Self>, socket: Socket) -> Task {
+        let accept = command::accept(socket, self.tor.inspect(), Arc::downgrade(self));
+        self.tasks.keep("command socket", accept)
     }
 
     /// Starts a task that makes the daemon exit once `process` has.

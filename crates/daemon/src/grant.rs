@@ -5,7 +5,7 @@
 //! would show an intruder the guards, so this takes one kind of request, one to a connection.
 
 use std::fmt;
-use std::io::{BufRead, BufReader, Read, Write};
+use std::io::{Read, Write};
 use std::net::Ipv6Addr;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
@@ -13,6 +13,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, bail};
+use serde::{Deserialize, Serialize};
 use tearless_onion::Service;
 use tearless_onion::inspect::Inspector;
 use tearless_onion::service::GrantError;
@@ -29,6 +30,8 @@ const CIRCUIT_PREFIX: [u16; 4] = [0xfc00, 0xdead, 0xbeef, 0x4dad];
 const MAX_LINE_BYTES: u64 = 128;
 const CONNECTION_TIMEOUT: Duration = Duration::from_secs(10);
 const GRANTED: &str = "OK";
+/// The second line is news for whoever wants it. A site may read only the first.
+const GRANTED_UNASKED: &str = "OK\nUNASKED this visitor has not asked for passes";
 const UNKNOWN: &str = "UNKNOWN this service has no visitor on that circuit";
 
 /// Permission for the visitor on a circuit to collect passes.
@@ -38,6 +41,15 @@ pub struct Grant {
     pub circuit: u32,
     /// How many passes.
     pub count: u32,
+}
+
+/// What has come of a grant that was not refused.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Granted {
+    /// The visitor has asked for passes, and may collect them.
+    Asked,
+    /// The visitor has not asked for any, as stock tor never does. The grant stands in case it will.
+    Unasked,
 }
 
 /// Reads a circuit's number, or the source address from its PROXY line.
@@ -63,8 +75,14 @@ impl Grant {
         Ok(Self { circuit: parse_circuit(circuit)?, count })
     }
 
-    /// Sends it to a granting socket. Returns false if that socket's service has no such circuit.
-    pub fn send_to(self, socket: &Path) -> anyhow::Result<bool> {
+    pub(crate) fn make_at(self, service: &Service) -> Result<Granted, GrantError> {
+        service.grant_passes(self.circuit, self.count)?;
+        let has_asked = service.has_asked_for_passes(self.circuit);
+        Ok(if has_asked { Granted::Asked } else { Granted::Unasked })
+    }
+
+    /// Sends it to a granting socket. Returns `None` if that socket's service has no such circuit.
+    pub fn send_to(self, socket: &Path) -> anyhow::Result<Option<Granted>> {
         let mut stream = UnixStream::connect(socket).with_context(|| {
             format!(
                 "cannot connect to {socket:?}; check that the daemon runs, and who may use that"
@@ -74,7 +92,7 @@ impl Grant {
         let mut reply = Vec::new();
         let mut exchange = || {
             stream.write_all(self.to_string().as_bytes())?;
-            BufReader::new((&stream).take(MAX_LINE_BYTES)).read_until(b'\n', &mut reply)
+            (&stream).take(MAX_LINE_BYTES).read_to_end(&mut reply)
         };
         exchange().with_context(|| format!("no answer from {socket:?}"))?;
         read_reply(&reply)
@@ -88,10 +106,11 @@ impl fmt::Display for Grant {
     }
 }
 
-fn read_reply(line: &[u8]) -> anyhow::Result<bool> {
+fn read_reply(line: &[u8]) -> anyhow::Result<Option<Granted>> {
     match String::from_utf8_lossy(line).strip_suffix('\n') {
-        Some(GRANTED) => Ok(true),
-        Some(UNKNOWN) => Ok(false),
+        Some(GRANTED) => Ok(Some(Granted::Asked)),
+        Some(GRANTED_UNASKED) => Ok(Some(Granted::Unasked)),
+        Some(UNKNOWN) => Ok(None),
         Some(refusal) => bail!("the daemon refused: {}", printable(refusal)),
         None => bail!("the daemon closed the connection; see its log"),
     }
@@ -101,8 +120,8 @@ fn read_reply(line: &[u8]) -> anyhow::Result<bool> {
 pub(crate) async fn accept(socket: Arc<Socket>, inspector: Inspector, service: Option<Service>) {
     let answer = |stream, _| {
         let service = service.clone();
-        Some(answer(stream, move |Grant { circuit, count }| {
-            service.ok_or(GrantError::UnknownCircuit)?.grant_passes(circuit, count)
+        Some(answer(stream, move |grant| {
+            grant.make_at(&service.ok_or(GrantError::UnknownCircuit)?)
         }))
     };
     socket.serve(&inspector, answer).await;
@@ -110,14 +129,15 @@ pub(crate) async fn accept(socket: Arc<Socket>, inspector: Inspector, service: O
 
 async fn answer(
     mut stream: impl AsyncRead + AsyncWrite + Unpin,
-    grant: impl FnOnce(Grant) -> Result<(), GrantError>,
+    grant: impl FnOnce(Grant) -> Result<Granted, GrantError>,
 ) {
     let exchange = async {
         let mut input = tokio::io::BufReader::new(&mut stream);
         let mut line = Vec::new();
         (&mut input).take(MAX_LINE_BYTES).read_until(b'\n', &mut line).await?;
         let reply = match Grant::parse(&line).map(grant) {
-            Ok(Ok(())) => format!("{GRANTED}\n"),
+            Ok(Ok(Granted::Asked)) => format!("{GRANTED}\n"),
+            Ok(Ok(Granted::Unasked)) => format!("{GRANTED_UNASKED}\n"),
             Ok(Err(GrantError::UnknownCircuit)) => format!("{UNKNOWN}\n"),
             Ok(Err(error)) => format!("REFUSED {error}\n"),
             Err(cause) => format!("MALFORMED {cause}\n"),
@@ -134,7 +154,7 @@ pub(crate) mod fuzz {
     use tearless_fuzz::Harness;
     use tearless_onion::service::GrantError;
 
-    use super::{Grant, MAX_LINE_BYTES, answer, read_reply};
+    use super::{Grant, Granted, MAX_LINE_BYTES, answer, read_reply};
 
     pub(crate) const REQUEST: Harness = Harness {
         check: |input| check(input.0),
@@ -150,7 +170,7 @@ pub(crate) mod fuzz {
     /// What is granted for `input` by a service whose verdict is `outcome`, and the reply.
     pub(super) fn exchange(
         input: &[u8],
-        outcome: Result<(), GrantError>,
+        outcome: Result<Granted, GrantError>,
     ) -> (Option<Grant>, Vec<u8>) {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
         let _entered = runtime.enter();
@@ -166,8 +186,8 @@ pub(crate) mod fuzz {
 
     pub(super) fn check(input: &[u8]) {
         for (outcome, expected) in [
-            (Ok(()), Some(true)),
-            (Err(GrantError::UnknownCircuit), Some(false)),
+            (Ok(Granted::Asked), Some(Some(Granted::Asked))),
+            (Err(GrantError::UnknownCircuit), Some(None)),
             (Err(GrantError::OverCap(u32::MAX)), None),
             (Err(GrantError::EarnedByWork), None),
         ] {
@@ -211,9 +231,16 @@ mod tests {
         ];
         let circuits = circuits.map(|circuit| format!("GRANT {circuit} 3\n"));
         for input in circuits.iter().map(String::as_str).chain(others) {
-            let (grant, reply) = exchange(input.as_bytes(), Ok(()));
+            let (grant, reply) = exchange(input.as_bytes(), Ok(Granted::Asked));
             assert!(grant.is_none() && reply.starts_with(b"MALFORMED "), "{input}");
         }
+    }
+
+    #[test]
+    fn a_grant_that_was_not_asked_for_is_told_after_the_line_that_sites_read() {
+        let (_, reply) = exchange(b"GRANT 7 3\n", Ok(Granted::Unasked));
+        assert!(reply.starts_with(b"OK\n"));
+        assert_eq!(read_reply(&reply).unwrap(), Some(Granted::Unasked));
     }
 
     #[tokio::test(start_paused = true)]
@@ -237,7 +264,7 @@ mod tests {
             let grant = Grant { circuit, count };
             let address = format!("fc00:dead:beef:4dad::{:x}:{:x}", circuit >> 16, circuit & 0xffff);
             for line in [grant.to_string(), format!("GRANT {address} {count}\r\n")] {
-                prop_assert_eq!(exchange(line.as_bytes(), Ok(())), (Some(grant), b"OK\n".to_vec()));
+                prop_assert_eq!(exchange(line.as_bytes(), Ok(Granted::Asked)), (Some(grant), b"OK\n".to_vec()));
             }
         }
 

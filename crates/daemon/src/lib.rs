@@ -3,11 +3,12 @@
 //!
 //! Each module uses only those after it in this list. `process` starts and ends the program, and
 //! `daemon` applies each configuration. `dispatch` passes on the library's events. `applications`,
-//! `control`, `metrics`, `status` and `grant` answer on the sockets that `listeners` keeps open.
+//! `control`, `command`, `metrics`, `status` and `grant` answer on the daemon's sockets.
 //! `drain` lets visitors finish before an exit.
 //! `services`, `keyring` and `running_config` hold what a reload or a controller can change.
 
 mod applications;
+pub mod command;
 mod control;
 mod daemon;
 mod dispatch;
@@ -27,7 +28,7 @@ mod tasks;
 
 pub use control::client::Controller;
 pub use daemon::Handle;
-pub use grant::{Grant, parse_circuit};
+pub use grant::{Grant, Granted, parse_circuit};
 pub use process::{start, start_embedded};
 
 /// The release of tor whose protocol and options we follow, by which tools pick features, and then

@@ -31,6 +31,7 @@ pub(crate) enum ListenerKind {
     Control,
     Metrics,
     Status,
+    Command,
     Granting,
 }
 
@@ -66,7 +67,7 @@ impl ListenerKind {
             }
             // These are the queries that wait for their answers.
             Self::Dns => 1024,
-            Self::Control | Self::Granting => 128,
+            Self::Control | Self::Command | Self::Granting => 128,
             Self::Metrics | Self::Status => 32,
         }
     }

@@ -288,6 +288,12 @@ impl Service {
         self.0.service.passes().ok_or(GrantError::UnknownCircuit)?.grant(circuit, count)
     }
 
+    /// Whether the visitor on that circuit has asked for passes. Only one who does can collect a
+    /// grant. Stock tor never asks, nor does a visitor who holds enough.
+    pub fn has_asked_for_passes(&self, circuit: u32) -> bool {
+        self.0.service.passes().is_some_and(|passes| passes.has_asked(circuit))
+    }
+
     /// Issues passes under a new key from now on. Those under the key that it replaces stay good, and
     /// older ones do not. If passes are off, this does nothing.
     pub fn rotate_pass_key(&self) -> Result<(), StoreError> {

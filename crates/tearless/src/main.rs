@@ -3,6 +3,7 @@
 #[cfg(feature = "lab")]
 mod demo;
 mod equix;
+mod find;
 #[cfg(test)]
 mod fuzz;
 mod key;
@@ -17,6 +18,7 @@ mod pass;
 mod probe;
 mod serve;
 mod status;
+mod stop;
 mod user_state;
 
 use std::ffi::OsString;
@@ -45,8 +47,8 @@ struct Cli {
 enum Command {
     Completions(manual::Completions),
     Demo(demo::Args),
-    Disconnect(status::Disconnect),
-    Drain(status::Drain),
+    Disconnect(stop::Disconnect),
+    Drain(stop::Drain),
     Equix(equix::Args),
     Key(key::Args),
     Lab(lab::Args),
@@ -74,8 +76,8 @@ fn main() -> ExitCode {
         match command {
             Command::Completions(args) => manual::print_completions(args, described()),
             Command::Demo(args) => demo::run(args),
-            Command::Disconnect(args) => status::disconnect(args),
-            Command::Drain(args) => status::drain(args),
+            Command::Disconnect(args) => stop::disconnect(args),
+            Command::Drain(args) => stop::drain(args),
             Command::Equix(args) => equix::run(args),
             Command::Key(args) => key::run(args),
             Command::Lab(args) => lab::run(args),

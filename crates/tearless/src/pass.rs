@@ -4,29 +4,30 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use safelog::DisplayRedacted;
 use serde_json::json;
-use tearless_daemon::{Controller, Grant, parse_circuit};
+use tearless_daemon::{Controller, Grant, Granted, parse_circuit};
 use tearless_onion::HsId;
 use tearless_onion::wallet::{self, Entry, Reason, Storage};
 use tearless_torrc::key_text::parse_address;
 use tearless_torrc::locate::{WalletPlace, granting_sockets, has_control_port};
 
+use crate::find::WhichDaemon;
+
+const NO_VISITOR: &str = "No visitor has that circuit";
+
 /// Manage Onion Pass
 #[derive(Debug, clap::Args)]
 #[command(
-    after_help = "If the control port wants a password, put it in TEARLESS_CONTROL_PASSWORD."
+    after_help = "Run it as the daemon's user, or as root. Another user needs a granting socket, or \
+    the control port with its cookie or with the password in TEARLESS_CONTROL_PASSWORD."
 )]
 pub struct Args {
     #[command(subcommand)]
     action: Action,
-    /// The daemon's torrc [default: /etc/tor/torrc, ~/.torrc]
-    #[arg(short = 'f', long = "torrc-file", value_name = "TORRC", global = true)]
-    torrc: Option<PathBuf>,
-    /// The file that the daemon reads first [default: /etc/tor/torrc-defaults]
-    #[arg(long, value_name = "FILE", global = true)]
-    defaults_torrc: Option<PathBuf>,
+    #[command(flatten)]
+    daemon: WhichDaemon,
 }
 
 #[derive(Debug, clap::Subcommand)]
@@ -38,14 +39,15 @@ enum Action {
         circuit: u32,
         /// How many passes, from 1 to 100
         count: u32,
-        /// The service's HiddenServiceOnionPassSocket [default: those in the torrc]
+        /// The service's HiddenServiceOnionPassSocket [default: ask the daemon]
         #[arg(long, value_name = "PATH")]
         socket: Option<PathBuf>,
     },
     /// Make a service issue its passes under a new key
     Rotate {
         /// The service's onion address
-        address: String,
+        #[arg(value_parser = onion_address)]
+        address: HsId,
     },
     /// Keep a site's passes on disk, for all isolations; that site can then recognise you
     Keep {
@@ -68,16 +70,27 @@ enum Action {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let connect = || Controller::connect(args.torrc.as_deref(), args.defaults_torrc.as_deref());
-    let place = || WalletPlace::find(args.torrc.as_deref(), args.defaults_torrc.as_deref());
+    let place = || args.daemon.wallet();
     match &args.action {
         Action::Grant { circuit, count, socket } => {
-            grant(&args, Grant { circuit: *circuit, count: *count }, socket.as_deref())?;
-            writeln!(io::stdout(), "Granted {} to circuit {circuit}.", passes(*count as usize))?;
+            let wanted = Grant { circuit: *circuit, count: *count };
+            let passes = passes(*count as usize);
+            let text = match grant(&args.daemon, wanted, socket.as_deref())? {
+                Some(Granted::Asked) => format!("Granted {passes} to circuit {circuit}."),
+                None => {
+                    format!("Granted {passes} to circuit {circuit}, if its visitor asks for any.")
+                }
+                Some(Granted::Unasked) => format!(
+                    "The visitor on circuit {circuit} cannot take passes, since it has asked for \
+                     none: it runs stock tor, has passes off, or holds enough. The grant of {passes} \
+                     stands in case it asks."
+                ),
+            };
+            writeln!(io::stdout(), "{text}")?;
         }
         Action::Rotate { address } => {
-            connect()?.rotate_pass_key(address)?;
-            writeln!(io::stdout(), "Rotated the pass key of {address}.")?;
+            rotate(&args.daemon, *address)?;
+            writeln!(io::stdout(), "Rotated the pass key of {}.", address.display_unredacted())?;
         }
         Action::Keep { address } => keep(&place()?, *address)?,
         Action::List { json } => list(&place()?, *json)?,
@@ -86,39 +99,55 @@ pub fn run(args: Args) -> Result<()> {
     Ok(())
 }
 
-/// Tries each granting socket, since a circuit's number does not name its service. The control port
-/// comes last, for the services that have no socket.
-fn grant(args: &Args, grant: Grant, socket: Option<&Path>) -> Result<()> {
-    let torrc = args.torrc.as_deref();
-    let defaults = args.defaults_torrc.as_deref();
-    let sockets = match socket {
-        Some(socket) => vec![socket.to_owned()],
-        None => granting_sockets(torrc, defaults)?,
+/// The control port is for a user who may not enter the daemon's directory.
+fn rotate(daemon: &WhichDaemon, address: HsId) -> Result<()> {
+    let unreachable = match daemon.commands() {
+        Ok(daemon) => return daemon.rotate_pass_key(address),
+        Err(error) => error,
     };
+    let torrc = daemon.torrc.as_deref();
+    let defaults = daemon.defaults_torrc.as_deref();
+    if daemon.data_directory.is_some() || !has_control_port(torrc, defaults).unwrap_or(false) {
+        return Err(unreachable);
+    }
+    Controller::connect(torrc, defaults)?.rotate_pass_key(&address.display_unredacted().to_string())
+}
+
+/// For a user who may not enter the daemon's directory, this tries each granting socket, since a
+/// circuit's number does not name its service, and then the control port. That does not say
+/// whether the visitor has asked, and gives `None`.
+fn grant(daemon: &WhichDaemon, grant: Grant, socket: Option<&Path>) -> Result<Option<Granted>> {
+    if let Some(socket) = socket {
+        return grant.send_to(socket)?.context(NO_VISITOR).map(Some);
+    }
+    let unreachable = match daemon.commands() {
+        Ok(daemon) => return daemon.grant_passes(grant).map(Some),
+        Err(error) if daemon.data_directory.is_some() => return Err(error),
+        Err(error) => error,
+    };
+    let torrc = daemon.torrc.as_deref();
+    let defaults = daemon.defaults_torrc.as_deref();
+    let sockets = granting_sockets(torrc, defaults)?;
     // One site's user may be unable to reach another site's socket.
     let mut failure = None;
     for socket in &sockets {
         match grant.send_to(socket) {
-            Ok(true) => return Ok(()),
-            Ok(false) => {}
+            Ok(Some(granted)) => return Ok(Some(granted)),
+            Ok(None) => {}
             Err(error) if error.is::<io::Error>() => failure = Some(error),
             Err(refusal) => return Err(refusal),
         }
     }
-    if socket.is_none() && has_control_port(torrc, defaults)? {
+    if has_control_port(torrc, defaults)? {
         let control = Controller::connect(torrc, defaults);
         if control.is_ok() || sockets.is_empty() {
-            return control?.grant_passes(grant.circuit, grant.count);
+            return control?.grant_passes(grant.circuit, grant.count).map(|()| None);
         }
     }
     match failure {
         Some(error) => Err(error),
-        None if sockets.is_empty() => {
-            bail!(
-                "the torrc has no HiddenServiceOnionPassSocket; add one to the service, and reload"
-            )
-        }
-        None => bail!("No visitor has that circuit"),
+        None if sockets.is_empty() => Err(unreachable),
+        None => bail!("{NO_VISITOR}"),
     }
 }
 

@@ -1,19 +1,13 @@
-//! The commands that use a running daemon's status socket. `tearless status` asks how its services
-//! are doing, `tearless disconnect` ends the circuits of one service's visitors, and
-//! `tearless drain` stops it once they have finished.
+//! `tearless status`: asks a running daemon how its services are doing.
 
-use std::io::{self, ErrorKind, Write};
-use std::path::{Path, PathBuf};
+use std::io::{self, Write};
 use std::process::ExitCode;
 use std::time::{Duration, SystemTime};
 
-use anyhow::{Result, bail};
-use tearless_daemon::status::{MemberReport, Report, Reports, ServiceReport, State};
+use anyhow::Result;
+use tearless_daemon::status::{MemberReport, Report, ServiceReport, State};
 
-use crate::{key, serve};
-
-/// Where our Debian package and tor's keep their data.
-const SYSTEM_DIRECTORIES: [&str; 2] = ["/var/lib/tearless", "/var/lib/tor"];
+use crate::find::WhichDaemon;
 
 /// Show whether each service of a running daemon is reachable, and if not, why
 #[derive(clap::Args)]
@@ -32,52 +26,6 @@ pub struct Args {
     json: bool,
 }
 
-/// End the open circuits of one service's visitors, as after deleting a client's key
-#[derive(clap::Args)]
-#[command(
-    after_help = "Client keys that have been deleted are revoked first. Every other visitor \
-                        can come back at once. Run it as the daemon's user, or as root."
-)]
-pub struct Disconnect {
-    /// The service's onion address, or its HiddenServiceDir
-    service: PathBuf,
-    #[command(flatten)]
-    daemon: WhichDaemon,
-}
-
-/// Have a running daemon take no new visitors, and exit once open streams have finished
-#[derive(clap::Args)]
-#[command(
-    after_help = "It returns when the daemon has exited. Run it as the daemon's user, or as root."
-)]
-pub struct Drain {
-    /// Cut the streams that are still open after this long
-    #[arg(long, value_name = "SECONDS", default_value_t = 600)]
-    wait: u32,
-    #[command(flatten)]
-    daemon: WhichDaemon,
-}
-
-/// The flags that pick a running daemon.
-#[derive(clap::Args)]
-struct WhichDaemon {
-    /// The daemon's torrc [default: look in the usual places]
-    #[arg(short = 'f', long = "torrc-file", value_name = "TORRC")]
-    torrc: Option<PathBuf>,
-    /// The file that the daemon reads first [default: /etc/tor/torrc-defaults]
-    #[arg(long, value_name = "FILE")]
-    defaults_torrc: Option<PathBuf>,
-    /// The daemon's DataDirectory, in place of its torrc
-    #[arg(long, value_name = "DIR", conflicts_with_all = ["torrc", "defaults_torrc"])]
-    data_directory: Option<PathBuf>,
-}
-
-impl WhichDaemon {
-    fn connect(&self) -> Result<Reports> {
-        find(&places(self)?)
-    }
-}
-
 pub fn run(args: Args) -> ExitCode {
     match show(&args) {
         Ok(Some(State::Degraded)) if args.check => ExitCode::from(3),
@@ -88,21 +36,6 @@ pub fn run(args: Args) -> ExitCode {
             ExitCode::FAILURE
         }
     }
-}
-
-/// A circuit names no client, so after a revocation this is the only way to end that client's.
-pub fn disconnect(Disconnect { service, daemon }: Disconnect) -> Result<()> {
-    let address = key::address_of(&service)?;
-    let count = daemon.connect()?.disconnect_visitors(address)?;
-    let noun = if count == 1 { "circuit" } else { "circuits" };
-    Ok(writeln!(io::stdout(), "Ended {count} {noun}.")?)
-}
-
-pub fn drain(Drain { wait, daemon }: Drain) -> Result<()> {
-    let reports = daemon.connect()?;
-    writeln!(io::stdout(), "Waiting up to {wait} seconds for open streams to finish.")?;
-    reports.drain(wait)?;
-    Ok(writeln!(io::stdout(), "The daemon has exited.")?)
 }
 
 /// Returns the worst state.
@@ -127,51 +60,6 @@ fn show(args: &Args) -> Result<Option<State>> {
             let of_daemon = report.refused_reload.map(|_| State::Degraded);
             return Ok(report.services.iter().map(|service| service.state).chain(of_daemon).max());
         }
-    }
-}
-
-/// The data directories that may be the daemon's.
-fn places(args: &WhichDaemon) -> Result<Vec<PathBuf>> {
-    if let Some(directory) = &args.data_directory {
-        return Ok(vec![directory.clone()]);
-    }
-    let torrc = args.torrc.as_deref();
-    let defaults = args.defaults_torrc.as_deref();
-    let configured = tearless_torrc::locate::data_directory(torrc, defaults);
-    if torrc.or(defaults).is_some() {
-        return Ok(vec![configured?]);
-    }
-    let usual = SYSTEM_DIRECTORIES.map(PathBuf::from).into_iter().chain(serve::directories());
-    let all = configured.into_iter().chain(usual).map(|path| path.canonicalize().unwrap_or(path));
-    let mut all: Vec<_> = all.collect();
-    all.sort();
-    all.dedup();
-    Ok(all)
-}
-
-fn find(places: &[PathBuf]) -> Result<Reports> {
-    let mut found = Vec::new();
-    let mut barred = None;
-    for place in places {
-        match Reports::open(place) {
-            Ok(reports) => found.push((place.as_path(), reports)),
-            Err(error) if error.kind() == ErrorKind::PermissionDenied => barred = Some(place),
-            Err(_) => {}
-        }
-    }
-    let list =
-        |places: Vec<&Path>| places.iter().map(|path| format!("\n  {path:?}")).collect::<String>();
-    if found.len() > 1 {
-        let running = list(found.iter().map(|(place, _)| *place).collect());
-        bail!("several daemons are running; choose one with --data-directory:{running}");
-    }
-    match (found.pop(), barred) {
-        (Some((_, reports)), _) => Ok(reports),
-        (None, Some(place)) => bail!("cannot look in {place:?}; run this as its owner, or as root"),
-        (None, None) => bail!(
-            "no daemon is running. Start it, or name it with -f or --data-directory. Looked in:{}",
-            list(places.iter().map(PathBuf::as_path).collect())
-        ),
     }
 }
 

@@ -20,11 +20,59 @@ use crate::listen::granting_socket;
 use crate::report::Report;
 use crate::settings::Settings;
 use crate::sources::Sources;
+use crate::syntax;
+use crate::table::types::{self, ValueType};
 
 /// The `DataDirectory` of a daemon started with this `-f` and `--defaults-torrc`. A file that is
 /// `None` is looked for where the daemon looks.
 pub fn data_directory(torrc: Option<&Path>, defaults: Option<&Path>) -> anyhow::Result<PathBuf> {
     read(torrc, defaults, |settings, report| config::data_directory(settings, report))
+}
+
+/// The same, and whether one of the files states it. Otherwise it is only the default.
+pub fn data_directory_and_source(
+    torrc: Option<&Path>,
+    defaults: Option<&Path>,
+) -> anyhow::Result<(PathBuf, bool)> {
+    read(torrc, defaults, |settings, report| {
+        (config::data_directory(settings, report), settings.last("DataDirectory").is_some())
+    })
+}
+
+/// One service as a torrc has it.
+pub struct ServiceLines {
+    /// Its `HiddenServiceDir`.
+    pub directory: PathBuf,
+    /// The lines below that, with any store's password.
+    pub lines: Vec<String>,
+}
+
+/// The services in these files. Their options are not judged.
+pub fn services(
+    torrc: Option<&Path>,
+    defaults: Option<&Path>,
+) -> anyhow::Result<Vec<ServiceLines>> {
+    read(torrc, defaults, |settings, _| service_lines(settings))
+}
+
+/// The services in `settings`.
+pub fn service_lines(settings: &Settings) -> Vec<ServiceLines> {
+    let mut services = Vec::new();
+    for line in settings.lines("HiddenServiceDir") {
+        if line.name() == "HiddenServiceDir" {
+            let directory = types::Path::read(line, &mut Report::default()).unwrap_or_default();
+            services.push(ServiceLines { directory, lines: Vec::new() });
+        } else if let Some(service) = services.last_mut() {
+            service.lines.push(syntax::write(line.name(), &line.value));
+        }
+    }
+    services
+}
+
+/// The lines of `settings` that [`WalletPlace::of`] takes.
+pub fn wallet_lines(settings: &Settings) -> Vec<String> {
+    let lines = settings.lines("OnionPassWallet").chain(settings.lines("OnionPassKeep"));
+    lines.map(|line| syntax::write(line.name(), &line.value)).collect()
 }
 
 /// Where a daemon has its wallet, and whose passes it keeps there.
@@ -44,6 +92,16 @@ impl WalletPlace {
             directory: config::data_directory(settings, report),
             storage: config::pass_storage(settings, report),
         })
+    }
+
+    /// That of a daemon with this `DataDirectory` and these [`wallet_lines`].
+    pub fn of(directory: &Path, lines: &[String]) -> anyhow::Result<Self> {
+        let mut report = Report::default();
+        let entries = syntax::parse(directory, lines.join("\n").as_bytes(), &mut report);
+        let mut settings = Settings::default();
+        settings.overlay(entries.map_err(anyhow::Error::msg)?, &mut report);
+        let storage = config::pass_storage(&settings, &mut report);
+        Ok(Self { directory: directory.to_owned(), storage, switches_user: false })
     }
 
     /// Makes the directory if the daemon has never run.

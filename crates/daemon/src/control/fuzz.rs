@@ -28,7 +28,7 @@ fn control_withstands_the_kept_inputs() {
             client::fuzz::ANSWERS,
             crate::metrics::fuzz::REQUEST,
             crate::grant::fuzz::REQUEST,
-            crate::status::socket::fuzz::REQUEST,
+            crate::command::fuzz::REQUEST,
             #[cfg(all(target_os = "linux", any(target_arch = "x86_64", target_arch = "aarch64")))]
             crate::process::sandbox::deputy::fuzz::REQUEST,
         ],

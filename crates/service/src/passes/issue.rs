@@ -2,6 +2,7 @@
 //! "Issuance").
 
 use std::convert::Infallible;
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -35,6 +36,7 @@ enum End {
 pub(super) struct OpenCircuit {
     pub(super) account: Mutex<Account>,
     pub(super) has_grant: Notify,
+    has_asked: AtomicBool,
 }
 
 /// Lets the application find a circuit by its number, until this is dropped.
@@ -50,6 +52,11 @@ impl Drop for Registration<'_> {
 }
 
 impl Passes {
+    /// Whether the client on a circuit has asked for passes.
+    pub fn has_asked(&self, circuit: u32) -> bool {
+        lock(&self.0.circuits).get(&circuit).is_some_and(|open| open.has_asked.load(Relaxed))
+    }
+
     /// Answers the requests on `circuit`, which backends know as `number`. They are refused unless
     /// `is_issuing`. Returns when the circuit has ended, or when the client has misbehaved.
     pub(crate) async fn serve(
@@ -86,6 +93,7 @@ impl Passes {
                     continue;
                 }
             };
+            open.has_asked.store(true, Relaxed);
             let request = timeout(TIMEOUT, rest_of_request(circuit, first)).await;
             let request = request.map_err(|_| Malformed::Unfinished)??;
             let count = request.count() as u32;
