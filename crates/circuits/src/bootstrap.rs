@@ -12,7 +12,7 @@ use tearless_channel::events::{
     ProblemCause, Route, SkewSource, Status,
 };
 use tearless_host::{OncePerMinute, lock};
-use tokio::sync::Notify;
+use tokio::sync::{Notify, watch};
 
 const fn phase(percent: u8, tag: &'static str, summary: &'static str) -> Phase {
     Phase { percent, tag, summary }
@@ -69,6 +69,8 @@ pub(crate) struct Bootstrap {
     events: EventBus,
     circuits_lost: Notify,
     warning: OncePerMinute,
+    /// Why no relay can be reached: from a dial that fails while no link is open, until one opens.
+    pub(crate) outage: watch::Sender<Option<&'static str>>,
 }
 
 #[derive(Default)]
@@ -82,6 +84,7 @@ struct State {
     /// The latest problem, unless there has been progress since.
     problem: Option<BootstrapProblem>,
     failed_bridges: HashSet<SocketAddr>,
+    open_links: HashSet<u64>,
     is_live: bool,
     has_circuits: bool,
 }
@@ -93,6 +96,7 @@ impl Bootstrap {
             events,
             circuits_lost: Notify::new(),
             warning: OncePerMinute::default(),
+            outage: watch::Sender::new(None),
         })
     }
 
@@ -163,6 +167,11 @@ impl Bootstrap {
                     self.advance(state, phase);
                 }
                 self.set_live(state, true);
+                state.open_links.insert(link.id);
+                self.outage.send_if_modified(|outage| outage.take().is_some());
+            }
+            LinkStatus::Closed(_) => {
+                state.open_links.remove(&link.id);
             }
             // A dial that we have called off says nothing.
             LinkStatus::Failed(end) if !end.cause.is_empty() => {
@@ -195,6 +204,9 @@ impl Bootstrap {
         // Unlike tor, we try a relay's IPv6 address too, and many machines have no route there.
         if has_no_route && link.address.is_ipv6() && ways.has_ipv4 && ways.bridges == 0 {
             return;
+        }
+        if state.open_links.is_empty() && self.outage.borrow().is_none() {
+            self.outage.send_replace(Some(cause_of_outage(end.reason)));
         }
         if state.failed_bridges.len() < ways.bridges {
             state.failed_bridges.insert(link.address);
@@ -286,6 +298,20 @@ impl Bootstrap {
 
     pub(crate) fn is_done(&self) -> bool {
         self.phase() == DONE
+    }
+}
+
+/// These words are our own. Those of the failure itself may be a peer's, or name a guard.
+fn cause_of_outage(reason: LinkEndReason) -> &'static str {
+    match reason {
+        LinkEndReason::Refused => "connections are refused",
+        LinkEndReason::Timeout => "connections time out",
+        LinkEndReason::NoRoute => "there is no route",
+        LinkEndReason::Done | LinkEndReason::Reset => "connections are cut off",
+        LinkEndReason::Identity | LinkEndReason::Tls => "handshakes fail",
+        LinkEndReason::ResourceLimit => "this machine is out of sockets or memory",
+        LinkEndReason::TransportMissing => "the bridges' transport does not run",
+        LinkEndReason::Io | LinkEndReason::Misc => "connections fail",
     }
 }
 

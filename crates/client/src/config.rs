@@ -28,6 +28,8 @@ pub struct Config {
     pub threads: usize,
     /// Whether puzzles may be compiled to machine code.
     pub compiles_puzzles: bool,
+    /// How far silence raises the effort, unless twice the service's suggestion is more.
+    pub max_retry_effort: u32,
 }
 
 /// tor's defaults, on one thread.
@@ -44,6 +46,7 @@ impl Default for Config {
             passes: PassConfig::default(),
             threads: 1,
             compiles_puzzles: true,
+            max_retry_effort: tearless_proto::onion::MAX_EFFORT,
         }
     }
 }

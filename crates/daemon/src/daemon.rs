@@ -157,7 +157,7 @@ impl Daemon {
         self.exclusively(|| {
             *lock(&self.background) = Background { has_stopped: true, ..Background::default() };
             self.listeners.close();
-            self.services.remove(|_| true);
+            self.services.remove("the daemon is exiting", |_| true);
             self.control_files.withdraw();
             self.tor.stop();
         });

@@ -2,7 +2,8 @@
 //! use and watch it.
 //!
 //! Each module uses only those after it in this list. `process` starts and ends the program, and
-//! `daemon` applies each configuration. `dispatch` passes on the library's events. `applications`,
+//! `daemon` applies each configuration. `dispatch` passes on the library's events, and `notices`
+//! logs some of them. `applications`,
 //! `control`, `command`, `metrics`, `status` and `grant` answer on the daemon's sockets.
 //! `drain` lets visitors finish before an exit.
 //! `services`, `keyring` and `running_config` hold what a reload or a controller can change.
@@ -18,6 +19,7 @@ mod keyring;
 mod listeners;
 mod logging;
 mod metrics;
+mod notices;
 mod process;
 mod running_config;
 mod services;

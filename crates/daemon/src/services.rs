@@ -27,6 +27,20 @@ pub(crate) struct Hosted {
     pub(crate) owner: Owner,
 }
 
+impl Hosted {
+    /// Its name in the log, as a sentence begins. Its address must not go there.
+    pub(crate) fn name(&self) -> String {
+        let config = self.service.config();
+        match (config.directory(), config.ports.first()) {
+            (Some(directory), _) => format!("The onion service in {directory:?}"),
+            (None, Some((port, backend))) => {
+                format!("A controller's onion service (port {port} to {backend})")
+            }
+            (None, None) => "A controller's onion service".into(),
+        }
+    }
+}
+
 /// Who can remove a service.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Owner {
@@ -64,6 +78,10 @@ impl Services {
         self.find(|service| service.address() == address)
     }
 
+    pub(crate) fn name_of(&self, address: HsId) -> Option<String> {
+        self.lock().iter().find(|hosted| hosted.service.address() == address).map(Hosted::name)
+    }
+
     pub(crate) fn in_directory(&self, directory: &Path) -> Option<Service> {
         self.find(|service| service.config().directory() == Some(directory))
     }
@@ -83,9 +101,9 @@ impl Services {
 
     /// Stops the services that `is_meant` picks, and returns whether there were any. Their open
     /// streams go on, but a visitor can open no more: the backend's port may soon be another
-    /// program's.
-    pub(crate) fn remove(&self, is_meant: impl Fn(&Hosted) -> bool) -> bool {
-        stop_where(&mut self.lock(), is_meant) > 0
+    /// program's. The log is told `why`.
+    pub(crate) fn remove(&self, why: &str, is_meant: impl Fn(&Hosted) -> bool) -> bool {
+        stop_where(&mut self.lock(), why, is_meant) > 0
     }
 
     /// Makes the torrc's services those of `config`. None changes unless `last_step` works, and
@@ -103,7 +121,7 @@ impl Services {
 
         let staying = plan.iter().filter(|planned| planned.old_config.is_some());
         let staying: Vec<_> = staying.map(|planned| planned.service.address()).collect();
-        stop_where(&mut hosted, |old| {
+        stop_where(&mut hosted, "the configuration no longer has its key", |old| {
             old.owner == Owner::Torrc && !staying.contains(&old.service.address())
         });
         for new in plan.iter().filter(|planned| planned.old_config.is_none()) {
@@ -140,7 +158,15 @@ impl Services {
                     Planned { service: (*service).clone(), config, old_config }
                 }
                 _ => {
+                    let had_key = address_in(&directory).is_some();
                     let service = self.tor.open_service(config.clone())?;
+                    if !had_key {
+                        tracing::info!(
+                            "The onion service in {:?} had no key, so it has a new one and a new \
+                             address.",
+                            wanted.directory
+                        );
+                    }
                     Planned { service, config, old_config: None }
                 }
             };
@@ -169,6 +195,18 @@ impl Services {
                 return Err(error);
             }
             changed.push((service, old_config));
+        }
+        for (service, old_config) in changed {
+            let config = service.config();
+            if let (Some(directory), Some(clients)) =
+                (config.directory(), &config.authorized_clients)
+                && config.authorized_clients != old_config.authorized_clients
+            {
+                tracing::info!(
+                    "The onion service in {directory:?} has a new list of clients, with {} on it.",
+                    clients.len()
+                );
+            }
         }
         Ok(())
     }
@@ -219,10 +257,11 @@ impl Services {
 }
 
 /// Returns how many were stopped.
-fn stop_where(hosted: &mut Vec<Hosted>, is_meant: impl Fn(&Hosted) -> bool) -> usize {
+fn stop_where(hosted: &mut Vec<Hosted>, why: &str, is_meant: impl Fn(&Hosted) -> bool) -> usize {
     let mut count = 0;
     for removed in hosted.extract_if(.., |hosted| is_meant(hosted)) {
         removed.service.stop();
+        tracing::info!("{} has stopped, because {why}.", removed.name());
         count += 1;
     }
     count

@@ -111,6 +111,9 @@ pub struct Config {
     pub avoid_disk_writes: bool,
     /// How long a connection may take to open. That includes any wait for bootstrapping.
     pub connect_timeout: Duration,
+    /// How far a service's silence raises the effort of our proofs of work, unless twice the effort
+    /// that it suggests is more.
+    pub max_retry_effort: u32,
     /// How long a circuit takes new streams.
     pub max_circuit_dirtiness: Duration,
     /// Whether connections to private addresses are refused. They would reach an exit's own network.
@@ -186,6 +189,7 @@ impl Config {
             stream_rules: client.stream_rules,
             avoid_disk_writes: client.passes.avoid_disk_writes,
             connect_timeout: client.timeout,
+            max_retry_effort: client.max_retry_effort,
             max_circuit_dirtiness: client.max_dirtiness,
             reject_internal_addresses: client.reject_internal_addresses,
             reject_internal_answers: client.reject_internal_answers,
@@ -233,6 +237,7 @@ impl Config {
     pub(crate) fn for_client(&self) -> tearless_client::Config {
         tearless_client::Config {
             timeout: self.connect_timeout,
+            max_retry_effort: self.max_retry_effort,
             max_dirtiness: self.max_circuit_dirtiness,
             safe_socks: self.safe_socks,
             test_socks: self.test_socks,

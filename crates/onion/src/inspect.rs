@@ -5,6 +5,7 @@
 
 mod documents;
 mod guards;
+mod offer;
 mod steering;
 
 use std::path::Path;
@@ -26,6 +27,7 @@ use tearless_proto::onion::{Blinded, DescriptorEnvelope};
 use tor_hscrypto::pk::{HsBlindId, HsId};
 
 pub use guards::BridgeInfo;
+pub use offer::Offer;
 
 /// A handle from [`Tor::inspect`](crate::Tor::inspect). It does not keep the instance running.
 #[derive(Clone)]
@@ -90,6 +92,16 @@ impl Inspector {
     /// How many guards keep refusing its circuits.
     pub fn refusing_guards(&self) -> usize {
         self.network.link_state().refusing_guards()
+    }
+
+    /// Why no relay can be reached, if a dial has failed with no link open and none has worked since.
+    pub fn outage(&self) -> Option<&'static str> {
+        self.network.link_state().outage()
+    }
+
+    /// Waits until there is an [outage](Self::outage), or until there is none.
+    pub async fn until_outage_is(&self, is_out: bool) {
+        self.network.link_state().until_outage_is(is_out).await;
     }
 
     /// How long circuits will yet be paced after a dropped link, if that holds any back.

@@ -97,6 +97,29 @@ fn a_dead_bridge_is_serious_only_once_every_bridge_has_failed() {
 }
 
 #[test]
+fn an_outage_lasts_from_a_failure_with_no_link_open_until_the_next_link() {
+    let scene = Scene::new(0);
+    let outage = || *scene.bootstrap.outage.borrow();
+    let connect = || {
+        let link = scene.dial("192.0.2.1:1", Route::Direct);
+        link.connected(RelayIdentity { rsa: [1; 20], ed25519: None }, None);
+        link
+    };
+    let link = connect();
+    scene.fail("192.0.2.2:1", LinkEndReason::Refused);
+    drop(link);
+    scene.fail("[2001:db8::1]:1", LinkEndReason::NoRoute);
+    assert_eq!(outage(), None);
+
+    // When packets are dropped, the dials to two guards overlap for ever.
+    let _hanging = scene.dial("192.0.2.1:1", Route::Direct);
+    scene.fail("192.0.2.2:1", LinkEndReason::Timeout);
+    assert_eq!(outage(), Some("connections time out"));
+    let _link = connect();
+    assert_eq!(outage(), None);
+}
+
+#[test]
 fn only_an_authority_is_believed_about_the_time() {
     let mut scene = Scene::new(0);
     let relay = RelayIdentity { rsa: [1; 20], ed25519: None };

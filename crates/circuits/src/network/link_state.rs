@@ -59,13 +59,27 @@ impl LinkState<'_> {
         *self.0.context.offline.borrow()
     }
 
-    /// Ends once, after this call, dialling is turned on or off or a circuit finds a guard that
-    /// refuses or is paced. Those two end with time alone, and nothing tells of that.
+    /// Why no relay can be reached, if a dial has failed with no link open and none has worked since.
+    pub fn outage(&self) -> Option<&'static str> {
+        *self.0.bootstrap.outage.borrow()
+    }
+
+    /// Waits until there is an [outage](Self::outage), or until there is none.
+    pub async fn until_outage_is(&self, is_out: bool) {
+        let mut outage = self.0.bootstrap.outage.subscribe();
+        let _sender_outlives_us = outage.wait_for(|it| it.is_some() == is_out).await.is_ok();
+    }
+
+    /// Ends once, after this call, dialling is turned on or off, an outage begins or ends, or a
+    /// circuit finds a guard that refuses or is paced. Those two end with time alone, and nothing
+    /// tells of that.
     pub fn changed(&self) -> impl Future<Output = ()> + use<> {
         let mut offline = self.0.context.offline.subscribe();
         let mut trouble = self.0.link_trouble.subscribe();
+        let mut outage = self.0.bootstrap.outage.subscribe();
         async move {
             tokio::select! {
+                _ = outage.changed() => {}
                 _ = offline.changed() => {}
                 _ = trouble.changed() => {}
             }

@@ -76,8 +76,10 @@ impl Credentials {
         wanted && is_due && !self.showed_pass() && self.unanswered.has_room()
     }
 
-    fn effort(&self, suggested: Option<u32>) -> u32 {
-        suggested.map_or(0, |suggested| suggested.max(self.effort).min(MAX_EFFORT))
+    fn effort(&self, suggested: Option<u32>, max_retry_effort: u32) -> u32 {
+        let Some(suggested) = suggested else { return 0 };
+        let raised = self.effort.min(max_retry_effort.max(suggested.saturating_mul(2)));
+        suggested.max(raised).min(MAX_EFFORT)
     }
 
     fn note(&mut self, choice: Choice) {
@@ -108,7 +110,7 @@ impl Credentials {
                 return Ok(None);
             }
         }
-        let effort = self.effort(suggested);
+        let effort = self.effort(suggested, visit.state.config().max_retry_effort);
         self.note(Choice::Effort(effort));
         let Some(pow) = defences.pow.filter(|_| effort > 0) else {
             return Ok(Some(Credential::None));
@@ -168,7 +170,7 @@ mod tests {
             let choice = if credentials.wants_pass(suggested) {
                 Pass
             } else {
-                Effort(credentials.effort(suggested))
+                Effort(credentials.effort(suggested, MAX_EFFORT))
             };
             credentials.note(choice);
             credentials.note_silence();
@@ -186,6 +188,13 @@ mod tests {
         assert_eq!(tries(Spending::Never, Some(999)), [999, 1998, 2997].map(Effort));
         assert_eq!(tries(Spending::Never, Some(u32::MAX)), [Effort(MAX_EFFORT); 3]);
         assert_eq!(tries(Spending::Never, None), [Effort(0); 3]);
+    }
+
+    #[test]
+    fn a_limit_on_retries_gives_way_to_what_the_service_suggests() {
+        let credentials = Credentials { effort: 4096, ..Credentials::new(Spending::Never) };
+        let efforts = [0, 10, 100, 5000].map(|suggested| credentials.effort(Some(suggested), 32));
+        assert_eq!(efforts, [32, 32, 200, 5000]);
     }
 
     #[test]

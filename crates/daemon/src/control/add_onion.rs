@@ -80,7 +80,7 @@ pub(super) fn delete(
     let is_meant = |hosted: &Hosted| {
         hosted.service.address() == address && [owner, Owner::Detached].contains(&hosted.owner)
     };
-    if context.services.remove(is_meant) {
+    if context.services.remove("a controller has removed it", is_meant) {
         Ok(Reply::ok())
     } else {
         Err(Reply::new(Code::UnknownEntity, "Unknown Onion Service id"))

@@ -126,7 +126,8 @@ impl<'a> Session<'a> {
 impl Drop for Session<'_> {
     fn drop(&mut self) {
         self.context.subscribers.set(self.subscription, Vec::new());
-        self.context.services.remove(|hosted| hosted.owner == self.owner);
+        let why = "its controller has disconnected, and had not added it with Flags=Detach";
+        self.context.services.remove(why, |hosted| hosted.owner == self.owner);
         if self.owns_daemon {
             self.context.tasks.finish("Owning controller connection has closed");
         }

@@ -52,6 +52,7 @@ impl Monitor {
         let links = self.network.link_state();
         let network = NetworkState {
             is_offline: links.is_offline(),
+            outage: links.outage(),
             has_directory: self.network.directory().usable_view().is_some(),
             bootstrapped_percent: self.network.bootstrap_phase().percent,
             obstacle: self.network.obstacle(),

@@ -10,6 +10,8 @@ use tearless_service::{Count, MemberHealth, Status, TermStage};
 /// What all of an instance's services depend on.
 pub(super) struct NetworkState {
     pub(super) is_offline: bool,
+    /// Why no relay can be reached.
+    pub(super) outage: Option<&'static str>,
     pub(super) has_directory: bool,
     pub(super) bootstrapped_percent: u8,
     /// Why the options that choose relays leave no path.
@@ -93,6 +95,9 @@ fn why_unconnected(network: &NetworkState) -> Option<String> {
         _ if network.obstacle.is_some() => {
             network.obstacle.map(|cause| format!("no circuit can be built: {cause}"))
         }
+        _ if network.outage.is_some() => {
+            network.outage.map(|cause| format!("no relay can be reached: {cause}"))
+        }
         _ if network.has_directory => None,
         100 => Some("the consensus has expired; check the connection and the clock".into()),
         percent => Some(format!("the daemon is joining the network ({percent}%)")),
@@ -175,6 +180,7 @@ mod tests {
 
     const CONNECTED: NetworkState = NetworkState {
         is_offline: false,
+        outage: None,
         has_directory: true,
         bootstrapped_percent: 100,
         obstacle: None,
