@@ -4,44 +4,19 @@
 //! Short batches of every case take turns, so that a busy machine slows all of them alike, and the
 //! median batch is reported, so that interruptions drop out.
 
-pub mod hop;
+pub mod tor1;
 
-use std::hint::black_box;
 use std::time::{Duration, Instant};
 
 use rand::Rng;
 use tearless_cgo::{CELL_LEN, CodePath, KeySize};
+use tearless_ciphers::hop::{self, CALL_CELLS, Hop, KEY_STREAM_LEN};
+use tearless_ciphers::role::{ROLES, Role};
 
 use crate::report::{Report, Row};
-use hop::{CALL_CELLS, Hop, KEY_STREAM_LEN, RELAY};
 
 const BATCH_CELLS: usize = 4 * CALL_CELLS;
 const BATCHES: usize = 301;
-
-#[derive(Clone, Copy)]
-enum Role {
-    RelayPassForward,
-    RelayPassBackward,
-    ClientOriginate,
-    ClientReceive,
-    RelayOriginate,
-    RelayReceive,
-    ClientPass,
-    RelayBatchForward,
-    RelayBatchBackward,
-}
-
-const ROLES: [(&str, Role); 9] = [
-    ("forward", Role::RelayPassForward),
-    ("backward", Role::RelayPassBackward),
-    ("originate", Role::ClientOriginate),
-    ("receive", Role::ClientReceive),
-    ("relay-originate", Role::RelayOriginate),
-    ("relay-receive", Role::RelayReceive),
-    ("client-pass", Role::ClientPass),
-    ("forward-batch", Role::RelayBatchForward),
-    ("backward-batch", Role::RelayBatchBackward),
-];
 
 /// Measures every role with CGO on each code path, with CGO and AES-256, and with tor1.
 pub fn run() -> Report {
@@ -57,7 +32,7 @@ pub fn run() -> Report {
         let prefix = format!("{}/", path.name());
         add(&mut pairs, &prefix, || ours(path, KeySize::Aes128), || hop::arti_cgo_128(&keys));
     }
-    add(&mut pairs, "tor1/", || hop::our_tor1(&keys), || hop::arti_tor1(&keys));
+    add(&mut pairs, "tor1/", || tor1::our_tor1(&keys), || hop::arti_tor1(&keys));
 
     for _ in 0..BATCHES {
         for pair in &mut pairs {
@@ -124,45 +99,14 @@ impl Case {
     }
 }
 
-/// Times one role on fresh cells. The assertions keep a row from measuring the wrong branch.
+/// Times one role on fresh cells.
 fn batch<H: Hop>(hop: &mut H, role: Role, cells: &mut [H::Cell]) -> Duration {
     let mut rng = rand::rng();
     for cell in &mut *cells {
         rng.fill_bytes(H::bytes(cell));
     }
-    match role {
-        Role::RelayPassForward => {
-            time(cells, |cell| assert!(hop.relay_receive(RELAY, cell).is_none()))
-        }
-        Role::RelayPassBackward => time(cells, |cell| hop.relay_pass(RELAY, cell)),
-        Role::RelayBatchForward => time(cells.as_chunks_mut().0, |cells| {
-            assert!(hop.relay_receive_batch(RELAY, cells).is_none());
-        }),
-        Role::RelayBatchBackward => {
-            time(cells.as_chunks_mut().0, |cells| hop.relay_pass_batch(RELAY, cells))
-        }
-        Role::ClientPass => time(cells, |cell| hop.client_pass(RELAY, cell)),
-        Role::ClientOriginate => time(cells, |cell| hop.client_originate(RELAY, cell)),
-        Role::RelayOriginate => time(cells, |cell| hop.relay_originate(RELAY, cell)),
-        Role::ClientReceive => {
-            for cell in &mut *cells {
-                hop.relay_originate(RELAY, cell);
-            }
-            time(cells, |cell| hop.client_receive(RELAY, cell).expect("the relay sent this cell"))
-        }
-        Role::RelayReceive => {
-            for cell in &mut *cells {
-                hop.client_originate(RELAY, cell);
-            }
-            time(cells, |cell| hop.relay_receive(RELAY, cell).expect("the client sent this cell"))
-        }
-    }
-}
-
-fn time<C, T>(cells: &mut [C], mut step: impl FnMut(&mut C) -> T) -> Duration {
     let start = Instant::now();
-    for cell in cells {
-        black_box(step(black_box(cell)));
-    }
-    start.elapsed()
+    let mut marks = [Duration::ZERO; 2];
+    role.play(hop, cells, || marks = [marks[1], start.elapsed()]);
+    marks[1] - marks[0]
 }

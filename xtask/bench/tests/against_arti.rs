@@ -2,8 +2,9 @@
 
 use rand::rngs::StdRng;
 use rand::{Rng, RngExt, SeedableRng};
-use tearless_bench::cgo::hop::{self, Hop, KEY_STREAM_LEN, KeyStream, RELAY};
+use tearless_bench::cgo::tor1;
 use tearless_cgo::{CELL_LEN, CodePath, KeySize};
+use tearless_ciphers::hop::{self, Hop, KEY_STREAM_LEN, KeyStream, RELAY};
 
 const RELAY_EARLY: u8 = 9;
 const HOPS: usize = 4;
@@ -72,5 +73,5 @@ fn cgo_matches_arti_in_every_role_with_aes_256() {
 
 #[test]
 fn tor1_matches_arti_in_every_role() {
-    assert!(transcript(hop::our_tor1) == transcript(hop::arti_tor1));
+    assert!(transcript(tor1::our_tor1) == transcript(hop::arti_tor1));
 }

@@ -4,7 +4,6 @@ use aes::{Aes128Dec, Aes128Enc, Aes256Dec, Aes256Enc};
 use tearless_cgo::{
     CELL_LEN, ClientBackward, ClientForward, CodePath, KeySize, RelayBackward, RelayForward,
 };
-use tearless_proto::cipher::tor1::Layer;
 use tor_cell::relaycell::msg::SendmeTag;
 use tor_llcrypto::cipher::aes::Aes128Ctr;
 use tor_llcrypto::d::Sha1;
@@ -17,7 +16,7 @@ use tor_proto::bench_utils::{
 pub const RELAY: u8 = 3;
 
 /// How many cells a batch call gets: about those of one full TLS record.
-pub(crate) const CALL_CELLS: usize = 32;
+pub const CALL_CELLS: usize = 32;
 
 /// Enough for the longest key layout: two AES-256 states and the 20-byte circuit binding.
 pub const KEY_STREAM_LEN: usize = 2 * KeySize::Aes256.state_len() + 20;
@@ -73,20 +72,6 @@ pub fn our_cgo(path: CodePath, size: KeySize, keys: &KeyStream) -> impl Hop + us
         client_backward: ClientBackward::with_path(path, size, backward).expect(cut),
         relay_forward: RelayForward::with_path(path, size, forward).expect(cut),
         relay_backward: RelayBackward::with_path(path, size, backward).expect(cut),
-    }
-}
-
-/// Our tor1 for relay hops: AES-128 and SHA-1.
-pub fn our_tor1(keys: &KeyStream) -> impl Hop + use<> {
-    // The layout is two digest seeds, then two keys, forward first.
-    let seeds = keys.as_chunks().0;
-    let keys = keys[40..].as_chunks().0;
-    let layer = |direction: usize| Layer::relay(&seeds[direction], &keys[direction]);
-    OurTor1 {
-        client_forward: layer(0),
-        client_backward: layer(1),
-        relay_forward: layer(0),
-        relay_backward: layer(1),
     }
 }
 
@@ -166,46 +151,6 @@ impl Hop for OurCgo {
     ) -> Option<Self::Tag> {
         let mut batch = cells.each_mut().map(|cell| (command, &mut **cell));
         self.relay_forward.receive_batch(&mut batch).map(|(_, tag)| tag)
-    }
-}
-
-struct OurTor1 {
-    client_forward: Layer,
-    client_backward: Layer,
-    relay_forward: Layer,
-    relay_backward: Layer,
-}
-
-impl Hop for OurTor1 {
-    type Cell = Box<[u8; CELL_LEN]>;
-    type Tag = tearless_proto::cipher::tor1::Tag;
-
-    fn bytes(cell: &mut Self::Cell) -> &mut [u8] {
-        cell.as_mut_slice()
-    }
-
-    fn client_originate(&mut self, _: u8, cell: &mut Self::Cell) -> Self::Tag {
-        self.client_forward.originate(cell)
-    }
-
-    fn client_pass(&mut self, _: u8, cell: &mut Self::Cell) {
-        self.client_forward.pass(cell);
-    }
-
-    fn client_receive(&mut self, _: u8, cell: &mut Self::Cell) -> Option<Self::Tag> {
-        self.client_backward.receive(cell)
-    }
-
-    fn relay_originate(&mut self, _: u8, cell: &mut Self::Cell) -> Self::Tag {
-        self.relay_backward.originate(cell)
-    }
-
-    fn relay_pass(&mut self, _: u8, cell: &mut Self::Cell) {
-        self.relay_backward.pass(cell);
-    }
-
-    fn relay_receive(&mut self, _: u8, cell: &mut Self::Cell) -> Option<Self::Tag> {
-        self.relay_forward.receive(cell)
     }
 }
 
