@@ -1,7 +1,9 @@
 //! `tearless probe`: connect to an onion service, and show the time of each step or the one that failed.
 
+mod blame;
 mod findings;
 mod home;
+mod page;
 pub mod target;
 
 use std::io::{self, Write};
@@ -11,6 +13,9 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 use clap::value_parser;
+use tearless_onion::events::{Event, EventKind, Transfer, TransferStep};
+use tearless_onion::inspect::Offer;
+use tearless_onion::keys::ClientKey;
 use tearless_onion::wallet::{Spending, Storage};
 use tearless_onion::{IsolationToken, Tor};
 use tearless_timing::steps;
@@ -18,11 +23,16 @@ use tearless_torrc::locate::Visitor;
 use tokio::runtime::Runtime;
 use tokio::time::{Instant, sleep, timeout};
 
+use blame::Evidence;
 use findings::{Findings, Status, Visit};
 use home::Home;
+use page::PageFile;
 use target::Target;
 
 const DAY: Duration = Duration::from_secs(24 * 3600);
+/// A client doubles its work after each silence. At a frozen service, that would have a monitor keep
+/// every core busy for most of each probe. This much still gets past a flood that does no work.
+const MAX_RETRY_EFFORT: u32 = 32;
 
 /// Connect to an onion service, and show the time of each step
 #[derive(clap::Args)]
@@ -60,6 +70,9 @@ pub struct Args {
     /// Report as JSON
     #[arg(long)]
     json: bool,
+    /// Also write the report to this file, as a web page
+    #[arg(long, value_name = "FILE")]
+    html: Option<PathBuf>,
 }
 
 fn seconds(text: &str) -> Result<Duration, &'static str> {
@@ -74,7 +87,7 @@ pub fn refuse(error: &clap::Error) -> ExitCode {
 }
 
 pub fn run(args: Args) -> ExitCode {
-    let (status, text, json) = match probe(&args) {
+    let (status, text, json) = match probe_and_write_page(&args) {
         Ok(findings) => (findings.status(), findings.to_string(), findings.json()),
         Err(error) => {
             let status = Status::Unknown;
@@ -88,6 +101,15 @@ pub fn run(args: Args) -> ExitCode {
     status.into()
 }
 
+fn probe_and_write_page(args: &Args) -> Result<Findings> {
+    let page = args.html.as_deref().map(PageFile::open).transpose()?;
+    let outcome = probe(args);
+    if let Some(page) = page {
+        page.write(args.target, &outcome)?;
+    }
+    outcome
+}
+
 fn probe(args: &Args) -> Result<Findings> {
     let visitor = Visitor::read(args.torrc.as_deref(), args.defaults_torrc.as_deref())?;
     for warning in &visitor.key_warnings {
@@ -98,6 +120,7 @@ fn probe(args: &Args) -> Result<Findings> {
     config.data_directory = home.path().into();
     config.cache_directory = None;
     config.connect_timeout = args.timeout;
+    config.max_retry_effort = MAX_RETRY_EFFORT;
     // It visits as a stranger: it spends no pass, and leaves no record of the service on disk.
     config.pass_spending = Spending::Never;
     config.pass_storage = Storage::Memory;
@@ -105,18 +128,18 @@ fn probe(args: &Args) -> Result<Findings> {
     let runtime = Runtime::new()?;
     let findings = runtime.block_on(async {
         let tor = Tor::with_lock(config, home.lock())?;
-        for (address, key) in visitor.keys {
-            tor.set_client_key(address, Some(key));
-        }
-        measure(args, &tor).await
+        let mut keys = visitor.keys.into_iter();
+        let key = keys.rfind(|(address, _)| *address == args.target.address).map(|(_, key)| key);
+        tor.set_client_key(args.target.address, key.clone());
+        measure(args, &tor, key.as_ref()).await
     });
     runtime.shutdown_timeout(Duration::from_secs(1));
     findings
 }
 
-async fn measure(args: &Args, tor: &Tor) -> Result<Findings> {
+async fn measure(args: &Args, tor: &Tor, key: Option<&ClientKey>) -> Result<Findings> {
     let bootstrap = join(tor, args.timeout).await?;
-    let mut visits = Vec::new();
+    let mut visits: Vec<Visit> = Vec::new();
     for number in 1..=args.count {
         if number > 1 {
             sleep(args.interval).await;
@@ -124,7 +147,8 @@ async fn measure(args: &Args, tor: &Tor) -> Result<Findings> {
         if !args.keep_descriptor {
             tor.inspect().forget_descriptor(args.target.address).await;
         }
-        let visit = visit(tor, args).await;
+        let known = visits.last().and_then(|last| last.offer);
+        let visit = visit(tor, args, key, known).await;
         if args.count > 1 && !args.json {
             let _ = writeln!(io::stderr(), "Visit {number} {visit}");
         }
@@ -148,17 +172,36 @@ async fn join(tor: &Tor, limit: Duration) -> Result<Duration> {
     Ok(began.elapsed())
 }
 
-async fn visit(tor: &Tor, args: &Args) -> Visit {
+/// `known` is the offer that an earlier visit read, whose descriptor this one may be using.
+async fn visit(tor: &Tor, args: &Args, key: Option<&ClientKey>, known: Option<Offer>) -> Visit {
+    let inspector = tor.inspect();
     let mut events = tor.events();
     let began = Instant::now();
     let host = args.target.hostname();
     let outcome = tor.connect(&host, args.target.port, IsolationToken::single_use()).await;
     let took = began.elapsed();
     let events: Vec<_> = std::iter::from_fn(|| events.try_next()).collect();
+
+    let offer_in = |event: &Event| match &event.kind {
+        EventKind::Descriptor(Transfer { step: TransferStep::Received(text), .. }) => {
+            inspector.offer_in(text, args.target.address, key)
+        }
+        _ => None,
+    };
+    let offer = events.iter().rev().find_map(offer_in).or(known);
+    let mut evidence = Evidence::of(&events, began);
+    evidence.suggested_effort = offer.and_then(|offer| offer.suggested_effort).unwrap_or(0);
+    evidence.outage = inspector.outage();
+    let protection = outcome.as_ref().ok().and_then(|stream| {
+        let id = stream.circuit().id();
+        inspector.circuits().into_iter().find(|circuit| circuit.id == id)?.hop_crypto.pop()
+    });
     Visit {
         took,
-        failure: outcome.err(),
+        failure: outcome.err().map(|error| evidence.blame(error, took)),
         was_cut_short: took >= args.timeout,
+        protection,
+        offer,
         steps: steps::waterfall(&events),
         setbacks: steps::setbacks(&events),
     }
