@@ -3,7 +3,7 @@
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -29,20 +29,45 @@ pub fn unpack(
     };
     attempt(&[]).or_else(|_: anyhow::Error| {
         // The machine's package lists may be absent or stale, and may not be ours to refresh.
-        let lists = root.join("apt/lists");
-        let cache = root.join("apt/cache");
-        fs::create_dir_all(lists.join("partial"))?;
-        fs::create_dir_all(cache.join("archives/partial"))?;
-        let private = [
-            format!("-oDir::State::Lists={}", lists.display()),
-            format!("-oDir::Cache={}", cache.display()),
-        ];
-        // One unreachable source fails the update, though the others may be all that is needed.
-        if let Err(error) = output(Command::new("apt-get").args(&private).arg("update")) {
-            eprintln!("xtask: {error:#}");
-        }
-        attempt(&private)
+        attempt(&refresh_private_lists(root, &[])?)
     })
+}
+
+/// Downloads `package` and all that it depends on for another architecture, and returns the files.
+pub fn download_foreign(package: &str, architecture: &str, scratch: &Path) -> Result<Vec<PathBuf>> {
+    let as_on_a_new_machine = [
+        format!("-oAPT::Architecture={architecture}"),
+        format!("-oAPT::Architectures={architecture}"),
+        "-oDir::State::status=/dev/null".into(),
+    ];
+    let options = refresh_private_lists(scratch, &as_on_a_new_machine)?;
+    let apt = || {
+        let mut command = Command::new("apt-get");
+        command.args(&options).env("LC_ALL", "C").current_dir(scratch);
+        command
+    };
+    let plan = output(apt().args(["install", "--simulate", "--no-install-recommends", package]))?;
+    output(apt().arg("download").args(planned(&plan)))?;
+    let files = fs::read_dir(scratch)?.flatten().map(|entry| entry.path());
+    Ok(files.filter(|file| file.extension().is_some_and(|it| it == "deb")).collect())
+}
+
+/// Fetches package lists into `root`, and returns the options with which apt uses them.
+fn refresh_private_lists(root: &Path, options: &[String]) -> Result<Vec<String>> {
+    let lists = root.join("apt/lists");
+    let cache = root.join("apt/cache");
+    fs::create_dir_all(lists.join("partial"))?;
+    fs::create_dir_all(cache.join("archives/partial"))?;
+    let mut private = vec![
+        format!("-oDir::State::Lists={}", lists.display()),
+        format!("-oDir::Cache={}", cache.display()),
+    ];
+    private.extend_from_slice(options);
+    // One unreachable source fails the update, though the others may be all that is needed.
+    if let Err(error) = output(Command::new("apt-get").args(&private).arg("update")) {
+        eprintln!("xtask: {error:#}");
+    }
+    Ok(private)
 }
 
 fn extract(packages: &[&str], root: &Path, apt_options: &[String]) -> Result<()> {
@@ -65,11 +90,15 @@ fn extract(packages: &[&str], root: &Path, apt_options: &[String]) -> Result<()>
     Ok(fs::remove_dir_all(&downloads)?)
 }
 
+/// The packages in a simulated installation.
+fn planned(plan: &str) -> impl Iterator<Item = &str> {
+    plan.lines().filter_map(|line| line.strip_prefix("Inst ")?.split(' ').next())
+}
+
 /// The libraries in a simulated installation, Python's and Go's parts among them, but no tor. The
 /// C library must match the machine's loader, so it is never replaced.
 fn missing_libraries(plan: &str) -> impl Iterator<Item = &str> {
-    plan.lines()
-        .filter_map(|line| line.strip_prefix("Inst ")?.split(' ').next())
+    planned(plan)
         .filter(|name| ["lib", "zlib", "python3", "golang"].iter().any(|it| name.starts_with(it)))
         .filter(|name| !name.starts_with("libjs"))
         .filter(|name| !name.starts_with("libc6") && !name.starts_with("libc-"))
@@ -119,7 +148,7 @@ exec env --default-signal=INT {start} "$@"
     Ok(fs::set_permissions(&launcher, Permissions::from_mode(0o755))?)
 }
 
-fn output(command: &mut Command) -> Result<String> {
+pub fn output(command: &mut Command) -> Result<String> {
     let output = command.output().with_context(|| format!("cannot run {command:?}"))?;
     let complaint = String::from_utf8_lossy(&output.stderr);
     ensure!(output.status.success(), "{command:?} failed:\n{}", complaint.trim_end());

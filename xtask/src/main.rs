@@ -1,5 +1,7 @@
 //! `cargo xtask`: the project's test, benchmark and packaging commands.
 
+mod arm;
+mod cross;
 mod debian;
 mod fuzz;
 mod licences;
@@ -21,12 +23,14 @@ const USAGE: &str = "\
 usage: cargo xtask test                          run the quick tests, fetching stock tor if need be
        cargo xtask test --all                    run every test
        cargo xtask test [CARGO TEST ARGUMENTS]   run the tests that these select, such as by name
+       cargo xtask arm                           check the AArch64 build under an emulator
        cargo xtask bench NAME [--json]           run one benchmark beside its peers
        cargo xtask bench all                     run them all, and write docs/benchmarks.md
        cargo xtask fuzz [TARGET] [--seconds N]   fuzz each target, or one; --keep stores its inputs
        cargo xtask licences                      check the licences of all that is in the binary
        cargo xtask outside [--fresh]             run the library's examples from a crate elsewhere
        cargo xtask package [--binary FILE]       build the Debian package, and print its path
+       cargo xtask package --target TRIPLE       the same for aarch64-unknown-linux-gnu
        cargo xtask stock-tor                     only fetch stock tor, and print its path
        cargo xtask store                         only fetch a cluster's store, and print its path
        cargo xtask without-lab                   check that a build without the lab has none of it";
@@ -38,6 +42,7 @@ fn main() -> ExitCode {
     let arguments: Vec<String> = env::args().skip(1).collect();
     let outcome = match arguments.split_first().map(|(task, rest)| (task.as_str(), rest)) {
         Some(("test", rest)) => tests::run(rest),
+        Some(("arm", [])) => arm::check(),
         Some(("bench", rest @ [_, ..])) => bench(rest),
         Some(("fuzz", rest)) => fuzz::run(rest),
         Some(("licences", [])) => licences::check(),
@@ -64,8 +69,9 @@ fn main() -> ExitCode {
 fn bench(arguments: &[String]) -> Result<()> {
     let packages = ["--release", "--package", "tearless-bench"];
     let on_a_network = ["all", "directory", "relay", "service", "soak"];
+    let counters = counters_for(arguments)?.map(|directory| ("TEARLESS_COUNTERS", directory));
     if !arguments.iter().any(|argument| on_a_network.contains(&argument.as_str())) {
-        return run(cargo(None).arg("run").args(packages).arg("--").args(arguments));
+        return run(cargo(None).arg("run").args(packages).arg("--").args(arguments).envs(counters));
     }
     // These run a network, with stock tor and the `tearless` that is built beside it.
     let tor = tools::tor()?;
@@ -80,10 +86,24 @@ fn bench(arguments: &[String]) -> Result<()> {
         }
         None => Command::new(&program),
     };
-    let status = benchmark.args(arguments).env("TEARLESS_TOR", tor).status();
+    let status = benchmark.args(arguments).env("TEARLESS_TOR", tor).envs(counters).status();
     let status = status.with_context(|| format!("cannot run {}", program.display()))?;
     ensure!(status.success(), "the benchmark failed ({status})");
     Ok(())
+}
+
+/// Builds what the benchmark `arm` runs, if `arguments` select it. A run of all the benchmarks goes
+/// on without it, and that section then fails.
+fn counters_for(arguments: &[String]) -> Result<Option<PathBuf>> {
+    let has = |word: &str| arguments.iter().any(|argument| argument == word);
+    let names = arguments.iter().filter(|it| it.starts_with(char::is_alphabetic)).count();
+    if has("arm") {
+        arm::counters().map(Some)
+    } else if has("all") && names == 1 && !has("--render") && !has("--help") {
+        Ok(arm::counters().inspect_err(|error| eprintln!("xtask: {error:#}")).ok())
+    } else {
+        Ok(None)
+    }
 }
 
 /// Where this program was when it started. Building the tests can replace the file with another build

@@ -7,9 +7,10 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, bail, ensure};
 
+use crate::cross::{ARCHITECTURE, Cross, Machine, TARGET, TOOL_PREFIX};
 use crate::{cargo, workspace_root};
 
-const PROGRAM: &str = "usr/bin/tearless";
+pub const PROGRAM: &str = "usr/bin/tearless";
 const TORRC: &str = "etc/tearless/torrc";
 const DOCS: &str = "usr/share/doc/tearless";
 const MAN: &str = "usr/share/man/man1";
@@ -27,36 +28,59 @@ const COMPLETIONS: [(&str, &str); 3] = [
     ("zsh", "usr/share/zsh/vendor-completions/_tearless"),
 ];
 
+/// The arguments of `cargo build`. Like Debian's tor the program links the system's OpenSSL, and so
+/// has the same TLS hello and gets the same updates.
+pub const BUILD: [&str; 3] = ["--no-default-features", "--features=lab", "--package=tearless"];
+
+const USAGE: &str =
+    "usage: cargo xtask package [--binary FILE] [--target aarch64-unknown-linux-gnu]";
+
 /// Prints the path of the package.
 pub fn run(arguments: &[String]) -> Result<()> {
-    let xtask = crate::own_path()?;
-    let target = xtask.ancestors().nth(2).context("cannot find the target directory")?;
-    let binary = match arguments {
-        [] => {
-            // Like Debian's tor it links the system's OpenSSL, and so has the same TLS hello and
-            // gets the same updates.
-            let build = ["build", "--release", "--locked", "--no-default-features"];
-            crate::run(cargo(None).args(build).args(["--features=lab", "--package=tearless"]))?;
-            target.join("release/tearless")
+    let mut binary = None;
+    let mut cross = None;
+    for option in arguments.chunks(2) {
+        match option {
+            [flag, path] if flag == "--binary" => binary = Some(PathBuf::from(path)),
+            [flag, name] if flag == "--target" && name == TARGET => cross = Some(Cross::prepare()?),
+            _ => bail!(USAGE),
         }
-        [flag, path] if flag == "--binary" => PathBuf::from(path),
-        _ => bail!("usage: cargo xtask package [--binary FILE]"),
+    }
+    let binary = match (binary, &cross) {
+        (Some(binary), _) => binary,
+        (None, Some(cross)) => {
+            crate::run(cross.cargo("build").arg("--release").args(BUILD))?;
+            cross.built("release", "tearless")
+        }
+        (None, None) => {
+            crate::run(cargo(None).args(["build", "--release", "--locked"]).args(BUILD))?;
+            target_directory()?.join("release/tearless")
+        }
     };
-    let out = target.join("package");
+    println!("{}", assemble(&binary, cross.as_ref())?.display());
+    Ok(())
+}
+
+fn target_directory() -> Result<&'static Path> {
+    crate::own_path()?.ancestors().nth(2).context("cannot find the target directory")
+}
+
+/// Packages `binary`, which is for this machine unless there is a `cross`. Returns the file's path.
+pub fn assemble(binary: &Path, cross: Option<&Cross>) -> Result<PathBuf> {
+    let out = target_directory()?.join("package");
     let tree = Tree(out.join("tree"));
     if tree.0.exists() {
         fs::remove_dir_all(&tree.0)?;
     }
-    tree.add_program(&binary)?;
+    tree.add_program(binary, cross)?;
     tree.add_documents()?;
-    let name = tree.add_control(&out)?;
+    let name = tree.add_control(&out, cross)?;
     output(Command::new("chmod").args(["-R", "u=rwX,go=rX"]).arg(&tree.0))?;
     let package = out.join(name);
     let flags = ["--root-owner-group", "-Zgzip", "--build"];
     output(Command::new("dpkg-deb").args(flags).arg(&tree.0).arg(&package))?;
     fs::remove_dir_all(&tree.0)?;
-    println!("{}", package.display());
-    Ok(())
+    Ok(package)
 }
 
 /// The files as they will be installed.
@@ -70,17 +94,24 @@ impl Tree {
         Ok(fs::set_permissions(path, Permissions::from_mode(mode))?)
     }
 
-    fn add_program(&self, binary: &Path) -> Result<()> {
+    fn add_program(&self, binary: &Path, cross: Option<&Cross>) -> Result<()> {
         self.write(PROGRAM, read(binary)?, 0o755)?;
         let program = self.0.join(PROGRAM);
-        output(Command::new("strip").arg(&program))?;
+        let strip = format!("{}strip", if cross.is_some() { TOOL_PREFIX } else { "" });
+        output(Command::new(strip).arg(&program))?;
+        let emulator = cross.map(|it| it.emulator(Machine::WithAes)).transpose()?;
+        let tearless = || {
+            let mut command = Command::new("env");
+            command.args(emulator.iter().flatten()).arg(&program);
+            command
+        };
         for (source, name, mode) in FILES {
             self.write(name, read(&workspace_root().join("packaging").join(source))?, mode)?;
         }
         for (shell, name) in COMPLETIONS {
-            self.write(name, output(Command::new(&program).args(["completions", shell]))?, 0o644)?;
+            self.write(name, output(tearless().args(["completions", shell]))?, 0o644)?;
         }
-        output(Command::new(&program).arg("manual").arg(self.0.join(MAN)))?;
+        output(tearless().arg("manual").arg(self.0.join(MAN)))?;
         output(
             Command::new("gzip").args(["-9", "--no-name", "--recursive"]).arg(self.0.join(MAN)),
         )?;
@@ -109,13 +140,20 @@ impl Tree {
     }
 
     /// Returns the name that Debian gives such a package.
-    fn add_control(&self, scratch: &Path) -> Result<String> {
+    fn add_control(&self, scratch: &Path, cross: Option<&Cross>) -> Result<String> {
         let version = env!("CARGO_PKG_VERSION");
-        let architecture = output(Command::new("dpkg").arg("--print-architecture"))?;
+        let architecture = match cross {
+            Some(_) => ARCHITECTURE.into(),
+            None => output(Command::new("dpkg").arg("--print-architecture"))?,
+        };
         // dpkg-shlibdeps works only in what looks like a source package.
         fs::create_dir_all(scratch.join("debian"))?;
         fs::write(scratch.join("debian/control"), "Source: tearless\n")?;
         let mut libraries = Command::new("dpkg-shlibdeps");
+        if let Some(cross) = cross {
+            libraries.arg(format!("-S{}", cross.libraries.display()));
+            libraries.env("DEB_HOST_ARCH", ARCHITECTURE);
+        }
         let libraries = output(libraries.arg("-O").arg(self.0.join(PROGRAM)).current_dir(scratch))?;
         let size = output(Command::new("du").arg("-sk").arg(&self.0))?;
         let control = format!(

@@ -5,7 +5,7 @@
 //! is in one of [`SLOW_TARGETS`] or named in [`SLOW_TESTS`].
 
 use std::ffi::OsString;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::{env, thread};
 
@@ -153,6 +153,16 @@ impl Runner {
         let listing = String::from_utf8_lossy(&listing.stdout);
         Ok(listing.lines().any(|line| WITH_CONTROLLERS.iter().any(|it| line.starts_with(it))))
     }
+}
+
+/// Runs the tests in `interop` with these `names`, with `program` in the place of our daemon.
+pub fn run_on(program: &Path, names: &[&str]) -> Result<()> {
+    let common = vec!["--workspace".to_owned()];
+    let run = Run::of_targets(["interop"]).only(names);
+    crate::run(cargo(None).args(["test", "--no-run"]).args(&common).args(&run.for_cargo))?;
+    let runner =
+        Runner { tor: tools::tor()?, path: tools::path()?, has_reference_data: false, common };
+    crate::run(runner.command(&run)?.env("TEARLESS_UNDER_TEST", program))
 }
 
 pub fn run(arguments: &[String]) -> Result<()> {

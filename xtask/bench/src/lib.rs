@@ -3,6 +3,7 @@
 //! Each benchmark returns a [`report::Report`]. [`suite`] runs them all and saves their [`results`],
 //! from which [`page`] writes `docs/benchmarks.md`.
 
+pub mod arm;
 pub mod cgo;
 pub mod directory;
 pub mod equix;

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use anyhow::Context;
 use clap::{Parser, Subcommand};
-use tearless_bench::{cgo, directory, equix, kem, pass, relay, service, suite};
+use tearless_bench::{arm, cgo, directory, equix, kem, pass, relay, service, suite};
 
 /// Measure Tearless beside its peers.
 #[derive(Parser)]
@@ -22,6 +22,8 @@ struct Arguments {
 enum Benchmark {
     /// Every benchmark, into docs/benchmarks.md and the README; it takes half an hour
     All(suite::Options),
+    /// AArch64 instructions for CGO and Equi-X under an emulator, beside Arti's
+    Arm,
     /// Relay cell encryption, per cell, beside Arti's tor-proto
     Cgo,
     /// Paths and memory with a consensus of 9,000 relays
@@ -100,6 +102,7 @@ fn main() -> anyhow::Result<()> {
     }
     let report = match arguments.benchmark {
         Benchmark::All(options) => return suite::run(&options, built_tearless),
+        Benchmark::Arm => arm::run()?,
         Benchmark::Cgo => cgo::run(),
         Benchmark::Directory(executable) => directory::run(&executable.path()?)?,
         Benchmark::Equix => equix::run(),

@@ -106,6 +106,7 @@ impl Section {
             Self { sharing: Sharing::Background, ..lab("shortcuts", SHORTCUTS_COMMAND, 240) },
             bench("cgo", 10),
             bench("equix", 20),
+            bench("arm", 20),
             Self { plot_flag: Some("--plot"), ..bench("pass", 40) },
             Self { plot_flag: Some("--plot"), ..bench("kem", 80) },
             bench("service", 420),

@@ -24,7 +24,10 @@ impl Implementation {
     pub fn program(self) -> Program {
         match self {
             Self::Stock => Program::Stock(stock_tor().clone()),
-            Self::Ours => Program::Tearless(TEARLESS.into()),
+            // `cargo xtask arm` names a launcher of its build.
+            Self::Ours => Program::Tearless(
+                env::var_os("TEARLESS_UNDER_TEST").unwrap_or(TEARLESS.into()).into(),
+            ),
         }
     }
 }
