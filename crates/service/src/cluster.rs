@@ -24,7 +24,7 @@ use std::time::SystemTime;
 use tearless_host::lock;
 
 use ledger::Ledger;
-use record::PeriodReport;
+use record::{OpenPoint, PeriodReport};
 use status::ClusterStatus;
 use store::Cluster;
 
@@ -39,6 +39,8 @@ pub(crate) struct Member {
     pub(crate) ledger: Arc<Ledger>,
     pub(crate) role: Mutex<Role>,
     pub(crate) status: Mutex<ClusterStatus>,
+    /// This machine's own.
+    pub(crate) open_points: Mutex<Vec<OpenPoint>>,
     /// By the number of the time period.
     counters: Mutex<BTreeMap<u64, Counter>>,
 }
@@ -67,6 +69,7 @@ impl Member {
             ledger: Ledger::new(cluster.0.clone(), secret, now).into(),
             role: Role::Follower.into(),
             status: Mutex::default(),
+            open_points: Mutex::default(),
             counters: Mutex::default(),
         }
     }

@@ -172,6 +172,9 @@ fn report_health(service: &Running, periods: &[Period<'_>]) {
     let sets = || periods.iter().map(|period| &period.set);
     let up = sets().flat_map(IntroPointSet::points_up).collect();
     health.set_points(up, sets().next().map_or(0, IntroPointSet::usable_count));
+    if let Some(member) = &service.setup().member {
+        *lock(&member.open_points) = sets().flat_map(IntroPointSet::open_points).collect();
+    }
 }
 
 fn new_backoff() -> Backoff {

@@ -2,8 +2,10 @@
 //! and acts on them.
 //!
 //! `report` says how this machine is doing. Whoever publishes gives its uploaders the points of all
-//! members, and the others give theirs nothing.
+//! members, and the others give theirs nothing. It also closes the points that the dead have
+//! `abandoned`.
 
+mod abandoned;
 mod report;
 
 use std::collections::{HashMap, HashSet};
@@ -13,10 +15,11 @@ use std::time::Duration;
 
 use tearless_dir::View;
 use tearless_host::lock;
+use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
 use tor_hscrypto::time::TimePeriod;
 
-use crate::cluster::record::{PeriodReport, Record};
+use crate::cluster::record::{OpenPoint, PeriodReport, Record, short_name};
 use crate::cluster::roster::{BEAT, Interruption, Roster};
 use crate::cluster::seal::RecordKey;
 use crate::cluster::status::{ClusterStatus, MemberHealth, MemberStatus};
@@ -44,6 +47,8 @@ struct Membership<'a> {
     /// What the uploaders publish.
     pooled: &'a Listings,
     failed_ports: &'a AtomicU32,
+    /// The points that this machine should close.
+    abandoned: watch::Sender<Vec<OpenPoint>>,
     roster: Roster,
     /// The time periods that it publishes for and has keys to, the current one first.
     periods: Vec<(TimePeriod, RecordKey)>,
@@ -56,6 +61,7 @@ struct Membership<'a> {
 /// Takes part in the cluster, and keeps `pooled` up to date. Never returns.
 pub(crate) async fn keep_up(service: &Running, member: &Member, own: &Listings, pooled: &Listings) {
     let failed_ports = &AtomicU32::new(0);
+    let (abandoned, to_close) = watch::channel(Vec::new());
     let take_part = async {
         service.network.directory().view().await;
         let roster = Roster::new(rand::random(), Instant::now());
@@ -66,6 +72,7 @@ pub(crate) async fn keep_up(service: &Running, member: &Member, own: &Listings, 
             own,
             pooled,
             failed_ports,
+            abandoned,
             roster,
             periods,
             failure: None,
@@ -74,7 +81,11 @@ pub(crate) async fn keep_up(service: &Running, member: &Member, own: &Listings, 
         .keep_exchanging()
         .await;
     };
-    tokio::join!(take_part, report::keep_probing(service, failed_ports));
+    tokio::join!(
+        take_part,
+        report::keep_probing(service, failed_ports),
+        abandoned::keep_closing(service, to_close)
+    );
 }
 
 impl Membership<'_> {
@@ -102,6 +113,7 @@ impl Membership<'_> {
             let current = self.periods.first().filter(|(it, _)| *it == view.time_period());
             let sealed = current.map(|(_, key)| key.seal(&record.encode()));
             let id = record.presence.id;
+            let asked = Instant::now();
             let mut exchange = pin!(async move {
                 let ended = || StoreFailure("this machine's delegation has ended".into());
                 member.ledger.exchange(id, sealed.ok_or_else(ended)?).await
@@ -124,6 +136,9 @@ impl Membership<'_> {
                 }
             };
             self.act(&view);
+            let closes = member.role() == Role::Publisher && self.failure.is_none();
+            let abandoned = closes.then(|| self.roster.abandoned_points(&record, asked));
+            self.abandoned.send_replace(abandoned.unwrap_or_default());
             sleep(REST).await;
             if !has_news {
                 let _time_is_up = timeout(BEAT - REST, withdrawals.changed()).await;
@@ -286,7 +301,7 @@ impl Membership<'_> {
         let directories = lock(&health.held_points).get(index).cloned().unwrap_or_default();
         for (place, directory) in directories.iter().enumerate() {
             let is_held = |point: &&[u8; 32]| {
-                counts.get(&report::short_name(point)).is_some_and(|&it| place < usize::from(it))
+                counts.get(&short_name(point)).is_some_and(|&it| place < usize::from(it))
             };
             let held: Vec<_> = points.iter().filter(is_held).copied().collect();
             let mut known = lock(directory);

@@ -7,7 +7,7 @@ use tearless_pass::KeyId;
 use tearless_proto::onion::IntroductionPoint;
 use tearless_proto::{LinkSpecifiers, RelayIdentity};
 
-use super::record::{PeriodReport, Record};
+use super::record::{OpenPoint, PeriodReport, PointName, Record};
 
 /// A record as it is once it has been opened.
 pub(crate) const RECORD: Harness =
@@ -40,6 +40,8 @@ fn record() -> Record {
         held: vec![([8; 4], 9)],
         ..PeriodReport::default()
     });
+    let name = PointName { relay: [13; 20], key: [14; 4] };
+    record.report.open_points.push(OpenPoint { name, auth_seed: [15; 32].into() });
     record.epoch.incarnation = Some([10; 16]);
     record.epoch.spent.push((KeyId([11; 8]), 12));
     record

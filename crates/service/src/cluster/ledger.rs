@@ -24,7 +24,7 @@ use crate::replay::{Confirmation, CurrentSeed, ProofRejection, SeedStore, SpentP
 
 /// How long the store keeps a member's record.
 const RECORD_LIFETIME: Duration = Duration::from_secs(20);
-/// How long it keeps a seed's proofs: the three lifetimes for which a seed counts, and one for skew.
+/// How long it keeps a seed's proofs: the three lifetimes for which a seed counts, and one to spare.
 const PROOFS_LIFETIME: Duration = Duration::from_secs(8 * 3600);
 /// How long it keeps a key's spent passes beyond the key's expiry, for skewed clocks.
 const PASSES_MARGIN: Duration = Duration::from_secs(24 * 3600);
@@ -86,11 +86,13 @@ impl State {
     fn begin(&mut self, epoch: Epoch, now: SystemTime) {
         self.epoch = epoch;
         self.seeds = SeedWindow::default();
+        self.seeds.catch_up(self.epoch.age);
         self.seeds.advance(&mut self.epoch, now);
     }
 
     /// Takes in what another member knows of the current epoch.
     fn merge(&mut self, other: &Epoch) {
+        self.seeds.catch_up(other.age);
         let own = &mut self.epoch;
         own.skipped_seeds = own.skipped_seeds.max(other.skipped_seeds);
         if (other.version, &other.ring[..]) > (own.version, &own.ring[..]) {
@@ -142,7 +144,7 @@ impl Ledger {
     /// The current epoch and the void ones, for our record.
     pub(crate) fn epochs(&self) -> (Epoch, Vec<EpochId>) {
         let state = lock(&self.state);
-        (state.epoch.clone(), state.voided.clone())
+        (Epoch { age: state.seeds.age(), ..state.epoch.clone() }, state.voided.clone())
     }
 
     /// The effort that this machine's own load calls for.

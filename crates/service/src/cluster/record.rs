@@ -63,6 +63,8 @@ pub(crate) struct Report {
     pub(crate) limit: Option<LimitKind>,
     /// The current time period is first.
     pub(crate) periods: Vec<PeriodReport>,
+    /// Every point that a visitor may know of, whether or not descriptors still list it.
+    pub(crate) open_points: Vec<OpenPoint>,
 }
 
 #[derive(Clone, Default, PartialEq)]
@@ -79,6 +81,22 @@ pub(crate) struct PeriodReport {
     pub(crate) held: Vec<([u8; 4], u8)>,
 }
 
+/// What it takes to close an introduction point. Its requests cannot be read with this.
+#[derive(Clone, PartialEq)]
+pub(crate) struct OpenPoint {
+    pub(crate) name: PointName,
+    pub(crate) auth_seed: Zeroizing<[u8; 32]>,
+}
+
+/// Tells one introduction point from another, and holds no secret.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) struct PointName {
+    /// The RSA identity of its relay.
+    pub(crate) relay: [u8; 20],
+    /// The start of its authentication key.
+    pub(crate) key: [u8; 4],
+}
+
 /// The seeds and pass keys whose use one incarnation of the store records.
 #[derive(Clone, Default, PartialEq)]
 pub(crate) struct Epoch {
@@ -87,6 +105,8 @@ pub(crate) struct Epoch {
     pub(super) secret: Zeroizing<[u8; 32]>,
     /// Seconds since 1970.
     pub(super) created: u64,
+    /// The seconds since then, by timers that do not follow the time of day.
+    pub(super) age: u64,
     /// `None` in the epoch that a machine starts with, which is its own alone.
     pub(super) incarnation: Option<Incarnation>,
     /// How many seeds were replaced early, for being full.
@@ -210,6 +230,9 @@ impl Report {
         let limit = LimitKind::ALL.iter().position(|kind| Some(*kind) == self.limit);
         out.put([limit.map_or(u8::MAX, |index| index as u8)]);
         out.list(&self.periods, |out, period| period.write(out));
+        out.list(&self.open_points, |out, OpenPoint { name, auth_seed }| {
+            out.put(name.relay).put(name.key).put(&auth_seed[..])
+        });
     }
 
     fn read(input: &mut Reader<'_>) -> Option<Self> {
@@ -227,8 +250,17 @@ impl Report {
             passes_issued: input.number()?,
             limit: LimitKind::ALL.get(usize::from(input.byte()?)).copied(),
             periods: input.list(PeriodReport::read)?,
+            open_points: input.list(|input| {
+                let name = PointName { relay: input.array()?, key: input.array()? };
+                Some(OpenPoint { name, auth_seed: Zeroizing::new(input.array()?) })
+            })?,
         })
     }
+}
+
+/// How a record names the point with this authentication key.
+pub(crate) fn short_name(&[a, b, c, d, ..]: &[u8; 32]) -> [u8; 4] {
+    [a, b, c, d]
 }
 
 impl PeriodReport {
@@ -274,7 +306,7 @@ impl Epoch {
     }
 
     fn write(&self, out: &mut Writer) {
-        out.put(self.id).put(&self.secret[..]).number(self.created);
+        out.put(self.id).put(&self.secret[..]).number(self.created).number(self.age);
         out.put([u8::from(self.incarnation.is_some())]).put(self.incarnation.unwrap_or_default());
         out.number(self.skipped_seeds).number(self.version).bytes(&self.ring).number(self.issued);
         out.list(&self.spent, |out, (key, count)| out.put(key.0).number(*count));
@@ -285,6 +317,7 @@ impl Epoch {
             id: input.array()?,
             secret: Zeroizing::new(input.array()?),
             created: input.number()?,
+            age: input.number()?,
             incarnation: input.flag()?.then_some(input.array()?),
             skipped_seeds: input.number()?,
             version: input.number()?,

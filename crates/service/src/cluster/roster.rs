@@ -4,12 +4,12 @@
 //! recent ones, which no recording can do. The lease follows from the same records, so the store
 //! can neither hold it nor give it to the dead.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::record::{MemberId, Presence, Record};
+use super::record::{MemberId, OpenPoint, Presence, Record};
 use super::store::MAX_MEMBERS;
 
 /// The time between two records of a member.
@@ -162,7 +162,25 @@ impl Roster {
         peers.filter(|peer| peer.alive_until > Some(self.last_read)).map(|peer| &peer.record)
     }
 
-    /// The same with our `own`, in the order of joining.
+    /// The points of the members that have died, but for those that a living member has taken up
+    /// in a restart. The last reading was `asked` for at that time. If we were stalled ourselves
+    /// since then, it is old, and must not count against the others.
+    pub(crate) fn abandoned_points(&self, own: &Record, asked: Instant) -> Vec<OpenPoint> {
+        let has_died = |peer: &&Peer| {
+            peer.alive_until.is_some_and(|until| until <= self.last_read)
+                && peer.changed + SILENCE <= asked
+        };
+        let dead = self.peers.values().filter(has_died);
+        let mut points: Vec<_> = dead.flat_map(|it| it.record.report.open_points.clone()).collect();
+        if !points.is_empty() {
+            let kept = self.members(own).into_iter().flat_map(|it| &it.report.open_points);
+            let kept: HashSet<_> = kept.map(|point| point.name).collect();
+            points.retain(|point| !kept.contains(&point.name));
+        }
+        points
+    }
+
+    /// The living members with our `own`, in the order of joining.
     pub(crate) fn members<'a>(&'a self, own: &'a Record) -> Vec<&'a Record> {
         let mut members: Vec<_> = self.alive().chain([own]).collect();
         members.sort_by_key(|member| (member.presence.seniority, member.presence.id));

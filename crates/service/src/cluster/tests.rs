@@ -9,7 +9,7 @@ use tokio::time::Instant;
 
 use super::fuzz::point;
 use super::ledger::{SharedPasses, SharedSeeds};
-use super::record::Record;
+use super::record::{OpenPoint, PointName, Record};
 use super::roster::{BEAT, Interruption, Roster};
 use super::seal::RecordKey;
 use super::store::{Added, Exchanged, Store, StoreFailure, StoreName};
@@ -81,6 +81,12 @@ fn today() -> SystemTime {
 }
 
 impl Machine {
+    fn join(store: &Arc<Sets>) -> Self {
+        let ledger = Arc::new(Ledger::new(store.clone(), &[2; 32], today()));
+        let keys = PassStore::shared(SERVICE, Policy::default(), today());
+        Self { seeds: SharedSeeds(ledger.clone()), passes: SharedPasses { ledger, keys } }
+    }
+
     fn seed(&self) -> Seed {
         self.seeds.current(today()).seed
     }
@@ -129,11 +135,7 @@ async fn confer(machines: &[Machine]) {
 
 async fn cluster() -> (Arc<Sets>, [Machine; 2]) {
     let store = Arc::new(Sets::default());
-    let machines = [(); 2].map(|()| {
-        let ledger = Arc::new(Ledger::new(store.clone(), &[2; 32], today()));
-        let keys = PassStore::shared(SERVICE, Policy::default(), today());
-        Machine { seeds: SharedSeeds(ledger.clone()), passes: SharedPasses { ledger, keys } }
-    });
+    let machines = [(); 2].map(|()| Machine::join(&store));
     confer(&machines).await;
     (store, machines)
 }
@@ -173,7 +175,7 @@ async fn a_store_that_has_lost_a_spent_pass_in_any_way_is_noticed_and_the_keys_c
     }
 }
 
-#[tokio::test]
+#[tokio::test(start_paused = true)]
 async fn without_the_store_work_counts_for_days_and_no_pass_does() {
     let (store, machines) = &cluster().await;
     let [a, b] = machines;
@@ -182,14 +184,36 @@ async fn without_the_store_work_counts_for_days_and_no_pass_does() {
     assert!(!b.takes_pass(&pass).await && !b.passes.is_available());
     let hour = Duration::from_secs(3600);
     let old = a.seed();
-    let seed = a.seeds.current(today() + 50 * hour).seed;
-    b.seeds.current(today() + 51 * hour);
-    assert!(b.takes_proof(seed, 1).await, "a clock that is an hour off does no harm");
+    tokio::time::advance(50 * hour).await;
+    let seed = a.seed();
+    assert!(b.seed() == seed && b.takes_proof(seed, 1).await);
     assert!(!b.takes_proof(seed, 1).await && !b.takes_proof(old, 2).await);
 
     lock(&store.0).is_down = false;
     confer(machines).await;
     assert!(b.takes_pass(&kept).await);
+}
+
+#[tokio::test(start_paused = true)]
+async fn members_agree_on_the_seed_whatever_their_clocks_say_and_whenever_they_join() {
+    let hour = Duration::from_secs(3600);
+    let (store, [a, b]) = cluster().await;
+    let seed = a.seed();
+    for (nonce, clock) in (0..).zip([today() + 20 * hour, today() - 20 * hour, today()]) {
+        let current = b.seeds.current(clock);
+        assert!(
+            current.seed == seed && (clock + hour..clock + 3 * hour).contains(&current.expires)
+        );
+        assert!(b.takes_proof(seed, nonce).await && !a.takes_proof(seed, nonce).await);
+    }
+    let expires = a.seeds.current(today()).expires;
+    assert_eq!(a.seeds.current(today() + hour / 3600).expires, expires);
+
+    tokio::time::advance(9 * hour).await;
+    let machines = &[a, Machine::join(&store)];
+    confer(machines).await;
+    let [a, newcomer] = machines;
+    assert!(a.seed() != seed && newcomer.takes_proof(a.seed(), 1).await);
 }
 
 #[tokio::test]
@@ -268,6 +292,32 @@ fn neither_a_store_that_keeps_restarting_nor_an_echo_of_the_future_keeps_a_membe
         roster.alive().count() == 1
     });
     assert_eq!(beats_alive.count(), 7);
+}
+
+#[test]
+fn the_points_of_the_dead_are_abandoned_but_not_those_of_a_restart_or_an_old_reading() {
+    let start = Instant::now();
+    let mut roster = Roster::new([1; 8], start);
+    let member = |id: u8, keys: &[u8]| {
+        let mut record = Record::default();
+        record.presence.id = [id; 8];
+        record.presence.echoes = vec![([1; 8], 0)];
+        record.report.open_points.extend(keys.iter().map(|&key| OpenPoint {
+            name: PointName { relay: [0; 20], key: [key; 4] },
+            auth_seed: [key; 32].into(),
+        }));
+        record
+    };
+    let abandoned = |roster: &Roster, asked| {
+        let points = roster.abandoned_points(&Record::default(), asked);
+        points.iter().map(|point| point.name.key[0]).collect::<Vec<_>>()
+    };
+    beat(&mut roster, &[member(2, &[7, 8])], start);
+    beat(&mut roster, &[member(3, &[8, 9])], start + 4 * BEAT);
+    assert!(abandoned(&roster, start + 4 * BEAT).is_empty());
+    beat(&mut roster, &[], start + 5 * BEAT);
+    assert_eq!(abandoned(&roster, start + 5 * BEAT), [7]);
+    assert!(abandoned(&roster, start + 4 * BEAT).is_empty());
 }
 
 #[test]

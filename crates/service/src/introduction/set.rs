@@ -20,6 +20,7 @@ use super::IntroPointList;
 use super::establish::{Change, Establisher, Report};
 use super::rate_limit::{PointId, RateLimiter};
 use crate::admission::IntroPoint;
+use crate::cluster::record::{OpenPoint, PointName, short_name};
 use crate::replay::point_file::{self, IntroPointParams, PointFile, Restored};
 use crate::running::Running;
 use crate::setup::Setup;
@@ -330,6 +331,15 @@ impl<'a> IntroPointSet<'a> {
     /// The authentication keys of the introduction points whose circuits are up.
     pub(super) fn points_up(&self) -> impl Iterator<Item = [u8; 32]> {
         self.all.iter().filter(|member| member.is_up()).map(|member| member.entry.auth_key)
+    }
+
+    /// What another machine of a cluster needs to close the points that visitors may know of.
+    pub(super) fn open_points(&self) -> impl Iterator<Item = OpenPoint> {
+        self.all.iter().filter(|member| member.is_known && !member.is_shut()).map(|member| {
+            let relay = member.params.relay.identity().rsa;
+            let name = PointName { relay, key: short_name(&member.entry.auth_key) };
+            OpenPoint { name, auth_seed: member.params.auth_seed.0.clone() }
+        })
     }
 
     /// Opens new introduction points for those that are missing or overdue. Returns when the next

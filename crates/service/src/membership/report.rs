@@ -13,7 +13,7 @@ use tor_hscrypto::time::TimePeriod;
 
 use super::Membership;
 use crate::cluster::Role;
-use crate::cluster::record::{PeriodReport, Report};
+use crate::cluster::record::{PeriodReport, Report, short_name};
 use crate::cluster::status::MemberHealth;
 use crate::cluster::store::MAX_MEMBERS;
 use crate::passes::Passes;
@@ -23,6 +23,8 @@ use crate::setup::Setup;
 const PROBE_INTERVAL: Duration = Duration::from_secs(3);
 /// The most points of one period that a record reports on, which keeps it within its limit.
 const MAX_HELD: usize = 20 * MAX_MEMBERS;
+/// The same for its own open points: 20 listed and 20 retired, in each of two periods.
+const MAX_OPEN: usize = 80;
 
 /// Keeps `failed_ports` at the number of ports where no backend has answered twice in a row.
 pub(super) async fn keep_probing(service: &Running, failed_ports: &AtomicU32) {
@@ -39,11 +41,6 @@ pub(super) async fn keep_probing(service: &Running, failed_ports: &AtomicU32) {
         before = failed;
         sleep(PROBE_INTERVAL).await;
     }
-}
-
-/// How a publisher's record names a point.
-pub(super) fn short_name(&[a, b, c, d, ..]: &[u8; 32]) -> [u8; 4] {
-    [a, b, c, d]
 }
 
 impl Membership<'_> {
@@ -91,6 +88,7 @@ impl Membership<'_> {
             passes_issued: setup.issuer().map_or(0, Passes::issued),
             limit: service.limit().map(|limit| limit.kind()),
             periods: self.periods.iter().enumerate().map(describe).collect(),
+            open_points: lock(&self.member.open_points).iter().take(MAX_OPEN).cloned().collect(),
         }
     }
 
