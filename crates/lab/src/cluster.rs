@@ -29,7 +29,7 @@ const SETUP_TIMEOUT: Duration = Duration::from_secs(150);
 pub enum Fault {
     /// A machine that does not publish gets SIGKILL, so its introduction points refuse requests.
     Kill,
-    /// The same, for the publisher.
+    /// The same, for the publisher, or for the frontend if there is one.
     KillPublisher,
     /// The publisher gets SIGSTOP. As after a power cut, its points pass requests on into silence.
     FreezePublisher,
@@ -51,6 +51,15 @@ impl Fault {
             Self::RollingRestart => "rolling-restart",
         }
     }
+}
+
+/// A program such as Onionbalance, which publishes the points of machines that cannot do so.
+pub trait Frontend {
+    /// Ends it with SIGKILL.
+    fn kill(&self);
+
+    /// Kills it if it runs, and starts it.
+    fn restart(&self);
 }
 
 /// Faults, one after another, and the visits during each.
@@ -93,7 +102,20 @@ impl Experiment {
         fleet: &mut Fleet,
         progress: Progress<'_>,
     ) -> Result<Outcome> {
+        self.run_behind(None, network, fleet, progress)
+    }
+
+    /// The same for machines that publish through a `frontend`. That is started anew before each
+    /// fault, so that it lists the machines which have come back.
+    pub fn run_behind(
+        &self,
+        frontend: Option<&dyn Frontend>,
+        network: &PrivateNetwork,
+        fleet: &mut Fleet,
+        progress: Progress<'_>,
+    ) -> Result<Outcome> {
         progress("Waiting until every machine is in the descriptor");
+        frontend.inspect(|it| it.restart());
         let prober = Prober::start(network, fleet.address())?;
         prober.points_of_all()?;
         let visitors = Visitors::start(self, network, fleet.address())?;
@@ -103,10 +125,19 @@ impl Experiment {
         for (number, &fault) in self.faults.iter().enumerate() {
             let points = prober.points_of_all()?;
             if fault == Fault::RollingRestart {
-                phases.push(self.restart_all(fleet, &prober, &visitors, progress)?);
+                let rejoins = frontend.is_none();
+                phases.push(self.restart_all(fleet, &prober, &visitors, rejoins, progress)?);
+                continue;
+            }
+            if let (Fault::KillPublisher, Some(frontend)) = (fault, frontend) {
+                progress("Killing the frontend");
+                frontend.kill();
+                phases.push(Phase::new(fault.name(), visitors.during(self.span, || Ok(()))?.0));
+                frontend.restart();
                 continue;
             }
             let victim = match fault {
+                _ if frontend.is_some() => number % MACHINES,
                 Fault::Kill => (fleet.publisher().unwrap_or(0) + 1) % MACHINES,
                 _ => wait_for("no machine publishes", || fleet.publisher())?,
             };
@@ -126,23 +157,27 @@ impl Experiment {
             phases.push(Phase { mended: Some(mended), ..Phase::new(fault.name(), visits) });
             if number + 1 < self.faults.len() {
                 fleet.start_machine(victim)?;
+                frontend.inspect(|it| it.restart());
             }
         }
         Ok(Outcome { phases })
     }
 
-    /// Each download goes on until its machine has left the descriptor, or has had the time to.
+    /// Each download goes on until its machine has left the descriptor, or has had the time to. If a
+    /// machine `rejoins` the descriptor promptly, the next one waits for that.
     fn restart_all(
         &self,
         fleet: &mut Fleet,
         prober: &Prober,
         visitors: &Visitors<'_>,
+        rejoins: bool,
         progress: Progress<'_>,
     ) -> Result<Phase> {
+        let mut all_points = prober.points_of_all()?;
         let (visits, cut) = visitors.during(self.span, || {
             let mut cut = 0;
             for machine in 0..MACHINES {
-                let points = &prober.points_of_all()?[machine];
+                let points = &all_points[machine];
                 let download = prober.download(&points[0])?;
                 progress(&format!("Restarting machine {machine}"));
                 fleet.terminate(machine)?;
@@ -150,8 +185,10 @@ impl Experiment {
                 cut += u32::from(!download.finish());
                 fleet.wait_for_exit(machine)?;
                 fleet.start_machine(machine)?;
+                if rejoins {
+                    all_points = prober.points_of_all()?;
+                }
             }
-            prober.points_of_all()?;
             Ok(cut)
         })?;
         Ok(Phase { downloads_cut: Some(cut), ..Phase::new(Fault::RollingRestart.name(), visits) })

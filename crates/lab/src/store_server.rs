@@ -125,6 +125,18 @@ impl StoreServer {
         process.signal(if is_frozen { Signal::STOP } else { Signal::CONT })
     }
 
+    /// How many items its sets hold in all, which are the proofs and passes that it has recorded.
+    pub fn recorded(&self) -> Result<u64> {
+        let mut total = 0;
+        for key in self.command(&["KEYS", "*"])? {
+            if self.command(&[&b"TYPE"[..], &key])?.concat() == b"set" {
+                let count = self.command(&[&b"SCARD"[..], &key])?.concat();
+                total += String::from_utf8(count)?.parse::<u64>()?;
+            }
+        }
+        Ok(total)
+    }
+
     /// Runs a command, such as `INFO memory`, and returns the strings and numbers of its reply.
     pub fn command(&self, words: &[impl AsRef<[u8]>]) -> Result<Vec<Vec<u8>>> {
         let mut socket = UnixStream::connect(self.socket())?;

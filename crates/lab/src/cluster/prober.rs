@@ -98,6 +98,12 @@ impl Prober {
         true
     }
 
+    /// Whether `point` says at once that it leads nowhere, so that a visitor goes on to another.
+    pub fn is_refused_at(&self, point: &IntroductionPoint) -> bool {
+        let ask = async { self.prepare(point, Credential::None).await?.is_passed_on().await };
+        matches!(self.visitor.block_on(in_time(ask)), Ok(false))
+    }
+
     /// Buys one pass, and returns `N` copies of it, which no honest client could have.
     pub fn copies_of_a_pass<const N: usize>(&self) -> Result<[Credential; N]> {
         let keys = self.descriptor().defences.pass_keys;
@@ -209,11 +215,16 @@ impl Prober {
 }
 
 impl Attempt {
+    /// Sends the request, and returns the introduction point's answer.
+    async fn is_passed_on(&self) -> Result<bool> {
+        let request = self.request.clone();
+        let ack = self.introduction.request(Command::Introduce1, request, Command::IntroduceAck);
+        Ok(parse_introduce_ack(&ack.await?)? == 0)
+    }
+
     /// Returns the circuit to the service, once that has answered.
     async fn send(self) -> Result<Circuit> {
-        let ack =
-            self.introduction.request(Command::Introduce1, self.request, Command::IntroduceAck);
-        ensure!(parse_introduce_ack(&ack.await?)? == 0, "the introduction point refused");
+        ensure!(self.is_passed_on().await?, "the introduction point refused");
         self.meeting.hop_added().await?;
         Ok(self.meeting)
     }

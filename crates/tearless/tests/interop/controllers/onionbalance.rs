@@ -1,5 +1,6 @@
 //! Onionbalance, with Tearless as its frontend and as its instances.
 
+use std::cell::RefCell;
 use std::collections::HashSet;
 use std::fs::{self, DirBuilder};
 use std::os::unix::fs::DirBuilderExt;
@@ -10,7 +11,7 @@ use aws_lc_rs::digest::{SHA3_256, digest};
 use safelog::DisplayRedacted;
 use tearless_daemon::status::{Reports, State};
 use tearless_dir::key_file;
-use tearless_lab::cluster::{Experiment, Fault, Fleet};
+use tearless_lab::cluster::{Experiment, Fleet, Frontend};
 use tearless_lab::{Endpoint, NetworkConfig, Ports, onion_address, web};
 use tearless_proto::onion::Blinded;
 use tor_hscrypto::pk::{HsIdKey, HsIdKeypair};
@@ -107,6 +108,26 @@ fn one_address_is_spread_over_two_instances() {
     });
 }
 
+struct Onionbalance<'a> {
+    scene: &'a Scene,
+    socket: PathBuf,
+    instances: [PathBuf; 3],
+    running: RefCell<Option<Running>>,
+}
+
+impl Frontend for Onionbalance<'_> {
+    fn kill(&self) {
+        self.running.take();
+    }
+
+    /// Each instance is given the time to publish first, or the frontend would miss it for minutes.
+    fn restart(&self) {
+        self.kill();
+        std::thread::sleep(Duration::from_secs(15));
+        self.running.replace(Some(run_frontend(self.scene, &self.socket, &self.instances)));
+    }
+}
+
 /// Prints the table of `tearless lab cluster` for three instances of stock tor.
 #[test]
 #[ignore = "it is a measurement, and takes minutes"]
@@ -116,9 +137,12 @@ fn measured_on_the_faults_of_a_cluster() {
     let (_frontend, socket) = controlled(&scene, "frontend", &[]);
     let (address, _) = prepare_frontend(&scene, &socket);
     let mut fleet = Fleet::instances(Stock.program(), &scene.network, &address).unwrap();
-    let _balance = run_frontend(&scene, &socket, &[0, 1, 2].map(|machine| fleet.keys(machine)));
-    let experiment = Experiment { faults: vec![Fault::Kill], ..Experiment::new(Stock.program()) };
-    let outcome = experiment.run(&scene.network, &mut fleet, &|line| println!("{line}")).unwrap();
+    let instances = [0, 1, 2].map(|machine| fleet.keys(machine));
+    let frontend = Onionbalance { scene: &scene, socket, instances, running: None.into() };
+    let progress = |line: &str| println!("{line}");
+    let experiment = Experiment::new(Stock.program());
+    let outcome =
+        experiment.run_behind(Some(&frontend), &scene.network, &mut fleet, &progress).unwrap();
     print!("{}", outcome.table());
     assert!(outcome.phases.iter().all(|phase| !phase.times.is_empty()));
 }
