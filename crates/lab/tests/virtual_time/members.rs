@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use futures::FutureExt;
 use futures::future::BoxFuture;
+use tearless_channel::events::{EventKind, ServiceStep};
 use tearless_client::Spending;
 use tearless_client::wallet::Storage;
 use tearless_cluster::MemoryStore;
@@ -16,7 +17,7 @@ use tearless_service::{
 };
 use tokio::time::{sleep, timeout};
 
-use crate::machine::Machine;
+use crate::machine::{Machine, seen};
 use crate::world::{ECHO, TYPICAL, UNPADDED, Visitor, World, round_trip};
 
 const SECOND: Duration = Duration::from_secs(1);
@@ -277,4 +278,42 @@ async fn a_reader_of_the_store_learns_nothing_and_a_writer_lists_no_point_of_its
     assert_ne!(new.defences.pow.unwrap().seed, old.defences.pow.unwrap().seed);
     assert!(publishes(&living[0]) && health(&living[0]).len() == 1);
     visit(&world.visitor(TYPICAL).await, &living[0]).await;
+}
+
+/// To hide a member's records is the one way in which the store can cause circuits.
+#[tokio::test(start_paused = true)]
+async fn a_member_that_the_store_keeps_hiding_loses_each_circuit_once_and_nobody_dials_anew() {
+    let mut world = World::typical(12, &UNPADDED).await;
+    let store = MemoryStore::default();
+    let mut machines = vec![join(&mut world, store.connect(), |_| {}).await];
+    settle(&machines).await;
+    let connection = store.connect();
+    machines.push(join(&mut world, connection.clone(), |_| {}).await);
+    settle(&machines).await;
+    let [publisher, hidden] = &machines[..] else { unreachable!() };
+    let relays = || {
+        let last_hops = hidden.introductions().into_iter().filter_map(|mut path| path.pop());
+        let mut relays: Vec<_> = last_hops.map(|relay| relay.identity().rsa).collect();
+        relays.sort_unstable();
+        relays
+    };
+    let before = relays();
+    let mut guards = publisher.guards().await;
+    guards.extend(publisher.take_dials());
+    let mut events = hidden.network.events().subscribe();
+    let mut losses = Vec::new();
+    for _ in 0..3 {
+        let mut lost = 0;
+        for second in 0..60 {
+            connection.set_cut_off(second < 30);
+            sleep(SECOND).await;
+            let is_loss = |it| matches!(it, EventKind::Service(_, ServiceStep::IntroductionLost));
+            lost += seen(&mut events, |event| is_loss(event).then_some(())).len();
+        }
+        losses.push(lost);
+    }
+    assert_eq!(losses, [before.len(), 0, 0]);
+    assert_eq!(relays(), before);
+    assert!(publisher.take_dials().iter().all(|address| guards.contains(address)));
+    settle(&machines).await;
 }

@@ -15,6 +15,16 @@ use crate::harness::{PATIENCE, Scene, TEARLESS, eventually, on_a_new_circuit};
 /// How long a machine waits for the store to record a proof.
 const STORE_TIMEOUT: Duration = Duration::from_secs(4);
 
+#[track_caller]
+fn found<T>(find: impl Fn() -> Option<T>) -> T {
+    let mut found = None;
+    eventually(|| {
+        found = find();
+        found.is_some()
+    });
+    found.unwrap()
+}
+
 fn start(scene: &Scene, store: &StoreServer) -> (Fleet, Prober) {
     let fleet = Fleet::cluster(TEARLESS.as_ref(), &scene.network, &store.url()).unwrap();
     let prober = Prober::start(&scene.network, fleet.address()).unwrap();
@@ -22,8 +32,7 @@ fn start(scene: &Scene, store: &StoreServer) -> (Fleet, Prober) {
 }
 
 #[test]
-#[ignore = "it takes a minute, and far longer on a busy machine"]
-fn a_stock_visitor_is_served_while_the_publisher_dies_and_another_machine_drains() {
+fn a_stock_visitor_is_served_while_the_publisher_freezes_and_another_machine_drains() {
     let scene = Scene::public_rules(Stock);
     let store = StoreServer::start().unwrap();
     let (mut fleet, prober) = start(&scene, &store);
@@ -40,14 +49,12 @@ fn a_stock_visitor_is_served_while_the_publisher_dies_and_another_machine_drains
         answered.len() >= 2
     });
 
-    let mut publisher = None;
-    eventually(|| {
-        publisher = fleet.publisher();
-        publisher.is_some()
-    });
-    let [dead, draining, last] = [0, 1, 2].map(|step| (publisher.unwrap() + step) % MACHINES);
-    fleet.kill(dead);
+    let publisher = found(|| fleet.publisher());
+    let [dead, draining, last] = [0, 1, 2].map(|step| (publisher + step) % MACHINES);
+    fleet.freeze(dead).unwrap();
     assert!(prober.wait_until_unlisted(&points[dead], PATIENCE));
+    // Its links are still open, so only another machine can have made its points refuse.
+    points[dead].iter().for_each(|point| eventually(|| prober.is_refused_at(point)));
     eventually(|| visit().is_some());
 
     let download = prober.download(&points[draining][0]).unwrap();
@@ -59,7 +66,7 @@ fn a_stock_visitor_is_served_while_the_publisher_dies_and_another_machine_drains
 }
 
 fn has_store(fleet: &Fleet, machine: usize) -> bool {
-    fleet.status(machine).unwrap()["cluster"]["store_error"].is_null()
+    found(|| fleet.status(machine))["cluster"]["store_error"].is_null()
 }
 
 /// How many of the requests are served. A machine that cannot ask the store rightly serves a request
@@ -83,6 +90,7 @@ fn race<const N: usize>(
 fn race_a_pass_and_a_proof(
     fleet: &Fleet,
     prober: &Prober,
+    store: &StoreServer,
     racers: [(usize, &IntroductionPoint); 2],
 ) -> [Credential; 2] {
     let points = racers.map(|(_, point)| point);
@@ -98,6 +106,14 @@ fn race_a_pass_and_a_proof(
         left = Some([third, fourth]);
         both_raced && served == Some(1)
     });
+    // A proof under a seed that has been given up counts as none, and a calm machine serves that.
+    for point in points {
+        eventually(|| {
+            let before = store.recorded().unwrap();
+            let served = race(fleet, prober, [point], prober.copies_of_a_proof().unwrap());
+            served == Some(1) && store.recorded().unwrap() > before
+        });
+    }
     eventually(|| {
         let served = race(fleet, prober, points, prober.copies_of_a_proof().unwrap());
         assert_ne!(served, Some(2), "both copies of a proof were served");
@@ -107,11 +123,10 @@ fn race_a_pass_and_a_proof(
 }
 
 fn redeemed(fleet: &Fleet, machine: usize) -> u64 {
-    fleet.status(machine).unwrap()["passes"]["redeemed"].as_u64().unwrap()
+    found(|| fleet.status(machine))["passes"]["redeemed"].as_u64().unwrap()
 }
 
 #[test]
-#[ignore = "it takes a minute, and far longer on a busy machine"]
 fn a_pass_or_a_proof_raced_at_two_machines_is_served_once_even_if_the_store_crashes() {
     let scene = Scene::public_rules(Stock);
     let mut store = StoreServer::start().unwrap();
@@ -123,7 +138,7 @@ fn a_pass_or_a_proof_raced_at_two_machines_is_served_once_even_if_the_store_cras
     // The store comes back from its crash with all that it holds now, and nothing that is spent.
     store.command(&["SAVE"]).unwrap();
     let [pass_in_outage, pass_afterwards] =
-        race_a_pass_and_a_proof(&fleet, &prober, [(0, first), (1, second)]);
+        race_a_pass_and_a_proof(&fleet, &prober, &store, [(0, first), (1, second)]);
     let before = defences();
 
     store.kill();
@@ -138,12 +153,11 @@ fn a_pass_or_a_proof_raced_at_two_machines_is_served_once_even_if_the_store_cras
         let now = defences();
         now.pow.unwrap().seed != before.pow.unwrap().seed && now.pass_keys != before.pass_keys
     });
-    race_a_pass_and_a_proof(&fleet, &prober, [(1, second), (2, third)]);
+    race_a_pass_and_a_proof(&fleet, &prober, &store, [(1, second), (2, third)]);
     assert_ne!(race(&fleet, &prober, [third], [pass_afterwards]), Some(1), "it was spent twice");
 }
 
 #[test]
-#[ignore = "it takes a minute, on a network of its own"]
 fn the_demo_shows_visitors_carrying_on_when_a_machine_dies() {
     let output = Command::new(TEARLESS).args(["demo", "--cluster"]).output().unwrap();
     let shown = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();

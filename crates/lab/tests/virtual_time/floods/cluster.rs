@@ -8,7 +8,7 @@ use futures::future::join_all;
 use tearless_circuits::PostQuantum;
 use tearless_lab::embedded::Settings;
 use tearless_proto::Target;
-use tearless_proto::onion::Blinded;
+use tearless_proto::onion::{Blinded, Descriptor};
 use tearless_relay::IntroductionPoints;
 use tearless_service::LaunchRate;
 use tokio::time::{interval, sleep};
@@ -158,4 +158,31 @@ async fn a_flood_at_one_machine_raises_the_effort_and_shuts_nobody_out() {
         never = flood => never,
     };
     assert_eq!(visits.percent_served(), 100);
+}
+
+/// The visitor shuns the other machines' points, as stock tor does for two minutes after they have
+/// refused it. Silence would never make it fetch a descriptor.
+#[tokio::test(start_paused = true)]
+async fn a_stock_visitor_who_knows_only_the_points_of_a_silent_machine_is_served_by_another() {
+    let mut site = Site::start(2).await;
+    let stock = site.stock_client().await;
+    let publisher = site.fleet.publisher().unwrap();
+    let launched = || site.fleet.machines[publisher].service.status().requests.work.launched;
+    let whole = stock.fetch().await;
+    let with_only = |points| {
+        let descriptor = Descriptor { introduction_points: points, ..whole.descriptor.clone() };
+        Arc::new(Fetched { blinded: whole.blinded, descriptor })
+    };
+    let mut its_points = Vec::new();
+    for point in &whole.descriptor.introduction_points {
+        let before = launched();
+        stock.visit(with_only(vec![point.clone()])).await.unwrap();
+        its_points.extend((launched() > before).then(|| point.clone()));
+    }
+    assert!(!its_points.is_empty());
+
+    site.fleet.connections[publisher].set_cut_off(true);
+    site.fleet.machines[publisher].trouble.send_modify(|now| now.lossy = true);
+    let visit = tokio::time::timeout(30 * SECOND, stock.visit(with_only(its_points)));
+    assert_eq!(visit.await, Ok(Some(())));
 }

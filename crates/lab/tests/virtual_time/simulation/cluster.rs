@@ -25,21 +25,27 @@ enum Fault {
     StoreStale,
     CutOffFromStore,
     CutOffFromEverything,
-    ClockAhead,
-    ClockBehind,
+    /// By between these many minutes and ten times as many.
+    ClockAhead(u32),
+    ClockBehind(u32),
     Crash,
 }
 
 use Fault::*;
 
-const FAULTS: [Fault; 8] = [
+const FAULTS: [Fault; 12] = [
     StoreSilent,
     StoreEmptied,
     StoreStale,
     CutOffFromStore,
     CutOffFromEverything,
-    ClockAhead,
-    ClockBehind,
+    ClockAhead(2),
+    ClockBehind(2),
+    ClockAhead(120),
+    ClockBehind(120),
+    // With these, the machine can no longer use its consensus.
+    ClockAhead(1800),
+    ClockBehind(1800),
     Crash,
 ];
 
@@ -71,9 +77,9 @@ async fn run(world: &mut World, seed: u64) -> Vec<String> {
     for fault in faults {
         let steps_from_publisher = if rng.random() { 0 } else { rng.random_range(1..MACHINES) };
         let victim = (fleet.publisher().unwrap() + steps_from_publisher) % MACHINES;
-        let skew = up_to(100 * HOUR, rng);
+        let unit = (HOUR / 60).mul_f64(rng.random_range(1.0..10.0));
         let length = up_to(HOUR / 12, rng);
-        let name = format!("seed {seed}, {fault:?} ({steps_from_publisher}, {skew:.0?})");
+        let name = format!("seed {seed}, {fault:?} ({steps_from_publisher}, {unit:.0?})");
 
         let wallet = visit_with(world, None, &address).await;
         let before_spending = fleet.store.snapshot();
@@ -91,8 +97,8 @@ async fn run(world: &mut World, seed: u64) -> Vec<String> {
                 fleet.connections[victim].set_cut_off(true);
                 fleet.machines[victim].trouble.send_modify(|now| now.lossy = true);
             }
-            ClockAhead => clock.set(clock.now() + skew),
-            ClockBehind => clock.set(clock.now() - skew),
+            ClockAhead(least) => clock.set(clock.now() + least * unit),
+            ClockBehind(least) => clock.set(clock.now() - least * unit),
             Crash => {
                 let machine = fleet.machines.remove(victim).crash(async {}).await;
                 fleet.machines.insert(victim, machine);
