@@ -9,8 +9,10 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
 use tearless_host::{Task, lock};
+use tearless_torrc::directories::Rehearsal;
 use tearless_torrc::{Access, ClientPort, Config, Listen};
 
+use crate::socket::rehearsal::PortRehearsal;
 use crate::socket::{ListenerKind, Socket};
 
 /// The listeners in force, in the configuration's order.
@@ -117,6 +119,18 @@ impl Listeners {
     pub(crate) fn close(&self) {
         lock(&self.answering).clear();
     }
+}
+
+/// For each port of `config`, fails where opening it would, and changes nothing.
+pub(crate) fn rehearse(config: &Config, disk: &mut Rehearsal) -> Vec<anyhow::Result<()>> {
+    let mut ports = PortRehearsal::new(&config.data_directory);
+    let relay = config.relay.iter().filter(|_| !config.options.disable_network);
+    let or_ports = relay.flat_map(|relay| &relay.listen);
+    let mut outcomes: Vec<_> = or_ports.map(|address| ports.open_for_relay(*address)).collect();
+    for (_, Binding { kind, address, access }) in wanted(config) {
+        outcomes.push(ports.open(kind, &address, access, disk));
+    }
+    outcomes
 }
 
 /// The listeners that `config` asks for.

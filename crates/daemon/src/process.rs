@@ -6,6 +6,7 @@ mod runtime;
 pub(crate) mod sandbox;
 mod startup_log;
 mod user;
+mod verify;
 
 use std::ffi::OsString;
 use std::io::{self, Write};
@@ -32,6 +33,7 @@ use startup_log::StartupLog;
 
 /// How long a thread that still waits for the disk may hold up the exit.
 const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(1);
+const NO_SANDBOX: &str = "Cannot obey Sandbox 1; set it to 0 to run without a sandbox";
 
 /// What the process was asked to do.
 struct Invocation {
@@ -132,12 +134,15 @@ impl Invocation {
             logging::set_time_granularity(draft.options.log_time_granularity);
             if let Some(arguments) = &self.arguments
                 && draft.options.run_as_daemon
-                && !self.verify_config
                 && !detach::resume()
             {
-                return start_in_background(arguments, &self.sources);
+                check_can_be_read_twice(&self.sources)?;
+                if !self.verify_config {
+                    let piped = self.sources.piped.get().map_or(&[][..], |text| text);
+                    return detach::start_copy(arguments, piped);
+                }
             }
-            if draft.options.disable_all_swap && !self.verify_config {
+            if draft.options.disable_all_swap {
                 runtime::lock_memory().context(
                     "Cannot keep memory out of swap; start as root, or set DisableAllSwap 0",
                 )?;
@@ -159,7 +164,20 @@ impl Invocation {
         };
         if !self.verify_config {
             self.run_daemon(snapshot, log)?;
-        } else if log.console_level.is_some() {
+            return Ok(ExitCode::SUCCESS);
+        }
+        let config = &snapshot.config;
+        let mut faults = verify::faults(config);
+        // This comes last, since it cannot be undone.
+        if config.options.sandbox {
+            let obeyed = sandbox::rehearse(config, &self.sources, &self.report).context(NO_SANDBOX);
+            faults.extend(obeyed.err().map(|error| format!("{error:#}")));
+        }
+        if !faults.is_empty() {
+            log.refuse(&faults, None);
+            return Ok(ExitCode::FAILURE);
+        }
+        if log.console_level.is_some() {
             // Scripts match tor's words. The exit code carries the verdict if stdout is closed.
             let _ = writeln!(io::stdout(), "Configuration was valid");
         }
@@ -197,8 +215,7 @@ impl Invocation {
         let _kept_as_it_was = setrlimit(Resource::Nofile, raised);
 
         if config.options.sandbox {
-            confine(&config, &self.sources, &self.report)
-                .context("Cannot obey Sandbox 1; set it to 0 to run without a sandbox")?;
+            sandbox::confine(&config, &self.sources, &self.report).context(NO_SANDBOX)?;
         }
         let running = RunningConfig::new(self.sources, snapshot, &self.report, log.logs.clone());
         let runtime = runtime::start(&config).context("Cannot start threads")?;
@@ -215,15 +232,18 @@ impl Invocation {
     }
 }
 
-#[cfg(all(target_os = "linux", any(target_arch = "x86_64", target_arch = "aarch64")))]
-use sandbox::confine;
-
 #[cfg(not(all(target_os = "linux", any(target_arch = "x86_64", target_arch = "aarch64"))))]
-fn confine(_: &Config, _: &Sources, _: &Report) -> anyhow::Result<()> {
-    anyhow::bail!("there is one only for Linux on x86-64 and AArch64")
+mod sandbox {
+    use tearless_torrc::{Config, Report, Sources};
+
+    pub(super) use self::confine as rehearse;
+
+    pub(super) fn confine(_: &Config, _: &Sources, _: &Report) -> anyhow::Result<()> {
+        anyhow::bail!("there is one only for Linux on x86-64 and AArch64")
+    }
 }
 
-fn start_in_background(arguments: &[OsString], sources: &Sources) -> anyhow::Result<ExitCode> {
+fn check_can_be_read_twice(sources: &Sources) -> anyhow::Result<()> {
     ensure!(
         !sources.is_named_pipe(),
         "RunAsDaemon reads the torrc twice, and this one is a pipe. Send it to -f - instead."
@@ -232,7 +252,7 @@ fn start_in_background(arguments: &[OsString], sources: &Sources) -> anyhow::Res
         sources.piped_defaults.get().is_none_or(Vec::is_empty),
         "RunAsDaemon reads the defaults twice, and these are in a pipe. Put them in a file."
     );
-    detach::start_copy(arguments, sources.piped.get().map_or(&[], |text| text))
+    Ok(())
 }
 
 /// The signals that tor obeys.

@@ -5,11 +5,12 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use anyhow::{Context, ensure};
 use tearless_host::{lock, off_reactor};
-use tearless_onion::keys::Delegation;
+use tearless_onion::keys::{Delegation, KeyError};
 use tearless_onion::service::marks::{SECRET_KEY, address_in, holds};
 use tearless_onion::service::room_for_clients;
 use tearless_onion::{HostError, HsId, Service, ServiceConfig, Tor};
 use tearless_torrc::Config;
+use tearless_torrc::directories::Rehearsal;
 
 use crate::tasks::Tasks;
 
@@ -171,12 +172,8 @@ impl Services {
                 }
             };
             let address = planned.service.address();
-            ensure!(
-                !addresses.contains(&address),
-                "{directory:?} holds the key of another service here. Remove one of the two."
-            );
+            claim_address(&mut addresses, address, &directory)?;
             wanted.record_access(address);
-            addresses.push(address);
             plan.push(planned);
         }
         Ok(plan)
@@ -254,6 +251,35 @@ impl Services {
             }
         }
     }
+}
+
+/// For each service of `config`, fails where opening it would, and changes nothing.
+pub(crate) fn rehearse(
+    config: &Config,
+    instance: &tearless_onion::Config,
+    disk: &mut Rehearsal,
+) -> Vec<anyhow::Result<()>> {
+    let mut addresses = Vec::new();
+    let rehearse = |wanted: &tearless_torrc::Service| {
+        let directory = &wanted.directory;
+        wanted.rehearse_directory(disk)?;
+        match wanted.service_config().check(instance)? {
+            Some(address) => claim_address(&mut addresses, address, &resolve(directory)),
+            None => disk
+                .check_space(directory)
+                .map_err(|error| KeyError::Write(directory.join(SECRET_KEY), error).into()),
+        }
+    };
+    config.services.iter().map(rehearse).collect()
+}
+
+fn claim_address(taken: &mut Vec<HsId>, address: HsId, directory: &Path) -> anyhow::Result<()> {
+    ensure!(
+        !taken.contains(&address),
+        "{directory:?} holds the key of another service here. Remove one of the two."
+    );
+    taken.push(address);
+    Ok(())
 }
 
 /// Returns how many were stopped.

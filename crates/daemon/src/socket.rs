@@ -1,8 +1,10 @@
 //! Opens a listening socket, and takes its connections or datagrams within the limits of its kind.
 
+pub(crate) mod rehearsal;
+
 use std::fmt;
 use std::fs::{self, DirBuilder, Permissions};
-use std::io;
+use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
 use std::os::unix::fs::{DirBuilderExt, FileTypeExt, MetadataExt, PermissionsExt};
 use std::path::Path;
@@ -55,6 +57,11 @@ impl ListenerKind {
             Self::Transparent => PortKind::Transparent.option().into(),
             _ => format!("{self}Port"),
         }
+    }
+
+    /// A gateway has one such port on `0.0.0.0` and one on `[::]`, which must not take IPv4 as well.
+    fn is_ipv6_only(self) -> bool {
+        matches!(self, Self::Transparent | Self::HttpTunnel | Self::Dns)
     }
 
     /// The limit holds for each listener alone, so that strangers who fill a TCP port leave a
@@ -112,28 +119,22 @@ impl Socket {
         listen: &Listen,
         access: Access,
     ) -> anyhow::Result<Self> {
-        let option = kind.option();
-        let advice = format!("Is another Tearless or tor running? Stop it, or change {option}");
+        let failed = |error| cannot_listen(kind, listen, error);
         let (acceptor, address) = match listen {
             Listen::Tcp(address) if kind == ListenerKind::Dns => {
-                let socket = bind_udp(*address);
-                let socket =
-                    socket.with_context(|| format!("Cannot listen on {address}. {advice}"))?;
+                let socket = bind_udp(*address).and_then(UdpSocket::from_std).map_err(failed)?;
                 let address = socket.local_addr()?;
                 (Acceptor::Udp(socket), Listen::Tcp(address))
             }
             Listen::Tcp(address) => {
-                let listener = bind_tcp(*address, kind);
-                let listener =
-                    listener.with_context(|| format!("Cannot listen on {address}. {advice}"))?;
+                let socket = bind_tcp(*address, kind.is_ipv6_only());
+                let listener = socket.and_then(|it| it.listen(BACKLOG)).map_err(failed)?;
                 let address = listener.local_addr()?;
                 (Acceptor::Tcp(listener), Listen::Tcp(address))
             }
             Listen::Unix(path) => {
                 guard_directory(path, kind, access, rustix::process::geteuid().as_raw())?;
-                let listener = bind_unix(path, access);
-                let listener =
-                    listener.with_context(|| format!("Cannot listen on {path:?}. {advice}"))?;
+                let listener = bind_unix(path, access).map_err(failed)?;
                 (Acceptor::Unix(listener), listen.clone())
             }
         };
@@ -282,7 +283,29 @@ fn redirected_from(_: &TcpStream) -> Option<SocketAddr> {
     None
 }
 
-fn bind_udp(address: SocketAddr) -> io::Result<UdpSocket> {
+fn cannot_listen(kind: ListenerKind, listen: &Listen, error: io::Error) -> anyhow::Error {
+    let option = kind.option();
+    let advice = match (error.kind(), listen) {
+        (ErrorKind::AddrInUse, Listen::Unix(path)) if !is_socket(path) => {
+            format!("Another file has that name. Move it away, or change {option}")
+        }
+        (ErrorKind::AddrInUse, _) => {
+            format!("Is another Tearless or tor running? Stop it, or change {option}")
+        }
+        (ErrorKind::PermissionDenied, Listen::Tcp(_)) => {
+            format!("Give {option} a port from 1024 up, or start as root with a User line")
+        }
+        (_, Listen::Tcp(_)) => format!("Give {option} an address of this machine"),
+        (_, Listen::Unix(_)) => "Its directory must exist and be writable".to_owned(),
+    };
+    let place = match listen {
+        Listen::Tcp(address) => address.to_string(),
+        Listen::Unix(path) => format!("{path:?}"),
+    };
+    anyhow::Error::new(error).context(format!("Cannot listen on {place}. {advice}"))
+}
+
+fn bind_udp(address: SocketAddr) -> io::Result<std::net::UdpSocket> {
     let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
     let socket = rustix::net::socket(family, SocketType::DGRAM, None)?;
     rustix::io::fcntl_setfd(&socket, rustix::io::FdFlags::CLOEXEC)?;
@@ -292,18 +315,17 @@ fn bind_udp(address: SocketAddr) -> io::Result<UdpSocket> {
     rustix::net::bind(&socket, &address)?;
     let socket = std::net::UdpSocket::from(socket);
     socket.set_nonblocking(true)?;
-    UdpSocket::from_std(socket)
+    Ok(socket)
 }
 
-fn bind_tcp(address: SocketAddr, kind: ListenerKind) -> io::Result<TcpListener> {
+fn bind_tcp(address: SocketAddr, is_ipv6_only: bool) -> io::Result<TcpSocket> {
     let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
-    // A gateway has one such port on `0.0.0.0` and one on `[::]`, which must not take IPv4 as well.
-    if address.is_ipv6() && matches!(kind, ListenerKind::Transparent | ListenerKind::HttpTunnel) {
+    if address.is_ipv6() && is_ipv6_only {
         sockopt::set_ipv6_v6only(&socket, true)?;
     }
     socket.set_reuseaddr(true)?;
     socket.bind(address)?;
-    socket.listen(BACKLOG)
+    Ok(socket)
 }
 
 /// Some systems ignore a socket's own mode, so as in tor its directory must keep strangers out.
@@ -314,32 +336,63 @@ fn guard_directory(
     user: u32,
 ) -> anyhow::Result<()> {
     let Some(directory) = socket.parent().filter(|_| !access.world_writable) else { return Ok(()) };
-    let option = kind.option();
-    let mode = if access.group_writable { 0o750 } else { 0o700 };
     if !directory.exists() {
-        let created = DirBuilder::new().mode(mode).create(directory);
-        created.with_context(|| format!("Cannot create {directory:?} for the {option}"))?;
+        let created = DirBuilder::new().mode(directory_mode(access)).create(directory);
+        created.with_context(|| cannot_create(directory, kind))?;
     }
-    let (owner, found) =
-        fs::metadata(directory).map(|found| (found.uid(), found.mode() & 0o777))?;
+    let found = fs::metadata(directory).map(|found| (found.uid(), found.mode() & 0o777))?;
+    judge_directory(directory, found, kind, access, user)
+}
+
+fn directory_mode(access: Access) -> u32 {
+    if access.group_writable { 0o750 } else { 0o700 }
+}
+
+fn cannot_create(directory: &Path, kind: ListenerKind) -> String {
+    let option = kind.option();
+    format!(
+        "Cannot create {directory:?} for the {option}; the directory above must exist and be writable"
+    )
+}
+
+fn judge_directory(
+    directory: &Path,
+    (owner, found): (u32, u32),
+    kind: ListenerKind,
+    access: Access,
+    user: u32,
+) -> anyhow::Result<()> {
+    let option = kind.option();
+    let mode = directory_mode(access);
     ensure!(
         owner == user,
         "{directory:?} holds a {option} but belongs to user {owner}, who could replace it, and \
          Tearless runs as user {user}. Use a directory of its own."
     );
     let forbidden = if access.relax_dir_mode_check { 0o022 } else { !mode };
+    // A directory that others only read may be so for a reason, and the daemon's own get their mode back.
+    let fix = match found & 0o022 {
+        0 => format!("Add RelaxDirModeCheck to that {option}"),
+        _ => format!("Give it mode {mode:o}"),
+    };
     ensure!(
         found & forbidden == 0,
-        "{directory:?} holds a {option} but has mode {found:o}. Give it mode {mode:o}, or add \
-         WorldWritable to that {option}."
+        "{directory:?} holds a {option} but has mode {found:o}. {fix}, or use a directory of its own."
     );
     Ok(())
 }
 
+fn is_socket(path: &Path) -> bool {
+    fs::symlink_metadata(path).is_ok_and(|meta| meta.file_type().is_socket())
+}
+
+/// A socket that nobody answers on is left from a crash. Anything else is not ours to remove.
+fn is_left_over(path: &Path) -> bool {
+    is_socket(path) && std::os::unix::net::UnixStream::connect(path).is_err()
+}
+
 fn bind_unix(path: &Path, access: Access) -> io::Result<UnixListener> {
-    // A socket that nobody answers on is left from a crash. Anything else is not ours to remove.
-    let is_socket = fs::symlink_metadata(path).is_ok_and(|meta| meta.file_type().is_socket());
-    if is_socket && std::os::unix::net::UnixStream::connect(path).is_err() {
+    if is_left_over(path) {
         tearless_host::file::remove(path)?;
     }
     let listener = UnixListener::bind(path)?;

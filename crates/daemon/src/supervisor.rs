@@ -18,6 +18,7 @@ use rustix::net::{SocketType, sockopt};
 use rustix::process::{Pid, test_kill_process};
 use sd_notify::NotifyState;
 use tearless_host::file;
+use tearless_torrc::directories::Rehearsal;
 
 const OWNER_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
@@ -111,10 +112,21 @@ pub(crate) struct PidFile {
 impl PidFile {
     pub(crate) fn write(path: &Path) -> anyhow::Result<Self> {
         let opened = file::open(path, File::options().write(true).create(true).truncate(true));
-        opened.and_then(|mut file| file.write_all(pid_line().as_bytes())).with_context(|| {
-            format!("Cannot write the PidFile {path:?}; its directory must exist and be writable")
-        })?;
+        let written = opened.and_then(|mut file| file.write_all(pid_line().as_bytes()));
+        written.with_context(|| Self::cannot_write(path))?;
         Ok(Self { path: path.to_owned() })
+    }
+
+    /// Fails where [`Self::write`] would, and changes nothing.
+    pub(crate) fn rehearse(path: &Path, disk: &Rehearsal) -> anyhow::Result<()> {
+        let has_room = |()| if path.exists() { Ok(()) } else { disk.check_space(path) };
+        disk.open_for_writing(path).and_then(has_room).with_context(|| Self::cannot_write(path))
+    }
+
+    fn cannot_write(path: &Path) -> String {
+        format!(
+            "Cannot write the PidFile {path:?}; its directory must exist, and both must be writable"
+        )
     }
 }
 

@@ -32,7 +32,7 @@ use tor_guardmgr::{ExternalActivity, GuardMgr, GuardMgrConfig};
 use tor_linkspec::RelayIds;
 use tor_netdir::NetDirProvider;
 
-use crate::state_file::GuardsError;
+use crate::state_file::{GuardsError, StateFile};
 use crate::view::View;
 pub use attempt::GuardAttempt;
 use attempt::Outage;
@@ -135,6 +135,15 @@ impl Guards {
         }));
         guards.store(&guards.selection());
         Ok(guards)
+    }
+
+    /// Fails where [`Self::open`] would for the files in `directory`, and changes nothing.
+    pub fn check(directory: &Path) -> Result<(), GuardsError> {
+        if !Storage::holds_guards(directory)? {
+            tor_state::read(directory)?;
+        }
+        StateFile::read(&directory.join(path_bias::NAME))?;
+        StateFile::read(&directory.join(bridges::NAME)).map(drop)
     }
 
     /// Ends the tasks of the guard algorithm, for good.

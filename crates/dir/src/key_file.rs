@@ -41,6 +41,15 @@ pub enum KeyError {
          backup, or use an empty directory to get a new identity."
     )]
     Missing(PathBuf, PathBuf),
+    /// This directory has no key, and is on a read-only mount.
+    #[error(
+        "{0:?} has no key, and is on a read-only mount. Make one with `tearless key new DIR`, and \
+         mount DIR there."
+    )]
+    NoneMounted(PathBuf),
+    /// Something else has the name of this directory.
+    #[error("{0:?} is not a directory. Put one in its place.")]
+    NoDirectory(PathBuf),
     /// The second file does not belong to the secret key in the first.
     #[error(
         "{0:?} does not match {1:?}, so one of them is damaged or from elsewhere. Restore \
@@ -106,6 +115,7 @@ pub fn public_ed25519(keypair: &ExpandedKeypair) -> Vec<u8> {
 pub fn read_or_create(
     path: &Path,
     witnesses: &[&Path],
+    write: Writer,
     generate: impl FnOnce() -> Zeroizing<Vec<u8>>,
 ) -> Result<Zeroizing<Vec<u8>>, KeyError> {
     if let Some(secret) = read(path)? {
@@ -118,3 +128,6 @@ pub fn read_or_create(
     write(path, &secret, file::PRIVATE)?;
     Ok(secret)
 }
+
+/// [`write()`], or something that stands in for it while keys are only checked.
+pub type Writer = fn(&Path, &[u8], u32) -> Result<(), KeyError>;

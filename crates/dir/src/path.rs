@@ -145,6 +145,22 @@ impl Paths {
         loaded
     }
 
+    /// Fails if [`Self::set_vanguards`] could not read what these settings need from `directory`,
+    /// and changes nothing.
+    pub fn check_vanguards(
+        rules: &PathRules,
+        are_full: bool,
+        directory: &std::path::Path,
+    ) -> Result<(), GuardsError> {
+        if are_full {
+            Vanguards::check(directory)?;
+        }
+        if !rules.layer2_nodes.is_empty() || !rules.layer3_nodes.is_empty() {
+            NamedGroups::check(directory)?;
+        }
+        Ok(())
+    }
+
     fn vanguards(&self) -> Result<&Vanguards, PathError> {
         if !self.wants_full_vanguards.load(Relaxed) {
             return Ok(&self.lite_vanguards);

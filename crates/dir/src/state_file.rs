@@ -35,28 +35,32 @@ impl StateFile {
         interpret: impl FnOnce(&Value) -> Option<T>,
     ) -> Result<(Self, Option<T>), GuardsError> {
         let opened = Self { path: path.to_owned(), contents, writing: Mutex::default() };
+        let Some(whole) = Self::read(path)? else { return Ok((opened, None)) };
+        let state = if whole["version"] == VERSION { interpret(&whole["state"]) } else { None };
+        if state.is_none() {
+            opened.set_aside();
+        }
+        Ok((opened, state))
+    }
+
+    /// All that the file holds, if it exists. This fails where [`Self::open`] does, and changes
+    /// nothing.
+    pub(crate) fn read(path: &Path) -> Result<Option<Value>, GuardsError> {
         let whole: Value = match file::read(path, MAX_BYTES) {
             Ok(bytes) => serde_json::from_slice(&bytes).unwrap_or_default(),
-            Err(error) if error.kind() == ErrorKind::NotFound => return Ok((opened, None)),
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
             Err(error) => {
                 return Err(GuardsError(format!(
                     "Cannot read {path:?}: {error}. Check the file and its owner."
                 )));
             }
         };
-        let state = match whole["version"].as_u64() {
-            Some(VERSION) => interpret(&whole["state"]),
-            Some(other) => {
-                return Err(GuardsError(format!(
-                    "{path:?} has format {other}, from a later Tearless. Run that version again."
-                )));
-            }
-            None => None,
-        };
-        if state.is_none() {
-            opened.set_aside();
+        match whole["version"].as_u64() {
+            Some(VERSION) | None => Ok(Some(whole)),
+            Some(other) => Err(GuardsError(format!(
+                "{path:?} has format {other}, from a later Tearless. Run that version again."
+            ))),
         }
-        Ok((opened, state))
     }
 
     /// Writes what `current` returns, even if that has not changed. A visit can change the state,

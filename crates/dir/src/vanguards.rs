@@ -121,6 +121,11 @@ impl Vanguards {
         })
     }
 
+    /// Fails where [`Self::full`] would, and changes nothing.
+    pub(crate) fn check(directory: &Path) -> Result<(), GuardsError> {
+        StateFile::read(&directory.join(FILE_NAME)).map(drop)
+    }
+
     pub(crate) fn are_full(&self) -> bool {
         self.file.is_some()
     }

@@ -18,6 +18,7 @@ pub use tearless_proto::certified::MlDsaId;
 pub use tearless_proto::link::PaddingLevel;
 
 pub use crate::directory::DirectoryLock;
+use crate::directory::StartError;
 
 /// Longer times are of no use, and could overflow a clock.
 const MAX_TIME: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
@@ -199,6 +200,19 @@ impl Config {
             pass_storage: client.passes.storage,
             pass_batch: client.passes.batch,
         }
+    }
+
+    /// Says whether an instance could start with these settings and the guards that are stored, and
+    /// changes nothing. Whether its directories can be created or locked is not checked.
+    pub fn check(&self) -> Result<(), StartError> {
+        if let Some(field) = self.field_out_of_range() {
+            return Err(StartError::OutOfRange(field));
+        }
+        let directory = &self.data_directory;
+        let stored = tearless_dir::Guards::check(directory).and_then(|()| {
+            tearless_dir::Paths::check_vanguards(&self.path_rules, self.full_vanguards, directory)
+        });
+        stored.map_err(|error| StartError::Guards(error.into()))
     }
 
     pub(crate) fn for_network(&self) -> tearless_circuits::Config {

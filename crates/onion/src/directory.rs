@@ -47,10 +47,19 @@ pub struct DirectoryLock {
 }
 
 impl DirectoryLock {
+    /// The name of the file that is locked.
+    pub const FILE: &str = "lock";
+
+    /// Whether an instance, or tor, holds `directory` now. This creates no file.
+    pub fn is_taken(directory: &Path) -> bool {
+        let file = file::open(&directory.join(Self::FILE), OpenOptions::new().read(true));
+        file.and_then(Locked::take).is_err_and(|error| error.kind() == ErrorKind::WouldBlock)
+    }
+
     /// Locks `directory`, which must exist. It uses `flock` on the file `lock`, as tor does, so
     /// that each excludes the other.
     pub fn take(directory: &Path) -> Result<Self, StartError> {
-        let path = directory.join("lock");
+        let path = directory.join(Self::FILE);
         let file = file::open(&path, OpenOptions::new().write(true).create(true).mode(0o600));
         match file.and_then(Locked::take) {
             Ok(file) => Ok(Self { _file: file.into() }),

@@ -2,7 +2,7 @@
 //! [`Tor::start_relay`](crate::Tor::start_relay).
 
 use std::net::SocketAddr;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 pub use tearless_proto::Params;
 pub use tearless_relay::RelayError;
@@ -46,6 +46,12 @@ impl RelayConfig {
             dos_options: defaults.dos_options,
             descriptor_cache_bytes: defaults.descriptor_cache_bytes,
         }
+    }
+
+    /// Says whether a relay could start with these settings and the keys in `data_directory`. It
+    /// changes nothing, and opens no port.
+    pub fn check(&self, data_directory: &Path) -> Result<(), RelayError> {
+        self.clone().in_directory(data_directory.to_owned()).check()
     }
 
     pub(crate) fn in_directory(self, data_directory: PathBuf) -> tearless_relay::Config {

@@ -6,7 +6,7 @@ mod directory;
 pub mod marks;
 
 use std::fmt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, Weak};
 
 use safelog::DisplayRedacted;
@@ -42,6 +42,8 @@ pub(crate) struct Hosted {
     monitor: Arc<Monitor>,
     store: Option<Arc<CurrentStore>>,
     config: Mutex<ServiceConfig>,
+    /// See [`marks::state_directory`].
+    state_directory: Option<PathBuf>,
     phase: watch::Sender<Phase>,
     instance_has_stopped: watch::Receiver<bool>,
 }
@@ -71,10 +73,12 @@ impl Service {
         let network = instance.network.clone();
         let open = |choice| CurrentStore::new(choice, network.clone(), instance.client.clone());
         let store = config.cluster.as_ref().map(open).map(Arc::new);
-        let settings = config.for_service(instance.threads(), store.as_ref());
+        let mut settings = config.for_service(instance.threads(), store.as_ref());
+        let mut state_directory = None;
         let service = match &config.identity {
             Identity::Directory(path) => {
-                directory::prepare(path, &config, instance.first_config.single_onion)?;
+                state_directory = directory::prepare(path, &config, &instance.first_config)?;
+                settings.state_directory.clone_from(&state_directory);
                 tearless_service::Service::open(settings, network)
             }
             Identity::Ephemeral(key) => {
@@ -82,13 +86,14 @@ impl Service {
             }
         };
         let service = service.map_err(host_error)?;
-        directory::record_access(&config, service.address());
+        directory::record_access(&config, state_directory.as_deref(), service.address());
         Ok(Self(Arc::new(Hosted {
             instance: Arc::downgrade(instance),
             monitor: Arc::new(Monitor::new(service.clone(), instance.network.clone())),
             service: Arc::new(service),
             store,
             config: config.into(),
+            state_directory,
             phase: watch::Sender::new(Phase::Opened),
             instance_has_stopped: instance.has_stopped.subscribe(),
         })))
@@ -236,12 +241,13 @@ impl Service {
     /// This is refused while that directory's `authorized_clients` holds any key.
     pub fn make_public(&self) -> Result<(), HostError> {
         let mut current = lock(&self.0.config);
+        let state = self.0.state_directory.as_deref();
         if let Some(path) = current.directory() {
-            directory::unmark_as_private(path)?;
+            directory::unmark_as_private(path, state)?;
         }
         let config = ServiceConfig { authorized_clients: None, ..current.clone() };
         let outcome = self.apply(config, &mut current);
-        outcome.inspect_err(|_| directory::record_access(&current, self.address()))
+        outcome.inspect_err(|_| directory::record_access(&current, state, self.address()))
     }
 
     fn apply(&self, config: ServiceConfig, current: &mut ServiceConfig) -> Result<(), HostError> {
@@ -254,7 +260,7 @@ impl Service {
         {
             store.replace(choice);
         }
-        directory::record_access(&config, self.address());
+        directory::record_access(&config, self.0.state_directory.as_deref(), self.address());
         *current = config;
         Ok(())
     }

@@ -14,7 +14,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
 
 use tearless_channel::link::RelayCredentials;
-use tearless_dir::key_file::KeyError;
+use tearless_dir::key_file::{KeyError, write};
 use tearless_host::{key_rng, lock};
 use tearless_proto::Params;
 use tearless_proto::link::{Credentials, random_host};
@@ -24,6 +24,7 @@ use crate::{Config, RelayError};
 pub(crate) use identity::Identity;
 pub(crate) use onion::OnionKeys;
 
+const DIRECTORY: &str = "keys";
 /// Link keys are kept in memory only, and replaced well before their certificates' month is up.
 const LINK_KEY_LIFE: Duration = Duration::from_secs(10 * 24 * 3600);
 
@@ -41,14 +42,21 @@ struct LinkKeys {
 
 impl Keys {
     pub(crate) fn open(config: &Config, now: SystemTime) -> Result<Self, RelayError> {
-        let directory = config.data_directory.join("keys");
+        let directory = config.data_directory.join(DIRECTORY);
         let created = DirBuilder::new().recursive(true).mode(0o700).create(&directory);
         created.map_err(|error| KeyError::Write(directory.clone(), error))?;
-        let identity = Identity::open(&config.data_directory, &directory, &config.nickname)?;
+        let identity = Identity::open(&config.data_directory, &directory, &config.nickname, write)?;
         let onion = Arc::new(OnionKeys::open(&directory, now)?).into();
         let credentials = link_credentials(&identity, config, now)?;
         let link = LinkKeys { credentials, made: now }.into();
         Ok(Self { identity, directory, onion, link })
+    }
+
+    /// Fails if [`Self::open`] could not use a stored key, and changes nothing.
+    pub(crate) fn check(config: &Config) -> Result<(), KeyError> {
+        let directory = config.data_directory.join(DIRECTORY);
+        Identity::open(&config.data_directory, &directory, &config.nickname, |_, _, _| Ok(()))?;
+        OnionKeys::check(&directory)
     }
 
     pub(crate) fn onion(&self) -> Arc<OnionKeys> {

@@ -82,6 +82,24 @@ impl Config {
             authority: None,
         }
     }
+
+    /// Fails if a relay could not start with these settings and its stored keys. It changes nothing,
+    /// and opens no port.
+    pub fn check(&self) -> Result<(), RelayError> {
+        self.check_fields()?;
+        Ok(keys::Keys::check(self)?)
+    }
+
+    fn check_fields(&self) -> Result<(), RelayError> {
+        let name = self.nickname.as_bytes();
+        if !(1..=19).contains(&name.len()) || !name.iter().all(u8::is_ascii_alphanumeric) {
+            return Err(RelayError::Config("needs a nickname of 1 to 19 letters and digits"));
+        }
+        if !self.advertise.first().is_some_and(SocketAddr::is_ipv4) || self.listen.is_empty() {
+            return Err(RelayError::Config("needs an IPv4 address and a port"));
+        }
+        Ok(())
+    }
 }
 
 /// What a directory authority adds to a relay.
@@ -132,13 +150,7 @@ struct RelayContext {
 impl Relay {
     /// Loads or makes the keys, and opens the ports.
     pub async fn open(mut config: Config, network: Network) -> Result<Self, RelayError> {
-        let name = config.nickname.as_bytes();
-        if !(1..=19).contains(&name.len()) || !name.iter().all(u8::is_ascii_alphanumeric) {
-            return Err(RelayError::Config("needs a nickname of 1 to 19 letters and digits"));
-        }
-        if !config.advertise.first().is_some_and(SocketAddr::is_ipv4) || config.listen.is_empty() {
-            return Err(RelayError::Config("needs an IPv4 address and a port"));
-        }
+        config.check_fields()?;
         let mut listeners = Vec::new();
         for &address in &config.listen {
             let opened = network.config().host.transport.listen(address).await;

@@ -1,22 +1,26 @@
 //! A service's settings, and why they may be refused.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
+use rustix::fs::{Access, access};
 use tearless_dir::key_file::KeyError;
-use tearless_proto::onion::{ClientPublicKey, RateLimit};
+use tearless_proto::onion::{ClientPublicKey, Descriptor, RateLimit};
 use tor_hscrypto::pk::HsId;
 
 use crate::admission::LaunchRate;
 use crate::backend::Backend;
 use crate::cluster::store::Cluster;
 use crate::passes::PassConfig;
-use crate::passes::store::StoreError;
+use crate::passes::store::{self, StoreError};
+use crate::replay::point_file;
 
 /// One service's part of the torrc.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Config {
     /// Holds its keys, in tor's files. It must exist. An ephemeral service has none.
     pub directory: Option<PathBuf>,
+    /// Takes its pass keys and introduction points in place of `directory`. It must exist.
+    pub state_directory: Option<PathBuf>,
     /// Whether the directory's group may read the `hostname` file.
     pub group_readable: bool,
     /// The ports that it offers. A stream to a port that is listed twice picks at random.
@@ -53,6 +57,7 @@ impl Config {
     pub fn new(directory: PathBuf, ports: Vec<(u16, Backend)>) -> Self {
         Self {
             directory: Some(directory),
+            state_directory: None,
             group_readable: false,
             ports,
             introduction_points: 3,
@@ -68,6 +73,40 @@ impl Config {
             cluster: None,
             threads: 1,
         }
+    }
+
+    /// The directory under which its pass keys and spent passes are kept.
+    pub(crate) fn home_of_passes(&self) -> Option<&Path> {
+        self.home_of(store::DIRECTORY)
+    }
+
+    /// The directory under which its introduction points are kept.
+    pub(crate) fn home_of_introduction_points(&self) -> Option<&Path> {
+        self.home_of(point_file::DIRECTORY)
+    }
+
+    /// State that lies beside the keys stays in use for as long as it can be written. It is never
+    /// copied: a copy and its original would each accept what the other has recorded as spent.
+    fn home_of(&self, name: &str) -> Option<&Path> {
+        let directory = self.directory.as_deref()?;
+        let stays = || access(directory.join(name), Access::WRITE_OK).is_ok();
+        Some(self.state_directory.as_deref().filter(|_| !stays()).unwrap_or(directory))
+    }
+
+    /// Whether the pass keys beside its identity are about to be passed over for the first time.
+    pub(crate) fn leaves_pass_keys_behind(&self) -> bool {
+        let holds_some = |home: &Path| home.join(store::DIRECTORY).exists();
+        self.directory.as_deref().is_some_and(holds_some)
+            && !self.home_of_passes().is_some_and(holds_some)
+    }
+
+    /// Fails if its authorised clients do not fit in a descriptor.
+    pub(crate) fn check_room_for_clients(&self) -> Result<(), OpenError> {
+        let room = Descriptor::room_for_clients(self.introduction_points);
+        let mut clients: Vec<_> = self.authorized_clients.iter().flatten().collect();
+        clients.sort_unstable();
+        clients.dedup();
+        if clients.len() > room { Err(OpenError::TooManyClients(room)) } else { Ok(()) }
     }
 }
 

@@ -16,6 +16,7 @@ use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use rustix::fs::{Access, StatVfsMountFlags, access, statvfs};
 use safelog::DisplayRedacted;
 use tearless_dir::key_file::{self, KeyError, PUBLIC_HEADER, read, write};
 use tearless_host::file;
@@ -31,6 +32,7 @@ const SECRET: &str = "hs_ed25519_secret_key";
 const ENCRYPTED_SECRET: &str = "hs_ed25519_secret_key_encrypted";
 const PUBLIC: &str = "hs_ed25519_public_key";
 const HOSTNAME: &str = "hostname";
+const CLIENTS: &str = "authorized_clients";
 const VERSION_2_ADDRESS_CHARS: usize = 16;
 
 pub(crate) struct Identity {
@@ -121,49 +123,29 @@ impl Identity {
         Ok(())
     }
 
+    /// The address that [`Self::load_or_create`] would find, or `None` if it would make a key. This
+    /// changes nothing.
+    pub(crate) fn check(directory: &Path) -> Result<Option<HsId>, KeyError> {
+        Ok(Stored::read(directory)?.signer.map(|signer| signer.address()))
+    }
+
     pub(crate) fn load_or_create(directory: &Path, group_readable: bool) -> Result<Self, KeyError> {
-        let mut secret_path = directory.join(SECRET);
-        let public = Derived::read(directory.join(PUBLIC))?;
-        let hostname = Derived::read(directory.join(HOSTNAME))?;
-        let named = hostname.contents.as_deref().and_then(|text| named_address(text));
-        let signer = match Signer::read(directory)? {
+        let Stored { signer, public, hostname } = Stored::read(directory)?;
+        let signer = match signer {
+            Some(signer) if is_read_only(directory) => return Ok(Self::new(signer)),
             Some(signer) => signer,
             None => {
-                let encrypted = directory.join(ENCRYPTED_SECRET);
-                let witnesses = [
-                    (public.is_unreadable() || public.holds(|key| !key.is_empty()), &public.path),
-                    (hostname.is_unreadable() || named.is_some(), &hostname.path),
-                    (encrypted.exists(), &encrypted),
-                ];
-                if let Some((_, witness)) = witnesses.into_iter().find(|(shows, _)| *shows) {
-                    return Err(KeyError::Missing(secret_path, witness.clone()));
-                }
+                let path = directory.join(SECRET);
                 let secret = key_file::generate_ed25519(&mut tearless_host::key_rng());
-                write(&secret_path, &secret, file::PRIVATE)?;
-                Signer::parse_key(&secret, &secret_path)?
+                write(&path, &secret, file::PRIVATE)?;
+                Signer::parse_key(&secret, &path)?
             }
         };
-        if let Signer::Delegation(_) = signer {
-            secret_path = directory.join(Delegation::FILE);
-        }
-        let address = signer.address();
-        let public_file = [&PUBLIC_HEADER[..], address.as_ref()].concat();
-        let name = address.display_unredacted().to_string();
-
-        // With two keys that agree, a stale `hostname` is only what tor would rewrite.
+        let public_file = public_file(signer.address());
         if !public.holds(|key| key == public_file) {
-            let is_anothers = |key: &[u8]| {
-                key.starts_with(PUBLIC_HEADER) && key.iter().zip(&public_file).any(|(a, b)| a != b)
-            };
-            if public.holds(is_anothers) {
-                return Err(KeyError::Mismatch(secret_path, public.path));
-            }
-            if named.is_some_and(|found| !name.as_bytes().starts_with(&found.to_ascii_lowercase()))
-            {
-                return Err(KeyError::Mismatch(secret_path, hostname.path));
-            }
             write(&public.path, &public_file, file::PRIVATE)?;
         }
+        let name = signer.address().display_unredacted().to_string();
         let mode = if group_readable { 0o640 } else { file::PRIVATE };
         let has_mode = |meta: fs::Metadata| meta.permissions().mode() & 0o777 == mode;
         let write_hostname = || write(&hostname.path, format!("{name}\n").as_bytes(), mode);
@@ -173,14 +155,101 @@ impl Identity {
             && let Err(error) = write_hostname()
             && group_readable
         {
-            // The directory may be mounted read-only, which does not keep tor from starting either.
+            // The file may be mounted read-only, which does not keep tor from starting either.
             tracing::warn!("The group may be unable to read the service's address. {error}");
         }
-        let clients = directory.join("authorized_clients");
+        let clients = directory.join(CLIENTS);
         let created = DirBuilder::new().recursive(true).mode(0o700).create(&clients);
         created.map_err(|error| KeyError::Write(clients, error))?;
         Ok(Self::new(signer))
     }
+}
+
+/// Whether a service's keys are on a read-only mount, as container platforms hand out secrets. Nothing
+/// is then written in their `directory`. Docker mounts each file by itself, in a directory of root's.
+pub fn is_read_only(directory: &Path) -> bool {
+    let is_mounted_so = |path: &Path| {
+        statvfs(path).is_ok_and(|found| found.f_flag.contains(StatVfsMountFlags::RDONLY))
+    };
+    let holds_a_mounted_key =
+        || [SECRET, Delegation::FILE].iter().any(|name| is_mounted_so(&directory.join(name)));
+    is_mounted_so(directory)
+        || (access(directory, Access::WRITE_OK).is_err() && holds_a_mounted_key())
+}
+
+/// The key files in a directory, which agree with each other.
+struct Stored {
+    /// `None` if the directory has never held a key, and one can be made.
+    signer: Option<Signer>,
+    public: Derived,
+    hostname: Derived,
+}
+
+impl Stored {
+    fn read(directory: &Path) -> Result<Self, KeyError> {
+        let stored = Self {
+            public: Derived::read(directory.join(PUBLIC))?,
+            hostname: Derived::read(directory.join(HOSTNAME))?,
+            signer: Signer::read(directory)?,
+        };
+        match &stored.signer {
+            Some(signer) => stored.check_agreement(directory, signer)?,
+            None => stored.check_is_unused(directory)?,
+        }
+        let clients = directory.join(CLIENTS);
+        if clients.symlink_metadata().is_ok() && !clients.is_dir() && !is_read_only(directory) {
+            return Err(KeyError::NoDirectory(clients));
+        }
+        Ok(stored)
+    }
+
+    fn named(&self) -> Option<&[u8]> {
+        self.hostname.contents.as_deref().and_then(|text| named_address(text))
+    }
+
+    fn check_is_unused(&self, directory: &Path) -> Result<(), KeyError> {
+        let Self { public, hostname, .. } = self;
+        let encrypted = directory.join(ENCRYPTED_SECRET);
+        let witnesses = [
+            (public.is_unreadable() || public.holds(|key| !key.is_empty()), &public.path),
+            (hostname.is_unreadable() || self.named().is_some(), &hostname.path),
+            (encrypted.exists(), &encrypted),
+        ];
+        if let Some((_, witness)) = witnesses.into_iter().find(|(shows, _)| *shows) {
+            return Err(KeyError::Missing(directory.join(SECRET), witness.clone()));
+        }
+        if is_read_only(directory) {
+            return Err(KeyError::NoneMounted(directory.to_owned()));
+        }
+        Ok(())
+    }
+
+    fn check_agreement(&self, directory: &Path, signer: &Signer) -> Result<(), KeyError> {
+        let public_file = public_file(signer.address());
+        // With two keys that agree, a stale `hostname` is only what tor would rewrite.
+        if self.public.holds(|key| key == public_file) {
+            return Ok(());
+        }
+        let secret = directory.join(match signer {
+            Signer::Key(_) => SECRET,
+            Signer::Delegation(_) => Delegation::FILE,
+        });
+        let is_anothers = |key: &[u8]| {
+            key.starts_with(PUBLIC_HEADER) && key.iter().zip(&public_file).any(|(a, b)| a != b)
+        };
+        if self.public.holds(is_anothers) {
+            return Err(KeyError::Mismatch(secret, self.public.path.clone()));
+        }
+        let name = signer.address().display_unredacted().to_string();
+        if self.named().is_some_and(|it| !name.as_bytes().starts_with(&it.to_ascii_lowercase())) {
+            return Err(KeyError::Mismatch(secret, self.hostname.path.clone()));
+        }
+        Ok(())
+    }
+}
+
+fn public_file(address: HsId) -> Vec<u8> {
+    [&PUBLIC_HEADER[..], address.as_ref()].concat()
 }
 
 /// A file that follows from the secret key.

@@ -49,7 +49,7 @@ pub use cluster::store::{
     Added, Cluster, Exchanged, MAX_MEMBERS, MAX_RECORD_LEN, Store, StoreFailure, StoreName,
 };
 pub use config::{Config, OpenError};
-pub use keys::{DelegateError, Delegation, Term, TermStage};
+pub use keys::{DelegateError, Delegation, Term, TermStage, is_read_only};
 pub use limit::{Limit, LimitKind};
 pub use passes::store::StoreError;
 pub use passes::{Earning, GrantError, Issuing, PassConfig, Passes};
@@ -74,6 +74,19 @@ impl Service {
         Self::new(identity, config, network)
     }
 
+    /// Fails where [`Self::open`] would for `config` and the files that are there, and changes
+    /// nothing. Returns the address, unless a key is yet to be made.
+    pub fn check(config: &Config) -> Result<Option<HsId>, OpenError> {
+        config.check_room_for_clients()?;
+        let Some(directory) = &config.directory else { return Ok(None) };
+        let address = keys::Identity::check(directory)?;
+        if let (Some(passes), Some(home)) = (&config.passes, config.home_of_passes()) {
+            let service = tearless_pass::ServiceId(address.map_or([0; 32], |it| *it.as_ref()));
+            passes::store::PassStore::check(home, service, passes.rotation)?;
+        }
+        Ok(address)
+    }
+
     /// A service with this expanded Ed25519 key, which writes nothing to disk.
     pub fn ephemeral(key: &[u8; 64], config: Config, network: Network) -> Result<Self, OpenError> {
         let identity = keys::Identity::from_secret(key).ok_or(OpenError::NoKey)?;
@@ -95,6 +108,7 @@ impl Service {
         let old = self.0.setup();
         let config = Config {
             directory: old.config.directory.clone(),
+            state_directory: old.config.state_directory.clone(),
             cluster: old.config.cluster.clone(),
             ..config
         };

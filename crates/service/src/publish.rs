@@ -42,7 +42,7 @@ async fn follow_ring(
     let mut setups = service.setup.subscribe();
     let mut renewals = service.identity.renewals();
     let mut rule_changes = service.network.rule_changes();
-    let revisions = Revisions::open(service.setup().config.directory.as_deref());
+    let revisions = Revisions::open(service.setup().config.home_of_introduction_points());
     let revisions = Arc::new(Mutex::new(revisions));
     let mut view = service.network.directory().view().await;
     loop {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use tearless_circuits::Network;
-use tearless_proto::onion::{ClientPublicKey, Defences, Descriptor};
+use tearless_proto::onion::{ClientPublicKey, Defences};
 use tokio::sync::watch;
 
 use crate::admission::Admission;
@@ -42,10 +42,7 @@ impl Setup {
             clients.dedup();
             Arc::<[_]>::from(clients)
         });
-        let room = Descriptor::room_for_clients(config.introduction_points);
-        if authorized_clients.as_ref().is_some_and(|clients| clients.len() > room) {
-            return Err(OpenError::TooManyClients(room));
-        }
+        config.check_room_for_clients()?;
         let clock = network.config().host.clock;
         let join = |cluster| Member::new(cluster, &identity.cluster_secret(), network.now()).into();
         let member: Option<Arc<Member>> = match old {
@@ -56,7 +53,14 @@ impl Setup {
         match (&passes, config.passes.clone()) {
             (Some(passes), Some(pass_config)) => passes.reconfigure(pass_config),
             (None, Some(pass_config)) => {
-                let home = match (&member, &config.directory) {
+                if member.is_none() && config.leaves_pass_keys_behind() {
+                    tracing::warn!(
+                        "The pass keys in {:?} cannot be written to, so they are left as they are. \
+                         Making a new pass key; visitors will have to earn new passes.",
+                        config.directory.clone().unwrap_or_default()
+                    );
+                }
+                let home = match (&member, config.home_of_passes()) {
                     (Some(_), _) => KeyHome::Cluster,
                     (None, Some(directory)) => KeyHome::Directory(directory),
                     (None, None) => KeyHome::Memory,

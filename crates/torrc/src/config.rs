@@ -9,6 +9,7 @@ mod bandwidth;
 pub(crate) mod bridges;
 pub(crate) mod client_keys;
 pub(crate) mod control;
+mod defences;
 pub(crate) mod directory;
 pub(crate) mod entrances;
 pub(crate) mod log;
@@ -136,7 +137,7 @@ impl Config {
             socks_policy: SocksPolicy::read(settings, "SocksPolicy", report),
             pass_storage: pass_storage(settings, report),
             client_keys: ClientKeys::read(settings, &options, report),
-            services: service::read(settings, single_onion, report),
+            services: service::read(settings, &data_directory, single_onion, report),
             options,
             data_directory,
             network,
@@ -149,6 +150,9 @@ impl Config {
         let hides_its_links =
             config.reach.rules.proxy.is_some() || config.bridges.options.use_bridges;
         service::check_stores(settings, single_onion, hides_its_links, report);
+        if config.control.ports.is_empty() && config.options.owning_descriptor.is_none() {
+            defences::check_granting(settings, report);
+        }
         (report.error_count() == 0).then_some(config)
     }
 
@@ -242,7 +246,8 @@ fn single_onion(
         (None, None) => return false,
         (Some(line), None) | (None, Some(line)) => {
             let fix = format!(
-                "set both {SINGLE_HOP} and {NON_ANONYMOUS} to 1 if you accept that, or neither"
+                "set both {SINGLE_HOP} and {NON_ANONYMOUS} to 1 and SocksPort to 0 if you accept \
+                 that, or else neither"
             );
             report.refuse(line, format!("this reveals where every service here is; {fix}"));
             let given = line.name();

@@ -1,6 +1,9 @@
 //! Keeps the directories that a torrc names private to the daemon's user, and reads the key files
 //! in them. An error says why, and gives the command that mends it if there is one.
 
+mod mounted;
+mod rehearsal;
+
 use std::fs::{self, DirBuilder, Metadata, Permissions};
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
@@ -10,8 +13,11 @@ use anyhow::{bail, ensure};
 use rustix::io::Errno;
 use tearless_host::file;
 use tearless_onion::keys::Delegation;
-use tearless_onion::service::marks::SECRET_KEY;
+use tearless_onion::service::marks::{SECRET_KEY, is_read_only};
 use zeroize::Zeroizing;
+
+pub(crate) use mounted::{advise, check_exposure};
+pub use rehearsal::Rehearsal;
 
 /// The mode of a directory that only its owner may enter.
 pub const PRIVATE_MODE: u32 = 0o700;
@@ -31,7 +37,13 @@ pub(crate) fn check(path: &Path) -> anyhow::Result<Option<Metadata>> {
         Err(error) => bail!("Cannot examine {path:?}: {error}. Check the directories above it."),
     };
     ensure!(metadata.is_dir(), "{path:?} is not a directory. Move it away, or use another path.");
-    check_owner(path, metadata.uid(), rustix::process::geteuid().as_raw())?;
+    // Root could replace the keys wherever they were.
+    if metadata.uid() != 0 || !is_read_only(path) {
+        check_owner(path, metadata.uid(), rustix::process::geteuid().as_raw())?;
+    }
+    if let Some(cause) = why_unreadable(path).filter(|_| is_read_only(path)) {
+        bail!(cause);
+    }
     for group in NEEDED_FILES {
         let present = group.iter().map(|name| path.join(name)).filter(|file| file.exists());
         let causes: Option<Vec<_>> = present.map(|file| why_unreadable(&file)).collect();
@@ -46,6 +58,9 @@ pub(crate) fn check(path: &Path) -> anyhow::Result<Option<Metadata>> {
 fn why_unreadable(path: &Path) -> Option<String> {
     let metadata = fs::metadata(path).ok()?;
     let is_denied = rustix::fs::access(path, rustix::fs::Access::READ_OK) == Err(Errno::ACCESS);
+    if is_denied && is_read_only(path) {
+        return Some(mounted::why_unreadable(path, &metadata));
+    }
     let user = rustix::process::geteuid().as_raw();
     is_denied.then(|| match check_owner(path, metadata.uid(), user) {
         Err(error) => error.to_string(),
@@ -58,13 +73,16 @@ fn why_unreadable(path: &Path) -> Option<String> {
 }
 
 fn check_owner(path: &Path, owner: u32, user: u32) -> anyhow::Result<()> {
-    ensure!(
-        owner == user,
-        "{path:?} belongs to user {owner}, but Tearless runs as user {user}. \
-         Run it as the owner, or run: chown -R {user} {}",
-        shell_word(path)
-    );
-    Ok(())
+    if owner == user {
+        return Ok(());
+    }
+    let fix = match is_read_only(path) {
+        true => "Give it to root where it is mounted from.".to_owned(),
+        // Giving the files to root would stop the daemon that runs as their owner.
+        false if user == 0 => format!("Run it as the owner, as with: sudo -u '#{owner}'"),
+        false => format!("Run it as the owner, or run: chown -R {user} {}", shell_word(path)),
+    };
+    bail!("{path:?} belongs to user {owner}, but Tearless runs as user {user}. {fix}")
 }
 
 /// Creates the directory, or gives an existing one the `wanted` mode, and returns any warning. As in
@@ -77,12 +95,7 @@ pub fn make_private(path: &Path, wanted: u32) -> anyhow::Result<Option<String>> 
         // The umask may have taken the group's share.
         return match created.and_then(|()| set_mode(path, wanted)) {
             Ok(()) => Ok(None),
-            Err(error) => bail!(
-                "Cannot create {path:?}: {error}. Check the path, or run: \
-                 install -d -m {wanted:o} -o {} {}",
-                rustix::process::geteuid().as_raw(),
-                shell_word(path)
-            ),
+            Err(error) => bail!(cannot_create(path, wanted, &error)),
         };
     };
     let mode = metadata.mode() & 0o777;
@@ -94,12 +107,34 @@ pub fn make_private(path: &Path, wanted: u32) -> anyhow::Result<Option<String>> 
         let warning = format!("{path:?} had mode {mode:03o}; it is now {wanted:o}.");
         return Ok(was_too_open.then_some(warning));
     };
-    let fix = format!("chmod {wanted:o} {}", shell_word(path));
-    let failure =
-        format!("{path:?} has mode {mode:03o}, and changing it failed: {error}. Run: {fix}");
+    let failure = cannot_change(path, mode, wanted, &error);
     ensure!(!was_too_open, "{failure}");
     let shuts_out_the_group = wanted & !mode & 0o070 != 0;
     Ok(shuts_out_the_group.then_some(failure))
+}
+
+fn cannot_create(path: &Path, wanted: u32, error: &io::Error) -> String {
+    let user = rustix::process::geteuid().as_raw();
+    let fix = match error.kind() {
+        ErrorKind::ReadOnlyFilesystem => {
+            "Mount it there, or use a path that can be written.".into()
+        }
+        ErrorKind::StorageFull => "Free some space on its disk.".into(),
+        ErrorKind::AlreadyExists => "Mount what it links to, or remove the link.".into(),
+        _ => format!(
+            "Check the path, or run: install -d -m {wanted:o} -o {user} {}",
+            shell_word(path)
+        ),
+    };
+    format!("Cannot create {path:?}: {error}. {fix}")
+}
+
+fn cannot_change(path: &Path, mode: u32, wanted: u32, error: &io::Error) -> String {
+    let fix = match error.kind() {
+        ErrorKind::ReadOnlyFilesystem => "Use a path that can be written.".into(),
+        _ => format!("Run: chmod {wanted:o} {}", shell_word(path)),
+    };
+    format!("{path:?} has mode {mode:03o}, and changing it failed: {error}. {fix}")
 }
 
 /// Keeps the set-group-id bit, by which an operator chooses the group of new files.
@@ -131,6 +166,13 @@ pub(crate) fn read_small_file(path: &Path) -> Result<Zeroizing<Vec<u8>>, String>
 
 fn explain(path: &Path, error: &io::Error) -> String {
     why_unreadable(path).unwrap_or_else(|| format!("cannot read {path:?}: {error}"))
+}
+
+/// Follows the links in as much of `path` as exists.
+pub(crate) fn resolve(path: &Path) -> PathBuf {
+    let resolved =
+        |known: &Path| Some(known.canonicalize().ok()?.join(path.strip_prefix(known).ok()?));
+    path.ancestors().find_map(resolved).unwrap_or_else(|| path.to_owned())
 }
 
 pub(crate) fn file_name(path: &Path) -> String {

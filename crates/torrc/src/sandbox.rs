@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use crate::config::Config;
 use crate::config::log::Destination;
+use crate::directories::resolve;
 pub use crate::include::included_files;
 use crate::listen::{Access, Listen};
 use crate::report::Report;
@@ -144,13 +145,6 @@ impl OwnDirectories {
         let resolved = resolve(path);
         self.0.iter().any(|directory| resolved.starts_with(directory))
     }
-}
-
-/// Follows the links in as much of `path` as exists.
-fn resolve(path: &Path) -> PathBuf {
-    let resolved =
-        |known: &Path| Some(known.canonicalize().ok()?.join(path.strip_prefix(known).ok()?));
-    path.ancestors().find_map(resolved).unwrap_or_else(|| path.to_owned())
 }
 
 /// Refuses a managed transport, even one that no bridge needs. tor does so too.

@@ -1,6 +1,7 @@
 //! The files by which controllers find their way in: `CookieAuthFile` and `ControlPortWriteToFile`
 //! (<https://spec.torproject.org/control-spec/implementation-notes.html>).
 
+use std::io;
 use std::net::SocketAddr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
@@ -9,6 +10,7 @@ use std::sync::{Arc, Mutex};
 use anyhow::{Context, ensure};
 use aws_lc_rs::constant_time::verify_slices_are_equal;
 use tearless_host::{file, lock};
+use tearless_torrc::directories::Rehearsal;
 use tearless_torrc::{Control, Listen, SharedFile};
 use zeroize::Zeroizing;
 
@@ -44,6 +46,22 @@ impl Files {
         lock(&self.port_file).set("ControlPortWriteToFile", port_file, &list_ports(listeners))
     }
 
+    /// Fails where [`Self::publish`] would, and changes nothing.
+    pub(crate) fn rehearse(config: &Control, disk: &Rehearsal) -> anyhow::Result<()> {
+        let files = [
+            ("CookieAuthFile", &config.cookie_file),
+            ("ControlPortWriteToFile", &config.port_file),
+        ];
+        for (option, file) in files {
+            if let Some(SharedFile { path, .. }) =
+                file.as_ref().filter(|_| !config.ports.is_empty())
+            {
+                write(option, path, || disk.create(path).and_then(|()| disk.check_space(path)))?;
+            }
+        }
+        Ok(())
+    }
+
     pub(crate) fn withdraw(&self) {
         *lock(&self.cookie_file) = Published::default();
         *lock(&self.port_file) = Published::default();
@@ -76,14 +94,8 @@ impl Published {
             return Ok(());
         }
         if let Some(SharedFile { path, group_readable }) = file {
-            // Renaming over a device such as /dev/null would destroy it.
-            ensure!(path.is_file() || !path.exists(), "{path:?} is not a file; change {option}");
             let mode = if *group_readable { GROUP_READABLE } else { file::PRIVATE };
-            file::replace(path, contents, mode).with_context(|| {
-                format!(
-                    "Cannot write the {option} {path:?}; its directory must exist and be writable"
-                )
-            })?;
+            write(option, path, || file::replace(path, contents, mode))?;
             // If the old name was another spelling of this one, the file must not be removed.
             self.0.take_if(|old| old.path.canonicalize().ok() == path.canonicalize().ok());
         }
@@ -98,6 +110,19 @@ impl Drop for Published {
             let _already_gone = file::remove(path);
         }
     }
+}
+
+/// Has `replace` write the file that `option` names.
+fn write(
+    option: &str,
+    path: &Path,
+    replace: impl FnOnce() -> io::Result<()>,
+) -> anyhow::Result<()> {
+    // Renaming over a device such as /dev/null would destroy it.
+    ensure!(path.is_file() || !path.exists(), "{path:?} is not a file; change {option}");
+    replace().with_context(|| {
+        format!("Cannot write the {option} {path:?}; its directory must exist and be writable")
+    })
 }
 
 fn holds(path: &Path, contents: &[u8]) -> bool {

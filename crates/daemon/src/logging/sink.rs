@@ -5,12 +5,13 @@ use std::io::{self, Write};
 use std::ops::RangeInclusive;
 use std::os::unix::fs::OpenOptionsExt;
 use std::os::unix::net::UnixDatagram;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use anyhow::Context;
 use chrono::{DateTime, Local, NaiveDateTime, Utc};
+use tearless_torrc::directories::Rehearsal;
 use tearless_torrc::{Destination, Log, Severity};
 
 pub(crate) const LOG_FILE_MODE: u32 = 0o640;
@@ -72,11 +73,7 @@ impl Sink {
                     path,
                     OpenOptions::new().append(true).create(true).mode(LOG_FILE_MODE),
                 );
-                let file = file.with_context(|| {
-                    format!(
-                        "Cannot open the log {path:?}; its directory must exist and be writable"
-                    )
-                })?;
+                let file = file.with_context(|| cannot_open(path))?;
                 if log.truncates && file.metadata()?.is_file() {
                     file.set_len(0).with_context(|| format!("Cannot empty the log {path:?}"))?;
                 }
@@ -84,6 +81,12 @@ impl Sink {
             }
         };
         Ok(Self::new(log.severities.clone(), output))
+    }
+
+    /// Fails where [`Self::open`] would, and changes nothing.
+    pub(crate) fn rehearse(log: &Log, disk: &Rehearsal) -> anyhow::Result<()> {
+        let Destination::File(path) = &log.destination else { return Ok(()) };
+        disk.open_for_writing(path).with_context(|| cannot_open(path))
     }
 
     pub(crate) fn wants(&self, severity: Severity) -> bool {
@@ -116,6 +119,10 @@ impl Sink {
             }
         };
     }
+}
+
+fn cannot_open(path: &Path) -> String {
+    format!("Cannot open the log {path:?}; its directory must exist, and both must be writable")
 }
 
 /// Has tor's tag, so that an operator's filters keep matching.

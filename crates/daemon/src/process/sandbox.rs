@@ -39,9 +39,19 @@ fn confine_this_thread(config: &Config, sources: &Sources, report: &Report) -> a
     let files = Files::of(config, sources, report);
     let deputy = Deputy::start(&files, config.options.disable_all_swap);
     let deputy = deputy.context("cannot start the process that opens its files")?;
-    files.restrict().context("it needs Landlock, which is in Linux 5.13 and may be turned off")?;
-    let role = Role::Daemon { compiles_puzzles: config.compiles_puzzles() };
-    system_calls::restrict(role).context("it needs seccomp filters")?;
+    restrict(config, &files)?;
     tearless_host::file::appoint(deputy);
     Ok(())
+}
+
+/// Confines this process as [`confine`] does, but makes no directory and starts no deputy. Only the
+/// kernel can say whether it will obey.
+pub(super) fn rehearse(config: &Config, sources: &Sources, report: &Report) -> anyhow::Result<()> {
+    restrict(config, &Files::of(config, sources, report))
+}
+
+fn restrict(config: &Config, files: &Files) -> anyhow::Result<()> {
+    files.restrict().context("it needs Landlock, which is in Linux 5.13 and may be turned off")?;
+    let role = Role::Daemon { compiles_puzzles: config.compiles_puzzles() };
+    system_calls::restrict(role).context("it needs seccomp filters")
 }

@@ -25,7 +25,7 @@ use crate::rules::RelayRules;
 use crate::state_file::{GuardsError, StateFile};
 use crate::view::View;
 
-const NAME: &str = "tearless-bridges.json";
+pub(super) const NAME: &str = "tearless-bridges.json";
 
 /// The most bridges that can be configured. Each of them is dialled at the start.
 pub const MAX_BRIDGES: usize = 256;

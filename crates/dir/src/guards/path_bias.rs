@@ -18,7 +18,7 @@ use tor_llcrypto::pk::rsa::RsaIdentity;
 use super::GuardsError;
 use crate::state_file::StateFile;
 
-const NAME: &str = "tearless-path-bias.json";
+pub(super) const NAME: &str = "tearless-path-bias.json";
 /// The largest count that is believed when it is read.
 const MAX_COUNT: f64 = 1e9;
 

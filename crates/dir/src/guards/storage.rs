@@ -99,6 +99,12 @@ impl Storage {
         Ok(Self(Arc::new(Inner { file, current: state.into() })))
     }
 
+    /// Whether the file in `directory` lists any guard. This changes nothing.
+    pub(super) fn holds_guards(directory: &Path) -> Result<bool, GuardsError> {
+        let whole = StateFile::read(&directory.join(NAME))?.unwrap_or_default();
+        Ok(is_plausible(&whole["state"]) && all_guards(&whole["state"]).next().is_some())
+    }
+
     pub(super) fn flush(&self) -> Result<(), GuardsError> {
         self.0.file.write(|| self.state().samples.clone())
     }

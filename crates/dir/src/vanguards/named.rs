@@ -37,6 +37,11 @@ impl NamedGroups {
         if kept.is_some() { Ok(()) } else { file.write(|| json!(secret)) }
     }
 
+    /// Fails if the secret in `directory` cannot be read, and changes nothing.
+    pub(crate) fn check(directory: &Path) -> Result<(), GuardsError> {
+        StateFile::read(&directory.join(FILE_NAME)).map(drop)
+    }
+
     /// The one of `members` that naming `relay` rules out.
     pub(crate) fn member_ruled_out_by(
         &self,

@@ -20,7 +20,8 @@ const MAX_INTRODUCTION_POINTS: usize = 20;
 #[derive(Clone, Debug, PartialEq)]
 pub enum Identity {
     /// In this directory, in the files of tor's `HiddenServiceDir`. If it has never held a key, one is
-    /// made. Pass keys and the record of spent passes are kept there too.
+    /// made. Pass keys and the record of spent passes are kept there too, unless it is on a
+    /// read-only mount: they then go [in the instance's data directory](marks::state_directory).
     Directory(PathBuf),
     /// Only in memory. Nothing is written to disk, so passes are good only until the service stops.
     Ephemeral(IdentityKey),
@@ -161,6 +162,7 @@ impl ServiceConfig {
     ) -> tearless_service::Config {
         tearless_service::Config {
             directory: self.directory().map(Path::to_owned),
+            state_directory: None,
             group_readable: self.group_readable,
             ports: self.ports.clone(),
             introduction_points: self.introduction_points,

@@ -9,6 +9,7 @@ use tor_hscrypto::pk::HsId;
 
 use super::config::ServiceConfig;
 use super::marks::{self, PRIVATE_MARKER, PUBLIC_MARKER, SINGLE_ONION_MARKER};
+use crate::config::Config;
 use crate::directory::create_private;
 
 /// Why a service cannot be hosted, or its settings cannot change.
@@ -77,58 +78,97 @@ pub(super) fn host_error(error: OpenError) -> HostError {
     }
 }
 
-/// Makes `directory` ready for the keys of the service that `config` describes.
-pub(super) fn prepare(
+impl ServiceConfig {
+    /// Says whether an instance with the settings `instance` could open this service with the files
+    /// that it has now, and changes nothing. Returns its address, unless a key is yet to be made.
+    /// Whether its directory can be created or written to is not checked.
+    pub fn check(&self, instance: &Config) -> Result<Option<HsId>, HostError> {
+        if let Some(field) = self.field_out_of_range() {
+            return Err(HostError::OutOfRange(field));
+        }
+        let mut settings = self.for_service(instance.threads, None);
+        if let Some(directory) = self.directory() {
+            let state = marks::state_directory(&instance.data_directory, directory);
+            check_marks(directory, state.as_deref(), self, instance.single_onion)?;
+            settings.state_directory = state;
+        }
+        // A cluster's pass keys are in no file.
+        settings.passes.take_if(|_| self.cluster.is_some());
+        let found = tearless_service::Service::check(&settings).map_err(host_error)?;
+        Ok(found.or_else(|| self.address()))
+    }
+}
+
+fn check_marks(
     directory: &Path,
+    state: Option<&Path>,
     config: &ServiceConfig,
     is_single_onion: bool,
 ) -> Result<(), HostError> {
-    create_private(directory).map_err(|error| HostError::Create(directory.to_owned(), error))?;
-    let is_public = config.authorized_clients.is_none();
-    if is_public && (marks::holds(directory, PRIVATE_MARKER) || marks::may_list_clients(directory))
-    {
-        return Err(HostError::WasPrivate(directory.to_owned()));
-    }
-    if is_public && marks::holds_a_stray_key(directory) {
-        return Err(HostError::StrayKey(directory.to_owned()));
+    if config.authorized_clients.is_none() {
+        if marks::holds(directory, PRIVATE_MARKER) || marks::may_list_clients(directory) {
+            return Err(HostError::WasPrivate(directory.to_owned()));
+        }
+        if let Some(state) = state.filter(|state| marks::holds(state, PRIVATE_MARKER)) {
+            return Err(HostError::WasPrivate(state.to_owned()));
+        }
+        if marks::holds_a_stray_key(directory) {
+            return Err(HostError::StrayKey(directory.to_owned()));
+        }
     }
     if marks::has_other_anonymity(directory, is_single_onion) {
         return Err(HostError::OtherAnonymity(directory.to_owned()));
     }
-    if is_single_onion {
-        let marked = marks::mark_as_single_onion(directory);
-        marked.map_err(|error| HostError::Create(directory.join(SINGLE_ONION_MARKER), error))?;
-    }
-    if is_public {
-        marks::confirm_a_new_key(directory);
-    }
-    mark_if_private(directory, config);
     Ok(())
 }
 
+/// Makes `directory` ready for the keys of the service that `config` describes, and returns its
+/// [state directory](marks::state_directory) if it has one.
+pub(super) fn prepare(
+    directory: &Path,
+    config: &ServiceConfig,
+    instance: &Config,
+) -> Result<Option<PathBuf>, HostError> {
+    let create = |path: &Path| {
+        create_private(path).map_err(|error| HostError::Create(path.to_owned(), error))
+    };
+    create(directory)?;
+    let state = marks::state_directory(&instance.data_directory, directory);
+    check_marks(directory, state.as_deref(), config, instance.single_onion)?;
+    if let Some(state) = &state {
+        state.parent().into_iter().chain([&**state]).try_for_each(create)?;
+    }
+    if instance.single_onion && !marks::is_read_only(directory) {
+        let marked = marks::mark_as_single_onion(directory);
+        marked.map_err(|error| HostError::Create(directory.join(SINGLE_ONION_MARKER), error))?;
+    }
+    if config.authorized_clients.is_none() {
+        marks::confirm_a_new_key(directory);
+    }
+    mark_if_private(directory, state.as_deref(), config);
+    Ok(state)
+}
+
 /// Notes in its directory, if it has one, who may visit the service that now runs with `config`.
-pub(super) fn record_access(config: &ServiceConfig, address: HsId) {
+pub(super) fn record_access(config: &ServiceConfig, state: Option<&Path>, address: HsId) {
     let Some(directory) = config.directory() else { return };
-    mark_if_private(directory, config);
+    mark_if_private(directory, state, config);
     marks::record_access(directory, address, config.authorized_clients.is_none());
 }
 
-fn mark_if_private(directory: &Path, config: &ServiceConfig) {
+fn mark_if_private(directory: &Path, state: Option<&Path>, config: &ServiceConfig) {
     if config.authorized_clients.as_ref().is_some_and(|keys| !keys.is_empty()) {
-        marks::mark_as_private(directory);
+        marks::mark_as_private(directory, state);
     }
 }
 
 /// Lets the service in `directory` be opened as a public one from now on.
-pub(super) fn unmark_as_private(directory: &Path) -> Result<(), HostError> {
+pub(super) fn unmark_as_private(directory: &Path, state: Option<&Path>) -> Result<(), HostError> {
     if marks::may_list_clients(directory) {
         return Err(HostError::WasPrivate(directory.to_owned()));
     }
-    let marker = directory.join(PRIVATE_MARKER);
-    match std::fs::remove_file(&marker) {
-        Err(error) if error.kind() != io::ErrorKind::NotFound => {
-            Err(HostError::Remove(marker, error))
-        }
-        _ => Ok(()),
+    for marker in marks::private_markers(directory, state) {
+        std::fs::remove_file(&marker).map_err(|error| HostError::Remove(marker, error))?;
     }
+    Ok(())
 }

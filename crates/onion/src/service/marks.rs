@@ -11,10 +11,11 @@
 
 use std::ffi::OsStr;
 use std::io;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use safelog::DisplayRedacted;
 use tearless_host::file;
+pub use tearless_service::is_read_only;
 use tor_hscrypto::pk::HsId;
 
 use crate::keys::{Delegation, IdentityKey, KeyError, read_key_file};
@@ -31,6 +32,26 @@ pub const PRIVATE_MARKER: &str = "tearless-private";
 /// The file that holds the address that is public, so that a key which is copied over the old one does
 /// not inherit that. While it is empty, it is the operator's word for whichever key is there.
 pub const PUBLIC_MARKER: &str = "tearless-public";
+/// The directory, in a data directory, that holds each [`state_directory`].
+const STATE_DIRECTORIES: &str = "tearless-services";
+
+/// Where the state and the marks of the service in `directory` go, if that [is read-only](is_read_only)
+/// or has been. It is named for the address, so that it follows the key to another mount.
+pub fn state_directory(data_directory: &Path, directory: &Path) -> Option<PathBuf> {
+    let all = data_directory.join(STATE_DIRECTORIES);
+    let is_needed = is_read_only(directory);
+    if !is_needed && !all.exists() {
+        return None;
+    }
+    let own = all.join(address_in(directory)?.display_unredacted().to_string());
+    (is_needed || own.exists()).then_some(own)
+}
+
+/// Each [`PRIVATE_MARKER`] that the service in `directory` has, there or in its [`state_directory`].
+pub fn private_markers(directory: &Path, state: Option<&Path>) -> Vec<PathBuf> {
+    let marked = [directory].into_iter().chain(state).filter(|home| holds(home, PRIVATE_MARKER));
+    marked.map(|home| home.join(PRIVATE_MARKER)).collect()
+}
 
 /// Whether `directory` has an entry of this name, even if that is a link to nothing.
 pub fn holds(directory: &Path, name: &str) -> bool {
@@ -95,6 +116,10 @@ pub fn holds_a_stray_key(directory: &Path) -> bool {
     // A key that cannot be used is reported when the service is opened.
     let Some(address) = address_in(directory) else { return false };
     let address = address.display_unredacted().to_string();
+    // Root may have left the operator's word unreadable, and then its length tells as much.
+    if directory.join(PUBLIC_MARKER).metadata().is_ok_and(|it| it.is_file() && it.len() == 0) {
+        return false;
+    }
     if let Some(Ok(confirmed)) = read(PUBLIC_MARKER) {
         return ![b"", address.as_bytes()].contains(&confirmed.trim_ascii());
     }
@@ -129,9 +154,11 @@ pub fn record_access(directory: &Path, address: HsId, is_public: bool) {
     }
 }
 
-/// Leaves the marker of a private service. A failure must not stop a key from taking effect.
-pub fn mark_as_private(directory: &Path) {
-    let marker = directory.join(PRIVATE_MARKER);
+/// Leaves the marker of a private service in `directory` or, if that is read-only, in its
+/// [`state_directory`]. A failure must not stop a key from taking effect.
+pub fn mark_as_private(directory: &Path, state: Option<&Path>) {
+    let home = state.filter(|_| is_read_only(directory)).unwrap_or(directory);
+    let marker = home.join(PRIVATE_MARKER);
     if !marker.exists()
         && let Err(error) = file::replace(&marker, b"", file::PRIVATE)
     {

@@ -29,7 +29,7 @@ static SOUND: LazyLock<[Vec<u8>; 9]> = LazyLock::new(|| {
 
 fn opens(home: &Path, identity: bool) -> bool {
     match identity {
-        true => Identity::open(home, home, "name").is_ok(),
+        true => Identity::open(home, home, "name", tearless_dir::key_file::write).is_ok(),
         false => OnionKeys::open(home, SystemTime::UNIX_EPOCH).is_ok(),
     }
 }

@@ -6,7 +6,7 @@ use std::path::Path;
 use data_encoding::{BASE64_NOPAD, HEXUPPER};
 use rsa::RsaPrivateKey;
 use rsa::pkcs1::{DecodeRsaPrivateKey, EncodeRsaPrivateKey, LineEnding};
-use tearless_dir::key_file::{self, KeyError, read_or_create, write};
+use tearless_dir::key_file::{self, KeyError, Writer, read_or_create};
 use tearless_host::file::PRIVATE;
 use tearless_host::key_rng;
 use tearless_proto::RelayIdentity;
@@ -32,6 +32,7 @@ impl Identity {
         data_directory: &Path,
         keys: &Path,
         nickname: &str,
+        write: Writer,
     ) -> Result<Self, KeyError> {
         let rsa_fingerprint_path = data_directory.join("fingerprint");
         let ed25519_fingerprint_path = data_directory.join("fingerprint-ed25519");
@@ -41,10 +42,15 @@ impl Identity {
         let rsa = rsa_key(
             &keys.join("secret_id_key"),
             &[&rsa_fingerprint_path, &secret_path, &public_path],
+            write,
         )?;
         let generate = || key_file::generate_ed25519(&mut key_rng());
-        let secret =
-            read_or_create(&secret_path, &[&public_path, &ed25519_fingerprint_path], generate)?;
+        let secret = read_or_create(
+            &secret_path,
+            &[&public_path, &ed25519_fingerprint_path],
+            write,
+            generate,
+        )?;
         let ed25519 = key_file::parse_ed25519(&secret)
             .ok_or_else(|| KeyError::Damaged(secret_path.clone()))?;
         let public_file = key_file::public_ed25519(&ed25519);
@@ -60,12 +66,12 @@ impl Identity {
         ] {
             write(path, format!("{nickname} {text}\n").as_bytes(), PRIVATE)?;
         }
-        let tap = rsa_key(&keys.join("secret_onion_key"), &[])?;
+        let tap = rsa_key(&keys.join("secret_onion_key"), &[], write)?;
         Ok(Self {
             public: RelayIdentity { rsa: fingerprint, ed25519: Some(key) },
             rsa,
             ed25519,
-            ml_dsa: post_quantum::open_identity(keys)?,
+            ml_dsa: post_quantum::open_identity(keys, write)?,
             tap,
         })
     }
@@ -73,8 +79,8 @@ impl Identity {
 
 /// Reads the key at `path`. It is made anew only if none of `witnesses` exists, since each of those
 /// files shows that there was a key before.
-fn rsa_key(path: &Path, witnesses: &[&Path]) -> Result<KeyPair, KeyError> {
-    let file = read_or_create(path, witnesses, || {
+fn rsa_key(path: &Path, witnesses: &[&Path], write: Writer) -> Result<KeyPair, KeyError> {
+    let file = read_or_create(path, witnesses, write, || {
         let key = KeyPair::generate(&mut key_rng()).expect("the size and exponent are fixed");
         let pem = key.as_key().to_pkcs1_pem(LineEnding::LF).expect("a new key can be encoded");
         Zeroizing::new(pem.as_bytes().to_vec())

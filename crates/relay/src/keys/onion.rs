@@ -68,6 +68,15 @@ impl OnionKeys {
         Ok(Self { ntor, kem, signer, sign_bit, since })
     }
 
+    /// Fails if [`Self::open`] could not use a key in `directory`, and changes nothing.
+    pub(super) fn check(directory: &Path) -> Result<(), KeyError> {
+        for (ntor, kem) in [(CURRENT, CURRENT_KEM), (PREVIOUS, PREVIOUS_KEM)] {
+            load(&directory.join(ntor))?;
+            load_kem(&directory.join(kem))?;
+        }
+        Ok(())
+    }
+
     pub(crate) fn current_ntor(&self) -> &X25519Secret {
         &self.ntor[0]
     }

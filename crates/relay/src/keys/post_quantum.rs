@@ -4,7 +4,7 @@
 use std::path::Path;
 
 use rand::Rng;
-use tearless_dir::key_file::{KeyError, is_intact, read, read_or_create, write};
+use tearless_dir::key_file::{KeyError, Writer, is_intact, read, read_or_create, write};
 use tearless_host::file::PRIVATE;
 use tearless_host::key_rng;
 use tearless_proto::KemSecret;
@@ -22,11 +22,11 @@ const KEM_HEADER: &[u8] = b"tearless-mlkem768-secret 1\n";
 
 /// Reads the ML-DSA identity. A new one is made only if no file shows that there was one, because
 /// an authority that has pinned the old identity refuses any other.
-pub(super) fn open_identity(keys: &Path) -> Result<MlDsaSecret, KeyError> {
+pub(super) fn open_identity(keys: &Path, write: Writer) -> Result<MlDsaSecret, KeyError> {
     let secret_path = keys.join(SECRET);
     let public_path = keys.join(PUBLIC);
     let kem_path = keys.join(CURRENT_KEM);
-    let file = read_or_create(&secret_path, &[&public_path, &kem_path], || {
+    let file = read_or_create(&secret_path, &[&public_path, &kem_path], write, || {
         let mut file = Zeroizing::new([SECRET_HEADER, &[0; 32]].concat());
         key_rng().fill_bytes(&mut file[SECRET_HEADER.len()..]);
         file
@@ -66,7 +66,7 @@ mod tests {
     fn the_identity_is_kept_and_never_silently_replaced() {
         let directory = tempfile::tempdir().unwrap();
         let path = directory.path().join(SECRET);
-        let open = || open_identity(directory.path());
+        let open = || open_identity(directory.path(), write);
         let first = open().unwrap().id();
         fs::write(directory.path().join(PUBLIC), PUBLIC_HEADER).unwrap();
         assert_eq!(open().unwrap().id(), first);

@@ -137,7 +137,7 @@ impl<'a> IntroPointSet<'a> {
         rate_limiter: Arc<Mutex<RateLimiter>>,
     ) -> Self {
         let setup = service.setup();
-        let directory = setup.config.directory.as_deref().and_then(point_file::directory);
+        let directory = setup.config.home_of_introduction_points().and_then(point_file::directory);
         Self {
             service,
             period,

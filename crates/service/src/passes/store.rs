@@ -10,7 +10,7 @@ mod tests;
 
 use std::fs::{self, DirBuilder, File, Permissions};
 use std::io::{self, ErrorKind};
-use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
@@ -29,7 +29,7 @@ use zeroize::Zeroizing;
 use crate::replay::spent_log::{self, SpentLog};
 use crate::replay::{Confirmation, SpentPasses};
 
-const DIRECTORY: &str = "onion_pass";
+pub(crate) const DIRECTORY: &str = "onion_pass";
 /// This is above the length of a file with the most keys, which is 255.
 const MAX_KEYS_BYTES: usize = 64 * 1024;
 const KEYS: &str = "keys";
@@ -100,6 +100,31 @@ impl PassStore {
             .map_err(|error| StoreError::Io(directory.clone(), error))?;
         let keys = Keys::load(&directory, service, policy)?;
         Ok(Self::with(Some(directory), keys, false, now))
+    }
+
+    /// Fails where [`Self::open`] would for the files that are there, and changes nothing.
+    pub(crate) fn check(
+        service_directory: &Path,
+        service: ServiceId,
+        policy: Policy,
+    ) -> Result<(), StoreError> {
+        let directory = service_directory.join(DIRECTORY);
+        if directory.symlink_metadata().is_err() {
+            return Ok(());
+        }
+        let user = rustix::process::geteuid();
+        match directory.metadata() {
+            Ok(found) if found.is_dir() && (user.is_root() || found.uid() == user.as_raw()) => {}
+            Ok(found) if found.is_dir() => {
+                return Err(StoreError::Io(directory, ErrorKind::PermissionDenied.into()));
+            }
+            _ => return Err(StoreError::Io(directory, ErrorKind::NotADirectory.into())),
+        }
+        let path = directory.join(KEYS);
+        match read_keys(&path)?.map(|bytes| KeyRing::decode(service, policy, &bytes, |_| true)) {
+            Some(Err(Unreadable::Later(version))) => Err(StoreError::Later(path, version)),
+            _ => Ok(()),
+        }
     }
 
     /// A store that ends with the process.
@@ -295,15 +320,19 @@ impl Spend {
     }
 }
 
+fn read_keys(path: &Path) -> Result<Option<Zeroizing<Vec<u8>>>, StoreError> {
+    match file::read(path, MAX_KEYS_BYTES) {
+        Ok(bytes) => Ok(Some(Zeroizing::new(bytes))),
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+        Err(error) => Err(StoreError::Io(path.to_owned(), error)),
+    }
+}
+
 impl Keys {
     fn load(directory: &Path, service: ServiceId, policy: Policy) -> Result<Self, StoreError> {
         let path = directory.join(KEYS);
         let none = Self { ring: KeyRing::new(service, policy), logs: Vec::new() };
-        let bytes = match file::read(&path, MAX_KEYS_BYTES) {
-            Ok(bytes) => Zeroizing::new(bytes),
-            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(none),
-            Err(error) => return Err(StoreError::Io(path, error)),
-        };
+        let Some(bytes) = read_keys(&path)? else { return Ok(none) };
         let mut logs = Vec::new();
         let ring = KeyRing::decode(service, policy, &bytes, |key| {
             SpentLog::open(directory, key).map(|log| logs.push(Arc::new(log))).is_some()

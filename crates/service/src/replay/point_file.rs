@@ -31,7 +31,7 @@ use zeroize::Zeroizing;
 
 use journal::{Journal, JournalName};
 
-const DIRECTORY: &str = "introduction_points";
+pub(crate) const DIRECTORY: &str = "introduction_points";
 const EXTENSION: &str = "point";
 const FIRST_LINE: &[u8] = b"tearless-introduction-point 1\n";
 /// Stands in place of a journal's name once every request is in the file itself.

@@ -10,17 +10,22 @@ use std::path::Path;
 
 use tearless_onion::keys::ClientPublicKey;
 use tearless_onion::service::marks::{
-    AUTHORIZED_CLIENTS, PRIVATE_MARKER, PUBLIC_MARKER, holds_a_stray_key, is_clutter,
+    AUTHORIZED_CLIENTS, PUBLIC_MARKER, holds_a_stray_key, is_clutter, private_markers,
 };
 
-use crate::directories::{self, file_name, shell_word};
+use crate::directories::{self, advise, file_name, shell_word};
 use crate::key_text;
 
 /// A name within this many edits of [`AUTHORIZED_CLIENTS`] counts as a mistyping of it.
 const MAX_EDITS: usize = 4;
 
-/// The keys of those who may visit the service in this directory, or `None` if everyone may.
-pub(super) fn read(service: &Path, warn: &mut dyn FnMut(String)) -> Option<Vec<ClientPublicKey>> {
+/// The keys of those who may visit the service in this directory, or `None` if everyone may. `state`
+/// is its state directory, if it has one.
+pub(super) fn read(
+    service: &Path,
+    state: Option<&Path>,
+    warn: &mut dyn FnMut(String),
+) -> Option<Vec<ClientPublicKey>> {
     let mut keys = Vec::new();
     let mut faults = misplaced(service);
     let files = directories::list(&service.join(AUTHORIZED_CLIENTS)).unwrap_or_else(|cause| {
@@ -35,13 +40,15 @@ pub(super) fn read(service: &Path, warn: &mut dyn FnMut(String)) -> Option<Vec<C
         }
     }
     if keys.is_empty() && faults.is_empty() {
-        let marker = service.join(PRIVATE_MARKER);
+        let markers = private_markers(service, state);
         // Only a service that has never been private is public.
-        marker.symlink_metadata().ok()?;
+        let first = markers.first()?;
+        let words: Vec<_> = markers.iter().map(|marker| shell_word(marker)).collect();
+        let words = words.join(" ");
         warn(format!(
             "there is no client key left, so nobody can connect; to open the service to everyone, \
-             stop the daemon and run: rm {}",
-            shell_word(&marker)
+             stop the daemon and remove the mark of a private service{}",
+            advise(first.parent()?, &format!("rm {words}"), &format!("deleting {words}"))
         ));
         return Some(keys);
     }
@@ -54,7 +61,7 @@ pub(super) fn read(service: &Path, warn: &mut dyn FnMut(String)) -> Option<Vec<C
 
 /// Whether anything in a service's `directory` shows that not everyone may visit.
 pub fn is_private_service(directory: &Path) -> bool {
-    read(directory, &mut drop).is_some()
+    read(directory, None, &mut drop).is_some()
 }
 
 /// Refuses to serve everyone from `directory` with a key that may be that of a private service.
@@ -64,9 +71,12 @@ pub(super) fn check_is_meant_to_be_public(directory: &Path) -> Result<(), String
     }
     Err(format!(
         "this key is without the rest of its directory, and may be that of a private service; put \
-         its clients' keys in {AUTHORIZED_CLIENTS}, or confirm that everyone may visit with: \
-         truncate -s 0 {}",
-        shell_word(&directory.join(PUBLIC_MARKER))
+         its clients' keys in {AUTHORIZED_CLIENTS}, or confirm that everyone may visit{}",
+        advise(
+            directory,
+            &format!("truncate -s 0 {}", shell_word(&directory.join(PUBLIC_MARKER))),
+            &format!("leaving an empty file {PUBLIC_MARKER}"),
+        )
     ))
 }
 

@@ -9,9 +9,10 @@ use std::path::{Path, PathBuf};
 use anyhow::Context;
 use tearless_host::file;
 use tearless_onion::HsId;
+use tearless_onion::service::marks::is_read_only;
 use zeroize::Zeroizing;
 
-use crate::directories::{self, PRIVATE_MODE, file_name, make_private, shell_word};
+use crate::directories::{self, PRIVATE_MODE, check_exposure, file_name, make_private, shell_word};
 use crate::key_text;
 use crate::report::Report;
 use crate::settings::Settings;
@@ -58,7 +59,10 @@ impl ClientKeys {
         let Some(directory) = options.client_onion_auth_directory.clone() else {
             return Self::default();
         };
+        let is_mounted = is_read_only(&directory);
         match fs::metadata(&directory) {
+            // A platform chooses the mode of such a directory, so each file is judged below.
+            Ok(_) if is_mounted => {}
             Ok(found) if found.mode() & 0o077 != 0 => {
                 let fix = format!("chmod 700 {}", shell_word(&directory));
                 report.warn(line, format!("its mode lets others see these keys; run: {fix}"));
@@ -74,7 +78,12 @@ impl ClientKeys {
                 is_first.then_some(key).ok_or("an earlier file has a key for its address".into())
             });
             match key {
-                Ok(key) => keys.push(key),
+                Ok(key) => {
+                    if is_mounted && let Err(text) | Ok(Some(text)) = check_exposure(&file) {
+                        report.warn(line, format!("{}: {text}", shortened(&file)));
+                    }
+                    keys.push(key);
+                }
                 Err(_) if file_name(&file).starts_with('.') => {}
                 // tor names these files for the address, which the log must not show.
                 Err(cause) => {

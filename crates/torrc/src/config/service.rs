@@ -9,12 +9,16 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 use tearless_onion::HsId;
-use tearless_onion::keys::ClientPublicKey;
+use tearless_onion::keys::{ClientPublicKey, Delegation};
 use tearless_onion::service::marks::{self, SECRET_KEY, SINGLE_ONION_MARKER};
-use tearless_onion::service::{Backend, Earning, room_for_clients};
+use tearless_onion::service::{Backend, room_for_clients};
 
 use super::authorized_clients;
-use crate::directories::{GROUP_READABLE_MODE, PRIVATE_MODE, make_private, shell_word};
+use super::defences::{self, last_starting_with};
+use crate::directories::{
+    self, GROUP_READABLE_MODE, PRIVATE_MODE, Rehearsal, advise, check_exposure, make_private,
+    shell_word,
+};
 use crate::key_text::parse_address;
 use crate::report::{Report, quote};
 use crate::setting::{Entry, Origin, Setting};
@@ -31,6 +35,8 @@ const FRONTEND_KEY: &str = "MasterOnionAddress";
 pub struct Service {
     /// The `HiddenServiceDir`.
     pub directory: PathBuf,
+    /// Where its state and its marks are, if that directory is read-only or has been.
+    pub state_directory: Option<PathBuf>,
     /// Its options that take one value.
     pub options: ServiceOptions,
     /// Each virtual port with a backend. If a port is listed twice, each stream picks one at random.
@@ -43,6 +49,7 @@ pub struct Service {
 
 pub(super) fn read(
     settings: &Settings,
+    data_directory: &Path,
     is_single_onion: bool,
     report: &mut Report,
 ) -> Vec<Service> {
@@ -72,6 +79,8 @@ pub(super) fn read(
         if let Err(cause) = check_mode(&service.directory, is_single_onion) {
             report.refuse(head, cause);
         }
+        service.state_directory = marks::state_directory(data_directory, &service.directory);
+        service.check_mounted_keys(head, report);
         service.read_authorized_clients(head, report);
         let instance =
             below.iter().rfind(|line| line.name() == "HiddenServiceOnionBalanceInstance");
@@ -119,19 +128,43 @@ impl Service {
             }
         }
         let options = ServiceOptions::read(lines, report);
-        check_defences(&options, lines, report);
+        defences::check(&options, lines, report);
         if options.is_onionbalance_instance
             && let Some(line) = last_starting_with("HiddenServiceCluster", lines)
         {
             let fix = "remove this line or HiddenServiceOnionBalanceInstance";
             report.refuse(line, format!("an Onionbalance instance cannot be in a cluster; {fix}"));
         }
-        Self { directory, options, ports, authorized_clients: None, frontends: Vec::new() }
+        Self {
+            directory,
+            state_directory: None,
+            options,
+            ports,
+            authorized_clients: None,
+            frontends: Vec::new(),
+        }
+    }
+
+    fn check_mounted_keys(&self, head: &Setting, report: &mut Report) {
+        if !marks::is_read_only(&self.directory) {
+            return;
+        }
+        for name in [SECRET_KEY, Delegation::FILE] {
+            match check_exposure(&self.directory.join(name)) {
+                Ok(None) => {}
+                Ok(Some(warning)) => report.warn(head, format!("{name}: {warning}")),
+                Err(cause) => report.refuse(head, format!("{name}: {cause}")),
+            }
+        }
+    }
+
+    fn listed_clients(&self, warn: &mut dyn FnMut(String)) -> Option<Vec<ClientPublicKey>> {
+        authorized_clients::read(&self.directory, self.state_directory.as_deref(), warn)
     }
 
     fn read_authorized_clients(&mut self, head: &Setting, report: &mut Report) {
         let mut warn = |text| report.warn(head, text);
-        self.authorized_clients = authorized_clients::read(&self.directory, &mut warn);
+        self.authorized_clients = self.listed_clients(&mut warn);
         if self.authorized_clients.is_none()
             && let Err(cause) = authorized_clients::check_is_meant_to_be_public(&self.directory)
         {
@@ -139,16 +172,38 @@ impl Service {
         }
     }
 
+    fn directory_mode(&self) -> u32 {
+        if self.options.directory_group_readable { GROUP_READABLE_MODE } else { PRIVATE_MODE }
+    }
+
+    /// Fails where [`Self::prepare_directory`] would, and changes nothing.
+    pub fn rehearse_directory(&self, rehearsal: &mut Rehearsal) -> anyhow::Result<()> {
+        if marks::is_read_only(&self.directory) {
+            return directories::check(&self.directory).map(drop);
+        }
+        rehearsal.make_private(&self.directory, self.directory_mode())
+    }
+
     /// Makes the directory ready for the service's keys: private, and marked with how it is served.
+    /// One on a read-only mount is only checked.
     pub fn prepare_directory(&self, is_single_onion: bool) -> anyhow::Result<()> {
-        let is_shared = self.options.directory_group_readable;
-        let mode = if is_shared { GROUP_READABLE_MODE } else { PRIVATE_MODE };
-        if let Some(warning) = make_private(&self.directory, mode)? {
+        if marks::is_read_only(&self.directory) {
+            return directories::check(&self.directory).map(drop);
+        }
+        if let Some(warning) = make_private(&self.directory, self.directory_mode())? {
             tracing::warn!("{warning}");
         }
         let secret = self.directory.join(SECRET_KEY);
-        if fs::metadata(&secret).is_ok_and(|found| found.mode() & 0o077 != 0) {
-            let fix = format!("chmod 600 {}", shell_word(&secret));
+        if let Ok(found) = fs::metadata(&secret)
+            && found.mode() & 0o077 != 0
+            && !marks::is_read_only(&secret)
+        {
+            let user = rustix::process::geteuid().as_raw();
+            let word = shell_word(&secret);
+            let fix = match found.uid() == user {
+                true => format!("chmod 600 {word}"),
+                false => format!("chown {user} {word} && chmod 600 {word}"),
+            };
             tracing::warn!("The mode of {secret:?} lets others read it. Run: {fix}");
         }
         self.mark_if_private();
@@ -171,13 +226,13 @@ impl Service {
     /// Marks the directory as that of a private service, if the service has a client key.
     pub(crate) fn mark_if_private(&self) {
         if self.authorized_clients.as_ref().is_some_and(|keys| !keys.is_empty()) {
-            marks::mark_as_private(&self.directory);
+            marks::mark_as_private(&self.directory, self.state_directory.as_deref());
         }
     }
 
     /// Shuts out whoever is no longer listed in the directory, and lets in nobody new.
     pub(crate) fn revoke_client_keys(&mut self) {
-        let listed = authorized_clients::read(&self.directory, &mut |_| {}).unwrap_or_default();
+        let listed = self.listed_clients(&mut drop).unwrap_or_default();
         match &mut self.authorized_clients {
             Some(clients) => clients.retain(|client| listed.contains(client)),
             // A directory that cannot be read just now is no reason to close a public service.
@@ -236,52 +291,6 @@ fn is_host_name(text: &str) -> bool {
         && labels.next_back().is_some_and(|last| last.bytes().any(|b| b.is_ascii_alphabetic()))
 }
 
-/// Checks the defences against floods (<https://spec.torproject.org/dos-spec/index.html>) for options
-/// that contradict each other. As in tor, a limit counts only while its defence is on.
-fn check_defences(options: &ServiceOptions, lines: &[Setting], report: &mut Report) {
-    if options.limits_introductions
-        && let Some(line) = last_starting_with("HiddenServiceEnableIntroDoS", lines)
-    {
-        check_burst(line, options.introduction_rate, options.introduction_burst, report);
-    }
-    // Proof of work is on unasked. A torrc that does not ask for it starts tor whatever its rate and
-    // burst are, so it must start us too.
-    if options.wants_proof_of_work.unwrap_or(options.earning.is_some())
-        && let Some(line) = last_starting_with("HiddenServicePoWQueue", lines)
-    {
-        check_burst(line, options.launch_rate.into(), options.launch_burst.into(), report);
-    }
-    check_passes(options, lines, report);
-}
-
-fn check_burst(line: &Setting, rate: u64, burst: u64, report: &mut Report) {
-    if burst < rate {
-        report.refuse(line, format!("the burst, {burst}, is below the rate, {rate}; raise it"));
-    }
-}
-
-fn check_passes(options: &ServiceOptions, lines: &[Setting], report: &mut Report) {
-    let site_grants = options.earning == Some(Earning::Application);
-    let mode = lines.iter().rfind(|line| line.name() == "HiddenServiceOnionPass");
-    if let Some(socket) = last_starting_with("HiddenServiceOnionPassSocket", lines)
-        && !site_grants
-    {
-        let fix = "set HiddenServiceOnionPass application, or remove this line";
-        report.refuse(socket, format!("this service's site grants no passes; {fix}"));
-    } else if let Some(mode) = mode {
-        if site_grants && !options.export_circuit_id {
-            let fix = "add HiddenServiceExportCircuitID haproxy";
-            report.refuse(mode, format!("the site could not tell whom to grant passes; {fix}"));
-        }
-    } else if let Some(line) = last_starting_with("HiddenServiceOnionPass", lines) {
-        report.warn(line, "passes are off; add HiddenServiceOnionPass pow or application");
-    }
-}
-
-fn last_starting_with<'a>(prefix: &str, lines: &'a [Setting]) -> Option<&'a Setting> {
-    lines.iter().rfind(|line| line.name().starts_with(prefix))
-}
-
 /// A key serves either an anonymous or a single onion service, never both. Relays have seen where
 /// a single onion service is, and that would locate the anonymous one too.
 fn check_mode(directory: &Path, is_single_onion: bool) -> Result<(), String> {
@@ -290,8 +299,12 @@ fn check_mode(directory: &Path, is_single_onion: bool) -> Result<(), String> {
     } else if is_single_onion {
         Err(format!(
             "this key may have served an anonymous service, whose location would be revealed; \
-             use a new directory, or confirm with: touch {}",
-            shell_word(&directory.join(SINGLE_ONION_MARKER))
+             use a new directory, or confirm{}",
+            advise(
+                directory,
+                &format!("touch {}", shell_word(&directory.join(SINGLE_ONION_MARKER))),
+                &format!("leaving an empty file {SINGLE_ONION_MARKER}"),
+            )
         ))
     } else {
         Err("this key served a single onion service, so its location is known; use a new \

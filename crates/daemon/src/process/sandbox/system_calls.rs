@@ -28,7 +28,7 @@ const FILES: &[c_long] = &[
     SYS_openat, SYS_mkdirat, SYS_renameat2, SYS_unlinkat, SYS_faccessat, SYS_faccessat2,
     SYS_fstat, SYS_newfstatat, SYS_statx, SYS_readlinkat, SYS_getcwd, SYS_getdents64, SYS_close,
     SYS_read, SYS_readv, SYS_pread64, SYS_write, SYS_writev, SYS_pwrite64, SYS_lseek, SYS_flock,
-    SYS_fsync, SYS_fdatasync, SYS_ftruncate, SYS_recvfrom, SYS_recvmsg, SYS_sendmsg,
+    SYS_fsync, SYS_fdatasync, SYS_ftruncate, SYS_statfs, SYS_recvfrom, SYS_recvmsg, SYS_sendmsg,
 ];
 #[rustfmt::skip]
 const THREADS_AND_SOCKETS: &[c_long] = &[
