@@ -68,6 +68,9 @@ fn main() -> ExitCode {
 
 fn bench(arguments: &[String]) -> Result<()> {
     let packages = ["--release", "--package", "tearless-bench"];
+    if arguments.iter().any(|argument| argument == "all" || argument == "store") {
+        tools::store()?;
+    }
     let on_a_network = ["all", "directory", "relay", "service", "soak"];
     let counters = counters_for(arguments)?.map(|directory| ("TEARLESS_COUNTERS", directory));
     if !arguments.iter().any(|argument| on_a_network.contains(&argument.as_str())) {

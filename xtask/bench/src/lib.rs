@@ -15,4 +15,5 @@ pub mod report;
 pub mod results;
 mod sections;
 pub mod service;
+pub mod store;
 pub mod suite;

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use anyhow::Context;
 use clap::{Parser, Subcommand};
-use tearless_bench::{arm, cgo, directory, equix, kem, pass, relay, service, suite};
+use tearless_bench::{arm, cgo, directory, equix, kem, pass, relay, service, store, suite};
 
 /// Measure Tearless beside its peers.
 #[derive(Parser)]
@@ -68,6 +68,8 @@ enum Benchmark {
         #[command(flatten)]
         executable: Executable,
     },
+    /// What 30 machines and a million spent passes cost a cluster's store
+    Store,
 }
 
 /// The program that a benchmark of a whole process measures.
@@ -116,6 +118,7 @@ fn main() -> anyhow::Result<()> {
             service::many::run(&executable.path()?, count.into())?
         }
         Benchmark::Soak { minutes, executable } => service::soak(&executable.path()?, minutes)?,
+        Benchmark::Store => store::run()?,
     };
     if arguments.json {
         writeln!(io::stdout(), "{}", serde_json::to_string(&report)?)?;

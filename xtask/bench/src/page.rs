@@ -2,6 +2,7 @@
 //!
 //! Whatever has no result is left out and named, so a partial run gives a true page.
 
+mod cluster;
 mod costs;
 mod lab;
 mod markdown;
@@ -83,6 +84,9 @@ fn benchmarks_page(results: &Results, provenance: &Provenance) -> Result<Markdow
             them then wait for a timer, so the gain is that timer's length and no comparison with \
             tor. Means under stalls are noisy, since a few slow samples decide them.";
         gains.show(&mut page, method, ["With", "Without"]);
+    }
+    if let Some(faults) = results.get::<cluster::Faults>("cluster")? {
+        faults.show(&mut page);
     }
     for layout in LAYOUTS {
         let section = layout.section;

@@ -45,6 +45,7 @@ pub(crate) struct Flood {
 pub(crate) const SERVICES: [(&str, &str); 2] = [("tearless", "Tearless"), ("tor", "tor")];
 pub(crate) const FLOOD_COMMAND: &str = "lab flood --public-rules --delay-ms 50";
 pub(crate) const LATENCY_COMMAND: &str = "lab latency --against tor --public-rules";
+pub(crate) const CLUSTER_COMMAND: &str = "lab cluster";
 pub(crate) const SHORTCUTS_COMMAND: &str =
     "lab latency --virtual --public-rules --gains --samples 40";
 /// The flood whose plot the page shows.
@@ -112,6 +113,8 @@ impl Section {
             bench("service", 420),
             bench("services", 360),
             bench("relay", 210),
+            lab("cluster", CLUSTER_COMMAND, 270),
+            bench("store", 10),
         ];
         for flood in &FLOODS {
             for ((service, _), seconds) in SERVICES.into_iter().zip(flood.usual_seconds) {

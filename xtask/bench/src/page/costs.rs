@@ -21,6 +21,20 @@ pub(super) struct Layout {
 
 pub(super) const LAYOUTS: &[Layout] = &[
     Layout {
+        section: "store",
+        heading: "A cluster's store",
+        peer: None,
+        rows: &[
+            ("calm-cpu", "The 15 exchanges a second of 30 machines"),
+            ("calm-traffic", "What it sends in them"),
+            ("calm-memory", "Its memory with no pass spent"),
+            ("spend", "Spending a pass or a proof"),
+            ("full-memory", "Its memory with a million passes spent"),
+        ],
+        grids: &[],
+        plot: None,
+    },
+    Layout {
         section: "service",
         heading: "An onion service",
         peer: Some("tor"),

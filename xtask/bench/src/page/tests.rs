@@ -107,3 +107,13 @@ fn a_report_that_lacks_a_row_is_an_error_and_no_page_is_written() {
     assert!(format!("{error:#}").contains("no row reject"));
     assert!(!tree.root.path().join("docs").exists());
 }
+
+#[test]
+fn a_clusters_row_shows_its_lost_visits_and_a_descriptor_that_was_never_mended() {
+    let mut tree = Tree::new();
+    let kill = json!({ "name": "kill", "tried": 120, "served": 119, "by_machine": [60, 0, 59],
+        "median_s": 0.25, "slowest_s": 11.0 });
+    tree.add("cluster", json!({ "phases": [kill] }));
+    let line = "does not publish | 119 of 120 | 60, 0, 59 | 0.2 | 11.0 | never |  |";
+    assert!(tree.written("docs/benchmarks.md").contains(line));
+}
