@@ -19,6 +19,7 @@ mod probe;
 mod serve;
 mod status;
 mod stop;
+mod top;
 mod user_state;
 
 use std::ffi::OsString;
@@ -57,6 +58,7 @@ enum Command {
     Probe(probe::Args),
     Serve(serve::Args),
     Status(status::Args),
+    Top(top::Args),
 }
 
 fn main() -> ExitCode {
@@ -86,6 +88,7 @@ fn main() -> ExitCode {
             Command::Probe(args) => return probe::run(args),
             Command::Serve(args) => return serve::run(args),
             Command::Status(args) => return status::run(args),
+            Command::Top(args) => top::run(args),
         }
     } else if has("--help") || has("-h") {
         described().print_help().map_err(Into::into)

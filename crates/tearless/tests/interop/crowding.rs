@@ -45,7 +45,7 @@ impl Site {
 
     /// As `ulimit -n` would have.
     fn limit_descriptors(&self, limit: u64) {
-        let limit = Rlimit { current: Some(limit), maximum: Some(limit) };
+        let limit = Rlimit { current: Some(limit), maximum: Some(limit.max(1024)) };
         prlimit(Some(self.service.pid), Resource::Nofile, limit).unwrap();
     }
 
@@ -136,6 +136,15 @@ fn a_visitor_with_many_circuits_loses_its_idle_streams_and_a_busy_one_stays() {
     }
     eventually(|| site.streams("evicted") >= 41 - 24 && site.services()[0]["state"] == "degraded");
     assert_eq!(site.streams("refused"), 0);
+
+    // What `status` advises makes room for them all.
+    eventually(|| {
+        idle.push(open(1));
+        site.services()[0]["limit"]["remedy"].as_str().is_some_and(|it| it.contains("open files"))
+    });
+    site.limit_descriptors(1024);
+    let all: Vec<_> = (1..=40).map(open).collect();
+    all.iter().for_each(|stream| assert_arrives(stream, stream, 100));
 }
 
 #[test]
