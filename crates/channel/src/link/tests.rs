@@ -9,6 +9,14 @@ use tokio::time::timeout;
 use super::*;
 
 fn start(version: u16, level: PaddingLevel) -> (Arc<Link>, DuplexStream) {
+    start_on(None, version, level)
+}
+
+fn start_on(
+    socket: Option<Arc<dyn Socket>>,
+    version: u16,
+    level: PaddingLevel,
+) -> (Arc<Link>, DuplexStream) {
     let (ours, theirs) = tokio::io::duplex(1 << 16);
     let peer = Peer {
         address: ([192, 0, 2, 1], 1).into(),
@@ -29,7 +37,7 @@ fn start(version: u16, level: PaddingLevel) -> (Arc<Link>, DuplexStream) {
             peer,
             padding,
             context,
-            LinkRole::Client(None),
+            LinkRole::Client(socket),
         ),
         theirs,
     )
@@ -189,4 +197,57 @@ async fn behind_a_proxy_only_our_own_close_shows_that_the_relay_no_longer_counts
 
     let (unused, _proxy) = start(5, PaddingLevel::Normal);
     assert_eq!(counted_for(&unused).await.as_secs(), 10);
+}
+
+/// Takes all that the relay has not read for bytes that TCP has yet to send.
+#[derive(Default)]
+struct SlowSocket {
+    link: std::sync::OnceLock<Weak<Link>>,
+    read: Mutex<u64>,
+}
+
+impl Socket for SlowSocket {
+    fn delivery(&self) -> tearless_host::Delivery {
+        tearless_host::Delivery::Complete
+    }
+
+    fn has_backlog(&self) -> bool {
+        let link = self.link.get().and_then(Weak::upgrade);
+        link.is_some_and(|link| link.context.meter.traffic().written > *lock(&self.read) + 3000)
+    }
+
+    fn reset(&self) {}
+
+    fn ends(&self) -> tearless_host::Ends {
+        let address = ([192, 0, 2, 1], 1).into();
+        tearless_host::Ends { local: address, peer: address }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn on_a_slow_link_a_new_circuit_waits_behind_few_of_a_downloads_cells() {
+    let socket = Arc::new(SlowSocket::default());
+    let (link, mut relay) = start_on(Some(socket.clone()), 5, PaddingLevel::Normal);
+    socket.link.set(Arc::downgrade(&link)).unwrap();
+    let download = open(&link, true);
+    download.send(&mut (0..1000).map(|_| Cell::new(LinkCommand::RELAY, &[])).collect());
+    // At 1 Mbit/s a cell takes 4 ms, and the next one is always ready.
+    let mut carry = async || {
+        tokio::time::sleep(Duration::from_millis(4)).await;
+        let (command, silence) = next(&mut relay).await.unwrap();
+        assert_eq!(silence, Duration::ZERO);
+        *lock(&socket.read) += 514;
+        command
+    };
+    for _ in 0..300 {
+        carry().await;
+    }
+    let visit = open(&link, true);
+    visit.send(&mut vec![Cell::new(LinkCommand::CREATE2, &[])]);
+    let mut cells_ahead = 0;
+    while carry().await != LinkCommand::CREATE2 {
+        cells_ahead += 1;
+    }
+    // The connection has room for 127.
+    assert!(cells_ahead <= 16, "{cells_ahead}");
 }

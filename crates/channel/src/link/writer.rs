@@ -3,6 +3,10 @@
 //!
 //! No specification has this. tor queues a batch in blocks of memory, and writes each block as a
 //! record. It also writes at most 32 cells at one go, which splits the block that holds the limit.
+//!
+//! Cells that the kernel has cannot be overtaken by a quieter circuit's. So, like tor, a client picks
+//! the next batch only when TCP is about to send it (Jansen and others, "KIST: Kernel-Informed Socket
+//! Transport for Tor").
 
 use std::convert::Infallible;
 use std::io;
@@ -26,6 +30,10 @@ const BLOCK_BYTES: usize = 4048;
 const BURST_BYTES: usize = 32 * 514;
 /// The least time between two batches. Cells that come meanwhile share a record.
 const BATCH_INTERVAL: Duration = Duration::from_millis(2);
+/// TCP is asked for its backlog after this many bytes, so that a few cells cost no system call.
+const UNCHECKED_BYTES: usize = 2048;
+/// The longest pause between two such questions, on a link that takes nothing.
+const LONGEST_BACKLOG_PAUSE: Duration = Duration::from_millis(100);
 /// How long the end of the handshake waits for the circuit that the link was dialled for.
 const FIRST_CIRCUIT_WAIT: Duration = Duration::from_millis(100);
 
@@ -44,6 +52,7 @@ impl Link {
     ) -> Result<Infallible, Error> {
         let mut limit = if is_client { BURST_BYTES } else { MIN_BATCH_BYTES };
         let mut buffer = Vec::new();
+        let mut unchecked = 0;
         loop {
             buffer.clear();
             let now = Instant::now();
@@ -59,12 +68,26 @@ impl Link {
                 self.context.blocked.time(write_batch(&mut writer, &buffer, is_client)).await;
             written.inspect_err(|_| self.note_failure())?;
             self.context.meter.note_written(buffer.len());
+            unchecked += buffer.len();
+            if unchecked >= UNCHECKED_BYTES {
+                unchecked = 0;
+                self.context.blocked.time(self.wait_out_backlog()).await;
+            }
             let has_taken_all = buffer.len() < limit;
             let fits = buffer.len() as f64 * WRITE_TIME.div_duration_f64(now.elapsed());
             limit = (fits as usize).min(2 * limit).clamp(MIN_BATCH_BYTES, MAX_BATCH_BYTES);
             if is_client && has_taken_all {
                 sleep_until(now + BATCH_INTERVAL).await;
             }
+        }
+    }
+
+    /// Waits until TCP has sent nearly all that was written. The kernel's own limit cannot do that,
+    /// since it lets the last unsent packet grow to 64 kB.
+    async fn wait_out_backlog(&self) {
+        let began = Instant::now();
+        while self.socket.as_ref().is_some_and(|socket| socket.has_backlog()) {
+            sleep((began.elapsed() / 8).clamp(BATCH_INTERVAL, LONGEST_BACKLOG_PAUSE)).await;
         }
     }
 

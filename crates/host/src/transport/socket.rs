@@ -8,6 +8,11 @@ pub trait Socket: Send + Sync {
     /// What has become of the bytes that were written.
     fn delivery(&self) -> Delivery;
 
+    /// Whether more has been written than TCP can send just now, beyond its next two segments.
+    fn has_backlog(&self) -> bool {
+        false
+    }
+
     /// Closes it now with a reset, and discards what the peer has not acknowledged.
     fn reset(&self);
 
@@ -94,6 +99,15 @@ mod linux {
             }
             let last_heard = info.tcpi_last_ack_recv.min(info.tcpi_last_data_recv);
             Delivery::Pending { retries, last_heard: Duration::from_millis(last_heard.into()) }
+        }
+
+        fn has_backlog(&self) -> bool {
+            let info = self.slot.upgrade().and_then(|slot| tcp_info(lock(&slot).as_ref()?));
+            // Nagle's algorithm may hold back part of one segment until more is written.
+            info.is_some_and(|(info, _)| {
+                info.tcpi_state == TCP_ESTABLISHED
+                    && info.tcpi_notsent_bytes > 2 * info.tcpi_snd_mss
+            })
         }
 
         fn reset(&self) {
@@ -217,6 +231,24 @@ mod linux {
             let end = theirs.read_to_end(&mut Vec::new()).await;
             assert_eq!(end.unwrap_err().kind(), ErrorKind::ConnectionReset);
             assert_eq!(socket.delivery(), Delivery::Closed);
+        }
+
+        #[tokio::test]
+        async fn what_the_peer_has_no_room_for_is_a_backlog_until_it_reads() {
+            let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+            let ours = TcpStream::connect(listener.local_addr().unwrap()).await.unwrap();
+            let (mut ours, socket) = share(ours).unwrap();
+            let mut theirs = listener.accept().await.unwrap().0;
+            assert!(!socket.has_backlog());
+            tokio::select! {
+                _ = async { while ours.write_all(&[0; 4096]).await.is_ok() {} } => panic!(),
+                () = until(&*socket, |now| now == Delivery::Unread && socket.has_backlog()) => {}
+            }
+            tokio::select! {
+                _ = async { tokio::io::copy(&mut theirs, &mut tokio::io::sink()).await } => panic!(),
+                () = until(&*socket, |now| now == Delivery::Complete) => {}
+            }
+            assert!(!socket.has_backlog());
         }
 
         #[tokio::test]
