@@ -5,6 +5,10 @@
 //! circuits under construction are limited to a window, which grows while hops take their usual
 //! time and shrinks when they take longer.
 //!
+//! A window learns only from circuits that complete, which on a slow network takes seconds. So a
+//! crowd that comes after a quiet time may go beyond it, by a number of circuits that even a narrow
+//! link soon carries.
+//!
 //! Only the hops that we choose count. A visitor names the last one, and could make it slow.
 
 use std::collections::BTreeMap;
@@ -20,6 +24,8 @@ const MOST_SHRINKAGE: f64 = 0.5;
 const RELEARNING: Duration = Duration::from_secs(20);
 /// What is left of an unused window after a second, so that no flood finds it wide open.
 const IDLE_DECAY: f64 = 0.9;
+/// The share of its burst that an unused window gets back in a second.
+const BURST_REFILL: f64 = 1.0 / 32.0;
 
 /// Each kind of request has a window of its own, so a flood that pays nothing takes no place from
 /// those who pay.
@@ -39,6 +45,8 @@ pub(crate) struct Slot(pub(super) u64);
 struct Policy {
     /// The smallest window.
     least: f64,
+    /// How many circuits may go beyond the window after a quiet time.
+    burst: f64,
     /// The window while our guards are held up. Requests then wait in the queue, where the newest
     /// goes first, and not for a guard, which would take them when their visitors have left.
     held_up: usize,
@@ -53,6 +61,8 @@ struct Policy {
 /// A crowd of real visitors is worth some delay, and the times of real relays vary widely.
 const PAID: Policy = Policy {
     least: 24.0,
+    // With the least window, these are 128 circuits, or two seconds of a 1 Mbit/s link.
+    burst: 104.0,
     held_up: 5,
     growth: 0.5,
     tolerance: 1.5,
@@ -62,6 +72,7 @@ const PAID: Policy = Policy {
 /// others.
 const UNPAID: Policy = Policy {
     least: 8.0,
+    burst: 0.0,
     held_up: 1,
     growth: 0.125,
     tolerance: 0.2,
@@ -71,6 +82,10 @@ const UNPAID: Policy = Policy {
 struct Window {
     policy: Policy,
     size: f64,
+    /// What is left of the burst.
+    burst: f64,
+    /// When a circuit last went beyond the window.
+    exceeded: Option<Instant>,
     /// The circuits that hold a place, and since when.
     places: BTreeMap<Slot, Instant>,
 }
@@ -92,7 +107,18 @@ struct UsualHopTime {
 
 impl Window {
     fn new(policy: Policy) -> Self {
-        Self { size: policy.least, policy, places: BTreeMap::new() }
+        let Policy { least, burst, .. } = policy;
+        Self { size: least, burst, exceeded: None, policy, places: BTreeMap::new() }
+    }
+
+    fn is_full(&self) -> bool {
+        self.places.len() >= self.size as usize
+    }
+
+    /// Whether its circuits are too few to delay any hop. A burst leaves a queue behind it.
+    fn is_light(&self, now: Instant) -> bool {
+        self.places.len() as f64 <= self.policy.least
+            && self.exceeded.is_none_or(|at| at + RELEARNING <= now)
     }
 
     /// A window that is mostly empty says nothing about whether a larger one would work.
@@ -119,13 +145,20 @@ impl Pacing {
             oldest.remove();
             window.resize(window.size - MOST_SHRINKAGE);
         }
-        let size = if self.is_held_up { window.policy.held_up } else { window.size as usize };
-        let is_full = window.places.len() >= size;
+        let is_full = match self.is_held_up {
+            true => window.places.len() >= window.policy.held_up,
+            false => window.is_full() && window.burst < 1.0,
+        };
         window.places.first_key_value().filter(|_| is_full).map(|(_, &since)| since + GRACE)
     }
 
     pub(super) fn occupy(&mut self, payment: Payment, slot: Slot, now: Instant) {
-        self.windows[payment as usize].places.insert(slot, now);
+        let window = &mut self.windows[payment as usize];
+        if window.is_full() {
+            window.burst -= 1.0;
+            window.exceeded = Some(now);
+        }
+        window.places.insert(slot, now);
     }
 
     /// Frees the place of a circuit that has failed.
@@ -156,12 +189,14 @@ impl Pacing {
     pub(super) fn tick(&mut self) {
         for window in self.windows.iter_mut().filter(|window| !window.is_in_use()) {
             window.resize(window.size * IDLE_DECAY);
+            let whole = window.policy.burst;
+            window.burst = whole.min(window.burst + whole * BURST_REFILL);
         }
     }
 
     /// Whether more idle seconds would change nothing.
     pub(super) fn is_at_rest(&self) -> bool {
-        self.windows.iter().all(|window| window.size <= window.policy.least)
+        self.windows.iter().all(|it| it.size <= it.policy.least && it.burst >= it.policy.burst)
     }
 
     /// The usual time falls at once. It rises only while we build too few circuits to be the cause,
@@ -169,10 +204,9 @@ impl Pacing {
     fn revise_usual(&mut self, hop_time: Duration, now: Instant) -> Duration {
         let UsualHopTime { time: mut usual, revised } =
             self.usual.unwrap_or(UsualHopTime { time: hop_time, revised: now });
-        let is_light = |window: &Window| window.places.len() as f64 <= window.policy.least;
         if hop_time < usual {
             usual = hop_time;
-        } else if self.windows.iter().all(is_light) {
+        } else if self.windows.iter().all(|window| window.is_light(now)) {
             let weight = (now - revised).div_duration_f64(RELEARNING).min(0.5);
             usual += (hop_time - usual).mul_f64(weight);
         }
@@ -275,6 +309,25 @@ mod tests {
         link.pacing.is_held_up = true;
         let (_, longest_wait) = link.run(Payment::Paid, 60, 4, HOP);
         assert!(longest_wait <= 1000 && link.launched >= 60 * 4, "{longest_wait} ms");
+    }
+
+    #[test]
+    fn a_crowd_goes_beyond_the_window_once_and_again_only_after_a_quiet_time() {
+        let mut pacing = Pacing::new();
+        let now = Instant::now();
+        let crowd = |pacing: &mut Pacing, busy_seconds| {
+            let mut count = 0;
+            while pacing.full_until(Payment::Paid, now).is_none() {
+                pacing.occupy(Payment::Paid, Slot(count), now);
+                count += 1;
+            }
+            (0..busy_seconds).for_each(|_| pacing.tick());
+            (0..count).for_each(|number| pacing.release(Slot(number)));
+            count
+        };
+        assert_eq!([crowd(&mut pacing, 60), crowd(&mut pacing, 0)], [128, 24]);
+        (0..32).for_each(|_| pacing.tick());
+        assert_eq!(crowd(&mut pacing, 0), 128);
     }
 
     #[test]

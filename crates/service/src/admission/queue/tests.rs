@@ -111,7 +111,7 @@ fn a_calm_crowd_is_not_paced_as_a_flood_is_and_needs_no_proof_while_most_get_in(
     let start = Instant::now();
     let mut queue = at_rate(250, 2500, start);
     (0..100).for_each(|_| _ = queue.push(Lane::Work, 0, 0, start));
-    assert_eq!(launch_all(&mut queue, start, |_, _| {}).len(), 24);
+    assert_eq!(launch_all(&mut queue, start, |_, _| {}).len(), 100);
 
     let needs_proof = [15, 25].map(|crowd| {
         let mut queue = at_rate(10, 10, start);
