@@ -16,16 +16,16 @@ use crate::delay::socket::{self, Reactor, SMALL_BUFFER};
 
 const MAX_HEADER_BYTES: u64 = 107;
 
-/// It and its connections end on drop.
+/// A proxy that gives a daemon an address of its own. It and its connections end on drop.
 #[derive(Debug)]
-pub(crate) struct Gateway {
+pub struct Gateway {
     first_listener: SocketAddr,
     _reactor: Reactor,
 }
 
 impl Gateway {
     /// Listens at `port` of each of `addresses`. Port 0 means any.
-    pub(crate) fn start(addresses: &[Ipv4Addr], port: u16) -> Result<Self> {
+    pub fn start(addresses: &[Ipv4Addr], port: u16) -> Result<Self> {
         let reactor = Reactor::start()?;
         let mut first_listener = None;
         for &address in addresses {
@@ -39,7 +39,7 @@ impl Gateway {
     }
 
     /// What makes tor use the first address.
-    pub(crate) fn torrc_line(&self) -> String {
+    pub fn torrc_line(&self) -> String {
         format!("TCPProxy haproxy {}", self.first_listener)
     }
 }

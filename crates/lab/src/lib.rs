@@ -30,6 +30,7 @@ pub mod web;
 
 pub use daemon::{Daemon, Program, onion_address};
 pub use delay::{AccessLink, DelayedLinks, LinkShape, Rates};
+pub use gateway::Gateway;
 pub use network::{Consensus, NetworkConfig, PrivateNetwork, Running, Software, reside, up};
 pub use ports::Ports;
 pub use process::{Scratch, log_tail};
