@@ -20,12 +20,13 @@ const LIBRARY: &[&str] = &["--package=tearless-onion"];
 const LAB_ONLY: [&str; 4] = ["tearless-lab", "plotters", "test-util", "back-doors"];
 
 /// What the `back-doors` features give: each crate, and an expression that names an item of it.
-const BACK_DOORS: [(&str, &str); 6] = [
+const BACK_DOORS: [(&str, &str); 7] = [
     ("tearless_circuits", "Network::circuit_through"),
     ("tearless_circuits", "Network::links"),
     ("tearless_proto", "onion::IntroduceSealer::seal"),
     ("tearless_relay", "Relay::introductions"),
     ("tearless_relay", "Relay::dos_mitigation"),
+    ("tearless_service", "BareAdmission::new"),
     ("tearless_service", "Inbox::<()>::default"),
 ];
 

@@ -4,6 +4,9 @@
 use aws_lc_rs::agreement::{self, PrivateKey, UnparsedPublicKey, X25519};
 use ctr::cipher::{KeyIvInit, StreamCipher};
 use rand::CryptoRng;
+use sha3::block_api::Sha3HasherCore;
+use sha3::digest::block_api::{Buffer, FixedOutputCore, UpdateCore};
+use sha3::digest::consts::{U64, U136};
 use sha3::digest::{ExtendableOutput, Update, XofReader};
 use sha3::{Digest, Sha3_256, Shake256};
 use subtle::ConstantTimeEq;
@@ -86,6 +89,22 @@ impl Kdf {
     }
 }
 
+/// SHAKE-256 with an output of 64 bytes: 136 is its rate, and 0x1f its padding.
+type ShortShake256 = Sha3HasherCore<U136, U64, 0x1f>;
+
+/// The first 64 bytes of a [`Kdf`]. That one's reader always works one permutation ahead, which a
+/// service would pay for with every request of a flood.
+fn short_kdf(parts: &[&[u8]]) -> Secret<64> {
+    let mut core = ShortShake256::default();
+    let mut buffer = Buffer::<ShortShake256>::default();
+    for part in parts {
+        buffer.digest_blocks(part, |blocks| core.update_blocks(blocks));
+    }
+    let mut output = Zeroizing::new([0; 64]);
+    core.finalize_fixed_core(&mut buffer, (&mut *output).into());
+    output
+}
+
 /// The keys of the encrypted part of a client's first message, in ntor-v3 and in hs-ntor.
 pub(crate) struct RequestKeys {
     enc_key: Secret<32>,
@@ -94,8 +113,11 @@ pub(crate) struct RequestKeys {
 
 impl RequestKeys {
     pub(crate) fn derive(parts: &[&[u8]]) -> Self {
-        let mut kdf = Kdf::new(parts);
-        Self { enc_key: kdf.take(), mac_key: kdf.take() }
+        let output = short_kdf(parts);
+        let mut keys = Self { enc_key: Secret::default(), mac_key: Secret::default() };
+        keys.enc_key.copy_from_slice(&output[..32]);
+        keys.mac_key.copy_from_slice(&output[32..]);
+        keys
     }
 
     /// Encrypts or decrypts in place.
@@ -123,4 +145,18 @@ pub(crate) fn aes256_ctr(key: &[u8; 32], iv: &[u8; 16], data: &mut [u8]) {
 /// Compares two authenticators in constant time.
 pub(crate) fn authenticate(expected: &[u8], received: &[u8]) -> Result<(), Violation> {
     if expected.ct_eq(received).into() { Ok(()) } else { Err(Violation::BadHandshake) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_short_kdf_is_the_start_of_the_long_one_at_every_length() {
+        let input: Vec<_> = (0..=255).cycle().take(420).collect();
+        for length in 0..input.len() {
+            let parts: [&[u8]; 2] = input[..length].split_at(length / 3).into();
+            assert_eq!(*short_kdf(&parts), *Kdf::new(&parts).take::<64>(), "{length}");
+        }
+    }
 }

@@ -7,6 +7,8 @@
 //!        network threads            | low-priority threads               | one task
 //! ```
 
+#[cfg(feature = "back-doors")]
+pub(crate) mod bare;
 mod check;
 mod counts;
 mod effort;
@@ -27,12 +29,14 @@ use tearless_circuits::PostQuantum;
 use tearless_host::{Clock, Priority, in_background, lock};
 use tearless_pass::Claim;
 use tearless_proto::X25519Secret;
-use tearless_proto::onion::{Blinded, Introduction, RequestId, ServiceCapabilities};
+use tearless_proto::onion::{Introduction, RequestId, ServiceCapabilities};
 use tokio::sync::{Notify, watch};
+use tor_hscrypto::time::TimePeriod;
 
 use crate::limit::Limit;
 use crate::replay::{Confirmation, CredentialStores, ReplayCache};
 use crate::timings::Timings;
+pub(crate) use check::AcceptedKey;
 use counts::{Counts, Outcome};
 pub use counts::{LaneCounts, Requests};
 use inbox::{Inbox, Lane};
@@ -58,7 +62,7 @@ thread_local! {
 /// What all of a service's introduction points share.
 pub(crate) struct Admission {
     clock: Clock,
-    periods: Mutex<Arc<[Blinded]>>,
+    accepted_keys: Mutex<Arc<[AcceptedKey]>>,
     credentials: CredentialStores,
     refuses_classical: bool,
     max_threads: AtomicUsize,
@@ -83,6 +87,8 @@ pub(crate) struct IntroPoint {
     pub(crate) encryption_key: X25519Secret,
     /// What the descriptors that list it offer.
     pub(crate) offer: ServiceCapabilities,
+    /// The time period of our descriptors that list it. A stored point may name none.
+    pub(crate) period: Option<TimePeriod>,
     pub(crate) replay_cache: ReplayCache,
 }
 
@@ -126,7 +132,7 @@ impl Admission {
     ) -> Arc<Self> {
         Arc::new(Self {
             clock,
-            periods: Mutex::default(),
+            accepted_keys: Mutex::default(),
             credentials,
             refuses_classical: post_quantum >= PostQuantum::Required,
             max_threads: max_threads.into(),
@@ -147,9 +153,9 @@ impl Admission {
         self.max_threads.store(threads.max(1), Relaxed);
     }
 
-    /// Sets the time periods whose descriptors clients may be holding, likeliest first.
-    pub(crate) fn accept_periods(&self, periods: Arc<[Blinded]>) {
-        *lock(&self.periods) = periods;
+    /// Sets the keys of the descriptors that clients may be holding, likeliest first.
+    pub(crate) fn accept_keys(&self, keys: Arc<[AcceptedKey]>) {
+        *lock(&self.accepted_keys) = keys;
     }
 
     /// Waits until a request has been launched or lost. Only one task may wait.

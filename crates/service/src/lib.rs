@@ -41,6 +41,8 @@ use tor_hscrypto::pk::HsId;
 
 pub use accept::Incoming;
 #[cfg(feature = "back-doors")]
+pub use admission::bare::BareAdmission;
+#[cfg(feature = "back-doors")]
 pub use admission::inbox::{Inbox, Lane};
 pub use admission::{LaneCounts, LaunchRate, Requests};
 pub use backend::Backend;

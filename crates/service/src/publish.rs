@@ -14,10 +14,10 @@ use std::sync::{Arc, Mutex};
 
 use tearless_dir::View;
 use tearless_host::lock;
-use tearless_proto::onion::Blinded;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 
+use crate::admission::AcceptedKey;
 use crate::introduction::Listings;
 use crate::running::Running;
 use crate::setup::Setup;
@@ -99,10 +99,7 @@ async fn follow_ring(
 
 /// Tells admission which descriptors clients may be holding: ours, and any frontend's.
 fn accept_periods(service: &Running, setup: &Setup, view: &View) {
-    let now = view.time_period();
-    let addresses = || setup.config.frontends.iter().chain([&service.identity.address]);
-    let nearby = [Some(now), now.prev(), now.next()].into_iter().flatten();
-    let blinded =
-        nearby.flat_map(|period| addresses().filter_map(move |&it| Blinded::new(it, period)));
-    setup.admission.accept_periods(blinded.collect());
+    let frontends = &setup.config.frontends;
+    let keys = AcceptedKey::all(service.identity.address, frontends, view.time_period());
+    setup.admission.accept_keys(keys);
 }

@@ -7,6 +7,7 @@ pub mod arm;
 pub mod cgo;
 pub mod directory;
 pub mod equix;
+pub mod junk;
 pub mod kem;
 pub mod page;
 pub mod pass;

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use anyhow::Context;
 use clap::{Parser, Subcommand};
-use tearless_bench::{arm, cgo, directory, equix, kem, pass, relay, service, store, suite};
+use tearless_bench::{arm, cgo, directory, equix, junk, kem, pass, relay, service, store, suite};
 
 /// Measure Tearless beside its peers.
 #[derive(Parser)]
@@ -30,6 +30,8 @@ enum Benchmark {
     Directory(Executable),
     /// Checking and solving the proof of work, beside Arti's equix
     Equix,
+    /// Refusing junk requests, on one core and on two, beside their bare curve operations
+    Junk,
     /// Key encapsulation and three-layer onions, beside the QSOR paper
     Kem {
         /// Also draw the cost of each scheme, as SVG
@@ -108,6 +110,7 @@ fn main() -> anyhow::Result<()> {
         Benchmark::Cgo => cgo::run(),
         Benchmark::Directory(executable) => directory::run(&executable.path()?)?,
         Benchmark::Equix => equix::run(),
+        Benchmark::Junk => junk::run()?,
         Benchmark::Kem { plot } => kem::run(plot.as_deref())?,
         Benchmark::Pass { plot } => pass::run(plot.as_deref())?,
         Benchmark::Relay(executable) => relay::run(&executable.path()?)?,

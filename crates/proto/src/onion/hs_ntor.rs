@@ -38,16 +38,17 @@ impl Transcript {
     /// The keys of the encrypted part of INTRODUCE1.
     pub(super) fn introduction_keys(&self, subcredential: &Subcredential) -> RequestKeys {
         let Self { auth_key, b, x, xb } = self;
-        let extract = label("hs_key_extract");
-        let expand = label("hs_key_expand");
+        // The two labels are spelt out, since a flood has this done for each of its requests.
         RequestKeys::derive(&[
             &xb[..],
             auth_key,
             x,
             b,
             PROTOID,
-            &extract,
-            &expand,
+            PROTOID,
+            b":hs_key_extract",
+            PROTOID,
+            b":hs_key_expand",
             &subcredential.0,
         ])
     }

@@ -293,18 +293,18 @@ impl<'a> Sealed<'a> {
     }
 
     /// Decrypts a request for the introduction point with these keys, made in any of `periods`.
-    pub fn open(
+    pub fn open<'p>(
         &self,
         auth_key: &[u8; 32],
         encryption_key: &X25519Secret,
-        periods: &[Blinded],
+        periods: impl IntoIterator<Item = &'p Blinded>,
     ) -> Result<Introduction, Violation> {
         authenticate(auth_key, &self.auth_key)?;
         let b = *encryption_key.public();
         let x = self.client_key;
         let transcript = Transcript { auth_key: *auth_key, b, x, xb: encryption_key.agree(&x)? };
         let (blinded_id, keys) = periods
-            .iter()
+            .into_iter()
             .map(|period| (period.id, transcript.introduction_keys(&period.subcredential)))
             .find(|(_, keys)| {
                 authenticate(&onion_mac(&*keys.mac_key, self.authenticated), self.mac).is_ok()

@@ -6,12 +6,39 @@ use std::time::SystemTime;
 
 use tearless_host::lock;
 use tearless_pass::Rejection;
-use tearless_proto::onion::{Introduction, Puzzle, Sealed};
+use tearless_proto::onion::{Blinded, Introduction, Puzzle, Sealed};
+use tor_hscrypto::pk::HsId;
+use tor_hscrypto::time::TimePeriod;
 
 use super::counts::Outcome;
 use super::inbox::Lane;
 use super::{Admission, Admitted, IntroPoint, Unchecked};
 use crate::replay::{Confirmation, ProofRejection};
+
+/// The keys of a descriptor that clients may be holding.
+pub(crate) struct AcceptedKey {
+    blinded: Blinded,
+    /// The period whose introduction points it lists. A frontend's may list any, and has none.
+    period: Option<TimePeriod>,
+}
+
+impl AcceptedKey {
+    /// Those of our own `address` and of any `frontends`, in the period `now` and those beside it.
+    pub(crate) fn all(address: HsId, frontends: &[HsId], now: TimePeriod) -> Arc<[Self]> {
+        let in_period = |period| {
+            let addresses = frontends.iter().map(|&it| (it, None)).chain([(address, Some(period))]);
+            addresses.filter_map(move |(address, listed)| {
+                Some(Self { blinded: Blinded::new(address, period)?, period: listed })
+            })
+        };
+        [Some(now), now.prev(), now.next()].into_iter().flatten().flat_map(in_period).collect()
+    }
+
+    /// Each key that is tried costs a junk request two hashes more.
+    fn may_list(&self, point: &IntroPoint) -> bool {
+        self.period.zip(point.period).is_none_or(|(listed, own)| listed == own)
+    }
+}
 
 impl From<Rejection> for Outcome {
     fn from(rejection: Rejection) -> Self {
@@ -61,8 +88,9 @@ impl Admission {
             }
             None => None,
         };
-        let periods = lock(&self.periods).clone();
-        let introduction = sealed.open(&point.auth_key, &point.encryption_key, &periods);
+        let keys = lock(&self.accepted_keys).clone();
+        let periods = keys.iter().filter(|key| key.may_list(&point)).map(|key| &key.blinded);
+        let introduction = sealed.open(&point.auth_key, &point.encryption_key, periods);
         let introduction = introduction.map_err(|_| Outcome::Invalid)?;
         // No handshake with this key can succeed, so a circuit for it would be built only to fail.
         if introduction.rendezvous.onion_key == [0; 32] {

@@ -32,7 +32,8 @@ const CALM_LAUNCHES: usize = 32;
 
 /// The requests that wait for a circuit, and the circuits that are being built.
 pub(super) struct Launches {
-    queue: Queue<Admitted>,
+    /// In a flood each request pushes another out, which moves its neighbours. So they are boxed.
+    queue: Queue<Box<Admitted>>,
     cookies: RecentCookies,
     /// Dropping a sender tells its circuit that it is [`Displaced`].
     building: BTreeMap<Slot, oneshot::Sender<()>>,
@@ -100,6 +101,7 @@ impl Admission {
     pub(super) fn enqueue(&self, request: Admitted) {
         let lane = request.lane;
         self.counts.add(lane, Outcome::Queued);
+        let request = Box::new(request);
         let queue = &mut lock(&self.launches).queue;
         if queue.push(lane, request.effort, request, now()) {
             self.wake.notify_one();
@@ -143,7 +145,7 @@ impl Admission {
             let (keep, displaced) = oneshot::channel();
             launches.building.insert(slot, keep);
             let launch = Launch { admission: self.clone(), lane, may_hedge, may_take_spare, slot };
-            return Ok((request, launch, displaced));
+            return Ok((*request, launch, displaced));
         }
     }
 

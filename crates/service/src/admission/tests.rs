@@ -5,7 +5,7 @@ use std::time::SystemTime;
 use tearless_equix::Solver;
 use tearless_pass::{Batch, Pass, Policy, ServiceId};
 use tearless_proto::onion::{
-    Cookie, Credential, Defences, IntroductionPoint, PendingRendezvous, Proof, Puzzle,
+    Blinded, Cookie, Credential, Defences, IntroductionPoint, PendingRendezvous, Proof, Puzzle,
     RendezvousPoint, Seed, ServiceCapabilities,
 };
 use tearless_proto::{LinkSpecifiers, RelayIdentity, X25519Secret};
@@ -25,12 +25,16 @@ const PASS: std::ops::Range<usize> = 58..58 + tearless_pass::EXTENSION_LEN;
 
 struct Fixture {
     admission: Arc<Admission>,
-    points: [Arc<IntroPoint>; 2],
+    points: [Arc<IntroPoint>; 4],
     periods: [Blinded; 2],
     service: ServiceId,
     store: PassStore,
     directory: TempDir,
     rendezvous_key: [u8; 32],
+}
+
+fn period(number: u64) -> TimePeriod {
+    TimePeriod::from_parts(1440, number, 43_200)
 }
 
 impl Fixture {
@@ -40,7 +44,6 @@ impl Fixture {
 
     fn open(directory: TempDir) -> Self {
         let address = Identity::load_or_create(directory.path(), false).unwrap().address;
-        let period = |number| TimePeriod::from_parts(1440, number, 43_200);
         let periods = [1, 2].map(|number| Blinded::new(address, period(number)).unwrap());
         let service = ServiceId(*address.as_ref());
         let now = SystemTime::now();
@@ -55,12 +58,14 @@ impl Fixture {
             2,
             Clock::virtual_from(now),
         );
-        admission.accept_periods([periods[0]].into());
-        let points = [7, 8].map(|key| {
+        admission.accept_keys(AcceptedKey::all(address, &[], period(1)));
+        // The last point is one that was stored with no period.
+        let points = [(7, Some(1)), (8, Some(1)), (9, Some(2)), (10, None)].map(|(key, number)| {
             Arc::new(IntroPoint {
                 auth_key: [key; 32],
                 encryption_key: X25519Secret::from_bytes(&[key; 32]),
                 offer: ServiceCapabilities::default(),
+                period: number.map(period),
                 replay_cache: ReplayCache::default(),
             })
         });
@@ -140,7 +145,11 @@ impl Fixture {
 
     /// The lane and effort with which the request is launched.
     fn send(&self, body: &[u8]) -> Result<(Lane, u32), Outcome> {
-        let (lane, request) = self.screen(0, body)?;
+        self.send_through(0, body)
+    }
+
+    fn send_through(&self, point: usize, body: &[u8]) -> Result<(Lane, u32), Outcome> {
+        let (lane, request) = self.screen(point, body)?;
         self.admission.enqueue(self.admission.check(request)?);
         self.admission
             .next_launch(0)
@@ -198,15 +207,32 @@ async fn one_cookie_earns_one_rendezvous() {
 #[tokio::test]
 async fn a_request_counts_only_in_an_accepted_period_and_its_work_only_in_its_own() {
     let service = Fixture::new();
-    let request = |proof| service.request_with(0, 1, Cookie([1; 20]), Credential::Work(proof));
+    let address = service.service.0.into();
+    let request = |proof| service.request_with(2, 1, Cookie([1; 20]), Credential::Work(proof));
     let foreign = request(service.proof(0, 8));
     let own = request(service.proof(1, 8));
-    assert_eq!(service.send(&own), Err(Outcome::Invalid));
-    service.admission.accept_periods(service.periods.into());
+    service.admission.accept_keys(AcceptedKey::all(address, &[], period(4)));
+    assert_eq!(service.send_through(2, &own), Err(Outcome::Invalid));
+    service.admission.accept_keys(AcceptedKey::all(address, &[], period(3)));
     assert_eq!(
-        [service.send(&foreign), service.send(&own)],
+        [service.send_through(2, &foreign), service.send_through(2, &own)],
         [Err(Outcome::Forged), Ok((Lane::Work, 8))]
     );
+}
+
+#[tokio::test]
+async fn a_point_takes_another_periods_requests_only_for_a_frontend_or_if_it_has_no_period() {
+    let service = Fixture::new();
+    let send = |point, period| {
+        let cookie = Cookie::random(&mut rand::rng());
+        service.send_through(point, &service.request_with(point, period, cookie, Credential::None))
+    };
+    assert_eq!([send(0, 1), send(2, 0)], [Err(Outcome::Invalid); 2]);
+    assert_eq!([send(0, 0), send(2, 1), send(3, 0), send(3, 1)], [PLAIN; 4]);
+
+    let [instance, frontend] = [Fixture::new().service, service.service].map(|it| it.0.into());
+    service.admission.accept_keys(AcceptedKey::all(instance, &[frontend], period(1)));
+    assert_eq!([send(0, 1), send(2, 0)], [PLAIN; 2]);
 }
 
 #[tokio::test]

@@ -143,7 +143,7 @@ impl IntroPointParams {
     }
 
     /// What admission needs of the introduction point, and its entry in the descriptor.
-    pub(super) fn open(&self) -> (IntroPoint, IntroductionPoint) {
+    pub(super) fn open(&self, period: Option<TimePeriod>) -> (IntroPoint, IntroductionPoint) {
         let encryption_key = X25519Secret::from_bytes(&self.encryption_secret.0);
         let entry = IntroductionPoint {
             specifiers: self.relay.clone(),
@@ -155,6 +155,7 @@ impl IntroPointParams {
             auth_key: entry.auth_key,
             encryption_key,
             offer: self.offer,
+            period,
             replay_cache: ReplayCache::default(),
         };
         (point, entry)

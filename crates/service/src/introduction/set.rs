@@ -158,15 +158,13 @@ impl<'a> IntroPointSet<'a> {
     /// of them gives its place in the descriptor to a new point: a tor client that asked while we
     /// were down shuns all the old ones for minutes.
     fn adopt(&mut self, points: &mut Vec<Restored>) {
-        let purpose = self.purpose();
         // A file may name no period. The current period's set asks first, and so takes those.
-        let purposes = [purpose, self.purpose_in(None)];
+        let purposes = [self.purpose(), self.purpose_in(None)];
         let own: Vec<_> =
             points.extract_if(.., |it| purposes.contains(&it.params.purpose)).collect();
         let now = self.service.network.now();
         let retired = own.len().saturating_sub(self.wanted().saturating_sub(1));
-        for (index, Restored { mut params, served, file }) in own.into_iter().enumerate() {
-            params.purpose = purpose;
+        for (index, Restored { params, served, file }) in own.into_iter().enumerate() {
             let is_retired = index < retired || params.expires <= now;
             let stage = if is_retired { Stage::Retired } else { Stage::Opening };
             self.launch(params, stage, Some((file, served)));
@@ -382,11 +380,13 @@ impl<'a> IntroPointSet<'a> {
 
     fn launch(
         &mut self,
-        params: IntroPointParams,
+        mut params: IntroPointParams,
         stage: Stage,
         past: Option<(PointFile, Vec<RequestId>)>,
     ) {
-        let (point, entry) = params.open();
+        // A stored point that names no period may be in any period's descriptor.
+        let names_period = std::mem::replace(&mut params.purpose, self.purpose()) == params.purpose;
+        let (point, entry) = params.open(names_period.then_some(self.period));
         let is_known = past.is_some();
         if let Some((file, served)) = past {
             point.replay_cache.attach(file, served);
