@@ -16,9 +16,11 @@ const DOCS: &str = "usr/share/doc/tearless";
 const MAN: &str = "usr/share/man/man1";
 
 /// Each file of `packaging/`, where it goes, and its mode.
-const FILES: [(&str, &str, u32); 4] = [
+const FILES: [(&str, &str, u32); 6] = [
     ("torrc", TORRC, 0o644),
     ("tearless.service", "usr/lib/systemd/system/tearless.service", 0o644),
+    ("monitoring/alerts.yml", "usr/share/tearless/alerts.yml", 0o644),
+    ("monitoring/dashboard.json", "usr/share/tearless/dashboard.json", 0o644),
     ("postinst", "DEBIAN/postinst", 0o755),
     ("prerm", "DEBIAN/prerm", 0o755),
 ];

@@ -24,12 +24,13 @@ const CONTROLLER_PACKAGES: [&str; 11] = [
     "tor-geoipdb",
 ];
 /// Each with arguments that show that it runs, and start nothing.
-const CONTROLLERS: [(&str, &[&str]); 9] = [
+const CONTROLLERS: [(&str, &[&str]); 10] = [
     (debian::PYTHON, &["-c", "import stem, txtorcon"]),
     ("nyx", &["--version"]),
     ("onionshare-cli", &["--help"]),
     ("onionbalance", &["--version"]),
     ("torsocks", &["true"]),
+    ("prometheus", &["--version"]),
     ("promtool", &["--version"]),
     ("vanguards", &["--help"]),
     ("obfs4proxy", &["-version"]),
@@ -84,9 +85,14 @@ pub fn tor() -> Result<PathBuf> {
     Ok(tor)
 }
 
+/// What is unpacked, so that a change to either list unpacks it all again.
+fn controller_list() -> String {
+    [&CONTROLLER_PACKAGES[..], &CONTROLLERS.map(|(program, _)| program)].concat().join(" ")
+}
+
 fn has_controllers() -> bool {
     let list = fs::read_to_string(workspace_root().join("target/controllers/unpacked"));
-    list.is_ok_and(|list| list == CONTROLLER_PACKAGES.join(" "))
+    list.is_ok_and(|list| list == controller_list())
 }
 
 /// Gets the programs that people use with tor. The tests find them by their place.
@@ -110,7 +116,7 @@ fn unpack_controllers() -> Result<()> {
     let programs = CONTROLLERS.map(|(program, _)| program);
     debian::unpack(&CONTROLLER_PACKAGES, &programs, &root, || CONTROLLERS.iter().all(runs))
         .context("cannot get the controllers from apt")?;
-    Ok(fs::write(root.join("unpacked"), CONTROLLER_PACKAGES.join(" "))?)
+    Ok(fs::write(root.join("unpacked"), controller_list())?)
 }
 
 /// Go's own cache makes this quick when nothing has changed.

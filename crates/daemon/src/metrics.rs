@@ -2,6 +2,7 @@
 //! (`docs/reference/monitoring.md`).
 
 mod exposition;
+mod pressure;
 mod series;
 mod step_times;
 

@@ -44,6 +44,7 @@ impl Exposition {
         let kind = match name.rsplit('_').next() {
             Some("total") => "counter",
             Some("count") => "untyped",
+            _ if name.ends_with("_age_seconds") => "gauge",
             Some("time" | "seconds") => "histogram",
             _ => "gauge",
         };

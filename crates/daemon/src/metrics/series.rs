@@ -6,14 +6,14 @@ use std::time::UNIX_EPOCH;
 use tearless_host::{Traffic, lock};
 use tearless_onion::cluster::{ClusterStatus, MemberHealth};
 use tearless_onion::events::{Event, EventKind, ServiceStep};
-use tearless_onion::health::State;
 use tearless_onion::inspect::Inspector;
 use tearless_onion::service::{LaneCounts, Status};
 use tearless_torrc::key_text::bare;
 
 use super::exposition::Exposition;
+use super::pressure;
 use super::step_times::StepTimes;
-use crate::services::{Hosted, Services};
+use crate::services::Services;
 use crate::status::{fates, losses};
 
 /// A series that has one value for each service.
@@ -153,7 +153,12 @@ impl Exporter {
         directories(&mut page, &statuses);
         clusters(&mut page, &statuses);
         delegations(&mut page, &statuses);
-        states(&mut page, &hosted);
+        let verdicts: Vec<_> =
+            hosted.iter().map(|it| (bare(it.service.address()), it.service.health())).collect();
+        pressure::health(&mut page, &verdicts);
+        pressure::limits(&mut page, &statuses);
+        pressure::delays(&mut page, &statuses);
+        pressure::passes(&mut page, &statuses);
         network(&mut page, &self.inspector);
         lock(&self.step_times).render(&mut page, &addresses);
         page.text
@@ -260,21 +265,11 @@ fn clusters(page: &mut Exposition, statuses: &[(String, Status)]) {
     });
 }
 
-fn states(page: &mut Exposition, hosted: &[Hosted]) {
-    page.family("tearless_hs_state", "1 for the state that tearless status shows.");
-    for Hosted { service, .. } in hosted {
-        let onion = bare(service.address());
-        let current = service.health().state;
-        for state in [State::Reachable, State::Degraded, State::Down] {
-            let labels = [("onion", onion.as_str()), ("state", &state.to_string())];
-            page.sample(&labels, u8::from(state == current));
-        }
-    }
-}
-
 fn network(page: &mut Exposition, inspector: &Inspector) {
     page.family("tearless_bootstrapped_ratio", "How far bootstrapping is, from 0 to 1.");
     page.sample(&[], f64::from(inspector.bootstrap_phase().percent) / 100.0);
+    page.family("tearless_network_up", "0 while no relay can be reached.");
+    page.sample(&[], u8::from(inspector.outage().is_none()));
     let traffic = inspector.traffic();
     page.family("tearless_traffic_bytes_total", "Bytes of cells on all links.");
     page.sample(&[("direction", "read")], traffic.read);

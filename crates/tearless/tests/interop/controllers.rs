@@ -4,6 +4,7 @@ mod commands;
 mod guards;
 mod monitoring;
 mod onionbalance;
+mod prometheus;
 mod serving;
 mod tools;
 

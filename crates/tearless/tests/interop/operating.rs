@@ -7,6 +7,7 @@ mod directories;
 mod draining;
 mod keys;
 mod launching;
+mod logging;
 mod private;
 mod reloading;
 mod sandbox;
