@@ -3,13 +3,14 @@
 
 mod cluster;
 mod flooder;
+mod limits;
 mod site;
 pub mod stock;
 
 use std::time::Duration;
 
 use futures::future::join_all;
-use tearless_service::LaunchRate;
+use tearless_service::{LaunchRate, Limit};
 use tokio::time::{Instant, sleep, timeout};
 
 use flooder::{Flood, Requests};
@@ -232,4 +233,10 @@ async fn a_flood_of_twice_the_downlink_is_limited_at_more_points_and_status_says
     assert!(status.link_limit.is_some() && status.introduction_points.have >= 10, "{status:?}");
     assert!(paths.is_subset(&site.introduction_paths()), "a point or its path was lost");
     site.assert_unpunished();
+
+    assert_eq!(status.limit, status.link_limit.map(Limit::Downlink));
+    let site = site.move_to_a_fast_link().await;
+    flood.during(&site, async { sleep(6 * SECOND).await }).await;
+    let status = site.service.status();
+    assert!(status.requests.work.forged > 5 * 940 && status.limit.is_none(), "{status:?}");
 }

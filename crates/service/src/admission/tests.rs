@@ -1,5 +1,7 @@
 //! Each check, against the attack that it stops.
 
+mod cores;
+
 use std::time::SystemTime;
 
 use tearless_equix::Solver;

@@ -12,6 +12,7 @@ mod private;
 mod reloading;
 mod sandbox;
 mod single_onion;
+mod watching;
 
 use std::ffi::OsStr;
 use std::fs;

@@ -38,7 +38,7 @@ pub struct Site {
     pub observer: Visitor,
     /// Each relay, with its introduction points.
     pub relays: Vec<(Target, IntroductionPoints)>,
-    network: Network,
+    pub network: Network,
     config: Config,
     host_address: IpAddr,
     /// The downlink, with its bytes a second.
@@ -82,6 +82,19 @@ impl Site {
         let (network, service, tasks) =
             boot(self.network.config().as_ref().clone(), &self.config).await;
         Self { network, service, tasks, ..self }
+    }
+
+    pub async fn move_to_a_fast_link(self) -> Self {
+        self.world.memory.share_link(self.host_address, [None, None]);
+        self.network.save_for_exit();
+        self.restart().await
+    }
+
+    /// Applies the first settings with one change.
+    pub fn reload(&self, change: impl FnOnce(&mut Config)) {
+        let mut config = self.config.clone();
+        change(&mut config);
+        self.service.reconfigure(config).unwrap();
     }
 
     pub async fn stall_downlink(&self, time: Duration) {
@@ -128,7 +141,7 @@ impl Site {
         stream.read_u8().await.ok().map(drop)
     }
 
-    fn address(&self) -> String {
+    pub fn address(&self) -> String {
         safelog::DisplayRedacted::display_unredacted(&self.service.address()).to_string()
     }
 
