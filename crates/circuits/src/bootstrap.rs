@@ -5,6 +5,7 @@
 use std::collections::HashSet;
 use std::net::SocketAddr;
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use data_encoding::HEXUPPER;
 use tearless_channel::events::{
@@ -13,6 +14,7 @@ use tearless_channel::events::{
 };
 use tearless_host::{OncePerMinute, lock};
 use tokio::sync::{Notify, watch};
+use tokio::time::Instant;
 
 const fn phase(percent: u8, tag: &'static str, summary: &'static str) -> Phase {
     Phase { percent, tag, summary }
@@ -52,6 +54,9 @@ const LINKED: usize = 7;
 
 /// From this many on, the user is to be told of any problem.
 const SERIOUS_PROBLEMS: u32 = 10;
+/// A link that is in use is padded, and so is heard from more often than this. An idle one stays
+/// open through an outage, and shows nothing.
+const SILENCE: Duration = Duration::from_secs(15);
 
 /// What decides whether the user is to be told of what became of a link.
 #[derive(Clone, Copy)]
@@ -62,6 +67,8 @@ pub(crate) struct Ways {
     pub(crate) has_ipv4: bool,
     /// Whether the link leads to an authority. Any other relay could lie about the time.
     pub(crate) is_to_authority: bool,
+    /// The bytes that all links have read so far.
+    pub(crate) bytes_read: u64,
 }
 
 pub(crate) struct Bootstrap {
@@ -69,7 +76,8 @@ pub(crate) struct Bootstrap {
     events: EventBus,
     circuits_lost: Notify,
     warning: OncePerMinute,
-    /// Why no relay can be reached: from a dial that fails while no link is open, until one opens.
+    /// Why no relay can be reached: from a dial that fails while no link is open or all are silent,
+    /// until a link is heard from.
     pub(crate) outage: watch::Sender<Option<&'static str>>,
 }
 
@@ -85,6 +93,8 @@ struct State {
     problem: Option<BootstrapProblem>,
     failed_bridges: HashSet<SocketAddr>,
     open_links: HashSet<u64>,
+    /// The bytes that all links had read at the last change of one, and since when that is known.
+    last_heard: Option<(u64, Instant)>,
     is_live: bool,
     has_circuits: bool,
 }
@@ -132,6 +142,9 @@ impl Bootstrap {
             self.advance(state, LATER_LINK[LINKED]);
         }
         self.advance(state, phase);
+        if phase.percent == DONE.percent {
+            self.end_outage();
+        }
         if phase.percent == DONE.percent && !std::mem::replace(&mut state.has_circuits, true) {
             self.report(Status::CircuitEstablished);
         }
@@ -154,6 +167,12 @@ impl Bootstrap {
     /// `others` are the other links that are open or being made.
     fn note_link(&self, link: &LinkChange, others: usize, ways: Ways) {
         let state = &mut *lock(&self.state);
+        if state.last_heard.is_none_or(|(bytes, _)| bytes != ways.bytes_read) {
+            state.last_heard = Some((ways.bytes_read, Instant::now()));
+            if !state.open_links.is_empty() {
+                self.end_outage();
+            }
+        }
         if let Some(step) = step_of(link) {
             let has_directory = state.phase().percent >= ENOUGH_DIRECTORY.percent;
             self.advance(state, if has_directory { LATER_LINK[step] } else { FIRST_LINK[step] });
@@ -168,7 +187,7 @@ impl Bootstrap {
                 }
                 self.set_live(state, true);
                 state.open_links.insert(link.id);
-                self.outage.send_if_modified(|outage| outage.take().is_some());
+                self.end_outage();
             }
             LinkStatus::Closed(_) => {
                 state.open_links.remove(&link.id);
@@ -182,6 +201,10 @@ impl Bootstrap {
             }
             _ => {}
         }
+    }
+
+    fn end_outage(&self) {
+        self.outage.send_if_modified(|outage| outage.take().is_some());
     }
 
     fn set_live(&self, state: &mut State, is_live: bool) {
@@ -205,7 +228,8 @@ impl Bootstrap {
         if has_no_route && link.address.is_ipv6() && ways.has_ipv4 && ways.bridges == 0 {
             return;
         }
-        if state.open_links.is_empty() && self.outage.borrow().is_none() {
+        let is_silent = state.last_heard.is_some_and(|(_, since)| since.elapsed() >= SILENCE);
+        if (state.open_links.is_empty() || is_silent) && self.outage.borrow().is_none() {
             self.outage.send_replace(Some(cause_of_outage(end.reason)));
         }
         if state.failed_bridges.len() < ways.bridges {

@@ -94,7 +94,7 @@ impl Inspector {
         self.network.link_state().refusing_guards()
     }
 
-    /// Why no relay can be reached, if a dial has failed with no link open and none has worked since.
+    /// Why no relay can be reached, if dials fail and no link is heard from.
     pub fn outage(&self) -> Option<&'static str> {
         self.network.link_state().outage()
     }

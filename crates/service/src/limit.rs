@@ -51,7 +51,8 @@ pub enum Limit {
     Downlink(u32),
     /// Links spend most of their time waiting for their sockets to take data.
     Uplink,
-    /// Visitors wait, since circuits slow down when more are built at once.
+    /// Visitors wait, since circuits slow down when more are built at once. The uplink is not full,
+    /// so the delay is at the relays that all of them pass: the guards and the vanguards.
     SlowCircuits,
     /// Requests are shed before they can be checked.
     Checking,
@@ -74,11 +75,9 @@ impl Limit {
     pub fn kind(self) -> LimitKind {
         match self {
             Self::BackendFails(_) | Self::BackendSlow(_) | Self::Room => LimitKind::Backend,
-            Self::BandwidthRate | Self::Downlink(_) | Self::Uplink | Self::SlowCircuits => {
-                LimitKind::Link
-            }
+            Self::BandwidthRate | Self::Downlink(_) | Self::Uplink => LimitKind::Link,
             Self::Checking | Self::Forwarding => LimitKind::Cpu,
-            Self::GuardRefuses | Self::GuardPaced => LimitKind::Guard,
+            Self::GuardRefuses | Self::GuardPaced | Self::SlowCircuits => LimitKind::Guard,
             Self::LaunchRate | Self::Unpaid | Self::NoProofs => LimitKind::Queue,
         }
     }
@@ -92,12 +91,13 @@ impl Limit {
             Self::Downlink(_) => 2,
             Self::Checking => 3,
             Self::Forwarding => 4,
-            Self::Uplink => 5,
-            Self::GuardRefuses => 6,
-            Self::GuardPaced => 7,
-            Self::BackendSlow(_) => 8,
-            Self::Room => 9,
-            Self::NoProofs => 10,
+            // The circuits that an unchecked flood gets would fill any uplink.
+            Self::NoProofs => 5,
+            Self::Uplink => 6,
+            Self::GuardRefuses => 7,
+            Self::GuardPaced => 8,
+            Self::BackendSlow(_) => 9,
+            Self::Room => 10,
             Self::LaunchRate => 11,
             Self::SlowCircuits => 12,
             Self::Unpaid => 13,

@@ -19,6 +19,7 @@ impl Scene {
         bootstrap.follow_links(move |link| Ways {
             bridges,
             has_ipv4: true,
+            bytes_read: 0,
             is_to_authority: link.address.port() == 9,
         });
         Self { bootstrap, events: bus.subscribe(), bus }
@@ -117,6 +118,18 @@ fn an_outage_lasts_from_a_failure_with_no_link_open_until_the_next_link() {
     assert_eq!(outage(), Some("connections time out"));
     let _link = connect();
     assert_eq!(outage(), None);
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_idle_link_does_not_hide_an_outage() {
+    let scene = Scene::new(0);
+    let idle = scene.dial("192.0.2.1:1", Route::Direct);
+    idle.connected(RelayIdentity { rsa: [1; 20], ed25519: None }, None);
+    tokio::time::sleep(SILENCE).await;
+    scene.fail("192.0.2.2:1", LinkEndReason::Timeout);
+    assert!(scene.bootstrap.outage.borrow().is_some());
+    scene.bootstrap.reach(DONE);
+    assert!(scene.bootstrap.outage.borrow().is_none());
 }
 
 #[test]

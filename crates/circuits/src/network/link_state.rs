@@ -59,7 +59,7 @@ impl LinkState<'_> {
         *self.0.context.offline.borrow()
     }
 
-    /// Why no relay can be reached, if a dial has failed with no link open and none has worked since.
+    /// Why no relay can be reached, if dials fail and no link is heard from.
     pub fn outage(&self) -> Option<&'static str> {
         *self.0.bootstrap.outage.borrow()
     }

@@ -44,10 +44,12 @@ impl Network {
 
     pub(super) fn follow_links(&self) {
         let config = self.0.config.subscribe();
+        let context = std::sync::Arc::downgrade(&self.0.context);
         self.0.bootstrap.follow_links(move |link| {
             let config = config.borrow().clone();
             let mut authorities = config.authorities.servers.iter().map(|it| it.identity().rsa);
             Ways {
+                bytes_read: context.upgrade().map_or(0, |context| context.meter.traffic().read),
                 bridges: config.bridges.routes().map_or(0, |routes| routes.len()),
                 has_ipv4: config.families.ipv4,
                 is_to_authority: authorities.any(|it| Some(it) == link.relay.map(|it| it.rsa)),

@@ -29,7 +29,7 @@ fn reason(limit: Limit) -> String {
         Limit::BandwidthRate => "cells wait for BandwidthRate".into(),
         Limit::Downlink(rate) => format!("its downlink carries about {rate} requests a second"),
         Limit::Uplink => "it has more to send than the way to its guards carries".into(),
-        Limit::SlowCircuits => "visitors wait, as circuits slow down when it builds more".into(),
+        Limit::SlowCircuits => "visitors wait, as its guards slow down under more circuits".into(),
         Limit::Checking => "requests come faster than it can check them".into(),
         Limit::Forwarding => "visitors wait, as it has no time to build circuits".into(),
         Limit::GuardRefuses => "a guard refuses its circuits, and may have banned it".into(),
@@ -49,7 +49,8 @@ fn remedy(limit: Limit, config: &ServiceConfig, cores: Cores) -> String {
         Limit::Room => "Raise the limit on open files and MaxMemInQueues, and restart.".into(),
         Limit::BandwidthRate => "Raise BandwidthRate and BandwidthBurst, and reload.".into(),
         Limit::Downlink(_) => "Move to a faster downlink.".into(),
-        Limit::Uplink | Limit::SlowCircuits => "Move to a faster uplink.".into(),
+        Limit::Uplink => "Move to a faster uplink.".into(),
+        Limit::SlowCircuits => "Add a machine to a cluster, which brings its own guards.".into(),
         Limit::Checking | Limit::Forwarding if cores.allowed < cores.present => {
             format!("Set NumCPUs {}, and restart.", cores.present)
         }

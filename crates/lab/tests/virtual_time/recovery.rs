@@ -69,10 +69,12 @@ async fn the_network_goes_and_comes_back() {
         for silently in [false, true] {
             machine.trouble.send_modify(|now| (now.unplugged, now.lossy) = (!silently, silently));
             sleep(length).await;
+            assert!(length < MINUTE || machine.network.link_state().outage().is_some());
             machine.trouble.send_replace(Default::default());
             let limit = if silently { SILENT_PROMISE } else { PROMISE };
             let name = format!("{length:?}, {silently}");
             assert_recovers_within(limit, &mut world, &machine, &name).await;
+            assert_eq!(machine.network.link_state().outage(), None);
             assert_keeps_guards(&machine, &guards).await;
             assert_eq!(points(), before, "the descriptors that visitors hold go on working");
         }

@@ -51,7 +51,7 @@ pub(super) fn judge(
     load: Vec<Finding>,
 ) -> Health {
     // Without the network there is nothing to say about publication.
-    let mut findings = match why_unconnected(network) {
+    let mut findings = match why_unconnected(network, status) {
         _ if status.is_draining => {
             vec![Finding::down(Cause::Draining, "it is draining, and takes no new visitors")]
         }
@@ -89,13 +89,14 @@ pub(super) fn judge(
     }
 }
 
-fn why_unconnected(network: &NetworkState) -> Option<String> {
+fn why_unconnected(network: &NetworkState, status: &Status) -> Option<String> {
     match network.bootstrapped_percent {
         _ if network.is_offline => Some("DisableNetwork is set".into()),
         _ if network.obstacle.is_some() => {
             network.obstacle.map(|cause| format!("no circuit can be built: {cause}"))
         }
-        _ if network.outage.is_some() => {
+        // Without padding, the links of introduction points that work can be silent.
+        _ if network.outage.is_some() && status.introduction_points.have == 0 => {
             network.outage.map(|cause| format!("no relay can be reached: {cause}"))
         }
         _ if network.has_directory => None,

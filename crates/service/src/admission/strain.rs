@@ -101,7 +101,7 @@ mod tests {
     }
 
     #[tokio::test(start_paused = true)]
-    async fn the_link_is_not_blamed_for_the_rate_a_busy_cpu_or_the_guards() {
+    async fn slow_relays_are_not_blamed_for_the_rate_a_busy_cpu_or_an_outage() {
         let rate = Some(LaunchRate::default());
         let waiting = Second { launched: 40, overdue: Overdue::Paid, rate, ..Second::default() };
         for (second, limit) in [

@@ -282,7 +282,7 @@ pub(super) mod tests {
     use super::*;
 
     /// Each visit takes its number of seconds, and 0 is one that fails.
-    pub(in crate::probe) fn findings(seconds: &[u64], slow: u64) -> Findings {
+    pub(crate) fn findings(seconds: &[u64], slow: u64) -> Findings {
         let visit = |seconds: &u64| Visit {
             took: Duration::from_secs(*seconds),
             failure: (*seconds == 0).then(|| ConnectError {

@@ -175,8 +175,8 @@ mod tests {
     use tearless_onion::ConnectError;
     use tearless_onion::events::{NetworkError, Stage};
 
+    use super::super::findings::tests::findings;
     use super::*;
-    use crate::probe::findings::tests::findings;
 
     #[test]
     fn a_peers_words_stay_text() {

@@ -9,11 +9,13 @@ use super::history::{History, Measure};
 
 /// The rows that the graphs need, at one for each measure and each title.
 pub const LEAST_HEIGHT: u16 = 10;
+/// With this many rows, there is a blank one above each title and below the last graph.
+const ROOMY_HEIGHT: u16 = 24;
 const NAME_WIDTH: u16 = 9;
 const FIGURE_WIDTH: u16 = 5;
 const GUTTER: u16 = 2;
 /// A narrow graph puts several seconds in a column, so as to show at least this many.
-const LEAST_SECONDS: usize = 30;
+const LEAST_SECONDS: usize = 60;
 const BARS: [&str; 9] = [" ", "▁", "▂", "▃", "▄", "▅", "▆", "▇", "█"];
 
 /// A title, and the graphs under it.
@@ -117,17 +119,18 @@ pub fn span(width: u16) -> usize {
 pub fn draw(buffer: &mut Buffer, area: Rect, history: &History) {
     let (count, step) = scale(area.width);
     let width = area.width.saturating_sub(GUTTER) / 2;
+    let gap = u16::from(area.height >= ROOMY_HEIGHT);
     for (groups, x) in COLUMNS.into_iter().zip([area.x, area.right() - width]) {
-        let mut rest = Rect { x, width, ..area };
+        let mut rest = Rect { x, width, height: area.height - gap, ..area };
         let mut titles = groups.len() as u16;
         let mut graphs: u16 = groups.iter().map(|(_, graphs)| graphs.len() as u16).sum();
         for (title, group) in groups {
-            rule(buffer, rest, title, " peak");
-            rest = below(rest, 1);
+            rule(buffer, below(rest, gap), title, " peak");
+            rest = below(rest, gap + 1);
             titles -= 1;
             for &(name, measure, color) in *group {
                 // The first graphs of a column matter most, and get the rows that are left over.
-                let height = rest.height.saturating_sub(titles).div_ceil(graphs).max(1);
+                let height = rest.height.saturating_sub(titles * (gap + 1)).div_ceil(graphs).max(1);
                 let place = Rect { height: height.min(rest.height), ..rest };
                 let series = history.of(measure);
                 let columns = series.map(|series| series.columns(count, step));

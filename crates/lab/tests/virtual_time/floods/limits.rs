@@ -8,7 +8,7 @@ use tearless_circuits::Network;
 use tearless_host::{Bandwidth, Host};
 use tearless_proto::Params;
 use tearless_proto::link::{Padding, PaddingLevel};
-use tearless_service::{Backend, LimitKind, Service};
+use tearless_service::{Backend, Service};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::*;
@@ -115,19 +115,11 @@ async fn downloads_are_limited_by_the_uplink_and_by_bandwidth_rate_until_each_is
 #[tokio::test(start_paused = true)]
 async fn a_crowd_whose_circuits_fill_the_uplink_is_limited_by_the_link_until_that_is_faster() {
     let link = Link { up_kbit: Some(128), ..Link::default() };
-    let mut site = Site::start(DELAY, link, |config| config.proof_of_work = None).await;
-    let mut visitors = Vec::new();
-    for _ in 0..4 {
-        visitors.push(site.worker().await);
-    }
+    let mut site = Site::start(DELAY, link, |_| {}).await;
+    let visitors = site.pass_holders(4).await;
     let visit = async |site: &Site, number: u32| site.visit(&visitors[number as usize % 4]).await;
-    let is_blamed = async {
-        while site.service.status().limit.map(Limit::kind) != Some(LimitKind::Link) {
-            sleep(SECOND).await;
-        }
-    };
     let load = crowd(5, async |number| visit(&site, number).await);
-    under(load, timeout(MINUTE, is_blamed)).await.unwrap();
+    under(load, settles_on(&site.service, Some(Limit::Uplink))).await;
     let site = site.move_to_a_fast_link().await;
     under(crowd(5, async |number| visit(&site, number).await), is_lifted(&site.service)).await;
 }
@@ -184,9 +176,9 @@ async fn a_guard_is_the_limit_while_it_bans_us_or_is_paced_and_both_end_when_the
     neighbour.set_offline(true);
     drop((link, visitors));
     sleep(90 * MINUTE).await;
+    assert!(machine.guards().await.contains(&guard.specifiers.addresses()[0]));
     let visitors = machine.keep_busy();
     is_lifted(&machine.service).await;
-    assert!(!world.embedded.has_banned(machine.ip));
 
     drop(visitors);
     let machine = machine.crash(sleep(SECOND)).await;
