@@ -8,6 +8,7 @@ mod licences;
 mod namespace;
 mod outside;
 mod package;
+mod systemd;
 mod tests;
 mod tools;
 mod without_lab;
@@ -26,6 +27,7 @@ usage: cargo xtask test                          run the quick tests, fetching s
        cargo xtask arm                           check the AArch64 build under an emulator
        cargo xtask bench NAME [--json]           run one benchmark beside its peers
        cargo xtask bench all                     run them all, and write docs/benchmarks.md
+       cargo xtask debian-root                   only install Debian for `systemd`, and print its path
        cargo xtask fuzz [TARGET] [--seconds N]   fuzz each target, or one; --keep stores its inputs
        cargo xtask licences                      check the licences of all that is in the binary
        cargo xtask outside [--fresh]             run the library's examples from a crate elsewhere
@@ -33,6 +35,7 @@ usage: cargo xtask test                          run the quick tests, fetching s
        cargo xtask package --target TRIPLE       the same for aarch64-unknown-linux-gnu
        cargo xtask stock-tor                     only fetch stock tor, and print its path
        cargo xtask store                         only fetch a cluster's store, and print its path
+       cargo xtask systemd DEB [OLDER_DEB]       run the package under systemd, in a container
        cargo xtask without-lab                   check that a build without the lab has none of it";
 
 static OWN_PATH: LazyLock<Option<PathBuf>> = LazyLock::new(|| env::current_exe().ok());
@@ -44,12 +47,14 @@ fn main() -> ExitCode {
         Some(("test", rest)) => tests::run(rest),
         Some(("arm", [])) => arm::check(),
         Some(("bench", rest @ [_, ..])) => bench(rest),
+        Some(("debian-root", [])) => systemd::debian_root().map(|it| println!("{}", it.display())),
         Some(("fuzz", rest)) => fuzz::run(rest),
         Some(("licences", [])) => licences::check(),
         Some(("outside", rest)) => outside::check(rest),
         Some(("package", rest)) => package::run(rest),
         Some(("stock-tor", [])) => tools::tor().map(|tor| println!("{}", tor.display())),
         Some(("store", [])) => tools::store().map(|server| println!("{}", server.display())),
+        Some(("systemd", rest)) => systemd::run(rest),
         Some(("without-lab", [])) => without_lab::check(),
         Some((namespace::ENTER, rest)) => namespace::enter(rest),
         _ => {
