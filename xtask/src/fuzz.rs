@@ -26,7 +26,7 @@ const TARGETS: [(&str, &str, usize); 15] = [
     ("cluster", "tearless_cluster", 512),
     ("torrc", "tearless_torrc", 2048),
     ("control", "tearless_daemon", 2048),
-    ("commands", "tearless", 1024),
+    ("commands", "tearless", 16_384),
 ];
 
 const LIMITS: [&str; 3] = ["-rss_limit_mb=1024", "-malloc_limit_mb=64", "-timeout=20"];

@@ -42,6 +42,8 @@ pub(crate) enum Request {
     Services,
     Disconnect { service: [u8; 32] },
     Drain { seconds: u32 },
+    FollowClients { service: [u8; 32] },
+    RevokeClient { service: [u8; 32], name: String, key: [u8; 32] },
     RotatePassKey { service: [u8; 32] },
     GrantPasses { circuit: u32, count: u32 },
 }

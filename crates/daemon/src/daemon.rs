@@ -4,6 +4,7 @@
 //! the new configuration leaves as it was is kept, with its connections. A change never waits, so
 //! it cannot be cancelled half-way.
 
+mod clients;
 mod commands;
 
 use std::path::Path;
@@ -46,6 +47,8 @@ pub(crate) struct Daemon {
     control_files: control::Files,
     exporter: Arc<Exporter>,
     background: Mutex<Background>,
+    directories_in_use: Mutex<Vec<clients::InUse>>,
+    this: Weak<Self>,
 }
 
 /// The tasks that belong to no listener.
@@ -54,6 +57,8 @@ struct Background {
     permanent: Vec<Task>,
     /// Runs only while `__OwningControllerProcess` is set.
     owner_watch: Option<Task>,
+    /// Runs only while a service is in a cluster.
+    revocation_watch: Option<Task>,
     has_stopped: bool,
 }
 
@@ -99,6 +104,8 @@ impl Daemon {
                 control_files: control::Files::default(),
                 exporter,
                 background: Mutex::default(),
+                directories_in_use: Mutex::default(),
+                this: daemon.clone(),
             }
         }))
     }
@@ -175,7 +182,12 @@ impl Daemon {
     /// that it replaces.
     fn exclusively<T>(&self, change: impl FnOnce() -> T) -> T {
         let _fatal = self.tasks.fail_on_panic("change of configuration");
-        self.config.exclusively(change)
+        self.config.exclusively(|| {
+            let before = self.delegated_audiences();
+            let outcome = change();
+            self.settle_clients(before);
+            outcome
+        })
     }
 
     /// Shuts out the clients whose keys have been deleted, and changes nothing else.
@@ -228,6 +240,10 @@ impl Daemon {
         self.listeners.serve(opened, |listener| self.answer_on(listener, config));
         let owner = config.options.owning_process;
         lock(&self.background).owner_watch = owner.map(|process| self.exit_with(process));
+        let is_clustered = config.services.iter().any(|it| it.options.cluster.is_some());
+        let watch =
+            || self.tasks.keep("revocations", Self::follow_cluster_revocations(self.this.clone()));
+        lock(&self.background).revocation_watch = is_clustered.then(watch);
         if config.options.disable_network {
             tracing::info!("DisableNetwork is set: only controllers can connect.");
         }

@@ -7,7 +7,7 @@
 mod tests;
 
 use std::fmt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
 use tearless_host::{lock, off_reactor};
@@ -88,7 +88,7 @@ impl RunningConfig {
 
     /// From the torrc at `path` alone, with no log.
     #[cfg(test)]
-    pub(crate) fn from_file(path: &std::path::Path) -> Self {
+    pub(crate) fn from_file(path: &Path) -> Self {
         let defaults = Some(path.with_extension("defaults"));
         let torrc = Some(path.to_owned());
         let sources = Sources { defaults, torrc, ..Sources::default() };
@@ -170,6 +170,15 @@ impl RunningConfig {
         let config = snapshot.config.clone();
         *lock(&self.0.snapshot) = snapshot.into();
         config
+    }
+
+    /// The same for one service, whose new clients are admitted too unless that fails.
+    pub(crate) fn reread_client_keys(&self, directory: &Path) -> (Arc<Config>, anyhow::Result<()>) {
+        let mut snapshot = Snapshot::clone(&self.snapshot());
+        let outcome = snapshot.reread_client_keys(directory);
+        let config = snapshot.config.clone();
+        *lock(&self.0.snapshot) = snapshot.into();
+        (config, outcome)
     }
 
     /// The running configuration with `change` made.

@@ -237,9 +237,12 @@ impl Services {
             let Some(directory) = running.directory().map(resolve) else { continue };
             let wanted = config.services.iter().find(|it| resolve(&it.directory) == directory);
             let Some(wanted) = wanted else { continue };
-            if running.authorized_clients == wanted.authorized_clients {
+            if running.authorized_clients == wanted.authorized_clients
+                && wanted.revoked_clients.iter().all(|key| running.revoked_clients.contains(key))
+            {
                 continue;
             }
+            running.revoked_clients.clone_from(&wanted.revoked_clients);
             running.authorized_clients.clone_from(&wanted.authorized_clients);
             match reconfigure(&service, &running) {
                 Ok(()) => tracing::info!(
@@ -306,8 +309,9 @@ fn roll_back(service: &Service, old_config: &ServiceConfig) -> anyhow::Result<()
 }
 
 /// Only a restart opens a private service. After a rollback one may be private though the running
-/// configuration says that it is public, and then no clients means nobody.
-fn reconfigure(service: &Service, config: &ServiceConfig) -> anyhow::Result<()> {
+/// configuration says that it is public, and then no clients means nobody. Nor does a running
+/// service forget a revocation, though its record may be out of reach.
+pub(crate) fn reconfigure(service: &Service, config: &ServiceConfig) -> anyhow::Result<()> {
     let directory = config.directory().unwrap_or(Path::new(""));
     let mut kept_private = config.clone();
     if config.authorized_clients.is_none() && service.config().authorized_clients.is_some() {
@@ -316,6 +320,16 @@ fn reconfigure(service: &Service, config: &ServiceConfig) -> anyhow::Result<()> 
              connect. Add a key, or restart to open it to everyone."
         );
         kept_private.authorized_clients = Some(Vec::new());
+    }
+    let mut earlier = service.config().revoked_clients;
+    earlier.retain(|key| !config.revoked_clients.contains(key));
+    kept_private.revoked_clients.extend(earlier);
+    let revoked = &kept_private.revoked_clients;
+    if !revoked.is_empty() {
+        kept_private
+            .authorized_clients
+            .get_or_insert_default()
+            .retain(|key| !revoked.contains(key));
     }
     let cluster = service.config().cluster;
     if cluster.is_some() != config.cluster.is_some() {

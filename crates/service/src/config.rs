@@ -44,6 +44,8 @@ pub struct Config {
     pub passes: Option<PassConfig>,
     /// If set, only these can find the service. An empty list shuts everyone out.
     pub authorized_clients: Option<Vec<ClientPublicKey>>,
+    /// The clients that the other members of its cluster are told to shut out, the latest first.
+    pub revoked_clients: Vec<ClientPublicKey>,
     /// The Onionbalance addresses whose visitors it takes too.
     pub frontends: Vec<HsId>,
     /// If set, it serves its address together with the other machines that use this store.
@@ -69,6 +71,7 @@ impl Config {
             proof_of_work: Some(LaunchRate::default()),
             passes: None,
             authorized_clients: None,
+            revoked_clients: Vec::new(),
             frontends: Vec::new(),
             cluster: None,
             threads: 1,

@@ -343,8 +343,12 @@ impl Membership<'_> {
             }
         };
         let members = self.roster.members(own).into_iter().map(describe).collect();
-        let status =
-            ClusterStatus { store_error, members, store_losses: self.member.ledger.losses() };
+        let status = ClusterStatus {
+            store_error,
+            members,
+            store_losses: self.member.ledger.losses(),
+            revoked_elsewhere: self.revoked_elsewhere(),
+        };
         let earlier = std::mem::replace(&mut *lock(&self.member.status), status.clone());
         if earlier.store_losses < status.store_losses {
             tracing::warn!(

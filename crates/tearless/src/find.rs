@@ -4,6 +4,8 @@
 //! unit gives it in a defaults file that the operator never types. The usual places are then searched,
 //! and each daemon there is asked which torrc it runs.
 
+pub mod service;
+
 use std::fs;
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};

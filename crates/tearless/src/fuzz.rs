@@ -14,7 +14,10 @@ const ADDRESS: &str = "pg6mmjiyjmcrsslvykfwnntlaru7p5svn6y2ymmju6nubxndf4pscryd"
 
 #[test]
 fn commands_withstand_the_kept_inputs() {
-    tearless_fuzz::run("commands", &[ARGUMENTS, TARGET, KEY, PROOF]);
+    tearless_fuzz::run(
+        "commands",
+        &[ARGUMENTS, TARGET, KEY, PROOF, backup::fuzz::ARCHIVE, backup::fuzz::FILE],
+    );
 }
 
 /// Arguments with NUL between them.
@@ -37,6 +40,8 @@ const ARGUMENTS: Harness = Harness {
         }
         let others = [
             format!("probe {ADDRESS} -i 0.5 -t 1e3"),
+            "serve unix:/run/a.sock".to_owned(),
+            "serve [::1]:80".to_owned(),
             format!("pass rotate {ADDRESS}"),
             "pass grant fc00:dead:beef:4dad::1:2 3".to_owned(),
         ];

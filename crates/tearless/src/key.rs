@@ -18,12 +18,13 @@ use tearless_onion::service::marks::{
     AUTHORIZED_CLIENTS, PRIVATE_MARKER, PUBLIC_MARKER, SECRET_KEY, SINGLE_ONION_MARKER,
     holds_a_stray_key,
 };
+use tearless_torrc::clients::check_name;
 use tearless_torrc::key_text::{self, parse_address};
 use zeroize::Zeroizing;
 
 use forms::Key;
 
-const PUBLIC: &str = "hs_ed25519_public_key";
+pub const PUBLIC: &str = "hs_ed25519_public_key";
 /// The files beside a key that restrict how its service may be run.
 const RESTRICTIONS: [&str; 3] = [AUTHORIZED_CLIENTS, PRIVATE_MARKER, SINGLE_ONION_MARKER];
 /// A client's public key may be written by root and read by the daemon's user.
@@ -127,7 +128,7 @@ fn print(as_json: bool, value: &Value, text: &str) -> Result<()> {
     Ok(writeln!(io::stdout(), "{shown}")?)
 }
 
-fn name_of(address: HsId) -> String {
+pub fn name_of(address: HsId) -> String {
     address.display_unredacted().to_string()
 }
 
@@ -232,11 +233,7 @@ pub fn address_of(service: &Path) -> Result<HsId> {
 }
 
 fn make_client(service: &Path, name: &str, out: &Path, json: bool) -> Result<()> {
-    let is_plain = |c: char| c.is_alphanumeric() || "-_.@".contains(c);
-    ensure!(
-        name.starts_with(char::is_alphanumeric) && name.chars().all(is_plain),
-        "{name:?} cannot name a key file; use letters and digits, and after the first - _ . or @"
-    );
+    check_name(name).map_err(|cause| anyhow!("{name:?} {cause}"))?;
     let address = address_of(service)?;
     let key = ClientKey::generate(&mut tearless_host::key_rng());
     let line = key_text::public_line(&key.public());
@@ -265,7 +262,7 @@ fn make_client(service: &Path, name: &str, out: &Path, json: bool) -> Result<()>
 }
 
 /// Creates every file, each with a name, contents and mode, or else none.
-fn create_all(directory: &Path, files: &[(&str, &[u8], u32)]) -> Result<()> {
+pub fn create_all(directory: &Path, files: &[(&str, &[u8], u32)]) -> Result<()> {
     if !directory.is_dir() {
         let created = DirBuilder::new().mode(0o700).create(directory);
         created.with_context(|| format!("cannot create {directory:?}"))?;

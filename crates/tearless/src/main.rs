@@ -1,5 +1,7 @@
 //! The command line. Anything that is not one of our commands is tor's syntax, for the daemon.
 
+mod backup;
+mod client;
 #[cfg(feature = "lab")]
 mod demo;
 mod equix;
@@ -46,6 +48,8 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    Backup(backup::Args),
+    Client(client::Args),
     Completions(manual::Completions),
     Demo(demo::Args),
     Disconnect(stop::Disconnect),
@@ -56,6 +60,7 @@ enum Command {
     Manual(manual::Pages),
     Pass(pass::Args),
     Probe(probe::Args),
+    Restore(backup::restore::Args),
     Serve(serve::Args),
     Status(status::Args),
     Top(top::Args),
@@ -76,6 +81,8 @@ fn main() -> ExitCode {
             Err(error) => error.exit(),
         };
         match command {
+            Command::Backup(args) => backup::run(args),
+            Command::Client(args) => client::run(args),
             Command::Completions(args) => manual::print_completions(args, described()),
             Command::Demo(args) => demo::run(args),
             Command::Disconnect(args) => stop::disconnect(args),
@@ -86,6 +93,7 @@ fn main() -> ExitCode {
             Command::Manual(args) => manual::write_pages(args, described()),
             Command::Pass(args) => pass::run(args),
             Command::Probe(args) => return probe::run(args),
+            Command::Restore(args) => backup::restore::run(args),
             Command::Serve(args) => return serve::run(args),
             Command::Status(args) => return status::run(args),
             Command::Top(args) => top::run(args),

@@ -1,4 +1,4 @@
-//! `tearless serve`: hosts one local port with every defence on, and with no torrc to write.
+//! `tearless serve`: hosts one local server with every defence on, and with no torrc to write.
 //!
 //! It embeds the daemon, so that `tearless status`, `tearless disconnect` and the options of `-f`
 //! work as they do anywhere else.
@@ -6,6 +6,7 @@
 mod progress;
 mod shared;
 mod site;
+mod target;
 
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, Write};
@@ -23,18 +24,19 @@ use crate::user_state;
 use progress::Announcer;
 use shared::SharedDaemon;
 use site::{STATUS_SOCKET, Site, all_directories, stop_process};
+use target::Target;
 
-/// Host a local port as an onion service, with proof of work and Onion Pass on
+/// Host a local server as an onion service, with proof of work and Onion Pass on
 #[derive(clap::Args)]
 #[command(after_help = "The address goes to standard output once visitors can reach it. It stays \
                         the same for as long as the directory is kept.")]
 pub struct Args {
-    /// The port on 127.0.0.1 that is served
-    port: NonZeroU16,
+    /// What is served: a PORT on 127.0.0.1, HOST:PORT, or unix:PATH. It is reached without Tor
+    target: Target,
     /// The port that visitors connect to
     #[arg(long, value_name = "PORT", default_value = "80")]
     onion_port: NonZeroU16,
-    /// Keep the key and separate guards here [default: the key in ~/.local/state/tearless/serve/PORT,
+    /// Keep the key and separate guards here [default: the key in ~/.local/state/tearless/serve/TARGET,
     /// and one set of guards for all ports]
     #[arg(long, value_name = "DIR")]
     data_directory: Option<PathBuf>,
@@ -77,12 +79,12 @@ fn serve(args: &Args) -> Result<ExitCode> {
 }
 
 fn make_site(args: &Args) -> Result<Site> {
-    let usual = || Some(user_state::directory("serve")?.join(args.port.to_string()));
+    let usual = || Some(user_state::directory("serve")?.join(&args.target.directory_name));
     let chosen = args.data_directory.clone().or_else(usual);
     let chosen = chosen.context("there is no home directory; give --data-directory")?;
     let created = DirBuilder::new().recursive(true).mode(0o700).create(&chosen);
     created.with_context(|| format!("cannot create {chosen:?}; give another --data-directory"))?;
-    Ok(Site::new(std::path::absolute(chosen)?, args.port, args.onion_port))
+    Ok(Site::new(std::path::absolute(chosen)?, args.target.clone(), args.onion_port))
 }
 
 /// Keeps standard output for the address. The daemon's console goes to standard error instead.

@@ -13,6 +13,7 @@
 //! To add an option, write its row under `table/obeyed/`, and use the field that the row gives. A test
 //! then says how to regenerate `docs/reference/options.md`.
 
+pub mod clients;
 mod command_line;
 mod config;
 pub mod controller;
@@ -25,6 +26,7 @@ mod library;
 mod listen;
 mod listing;
 pub mod locate;
+mod owned_directory;
 mod password;
 mod report;
 mod row;
@@ -50,10 +52,11 @@ pub use config::log::{Destination, Log};
 pub use config::metrics::Metrics;
 pub use config::policy::SocksPolicy;
 pub use config::relay::Relay;
-pub use config::service::Service;
+pub use config::service::{Service, parse_backend};
 pub use config::socks::{ClientPort, PortKind};
 pub use listen::{Access, Listen};
 pub use listing::{Dump, Listing};
+pub use owned_directory::OwnedDirectory;
 pub use password::HashedPassword;
 pub use report::{Report, Severity, quote};
 pub use row::Kind;

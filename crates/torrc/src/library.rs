@@ -172,6 +172,7 @@ impl Service {
         service.allow_unknown_ports = options.allow_unknown_ports;
         service.export_circuit_id = options.export_circuit_id;
         service.authorized_clients = self.authorized_clients.clone();
+        service.revoked_clients = self.revoked_clients.clone();
         service.frontends = self.frontends.clone();
         service.cluster = options.cluster.clone().map(Into::into);
         service.introduction_limit = options.limits_introductions.then_some(RateLimit {

@@ -17,11 +17,12 @@ use crate::config::control::Control;
 use crate::config::{self, Config};
 use crate::directories::{PRIVATE_MODE, make_private};
 use crate::listen::granting_socket;
-use crate::report::Report;
+use crate::report::{Report, quote};
+use crate::row::Scope;
 use crate::settings::Settings;
 use crate::sources::Sources;
-use crate::syntax;
 use crate::table::types::{self, ValueType};
+use crate::{syntax, table};
 
 /// The `DataDirectory` of a daemon started with this `-f` and `--defaults-torrc`. A file that is
 /// `None` is looked for where the daemon looks.
@@ -67,6 +68,28 @@ pub fn service_lines(settings: &Settings) -> Vec<ServiceLines> {
         }
     }
     services
+}
+
+/// Reads the [lines](ServiceLines::lines) of a service from a source that is not trusted, and writes
+/// them anew. Whatever would reach beyond that one service is refused.
+pub fn read_service_lines(text: &[u8]) -> anyhow::Result<Vec<String>> {
+    let mut report = Report::default();
+    let entries = syntax::parse(Path::new("torrc"), text, &mut report).ok();
+    let entries = entries.filter(|_| report.error_count() == 0);
+    let mut lines = Vec::new();
+    for entry in entries.context("its torrc lines are damaged")? {
+        let row = table::find(&entry.key);
+        let row = row.filter(|row| row.scope == Scope::Service && row.name != "HiddenServiceDir");
+        let row =
+            row.with_context(|| format!("{} is no option of one service", quote(&entry.key)))?;
+        lines.push(write_line(row.name, &entry.value));
+    }
+    Ok(lines)
+}
+
+/// A torrc's line, whatever `value` holds.
+pub fn write_line(option: &str, value: &[u8]) -> String {
+    syntax::write(option, value)
 }
 
 /// The lines of `settings` that [`WalletPlace::of`] takes.

@@ -5,6 +5,7 @@
 
 use std::fmt;
 use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
 use std::sync::Arc;
 
 use crate::config::Config;
@@ -98,6 +99,12 @@ impl Snapshot {
         for service in &mut Arc::make_mut(&mut self.config).services {
             service.revoke_client_keys();
         }
+    }
+
+    /// Gives the service in `directory` the clients that are listed there now, new ones too.
+    pub fn reread_client_keys(&mut self, directory: &Path) -> anyhow::Result<()> {
+        let services = Arc::make_mut(&mut self.config).services.iter_mut();
+        services.filter(|it| it.directory == directory).try_for_each(|it| it.reread_client_keys())
     }
 
     /// Marks the directory of each service that has client keys, so that it stays private without them.

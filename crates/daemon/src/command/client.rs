@@ -8,6 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, ensure};
 use serde::de::DeserializeOwned;
 use tearless_onion::HsId;
+use tearless_torrc::clients::Client;
 
 use super::{Envelope, FORMAT, HostedService, IO_TIMEOUT, NAME, OTHER_VERSION, Request, Setup};
 use crate::grant::{Grant, Granted};
@@ -25,6 +26,9 @@ pub struct Commands {
 }
 
 impl Commands {
+    /// The socket's name in a `DataDirectory`.
+    pub const SOCKET: &str = NAME;
+
     /// Reaches the daemon that has this `DataDirectory`, or that carries the site of a
     /// `tearless serve` with this directory.
     pub fn open(directory: &Path) -> io::Result<Self> {
@@ -52,6 +56,21 @@ impl Commands {
     /// Ends the circuits of one service's visitors, and returns how many there were.
     pub fn disconnect_visitors(&self, service: HsId) -> Result<usize> {
         self.ask(Request::Disconnect { service: *service.as_ref() })
+    }
+
+    /// Has a service admit the clients that its directory now lists.
+    pub fn follow_clients(&self, service: HsId) -> Result<()> {
+        self.ask(Request::FollowClients { service: *service.as_ref() })
+    }
+
+    /// Has a service shut a client out for good, and returns how many circuits were ended.
+    pub fn revoke_client(&self, service: HsId, client: &Client) -> Result<usize> {
+        let name = client.name.clone();
+        self.ask(Request::RevokeClient {
+            service: *service.as_ref(),
+            name,
+            key: *client.key.as_bytes(),
+        })
     }
 
     /// Makes a service issue passes under a new key.

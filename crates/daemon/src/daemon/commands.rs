@@ -8,8 +8,10 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Value, to_value};
 use tearless_onion::Service;
+use tearless_onion::keys::ClientPublicKey;
 use tearless_onion::service::GrantError;
 use tearless_onion::wallet::MAX_BATCH;
+use tearless_torrc::clients::Client;
 use tearless_torrc::locate;
 
 use super::Daemon;
@@ -25,6 +27,13 @@ impl Obey for Weak<Daemon> {
             Request::Services => to_value(daemon.hosted_services())?,
             Request::Disconnect { service } => daemon.disconnect_visitors(service)?.into(),
             Request::Drain { .. } => Value::Null,
+            Request::FollowClients { service } => {
+                daemon.follow_clients(&daemon.service(service)?).map(Value::from)?
+            }
+            Request::RevokeClient { service, name, key } => {
+                let key = ClientPublicKey::from_bytes(key).context("that is no client's key")?;
+                daemon.revoke_client(&daemon.service(service)?, &Client::new(&name, key))?.into()
+            }
             Request::RotatePassKey { service } => {
                 daemon.rotate_pass_key(service).map(Value::from)?
             }

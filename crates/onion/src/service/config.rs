@@ -69,6 +69,9 @@ pub struct ServiceConfig {
     pub passes: Option<PassConfig>,
     /// The only clients that can find the service, if it is private. An empty list shuts everyone out.
     pub authorized_clients: Option<Vec<ClientPublicKey>>,
+    /// The clients that it has revoked, the latest first. The other machines of its cluster are told
+    /// of the first 128. This shuts nobody out by itself: leave them out of the list above too.
+    pub revoked_clients: Vec<ClientPublicKey>,
     /// The Onionbalance addresses for which it is an instance.
     pub frontends: Vec<HsId>,
     /// The store in which it meets the other machines that serve its address. A running service can
@@ -103,6 +106,7 @@ impl ServiceConfig {
             proof_of_work: Some(LaunchRate::default()),
             passes: Some(PassConfig::new(Earning::Work)),
             authorized_clients: None,
+            revoked_clients: Vec::new(),
             frontends: Vec::new(),
             cluster: None,
         }
@@ -174,6 +178,7 @@ impl ServiceConfig {
             proof_of_work: self.proof_of_work,
             passes: self.passes.clone(),
             authorized_clients: self.authorized_clients.clone(),
+            revoked_clients: self.revoked_clients.clone(),
             frontends: self.frontends.clone(),
             cluster: store.map(|store| Cluster(store.clone())),
             threads,

@@ -34,6 +34,7 @@ pub(super) fn point(member: u8, number: u8) -> IntroductionPoint {
 
 fn record() -> Record {
     let mut record = Record { voided: vec![[3; 8]], ..Record::default() };
+    record.report.revoked.push([13; 32]);
     record.presence.echoes.push(([4; 8], 5));
     record.report.periods.push(PeriodReport {
         points: vec![point(6, 7)],

@@ -65,6 +65,8 @@ pub(crate) struct Report {
     pub(crate) periods: Vec<PeriodReport>,
     /// Every point that a visitor may know of, whether or not descriptors still list it.
     pub(crate) open_points: Vec<OpenPoint>,
+    /// The public keys of the clients that it has revoked most lately.
+    pub(crate) revoked: Vec<[u8; 32]>,
 }
 
 #[derive(Clone, Default, PartialEq)]
@@ -230,6 +232,7 @@ impl Report {
         let limit = LimitKind::ALL.iter().position(|kind| Some(*kind) == self.limit);
         out.put([limit.map_or(u8::MAX, |index| index as u8)]);
         out.list(&self.periods, |out, period| period.write(out));
+        out.list(&self.revoked, |out, key| out.put(key));
         out.list(&self.open_points, |out, OpenPoint { name, auth_seed }| {
             out.put(name.relay).put(name.key).put(&auth_seed[..])
         });
@@ -250,6 +253,7 @@ impl Report {
             passes_issued: input.number()?,
             limit: LimitKind::ALL.get(usize::from(input.byte()?)).copied(),
             periods: input.list(PeriodReport::read)?,
+            revoked: input.list(Reader::array)?,
             open_points: input.list(|input| {
                 let name = PointName { relay: input.array()?, key: input.array()? };
                 Some(OpenPoint { name, auth_seed: Zeroizing::new(input.array()?) })

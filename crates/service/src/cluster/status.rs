@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use tearless_proto::onion::ClientPublicKey;
+
 use crate::limit::LimitKind;
 
 /// A cluster at one moment.
@@ -15,6 +17,9 @@ pub struct ClusterStatus {
     pub members: Vec<MemberStatus>,
     /// How often this machine has learnt that the store lost data.
     pub store_losses: u64,
+    /// The clients that this machine still admits, and that another has revoked. The program that
+    /// hosts the service should shut them out, as the daemon does.
+    pub revoked_elsewhere: Vec<ClientPublicKey>,
 }
 
 /// One machine of a cluster.

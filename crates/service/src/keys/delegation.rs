@@ -133,7 +133,8 @@ impl Delegation {
         }
     }
 
-    pub(crate) fn parse(contents: &[u8]) -> Option<Self> {
+    /// The one in the contents of its [file](Self::FILE). `None` if that is damaged.
+    pub fn parse(contents: &[u8]) -> Option<Self> {
         let (body, checksum) = contents.split_last_chunk()?;
         let body = (crc32fast::hash(body) == u32::from_be_bytes(*checksum)).then_some(body)?;
         let (address, rest) = body.strip_prefix(FIRST_LINE)?.split_first_chunk::<32>()?;

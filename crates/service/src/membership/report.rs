@@ -1,6 +1,6 @@
 //! What this machine tells its cluster of itself (`docs/spec/cluster.md`, "Records").
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -8,6 +8,7 @@ use std::time::Duration;
 use tearless_circuits::PostQuantum;
 use tearless_dir::View;
 use tearless_host::lock;
+use tearless_proto::onion::ClientPublicKey;
 use tokio::time::sleep;
 use tor_hscrypto::time::TimePeriod;
 
@@ -25,6 +26,8 @@ const PROBE_INTERVAL: Duration = Duration::from_secs(3);
 const MAX_HELD: usize = 20 * MAX_MEMBERS;
 /// The same for its own open points: 20 listed and 20 retired, in each of two periods.
 const MAX_OPEN: usize = 80;
+/// The same for the clients that it has revoked.
+const MAX_REVOKED: usize = 128;
 
 /// Keeps `failed_ports` at the number of ports where no backend has answered twice in a row.
 pub(super) async fn keep_probing(service: &Running, failed_ports: &AtomicU32) {
@@ -65,6 +68,7 @@ impl Membership<'_> {
                 held: if is_publishing { self.held(index) } else { Vec::new() },
             }
         };
+        let revoked = setup.config.revoked_clients.iter().take(MAX_REVOKED);
         let requests = setup.admission.requests();
         Report {
             health: match () {
@@ -88,8 +92,18 @@ impl Membership<'_> {
             passes_issued: setup.issuer().map_or(0, Passes::issued),
             limit: service.limit().map(|limit| limit.kind()),
             periods: self.periods.iter().enumerate().map(describe).collect(),
+            revoked: revoked.map(|key| *key.as_bytes()).collect(),
             open_points: lock(&self.member.open_points).iter().take(MAX_OPEN).cloned().collect(),
         }
+    }
+
+    /// The clients that this machine admits, and that a living member has revoked.
+    pub(super) fn revoked_elsewhere(&self) -> Vec<ClientPublicKey> {
+        let revoked = self.roster.alive().flat_map(|other| &other.report.revoked);
+        let revoked: HashSet<_> = revoked.collect();
+        let setup = self.service.setup();
+        let admitted = setup.authorized_clients.as_deref().unwrap_or_default().iter();
+        admitted.filter(|key| revoked.contains(key.as_bytes())).copied().collect()
     }
 
     /// A digest of the settings that a descriptor states for all of its points.

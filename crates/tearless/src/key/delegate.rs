@@ -17,6 +17,7 @@ use tearless_onion::service::marks::{
     AUTHORIZED_CLIENTS, PRIVATE_MARKER, SECRET_KEY, SINGLE_ONION_MARKER, holds, holds_a_stray_key,
     is_clutter, record_access,
 };
+use tearless_torrc::clients::{self, REVOKED};
 use tearless_torrc::is_private_service;
 
 use super::{MAX_KEY_BYTES, PUBLIC, home_of, name_of, print, read_secret};
@@ -67,6 +68,8 @@ pub fn run(args: &Args, json: bool) -> Result<()> {
     let delegation = Delegation::new(key.expanded(), args.period_minutes, now, until)?;
 
     create_directory(directory)?;
+    let records: Vec<_> = home.iter().chain([directory]).map(|it| it.join(REVOKED)).collect();
+    let revoked = clients::revoked(&records).map_err(anyhow::Error::msg)?;
     if is_private {
         write(directory, PRIVATE_MARKER, b"")?;
     }
@@ -87,6 +90,9 @@ pub fn run(args: &Args, json: bool) -> Result<()> {
             }
         }
     }
+    for client in revoked.iter().rev() {
+        clients::revoke(directory, client)?;
+    }
     let name = name_of(key.address());
     // With the public key in place, tor refuses the directory and makes no new address in it.
     for (file, contents) in [(PUBLIC, key.public_file()), (HOSTNAME, format!("{name}\n").into())] {
@@ -103,7 +109,7 @@ pub fn run(args: &Args, json: bool) -> Result<()> {
     let access = if is_private { "private" } else { "public" };
     let mut text = format!("{directory:?} can serve {name}, which is {access}, until {ends}.");
     if keeps_clients {
-        text += "\nIts authorised clients are left as they were.";
+        text += "\nIt has no new client, and none that either directory has revoked.";
     }
     if is_private && home.as_deref().is_some_and(|home| !is_private_service(home)) {
         text += "\nThe key's own directory is public. Put the clients' keys there too, or the next \

@@ -138,9 +138,9 @@ fn announce(
     quiet_start: Duration,
 ) {
     let Ok(mut progress) = next_within(Duration::MAX) else { return };
-    let port = site.port;
+    let target = &site.target;
     let directory = site.directory();
-    let _unread = writeln!(console, "Publishing 127.0.0.1:{port}. Its key is in {directory:?}.");
+    let _unread = writeln!(console, "Publishing {target}. Its key is in {directory:?}.");
     let quiet_until = Instant::now() + quiet_start;
     let mut has_printed_address = false;
     let mut told = None;
@@ -185,7 +185,7 @@ mod tests {
 
     /// What goes to standard output, and the lines after the first that go to the console.
     fn announced(quiet_start: Duration, updates: &[Progress]) -> (String, Vec<String>) {
-        let site = Site::new("/site".into(), 8080.try_into().unwrap(), 22.try_into().unwrap());
+        let site = Site::new("/site".into(), "8080".parse().unwrap(), 22.try_into().unwrap());
         let mut updates = updates.iter().cloned();
         let next_within = |_| updates.next().ok_or(RecvTimeoutError::Disconnected);
         let mut output = Vec::new();

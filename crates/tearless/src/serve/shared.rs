@@ -219,10 +219,10 @@ impl Leader {
         drop(site_lock);
         let _unread = writeln!(
             io::stderr(),
-            "127.0.0.1:{} is no longer published. This command stays while it carries the sites of \
+            "{} is no longer published. This command stays while it carries the sites of \
              other tearless serve commands. Interrupt it again to end it now, which cuts their open \
              connections.",
-            own.port
+            own.target
         );
         std::future::pending().await
     }

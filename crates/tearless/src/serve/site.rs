@@ -1,4 +1,4 @@
-//! One served port, its directory, and the options under which a daemon hosts it.
+//! One served backend, its directory, and the options under which a daemon hosts it.
 
 use std::ffi::OsString;
 use std::fs;
@@ -9,24 +9,25 @@ use rustix::process::{Signal, getpid, kill_process};
 use serde::{Deserialize, Serialize};
 use tearless_torrc::{Entry, Sources};
 
+use super::target::Target;
 use crate::user_state;
 
 /// Stands for a torrc with no options, so that none is looked for in the usual places.
 pub(super) const NO_FILE: &str = "/dev/null";
 pub(super) const STATUS_SOCKET: &str = "tearless-status";
 
-/// One port, and the directory that has its key.
+/// One backend, and the directory that has its key.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub(super) struct Site {
     /// This is no `PathBuf`, because that cannot be sent as JSON unless it is UTF-8.
     directory: OsString,
-    pub(super) port: NonZeroU16,
+    pub(super) target: Target,
     pub(super) onion_port: NonZeroU16,
 }
 
 impl Site {
-    pub(super) fn new(directory: PathBuf, port: NonZeroU16, onion_port: NonZeroU16) -> Self {
-        Self { directory: directory.into(), port, onion_port }
+    pub(super) fn new(directory: PathBuf, target: Target, onion_port: NonZeroU16) -> Self {
+        Self { directory: directory.into(), target, onion_port }
     }
 
     pub(super) fn directory(&self) -> &Path {
@@ -41,7 +42,10 @@ impl Site {
     pub(super) fn options(&self) -> [Entry; 3] {
         [
             Entry::new("HiddenServiceDir", self.service_directory()),
-            Entry::new("HiddenServicePort", format!("{} {}", self.onion_port, self.port)),
+            Entry::new(
+                "HiddenServicePort",
+                format!("{} {}", self.onion_port, self.target.in_torrc),
+            ),
             Entry::new("HiddenServiceOnionPass", "pow"),
         ]
     }

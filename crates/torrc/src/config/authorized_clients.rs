@@ -6,24 +6,52 @@
 //!
 //! <https://spec.torproject.org/rend-spec/restricted-discovery.html>
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use tearless_onion::keys::ClientPublicKey;
 use tearless_onion::service::marks::{
     AUTHORIZED_CLIENTS, PUBLIC_MARKER, holds_a_stray_key, is_clutter, private_markers,
 };
 
+use crate::clients::{self, Client, REVOKED};
 use crate::directories::{self, advise, file_name, shell_word};
 use crate::key_text;
 
 /// A name within this many edits of [`AUTHORIZED_CLIENTS`] counts as a mistyping of it.
 const MAX_EDITS: usize = 4;
 
-/// The keys of those who may visit the service in this directory, or `None` if everyone may. `state`
-/// is its state directory, if it has one.
+/// Takes the clients whom `records` revoke out of those that are `listed`, and returns every revoked
+/// key. A record that cannot be read may revoke anyone.
+pub(super) fn leave_out_revoked(
+    listed: &mut Option<Vec<ClientPublicKey>>,
+    records: &[PathBuf],
+    warn: &mut dyn FnMut(String),
+) -> Vec<ClientPublicKey> {
+    let Some(listed) = listed else { return Vec::new() };
+    let revoked = clients::revoked(records).unwrap_or_else(|cause| {
+        warn(format!("nobody can connect until the revocations can be read: {cause}"));
+        listed.clear();
+        Vec::new()
+    });
+    for client in revoked.iter().filter(|client| listed.contains(&client.key)) {
+        let Client { name, .. } = client;
+        warn(format!(
+            "{AUTHORIZED_CLIENTS} has the key {} of {name:?}, who is revoked and stays shut out; \
+             delete that file, since tor would admit it",
+            client.key_text()
+        ));
+    }
+    let revoked: Vec<_> = revoked.iter().map(|client| client.key).collect();
+    listed.retain(|key| !revoked.contains(key));
+    revoked
+}
+
+/// The keys that the service in this directory lists, or `None` if everyone may visit. `state` is its
+/// state directory, if it has one. Any of its `records` of revocations marks it as private too.
 pub(super) fn read(
     service: &Path,
     state: Option<&Path>,
+    records: &[PathBuf],
     warn: &mut dyn FnMut(String),
 ) -> Option<Vec<ClientPublicKey>> {
     let mut keys = Vec::new();
@@ -40,7 +68,10 @@ pub(super) fn read(
         }
     }
     if keys.is_empty() && faults.is_empty() {
-        let markers = private_markers(service, state);
+        let mut markers = private_markers(service, state);
+        let files = markers.len();
+        markers.extend(records.iter().filter(|record| clients::may_exist(record)).cloned());
+        let remove = if markers.len() > files { "rm -r" } else { "rm" };
         // Only a service that has never been private is public.
         let first = markers.first()?;
         let words: Vec<_> = markers.iter().map(|marker| shell_word(marker)).collect();
@@ -48,7 +79,7 @@ pub(super) fn read(
         warn(format!(
             "there is no client key left, so nobody can connect; to open the service to everyone, \
              stop the daemon and remove the mark of a private service{}",
-            advise(first.parent()?, &format!("rm {words}"), &format!("deleting {words}"))
+            advise(first.parent()?, &format!("{remove} {words}"), &format!("deleting {words}"))
         ));
         return Some(keys);
     }
@@ -61,7 +92,7 @@ pub(super) fn read(
 
 /// Whether anything in a service's `directory` shows that not everyone may visit.
 pub fn is_private_service(directory: &Path) -> bool {
-    read(directory, None, &mut drop).is_some()
+    read(directory, None, &[directory.join(REVOKED)], &mut drop).is_some()
 }
 
 /// Refuses to serve everyone from `directory` with a key that may be that of a private service.

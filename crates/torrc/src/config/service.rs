@@ -15,6 +15,7 @@ use tearless_onion::service::{Backend, room_for_clients};
 
 use super::authorized_clients;
 use super::defences::{self, last_starting_with};
+use crate::clients::{self, REVOKED};
 use crate::directories::{
     self, GROUP_READABLE_MODE, PRIVATE_MODE, Rehearsal, advise, check_exposure, make_private,
     shell_word,
@@ -43,6 +44,10 @@ pub struct Service {
     pub ports: Vec<(u16, Backend)>,
     /// Who may visit. `None` lets everyone in, and an empty list nobody.
     pub authorized_clients: Option<Vec<ClientPublicKey>>,
+    /// The clients who are shut out for good, the latest first.
+    pub revoked_clients: Vec<ClientPublicKey>,
+    /// The daemon's, which has a record of revocations too.
+    data_directory: PathBuf,
     /// The Onionbalance addresses that this service is an instance of.
     pub frontends: Vec<HsId>,
 }
@@ -80,6 +85,7 @@ pub(super) fn read(
             report.refuse(head, cause);
         }
         service.state_directory = marks::state_directory(data_directory, &service.directory);
+        service.data_directory = data_directory.to_owned();
         service.check_mounted_keys(head, report);
         service.read_authorized_clients(head, report);
         let instance =
@@ -141,6 +147,8 @@ impl Service {
             options,
             ports,
             authorized_clients: None,
+            revoked_clients: Vec::new(),
+            data_directory: PathBuf::new(),
             frontends: Vec::new(),
         }
     }
@@ -158,8 +166,17 @@ impl Service {
         }
     }
 
-    fn listed_clients(&self, warn: &mut dyn FnMut(String)) -> Option<Vec<ClientPublicKey>> {
-        authorized_clients::read(&self.directory, self.state_directory.as_deref(), warn)
+    /// Reads who may visit and who is revoked, and returns the former.
+    fn listed_clients(&mut self, warn: &mut dyn FnMut(String)) -> Option<Vec<ClientPublicKey>> {
+        let mut records = vec![self.directory.join(REVOKED)];
+        if clients::may_exist(&self.data_directory.join(REVOKED)) {
+            let address = marks::address_in(&self.directory);
+            records.extend(address.map(|it| clients::machine_record(&self.data_directory, it)));
+        }
+        let state = self.state_directory.as_deref();
+        let mut listed = authorized_clients::read(&self.directory, state, &records, warn);
+        self.revoked_clients = authorized_clients::leave_out_revoked(&mut listed, &records, warn);
+        listed
     }
 
     fn read_authorized_clients(&mut self, head: &Setting, report: &mut Report) {
@@ -230,6 +247,17 @@ impl Service {
         }
     }
 
+    /// Admits those who are listed in the directory now. If they are too many, it only shuts out.
+    pub(crate) fn reread_client_keys(&mut self) -> anyhow::Result<()> {
+        self.revoke_client_keys();
+        let Some(listed) = self.listed_clients(&mut drop) else { return Ok(()) };
+        let room = room_for_clients(self.options.introduction_points);
+        anyhow::ensure!(listed.len() <= room, "its descriptor has room for only {room} clients");
+        self.authorized_clients = Some(listed);
+        self.mark_if_private();
+        Ok(())
+    }
+
     /// Shuts out whoever is no longer listed in the directory, and lets in nobody new.
     pub(crate) fn revoke_client_keys(&mut self) {
         let listed = self.listed_clients(&mut drop).unwrap_or_default();
@@ -244,6 +272,11 @@ impl Service {
         }
         self.mark_if_private();
     }
+}
+
+/// Reads the target of a `HiddenServicePort` line for port 80.
+pub fn parse_backend(text: &str) -> Result<Backend, String> {
+    port(&format!("80 {text}")).map(|(_, backend)| backend)
 }
 
 /// Reads `VIRTPORT [PORT | HOST[:PORT] | unix:PATH]`.
