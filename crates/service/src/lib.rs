@@ -147,7 +147,7 @@ impl Service {
     pub fn descriptor(&self) -> Option<String> {
         let now = self.0.network.directory().usable_view()?.time_period();
         let descriptors = tearless_host::lock(&self.0.descriptors);
-        descriptors.iter().find(|(period, _)| *period == now).map(|(_, text)| text.clone())
+        descriptors.iter().find(|(period, _)| *period == now).map(|(_, text)| text.to_string())
     }
 
     /// Its passes, if it has them on.

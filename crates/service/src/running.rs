@@ -33,7 +33,7 @@ pub(crate) struct Running {
     /// Each change ends every visit that has begun.
     pub(crate) disconnections: watch::Sender<()>,
     /// The latest descriptor of each time period for which it publishes.
-    pub(crate) descriptors: std::sync::Mutex<Vec<(TimePeriod, String)>>,
+    pub(crate) descriptors: std::sync::Mutex<Vec<(TimePeriod, Arc<str>)>>,
 }
 
 impl Running {

@@ -57,7 +57,19 @@ impl Network {
         if may_take_spare && (role.is_a_clients() || role == Role::Test) {
             self.note_activity();
         }
+        // Thousands may wait here, so the state of building is allocated only afterwards.
         let _slot = self.0.build_slots.take(role).await;
+        Box::pin(self.build(role, purpose, timer, may_take_spare, before_last_hop)).await
+    }
+
+    async fn build(
+        &self,
+        role: Role,
+        purpose: Purpose<'_>,
+        timer: &AttemptTimer,
+        may_take_spare: bool,
+        before_last_hop: impl FnOnce(),
+    ) -> Result<Circuit, Error> {
         let mut callback = Some(before_last_hop);
         let mut before_last_hop = || {
             if let Some(callback) = callback.take() {

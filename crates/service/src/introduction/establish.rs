@@ -164,7 +164,7 @@ impl IntroPointParams {
 
 impl Establisher {
     /// Serves requests until the introduction point fails for good, or no client can still know of
-    /// it.
+    /// it. What only some steps need is boxed, so that a point which just serves stays small.
     pub(super) async fn run(mut self) {
         let left = self.params.expires.duration_since(self.service.network.now());
         let expires = Instant::now() + left.unwrap_or_default();
@@ -177,13 +177,13 @@ impl Establisher {
         let overflow_backoff = || Backoff::new(FIRST_OVERFLOW_PAUSE, LONGEST_OVERFLOW_PAUSE);
         let mut after_overflow = overflow_backoff();
         loop {
-            self.wait_for_paths(&mut earlier).await;
+            Box::pin(self.wait_for_paths(&mut earlier)).await;
             let mut rule_changes = self.service.network.rule_changes();
             self.link_limit.mark_unchanged();
             let same_path = earlier.clone().filter(|_| std::mem::take(&mut keeps_path));
             let established = tokio::select! {
-                established = self.establish(same_path.as_ref()) => established,
-                never = self.drain(earlier.take()) => never,
+                established = Box::pin(self.establish(same_path.as_ref())) => established,
+                never = Box::pin(self.drain(earlier.take())) => never,
             };
             let error = match established {
                 _ if self.is_dismissed() => return,
@@ -269,7 +269,7 @@ impl Establisher {
     async fn establish(&self, earlier: Option<&Circuit>) -> Result<Circuit, Error> {
         let began = Instant::now();
         let outcome = match earlier {
-            Some(earlier) => self.establish_again(earlier).await,
+            Some(earlier) => Box::pin(self.establish_again(earlier)).await,
             None => self.establish_on_new_path().await,
         };
         if self.is_dismissed() {

@@ -47,7 +47,7 @@ pub(super) struct PeriodState {
 }
 
 pub(super) struct SignedDescriptor {
-    pub(super) text: String,
+    pub(super) text: Arc<str>,
     /// The count of seconds that its revision counter encrypts.
     pub(super) seconds: u64,
     pub(super) revision: u64,
@@ -166,7 +166,7 @@ impl PeriodState {
             Publication { clients: listing.authorized_clients.as_deref(), single_onion };
         let text = descriptor.encode_as(publication, &self.keys, now, &mut rand::rng())?;
         let signed = Arc::new(SignedDescriptor {
-            text,
+            text: text.into(),
             seconds,
             revision: descriptor.revision,
             listing,
@@ -181,11 +181,11 @@ impl PeriodState {
     }
 
     /// Shows controllers that `text` is this period's descriptor now.
-    fn announce(&self, service: &Running, view: &View, text: &str) {
+    fn announce(&self, service: &Running, view: &View, text: &Arc<str>) {
         let current = view.publication_periods();
         let mut descriptors = lock(&service.descriptors);
         descriptors.retain(|(period, _)| *period != self.period && current.contains(period));
-        descriptors.push((self.period, text.to_owned()));
+        descriptors.push((self.period, text.clone()));
         let id = self.keys.public().id;
         service
             .network

@@ -99,7 +99,8 @@ impl Uploader {
         let mut changes = service.network.changes();
         let mut stored_at = Instant::now();
         loop {
-            let outcome = self.upload().await;
+            // A service has some sixteen of these tasks, which nearly always sleep.
+            let outcome = Box::pin(self.upload()).await;
             let has_failed = outcome.is_err();
             let renewal = Duration::from_secs(60 * rand::random_range(RENEWAL_MINUTES));
             let pause = match outcome {
@@ -221,7 +222,7 @@ impl Uploader {
                 },
             )?;
         lock(&self.sources).last_sent = Some(descriptor.seconds);
-        let outcome = hs_dir.post(&circuit, &descriptor.text, &timer).await;
+        let outcome = Box::pin(hs_dir.post(&circuit, &descriptor.text, &timer)).await;
         if matches!(outcome, Err(Error::Status(_))) && self.is_urgent() {
             *lock(&self.refused_over) = Some(circuit);
         }
