@@ -40,6 +40,7 @@ const OTHER_VERSION: &str =
 pub(crate) enum Request {
     Setup,
     Services,
+    Ports,
     Disconnect { service: [u8; 32] },
     Drain { seconds: u32 },
     FollowClients { service: [u8; 32] },

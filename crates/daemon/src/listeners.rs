@@ -70,6 +70,15 @@ impl Listeners {
         addresses(lock(&self.answering).iter().map(|open| &open.listener), kind)
     }
 
+    /// The number of each TCP or UDP port.
+    pub(crate) fn ports(&self) -> Vec<u16> {
+        let port = |open: &Answering| match open.listener.socket.address() {
+            Listen::Tcp(address) => Some(address.port()),
+            Listen::Unix(_) => None,
+        };
+        lock(&self.answering).iter().filter_map(port).collect()
+    }
+
     /// Opens the sockets that `config` adds. It closes only those that stand in a new one's way.
     pub(crate) fn open(&self, config: &Config) -> anyhow::Result<Opened> {
         let mut unwanted: Vec<_> =
@@ -121,9 +130,14 @@ impl Listeners {
     }
 }
 
-/// For each port of `config`, fails where opening it would, and changes nothing.
-pub(crate) fn rehearse(config: &Config, disk: &mut Rehearsal) -> Vec<anyhow::Result<()>> {
-    let mut ports = PortRehearsal::new(&config.data_directory);
+/// For each port of `config`, fails where opening it would, and changes nothing. `may_hold` says
+/// whether a daemon that runs already may be the one that holds a port.
+pub(crate) fn rehearse(
+    config: &Config,
+    disk: &mut Rehearsal,
+    may_hold: &dyn Fn(u16) -> bool,
+) -> Vec<anyhow::Result<()>> {
+    let mut ports = PortRehearsal::new(&config.data_directory, may_hold);
     let relay = config.relay.iter().filter(|_| !config.options.disable_network);
     let or_ports = relay.flat_map(|relay| &relay.listen);
     let mut outcomes: Vec<_> = or_ports.map(|address| ports.open_for_relay(*address)).collect();

@@ -27,7 +27,7 @@ mod unimplemented;
 use std::path::{self, PathBuf};
 
 use tearless_onion::config::{Bandwidth, PostQuantum};
-use tearless_onion::wallet::{MAX_SITES, Storage};
+use tearless_onion::wallet::{MAX_SITES, Spending, Storage};
 
 use crate::key_text::parse_address;
 use crate::report::{Report, quote};
@@ -111,6 +111,11 @@ impl Config {
         let single_onion = single_onion(settings, &options, is_client, report);
         check_post_quantum(settings, &options, &network, report);
         check_address_families(settings, &options, report);
+        if let Some(line) = settings.last("OnionPassKeep")
+            && options.pass_spending == Spending::Never
+        {
+            report.warn(line, "no pass is earned or spent; remove this line, or OnionPass 0");
+        }
         sandbox::check(settings, &options, report);
         for line in settings.all() {
             unimplemented::judge(line, relay.is_some(), report);

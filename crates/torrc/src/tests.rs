@@ -1,5 +1,6 @@
 //! Whole configurations, from text to [`Config`] and on to the library.
 
+mod advice;
 mod cluster;
 mod control;
 mod defences;

@@ -53,6 +53,11 @@ impl Commands {
         self.ask(Request::Services)
     }
 
+    /// The numbers of the ports on which it listens, once any reload is over.
+    pub(crate) fn ports(&self) -> Result<Vec<u16>> {
+        self.ask(Request::Ports)
+    }
+
     /// Ends the circuits of one service's visitors, and returns how many there were.
     pub fn disconnect_visitors(&self, service: HsId) -> Result<usize> {
         self.ask(Request::Disconnect { service: *service.as_ref() })

@@ -25,6 +25,7 @@ impl Obey for Weak<Daemon> {
         Ok(match request {
             Request::Setup => to_value(daemon.setup())?,
             Request::Services => to_value(daemon.hosted_services())?,
+            Request::Ports => daemon.exclusively(|| daemon.ports()).into(),
             Request::Disconnect { service } => daemon.disconnect_visitors(service)?.into(),
             Request::Drain { .. } => Value::Null,
             Request::FollowClients { service } => {
@@ -56,6 +57,12 @@ impl Daemon {
             torrc: self.config.torrc_path().as_deref().map(absolute),
             wallet_lines: locate::wallet_lines(&self.config.snapshot().settings),
         }
+    }
+
+    fn ports(&self) -> Vec<u16> {
+        let config = self.config.get();
+        let or_ports = config.relay.iter().flat_map(|relay| &relay.listen);
+        or_ports.map(|address| address.port()).chain(self.listeners.ports()).collect()
     }
 
     fn hosted_services(&self) -> Vec<HostedService> {

@@ -9,12 +9,13 @@ use tearless_onion::config::DirectoryLock;
 use tearless_torrc::Config;
 use tearless_torrc::directories::Rehearsal;
 
+use crate::command::Commands;
 use crate::logging::Sink;
 use crate::supervisor::{self, PidFile};
 use crate::{control, listeners, services};
 
 /// A sentence for each thing that would stop a daemon with `config` from starting. Another daemon on
-/// its data directory is no such thing, nor are the ports that that one may hold: the check is run
+/// its data directory is no such thing, nor are the ports which that one holds: the check is run
 /// before a reload or a restart.
 pub(super) fn faults(config: &Config) -> Vec<String> {
     let mut faults: Vec<anyhow::Error> = Vec::new();
@@ -40,7 +41,12 @@ pub(super) fn faults(config: &Config) -> Vec<String> {
     if let Some(relay) = config.relay.as_ref().filter(|_| !config.options.disable_network) {
         note(relay.relay_config().and_then(|relay| Ok(relay.check(&config.data_directory)?)));
     }
-    listeners::rehearse(config, &mut disk).into_iter().for_each(&mut note);
+    // tor cannot be asked, so any port may be its own.
+    let may_hold = |port| match Commands::open(&config.data_directory).map(|it| it.ports()) {
+        Ok(Ok(ports)) => ports.contains(&port),
+        _ => true,
+    };
+    listeners::rehearse(config, &mut disk, &may_hold).into_iter().for_each(&mut note);
     services::rehearse(config, &instance, &mut disk).into_iter().for_each(&mut note);
     note(control::Files::rehearse(&config.control, &disk));
 

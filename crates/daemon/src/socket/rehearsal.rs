@@ -1,8 +1,7 @@
 //! Finds out whether listeners could be opened, without listening.
 //!
 //! A TCP port is bound for a moment and never listened on, which does not keep a daemon that is
-//! reloading from opening it. While a daemon holds the data directory, a port that is in use is taken
-//! to be that daemon's.
+//! reloading from opening it. The ports of the daemon that holds the data directory count as free.
 
 use std::cell::OnceCell;
 use std::io::{self, ErrorKind};
@@ -25,6 +24,8 @@ use super::{
 pub(crate) struct PortRehearsal<'a> {
     data_directory: &'a Path,
     is_beside_a_daemon: OnceCell<bool>,
+    /// Whether that daemon may be the one that holds a port.
+    may_hold: &'a dyn Fn(u16) -> bool,
     ports: Vec<Port>,
     sockets: Vec<Listen>,
 }
@@ -49,9 +50,15 @@ impl Port {
 }
 
 impl<'a> PortRehearsal<'a> {
-    pub(crate) fn new(data_directory: &'a Path) -> Self {
+    pub(crate) fn new(data_directory: &'a Path, may_hold: &'a dyn Fn(u16) -> bool) -> Self {
         let is_beside_a_daemon = OnceCell::new();
-        Self { data_directory, is_beside_a_daemon, ports: Vec::new(), sockets: Vec::new() }
+        Self {
+            data_directory,
+            is_beside_a_daemon,
+            may_hold,
+            ports: Vec::new(),
+            sockets: Vec::new(),
+        }
     }
 
     /// This takes the lock for a moment if it is free, so it is asked only when the answer matters.
@@ -113,10 +120,9 @@ impl<'a> PortRehearsal<'a> {
             true => bind_udp(port.address).map(drop),
             false => bind_tcp(port.address, port.is_ipv6_only).map(drop),
         };
+        let is_its_own = || self.is_beside_a_daemon() && (self.may_hold)(port.address.port());
         match bound {
-            Err(error) if error.kind() == ErrorKind::AddrInUse && self.is_beside_a_daemon() => {
-                Ok(())
-            }
+            Err(error) if error.kind() == ErrorKind::AddrInUse && is_its_own() => Ok(()),
             other => other,
         }
     }

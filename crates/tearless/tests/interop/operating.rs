@@ -2,6 +2,7 @@
 
 mod cluster_store;
 mod command_line;
+mod container;
 mod delegating;
 mod directories;
 mod draining;
@@ -12,12 +13,13 @@ mod private;
 mod reloading;
 mod sandbox;
 mod single_onion;
+mod verifying;
 mod watching;
 
 use std::ffi::OsStr;
 use std::fs;
 use std::io::{BufRead, BufReader, Write};
-use std::os::unix::fs::chown;
+use std::os::unix::fs::{MetadataExt, chown};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::process::{Command, Stdio};
@@ -75,6 +77,32 @@ pub(crate) fn tearless(
     let output = child.wait_with_output().unwrap();
     let text = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
     if output.status.success() { Ok(text) } else { Err(text) }
+}
+
+/// Runs a `script` that must succeed in `directory`, where `tearless` is ours. Returns its output.
+#[track_caller]
+fn shell(directory: &Path, script: &str) -> String {
+    let mut command = Command::new("sh");
+    command.args([
+        "-ec",
+        &format!("umask 022; tearless() {{ \"$0\" \"$@\"; }}\n{script}"),
+        TEARLESS,
+    ]);
+    let output = command.current_dir(directory).output().unwrap();
+    assert!(output.status.success(), "{script}: {output:?}");
+    String::from_utf8(output.stdout).unwrap()
+}
+
+/// All that is at and below `path`, in a form that differs after any change.
+fn tree(path: &Path) -> Vec<String> {
+    let found = path.symlink_metadata().unwrap();
+    let mut all =
+        vec![format!("{path:?} {} {}.{}", found.ino(), found.ctime(), found.ctime_nsec())];
+    if found.is_dir() {
+        all.extend(fs::read_dir(path).unwrap().flat_map(|entry| tree(&entry.unwrap().path())));
+    }
+    all.sort();
+    all
 }
 
 /// The lines that answer `commands`, on a control socket with no authentication.

@@ -75,8 +75,8 @@ impl BridgeSettings {
         let cause = if is_relay {
             "a relay must be able to connect to every other; remove UseBridges or ORPort"
         } else if is_single_onion {
-            "a single onion service dials relays directly; remove UseBridges or \
-             HiddenServiceSingleHopMode"
+            "a single onion service dials relays directly; remove UseBridges, or both \
+             HiddenServiceSingleHopMode and HiddenServiceNonAnonymousMode"
         } else if settings.last("EntryNodes").is_some() {
             "You cannot set both UseBridges and EntryNodes. Remove one of them"
         } else {

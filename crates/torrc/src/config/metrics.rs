@@ -25,7 +25,9 @@ impl Metrics {
             if ports.iter().any(|(other, _)| other.collides_with(&listen)) {
                 report.refuse(line, "another MetricsPort line has this address; remove one");
             }
-            if let Some(ip) = listen.exposed_ip() {
+            let is_limited =
+                |ip| policy != SocksPolicy::default() && !policy.admits_strangers(ip, false);
+            if let Some(ip) = listen.exposed_ip().filter(|ip| !is_limited(*ip)) {
                 let risk = "metrics name your services and show their traffic";
                 let fix = "listen on 127.0.0.1, or accept only your collector in MetricsPortPolicy";
                 report.warn(line, format!("other machines may reach {ip}, and {risk}; {fix}"));

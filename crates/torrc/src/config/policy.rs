@@ -37,6 +37,15 @@ impl SocksPolicy {
         self.verdict(address).unwrap_or(true)
     }
 
+    /// Whether a stranger on the internet could connect to a listener at `ip`, where one whom no
+    /// rule matches is let in only `by_default`.
+    pub(super) fn admits_strangers(&self, ip: IpAddr, by_default: bool) -> bool {
+        let of_ipv4 = IpAddr::from([198, 51, 100, 1]);
+        let of_ipv6 = IpAddr::from([0x2001, 0xdb8, 0, 0, 0, 0, 0, 1]);
+        let admits = |stranger| self.verdict(stranger).unwrap_or(by_default);
+        admits(of_ipv4) || (ip.is_ipv6() && admits(of_ipv6))
+    }
+
     /// Whether the first rule that matches `address` accepts it.
     pub(super) fn verdict(&self, address: IpAddr) -> Option<bool> {
         // A listener on `[::]` sees IPv4 peers as mapped addresses.

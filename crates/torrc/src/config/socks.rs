@@ -1,6 +1,7 @@
 //! The lines of `SocksPort` and of the other ports for applications: where to listen, and how to
 //! treat the streams that arrive there. The flags are those of tor's manual page.
 
+use super::policy::SocksPolicy;
 use crate::listen::{Access, Listen, split_negation};
 use crate::report::Report;
 use crate::settings::Settings;
@@ -77,6 +78,8 @@ pub(super) fn read(
     }
     let mut ports: Vec<ClientPort> = Vec::new();
     let mut disabled_by = None;
+    // Its mistakes are reported where it is read for use.
+    let policy = SocksPolicy::read(settings, "SocksPolicy", &mut Report::default());
     for line in settings.lines(option) {
         let mut ignored_flags = Vec::new();
         let Some(parsed) = report.parse(line, |text| parse(kind, text, &mut ignored_flags)) else {
@@ -92,7 +95,7 @@ pub(super) fn read(
         if ports.iter().any(|other| other.listen.collides_with(&port.listen)) {
             report.refuse(line, format!("another {option} line has this address; remove one"));
         }
-        if let Some(ip) = port.listen.exposed_ip() {
+        if let Some(ip) = port.listen.exposed_ip().filter(|ip| policy.admits_strangers(*ip, true)) {
             let risk = "this port is neither authenticated nor encrypted";
             let fix = "listen on 127.0.0.1, or limit access with SocksPolicy";
             report.warn(line, format!("other machines may reach {ip}, and {risk}; {fix}"));
