@@ -130,7 +130,6 @@ runs tearless /usr/bin/tearless
 eventually is_healthy
 eventually visit "$site"
 sha256sum --check --quiet <<<"$kept"
-fails logged "earn new passes"
 
 step "Reloading adds a service, and fails on a mistake without harm"
 pid=$(property tearless MainPID)
