@@ -99,11 +99,19 @@ impl WhichDaemon {
         all
     }
 
-    /// The first of those under which a daemon has run, or else the first.
+    /// The first of those whose `DataDirectory` holds one of its own services, or else the first
+    /// under which a daemon has run, or else the first.
     pub fn likeliest_files(&self) -> Files {
         let mut all = self.possible_files();
+        let holds_a_service = |files: &Files| {
+            let services = locate::services(files.torrc.as_deref(), files.defaults.as_deref());
+            let (Ok(data), Ok(services)) = (files.data_directory(), services) else { return false };
+            services.iter().any(|it| it.directory.starts_with(&data) && it.directory.exists())
+        };
         let has_run = |it: &Files| it.data_directory().is_ok_and(|it| it.join(GUARDS).exists());
-        let chosen = if all.len() > 1 { all.iter().position(has_run) } else { None };
+        let choose =
+            || all.iter().position(holds_a_service).or_else(|| all.iter().position(has_run));
+        let chosen = if all.len() > 1 { choose() } else { None };
         all.swap_remove(chosen.unwrap_or(0))
     }
 

@@ -14,7 +14,8 @@ use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
-use data_encoding::BASE32_NOPAD;
+use aws_lc_rs::digest::{SHA256, digest};
+use data_encoding::{BASE32_NOPAD, HEXLOWER};
 use tearless_host::file::PRIVATE;
 use tearless_onion::HsId;
 use tearless_onion::keys::ClientPublicKey;
@@ -130,7 +131,14 @@ impl Listed {
 
 /// Where the daemon with this `DataDirectory` records the revocations of one service.
 pub fn machine_record(data_directory: &Path, address: HsId) -> PathBuf {
-    data_directory.join(REVOKED).join(key_text::bare(address))
+    data_directory.join(REVOKED).join(record_name(address))
+}
+
+/// The record outlasts its service, and is named in the log, so it must not show the address.
+fn record_name(address: HsId) -> String {
+    let identity: &[u8; 32] = address.as_ref();
+    let hash = digest(&SHA256, &[REVOKED.as_bytes(), identity].concat());
+    HEXLOWER.encode(&hash.as_ref()[..16])
 }
 
 /// Whether there is a record at this path, or may be.
@@ -206,7 +214,7 @@ pub fn revoke_on_machine(
 ) -> anyhow::Result<()> {
     let write = || {
         let all = OwnedDirectory::open(data_directory)?.child(REVOKED)?;
-        let record = all.child(&key_text::bare(address))?;
+        let record = all.child(&record_name(address))?;
         clients.iter().rev().try_for_each(|client| write_revocation(&record, client))
     };
     write().with_context(|| format!("cannot write in {:?}", data_directory.join(REVOKED)))

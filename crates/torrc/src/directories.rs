@@ -175,6 +175,13 @@ pub(crate) fn resolve(path: &Path) -> PathBuf {
     path.ancestors().find_map(resolved).unwrap_or_else(|| path.to_owned())
 }
 
+/// Whether two paths name one directory. A running service keeps the path under which it was opened,
+/// though a reload may spell that otherwise.
+pub fn is_same(one: &Path, other: &Path) -> bool {
+    let identity = |path: &Path| path.metadata().ok().map(|found| (found.dev(), found.ino()));
+    one == other || identity(one).is_some_and(|found| Some(found) == identity(other))
+}
+
 pub(crate) fn file_name(path: &Path) -> String {
     path.file_name().unwrap_or_default().to_string_lossy().into_owned()
 }

@@ -13,7 +13,7 @@ use crate::report::{Report, Severity};
 use crate::row::{Kind, Row, Scope};
 use crate::setting::Setting;
 use crate::settings::Settings;
-use crate::{syntax, table, value};
+use crate::{directories, syntax, table, value};
 
 /// To a controller, this name stands for all the lines of all services.
 pub(crate) const SERVICES: &str = "HiddenServiceOptions";
@@ -104,7 +104,8 @@ impl Snapshot {
     /// Gives the service in `directory` the clients that are listed there now, new ones too.
     pub fn reread_client_keys(&mut self, directory: &Path) -> anyhow::Result<()> {
         let services = Arc::make_mut(&mut self.config).services.iter_mut();
-        services.filter(|it| it.directory == directory).try_for_each(|it| it.reread_client_keys())
+        let mut meant = services.filter(|it| directories::is_same(&it.directory, directory));
+        meant.try_for_each(|it| it.reread_client_keys())
     }
 
     /// Marks the directory of each service that has client keys, so that it stays private without them.

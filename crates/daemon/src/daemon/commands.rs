@@ -12,6 +12,7 @@ use tearless_onion::keys::ClientPublicKey;
 use tearless_onion::service::GrantError;
 use tearless_onion::wallet::MAX_BATCH;
 use tearless_torrc::clients::Client;
+use tearless_torrc::directories::is_same;
 use tearless_torrc::locate;
 
 use super::Daemon;
@@ -69,7 +70,10 @@ impl Daemon {
         let blocks = locate::service_lines(&self.config.snapshot().settings);
         let describe = |service: &Service| {
             let config = service.config();
-            let block = blocks.iter().find(|it| config.directory() == Some(it.directory.as_path()));
+            let block = config.directory().and_then(|directory| {
+                let spelt_alike = blocks.iter().find(|it| it.directory == directory);
+                spelt_alike.or_else(|| blocks.iter().find(|it| is_same(&it.directory, directory)))
+            });
             let clients = config.authorized_clients.as_ref();
             HostedService {
                 identity: *service.address().as_ref(),

@@ -115,6 +115,7 @@ impl Unlock {
 }
 
 /// The error does not repeat `text`, which may be the secret key by mistake.
+#[expect(deprecated, reason = "the age-keygen in Debian makes only X25519 keys")]
 fn parse_recipient(text: &str) -> Result<Box<dyn Recipient>> {
     if let Ok(recipient) = text.parse::<x25519::Recipient>() {
         return Ok(Box::new(recipient));

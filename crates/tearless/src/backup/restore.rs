@@ -64,7 +64,10 @@ pub fn run(args: Args) -> Result<()> {
         writeln!(io::stderr(), "{line}")?;
     }
     if !args.dry_run {
-        writeln!(io::stderr(), "Its lines belong in the torrc. Then start or reload the daemon.")?;
+        writeln!(
+            io::stderr(),
+            "Add the printed lines to the torrc, and start or reload the daemon."
+        )?;
     }
     for service in &services {
         write!(io::stdout(), "\n{}", torrc_lines(service, &directory))?;

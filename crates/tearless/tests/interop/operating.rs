@@ -1,5 +1,7 @@
 //! What an operator does: starting, reloading, keys and private services.
 
+mod acting;
+mod clients;
 mod cluster_store;
 mod command_line;
 mod container;
@@ -103,6 +105,11 @@ fn tree(path: &Path) -> Vec<String> {
     }
     all.sort();
     all
+}
+
+/// The same for arguments that have no spaces, and with no input.
+fn words(directory: &Path, arguments: &str) -> Result<String, String> {
+    tearless(directory, &arguments.split(' ').collect::<Vec<_>>(), "")
 }
 
 /// The lines that answer `commands`, on a control socket with no authentication.

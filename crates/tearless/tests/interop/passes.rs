@@ -250,10 +250,14 @@ fn a_site_grants_passes_at_login_and_again_under_a_new_key() {
     eventually(|| count(&scene) == 2);
     assert!(at(&neighbours, circuit).unwrap_err().contains("No visitor has that circuit"));
 
-    // The torrc leads to the right socket, and without sockets to the control port.
+    // For a user who cannot reach the daemon's own socket, the torrc leads to the right granting
+    // socket, and without those to the control port.
     let grant =
         |circuit: u32, count| pass(&scene, "service", &["grant", &circuit.to_string(), count]);
     let torrc = fs::read_to_string(scene.path("service").join("torrc")).unwrap();
+    let cookie = scene.path("service/data/control_auth_cookie");
+    let torrc =
+        format!("{torrc}\nDataDirectory /nonexistent\nCookieAuthFile {}\n", cookie.display());
     for (number, left_out) in [(3, "ControlPort"), (4, "HiddenServiceOnionPassSocket")] {
         let partial = scene.path("partial-torrc");
         fs::write(&partial, torrc.replace(left_out, "#")).unwrap();
@@ -264,6 +268,14 @@ fn a_site_grants_passes_at_login_and_again_under_a_new_key() {
     assert!(grant(u32::MAX, "1").unwrap_err().contains("No visitor has that circuit"));
     assert_eq!(log_in(&client.socks(), &address, "sesame"), "200");
     eventually(|| count(&scene) == 34);
+    assert!(grant(circuit, "1").unwrap().starts_with("Granted 1 pass to"));
+
+    let stock = scene.daemon(Stock, "stock", &[]);
+    assert_eq!(log_in(&stock.socks(), &address, "sesame"), "200");
+    let circuit = circuit_of(&stock.socks(), &address);
+    for said in [grant(circuit, "30"), at(&ours, circuit)] {
+        assert!(said.unwrap().contains("cannot take passes"));
+    }
 
     pass(&scene, "service", &["rotate", &address]).unwrap();
     drop(client);

@@ -6,15 +6,11 @@ use std::path::Path;
 use serde_json::Value;
 use tearless_lab::{Endpoint, Ports, Scratch, SocksError, onion_address, quote, web};
 
-use super::{OFFLINE, Reloadable, start_offline, tearless};
+use super::{OFFLINE, Reloadable, start_offline, tearless, words as run};
 use crate::harness::Implementation::{Ours, Stock};
 use crate::harness::{Scene, eventually, fetch, host, wait_for_log};
 
 const MISSING_KEY: u8 = 0xf4;
-
-fn run(directory: &Path, arguments: &str) -> Result<String, String> {
-    tearless(directory, &arguments.split(' ').collect::<Vec<_>>(), "")
-}
 
 fn authorise_alice(root: &Path) {
     run(root, "key client offline alice --out alice").unwrap();
