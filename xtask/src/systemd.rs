@@ -76,7 +76,9 @@ pub fn run(arguments: &[String]) -> Result<()> {
     container.args(["--quiet", "--boot", "--private-network", "--register=no", "--keep-unit"]);
     container.args(["--link-journal=no", "--console=read-only", "--system-call-filter", LANDLOCK]);
     container.arg("--directory").arg(&machine);
-    let ran = run_tool(container.args(["systemd.unit=check.service", "systemd.show_status=0"]));
+    // A login prompt would take the console from the script.
+    container.args(["systemd.unit=check.service", "systemd.mask=console-getty.service"]);
+    let ran = run_tool(container.arg("systemd.show_status=0"));
     let output = fs::read_to_string(check.join("output")).unwrap_or_default();
     if output.is_empty() {
         ran.context("the container did not start")?;

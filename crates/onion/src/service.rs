@@ -172,12 +172,13 @@ impl Service {
             Phase::Stopped => return Err(HostError::Stopped),
         }
         let service = tearless_service::Service::clone(&self.0.service);
-        let hosting = service.clone().run();
+        // Unboxed, `work` would have room for this twice.
+        let hosting = Box::pin(service.clone().run());
         let monitor = self.0.monitor.clone();
         let (store, member) = (self.0.store.clone(), service.clone());
         let connecting = async move {
             match store {
-                Some(store) => store.run(&member).await,
+                Some(store) => Box::pin(store.run(&member)).await,
                 None => std::future::pending().await,
             }
         };

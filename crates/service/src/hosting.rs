@@ -1,6 +1,9 @@
 //! Runs the tasks of a service, and starts again those whose part a new configuration has replaced.
 
+use std::pin::Pin;
 use std::sync::Arc;
+
+use futures::future::join;
 
 use crate::running::Running;
 use crate::setup::Setup;
@@ -51,7 +54,7 @@ async fn keep_admitting(service: &Arc<Running>) {
     loop {
         let setup = service.setup();
         let is_replaced = |new: &Arc<Setup>| !Arc::ptr_eq(&new.admission, &setup.admission);
-        run_until(service, is_replaced, admit(service, &setup)).await;
+        run_until(service, is_replaced, Box::pin(admit(service, &setup))).await;
     }
 }
 
@@ -59,15 +62,16 @@ async fn keep_resolving(service: &Running) {
     loop {
         let ports = service.setup().ports.clone();
         let is_replaced = |new: &Arc<Setup>| !Arc::ptr_eq(&new.ports, &ports);
-        run_until(service, is_replaced, ports.keep_resolved()).await;
+        run_until(service, is_replaced, Box::pin(ports.keep_resolved())).await;
     }
 }
 
-/// Runs `task` until the service gets a setup for which `is_replaced` holds.
+/// Runs `task` until the service gets a setup for which `is_replaced` holds. It is boxed because
+/// this function's future has room for its arguments twice.
 async fn run_until(
     service: &Running,
     is_replaced: impl FnMut(&Arc<Setup>) -> bool,
-    task: impl Future,
+    task: Pin<Box<impl Future>>,
 ) {
     let mut setups = service.setup.subscribe();
     tokio::select! {
@@ -96,7 +100,7 @@ async fn admit(service: &Arc<Running>, setup: &Setup) {
         if let Some(passes) = setup.passes() {
             let store = passes.store();
             let avoids_disk_writes = || service.network.avoids_disk_writes();
-            tokio::join!(passes.keep_rotating(), store.keep_covered(avoids_disk_writes));
+            Box::pin(join(passes.keep_rotating(), store.keep_covered(avoids_disk_writes))).await;
         }
     };
     let is_held_up = || service.network.link_state().is_held_up();

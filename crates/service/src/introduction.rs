@@ -75,7 +75,7 @@ pub(crate) async fn keep_open(service: &Arc<Running>, listings: &Listings) {
 
     let rate_limiter = Arc::new(Mutex::new(RateLimiter::new()));
     let mut pressed_total = None;
-    let mut periods = Vec::new();
+    let mut periods = Vec::with_capacity(2);
     follow_periods(&mut periods, service, &view, listings, &rate_limiter);
     set::restore(service, periods.iter_mut().map(|period| &mut period.set));
     loop {

@@ -24,6 +24,7 @@ use tearless_proto::onion::BlindedSecret;
 use tokio::sync::watch;
 use tor_hscrypto::pk::{HsId, HsIdKey, HsIdKeypair};
 use tor_hscrypto::time::TimePeriod;
+use tor_llcrypto::d::Sha3_256;
 use zeroize::Zeroizing;
 
 pub use delegation::{DelegateError, Delegation, Term, TermStage};
@@ -175,6 +176,13 @@ pub fn is_read_only(directory: &Path) -> bool {
         || [SECRET, Delegation::FILE].iter().any(|name| is_mounted_so(&directory.join(name)));
     is_mounted_so(directory)
         || (access(directory, Access::WRITE_OK).is_err() && holds_a_mounted_key())
+}
+
+/// A name for the directory of a service's state. It appears in the log, so it does not show the address.
+pub fn state_name(address: HsId) -> String {
+    let identity: &[u8; 32] = address.as_ref();
+    let hash = <Sha3_256 as digest::Digest>::digest([&b"tearless-services"[..], identity].concat());
+    hash.iter().take(16).map(|byte| format!("{byte:02x}")).collect()
 }
 
 /// The key files in a directory, which agree with each other.

@@ -12,6 +12,7 @@ mod admission;
 mod backend;
 mod cluster;
 mod config;
+mod draft;
 #[cfg(test)]
 mod fuzz;
 mod hosting;
@@ -51,7 +52,7 @@ pub use cluster::store::{
     Added, Cluster, Exchanged, MAX_MEMBERS, MAX_RECORD_LEN, Store, StoreFailure, StoreName,
 };
 pub use config::{Config, OpenError};
-pub use keys::{DelegateError, Delegation, Term, TermStage, is_read_only};
+pub use keys::{DelegateError, Delegation, Term, TermStage, is_read_only, state_name};
 pub use limit::{Limit, LimitKind};
 pub use passes::store::StoreError;
 pub use passes::{Earning, GrantError, Issuing, PassConfig, Passes};
@@ -146,8 +147,11 @@ impl Service {
     /// The text of the descriptor that visitors fetch now, once it has made one.
     pub fn descriptor(&self) -> Option<String> {
         let now = self.0.network.directory().usable_view()?.time_period();
-        let descriptors = tearless_host::lock(&self.0.descriptors);
-        descriptors.iter().find(|(period, _)| *period == now).map(|(_, text)| text.to_string())
+        let draft = {
+            let descriptors = tearless_host::lock(&self.0.descriptors);
+            descriptors.iter().find(|(period, _)| *period == now)?.1.clone()
+        };
+        draft.encode(self.0.network.now()).ok()
     }
 
     /// Its passes, if it has them on.

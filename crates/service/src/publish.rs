@@ -1,27 +1,28 @@
 //! Keeps a current descriptor at every responsible directory, for both time periods
 //! (<https://spec.torproject.org/rend-spec/hsdesc.html>).
 //!
-//! Each pair of period and directory has a task of its own, so that a slow or hostile directory
+//! Each upload has a task of its own, which `schedule` starts, so that a slow or hostile directory
 //! delays no other. `audit` checks that the directories keep what they were given.
 
 mod audit;
 mod descriptor;
+mod schedule;
 mod uploader;
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
 use tearless_dir::View;
 use tearless_host::lock;
 use tokio::sync::watch;
-use tokio::task::JoinSet;
 
 use crate::admission::AcceptedKey;
 use crate::introduction::Listings;
 use crate::running::Running;
 use crate::setup::Setup;
 use descriptor::{PeriodState, Revisions};
+use schedule::Schedule;
 use uploader::{HsDirState, Uploader};
 
 /// Publishes each of `listings` when it changes, and checks that it stays published. Never returns.
@@ -37,8 +38,7 @@ async fn follow_ring(
     states: watch::Sender<Vec<Arc<HsDirState>>>,
 ) {
     let mut periods: Vec<Arc<PeriodState>> = Vec::new();
-    let mut tasks = JoinSet::new();
-    let mut uploaders = HashMap::new();
+    let mut schedule = Schedule::new(service);
     let mut setups = service.setup.subscribe();
     let mut renewals = service.identity.renewals();
     let mut rule_changes = service.network.rule_changes();
@@ -65,11 +65,9 @@ async fn follow_ring(
             for (place, directory) in directories.into_iter().enumerate() {
                 let key = (id, *directory.identity());
                 responsible.insert(key);
-                let (_, state) = uploaders.entry(key).or_insert_with(|| {
+                let state = schedule.include(key, || {
                     let state = HsDirState::new(period.clone(), directory);
-                    let listing = listings.of(period.period).subscribe();
-                    let uploader = Uploader::new(service.clone(), state.clone(), listing);
-                    (tasks.spawn(uploader.keep_filled()), state)
+                    Uploader::new(service.clone(), state, listings.of(period.period).subscribe())
                 });
                 state.place.store(place, Relaxed);
                 of_period.push(state.held_points.clone());
@@ -78,21 +76,15 @@ async fn follow_ring(
         }
         *lock(&service.health.held_points) = held_points;
         service.health.changed.notify_one();
-        for (_, (task, _)) in uploaders.extract_if(|key, _| !responsible.contains(key)) {
-            task.abort();
-        }
-        states.send_replace(uploaders.values().map(|(_, state)| state.clone()).collect());
+        schedule.keep_only(&responsible);
+        drop(responsible);
+        states.send_replace(schedule.states());
         tokio::select! {
             newer = service.network.directory().view_after(&view) => view = newer,
             _ = setups.changed() => {}
             _ = renewals.changed() => {}
             () = rule_changes.next() => {}
-            // An uploader ends by itself only in a panic, which must not go unnoticed.
-            Some(Err(ended)) = tasks.join_next() => {
-                if let Ok(panic) = ended.try_into_panic() {
-                    std::panic::resume_unwind(panic);
-                }
-            }
+            () = schedule.run(&periods, listings) => {}
         }
     }
 }

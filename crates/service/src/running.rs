@@ -11,6 +11,7 @@ use tokio::sync::{Mutex, watch};
 use tor_hscrypto::time::TimePeriod;
 
 use crate::accept::AcceptQueue;
+use crate::draft::Draft;
 use crate::kem_keys::KemKeys;
 use crate::keys::Identity;
 use crate::limit::Limit;
@@ -33,7 +34,7 @@ pub(crate) struct Running {
     /// Each change ends every visit that has begun.
     pub(crate) disconnections: watch::Sender<()>,
     /// The latest descriptor of each time period for which it publishes.
-    pub(crate) descriptors: std::sync::Mutex<Vec<(TimePeriod, Arc<str>)>>,
+    pub(crate) descriptors: std::sync::Mutex<Vec<(TimePeriod, Arc<Draft>)>>,
 }
 
 impl Running {

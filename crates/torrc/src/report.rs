@@ -60,8 +60,7 @@ impl Report {
         errors.sort_by_key(|(origin, _)| origin);
         let mut sentences = Vec::new();
         for (origin, cause) in errors {
-            let full_stop = if cause.ends_with('?') { "" } else { "." };
-            sentences.push(format!("In {origin}: {cause}{full_stop}"));
+            sentences.push(with_full_stop(format!("In {origin}: {cause}")));
         }
         if self.unlisted_errors > 0 {
             sentences.push(format!("Further mistakes, not listed: {}.", self.unlisted_errors));
@@ -143,8 +142,13 @@ impl Report {
     }
 
     fn remark(&mut self, severity: Severity, line: &Setting, text: impl Display) {
-        self.note(severity, format!("In {}: {}: {text}.", line.origin, line.name()));
+        self.note(severity, with_full_stop(format!("In {}: {}: {text}", line.origin, line.name())));
     }
+}
+
+/// A sentence that ends in a command's quoted path gets none, or that would be copied with the command.
+fn with_full_stop(sentence: String) -> String {
+    if sentence.ends_with(['?', '\'']) { sentence } else { sentence + "." }
 }
 
 /// Shows the user's text in a message: quoted, of bounded length, with invisible characters escaped.

@@ -4,9 +4,10 @@
 set -Eeuo pipefail
 export DEBIAN_FRONTEND=noninteractive HOME=/root
 cd /check
+echo "127.0.0.1 localhost $HOSTNAME" >>/etc/hosts
 
 trap 'echo "FAILED in line $LINENO: $BASH_COMMAND"
-      journalctl --no-pager --lines 60 --unit tearless --unit tor@default' ERR
+      journalctl --no-pager --lines 30 --unit tearless --unit tor@default' ERR
 
 step() { echo "== ${SECONDS}s: $*"; }
 # `! command` would never end a script.
@@ -66,7 +67,7 @@ step "Installing starts and enables nothing"
 apt-get install --yes --quiet ./new.deb >/dev/null
 fails systemctl is-active --quiet tearless
 fails systemctl is-enabled --quiet tearless
-[ -z "$(systemd-analyze verify tearless.service 2>&1)" ]
+[ -z "$(systemd-analyze verify --man=no tearless.service 2>&1)" ]
 sudo -u tearless tearless -f /etc/tearless/torrc --verify-config --hush
 
 step "Checking tor's configuration while tor runs"
@@ -82,8 +83,7 @@ systemctl restart tor@default
 runs tor@default /usr/bin/tearless
 eventually is_healthy
 eventually visit_afresh "$site"
-grep -q "Taking over the .* guards" /var/log/tor/notices.log ||
-    journalctl --quiet --unit tor@default --grep "Taking over the .* guards" >/dev/null
+journalctl --quiet --unit tor@default --grep "Taking over the .* guards" >/dev/null
 eventually holds_tors_guard /var/lib/tor/tearless-guards.json
 is_healthy -f /etc/tor/torrc
 echo "HiddenServiceOnionPass pow" >>/etc/tor/torrc
@@ -106,7 +106,8 @@ install -d -m 700 /var/lib/tearless
 cp -a /var/lib/tor/site /var/lib/tor/state /var/lib/tearless/
 chown -R tearless: /var/lib/tearless
 {
-    network 201
+    cat net/network.torrc
+    echo "OutboundBindAddress 127.0.0.201"
     printf 'HiddenServiceDir /var/lib/tearless/site\nHiddenServicePort 80 localhost:8080\n'
     echo "HiddenServiceOnionPass pow"
 } >>/etc/tearless/torrc

@@ -36,14 +36,14 @@ pub const PUBLIC_MARKER: &str = "tearless-public";
 const STATE_DIRECTORIES: &str = "tearless-services";
 
 /// Where the state and the marks of the service in `directory` go, if that [is read-only](is_read_only)
-/// or has been. It is named for the address, so that it follows the key to another mount.
+/// or has been. Its name is a hash of the address, so that it follows the key to another mount.
 pub fn state_directory(data_directory: &Path, directory: &Path) -> Option<PathBuf> {
     let all = data_directory.join(STATE_DIRECTORIES);
     let is_needed = is_read_only(directory);
     if !is_needed && !all.exists() {
         return None;
     }
-    let own = all.join(address_in(directory)?.display_unredacted().to_string());
+    let own = all.join(tearless_service::state_name(address_in(directory)?));
     (is_needed || own.exists()).then_some(own)
 }
 

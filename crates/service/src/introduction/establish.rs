@@ -165,7 +165,7 @@ impl IntroPointParams {
 impl Establisher {
     /// Serves requests until the introduction point fails for good, or no client can still know of
     /// it. What only some steps need is boxed, so that a point which just serves stays small.
-    pub(super) async fn run(mut self) {
+    pub(super) async fn run(mut self: Box<Self>) {
         let left = self.params.expires.duration_since(self.service.network.now());
         let expires = Instant::now() + left.unwrap_or_default();
         let mut failures = 0;
@@ -219,7 +219,7 @@ impl Establisher {
                             if began.elapsed() > STEADY {
                                 after_overflow = overflow_backoff();
                             }
-                            self.wait_after_overflow(after_overflow.pause()).await;
+                            Box::pin(self.wait_after_overflow(after_overflow.pause())).await;
                             earlier = Some(circuit);
                             keeps_path = true;
                             continue;

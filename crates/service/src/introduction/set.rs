@@ -406,7 +406,7 @@ impl<'a> IntroPointSet<'a> {
             closes: None,
         };
         let down_since = Some(Instant::now());
-        let task = self.tasks.spawn(establisher.run());
+        let task = self.tasks.spawn(Box::new(establisher).run());
         self.all.push(Member {
             params,
             entry,

@@ -14,11 +14,13 @@ use std::time::Duration;
 use tearless_channel::events::EventKind;
 use tearless_dir::View;
 use tearless_host::{file, lock};
-use tearless_proto::onion::{BlindedSecret, Defences, Descriptor, DescriptorError, Publication};
+use tearless_proto::onion::{BlindedSecret, Defences, Descriptor, DescriptorError};
+use tokio::sync::Notify;
 use tokio::time::Instant;
 use tor_hscrypto::time::TimePeriod;
 
 use crate::cluster::{Role, pool};
+use crate::draft::Draft;
 use crate::introduction::IntroPointList;
 use crate::replay::point_file;
 use crate::running::Running;
@@ -37,9 +39,11 @@ const MAX_REUSE: Duration = Duration::from_secs(60);
 /// The keys of one time period, and the descriptor that was last signed with them.
 pub(super) struct PeriodState {
     pub(super) period: TimePeriod,
-    pub(super) keys: BlindedSecret,
+    pub(super) keys: Arc<BlindedSecret>,
     /// Whether the log has said that the descriptor is published.
     pub(super) announced: AtomicBool,
+    /// Wakes the schedule when one of its directories asks for an upload.
+    pub(super) needs_upload: Notify,
     latest: Mutex<Option<Arc<SignedDescriptor>>>,
     /// The highest revision counter that we have seen in another daemon's descriptor.
     highest_foreign_revision: Mutex<Option<u64>>,
@@ -47,7 +51,7 @@ pub(super) struct PeriodState {
 }
 
 pub(super) struct SignedDescriptor {
-    pub(super) text: Arc<str>,
+    pub(super) text: String,
     /// The count of seconds that its revision counter encrypts.
     pub(super) seconds: u64,
     pub(super) revision: u64,
@@ -69,11 +73,12 @@ impl PeriodState {
         period: TimePeriod,
         revisions: Arc<Mutex<Revisions>>,
     ) -> Option<Self> {
-        let keys = service.identity.period_keys(period)?;
+        let keys = service.identity.period_keys(period)?.into();
         Some(Self {
             period,
             keys,
             announced: false.into(),
+            needs_upload: Notify::new(),
             latest: Mutex::default(),
             highest_foreign_revision: Mutex::default(),
             revisions,
@@ -105,6 +110,11 @@ impl PeriodState {
             if is_above(middle) { high = middle } else { low = middle + 1 }
         }
         is_above(low).then_some(low)
+    }
+
+    /// Frees the last descriptor, once no upload is under way that could share it.
+    pub(super) fn forget_text(&self) {
+        *lock(&self.latest) = None;
     }
 
     /// Makes the next descriptor a new one, of more than `seconds`.
@@ -161,31 +171,34 @@ impl PeriodState {
             defences: defences.clone(),
             introduction_points,
         };
-        let single_onion = service.network.config().single_onion;
-        let publication =
-            Publication { clients: listing.authorized_clients.as_deref(), single_onion };
-        let text = descriptor.encode_as(publication, &self.keys, now, &mut rand::rng())?;
+        let draft = Draft {
+            descriptor,
+            clients: listing.authorized_clients.clone(),
+            single_onion: service.network.config().single_onion,
+            keys: self.keys.clone(),
+        };
+        let text = draft.encode(now)?;
         let signed = Arc::new(SignedDescriptor {
-            text: text.into(),
+            text,
             seconds,
-            revision: descriptor.revision,
+            revision: draft.descriptor.revision,
             listing,
             defences,
             made: Instant::now(),
         });
         if reusable.is_none() {
-            self.announce(service, view, &signed.text);
+            self.announce(service, view, draft);
             *latest = Some(signed.clone());
         }
         Ok(signed)
     }
 
-    /// Shows controllers that `text` is this period's descriptor now.
-    fn announce(&self, service: &Running, view: &View, text: &Arc<str>) {
+    /// Shows controllers that `draft` is this period's descriptor now.
+    fn announce(&self, service: &Running, view: &View, draft: Draft) {
         let current = view.publication_periods();
         let mut descriptors = lock(&service.descriptors);
         descriptors.retain(|(period, _)| *period != self.period && current.contains(period));
-        descriptors.push((self.period, text.clone()));
+        descriptors.push((self.period, draft.into()));
         let id = self.keys.public().id;
         service
             .network
@@ -251,8 +264,9 @@ mod tests {
         let number = TimePeriod::from_parts(1440, 7, 0);
         let period = PeriodState {
             period: number,
-            keys: identity.period_keys(number).unwrap(),
+            keys: identity.period_keys(number).unwrap().into(),
             announced: false.into(),
+            needs_upload: Notify::new(),
             latest: Mutex::default(),
             highest_foreign_revision: Mutex::default(),
             revisions: Arc::new(Revisions::open(None).into()),

@@ -6,14 +6,15 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use futures::FutureExt;
 use tearless_channel::events::TransferStep;
 use tearless_channel::{Circuit, Error, Role};
-use tearless_circuits::{AttemptTimer, HedgedAttempts, HsDirRequest, NetworkChange, Pauses};
+use tearless_circuits::{AttemptTimer, HedgedAttempts, HsDirRequest, NetworkChanges, Pauses};
 use tearless_host::{Backoff, lock};
 use tearless_proto::Target;
 use tearless_proto::onion::{Defences, Descriptor};
 use tokio::sync::{Notify, watch};
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::descriptor::{PeriodState, SignedDescriptor};
 use crate::introduction::IntroPointList;
@@ -35,7 +36,7 @@ pub(super) struct HsDirState {
     /// Its place among the period's directories, which decides its share of a cluster's points.
     pub(super) place: AtomicUsize,
     accepted: Mutex<Option<u64>>,
-    needs_repair: Notify,
+    needs_upload: Notify,
 }
 
 impl HsDirState {
@@ -46,7 +47,7 @@ impl HsDirState {
             held_points: HeldPoints::default(),
             place: AtomicUsize::new(0),
             accepted: Mutex::default(),
-            needs_repair: Notify::new(),
+            needs_upload: Notify::new(),
         })
     }
 
@@ -60,17 +61,30 @@ impl HsDirState {
         lock(&self.held_points).clear();
         service.health.changed.notify_one();
         *lock(&self.accepted) = None;
-        self.needs_repair.notify_one();
+        self.ask_for_upload();
+    }
+
+    /// Asks for an upload, after any that is under way.
+    pub(super) fn ask_for_upload(&self) {
+        self.needs_upload.notify_one();
+        self.period.needs_upload.notify_one();
     }
 }
 
-/// The task that uploads to one directory.
+/// Uploads to one directory.
 pub(super) struct Uploader {
     service: Arc<Running>,
-    state: Arc<HsDirState>,
+    pub(super) state: Arc<HsDirState>,
     sources: Mutex<Sources>,
     /// The circuit over which the last upload was refused. A refusal must not cost a new path.
     refused_over: Mutex<Option<Circuit>>,
+    last_success: Mutex<Option<Success>>,
+}
+
+#[derive(Clone, Copy)]
+struct Success {
+    stored_at: Instant,
+    renew_at: Instant,
 }
 
 /// What the descriptor is made from.
@@ -88,57 +102,66 @@ impl Uploader {
         listing: watch::Receiver<Option<IntroPointList>>,
     ) -> Self {
         let sources = Sources { listing, defences: service.defences.subscribe(), last_sent: None };
-        Self { service, state, sources: sources.into(), refused_over: Mutex::default() }
+        Self {
+            service,
+            state,
+            sources: sources.into(),
+            refused_over: Mutex::default(),
+            last_success: Mutex::default(),
+        }
     }
 
-    pub(super) async fn keep_filled(self) {
-        let service = &self.service;
-        let tuning = service.network.config().tuning;
-        let Pauses { first, longest } = tuning.upload_retry;
-        let mut backoff = None;
-        let mut changes = service.network.changes();
-        let mut stored_at = Instant::now();
+    /// When the descriptor at the directory must be renewed, or `None` if an upload is due now.
+    pub(super) fn idle_until(&self) -> Option<Instant> {
+        let Sources { listing, defences, .. } = &*lock(&self.sources);
+        let has_changed = listing.has_changed().unwrap_or(false)
+            || defences.has_changed().unwrap_or(false)
+            || self.state.needs_upload.notified().now_or_never().is_some();
+        let renew_at = lock(&self.last_success).map(|success| success.renew_at);
+        renew_at.filter(|&renew_at| !has_changed && Instant::now() < renew_at)
+    }
+
+    /// Uploads until the directory accepts a descriptor.
+    pub(super) async fn fill(self: Arc<Self>) {
+        let Pauses { first, longest } = self.service.network.config().tuning.upload_retry;
+        let mut backoff = Backoff::new(first, longest);
+        let mut changes = self.service.network.changes();
         loop {
-            // A service has some sixteen of these tasks, which nearly always sleep.
-            let outcome = Box::pin(self.upload()).await;
-            let has_failed = outcome.is_err();
-            let renewal = Duration::from_secs(60 * rand::random_range(RENEWAL_MINUTES));
-            let pause = match outcome {
-                Ok(descriptor) => {
-                    backoff = None;
-                    stored_at = Instant::now();
-                    self.note_stored(&descriptor);
-                    renewal
-                }
-                Err(error) => {
-                    tracing::debug!("{service} failed to upload a descriptor: {error}.");
-                    // By the next try, what the directory holds may have expired.
-                    if stored_at.elapsed() + longest >= Descriptor::LIFETIME {
-                        lock(&self.state.held_points).clear();
-                        service.health.changed.notify_one();
-                    }
-                    let pause = backoff.get_or_insert(Backoff::new(first, longest)).pause();
-                    let limit = if self.is_urgent() { tuning.urgent_upload_retry } else { longest };
-                    pause.min(limit).min(renewal)
-                }
-            };
-            let mut listing = lock(&self.sources).listing.clone();
-            let mut defences = lock(&self.sources).defences.clone();
-            // After a jump of the clock the descriptor may have expired, or bear the wrong time.
-            // After a failure, any change of the network is a reason to try again.
-            let network_change = async {
-                while changes.next().await != NetworkChange::ClockJumped && !has_failed {}
-            };
-            let change = async {
-                sleep(REST).await;
-                tokio::select! {
-                    Ok(()) = listing.changed() => {}
-                    _ = defences.changed() => {}
-                    () = self.state.needs_repair.notified() => {}
-                    () = network_change => {}
-                }
-            };
-            let _time_is_up = tokio::time::timeout(pause, change).await;
+            // Whatever this upload comes to, it is the answer to the requests so far.
+            self.state.needs_upload.notified().now_or_never();
+            match self.upload().await {
+                Ok(descriptor) => break self.note_stored(&descriptor),
+                Err(error) => self.note_failure(&error, longest),
+            }
+            let urgent_retry = self.service.network.config().tuning.urgent_upload_retry;
+            let limit = if self.is_urgent() { urgent_retry } else { longest };
+            let pause = backoff.pause().min(limit).min(draw_renewal());
+            let _time_is_up = Box::pin(timeout(pause, self.reason_to_retry(&mut changes))).await;
+        }
+        sleep(REST).await;
+    }
+
+    /// Ends at any change of the descriptor or the network, but not before a rest.
+    async fn reason_to_retry(&self, changes: &mut NetworkChanges) {
+        let mut listing = lock(&self.sources).listing.clone();
+        let mut defences = lock(&self.sources).defences.clone();
+        sleep(REST).await;
+        tokio::select! {
+            Ok(()) = listing.changed() => {}
+            _ = defences.changed() => {}
+            () = self.state.needs_upload.notified() => {}
+            _ = changes.next() => {}
+        }
+    }
+
+    /// The next try may be as much as `longest_pause` away.
+    fn note_failure(&self, error: &Error, longest_pause: Duration) {
+        tracing::debug!("{} failed to upload a descriptor: {error}.", self.service);
+        // By then, what the directory holds may have expired.
+        let age = lock(&self.last_success).map(|success| success.stored_at.elapsed());
+        if age.is_some_and(|age| age + longest_pause >= Descriptor::LIFETIME) {
+            lock(&self.state.held_points).clear();
+            self.service.health.changed.notify_one();
         }
     }
 
@@ -151,6 +174,9 @@ impl Uploader {
     }
 
     fn note_stored(&self, descriptor: &SignedDescriptor) {
+        let stored_at = Instant::now();
+        *lock(&self.last_success) =
+            Some(Success { stored_at, renew_at: stored_at + draw_renewal() });
         *lock(&self.state.held_points) =
             descriptor.listing.points.iter().map(|point| point.auth_key).collect();
         *lock(&self.state.accepted) = Some(descriptor.revision);
@@ -235,4 +261,8 @@ impl Uploader {
         let defences = sources.defences.borrow_and_update().clone();
         Some((sources.listing.borrow_and_update().clone()?, defences))
     }
+}
+
+fn draw_renewal() -> Duration {
+    Duration::from_secs(60 * rand::random_range(RENEWAL_MINUTES))
 }

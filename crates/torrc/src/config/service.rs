@@ -157,6 +157,10 @@ impl Service {
         if !marks::is_read_only(&self.directory) {
             return;
         }
+        if let Some(state) = &self.state_directory {
+            report
+                .notice(head, format!("it is read-only, so the service's state goes in {state:?}"));
+        }
         for name in [SECRET_KEY, Delegation::FILE] {
             match check_exposure(&self.directory.join(name)) {
                 Ok(None) => {}

@@ -267,7 +267,7 @@ fn the_image_serves_a_site_and_its_passes_outlast_a_kill() {
             container.log().contains(BY_PASS)
         });
     };
-    let passes = host.0.join("state/tearless-services").join(address).join("onion_pass");
+    let passes = host.0.join(host.shell("echo state/tearless-services/*/onion_pass").trim());
     let unspent = bytes_of_spent_logs(&passes);
     visit_by_pass(&container);
     let pass_keys = fs::read(passes.join("keys")).unwrap();
@@ -338,14 +338,15 @@ fn keys_are_taken_as_each_platform_mounts_them_and_its_advice_works() {
     host.shell("mkdir keys");
     assert!(refusal().contains("Make one with `tearless key new DIR`, and mount DIR there"));
     let address = host.shell("rmdir keys; tearless key new keys; cp -a keys made");
-    let state = format!("/var/lib/tearless/tearless-services/{}", address.trim());
     assert!(refusal().contains("Give it mode 0750 and group 65532 where it is mounted from"));
     host.shell("chmod 0750 keys; chgrp $ID keys");
     assert!(refusal().contains("Give it mode 0440 and group 65532 where it is mounted from"));
     host.shell("chmod -R g+rX keys; chgrp -R $ID keys; chown 1234 keys");
     assert!(refusal().contains("Give it to root where it is mounted from"));
     host.shell("chown root keys");
-    assert!(!log().contains("HiddenServiceDir"));
+    let said = log();
+    assert!(!said.contains("secret key") && !said.contains(&address[..20]), "{said}");
+    let state = said.split_once("state goes in \"").unwrap().1.split('"').next().unwrap();
 
     host.shell("rm -r keys");
     for (mode, is_exposed) in [("0644", true), ("0444", true), ("0440", false)] {
@@ -369,7 +370,7 @@ fn keys_are_taken_as_each_platform_mounts_them_and_its_advice_works() {
     host.mount_as_kubernetes("0440", BARE);
     let closed = log();
     assert!(closed.contains("nobody can connect"), "{closed}");
-    assert!(closed.contains(&format!("with: rm '{state}/tearless-private'")), "{closed}");
+    assert!(closed.contains(&format!("with: rm '{state}/tearless-private'\n")), "{closed}");
     host.shell("rm state/tearless-services/*/tearless-private");
     assert!(!log().contains("nobody can connect"));
 

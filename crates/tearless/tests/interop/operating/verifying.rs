@@ -89,7 +89,7 @@ impl Home {
         match remedy {
             ItsCommand => {
                 let (_, command) = message.rsplit_once(": ").unwrap();
-                shell(self.path(), command.trim_end_matches('.'));
+                shell(self.path(), command);
             }
             Shell(script) => drop(shell(self.path(), script)),
             Torrc(lines) => self.write_torrc(lines),
