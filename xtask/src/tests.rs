@@ -30,9 +30,8 @@ const COMPARISONS: &str = "likeness::";
 const LONGEST_TEST: &str = "rotation::our_service_is_reachable_across";
 /// The tests that are marked `#[ignore]` for their length. All others so marked need the reference
 /// data, and run when that is there.
-const EXHAUSTIVE_TESTS: [&str; 10] = [
-    "floods::cluster::thirty",
-    "simulation::cluster::",
+const EXHAUSTIVE_TESTS: [&str; 9] = [
+    "floods::cluster::thirty_machines_absorb",
     "onionbalance::measured",
     "applications::firefox::",
     "applications::on_stock_tor::",

@@ -22,7 +22,7 @@ const PASSES: u64 = 1_000_000;
 const TIMED_PASSES: u64 = 30_000;
 const BULK: u64 = 10_000;
 /// The longest sealed record of 30 calm machines in virtual time.
-const RECORD_LEN: usize = 4125;
+const RECORD_LEN: usize = 3101;
 /// Each machine makes an exchange this often.
 const BEAT_SECONDS: f64 = 2.0;
 const ROUNDS: u32 = 30;

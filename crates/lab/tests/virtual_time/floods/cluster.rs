@@ -92,7 +92,6 @@ impl Site {
 }
 
 #[tokio::test(start_paused = true)]
-#[ignore = "it takes up to a minute of CPU time"]
 async fn thirty_machines_share_the_visits_and_junk_never_reaches_their_store() {
     let mut site = Site::start(MACHINES).await;
     let stock = site.stock_client().await;
@@ -119,7 +118,7 @@ async fn thirty_machines_share_the_visits_and_junk_never_reaches_their_store() {
 }
 
 #[tokio::test(start_paused = true)]
-#[ignore = "it takes up to a minute of CPU time"]
+#[ignore = "it takes minutes of CPU time"]
 async fn thirty_machines_absorb_25_times_a_flood_that_is_too_much_for_one() {
     let too_much = 1.1 * f64::from(LAUNCH_RATE.per_second);
     let alone = Site::start(1).await;

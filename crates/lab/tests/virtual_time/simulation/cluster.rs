@@ -16,6 +16,8 @@ use crate::world::{HOUR, TYPICAL, World};
 
 const MACHINES: usize = 3;
 const PROMISE: Duration = Duration::from_secs(30);
+/// A machine without a usable consensus takes this long to give up a launch.
+const LONGEST_LAUNCH: Duration = Duration::from_secs(60);
 
 /// Those that strike one machine choose the publisher half of the time.
 #[derive(Clone, Copy, Debug)]
@@ -50,7 +52,6 @@ const FAULTS: [Fault; 12] = [
 ];
 
 #[tokio::test(start_paused = true)]
-#[ignore = "it takes up to a minute of CPU time"]
 async fn mixed_faults_of_a_cluster_break_no_promise() {
     let mut broken = Vec::new();
     for seed in seeds("0..1") {
@@ -123,16 +124,23 @@ async fn run(world: &mut World, seed: u64) -> Vec<String> {
 /// Says what is wrong, unless a new client is served and the pass in `spent` is refused.
 async fn check(fleet: &Fleet, world: &mut World, spent: &[u8], when: &str) -> Option<String> {
     let took = fleet.machines[0].time_to_serve(|| world.new_host(TYPICAL)).await;
-    let is_respent = is_accepted(fleet, world, spent).await;
+    let before = by_pass(fleet);
+    if is_accepted(fleet, world, spent).await {
+        sleep(LONGEST_LAUNCH).await;
+    }
+    let is_respent = by_pass(fleet) > before;
     let finding = format!("{when}: served after {took:.1?}, respent: {is_respent}");
     println!("{finding}");
     (took > PROMISE || is_respent).then_some(finding)
 }
 
-/// A machine launches a circuit while it asks the store, and gives that up if the pass was spent.
+/// The launches for a pass that have not failed. One fails if the store says that its pass was spent.
+fn by_pass(fleet: &Fleet) -> u64 {
+    fleet.requests(|requests| requests.pass.launched - requests.pass.failed)
+}
+
 async fn is_accepted(fleet: &Fleet, world: &mut World, wallet: &[u8]) -> bool {
-    let served = || fleet.requests(|requests| requests.pass.launched - requests.pass.failed);
-    let before = served();
+    let before = by_pass(fleet);
     visit_with(world, Some(wallet), &fleet.machines[0].address()).await;
-    served() > before
+    by_pass(fleet) > before
 }
