@@ -11,18 +11,18 @@ use crate::cross::{ARCHITECTURE, Cross, Machine, TARGET, TOOL_PREFIX};
 use crate::{cargo, workspace_root};
 
 pub const PROGRAM: &str = "usr/bin/tearless";
-const TORRC: &str = "etc/tearless/torrc";
 const DOCS: &str = "usr/share/doc/tearless";
 const MAN: &str = "usr/share/man/man1";
 
 /// Each file of `packaging/`, where it goes, and its mode.
-const FILES: [(&str, &str, u32); 6] = [
-    ("torrc", TORRC, 0o644),
+const FILES: [(&str, &str, u32); 7] = [
+    ("torrc", "usr/share/tearless/torrc", 0o644),
     ("tearless.service", "usr/lib/systemd/system/tearless.service", 0o644),
     ("monitoring/alerts.yml", "usr/share/tearless/alerts.yml", 0o644),
     ("monitoring/dashboard.json", "usr/share/tearless/dashboard.json", 0o644),
     ("postinst", "DEBIAN/postinst", 0o755),
     ("prerm", "DEBIAN/prerm", 0o755),
+    ("postrm", "DEBIAN/postrm", 0o755),
 ];
 const COMPLETIONS: [(&str, &str); 3] = [
     ("bash", "usr/share/bash-completion/completions/tearless"),
@@ -76,6 +76,8 @@ pub fn assemble(binary: &Path, cross: Option<&Cross>) -> Result<PathBuf> {
     }
     tree.add_program(binary, cross)?;
     tree.add_documents()?;
+    // `postinst` puts the torrc here.
+    fs::create_dir_all(tree.0.join("etc/tearless"))?;
     let name = tree.add_control(&out, cross)?;
     output(Command::new("chmod").args(["-R", "u=rwX,go=rX"]).arg(&tree.0))?;
     let package = out.join(name);
@@ -166,7 +168,6 @@ impl Tree {
             libraries.trim().trim_start_matches("shlibs:Depends="),
         );
         self.write("DEBIAN/control", control, 0o644)?;
-        self.write("DEBIAN/conffiles", format!("/{TORRC}\n"), 0o644)?;
         Ok(format!("tearless_{version}_{}.deb", architecture.trim()))
     }
 }

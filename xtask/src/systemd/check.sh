@@ -191,6 +191,7 @@ eventually visit "$(cat third)"
 step "Purging stops the daemon and keeps the keys"
 apt-get purge --yes --quiet tearless >/dev/null
 fails pgrep -u tearless
+fails test -e /etc/tearless/torrc
 has_property tearless LoadState not-found
 fails test -L /etc/systemd/system/multi-user.target.wants/tearless.service
 test -s /var/lib/tearless/site/hs_ed25519_secret_key

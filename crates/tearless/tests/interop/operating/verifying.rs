@@ -347,6 +347,11 @@ fn the_advice_of_the_key_and_pass_commands_works() {
         (&in_memory, &keep, "remove that line", &[&remove_line]),
         (&damaged, &list, "`tearless pass forget` erases it", &[&erase]),
     ];
+    assert_commands_are_mended(cases);
+}
+
+/// A script that sets a fault up, a command that then fails, its advice, and scripts that follow that.
+fn assert_commands_are_mended(cases: &[(&str, &str, &str, &[&str])]) {
     for (set_up, command, advice, remedies) in cases {
         let scratch = Scratch::new().unwrap();
         shell(scratch.path(), set_up);
@@ -354,4 +359,38 @@ fn the_advice_of_the_key_and_pass_commands_works() {
         assert!(said.contains(advice), "{command}: {said}");
         remedies.iter().for_each(|remedy| drop(shell(scratch.path(), remedy)));
     }
+}
+
+#[test]
+fn faults_of_the_launch_and_of_the_disk() {
+    let Some(_root) = Home::new() else { return };
+    let set_up =
+        format!("printf '{OFFLINE}DataDirectory disk/data\\n' >torrc; mkdir disk; chmod 755 .");
+    let check = |rest: &str| format!("\"$0\" --defaults-torrc /dev/null --verify-config {rest}");
+    // The mount ends with the command.
+    let on =
+        |mount: &str, rest: &str| format!("unshare -m sh -ec '{mount}; {}' \"$0\"", check(rest));
+    let read_only = "mount -t tmpfs -o ro none disk";
+    let open = "mount -t tmpfs -o mode=755 none disk; mkdir disk/data; mount -o remount,ro disk";
+    let full = "mount -t tmpfs -o size=4k none disk; echo >disk/filler";
+    let site = "-f torrc HiddenServiceDir disk/site HiddenServicePort 80";
+    let elsewhere = "-f torrc DataDirectory data";
+    let piped = |rest| format!("cat torrc | {}", check(rest));
+    let pass = "tearless pass keep $(tearless key new site) --defaults-torrc /dev/null -f torrc";
+    #[rustfmt::skip]
+    assert_commands_are_mended(&[
+        (&set_up, &check("-f absent"), "correct the path, or add --ignore-missing-torrc",
+            &[&check("-f torrc"), "tearless --defaults-torrc torrc -f absent --verify-config --ignore-missing-torrc"]),
+        (&set_up, &piped("-f /dev/stdin RunAsDaemon 1"), "Send it to -f - instead", &[&piped("-f - RunAsDaemon 1")]),
+        (&set_up, "cat torrc | tearless --defaults-torrc /dev/stdin -f /dev/null --verify-config RunAsDaemon 1", "Put them in a file",
+            &["tearless --defaults-torrc torrc -f /dev/null --verify-config RunAsDaemon 1"]),
+        (&set_up, &format!("echo %include torrc >>torrc; {}", check("-f torrc")), "break the loop", &[&format!("sed -i /%include/d torrc; {}", check("-f torrc"))]),
+        (&set_up, &format!("install -d -o nobody disk/data; {}", check("-f torrc")), "Run it as the owner, as with: sudo -u '#65534'", &[&check("-f torrc User nobody")]),
+        (&set_up, &on(read_only, "-f torrc"), "Mount it there, or use a path that can be written",
+            &[&on(read_only, elsewhere), &on("mkdir disk/data; mount -t tmpfs none disk/data", "-f torrc")]),
+        (&set_up, &on(open, "-f torrc"), "Use a path that can be written", &[&on(open, elsewhere)]),
+        (&set_up, &on(full, site), "the free space", &[&on(&format!("{full}; rm disk/filler"), site)]),
+        (&set_up, &format!("echo User nobody >>torrc; {pass}"), "Start the daemon once, or add an OnionPassKeep line",
+            &[&format!("echo OnionPassKeep $(cat site/hostname) >>torrc; chown nobody disk; {}", check("-f torrc"))]),
+    ]);
 }
