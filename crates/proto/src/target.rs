@@ -3,6 +3,7 @@
 //! (<https://spec.torproject.org/tor-spec/subprotocol-versioning.html>).
 
 use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
 
 use tor_bytes::Reader;
 use tor_protover::{Protocols, named};
@@ -39,8 +40,8 @@ impl RelayIdentity {
 /// A list from a peer keeps its encoding, but a relay is only ever sent [`Self::for_extend`].
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct LinkSpecifiers {
-    encoded: Vec<u8>,
-    addresses: Vec<SocketAddr>,
+    encoded: Arc<[u8]>,
+    addresses: Arc<[SocketAddr]>,
     identity: RelayIdentity,
 }
 
@@ -59,18 +60,23 @@ impl LinkSpecifiers {
             identity.ed25519.map(|key| (ED25519_ID, key.to_vec())),
             ipv6.map(encode),
         ];
-        let mut encoded = vec![0];
+        let mut encoded = Vec::with_capacity(MAX_SPECIFIERS_LEN);
+        encoded.push(0);
         for (kind, body) in entries.into_iter().flatten() {
             encoded[0] += 1;
             encoded.extend([kind, body.len() as u8]);
             encoded.extend(body);
         }
-        Self { encoded, addresses: ipv4.into_iter().chain(ipv6).collect(), identity }
+        Self {
+            encoded: encoded.into(),
+            addresses: ipv4.into_iter().chain(ipv6).collect(),
+            identity,
+        }
     }
 
     /// Reads a counted list from the start of `bytes`. It must name an address and one identity.
     pub fn parse(bytes: &[u8]) -> Result<Self, Violation> {
-        let mut addresses = Vec::new();
+        let mut addresses = Vec::<SocketAddr>::new();
         let mut rsa = Vec::new();
         let mut ed25519 = Vec::new();
         let len = parse("link specifier", bytes, |list| {
@@ -90,8 +96,8 @@ impl LinkSpecifiers {
         })?;
         match (&rsa[..], ed25519.len()) {
             (&[rsa], 0 | 1) if !addresses.is_empty() && len <= MAX_SPECIFIERS_LEN => Ok(Self {
-                encoded: bytes[..len].to_vec(),
-                addresses,
+                encoded: bytes[..len].into(),
+                addresses: addresses.into(),
                 identity: RelayIdentity { rsa, ed25519: ed25519.pop() },
             }),
             _ => Err(Violation::Malformed("link specifier")),

@@ -314,6 +314,7 @@ impl<'a> IntroPointSet<'a> {
             surplus -= usize::from(goes);
             goes
         });
+        self.all.shrink_to_fit();
         next_step
     }
 
