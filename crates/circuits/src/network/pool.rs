@@ -46,6 +46,16 @@ impl IdleLaunches {
     }
 }
 
+/// While the uplink is full, waits for a turn among the idle launches. The cells of new circuits go
+/// first, so a pool that grew at once would hold up the very burst that made it grow.
+async fn yield_to_visitors(network: &Network) {
+    while network.link_state().is_uplink_full()
+        && let Err(next_turn) = network.0.idle_launches.claim(Instant::now())
+    {
+        sleep_until(next_turn).await;
+    }
+}
+
 pub(crate) struct Pool {
     kind: Kind,
     state: Mutex<State>,
@@ -214,6 +224,7 @@ impl Pool {
         let attempt = |timer, number| async move {
             network.awake().await;
             if number > 0 || !self.claim_replacement() {
+                yield_to_visitors(network).await;
                 network.wait_for_background_rate().await;
             }
             let (role, purpose) = match self.kind {
