@@ -2,6 +2,7 @@
 //! requests costs nothing here: what is short is the link, the launches and the relays' queues.
 
 mod cluster;
+mod crowds;
 mod flooder;
 mod limits;
 mod site;
