@@ -76,7 +76,7 @@ fn bench(arguments: &[String]) -> Result<()> {
     if arguments.iter().any(|argument| argument == "all" || argument == "store") {
         tools::store()?;
     }
-    let on_a_network = ["all", "directory", "relay", "service", "soak"];
+    let on_a_network = ["all", "crowds", "directory", "relay", "service", "soak"];
     let counters = counters_for(arguments)?.map(|directory| ("TEARLESS_COUNTERS", directory));
     if !arguments.iter().any(|argument| on_a_network.contains(&argument.as_str())) {
         return run(cargo(None).arg("run").args(packages).arg("--").args(arguments).envs(counters));

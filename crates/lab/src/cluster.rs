@@ -38,9 +38,10 @@ pub enum Fault {
 }
 
 impl Fault {
-    /// Every fault.
+    /// Every fault. The restart is first, because a machine that has been killed paces its circuits
+    /// for longer than an experiment lasts.
     pub const ALL: [Self; 4] =
-        [Self::Kill, Self::KillPublisher, Self::FreezePublisher, Self::RollingRestart];
+        [Self::RollingRestart, Self::Kill, Self::KillPublisher, Self::FreezePublisher];
 
     /// Its name on the command line and in reports.
     pub fn name(self) -> &'static str {
@@ -127,6 +128,7 @@ impl Experiment {
             if fault == Fault::RollingRestart {
                 let rejoins = frontend.is_none();
                 phases.push(self.restart_all(fleet, &prober, &visitors, rejoins, progress)?);
+                frontend.inspect(|it| it.restart());
                 continue;
             }
             if let (Fault::KillPublisher, Some(frontend)) = (fault, frontend) {

@@ -63,7 +63,7 @@ impl Socks {
     }
 
     /// The same, but its sockets time out after this much silence.
-    pub(crate) fn with_timeout(self, timeout: Duration) -> Self {
+    pub fn with_timeout(self, timeout: Duration) -> Self {
         Self { timeout, ..self }
     }
 

@@ -5,6 +5,7 @@
 
 pub mod arm;
 pub mod cgo;
+pub mod crowds;
 pub mod directory;
 pub mod equix;
 pub mod junk;

@@ -6,7 +6,9 @@ use std::path::PathBuf;
 
 use anyhow::Context;
 use clap::{Parser, Subcommand};
-use tearless_bench::{arm, cgo, directory, equix, junk, kem, pass, relay, service, store, suite};
+use tearless_bench::{
+    arm, cgo, crowds, directory, equix, junk, kem, pass, relay, service, store, suite,
+};
 
 /// Measure Tearless beside its peers.
 #[derive(Parser)]
@@ -26,6 +28,13 @@ enum Benchmark {
     Arm,
     /// Relay cell encryption, per cell, beside Arti's tor-proto
     Cgo,
+    /// A service's circuits and its visitors' waits under load, beside stock tor's
+    Crowds {
+        #[command(flatten)]
+        options: crowds::Options,
+        #[command(flatten)]
+        executable: Executable,
+    },
     /// Paths and memory with a consensus of 9,000 relays
     Directory(Executable),
     /// Checking and solving the proof of work, beside Arti's equix
@@ -108,6 +117,7 @@ fn main() -> anyhow::Result<()> {
         Benchmark::All(options) => return suite::run(&options, built_tearless),
         Benchmark::Arm => arm::run()?,
         Benchmark::Cgo => cgo::run(),
+        Benchmark::Crowds { options, executable } => crowds::run(&executable.path()?, &options)?,
         Benchmark::Directory(executable) => directory::run(&executable.path()?)?,
         Benchmark::Equix => equix::run(),
         Benchmark::Junk => junk::run()?,

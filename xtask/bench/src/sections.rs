@@ -112,8 +112,10 @@ impl Section {
             Self { plot_flag: Some("--plot"), ..bench("kem", 80) },
             bench("service", 420),
             bench("services", 360),
+            bench("crowds", 290),
+            bench("junk", 70),
             bench("relay", 210),
-            lab("cluster", CLUSTER_COMMAND, 270),
+            lab("cluster", CLUSTER_COMMAND, 220),
             bench("store", 10),
         ];
         for flood in &FLOODS {
