@@ -94,7 +94,9 @@ impl Screen {
         let spare = area.height.saturating_sub(1 + details.len() as u16 + graphs::LEAST_HEIGHT);
         let members =
             service.cluster.as_ref().map_or(0, |cluster| cluster.members.len() as u16 + 2);
-        if services.len() > 1 {
+        // The tables tell of the present, of which an old report knows nothing.
+        let is_current = self.absence.is_none();
+        if services.len() > 1 && is_current {
             let wanted = services.len().min(MOST_SERVICES) as u16 + 1;
             let height = wanted.min(spare - members.min(spare / 2)).max(2).min(area.height);
             tables::draw_services(buffer, Rect { height, ..area }, &services, chosen);
@@ -108,7 +110,7 @@ impl Screen {
         put(buffer, area, (0, 0), &format!("{word:^9}"), badge);
         put(buffer, area, (INDENT, 0), &service.address, Style::new().bold());
         area = draw_lines(buffer, below(area, 1), &details);
-        if let Some(cluster) = &service.cluster {
+        if let Some(cluster) = service.cluster.as_ref().filter(|_| is_current) {
             let spare = area.height.saturating_sub(graphs::LEAST_HEIGHT);
             let height = members.min(spare.max(3)).min(area.height);
             tables::draw_members(

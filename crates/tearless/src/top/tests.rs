@@ -115,6 +115,10 @@ fn among_hundreds_of_services_and_dozens_of_members_those_in_trouble_come_first(
     screen.move_choice(isize::MAX);
     screen.move_choice(-1);
     assert_shows(&screen, &["Service 499 of 500", "> calm497", "REACHABLE calm497.onion"]);
+    screen.move_choice(isize::MIN);
+    screen.note_absence("gone".into(), Instant::now());
+    let stale = shown(&screen, 80, 24);
+    assert!(!stale.contains("serving") && !stale.contains("degraded"), "{stale}");
 }
 
 #[test]
