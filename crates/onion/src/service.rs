@@ -277,7 +277,7 @@ impl Service {
         self.0.service.status()
     }
 
-    /// Connects to each backend that is a socket, or only to those that have failed, so that
+    /// Connects to each backend that is a socket, or only to those that have failed or are new, so that
     /// [`Status::backends`] is up to date.
     pub async fn check_backends(&self, only_failed: bool) {
         self.0.service.check_backends(only_failed).await;

@@ -7,6 +7,7 @@ use std::fmt;
 use std::io;
 use std::net::SocketAddr;
 use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -80,6 +81,8 @@ pub(crate) struct VirtualPort {
     socket: Mutex<Socket>,
     /// Why the last try to connect failed, if it did.
     failure: Mutex<Option<String>>,
+    /// Whether there has been such a try.
+    is_tried: AtomicBool,
     replies: Mutex<Replies>,
     changed: Arc<Notify>,
 }
@@ -99,6 +102,7 @@ impl VirtualPorts {
                 backend: backend.clone(),
                 socket: socket.into(),
                 failure: Mutex::default(),
+                is_tried: false.into(),
                 replies: Mutex::default(),
                 changed: changed.clone(),
             })
@@ -127,7 +131,7 @@ impl VirtualPorts {
         failing.map(|port| Limit::BackendFails(port.number)).or(slow)
     }
 
-    /// Connects to each backend, or to each that has failed, and hangs up.
+    /// Connects to each backend, or to each that has failed or is new, and hangs up.
     pub(crate) async fn check(&self, host: &Host, only_failed: bool) {
         let check = async |port: &Arc<VirtualPort>| {
             // Without a turn, the last verdict stands.
@@ -136,7 +140,9 @@ impl VirtualPorts {
             port.note_attempt(&connect.await);
         };
         let sockets = self.all.iter().filter(|port| port.backend != Backend::Accept);
-        let due = sockets.filter(|port| !only_failed || lock(&port.failure).is_some());
+        let due = sockets.filter(|port| {
+            !only_failed || !port.is_tried.load(Relaxed) || lock(&port.failure).is_some()
+        });
         futures::future::join_all(due.map(check)).await;
     }
 
@@ -225,6 +231,7 @@ impl VirtualPort {
 
     fn note_attempt(&self, outcome: &io::Result<Connection>) {
         let failure = outcome.as_ref().err().map(io::Error::to_string);
+        self.is_tried.store(true, Relaxed);
         let mut known = lock(&self.failure);
         if *known != failure {
             *known = failure;

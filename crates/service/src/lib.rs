@@ -204,7 +204,8 @@ impl Service {
         }
     }
 
-    /// Tries its backends, or only those that have failed, so that its status is up to date.
+    /// Tries its backends, or only those that have failed or are new, so that its status is up to
+    /// date.
     pub async fn check_backends(&self, only_failed: bool) {
         self.0.setup().ports.check(&self.0.network.config().host, only_failed).await;
     }

@@ -29,6 +29,8 @@ use screen::Screen;
 
 /// A daemon that is trying its backends may be silent for six seconds.
 const PATIENCE: Duration = Duration::from_secs(8);
+/// Without a first report there is nothing to show, so a starved daemon gets longer for that.
+const FIRST_PATIENCE: Duration = Duration::from_secs(20);
 /// How many services the page keys move by.
 const PAGE: isize = 10;
 
@@ -57,7 +59,7 @@ pub fn run(Args { daemon }: Args) -> Result<()> {
         "top needs a terminal; without one, use tearless status --watch"
     );
     let feed = Feed::start(daemon);
-    let screen = Screen::new(feed.next(PATIENCE)?, Instant::now());
+    let screen = Screen::new(feed.next(FIRST_PATIENCE)?, Instant::now());
     let (inputs, received) = sync_channel(16);
     forward_signals(inputs.clone()).context("cannot catch signals")?;
     forward_reports(feed, inputs.clone());

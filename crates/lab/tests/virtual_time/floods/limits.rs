@@ -153,8 +153,11 @@ async fn a_dead_backend_is_the_limit_until_it_starts_and_a_slow_one_until_it_has
         settles_on(&site.service, Some(Limit::BackendSlow(ECHO))).await;
         let replies = site.service.status().backend_replies;
         assert!(replies.total > SECOND * replies.count as u32, "{replies:?}");
-        start_slow_backend(&host, second).await;
         site.reload(|config| config.ports.push(port(second)));
+        // Someone who is watching sees at once that the new backend has yet to start.
+        site.service.check_backends(true).await;
+        assert_eq!(site.service.status().limit, Some(Limit::BackendFails(ECHO)));
+        start_slow_backend(&host, second).await;
         is_lifted(&site.service).await;
     };
     under(Visits::make(390, 300 * SECOND, async |_| site.visit(&worker).await), operator).await;
