@@ -1,7 +1,7 @@
 //! Chooses vector instructions at run time.
 //!
 //! The rest of the crate is plain Rust over arrays. [`CodePath::run`] has it compiled once for each
-//! instruction set, which is why its hot functions are all `#[inline(always)]`.
+//! x86 instruction set, which is why its hot functions are all `#[inline(always)]`.
 
 #![allow(unsafe_code)]
 
@@ -19,6 +19,9 @@ pub(crate) enum Instructions {
     /// machine code.
     #[cfg(target_arch = "x86_64")]
     Sse2,
+    /// The interpreter has code of its own for this, and the solver compiles.
+    #[cfg(target_arch = "aarch64")]
+    Neon,
     Portable,
 }
 
@@ -36,7 +39,14 @@ impl CodePath {
                 Some(Instructions::Sse2),
             ]
         };
-        #[cfg(not(target_arch = "x86_64"))]
+        #[cfg(target_arch = "aarch64")]
+        let vector = {
+            // Other systems may not let a program maintain its own instruction cache.
+            let is_supported = cfg!(all(target_os = "linux", target_endian = "little"));
+            let neon = is_supported && std::arch::is_aarch64_feature_detected!("neon");
+            [neon.then_some(Instructions::Neon)]
+        };
+        #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
         let vector = [None];
         vector.into_iter().flatten().chain([Instructions::Portable]).map(Self)
     }
@@ -50,6 +60,8 @@ impl CodePath {
             Instructions::Avx2 => "avx2",
             #[cfg(target_arch = "x86_64")]
             Instructions::Sse2 => "sse2",
+            #[cfg(target_arch = "aarch64")]
+            Instructions::Neon => "neon",
             Instructions::Portable => "portable",
         }
     }
@@ -61,6 +73,11 @@ impl CodePath {
     #[cfg(target_arch = "x86_64")]
     pub(crate) fn instructions(self) -> Instructions {
         self.0
+    }
+
+    #[cfg(target_arch = "aarch64")]
+    pub(crate) fn has_neon(self) -> bool {
+        self.0 == Instructions::Neon
     }
 
     /// Calls `work`. As much of it as is inlined may use this path's instructions.

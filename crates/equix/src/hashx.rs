@@ -4,10 +4,12 @@
 //! BLAKE2b turns the seed into two keys. One drives the program's generator. The other spreads an
 //! input over the registers before the program runs, and folds them into the output after it.
 
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 mod compiler;
 mod generator;
 mod interpreter;
+#[cfg(target_arch = "aarch64")]
+mod neon;
 mod program;
 mod sip;
 mod stream;
@@ -78,7 +80,7 @@ impl HashX {
     /// It compiles the program if `may_compile`, which it clears if that fails: a system that
     /// refuses executable memory may log every request.
     pub(crate) fn hash_positions(&self, hashes: &mut [Lanes], may_compile: &mut bool) {
-        #[cfg(target_arch = "x86_64")]
+        #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
         if *may_compile && let Some(code) = compiler::Code::new(self.path, &self.program) {
             return self.hash_positions_by(hashes, |batch| code.run(batch));
         }
@@ -120,6 +122,10 @@ impl HashX {
     }
 
     fn run_interpreter(&self, registers: &mut Registers) {
+        #[cfg(target_arch = "aarch64")]
+        if neon::run(self.path, &self.program, registers) {
+            return;
+        }
         self.path.run(
             #[inline(always)]
             || interpreter::run(&self.program, registers),

@@ -37,6 +37,7 @@
 //! | `avx512` | x86-64 with AVX-512 F, DQ and VL | Compiled to vector code, eight inputs at a time |
 //! | `avx2` | x86-64 with AVX2, BMI1 and BMI2 | Compiled to scalar code, with vector code before and after it |
 //! | `sse2` | x86-64 | Compiled to scalar code |
+//! | `neon` | AArch64 Linux with NEON | Compiled to scalar code |
 //! | `portable` | Nothing | Interpreted |
 
 mod code_path;

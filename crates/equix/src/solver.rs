@@ -18,8 +18,8 @@ const MAX_SOLUTIONS: usize = 16;
 
 /// Solves challenges, one at a time, in under 2 MiB that it keeps between them.
 ///
-/// On x86-64 it compiles each challenge's hash function. Elsewhere, and from the first time that
-/// the system refuses it executable memory, it interprets them.
+/// On x86-64 and AArch64 it compiles each challenge's hash function. Elsewhere, and from the first
+/// time that the system refuses it executable memory, it interprets them.
 pub struct Solver {
     path: CodePath,
     may_compile: bool,
@@ -38,7 +38,7 @@ impl Solver {
         Self::on(CodePath::fastest())
     }
 
-    /// Makes a solver that generates no machine code. It is slower on x86-64.
+    /// Makes a solver that generates no machine code. It is slower on x86-64 and AArch64.
     pub fn interpreting() -> Self {
         Self { may_compile: false, ..Self::new() }
     }

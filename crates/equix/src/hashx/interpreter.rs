@@ -4,7 +4,23 @@ use super::program::{Instruction, Opcode, Program};
 use super::{LANES, Lanes, REGISTERS, Registers};
 
 #[inline(always)]
+#[allow(clippy::redundant_closure, reason = "only a closure is sure to be inlined")]
 pub(super) fn run(program: &Program, registers: &mut Registers) {
+    run_by(
+        program,
+        registers,
+        #[inline(always)]
+        |instructions, registers| execute(instructions, registers),
+    );
+}
+
+/// Takes the branches, and leaves the instructions between them to `execute`.
+#[inline(always)]
+pub(super) fn run_by(
+    program: &Program,
+    registers: &mut Registers,
+    execute: impl Fn(&[Instruction], &mut Registers),
+) {
     // All ones in a lane that has had its one branch, which then fails every test.
     let mut branched = Lanes::default();
     for segment in program {
@@ -62,11 +78,11 @@ fn update(lanes: &mut Lanes, source: &Lanes, operation: impl Fn(u64, u64) -> u64
 }
 
 #[inline(always)]
-fn unsigned_high(a: u64, b: u64) -> u64 {
+pub(super) fn unsigned_high(a: u64, b: u64) -> u64 {
     ((u128::from(a) * u128::from(b)) >> 64) as u64
 }
 
 #[inline(always)]
-fn signed_high(a: u64, b: u64) -> u64 {
+pub(super) fn signed_high(a: u64, b: u64) -> u64 {
     ((i128::from(a as i64) * i128::from(b as i64)) >> 64) as u64
 }
