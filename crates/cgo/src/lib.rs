@@ -40,10 +40,14 @@
 //!
 //! | Path | Needs | Works on |
 //! |---|---|---|
-//! | `vaes` | x86-64 with VAES, VPCLMULQDQ and AVX-512 F, BW, VL and VBMI | A whole cell in eight registers. Only this path overlaps the cells of a batch |
+//! | `vaes` | x86-64 with VAES, VPCLMULQDQ and AVX-512 F, BW, VL and VBMI | A whole cell in eight registers |
 //! | `vaes-avx2` | x86-64 with VAES, VPCLMULQDQ and AVX2 | Two blocks in each register |
 //! | `aes-ni` | x86-64 with AES-NI, PCLMULQDQ and SSE4.1 | One block in each register |
-//! | `portable` | Nothing | The `aes` and `polyval` crates |
+//! | `armv8-aes` | AArch64 with AES and PMULL | One block in each register |
+//! | `portable` | Nothing | The `aes` and `polyval` crates, which fall back on constant-time software |
+//!
+//! A batch call wipes once for all its cells. At a relay, every path but the last also overlaps the
+//! cells' work. There is no batch call for originating, since each such cell replaces the keys.
 //!
 //! No branch or address depends on a key or a message. Timing does show whether a hop recognised a
 //! cell, since that replaces its keys.
@@ -52,7 +56,7 @@
 //!
 //! Keys live on the heap, so moving a role copies none. An update overwrites the old keys and all
 //! that was derived from them, and dropping a role zeroes them. Every call ends by zeroing the
-//! stack that it used and, on the x86 paths, the vector registers. The caller wipes the key
+//! stack that it used and, except on the portable path, the vector registers. The caller wipes the key
 //! material that it passed to `new`.
 //!
 //! The compiler decides how much stack a call uses, but the wipe has a fixed size. On Linux the

@@ -77,6 +77,12 @@ impl ClientForward {
     pub fn pass(&mut self, command: u8, cell: &mut Cell) {
         self.0.pass(command, cell);
     }
+
+    /// [`pass`](Self::pass) on each command and cell in turn, but quicker.
+    #[inline]
+    pub fn pass_batch(&mut self, cells: &mut [(u8, &mut Cell)]) {
+        self.0.pass_batch(cells);
+    }
 }
 
 impl ClientBackward {
@@ -88,6 +94,13 @@ impl ClientBackward {
     #[inline]
     pub fn receive(&mut self, command: u8, cell: &mut Cell) -> Option<Tag> {
         self.0.receive(command, cell)
+    }
+
+    /// Like [`RelayForward::receive_batch`].
+    #[must_use]
+    #[inline]
+    pub fn receive_batch(&mut self, cells: &mut [(u8, &mut Cell)]) -> Option<(usize, Tag)> {
+        self.0.receive_batch(cells)
     }
 }
 

@@ -9,11 +9,22 @@
 //! update(x):  the next key and nonce are stream(x) from block 31 on
 //! ```
 
+// This comes first, because the CPUs' modules use its macros.
+#[cfg(any(target_arch = "x86_64", all(target_arch = "aarch64", target_endian = "little")))]
+#[macro_use]
+mod vector;
+
+#[cfg(all(target_arch = "aarch64", target_endian = "little"))]
+mod arm;
 mod portable;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
 use crate::{CELL_LEN, KeySize};
+#[cfg(all(target_arch = "aarch64", target_endian = "little"))]
+use arm::Instructions;
+#[cfg(target_arch = "x86_64")]
+use x86::Instructions;
 
 pub(crate) const BLOCK_LEN: usize = 16;
 pub(crate) type Block = [u8; BLOCK_LEN];
@@ -28,9 +39,9 @@ const RIGHT_BLOCKS: usize = RIGHT_LEN.div_ceil(BLOCK_LEN);
 /// Makes room for the counter in the last byte of a stream's first block, so that it never carries.
 const COUNTER_MASK: u8 = 0xC0;
 
-/// How much stack to wipe when the code is unoptimised, and so keeps every temporary there. Debug
-/// assertions are the only sign of such a build that the code can see.
-const UNOPTIMISED_STACK_LEN: usize = 32 * 1024;
+/// How much stack to wipe in a build with debug assertions. Unoptimised code keeps every temporary
+/// there.
+const DEBUG_STACK_LEN: usize = if cfg!(unoptimised) { 112 * 1024 } else { 32 * 1024 };
 
 /// The length of `KB | KU | KS | KP`.
 pub(crate) const fn key_len(aes_key_len: usize) -> usize {
@@ -64,8 +75,8 @@ pub(crate) trait Uiv: Send + Sync {
     /// Enciphers as many of `cells` as it can overlap, perhaps none, and returns how many. Each
     /// comes with its command, and its new left part becomes `previous_tag`.
     ///
-    /// It stops before a cell whose left part would come out as `stop_at`. It wipes its own
-    /// traces, and an update must not follow it directly.
+    /// It stops before a cell whose left part would come out as `stop_at`. An update must not
+    /// follow it directly.
     fn pipeline(
         &mut self,
         _previous_tag: &mut Block,
@@ -98,8 +109,7 @@ pub(crate) trait Uiv: Send + Sync {
 pub(crate) fn new(path: CodePath, size: KeySize, operation: Operation, key: &[u8]) -> Box<dyn Uiv> {
     match path.0 {
         Path::Portable => portable::new(size, operation, key),
-        #[cfg(target_arch = "x86_64")]
-        Path::X86(instructions) => instructions.cipher(size, operation, key),
+        Path::Vector(instructions) => instructions.cipher(size, operation, key),
     }
 }
 
@@ -110,30 +120,44 @@ pub struct CodePath(Path);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Path {
     Portable,
-    #[cfg(target_arch = "x86_64")]
-    X86(x86::Instructions),
+    Vector(Instructions),
+}
+
+/// Other CPUs have no vector path.
+#[cfg(not(any(target_arch = "x86_64", all(target_arch = "aarch64", target_endian = "little"))))]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Instructions {}
+
+#[cfg(not(any(target_arch = "x86_64", all(target_arch = "aarch64", target_endian = "little"))))]
+impl Instructions {
+    fn detect() -> impl Iterator<Item = Self> {
+        std::iter::empty()
+    }
+
+    fn name(self) -> &'static str {
+        match self {}
+    }
+
+    fn cipher(self, _: KeySize, _: Operation, _: &[u8]) -> Box<dyn Uiv> {
+        match self {}
+    }
 }
 
 impl CodePath {
     /// Every path that this CPU can run, fastest first.
     pub fn available() -> impl Iterator<Item = Self> {
-        #[cfg(target_arch = "x86_64")]
-        let vector = x86::Instructions::detect().map(Path::X86);
-        #[cfg(not(target_arch = "x86_64"))]
-        let vector = std::iter::empty();
-        vector.chain([Path::Portable]).map(Self)
+        Instructions::detect().map(Path::Vector).chain([Path::Portable]).map(Self)
     }
 
     pub(crate) fn fastest() -> Self {
         Self::available().next().unwrap_or(Self(Path::Portable))
     }
 
-    /// `"vaes"`, `"vaes-avx2"`, `"aes-ni"` or `"portable"`.
+    /// `"vaes"`, `"vaes-avx2"`, `"aes-ni"`, `"armv8-aes"` or `"portable"`.
     pub fn name(self) -> &'static str {
         match self.0 {
             Path::Portable => "portable",
-            #[cfg(target_arch = "x86_64")]
-            Path::X86(instructions) => instructions.name(),
+            Path::Vector(instructions) => instructions.name(),
         }
     }
 }

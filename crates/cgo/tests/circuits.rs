@@ -190,6 +190,15 @@ fn a_cpu_with_aes_ni_is_offered_that_path() {
 }
 
 #[test]
+#[cfg(target_arch = "aarch64")]
+fn a_cpu_with_the_armv8_instructions_gets_that_path() {
+    use std::arch::is_aarch64_feature_detected;
+    let capable = is_aarch64_feature_detected!("aes") && is_aarch64_feature_detected!("pmull");
+    let first = CodePath::available().next().unwrap();
+    assert_eq!(first.name(), if capable { "armv8-aes" } else { "portable" });
+}
+
+#[test]
 fn a_bit_flipped_around_an_honest_hop_garbles_that_cell_and_all_later_ones() {
     for byte in 0..CELL_LEN {
         assert_garbles_from_then_on(|_, cell| cell[byte] ^= 1 << (byte % 8));
@@ -301,6 +310,42 @@ fn receiving_a_batch_stops_after_each_cell_for_this_hop() {
                 let Some((index, _)) = first else { break };
                 cells.drain(..=index);
             }
+        }
+    }
+}
+
+#[test]
+fn a_clients_batches_equal_its_cells_in_turn() {
+    for (path, size) in CodePath::available().flat_map(|path| SIZES.map(|size| (path, size))) {
+        let mut rng = StdRng::seed_from_u64(9);
+        let state: Vec<u8> = (0..size.state_len()).map(|_| rng.random()).collect();
+        let (mut sender, mut reference) =
+            with_reference(path, |path| ClientForward::with_path(path, size, &state).unwrap());
+        let mut relay = RelayBackward::new(size, &state).unwrap();
+        let mut receiver = ClientBackward::with_path(path, size, &state).unwrap();
+        for _ in 0..60 {
+            let messages = random_cells(&mut rng);
+            let (mut cells, mut expected) = (messages.clone(), messages.clone());
+            sender.pass_batch(&mut as_batch(&mut cells));
+            expected.iter_mut().for_each(|(command, cell)| reference.pass(*command, cell));
+            assert_eq!(cells, expected, "{path:?} {size:?}");
+
+            let mut cells = messages.clone();
+            let mut tags = Vec::new();
+            for (index, (command, cell)) in cells.iter_mut().enumerate() {
+                match rng.random_ratio(1, 5) {
+                    true => tags.push((index, relay.originate(*command, cell))),
+                    false => relay.pass(*command, cell),
+                }
+            }
+            let mut done = 0;
+            for (index, tag) in tags {
+                let found = receiver.receive_batch(&mut as_batch(&mut cells[done..]));
+                assert_eq!(found, Some((index - done, tag)), "{path:?} {size:?}");
+                done = index + 1;
+            }
+            assert_eq!(receiver.receive_batch(&mut as_batch(&mut cells[done..])), None);
+            assert!(cells.iter().zip(&messages).all(|(a, b)| a.1[16..] == b.1[16..]));
         }
     }
 }

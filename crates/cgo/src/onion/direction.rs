@@ -111,27 +111,40 @@ impl Direction {
         recognised.then_some(tag)
     }
 
-    pub(super) fn pass_batch(&mut self, mut cells: &mut [(u8, &mut Cell)]) {
-        loop {
-            let (cipher, chain) = self.awake();
-            let done = cipher.pipeline(&mut chain.previous_tag, None, cells);
-            let Some(((command, cell), rest)) = cells[done..].split_first_mut() else { return };
-            self.pass(*command, cell);
-            cells = rest;
-        }
+    pub(super) fn pass_batch(&mut self, cells: &mut [(u8, &mut Cell)]) {
+        self.batch(cells, false);
     }
 
     pub(super) fn receive_batch(&mut self, cells: &mut [(u8, &mut Cell)]) -> Option<(usize, Tag)> {
+        self.batch(cells, true)
+    }
+
+    /// Takes the cells in turn, overlapped where the cipher can, and wipes once. If it `receives`,
+    /// it stops after the first cell that it recognises.
+    fn batch(&mut self, cells: &mut [(u8, &mut Cell)], receives: bool) -> Option<(usize, Tag)> {
+        if cells.is_empty() {
+            return None;
+        }
+        let operation = self.operation;
+        let (cipher, Chain { nonce, previous_tag, .. }) = self.awake();
         let mut index = 0;
-        loop {
-            let (cipher, Chain { nonce, previous_tag, .. }) = self.awake();
-            index += cipher.pipeline(previous_tag, Some(nonce), &mut cells[index..]);
-            let (command, cell) = cells.get_mut(index)?;
-            if let Some(tag) = self.receive(*command, cell) {
-                return Some((index, tag));
+        let recognised = loop {
+            if operation == Operation::Encrypt && cells.len() - index > 1 {
+                index +=
+                    cipher.pipeline(previous_tag, receives.then_some(nonce), &mut cells[index..]);
+            }
+            let Some((command, cell)) = cells.get_mut(index) else { break None };
+            let (left, right) = split(cell);
+            let tag = *left;
+            transform(cipher, operation, previous_tag, *command, left, right);
+            if receives && equal(left, nonce) {
+                cipher.update(nonce);
+                break Some((index, tag));
             }
             index += 1;
-        }
+        };
+        cipher.wipe_traces();
+        recognised
     }
 }
 

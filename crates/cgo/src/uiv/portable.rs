@@ -9,14 +9,14 @@ use polyval::universal_hash::UniversalHash;
 use zeroize::{Zeroizing, zeroize_stack};
 
 use super::{
-    BLOCK_LEN, Block, COUNTER_MASK, Operation, RIGHT_BLOCKS, Right, Tweak, UNOPTIMISED_STACK_LEN,
-    Uiv, key_len,
+    BLOCK_LEN, Block, COUNTER_MASK, DEBUG_STACK_LEN, Operation, RIGHT_BLOCKS, Right, Tweak, Uiv,
+    key_len,
 };
 use crate::{CELL_LEN, KeySize};
 
 /// Covers the deepest call below, the libraries' frames included. They build key schedules on the
 /// stack and return them by value, so wiping named variables would miss copies.
-const STACK_LEN: usize = if cfg!(debug_assertions) { UNOPTIMISED_STACK_LEN } else { 8192 };
+const STACK_LEN: usize = if cfg!(debug_assertions) { DEBUG_STACK_LEN } else { 8192 };
 
 pub(super) fn new(size: KeySize, operation: Operation, key: &[u8]) -> Box<dyn Uiv> {
     // The unused part of a schedule is moved to the heap with whatever the stack held there.

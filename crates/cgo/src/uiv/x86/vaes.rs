@@ -19,17 +19,37 @@ mod stream;
 use std::arch::asm;
 use std::arch::x86_64::*;
 
-use zeroize::Zeroize;
+use zeroize::{Zeroize, zeroize_stack};
 
-use super::aes::{KeyBlocks, Schedules};
-use super::{Kernel, load, store, zero};
-use crate::uiv::{self, Block, Cell, Right, Tweak, split};
+use super::aes_ni::Xmm;
+use crate::KeySize;
+use crate::uiv::vector::{self, Single, Vector};
+use crate::uiv::{self, Block, Cell, DEBUG_STACK_LEN, Operation, Right, Tweak, Uiv, split};
 use barrier::{opaque, pin_block};
 use polyval::{AllPowers, Factor, FewPowers, Squares, Sum, add3};
 use stream::Stream;
 
+type Schedules<const ROUND_KEYS: usize> = vector::schedule::Schedules<Xmm, ROUND_KEYS>;
+type KeyBlocks = [__m128i; 7];
+
+/// # Safety
+/// The CPU must have the kernel's features.
+pub(super) unsafe fn new(size: KeySize, operation: Operation, key: &[u8]) -> Box<dyn Uiv> {
+    // SAFETY: our caller has checked the CPU.
+    unsafe {
+        match (size, operation) {
+            (KeySize::Aes128, Operation::Encrypt) => Vaes::<11, false>::boxed(key),
+            (KeySize::Aes128, Operation::Decrypt) => Vaes::<11, true>::boxed(key),
+            (KeySize::Aes256, Operation::Encrypt) => Vaes::<15, false>::boxed(key),
+            (KeySize::Aes256, Operation::Decrypt) => Vaes::<15, true>::boxed(key),
+        }
+    }
+}
+
+/// Holding one proves that the CPU has the kernel's features. The methods that touch keys are never
+/// inlined, so that what they spill lies below the caller's frame.
 #[derive(Zeroize)]
-pub(super) struct Vaes<const ROUND_KEYS: usize, const DECRYPT: bool> {
+struct Vaes<const ROUND_KEYS: usize, const DECRYPT: bool> {
     /// The key in use, and room to prepare its successor while it is still needed.
     keys: [ExpandedKey<ROUND_KEYS>; 2],
     /// Which of `keys` is in use.
@@ -60,19 +80,9 @@ struct Tables {
     stream_start: __m128i,
 }
 
-// SAFETY: all zeros are valid for integers and for `bool`, and there are no other fields.
-unsafe impl<const ROUND_KEYS: usize, const DECRYPT: bool> Kernel for Vaes<ROUND_KEYS, DECRYPT> {
-    #[inline(never)]
-    #[target_feature(enable = "avx512f,avx512bw,avx512vl,avx512vbmi,vaes,vpclmulqdq")]
-    unsafe fn load(&mut self, key: &[Block]) {
-        let blocks = std::array::from_fn(|i| key.get(i).map_or(zero(), load));
-        // SAFETY: this function has the kernel's features.
-        unsafe { self.keys[0].set(blocks) };
-    }
-
-    #[inline(always)]
-    unsafe fn apply(&mut self, tweak: Tweak<'_>, left: &mut Block, right: &mut Right) {
-        // SAFETY: our caller has checked the CPU.
+impl<const ROUND_KEYS: usize, const DECRYPT: bool> Uiv for Vaes<ROUND_KEYS, DECRYPT> {
+    fn apply(&mut self, tweak: Tweak<'_>, left: &mut Block, right: &mut Right) {
+        // SAFETY: `self` proves that the CPU has the kernel's features.
         unsafe {
             match self.uses {
                 0 => self.apply_first(tweak, left, right),
@@ -82,84 +92,34 @@ unsafe impl<const ROUND_KEYS: usize, const DECRYPT: bool> Kernel for Vaes<ROUND_
         }
     }
 
-    #[inline(always)]
-    fn can_pipeline(&self) -> bool {
-        !DECRYPT && self.uses == 2
-    }
-
-    /// A cell's stream has to wait for its left part, and would keep the CPU from looking further
-    /// ahead. So it is put off until the next cell's left part is under way.
-    #[inline(never)]
-    #[target_feature(enable = "avx512f,avx512bw,avx512vl,avx512vbmi,vaes,vpclmulqdq")]
-    unsafe fn pipeline(
+    fn pipeline(
         &mut self,
         previous_tag: &mut Block,
         stop_at: Option<&Block>,
         cells: &mut [(u8, &mut Cell)],
     ) -> usize {
-        let key = &self.keys[usize::from(self.second_in_use)];
-        let tables = &self.tables;
-        let mut tag = load(previous_tag);
-        let mut waiting = None;
-        let mut done = 0;
-        for (command, cell) in cells {
-            // Otherwise the compiler would hoist the keys out of the loop, and onto the stack.
-            let (key, tables) = std::hint::black_box((key, tables));
-            let keys = &key.schedules;
-            let (left, right) = split(cell);
-            let hashed = right::load_after_tweak(tag, *command, right);
-            // SAFETY: this function has the kernel's features.
-            let output = encrypt_left(keys, left, unsafe { tables.tweak_hash_key.hash(&hashed) });
-            if stop_at.is_some_and(|nonce| equal(lanes(output)[0], load(nonce))) {
-                break;
-            }
-            if let Some((output, right)) = waiting.replace((output, right)) {
-                // SAFETY: as above.
-                unsafe { add_stream(key, output, right) };
-            }
-            tag = lanes(output)[0];
-            store(left, tag);
-            done += 1;
+        if DECRYPT || self.uses < 2 {
+            return 0;
         }
-        if let Some((output, right)) = waiting {
-            // SAFETY: as above.
-            unsafe { add_stream(key, output, right) };
-        }
-        store(previous_tag, tag);
-        done
+        // SAFETY: `self` proves that the CPU has the kernel's features.
+        unsafe { self.encrypt_many(previous_tag, stop_at, cells) }
     }
 
-    #[inline(never)]
-    #[target_feature(enable = "avx512f,avx512bw,avx512vl,avx512vbmi,vaes,vpclmulqdq")]
-    unsafe fn update(&mut self, nonce: &mut Block) {
-        debug_assert!(self.uses > 0, "the successor comes from a cell's stream");
-        let (old, new) = in_order(&mut self.keys, self.second_in_use);
-        // SAFETY: this function has the kernel's features, and all zeros are valid in every field.
-        unsafe {
-            if self.uses == 2 {
-                let start = _mm512_broadcast_i32x4(self.tables.stream_start);
-                let no_cell = &mut [_mm512_setzero_si512(); _];
-                new.set(Stream::new(&old.schedules, start).finish(no_cell));
-                self.tables.zeroize();
-            }
-            store(nonce, new.nonce);
-            *old = std::mem::zeroed();
-        }
-        self.second_in_use = !self.second_in_use;
-        self.uses = 0;
+    fn update(&mut self, nonce: &mut Block) {
+        // SAFETY: `self` proves that the CPU has the kernel's features.
+        unsafe { self.replace_key(nonce) };
     }
 
-    #[inline(never)]
-    fn export(&self, out: &mut uiv::Key) {
-        let key = &self.keys[usize::from(self.second_in_use)];
-        key.schedules.export(key.tweak_hash_key.first(), key.counter_hash_key.value, out);
+    fn export(&self, key: &mut uiv::Key) -> bool {
+        self.export_key(key);
+        self.wipe_traces();
+        true
     }
 
-    #[inline(always)]
-    unsafe fn wipe() {
+    fn wipe_traces(&self) {
         // SAFETY: it writes registers that the clobber list names, and stack that it has reserved.
         // Without `nostack` the compiler keeps nothing below the stack pointer. These forms zero
-        // a whole zmm register, and our caller has checked that the CPU has them.
+        // a whole zmm register, and `self` proves that the CPU has them.
         unsafe {
             asm!(
                 ".irp n, 0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15",
@@ -182,10 +142,106 @@ unsafe impl<const ROUND_KEYS: usize, const DECRYPT: bool> Kernel for Vaes<ROUND_
                 clobber_abi("sysv64"),
             );
         }
+        if cfg!(debug_assertions) {
+            zeroize_stack::<DEBUG_STACK_LEN>();
+        }
+    }
+}
+
+impl<const ROUND_KEYS: usize, const DECRYPT: bool> Drop for Vaes<ROUND_KEYS, DECRYPT> {
+    fn drop(&mut self) {
+        self.zeroize();
     }
 }
 
 impl<const ROUND_KEYS: usize, const DECRYPT: bool> Vaes<ROUND_KEYS, DECRYPT> {
+    /// # Safety
+    /// The CPU must have the kernel's features.
+    unsafe fn boxed(key: &[u8]) -> Box<dyn Uiv> {
+        // SAFETY: all zeros are valid for integers and for `bool`, and there are no other fields.
+        let mut this = Box::new(unsafe { std::mem::zeroed::<Self>() });
+        // SAFETY: our caller has checked the CPU.
+        unsafe { this.load(key.as_chunks().0) };
+        this.wipe_traces();
+        this
+    }
+
+    #[inline(never)]
+    #[target_feature(enable = "avx512f,avx512bw,avx512vl,avx512vbmi,vaes,vpclmulqdq")]
+    fn load(&mut self, key: &[Block]) {
+        let blocks = std::array::from_fn(|i| key.get(i).map_or(_mm_setzero_si128(), load));
+        // SAFETY: this function has the kernel's features.
+        unsafe { self.keys[0].set(blocks) };
+    }
+
+    /// A cell's stream has to wait for its left part, and would keep the CPU from looking further
+    /// ahead. So it is put off until the next cell's left part is under way.
+    #[inline(never)]
+    #[target_feature(enable = "avx512f,avx512bw,avx512vl,avx512vbmi,vaes,vpclmulqdq")]
+    fn encrypt_many(
+        &mut self,
+        previous_tag: &mut Block,
+        stop_at: Option<&Block>,
+        cells: &mut [(u8, &mut Cell)],
+    ) -> usize {
+        let key = &self.keys[usize::from(self.second_in_use)];
+        let tables = &self.tables;
+        let mut tag = load(previous_tag);
+        let mut waiting = None;
+        let mut done = 0;
+        for (command, cell) in cells {
+            // Otherwise the compiler would hoist the keys out of the loop, and onto the stack.
+            let (key, tables) = std::hint::black_box((key, tables));
+            let keys = &key.schedules;
+            let (left, right) = split(cell);
+            let hashed = right::load_after_tweak(tag, *command, right);
+            // SAFETY: this function has the kernel's features.
+            let output = encrypt_left(keys, left, unsafe { tables.tweak_hash_key.hash(&hashed) });
+            if stop_at.is_some_and(|nonce| (Xmm(lanes(output)[0]) ^ Xmm(load(nonce))).is_zero()) {
+                break;
+            }
+            if let Some((output, right)) = waiting.replace((output, right)) {
+                // SAFETY: as above.
+                unsafe { add_stream(key, output, right) };
+            }
+            tag = lanes(output)[0];
+            store(left, tag);
+            done += 1;
+        }
+        if let Some((output, right)) = waiting {
+            // SAFETY: as above.
+            unsafe { add_stream(key, output, right) };
+        }
+        store(previous_tag, tag);
+        done
+    }
+
+    #[inline(never)]
+    #[target_feature(enable = "avx512f,avx512bw,avx512vl,avx512vbmi,vaes,vpclmulqdq")]
+    fn replace_key(&mut self, nonce: &mut Block) {
+        debug_assert!(self.uses > 0, "the successor comes from a cell's stream");
+        let (old, new) = in_order(&mut self.keys, self.second_in_use);
+        // SAFETY: this function has the kernel's features, and all zeros are valid in every field.
+        unsafe {
+            if self.uses == 2 {
+                let start = _mm512_broadcast_i32x4(self.tables.stream_start);
+                let no_cell = &mut [_mm512_setzero_si512(); _];
+                new.set(Stream::new(&old.schedules, start).finish(no_cell));
+                self.tables.zeroize();
+            }
+            store(nonce, new.nonce);
+            *old = std::mem::zeroed();
+        }
+        self.second_in_use = !self.second_in_use;
+        self.uses = 0;
+    }
+
+    #[inline(never)]
+    fn export_key(&self, out: &mut uiv::Key) {
+        let key = &self.keys[usize::from(self.second_in_use)];
+        key.schedules.export(Xmm(key.tweak_hash_key.first()), Xmm(key.counter_hash_key.value), out);
+    }
+
     #[inline(never)]
     #[target_feature(enable = "avx512f,avx512bw,avx512vl,avx512vbmi,vaes,vpclmulqdq")]
     fn apply_first(&mut self, tweak: Tweak<'_>, left: &mut Block, right: &mut Right) {
@@ -212,21 +268,12 @@ impl<const ROUND_KEYS: usize, const DECRYPT: bool> Vaes<ROUND_KEYS, DECRYPT> {
                 let successor = stream.finish(&mut vectors);
                 right::store(right, &vectors);
                 let hashed = right::after_tweak(previous_tag, tweak.command, &vectors);
-                // The AES-256 expansion is a real call, so it waits until the registers are free.
-                let inlined = Schedules::<ROUND_KEYS>::AES_KEY_BLOCKS == 1;
                 let mask = powers.hash(
                     &hashed,
                     #[inline(always)]
-                    || {
-                        if inlined {
-                            next.set(successor)
-                        }
-                    },
+                    || next.set(successor),
                 );
-                store(left, keys.decrypt_left(input, lanes(mask.total())[0]));
-                if !inlined {
-                    next.set(successor);
-                }
+                keys.decrypt_left(Xmm(input), Xmm(lanes(mask.total())[0])).store(left);
             } else {
                 let powers = FewPowers::new(&key.tweak_hash_key, || {});
                 let hashed = right::load_after_tweak(previous_tag, tweak.command, right);
@@ -265,7 +312,7 @@ impl<const ROUND_KEYS: usize, const DECRYPT: bool> Vaes<ROUND_KEYS, DECRYPT> {
                 right::store(right, &vectors);
                 let hashed = right::after_tweak(previous_tag, tweak.command, &vectors);
                 let mask = tweak_hash_key.hash(&hashed);
-                store(left, keys.decrypt_left(input, lanes(mask.total())[0]));
+                keys.decrypt_left(Xmm(input), Xmm(lanes(mask.total())[0])).store(left);
             } else {
                 let hashed = right::load_after_tweak(previous_tag, tweak.command, right);
                 let output = encrypt_left(keys, left, tweak_hash_key.hash(&hashed));
@@ -298,7 +345,7 @@ fn in_order<K>([first, second]: &mut [K; 2], second_in_use: bool) -> (&mut K, &m
     if second_in_use { (second, first) } else { (first, second) }
 }
 
-/// [`Schedules::encrypt_left`] in all four lanes, so that the result can start the stream.
+/// `AES(KB, left ^ mask) ^ mask` in all four lanes, so that the result can start the stream.
 #[inline]
 #[target_feature(enable = "avx512f,vaes")]
 fn encrypt_left<const ROUND_KEYS: usize>(
@@ -306,7 +353,7 @@ fn encrypt_left<const ROUND_KEYS: usize>(
     left: &Block,
     mask: Sum,
 ) -> __m512i {
-    let key = |round| _mm512_broadcast_i32x4(keys.left(round));
+    let key = |round| _mm512_broadcast_i32x4(keys.left(round).0);
     let whitened = opaque(_mm512_xor_si512(_mm512_broadcast_i32x4(load(left)), key(0)));
     let mut state = add3(whitened, mask.early, mask.late);
     for round in 1..ROUND_KEYS - 1 {
@@ -332,12 +379,16 @@ unsafe fn add_stream<const ROUND_KEYS: usize>(
     }
 }
 
-/// Compares in constant time, since one instruction tests all the bits.
-#[inline]
-#[target_feature(enable = "sse4.1")]
-fn equal(a: __m128i, b: __m128i) -> bool {
-    let difference = _mm_xor_si128(a, b);
-    _mm_testz_si128(difference, difference) == 1
+#[inline(always)]
+fn load(block: &Block) -> __m128i {
+    // SAFETY: a block is 16 readable bytes, and the load needs no alignment.
+    unsafe { _mm_loadu_si128(block.as_ptr().cast()) }
+}
+
+#[inline(always)]
+fn store(block: &mut Block, value: __m128i) {
+    // SAFETY: a block is 16 writable bytes, and the store needs no alignment.
+    unsafe { _mm_storeu_si128(block.as_mut_ptr().cast(), value) }
 }
 
 #[inline(always)]

@@ -7,7 +7,9 @@ use zeroize::Zeroize;
 
 use super::barrier::{opaque, pin, pin_block};
 use super::right::{VECTORS, Vectors};
-use crate::uiv::x86::field::{self, MODULUS_MIDDLE, SWAP_HALVES};
+use crate::uiv::vector::field::{self, MODULUS_MIDDLE};
+use crate::uiv::x86::SWAP_HALVES;
+use crate::uiv::x86::aes_ni::Xmm;
 
 /// A result in all four lanes, short of its last addition. One three-way XOR can then both finish
 /// it and add something else.
@@ -33,8 +35,8 @@ impl Squares {
     #[inline]
     #[target_feature(enable = "avx512f,pclmulqdq")]
     pub(super) fn new(key: __m128i) -> Self {
-        let second = field::square(key);
-        Self([key, second, pin_block(field::square(second))])
+        let second = field::square(Xmm(key));
+        Self([key, second.0, pin_block(field::square(second).0)])
     }
 
     #[inline(always)]
@@ -181,7 +183,7 @@ impl Factor {
     #[inline]
     #[target_feature(enable = "pclmulqdq")]
     pub(super) fn new(value: __m128i) -> Self {
-        Self { value, folded: field::fold(value) }
+        Self { value, folded: field::fold(Xmm(value)).0 }
     }
 
     #[inline]
@@ -295,7 +297,7 @@ fn fold(value: __m512i) -> __m512i {
 #[inline]
 #[target_feature(enable = "avx512f,vpclmulqdq")]
 fn modulus_multiple(value: __m512i) -> __m512i {
-    _mm512_clmulepi64_epi128::<0x00>(value, _mm512_set1_epi64(MODULUS_MIDDLE))
+    _mm512_clmulepi64_epi128::<0x00>(value, _mm512_set1_epi64(MODULUS_MIDDLE.cast_signed()))
 }
 
 #[inline]

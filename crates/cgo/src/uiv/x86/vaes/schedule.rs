@@ -1,22 +1,12 @@
-//! Two AES-128 key schedules at once, with one instruction of latency a round.
-//!
-//! Let `d[r]` be the last word of round key `r`. FIPS 197, section 5.2, implies
-//!
-//! ```text
-//! d[r]   = d[r-4] ^ SubWord(RotWord(d[r-1])) ^ Rcon[r]
-//! key[r] = d[r]^d[r-1]^d[r-2]^d[r-3],  d[r]^d[r-2],  d[r]^d[r-1],  d[r]
-//! ```
-//!
-//! RotWord commutes with SubWord and has order four. So if `d[r]` is kept with `r` rotations
-//! undone, the first line needs none, and is one AESENCLAST on that word in all four columns.
-//! Nothing later waits for the second line.
+//! Two AES-128 key schedules at once, by the method of [the shared code](crate::uiv::vector::schedule).
+//! With a lane for each, AVX-512's rotations and three-way logic take a quarter fewer instructions.
 
 use std::arch::x86_64::*;
 
-use crate::uiv::x86::aes::{KeyBlocks, ROUND_CONSTANTS, Schedules};
+use super::{KeyBlocks, Schedules};
+use crate::uiv::vector::schedule::ROUND_CONSTANTS;
+use crate::uiv::x86::aes_ni::Xmm;
 
-/// [`Schedules::expand`], by the shortcut above for AES-128.
-///
 /// # Safety
 /// See [the kernel](super#inlining).
 #[inline(always)]
@@ -31,7 +21,7 @@ pub(super) unsafe fn expand<const ROUND_KEYS: usize>(
         if Schedules::<ROUND_KEYS>::AES_KEY_BLOCKS == 1 {
             expand_128(schedules, left, stream);
         } else {
-            schedules.expand(key);
+            schedules.expand(&key.map(Xmm));
         }
     }
 }
@@ -59,7 +49,7 @@ unsafe fn expand_128<const ROUND_KEYS: usize>(
         let mut pairs = [pair(d1, d2), pair(d0, d1)];
         macro_rules! rounds {
             ($($round:literal)*) => {$(
-                let constant = ROUND_CONSTANTS[$round - 1].rotate_left(8 * $round);
+                let constant = ROUND_CONSTANTS[$round - 1].rotate_left(8 * $round).cast_signed();
                 let addend = _mm256_xor_si256(unrotated[0], _mm256_set1_epi32(constant));
                 let next = _mm256_aesenclast_epi128(unrotated[3], addend);
                 unrotated = [unrotated[1], unrotated[2], unrotated[3], next];
@@ -92,7 +82,7 @@ fn xor_masked(a: __m256i, b: __m256i, mask: __m256i) -> __m256i {
 }
 
 #[inline(always)]
-fn halves(vector: __m256i) -> [__m128i; 2] {
+fn halves(vector: __m256i) -> [Xmm; 2] {
     // SAFETY: both types are 32 bytes of plain integers.
     unsafe { std::mem::transmute(vector) }
 }

@@ -3,18 +3,17 @@
 use std::arch::x86_64::*;
 
 use super::barrier::{opaque, pin};
-use super::lanes;
 use super::polyval::Sum;
 use super::right::{TAIL, VECTORS, Vectors};
+use super::{KeyBlocks, Schedules, lanes};
 use crate::uiv::COUNTER_MASK;
-use crate::uiv::x86::aes::{KeyBlocks, Schedules};
 
 /// The first counter block in all four lanes, with the first round key added.
 #[inline]
 #[target_feature(enable = "avx512f")]
 pub(super) fn start<const ROUND_KEYS: usize>(keys: &Schedules<ROUND_KEYS>, hash: Sum) -> __m512i {
     let clear = |part| _mm512_andnot_si512(last_bytes([i64::from(!COUNTER_MASK); 4]), part);
-    let key = _mm512_broadcast_i32x4(keys.stream(0));
+    let key = _mm512_broadcast_i32x4(keys.stream(0).0);
     let early = opaque(_mm512_xor_si512(clear(opaque(hash.early)), key));
     opaque(_mm512_xor_si512(early, clear(hash.late)))
 }
@@ -67,7 +66,7 @@ impl<'a, const ROUND_KEYS: usize> Stream<'a, ROUND_KEYS> {
         // SAFETY: our caller has checked the CPU.
         unsafe {
             self.run_until(ROUND_KEYS - 1);
-            let key = _mm512_broadcast_i32x4(self.keys.stream(ROUND_KEYS - 1));
+            let key = _mm512_broadcast_i32x4(self.keys.stream(ROUND_KEYS - 1).0);
             // The last round ends in an XOR, so the data rides on its key.
             for (i, vector) in self.vectors.iter_mut().enumerate() {
                 let data = right.get(i).copied().unwrap_or(_mm512_setzero_si512());
@@ -91,7 +90,7 @@ impl<'a, const ROUND_KEYS: usize> Stream<'a, ROUND_KEYS> {
             for vector in &mut self.vectors {
                 // SAFETY: our caller has checked the CPU.
                 *vector = unsafe {
-                    _mm512_aesenc_epi128(*vector, _mm512_broadcast_i32x4(self.keys.stream(round)))
+                    _mm512_aesenc_epi128(*vector, _mm512_broadcast_i32x4(self.keys.stream(round).0))
                 };
             }
         }
