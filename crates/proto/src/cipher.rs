@@ -4,13 +4,14 @@
 
 pub mod tor1;
 
+use std::convert::identity;
 use std::fmt;
 
 use subtle::ConstantTimeEq;
 use tearless_cgo::{ClientBackward, ClientForward, KeySize, RelayBackward, RelayForward};
 use zeroize::Zeroizing;
 
-use crate::cell::{Cell, Payload};
+use crate::cell::{Cell, LinkCommand, Payload};
 use crate::crypto::Secret;
 use crate::relay::Format;
 
@@ -200,16 +201,21 @@ impl Sender {
         }
     }
 
-    /// [`Self::pass`] on each cell.
-    pub(crate) fn pass_all(&mut self, mut cells: &mut [Cell]) {
-        if let Outgoing::Relay(layer) = &mut self.0 {
-            let (batches, remainder) = cells.as_chunks_mut();
-            for batch in batches {
-                layer.pass_batch(&mut as_batch(batch));
+    /// [`Self::pass`] on each cell, as if its command were what `on_arrival` makes of it.
+    pub(crate) fn pass_all(
+        &mut self,
+        cells: &mut [Cell],
+        on_arrival: impl Fn(LinkCommand) -> LinkCommand,
+    ) {
+        for cells in cells.chunks_mut(BATCH) {
+            match &mut self.0 {
+                Outgoing::Tor1(layer) => {
+                    cells.iter_mut().for_each(|cell| layer.pass(&mut cell.payload))
+                }
+                Outgoing::Client(layer) => as_batch(cells, &on_arrival, |it| layer.pass_batch(it)),
+                Outgoing::Relay(layer) => as_batch(cells, &on_arrival, |it| layer.pass_batch(it)),
             }
-            cells = remainder;
         }
-        cells.iter_mut().for_each(|cell| self.pass(cell));
     }
 
     /// Adds this layer to a cell that was sealed for, or by, a farther hop.
@@ -224,11 +230,30 @@ impl Sender {
     }
 }
 
-/// The cells that go to CGO in one call, which lets it overlap their work.
-const BATCH: usize = 8;
+/// The most cells that go to CGO in one call, which lets it overlap their work. A batch ends early
+/// at a cell for this hop, so the limit also bounds the work that such cells can waste.
+const BATCH: usize = 64;
 
-fn as_batch(cells: &mut [Cell; BATCH]) -> [(u8, &mut Payload); BATCH] {
-    cells.each_mut().map(|cell| (cell.command.0, &mut cell.payload))
+/// Gives `cells` to one of CGO's batch calls.
+fn as_batch<T>(
+    cells: &mut [Cell],
+    on_arrival: impl Fn(LinkCommand) -> LinkCommand,
+    call: impl FnOnce(&mut [(u8, &mut Payload)]) -> T,
+) -> T {
+    #[cfg(test)]
+    BATCH_SIZES.with_borrow_mut(|sizes| sizes.push(cells.len()));
+    match cells {
+        [cell] => call(&mut [(on_arrival(cell.command).0, &mut cell.payload)]),
+        _ => call(&mut Vec::from_iter(
+            cells.iter_mut().map(|cell| (on_arrival(cell.command).0, &mut cell.payload)),
+        )),
+    }
+}
+
+#[cfg(test)]
+thread_local! {
+    /// How many cells each of this thread's batch calls was given.
+    pub(crate) static BATCH_SIZES: std::cell::RefCell<Vec<usize>> = Default::default();
 }
 
 impl Receiver {
@@ -238,16 +263,21 @@ impl Receiver {
         &mut self,
         cells: &mut [Cell],
     ) -> Option<(usize, SendmeTag)> {
-        let mut done = 0;
-        if let Incoming::Relay(layer) = &mut self.0 {
-            for batch in cells.as_chunks_mut().0 {
-                if let Some((index, tag)) = layer.receive_batch(&mut as_batch(batch)) {
-                    return Some((done + index, SendmeTag::Cgo(tag)));
+        cells.chunks_mut(BATCH).enumerate().find_map(|(batches, cells)| {
+            let cgo = |(index, tag)| (index, SendmeTag::Cgo(tag));
+            let (index, tag) = match &mut self.0 {
+                Incoming::Tor1(layer) => cells.iter_mut().enumerate().find_map(|(index, cell)| {
+                    Some((index, SendmeTag::Tor1(layer.receive(&mut cell.payload)?)))
+                }),
+                Incoming::Client(layer) => {
+                    as_batch(cells, identity, |it| layer.receive_batch(it)).map(cgo)
                 }
-                done += BATCH;
-            }
-        }
-        (done..cells.len()).find_map(|index| Some((index, self.receive(&mut cells[index])?)))
+                Incoming::Relay(layer) => {
+                    as_batch(cells, identity, |it| layer.receive_batch(it)).map(cgo)
+                }
+            }?;
+            Some((batches * BATCH + index, tag))
+        })
     }
 
     /// Removes this layer, and returns the tag if the other end of this hop sealed the cell.

@@ -6,6 +6,8 @@
 //! padding that the second hop was asked for. Every other cell is a [`Violation`], because a relay
 //! or peer can use ignored cells to signal to an accomplice.
 
+#[cfg(test)]
+mod batch_tests;
 mod counts;
 mod edge;
 #[cfg(test)]
@@ -18,9 +20,9 @@ mod streams;
 mod tokens;
 
 use std::collections::VecDeque;
-use std::fmt;
 use std::sync::Arc;
 use std::time::Instant;
+use std::{fmt, iter, slice};
 
 use rand::CryptoRng;
 
@@ -31,14 +33,14 @@ use crate::handshake::{
     Agreement, ClientHandshake, Handshake, OnionUpgrade, Protection, RelayUpgrade, Upgraded,
 };
 use crate::onion::PendingRendezvous;
-use crate::relay::{Command, Message, StreamId};
+use crate::relay::{Command, Format, Message, StreamId};
 use crate::{Target, Violation};
 pub use counts::{CellCount, CellCounts};
 use edge::Edge;
 use padding::ClientPadding;
 pub use padding::{MiddlePadding, PaddingMachine};
 pub use relay_hop::{Inbound, RelayHop};
-use seal::{EarlyCells, seal};
+use seal::{EarlyCells, seal, wrap};
 use streams::Accepts;
 pub use streams::{Progress, Streams};
 
@@ -381,26 +383,59 @@ impl Circuit {
 
     /// Takes in a cell from the link. After an error the circuit must be destroyed.
     pub fn receive(&mut self, cell: &mut Cell, now: Instant) -> Result<(), Violation> {
-        if self.hops.is_empty() {
-            return self.receive_created(cell);
+        self.receive_all(slice::from_mut(cell), now)
+    }
+
+    /// [`Self::receive`] on each cell in turn, but quicker.
+    pub fn receive_all(&mut self, cells: &mut [Cell], now: Instant) -> Result<(), Violation> {
+        match cells {
+            [created, rest @ ..] if self.hops.is_empty() => {
+                self.receive_created(created)?;
+                self.peel(0, rest, now)
+            }
+            _ => self.peel(0, cells, now),
         }
+    }
+
+    /// Takes in cells that have lost the layers of the hops before `hop`.
+    fn peel(&mut self, hop: usize, mut cells: &mut [Cell], now: Instant) -> Result<(), Violation> {
+        // A message can replace the last hop's keys or add a hop, so that layer comes off one cell
+        // at a time. No message changes a nearer hop.
+        if hop + 1 >= self.hops.len() {
+            return cells.iter_mut().try_for_each(|cell| {
+                let sender = (hop..self.hops.len())
+                    .find_map(|hop| Some((hop, self.hops[hop].keys.receiver.receive(cell)?)));
+                self.receive_peeled(cell, sender, now)
+            });
+        }
+        while let Some((index, tag)) = self.hops[hop].keys.receiver.receive_until_recognised(cells)
+        {
+            self.peel(hop + 1, &mut cells[..index], now)?;
+            self.receive_peeled(&cells[index], Some((hop, tag)), now)?;
+            cells = &mut cells[index + 1..];
+        }
+        self.peel(hop + 1, cells, now)
+    }
+
+    /// Takes in a cell with the hop that recognised it, if one did, and its tag.
+    fn receive_peeled(
+        &mut self,
+        cell: &Cell,
+        sender: Option<(usize, SendmeTag)>,
+        now: Instant,
+    ) -> Result<(), Violation> {
         self.counts.read.note_cell();
         // RELAY_EARLY towards the origin has been used to mark circuits.
         if cell.command != LinkCommand::RELAY {
             return Err(Violation::UnexpectedCell(cell.command.0));
         }
-        let mut hops = self.hops.iter_mut();
-        let (format, tag) = hops
-            .find_map(|hop| Some((hop.info.suite.format(), hop.keys.receiver.receive(cell)?)))
-            .ok_or(Violation::Unrecognised)?;
-        let hops_beyond = hops.len();
-        let message = format.decode(&cell.payload)?;
-        let hop = self.hops.len() - 1 - hops_beyond;
+        let (hop, tag) = sender.ok_or(Violation::Unrecognised)?;
+        let message = self.hops[hop].info.suite.format().decode(&cell.payload)?;
         if self.is_padding_from_guard(hop, message.command) {
             return Ok(());
         }
         let body_len = message.body.len();
-        if hops_beyond > 0 {
+        if hop + 1 < self.hops.len() {
             self.receive_padding(hop, message)?;
         } else {
             self.receive_from_last_hop(message, tag, now)?;
@@ -529,18 +564,50 @@ impl Circuit {
 
     /// The next cell to send, if any may be sent. Cells must reach the link in this order.
     pub fn poll_transmit(&mut self, now: Instant, rng: &mut impl CryptoRng) -> Option<Cell> {
-        if let Some(Queued { hop, command, body, rekey }) = self.queue.pop_front() {
-            let message = Message { command, stream: None, body: &body };
-            let sent = &mut self.counts.written;
-            let (cell, _) = seal(&mut self.hops[..=hop], &mut self.early_cells, sent, message, rng);
-            if let Some(sender) = rekey {
-                self.hops[hop].keys.sender = *sender;
-            }
+        if let Some(cell) = self.poll_queue(rng) {
             return Some(cell);
         }
-        if self.relay_upgrade.is_some() {
-            return None;
+        let mut cell = self.poll_edge(now, rng)?;
+        wrap(self.hops.split_last_mut()?.1, slice::from_mut(&mut cell));
+        Some(cell)
+    }
+
+    /// The cells of [`Self::poll_transmit`], up to `limit` of them, but quicker.
+    pub fn poll_transmit_all(
+        &mut self,
+        limit: usize,
+        now: Instant,
+        rng: &mut impl CryptoRng,
+    ) -> Vec<Cell> {
+        let mut cells = Vec::from_iter(iter::from_fn(|| self.poll_queue(rng)).take(limit));
+        let queued = cells.len();
+        let expected =
+            self.edge.streams.next_unsent_bytes() / Format::V1.capacity(Command::Data) + 1;
+        while cells.len() < limit
+            && let Some(cell) = self.poll_edge(now, rng)
+        {
+            // Many calls send nothing, and allocate nothing.
+            if cells.len() == queued {
+                cells.reserve_exact(expected.min(limit - queued));
+            }
+            cells.push(cell);
         }
-        self.poll_edge(now, rng)
+        if let Some((_, nearer)) = self.hops.split_last_mut() {
+            wrap(nearer, &mut cells[queued..]);
+        }
+        cells
+    }
+
+    /// The next message that is not subject to flow control, in all its layers.
+    fn poll_queue(&mut self, rng: &mut impl CryptoRng) -> Option<Cell> {
+        let Queued { hop, command, body, rekey } = self.queue.pop_front()?;
+        let message = Message { command, stream: None, body: &body };
+        let sent = &mut self.counts.written;
+        let (mut cell, _) = seal(&mut self.hops[..=hop], &mut self.early_cells, sent, message, rng);
+        wrap(&mut self.hops[..hop], slice::from_mut(&mut cell));
+        if let Some(sender) = rekey {
+            self.hops[hop].keys.sender = *sender;
+        }
+        Some(cell)
     }
 }

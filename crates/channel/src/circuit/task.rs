@@ -187,7 +187,7 @@ impl Task {
         let circuit = &mut state.circuit;
         circuit.set_link_blocked(link.room == 0);
         circuit.handle_timeout(now);
-        inbox.iter_mut().try_for_each(|cell| circuit.receive(cell, now))?;
+        circuit.receive_all(&mut inbox, now)?;
         if let Some(error) = link.end {
             if let Some(reason) = link.destroy_reason {
                 self.shared.record.note_ending(CircuitEnding::Destroyed(reason));
@@ -200,16 +200,7 @@ impl Task {
             return Err(Error::Closed);
         }
 
-        let rng = &mut rand::rng();
-        let expected = (circuit.streams().next_unsent_bytes() / LEAST_FULL_CELL + 1).min(link.room);
-        let mut cells = std::iter::from_fn(|| circuit.poll_transmit(now, rng)).take(link.room);
-        // Many steps send nothing, and allocate nothing.
-        let mut outbox = Vec::new();
-        if let Some(first) = cells.next() {
-            outbox.reserve_exact(expected);
-            outbox.push(first);
-            outbox.extend(cells);
-        }
+        let mut outbox = circuit.poll_transmit_all(link.room, now, &mut rand::rng());
         if outbox.len() == link.room && link.room > 0 {
             self.shared.wake.notify_one();
         }

@@ -55,9 +55,10 @@ impl Circuit {
         Ok(true)
     }
 
-    /// The next cell of the streams, or of the upgrade that must go ahead of it.
+    /// The next cell of the streams, or of the upgrade that must go ahead of it, in the last hop's
+    /// layer only.
     pub(super) fn poll_edge(&mut self, now: Instant, rng: &mut impl CryptoRng) -> Option<Cell> {
-        let format = self.hops.last()?.info.suite.format();
+        let format = self.hops.last().filter(|_| self.relay_upgrade.is_none())?.info.suite.format();
         let turn = match &mut self.onion_upgrade {
             Some(upgrade) => upgrade.turn(self.edge.ready(), rng),
             None => Turn::Streams,

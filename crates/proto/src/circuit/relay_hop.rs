@@ -139,7 +139,7 @@ impl RelayHop {
         if let Some(cell) = cells.iter().find(|cell| cell.command != LinkCommand::RELAY) {
             return Err(Violation::UnexpectedCell(cell.command.0));
         }
-        self.keys.sender.pass_all(cells);
+        self.keys.sender.pass_all(cells, std::convert::identity);
         Ok(())
     }
 

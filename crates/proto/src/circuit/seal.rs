@@ -3,7 +3,7 @@
 
 use rand::{CryptoRng, Rng, RngExt};
 
-use super::{CellCount, Hop};
+use super::{CellCount, Hop, HopInfo};
 use crate::cell::{Cell, LinkCommand};
 use crate::cipher::SendmeTag;
 use crate::handshake::Handshake;
@@ -38,15 +38,16 @@ impl EarlyCells {
     }
 }
 
-impl Hop {
+impl HopInfo {
     /// What a cell that we send as `command` arrives as. CGO authenticates the link command, and a
     /// rendezvous point turns RELAY_EARLY into RELAY.
-    fn command_on_arrival(&self, command: LinkCommand) -> LinkCommand {
-        if self.info.handshake == Handshake::HsNtor { LinkCommand::RELAY } else { command }
+    fn command_on_arrival(self, command: LinkCommand) -> LinkCommand {
+        if self.handshake == Handshake::HsNtor { LinkCommand::RELAY } else { command }
     }
 }
 
-/// Seals `message` for the last of `hops`, of which there must be one.
+/// Seals `message` in the layer of the last of `hops`, of which there must be one. [`wrap`] adds the
+/// others.
 pub(super) fn seal(
     hops: &mut [Hop],
     early: &mut EarlyCells,
@@ -59,12 +60,15 @@ pub(super) fn seal(
     sent.note_message(message.body.len());
     let command = early.spend(message.command, nearer.len());
     let payload = target.info.suite.format().encode(message, rng);
-    let mut cell = Cell { command: target.command_on_arrival(command), payload };
+    let mut cell = Cell { command: target.info.command_on_arrival(command), payload };
     let tag = target.keys.sender.originate(&mut cell);
-    for hop in nearer.iter_mut().rev() {
-        cell.command = hop.command_on_arrival(command);
-        hop.keys.sender.pass(&mut cell);
-    }
     cell.command = command;
     (cell, tag)
+}
+
+/// Adds the layers of the `nearer` hops to sealed cells, each layer to all of them at once.
+pub(super) fn wrap(nearer: &mut [Hop], cells: &mut [Cell]) {
+    for Hop { info, keys } in nearer.iter_mut().rev() {
+        keys.sender.pass_all(cells, |command| info.command_on_arrival(command));
+    }
 }
