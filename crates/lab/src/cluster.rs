@@ -38,10 +38,10 @@ pub enum Fault {
 }
 
 impl Fault {
-    /// Every fault. The restart is first, because a machine that has been killed paces its circuits
-    /// for longer than an experiment lasts.
+    /// Every fault. The restart is last, because stock visitors do not soon recover from one behind
+    /// Onionbalance.
     pub const ALL: [Self; 4] =
-        [Self::RollingRestart, Self::Kill, Self::KillPublisher, Self::FreezePublisher];
+        [Self::Kill, Self::KillPublisher, Self::FreezePublisher, Self::RollingRestart];
 
     /// Its name on the command line and in reports.
     pub fn name(self) -> &'static str {
