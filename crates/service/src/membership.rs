@@ -19,8 +19,8 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
 use tor_hscrypto::time::TimePeriod;
 
-use crate::cluster::record::{OpenPoint, PeriodReport, Record, short_name};
-use crate::cluster::roster::{BEAT, Interruption, Roster};
+use crate::cluster::record::{PeriodReport, Record, short_name};
+use crate::cluster::roster::{Abandoned, BEAT, Interruption, Roster};
 use crate::cluster::seal::RecordKey;
 use crate::cluster::status::{ClusterStatus, MemberHealth, MemberStatus};
 use crate::cluster::store::{MAX_MEMBERS, StoreFailure};
@@ -48,7 +48,7 @@ struct Membership<'a> {
     pooled: &'a Listings,
     failed_ports: &'a AtomicU32,
     /// The points that this machine should close.
-    abandoned: watch::Sender<Vec<OpenPoint>>,
+    abandoned: watch::Sender<Vec<Abandoned>>,
     roster: Roster,
     /// The time periods that it publishes for and has keys to, the current one first.
     periods: Vec<(TimePeriod, RecordKey)>,

@@ -302,7 +302,17 @@ async fn a_member_that_the_store_keeps_hiding_loses_each_circuit_once_and_nobody
     guards.extend(publisher.take_dials());
     let mut events = hidden.network.events().subscribe();
     let mut losses = Vec::new();
-    for _ in 0..3 {
+    for round in 0..3 {
+        if round == 2 {
+            assert_eq!(relays(), before);
+            // Points with new names give the store no new chance.
+            hidden
+                .service
+                .reconfigure(Config { introduction_points: 5, ..hidden.config.clone() })
+                .unwrap();
+            sleep(20 * SECOND).await;
+            assert!(relays().len() > before.len());
+        }
         let mut lost = 0;
         for second in 0..60 {
             connection.set_cut_off(second < 30);
@@ -313,7 +323,6 @@ async fn a_member_that_the_store_keeps_hiding_loses_each_circuit_once_and_nobody
         losses.push(lost);
     }
     assert_eq!(losses, [before.len(), 0, 0]);
-    assert_eq!(relays(), before);
     assert!(publisher.take_dials().iter().all(|address| guards.contains(address)));
     settle(&machines).await;
 }

@@ -64,6 +64,13 @@ pub(crate) struct News {
     pub(crate) passes_issued: u64,
 }
 
+/// The introduction points that a member left open when it died.
+#[derive(Clone)]
+pub(crate) struct Abandoned {
+    pub(crate) member: MemberId,
+    pub(crate) points: Vec<OpenPoint>,
+}
+
 impl Roster {
     pub(crate) fn new(id: MemberId, now: Instant) -> Self {
         Self {
@@ -165,19 +172,22 @@ impl Roster {
     /// The points of the members that have died, but for those that a living member has taken up
     /// in a restart. The last reading was `asked` for at that time. If we were stalled ourselves
     /// since then, it is old, and must not count against the others.
-    pub(crate) fn abandoned_points(&self, own: &Record, asked: Instant) -> Vec<OpenPoint> {
+    pub(crate) fn abandoned_points(&self, own: &Record, asked: Instant) -> Vec<Abandoned> {
         let has_died = |peer: &&Peer| {
             peer.alive_until.is_some_and(|until| until <= self.last_read)
                 && peer.changed + SILENCE <= asked
         };
-        let dead = self.peers.values().filter(has_died);
-        let mut points: Vec<_> = dead.flat_map(|it| it.record.report.open_points.clone()).collect();
-        if !points.is_empty() {
+        let mut abandoned = Vec::new();
+        for Peer { record, .. } in self.peers.values().filter(has_died) {
             let kept = self.members(own).into_iter().flat_map(|it| &it.report.open_points);
             let kept: HashSet<_> = kept.map(|point| point.name).collect();
+            let mut points = record.report.open_points.clone();
             points.retain(|point| !kept.contains(&point.name));
+            if !points.is_empty() {
+                abandoned.push(Abandoned { member: record.presence.id, points });
+            }
         }
-        points
+        abandoned
     }
 
     /// The living members with our `own`, in the order of joining.

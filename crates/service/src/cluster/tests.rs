@@ -309,8 +309,11 @@ fn the_points_of_the_dead_are_abandoned_but_not_those_of_a_restart_or_an_old_rea
         record
     };
     let abandoned = |roster: &Roster, asked| {
-        let points = roster.abandoned_points(&Record::default(), asked);
-        points.iter().map(|point| point.name.key[0]).collect::<Vec<_>>()
+        let dead = roster.abandoned_points(&Record::default(), asked);
+        dead.into_iter()
+            .flat_map(|dead| dead.points)
+            .map(|point| point.name.key[0])
+            .collect::<Vec<_>>()
     };
     beat(&mut roster, &[member(2, &[7, 8])], start);
     beat(&mut roster, &[member(3, &[8, 9])], start + 4 * BEAT);

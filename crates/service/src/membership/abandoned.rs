@@ -20,28 +20,29 @@ use tokio::time::{Instant, timeout};
 use tor_llcrypto::pk::ed25519::Keypair;
 
 use crate::cluster::record::OpenPoint;
+use crate::cluster::roster::Abandoned;
+use crate::cluster::store::MAX_MEMBERS;
 use crate::running::Running;
 
-/// How long a point is left alone once it has been closed. Whoever writes to the store can make a
-/// member seem dead again and again, and each closing has that member draw a new path.
+/// How long a member is left alone once its points have been closed. Whoever writes to the store can
+/// make it seem dead again and again, and each closing has it draw a new path. This is not kept for
+/// each point, since a point that fails often is replaced.
 const REST: Duration = Duration::from_secs(3600);
-/// No more points than this are closed within that time.
-const MAX_CLOSED: usize = 1024;
-/// The points that are closed together. A member usually has fewer.
-const BATCH: usize = 12;
+/// The members whose points are closed together.
+const BATCH: usize = 4;
 /// How long a relay that does not answer can hold up the next batch.
-const BATCH_TIMEOUT: Duration = Duration::from_secs(20);
+const BATCH_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// Closes each point that comes to be in `abandoned`. Returns when nothing more can.
+/// Closes the points of each member that comes to be in `abandoned`. Returns when no more can.
 pub(super) async fn keep_closing(
     service: &Running,
-    mut abandoned: watch::Receiver<Vec<OpenPoint>>,
+    mut abandoned: watch::Receiver<Vec<Abandoned>>,
 ) {
     let mut closed = HashMap::<_, Instant>::new();
     loop {
         closed.retain(|_, at| at.elapsed() < REST);
-        let room = BATCH.min(MAX_CLOSED.saturating_sub(closed.len()));
-        let is_due = |point: &&OpenPoint| !closed.contains_key(&point.name);
+        let room = BATCH.min(MAX_MEMBERS.saturating_sub(closed.len()));
+        let is_due = |dead: &&Abandoned| !closed.contains_key(&dead.member);
         let batch: Vec<_> =
             abandoned.borrow_and_update().iter().filter(is_due).take(room).cloned().collect();
         if batch.is_empty() {
@@ -50,9 +51,17 @@ pub(super) async fn keep_closing(
             }
             continue;
         }
-        tracing::info!("{service} closes {} introduction points of a silent machine.", batch.len());
-        closed.extend(batch.iter().map(|point| (point.name, Instant::now())));
-        let closings: Vec<_> = batch.iter().map(|point| close(service, point)).collect();
+        let mut closings = Vec::new();
+        for Abandoned { member, points } in &batch {
+            tracing::info!(
+                "{service} closes {} introduction points of a silent machine.",
+                points.len()
+            );
+            closed.insert(*member, Instant::now());
+            for point in points {
+                closings.push(close(service, point));
+            }
+        }
         let _time_is_up = timeout(BATCH_TIMEOUT, join_all(closings)).await;
     }
 }
