@@ -136,3 +136,37 @@ impl Membership<'_> {
         counts.into_iter().take(MAX_HELD).collect()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use tearless_proto::onion::IntroductionPoint;
+    use tearless_proto::{LinkSpecifiers, RelayIdentity};
+
+    use super::*;
+    use crate::cluster::record::{OpenPoint, PointName, Record};
+    use crate::cluster::seal::RecordKey;
+    use crate::cluster::store::MAX_RECORD_LEN;
+
+    #[test]
+    fn a_record_with_every_list_at_its_limit_fits_in_the_store() {
+        let addresses = ["192.0.2.1:1", "[2001:db8::1]:1"].map(|it| it.parse().unwrap());
+        let relay = RelayIdentity { rsa: [1; 20], ed25519: Some([1; 32]) };
+        let point = IntroductionPoint {
+            specifiers: LinkSpecifiers::new(&addresses, relay),
+            onion_key: [1; 32],
+            auth_key: [1; 32],
+            encryption_key: [1; 32],
+        };
+        let held = vec![([1; 4], 1); MAX_HELD];
+        let period = PeriodReport { points: vec![point; 20], held, ..PeriodReport::default() };
+        let name = PointName { relay: [1; 20], key: [1; 4] };
+        let mut record = Record { voided: vec![[1; 8]; 8], ..Record::default() };
+        record.presence.echoes = vec![([1; 8], 1); 2 * MAX_MEMBERS];
+        record.report.periods = vec![period; 2];
+        record.report.open_points = vec![OpenPoint { name, auth_seed: [1; 32].into() }; MAX_OPEN];
+        record.report.revoked = vec![[1; 32]; MAX_REVOKED];
+        // Two pass keys and their counts take less than this.
+        let with_pass_keys = [&record.encode()[..], &[0; 300]].concat();
+        assert!(RecordKey::new(&[1; 32]).seal(&with_pass_keys).len() <= MAX_RECORD_LEN);
+    }
+}
