@@ -10,6 +10,7 @@ use anyhow::{Context, Result};
 use tearless_host::descriptors::HeldDescriptor;
 use tearless_host::lock;
 use tearless_onion::keys::ClientPublicKey;
+use tearless_onion::service::marks::AUTHORIZED_CLIENTS;
 use tearless_onion::{Service, ServiceConfig};
 use tearless_torrc::clients::{self, Client, Listed, REVOKED};
 
@@ -54,14 +55,12 @@ impl Daemon {
     }
 
     /// Shuts `client` out for good. A circuit names no client, so all of the service's are ended,
-    /// unless the client had no access anyway. Returns their number.
+    /// even if a reload has dropped the key already, since that ends none. Returns their number.
     pub(super) fn revoke_client(&self, service: &Service, client: &Client) -> Result<usize> {
         self.exclusively(|| {
-            let admitted = service.config().authorized_clients;
-            let had_access = admitted.is_none_or(|all| all.contains(&client.key));
             let recorded = self.record_revocation(service, client);
             self.revoke_client_keys();
-            let count = if had_access { service.disconnect_visitors() } else { 0 };
+            let count = service.disconnect_visitors();
             recorded.map(|()| count)
         })
     }
@@ -135,7 +134,10 @@ impl Daemon {
             return;
         }
         let listed = Listed::read(directory);
-        let is_whole = listed.skipped.is_empty() && listed.unreadable.is_empty();
+        // A directory that is being replaced, or has been misnamed, revokes nobody.
+        let is_whole = directory.join(AUTHORIZED_CLIENTS).is_dir()
+            && listed.skipped.is_empty()
+            && listed.unreadable.is_empty();
         let on_disk = tearless_onion::keys::Delegation::read(directory).ok().flatten();
         if !is_whole || on_disk.is_none_or(|it| it.ends() != *delegation_ends) {
             return;

@@ -13,7 +13,7 @@ use anyhow::{Context, Result, ensure};
 use tearless_host::file::PRIVATE;
 use tearless_onion::service::marks::{AUTHORIZED_CLIENTS, address_in};
 use tearless_torrc::clients::{self, REVOKED};
-use tearless_torrc::{OwnedDirectory, locate};
+use tearless_torrc::{OwnedDirectory, is_private_service, locate};
 
 use super::archive::{self, MAX_BYTES};
 use super::encryption::{Unlock, read_whole};
@@ -75,21 +75,23 @@ pub fn run(args: Args) -> Result<()> {
     Ok(())
 }
 
-/// Adds what `directory` knows of later revocations: as a `DataDirectory`, and in any copy of the
+/// Adds what `directory` knows of later revocations and privacy: as a `DataDirectory`, and in any copy of the
 /// service that has been moved aside. Returns what to tell the user.
 fn keep_revocations(services: &mut [Saved], directory: &Path) -> Result<Vec<String>> {
     let beside = fs::read_dir(directory).into_iter().flatten().flatten().map(|entry| entry.path());
     let beside: Vec<_> = beside
-        .filter(|path| path.join(REVOKED).exists())
-        .filter_map(|path| Some((address_in(&path)?, path.join(REVOKED))))
+        .filter(|path| path.is_dir())
+        .filter_map(|path| Some((address_in(&path)?, path)))
         .collect();
     let mut notes = Vec::new();
     for service in services {
         let address = service.address();
-        let copies = beside.iter().filter(|(other, _)| *other == address).map(|it| it.1.clone());
-        let records: Vec<_> = copies.chain([clients::machine_record(directory, address)]).collect();
+        let copies = || beside.iter().filter(|(other, _)| *other == address).map(|it| &it.1);
+        let mut records: Vec<_> = copies().map(|copy| copy.join(REVOKED)).collect();
+        records.push(clients::machine_record(directory, address));
         let was_private = service.is_private;
         service.is_private |= records.iter().any(|record| record.exists());
+        service.is_private |= copies().any(|copy| is_private_service(copy));
         for client in service.revoke(clients::revoked(&records).map_err(anyhow::Error::msg)?) {
             notes.push(format!("{} has been revoked since, and is left out.", client.name));
         }

@@ -47,6 +47,8 @@ pub struct Services {
     hosts: Vec<Host>,
     /// The services of the torrcs, each with the `DataDirectory` of its torrc.
     configured: Vec<(ServiceLines, Option<PathBuf>)>,
+    /// The `DataDirectory` that the command line names. Its daemon may be stopped.
+    named_data_directory: Option<PathBuf>,
 }
 
 impl Services {
@@ -73,7 +75,7 @@ impl Services {
             let data_directory = files.data_directory().ok();
             configured.extend(services.into_iter().map(|it| (it, data_directory.clone())));
         }
-        Ok(Self { hosts, configured })
+        Ok(Self { hosts, configured, named_data_directory: flags.data_directory.clone() })
     }
 
     /// Every service of the running daemons that has a directory, or else of the torrc.
@@ -128,6 +130,7 @@ impl Services {
             hosts.iter().map(|host| host.daemon.data_directory().into()).collect();
         if running.is_none() {
             data_directories.extend(configured.and_then(|(_, data)| data.clone()));
+            data_directories.extend(self.named_data_directory.clone());
         }
         Ok(Service { address, directory, lines, hosts, data_directories })
     }

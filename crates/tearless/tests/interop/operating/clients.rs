@@ -89,12 +89,22 @@ fn clients_change_at_once_in_a_sandbox_and_a_backup_has_the_same_audience_on_an_
     let (bob, held) = admitted.unwrap();
 
     // He has an open stream, and the descriptor. Neither is of use from the moment that this returns.
+    // That holds though his key has been dropped before, which ends no circuit.
+    let listed = scene.path("old/site/authorized_clients/bob.auth");
+    fs::rename(&listed, scene.path("aside")).unwrap();
+    run("client add old/site passing --out passing -f old/torrc");
+    fs::rename(scene.path("aside"), &listed).unwrap();
+    assert_eq!(audience(&scene.path("old")), 2);
     assert!(run("client revoke old/site bob -f old/torrc").contains("Ended "));
+    run("client revoke old/site passing -f old/torrc");
     assert_ends(&held);
     assert_refuses(&bob, address, WRONG_KEY);
     let record = fs::read_dir(scene.path("old/data/tearless-revoked")).unwrap().next().unwrap();
-    assert_eq!(fs::read_dir(record.unwrap().path()).unwrap().count(), 1);
-    assert_eq!(states(root, "old/site -f old/torrc"), "alice admitted, bob revoked");
+    assert_eq!(fs::read_dir(record.unwrap().path()).unwrap().count(), 2);
+    assert_eq!(
+        states(root, "old/site -f old/torrc"),
+        "alice admitted, bob revoked, passing revoked"
+    );
 
     let said = run(&format!("backup saved.age -r {} -f old/torrc", recipient(root)));
     assert!(said.contains(&format!("site: {address}, private, with 1 client")), "{said}");
@@ -156,7 +166,16 @@ fn no_delegation_and_no_backup_brings_a_revoked_client_back() {
     fs::create_dir(root.join("data")).unwrap();
     run("key delegate offline data/site --days 2");
     let daemon = start();
-    run(&format!("backup old.age -r {} -f torrc", recipient(root)));
+    let recipient = recipient(root);
+    run(&format!("backup old.age -r {recipient} -f torrc"));
+    assert_eq!(audience(root), 3);
+
+    // A directory that is away for a moment revokes nobody.
+    fs::rename(root.join("data/site/authorized_clients"), root.join("away")).unwrap();
+    run("disconnect data/site -f torrc");
+    assert_eq!(audience(root), 0);
+    fs::rename(root.join("away"), root.join("data/site/authorized_clients")).unwrap();
+    reload(&daemon);
     assert_eq!(audience(root), 3);
 
     run("client revoke data/site alice");
@@ -177,6 +196,10 @@ fn no_delegation_and_no_backup_brings_a_revoked_client_back() {
     assert_eq!(audience(root), 1);
     assert!(daemon.log().contains("is revoked and stays shut out"));
     drop(daemon);
+
+    // The daemon is stopped, and only its DataDirectory knows of the revocations.
+    let backup = format!("backup new.age newer --data-directory data -r {recipient}");
+    assert!(run(&backup).contains("with 1 client"));
 
     fs::remove_dir_all(root.join("data/site")).unwrap();
     assert!(run("restore old.age data -i identity").contains("alice has been revoked since"));
@@ -200,6 +223,20 @@ fn no_delegation_and_no_backup_brings_a_revoked_client_back() {
     run("client revoke offline carol");
     run("key delegate offline newer --days 10");
     assert_eq!(states(root, "newer"), "alice admitted, bob admitted, carol revoked");
+}
+
+#[test]
+fn a_backup_from_when_a_service_was_public_does_not_open_it_again() {
+    let scratch = Scratch::new().unwrap();
+    let root = scratch.path();
+    let run = |arguments: &str| words(root, arguments).unwrap();
+    fs::create_dir(root.join("data")).unwrap();
+    run("key new data/site");
+    run(&format!("backup public.age data/site -r {}", recipient(root)));
+    run("client add data/site alice");
+    fs::rename(root.join("data/site"), root.join("data/aside")).unwrap();
+    assert!(run("restore public.age data -i identity").contains("has become private since"));
+    assert!(tearless_torrc::is_private_service(&root.join("data/site")));
 }
 
 #[test]
