@@ -27,7 +27,8 @@ services:
     tmpfs: [/tmp]
     cap_drop: [ALL]
     security_opt: ["no-new-privileges:true"]
-    networks: [inside]
+    networks:
+      inside: {ipv4_address: 172.30.80.130}
     volumes:
       - ./www:/usr/share/nginx/html:ro
 
@@ -36,6 +37,9 @@ networks:
   # It has no route out, so the site cannot give its address away by making a connection.
   inside:
     internal: true
+    ipam:
+      config:
+        - {subnet: 172.30.80.0/24, ip_range: 172.30.80.0/25}
 
 volumes:
   state:

@@ -19,6 +19,7 @@ use crate::harness::{Scene, TEARLESS, eventually, fetch, on_a_new_circuit};
 
 const DOCKERFILE: &str = include_str!("../../../../../packaging/container/Dockerfile");
 const TORRC: &str = include_str!("../../../../../packaging/container/torrc");
+const COMPOSE: &str = include_str!("../../../../../packaging/container/compose.yaml");
 const BY_PASS: &str = "met a client with a pass";
 const MISSING_KEY: u8 = 0xf4;
 
@@ -37,7 +38,6 @@ for device in null urandom; do mount --bind /dev/$device root/dev/$device; done
 mkdir root/dev/shm
 mount -t tmpfs shm root/dev/shm
 mount -t proc proc root/proc
-cp hosts root/etc/hosts
 cp torrc root/etc/tearless/torrc
 chroot root sh -c "$SET_UP"
 mount --bind state root/var/lib/tearless
@@ -95,7 +95,7 @@ impl Host {
             return None;
         }
         let host = Self(home);
-        host.shell("install -d -m 700 -o $ID -g $ID state; mkdir torrc.d; touch hosts");
+        host.shell("install -d -m 700 -o $ID -g $ID state; mkdir torrc.d");
         fs::write(host.0.join("torrc"), TORRC).unwrap();
         fs::write(host.0.join("torrc.d/network"), lines).unwrap();
         Some(host)
@@ -110,10 +110,12 @@ impl Host {
         self.shell(&format!("MODE={mode} FILES='{files}'\n{KUBELET}"));
     }
 
-    /// Answers `hello` at the name and the port of the image's torrc.
+    /// Answers `hello` on loopback, and puts that in the torrc for the compose file's address.
     fn serve_site(&self) {
         let address = Ipv4Addr::new(127, 77, rand::random(), rand::random_range(1..255));
-        fs::write(self.0.join("hosts"), format!("{address} site\n")).unwrap();
+        let site = COMPOSE.split_once("ipv4_address: ").unwrap().1.split_once('}').unwrap().0;
+        assert!(TORRC.contains(&format!("HiddenServicePort 80 {site}:8080")));
+        fs::write(self.0.join("torrc"), TORRC.replace(site, &address.to_string())).unwrap();
         let listener = TcpListener::bind((address, 8080)).unwrap();
         let is_over = self.0.join("site-is-down");
         thread::spawn(move || {
