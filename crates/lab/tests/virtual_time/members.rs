@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use futures::FutureExt;
 use futures::future::BoxFuture;
-use tearless_channel::events::{EventKind, ServiceStep};
+use tearless_channel::Role;
+use tearless_channel::events::{CircuitStatus, EventKind, ServiceStep};
 use tearless_client::Spending;
 use tearless_client::wallet::Storage;
 use tearless_cluster::MemoryStore;
@@ -325,4 +326,34 @@ async fn a_member_that_the_store_keeps_hiding_loses_each_circuit_once_and_nobody
     assert_eq!(losses, [before.len(), 0, 0]);
     assert!(publisher.take_dials().iter().all(|address| guards.contains(address)));
     settle(&machines).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_relay_that_a_silent_member_has_named_is_not_reached_straight_from_a_vanguard() {
+    let mut world = World::typical(24, &UNPADDED).await;
+    let store = MemoryStore::default();
+    let publisher = join(&mut world, store.connect(), |_| {}).await;
+    let mut config = tearless_circuits::Config::clone(&publisher.network.config());
+    config.full_vanguards = true;
+    publisher.network.reconfigure(config);
+    let mut machines = vec![publisher];
+    settle(&machines).await;
+    let connection = store.connect();
+    machines.push(join(&mut world, connection.clone(), |_| {}).await);
+    settle(&machines).await;
+    let points = machines[1].introductions().len();
+    let mut events = machines[0].network.events().subscribe();
+    connection.set_cut_off(true);
+    let mut lengths = Vec::new();
+    for _ in 0..40 {
+        sleep(SECOND).await;
+        lengths.extend(seen(&mut events, |event| {
+            let EventKind::Circuit(circuit) = event else { return None };
+            let may_close = [Role::ServiceIntroduction, Role::ServiceRendezvous];
+            let is_built = matches!(circuit.status, CircuitStatus::Built);
+            (is_built && may_close.contains(&circuit.role)).then_some(circuit.path.len())
+        }));
+    }
+    // A guard, two vanguards, a random relay, and the one that was named.
+    assert!(lengths.len() >= points && lengths.iter().all(|&hops| hops >= 5), "{lengths:?}");
 }

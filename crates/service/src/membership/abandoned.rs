@@ -62,24 +62,28 @@ pub(super) async fn keep_closing(
                 closings.push(close(service, point));
             }
         }
-        let _time_is_up = timeout(BATCH_TIMEOUT, join_all(closings)).await;
+        if timeout(BATCH_TIMEOUT, join_all(closings)).await.is_err() {
+            tracing::info!("{service} could not close all of a silent machine's points in time.");
+        }
     }
 }
 
 async fn close(service: &Running, point: &OpenPoint) {
     if let Err(error) = try_close(service, point).await {
-        tracing::debug!("{service} failed to close another machine's introduction point: {error}.");
+        tracing::info!("{service} failed to close another machine's introduction point: {error}.");
     }
 }
 
-/// The relay must be in our own consensus, so a record cannot name any other address.
+/// The relay must be in our own consensus, so a record cannot name any other address. A member that
+/// has been seized can still name a relay of its own, so the path is that to a rendezvous point,
+/// which shows its last hop no vanguard.
 async fn try_close(service: &Running, point: &OpenPoint) -> Result<(), Error> {
     let network = &service.network;
     let view = network.directory().view().await;
     let relay = view.relay(&RelayIdentity { rsa: point.name.relay, ed25519: None });
     let relay = relay.filter(|it| !network.excludes(&it.specifiers)).ok_or(Error::Closed)?;
     network.wait_for_background_rate().await;
-    let circuit = network.circuit_for(Role::ServiceIntroduction, Purpose::Onion(&relay)).await?;
+    let circuit = network.circuit_for(Role::ServiceRendezvous, Purpose::Onion(&relay)).await?;
     let auth_key = Keypair::from_bytes(&point.auth_seed);
     let outcome = circuit.establish_introduction(|it| establish_intro(&auth_key, it, None)).await;
     circuit.close();
