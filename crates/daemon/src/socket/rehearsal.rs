@@ -1,7 +1,8 @@
 //! Finds out whether listeners could be opened, without listening.
 //!
 //! A TCP port is bound for a moment and never listened on, which does not keep a daemon that is
-//! reloading from opening it. The ports of the daemon that holds the data directory count as free.
+//! reloading from opening it. A UDP port is bound as briefly. The ports of the daemon that holds the
+//! data directory count as free.
 
 use std::cell::OnceCell;
 use std::io::{self, ErrorKind};
@@ -115,8 +116,7 @@ impl<'a> PortRehearsal<'a> {
             return Err(Errno::ADDRINUSE.into());
         }
         self.ports.push(port);
-        // Binding a UDP port would keep a daemon from it. TCP tells as much about the address.
-        let bound = match port.is_udp && !self.is_beside_a_daemon() {
+        let bound = match port.is_udp {
             true => bind_udp(port.address).map(drop),
             false => bind_tcp(port.address, port.is_ipv6_only).map(drop),
         };

@@ -11,7 +11,7 @@ use anyhow::Context;
 use tearless_onion::HsId;
 use tearless_onion::keys::{ClientPublicKey, Delegation};
 use tearless_onion::service::marks::{self, SECRET_KEY, SINGLE_ONION_MARKER};
-use tearless_onion::service::{Backend, room_for_clients};
+use tearless_onion::service::{Backend, HostError, room_for_clients};
 
 use super::authorized_clients;
 use super::defences::{self, last_starting_with};
@@ -200,7 +200,13 @@ impl Service {
     /// Fails where [`Self::prepare_directory`] would, and changes nothing.
     pub fn rehearse_directory(&self, rehearsal: &mut Rehearsal) -> anyhow::Result<()> {
         if marks::is_read_only(&self.directory) {
-            return directories::check(&self.directory).map(drop);
+            directories::check(&self.directory)?;
+            let state = self.state_directory.as_deref();
+            for path in state.and_then(Path::parent).into_iter().chain(state) {
+                let created = rehearsal.ensure_directory(path);
+                created.map_err(|error| HostError::Create(path.to_owned(), error))?;
+            }
+            return Ok(());
         }
         rehearsal.make_private(&self.directory, self.directory_mode())
     }

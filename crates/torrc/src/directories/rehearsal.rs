@@ -11,7 +11,7 @@ use rustix::io::Errno;
 use rustix::process::geteuid;
 use tearless_onion::service::marks::is_read_only;
 
-use super::{cannot_change, cannot_create, check, resolve};
+use super::{PRIVATE_MODE, cannot_change, cannot_create, check, resolve};
 
 /// The steps of a start so far. A later step counts on the directories that earlier ones would make.
 #[derive(Default)]
@@ -44,6 +44,16 @@ impl Rehearsal {
         let outcome = if path.is_symlink() { Err(Errno::EXIST.into()) } else { self.create(path) };
         self.own.push((resolve(path), mode));
         outcome
+    }
+
+    /// Fails unless `path` would be a directory that can be entered, or could be made one.
+    pub(crate) fn ensure_directory(&mut self, path: &Path) -> io::Result<()> {
+        match self.planned_mode(path) {
+            Some(_) => Ok(()),
+            None if path.is_dir() => Ok(access(path, Access::EXEC_OK)?),
+            None if path.exists() => Err(Errno::EXIST.into()),
+            None => self.create_directory(path, PRIVATE_MODE),
+        }
     }
 
     /// The owner and the mode that the directory would have by now, if it would exist.

@@ -346,6 +346,11 @@ fn keys_are_taken_as_each_platform_mounts_them_and_its_advice_works() {
     host.shell("chmod -R g+rX keys; chgrp -R $ID keys; chown 1234 keys");
     assert!(refusal().contains("Give it to root where it is mounted from"));
     host.shell("chown root keys");
+    for fault in ["touch", "install -d -m 700", "install -d -m 755"] {
+        host.shell(&format!("{fault} state/tearless-services"));
+        assert!(refusal().contains("Check the path, its owner"), "{fault}");
+        host.shell("rm -r state/tearless-services");
+    }
     let said = log();
     assert!(!said.contains("secret key") && !said.contains(&address[..20]), "{said}");
     let state = said.split_once("state goes in \"").unwrap().1.split('"').next().unwrap();

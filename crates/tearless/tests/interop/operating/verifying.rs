@@ -306,6 +306,9 @@ fn beside_a_running_daemon_only_a_strangers_port_is_a_fault() {
     let stranger = TcpListener::bind("127.0.0.1:0").unwrap();
     let refusal = verify(&format!("+ControlPort {}", stranger.local_addr().unwrap())).unwrap_err();
     assert!(refusal.contains("Stop it, or change ControlPort"), "{refusal}");
+    let dns = |address| verify(&format!("DisableNetwork 0 DNSPort {address}"));
+    let udp = UdpSocket::bind("127.0.0.1:0").unwrap();
+    assert!(dns(udp.local_addr().unwrap()).unwrap_err().contains("Stop it, or change DNSPort"));
     tearless(home, &["status", "--data-directory", "data"], "").unwrap();
 }
 
