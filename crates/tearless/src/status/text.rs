@@ -141,7 +141,7 @@ fn describe_member(member: &MemberReport) -> String {
     let MemberReport { open_circuits, queued_requests, launched, suggested_effort, .. } = member;
     format!(
         "{}{}{}; {} points, {open_circuits} connected, {queued_requests} waiting, {launched} \
-         served, effort {suggested_effort}{}",
+         launched, effort {suggested_effort}{}",
         member.health.replace('_', " "),
         if member.is_publisher { ", publishes" } else { "" },
         if member.is_self { ", this machine" } else { "" },
@@ -214,7 +214,7 @@ fn service_rows(service: &ServiceReport) -> Vec<Row> {
     let [launched, dropped, shed] = ["launched", "dropped", "shed"].map(count);
     row(
         "requests",
-        format!("{launched} served, {dropped} dropped, {shed} shed, {refused} refused"),
+        format!("{launched} launched, {dropped} dropped, {shed} shed, {refused} refused"),
     );
     let [failed, abandoned] = ["failed", "abandoned"].map(count);
     row("rendezvous", format!("{failed} failed, {abandoned} found nobody there"));
