@@ -39,6 +39,8 @@ use redial::Redials;
 const RECHECK: Duration = Duration::from_millis(250);
 /// A link that is replaced this soon after the machine woke did not outlive the sleep.
 const JUST_WOKEN: Duration = Duration::from_secs(10);
+/// On a full uplink, the end of a closed link waits behind its data, and a new link can overtake it.
+const BACKLOG_TIME: Duration = Duration::from_secs(60);
 
 /// The links on which a client or a service begins circuits.
 pub struct FirstHops {
@@ -413,6 +415,9 @@ impl FirstHops {
         let mut history = self.history();
         let has_own_links = lock(&self.hops).values().any(|hop| lock(hop).link.is_some());
         history.has_open_links &= !has_own_links;
+        if self.shared.context.blocked.are_lasting() {
+            history.counted_until = history.counted_until.max(Some(Instant::now() + BACKLOG_TIME));
+        }
         history
     }
 

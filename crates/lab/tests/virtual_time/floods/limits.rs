@@ -121,7 +121,14 @@ async fn a_crowd_whose_circuits_fill_the_uplink_is_limited_by_the_link_until_tha
     let load = crowd(5, async |number| visit(&site, number).await);
     under(load, settles_on(&site.service, Some(Limit::Uplink))).await;
     let site = site.move_to_a_fast_link().await;
-    under(crowd(5, async |number| visit(&site, number).await), is_lifted(&site.service)).await;
+    // The guards may yet count the old links, and would ban an address that came back at full speed.
+    let operator = async {
+        sleep(30 * SECOND).await;
+        assert!(site.network.link_state().paced_for().is_some());
+        sleep(30 * SECOND).await;
+        is_lifted(&site.service).await;
+    };
+    under(crowd(5, async |number| visit(&site, number).await), operator).await;
 }
 
 /// Starts an echo server that answers one visitor at a time, and takes a second for each.
