@@ -22,7 +22,7 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Benchmark {
-    /// Every benchmark, into docs/benchmarks.md and the README; it takes half an hour
+    /// Every benchmark, into docs/benchmarks.md and the README; it takes about an hour
     All(suite::Options),
     /// AArch64 instructions for CGO and Equi-X under an emulator, beside Arti's
     Arm,

@@ -1,6 +1,6 @@
 //! The saved results of a run of all benchmarks, each with the build and the machine that gave it.
 //!
-//! A run takes half an hour, so each result is saved as soon as it exists. Figures from different
+//! A run takes about an hour, so each result is saved as soon as it exists. Figures from different
 //! builds or processors cannot be compared, and are never loaded together.
 
 use std::collections::BTreeMap;
