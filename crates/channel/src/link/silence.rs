@@ -98,17 +98,11 @@ impl Link {
         else {
             return;
         };
+        // Even if the relay answers after all, the link counts as lost in silence: a reset is sent
+        // only once, and may not arrive.
         let hold = async {
-            loop {
-                match socket.delivery() {
-                    Delivery::Closed => break,
-                    Delivery::Pending { retries: 1.., .. } => sleep(POLL).await,
-                    // The relay has answered after all, so it will hear of the end.
-                    _ => {
-                        lock(&self.state).disconnect = Some(Disconnect::Orderly(Instant::now()));
-                        break;
-                    }
-                }
+            while matches!(socket.delivery(), Delivery::Pending { retries: 1.., .. }) {
+                sleep(POLL).await;
             }
         };
         let mut offline = self.context.offline.subscribe();
