@@ -78,7 +78,7 @@ impl RelayLinks {
         padding: Padding,
         listing: Listing,
     ) -> Result<Arc<Link>, Error> {
-        drop(self.context.offline.subscribe().wait_for(|offline| !offline).await);
+        self.until_online().await;
         // A relay that tried further addresses could be made to open a link for each false first one.
         let first = relay.addresses().iter().copied().min_by_key(SocketAddr::is_ipv6);
         let first = first.ok_or_else(|| Error::Link(handshake::NO_ADDRESS.into()))?;
@@ -105,6 +105,10 @@ impl RelayLinks {
         dialling.await
     }
 
+    async fn until_online(&self) {
+        drop(self.context.offline.subscribe().wait_for(|offline| !offline).await);
+    }
+
     fn accepted_from(&self, identity: RelayIdentity, address: IpAddr) -> Option<Arc<Link>> {
         lock(&self.accepted).get(&(identity, address)).and_then(if_open)
     }
@@ -126,7 +130,8 @@ impl RelayLinks {
         dialling
     }
 
-    /// As a relay, answers a connection from `peer`.
+    /// As a relay, answers a connection from `peer`. While we are offline, as during the start, the
+    /// peer has to wait: the link would be closed as soon as it was made.
     pub async fn accept(
         &self,
         connection: Connection,
@@ -134,7 +139,10 @@ impl RelayLinks {
         padding: Padding,
     ) -> Result<Arc<Link>, Error> {
         let relay = self.relay.clone();
-        let respond = handshake::respond(&self.context, relay, connection, peer, padding);
+        let respond = async {
+            self.until_online().await;
+            handshake::respond(&self.context, relay, connection, peer, padding).await
+        };
         let link = timeout(handshake::TIMEOUT, respond).await??;
         if let Some(identity) = link.peer.identity {
             let mut accepted = lock(&self.accepted);

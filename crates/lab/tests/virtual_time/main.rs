@@ -27,6 +27,7 @@ mod recovery;
 mod requests;
 mod shortcuts;
 mod simulation;
+mod starting_relay;
 mod strict;
 mod tap_key;
 mod tor_fixes;
