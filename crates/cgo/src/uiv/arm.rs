@@ -60,6 +60,7 @@ impl Vector for Neon {
     type Single = Self;
     const LANES: usize = 1;
     const MANY_REGISTERS: bool = true;
+    const RUN: usize = 4;
 
     #[inline(always)]
     fn enter<T>(_: Cpu<Self>, work: impl FnOnce() -> T) -> T {
@@ -83,10 +84,10 @@ impl Vector for Neon {
                 ".irp n, 0,1,2,3,4,5,6,7,16,17,18,19,20,21,22,23,24,25,26,27,28,29,30,31",
                 "movi v\\n\\().2d, #0",
                 ".endr",
-                ".rept 20",
-                "stp q0, q0, [sp, #-32]!",
+                "sub sp, sp, #640",
+                ".rept 10",
+                "st1 {{v0.16b-v3.16b}}, [sp], #64",
                 ".endr",
-                "add sp, sp, #640",
                 out("v0") _, out("v1") _, out("v2") _, out("v3") _, out("v4") _, out("v5") _,
                 out("v6") _, out("v7") _, out("v16") _, out("v17") _, out("v18") _, out("v19") _,
                 out("v20") _, out("v21") _, out("v22") _, out("v23") _, out("v24") _, out("v25") _,
@@ -112,6 +113,45 @@ impl Vector for Neon {
     fn store(self, bytes: &mut [u8]) {
         // SAFETY: the slice is 16 writable bytes, and the store needs no alignment.
         unsafe { vst1q_u8(bytes[..BLOCK_LEN].as_mut_ptr(), self.0) }
+    }
+
+    #[inline(always)]
+    fn load_run(cpu: Cpu<Self>, bytes: &[u8], run: &mut [Self]) {
+        let from = bytes[..run.len() * BLOCK_LEN].as_ptr();
+        // SAFETY: there are 16 readable bytes for each register, and no load needs alignment.
+        unsafe {
+            match run {
+                [a] => *a = Self::load(cpu, bytes),
+                [a, b] => uint8x16x2_t(a.0, b.0) = vld1q_u8_x2(from),
+                [a, b, c] => uint8x16x3_t(a.0, b.0, c.0) = vld1q_u8_x3(from),
+                [a, b, c, d] => uint8x16x4_t(a.0, b.0, c.0, d.0) = vld1q_u8_x4(from),
+                _ => unreachable!("a run has one to four vectors"),
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn store_run(run: &[Self], bytes: &mut [u8]) {
+        let to = bytes[..run.len() * BLOCK_LEN].as_mut_ptr();
+        // SAFETY: there are 16 writable bytes for each register, and no store needs alignment.
+        unsafe {
+            match run {
+                [a] => vst1q_u8(to, a.0),
+                [a, b] => vst1q_u8_x2(to, uint8x16x2_t(a.0, b.0)),
+                [a, b, c] => vst1q_u8_x3(to, uint8x16x3_t(a.0, b.0, c.0)),
+                [a, b, c, d] => vst1q_u8_x4(to, uint8x16x4_t(a.0, b.0, c.0, d.0)),
+                _ => unreachable!("a run has one to four vectors"),
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn load_halves(_: Cpu<Self>, bytes: &[u8]) -> [Self; 2] {
+        // SAFETY: the slice is 32 readable bytes, and the load needs no alignment.
+        unsafe {
+            let uint64x2x2_t(lows, highs) = vld2q_u64(bytes[..2 * BLOCK_LEN].as_ptr().cast());
+            [Self(vreinterpretq_u8_u64(lows)), Self(vreinterpretq_u8_u64(highs))]
+        }
     }
 
     one_lane!();

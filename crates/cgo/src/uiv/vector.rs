@@ -84,6 +84,9 @@ use zeroize::Zeroize;
 
 use super::{BLOCK_LEN, Block};
 
+/// The longest [`Vector::RUN`].
+const MAX_RUN: usize = 4;
+
 /// Proves that this CPU has the instructions of `V`. So does any value of `V`.
 #[derive(Clone, Copy, Zeroize)]
 pub(super) struct Cpu<V>(#[zeroize(skip)] PhantomData<V>);
@@ -140,6 +143,9 @@ pub(super) trait Vector:
     const LEN: usize = Self::LANES * BLOCK_LEN;
     /// Whether there are 32 of each kind, so that a whole key schedule fits beside the blocks.
     const MANY_REGISTERS: bool = false;
+    /// The most vectors that one instruction loads or stores, at most [`MAX_RUN`]. With more than
+    /// one, the hash also takes its blocks in pairs.
+    const RUN: usize = 1;
 
     /// Calls `work` in a frame of its own, compiled with these instructions.
     fn enter<T>(cpu: Cpu<Self>, work: impl FnOnce() -> T) -> T;
@@ -155,6 +161,21 @@ pub(super) trait Vector:
 
     fn load(cpu: Cpu<Self>, bytes: &[u8]) -> Self;
     fn store(self, bytes: &mut [u8]);
+    /// Fills `run`, which is no longer than [`RUN`](Self::RUN), from the start of `bytes`.
+    #[inline(always)]
+    fn load_run(cpu: Cpu<Self>, bytes: &[u8], run: &mut [Self]) {
+        run[0] = Self::load(cpu, bytes);
+    }
+    /// The reverse of [`load_run`](Self::load_run).
+    #[inline(always)]
+    fn store_run(run: &[Self], bytes: &mut [u8]) {
+        run[0].store(bytes);
+    }
+    /// The low halves of the first two blocks in `bytes`, and their high halves.
+    #[inline(always)]
+    fn load_halves(cpu: Cpu<Self>, bytes: &[u8]) -> [Self::Single; 2] {
+        cpu.single().load(bytes).transpose(cpu.single().load(&bytes[BLOCK_LEN..]))
+    }
     fn from_lanes(cpu: Cpu<Self>, lane: impl Fn(usize) -> Self::Single) -> Self;
     fn lane(self, index: usize) -> Self::Single;
     /// Writes all lanes to the start of `blocks` at once, so that they can be read back at once.

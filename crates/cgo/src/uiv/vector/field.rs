@@ -75,6 +75,24 @@ impl<V: Vector> Product<V> {
         Self { low: a.multiply_low(b), high: a.multiply_high(b), sums: a_sum.multiply_low(b_sum) }
     }
 
+    /// Two products. Each side has the low halves of its two factors, their high halves, and the sum
+    /// of those.
+    #[inline(always)]
+    pub(super) fn pair(a: [V; 3], b: [V; 3]) -> [Self; 2] {
+        let ([a_lows, a_highs, a_sums], [b_lows, b_highs, b_sums]) = (a, b);
+        let first = Self {
+            low: a_lows.multiply_low(b_lows),
+            high: a_highs.multiply_low(b_highs),
+            sums: a_sums.multiply_low(b_sums),
+        };
+        let second = Self {
+            low: a_lows.multiply_high(b_lows),
+            high: a_highs.multiply_high(b_highs),
+            sums: a_sums.multiply_high(b_sums),
+        };
+        [first, second]
+    }
+
     #[inline(always)]
     pub(super) fn add(self, other: Self) -> Self {
         Self {

@@ -14,8 +14,11 @@ const TWEAK_LEN: usize = BLOCK_LEN + 1;
 pub(super) const ALL: usize = 32;
 /// The powers for a key that hashes once. More would cost more than they save.
 pub(super) const FEW: usize = 8;
+/// The blocks that can be taken in pairs, since they lie whole in the right part.
+const PAIRED: Range<usize> = 2..ALL - 2;
 
 /// `H^32` down to `H^1`, in the order of the blocks that they multiply. Those not computed are zero.
+/// Where blocks are taken in pairs, [`Self::complete`] rearranges those in [`PAIRED`].
 #[derive(Zeroize)]
 #[repr(align(32))]
 pub(super) struct Powers<S: Single> {
@@ -60,13 +63,20 @@ impl<S: Single> Powers<S> {
         }
     }
 
-    /// Goes from [`FEW`] powers to [`ALL`].
+    /// Goes from [`FEW`] powers to [`ALL`]. Those that are taken in pairs are left as
+    /// [`Product::pair`] needs them.
     #[inline(always)]
     pub(super) fn complete<V: Vector<Single = S>>(&mut self, cpu: Cpu<V>) {
         for known in [FEW, 2 * FEW] {
             let highest = self.spread(cpu, ALL - known);
             for i in (ALL - known..ALL).step_by(V::LANES) {
                 self.put(i - known, Product::new(self.get(cpu, i), highest).reduce());
+            }
+        }
+        if V::RUN > 1 {
+            for i in PAIRED.step_by(2) {
+                let [lows, highs] = self.values[i].transpose(self.values[i + 1]);
+                (self.values[i], self.values[i + 1], self.sums[i]) = (lows, highs, lows ^ highs);
             }
         }
     }
@@ -141,6 +151,12 @@ impl<V: Vector, const POWERS: usize> Hash<V, POWERS> {
             _ => (step + 1) % Self::GROUP,
         };
         let index = step - step % Self::GROUP + place;
+        if V::RUN > 1 && POWERS == ALL && PAIRED.contains(&index) {
+            if index % 2 == 1 {
+                self.take_pair(powers, right, index - 1);
+            }
+            return;
+        }
         let mut data = self.data(right, index);
         if let (0, Some(carried)) = (place, self.carried) {
             data = data ^ carried;
@@ -161,6 +177,19 @@ impl<V: Vector, const POWERS: usize> Hash<V, POWERS> {
             self.carried = Some(sum.reduce().pin());
             self.group = None;
         }
+    }
+
+    /// Takes in two blocks from `first` on. A vector must be one block.
+    #[inline(always)]
+    fn take_pair(&mut self, powers: &Powers<V::Single>, right: &Right, first: usize) {
+        let cpu = self.cpu;
+        let [lows, highs] = V::load_halves(cpu, &right[first * BLOCK_LEN - TWEAK_LEN..]);
+        let [low_powers, power_sums] = powers.spread(cpu, first);
+        let [first, second] = Product::pair(
+            [cpu.spread(lows), cpu.spread(highs), cpu.spread(lows ^ highs)],
+            [low_powers, cpu.spread(powers.values[first + 1]), power_sums],
+        );
+        self.group = Some(self.group.expect("block 1 comes first").add(first).add(second));
     }
 
     /// The hash plus `addend`, in every lane.

@@ -288,16 +288,37 @@ impl<V: Vector, const ROUND_KEYS: usize, const DECRYPT: bool> Kernel<V, ROUND_KE
         start
     }
 
-    /// One of the right part's batches.
+    /// The vectors in one of the right part's batches.
     #[inline(always)]
-    fn batch(&self, start: V, index: usize, meanwhile: impl FnMut(usize)) -> Batch<V> {
-        let vectors = index * BATCH..Self::RIGHT_VECTORS.min((index + 1) * BATCH);
-        Batch::new(&self.schedules, self.counters, start, vectors, meanwhile)
+    fn vectors(index: usize) -> Range<usize> {
+        index * BATCH..Self::RIGHT_VECTORS.min((index + 1) * BATCH)
     }
 
     #[inline(always)]
-    fn add_stream(&self, start: V, right: &mut Right) {
-        unrolled!(index in 0..Self::BATCHES => self.batch(start, index, |_| {}).add_to(right));
+    fn batch(&self, start: V, index: usize, meanwhile: impl FnMut(usize)) -> Batch<V> {
+        Batch::new(&self.schedules, self.counters, start, Self::vectors(index), meanwhile)
+    }
+
+    /// Each batch asks for the `start`, which then need not stay in a register. `meanwhile` is
+    /// called with the batch's index and the round.
+    #[inline(always)]
+    fn add_stream(
+        &self,
+        start: impl Fn() -> V,
+        right: &mut Right,
+        mut meanwhile: impl FnMut(usize, usize),
+    ) {
+        // The compiler keeps a copy in registers, and would load the original for each batch.
+        let keys = if V::MANY_REGISTERS { &Schedules(self.schedules.0) } else { &self.schedules };
+        unrolled!(index in 0..Self::BATCHES => Batch::new(
+            keys,
+            self.counters,
+            start(),
+            Self::vectors(index),
+            #[inline(always)]
+            |round| meanwhile(index, round),
+        )
+        .add_to(right));
     }
 
     #[inline(always)]
@@ -306,7 +327,7 @@ impl<V: Vector, const ROUND_KEYS: usize, const DECRYPT: bool> Kernel<V, ROUND_KE
         self.take_steps(&mut hash, right, 0..ALL);
         let start = self.encrypt_to_stream(hash, left);
         self.stream_start = start.lane(0);
-        self.add_stream(start, right);
+        self.add_stream(|| start, right, |_, _| {});
     }
 
     /// The round keys are computed beside the hash, which needs none.
@@ -361,16 +382,17 @@ impl<V: Vector, const ROUND_KEYS: usize, const DECRYPT: bool> Kernel<V, ROUND_KE
             let (left, right) = split(cell);
             let mut hash = this.hash::<ALL>(Tweak { previous_tag, command: *command });
             match waiting[done % 2].take() {
-                Some(earlier) => unrolled!(index in 0..Self::BATCHES => this
-                    .batch(
-                        load_block(self.cpu, &starts[done % 2]),
-                        index,
-                        #[inline(always)]
-                        |round| if round < BATCH {
+                Some(earlier) => this.add_stream(
+                    #[inline(always)]
+                    || load_block(self.cpu, &starts[done % 2]),
+                    earlier,
+                    #[inline(always)]
+                    |index, round| {
+                        if round < BATCH {
                             hash.step(&this.powers, right, index * BATCH + round);
-                        },
-                    )
-                    .add_to(earlier)),
+                        }
+                    },
+                ),
                 None => black_box(this).take_steps(&mut hash, right, 0..ALL),
             }
             let output = this.encrypt_left(hash, left);
@@ -387,7 +409,8 @@ impl<V: Vector, const ROUND_KEYS: usize, const DECRYPT: bool> Kernel<V, ROUND_KE
         }
         for slot in [done % 2, (done + 1) % 2] {
             if let Some(right) = waiting[slot].take() {
-                self.add_stream(load_block(self.cpu, &starts[slot]), right);
+                let start = load_block(self.cpu, &starts[slot]);
+                self.add_stream(|| start, right, |_, _| {});
             }
         }
         done

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use super::field::Sum;
 use super::schedule::{KeyBlocks, Schedules};
-use super::{Cpu, Single, Vector};
+use super::{Cpu, MAX_RUN, Single, Vector};
 use crate::uiv::{BLOCK_LEN, Block, COUNTER_MASK, RIGHT_BLOCKS, RIGHT_LEN, Right};
 
 /// The most vectors that are in flight at once.
@@ -61,8 +61,11 @@ impl<V: Vector> Batch<V> {
         let len = vectors.end - vectors.start;
         let mut states = [start; MAX_VECTORS];
         unrolled!(i in 0..MAX_VECTORS => if i < len {
-            let counter = cpu.load(&counters.as_flattened()[(vectors.start + i) * V::LEN..]);
-            states[i] = counter.aes_begin(start).pin();
+            if i.is_multiple_of(V::RUN) {
+                let bytes = &counters.as_flattened()[(vectors.start + i) * V::LEN..];
+                V::load_run(cpu, bytes, &mut states[run_around::<V>(i, len)]);
+            }
+            states[i] = states[i].aes_begin(start).pin();
         });
         unrolled!(round in 0..ROUND_KEYS - 2 => {
             if round > 0 {
@@ -85,13 +88,21 @@ impl<V: Vector> Batch<V> {
         // The 13-byte tail is read and written as the last 16 bytes, which overlap the block before.
         let tail = cpu.single().load(&right[RIGHT_LEN - BLOCK_LEN..]);
         let mut sums = self.states;
+        let mut data = [key; MAX_RUN];
+        let whole = self.vectors.end.min((RIGHT_BLOCKS - 1) / V::LANES) - self.vectors.start;
         unrolled!(i in 0..MAX_VECTORS => {
             let index = self.vectors.start + i;
             let block = index * V::LANES;
-            if index < self.vectors.end && block < RIGHT_BLOCKS - 1 {
-                let bytes = &mut right[index * V::LEN..];
-                sums[i] = sums[i].aes_end(key, last_key ^ cpu.load(bytes)).pin();
-                sums[i].store(bytes);
+            if i < whole {
+                let run = run_around::<V>(i, whole);
+                let bytes = &mut right[(self.vectors.start + run.start) * V::LEN..];
+                if i == run.start {
+                    V::load_run(cpu, bytes, &mut data[..run.end - run.start]);
+                }
+                sums[i] = sums[i].aes_end(key, last_key ^ data[i - run.start]).pin();
+                if i + 1 == run.end {
+                    V::store_run(&sums[run], bytes);
+                }
             } else if index < self.vectors.end && block == RIGHT_BLOCKS - 1 {
                 let sum = self.block(block) ^ tail.window::<3>(zero);
                 let before = sums[i - 1].lane(V::LANES - 1);
@@ -114,6 +125,13 @@ impl<V: Vector> Batch<V> {
         let state = self.states[block / V::LANES - self.vectors.start];
         state.aes_end(key, last_key).lane(block % V::LANES)
     }
+}
+
+/// Those of `len` vectors that are loaded or stored together with vector `i`.
+#[inline(always)]
+fn run_around<V: Vector>(i: usize, len: usize) -> Range<usize> {
+    let start = i - i % V::RUN;
+    start..len.min(start + V::RUN)
 }
 
 #[inline(always)]
