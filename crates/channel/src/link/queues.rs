@@ -300,6 +300,11 @@ impl Queues {
         Ok(())
     }
 
+    /// Whether [`Self::fill`] may have anything to give.
+    pub(super) fn has_cells(&self) -> bool {
+        !(self.urgent.is_empty() && self.pending_destroys.is_empty() && self.ready.is_empty())
+    }
+
     /// Appends cells to `out` until it holds about `limit` bytes or none are left.
     pub(super) fn fill(&mut self, out: &mut Vec<u8>, limit: usize, now: Instant) {
         out.append(&mut self.urgent);

@@ -53,7 +53,17 @@ impl Link {
         let mut limit = if is_client { BURST_BYTES } else { MIN_BATCH_BYTES };
         let mut buffer = Vec::new();
         let mut unchecked = 0;
+        let mut next_batch = None;
         loop {
+            // The pause is kept only once there are more cells, since a timer costs a wake-up.
+            if let Some(next_batch) = next_batch.take() {
+                while !lock(&self.state).queues.has_cells() {
+                    self.has_cells.notified().await;
+                }
+                if Instant::now() < next_batch {
+                    sleep_until(next_batch).await;
+                }
+            }
             buffer.clear();
             let now = Instant::now();
             self.change_queues(|queues| queues.fill(&mut buffer, limit, now.into_std()));
@@ -76,9 +86,7 @@ impl Link {
             let has_taken_all = buffer.len() < limit;
             let fits = buffer.len() as f64 * WRITE_TIME.div_duration_f64(now.elapsed());
             limit = (fits as usize).min(2 * limit).clamp(MIN_BATCH_BYTES, MAX_BATCH_BYTES);
-            if is_client && has_taken_all {
-                sleep_until(now + BATCH_INTERVAL).await;
-            }
+            next_batch = (is_client && has_taken_all).then(|| now + BATCH_INTERVAL);
         }
     }
 
