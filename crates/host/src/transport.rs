@@ -249,7 +249,7 @@ impl Transport for Tcp {
             // Like tor we leave Nagle's algorithm on: the wire shows whether small writes wait.
             keep_queue_short(&stream)?;
             let (stream, socket) = socket::share(stream)?;
-            Ok((buffered(stream), Some(socket)))
+            Ok((Box::new(stream) as Connection, Some(socket)))
         }
         .boxed()
     }
@@ -301,7 +301,7 @@ fn tune_for_link(socket: TcpStream) -> io::Result<Connection> {
     #[cfg(target_os = "linux")]
     socket2::SockRef::from(&socket)
         .set_tcp_user_timeout(Some(std::time::Duration::from_secs(60)))?;
-    Ok(buffered(socket))
+    Ok(Box::new(socket))
 }
 
 /// Limits the unsent bytes in the kernel, because cells that wait there cannot be overtaken by a
@@ -310,12 +310,6 @@ fn keep_queue_short(socket: &TcpStream) -> io::Result<()> {
     #[cfg(target_os = "linux")]
     socket2::SockRef::from(socket).set_tcp_notsent_lowat(32 * 1024)?;
     Ok(())
-}
-
-/// Buffers the reads from `stream`. OpenSSL reads a record's header and its body apart, which would
-/// be two system calls for each.
-fn buffered(stream: impl Duplex + 'static) -> Connection {
-    Box::new(tokio::io::BufReader::with_capacity(64 * 1024, stream))
 }
 
 #[cfg(test)]

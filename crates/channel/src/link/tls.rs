@@ -21,7 +21,7 @@ use openssl::ssl::{
 use openssl::x509::X509;
 use tearless_host::Connection;
 use tearless_proto::link::{Credentials, EXPORTER_LABEL, random_server_name};
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::io::{AsyncBufRead, AsyncRead, AsyncWrite, BufReader, ReadBuf};
 use tokio_openssl::SslStream;
 
 const CLIENT_SUITES_1_3: [&str; 3] =
@@ -52,6 +52,9 @@ const GROUPS: &str = "?*X25519MLKEM768 / ?SecP256r1MLKEM768 / *P-256:?X25519:P-2
 /// A library before 3.5 has no ML-KEM, and may misread the marks without refusing them.
 const CLASSICAL_GROUPS: &str = "P-256:X25519:P-224";
 const OPENSSL_3_5: i64 = 0x3050_0000;
+/// OpenSSL reads a record's header and its body apart, which without a buffer would be two system
+/// calls for each.
+const BUFFER_BYTES: usize = 64 * 1024;
 
 static CLIENT: LazyLock<Result<SslContext, ErrorStack>> = LazyLock::new(|| {
     let mut context = common_settings()?;
@@ -124,17 +127,36 @@ impl RelayCredentials {
 /// A TLS connection. One read gives all the records that have come, so that cells move in batches.
 /// Each write is a record of its own, or several if it is over 16 KiB.
 pub(super) struct TlsStream {
-    inner: SslStream<Connection>,
+    inner: SslStream<BufReader<Connection>>,
+    /// Set once OpenSSL has found the end, which may come before the socket's.
+    has_ended: bool,
     /// An error that came behind data, which had to be given out first.
     deferred: Option<io::Error>,
 }
 
 impl TlsStream {
     async fn handshake(session: Ssl, connection: Connection) -> io::Result<Self> {
-        let mut inner = SslStream::new(session, connection)?;
+        let mut inner =
+            SslStream::new(session, BufReader::with_capacity(BUFFER_BYTES, connection))?;
         let outcome = Pin::new(&mut inner).do_handshake().await;
         outcome.map_err(|error| error.into_io_error().unwrap_or_else(describe))?;
-        Ok(Self { inner, deferred: None })
+        Ok(Self { inner, has_ended: false, deferred: None })
+    }
+
+    /// Reads at most one record. OpenSSL is slow to say that it has nothing, so it is asked only
+    /// when it may have something.
+    fn poll_record(
+        &mut self,
+        context: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        if !self.has_ended && self.inner.ssl().pending() == 0 {
+            ready!(Pin::new(self.inner.get_mut()).poll_fill_buf(context))?;
+        }
+        let room = buffer.remaining();
+        ready!(Pin::new(&mut self.inner).poll_read(context, buffer))?;
+        self.has_ended |= room > 0 && buffer.remaining() == room;
+        Poll::Ready(Ok(()))
     }
 
     /// The secret that ties a relay's proof of its identity to this connection.
@@ -162,15 +184,15 @@ impl AsyncRead for TlsStream {
             return Poll::Ready(Err(error));
         }
         let room = buffer.remaining();
-        ready!(Pin::new(&mut self.inner).poll_read(context, buffer))?;
-        if room > 0 && buffer.remaining() == room {
+        ready!(self.poll_record(context, buffer))?;
+        if self.has_ended {
             // tor's OpenSSL answers the end of its socket with an alert, which the wire shows.
             let _may_be_gone = Pin::new(&mut self.inner).poll_shutdown(context);
         }
         let mut room_before = room;
         while (1..room_before).contains(&buffer.remaining()) {
             room_before = buffer.remaining();
-            if let Poll::Ready(Err(error)) = Pin::new(&mut self.inner).poll_read(context, buffer) {
+            if let Poll::Ready(Err(error)) = self.poll_record(context, buffer) {
                 self.deferred = Some(error);
             }
         }
