@@ -4,6 +4,8 @@ use std::pin::Pin;
 use std::sync::Arc;
 
 use futures::future::join;
+use futures::stream::FuturesUnordered;
+use futures::{FutureExt, StreamExt};
 
 use crate::running::Running;
 use crate::setup::Setup;
@@ -20,15 +22,18 @@ pub(crate) async fn run(service: &Arc<Running>) {
             Box::pin(membership::keep_up(service, member, &listings, &pooled)).await;
         }
     };
-    tokio::join!(
-        take_part,
-        keep_admitting(service),
-        keep_resolving(service),
-        term::keep_watching(service),
-        service.kem_keys.keep_erasing(),
-        introduction::keep_open(service, &listings),
-        publish::keep_published(service, if member.is_some() { &pooled } else { &listings }),
-    );
+    let published = if member.is_some() { &pooled } else { &listings };
+    // Unlike a join, this polls only the part that was woken, and each visit wakes admission.
+    let parts = FuturesUnordered::from_iter([
+        take_part.boxed(),
+        keep_admitting(service).boxed(),
+        keep_resolving(service).boxed(),
+        term::keep_watching(service).boxed(),
+        service.kem_keys.keep_erasing().boxed(),
+        introduction::keep_open(service, &listings).boxed(),
+        publish::keep_published(service, published).boxed(),
+    ]);
+    parts.collect::<()>().await;
 }
 
 /// Marks a service as hosted until it is dropped.
