@@ -2,6 +2,7 @@
 //! (<https://spec.torproject.org/tor-spec/create-created-cells.html>).
 
 use aws_lc_rs::agreement::{self, PrivateKey, UnparsedPublicKey, X25519};
+use aws_lc_rs::constant_time::verify_slices_are_equal;
 use ctr::cipher::{KeyIvInit, StreamCipher};
 use rand::CryptoRng;
 use sha3::block_api::Sha3HasherCore;
@@ -9,7 +10,6 @@ use sha3::digest::block_api::{Buffer, FixedOutputCore, UpdateCore};
 use sha3::digest::consts::{U64, U136};
 use sha3::digest::{ExtendableOutput, Update, XofReader};
 use sha3::{Digest, Sha3_256, Shake256};
-use subtle::ConstantTimeEq;
 use zeroize::Zeroizing;
 
 use crate::Violation;
@@ -144,7 +144,7 @@ pub(crate) fn aes256_ctr(key: &[u8; 32], iv: &[u8; 16], data: &mut [u8]) {
 
 /// Compares two authenticators in constant time.
 pub(crate) fn authenticate(expected: &[u8], received: &[u8]) -> Result<(), Violation> {
-    if expected.ct_eq(received).into() { Ok(()) } else { Err(Violation::BadHandshake) }
+    verify_slices_are_equal(expected, received).map_err(|_| Violation::BadHandshake)
 }
 
 #[cfg(test)]
