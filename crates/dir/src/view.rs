@@ -5,10 +5,11 @@ mod listing;
 
 use std::collections::HashMap;
 use std::net::{IpAddr, SocketAddr};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use rand::Rng;
+use tearless_host::lock;
 use tearless_proto::certified::KeyList;
 use tearless_proto::flow::FlowParams;
 use tearless_proto::{Capabilities, KemKey, LinkSpecifiers, Params, RelayIdentity, Target};
@@ -49,6 +50,8 @@ pub struct View {
     documents: Option<Arc<Documents>>,
     testing: bool,
     listing: Arc<Listing>,
+    /// Those of the relays that have been used, so that all circuits through one share them.
+    specifiers: Mutex<HashMap<[u8; 20], LinkSpecifiers>>,
 }
 
 impl View {
@@ -72,6 +75,7 @@ impl View {
             documents,
             testing,
             listing: Arc::default(),
+            specifiers: Mutex::default(),
         }
     }
 
@@ -109,7 +113,7 @@ impl View {
 
     /// Every relay of which we know enough to use it.
     pub fn relays(&self) -> impl Iterator<Item = Target> {
-        self.netdir.relays().map(|relay| self.target(&relay))
+        self.netdir.relays().map(|relay| self.target_with(&relay, specifiers(&relay)))
     }
 
     /// The relay with this identity, if it is listed.
@@ -129,8 +133,14 @@ impl View {
     }
 
     pub(crate) fn target(&self, relay: &Relay<'_>) -> Target {
+        let rsa = relay.rsa_id().to_bytes();
+        let shared = lock(&self.specifiers).entry(rsa).or_insert_with(|| specifiers(relay)).clone();
+        self.target_with(relay, shared)
+    }
+
+    fn target_with(&self, relay: &Relay<'_>, specifiers: LinkSpecifiers) -> Target {
         Target {
-            specifiers: LinkSpecifiers::new(&relay.addrs().collect::<Vec<_>>(), identity(relay)),
+            specifiers,
             onion_key: Some(relay.ntor_onion_key().to_bytes()),
             kem_key: self.kem_keys.get(&identity(relay)).cloned(),
             capabilities: Capabilities::from(relay.protovers()),
@@ -239,6 +249,10 @@ impl AddressFamilies {
         let addresses = relay.addresses().iter().copied();
         addresses.filter(move |address| if address.is_ipv4() { self.ipv4 } else { self.ipv6 })
     }
+}
+
+fn specifiers(relay: &Relay<'_>) -> LinkSpecifiers {
+    LinkSpecifiers::new(&relay.addrs().collect::<Vec<_>>(), identity(relay))
 }
 
 pub(crate) fn identity(relay: &Relay<'_>) -> RelayIdentity {

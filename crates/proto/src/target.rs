@@ -39,9 +39,13 @@ impl RelayIdentity {
 ///
 /// A list from a peer keeps its encoding, but a relay is only ever sent [`Self::for_extend`].
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct LinkSpecifiers {
-    encoded: Arc<[u8]>,
-    addresses: Arc<[SocketAddr]>,
+pub struct LinkSpecifiers(Arc<Specified>);
+
+/// Shared, since every hop of every circuit names its relay.
+#[derive(Debug, PartialEq, Eq)]
+struct Specified {
+    encoded: Box<[u8]>,
+    addresses: Box<[SocketAddr]>,
     identity: RelayIdentity,
 }
 
@@ -67,11 +71,8 @@ impl LinkSpecifiers {
             encoded.extend([kind, body.len() as u8]);
             encoded.extend(body);
         }
-        Self {
-            encoded: encoded.into(),
-            addresses: ipv4.into_iter().chain(ipv6).collect(),
-            identity,
-        }
+        let addresses = ipv4.into_iter().chain(ipv6).collect();
+        Self(Specified { encoded: encoded[..].into(), addresses, identity }.into())
     }
 
     /// Reads a counted list from the start of `bytes`. It must name an address and one identity.
@@ -95,11 +96,11 @@ impl LinkSpecifiers {
             Ok(list.consumed())
         })?;
         match (&rsa[..], ed25519.len()) {
-            (&[rsa], 0 | 1) if !addresses.is_empty() && len <= MAX_SPECIFIERS_LEN => Ok(Self {
-                encoded: bytes[..len].into(),
-                addresses: addresses.into(),
-                identity: RelayIdentity { rsa, ed25519: ed25519.pop() },
-            }),
+            (&[rsa], 0 | 1) if !addresses.is_empty() && len <= MAX_SPECIFIERS_LEN => {
+                let identity = RelayIdentity { rsa, ed25519: ed25519.pop() };
+                let (encoded, addresses) = (bytes[..len].into(), addresses[..].into());
+                Ok(Self(Specified { encoded, addresses, identity }.into()))
+            }
             _ => Err(Violation::Malformed("link specifier")),
         }
     }
@@ -107,23 +108,23 @@ impl LinkSpecifiers {
     /// What a tor client puts in EXTEND2, however the relay was named to it: the first IPv4 address
     /// and the identity. An IPv6 address would tell each relay on the path that we are not tor.
     pub fn for_extend(&self) -> Option<Self> {
-        let ipv4 = self.addresses.iter().copied().find(SocketAddr::is_ipv4)?;
-        Some(Self::new(&[ipv4], self.identity))
+        let ipv4 = self.0.addresses.iter().copied().find(SocketAddr::is_ipv4)?;
+        Some(Self::new(&[ipv4], self.0.identity))
     }
 
     /// The encoding: a count, and then that many link specifiers.
     pub fn as_bytes(&self) -> &[u8] {
-        &self.encoded
+        &self.0.encoded
     }
 
     /// Where the relay listens.
     pub fn addresses(&self) -> &[SocketAddr] {
-        &self.addresses
+        &self.0.addresses
     }
 
     /// Who the relay is.
     pub fn identity(&self) -> &RelayIdentity {
-        &self.identity
+        &self.0.identity
     }
 }
 
