@@ -13,6 +13,7 @@ mod proxy;
 mod queues;
 pub mod reach;
 mod relay_links;
+mod room;
 mod silence;
 mod tls;
 mod transports;

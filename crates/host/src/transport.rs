@@ -246,8 +246,8 @@ impl Transport for Tcp {
         let outbound = self.outbound;
         async move {
             let stream = outbound.socket_for(address)?.connect(address).await?;
-            // Like tor we leave Nagle's algorithm on: the wire shows whether small writes wait.
-            keep_queue_short(&stream)?;
+            // Like tor we leave Nagle's algorithm on, and set no limit on unsent bytes: the wire
+            // shows both. The link keeps the queue short by asking for its `Socket::room`.
             let (stream, socket) = socket::share(stream)?;
             Ok((Box::new(stream) as Connection, Some(socket)))
         }

@@ -20,6 +20,8 @@ use crate::Error;
 /// up. It is twice the largest window that a peer starts with.
 const INBOX_CELLS: usize = 10_000;
 const OUTBOX_CELLS: usize = 256;
+/// A cell of fixed length, on the wire.
+pub(super) const CELL_BYTES: usize = 514;
 /// How many cells a circuit sends before the choice is made again.
 const CELLS_PER_PICK: usize = 8;
 /// A peer that is owed this many DESTROY cells is not reading.
@@ -300,12 +302,22 @@ impl Queues {
         Ok(())
     }
 
-    /// Whether [`Self::fill`] may have anything to give.
-    pub(super) fn has_cells(&self) -> bool {
-        !(self.urgent.is_empty() && self.pending_destroys.is_empty() && self.ready.is_empty())
+    /// Whether [`Self::fill`] is sure to give nothing.
+    pub(super) fn is_empty(&self) -> bool {
+        self.urgent.is_empty() && self.pending_destroys.is_empty() && self.ready.is_empty()
     }
 
-    /// Appends cells to `out` until it holds about `limit` bytes or none are left.
+    /// Whether no more than this small number of cells is waiting.
+    pub(super) fn holds_at_most(&self, cells: usize) -> bool {
+        let own = self.urgent.len().div_ceil(CELL_BYTES) + self.pending_destroys.len();
+        // An entry for a closed circuit counts too, since it has to be taken off.
+        let waiting = |&Reverse((_, id))| self.circuits.get(&id).map_or(0, |it| it.outbox.len());
+        own + self.ready.len() <= cells
+            && own + self.ready.iter().map(waiting).sum::<usize>() <= cells
+    }
+
+    /// Appends cells to `out` until it holds `limit` bytes or none are left. Those for the link itself
+    /// are appended in any case.
     pub(super) fn fill(&mut self, out: &mut Vec<u8>, limit: usize, now: Instant) {
         out.append(&mut self.urgent);
         while out.len() < limit
@@ -320,7 +332,7 @@ impl Queues {
             let slot = self.circuits.get_mut(&circuit).filter(|slot| !slot.outbox.is_empty());
             let Some(slot) = slot else { continue };
             let before = slot.outbox.len();
-            let count = before.min(CELLS_PER_PICK);
+            let count = before.min(CELLS_PER_PICK).min((limit - out.len()).div_ceil(CELL_BYTES));
             for cell in slot.outbox.drain(..count) {
                 self.has_sent_create |=
                     matches!(cell.command, LinkCommand::CREATE2 | LinkCommand::CREATE_FAST);

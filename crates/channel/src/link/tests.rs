@@ -211,9 +211,9 @@ impl Socket for SlowSocket {
         tearless_host::Delivery::Complete
     }
 
-    fn has_backlog(&self) -> bool {
-        let link = self.link.get().and_then(Weak::upgrade);
-        link.is_some_and(|link| link.context.meter.traffic().written > *lock(&self.read) + 3000)
+    fn room(&self) -> Option<usize> {
+        let written = self.link.get()?.upgrade()?.context.meter.traffic().written;
+        Some((*lock(&self.read) + 6000).saturating_sub(written) as usize)
     }
 
     fn reset(&self) {}
@@ -250,4 +250,41 @@ async fn on_a_slow_link_a_new_circuit_waits_behind_few_of_a_downloads_cells() {
     }
     // The connection has room for 127.
     assert!(cells_ahead <= 16, "{cells_ahead}");
+}
+
+/// Stock tor's batches on a full uplink have these lengths too.
+#[tokio::test(start_paused = true)]
+async fn each_batch_on_a_full_link_is_what_the_acknowledged_segments_have_made_room_for() {
+    let socket = Arc::new(SlowSocket::default());
+    let (link, _relay) = start_on(Some(socket.clone()), 5, PaddingLevel::Normal);
+    socket.link.set(Arc::downgrade(&link)).unwrap();
+    let download = open(&link, true);
+    download.send(&mut (0..100).map(|_| Cell::new(LinkCommand::RELAY, &[])).collect());
+    let mut batches = Vec::new();
+    let mut written = 0;
+    for step in 0..300 {
+        if step % 80 == 79 {
+            *lock(&socket.read) += 2 * 1448;
+        }
+        tokio::time::sleep(Duration::from_millis(1)).await;
+        let before = std::mem::replace(&mut written, link.context.meter.traffic().written);
+        batches.extend(Some((written - before) / 514).filter(|&cells| cells > 0));
+    }
+    assert_eq!(batches, [11, 5, 1, 5, 6]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_fast_link_counts_as_full_though_none_of_its_waits_is_long() {
+    let socket = Arc::new(SlowSocket::default());
+    let (link, mut relay) = start_on(Some(socket.clone()), 5, PaddingLevel::Normal);
+    socket.link.set(Arc::downgrade(&link)).unwrap();
+    let download = open(&link, true);
+    download.send(&mut (0..16_000).map(|_| Cell::new(LinkCommand::RELAY, &[])).collect());
+    assert!(!link.context.blocked.are_lasting());
+    for _ in 0..7000 {
+        tokio::time::sleep(Duration::from_millis(1)).await;
+        relay.read_exact(&mut [0; 2 * 514]).await.unwrap();
+        *lock(&socket.read) += 2 * 514;
+    }
+    assert!(link.context.blocked.are_lasting());
 }

@@ -1,5 +1,6 @@
-//! Measures how much of their time links spend waiting to carry data, so that an operator can be
-//! told that the line is full. No specification has this, and it changes nothing on the wire.
+//! Measures how much of their time links spend waiting to carry data, which no specification
+//! describes. A full line is reported to the operator, slows the growth of the spare circuits, and
+//! has circuits paced after a restart.
 
 use std::collections::VecDeque;
 use std::sync::Mutex;
@@ -24,17 +25,22 @@ impl Waits {
     pub(super) async fn time<T>(&self, step: impl Future<Output = T>) -> T {
         let began = Instant::now();
         let outcome = step.await;
-        let now = Instant::now();
-        let waited = (now - began).min(STEP);
+        let waited = began.elapsed();
         if waited >= SHORTEST {
-            let mut steps = lock(&self.0);
-            steps.retain(|(at, _)| now < *at + MEMORY);
-            match steps.back_mut().filter(|(at, _)| now < *at + STEP) {
-                Some((_, total)) => *total += waited,
-                None => steps.push_back((now, waited)),
-            }
+            self.count(waited);
         }
         outcome
+    }
+
+    /// Counts a wait that has just ended, however short.
+    pub(super) fn count(&self, waited: Duration) {
+        let (now, waited) = (Instant::now(), waited.min(STEP));
+        let mut steps = lock(&self.0);
+        steps.retain(|(at, _)| now < *at + MEMORY);
+        match steps.back_mut().filter(|(at, _)| now < *at + STEP) {
+            Some((_, total)) => *total += waited,
+            None => steps.push_back((now, waited)),
+        }
     }
 
     /// Whether the waits add up to most of the last ten seconds.

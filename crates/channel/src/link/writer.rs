@@ -3,10 +3,6 @@
 //!
 //! No specification has this. tor queues a batch in blocks of memory, and writes each block as a
 //! record. It also writes at most 32 cells at one go, which splits the block that holds the limit.
-//!
-//! Cells that the kernel has cannot be overtaken by a quieter circuit's. So, like tor, a client picks
-//! the next batch only when TCP is about to send it (Jansen and others, "KIST: Kernel-Informed Socket
-//! Transport for Tor").
 
 use std::convert::Infallible;
 use std::io;
@@ -17,6 +13,8 @@ use tokio::io::{AsyncWrite, AsyncWriteExt};
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use super::Link;
+use super::queues::CELL_BYTES;
+use super::room::Room;
 use crate::Error;
 
 /// A batch holds what the link can write in about this time. It is short, because cells that are
@@ -27,13 +25,9 @@ const MAX_BATCH_BYTES: usize = 60 * 1024;
 /// tor's block of 4,096 bytes, less what it keeps there for itself on a 64-bit machine.
 const BLOCK_BYTES: usize = 4048;
 /// The most that tor writes to a relay at one go.
-const BURST_BYTES: usize = 32 * 514;
+const BURST_BYTES: usize = 32 * CELL_BYTES;
 /// The least time between two batches. Cells that come meanwhile share a record.
 const BATCH_INTERVAL: Duration = Duration::from_millis(2);
-/// TCP is asked for its backlog after this many bytes, so that a few cells cost no system call.
-const UNCHECKED_BYTES: usize = 2048;
-/// The longest pause between two such questions, on a link that takes nothing.
-const LONGEST_BACKLOG_PAUSE: Duration = Duration::from_millis(100);
 /// How long the end of the handshake waits for the circuit that the link was dialled for.
 const FIRST_CIRCUIT_WAIT: Duration = Duration::from_millis(100);
 
@@ -52,23 +46,21 @@ impl Link {
     ) -> Result<Infallible, Error> {
         let mut limit = if is_client { BURST_BYTES } else { MIN_BATCH_BYTES };
         let mut buffer = Vec::new();
-        let mut unchecked = 0;
+        let mut room = Room::default();
         let mut next_batch = None;
         loop {
-            // The pause is kept only once there are more cells, since a timer costs a wake-up.
-            if let Some(next_batch) = next_batch.take() {
-                while !lock(&self.state).queues.has_cells() {
-                    self.has_cells.notified().await;
-                }
-                if Instant::now() < next_batch {
-                    sleep_until(next_batch).await;
-                }
-            }
-            buffer.clear();
-            let now = Instant::now();
-            self.change_queues(|queues| queues.fill(&mut buffer, limit, now.into_std()));
-            if buffer.is_empty() {
+            while lock(&self.state).queues.is_empty() {
                 self.has_cells.notified().await;
+            }
+            // The pause is kept only now that there are more cells, since a timer costs a wake-up.
+            if let Some(next_batch) = next_batch.filter(|&at| Instant::now() < at) {
+                sleep_until(next_batch).await;
+            }
+            let allowed = limit.min(room.wait(self).await);
+            let now = Instant::now();
+            buffer.clear();
+            self.change_queues(|queues| queues.fill(&mut buffer, allowed, now.into_std()));
+            if buffer.is_empty() {
                 continue;
             }
             self.note_writing(now);
@@ -78,24 +70,11 @@ impl Link {
                 self.context.blocked.time(write_batch(&mut writer, &buffer, is_client)).await;
             written.inspect_err(|_| self.note_failure())?;
             self.context.meter.note_written(buffer.len());
-            unchecked += buffer.len();
-            if unchecked >= UNCHECKED_BYTES {
-                unchecked = 0;
-                self.context.blocked.time(self.wait_out_backlog()).await;
-            }
-            let has_taken_all = buffer.len() < limit;
+            room.note_written(self, buffer.len());
+            let is_short = buffer.len() < limit;
             let fits = buffer.len() as f64 * WRITE_TIME.div_duration_f64(now.elapsed());
             limit = (fits as usize).min(2 * limit).clamp(MIN_BATCH_BYTES, MAX_BATCH_BYTES);
-            next_batch = (is_client && has_taken_all).then(|| now + BATCH_INTERVAL);
-        }
-    }
-
-    /// Waits until TCP has sent nearly all that was written. The kernel's own limit cannot do that,
-    /// since it lets the last unsent packet grow to 64 kB.
-    async fn wait_out_backlog(&self) {
-        let began = Instant::now();
-        while self.socket.as_ref().is_some_and(|socket| socket.has_backlog()) {
-            sleep((began.elapsed() / 8).clamp(BATCH_INTERVAL, LONGEST_BACKLOG_PAUSE)).await;
+            next_batch = (is_client && is_short).then(|| now + BATCH_INTERVAL);
         }
     }
 

@@ -8,9 +8,10 @@ pub trait Socket: Send + Sync {
     /// What has become of the bytes that were written.
     fn delivery(&self) -> Delivery;
 
-    /// Whether more has been written than TCP can send just now, beyond its next two segments.
-    fn has_backlog(&self) -> bool {
-        false
+    /// How many bytes more it takes to fill TCP's congestion window and to have one further window
+    /// waiting, if that is known.
+    fn room(&self) -> Option<usize> {
+        None
     }
 
     /// Closes it now with a reset, and discards what the peer has not acknowledged.
@@ -101,13 +102,13 @@ mod linux {
             Delivery::Pending { retries, last_heard: Duration::from_millis(last_heard.into()) }
         }
 
-        fn has_backlog(&self) -> bool {
-            let info = self.slot.upgrade().and_then(|slot| tcp_info(lock(&slot).as_ref()?));
-            // Nagle's algorithm may hold back part of one segment until more is written.
-            info.is_some_and(|(info, _)| {
-                info.tcpi_state == TCP_ESTABLISHED
-                    && info.tcpi_notsent_bytes > 2 * info.tcpi_snd_mss
-            })
+        fn room(&self) -> Option<usize> {
+            let (info, _) = self.slot.upgrade().and_then(|slot| tcp_info(lock(&slot).as_ref()?))?;
+            let window = info.tcpi_snd_cwnd as usize;
+            let segments = window.saturating_sub(info.tcpi_unacked as usize) + window;
+            let bytes = segments.saturating_mul(info.tcpi_snd_mss as usize);
+            let room = bytes.saturating_sub(info.tcpi_notsent_bytes as usize);
+            (info.tcpi_state == TCP_ESTABLISHED).then_some(room)
         }
 
         fn reset(&self) {
@@ -234,21 +235,27 @@ mod linux {
         }
 
         #[tokio::test]
-        async fn what_the_peer_has_no_room_for_is_a_backlog_until_it_reads() {
+        async fn what_the_peer_does_not_take_uses_up_the_room_until_it_reads() {
             let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
-            let ours = TcpStream::connect(listener.local_addr().unwrap()).await.unwrap();
+            // With loopback's own segments, the socket's buffer would be full first.
+            let ours = tokio::net::TcpSocket::new_v4().unwrap();
+            socket2::SockRef::from(&ours).set_tcp_mss(1000).unwrap();
+            socket2::SockRef::from(&listener).set_recv_buffer_size(4096).unwrap();
+            let ours = ours.connect(listener.local_addr().unwrap()).await.unwrap();
             let (mut ours, socket) = share(ours).unwrap();
             let mut theirs = listener.accept().await.unwrap().0;
-            assert!(!socket.has_backlog());
+            assert!((2000..100_000).contains(&socket.room().unwrap()));
             tokio::select! {
                 _ = async { while ours.write_all(&[0; 4096]).await.is_ok() {} } => panic!(),
-                () = until(&*socket, |now| now == Delivery::Unread && socket.has_backlog()) => {}
+                () = until(&*socket, |now| now == Delivery::Unread && socket.room() == Some(0)) => {}
             }
             tokio::select! {
                 _ = async { tokio::io::copy(&mut theirs, &mut tokio::io::sink()).await } => panic!(),
                 () = until(&*socket, |now| now == Delivery::Complete) => {}
             }
-            assert!(!socket.has_backlog());
+            assert!(socket.room().unwrap() >= 1000);
+            socket.reset();
+            assert_eq!(socket.room(), None);
         }
 
         #[tokio::test]

@@ -103,7 +103,7 @@ fn check_output(queues: &mut Queues, limit: usize, now: Instant) {
     let mut out = Vec::new();
     let urgent = queues.urgent.len();
     queues.fill(&mut out, limit, now);
-    assert!(out.len() <= urgent.max(limit + CELLS_PER_PICK * (5 + PAYLOAD_LEN)));
+    assert!(out.len() <= urgent.max(limit + 4 + PAYLOAD_LEN));
     assert!(out.len() >= limit || queues.circuits.values().all(|slot| slot.outbox.is_empty()));
     let mut rest = &out[..];
     while !rest.is_empty() {

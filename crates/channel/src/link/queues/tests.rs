@@ -81,7 +81,7 @@ fn a_backlog_that_moves_is_younger_than_one_that_stands() {
     for seconds in 1..=10 {
         let now = start + Duration::from_secs(seconds);
         queues.send(circuit, &mut cells(8), now);
-        next_sender(&mut queues, now);
+        queues.fill(&mut Vec::new(), 8 * CELL_BYTES, now);
     }
     assert!(queues.oldest().unwrap() >= start + Duration::from_secs(8));
     queues.fill(&mut Vec::new(), usize::MAX, start);
