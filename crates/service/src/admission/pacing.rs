@@ -84,8 +84,8 @@ struct Window {
     size: f64,
     /// What is left of the burst.
     burst: f64,
-    /// When a circuit last went beyond the window.
-    exceeded: Option<Instant>,
+    /// Until when the circuits that went beyond the window may have left a queue behind them.
+    queued_until: Option<Instant>,
     /// The circuits that hold a place, and since when.
     places: BTreeMap<Slot, Instant>,
 }
@@ -108,7 +108,7 @@ struct UsualHopTime {
 impl Window {
     fn new(policy: Policy) -> Self {
         let Policy { least, burst, .. } = policy;
-        Self { size: least, burst, exceeded: None, policy, places: BTreeMap::new() }
+        Self { size: least, burst, queued_until: None, policy, places: BTreeMap::new() }
     }
 
     fn is_full(&self) -> bool {
@@ -118,7 +118,7 @@ impl Window {
     /// Whether its circuits are too few to delay any hop. A burst leaves a queue behind it.
     fn is_light(&self, now: Instant) -> bool {
         self.places.len() as f64 <= self.policy.least
-            && self.exceeded.is_none_or(|at| at + RELEARNING <= now)
+            && self.queued_until.is_none_or(|until| until <= now)
     }
 
     /// A window that is mostly empty says nothing about whether a larger one would work.
@@ -156,7 +156,10 @@ impl Pacing {
         let window = &mut self.windows[payment as usize];
         if window.is_full() {
             window.burst -= 1.0;
-            window.exceeded = Some(now);
+            // Only a whole burst counts for long, or a few requests now and then would keep us from
+            // ever learning that the network is slower.
+            let from = window.queued_until.map_or(now, |until| until.max(now));
+            window.queued_until = Some(from + RELEARNING.div_f64(PAID.burst));
         }
         window.places.insert(slot, now);
     }
@@ -328,6 +331,21 @@ mod tests {
         assert_eq!([crowd(&mut pacing, 60), crowd(&mut pacing, 0)], [128, 24]);
         (0..32).for_each(|_| pacing.tick());
         assert_eq!(crowd(&mut pacing, 0), 128);
+    }
+
+    #[test]
+    fn small_crowds_now_and_then_do_not_keep_a_slower_network_from_being_learnt() {
+        let mut pacing = Pacing::new();
+        let mut now = Instant::now();
+        pacing.revise_usual(HOP, now);
+        for second in 0..120 {
+            let crowd = if second % 15 == 0 { 25 } else { 1 };
+            (0..crowd).for_each(|number| pacing.occupy(Payment::Paid, Slot(number), now));
+            now += Duration::from_secs(1);
+            (0..crowd).for_each(|number| pacing.complete(Slot(number), Some(3 * HOP), now));
+            pacing.tick();
+        }
+        assert!(pacing.usual.unwrap().time > HOP * 5 / 2);
     }
 
     #[test]
