@@ -10,7 +10,7 @@ use std::fs;
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use tearless_daemon::command::Commands;
 use tearless_daemon::status::Reports;
 use tearless_torrc::locate::{self, WalletPlace};
@@ -65,7 +65,17 @@ impl WhichDaemon {
 
     /// The one daemon that is meant, to command it.
     pub fn commands(&self) -> Result<Commands> {
-        the_one(&self.places()?, Commands::open)
+        let daemon = the_one(&self.places()?, Commands::open)?;
+        // A frozen daemon may be another torrc's, and would obey when it wakes.
+        if let Some(torrc) = self.sought_torrc()? {
+            ensure!(
+                runs(&daemon, &torrc) == Some(true),
+                "no daemon is running that says it has read {torrc:?}. The one in {:?} may be \
+                 frozen; if you mean it, name it with --data-directory",
+                daemon.data_directory()
+            );
+        }
+        Ok(daemon)
     }
 
     /// The wallet of the daemon that is meant, whether or not that runs.
@@ -125,25 +135,27 @@ impl WhichDaemon {
         if let Some(directory) = &self.data_directory {
             return Ok(vec![directory.clone()]);
         }
-        let torrc = self.torrc.as_deref();
-        let defaults = self.defaults_torrc.as_deref();
         if !self.is_named() {
             return Ok(self.usual_places(serve::directories()));
         }
-        let (configured, is_stated) = locate::data_directory_and_source(torrc, defaults)?;
-        let Some(torrc) = torrc.filter(|_| !is_stated && defaults.is_none()) else {
-            return Ok(vec![configured]);
+        let Some(torrc) = self.sought_torrc()? else {
+            let (torrc, defaults) = (self.torrc.as_deref(), self.defaults_torrc.as_deref());
+            return Ok(vec![locate::data_directory_and_source(torrc, defaults)?.0]);
         };
-        let torrc = resolve(torrc.to_owned());
         // A daemon that does not say, being frozen or of an older version, may still be the one.
-        let runs_it = |place: &PathBuf| {
-            let setup = Commands::open(place).ok()?.setup().ok()?;
-            Some(setup.torrc.is_some_and(|path| resolve(path.into()) == torrc))
-        };
+        let runs_it = |place: &PathBuf| runs(&Commands::open(place).ok()?, &torrc);
         let verdicts = self.usual_places([]).into_iter().map(|place| (runs_it(&place), place));
         let verdicts: Vec<_> = verdicts.collect();
         let wanted = verdicts.iter().any(|(runs, _)| *runs == Some(true)).then_some(true);
         Ok(verdicts.into_iter().filter(|(runs, _)| *runs == wanted).map(|it| it.1).collect())
+    }
+
+    /// The named torrc, if the flags leave its data directory open, so that daemons must be asked.
+    fn sought_torrc(&self) -> Result<Option<PathBuf>> {
+        let is_alone = self.data_directory.is_none() && self.defaults_torrc.is_none();
+        let Some(torrc) = self.torrc.as_deref().filter(|_| is_alone) else { return Ok(None) };
+        let (_, is_stated) = locate::data_directory_and_source(Some(torrc), None)?;
+        Ok((!is_stated).then(|| resolve(torrc.to_owned())))
     }
 
     fn usual_places(&self, others: impl IntoIterator<Item = PathBuf>) -> Vec<PathBuf> {
@@ -157,6 +169,11 @@ impl WhichDaemon {
         all.dedup();
         all
     }
+}
+
+/// Whether `daemon` has read this `torrc`, if it answers.
+fn runs(daemon: &Commands, torrc: &Path) -> Option<bool> {
+    Some(daemon.setup().ok()?.torrc.is_some_and(|path| resolve(path.into()) == torrc))
 }
 
 /// The one name of a path, if it exists.

@@ -41,6 +41,10 @@ until "$0" status -f torrc | grep "$address"; do kill -0 $debians; sleep 0.2; do
 wait $debians
 debians=
 "$0" drain -f torrc 2>&1 | grep 'no daemon is running'
+kill -STOP $other
+refusal=$("$0" drain -f torrc 2>&1) || true
+kill -CONT $other
+echo "$refusal" | grep 'may be frozen; if you mean it'
 "$0" drain
 wait $other
 trap - EXIT
