@@ -9,8 +9,8 @@ use tearless_lab::{Endpoint, Ports, StoreServer, onion_address, web};
 
 use super::{Running, curl, debian};
 use crate::harness::Implementation::{Ours, Stock};
+use crate::harness::unpacked;
 use crate::harness::{Observer, Scene, TEARLESS, eventually, fetch, host, on_a_new_circuit};
-use crate::harness::{unpacked, wait_for_log};
 
 fn shipped(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../../packaging/monitoring").join(name)
@@ -156,11 +156,10 @@ fn every_query_has_data_when_prometheus_scrapes_a_flooded_service() {
         }
         queries.retain(|query| prometheus.values(query).is_empty());
         eprintln!("no data yet for {queries:#?}");
-        queries.is_empty()
+        queries.is_empty() && service.log().contains("keys\" is degraded: it is ")
     });
     assert!(prometheus.alert_rules().iter().all(|rule| rule["health"] == "ok"));
     for query in ["tearless_hs_statee", &with_label("tearless_hs_state", "statee")] {
         assert!(prometheus.values(query).is_empty(), "a misspelt {query} has data");
     }
-    wait_for_log(&service, "keys\" is degraded: it is ");
 }

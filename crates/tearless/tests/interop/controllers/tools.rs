@@ -113,7 +113,9 @@ fn torsocks_and_curl_fetch_a_page_and_nyx_shows_the_traffic() {
         total.split_once(" MB")?.0.parse().ok()
     });
     assert!((2.0..8.0).contains(&megabytes), "{megabytes}");
-    assert!(nyx.output().contains("Tor 0.4.9"));
-    nyx.finish("qq");
+    nyx.wait_for(|screen| screen.find("Tor 0.4.9"));
+    // It is not left to exit: stem deadlocks if a BW event arrives while it closes its connection.
+    nyx.type_in("q");
+    nyx.wait_for(|screen| screen.find("confirm"));
     assert!(!nyx.output().contains("Traceback"));
 }
