@@ -22,6 +22,10 @@ pub fn check() -> Result<()> {
     run(cross.cargo("clippy").args(CIPHERS).args(["--all-targets", "--", "-Dwarnings"]))?;
     run(cross.cargo_test(Machine::WithAes)?.args(CIPHERS).arg("--tests"))?;
     run(cross.cargo_test(Machine::WithoutAes)?.args(CIPHERS).arg("--test=known_answers"))?;
+    // The CGO that ships is unrolled, and wipes far less of the stack than a debug build's.
+    let as_shipped = ["--release", CIPHERS[0], "--lib", "--test=circuits"];
+    run(cross.cargo_test(Machine::WithAes)?.args(as_shipped))?;
+    run(cross.cargo_test(Machine::WithoutAes)?.args(&as_shipped[..3]))?;
 
     run(cross.cargo("build").args(package::BUILD))?;
     let package = package::assemble(&cross.built("debug", "tearless"), Some(&cross))?;
