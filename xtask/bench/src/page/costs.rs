@@ -54,7 +54,11 @@ pub(super) const LAYOUTS: &[Layout] = &[
         section: "services",
         heading: "Hundreds of services",
         peer: Some("tor"),
-        rows: &[("peak", "Peak memory"), ("settled", "Settled memory")],
+        rows: &[
+            ("peak", "Peak memory"),
+            ("settled", "Settled memory"),
+            ("answered", "Services that answered"),
+        ],
         grids: &[],
         plot: None,
     },

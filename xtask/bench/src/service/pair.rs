@@ -11,12 +11,14 @@ use tearless_lab::{
 
 const PORT: u16 = 80;
 const TIMEOUT: Duration = Duration::from_secs(300);
+/// For a visit to a service that may not be there.
+const BRIEF_TIMEOUT: Duration = Duration::from_secs(5);
 const VISITS_AT_ONCE: usize = 10;
 
 pub struct Pair {
     client: Daemon,
-    /// The onion address of the first service.
-    address: String,
+    /// The services' onion addresses. Streams and downloads go to the first.
+    addresses: Vec<String>,
     pub service: Hosting,
 }
 
@@ -39,12 +41,28 @@ impl Pair {
         visitor: &Program,
         services: usize,
     ) -> Result<Self> {
+        let pair = Self::launch(network, host, visitor, services, &[])?;
+        for address in &pair.addresses {
+            fetch(pair.client.socks().connect_within(TIMEOUT, address, PORT)?, 1)?;
+        }
+        Ok(pair)
+    }
+
+    /// Returns before any service may have been published. The host also has these `options`.
+    pub(crate) fn launch(
+        network: &PrivateNetwork,
+        host: &Program,
+        visitor: &Program,
+        services: usize,
+        options: &[&str],
+    ) -> Result<Self> {
         let home = Scratch::new()?;
         let backend = Server::start(Endpoint::Tcp(0), send_as_asked)?;
         let keys: Vec<_> = (0..services).map(|n| home.path().join(format!("keys{n}"))).collect();
         let port = format!("HiddenServicePort {PORT} {}", backend.endpoint());
         // tor hides its figures in /proc without this.
         let mut lines = vec!["DisableDebuggerAttachment 0".to_owned()];
+        lines.extend(options.iter().map(|&option| option.to_owned()));
         for directory in &keys {
             lines.extend([format!("HiddenServiceDir {}", quote(directory)), port.clone()]);
         }
@@ -55,14 +73,23 @@ impl Pair {
         // Otherwise the first circuits would be closed before the last are open.
         let lasting = ["MaxCircuitDirtiness 86400".to_owned()];
         let client = start(visitor, "client", &lasting)?;
-        for directory in &keys {
-            let stream =
-                client.socks().connect_within(TIMEOUT, &onion_address(directory)?, PORT)?;
-            fetch(stream, 1)?;
-        }
-        let address = onion_address(&keys[0])?;
+        let addresses = keys.iter().map(|it| onion_address(it)).collect::<Result<_>>()?;
         let service = Hosting { daemon: service, _backend: backend, _home: home };
-        Ok(Self { client, address, service })
+        Ok(Self { client, addresses, service })
+    }
+
+    /// Visits each service once, and returns how many have answered.
+    pub(crate) fn visit_all(&self) -> usize {
+        let answers = |address: &&String| {
+            let socks = self.client.socks().with_timeout(BRIEF_TIMEOUT);
+            socks.connect(address, PORT).is_ok_and(|stream| fetch(stream, 1).is_ok())
+        };
+        thread::scope(|scope| {
+            let shares = self.addresses.chunks(self.addresses.len().div_ceil(VISITS_AT_ONCE));
+            let visit = |share| scope.spawn(move || <[_]>::iter(share).filter(answers).count());
+            let visitors: Vec<_> = shares.map(visit).collect();
+            visitors.into_iter().map(|visitor| visitor.join().expect("none panics")).sum()
+        })
     }
 
     /// Stops the client.
@@ -75,7 +102,7 @@ impl Pair {
         let visit = |_| {
             let socks =
                 self.client.socks().with_credentials("-", &rand::random::<u64>().to_string());
-            fetch(socks.connect_within(TIMEOUT, &self.address, PORT)?, 1).map(drop)
+            fetch(socks.connect_within(TIMEOUT, &self.addresses[0], PORT)?, 1).map(drop)
         };
         thread::scope(|scope| {
             let share = |first| {
@@ -88,12 +115,12 @@ impl Pair {
 
     /// Streams on one circuit that have each brought 10 kB.
     pub(crate) fn open_streams(&self, count: usize) -> Result<Vec<Socket>> {
-        let open = |_| fetch(self.client.socks().connect(&self.address, PORT)?, 10_000);
+        let open = |_| fetch(self.client.socks().connect(&self.addresses[0], PORT)?, 10_000);
         (0..count).map(open).collect()
     }
 
     pub fn download(&self, megabytes: u32) -> Result<Socket> {
-        fetch(self.client.socks().connect(&self.address, PORT)?, megabytes * 1_000_000)
+        fetch(self.client.socks().connect(&self.addresses[0], PORT)?, megabytes * 1_000_000)
     }
 }
 
