@@ -34,6 +34,8 @@ const CGO_ROLES: [&str; 7] = [
     "relay-receive",
     "client-pass",
 ];
+/// Most servers have one of these, so the README gives their figures too.
+const SLOWER_CGO_PATHS: [(&str, &str); 2] = [("vaes-avx2/", "256-bit VAES"), ("aes-ni/", "AES-NI")];
 
 /// Writes into the source tree at `root`. If a result cannot be shown, no file is changed.
 pub fn write(results: &Results, root: &Path) -> Result<()> {
@@ -145,15 +147,14 @@ fn headlines(results: &Results, provenance: &Provenance) -> Result<Markdown> {
         sentences.push(format!("A cell costs a relay {share:.2} of tor's CPU time."));
     }
     if let Some(report) = results.get::<Report>("cgo")? {
-        let mut speeds = Vec::new();
-        for role in CGO_ROLES {
-            speeds.push(1.0 / share(find(&report, role)?)?);
+        let speed = cgo_speed(&report, "")?;
+        sentences.push(format!("The cell cipher, CGO, runs at {speed} times the speed of Arti's."));
+        for (prefix, instructions) in SLOWER_CGO_PATHS {
+            if report.rows.iter().any(|row| row.name.starts_with(prefix)) {
+                let speed = cgo_speed(&report, prefix)?;
+                sentences.push(format!("With only {instructions} that is {speed}."));
+            }
         }
-        let least = speeds.iter().copied().fold(f64::INFINITY, f64::min);
-        let most = speeds.iter().copied().fold(0.0, f64::max);
-        sentences.push(format!(
-            "The cell cipher, CGO, runs at {least:.1} to {most:.1} times the speed of Arti's."
-        ));
     }
     if let Some(report) = results.get::<Report>("equix")? {
         let speed = 1.0 / share(find(&report, "verify")?)?;
@@ -163,6 +164,17 @@ fn headlines(results: &Results, provenance: &Provenance) -> Result<Markdown> {
         readme.paragraph(&sentences.join(" "));
     }
     Ok(readme)
+}
+
+/// The least and the most times Arti's speed, over the roles on the path whose rows have `prefix`.
+fn cgo_speed(report: &Report, prefix: &str) -> Result<String> {
+    let mut speeds = Vec::new();
+    for role in CGO_ROLES {
+        speeds.push(1.0 / share(find(report, &format!("{prefix}{role}"))?)?);
+    }
+    let least = speeds.iter().copied().fold(f64::INFINITY, f64::min);
+    let most = speeds.iter().copied().fold(0.0, f64::max);
+    Ok(format!("{least:.1} to {most:.1}"))
 }
 
 fn with_headlines(readme: &str, headlines: &Markdown) -> Result<String> {

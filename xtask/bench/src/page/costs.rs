@@ -172,6 +172,7 @@ pub(super) const LAYOUTS: &[Layout] = &[
             ("relay-receive", "CGO: a relay or service receives"),
             ("client-pass", "CGO: the client wraps for a farther hop"),
             ("forward-batch", "CGO: a relay passes a batch on"),
+            ("backward-batch", "CGO: a relay passes a batch back"),
             ("no-aes-forward", "CGO without AES: a relay passes a cell on"),
             ("no-aes-relay-originate", "CGO without AES: a relay or service sends"),
             ("no-aes-relay-receive", "CGO without AES: a relay or service receives"),
