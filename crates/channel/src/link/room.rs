@@ -2,7 +2,7 @@
 //!
 //! Cells that the kernel has cannot be overtaken by a quieter circuit's. So tor writes only what TCP
 //! has room for (Jansen and others, "KIST: Kernel-Informed Socket Transport for Tor"). On a full
-//! uplink that rule decides the length of every TLS record, so we keep to it exactly.
+//! uplink that rule decides the length of every TLS record, so we keep to it.
 
 use std::time::Duration;
 

@@ -8,7 +8,7 @@ pub trait Socket: Send + Sync {
     /// What has become of the bytes that were written.
     fn delivery(&self) -> Delivery;
 
-    /// How many bytes more it takes to fill TCP's congestion window and to have one further window
+    /// How many bytes more it takes to fill TCP's window and to have one further window
     /// waiting, if that is known.
     fn room(&self) -> Option<usize> {
         None
@@ -66,6 +66,8 @@ mod linux {
     use crate::{Duplex, lock};
 
     const TCP_ESTABLISHED: u8 = 1;
+    /// What a smaller window of the peer's counts as, so that there is data to send when it opens.
+    const LEAST_PEERS_WINDOW: usize = 8 * 1024;
 
     /// It is empty once it has been reset.
     type Slot = Mutex<Option<TcpStream>>;
@@ -104,10 +106,14 @@ mod linux {
 
         fn room(&self) -> Option<usize> {
             let (info, _) = self.slot.upgrade().and_then(|slot| tcp_info(lock(&slot).as_ref()?))?;
-            let window = info.tcpi_snd_cwnd as usize;
-            let segments = window.saturating_sub(info.tcpi_unacked as usize) + window;
-            let bytes = segments.saturating_mul(info.tcpi_snd_mss as usize);
-            let room = bytes.saturating_sub(info.tcpi_notsent_bytes as usize);
+            let bytes =
+                |segments: u32| (segments as usize).saturating_mul(info.tcpi_snd_mss as usize);
+            // tor ignores the peer's window. Behind a local proxy the congestion window says nothing
+            // of the line, and seconds of data would wait here in front of every new visitor.
+            let peers = (info.tcpi_snd_wnd as usize).max(LEAST_PEERS_WINDOW);
+            let window = bytes(info.tcpi_snd_cwnd).min(peers);
+            let room = window.saturating_sub(bytes(info.tcpi_unacked)) + window;
+            let room = room.saturating_sub(info.tcpi_notsent_bytes as usize);
             (info.tcpi_state == TCP_ESTABLISHED).then_some(room)
         }
 
@@ -256,6 +262,22 @@ mod linux {
             assert!(socket.room().unwrap() >= 1000);
             socket.reset();
             assert_eq!(socket.room(), None);
+        }
+
+        #[tokio::test]
+        async fn little_waits_for_a_slow_peer_however_wide_the_congestion_window_is() {
+            let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+            socket2::SockRef::from(&listener).set_recv_buffer_size(4096).unwrap();
+            // Ten of loopback's segments are hundreds of kilobytes.
+            let ours = TcpStream::connect(listener.local_addr().unwrap()).await.unwrap();
+            let (mut ours, socket) = share(ours).unwrap();
+            let _theirs = listener.accept().await.unwrap().0;
+            let mut written = 0;
+            while let room @ 1.. = socket.room().unwrap() {
+                written += room;
+                assert!(written <= 4 * LEAST_PEERS_WINDOW, "{written}");
+                ours.write_all(&vec![0; room]).await.unwrap();
+            }
         }
 
         #[tokio::test]
