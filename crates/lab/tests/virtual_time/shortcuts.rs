@@ -154,9 +154,19 @@ async fn an_idle_client_or_service_keeps_as_many_circuits_as_tor() {
     drop(join_all((0..32).map(meet)).await);
     sleep(20 * SECOND).await;
     assert_eq!(spares(&machine.network).len(), 32);
-    sleep(5 * MINUTE).await;
-    // As in tor, a third spare that is already there is not closed.
-    assert_eq!(counts().await, [3, 6 + 4 + 3]);
+    let latest_fetch = || {
+        let circuits = machine.network.circuits();
+        circuits.iter().rfind(|(_, it)| it.role() == Role::ClientDirectory).map(|&(id, _)| id)
+    };
+    sleep(3 * MINUTE).await;
+    let before_shrinking = latest_fetch();
+    sleep(2 * MINUTE).await;
+    // As in tor, a third spare that is already there is not closed. The service's fetch of its own
+    // descriptor, at a random time, may use it up.
+    let shrunk = counts().await;
+    if shrunk != [3, 6 + 4 + 2] || latest_fetch() == before_shrinking {
+        assert_eq!(shrunk, [3, 6 + 4 + 3]);
+    }
 
     sleep(58 * MINUTE).await;
     assert_eq!(counts().await, [0, 6 + 3]);
