@@ -8,8 +8,8 @@ pub trait Socket: Send + Sync {
     /// What has become of the bytes that were written.
     fn delivery(&self) -> Delivery;
 
-    /// How many bytes more it takes to fill TCP's window and to have one further window
-    /// waiting, if that is known.
+    /// How many bytes more it takes to fill TCP's window and to have one further window waiting, if
+    /// that is known.
     fn room(&self) -> Option<usize> {
         None
     }
@@ -68,6 +68,8 @@ mod linux {
     const TCP_ESTABLISHED: u8 = 1;
     /// What a smaller window of the peer's counts as, so that there is data to send when it opens.
     const LEAST_PEERS_WINDOW: usize = 8 * 1024;
+    /// With tiny segments there might otherwise never be room for a cell.
+    const LEAST_WINDOW: usize = 1024;
 
     /// It is empty once it has been reset.
     type Slot = Mutex<Option<TcpStream>>;
@@ -111,7 +113,7 @@ mod linux {
             // tor ignores the peer's window. Behind a local proxy the congestion window says nothing
             // of the line, and seconds of data would wait here in front of every new visitor.
             let peers = (info.tcpi_snd_wnd as usize).max(LEAST_PEERS_WINDOW);
-            let window = bytes(info.tcpi_snd_cwnd).min(peers);
+            let window = bytes(info.tcpi_snd_cwnd).clamp(LEAST_WINDOW, peers);
             let room = window.saturating_sub(bytes(info.tcpi_unacked)) + window;
             let room = room.saturating_sub(info.tcpi_notsent_bytes as usize);
             (info.tcpi_state == TCP_ESTABLISHED).then_some(room)
@@ -243,7 +245,7 @@ mod linux {
         #[tokio::test]
         async fn what_the_peer_does_not_take_uses_up_the_room_until_it_reads() {
             let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
-            // With loopback's own segments, the socket's buffer would be full first.
+            // With loopback's own segments, the first room would be far larger.
             let ours = tokio::net::TcpSocket::new_v4().unwrap();
             socket2::SockRef::from(&ours).set_tcp_mss(1000).unwrap();
             socket2::SockRef::from(&listener).set_recv_buffer_size(4096).unwrap();
