@@ -248,6 +248,9 @@ impl Transport for Tcp {
             let stream = outbound.socket_for(address)?.connect(address).await?;
             // Like tor we leave Nagle's algorithm on, and set no limit on unsent bytes: the wire
             // shows both. The link keeps the queue short by asking for its `Socket::room`.
+            if !socket::tells_room(&stream) {
+                keep_queue_short(&stream)?;
+            }
             let (stream, socket) = socket::share(stream)?;
             Ok((Box::new(stream) as Connection, Some(socket)))
         }

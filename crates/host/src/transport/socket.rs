@@ -49,7 +49,7 @@ pub enum Delivery {
 }
 
 #[cfg(target_os = "linux")]
-pub(super) use linux::share;
+pub(super) use linux::{share, tells_room};
 
 #[cfg(target_os = "linux")]
 mod linux {
@@ -70,6 +70,8 @@ mod linux {
     const LEAST_PEERS_WINDOW: usize = 8 * 1024;
     /// With tiny segments there might otherwise never be room for a cell.
     const LEAST_WINDOW: usize = 1024;
+    /// What stays in the fields that an old kernel or an emulator does not fill.
+    const UNTOLD: u32 = u32::MAX;
 
     /// It is empty once it has been reset.
     type Slot = Mutex<Option<TcpStream>>;
@@ -79,6 +81,11 @@ mod linux {
     struct Handle {
         slot: Weak<Slot>,
         ends: Ends,
+    }
+
+    /// Whether this system says enough of `stream` for [`Socket::room`].
+    pub(in crate::transport) fn tells_room(stream: &TcpStream) -> bool {
+        tcp_info(stream).is_some_and(|(info, _)| info.tcpi_notsent_bytes != UNTOLD)
     }
 
     /// Splits `stream` into its bytes and its [`Socket`], at the cost of no second descriptor.
@@ -114,9 +121,9 @@ mod linux {
             // of the line, and seconds of data would wait here in front of every new visitor.
             let peers = (info.tcpi_snd_wnd as usize).max(LEAST_PEERS_WINDOW);
             let window = bytes(info.tcpi_snd_cwnd).clamp(LEAST_WINDOW, peers);
-            let room = window.saturating_sub(bytes(info.tcpi_unacked)) + window;
-            let room = room.saturating_sub(info.tcpi_notsent_bytes as usize);
-            (info.tcpi_state == TCP_ESTABLISHED).then_some(room)
+            let room = window.saturating_sub(bytes(info.tcpi_unacked)).saturating_add(window);
+            let is_known = info.tcpi_state == TCP_ESTABLISHED && info.tcpi_notsent_bytes != UNTOLD;
+            is_known.then(|| room.saturating_sub(info.tcpi_notsent_bytes as usize))
         }
 
         fn reset(&self) {
@@ -141,6 +148,7 @@ mod linux {
         // `stream` keeps the descriptor open.
         unsafe {
             let mut info: libc::tcp_info = std::mem::zeroed();
+            (info.tcpi_snd_wnd, info.tcpi_notsent_bytes) = (UNTOLD, UNTOLD);
             let socket = stream.as_raw_fd();
             let place = (&raw mut info).cast();
             let status = libc::getsockopt(socket, libc::SOL_TCP, libc::TCP_INFO, place, &mut len);
