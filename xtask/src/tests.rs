@@ -16,6 +16,8 @@ use crate::{cargo, namespace, tools, workspace_root};
 
 /// Tests on a network mostly wait, so more of them run at once than there are cores.
 const TEST_THREADS: &str = "24";
+/// The nice value of the tests. Passes are earned at 19, and from 0 the other tests would starve that.
+const NICENESS: i32 = 10;
 /// The test programs that run in real time, or compare us with other libraries.
 const SLOW_TARGETS: [&str; 4] = ["interop", "flood", "against_arti", "against_equix"];
 /// Parts of the names of the tests in other programs that take too much CPU time to be quick.
@@ -190,6 +192,7 @@ pub fn run(arguments: &[String]) -> Result<()> {
     // There is no registry inside the namespace, so everything is downloaded and built first.
     let to_build = runner.common.iter().filter(|it| !["--doc", "--no-run"].contains(&it.as_str()));
     crate::run(cargo(None).args(["test", "--no-run"]).args(to_build))?;
+    rustix::process::nice(NICENESS).context("cannot lower the tests' priority")?;
     if namespace::wrapper()?.is_none() {
         eprintln!("xtask: cannot make a network namespace; tests will use the machine's loopback");
     }

@@ -10,7 +10,7 @@ use tearless_lab::{StoreServer, web};
 use tearless_proto::onion::{Credential, IntroductionPoint};
 
 use crate::harness::Implementation::Stock;
-use crate::harness::{PATIENCE, Scene, TEARLESS, eventually, on_a_new_circuit};
+use crate::harness::{PATIENCE, Scene, TEARLESS, eventually, for_one_try};
 
 /// How long a machine waits for the store to record a proof.
 const STORE_TIMEOUT: Duration = Duration::from_secs(4);
@@ -40,7 +40,7 @@ fn a_stock_visitor_is_served_while_the_publisher_freezes_and_another_machine_dra
     let visitor = scene.daemon(Stock, "visitor", &[]);
     let address = fleet.address().to_owned();
     let visit = || -> Option<usize> {
-        let connection = on_a_new_circuit(&visitor.socks()).connect(&address, 80).ok()?;
+        let connection = for_one_try(&visitor.socks()).connect(&address, 80).ok()?;
         web::get(connection, &address, "/").ok()?.parse().ok()
     };
     let mut answered = HashSet::new();

@@ -52,6 +52,12 @@ pub fn on_a_new_circuit(socks: &Socks) -> Socks {
     socks.with_credentials(&rand::random::<u64>().to_string(), "-")
 }
 
+/// For one of several tries, each on a new circuit. If a request reaches an introduction point as
+/// that closes, stock tor waits for an answer longer than a test does.
+pub fn for_one_try(socks: &Socks) -> Socks {
+    on_a_new_circuit(socks).with_timeout(PATIENCE / 5)
+}
+
 /// A backend that sends back whatever it receives.
 pub fn echo_server() -> Server {
     Server::start(Endpoint::Tcp(0), |it| drop(std::io::copy(&mut &it, &mut &it))).unwrap()

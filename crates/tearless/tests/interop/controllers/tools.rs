@@ -103,7 +103,9 @@ fn torsocks_and_curl_fetch_a_page_and_nyx_shows_the_traffic() {
     assert!(printed(torsocks) == page.as_bytes());
 
     let nyx = debian(&scene, "nyx");
-    let line = format!("stty rows 50 cols 160; exec {:?} --socket {socket:?}", nyx.get_program());
+    // It has a session of its own, and would spin if it outlived its terminal.
+    let run = format!("setpriv --pdeathsig KILL {:?} --socket {socket:?}", nyx.get_program());
+    let line = format!("stty rows 50 cols 160; exec {run}");
     let mut terminal = Command::new("script");
     terminal.args(["-qefc", &line, "/dev/null"]).env_clear().env("TERM", "xterm");
     terminal.envs(nyx.get_envs().filter_map(|(name, value)| Some((name, value?))));

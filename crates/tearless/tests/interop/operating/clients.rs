@@ -12,7 +12,7 @@ use tearless_lab::{Daemon, Endpoint, Scratch, SocksError, StoreServer, quote, we
 use super::{pid_in, start_offline, words};
 use crate::harness::Implementation::{Ours, Stock};
 use crate::harness::traffic::assert_ends;
-use crate::harness::{Scene, eventually, fetch, host, on_a_new_circuit};
+use crate::harness::{Scene, eventually, fetch, for_one_try, host};
 
 const MISSING_KEY: u8 = 0xf4;
 const WRONG_KEY: u8 = 0xf5;
@@ -27,9 +27,10 @@ fn visitor(scene: &Scene, name: &str, run: &str) -> Daemon {
 /// Waits out a descriptor that is not published yet, but never a success.
 #[track_caller]
 fn assert_refuses(visitor: &Daemon, address: &str, code: u8) {
-    eventually(|| match on_a_new_circuit(&visitor.socks()).connect(address, 80) {
+    eventually(|| match for_one_try(&visitor.socks()).connect(address, 80) {
         Err(SocksError::Refused(given)) => given == code,
-        other => panic!("expected a refusal, not {other:?}"),
+        Err(_) => false,
+        Ok(_) => panic!("expected a refusal, and was served"),
     });
 }
 

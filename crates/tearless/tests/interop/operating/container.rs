@@ -261,7 +261,8 @@ fn the_image_serves_a_site_and_its_passes_outlast_a_kill() {
     assert!(!container.log().contains("secret key"));
     assert_eq!(fetch(&scene.daemon(Stock, "stock", &[]).socks(), address, 80), "hello");
 
-    let lines = ["OnionPass always", "OnionPassWallet disk", "Log info stdout"].map(String::from);
+    let lines = ["OnionPass always", "OnionPassBatch 4", "OnionPassWallet disk", "Log info stdout"];
+    let lines = lines.map(String::from);
     let visitor = scene.daemon(Ours, "visitor", &lines);
     let visit_by_pass = |container: &Container| {
         eventually(|| {

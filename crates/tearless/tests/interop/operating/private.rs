@@ -11,7 +11,8 @@ use super::{Reloadable, tearless};
 use crate::harness::Implementation::{self, Ours, Stock};
 use crate::harness::traffic::assert_ends;
 use crate::harness::{
-    Scene, TEARLESS, eventually, fetch, for_each_pairing, host, on_a_new_circuit, wait_for_log,
+    Scene, TEARLESS, eventually, fetch, for_each_pairing, for_one_try, host, on_a_new_circuit,
+    wait_for_log,
 };
 
 const INTRODUCTION_FAILED: u8 = 0xf2;
@@ -135,7 +136,7 @@ fn a_reload_revokes_keys_down_to_the_last() {
     service.reload();
     // He holds the old descriptor. Each name takes a circuit of its own, as his first stays open.
     let bob_is_shut_out = || {
-        let socks = on_a_new_circuit(&bob.daemon.socks());
+        let socks = for_one_try(&bob.daemon.socks());
         matches!(socks.connect(&site.address, 80), Err(SocksError::Refused(WRONG_KEY)))
     };
     eventually(bob_is_shut_out);
