@@ -171,9 +171,19 @@ fn one_link_is_never_banned_but_a_second_is(stage: &Stage) {
 fn with_two_links_the_burst_is_all_that_is_granted(stage: &Stage) {
     stage.run(async {
         let client = stage.client();
-        let _second = stage.connect(&client).await;
+        let mut silent = vec![stage.connect(&client).await];
+        // A relay gives up a connection that says nothing, which on a slow machine may come first.
+        let renew = async {
+            loop {
+                sleep(Duration::from_secs(10)).await;
+                silent.push(stage.connect(&client).await);
+            }
+        };
         let began = Instant::now();
-        let granted = stage.create_until_refused(&client).await;
+        let granted = tokio::select! {
+            granted = stage.create_until_refused(&client) => granted,
+            never = renew => never,
+        };
         assert!((CIRCUIT_BURST - 1..allowance_since(began)).contains(&granted), "{granted}");
     });
 }

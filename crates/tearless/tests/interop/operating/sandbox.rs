@@ -47,7 +47,8 @@ fn a_confined_daemon_serves_solves_puzzles_reloads_and_answers() {
     // Passes cost a puzzle, which one confined daemon solves and the other checks.
     for compiles in ["auto", "1"] {
         let options = format!(
-            "Sandbox 1\nLog info stdout\nOnionPassWallet disk\nCompiledProofOfWorkHash {compiles}"
+            "Sandbox 1\nLog info stdout\nOnionPassWallet disk\nOnionPassBatch 2\n\
+             CompiledProofOfWorkHash {compiles}"
         );
         let client = scene.daemon(Ours, compiles, &lines(&options));
         assert_eq!(fetch(&client.socks(), &address, 80), "hello");
