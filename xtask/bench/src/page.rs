@@ -96,6 +96,14 @@ fn benchmarks_page(results: &Results, provenance: &Provenance) -> Result<Markdow
         page.line(&format!("## {}", layout.heading));
         page.line(&format!("    cargo xtask bench {section}"));
         layout.show(&mut page, &report).with_context(|| format!("cannot show {section}"))?;
+        if let Ok(answered) = find(&report, "answered")
+            && answered.peer < Some(answered.ours)
+        {
+            page.paragraph(
+                "Fewer of tor's services answered in time, so its figures are those of a daemon that \
+                 had not got them all up, and the shares say little.",
+            );
+        }
         if let Some(description) = layout.plot {
             page.line(&format!("![{description}](benchmarks/{section}.svg)"));
         }
