@@ -13,7 +13,7 @@ use tearless_host::{Bandwidth, Throttle};
 use tearless_lab::embedded::Settings;
 use tearless_proto::{RelayIdentity, Target};
 use tearless_relay::IntroductionPoints;
-use tearless_service::{Config, Earning, PassConfig, Service};
+use tearless_service::{Config, Count, Earning, PassConfig, Service};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::task::JoinSet;
 use tokio::time::sleep;
@@ -164,5 +164,13 @@ async fn boot(host: tearless_circuits::Config, config: &Config) -> (Network, Ser
     tasks.spawn(network.clone().run());
     tasks.spawn(service.clone().run());
     sleep(PUBLISHING).await;
+    // On the narrowest uplink, the descriptors alone can take longer than that.
+    let is_everywhere = |count: &Count| count.have == count.want;
+    let published = async {
+        while !service.status().directories.iter().all(is_everywhere) {
+            sleep(Duration::from_secs(1)).await;
+        }
+    };
+    tokio::time::timeout(8 * PUBLISHING, published).await.expect("the service has not published");
     (network, service, tasks)
 }
