@@ -6,6 +6,7 @@
 
 pub(crate) mod descriptors;
 pub(crate) mod purses;
+pub(crate) mod suspects;
 pub(crate) mod tally;
 
 use std::sync::{Arc, Mutex};

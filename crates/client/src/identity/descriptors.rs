@@ -11,16 +11,15 @@ use tearless_channel::{Error, Failure};
 use tearless_circuits::{AttemptTimer, HedgedAttempts, HsDirRequest, Network, PostQuantum};
 use tearless_dir::{PathError, View};
 use tearless_host::{Backoff, lock};
-use tearless_proto::onion::{Blinded, ClientKey, Descriptor, DescriptorError, IntroductionPoint};
+use tearless_proto::onion::{Blinded, ClientKey, Descriptor, DescriptorError};
 use tearless_proto::{RelayIdentity, Target};
 use tokio::time::{Instant, sleep_until, timeout};
 use tor_hscrypto::pk::HsId;
 
+use super::suspects::Suspects;
 use crate::isolation::IsolationToken;
 
 const MAX_SERVICES: usize = 1024;
-/// How long an introduction point that failed is tried last.
-const SUSPICION: Duration = Duration::from_secs(120);
 /// The first and the longest pause between rounds in which no directory answers at all.
 const FIRST_UNANSWERED_PAUSE: Duration = Duration::from_millis(500);
 const LONGEST_UNANSWERED_PAUSE: Duration = Duration::from_secs(60);
@@ -39,6 +38,7 @@ const STRAGGLER_HOPS: u32 = 36;
 
 const ALL_EXCLUDED: &str =
     "ExcludeNodes has every directory of the service, and StrictNodes is set";
+
 /// A verified descriptor.
 pub(crate) struct Verified {
     pub(crate) blinded: Blinded,
@@ -55,8 +55,7 @@ pub(crate) struct Record {
     held: Option<Arc<Verified>>,
     /// When we last asked a directory.
     asked: Option<Instant>,
-    /// Introduction points that failed, by authentication key, and when.
-    suspects: HashMap<[u8; 32], Instant>,
+    pub(crate) suspects: Suspects,
     pause: Option<Pause>,
     key: Option<ClientKey>,
 }
@@ -145,19 +144,6 @@ impl Descriptors {
 }
 
 impl Record {
-    pub(crate) fn is_suspect(&self, point: &IntroductionPoint) -> bool {
-        self.suspects.get(&point.auth_key).is_some_and(|at| at.elapsed() < SUSPICION)
-    }
-
-    pub(crate) fn note_attempt(&mut self, auth_key: &[u8; 32], worked: bool) {
-        self.suspects.retain(|key, at| key != auth_key && at.elapsed() < SUSPICION);
-        if worked {
-            self.pause = None;
-        } else {
-            self.suspects.insert(*auth_key, Instant::now());
-        }
-    }
-
     /// Whether the defences in the descriptor that we hold may be out of date.
     fn is_stale(&self, after_failure: bool, now: SystemTime) -> bool {
         let (Some(held), Some(asked)) = (&self.held, self.asked) else { return false };
@@ -172,7 +158,7 @@ impl Record {
     fn promising(&self) -> Option<Arc<Verified>> {
         let held = self.held.as_ref()?;
         let points = &held.descriptor.introduction_points;
-        let have_all_failed = points.iter().all(|point| self.is_suspect(point));
+        let have_all_failed = points.iter().all(|point| self.suspects.contains(point));
         (!held.is_too_weak && !have_all_failed).then(|| held.clone())
     }
 
@@ -186,6 +172,9 @@ impl Record {
     ) -> Result<Arc<Verified>, Failure> {
         let mut unanswered = Backoff::new(FIRST_UNANSWERED_PAUSE, LONGEST_UNANSWERED_PAUSE);
         let mut has_asked = false;
+        if self.suspects.take_success() {
+            self.pause = None;
+        }
         loop {
             let view = network.directory().view().await;
             let blinded =

@@ -27,8 +27,9 @@ use tokio::time::{Instant, sleep, timeout};
 use super::circuits::{Rendezvous, reach_introduction_point};
 use super::credentials::{Credentials, TooMuchWork};
 use super::visit::Visit;
-use crate::identity::descriptors::{Record, SharedRecord, Verified};
+use crate::identity::descriptors::{SharedRecord, Verified};
 use crate::identity::purses::Unanswered;
+use crate::identity::suspects::Suspects;
 
 /// An introduction point that may have failed through no fault of its own gets a second attempt.
 const MAX_FAILURES_PER_POINT: u8 = 2;
@@ -149,41 +150,36 @@ async fn late_answer(visit: &Visit, Pending { joined, _introduction }: Pending) 
 
 impl Attempts<'_> {
     async fn keep_trying(mut self, unanswered: mpsc::Sender<Pending>) -> Result<Joined, Failure> {
-        let shared_record = self.shared_record.clone();
         let began = Instant::now();
         let mut persistence = PERSISTENCE;
         let mut failure = Failure::IntroductionFailed;
         let mut backoff = Backoff::new(Duration::from_millis(20), Duration::from_secs(2));
         let mut is_immediate = false;
         loop {
-            let verified = self.descriptor().await?;
-            let mut record = shared_record.lock().await;
-            self.note_excluded(&verified, &mut record)?;
-            if began.elapsed() < persistence && self.candidates(&verified, &record).is_empty() {
+            let (verified, suspects) = self.descriptor().await?;
+            self.note_excluded(&verified, &suspects)?;
+            if began.elapsed() < persistence && self.candidates(&verified, &suspects).is_empty() {
                 self.tried.clear();
             }
-            let candidates = self.candidates(&verified, &record);
-            drop(record);
+            let candidates = self.candidates(&verified, &suspects);
             let Some(&(mut point)) = candidates.first() else {
                 self.visit.reach(Stage::Introduction);
                 return Err(failure);
             };
 
             let outcome = self.introduce(&verified, &candidates, &mut point).await;
-            let mut record = shared_record.lock().await;
             // In a flood every introduction point is silent. One is to blame only if another then works.
             if outcome.is_ok() {
                 let overtaken = candidates.iter().map(|point| &point.auth_key).take(1);
                 let tried = self.tried.keys().chain(overtaken);
-                tried.for_each(|auth_key| record.note_attempt(auth_key, false));
+                tried.for_each(|auth_key| suspects.note_attempt(auth_key, false));
             }
             if !matches!(
                 outcome,
                 Err(Setback::Silence(_) | Setback::Overdue(_) | Setback::TooMuchWork)
             ) {
-                record.note_attempt(&point.auth_key, outcome.is_ok());
+                suspects.note_attempt(&point.auth_key, outcome.is_ok());
             }
-            drop(record);
             let setback = match outcome {
                 Ok(joined) => return Ok(joined),
                 Err(setback) => setback,
@@ -239,8 +235,9 @@ impl Attempts<'_> {
         }
     }
 
-    /// The descriptor to use. If it must be fetched, the rendezvous is set up meanwhile.
-    async fn descriptor(&mut self) -> Result<Arc<Verified>, Failure> {
+    /// The descriptor to use, and the introduction points that have failed. If it must be fetched,
+    /// the rendezvous is set up meanwhile.
+    async fn descriptor(&mut self) -> Result<(Arc<Verified>, Suspects), Failure> {
         let visit = self.visit;
         let network = &self.visit.state.network;
         visit.reach(Stage::Descriptor);
@@ -251,34 +248,35 @@ impl Attempts<'_> {
             let mut record = self.shared_record.lock().await;
             // A flooded service replaces its introduction points, so one refusal may stand for all.
             let has_failed = self.credentials.silences() > 0 || self.was_refused;
-            record.descriptor(network, visit.address, has_failed).await
+            let verified = record.descriptor(network, visit.address, has_failed).await;
+            verified.map(|verified| (verified, record.suspects.clone()))
         };
         let prepare = async {
             delay(network.config().tuning.rendezvous_delay).await;
             (&mut self.spare).await;
             std::future::pending().await
         };
-        let verified = tokio::select! {
+        let (verified, suspects) = tokio::select! {
             biased;
-            verified = fetch => verified?,
+            fetched = fetch => fetched?,
             never = prepare => never,
         };
         if verified.is_too_weak {
             return Err(Failure::NotPostQuantum);
         }
         visit.report(VisitStep::DescriptorReady);
-        Ok(verified)
+        Ok((verified, suspects))
     }
 
     /// Under `StrictNodes` an excluded introduction point counts as failed, so that a new descriptor
     /// is fetched once the others have failed too. It is an error if there are no others.
-    fn note_excluded(&self, verified: &Verified, record: &mut Record) -> Result<(), Error> {
+    fn note_excluded(&self, verified: &Verified, suspects: &Suspects) -> Result<(), Error> {
         let network = &self.visit.state.network;
         let points = &verified.descriptor.introduction_points;
         let is_strict = network.relay_rules().is_strict();
         let excluded: Vec<_> =
             points.iter().filter(|it| is_strict && network.excludes(&it.specifiers)).collect();
-        excluded.iter().for_each(|point| record.note_attempt(&point.auth_key, false));
+        excluded.iter().for_each(|point| suspects.note_attempt(&point.auth_key, false));
         match !excluded.is_empty() && excluded.len() == points.len() {
             true => Err(PathError::RuledOut(ALL_EXCLUDED).into()),
             false => Ok(()),
@@ -290,7 +288,7 @@ impl Attempts<'_> {
     fn candidates<'k>(
         &self,
         verified: &'k Verified,
-        record: &Record,
+        suspects: &Suspects,
     ) -> Vec<&'k IntroductionPoint> {
         let tried = |point: &IntroductionPoint| {
             self.tried.get(&point.auth_key).copied().unwrap_or_default()
@@ -298,7 +296,7 @@ impl Attempts<'_> {
         let mut points: Vec<_> = verified.descriptor.introduction_points.iter().collect();
         points.shuffle(&mut rand::rng());
         points.retain(|point| tried(point).failures < MAX_FAILURES_PER_POINT);
-        points.sort_by_key(|point| (tried(point), record.is_suspect(point)));
+        points.sort_by_key(|point| (tried(point), suspects.contains(point)));
         let network = &self.visit.state.network;
         let is_allowed = |point: &&IntroductionPoint| !network.excludes(&point.specifiers);
         if network.relay_rules().is_strict() || points.iter().any(is_allowed) {

@@ -10,6 +10,7 @@ mod choosing;
 mod controlling;
 mod delegating;
 mod dormancy;
+mod fetching;
 mod first_hops;
 mod fleet;
 mod floods;
