@@ -2,13 +2,18 @@
 //!
 //! Two users would overwrite each other's guards, and each would open its own link to them.
 
-use std::fs::{DirBuilder, OpenOptions};
+use std::fs::{DirBuilder, OpenOptions, TryLockError};
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 use tearless_host::file::{self, Locked};
+
+/// How often a start tries for the lock while others are only asking about it, and the pause between.
+const LOCK_TRIES: u32 = 500;
+const LOCK_PAUSE: Duration = Duration::from_millis(10);
 
 /// Why an instance cannot start.
 #[derive(Debug, thiserror::Error)]
@@ -53,21 +58,26 @@ impl DirectoryLock {
     /// Whether an instance, or tor, holds `directory` now. This creates no file.
     pub fn is_taken(directory: &Path) -> bool {
         let file = file::open(&directory.join(Self::FILE), OpenOptions::new().read(true));
-        file.and_then(Locked::take).is_err_and(|error| error.kind() == ErrorKind::WouldBlock)
+        // A shared lock tells a start, and another question, that nobody is using the directory.
+        file.is_ok_and(|file| matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock)))
     }
 
     /// Locks `directory`, which must exist. It uses `flock` on the file `lock`, as tor does, so
     /// that each excludes the other.
     pub fn take(directory: &Path) -> Result<Self, StartError> {
         let path = directory.join(Self::FILE);
-        let file = file::open(&path, OpenOptions::new().write(true).create(true).mode(0o600));
-        match file.and_then(Locked::take) {
-            Ok(file) => Ok(Self { _file: file.into() }),
-            Err(error) if error.kind() == ErrorKind::WouldBlock => {
-                Err(StartError::InUse(directory.to_owned()))
+        for _ in 0..LOCK_TRIES {
+            let file = file::open(&path, OpenOptions::new().write(true).create(true).mode(0o600));
+            match file.and_then(Locked::take) {
+                Ok(file) => return Ok(Self { _file: file.into() }),
+                Err(error) if error.kind() != ErrorKind::WouldBlock => {
+                    return Err(StartError::Lock(path, error));
+                }
+                Err(_) if Self::is_taken(directory) => break,
+                Err(_) => std::thread::sleep(LOCK_PAUSE),
             }
-            Err(error) => Err(StartError::Lock(path, error)),
         }
+        Err(StartError::InUse(directory.to_owned()))
     }
 }
 
@@ -79,5 +89,25 @@ pub(crate) fn create_private(directory: &Path) -> io::Result<()> {
     match DirBuilder::new().mode(0o700).create(directory) {
         Err(_) if directory.is_dir() => Ok(()),
         created => created,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_start_outwaits_whoever_only_asks_whether_the_directory_is_taken() {
+        let home = tempfile::tempdir().unwrap();
+        let asker = std::fs::File::create(home.path().join(DirectoryLock::FILE)).unwrap();
+        asker.lock_shared().unwrap();
+        assert!(!DirectoryLock::is_taken(home.path()));
+        std::thread::spawn(move || {
+            std::thread::sleep(5 * LOCK_PAUSE);
+            asker.unlock().unwrap();
+        });
+        let _lock = DirectoryLock::take(home.path()).unwrap();
+        assert!(DirectoryLock::is_taken(home.path()));
+        assert!(matches!(DirectoryLock::take(home.path()), Err(StartError::InUse(_))));
     }
 }
