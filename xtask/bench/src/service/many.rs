@@ -32,8 +32,9 @@ pub fn run(tearless: &Path, services: usize) -> Result<Report> {
     ];
     let method = format!(
         "One daemon starts {services} new services on stock relays. When it has become idle, each \
-         is visited once, and {SETTLE:?} later its memory has settled. Both figures count all that \
-         is resident, the program's own file included. tor learns no timeouts."
+         is visited until it answers, for up to {LONGEST_START:?} in all, and {SETTLE:?} later the \
+         memory has settled. Both figures count all that is resident, the program's own file \
+         included. tor learns no timeouts."
     );
     Ok(Report { method, rows })
 }
@@ -60,7 +61,7 @@ impl Memory {
         };
         let pair = Pair::launch(network, program, visitor, services, options)?;
         wait_until_idle(&pair.service.daemon)?;
-        let answered = pair.visit_all();
+        let answered = pair.visit_all(LONGEST_START);
         let hosting = pair.into_service();
         let daemon = &hosting.daemon;
         sleep(SETTLE);
