@@ -101,6 +101,10 @@ impl Slot {
     }
 }
 
+fn is_create(cell: &Cell) -> bool {
+    matches!(cell.command, LinkCommand::CREATE2 | LinkCommand::CREATE_FAST)
+}
+
 /// What a circuit learns when it collects its cells.
 pub struct PortStatus {
     /// How many cells of its own it should queue at most.
@@ -316,6 +320,12 @@ impl Queues {
             && own + self.ready.iter().map(waiting).sum::<usize>() <= cells
     }
 
+    /// Whether a request for a circuit is waiting to leave.
+    pub(super) fn holds_create(&self) -> bool {
+        let first_cell = |&Reverse((_, id))| self.circuits.get(&id)?.outbox.front();
+        self.ready.iter().filter_map(first_cell).any(is_create)
+    }
+
     /// Appends cells to `out` until it holds `limit` bytes or none are left. Those for the link itself
     /// are appended in any case.
     pub(super) fn fill(&mut self, out: &mut Vec<u8>, limit: usize, now: Instant) {
@@ -334,8 +344,7 @@ impl Queues {
             let before = slot.outbox.len();
             let count = before.min(CELLS_PER_PICK).min((limit - out.len()).div_ceil(CELL_BYTES));
             for cell in slot.outbox.drain(..count) {
-                self.has_sent_create |=
-                    matches!(cell.command, LinkCommand::CREATE2 | LinkCommand::CREATE_FAST);
+                self.has_sent_create |= is_create(&cell);
                 Frame { circuit, command: cell.command, body: &cell.payload }.write(out);
             }
             slot.old_cells = slot.old_cells.saturating_sub(count);

@@ -7,7 +7,7 @@
 use std::time::Duration;
 
 use tearless_host::lock;
-use tokio::time::{Instant, sleep};
+use tokio::time::Instant;
 
 use super::Link;
 use super::queues::CELL_BYTES;
@@ -51,7 +51,10 @@ impl Room {
                 return cells;
             }
             let waited = self.full_since.get_or_insert_with(Instant::now).elapsed();
-            sleep((waited / 8).clamp(PAUSE, LONGEST_PAUSE)).await;
+            if waited >= LONGEST_PAUSE {
+                link.note_held_up();
+            }
+            link.pause((waited / 8).clamp(PAUSE, LONGEST_PAUSE)).await;
         }
     }
 

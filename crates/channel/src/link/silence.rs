@@ -12,8 +12,8 @@ use std::time::Duration;
 use tearless_host::{Delivery, Socket, lock};
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
-use super::Link;
 use super::disconnect::{Disconnect, GUARDS_TIMEOUT};
+use super::{Link, State};
 use crate::Error;
 
 /// How often TCP is asked while something is unacknowledged.
@@ -127,6 +127,25 @@ impl Link {
     /// Whether the relay has sent nothing for a while, though it was asked for a circuit.
     pub fn is_unresponsive(&self) -> bool {
         lock(&self.state).unanswered_create.is_some_and(|sent| sent.elapsed() >= STALL)
+    }
+
+    /// Takes note that the relay was asked for a circuit `now`, unless it owes an answer already.
+    pub(super) fn expect_answer(&self, state: &mut State, now: Instant) {
+        if state.unanswered_create.is_none() {
+            state.unanswered_create = Some(now);
+            self.has_sent_create.notify_one();
+        }
+    }
+
+    /// Takes note that cells are waiting for room. A request for a circuit counts as made if it
+    /// waits only because the relay reads nothing, or one that froze in a download would never hang.
+    pub(super) fn note_held_up(&self) {
+        if self.socket.as_ref().is_some_and(|socket| socket.delivery() == Delivery::Unread) {
+            let mut state = lock(&self.state);
+            if state.queues.holds_create() {
+                self.expect_answer(&mut state, Instant::now());
+            }
+        }
     }
 
     /// Returns when the relay has hung: it was asked for a circuit, nothing is on its way there any

@@ -1,5 +1,6 @@
 //! A link in virtual time, with the test as the relay.
 
+use tearless_host::Delivery;
 use tearless_proto::Params;
 use tearless_proto::cell::LinkCommand;
 use tearless_proto::link::PaddingLevel;
@@ -204,11 +205,19 @@ async fn behind_a_proxy_only_our_own_close_shows_that_the_relay_no_longer_counts
 struct SlowSocket {
     link: std::sync::OnceLock<Weak<Link>>,
     read: Mutex<u64>,
+    /// Whether it is the relay that reads nothing, and not the path that is slow.
+    is_frozen: bool,
+    /// How far the coarse clock advances at a time, if it is to matter.
+    step: Duration,
 }
 
 impl Socket for SlowSocket {
-    fn delivery(&self) -> tearless_host::Delivery {
-        tearless_host::Delivery::Complete
+    fn delivery(&self) -> Delivery {
+        if self.is_frozen { Delivery::Unread } else { Delivery::Complete }
+    }
+
+    fn coarse_pause(&self, length: Duration) -> Duration {
+        length.max(self.step)
     }
 
     fn room(&self) -> Option<usize> {
@@ -224,13 +233,47 @@ impl Socket for SlowSocket {
     }
 }
 
-#[tokio::test(start_paused = true)]
-async fn on_a_slow_link_a_new_circuit_waits_behind_few_of_a_downloads_cells() {
-    let socket = Arc::new(SlowSocket::default());
-    let (link, mut relay) = start_on(Some(socket.clone()), 5, PaddingLevel::Normal);
+/// A link on `socket`, the relay's end of it, and a circuit that has this many `cells` to send.
+fn start_download(
+    socket: SlowSocket,
+    cells: usize,
+) -> (Arc<SlowSocket>, Arc<Link>, DuplexStream, CircuitPort) {
+    let socket = Arc::new(socket);
+    let (link, relay) = start_on(Some(socket.clone()), 5, PaddingLevel::Normal);
     socket.link.set(Arc::downgrade(&link)).unwrap();
     let download = open(&link, true);
-    download.send(&mut (0..1000).map(|_| Cell::new(LinkCommand::RELAY, &[])).collect());
+    download.send(&mut (0..cells).map(|_| Cell::new(LinkCommand::RELAY, &[])).collect());
+    (socket, link, relay, download)
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_relay_that_freezes_in_a_download_has_hung_though_no_request_can_leave() {
+    for is_frozen in [true, false] {
+        let socket = SlowSocket { is_frozen, ..SlowSocket::default() };
+        let (_, link, _relay, _download) = start_download(socket, 1000);
+        tokio::time::sleep(Duration::from_secs(90)).await;
+        assert!(link.is_open() && !link.is_unresponsive());
+        let visit = open(&link, true);
+        visit.send(&mut vec![Cell::new(LinkCommand::CREATE2, &[])]);
+        tokio::time::sleep(Duration::from_secs(3)).await;
+        assert_eq!(link.is_unresponsive(), is_frozen);
+        tokio::time::sleep(Duration::from_secs(60)).await;
+        assert_eq!(link.is_open(), !is_frozen);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_batch_follows_the_last_only_when_the_coarse_clock_has_advanced() {
+    let socket = SlowSocket { step: Duration::from_millis(4), ..SlowSocket::default() };
+    let (_, _link, mut relay, download) = start_download(socket, 1);
+    next(&mut relay).await.unwrap();
+    download.send(&mut vec![Cell::new(LinkCommand::RELAY, &[])]);
+    assert_eq!(next(&mut relay).await.unwrap().1, Duration::from_millis(4));
+}
+
+#[tokio::test(start_paused = true)]
+async fn on_a_slow_link_a_new_circuit_waits_behind_few_of_a_downloads_cells() {
+    let (socket, link, mut relay, _download) = start_download(SlowSocket::default(), 1000);
     // At 1 Mbit/s a cell takes 4 ms, and the next one is always ready.
     let mut carry = async || {
         tokio::time::sleep(Duration::from_millis(4)).await;
@@ -255,11 +298,7 @@ async fn on_a_slow_link_a_new_circuit_waits_behind_few_of_a_downloads_cells() {
 /// Stock tor's batches on a full uplink have these lengths too.
 #[tokio::test(start_paused = true)]
 async fn each_batch_on_a_full_link_is_what_the_acknowledged_segments_have_made_room_for() {
-    let socket = Arc::new(SlowSocket::default());
-    let (link, _relay) = start_on(Some(socket.clone()), 5, PaddingLevel::Normal);
-    socket.link.set(Arc::downgrade(&link)).unwrap();
-    let download = open(&link, true);
-    download.send(&mut (0..100).map(|_| Cell::new(LinkCommand::RELAY, &[])).collect());
+    let (socket, link, _relay, _download) = start_download(SlowSocket::default(), 100);
     let mut batches = Vec::new();
     let mut written = 0;
     for step in 0..300 {
@@ -275,11 +314,7 @@ async fn each_batch_on_a_full_link_is_what_the_acknowledged_segments_have_made_r
 
 #[tokio::test(start_paused = true)]
 async fn a_fast_link_counts_as_full_though_none_of_its_waits_is_long() {
-    let socket = Arc::new(SlowSocket::default());
-    let (link, mut relay) = start_on(Some(socket.clone()), 5, PaddingLevel::Normal);
-    socket.link.set(Arc::downgrade(&link)).unwrap();
-    let download = open(&link, true);
-    download.send(&mut (0..16_000).map(|_| Cell::new(LinkCommand::RELAY, &[])).collect());
+    let (socket, link, mut relay, _download) = start_download(SlowSocket::default(), 16_000);
     assert!(!link.context.blocked.are_lasting());
     for _ in 0..7000 {
         tokio::time::sleep(Duration::from_millis(1)).await;

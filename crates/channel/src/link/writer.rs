@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use tearless_host::lock;
 use tokio::io::{AsyncWrite, AsyncWriteExt};
-use tokio::time::{Instant, sleep, sleep_until, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::Link;
 use super::queues::CELL_BYTES;
@@ -47,14 +47,15 @@ impl Link {
         let mut limit = if is_client { BURST_BYTES } else { MIN_BATCH_BYTES };
         let mut buffer = Vec::new();
         let mut room = Room::default();
-        let mut next_batch = None;
+        let mut next_batch: Option<Instant> = None;
         loop {
             while lock(&self.state).queues.is_empty() {
                 self.has_cells.notified().await;
             }
             // The pause is kept only now that there are more cells, since a timer costs a wake-up.
-            if let Some(next_batch) = next_batch.filter(|&at| Instant::now() < at) {
-                sleep_until(next_batch).await;
+            let early_by = next_batch.map_or(Duration::ZERO, |at| at - Instant::now());
+            if !early_by.is_zero() {
+                self.pause(early_by).await;
             }
             let allowed = limit.min(room.wait(self).await);
             let now = Instant::now();
@@ -78,14 +79,17 @@ impl Link {
         }
     }
 
+    /// Waits as long as tor would for `length`. That decides how many cells share the next record.
+    pub(super) async fn pause(&self, length: Duration) {
+        sleep(self.socket.as_ref().map_or(length, |socket| socket.coarse_pause(length))).await;
+    }
+
     fn note_writing(&self, now: Instant) {
         let mut state = lock(&self.state);
         state.last_traffic = now;
         state.last_write = now;
-        let has_sent_create = std::mem::take(&mut state.queues.has_sent_create);
-        if has_sent_create && state.unanswered_create.is_none() {
-            state.unanswered_create = Some(now);
-            self.has_sent_create.notify_one();
+        if std::mem::take(&mut state.queues.has_sent_create) {
+            self.expect_answer(&mut state, now);
         }
     }
 }

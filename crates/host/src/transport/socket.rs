@@ -14,6 +14,12 @@ pub trait Socket: Send + Sync {
         None
     }
 
+    /// How long a pause of `length` that begins now would last in tor. Its timers go by the kernel's
+    /// coarse clock, which on Debian advances in steps of 4 ms.
+    fn coarse_pause(&self, length: Duration) -> Duration {
+        length
+    }
+
     /// Closes it now with a reset, and discards what the peer has not acknowledged.
     fn reset(&self);
 
@@ -59,6 +65,7 @@ mod linux {
     use std::sync::{Arc, Mutex, Weak};
     use std::task::{Context, Poll};
 
+    use rustix::time::{ClockId, clock_getres, clock_gettime};
     use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
     use tokio::net::TcpStream;
 
@@ -126,6 +133,12 @@ mod linux {
             is_known.then(|| room.saturating_sub(info.tcpi_notsent_bytes as usize))
         }
 
+        fn coarse_pause(&self, length: Duration) -> Duration {
+            let read = |time| Duration::try_from(time).unwrap_or_default();
+            let step = read(clock_getres(ClockId::MonotonicCoarse));
+            until_coarse_end(read(clock_gettime(ClockId::Monotonic)), step, length)
+        }
+
         fn reset(&self) {
             if let Some(stream) = self.slot.upgrade().and_then(|slot| lock(&slot).take()) {
                 let _already_closed =
@@ -136,6 +149,13 @@ mod linux {
         fn ends(&self) -> Ends {
             self.ends
         }
+    }
+
+    /// The time from `now` until both `length` has passed and a clock that advances by `step` says so.
+    fn until_coarse_end(now: Duration, step: Duration, length: Duration) -> Duration {
+        let step = step.as_nanos().max(1);
+        let left = length.as_nanos().next_multiple_of(step).saturating_sub(now.as_nanos() % step);
+        length.max(Duration::from_nanos(left as u64))
     }
 
     /// TCP's state for `stream`, and how many bytes are unsent or unacknowledged.
@@ -222,6 +242,20 @@ mod linux {
                 }
             };
             tokio::time::timeout(Duration::from_secs(60), wait).await.unwrap();
+        }
+
+        #[test]
+        fn a_pause_lasts_until_the_coarse_clock_has_seen_it_pass() {
+            let pause = |now, step, length| {
+                let [now, step, length] = [now, step, length].map(Duration::from_micros);
+                until_coarse_end(now, step, length).as_micros()
+            };
+            assert_eq!(pause(8000, 4000, 2000), 4000);
+            assert_eq!(pause(8500, 4000, 2000), 3500);
+            assert_eq!(pause(11_000, 4000, 2000), 2000);
+            assert_eq!(pause(8500, 4000, 5000), 7500);
+            assert_eq!(pause(8500, 1000, 2000), 2000);
+            assert_eq!(pause(8500, 0, 2000), 2000);
         }
 
         #[tokio::test]
