@@ -165,13 +165,15 @@ fn stock_guards_take_only_the_first_hop_and_ban_only_the_address_with_two_links(
     }
 
     let guard = build().path()[0].clone();
-    let is_served = |visitor: &Visitor| {
-        visitor.block_on(visitor.network().circuit_through(vec![guard.clone()])).is_ok()
+    let ask = |visitor: &Visitor| {
+        visitor.block_on(visitor.network().circuit_through(vec![guard.clone()])).map(drop)
     };
-    assert!(is_served(&second));
-    assert!((0..1000).any(|_| !is_served(&first)), "two links from one address were not banned");
-    assert!(!is_served(&second));
-    assert!((0..100).all(|_| is_served(&alone)));
+    // A guard answers a banned address with DESTROY.
+    let banned = Err(tearless_channel::Error::Destroyed);
+    assert_eq!(ask(&second), Ok(()));
+    assert_eq!((0..1000).try_for_each(|_| ask(&first)), banned);
+    assert_eq!(ask(&second), banned);
+    assert_eq!((0..100).try_for_each(|_| ask(&alone)), Ok(()));
 }
 
 #[test]
