@@ -27,6 +27,9 @@ use super::{Layout, absent};
 
 const DAY: Duration = Duration::from_secs(24 * 3600);
 const MAX_RELAYS: usize = 1000;
+/// How often the relays are probed for the first consensus. One that is still starting on a busy
+/// machine can miss a probe, and would then be left out until the next vote.
+const FIRST_PROBES: usize = 3;
 /// A shared random value, like a time period, lasts this many votes.
 const VOTES_PER_RUN: u64 = 24;
 
@@ -90,8 +93,15 @@ impl Authority {
         let interval = self.layout.vote_interval.as_secs();
         let mut shared_random = BTreeMap::new();
         let mut absent = absent::generate(self.layout.absent_relays);
+        let mut probes_left = FIRST_PROBES;
         loop {
-            let mut running = [self.reachable(&network).await, absent.clone()].concat();
+            let reachable = self.reachable(&network).await;
+            if probes_left > 1 && reachable.len() < expected {
+                probes_left -= 1;
+                continue;
+            }
+            probes_left = 0;
+            let mut running = [reachable, absent.clone()].concat();
             running.sort_by_key(|relay| relay.target.identity().rsa);
             let now = self.clock.now().duration_since(UNIX_EPOCH).unwrap_or_default();
             let vote = now.as_secs() / interval;
