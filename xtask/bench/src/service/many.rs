@@ -32,9 +32,8 @@ pub fn run(tearless: &Path, services: usize) -> Result<Report> {
     ];
     let method = format!(
         "One daemon starts {services} new services on stock relays. When it has become idle, each \
-         is visited until it answers, for up to {LONGEST_START:?} in all, and {SETTLE:?} later the \
-         memory has settled. Both figures count all that is resident, the program's own file \
-         included. tor learns no timeouts."
+         is visited once, and {SETTLE:?} later its memory has settled. Both figures count all that \
+         is resident, the program's own file included. tor learns no timeouts."
     );
     Ok(Report { method, rows })
 }
@@ -61,7 +60,7 @@ impl Memory {
         };
         let pair = Pair::launch(network, program, visitor, services, options)?;
         wait_until_idle(&pair.service.daemon)?;
-        let answered = pair.visit_all(LONGEST_START);
+        let answered = pair.visit_all();
         let hosting = pair.into_service();
         let daemon = &hosting.daemon;
         sleep(SETTLE);

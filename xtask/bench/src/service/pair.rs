@@ -1,9 +1,8 @@
 //! A daemon that hosts services, and one that visits them. Both keep their defaults.
 
-use std::collections::VecDeque;
 use std::io::{self, Read, Write};
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use tearless_lab::{
@@ -79,28 +78,16 @@ impl Pair {
         Ok(Self { client, addresses, service })
     }
 
-    /// Visits each service until it answers or `patience` is over, and returns how many have answered.
-    pub(crate) fn visit_all(&self, patience: Duration) -> usize {
-        let deadline = Instant::now() + patience;
-        let answers = |address: &String| {
+    /// Visits each service once, and returns how many have answered.
+    pub(crate) fn visit_all(&self) -> usize {
+        let answers = |address: &&String| {
             let socks = self.client.socks().with_timeout(BRIEF_TIMEOUT);
             socks.connect(address, PORT).is_ok_and(|stream| fetch(stream, 1).is_ok())
         };
-        let visit = |share: &[String]| {
-            let mut waiting = VecDeque::from_iter(share);
-            while Instant::now() < deadline
-                && let Some(address) = waiting.pop_front()
-            {
-                if !answers(address) {
-                    waiting.push_back(address);
-                    thread::sleep(Duration::from_secs(1));
-                }
-            }
-            share.len() - waiting.len()
-        };
         thread::scope(|scope| {
             let shares = self.addresses.chunks(self.addresses.len().div_ceil(VISITS_AT_ONCE));
-            let visitors: Vec<_> = shares.map(|share| scope.spawn(move || visit(share))).collect();
+            let visit = |share| scope.spawn(move || <[_]>::iter(share).filter(answers).count());
+            let visitors: Vec<_> = shares.map(visit).collect();
             visitors.into_iter().map(|visitor| visitor.join().expect("none panics")).sum()
         })
     }
