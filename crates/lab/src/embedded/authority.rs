@@ -15,7 +15,7 @@ use tearless_host::{Clock, key_rng, lock};
 use tearless_proto::certified::{KeyList, MlDsaId, MlDsaSecret, RelayCertificate};
 use tearless_proto::{Capabilities, LinkSpecifiers, RelayIdentity, Target};
 use tokio::sync::watch;
-use tokio::time::timeout;
+use tokio::time::{Instant, sleep, timeout};
 use tor_checkable::{SelfSigned, TimeBound};
 use tor_llcrypto::pk::rsa::KeyPair;
 use tor_netdoc::doc::authcert::AuthCert;
@@ -27,9 +27,10 @@ use super::{Layout, absent};
 
 const DAY: Duration = Duration::from_secs(24 * 3600);
 const MAX_RELAYS: usize = 1000;
-/// How often the relays are probed for the first consensus. One that is still starting on a busy
+/// How long the relays are probed for the first consensus. One that is still starting on a busy
 /// machine can miss a probe, and would then be left out until the next vote.
-const FIRST_PROBES: usize = 3;
+const FIRST_PROBING: Duration = Duration::from_secs(50);
+const PROBE_PAUSE: Duration = Duration::from_secs(1);
 /// A shared random value, like a time period, lasts this many votes.
 const VOTES_PER_RUN: u64 = 24;
 
@@ -93,14 +94,14 @@ impl Authority {
         let interval = self.layout.vote_interval.as_secs();
         let mut shared_random = BTreeMap::new();
         let mut absent = absent::generate(self.layout.absent_relays);
-        let mut probes_left = FIRST_PROBES;
+        let began = Instant::now();
         loop {
             let reachable = self.reachable(&network).await;
-            if probes_left > 1 && reachable.len() < expected {
-                probes_left -= 1;
+            let is_first = lock(&self.documents).is_none();
+            if is_first && reachable.len() < expected && began.elapsed() < FIRST_PROBING {
+                sleep(PROBE_PAUSE).await;
                 continue;
             }
-            probes_left = 0;
             let mut running = [reachable, absent.clone()].concat();
             running.sort_by_key(|relay| relay.target.identity().rsa);
             let now = self.clock.now().duration_since(UNIX_EPOCH).unwrap_or_default();
