@@ -152,6 +152,7 @@ struct State {
     queues: Queues,
     account: Account,
     last_traffic: Instant,
+    last_read: Instant,
     last_write: Instant,
     last_circuit: Instant,
     /// When we first asked for a circuit since the peer last sent anything.
@@ -197,6 +198,7 @@ impl Link {
                 queues,
                 account,
                 last_traffic: now,
+                last_read: now,
                 last_write: now,
                 last_circuit: now,
                 unanswered_create: None,
@@ -359,6 +361,7 @@ impl Link {
                 let mut state = lock(&self.state);
                 if !rest.is_empty() {
                     state.last_traffic = Instant::now();
+                    state.last_read = state.last_traffic;
                     state.unanswered_create = None;
                 }
                 while let Some((frame, tail)) = Frame::split(rest) {

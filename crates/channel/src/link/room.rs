@@ -11,6 +11,7 @@ use tokio::time::Instant;
 
 use super::Link;
 use super::queues::CELL_BYTES;
+use crate::Error;
 
 /// The room that tor reckons for a cell, as if each had a record of its own.
 const BYTES_PER_CELL: usize = CELL_BYTES + 29;
@@ -31,28 +32,30 @@ pub(super) struct Room {
 
 impl Room {
     /// Waits until there is room for a cell of `link`, and returns the bytes that a batch may hold.
-    pub(super) async fn wait(&mut self, link: &Link) -> usize {
+    /// It fails if the relay hangs meanwhile.
+    pub(super) async fn wait(&mut self, link: &Link) -> Result<usize, Error> {
         self.cells = self.cells.min(UNCHECKED_CELLS);
         self.has_asked = !lock(&link.state).queues.holds_at_most(self.cells);
         if self.has_asked {
-            self.cells = self.ask_until_there_is_some(link).await;
+            self.cells = self.ask_until_there_is_some(link).await?;
         }
         if let Some(since) = self.full_since.take() {
             link.context.blocked.count(since.elapsed());
         }
-        self.cells * CELL_BYTES
+        Ok(self.cells * CELL_BYTES)
     }
 
-    async fn ask_until_there_is_some(&mut self, link: &Link) -> usize {
+    async fn ask_until_there_is_some(&mut self, link: &Link) -> Result<usize, Error> {
+        let mut request_waits_since = None;
         loop {
             let bytes = link.socket.as_ref().and_then(|socket| socket.room());
             let cells = bytes.unwrap_or(usize::MAX) / BYTES_PER_CELL;
             if cells > 0 {
-                return cells;
+                return Ok(cells);
             }
             let waited = self.full_since.get_or_insert_with(Instant::now).elapsed();
             if waited >= LONGEST_PAUSE {
-                link.note_held_up();
+                link.check_held_up(&mut request_waits_since)?;
             }
             link.pause((waited / 8).clamp(PAUSE, LONGEST_PAUSE)).await;
         }

@@ -12,8 +12,8 @@ use std::time::Duration;
 use tearless_host::{Delivery, Socket, lock};
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
+use super::Link;
 use super::disconnect::{Disconnect, GUARDS_TIMEOUT};
-use super::{Link, State};
 use crate::Error;
 
 /// How often TCP is asked while something is unacknowledged.
@@ -32,6 +32,7 @@ const WAIT_AFTER_SLEEP: Duration = Duration::from_secs(3);
 const LONGEST_UNANSWERED: Duration = Duration::from_secs(60);
 /// At least this much of that must follow the acknowledgement, which a full uplink can delay.
 const TIME_TO_ANSWER: Duration = Duration::from_secs(10);
+const HUNG: &str = "the relay has hung";
 
 impl Link {
     /// Returns when the link is given up.
@@ -129,22 +130,19 @@ impl Link {
         lock(&self.state).unanswered_create.is_some_and(|sent| sent.elapsed() >= STALL)
     }
 
-    /// Takes note that the relay was asked for a circuit `now`, unless it owes an answer already.
-    pub(super) fn expect_answer(&self, state: &mut State, now: Instant) {
-        if state.unanswered_create.is_none() {
-            state.unanswered_create = Some(now);
-            self.has_sent_create.notify_one();
+    /// Fails if the relay has hung before a request for a circuit could leave. The writer calls this
+    /// for as long as it finds no room at all, and keeps in `since` when a request began to wait.
+    pub(super) fn check_held_up(&self, since: &mut Option<Instant>) -> Result<(), Error> {
+        // A relay that takes nothing is to blame. A path that is slow is not.
+        if !self.socket.as_ref().is_some_and(|socket| socket.delivery() == Delivery::Unread) {
+            return Ok(());
         }
-    }
-
-    /// Takes note that cells are waiting for room. A request for a circuit counts as made if it
-    /// waits only because the relay reads nothing, or one that froze in a download would never hang.
-    pub(super) fn note_held_up(&self) {
-        if self.socket.as_ref().is_some_and(|socket| socket.delivery() == Delivery::Unread) {
-            let mut state = lock(&self.state);
-            if state.queues.holds_create() {
-                self.expect_answer(&mut state, Instant::now());
-            }
+        let state = lock(&self.state);
+        since.take_if(|since| state.last_read > *since);
+        *since = since.or_else(|| state.queues.holds_create().then(Instant::now));
+        match since.is_some_and(|since| since.elapsed() >= LONGEST_UNANSWERED) {
+            true => Err(Error::Link(HUNG.into())),
+            false => Ok(()),
         }
     }
 
@@ -165,7 +163,7 @@ impl Link {
                 sleep(TIME_TO_ANSWER).await;
             }
             if is_unanswered() {
-                return Err(Error::Link("the relay has hung".into()));
+                return Err(Error::Link(HUNG.into()));
             }
         }
     }

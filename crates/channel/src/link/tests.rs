@@ -205,15 +205,15 @@ async fn behind_a_proxy_only_our_own_close_shows_that_the_relay_no_longer_counts
 struct SlowSocket {
     link: std::sync::OnceLock<Weak<Link>>,
     read: Mutex<u64>,
-    /// Whether it is the relay that reads nothing, and not the path that is slow.
-    is_frozen: bool,
+    /// What TCP says, unless all is delivered.
+    delivery: Option<Delivery>,
     /// How far the coarse clock advances at a time, if it is to matter.
     step: Duration,
 }
 
 impl Socket for SlowSocket {
     fn delivery(&self) -> Delivery {
-        if self.is_frozen { Delivery::Unread } else { Delivery::Complete }
+        self.delivery.unwrap_or(Delivery::Complete)
     }
 
     fn coarse_pause(&self, length: Duration) -> Duration {
@@ -246,20 +246,60 @@ fn start_download(
     (socket, link, relay, download)
 }
 
+/// Whether a full link outlasts a request for a circuit that waits behind a download for 70 seconds,
+/// if `meanwhile` happens after 35 of them.
+async fn outlasts_a_held_up_request(
+    delivery: Delivery,
+    meanwhile: impl AsyncFnOnce(&SlowSocket, &mut DuplexStream, CircuitPort) -> Option<CircuitPort>,
+) -> bool {
+    let socket = SlowSocket { delivery: Some(delivery), ..SlowSocket::default() };
+    let (socket, link, mut relay, _download) = start_download(socket, 1000);
+    tokio::time::sleep(Duration::from_secs(90)).await;
+    let visit = open(&link, true);
+    visit.send(&mut vec![Cell::new(LinkCommand::CREATE2, &[])]);
+    tokio::time::sleep(Duration::from_secs(35)).await;
+    assert!(link.is_open() && !link.is_unresponsive());
+    let _visit = meanwhile(&socket, &mut relay, visit).await;
+    tokio::time::sleep(Duration::from_secs(35)).await;
+    link.is_open()
+}
+
 #[tokio::test(start_paused = true)]
 async fn a_relay_that_freezes_in_a_download_has_hung_though_no_request_can_leave() {
-    for is_frozen in [true, false] {
-        let socket = SlowSocket { is_frozen, ..SlowSocket::default() };
-        let (_, link, _relay, _download) = start_download(socket, 1000);
-        tokio::time::sleep(Duration::from_secs(90)).await;
-        assert!(link.is_open() && !link.is_unresponsive());
-        let visit = open(&link, true);
-        visit.send(&mut vec![Cell::new(LinkCommand::CREATE2, &[])]);
-        tokio::time::sleep(Duration::from_secs(3)).await;
-        assert_eq!(link.is_unresponsive(), is_frozen);
-        tokio::time::sleep(Duration::from_secs(60)).await;
-        assert_eq!(link.is_open(), !is_frozen);
-    }
+    assert!(!outlasts_a_held_up_request(Delivery::Unread, async |_, _, visit| Some(visit)).await);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_slow_path_or_a_relay_that_reads_or_sends_anything_has_not_hung() {
+    let on_its_way = Delivery::Pending { retries: 0, last_heard: Duration::ZERO };
+    assert!(outlasts_a_held_up_request(on_its_way, async |_, _, visit| Some(visit)).await);
+    let pads = outlasts_a_held_up_request(Delivery::Unread, async |_, relay, visit| {
+        relay.write_all(&[0; 514]).await.unwrap();
+        Some(visit)
+    });
+    assert!(pads.await);
+    // The request is withdrawn first, so the relay owes no answer.
+    let reads = outlasts_a_held_up_request(Delivery::Unread, async |socket, _, visit| {
+        drop(visit);
+        *lock(&socket.read) += 3000;
+        None
+    });
+    assert!(reads.await);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_full_link_is_asked_for_room_only_when_the_coarse_clock_has_advanced() {
+    let socket = SlowSocket { step: Duration::from_millis(10), ..SlowSocket::default() };
+    let (socket, link, _relay, _download) = start_download(socket, 100);
+    let written_after = async |milliseconds| {
+        tokio::time::sleep(Duration::from_millis(milliseconds)).await;
+        link.context.meter.traffic().written
+    };
+    // The first question that finds no room comes after 10 ms, and the next after 20.
+    let at_first = written_after(11).await;
+    *lock(&socket.read) += 3000;
+    assert_eq!(written_after(8).await, at_first);
+    assert!(written_after(2).await > at_first);
 }
 
 #[tokio::test(start_paused = true)]

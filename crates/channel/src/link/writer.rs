@@ -57,7 +57,7 @@ impl Link {
             if !early_by.is_zero() {
                 self.pause(early_by).await;
             }
-            let allowed = limit.min(room.wait(self).await);
+            let allowed = limit.min(room.wait(self).await?);
             let now = Instant::now();
             buffer.clear();
             self.change_queues(|queues| queues.fill(&mut buffer, allowed, now.into_std()));
@@ -88,8 +88,10 @@ impl Link {
         let mut state = lock(&self.state);
         state.last_traffic = now;
         state.last_write = now;
-        if std::mem::take(&mut state.queues.has_sent_create) {
-            self.expect_answer(&mut state, now);
+        let has_sent_create = std::mem::take(&mut state.queues.has_sent_create);
+        if has_sent_create && state.unanswered_create.is_none() {
+            state.unanswered_create = Some(now);
+            self.has_sent_create.notify_one();
         }
     }
 }
