@@ -11,8 +11,8 @@ use tokio::time::Instant;
 /// How long an introduction point that failed is tried last.
 const SUSPICION: Duration = Duration::from_secs(120);
 
-/// A clone shares the same notes. They are apart from the service's record, so that a visit which
-/// has its descriptor never waits for another's fetch.
+/// A clone shares the same notes. They are apart from the service's record, so that an attempt
+/// which is under way can end while another visit fetches the descriptor.
 #[derive(Clone, Default)]
 pub(crate) struct Suspects(Arc<Mutex<Notes>>);
 
