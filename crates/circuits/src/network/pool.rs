@@ -269,6 +269,7 @@ impl Pool {
                 (size, slots.len().max(size) > state.demand.idle_size(now))
             };
             let is_paced = lock(&self.state).demand.is_paced(now);
+            let grows_at = lock(&self.state).demand.grows_at(now);
             let mut next_turn = None;
             while resume <= now && slots.len() < size {
                 if is_paced && let Err(later) = network.0.idle_launches.claim(now) {
@@ -292,6 +293,7 @@ impl Pool {
                 () = self.changed.notified() => {}
                 () = sleep_until(resume), if now < resume => {}
                 () = sleep_until(next_turn.unwrap_or(now)), if next_turn.is_some() => {}
+                () = sleep_until(grows_at.unwrap_or(now)), if grows_at.is_some() => {}
                 () = sleep(HALF_LIFE), if has_grown => {}
             }
         }

@@ -168,7 +168,14 @@ async fn an_idle_client_or_service_keeps_as_many_circuits_as_tor() {
         assert_eq!(shrunk, [3, 6 + 4 + 3]);
     }
 
-    sleep(58 * MINUTE).await;
+    // The service is new for 30 to 60 minutes. Spares that are built late in that time outlast it,
+    // so the third must come without waiting for one of them to close.
+    sleep(20 * MINUTE).await;
+    for _ in 0..3 {
+        drop(meet(0).await);
+        sleep(10 * SECOND).await;
+    }
+    sleep(38 * MINUTE).await;
     assert_eq!(counts().await, [0, 6 + 3]);
 }
 

@@ -142,6 +142,12 @@ impl Demand {
         requests.checked_shr(halvings).unwrap_or(0)
     }
 
+    /// When its size will grow by itself, if it will.
+    pub(super) fn grows_at(&self, now: Instant) -> Option<Instant> {
+        let grows = |&then: &Instant| now < then && self.idle_size(now) < self.idle_size(then);
+        self.service_is_new_until.filter(grows)
+    }
+
     /// The size that it would have without any burst.
     pub(super) fn idle_size(&self, now: Instant) -> usize {
         let has_new_service = self.is_hosting() && Some(now) < self.service_is_new_until;
