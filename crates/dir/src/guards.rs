@@ -26,6 +26,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use tearless_host::{Clock, TaskGroup, lock};
 use tearless_proto::RelayIdentity;
 use tokio::sync::watch;
+use tokio::time::Instant;
 use tor_dircommon::fallback::FallbackList;
 use tor_guardmgr::bridge::BridgeConfig;
 use tor_guardmgr::{ExternalActivity, GuardMgr, GuardMgrConfig};
@@ -182,7 +183,11 @@ impl Guards {
 
     /// Forgets which guards have failed. Call it when the fault has turned out to be ours.
     pub fn retry_all(&self) {
-        self.outage().has_new_failures = false;
+        {
+            let mut outage = self.outage();
+            outage.has_new_failures = false;
+            outage.retried_at = Some(Instant::now());
+        }
         self.0.algorithm.mark_all_guards_retriable();
         self.0.bridges.retry_all();
     }
@@ -260,17 +265,24 @@ impl Guards {
         }
     }
 
-    /// Notes that the bridge at `address` cannot be reached, or has yet to give a valid descriptor.
-    pub fn note_bridge_down(&self, address: SocketAddr) {
-        self.0.bridges.note_down(address);
-        if let Some(rsa) = self.bridge_at(address).and_then(|bridge| bridge.rsa()) {
+    /// Notes that a try which `began` at that time did not reach the bridge at `address`, or got no
+    /// valid descriptor from a bridge that has yet to give one.
+    pub fn note_bridge_down(&self, address: SocketAddr, began: Instant) {
+        self.0.bridges.note_down(address, began);
+        let down = self.bridge_at(address).filter(|bridge| bridge.is_down);
+        if let Some(rsa) = down.and_then(|bridge| bridge.rsa()) {
             self.0.statuses.note_down(rsa, self.0.clock.now());
         }
     }
 
     /// Lets other bridges take the place of the one at `address`, until it has been reached.
-    pub fn pass_over_bridge(&self, address: SocketAddr) {
-        self.0.bridges.note_down(address);
+    pub fn pass_over_bridge(&self, address: SocketAddr, began: Instant) {
+        self.0.bridges.note_down(address, began);
+    }
+
+    /// Whether the bridges have been given another try since `time`, as when an outage of ours ends.
+    pub fn were_bridges_retried_since(&self, time: Instant) -> bool {
+        self.0.bridges.were_retried_since(time)
     }
 
     /// Passes the algorithm's state to the storage, and reports the guards that came or went. The

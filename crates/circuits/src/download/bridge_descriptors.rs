@@ -69,6 +69,7 @@ impl Fetcher<'_> {
     async fn run(self) {
         let mut failures = 0_u32;
         let mut pause_seconds = 0;
+        let mut latest_failure = Instant::now();
         loop {
             self.network.awake().await;
             let Some(bridge) = self.status().filter(|bridge| bridge.is_allowed) else {
@@ -78,13 +79,14 @@ impl Fetcher<'_> {
                     self.number
                 );
             };
+            let began = Instant::now();
             // A bridge that has replaced its onion key can still be asked without it.
             let mut fetch = pin!(self.fetch(&bridge, failures.is_multiple_of(2)));
             let outcome = match timeout(HEAD_START, &mut fetch).await {
                 Ok(outcome) => outcome,
                 Err(_still_waiting) => {
                     if bridge.target(self.network.now()).is_none() {
-                        self.network.guards().pass_over_bridge(self.route.address);
+                        self.network.guards().pass_over_bridge(self.route.address, began);
                     }
                     fetch.await
                 }
@@ -97,7 +99,12 @@ impl Fetcher<'_> {
                 }
                 Err(failure) => {
                     failures = failures.saturating_add(1);
-                    self.note_failure(&bridge, &failure, failures);
+                    self.note_failure(&bridge, &failure, failures, began);
+                    // A pause that grew during an outage of ours says nothing about this bridge.
+                    if self.network.guards().were_bridges_retried_since(latest_failure) {
+                        pause_seconds = 0;
+                    }
+                    latest_failure = Instant::now();
                     let bound = (3 * pause_seconds).clamp(2, LONGEST_PAUSE_SECONDS);
                     pause_seconds = rand::random_range(1..=bound);
                     Duration::from_secs(pause_seconds)
@@ -133,7 +140,13 @@ impl Fetcher<'_> {
 
     /// A bridge whose descriptor we hold is judged only by its connections, because a flood on our
     /// link can make a request fail.
-    fn note_failure(&self, bridge: &BridgeStatus, failure: &Failure, failures: u32) {
+    fn note_failure(
+        &self,
+        bridge: &BridgeStatus,
+        failure: &Failure,
+        failures: u32,
+        began: Instant,
+    ) {
         let guards = self.network.guards();
         let is_described = bridge.target(self.network.now()).is_some();
         match failure {
@@ -143,7 +156,8 @@ impl Fetcher<'_> {
             Failure::Request(_) | Failure::Document(_) if is_described => {
                 guards.note_bridge_up(self.route.address);
             }
-            _ => guards.note_bridge_down(self.route.address),
+            Failure::Dial(dial) => guards.note_bridge_down(self.route.address, dial.began),
+            _ => guards.note_bridge_down(self.route.address, began),
         }
         let number = self.number;
         if failures == 1 || (failures >= 8 && failures.is_power_of_two()) {

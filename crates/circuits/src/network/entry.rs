@@ -268,7 +268,7 @@ impl Network {
             Err(failure) => {
                 self.0.changes.note_guard_failed();
                 if failure.blames_relay && !*self.0.context.offline.borrow() {
-                    guard.failed();
+                    guard.failed(failure.began);
                 }
                 Err(failure.error)
             }

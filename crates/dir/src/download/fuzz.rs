@@ -60,7 +60,7 @@ fn use_guards(file: Option<&[u8]>) -> Option<Vec<u8>> {
                 Some((_, attempt)) if works => {
                     futures::FutureExt::now_or_never(attempt.succeeded());
                 }
-                Some((_, attempt)) => attempt.failed(),
+                Some((_, attempt)) => attempt.failed(tokio::time::Instant::now()),
                 None => {}
             }
         }

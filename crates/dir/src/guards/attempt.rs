@@ -5,6 +5,7 @@ use std::collections::HashSet;
 use std::net::SocketAddr;
 
 use futures::FutureExt;
+use tokio::time::Instant;
 use tor_guardmgr::{GuardMonitor, GuardUsable};
 use tor_linkspec::RelayIds;
 
@@ -20,6 +21,8 @@ pub(super) struct Outage {
     pub(super) has_new_failures: bool,
     /// Counts the rechecks, in which a new connection causes all guards to be tried again.
     pub(super) rechecks: u64,
+    /// When all were last given another try, for whatever reason.
+    pub(super) retried_at: Option<Instant>,
     /// The guard whose connection caused the last recheck, until a guard that was down is reached.
     /// It causes no second one, or guards that are really down would be tried for ever.
     last_witness: Option<RelayIds>,
@@ -74,15 +77,15 @@ impl GuardAttempt {
         (&mut guard.usable).now_or_never().is_some_and(|answer| answer.is_ok())
     }
 
-    /// No connection could be made.
-    pub fn failed(self) {
+    /// The dial that `began` at that time made no connection.
+    pub fn failed(self, began: Instant) {
         let guard = match self.subject {
             Subject::Guard(guard) => *guard,
-            Subject::Bridge(address) => return self.guards.note_bridge_down(address),
+            Subject::Bridge(address) => return self.guards.note_bridge_down(address, began),
         };
         let mut outage = self.guards.outage();
         // If the network has come back meanwhile, the guard has yet to have a fair try.
-        if guard.rechecks == outage.rechecks {
+        if guard.rechecks == outage.rechecks && Some(began) >= outage.retried_at {
             outage.down.insert(guard.ids);
             outage.has_new_failures = true;
             guard.monitor.failed();
@@ -102,6 +105,7 @@ impl GuardAttempt {
             {
                 outage.last_witness = Some(guard.ids.clone());
                 outage.rechecks += 1;
+                outage.retried_at = Some(Instant::now());
                 self.guards.0.algorithm.mark_all_guards_retriable();
             }
         }

@@ -17,6 +17,7 @@ use serde_json::{Value, json};
 use tearless_host::lock;
 use tearless_proto::{RelayIdentity, Target};
 use tokio::sync::watch;
+use tokio::time::Instant;
 
 use super::bridge_descriptor::{BridgeDescriptor, BridgeDescriptorError};
 use super::first_hop::FirstHop;
@@ -128,6 +129,8 @@ struct State {
     /// In the order of our preference. While bridges are not in use, these are the last that were.
     all: Vec<BridgeStatus>,
     rules: Arc<RelayRules>,
+    /// When those that were down were last given another try.
+    retried_at: Option<Instant>,
 }
 
 impl Bridges {
@@ -140,7 +143,7 @@ impl Bridges {
             BridgeStatus::new(line, descriptor.map(Arc::new), now)
         };
         let all = stored.into_iter().flatten().take(MAX_BRIDGES).map(restore).collect();
-        let state = State { are_in_use: false, all, rules: Arc::default() };
+        let state = State { are_in_use: false, all, rules: Arc::default(), retried_at: None };
         Ok(Self { file, state: state.into(), changed: watch::Sender::new(()) })
     }
 
@@ -279,8 +282,11 @@ impl Bridges {
         if self.at(address).is_none_or(|bridge| bridge.is_up) {
             return;
         }
-        self.change(|State { all, .. }| {
+        self.change(|State { all, retried_at, .. }| {
             let was_outage = all.iter().all(|bridge| bridge.is_down || !bridge.is_allowed);
+            if was_outage {
+                *retried_at = Some(Instant::now());
+            }
             for bridge in all {
                 bridge.is_up |= bridge.address == address;
                 bridge.is_down &= !(bridge.is_up || was_outage && bridge.descriptor.is_some());
@@ -288,11 +294,15 @@ impl Bridges {
         });
     }
 
-    /// Notes that the bridge at `address` cannot be used. One that has never worked goes last, so
-    /// that the next start does not wait for it.
-    pub(super) fn note_down(&self, address: SocketAddr) {
-        self.change(|State { all, .. }| {
+    /// Notes that a try at the bridge at `address`, which `began` at that time, has failed. A bridge
+    /// that has never worked goes last, so that the next start does not wait for it.
+    pub(super) fn note_down(&self, address: SocketAddr, began: Instant) {
+        self.change(|State { all, retried_at, .. }| {
             let Some(at) = all.iter().position(|bridge| bridge.address == address) else { return };
+            // A dial from an outage can outlast it, and must not use up the bridge's new try.
+            if all[at].descriptor.is_some() && Some(began) < *retried_at {
+                return;
+            }
             all[at].is_up = false;
             all[at].is_down = true;
             if all[at].descriptor.is_none() {
@@ -303,9 +313,14 @@ impl Bridges {
 
     /// Gives the bridges that have worked before another try.
     pub(super) fn retry_all(&self) {
-        self.change(|State { all, .. }| {
+        self.change(|State { all, retried_at, .. }| {
+            *retried_at = Some(Instant::now());
             all.iter_mut().for_each(|bridge| bridge.is_down &= bridge.descriptor.is_none());
         });
+    }
+
+    pub(super) fn were_retried_since(&self, time: Instant) -> bool {
+        Some(time) < self.state().retried_at
     }
 
     /// Draws a new order.

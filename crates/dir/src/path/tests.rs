@@ -11,6 +11,7 @@ use std::time::{Duration, SystemTime};
 
 use tearless_proto::{LinkSpecifiers, Params};
 use tempfile::TempDir;
+use tokio::time::{Instant, sleep};
 use tor_netdir::testnet;
 use tor_netdoc::doc::netstatus::Lifetime;
 use tor_netdoc::types::relay_flags::RelayFlag;
@@ -140,7 +141,7 @@ async fn an_outage_of_any_length_ends_at_the_same_guard() {
         let attempt =
             || paths.pick(&view, Purpose::Rendezvous, SystemTime::now(), &mut rand::rng());
         for _ in 0..failures {
-            attempt().into_iter().for_each(|path| path.guard.failed());
+            attempt().into_iter().for_each(|path| path.guard.failed(Instant::now()));
             settle().await;
         }
         let used = loop {
@@ -155,6 +156,26 @@ async fn an_outage_of_any_length_ends_at_the_same_guard() {
     }
 }
 
+#[tokio::test(start_paused = true)]
+async fn a_dial_from_an_outage_that_fails_after_it_costs_no_guard_whoever_waits_for_it() {
+    let directory = TempDir::new().unwrap();
+    let view = view(&HashSet::new());
+    let paths = open(&directory, &view).await;
+    let guard = use_guard(&paths, &view).await;
+    pick(&paths, &view, Purpose::Rendezvous).guard.failed(Instant::now());
+    settle().await;
+    let old_dial = Instant::now();
+    sleep(Duration::from_secs(5)).await;
+    assert!(!pick(&paths, &view, Purpose::Rendezvous).guard.connected().await);
+    settle().await;
+
+    let joins_old_dial = pick(&paths, &view, Purpose::Rendezvous);
+    assert_eq!(numbers(&joins_old_dial)[0], guard);
+    joins_old_dial.guard.failed(old_dial);
+    settle().await;
+    assert_eq!(use_guard(&paths, &view).await, guard);
+}
+
 #[tokio::test]
 async fn many_circuits_failing_at_one_guard_are_no_outage() {
     let directory = TempDir::new().unwrap();
@@ -162,7 +183,7 @@ async fn many_circuits_failing_at_one_guard_are_no_outage() {
     let paths = open(&directory, &view).await;
     let dead = use_guard(&paths, &view).await;
     let waiting = [(); 5].map(|()| pick(&paths, &view, Purpose::Rendezvous));
-    waiting.into_iter().for_each(|path| path.guard.failed());
+    waiting.into_iter().for_each(|path| path.guard.failed(Instant::now()));
     settle().await;
     for _ in 0..3 {
         assert_ne!(use_guard(&paths, &view).await, dead);
@@ -180,7 +201,7 @@ async fn guards_that_are_really_down_are_left() {
         let guard = numbers(&path)[0];
         if down.len() < 3 || down.contains(&guard) {
             down.insert(guard);
-            path.guard.failed();
+            path.guard.failed(Instant::now());
         } else if path.guard.connected().await {
             return;
         }

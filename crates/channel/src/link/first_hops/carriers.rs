@@ -128,7 +128,7 @@ impl Dialler {
 }
 
 fn setback(reason: LinkEndReason, cause: String, blames_relay: bool) -> Setback {
-    Setback { reason, failure: DialFailure { error: Error::Link(cause), blames_relay } }
+    Setback { reason, failure: DialFailure::new(Error::Link(cause), blames_relay) }
 }
 
 fn reason_for(refusal: Refusal) -> LinkEndReason {

@@ -49,15 +49,21 @@ pub struct DialFailure {
     /// Whether it counts against the relay. Of those who waited for one dial, at most one is told
     /// so, and none if the fault was in this machine.
     pub blames_relay: bool,
+    /// When the dial began. That can be long before the caller asked, as dials are shared.
+    pub began: Instant,
 }
 
 impl DialFailure {
+    pub(super) fn new(error: Error, blames_relay: bool) -> Self {
+        Self { error, blames_relay, began: Instant::now() }
+    }
+
     pub(super) fn blameless(error: Error) -> Self {
-        Self { error, blames_relay: false }
+        Self::new(error, false)
     }
 
     pub(super) fn of_relay(error: Error) -> Self {
-        Self { error, blames_relay: true }
+        Self::new(error, true)
     }
 }
 
@@ -292,7 +298,7 @@ impl Dialler {
                     || (self.lacks_ipv6 && self.shared.context.host.transport.has_ipv6_route())
             }
         };
-        DialFailure { error: Error::Local(error.to_string()), blames_relay }
+        DialFailure::new(Error::Local(error.to_string()), blames_relay)
     }
 
     /// Takes in that there is no route to the relay, and says whether there are routes to others. A

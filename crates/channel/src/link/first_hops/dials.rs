@@ -71,6 +71,7 @@ impl Dial {
             failure.blames_relay = failure.blames_relay
                 && self.record.place == *place
                 && !self.record.has_blamed.swap(true, Relaxed);
+            failure.began = self.record.began.get().copied().unwrap_or(failure.began);
             failure
         })
     }

@@ -79,7 +79,7 @@ fn a_quicker_bridge_takes_nobodys_place_but_one_that_never_worked_goes_last() {
     assert_eq!(leading(&bridges, 2), order[..2]);
     assert_eq!(bridges.directories(3, NOW).unwrap().len(), 1);
 
-    bridges.note_down(address(order[0]));
+    bridges.note_down(address(order[0]), Instant::now());
     describe(&bridges, order[0]);
     assert_eq!(leading(&bridges, 9), [&order[1..], &order[..1]].concat());
 }
@@ -89,16 +89,33 @@ fn an_outage_ends_at_the_same_bridges_and_a_dead_one_is_left_until_it_returns() 
     let directory = TempDir::new().unwrap();
     let (bridges, order) = nine(&directory);
     order.iter().for_each(|&number| describe(&bridges, number));
-    order.iter().for_each(|&number| bridges.note_down(address(number)));
+    order.iter().for_each(|&number| bridges.note_down(address(number), Instant::now()));
     assert!(leading(&bridges, 2).is_empty());
     bridges.note_up(address(order[7]));
     assert_eq!(leading(&bridges, 2), order[..2]);
 
-    bridges.note_down(address(order[0]));
+    bridges.note_down(address(order[0]), Instant::now());
     bridges.note_up(address(order[2]));
     assert_eq!(leading(&bridges, 2), order[1..3]);
     bridges.note_up(address(order[0]));
     assert_eq!(leading(&bridges, 2), order[..2]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_dial_from_an_outage_that_fails_after_it_costs_no_bridge_its_place() {
+    let directory = TempDir::new().unwrap();
+    let (bridges, order) = nine(&directory);
+    order.iter().for_each(|&number| describe(&bridges, number));
+    let old_dial = Instant::now();
+    order.iter().for_each(|&number| bridges.note_down(address(number), old_dial));
+    tokio::time::sleep(Duration::from_secs(5)).await;
+    bridges.note_up(address(order[7]));
+    assert!(bridges.were_retried_since(old_dial));
+
+    bridges.note_down(address(order[0]), old_dial);
+    assert_eq!(leading(&bridges, 2), order[..2]);
+    bridges.note_down(address(order[0]), Instant::now());
+    assert_eq!(leading(&bridges, 2), order[1..3]);
 }
 
 #[test]

@@ -73,7 +73,7 @@ async fn entry_nodes_get_a_lasting_sample_of_their_own_and_no_failure_leads_beyo
         let picked = paths.pick(&view, Purpose::Rendezvous, SystemTime::now(), &mut rand::rng());
         if let Ok(path) = picked {
             assert!(named.contains(&numbers(&path)[0]));
-            path.guard.failed();
+            path.guard.failed(Instant::now());
         }
         settle().await;
     }
@@ -158,7 +158,7 @@ async fn a_listener_hears_of_each_guard_that_comes_answers_fails_and_is_dropped(
     let paths = Paths::new(PathRules::default(), guards);
     let guard = use_guard(&paths, &view).await;
     use_guard(&paths, &view).await;
-    pick(&paths, &view, Purpose::Rendezvous).guard.failed();
+    pick(&paths, &view, Purpose::Rendezvous).guard.failed(Instant::now());
     let states = || Vec::from_iter(paths.guards().list().iter().map(|it| it.state));
     assert_eq!(states()[..2], [GuardState::Down, GuardState::NeverConnected]);
 

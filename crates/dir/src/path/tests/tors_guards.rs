@@ -32,7 +32,7 @@ async fn order(paths: &Paths, view: &View, count: usize) -> Vec<u8> {
     for _ in 0..count {
         let path = pick(paths, view, Purpose::Rendezvous);
         tried.push(numbers(&path)[0]);
-        path.guard.failed();
+        path.guard.failed(Instant::now());
         settle().await;
     }
     tried
