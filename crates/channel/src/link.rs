@@ -42,7 +42,7 @@ pub use bucket::{CircuitLimit, CircuitPriority};
 pub use dial_rules::DialRules;
 use disconnect::Disconnect;
 pub use disconnect::GUARDS_TIMEOUT;
-pub use first_hops::{CreatePermit, DialFailure, FirstHops, LinkHistory, Readiness};
+pub use first_hops::{CreatePermit, DRAIN_TIME, DialFailure, FirstHops, LinkHistory, Readiness};
 use handshake::{HandshakeLeftovers, LinkRole};
 pub use port::CircuitPort;
 pub use queues::PortStatus;

@@ -66,8 +66,9 @@ impl Bucket {
         (self.spent - self.updated.elapsed().as_secs_f64() * f64::from(limit.rate)).max(0.0)
     }
 
+    /// Requests that are not answered yet count, since they reach the relay even if we stop now.
     pub(super) fn is_half_spent(&self, limit: CircuitLimit) -> bool {
-        2.0 * self.spent(limit) > f64::from(limit.burst)
+        2.0 * (self.spent(limit) + f64::from(self.pending)) > f64::from(limit.burst)
     }
 
     /// How long a circuit of this `priority` must wait at least, if it must.
@@ -136,6 +137,15 @@ mod tests {
             CircuitPriority::Essential,
         ];
         assert_eq!(priorities.map(|priority| take_all(&mut bucket, priority)), [27, 28, 1, 1]);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn requests_that_are_not_answered_yet_count_towards_half_of_the_bucket() {
+        let mut bucket = Bucket::new(0.25, Instant::now(), Some(PUBLIC));
+        (0..15).for_each(|_| bucket.begin_request());
+        assert!(!bucket.is_half_spent(PUBLIC));
+        bucket.begin_request();
+        assert!(bucket.is_half_spent(PUBLIC));
     }
 
     #[tokio::test(start_paused = true)]

@@ -41,6 +41,8 @@ const RECHECK: Duration = Duration::from_millis(250);
 const JUST_WOKEN: Duration = Duration::from_secs(10);
 /// On a full uplink, the end of a closed link waits behind its data, and a new link can overtake it.
 const BACKLOG_TIME: Duration = Duration::from_secs(60);
+/// In this time an uplink of 128 kbit/s sends what the kernel holds for two links that have closed.
+pub const DRAIN_TIME: Duration = Duration::from_secs(5);
 
 /// The links on which a client or a service begins circuits.
 pub struct FirstHops {
@@ -66,6 +68,8 @@ struct Shared {
     /// Set if the log is told when circuits are held back.
     pacing_notice: OnceLock<OncePerMinute>,
     redials: Redials,
+    /// No dial begins sooner. See [`LinkHistory::draining_until`].
+    first_dial_at: Option<Instant>,
     programs: Programs,
     /// Limits the warnings about proxies, transports and bridges.
     carrier_warning: Mutex<OncePerMinute>,
@@ -119,6 +123,9 @@ pub struct LinkHistory {
     pub counted_until: Option<Instant>,
     /// Whether some relay's bucket is more than half empty.
     pub is_busy: bool,
+    /// Until then requests for circuits may be on their way over links that have closed. They can
+    /// empty a bucket, which is harmless only while the relay counts no second connection.
+    pub draining_until: Option<Instant>,
 }
 
 struct PreviousProcess {
@@ -154,6 +161,7 @@ impl FirstHops {
             changed: Notify::new(),
             pacing_notice: OnceLock::new(),
             redials: Redials::new(),
+            first_dial_at: history.draining_until,
             programs: Programs::default(),
             carrier_warning: Mutex::default(),
         };
@@ -323,9 +331,14 @@ impl FirstHops {
             }
             let wait = {
                 let mut state = lock(&hop);
-                let wait = state.wait(link, priority, self.shared.limit());
+                let limit = self.shared.limit();
+                let wait = state.wait(link, priority, limit);
                 if wait.is_none() {
+                    let was_busy = state.is_busy(limit);
                     state.bucket.begin_request();
+                    if !was_busy && state.is_busy(limit) {
+                        self.shared.changed.notify_one();
+                    }
                 }
                 wait
             };
@@ -404,9 +417,10 @@ impl FirstHops {
             let hop = lock(hop);
             history.has_open_links |= hop.link.as_ref().is_some_and(|link| link.is_open());
             history.counted_until = history.counted_until.max(hop.counted_until());
-            history.is_busy |= limit.is_some_and(|limit| hop.bucket.is_half_spent(limit));
+            history.is_busy |= hop.is_busy(limit);
         }
         history.counted_until.take_if(|until| *until <= Instant::now());
+        history.draining_until.take_if(|until| *until <= Instant::now());
         history
     }
 
@@ -417,6 +431,7 @@ impl FirstHops {
         history.has_open_links &= !has_own_links;
         if self.shared.context.blocked.are_lasting() {
             history.counted_until = history.counted_until.max(Some(Instant::now() + BACKLOG_TIME));
+            history.draining_until = history.is_busy.then(|| Instant::now() + DRAIN_TIME);
         }
         history
     }
@@ -450,7 +465,8 @@ fn wrong_identity() -> DialFailure {
 impl PreviousProcess {
     /// The record on disk names no relay, so each is taken to be as badly off as the worst.
     fn initial_state(&self, limit: Option<CircuitLimit>) -> FirstHop {
-        let LinkHistory { has_open_links, counted_until, is_busy } = self.history;
+        let LinkHistory { has_open_links, counted_until, is_busy, draining_until } = self.history;
+        let refills_from = draining_until.unwrap_or(self.replaced_at);
         let spent = if is_busy { 1.0 } else { 0.5 };
         let is_known = self.history != LinkHistory::default();
         FirstHop {
@@ -464,7 +480,7 @@ impl PreviousProcess {
             half_open: Vec::new(),
             was_counted_twice: false,
             awaits_first_link: has_open_links && self.replaced_at.elapsed() < GUARDS_TIMEOUT,
-            bucket: Bucket::new(if is_known { spent } else { 0.0 }, self.replaced_at, limit),
+            bucket: Bucket::new(if is_known { spent } else { 0.0 }, refills_from, limit),
             last_sleep: None,
         }
     }
@@ -543,7 +559,11 @@ impl FirstHop {
     fn matters(&self, limit: Option<CircuitLimit>) -> bool {
         self.dial.as_ref().is_some_and(Dial::is_alive)
             || Some(Instant::now()) < self.counted_until()
-            || limit.is_some_and(|limit| self.bucket.is_half_spent(limit))
+            || self.is_busy(limit)
+    }
+
+    fn is_busy(&self, limit: Option<CircuitLimit>) -> bool {
+        limit.is_some_and(|limit| self.bucket.is_half_spent(limit))
     }
 
     /// Takes `link` in place of the last, and works out how long the relay may count both.
@@ -583,14 +603,7 @@ impl FirstHop {
 
 impl Drop for CreatePermit {
     fn drop(&mut self) {
-        let Some(limit) = self.shared.limit() else {
-            return lock(&self.hop).bucket.end_request(None);
-        };
-        let bucket = &mut lock(&self.hop).bucket;
-        let was_busy = bucket.is_half_spent(limit);
-        bucket.end_request(Some(limit));
-        if !was_busy && bucket.is_half_spent(limit) {
-            self.shared.changed.notify_one();
-        }
+        let limit = self.shared.limit();
+        lock(&self.hop).bucket.end_request(limit);
     }
 }

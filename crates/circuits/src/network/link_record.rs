@@ -14,7 +14,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
-use tearless_channel::link::{GUARDS_TIMEOUT, LinkHistory};
+use tearless_channel::link::{DRAIN_TIME, GUARDS_TIMEOUT, LinkHistory};
 use tearless_host::{Clock, cover_pause, file, lock, off_reactor};
 use tokio::time::{Instant, sleep, timeout};
 
@@ -40,6 +40,8 @@ struct Contents {
     /// In seconds since 1970.
     counted_until: Option<u64>,
     busy: bool,
+    /// In seconds since 1970.
+    draining_until: Option<u64>,
 }
 
 pub(super) struct LinkRecord {
@@ -86,13 +88,15 @@ impl LinkRecord {
     }
 
     fn store(&self, state: &mut State, history: LinkHistory, now: SystemTime) {
+        let seconds = |until: Instant| {
+            unix_seconds(now + until.saturating_duration_since(Instant::now())) + 1
+        };
         let contents = Contents {
             version: VERSION,
             open_in_boot: history.has_open_links.then(boot_id),
-            counted_until: history.counted_until.map(|until| {
-                unix_seconds(now + until.saturating_duration_since(Instant::now())) + 1
-            }),
+            counted_until: history.counted_until.map(seconds),
             busy: history.is_busy,
+            draining_until: history.draining_until.map(seconds),
         };
         let text = serde_json::json!(contents).to_string();
         match file::replace(&self.path, text.as_bytes(), file::PRIVATE) {
@@ -108,18 +112,20 @@ fn parse(bytes: &[u8], now: SystemTime, uptime: Duration) -> LinkHistory {
     let Some(contents) = contents.filter(|contents| contents.version == VERSION) else {
         return LinkHistory { has_open_links: true, ..LinkHistory::default() };
     };
+    let left_until = |until: Option<u64>, longest: Duration| {
+        Some(Duration::from_secs(until?.checked_sub(unix_seconds(now))?).min(longest))
+    };
     let left = match &contents.open_in_boot {
         // No kernel was left to close the links, and a firewall may hide the new one's resets.
         Some(boot) if *boot != boot_id() => GUARDS_TIMEOUT.checked_sub(uptime),
-        _ => contents
-            .counted_until
-            .and_then(|until| until.checked_sub(unix_seconds(now)))
-            .map(|seconds| Duration::from_secs(seconds).min(GUARDS_TIMEOUT)),
+        _ => left_until(contents.counted_until, GUARDS_TIMEOUT),
     };
+    let draining = left_until(contents.draining_until, DRAIN_TIME);
     LinkHistory {
         has_open_links: contents.open_in_boot.is_some(),
         counted_until: left.map(|left| Instant::now() + left),
         is_busy: contents.busy,
+        draining_until: draining.map(|left| Instant::now() + left),
     }
 }
 
@@ -196,7 +202,9 @@ mod tests {
         let (record, found) = LinkRecord::open(directory.path(), now);
         assert_eq!(found, LinkHistory::default());
         let counted_until = Some(Instant::now() + REVIEW_INTERVAL);
-        let left = LinkHistory { has_open_links: true, counted_until, is_busy: true };
+        let draining_until = Some(Instant::now() + DRAIN_TIME);
+        let left =
+            LinkHistory { has_open_links: true, counted_until, is_busy: true, draining_until };
         record.write(left, now, true);
         record.write(LinkHistory::default(), now, false);
         let found = LinkRecord::open(directory.path(), now + Duration::from_secs(1)).1;
@@ -212,10 +220,9 @@ mod tests {
                 1 => drop(bytes.splice(place..place, vec![b'9'; rng.random_range(1..22)])),
                 _ => bytes.truncate(place),
             }
-            assert!(
-                parse(&bytes, now, WRITE_INTERVAL).counted_until
-                    <= Some(Instant::now() + GUARDS_TIMEOUT)
-            );
+            let found = parse(&bytes, now, WRITE_INTERVAL);
+            assert!(found.counted_until <= Some(Instant::now() + GUARDS_TIMEOUT));
+            assert!(found.draining_until <= draining_until);
         }
         assert!(parse(b"{", now, WRITE_INTERVAL).has_open_links);
     }

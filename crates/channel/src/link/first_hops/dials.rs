@@ -16,7 +16,7 @@ use tearless_host::{Task, lock};
 use tearless_proto::RelayIdentity;
 use tearless_proto::link::Padding;
 use tokio::sync::watch;
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep_until};
 
 use super::connect::{DialFailure, Dialler};
 use super::{FirstHop, Shared};
@@ -194,6 +194,9 @@ async fn run_guarded(dialler: Dialler, record: Arc<Record>, outcome: watch::Send
 }
 
 async fn run(dialler: Dialler, record: &Record, outcome: &watch::Sender<Outcome>) {
+    if let Some(at) = dialler.shared.first_dial_at {
+        sleep_until(at).await;
+    }
     let mut offline = dialler.shared.context.offline.subscribe();
     drop(offline.wait_for(|offline| !offline).await);
     record.began.get_or_init(Instant::now);

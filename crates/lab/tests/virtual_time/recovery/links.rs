@@ -7,6 +7,7 @@ use futures::future::join_all;
 use tearless_channel::Role;
 use tearless_channel::events::{CircuitChange, CircuitStatus};
 use tearless_dir::Purpose;
+use tearless_host::{Bandwidth, Throttle};
 use tearless_proto::link::{Padding, PaddingLevel};
 use tearless_proto::{LinkSpecifiers, Params, RelayIdentity};
 use tokio::time::{Instant, timeout};
@@ -187,6 +188,24 @@ async fn a_busy_service_that_crashes_or_stops_in_an_outage_comes_back_within_the
         assert!(machine.time_to_serve(|| world.new_host(TYPICAL)).await <= SILENT_PROMISE);
         assert!(!world.embedded.has_banned(machine.ip));
     }
+}
+
+/// The guards' buckets are empty, and more requests wait in the old links than one second refills.
+#[tokio::test(start_paused = true)]
+async fn a_restart_on_a_full_uplink_does_not_overtake_the_requests_that_are_on_their_way() {
+    let mut world = World::public(8, TYPICAL.delay).await;
+    let machine = Machine::start(&mut world, |config| config.proof_of_work = None).await;
+    let uplink = Throttle::new(Bandwidth { rate: 16_000, burst: 1500 });
+    world.memory.share_link(machine.ip, [Some(uplink.into()), None]);
+    sleep(MINUTE).await;
+    let crowd = join_all((0..500).map(|_| machine.network.circuit(Purpose::Rendezvous)));
+    assert!(timeout(10 * SECOND, crowd).await.is_err());
+    assert!(machine.network.link_state().is_uplink_full());
+
+    world.memory.share_link(machine.ip, [None, None]);
+    let machine = machine.restart(async {}).await;
+    assert!(machine.time_to_serve(|| world.new_host(TYPICAL)).await <= SILENT_PROMISE);
+    assert!(!world.embedded.has_banned(machine.ip));
 }
 
 #[tokio::test(start_paused = true)]
